@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: quickstart test test-hub lint bench
+
+quickstart: .venv/.has-core
+	$(BIN)/burnish train quickstart
+
+test: .venv/.has-test
+	$(BIN)/pytest
+
+test-hub: .venv/.has-test
+	$(BIN)/pytest -m hub
+
+lint: .venv/.has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.has-bench
+	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+# One stamp for each extra of pyproject.toml; `core` is the package alone.
+.venv/.has-%: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install -c constraints.txt -e '.$(if $(filter core,$*),,[$*])'
+	touch $@

@@ -1,0 +1,1 @@
+"""Typed settings: the schema, and how files, recipes and overrides fill it."""

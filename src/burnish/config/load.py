@@ -1,0 +1,164 @@
+"""From a recipe or file and its overrides to one checked `Config`, and back to YAML."""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from burnish.config.keys import KEYS, flatten, keys_under, nest
+from burnish.config.schema import Config
+from burnish.config.syntax import conceal, expand, format_yaml, parse_yaml
+from burnish.errors import UserError, did_you_mean
+
+RECIPES = Path(__file__).parents[1] / "recipes"
+
+Settings = dict[str, Any]
+"""Values by dotted key, not yet checked."""
+
+
+def load_config(source: str | None = None, overrides: Mapping[str, Any] | None = None) -> Config:
+    """The recipe or file `source` over the defaults, and `overrides` (nested or dotted) on top."""
+    settings = _read(_locate(source, Path()), ()) if source else {}
+    settings = _overlay(settings, overrides or {})
+    if settings.get("run.dir") is None:
+        settings["run.dir"] = _default_folder(source, settings)
+    return validate(settings)
+
+
+def parse_overrides(arguments: Iterable[str]) -> Settings:
+    """Read `key=value` arguments. A key that takes text gets it as typed; the rest are YAML."""
+    settings: Settings = {}
+    for argument in arguments:
+        name, equals, text = argument.partition("=")
+        if not equals:
+            raise UserError(
+                f"`{argument}` is not a setting. Give at most one recipe or file, and then "
+                "settings as key=value, such as train.steps=20."
+            )
+        origin = f"`{argument}`"
+        value = text if _is_literal(name, text) else parse_yaml(text, origin)
+        settings = _overlay(settings, {name: expand(value, origin)})
+    return settings
+
+
+def validate(settings: Mapping[str, Any]) -> Config:
+    try:
+        return Config.model_validate(nest(settings))
+    except ValidationError as error:
+        raise UserError(_explain(error, settings)) from None
+
+
+def config_tree(config: Config) -> dict[str, Any]:
+    """`config` as plain values that load back to it, with no secret in them."""
+    tree = config.model_dump(mode="json")
+    if len(config.reward) == 1 and config.reward[0].weight == 1:
+        tree["reward"] = config.reward[0].name
+    return conceal(tree)
+
+
+def dump_config(config: Config) -> str:
+    return format_yaml(config_tree(config))
+
+
+def _locate(source: str, base: Path) -> Path:
+    recipes = {path.stem: path for path in RECIPES.glob("*.yaml")}
+    path = base / Path(source).expanduser()
+    if source in recipes:
+        return recipes[source]
+    if path.is_file():
+        return path
+    if path.suffix or os.sep in source:
+        raise UserError(f"There is no config file at {path.absolute()}.")
+    raise UserError(f"There is no recipe or file named `{source}`. {did_you_mean(source, recipes)}")
+
+
+def _read(path: Path, heirs: tuple[Path, ...]) -> Settings:
+    """A file's settings, over those of the files and recipes that its `defaults` lists."""
+    if path.resolve() in heirs:
+        raise UserError(f"{path} inherits from itself through `defaults`.")
+    tree = parse_yaml(path.read_bytes(), str(path))
+    if not isinstance(tree, dict | None):
+        raise UserError(f"{path} should hold sections such as `model:` and `train:`.")
+    tree = expand(tree or {}, str(path))
+    parents = tree.pop("defaults", None) or []
+    settings: Settings = {}
+    for parent in parents if isinstance(parents, list) else [parents]:
+        inherited = _read(_locate(str(parent), path.parent), (*heirs, path.resolve()))
+        settings = _overlay(settings, inherited)
+    try:
+        return _overlay(settings, tree)
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from None
+
+
+def _overlay(base: Settings, layer: Mapping[str, Any]) -> Settings:
+    settings = dict(base)
+    for key, value in flatten(layer).items():
+        if isinstance(value, os.PathLike):
+            value = os.fspath(value)
+        owner, _, entry = key.rpartition(".")
+        if section := keys_under(key):
+            if value is not None:  # a section with nothing under it reads as null
+                settings[section[0]] = value
+        elif _is_mapping(key) and isinstance(value, Mapping):
+            settings[key] = {**(settings.get(key) or {}), **value}
+        elif _is_mapping(owner):
+            settings = _overlay(settings, {owner: {entry: value}})
+        elif key in KEYS:
+            settings[key] = value
+        else:
+            raise UserError(f"`{key}` is not a setting. {_suggest(key)}")
+    return settings
+
+
+def _is_mapping(key: str) -> bool:
+    return key in KEYS and isinstance(KEYS[key].default, dict)
+
+
+def _is_literal(name: str, text: str) -> bool:
+    """Whether the value in `name=text` is meant as the text itself."""
+    field = KEYS.get(next(iter(keys_under(name)), name))
+    if field is None or text in ("null", "~"):
+        return False
+    takes_structure = name not in KEYS or isinstance(field.default, tuple | dict)
+    if takes_structure and text.startswith(("[", "{")):
+        return False
+    try:
+        TypeAdapter(field.rebuild_annotation()).validate_python(text)
+    except ValidationError:
+        return False
+    return True
+
+
+def _suggest(key: str) -> str:
+    section, _, name = key.rpartition(".")
+    if elsewhere := [known for known in KEYS if known.endswith(f".{name}")]:
+        return f"Did you mean {' or '.join(f'`{known}`' for known in elsewhere)}?"
+    sections = {known.partition(".")[0] for known in KEYS}
+    return did_you_mean(key, keys_under(section) or (KEYS if section else sections))
+
+
+def _default_folder(source: str | None, settings: Settings) -> str:
+    if source:
+        return f"runs/{Path(source).stem}"
+    model, data = settings.get("model.name"), settings.get("data.train")
+    return f"runs/{Path(str(model)).name}-{Path(str(data)).stem}" if model and data else "runs/run"
+
+
+def _explain(error: ValidationError, settings: Mapping[str, Any]) -> str:
+    """One line for each key that is wrong. A key of several types has a complaint for each."""
+    complaints: dict[str, list[str]] = {}
+    for problem in error.errors():
+        place = ".".join(map(str, problem["loc"]))
+        key = next((key for key in settings if f"{place}.".startswith(f"{key}.")), "")
+        complaint = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+        if problem["type"] in ("missing", "extra_forbidden"):
+            verb = "lacks" if problem["type"] == "missing" else "cannot have"
+            complaint = f"{verb} the entry `{problem['loc'][-1]}`"
+        complaints.setdefault(key, []).append(complaint.partition(", unable to")[0])
+    return "\n".join(
+        f"`{key}` is {settings[key]!r}, but {', or '.join(found)}." if key else f"{found[0]}."
+        for key, found in complaints.items()
+    )

@@ -1,0 +1,48 @@
+"""Which settings give a run its meaning, and so cannot change when it is resumed."""
+
+from typing import Any, NamedTuple
+
+from burnish.config.keys import flatten
+from burnish.config.load import config_tree, validate
+from burnish.config.schema import Config
+from burnish.config.syntax import parse_yaml
+
+FREE_KEYS = frozenset(
+    {
+        "model.trust_remote_code",
+        "grading.max_error_rate",
+        "rollout.cache_tokens",
+        "train.steps",
+        "train.micro_batch_tokens",
+        "train.activation_checkpointing",
+        "train.eval_every",
+        "train.save_every",
+        "train.keep_last",
+        "train.keep_best",
+        "run.dir",
+        "run.device",
+    }
+)
+
+LOCATION_KEYS = frozenset({"model.name", "model.revision", "data.train", "data.val"})
+"""Files may move. It is their contents that must stay the same, which fingerprints check."""
+
+
+class Change(NamedTuple):
+    key: str
+    before: Any
+    after: Any
+
+
+def changes_of_meaning(stored_yaml: str, config: Config) -> list[Change]:
+    """How `config` differs from a run's `config.yaml`, in the keys that may not change."""
+    stored = flatten(parse_yaml(stored_yaml, "config.yaml"))
+    # Both sides as they are written, so that secrets are compared by name, and keys that are
+    # newer than the file take their defaults.
+    sides = (stored, flatten(config_tree(config)))
+    before, after = (flatten(config_tree(validate(side))) for side in sides)
+    return [
+        Change(key, before[key], value)
+        for key, value in after.items()
+        if value != before[key] and key not in FREE_KEYS | LOCATION_KEYS
+    ]

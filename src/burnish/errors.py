@@ -1,0 +1,24 @@
+"""The failures that are reported as one short message, with no traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class BurnishError(Exception):
+    """The run cannot go on, for a reason that the message gives in full."""
+
+
+class UserError(BurnishError):
+    """A mistake in the config, data, model or reward. The message names it and the remedy."""
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest of `choices`, or lists them when none is near."""
+    options = sorted(choices)
+    nearest = difflib.get_close_matches(word, options, n=1)
+    return f"Did you mean `{nearest[0]}`?" if nearest else f"The choices are: {', '.join(options)}."
+
+
+def first_line(error: BaseException) -> str:
+    """What another library's exception says, cut to fit inside a message of ours."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__
