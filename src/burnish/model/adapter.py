@@ -1,0 +1,180 @@
+"""Everything that depends on the insides of `transformers` models. Nothing here is per-family."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers.masking_utils import causal_mask_function
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from burnish.model.head import Head
+from burnish.model.kernels import Scoring
+from burnish.model.layout import Layer, Layout, Rule
+
+OUR_ATTENTION = "burnish"
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+
+
+def _attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Rule,
+    *,
+    burnish_layout: Layout,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    """The layout comes as an argument: a global would be stale when a layer is recomputed."""
+    scoring = Scoring(query.shape[-1] ** -0.5 if scaling is None else scaling, softcap)
+    # Under autocast, RoPE leaves queries and keys in float32 and values in bfloat16.
+    query, key = query.to(value.dtype), key.to(value.dtype)
+    out = burnish_layout.attend(query, key, value, Layer(scoring, attention_mask, s_aux))
+    return out.transpose(1, 2).contiguous(), None
+
+
+def _mask(*, mask_function: Any, **_: Any) -> Rule:
+    """Hands the model's mask function on to `_attention`, in place of a mask.
+
+    The `sliding_window` argument that layers also pass is not to be trusted: some leave it out.
+    """
+
+    def sees(queries: Tensor, keys: Tensor) -> Tensor:
+        first = queries.new_zeros(1)
+        return mask_function(first, first, queries, keys)
+
+    return Rule(sees, causal=mask_function is causal_mask_function)
+
+
+AttentionInterface.register(OUR_ATTENTION, _attention)
+AttentionMaskInterface.register(OUR_ATTENTION, _mask)
+
+
+def packed_inputs(tokens: Tensor, positions: Tensor, layout: Layout) -> dict[str, Any]:
+    return {
+        "input_ids": tokens[None],
+        "position_ids": positions[None],
+        # With no mask, `transformers` would guess at sequence boundaries from the positions.
+        "attention_mask": torch.ones_like(tokens, dtype=torch.bool)[None],
+        "use_cache": False,
+        "burnish_layout": layout,
+    }
+
+
+def run_to_head(
+    module: PreTrainedModel, head: Head, inputs: Mapping[str, Any]
+) -> tuple[Tensor, dict[str, Any]]:
+    """The features that `head` takes, [batch, tokens, hidden], and the stock cache by its name.
+
+    The model's own output layer is given no rows, so it computes no logits.
+    """
+    taken: list[Tensor] = []
+
+    def divert(_: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
+        taken.append(arguments[0])
+        return arguments[0][:, :0]
+
+    if head.weight is None:
+        output = module(**inputs)
+        taken.append(output.logits)
+    else:
+        with module.get_output_embeddings().register_forward_pre_hook(divert):
+            output = module(**inputs)
+    return taken[0], {name: output[name] for name in _CACHE_NAMES if name in output.keys()}  # noqa: SIM118
+
+
+def measure_head(module: PreTrainedModel) -> Head:
+    """Find what the model does to its output layer's result, by feeding it known values."""
+    layer = module.get_output_embeddings()
+    if type(layer) is not nn.Linear:
+        return Head()
+    small, huge = 2.0**-20, 2.0**40
+    known = torch.tensor([small, huge, -30.0, -1.0, 0.0, 3.0, 100.0], device=module.device)
+    logits_in = known[None, :, None].expand(-1, -1, layer.out_features).clone()
+    with torch.no_grad(), layer.register_forward_hook(lambda *_: logits_in):
+        tokens = torch.zeros(1, len(known), dtype=torch.long, device=module.device)
+        logits_out = module(input_ids=tokens, use_cache=False).logits
+    scale, limit = logits_out[0, 0, 0].item() / small, logits_out[0, 1, 0].item()
+    softcap = limit if limit < scale * huge / 2 else None
+    expected = Head(known.new_ones(layer.out_features, 1), None, scale, softcap).logits(
+        known[:, None]
+    )
+    if logits_out[0].shape != expected.shape or not logits_out[0].allclose(expected):
+        return Head()
+    return Head(layer.weight, layer.bias, scale, softcap)
+
+
+def set_attention(module: PreTrainedModel, name: str) -> None:
+    if not module._can_set_attn_implementation():
+        raise NotImplementedError("it does not use the attention interface")
+    module.set_attn_implementation(name)
+
+
+def use_stock_attention(module: PreTrainedModel) -> None:
+    """The stock kernel that holds no matrix of scores, unless it would ignore a cap on them."""
+    if module._can_set_attn_implementation():
+        capped = getattr(module.config.get_text_config(), "attn_logit_softcapping", None)
+        set_attention(module, "sdpa" if module._supports_sdpa and not capped else "eager")
+
+
+def decoder_layers(module: PreTrainedModel) -> list[nn.Module]:
+    return [layer for layer in module.modules() if isinstance(layer, GradientCheckpointingLayer)]
+
+
+@contextmanager
+def recomputing(module: PreTrainedModel) -> Iterator[None]:
+    """Within this, layers keep only their inputs for the backward pass.
+
+    The switch in `transformers` needs training mode, which would also turn dropout on.
+    """
+    layers = decoder_layers(module)
+    for layer in layers:
+        vars(layer)["forward"] = partial(checkpoint, layer.forward, use_reentrant=False)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            del vars(layer)["forward"]
+
+
+def context_length(module: PreTrainedModel) -> int | None:
+    """The longest sequence that the model is made for, if it has a limit."""
+    stated = getattr(module.config.get_text_config(), "max_position_embeddings", None)
+    if not stated:
+        return None
+    stretched = (
+        (rope.get("original_max_position_embeddings") or stated) * (rope.get("factor") or 1)
+        for rope in _ropes(module)
+        if rope["rope_type"] in ("dynamic", "yarn")
+    )
+    return int(max([stated, *stretched]))
+
+
+def rope_switch_length(module: PreTrainedModel) -> int | None:
+    """The length past which RoPE's frequencies depend on how long the whole input is."""
+    stated = getattr(module.config.get_text_config(), "max_position_embeddings", 0)
+    lengths = [
+        rope["original_max_position_embeddings"] if rope["rope_type"] == "longrope" else stated
+        for rope in _ropes(module)
+        if rope["rope_type"] in ("dynamic", "longrope")
+    ]
+    return min(lengths, default=None)
+
+
+def scales_by_row_index(module: PreTrainedModel) -> bool:
+    """Whether queries are scaled by their place in the row, which only long rows would show."""
+    return bool(getattr(module.config.get_text_config(), "attn_temperature_tuning", False))
+
+
+def _ropes(module: PreTrainedModel) -> list[dict[str, Any]]:
+    """RoPE's parameters: one set, or one for each kind of layer."""
+    found = getattr(module.config.get_text_config(), "rope_parameters", None) or {}
+    return [r for r in (found, *found.values()) if isinstance(r, dict) and "rope_type" in r]

@@ -1,0 +1,33 @@
+"""From logits to the policy: the one definition that sampler, learner and reference share."""
+
+import torch
+from torch import Tensor
+
+from burnish.types import Distribution
+
+
+def log_policy_(logits: Tensor, distribution: Distribution, keep: Tensor | None = None) -> Tensor:
+    """Log-probs [n, vocabulary] after temperature, top-k and top-p, in that order, renormalised.
+
+    Tokens that are cut get -inf. A row's cut is never above its token in `keep`: a token that was
+    sampled keeps a finite log-prob after the weights have moved. Overwrites `logits`.
+
+    Temperature 0 has no density, so its log-probs are those at temperature 1.
+    """
+    if distribution.temperature not in (0, 1):
+        logits /= distribution.temperature
+    if distribution.top_k is not None or distribution.top_p < 1:
+        cut = _lowest_kept(logits, distribution)
+        if keep is not None:
+            cut = cut.minimum(logits.gather(1, keep[:, None]))
+        logits.masked_fill_(logits < cut, -torch.inf)
+    return logits.log_softmax(-1)
+
+
+def _lowest_kept(logits: Tensor, distribution: Distribution) -> Tensor:
+    vocabulary = logits.shape[-1]
+    ranked = logits.topk(min(distribution.top_k or vocabulary, vocabulary)).values
+    if distribution.top_p == 1:
+        return ranked[:, -1:]
+    reached = ranked.softmax(-1).cumsum(-1)[:, :-1]
+    return ranked.gather(1, (reached < distribution.top_p).sum(-1, keepdim=True))

@@ -1,0 +1,141 @@
+"""Reading and writing a model's files. Weights are safetensors only, so nothing is unpickled."""
+
+import copy
+import hashlib
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+
+from burnish.config.schema import ModelConfig
+from burnish.errors import UserError, first_line
+from burnish.model.chat import ChatFormat
+
+_VALUES_PER_TENSOR = 256
+
+
+def load_tokenizer(config: ModelConfig) -> Any:
+    with _reading(config) as (name, options):
+        architecture = AutoConfig.from_pretrained(name, **options)
+        if getattr(architecture, "quantization_config", None):
+            raise UserError(f"The model {name} is quantised. Train its unquantised version.")
+        if architecture.is_encoder_decoder:
+            raise UserError(f"The model {name} has an encoder. Use a causal language model.")
+        tokenizer = AutoTokenizer.from_pretrained(name, **options)
+    if not tokenizer.encode("a 1", add_special_tokens=False):
+        raise UserError(f"The model {name} has no tokenizer files. Save its tokenizer beside it.")
+    return tokenizer
+
+
+def load_module(config: ModelConfig, device: torch.device) -> PreTrainedModel:
+    """In float32, whatever the files hold: bfloat16 weights would swallow small updates."""
+    # Otherwise a model that has only pickled weights is sent off to a conversion service.
+    os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
+    with _reading(config) as (name, options):
+        module, report = AutoModelForCausalLM.from_pretrained(
+            name,
+            dtype=torch.float32,
+            attn_implementation="eager",
+            use_safetensors=True,
+            output_loading_info=True,
+            **options,
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise UserError(
+            f"The files of the model {name} lack {len(missing)} of its weights, such as "
+            f"`{missing[0]}`. Use a complete checkpoint of a causal language model."
+        )
+    return module.to(device).eval()
+
+
+@torch.no_grad()
+def reload_weights(module: PreTrainedModel, folder: Path) -> None:
+    """Overwrite `module` in place. `from_pretrained` knows how names in files map to its own."""
+    with _quietly():
+        saved, report = type(module).from_pretrained(
+            folder,
+            config=copy.deepcopy(module.config),
+            dtype=torch.float32,
+            attn_implementation="eager",
+            use_safetensors=True,
+            output_loading_info=True,
+        )
+    if report["missing_keys"]:
+        raise ValueError(f"it lacks the weight `{min(report['missing_keys'])}`")
+    module.load_state_dict(saved.state_dict())
+
+
+def save_model(module: PreTrainedModel, chat: ChatFormat, folder: Path) -> None:
+    """The model as `from_pretrained` loads it, set to stop where it was trained to stop."""
+    original = module.generation_config
+    generation = copy.deepcopy(original)
+    if chat.end_tokens and chat.end_tokens != (original.eos_token_id,):
+        generation.eos_token_id = list(chat.end_tokens)
+    # `save_pretrained` refuses settings that many published models have, such as a temperature
+    # without `do_sample`. So it gets blank ones, and the real ones are written over them.
+    module.generation_config = transformers.GenerationConfig()
+    try:
+        with _quietly():
+            module.save_pretrained(folder)
+    finally:
+        module.generation_config = original
+    generation.to_json_file(folder / "generation_config.json")
+    chat.tokenizer.save_pretrained(folder)
+
+
+def fingerprint(module: PreTrainedModel, chat: ChatFormat) -> str:
+    """Tells models apart, by their template and by values spread over each weight."""
+    digest = hashlib.sha256(repr((chat.tokenizer.chat_template, chat.end_tokens)).encode())
+    for parameter in module.parameters():
+        stride = max(1, parameter.numel() // _VALUES_PER_TENSOR)
+        digest.update(parameter.detach().flatten()[::stride].cpu().numpy().tobytes())
+    return digest.hexdigest()
+
+
+@contextmanager
+def _reading(config: ModelConfig) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Gives the arguments of `from_pretrained`, and turns its failures into short messages."""
+    name = os.path.expanduser(config.name or "")  # noqa: PTH111  # `Path` would drop a leading ./
+    local = Path(name).is_dir()
+    if not local and (name.startswith((".", os.sep)) or name.count("/") > 1 or Path(name).exists()):
+        raise UserError(f"`model.name`: there is no folder at {Path(name).absolute()}.")
+    if local and not Path(name, "config.json").is_file():
+        raise UserError(f"`model.name`: the folder {name} holds no config.json, so it is no model.")
+    try:
+        with _quietly():
+            yield name, {"revision": config.revision, "trust_remote_code": config.trust_remote_code}
+    except (UserError, MemoryError):
+        raise
+    except Exception as error:  # the hub, JSON, safetensors and tokenizers each have their own
+        raise UserError(f"`model.name`: cannot load {name}. {_why(error, local)}") from error
+
+
+def _why(error: Exception, local: bool) -> str:
+    if "trust_remote_code" in str(error):
+        return "It comes with Python code. If you trust that, set model.trust_remote_code=true."
+    if "model.safetensors" in str(error) and isinstance(error, OSError):
+        return "It has no .safetensors weights, and pickled ones are never loaded."
+    if isinstance(error, OSError) and not local:
+        return (
+            "It is not a folder, and the hub did not serve it. Check the name and the network, "
+            f"and set HF_TOKEN for a gated or private model. ({first_line(error)})"
+        )
+    return first_line(error)
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Without the bars that `transformers` draws for weights. Downloads keep theirs."""
+    logging = transformers.utils.logging
+    previous = logging.set_tqdm_hook(
+        lambda make, args, kwargs: make(*args, **kwargs | {"disable": True})
+    )
+    try:
+        yield
+    finally:
+        logging.set_tqdm_hook(previous)

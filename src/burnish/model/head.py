@@ -1,0 +1,125 @@
+"""Log-probs and entropies from the last hidden states, a few rows of logits at a time."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from burnish.model.distribution import log_policy_
+from burnish.types import Distribution, Scores
+
+_LOGITS_PER_CHUNK = 2**24
+
+
+@dataclass(frozen=True)
+class Head:
+    """logits = softcap * tanh(z / softcap), or z with no cap; z = scale * (features W' + bias).
+
+    With no weight, the features are the logits: the model has a head of some other form.
+    """
+
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    scale: float = 1.0
+    softcap: float | None = None
+
+    def logits(self, features: Tensor) -> Tensor:
+        """A new float32 tensor [n, vocabulary], from features [n, hidden]."""
+        if self.weight is None:
+            return features.to(torch.float32, copy=True)
+        logits = torch.nn.functional.linear(features, self.weight, self.bias).float()
+        if self.scale != 1:
+            logits *= self.scale
+        if self.softcap is not None:
+            logits.div_(self.softcap).tanh_().mul_(self.softcap)
+        return logits
+
+    def score(
+        self,
+        features: Tensor,
+        targets: Tensor,
+        distribution: Distribution,
+        chunk: int | None = None,
+    ) -> Scores:
+        """Each target's log-prob and each row's entropy, both differentiable.
+
+        Logits exist for `chunk` rows at a time, and are computed again in the backward pass.
+        """
+        vocabulary = features.shape[1] if self.weight is None else len(self.weight)
+        rows = chunk or max(1, _LOGITS_PER_CHUNK // vocabulary)
+        chunks = [slice(start, start + rows) for start in range(0, len(targets), rows)]
+        return Scores(
+            *_Score.apply(features, self.weight, self.bias, self, targets, distribution, chunks)
+        )
+
+
+class _Score(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        features: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        head: Head,
+        targets: Tensor,
+        distribution: Distribution,
+        chunks: list[slice],
+    ) -> tuple[Tensor, Tensor]:
+        logprob, entropy = (targets.new_empty(len(targets), dtype=torch.float32) for _ in range(2))
+        for rows in chunks:
+            log_policy = log_policy_(head.logits(features[rows]), distribution, targets[rows])
+            logprob[rows] = log_policy.gather(1, targets[rows, None])[:, 0]
+            entropy[rows] = -_p_log_p(log_policy).sum(-1)
+        device = features.device.type
+        ctx.autocast = (device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
+        ctx.plan = head, distribution, chunks
+        ctx.save_for_backward(features, targets, entropy)
+        ctx.set_materialize_grads(False)
+        return logprob, entropy
+
+    @staticmethod
+    def backward(
+        ctx: Any, grad_logprob: Tensor | None, grad_entropy: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
+        features, targets, entropy = ctx.saved_tensors
+        head, distribution, chunks = ctx.plan
+        if grad_logprob is None:
+            grad_logprob = torch.zeros_like(entropy)
+        grad_features = torch.empty_like(features)
+        grad_weight = torch.zeros_like(head.weight) if ctx.needs_input_grad[1] else None
+        grad_bias = torch.zeros_like(head.bias) if ctx.needs_input_grad[2] else None
+        slope = head.scale / (distribution.temperature or 1)
+        for rows in chunks:
+            with torch.autocast(*ctx.autocast):
+                logits = head.logits(features[rows])
+                cap_slope = None if head.softcap is None else 1 - (logits / head.softcap).square()
+                log_policy = log_policy_(logits, distribution, targets[rows])
+                del logits
+                # d logprob / dz = onehot - p, and d entropy / dz = -p (log p + entropy).
+                of_logprob = slope * grad_logprob[rows, None]
+                grad = log_policy.exp().mul_(-of_logprob)
+                grad.scatter_add_(1, targets[rows, None], of_logprob)
+                if grad_entropy is not None:
+                    spread = _p_log_p(log_policy).addcmul_(log_policy.exp(), entropy[rows, None])
+                    grad.addcmul_(spread, grad_entropy[rows, None], value=-slope)
+                if cap_slope is not None:
+                    grad *= cap_slope
+                grad_features[rows] = grad if head.weight is None else grad @ head.weight
+                if grad_weight is not None:
+                    _add_product(grad_weight, grad.T, features[rows])
+                if grad_bias is not None:
+                    grad_bias += grad.sum(0)
+        return grad_features, grad_weight, grad_bias, None, None, None, None
+
+
+def _p_log_p(log_policy: Tensor) -> Tensor:
+    """p log p, which is 0 for the tokens that were cut."""
+    return log_policy.exp().mul_(log_policy).nan_to_num_(nan=0.0)
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if torch.is_autocast_enabled(total.device.type):
+        total += left @ right
+    else:
+        total.addmm_(left, right)

@@ -1,0 +1,118 @@
+"""Attention of some queries to some of their keys, in parts that merge exactly.
+
+A part is an output with the log-sum-exp of its scores. Shapes: queries [batch, heads, q, dim],
+keys and values [batch, kv heads, k, dim]; a mask is boolean and broadcasts to [batch, 1, q, k].
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# Not -inf: a query that sees none of a part's keys must give that part no weight, and no NaN.
+_HIDDEN = -1e30
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """score = softcap * tanh(scale * q.k / softcap), or scale * q.k with no cap."""
+
+    scale: float
+    softcap: float | None
+
+
+class Part(NamedTuple):
+    out: Tensor
+    """[batch, heads, q, value dim]"""
+    lse: Tensor
+    """[batch, heads, q], float32"""
+
+
+def empty_part(query: Tensor, value: Tensor, sinks: Tensor | None) -> Part:
+    """Attention to no key yet. A head's sink is a score that takes weight and has no value."""
+    rows = query.shape[:-1]
+    lse = query.new_full(rows, -torch.inf, dtype=torch.float32)
+    if sinks is not None:
+        lse[:] = sinks[:, None]
+    return Part(lse.new_zeros(*rows, value.shape[-1]), lse)
+
+
+def merge_into(total: Part, part: Part) -> None:
+    """Make `total` the attention to its own keys and to those of `part`."""
+    share = torch.sigmoid(part.lse - total.lse)
+    total.out.lerp_(part.out.float(), share.unsqueeze(-1))
+    total.lse.copy_(torch.logaddexp(total.lse, part.lse))
+
+
+def has_flash(query: Tensor, value: Tensor, scoring: Scoring) -> bool:
+    """Whether there is a kernel for these that never holds the matrix of scores."""
+    return query.is_cpu and scoring.softcap is None and query.shape[-1] == value.shape[-1]
+
+
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, mask: Tensor | None
+) -> Part:
+    if has_flash(query, value, scoring):
+        bias = None if mask is None else torch.where(mask, 0.0, _HIDDEN).to(query.dtype)
+        return Part(*_flash(query, key, value, attn_mask=bias, scale=scoring.scale))
+    with torch.autocast(query.device.type, enabled=False):
+        scores = _hide(_scores(query, key, scoring), mask)
+        out = scores.softmax(-1) @ value.float().unsqueeze(2)
+    return Part(out.flatten(1, 2), scores.logsumexp(-1).flatten(1, 2))
+
+
+def attend_backward(
+    grad: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    total: Part,
+    scoring: Scoring,
+    mask: Tensor,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """One part's share of the gradients of query, key and value. `total` is the merged result."""
+    grad, out, lse = (_by_kv_head(x, key) for x in (grad, total.out, total.lse.unsqueeze(-1)))
+    with torch.autocast(query.device.type, enabled=False):
+        scores = _scores(query, key, scoring)
+        probs = (_hide(scores, mask) - lse).exp()
+        grad_probs = grad @ value.float().unsqueeze(2).mT
+        grad_dots = probs * (grad_probs - (grad * out).sum(-1, keepdim=True)) * scoring.scale
+        if scoring.softcap is not None:
+            grad_dots *= 1 - (scores / scoring.softcap).square()
+        return (
+            (grad_dots @ key.float().unsqueeze(2)).flatten(1, 2),
+            (grad_dots.mT @ _by_kv_head(query, key)).sum(2),
+            (probs.mT @ grad).sum(2),
+        )
+
+
+def attend_causal(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Part:
+    """Query i sees keys 0 to i, so queries past the last key see all. Needs `has_flash`."""
+    return Part(*_flash(query, key, value, is_causal=True, scale=scoring.scale))
+
+
+def attend_causal_backward(
+    grad: Tensor, query: Tensor, key: Tensor, value: Tensor, total: Part, scoring: Scoring
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`attend_backward`, for a part that came from `attend_causal`."""
+    return _flash_backward(grad, query, key, value, *total, 0.0, True, scale=scoring.scale)
+
+
+_flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+_flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+
+
+def _by_kv_head(x: Tensor, key: Tensor) -> Tensor:
+    """[batch, heads, ...] as float32 [batch, kv heads, heads that share one, ...]"""
+    return x.float().unflatten(1, (key.shape[1], -1))
+
+
+def _scores(query: Tensor, key: Tensor, scoring: Scoring) -> Tensor:
+    scores = _by_kv_head(query, key) @ key.float().unsqueeze(2).mT * scoring.scale
+    cap = scoring.softcap
+    return scores if cap is None else cap * torch.tanh(scores / cap)
+
+
+def _hide(scores: Tensor, mask: Tensor | None) -> Tensor:
+    return scores if mask is None else scores.masked_fill(~mask.unsqueeze(2), _HIDDEN)

@@ -1,0 +1,35 @@
+"""The seam between a model's attention layers and us. The adapter calls it; layouts fill it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from burnish.model.kernels import Scoring
+
+
+@dataclass(frozen=True)
+class Rule:
+    """The model's own word on which positions of one sequence see which: windows, chunks."""
+
+    sees: Callable[[Tensor, Tensor], Tensor]
+    """From positions of queries and of keys, which broadcast together, to a boolean mask."""
+    causal: bool
+    """Known to be `key <= query` and no more, so that it need not be evaluated."""
+
+
+@dataclass(frozen=True)
+class Layer:
+    """How one attention layer attends."""
+
+    scoring: Scoring
+    rule: Rule
+    sinks: Tensor | None
+
+
+class Layout(Protocol):
+    """Knows, for one forward pass, which sequence each token of the row belongs to."""
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
+        """From [1, heads or kv heads, tokens, dim], after RoPE, to [1, heads, tokens, dim]."""

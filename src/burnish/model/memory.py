@@ -1,0 +1,74 @@
+"""How many tokens fit in memory, from what a few are measured to cost."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from burnish.model import adapter
+from burnish.model.cache import Capacity
+from burnish.model.decoding import SharedDecoder
+from burnish.model.device import total_memory
+from burnish.model.network import Network
+from burnish.model.tree import build_tree
+
+# A CPU's memory is shared with everything else that its owner is doing.
+_USABLE_SHARE = {"cpu": 0.6, "cuda": 0.85}
+_LEAST_SPARE_BYTES = 2**28
+_PROBE_TOKENS = 8
+
+
+@dataclass(frozen=True)
+class Room:
+    """In tokens. Sampling and training take turns, so each may use all that is spare."""
+
+    cache: int
+    activations: int
+    recomputed_activations: int
+
+
+def measure_room(network: Network, copies: int) -> Room:
+    """`copies` is how many float32 tensors stay resident for each parameter."""
+    parameters = sum(parameter.numel() for parameter in network.module.parameters())
+    casts = 0 if network.dtype == torch.float32 else network.dtype.itemsize
+    usable = total_memory(network.device) * _USABLE_SHARE[network.device.type]
+    spare = max(usable - parameters * (4 * copies + casts), _LEAST_SPARE_BYTES)
+
+    kept = _activation_bytes(network, recompute=False)
+    one_layer = kept / max(1, len(adapter.decoder_layers(network.module)))
+    # The backward pass of a layer needs about as much again as the layer keeps.
+    recomputed = _activation_bytes(network, recompute=True) + 2 * one_layer
+    return Room(
+        cache=int(spare / _cache_bytes(network)),
+        activations=int(spare / (kept + one_layer)),
+        recomputed_activations=int(spare / recomputed),
+    )
+
+
+def _activation_bytes(network: Network, recompute: bool) -> float:
+    """What one more token leaves for the backward pass. The difference cancels the weights."""
+    short, long = (_saved_bytes(network, n * _PROBE_TOKENS, recompute) for n in (1, 2))
+    return max(1, long - short) / _PROBE_TOKENS
+
+
+def _saved_bytes(network: Network, tokens: int, recompute: bool) -> int:
+    storages: dict[int, torch.UntypedStorage] = {}
+
+    def note(tensor: Tensor) -> None:
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+
+    hooks = torch.autograd.graph.saved_tensors_hooks(note, lambda _: torch.empty(0))
+    with torch.enable_grad(), network.computing(), hooks:
+        network.features(build_tree([(1,) * tokens]), recompute)
+    return sum(storage.nbytes() for storage in storages.values())
+
+
+@torch.no_grad()
+def _cache_bytes(network: Network) -> int:
+    if not network.shared:  # an upper bound: a key and a value of full width in every layer
+        config = network.module.config.get_text_config()
+        return 2 * config.hidden_size * config.num_hidden_layers * network.dtype.itemsize
+    decoder = SharedDecoder(network, Capacity(slots=1, rows=1, prompt_tokens=1, new_tokens=1))
+    with network.computing():
+        decoder.prefill({0: (1,)})
+    return sum(layer.slot_keys.nbytes + layer.slot_values.nbytes for layer in decoder.cache.layers)
