@@ -1,0 +1,1 @@
+"""Learners: they score responses and update the weights."""

@@ -1,0 +1,93 @@
+"""From trajectories to packed micro-batches of a bounded size."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import groupby, pairwise
+from typing import Literal
+
+from burnish.model.memory import Room
+from burnish.model.tree import Tree, build_tree, common_prefix
+from burnish.types import TokenIds, Trajectory
+
+_AMPLE_TOKENS = {"cpu": 2048, "cuda": 16384}
+"""Matrix products are at full speed well before this, so more would only cost memory."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Scored tokens are given by index, not by a shift: a prompt's last token predicts several."""
+
+    tree: Tree
+    sources: list[int]
+    """For each response token, the place in the row of the token before it."""
+    targets: list[int]
+    lengths: list[int]
+    """How many response tokens each trajectory has."""
+
+
+@dataclass(frozen=True)
+class Budget:
+    """`train.micro_batch_tokens` and `train.activation_checkpointing`, with `auto` worked out."""
+
+    micro_batch_tokens: int | Literal["auto"]
+    checkpointing: bool | Literal["auto"]
+    room: Room
+    device_type: str
+
+    def tokens(self, longest_prompt: int) -> int:
+        if self.micro_batch_tokens != "auto":
+            return self.micro_batch_tokens
+        room = self.room
+        most = room.activations if self.checkpointing is False else room.recomputed_activations
+        # Each split of a group runs its prompt again. Below four prompts a micro-batch, that
+        # costs more than recomputing the activations does.
+        ample = min(_AMPLE_TOKENS[self.device_type], room.activations)
+        return min(max(ample, 4 * longest_prompt), most)
+
+    def recomputes(self, tokens: int) -> bool:
+        return (
+            tokens > self.room.activations if self.checkpointing == "auto" else self.checkpointing
+        )
+
+
+def pack(trajectories: Sequence[Trajectory], share: bool) -> Batch:
+    tree = build_tree([_inputs(trajectory) for trajectory in trajectories], share)
+    paths = zip(trajectories, tree.paths, strict=True)
+    return Batch(
+        tree,
+        sources=[i for trajectory, path in paths for i in path[len(trajectory.prompt_ids) - 1 :]],
+        targets=[token for trajectory in trajectories for token in trajectory.response_ids],
+        lengths=[len(trajectory.response_ids) for trajectory in trajectories],
+    )
+
+
+def split(trajectories: Sequence[Trajectory], budget: int, share: bool) -> list[list[int]]:
+    """The trajectories' numbers, in sets that each pack into `budget` tokens or hold just one.
+
+    Those with the same prompt stay together, unless they do not fit on their own.
+    """
+    inputs = [_inputs(trajectory) for trajectory in trajectories]
+    batches: list[list[int]] = [[]]
+    used = 0
+
+    def cost(numbers: Iterable[int]) -> int:
+        """Of adding these to the last set. In sorted order, a neighbour shares the most."""
+        last = inputs[batches[-1][-1]] if batches[-1] else ()
+        pairs = pairwise([last, *(inputs[n] for n in numbers)])
+        return sum(len(b) - (common_prefix(a, b) if share else 0) for a, b in pairs)
+
+    order = sorted(range(len(inputs)), key=lambda n: (trajectories[n].prompt_ids, inputs[n]))
+    for _, members in groupby(order, lambda n: trajectories[n].prompt_ids):
+        group = list(members)
+        for number in group:
+            if batches[-1] and used + cost(group if number == group[0] else [number]) > budget:
+                batches.append([])
+                used = 0
+            used += cost([number])
+            batches[-1].append(number)
+    return [batch for batch in batches if batch]
+
+
+def _inputs(trajectory: Trajectory) -> TokenIds:
+    """The last token predicts nothing, so it is not run."""
+    return trajectory.prompt_ids + trajectory.response_ids[:-1]

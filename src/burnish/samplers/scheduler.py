@@ -1,0 +1,102 @@
+"""Continuous batching: which prompts and sequences hold the cache's slots and rows."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from burnish.model.cache import Capacity
+from burnish.model.decoding import Cursor
+from burnish.samplers.draw import open_stream
+from burnish.types import Finish, Request, Sampling, TokenIds
+
+_MOST_ROWS = 256
+"""Each running sequence has a row of logits, which the cache's budget does not cover."""
+
+
+@dataclass
+class Response:
+    """A sequence being sampled."""
+
+    request: int
+    sample: int
+    slot: int
+    stream: np.random.Generator
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    finish: Finish | None = None
+
+    @property
+    def cursor(self) -> Cursor:
+        return Cursor(self.slot, self.sample, self.tokens[-1], len(self.tokens))
+
+
+class Admission(NamedTuple):
+    prompts: dict[int, TokenIds]
+    """To prefill, by slot."""
+    started: list[Response]
+
+
+def plan_capacity(
+    requests: Sequence[Request], sampling: Sampling, budget: int, shared: bool
+) -> Capacity:
+    """The most slots and rows that fit in `budget` tokens, and at least one of each."""
+    prompt, new = max(len(request.prompt_ids) for request in requests), sampling.max_new_tokens
+    if not shared:
+        rows = min(sampling.samples, _MOST_ROWS, budget // (prompt + new))
+        return Capacity(1, max(1, rows), prompt, new)
+    for rows in range(min(len(requests) * sampling.samples, _MOST_ROWS), 0, -1):
+        # A group's last sequence holds the slot alone, so full rows need about twice the slots.
+        slots = min(len(requests), rows, -(-2 * rows // sampling.samples))
+        if slots * prompt + rows * new <= budget:
+            return Capacity(slots, rows, prompt, new)
+    return Capacity(1, 1, prompt, new)
+
+
+class Scheduler:
+    """A prompt takes a slot until its last sample ends. A sample starts when a row is free."""
+
+    def __init__(
+        self, requests: Sequence[Request], samples: int, capacity: Capacity, shared: bool
+    ) -> None:
+        self._requests = requests
+        self._capacity = capacity
+        # On the plain tier a slot's samples start together, so a large group goes in turns.
+        turn = samples if shared else capacity.rows
+        self._waiting = deque(
+            (request, range(samples)[first : first + turn])
+            for request in range(len(requests))
+            for first in range(0, samples, turn)
+        )
+        self._ready: deque[Response] = deque()
+        self.running: list[Response] = []
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._waiting or self._ready or self.running)
+
+    def admit(self) -> Admission:
+        """Fill the free rows. The new sequences go at the end of `running`."""
+        room = self._capacity.rows - len(self.running)
+        held = {response.slot for response in (*self.running, *self._ready)}
+        free = deque(slot for slot in range(self._capacity.slots) if slot not in held)
+        prompts = {}
+        while self._waiting and free and len(self._ready) < room:
+            (number, samples), slot = self._waiting.popleft(), free.popleft()
+            request = self._requests[number]
+            prompts[slot] = request.prompt_ids
+            self._ready += (
+                Response(number, sample, slot, open_stream((*request.stream, sample)))
+                for sample in samples
+            )
+        started = [self._ready.popleft() for _ in range(min(room, len(self._ready)))]
+        self.running += started
+        return Admission(prompts, started)
+
+    def retire(self) -> list[Response]:
+        """Free the rows of the sequences that have ended, and return those."""
+        ended = [response for response in self.running if response.finish]
+        self.running = [response for response in self.running if not response.finish]
+        return ended
