@@ -1,0 +1,43 @@
+"""The quick start's tasks: one-step arithmetic word problems."""
+
+import random
+from itertools import product
+from typing import Literal
+
+from burnish.data.files import Row
+
+_HELD_OUT = 100
+_NAMES = ("Ada", "Ben", "Chloe", "Dev", "Elena", "Farid", "Grace", "Hugo", "Ines", "Jun")
+_THINGS = ("apples", "books", "coins", "marbles", "pencils", "shells", "stamps", "stickers")
+_STORIES = {
+    "+": (
+        "{name} has {a} {things} and finds {b} more. How many {things} does {name} have now?",
+        "A box holds {a} {things}. {name} puts in {b} more. How many {things} are in the box?",
+    ),
+    "-": (
+        "{name} has {a} {things} and gives away {b}. How many {things} does {name} have left?",
+        "A box holds {a} {things}. {name} takes out {b}. How many {things} are left in the box?",
+    ),
+    "*": (
+        "{name} has {a} bags with {b} {things} in each. How many {things} does {name} have?",
+        "{name} buys {a} boxes of {b} {things} each. How many {things} does {name} buy?",
+    ),
+}
+
+
+def arithmetic_rows(split: Literal["train", "test"]) -> list[Row]:
+    """Each sum stands once, in one order: no held-out sum is trained on in any wording."""
+    rng = random.Random(0)
+    pairs = [(a, b) for a, b in product(range(2, 31), repeat=2) if b <= a]
+    sums = [(a, "+", b, a + b) for a, b in pairs if b <= 20]
+    sums += [(a, "-", b, a - b) for a, b in pairs if b < a and b <= 20]
+    sums += [(a, "*", b, a * b) for a, b in pairs if a <= 12]
+    rng.shuffle(sums)
+
+    rows = []
+    for number, (a, sign, b, result) in enumerate(sums, start=1):
+        story = rng.choice(_STORIES[sign])
+        question = story.format(name=rng.choice(_NAMES), things=rng.choice(_THINGS), a=a, b=b)
+        values = {"question": question, "answer": str(result), "expression": f"{a} {sign} {b}"}
+        rows.append(Row(values, f"arithmetic problem {number}"))
+    return rows[:_HELD_OUT] if split == "test" else rows[_HELD_OUT:]

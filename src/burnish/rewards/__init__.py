@@ -1,0 +1,1 @@
+"""Rewards: finding the functions that a config names, and calling them safely."""

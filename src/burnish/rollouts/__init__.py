@@ -1,0 +1,1 @@
+"""Rollouts: sampling and grading a set of questions."""

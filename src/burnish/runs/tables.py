@@ -1,0 +1,64 @@
+"""Rollouts as Parquet tables, one row for each response."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from burnish.runs.atomic import publishing
+from burnish.types import Group
+
+_SCHEMA = pa.schema(
+    {
+        "group": pa.int32(),
+        "sample": pa.int32(),
+        "prompt_ids": pa.list_(pa.int32()),
+        "response_ids": pa.list_(pa.int32()),
+        "response_mask": pa.list_(pa.int8()),
+        "logprobs": pa.list_(pa.float32()),
+        "prompt": pa.string(),
+        "response": pa.string(),
+        "answer": pa.string(),
+        "reward": pa.float64(),
+        "advantage": pa.float64(),
+        "finish": pa.string(),
+    }
+)
+
+
+def write_groups(
+    file: Path, groups: Sequence[Group], advantages: Sequence[Sequence[float]] | None = None
+) -> None:
+    rows = [
+        {
+            "group": number,
+            "sample": sample,
+            "prompt_ids": trajectory.prompt_ids,
+            "response_ids": trajectory.response_ids,
+            "response_mask": [1] * len(trajectory.response_ids),  # one turn: all were sampled
+            "logprobs": trajectory.logprobs,
+            "prompt": _as_text(group.task.prompt),
+            "response": trajectory.text,
+            "answer": _as_text(group.task.answer),
+            "reward": group.grades[sample].reward,
+            "advantage": advantages[number][sample] if advantages else None,
+            "finish": trajectory.finish,
+        }
+        for number, group in enumerate(groups)
+        for sample, trajectory in enumerate(group.trajectories)
+    ]
+    with publishing(file) as partial:
+        pq.write_table(pa.Table.from_pylist(rows, _SCHEMA), partial, compression="zstd")
+
+
+def read_table(file: Path) -> list[dict[str, Any]]:
+    return pq.read_table(file).to_pylist()
+
+
+def _as_text(value: Any) -> str | None:
+    if isinstance(value, str | None):
+        return value
+    return json.dumps(value, ensure_ascii=False, default=str)

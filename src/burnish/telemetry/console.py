@@ -1,0 +1,54 @@
+"""Standard error: where progress and warnings go."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+
+
+class _Handler(logging.Handler):
+    """Prints above the live display, if there is one."""
+
+    def __init__(self, console: Console) -> None:
+        super().__init__()
+        self._console = console
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.WARNING:
+            self._console.print(f"warning: {printable(record.getMessage())}", style="yellow")
+        else:
+            self._console.print(printable(record.getMessage()))
+
+
+def plain_console(stderr: bool) -> Console:
+    """Prints text as it is: brackets and colons in users' text are not markup."""
+    return Console(
+        stderr=stderr,
+        markup=False,
+        emoji=False,
+        highlight=False,
+        soft_wrap=True,
+        force_jupyter=False,
+    )
+
+
+def printable(text: str) -> str:
+    """With control characters spelt out, so that no text can drive the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+
+
+@contextmanager
+def logging_to(console: Console) -> Iterator[None]:
+    """Shows the `burnish` logger's messages, from INFO up unless its level has been set."""
+    logger, handler = logging.getLogger("burnish"), _Handler(console)
+    level, propagate = logger.level, logger.propagate
+    logger.addHandler(handler)
+    logger.setLevel(level or logging.INFO)
+    logger.propagate = False
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        logger.propagate = propagate

@@ -1,0 +1,69 @@
+"""A line for each step, and on a terminal a live bar below them."""
+
+import logging
+from collections import deque
+from datetime import timedelta
+from statistics import fmean
+from typing import Self
+
+from rich import progress as bars
+from rich.console import Console
+
+from burnish.config.schema import TrainConfig
+from burnish.types import Metrics
+
+log = logging.getLogger(__name__)
+
+
+class Progress:
+    def __init__(self, console: Console, config: TrainConfig) -> None:
+        self._config = config
+        self._step_seconds: deque[float] = deque(maxlen=5)
+        self._eval_seconds = 0.0
+        self._latest: dict[str, str] = {}
+        self._bar = bars.Progress(
+            bars.SpinnerColumn(),
+            bars.TextColumn("{task.description:10}"),
+            bars.BarColumn(bar_width=10),
+            bars.TextColumn("{task.fields[summary]}"),
+            console=console,
+            refresh_per_second=4,
+            transient=True,
+            redirect_stdout=False,
+            disable=not console.is_interactive,
+        )
+        self._task = self._bar.add_task("", total=config.steps, summary="")
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def doing(self, what: str) -> None:
+        self._bar.update(self._task, description=what)
+
+    def report(self, metrics: Metrics) -> None:
+        step, figures = int(metrics["step"]), {}
+        self._eval_seconds = metrics.get("time/eval", self._eval_seconds)
+        if "time/step" in metrics:
+            self._step_seconds.append(metrics["time/step"])
+            figures["reward"] = f"reward {metrics['reward/mean']:.3f}"
+        if "val/reward" in metrics:
+            figures["held-out"] = f"held-out {metrics['val/reward']:.3f}"
+        if "time/step" in metrics:
+            figures["speed"] = f"{metrics['tokens/generated'] / metrics['time/step']:.0f} tokens/s"
+            figures["left"] = f"{timedelta(seconds=round(self._seconds_left(step)))} left"
+        if figures:
+            log.info("step %d/%d  %s", step, self._config.steps, "  ".join(figures.values()))
+        self._latest |= figures
+        self._bar.update(self._task, completed=step, summary="  ".join(self._latest.values()))
+
+    def _seconds_left(self, step: int) -> float:
+        steps, every = self._config.steps, self._config.eval_every
+        if step >= steps:
+            return 0
+        evaluations = 1 + ((steps - 1) // every - step // every if every else 0)
+        return (steps - step) * fmean(self._step_seconds) + evaluations * self._eval_seconds
