@@ -1,0 +1,7 @@
+"""Post-train language models with reinforcement learning from verifiable rewards."""
+
+from burnish.api import Run, train
+from burnish.errors import BurnishError, UserError
+
+__version__ = "0.1.0"
+__all__ = ["BurnishError", "Run", "UserError", "train"]

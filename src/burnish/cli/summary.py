@@ -1,0 +1,69 @@
+"""What `burnish train` prints at the end: what changed, and where the model is."""
+
+from pathlib import Path
+from typing import Any
+
+from burnish.runs.folder import CHECKPOINTS, EVALS, METRICS, MODEL
+from burnish.runs.formats import by_step
+from burnish.runs.history import History
+from burnish.runs.tables import read_table
+from burnish.telemetry.console import printable
+from burnish.types import Metrics
+
+_EXAMPLES = 3
+_LONGEST_TEXT = 300
+
+
+def summarise(folder: Path) -> str:
+    history = History(folder / METRICS)
+    first, last = history.records[0], history.records[-1]
+    tables = list(by_step(folder / EVALS, ".parquet").values())
+    paragraphs = []
+    if len(tables) > 1 and "val/reward" in first and "val/reward" in last:
+        # The first ones, not the best ones: these are a sample, not a showcase.
+        before, after = (
+            [r for r in read_table(t) if r["sample"] == 0] for t in (tables[0], tables[-1])
+        )
+        paragraphs += map(_example, before[:_EXAMPLES], after)
+        paragraphs.append(_scores(first, last))
+    places = [f"The model is in {folder / MODEL}"]
+    checkpoints = by_step(folder / CHECKPOINTS)
+    for step in history.best_steps(1):
+        best = next(r["val/reward"] for r in history.records if r["step"] == step)
+        if step in checkpoints and best > last.get("val/reward", best):
+            places.append(f"Step {step} scored higher, {best:.3f}. It is in {checkpoints[step]}")
+    return printable("\n\n".join([*paragraphs, "\n".join(places)]))
+
+
+def _example(before: dict[str, Any], after: dict[str, Any]) -> str:
+    answer = f" (answer: {_short(before['answer'])})" if before["answer"] else ""
+    question = _short(before["prompt"]) + answer
+    return f"{question}\n  before {_response(before)}\n  after  {_response(after)}"
+
+
+def _response(row: dict[str, Any]) -> str:
+    reward = "none" if row["reward"] is None else f"{row['reward']:.3g}"
+    cut = " [cut off]" if row["finish"] == "length" else ""
+    return f"(reward {reward}): {_short(row['response'])}{cut}"
+
+
+def _scores(first: Metrics, last: Metrics) -> str:
+    text = (
+        f"Held-out score: {first['val/reward']:.3f} before, {last['val/reward']:.3f} after step "
+        f"{last['step']}."
+    )
+    was, now = first["val/truncated"], last["val/truncated"]
+    if was or now:
+        text += f"\nCut off at the token limit: {was:.0%} of the answers before, {now:.0%} after."
+    if last["val/reward"] - first["val/reward"] > 0 and was - now >= 0.25:
+        text += " Much of the gain may be learning to answer within the limit."
+    return text
+
+
+def _short(text: str) -> str:
+    line = " ".join(text.split())
+    return (
+        line
+        if len(line) <= _LONGEST_TEXT
+        else f"{line[: _LONGEST_TEXT // 2]} ... {line[-_LONGEST_TEXT // 2 :]}"
+    )

@@ -1,0 +1,161 @@
+"""A whole run in this process, as plain objects."""
+
+import copy
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from transformers import PreTrainedModel
+
+from burnish.config.schema import Config
+from burnish.data import splits
+from burnish.data.questions import Limit, make_questions
+from burnish.errors import UserError
+from burnish.learner.batches import Budget
+from burnish.learner.optimizer import STATES_PER_PARAMETER
+from burnish.learner.torch_learner import TorchLearner, TorchScorer
+from burnish.loops import rl
+from burnish.loops.job import Job
+from burnish.loops.signals import Signals
+from burnish.model import adapter, files
+from burnish.model.chat import ChatFormat
+from burnish.model.device import choose_device, choose_dtype, describe
+from burnish.model.memory import measure_room
+from burnish.model.network import Network
+from burnish.model.parity import choose_tier
+from burnish.rewards.calling import Reward
+from burnish.rewards.finding import code_digest
+from burnish.rewards.grader import Grader
+from burnish.rollouts.collector import Collector
+from burnish.runs.folder import open_folder
+from burnish.runs.identity import Identity
+from burnish.samplers.builtin import BuiltinSampler
+from burnish.telemetry.progress import Progress
+from burnish.types import Distribution, Question, Sampling
+
+log = logging.getLogger(__name__)
+
+_SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "suppress_tokens")
+
+
+def run_locally(
+    config: Config, tasks: splits.Splits, rewards: Sequence[Reward], progress: Progress
+) -> Path:
+    """Train to the end, and return the run folder."""
+    device = choose_device(config.run.device)
+    tokenizer = files.load_tokenizer(config.model)
+    with open_folder(config) as folder:
+        module = files.load_module(config.model, device)
+        data, ends = config.data, module.generation_config.eos_token_id
+        chat = ChatFormat(tokenizer, ends, data.system_prompt, data.template_kwargs, folder.started)
+        limit = _prompt_limit(config, adapter.context_length(module))
+        train, val = (make_questions(t, chat.encode(t), limit, data.overlong) for t in tasks)
+        _check_vocabulary(module, [*train, *val])
+        _announce(config, module, chat)
+        identity = Identity(
+            folder.started,
+            inputs={
+                "model.name": files.fingerprint(module, chat),
+                "data.train": splits.fingerprint(tasks.train),
+                "data.val": splits.fingerprint(tasks.val),
+            },
+            rewards={reward.name: code_digest(reward.function) for reward in rewards},
+        )
+
+        longest = max(len(q.prompt_ids) for q in (*train, *val)) + config.rollout.max_new_tokens
+        dtype = choose_dtype(config.model.dtype, device)
+        network = replace(choose_tier(module, config.model.tier, longest), dtype=dtype)
+        log.info("Training on %s, in %s.", describe(device), str(dtype).removeprefix("torch."))
+        sampling = _sampling(config)
+        sampler, learner, reference = _workers(config, network, chat, sampling, longest)
+
+        with Grader(rewards) as grader, Signals() as signals, progress:
+            collector = Collector(sampler, grader, config.grading.max_error_rate)
+            job = Job(
+                config,
+                train,
+                val,
+                sampling,
+                collector,
+                learner,
+                reference,
+                folder,
+                progress,
+                signals,
+            )
+            rl.run(job, folder.begin(identity, learner))
+    return folder.path
+
+
+def _workers(
+    config: Config, network: Network, chat: ChatFormat, sampling: Sampling, longest: int
+) -> tuple[BuiltinSampler, TorchLearner, TorchScorer | None]:
+    """Call this before a checkpoint is restored: the reference is a copy of the initial model."""
+    train, cache_tokens = config.train, config.rollout.cache_tokens
+    if cache_tokens is not None and cache_tokens < longest:
+        raise UserError(
+            f"`rollout.cache_tokens` is {cache_tokens}, but the longest prompt with its response "
+            f"takes {longest}. Raise it."
+        )
+    anchored = config.algorithm.kl_coef > 0
+    room = measure_room(network, copies=2 + STATES_PER_PARAMETER[train.optimizer] + anchored)
+    budget = Budget(
+        train.micro_batch_tokens, train.activation_checkpointing, room, network.device.type
+    )
+    if train.activation_checkpointing is True and not adapter.decoder_layers(network.module):
+        raise UserError("`train.activation_checkpointing`: this model marks no layers for it.")
+    return (
+        BuiltinSampler(network, chat, cache_tokens or room.cache),
+        TorchLearner(network, sampling.distribution, budget, chat, train),
+        TorchScorer(copy.deepcopy(network), sampling.distribution, budget) if anchored else None,
+    )
+
+
+def _sampling(config: Config) -> Sampling:
+    rollout = config.rollout
+    distribution = Distribution(rollout.temperature, rollout.top_p, rollout.top_k)
+    return Sampling(distribution, rollout.samples_per_prompt, rollout.max_new_tokens, rollout.stop)
+
+
+def _prompt_limit(config: Config, context: int | None) -> Limit | None:
+    new, limits = config.rollout.max_new_tokens, []
+    if config.data.max_prompt_tokens is not None:
+        limits.append(Limit(config.data.max_prompt_tokens, "`data.max_prompt_tokens`"))
+    if context is not None:
+        if new >= context:
+            raise UserError(
+                f"`rollout.max_new_tokens` is {new}, which leaves no room for a prompt in the "
+                f"model's context of {context} tokens. Lower it."
+            )
+        limits.append(
+            Limit(context - new, f"the model's context of {context}, less `rollout.max_new_tokens`")
+        )
+    return min(limits, default=None)
+
+
+def _check_vocabulary(module: PreTrainedModel, questions: Sequence[Question]) -> None:
+    size = module.config.get_text_config().vocab_size
+    for question in questions:
+        if max(question.prompt_ids) >= size:
+            raise UserError(
+                f"{question.task.origin}: the prompt has token {max(question.prompt_ids)}, but "
+                f"the model knows only {size}. Its tokenizer does not belong to its weights."
+            )
+
+
+def _announce(config: Config, module: PreTrainedModel, chat: ChatFormat) -> None:
+    """Say what a user might otherwise assume wrongly."""
+    if not chat.tokenizer.chat_template:
+        if config.data.template_kwargs:
+            raise UserError("`data.template_kwargs` is set, but the model has no chat template.")
+        log.info("The model has no chat template, so prompts are plain text.")
+    if not chat.end_tokens and not config.rollout.stop:
+        log.warning("The model names no end token, so no response will stop. Set `rollout.stop`.")
+    suggested = module.generation_config.to_diff_dict()
+    if ignored := [key for key in _SAMPLING_KEYS if suggested.get(key) is not None]:
+        log.info("Sampling follows `rollout`, not the model's own %s.", ", ".join(ignored))
+    if config.rollout.temperature == 0 or config.rollout.top_k == 1:
+        log.warning(
+            "Sampling is greedy, so a group's responses are all the same and teach nothing."
+        )

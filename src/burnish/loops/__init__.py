@@ -1,0 +1,1 @@
+"""The loops that drive samplers and learners, wherever those are."""

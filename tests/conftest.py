@@ -1,0 +1,59 @@
+import os
+from functools import cache
+
+import pytest
+import transformers
+from hypothesis import settings
+
+import burnish
+from tests.support import parts, tiny
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+transformers.utils.logging.disable_progress_bar()
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """Gives the folder of a tiny model. It is shared between tests, so do not change it."""
+
+    @cache
+    def folder(family="llama", **changes):
+        return tiny.save_model(tmp_path_factory.mktemp(family), family, **changes)
+
+    return folder
+
+
+@pytest.fixture
+def tasks_file(tmp_path):
+    """Ten prompts of different lengths, some of which start alike."""
+    rows = [{"question": f"what is {n}+{n**3}?" + " now" * (n % 3), "answer": n} for n in range(10)]
+    return parts.write_jsonl(tmp_path / "tasks.jsonl", rows)
+
+
+@pytest.fixture
+def small_run(tiny_model, tasks_file, tmp_path):
+    """The dotted settings of a run that takes a moment."""
+    return {
+        "model": os.fspath(tiny_model()),
+        "data": os.fspath(tasks_file),
+        "reward": "tests.support.parts:hash_reward",
+        "rollout.prompts_per_step": 3,
+        "rollout.samples_per_prompt": 4,
+        "rollout.max_new_tokens": 12,
+        "train.steps": 2,
+        "train.lr": 1e-3,
+        "run.device": "cpu",
+        "run.dir": os.fspath(tmp_path / "run"),
+    }
+
+
+@pytest.fixture
+def train(small_run):
+    """`burnish.train` on the small run, with sections or dotted keys laid over it."""
+
+    def call(dotted=None, **sections):
+        changes = (dotted or {}) | sections
+        return burnish.train(**{k: v for k, v in small_run.items() if k not in changes} | changes)
+
+    return call

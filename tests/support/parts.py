@@ -1,0 +1,50 @@
+"""Small ways to build the product's parts, for tests that need less than a whole run."""
+
+import json
+import zlib
+from datetime import datetime
+
+from burnish.config.schema import TrainConfig
+from burnish.learner.batches import Budget
+from burnish.learner.torch_learner import TorchLearner
+from burnish.model.chat import ChatFormat
+from burnish.model.memory import Room
+from burnish.model.parity import choose_tier
+from burnish.types import Distribution, Grade, Group, Task, Trajectory
+from tests.support import tiny
+
+
+def hash_reward(response_ids):
+    return zlib.crc32(bytes(response_ids)) / 2**32
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    return path
+
+
+def make_network(family="llama", tier="auto", **changes):
+    return choose_tier(tiny.make_module(family, **changes), tier, longest=64)
+
+
+def make_chat(tokenizer=None, ends=(), system_prompt=None, **template_kwargs):
+    tokenizer = tiny.make_tokenizer() if tokenizer is None else tokenizer
+    return ChatFormat(tokenizer, ends, system_prompt, template_kwargs, datetime(2026, 1, 2))
+
+
+def make_learner(network, micro_batch_tokens=1000, checkpointing=False, **train):
+    budget = Budget(micro_batch_tokens, checkpointing, Room(1000, 1000, 1000), "cpu")
+    config = TrainConfig(**{"optimizer": "sgd", "max_grad_norm": None} | train)
+    return TorchLearner(network, Distribution(), budget, make_chat(), config)
+
+
+def make_task(prompt="p", answer="1", **columns):
+    return Task(prompt, answer, columns, "tasks.jsonl, line 1")
+
+
+def make_trajectory(prompt=(7, 8, 9), response=(10, 11), text="", logprob=-1.0):
+    return Trajectory(tuple(prompt), tuple(response), (logprob,) * len(response), text, "stop", 0)
+
+
+def make_group(trajectories, rewards):
+    return Group(make_task(), trajectories, [Grade(reward, {}) for reward in rewards])
