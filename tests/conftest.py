@@ -1,4 +1,5 @@
 import os
+import sys
 from functools import cache
 
 import pytest
@@ -11,6 +12,12 @@ from tests.support import parts, tiny
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 transformers.utils.logging.disable_progress_bar()
+
+
+@pytest.fixture(autouse=True)
+def _own_import_path(monkeypatch):
+    """A reward file's folder is added to it."""
+    monkeypatch.setattr(sys, "path", list(sys.path))
 
 
 @pytest.fixture(scope="session")

@@ -48,7 +48,8 @@ def train(config: str | os.PathLike[str] | None = None, **settings: Any) -> Run:
     functions: dict[str, Callable[..., Any]] = {}
     if "reward" in settings:
         settings["reward"] = _by_name(settings["reward"], functions)
-    return Run(start(load_config(config and os.fspath(config), settings), functions))
+    source = None if config is None else os.fspath(config)
+    return Run(start(load_config(source, settings), functions))
 
 
 def _by_name(reward: Any, functions: dict[str, Callable[..., Any]]) -> Any:

@@ -2,7 +2,6 @@
 
 import json
 import zlib
-from datetime import datetime
 
 from burnish.config.schema import TrainConfig
 from burnish.learner.batches import Budget
@@ -29,7 +28,7 @@ def make_network(family="llama", tier="auto", **changes):
 
 def make_chat(tokenizer=None, ends=(), system_prompt=None, **template_kwargs):
     tokenizer = tiny.make_tokenizer() if tokenizer is None else tokenizer
-    return ChatFormat(tokenizer, ends, system_prompt, template_kwargs, datetime(2026, 1, 2))
+    return ChatFormat(tokenizer, ends, system_prompt, template_kwargs)
 
 
 def make_learner(network, micro_batch_tokens=1000, checkpointing=False, **train):

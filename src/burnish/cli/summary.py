@@ -18,7 +18,7 @@ def summarise(folder: Path) -> str:
     history = History(folder / METRICS)
     first, last = history.records[0], history.records[-1]
     tables = list(by_step(folder / EVALS, ".parquet").values())
-    paragraphs = []
+    paragraphs: list[str] = []
     if len(tables) > 1 and "val/reward" in first and "val/reward" in last:
         # The first ones, not the best ones: these are a sample, not a showcase.
         before, after = (

@@ -48,13 +48,12 @@ def run_locally(
     with open_folder(config) as folder:
         module = files.load_module(config.model, device)
         data, ends = config.data, module.generation_config.eos_token_id
-        chat = ChatFormat(tokenizer, ends, data.system_prompt, data.template_kwargs, folder.started)
+        chat = ChatFormat(tokenizer, ends, data.system_prompt, data.template_kwargs)
         limit = _prompt_limit(config, adapter.context_length(module))
         train, val = (make_questions(t, chat.encode(t), limit, data.overlong) for t in tasks)
         _check_vocabulary(module, [*train, *val])
         _announce(config, module, chat)
         identity = Identity(
-            folder.started,
             inputs={
                 "model.name": files.fingerprint(module, chat),
                 "data.train": splits.fingerprint(tasks.train),

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from datetime import datetime
 from functools import cached_property
 from typing import Any
 
@@ -19,8 +18,6 @@ class ChatFormat:
     """The `eos_token_id` of the model's generation config."""
     system_prompt: str | None
     template_kwargs: Mapping[str, Any]
-    now: datetime
-    """The time for templates that print the date. Fixed, so that a resumed run's prompts are."""
 
     @cached_property
     def end_tokens(self) -> TokenIds:
@@ -67,7 +64,7 @@ class ChatFormat:
             messages,
             tokenize=False,
             add_generation_prompt=add_generation_prompt,
-            **{"strftime_now": self.now.strftime, **self.template_kwargs},
+            **self.template_kwargs,
         )
 
     def _start_tokens(self) -> TokenIds:

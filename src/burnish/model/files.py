@@ -26,8 +26,14 @@ def load_tokenizer(config: ModelConfig) -> Any:
             raise UserError(f"The model {name} is quantised. Train its unquantised version.")
         if architecture.is_encoder_decoder:
             raise UserError(f"The model {name} has an encoder. Use a causal language model.")
-        tokenizer = AutoTokenizer.from_pretrained(name, **options)
-    if not tokenizer.encode("a 1", add_special_tokens=False):
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(name, **options)
+        except ValueError as error:
+            if "backend tokenizer" not in str(error):
+                raise
+            tokenizer = None
+    # For some families, `transformers` makes up an empty tokenizer rather than fail.
+    if tokenizer is None or not tokenizer.encode("a 1", add_special_tokens=False):
         raise UserError(f"The model {name} has no tokenizer files. Save its tokenizer beside it.")
     return tokenizer
 
@@ -37,19 +43,7 @@ def load_module(config: ModelConfig, device: torch.device) -> PreTrainedModel:
     # Otherwise a model that has only pickled weights is sent off to a conversion service.
     os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
     with _reading(config) as (name, options):
-        module, report = AutoModelForCausalLM.from_pretrained(
-            name,
-            dtype=torch.float32,
-            attn_implementation="eager",
-            use_safetensors=True,
-            output_loading_info=True,
-            **options,
-        )
-    if missing := sorted(report["missing_keys"]):
-        raise UserError(
-            f"The files of the model {name} lack {len(missing)} of its weights, such as "
-            f"`{missing[0]}`. Use a complete checkpoint of a causal language model."
-        )
+        module = _from_pretrained(AutoModelForCausalLM, name, **options)
     return module.to(device).eval()
 
 
@@ -57,16 +51,7 @@ def load_module(config: ModelConfig, device: torch.device) -> PreTrainedModel:
 def reload_weights(module: PreTrainedModel, folder: Path) -> None:
     """Overwrite `module` in place. `from_pretrained` knows how names in files map to its own."""
     with _quietly():
-        saved, report = type(module).from_pretrained(
-            folder,
-            config=copy.deepcopy(module.config),
-            dtype=torch.float32,
-            attn_implementation="eager",
-            use_safetensors=True,
-            output_loading_info=True,
-        )
-    if report["missing_keys"]:
-        raise ValueError(f"it lacks the weight `{min(report['missing_keys'])}`")
+        saved = _from_pretrained(type(module), folder, config=copy.deepcopy(module.config))
     module.load_state_dict(saved.state_dict())
 
 
@@ -95,6 +80,20 @@ def fingerprint(module: PreTrainedModel, chat: ChatFormat) -> str:
         stride = max(1, parameter.numel() // _VALUES_PER_TENSOR)
         digest.update(parameter.detach().flatten()[::stride].cpu().numpy().tobytes())
     return digest.hexdigest()
+
+
+def _from_pretrained(kind: Any, name: str | Path, **options: Any) -> PreTrainedModel:
+    module, report = kind.from_pretrained(
+        name,
+        dtype=torch.float32,
+        attn_implementation="eager",
+        use_safetensors=True,
+        output_loading_info=True,
+        **options,
+    )
+    if missing := report["missing_keys"]:  # `transformers` has filled them with random values
+        raise ValueError(f"Its files lack {len(missing)} of its weights, such as `{min(missing)}`.")
+    return module
 
 
 @contextmanager

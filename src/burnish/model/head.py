@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from burnish.model.distribution import log_policy_
+from burnish.model.distribution import make_policy_
 from burnish.types import Distribution, Scores
 
 _LOGITS_PER_CHUNK = 2**24
@@ -68,9 +68,9 @@ class _Score(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         logprob, entropy = (targets.new_empty(len(targets), dtype=torch.float32) for _ in range(2))
         for rows in chunks:
-            log_policy = log_policy_(head.logits(features[rows]), distribution, targets[rows])
-            logprob[rows] = log_policy.gather(1, targets[rows, None])[:, 0]
-            entropy[rows] = -_p_log_p(log_policy).sum(-1)
+            policy = make_policy_(head.logits(features[rows]), distribution, targets[rows])
+            logprob[rows] = policy.logprobs.gather(1, targets[rows, None])[:, 0]
+            entropy[rows] = -policy.logprobs.mul_(policy.probs).sum(-1)
         device = features.device.type
         ctx.autocast = (device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
         ctx.plan = head, distribution, chunks
@@ -94,15 +94,16 @@ class _Score(torch.autograd.Function):
             with torch.autocast(*ctx.autocast):
                 logits = head.logits(features[rows])
                 cap_slope = None if head.softcap is None else 1 - (logits / head.softcap).square()
-                log_policy = log_policy_(logits, distribution, targets[rows])
-                del logits
+                policy = make_policy_(logits, distribution, targets[rows])
                 # d logprob / dz = onehot - p, and d entropy / dz = -p (log p + entropy).
                 of_logprob = slope * grad_logprob[rows, None]
-                grad = log_policy.exp().mul_(-of_logprob)
+                if grad_entropy is None:
+                    grad = policy.probs.mul_(-of_logprob)
+                else:
+                    spread = policy.logprobs.add_(entropy[rows, None])
+                    spread.mul_(-slope * grad_entropy[rows, None]).sub_(of_logprob)
+                    grad = spread.mul_(policy.probs)
                 grad.scatter_add_(1, targets[rows, None], of_logprob)
-                if grad_entropy is not None:
-                    spread = _p_log_p(log_policy).addcmul_(log_policy.exp(), entropy[rows, None])
-                    grad.addcmul_(spread, grad_entropy[rows, None], value=-slope)
                 if cap_slope is not None:
                     grad *= cap_slope
                 grad_features[rows] = grad if head.weight is None else grad @ head.weight
@@ -111,11 +112,6 @@ class _Score(torch.autograd.Function):
                 if grad_bias is not None:
                     grad_bias += grad.sum(0)
         return grad_features, grad_weight, grad_bias, None, None, None, None
-
-
-def _p_log_p(log_policy: Tensor) -> Tensor:
-    """p log p, which is 0 for the tokens that were cut."""
-    return log_policy.exp().mul_(log_policy).nan_to_num_(nan=0.0)
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:

@@ -46,21 +46,28 @@ def find_reward(name: str, given: Mapping[str, RewardFunction]) -> RewardFunctio
 
 
 def name_reward(function: RewardFunction) -> str:
-    """How `config.yaml` records a function. A lambda has no name but its code."""
+    """How `config.yaml` records a function. A lambda has no name but its code.
+
+    What a partial binds may be a secret, so it goes by a digest too.
+    """
     core = _unwrap(function)
     name = f"{core.__module__}:{core.__qualname__}"
     if isinstance(function, partial):
         bound = (*enumerate(function.args), *function.keywords.items())
         simple = [f"{key}={v!r}" for key, v in bound if isinstance(v, str | int | float | None)]
-        name += f"<{', '.join(simple)}>"
-    return name.replace("<lambda>", f"<lambda {code_digest(function)[:8]}>")
+        name += f"<partial {_digest(repr(simple))}>"
+    return name.replace("<lambda>", f"<lambda {code_digest(function)}>")
 
 
 def code_digest(function: RewardFunction) -> str:
     """Changes with the function's own code, but not with its comments or its place in a file."""
     core = _unwrap(function)
     code = getattr(core.__call__ if inspect.isclass(core) else core, "__code__", None)
-    return hashlib.sha256(_essence(code).encode()).hexdigest()
+    return _digest(_essence(code))
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:8]
 
 
 def _unwrap(function: Any) -> Any:
@@ -94,7 +101,7 @@ def _import(place: str) -> ModuleType:
 
 def _run_file(path: Path) -> ModuleType:
     # Under a name of its own: the file may be called math.py, or share a name with another.
-    module = ModuleType(f"_burnish_reward_{hashlib.sha256(bytes(path)).hexdigest()[:12]}")
+    module = ModuleType(f"_burnish_reward_{_digest(str(path))}")
     module.__file__ = str(path)
     sys.modules[module.__name__] = module
     exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from datetime import datetime
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -60,7 +59,6 @@ class RunFolder:
         # A start that never finished a step binds nothing: it is free to try other settings.
         trained = saved or any(record["step"] for record in self.history.records)
         self._stored = identity.read_identity(path) if trained else None
-        self.started = self._stored.started if self._stored else datetime.now()
         if trained:
             identity.check_config(path, config)
         if config.train.steps < saved:

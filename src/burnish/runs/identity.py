@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
-from datetime import datetime
 from pathlib import Path
 
 from burnish.config.load import dump_config
@@ -21,7 +20,6 @@ _REMEDY = "Undo that to resume, or set `run.dir` to start another run."
 
 @dataclass(frozen=True)
 class Identity:
-    started: datetime
     inputs: Mapping[str, str]
     """Fingerprints of the model and the data, by the key that names each."""
     rewards: Mapping[str, str]
@@ -30,12 +28,11 @@ class Identity:
 
 def read_identity(folder: Path) -> Identity:
     fields = read_stamped(folder / STAMP)
-    return Identity(datetime.fromisoformat(fields["started"]), fields["inputs"], fields["rewards"])
+    return Identity(fields["inputs"], fields["rewards"])
 
 
 def write_identity(folder: Path, identity: Identity, config: Config) -> None:
-    fields = {**vars(identity), "started": identity.started.isoformat(timespec="seconds")}
-    write_text(folder / STAMP, stamped(fields))
+    write_text(folder / STAMP, stamped(vars(identity)))
     write_text(folder / CONFIG, dump_config(config))
 
 

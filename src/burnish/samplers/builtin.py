@@ -8,7 +8,7 @@ from torch import Tensor
 from burnish.errors import BurnishError
 from burnish.model.chat import ChatFormat
 from burnish.model.decoding import make_decoder
-from burnish.model.distribution import log_policy_
+from burnish.model.distribution import make_policy_
 from burnish.model.network import Network
 from burnish.samplers.draw import draw
 from burnish.samplers.scheduler import Response, Scheduler, plan_capacity
@@ -58,16 +58,16 @@ class BuiltinSampler:
 
     def _extend(self, responses: list[Response], features: Tensor, sampling: Sampling) -> None:
         """Add one token to each response."""
-        log_policy = log_policy_(self._network.head.logits(features), sampling.distribution)
-        if log_policy[:, 0].isnan().any():  # one bad logit spoils its whole row
+        policy = make_policy_(self._network.head.logits(features), sampling.distribution)
+        if policy.probs[:, 0].isnan().any():  # one bad logit spoils its whole row
             raise BurnishError(
                 "The model's logits are no longer finite. Start a new run with a lower `train.lr`."
             )
         if sampling.distribution.temperature == 0:
-            tokens = log_policy.argmax(-1)
+            tokens = policy.logprobs.argmax(-1)
         else:
-            tokens = draw(log_policy, [response.stream for response in responses])
-        logprobs = log_policy.gather(1, tokens[:, None])[:, 0]
+            tokens = draw(policy.probs, [response.stream for response in responses])
+        logprobs = policy.logprobs.gather(1, tokens[:, None])[:, 0]
         for response, token, logprob in zip(
             responses, tokens.tolist(), logprobs.tolist(), strict=True
         ):

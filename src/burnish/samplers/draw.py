@@ -13,19 +13,17 @@ def open_stream(key: Sequence[int]) -> np.random.Generator:
     return np.random.default_rng([len(key), *key])
 
 
-def draw(log_policy: Tensor, streams: Sequence[np.random.Generator]) -> Tensor:
-    """One token for each row of `log_policy` [n, vocabulary], using only that row's stream.
+def draw(probs: Tensor, streams: Sequence[np.random.Generator]) -> Tensor:
+    """One token for each row of `probs` [n, vocabulary], using only that row's stream.
 
     Batching changes the last bits of logits. With an inverse CDF, that would shift every later
     boundary and often change a rare token. A race (argmax of p / E, with E exponential) changes
     only on a near tie. Racing buckets of tokens, then the winner's tokens, is as exact as racing
     all tokens, and takes 2 sqrt(vocabulary) random numbers.
     """
-    rows, vocabulary = log_policy.shape
+    rows, vocabulary = probs.shape
     side = math.isqrt(vocabulary - 1) + 1
-    probs = log_policy.new_zeros(rows, side * side)
-    torch.exp(log_policy, out=probs[:, :vocabulary])
-    probs = probs.view(rows, side, side)
+    probs = torch.nn.functional.pad(probs, (0, side * side - vocabulary)).view(rows, side, side)
 
     times = np.stack([stream.standard_exponential((2, side), np.float32) for stream in streams])
     clocks = torch.from_numpy(times).to(probs.device).clamp_min(1e-30)

@@ -1,0 +1,1 @@
+"""Burnish beside its peers. `docs/performance.md` has the method and the figures."""

@@ -1,0 +1,61 @@
+"""One workload through TRL's `GRPOTrainer`, at its fastest settings."""
+
+import time
+from typing import Any
+
+from datasets import Dataset
+from transformers import TrainerCallback
+from trl import GRPOConfig, GRPOTrainer
+
+from benchmarks.workloads import LEARNING_RATE, MODEL, SAMPLES_PER_PROMPT, Workload, hash_reward
+
+
+class StepTimer(TrainerCallback):
+    """Times rollout, reward and update: TRL generates inside a step's first micro-batch."""
+
+    def __init__(self) -> None:
+        self.seconds: list[float] = []
+        self.started = 0.0
+
+    def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+        self.started = time.perf_counter()
+
+    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        self.seconds.append(time.perf_counter() - self.started)
+
+
+def run(
+    workload: Workload, prompts: list[str], folder: str, micro_batch: int
+) -> tuple[list[int], list[float]]:
+    tokens: list[int] = []
+
+    def reward(completions: list[Any], completion_ids: list[list[int]], **_: Any) -> list[float]:
+        tokens.append(sum(map(len, completion_ids)))
+        return [hash_reward(completion[0]["content"]) for completion in completions]
+
+    settings = GRPOConfig(
+        output_dir=folder,
+        model_init_kwargs={"dtype": "float32"},
+        use_cpu=True,
+        bf16=False,
+        gradient_checkpointing=False,
+        pad_to_multiple_of=None,
+        per_device_train_batch_size=micro_batch,
+        gradient_accumulation_steps=workload.prompts_per_step * SAMPLES_PER_PROMPT // micro_batch,
+        num_generations=SAMPLES_PER_PROMPT,
+        max_completion_length=workload.max_new_tokens,
+        max_steps=len(prompts) // workload.prompts_per_step,
+        learning_rate=LEARNING_RATE,
+        lr_scheduler_type="constant",
+        beta=0.0,
+        shuffle_dataset=False,
+        save_strategy="no",
+        logging_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+    )
+    rows = Dataset.from_list([{"prompt": [{"role": "user", "content": p}]} for p in prompts])
+    timer = StepTimer()
+    trainer = GRPOTrainer(MODEL, reward, settings, train_dataset=rows, callbacks=[timer])
+    trainer.train()
+    return tokens, timer.seconds

@@ -1,0 +1,98 @@
+import logging
+
+import pytest
+import torch
+
+from burnish import UserError
+from burnish.model import adapter
+from burnish.model.parity import choose_tier
+from tests.support import parts, stock, tiny
+
+DYNAMIC = {
+    "max_position_embeddings": 16,
+    "rope_parameters": {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4},
+}
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "why"),
+    [
+        ("lfm2", {}, "carry state"),
+        ("lfm2", {"initializer_range": 0.002}, "carry state"),
+        ("qwen3_5", {}, "carry state"),
+        ("bloom", {}, "attention interface"),
+        ("llama4_tuned", {}, "place in the row"),
+        ("llama", DYNAMIC, "RoPE depends on the input's length"),
+    ],
+)
+def test_one_line_says_which_tier_and_why(caplog, family, changes, why):
+    with caplog.at_level(logging.INFO, "burnish"):
+        assert not parts.make_network(family, **changes).shared
+    (line,) = [r.getMessage() for r in caplog.records if r.name.startswith("burnish")]
+    assert "plain tier" in line
+    assert why in line
+
+
+def test_asking_for_the_shared_tier_is_honoured_or_refused():
+    assert parts.make_network("llama", "shared").shared
+    with pytest.raises(UserError, match="`model.tier` is shared.*carry state"):
+        parts.make_network("lfm2", "shared")
+
+
+def test_a_model_that_ignores_its_positions_fails_on_the_numbers(caplog):
+    module = tiny.make_module()
+    rotary = module.model.rotary_emb
+    stock_forward = rotary.forward
+
+    def by_row(x, position_ids):
+        packed = x.shape[1] > 1
+        return stock_forward(x, torch.arange(x.shape[1])[None] if packed else position_ids)
+
+    rotary.forward = by_row
+    with caplog.at_level(logging.INFO, "burnish"):
+        assert not choose_tier(module, "auto", 64).shared
+    assert "logits in training are off by" in caplog.text
+
+
+def test_dynamic_rope_shares_until_it_would_switch():
+    assert choose_tier(tiny.make_module(**DYNAMIC), "auto", longest=16).shared
+
+
+def test_dynamic_rope_forgets_a_longer_sequence():
+    learner = parts.make_learner(parts.make_network(**DYNAMIC))
+    long, short = (parts.make_trajectory(range(6, n), (9, 9)) for n in (46, 30))
+    (first,) = learner.score([short])
+    learner.score([long])
+    assert torch.equal(learner.score([short])[0].logprob, first.logprob)
+
+
+@pytest.mark.parametrize(
+    ("family", "scale", "softcap"),
+    [("llama", 1, None), ("cohere", 0.25, None), ("granite", 1 / 3, None), ("gemma2", 1, 2.0)],
+)
+def test_the_head_is_measured(family, scale, softcap):
+    head = adapter.measure_head(tiny.make_module(family))
+    assert head.weight is not None
+    assert (head.scale, head.softcap) == (pytest.approx(scale), softcap)
+
+
+def test_a_head_of_another_form_falls_back_to_the_stock_logits():
+    module = tiny.make_module()
+
+    def clamp(_, inputs, output):
+        output.logits = output.logits.clamp(-1, 50)
+
+    module.register_forward_hook(clamp)
+    prompt, response = (7, 8, 9), (10, 11, 12)
+    expected = stock.logprobs(module, prompt, response)
+    network = choose_tier(module, "auto", 64)
+    (scores,) = parts.make_learner(network).score([parts.make_trajectory(prompt, response)])
+    assert network.head.weight is None
+    assert stock.distance(scores.logprob, expected) < 1e-5
+
+
+def test_weights_that_are_not_finite_are_refused():
+    module = tiny.make_module()
+    module.model.norm.weight.data[0] = torch.nan
+    with pytest.raises(UserError, match="not finite"):
+        choose_tier(module, "auto", 64)

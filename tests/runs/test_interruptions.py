@@ -1,0 +1,170 @@
+"""Real processes, killed, signalled and starved of disk."""
+
+import itertools
+import os
+import random
+import resource
+import signal
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from tests.support import child, outcome, parts, stock
+
+
+@pytest.fixture
+def settings(small_run, tmp_path):
+    held_out = parts.write_jsonl(tmp_path / "val.jsonl", [{"question": f"v{n}"} for n in range(3)])
+    return small_run | {
+        "data.val": held_out,
+        "algorithm.kl_coef": 0.1,
+        "train.steps": 4,
+        "train.schedule": "cosine",
+        "train.minibatches": 2,
+        "train.eval_every": 2,
+        "train.save_every": 2,
+        "train.keep_last": 1,
+        "train.keep_best": 0,
+    }
+
+
+@pytest.fixture
+def folder(settings):
+    return Path(settings["run.dir"])
+
+
+@pytest.fixture
+def log(tmp_path):
+    return tmp_path / "output.txt"
+
+
+def undisturbed(settings, log):
+    elsewhere = log.with_name("undisturbed")
+    assert child.run(settings | {"run.dir": elsewhere}, log) == 0, log.read_text()
+    return outcome.everything(elsewhere)
+
+
+def kill_at_change(folder, number):
+    """Die just before this process's change number `number` to anything in `folder`."""
+    changes = itertools.count(1)
+
+    def audit(event, details):
+        writes = event == "open" and details[2] & (os.O_WRONLY | os.O_RDWR)
+        if writes or event in ("os.rename", "os.remove", "os.rmdir", "os.mkdir"):
+            relative = event != "open" and details[-1] not in (-1, None)  # as `rmtree` works
+            if (relative or str(details[0]).startswith(str(folder))) and next(changes) == number:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    sys.addaudithook(audit)
+
+
+def test_killed_before_each_change_to_the_folder(settings, log, tmp_path, train):
+    settings |= {"train.steps": 2, "train.save_every": 1, "train.eval_every": 1}
+    expected, resumed_from = undisturbed(settings, log), set()
+    for number in itertools.count(1):
+        folder = tmp_path / f"killed-{number}"
+        mine = settings | {"run.dir": folder}
+        if (status := child.run(mine, log, kill_at_change, folder, number)) == 0:
+            break
+        assert status == -signal.SIGKILL, log.read_text()
+        resumed_from.add(tuple(outcome.saved_steps(folder)))
+        train(mine)
+        assert outcome.everything(folder) == expected, number
+    assert resumed_from == {(), (1,), (1, 2), (2,)}
+
+
+def test_killed_again_and_again_at_random_times(settings, folder, log):
+    settings |= {"train.steps": 12}
+    expected, rng, kills = undisturbed(settings, log), random.Random(0), 0
+    for attempt in itertools.count():
+        log.write_text("")
+        process = child.start(settings, log)
+        while "Training on" not in log.read_text() and process.is_alive():
+            time.sleep(0.005)
+        process.join(rng.uniform(0, 0.1 * 1.3**attempt))
+        process.kill()
+        process.join()
+        if process.exitcode != -signal.SIGKILL:
+            break
+        kills += 1
+    assert process.exitcode == 0, log.read_text()
+    assert kills > 0
+    assert outcome.everything(folder) == expected
+
+
+def signal_at_call(method, call, number):
+    """Receive signal `number` as call number `call` of one of the product's methods begins."""
+    from burnish.learner.torch_learner import TorchLearner
+    from burnish.samplers.builtin import BuiltinSampler
+
+    owner = BuiltinSampler if method == "sample" else TorchLearner
+    original, calls = getattr(owner, method), itertools.count(1)
+
+    def interrupted(*arguments):
+        if next(calls) == call:
+            os.kill(os.getpid(), number)
+        return original(*arguments)
+
+    setattr(owner, method, interrupted)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize(
+    ("method", "call", "saved"),
+    [
+        pytest.param("sample", 1, [], id="the first evaluation"),
+        pytest.param("sample", 3, [1], id="sampling step 2"),
+        pytest.param("sample", 4, [2], id="evaluating step 2"),
+        pytest.param("update", 6, [3], id="between the minibatches of step 3"),
+        pytest.param("save", 1, [2], id="saving step 2"),
+    ],
+)
+def test_a_signal_saves_and_stops(settings, folder, log, number, method, call, saved):
+    expected = undisturbed(settings, log)
+    assert child.run(settings, log, signal_at_call, method, call, number) == 128 + number
+    assert outcome.saved_steps(folder) == saved
+    assert "Traceback" not in log.read_text()
+    assert not saved or f"Stopped, with step {saved[0]} saved" in log.read_text()
+    assert child.run(settings, log) == 0
+    assert outcome.everything(folder) == expected
+
+
+def limit_file_size(size):
+    """Writes past `size` fail in the kernel, whichever library makes them, as on a full disk."""
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
+
+
+@pytest.mark.parametrize(
+    ("size", "victim"), [(3000, "rollouts"), (40_000, "checkpoints"), (100_000, "checkpoints")]
+)
+def test_a_full_disk_leaves_the_last_checkpoint_whole(settings, folder, log, size, victim):
+    expected = undisturbed(settings, log)
+    child.run(settings, log, signal_at_call, "save", 1, signal.SIGTERM)
+    before = outcome.snapshot(folder / "checkpoints")
+
+    assert child.run(settings, log, limit_file_size, size) == 1
+    assert f"error: Could not write {folder / victim}" in log.read_text()
+    assert "Traceback" not in log.read_text()
+    assert outcome.snapshot(folder / "checkpoints") == before
+    assert stock.weights(folder / "checkpoints/step-000002").isfinite().all()
+
+    assert child.run(settings, log) == 0
+    assert outcome.everything(folder) == expected
+
+
+def test_a_second_process_is_refused_and_harms_nothing(settings, folder, log, train):
+    expected, attempts = undisturbed(settings, log), []
+
+    def reward(response_ids):
+        if not attempts:
+            attempts.append((child.run(settings, log), log.read_text()))
+        return parts.hash_reward(response_ids)
+
+    train(settings, reward=reward)
+    ((status, output),) = attempts
+    assert status == 2
+    assert "is in use by another process" in output
+    assert outcome.everything(folder) == expected

@@ -1,0 +1,158 @@
+import json
+import shutil
+
+import pytest
+from safetensors.torch import load_file
+
+import burnish
+from burnish import UserError
+from burnish.config.load import load_config
+from tests.support import outcome, parts, stock, tiny
+
+
+def test_twelve_steps_are_seven_and_five(train, tmp_path):
+    settings = {"rollout.prompts_per_step": 2, "algorithm.kl_coef": 0.1, "train.warmup_steps": 9}
+    whole = train(settings | {"train.steps": 12, "run.dir": tmp_path / "whole"})
+    train(settings | {"train.steps": 7})
+    assert outcome.everything(train(settings | {"train.steps": 12}).dir) == outcome.everything(
+        whole.dir
+    )
+
+
+@pytest.mark.parametrize("family", tiny.SHARED | tiny.PLAIN)
+def test_every_family_resumes_exactly(train, tiny_model, tmp_path, family):
+    model = tiny_model(family, tie_word_embeddings=True)
+    whole = train({"run.dir": tmp_path / "whole"}, model=model)
+    train({"train.steps": 1}, model=model)
+    assert outcome.everything(train(model=model).dir) == outcome.everything(whole.dir)
+
+
+def test_the_schedule_and_adams_count_go_on(train, tmp_path):
+    settings, calls = {"train.steps": 10, "train.schedule": "linear"}, []
+
+    def reward(response_ids):
+        calls.append(1)
+        if len(calls) == 4 * 12 + 1:
+            raise KeyboardInterrupt
+        return parts.hash_reward(response_ids)
+
+    with pytest.raises(KeyboardInterrupt):
+        train(settings, reward=reward)
+    state = load_file(tmp_path / "run/checkpoints/step-000004/optimizer.safetensors")
+    assert state["model.norm.weight/step"] == 4
+    assert train(settings, reward=reward).metrics[5]["lr"] == pytest.approx(6e-4)
+
+
+def test_a_finished_run_is_left_as_it_is(train):
+    first = outcome.everything(train().dir)
+    assert outcome.everything(train().dir) == first
+
+
+def test_a_run_resumes_from_its_own_config_file(train):
+    stored = train().dir / "config.yaml"
+    assert load_config(str(stored)).rollout.max_new_tokens == 12
+    assert [m["step"] for m in burnish.train(stored, train={"steps": 3}).metrics] == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("train.lr", 1e-2),
+        ("run.seed", 1),
+        ("rollout.temperature", 0.5),
+        ("algorithm.kl_coef", 0.1),
+        ("data.system_prompt", "add"),
+        ("reward", "math"),
+        ("train.steps", 1),
+    ],
+)
+def test_a_change_of_meaning_is_refused_and_harms_nothing(train, key, value):
+    folder = train().dir
+    before = outcome.snapshot(folder)
+    with pytest.raises(UserError, match=f"`{key}`.*`run.dir`"):
+        train({key: value})
+    assert outcome.snapshot(folder) == before
+
+
+def test_other_contents_are_refused_and_moved_files_are_not(
+    train, tiny_model, tasks_file, tmp_path
+):
+    train()
+    with pytest.raises(UserError, match="other contents in `model.name`"):
+        train(model=tiny_model(seed=1))
+    moved = shutil.copy(tasks_file, tmp_path / "moved.jsonl")
+    tasks_file.write_text(tasks_file.read_text().replace("what", "how"))
+    with pytest.raises(UserError, match="other contents in `data.train`"):
+        train()
+    model = shutil.copytree(tiny_model(), tmp_path / "moved")
+    free = {"train.steps": 3, "train.micro_batch_tokens": 30, "train.save_every": 1}
+    assert len(train(free, data=moved, model=model).metrics) == 4
+
+
+def test_another_lambda_is_another_run(train):
+    train(reward=lambda response: len(response))
+    train(reward=lambda response: len(response))
+    with pytest.raises(UserError, match="`reward` was"):
+        train(reward=lambda response: -len(response))
+
+
+def test_a_start_that_trained_nothing_binds_nothing(train):
+    with pytest.raises(UserError):
+        train(reward=lambda: 1 / 0)
+    train({"train.steps": 0, "train.lr": 1})
+    assert len(train().metrics) == 3
+
+
+def test_keep_last_and_keep_best(train, tmp_path):
+    scores = iter([0.9, 0.1, 0.7, 0.2, 0.7, 0.3, 0.5, 0.1, 0.1])
+
+    def reward(response_ids, prompt):
+        return next(scores) if prompt == "held out" else parts.hash_reward(response_ids)
+
+    val = parts.write_jsonl(tmp_path / "val.jsonl", [{"prompt": "held out"}])
+    settings = {"steps": 8, "eval_every": 1, "save_every": 3, "keep_last": 2, "keep_best": 2}
+    run = train({"data.val": val}, reward=reward, train=settings)
+    assert outcome.saved_steps(run.dir) == [2, 4, 6, 8]
+    assert stock.weights(run.dir / "checkpoints/step-000008").equal(stock.weights(run.model_dir))
+
+
+def test_a_torn_last_line_of_metrics_is_dropped(train):
+    with (train().dir / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 3, "lo')
+    assert [line["step"] for line in outcome.metrics(train({"train.steps": 3}).dir)] == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", "optimizer.safetensors"])
+def test_a_damaged_checkpoint_is_named_and_the_one_before_works(train, file):
+    folder = train({"train.save_every": 1}).dir
+    expected, last = outcome.everything(folder), folder / "checkpoints/step-000002"
+    (last / file).write_bytes((last / file).read_bytes()[:-9])
+    with pytest.raises(UserError, match="step-000002 cannot be loaded"):
+        train()
+    shutil.rmtree(last)
+    assert outcome.everything(train().dir) == expected
+
+
+def test_a_model_whose_checkpoints_are_gone_is_not_overwritten(train):
+    shutil.rmtree(train().dir / "checkpoints")
+    with pytest.raises(UserError, match="a trained model but no checkpoints"):
+        train()
+
+
+@pytest.mark.parametrize("stamp", ["run.json", "checkpoints/step-000002/checkpoint.json"])
+def test_a_newer_format_is_refused(train, stamp):
+    file = train().dir / stamp
+    fields = json.loads(file.read_text())
+    assert fields["format"] == 1
+    file.write_text(json.dumps(fields | {"format": 2}))
+    with pytest.raises(UserError, match="has format 2.*Upgrade Burnish"):
+        train()
+
+
+def test_someone_elses_folder_is_not_overwritten(train, tmp_path):
+    (tmp_path / "config.yaml").write_text("mine")
+    with pytest.raises(UserError, match="would overwrite its config.yaml"):
+        train({"run.dir": tmp_path})
+    with pytest.raises(UserError, match="cannot use .* as a folder"):
+        train({"run.dir": tmp_path / "config.yaml"})
+    assert (tmp_path / "config.yaml").read_text() == "mine"

@@ -1,0 +1,39 @@
+import random
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from burnish.model.cache import Capacity
+from burnish.samplers.scheduler import Scheduler, plan_capacity
+from burnish.types import Distribution, Request, Sampling
+
+
+def make_requests(count):
+    return [Request((n,) * 10, (n,)) for n in range(count)]
+
+
+@given(st.integers(1, 9), st.integers(1, 6), st.integers(30, 900), st.booleans())
+def test_every_sample_runs_once_within_the_budget(prompts, samples, budget, shared):
+    requests, rng = make_requests(prompts), random.Random(0)
+    capacity = plan_capacity(requests, Sampling(Distribution(), samples, 20), budget, shared)
+    copies = capacity.slots if shared else capacity.rows
+    assert copies * 10 + capacity.rows * 20 <= budget
+
+    scheduler, slots, ended = Scheduler(requests, samples, capacity, shared), {}, []
+    while scheduler.busy:
+        slots |= scheduler.admit().prompts
+        assert 0 < len(scheduler.running) <= capacity.rows
+        for response in scheduler.running:
+            assert slots[response.slot] == requests[response.request].prompt_ids
+            response.finish = "stop" if rng.random() < 0.3 else None
+        ended += [(response.request, response.sample) for response in scheduler.retire()]
+    assert sorted(ended) == [(p, s) for p in range(prompts) for s in range(samples)]
+
+
+def test_a_freed_row_is_filled_while_the_others_run():
+    scheduler = Scheduler(make_requests(2), 2, Capacity(2, 2, 10, 20), shared=True)
+    assert list(scheduler.admit().prompts) == [0]
+    scheduler.running[0].finish = "stop"
+    scheduler.retire()
+    assert list(scheduler.admit().prompts) == [1]
+    assert [(r.request, r.sample) for r in scheduler.running] == [(0, 1), (1, 0)]

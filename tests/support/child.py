@@ -1,0 +1,44 @@
+"""Runs in child processes that a test may kill. They are forked from a server that has already
+imported everything, because the imports take far longer than a tiny run."""
+
+import multiprocessing
+import os
+import sys
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(
+    ["burnish.launch.local", "tests.support.parts", "transformers.models.llama.modeling_llama"]
+)
+
+
+def arguments(settings):
+    return [f"{key}={'null' if value is None else value}" for key, value in settings.items()]
+
+
+def start(settings, log, prepare=None, *prepare_arguments):
+    """Start `burnish train`, after `prepare` has run in the child. All output goes to `log`."""
+    process = _CONTEXT.Process(
+        target=_main, args=(settings, log, prepare, prepare_arguments), daemon=True
+    )
+    process.start()
+    return process
+
+
+def run(settings, log, *preparation):
+    """The exit status, which is minus the signal's number if that killed it."""
+    process = start(settings, log, *preparation)
+    process.join(120)
+    assert process.exitcode is not None
+    return process.exitcode
+
+
+def _main(settings, log, prepare, prepare_arguments):
+    from burnish.cli.main import main
+
+    descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+    os.dup2(descriptor, 1)
+    os.dup2(descriptor, 2)
+    if prepare:
+        prepare(*prepare_arguments)
+    sys.argv = ["burnish", "train", *arguments(settings)]
+    main()
