@@ -56,7 +56,7 @@ def test_results_go_to_standard_output_and_progress_to_standard_error(burnish, s
         ({"model": None}, "There is no model"),
         ({"reward": "gone.py:f"}, "`reward`: there is no file at"),
         ({"data.max_prompt_tokens": 3}, "10 of 10 prompts are over the limit of 3 tokens"),
-        ({"data.max_prompt_tokens": 20, "data.overlong": "error"}, "tasks.jsonl, line 2 with"),
+        ({"data.max_prompt_tokens": 20, "data.overlong": "error"}, "tasks.jsonl, line 3 with 24"),
     ],
 )
 def test_a_mistake_exits_with_2_and_one_line(burnish, small_run, changes, message):

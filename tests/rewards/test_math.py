@@ -92,5 +92,13 @@ def test_any_response_gets_a_verdict(response):
 )
 def test_the_published_verdicts_on_gsm8k():
     rows = [json.loads(line) for line in GSM8K.read_text(encoding="utf-8").splitlines()]
-    print(rows[0])
-    assert 0
+    solutions = [
+        (entry, row["ground_truth"].rpartition("A:")[2])
+        for row in rows
+        for entry in row.values()
+        if isinstance(entry, dict)
+    ]
+    assert len(solutions) == 2640
+    for entry, answer in solutions:
+        finish = "stop" if "\nA:" in entry["solution"] else "length"
+        assert math(entry["solution"], answer, finish) == entry["is_correct"], entry

@@ -11,15 +11,15 @@ _NAMES = ("Ada", "Ben", "Chloe", "Dev", "Elena", "Farid", "Grace", "Hugo", "Ines
 _THINGS = ("apples", "books", "coins", "marbles", "pencils", "shells", "stamps", "stickers")
 _STORIES = {
     "+": (
-        "{name} has {a} {things} and finds {b} more. How many {things} does {name} have now?",
-        "A box holds {a} {things}. {name} puts in {b} more. How many {things} are in the box?",
+        "{name} has {a} {things} and buys {b} more. How many {things} does {name} have now?",
+        "There are {a} red {things} and {b} blue {things}. How many {things} are there in total?",
     ),
     "-": (
-        "{name} has {a} {things} and gives away {b}. How many {things} does {name} have left?",
-        "A box holds {a} {things}. {name} takes out {b}. How many {things} are left in the box?",
+        "{name} has {a} {things} and gives away {b}. How many {things} are left?",
+        "{name} had {a} {things} and lost {b} of them. How many {things} does {name} have left?",
     ),
     "*": (
-        "{name} has {a} bags with {b} {things} in each. How many {things} does {name} have?",
+        "{name} has {a} bags with {b} {things} in each. How many {things} are there in total?",
         "{name} buys {a} boxes of {b} {things} each. How many {things} does {name} buy?",
     ),
 }
@@ -28,9 +28,9 @@ _STORIES = {
 def arithmetic_rows(split: Literal["train", "test"]) -> list[Row]:
     """Each sum stands once, in one order: no held-out sum is trained on in any wording."""
     rng = random.Random(0)
-    pairs = [(a, b) for a, b in product(range(2, 31), repeat=2) if b <= a]
-    sums = [(a, "+", b, a + b) for a, b in pairs if b <= 20]
-    sums += [(a, "-", b, a - b) for a, b in pairs if b < a and b <= 20]
+    pairs = [(a, b) for a, b in product(range(2, 21), range(2, 10)) if b <= a]
+    sums = [(a, "+", b, a + b) for a, b in pairs]
+    sums += [(a, "-", b, a - b) for a, b in pairs if b < a]
     sums += [(a, "*", b, a * b) for a, b in pairs if a <= 12]
     rng.shuffle(sums)
 

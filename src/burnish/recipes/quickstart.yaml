@@ -13,9 +13,10 @@ rollout:
   prompts_per_step: 8
   samples_per_prompt: 8
   max_new_tokens: 32
+  temperature: 0.7
 
 train:
   steps: 10
-  lr: 2e-5
+  lr: 3e-5
   schedule: linear
   min_lr_ratio: 0.2
