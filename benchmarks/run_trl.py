@@ -8,6 +8,7 @@ from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 from benchmarks.workloads import LEARNING_RATE, MODEL, SAMPLES_PER_PROMPT, Workload, hash_reward
+from burnish.model.allocator import keeping_freed_memory
 
 
 class StepTimer(TrainerCallback):
@@ -57,5 +58,6 @@ def run(
     rows = Dataset.from_list([{"prompt": [{"role": "user", "content": p}]} for p in prompts])
     timer = StepTimer()
     trainer = GRPOTrainer(MODEL, reward, settings, train_dataset=rows, callbacks=[timer])
-    trainer.train()
+    with keeping_freed_memory():  # the allocator settings that a Burnish run has
+        trainer.train()
     return tokens, timer.seconds

@@ -16,14 +16,14 @@ class Workload:
     prompts_per_step: int
     max_new_tokens: int
     worked_examples: int
-    trl_micro_batches: tuple[int, ...]
-    """The sizes that TRL is run at; the fastest counts."""
+    trl_micro_batch: int
+    """TRL's fastest on two cores. `--trl-micro-batches` tries others."""
 
 
 WORKLOADS = {
-    "brief": Workload(4, 32, worked_examples=0, trl_micro_batches=(4, 8, 16)),
-    "reason": Workload(2, 256, worked_examples=0, trl_micro_batches=(2, 4, 8)),
-    "fewshot": Workload(2, 64, worked_examples=4, trl_micro_batches=(1, 2, 4)),
+    "brief": Workload(4, 32, worked_examples=0, trl_micro_batch=8),
+    "reason": Workload(2, 256, worked_examples=0, trl_micro_batch=8),
+    "fewshot": Workload(2, 64, worked_examples=4, trl_micro_batch=4),
 }
 
 
