@@ -49,7 +49,9 @@ for _tag, _pattern in _SCALARS.items():
 
 def _represent_text(dumper: yaml.SafeDumper, text: str) -> yaml.Node:
     """Only double quotes keep every kind of line break as it is."""
-    return dumper.represent_scalar("tag:yaml.org,2002:str", text, None if text.isprintable() else '"')
+    return dumper.represent_scalar(
+        "tag:yaml.org,2002:str", text, None if text.isprintable() else '"'
+    )
 
 
 _Dumper.add_representer(str, _represent_text)

@@ -19,6 +19,7 @@ from burnish.loops import rl
 from burnish.loops.job import Job
 from burnish.loops.signals import Signals
 from burnish.model import adapter, files
+from burnish.model.allocator import keeping_freed_memory
 from burnish.model.chat import ChatFormat
 from burnish.model.device import choose_device, choose_dtype, describe
 from burnish.model.memory import measure_room
@@ -69,7 +70,7 @@ def run_locally(
         sampling = _sampling(config)
         sampler, learner, reference = _workers(config, network, chat, sampling, longest)
 
-        with Grader(rewards) as grader, Signals() as signals, progress:
+        with keeping_freed_memory(), Grader(rewards) as grader, Signals() as signals, progress:
             collector = Collector(sampler, grader, config.grading.max_error_rate)
             job = Job(
                 config,

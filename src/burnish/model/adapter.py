@@ -1,7 +1,7 @@
 """Everything that depends on the insides of `transformers` models. Nothing here is per-family."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.masking_utils import causal_mask_function
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from burnish.model import products
 from burnish.model.head import Head
 from burnish.model.kernels import Scoring
 from burnish.model.layout import Layer, Layout, Rule
@@ -129,20 +130,32 @@ def decoder_layers(module: PreTrainedModel) -> list[nn.Module]:
     return [layer for layer in module.modules() if isinstance(layer, GradientCheckpointingLayer)]
 
 
-@contextmanager
-def recomputing(module: PreTrainedModel) -> Iterator[None]:
+def recomputing(module: PreTrainedModel) -> AbstractContextManager[None]:
     """Within this, layers keep only their inputs for the backward pass.
 
     The switch in `transformers` needs training mode, which would also turn dropout on.
     """
     layers = decoder_layers(module)
-    for layer in layers:
-        vars(layer)["forward"] = partial(checkpoint, layer.forward, use_reentrant=False)
+    return _running({m: partial(checkpoint, m.forward, use_reentrant=False) for m in layers})
+
+
+def with_rearranged_weights(module: PreTrainedModel) -> AbstractContextManager[None]:
+    """Within this, linear layers run on copies of their weights, where that is faster."""
+    output = module.get_output_embeddings()
+    layers = [m for m in module.modules() if type(m) is nn.Linear and m is not output]
+    return _running({m: products.rearranged(m) for m in layers if products.suits(m.weight)})
+
+
+@contextmanager
+def _running(forwards: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
+    """Within this, each of these modules runs the given function as its `forward`."""
     try:
+        for layer, forward in forwards.items():
+            vars(layer)["forward"] = forward
         yield
     finally:
-        for layer in layers:
-            del vars(layer)["forward"]
+        for layer in forwards:
+            vars(layer).pop("forward", None)
 
 
 def context_length(module: PreTrainedModel) -> int | None:

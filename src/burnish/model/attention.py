@@ -41,7 +41,7 @@ class TreeLayout:
             self._plans[kind] = list(self._plan(*kind))
         return _Attention.apply(query, key, value, layer.sinks, layer, self, self._plans[kind])
 
-    def mask(self, block: Block, rule: Rule) -> Tensor:
+    def visible(self, block: Block, rule: Rule) -> Tensor:
         queries, keys = self.positions[block.queries], self.positions[block.keys]
         return rule.sees(queries[:, None], keys[None, :])[None, None]
 
@@ -55,7 +55,7 @@ class TreeLayout:
     def _is_causal(self, tile: Block, rule: Rule) -> bool:
         """A window hides nothing until a sequence outgrows it."""
         causal = self.positions[tile.keys] <= self.positions[tile.queries, None]
-        return torch.equal(self.mask(tile, rule)[0, 0], causal)
+        return torch.equal(self.visible(tile, rule)[0, 0], causal)
 
 
 def _tiles(block: Block) -> Iterator[Block]:
@@ -87,7 +87,8 @@ class _Attention(torch.autograd.Function):
         for block in blocks:
             q, k, v = *_cut(block.queries, query), *_cut(block.keys, key, value)
             if block.masked:
-                part = kernels.attend(q, k, v, layer.scoring, layout.mask(block, layer.rule))
+                mask = kernels.make_mask(layout.visible(block, layer.rule), query)
+                part = kernels.attend(q, k, v, layer.scoring, mask)
             else:
                 part = kernels.attend_causal(q, k, v, layer.scoring)
             kernels.merge_into(Part(*_cut(block.queries, *total)), part)
@@ -105,7 +106,7 @@ class _Attention(torch.autograd.Function):
             g, q, k, v = *_cut(block.queries, grad, query), *_cut(block.keys, key, value)
             total = Part(*_cut(block.queries, out, lse))
             if block.masked:
-                mask = layout.mask(block, layer.rule)
+                mask = kernels.make_mask(layout.visible(block, layer.rule), query)
                 shares = kernels.attend_backward(g, q, k, v, total, layer.scoring, mask)
             else:
                 shares = kernels.attend_causal_backward(g, q, k, v, total, layer.scoring)

@@ -130,7 +130,7 @@ class DecodeLayout:
         )
         self._rows = torch.arange(len(slots), device=device)
         self.positions = self._prompt_lengths[self._slots] + self._newest
-        self._masks: dict[tuple[Rule, int], tuple[Tensor, Tensor]] = {}
+        self._masks: dict[tuple[Rule, int], list[Tensor]] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
         stores = next(self._layers)
@@ -141,7 +141,8 @@ class DecodeLayout:
         query = query[0].transpose(0, 1).unflatten(1, (key.shape[1], -1))
         kind = (layer.rule, query.shape[2])
         if kind not in self._masks:
-            self._masks[kind] = (self._row_mask(layer.rule), self._slot_mask(*kind))
+            visible = (self._visible_in_rows(layer.rule), self._visible_in_slots(*kind))
+            self._masks[kind] = [kernels.make_mask(keys, query) for keys in visible]
         row_mask, slot_mask = self._masks[kind]
 
         used = (slice(len(query)), slice(None), slice(self._longest_row))
@@ -165,14 +166,14 @@ class DecodeLayout:
         part = kernels.attend(grid.flatten(2, 3), keys, values, layer.scoring, mask)
         return Part(*(x.unflatten(2, (lanes, -1))[mine] for x in part))
 
-    def _row_mask(self, rule: Rule) -> Tensor:
+    def _visible_in_rows(self, rule: Rule) -> Tensor:
         """[rows, 1, 1, longest row]"""
         offsets = torch.arange(self._longest_row, device=self.positions.device)
         keys = self._prompt_lengths[self._slots, None] + offsets
         filled = offsets <= self._newest[:, None]
         return (filled & rule.sees(self.positions[:, None], keys))[:, None, None]
 
-    def _slot_mask(self, rule: Rule, sharers: int) -> Tensor:
+    def _visible_in_slots(self, rule: Rule, sharers: int) -> Tensor:
         """[slots, 1, lanes * sharers or 1, longest prompt]"""
         keys = torch.arange(self._longest_prompt, device=self.positions.device)
         mask = keys < self._prompt_lengths[: self._grid[0], None, None]

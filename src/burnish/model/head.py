@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from burnish.model.distribution import make_policy_
+from burnish.model.products import linear
 from burnish.types import Distribution, Scores
 
 _LOGITS_PER_CHUNK = 2**24
@@ -28,7 +29,7 @@ class Head:
         """A new float32 tensor [n, vocabulary], from features [n, hidden]."""
         if self.weight is None:
             return features.to(torch.float32, copy=True)
-        logits = torch.nn.functional.linear(features, self.weight, self.bias).float()
+        logits = linear(features, self.weight, self.bias).float()
         if self.scale != 1:
             logits *= self.scale
         if self.softcap is not None:

@@ -1,7 +1,7 @@
 """Attention of some queries to some of their keys, in parts that merge exactly.
 
 A part is an output with the log-sum-exp of its scores. Shapes: queries [batch, heads, q, dim],
-keys and values [batch, kv heads, k, dim]; a mask is boolean and broadcasts to [batch, 1, q, k].
+keys and values [batch, kv heads, k, dim]; a mask is added to the scores, as [batch, 1, q, k].
 """
 
 from dataclasses import dataclass
@@ -42,7 +42,7 @@ def merge_into(total: Part, part: Part) -> None:
     """Make `total` the attention to its own keys and to those of `part`."""
     share = torch.sigmoid(part.lse - total.lse)
     total.out.lerp_(part.out.float(), share.unsqueeze(-1))
-    total.lse.copy_(torch.logaddexp(total.lse, part.lse))
+    torch.logaddexp(total.lse, part.lse, out=total.lse)
 
 
 def has_flash(query: Tensor, value: Tensor, scoring: Scoring) -> bool:
@@ -50,14 +50,15 @@ def has_flash(query: Tensor, value: Tensor, scoring: Scoring) -> bool:
     return query.is_cpu and scoring.softcap is None and query.shape[-1] == value.shape[-1]
 
 
-def attend(
-    query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, mask: Tensor | None
-) -> Part:
+def make_mask(visible: Tensor, like: Tensor) -> Tensor:
+    return torch.where(visible, 0.0, _HIDDEN).to(like.dtype)
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring, mask: Tensor) -> Part:
     if has_flash(query, value, scoring):
-        bias = None if mask is None else torch.where(mask, 0.0, _HIDDEN).to(query.dtype)
-        return Part(*_flash(query, key, value, attn_mask=bias, scale=scoring.scale))
+        return Part(*_flash(query, key, value, attn_mask=mask, scale=scoring.scale))
     with torch.autocast(query.device.type, enabled=False):
-        scores = _hide(_scores(query, key, scoring), mask)
+        scores = _scores(query, key, scoring) + mask.unsqueeze(2)
         out = scores.softmax(-1) @ value.float().unsqueeze(2)
     return Part(out.flatten(1, 2), scores.logsumexp(-1).flatten(1, 2))
 
@@ -75,7 +76,7 @@ def attend_backward(
     grad, out, lse = (_by_kv_head(x, key) for x in (grad, total.out, total.lse.unsqueeze(-1)))
     with torch.autocast(query.device.type, enabled=False):
         scores = _scores(query, key, scoring)
-        probs = (_hide(scores, mask) - lse).exp()
+        probs = (scores + mask.unsqueeze(2) - lse).exp()
         grad_probs = grad @ value.float().unsqueeze(2).mT
         grad_dots = probs * (grad_probs - (grad * out).sum(-1, keepdim=True)) * scoring.scale
         if scoring.softcap is not None:
@@ -112,7 +113,3 @@ def _scores(query: Tensor, key: Tensor, scoring: Scoring) -> Tensor:
     scores = _by_kv_head(query, key) @ key.float().unsqueeze(2).mT * scoring.scale
     cap = scoring.softcap
     return scores if cap is None else cap * torch.tanh(scores / cap)
-
-
-def _hide(scores: Tensor, mask: Tensor | None) -> Tensor:
-    return scores if mask is None else scores.masked_fill(~mask.unsqueeze(2), _HIDDEN)

@@ -1,7 +1,7 @@
 """A loaded model, and the two ways to run it over a tree of sequences."""
 
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,6 +34,12 @@ class Network:
     def computing(self) -> torch.autocast:
         """The context for forward passes. It keeps cast weights, so leave it before an update."""
         return torch.autocast(self.device.type, torch.bfloat16, self.dtype == torch.bfloat16)
+
+    @contextmanager
+    def decoding(self) -> Iterator[None]:
+        """The context for a decoder. Copies of weights take the place of the absent gradients."""
+        with torch.no_grad(), self.computing(), adapter.with_rearranged_weights(self.module):
+            yield
 
     def ids(self, values: Sequence[Any]) -> Tensor:
         return torch.tensor(values, dtype=torch.long, device=self.device)

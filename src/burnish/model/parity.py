@@ -71,7 +71,8 @@ def _failure(network: Network, probe: list[TokenIds], stock: Tensor, longest: in
         else:
             adapter.use_stock_attention(network.module)
         _check_training(network, probe, stock)
-        _check_decoding(network, probe, stock)
+        with network.decoding():
+            _check_decoding(network, probe, stock)
     except (_Unfit, NotImplementedError) as unfit:
         return str(unfit)
     except (torch.OutOfMemoryError, MemoryError):
@@ -112,7 +113,6 @@ def _check_training(network: Network, probe: list[TokenIds], stock: Tensor) -> N
         _compare("training", network.head.logits(features)[network.ids(tree.paths)], stock)
 
 
-@torch.no_grad()
 def _check_decoding(network: Network, probe: list[TokenIds], stock: Tensor) -> None:
     slots = [0, 0, 1] if network.shared else [0, 0]
     decoder = make_decoder(network, Capacity(2, 3, _PROMPT_LENGTH, _RESPONSE_LENGTH))

@@ -33,7 +33,7 @@ class BuiltinSampler:
         self._version = version
 
     def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Trajectory]]:
-        with torch.no_grad(), self._network.computing():
+        with self._network.decoding():
             responses = list(self._generate(requests, sampling)) if requests else []
         groups: list[list[Trajectory]] = [[] for _ in requests]
         for response in sorted(responses, key=lambda response: response.sample):
