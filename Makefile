@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: quickstart test test-hub lint bench
+.PHONY: quickstart test test-hub lint docs bench
 
 quickstart: .venv/.has-core
 	$(BIN)/burnish train quickstart
@@ -17,6 +17,10 @@ lint: .venv/.has-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/.has-core
+	$(BIN)/python docs/config_reference.py > docs/config.md.new
+	mv docs/config.md.new docs/config.md
 
 bench: .venv/.has-bench
 	$(BIN)/python -m benchmarks.speed $(ARGS)

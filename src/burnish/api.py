@@ -2,17 +2,22 @@
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from burnish.errors import UserError
 
-@dataclass(frozen=True)
+
 class Run:
-    """A finished run."""
+    """A finished run, by its folder."""
 
-    dir: Path
-    """The run folder."""
+    def __init__(self, dir: str | os.PathLike[str]) -> None:
+        self.dir = Path(dir)
+        if not self.dir.is_dir():
+            raise UserError(f"There is no run folder at {self.dir.absolute()}.")
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.dir)!r})"
 
     @property
     def model_dir(self) -> Path:

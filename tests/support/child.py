@@ -7,7 +7,12 @@ import sys
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
-    ["burnish.launch.local", "tests.support.parts", "transformers.models.llama.modeling_llama"]
+    [
+        "burnish.launch.local",
+        "pandas",
+        "tests.support.parts",
+        "transformers.models.llama.modeling_llama",
+    ]
 )
 
 

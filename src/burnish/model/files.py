@@ -74,12 +74,18 @@ def save_model(module: PreTrainedModel, chat: ChatFormat, folder: Path) -> None:
 
 
 def fingerprint(module: PreTrainedModel, chat: ChatFormat) -> str:
-    """Tells models apart, by their template and by values spread over each weight."""
-    digest = hashlib.sha256(repr((chat.tokenizer.chat_template, chat.end_tokens)).encode())
-    for parameter in module.parameters():
-        stride = max(1, parameter.numel() // _VALUES_PER_TENSOR)
-        digest.update(parameter.detach().flatten()[::stride].cpu().numpy().tobytes())
-    return digest.hexdigest()
+    """Tells models apart, by their template and by values spread over each weight.
+
+    Not by the weights' names or order, which a new `transformers` may change.
+    """
+    spread = (
+        p.detach().flatten()[:: max(1, p.numel() // _VALUES_PER_TENSOR)]
+        for p in module.parameters()
+    )
+    values = sorted(tensor.cpu().numpy().tobytes() for tensor in spread)
+    return hashlib.sha256(
+        b"".join([repr(chat.tokenizer.chat_template).encode(), *values])
+    ).hexdigest()
 
 
 def _from_pretrained(kind: Any, name: str | Path, **options: Any) -> PreTrainedModel:

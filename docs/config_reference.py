@@ -1,0 +1,31 @@
+"""Prints docs/config.md with its table of keys made anew from the schema. Run by `make docs`."""
+
+from pathlib import Path
+from typing import Literal, get_args, get_origin
+
+import yaml
+
+from burnish.config.keys import KEYS, flatten
+from burnish.config.load import config_tree
+from burnish.config.resume import FREE_KEYS
+from burnish.config.schema import Config
+
+PAGE = Path(__file__).with_name("config.md")
+MARK = "<!-- `make docs` writes what follows from src/burnish/config/schema.py. -->\n"
+
+
+def page() -> str:
+    defaults = flatten(config_tree(Config()))
+    rows = ["", "| Key | Default | Meaning |", "|---|---|---|"]
+    for key, field in KEYS.items():
+        default = yaml.safe_dump(defaults[key], default_flow_style=True).partition("\n")[0]
+        meaning = " ".join((field.description or "").split())
+        choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
+        if len(choices) > 1:
+            meaning += f" One of {', '.join(f'`{choice}`' for choice in choices)}."
+        rows.append(f"| `{key}`{' †' if key in FREE_KEYS else ''} | `{default}` | {meaning} |")
+    return PAGE.read_text(encoding="utf-8").partition(MARK)[0] + MARK + "\n".join(rows)
+
+
+if __name__ == "__main__":
+    print(page())

@@ -1,0 +1,55 @@
+"""A real model from the hub."""
+
+import subprocess
+import sys
+
+import pytest
+from transformers import pipeline
+
+import burnish
+from benchmarks.workloads import MODEL, hash_reward
+from tests.support import stock
+
+pytestmark = pytest.mark.hub
+
+
+def test_one_sgd_step_is_the_stock_gradient(tmp_path):
+    run = burnish.train(
+        model=MODEL,
+        data={"train": "builtin:arithmetic-train", "val_fraction": 0},
+        reward=hash_reward,
+        rollout={
+            "prompts_per_step": 2,
+            "samples_per_prompt": 3,
+            "max_new_tokens": 16,
+            "temperature": 0.8,
+        },
+        train={"steps": 1, "optimizer": "sgd", "lr": 1, "max_grad_norm": None},
+        run={"dir": tmp_path, "device": "cpu"},
+    )
+    model = stock.load(MODEL)
+    expected = stock.gradient(
+        model, stock.grpo_loss(model, stock.rollouts(run.dir, 1), temperature=0.8)
+    )
+    taken = stock.flat(model.parameters()) - stock.weights(run.model_dir)
+    assert stock.distance(taken, expected) < 1e-4
+    assert run.metrics[1]["grad_norm"] == pytest.approx(expected.double().norm().item(), rel=1e-4)
+    assert run.metrics[1]["mismatch/prob_error"] < 1.001
+
+
+def test_the_quick_start_learns_and_its_model_works_in_stock_transformers(tmp_path):
+    command = [sys.executable, "-m", "burnish", "train", "quickstart"]
+    printed = subprocess.run(
+        command, cwd=tmp_path, check=True, stdout=subprocess.PIPE, text=True
+    ).stdout
+    run = burnish.Run(tmp_path / "runs/quickstart")
+    assert run.metrics[-1]["val/reward"] - run.metrics[0]["val/reward"] >= 0.4
+    assert all(metrics["mismatch/prob_error"] < 1.001 for metrics in run.metrics[1:])
+
+    question = printed.partition(" (answer: ")[0]
+    generate = pipeline("text-generation", str(run.model_dir))
+    (result,) = generate(
+        [{"role": "user", "content": question}], do_sample=False, max_new_tokens=32
+    )
+    assert " ".join(result["generated_text"][-1]["content"].split()) in printed.splitlines()[2]
+    assert str(run.model_dir) in printed
