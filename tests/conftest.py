@@ -1,13 +1,15 @@
 import os
-import sys
 from functools import cache
 
 import pytest
+import torch
 import transformers
 from hypothesis import settings
 
 import burnish
 from tests.support import parts, tiny
+
+THREADS = torch.get_num_threads()
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -15,9 +17,9 @@ transformers.utils.logging.disable_progress_bar()
 
 
 @pytest.fixture(autouse=True)
-def _own_import_path(monkeypatch):
-    """A reward file's folder is added to it."""
-    monkeypatch.setattr(sys, "path", list(sys.path))
+def _one_thread(request):
+    """On tiny models more threads only wait for each other, and on a busy machine for long."""
+    torch.set_num_threads(THREADS if request.node.get_closest_marker("hub") else 1)
 
 
 @pytest.fixture(scope="session")

@@ -12,9 +12,13 @@ class Run:
     """A finished run, by its folder."""
 
     def __init__(self, dir: str | os.PathLike[str]) -> None:
+        from burnish.config.load import RUN_STAMP
+        from burnish.runs.identity import read_identity
+
         self.dir = Path(dir)
-        if not self.dir.is_dir():
+        if not (self.dir / RUN_STAMP).is_file():
             raise UserError(f"There is no run folder at {self.dir.absolute()}.")
+        read_identity(self.dir)  # refuses a format that is newer than ours
 
     def __repr__(self) -> str:
         return f"Run({str(self.dir)!r})"
@@ -59,7 +63,7 @@ def train(config: str | os.PathLike[str] | None = None, **settings: Any) -> Run:
 
 def _by_name(reward: Any, functions: dict[str, Callable[..., Any]]) -> Any:
     """`reward` with each function in it replaced by a name, under which `functions` gets it."""
-    from burnish.rewards.finding import name_reward
+    from burnish.rewards.naming import name_reward
 
     if isinstance(reward, list | tuple):
         return [_by_name(part, functions) for part in reward]

@@ -12,6 +12,18 @@ class UserError(BurnishError):
     """A mistake in the config, data, model or reward. The message names it and the remedy."""
 
 
+class BrokenReward(UserError):
+    """The reward function failed on too many responses."""
+
+
+class OutOfMemory(BurnishError):
+    """A pass ran out of memory, and changed no weight."""
+
+
+class Diverged(BurnishError):
+    """The weights no longer give finite logits, so they are not worth saving."""
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest of `choices`, or lists them when none is near."""
     options = sorted(choices)

@@ -69,6 +69,8 @@ class Trajectory:
     response_ids: TokenIds
     logprobs: tuple[float, ...]
     """The sampler's log-prob of each response token."""
+    prompt_text: str
+    """The prompt as the model saw it, after the chat template."""
     text: str
     finish: Finish
     version: int

@@ -55,7 +55,7 @@ def test_results_go_to_standard_output_and_progress_to_standard_error(burnish, s
         ({"model": "./gone"}, "`model.name`: there is no folder at"),
         ({"model": None}, "There is no model"),
         ({"reward": "gone.py:f"}, "`reward`: there is no file at"),
-        ({"data.max_prompt_tokens": 3}, "10 of 10 prompts are over the limit of 3 tokens"),
+        ({"data.max_prompt_tokens": 3}, "10 of 10 training prompts are over the limit of 3 tokens"),
         ({"data.max_prompt_tokens": 20, "data.overlong": "error"}, "tasks.jsonl, line 3 with 24"),
     ],
 )

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from burnish import UserError
 from burnish.config.keys import KEYS, flatten
-from burnish.config.load import RECIPES, dump_config, load_config, parse_overrides
+from burnish.config.load import RECIPES, config_tree, dump_config, load_config, parse_overrides
 from burnish.config.resume import FREE_KEYS, LOCATION_KEYS, changes_of_meaning
 
 
@@ -116,6 +116,7 @@ def test_variables(from_text, monkeypatch):
     )
     assert (config.train.lr, config.train.steps, config.run.dir) == (2e-5, 4, "out/2e-5")
     assert config.data.system_prompt == "x: [${RATE} ${x} $5"
+    assert from_text("rollout:\n  top_k: ${UNSET:-null}").rollout.top_k is None
 
 
 def test_a_secret_is_written_by_its_name(from_text, monkeypatch):
@@ -123,7 +124,7 @@ def test_a_secret_is_written_by_its_name(from_text, monkeypatch):
     config = from_arguments("data.system_prompt=use ${JUDGE_API_KEY}", "run.dir=r")
     assert "very-secret" not in dump_config(config)
     assert from_text(dump_config(config)) == config
-    assert changes_of_meaning(dump_config(config), config) == []
+    assert changes_of_meaning(config_tree(config), config) == []
 
 
 @given(text=st.text(st.sampled_from("${}:-\\'\"#\n 1e.noé\x85"), max_size=12))
@@ -132,7 +133,7 @@ def test_a_printed_config_loads_back(tmp_path_factory, text):
     file = tmp_path_factory.getbasetemp() / "printed.yaml"
     file.write_text(dump_config(config), encoding="utf-8")
     assert load_config(str(file)) == config
-    assert changes_of_meaning(dump_config(config), config) == []
+    assert changes_of_meaning(config_tree(config), config) == []
 
 
 @pytest.mark.parametrize(
@@ -142,6 +143,7 @@ def test_a_printed_config_loads_back(tmp_path_factory, text):
         ("trian.steps=3", "Did you mean `train.steps`?"),
         ("lr=1", "Did you mean `train.lr`?"),
         ("train.max_new_tokens=3", "Did you mean `rollout.max_new_tokens`?"),
+        ("train.learning_rate=1", "Did you mean `train.lr`?"),
         ("modle=x", "Did you mean `model`?"),
         ("train.lr.x=1", "`train.lr.x` is not a setting"),
         ("train.steps", "key=value"),
@@ -204,5 +206,5 @@ def test_each_recipe_loads(recipe):
 
 
 def test_a_key_that_is_newer_than_a_run_takes_its_default():
-    assert changes_of_meaning("train: {lr: 1.0e-06}", load_config()) == []
+    assert changes_of_meaning({"train": {"lr": 1e-6}}, load_config()) == []
     assert set(KEYS) >= FREE_KEYS | LOCATION_KEYS

@@ -127,13 +127,13 @@ def test_the_arithmetic_is_right_and_no_held_out_sum_is_trained_on():
 
 def test_overlong_prompts_are_dropped_and_counted_or_refused(caplog):
     tasks, prompts = [parts.make_task()] * 3, [(1,) * n for n in (15, 16, 17)]
-    kept = make_questions(tasks, prompts, Limit(16, "`the.key`"), "drop")
+    kept = make_questions(tasks, prompts, Limit(16, "`the.key`"), "drop", "training")
     assert [question.prompt_ids for question in kept] == prompts[:2]
-    assert "1 of 3 prompts are over the limit of 16 tokens (`the.key`)" in caplog.text
+    assert "1 of 3 training prompts are over the limit of 16 tokens (`the.key`)" in caplog.text
     with pytest.raises(UserError, match="tasks.jsonl, line 1 with 17"):
-        make_questions(tasks, prompts, Limit(16, ""), "error")
+        make_questions(tasks, prompts, Limit(16, ""), "error", "training")
     with pytest.raises(UserError, match="That leaves none"):
-        make_questions(tasks, prompts, Limit(14, ""), "drop")
+        make_questions(tasks, prompts, Limit(14, ""), "drop", "training")
 
 
 def test_each_pass_asks_each_task_once_in_a_new_order():

@@ -1,5 +1,7 @@
+import itertools
 import json
 import math
+import os
 import signal
 import threading
 
@@ -167,3 +169,57 @@ def test_a_run_leaves_the_process_as_it_found_it(train):
 def test_a_cache_too_small_for_one_sequence_is_refused(train):
     with pytest.raises(burnish.UserError, match="`rollout.cache_tokens` is 20"):
         train({"rollout.cache_tokens": 20})
+
+
+@pytest.mark.parametrize(("failing", "saved"), [(5, [2]), (6, [])])
+def test_running_out_of_memory_saves_only_a_whole_step(
+    train, tmp_path, monkeypatch, failing, saved
+):
+    original, calls = torch.Tensor.backward, itertools.count(1)
+
+    def backward(loss):
+        if next(calls) == failing:
+            raise torch.OutOfMemoryError
+        original(loss)
+
+    monkeypatch.setattr(torch.Tensor, "backward", backward)
+    settings = {"train.steps": 4, "train.minibatches": 2}
+    with pytest.raises(burnish.BurnishError, match="out of memory.*`train.micro_batch_tokens`"):
+        train(settings)
+    assert outcome.saved_steps(tmp_path / "run") == saved
+    whole = train(settings | {"run.dir": tmp_path / "whole"})
+    assert outcome.everything(train(settings).dir) == outcome.everything(whole.dir)
+
+
+def test_diverged_weights_are_not_saved(train, tmp_path):
+    with pytest.raises(burnish.BurnishError, match="no longer finite"):
+        train(train={"optimizer": "sgd", "lr": 1e38, "max_grad_norm": None})
+    assert outcome.saved_steps(tmp_path / "run") == []
+
+
+def test_a_worker_that_a_reward_forks_can_be_terminated(train):
+    def reward():
+        if (worker := os.fork()) == 0:
+            os._exit(signal.getsignal(signal.SIGTERM) == signal.SIG_DFL)
+        return os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1])
+
+    settings = {"train.steps": 1, "rollout.prompts_per_step": 1}
+    assert train(settings, reward=reward).metrics[1]["reward/mean"] == 1
+
+
+def test_a_forgotten_return_shows_in_the_progress(train, capsys):
+    results = itertools.cycle([1, None])
+    train(reward=lambda: next(results))
+    assert "reward 1.000 (6 not judged, every group flat)" in capsys.readouterr().err
+
+
+def test_gradients_being_off_in_the_caller_does_not_matter(train):
+    with torch.no_grad():
+        assert train().metrics[1]["grad_norm"] > 0
+
+
+def test_a_reward_can_see_the_prompt_as_the_model_did(train):
+    run = train(
+        reward=lambda prompt, prompt_text: prompt_text == f"<s><user>{prompt}</s><assistant>"
+    )
+    assert run.metrics[1]["reward/mean"] == 1

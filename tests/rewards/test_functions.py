@@ -7,19 +7,25 @@ import pytest
 import torch
 
 from burnish import UserError
+from burnish.rewards import grading
 from burnish.rewards.calling import Reward
-from burnish.rewards.finding import find_reward, name_reward
-from burnish.rewards.grader import Grader
+from burnish.rewards.finding import find_reward, forgetting_imports
+from burnish.rewards.naming import name_reward
 from burnish.types import Grade
 from tests.support import parts
 
 TASK = parts.make_task([{"role": "user", "content": "q"}], "7", level=3, response="a column")
 
 
+@pytest.fixture(autouse=True)
+def _forget_imports():
+    with forgetting_imports():
+        yield
+
+
 def grade(*functions, weights=(1, 1), count=1):
     rewards = [Reward(f"m:f{n}", f, weights[n]) for n, f in enumerate(functions)]
-    with Grader(rewards) as grader:
-        return grader.grade([(TASK, parts.make_trajectory(text="said"))] * count)[0]
+    return grading.grade(rewards, [(TASK, parts.make_trajectory(text="said"))] * count)[0]
 
 
 def test_a_function_takes_what_it_names():
@@ -83,11 +89,40 @@ def test_async_functions_run_together_even_inside_a_running_loop():
     assert asyncio.run(in_a_notebook()) == Grade(4.0, {})
 
 
-def test_an_async_function_that_raises():
+@pytest.mark.parametrize("kind", [KeyError, asyncio.CancelledError])
+def test_an_async_function_that_raises(kind):
     async def broken():
-        raise KeyError("x")
+        raise kind
 
-    assert "raised KeyError" in grade(broken).error
+    assert f"raised {kind.__name__}" in grade(broken).error
+
+
+def test_an_async_functions_own_lock_outlasts_a_call():
+    lock = asyncio.Lock()
+
+    async def in_turn():
+        async with lock:
+            await asyncio.sleep(0)
+        return 1
+
+    assert grade(in_turn, count=9) == grade(in_turn, count=9) == Grade(1.0, {})
+
+
+def test_parts_with_one_name_keep_their_metrics_apart():
+    rewards = [Reward("a.py:f", lambda: 1), Reward("b.py:f", lambda: 2)]
+    (result,) = grading.grade(rewards, [(TASK, parts.make_trajectory())])
+    assert result.metrics == {"a.py:f": 1, "b.py:f": 2}
+
+
+def test_the_next_run_gets_its_own_neighbours(tmp_path):
+    for value in (1, 2):
+        folder = tmp_path / str(value)
+        folder.mkdir()
+        (folder / "neighbour.py").write_text(f"VALUE = {value}")
+        (folder / "own.py").write_text("import neighbour\ndef f(): return neighbour.VALUE")
+        with forgetting_imports():
+            assert find_reward(f"{folder}/own.py:f", {})() == value
+        assert str(folder) not in sys.path
 
 
 def test_what_a_function_needs_is_checked_before_any_work():
@@ -134,9 +169,11 @@ def test_names_are_stable_and_tell_functions_apart():
     first = lambda response: len(response) > 1  # noqa: E731
     assert name_reward(first) == name_reward(lambda response: len(response) > 1)
     assert name_reward(first) != name_reward(lambda response: len(response) > 2)
+    assert name_reward(first) != name_reward(lambda prompt: len(prompt) > 1)
+    assert name_reward(lambda k=1: k) != name_reward(lambda k=-1: k)
     assert name_reward(Judge()) == name_reward(Judge())
     assert name_reward(parts.hash_reward) == "tests.support.parts:hash_reward"
-    assert name_reward(functools.partial(first, 1)) != name_reward(functools.partial(first, 2))
+    assert name_reward(functools.partial(first, [1])) != name_reward(functools.partial(first, [2]))
 
 
 def test_what_is_bound_to_a_function_is_not_in_its_name():

@@ -28,6 +28,12 @@ GSM8K = Path(__file__).parents[3] / "shared/data/gsm8k/graded_solutions.jsonl"
         (r"\boxed{45 \text{ km}}", 45),
         (r"\boxed{21} missed a case. So \boxed{28}", 28),
         ("#### 58\n" + "And 3 more things. " * 30, 58),
+        ("#### 58 because 50+8 is that", 58),
+        ("#### 1. Adding\nIt is 4", 4),
+        (r"\boxed{18 apples}", 18),
+        (r"\boxed{18\text{ cm}^2}", 18),
+        (r"\boxed{\text{18}}", 18),
+        ("It turns 90^\\circ", 90),
         ("#### Step one\nIt is 4", 4),
         ("18", "Half of 36 is 18.\n#### 18"),
         (r"<think>\boxed{10}?</think> 14", 14),
@@ -59,6 +65,14 @@ def test_right(response, answer):
         (r"\boxed{3 \text{ million}}", 3),
         (r"\boxed{9^{9^{9^{9}}}}", 7),
         ("1e999999999", 1),
+        ("2^10", 10),
+        (r"\sqrt{4}", 4),
+        (r"\boxed{2x}", 2),
+        (r"\boxed{2 pi}", 2),
+        ("5 million", 5),
+        ("1 1/2", 0.5),
+        ("10 000", 0),
+        ("#### 3, 4, 5", 3),
         ("9" * 9000, 9),
         (r"<think>maybe \boxed{14}", 14),
         (r"\boxed{14} no, it is \boxed{", 14),
@@ -67,6 +81,12 @@ def test_right(response, answer):
 )
 def test_wrong(response, answer):
     assert math(response, answer) == 0
+
+
+def test_a_think_block_that_the_template_opened_must_be_closed():
+    prompt = "<assistant><think>\n"
+    assert math(r"maybe \boxed{14}", 14, prompt_text=prompt) == 0
+    assert math(r"maybe 9</think>\boxed{14}", 14, prompt_text=prompt) == 1
 
 
 def test_of_a_response_that_was_cut_off_only_a_box_counts():

@@ -1,12 +1,13 @@
 import json
 import shutil
+from pathlib import Path
 
 import pytest
+import torch
 from safetensors.torch import load_file
 
 import burnish
 from burnish import UserError
-from burnish.config.load import load_config
 from tests.support import outcome, parts, stock, tiny
 
 
@@ -17,6 +18,14 @@ def test_twelve_steps_are_seven_and_five(train, tmp_path):
     assert outcome.everything(train(settings | {"train.steps": 12}).dir) == outcome.everything(
         whole.dir
     )
+
+
+def test_experts_resume_exactly_on_several_threads(train, tiny_model, tmp_path):
+    torch.set_num_threads(2)
+    settings = {"model": tiny_model("qwen3_moe", hidden_size=128), "rollout.samples_per_prompt": 16}
+    whole = train(settings | {"run.dir": tmp_path / "whole"})
+    train(settings | {"train.steps": 1})
+    assert outcome.everything(train(settings).dir) == outcome.everything(whole.dir)
 
 
 @pytest.mark.parametrize("family", tiny.SHARED | tiny.PLAIN)
@@ -48,10 +57,44 @@ def test_a_finished_run_is_left_as_it_is(train):
     assert outcome.everything(train().dir) == first
 
 
-def test_a_run_resumes_from_its_own_config_file(train):
-    stored = train().dir / "config.yaml"
-    assert load_config(str(stored)).rollout.max_new_tokens == 12
-    assert [m["step"] for m in burnish.train(stored, train={"steps": 3}).metrics] == [0, 1, 2, 3]
+@pytest.mark.parametrize("name", ["config.yaml", ""])
+def test_a_copy_of_a_run_resumes_from_its_own_config(train, tmp_path, name):
+    original = train()
+    copy = shutil.copytree(original.dir, tmp_path / "copy")
+    assert burnish.train(copy / name, train={"steps": 3}).dir == copy
+    assert (len(original.metrics), len(burnish.Run(copy).metrics)) == (3, 4)
+
+
+def test_editing_a_runs_config_file_does_not_get_round_the_check(train):
+    file = train().dir / "config.yaml"
+    file.write_text(file.read_text().replace("lr: 0.001", "lr: 0.5"))
+    with pytest.raises(UserError, match="`train.lr` was 0.001, and is now 0.5"):
+        burnish.train(file, train={"steps": 3})
+
+
+def test_a_run_in_format_1_resumes(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("format-1"), tmp_path / "stored"))
+    before = burnish.Run("run").metrics
+    resumed = burnish.train("run/config.yaml", train={"steps": 3})
+    assert resumed.metrics[:3] == before
+    whole = burnish.train("run/config.yaml", train={"steps": 3}, run={"dir": "whole"})
+    assert stock.distance(stock.weights(resumed.model_dir), stock.weights(whole.model_dir)) < 1e-4
+
+
+def test_a_finished_run_is_not_returned_for_an_edited_reward(train, tmp_path):
+    file = tmp_path / "own.py"
+    file.write_text("def f(response): return len(response)")
+    train(reward=f"{file}:f")
+    file.write_text("def f(response): return -len(response)")
+    with pytest.raises(UserError, match="a finished run, and its reward .* has changed"):
+        train(reward=f"{file}:f")
+
+
+def test_a_lambda_that_broke_can_be_replaced(train):
+    results = iter(range(12))
+    with pytest.raises(UserError, match="raised StopIteration"):
+        train(reward=lambda: next(results))
+    assert train(reward=lambda: 1).metrics[1]["reward/mean"] == 5.5
 
 
 @pytest.mark.parametrize(

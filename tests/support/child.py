@@ -5,6 +5,8 @@ import multiprocessing
 import os
 import sys
 
+import torch
+
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
@@ -40,6 +42,7 @@ def run(settings, log, *preparation):
 def _main(settings, log, prepare, prepare_arguments):
     from burnish.cli.main import main
 
+    torch.set_num_threads(1)  # as in the parent, whose results are compared bit for bit
     descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)

@@ -42,7 +42,9 @@ def make_task(prompt="p", answer="1", **columns):
 
 
 def make_trajectory(prompt=(7, 8, 9), response=(10, 11), text="", logprob=-1.0):
-    return Trajectory(tuple(prompt), tuple(response), (logprob,) * len(response), text, "stop", 0)
+    return Trajectory(
+        tuple(prompt), tuple(response), (logprob,) * len(response), "<user>", text, "stop", 0
+    )
 
 
 def make_group(trajectories, rewards):

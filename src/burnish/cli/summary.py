@@ -52,6 +52,8 @@ def _scores(first: Metrics, last: Metrics) -> str:
         f"Held-out score: {first['val/reward']:.3f} before, {last['val/reward']:.3f} after step "
         f"{last['step']}."
     )
+    if first["val/failed"] or last["val/failed"]:
+        text += f"\nThat leaves out answers that were not judged: {first['val/failed']} before, {last['val/failed']} after."
     was, now = first["val/truncated"], last["val/truncated"]
     if was or now:
         text += f"\nCut off at the token limit: {was:.0%} of the answers before, {now:.0%} after."

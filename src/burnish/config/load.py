@@ -13,6 +13,21 @@ from burnish.config.syntax import conceal, expand, format_yaml, parse_yaml
 from burnish.errors import UserError, did_you_mean
 
 RECIPES = Path(__file__).parents[1] / "recipes"
+RUN_STAMP, RUN_CONFIG = "run.json", "config.yaml"
+
+_KNOWN_ELSEWHERE_AS = {
+    "learning_rate": "train.lr",
+    "max_steps": "train.steps",
+    "batch_size": "rollout.prompts_per_step",
+    "num_generations": "rollout.samples_per_prompt",
+    "n": "rollout.samples_per_prompt",
+    "max_tokens": "rollout.max_new_tokens",
+    "max_completion_length": "rollout.max_new_tokens",
+    "gradient_checkpointing": "train.activation_checkpointing",
+    "beta": "algorithm.kl_coef",
+    "every": "train.eval_every",
+    "output_dir": "run.dir",
+}
 
 Settings = dict[str, Any]
 """Values by dotted key, not yet checked."""
@@ -20,7 +35,12 @@ Settings = dict[str, Any]
 
 def load_config(source: str | None = None, overrides: Mapping[str, Any] | None = None) -> Config:
     """The recipe or file `source` over the defaults, and `overrides` (nested or dotted) on top."""
-    settings = _read(_locate(source, Path()), ()) if source else {}
+    settings: Settings = {}
+    if source:
+        path = _locate(source, Path())
+        settings = _read(path, ())
+        if path.name == RUN_CONFIG and path.with_name(RUN_STAMP).exists():
+            settings["run.dir"] = str(path.parent)  # wherever the run has been moved or copied to
     settings = _overlay(settings, overrides or {})
     if settings.get("run.dir") is None:
         settings["run.dir"] = _default_folder(source, settings)
@@ -69,6 +89,8 @@ def _locate(source: str, base: Path) -> Path:
         return recipes[source]
     if path.is_file():
         return path
+    if (path / RUN_STAMP).exists() and (path / RUN_CONFIG).is_file():
+        return path / RUN_CONFIG
     if path.suffix or os.sep in source:
         raise UserError(f"There is no config file at {path.absolute()}.")
     raise UserError(f"There is no recipe or file named `{source}`. {did_you_mean(source, recipes)}")
@@ -134,6 +156,8 @@ def _is_literal(name: str, text: str) -> bool:
 
 def _suggest(key: str) -> str:
     section, _, name = key.rpartition(".")
+    if name in _KNOWN_ELSEWHERE_AS:
+        return f"Did you mean `{_KNOWN_ELSEWHERE_AS[name]}`?"
     if elsewhere := [known for known in KEYS if known.endswith(f".{name}")]:
         return f"Did you mean {' or '.join(f'`{known}`' for known in elsewhere)}?"
     sections = {known.partition(".")[0] for known in KEYS}

@@ -1,11 +1,11 @@
 """Which settings give a run its meaning, and so cannot change when it is resumed."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from burnish.config.keys import flatten
 from burnish.config.load import config_tree, validate
 from burnish.config.schema import Config
-from burnish.config.syntax import parse_yaml
 
 FREE_KEYS = frozenset(
     {
@@ -34,12 +34,11 @@ class Change(NamedTuple):
     after: Any
 
 
-def changes_of_meaning(stored_yaml: str, config: Config) -> list[Change]:
-    """How `config` differs from a run's `config.yaml`, in the keys that may not change."""
-    stored = flatten(parse_yaml(stored_yaml, "config.yaml"))
+def changes_of_meaning(stored: Mapping[str, Any], config: Config) -> list[Change]:
+    """How `config` differs from a stored `config_tree`, in the keys that may not change."""
     # Both sides as they are written, so that secrets are compared by name, and keys that are
-    # newer than the file take their defaults.
-    sides = (stored, flatten(config_tree(config)))
+    # newer than the run take their defaults.
+    sides = (flatten(stored), flatten(config_tree(config)))
     before, after = (flatten(config_tree(validate(side))) for side in sides)
     return [
         Change(key, before[key], value)

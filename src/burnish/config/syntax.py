@@ -17,7 +17,9 @@ _SCALARS = {
     "merge": r"<<",
 }
 _VARIABLE = re.compile(r"\$\$\{|\$\{(?P<name>[A-Za-z_]\w*)(:-(?P<default>[^}]*))?\}")
-_SECRET_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|KEY)(_|$)", re.IGNORECASE)
+_SECRET_NAME = re.compile(
+    r"(^|_)(TOKEN|SECRET|PASSWORD|(API|ACCESS|PRIVATE)_?KEY)(_|$)", re.IGNORECASE
+)
 _SHORTEST_SECRET = 12
 
 
@@ -87,7 +89,11 @@ def expand(value: Any, origin: str) -> Any:
             )
         return os.environ[name]
 
-    return _map_text(value, lambda text: _VARIABLE.sub(fill, text))
+    def fill_all(text: str) -> str | None:
+        filled = _VARIABLE.sub(fill, text)
+        return None if filled == "null" != text else filled
+
+    return _map_text(value, fill_all)
 
 
 def conceal(value: Any) -> Any:
@@ -107,7 +113,7 @@ def conceal(value: Any) -> Any:
     return _map_text(value, hide)
 
 
-def _map_text(value: Any, change: Callable[[str], str]) -> Any:
+def _map_text(value: Any, change: Callable[[str], str | None]) -> Any:
     if isinstance(value, str):
         return change(value)
     if isinstance(value, list):

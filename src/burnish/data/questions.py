@@ -25,6 +25,7 @@ def make_questions(
     prompts: Sequence[TokenIds],
     limit: Limit | None,
     overlong: Literal["drop", "error"],
+    kind: str,
 ) -> list[Question]:
     """A prompt is kept whole or not at all: a cut one would ask something else."""
     questions = [Question(task, ids) for task, ids in zip(tasks, prompts, strict=True)]
@@ -36,7 +37,7 @@ def make_questions(
     if not over:
         return questions
     finding = (
-        f"{len(over)} of {len(questions)} prompts are over the limit of {limit.tokens} tokens "
+        f"{len(over)} of {len(questions)} {kind} prompts are over the limit of {limit.tokens} tokens "
         f"({limit.source}), such as {over[0].task.origin} with {len(over[0].prompt_ids)}."
     )
     if len(over) == len(questions):

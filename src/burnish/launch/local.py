@@ -8,6 +8,7 @@ from pathlib import Path
 
 from transformers import PreTrainedModel
 
+from burnish.config.load import config_tree
 from burnish.config.schema import Config
 from burnish.data import splits
 from burnish.data.questions import Limit, make_questions
@@ -26,8 +27,7 @@ from burnish.model.memory import measure_room
 from burnish.model.network import Network
 from burnish.model.parity import choose_tier
 from burnish.rewards.calling import Reward
-from burnish.rewards.finding import code_digest
-from burnish.rewards.grader import Grader
+from burnish.rewards.naming import code_digest
 from burnish.rollouts.collector import Collector
 from burnish.runs.folder import open_folder
 from burnish.runs.identity import Identity
@@ -51,10 +51,14 @@ def run_locally(
         data, ends = config.data, module.generation_config.eos_token_id
         chat = ChatFormat(tokenizer, ends, data.system_prompt, data.template_kwargs)
         limit = _prompt_limit(config, adapter.context_length(module))
-        train, val = (make_questions(t, chat.encode(t), limit, data.overlong) for t in tasks)
+        train, val = (
+            make_questions(split, chat.encode(split), limit, data.overlong, kind)
+            for split, kind in zip(tasks, ("training", "held-out"), strict=True)
+        )
         _check_vocabulary(module, [*train, *val])
         _announce(config, module, chat)
         identity = Identity(
+            settings=config_tree(config),
             inputs={
                 "model.name": files.fingerprint(module, chat),
                 "data.train": splits.fingerprint(tasks.train),
@@ -70,8 +74,8 @@ def run_locally(
         sampling = _sampling(config)
         sampler, learner, reference = _workers(config, network, chat, sampling, longest)
 
-        with keeping_freed_memory(), Grader(rewards) as grader, Signals() as signals, progress:
-            collector = Collector(sampler, grader, config.grading.max_error_rate)
+        with keeping_freed_memory(), Signals() as signals, progress:
+            collector = Collector(sampler, rewards, config.grading.max_error_rate)
             job = Job(
                 config,
                 train,
@@ -152,6 +156,10 @@ def _announce(config: Config, module: PreTrainedModel, chat: ChatFormat) -> None
         log.info("The model has no chat template, so prompts are plain text.")
     if not chat.end_tokens and not config.rollout.stop:
         log.warning("The model names no end token, so no response will stop. Set `rollout.stop`.")
+    if any("\\n" in stop for stop in config.rollout.stop):
+        log.warning(
+            r"""`rollout.stop` has a backslash and an n. A newline is 'rollout.stop=["\n"]'."""
+        )
     suggested = module.generation_config.to_diff_dict()
     if ignored := [key for key in _SAMPLING_KEYS if suggested.get(key) is not None]:
         log.info("Sampling follows `rollout`, not the model's own %s.", ", ".join(ignored))

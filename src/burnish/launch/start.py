@@ -7,7 +7,7 @@ from burnish.config.schema import Config
 from burnish.data.splits import load_splits
 from burnish.errors import UserError
 from burnish.rewards.calling import Reward
-from burnish.rewards.finding import RewardFunction, find_reward
+from burnish.rewards.finding import RewardFunction, find_reward, forgetting_imports
 from burnish.telemetry.console import logging_to, plain_console
 from burnish.telemetry.progress import Progress
 
@@ -20,7 +20,7 @@ def start(config: Config, functions: Mapping[str, RewardFunction]) -> Path:
             "try `burnish train quickstart`."
         )
     console = plain_console(stderr=True)
-    with logging_to(console):
+    with logging_to(console), forgetting_imports():
         tasks = load_splits(config.data)
         rewards = [Reward(p.name, find_reward(p.name, functions), p.weight) for p in config.reward]
         for reward in rewards:

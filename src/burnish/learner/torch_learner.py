@@ -13,6 +13,7 @@ from burnish.learner.batches import Batch, Budget, pack, split
 from burnish.learner.optimizer import load_state, make_optimizer, save_state
 from burnish.model.chat import ChatFormat
 from burnish.model.files import reload_weights, save_model
+from burnish.model.memory import naming_the_remedy
 from burnish.model.network import Network
 from burnish.types import (
     Distribution,
@@ -26,6 +27,7 @@ from burnish.types import (
 )
 
 _OPTIMIZER_FILE = "optimizer.safetensors"
+_MEMORY_KEY = "`train.micro_batch_tokens`"
 
 
 class TorchScorer:
@@ -37,8 +39,9 @@ class TorchScorer:
     @torch.no_grad()
     def score(self, trajectories: Sequence[Trajectory]) -> list[Scores]:
         found: dict[int, Scores] = {}
-        for numbers, batch in self._micro_batches(trajectories):
-            found.update(zip(numbers, _unpack(self._forward(batch), batch), strict=True))
+        with naming_the_remedy(_MEMORY_KEY):
+            for numbers, batch in self._micro_batches(trajectories):
+                found.update(zip(numbers, _unpack(self._forward(batch), batch), strict=True))
         return [found[number] for number in range(len(trajectories))]
 
     def _micro_batches(
@@ -76,7 +79,7 @@ class TorchLearner(TorchScorer):
         totals: defaultdict[str, float] = defaultdict(float, loss=0.0)
         found: dict[int, Scores] = {}
         device = self._network.device
-        with _repeatable(device):
+        with naming_the_remedy(_MEMORY_KEY), torch.enable_grad(), _repeatable(device):
             for numbers, batch in self._micro_batches([example.trajectory for example in examples]):
                 columns = zip(*(examples[number].signals for number in numbers), strict=True)
                 scores = self._forward(batch)

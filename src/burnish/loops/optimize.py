@@ -8,9 +8,10 @@ from itertools import pairwise
 from burnish.algorithms.examples import make_examples
 from burnish.algorithms.losses import policy_loss
 from burnish.algorithms.schedule import learning_rate
+from burnish.errors import BurnishError, OutOfMemory
 from burnish.loops.job import Job
 from burnish.telemetry.metrics import means, policy_metrics
-from burnish.types import Group, Metrics
+from burnish.types import Group, Metrics, Update
 
 log = logging.getLogger(__name__)
 
@@ -26,10 +27,15 @@ def optimize(job: Job, groups: Sequence[Group], step: int) -> Metrics:
     witnesses = [example.trajectory for example in minibatches[0]] or groups[0].trajectories
     scores = None if minibatches[0] else job.learner.score(witnesses)
 
-    updates = []
+    updates: list[Update] = []
     for number, examples in enumerate(minibatches * train.epochs):
         loss = partial(policy_loss, config=job.config.algorithm, fresh=number == 0)
-        updates.append(job.learner.update(examples, loss, lr))
+        try:
+            updates.append(job.learner.update(examples, loss, lr))
+        except OutOfMemory as error:
+            if updates:  # the weights are between two steps, so the loop must not save them
+                raise BurnishError(str(error)) from error
+            raise
     if skipped := sum(not update.applied for update in updates):
         log.warning("Step %d: a gradient was not finite, so its update was skipped.", step)
     return {

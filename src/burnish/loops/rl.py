@@ -11,7 +11,7 @@ from contextlib import contextmanager
 
 from burnish.algorithms.advantages import group_advantages
 from burnish.data.questions import step_order
-from burnish.errors import BurnishError
+from burnish.errors import BrokenReward, BurnishError, Diverged, OutOfMemory
 from burnish.loops.evaluate import evaluate
 from burnish.loops.job import Job
 from burnish.loops.optimize import optimize
@@ -28,11 +28,12 @@ def run(job: Job, resumed: Metrics) -> None:
     metrics = _close_step(job, resumed)  # its evaluation may be still to do
     for step in range(int(resumed["step"]) + 1, job.config.train.steps + 1):
         started = time.perf_counter()
-        with _saved_if_stopped(job, metrics):
+        with _saved_on(BaseException, job, metrics), job.signals.stoppable():
             _check_progress(job)
             groups = _roll_out(job, step)
         sampled = time.perf_counter()
-        metrics = {"step": step} | training_metrics(groups) | optimize(job, groups, step)
+        with _saved_on(OutOfMemory, job, metrics):
+            metrics = {"step": step} | training_metrics(groups) | optimize(job, groups, step)
         ended = time.perf_counter()
 
         metrics["time/step"] = ended - started
@@ -59,7 +60,7 @@ def _close_step(job: Job, metrics: Metrics) -> Metrics:
     job.collector.sampler.load(job.learner.weights(), version=step)
     due = step == 0 or last or _every(train.eval_every, step)
     if job.val and due and "val/reward" not in metrics:
-        with _saved_if_stopped(job, metrics):
+        with _saved_on(BaseException, job, metrics), job.signals.stoppable():
             metrics = metrics | evaluate(job, step)
     job.folder.history.record(metrics)
     job.progress.report(metrics)
@@ -69,15 +70,16 @@ def _close_step(job: Job, metrics: Metrics) -> Metrics:
 
 
 @contextmanager
-def _saved_if_stopped(job: Job, metrics: Metrics) -> Iterator[None]:
-    """For work that leaves the weights as the step of `metrics` left them, and can be redone."""
+def _saved_on(kind: type[BaseException], job: Job, metrics: Metrics) -> Iterator[None]:
+    """For work that, if it ends in `kind`, leaves the weights as the step of `metrics` did."""
     try:
-        with job.signals.stoppable():
-            yield
-    except BaseException:
-        if step := int(metrics["step"]):
+        yield
+    except kind as error:
+        if (step := int(metrics["step"])) and not isinstance(error, Diverged):
             job.folder.history.record(metrics)
             _save(job, step)
+            if isinstance(error, BrokenReward):
+                job.folder.note_broken_reward()
             log.info("Stopped, with step %d saved. Start the same run again to resume.", step)
         raise
 

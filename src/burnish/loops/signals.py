@@ -1,5 +1,6 @@
 """Ctrl-C and SIGTERM, held back until stopping is safe."""
 
+import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -9,6 +10,20 @@ from typing import Any, Self
 
 class _Terminated(BaseException):
     """Not yet a `SystemExit`, which from a reward function would count as that function's fault."""
+
+
+_displaced: dict[int, Any] = {}
+"""The handlers that ours stand in for."""
+
+
+def _restore_handlers() -> None:
+    while _displaced:
+        number, handler = _displaced.popitem()
+        signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+# A reward may fork a worker, and expects SIGTERM to end it at once.
+os.register_at_fork(after_in_child=_restore_handlers)
 
 
 class Signals:
@@ -21,17 +36,16 @@ class Signals:
     def __init__(self) -> None:
         self._received: int | None = None
         self._stoppable = False
-        self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
-                self._previous[number] = signal.signal(number, self._receive)
+                _displaced[number] = signal.signal(number, self._receive)
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        for number, handler in self._previous.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        if threading.current_thread() is threading.main_thread():
+            _restore_handlers()
         if self._received == signal.SIGTERM and kind in (None, _Terminated):
             raise SystemExit(128 + signal.SIGTERM) from None
         if kind is None:

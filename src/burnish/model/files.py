@@ -74,7 +74,7 @@ def save_model(module: PreTrainedModel, chat: ChatFormat, folder: Path) -> None:
 
 
 def fingerprint(module: PreTrainedModel, chat: ChatFormat) -> str:
-    """Tells models apart, by their template and by values spread over each weight.
+    """Tells models apart, by their text's format and by values spread over each weight.
 
     Not by the weights' names or order, which a new `transformers` may change.
     """
@@ -83,9 +83,12 @@ def fingerprint(module: PreTrainedModel, chat: ChatFormat) -> str:
         for p in module.parameters()
     )
     values = sorted(tensor.cpu().numpy().tobytes() for tensor in spread)
-    return hashlib.sha256(
-        b"".join([repr(chat.tokenizer.chat_template).encode(), *values])
-    ).hexdigest()
+    text = (
+        chat.tokenizer.chat_template,
+        chat.declared_ends,
+        sorted(chat.tokenizer.get_vocab().items()),
+    )
+    return hashlib.sha256(b"".join([ascii(text).encode(), *values])).hexdigest()
 
 
 def _from_pretrained(kind: Any, name: str | Path, **options: Any) -> PreTrainedModel:

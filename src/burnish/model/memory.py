@@ -1,16 +1,22 @@
 """How many tokens fit in memory, from what a few are measured to cost."""
 
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from burnish.errors import OutOfMemory
 from burnish.model import adapter
 from burnish.model.cache import Capacity
 from burnish.model.decoding import SharedDecoder
 from burnish.model.device import total_memory
 from burnish.model.network import Network
 from burnish.model.tree import build_tree
+
+log = logging.getLogger(__name__)
 
 # A CPU's memory is shared with everything else that its owner is doing.
 _USABLE_SHARE = {"cpu": 0.6, "cuda": 0.85}
@@ -31,8 +37,16 @@ def measure_room(network: Network, copies: int) -> Room:
     """`copies` is how many float32 tensors stay resident for each parameter."""
     parameters = sum(parameter.numel() for parameter in network.module.parameters())
     casts = 0 if network.dtype == torch.float32 else network.dtype.itemsize
-    usable = total_memory(network.device) * _USABLE_SHARE[network.device.type]
-    spare = max(usable - parameters * (4 * copies + casts), _LEAST_SPARE_BYTES)
+    resident, total = parameters * (4 * copies + casts), total_memory(network.device)
+    usable = total * _USABLE_SHARE[network.device.type]
+    if resident > usable:
+        log.warning(
+            "Weights, gradients and the optimizer's state take %.1f GB of the device's %.1f GB. "
+            "Expect to run out of memory: a smaller model would fit.",
+            resident / 1e9,
+            total / 1e9,
+        )
+    spare = max(usable - resident, _LEAST_SPARE_BYTES)
 
     kept = _activation_bytes(network, recompute=False)
     one_layer = kept / max(1, len(adapter.decoder_layers(network.module)))
@@ -43,6 +57,17 @@ def measure_room(network: Network, copies: int) -> Room:
         activations=int(spare / (kept + one_layer)),
         recomputed_activations=int(spare / recomputed),
     )
+
+
+@contextmanager
+def naming_the_remedy(key: str) -> Iterator[None]:
+    """For a pass that changes no weight, and whose memory `key` bounds."""
+    try:
+        yield
+    except (torch.OutOfMemoryError, MemoryError) as error:
+        raise OutOfMemory(
+            f"The device is out of memory. Set a lower {key}, and start the same run again."
+        ) from error
 
 
 def _activation_bytes(network: Network, recompute: bool) -> float:

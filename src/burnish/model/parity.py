@@ -1,6 +1,8 @@
 """The check at load: a tier is used only if it gives the stock model's logits on a probe."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
@@ -26,6 +28,18 @@ class _Unfit(Exception):
     """Why a tier does not suit the model."""
 
 
+@contextmanager
+def _in_full_precision() -> Iterator[None]:
+    """With TF32, which some containers turn on, no model would come within the tolerance."""
+    previous = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(previous)
+
+
+@_in_full_precision()
 def choose_tier(module: PreTrainedModel, wanted: str, longest: int) -> Network:
     """`module` on the best tier that is right for it, for sequences of up to `longest` tokens.
 

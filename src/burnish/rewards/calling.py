@@ -13,7 +13,7 @@ from burnish.errors import UserError, did_you_mean, first_line
 from burnish.rewards.finding import RewardFunction
 from burnish.types import Grade, Task, Trajectory
 
-_OFFERED = ("response", "response_ids", "finish", "prompt", "answer")
+_OFFERED = ("response", "response_ids", "finish", "prompt", "prompt_text", "answer")
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,7 @@ class Reward:
             list(trajectory.response_ids),
             trajectory.finish,
             task.prompt,
+            trajectory.prompt_text,
             task.answer,
         )
         offered = {**task.columns, **dict(zip(_OFFERED, ours, strict=True))}

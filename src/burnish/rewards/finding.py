@@ -1,13 +1,13 @@
-"""From a reward's name to its function, and from a function to a name."""
+"""From a reward's name to its function."""
 
 import hashlib
 import importlib
-import inspect
 import sys
-from collections.abc import Callable, Mapping
-from functools import partial, reduce
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import reduce
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import ModuleType
 from typing import Any
 
 from burnish.errors import UserError, did_you_mean, first_line
@@ -16,6 +16,10 @@ from burnish.rewards.math import math
 RewardFunction = Callable[..., Any]
 
 _BUILTIN: dict[str, RewardFunction] = {"math": math}
+
+
+class _RewardFolder(str):
+    """An entry of `sys.path` that we added."""
 
 
 def find_reward(name: str, given: Mapping[str, RewardFunction]) -> RewardFunction:
@@ -45,43 +49,22 @@ def find_reward(name: str, given: Mapping[str, RewardFunction]) -> RewardFunctio
     return function
 
 
-def name_reward(function: RewardFunction) -> str:
-    """How `config.yaml` records a function. A lambda has no name but its code.
-
-    What a partial binds may be a secret, so it goes by a digest too.
-    """
-    core = _unwrap(function)
-    name = f"{core.__module__}:{core.__qualname__}"
-    if isinstance(function, partial):
-        bound = (*enumerate(function.args), *function.keywords.items())
-        simple = [f"{key}={v!r}" for key, v in bound if isinstance(v, str | int | float | None)]
-        name += f"<partial {_digest(repr(simple))}>"
-    return name.replace("<lambda>", f"<lambda {code_digest(function)}>")
-
-
-def code_digest(function: RewardFunction) -> str:
-    """Changes with the function's own code, but not with its comments or its place in a file."""
-    core = _unwrap(function)
-    code = getattr(core.__call__ if inspect.isclass(core) else core, "__code__", None)
-    return _digest(_essence(code))
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:8]
-
-
-def _unwrap(function: Any) -> Any:
-    """The function inside partials and decorators, or the class of a callable object."""
-    while isinstance(function, partial):
-        function = function.func
-    function = inspect.unwrap(function)
-    return function if hasattr(function, "__qualname__") else type(function)
-
-
-def _essence(value: Any) -> str:
-    if isinstance(value, CodeType):
-        return repr((value.co_code, value.co_names, [_essence(c) for c in value.co_consts]))
-    return repr(sorted(map(repr, value)) if isinstance(value, frozenset) else value)
+@contextmanager
+def forgetting_imports() -> Iterator[None]:
+    """On leaving, forget the folders that rewards put on the import path, and the modules loaded
+    from them. The next run in this process may have a mended helper, or another of that name."""
+    loaded = set(sys.modules)
+    try:
+        yield
+    finally:
+        ours = [folder for folder in sys.path if isinstance(folder, _RewardFolder)]
+        sys.path[:] = [folder for folder in sys.path if not isinstance(folder, _RewardFolder)]
+        for name in set(sys.modules) - loaded:
+            top = name.partition(".")[0]
+            file = Path(getattr(sys.modules[name], "__dict__", {}).get("__file__") or "")
+            homes = [Path(folder, entry) for folder in ours for entry in (top, f"{top}.py")]
+            if top not in loaded and any(map(file.is_relative_to, homes)):
+                del sys.modules[name]
 
 
 def _import(place: str) -> ModuleType:
@@ -89,8 +72,9 @@ def _import(place: str) -> ModuleType:
     path = Path(place).expanduser().absolute() if place.endswith(".py") else None
     if path and not path.is_file():
         raise UserError(f"`reward`: there is no file at {path}.")
-    if (folder := str(path.parent if path else Path.cwd())) not in sys.path:
-        sys.path.append(folder)
+    # Last, so that a neighbour called random.py or select.py breaks no library.
+    sys.path.append(_RewardFolder(path.parent if path else Path.cwd()))
+    importlib.invalidate_caches()
     try:
         return _run_file(path) if path else importlib.import_module(place)
     except (Exception, SystemExit) as error:
@@ -101,7 +85,7 @@ def _import(place: str) -> ModuleType:
 
 def _run_file(path: Path) -> ModuleType:
     # Under a name of its own: the file may be called math.py, or share a name with another.
-    module = ModuleType(f"_burnish_reward_{_digest(str(path))}")
+    module = ModuleType(f"_burnish_reward_{hashlib.sha256(bytes(path)).hexdigest()[:8]}")
     module.__file__ = str(path)
     sys.modules[module.__name__] = module
     exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))

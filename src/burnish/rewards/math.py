@@ -10,25 +10,33 @@ _NUMBER = re.compile(
     rf"(?: ?/ ?(?P<bottom>{_DIGITS}))?"
 )
 _FRACTION = re.compile(r"(?<!\d)\\[dt]?frac\s*(?:\{(-?[\d.]+)\}|(\d))\s*(?:\{([\d.]+)\}|(\d))")
-_UNIT = re.compile(r"(\\(text|mathrm)\{[^{}\d]*\}|\^\{?\\circ\}?|\u00b0|\\?%)$")
+_UNIT = re.compile(r"( (?!pi\b)[a-zA-Z]{2,}(\^\{?[23]\}?)?| [gms]|\^\{?\\circ\}?|\u00b0|\\?%)+$")
+_TEXT = re.compile(r"\s*\\(?:text|textbf|mathrm)\{\s*([^{}]*)\}")
 _SCALE = re.compile(r"\b(hundred|thousand|million|billion|trillion)", re.IGNORECASE)
-_HEDGE = re.compile(r"(\bnot|\d,? or|\d,)\s*\$?$")
+# What stands beside a number that is only a part of the answer, or one of several guesses.
+_BEFORE_A_PART = re.compile(
+    r"(\bnot |\d,? or |\d[, ] ?|\^[{(]?|sqrt ?[{(]?|\u221a|\\pm ?|\u00b1)\$?$"
+)
+_AFTER_A_PART = re.compile(
+    rf"\^(?!\{{?\\circ)| ?\\(pi|sqrt|frac)|(,| or|, or)? \$?\d| {_SCALE.pattern}"
+)
 _LONGEST_NUMBER = 200
 
 
-def math(response: str, answer: Any, finish: str = "stop") -> float:
+def math(response: str, answer: Any, finish: str = "stop", prompt_text: str = "") -> float:
     r"""1 if the response commits to the number `answer`, else 0. Numbers are compared exactly.
 
     The final answer is the last `\boxed{}`, or else the number after the last `####`, or else the
     last number. Of a response that was cut off, only a closed box counts. Nothing inside a think
-    block does.
+    block does, whether the response or the chat template opened it.
     """
     expected = _whole_number(str(answer).rpartition("####")[2])
     if expected is None:
         raise ValueError(
             f"the answer {str(answer)[:60]!r} is not a number, and `math` compares only numbers"
         )
-    return float(_final_answer(response, finish) == expected)
+    opened = "<think>" if prompt_text.rstrip().endswith("<think>") else ""
+    return float(_final_answer(opened + response, finish) == expected)
 
 
 def _final_answer(response: str, finish: str) -> Fraction | None:
@@ -40,14 +48,19 @@ def _final_answer(response: str, finish: str) -> Fraction | None:
     if finish != "stop":
         return None
     text = _plain(text)
-    if "####" in text:
-        marked = text.rpartition("####")[2].strip().partition("\n")[0]
-        if len(numbers := list(_NUMBER.finditer(marked))) == 1:  # else it is a heading
-            return _value(numbers[0])
+    _, marker, rest = text.rpartition("####")
+    marked = _NUMBER.match(rest := rest.lstrip(" $")) if marker else None
+    if marked and not re.match(r"\d+\. \w", rest):  # that would be a heading
+        return _standing_alone(marked)
     *_, last = None, *_NUMBER.finditer(text)
-    if last is None or _HEDGE.search(text[max(0, last.start() - 16) : last.start()]):
+    return _standing_alone(last) if last else None
+
+
+def _standing_alone(number: re.Match[str]) -> Fraction | None:
+    before = number.string[max(0, number.start() - 16) : number.start()]
+    if _BEFORE_A_PART.search(before) or _AFTER_A_PART.match(number.string, number.end()):
         return None
-    return _value(last)
+    return _value(number)
 
 
 def _last_box(text: str) -> Fraction | None:
@@ -74,7 +87,8 @@ def _whole_number(text: str) -> Fraction | None:
     """The value of a text that is one number, with at most a unit or a currency sign."""
     if len(text.strip()) > _LONGEST_NUMBER or _SCALE.search(text):
         return None
-    bare = _UNIT.sub("", _plain(text).replace("$", "").strip()).strip().removeprefix("+")
+    bare = _TEXT.sub(r" \1", _plain(text)).replace("$", "").strip()
+    bare = _UNIT.sub("", bare).strip().removeprefix("+")
     match = _NUMBER.fullmatch(bare.removesuffix("."))
     return _value(match) if match else None
 

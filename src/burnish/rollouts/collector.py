@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
 
-from burnish.errors import UserError
-from burnish.rewards.grader import Grader
+from burnish.errors import BrokenReward
+from burnish.rewards.calling import Reward
+from burnish.rewards.grading import grade
 from burnish.types import Grade, Group, Question, Request, Sampler, Sampling
 
 log = logging.getLogger(__name__)
@@ -15,7 +16,7 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Collector:
     sampler: Sampler
-    grader: Grader
+    rewards: Sequence[Reward]
     max_error_rate: float
 
     def collect(
@@ -25,19 +26,19 @@ class Collector:
         requests = [Request(q.prompt_ids, (*stream, place)) for place, q in enumerate(questions)]
         tasks = [question.task for question in questions]
         sampled = list(zip(tasks, self.sampler.sample(requests, sampling), strict=True))
-        grades = self.grader.grade([(task, t) for task, group in sampled for t in group])
+        grades = grade(self.rewards, [(task, t) for task, group in sampled for t in group])
         self._check(grades)
         rest = iter(grades)
         return [Group(task, group, list(islice(rest, len(group)))) for task, group in sampled]
 
     def _check(self, grades: Sequence[Grade]) -> None:
-        if errors := [grade.error for grade in grades if grade.error]:
+        if errors := [g.error for g in grades if g.error]:
             finding = f"The reward failed on {len(errors)} of {len(grades)} responses. {errors[0]}"
             if len(errors) > self.max_error_rate * len(grades):
-                raise UserError(
+                raise BrokenReward(
                     f"{finding} Mend it and start the same run again, or raise "
                     "`grading.max_error_rate`."
                 )
             log.warning("%s They are left out.", finding)
-        elif all(grade.reward is None for grade in grades):
+        elif all(g.reward is None for g in grades):
             log.warning("The reward returned None for all %d responses.", len(grades))

@@ -3,14 +3,16 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from burnish.config.load import RUN_CONFIG, RUN_STAMP, dump_config
 from burnish.config.schema import Config
 from burnish.errors import UserError
 from burnish.runs import identity
-from burnish.runs.atomic import discard, publishing, sweep
+from burnish.runs.atomic import discard, publishing, sweep, write_text
 from burnish.runs.checkpoints import Checkpoints
 from burnish.runs.formats import by_step, step_name
 from burnish.runs.history import History
@@ -59,8 +61,8 @@ class RunFolder:
         # A start that never finished a step binds nothing: it is free to try other settings.
         trained = saved or any(record["step"] for record in self.history.records)
         self._stored = identity.read_identity(path) if trained else None
-        if trained:
-            identity.check_config(path, config)
+        if self._stored:
+            identity.check_config(path, self._stored, config)
         if config.train.steps < saved:
             raise UserError(
                 f"`train.steps` is {config.train.steps}, but {path} is already at step {saved}. "
@@ -74,13 +76,18 @@ class RunFolder:
 
     def begin(self, current: identity.Identity, learner: Learner) -> Metrics:
         """Go back to the newest checkpoint, in `learner` and on disk. Returns its metrics."""
-        if self._stored:
-            identity.check_identity(self.path, self._stored, current)
         step = self.checkpoints.latest
+        finished = step == self._config.train.steps and (self.path / MODEL).exists()
+        if self._stored:
+            identity.check_contents(self.path, self._stored, current, finished)
         if step:
             self.checkpoints.restore(learner, step)
-            log.info("Resuming %s after step %d.", self.path, step)
-        identity.write_identity(self.path, current, self._config)
+            if finished:
+                log.warning("%s has done its %d steps, so nothing is trained.", self.path, step)
+            else:
+                log.info("Resuming %s after step %d.", self.path, step)
+        identity.write_identity(self.path, current)
+        write_text(self.path / RUN_CONFIG, dump_config(self._config))
         if not step and (self.path / MODEL).exists():
             discard(self.path / MODEL)  # the initial model, from a run of no steps
         kept = step or -1  # with no checkpoint, the first evaluation is done again too
@@ -101,6 +108,11 @@ class RunFolder:
     def write_evaluation(self, step: int, groups: Sequence[Group]) -> None:
         write_groups(self.path / EVALS / f"{step_name(step)}.parquet", groups)
 
+    def note_broken_reward(self) -> None:
+        identity.write_identity(
+            self.path, replace(identity.read_identity(self.path), reward_broke=True)
+        )
+
     def is_best(self, step: int) -> bool:
         return step in self.history.best_steps(self._config.train.keep_best)
 
@@ -115,10 +127,10 @@ class RunFolder:
             learner.export(partial)
 
     def _check_ownership(self) -> None:
-        if (self.path / identity.STAMP).exists():
+        if (self.path / RUN_STAMP).exists():
             identity.read_identity(self.path)
             return
-        names = (identity.CONFIG, METRICS, ROLLOUTS, EVALS, CHECKPOINTS, MODEL)
+        names = (RUN_CONFIG, METRICS, ROLLOUTS, EVALS, CHECKPOINTS, MODEL)
         if taken := [name for name in names if (self.path / name).exists()]:
             raise UserError(
                 f"`run.dir`: {self.path} is not a Burnish run, and a run would overwrite its "

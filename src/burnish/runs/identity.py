@@ -1,11 +1,15 @@
-"""`run.json` and `config.yaml`: what a run is, and whether a new start continues it."""
+"""`run.json`: what a run is, and whether a new start continues it.
+
+It has its own copy of the settings, since users edit `config.yaml` and start from it.
+"""
 
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from burnish.config.load import dump_config
+from burnish.config.load import RUN_STAMP
 from burnish.config.resume import changes_of_meaning
 from burnish.config.schema import Config
 from burnish.errors import UserError
@@ -14,43 +18,48 @@ from burnish.runs.formats import read_stamped, stamped
 
 log = logging.getLogger(__name__)
 
-STAMP, CONFIG = "run.json", "config.yaml"
 _REMEDY = "Undo that to resume, or set `run.dir` to start another run."
 
 
 @dataclass(frozen=True)
 class Identity:
+    settings: Mapping[str, Any]
     inputs: Mapping[str, str]
     """Fingerprints of the model and the data, by the key that names each."""
     rewards: Mapping[str, str]
     """Fingerprints of the reward functions' code."""
+    reward_broke: bool = False
+    """Whether that is why the run last stopped. Another reward may then take its place."""
 
 
 def read_identity(folder: Path) -> Identity:
-    fields = read_stamped(folder / STAMP)
-    return Identity(fields["inputs"], fields["rewards"])
+    fields = read_stamped(folder / RUN_STAMP)
+    try:
+        return Identity(**{name: value for name, value in fields.items() if name != "format"})
+    except TypeError:
+        raise UserError(f"{folder / RUN_STAMP} is damaged, or is not Burnish's.") from None
 
 
-def write_identity(folder: Path, identity: Identity, config: Config) -> None:
-    write_text(folder / STAMP, stamped(vars(identity)))
-    write_text(folder / CONFIG, dump_config(config))
+def write_identity(folder: Path, identity: Identity) -> None:
+    write_text(folder / RUN_STAMP, stamped(vars(identity)))
 
 
-def check_config(folder: Path, config: Config) -> None:
-    if not (folder / CONFIG).is_file():
-        raise UserError(f"{folder} holds a run, but its {CONFIG} is gone. Put it back to resume.")
-    if changes := changes_of_meaning((folder / CONFIG).read_text(encoding="utf-8"), config):
-        listed = "; ".join(f"`{key}` was {old!r}, and is now {new!r}" for key, old, new in changes)
+def check_config(folder: Path, stored: Identity, config: Config) -> None:
+    changes = changes_of_meaning(stored.settings, config)
+    if refused := [c for c in changes if not (c.key == "reward" and stored.reward_broke)]:
+        listed = "; ".join(f"`{key}` was {old!r}, and is now {new!r}" for key, old, new in refused)
         raise UserError(f"{folder} holds a run with other settings: {listed}. {_REMEDY}")
 
 
-def check_identity(folder: Path, stored: Identity, current: Identity) -> None:
+def check_contents(folder: Path, stored: Identity, current: Identity, finished: bool) -> None:
     if changed := [key for key, old in stored.inputs.items() if current.inputs.get(key) != old]:
         keys = " and ".join(f"`{key}`" for key in changed)
         raise UserError(f"{folder} holds a run with other contents in {keys}. {_REMEDY}")
-    # Only a warning: mending a reward that broke is the usual reason to start again.
-    for name, old in stored.rewards.items():
-        if current.rewards.get(name) != old:
-            log.warning(
-                "The code of the reward `%s` has changed since this run last started.", name
+    for name in (name for name, old in stored.rewards.items() if current.rewards.get(name) != old):
+        if finished and not stored.reward_broke:
+            raise UserError(
+                f"{folder} holds a finished run, and its reward `{name}` has changed since. Set "
+                "`run.dir` to train with the new one."
             )
+        # Only a warning: mending a reward is the usual reason to start again.
+        log.warning("The reward `%s` has changed since this run last started.", name)

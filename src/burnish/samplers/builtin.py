@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from burnish.errors import BurnishError
+from burnish.errors import Diverged
 from burnish.model.chat import ChatFormat
 from burnish.model.decoding import make_decoder
 from burnish.model.distribution import make_policy_
+from burnish.model.memory import naming_the_remedy
 from burnish.model.network import Network
 from burnish.samplers.draw import draw
 from burnish.samplers.scheduler import Response, Scheduler, plan_capacity
@@ -33,11 +34,13 @@ class BuiltinSampler:
         self._version = version
 
     def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Trajectory]]:
-        with self._network.decoding():
+        with naming_the_remedy("`rollout.cache_tokens`"), self._network.decoding():
             responses = list(self._generate(requests, sampling)) if requests else []
+        prompts = [self._chat.decode(request.prompt_ids, special=True) for request in requests]
         groups: list[list[Trajectory]] = [[] for _ in requests]
         for response in sorted(responses, key=lambda response: response.sample):
-            groups[response.request].append(self._trajectory(requests[response.request], response))
+            number = response.request
+            groups[number].append(self._trajectory(requests[number], prompts[number], response))
         return groups
 
     def _generate(self, requests: Sequence[Request], sampling: Sampling) -> Iterator[Response]:
@@ -60,7 +63,7 @@ class BuiltinSampler:
         """Add one token to each response."""
         policy = make_policy_(self._network.head.logits(features), sampling.distribution)
         if policy.probs[:, 0].isnan().any():  # one bad logit spoils its whole row
-            raise BurnishError(
+            raise Diverged(
                 "The model's logits are no longer finite. Start a new run with a lower `train.lr`."
             )
         if sampling.distribution.temperature == 0:
@@ -86,7 +89,7 @@ class BuiltinSampler:
                 return "stop"
         return "length" if len(tokens) == sampling.max_new_tokens else None
 
-    def _trajectory(self, request: Request, response: Response) -> Trajectory:
+    def _trajectory(self, request: Request, prompt_text: str, response: Response) -> Trajectory:
         assert response.finish is not None
         tokens = response.tokens
         text = self._chat.decode(tokens[:-1] if tokens[-1] in self._chat.end_tokens else tokens)
@@ -94,6 +97,7 @@ class BuiltinSampler:
             request.prompt_ids,
             tuple(tokens),
             tuple(response.logprobs),
+            prompt_text,
             text,
             response.finish,
             self._version,

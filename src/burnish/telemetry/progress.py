@@ -50,9 +50,9 @@ class Progress:
         self._eval_seconds = metrics.get("time/eval", self._eval_seconds)
         if "time/step" in metrics:
             self._step_seconds.append(metrics["time/step"])
-            figures["reward"] = f"reward {metrics['reward/mean']:.3f}"
+            figures["reward"] = f"reward {metrics['reward/mean']:.3f}{_caveat(metrics, 'reward')}"
         if "val/reward" in metrics:
-            figures["held-out"] = f"held-out {metrics['val/reward']:.3f}"
+            figures["held-out"] = f"held-out {metrics['val/reward']:.3f}{_caveat(metrics, 'val')}"
         if "time/step" in metrics:
             figures["speed"] = f"{metrics['tokens/generated'] / metrics['time/step']:.0f} tokens/s"
             figures["left"] = f"{timedelta(seconds=round(self._seconds_left(step)))} left"
@@ -67,3 +67,13 @@ class Progress:
             return 0
         evaluations = 1 + ((steps - 1) // every - step // every if every else 0)
         return (steps - step) * fmean(self._step_seconds) + evaluations * self._eval_seconds
+
+
+def _caveat(metrics: Metrics, prefix: str) -> str:
+    """What a mean reward would otherwise hide."""
+    notes = []
+    if failed := metrics.get(f"{prefix}/failed"):
+        notes.append(f"{failed:.0f} not judged")
+    if metrics.get(f"{prefix}/flat_groups") == 1:
+        notes.append("every group flat")
+    return f" ({', '.join(notes)})" if notes else ""

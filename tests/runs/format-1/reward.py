@@ -1,0 +1,2 @@
+def length(response):
+    return len(response)
