@@ -1,6 +1,6 @@
 """Generated tokens per second of whole step, beside TRL, on this machine's CPU.
 
-    python -m benchmarks.speed [--workloads brief ...] [--steps 3] [--trl-micro-batches 4 8]
+    python -m benchmarks.speed [--workloads brief ...] [--steps 2] [--trl-micro-batches 4 8]
 
 Each framework gets a new process for each workload, one at a time. Run it on a quiet machine.
 """
@@ -46,7 +46,7 @@ def main() -> None:
 def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--steps", type=int, default=3, help="timed steps, after one of warm-up")
+    parser.add_argument("--steps", type=int, default=2, help="timed steps, after one of warm-up")
     parser.add_argument("--trl-micro-batches", type=int, nargs="+", help="the fastest counts")
     parser.add_argument("--gsm8k", type=Path, default=GSM8K, help="GSM8K's train.jsonl")
     options = parser.parse_args()

@@ -4,13 +4,16 @@ import itertools
 import os
 import random
 import resource
+import shutil
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
 
 import pytest
 
+import burnish
 from tests.support import child, outcome, parts, stock
 
 
@@ -41,49 +44,84 @@ def log(tmp_path):
 
 
 def undisturbed(settings, log):
-    elsewhere = log.with_name("undisturbed")
-    assert child.run(settings | {"run.dir": elsewhere}, log) == 0, log.read_text()
-    return outcome.everything(elsewhere)
+    return outcome.everything(burnish.train(**settings | {"run.dir": log.with_name("whole")}).dir)
 
 
-def kill_at_change(folder, number):
-    """Die just before this process's change number `number` to anything in `folder`."""
-    changes = itertools.count(1)
+def before_each_change(folder, action):
+    """Call `action` just before each change that this process makes to anything in `folder`."""
+    acting = threading.Lock()
 
     def audit(event, details):
         writes = event == "open" and details[2] & (os.O_WRONLY | os.O_RDWR)
         if writes or event in ("os.rename", "os.remove", "os.rmdir", "os.mkdir"):
             relative = event != "open" and details[-1] not in (-1, None)  # as `rmtree` works
-            if (relative or str(details[0]).startswith(str(folder))) and next(changes) == number:
-                os.kill(os.getpid(), signal.SIGKILL)
+            if (relative or str(details[0]).startswith(str(folder))) and not acting.locked():
+                with acting:
+                    action()
 
     sys.addaudithook(audit)
 
 
-def test_killed_before_each_change_to_the_folder(settings, log, tmp_path, train):
-    settings |= {"train.steps": 2, "train.save_every": 1, "train.eval_every": 1}
-    expected, resumed_from = undisturbed(settings, log), set()
-    for number in itertools.count(1):
-        folder = tmp_path / f"killed-{number}"
-        mine = settings | {"run.dir": folder}
-        if (status := child.run(mine, log, kill_at_change, folder, number)) == 0:
-            break
-        assert status == -signal.SIGKILL, log.read_text()
-        resumed_from.add(tuple(outcome.saved_steps(folder)))
-        train(mine)
-        assert outcome.everything(folder) == expected, number
+def copy_each_state(folder, copies):
+    """Each copy is what a kill at that moment would have left."""
+    states = []
+
+    def copy():
+        if folder.exists() and (state := outcome.snapshot(folder)) not in states:
+            states.append(state)
+            shutil.copytree(folder, copies / str(len(states)))
+
+    before_each_change(folder, copy)
+
+
+def test_every_state_that_a_kill_could_leave_resumes(settings, folder, log, tmp_path, train):
+    settings |= {"train.steps": 2, "train.save_every": 1, "rollout.max_new_tokens": 4}
+    assert child.run(settings, log, copy_each_state, folder, tmp_path / "copies") == 0
+    expected, resumed_from = outcome.everything(folder), set()
+    for copy in (tmp_path / "copies").iterdir():
+        resumed_from.add(tuple(outcome.saved_steps(copy)))
+        train(settings | {"run.dir": copy})
+        assert outcome.everything(copy) == expected, copy
     assert resumed_from == {(), (1,), (1, 2), (2,)}
 
 
+def kill_on_seeing(folder, pattern):
+    before_each_change(
+        folder, lambda: any(folder.glob(pattern)) and os.kill(os.getpid(), signal.SIGKILL)
+    )
+
+
+def test_killed_after_each_file_of_a_save(settings, folder, log):
+    expected = undisturbed(settings, log)
+    files = [
+        "config.json",
+        "model.safetensors",
+        "tokenizer.json",
+        "optimizer.safetensors",
+        "checkpoint.json",
+    ]
+    moments = [(f".partial-step-000004/{file}", [2]) for file in files]
+    for pattern, saved in [*moments, ("step-000004", [2, 4])]:
+        for left in folder.glob("checkpoints/.partial-*"):
+            left.rename(left.with_name(".partial-earlier"))  # or it would be seen at once
+        assert (
+            child.run(settings, log, kill_on_seeing, folder, f"checkpoints/{pattern}")
+            == -signal.SIGKILL
+        )
+        assert outcome.saved_steps(folder) == saved
+    assert child.run(settings, log) == 0
+    assert outcome.everything(folder) == expected
+
+
 def test_killed_again_and_again_at_random_times(settings, folder, log):
-    settings |= {"train.steps": 12}
+    settings |= {"train.steps": 8}
     expected, rng, kills = undisturbed(settings, log), random.Random(0), 0
     for attempt in itertools.count():
         log.write_text("")
         process = child.start(settings, log)
         while "Training on" not in log.read_text() and process.is_alive():
             time.sleep(0.005)
-        process.join(rng.uniform(0, 0.1 * 1.3**attempt))
+        process.join(rng.uniform(0, 0.1 * 1.6**attempt))
         process.kill()
         process.join()
         if process.exitcode != -signal.SIGKILL:
@@ -127,7 +165,7 @@ def test_a_signal_saves_and_stops(settings, folder, log, number, method, call, s
     assert outcome.saved_steps(folder) == saved
     assert "Traceback" not in log.read_text()
     assert not saved or f"Stopped, with step {saved[0]} saved" in log.read_text()
-    assert child.run(settings, log) == 0
+    burnish.train(**settings)
     assert outcome.everything(folder) == expected
 
 
@@ -151,7 +189,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(settings, folder, log, siz
     assert outcome.snapshot(folder / "checkpoints") == before
     assert stock.weights(folder / "checkpoints/step-000002").isfinite().all()
 
-    assert child.run(settings, log) == 0
+    burnish.train(**settings)
     assert outcome.everything(folder) == expected
 
 

@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs when it runs, so that `--help` is quick."""
 
+import io
 import sys
 from typing import TYPE_CHECKING, Annotated
 
@@ -46,6 +47,8 @@ def config(arguments: Arguments = None) -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what the locale cannot
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="burnish")
     except BurnishError as error:

@@ -52,8 +52,9 @@ def _scores(first: Metrics, last: Metrics) -> str:
         f"Held-out score: {first['val/reward']:.3f} before, {last['val/reward']:.3f} after step "
         f"{last['step']}."
     )
-    if first["val/failed"] or last["val/failed"]:
-        text += f"\nThat leaves out answers that were not judged: {first['val/failed']} before, {last['val/failed']} after."
+    before, after = first["val/failed"], last["val/failed"]
+    if before or after:
+        text += f"\nThat leaves out answers that were not judged: {before} before, {after} after."
     was, now = first["val/truncated"], last["val/truncated"]
     if was or now:
         text += f"\nCut off at the token limit: {was:.0%} of the answers before, {now:.0%} after."

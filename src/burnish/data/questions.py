@@ -37,8 +37,8 @@ def make_questions(
     if not over:
         return questions
     finding = (
-        f"{len(over)} of {len(questions)} {kind} prompts are over the limit of {limit.tokens} tokens "
-        f"({limit.source}), such as {over[0].task.origin} with {len(over[0].prompt_ids)}."
+        f"{len(over)} of {len(questions)} {kind} prompts are over the limit of {limit.tokens} "
+        f"tokens ({limit.source}), such as {over[0].task.origin} with {len(over[0].prompt_ids)}."
     )
     if len(over) == len(questions):
         raise UserError(f"{finding} That leaves none: raise the limit, or shorten them.")
