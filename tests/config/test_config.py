@@ -160,6 +160,7 @@ def test_a_printed_config_loads_back(tmp_path_factory, text):
         ("train.minibatches=9", "must not exceed `rollout.prompts_per_step`"),
         ("eval.samples_per_prompt=4", "needs an `eval.temperature`"),
         ("train.min_lr_ratio=0.1", "needs `train.schedule`"),
+        ("reward=", "`reward` is None, but should be a list"),
         ("reward=[]", "at least one reward"),
         ("reward=[{weight: 2}]", "lacks the entry `name`"),
         ("reward=[math", "not valid YAML"),

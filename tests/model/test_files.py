@@ -95,6 +95,14 @@ def test_a_damaged_model_gets_a_message(train, model, damage, message):
         train(model=model)
 
 
+def test_a_model_that_the_hub_does_not_serve_gets_a_message(train, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(
+        UserError, match="cannot load absent/model. It is not a folder, and the hub"
+    ):
+        train(model="absent/model")
+
+
 def test_prompts_must_leave_room_in_the_models_context(train, tiny_model, capsys):
     model = tiny_model("gpt2", max_position_embeddings=32)
     run = train({"rollout.prompts_per_step": 10}, model=model)

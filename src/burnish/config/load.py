@@ -178,6 +178,7 @@ def _explain(error: ValidationError, settings: Mapping[str, Any]) -> str:
         place = ".".join(map(str, problem["loc"]))
         key = next((key for key in settings if f"{place}.".startswith(f"{key}.")), "")
         complaint = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+        complaint = complaint.replace("valid tuple", "list")
         if problem["type"] in ("missing", "extra_forbidden"):
             verb = "lacks" if problem["type"] == "missing" else "cannot have"
             complaint = f"{verb} the entry `{problem['loc'][-1]}`"

@@ -6,13 +6,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from transformers import PreTrainedModel
-
 from burnish.config.load import config_tree
 from burnish.config.schema import Config
 from burnish.data import splits
-from burnish.data.questions import Limit, make_questions
 from burnish.errors import UserError
+from burnish.launch.fit import announce, fit_tasks
 from burnish.learner.batches import Budget
 from burnish.learner.optimizer import STATES_PER_PARAMETER
 from burnish.learner.torch_learner import TorchLearner, TorchScorer
@@ -33,11 +31,9 @@ from burnish.runs.folder import open_folder
 from burnish.runs.identity import Identity
 from burnish.samplers.builtin import BuiltinSampler
 from burnish.telemetry.progress import Progress
-from burnish.types import Distribution, Question, Sampling
+from burnish.types import Distribution, Sampling
 
 log = logging.getLogger(__name__)
-
-_SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "suppress_tokens")
 
 
 def run_locally(
@@ -50,13 +46,9 @@ def run_locally(
         module = files.load_module(config.model, device)
         data, ends = config.data, module.generation_config.eos_token_id
         chat = ChatFormat(tokenizer, ends, data.system_prompt, data.template_kwargs)
-        limit = _prompt_limit(config, adapter.context_length(module))
-        train, val = (
-            make_questions(split, chat.encode(split), limit, data.overlong, kind)
-            for split, kind in zip(tasks, ("training", "held-out"), strict=True)
-        )
-        _check_vocabulary(module, [*train, *val])
-        _announce(config, module, chat)
+        train = fit_tasks(tasks.train, "training", config, module, chat)
+        val = fit_tasks(tasks.val, "held-out", config, module, chat)
+        announce(config, module, chat)
         identity = Identity(
             settings=config_tree(config),
             inputs={
@@ -120,50 +112,3 @@ def _sampling(config: Config) -> Sampling:
     rollout = config.rollout
     distribution = Distribution(rollout.temperature, rollout.top_p, rollout.top_k)
     return Sampling(distribution, rollout.samples_per_prompt, rollout.max_new_tokens, rollout.stop)
-
-
-def _prompt_limit(config: Config, context: int | None) -> Limit | None:
-    new, limits = config.rollout.max_new_tokens, []
-    if config.data.max_prompt_tokens is not None:
-        limits.append(Limit(config.data.max_prompt_tokens, "`data.max_prompt_tokens`"))
-    if context is not None:
-        if new >= context:
-            raise UserError(
-                f"`rollout.max_new_tokens` is {new}, which leaves no room for a prompt in the "
-                f"model's context of {context} tokens. Lower it."
-            )
-        limits.append(
-            Limit(context - new, f"the model's context of {context}, less `rollout.max_new_tokens`")
-        )
-    return min(limits, default=None)
-
-
-def _check_vocabulary(module: PreTrainedModel, questions: Sequence[Question]) -> None:
-    size = module.config.get_text_config().vocab_size
-    for question in questions:
-        if max(question.prompt_ids) >= size:
-            raise UserError(
-                f"{question.task.origin}: the prompt has token {max(question.prompt_ids)}, but "
-                f"the model knows only {size}. Its tokenizer does not belong to its weights."
-            )
-
-
-def _announce(config: Config, module: PreTrainedModel, chat: ChatFormat) -> None:
-    """Say what a user might otherwise assume wrongly."""
-    if not chat.tokenizer.chat_template:
-        if config.data.template_kwargs:
-            raise UserError("`data.template_kwargs` is set, but the model has no chat template.")
-        log.info("The model has no chat template, so prompts are plain text.")
-    if not chat.end_tokens and not config.rollout.stop:
-        log.warning("The model names no end token, so no response will stop. Set `rollout.stop`.")
-    if any("\\n" in stop for stop in config.rollout.stop):
-        log.warning(
-            r"""`rollout.stop` has a backslash and an n. A newline is 'rollout.stop=["\n"]'."""
-        )
-    suggested = module.generation_config.to_diff_dict()
-    if ignored := [key for key in _SAMPLING_KEYS if suggested.get(key) is not None]:
-        log.info("Sampling follows `rollout`, not the model's own %s.", ", ".join(ignored))
-    if config.rollout.temperature == 0 or config.rollout.top_k == 1:
-        log.warning(
-            "Sampling is greedy, so a group's responses are all the same and teach nothing."
-        )

@@ -5,9 +5,10 @@ import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 _KEEPING = {_M_TRIM_THRESHOLD: -1, _M_MMAP_MAX: 0}
-_DEFAULTS = {_M_TRIM_THRESHOLD: 128 * 1024, _M_MMAP_MAX: 65536}
+# Once set, glibc's thresholds no longer grow by themselves. These are where they would end up.
+_USUAL = {_M_TRIM_THRESHOLD: 2**26, _M_MMAP_THRESHOLD: 2**25, _M_MMAP_MAX: 65536}
 
 
 @contextmanager
@@ -22,6 +23,6 @@ def keeping_freed_memory() -> Iterator[None]:
     try:
         yield
     finally:
-        for option, value in _DEFAULTS.items():
+        for option, value in _USUAL.items():
             libc.mallopt(option, value)
         libc.malloc_trim(0)
