@@ -37,7 +37,7 @@ def main() -> None:
         size, trl = max(tried.items(), key=lambda item: item[1].tokens_per_second)
         print(
             f"| `{name}` | {ours.tokens_per_second:.1f} | {trl.tokens_per_second:.1f} "
-            f"| {ours.tokens_per_second / trl.tokens_per_second:.1f}x "
+            f"| {ours.tokens_per_second / trl.tokens_per_second:.2f}x "
             f"| {ours.peak_bytes / 1e9:.1f} GB | {trl.peak_bytes / 1e9:.1f} GB | {size} |",
             flush=True,
         )

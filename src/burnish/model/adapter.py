@@ -143,7 +143,9 @@ def with_rearranged_weights(module: PreTrainedModel) -> AbstractContextManager[N
     """Within this, linear layers run on copies of their weights, where that is faster."""
     output = module.get_output_embeddings()
     layers = [m for m in module.modules() if type(m) is nn.Linear and m is not output]
-    return _running({m: products.rearranged(m) for m in layers if products.suits(m.weight)})
+    return _running(
+        {m: products.rearranged(m.weight, m.bias) for m in layers if products.suits(m.weight)}
+    )
 
 
 @contextmanager

@@ -1,13 +1,15 @@
 """Log-probs and entropies from the last hidden states, a few rows of logits at a time."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from burnish.model import products
 from burnish.model.distribution import make_policy_
-from burnish.model.products import linear
 from burnish.types import Distribution, Scores
 
 _LOGITS_PER_CHUNK = 2**24
@@ -24,12 +26,21 @@ class Head:
     bias: Tensor | None = None
     scale: float = 1.0
     softcap: float | None = None
+    product: Callable[[Tensor], Tensor] | None = None
+    """A faster way to features W' + bias."""
+
+    def frozen(self) -> "Head":
+        """For decoding, until the weights next change."""
+        if self.weight is None or not products.suits(self.weight):
+            return self
+        return replace(self, product=products.rearranged(self.weight, self.bias))
 
     def logits(self, features: Tensor) -> Tensor:
         """A new float32 tensor [n, vocabulary], from features [n, hidden]."""
         if self.weight is None:
             return features.to(torch.float32, copy=True)
-        logits = linear(features, self.weight, self.bias).float()
+        product = self.product or partial(products.linear, weight=self.weight, bias=self.bias)
+        logits = product(features).float()
         if self.scale != 1:
             logits *= self.scale
         if self.softcap is not None:

@@ -36,10 +36,14 @@ class Network:
         return torch.autocast(self.device.type, torch.bfloat16, self.dtype == torch.bfloat16)
 
     @contextmanager
-    def decoding(self) -> Iterator[None]:
-        """The context for a decoder. Copies of weights take the place of the absent gradients."""
-        with torch.no_grad(), self.computing(), adapter.with_rearranged_weights(self.module):
-            yield
+    def decoding(self) -> Iterator[Head]:
+        """The context and the head for a decoder. Copies of weights fill the gradients' place."""
+        # Inference mode makes each of the many small operations cheaper. But autocast keeps no
+        # cast weights in it, and a plain-tier model may keep a tensor that training then needs.
+        light = self.shared and self.dtype == torch.float32
+        mode = torch.inference_mode() if light else torch.no_grad()
+        with mode, self.computing(), adapter.with_rearranged_weights(self.module):
+            yield self.head.frozen()
 
     def ids(self, values: Sequence[Any]) -> Tensor:
         return torch.tensor(values, dtype=torch.long, device=self.device)

@@ -85,8 +85,8 @@ def _failure(network: Network, probe: list[TokenIds], stock: Tensor, longest: in
         else:
             adapter.use_stock_attention(network.module)
         _check_training(network, probe, stock)
-        with network.decoding():
-            _check_decoding(network, probe, stock)
+        with network.decoding() as head:
+            _check_decoding(replace(network, head=head), probe, stock)
     except (_Unfit, NotImplementedError) as unfit:
         return str(unfit)
     except (torch.OutOfMemoryError, MemoryError):

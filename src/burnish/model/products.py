@@ -31,8 +31,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return nn.functional.linear(x, weight, bias)
 
 
-def rearranged(layer: nn.Linear) -> Callable[[Tensor], Tensor]:
-    """What `layer` computes, from a copy of its present weight. Needs `suits(layer.weight)`."""
-    weight = torch.ops.mkldnn._reorder_linear_weight(layer.weight, _TYPICAL_ROWS)
-    product, bias = torch.ops.mkldnn._linear_pointwise.default, layer.bias
-    return lambda x: product(x, weight, bias, "none", [], "")
+def rearranged(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+    """`linear`, from a copy of the weight as it is now. Needs `suits(weight)`."""
+    copy = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
+    product = torch.ops.mkldnn._linear_pointwise.default
+    return lambda x: product(x, copy, bias, "none", [], "")

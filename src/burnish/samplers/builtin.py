@@ -9,6 +9,7 @@ from burnish.errors import Diverged
 from burnish.model.chat import ChatFormat
 from burnish.model.decoding import make_decoder
 from burnish.model.distribution import make_policy_
+from burnish.model.head import Head
 from burnish.model.memory import naming_the_remedy
 from burnish.model.network import Network
 from burnish.samplers.draw import draw
@@ -34,8 +35,8 @@ class BuiltinSampler:
         self._version = version
 
     def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Trajectory]]:
-        with naming_the_remedy("`rollout.cache_tokens`"), self._network.decoding():
-            responses = list(self._generate(requests, sampling)) if requests else []
+        with naming_the_remedy("`rollout.cache_tokens`"), self._network.decoding() as head:
+            responses = list(self._generate(requests, sampling, head)) if requests else []
         prompts = [self._chat.decode(request.prompt_ids, special=True) for request in requests]
         groups: list[list[Trajectory]] = [[] for _ in requests]
         for response in sorted(responses, key=lambda response: response.sample):
@@ -43,7 +44,9 @@ class BuiltinSampler:
             groups[number].append(self._trajectory(requests[number], prompts[number], response))
         return groups
 
-    def _generate(self, requests: Sequence[Request], sampling: Sampling) -> Iterator[Response]:
+    def _generate(
+        self, requests: Sequence[Request], sampling: Sampling, head: Head
+    ) -> Iterator[Response]:
         shared = self._network.shared
         capacity = plan_capacity(requests, sampling, self._cache_tokens, shared)
         scheduler = Scheduler(requests, sampling.samples, capacity, shared)
@@ -56,12 +59,12 @@ class BuiltinSampler:
             if prompts:
                 prompt_ends.update(zip(prompts, decoder.prefill(prompts).split(1), strict=True))
             features += [prompt_ends[response.slot] for response in started]
-            self._extend(scheduler.running, torch.cat(features), sampling)
+            self._extend(scheduler.running, head.logits(torch.cat(features)), sampling)
             yield from scheduler.retire()
 
-    def _extend(self, responses: list[Response], features: Tensor, sampling: Sampling) -> None:
+    def _extend(self, responses: list[Response], logits: Tensor, sampling: Sampling) -> None:
         """Add one token to each response."""
-        policy = make_policy_(self._network.head.logits(features), sampling.distribution)
+        policy = make_policy_(logits, sampling.distribution)
         if policy.probs[:, 0].isnan().any():  # one bad logit spoils its whole row
             raise Diverged(
                 "The model's logits are no longer finite. Start a new run with a lower `train.lr`."
