@@ -17,7 +17,7 @@ class Workload:
     max_new_tokens: int
     worked_examples: int
     trl_micro_batch: int
-    """TRL's fastest on two cores. `--trl-micro-batches` tries others."""
+    """The fastest that was tried on two cores. `--trl-micro-batches` tries others."""
 
 
 WORKLOADS = {
