@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: quickstart test test-hub lint docs bench
+.PHONY: quickstart test test-hub test-gpu lint docs bench bench-gpu
 
 quickstart: .venv/.has-core
 	$(BIN)/burnish train quickstart
@@ -11,6 +11,9 @@ test: .venv/.has-test
 
 test-hub: .venv/.has-test
 	$(BIN)/pytest -m hub
+
+test-gpu: .venv/.has-test-gpu
+	$(BIN)/pytest -m gpu
 
 lint: .venv/.has-lint
 	$(BIN)/ruff check .
@@ -24,6 +27,9 @@ docs: .venv/.has-core
 
 bench: .venv/.has-bench
 	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+bench-gpu: .venv/.has-test .venv/.has-bench
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -3,6 +3,10 @@ from functools import cache
 
 import pytest
 import torch
+
+# Before anything imports Triton, as `transformers` does.
+os.environ["TRITON_INTERPRET"] = "0" if torch.cuda.is_available() else "1"
+
 import transformers
 from hypothesis import settings
 

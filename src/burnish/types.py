@@ -52,6 +52,8 @@ class Sampling:
     samples: int
     max_new_tokens: int
     stop: tuple[str, ...] = ()
+    trained: bool = False
+    """Whether an update on the responses comes next, so that their pass is worth keeping."""
 
 
 @dataclass(frozen=True)

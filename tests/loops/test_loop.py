@@ -178,14 +178,15 @@ def test_running_out_of_memory_saves_only_a_whole_step(
     original, calls = torch.Tensor.backward, itertools.count(1)
 
     def backward(loss):
-        if next(calls) == failing:
+        if next(calls) >= failing:
             raise torch.OutOfMemoryError
         original(loss)
 
-    monkeypatch.setattr(torch.Tensor, "backward", backward)
     settings = {"train.steps": 4, "train.minibatches": 2}
-    with pytest.raises(burnish.BurnishError, match="out of memory.*`train.micro_batch_tokens`"):
-        train(settings)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.Tensor, "backward", backward)
+        with pytest.raises(burnish.BurnishError, match="out of memory, even for one sequence"):
+            train(settings)
     assert outcome.saved_steps(tmp_path / "run") == saved
     whole = train(settings | {"run.dir": tmp_path / "whole"})
     assert outcome.everything(train(settings).dir) == outcome.everything(whole.dir)

@@ -9,11 +9,28 @@ from tests.support import parts
 def test_room_follows_the_measured_costs(monkeypatch):
     network = parts.make_network(num_hidden_layers=12)
     weights = 4 * sum(p.numel() for p in network.module.parameters())
-    monkeypatch.setattr(memory, "total_memory", lambda _: (2**30 + 4 * weights) / 0.6)
+    monkeypatch.setattr(memory, "available_memory", lambda _: (2**30 + 4 * weights) / 0.6)
     room = memory.measure_room(network, copies=4)
     layers, kv_heads, head_dim = 12, 2, 8
     assert room.cache == pytest.approx(2**30 / (layers * 2 * kv_heads * head_dim * 4), abs=1)
     assert room.cache > room.recomputed_activations > 3 * room.activations
+
+
+@pytest.mark.parametrize(("spare", "share"), [(3 * 2**28, 2**28), (2**40, 2**32)])
+def test_the_tape_takes_a_third_of_what_is_spare_up_to_a_limit(monkeypatch, spare, share):
+    network = parts.make_network()
+    weights = 4 * sum(p.numel() for p in network.module.parameters())
+    monkeypatch.setattr(memory, "available_memory", lambda _: (spare + weights) / 0.6)
+    without, room = (memory.measure_room(network, 1, tape) for tape in (0, None))
+    widths = 2 * (32 + 16 + 16 + 32 + 48 + 48 + 32) + 48
+    assert room.tape == pytest.approx(share / (4 * widths), abs=1)
+    assert room.cache == pytest.approx(without.cache * (1 - share / spare), rel=1e-4)
+
+
+def test_a_gpu_has_what_is_free_and_what_is_ours(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (30, 80))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 5)
+    assert device.available_memory(torch.device("cuda")) == 35
 
 
 def test_a_containers_limit_counts(monkeypatch, tmp_path):
@@ -22,7 +39,7 @@ def test_a_containers_limit_counts(monkeypatch, tmp_path):
     monkeypatch.setattr(
         device, "_CGROUP_LIMITS", [tmp_path / n for n in ("unlimited", "limited", "none")]
     )
-    assert device.total_memory(torch.device("cpu")) == 1_000_000
+    assert device.available_memory(torch.device("cpu")) == 1_000_000
 
 
 @pytest.mark.parametrize(("gpus", "expected"), [(0, "cpu"), (2, "cuda")])

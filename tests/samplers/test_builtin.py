@@ -4,7 +4,6 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from burnish import BurnishError
-from burnish.model import cache
 from burnish.samplers.builtin import BuiltinSampler
 from burnish.types import Distribution, Request, Sampling
 from tests.support import parts, stock, tiny
@@ -32,12 +31,11 @@ def ids(groups):
 @pytest.mark.parametrize(
     "family", ["llama", "gemma2", "gpt_oss", "deepseek_v3", "llama4", "qwen3_5"]
 )
-def test_any_cache_budget_gives_the_same_tokens_and_the_stock_logprobs(monkeypatch, family):
-    monkeypatch.setattr(cache, "_FIRST_ROW_LENGTH", 2)
+def test_any_cache_budget_gives_the_same_tokens_and_the_stock_logprobs(family):
     network, model = parts.make_network(family), tiny.make_module(family)
     roomy = ids(make_sampler(network).sample(requests(), sampling()))
     assert len({len(response) for group in roomy for response in group}) > 3
-    for budget in (31, 80, 170):
+    for budget in (31, 120, 250):
         groups = make_sampler(network, budget).sample(requests(), sampling())
         assert ids(groups) == roomy
         for t in (trajectory for group in groups for trajectory in group):
@@ -62,7 +60,7 @@ def test_samples_differ_a_rerun_repeats_and_the_next_visit_is_new():
     assert len(set(long)) == len(long) > 24
 
 
-@pytest.mark.parametrize("budget", [10_000, 80])
+@pytest.mark.parametrize("budget", [10_000, 120])
 def test_each_prompt_is_run_once_and_ended_sequences_leave(budget):
     network, run = parts.make_network(), []
     network.module.get_input_embeddings().register_forward_hook(

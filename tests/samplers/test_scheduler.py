@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from burnish.model.cache import Capacity
-from burnish.samplers.scheduler import Scheduler, plan_capacity
+from burnish.samplers.scheduler import Scheduler, plan_capacity, prefill_passes
 from burnish.types import Distribution, Request, Sampling
 
 
@@ -31,9 +31,17 @@ def test_every_sample_runs_once_within_the_budget(prompts, samples, budget, shar
 
 
 def test_a_freed_row_is_filled_while_the_others_run():
-    scheduler = Scheduler(make_requests(2), 2, Capacity(2, 2, 10, 20), shared=True)
+    scheduler = Scheduler(make_requests(2), 2, Capacity(2, 2, 10, 20, 2), shared=True)
     assert list(scheduler.admit().prompts) == [0]
     scheduler.running[0].finish = "stop"
     scheduler.retire()
     assert list(scheduler.admit().prompts) == [1]
     assert [(r.request, r.sample) for r in scheduler.running] == [(0, 1), (1, 0)]
+
+
+def test_a_prefill_pass_counts_what_its_prompts_share_once():
+    shared = {n: (0,) * 3000 + (n + 1,) * 1000 for n in range(7)}
+    assert [list(some) for some in prefill_passes(shared)] == [[0, 1, 2, 3, 4], [5, 6]]
+    apart = {n: (n,) * 2000 for n in range(3)}
+    assert [list(some) for some in prefill_passes(apart)] == [[0, 1], [2]]
+    assert list(prefill_passes({})) == []

@@ -31,10 +31,10 @@ def make_chat(tokenizer=None, ends=(), system_prompt=None, **template_kwargs):
     return ChatFormat(tokenizer, ends, system_prompt, template_kwargs)
 
 
-def make_learner(network, micro_batch_tokens=1000, checkpointing=False, **train):
+def make_learner(network, micro_batch_tokens=1000, checkpointing=False, tape=None, **train):
     budget = Budget(micro_batch_tokens, checkpointing, Room(1000, 1000, 1000), "cpu")
     config = TrainConfig(**{"optimizer": "sgd", "max_grad_norm": None} | train)
-    return TorchLearner(network, Distribution(), budget, make_chat(), config)
+    return TorchLearner(network, Distribution(), budget, make_chat(), config, tape)
 
 
 def make_task(prompt="p", answer="1", **columns):

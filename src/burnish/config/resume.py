@@ -10,8 +10,11 @@ from burnish.config.schema import Config
 FREE_KEYS = frozenset(
     {
         "model.trust_remote_code",
+        "model.kernels",
+        "model.compile",
         "grading.max_error_rate",
         "rollout.cache_tokens",
+        "rollout.reuse_tokens",
         "train.steps",
         "train.micro_batch_tokens",
         "train.activation_checkpointing",

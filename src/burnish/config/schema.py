@@ -66,6 +66,11 @@ class ModelConfig(Section):
     tier: Literal["auto", "shared", "plain"] = "auto"
     """`auto` shares prefixes if the model passes the parity check. `shared` refuses a model that
     fails it; `plain` always runs the stock forward pass."""
+    kernels: Literal["auto", "plain"] = "auto"
+    """`auto` uses each of the device's fast kernels that passes its check at start-up. `plain`
+    uses only PyTorch's operators, and compiles nothing."""
+    compile: bool = True
+    """Count `torch.compile` among a GPU's fast kernels. It adds to the time that a start takes."""
     trust_remote_code: bool = False
     """Allow Python code that comes with the model to run."""
     lora: LoraConfig = LoraConfig()
@@ -140,6 +145,9 @@ class RolloutConfig(Section):
     """Strings that end a response. The response keeps the token that completes one."""
     cache_tokens: Count | None = None
     """The most tokens that the KV cache holds. When null, it follows the device's memory."""
+    reuse_tokens: Annotated[Int, Field(ge=0)] | None = None
+    """The most tokens whose matrix products the sampler keeps for the update, in float32 on a CPU.
+    When null, it follows the memory, up to 4 GiB. The gradient does not depend on it."""
     engine: Literal["builtin"] = "builtin"
     """The sampler."""
     max_lag: Annotated[Int, _only(0)] = 0

@@ -20,10 +20,12 @@ from burnish.loops.signals import Signals
 from burnish.model import adapter, files
 from burnish.model.allocator import keeping_freed_memory
 from burnish.model.chat import ChatFormat
-from burnish.model.device import choose_device, choose_dtype, describe
+from burnish.model.device import choose_device, choose_dtype, describe, selected
 from burnish.model.memory import measure_room
 from burnish.model.network import Network
 from burnish.model.parity import choose_tier
+from burnish.model.selfcheck import choose_kernels
+from burnish.model.tape import Tape
 from burnish.rewards.calling import Reward
 from burnish.rewards.naming import code_digest
 from burnish.rollouts.collector import Collector
@@ -42,7 +44,7 @@ def run_locally(
     """Train to the end, and return the run folder."""
     device = choose_device(config.run.device)
     tokenizer = files.load_tokenizer(config.model)
-    with open_folder(config) as folder:
+    with open_folder(config) as folder, selected(device):
         module = files.load_module(config.model, device)
         data, ends = config.data, module.generation_config.eos_token_id
         chat = ChatFormat(tokenizer, ends, data.system_prompt, data.template_kwargs)
@@ -63,6 +65,8 @@ def run_locally(
         dtype = choose_dtype(config.model.dtype, device)
         network = replace(choose_tier(module, config.model.tier, longest), dtype=dtype)
         log.info("Training on %s, in %s.", describe(device), str(dtype).removeprefix("torch."))
+        if config.model.kernels == "auto":
+            network = choose_kernels(network, longest, config.model.compile)
         sampling = _sampling(config)
         sampler, learner, reference = _workers(config, network, chat, sampling, longest)
 
@@ -95,20 +99,35 @@ def _workers(
             f"takes {longest}. Raise it."
         )
     anchored = config.algorithm.kl_coef > 0
-    room = measure_room(network, copies=2 + STATES_PER_PARAMETER[train.optimizer] + anchored)
+    copies = 2 + STATES_PER_PARAMETER[train.optimizer] + anchored
+    room = measure_room(network, copies, _tape_tokens(config, network))
+    tape = Tape(room.tape)
     budget = Budget(
         train.micro_batch_tokens, train.activation_checkpointing, room, network.device.type
     )
     if train.activation_checkpointing is True and not adapter.decoder_layers(network.module):
         raise UserError("`train.activation_checkpointing`: this model marks no layers for it.")
     return (
-        BuiltinSampler(network, chat, cache_tokens or room.cache),
-        TorchLearner(network, sampling.distribution, budget, chat, train),
+        BuiltinSampler(network, chat, cache_tokens or room.cache, tape),
+        TorchLearner(network, sampling.distribution, budget, chat, train, tape),
         TorchScorer(copy.deepcopy(network), sampling.distribution, budget) if anchored else None,
     )
+
+
+def _tape_tokens(config: Config, network: Network) -> int | None:
+    wanted = config.rollout.reuse_tokens
+    if network.shared and network.float32_on_cpu:
+        return wanted
+    if wanted:
+        raise UserError(
+            "`rollout.reuse_tokens` needs the shared tier, in float32 on a CPU. Leave it null."
+        )
+    return 0
 
 
 def _sampling(config: Config) -> Sampling:
     rollout = config.rollout
     distribution = Distribution(rollout.temperature, rollout.top_p, rollout.top_k)
-    return Sampling(distribution, rollout.samples_per_prompt, rollout.max_new_tokens, rollout.stop)
+    return Sampling(
+        distribution, rollout.samples_per_prompt, rollout.max_new_tokens, rollout.stop, trained=True
+    )

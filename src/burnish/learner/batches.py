@@ -1,7 +1,7 @@
 """From trajectories to packed micro-batches of a bounded size."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby, pairwise
 from typing import Literal
 
@@ -49,6 +49,17 @@ class Budget:
             tokens > self.room.activations if self.checkpointing == "auto" else self.checkpointing
         )
 
+    def below(self, failed: Batch) -> tuple["Budget", str] | None:
+        """A budget for when `failed` did not fit in memory, with the setting to that effect."""
+        tokens = len(failed.tree.tokens)
+        if len(failed.lengths) > 1 and tokens > 1:
+            half = tokens // 2
+            return replace(self, micro_batch_tokens=half), f"train.micro_batch_tokens={half}"
+        if self.checkpointing == "auto" and not self.recomputes(tokens):
+            room = replace(self.room, activations=tokens - 1)
+            return replace(self, room=room), "train.activation_checkpointing=true"
+        return None
+
 
 def pack(trajectories: Sequence[Trajectory], share: bool) -> Batch:
     tree = build_tree([_inputs(trajectory) for trajectory in trajectories], share)
@@ -64,11 +75,12 @@ def pack(trajectories: Sequence[Trajectory], share: bool) -> Batch:
 def split(trajectories: Sequence[Trajectory], budget: int, share: bool) -> list[list[int]]:
     """The trajectories' numbers, in sets that each pack into `budget` tokens or hold just one.
 
-    Those with the same prompt stay together, unless they do not fit on their own.
+    Those with the same prompt stay together, unless they do not fit on their own. The largest
+    set is first: the others then fit in the memory that it leaves, and a shortage shows at once.
     """
     inputs = [_inputs(trajectory) for trajectory in trajectories]
     batches: list[list[int]] = [[]]
-    used = 0
+    sizes = [0]
 
     def cost(numbers: Iterable[int]) -> int:
         """Of adding these to the last set. In sorted order, a neighbour shares the most."""
@@ -80,12 +92,12 @@ def split(trajectories: Sequence[Trajectory], budget: int, share: bool) -> list[
     for _, members in groupby(order, lambda n: trajectories[n].prompt_ids):
         group = list(members)
         for number in group:
-            if batches[-1] and used + cost(group if number == group[0] else [number]) > budget:
+            if batches[-1] and sizes[-1] + cost(group if number == group[0] else [number]) > budget:
                 batches.append([])
-                used = 0
-            used += cost([number])
+                sizes.append(0)
+            sizes[-1] += cost([number])
             batches[-1].append(number)
-    return [batch for batch in batches if batch]
+    return [batch for _, batch in sorted(zip(sizes, batches, strict=True), reverse=True) if batch]
 
 
 def _inputs(trajectory: Trajectory) -> TokenIds:

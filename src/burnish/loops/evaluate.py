@@ -17,6 +17,7 @@ def evaluate(job: Job, step: int) -> Metrics:
         job.sampling,
         distribution=replace(job.sampling.distribution, temperature=settings.temperature),
         samples=settings.samples_per_prompt,
+        trained=False,
     )
     groups = job.collector.collect(job.val, sampling, stream=(job.config.run.seed, 0))
     job.folder.write_evaluation(step, groups)

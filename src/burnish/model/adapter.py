@@ -1,8 +1,8 @@
-"""Everything that depends on the insides of `transformers` models. Nothing here is per-family."""
+"""What depends on the insides of all `transformers` models. Nothing here is per-family."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -12,15 +12,17 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.masking_utils import causal_mask_function
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from burnish.model import products
 from burnish.model.head import Head
-from burnish.model.kernels import Scoring
 from burnish.model.layout import Layer, Layout, Rule
+from burnish.model.parts import Scoring
+
+Forwards = dict[nn.Module, Callable[..., Any]]
 
 OUR_ATTENTION = "burnish"
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _attention(
     module: nn.Module,
     query: Tensor,
@@ -130,26 +132,54 @@ def decoder_layers(module: PreTrainedModel) -> list[nn.Module]:
     return [layer for layer in module.modules() if isinstance(layer, GradientCheckpointingLayer)]
 
 
-def recomputing(module: PreTrainedModel) -> AbstractContextManager[None]:
-    """Within this, layers keep only their inputs for the backward pass.
+def linear_layers(module: PreTrainedModel, head: Head | None = None) -> list[nn.Linear]:
+    """The output layer is among them only if `head` is given, and is made of it."""
+    left_out = None if head and head.weight is not None else module.get_output_embeddings()
+    return [m for m in module.modules() if type(m) is nn.Linear and m is not left_out]
+
+
+def running_layers(
+    module: PreTrainedModel, recompute: bool, compiler: str | None = None
+) -> AbstractContextManager[None]:
+    """Within this, decoder layers run compiled, or keep only their inputs for the backward pass.
 
     The switch in `transformers` needs training mode, which would also turn dropout on.
     """
-    layers = decoder_layers(module)
-    return _running({m: partial(checkpoint, m.forward, use_reentrant=False) for m in layers})
+
+    def forward(layer: nn.Module) -> Callable[..., Any]:
+        run = (
+            partial(_compiled(type(layer).forward, compiler), layer) if compiler else layer.forward
+        )
+        return partial(checkpoint, run, use_reentrant=False) if recompute else run
+
+    layers = decoder_layers(module) if recompute or compiler else []
+    return running({layer: forward(layer) for layer in layers})
 
 
-def with_rearranged_weights(module: PreTrainedModel) -> AbstractContextManager[None]:
-    """Within this, linear layers run on copies of their weights, where that is faster."""
-    output = module.get_output_embeddings()
-    layers = [m for m in module.modules() if type(m) is nn.Linear and m is not output]
-    return _running(
-        {m: products.rearranged(m.weight, m.bias) for m in layers if products.suits(m.weight)}
-    )
+@cache
+def _compiled(forward: Callable[..., Any], backend: str) -> Callable[..., Any]:
+    """One compilation serves all the layers of a class, and rows of any length."""
+    return torch.compile(forward, backend=backend, dynamic=True)
 
 
 @contextmanager
-def _running(forwards: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
+def with_cast_weights(layers: Sequence[nn.Linear], dtype: torch.dtype) -> Iterator[None]:
+    """Within this, the layers hold copies of their weights in `dtype`.
+
+    Autocast would keep such copies too, but in a compiled layer it casts again in each pass.
+    """
+    masters = [layer.weight for layer in layers]
+    try:
+        for layer in layers:
+            layer.weight = nn.Parameter(layer.weight.to(dtype), requires_grad=False)
+        yield
+    finally:
+        for layer, master in zip(layers, masters, strict=True):
+            layer.weight = master
+
+
+@contextmanager
+def running(forwards: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
     """Within this, each of these modules runs the given function as its `forward`."""
     try:
         for layer, forward in forwards.items():

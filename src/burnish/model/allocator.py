@@ -1,9 +1,12 @@
 """glibc returns each large freed block to the kernel, and the next tensor faults it in again."""
 
 import ctypes
+import mmap
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+import psutil
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 _KEEPING = {_M_TRIM_THRESHOLD: -1, _M_MMAP_MAX: 0}
@@ -21,8 +24,22 @@ def keeping_freed_memory() -> Iterator[None]:
     for option, value in _KEEPING.items():
         libc.mallopt(option, value)
     try:
+        _grow_in_huge_pages(libc)
         yield
     finally:
         for option, value in _USUAL.items():
             libc.mallopt(option, value)
         libc.malloc_trim(0)
+
+
+def _grow_in_huge_pages(libc: ctypes.CDLL) -> None:
+    """Mark the addresses that the heap will grow into. They take no memory until written to.
+
+    A huge page is one fault in place of 512. If the system refuses, nothing is lost but that.
+    """
+    size = psutil.virtual_memory().total // 2
+    libc.malloc.restype = ctypes.c_void_p
+    if block := libc.malloc(ctypes.c_size_t(size)):
+        start = ctypes.c_void_p(block - block % mmap.PAGESIZE)
+        libc.madvise(start, ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+        libc.free(ctypes.c_void_p(block))

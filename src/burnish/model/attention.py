@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from burnish.model import kernels
-from burnish.model.kernels import Part
+from burnish.model import parts
+from burnish.model.device import send
 from burnish.model.layout import Layer, Rule
+from burnish.model.parts import Part
 from burnish.model.tree import Tree
 
 _SCORES_PER_TILE = 2**20
@@ -28,7 +29,7 @@ class Block(NamedTuple):
 
 class TreeLayout:
     def __init__(self, tree: Tree, device: torch.device) -> None:
-        self.positions = torch.tensor(tree.positions, device=device)
+        self.positions = send(torch.tensor(tree.positions), device)
         self._whole = [
             Block(slice(segment.start, reach), slice(segment.start, segment.stop), masked=False)
             for segment, reach in zip(tree.segments, tree.reaches(), strict=True)
@@ -36,7 +37,7 @@ class TreeLayout:
         self._plans: dict[tuple[Rule, bool], list[Block]] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
-        kind = (layer.rule, kernels.has_flash(query, value, layer.scoring))
+        kind = (layer.rule, parts.has_flash(query, value, layer.scoring))
         if kind not in self._plans:
             self._plans[kind] = list(self._plan(*kind))
         return _Attention.apply(query, key, value, layer.sinks, layer, self, self._plans[kind])
@@ -67,6 +68,11 @@ def _tiles(block: Block) -> Iterator[Block]:
         yield Block(slice(start, stop), slice(keys.start, min(stop, keys.stop)), masked=True)
 
 
+def sink_gradient(sinks: Tensor, lse: Tensor, pull: Tensor) -> Tensor:
+    """`pull` is the dot product of each result with its gradient. Like `lse`, [heads, tokens]."""
+    return -((sinks[:, None] - lse).exp() * pull).sum(1)
+
+
 def _cut(places: slice, *tensors: Tensor) -> list[Tensor]:
     return [tensor[:, :, places] for tensor in tensors]
 
@@ -83,15 +89,15 @@ class _Attention(torch.autograd.Function):
         layout: TreeLayout,
         blocks: list[Block],
     ) -> Tensor:
-        total = kernels.empty_part(query, value, sinks)
+        total = parts.empty_part(query, value, sinks)
         for block in blocks:
             q, k, v = *_cut(block.queries, query), *_cut(block.keys, key, value)
             if block.masked:
-                mask = kernels.make_mask(layout.visible(block, layer.rule), query)
-                part = kernels.attend(q, k, v, layer.scoring, mask)
+                mask = parts.make_mask(layout.visible(block, layer.rule), query)
+                part = parts.attend(q, k, v, layer.scoring, mask)
             else:
-                part = kernels.attend_causal(q, k, v, layer.scoring)
-            kernels.merge_into(Part(*_cut(block.queries, *total)), part)
+                part = parts.attend_causal(q, k, v, layer.scoring)
+            parts.merge_into(Part(*_cut(block.queries, *total)), part)
         out = total.out.to(value.dtype)
         ctx.save_for_backward(query, key, value, sinks, out, total.lse)
         ctx.plan = layer, layout, blocks
@@ -106,15 +112,14 @@ class _Attention(torch.autograd.Function):
             g, q, k, v = *_cut(block.queries, grad, query), *_cut(block.keys, key, value)
             total = Part(*_cut(block.queries, out, lse))
             if block.masked:
-                mask = kernels.make_mask(layout.visible(block, layer.rule), query)
-                shares = kernels.attend_backward(g, q, k, v, total, layer.scoring, mask)
+                mask = parts.make_mask(layout.visible(block, layer.rule), query)
+                shares = parts.attend_backward(g, q, k, v, total, layer.scoring, mask)
             else:
-                shares = kernels.attend_causal_backward(g, q, k, v, total, layer.scoring)
+                shares = parts.attend_causal_backward(g, q, k, v, total, layer.scoring)
             sums[0][:, :, block.queries].add_(shares[0])
             sums[1][:, :, block.keys].add_(shares[1])
             sums[2][:, :, block.keys].add_(shares[2])
         grad_sinks = None
         if sinks is not None:
-            taken = (sinks[:, None] - lse).exp()
-            grad_sinks = -(taken * (grad.float() * out).sum(-1)).sum((0, 2))
+            grad_sinks = sink_gradient(sinks, lse[0], (grad.float() * out).sum(-1)[0])
         return *sums, grad_sinks, None, None, None

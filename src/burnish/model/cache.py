@@ -1,184 +1,141 @@
-"""The KV cache of shared-prefix decoding, and the two layouts that fill and read it.
+"""The paged KV cache, and the tables that tell a decoding pass where each sequence's keys lie.
 
-A prompt's keys stand once, in a *slot*. A running sequence has a *row* for its response's keys.
-A new token attends to its row and to its slot, and the two parts are merged. All the sequences
-of a slot query it together, so a step reads each prompt once.
+A prompt's keys stand once, in the pages of its *slot*. A running response has a *row* of the
+batch, and takes pages as it grows. Nothing moves when one ends: its pages are free again.
 """
 
-from collections import Counter
-from collections.abc import Sequence
-from itertools import count
+import heapq
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from burnish.model import kernels
-from burnish.model.attention import TreeLayout
-from burnish.model.kernels import Part
-from burnish.model.layout import Layer, Rule
-from burnish.model.tree import Tree
+PAGE = 16
+"""In tokens."""
 
-_FIRST_ROW_LENGTH = 64
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE)
 
 
 class Capacity(NamedTuple):
     slots: int
     rows: int
     prompt_tokens: int
-    """The length of a slot."""
     new_tokens: int
-    """The length that a row may grow to."""
+    lanes: int
+    """The most rows that continue one slot."""
+
+    @property
+    def pages(self) -> int:
+        return self.slots * pages_for(self.prompt_tokens) + self.rows * pages_for(self.new_tokens)
 
 
-class LayerCache(NamedTuple):
-    """Each [slots or rows, kv heads, length, dim]. Unused places are masked, and always finite."""
+class Cursor(NamedTuple):
+    """A running sequence: sample number `sample` of the prompt in `slot`."""
 
-    slot_keys: Tensor
-    slot_values: Tensor
-    row_keys: Tensor
-    row_values: Tensor
+    slot: int
+    sample: int
+    length: int
+    """The length of its response, with the newest token, which the model has not seen yet."""
+
+
+class Stores(NamedTuple):
+    """One layer's cache. Each [kv heads, pages * PAGE, dim]; unused places hold anything."""
+
+    keys: Tensor
+    values: Tensor
+
+
+class Seats(NamedTuple):
+    """A batch of running sequences, as tensors. Page tables are padded with page 0."""
+
+    slots: Tensor
+    """[rows]: for each row, a number into the three tables that follow."""
+    prompt_lengths: Tensor
+    prompt_pages: Tensor
+    members: Tensor
+    """[slots, lanes]: the rows that continue each slot, then -1."""
+    lengths: Tensor
+    """[rows]: as in `Cursor`."""
+    row_pages: Tensor
+
+
+def locate(pages: Tensor, places: Tensor) -> Tensor:
+    """From page tables [n, pages] and places in those sequences [n, k], to places in a store."""
+    return pages.gather(1, places // PAGE) * PAGE + places % PAGE
 
 
 class KVCache:
+    """Page 0 is never given out: rows that only pad a batch write there."""
+
     def __init__(self, capacity: Capacity) -> None:
         self.capacity = capacity
-        self.layers: list[LayerCache] = []
-        self.prompt_lengths = [0] * capacity.slots
-        self._row_length = min(_FIRST_ROW_LENGTH, capacity.new_tokens)
+        self.layers: list[Stores] = []
+        # The lowest first, so that on a CPU the memory of pages never needed stays untouched.
+        self._free = list(range(1, capacity.pages + 1))
+        self._prompts: dict[Hashable, list[int]] = {}
+        self._rows: dict[Hashable, list[int]] = {}
+        self._prompt_lengths: dict[int, int] = {}
 
     def add_layer(self, key: Tensor, value: Tensor) -> None:
         """Make room for one more layer, whose keys and values are like these."""
-        sizes = (
-            (self.capacity.slots, self.capacity.prompt_tokens),
-            (self.capacity.rows, self._row_length),
-        )
-        stores = (
-            x.new_zeros(n, x.shape[1], length, x.shape[3])
-            for n, length in sizes
-            for x in (key, value)
-        )
-        self.layers.append(LayerCache(*stores))
-
-    def grow_rows(self, length: int) -> None:
-        """Rows start short and double, so a high limit on responses costs nothing until used."""
-        if length <= self._row_length:
-            return
-        extra = min(2 * length, self.capacity.new_tokens) - self._row_length
-        self._row_length += extra
-        for index, layer in enumerate(self.layers):
-            longer = (torch.nn.functional.pad(x, (0, 0, 0, extra)) for x in layer[2:])
-            self.layers[index] = LayerCache(layer.slot_keys, layer.slot_values, *longer)
-
-    def move_row(self, source: int, target: int, length: int) -> None:
-        for layer in self.layers:
-            for store in (layer.row_keys, layer.row_values):
-                store[target, :, :length] = store[source, :, :length]
-
-
-class PrefillLayout:
-    """Attends over a tree of prompts, and leaves each prompt's keys and values in its slot."""
-
-    def __init__(
-        self, cache: KVCache, tree: Tree, slots: Sequence[int], device: torch.device
-    ) -> None:
-        self._cache = cache
-        self._tree_layout = TreeLayout(tree, device)
-        self._calls = count()
-        owners: list[int] = []
-        for slot, path in zip(slots, tree.paths, strict=True):
-            cache.prompt_lengths[slot] = len(path)
-            owners += [slot] * len(path)
-        self.positions = self._tree_layout.positions
-        self._sources = torch.tensor([i for path in tree.paths for i in path], device=device)
-        self._targets = (
-            torch.tensor(owners, device=device),
-            slice(None),
-            self.positions[self._sources],
+        places = (self.capacity.pages + 1) * PAGE
+        self.layers.append(
+            Stores(*(x.new_empty(x.shape[1], places, x.shape[3]) for x in (key, value)))
         )
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
-        index = next(self._calls)
-        if index == len(self._cache.layers):
-            self._cache.add_layer(key, value)
-        stores = self._cache.layers[index]
-        stores.slot_keys[self._targets] = key[0].transpose(0, 1)[self._sources]
-        stores.slot_values[self._targets] = value[0].transpose(0, 1)[self._sources]
-        return self._tree_layout.attend(query, key, value, layer)
+    def place_prompt(self, slot: int, length: int) -> list[int]:
+        """Give `slot` to a new prompt. Returns where in a store each of its tokens goes."""
+        self._release(self._prompts, slot)
+        self._prompt_lengths[slot] = length
+        pages = self._hold(self._prompts, slot, length)
+        return [pages[place // PAGE] * PAGE + place % PAGE for place in range(length)]
 
+    def seat(self, cursors: Sequence[Cursor], steps: int, padded: int | None = None) -> Seats:
+        """Hold pages for `steps` more passes over `cursors`, and free those of all other rows.
 
-class DecodeLayout:
-    """One new token for each of the cache's first rows. Row i continues slot `slots[i]`, and
-    holds `lengths[i]` tokens once the new one is in."""
+        With `padded`, the tables have that many rows and shapes that depend on nothing else.
+        """
+        for ended in self._rows.keys() - {cursor[:2] for cursor in cursors}:
+            self._release(self._rows, ended)
+        row_pages = [self._hold(self._rows, c[:2], c.length + steps - 1) for c in cursors]
+        members: dict[int, list[int]] = {}
+        for row, cursor in enumerate(cursors):
+            members.setdefault(cursor.slot, []).append(row)
+        numbers = {slot: number for number, slot in enumerate(members)}
+        prompt_pages = [self._prompts[slot] for slot in members]
 
-    def __init__(
-        self, cache: KVCache, slots: Sequence[int], lengths: Sequence[int], device: torch.device
-    ) -> None:
-        self._layers = iter(cache.layers)
-        self._longest_row = max(lengths)
-        self._longest_prompt = max(cache.prompt_lengths[slot] for slot in slots)
-        # A slot's queries stand side by side, each in a lane.
-        taken: Counter[int] = Counter()
-        lanes = []
-        for slot in slots:
-            lanes.append(taken[slot])
-            taken[slot] += 1
-        self._grid = (max(slots) + 1, max(lanes) + 1)
-        self._slots, self._lanes, self._newest, self._prompt_lengths = (
-            torch.tensor(values, device=device)
-            for values in (slots, lanes, [n - 1 for n in lengths], cache.prompt_lengths)
+        if padded is None:
+            rows, slots = len(cursors), len(members)
+            widths = [max(map(len, x)) for x in (prompt_pages, members.values(), row_pages)]
+        else:
+            most = self.capacity
+            rows, slots = padded, min(padded, most.slots)
+            widths = [pages_for(most.prompt_tokens), most.lanes, pages_for(most.new_tokens)]
+        return Seats(
+            slots=_table([[numbers[cursor.slot] for cursor in cursors]], 1, rows)[0],
+            prompt_lengths=_table([[self._prompt_lengths[slot] for slot in members]], 1, slots)[0],
+            prompt_pages=_table(prompt_pages, slots, widths[0]),
+            members=_table(list(members.values()), slots, widths[1], fill=-1),
+            lengths=_table([[cursor.length for cursor in cursors]], 1, rows, fill=1)[0],
+            row_pages=_table(row_pages, rows, widths[2]),
         )
-        self._rows = torch.arange(len(slots), device=device)
-        self.positions = self._prompt_lengths[self._slots] + self._newest
-        self._masks: dict[tuple[Rule, int], list[Tensor]] = {}
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
-        stores = next(self._layers)
-        stores.row_keys[self._rows, :, self._newest] = key[0].transpose(0, 1)
-        stores.row_values[self._rows, :, self._newest] = value[0].transpose(0, 1)
+    def _hold(self, owners: dict[Hashable, list[int]], owner: Hashable, tokens: int) -> list[int]:
+        pages = owners.setdefault(owner, [])
+        pages += [heapq.heappop(self._free) for _ in range(pages_for(tokens) - len(pages))]
+        return pages
 
-        # The heads that share a KV head count as its queries: [rows, kv heads, sharers, dim].
-        query = query[0].transpose(0, 1).unflatten(1, (key.shape[1], -1))
-        kind = (layer.rule, query.shape[2])
-        if kind not in self._masks:
-            visible = (self._visible_in_rows(layer.rule), self._visible_in_slots(*kind))
-            self._masks[kind] = [kernels.make_mask(keys, query) for keys in visible]
-        row_mask, slot_mask = self._masks[kind]
+    def _release(self, owners: dict[Hashable, list[int]], owner: Hashable) -> None:
+        for page in owners.pop(owner, []):
+            heapq.heappush(self._free, page)
 
-        used = (slice(len(query)), slice(None), slice(self._longest_row))
-        own = kernels.attend(
-            query, stores.row_keys[used], stores.row_values[used], layer.scoring, row_mask
-        )
-        total = Part(own.out.float(), own.lse)
-        kernels.merge_into(total, self._attend_slots(query, stores, layer, slot_mask))
-        if layer.sinks is not None:
-            sinks = layer.sinks.view(query.shape[1:3])
-            kernels.merge_into(total, Part(torch.zeros_like(total.out), sinks))
-        return total.out.flatten(1, 2).transpose(0, 1).unsqueeze(0).to(value.dtype)
 
-    def _attend_slots(self, query: Tensor, stores: LayerCache, layer: Layer, mask: Tensor) -> Part:
-        slots, lanes = self._grid
-        mine = (self._slots, slice(None), self._lanes)
-        grid = query.new_zeros(slots, query.shape[1], lanes, *query.shape[2:])
-        grid[mine] = query
-        used = (slice(slots), slice(None), slice(self._longest_prompt))
-        keys, values = stores.slot_keys[used], stores.slot_values[used]
-        part = kernels.attend(grid.flatten(2, 3), keys, values, layer.scoring, mask)
-        return Part(*(x.unflatten(2, (lanes, -1))[mine] for x in part))
-
-    def _visible_in_rows(self, rule: Rule) -> Tensor:
-        """[rows, 1, 1, longest row]"""
-        offsets = torch.arange(self._longest_row, device=self.positions.device)
-        keys = self._prompt_lengths[self._slots, None] + offsets
-        filled = offsets <= self._newest[:, None]
-        return (filled & rule.sees(self.positions[:, None], keys))[:, None, None]
-
-    def _visible_in_slots(self, rule: Rule, sharers: int) -> Tensor:
-        """[slots, 1, lanes * sharers or 1, longest prompt]"""
-        keys = torch.arange(self._longest_prompt, device=self.positions.device)
-        mask = keys < self._prompt_lengths[: self._grid[0], None, None]
-        if not rule.causal:
-            queries = self.positions.new_zeros(self._grid)
-            queries[self._slots, self._lanes] = self.positions
-            mask = (mask & rule.sees(queries[..., None], keys)).repeat_interleave(sharers, dim=1)
-        return mask[:, None]
+def _table(lines: Sequence[list[int]], height: int, width: int, fill: int = 0) -> Tensor:
+    table = np.full((height, width), fill, np.int64)
+    for number, line in enumerate(lines):
+        table[number, : len(line)] = line
+    return torch.from_numpy(table)

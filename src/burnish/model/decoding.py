@@ -1,82 +1,80 @@
 """Running a model a token at a time, on either tier."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, Protocol
 
-import torch
 from torch import Tensor
 
 from burnish.model import adapter
-from burnish.model.cache import Capacity, DecodeLayout, KVCache, PrefillLayout
+from burnish.model.cache import Capacity, Cursor, KVCache, Seats
+from burnish.model.graphs import Graphs
 from burnish.model.network import Network
+from burnish.model.paged import PrefillLayout
+from burnish.model.tape import Recording
 from burnish.model.tree import build_tree
 from burnish.types import TokenIds
-
-_PREFILL_TOKENS = 4096
-
-
-class Cursor(NamedTuple):
-    """A running sequence: sample number `sample` of the prompt in `slot`."""
-
-    slot: int
-    sample: int
-    token: int
-    """The newest token of its response, which the model has not seen yet."""
-    length: int
-    """The length of its response, with that token."""
 
 
 class Decoder(Protocol):
     def prefill(self, prompts: Mapping[int, TokenIds]) -> Tensor:
-        """Put prompts in free slots. Returns the features at the last token of each."""
+        """Put prompts in free slots, in one pass. Returns the logits that follow each."""
 
-    def step(self, cursors: Sequence[Cursor]) -> Tensor:
-        """The features at each cursor's token. A sequence that is left out has ended."""
+    def seat(self, cursors: Sequence[Cursor], steps: int) -> None:
+        """Name the sequences of the next `steps` passes. One that is left out has ended."""
+
+    def step(self, tokens: Tensor) -> Tensor:
+        """From each seated sequence's newest token, to logits that last until the next pass."""
 
 
-def make_decoder(network: Network, capacity: Capacity) -> Decoder:
-    return SharedDecoder(network, capacity) if network.shared else PlainDecoder(network)
+@contextmanager
+def open_decoder(
+    network: Network, capacity: Capacity, recording: Recording | None = None
+) -> Iterator[Decoder]:
+    """The weights must not change within this. Only the shared tier can be recorded."""
+    with network.decoding(recording) as head:
+        ready = replace(network, head=head)
+        decoder = SharedDecoder(ready, capacity) if network.shared else PlainDecoder(ready)
+        yield RecordedDecoder(decoder, recording) if recording else decoder
 
 
 class SharedDecoder:
     def __init__(self, network: Network, capacity: Capacity) -> None:
         self._network = network
         self.cache = KVCache(capacity)
-        self._rows: dict[tuple[int, int], int] = {}
+        capture = network.kernels.capture
+        self._graphs = Graphs(capture(), network.device) if capture else None
+        self._seats: Seats
 
     def prefill(self, prompts: Mapping[int, TokenIds]) -> Tensor:
-        waiting = list(prompts)
-        at_once = max(1, _PREFILL_TOKENS // self.cache.capacity.prompt_tokens)
-        features = []
-        for first in range(0, len(waiting), at_once):
-            slots = waiting[first : first + at_once]
-            tree = build_tree([prompts[slot] for slot in slots])
-            layout = PrefillLayout(self.cache, tree, slots, self._network.device)
-            every_token = self._network.run_packed(tree.tokens, layout.positions, layout)
-            features.append(every_token[[path[-1] for path in tree.paths]])
-        return torch.cat(features)
+        network = self._network
+        tree = build_tree(list(prompts.values()))
+        layout = PrefillLayout(self.cache, tree, list(prompts), network.tree_layout(tree))
+        features = network.run_packed(network.ids(tree.tokens), layout.positions, layout)
+        return network.head.logits(features[[path[-1] for path in tree.paths]])
 
-    def step(self, cursors: Sequence[Cursor]) -> Tensor:
-        rows = self._assign_rows(cursors)
-        by_row = [cursor for _, cursor in sorted(zip(rows, cursors, strict=True))]
-        slots, _, tokens, lengths = zip(*by_row, strict=True)
-        self.cache.grow_rows(max(lengths))
-        layout = DecodeLayout(self.cache, slots, lengths, self._network.device)
-        return self._network.run_packed(tokens, layout.positions, layout)[rows]
+    def seat(self, cursors: Sequence[Cursor], steps: int) -> None:
+        if self._graphs:
+            rows = self._graphs.bucket(len(cursors))
+            self._graphs.seat(self.cache.seat(cursors, steps, padded=rows))
+        else:
+            seats = self.cache.seat(cursors, steps)
+            self._seats = Seats(*(table.to(self._network.device) for table in seats))
 
-    def _assign_rows(self, cursors: Sequence[Cursor]) -> list[int]:
-        """Give the cursors the cache's first rows. Only those that stood past them move."""
-        before = [self._rows.get(cursor[:2]) for cursor in cursors]
-        holes = iter(sorted(set(range(len(cursors))).difference(before)))
-        self._rows = {}
-        for cursor, row in zip(cursors, before, strict=True):
-            if row is None or row >= len(cursors):
-                hole = next(holes)
-                if row is not None:
-                    self.cache.move_row(row, hole, cursor.length - 1)
-                row = hole
-            self._rows[cursor.slot, cursor.sample] = row
-        return list(self._rows.values())
+    def step(self, tokens: Tensor) -> Tensor:
+        if self._graphs:
+            features = self._graphs.run(self._pass, tokens)
+        else:
+            features = self._pass(tokens, self._seats)
+        return self._network.head.logits(features)
+
+    def _pass(self, tokens: Tensor, seats: Seats) -> Tensor:
+        """Reads and writes only tensors on the device, so that it can be captured as a graph."""
+        layout = self._network.kernels.decode_layout(self.cache, seats)
+        features = self._network.run_packed(tokens, layout.positions, layout)
+        seats.lengths.add_(1)
+        return features
 
 
 class PlainDecoder:
@@ -86,28 +84,58 @@ class PlainDecoder:
         self._network = network
         self._cache: dict[str, Any] = {}
         self._samples: list[int] = []
-        self._prompt_length = 0
+        self._position = 0
 
     def prefill(self, prompts: Mapping[int, TokenIds]) -> Tensor:
         (prompt,) = prompts.values()
         features, self._cache = self._network.run_stock(prompt, use_cache=True)
-        self._samples, self._prompt_length = [], len(prompt)
-        return features[-1:]
+        self._samples, self._position = [], len(prompt)
+        return self._network.head.logits(features[-1:])
 
-    def step(self, cursors: Sequence[Cursor]) -> Tensor:
-        network = self._network
+    def seat(self, cursors: Sequence[Cursor], steps: int) -> None:
         samples = [cursor.sample for cursor in cursors]
         if samples != self._samples:
             rows = [self._samples.index(sample) if self._samples else 0 for sample in samples]
             (cache,) = self._cache.values()
-            cache.reorder_cache(network.ids(rows))
+            cache.reorder_cache(self._network.ids(rows))
             self._samples = samples
+
+    def step(self, tokens: Tensor) -> Tensor:
+        network = self._network
         inputs = {
-            "input_ids": network.ids([[cursor.token] for cursor in cursors]),
-            "position_ids": network.ids([[self._prompt_length + c.length - 1] for c in cursors]),
+            "input_ids": tokens[:, None],
+            "position_ids": tokens.new_full((len(tokens), 1), self._position),
             "use_cache": True,
         }
         features, self._cache = adapter.run_to_head(
             network.module, network.head, inputs | self._cache
         )
-        return features[:, -1]
+        self._position += 1
+        return network.head.logits(features[:, -1])
+
+
+class RecordedDecoder:
+    """Tells a recording which tokens each of a decoder's passes is over."""
+
+    def __init__(self, inner: Decoder, recording: Recording) -> None:
+        self._inner = inner
+        self._recording = recording
+        self._prompt_ends: dict[int, int] = {}
+        self._newest: dict[tuple[int, int], int] = {}
+
+    def prefill(self, prompts: Mapping[int, TokenIds]) -> Tensor:
+        ends = self._recording.expect_tree(build_tree(list(prompts.values())))
+        self._prompt_ends.update(zip(prompts, ends, strict=True))
+        return self._inner.prefill(prompts)
+
+    def seat(self, cursors: Sequence[Cursor], steps: int) -> None:
+        self._newest = {
+            c[:2]: self._prompt_ends[c.slot] if c.length == 1 else self._newest[c[:2]]
+            for c in cursors
+        }
+        self._inner.seat(cursors, steps)
+
+    def step(self, tokens: Tensor) -> Tensor:
+        marks = self._recording.expect_tokens(list(self._newest.values()), tokens.tolist())
+        self._newest = dict(zip(self._newest, marks, strict=True))
+        return self._inner.step(tokens)

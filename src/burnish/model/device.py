@@ -1,9 +1,11 @@
 """The hardware: which device, what to compute in, and how much memory there is."""
 
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 import psutil
 import torch
+from torch import Tensor
 
 from burnish.errors import UserError
 
@@ -32,10 +34,35 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native and name != "float32" else torch.float32
 
 
-def total_memory(device: torch.device) -> int:
-    """In bytes. Not what is free now: sizes derived from it must be the same after a resume."""
+def computing_dtype(device: torch.device) -> torch.dtype:
+    """What products are computed in, here and now."""
+    cast = torch.is_autocast_enabled(device.type)
+    return torch.get_autocast_dtype(device.type) if cast else torch.float32
+
+
+def selected(device: torch.device) -> AbstractContextManager[object]:
+    """Triton and CUDA graphs work on the current device, whichever holds their tensors."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+def send(values: Tensor, device: torch.device) -> Tensor:
+    """On `device`. A copy from pinned memory does not wait for the work that is queued there."""
+    return values.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else values
+
+
+def release_memory(device: torch.device) -> None:
+    """Between sampling and training, whose blocks are of sizes that do not suit each other."""
     if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
+        torch.cuda.empty_cache()
+
+
+def available_memory(device: torch.device) -> int:
+    """In bytes. On a GPU, what is free or ours already.
+
+    On a CPU, all of it: sizes derived from it must be the same after a resume.
+    """
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
     limits = [Path(file).read_text().strip() for file in _CGROUP_LIMITS if Path(file).exists()]
     return min([psutil.virtual_memory().total, *(int(n) for n in limits if n.isdigit())])
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -12,7 +12,10 @@ from burnish.model import products
 from burnish.model.distribution import make_policy_
 from burnish.types import Distribution, Scores
 
-_LOGITS_PER_CHUNK = 2**24
+_LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**27}
+
+Recall = Callable[[slice, Tensor], Tensor]
+"""From a chunk's place among the rows, and its features, to features W' + bias."""
 
 
 @dataclass(frozen=True)
@@ -29,18 +32,19 @@ class Head:
     product: Callable[[Tensor], Tensor] | None = None
     """A faster way to features W' + bias."""
 
-    def frozen(self) -> "Head":
+    def cast(self, dtype: torch.dtype) -> Self:
         """For decoding, until the weights next change."""
-        if self.weight is None or not products.suits(self.weight):
-            return self
-        return replace(self, product=products.rearranged(self.weight, self.bias))
+        return self if self.weight is None else replace(self, weight=self.weight.to(dtype))
+
+    def multiply(self, features: Tensor) -> Tensor:
+        assert self.weight is not None
+        return products.linear(features, self.weight, self.bias)
 
     def logits(self, features: Tensor) -> Tensor:
         """A new float32 tensor [n, vocabulary], from features [n, hidden]."""
         if self.weight is None:
             return features.to(torch.float32, copy=True)
-        product = self.product or partial(products.linear, weight=self.weight, bias=self.bias)
-        logits = product(features).float()
+        logits = (self.product or self.multiply)(features).float()
         if self.scale != 1:
             logits *= self.scale
         if self.softcap is not None:
@@ -53,17 +57,25 @@ class Head:
         targets: Tensor,
         distribution: Distribution,
         chunk: int | None = None,
+        recall: Recall | None = None,
     ) -> Scores:
         """Each target's log-prob and each row's entropy, both differentiable.
 
-        Logits exist for `chunk` rows at a time, and are computed again in the backward pass.
+        Logits exist for `chunk` rows at a time, and are made again in the backward pass.
         """
-        vocabulary = features.shape[1] if self.weight is None else len(self.weight)
-        rows = chunk or max(1, _LOGITS_PER_CHUNK // vocabulary)
-        chunks = [slice(start, start + rows) for start in range(0, len(targets), rows)]
+
+        def head_for(rows: slice) -> Head:
+            return replace(self, product=partial(recall, rows)) if recall else self
+
+        chunks = [(rows, head_for(rows)) for rows in self.chunks(features, chunk)]
         return Scores(
             *_Score.apply(features, self.weight, self.bias, self, targets, distribution, chunks)
         )
+
+    def chunks(self, features: Tensor, size: int | None) -> list[slice]:
+        vocabulary = features.shape[1] if self.weight is None else len(self.weight)
+        rows = size or max(1, _LOGITS_PER_CHUNK[features.device.type] // vocabulary)
+        return [slice(start, start + rows) for start in range(0, len(features), rows)]
 
 
 class _Score(torch.autograd.Function):
@@ -76,11 +88,11 @@ class _Score(torch.autograd.Function):
         head: Head,
         targets: Tensor,
         distribution: Distribution,
-        chunks: list[slice],
+        chunks: list[tuple[slice, Head]],
     ) -> tuple[Tensor, Tensor]:
         logprob, entropy = (targets.new_empty(len(targets), dtype=torch.float32) for _ in range(2))
-        for rows in chunks:
-            policy = make_policy_(head.logits(features[rows]), distribution, targets[rows])
+        for rows, maker in chunks:
+            policy = make_policy_(maker.logits(features[rows]), distribution, targets[rows])
             logprob[rows] = policy.logprobs.gather(1, targets[rows, None])[:, 0]
             entropy[rows] = -policy.logprobs.mul_(policy.probs).sum(-1)
         device = features.device.type
@@ -102,9 +114,9 @@ class _Score(torch.autograd.Function):
         grad_weight = torch.zeros_like(head.weight) if ctx.needs_input_grad[1] else None
         grad_bias = torch.zeros_like(head.bias) if ctx.needs_input_grad[2] else None
         slope = head.scale / (distribution.temperature or 1)
-        for rows in chunks:
+        for rows, maker in chunks:
             with torch.autocast(*ctx.autocast):
-                logits = head.logits(features[rows])
+                logits = maker.logits(features[rows])
                 cap_slope = None if head.softcap is None else 1 - (logits / head.softcap).square()
                 policy = make_policy_(logits, distribution, targets[rows])
                 # d logprob / dz = onehot - p, and d entropy / dz = -p (log p + entropy).

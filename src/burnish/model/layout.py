@@ -4,9 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
-from burnish.model.kernels import Scoring
+from burnish.model.parts import Scoring
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,19 @@ class Rule:
     """From positions of queries and of keys, which broadcast together, to a boolean mask."""
     causal: bool
     """Known to be `key <= query` and no more, so that it need not be evaluated."""
+
+    def earliest(self, positions: Tensor, longest: int) -> Tensor:
+        """The first position that each of `positions` sees, if it sees all from there to itself.
+
+        Kernels take a rule in this form. Found by bisection, for positions under `longest`.
+        """
+        if self.causal:
+            return torch.zeros_like(positions)
+        first = positions
+        for power in reversed(range(longest.bit_length())):
+            further = (first - 2**power).clamp_min(0)
+            first = torch.where(self.sees(positions, further), further, first)
+        return first
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,15 @@
 """How many tokens fit in memory, from what a few are measured to cost."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from burnish.errors import OutOfMemory
 from burnish.model import adapter
 from burnish.model.cache import Capacity
 from burnish.model.decoding import SharedDecoder
-from burnish.model.device import total_memory
+from burnish.model.device import available_memory
 from burnish.model.network import Network
 from burnish.model.tree import build_tree
 
@@ -21,6 +18,7 @@ log = logging.getLogger(__name__)
 # A CPU's memory is shared with everything else that its owner is doing.
 _USABLE_SHARE = {"cpu": 0.6, "cuda": 0.85}
 _LEAST_SPARE_BYTES = 2**28
+_MOST_TAPE_BYTES = 2**32
 _PROBE_TOKENS = 8
 
 
@@ -31,22 +29,31 @@ class Room:
     cache: int
     activations: int
     recomputed_activations: int
+    tape: int = 0
+    """This one stands beside the others."""
 
 
-def measure_room(network: Network, copies: int) -> Room:
-    """`copies` is how many float32 tensors stay resident for each parameter."""
+def measure_room(network: Network, copies: int, tape_tokens: int | None = 0) -> Room:
+    """`copies` is how many float32 tensors stay resident for each parameter.
+
+    With `tape_tokens` None, the tape gets a third of what is spare.
+    """
+    network = replace(network, kernels=replace(network.kernels, compiler=None, capture=None))
     parameters = sum(parameter.numel() for parameter in network.module.parameters())
     casts = 0 if network.dtype == torch.float32 else network.dtype.itemsize
-    resident, total = parameters * (4 * copies + casts), total_memory(network.device)
+    resident, total = parameters * (4 * copies + casts), available_memory(network.device)
     usable = total * _USABLE_SHARE[network.device.type]
     if resident > usable:
         log.warning(
-            "Weights, gradients and the optimizer's state take %.1f GB of the device's %.1f GB. "
+            "Weights, gradients and the optimizer's state take %.1f GB, and the device has %.1f. "
             "Expect to run out of memory: a smaller model would fit.",
             resident / 1e9,
             total / 1e9,
         )
-    spare = max(usable - resident, _LEAST_SPARE_BYTES)
+    if tape_tokens is None:
+        share = min(max(usable - resident, 0) / 3, _MOST_TAPE_BYTES)
+        tape_tokens = int(share / _tape_bytes(network))
+    spare = max(usable - resident - tape_tokens * _tape_bytes(network), _LEAST_SPARE_BYTES)
 
     kept = _activation_bytes(network, recompute=False)
     one_layer = kept / max(1, len(adapter.decoder_layers(network.module)))
@@ -56,18 +63,14 @@ def measure_room(network: Network, copies: int) -> Room:
         cache=int(spare / _cache_bytes(network)),
         activations=int(spare / (kept + one_layer)),
         recomputed_activations=int(spare / recomputed),
+        tape=tape_tokens,
     )
 
 
-@contextmanager
-def naming_the_remedy(key: str) -> Iterator[None]:
-    """For a pass that changes no weight, and whose memory `key` bounds."""
-    try:
-        yield
-    except (torch.OutOfMemoryError, MemoryError) as error:
-        raise OutOfMemory(
-            f"The device is out of memory. Set a lower {key}, and start the same run again."
-        ) from error
+def _tape_bytes(network: Network) -> int:
+    return max(
+        1, sum(4 * m.out_features for m in adapter.linear_layers(network.module, network.head))
+    )
 
 
 def _activation_bytes(network: Network, recompute: bool) -> float:
@@ -93,7 +96,7 @@ def _cache_bytes(network: Network) -> int:
     if not network.shared:  # an upper bound: a key and a value of full width in every layer
         config = network.module.config.get_text_config()
         return 2 * config.hidden_size * config.num_hidden_layers * network.dtype.itemsize
-    decoder = SharedDecoder(network, Capacity(slots=1, rows=1, prompt_tokens=1, new_tokens=1))
+    decoder = SharedDecoder(network, Capacity(1, 1, 1, 1, 1))
     with network.computing():
         decoder.prefill({0: (1,)})
-    return sum(layer.slot_keys.nbytes + layer.slot_values.nbytes for layer in decoder.cache.layers)
+    return sum(store[:, 0].nbytes for layer in decoder.cache.layers for store in layer)

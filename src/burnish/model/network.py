@@ -1,19 +1,42 @@
 """A loaded model, and the two ways to run it over a tree of sequences."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from burnish.model import adapter
+from burnish.model import adapter, products
+from burnish.model.adapter import Forwards
 from burnish.model.attention import TreeLayout
+from burnish.model.device import send
+from burnish.model.graphs import Capture
 from burnish.model.head import Head
 from burnish.model.layout import Layout
+from burnish.model.paged import DecodeLayout
+from burnish.model.products import Product
+from burnish.model.tape import Recording
 from burnish.model.tree import Tree
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """What does the work. The defaults are plain PyTorch, which the others are checked against."""
+
+    tree_layout: type[TreeLayout] = TreeLayout
+    decode_layout: type[DecodeLayout] = DecodeLayout
+    rearrange: Callable[[Tensor, Tensor | None], Product] = products.rearranged
+    """From a weight and a bias, to their product in float32 decoding on a CPU."""
+    fuse: (
+        Callable[[PreTrainedModel, Mapping[nn.Linear, Product], Recording | None], Forwards] | None
+    ) = None
+    """From those products, to stand-ins for whole decoder layers."""
+    capture: Callable[[], Capture] | None = None
+    compiler: str | None = None
+    """The backend of `torch.compile` for the decoder layers."""
 
 
 @dataclass(frozen=True)
@@ -26,40 +49,68 @@ class Network:
     """The tier. Shared: our attention and cache. Plain: the stock ones, one sequence a row."""
     dtype: torch.dtype = torch.float32
     """What is computed in. The parameters are float32 whatever this is."""
+    kernels: Kernels = Kernels()
 
     @property
     def device(self) -> torch.device:
         return self.module.device
+
+    @property
+    def float32_on_cpu(self) -> bool:
+        return self.device.type == "cpu" and self.dtype == torch.float32
 
     def computing(self) -> torch.autocast:
         """The context for forward passes. It keeps cast weights, so leave it before an update."""
         return torch.autocast(self.device.type, torch.bfloat16, self.dtype == torch.bfloat16)
 
     @contextmanager
-    def decoding(self) -> Iterator[Head]:
+    def decoding(self, recording: Recording | None = None) -> Iterator[Head]:
         """The context and the head for a decoder. Copies of weights fill the gradients' place."""
-        # Inference mode makes each of the many small operations cheaper. But autocast keeps no
-        # cast weights in it, and a plain-tier model may keep a tensor that training then needs.
-        light = self.shared and self.dtype == torch.float32
-        mode = torch.inference_mode() if light else torch.no_grad()
-        with mode, self.computing(), adapter.with_rearranged_weights(self.module):
-            yield self.head.frozen()
+        # Inference mode makes each of the many small operations cheaper. But a plain-tier model
+        # may keep a tensor that training then needs, and on a GPU graphs save more.
+        light = self.shared and self.float32_on_cpu
+        with torch.inference_mode() if light else torch.no_grad(), self.computing():
+            if self.float32_on_cpu and not self.kernels.compiler:
+                forwards, head = self._rearranged(recording)
+                with adapter.running(forwards):
+                    yield head
+            else:
+                with adapter.with_cast_weights(adapter.linear_layers(self.module), self.dtype):
+                    yield self.head.cast(self.dtype)
+
+    def _rearranged(self, recording: Recording | None) -> tuple[Forwards, Head]:
+        made = {
+            m: self.kernels.rearrange(m.weight, m.bias)
+            for m in adapter.linear_layers(self.module, self.head)
+        }
+        forwards: Forwards = {
+            m: recording.recorded(m, p) if recording else p for m, p in made.items()
+        }
+        head = replace(self.head, product=forwards.pop(self.module.get_output_embeddings(), None))
+        fused = self.kernels.fuse(self.module, made, recording) if self.kernels.fuse else {}
+        return forwards | fused, head
 
     def ids(self, values: Sequence[Any]) -> Tensor:
-        return torch.tensor(values, dtype=torch.long, device=self.device)
+        return send(torch.tensor(values, dtype=torch.long), self.device)
+
+    def tree_layout(self, tree: Tree) -> TreeLayout:
+        return self.kernels.tree_layout(tree, self.device)
 
     def features(self, tree: Tree, recompute: bool = False) -> Tensor:
         """What the head takes, [tokens, hidden]. On the plain tier the tree shares nothing."""
-        with adapter.recomputing(self.module) if recompute else nullcontext():
-            if self.shared:
-                layout = TreeLayout(tree, self.device)
-                return self.run_packed(tree.tokens, layout.positions, layout)
+        if self.shared:
+            layout = self.tree_layout(tree)
+            return self.run_packed(self.ids(tree.tokens), layout.positions, layout, recompute)
+        with adapter.running_layers(self.module, recompute):
             rows = (tree.tokens[start:stop] for start, stop, _ in tree.segments)
             return torch.cat([self.run_stock(row, use_cache=False)[0] for row in rows])
 
-    def run_packed(self, tokens: Sequence[int], positions: Tensor, layout: Layout) -> Tensor:
-        inputs = adapter.packed_inputs(self.ids(tokens), positions, layout)
-        return adapter.run_to_head(self.module, self.head, inputs)[0][0]
+    def run_packed(
+        self, tokens: Tensor, positions: Tensor, layout: Layout, recompute: bool = False
+    ) -> Tensor:
+        inputs = adapter.packed_inputs(tokens, positions, layout)
+        with adapter.running_layers(self.module, recompute, self.kernels.compiler):
+            return adapter.run_to_head(self.module, self.head, inputs)[0][0]
 
     def run_stock(self, tokens: Sequence[int], use_cache: bool) -> tuple[Tensor, dict[str, Any]]:
         """The features of one sequence from its start, and the stock cache by its name."""

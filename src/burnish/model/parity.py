@@ -11,9 +11,10 @@ from transformers import PreTrainedModel
 
 from burnish.errors import UserError, first_line
 from burnish.model import adapter
-from burnish.model.cache import Capacity
-from burnish.model.decoding import Cursor, make_decoder
+from burnish.model.cache import Capacity, Cursor
+from burnish.model.decoding import open_decoder
 from burnish.model.network import Network
+from burnish.model.shortage import is_shortage
 from burnish.model.tree import build_tree
 from burnish.types import TokenIds
 
@@ -29,7 +30,7 @@ class _Unfit(Exception):
 
 
 @contextmanager
-def _in_full_precision() -> Iterator[None]:
+def in_full_precision() -> Iterator[None]:
     """With TF32, which some containers turn on, no model would come within the tolerance."""
     previous = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("highest")
@@ -39,7 +40,7 @@ def _in_full_precision() -> Iterator[None]:
         torch.set_float32_matmul_precision(previous)
 
 
-@_in_full_precision()
+@in_full_precision()
 def choose_tier(module: PreTrainedModel, wanted: str, longest: int) -> Network:
     """`module` on the best tier that is right for it, for sequences of up to `longest` tokens.
 
@@ -85,13 +86,12 @@ def _failure(network: Network, probe: list[TokenIds], stock: Tensor, longest: in
         else:
             adapter.use_stock_attention(network.module)
         _check_training(network, probe, stock)
-        with network.decoding() as head:
-            _check_decoding(replace(network, head=head), probe, stock)
+        _check_decoding(network, probe, stock)
     except (_Unfit, NotImplementedError) as unfit:
         return str(unfit)
-    except (torch.OutOfMemoryError, MemoryError):
-        raise
     except Exception as error:  # an architecture can fail to fit in any way at all
+        if is_shortage(error):
+            raise
         return f"the probe raised {type(error).__name__} ({first_line(error)})"
     return None
 
@@ -129,17 +129,21 @@ def _check_training(network: Network, probe: list[TokenIds], stock: Tensor) -> N
 
 def _check_decoding(network: Network, probe: list[TokenIds], stock: Tensor) -> None:
     slots = [0, 0, 1] if network.shared else [0, 0]
-    decoder = make_decoder(network, Capacity(2, 3, _PROMPT_LENGTH, _RESPONSE_LENGTH))
-    first = decoder.prefill({slot: probe[n][:_PROMPT_LENGTH] for n, slot in enumerate(slots)})
-    _compare("prefill", network.head.logits(first[slots]), stock[: len(slots), _PROMPT_LENGTH - 1])
-    for length in range(1, _RESPONSE_LENGTH + 1):
-        place = _PROMPT_LENGTH + length - 1
-        alive = list(range(length == _RESPONSE_LENGTH, len(slots)))  # the first one ends early
-        features = decoder.step([Cursor(slots[n], n, probe[n][place], length) for n in alive])
-        _compare("decoding", network.head.logits(features), stock[alive, place])
+    with open_decoder(network, Capacity(2, 3, _PROMPT_LENGTH, _RESPONSE_LENGTH, 2)) as decoder:
+        first = decoder.prefill({slot: probe[n][:_PROMPT_LENGTH] for n, slot in enumerate(slots)})
+        _compare("prefill", first[slots], stock[: len(slots), _PROMPT_LENGTH - 1])
+        for length in range(1, _RESPONSE_LENGTH + 1):
+            place = _PROMPT_LENGTH + length - 1
+            alive = list(range(length == _RESPONSE_LENGTH, len(slots)))  # the first ends early
+            decoder.seat([Cursor(slots[n], n, length) for n in alive], steps=1)
+            logits = decoder.step(network.ids([probe[n][place] for n in alive]))
+            _compare("decoding", logits, stock[alive, place])
+
+
+def distance(ours: Tensor, standard: Tensor) -> float:
+    return ((ours - standard).norm() / standard.norm().clamp_min(1e-30)).item()
 
 
 def _compare(phase: str, ours: Tensor, stock: Tensor) -> None:
-    error = ((ours - stock).norm() / stock.norm().clamp_min(1e-30)).item()
-    if not error <= TOLERANCE:
+    if not (error := distance(ours, stock)) <= TOLERANCE:
         raise _Unfit(f"its logits in {phase} are off by {error:.1e}")

@@ -5,13 +5,18 @@ weight. oneDNN can keep a weight rearranged. The choice follows from the hardwar
 a timing: it changes the last bits of a result, and a resumed run must get the same ones.
 """
 
-from collections.abc import Callable
 from functools import cache
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
 
 _TYPICAL_ROWS = 16
+
+
+class Product(Protocol):
+    def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+        """x W' + bias, for one weight and bias. If given, the contiguous `out` holds the result."""
 
 
 @cache
@@ -20,19 +25,24 @@ def _has_onednn() -> bool:
     return x86 and torch.backends.mkldnn.is_available()
 
 
-def suits(weight: Tensor) -> bool:
+def _suits(weight: Tensor) -> bool:
     plain_float32 = weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     return weight.is_cpu and plain_float32 and not torch.is_grad_enabled() and _has_onednn()
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if suits(weight):
+    if _suits(weight):
         return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
     return nn.functional.linear(x, weight, bias)
 
 
-def rearranged(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
-    """`linear`, from a copy of the weight as it is now. Needs `suits(weight)`."""
-    copy = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
-    product = torch.ops.mkldnn._linear_pointwise.default
-    return lambda x: product(x, copy, bias, "none", [], "")
+def rearranged(weight: Tensor, bias: Tensor | None) -> Product:
+    """`linear`, from a copy of the weight as it is now where that is faster."""
+    if _suits(weight):
+        weight = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
+
+    def product(x: Tensor, out: Tensor | None = None) -> Tensor:
+        y = linear(x, weight, bias)
+        return y if out is None else out.copy_(y)
+
+    return product

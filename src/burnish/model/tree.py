@@ -35,6 +35,11 @@ class Tree:
                 reach[segment.parent] = max(reach[segment.parent], reach[index])
         return reach
 
+    def token_reaches(self) -> list[int]:
+        """The same for each token."""
+        pairs = zip(self.segments, self.reaches(), strict=True)
+        return [reach for (start, stop, _), reach in pairs for _ in range(start, stop)]
+
 
 def common_prefix(first: TokenIds, second: TokenIds, known: int = 0) -> int:
     """How many tokens two sequences start with in common, given that it is `known` or more."""

@@ -1,19 +1,20 @@
 """Continuous batching: which prompts and sequences hold the cache's slots and rows."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
-from burnish.model.cache import Capacity
-from burnish.model.decoding import Cursor
+from burnish.model.cache import PAGE, Capacity, Cursor
+from burnish.model.tree import common_prefix
 from burnish.samplers.draw import open_stream
 from burnish.types import Finish, Request, Sampling, TokenIds
 
 _MOST_ROWS = 256
 """Each running sequence has a row of logits, which the cache's budget does not cover."""
+_PREFILL_TOKENS = 4096
 
 
 @dataclass
@@ -30,7 +31,7 @@ class Response:
 
     @property
     def cursor(self) -> Cursor:
-        return Cursor(self.slot, self.sample, self.tokens[-1], len(self.tokens))
+        return Cursor(self.slot, self.sample, len(self.tokens))
 
 
 class Admission(NamedTuple):
@@ -46,13 +47,30 @@ def plan_capacity(
     prompt, new = max(len(request.prompt_ids) for request in requests), sampling.max_new_tokens
     if not shared:
         rows = min(sampling.samples, _MOST_ROWS, budget // (prompt + new))
-        return Capacity(1, max(1, rows), prompt, new)
+        return Capacity(1, max(1, rows), prompt, new, max(1, rows))
     for rows in range(min(len(requests) * sampling.samples, _MOST_ROWS), 0, -1):
         # A group's last sequence holds the slot alone, so full rows need about twice the slots.
         slots = min(len(requests), rows, -(-2 * rows // sampling.samples))
-        if slots * prompt + rows * new <= budget:
-            return Capacity(slots, rows, prompt, new)
-    return Capacity(1, 1, prompt, new)
+        capacity = Capacity(slots, rows, prompt, new, min(rows, sampling.samples))
+        if capacity.pages * PAGE <= budget:
+            return capacity
+    return Capacity(1, 1, prompt, new, 1)
+
+
+def prefill_passes(prompts: Mapping[int, TokenIds]) -> Iterator[dict[int, TokenIds]]:
+    """`prompts` in sets of bounded size, with what they have in common counted once."""
+    limit = max([_PREFILL_TOKENS, *(2 * len(prompt) for prompt in prompts.values())])
+    chosen: dict[int, TokenIds] = {}
+    last: TokenIds = ()
+    used = 0
+    for slot, prompt in sorted(prompts.items(), key=lambda item: item[1]):
+        used += len(prompt) - common_prefix(last, prompt)
+        if used > limit:
+            yield chosen
+            chosen, used = {}, len(prompt)
+        chosen[slot] = last = prompt
+    if chosen:
+        yield chosen
 
 
 class Scheduler:

@@ -1,0 +1,1 @@
+"""Faster stand-ins for plain PyTorch paths. `model/selfcheck.py` decides which of them run."""

@@ -1,0 +1,65 @@
+"""Decoder layers of Llama's form, each as one call of C."""
+
+import ctypes
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from burnish.model import adapter, llama
+from burnish.model.kernels.cpu.library import Linear, Norm, Weights, address, library
+from burnish.model.kernels.cpu.operators import CpuDecodeLayout, Panels
+from burnish.model.layout import Layer
+from burnish.model.parts import Scoring
+from burnish.model.tape import Recording
+
+
+def fused_layers(
+    module: PreTrainedModel, panels: Mapping[nn.Linear, Any], recording: Recording | None
+) -> adapter.Forwards:
+    """A `forward` for each layer that has the form. `panels` holds each linear layer's `Panels`."""
+    forms = llama.forms(module).items()
+    return {layer: _Fused(layer.forward, form, panels, recording) for layer, form in forms}
+
+
+class _Fused:
+    def __init__(
+        self,
+        stock: Callable[..., Tensor],
+        form: llama.Form,
+        panels: Mapping[nn.Linear, Panels],
+        recording: Recording | None,
+    ) -> None:
+        self._stock = stock
+        self._form = form
+        self._recording = recording
+        self._panels = [panels[linear] for linear in form.linears]
+        self._weights = Weights(
+            (Linear * 7)(*(p.struct for p in self._panels)),
+            (Norm * 4)(*(Norm(address(gain), eps) for gain, eps in form.norms)),
+        )
+        self._widest = max(p.width for p in self._panels)
+
+    def __call__(self, hidden: Tensor, **inputs: Any) -> Tensor:
+        layout, rule, (cos, sin) = llama.layer_inputs(inputs)
+        if not isinstance(layout, CpuDecodeLayout):  # a prefill
+            return self._stock(hidden, **inputs)
+        form, rows, stores = self._form, layout.batch.rows, layout.next_stores()
+        if cos.shape != (1, rows, stores.keys.shape[2]):
+            raise NotImplementedError("RoPE does not cover a whole head")
+        products = []
+        for linear, panels in zip(form.linears, self._panels, strict=True):
+            taped = self._recording.reserve(linear, rows) if self._recording else None
+            products.append(hidden.new_empty(rows, panels.width) if taped is None else taped)
+        result = hidden.new_empty(hidden.shape)
+        scratch = (hidden.new_empty(rows, self._widest), hidden.new_empty(rows, self._widest))
+        tensors = (result, hidden.contiguous(), cos.contiguous(), sin.contiguous(), *scratch)
+        library().layer(
+            self._weights,
+            layout.batch,
+            layout.describe(form.heads, stores, Layer(Scoring(form.scale, None), rule, None)),
+            (ctypes.c_void_p * 7)(*(x.data_ptr() for x in products)),
+            *map(address, tensors),
+        )
+        return result

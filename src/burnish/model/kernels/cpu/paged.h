@@ -1,0 +1,112 @@
+/* Attention of one new token a row to the paged cache: `DecodeLayout.read`. */
+#pragma once
+#include "common.h"
+
+enum { LINE = 16 }; /* floats in a line of the processor's cache */
+
+typedef struct { /* the tables of `Seats`, and where each row's newest token goes in a store */
+    const int64_t *slots, *prompt_lengths, *prompt_pages, *lengths, *row_pages, *newest;
+    int64_t prompt_width, row_width, rows, threads;
+} Batch;
+
+typedef struct {
+    float *keys, *values;    /* `Stores`: [kv_heads][places][dim or value_dim] */
+    const float *sinks;      /* or NULL */
+    const int64_t *earliest; /* the first position that each row sees */
+    int64_t heads, kv_heads, places, dim, value_dim;
+    float scale, softcap; /* a softcap of 0 is none */
+} Attention;
+
+typedef struct { /* one query so far: its result is out / weight, with weights exp(score - top) */
+    const float *query;
+    float *out, top, weight;
+} Reader;
+
+typedef float quad __attribute__((vector_size(16), aligned(4), may_alias));
+
+/* The dot products of `query` with four keys in a row. */
+INLINE quad four_dots(const float *query, const float *keys, int64_t dim) {
+    union { vec all; quad parts[LANES / 4]; } sums[4] = {0};
+    int64_t d = 0;
+    for (; d + LANES <= dim; d += LANES)
+        for (int n = 0; n < 4; n++) sums[n].all += *(vec *)(query + d) * *(vec *)(keys + n * dim + d);
+    for (int n = 0; n < 4; n++)
+        for (int part = 1; part < LANES / 4; part++) sums[n].parts[0] += sums[n].parts[part];
+    typedef int32_t order __attribute__((vector_size(16)));
+#define PAIRS(a, b) \
+    (__builtin_shuffle(a, b, (order){0, 2, 4, 6}) + __builtin_shuffle(a, b, (order){1, 3, 5, 7}))
+    quad low = PAIRS(sums[0].parts[0], sums[1].parts[0]);
+    quad high = PAIRS(sums[2].parts[0], sums[3].parts[0]), dots = PAIRS(low, high);
+    for (; d < dim; d++)
+        dots += query[d] * (quad){keys[d], keys[dim + d], keys[2 * dim + d], keys[3 * dim + d]};
+    return dots;
+}
+
+/* One page, of which places `from` to `to` count. The others may hold anything. */
+static void read_page(const Attention *a, Reader *reader, const float *keys, const float *values,
+                      int64_t from, int64_t to) {
+    float scores[PAGE], top = reader->top, weight = 0;
+    for (int n = 0; n < PAGE; n += 4)
+        *(quad *)(scores + n) = four_dots(reader->query, keys + n * a->dim, a->dim) * a->scale;
+    if (a->softcap)
+        for (int64_t n = from; n < to; n++) scores[n] = a->softcap * tanhf(scores[n] / a->softcap);
+    for (int64_t n = from; n < to; n++) top = scores[n] > top ? scores[n] : top;
+#pragma omp simd
+    for (int n = 0; n < PAGE; n++) scores[n] = exp_of_negative(scores[n] - top);
+    for (int64_t n = from; n < to; n++) weight += scores[n];
+    float fade = top == reader->top ? 1 : exp_of_negative(reader->top - top);
+    reader->top = top;
+    reader->weight = reader->weight * fade + weight;
+
+    int64_t d = 0, dim = a->value_dim;
+    for (; d + 4 * LANES <= dim; d += 4 * LANES) {
+        vec sums[4] = {0}, *out = (vec *)(reader->out + d);
+        for (int64_t n = from; n < to; n++)
+            for (int i = 0; i < 4; i++) sums[i] += scores[n] * ((vec *)(values + n * dim + d))[i];
+        for (int i = 0; i < 4; i++) out[i] = out[i] * fade + sums[i];
+    }
+    for (int64_t e = d; e < dim; e++) reader->out[e] *= fade;
+    for (int64_t n = from; n < to && d < dim; n++)
+        for (int64_t e = d; e < dim; e++) reader->out[e] += scores[n] * values[n * dim + e];
+}
+
+/* Places `from` to `to` of the sequence whose page table is `pages`, for a KV head's readers. */
+static void read_pages(const Attention *a, Reader *readers, int64_t kv_head, const int64_t *pages,
+                       int64_t from, int64_t to) {
+    int64_t sharers = a->heads / a->kv_heads, dim = a->dim, value_dim = a->value_dim;
+    for (int64_t page = from / PAGE; from < to && page * PAGE < to; page++) {
+        int64_t start = page * PAGE, place = kv_head * a->places + pages[page] * PAGE;
+        int64_t next = kv_head * a->places + pages[min(page + 1, (to - 1) / PAGE)] * PAGE;
+        for (int64_t h = 0; h < sharers; h++) {
+            for (int64_t n = h * LINE; n < PAGE * dim; n += sharers * LINE)
+                __builtin_prefetch(a->keys + next * dim + n, 0, 2);
+            for (int64_t n = h * LINE; n < PAGE * value_dim; n += sharers * LINE)
+                __builtin_prefetch(a->values + next * value_dim + n, 0, 2);
+            read_page(a, readers + h, a->keys + place * dim, a->values + place * value_dim,
+                      from - min(from, start), min(PAGE, to - start));
+        }
+    }
+}
+
+/* From query[rows][heads][dim] to out[rows][heads][value_dim]. */
+void attend(const Batch *b, const Attention *a, float *out, const float *query) {
+    int64_t sharers = a->heads / a->kv_heads;
+    /* A slot's rows come one after another, and find its keys in the processor's cache. */
+#pragma omp parallel for collapse(2) schedule(guided) num_threads(b->threads)
+    for (int64_t kv_head = 0; kv_head < a->kv_heads; kv_head++)
+        for (int64_t row = 0; row < b->rows; row++) {
+            Reader readers[sharers];
+            for (int64_t h = 0; h < sharers; h++) {
+                int64_t head = kv_head * sharers + h, line = row * a->heads + head;
+                readers[h] = (Reader){query + line * a->dim, out + line * a->value_dim,
+                                      a->sinks ? a->sinks[head] : -INFINITY, a->sinks ? 1 : 0};
+                memset(readers[h].out, 0, a->value_dim * sizeof(float));
+            }
+            int64_t slot = b->slots[row], prompt = b->prompt_lengths[slot], from = a->earliest[row];
+            read_pages(a, readers, kv_head, b->prompt_pages + slot * b->prompt_width, from, prompt);
+            read_pages(a, readers, kv_head, b->row_pages + row * b->row_width,
+                       from - min(from, prompt), b->lengths[row]);
+            for (int64_t h = 0; h < sharers; h++)
+                for (int64_t d = 0; d < a->value_dim; d++) readers[h].out[d] /= readers[h].weight;
+        }
+}

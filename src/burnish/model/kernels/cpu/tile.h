@@ -1,0 +1,44 @@
+/* The innermost loop of every product: a few rows by one panel of columns, summed in registers. */
+#pragma once
+#include "common.h"
+
+enum { PANEL = 2 * LANES, TILE = 6 };
+const int64_t panel_width = PANEL;
+
+typedef struct { /* element (row, k) is at[row * row_step + k * k_step] */
+    const float *at;
+    int64_t row_step, k_step;
+} Left;
+
+INLINE void tile(int rows, float (*sums)[PANEL], Left x, const float (*w)[PANEL], int64_t depth,
+                 int fetching, const char *ahead, int64_t pace) {
+    vec total[TILE][2] = {0};
+    for (int64_t k = 0; k < depth; k++) {
+        vec low = *(vec *)w[k], high = *(vec *)(w[k] + LANES);
+        if (fetching) __builtin_prefetch(ahead + k * pace, 0, 2);
+        for (int r = 0; r < rows; r++) {
+            total[r][0] += x.at[r * x.row_step + k * x.k_step] * low;
+            total[r][1] += x.at[r * x.row_step + k * x.k_step] * high;
+        }
+    }
+    for (int r = 0; r < rows; r++) {
+        *(vec *)sums[r] += total[r][0];
+        *(vec *)(sums[r] + LANES) += total[r][1];
+    }
+}
+
+/* sums[rows] += x w[depth]. If `fetching`, the tiles share out fetching as much from `ahead`. */
+INLINE void tiles(int64_t rows, float (*sums)[PANEL], Left x, const float (*w)[PANEL],
+                  int64_t depth, int fetching, const void *ahead) {
+    int64_t count = (rows + TILE - 1) / TILE, pace = (sizeof *w + count - 1) / count;
+    for (int64_t t = 0, first = 0; t < count; t++) {
+        int64_t height = t < count - 2 ? TILE : (rows - first) / (count - t);
+        Left some = {x.at + first * x.row_step, x.row_step, x.k_step};
+        const char *mine = (const char *)ahead + t * depth * pace;
+        switch (height) {
+#define ROWS(n) case n: tile(n, sums + first, some, w, depth, fetching, mine, pace); break;
+            ROWS(1) ROWS(2) ROWS(3) ROWS(4) ROWS(5) ROWS(6)
+        }
+        first += height;
+    }
+}

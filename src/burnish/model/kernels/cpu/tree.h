@@ -1,0 +1,152 @@
+/* Flash attention over a packed tree: `FlashLayout`. A task is one head of a panel of queries.
+ * The queries lie across a vector's lanes, so a softmax over keys never crosses lanes. */
+#pragma once
+#include <omp.h>
+
+#include "tile.h"
+
+enum { KEYS = 48 }; /* taken at once */
+#define EACH_QUERY(i) _Pragma("omp simd") for (int i = 0; i < PANEL; i++)
+
+typedef struct {
+    const float *query, *key, *value, *sinks; /* `Inputs`, and the sinks or NULL */
+    float *out, *lse;
+    const int32_t *positions, *reach, *earliest; /* `Sight` */
+    int64_t tokens, heads, kv_heads, dim, value_dim, threads;
+    float scale;
+} Tree;
+
+typedef struct {
+    int32_t first, count, head, kv_head, earliest[PANEL], least; /* least: of the earliest */
+} Task;
+
+static void multiply(int64_t rows, float (*sums)[PANEL], Left x, float (*w)[PANEL], int64_t depth) {
+    tiles(rows, sums, x, w, depth, 0, w);
+}
+
+static Task task_number(const Tree *t, int64_t number) {
+    Task task = {.first = number / t->heads * PANEL, .head = number % t->heads, .least = INT32_MAX};
+    task.count = min(PANEL, t->tokens - task.first);
+    task.kv_head = task.head / (t->heads / t->kv_heads);
+    for (int i = 0; i < task.count; i++)
+        task.least = min(task.least, task.earliest[i] = t->earliest[task.first + i]);
+    return task;
+}
+
+/* Moves `key` to the next run of keys that any of the queries may see, and gives its length. */
+static int next_keys(const Tree *t, const Task *task, int *key) {
+    int end = task->first + task->count, count = 0;
+#define SEEN(k) (t->reach[k] > task->first && t->positions[k] >= task->least)
+    while (*key < end && !SEEN(*key)) *key = t->reach[*key] <= task->first ? t->reach[*key] : *key + 1;
+    while (count < KEYS && *key + count < end && SEEN(*key + count)) count++;
+    return count;
+}
+
+/* The task's lines of x[tokens][heads][dim], times `scale`, as columns. */
+static void take_columns(const Tree *t, const Task *task, float (*columns)[PANEL], const float *x,
+                         int64_t dim, float scale) {
+    memset(columns, 0, dim * sizeof *columns);
+    for (int i = 0; i < task->count; i++)
+        for (int64_t d = 0; d < dim; d++)
+            columns[d][i] = x[((task->first + i) * t->heads + task->head) * dim + d] * scale;
+}
+
+static void put_columns(const Tree *t, const Task *task, float *x, float (*columns)[PANEL],
+                        int64_t dim, const float *scales) {
+    for (int i = 0; i < task->count; i++)
+        for (int64_t d = 0; d < dim; d++)
+            x[((task->first + i) * t->heads + task->head) * dim + d] = columns[d][i] * scales[i];
+}
+
+/* Keys or values from `key` on, as a matrix [keys][dim] or, `turned`, as [dim][keys]. */
+INLINE Left of_keys(const Tree *t, const Task *task, const float *x, int64_t dim, int key, int turned) {
+    int64_t step = t->kv_heads * dim;
+    return (Left){x + key * step + task->kv_head * dim, turned ? 1 : step, turned ? step : 1};
+}
+
+static void score(const Tree *t, const Task *task, float (*scores)[PANEL], float (*query)[PANEL],
+                  int key, int count) {
+    for (int n = 0, k = key; n < count; n++, k++) {
+        int32_t reach = t->reach[k] - task->first, position = t->positions[k];
+        EACH_QUERY(i) scores[n][i] =
+            (k - task->first <= i) & (i < reach) & (task->earliest[i] <= position) ? 0 : -INFINITY;
+    }
+    multiply(count, scores, of_keys(t, task, t->key, t->dim, key, 0), query, t->dim);
+}
+
+void tree_forward(const Tree *t) {
+#pragma omp parallel for schedule(dynamic, t->heads) num_threads(t->threads)
+    for (int64_t number = 0; number < (t->tokens + PANEL - 1) / PANEL * t->heads; number++) {
+        Task task = task_number(t, number);
+        float query[t->dim][PANEL], out[t->value_dim][PANEL], scores[KEYS][PANEL];
+        float top[PANEL], weight[PANEL], fade[PANEL]; /* the result so far is out / weight */
+        take_columns(t, &task, query, t->query, t->dim, t->scale);
+        memset(out, 0, sizeof out);
+        EACH_QUERY(i) top[i] = t->sinks ? t->sinks[task.head] : -1e30f, weight[i] = !!t->sinks;
+        for (int key = 0, count; (count = next_keys(t, &task, &key)); key += count) {
+            score(t, &task, scores, query, key, count);
+            memcpy(fade, top, sizeof top);
+            for (int n = 0; n < count; n++) EACH_QUERY(i) top[i] = scores[n][i] > top[i] ? scores[n][i] : top[i];
+            EACH_QUERY(i) weight[i] *= fade[i] = exp_of_negative(fade[i] - top[i]);
+            for (int n = 0; n < count; n++) EACH_QUERY(i) weight[i] += scores[n][i] = exp_of_negative(scores[n][i] - top[i]);
+            for (int64_t d = 0; d < t->value_dim; d++) EACH_QUERY(i) out[d][i] *= fade[i];
+            multiply(t->value_dim, out, of_keys(t, &task, t->value, t->value_dim, key, 1), scores, count);
+        }
+        for (int i = 0; i < task.count; i++) {
+            t->lse[task.head * t->tokens + task.first + i] = top[i] + logf(weight[i]);
+            weight[i] = 1 / weight[i];
+        }
+        put_columns(t, &task, t->out, out, t->value_dim, weight);
+    }
+}
+
+/* Columns [dim][queries] as panels of lines: [dim / PANEL][queries][PANEL], padded with zeros. */
+static void to_panels(float (*panels)[PANEL], float (*columns)[PANEL], int64_t dim) {
+    for (int64_t d = 0; d < (dim + PANEL - 1) / PANEL * PANEL; d++)
+        for (int i = 0; i < PANEL; i++) panels[d - d % PANEL + i][d % PANEL] = d < dim ? columns[d][i] : 0;
+}
+
+/* Each thread adds into its own part of `of_key` and `of_value`, which start as zeros and are
+ * [threads][kv_heads][dim / PANEL][tokens][PANEL]. Tasks are dealt out in a fixed order. */
+void tree_backward(const Tree *t, const float *grad, float *pull, float *of_query,
+                   float (*of_key)[PANEL], float (*of_value)[PANEL]) {
+    int64_t dim = t->dim, value_dim = t->value_dim;
+    int64_t panels = (dim + PANEL - 1) / PANEL, value_panels = (value_dim + PANEL - 1) / PANEL;
+#pragma omp parallel for schedule(static, t->heads) num_threads(t->threads)
+    for (int64_t number = 0; number < (t->tokens + PANEL - 1) / PANEL * t->heads; number++) {
+        Task task = task_number(t, number);
+        float query[dim][PANEL], query_lines[panels * PANEL][PANEL], of_q[dim][PANEL];
+        float g[value_dim][PANEL], g_lines[value_panels * PANEL][PANEL];
+        float shares[KEYS][PANEL], slopes[KEYS][PANEL], lse[PANEL] = {0}, pulls[PANEL] = {0};
+        take_columns(t, &task, query, t->query, dim, t->scale), to_panels(query_lines, query, dim);
+        take_columns(t, &task, g, grad, value_dim, 1), to_panels(g_lines, g, value_dim);
+        memset(of_q, 0, sizeof of_q);
+        for (int i = 0; i < task.count; i++) {
+            int64_t line = ((task.first + i) * t->heads + task.head) * value_dim;
+            float sum = 0;
+#pragma omp simd reduction(+ : sum)
+            for (int64_t d = 0; d < value_dim; d++) sum += grad[line + d] * t->out[line + d];
+            pull[task.head * t->tokens + task.first + i] = pulls[i] = sum;
+            lse[i] = t->lse[task.head * t->tokens + task.first + i];
+        }
+        int64_t mine = omp_get_thread_num() * t->kv_heads + task.kv_head;
+        for (int key = 0, count; (count = next_keys(t, &task, &key)); key += count) {
+            score(t, &task, shares, query, key, count);
+            memset(slopes, 0, sizeof slopes);
+            multiply(count, slopes, of_keys(t, &task, t->value, value_dim, key, 0), g, value_dim);
+            for (int n = 0; n < count; n++) EACH_QUERY(i) {
+                shares[n][i] = exp_of_negative(shares[n][i] - lse[i]);
+                slopes[n][i] = shares[n][i] * (slopes[n][i] - pulls[i]);
+            }
+            multiply(dim, of_q, of_keys(t, &task, t->key, dim, key, 1), slopes, count);
+            for (int64_t p = 0; p < panels; p++)
+                multiply(count, of_key + (mine * panels + p) * t->tokens + key,
+                         (Left){*slopes, PANEL, 1}, query_lines + p * PANEL, PANEL);
+            for (int64_t p = 0; p < value_panels; p++)
+                multiply(count, of_value + (mine * value_panels + p) * t->tokens + key,
+                         (Left){*shares, PANEL, 1}, g_lines + p * PANEL, PANEL);
+        }
+        EACH_QUERY(i) lse[i] = t->scale;
+        put_columns(t, &task, of_query, of_q, dim, lse);
+    }
+}

@@ -1,0 +1,42 @@
+"""Attention over a packed tree in C, forward and backward."""
+
+import torch
+from torch import Tensor
+
+from burnish.model.attention import TreeLayout
+from burnish.model.kernels.cpu.library import Tree, address, library, panel_width
+from burnish.model.kernels.flash import FlashLayout, Inputs
+from burnish.model.layout import Layer
+
+
+class CpuTreeLayout(FlashLayout):
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
+        """The kernel has no cap on scores, so a layer with one takes the plain path."""
+        kind = FlashLayout if layer.scoring.softcap is None else TreeLayout
+        return kind.attend(self, query, key, value, layer)
+
+    def forward(self, inputs: Inputs, layer: Layer, out: Tensor, lse: Tensor) -> None:
+        library().tree_forward(self._describe(inputs, layer, out, lse))
+
+    def backward(
+        self, inputs: Inputs, layer: Layer, out: Tensor, lse: Tensor, grad: Tensor, pull: Tensor
+    ) -> Inputs:
+        tree, panel = self._describe(inputs, layer, out, lse), panel_width()
+        dims = (tree.dim, tree.value_dim)
+        of_query = torch.empty_like(inputs.query)
+        by_thread = [
+            out.new_zeros(tree.threads, tree.kv_heads, -(-dim // panel), tree.tokens, panel)
+            for dim in dims
+        ]
+        library().tree_backward(tree, *map(address, (grad, pull, of_query, *by_thread)))
+        whole = (x.sum(0).permute(2, 0, 1, 3).flatten(2) for x in by_thread)
+        return Inputs(of_query, *(x[..., :dim] for x, dim in zip(whole, dims, strict=True)))
+
+    def _describe(self, inputs: Inputs, layer: Layer, out: Tensor, lse: Tensor) -> Tree:
+        (tokens, heads, dim), (_, kv_heads, value_dim) = inputs.query.shape, inputs.value.shape
+        return Tree(
+            *map(address, (*inputs, layer.sinks, out, lse)),
+            *(x.data_ptr() for x in self.sight(layer.rule)),
+            *(tokens, heads, kv_heads, dim, value_dim, torch.get_num_threads()),
+            layer.scoring.scale,
+        )

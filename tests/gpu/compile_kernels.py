@@ -1,0 +1,85 @@
+"""Compiles each Triton kernel for a GPU that is not here, and prints what came of it as JSON.
+
+    python -m tests.gpu.compile_kernels cuda 90 32
+
+The kernels get the arguments that the product gives them. Nothing is launched.
+"""
+
+import json
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from burnish.model.cache import Capacity, Cursor, KVCache
+from burnish.model.kernels.gpu.head import FusedHead
+from burnish.model.kernels.gpu.paged import TritonDecodeLayout
+from burnish.model.kernels.gpu.tree import TritonTreeLayout
+from burnish.model.tree import build_tree
+from burnish.types import Distribution
+from tests.support.attention import Case
+
+SHAPES = [
+    {"dim": 128, "value_dim": 128, "dtype": torch.bfloat16},
+    {"dim": 192, "value_dim": 128, "dtype": torch.bfloat16, "softcap": 50.0, "sinks": True},
+    {"dim": 64, "value_dim": 64, "dtype": torch.float32},
+]
+
+
+class AbsentGpu:
+    def __init__(self, backend, arch, warp_size):
+        self.target = GPUTarget(backend, int(arch) if arch.isdigit() else arch, int(warp_size))
+
+    def get_current_target(self):
+        return self.target
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def call_each_kernel():
+    for shape in SHAPES:
+        case = Case("causal", **shape)
+        inputs = [x.requires_grad_() for x in case.inputs(40)]
+        layout = TritonTreeLayout(build_tree([(1,) * 40]), case.device)
+        layout.attend(*inputs, case.layer).sum().backward()
+
+        cache = KVCache(Capacity(1, 8, 20, 20, 8))
+        cache.add_layer(*inputs[1:])
+        cache.place_prompt(0, 20)
+        seats = cache.seat([Cursor(0, n, 1) for n in range(8)], 1)
+        TritonDecodeLayout(cache, seats).attend(*case.inputs(8), case.layer)
+
+        head = FusedHead(torch.ones(151936, 2, requires_grad=True), softcap=shape.get("softcap"))
+        with torch.autocast("cpu", torch.bfloat16, case.dtype == torch.bfloat16):
+            scores = head.score(torch.ones(3, 2), torch.arange(3), Distribution())
+        scores.logprob.sum().backward()
+
+
+def main():
+    triton.runtime.driver.set_active(AbsentGpu(*sys.argv[1:]))
+    run, built = triton.JITFunction.run, []
+
+    def compile_only(function, *args, warmup, **kwargs):
+        kernel = run(function, *args, warmup=True, **kwargs)
+        code = kernel.asm.get("ptx") or kernel.asm["amdgcn"]
+        built.append(
+            {
+                "name": f"{function.__module__.rpartition('.')[2]}.{function.__name__}",
+                "bytes": len(kernel.kernel),
+                "shared": kernel.metadata.shared,
+                "matrix_units": "mma" in code or "mfma" in code,
+            }
+        )
+
+    triton.JITFunction.run = compile_only
+    call_each_kernel()
+    print(json.dumps(built))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,103 @@
+"""Whole runs on the GPU's fast paths, held to the gradient of stock `transformers` on the CPU."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch._dynamo.utils import counters
+
+from burnish.model import selfcheck
+from tests.gpu.device import DEVICE, ON_GPU, needs_gpu
+from tests.loops.test_gradient import ONE_SGD_STEP, assert_step_is_stock
+from tests.support import stock
+
+pytestmark = pytest.mark.gpu
+
+ALL = "fused head, tree attention, paged attention, torch.compile, CUDA graphs."
+SMALL = {
+    "rollout.prompts_per_step": 2,
+    "rollout.samples_per_prompt": 3,
+    "rollout.max_new_tokens": 6,
+}
+
+
+@pytest.fixture
+def train(train, monkeypatch):
+    """Without a GPU, its candidates are tried on the CPU, where a "graph" runs its pass again."""
+
+    def choose(network, longest, compiling):
+        candidates = selfcheck.gpu_candidates(
+            network, longest, compiling, lambda: lambda work: work
+        )
+        return selfcheck.admit(network, list(candidates))
+
+    torch.compiler.reset()
+    if ON_GPU:
+        return lambda dotted, **sections: train({"run.device": "cuda"} | dotted, **sections)
+    monkeypatch.setattr("burnish.launch.local.choose_kernels", choose)
+    return lambda dotted, **sections: train(
+        SMALL | {"rollout.reuse_tokens": 0} | dotted, **sections
+    )
+
+
+def passed(capsys):
+    said = " ".join(capsys.readouterr().err.split())
+    return said.partition("passed their checks: ")[2], said
+
+
+@pytest.mark.parametrize("family", ["gemma2", "gpt_oss"])
+def test_one_step_in_float32_is_stock(train, tiny_model, capsys, family):
+    settings = {"model.dtype": "float32", "model.compile": False}
+    run = train(settings, model=tiny_model(family), train=ONE_SGD_STEP)
+    names, said = passed(capsys)
+    assert names.startswith("fused head, tree attention, paged attention"), said
+    assert_step_is_stock(tiny_model(family), run)
+
+
+def test_compiled_layers_give_the_stock_step_and_serve_every_layer_and_length(
+    train, tiny_model, capsys, tmp_path
+):
+    model = tiny_model("qwen3", num_hidden_layers=3)
+    step = partial(train, model=model)
+    settings = ONE_SGD_STEP | {"micro_batch_tokens": 40}
+    run = step({"model.dtype": "float32"}, train=settings)
+    names, said = passed(capsys)
+    assert names.startswith(ALL), said
+    assert_step_is_stock(model, run)
+
+    graphs = counters["stats"]["unique_graphs"]
+    other = {"model.dtype": "float32", "run.seed": 1, "run.dir": tmp_path / "other"}
+    run = step(other, train=settings | {"activation_checkpointing": True})
+    assert counters["stats"]["unique_graphs"] == graphs > 0
+    assert_step_is_stock(model, run)
+
+
+@needs_gpu
+def test_the_defaults_are_bfloat16_on_every_fast_path(train, tiny_model, capsys):
+    model = tiny_model("qwen3", initializer_range=0.05)
+    run = train({"rollout.max_new_tokens": 40}, model=model, train=ONE_SGD_STEP)
+    names, said = passed(capsys)
+    assert "in bfloat16" in said
+    assert names.startswith(ALL), said
+    before = stock.load(model)
+    expected = stock.gradient(before, stock.grpo_loss(before, stock.rollouts(run.dir, 1)))
+    taken = stock.flat(before.parameters()) - stock.weights(run.model_dir)
+    assert stock.distance(taken, expected) < 0.05
+    assert run.metrics[1]["mismatch/prob_error"] < 1.02
+
+
+@needs_gpu
+def test_the_samplers_memory_is_handed_back(train):
+    held = []
+
+    def reward(response_ids):
+        held.append(torch.cuda.memory_reserved(DEVICE))
+        return float(response_ids[0])
+
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats(DEVICE)
+    settings = {"model.compile": False, "rollout.max_new_tokens": 400, "train.steps": 1}
+    large = {"rollout.prompts_per_step": 10, "rollout.samples_per_prompt": 25}
+    train(settings | large, reward=reward)
+    cache_bytes = 250 * 400 * 2 * 2 * 16 * 2  # rows, tokens, layers, keys and values, width, bytes
+    assert torch.cuda.max_memory_reserved(DEVICE) - held[0] >= cache_bytes

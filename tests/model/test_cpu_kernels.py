@@ -1,0 +1,117 @@
+"""The C kernels, at each width of vector that they can be built for."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from burnish.model import llama
+from burnish.model.kernels.cpu import library
+from burnish.model.kernels.cpu.fused import fused_layers
+from burnish.model.kernels.cpu.operators import CpuDecodeLayout, Panels
+from burnish.model.kernels.cpu.tree import CpuTreeLayout
+from burnish.model.network import Kernels
+from burnish.model.parity import choose_tier
+from burnish.model.tree import build_tree
+from tests.samplers.test_builtin import make_sampler, requests, sampling
+from tests.support import stock, tiny
+from tests.support.attention import RULES, VARIANTS, Case
+
+pytestmark = pytest.mark.skipif(not library.can_build(), reason="needs gcc on Linux")
+
+
+@pytest.fixture(autouse=True, params=[4, 8, 16], ids=lambda lanes: f"{lanes} lanes")
+def _lanes(request, monkeypatch):
+    monkeypatch.setattr(library, "FLAGS", (*library.FLAGS, f"-DLANES={request.param}"))
+    assert library.panel_width() == 2 * request.param
+
+
+@pytest.mark.parametrize(("depth", "width"), [(1, 1), (7, 33), (600, 64), (256, 50)])
+def test_a_product_of_any_shape_whatever_its_other_rows(depth, width):
+    torch.manual_seed(0)
+    x, weight, bias = torch.randn(200, depth), torch.randn(width, depth), torch.randn(width)
+    product = Panels(weight, bias)
+    whole = product(x)
+    assert stock.distance(whole, x.double() @ weight.double().T + bias) < 1e-6
+    for rows in (*range(15), 97):
+        room = torch.full((rows + 1, width), 7.0)
+        product(x[:rows], room[:rows])
+        assert torch.equal(room[:rows], whole[:rows])
+        assert (room[rows] == 7).all()
+    assert torch.equal(product(x.T.contiguous().T[None])[0], whole)
+
+
+def test_a_product_refuses_what_c_would_misread():
+    product = Panels(torch.ones(3, 4), None)
+    with pytest.raises(TypeError, match="float32"):
+        product(torch.ones(2, 4, dtype=torch.bfloat16))
+    with pytest.raises(ValueError, match="4 features, not 5"):
+        product(torch.ones(2, 5))
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("rule", RULES)
+def test_attention(rule, variant):
+    case = Case(rule, **VARIANTS[variant])
+    case.check_decoding(CpuDecodeLayout)
+    case.check_tree(CpuTreeLayout, 3, 4, 5)
+    case.check_tree(CpuTreeLayout, 130, 40, 70)
+
+
+def test_threads_share_the_work_and_repeat_it_bit_for_bit():
+    torch.set_num_threads(3)
+    case = Case("causal", dim=32, value_dim=32)
+    case.check_decoding(CpuDecodeLayout)
+    case.check_tree(CpuTreeLayout, 130, 40, 70)
+    inputs = [x.requires_grad_() for x in case.inputs(300)]
+    layout = CpuTreeLayout(build_tree([(1,) * 200, (2,) * 100]), case.device)
+    first, second = (
+        stock.flat(torch.autograd.grad(layout.attend(*inputs, case.layer).square().sum(), inputs))
+        for _ in range(2)
+    )
+    assert torch.equal(first, second)
+
+
+def test_a_nan_in_a_visible_key_is_not_lost():
+    case = Case("causal")
+    query, key, value = case.inputs(40)
+    key[0, 0, 20, 0] = torch.nan
+    out = CpuTreeLayout(build_tree([(1,) * 40]), case.device).attend(query, key, value, case.layer)
+    assert out[0, :2, 20:].isnan().all()
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("llama", {"attention_bias": True, "mlp_bias": True, "intermediate_size": 51}),
+        ("qwen2", {}),
+        ("qwen3", {"rms_norm_eps": 0.1}),
+        ("mistral", {}),
+    ],
+)
+def test_a_fused_layer_gives_the_stock_logprobs(family, changes):
+    def module():
+        made = tiny.make_module(family, **changes)
+        for vector in (p for p in made.parameters() if p.dim() == 1):  # they start as 0 or 1
+            vector.data += 0.3 * torch.randn_like(vector)
+        return made
+
+    kernels = Kernels(CpuTreeLayout, CpuDecodeLayout, Panels, fused_layers)
+    network, model, calls = (
+        replace(choose_tier(module(), "shared", 64), kernels=kernels),
+        module(),
+        [],
+    )
+    network.module.model.layers[1].mlp.register_forward_hook(lambda *_: calls.append(1))
+    for group in make_sampler(network).sample(requests(), sampling(new=20)):
+        for t in group:
+            expected = stock.logprobs(model, t.prompt_ids, t.response_ids)
+            torch.testing.assert_close(torch.tensor(t.logprobs), expected, rtol=1e-5, atol=2e-5)
+    assert len(calls) == 1  # the prefill
+
+
+def test_a_layer_of_another_form_is_not_fused():
+    others = [tiny.make_module(hidden_act="gelu"), tiny.make_module("granite")]
+    wrapped = tiny.make_module()
+    wrapped.model.layers[0].mlp.up_proj = torch.nn.Sequential(wrapped.model.layers[0].mlp.up_proj)
+    assert [len(llama.forms(module)) for module in (*others, wrapped)] == [0, 0, 1]

@@ -1,0 +1,106 @@
+import logging
+from dataclasses import replace
+
+import pytest
+import torch
+
+from burnish.model import adapter, selfcheck
+from burnish.model.attention import TreeLayout
+from burnish.model.kernels.cpu import library
+from burnish.model.network import Kernels
+from burnish.model.paged import DecodeLayout
+from burnish.model.selfcheck import Candidate, admit, choose_kernels
+from burnish.model.trials import decoding, training
+from tests.loops.test_gradient import ONE_SGD_STEP, assert_step_is_stock
+from tests.support import parts, tiny
+
+needs_gcc = pytest.mark.skipif(not library.can_build(), reason="needs gcc on Linux")
+
+
+class Fine(TreeLayout):
+    pass
+
+
+class WrongBackward(TreeLayout):
+    def attend(self, query, key, value, layer):
+        return super().attend(query, key.detach(), value, layer)
+
+
+class WrongAfterPrefill(DecodeLayout):
+    def read(self, *given):
+        return 0.7 * super().read(*given)
+
+
+class NotFinite(DecodeLayout):
+    def read(self, *given):
+        return torch.nan * super().read(*given)
+
+
+class Failing(DecodeLayout):
+    def read(self, *given):
+        raise OSError("no driver\nand a long story")
+
+
+def candidate(**kernels):
+    return Candidate(
+        *kernels, lambda n: replace(n, kernels=replace(n.kernels, **kernels)), (training, decoding)
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("kernels", "why"),
+    [
+        ({"tree_layout": WrongBackward}, "in training"),
+        ({"decode_layout": WrongAfterPrefill}, "in decoding"),
+        ({"decode_layout": NotFinite}, "off by nan"),
+        ({"decode_layout": Failing}, "runs: no driver"),
+    ],
+)
+def test_a_kernel_that_differs_or_fails_is_left_out_with_a_warning(caplog, kernels, why, dtype):
+    network = replace(parts.make_network(), dtype=dtype)
+    before = dict(network.module.named_parameters())
+    with caplog.at_level(logging.WARNING):
+        chosen = admit(network, [candidate(**kernels), candidate(tree_layout=Fine)])
+    assert chosen.kernels == Kernels(tree_layout=Fine)
+    (warning,) = caplog.messages
+    assert warning.endswith(why) or why in warning
+    for name, parameter in network.module.named_parameters():
+        assert parameter is before[name]
+        assert parameter.grad is None
+
+
+@needs_gcc
+@pytest.mark.parametrize("family", tiny.SHARED)
+def test_the_c_kernels_pass_on_each_family(caplog, family):
+    network = parts.make_network(family)
+    with caplog.at_level(logging.INFO, "burnish"):
+        choose_kernels(network, 64, compiling=True)
+    assert caplog.messages[-1] == "Fast paths that passed their checks: tree attention, decoding."
+
+
+@needs_gcc
+def test_a_pattern_that_only_long_rows_show_keeps_the_kernels_out(caplog, monkeypatch):
+    def with_first_token_and_window(**_):
+        return adapter.Rule(lambda q, k: (k <= q) & ((k == 0) | (k > q - 300)), causal=False)
+
+    network = parts.make_network()
+    monkeypatch.setitem(
+        adapter.AttentionMaskInterface._global_mapping, "burnish", with_first_token_and_window
+    )
+    assert choose_kernels(network, 250, False).kernels != Kernels()
+    assert choose_kernels(network, 400, False).kernels == Kernels()
+    assert "a pattern other than a window" in caplog.text
+
+
+@pytest.mark.parametrize("gcc", ["absent", pytest.param("broken", marks=needs_gcc), "unwanted"])
+def test_a_run_needs_no_compiler(train, tiny_model, monkeypatch, capsys, gcc):
+    monkeypatch.setattr(library, "FLAGS", ("--no-such-flag",))
+    if gcc == "absent":
+        monkeypatch.setattr(selfcheck, "can_build", lambda: False)
+    run = train({"model.kernels": "plain" if gcc == "unwanted" else "auto"}, train=ONE_SGD_STEP)
+    said = " ".join(capsys.readouterr().err.split())
+    assert ("gcc failed" in said) == (gcc == "broken")
+    assert ("with gcc, there are faster" in said) == (gcc == "absent")
+    assert "passed their checks" not in said
+    assert_step_is_stock(tiny_model(), run)

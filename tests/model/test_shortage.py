@@ -1,0 +1,73 @@
+"""Running out of memory. A hook stands for the device's limit."""
+
+import logging
+
+import pytest
+import torch
+
+from burnish import BurnishError
+from burnish.model.shortage import is_shortage
+from tests.learner.test_learner import GRPO, make_examples, sgd_step
+from tests.samplers.test_builtin import ids, make_sampler, requests, sampling
+from tests.support import parts, stock
+
+EXAMPLES = make_examples([[10 + n, 20, 30] for n in range(8)], range(-4, 4))
+
+
+def refuse(when):
+    if when:
+        raise torch.OutOfMemoryError
+
+
+def test_the_cpus_own_error_is_recognised():
+    with pytest.raises(RuntimeError) as raised:
+        torch.empty(2**60, dtype=torch.uint8)
+    assert is_shortage(raised.value)
+    assert not is_shortage(RuntimeError("shapes cannot be multiplied"))
+
+
+def test_an_update_splits_until_it_fits_and_the_gradient_is_the_same(caplog):
+    network = parts.make_network()
+    # In the backward pass, so that a failed attempt leaves a part of a gradient behind.
+    network.module.model.layers[0].mlp.register_full_backward_pre_hook(
+        lambda _, grad: refuse(grad[0].shape[1] > 6)
+    )
+    before, learner = stock.flat(network.module.parameters()), parts.make_learner(network)
+    with caplog.at_level(logging.WARNING):
+        update = learner.update(EXAMPLES, GRPO, lr=1.0)
+        moved = before - stock.flat(network.module.parameters())
+        learner.update(EXAMPLES, GRPO, lr=1.0)
+    expected, expected_move = sgd_step(EXAMPLES)
+    assert stock.distance(moved, expected_move) < 1e-5
+    assert update.metrics == pytest.approx(expected.metrics, rel=1e-5)
+    assert [m.partition("as with ")[2] for m in caplog.messages] == [
+        "train.micro_batch_tokens=9.",
+        "train.micro_batch_tokens=4.",
+    ]
+
+
+@pytest.mark.parametrize("checkpointing", ["auto", False])
+def test_one_sequence_that_does_not_fit_is_recomputed_if_that_is_allowed(checkpointing):
+    network = parts.make_network()
+    layer = network.module.model.layers[0]
+    layer.register_forward_pre_hook(lambda *_: refuse("forward" not in vars(layer)))
+    learner = parts.make_learner(network, checkpointing=checkpointing)
+    if checkpointing:
+        expected = sgd_step(EXAMPLES)[0].metrics
+        assert learner.update(EXAMPLES, GRPO, 1.0).metrics == pytest.approx(expected, rel=1e-5)
+    else:
+        with pytest.raises(BurnishError, match="even for one sequence"):
+            learner.update(EXAMPLES, GRPO, 1.0)
+        assert all(parameter.grad is None for parameter in network.module.parameters())
+
+
+def test_the_sampler_takes_a_smaller_cache_and_draws_the_same_tokens(caplog):
+    network, most = parts.make_network(), [4]
+    network.module.model.norm.register_forward_pre_hook(lambda _, x: refuse(x[0].shape[1] in most))
+    most[:] = range(18, 100)
+    groups = make_sampler(network).sample(requests(), sampling())
+    assert ids(groups) == ids(make_sampler().sample(requests(), sampling()))
+    assert "as with rollout.cache_tokens=" in caplog.text
+    most[:] = range(100)
+    with pytest.raises(BurnishError, match="even for one sequence"):
+        make_sampler(network).sample(requests(), sampling())

@@ -1,0 +1,79 @@
+"""Reusing the sampler's products. `tests/loops/test_gradient.py` holds the result to stock."""
+
+import pytest
+import torch
+
+import burnish
+from burnish.model.kernels.cpu.operators import CpuDecodeLayout
+from burnish.model.paged import DecodeLayout
+from burnish.model.tape import Tape
+from burnish.samplers.builtin import BuiltinSampler
+from burnish.types import Distribution, Sampling
+from tests.learner.test_learner import GRPO, make_examples
+from tests.loops.test_gradient import ONE_SGD_STEP, assert_step_is_stock
+from tests.samplers.test_builtin import ENDS, requests
+from tests.support import parts, stock, tiny
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2", "qwen3_moe", "deepseek_v3"])
+@pytest.mark.parametrize("kernels", ["auto", "plain"])
+def test_nearly_all_products_are_reused(train, tiny_model, family, kernels):
+    run = train({"model.kernels": kernels, "rollout.cache_tokens": 150}, model=tiny_model(family))
+    assert all(metrics["reused_products"] > 0.99 for metrics in run.metrics[1:])
+
+
+@pytest.mark.parametrize(("tokens", "least", "most"), [(1, 0, 0), (80, 0.2, 0.8)])
+def test_a_tape_that_is_too_short_changes_no_gradient(train, tiny_model, tokens, least, most):
+    run = train({"rollout.reuse_tokens": tokens}, train=ONE_SGD_STEP)
+    assert least <= run.metrics[1]["reused_products"] <= most
+    assert_step_is_stock(tiny_model(), run)
+
+
+def test_it_can_be_turned_off_and_is_refused_where_it_cannot_run(train, tmp_path):
+    assert "reused_products" not in train({"rollout.reuse_tokens": 0}).metrics[1]
+    for change in ({"model.dtype": "bfloat16"}, {"model.tier": "plain"}):
+        with pytest.raises(burnish.UserError, match="`rollout.reuse_tokens` needs the shared tier"):
+            train({"rollout.reuse_tokens": 9, "run.dir": tmp_path / "other"} | change)
+
+
+def test_a_fault_in_the_sampler_reaches_no_gradient_and_shows(train, tiny_model, monkeypatch):
+    def spoil(*_):
+        read = DecodeLayout.read
+        for kind in (DecodeLayout, CpuDecodeLayout):
+            monkeypatch.setattr(kind, "read", lambda *given: 1.05 * read(*given))
+
+    monkeypatch.setattr("burnish.launch.local.choose_kernels", lambda n, *_: spoil() or n)
+    run = train(train=ONE_SGD_STEP)
+    assert run.metrics[1]["mismatch/prob_error"] > 1.01
+    assert run.metrics[1]["reused_products"] < 0.7
+
+    model, rows = stock.load(tiny_model()), stock.rollouts(run.dir, 1)
+    for row in rows:  # a first update takes the ratio to be 1
+        row["logprobs"] = stock.logprobs(model, row["prompt_ids"], row["response_ids"]).tolist()
+    taken = stock.flat(model.parameters()) - stock.weights(run.model_dir)
+    assert stock.distance(taken, stock.gradient(model, stock.grpo_loss(model, rows))) < 1e-5
+
+
+@pytest.mark.parametrize("change", [1.001, -1.0, torch.nan])
+def test_weights_that_changed_since_the_recording_are_noticed(change):
+    network, model, tape = parts.make_network(), tiny.make_module(), Tape(500)
+    sampler = BuiltinSampler(network, parts.make_chat(ends=ENDS), 1000, tape)
+    (group,) = sampler.sample(requests()[:1], Sampling(Distribution(), 4, 12, trained=True))
+    for module in (network.module, model):
+        module.model.layers[1].mlp.up_proj.weight.data.mul_(change)
+    for t, scores in zip(group, parts.make_learner(network, tape=tape).score(group), strict=True):
+        expected = stock.logprobs(model, t.prompt_ids, t.response_ids)
+        torch.testing.assert_close(scores.logprob, expected, rtol=1e-5, atol=1e-5, equal_nan=True)
+    assert 0.5 < tape.recording.tally.metrics()["reused_products"] < 0.9
+
+
+def test_a_recording_serves_one_update_and_none_is_made_for_an_evaluation():
+    network, tape = parts.make_network(), Tape(500)
+    sampler = BuiltinSampler(network, parts.make_chat(ends=ENDS), 1000, tape)
+    learner = parts.make_learner(network, tape=tape)
+    for trained in (False, True):
+        (group,) = sampler.sample(requests()[:1], Sampling(Distribution(), 2, 9, trained=trained))
+        examples = make_examples([t.response_ids for t in group], [1, -1], group[0].prompt_ids)
+        first, second = (learner.update(examples, GRPO, 0.01).metrics for _ in range(2))
+        assert first.get("reused_products") == (1 if trained else None)
+        assert "reused_products" not in second
