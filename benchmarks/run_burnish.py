@@ -1,26 +1,47 @@
-"""One workload through `burnish.train`, with nothing tuned."""
+"""One job through `burnish.train`, with nothing tuned."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
+
+import pyarrow.parquet as pq
+from transformers import AutoConfig
 
 import burnish
-from benchmarks.workloads import LEARNING_RATE, MODEL, SAMPLES_PER_PROMPT, Workload, hash_reward
+from benchmarks.work import Shape, forward_work
+from benchmarks.workloads import LEARNING_RATE, SAMPLES_PER_PROMPT, Job, Step, hash_reward
 
 
-def run(workload: Workload, prompts: list[str], folder: str) -> tuple[list[int], list[float]]:
+def run(job: Job, folder: str, overrides: Mapping[str, Any] | None = None) -> list[Step]:
     data = Path(folder, "prompts.jsonl")
-    data.write_text("".join(json.dumps({"prompt": p}) + "\n" for p in prompts), encoding="utf-8")
+    rows = (json.dumps({"prompt": prompt}) + "\n" for prompt in job.prompts)
+    data.write_text("".join(rows), encoding="utf-8")
     finished = burnish.train(
-        model={"name": MODEL, "dtype": "float32"},
+        model=job.model,
         data={"train": data, "shuffle": False, "val_fraction": 0},
         reward=hash_reward,
         rollout={
-            "prompts_per_step": workload.prompts_per_step,
+            "prompts_per_step": job.workload.prompts_per_step,
             "samples_per_prompt": SAMPLES_PER_PROMPT,
-            "max_new_tokens": workload.max_new_tokens,
+            "max_new_tokens": job.workload.max_new_tokens,
         },
-        train={"steps": len(prompts) // workload.prompts_per_step, "lr": LEARNING_RATE},
-        run={"dir": Path(folder, "run"), "device": "cpu"},
+        train={"steps": job.steps, "lr": LEARNING_RATE},
+        run={"dir": Path(folder, "run"), "device": job.device},
+        **overrides or {},
     )
-    steps = finished.metrics[1:]
-    return [int(m["tokens/generated"]) for m in steps], [m["time/step"] for m in steps]
+    shape = Shape.of(AutoConfig.from_pretrained(job.model))
+    return [_step(metrics, finished.dir, shape) for metrics in finished.metrics[1:]]
+
+
+def _step(metrics: Mapping[str, float], folder: Path, shape: Shape) -> Step:
+    rows = pq.read_table(folder / f"rollouts/step-{metrics['step']:06}.parquet").to_pylist()
+    work = forward_work(shape, ((tuple(r["prompt_ids"]), tuple(r["response_ids"])) for r in rows))
+    return Step(
+        int(metrics["tokens/generated"]),
+        metrics["time/step"],
+        rollout_seconds=metrics["time/rollout"],
+        distinct_tokens=work.tokens,
+        forward_flops=work.flops,
+        mismatch=metrics["mismatch/prob_error"],
+    )

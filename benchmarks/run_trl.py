@@ -1,13 +1,14 @@
-"""One workload through TRL's `GRPOTrainer`, at its fastest settings."""
+"""One job through TRL's `GRPOTrainer`, at its fastest settings."""
 
 import time
 from typing import Any
 
+import torch
 from datasets import Dataset
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
-from benchmarks.workloads import LEARNING_RATE, MODEL, SAMPLES_PER_PROMPT, Workload, hash_reward
+from benchmarks.workloads import LEARNING_RATE, SAMPLES_PER_PROMPT, Job, Step, hash_reward
 from burnish.model.allocator import keeping_freed_memory
 
 
@@ -22,12 +23,13 @@ class StepTimer(TrainerCallback):
         self.started = time.perf_counter()
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
         self.seconds.append(time.perf_counter() - self.started)
 
 
-def run(
-    workload: Workload, prompts: list[str], folder: str, micro_batch: int
-) -> tuple[list[int], list[float]]:
+def run(job: Job, folder: str, micro_batch: int) -> list[Step]:
+    workload, on_gpu = job.workload, job.device != "cpu"
     tokens: list[int] = []
 
     def reward(completions: list[Any], completion_ids: list[list[int]], **_: Any) -> list[float]:
@@ -37,15 +39,15 @@ def run(
     settings = GRPOConfig(
         output_dir=folder,
         model_init_kwargs={"dtype": "float32"},
-        use_cpu=True,
-        bf16=False,
+        use_cpu=not on_gpu,
+        bf16=on_gpu,
         gradient_checkpointing=False,
         pad_to_multiple_of=None,
         per_device_train_batch_size=micro_batch,
         gradient_accumulation_steps=workload.prompts_per_step * SAMPLES_PER_PROMPT // micro_batch,
         num_generations=SAMPLES_PER_PROMPT,
         max_completion_length=workload.max_new_tokens,
-        max_steps=len(prompts) // workload.prompts_per_step,
+        max_steps=job.steps,
         learning_rate=LEARNING_RATE,
         lr_scheduler_type="constant",
         beta=0.0,
@@ -55,9 +57,9 @@ def run(
         report_to="none",
         disable_tqdm=True,
     )
-    rows = Dataset.from_list([{"prompt": [{"role": "user", "content": p}]} for p in prompts])
+    rows = Dataset.from_list([{"prompt": [{"role": "user", "content": p}]} for p in job.prompts])
     timer = StepTimer()
-    trainer = GRPOTrainer(MODEL, reward, settings, train_dataset=rows, callbacks=[timer])
+    trainer = GRPOTrainer(job.model, reward, settings, train_dataset=rows, callbacks=[timer])
     with keeping_freed_memory():  # the allocator settings that a Burnish run has
         trainer.train()
-    return tokens, timer.seconds
+    return [Step(*step) for step in zip(tokens, timer.seconds, strict=True)]

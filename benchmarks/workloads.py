@@ -1,14 +1,18 @@
 """The jobs that every framework is given, and the form in which each reports back."""
 
+import argparse
 import json
+import math
 import statistics
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SAMPLES_PER_PROMPT = 8
 LEARNING_RATE = 1e-6
+_GSM8K = Path(__file__).parents[2] / "shared/data/gsm8k/train.jsonl"
 
 
 @dataclass(frozen=True)
@@ -28,28 +32,65 @@ WORKLOADS = {
 
 
 @dataclass(frozen=True)
-class Result:
-    """One framework's run: generated tokens and seconds for each step, the warm-up first."""
+class Job:
+    workload: Workload
+    prompts: list[str]
+    model: str = MODEL
+    device: str = "cpu"
 
-    tokens: list[int]
-    seconds: list[float]
+    @property
+    def steps(self) -> int:
+        return len(self.prompts) // self.workload.prompts_per_step
+
+
+@dataclass(frozen=True)
+class Step:
+    tokens: int
+    """Generated."""
+    seconds: float
+    # Only Burnish reports the rest.
+    rollout_seconds: float = math.nan
+    distinct_tokens: float = math.nan
+    forward_flops: float = math.nan
+    mismatch: float = math.nan
+
+
+@dataclass(frozen=True)
+class Result:
+    """One framework's run. Its first step is the warm-up."""
+
+    steps: list[Step]
     peak_bytes: int
+
+    def median(self, figure: Callable[[Step], float]) -> float:
+        return statistics.median(map(figure, self.steps[1:]))
 
     @property
     def tokens_per_second(self) -> float:
-        rates = [n / s for n, s in zip(self.tokens, self.seconds, strict=True)]
-        return statistics.median(rates[1:])
+        return self.median(lambda step: step.tokens / step.seconds)
 
 
-def prompts(workload: Workload, gsm8k: Path, steps: int) -> list[str]:
+def gsm8k_job(workload: Workload, gsm8k: Path, steps: int) -> Job:
     """GSM8K's questions in file order, each after the workload's worked examples."""
     rows = [json.loads(line) for line in gsm8k.read_text(encoding="utf-8").splitlines()]
     examples, asked = rows[: workload.worked_examples], rows[workload.worked_examples :]
     questions = [row["question"] for row in asked[: steps * workload.prompts_per_step]]
     if not examples:
-        return questions
+        return Job(workload, questions)
     shots = "".join(f"Question: {row['question']}\nAnswer: {row['answer']}\n\n" for row in examples)
-    return [f"{shots}Question: {question}\nAnswer:" for question in questions]
+    return Job(workload, [f"{shots}Question: {question}\nAnswer:" for question in questions])
+
+
+def parse_options(parser: argparse.ArgumentParser, steps: int) -> argparse.Namespace:
+    """With those that every benchmark on GSM8K has."""
+    parser.add_argument("--steps", type=int, default=steps, help="timed, after one of warm-up")
+    parser.add_argument("--gsm8k", type=Path, default=_GSM8K, help="GSM8K's train.jsonl")
+    options = parser.parse_args()
+    if not options.gsm8k.is_file():
+        parser.error("give GSM8K's train.jsonl (from openai/grade-school-math) with --gsm8k")
+    if options.steps < 1:
+        parser.error("--steps must be 1 or more")
+    return options
 
 
 def hash_reward(response: str) -> float:

@@ -1,0 +1,90 @@
+"""The sampler and the learner, each alone, on random weights and responses of a set length."""
+
+import logging
+import statistics
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+
+from benchmarks import shapes
+from benchmarks.work import Shape, forward_work, seconds
+from benchmarks.workloads import LEARNING_RATE, SAMPLES_PER_PROMPT
+from burnish.algorithms.losses import policy_loss
+from burnish.config.schema import AlgorithmConfig, TrainConfig
+from burnish.learner.batches import Budget
+from burnish.learner.torch_learner import TorchLearner
+from burnish.model.chat import ChatFormat
+from burnish.model.device import choose_dtype
+from burnish.model.memory import measure_room
+from burnish.model.network import Network
+from burnish.model.parity import choose_tier
+from burnish.model.selfcheck import choose_kernels
+from burnish.samplers.builtin import BuiltinSampler
+from burnish.types import Distribution, Example, Request, Sampling, Signals, Trajectory
+
+_TIMED = 2
+
+
+@dataclass(frozen=True)
+class Load:
+    shape: str
+    prompts: int
+    prompt_tokens: int
+    new_tokens: int
+    layers: int | None = None
+    """Fewer than the shape has, for one that would not fit with its optimizer."""
+
+
+def decoding_rates(load: Load, device: torch.device) -> tuple[float, float]:
+    """Tokens a second, and bytes a second that had to be read: for each pass the weights, and the
+    keys and values of each distinct token. The time includes prefill and capturing graphs."""
+    network = _network(load, device)
+    sampler = BuiltinSampler(network, _chat(load), measure_room(network, copies=1).cache)
+    prompts = shapes.random_rows(load.shape, load.prompts, load.prompt_tokens)
+    requests = [Request(prompt, (number,)) for number, prompt in enumerate(prompts)]
+    sampling = Sampling(Distribution(), SAMPLES_PER_PROMPT, load.new_tokens)
+    sampler.sample(requests, replace(sampling, max_new_tokens=4))
+    groups: list[list[Trajectory]] = []
+    taken = seconds(lambda: groups.extend(sampler.sample(requests, sampling)), device)
+
+    shape = Shape.of(network.module.config)
+    passes = [[len(t.response_ids) - 1 for t in group] for group in groups]
+    cached = sum(max(ns) * load.prompt_tokens + sum(n * (n + 1) // 2 for n in ns) for ns in passes)
+    weights = max(map(max, passes)) * (shape.layer_weights + shape.head_weights)
+    read = (weights + cached * shape.cache_width) * network.dtype.itemsize
+    return sum(len(t.response_ids) for group in groups for t in group) / taken, read / taken
+
+
+def training_rates(load: Load, device: torch.device) -> tuple[float, float]:
+    """Distinct tokens a second, and useful FLOP/s: three forward passes' worth, with no credit for
+    what is computed again. The time includes packing and AdamW."""
+    network = _network(load, device)
+    budget = Budget("auto", "auto", measure_room(network, copies=4), device.type)
+    learner = TorchLearner(network, Distribution(), budget, _chat(load), TrainConfig())
+    prompts = shapes.random_rows(load.shape, load.prompts, load.prompt_tokens) * SAMPLES_PER_PROMPT
+    responses = shapes.random_rows(load.shape, len(prompts), load.new_tokens, seed=1)
+    pairs, ones = list(zip(prompts, responses, strict=True)), torch.ones(load.new_tokens)
+    signals = Signals(ones / (len(pairs) * load.new_tokens), ones, -ones, -ones)
+    logprobs = (-1.0,) * load.new_tokens
+    examples = [
+        Example(Trajectory(*pair, logprobs, "", "", "length", 0), signals) for pair in pairs
+    ]
+    loss = partial(policy_loss, config=AlgorithmConfig(), fresh=True)
+    update = partial(learner.update, examples, loss, LEARNING_RATE)
+    taken = statistics.median([seconds(update, device) for _ in range(1 + _TIMED)][1:])
+    work = forward_work(Shape.of(network.module.config), pairs)
+    return work.tokens / taken, 3 * work.flops / taken
+
+
+def _network(load: Load, device: torch.device) -> Network:
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("burnish").setLevel(logging.INFO)  # says which kernels are measured
+    changes = {"num_hidden_layers": load.layers} if load.layers else {}
+    longest = load.prompt_tokens + load.new_tokens
+    network = choose_tier(shapes.make_module(load.shape, device, **changes), "shared", longest)
+    return choose_kernels(replace(network, dtype=choose_dtype("auto", device)), longest, True)
+
+
+def _chat(load: Load) -> ChatFormat:
+    return ChatFormat(shapes.make_tokenizer(load.shape), None, None, {})
