@@ -113,6 +113,24 @@ def test_small_updates_to_a_bfloat16_checkpoint_add_up_across_a_restore(tmp_path
     assert weight.tolist() == pytest.approx([0.9999] * 32, abs=5e-6)
 
 
+def test_adamw_is_torchs_own_though_its_state_is_made_early():
+    examples, network, model = (
+        make_examples([[10, 11]], [1]),
+        parts.make_network(),
+        tiny.make_module(),
+    )
+    learner = parts.make_learner(network, optimizer="adamw", eps=1e-3)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-3, eps=1e-3, weight_decay=0)
+    before = stock.flat(model.parameters())
+    for _ in range(3):
+        learner.update(examples, GRPO, 1e-3)
+        optimizer.zero_grad()
+        (-stock.logprobs(model, (7, 8, 9), (10, 11)).mean()).backward()
+        optimizer.step()
+    ours, theirs = (stock.flat(module.parameters()) - before for module in (network.module, model))
+    assert stock.distance(ours, theirs) < 1e-4
+
+
 def test_weight_decay_spares_norms():
     network = parts.make_network()
     matrix = network.module.lm_head.weight.detach().clone()

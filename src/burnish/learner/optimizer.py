@@ -22,6 +22,22 @@ def make_optimizer(module: nn.Module, config: TrainConfig) -> torch.optim.Optimi
     return torch.optim.AdamW(groups, config.lr, config.betas, config.eps, fused=True)
 
 
+def allocate_state(optimizer: torch.optim.Optimizer) -> None:
+    """Before the first pass, rather than in the first step as AdamW would.
+
+    Made after a pass, the moments would lie scattered in the memory that its activations left,
+    and the next pass could not use that again.
+    """
+    if isinstance(optimizer, torch.optim.AdamW):
+        every = (p for group in optimizer.param_groups for p in group["params"])
+        for parameter in (p for p in every if not optimizer.state[p]):
+            optimizer.state[parameter].update(
+                step=parameter.new_zeros(()),
+                exp_avg=torch.zeros_like(parameter),
+                exp_avg_sq=torch.zeros_like(parameter),
+            )
+
+
 def save_state(optimizer: torch.optim.Optimizer, module: nn.Module, file: Path) -> None:
     """Each tensor goes by `parameter name/state name`."""
     tensors = {

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from burnish.config.schema import TrainConfig
 from burnish.learner.batches import Batch, Budget, pack, split
-from burnish.learner.optimizer import load_state, make_optimizer, save_state
+from burnish.learner.optimizer import allocate_state, load_state, make_optimizer, save_state
 from burnish.model.chat import ChatFormat
 from burnish.model.device import send
 from burnish.model.files import reload_weights, save_model
@@ -127,6 +127,7 @@ class TorchLearner(TorchScorer):
 
     def _accumulate(self, examples: Sequence[Example], loss: Loss) -> tuple[Metrics, list[Scores]]:
         """Leave the gradient in the parameters. Returns the sums of the loss's terms."""
+        allocate_state(self._optimizer)
         terms: defaultdict[str, list[Tensor]] = defaultdict(list, loss=[])
         device = self._network.device
 

@@ -1,9 +1,8 @@
 """Log-probs and entropies from the last hidden states, a few rows of logits at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -13,9 +12,12 @@ from burnish.model.distribution import make_policy_
 from burnish.types import Distribution, Scores
 
 _LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**27}
+"""A chunk is one matrix product."""
+_LOGITS_PER_BLOCK = {"cpu": 2**19, "cuda": 2**27}
+"""A block goes through the softmax's many passes, so on a CPU it stays in the cache."""
 
-Recall = Callable[[slice, Tensor], Tensor]
-"""From a chunk's place among the rows, and its features, to features W' + bias."""
+Recall = Callable[[slice, Tensor, Tensor], Tensor]
+"""Stands in for `Head.multiply`. It first takes the place of the features among all the rows."""
 
 
 @dataclass(frozen=True)
@@ -30,26 +32,29 @@ class Head:
     scale: float = 1.0
     softcap: float | None = None
     product: Callable[[Tensor], Tensor] | None = None
-    """A faster way to features W' + bias."""
+    """For decoding: a faster way to features W' + bias."""
 
     def cast(self, dtype: torch.dtype) -> Self:
         """For decoding, until the weights next change."""
         return self if self.weight is None else replace(self, weight=self.weight.to(dtype))
 
-    def multiply(self, features: Tensor) -> Tensor:
-        assert self.weight is not None
-        return products.linear(features, self.weight, self.bias)
+    def multiply(self, features: Tensor, out: Tensor | None = None) -> Tensor:
+        """features W' + bias in float32, in `out` or else in a new tensor."""
+        if self.weight is None:
+            return features.to(torch.float32, copy=True) if out is None else out.copy_(features)
+        return products.linear(features, self.weight, self.bias, out).float()
+
+    def finish_(self, product: Tensor) -> Tensor:
+        """From what `multiply` gives to the logits, in place."""
+        if self.scale != 1:
+            product *= self.scale
+        if self.softcap is not None:
+            product.div_(self.softcap).tanh_().mul_(self.softcap)
+        return product
 
     def logits(self, features: Tensor) -> Tensor:
         """A new float32 tensor [n, vocabulary], from features [n, hidden]."""
-        if self.weight is None:
-            return features.to(torch.float32, copy=True)
-        logits = (self.product or self.multiply)(features).float()
-        if self.scale != 1:
-            logits *= self.scale
-        if self.softcap is not None:
-            logits.div_(self.softcap).tanh_().mul_(self.softcap)
-        return logits
+        return self.finish_((self.product or self.multiply)(features))
 
     def score(
         self,
@@ -63,19 +68,40 @@ class Head:
 
         Logits exist for `chunk` rows at a time, and are made again in the backward pass.
         """
+        plan = _Plan(self, distribution, self.chunks(features, chunk), recall)
+        return Scores(*_Score.apply(features, self.weight, self.bias, targets, plan))
 
-        def head_for(rows: slice) -> Head:
-            return replace(self, product=partial(recall, rows)) if recall else self
-
-        chunks = [(rows, head_for(rows)) for rows in self.chunks(features, chunk)]
-        return Scores(
-            *_Score.apply(features, self.weight, self.bias, self, targets, distribution, chunks)
-        )
+    def vocabulary(self, features: Tensor) -> int:
+        return features.shape[1] if self.weight is None else len(self.weight)
 
     def chunks(self, features: Tensor, size: int | None) -> list[slice]:
-        vocabulary = features.shape[1] if self.weight is None else len(self.weight)
-        rows = size or max(1, _LOGITS_PER_CHUNK[features.device.type] // vocabulary)
-        return [slice(start, start + rows) for start in range(0, len(features), rows)]
+        most = _LOGITS_PER_CHUNK[features.device.type] // self.vocabulary(features)
+        return _cut(slice(0, len(features)), size or most)
+
+
+def _cut(rows: slice, size: int) -> list[slice]:
+    size = max(1, size)
+    return [slice(n, min(n + size, rows.stop)) for n in range(rows.start, rows.stop, size)]
+
+
+class _Plan(NamedTuple):
+    head: Head
+    distribution: Distribution
+    chunks: list[slice]
+    recall: Recall | None
+
+    def multiplied(self, features: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        """Each chunk with its product, all in one buffer: glibc would seldom reuse a freed one."""
+        shape = (self.chunks[0].stop, self.head.vocabulary(features))
+        buffer = features.new_empty(shape, dtype=torch.float32)
+        for rows in self.chunks:
+            given = (features[rows], buffer[: rows.stop - rows.start])
+            yield rows, self.recall(rows, *given) if self.recall else self.head.multiply(*given)
+
+    def blocks(self, chunk: slice, product: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        """Each block of a chunk with its logits, which lie in `product`."""
+        size = max(1, _LOGITS_PER_BLOCK[product.device.type] // product.shape[1])
+        return zip(_cut(chunk, size), map(self.head.finish_, product.split(size)), strict=True)
 
 
 class _Score(torch.autograd.Function):
@@ -85,57 +111,70 @@ class _Score(torch.autograd.Function):
         features: Tensor,
         weight: Tensor | None,
         bias: Tensor | None,
-        head: Head,
         targets: Tensor,
-        distribution: Distribution,
-        chunks: list[tuple[slice, Head]],
+        plan: _Plan,
     ) -> tuple[Tensor, Tensor]:
         logprob, entropy = (targets.new_empty(len(targets), dtype=torch.float32) for _ in range(2))
-        for rows, maker in chunks:
-            policy = make_policy_(maker.logits(features[rows]), distribution, targets[rows])
-            logprob[rows] = policy.logprobs.gather(1, targets[rows, None])[:, 0]
-            entropy[rows] = -policy.logprobs.mul_(policy.probs).sum(-1)
+        for chunk, product in plan.multiplied(features):
+            for rows, logits in plan.blocks(chunk, product):
+                policy = make_policy_(logits, plan.distribution, targets[rows])
+                logprob[rows] = policy.logprobs.gather(1, targets[rows, None])[:, 0]
+                entropy[rows] = -policy.logprobs.mul_(policy.probs).sum(-1)
         device = features.device.type
         ctx.autocast = (device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
-        ctx.plan = head, distribution, chunks
+        ctx.plan = plan
         ctx.save_for_backward(features, targets, entropy)
         ctx.set_materialize_grads(False)
         return logprob, entropy
 
     @staticmethod
     def backward(
-        ctx: Any, grad_logprob: Tensor | None, grad_entropy: Tensor | None
+        ctx: Any, of_logprob: Tensor | None, of_entropy: Tensor | None
     ) -> tuple[Tensor | None, ...]:
         features, targets, entropy = ctx.saved_tensors
-        head, distribution, chunks = ctx.plan
-        if grad_logprob is None:
-            grad_logprob = torch.zeros_like(entropy)
-        grad_features = torch.empty_like(features)
-        grad_weight = torch.zeros_like(head.weight) if ctx.needs_input_grad[1] else None
-        grad_bias = torch.zeros_like(head.bias) if ctx.needs_input_grad[2] else None
-        slope = head.scale / (distribution.temperature or 1)
-        for rows, maker in chunks:
-            with torch.autocast(*ctx.autocast):
-                logits = maker.logits(features[rows])
-                cap_slope = None if head.softcap is None else 1 - (logits / head.softcap).square()
-                policy = make_policy_(logits, distribution, targets[rows])
-                # d logprob / dz = onehot - p, and d entropy / dz = -p (log p + entropy).
-                of_logprob = slope * grad_logprob[rows, None]
-                if grad_entropy is None:
-                    grad = policy.probs.mul_(-of_logprob)
-                else:
-                    spread = policy.logprobs.add_(entropy[rows, None])
-                    spread.mul_(-slope * grad_entropy[rows, None]).sub_(of_logprob)
-                    grad = spread.mul_(policy.probs)
-                grad.scatter_add_(1, targets[rows, None], of_logprob)
-                if cap_slope is not None:
-                    grad *= cap_slope
-                grad_features[rows] = grad if head.weight is None else grad @ head.weight
-                if grad_weight is not None:
-                    _add_product(grad_weight, grad.T, features[rows])
-                if grad_bias is not None:
-                    grad_bias += grad.sum(0)
-        return grad_features, grad_weight, grad_bias, None, None, None, None
+        plan, head = ctx.plan, ctx.plan.head
+        if of_logprob is None:
+            of_logprob = torch.zeros_like(entropy)
+        of_features = torch.empty_like(features)
+        of_weight = torch.zeros_like(head.weight) if ctx.needs_input_grad[1] else None
+        of_bias = torch.zeros_like(head.bias) if ctx.needs_input_grad[2] else None
+        with torch.autocast(*ctx.autocast):
+            for chunk, grad in plan.multiplied(features):
+                for rows, logits in plan.blocks(chunk, grad):
+                    given = (targets, entropy, of_logprob, of_entropy)
+                    _to_gradient_(logits, plan, *(x if x is None else x[rows] for x in given))
+                of_features[chunk] = grad if head.weight is None else grad @ head.weight
+                if of_weight is not None:
+                    _add_product(of_weight, grad.T, features[chunk])
+                if of_bias is not None:
+                    of_bias += grad.sum(0)
+        return of_features, of_weight, of_bias, None, None
+
+
+def _to_gradient_(
+    logits: Tensor,
+    plan: _Plan,
+    targets: Tensor,
+    entropy: Tensor,
+    of_logprob: Tensor,
+    of_entropy: Tensor | None,
+) -> None:
+    """Overwrite `logits` with the gradient at the head's product.
+
+    At the logits after temperature, d logprob = onehot - p and d entropy = -p (log p + entropy).
+    """
+    cap, slope = plan.head.softcap, plan.head.scale / (plan.distribution.temperature or 1)
+    cap_slope = None if cap is None else 1 - (logits / cap).square()
+    policy = make_policy_(logits, plan.distribution, targets)
+    push = slope * of_logprob[:, None]
+    if of_entropy is None:
+        torch.mul(policy.probs, -push, out=logits)
+    else:
+        spread = policy.logprobs.add_(entropy[:, None]).mul_(-slope * of_entropy[:, None])
+        torch.mul(policy.probs, spread.sub_(push), out=logits)
+    logits.scatter_add_(1, targets[:, None], push)
+    if cap_slope is not None:
+        logits *= cap_slope
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:

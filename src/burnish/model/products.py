@@ -30,10 +30,15 @@ def _suits(weight: Tensor) -> bool:
     return weight.is_cpu and plain_float32 and not torch.is_grad_enabled() and _has_onednn()
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None = None) -> Tensor:
+    """With `out`, which takes the result, x is a matrix."""
+    if out is not None and not torch.is_autocast_enabled(x.device.type):
+        torch.mm(x, weight.T, out=out)
+        return out if bias is None else out.add_(bias)
     if _suits(weight):
         return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
-    return nn.functional.linear(x, weight, bias)
+    y = nn.functional.linear(x, weight, bias)
+    return y if out is None else out.copy_(y)
 
 
 def rearranged(weight: Tensor, bias: Tensor | None) -> Product:

@@ -60,13 +60,13 @@ class Track:
         self.filled = rows.stop
         return self._outputs[rows.start : rows.stop]
 
-    def recall(self, rows: Tensor, x: Tensor) -> Tensor:
+    def recall(self, rows: Tensor, x: Tensor, out: Tensor | None = None) -> Tensor:
         """x W' + bias for x [n, features], from those of `rows` [n] that pass the check."""
         good = (rows >= 0) & (rows < self.filled)
         self._tally.asked += len(x) * self.weight.numel()
         if len(x) != len(rows) or not good.any():
-            return products.linear(x, self.weight, self.bias)
-        y = self._outputs.index_select(0, rows * good)
+            return products.linear(x, self.weight, self.bias, out)
+        y = torch.index_select(self._outputs, 0, rows * good, out=out)
         seen = products.linear(y, self._vectors, None)
         error = seen - products.linear(x, self._images, self._offsets)
         good &= error.norm(dim=1) < TOLERANCE * seen.norm(dim=1)
@@ -142,7 +142,7 @@ class Recording:
         for track in filter(None, (*self._tracks.values(), head)):
             track.read_weights()
         with adapter.running({m: partial(_replay, t, rows) for m, t in self._tracks.items()}):
-            yield head and (lambda chunk, features: head.recall(scored[chunk], features))
+            yield head and (lambda chunk, *given: head.recall(scored[chunk], *given))
 
     def _take(self, count: int) -> range:
         start = self._pass.stop

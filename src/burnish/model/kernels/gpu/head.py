@@ -23,10 +23,11 @@ _BLOCK = 4096
 class FusedHead(Head):
     """For a head that has a weight. Top-p and top-k need a ranking, and take the plain path."""
 
-    def multiply(self, features: Tensor) -> Tensor:
+    def multiply(self, features: Tensor, out: Tensor | None = None) -> Tensor:
         assert self.weight is not None
         dtype = computing_dtype(features.device)
-        return _product(features.to(dtype), self.weight.to(dtype).T, self.bias)
+        product = _product(features.to(dtype), self.weight.to(dtype).T, self.bias)
+        return product if out is None else out.copy_(product)
 
     def score(
         self,
