@@ -7,9 +7,12 @@ import torch
 from torch._dynamo.utils import counters
 
 from burnish.model import selfcheck
+from burnish.model.parity import choose_tier
+from burnish.model.selfcheck import choose_kernels
 from tests.gpu.device import DEVICE, ON_GPU, needs_gpu
 from tests.loops.test_gradient import ONE_SGD_STEP, assert_step_is_stock
-from tests.support import stock
+from tests.samplers.test_builtin import make_sampler, requests, sampling
+from tests.support import stock, tiny
 
 pytestmark = pytest.mark.gpu
 
@@ -87,17 +90,13 @@ def test_the_defaults_are_bfloat16_on_every_fast_path(train, tiny_model, capsys)
 
 
 @needs_gpu
-def test_the_samplers_memory_is_handed_back(train):
-    held = []
-
-    def reward(response_ids):
-        held.append(torch.cuda.memory_reserved(DEVICE))
-        return float(response_ids[0])
-
-    torch.cuda.empty_cache()
-    torch.cuda.reset_peak_memory_stats(DEVICE)
-    settings = {"model.compile": False, "rollout.max_new_tokens": 400, "train.steps": 1}
-    large = {"rollout.prompts_per_step": 10, "rollout.samples_per_prompt": 25}
-    train(settings | large, reward=reward)
-    cache_bytes = 250 * 400 * 2 * 2 * 16 * 2  # rows, tokens, layers, keys and values, width, bytes
-    assert torch.cuda.max_memory_reserved(DEVICE) - held[0] >= cache_bytes
+def test_the_samplers_memory_is_handed_back():
+    module = tiny.make_module(head_dim=128).to(DEVICE)
+    sampler = make_sampler(choose_kernels(choose_tier(module, "auto", 500), 500, False), 10**6)
+    sampler.sample(requests(), sampling())  # libraries take their workspaces
+    before = torch.cuda.memory_reserved()
+    torch.cuda.reset_peak_memory_stats()
+    sampler.sample(requests(), sampling(samples=64, new=400))
+    cache = 256 * 400 * 2 * 2 * 256 * 4  # rows, tokens, layers, keys and values, width, bytes
+    assert torch.cuda.max_memory_reserved() - before > cache * 0.9
+    assert torch.cuda.memory_reserved() - before < cache * 0.25

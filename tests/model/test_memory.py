@@ -21,10 +21,17 @@ def test_the_tape_takes_a_third_of_what_is_spare_up_to_a_limit(monkeypatch, spar
     network = parts.make_network()
     weights = 4 * sum(p.numel() for p in network.module.parameters())
     monkeypatch.setattr(memory, "available_memory", lambda _: (spare + weights) / 0.6)
-    without, room = (memory.measure_room(network, 1, tape) for tape in (0, None))
+    without, room = (memory.measure_room(network, 1, step) for step in (0, 10**9))
     widths = 2 * (32 + 16 + 16 + 32 + 48 + 48 + 32) + 48
     assert room.tape == pytest.approx(share / (4 * widths), abs=1)
     assert room.cache == pytest.approx(without.cache * (1 - share / spare), rel=1e-4)
+
+
+def test_the_tape_is_no_longer_than_a_step_and_must_fit():
+    network = parts.make_network()
+    assert memory.measure_room(network, 1, step_tokens=500, tape_tokens=10**18).tape == 500
+    with pytest.raises(UserError, match="`rollout.reuse_tokens` would take 1984000.0 GB"):
+        memory.measure_room(network, 1, step_tokens=10**12, tape_tokens=10**18)
 
 
 def test_a_gpu_has_what_is_free_and_what_is_ours(monkeypatch):

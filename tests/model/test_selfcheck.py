@@ -9,6 +9,7 @@ from burnish.model.attention import TreeLayout
 from burnish.model.kernels.cpu import library
 from burnish.model.network import Kernels
 from burnish.model.paged import DecodeLayout
+from burnish.model.parity import choose_tier
 from burnish.model.selfcheck import Candidate, admit, choose_kernels
 from burnish.model.trials import decoding, training
 from tests.loops.test_gradient import ONE_SGD_STEP, assert_step_is_stock
@@ -64,7 +65,7 @@ def test_a_kernel_that_differs_or_fails_is_left_out_with_a_warning(caplog, kerne
         chosen = admit(network, [candidate(**kernels), candidate(tree_layout=Fine)])
     assert chosen.kernels == Kernels(tree_layout=Fine)
     (warning,) = caplog.messages
-    assert warning.endswith(why) or why in warning
+    assert why in warning
     for name, parameter in network.module.named_parameters():
         assert parameter is before[name]
         assert parameter.grad is None
@@ -77,6 +78,27 @@ def test_the_c_kernels_pass_on_each_family(caplog, family):
     with caplog.at_level(logging.INFO, "burnish"):
         choose_kernels(network, 64, compiling=True)
     assert caplog.messages[-1] == "Fast paths that passed their checks: tree attention, decoding."
+
+
+@needs_gcc
+def test_the_trials_keep_within_a_short_context():
+    network = choose_tier(tiny.make_module("gpt2", max_position_embeddings=12), "auto", 12)
+    kernels = choose_kernels(network, 12, False).kernels
+    assert Kernels.tree_layout is not kernels.tree_layout
+    assert Kernels.decode_layout is not kernels.decode_layout
+
+
+@pytest.mark.parametrize("name", ["lm_head.weight", "model.layers.0.self_attn.sinks"])
+def test_a_wrong_gradient_of_one_weight_fails_the_check(name):
+    network = parts.make_network("gpt_oss")
+
+    def spoiling(faster):
+        with network.module.get_parameter(name).register_hook(
+            lambda grad: grad * (1 + 0.1 * (faster.kernels != Kernels()))
+        ):
+            return training(faster)
+
+    assert admit(network, [candidate(tree_layout=Fine)._replace(trials=(spoiling,))]) is network
 
 
 @needs_gcc

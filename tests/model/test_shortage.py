@@ -71,3 +71,10 @@ def test_the_sampler_takes_a_smaller_cache_and_draws_the_same_tokens(caplog):
     most[:] = range(100)
     with pytest.raises(BurnishError, match="even for one sequence"):
         make_sampler(network).sample(requests(), sampling())
+
+
+def test_a_shortage_while_the_weights_change_is_named_and_not_retried(monkeypatch):
+    monkeypatch.setattr(torch.optim.SGD, "step", refuse)
+    with pytest.raises(BurnishError, match="while its weights were changing") as raised:
+        sgd_step(EXAMPLES)
+    assert type(raised.value) is BurnishError  # after `OutOfMemory` the loop would save them

@@ -16,13 +16,17 @@ from tests.support import parts, stock, tiny
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2", "qwen3_moe", "deepseek_v3"])
-@pytest.mark.parametrize("kernels", ["auto", "plain"])
-def test_nearly_all_products_are_reused(train, tiny_model, family, kernels):
-    run = train({"model.kernels": kernels, "rollout.cache_tokens": 150}, model=tiny_model(family))
+@pytest.mark.parametrize("gcc", [True, False])
+def test_nearly_all_products_are_reused(train, tiny_model, monkeypatch, family, gcc):
+    if not gcc:
+        monkeypatch.setattr("burnish.model.selfcheck.can_build", lambda: False)
+    run = train({"rollout.cache_tokens": 150}, model=tiny_model(family))
     assert all(metrics["reused_products"] > 0.99 for metrics in run.metrics[1:])
 
 
-@pytest.mark.parametrize(("tokens", "least", "most"), [(1, 0, 0), (80, 0.2, 0.8)])
+@pytest.mark.parametrize(
+    ("tokens", "least", "most"), [(1, 0.001, 0.02), (30, 0.1, 0.4), (80, 0.2, 0.8)]
+)
 def test_a_tape_that_is_too_short_changes_no_gradient(train, tiny_model, tokens, least, most):
     run = train({"rollout.reuse_tokens": tokens}, train=ONE_SGD_STEP)
     assert least <= run.metrics[1]["reused_products"] <= most
@@ -31,7 +35,11 @@ def test_a_tape_that_is_too_short_changes_no_gradient(train, tiny_model, tokens,
 
 def test_it_can_be_turned_off_and_is_refused_where_it_cannot_run(train, tmp_path):
     assert "reused_products" not in train({"rollout.reuse_tokens": 0}).metrics[1]
-    for change in ({"model.dtype": "bfloat16"}, {"model.tier": "plain"}):
+    for change in (
+        {"model.dtype": "bfloat16"},
+        {"model.tier": "plain"},
+        {"model.kernels": "plain"},
+    ):
         with pytest.raises(burnish.UserError, match="`rollout.reuse_tokens` needs the shared tier"):
             train({"rollout.reuse_tokens": 9, "run.dir": tmp_path / "other"} | change)
 

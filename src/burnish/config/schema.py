@@ -68,7 +68,7 @@ class ModelConfig(Section):
     fails it; `plain` always runs the stock forward pass."""
     kernels: Literal["auto", "plain"] = "auto"
     """`auto` uses each of the device's fast kernels that passes its check at start-up. `plain`
-    uses only PyTorch's operators, and compiles nothing."""
+    uses only PyTorch's operators, compiles nothing, and reuses nothing from the rollout."""
     compile: bool = True
     """Count `torch.compile` among a GPU's fast kernels. It adds to the time that a start takes."""
     trust_remote_code: bool = False
@@ -147,7 +147,7 @@ class RolloutConfig(Section):
     """The most tokens that the KV cache holds. When null, it follows the device's memory."""
     reuse_tokens: Annotated[Int, Field(ge=0)] | None = None
     """The most tokens whose matrix products the sampler keeps for the update, in float32 on a CPU.
-    When null, it follows the memory, up to 4 GiB. The gradient does not depend on it."""
+    When null, it follows the memory, up to 4 GiB. It changes only the gradient's last bits."""
     engine: Literal["builtin"] = "builtin"
     """The sampler."""
     max_lag: Annotated[Int, _only(0)] = 0

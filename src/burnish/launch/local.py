@@ -100,7 +100,8 @@ def _workers(
         )
     anchored = config.algorithm.kl_coef > 0
     copies = 2 + STATES_PER_PARAMETER[train.optimizer] + anchored
-    room = measure_room(network, copies, _tape_tokens(config, network))
+    reusable = _reusable_tokens(config, network, longest)
+    room = measure_room(network, copies, reusable, config.rollout.reuse_tokens)
     tape = Tape(room.tape)
     budget = Budget(
         train.micro_batch_tokens, train.activation_checkpointing, room, network.device.type
@@ -114,13 +115,16 @@ def _workers(
     )
 
 
-def _tape_tokens(config: Config, network: Network) -> int | None:
-    wanted = config.rollout.reuse_tokens
-    if network.shared and network.float32_on_cpu:
-        return wanted
-    if wanted:
+def _reusable_tokens(config: Config, network: Network, longest: int) -> int:
+    """The most that a step's rollout could leave for its update."""
+    rollout = config.rollout
+    if network.shared and network.float32_on_cpu and config.model.kernels == "auto":
+        more_responses = (rollout.samples_per_prompt - 1) * rollout.max_new_tokens
+        return rollout.prompts_per_step * (longest + more_responses)
+    if rollout.reuse_tokens:
         raise UserError(
-            "`rollout.reuse_tokens` needs the shared tier, in float32 on a CPU. Leave it null."
+            "`rollout.reuse_tokens` needs the shared tier, in float32 on a CPU, with "
+            "model.kernels=auto. Set it to null."
         )
     return 0
 

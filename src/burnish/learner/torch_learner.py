@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from burnish.config.schema import TrainConfig
+from burnish.errors import BurnishError
 from burnish.learner.batches import Batch, Budget, pack, split
 from burnish.learner.optimizer import allocate_state, load_state, make_optimizer, save_state
 from burnish.model.chat import ChatFormat
@@ -17,7 +18,7 @@ from burnish.model.device import send
 from burnish.model.files import reload_weights, save_model
 from burnish.model.head import Recall
 from burnish.model.network import Network
-from burnish.model.shortage import with_less_if_short
+from burnish.model.shortage import is_shortage, with_less_if_short
 from burnish.model.tape import Tape
 from burnish.types import (
     Distribution,
@@ -122,7 +123,15 @@ class TorchLearner(TorchScorer):
         if self._tape.recording:
             metrics |= self._tape.recording.tally.metrics()
         self._tape.recording = None  # of weights that are about to change
-        norm = self._step(lr)
+        try:
+            norm = self._step(lr)
+        except RuntimeError as error:
+            if not is_shortage(error):
+                raise
+            raise BurnishError(
+                "The device ran out of memory while its weights were changing, so they are not "
+                "saved. Free some, and start the same run again."
+            ) from error
         return Update({**metrics, "grad_norm": norm.item()}, scores, applied=bool(norm.isfinite()))
 
     def _accumulate(self, examples: Sequence[Example], loss: Loss) -> tuple[Metrics, list[Scores]]:

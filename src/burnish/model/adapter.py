@@ -1,7 +1,7 @@
 """What depends on the insides of all `transformers` models. Nothing here is per-family."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any
 
@@ -138,9 +138,10 @@ def linear_layers(module: PreTrainedModel, head: Head | None = None) -> list[nn.
     return [m for m in module.modules() if type(m) is nn.Linear and m is not left_out]
 
 
+@contextmanager
 def running_layers(
     module: PreTrainedModel, recompute: bool, compiler: str | None = None
-) -> AbstractContextManager[None]:
+) -> Iterator[None]:
     """Within this, decoder layers run compiled, or keep only their inputs for the backward pass.
 
     The switch in `transformers` needs training mode, which would also turn dropout on.
@@ -153,7 +154,13 @@ def running_layers(
         return partial(checkpoint, run, use_reentrant=False) if recompute else run
 
     layers = decoder_layers(module) if recompute or compiler else []
-    return running({layer: forward(layer) for layer in layers})
+    with ExitStack() as stack:
+        if compiler:
+            # Training, scoring and decoding are each a variant of every wrapper in `transformers`.
+            stack.enter_context(torch._dynamo.config.patch(recompile_limit=64))
+            stack.enter_context(torch._functorch.config.patch(backward_pass_autocast="off"))
+        stack.enter_context(running({layer: forward(layer) for layer in layers}))
+        yield
 
 
 @cache

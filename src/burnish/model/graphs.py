@@ -1,5 +1,6 @@
 """Decoding passes as CUDA graphs: one launch a token, where eager PyTorch makes thousands."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
@@ -38,6 +39,24 @@ class CudaCapture:
             return result
 
         return replay
+
+
+def never_waiting(work: Callable[[], Tensor]) -> Replay:
+    """A `Capture` that only runs `work` again, and raises where the host would wait for the GPU.
+
+    Such a wait fails a real capture, from which torch's allocator does not always recover.
+    """
+
+    def replay() -> Tensor:
+        usual = torch.cuda.get_sync_debug_mode()
+        with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+            torch.cuda.set_sync_debug_mode("error")
+        try:
+            return work()
+        finally:
+            torch.cuda.set_sync_debug_mode(usual)
+
+    return replay
 
 
 @dataclass

@@ -141,8 +141,8 @@ class _Score(torch.autograd.Function):
         with torch.autocast(*ctx.autocast):
             for chunk, grad in plan.multiplied(features):
                 for rows, logits in plan.blocks(chunk, grad):
-                    given = (targets, entropy, of_logprob, of_entropy)
-                    _to_gradient_(logits, plan, *(x if x is None else x[rows] for x in given))
+                    pushes = (of_logprob[rows], None if of_entropy is None else of_entropy[rows])
+                    _to_gradient_(logits, plan, targets[rows], entropy[rows], *pushes)
                 of_features[chunk] = grad if head.weight is None else grad @ head.weight
                 if of_weight is not None:
                     _add_product(of_weight, grad.T, features[chunk])

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from burnish.errors import UserError
 from burnish.model import adapter
 from burnish.model.cache import Capacity
 from burnish.model.decoding import SharedDecoder
@@ -33,10 +34,13 @@ class Room:
     """This one stands beside the others."""
 
 
-def measure_room(network: Network, copies: int, tape_tokens: int | None = 0) -> Room:
+def measure_room(
+    network: Network, copies: int, step_tokens: int = 0, tape_tokens: int | None = None
+) -> Room:
     """`copies` is how many float32 tensors stay resident for each parameter.
 
-    With `tape_tokens` None, the tape gets a third of what is spare.
+    The tape holds no more than `step_tokens`. Without `tape_tokens`, it may take a third of what
+    is spare.
     """
     network = replace(network, kernels=replace(network.kernels, compiler=None, capture=None))
     parameters = sum(parameter.numel() for parameter in network.module.parameters())
@@ -50,10 +54,15 @@ def measure_room(network: Network, copies: int, tape_tokens: int | None = 0) -> 
             resident / 1e9,
             total / 1e9,
         )
-    if tape_tokens is None:
-        share = min(max(usable - resident, 0) / 3, _MOST_TAPE_BYTES)
-        tape_tokens = int(share / _tape_bytes(network))
-    spare = max(usable - resident - tape_tokens * _tape_bytes(network), _LEAST_SPARE_BYTES)
+    left, each = max(usable - resident, 0), _tape_bytes(network)
+    usual = int(min(left / 3, _MOST_TAPE_BYTES) / each)
+    tape = min(step_tokens, usual if tape_tokens is None else tape_tokens)
+    if tape * each > left:
+        raise UserError(
+            f"`rollout.reuse_tokens` would take {tape * each / 1e9:.1f} GB, and {left / 1e9:.1f} "
+            "are spare. Lower it, or leave it null."
+        )
+    spare = max(left - tape * each, _LEAST_SPARE_BYTES)
 
     kept = _activation_bytes(network, recompute=False)
     one_layer = kept / max(1, len(adapter.decoder_layers(network.module)))
@@ -63,7 +72,7 @@ def measure_room(network: Network, copies: int, tape_tokens: int | None = 0) -> 
         cache=int(spare / _cache_bytes(network)),
         activations=int(spare / (kept + one_layer)),
         recomputed_activations=int(spare / recomputed),
-        tape=tape_tokens,
+        tape=tape,
     )
 
 

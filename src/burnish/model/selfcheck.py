@@ -11,7 +11,7 @@ from torch import Tensor
 
 from burnish.errors import first_line
 from burnish.model import trials
-from burnish.model.graphs import CudaCapture
+from burnish.model.graphs import CudaCapture, never_waiting
 from burnish.model.kernels.cpu.fused import fused_layers
 from burnish.model.kernels.cpu.library import can_build
 from burnish.model.kernels.cpu.operators import CpuDecodeLayout, Panels
@@ -87,6 +87,8 @@ def gpu_candidates(
     def graphs(network: Network) -> Network:
         if network.kernels.decode_layout is Kernels.decode_layout:
             raise NotImplementedError("it needs the paged attention kernel")
+        if network.device.type == "cuda":
+            trials.decoding(_with(network, capture=lambda: never_waiting))
         return _with(network, capture=capture)
 
     both = (trials.training, trials.decoding)

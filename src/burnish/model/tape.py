@@ -3,15 +3,15 @@
 A step's first update runs the weights that sampled, over the tokens that they sampled. Its forward
 pass still runs, but a matrix product becomes a look-up. Nothing is taken on trust: for a few random
 vectors r, a kept row y must satisfy y.r = x.(W'r) + bias.r, where x is the learner's own input
-(Freivalds' check). A row that does not is computed, so a fault in the sampler reaches no gradient
-and still shows as a mismatch.
+(Freivalds' check). A row that does not is computed, so a fault in the sampler beyond that tolerance
+reaches no gradient, and still shows as a mismatch.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -42,6 +42,16 @@ class Tally:
         return {"reused_products": self.reused / self.asked} if self.asked else {}
 
 
+class Pass(NamedTuple):
+    tokens: int
+    rows: range
+    """Of the tracks, for as many of the tokens as they have room for."""
+
+    def next(self, tokens: int, room: int) -> "Pass":
+        start = self.rows.stop
+        return Pass(tokens, range(start, max(start, min(start + tokens, room))))
+
+
 class Track:
     """One linear layer's outputs, a row for each token, in the order of their passes."""
 
@@ -53,9 +63,9 @@ class Track:
         self._images = torch.empty(_VECTORS, layer.in_features)
         self._offsets = torch.zeros(_VECTORS)
 
-    def reserve(self, rows: range, count: int) -> Tensor | None:
-        """Where `count` outputs go, if they are the whole of a pass, as an expert's are not."""
-        if rows.start != self.filled or count != len(rows):
+    def reserve(self, rows: range) -> Tensor | None:
+        """Where the outputs of `rows` go. A layer that has missed a pass keeps no more."""
+        if rows.start != self.filled or not rows:
             return None
         self.filled = rows.stop
         return self._outputs[rows.start : rows.stop]
@@ -100,35 +110,42 @@ class Recording:
         self._marks: dict[tuple[int, int], int] = {}
         """By the mark of the token before, and the token's id."""
         self._head_rows: dict[int, int] = {}
-        self._pass = self._head_pass = range(0)
+        self._pass = self._head_pass = Pass(0, range(0))
 
     def reserve(self, layer: nn.Linear, count: int) -> Tensor | None:
-        """Where to leave the `count` rows that `layer` gives in this pass, if they are kept."""
-        if track := self._tracks.get(layer):
-            return track.reserve(self._pass, count)
-        return self._head and self._head.reserve(self._head_pass, count)
+        """Where to leave the first of the `count` rows that `layer` gives in this pass, if any.
+
+        A layer that does not get all of a pass's tokens, as an expert, keeps none.
+        """
+        in_body = layer in self._tracks
+        track, now = (self._tracks[layer], self._pass) if in_body else (self._head, self._head_pass)
+        return track.reserve(now.rows) if track and count == now.tokens else None
 
     def recorded(self, layer: nn.Linear, product: Product) -> Callable[[Tensor], Tensor]:
         """`product`, keeping its results."""
 
         def run(x: Tensor) -> Tensor:
             lead = x.shape[:-1]
-            if (kept := self.reserve(layer, lead.numel())) is None:
-                return product(x)
-            y = product(x, kept.view(*lead, layer.out_features))
-            return y if layer in self._tracks else y.clone()  # logits are overwritten
+            kept = self.reserve(layer, lead.numel())
+            # Logits are overwritten, so they cannot be made in place.
+            if kept is not None and len(kept) == lead.numel() and layer in self._tracks:
+                return product(x, kept.view(*lead, layer.out_features))
+            y = product(x)
+            if kept is not None:
+                kept.copy_(y.flatten(0, -2)[: len(kept)])
+            return y
 
         return run
 
     def expect_tree(self, tree: Tree) -> list[int]:
         """The next pass is over `tree`, with logits at its sequences' ends. Returns their marks."""
-        rows = iter(self._take(len(tree.tokens)))
+        rows = self._take(len(tree.tokens))
         marks = _walk(tree, lambda key: self._mark(key, next(rows, None)))
         return self._expect_logits([marks[path[-1]] for path in tree.paths])
 
     def expect_tokens(self, before: Sequence[int], tokens: Sequence[int]) -> list[int]:
         """The next pass is over `tokens`, which follow the marks `before`. Returns their marks."""
-        rows = iter(self._take(len(tokens)))
+        rows = self._take(len(tokens))
         keys = zip(before, tokens, strict=True)
         return self._expect_logits([self._mark(key, next(rows, None)) for key in keys])
 
@@ -144,21 +161,16 @@ class Recording:
         with adapter.running({m: partial(_replay, t, rows) for m, t in self._tracks.items()}):
             yield head and (lambda chunk, *given: head.recall(scored[chunk], *given))
 
-    def _take(self, count: int) -> range:
-        start = self._pass.stop
-        self._pass = range(start, start + count * (start + count <= self._room))
-        return self._pass
+    def _take(self, tokens: int) -> Iterator[int]:
+        self._pass = self._pass.next(tokens, self._room)
+        return iter(self._pass.rows)
 
     def _mark(self, key: tuple[int, int], row: int | None) -> int:
-        if row is None or key[0] == ABSENT:
-            return self._marks.get(key, ABSENT)
-        return self._marks.setdefault(key, row)
+        return self._marks.get(key, ABSENT) if row is None else self._marks.setdefault(key, row)
 
     def _expect_logits(self, marks: list[int]) -> list[int]:
-        start = self._head_pass.stop
-        fits = bool(self._pass) and start + len(marks) <= self._room
-        self._head_pass = range(start, start + len(marks) * fits)
-        self._head_rows.update(zip(marks, self._head_pass, strict=False))
+        self._head_pass = self._head_pass.next(len(marks), self._room if self._pass.rows else 0)
+        self._head_rows.update(zip(marks, self._head_pass.rows, strict=False))
         self._head_rows.pop(ABSENT, None)
         return marks
 

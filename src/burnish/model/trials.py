@@ -1,8 +1,9 @@
 """Short passes through a real model, on which two sets of kernels can be compared."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from burnish.model import adapter
 from burnish.model.attention import TreeLayout
 from burnish.model.cache import PAGE, Capacity, Cursor
 from burnish.model.decoding import open_decoder
@@ -16,32 +17,44 @@ _PLACES_CHECKED = 64
 
 
 def training(network: Network) -> list[Tensor]:
-    """Log-probs, entropies, and their gradient at the embeddings, over several of a GPU's tiles."""
-    prompt, first, second, other = _tokens(network, 45, 20, 19, 60)
+    """Log-probs and entropies over several of a GPU's tiles, and some of their gradients."""
+    prompt, first, second, other = _tokens(network, 45, 20, 19, 47)
     tree = build_tree([prompt + first, prompt + second, prompt[:3] + other], network.shared)
-    embedded: list[Tensor] = []
-
-    def watch(_: nn.Module, inputs: object, output: Tensor) -> None:
-        embedded.append(output)
-
-    hook = network.module.get_input_embeddings().register_forward_hook(watch)
+    head, first_layer = network.head, adapter.decoder_layers(network.module)[:1]
+    in_layer: list[Tensor] = [
+        parameter for layer in first_layer for parameter in layer.parameters()
+    ]
+    # Apart, or a fault in small tensors such as the sinks would hide behind the large ones.
+    kinds: list[list[Tensor]] = [
+        [parameter for parameter in (head.weight, head.bias) if parameter is not None],
+        [parameter for parameter in in_layer if parameter.dim() > 1],
+        [parameter for parameter in in_layer if parameter.dim() == 1],
+    ]
     with torch.enable_grad():
-        with hook, network.computing():
+        with network.computing():
             targets = network.ids(tree.tokens[::-1])
-            scores = network.head.score(network.features(tree), targets, Distribution(0.9))
+            scores = head.score(network.features(tree), targets, Distribution(0.9))
         total = scores.logprob.sum() + scores.entropy.sum()
-        grads = torch.autograd.grad(
-            total, [x for x in embedded if x.requires_grad], allow_unused=True
+        every = [parameter for kind in kinds for parameter in kind]
+        grads = dict(
+            zip(every, torch.autograd.grad(total, every, materialize_grads=True), strict=True)
         )
-    return [*(x.detach() for x in scores), torch.cat([x[0] for x in grads if x is not None])]
+    sketches = [torch.cat([_sketch(grads[p]) for p in kind]) for kind in kinds if kind]
+    return [*(x.detach() for x in scores), *sketches]
+
+
+def _sketch(x: Tensor) -> Tensor:
+    """Small enough to keep, and changed by a change to any element."""
+    mix = torch.arange(x.shape[-1], device=x.device).cos()
+    return x if x.dim() == 1 else (x @ mix).flatten()
 
 
 def decoding(network: Network) -> list[Tensor]:
     """The logits of a prefill of more than a page, and of passes before and after a row ends."""
-    long, short, responses = _tokens(network, PAGE + 3, 5, 3 * _STEPS)
+    long, short = _tokens(network, PAGE + 3, 2 * _STEPS)
     prompts = {0: long, 1: long[:2] + short} if network.shared else {0: long}
     rows = [(0, 0), (0, 1), (len(prompts) - 1, 2)]
-    fed = network.ids(responses).view(_STEPS, len(rows))
+    fed = network.ids((long * _STEPS)[: _STEPS * len(rows)]).view(_STEPS, len(rows))
     with open_decoder(network, Capacity(2, len(rows), len(long), _STEPS, len(rows))) as decoder:
         first = decoder.prefill(prompts)
         decoder.seat([Cursor(*row, 1) for row in rows], _STEPS - 1)
@@ -72,9 +85,14 @@ def require_unbroken_windows(network: Network, longest: int) -> None:
 
 
 def _tokens(network: Network, *lengths: int) -> list[TokenIds]:
-    """Runs of arbitrary tokens."""
+    """Runs of arbitrary tokens, all shortened if the first two would outgrow the context."""
     vocabulary = network.module.config.get_text_config().vocab_size
+    longest = lengths[0] + lengths[1]
+    context = min(longest, adapter.context_length(network.module) or longest)
     return [
-        tuple((11 * run + 7 * place + place**2) % vocabulary for place in range(length))
+        tuple(
+            (11 * run + 7 * place + place**2) % vocabulary
+            for place in range(length * context // longest)
+        )
         for run, length in enumerate(lengths)
     ]

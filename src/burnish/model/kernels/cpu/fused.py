@@ -48,10 +48,11 @@ class _Fused:
         form, rows, stores = self._form, layout.batch.rows, layout.next_stores()
         if cos.shape != (1, rows, stores.keys.shape[2]):
             raise NotImplementedError("RoPE does not cover a whole head")
-        products = []
-        for linear, panels in zip(form.linears, self._panels, strict=True):
-            taped = self._recording.reserve(linear, rows) if self._recording else None
-            products.append(hidden.new_empty(rows, panels.width) if taped is None else taped)
+        kept = [self._recording.reserve(m, rows) if self._recording else None for m in form.linears]
+        products = [
+            x if x is not None and len(x) == rows else hidden.new_empty(rows, panels.width)
+            for x, panels in zip(kept, self._panels, strict=True)
+        ]
         result = hidden.new_empty(hidden.shape)
         scratch = (hidden.new_empty(rows, self._widest), hidden.new_empty(rows, self._widest))
         tensors = (result, hidden.contiguous(), cos.contiguous(), sin.contiguous(), *scratch)
@@ -62,4 +63,7 @@ class _Fused:
             (ctypes.c_void_p * 7)(*(x.data_ptr() for x in products)),
             *map(address, tensors),
         )
+        for part, whole in zip(kept, products, strict=True):
+            if part is not None and part is not whole:  # the tape ends within this pass
+                part.copy_(whole[: len(part)])
         return result

@@ -87,7 +87,7 @@ def _build(flags: tuple[str, ...]) -> ctypes.CDLL:
         "attend": [POINTER(Batch), POINTER(Attention), c_void_p, c_void_p],
         "layer": [POINTER(Weights), POINTER(Batch), POINTER(Attention), *[c_void_p] * 7],
         "tree_forward": [POINTER(Tree)],
-        "tree_backward": [POINTER(Tree), *[c_void_p] * 5],
+        "tree_backward": [POINTER(Tree), c_int64, *[c_void_p] * 5],
     }
     for name, arguments in signatures.items():
         getattr(built, name).argtypes = arguments

@@ -29,7 +29,8 @@ INLINE quad four_dots(const float *query, const float *keys, int64_t dim) {
     union { vec all; quad parts[LANES / 4]; } sums[4] = {0};
     int64_t d = 0;
     for (; d + LANES <= dim; d += LANES)
-        for (int n = 0; n < 4; n++) sums[n].all += *(vec *)(query + d) * *(vec *)(keys + n * dim + d);
+        for (int n = 0; n < 4; n++)
+            sums[n].all += *(vec *)(query + d) * *(vec *)(keys + n * dim + d);
     for (int n = 0; n < 4; n++)
         for (int part = 1; part < LANES / 4; part++) sums[n].parts[0] += sums[n].parts[part];
     typedef int32_t order __attribute__((vector_size(16)));

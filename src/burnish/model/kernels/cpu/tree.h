@@ -1,8 +1,6 @@
 /* Flash attention over a packed tree: `FlashLayout`. A task is one head of a panel of queries.
  * The queries lie across a vector's lanes, so a softmax over keys never crosses lanes. */
 #pragma once
-#include <omp.h>
-
 #include "tile.h"
 
 enum { KEYS = 48 }; /* taken at once */
@@ -24,8 +22,10 @@ static void multiply(int64_t rows, float (*sums)[PANEL], Left x, float (*w)[PANE
     tiles(rows, sums, x, w, depth, 0, w);
 }
 
-static Task task_number(const Tree *t, int64_t number) {
-    Task task = {.first = number / t->heads * PANEL, .head = number % t->heads, .least = INT32_MAX};
+INLINE int64_t panels(int64_t count) { return (count + PANEL - 1) / PANEL; }
+
+static Task make_task(const Tree *t, int64_t panel, int64_t head) {
+    Task task = {.first = panel * PANEL, .head = head, .least = INT32_MAX};
     task.count = min(PANEL, t->tokens - task.first);
     task.kv_head = task.head / (t->heads / t->kv_heads);
     for (int i = 0; i < task.count; i++)
@@ -37,7 +37,8 @@ static Task task_number(const Tree *t, int64_t number) {
 static int next_keys(const Tree *t, const Task *task, int *key) {
     int end = task->first + task->count, count = 0;
 #define SEEN(k) (t->reach[k] > task->first && t->positions[k] >= task->least)
-    while (*key < end && !SEEN(*key)) *key = t->reach[*key] <= task->first ? t->reach[*key] : *key + 1;
+    while (*key < end && !SEEN(*key)) /* if out of reach, so is all that continues it */
+        *key = t->reach[*key] <= task->first ? t->reach[*key] : *key + 1;
     while (count < KEYS && *key + count < end && SEEN(*key + count)) count++;
     return count;
 }
@@ -59,7 +60,8 @@ static void put_columns(const Tree *t, const Task *task, float *x, float (*colum
 }
 
 /* Keys or values from `key` on, as a matrix [keys][dim] or, `turned`, as [dim][keys]. */
-INLINE Left of_keys(const Tree *t, const Task *task, const float *x, int64_t dim, int key, int turned) {
+INLINE Left of_keys(const Tree *t, const Task *task, const float *x, int64_t dim, int key,
+                    int turned) {
     int64_t step = t->kv_heads * dim;
     return (Left){x + key * step + task->kv_head * dim, turned ? 1 : step, turned ? step : 1};
 }
@@ -76,8 +78,8 @@ static void score(const Tree *t, const Task *task, float (*scores)[PANEL], float
 
 void tree_forward(const Tree *t) {
 #pragma omp parallel for schedule(dynamic, t->heads) num_threads(t->threads)
-    for (int64_t number = 0; number < (t->tokens + PANEL - 1) / PANEL * t->heads; number++) {
-        Task task = task_number(t, number);
+    for (int64_t number = 0; number < panels(t->tokens) * t->heads; number++) {
+        Task task = make_task(t, number / t->heads, number % t->heads);
         float query[t->dim][PANEL], out[t->value_dim][PANEL], scores[KEYS][PANEL];
         float top[PANEL], weight[PANEL], fade[PANEL]; /* the result so far is out / weight */
         take_columns(t, &task, query, t->query, t->dim, t->scale);
@@ -86,11 +88,14 @@ void tree_forward(const Tree *t) {
         for (int key = 0, count; (count = next_keys(t, &task, &key)); key += count) {
             score(t, &task, scores, query, key, count);
             memcpy(fade, top, sizeof top);
-            for (int n = 0; n < count; n++) EACH_QUERY(i) top[i] = scores[n][i] > top[i] ? scores[n][i] : top[i];
+            for (int n = 0; n < count; n++)
+                EACH_QUERY(i) top[i] = scores[n][i] > top[i] ? scores[n][i] : top[i];
             EACH_QUERY(i) weight[i] *= fade[i] = exp_of_negative(fade[i] - top[i]);
-            for (int n = 0; n < count; n++) EACH_QUERY(i) weight[i] += scores[n][i] = exp_of_negative(scores[n][i] - top[i]);
+            for (int n = 0; n < count; n++)
+                EACH_QUERY(i) weight[i] += scores[n][i] = exp_of_negative(scores[n][i] - top[i]);
             for (int64_t d = 0; d < t->value_dim; d++) EACH_QUERY(i) out[d][i] *= fade[i];
-            multiply(t->value_dim, out, of_keys(t, &task, t->value, t->value_dim, key, 1), scores, count);
+            Left values = of_keys(t, &task, t->value, t->value_dim, key, 1);
+            multiply(t->value_dim, out, values, scores, count);
         }
         for (int i = 0; i < task.count; i++) {
             t->lse[task.head * t->tokens + task.first + i] = top[i] + logf(weight[i]);
@@ -101,52 +106,63 @@ void tree_forward(const Tree *t) {
 }
 
 /* Columns [dim][queries] as panels of lines: [dim / PANEL][queries][PANEL], padded with zeros. */
-static void to_panels(float (*panels)[PANEL], float (*columns)[PANEL], int64_t dim) {
-    for (int64_t d = 0; d < (dim + PANEL - 1) / PANEL * PANEL; d++)
-        for (int i = 0; i < PANEL; i++) panels[d - d % PANEL + i][d % PANEL] = d < dim ? columns[d][i] : 0;
+static void to_panels(float (*lines)[PANEL], float (*columns)[PANEL], int64_t dim) {
+    for (int64_t d = 0; d < panels(dim) * PANEL; d++)
+        for (int i = 0; i < PANEL; i++)
+            lines[d - d % PANEL + i][d % PANEL] = d < dim ? columns[d][i] : 0;
 }
 
-/* Each thread adds into its own part of `of_key` and `of_value`, which start as zeros and are
- * [threads][kv_heads][dim / PANEL][tokens][PANEL]. Tasks are dealt out in a fixed order. */
-void tree_backward(const Tree *t, const float *grad, float *pull, float *of_query,
-                   float (*of_key)[PANEL], float (*of_value)[PANEL]) {
+/* Adds into `of_key` and `of_value`, which are one KV head's: [dim / PANEL][tokens][PANEL]. */
+static void task_backward(const Tree *t, Task task, const float *grad, float *pull, float *of_query,
+                          float (*of_key)[PANEL], float (*of_value)[PANEL]) {
     int64_t dim = t->dim, value_dim = t->value_dim;
-    int64_t panels = (dim + PANEL - 1) / PANEL, value_panels = (value_dim + PANEL - 1) / PANEL;
-#pragma omp parallel for schedule(static, t->heads) num_threads(t->threads)
-    for (int64_t number = 0; number < (t->tokens + PANEL - 1) / PANEL * t->heads; number++) {
-        Task task = task_number(t, number);
-        float query[dim][PANEL], query_lines[panels * PANEL][PANEL], of_q[dim][PANEL];
-        float g[value_dim][PANEL], g_lines[value_panels * PANEL][PANEL];
-        float shares[KEYS][PANEL], slopes[KEYS][PANEL], lse[PANEL] = {0}, pulls[PANEL] = {0};
-        take_columns(t, &task, query, t->query, dim, t->scale), to_panels(query_lines, query, dim);
-        take_columns(t, &task, g, grad, value_dim, 1), to_panels(g_lines, g, value_dim);
-        memset(of_q, 0, sizeof of_q);
-        for (int i = 0; i < task.count; i++) {
-            int64_t line = ((task.first + i) * t->heads + task.head) * value_dim;
-            float sum = 0;
+    float query[dim][PANEL], query_lines[panels(dim) * PANEL][PANEL], of_q[dim][PANEL];
+    float g[value_dim][PANEL], g_lines[panels(value_dim) * PANEL][PANEL];
+    float shares[KEYS][PANEL], slopes[KEYS][PANEL], lse[PANEL] = {0}, pulls[PANEL] = {0};
+    take_columns(t, &task, query, t->query, dim, t->scale);
+    take_columns(t, &task, g, grad, value_dim, 1);
+    to_panels(query_lines, query, dim);
+    to_panels(g_lines, g, value_dim);
+    memset(of_q, 0, sizeof of_q);
+    for (int i = 0; i < task.count; i++) {
+        int64_t line = ((task.first + i) * t->heads + task.head) * value_dim;
+        float sum = 0;
 #pragma omp simd reduction(+ : sum)
-            for (int64_t d = 0; d < value_dim; d++) sum += grad[line + d] * t->out[line + d];
-            pull[task.head * t->tokens + task.first + i] = pulls[i] = sum;
-            lse[i] = t->lse[task.head * t->tokens + task.first + i];
-        }
-        int64_t mine = omp_get_thread_num() * t->kv_heads + task.kv_head;
-        for (int key = 0, count; (count = next_keys(t, &task, &key)); key += count) {
-            score(t, &task, shares, query, key, count);
-            memset(slopes, 0, sizeof slopes);
-            multiply(count, slopes, of_keys(t, &task, t->value, value_dim, key, 0), g, value_dim);
-            for (int n = 0; n < count; n++) EACH_QUERY(i) {
-                shares[n][i] = exp_of_negative(shares[n][i] - lse[i]);
-                slopes[n][i] = shares[n][i] * (slopes[n][i] - pulls[i]);
-            }
-            multiply(dim, of_q, of_keys(t, &task, t->key, dim, key, 1), slopes, count);
-            for (int64_t p = 0; p < panels; p++)
-                multiply(count, of_key + (mine * panels + p) * t->tokens + key,
-                         (Left){*slopes, PANEL, 1}, query_lines + p * PANEL, PANEL);
-            for (int64_t p = 0; p < value_panels; p++)
-                multiply(count, of_value + (mine * value_panels + p) * t->tokens + key,
-                         (Left){*shares, PANEL, 1}, g_lines + p * PANEL, PANEL);
-        }
-        EACH_QUERY(i) lse[i] = t->scale;
-        put_columns(t, &task, of_query, of_q, dim, lse);
+        for (int64_t d = 0; d < value_dim; d++) sum += grad[line + d] * t->out[line + d];
+        pull[task.head * t->tokens + task.first + i] = pulls[i] = sum;
+        lse[i] = t->lse[task.head * t->tokens + task.first + i];
     }
+    for (int key = 0, count; (count = next_keys(t, &task, &key)); key += count) {
+        score(t, &task, shares, query, key, count);
+        memset(slopes, 0, sizeof slopes);
+        multiply(count, slopes, of_keys(t, &task, t->value, value_dim, key, 0), g, value_dim);
+        for (int n = 0; n < count; n++) EACH_QUERY(i) {
+            shares[n][i] = exp_of_negative(shares[n][i] - lse[i]);
+            slopes[n][i] = shares[n][i] * (slopes[n][i] - pulls[i]);
+        }
+        multiply(dim, of_q, of_keys(t, &task, t->key, dim, key, 1), slopes, count);
+        for (int64_t p = 0; p < panels(dim); p++)
+            multiply(count, of_key + p * t->tokens + key, (Left){*slopes, PANEL, 1},
+                     query_lines + p * PANEL, PANEL);
+        for (int64_t p = 0; p < panels(value_dim); p++)
+            multiply(count, of_value + p * t->tokens + key, (Left){*shares, PANEL, 1},
+                     g_lines + p * PANEL, PANEL);
+    }
+    float scales[PANEL];
+    EACH_QUERY(i) scales[i] = t->scale;
+    put_columns(t, &task, of_query, of_q, dim, scales);
+}
+
+/* The queries are dealt into `hands`. Each has its own sums for each KV head, so no two threads
+ * add to one: `of_key` and `of_value` start as zeros, and are [hands][kv_heads][...]. */
+void tree_backward(const Tree *t, int64_t hands, const float *grad, float *pull, float *of_query,
+                   float (*of_key)[PANEL], float (*of_value)[PANEL]) {
+    int64_t sharers = t->heads / t->kv_heads;
+#pragma omp parallel for schedule(dynamic) num_threads(t->threads)
+    for (int64_t unit = 0; unit < hands * t->kv_heads; unit++)
+        for (int64_t panel = unit / t->kv_heads; panel < panels(t->tokens); panel += hands)
+            for (int64_t h = 0; h < sharers; h++)
+                task_backward(t, make_task(t, panel, unit % t->kv_heads * sharers + h), grad, pull,
+                              of_query, of_key + unit * panels(t->dim) * t->tokens,
+                              of_value + unit * panels(t->value_dim) * t->tokens);
 }

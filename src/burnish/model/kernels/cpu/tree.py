@@ -23,13 +23,14 @@ class CpuTreeLayout(FlashLayout):
     ) -> Inputs:
         tree, panel = self._describe(inputs, layer, out, lse), panel_width()
         dims = (tree.dim, tree.value_dim)
+        hands = -(-2 * tree.threads // tree.kv_heads)  # two units of work a thread, to even out
         of_query = torch.empty_like(inputs.query)
-        by_thread = [
-            out.new_zeros(tree.threads, tree.kv_heads, -(-dim // panel), tree.tokens, panel)
+        by_hand = [
+            out.new_zeros(hands, tree.kv_heads, -(-dim // panel), tree.tokens, panel)
             for dim in dims
         ]
-        library().tree_backward(tree, *map(address, (grad, pull, of_query, *by_thread)))
-        whole = (x.sum(0).permute(2, 0, 1, 3).flatten(2) for x in by_thread)
+        library().tree_backward(tree, hands, *map(address, (grad, pull, of_query, *by_hand)))
+        whole = (x.sum(0).permute(2, 0, 1, 3).flatten(2) for x in by_hand)
         return Inputs(of_query, *(x[..., :dim] for x, dim in zip(whole, dims, strict=True)))
 
     def _describe(self, inputs: Inputs, layer: Layer, out: Tensor, lse: Tensor) -> Tree:

@@ -16,7 +16,6 @@ from burnish.model.kernels.gpu.tiles import (
     capped,
     dot,
     load_lines,
-    padded,
     shape_constants,
     store_lines,
 )
@@ -34,9 +33,10 @@ class TritonDecodeLayout(DecodeLayout):
         constants = shape_constants(query, kv_heads, value_dim, layer.scoring)
         own = (seats.row_pages, seats.lengths, None, layer.sinks)
         shared = (seats.prompt_pages, seats.prompt_lengths, seats.members, None)
-        for tables, lanes in ((own, 1), (shared, seats.members.shape[1])):
+        # Heights that no batch changes, so that the check at start-up has seen what will run.
+        launches = ((own, 1, 16), (shared, seats.members.shape[1], constants["BLOCK"]))
+        for tables, lanes, height in launches:
             (groups, width), queries = tables[0].shape, lanes * heads // kv_heads
-            height = min(constants["BLOCK"], padded(queries))
             _read[groups, kv_heads, triton.cdiv(queries, height)](
                 *common, *tables, width, lanes, places, PAGE=PAGE, HEIGHT=height, **constants
             )

@@ -14,7 +14,7 @@ _TILE_BYTES = 2**14
 """Of a block of keys. A few such must fit in the 64 KB of shared memory that AMD's GPUs have."""
 
 
-def padded(size: int) -> int:
+def _padded(size: int) -> int:
     """A tile's sides are powers of two, and 16 or more in a product."""
     return max(16, triton.next_power_of_2(size))
 
@@ -24,7 +24,7 @@ def shape_constants(
 ) -> dict[str, Any]:
     """What an attention kernel is compiled for. `query` is [..., heads, dim]."""
     heads, dim = query.shape[-2:]
-    line_bytes = padded(max(dim, value_dim)) * query.element_size()
+    line_bytes = _padded(max(dim, value_dim)) * query.element_size()
     return {
         "SCALE": scoring.scale,
         "CAP": scoring.softcap,
@@ -32,8 +32,8 @@ def shape_constants(
         "KV_HEADS": kv_heads,
         "DIM": dim,
         "V_DIM": value_dim,
-        "PAD": padded(dim),
-        "V_PAD": padded(value_dim),
+        "PAD": _padded(dim),
+        "V_PAD": _padded(value_dim),
         "BLOCK": min(64, max(16, _TILE_BYTES // line_bytes)),
         "num_stages": 2,
     }
