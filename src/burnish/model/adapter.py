@@ -140,7 +140,7 @@ def linear_layers(module: PreTrainedModel, head: Head | None = None) -> list[nn.
 
 @contextmanager
 def running_layers(
-    module: PreTrainedModel, recompute: bool, compiler: str | None = None
+    module: PreTrainedModel, recompute: bool, compiled: bool = False
 ) -> Iterator[None]:
     """Within this, decoder layers run compiled, or keep only their inputs for the backward pass.
 
@@ -148,14 +148,12 @@ def running_layers(
     """
 
     def forward(layer: nn.Module) -> Callable[..., Any]:
-        run = (
-            partial(_compiled(type(layer).forward, compiler), layer) if compiler else layer.forward
-        )
+        run = partial(_compiled(type(layer).forward), layer) if compiled else layer.forward
         return partial(checkpoint, run, use_reentrant=False) if recompute else run
 
-    layers = decoder_layers(module) if recompute or compiler else []
+    layers = decoder_layers(module) if recompute or compiled else []
     with ExitStack() as stack:
-        if compiler:
+        if compiled:
             # Training, scoring and decoding are each a variant of every wrapper in `transformers`.
             stack.enter_context(torch._dynamo.config.patch(recompile_limit=64))
             stack.enter_context(torch._functorch.config.patch(backward_pass_autocast="off"))
@@ -164,9 +162,9 @@ def running_layers(
 
 
 @cache
-def _compiled(forward: Callable[..., Any], backend: str) -> Callable[..., Any]:
+def _compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
     """One compilation serves all the layers of a class, and rows of any length."""
-    return torch.compile(forward, backend=backend, dynamic=True)
+    return torch.compile(forward, dynamic=True)
 
 
 @contextmanager

@@ -42,7 +42,7 @@ def measure_room(
     The tape holds no more than `step_tokens`. Without `tape_tokens`, it may take a third of what
     is spare.
     """
-    network = replace(network, kernels=replace(network.kernels, compiler=None, capture=None))
+    network = replace(network, kernels=replace(network.kernels, compiled=False, capture=None))
     parameters = sum(parameter.numel() for parameter in network.module.parameters())
     casts = 0 if network.dtype == torch.float32 else network.dtype.itemsize
     resident, total = parameters * (4 * copies + casts), available_memory(network.device)

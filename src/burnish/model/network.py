@@ -35,8 +35,8 @@ class Kernels:
     ) = None
     """From those products, to stand-ins for whole decoder layers."""
     capture: Callable[[], Capture] | None = None
-    compiler: str | None = None
-    """The backend of `torch.compile` for the decoder layers."""
+    compiled: bool = False
+    """Whether the decoder layers go through `torch.compile`."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class Network:
         # may keep a tensor that training then needs, and on a GPU graphs save more.
         light = self.shared and self.float32_on_cpu
         with torch.inference_mode() if light else torch.no_grad(), self.computing():
-            if self.float32_on_cpu and not self.kernels.compiler:
+            if self.float32_on_cpu and not self.kernels.compiled:
                 forwards, head = self._rearranged(recording)
                 with adapter.running(forwards):
                     yield head
@@ -109,7 +109,7 @@ class Network:
         self, tokens: Tensor, positions: Tensor, layout: Layout, recompute: bool = False
     ) -> Tensor:
         inputs = adapter.packed_inputs(tokens, positions, layout)
-        with adapter.running_layers(self.module, recompute, self.kernels.compiler):
+        with adapter.running_layers(self.module, recompute, self.kernels.compiled):
             return adapter.run_to_head(self.module, self.head, inputs)[0][0]
 
     def run_stock(self, tokens: Sequence[int], use_cache: bool) -> tuple[Tensor, dict[str, Any]]:

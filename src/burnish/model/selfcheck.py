@@ -11,7 +11,7 @@ from torch import Tensor
 
 from burnish.errors import first_line
 from burnish.model import trials
-from burnish.model.graphs import CudaCapture, never_waiting
+from burnish.model.graphs import Capture, CudaCapture, never_waiting
 from burnish.model.kernels.cpu.fused import fused_layers
 from burnish.model.kernels.cpu.library import can_build
 from burnish.model.kernels.cpu.operators import CpuDecodeLayout, Panels
@@ -62,8 +62,7 @@ def gpu_candidates(
     network: Network,
     longest: int,
     compiling: bool,
-    capture: Any = CudaCapture,
-    compiler: str = "inductor",
+    capture: Callable[[], Capture] = CudaCapture,
 ) -> Iterator[Candidate]:
     """Triton is imported only as each is tried: a build of torch may come without it."""
 
@@ -98,7 +97,7 @@ def gpu_candidates(
         yield Candidate("tree attention", tree_attention, both)
         yield Candidate("paged attention", paged_attention, (trials.decoding,))
         if compiling:
-            yield Candidate("torch.compile", lambda n: _with(n, compiler=compiler), both)
+            yield Candidate("torch.compile", lambda n: _with(n, compiled=True), both)
         yield Candidate("CUDA graphs", graphs, (trials.decoding,))
 
 

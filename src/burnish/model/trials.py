@@ -21,21 +21,19 @@ def training(network: Network) -> list[Tensor]:
     prompt, first, second, other = _tokens(network, 45, 20, 19, 47)
     tree = build_tree([prompt + first, prompt + second, prompt[:3] + other], network.shared)
     head, first_layer = network.head, adapter.decoder_layers(network.module)[:1]
-    in_layer: list[Tensor] = [
-        parameter for layer in first_layer for parameter in layer.parameters()
-    ]
+    in_layer: list[Tensor] = [p for layer in first_layer for p in layer.parameters()]
     # Apart, or a fault in small tensors such as the sinks would hide behind the large ones.
     kinds: list[list[Tensor]] = [
-        [parameter for parameter in (head.weight, head.bias) if parameter is not None],
-        [parameter for parameter in in_layer if parameter.dim() > 1],
-        [parameter for parameter in in_layer if parameter.dim() == 1],
+        [p for p in (head.weight, head.bias) if p is not None],
+        [p for p in in_layer if p.dim() > 1],
+        [p for p in in_layer if p.dim() == 1],
     ]
     with torch.enable_grad():
         with network.computing():
             targets = network.ids(tree.tokens[::-1])
             scores = head.score(network.features(tree), targets, Distribution(0.9))
         total = scores.logprob.sum() + scores.entropy.sum()
-        every = [parameter for kind in kinds for parameter in kind]
+        every = [p for kind in kinds for p in kind]
         grads = dict(
             zip(every, torch.autograd.grad(total, every, materialize_grads=True), strict=True)
         )

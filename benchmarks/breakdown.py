@@ -1,0 +1,82 @@
+"""Where a step's time goes on the CPU, by torch's profiler. It needs the C kernels.
+
+    python -m benchmarks.breakdown [--workload reason] [--steps 1]
+
+The figures are those of the last step.
+"""
+
+import argparse
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+from torch.profiler import profile, record_function
+
+from benchmarks import run_burnish
+from benchmarks.workloads import WORKLOADS, gsm8k_job, parse_options
+from burnish.learner.torch_learner import TorchLearner
+from burnish.model.kernels.cpu.library import library
+from burnish.samplers.builtin import BuiltinSampler
+
+_KERNELS = {
+    "layer": "decoder layers, in C",
+    "product": "the head and the prefill's products, in C",
+    "tree_forward": "tree attention, in C",
+    "tree_backward": "tree attention, in C",
+}
+_OPERATORS = {
+    "aten::mm": "matrix products",
+    "aten::addmm_": "matrix products",
+    "aten::index_select": "looking up and checking the rollout's products",
+    "mkldnn::_linear_pointwise": "looking up and checking the rollout's products",
+    "_Recalled": "looking up and checking the rollout's products",
+}
+_LEAST_SECONDS = 0.2
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--workload", choices=WORKLOADS, default="reason")
+    options = parse_options(parser, steps=1)
+    for name in _KERNELS:
+        setattr(library(), name, record_function(name)(getattr(library(), name)))
+    phases: dict[str, Counter[str]] = {"Rollout": Counter(), "Update": Counter()}
+    job = gsm8k_job(WORKLOADS[options.workload], options.gsm8k, 1 + options.steps)
+    with (
+        mock.patch.object(
+            BuiltinSampler, "sample", _profiled(BuiltinSampler.sample, phases["Rollout"])
+        ),
+        mock.patch.object(TorchLearner, "update", _profiled(TorchLearner.update, phases["Update"])),
+        tempfile.TemporaryDirectory() as folder,
+    ):
+        step = run_burnish.run(job, folder)[-1]
+    print(f"{step.tokens} tokens; a forward pass is {step.forward_flops / 1e12:.2f} TFLOP.\n")
+    print("| Phase | Part | Seconds |\n|---|---|---|")
+    for phase, parts in phases.items():
+        for part, seconds in parts.most_common():
+            print(f"| {phase} | {part} | {seconds:.1f} |")
+
+
+def _profiled(method: Callable[..., Any], parts: Counter[str]) -> Callable[..., Any]:
+    def run(*arguments: Any) -> Any:
+        with profile() as trace:
+            started = time.perf_counter()
+            result = method(*arguments)
+            taken = time.perf_counter() - started
+        found: Counter[str] = Counter()
+        for event in trace.key_averages():
+            if part := (_KERNELS | _OPERATORS).get(event.key):
+                found[part] += event.self_cpu_time_total / 1e6
+        parts.clear()
+        parts.update({part: s for part, s in found.items() if s >= _LEAST_SECONDS})
+        parts["small operations, and Python"] = taken - parts.total()
+        return result
+
+    return run
+
+
+if __name__ == "__main__":
+    main()
