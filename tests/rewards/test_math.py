@@ -1,124 +1,355 @@
+import asyncio
 import json
+from concurrent.futures import ThreadPoolExecutor
+from fractions import Fraction
 from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from burnish.rewards.math import math
+from burnish.rewards.maths.verdict import is_right
+from tests.support import shared
 
-GSM8K = Path(__file__).parents[3] / "shared/data/gsm8k/graded_solutions.jsonl"
+# Model-labelled, as are the lists below.
+CASES = Path(__file__).with_name("data") / "maths.jsonl"
+
+FOUND = [
+    ("She has 5 + 7 = 12 apples.", 12),
+    ("12,500", "12500"),
+    ("073", 73),
+    ("It costs $18.00.", "18"),
+    ("It costs $5 for one and $18 for four.", "18"),
+    ("He lost -$8", -8),
+    ("about .45", 0.45),
+    ("1e-06", 0.000001),
+    ("0", 0),
+    ("So there are **42** left.", 42),
+    ("The total is 42!", 42),
+    ("It turns 90^\\circ", 90),
+    ("She ate 1 1/2 pies.", 1.5),
+    ("That makes 5 million.", 5000000),
+    ("So $x = \\frac{3}{4}$.", 0.75),
+    ("Hence the area is $2\\sqrt{3}$.", r"\sqrt{12}"),
+    ("The roots are $2$ and $3$.", "3, 2"),
+    ("x^2 + 1", "1+x^2"),
+    ("Thursday", "thursday"),
+    ("The day is Thursday.", "Thursday"),
+    ("#### 58\n" + "And 3 more things. " * 30, 58),
+    ("#### 58 because 50+8 is that", 58),
+    ("#### $1,250", 1250),
+    ("#### Tuesday", "Tuesday"),
+    ("#### 1. Adding\nIt is 4", 4),
+    ("#### Step one\nIt is 4", 4),
+    ("#### Final Answer\n42", 42),
+    ("Answer: 42\nThat took 3 steps.", 42),
+    ("**Answer:** 42 apples, after 3 days", 42),
+    ("**Final Answer**:\n\n42", 42),
+    ("The answer is **42**, since 6 * 7 is that and 40 is not.", 42),
+    ("The answer is 91 because 7 times 13 is that.", 91),
+    ("The answer is 12 in all, for 3 people.", 12),
+    ("The answer is 7, not 8.", 7),
+    ("The answer is that she has 5 apples.", 5),
+    ("The answer is: x = 11.", 11),
+    ("The answer is 3 + 4 = 7.", 7),
+    ("The answer is $18.", 18),
+    ("The answer is 25%.", "25\\%"),
+    ("The answer is (B).", "B"),
+    ("The answer is (2, -7).", "(2,-7)"),
+    ("The answer is 4:30 p.m.", r"\text{4:30 p.m.}"),
+    ("The answer is sqrt(2)/2.", r"\frac{1}{\sqrt2}"),
+    ("Final Answer: The final answer is $9$. I hope it is correct.", 9),
+    ("Answer: 3. Wait, I missed one. Answer: 4", 4),
+    ("<answer>42</answer> in 3 steps", 42),
+    (r"<answer>\boxed{42}</answer>", 42),
+    (r"\boxed{3{,}400}. Check: 2 + 2 = 4", "3400"),
+    (r"\boxed{21} missed a case. So \boxed{28}", 28),
+    (r"The side is \boxed{3}. So the area is \boxed{9}.", 9),
+    (r"\boxed{5}. The answer is correct.", 5),
+    ("\\boxed{5}\nAnswer: 5.0", 5),
+    (r"\boxed{5} \boxed{5}", 5),
+    (r"$\boxed 5$", 5),
+    (r"x = \boxed{2} or x = \boxed{3}", "2, 3"),
+    (r"<think>\boxed{10}?</think> 14", 14),
+    ("18", "Half of 36 is 18.\n#### 18"),
+    ("18", "Half of 36 is 18.\nA: 18"),
+    ("18", r"Half of 36 is $\boxed{18}$, as 2 goes into it."),
+    ("18", ["18"]),
+]
+NOT_FOUND = [
+    ("", 0),
+    ("8", -8),
+    ("-8", 8),
+    ("164", 64),
+    ("1.8", 18),
+    ("7/9", 9),
+    ("1/0", 0),
+    ("20-8", 8),
+    ("20 - 8", 12),
+    ("7 + 5", 5),
+    ("3, 7", 37),
+    ("37", "3, 7"),
+    ("2^10", 10),
+    (r"\sqrt{4}", 4),
+    ("5 million", 5),
+    ("1 1/2", 0.5),
+    ("10 000", 0),
+    ("It is 4:30", 30),
+    ("So it is 2x", 2),
+    ("x > 5", 5),
+    ("It is at least 5.", 5),
+    ("Is it 5?", 5),
+    ("12 is wrong, it is 13", 12),
+    ("12 is wrong.", 12),
+    ("It is not 91.", 91),
+    ("It can't be 91.", 91),
+    ("40, 41 or 42", 42),
+    ("1\n2\n3\n4", 4),
+    ("between 3 and 4", 4),
+    ("It is 3, or maybe 4.", 4),
+    ("123456789012345679", 123456789012345678),
+    ("1e999999999", 1),
+    ("9" * 9000, 9),
+    ("#### 3, 4, 5", 3),
+    ("#### 3\n#### 4", 4),
+    ("Answer: 3\nAnswer: 4\nAnswer: 5", 5),
+    ("The answer is 3 or 4.", 3),
+    ("The answer is 3 or 4.", 4),
+    ("The answer is 3 apples or 4 apples.", 3),
+    ("The answer is 3 (or possibly 4).", 3),
+    ("The answer is either 3 or 4.", 4),
+    ("The answer is 3 or more.", 3),
+    ("The answer is 3 million.", 3),
+    ("The answer is 5 squared.", 5),
+    ("The answer is A or B.", "A"),
+    ("The answer is 14 g.", r"14 \text{ kg}"),
+    ("<answer>42", 42),
+    ("<answer>41</answer><answer>42</answer>", 42),
+    (r"\boxed{3}, \boxed{4}", 4),
+    ("\\[\\boxed{3}\\]\n\\[\\boxed{4}\\]", 4),
+    ("1. \\boxed{3}\n2. \\boxed{4}", 4),
+    (r"Maybe \boxed{3}. It could also be \boxed{4}.", 4),
+    (r"\boxed{3} or 4", 3),
+    (r"3 or \boxed{4}", 4),
+    (r"It is not $\boxed{4}$.", 4),
+    (r"\boxed{14} is wrong.", 14),
+    (r"\boxed{14} was my first try, but the answer is 16.", 14),
+    (r"\boxed{}", 0),
+    (r"<think>maybe \boxed{14}", 14),
+    (r"<think>\boxed{14}</think>", 14),
+    (r"\boxed{14} no, it is \boxed{", 14),
+    (r"\boxed{14", 14),
+]
+SAME = [
+    ("0.75", r"\frac{3}{4}"),
+    (r"\dfrac34", "3/4"),
+    (r"\frac{6}{8}", "0.75"),
+    (r"-2\frac{1}{4}", "-2.25"),
+    ("\u22128", "-8"),
+    ("18 apples", "18"),
+    (r"18\text{ cm}^2", "18"),
+    (r"18 \text{ square centimeters}", r"18\,\mathrm{cm}^2"),
+    (r"\text{18}", "18"),
+    (r"\textbf{(B) } 12", "B"),
+    (r"50\%", "0.5"),
+    (r"50\%", "50"),
+    (r"3 \text{ million}", "3000000"),
+    (r"1.5 \times 10^{-3}", "0.0015"),
+    ("2^{10}", "1024"),
+    ("2^10", "1,024"),
+    ("5!", "120"),
+    (r"\binom{5}{2}", "10"),
+    (r"0.\overline{3}", r"\frac13"),
+    (r"0.5\pi", r"\frac{\pi}{2}"),
+    ("2\u03c0", r"2\pi"),
+    (r"2\sqrt{3} \text{ cm}", r"\sqrt{12}"),
+    ("(x+3)^2", "x^2+6x+9"),
+    (r"\sin^2 x + \cos^2 x", "1"),
+    ("y = 2x + 1", "y = 1 + 2x"),
+    ("2x + 1", "y = 2x + 1"),
+    ("x^2 + y^2 = 1", "y^2 + x^2 = 1"),
+    ("x = 2, x = 3", "3, 2"),
+    (r"2 \text{ and } 3", "2, 3"),
+    (r"\{3, 2\}", "2, 3"),
+    (r"(0.5, 2)", r"\left(\frac12, 2\right)"),
+    (r"x \in [1, 2)", "[1,2)"),
+    (r"1 \le x < 2", "[1,2)"),
+    ("4 > x", "x < 4"),
+    (r"1 \pm \sqrt{2}", r"1+\sqrt2, 1-\sqrt2"),
+    (r"\begin{bmatrix} 0.5 \\ 2 \end{bmatrix}", r"\begin{pmatrix}1/2\\2\end{pmatrix}"),
+    (r"\infty", r"+\infty"),
+    (r"\text{No solution}", "no solution"),
+    (r"4:30 \text{ PM}", r"\text{4:30 p.m.}"),
+    ("3:4", "3 : 4"),
+    ("10^{10^{10}}", "{10}^{10^{10}}"),
+]
+DIFFERENT = [
+    ("1, 9", "9"),
+    ("9, 9, 1", "9"),
+    ("2^9", "9"),
+    (r"2\frac{1}{4}", "21/4"),
+    (r"3 \text{ million}", "3"),
+    (r"3 \text{ or more}", "3"),
+    (r"3 \text{ or } 4", "3"),
+    (r"\text{not } 3", "3"),
+    (r"\sqrt{2} \text{ or less}", r"\sqrt{2}"),
+    (r"\sqrt{2} \text{ m}", r"\sqrt{2} \text{ cm}"),
+    (r"12 \text{ cm}^2", r"12 \text{ cm}"),
+    (r"0.5\%", r"50\%"),
+    ("2x", "2"),
+    ("2 pi", "2"),
+    ("2i", "2"),
+    ("2 3", "6"),
+    ("2 3", "23"),
+    ("--3", "-3"),
+    ("0.333333", r"\frac{1}{3}"),
+    ("1.41421356", r"\sqrt{2}"),
+    ("3.14159265358979", r"\pi"),
+    ("2^{-100}", "0"),
+    (r"\pi \cdot 10^{-30}", r"\pi \cdot 10^{-31}"),
+    ("(1, 3^{-60})", "(1, 3^{-61})"),
+    ("(0.0000001, 1)", "(0.0000002, 1)"),
+    ("x < 3^{-60}", "x < 3^{-61}"),
+    ("5, 8, 11", "2, 7, 11"),
+    (r"\pm 6", "6"),
+    ("2x + 1 = 11", "11"),
+    ("y = 3", "x = 3"),
+    (r"x \ne 3", "3"),
+    ("x < 4", r"x \le 4"),
+    ("[1, 2]", "(1, 2)"),
+    (r"\{1, 2\}", "(1, 2)"),
+    ("(1, 2, 3)", "(3, 2, 1)"),
+    ("x = 1, y = 2", "x = 2, y = 1"),
+    ("god", "dog"),
+    ("A, B", "A"),
+    ("(A) or (B)", "A"),
+    (r"4:30 \text{ a.m.}", r"\text{4:30 p.m.}"),
+    ("2:15", "4:30"),
+    (r"\infty", r"-\infty"),
+    (r"\frac{1}{0}", r"\frac{2}{0}"),
+    ("9^{9^{9^{9}}}", "7"),
+    ("((9^{999})^{999})^{999}", "7"),
+    ("1000000000!", "7"),
+]
 
 
-@pytest.mark.parametrize(
-    ("response", "answer"),
-    [
-        ("She has 5 + 7 = 12 apples.", 12),
-        ("12,500", "12500"),
-        ("073", 73),
-        ("It costs $18.00.", "18"),
-        ("He lost -$8", -8),
-        ("20-8", 8),
-        ("about .45", 0.45),
-        ("1e-06", 0.000001),
-        ("0", 0),
-        (r"\boxed{0.75}", r"\frac{3}{4}"),
-        (r"\boxed{\dfrac34}", "3/4"),
-        (r"\boxed{3{,}400}. Check: 2 + 2 = 4", "3400"),
-        (r"\boxed{45 \text{ km}}", 45),
-        (r"\boxed{21} missed a case. So \boxed{28}", 28),
-        ("#### 58\n" + "And 3 more things. " * 30, 58),
-        ("#### 58 because 50+8 is that", 58),
-        ("#### 1. Adding\nIt is 4", 4),
-        (r"\boxed{18 apples}", 18),
-        (r"\boxed{18\text{ cm}^2}", 18),
-        (r"\boxed{\text{18}}", 18),
-        ("It turns 90^\\circ", 90),
-        ("#### Step one\nIt is 4", 4),
-        ("18", "Half of 36 is 18.\n#### 18"),
-        (r"<think>\boxed{10}?</think> 14", 14),
-    ],
-)
-def test_right(response, answer):
-    assert math(response, answer) == 1
+def short(value):
+    return str(value)[:30]
 
 
-@pytest.mark.parametrize(
-    ("response", "answer"),
-    [
-        ("", 0),
-        ("8", -8),
-        ("-8", 8),
-        ("164", 64),
-        ("1.8", 18),
-        ("7/9", 9),
-        ("1/0", 0),
-        ("3, 7", 37),
-        ("12 is wrong, it is 13", 12),
-        ("It is not 91.", 91),
-        ("40, 41 or 42", 42),
-        ("123456789012345679", 123456789012345678),
-        (r"\boxed{3}, \boxed{4}", 4),
-        (r"\boxed{1, 9}", 9),
-        (r"\boxed{2^9}", 9),
-        (r"\boxed{2\frac{1}{4}}", "21/4"),
-        (r"\boxed{3 \text{ million}}", 3),
-        (r"\boxed{9^{9^{9^{9}}}}", 7),
-        ("1e999999999", 1),
-        ("2^10", 10),
-        (r"\sqrt{4}", 4),
-        (r"\boxed{2x}", 2),
-        (r"\boxed{2 pi}", 2),
-        ("5 million", 5),
-        ("1 1/2", 0.5),
-        ("10 000", 0),
-        ("#### 3, 4, 5", 3),
-        ("9" * 9000, 9),
-        (r"<think>maybe \boxed{14}", 14),
-        (r"\boxed{14} no, it is \boxed{", 14),
-    ],
-    ids=lambda value: str(value)[:30],
-)
-def test_wrong(response, answer):
-    assert math(response, answer) == 0
+@pytest.mark.parametrize(("response", "answer"), FOUND, ids=short)
+def test_the_committed_answer_is_found(response, answer):
+    assert is_right(response, answer)
 
 
-def test_a_think_block_that_the_template_opened_must_be_closed():
-    prompt = "<assistant><think>\n"
-    assert math(r"maybe \boxed{14}", 14, prompt_text=prompt) == 0
-    assert math(r"maybe 9</think>\boxed{14}", 14, prompt_text=prompt) == 1
+@pytest.mark.parametrize(("response", "answer"), NOT_FOUND, ids=short)
+def test_what_is_not_committed_to_earns_nothing(response, answer):
+    assert not is_right(response, answer)
 
 
-def test_of_a_response_that_was_cut_off_only_a_box_counts():
-    assert math("The answer is 1", 1, finish="length") == 0
-    assert math(r"\boxed{1}. Let me check", 1, finish="length") == 1
+@pytest.mark.parametrize(("boxed", "answer"), SAME, ids=short)
+def test_the_same_answer_in_another_form(boxed, answer):
+    assert is_right(rf"So $\boxed{{{boxed}}}$.", answer)
 
 
-@pytest.mark.parametrize("answer", ["3, 7", r"\pm 6", "x", ""])
-def test_an_answer_that_is_no_number_is_a_failure_not_a_zero(answer):
-    with pytest.raises(ValueError, match="not a number"):
-        math("37", answer)
+@pytest.mark.parametrize(("boxed", "answer"), DIFFERENT, ids=short)
+def test_a_different_answer_that_looks_alike(boxed, answer):
+    assert not is_right(rf"So $\boxed{{{boxed}}}$.", answer)
 
 
-@given(
-    st.lists(st.sampled_from([*"019.,-/e{}$ ", r"\boxed", r"\frac", "####", "\u0663"])).map("".join)
-)
-def test_any_response_gets_a_verdict(response):
-    assert math(response, 1) in (0, 1)
+def test_the_labelled_cases():
+    cases = [json.loads(line) for line in CASES.read_text(encoding="utf-8").splitlines()]
+    assert len(cases) > 100
+    assert [c for c in cases if is_right(c["response"], c["answer"]) != c["correct"]] == []
 
 
-@pytest.mark.skipif(
-    not GSM8K.exists(), reason="GSM8K's graded solutions are not beside the checkout"
-)
 def test_the_published_verdicts_on_gsm8k():
-    rows = [json.loads(line) for line in GSM8K.read_text(encoding="utf-8").splitlines()]
     solutions = [
-        (entry, row["ground_truth"].rpartition("A:")[2])
-        for row in rows
+        (entry, row["ground_truth"])
+        for row in shared.rows("gsm8k/graded_solutions.jsonl")
         for entry in row.values()
         if isinstance(entry, dict)
     ]
     assert len(solutions) == 2640
-    for entry, answer in solutions:
-        finish = "stop" if "\nA:" in entry["solution"] else "length"
-        assert math(entry["solution"], answer, finish) == entry["is_correct"], entry
+    assert [
+        e for e, answer in solutions if is_right(e["solution"], answer) != e["is_correct"]
+    ] == []
+
+
+def test_a_think_block_that_the_template_opened_must_be_closed():
+    prompt = "<assistant><think>\n"
+    assert not is_right(r"maybe \boxed{14}", 14, prompt_text=prompt)
+    assert is_right(r"maybe 9</think>\boxed{14}", 14, prompt_text=prompt)
+
+
+def test_of_a_response_that_was_cut_off_only_a_whole_answer_counts():
+    assert not is_right("The answer is 1", 1, finish="length")
+    assert not is_right("There is 1 left, and", 1, finish="length")
+    assert is_right("#### 1\nLet me check", 1, finish="length")
+    assert is_right(r"\boxed{1}. Let me check", 1, finish="length")
+
+
+@pytest.mark.parametrize("answer", ["", None, ["1", "2"], "words " * 500], ids=short)
+def test_a_reference_that_is_no_answer_is_a_failure_not_a_zero(answer):
+    with pytest.raises(ValueError, match="the answer"):
+        is_right("37", answer)
+
+
+@pytest.mark.parametrize(
+    "case", [(r"\boxed{0.75}", r"\frac{3}{4}"), (r"\boxed{\sqrt{8}}", r"2\sqrt2")]
+)
+def test_the_verdict_is_the_same_in_a_thread_and_in_an_event_loop(case):
+    async def in_a_loop():
+        return is_right(*case)
+
+    with ThreadPoolExecutor() as threads:
+        assert threads.submit(is_right, *case).result()
+        assert threads.submit(asyncio.run, in_a_loop()).result()
+
+
+PIECES = [
+    *"019.,-/e{}$ \n^=x()",
+    r"\boxed",
+    r"\frac",
+    "####",
+    "\u0663",
+    "Answer:",
+    "<answer>",
+    "or",
+]
+FRAMES = [
+    r"\boxed{%s}",
+    r"So $\boxed{%s}$.",
+    "#### %s",
+    "Answer: %s",
+    "The answer is %s.",
+    "It is %s.",
+]
+WORKING = st.lists(st.sampled_from(["Add 3 and 4.", "2 * 8 = 16", "That leaves $5.", "Next."]))
+
+
+@given(st.lists(st.sampled_from(PIECES)).map("".join), st.sampled_from([1, "x", "(1, 9)"]))
+def test_any_response_gets_a_verdict(response, answer):
+    assert is_right(response, answer) in (True, False)
+
+
+@given(st.fractions(max_denominator=50), st.sampled_from(FRAMES), WORKING, st.booleans())
+def test_a_number_is_right_in_any_frame_and_its_neighbour_is_not(number, frame, working, latex):
+    sign, top, bottom = "-" * (number < 0), abs(number.numerator), number.denominator
+    written = rf"{sign}\frac{{{top}}}{{{bottom}}}" if latex else f"{sign}{top:,}"
+    value = number if latex else Fraction(number.numerator)
+    response = "\n".join([*working, frame % written])
+    assert is_right(response, value)
+    assert not is_right(response, value + Fraction(1, 10**12))
+    assert not is_right(f"<think>{response}", value)
+
+
+@given(
+    st.lists(st.integers(0, 99), min_size=2, max_size=5, unique=True),
+    st.sampled_from(FRAMES),
+    st.sampled_from([", ", " or ", " and "]),
+)
+def test_no_guess_of_a_list_is_right(guesses, frame, link):
+    in_one = frame % link.join(map(str, guesses))
+    in_boxes = link.join(rf"\boxed{{{guess}}}" for guess in guesses)
+    assert not any(is_right(text, guess) for text in (in_one, in_boxes) for guess in guesses)

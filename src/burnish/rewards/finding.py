@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from burnish.errors import UserError, did_you_mean, first_line
-from burnish.rewards.math import math
+from burnish.rewards.maths.verdict import is_right as math
 
 RewardFunction = Callable[..., Any]
 

@@ -1,0 +1,134 @@
+"""Whether two short answers are the same: as numbers, as words, or else as expressions."""
+
+import re
+from collections.abc import Callable
+from functools import cache
+
+from burnish.rewards.clock import off_the_clock
+from burnish.rewards.maths.latex import bare, unworded
+from burnish.rewards.maths.quantities import Quantity, read_quantity, same_quantity
+
+LONGEST_ANSWER = 1000
+"""In characters."""
+
+_NAMED = re.compile(r"(\\?[a-zA-Z]+(?:_\{?\w+\}?)?(?:\([\w, ]+\))?|\([a-z, ]+\)) ?(?:=|\\in\b) ?")
+_WORKED = re.compile(r"(?:[-+*/^(){}\d., ]|\\(?:frac|times|cdot|div|sqrt))+= ?")
+_CHOICE = re.compile(r"\(?([A-J])\)?|\(([a-j])\)")
+_LABELLED = re.compile(r"\(?([A-J])[).:] ?(?!.*\b(?:or|and|[A-J])\b).+")
+_WORD = re.compile(
+    r"(?<![\\a-zA-Z{])[a-zA-Z]{3,}|(?<![\\a-z])[ap]\.?m\b|\bno\b|[^\x00-\x7f]", re.IGNORECASE
+)
+_FUNCTION = re.compile(r"(?<![\\a-zA-Z])(sin|cos|tan|log|ln|exp|pi)(?![a-zA-Z])")
+_CONNECTIVE = re.compile(r",? (?:and|or) ")
+_TRAILING_UNIT = re.compile(
+    r"(?<=[\w}]) ?((?:\\(?:text|mathrm)\{[^{}]*\}(?:\^\{?\d\}?)?)+|\^\\circ)$"
+)
+
+
+def same_answer(given: str, expected: str) -> bool:
+    if len(given) > LONGEST_ANSWER:
+        return False
+    given, expected = _values(bare(given), bare(expected))
+    if not given:
+        return False
+    ours, theirs = quantity(given), quantity(expected)
+    if ours and theirs:
+        return same_quantity(ours, theirs)
+    if letter := _choice(expected):
+        labelled = _LABELLED.fullmatch(unworded(given))
+        return letter == (labelled[1] if labelled else _choice(given))
+    if _spelling(given) == _spelling(expected):
+        return True
+    (given, our_unit), (expected, their_unit) = _split_unit(given), _split_unit(expected)
+    if not (our_unit and their_unit and same_quantity(our_unit, their_unit)):
+        return False
+    given, expected = _as_expression(given), _as_expression(expected)
+    if _WORD.search(given) or _WORD.search(expected) or not _same_form(given, expected):
+        return False
+    return _symbolic()(given, expected)
+
+
+def quantity(answer: str) -> Quantity | None:
+    """Of an answer that is already `bare`."""
+    plain = unworded(answer)
+    return read_quantity(plain, worded=plain != answer and not answer.startswith("\\text"))
+
+
+def _values(given: str, expected: str) -> tuple[str, str]:
+    """Without a leading `x =` or `5 + 7 =`, unless both name something."""
+    ours, theirs = _NAMED.match(given), _NAMED.match(expected)
+    if ours and theirs and ours[1] != theirs[1]:
+        return given, expected
+    if ours and not theirs and "=" in expected:
+        return given, expected
+    if theirs and not ours and "=" in given:
+        return given, expected
+    return _value(given), _value(expected)
+
+
+def _value(answer: str) -> str:
+    if named := _NAMED.match(answer):
+        rest = answer[named.end() :].replace(named[0], "")  # x = 2, x = 3
+        answer = answer if re.search(r"[,;].*=", rest) else rest
+    while worked := _WORKED.match(answer):
+        if re.search(r"(?<![\\a-z])[a-z]", answer[worked.end() :]):  # 0 = x + 1
+            break
+        answer = answer[worked.end() :]
+    return answer
+
+
+def _choice(answer: str) -> str | None:
+    match = _CHOICE.fullmatch(unworded(answer))
+    return match and (match[1] or match[2]).upper()
+
+
+def _spelling(answer: str) -> str:
+    """Words are the same in any case. Variables are not."""
+    text = unworded(answer)
+    if _WORD.search(text):
+        text = re.sub(r"(?<=[a-z])\.", "", text.casefold())
+    return re.sub(r"(?<!\d) | (?!\d)", "", text)
+
+
+def _split_unit(answer: str) -> tuple[str, Quantity | None]:
+    """The answer before its unit, and 1 of that unit: None if it is no unit."""
+    unit = _TRAILING_UNIT.search(answer)
+    if unit is None or re.fullmatch(r"\\\w+\{ ?[ie] ?\}", unit[1]):
+        return answer, read_quantity("1")
+    one = read_quantity(f"1 {unworded(unit[1])}", worded=True)
+    return answer[: unit.start()], one if one and one.value == 1 else None
+
+
+def _as_expression(answer: str) -> str:
+    text = _FUNCTION.sub(r"\\\1 ", _CONNECTIVE.sub(", ", unworded(answer)))
+    text = text.replace("\\$", "").replace("**", "^").replace("<=", r"\le ").replace(">=", r"\ge ")
+    number = read_quantity(text)
+    if number and not number.unit:  # math-verify would read 1,000 as a list, and 1e3 as 3e
+        return rf"\frac{{{number.value.numerator}}}{{{number.value.denominator}}}"
+    return re.sub(r"\^(-?\d+)", r"^{\1}", text)
+
+
+def _same_form(given: str, expected: str) -> bool:
+    """Rules out what math-verify overlooks: an equation for a value, and a set for a pair."""
+    if ("=" in given) != ("=" in expected) and not re.search(r"[<>]|\\[lg]e", given + expected):
+        return False
+    if re.search(r"\d \d|\\approx", given) or ":" in given + expected:  # 2:15 is not 4:30
+        return False
+    forms = {_brackets(given), _brackets(expected)}
+    return forms != {"ordered", "unordered"}
+
+
+def _brackets(answer: str) -> str | None:
+    if "," not in answer or re.search(r"[<>]|\\[lg]e", answer):
+        return None
+    return "ordered" if answer[0] in "([" or answer.startswith("\\langle") else "unordered"
+
+
+@cache
+def _symbolic() -> Callable[[str, str], bool]:
+    """SymPy takes a second to load, which plain numbers never pay."""
+    with off_the_clock():
+        from burnish.rewards.maths.symbolic import same_expression
+
+        same_expression(r"\frac{\sqrt{8}}{2} + x", r"x + \sqrt{2}")  # its parser starts slowly too
+    return same_expression

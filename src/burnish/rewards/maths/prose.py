@@ -1,0 +1,116 @@
+"""The answer in running text: the one that opens a phrase, or the one that closes a passage."""
+
+import re
+
+from burnish.rewards.maths.quantities import CURRENCY, DIGITS, SCALES
+
+FORMULA = re.compile(
+    r"\$\$([^$]{1,1000})\$\$"
+    r"|(?<![\\\w])\$(?![\d,.]+ [a-zA-Z]{2}|[\d,]+[.,] )([^$\n]{1,1000})\$(?!\d)"
+    r"|\\\((.{1,1000}?)\\\)|\\\[(.{1,1000}?)\\\]",
+    re.DOTALL,
+)
+_SENTENCE_END = re.compile(r"(?<![ap]\.m)[.?](?= |$)|(?<=[a-zA-Z])!|\n")
+_WORD = re.compile(r"(?<![\\\w{])(?!(?:sqrt|sin|cos|tan|log|ln|pi)\b)[^\W\d_]{2,}(?![^{}]*\})")
+_NUMBER = re.compile(
+    rf"(?:(?<![\w)}}])-)?(?:{CURRENCY} ?-?)?(?<![\d.])(?:"
+    rf"(?:\d+ ?)?\\frac\{{-?[\d.]+\}}\{{[\d.]+\}}|(?:\d+ )?\d+ ?/ ?\d+(?![.,]?\d)"
+    rf"|(?:{DIGITS})(?:[eE][-+]?\d+| ?(?:\\times|\\cdot|[x*]) ?10\^(?:\{{-?\d+\}}|-?\d+))?)"
+)
+_UNIT = re.compile(rf"(?: (?:{'|'.join(SCALES)})\b)* ?(?:%|\^\\circ)?", re.IGNORECASE)
+_NOUN = re.compile(r" ?(?:square |cubic )?[a-zA-Z]+(?:\^\d|/[a-z]+)?(?=\W*$)")
+_FILLER = re.compile(
+    r"(?:(?:therefore|thus|then|just|simply|exactly|indeed|equal to|option|choice|is)\b|[:,*\s])*",
+    re.IGNORECASE,
+)
+_OPERATOR = r"[-+*/^<>]|\\(?:times|cdot|div|pm|mp|[lgn]eq?)\b"
+_HEDGE = r"or|maybe|perhaps|possibly"
+_VALUE = r"[-$*(]*(?:\d|\\(?:frac|sqrt|boxed|\())"
+# What stands beside a value that is denied, only a part of the answer, or one of several guesses.
+_BEFORE_A_PART = re.compile(
+    rf"(?:(?:\bnot|n't|\bnever|\bcannot|\bnor)(?: be| equal| equal to)?|\b(?:{_HEDGE})"
+    r"|(?:more|less|greater|fewer|other) than|\bat (?:least|most)|\bnegative|\bminus|root of"
+    rf"|\d[$*]*(?:[,;]? and| to|[,;]| x)|[\w)}}] ?(?:{_OPERATOR})"
+    rf"|\\pm|!=|[<>]=?|\d:(?! ))[ $*({{]*$"
+    r"|\d[ \n]+$|[\^_][{(]?$|sqrt ?[{(]?$|\}\{$|\\(?:ln|log|sin|cos|tan)[ (]*$",
+    re.IGNORECASE,
+)
+_AFTER_A_PART = re.compile(
+    rf"\^(?!\\circ)| ?\\(?:pi|sqrt|frac)|[a-z]\b|:\d|\?"
+    rf"| ?(?:{_OPERATOR}) ?(?!\\circ)[\d\\(]"
+    r"| (?:squared|cubed|factorial)\b",
+)
+_DOUBTED = re.compile(
+    rf"(?:[$*\s]|\\[)\]])*(?:(?:[a-z]+ ?)?[,(]? ?(?:(?:{_HEDGE})[ ,]+)+(?:it is |it's |[a-z] ?= ?)?"
+    rf"(?:{_VALUE}|more|less|fewer|so\b|(?-i:[A-J])\b)|(?:,|to|,? ?and) {_VALUE}[\d.,]*\W*$"
+    r"|(?:is|was|would be|which is) (?:wrong|incorrect|not (?:right|correct|the|it))|\?"
+    r"|[.,]? ?(?:no\b[,.!]|wait, (?:no|that)|that(?:'s| is) (?:wrong|incorrect|not right)))",
+    re.IGNORECASE,
+)
+_DENIED = re.compile(
+    r"(?:(?:\bnot|n't|\bcannot)(?: be| equal to)?|\\neq?|\d\$? or)(?:[\s$*]|\\[(\[])*$", re.I
+)
+_NEAR = 60
+
+
+def is_doubted(text: str, start: int, end: int) -> bool:
+    """Whether what stands around `text[start:end]` denies it, or offers another value too."""
+    before, after = text[max(0, start - _NEAR) : start], text[end : end + _NEAR]
+    return bool(_DENIED.search(before) or _DOUBTED.match(after))
+
+
+def opening_answer(text: str, start: int) -> tuple[str, int] | None:
+    """The answer that follows "the answer is" at `start`, and where it ends."""
+    start = _skip(_FILLER, text, start)
+    if formula := FORMULA.match(text, start):
+        end = formula.end()
+        while (link := re.compile(r",? (?:and |or )?").match(text, end)) and (
+            formula := FORMULA.match(text, link.end())
+        ):
+            end = formula.end()
+        scale = _skip(_UNIT, text, end)
+        return text[start:scale], scale
+    stop = _SENTENCE_END.search(text, start)
+    sentence = text[start : stop.start() if stop else len(text)]
+    word = _WORD.search(sentence)
+    head = sentence[: word.start()] if word else sentence
+    if not head.strip() or re.search(r"\d:\d\d ?[ap]\.?m|\d (?:and|or) [-\d]", sentence, re.I):
+        return (sentence, start + len(sentence)) if sentence.strip() else None
+    end = len(head.rstrip(" ,;:(*"))
+    if word:
+        end = _skip(_NOUN, sentence, _skip(_UNIT, sentence, end))
+    return sentence[:end], start + end
+
+
+def closing_number(text: str) -> str | None:
+    """The last number in `text`, if it stands alone."""
+    *_, last = None, *_NUMBER.finditer(text, max(0, text.rfind(" ", 0, -2000)))
+    if last is None:
+        return None
+    end = _skip(_UNIT, text, last.end())
+    before = re.sub(r"\*\*|__", "", text[max(0, last.start() - _NEAR) : last.start()])
+    if _BEFORE_A_PART.search(before) or _AFTER_A_PART.match(text, last.end()):
+        return None
+    if re.search(r"(?:^|\n)\W*\d[\d.,]*\n\W*$", before) or is_doubted(text, last.start(), end):
+        return None
+    return text[last.start() : end]
+
+
+def closing_formula(text: str) -> str | None:
+    """The last formula in `text`, if no number follows it."""
+    found: list[re.Match[str] | None] = [*FORMULA.finditer(text, max(0, len(text) - 4000))]
+    before, last = [None, None, *found][-2:]
+    if last is None or re.search(r"\d", text[last.end() :]) or is_doubted(text, *last.span()):
+        return None
+    listed = before and re.fullmatch(r",? ?(?:and|or)? ?", text[before.end() : last.start()])
+    return text[before.start() if before and listed else last.start() : last.end()]
+
+
+def closing_phrase(text: str) -> str:
+    """What follows the last "is" of `text`, or all of it."""
+    return re.split(r"\b(?:is|are|equals|get)\b:?", text.strip())[-1]
+
+
+def _skip(pattern: re.Pattern[str], text: str, start: int) -> int:
+    match = pattern.match(text, start)
+    return match.end() if match else start

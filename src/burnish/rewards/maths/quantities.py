@@ -1,0 +1,121 @@
+"""Plain numbers with their units, read and compared exactly."""
+
+import re
+from fractions import Fraction
+from typing import NamedTuple
+
+DIGITS = r"(?:[0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[0-9]+)(?:\.[0-9]+)?|\.[0-9]+"
+CURRENCY = r"\\?[$\u20ac\u00a3\u00a5\u20b9]"
+SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6}
+SCALES |= {"billion": 10**9, "trillion": 10**12}
+
+_LARGEST_POWER = 400
+_NUMBER = re.compile(
+    rf"""(?P<sign>[-+]?)\ ?(?:{CURRENCY}\ ?)?(?P<late_sign>-?)
+    (?: (?:(?P<whole>[0-9]+)\ ?)?
+        \\frac\ ?\{{\ ?(?P<top>-?(?:{DIGITS}))\ ?\}}\ ?\{{\ ?(?P<bottom>-?(?:{DIGITS}))\ ?\}}
+      | (?:(?P<whole2>[0-9]+)\ )?(?P<top2>{DIGITS})\ ?/\ ?(?P<bottom2>{DIGITS})
+      | (?P<spaced>[0-9]{{1,3}}(?:\ [0-9]{{3}})+(?:\.[0-9]+)?)(?![0-9])
+      | (?P<digits>{DIGITS})
+        (?: [eE](?P<power>[-+]?[0-9]+)
+          | \ ?(?:\\times|\\cdot|[x*])\ ?10\ ?\^\ ?(?P<power2>\{{\ ?[-+]?[0-9]+\ ?\}}|-?[0-9]+) )?
+    )(?P<rest>.*)""",
+    re.VERBOSE,
+)
+_UNIT_WORD = r"[^\W\d_]+\.?(?:\^\{?-?[123]\}?)?"
+_UNIT = re.compile(rf"(?:%|\^\\circ|{CURRENCY})?(?: ?/? ?{_UNIT_WORD}(?![^\W\d_])){{0,4}}")
+# After a number, these change its value or take it back.
+_NO_UNITS = frozenset(
+    "or and to not no nor plus minus over divided squared cubed factorial root sqrt pi sin cos tan "
+    "log ln half halves third thirds quarters fourths fifths tenths hundredths maybe perhaps "
+    "possibly probably least most is wrong incorrect negative if unless".split()
+)
+_UNIT_NAMES = {
+    "%": "percent pct",
+    "deg": r"^\circ degree",
+    "$": r"\$ dollar usd",
+    "mm": "millimeter millimetre",
+    "cm": "centimeter centimetre",
+    "m": "meter metre",
+    "km": "kilometer kilometre",
+    "in": "inch inche",
+    "ft": "foot feet",
+    "mi": "mile",
+    "g": "gram",
+    "kg": "kilogram",
+    "lb": "pound",
+    "ml": "milliliter millilitre",
+    "l": "liter litre",
+    "s": "sec second",
+    "min": "minute",
+    "h": "hr hour",
+    "/": "per",
+    "^2": "square sq",
+    "^3": "cubic",
+}
+_SHORT_NAMES = {name: short for short, names in _UNIT_NAMES.items() for name in names.split()}
+
+
+class Quantity(NamedTuple):
+    value: Fraction
+    unit: tuple[str, ...]
+
+
+def read_quantity(text: str, worded: bool = False) -> Quantity | None:
+    r"""`text` as one number and its unit, if it is no more than that.
+
+    `worded` says that its letters stood in `\text{}`. Else the x of `2x` and `2 x` is a variable.
+    """
+    match = _NUMBER.fullmatch(text)
+    if match is None or (value := _value(match)) is None:
+        return None
+    rest = match["rest"].rstrip()
+    if not _UNIT.fullmatch(rest.lstrip()) or not (worded or _reads_as_a_unit(rest)):
+        return None
+    words = re.findall(r"\^\\circ|\^-?\d|[%/$]|[^\W\d_]+", re.sub("[{}]", "", rest).lower())
+    while words and words[0].removesuffix("s") in SCALES:
+        value *= SCALES[words.pop(0).removesuffix("s")]
+    if _NO_UNITS.intersection(words):
+        return None
+    return Quantity(value, tuple(sorted(map(_short_name, words))))
+
+
+def same_quantity(given: Quantity, expected: Quantity) -> bool:
+    """A unit may be left out, but not changed. 50% is both 50 and 0.5."""
+    if given.unit and expected.unit:
+        # "12 red apples" are "12 apples", but 12 cm^2 are not 12 cm.
+        differing = set(given.unit) ^ set(expected.unit)
+        alike = set(given.unit) & set(expected.unit) and not differing & _UNIT_NAMES.keys()
+        return given.value == expected.value and bool(alike)
+    shares = [q.value / 100 if q.unit == ("%",) else q.value for q in (given, expected)]
+    return given.value == expected.value or shares[0] == shares[1]
+
+
+def _reads_as_a_unit(rest: str) -> bool:
+    letters = re.match(r"( ?)([a-zA-Z]+)", rest)
+    if letters is None:
+        return True
+    space, word = letters.groups()
+    if len(word) == 1:
+        return bool(space) and word in "gmsL"
+    known = _short_name(word.lower()) in _UNIT_NAMES or word in ("st", "nd", "rd", "th", "mph")
+    return known or (bool(space) and len(word) > 2)
+
+
+def _short_name(word: str) -> str:
+    singular = word.removesuffix("s") if len(word) > 2 else word
+    return _SHORT_NAMES.get(singular, singular)
+
+
+def _value(match: re.Match[str]) -> Fraction | None:
+    top = match["top"] or match["top2"] or match["spaced"] or match["digits"]
+    bottom = match["bottom"] or match["bottom2"] or "1"
+    over, under = (Fraction(re.sub("[, ]", "", part)) for part in (top, bottom))
+    power = int((match["power"] or match["power2"] or "0").strip("{} "))
+    whole = match["whole"] or match["whole2"]
+    if not under or abs(power) > _LARGEST_POWER or (whole and not 0 < over < under):
+        return None
+    if match["sign"] and match["late_sign"]:
+        return None
+    size = int(whole or 0) + over / under * Fraction(10) ** power
+    return -size if "-" in (match["sign"], match["late_sign"]) else size

@@ -1,0 +1,122 @@
+"""Comparing expressions through math-verify, less the ways in which it accepts wrong answers.
+
+It rounds decimals, takes any tiny difference for none, and lets a set stand for an ordered pair.
+Its own time limits are off, since they need the main thread. Instead, what is too large to evaluate
+is not evaluated, and a worker's time limit covers the rest.
+"""
+
+import logging
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from fractions import Fraction
+from functools import lru_cache
+from typing import Any
+
+import sympy
+from math_verify import LatexExtractionConfig, parse, verify
+
+logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns of the missing time limits
+
+_AS_WRITTEN = LatexExtractionConfig(
+    boxed_match_priority=0,
+    # Its list of units holds letters that are also variables.
+    normalization_config=replace(LatexExtractionConfig().normalization_config, units=False),
+)
+_REPEATING = re.compile(r"(\d*)\.(\d*)\\overline\{(\d+)\}")
+_DECIMAL = re.compile(r"(\d*)\.(\d+)")
+_LARGEST_ARGUMENT = 5000
+"""Of an exponent or a factorial."""
+_LARGEST_LOGARITHM = 50_000
+_DIGITS = 60
+
+
+def same_expression(given: str, expected: str) -> bool:
+    ours, theirs = _parse(given), _parse(expected)
+    if ours is None or theirs is None:
+        return False
+    try:
+        if not (_is_tractable(ours) and _is_tractable(theirs)):
+            return sympy.srepr(ours) == sympy.srepr(theirs)
+        agreed = verify(theirs, ours, timeout_seconds=None, allow_set_relation_comp=True)
+        return agreed and _same_values(ours, theirs)
+    except (ArithmeticError, TypeError, ValueError, AttributeError, RecursionError):
+        return False  # how SymPy declines a nonsensical expression
+
+
+@lru_cache(maxsize=4096)
+def _parse(text: str) -> Any:
+    exact = _DECIMAL.sub(_as_fraction, _REPEATING.sub(_as_fraction, text))
+    found = parse(
+        rf"\boxed{{{exact}}}",
+        [_AS_WRITTEN],
+        fallback_mode="no_fallback",
+        extraction_mode="first_match",
+        parsing_timeout=None,
+    )
+    return found[0] if found else None
+
+
+def _as_fraction(match: re.Match[str]) -> str:
+    whole, places, *repeating = match.groups()
+    value = Fraction(int(f"0{whole}{places}"), 10 ** len(places))
+    for digits in repeating:
+        value += Fraction(int(digits), (10 ** len(digits) - 1) * 10 ** len(places))
+    return rf"{{\frac{{{value.numerator}}}{{{value.denominator}}}}}"
+
+
+def _is_tractable(value: Any) -> bool:
+    """Inner parts come first, so each argument that is measured here is safe to evaluate."""
+    for part in sympy.postorder_traversal(value.as_immutable() if _is_matrix(value) else value):
+        if isinstance(part, sympy.Pow):
+            growing = [part.exp]
+        elif isinstance(part, sympy.exp | sympy.factorial | sympy.gamma | sympy.binomial):
+            growing = [part.args[-1]]
+        else:
+            continue
+        if any(x.is_number and abs(x.evalf(5)) > _LARGEST_ARGUMENT for x in growing):
+            return False
+        size: Any = abs(part.evalf(5)) if part.is_number else 0
+        if size and size.is_finite and abs(sympy.log(size)) > _LARGEST_LOGARITHM:
+            return False
+    return True
+
+
+def _same_values(ours: Any, theirs: Any) -> bool:
+    """Whether each expression in one has its equal in the other, to 40 significant digits."""
+    if isinstance(ours, sympy.Rel) and isinstance(theirs, sympy.Rel):
+        # Either may be rearranged or scaled, so their ratio need only be constant.
+        ratio = (ours.lhs - ours.rhs) / (theirs.lhs - theirs.rhs)
+        return _close(ratio, ratio.subs({x: 2 * x + 1 for x in ratio.free_symbols}))
+    left, right = list(_expressions(ours)), list(_expressions(theirs))
+    if not left or not right:
+        return True
+    matches = [[_close(a, b) for b in right] for a in left]
+    return all(map(any, matches)) and all(map(any, zip(*matches, strict=True)))
+
+
+def _expressions(value: Any) -> Iterator[sympy.Expr]:
+    if _is_matrix(value):
+        yield from value
+    elif isinstance(value, sympy.Expr):
+        yield value
+    elif isinstance(value, sympy.FiniteSet | sympy.Tuple | sympy.Interval):
+        for part in value.args:
+            yield from _expressions(part)
+
+
+def _close(first: sympy.Expr, second: sympy.Expr) -> bool:
+    if first == second:
+        return True
+    symbols = sorted(first.free_symbols | second.free_symbols, key=str)
+    point = {symbol: sympy.Rational(13 + 4 * n, 11) for n, symbol in enumerate(symbols)}
+    a, b = (x.doit().subs(point).evalf(_DIGITS) for x in (first, second))
+    if not (a.is_number and b.is_number and a.is_finite and b.is_finite):
+        return bool(a == b or not a.is_number)
+    if 0 in (a, b):  # evalf cannot tell a sum that cancels from a tiny one
+        return bool(sympy.simplify(first - second) == 0)
+    return bool(abs(a - b) <= abs(b) / 10**40)
+
+
+def _is_matrix(value: Any) -> bool:
+    return isinstance(value, sympy.MatrixBase)

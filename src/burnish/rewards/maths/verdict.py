@@ -1,0 +1,30 @@
+"""Whether a response's final answer is the reference answer."""
+
+from functools import lru_cache
+from typing import Any
+
+from burnish.rewards.maths.comparing import LONGEST_ANSWER, quantity, same_answer
+from burnish.rewards.maths.extraction import final_answer
+from burnish.rewards.maths.latex import bare
+from burnish.thinking import after_thinking
+
+
+def is_right(response: str, answer: Any, finish: str = "stop", prompt_text: str = "") -> bool:
+    """Raises `ValueError` if `answer` is no reference, which is no fault of the response."""
+    if isinstance(answer, list) and len(answer) == 1:
+        (answer,) = answer
+    if isinstance(answer, list | dict | None):
+        raise ValueError(f"the answer should be a number or text, not {answer!r:.60}")
+    expected, numeric = _reference(str(answer))
+    text = after_thinking(response, prompt_text)
+    given = final_answer(text, finish != "stop", numeric) if text else None
+    return given is not None and same_answer(given, expected)
+
+
+@lru_cache(maxsize=4096)
+def _reference(answer: str) -> tuple[str, bool]:
+    """The short answer, also of a worked solution, and whether it is a plain number."""
+    short = final_answer(f"{answer}\n", cut_off=True, numeric=False) or answer
+    if len(short) > LONGEST_ANSWER or not bare(short):
+        raise ValueError(f"the answer {answer!r:.60} is not short, and marks no final answer")
+    return short, quantity(bare(short)) is not None
