@@ -1,4 +1,5 @@
 import os
+import sys
 from functools import cache
 
 import pytest
@@ -11,6 +12,7 @@ import transformers
 from hypothesis import settings
 
 import burnish
+from burnish.cli.main import main
 from tests.support import parts, tiny
 
 THREADS = torch.get_num_threads()
@@ -45,12 +47,27 @@ def tasks_file(tmp_path):
 
 
 @pytest.fixture
+def command(monkeypatch, capfd, tmp_path):
+    """Runs `burnish` here, and gives its exit status, standard output and standard error."""
+    monkeypatch.chdir(tmp_path)
+
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["burnish", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit:
+            main()
+        return exit.value.code, *capfd.readouterr()
+
+    return call
+
+
+@pytest.fixture
 def small_run(tiny_model, tasks_file, tmp_path):
     """The dotted settings of a run that takes a moment."""
     return {
         "model": os.fspath(tiny_model()),
         "data": os.fspath(tasks_file),
         "reward": "tests.support.parts:hash_reward",
+        "grading.workers": 0,  # each would import this package, and so torch
         "rollout.prompts_per_step": 3,
         "rollout.samples_per_prompt": 4,
         "rollout.max_new_tokens": 12,

@@ -1,7 +1,8 @@
 """Post-train language models with reinforcement learning from verifiable rewards."""
 
 from burnish.api import Run, train
+from burnish.envs.env import Env, Step
 from burnish.errors import BurnishError, UserError
 
 __version__ = "0.1.0"
-__all__ = ["BurnishError", "Run", "UserError", "train"]
+__all__ = ["BurnishError", "Env", "Run", "Step", "UserError", "train"]

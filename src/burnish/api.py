@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from burnish.envs.env import Env
 from burnish.errors import UserError
 
 
@@ -45,7 +46,8 @@ def train(config: str | os.PathLike[str] | None = None, **settings: Any) -> Run:
         burnish.train(model="...", data="train.jsonl", reward=my_function, train={"steps": 20})
 
     `config` is a recipe's name or a YAML file. Each keyword is a section of the config, as a dict
-    or as the value of its first key, and overrides `config`. `reward` also takes functions.
+    or as the value of its first key, and overrides `config`. Wherever a reward, an environment or
+    a tool is named, the function or class itself will do.
 
     Raises `UserError` for a mistake in the settings, data, model or reward, and `BurnishError`
     when the run cannot go on for another reason.
@@ -54,25 +56,26 @@ def train(config: str | os.PathLike[str] | None = None, **settings: Any) -> Run:
     from burnish.config.load import load_config
     from burnish.launch.start import start
 
-    functions: dict[str, Callable[..., Any]] = {}
-    if "reward" in settings:
-        settings["reward"] = _by_name(settings["reward"], functions)
+    given: dict[str, Callable[..., Any]] = {}
+    settings = _by_name(settings, given)
     source = None if config is None else os.fspath(config)
-    return Run(start(load_config(source, settings), functions))
+    return Run(start(load_config(source, settings), given))
 
 
-def _by_name(reward: Any, functions: dict[str, Callable[..., Any]]) -> Any:
-    """`reward` with each function in it replaced by a name, under which `functions` gets it."""
-    from burnish.rewards.naming import name_reward
+def _by_name(value: Any, given: dict[str, Callable[..., Any]], key: str = "") -> Any:
+    """`value` with each function or class in it replaced by a name, under which `given` gets it."""
+    from burnish.plugins.naming import name_object
 
-    if isinstance(reward, list | tuple):
-        return [_by_name(part, functions) for part in reward]
-    if isinstance(reward, Mapping):
-        return {key: _by_name(value, functions) for key, value in reward.items()}
-    if not callable(reward):
-        return reward
-    name = name_reward(reward)
-    if name in functions:  # two closures from one factory
-        name += f"<{len(functions) + 1}>"
-    functions[name] = reward
+    if isinstance(value, list | tuple):
+        return [_by_name(part, given, key) for part in value]
+    if isinstance(value, Mapping):
+        return {name: _by_name(part, given, str(name)) for name, part in value.items()}
+    if isinstance(value, Env):
+        raise UserError("`env`: pass the class, not an instance. Each episode gets one of its own.")
+    if not callable(value) or key.rpartition(".")[2] not in ("reward", "env", "tools", "name"):
+        return value
+    name = name_object(value)
+    if given.get(name, value) is not value:  # two closures from one factory
+        name += f"<{len(given) + 1}>"
+    given[name] = value
     return name

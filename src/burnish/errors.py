@@ -13,7 +13,7 @@ class UserError(BurnishError):
 
 
 class BrokenReward(UserError):
-    """The reward function failed on too many responses."""
+    """A reward or the environment failed on too many episodes."""
 
 
 class OutOfMemory(BurnishError):

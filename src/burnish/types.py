@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
@@ -11,9 +12,10 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 TokenIds = tuple[int, ...]
-Prompt = str | list[dict[str, Any]]
-"""Plain text, or chat messages with a `role` and a `content` each."""
-Finish = Literal["stop", "length"]
+Message = dict[str, Any]
+"""Of a chat, with a `role` and a `content`."""
+Prompt = str | list[Message]
+Finish = Literal["stop", "length", "error"]
 Metrics = dict[str, float]
 NamedWeights = Iterable[tuple[str, "Tensor"]]
 
@@ -27,6 +29,8 @@ class Task:
     columns: Mapping[str, Any]
     origin: str
     """Where to find the row, for messages: `train.jsonl, line 12`."""
+    source: str = ""
+    """The name of the source that it came from, which decides its reward."""
 
 
 @dataclass(frozen=True)
@@ -61,48 +65,106 @@ class Request:
     prompt_ids: TokenIds
     stream: tuple[int, ...]
     """With a sample's number, this alone seeds the sample's random numbers."""
+    samples: tuple[int, ...] | None = None
+    """The numbers of the samples to draw, if not all of `Sampling.samples`."""
+    limit: int | None = None
+    """The longest response, if that is under `Sampling.max_new_tokens`."""
+    continues: int = 0
+    """How much of the prompt is a prompt and response of the session's last round."""
 
 
 @dataclass(frozen=True)
 class Trajectory:
-    """One sampled response. It includes the end token that stopped it."""
+    """A prompt, and what followed it: one reply, or several with observations between them.
+
+    A reply includes the end token that stopped it.
+    """
 
     prompt_ids: TokenIds
     response_ids: TokenIds
     logprobs: tuple[float, ...]
-    """The sampler's log-prob of each response token."""
+    """The sampler's log-prob of each token that it sampled."""
     prompt_text: str
     """The prompt as the model saw it, after the chat template."""
     text: str
     finish: Finish
     version: int
     """How many steps had trained the weights that sampled it."""
+    observed: frozenset[int] = frozenset()
+    """The places in `response_ids` of the tokens that the model did not sample."""
+
+    @property
+    def sampled(self) -> list[int]:
+        """The other places. Only these are scored and trained."""
+        return [place for place in range(len(self.response_ids)) if place not in self.observed]
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """What a reward is shown of an episode."""
+
+    task: Task
+    response: str
+    """The last reply."""
+    response_ids: TokenIds = ()
+    """Every token that the model sampled."""
+    finish: Finish = "stop"
+    prompt_text: str = ""
+    """What the model saw before the last reply."""
+    history: Sequence[Message] = ()
+    """The replies and observations that came between the prompt and the last reply."""
+    step: int = 0
+    """How many steps had trained the model."""
+
+
+class Fault(NamedTuple):
+    """How a reward or an environment broke."""
+
+    message: str
+    traceback: str = ""
 
 
 @dataclass(frozen=True)
 class Grade:
     reward: float | None
     """None when the response could not be judged, which is not the same as 0."""
-    metrics: Mapping[str, float]
-    error: str | None = None
-    """Set when there is no reward because the reward function broke."""
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    fault: Fault | None = None
+    """Set when there is no reward because something broke."""
+    timed_out: bool = False
+
+
+@dataclass(frozen=True)
+class Episode:
+    """One graded try at a task."""
+
+    trajectories: Sequence[Trajectory]
+    """More than one if the chat template rewrote history, and none if it crashed at once."""
+    grade: Grade
+    finish: Finish
+    counts: Mapping[str, float] = field(default_factory=dict)
+    """Of its turns and tool calls, if it could have several."""
+
+    @property
+    def tokens(self) -> int:
+        """How many the model sampled."""
+        return sum(len(trajectory.logprobs) for trajectory in self.trajectories)
 
 
 @dataclass(frozen=True)
 class Group:
-    """The graded responses to one task."""
+    """The episodes of one task."""
 
     task: Task
-    trajectories: Sequence[Trajectory]
-    grades: Sequence[Grade]
+    episodes: Sequence[Episode]
 
     @property
     def rewards(self) -> list[float | None]:
-        return [grade.reward for grade in self.grades]
+        return [episode.grade.reward for episode in self.episodes]
 
 
 class Signals(NamedTuple):
-    """What the loss knows of each response token besides the model's output. All [tokens]."""
+    """What the loss knows of each sampled token besides the model's output. All [tokens]."""
 
     weight: Tensor
     """The token's share of the update's loss. Fixed before any split, so no split changes it."""
@@ -120,7 +182,7 @@ class Example:
 
 
 class Scores(NamedTuple):
-    """The policy's output at each response token. Both [tokens], float32, in nats."""
+    """The policy's output at each sampled token. Both [tokens], float32, in nats."""
 
     logprob: Tensor
     entropy: Tensor
@@ -148,9 +210,15 @@ class Update:
     """False when the gradient was not finite, and the weights were left alone."""
 
 
+Deliver = Callable[[int, int, Trajectory], None]
+"""Takes the place of a request, the number of a sample, and its response."""
+Round = Callable[[Sequence[Request], Deliver], None]
+"""Samples the responses to some requests, and delivers each as soon as it ends."""
+
+
 class Sampler(Protocol):
-    def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Trajectory]]:
-        """`sampling.samples` responses to each request, in the requests' order."""
+    def session(self, sampling: Sampling, turns: bool = False) -> AbstractContextManager[Round]:
+        """The weights must not change within this. With `turns`, rounds continue each other."""
 
     def load(self, weights: NamedWeights, version: int) -> None:
         """Sample from these weights from now on."""
@@ -160,7 +228,7 @@ class Scorer(Protocol):
     """A model that is only read, such as the reference."""
 
     def score(self, trajectories: Sequence[Trajectory]) -> list[Scores]:
-        """The scores of each trajectory's response tokens, with no gradient."""
+        """The scores of each trajectory's sampled tokens, with no gradient."""
 
 
 class Learner(Scorer, Protocol):

@@ -4,36 +4,22 @@ import sys
 import pytest
 import yaml
 
-from burnish.cli.main import main
 from tests.support import child, parts
 
 
-@pytest.fixture
-def burnish(monkeypatch, capsys, tmp_path):
-    monkeypatch.chdir(tmp_path)
-
-    def call(*arguments):
-        monkeypatch.setattr(sys, "argv", ["burnish", *arguments])
-        with pytest.raises(SystemExit) as exit:
-            main()
-        return exit.value.code, *capsys.readouterr()
-
-    return call
-
-
-def test_config_prints_only_yaml(burnish):
-    status, out, err = burnish("config", "quickstart", "train.lr=1e-6", "data=a/b=c.jsonl")
+def test_config_prints_only_yaml(command):
+    status, out, err = command("config", "quickstart", "train.lr=1e-6", "data=a/b=c.jsonl")
     printed = yaml.safe_load(out)
     assert (status, err) == (0, "")
     assert (printed["train"]["lr"], printed["data"]["train"]) == (1e-6, "a/b=c.jsonl")
     assert printed["run"]["dir"] == "runs/quickstart"
 
 
-def test_results_go_to_standard_output_and_progress_to_standard_error(burnish, small_run, tmp_path):
+def test_results_go_to_standard_output_and_progress_to_standard_error(command, small_run, tmp_path):
     val = parts.write_jsonl(
         tmp_path / "val.jsonl", [{"prompt": "[red]a\x1b[2J :smile:", "answer": 4}]
     )
-    status, out, err = burnish("train", *child.arguments(small_run | {"data.val": val}))
+    status, out, err = command("train", *child.arguments(small_run | {"data.val": val}))
     assert status == 0
     assert out.startswith("[red]a\\x1b[2J :smile: (answer: 4)\n  before (reward ")
     assert "\n  after  (reward " in out
@@ -59,12 +45,12 @@ def test_results_go_to_standard_output_and_progress_to_standard_error(burnish, s
         ({"data.max_prompt_tokens": 20, "data.overlong": "error"}, "tasks.jsonl, line 3 with 24"),
     ],
 )
-def test_a_mistake_exits_with_2_and_one_line(burnish, small_run, changes, message):
-    status, out, err = burnish("train", *child.arguments(small_run | changes))
+def test_a_mistake_exits_with_2_and_one_line(command, small_run, changes, message):
+    status, out, err = command("train", *child.arguments(small_run | changes))
     assert (status, out) == (2, "")
     assert err.splitlines()[-1].startswith("error: ")
     assert message in err.splitlines()[-1]
-    assert burnish("train", *child.arguments(small_run))[0] == 0
+    assert command("train", *child.arguments(small_run))[0] == 0
 
 
 @pytest.mark.parametrize(

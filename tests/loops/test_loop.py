@@ -116,7 +116,7 @@ def test_a_reward_that_breaks_saves_and_resumes_once_mended(
 def test_a_few_failures_are_counted_and_left_out(train, capsys):
     results = iter([1, 0, math.nan, 1] * 3)
     run = train({"train.steps": 1}, reward=lambda: {"reward": next(results), "mean": 5})
-    assert "The reward failed on 3 of 12 responses" in capsys.readouterr().err
+    assert "Grading failed on 3 of 12 responses" in capsys.readouterr().err
     line = run.metrics[1]
     assert (line["reward/failed"], line["reward/extra/mean"]) == (3, 5)
     assert line["reward/mean"] == pytest.approx(2 / 3)

@@ -7,7 +7,7 @@ import torch
 
 from burnish.model.graphs import Graphs
 from burnish.model.network import Kernels
-from burnish.samplers import builtin
+from burnish.samplers import builtin, generation
 from tests.samplers.test_builtin import PROMPTS, ids, make_sampler, requests, sampling
 from tests.support import parts, stock, tiny
 from tests.support.capture import Capture
@@ -26,7 +26,7 @@ def test_a_bucket_holds_its_rows_and_wastes_few():
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2", "gpt2"])
 @pytest.mark.parametrize("budget", [10_000, 300])
 def test_replayed_passes_give_the_same_tokens_and_the_stock_logprobs(monkeypatch, family, budget):
-    monkeypatch.setattr(builtin, "_BURST", 5)
+    monkeypatch.setattr(generation, "_BURST", 5)
     (network, capture), model = graphed(family), tiny.make_module(family)
     groups = make_sampler(network, budget).sample(requests(), sampling(new=22))
     plain = make_sampler(parts.make_network(family)).sample(requests(), sampling(new=22))

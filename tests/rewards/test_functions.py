@@ -7,14 +7,16 @@ import pytest
 import torch
 
 from burnish import UserError
-from burnish.rewards import grading
+from burnish.config.entries import RewardConfig
+from burnish.plugins.finding import forgetting_imports
+from burnish.plugins.naming import name_object
 from burnish.rewards.calling import Reward
-from burnish.rewards.finding import find_reward, forgetting_imports
-from burnish.rewards.naming import name_reward
-from burnish.types import Grade
+from burnish.types import Attempt, Grade
 from tests.support import parts
+from tests.support.grading import grade_all, make_reward
 
 TASK = parts.make_task([{"role": "user", "content": "q"}], "7", level=3, response="a column")
+ATTEMPT = Attempt(TASK, "said", (10, 11))
 
 
 @pytest.fixture(autouse=True)
@@ -24,8 +26,12 @@ def _forget_imports():
 
 
 def grade(*functions, weights=(1, 1), count=1):
-    rewards = [Reward(f"m:f{n}", f, weights[n]) for n, f in enumerate(functions)]
-    return grading.grade(rewards, [(TASK, parts.make_trajectory(text="said"))] * count)[0]
+    rewards = [make_reward(f, f"m:f{n}", weight=weights[n]) for n, f in enumerate(functions)]
+    return grade_all(rewards, [ATTEMPT] * count)[0]
+
+
+def find_reward(name):
+    return Reward(RewardConfig(name=name), {}).function
 
 
 def test_a_function_takes_what_it_names():
@@ -59,7 +65,7 @@ def test_a_dict_and_none():
         (lambda: "1", "returned '1'"),
         (lambda: [1.0], "returned [1.0]"),
         (lambda: np.ones(2), "not a finite number"),
-        (lambda: {"score": 1}, "no `reward` in it"),
+        (lambda: {"points": 1}, "no `reward` in it"),
         (lambda: 1 / 0, f"raised ZeroDivisionError: division by zero (at {__file__}:"),
         (lambda: sys.exit(0), "raised SystemExit"),
     ],
@@ -67,8 +73,8 @@ def test_a_dict_and_none():
 def test_a_broken_function_is_a_failure_not_a_zero(function, message):
     result = grade(function)
     assert result.reward is None
-    assert "On tasks.jsonl, line 1, the reward `m:f0`" in result.error
-    assert message in result.error
+    assert "On tasks.jsonl, line 1, the reward `m:f0`" in result.fault.message
+    assert message in result.fault.message
 
 
 def test_a_weighted_list():
@@ -94,7 +100,7 @@ def test_an_async_function_that_raises(kind):
     async def broken():
         raise kind
 
-    assert f"raised {kind.__name__}" in grade(broken).error
+    assert f"raised {kind.__name__}" in grade(broken).fault.message
 
 
 def test_an_async_functions_own_lock_outlasts_a_call():
@@ -109,8 +115,8 @@ def test_an_async_functions_own_lock_outlasts_a_call():
 
 
 def test_parts_with_one_name_keep_their_metrics_apart():
-    rewards = [Reward("a.py:f", lambda: 1), Reward("b.py:f", lambda: 2)]
-    (result,) = grading.grade(rewards, [(TASK, parts.make_trajectory())])
+    rewards = [make_reward(lambda: 1, "a.py:f"), make_reward(lambda: 2, "b.py:f")]
+    (result,) = grade_all(rewards, [ATTEMPT])
     assert result.metrics == {"a.py:f": 1, "b.py:f": 2}
 
 
@@ -121,15 +127,15 @@ def test_the_next_run_gets_its_own_neighbours(tmp_path):
         (folder / "neighbour.py").write_text(f"VALUE = {value}")
         (folder / "own.py").write_text("import neighbour\ndef f(): return neighbour.VALUE")
         with forgetting_imports():
-            assert find_reward(f"{folder}/own.py:f", {})() == value
+            assert find_reward(f"{folder}/own.py:f")() == value
         assert str(folder) not in sys.path
 
 
 def test_what_a_function_needs_is_checked_before_any_work():
     with pytest.raises(UserError, match="takes `levle`.*Did you mean `level`"):
-        Reward("f", lambda levle: 0).check([TASK])
+        make_reward(lambda levle: 0).check(TASK, None)
     with pytest.raises(UserError, match="needs an answer, and tasks.jsonl, line 1 has none"):
-        Reward("f", lambda answer: 0).check([TASK, parts.make_task(answer=None)])
+        make_reward(lambda answer: 0).check(TASK, parts.make_task(answer=None))
 
 
 def test_a_file_may_have_any_name_and_import_its_neighbours(tmp_path):
@@ -139,7 +145,7 @@ def test_a_file_may_have_any_name_and_import_its_neighbours(tmp_path):
         "@dataclasses.dataclass\nclass A:\n    x: 'int'\n"
         "def score(): return math.sqrt(its_helper.VALUE ** 2)"
     )
-    assert find_reward(f"{tmp_path}/math.py:score", {})() == 3
+    assert find_reward(f"{tmp_path}/math.py:score")() == 3
 
 
 @pytest.mark.parametrize(
@@ -158,7 +164,7 @@ def test_a_bad_name(tmp_path, name, message):
     (tmp_path / "good.py").write_text("LIMIT = 1\ndef score(): pass")
     (tmp_path / "bad.py").write_text("def (")
     with pytest.raises(UserError, match=message):
-        find_reward(name.format(tmp_path), {})
+        find_reward(name.format(tmp_path))
 
 
 def test_names_are_stable_and_tell_functions_apart():
@@ -167,14 +173,38 @@ def test_names_are_stable_and_tell_functions_apart():
             pass
 
     first = lambda response: len(response) > 1  # noqa: E731
-    assert name_reward(first) == name_reward(lambda response: len(response) > 1)
-    assert name_reward(first) != name_reward(lambda response: len(response) > 2)
-    assert name_reward(first) != name_reward(lambda prompt: len(prompt) > 1)
-    assert name_reward(lambda k=1: k) != name_reward(lambda k=-1: k)
-    assert name_reward(Judge()) == name_reward(Judge())
-    assert name_reward(parts.hash_reward) == "tests.support.parts:hash_reward"
-    assert name_reward(functools.partial(first, [1])) != name_reward(functools.partial(first, [2]))
+    assert name_object(first) == name_object(lambda response: len(response) > 1)
+    assert name_object(first) != name_object(lambda response: len(response) > 2)
+    assert name_object(first) != name_object(lambda prompt: len(prompt) > 1)
+    assert name_object(lambda k=1: k) != name_object(lambda k=-1: k)
+    assert name_object(Judge()) == name_object(Judge())
+    assert name_object(parts.hash_reward) == "tests.support.parts:hash_reward"
+    assert name_object(functools.partial(first, [1])) != name_object(functools.partial(first, [2]))
 
 
 def test_what_is_bound_to_a_function_is_not_in_its_name():
-    assert "hunter" not in name_reward(functools.partial(parts.hash_reward, api_key="hunter2"))
+    assert "hunter" not in name_object(functools.partial(parts.hash_reward, api_key="hunter2"))
+
+
+def test_a_column_is_found_whatever_its_case_and_spaces():
+    task = parts.make_task(**{" Target Words": 3, "class": 4})
+    reward = make_reward(lambda target_words, columns: target_words + columns["class"])
+    reward.check(task, None)
+    assert grade_all([reward], [Attempt(task, "")]) == [Grade(7.0)]
+
+
+def test_options_are_arguments_and_a_misspelt_one_is_refused():
+    assert grade_all([make_reward(lambda bonus: bonus, bonus=3)], [ATTEMPT]) == [Grade(3.0)]
+    with pytest.raises(UserError, match="no option `bonnus`.*`bonus`"):
+        make_reward(lambda bonus=1: bonus, bonnus=3)
+
+
+def test_an_async_function_that_never_returns_is_a_failure():
+    async def waits(response):
+        await asyncio.sleep(0 if response else 3600)
+        return 1
+
+    attempts = [Attempt(TASK, ""), ATTEMPT]
+    late, prompt = grade_all([make_reward(waits)], attempts, timeout=0.5, concurrency=1)
+    assert (late.reward, prompt.reward) == (None, 1)
+    assert "no result in 0.5 s" in late.fault.message

@@ -137,7 +137,7 @@ def signal_at_call(method, call, number):
     from burnish.learner.torch_learner import TorchLearner
     from burnish.samplers.builtin import BuiltinSampler
 
-    owner = BuiltinSampler if method == "sample" else TorchLearner
+    owner = BuiltinSampler if method == "session" else TorchLearner
     original, calls = getattr(owner, method), itertools.count(1)
 
     def interrupted(*arguments):
@@ -152,9 +152,9 @@ def signal_at_call(method, call, number):
 @pytest.mark.parametrize(
     ("method", "call", "saved"),
     [
-        pytest.param("sample", 1, [], id="the first evaluation"),
-        pytest.param("sample", 3, [1], id="sampling step 2"),
-        pytest.param("sample", 4, [2], id="evaluating step 2"),
+        pytest.param("session", 1, [], id="the first evaluation"),
+        pytest.param("session", 3, [1], id="sampling step 2"),
+        pytest.param("session", 4, [2], id="evaluating step 2"),
         pytest.param("update", 6, [3], id="between the minibatches of step 3"),
         pytest.param("save", 1, [2], id="saving step 2"),
     ],

@@ -86,7 +86,7 @@ def test_a_finished_run_is_not_returned_for_an_edited_reward(train, tmp_path):
     file.write_text("def f(response): return len(response)")
     train(reward=f"{file}:f")
     file.write_text("def f(response): return -len(response)")
-    with pytest.raises(UserError, match="a finished run, and its reward .* has changed"):
+    with pytest.raises(UserError, match="a finished run, and the code of .* has changed"):
         train(reward=f"{file}:f")
 
 

@@ -5,6 +5,7 @@ from transformers import PreTrainedTokenizerFast
 
 from burnish import BurnishError
 from burnish.samplers.builtin import BuiltinSampler
+from burnish.samplers.generation import finish_of
 from burnish.types import Distribution, Request, Sampling
 from tests.support import parts, stock, tiny
 
@@ -114,9 +115,10 @@ def test_a_stop_string_whose_characters_take_several_tokens():
         decoders.ByteLevel(),
     )
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=core)
-    sampler = BuiltinSampler(parts.make_network(), parts.make_chat(tokenizer), 100)
     tokens = tokenizer.encode("so 答案")
-    finishes = [sampler._finish(tokens[:n], sampling(stop=("答案",))) for n in range(1, 10)]
+    finishes = [
+        finish_of(tokens[:n], parts.make_chat(tokenizer), ["答案"], 14) for n in range(1, 10)
+    ]
     assert finishes == [None] * 8 + ["stop"]
 
 

@@ -9,7 +9,7 @@ from burnish.learner.torch_learner import TorchLearner
 from burnish.model.chat import ChatFormat
 from burnish.model.memory import Room
 from burnish.model.parity import choose_tier
-from burnish.types import Distribution, Grade, Group, Task, Trajectory
+from burnish.types import Distribution, Episode, Grade, Group, Task, Trajectory
 from tests.support import tiny
 
 
@@ -48,4 +48,5 @@ def make_trajectory(prompt=(7, 8, 9), response=(10, 11), text="", logprob=-1.0):
 
 
 def make_group(trajectories, rewards):
-    return Group(make_task(), trajectories, [Grade(reward, {}) for reward in rewards])
+    pairs = zip(trajectories, rewards, strict=True)
+    return Group(make_task(), [Episode([t], Grade(reward), t.finish) for t, reward in pairs])

@@ -9,7 +9,7 @@ from burnish.types import Example, Group, Scorer, Signals
 
 
 def make_examples(groups: Sequence[Group], reference: Scorer | None) -> list[Example]:
-    """Each token's weight is 1 over the number of response tokens that have a reward.
+    """Each token's weight is 1 over the number of sampled tokens that have a reward.
 
     A response whose advantage is 0 counts in that number. It has no gradient unless there is a
     KL term, so without a `reference` it is not trained.
@@ -17,12 +17,11 @@ def make_examples(groups: Sequence[Group], reference: Scorer | None) -> list[Exa
     judged = [
         (trajectory, advantage)
         for group in groups
-        for trajectory, reward, advantage in zip(
-            group.trajectories, group.rewards, group_advantages(group.rewards), strict=True
-        )
-        if reward is not None
+        for episode, advantage in zip(group.episodes, group_advantages(group.rewards), strict=True)
+        if episode.grade.reward is not None
+        for trajectory in episode.trajectories
     ]
-    tokens = sum(len(trajectory.response_ids) for trajectory, _ in judged)
+    tokens = sum(len(trajectory.logprobs) for trajectory, _ in judged)
     trained = [
         (trajectory, advantage) for trajectory, advantage in judged if advantage or reference
     ]

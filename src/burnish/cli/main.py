@@ -2,6 +2,8 @@
 
 import io
 import sys
+from collections.abc import Iterable
+from contextlib import redirect_stdout
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -27,6 +29,15 @@ Arguments = Annotated[
         show_default=False,
     ),
 ]
+File = Annotated[
+    str,
+    typer.Argument(
+        metavar="FILE", help="Anything that data.train takes, or a config file.", show_default=False
+    ),
+]
+Settings = Annotated[
+    list[str] | None, typer.Argument(metavar="[key=value ...]", show_default=False)
+]
 
 
 @app.command()
@@ -35,7 +46,7 @@ def train(arguments: Arguments = None) -> None:
     from burnish.cli.summary import summarise
     from burnish.launch.start import start
 
-    print(summarise(start(_load(arguments or []), functions={})))
+    print(summarise(start(_load(arguments or []), given={})))
 
 
 @app.command()
@@ -44,6 +55,34 @@ def config(arguments: Arguments = None) -> None:
     from burnish.config.load import dump_config
 
     print(dump_config(_load(arguments or [])), end="")
+
+
+@app.command()
+def data(
+    file: File,
+    settings: Settings = None,
+    jsonl: Annotated[bool, typer.Option("--jsonl", help="Print every prompt and answer.")] = False,
+) -> None:
+    """Show how tasks are read. With model=NAME, as the model sees them."""
+    from burnish.cli.data import as_jsonl, describe
+
+    config = _load_for(file, settings or [])
+    _print(as_jsonl(config) if jsonl else (f"{part}\n" for part in describe(config)))
+
+
+@app.command()
+def grade(
+    file: File,
+    settings: Settings = None,
+    jsonl: Annotated[bool, typer.Option("--jsonl", help="Print every row's reward.")] = False,
+    response: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="Where the responses are.")
+    ] = None,
+) -> None:
+    """Try a reward on rows that hold a response and an answer. No model is loaded."""
+    from burnish.cli.grade import grade_file
+
+    _print(grade_file(_load_for(file, settings or []), response, jsonl))
 
 
 def main() -> None:
@@ -56,6 +95,29 @@ def main() -> None:
 
         print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UserError) else 1)
+
+
+def _print(lines: Iterable[str]) -> None:
+    """They are made as they are printed, with warnings on standard error."""
+    from burnish.plugins.finding import forgetting_imports
+    from burnish.telemetry.console import logging_to, plain_console
+
+    out = sys.stdout
+    with logging_to(plain_console(stderr=True)), forgetting_imports(), redirect_stdout(sys.stderr):
+        for line in lines:  # what a reward prints must not be among them
+            print(line, file=out)
+
+
+def _load_for(file: str, settings: list[str]) -> "Config":
+    from burnish.config.load import load_config, parse_overrides
+
+    overrides = parse_overrides(settings)
+    if not file.endswith((".yaml", ".yml")):
+        return load_config(None, overrides | {"data.train": file})
+    config = load_config(file, overrides)
+    if config.data.train is None:
+        raise UserError(f"{file} names no data. Add data=FILE.")
+    return config
 
 
 def _load(arguments: list[str]) -> "Config":

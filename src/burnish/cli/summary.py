@@ -7,7 +7,7 @@ from burnish.runs.folder import CHECKPOINTS, EVALS, METRICS, MODEL
 from burnish.runs.formats import by_step
 from burnish.runs.history import History
 from burnish.runs.tables import read_table
-from burnish.telemetry.console import printable
+from burnish.telemetry.console import printable, shortened
 from burnish.types import Metrics
 
 _EXAMPLES = 3
@@ -21,9 +21,7 @@ def summarise(folder: Path) -> str:
     paragraphs: list[str] = []
     if len(tables) > 1 and "val/reward" in first and "val/reward" in last:
         # The first ones, not the best ones: these are a sample, not a showcase.
-        before, after = (
-            [r for r in read_table(t) if r["sample"] == 0] for t in (tables[0], tables[-1])
-        )
+        before, after = (_first_samples(table) for table in (tables[0], tables[-1]))
         paragraphs += map(_example, before[:_EXAMPLES], after)
         paragraphs.append(_scores(first, last))
     places = [f"The model is in {folder / MODEL}"]
@@ -33,6 +31,11 @@ def summarise(folder: Path) -> str:
         if step in checkpoints and best > last.get("val/reward", best):
             places.append(f"Step {step} scored higher, {best:.3f}. It is in {checkpoints[step]}")
     return printable("\n\n".join([*paragraphs, "\n".join(places)]))
+
+
+def _first_samples(table: Path) -> list[dict[str, Any]]:
+    """Of an episode in several rows, the last."""
+    return list({row["group"]: row for row in read_table(table) if row["sample"] == 0}.values())
 
 
 def _example(before: dict[str, Any], after: dict[str, Any]) -> str:
@@ -57,16 +60,11 @@ def _scores(first: Metrics, last: Metrics) -> str:
         text += f"\nThat leaves out answers that were not judged: {before} before, {after} after."
     was, now = first["val/truncated"], last["val/truncated"]
     if was or now:
-        text += f"\nCut off at the token limit: {was:.0%} of the answers before, {now:.0%} after."
+        text += f"\nCut off at a limit: {was:.0%} of the answers before, {now:.0%} after."
     if last["val/reward"] - first["val/reward"] > 0 and was - now >= 0.25:
         text += " Much of the gain may be learning to answer within the limit."
     return text
 
 
 def _short(text: str) -> str:
-    line = " ".join(text.split())
-    return (
-        line
-        if len(line) <= _LONGEST_TEXT
-        else f"{line[: _LONGEST_TEXT // 2]} ... {line[-_LONGEST_TEXT // 2 :]}"
-    )
+    return shortened(" ".join(text.split()), _LONGEST_TEXT)

@@ -5,7 +5,8 @@ from typing import Any
 
 from pydantic.fields import FieldInfo
 
-from burnish.config.schema import Config, Section
+from burnish.config.fields import Section
+from burnish.config.schema import Config
 
 
 def _walk(section: type[Section], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:

@@ -1,6 +1,7 @@
 """From a recipe or file and its overrides to one checked `Config`, and back to YAML."""
 
 import os
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,9 @@ from burnish.errors import UserError, did_you_mean
 
 RECIPES = Path(__file__).parents[1] / "recipes"
 RUN_STAMP, RUN_CONFIG = "run.json", "config.yaml"
+SOURCE_KEYS = ("data.train", "data.val")
+
+_REWARD_OPTION = "reward."
 
 _KNOWN_ELSEWHERE_AS = {
     "learning_rate": "train.lr",
@@ -42,6 +46,10 @@ def load_config(source: str | None = None, overrides: Mapping[str, Any] | None =
         if path.name == RUN_CONFIG and path.with_name(RUN_STAMP).exists():
             settings["run.dir"] = str(path.parent)  # wherever the run has been moved or copied to
     settings = _overlay(settings, overrides or {})
+    if settings.get("env.name"):
+        settings.setdefault("reward", [])
+        settings["data.train"] = settings.get("data.train") or "builtin:seeds"
+    settings = _with_reward_options(settings)
     if settings.get("run.dir") is None:
         settings["run.dir"] = _default_folder(source, settings)
     return validate(settings)
@@ -58,7 +66,10 @@ def parse_overrides(arguments: Iterable[str]) -> Settings:
                 "settings as key=value, such as train.steps=20."
             )
         origin = f"`{argument}`"
-        value = text if _is_literal(name, text) else parse_yaml(text, origin)
+        if name.startswith(_REWARD_OPTION):
+            value = _option_value(text)
+        else:
+            value = text if _is_literal(name, text) else parse_yaml(text, origin)
         settings = _overlay(settings, {name: expand(value, origin)})
     return settings
 
@@ -73,7 +84,7 @@ def validate(settings: Mapping[str, Any]) -> Config:
 def config_tree(config: Config) -> dict[str, Any]:
     """`config` as plain values that load back to it, with no secret in them."""
     tree = config.model_dump(mode="json")
-    if len(config.reward) == 1 and config.reward[0].weight == 1:
+    if len(config.reward) == 1 and config.reward[0].weight == 1 and not config.reward[0].options:
         tree["reward"] = config.reward[0].name
     return conceal(tree)
 
@@ -128,11 +139,38 @@ def _overlay(base: Settings, layer: Mapping[str, Any]) -> Settings:
             settings[key] = {**(settings.get(key) or {}), **value}
         elif _is_mapping(owner):
             settings = _overlay(settings, {owner: {entry: value}})
-        elif key in KEYS:
+        elif key in KEYS or owner == "reward":
             settings[key] = value
         else:
             raise UserError(f"`{key}` is not a setting. {_suggest(key)}")
     return settings
+
+
+def _with_reward_options(settings: Settings) -> Settings:
+    """Move each `reward.NAME` into the reward."""
+    keys = [key for key in settings if key.startswith(_REWARD_OPTION)]
+    if not keys:
+        return settings
+    reward = settings.get("reward", "math")
+    parts = reward if isinstance(reward, list | tuple) else [reward]
+    if len(parts) != 1 or not isinstance(parts[0], str | Mapping):
+        raise UserError(
+            f"`{keys[0]}` needs there to be one reward. Put the option in its reward's entry, as "
+            "in 'reward=[math, {name: length, limit: 200}]'."
+        )
+    entry = {"name": parts[0]} if isinstance(parts[0], str) else dict(parts[0])
+    entry |= {key.removeprefix(_REWARD_OPTION): settings[key] for key in keys}
+    return {key: value for key, value in settings.items() if key not in keys} | {"reward": entry}
+
+
+def _option_value(text: str) -> Any:
+    """An option's type is not known here. What is not plainly YAML is text, as typed."""
+    try:
+        value = parse_yaml(text, "")
+    except UserError:
+        return text
+    structure = isinstance(value, list | dict) and text.startswith(("[", "{"))
+    return value if structure or text == "null" or isinstance(value, bool | int | float) else text
 
 
 def _is_mapping(key: str) -> bool:
@@ -145,7 +183,7 @@ def _is_literal(name: str, text: str) -> bool:
     if field is None or text in ("null", "~"):
         return False
     takes_structure = name not in KEYS or isinstance(field.default, tuple | dict)
-    if takes_structure and text.startswith(("[", "{")):
+    if (takes_structure or name in SOURCE_KEYS) and text.startswith(("[", "{")):
         return False
     try:
         TypeAdapter(field.rebuild_annotation()).validate_python(text)
@@ -167,8 +205,11 @@ def _suggest(key: str) -> str:
 def _default_folder(source: str | None, settings: Settings) -> str:
     if source:
         return f"runs/{Path(source).stem}"
-    model, data = settings.get("model.name"), settings.get("data.train")
-    return f"runs/{Path(str(model)).name}-{Path(str(data)).stem}" if model and data else "runs/run"
+    model, data = settings.get("model.name"), settings.get("env.name") or settings.get("data.train")
+    if not model or not data:
+        return "runs/run"
+    tasks = Path(data.rpartition(".py:")[2]).stem if isinstance(data, str) else "mix"
+    return f"runs/{Path(str(model)).name}-{re.sub(r'[*?<>|&]', '_', tasks)}"
 
 
 def _explain(error: ValidationError, settings: Mapping[str, Any]) -> str:

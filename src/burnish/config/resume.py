@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from burnish.config.keys import flatten
-from burnish.config.load import config_tree, validate
+from burnish.config.load import SOURCE_KEYS, config_tree, validate
 from burnish.config.schema import Config
 
 FREE_KEYS = frozenset(
@@ -13,6 +13,11 @@ FREE_KEYS = frozenset(
         "model.kernels",
         "model.compile",
         "grading.max_error_rate",
+        "grading.workers",
+        "grading.timeout",
+        "grading.concurrency",
+        "env.timeout",
+        "env.concurrency",
         "rollout.cache_tokens",
         "rollout.reuse_tokens",
         "train.steps",
@@ -27,8 +32,8 @@ FREE_KEYS = frozenset(
     }
 )
 
-LOCATION_KEYS = frozenset({"model.name", "model.revision", "data.train", "data.val"})
-"""Files may move. It is their contents that must stay the same, which fingerprints check."""
+LOCATION_KEYS = frozenset({"model.name", "model.revision"})
+"""Files may move, data too. Their contents must stay the same, which fingerprints check."""
 
 
 class Change(NamedTuple):
@@ -46,5 +51,12 @@ def changes_of_meaning(stored: Mapping[str, Any], config: Config) -> list[Change
     return [
         Change(key, before[key], value)
         for key, value in after.items()
-        if value != before[key] and key not in FREE_KEYS | LOCATION_KEYS
+        if _meaning(key, value) != _meaning(key, before[key])
     ]
+
+
+def _meaning(key: str, value: Any) -> Any:
+    if key not in SOURCE_KEYS:
+        return None if key in FREE_KEYS | LOCATION_KEYS else value
+    sources = value if isinstance(value, list) else [{}]
+    return [{k: v for k, v in s.items() if k != "path" and v is not None} for s in sources]

@@ -1,57 +1,27 @@
 """Every setting, with its type, default and meaning. `docs/config.md` is generated from this."""
 
-import json
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    field_validator,
-    model_validator,
+from pydantic import AfterValidator, Field, model_validator
+
+from burnish.config.entries import PluginConfig, RewardConfig, Rewards, Sources, storable
+from burnish.config.fields import (
+    Beta,
+    Count,
+    Float,
+    Int,
+    Listed,
+    One,
+    Seconds,
+    Section,
+    Share,
+    Text,
+    only,
 )
 
 
-def _number(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("should be a number")
-    return value
-
-
-def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str | dict) else value
-
-
-def _only(supported: int | None) -> AfterValidator:
-    """For a key whose other values ask for something that Burnish cannot do."""
-
-    def check(value: int | None) -> int | None:
-        if value != supported:
-            raise ValueError(f"is not supported: it can only be {json.dumps(supported)}")
-        return value
-
-    return AfterValidator(check)
-
-
-Int = Annotated[int, BeforeValidator(_number)]
-Float = Annotated[float, BeforeValidator(_number)]
-Count = Annotated[Int, Field(ge=1)]
-Text = Annotated[str, Field(min_length=1)]
-Share = Annotated[Float, Field(ge=0, le=1)]
-Beta = Annotated[Float, Field(ge=0, lt=1)]
-One = Annotated[Int, _only(1)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
-    )
-
-
 class LoraConfig(Section):
-    rank: Annotated[Int | None, _only(None)] = None
+    rank: Annotated[Int | None, only(None)] = None
     """Only null is supported: every weight is trained."""
 
 
@@ -77,17 +47,22 @@ class ModelConfig(Section):
 
 
 class DataConfig(Section):
-    train: Text | None = None
-    """A `.jsonl` or `.parquet` file of tasks, or a `builtin:` set. Required."""
-    val: Text | None = None
-    """Held-out tasks. When null, they are cut from `data.train`."""
+    train: Sources = None
+    """The tasks: a file, a glob, a URL, a dataset id or a generated set; or a list of those, or of
+    `{path: ..., weight: ..., reward: ...}`. Required, unless there is an `env.name`."""
+    val: Sources = None
+    """Held-out tasks, in the same forms. When null, they are cut from `data.train`."""
     val_fraction: Annotated[Float, Field(ge=0, lt=1)] = 0.05
     """The share of distinct prompts to cut when there is no `data.val`: rounded down, and at most
-    256 of them."""
+    256 of each source."""
     prompt_key: Text | None = None
-    """The prompt's column. When null: `prompt`, `question`, `problem` or `messages`."""
+    """The prompt's column. A dot reaches inside one. When null, it is detected."""
     answer_key: Text | None = None
-    """The reference answer's column. When null: `answer`, `solution` or `ground_truth`."""
+    """The reference answer's column, likewise."""
+    prompt_template: Text | None = None
+    """Text that makes the prompt from a row: `{prompt}` and `{COLUMN}` are filled in."""
+    encoding: Text | None = None
+    """Of text files, such as `cp1251`. When null: UTF-8, UTF-16, UTF-32 or Windows-1252."""
     system_prompt: str | None = None
     """Put before each prompt that has no system message of its own."""
     template_kwargs: dict[str, Any] = {}
@@ -95,26 +70,52 @@ class DataConfig(Section):
     max_prompt_tokens: Count | None = None
     """The longest prompt, after the template. Whatever this says, a prompt must leave room for
     `rollout.max_new_tokens` in the model's context."""
-    overlong: Literal["drop", "error"] = "drop"
-    """What a longer prompt causes: it is dropped and counted, or the run is refused."""
+    overlong: Literal["drop", "error", "cut"] = "drop"
+    """A longer prompt is dropped and counted, refuses the run, or is cut to fit."""
+    cut_from: Literal["middle", "start", "end"] = "middle"
+    """Which part of its longest message a cut prompt loses."""
     shuffle: bool = True
     """Take the tasks in a new order on each pass."""
 
 
-class RewardConfig(Section):
-    name: Text
-    weight: Float = 1.0
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_name(cls, value: Any) -> Any:
-        return {"name": value} if isinstance(value, str) else value
-
-
 class GradingConfig(Section):
     max_error_rate: Share = 0.5
-    """Save and stop when the reward function breaks on more than this share of the responses of
-    a step or an evaluation."""
+    """Save and stop when a reward or the environment breaks on more than this share of the
+    episodes of a step or an evaluation."""
+    workers: Annotated[Int, Field(ge=0)] | Literal["auto"] = "auto"
+    """Processes that run plain rewards. `auto` is one for each core, up to 8. With 0 they run in
+    the training thread, where a breakpoint works and there is no time limit."""
+    timeout: Seconds = 30.0
+    """Seconds for one call of a reward. Waiting for a worker does not count."""
+    timeout_reward: Float | None = 0.0
+    """What an answer gets that uses up that time, or an episode that uses up `env.timeout`. With
+    null, it counts as a failure."""
+    concurrency: Count = 64
+    """The most calls of `async` rewards that are awaited at once."""
+
+
+class EnvConfig(Section):
+    name: Text | None = None
+    """The environment: `guess`, `file.py:Class` or `module:Class`."""
+    options: Annotated[dict[str, Any], AfterValidator(storable)] = {}
+    """Arguments of its constructor."""
+    tools: Annotated[tuple[PluginConfig, ...], Listed] = ()
+    """What the model may call: `calculator`, `python`, `file.py:function` or `module:function`;
+    or a list of those, or of `{name: ..., OPTION: ...}`."""
+    max_turns: Count = 8
+    """The most replies in an episode."""
+    max_tokens: Count = 4096
+    """The longest episode, with its prompt and observations. The model's context caps it."""
+    max_observation_tokens: Count = 1024
+    """A longer observation loses its middle."""
+    timeout: Seconds = 60.0
+    """Seconds that an episode may spend in its environment and tools, in all."""
+    concurrency: Count = 256
+    """The most episodes that run at once."""
+
+    @property
+    def interactive(self) -> bool:
+        return bool(self.name or self.tools)
 
 
 class AlgorithmConfig(Section):
@@ -134,14 +135,14 @@ class RolloutConfig(Section):
     samples_per_prompt: Count = 8
     """Responses to each task: the size of a group."""
     max_new_tokens: Count = 256
-    """The longest response, its end token included."""
+    """The longest response, or turn of an episode, its end token included."""
     temperature: Annotated[Float, Field(ge=0)] = 1.0
     """Logits are divided by this. 0 takes the likeliest token."""
     top_p: Annotated[Float, Field(gt=0, le=1)] = 1.0
     """Keep the fewest likeliest tokens that hold this much probability."""
     top_k: Count | None = None
     """Keep this many likeliest tokens, before `top_p` applies."""
-    stop: Annotated[tuple[Text, ...], BeforeValidator(_listed)] = ()
+    stop: Annotated[tuple[Text, ...], Listed] = ()
     """Strings that end a response. The response keeps the token that completes one."""
     cache_tokens: Count | None = None
     """The most tokens that the KV cache holds. When null, it follows the device's memory."""
@@ -150,7 +151,7 @@ class RolloutConfig(Section):
     When null, it follows the memory, up to 4 GiB. It changes only the gradient's last bits."""
     engine: Literal["builtin"] = "builtin"
     """The sampler."""
-    max_lag: Annotated[Int, _only(0)] = 0
+    max_lag: Annotated[Int, only(0)] = 0
     """How many steps old the sampler's weights may be. Only 0 is supported."""
 
 
@@ -239,12 +240,12 @@ class RunConfig(Section):
 class Config(Section):
     model: ModelConfig = ModelConfig()
     data: DataConfig = DataConfig()
-    reward: Annotated[tuple[RewardConfig, ...], BeforeValidator(_listed)] = (
-        RewardConfig(name="math"),
-    )
+    reward: Rewards = (RewardConfig(name="math"),)
     """A built-in name, `file.py:function` or `module:function`; or a list of those, or of
-    `{name: ..., weight: ...}`, whose weighted sum is the reward."""
+    `{name: ..., weight: ..., OPTION: ...}`, whose weighted sum is the reward. With an `env.name`
+    there is none by default, and any is added to the environment's own."""
     grading: GradingConfig = GradingConfig()
+    env: EnvConfig = EnvConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
     rollout: RolloutConfig = RolloutConfig()
     train: TrainConfig = TrainConfig()
@@ -253,15 +254,16 @@ class Config(Section):
     codec: CodecConfig = CodecConfig()
     run: RunConfig = RunConfig()
 
-    @field_validator("reward")
-    @classmethod
-    def _some_reward(cls, parts: tuple[RewardConfig, ...]) -> tuple[RewardConfig, ...]:
-        if not parts:
-            raise ValueError("should name at least one reward")
-        return parts
-
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        if not self.reward and not self.env.name:
+            raise ValueError("`reward` should name at least one reward")
+        if self.env.options and not self.env.name:
+            raise ValueError("`env.options` needs an `env.name`")
+        if not self.env.interactive and self.env.model_dump() != EnvConfig().model_dump():
+            raise ValueError("The limits under `env` need an `env.name` or `env.tools`")
+        if self.data.cut_from != "middle" and self.data.overlong != "cut":
+            raise ValueError("`data.cut_from` needs data.overlong=cut")
         if self.rollout.samples_per_prompt < 2:
             raise ValueError(
                 "`rollout.samples_per_prompt` must be 2 or more: GRPO learns by comparing the "

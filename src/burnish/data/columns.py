@@ -1,70 +1,158 @@
 """From rows to tasks: which column is the prompt, and which the answer."""
 
-import logging
-from collections.abc import Sequence
+import json
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
-from burnish.config.schema import DataConfig
-from burnish.data.files import Row
+from burnish.config.entries import SourceConfig
+from burnish.data.prompts import fields_of, fill, is_blank, read_prompt
+from burnish.data.readers.rows import Hints, Row
 from burnish.errors import UserError, did_you_mean
-from burnish.types import Prompt, Task
+from burnish.plugins.arguments import plain_name
+from burnish.types import Prompt
 
-log = logging.getLogger(__name__)
+_PROMPTS = ("prompt", "question", "problem", "messages", "conversations")
+_ANSWERS = (
+    "reward_model.ground_truth",
+    "answer",
+    "final_answer",
+    "expected_answer",
+    "ground_truth",
+    "solution",
+)
+_WORKED = re.compile(r"(?:^|\s)#### *(-?\$?[\d.][\d.,/]*)\s*$")
 
-_PROMPT_COLUMNS = ("prompt", "question", "problem", "messages")
-_ANSWER_COLUMNS = ("answer", "solution", "ground_truth")
-
-
-def make_tasks(rows: Sequence[Row], config: DataConfig, source: str) -> list[Task]:
-    """A column that some rows lack is None in those, as it would be in a Parquet file."""
-    blank = dict.fromkeys(name for row in rows for name in row.values)
-    columns = list(blank)
-    prompt = _choose(columns, config.prompt_key, _PROMPT_COLUMNS, f"`data.prompt_key`: {source}")
-    answer = _choose(columns, config.answer_key, _ANSWER_COLUMNS, f"`data.answer_key`: {source}")
-    if prompt is None:
-        raise UserError(
-            f"{source} has no column named {' or '.join(_PROMPT_COLUMNS)}. Set `data.prompt_key` "
-            f"to one of: {', '.join(columns)}."
-        )
-    answers = f"answers in `{answer}`" if answer else "no answers"
-    log.info("%s: %d tasks, prompts in `%s`, %s.", source, len(rows), prompt, answers)
-    return [
-        Task(
-            prompt=_prompt(row.values.get(prompt), f"{row.origin}: `{prompt}`"),
-            answer=row.values.get(answer) if answer else None,
-            columns=blank | row.values,
-            origin=row.origin,
-        )
-        for row in rows
-    ]
+Column = tuple[str, ...]
+"""A column's name, then any names inside its value."""
 
 
-def _choose(columns: list[str], given: str | None, usual: Sequence[str], where: str) -> str | None:
-    if given is not None:
-        if given not in columns:
-            raise UserError(f"{where} has no column `{given}`. {did_you_mean(given, columns)}")
-        return given
-    return next((c for name in usual for c in columns if c.strip().lower() == name), None)
-
-
-def _prompt(value: Any, where: str) -> Prompt:
-    if not value or (isinstance(value, str) and value.isspace()):
-        raise UserError(f"{where} is empty. Fill it in, or remove the row.")
-    if isinstance(value, str):
-        return value
-    if not isinstance(value, list) or not all(map(_is_message, value)):
-        raise UserError(
-            f"{where} should be text, or a list of messages with a role and content as text."
-        )
-    if value[-1]["role"] == "assistant":
-        raise UserError(
-            f"{where} ends with the assistant's turn. Remove it: the model writes that."
-        )
-    # Parquet gives each message every field that any has, and templates test for their presence.
-    return [{name: v for name, v in message.items() if v is not None} for message in value]
-
-
-def _is_message(value: Any) -> bool:
-    return isinstance(value, dict) and all(
-        isinstance(value.get(k), str) for k in ("role", "content")
+def hints_for(config: SourceConfig, anchors: Sequence[str] = ()) -> Hints:
+    """`anchors` are more names by which a header can be known."""
+    prompts = [config.prompt_key] if config.prompt_key else _PROMPTS
+    first = {*map(plain_name, (*prompts, *fields_of(config.prompt_template or ""), *anchors))}
+    second = {*map(plain_name, [config.answer_key] if config.answer_key else _ANSWERS)}
+    first |= {name.partition(".")[0] for name in first}
+    return Hints(
+        config.encoding,
+        is_prompt=lambda name: plain_name(name) in first,
+        is_answer=lambda name: plain_name(name) in second,
     )
+
+
+class Shape:
+    def __init__(self, config: SourceConfig, sample: Sequence[Row], needs_prompt: bool) -> None:
+        """Each row of `sample` has all the columns."""
+        self._path, self._sample = config.path, sample
+        self._needs_prompt = needs_prompt
+        self.prompt = self._choose(config.prompt_key, _PROMPTS, "data.prompt_key")
+        self.answer = self._choose(config.answer_key, _ANSWERS, "data.answer_key")
+        self._template = config.prompt_template
+        self._fields = {name: self._field(name) for name in fields_of(self._template or "")}
+        if self._template and not self._fields:
+            raise UserError("`data.prompt_template` should hold {prompt}, or a column in braces.")
+        if self.prompt is None and not self._template and needs_prompt:
+            raise UserError(
+                f"{self._path} has no column named {' or '.join(_PROMPTS[:4])}. Set "
+                f"`data.prompt_key` to one of: {', '.join(sample[0]):.300}."
+            )
+
+    def describe(self) -> str:
+        prompt = f"prompts in `{'.'.join(self.prompt)}`" if self.prompt else "no prompts"
+        if self._template:
+            prompt = f"prompts from a template of {', '.join(f'`{n}`' for n in self._fields)}"
+        if self.answer:
+            return f"{prompt}, answers in `{'.'.join(self.answer)}`"
+        with suppress(ValueError):
+            if self.read(self._sample[0])[1] is not None:
+                return f"{prompt}, answers in their last messages"
+        return f"{prompt}, no answers"
+
+    def read(self, row: Row) -> tuple[Prompt, Any]:
+        """The prompt and the answer. Raises `ValueError`, which says what is wrong."""
+        answer = value_at(row, self.answer) if self.answer else None
+        prompt: Prompt = ""
+        if self.prompt and (not self._template or self.prompt in self._fields.values()):
+            value = value_at(row, self.prompt)
+            try:
+                prompt = read_prompt(value) if self._needs_prompt or not is_blank(value) else ""
+            except ValueError as error:
+                raise ValueError(f"`{'.'.join(self.prompt)}` {error}") from None
+        if isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
+            if self.answer or len(prompt) == 1 or prompt[-2]["role"] == "assistant":
+                raise ValueError(
+                    "the prompt ends with the assistant's turn. Remove it: the model writes that"
+                )
+            answer = prompt.pop()["content"]
+        if self._template:
+            prompt = self._templated(self._template, prompt, row)
+        if isinstance(answer, str) and "####" in answer:
+            worked = _WORKED.search(answer[-200:])
+            answer = worked[1] if worked else answer
+        return prompt, None if is_blank(answer) else answer
+
+    def _templated(self, template: str, prompt: Prompt, row: Row) -> Prompt:
+        """Of messages, it is the last that is rewritten."""
+        text = prompt if isinstance(prompt, str) else prompt[-1]["content"]
+
+        def value_of(name: str) -> Any:
+            column = self._fields[name]
+            value = text if column == self.prompt else value_at(row, column)
+            if not isinstance(value, str) and is_blank(value):
+                raise ValueError(f"`{name}` is empty, and `data.prompt_template` uses it")
+            return value
+
+        filled = fill(template, value_of)
+        return (
+            filled if isinstance(prompt, str) else [*prompt[:-1], prompt[-1] | {"content": filled}]
+        )
+
+    def _field(self, name: str) -> Column:
+        key = "data.prompt_template"
+        column = self.prompt if name == "prompt" and self.prompt else self.find(name, key)
+        if column is None:
+            raise UserError(
+                f"`{key}`: {self._path} has no column `{name}`. "
+                f"{did_you_mean(name, self._sample[0])} For the text itself, write {{{{{name}}}}}."
+            )
+        if column == self.answer:
+            raise UserError(
+                f"`{key}`: {{{name}}} would show the model the answer. For the text itself, write "
+                f"{{{{{name}}}}}."
+            )
+        return column
+
+    def _choose(self, given: str | None, usual: Sequence[str], key: str) -> Column | None:
+        if given is None:
+            found = [column for name in usual if (column := self.find(name, key))]
+            return next(filter(self._is_filled, found), next(iter(found), None))
+        if (column := self.find(given, key)) is None:
+            hint = did_you_mean(given, self._sample[0])
+            raise UserError(f"`{key}`: {self._path} has no column `{given}`. {hint}")
+        return column
+
+    def find(self, name: str, key: str) -> Column | None:
+        """Whatever its case and spaces. `key` is the setting that would settle a doubt."""
+        for top, *inside in dict.fromkeys([(name,), tuple(name.split("."))]):
+            alike = [column for column in self._sample[0] if plain_name(column) == plain_name(top)]
+            if len(alike) > 1 and top not in alike:
+                listed = " and ".join(f"`{column}`" for column in alike)
+                raise UserError(f"{self._path} has the columns {listed}. Name one in `{key}`.")
+            if alike:
+                column = (top if top in alike else alike[0], *inside)
+                return column if not inside or self._is_filled(column) else None
+        return None
+
+    def _is_filled(self, column: Column) -> bool:
+        return any(value_at(row, column) is not None for row in self._sample)
+
+
+def value_at(row: Mapping[str, Any], column: Column) -> Any:
+    value = row[column[0]]
+    for name in column[1:]:
+        if isinstance(value, str):  # a table's cell may hold JSON
+            with suppress(ValueError, RecursionError):
+                value = json.loads(value)
+        value = value.get(name) if isinstance(value, dict) else None
+    return value

@@ -1,63 +1,86 @@
-"""Tasks as tokens: which fit the limit, and which a step asks."""
+"""Which tasks a step asks. That depends on the step alone, so a resume has no place to restore."""
 
-import logging
+import heapq
 from collections.abc import Sequence
+from fractions import Fraction
 from functools import lru_cache
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from burnish.data.lengths import Fitter
+from burnish.data.sources import Source
 from burnish.errors import UserError
-from burnish.types import Question, Task, TokenIds
+from burnish.types import Question, Task
 
-log = logging.getLogger(__name__)
-
-
-class Limit(NamedTuple):
-    tokens: int
-    source: str
-    """What set it, for messages."""
+_MOST_SKIPPED = 10_000
 
 
-def make_questions(
-    tasks: Sequence[Task],
-    prompts: Sequence[TokenIds],
-    limit: Limit | None,
-    overlong: Literal["drop", "error"],
-    kind: str,
-) -> list[Question]:
-    """A prompt is kept whole or not at all: a cut one would ask something else."""
-    questions = [Question(task, ids) for task, ids in zip(tasks, prompts, strict=True)]
-    if empty := next((question for question in questions if not question.prompt_ids), None):
-        raise UserError(f"{empty.task.origin}: the prompt has no tokens. Remove the row.")
-    if limit is None:
-        return questions
-    over = [question for question in questions if len(question.prompt_ids) > limit.tokens]
-    if not over:
-        return questions
-    finding = (
-        f"{len(over)} of {len(questions)} {kind} prompts are over the limit of {limit.tokens} "
-        f"tokens ({limit.source}), such as {over[0].task.origin} with {len(over[0].prompt_ids)}."
-    )
-    if len(over) == len(questions):
-        raise UserError(f"{finding} That leaves none: raise the limit, or shorten them.")
-    if overlong == "error":
-        raise UserError(f"{finding} Raise the limit, or set data.overlong=drop.")
-    log.warning("%s They are dropped.", finding)
-    return [question for question in questions if len(question.prompt_ids) <= limit.tokens]
+class Asked(NamedTuple):
+    questions: list[Question]
+    skipped: int
+    """Overlong prompts that came up, and gave their places to others."""
 
 
-def step_order(total: int, per_step: int, step: int, seed: int | None) -> list[int]:
-    """Which of `total` tasks `step` (from 1) asks. With no `seed` they are not shuffled.
+class Questions:
+    """A *lane* is walked one pass after another. Each weighted source is one; else all are one."""
 
-    Steps walk through one pass after another. That depends on the step alone, so a resumed run
-    has no position to restore.
+    def __init__(self, sources: Sequence[Source], fitter: Fitter, seed: int | None) -> None:
+        """With no `seed`, tasks are not shuffled."""
+        weighted = any(source.config.weight for source in sources)
+        self._lanes = [[source] for source in sources] if weighted else [list(sources)]
+        self._weights = [lane[0].config.weight or 1 for lane in self._lanes]
+        self._fitter = fitter
+        self._seed = seed
+
+    def ask(self, step: int, count: int) -> Asked:
+        """Steps count from 1."""
+        questions, skipped = [], 0
+        for lane, turn in interleave(self._weights, (step - 1) * count, count):
+            total = sum(map(len, self._lanes[lane]))
+            index = task_at(turn, total, self._seed, lane)
+            stand_ins = np.random.default_rng([self._seed or 0, lane, turn])
+            while not (question := self._question(lane, index)):
+                index, skipped = int(stand_ins.integers(total)), skipped + 1
+                if skipped > _MOST_SKIPPED * count:
+                    raise UserError("Hardly any prompt fits the limit. Raise it, or shorten them.")
+            questions.append(question)
+        return Asked(questions, skipped)
+
+    def _question(self, lane: int, index: int) -> Question | None:
+        return self._fitter.fit(next(self._fitter.questions([_task(self._lanes[lane], index)])))
+
+
+def _task(sources: Sequence[Source], index: int) -> Task:
+    first, *rest = sources
+    return first[index] if index < len(first) else _task(rest, index - len(first))
+
+
+def interleave(weights: Sequence[float], start: int, count: int) -> list[tuple[int, int]]:
+    """For `count` places from `start`: whose turn it is, and how many turns that one has had.
+
+    Turn k of a lane of weight w falls at the time (k + 1/2) / w. So any stretch of places is shared
+    in close to the weights' proportions.
     """
-    places = (divmod(n, total) for n in range((step - 1) * per_step, step * per_step))
-    return [i if seed is None else int(_shuffled(total, seed, epoch)[i]) for epoch, i in places]
+    shares = [Fraction(str(weight)) for weight in weights]
+    safe = [max(0, int(start * share / sum(shares)) - len(shares)) for share in shares]
+    due = [((turn + Fraction(1, 2)) / shares[lane], lane, turn) for lane, turn in enumerate(safe)]
+    heapq.heapify(due)
+    turns = []
+    for _ in range(start + count - sum(safe)):
+        time, lane, turn = due[0]
+        turns.append((lane, turn))
+        heapq.heapreplace(due, (time + 1 / shares[lane], lane, turn + 1))
+    return turns[len(turns) - count :]
 
 
-@lru_cache(maxsize=2)
-def _shuffled(total: int, seed: int, epoch: int) -> NDArray[np.int64]:
-    return np.random.default_rng([seed, epoch]).permutation(total)
+def task_at(turn: int, total: int, seed: int | None, lane: int = 0) -> int:
+    """Which of a lane's `total` tasks has its `turn`. Each pass has an order of its own."""
+    epoch, place = divmod(turn, total)
+    return place if seed is None else int(_shuffled(total, seed, epoch, lane)[place])
+
+
+@lru_cache(maxsize=16)
+def _shuffled(total: int, seed: int, epoch: int, lane: int) -> NDArray[np.uint32]:
+    return np.random.default_rng([seed, epoch, lane]).permutation(total).astype(np.uint32)

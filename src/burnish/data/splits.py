@@ -1,82 +1,91 @@
 """The training and held-out tasks that a config names."""
 
 import hashlib
-import json
 import logging
 from collections.abc import Sequence
-from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from burnish.config.schema import DataConfig
-from burnish.data.arithmetic import arithmetic_rows
-from burnish.data.columns import make_tasks
-from burnish.data.files import read_rows
-from burnish.errors import UserError, did_you_mean
-from burnish.types import Task
+from burnish.data.sources import Source, digest_of, source_configs
+from burnish.errors import UserError
+from burnish.types import Prompt
 
 log = logging.getLogger(__name__)
 
-_BUILTIN = {
-    "builtin:arithmetic-train": partial(arithmetic_rows, "train"),
-    "builtin:arithmetic-test": partial(arithmetic_rows, "test"),
-}
 _MOST_CUT = 256
 
 
 class Splits(NamedTuple):
-    train: list[Task]
-    val: list[Task]
+    train: list[Source]
+    val: list[Source]
 
 
-def load_splits(config: DataConfig) -> Splits:
+def load_splits(config: DataConfig, needs_prompts: bool = True) -> Splits:
+    """An environment may write the prompts itself."""
     if config.train is None:
         raise UserError("There is no data. Give a file of tasks, as in data=train.jsonl.")
-    train = _load(config.train, "data.train", config)
-    if config.val is None:
+    train, val = (
+        [Source(source, key, needs_prompts) for source in source_configs(config, key)]
+        for key in ("data.train", "data.val")
+    )
+    for source in (*train, *val):
+        log.info("%s: %d tasks, %s.", source.name, len(source), source.shape.describe())
+    if not val:
         return _cut(train, config.val_fraction)
-    val = _load(config.val, "data.val", config)
-    trained = {_prompt_digest(task) for task in train}
-    if overlap := [task for task in val if _prompt_digest(task) in trained]:
-        log.warning(
-            "%d of the %d held-out prompts are also trained on, such as %s.",
-            len(overlap),
-            len(val),
-            overlap[0].origin,
-        )
+    _report_overlap(train, val)
     return Splits(train, val)
 
 
-def fingerprint(tasks: Sequence[Task]) -> str:
-    """Of what the rows hold, whatever file they came from."""
+def fingerprint(sources: Sequence[Source]) -> str:
+    """Of what the rows hold, whatever files they came from."""
     digest = hashlib.sha256()
-    for task in tasks:
-        digest.update(json.dumps(task.columns, sort_keys=True, default=str).encode())
+    for source in sources:
+        for text in source.contents():
+            digest.update(text)
     return digest.hexdigest()
 
 
-def _load(source: str, key: str, config: DataConfig) -> list[Task]:
-    if source in _BUILTIN:
-        return make_tasks(_BUILTIN[source](), config, source)
-    if source.startswith("builtin:"):
-        raise UserError(f"`{key}`: there is no `{source}`. {did_you_mean(source, _BUILTIN)}")
-    return make_tasks(read_rows(Path(source).expanduser(), key), config, source)
-
-
-def _cut(tasks: list[Task], fraction: float) -> Splits:
+def _cut(sources: list[Source], fraction: float) -> Splits:
     """By the prompts' hashes, so repeats of a prompt stay together and no seed moves the cut."""
-    digests = [_prompt_digest(task) for task in tasks]
-    distinct = sorted(set(digests))
-    held = set(distinct[: min(int(len(distinct) * fraction), _MOST_CUT)])
+    ordered = (np.sort(source.digests) for source in sources)
+    distinct = (digests[np.r_[True, digests[1:] != digests[:-1]]] for digests in ordered)
+    held = np.concatenate([x[: min(int(len(x) * fraction), _MOST_CUT)] for x in distinct])
     splits = Splits([], [])
-    for task, digest in zip(tasks, digests, strict=True):
-        (splits.val if digest in held else splits.train).append(task)
-    if held:
-        log.info("There is no `data.val`, so %d of the tasks are held out.", len(splits.val))
+    for source in sources:
+        is_held = source.digests <= held.max(initial=0)
+        is_held[is_held] = np.isin(source.digests[is_held], held)
+        if is_held.all():
+            raise UserError(f"Every prompt of {source.name} would be held out. Give a `data.val`.")
+        splits.train.append(source.where(~is_held))
+        if is_held.any():
+            splits.val.append(source.where(is_held))
+    if splits.val:
+        count = sum(map(len, splits.val))
+        log.info("There is no `data.val`, so %d of the tasks are held out.", count)
     elif fraction:
         log.warning("There is no `data.val`, and too few tasks to hold any out: no evaluation.")
     return splits
 
 
-def _prompt_digest(task: Task) -> bytes:
-    return hashlib.sha256(json.dumps(task.prompt, sort_keys=True, default=str).encode()).digest()
+def _report_overlap(train: list[Source], val: list[Source]) -> None:
+    trained = np.sort(np.concatenate([source.digests for source in train]))
+    tasks = [task for source in val for task in source]
+    forms = [[digest_of(p or task.columns) for p in _forms(task.prompt)] for task in tasks]
+    digests = np.array(forms, np.uint64)
+    found = trained[np.searchsorted(trained, digests).clip(max=len(trained) - 1)] == digests
+    if len(overlap := np.flatnonzero(found.any(axis=1))):
+        log.warning(
+            "%d of the %d held-out prompts are also trained on, such as %s.",
+            len(overlap),
+            len(tasks),
+            tasks[overlap[0]].origin,
+        )
+
+
+def _forms(prompt: Prompt) -> tuple[Prompt, Prompt]:
+    """Text and a lone user message are the same prompt."""
+    if isinstance(prompt, str):
+        return prompt, [{"role": "user", "content": prompt}]
+    return prompt, prompt[0]["content"] if len(prompt) == 1 else prompt

@@ -1,56 +1,92 @@
 """How a run's settings and tasks fit its model: what is refused, dropped or pointed out."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 from transformers import PreTrainedModel
 
 from burnish.config.schema import Config
-from burnish.data.questions import Limit, make_questions
+from burnish.data.lengths import Fitter, Limit
+from burnish.data.questions import Questions
+from burnish.data.splits import Splits
+from burnish.envs.world import Setting
 from burnish.errors import UserError
 from burnish.model import adapter
 from burnish.model.chat import ChatFormat
-from burnish.types import Question, Task
+from burnish.types import Question, Task, TokenIds
 
 log = logging.getLogger(__name__)
 
 _SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "suppress_tokens")
 
 
-def fit_tasks(
-    tasks: Sequence[Task], kind: str, config: Config, module: PreTrainedModel, chat: ChatFormat
-) -> list[Question]:
-    """The tasks that the model can be asked. `kind` says which they are, for messages."""
-    limit = _prompt_limit(config, adapter.context_length(module))
-    questions = make_questions(tasks, chat.encode(tasks), limit, config.data.overlong, kind)
-    _check_vocabulary(module, questions)
-    return questions
+class Fitted(NamedTuple):
+    train: Questions
+    val: list[Question]
+    longest: int
+    """The most tokens in a prompt and all that follows it."""
 
 
-def _prompt_limit(config: Config, context: int | None) -> Limit | None:
+def make_chat(
+    config: Config, tokenizer: Any, ends: int | Iterable[int] | None, setting: Setting
+) -> ChatFormat:
+    tools = [tool.schema for tool in setting.tools.values()]
+    data = config.data
+    return ChatFormat(tokenizer, ends, data.system_prompt, data.template_kwargs, tools)
+
+
+def make_fitter(config: Config, architecture: Any, chat: ChatFormat) -> Fitter:
+    size = architecture.get_text_config().vocab_size
+
+    def encode(tasks: Sequence[Task]) -> list[TokenIds]:
+        prompts = chat.encode(tasks)
+        for task, ids in zip(tasks, prompts, strict=True):
+            if max(ids, default=0) >= size:
+                raise UserError(
+                    f"{task.origin}: the prompt has token {max(ids)}, but the model knows only "
+                    f"{size}. Its tokenizer does not belong to its weights."
+                )
+        return prompts
+
+    return Fitter(encode, _prompt_limit(config, _context(config, architecture)), config.data)
+
+
+def fit_tasks(tasks: Splits, config: Config, architecture: Any, chat: ChatFormat) -> Fitted:
+    """The tasks that the model can be asked."""
+    fitter = make_fitter(config, architecture, chat)
+    train = [fitter.screen(source, "training") for source in tasks.train]
+    val = [fitter.screen(source, "held-out", optional=not config.data.val) for source in tasks.val]
+    longest = max(found.longest for found in (*train, *val)) + config.rollout.max_new_tokens
+    context = _context(config, architecture)
+    seed = config.run.seed if config.data.shuffle else None
+    return Fitted(
+        Questions([found.source for found in train], fitter, seed),
+        [q for found in val for q in map(fitter.fit, fitter.questions(found.source)) if q],
+        context.tokens if context and config.env.interactive else longest,
+    )
+
+
+def _context(config: Config, architecture: Any) -> Limit | None:
+    limits = [Limit(config.env.max_tokens, "`env.max_tokens`")] if config.env.interactive else []
+    if (context := adapter.context_length(architecture)) is not None:
+        limits.append(Limit(context, "the model's context"))
+    return min(limits, default=None)
+
+
+def _prompt_limit(config: Config, context: Limit | None) -> Limit | None:
     new, limits = config.rollout.max_new_tokens, []
     if config.data.max_prompt_tokens is not None:
         limits.append(Limit(config.data.max_prompt_tokens, "`data.max_prompt_tokens`"))
     if context is not None:
-        if new >= context:
+        whole = f"{context.source} of {context.tokens}"
+        if new >= context.tokens:
             raise UserError(
-                f"`rollout.max_new_tokens` is {new}, which leaves no room for a prompt in the "
-                f"model's context of {context} tokens. Lower it."
+                f"`rollout.max_new_tokens` is {new}, which leaves no room for a prompt in {whole} "
+                "tokens. Lower it."
             )
-        limits.append(
-            Limit(context - new, f"the model's context of {context}, less `rollout.max_new_tokens`")
-        )
+        limits.append(Limit(context.tokens - new, f"{whole}, less `rollout.max_new_tokens`"))
     return min(limits, default=None)
-
-
-def _check_vocabulary(module: PreTrainedModel, questions: Sequence[Question]) -> None:
-    size = module.config.get_text_config().vocab_size
-    for question in questions:
-        if max(question.prompt_ids) >= size:
-            raise UserError(
-                f"{question.task.origin}: the prompt has token {max(question.prompt_ids)}, but "
-                f"the model knows only {size}. Its tokenizer does not belong to its weights."
-            )
 
 
 def announce(config: Config, module: PreTrainedModel, chat: ChatFormat) -> None:
@@ -59,6 +95,10 @@ def announce(config: Config, module: PreTrainedModel, chat: ChatFormat) -> None:
         if config.data.template_kwargs:
             raise UserError("`data.template_kwargs` is set, but the model has no chat template.")
         log.info("The model has no chat template, so prompts are plain text.")
+    if chat.tools and not chat.knows_tools:
+        log.info(
+            "The chat template has no form for tools that Burnish reads, so it lists them itself."
+        )
     if not chat.end_tokens and not config.rollout.stop:
         log.warning("The model names no end token, so no response will stop. Set `rollout.stop`.")
     if any("\\n" in stop for stop in config.rollout.stop):

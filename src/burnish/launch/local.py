@@ -2,7 +2,6 @@
 
 import copy
 import logging
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,7 +9,8 @@ from burnish.config.load import config_tree
 from burnish.config.schema import Config
 from burnish.data import splits
 from burnish.errors import UserError
-from burnish.launch.fit import announce, fit_tasks
+from burnish.launch.fit import announce, fit_tasks, make_chat
+from burnish.launch.inputs import Inputs
 from burnish.learner.batches import Budget
 from burnish.learner.optimizer import STATES_PER_PARAMETER
 from burnish.learner.torch_learner import TorchLearner, TorchScorer
@@ -26,9 +26,9 @@ from burnish.model.network import Network
 from burnish.model.parity import choose_tier
 from burnish.model.selfcheck import choose_kernels
 from burnish.model.tape import Tape
-from burnish.rewards.calling import Reward
-from burnish.rewards.naming import code_digest
+from burnish.rewards.grading import Grader
 from burnish.rollouts.collector import Collector
+from burnish.rollouts.play import Stage
 from burnish.runs.folder import open_folder
 from burnish.runs.identity import Identity
 from burnish.samplers.builtin import BuiltinSampler
@@ -38,18 +38,15 @@ from burnish.types import Distribution, Sampling
 log = logging.getLogger(__name__)
 
 
-def run_locally(
-    config: Config, tasks: splits.Splits, rewards: Sequence[Reward], progress: Progress
-) -> Path:
+def run_locally(config: Config, inputs: Inputs, progress: Progress) -> Path:
     """Train to the end, and return the run folder."""
     device = choose_device(config.run.device)
     tokenizer = files.load_tokenizer(config.model)
     with open_folder(config) as folder, selected(device):
         module = files.load_module(config.model, device)
-        data, ends = config.data, module.generation_config.eos_token_id
-        chat = ChatFormat(tokenizer, ends, data.system_prompt, data.template_kwargs)
-        train = fit_tasks(tasks.train, "training", config, module, chat)
-        val = fit_tasks(tasks.val, "held-out", config, module, chat)
+        tasks, rewards, setting = inputs
+        chat = make_chat(config, tokenizer, module.generation_config.eos_token_id, setting)
+        train, val, longest = fit_tasks(tasks, config, module.config, chat)
         announce(config, module, chat)
         identity = Identity(
             settings=config_tree(config),
@@ -58,10 +55,9 @@ def run_locally(
                 "data.train": splits.fingerprint(tasks.train),
                 "data.val": splits.fingerprint(tasks.val),
             },
-            rewards={reward.name: code_digest(reward.function) for reward in rewards},
+            rewards=inputs.code_digests(),
         )
 
-        longest = max(len(q.prompt_ids) for q in (*train, *val)) + config.rollout.max_new_tokens
         dtype = choose_dtype(config.model.dtype, device)
         network = replace(choose_tier(module, config.model.tier, longest), dtype=dtype)
         log.info("Training on %s, in %s.", describe(device), str(dtype).removeprefix("torch."))
@@ -70,8 +66,11 @@ def run_locally(
         sampling = _sampling(config)
         sampler, learner, reference = _workers(config, network, chat, sampling, longest)
 
-        with keeping_freed_memory(), Signals() as signals, progress:
-            collector = Collector(sampler, rewards, config.grading.max_error_rate)
+        stage = Stage(setting, chat, longest, config.grading) if config.env.interactive else None
+        grader = Grader(rewards, config.grading)
+
+        with keeping_freed_memory(), Signals() as signals, progress, grader:
+            collector = Collector(sampler, grader, stage)
             job = Job(
                 config,
                 train,
@@ -119,7 +118,8 @@ def _reusable_tokens(config: Config, network: Network, longest: int) -> int:
     """The most that a step's rollout could leave for its update."""
     rollout = config.rollout
     if network.shared and network.float32_on_cpu and config.model.kernels == "auto":
-        more_responses = (rollout.samples_per_prompt - 1) * rollout.max_new_tokens
+        each = longest if config.env.interactive else rollout.max_new_tokens
+        more_responses = (rollout.samples_per_prompt - 1) * each
         return rollout.prompts_per_step * (longest + more_responses)
     if rollout.reuse_tokens:
         raise UserError(

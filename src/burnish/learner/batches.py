@@ -19,10 +19,10 @@ class Batch:
 
     tree: Tree
     sources: list[int]
-    """For each response token, the place in the row of the token before it."""
+    """For each sampled token, the place in the row of the token before it."""
     targets: list[int]
     lengths: list[int]
-    """How many response tokens each trajectory has."""
+    """How many sampled tokens each trajectory has."""
 
 
 @dataclass(frozen=True)
@@ -63,12 +63,12 @@ class Budget:
 
 def pack(trajectories: Sequence[Trajectory], share: bool) -> Batch:
     tree = build_tree([_inputs(trajectory) for trajectory in trajectories], share)
-    paths = zip(trajectories, tree.paths, strict=True)
+    scored = [(t, path, t.sampled) for t, path in zip(trajectories, tree.paths, strict=True)]
     return Batch(
         tree,
-        sources=[i for trajectory, path in paths for i in path[len(trajectory.prompt_ids) - 1 :]],
-        targets=[token for trajectory in trajectories for token in trajectory.response_ids],
-        lengths=[len(trajectory.response_ids) for trajectory in trajectories],
+        sources=[path[len(t.prompt_ids) - 1 + i] for t, path, places in scored for i in places],
+        targets=[t.response_ids[i] for t, _, places in scored for i in places],
+        lengths=[len(places) for *_, places in scored],
     )
 
 

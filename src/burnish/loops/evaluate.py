@@ -21,4 +21,4 @@ def evaluate(job: Job, step: int) -> Metrics:
     )
     groups = job.collector.collect(job.val, sampling, stream=(job.config.run.seed, 0))
     job.folder.write_evaluation(step, groups)
-    return evaluation_metrics(groups) | {"time/eval": time.perf_counter() - started}
+    return evaluation_metrics(groups, job.by_source) | {"time/eval": time.perf_counter() - started}

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from burnish.config.schema import Config
+from burnish.data.questions import Questions
 from burnish.loops.signals import Signals
 from burnish.rollouts.collector import Collector
 from burnish.runs.folder import RunFolder
@@ -14,7 +15,7 @@ from burnish.types import Learner, Question, Sampling, Scorer
 @dataclass(frozen=True)
 class Job:
     config: Config
-    train: Sequence[Question]
+    train: Questions
     val: Sequence[Question]
     sampling: Sampling
     collector: Collector
@@ -23,3 +24,9 @@ class Job:
     folder: RunFolder
     progress: Progress
     signals: Signals
+
+    @property
+    def by_source(self) -> bool:
+        """Whether there are several, so that each has its own metric."""
+        lists = (self.config.data.train, self.config.data.val)
+        return any(isinstance(sources, tuple) and len(sources) > 1 for sources in lists)

@@ -24,7 +24,10 @@ def optimize(job: Job, groups: Sequence[Group], step: int) -> Metrics:
 
     # Only before the first update does the learner have the weights that sampled. If that update
     # has nothing to train on, one group is scored so that the mismatch is still measured.
-    witnesses = [example.trajectory for example in minibatches[0]] or groups[0].trajectories
+    sampled = ([t for episode in group.episodes for t in episode.trajectories] for group in groups)
+    witnesses = [example.trajectory for example in minibatches[0]] or next(
+        filter(None, sampled), []
+    )
     scores = None if minibatches[0] else job.learner.score(witnesses)
 
     updates: list[Update] = []

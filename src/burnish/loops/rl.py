@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from burnish.algorithms.advantages import group_advantages
-from burnish.data.questions import step_order
 from burnish.errors import BrokenReward, BurnishError, Diverged, OutOfMemory
 from burnish.loops.evaluate import evaluate
 from burnish.loops.job import Job
@@ -30,10 +29,15 @@ def run(job: Job, resumed: Metrics) -> None:
         started = time.perf_counter()
         with _saved_on(BaseException, job, metrics), job.signals.stoppable():
             _check_progress(job)
-            groups = _roll_out(job, step)
+            groups, asked = _roll_out(job, step)
         sampled = time.perf_counter()
         with _saved_on(OutOfMemory, job, metrics):
-            metrics = {"step": step} | training_metrics(groups) | optimize(job, groups, step)
+            metrics = (
+                {"step": step}
+                | training_metrics(groups, job.by_source)
+                | optimize(job, groups, step)
+            )
+            metrics |= asked
         ended = time.perf_counter()
 
         metrics["time/step"] = ended - started
@@ -44,13 +48,11 @@ def run(job: Job, resumed: Metrics) -> None:
     job.folder.export(job.learner)
 
 
-def _roll_out(job: Job, step: int) -> list[Group]:
+def _roll_out(job: Job, step: int) -> tuple[list[Group], Metrics]:
     job.progress.doing("sampling")
-    config = job.config
-    seed = config.run.seed if config.data.shuffle else None
-    asked = step_order(len(job.train), config.rollout.prompts_per_step, step, seed)
-    questions = [job.train[number] for number in asked]
-    return job.collector.collect(questions, job.sampling, stream=(config.run.seed, step))
+    questions, skipped = job.train.ask(step, job.config.rollout.prompts_per_step)
+    groups = job.collector.collect(questions, job.sampling, stream=(job.config.run.seed, step))
+    return groups, {"data/skipped": skipped} if skipped else {}
 
 
 def _close_step(job: Job, metrics: Metrics) -> Metrics:

@@ -195,14 +195,14 @@ def running(forwards: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
             vars(layer).pop("forward", None)
 
 
-def context_length(module: PreTrainedModel) -> int | None:
+def context_length(architecture: Any) -> int | None:
     """The longest sequence that the model is made for, if it has a limit."""
-    stated = getattr(module.config.get_text_config(), "max_position_embeddings", None)
+    stated = getattr(architecture.get_text_config(), "max_position_embeddings", None)
     if not stated:
         return None
     stretched = (
         (rope.get("original_max_position_embeddings") or stated) * (rope.get("factor") or 1)
-        for rope in _ropes(module)
+        for rope in _ropes(architecture)
         if rope["rope_type"] in ("dynamic", "yarn")
     )
     return int(max([stated, *stretched]))
@@ -213,7 +213,7 @@ def rope_switch_length(module: PreTrainedModel) -> int | None:
     stated = getattr(module.config.get_text_config(), "max_position_embeddings", 0)
     lengths = [
         rope["original_max_position_embeddings"] if rope["rope_type"] == "longrope" else stated
-        for rope in _ropes(module)
+        for rope in _ropes(module.config)
         if rope["rope_type"] in ("dynamic", "longrope")
     ]
     return min(lengths, default=None)
@@ -224,7 +224,7 @@ def scales_by_row_index(module: PreTrainedModel) -> bool:
     return bool(getattr(module.config.get_text_config(), "attn_temperature_tuning", False))
 
 
-def _ropes(module: PreTrainedModel) -> list[dict[str, Any]]:
+def _ropes(architecture: Any) -> list[dict[str, Any]]:
     """RoPE's parameters: one set, or one for each kind of layer."""
-    found = getattr(module.config.get_text_config(), "rope_parameters", None) or {}
+    found = getattr(architecture.get_text_config(), "rope_parameters", None) or {}
     return [r for r in (found, *found.values()) if isinstance(r, dict) and "rope_type" in r]

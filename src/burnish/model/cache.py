@@ -91,8 +91,15 @@ class KVCache:
         """Give `slot` to a new prompt. Returns where in a store each of its tokens goes."""
         self._release(self._prompts, slot)
         self._prompt_lengths[slot] = length
-        pages = self._hold(self._prompts, slot, length)
-        return [pages[place // PAGE] * PAGE + place % PAGE for place in range(length)]
+        return _places(self._hold(self._prompts, slot, length), length)
+
+    def places_of(self, cursor: Cursor) -> list[int]:
+        """Where in a store a seated sequence lies, as far as the model has seen it."""
+        runs = (
+            (self._prompts[cursor.slot], self._prompt_lengths[cursor.slot]),
+            (self._rows.get(cursor[:2], []), cursor.length - 1),
+        )
+        return [place for pages, length in runs for place in _places(pages, length)]
 
     def seat(self, cursors: Sequence[Cursor], steps: int, padded: int | None = None) -> Seats:
         """Hold pages for `steps` more passes over `cursors`, and free those of all other rows.
@@ -132,6 +139,10 @@ class KVCache:
     def _release(self, owners: dict[Hashable, list[int]], owner: Hashable) -> None:
         for page in owners.pop(owner, []):
             heapq.heappush(self._free, page)
+
+
+def _places(pages: list[int], length: int) -> list[int]:
+    return [pages[place // PAGE] * PAGE + place % PAGE for place in range(length)]
 
 
 def _table(lines: Sequence[list[int]], height: int, width: int, fill: int = 0) -> Tensor:

@@ -1,14 +1,29 @@
 """Between text and tokens, in the way that the model's own files prescribe."""
 
+import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
 from typing import Any
 
 from jinja2 import TemplateError
 
 from burnish.errors import UserError, first_line
-from burnish.types import Task, TokenIds
+from burnish.toolcalls import describe_tools, find_calls
+from burnish.types import Message, Prompt, Task, TokenIds
+
+_REFUSALS = (TemplateError, TypeError, ValueError)
+_PROBE = "Burnished"
+_ASKED = {"role": "user", "content": "?"}
+
+
+def with_system(prompt: Prompt, system_prompt: str | None) -> list[Message]:
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    if system_prompt is None or messages[0]["role"] == "system":
+        return messages
+    return [{"role": "system", "content": system_prompt}, *messages]
 
 
 @dataclass(frozen=True)
@@ -18,6 +33,8 @@ class ChatFormat:
     """The `eos_token_id` of the model's generation config."""
     system_prompt: str | None
     template_kwargs: Mapping[str, Any]
+    tools: Sequence[dict[str, Any]] = ()
+    """Their JSON schemas."""
 
     @cached_property
     def end_tokens(self) -> TokenIds:
@@ -27,14 +44,38 @@ class ChatFormat:
         found = [*declared, self.tokenizer.eos_token_id, self._end_of_turn()]
         return tuple(dict.fromkeys(token for token in found if token is not None))
 
+    @cached_property
+    def knows_tools(self) -> bool:
+        """Whether the template lists tools, shows their results, and writes calls that we read."""
+        if not self.tools or not self.tokenizer.chat_template:
+            return False
+        name = self.tools[0]["function"]["name"]
+        call = {"type": "function", "id": _PROBE, "function": {"name": name, "arguments": {}}}
+        result = {"role": "tool", "name": name, "tool_call_id": _PROBE, "content": "Polished"}
+        start, called, told = (
+            self._probe([_ASKED, *rest], generate, tools=list(self.tools))
+            for rest, generate in (
+                ([], True),
+                ([{"role": "assistant", "content": "", "tool_calls": [call]}], False),
+                ([{"role": "assistant", "content": "."}, result], True),
+            )
+        )
+        written = called[len(os.path.commonprefix([start, called])) :]
+        for end in self.end_tokens:
+            written = written.partition(self.decode([end], special=True))[0]
+        readable = [call.name for call in find_calls(written)] == [name]
+        return name in start and readable and "Polished" in told
+
     def encode(self, tasks: Sequence[Task]) -> list[TokenIds]:
         """Each task's prompt, up to where the response begins."""
-        texts = [self._render(task) for task in tasks]
+        return self.tokenize([self.render(self.opening(t.prompt), t.origin) for t in tasks])
+
+    def tokenize(self, texts: list[str], from_start: bool = True) -> list[TokenIds]:
         if not texts:
             return []
         rows = self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
         # A template writes its own start token. Plain text gets the tokenizer's, and no end token.
-        start = () if self.tokenizer.chat_template else self._start_tokens()
+        start = self._start_tokens() if from_start and not self.tokenizer.chat_template else ()
         return [(*start, *row) for row in rows]
 
     def decode(self, tokens: Sequence[int], special: bool = False) -> str:
@@ -42,30 +83,72 @@ class ChatFormat:
             tokens, skip_special_tokens=not special, clean_up_tokenization_spaces=False
         )
 
-    def _render(self, task: Task) -> str:
-        prompt = task.prompt
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        if self.system_prompt is not None and messages[0]["role"] != "system":
-            messages = [{"role": "system", "content": self.system_prompt}, *messages]
+    def reply_text(self, tokens: Sequence[int], special: bool = False) -> str:
+        return self.decode(tokens[:-1] if tokens[-1] in self.end_tokens else tokens, special)
+
+    def opening(self, prompt: Prompt) -> list[Message]:
+        """With the system prompt, and the tools if the template will not list them."""
+        first, *rest = messages = with_system(prompt, self.system_prompt)
+        if not self.tools or self.knows_tools:
+            return messages
+        listed = describe_tools(self.tools)
+        if first["role"] != "system" and self._takes_system:
+            return [{"role": "system", "content": listed}, *messages]
+        return [first | {"content": f"{first['content']}\n\n{listed}"}, *rest]
+
+    def told(self, observations: Sequence[Message]) -> list[Message]:
+        """As the template takes them. What spells a special token is broken, so it stays text."""
+        safe = [m | {"content": self._special.sub(_broken, m["content"])} for m in observations]
+        if self.knows_tools:
+            return [{"tool_call_id": _PROBE} | m if m["role"] == "tool" else m for m in safe]
+        messages: list[Message] = []
+        for from_tool, run in groupby(safe, lambda message: message["role"] == "tool"):
+            if from_tool:
+                results = (f"<tool_response>\n{m['content']}\n</tool_response>" for m in run)
+                messages.append({"role": "user", "content": "\n".join(results)})
+            else:
+                messages += run
+        return messages
+
+    def render(self, messages: list[Message], origin: str) -> str:
+        """Up to where a reply begins."""
         if not self.tokenizer.chat_template:
             return "\n\n".join(message["content"] for message in messages)
         try:
-            return self._apply_template(messages, add_generation_prompt=True)
-        except (TemplateError, TypeError, ValueError) as error:
+            tools = {"tools": list(self.tools)} if self.knows_tools else {}
+            return self._apply_template(messages, True, **tools)
+        except _REFUSALS as error:
             roles = ", ".join(message["role"] for message in messages)
             raise UserError(
-                f"{task.origin}: the model's chat template refuses these messages ({roles}): "
+                f"{origin}: the model's chat template refuses these messages ({roles}): "
                 f"{first_line(error)}. Change the messages, `data.system_prompt` or "
                 "`data.template_kwargs`."
             ) from None
 
-    def _apply_template(self, messages: list[dict[str, Any]], add_generation_prompt: bool) -> str:
+    def _apply_template(self, messages: list[Message], generate: bool, **more: Any) -> str:
         return self.tokenizer.apply_chat_template(
             messages,
             tokenize=False,
-            add_generation_prompt=add_generation_prompt,
-            **self.template_kwargs,
+            add_generation_prompt=generate,
+            **{**self.template_kwargs, **more},
         )
+
+    def _probe(self, messages: list[Message], generate: bool, **more: Any) -> str:
+        """Empty if the template refuses them."""
+        try:
+            return self._apply_template(messages, generate, **more)
+        except _REFUSALS:
+            return ""
+
+    @cached_property
+    def _takes_system(self) -> bool:
+        return _PROBE in self._probe([{"role": "system", "content": _PROBE}, _ASKED], True)
+
+    @cached_property
+    def _special(self) -> re.Pattern[str]:
+        added = self.tokenizer.added_tokens_decoder.values()
+        spelled = [re.escape(t.content) for t in added if t.special and len(t.content) > 1]
+        return re.compile("|".join(spelled) or "(?!)")
 
     def _start_tokens(self) -> TokenIds:
         marked = self.tokenizer("a", return_special_tokens_mask=True)
@@ -73,16 +156,13 @@ class ChatFormat:
 
     def _end_of_turn(self) -> int | None:
         """The special token with which the template closes a reply, if there is one."""
-        if not self.tokenizer.chat_template:
-            return None
-        reply = "Burnished"
-        messages = [{"role": "user", "content": "?"}, {"role": "assistant", "content": reply}]
-        try:
-            text = self._apply_template(messages, add_generation_prompt=False)
-        except (TemplateError, TypeError, ValueError):
-            return None
-        after = text.partition(reply)[2].lstrip()
+        text = self._probe([_ASKED, {"role": "assistant", "content": _PROBE}], False)
+        after = text.partition(_PROBE)[2].lstrip()
         added = self.tokenizer.added_tokens_decoder.items()
         return next(
             (n for n, token in added if token.special and after.startswith(token.content)), None
         )
+
+
+def _broken(match: re.Match[str]) -> str:
+    return f"{match[0][0]}\u200b{match[0][1:]}"

@@ -1,6 +1,6 @@
 """Running a model a token at a time, on either tier."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Protocol
@@ -8,10 +8,11 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from burnish.model import adapter
-from burnish.model.cache import Capacity, Cursor, KVCache, Seats
+from burnish.model.cache import Capacity, Cursor, KVCache, Seats, Stores
 from burnish.model.graphs import Graphs
 from burnish.model.network import Network
 from burnish.model.paged import PrefillLayout
+from burnish.model.past import Continuation, Past, ResumeLayout
 from burnish.model.tape import Recording
 from burnish.model.tree import build_tree
 from burnish.types import TokenIds
@@ -27,16 +28,35 @@ class Decoder(Protocol):
     def step(self, tokens: Tensor) -> Tensor:
         """From each seated sequence's newest token, to logits that last until the next pass."""
 
+    def past(self, cursor: Cursor) -> Past:
+        """Of a sequence that has just ended. Only on the shared tier."""
+
+    def resume(self, prompts: Sequence[Continuation]) -> Tensor:
+        """As `prefill`, for prompts that start with a past."""
+
 
 @contextmanager
-def open_decoder(
-    network: Network, capacity: Capacity, recording: Recording | None = None
-) -> Iterator[Decoder]:
-    """The weights must not change within this. Only the shared tier can be recorded."""
+def decoders(
+    network: Network, recording: Recording | None = None
+) -> Iterator[Callable[[Capacity], Decoder]]:
+    """Gives what makes a decoder. The weights must not change within this.
+
+    Only the shared tier can be recorded.
+    """
     with network.decoding(recording) as head:
         ready = replace(network, head=head)
-        decoder = SharedDecoder(ready, capacity) if network.shared else PlainDecoder(ready)
-        yield RecordedDecoder(decoder, recording) if recording else decoder
+
+        def make(capacity: Capacity) -> Decoder:
+            decoder = SharedDecoder(ready, capacity) if network.shared else PlainDecoder(ready)
+            return RecordedDecoder(decoder, recording) if recording else decoder
+
+        yield make
+
+
+@contextmanager
+def open_decoder(network: Network, capacity: Capacity) -> Iterator[Decoder]:
+    with decoders(network) as make:
+        yield make(capacity)
 
 
 class SharedDecoder:
@@ -68,6 +88,18 @@ class SharedDecoder:
         else:
             features = self._pass(tokens, self._seats)
         return self._network.head.logits(features)
+
+    def past(self, cursor: Cursor) -> Past:
+        places = self._network.ids(self.cache.places_of(cursor))
+        layers = self.cache.layers
+        return Past([Stores(*(x.index_select(1, places) for x in layer)) for layer in layers])
+
+    def resume(self, prompts: Sequence[Continuation]) -> Tensor:
+        network = self._network
+        layout = ResumeLayout(self.cache, prompts, network.device)
+        tokens = network.ids([token for prompt in prompts for token in prompt.tokens])
+        features = network.run_packed(tokens, layout.positions, layout)
+        return network.head.logits(features[[edge - 1 for edge in layout.edges[1:]]])
 
     def _pass(self, tokens: Tensor, seats: Seats) -> Tensor:
         """Reads and writes only tensors on the device, so that it can be captured as a graph."""
@@ -113,6 +145,12 @@ class PlainDecoder:
         self._position += 1
         return network.head.logits(features[:, -1])
 
+    def past(self, cursor: Cursor) -> Past:
+        raise NotImplementedError("a stock cache may hold more than keys and values")
+
+    def resume(self, prompts: Sequence[Continuation]) -> Tensor:
+        raise NotImplementedError("a stock cache may hold more than keys and values")
+
 
 class RecordedDecoder:
     """Tells a recording which tokens each of a decoder's passes is over."""
@@ -136,6 +174,17 @@ class RecordedDecoder:
         self._inner.seat(cursors, steps)
 
     def step(self, tokens: Tensor) -> Tensor:
-        marks = self._recording.expect_tokens(list(self._newest.values()), tokens.tolist())
+        runs = zip(self._newest.values(), tokens[:, None].tolist(), strict=True)
+        marks = self._recording.expect_runs(list(runs))
         self._newest = dict(zip(self._newest, marks, strict=True))
         return self._inner.step(tokens)
+
+    def past(self, cursor: Cursor) -> Past:
+        seated = cursor.length > 1
+        mark = self._newest[cursor[:2]] if seated else self._prompt_ends[cursor.slot]
+        return self._inner.past(cursor)._replace(mark=mark)
+
+    def resume(self, prompts: Sequence[Continuation]) -> Tensor:
+        ends = self._recording.expect_runs([(p.past.mark, p.tokens) for p in prompts])
+        self._prompt_ends.update(zip((prompt.slot for prompt in prompts), ends, strict=True))
+        return self._inner.resume(prompts)

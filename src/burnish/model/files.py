@@ -19,13 +19,19 @@ from burnish.model.chat import ChatFormat
 _VALUES_PER_TENSOR = 256
 
 
-def load_tokenizer(config: ModelConfig) -> Any:
+def load_architecture(config: ModelConfig) -> Any:
     with _reading(config) as (name, options):
         architecture = AutoConfig.from_pretrained(name, **options)
         if getattr(architecture, "quantization_config", None):
             raise UserError(f"The model {name} is quantised. Train its unquantised version.")
         if architecture.is_encoder_decoder:
             raise UserError(f"The model {name} has an encoder. Use a causal language model.")
+    return architecture
+
+
+def load_tokenizer(config: ModelConfig) -> Any:
+    load_architecture(config)  # it refuses some models, with better words than would follow
+    with _reading(config) as (name, options):
         try:
             tokenizer = AutoTokenizer.from_pretrained(name, **options)
         except ValueError as error:

@@ -35,7 +35,7 @@ class Pass(NamedTuple):
 
 
 class Recording:
-    """One call of the sampler. A token's *mark* is its row in the layers' tracks."""
+    """One session of the sampler. A token's *mark* is its row in the layers' tracks."""
 
     def __init__(self, stores: Mapping[nn.Linear, Tensor], head: nn.Module, room: int) -> None:
         self.tally = Tally()
@@ -78,11 +78,16 @@ class Recording:
         marks = _walk(tree, lambda key: self._mark(key, next(rows, None)))
         return self._expect_logits([marks[path[-1]] for path in tree.paths])
 
-    def expect_tokens(self, before: Sequence[int], tokens: Sequence[int]) -> list[int]:
-        """The next pass is over `tokens`, which follow the marks `before`. Returns their marks."""
-        rows = self._take(len(tokens))
-        keys = zip(before, tokens, strict=True)
-        return self._expect_logits([self._mark(key, next(rows, None)) for key in keys])
+    def expect_runs(self, runs: Sequence[tuple[int, Sequence[int]]]) -> list[int]:
+        """The next pass is over runs of tokens, each of which follows a mark, with logits at their
+        ends. Returns the marks of those."""
+        rows = self._take(sum(len(tokens) for _, tokens in runs))
+        ends = []
+        for mark, tokens in runs:
+            for token in tokens:
+                mark = self._mark((mark, token), next(rows, None))
+            ends.append(mark)
+        return self._expect_logits(ends)
 
     @contextmanager
     def replaying(self, tree: Tree, sources: Sequence[int]) -> Iterator[Recall | None]:

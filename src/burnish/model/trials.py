@@ -86,7 +86,7 @@ def _tokens(network: Network, *lengths: int) -> list[TokenIds]:
     """Runs of arbitrary tokens, all shortened if the first two would outgrow the context."""
     vocabulary = network.module.config.get_text_config().vocab_size
     longest = lengths[0] + lengths[1]
-    context = min(longest, adapter.context_length(network.module) or longest)
+    context = min(longest, adapter.context_length(network.module.config) or longest)
     return [
         tuple(
             (11 * run + 7 * place + place**2) % vocabulary

@@ -1,1 +1,1 @@
-"""Rewards: finding the functions that a config names, and calling them safely."""
+"""Rewards: the built-in ones, and calling any of them safely."""

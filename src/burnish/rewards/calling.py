@@ -1,100 +1,104 @@
 """One reward function: giving it what it names, and making sense of what it returns."""
 
-import copy
+import asyncio
 import inspect
-import math
-import traceback
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, SupportsFloat
+from collections.abc import Awaitable, Mapping, Sequence
+from typing import Any
 
-from burnish.errors import UserError, did_you_mean, first_line
-from burnish.rewards.finding import RewardFunction
-from burnish.types import Grade, Task, Trajectory
+from burnish.config.entries import RewardConfig
+from burnish.errors import UserError
+from burnish.plugins.arguments import Signature
+from burnish.plugins.faults import fault_of
+from burnish.plugins.finding import Given, find
+from burnish.plugins.options import configure
+from burnish.plugins.results import finite, numbers_in
+from burnish.rewards.builtin import BUILTIN
+from burnish.rewards.builtin.base import BuiltinReward
+from burnish.rewards.conventions import convention_of
+from burnish.types import Attempt, Fault, Grade, Metrics, Task
 
-_OFFERED = ("response", "response_ids", "finish", "prompt", "prompt_text", "answer")
+_ANSWER_NAMES = {"answer", "ground_truth", "ground_truths"}
 
 
-@dataclass(frozen=True)
 class Reward:
-    name: str
-    function: RewardFunction
-    weight: float = 1.0
+    def __init__(self, config: RewardConfig, given: Given) -> None:
+        self.config = config
+        self.is_given = config.name in given
+        """Whether it came as an object, so that a worker cannot find it by name."""
+        self._where = f"The reward `{config.name}`"
+        found = find(config.name, "reward", given, BUILTIN)
+        self.function, self._options = configure(found, config.options, self._where)
+        self._signature = Signature(self.function, self._where)
+        self._signature.check_options(self._options)
+        self.convention = convention_of(self._signature.names)
 
-    @cached_property
-    def _parameters(self) -> list[inspect.Parameter]:
-        try:
-            return list(inspect.signature(self.function).parameters.values())
-        except ValueError:
+    @property
+    def builtin(self) -> BuiltinReward | None:
+        return self.function if isinstance(self.function, BuiltinReward) else None
+
+    def check(self, task: Task, unanswered: Task | None) -> None:
+        """Refuse, before any work, a function that asks for what a source's tasks do not have."""
+        offered = self.convention.offer([Attempt(task, "")], {})
+        self._signature.check([*offered, *self._options], task.origin)
+        if unanswered and _ANSWER_NAMES.intersection(self._signature.required):
             raise UserError(
-                f"The reward `{self.name}` does not name its arguments. Wrap it in a function "
-                "that takes `response`."
-            ) from None
+                f"{self._where} needs an answer, and {unanswered.origin} has none. Fill it in, or "
+                "name its column in `data.answer_key`."
+            )
+        try:
+            if self.builtin:
+                self.builtin.check(task)
+        except ValueError as error:
+            raise UserError(f"{self._where} cannot judge {task.origin}: {error}.") from None
 
-    def check(self, tasks: Sequence[Task]) -> None:
-        """Refuse, before any work, a function that asks for what these tasks do not have."""
-        offered = {*_OFFERED, *tasks[0].columns}
-        required = [
-            p
-            for p in self._parameters
-            if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
-        ]
-        for parameter in required:
-            if parameter.name not in offered:
-                raise UserError(
-                    f"The reward `{self.name}` takes `{parameter.name}`, which is not a column of "
-                    f"{tasks[0].origin}. {did_you_mean(parameter.name, offered)}"
-                )
-            if parameter.name == "answer" and (bare := [t for t in tasks if t.answer is None]):
-                raise UserError(
-                    f"The reward `{self.name}` needs an answer, and {bare[0].origin} has none. "
-                    "Fill it in, or name its column in `data.answer_key`."
-                )
+    def grade(self, attempts: Sequence[Attempt]) -> list[Grade] | Awaitable[list[Grade]]:
+        """One call. If the function returns something to await, so does this."""
+        logged: Metrics = {}
+        try:
+            result = self._signature.call(self.convention.offer(attempts, logged) | self._options)
+        except (Exception, SystemExit) as error:
+            return self._raised(error, attempts)
+        if inspect.isawaitable(result):
+            return self._awaited(result, attempts, logged)
+        return self._interpret(result, attempts, logged)
 
-    def call(self, task: Task, trajectory: Trajectory) -> Any:
-        """What the function returns, which may be awaitable. It gets copies, free to change."""
-        ours = (
-            trajectory.text,
-            list(trajectory.response_ids),
-            trajectory.finish,
-            task.prompt,
-            trajectory.prompt_text,
-            task.answer,
-        )
-        offered = {**task.columns, **dict(zip(_OFFERED, ours, strict=True))}
-        named = [p for p in self._parameters if p.name in offered]
-        if not any(p.kind is p.VAR_KEYWORD for p in self._parameters):
-            offered = {p.name: offered[p.name] for p in named}
-        offered = copy.deepcopy(offered)
-        leading = [offered.pop(p.name) for p in named if p.kind is p.POSITIONAL_ONLY]
-        return self.function(*leading, **offered)
+    def broken(self, what: str, attempts: Sequence[Attempt]) -> list[Grade]:
+        return [Grade(None, fault=Fault(f"{self._on(a)} {what}.")) for a in attempts]
 
-    def interpret(self, result: Any, task: Task) -> Grade:
-        """A number, a dict with `reward` and metrics, None, or the exception that was raised."""
-        if isinstance(result, BaseException):
-            frames = traceback.extract_tb(result.__traceback__)
-            own = getattr(getattr(self.function, "__code__", None), "co_filename", None)
-            frame = next((f for f in reversed(frames) if f.filename == own), frames[-1])
-            raised = f"raised {type(result).__name__}: {first_line(result)}"
-            return self._broken(f"{raised} (at {frame.filename}:{frame.lineno})", task)
+    async def _awaited(
+        self, result: Awaitable[Any], attempts: Sequence[Attempt], logged: Metrics
+    ) -> list[Grade]:
+        try:
+            return self._interpret(await result, attempts, logged)
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            return self._raised(error, attempts)
+
+    def _raised(self, error: BaseException, attempts: Sequence[Attempt]) -> list[Grade]:
+        return [Grade(None, fault=fault_of(error, self._on(attempt))) for attempt in attempts]
+
+    def _on(self, attempt: Attempt) -> str:
+        return f"On {attempt.task.origin}, the reward `{self.config.name}`"
+
+    def _interpret(self, result: Any, attempts: Sequence[Attempt], logged: Metrics) -> list[Grade]:
+        results = [result]
+        if self.convention.batched:
+            results = result.tolist() if hasattr(result, "tolist") else result
+            if not isinstance(results, list | tuple) or len(results) != len(attempts):
+                what = f"returned {result!r:.60}, not a list of {len(attempts)} rewards"
+                return self.broken(what, attempts)
+        return [self._read(*pair, logged) for pair in zip(results, attempts, strict=True)]
+
+    def _read(self, result: Any, attempt: Attempt, logged: Metrics) -> Grade:
+        """A number, None, or a dict with one of those and metrics. verl calls it `score`."""
+        if isinstance(result, Grade):
+            return result
         entries = dict(result) if isinstance(result, Mapping) else {"reward": result}
-        if "reward" not in entries:
-            return self._broken("returned a dict with no `reward` in it", task)
-        value = entries.pop("reward")
-        reward = _finite(value)
+        keys = ("reward", "score") if self.convention.is_ours else ("score", "reward")
+        key = next((key for key in keys if key in entries), None)
+        if key is None:
+            return self.broken("returned a dict with no `reward` in it", [attempt])[0]
+        value = entries.pop(key)
+        reward = finite(value)
         if reward is None and value is not None:
-            return self._broken(f"returned {value!r:.60}, not a finite number or None", task)
-        numbers = {str(name): _finite(entry) for name, entry in entries.items()}
-        return Grade(reward, {name: n for name, n in numbers.items() if n is not None})
-
-    def _broken(self, what: str, task: Task) -> Grade:
-        return Grade(None, {}, error=f"On {task.origin}, the reward `{self.name}` {what}.")
-
-
-def _finite(value: Any) -> float | None:
-    try:
-        number = float(value) if isinstance(value, SupportsFloat) else math.nan
-    except (TypeError, ValueError, OverflowError, RuntimeError):  # arrays, tensors, huge integers
-        return None
-    return number if math.isfinite(number) else None
+            return self.broken(f"returned {value!r:.60}, not a finite number or None", [attempt])[0]
+        return Grade(reward, numbers_in({**logged, **entries}))

@@ -1,79 +1,150 @@
-"""Grading responses with a weighted list of reward functions, plain or `async`."""
+"""Grading attempts as they come, each with the weighted rewards of its task's source."""
 
-import asyncio
 import inspect
-import os
-import threading
-from collections.abc import Awaitable, Sequence
+import logging
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from functools import cache
-from typing import Any
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Self
 
+from burnish.config.schema import GradingConfig
+from burnish.plugins.awaiting import Gate, is_async
+from burnish.plugins.clock import cores
 from burnish.rewards.calling import Reward
-from burnish.types import Grade, Task, Trajectory
+from burnish.rewards.outcomes import combine, out_of_time
+from burnish.rewards.worker import Unsuited
+from burnish.rewards.workers import Workers
+from burnish.types import Attempt, Grade
 
-_MOST_AWAITED = 64
+log = logging.getLogger(__name__)
 
+Key = tuple[int, int]
+"""The number of a group, and of a sample in it."""
 
-def grade(rewards: Sequence[Reward], items: Sequence[tuple[Task, Trajectory]]) -> list[Grade]:
-    """Plain functions run in the caller's thread, where a breakpoint or an alarm signal works."""
-    turns = asyncio.Semaphore(_MOST_AWAITED)
-    started: list[Any] = []
-    try:
-        started.extend(_start(reward, *item, turns) for item in items for reward in rewards)
-        results = (result.result() if isinstance(result, Future) else result for result in started)
-        return [
-            _combine(rewards, [reward.interpret(next(results), task) for reward in rewards])
-            for task, _ in items
-        ]
-    finally:
-        for result in started:
-            if isinstance(result, Future):
-                result.cancel()
+_MOST_WORKERS = 8
 
 
-@cache
-def _event_loop(process: int) -> asyncio.AbstractEventLoop:
-    """One for the whole process, since users' clients and locks bind to the first that they meet.
-
-    It has its own thread, because a notebook's is already running a loop.
-    """
-    loop = asyncio.new_event_loop()
-    threading.Thread(
-        target=loop.run_forever, name=f"burnish-rewards-{process}", daemon=True
-    ).start()
-    return loop
+@dataclass
+class _Call:
+    reward: Reward
+    attempts: dict[Key, Attempt]
+    result: "Future[Any] | list[Grade] | None" = None
+    """None until it is run in this thread."""
 
 
-def _start(reward: Reward, task: Task, trajectory: Trajectory, turns: asyncio.Semaphore) -> Any:
-    """What the function returned or raised, or a future of that."""
-    try:
-        result = reward.call(task, trajectory)
-    except (Exception, SystemExit) as error:
-        return error
-    if inspect.isawaitable(result):
-        return asyncio.run_coroutine_threadsafe(_await(result, turns), _event_loop(os.getpid()))
-    return result
+class Grader:
+    """Holds the workers, until it is left as a context."""
 
+    def __init__(self, rewards: Mapping[str, Sequence[Reward]], config: GradingConfig) -> None:
+        """`rewards` are by the name of a source."""
+        self.rewards = rewards
+        self.config = config
+        count = min(cores(), _MOST_WORKERS) if config.workers == "auto" else config.workers
+        self._workers = Workers(count, config.timeout) if count else None
+        self._gate = Gate(config.concurrency, config.timeout)
+        self._unsuited: set[Reward] = set()
 
-async def _await(result: Awaitable[Any], turns: asyncio.Semaphore) -> Any:
-    async with turns:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._workers:
+            self._workers.close()
+
+    @contextmanager
+    def batch(self, group_size: int) -> Iterator["Batch"]:
+        batch = Batch(self, group_size)
         try:
-            return await result
-        except (Exception, SystemExit, asyncio.CancelledError) as error:
-            return error
+            yield batch
+        finally:
+            for call in batch.calls:
+                if isinstance(call.result, Future):
+                    call.result.cancel()
+
+    def start(self, call: _Call) -> None:
+        """In the background, if it can run there."""
+        reward, attempts = call.reward, list(call.attempts.values())
+        stays = reward in self._unsuited or (reward.builtin and reward.builtin.in_process)
+        if is_async(reward.function):
+            call.result = self._gate.submit(partial(_awaited, partial(reward.grade, attempts)))
+        elif self._workers and not stays:
+            call.result = self._workers.submit(reward, attempts)
+
+    def run_the_rest(self, call: _Call) -> None:
+        """In this thread, if a worker did not take it."""
+        reward = call.reward
+        if isinstance(call.result, Future) and not is_async(reward.function):
+            call.result = call.result.result()
+        if isinstance(call.result, Unsuited):
+            if reward not in self._unsuited:
+                log.warning(
+                    "The reward `%s` runs in the training process, with no time limit: %s.",
+                    reward.config.name,
+                    call.result.reason,
+                )
+            self._unsuited.add(reward)
+            call.result = None
+        if call.result is None:
+            result = reward.grade(list(call.attempts.values()))
+            if isinstance(result, list):
+                call.result = result
+            else:
+                call.result = self._gate.submit(partial(_awaited, lambda: result))
+
+    def finish(self, call: _Call) -> list[Grade]:
+        attempts = list(call.attempts.values())
+        try:
+            grades = call.result.result() if isinstance(call.result, Future) else call.result
+        except TimeoutError:  # what is awaited is a service, so the answer is not to blame
+            what = f"gave no result in {self.config.timeout:g} s (`grading.timeout`)"
+            return call.reward.broken(what, attempts)
+        subject = f"the reward `{call.reward.config.name}`"
+        return [
+            out_of_time(self.config, f"On {attempt.task.origin}, {subject}")
+            if grade.timed_out
+            else grade
+            for grade, attempt in zip(grades or [], attempts, strict=True)
+        ]
 
 
-def _combine(rewards: Sequence[Reward], parts: Sequence[Grade]) -> Grade:
-    """The weighted sum. If one part has no reward then neither has the whole."""
-    names = [reward.name.rpartition(":")[2] for reward in rewards]
-    terms: list[float] = []
-    metrics: dict[str, float] = {}
-    for reward, name, part in zip(rewards, names, parts, strict=True):
-        metrics |= part.metrics
-        if part.reward is not None:
-            terms.append(reward.weight * part.reward)
-            if len(rewards) > 1:
-                metrics[name if names.count(name) == 1 else reward.name] = part.reward
-    error = next((part.error for part in parts if part.error), None)
-    return Grade(sum(terms) if len(terms) == len(parts) else None, metrics, error)
+class Batch:
+    """The attempts of one step. A reward that takes a list gets one group at a time."""
+
+    def __init__(self, grader: Grader, group_size: int) -> None:
+        self.calls: list[_Call] = []
+        self._grader = grader
+        self._group_size = group_size
+        self._filling: defaultdict[int, dict[Key, Attempt]] = defaultdict(dict)
+
+    def add(self, key: Key, attempt: Attempt) -> None:
+        self._start({key: attempt}, batched=False)
+        self._filling[key[0]][key] = attempt
+        if len(self._filling[key[0]]) == self._group_size:
+            self._start(self._filling.pop(key[0]), batched=True)
+
+    def grades(self) -> dict[Key, Grade]:
+        """Wait for them all. An attempt whose source has no reward gets none."""
+        while self._filling:
+            self._start(self._filling.popitem()[1], batched=True)
+        calls = sorted(self.calls, key=lambda call: min(call.attempts))
+        for call in calls:
+            self._grader.run_the_rest(call)
+        parts: defaultdict[Key, dict[Reward, Grade]] = defaultdict(dict)
+        for call in calls:
+            for key, grade in zip(call.attempts, self._grader.finish(call), strict=True):
+                parts[key][call.reward] = grade
+        return {key: combine(found) for key, found in parts.items()}
+
+    def _start(self, attempts: dict[Key, Attempt], batched: bool) -> None:
+        for reward in self._grader.rewards[next(iter(attempts.values())).task.source]:
+            if reward.convention.batched == batched:
+                self.calls.append(_Call(reward, dict(sorted(attempts.items()))))
+                self._grader.start(self.calls[-1])
+
+
+async def _awaited(call: Any) -> list[Grade]:
+    result = call()
+    return await result if inspect.isawaitable(result) else result

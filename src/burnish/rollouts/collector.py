@@ -1,44 +1,78 @@
 """From questions to graded groups."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import islice
 
 from burnish.errors import BrokenReward
-from burnish.rewards.calling import Reward
-from burnish.rewards.grading import grade
-from burnish.types import Grade, Group, Question, Request, Sampler, Sampling
+from burnish.rewards.grading import Batch, Grader, Key
+from burnish.rewards.outcomes import check_failures
+from burnish.rollouts.play import Stage
+from burnish.rollouts.turns import play_all
+from burnish.types import Attempt, Episode, Group, Question, Request, Sampler, Sampling, Trajectory
 
-log = logging.getLogger(__name__)
+_REMEDY = "Mend it and start the same run again, or raise `grading.max_error_rate`."
 
 
 @dataclass(frozen=True)
 class Collector:
     sampler: Sampler
-    rewards: Sequence[Reward]
-    max_error_rate: float
+    grader: Grader
+    stage: Stage | None = None
+    """Only with an environment or tools."""
 
     def collect(
         self, questions: Sequence[Question], sampling: Sampling, stream: tuple[int, ...]
     ) -> list[Group]:
         """A response's random numbers depend on `stream`, its question's place, and its own."""
-        requests = [Request(q.prompt_ids, (*stream, place)) for place, q in enumerate(questions)]
-        tasks = [question.task for question in questions]
-        sampled = list(zip(tasks, self.sampler.sample(requests, sampling), strict=True))
-        grades = grade(self.rewards, [(task, t) for task, group in sampled for t in group])
-        self._check(grades)
-        rest = iter(grades)
-        return [Group(task, group, list(islice(rest, len(group)))) for task, group in sampled]
+        with self.grader.batch(sampling.samples) as batch:
+            if self.stage:
+                episodes = self._in_turns(self.stage, questions, sampling, stream, batch)
+            else:
+                episodes = self._at_once(questions, sampling, stream, batch)
+        grades = [episode.grade for _, episode in sorted(episodes.items())]
+        check_failures(grades, self.grader.config.max_error_rate, _REMEDY)
+        if sampling.trained and all(grade.timed_out for grade in grades):
+            raise BrokenReward(
+                f"All {len(grades)} responses of the step ran out of time, so they are hardly to "
+                "blame. Mend what hangs, or raise `grading.timeout` or `env.timeout`."
+            )
+        return [
+            Group(question.task, [episodes[place, sample] for sample in range(sampling.samples)])
+            for place, question in enumerate(questions)
+        ]
 
-    def _check(self, grades: Sequence[Grade]) -> None:
-        if errors := [g.error for g in grades if g.error]:
-            finding = f"The reward failed on {len(errors)} of {len(grades)} responses. {errors[0]}"
-            if len(errors) > self.max_error_rate * len(grades):
-                raise BrokenReward(
-                    f"{finding} Mend it and start the same run again, or raise "
-                    "`grading.max_error_rate`."
-                )
-            log.warning("%s They are left out.", finding)
-        elif all(g.reward is None for g in grades):
-            log.warning("The reward returned None for all %d responses.", len(grades))
+    def _at_once(
+        self,
+        questions: Sequence[Question],
+        sampling: Sampling,
+        stream: tuple[int, ...],
+        batch: Batch,
+    ) -> dict[Key, Episode]:
+        requests = [Request(q.prompt_ids, (*stream, place)) for place, q in enumerate(questions)]
+        sampled: dict[Key, Trajectory] = {}
+
+        def deliver(place: int, sample: int, t: Trajectory) -> None:
+            sampled[place, sample] = t
+            task = questions[place].task
+            attempt = Attempt(task, t.text, t.response_ids, t.finish, t.prompt_text, (), t.version)
+            batch.add((place, sample), attempt)
+
+        with self.sampler.session(sampling) as sample:
+            sample(requests, deliver)
+        grades = batch.grades()
+        return {key: Episode([t], grades[key], t.finish) for key, t in sampled.items()}
+
+    def _in_turns(
+        self,
+        stage: Stage,
+        questions: Sequence[Question],
+        sampling: Sampling,
+        stream: tuple[int, ...],
+        batch: Batch,
+    ) -> dict[Key, Episode]:
+        numbers = range(sampling.samples)
+        tasks = {(place, n): q.task for place, q in enumerate(questions) for n in numbers}
+        with self.sampler.session(sampling, turns=True) as sample:
+            plays = play_all(stage, tasks, sample, stream, batch)
+        grades = batch.grades()
+        return {key: play.episode(grades.get(key)) for key, play in plays.items()}

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from burnish.config.load import RUN_STAMP
-from burnish.config.resume import changes_of_meaning
+from burnish.config.load import RUN_STAMP, SOURCE_KEYS
+from burnish.config.resume import Change, changes_of_meaning
 from burnish.config.schema import Config
 from burnish.errors import UserError
 from burnish.runs.atomic import write_text
@@ -27,7 +27,7 @@ class Identity:
     inputs: Mapping[str, str]
     """Fingerprints of the model and the data, by the key that names each."""
     rewards: Mapping[str, str]
-    """Fingerprints of the reward functions' code."""
+    """Fingerprints of the code of the user's rewards, environment and tools."""
     reward_broke: bool = False
     """Whether that is why the run last stopped. Another reward may then take its place."""
 
@@ -46,20 +46,33 @@ def write_identity(folder: Path, identity: Identity) -> None:
 
 def check_config(folder: Path, stored: Identity, config: Config) -> None:
     changes = changes_of_meaning(stored.settings, config)
-    if refused := [c for c in changes if not (c.key == "reward" and stored.reward_broke)]:
+    if refused := [c for c in changes if not (stored.reward_broke and _is_mending(c))]:
         listed = "; ".join(f"`{key}` was {old!r}, and is now {new!r}" for key, old, new in refused)
         raise UserError(f"{folder} holds a run with other settings: {listed}. {_REMEDY}")
+
+
+def _is_mending(change: Change) -> bool:
+    """Whether it puts another reward, environment or tool in place of one that may be broken."""
+    if change.key not in SOURCE_KEYS:
+        return change.key in ("reward", "env.name", "env.options", "env.tools")
+    sides = (change.before, change.after)
+    before, after = (
+        [s | {"path": "", "reward": ""} for s in x] if isinstance(x, list) else x for x in sides
+    )
+    return before == after
 
 
 def check_contents(folder: Path, stored: Identity, current: Identity, finished: bool) -> None:
     if changed := [key for key, old in stored.inputs.items() if current.inputs.get(key) != old]:
         keys = " and ".join(f"`{key}`" for key in changed)
         raise UserError(f"{folder} holds a run with other contents in {keys}. {_REMEDY}")
-    for name in (name for name, old in stored.rewards.items() if current.rewards.get(name) != old):
+    for name, old in stored.rewards.items():
+        if current.rewards.get(name, old) == old:
+            continue
         if finished and not stored.reward_broke:
             raise UserError(
-                f"{folder} holds a finished run, and its reward `{name}` has changed since. Set "
+                f"{folder} holds a finished run, and the code of `{name}` has changed since. Set "
                 "`run.dir` to train with the new one."
             )
         # Only a warning: mending a reward is the usual reason to start again.
-        log.warning("The reward `%s` has changed since this run last started.", name)
+        log.warning("The code of `%s` has changed since this run last started.", name)

@@ -1,4 +1,4 @@
-"""Rollouts as Parquet tables, one row for each response."""
+"""Rollouts as Parquet tables, one row for each trajectory."""
 
 import json
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from burnish.runs.atomic import publishing
-from burnish.types import Group
+from burnish.types import Group, Trajectory
 
 _SCHEMA = pa.schema(
     {
@@ -27,6 +27,8 @@ _SCHEMA = pa.schema(
         "finish": pa.string(),
     }
 )
+_NOTHING = Trajectory((), (), (), "", "", "error", 0)
+"""Stands for an episode that crashed before its first reply."""
 
 
 def write_groups(
@@ -36,19 +38,17 @@ def write_groups(
         {
             "group": number,
             "sample": sample,
-            "prompt_ids": trajectory.prompt_ids,
-            "response_ids": trajectory.response_ids,
-            "response_mask": [1] * len(trajectory.response_ids),  # one turn: all were sampled
-            "logprobs": trajectory.logprobs,
-            "prompt": _as_text(group.task.prompt),
+            **_tokens(trajectory),
+            "prompt": _as_text(group.task.prompt or trajectory.prompt_text),
             "response": trajectory.text,
             "answer": _as_text(group.task.answer),
-            "reward": group.grades[sample].reward,
+            "reward": episode.grade.reward,
             "advantage": advantages[number][sample] if advantages else None,
-            "finish": trajectory.finish,
+            "finish": episode.finish,
         }
         for number, group in enumerate(groups)
-        for sample, trajectory in enumerate(group.trajectories)
+        for sample, episode in enumerate(group.episodes)
+        for trajectory in episode.trajectories or [_NOTHING]
     ]
     with publishing(file) as partial:
         pq.write_table(pa.Table.from_pylist(rows, _SCHEMA), partial, compression="zstd")
@@ -56,6 +56,17 @@ def write_groups(
 
 def read_table(file: Path) -> list[dict[str, Any]]:
     return pq.read_table(file).to_pylist()
+
+
+def _tokens(trajectory: Trajectory) -> dict[str, Any]:
+    logprobs = dict(zip(trajectory.sampled, trajectory.logprobs, strict=True))
+    places = range(len(trajectory.response_ids))
+    return {
+        "prompt_ids": trajectory.prompt_ids,
+        "response_ids": trajectory.response_ids,
+        "response_mask": [int(place in logprobs) for place in places],
+        "logprobs": [logprobs.get(place, 0.0) for place in places],
+    }
 
 
 def _as_text(value: Any) -> str | None:

@@ -25,6 +25,7 @@ class Response:
     sample: int
     slot: int
     stream: np.random.Generator
+    limit: int
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     finish: Finish | None = None
@@ -35,8 +36,8 @@ class Response:
 
 
 class Admission(NamedTuple):
-    prompts: dict[int, TokenIds]
-    """To prefill, by slot."""
+    requests: dict[int, int]
+    """The places of those whose prompts are to be prefilled, by slot."""
     started: list[Response]
 
 
@@ -45,16 +46,21 @@ def plan_capacity(
 ) -> Capacity:
     """The most slots and rows that fit in `budget` tokens, and at least one of each."""
     prompt, new = max(len(request.prompt_ids) for request in requests), sampling.max_new_tokens
+    sizes = [len(_numbers(request, sampling)) for request in requests]
     if not shared:
-        rows = min(sampling.samples, _MOST_ROWS, budget // (prompt + new))
+        rows = min(max(sizes), _MOST_ROWS, budget // (prompt + new))
         return Capacity(1, max(1, rows), prompt, new, max(1, rows))
-    for rows in range(min(len(requests) * sampling.samples, _MOST_ROWS), 0, -1):
+    for rows in range(min(sum(sizes), _MOST_ROWS), 0, -1):
         # A group's last sequence holds the slot alone, so full rows need about twice the slots.
-        slots = min(len(requests), rows, -(-2 * rows // sampling.samples))
-        capacity = Capacity(slots, rows, prompt, new, min(rows, sampling.samples))
+        slots = min(len(requests), rows, -(-2 * rows * len(sizes) // sum(sizes)))
+        capacity = Capacity(slots, rows, prompt, new, min(rows, max(sizes)))
         if capacity.pages * PAGE <= budget:
             return capacity
     return Capacity(1, 1, prompt, new, 1)
+
+
+def _numbers(request: Request, sampling: Sampling) -> Sequence[int]:
+    return range(sampling.samples) if request.samples is None else request.samples
 
 
 def prefill_passes(prompts: Mapping[int, TokenIds]) -> Iterator[dict[int, TokenIds]]:
@@ -77,16 +83,16 @@ class Scheduler:
     """A prompt takes a slot until its last sample ends. A sample starts when a row is free."""
 
     def __init__(
-        self, requests: Sequence[Request], samples: int, capacity: Capacity, shared: bool
+        self, requests: Sequence[Request], sampling: Sampling, capacity: Capacity, shared: bool
     ) -> None:
         self._requests = requests
         self._capacity = capacity
         # On the plain tier a slot's samples start together, so a large group goes in turns.
-        turn = samples if shared else capacity.rows
         self._waiting = deque(
-            (request, range(samples)[first : first + turn])
-            for request in range(len(requests))
-            for first in range(0, samples, turn)
+            (place, numbers[first : first + turn])
+            for place, numbers in enumerate(_numbers(request, sampling) for request in requests)
+            for turn in [len(numbers) if shared else capacity.rows]
+            for first in range(0, len(numbers), turn)
         )
         self._ready: deque[Response] = deque()
         self.running: list[Response] = []
@@ -100,18 +106,19 @@ class Scheduler:
         room = self._capacity.rows - len(self.running)
         held = {response.slot for response in (*self.running, *self._ready)}
         free = deque(slot for slot in range(self._capacity.slots) if slot not in held)
-        prompts = {}
+        admitted = {}
         while self._waiting and free and len(self._ready) < room:
             (number, samples), slot = self._waiting.popleft(), free.popleft()
             request = self._requests[number]
-            prompts[slot] = request.prompt_ids
+            admitted[slot] = number
+            limit = min(request.limit or self._capacity.new_tokens, self._capacity.new_tokens)
             self._ready += (
-                Response(number, sample, slot, open_stream((*request.stream, sample)))
+                Response(number, sample, slot, open_stream((*request.stream, sample)), limit)
                 for sample in samples
             )
         started = [self._ready.popleft() for _ in range(min(room, len(self._ready)))]
         self.running += started
-        return Admission(prompts, started)
+        return Admission(admitted, started)
 
     def retire(self) -> list[Response]:
         """Free the rows of the sequences that have ended, and return those."""

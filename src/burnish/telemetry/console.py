@@ -38,6 +38,10 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 
+def shortened(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[: most // 2]} ... {text[-most // 2 :]}"
+
+
 @contextmanager
 def logging_to(console: Console) -> Iterator[None]:
     """Shows the `burnish` logger's messages, from INFO up unless its level has been set."""

@@ -9,23 +9,25 @@ import torch
 from burnish.types import Group, Metrics, Scores, Trajectory
 
 
-def training_metrics(groups: Sequence[Group]) -> Metrics:
+def training_metrics(groups: Sequence[Group], by_source: bool) -> Metrics:
     flat = [len(set(group.rewards) - {None}) < 2 for group in groups]
     return {
-        **_reward_metrics(groups, mean="reward/mean", prefix="reward"),
+        **_reward_metrics(groups, "reward/mean", "reward", by_source),
         "reward/flat_groups": fmean(flat),
         **_response_metrics(groups, prefix="response"),
-        "tokens/generated": sum(len(t.response_ids) for g in groups for t in g.trajectories),
+        "tokens/generated": sum(episode.tokens for group in groups for episode in group.episodes),
     }
 
 
-def evaluation_metrics(groups: Sequence[Group]) -> Metrics:
-    rewards = _reward_metrics(groups, mean="val/reward", prefix="val")
+def evaluation_metrics(groups: Sequence[Group], by_source: bool) -> Metrics:
+    rewards = _reward_metrics(groups, "val/reward", "val", by_source)
     return rewards | _response_metrics(groups, prefix="val")
 
 
 def policy_metrics(trajectories: Sequence[Trajectory], scores: Sequence[Scores]) -> Metrics:
     """From the learner's `scores`, taken with the weights that sampled the `trajectories`."""
+    if not trajectories:
+        return dict.fromkeys(("entropy", "mismatch/prob_error"), float("nan"))
     sampled = torch.tensor([logprob for t in trajectories for logprob in t.logprobs])
     gap = (torch.cat([score.logprob for score in scores]) - sampled).double().abs()
     return {
@@ -43,21 +45,25 @@ def means(records: Sequence[Metrics]) -> Metrics:
     return {name: sum(found) / len(found) for name, found in values.items()}
 
 
-def _reward_metrics(groups: Sequence[Group], mean: str, prefix: str) -> Metrics:
-    """The user's own metrics have a level to themselves, so they cannot hide one of ours."""
-    grades = [grade for group in groups for grade in group.grades]
-    judged = [grade.reward for grade in grades if grade.reward is not None]
+def _reward_metrics(groups: Sequence[Group], mean: str, prefix: str, by_source: bool) -> Metrics:
+    """The user's own names have levels to themselves, so they cannot hide one of ours."""
+    grades = [episode.grade for group in groups for episode in group.episodes]
+    judged = [(g.task.source, reward) for g in groups for reward in g.rewards if reward is not None]
     extras = means([dict(grade.metrics) for grade in grades])
+    sources = means([{source: reward} for source, reward in judged if by_source])
     return {
-        mean: fmean(judged) if judged else float("nan"),
+        mean: fmean(reward for _, reward in judged) if judged else float("nan"),
         f"{prefix}/failed": len(grades) - len(judged),
+        f"{prefix}/timed_out": sum(grade.timed_out for grade in grades),
+        **{f"{prefix}/source/{name}": value for name, value in sources.items()},
         **{f"{prefix}/extra/{name}": value for name, value in extras.items()},
     }
 
 
 def _response_metrics(groups: Sequence[Group], prefix: str) -> Metrics:
-    trajectories = [trajectory for group in groups for trajectory in group.trajectories]
-    return {
-        f"{prefix}/length": fmean(len(trajectory.response_ids) for trajectory in trajectories),
-        f"{prefix}/truncated": fmean(trajectory.finish == "length" for trajectory in trajectories),
-    }
+    records = [
+        {"length": episode.tokens, "truncated": episode.finish == "length", **episode.counts}
+        for group in groups
+        for episode in group.episodes
+    ]
+    return {f"{prefix}/{name}": value for name, value in means(records).items()}

@@ -74,6 +74,8 @@ def _caveat(metrics: Metrics, prefix: str) -> str:
     notes = []
     if failed := metrics.get(f"{prefix}/failed"):
         notes.append(f"{failed:.0f} not judged")
+    if late := metrics.get(f"{prefix}/timed_out"):
+        notes.append(f"{late:.0f} out of time")
     if metrics.get(f"{prefix}/flat_groups") == 1:
         notes.append("every group flat")
     return f" ({', '.join(notes)})" if notes else ""

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from functools import cache
 
-from burnish.rewards.clock import off_the_clock
+from burnish.plugins.clock import off_the_clock
 from burnish.rewards.maths.latex import bare, unworded
 from burnish.rewards.maths.quantities import Quantity, read_quantity, same_quantity
 

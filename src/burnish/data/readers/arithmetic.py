@@ -4,7 +4,7 @@ import random
 from itertools import product
 from typing import Literal
 
-from burnish.data.files import Row
+from burnish.data.readers.rows import Row
 
 _HELD_OUT = 100
 _NAMES = ("Ada", "Ben", "Chloe", "Dev", "Elena", "Farid", "Grace", "Hugo", "Ines", "Jun")
@@ -35,9 +35,8 @@ def arithmetic_rows(split: Literal["train", "test"]) -> list[Row]:
     rng.shuffle(sums)
 
     rows = []
-    for number, (a, sign, b, result) in enumerate(sums, start=1):
+    for a, sign, b, result in sums:
         story = rng.choice(_STORIES[sign])
         question = story.format(name=rng.choice(_NAMES), things=rng.choice(_THINGS), a=a, b=b)
-        values = {"question": question, "answer": str(result), "expression": f"{a} {sign} {b}"}
-        rows.append(Row(values, f"arithmetic problem {number}"))
+        rows.append({"question": question, "answer": str(result), "expression": f"{a} {sign} {b}"})
     return rows[:_HELD_OUT] if split == "test" else rows[_HELD_OUT:]

@@ -1,4 +1,4 @@
-"""How a run records a reward function, so that a later start can tell if it is the same."""
+"""How a run records a user's function or class, so that a resume can tell if it is the same."""
 
 import hashlib
 import inspect
@@ -6,28 +6,30 @@ from functools import partial
 from types import CodeType
 from typing import Any
 
-from burnish.rewards.finding import RewardFunction
+from burnish.plugins.finding import Plugin
+
+_METHODS = ("__call__", "reset", "step")
 
 
-def name_reward(function: RewardFunction) -> str:
+def name_object(function: Plugin) -> str:
     """A lambda has no name but its code. What a partial binds may be a secret, so is digested."""
-    core = _unwrap(function)
+    core = core_of(function)
     name = f"{core.__module__}:{core.__qualname__}"
     if isinstance(function, partial):
         name += f"<partial {_digest((function.args, function.keywords))}>"
     return name.replace("<lambda>", f"<lambda {code_digest(function)}>")
 
 
-def code_digest(function: RewardFunction) -> str:
+def code_digest(function: Plugin) -> str:
     """Changes with the function's own code, but not with its comments or its place in a file."""
-    core = _unwrap(function)
-    core = core.__call__ if inspect.isclass(core) else core
-    return _digest(
-        [getattr(core, name, None) for name in ("__code__", "__defaults__", "__kwdefaults__")]
-    )
+    core = core_of(function)
+    methods = filter(inspect.isfunction, (getattr(core, name, None) for name in _METHODS))
+    parts: list[Any] = list(methods) if inspect.isclass(core) else [core]
+    fields = ("__code__", "__defaults__", "__kwdefaults__")
+    return _digest([getattr(part, name, None) for part in parts for name in fields])
 
 
-def _unwrap(function: Any) -> Any:
+def core_of(function: Any) -> Any:
     """The function inside partials and decorators, or the class of a callable object."""
     while isinstance(function, partial):
         function = function.func

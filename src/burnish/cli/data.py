@@ -1,0 +1,117 @@
+"""`burnish data`: what a run would make of some tasks."""
+
+import json
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from burnish.config.schema import Config
+from burnish.data.lengths import MOST_TOKENISED, Fitter, sample_of
+from burnish.data.readers.rows import Typed
+from burnish.data.sources import Source, source_configs
+from burnish.data.splits import load_splits
+from burnish.errors import UserError
+from burnish.model.chat import ChatFormat, with_system
+from burnish.telemetry.console import printable, shortened
+from burnish.types import Task
+
+_EXAMPLES = 3
+_LONGEST_TEXT = 1500
+
+
+def as_jsonl(config: Config) -> Iterator[str]:
+    """Every task, with none held out. With a model, overlong ones are treated as a run would."""
+    fitter = _model(config)[1] if _has_model(config) else None
+    needs_prompts = not config.env.name
+    configs = source_configs(config.data, "data.train")
+    for source in [Source(entry, "data.train", needs_prompts) for entry in configs]:
+        tasks: Iterator[Task] = iter(source)
+        if fitter:
+            questions = fitter.questions(fitter.screen(source, "training").source)
+            tasks = (question.task for question in filter(None, map(fitter.fit, questions)))
+        for task in tasks:
+            prompt = _json(with_system(task.prompt, config.data.system_prompt))
+            answer = repr(task.answer) if isinstance(task.answer, Typed) else _json(task.answer)
+            yield f'{{"prompt": {prompt}, "answer": {answer}}}'
+
+
+def describe(config: Config) -> Iterator[str]:
+    """Paragraphs."""
+    splits = load_splits(config.data, needs_prompts=not config.env.name)
+    chat, fitter = _model(config) if _has_model(config) else (None, None)
+    for kind, sources in (("training", splits.train), ("held-out", splits.val)):
+        for source in sources:
+            lines = [f"{source.name}: {len(source)} {kind} tasks, {source.shape.describe()}."]
+            if kind == "training" or config.data.val:
+                lines += _columns(source)
+            seen = source if len(source) <= MOST_TOKENISED else sample_of(source)
+            lines.append(_lengths(seen, fitter) + ("" if seen is source else " From a sample."))
+            if fitter:
+                fitter.screen(source, kind, optional=not config.data.val and kind != "training")
+            yield printable("\n".join(lines))
+    for source in splits.train:
+        for task in islice(source, _EXAMPLES):
+            yield printable(_example(task, config, chat, fitter))
+    if not chat:
+        yield "Add model=NAME to see prompts as the model does, and their lengths in tokens."
+
+
+def _has_model(config: Config) -> bool:
+    if config.data.max_prompt_tokens and not config.model.name:
+        raise UserError("`data.max_prompt_tokens` needs a tokenizer. Add model=NAME.")
+    return config.model.name is not None
+
+
+def _model(config: Config) -> tuple[ChatFormat, Fitter]:
+    """Its weights are not loaded."""
+    from burnish.envs.world import Setting
+    from burnish.launch.fit import make_chat, make_fitter
+    from burnish.model import files
+
+    architecture = files.load_architecture(config.model)
+    chat = make_chat(config, files.load_tokenizer(config.model), None, Setting(config.env, {}))
+    return chat, make_fitter(config, architecture, chat)
+
+
+def _columns(source: Source) -> list[str]:
+    first, unanswered = source.samples()
+    lines = [f"Columns: {shortened(', '.join(first.columns), _LONGEST_TEXT)}"]
+    if unanswered and source.shape.answer:
+        lines.append(f"Some rows have no answer, such as {unanswered.origin}.")
+    if repeats := len(source) - len(np.unique(source.digests)):
+        lines.append(f"{repeats} prompts repeat another.")
+    return lines
+
+
+def _lengths(source: Source, fitter: Fitter | None) -> str:
+    lengths: Sequence[int]
+    if fitter:
+        lengths = [len(question.prompt_ids) for question in fitter.questions(source)]
+    else:
+        prompts = (with_system(task.prompt, None) for task in source)
+        lengths = [sum(len(message["content"]) for message in prompt) for prompt in prompts]
+    least, median, high, most = np.percentile(lengths, [0, 50, 95, 100], method="nearest")
+    return (
+        f"Prompt {'tokens' if fitter else 'characters'}: least {least}, median {median}, mean "
+        f"{np.mean(lengths):.1f}, 95th percentile {high}, most {most}."
+    )
+
+
+def _example(task: Task, config: Config, chat: ChatFormat | None, fitter: Fitter | None) -> str:
+    note = ""
+    if chat and fitter:
+        whole = next(fitter.questions([task]))
+        fitted = fitter.fit(whole)
+        text = chat.decode((fitted or whole).prompt_ids, special=True)
+        note = "" if fitted is whole else " (cut)" if fitted else " (dropped)"
+    else:
+        messages = with_system(task.prompt, config.data.system_prompt)
+        text = "\n".join(f"{message['role']}: {message['content']}" for message in messages)
+    answer = "none" if task.answer is None else shortened(repr(task.answer), 300)
+    return f"--- {task.origin}{note}\n{shortened(text, _LONGEST_TEXT)}\n--- answer: {answer}"
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, default=str)

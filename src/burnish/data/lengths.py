@@ -1,0 +1,127 @@
+"""Tasks as tokens: which fit the limit, and what becomes of the others."""
+
+import logging
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+
+from burnish.config.schema import DataConfig
+from burnish.data.sources import Source
+from burnish.errors import UserError
+from burnish.types import Question, Task, TokenIds
+
+log = logging.getLogger(__name__)
+
+MOST_TOKENISED = 20_000
+"""A larger source is only sampled at the start, since tokenising it would take minutes."""
+_SAMPLE, _LONGEST_SAMPLE = 2000, 50
+
+
+class Limit(NamedTuple):
+    tokens: int
+    source: str
+    """What set it, for messages."""
+
+
+class Screened(NamedTuple):
+    source: Source
+    """Without the tasks that were found not to fit."""
+    longest: int
+    """In tokens."""
+
+
+@dataclass(frozen=True)
+class Fitter:
+    encode: Callable[[Sequence[Task]], list[TokenIds]]
+    limit: Limit | None
+    config: DataConfig
+
+    def questions(self, tasks: Iterable[Task]) -> Iterator[Question]:
+        """Each as it is, however long."""
+        rest = iter(tasks)
+        while some := list(islice(rest, 512)):
+            for task, ids in zip(some, self.encode(some), strict=True):
+                if task.prompt and not ids:
+                    raise UserError(f"{task.origin}: the prompt has no tokens. Remove the row.")
+                yield Question(task, ids)
+
+    def fit(self, question: Question) -> Question | None:
+        """`question`, cut if it must be and may be. None if it is too long all the same."""
+        if self.fits(question):
+            return question
+        if self.config.overlong != "cut":
+            return None
+        prompt = question.task.prompt
+        size = len(prompt) if isinstance(prompt, str) else max(len(m["content"]) for m in prompt)
+        kept = bisect_left(
+            range(1, size), True, key=lambda n: not self.fits(self._cut(question, n))
+        )
+        return self._cut(question, kept) if kept else None
+
+    def fits(self, question: Question) -> bool:
+        return self.limit is None or len(question.prompt_ids) <= self.limit.tokens
+
+    def screen(self, source: Source, kind: str, optional: bool = False) -> Screened:
+        """`kind` says which tasks these are, for messages. If `optional`, none need fit."""
+        whole = len(source) <= MOST_TOKENISED or kind != "training"
+        whole |= self.config.overlong == "error" and self.limit is not None
+        seen = source if whole else sample_of(source)
+        kept, over, longest = [], [], 0
+        for question in self.questions(seen):
+            fitted = self.fit(question) if whole or self.fits(question) else None
+            kept.append(fitted is not None)
+            longest = max(longest, len(fitted.prompt_ids) if fitted else 0)
+            if not self.fits(question):
+                over.append((question.task.origin, len(question.prompt_ids)))
+        if not whole:
+            tops = source.where(source.sizes >= np.sort(source.sizes)[-_LONGEST_SAMPLE])
+            longest = max(len(q.prompt_ids) for q in self.questions(islice(tops, _SAMPLE)))
+            longest = min(2 * longest, self.limit.tokens) if self.limit else 2 * longest
+        if over:
+            counted = f"{len(seen)}" if whole else f"a sample of {len(seen)}"
+            usable = any(kept) or optional or (not whole and self.config.overlong == "cut")
+            self._report(f"{len(over)} of {counted} {kind} prompts", *over[0], usable)
+        return Screened(source.where(np.array(kept)) if whole else source, longest)
+
+    def _report(self, which: str, origin: str, tokens: int, usable: bool) -> None:
+        assert self.limit
+        finding = (
+            f"{which} are over the limit of {self.limit.tokens} tokens ({self.limit.source}), such "
+            f"as {origin} with {tokens}."
+        )
+        if not usable:
+            raise UserError(f"{finding} That leaves none: raise the limit, or shorten them.")
+        if self.config.overlong == "error":
+            raise UserError(f"{finding} Raise the limit, or set `data.overlong` to drop or cut.")
+        cut = self.config.overlong == "cut"
+        log.warning(
+            "%s They are %s.", finding, "cut, or failing that dropped" if cut else "dropped"
+        )
+
+    def _cut(self, question: Question, kept: int) -> Question:
+        """With `kept` characters of its longest message. The chat template stays whole."""
+
+        def shortened(text: str) -> str:
+            first = {"start": 0, "middle": (kept + 1) // 2, "end": kept}[self.config.cut_from]
+            return text[:first] + text[len(text) - (kept - first) :]
+
+        prompt = question.task.prompt
+        if isinstance(prompt, str):
+            prompt = shortened(prompt)
+        else:
+            longest = max(prompt, key=lambda message: len(message["content"]))
+            prompt = [
+                m | {"content": shortened(m["content"])} if m is longest else m for m in prompt
+            ]
+        return next(self.questions([replace(question.task, prompt=prompt)]))
+
+
+def sample_of(source: Source) -> Source:
+    """The same one at each start."""
+    chosen = np.zeros(len(source), bool)
+    chosen[np.random.default_rng(0).choice(len(source), min(_SAMPLE, len(source)), False)] = True
+    return source.where(chosen)

@@ -1,0 +1,81 @@
+"""From what a cell holds to a prompt."""
+
+import json
+import re
+from collections.abc import Callable
+from typing import Any
+
+from burnish.types import Message, Prompt
+
+_ROLES = {"human": "user", "gpt": "assistant"}
+_MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*(["'])(?:role|content|from)\1\s*:""")
+_FIELD = re.compile(r"\{\{([\w. ]*)\}\}|(\\[a-zA-Z]+|[\^_])?\{([^\W\d][\w. ]*)(:letters)?\}")
+_SHAPES = "should be text, or a list of messages with a role and content as text"
+
+
+def read_prompt(value: Any) -> Prompt:
+    """Raises `ValueError`, with what is wrong as the rest of a sentence about the column."""
+    if isinstance(value, str) and _MESSAGES_AS_TEXT.match(value):
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError):
+            raise ValueError("looks like messages, but is not valid JSON") from None
+    if is_blank(value) or value == []:
+        raise ValueError("is empty. Fill it in, or remove the row")
+    if isinstance(value, str | int | float) and not isinstance(value, bool):
+        return str(value)
+    messages = [_message(item) for item in (value if isinstance(value, list) else [value])]
+    if not any(message["content"].strip() for message in messages):
+        raise ValueError("is empty. Fill it in, or remove the row")
+    return messages
+
+
+def is_blank(value: Any) -> bool:
+    """pandas writes a missing value as NaN."""
+    return not value.strip() if isinstance(value, str) else value is None or value != value
+
+
+def _message(item: Any) -> Message:
+    if not isinstance(item, dict):
+        raise ValueError(_SHAPES)
+    # Parquet gives each message every field that any has, and templates test for their presence.
+    message = {name: value for name, value in item.items() if value is not None}
+    if "role" not in message and "from" in message:  # ShareGPT
+        message["role"], message["content"] = message.pop("from"), message.pop("value", None)
+    role, content = message.get("role"), message.get("content", message.get("tool_calls") and "")
+    if isinstance(content, list):
+        texts = [part.get("text") if isinstance(part, dict) else None for part in content]
+        if not all(isinstance(text, str) for text in texts):
+            raise ValueError("has a part that is not text, such as an image")
+        content = "".join(map(str, texts))
+    if not (isinstance(role, str) and isinstance(content, str)):
+        raise ValueError(_SHAPES)
+    role = role.strip().lower()
+    message["role"], message["content"] = _ROLES.get(role, role), content
+    return message
+
+
+def fill(template: str, value_of: Callable[[str], Any]) -> str:
+    r"""Put each `{name}`'s value in its place. Braces after a command, as in `\boxed{x}`, stay."""
+
+    def replacement(match: re.Match[str]) -> str:
+        escaped, command, name, letters = match.groups()
+        if escaped is not None:
+            return f"{{{escaped}}}"
+        if command and command != r"\n":
+            return match[0]
+        value = value_of(name)
+        if isinstance(value, list):
+            marks = (f"{chr(ord('A') + n)}. " if letters else "" for n in range(len(value)))
+            value = "\n".join(f"{mark}{item}" for mark, item in zip(marks, value, strict=True))
+        elif isinstance(value, dict):
+            value = json.dumps(value, ensure_ascii=False, default=str)
+        return f"{command or ''}{value}"
+
+    return _FIELD.sub(replacement, template)
+
+
+def fields_of(template: str) -> list[str]:
+    names: list[str] = []
+    fill(template, names.append)
+    return names

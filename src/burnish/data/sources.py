@@ -1,0 +1,116 @@
+"""One source of tasks. Every row is checked at the start, and becomes a task when asked for."""
+
+import copy
+import hashlib
+import json
+import secrets
+from array import array
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from burnish.config.entries import SourceConfig
+from burnish.config.schema import DataConfig
+from burnish.data.columns import Shape, hints_for
+from burnish.data.readers.opening import read_parts
+from burnish.data.table import BLOCK, Table
+from burnish.errors import UserError
+from burnish.types import Task
+
+_INHERITED = ("prompt_key", "answer_key", "prompt_template", "encoding")
+
+_canonical = json.JSONEncoder(sort_keys=True, default=str, check_circular=False).encode
+
+
+class Source:
+    def __init__(
+        self, config: SourceConfig, key: str, needs_prompt: bool, anchors: Sequence[str] = ()
+    ) -> None:
+        """`key` is the setting that names it. `anchors` are columns that it is known to have."""
+        self.config = config
+        self.name = config.name or config.path
+        self._table = Table(read_parts(config.path, key, hints_for(config, anchors)))
+        if not self._table:
+            raise UserError(f"`{key}`: {config.path} has no rows.")
+        self.shape = Shape(config, self._table.block(0), needs_prompt)
+        self._unanswered: int | None = None
+        self.digests, self.sizes = self._survey()
+        """Of each prompt: the start of its hash, and about how many characters it has."""
+        self._rows: NDArray[Any] = np.arange(len(self._table), dtype=np.uint32)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> Task:
+        return self._task(int(self._rows[index]))
+
+    def __iter__(self) -> Iterator[Task]:
+        return (self._task(int(row)) for row in self._rows)
+
+    def where(self, kept: NDArray[np.bool_]) -> Self:
+        """Some of its tasks."""
+        part = copy.copy(self)
+        part._rows = self._rows[kept]
+        part.digests, part.sizes = self.digests[kept], self.sizes[kept]
+        return part
+
+    def samples(self) -> tuple[Task, Task | None]:
+        """The first task of the whole source, and the first that has no answer."""
+        return self._task(0), None if self._unanswered is None else self._task(self._unanswered)
+
+    def contents(self) -> Iterator[bytes]:
+        """Its rows as JSON with sorted keys, with nothing between them."""
+        mark = secrets.token_hex(8)  # one call for a block is far faster than one for each row
+        for run in np.split(self._rows, np.flatnonzero(np.diff(self._rows // BLOCK)) + 1):
+            if len(run):
+                block = self._table.block(int(run[0]) // BLOCK)
+                marked = [x for place in (run % BLOCK).tolist() for x in (block[place], mark)]
+                yield _text(marked[:-1])[1:-1].replace(f', "{mark}", ', "").encode()
+
+    def _task(self, row: int) -> Task:
+        values = self._table[row]
+        return Task(*self.shape.read(values), values, self._table.origin(row), self.name)
+
+    def _survey(self) -> tuple[NDArray[np.uint64], NDArray[np.uint32]]:
+        digests, sizes, read = bytearray(), array("I"), self.shape.read
+        for block in self._table.blocks():
+            for values in block:
+                try:
+                    prompt, answer = read(values)
+                except ValueError as error:
+                    raise UserError(f"{self._table.origin(len(sizes))}: {error}.") from None
+                if answer is None and self._unanswered is None:
+                    self._unanswered = len(sizes)
+                text = _text(prompt or values)
+                digests += hashlib.sha256(text.encode()).digest()[:8]
+                sizes.append(len(text))
+        return np.frombuffer(digests, ">u8").astype(np.uint64), np.frombuffer(sizes, np.uint32)
+
+
+def digest_of(prompt: Any) -> int:
+    """As in `Source.digests`."""
+    return int.from_bytes(hashlib.sha256(_text(prompt).encode()).digest()[:8])
+
+
+def source_configs(data: DataConfig, key: str) -> list[SourceConfig]:
+    """Those of `data.train` or `data.val`, each with what it inherits."""
+    given = getattr(data, key.removeprefix("data.")) or ()
+    configs = [SourceConfig(path=given)] if isinstance(given, str) else given
+    names = [config.name or config.path for config in configs]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise UserError(f"`{key}` lists `{twice[0]}` twice. Give each a `name`.")
+    if key == "data.val" and any(config.weight for config in configs):
+        raise UserError("`data.val` takes no `weight`: every held-out task is asked.")
+    return [
+        config.model_copy(update={f: getattr(config, f) or getattr(data, f) for f in _INHERITED})
+        for config in configs
+    ]
+
+
+def _text(value: Any) -> str:
+    try:
+        return _canonical(value)
+    except TypeError:  # keys that JSON cannot have, or that do not sort
+        return ascii(value).replace("'", '"')

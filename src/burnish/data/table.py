@@ -1,0 +1,79 @@
+"""A source's rows, held compressed. As Python objects they would be many times the file's size."""
+
+import pickle
+from array import array
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+
+import pyarrow as pa
+
+from burnish.data.readers.rows import Part, Row
+from burnish.plugins.arguments import plain_name
+
+BLOCK = 256
+"""In rows."""
+
+_CODEC = pa.Codec("zstd", compression_level=1)
+
+
+class Table:
+    """Only what this process made from parsed rows is pickled, and it never leaves memory."""
+
+    def __init__(self, parts: Iterable[Part]) -> None:
+        self.columns: dict[str, None] = {}
+        """Every name that a row has, in the order of their first use."""
+        self._renamed: dict[str, str] = {}
+        self._blocks: list[tuple[bytes, int]] = []
+        self._numbers = array("I")
+        self._starts: list[int] = []
+        self._labels: list[str] = []
+        self._opened: tuple[int, list[Row]] = (-1, [])
+        block: list[Row] = []
+        for label, rows in parts:
+            self._starts.append(len(self._numbers))
+            self._labels.append(label)
+            for number, row in rows:
+                self._numbers.append(number)
+                block.append(row)
+                if len(block) == BLOCK:
+                    self._store(block)
+                    block = []
+        if block:
+            self._store(block)
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def __getitem__(self, index: int) -> Row:
+        return self.block(index // BLOCK)[index % BLOCK]
+
+    def origin(self, index: int) -> str:
+        return f"{self._labels[bisect_right(self._starts, index) - 1]} {self._numbers[index]}"
+
+    def blocks(self) -> Iterator[list[Row]]:
+        return map(self.block, range(len(self._blocks)))
+
+    def block(self, number: int) -> list[Row]:
+        """A column that a row lacks is None there, as it would be in a Parquet file."""
+        if self._opened[0] != number:
+            rows = pickle.loads(_CODEC.decompress(*self._blocks[number]))
+            width = len(self.columns)
+            self._opened = number, [r if len(r) == width else self.columns | r for r in rows]
+        return self._opened[1]
+
+    def _store(self, rows: list[Row]) -> None:
+        if not set().union(*rows) <= self.columns.keys():
+            rows = list(map(self._respelled, rows))
+        data = pickle.dumps(rows, pickle.HIGHEST_PROTOCOL)
+        self._blocks.append((_CODEC.compress(data, asbytes=True), len(data)))
+
+    def _respelled(self, row: Row) -> Row:
+        """`Question` in one row or file is `question` in another, unless one row has both."""
+        result = {}
+        for name, value in row.items():
+            if name not in self.columns:
+                first = self._renamed.setdefault(plain_name(name), name)
+                name = name if first in row or first in result else first
+                self.columns.setdefault(name)
+            result[name] = value
+        return result

@@ -1,0 +1,1 @@
+"""Environments and tools: what answers the model between its turns."""

@@ -1,0 +1,102 @@
+"""A tool for arithmetic. It walks an expression's syntax, and runs no code."""
+
+import ast
+import math
+import operator
+from collections.abc import Callable
+from decimal import Context
+from fractions import Fraction
+from typing import Any
+
+_LONGEST = 1000
+_MOST_BITS = 10_000
+_CONSTANTS = {"pi": math.pi, "e": math.e}
+
+
+def calculator(expression: str) -> str:
+    """Work out an arithmetic expression.
+
+    Args:
+        expression: Such as (3 + 4) * 2^10 / sqrt(5).
+    """
+    if len(expression) > _LONGEST:
+        raise ValueError(f"the expression is over {_LONGEST} characters")
+    text = expression.replace("^", "**").replace("\u00d7", "*").replace("\u00f7", "/")
+    try:
+        value = _value(ast.parse(text.strip().rstrip("= "), mode="eval").body)
+    except (SyntaxError, RecursionError, MemoryError):
+        raise ValueError("that is not an arithmetic expression") from None
+    except ZeroDivisionError:
+        raise ZeroDivisionError("division by zero") from None
+    if value.denominator == 1:
+        return str(value)
+    return str(Context(prec=15).divide(value.numerator, value.denominator).normalize() + 0)
+
+
+def _value(node: ast.expr) -> Fraction:
+    """Fractions keep 0.1 + 0.2 at 0.3."""
+    match node:
+        case ast.Constant(value=int() | float() as number) if not isinstance(number, bool):
+            result: Any = number
+        case ast.Name(id=name) if name in _CONSTANTS:
+            result = _CONSTANTS[name]
+        case ast.UnaryOp(op=ast.USub() | ast.UAdd() as sign, operand=operand):
+            result = -_value(operand) if isinstance(sign, ast.USub) else _value(operand)
+        case ast.BinOp(left=left, op=sign, right=right) if type(sign) in _OPERATORS:
+            result = _OPERATORS[type(sign)](_value(left), _value(right))
+        case ast.Call(func=ast.Name(id=name), args=args, keywords=[]) if name in _FUNCTIONS:
+            result = _FUNCTIONS[name](*(_plain(_value(argument)) for argument in args))
+        case _:
+            raise ValueError(f"use numbers, + - * / // % ^, and {', '.join(_FUNCTIONS)}")
+    if isinstance(result, complex):
+        raise ValueError("the result is not a real number")
+    exact = Fraction(repr(result)) if isinstance(result, float) else Fraction(result)
+    _require_small(_bits(exact))
+    return exact
+
+
+def _plain(value: Fraction) -> Fraction | int:
+    return value.numerator if value.denominator == 1 else value
+
+
+def _power(base: Fraction, exponent: Fraction) -> Any:
+    _require_small((_bits(base) - 1) * abs(exponent))
+    return base**exponent
+
+
+def _factorial(number: int) -> int:
+    _require_small(number * 5)
+    return math.factorial(number)
+
+
+def _round(number: Fraction, places: int = 0) -> Fraction:
+    _require_small(abs(places) * 4)
+    return round(Fraction(number), places)
+
+
+def _bits(value: Fraction) -> int:
+    return max(value.numerator.bit_length(), value.denominator.bit_length())
+
+
+def _require_small(bits: float | Fraction) -> None:
+    if bits > _MOST_BITS:
+        raise ValueError("the result has too many digits")
+
+
+_OPERATORS: dict[type, Callable[[Fraction, Fraction], Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.Pow: _power,
+}
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(math, name) for name in "sqrt exp log log10 sin cos tan floor ceil".split()},
+    "abs": abs,
+    "min": min,
+    "max": max,
+    "round": _round,
+    "factorial": _factorial,
+}

@@ -1,0 +1,99 @@
+"""A typed function as a tool: its description for the model, and calling it as the model asks."""
+
+import inspect
+import json
+import re
+import typing
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from pydantic import ConfigDict, Field, PydanticUserError, ValidationError, create_model
+
+from burnish.config.entries import PluginConfig
+from burnish.errors import UserError, first_line
+from burnish.plugins.arguments import Signature
+from burnish.plugins.awaiting import settled
+from burnish.plugins.finding import Given, find
+from burnish.plugins.naming import core_of
+from burnish.plugins.options import configure
+
+BUILTIN = {
+    "calculator": "burnish.envs.calculator:calculator",
+    "python": "burnish.envs.python:Python",
+}
+
+_SECTION = re.compile(r"^(?:Args|Arguments|Returns|Raises):\s*$", re.MULTILINE)
+_ARGUMENT = re.compile(r"^( +)(\w+)(?: \(.*?\))?: *(.*(?:\n\1 .*)*)", re.MULTILINE)
+
+
+class Tool:
+    def __init__(self, config: PluginConfig, given: Given) -> None:
+        where = f"The tool `{config.name}`"
+        found = find(config.name, "env.tools", given, BUILTIN)
+        self.function, self._options = configure(found, config.options, where)
+        Signature(self.function, where).check_options(self._options)
+        core = core_of(self.function)
+        self.name = config.name if config.name in BUILTIN else core.__name__
+        if not self.name.isidentifier():
+            raise UserError(f"{where} has no name for the model to call. Define it with `def`.")
+        core = core.__call__ if isinstance(core, type) else core
+        description, *sections = _SECTION.split(inspect.getdoc(core) or "")
+        notes = {name: " ".join(n.split()) for _, name, n in _ARGUMENT.findall("".join(sections))}
+        try:
+            self._arguments = self._model(typing.get_type_hints(core, include_extras=True), notes)
+            parameters = _untitled(self._arguments.model_json_schema())
+        except (NameError, PydanticUserError) as error:
+            raise UserError(f"{where} has a type that JSON lacks: {first_line(error)}") from None
+        parameters.pop("additionalProperties")
+        described = {"name": self.name, "description": " ".join(description.split())}
+        self.schema = {"type": "function", "function": described | {"parameters": parameters}}
+
+    def call(self, arguments: Mapping[str, Any]) -> str:
+        """Raises what the function does, or `ValueError` for arguments that do not fit."""
+        try:
+            checked = self._arguments.model_validate(arguments)
+        except ValidationError as error:
+            problems = (f"{'.'.join(map(str, p['loc']))}: {p['msg']}" for p in error.errors())
+            raise ValueError("; ".join(problems)) from None
+        fields = self._arguments.model_fields.items()
+        named = {str(field.alias): getattr(checked, name) for name, field in fields}
+        result = settled(self.function(**named, **self._options))
+        return (
+            result
+            if isinstance(result, str)
+            else json.dumps(result, ensure_ascii=False, default=str)
+        )
+
+    def _model(self, types: Mapping[str, Any], notes: Mapping[str, str]) -> Any:
+        """The model cannot set what the user has bound, by an option or by a partial."""
+        bound = {
+            *self._options,
+            *(self.function.keywords if isinstance(self.function, partial) else ()),
+        }
+        fields: dict[str, Any] = {}
+        for name, parameter in inspect.signature(self.function).parameters.items():
+            if parameter.kind is parameter.POSITIONAL_ONLY:
+                raise UserError(f"The tool `{self.name}` must take `{name}` by name.")
+            if name not in bound and parameter.kind not in (
+                parameter.VAR_POSITIONAL,
+                parameter.VAR_KEYWORD,
+            ):
+                default = ... if parameter.default is parameter.empty else parameter.default
+                note: dict[str, Any] = {"description": notes[name]} if name in notes else {}
+                # By an alias, since pydantic keeps some names for itself.
+                fields[f"field{len(fields)}"] = (
+                    types.get(name, Any),
+                    Field(default, alias=name, **note),
+                )
+        settings = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+        return create_model(self.name, __config__=settings, **fields)
+
+
+def _untitled(schema: Any) -> Any:
+    """Titles repeat the names, and would cost tokens in every prompt."""
+    if isinstance(schema, list):
+        return list(map(_untitled, schema))
+    if not isinstance(schema, dict):
+        return schema
+    return {k: _untitled(v) for k, v in schema.items() if k != "title" or not isinstance(v, str)}

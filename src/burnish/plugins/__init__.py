@@ -1,0 +1,1 @@
+"""What rewards, environments and tools have in common: being named, configured and called."""

@@ -1,0 +1,117 @@
+"""The reward for a program that passes its task's tests."""
+
+import json
+import re
+import textwrap
+from collections.abc import Mapping
+from typing import Any
+
+from burnish.plugins.arguments import plain_name
+from burnish.plugins.clock import off_the_clock
+from burnish.plugins.sandboxed import Sandboxed
+from burnish.rewards.builtin.base import BuiltinReward, fenced_blocks
+from burnish.sandbox.testing import Case, UnitTests, run_cases, run_unit_tests
+from burnish.thinking import after_thinking
+from burnish.types import Grade, Task
+
+_TEST_COLUMNS = ("tests", "test", "test_list", "test_cases", "test_code", "input_output")
+_PYTHON = ("python", "python3", "py", "")
+
+
+class Code(Sandboxed, BuiltinReward):
+    separate: bool = True
+    """Whether unit tests and the solution run in different sandboxes."""
+
+    def check(self, task: Task) -> None:
+        _tests(task.columns, task.answer)
+
+    def __call__(
+        self, response: str, prompt_text: str, columns: Mapping[str, Any], answer: Any = None
+    ) -> Grade:
+        tests = _tests(columns, answer)
+        entry_point = tests.entry_point if isinstance(tests, UnitTests) else None
+        program = _program(after_thinking(response, prompt_text) or "", entry_point)
+        if not program.strip():
+            return Grade(0.0)
+        with off_the_clock():  # each run has a limit of its own
+            if isinstance(tests, UnitTests):
+                verdict = run_unit_tests(self.jail, _chunks(program, tests), tests, self.separate)
+            else:
+                verdict = run_cases(self.jail, program, tests)
+        return Grade(float(verdict == "passed"), timed_out=verdict == "timed_out")
+
+
+def _program(text: str, entry_point: str | None) -> str:
+    """The last block of Python that defines the entry point; or the last; or all of the text."""
+    blocks = [(kind, code) for kind, code in fenced_blocks(text) if kind in _PYTHON]
+    marked = [code for kind, code in blocks if kind] or [code for _, code in blocks]
+    defining = [code for code in marked if entry_point and _defines(code, entry_point)]
+    if defining or (marked and not entry_point):
+        return textwrap.dedent((defining or marked)[-1])
+    return marked[-1] if marked else text
+
+
+def _defines(code: str, name: str) -> bool:
+    pattern = rf"^[ \t]*+(?:def|class) +{re.escape(name)}\b"
+    return re.search(pattern, code, re.MULTILINE) is not None
+
+
+def _chunks(program: str, tests: UnitTests) -> list[str]:
+    """A program that starts indented is the body of the function that the task's code begins."""
+    if tests.given and program.lstrip("\r\n")[:1] in " \t":
+        if _is_python(whole := f"{tests.given.rstrip()}\n{program}"):
+            return [whole]
+        program = textwrap.dedent(program)
+    return [tests.given, program] if _is_python(tests.given) else [program]
+
+
+def _is_python(text: str) -> bool:
+    try:
+        compile(text, "", "exec", dont_inherit=True)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return False
+    return True
+
+
+def _tests(columns: Mapping[str, Any], answer: Any) -> UnitTests | list[Case]:
+    row = {plain_name(name): value for name, value in columns.items()}
+    found = next((row[name] for name in _TEST_COLUMNS if row.get(name)), answer)
+    if isinstance(found, str) and found.lstrip().startswith(("[", "{")):
+        found = json.loads(found)
+    if isinstance(found, list) and found and all(isinstance(line, str) for line in found):
+        found = "\n".join(found)
+    if not isinstance(found, str):
+        return _cases(found)
+    if not re.search(r"assert|raise|fail", found):
+        raise ValueError(f"its tests assert nothing: {found!r:.60}")
+    setup = [*(row.get("test_imports") or []), row.get("test_setup_code") or ""]
+    entry_point, prompt = row.get("entry_point") or None, row.get("prompt")
+    is_code = isinstance(prompt, str) and entry_point and _defines(prompt, entry_point)
+    is_code = is_code and (_is_python(str(prompt)) or _is_python(f"{prompt}".rstrip() + " pass"))
+    return UnitTests("\n".join([*setup, found]), str(prompt) if is_code else "", entry_point)
+
+
+def _cases(found: Any) -> list[Case]:
+    if isinstance(found, dict) and found.get("fn_name"):
+        raise ValueError("its cases call a function (`fn_name`): write them as assertions")
+    try:
+        if isinstance(found, dict):
+            pairs = list(zip(found["inputs"], found["outputs"], strict=True))
+        else:
+            pairs = [
+                (case["stdin"], case["stdout"])
+                if "stdin" in case
+                else (case["input"], case["output"])
+                for case in found
+            ]
+    except (KeyError, TypeError, ValueError):
+        pairs = []
+    if not pairs or any(part is None for pair in pairs for part in pair):
+        raise ValueError(
+            "it needs a `tests` column: Python that asserts, or a list of {input, output}"
+        )
+    return [Case(*map(_as_text, pair)) for pair in pairs]
+
+
+def _as_text(value: Any) -> str:
+    return "\n".join(map(str, value)) + "\n" if isinstance(value, list) else str(value)

@@ -1,0 +1,106 @@
+"""Rewards for a response's form, whatever it says."""
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, NoReturn, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from burnish.config.fields import Count, Listed, Text
+from burnish.errors import first_line
+from burnish.rewards.builtin.base import BuiltinReward, fenced_blocks
+from burnish.thinking import after_thinking, whole_reply
+from burnish.types import Task
+
+
+class JsonSchema(BuiltinReward):
+    given: Any = Field(None, alias="schema")
+    """A schema, or its file. When null: the row's `schema` column, or else its answer."""
+
+    @field_validator("given")
+    @classmethod
+    def _read(cls, given: Any) -> Any:
+        try:
+            schema = Path(given).expanduser().read_bytes() if isinstance(given, str) else given
+        except OSError as error:
+            raise ValueError(f"cannot be read: {error.strerror}") from None
+        return None if schema is None else _validator(schema).schema
+
+    def check(self, task: Task) -> None:
+        self._validator_for(task.columns, task.answer)
+
+    def __call__(
+        self, response: str, prompt_text: str, columns: Mapping[str, Any], answer: Any = None
+    ) -> bool:
+        validator = self._validator_for(columns, answer)
+        text = after_thinking(response, prompt_text) or ""
+        blocks = fenced_blocks(text)
+        try:
+            value = json.loads(blocks[0][1] if len(blocks) == 1 else text, parse_constant=_refuse)
+        except (ValueError, RecursionError):
+            return False
+        try:
+            return validator.is_valid(value)
+        except RecursionError:
+            return False
+
+    def _validator_for(self, columns: Mapping[str, Any], answer: Any) -> Any:
+        return _validator(columns.get("schema") or answer if self.given is None else self.given)
+
+
+class Format(BuiltinReward):
+    tags: Annotated[tuple[Text, ...], Listed, Field(min_length=1)] = ("think", "answer")
+
+    def __call__(self, response: str, finish: str, prompt_text: str) -> bool:
+        """Whether it is these blocks and no more, once each, in order, and none empty."""
+        marks = [mark for tag in self.tags for mark in (f"<{tag}>", f"</{tag}>")]
+        pattern = f"({'|'.join(map(re.escape, marks))})"
+        parts = re.split(pattern, whole_reply(response, prompt_text))
+        outside, inside = parts[::4], parts[2::4]
+        whole = parts[1::2] == marks and all(map(str.strip, inside))
+        return finish == "stop" and whole and not "".join(outside).strip()
+
+
+class Length(BuiltinReward):
+    limit: Count
+    free: Annotated[int, Field(ge=0)] = 0
+    unit: Literal["tokens", "words", "characters"] = "tokens"
+
+    @model_validator(mode="after")
+    def _in_order(self) -> Self:
+        if self.free >= self.limit:
+            raise ValueError("`free` should be under `limit`")
+        return self
+
+    def __call__(self, response: str, response_ids: list[int]) -> float:
+        """0 up to `free`, then falling in a line to -1 at `limit`."""
+        if self.unit == "tokens" and response and not response_ids:
+            raise ValueError("there are no tokens to count: set the option `unit` to `words`")
+        units = {
+            "tokens": len(response_ids),
+            "words": len(response.split()),
+            "characters": len(response),
+        }
+        over = min(max(units[self.unit], self.free), self.limit) - self.free
+        return -over / (self.limit - self.free) or 0.0
+
+
+def _validator(schema: Any) -> Any:
+    import jsonschema
+    import referencing
+
+    try:
+        schema = json.loads(schema) if isinstance(schema, str | bytes) else schema
+        if not isinstance(schema, dict):
+            raise ValueError(f"it is {schema!r:.60}")
+        kind = jsonschema.validators.validator_for(schema)
+        kind.check_schema(schema)
+    except (ValueError, jsonschema.SchemaError) as error:
+        raise ValueError(f"the schema is not valid ({first_line(error)})") from None
+    return kind(schema, registry=referencing.Registry())  # with none, it would fetch a $ref's URL
+
+
+def _refuse(constant: str) -> NoReturn:
+    raise ValueError(f"{constant} is not JSON")

@@ -1,0 +1,73 @@
+"""A Hugging Face reward model, or any classifier of text."""
+
+from typing import Any, ClassVar
+
+from pydantic import PrivateAttr
+
+from burnish.config.fields import Text
+from burnish.errors import UserError, first_line
+from burnish.rewards.builtin.base import BuiltinReward
+from burnish.types import Message, Prompt
+
+
+class RewardModel(BuiltinReward):
+    in_process: ClassVar[bool] = True
+
+    model: Text
+    revision: Text | None = None
+    label: Text | None = None
+    """The class whose probability is the reward, if the model has several."""
+    device: Text = "cpu"
+    trust_remote_code: bool = False
+
+    _tokenizer: Any = PrivateAttr()
+    _module: Any = PrivateAttr()
+
+    def model_post_init(self, _: Any) -> None:
+        from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+        options: dict[str, Any] = {
+            "revision": self.revision,
+            "trust_remote_code": self.trust_remote_code,
+        }
+        try:
+            self._tokenizer = AutoTokenizer.from_pretrained(self.model, **options)
+            module, report = AutoModelForSequenceClassification.from_pretrained(
+                self.model,
+                dtype="float32" if self.device == "cpu" else "auto",
+                use_safetensors=True,
+                output_loading_info=True,
+                **options,
+            )
+            self._module = module.to(self.device).eval()
+        except Exception as error:  # the hub, safetensors and torch each have their own
+            raise UserError(f"`reward`: cannot load {self.model}: {first_line(error)}") from error
+        if missing := report["missing_keys"]:  # it would give random rewards
+            raise UserError(
+                f"`reward`: {self.model} is no reward model. It lacks `{min(missing)}`."
+            )
+        labels = list(module.config.id2label.values())
+        if self.label not in (labels if len(labels) > 1 else [None]):
+            choices = ", ".join(labels) if len(labels) > 1 else "null, since it has one output"
+            raise UserError(f"`reward`: for {self.model}, set the option `label` to: {choices}.")
+
+    def __call__(self, prompt: Prompt, conversation: list[Message]) -> float:
+        import torch
+
+        tokenizer, module = self._tokenizer, self._module
+        asked = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        if tokenizer.chat_template:
+            text = tokenizer.apply_chat_template([*asked, *conversation], tokenize=False)
+            inputs = tokenizer(text, add_special_tokens=False, return_tensors="pt", verbose=False)
+        else:
+            pair = ("\n\n".join(m["content"] for m in part) for part in (asked, conversation))
+            inputs = tokenizer(*pair, return_tensors="pt", verbose=False)
+        context = getattr(module.config, "max_position_embeddings", None) or float("inf")
+        length, most = inputs["input_ids"].shape[1], min(context, tokenizer.model_max_length)
+        if length > most:
+            raise ValueError(f"the text has {length} tokens, and the reward model reads {most}")
+        with torch.no_grad():
+            logits = module(**inputs.to(module.device)).logits[0].float()
+        if self.label is None:
+            return logits.item()
+        return logits.softmax(0)[list(module.config.id2label.values()).index(self.label)].item()

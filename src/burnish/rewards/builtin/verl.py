@@ -1,0 +1,91 @@
+"""verl's scoring rules for GSM8K and for DAPO's maths, so that scores can be set beside its own.
+
+They compare text, and keep its blind spots: `18.0` is not `18`, and thinking is not set aside.
+"""
+
+import re
+from typing import Any, Literal
+
+from burnish.rewards.builtin.base import BuiltinReward
+
+_TAIL = 300
+"""Only so many characters are read, from the end."""
+_BOX_TAIL = 100
+
+# Minerva's clean-up (Lewkowycz et al. 2022, appendix D.1), in the order in which verl applies it.
+_FIRST_REMOVED = ("an ", "a ")
+_UNITS = (
+    r"square ways integers dollars mph inches hours km units \ldots sue points feet minutes digits "
+    "cents degrees cm gm pounds meters meals edges students childrentickets multiples"
+).split()
+_UNIT_MARKS = [
+    *(rf"\text{{{inside}" for inside in ("s}", ".}", "\ns}", "}^2", "}^3", "\n}", "}")),
+    *r'\mathrm{th} ^\circ ^{\circ} \; ,\! {,} " \dots'.split(),
+]
+_REPLACED = {
+    **dict.fromkeys(_FIRST_REMOVED, ""),
+    ".$": "$",
+    **dict.fromkeys((r"\$", "\\ ", " "), ""),
+    "mbox": "text",
+    **dict.fromkeys((r",\text{and}", r"\text{and}"), ","),
+    r"\text{m}": r"\text{}",
+    **dict.fromkeys((*_UNITS, *_UNIT_MARKS), ""),
+}
+_REWRITTEN = {
+    r"[^$\n]*\$([^$\n]*)\$.*": r"\1",
+    **{rf"\\{command}\{{([^}}\n]*)\}}": r"\1" for command in ("text", "textbf", "overline")},
+    r"\\boxed\{(.*)\}": r"\1",
+    r"frac([^{])(.)": r"frac{\1}{\2}",
+    r"sqrt([^{])": r"sqrt{\1}",
+    r"\$": "",
+}
+
+
+class Gsm8k(BuiltinReward):
+    method: Literal["strict", "flexible"] = "strict"
+    format_score: float = 0.0
+    """For a wrong number, in the right place."""
+
+    def __call__(self, response: str, answer: Any) -> float:
+        tail = response[-_TAIL:]
+        if self.method == "strict":
+            found = [number.replace(",", "") for number in re.findall(r"#### (-?[0-9.,]+)", tail)]
+        else:
+            found = re.findall(r"-?[0-9.,]+", tail)
+            found = [number for number in found if number != "."] or found
+        if not found:
+            return 0.0
+        # Its GSM8K data comes with the references' commas removed.
+        return 1.0 if found[-1] == str(answer).replace(",", "") else self.format_score
+
+
+class DapoMath(BuiltinReward):
+    strict_box: bool = False
+
+    def __call__(self, response: str, answer: Any) -> dict[str, float]:
+        if self.strict_box:
+            right = _last_box(response[-_BOX_TAIL:]) == str(answer)
+        else:
+            found = re.findall(r"answer\s*:\s*(.+)", response[-_TAIL:], re.IGNORECASE)
+            right = bool(found) and _cleaned(found[-1]) == _cleaned(str(answer))
+        return {"reward": 1.0 if right else -1.0, "acc": right}
+
+
+def _cleaned(answer: str) -> str:
+    text = answer.rpartition("=")[2]
+    for old, new in _REPLACED.items():
+        text = text.replace(old, new)
+    for pattern, new in _REWRITTEN.items():
+        text = re.sub(pattern, new, text)
+    digits = text.replace(",", "")
+    return (digits if digits.isdigit() else text).strip()
+
+
+def _last_box(text: str) -> str | None:
+    _, box, rest = text.rpartition("\\boxed{")
+    depth = 1
+    for place, character in enumerate(rest if box else ""):
+        depth += (character == "{") - (character == "}")
+        if not depth:
+            return rest[:place]
+    return None

@@ -1,0 +1,62 @@
+"""Right, wrong and failed: how grades add up, and when there are too many failures."""
+
+import logging
+from collections.abc import Mapping, Sequence
+
+from burnish.config.schema import GradingConfig
+from burnish.errors import BrokenReward
+from burnish.rewards.calling import Reward
+from burnish.types import Fault, Grade
+
+log = logging.getLogger(__name__)
+
+
+def combine(parts: Mapping[Reward, Grade]) -> Grade:
+    """The weighted sum. With several parts, each is a metric too."""
+    short = [reward.config.name.rpartition(":")[2] for reward in parts]
+    whole = [reward.config.name for reward in parts]
+    terms = []
+    for number, (reward, part) in enumerate(parts.items()):
+        if part.reward is None:
+            if part.fault or not reward.convention.abstains:
+                terms.append(part)
+            continue
+        name = short[number] if short.count(short[number]) == 1 else whole[number]
+        if whole.count(whole[number]) > 1:
+            name += f"#{whole[: number + 1].count(whole[number])}"
+        metrics = {**part.metrics, name: part.reward} if len(parts) > 1 else part.metrics
+        terms.append(Grade(reward.config.weight * part.reward, metrics, None, part.timed_out))
+    return add(terms)
+
+
+def add(terms: Sequence[Grade]) -> Grade:
+    """If one term has no reward then neither has the whole."""
+    rewards = [term.reward for term in terms if term.reward is not None]
+    return Grade(
+        sum(rewards) if terms and len(rewards) == len(terms) else None,
+        {name: value for term in terms for name, value in term.metrics.items()},
+        next((term.fault for term in terms if term.fault), None),
+        any(term.timed_out for term in terms),
+    )
+
+
+def out_of_time(config: GradingConfig, subject: str) -> Grade:
+    """`subject` starts a message, as in "On tasks.jsonl, line 1, the reward `f`"."""
+    fault = Fault(f"{subject} ran out of time.") if config.timeout_reward is None else None
+    return Grade(config.timeout_reward, fault=fault, timed_out=True)
+
+
+def check_failures(grades: Sequence[Grade], max_error_rate: float, remedy: str) -> None:
+    if faults := [grade.fault for grade in grades if grade.fault]:
+        first = faults[0]
+        finding = f"Grading failed on {len(faults)} of {len(grades)} responses. {first.message}"
+        if len(faults) > max_error_rate * len(grades):
+            trace = (
+                f"\nThe first failure's traceback:\n{first.traceback}" if first.traceback else ""
+            )
+            raise BrokenReward(f"{finding} {remedy}{trace}")
+        log.warning("%s They are left out.", finding)
+    elif all(grade.reward is None for grade in grades):
+        log.warning("The reward returned None for all %d responses.", len(grades))
+    if late := sum(grade.timed_out and not grade.fault for grade in grades):
+        log.warning("%d of %d responses ran out of time, and count as wrong.", late, len(grades))

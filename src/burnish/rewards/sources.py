@@ -1,0 +1,45 @@
+"""Which rewards judge the tasks of which source."""
+
+from collections.abc import Iterable, Sequence
+from typing import Protocol
+
+from burnish.config.entries import RewardConfig, SourceConfig
+from burnish.errors import UserError
+from burnish.plugins.finding import Given
+from burnish.rewards.calling import Reward
+from burnish.types import Task
+
+
+class Source(Protocol):
+    name: str
+    config: SourceConfig
+
+    def samples(self) -> tuple[Task, Task | None]:
+        """Its first task, and the first that has no answer."""
+
+
+def rewards_by_source(
+    sources: Iterable[Source], default: Sequence[RewardConfig], given: Given
+) -> dict[str, list[Reward]]:
+    """Each is checked against its tasks. A held-out source shares those of its namesake."""
+    made: dict[str, Reward] = {}
+    chosen: dict[str, Sequence[RewardConfig]] = {}
+    rewards: dict[str, list[Reward]] = {}
+    for source in sources:
+        own = source.config.reward
+        if source.name not in chosen:
+            chosen[source.name] = default if own is None else own
+            if any(chosen[source.name].count(part) > 1 for part in chosen[source.name]):
+                raise UserError("`reward` lists one entry twice. Give it once, with a `weight`.")
+        elif own is not None and tuple(own) != tuple(chosen[source.name]):
+            raise UserError(
+                f"`data.val`: the source `{source.name}` has another reward than in `data.train`. "
+                "Give it another `name`."
+            )
+        rewards[source.name] = []
+        for part in chosen[source.name]:
+            if (key := part.model_dump_json()) not in made:
+                made[key] = Reward(part, given)
+            made[key].check(*source.samples())
+            rewards[source.name].append(made[key])
+    return rewards

@@ -1,0 +1,26 @@
+"""Runs a program as `python program.py` would."""
+
+import ast
+import site
+import sys
+import traceback
+from types import ModuleType
+
+
+def main(source: str, echo: bool) -> None:
+    """With `echo`, the value of a last expression is printed, as in a notebook."""
+    site.setquit()
+    module = sys.modules["__main__"] = ModuleType("__main__")
+    try:
+        tree = ast.parse(source, "program.py")
+        last = tree.body[-1:] if echo and tree.body and isinstance(tree.body[-1], ast.Expr) else []
+        del tree.body[len(tree.body) - len(last) :]
+        exec(compile(tree, "program.py", "exec"), vars(module))
+        if last:
+            exec(compile(ast.Interactive(last), "program.py", "single"), vars(module))
+    except Exception as error:
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_code.co_filename != "program.py":
+            frames = frames.tb_next
+        traceback.print_exception(type(error), error, frames)
+        sys.exit(1)

@@ -1,0 +1,112 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import parts
+
+GRADED = [
+    {"response": "So \\boxed{7}\x1b[2J", "answer": "7"},
+    {"response": "8", "answer": 7},
+    {"response": "", "answer": 7},
+    {"response": "\\boxed{7}", "answer": 7, "prompt": "<think>\n"},
+    {"response": "7", "answer": 7, "finish": "length"},
+]
+
+
+def objects(out):
+    return [json.loads(line) for line in out.splitlines()]
+
+
+def test_data_prints_every_row_as_messages(command, tmp_path):
+    rows = "".join(f'{{"Question": "q{n}", "answer": 2.50}}\n' for n in range(30))
+    (tmp_path / "a.jsonl").write_text(rows)
+    status, out, _ = command("data", "a.jsonl", "data.system_prompt=s", "--jsonl")
+    messages = [{"role": "system", "content": "s"}, {"role": "user", "content": "q0"}]
+    assert (status, len(objects(out))) == (0, 30)
+    assert out.startswith(f'{{"prompt": {json.dumps(messages)}, "answer": 2.50}}\n')
+
+
+def test_data_shows_columns_prompts_and_lengths(command, tmp_path, tiny_model):
+    (tmp_path / "a.csv").write_text("Problem;Solution\nab;1\nabcd;2\nabcdef;\n")
+    status, out, _ = command("data", "a.csv")
+    assert status == 0
+    assert "3 training tasks, prompts in `Problem`, answers in `Solution`" in out
+    assert "Some rows have no answer, such as a.csv, line 4" in out
+    assert "Prompt characters: least 2, median 4" in out
+    settings = [f"model={tiny_model()}", "data.max_prompt_tokens=8"]
+    status, out, err = command("data", "a.csv", *settings)
+    assert "Prompt tokens: least 6, median 8, mean 8.0, 95th percentile 10, most 10." in out
+    assert "--- a.csv, line 2\n<s><user>ab</s><assistant>\n--- answer: '1'" in out
+    assert "--- a.csv, line 4 (dropped)" in out
+    assert "1 of 3 training prompts are over" in err
+    assert len(objects(command("data", "a.csv", *settings, "--jsonl")[1])) == 2
+
+
+def test_grade(command, tmp_path):
+    parts.write_jsonl(tmp_path / "a.jsonl", GRADED)
+    status, out, _ = command("grade", "a.jsonl", "--jsonl")
+    assert (status, objects(out)) == (0, [{"reward": r} for r in (1, 0, 0, 0, 0)])
+    status, out, _ = command("grade", "a.jsonl", "reward=regex", "reward.pattern=[78]+$")
+    assert "5 responses: 2 rewarded, 3 not rewarded, 0 not judged.\nMean reward: 0.4" in out
+    assert "\x1b" not in out
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_grade_keeps_failures_apart_and_a_rewards_prints_out_of_the_results(
+    command, tmp_path, workers
+):
+    (tmp_path / "a.csv").write_text("Title\nsaid,level\n2,1\n0,1\n")
+    (tmp_path / "r.py").write_text(
+        "print('loading')\ndef f(response):\n    print('x')\n    return 1 / int(response)"
+    )
+    arguments = [
+        "grade",
+        "a.csv",
+        "reward=r.py:f",
+        f"grading.workers={workers}",
+        "--response",
+        "said",
+    ]
+    status, out, _ = command(*arguments, "--jsonl")
+    assert (status, [row["reward"] for row in objects(out)]) == (0, [0.5, None])
+    assert "a.csv, line 4" in objects(out)[1]["error"]
+    status, _, err = command(*arguments, "grading.max_error_rate=0")
+    assert status == 2
+    assert 'r.py", line 4, in f' in err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (
+            ["grade", "tasks.jsonl"],
+            "no column `response`. Give --response one of: question, answer",
+        ),
+        (["data", "tasks.jsonl", "data.max_prompt_tokens=5"], "needs a tokenizer"),
+        (["data", "gone.csv"], "there is no file at"),
+        (["grade", "tasks.jsonl", "reward=[math, exact]", "reward.weight=2"], "to be one reward"),
+    ],
+)
+def test_a_mistake(command, tasks_file, arguments, message):
+    status, out, err = command(*arguments)
+    assert (status, out) == (2, "")
+    assert message in err
+
+
+@pytest.mark.parametrize("name", ["data", "grade"])
+def test_neither_imports_torch(tmp_path, name):
+    file = parts.write_jsonl(tmp_path / "a.jsonl", [GRADED[0] | {"prompt": "p"}])
+    arguments = [
+        sys.executable,
+        "-X",
+        "importtime",
+        "-m",
+        "burnish",
+        name,
+        file,
+        "grading.workers=0",
+    ]
+    done = subprocess.run(arguments, capture_output=True, text=True)
+    assert (done.returncode, " torch" in done.stderr) == (0, False)

@@ -1,0 +1,261 @@
+import csv
+import gzip
+import io
+import json
+import sys
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from burnish import UserError
+from burnish.data.readers import json_rows
+from burnish.data.readers.rows import LARGEST_ROW
+from burnish.data.splits import fingerprint
+from tests.support import parts
+from tests.support.tasks import load, pairs, splits
+
+TASKS = [('caf\u00e9; "1, 2"\n\u20ac?', "2.50"), ("2+2?", "004"), ("none?", "NA")]
+ROWS = [{"question": question, "answer": answer} for question, answer in TASKS]
+
+
+def table(rows=ROWS, **dialect):
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n", **dialect)
+    writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue()
+
+
+def lines(rows=ROWS, **options):
+    return "".join(json.dumps(row, **{"ensure_ascii": False} | options) + "\n" for row in rows)
+
+
+SAVED = {
+    "plain.jsonl": lines(),
+    "escaped.ndjson": lines(ensure_ascii=True).rstrip(),
+    "blank.jsonl": "\n \n" + lines().replace("}\n", "}\n\t\n"),
+    "cased.jsonl": lines().replace('"question"', '" Question"', 1).replace("answer", "ANSWER", 2),
+    "pretty.jsonl": lines(indent=2),
+    "array.jsonl": json.dumps(ROWS, ensure_ascii=False),
+    "lines.json": lines(),
+    "array.JSON": json.dumps(ROWS, indent=1, ensure_ascii=False),
+    "wrapped.json": json.dumps({"version": 1, "data": ROWS, "tags": ["a"]}),
+    "wrapped-pretty.json": json.dumps({"rows": ROWS}, indent=2),
+    "plain.csv": table(),
+    "quoted.csv": table(quoting=csv.QUOTE_ALL),
+    "semicolons.csv": table(delimiter=";"),
+    "declared.csv": "sep=;\n" + table(delimiter=";"),
+    "tabs.csv": table(delimiter="\t"),
+    "tabs.tsv": table(delimiter="\t"),
+    "cased.csv": table().replace("question,answer", "Question , ANSWER "),
+    "blank.csv": "\n" + table().replace("\n2+2", "\n\n,\n2+2") + ",,\n",
+    "titled.csv": "Problem\nExported 1 May, by us\n,\n" + table(),
+    "titled-semicolons.csv": "Sums, part 1;\n" + table(delimiter=";"),
+    "joined.csv": table(ROWS[:1]) + table(ROWS[1:]),
+    "trailing.csv": table([row | {"": ""} for row in ROWS]),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_a_file_reads_the_same_however_it_was_saved(tmp_path, name):
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"):
+        for newline in ("\n", "\r\n", "\r"):
+            content = SAVED[name].replace("\n", newline).encode(encoding)
+            (tmp_path / name).write_bytes(content)
+            (tmp_path / f"{name}.gz").write_bytes(gzip.compress(content))
+            assert pairs(tmp_path / name) == pairs(tmp_path / f"{name}.gz") == TASKS
+
+
+def test_another_encoding_is_asked_for_not_guessed(tmp_path):
+    word = "\u0441\u043a\u043e\u043b\u044c\u043a\u043e"
+    (tmp_path / "a.csv").write_bytes(f"question\n{word}".encode("cp1251"))
+    with pytest.raises(UserError, match="line 2: not valid UTF-8.*`data.encoding`"):
+        load(tmp_path / "a.csv")
+    assert pairs(tmp_path / "a.csv", encoding="cp1251") == [(word, None)]
+
+
+def test_answers_stay_as_typed_whatever_their_neighbours_are(tmp_path):
+    typed = ["2.50", "7", "1e3", "0.12345678901234567890123", "123456789012345678901234567890"]
+    text = "".join(f'{{"prompt": "p", "answer": {x}}}\n' for x in [*typed, '"07"', "NaN", "null"])
+    (tmp_path / "a.jsonl").write_text(text)
+    answers = [task.answer for task in load(tmp_path / "a.jsonl")]
+    assert [*map(str, answers[:6]), *answers[6:]] == [*typed, "07", None, None]
+    assert answers[:2] == [2.5, 7]
+
+
+def test_parquet_reads_the_same_as_jsonl(tmp_path):
+    rows = [
+        {"question": "a \u2028 b", "answer": 0.1, "info": {"tags": ["x"], "more": {"n": 1}}},
+        {"question": "\U0001f642", "answer": None, "info": None},
+        {"question": "c", "answer": 2.0, "info": {"tags": None, "more": None}},
+    ] * 500
+    found = pa.Table.from_pylist(rows)
+    found = found.set_column(1, "answer", found["answer"].cast(pa.float32()))
+    pq.write_table(found, tmp_path / "a.parquet", row_group_size=700)
+    jsonl = parts.write_jsonl(tmp_path / "a.jsonl", rows)
+    tasks = load(tmp_path / "a.parquet")
+    assert [task.columns for task in tasks] == rows
+    assert tasks[-1].origin.endswith("a.parquet, row 1500")
+    backwards = parts.write_jsonl(tmp_path / "b.jsonl", rows[::-1])
+    prints = [fingerprint(splits(f).train) for f in (tmp_path / "a.parquet", jsonl, backwards)]
+    assert prints[0] == prints[1] != prints[2]
+
+
+def test_a_glob_reads_its_files_in_order(tmp_path):
+    (tmp_path / "b").mkdir()
+    (tmp_path / "b/part[1].csv").write_text(table(ROWS[1:]).replace("question", "Question"))
+    (tmp_path / "a.jsonl").write_text(lines(ROWS[:1]), encoding="utf-8")
+    assert pairs(tmp_path / "**/*.*") == TASKS
+    assert load(tmp_path / "**/*.*")[2].origin == f"{tmp_path}/b/part[1].csv, line 3"
+    assert pairs(tmp_path / "b/part[1].csv") == TASKS[1:]
+    assert pairs(f"file://{tmp_path}/*.jsonl") == TASKS[:1]
+
+
+GOOD = b'{"prompt": "a"}\n'
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", b"", "has no rows"),
+        ("a.json", b"[]", "has no rows"),
+        ("a.csv", b"prompt,answer\n", "has no rows"),
+        ("a.jsonl", GOOD + b'\n{"prompt": "b"', "line 3: not valid JSON"),
+        ("a.jsonl", b"{'prompt': 'a'}\n" + GOOD, "line 1: not valid JSON"),
+        ("a.jsonl", GOOD + GOOD.strip() * 2, "line 2: not valid JSON .More follows"),
+        ("a.jsonl", GOOD + b"[1]", "line 2: not an object"),
+        ("a.jsonl", GOOD + b'{"prompt": "a", "prompt": "b"}', "line 2: .*`prompt` is given twice"),
+        ("a.jsonl", GOOD + b"[" * 100_000, "line 2: values are nested over 64"),
+        ("a.jsonl", b'{"prompt": "a", "b":' + b"[" * 70 + b"]" * 70 + b"}", "nested over 64"),
+        ("a.json", b"[" * 100_000, "nested over 64"),
+        ("a.json", b'[{"prompt": "a"},\n{"prompt": "b"}', "line 2: .*before the file ends"),
+        ("a.json", b'[{"prompt": "a"},\n\n{"prompt": b}]', "line 3: not valid JSON"),
+        ("a.json", b'{"train": [{"prompt": "a"}], "test": [{"prompt": "b"}]}', "both hold rows"),
+        (
+            "a.jsonl",
+            b'{"prompt": "\xc3\xa9"}\n{"prompt": "\xe9"}',
+            "line 2: not valid UTF-8, though",
+        ),
+        ("a.jsonl", b'{"prompt": "\\ud83d"}', "line 1: a character is not valid"),
+        ("a.jsonl", GOOD.decode().encode("utf-16")[:-1], "not valid utf-16"),
+        ("a.csv", b"prompt,answer\na,1\nb, c,2\n", "line 3 has 3 cells, and the header has 2"),
+        ("a.csv", b'prompt,answer\n"a\nb",1\nTotal\n', "line 4 has 1 cells"),
+        ("a.csv", b'prompt,answer\na,1\n"b,2\nc,3\n', "line 3: a quoted cell does not close"),
+        ("a.tsv", b'prompt\tanswer\n"b" c\t2\n', "line 2: a quoted cell is followed by more"),
+        ("a.csv", b"prompt,answer,Answer\na,1,2\n", "two columns are called `Answer`"),
+        ("a.csv", b"kind,text\nquestion,1+1\nquestion,2+2\n", "one of: kind, text"),
+        ("a.csv", b"PK\x03\x04", "is not text"),
+        ("a.csv.gz", gzip.compress(b"prompt\na\n" * 50)[:-9], "cannot read .*ended before"),
+        ("a.parquet", b"junk", "cannot read"),
+        ("a.pkl", b"junk", "Give a .jsonl"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_is_broken_or_ambiguous_is_named(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(UserError, match=message) as raised:
+        load(tmp_path / name)
+    assert name in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "start"),
+    [("a.jsonl", GOOD + b'{"prompt": "'), ("a.json", b'[\n{"prompt": "'), ("a.csv", b'prompt\n"')],
+)
+def test_a_row_over_the_limit_is_refused_without_reading_on(tmp_path, name, start):
+    unreadable = gzip.compress(start + b"a" * 4 * LARGEST_ROW, 1)[:-100]
+    (tmp_path / f"{name}.gz").write_bytes(unreadable)
+    with pytest.raises(UserError, match="line 2: the row is over the limit of 16 MiB"):
+        load(tmp_path / f"{name}.gz")
+
+
+def test_a_parquet_row_over_the_limit(tmp_path):
+    pq.write_table(pa.table({"prompt": ["a", "b" * (LARGEST_ROW + 1)]}), tmp_path / "a.parquet")
+    with pytest.raises(UserError, match="row 2: the row is over the limit"):
+        load(tmp_path / "a.parquet")
+
+
+@pytest.mark.parametrize(("name", "message"), [("gone*.jsonl", "no file at"), ("", "a folder")])
+def test_what_is_no_file(tmp_path, name, message):
+    with pytest.raises(UserError, match=f"`data.train`: .*{message}"):
+        load(tmp_path / name)
+
+
+def test_a_hugging_face_dataset(tmp_path, monkeypatch):
+    import datasets
+
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    (tmp_path / "sums").mkdir()
+    for split, rows in (("train", ROWS[:2]), ("test", ROWS[2:])):
+        pq.write_table(pa.Table.from_pylist(rows), tmp_path / f"sums/{split}.parquet")
+    load_dataset, asked = datasets.load_dataset, []
+
+    def from_the_folder(name, subset, **options):
+        asked.append((name, subset))
+        return load_dataset(str(tmp_path / "sums"), **options)
+
+    assert pairs(f"hf:{tmp_path}/sums?split=test") == TASKS[2:]
+    monkeypatch.setattr(datasets, "load_dataset", from_the_folder)
+    (train,), (val,) = splits("some-one/sums-v1.5?subset=main", val="some-one/sums-v1.5")
+    assert [(task.prompt, task.answer) for task in (*train, *val)] == TASKS
+    assert asked == [("some-one/sums-v1.5", "main"), ("some-one/sums-v1.5", None)]
+
+
+@pytest.mark.parametrize(
+    ("module", "location"),
+    [("datasets", "hf:a/b"), ("s3fs", "s3://a/b.jsonl"), ("reasoning_gym", "gym:countdown")],
+)
+def test_a_missing_extra_is_named(monkeypatch, module, location):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(UserError, match="needs the extra .*pip install"):
+        load(location)
+
+
+CELLS = st.text(
+    st.characters(codec="utf-8", exclude_characters="\0\r\ufeff") | st.sampled_from(',;\t"\n')
+).filter(str.strip)
+TABLES = st.lists(
+    st.fixed_dictionaries({"question": CELLS, "answer": CELLS}), min_size=1, max_size=5
+)
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | CELLS,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(CELLS, inner, max_size=3),
+    max_leaves=5,
+)
+
+
+@given(TABLES, st.sampled_from(",;\t|"), st.sampled_from(["utf-8", "utf-16"]), st.booleans())
+def test_any_table_comes_back_as_written(tmp_path_factory, rows, delimiter, encoding, titled):
+    file = tmp_path_factory.getbasetemp() / "any.csv"
+    file.write_bytes(("Sums\n" * titled + table(rows, delimiter=delimiter)).encode(encoding))
+    assert [task.columns for task in load(file)] == rows
+
+
+@given(
+    st.lists(st.fixed_dictionaries({"prompt": CELLS, "more": VALUES}), min_size=1, max_size=4),
+    st.sampled_from([lines, json.dumps, lambda rows, **how: json.dumps({"data": rows}, **how)]),
+    st.sampled_from([None, 0, 2]),
+)
+def test_any_json_comes_back_as_written(tmp_path_factory, rows, write, indent):
+    file = tmp_path_factory.getbasetemp() / "any.json"
+    file.write_text(write(rows, indent=indent), encoding="utf-8")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(json_rows, "_READ_AHEAD", 24)
+        assert [task.columns for task in load(file)] == rows
+
+
+@given(
+    st.sampled_from(sorted(SAVED)), st.integers(0, 150), st.integers(0, 9), st.binary(max_size=3)
+)
+def test_any_damage_gives_tasks_or_a_message(tmp_path_factory, name, place, lost, added):
+    content, file = SAVED[name].encode(), tmp_path_factory.getbasetemp() / name
+    file.write_bytes(content[:place] + added + content[place + lost :])
+    try:
+        outcome = load(file)[0].origin
+    except UserError as error:
+        outcome = str(error)
+    assert name in outcome

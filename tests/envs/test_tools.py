@@ -1,0 +1,174 @@
+import functools
+import json
+from typing import Literal
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers.utils import get_json_schema
+
+from burnish import UserError
+from burnish.config.entries import PluginConfig
+from burnish.envs.calculator import calculator
+from burnish.envs.tools import Tool
+from burnish.toolcalls import find_calls
+from tests.support import sandbox, tiny
+from tests.support.scripted import byte_tokenizer, play
+
+
+def repeat(text: str, times: int, case: Literal["upper", "lower"]) -> str:
+    """Say it again.
+
+    Args:
+        text: What to say,
+            exactly.
+        times: How often.
+        case: In which letters.
+    """
+    return getattr(text * times, case)()
+
+
+ARGUMENTS = {"text": "12", "times": 2, "case": "upper"}
+BODY = json.dumps({"name": "repeat", "arguments": ARGUMENTS})
+PARAMETERS = "".join(f"<parameter={k}>\n{v}\n</parameter>\n" for k, v in ARGUMENTS.items())
+FORMS = {
+    "<tool_call>\n{{ c.function | tojson }}\n</tool_call>": f"So<tool_call>\n{BODY}\n</tool_call>",
+    "<tool_call><function={{ c.function.name }}></function></tool_call>": (
+        f"<tool_call>\n<function=repeat>\n{PARAMETERS}</function>\n</tool_call>"
+    ),
+    "[TOOL_CALLS][{{ c.function | tojson }}]": f"[TOOL_CALLS][{BODY}]",
+    "[TOOL_CALLS]{{ c.function.name }}[ARGS]{}": f"[TOOL_CALLS]repeat[ARGS]{json.dumps(ARGUMENTS)}",
+    '{"name": "{{ c.function.name }}", "parameters": {} }': BODY.replace("arguments", "parameters"),
+}
+
+
+def call(name, **arguments):
+    return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
+
+
+def knowing_tools(form):
+    calls = "{% for c in m.tool_calls %}" + form + "{% endfor %}</s>"
+    template = "{{ tools | tojson if tools }}" + tiny.TEMPLATE.replace("</s>", calls)
+    return byte_tokenizer(template, special=["[TOOL_CALLS]"])
+
+
+def told(tool, reply):
+    """What the model hears back."""
+    seen = []
+    play([reply, "1"], env={"tools": tool}, reward=lambda conversation: seen.extend(conversation))
+    return seen[1]["content"]
+
+
+def test_the_schema_is_that_of_stock_transformers():
+    expected = get_json_schema(repeat)
+    del expected["function"]["return"]
+    assert Tool(PluginConfig(name="m:f"), {"m:f": repeat}).schema == expected
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_template_that_knows_tools_lists_them_and_shows_results(form):
+    (episode,) = play([FORMS[form], "1"], tokenizer=knowing_tools(form), env={"tools": repeat})
+    (trajectory,) = episode.trajectories
+    assert trajectory.prompt_text.startswith('[{"type": "function", "function": {"name": "repeat"')
+    assert trajectory.text == f"{FORMS[form]}</s><tool>1212</s><assistant>1"
+    assert (episode.grade.reward, episode.counts["tool_calls"], episode.finish) == (1, 1, "stop")
+
+
+@pytest.mark.parametrize("tokenizer", [byte_tokenizer(), knowing_tools("call {{ c.function }}")])
+def test_with_any_other_template_the_system_prompt_lists_them(tokenizer):
+    reply = call("calculator", expression="6*7") + call("calculator", expression="1/4")
+    (episode,) = play([reply, "1"], tokenizer=tokenizer, env={"tools": "calculator"})
+    assert episode.trajectories[0].prompt_text.startswith("<s><system>You can use these tools")
+    results = "<tool_response>\n42\n</tool_response>\n<tool_response>\n0.25\n</tool_response>"
+    assert episode.trajectories[0].text == f"{reply}</s><user>{results}</s><assistant>1"
+
+
+@pytest.mark.parametrize(
+    ("reply", "error"),
+    [
+        (call("calculator", expression="1/0"), "ZeroDivisionError: division by zero"),
+        (call("calculater"), "no tool `calculater`. Did you mean `calculator`"),
+        (call("calculator"), "expression: Field required"),
+        (call("calculator", expression="1", more=2), "more: Extra inputs"),
+        ('<tool_call>{"name": calculator}', "a call should be JSON"),
+    ],
+)
+def test_a_tools_error_is_an_observation(reply, error):
+    (episode,) = play([reply, "1"], env={"tools": "calculator"})
+    assert error in episode.trajectories[0].text
+    assert (episode.grade.reward, episode.counts["tool_errors"]) == (1, 1)
+
+
+def test_a_call_in_thought_or_in_the_last_turn_is_not_run():
+    ran = []
+
+    def note():
+        ran.append(1)
+
+    thought = f"<think>{call('note')}</think>1"
+    first, second = play([thought], [call("note")] * 2, env={"tools": note, "max_turns": 2})
+    assert (first.finish, second.finish, ran) == ("stop", "length", [1])
+
+
+def test_an_async_tool_with_bound_arguments_and_a_structured_result():
+    async def look(schema: list[int], table: str, key: str):
+        return {table: sum(schema), "key": key}
+
+    tool = {"name": functools.partial(look, key="k"), "table": "t"}
+    assert told(tool, call("look", schema=[1, "2"])) == '{"t": 3, "key": "k"}'
+    assert "Extra inputs" in told(tool, call("look", schema=[], key="mine"))
+
+
+def test_a_tool_that_cannot_be_described_is_refused():
+    def opaque(file: Tool):
+        pass
+
+    for tool, message in ((opaque, "a type that JSON lacks"), (lambda: 1, "Define it with `def`")):
+        with pytest.raises(UserError, match=message):
+            play(env={"tools": tool})
+
+
+@given(st.lists(st.sampled_from([*FORMS.values(), "<tool_call>", "[TOOL_CALLS]", "{", "[", "1"])))
+def test_any_text_gives_calls_or_their_problems(pieces):
+    assert all(found.problem or found.name == "repeat" for found in find_calls("".join(pieces)))
+
+
+@pytest.mark.parametrize(
+    ("expression", "result"),
+    [
+        ("0.1 + 0.2", "0.3"),
+        ("2^70 - -1 =", str(2**70 + 1)),
+        ("1 / 3", "0.333333333333333"),
+        ("sqrt(16) * max(1, 2.5) // 3 % 2", "1"),
+        ("round(pi, 2) + factorial(4)", "27.14"),
+    ],
+)
+def test_the_calculator(expression, result):
+    assert calculator(expression) == result
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "9^9^9",
+        "factorial(10^9)",
+        "round(1, 10^9)",
+        "(-1)^0.5",
+        "open('a')",
+        "'a' * 2",
+        "(" * 500,
+        "1,000",
+    ],
+    ids=lambda text: text[:20],
+)
+def test_what_the_calculator_refuses(expression):
+    with pytest.raises(ValueError, match="too many digits|not a|use numbers"):
+        calculator(expression)
+
+
+@sandbox.needed
+def test_the_python_tool():
+    assert told("python", call("python", code="print('a')\n6 * 7")) == "a\n42"
+    assert "line 2, in <module>\nKeyError: 1" in told("python", call("python", code="\n{}[1]"))
+    slow = told({"name": "python", "seconds": 0.3}, call("python", code="while True: pass"))
+    assert slow == "TimeoutError: the program ran for over 0.3 seconds"

@@ -1,0 +1,38 @@
+"""Rewards, called as a run calls them."""
+
+from burnish.config.entries import RewardConfig
+from burnish.config.schema import GradingConfig
+from burnish.rewards.calling import Reward
+from burnish.rewards.grading import Grader
+from burnish.types import Attempt, Task
+
+
+def make_reward(function, name="m:f", **entries):
+    if isinstance(function, str):
+        return Reward(RewardConfig(name=function, **entries), {})
+    return Reward(RewardConfig(name=name, **entries), {name: function})
+
+
+def grade_all(rewards, attempts, **settings):
+    """They are one group. There are no workers unless `settings` asks for some."""
+    config = GradingConfig(**{"workers": 0} | settings)
+    with (
+        Grader({attempts[0].task.source: rewards}, config) as grader,
+        grader.batch(len(attempts)) as batch,
+    ):
+        for number, attempt in enumerate(attempts):
+            batch.add((0, number), attempt)
+        return [grade for _, grade in sorted(batch.grades().items())]
+
+
+def attempt(response, answer=None, finish="stop", prompt_text="", **columns):
+    task = Task(columns.get("prompt", "p"), answer, columns, "tasks.jsonl, line 1")
+    return Attempt(task, response, (), finish, prompt_text)
+
+
+def score(reward, *arguments, **columns):
+    """The reward of one response, which must not be a failure."""
+    reward = make_reward(reward) if isinstance(reward, str) else reward
+    (grade,) = grade_all([reward], [attempt(*arguments, **columns)])
+    assert grade.fault is None
+    return grade.reward

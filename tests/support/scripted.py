@@ -1,0 +1,66 @@
+"""Episodes whose replies a test dictates, through the real collector."""
+
+from contextlib import contextmanager
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
+from burnish.api import _by_name
+from burnish.config.load import load_config
+from burnish.envs.world import Setting
+from burnish.model.chat import ChatFormat
+from burnish.rewards.calling import Reward
+from burnish.rewards.grading import Grader
+from burnish.rollouts.collector import Collector
+from burnish.rollouts.play import Stage
+from burnish.types import Distribution, Question, Sampling, Trajectory
+from tests.support import parts, tiny
+
+
+def byte_tokenizer(template=tiny.TEMPLATE, special=()):
+    """Single bytes, and `ab`."""
+    pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "ab"]
+    core = Tokenizer(models.BPE({piece: n for n, piece in enumerate(pieces)}, [("a", "b")]))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    core.add_special_tokens([*tiny.SPECIAL, *special])
+    return PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template, eos_token="</s>")
+
+
+class Sampler:
+    """Sample n says what `scripts[n]` lists: text, which it ends, or tokens."""
+
+    def __init__(self, chat, scripts):
+        self.chat, self.scripts = chat, [iter(script) for script in scripts]
+
+    @contextmanager
+    def session(self, sampling, turns):
+        yield self.round
+
+    def round(self, requests, deliver):
+        chat = self.chat
+        for place, request in enumerate(requests):
+            for sample in request.samples:
+                said = next(self.scripts[sample])
+                ids = chat.tokenizer.encode(f"{said}</s>") if isinstance(said, str) else said
+                ids = tuple(ids[: request.limit])
+                finish = "stop" if ids[-1] in chat.end_tokens else "length"
+                texts = chat.decode(request.prompt_ids, special=True), chat.reply_text(ids)
+                made = Trajectory(request.prompt_ids, ids, (-1.0,) * len(ids), *texts, finish, 0)
+                deliver(place, sample, made)
+
+
+def play(*scripts, tokenizer=None, task=None, **settings):
+    """The episodes of one group. `settings` are those of `burnish.train`."""
+    given = {}
+    config = load_config(None, _by_name({"grading.workers": 0} | settings, given))
+    setting, task = Setting(config.env, given), task or parts.make_task()
+    setting.check(task)
+    schemas = [tool.schema for tool in setting.tools.values()]
+    chat = ChatFormat(tokenizer or byte_tokenizer(), None, None, {}, schemas)
+    stage = Stage(setting, chat, config.env.max_tokens, config.grading)
+    with Grader({"": [Reward(part, given) for part in config.reward]}, config.grading) as grader:
+        collector = Collector(Sampler(chat, scripts), grader, stage)
+        sampling = Sampling(Distribution(), len(scripts), 999)
+        (group,) = collector.collect([Question(task, ())], sampling, (0,))
+    return group.episodes
