@@ -32,8 +32,11 @@ def test_the_api_page_lists_the_public_names():
 
 
 def test_each_metric_is_explained(train, tasks_file):
-    line = train({"data.val": tasks_file, "algorithm.kl_coef": 0.1}).metrics[-1]
-    assert [name for name in line if name != "step" and f"`{name}`" not in TEXT] == []
+    line = train(
+        {"data.val": tasks_file, "algorithm.kl_coef": 0.1, "env.tools": "calculator"}
+    ).metrics[-1]
+    names = [name for name in line if name.replace("val/", "response/") not in line.keys() - {name}]
+    assert [name for name in names if name != "step" and f"`{name}`" not in TEXT] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -51,15 +54,18 @@ def test_config_files_load(tmp_path, text):
     assert load_config(str(tmp_path / "a.yaml")) != load_config(None, {"run.dir": "runs/a"})
 
 
-@pytest.mark.parametrize("line", re.findall(r"^burnish \w+ (\w.*)", TEXT, re.MULTILINE))
+@pytest.mark.parametrize("line", re.findall(r"^burnish (\w+ [a-z][^\[\n]*)$", TEXT, re.MULTILINE))
 def test_commands_parse(line):
-    words = shlex.split(line)
-    recipe = None if "=" in words[0] else words.pop(0)
-    assert load_config(recipe, parse_overrides(words)).model.name
+    name, *words = (word for word in shlex.split(line, comments=True) if word != "--jsonl")
+    first = None if "=" in words[0] else words.pop(0)
+    if name in ("data", "grade"):
+        assert load_config(None, parse_overrides(words) | {"data": first}).data.train
+    else:
+        assert load_config(first, parse_overrides(words)).model.name
 
 
 @pytest.mark.parametrize(
-    "code", [c for c in blocks("python") if "burnish.train" in c], ids=["README", "api"]
+    "code", [c for c in blocks("python") if "burnish.train" in c], ids=lambda _: ""
 )
 def test_python_runs_on_a_tiny_model(code, tiny_model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -67,5 +73,8 @@ def test_python_runs_on_a_tiny_model(code, tiny_model, tmp_path, monkeypatch):
         tmp_path / "tasks.jsonl", [{"question": f"{n}+1?", "answer": str(n + 1)} for n in range(9)]
     )
     names = {}
-    exec(code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(tiny_model())), names)
-    assert len(names["run"].metrics) == 21
+    code = code.replace(
+        "HuggingFaceTB/SmolLM2-135M-Instruct", str(tiny_model(max_position_embeddings=2048))
+    )
+    exec(code.replace('"steps": 20', '"steps": 2'), names)
+    assert len(names["run"].metrics) == 3

@@ -53,3 +53,10 @@ def test_the_quick_start_learns_and_its_model_works_in_stock_transformers(tmp_pa
     )
     assert " ".join(result["generated_text"][-1]["content"].split()) in printed.splitlines()[2]
     assert str(run.model_dir) in printed
+
+
+def test_the_game_is_learnt(tmp_path):
+    run = burnish.train("guess", train={"steps": 8, "eval_every": 0}, run={"dir": tmp_path})
+    assert run.metrics[-1]["val/reward"] - run.metrics[0]["val/reward"] >= 0.25
+    assert run.metrics[-1]["val/turns"] > 2
+    assert all(metrics["mismatch/prob_error"] < 1.001 for metrics in run.metrics[1:])

@@ -69,6 +69,13 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, name):
             assert pairs(tmp_path / name) == pairs(tmp_path / f"{name}.gz") == TASKS
 
 
+def test_a_spreadsheets_decimal_commas_and_totals_are_pointed_out(tmp_path, caplog):
+    (tmp_path / "a.csv").write_text("question;answer\na;1\nb;12,5\nTotal;13,5\n")
+    assert pairs(tmp_path / "a.csv")[1] == ("b", "12,5")
+    assert "line 3: the answer 12,5 stays as typed" in caplog.text
+    assert "ends in a row of totals" in caplog.text
+
+
 def test_another_encoding_is_asked_for_not_guessed(tmp_path):
     word = "\u0441\u043a\u043e\u043b\u044c\u043a\u043e"
     (tmp_path / "a.csv").write_bytes(f"question\n{word}".encode("cp1251"))

@@ -66,6 +66,7 @@ def test_dapo_maths_strict_box():
 
 
 def test_exact():
+    assert score("exact", "caf\u00e9 noir", "cafe\u0301\u00a0noir") == 1
     assert score("exact", "<think>no</think> New  York\n", "New York") == 1
     assert score("exact", "NYC", ["New York", "NYC"]) == score("exact", "7", 7) == 1
     assert score(make_reward("exact", ignore_case=True), "paris", "Paris") == 1

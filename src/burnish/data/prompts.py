@@ -7,6 +7,8 @@ from typing import Any
 
 from burnish.types import Message, Prompt
 
+_NUMBERS = (int, float)
+_USUAL = ("user", "system", "assistant")
 _ROLES = {"human": "user", "gpt": "assistant"}
 _MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*(["'])(?:role|content|from)\1\s*:""")
 _FIELD = re.compile(r"\{\{([\w. ]*)\}\}|(\\[a-zA-Z]+|[\^_])?\{([^\W\d][\w. ]*)(:letters)?\}")
@@ -15,17 +17,19 @@ _SHAPES = "should be text, or a list of messages with a role and content as text
 
 def read_prompt(value: Any) -> Prompt:
     """Raises `ValueError`, with what is wrong as the rest of a sentence about the column."""
-    if isinstance(value, str) and _MESSAGES_AS_TEXT.match(value):
+    if isinstance(value, str) and value.strip():
+        if not _MESSAGES_AS_TEXT.match(value):
+            return value
         try:
             value = json.loads(value)
         except (ValueError, RecursionError):
             raise ValueError("looks like messages, but is not valid JSON") from None
     if is_blank(value) or value == []:
         raise ValueError("is empty. Fill it in, or remove the row")
-    if isinstance(value, str | int | float) and not isinstance(value, bool):
+    if isinstance(value, _NUMBERS) and not isinstance(value, bool):
         return str(value)
     messages = [_message(item) for item in (value if isinstance(value, list) else [value])]
-    if not any(message["content"].strip() for message in messages):
+    if not messages[-1]["content"].strip() and not any(m["content"].strip() for m in messages):
         raise ValueError("is empty. Fill it in, or remove the row")
     return messages
 
@@ -38,6 +42,8 @@ def is_blank(value: Any) -> bool:
 def _message(item: Any) -> Message:
     if not isinstance(item, dict):
         raise ValueError(_SHAPES)
+    if len(item) == 2 and item.get("role") in _USUAL and isinstance(item.get("content"), str):
+        return item
     # Parquet gives each message every field that any has, and templates test for their presence.
     message = {name: value for name, value in item.items() if value is not None}
     if "role" not in message and "from" in message:  # ShareGPT

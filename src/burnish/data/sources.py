@@ -20,6 +20,7 @@ from burnish.errors import UserError
 from burnish.types import Task
 
 _INHERITED = ("prompt_key", "answer_key", "prompt_template", "encoding")
+_MARK = secrets.token_hex(8)
 
 _canonical = json.JSONEncoder(sort_keys=True, default=str, check_circular=False).encode
 
@@ -62,12 +63,10 @@ class Source:
 
     def contents(self) -> Iterator[bytes]:
         """Its rows as JSON with sorted keys, with nothing between them."""
-        mark = secrets.token_hex(8)  # one call for a block is far faster than one for each row
         for run in np.split(self._rows, np.flatnonzero(np.diff(self._rows // BLOCK)) + 1):
             if len(run):
                 block = self._table.block(int(run[0]) // BLOCK)
-                marked = [x for place in (run % BLOCK).tolist() for x in (block[place], mark)]
-                yield _text(marked[:-1])[1:-1].replace(f', "{mark}", ', "").encode()
+                yield b"".join(_texts([block[place] for place in (run % BLOCK).tolist()]))
 
     def _task(self, row: int) -> Task:
         values = self._table[row]
@@ -76,22 +75,24 @@ class Source:
     def _survey(self) -> tuple[NDArray[np.uint64], NDArray[np.uint32]]:
         digests, sizes, read = bytearray(), array("I"), self.shape.read
         for block in self._table.blocks():
-            for values in block:
+            prompts: list[Any] = []
+            for row, values in enumerate(block, start=len(sizes)):
                 try:
                     prompt, answer = read(values)
                 except ValueError as error:
-                    raise UserError(f"{self._table.origin(len(sizes))}: {error}.") from None
+                    raise UserError(f"{self._table.origin(row)}: {error}.") from None
                 if answer is None and self._unanswered is None:
-                    self._unanswered = len(sizes)
-                text = _text(prompt or values)
-                digests += hashlib.sha256(text.encode()).digest()[:8]
-                sizes.append(len(text))
+                    self._unanswered = row
+                prompts.append(prompt or values)
+            texts = _texts(prompts)
+            digests += b"".join([hashlib.sha256(text).digest()[:8] for text in texts])
+            sizes.extend(map(len, texts))
         return np.frombuffer(digests, ">u8").astype(np.uint64), np.frombuffer(sizes, np.uint32)
 
 
 def digest_of(prompt: Any) -> int:
     """As in `Source.digests`."""
-    return int.from_bytes(hashlib.sha256(_text(prompt).encode()).digest()[:8])
+    return int.from_bytes(hashlib.sha256(_texts([prompt])[0]).digest()[:8])
 
 
 def source_configs(data: DataConfig, key: str) -> list[SourceConfig]:
@@ -109,8 +110,11 @@ def source_configs(data: DataConfig, key: str) -> list[SourceConfig]:
     ]
 
 
-def _text(value: Any) -> str:
+def _texts(values: Sequence[Any]) -> list[bytes]:
+    """Each as JSON. One call for them all, with marks between, is far faster than one for each."""
+    marked = [_MARK] * (2 * len(values) - 1)
+    marked[::2] = values
     try:
-        return _canonical(value)
+        return _canonical(marked)[1:-1].encode().split(f', "{_MARK}", '.encode())
     except TypeError:  # keys that JSON cannot have, or that do not sort
-        return ascii(value).replace("'", '"')
+        return [ascii(value).encode() for value in values]

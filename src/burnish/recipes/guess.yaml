@@ -12,6 +12,6 @@ rollout:
   max_new_tokens: 12
 
 train:
-  steps: 30
+  steps: 15
   lr: 3e-5
   eval_every: 5

@@ -14,6 +14,7 @@ log = logging.getLogger(__name__)
 
 _HEAD_LINES = 50
 """How far down the header may be."""
+_DECIMAL_COMMA = re.compile(r"-?[\d. ]*\d,\d+")
 _QUOTING = 'Put a cell in quotes if it holds {!r}, a quote or a line break, and write " as "".'
 
 
@@ -45,6 +46,9 @@ def read_csv(lines: Iterator[str], name: str, hints: Hints, usual: str) -> Rows:
     quoting = _QUOTING.format(header.delimiter)
     plain_header = [cell.strip().lower() for cell in header.cells]
     number = header.line + 2
+    last: list[str] = []
+    # Where cells end in semicolons, a comma is usually a decimal point.
+    watched = [n for n in range(needed) if hints.is_answer(names[n]) and header.delimiter == ";"]
     try:
         for cells in reader:
             line, number = number, header.line + 2 + reader.line_num
@@ -60,6 +64,15 @@ def read_csv(lines: Iterator[str], name: str, hints: Hints, usual: str) -> Rows:
                     f"{name}, line {line} has {len(cells)} cells, and the header has "
                     f"{len(names)}. {quoting}"
                 )
+            if watched and _DECIMAL_COMMA.fullmatch(answer := cells[watched[0]]):
+                log.warning(
+                    "%s, line %d: the answer %s stays as typed. If its comma is a decimal point, write a point.",
+                    name,
+                    line,
+                    answer,
+                )
+                watched.clear()
+            last = cells
             values = map(str.rstrip, cells) if padded else cells
             yield line, {column: cell or None for column, cell in zip(names, values, strict=False)}
     except csv.Error as error:
@@ -67,6 +80,8 @@ def read_csv(lines: Iterator[str], name: str, hints: Hints, usual: str) -> Rows:
             raise too_large(f"{name}, line {number}") from None
         cause = "does not close" if "end of data" in str(error) else "is followed by more text"
         raise UserError(f"{name}, line {number}: a quoted cell {cause}. {quoting}") from None
+    if last and last[0].strip(" :").lower() in ("total", "totals", "grand total"):
+        log.warning("%s ends in a row of totals, which is read as a task. Remove it.", name)
 
 
 def _bounded(lines: Iterator[str], name: str) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """Rewards that hold a response's answer to the reference."""
 
 import re
+import unicodedata
 from typing import Any, Literal
 
 from pydantic import field_validator
@@ -97,7 +98,8 @@ def _matches(text: str, answer: Any, ignore_case: bool) -> bool:
     """A list holds several right answers. Runs of white space are all alike."""
     if answer is None or answer == []:
         raise ValueError("the row has no answer")
-    forms = [text, *map(str, answer if isinstance(answer, list) else [answer])]
+    answers = answer if isinstance(answer, list) else [answer]
+    forms = [unicodedata.normalize("NFC", str(form)) for form in (text, *answers)]
     given, *right = (" ".join((x.casefold() if ignore_case else x).split()) for x in forms)
     return given in right
 

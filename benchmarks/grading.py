@@ -1,0 +1,50 @@
+"""The `math` reward beside math-verify alone: their mistakes, and their verdicts a second.
+
+python -m benchmarks.grading path/to/graded_solutions.jsonl
+
+The file is GSM8K's example_model_solutions.jsonl (Cobbe et al. 2021), or some of its lines.
+"""
+
+import json
+import sys
+import time
+from pathlib import Path
+
+from math_verify import parse, verify
+
+from burnish.rewards.maths.verdict import is_right
+
+LABELLED = Path(__file__).parents[1] / "tests/rewards/data/maths.jsonl"
+
+Case = tuple[str, str, bool]
+
+
+def main() -> None:
+    published = [
+        (entry["solution"], row["ground_truth"].rpartition("A: ")[2], entry["is_correct"])
+        for row in _rows(Path(sys.argv[1]))
+        for entry in row.values()
+        if isinstance(entry, dict)
+    ]
+    labelled = [(row["response"], row["answer"], row["correct"]) for row in _rows(LABELLED)]
+    print("| Cases | Grader | False accepts | False rejects | Verdicts a second |")
+    print("|---|---|---|---|---|")
+    for name, cases in (("published", published), ("model-labelled", labelled)):
+        for grader, judge in (("`math`", is_right), ("math-verify", _stock)):
+            started = time.perf_counter()
+            verdicts = [(judge(response, answer), right) for response, answer, right in cases]
+            rate = len(cases) / (time.perf_counter() - started)
+            accepts, rejects = verdicts.count((True, False)), verdicts.count((False, True))
+            print(f"| {len(cases)} {name} | {grader} | {accepts} | {rejects} | {rate:.0f} |")
+
+
+def _stock(response: str, answer: str) -> bool:
+    return verify(parse(f"${answer}$"), parse(response))
+
+
+def _rows(file: Path) -> list[dict]:
+    return [json.loads(line) for line in file.read_bytes().splitlines()]
+
+
+if __name__ == "__main__":
+    main()
