@@ -66,7 +66,8 @@ def read_csv(lines: Iterator[str], name: str, hints: Hints, usual: str) -> Rows:
                 )
             if watched and _DECIMAL_COMMA.fullmatch(answer := cells[watched[0]]):
                 log.warning(
-                    "%s, line %d: the answer %s stays as typed. If its comma is a decimal point, write a point.",
+                    "%s, line %d: the answer %s stays as typed. If its comma is a decimal point, "
+                    "write a point.",
                     name,
                     line,
                     answer,
