@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: quickstart test test-hub test-gpu test-servers lint docs bench bench-gpu
+.PHONY: quickstart test test-hub test-gpu test-trl test-servers lint docs bench bench-gpu
 
 quickstart: .venv/.has-core
 	$(BIN)/burnish train quickstart
@@ -14,6 +14,9 @@ test-hub: .venv/.has-test
 
 test-gpu: .venv/.has-test-gpu
 	$(BIN)/pytest -m gpu
+
+test-trl: .venv/.has-test-trl
+	$(BIN)/pytest -m trl
 
 # Needs bubblewrap, which leaves it no network but the loopback, and SeaweedFS's `weed` on the path.
 test-servers: .venv/.has-test

@@ -10,9 +10,12 @@ import torch
 from benchmarks import shapes
 from benchmarks.work import Shape, forward_work, seconds
 from benchmarks.workloads import LEARNING_RATE, SAMPLES_PER_PROMPT
-from burnish.algorithms.losses import policy_loss
-from burnish.config.schema import AlgorithmConfig, TrainConfig
+from burnish.algorithms.objective import policy_loss
+from burnish.algorithms.parts import Algorithm
+from burnish.config.algorithm import AlgorithmConfig, CriticConfig
+from burnish.config.schema import TrainConfig
 from burnish.learner.batches import Budget
+from burnish.learner.stores import Store
 from burnish.learner.torch_learner import TorchLearner
 from burnish.model.chat import ChatFormat
 from burnish.model.device import choose_dtype
@@ -61,16 +64,20 @@ def training_rates(load: Load, device: torch.device) -> tuple[float, float]:
     what is computed again. The time includes packing and AdamW."""
     network = _network(load, device)
     budget = Budget("auto", "auto", measure_room(network, copies=4), device.type)
-    learner = TorchLearner(network, Distribution(), budget, _chat(load), TrainConfig())
+    learner = TorchLearner(
+        network, Distribution(), budget, Store(network.module, _chat(load)), TrainConfig()
+    )
     prompts = shapes.random_rows(load.shape, load.prompts, load.prompt_tokens) * SAMPLES_PER_PROMPT
     responses = shapes.random_rows(load.shape, len(prompts), load.new_tokens, seed=1)
     pairs, ones = list(zip(prompts, responses, strict=True)), torch.ones(load.new_tokens)
-    signals = Signals(ones / (len(pairs) * load.new_tokens), ones, -ones, -ones)
+    signals = Signals(ones / (len(pairs) * load.new_tokens), ones, -ones, -ones, -ones)
     logprobs = (-1.0,) * load.new_tokens
     examples = [
-        Example(Trajectory(*pair, logprobs, "", "", "length", 0), signals) for pair in pairs
+        Example([Trajectory(*pair, logprobs, "", "", "length", 0)], signals) for pair in pairs
     ]
-    loss = partial(policy_loss, config=AlgorithmConfig(), fresh=True)
+    grpo = Algorithm(AlgorithmConfig(), CriticConfig(), {})
+    tokens = len(pairs) * load.new_tokens
+    loss = partial(policy_loss, algorithm=grpo, fresh=True, kl_coef=0, tokens=tokens)
     update = partial(learner.update, examples, loss, LEARNING_RATE)
     taken = statistics.median([seconds(update, device) for _ in range(1 + _TIMED)][1:])
     work = forward_work(Shape.of(network.module.config), pairs)

@@ -8,6 +8,8 @@ from typing import Any
 from burnish.envs.env import Env
 from burnish.errors import UserError
 
+_TAKE_OBJECTS = ("reward", "env", "tools", "name", "estimator", "loss", "aggregation")
+
 
 class Run:
     """A finished run, by its folder."""
@@ -46,8 +48,8 @@ def train(config: str | os.PathLike[str] | None = None, **settings: Any) -> Run:
         burnish.train(model="...", data="train.jsonl", reward=my_function, train={"steps": 20})
 
     `config` is a recipe's name or a YAML file. Each keyword is a section of the config, as a dict
-    or as the value of its first key, and overrides `config`. Wherever a reward, an environment or
-    a tool is named, the function or class itself will do.
+    or as the value of its first key, and overrides `config`. Wherever a reward, an environment, a
+    tool or a part of the algorithm is named, the function or class itself will do.
 
     Raises `UserError` for a mistake in the settings, data, model or reward, and `BurnishError`
     when the run cannot go on for another reason.
@@ -72,7 +74,7 @@ def _by_name(value: Any, given: dict[str, Callable[..., Any]], key: str = "") ->
         return {name: _by_name(part, given, str(name)) for name, part in value.items()}
     if isinstance(value, Env):
         raise UserError("`env`: pass the class, not an instance. Each episode gets one of its own.")
-    if not callable(value) or key.rpartition(".")[2] not in ("reward", "env", "tools", "name"):
+    if not callable(value) or key.rpartition(".")[2] not in _TAKE_OBJECTS:
         return value
     name = name_object(value)
     if given.get(name, value) is not value:  # two closures from one factory

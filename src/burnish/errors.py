@@ -16,6 +16,10 @@ class BrokenReward(UserError):
     """A reward or the environment failed on too many episodes."""
 
 
+class BrokenPart(UserError):
+    """The user's own estimator, loss or aggregation failed, and no weight has changed."""
+
+
 class OutOfMemory(BurnishError):
     """A pass ran out of memory, and changed no weight."""
 

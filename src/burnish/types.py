@@ -157,28 +157,62 @@ class Group:
 
     task: Task
     episodes: Sequence[Episode]
+    greedy_reward: float | None = None
+    """Of one more episode, played greedily, if the algorithm asks for it."""
 
     @property
     def rewards(self) -> list[float | None]:
         return [episode.grade.reward for episode in self.episodes]
 
+    @property
+    def flat(self) -> bool:
+        """Whether no episode did better than another."""
+        return len(set(self.rewards) - {None}) < 2
+
 
 class Signals(NamedTuple):
-    """What the loss knows of each sampled token besides the model's output. All [tokens]."""
+    """What the policy's loss knows of each token besides the model's output. All [tokens]."""
 
     weight: Tensor
     """The token's share of the update's loss. Fixed before any split, so no split changes it."""
     advantage: Tensor
     sampler_logprob: Tensor
+    old_logprob: Tensor
+    """Before the step's first update: the learner's if it was asked, else the sampler's."""
     reference_logprob: Tensor
 
 
 @dataclass(frozen=True)
 class Example:
-    """A response to train on."""
+    """What stays together in one micro-batch: an episode, or a pair of responses."""
 
-    trajectory: Trajectory
-    signals: Signals
+    trajectories: Sequence[Trajectory]
+    signals: Any
+    """A named tuple of tensors, such as `Signals`, over the sampled tokens of them all."""
+
+
+class Runs(NamedTuple):
+    """How the tokens of a micro-batch divide into its examples."""
+
+    lengths: list[int]
+
+    def sums(self, tokens: Tensor) -> Tensor:
+        """From [tokens] to [examples], in a fixed order on any device."""
+        import torch
+
+        return torch.stack([run.sum() for run in tokens.split(self.lengths)])
+
+    def spread(self, examples: Tensor) -> Tensor:
+        """From [examples] to [tokens]."""
+        import torch
+
+        return torch.cat([x.expand(n) for x, n in zip(examples, self.lengths, strict=True)])
+
+    def means(self, tokens: Tensor) -> Tensor:
+        """For each token, the mean of its example's."""
+        import torch
+
+        return torch.cat([run.mean().expand(len(run)) for run in tokens.split(self.lengths)])
 
 
 class Scores(NamedTuple):
@@ -186,6 +220,11 @@ class Scores(NamedTuple):
 
     logprob: Tensor
     entropy: Tensor
+
+    @property
+    def value(self) -> Tensor:
+        """A model with a value head gives that in the first place."""
+        return self.logprob
 
 
 class LossTerms(NamedTuple):
@@ -195,7 +234,8 @@ class LossTerms(NamedTuple):
     metrics: Mapping[str, Tensor]
 
 
-Loss = Callable[[Scores, Signals], LossTerms]
+Loss = Callable[[Scores, Any, Runs], LossTerms]
+"""Its second argument is the examples' signals, joined."""
 
 
 @dataclass(frozen=True)
@@ -205,7 +245,7 @@ class Update:
     metrics: Metrics
     """The sums of the loss's terms, and `grad_norm`."""
     scores: Sequence[Scores]
-    """For each example, from the weights before the update."""
+    """For each trajectory of each example, from the weights before the update."""
     applied: bool
     """False when the gradient was not finite, and the weights were left alone."""
 
@@ -231,18 +271,22 @@ class Scorer(Protocol):
         """The scores of each trajectory's sampled tokens, with no gradient."""
 
 
-class Learner(Scorer, Protocol):
+class Restorable(Protocol):
+    def restore(self, folder: Path) -> None:
+        """Return to the state that `save` wrote, bit for bit."""
+
+
+class Saved(Restorable, Protocol):
+    def save(self, folder: Path) -> None:
+        """Write all that training changes, the optimizer's state included."""
+
+    def export(self, folder: Path) -> None:
+        """Write the model and its tokenizer, for `from_pretrained`."""
+
+
+class Learner(Scorer, Saved, Protocol):
     def update(self, examples: Sequence[Example], loss: Loss, lr: float) -> Update:
         """One optimizer update on the sum of `loss` over `examples`."""
 
     def weights(self) -> NamedWeights:
         """The current parameters, for `Sampler.load`."""
-
-    def save(self, folder: Path) -> None:
-        """Write what `export` does, and the optimizer's state."""
-
-    def restore(self, folder: Path) -> None:
-        """Return to the state that `save` wrote, bit for bit."""
-
-    def export(self, folder: Path) -> None:
-        """Write the model and its tokenizer, for `from_pretrained`."""

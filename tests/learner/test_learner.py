@@ -4,8 +4,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from burnish.algorithms.losses import policy_loss
-from burnish.config.schema import AlgorithmConfig, ModelConfig
+from burnish.algorithms.objective import policy_loss
+from burnish.config.schema import ModelConfig
 from burnish.learner.batches import Budget, pack, split
 from burnish.model.files import load_module
 from burnish.model.memory import Room
@@ -13,16 +13,19 @@ from burnish.model.parity import choose_tier
 from burnish.types import Example, Signals
 from tests.support import parts, stock, tiny
 
-GRPO = partial(policy_loss, config=AlgorithmConfig(), fresh=True)
+GRPO = partial(policy_loss, algorithm=parts.make_algorithm(), fresh=True, kl_coef=0, tokens=1)
 
 
 def make_examples(responses, advantages, prompt=(7, 8, 9)):
     weight = 1 / sum(map(len, responses))
     return [
         Example(
-            parts.make_trajectory(prompt, response),
+            [parts.make_trajectory(prompt, response)],
             Signals(
-                *(torch.full((len(response),), x) for x in (weight, float(advantage), -1.0, -1.0))
+                *(
+                    torch.full((len(response),), x)
+                    for x in (weight, float(advantage), -1.0, -1.0, -1.0)
+                )
             ),
         )
         for response, advantage in zip(responses, advantages, strict=True)
@@ -45,7 +48,7 @@ def test_the_loss_is_a_token_mean_not_a_mean_of_means():
 
 def test_accumulation_does_not_scale_the_gradient():
     examples = make_examples([[10 + n, 20, 30] for n in range(8)], range(-4, 4))
-    trajectories = [example.trajectory for example in examples]
+    trajectories = [example.trajectories for example in examples]
     assert [len(split(trajectories, budget, share=True)) for budget in (19, 11, 7)] == [1, 2, 4]
     norms = [sgd_step(examples, micro_batch_tokens=n)[0].metrics["grad_norm"] for n in (19, 11, 7)]
     assert norms == pytest.approx([norms[0]] * 3, rel=1e-5)
@@ -167,7 +170,7 @@ def test_a_split_keeps_to_its_budget_and_keeps_groups_whole(budget, share):
     trajectories = [
         parts.make_trajectory((1, p, 3, 4), [s] * (s + 2)) for s in range(4) for p in range(3)
     ]
-    sets = split(trajectories, budget, share)
+    sets = split([[trajectory] for trajectory in trajectories], budget, share)
     assert sorted(n for numbers in sets for n in numbers) == list(range(12))
     for numbers in sets:
         assert (

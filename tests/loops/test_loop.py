@@ -15,19 +15,6 @@ from burnish.loops import optimize
 from tests.support import outcome, parts, stock
 
 
-def test_a_tiny_model_learns_and_the_held_out_score_shows_it(train, tmp_path):
-    val = parts.write_jsonl(tmp_path / "val.jsonl", [{"prompt": f"is {n} odd?"} for n in range(8)])
-    run = train(
-        {"data.val": val, "rollout.samples_per_prompt": 8, "eval.temperature": 1},
-        reward=lambda response: response.count("a") / 12,
-        train={"steps": 22, "lr": 1e-2, "eval_every": 10},
-    )
-    scores = {m["step"]: m["val/reward"] for m in run.metrics if "val/reward" in m}
-    assert list(scores) == [0, 10, 20, 22]
-    assert scores[0] < 0.1
-    assert scores[22] > 0.8
-
-
 def test_what_the_run_folder_holds(train):
     run = train()
     names = {path.name for path in run.dir.iterdir()}

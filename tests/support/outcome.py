@@ -21,7 +21,10 @@ def everything(folder):
     return {
         "metrics": metrics(folder),
         "weights": (folder / "model/model.safetensors").read_bytes(),
-        "optimizer": (last / "optimizer.safetensors").read_bytes(),
+        "state": {
+            str(f.relative_to(last)): f.read_bytes()
+            for f in (*last.rglob("*.safetensors"), last / "loop.json")
+        },
         "tables": {
             str(f.relative_to(folder)): pq.read_table(f).to_pylist()
             for f in folder.glob("*/*.parquet")

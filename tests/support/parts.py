@@ -3,8 +3,11 @@
 import json
 import zlib
 
+from burnish.algorithms.parts import Algorithm
+from burnish.config.algorithm import AlgorithmConfig, CriticConfig
 from burnish.config.schema import TrainConfig
 from burnish.learner.batches import Budget
+from burnish.learner.stores import Store
 from burnish.learner.torch_learner import TorchLearner
 from burnish.model.chat import ChatFormat
 from burnish.model.memory import Room
@@ -34,7 +37,9 @@ def make_chat(tokenizer=None, ends=(), system_prompt=None, **template_kwargs):
 def make_learner(network, micro_batch_tokens=1000, checkpointing=False, tape=None, **train):
     budget = Budget(micro_batch_tokens, checkpointing, Room(1000, 1000, 1000), "cpu")
     config = TrainConfig(**{"optimizer": "sgd", "max_grad_norm": None} | train)
-    return TorchLearner(network, Distribution(), budget, make_chat(), config, tape)
+    return TorchLearner(
+        network, Distribution(), budget, Store(network.module, make_chat()), config, tape
+    )
 
 
 def make_task(prompt="p", answer="1", **columns):
@@ -45,6 +50,10 @@ def make_trajectory(prompt=(7, 8, 9), response=(10, 11), text="", logprob=-1.0):
     return Trajectory(
         tuple(prompt), tuple(response), (logprob,) * len(response), "<user>", text, "stop", 0
     )
+
+
+def make_algorithm(name="grpo", **settings):
+    return Algorithm(AlgorithmConfig(name=name, **settings), CriticConfig(), {})
 
 
 def make_group(trajectories, rewards):

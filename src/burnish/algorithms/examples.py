@@ -1,40 +1,42 @@
-"""From graded groups to what one update trains on."""
+"""From assessed episodes to what one update of the policy trains on."""
 
 from collections.abc import Sequence
 
 import torch
 
-from burnish.algorithms.advantages import group_advantages
-from burnish.types import Example, Group, Scorer, Signals
+from burnish.algorithms.assessment import Assessed, is_trained
+from burnish.algorithms.parts import Algorithm
+from burnish.errors import BrokenPart
+from burnish.types import Example, Signals
 
 
-def make_examples(groups: Sequence[Group], reference: Scorer | None) -> list[Example]:
-    """Each token's weight is 1 over the number of sampled tokens that have a reward.
+def make_examples(
+    assessed: Sequence[Assessed], algorithm: Algorithm, longest: int
+) -> list[Example]:
+    """An episode that has no gradient is not run, but still counts in the others' weights.
 
-    A response whose advantage is 0 counts in that number. It has no gradient unless there is a
-    KL term, so without a `reference` it is not trained.
+    `longest` is the limit on an episode's tokens.
     """
-    judged = [
-        (trajectory, advantage)
-        for group in groups
-        for episode, advantage in zip(group.episodes, group_advantages(group.rewards), strict=True)
-        if episode.grade.reward is not None
-        for trajectory in episode.trajectories
-    ]
-    tokens = sum(len(trajectory.logprobs) for trajectory, _ in judged)
-    trained = [
-        (trajectory, advantage) for trajectory, advantage in judged if advantage or reference
-    ]
-    anchors = reference.score([trajectory for trajectory, _ in trained]) if reference else None
-
+    if not assessed:
+        return []
+    lengths = torch.tensor([item.episode.tokens for item in assessed], dtype=torch.float64)
+    result = algorithm.aggregation({"lengths": lengths, "longest": longest})
+    try:
+        weights = torch.as_tensor(result).expand_as(lengths).tolist()
+    except (TypeError, ValueError, RuntimeError):
+        raise BrokenPart(
+            f"{algorithm.aggregation.where} should return one weight for each of `lengths`."
+        ) from None
     examples = []
-    for number, (trajectory, advantage) in enumerate(trained):
-        sampled = torch.tensor(trajectory.logprobs)
-        signals = Signals(
-            weight=torch.full_like(sampled, 1 / tokens),
-            advantage=torch.full_like(sampled, advantage),
-            sampler_logprob=sampled,
-            reference_logprob=anchors[number].logprob if anchors else sampled,
-        )
-        examples.append(Example(trajectory, signals))
+    for item, weight in zip(assessed, weights, strict=True):
+        sampled, reference = item.sampler_logprob, item.reference_logprob
+        if is_trained(item, algorithm):
+            signals = Signals(
+                weight=torch.full_like(sampled, weight),
+                advantage=item.advantage.float(),
+                sampler_logprob=sampled,
+                old_logprob=item.old_logprob,
+                reference_logprob=sampled if reference is None else reference,
+            )
+            examples.append(Example(item.episode.trajectories, signals))
     return examples

@@ -10,6 +10,7 @@ import numpy as np
 from burnish.config.schema import Config
 from burnish.data.lengths import MOST_TOKENISED, Fitter, sample_of
 from burnish.data.readers.rows import Typed
+from burnish.data.responses import shape_for
 from burnish.data.sources import Source, source_configs
 from burnish.data.splits import load_splits
 from burnish.errors import UserError
@@ -24,9 +25,9 @@ _LONGEST_TEXT = 1500
 def as_jsonl(config: Config) -> Iterator[str]:
     """Every task, with none held out. With a model, overlong ones are treated as a run would."""
     fitter = _model(config)[1] if _has_model(config) else None
-    needs_prompts = not config.env.name
+    needs_prompts, shape = not config.env.name, shape_for(config.algorithm.name)
     configs = source_configs(config.data, "data.train")
-    for source in [Source(entry, "data.train", needs_prompts) for entry in configs]:
+    for source in [Source(entry, "data.train", needs_prompts, shape=shape) for entry in configs]:
         tasks: Iterator[Task] = iter(source)
         if fitter:
             questions = fitter.questions(fitter.screen(source, "training").source)
@@ -39,7 +40,7 @@ def as_jsonl(config: Config) -> Iterator[str]:
 
 def describe(config: Config) -> Iterator[str]:
     """Paragraphs."""
-    splits = load_splits(config.data, needs_prompts=not config.env.name)
+    splits = load_splits(config.data, not config.env.name, shape_for(config.algorithm.name))
     chat, fitter = _model(config) if _has_model(config) else (None, None)
     for kind, sources in (("training", splits.train), ("held-out", splits.val)):
         for source in sources:

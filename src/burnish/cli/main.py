@@ -4,6 +4,7 @@ import io
 import sys
 from collections.abc import Iterable
 from contextlib import redirect_stdout
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -83,6 +84,23 @@ def grade(
     from burnish.cli.grade import grade_file
 
     _print(grade_file(_load_for(file, settings or []), response, jsonl))
+
+
+@app.command()
+def export(
+    source: Annotated[Path, typer.Argument(metavar="RUN | CHECKPOINT", show_default=False)],
+    target: Annotated[Path, typer.Argument(metavar="FOLDER", show_default=False)],
+    adapter: Annotated[
+        bool, typer.Option("--adapter", help="Write only the LoRA adapter.")
+    ] = False,
+    base: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="The run's initial model, if it has moved.")
+    ] = None,
+) -> None:
+    """Write a checkpoint, or a run's newest, as a model. Any LoRA adapter is merged in."""
+    from burnish.launch.export import export
+
+    print(f"Wrote {export(source, target.expanduser(), adapter, base)} to {target}")
 
 
 def main() -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from burnish.runs.folder import CHECKPOINTS, EVALS, METRICS, MODEL
 from burnish.runs.formats import by_step
-from burnish.runs.history import History
+from burnish.runs.history import History, merit
 from burnish.runs.tables import read_table
 from burnish.telemetry.console import printable, shortened
 from burnish.types import Metrics
@@ -24,12 +24,19 @@ def summarise(folder: Path) -> str:
         before, after = (_first_samples(table) for table in (tables[0], tables[-1]))
         paragraphs += map(_example, before[:_EXAMPLES], after)
         paragraphs.append(_scores(first, last))
+    elif "val/loss" in first and "val/loss" in last:
+        paragraphs.append(_losses(first, last))
     places = [f"The model is in {folder / MODEL}"]
     checkpoints = by_step(folder / CHECKPOINTS)
     for step in history.best_steps(1):
-        best = next(r["val/reward"] for r in history.records if r["step"] == step)
-        if step in checkpoints and best > last.get("val/reward", best):
-            places.append(f"Step {step} scored higher, {best:.3f}. It is in {checkpoints[step]}")
+        best = next(merit(r) for r in history.records if r["step"] == step)
+        if step in checkpoints and best > merit(last):
+            score = (
+                f"scored higher, {best:.3f}"
+                if "val/reward" in last
+                else f"had a lower loss, {-best:.3f}"
+            )
+            places.append(f"Step {step} {score}. It is in {checkpoints[step]}")
     return printable("\n\n".join([*paragraphs, "\n".join(places)]))
 
 
@@ -64,6 +71,14 @@ def _scores(first: Metrics, last: Metrics) -> str:
     if last["val/reward"] - first["val/reward"] > 0 and was - now >= 0.25:
         text += " Much of the gain may be learning to answer within the limit."
     return text
+
+
+def _losses(first: Metrics, last: Metrics) -> str:
+    return "\n".join(
+        f"Held-out {name}: {first[key]:.3f} before, {last[key]:.3f} after step {last['step']}."
+        for name in ("loss", "accuracy")
+        if (key := f"val/{name}") in last
+    )
 
 
 def _short(text: str) -> str:

@@ -8,7 +8,9 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from burnish.config.algorithm import OFFLINE, PRESETS, AlgorithmConfig
 from burnish.config.keys import KEYS, flatten, keys_under, nest
+from burnish.config.rules import check_config
 from burnish.config.schema import Config
 from burnish.config.syntax import conceal, expand, format_yaml, parse_yaml
 from burnish.errors import UserError, did_you_mean
@@ -20,6 +22,7 @@ SOURCE_KEYS = ("data.train", "data.val")
 _REWARD_OPTION = "reward."
 
 _KNOWN_ELSEWHERE_AS = {
+    "lr": "train.lr",
     "learning_rate": "train.lr",
     "max_steps": "train.steps",
     "batch_size": "rollout.prompts_per_step",
@@ -46,8 +49,10 @@ def load_config(source: str | None = None, overrides: Mapping[str, Any] | None =
         if path.name == RUN_CONFIG and path.with_name(RUN_STAMP).exists():
             settings["run.dir"] = str(path.parent)  # wherever the run has been moved or copied to
     settings = _overlay(settings, overrides or {})
-    if settings.get("env.name"):
+    unrewarded = settings.get("algorithm.name") in (*OFFLINE, "distill")
+    if unrewarded or settings.get("env.name"):
         settings.setdefault("reward", [])
+    if settings.get("env.name"):
         settings["data.train"] = settings.get("data.train") or "builtin:seeds"
     settings = _with_reward_options(settings)
     if settings.get("run.dir") is None:
@@ -74,11 +79,15 @@ def parse_overrides(arguments: Iterable[str]) -> Settings:
     return settings
 
 
-def validate(settings: Mapping[str, Any]) -> Config:
+def validate(settings: Mapping[str, Any], whole: bool = True) -> Config:
+    """If these are the `whole` of a run's settings, they must also make sense together."""
     try:
-        return Config.model_validate(nest(settings))
+        config = Config.model_validate(nest(settings))
     except ValidationError as error:
         raise UserError(_explain(error, settings)) from None
+    if whole:
+        check_config(config)
+    return config
 
 
 def config_tree(config: Config) -> dict[str, Any]:
@@ -127,8 +136,9 @@ def _read(path: Path, heirs: tuple[Path, ...]) -> Settings:
 
 
 def _overlay(base: Settings, layer: Mapping[str, Any]) -> Settings:
-    settings = dict(base)
-    for key, value in flatten(layer).items():
+    changes = flatten(layer)
+    settings = _without_preset(base, changes.get("algorithm.name") or changes.get("algorithm"))
+    for key, value in changes.items():
         if isinstance(value, os.PathLike):
             value = os.fspath(value)
         owner, _, entry = key.rpartition(".")
@@ -144,6 +154,15 @@ def _overlay(base: Settings, layer: Mapping[str, Any]) -> Settings:
         else:
             raise UserError(f"`{key}` is not a setting. {_suggest(key)}")
     return settings
+
+
+def _without_preset(settings: Settings, name: Any) -> Settings:
+    """A resolved config spells its algorithm out. That must not outlive a change of its name."""
+    old = settings.get("algorithm.name")
+    if name is None or name == old or not isinstance(old, str) or old not in PRESETS:
+        return dict(settings)
+    preset = flatten({"algorithm": AlgorithmConfig(name=old).model_dump()})
+    return {k: v for k, v in settings.items() if k not in preset or preset[k] != v}
 
 
 def _with_reward_options(settings: Settings) -> Settings:
@@ -225,6 +244,8 @@ def _explain(error: ValidationError, settings: Mapping[str, Any]) -> str:
             complaint = f"{verb} the entry `{problem['loc'][-1]}`"
         complaints.setdefault(key, []).append(complaint.partition(", unable to")[0])
     return "\n".join(
-        f"`{key}` is {settings[key]!r}, but {', or '.join(found)}." if key else f"{found[0]}."
+        f"`{key}` is {settings[key]!r}, but {', or '.join(found)}.".replace("?.", "?")
+        if key
+        else f"{found[0]}."
         for key, found in complaints.items()
     )

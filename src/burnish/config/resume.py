@@ -32,7 +32,7 @@ FREE_KEYS = frozenset(
     }
 )
 
-LOCATION_KEYS = frozenset({"model.name", "model.revision"})
+LOCATION_KEYS = frozenset({"model.name", "model.revision", "algorithm.teacher"})
 """Files may move, data too. Their contents must stay the same, which fingerprints check."""
 
 
@@ -47,7 +47,7 @@ def changes_of_meaning(stored: Mapping[str, Any], config: Config) -> list[Change
     # Both sides as they are written, so that secrets are compared by name, and keys that are
     # newer than the run take their defaults.
     sides = (flatten(stored), flatten(config_tree(config)))
-    before, after = (flatten(config_tree(validate(side))) for side in sides)
+    before, after = (flatten(config_tree(validate(side, whole=False))) for side in sides)
     return [
         Change(key, before[key], value)
         for key, value in after.items()

@@ -1,9 +1,10 @@
 """Every setting, with its type, default and meaning. `docs/config.md` is generated from this."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, Field
 
+from burnish.config.algorithm import AlgorithmConfig, CriticConfig
 from burnish.config.entries import PluginConfig, RewardConfig, Rewards, Sources, storable
 from burnish.config.fields import (
     Beta,
@@ -21,8 +22,13 @@ from burnish.config.fields import (
 
 
 class LoraConfig(Section):
-    rank: Annotated[Int | None, only(None)] = None
-    """Only null is supported: every weight is trained."""
+    rank: Count | None = None
+    """Train a LoRA adapter of this rank, and freeze the model. When null, all of it is trained."""
+    alpha: Count | None = None
+    """The adapter is scaled by this over the rank. When null, it is twice the rank."""
+    targets: Annotated[tuple[Text, ...], Listed] = ()
+    """The names of the layers to adapt, such as `[q_proj, v_proj]`. When empty, every linear layer
+    but the output."""
 
 
 class ModelConfig(Section):
@@ -70,6 +76,9 @@ class DataConfig(Section):
     max_prompt_tokens: Count | None = None
     """The longest prompt, after the template. Whatever this says, a prompt must leave room for
     `rollout.max_new_tokens` in the model's context."""
+    max_tokens: Count | None = None
+    """In `sft`, `dpo` and `reward_model`: the longest prompt with its response. The model's
+    context caps it."""
     overlong: Literal["drop", "error", "cut"] = "drop"
     """A longer prompt is dropped and counted, refuses the run, or is cut to fit."""
     cut_from: Literal["middle", "start", "end"] = "middle"
@@ -118,20 +127,9 @@ class EnvConfig(Section):
         return bool(self.name or self.tools)
 
 
-class AlgorithmConfig(Section):
-    name: Literal["grpo"] = "grpo"
-    """The algorithm."""
-    kl_coef: Annotated[Float, Field(ge=0)] = 0.0
-    """The weight of the KL divergence from the initial model. Above 0, a second copy is loaded."""
-    clip_low: Share = 0.2
-    """The probability ratio is clipped below at 1 minus this."""
-    clip_high: Annotated[Float, Field(ge=0)] = 0.2
-    """The probability ratio is clipped above at 1 plus this."""
-
-
 class RolloutConfig(Section):
     prompts_per_step: Count = 8
-    """Tasks in a step."""
+    """Tasks in a step, or rows in `sft`, `dpo` and `reward_model`."""
     samples_per_prompt: Count = 8
     """Responses to each task: the size of a group."""
     max_new_tokens: Count = 256
@@ -193,8 +191,8 @@ class TrainConfig(Section):
     keep_last: Count = 2
     """How many of the newest checkpoints stay."""
     keep_best: Annotated[Int, Field(ge=0)] = 1
-    """How many checkpoints with the highest `val/reward` stay as well. An evaluation that ranks
-    among them is saved, whatever `save_every` says."""
+    """How many checkpoints with the highest `val/reward`, or lowest `val/loss`, stay as well. An
+    evaluation that ranks among them is saved, whatever `save_every` says."""
     backend: Literal["torch"] = "torch"
     """The learner."""
 
@@ -243,42 +241,14 @@ class Config(Section):
     reward: Rewards = (RewardConfig(name="math"),)
     """A built-in name, `file.py:function` or `module:function`; or a list of those, or of
     `{name: ..., weight: ..., OPTION: ...}`, whose weighted sum is the reward. With an `env.name`
-    there is none by default, and any is added to the environment's own."""
+    there is none by default, and any is added to the environment's own. `distill` needs none."""
     grading: GradingConfig = GradingConfig()
     env: EnvConfig = EnvConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
+    critic: CriticConfig = CriticConfig()
     rollout: RolloutConfig = RolloutConfig()
     train: TrainConfig = TrainConfig()
     eval: EvalConfig = EvalConfig()
     parallel: ParallelConfig = ParallelConfig()
     codec: CodecConfig = CodecConfig()
     run: RunConfig = RunConfig()
-
-    @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        if not self.reward and not self.env.name:
-            raise ValueError("`reward` should name at least one reward")
-        if self.env.options and not self.env.name:
-            raise ValueError("`env.options` needs an `env.name`")
-        if not self.env.interactive and self.env.model_dump() != EnvConfig().model_dump():
-            raise ValueError("The limits under `env` need an `env.name` or `env.tools`")
-        if self.data.cut_from != "middle" and self.data.overlong != "cut":
-            raise ValueError("`data.cut_from` needs data.overlong=cut")
-        if self.rollout.samples_per_prompt < 2:
-            raise ValueError(
-                "`rollout.samples_per_prompt` must be 2 or more: GRPO learns by comparing the "
-                "responses to one prompt"
-            )
-        if self.train.minibatches > self.rollout.prompts_per_step:
-            raise ValueError(
-                "`train.minibatches` must not exceed `rollout.prompts_per_step`: a minibatch "
-                "holds whole groups"
-            )
-        if self.eval.samples_per_prompt > 1 and self.eval.temperature == 0:
-            raise ValueError(
-                "`eval.samples_per_prompt` above 1 needs an `eval.temperature` above 0: greedy "
-                "responses are all the same"
-            )
-        if self.train.min_lr_ratio and self.train.schedule == "constant":
-            raise ValueError("`train.min_lr_ratio` needs `train.schedule` to be linear or cosine")
-        return self

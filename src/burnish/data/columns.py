@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, ClassVar
 
 from burnish.config.entries import SourceConfig
 from burnish.data.prompts import fields_of, fill, is_blank, read_prompt
@@ -14,40 +14,43 @@ from burnish.plugins.arguments import plain_name
 from burnish.types import Prompt
 
 _PROMPTS = ("prompt", "question", "problem", "messages", "conversations")
-_ANSWERS = (
-    "reward_model.ground_truth",
-    "answer",
-    "final_answer",
-    "expected_answer",
-    "ground_truth",
-    "solution",
-)
 _WORKED = re.compile(r"(?:^|\s)#### *(-?\$?[\d.][\d.,/]*)\s*$")
 
 Column = tuple[str, ...]
 """A column's name, then any names inside its value."""
 
 
-def hints_for(config: SourceConfig, anchors: Sequence[str] = ()) -> Hints:
-    """`anchors` are more names by which a header can be known."""
-    prompts = [config.prompt_key] if config.prompt_key else _PROMPTS
-    first = {*map(plain_name, (*prompts, *fields_of(config.prompt_template or ""), *anchors))}
-    second = {*map(plain_name, [config.answer_key] if config.answer_key else _ANSWERS)}
-    first |= {name.partition(".")[0] for name in first}
-    return Hints(
-        config.encoding,
-        is_prompt=lambda name: plain_name(name) in first,
-        is_answer=lambda name: plain_name(name) in second,
-    )
-
-
 class Shape:
+    ANSWERS: ClassVar[tuple[str, ...]] = (
+        "reward_model.ground_truth",
+        "answer",
+        "final_answer",
+        "expected_answer",
+        "ground_truth",
+        "solution",
+    )
+    ANCHORS: ClassVar[tuple[str, ...]] = ()
+    """Names besides the prompt's by which a header can be known."""
+
+    @classmethod
+    def hints(cls, config: SourceConfig, anchors: Sequence[str]) -> Hints:
+        prompts = [config.prompt_key] if config.prompt_key else _PROMPTS
+        fields = fields_of(config.prompt_template or "")
+        first = {*map(plain_name, (*prompts, *fields, *anchors, *cls.ANCHORS))}
+        first |= {name.partition(".")[0] for name in first}
+        second = {*map(plain_name, [config.answer_key] if config.answer_key else cls.ANSWERS)}
+        return Hints(
+            config.encoding,
+            is_prompt=lambda name: plain_name(name) in first,
+            is_answer=lambda name: plain_name(name) in second,
+        )
+
     def __init__(self, config: SourceConfig, sample: Sequence[Row], needs_prompt: bool) -> None:
         """Each row of `sample` has all the columns."""
         self._path, self._sample = config.path, sample
         self._needs_prompt = needs_prompt
         self.prompt = self._choose(config.prompt_key, _PROMPTS, "data.prompt_key")
-        self.answer = self._choose(config.answer_key, _ANSWERS, "data.answer_key")
+        self.answer = self._choose(config.answer_key, self.ANSWERS, "data.answer_key")
         self._template = config.prompt_template
         self._fields = {name: self._field(name) for name in fields_of(self._template or "")}
         if self._template and not self._fields:
@@ -58,10 +61,13 @@ class Shape:
                 f"`data.prompt_key` to one of: {', '.join(sample[0]):.300}."
             )
 
-    def describe(self) -> str:
-        prompt = f"prompts in `{'.'.join(self.prompt)}`" if self.prompt else "no prompts"
+    def describe_prompts(self) -> str:
         if self._template:
-            prompt = f"prompts from a template of {', '.join(f'`{n}`' for n in self._fields)}"
+            return f"prompts from a template of {', '.join(f'`{n}`' for n in self._fields)}"
+        return f"prompts in `{'.'.join(self.prompt)}`" if self.prompt else "no column of prompts"
+
+    def describe(self) -> str:
+        prompt = self.describe_prompts()
         if self.answer:
             return f"{prompt}, answers in `{'.'.join(self.answer)}`"
         with suppress(ValueError):
@@ -72,28 +78,32 @@ class Shape:
     def read(self, row: Row) -> tuple[Prompt, Any]:
         """The prompt and the answer. Raises `ValueError`, which says what is wrong."""
         answer = value_at(row, self.answer) if self.answer else None
-        prompt: Prompt = ""
-        if self.prompt and (not self._template or self.prompt in self._fields.values()):
-            value = value_at(row, self.prompt)
-            try:
-                prompt = read_prompt(value) if self._needs_prompt or not is_blank(value) else ""
-            except ValueError as error:
-                raise ValueError(f"`{'.'.join(self.prompt)}` {error}") from None
+        prompt = self.own_prompt(row)
         if isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
             if self.answer or len(prompt) == 1 or prompt[-2]["role"] == "assistant":
                 raise ValueError(
                     "the prompt ends with the assistant's turn. Remove it: the model writes that"
                 )
             answer = prompt.pop()["content"]
-        if self._template:
-            prompt = self._templated(self._template, prompt, row)
         if isinstance(answer, str) and "####" in answer:
             worked = _WORKED.search(answer[-200:])
             answer = worked[1] if worked else answer
-        return prompt, None if is_blank(answer) else answer
+        return self.templated(prompt, row), None if is_blank(answer) else answer
 
-    def _templated(self, template: str, prompt: Prompt, row: Row) -> Prompt:
+    def own_prompt(self, row: Row) -> Prompt:
+        """What its column holds, if that is used."""
+        if not self.prompt or (self._template and self.prompt not in self._fields.values()):
+            return ""
+        value = value_at(row, self.prompt)
+        try:
+            return read_prompt(value) if self._needs_prompt or not is_blank(value) else ""
+        except ValueError as error:
+            raise ValueError(f"`{'.'.join(self.prompt)}` {error}") from None
+
+    def templated(self, prompt: Prompt, row: Row) -> Prompt:
         """Of messages, it is the last that is rewritten."""
+        if not self._template:
+            return prompt
         text = prompt if isinstance(prompt, str) else prompt[-1]["content"]
 
         def value_of(name: str) -> Any:
@@ -103,7 +113,7 @@ class Shape:
                 raise ValueError(f"`{name}` is empty, and `data.prompt_template` uses it")
             return value
 
-        filled = fill(template, value_of)
+        filled = fill(self._template, value_of)
         return (
             filled if isinstance(prompt, str) else [*prompt[:-1], prompt[-1] | {"content": filled}]
         )

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from burnish.config.entries import SourceConfig
 from burnish.config.schema import DataConfig
-from burnish.data.columns import Shape, hints_for
+from burnish.data.columns import Shape
 from burnish.data.readers.opening import read_parts
 from burnish.data.table import BLOCK, Table
 from burnish.errors import UserError
@@ -27,15 +27,20 @@ _canonical = json.JSONEncoder(sort_keys=True, default=str, check_circular=False)
 
 class Source:
     def __init__(
-        self, config: SourceConfig, key: str, needs_prompt: bool, anchors: Sequence[str] = ()
+        self,
+        config: SourceConfig,
+        key: str,
+        needs_prompt: bool,
+        anchors: Sequence[str] = (),
+        shape: type[Shape] = Shape,
     ) -> None:
         """`key` is the setting that names it. `anchors` are columns that it is known to have."""
         self.config = config
         self.name = config.name or config.path
-        self._table = Table(read_parts(config.path, key, hints_for(config, anchors)))
+        self._table = Table(read_parts(config.path, key, shape.hints(config, anchors)))
         if not self._table:
             raise UserError(f"`{key}`: {config.path} has no rows.")
-        self.shape = Shape(config, self._table.block(0), needs_prompt)
+        self.shape = shape(config, self._table.block(0), needs_prompt)
         self._unanswered: int | None = None
         self.digests, self.sizes = self._survey()
         """Of each prompt: the start of its hash, and about how many characters it has."""

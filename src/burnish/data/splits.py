@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from burnish.config.schema import DataConfig
+from burnish.data.columns import Shape
 from burnish.data.sources import Source, digest_of, source_configs
 from burnish.errors import UserError
 from burnish.types import Prompt
@@ -22,12 +23,14 @@ class Splits(NamedTuple):
     val: list[Source]
 
 
-def load_splits(config: DataConfig, needs_prompts: bool = True) -> Splits:
+def load_splits(
+    config: DataConfig, needs_prompts: bool = True, shape: type[Shape] = Shape
+) -> Splits:
     """An environment may write the prompts itself."""
     if config.train is None:
         raise UserError("There is no data. Give a file of tasks, as in data=train.jsonl.")
     train, val = (
-        [Source(source, key, needs_prompts) for source in source_configs(config, key)]
+        [Source(source, key, needs_prompts, shape=shape) for source in source_configs(config, key)]
         for key in ("data.train", "data.val")
     )
     for source in (*train, *val):

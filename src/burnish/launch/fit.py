@@ -1,7 +1,8 @@
 """How a run's settings and tasks fit its model: what is refused, dropped or pointed out."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from transformers import PreTrainedModel
@@ -12,9 +13,9 @@ from burnish.data.questions import Questions
 from burnish.data.splits import Splits
 from burnish.envs.world import Setting
 from burnish.errors import UserError
-from burnish.model import adapter
+from burnish.model import adapter, written
 from burnish.model.chat import ChatFormat
-from burnish.types import Question, Task, TokenIds
+from burnish.types import Question, Task, TokenIds, Trajectory
 
 log = logging.getLogger(__name__)
 
@@ -36,11 +37,28 @@ def make_chat(
     return ChatFormat(tokenizer, ends, data.system_prompt, data.template_kwargs, tools)
 
 
+def responses_of(
+    config: Config, architecture: Any, chat: ChatFormat
+) -> Callable[[Task], list[list[Trajectory]]]:
+    """For an algorithm that samples nothing."""
+    if config.algorithm.name != "reward_model":
+        return partial(written.as_replies, chat)
+    pad = getattr(architecture.get_text_config(), "pad_token_id", None)
+    return partial(written.as_verdicts, chat, pad=pad)
+
+
 def make_fitter(config: Config, architecture: Any, chat: ChatFormat) -> Fitter:
     size = architecture.get_text_config().vocab_size
 
+    responses = responses_of(config, architecture, chat)
+
+    def longest(task: Task) -> TokenIds:
+        """Where responses are given, the limit is on the whole."""
+        every = (t for response in responses(task) for t in response)
+        return max((t.prompt_ids + t.response_ids for t in every), key=len)
+
     def encode(tasks: Sequence[Task]) -> list[TokenIds]:
-        prompts = chat.encode(tasks)
+        prompts = list(map(longest, tasks)) if config.algorithm.offline else chat.encode(tasks)
         for task, ids in zip(tasks, prompts, strict=True):
             if max(ids, default=0) >= size:
                 raise UserError(
@@ -57,7 +75,8 @@ def fit_tasks(tasks: Splits, config: Config, architecture: Any, chat: ChatFormat
     fitter = make_fitter(config, architecture, chat)
     train = [fitter.screen(source, "training") for source in tasks.train]
     val = [fitter.screen(source, "held-out", optional=not config.data.val) for source in tasks.val]
-    longest = max(found.longest for found in (*train, *val)) + config.rollout.max_new_tokens
+    longest = max(found.longest for found in (*train, *val))
+    longest += 0 if config.algorithm.offline else config.rollout.max_new_tokens
     context = _context(config, architecture)
     seed = config.run.seed if config.data.shuffle else None
     return Fitted(
@@ -76,6 +95,10 @@ def _context(config: Config, architecture: Any) -> Limit | None:
 
 def _prompt_limit(config: Config, context: Limit | None) -> Limit | None:
     new, limits = config.rollout.max_new_tokens, []
+    if config.algorithm.offline:
+        most = config.data.max_tokens
+        limits = [Limit(most, "`data.max_tokens`")] if most else []
+        return min(filter(None, [context, *limits]), default=None)
     if config.data.max_prompt_tokens is not None:
         limits.append(Limit(config.data.max_prompt_tokens, "`data.max_prompt_tokens`"))
     if context is not None:
@@ -95,6 +118,12 @@ def announce(config: Config, module: PreTrainedModel, chat: ChatFormat) -> None:
         if config.data.template_kwargs:
             raise UserError("`data.template_kwargs` is set, but the model has no chat template.")
         log.info("The model has no chat template, so prompts are plain text.")
+    if config.algorithm.offline:
+        return
+    if config.algorithm.kl_estimator == "k1" and config.algorithm.kl_in == "loss":
+        log.warning(
+            "In the loss, k1's gradient is 0 on average, so it holds nothing. Use k2 or k3."
+        )
     if chat.tools and not chat.knows_tools:
         log.info(
             "The chat template has no form for tools that Burnish reads, so it lists them itself."

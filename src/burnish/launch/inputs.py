@@ -1,8 +1,9 @@
 """What a run is given besides its model: tasks, rewards and an environment, checked together."""
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from burnish.config.schema import Config
+from burnish.data.responses import shape_for
 from burnish.data.splits import Splits, load_splits
 from burnish.envs.world import Setting
 from burnish.errors import UserError
@@ -11,12 +12,17 @@ from burnish.plugins.naming import code_digest
 from burnish.rewards.calling import Reward
 from burnish.rewards.sources import rewards_by_source
 
+if TYPE_CHECKING:
+    from burnish.algorithms.parts import Algorithm
+
 
 class Inputs(NamedTuple):
     tasks: Splits
     rewards: dict[str, list[Reward]]
     """By the name of a source."""
     setting: Setting
+    algorithm: "Algorithm | None"
+    """None for one that samples nothing."""
 
     def code_digests(self) -> dict[str, str]:
         """Of the user's own code, by its name. A built-in's changes with Burnish."""
@@ -24,16 +30,30 @@ class Inputs(NamedTuple):
         config, tools = self.setting.config, self.setting.tools.values()
         code |= {entry.name: tool.function for entry, tool in zip(config.tools, tools, strict=True)}
         code |= {config.name: self.setting.factory} if config.name else {}
+        code |= {p.name: p.function for p in self.algorithm.parts} if self.algorithm else {}
         return {name: code_digest(function) for name, function in code.items() if ":" in name}
 
 
 def load_inputs(config: Config, given: Given) -> Inputs:
     setting = Setting(config.env, given)
-    tasks = load_splits(config.data, needs_prompts=not config.env.name)
+    data = config.data
+    if config.algorithm.teacher and not config.reward and not config.env.name:
+        if data.val:
+            raise UserError("`data.val` would do nothing: there is no `reward` to score it with.")
+        data = data.model_copy(update={"val_fraction": 0})
+    tasks = load_splits(data, not config.env.name, shape_for(config.algorithm.name))
     sources = [*tasks.train, *tasks.val]
     rewards = rewards_by_source(sources, config.reward, given)
     for source in sources:
-        if not rewards[source.name] and not config.env.name:
+        if config.reward and not rewards[source.name] and not config.env.name:
             raise UserError(f"The source `{source.name}` should name at least one reward.")
         setting.check(source.samples()[0])
-    return Inputs(tasks, rewards, setting)
+    if config.algorithm.offline:
+        return Inputs(tasks, rewards, setting, None)
+
+    from burnish.algorithms.parts import Algorithm  # last, since it imports torch
+
+    algorithm = Algorithm(config.algorithm, config.critic, given)
+    if algorithm.needs_rewards and not config.reward and not config.env.name:
+        raise UserError(f"{algorithm.estimator.where} takes rewards, and there is no `reward`.")
+    return Inputs(tasks, rewards, setting, algorithm)

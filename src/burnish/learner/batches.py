@@ -23,6 +23,8 @@ class Batch:
     targets: list[int]
     lengths: list[int]
     """How many sampled tokens each trajectory has."""
+    divisible: bool = True
+    """False if it holds only one example."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ class Budget:
     def below(self, failed: Batch) -> tuple["Budget", str] | None:
         """A budget for when `failed` did not fit in memory, with the setting to that effect."""
         tokens = len(failed.tree.tokens)
-        if len(failed.lengths) > 1 and tokens > 1:
+        if failed.divisible and len(failed.lengths) > 1 and tokens > 1:
             half = tokens // 2
             return replace(self, micro_batch_tokens=half), f"train.micro_batch_tokens={half}"
         if self.checkpointing == "auto" and not self.recomputes(tokens):
@@ -72,24 +74,24 @@ def pack(trajectories: Sequence[Trajectory], share: bool) -> Batch:
     )
 
 
-def split(trajectories: Sequence[Trajectory], budget: int, share: bool) -> list[list[int]]:
-    """The trajectories' numbers, in sets that each pack into `budget` tokens or hold just one.
+def split(units: Sequence[Sequence[Trajectory]], budget: int, share: bool) -> list[list[int]]:
+    """The units' numbers, in sets that each pack into `budget` tokens or hold just one.
 
     Those with the same prompt stay together, unless they do not fit on their own. The largest
     set is first: the others then fit in the memory that it leaves, and a shortage shows at once.
     """
-    inputs = [_inputs(trajectory) for trajectory in trajectories]
+    inputs = [sorted(map(_inputs, unit)) for unit in units]
     batches: list[list[int]] = [[]]
     sizes = [0]
 
     def cost(numbers: Iterable[int]) -> int:
         """Of adding these to the last set. In sorted order, a neighbour shares the most."""
-        last = inputs[batches[-1][-1]] if batches[-1] else ()
-        pairs = pairwise([last, *(inputs[n] for n in numbers)])
+        last = inputs[batches[-1][-1]][-1] if batches[-1] else ()
+        pairs = pairwise([last, *(tokens for n in numbers for tokens in inputs[n])])
         return sum(len(b) - (common_prefix(a, b) if share else 0) for a, b in pairs)
 
-    order = sorted(range(len(inputs)), key=lambda n: (trajectories[n].prompt_ids, inputs[n]))
-    for _, members in groupby(order, lambda n: trajectories[n].prompt_ids):
+    order = sorted(range(len(inputs)), key=lambda n: (units[n][0].prompt_ids, inputs[n]))
+    for _, members in groupby(order, lambda n: units[n][0].prompt_ids):
         group = list(members)
         for number in group:
             if batches[-1] and sizes[-1] + cost(group if number == group[0] else [number]) > budget:

@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
@@ -13,9 +15,8 @@ from burnish.config.schema import TrainConfig
 from burnish.errors import BurnishError
 from burnish.learner.batches import Batch, Budget, pack, split
 from burnish.learner.optimizer import allocate_state, load_state, make_optimizer, save_state
-from burnish.model.chat import ChatFormat
+from burnish.learner.stores import Store
 from burnish.model.device import send
-from burnish.model.files import reload_weights, save_model
 from burnish.model.head import Recall
 from burnish.model.network import Network
 from burnish.model.shortage import is_shortage, with_less_if_short
@@ -26,8 +27,8 @@ from burnish.types import (
     Loss,
     Metrics,
     NamedWeights,
+    Runs,
     Scores,
-    Signals,
     Trajectory,
     Update,
 )
@@ -44,7 +45,10 @@ class TorchScorer:
         distribution: Distribution,
         budget: Budget,
         tape: Tape | None = None,
+        within: Callable[[], AbstractContextManager[object]] = nullcontext,
     ) -> None:
+        """Scoring is done `within` a context, such as one that switches an adapter off."""
+        self._within = within
         self._network = network
         self._distribution = distribution
         self._budget = budget
@@ -53,7 +57,9 @@ class TorchScorer:
 
     @torch.no_grad()
     def score(self, trajectories: Sequence[Trajectory]) -> list[Scores]:
-        return self._patiently(lambda: self._run(trajectories, lambda numbers, scores: None))
+        units = [[trajectory] for trajectory in trajectories]
+        with self._within():
+            return self._patiently(lambda: self._run(units, lambda numbers, scores: None))
 
     def _patiently(self, work: Callable[[], T]) -> T:
         return with_less_if_short(work, self._shrink, self._network.device)
@@ -68,26 +74,27 @@ class TorchScorer:
         return setting
 
     def _run(
-        self, trajectories: Sequence[Trajectory], use: Callable[[list[int], Scores], None]
+        self, units: Sequence[Sequence[Trajectory]], use: Callable[[list[int], Scores], None]
     ) -> list[Scores]:
-        """Each trajectory's scores. `use` gets each micro-batch's, with its trajectories' numbers.
+        """Each trajectory's scores. `use` gets each micro-batch's, with the numbers of its units.
 
         Nothing is read from the device until the end, so the host packs while it computes.
         """
-        longest = max((len(trajectory.prompt_ids) for trajectory in trajectories), default=0)
+        longest = max((len(unit[0].prompt_ids) for unit in units), default=0)
         share = self._network.shared
         done = []
-        for numbers in split(trajectories, self._budget.tokens(longest), share):
-            self._running = batch = pack([trajectories[number] for number in numbers], share)
+        for numbers in split(units, self._budget.tokens(longest), share):
+            batch = pack([trajectory for n in numbers for trajectory in units[n]], share)
+            self._running = batch = replace(batch, divisible=len(numbers) > 1)
             with self._replaying(batch) as recall:  # a recomputed layer is replayed too
                 scores = self._forward(batch, recall)
                 use(numbers, scores)
             done.append((numbers, batch.lengths, [column.detach() for column in scores]))
-        found: dict[int, Scores] = {}
+        found: dict[int, list[Scores]] = {}
         for numbers, lengths, columns in done:
-            parts = (column.cpu().split(lengths) for column in columns)
-            found.update(zip(numbers, map(Scores, *parts), strict=True))
-        return [found[number] for number in range(len(trajectories))]
+            each = map(Scores, *(column.cpu().split(lengths) for column in columns))
+            found |= {number: list(islice(each, len(units[number]))) for number in numbers}
+        return [scores for number in range(len(units)) for scores in found[number]]
 
     def _replaying(self, batch: Batch) -> AbstractContextManager[Recall | None]:
         recording = self._tape.recording
@@ -108,12 +115,12 @@ class TorchLearner(TorchScorer):
         network: Network,
         distribution: Distribution,
         budget: Budget,
-        chat: ChatFormat,
+        store: Store,
         config: TrainConfig,
         tape: Tape | None = None,
     ) -> None:
         super().__init__(network, distribution, budget, tape)
-        self._chat = chat
+        self._store = store
         self._max_grad_norm = config.max_grad_norm
         self._optimizer = make_optimizer(network.module, config)
 
@@ -141,28 +148,29 @@ class TorchLearner(TorchScorer):
         device = self._network.device
 
         def backward(numbers: list[int], scores: Scores) -> None:
-            columns = zip(*(examples[number].signals for number in numbers), strict=True)
-            part = loss(scores, Signals(*(send(torch.cat(column), device) for column in columns)))
+            each = [examples[number].signals for number in numbers]
+            joined = (send(torch.cat(column), device) for column in zip(*each, strict=True))
+            part = loss(scores, type(each[0])(*joined), Runs([len(x[0]) for x in each]))
             part.loss.backward()
             for name, value in {"loss": part.loss, **part.metrics}.items():
                 terms[name].append(value.detach())
 
-        scores = self._run([example.trajectory for example in examples], backward)
+        scores = self._run([example.trajectories for example in examples], backward)
         return {name: sum((x.item() for x in xs), 0.0) for name, xs in terms.items()}, scores
 
     def weights(self) -> NamedWeights:
         return self._network.module.named_parameters()
 
     def save(self, folder: Path) -> None:
-        self.export(folder)
+        self._store.save(folder)
         save_state(self._optimizer, self._network.module, folder / _OPTIMIZER_FILE)
 
     def restore(self, folder: Path) -> None:
-        reload_weights(self._network.module, folder)
+        self._store.restore(folder)
         load_state(self._optimizer, self._network.module, folder / _OPTIMIZER_FILE)
 
     def export(self, folder: Path) -> None:
-        save_model(self._network.module, self._chat, folder)
+        self._store.export(folder)
 
     def _step(self, lr: float) -> Tensor:
         """Apply the gradient if it is finite, and clear it. Returns its norm before clipping."""

@@ -1,32 +1,33 @@
-"""The parts that a loop is given."""
+"""What the loop is given."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, Protocol
 
 from burnish.config.schema import Config
-from burnish.data.questions import Questions
 from burnish.loops.signals import Signals
-from burnish.rollouts.collector import Collector
+from burnish.loops.state import State
 from burnish.runs.folder import RunFolder
 from burnish.telemetry.progress import Progress
-from burnish.types import Learner, Question, Sampling, Scorer
+from burnish.types import Metrics
 
 
 @dataclass(frozen=True)
 class Job:
     config: Config
-    train: Questions
-    val: Sequence[Question]
-    sampling: Sampling
-    collector: Collector
-    learner: Learner
-    reference: Scorer | None
+    state: State
     folder: RunFolder
     progress: Progress
     signals: Signals
 
-    @property
-    def by_source(self) -> bool:
-        """Whether there are several, so that each has its own metric."""
-        lists = (self.config.data.train, self.config.data.val)
-        return any(isinstance(sources, tuple) and len(sources) > 1 for sources in lists)
+
+class Steps(Protocol):
+    """What a step is: `rl.py` has one kind, and `offline.py` the other."""
+
+    def gather(self, step: int) -> Any:
+        """What to learn from. This changes nothing, so it can be abandoned."""
+
+    def learn(self, gathered: Any, step: int) -> Metrics:
+        """If this raises `OutOfMemory` or `BrokenPart`, it has changed nothing either."""
+
+    def evaluate(self, step: int) -> Metrics:
+        """Empty if there is nothing held out."""

@@ -1,49 +1,91 @@
-"""One step's updates: its groups in minibatches, for some epochs."""
+"""One RL step's updates: its groups in minibatches, for some epochs, for critic and policy."""
 
 import logging
 from collections.abc import Sequence
 from functools import partial
 from itertools import pairwise
 
+from burnish.algorithms.assessment import Assessed
+from burnish.algorithms.critic import explained_variance, value_examples, value_loss
 from burnish.algorithms.examples import make_examples
-from burnish.algorithms.losses import policy_loss
+from burnish.algorithms.objective import policy_loss
+from burnish.algorithms.parts import Algorithm
 from burnish.algorithms.schedule import learning_rate
-from burnish.errors import BurnishError, OutOfMemory
+from burnish.errors import BrokenPart, BurnishError, OutOfMemory, UserError
 from burnish.loops.job import Job
 from burnish.telemetry.metrics import means, policy_metrics
-from burnish.types import Group, Metrics, Update
+from burnish.types import Example, Group, Learner, Loss, Metrics, Update
 
 log = logging.getLogger(__name__)
 
+_IDLE = {"loss": 0.0, "grad_norm": 0.0, "clip_fraction": 0.0}
 
-def optimize(job: Job, groups: Sequence[Group], step: int) -> Metrics:
-    job.progress.doing("updating")
-    train, lr = job.config.train, learning_rate(job.config.train, step)
-    edges = [len(groups) * n // train.minibatches for n in range(train.minibatches + 1)]
-    minibatches = [make_examples(groups[a:b], job.reference) for a, b in pairwise(edges)]
 
-    # Only before the first update does the learner have the weights that sampled. If that update
-    # has nothing to train on, one group is scored so that the mismatch is still measured.
-    sampled = ([t for episode in group.episodes for t in episode.trajectories] for group in groups)
-    witnesses = [example.trajectory for example in minibatches[0]] or next(
-        filter(None, sampled), []
-    )
-    scores = None if minibatches[0] else job.learner.score(witnesses)
+class Optimizer:
+    def __init__(self, job: Job, algorithm: Algorithm, longest: int, step: int) -> None:
+        self._job, self._algorithm, self._longest, self._step = job, algorithm, longest, step
+        self._done: list[Update] = []
 
-    updates: list[Update] = []
-    for number, examples in enumerate(minibatches * train.epochs):
-        loss = partial(policy_loss, config=job.config.algorithm, fresh=number == 0)
+    def run(self, groups: Sequence[Group], assessed: Sequence[Assessed]) -> Metrics:
+        count = self._job.config.train.minibatches
+        edges = pairwise(len(groups) * n // count for n in range(count + 1))
+        minibatches = [[x for x in assessed if a <= x.group < b] for a, b in edges if a < b]
+        metrics = self._policy(groups, minibatches)
+        if critic := self._job.state.critic:
+            metrics |= self._critic(critic, minibatches)
+        if skipped := sum(not update.applied for update in self._done):
+            log.warning(
+                "Step %d: a gradient was not finite, so its update was skipped.", self._step
+            )
+        return metrics | {"skipped_updates": skipped}
+
+    def _policy(self, groups: Sequence[Group], minibatches: list[list[Assessed]]) -> Metrics:
+        config, state = self._job.config, self._job.state
+        if self._step <= config.critic.warmup_steps:
+            minibatches = []
+        plans = [
+            (
+                make_examples(some, self._algorithm, self._longest),
+                sum(x.episode.tokens for x in some),
+            )
+            for some in minibatches
+        ]
+        # Only before the first update does the learner have the weights that sampled. If that
+        # update has nothing to train on, one group is scored so that the mismatch is measured.
+        first = [t for examples, _ in plans[:1] for e in examples for t in e.trajectories]
+        sampled = ([t for episode in g.episodes for t in episode.trajectories] for g in groups)
+        witnesses = first or next(filter(None, sampled), [])
+        scores = None if first else state.policy.score(witnesses)
+
+        lr = learning_rate(config.train, self._step)
+        loss = partial(policy_loss, algorithm=self._algorithm, kl_coef=state.kl_coef)
+        updates = [
+            self._update(state.policy, examples, partial(loss, fresh=not n, tokens=tokens), lr)
+            for n, (examples, tokens) in enumerate(plans * config.train.epochs)
+        ]
+        names = {name: 0.0 for update in updates for name in update.metrics if "clip" in name}
+        return {
+            **means([_IDLE | names | update.metrics for update in updates] or [_IDLE]),
+            **policy_metrics(witnesses, updates[0].scores if scores is None else scores),
+            "lr": lr if updates else 0.0,
+        }
+
+    def _critic(self, critic: Learner, minibatches: list[list[Assessed]]) -> Metrics:
+        config = self._job.config
+        lr = learning_rate(config.train.model_copy(update={"lr": config.critic.lr}), self._step)
+        loss = partial(value_loss, clip=config.critic.value_clip)
+        plans = list(map(value_examples, minibatches))
+        updates = [self._update(critic, some, loss, lr) for some in plans * config.train.epochs]
+        metrics = means([update.metrics for update in updates])
+        metrics["explained_variance"] = explained_variance([e for some in plans for e in some])
+        return {f"critic/{name}": value for name, value in metrics.items()}
+
+    def _update(self, learner: Learner, examples: list[Example], loss: Loss, lr: float) -> Update:
         try:
-            updates.append(job.learner.update(examples, loss, lr))
-        except OutOfMemory as error:
-            if updates:  # the weights are between two steps, so the loop must not save them
-                raise BurnishError(str(error)) from error
+            self._done.append(learner.update(examples, loss, lr))
+        except (OutOfMemory, BrokenPart) as error:
+            if self._done:  # the weights are between two steps, so the loop must not save them
+                kind = UserError if isinstance(error, UserError) else BurnishError
+                raise kind(str(error)) from error
             raise
-    if skipped := sum(not update.applied for update in updates):
-        log.warning("Step %d: a gradient was not finite, so its update was skipped.", step)
-    return {
-        **means([{"clip_fraction": 0.0} | update.metrics for update in updates]),
-        **policy_metrics(witnesses, scores or updates[0].scores),
-        "lr": lr,
-        "skipped_updates": skipped,
-    }
+        return self._done[-1]

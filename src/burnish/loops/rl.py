@@ -1,106 +1,128 @@
-"""The one loop: sample, grade, update.
-
-A step is a function of the weights, the optimizer's state and its own number. So a checkpoint
-holds nothing else, and a resumed run repeats the original bit for bit.
-"""
+"""A step of reinforcement learning, whatever the algorithm: sample, grade, assess, update."""
 
 import logging
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from burnish.algorithms.advantages import group_advantages
-from burnish.errors import BrokenReward, BurnishError, Diverged, OutOfMemory
-from burnish.loops.evaluate import evaluate
+from burnish.algorithms.assessment import Scorers, assess
+from burnish.algorithms.kl import adapted
+from burnish.algorithms.overlong import penalised
+from burnish.algorithms.parts import Algorithm
+from burnish.data.questions import Questions
+from burnish.errors import UserError
 from burnish.loops.job import Job
-from burnish.loops.optimize import optimize
-from burnish.telemetry.metrics import training_metrics
-from burnish.types import Group, Metrics
+from burnish.loops.optimize import Optimizer
+from burnish.rollouts.collector import Collector
+from burnish.telemetry.metrics import evaluation_metrics, mean_reward, training_metrics
+from burnish.types import Group, Metrics, Question, Sampling
 
 log = logging.getLogger(__name__)
 
-_MOST_SKIPPED_STEPS = 3
+
+class Rollout(NamedTuple):
+    groups: list[Group]
+    """To learn from."""
+    rounds: int
+    metrics: Metrics
+    """Of all that was sampled."""
 
 
-def run(job: Job, resumed: Metrics) -> None:
-    """`resumed` holds the metrics of the step that the learner is at."""
-    metrics = _close_step(job, resumed)  # its evaluation may be still to do
-    for step in range(int(resumed["step"]) + 1, job.config.train.steps + 1):
-        started = time.perf_counter()
-        with _saved_on(BaseException, job, metrics), job.signals.stoppable():
-            _check_progress(job)
-            groups, asked = _roll_out(job, step)
-        sampled = time.perf_counter()
-        with _saved_on(OutOfMemory, job, metrics):
-            metrics = (
-                {"step": step}
-                | training_metrics(groups, job.by_source)
-                | optimize(job, groups, step)
-            )
-            metrics |= asked
-        ended = time.perf_counter()
+@dataclass(frozen=True)
+class RL:
+    job: Job
+    algorithm: Algorithm
+    train: Questions
+    val: Sequence[Question]
+    sampling: Sampling
+    collector: Collector
+    scorers: Scorers
+    longest: int
+    """The limit on a response's tokens, or with `env` on an episode's."""
 
-        metrics["time/step"] = ended - started
-        metrics["time/rollout"] = sampled - started
-        metrics["time/update"] = ended - sampled
-        job.folder.write_rollouts(step, groups, [group_advantages(g.rewards) for g in groups])
-        metrics = _close_step(job, metrics)
-    job.folder.export(job.learner)
+    def gather(self, step: int) -> Rollout:
+        """One round of tasks. With dynamic sampling, more until enough groups are not flat."""
+        config, state = self.job.config, self.job.state
+        self._sample_as_of(step - 1, "sampling")
+        wanted, dynamic = config.rollout.prompts_per_step, config.algorithm.dynamic_sampling
+        every: list[Group] = []
+        skipped = 0
+        for refill in range(config.algorithm.max_rounds if dynamic else 1):
+            asked = self.train.ask(step + state.refills + refill, wanted)
+            stream = (config.run.seed, step, refill, 0) if refill else (config.run.seed, step)
+            every += self._roll_out(asked.questions, stream)
+            skipped += asked.skipped
+            kept = [group for group in every if not (dynamic and group.flat)][:wanted]
+            if len(kept) == wanted:
+                break
+        else:
+            self._report_shortfall(step, len(kept), every)
+        metrics = training_metrics(every, self._by_source)
+        metrics |= {"data/skipped": skipped} if skipped else {}
+        metrics |= {"sampling/rounds": refill + 1, "sampling/kept": len(kept)} if dynamic else {}
+        return Rollout(kept, refill + 1, metrics)
 
+    def learn(self, gathered: Rollout, step: int) -> Metrics:
+        self.job.progress.doing("updating")
+        config, state = self.algorithm.config, self.job.state
+        groups, metrics = gathered.groups, gathered.metrics
+        if config.overlong_buffer and groups:
+            groups = [penalised(group, self.longest, config) for group in groups]
+            metrics["reward/overlong"] = mean_reward(groups) - mean_reward(gathered.groups)
+        assessed, estimates = assess(groups, self.algorithm, self.scorers, state.kl_coef)
+        optimizer = Optimizer(self.job, self.algorithm, self.longest, step)
+        metrics |= estimates | optimizer.run(groups, assessed)
 
-def _roll_out(job: Job, step: int) -> tuple[list[Group], Metrics]:
-    job.progress.doing("sampling")
-    questions, skipped = job.train.ask(step, job.config.rollout.prompts_per_step)
-    groups = job.collector.collect(questions, job.sampling, stream=(job.config.run.seed, step))
-    return groups, {"data/skipped": skipped} if skipped else {}
+        if config.kl_target:
+            metrics["kl_coef"] = state.kl_coef
+            kl = metrics.get("kl", config.kl_target)
+            state.kl_coef = adapted(state.kl_coef, kl, len(assessed), config)
+        state.refills += gathered.rounds - 1
+        advantages = {(x.group, x.sample): x.advantage.mean().item() for x in assessed}
+        self.job.folder.write_rollouts(step, groups, advantages)
+        return metrics
 
+    def evaluate(self, step: int) -> Metrics:
+        """Every evaluation draws the same random numbers: those of step 0, which trains nothing."""
+        if not self.val:
+            return {}
+        self._sample_as_of(step, "evaluating")
+        settings = self.job.config.eval
+        sampling = self._untrained(settings.temperature, settings.samples_per_prompt)
+        groups = self.collector.collect(self.val, sampling, stream=(self.job.config.run.seed, 0))
+        self.job.folder.write_evaluation(step, groups)
+        return evaluation_metrics(groups, self._by_source)
 
-def _close_step(job: Job, metrics: Metrics) -> Metrics:
-    """Evaluate, record, then save: a checkpoint's step always has its line of metrics."""
-    step, train = int(metrics["step"]), job.config.train
-    last = step == train.steps
-    job.collector.sampler.load(job.learner.weights(), version=step)
-    due = step == 0 or last or _every(train.eval_every, step)
-    if job.val and due and "val/reward" not in metrics:
-        with _saved_on(BaseException, job, metrics), job.signals.stoppable():
-            metrics = metrics | evaluate(job, step)
-    job.folder.history.record(metrics)
-    job.progress.report(metrics)
-    if last or _every(train.save_every, step) or job.folder.is_best(step):
-        _save(job, step)
-    return metrics
+    def _sample_as_of(self, step: int, doing: str) -> None:
+        self.job.progress.doing(doing)
+        self.collector.sampler.load(self.job.state.policy.weights(), version=step)
 
+    def _roll_out(self, questions: Sequence[Question], stream: tuple[int, ...]) -> list[Group]:
+        if not self.algorithm.needs_greedy:
+            return self.collector.collect(questions, self.sampling, stream)
+        greedy = self.collector.collect(questions, self._untrained(0, 1), stream)
+        pairs = zip(self.collector.collect(questions, self.sampling, stream), greedy, strict=True)
+        return [replace(group, greedy_reward=other.rewards[0]) for group, other in pairs]
 
-@contextmanager
-def _saved_on(kind: type[BaseException], job: Job, metrics: Metrics) -> Iterator[None]:
-    """For work that, if it ends in `kind`, leaves the weights as the step of `metrics` did."""
-    try:
-        yield
-    except kind as error:
-        if (step := int(metrics["step"])) and not isinstance(error, Diverged):
-            job.folder.history.record(metrics)
-            _save(job, step)
-            if isinstance(error, BrokenReward):
-                job.folder.note_broken_reward()
-            log.info("Stopped, with step %d saved. Start the same run again to resume.", step)
-        raise
+    def _untrained(self, temperature: float, samples: int) -> Sampling:
+        distribution = replace(self.sampling.distribution, temperature=temperature)
+        return replace(self.sampling, distribution=distribution, samples=samples, trained=False)
 
-
-def _save(job: Job, step: int) -> None:
-    job.progress.doing("saving")
-    job.folder.save(job.learner, step)
-
-
-def _check_progress(job: Job) -> None:
-    """One gradient that is not finite may be bad luck. A run of them will not mend itself."""
-    train = job.config.train
-    recent = job.folder.history.records[-_MOST_SKIPPED_STEPS:]
-    if all(record.get("skipped_updates") == train.minibatches * train.epochs for record in recent):
-        raise BurnishError(
-            f"No gradient has been finite for {_MOST_SKIPPED_STEPS} steps; none reached the "
-            "weights. Start a new run with a lower `train.lr`, or with model.dtype=float32."
+    def _report_shortfall(self, step: int, kept: int, every: Sequence[Group]) -> None:
+        finding = (
+            f"Dynamic sampling found {kept or 'no'} groups with differing rewards in {len(every)} "
+            f"tasks (`algorithm.max_rounds`). The mean reward was {mean_reward(every):.3g}, so the "
+            "tasks may be too hard or too easy."
         )
+        if not kept and step == 1:
+            raise UserError(
+                f"{finding} Try the reward with `burnish grade`, change the tasks, or raise "
+                "`rollout.samples_per_prompt`."
+            )
+        log.warning("Step %d: %s", step, finding)
 
-
-def _every(period: int | None, step: int) -> bool:
-    return bool(period and step % period == 0)
+    @property
+    def _by_source(self) -> bool:
+        """Whether there are several, so that each has its own metric."""
+        lists = (self.job.config.data.train, self.job.config.data.val)
+        return any(isinstance(sources, tuple) and len(sources) > 1 for sources in lists)

@@ -184,6 +184,30 @@ def with_cast_weights(layers: Sequence[nn.Linear], dtype: torch.dtype) -> Iterat
 
 
 @contextmanager
+def with_merged_lora(module: nn.Module) -> Iterator[None]:
+    """Within this, a plain layer with the same result stands in for each of PEFT's linear ones.
+
+    Only for float32: in bfloat16, the sum would swallow a small adapter.
+    """
+    adapted: list[tuple[nn.Module, str, Any]] = [
+        (parent, name, child)
+        for parent in module.modules()
+        for name, child in parent.named_children()
+        if hasattr(child, "lora_A") and type(child.base_layer) is nn.Linear
+    ]
+    try:
+        for parent, name, layer in adapted:
+            plain = nn.Linear(layer.in_features, layer.out_features, device="meta")
+            weight = layer.base_layer.weight + layer.get_delta_weight("default")
+            plain.weight, plain.bias = nn.Parameter(weight, False), layer.base_layer.bias
+            setattr(parent, name, plain)
+        yield
+    finally:
+        for parent, name, layer in adapted:
+            setattr(parent, name, layer)
+
+
+@contextmanager
 def running(forwards: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
     """Within this, each of these modules runs the given function as its `forward`."""
     try:

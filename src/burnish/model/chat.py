@@ -110,13 +110,13 @@ class ChatFormat:
                 messages += run
         return messages
 
-    def render(self, messages: list[Message], origin: str) -> str:
-        """Up to where a reply begins."""
+    def render(self, messages: list[Message], origin: str, generate: bool = True) -> str:
+        """With `generate`, up to where a reply begins."""
         if not self.tokenizer.chat_template:
             return "\n\n".join(message["content"] for message in messages)
         try:
             tools = {"tools": list(self.tools)} if self.knows_tools else {}
-            return self._apply_template(messages, True, **tools)
+            return self._apply_template(messages, generate, **tools)
         except _REFUSALS as error:
             roles = ", ".join(message["role"] for message in messages)
             raise UserError(

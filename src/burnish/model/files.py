@@ -79,6 +79,12 @@ def save_model(module: PreTrainedModel, chat: ChatFormat, folder: Path) -> None:
     chat.tokenizer.save_pretrained(folder)
 
 
+def save_classifier(module: PreTrainedModel, chat: ChatFormat, folder: Path) -> None:
+    with _quietly():
+        module.save_pretrained(folder)
+    chat.tokenizer.save_pretrained(folder)
+
+
 def fingerprint(module: PreTrainedModel, chat: ChatFormat) -> str:
     """Tells models apart, by their text's format and by values spread over each weight.
 

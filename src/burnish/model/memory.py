@@ -35,9 +35,9 @@ class Room:
 
 
 def measure_room(
-    network: Network, copies: int, step_tokens: int = 0, tape_tokens: int | None = None
+    network: Network, copies: float, step_tokens: int = 0, tape_tokens: int | None = None
 ) -> Room:
-    """`copies` is how many float32 tensors stay resident for each parameter.
+    """`copies` is how many float32 values stay resident for each parameter.
 
     The tape holds no more than `step_tokens`. Without `tape_tokens`, it may take a third of what
     is spare.

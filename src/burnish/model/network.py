@@ -71,9 +71,10 @@ class Network:
         light = self.shared and self.float32_on_cpu
         with torch.inference_mode() if light else torch.no_grad(), self.computing():
             if self.float32_on_cpu and not self.kernels.compiled:
-                forwards, head = self._rearranged(recording)
-                with adapter.running(forwards):
-                    yield head
+                with adapter.with_merged_lora(self.module):
+                    forwards, head = self._rearranged(recording)
+                    with adapter.running(forwards):
+                        yield head
             else:
                 with adapter.with_cast_weights(adapter.linear_layers(self.module), self.dtype):
                     yield self.head.cast(self.dtype)

@@ -28,15 +28,15 @@ def training(network: Network) -> list[Tensor]:
         [p for p in in_layer if p.dim() > 1],
         [p for p in in_layer if p.dim() == 1],
     ]
+    kinds = [[p for p in kind if p.requires_grad] for kind in kinds]
     with torch.enable_grad():
         with network.computing():
             targets = network.ids(tree.tokens[::-1])
             scores = head.score(network.features(tree), targets, Distribution(0.9))
         total = scores.logprob.sum() + scores.entropy.sum()
         every = [p for kind in kinds for p in kind]
-        grads = dict(
-            zip(every, torch.autograd.grad(total, every, materialize_grads=True), strict=True)
-        )
+        found = torch.autograd.grad(total, every, materialize_grads=True) if every else []
+        grads = dict(zip(every, found, strict=True))
     sketches = [torch.cat([_sketch(grads[p]) for p in kind]) for kind in kinds if kind]
     return [*(x.detach() for x in scores), *sketches]
 

@@ -47,12 +47,13 @@ class Signature:
                     f"{did_you_mean(name, offered)}"
                 )
 
-    def call(self, offered: Mapping[str, Any]) -> Any:
-        """The function gets copies, which it is free to change."""
+    def call(self, offered: Mapping[str, Any], copies: bool = True) -> Any:
+        """With `copies`, the function is free to change what it gets."""
         given = {name: offered[name] for name in self.names if name in offered}
         if len(given) < len(self.names):
             aliases = {plain_name(name): value for name, value in offered.items()}
             given = {name: aliases[name] for name in self.names if name in aliases} | given
-        given = copy.deepcopy({**offered, **given} if self._takes_any else given)
+        given = {**offered, **given} if self._takes_any else given
+        given = copy.deepcopy(given) if copies else given
         leading = [given.pop(name) for name in self._leading if name in given]
         return self._function(*leading, **given)

@@ -8,7 +8,17 @@ from burnish.rewards.grading import Batch, Grader, Key
 from burnish.rewards.outcomes import check_failures
 from burnish.rollouts.play import Stage
 from burnish.rollouts.turns import play_all
-from burnish.types import Attempt, Episode, Group, Question, Request, Sampler, Sampling, Trajectory
+from burnish.types import (
+    Attempt,
+    Episode,
+    Grade,
+    Group,
+    Question,
+    Request,
+    Sampler,
+    Sampling,
+    Trajectory,
+)
 
 _REMEDY = "Mend it and start the same run again, or raise `grading.max_error_rate`."
 
@@ -30,7 +40,8 @@ class Collector:
             else:
                 episodes = self._at_once(questions, sampling, stream, batch)
         grades = [episode.grade for _, episode in sorted(episodes.items())]
-        check_failures(grades, self.grader.config.max_error_rate, _REMEDY)
+        if any(self.grader.rewards.values()) or any(grade.fault for grade in grades):
+            check_failures(grades, self.grader.config.max_error_rate, _REMEDY)
         if sampling.trained and all(grade.timed_out for grade in grades):
             raise BrokenReward(
                 f"All {len(grades)} responses of the step ran out of time, so they are hardly to "
@@ -60,7 +71,9 @@ class Collector:
         with self.sampler.session(sampling) as sample:
             sample(requests, deliver)
         grades = batch.grades()
-        return {key: Episode([t], grades[key], t.finish) for key, t in sampled.items()}
+        return {
+            key: Episode([t], grades.get(key, Grade(None)), t.finish) for key, t in sampled.items()
+        }
 
     def _in_turns(
         self,

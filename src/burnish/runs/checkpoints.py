@@ -6,7 +6,7 @@ from pathlib import Path
 from burnish.errors import UserError, first_line
 from burnish.runs.atomic import discard, publishing
 from burnish.runs.formats import by_step, read_stamped, stamped, step_name
-from burnish.types import Learner
+from burnish.types import Restorable, Saved
 
 _STAMP = "checkpoint.json"
 
@@ -20,19 +20,19 @@ class Checkpoints:
         """The newest saved step. Step 0 needs no checkpoint: it is the initial model."""
         return max(by_step(self.folder), default=0)
 
-    def save(self, learner: Learner, step: int) -> None:
+    def save(self, state: Saved, step: int) -> None:
         if step > self.latest:
             with publishing(self.folder / step_name(step)) as partial:
                 partial.mkdir()
-                learner.save(partial)
+                state.save(partial)
                 (partial / _STAMP).write_text(stamped({"step": step}), encoding="utf-8")
 
-    def restore(self, learner: Learner, step: int) -> None:
+    def restore(self, state: Restorable, step: int) -> None:
         path = self.folder / step_name(step)
         if (path / _STAMP).exists():
             read_stamped(path / _STAMP)
         try:
-            learner.restore(path)
+            state.restore(path)
         except MemoryError:
             raise
         except Exception as error:

@@ -16,8 +16,8 @@ from burnish.runs.atomic import discard, publishing, sweep, write_text
 from burnish.runs.checkpoints import Checkpoints
 from burnish.runs.formats import by_step, step_name
 from burnish.runs.history import History
-from burnish.runs.tables import write_groups
-from burnish.types import Group, Learner, Metrics
+from burnish.runs.tables import Advantages, write_groups
+from burnish.types import Group, Metrics, Saved
 
 log = logging.getLogger(__name__)
 
@@ -74,14 +74,14 @@ class RunFolder:
                 "`run.dir` to start another run."
             )
 
-    def begin(self, current: identity.Identity, learner: Learner) -> Metrics:
-        """Go back to the newest checkpoint, in `learner` and on disk. Returns its metrics."""
+    def begin(self, current: identity.Identity, state: Saved) -> Metrics:
+        """Go back to the newest checkpoint, in `state` and on disk. Returns its metrics."""
         step = self.checkpoints.latest
         finished = step == self._config.train.steps and (self.path / MODEL).exists()
         if self._stored:
             identity.check_contents(self.path, self._stored, current, finished)
         if step:
-            self.checkpoints.restore(learner, step)
+            self.checkpoints.restore(state, step)
             if finished:
                 log.warning("%s has done its %d steps, so nothing is trained.", self.path, step)
             else:
@@ -100,9 +100,7 @@ class RunFolder:
                     file.unlink()
         return next((r for r in self.history.records if r["step"] == step), {"step": step})
 
-    def write_rollouts(
-        self, step: int, groups: Sequence[Group], advantages: Sequence[Sequence[float]]
-    ) -> None:
+    def write_rollouts(self, step: int, groups: Sequence[Group], advantages: Advantages) -> None:
         write_groups(self.path / ROLLOUTS / f"{step_name(step)}.parquet", groups, advantages)
 
     def write_evaluation(self, step: int, groups: Sequence[Group]) -> None:
@@ -116,15 +114,15 @@ class RunFolder:
     def is_best(self, step: int) -> bool:
         return step in self.history.best_steps(self._config.train.keep_best)
 
-    def save(self, learner: Learner, step: int) -> None:
+    def save(self, state: Saved, step: int) -> None:
         """Old checkpoints go only once the new one is whole."""
-        self.checkpoints.save(learner, step)
+        self.checkpoints.save(state, step)
         train = self._config.train
         self.checkpoints.prune(train.keep_last, self.history.best_steps(train.keep_best))
 
-    def export(self, learner: Learner) -> None:
+    def export(self, state: Saved) -> None:
         with publishing(self.path / MODEL) as partial:
-            learner.export(partial)
+            state.export(partial)
 
     def _check_ownership(self) -> None:
         if (self.path / RUN_STAMP).exists():

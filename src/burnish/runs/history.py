@@ -33,15 +33,18 @@ class History:
         self._rewrite([record for record in self.records if record["step"] <= step])
 
     def best_steps(self, count: int) -> list[int]:
-        """The trained steps with the highest held-out score. Of equals, the earlier comes first."""
-        scored = [
-            r for r in self.records if r["step"] and math.isfinite(r.get("val/reward", math.nan))
-        ]
-        return [int(r["step"]) for r in sorted(scored, key=lambda r: -r["val/reward"])[:count]]
+        """The trained steps with the best held-out score. Of equals, the earlier comes first."""
+        scored = [r for r in self.records if r["step"] and math.isfinite(merit(r))]
+        return [int(r["step"]) for r in sorted(scored, key=lambda r: -merit(r))[:count]]
 
     def _rewrite(self, records: list[Metrics]) -> None:
         write_text(self._file, "".join(map(_line, records)))
         self.records = records
+
+
+def merit(metrics: Metrics) -> float:
+    """Higher is better. NaN if there was no evaluation."""
+    return metrics.get("val/reward", -metrics.get("val/loss", math.nan))
 
 
 def _line(metrics: Metrics) -> str:

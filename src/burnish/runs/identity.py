@@ -18,6 +18,16 @@ from burnish.runs.formats import read_stamped, stamped
 
 log = logging.getLogger(__name__)
 
+_MENDABLE = (
+    "reward",
+    "env.name",
+    "env.options",
+    "env.tools",
+    "algorithm.estimator",
+    "algorithm.loss",
+    "algorithm.aggregation",
+    "algorithm.options",
+)
 _REMEDY = "Undo that to resume, or set `run.dir` to start another run."
 
 
@@ -52,9 +62,9 @@ def check_config(folder: Path, stored: Identity, config: Config) -> None:
 
 
 def _is_mending(change: Change) -> bool:
-    """Whether it puts another reward, environment or tool in place of one that may be broken."""
+    """Whether it puts other code in place of one that may be broken."""
     if change.key not in SOURCE_KEYS:
-        return change.key in ("reward", "env.name", "env.options", "env.tools")
+        return change.key in _MENDABLE
     sides = (change.before, change.after)
     before, after = (
         [s | {"path": "", "reward": ""} for s in x] if isinstance(x, list) else x for x in sides

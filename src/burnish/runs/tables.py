@@ -1,7 +1,7 @@
 """Rollouts as Parquet tables, one row for each trajectory."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,9 @@ import pyarrow.parquet as pq
 
 from burnish.runs.atomic import publishing
 from burnish.types import Group, Trajectory
+
+Advantages = Mapping[tuple[int, int], float]
+"""By group and sample. One that is not trained may be left out."""
 
 _SCHEMA = pa.schema(
     {
@@ -31,9 +34,7 @@ _NOTHING = Trajectory((), (), (), "", "", "error", 0)
 """Stands for an episode that crashed before its first reply."""
 
 
-def write_groups(
-    file: Path, groups: Sequence[Group], advantages: Sequence[Sequence[float]] | None = None
-) -> None:
+def write_groups(file: Path, groups: Sequence[Group], advantages: Advantages | None = None) -> None:
     rows = [
         {
             "group": number,
@@ -43,7 +44,7 @@ def write_groups(
             "response": trajectory.text,
             "answer": _as_text(group.task.answer),
             "reward": episode.grade.reward,
-            "advantage": advantages[number][sample] if advantages else None,
+            "advantage": None if advantages is None else advantages.get((number, sample), 0.0),
             "finish": episode.finish,
         }
         for number, group in enumerate(groups)

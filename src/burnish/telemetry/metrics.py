@@ -10,10 +10,10 @@ from burnish.types import Group, Metrics, Scores, Trajectory
 
 
 def training_metrics(groups: Sequence[Group], by_source: bool) -> Metrics:
-    flat = [len(set(group.rewards) - {None}) < 2 for group in groups]
+    compared = len(groups[0].episodes) > 1
     return {
         **_reward_metrics(groups, "reward/mean", "reward", by_source),
-        "reward/flat_groups": fmean(flat),
+        **({"reward/flat_groups": fmean(group.flat for group in groups)} if compared else {}),
         **_response_metrics(groups, prefix="response"),
         "tokens/generated": sum(episode.tokens for group in groups for episode in group.episodes),
     }
@@ -27,13 +27,21 @@ def evaluation_metrics(groups: Sequence[Group], by_source: bool) -> Metrics:
 def policy_metrics(trajectories: Sequence[Trajectory], scores: Sequence[Scores]) -> Metrics:
     """From the learner's `scores`, taken with the weights that sampled the `trajectories`."""
     if not trajectories:
-        return dict.fromkeys(("entropy", "mismatch/prob_error"), float("nan"))
+        return {}
     sampled = torch.tensor([logprob for t in trajectories for logprob in t.logprobs])
-    gap = (torch.cat([score.logprob for score in scores]) - sampled).double().abs()
+    gap = (torch.cat([score.logprob for score in scores]) - sampled).double()
+    weights = gap.exp()
     return {
         "entropy": torch.cat([score.entropy for score in scores]).mean().item(),
-        "mismatch/prob_error": gap.exp().mean().item(),
+        "mismatch/prob_error": gap.abs().exp().mean().item(),
+        "mismatch/kl": (gap.expm1() - gap).mean().item(),
+        "mismatch/ess": (weights.mean().square() / weights.square().mean()).item(),
     }
+
+
+def mean_reward(groups: Sequence[Group]) -> float:
+    judged = [reward for group in groups for reward in group.rewards if reward is not None]
+    return fmean(judged) if judged else float("nan")
 
 
 def means(records: Sequence[Metrics]) -> Metrics:
@@ -52,7 +60,7 @@ def _reward_metrics(groups: Sequence[Group], mean: str, prefix: str, by_source: 
     extras = means([dict(grade.metrics) for grade in grades])
     sources = means([{source: reward} for source, reward in judged if by_source])
     return {
-        mean: fmean(reward for _, reward in judged) if judged else float("nan"),
+        mean: mean_reward(groups),
         f"{prefix}/failed": len(grades) - len(judged),
         f"{prefix}/timed_out": sum(grade.timed_out for grade in grades),
         **{f"{prefix}/source/{name}": value for name, value in sources.items()},

@@ -1,6 +1,7 @@
 """A line for each step, and on a terminal a live bar below them."""
 
 import logging
+import math
 from collections import deque
 from datetime import timedelta
 from statistics import fmean
@@ -46,15 +47,14 @@ class Progress:
         self._bar.update(self._task, description=what)
 
     def report(self, metrics: Metrics) -> None:
-        step, figures = int(metrics["step"]), {}
+        step, figures = int(metrics["step"]), dict[str, str]()
         self._eval_seconds = metrics.get("time/eval", self._eval_seconds)
         if "time/step" in metrics:
             self._step_seconds.append(metrics["time/step"])
-            figures["reward"] = f"reward {metrics['reward/mean']:.3f}{_caveat(metrics, 'reward')}"
-        if "val/reward" in metrics:
-            figures["held-out"] = f"held-out {metrics['val/reward']:.3f}{_caveat(metrics, 'val')}"
+        figures |= _figures(metrics)
         if "time/step" in metrics:
-            figures["speed"] = f"{metrics['tokens/generated'] / metrics['time/step']:.0f} tokens/s"
+            tokens = metrics.get("tokens/generated") or metrics.get("tokens/trained", 0)
+            figures["speed"] = f"{tokens / metrics['time/step']:.0f} tokens/s"
             figures["left"] = f"{timedelta(seconds=round(self._seconds_left(step)))} left"
         if figures:
             log.info("step %d/%d  %s", step, self._config.steps, "  ".join(figures.values()))
@@ -67,6 +67,20 @@ class Progress:
             return 0
         evaluations = 1 + ((steps - 1) // every - step // every if every else 0)
         return (steps - step) * fmean(self._step_seconds) + evaluations * self._eval_seconds
+
+
+def _figures(metrics: Metrics) -> dict[str, str]:
+    """Those that say whether it is learning."""
+    names = {"reward/mean": "reward", "teacher_kl": "teacher KL", "val/reward": "held-out"}
+    if "tokens/generated" not in metrics:
+        names |= {"loss": "loss", "accuracy": "accuracy", "val/loss": "held-out loss"}
+    if "teacher_kl" in metrics and math.isnan(metrics["reward/mean"]):
+        del names["reward/mean"]
+    return {
+        label: f"{label} {metrics[name]:.3f}{_caveat(metrics, name.partition('/')[0])}"
+        for name, label in names.items()
+        if name in metrics
+    }
 
 
 def _caveat(metrics: Metrics, prefix: str) -> str:

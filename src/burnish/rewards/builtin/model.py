@@ -4,6 +4,7 @@ from typing import Any, ClassVar
 
 from pydantic import PrivateAttr
 
+from burnish.classifying import classifier_inputs
 from burnish.config.fields import Text
 from burnish.errors import UserError, first_line
 from burnish.rewards.builtin.base import BuiltinReward
@@ -56,18 +57,14 @@ class RewardModel(BuiltinReward):
 
         tokenizer, module = self._tokenizer, self._module
         asked = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        if tokenizer.chat_template:
-            text = tokenizer.apply_chat_template([*asked, *conversation], tokenize=False)
-            inputs = tokenizer(text, add_special_tokens=False, return_tensors="pt", verbose=False)
-        else:
-            pair = ("\n\n".join(m["content"] for m in part) for part in (asked, conversation))
-            inputs = tokenizer(*pair, return_tensors="pt", verbose=False)
+        found = classifier_inputs(tokenizer, asked, conversation).items()
+        inputs = {name: torch.tensor([values], device=module.device) for name, values in found}
         context = getattr(module.config, "max_position_embeddings", None) or float("inf")
         length, most = inputs["input_ids"].shape[1], min(context, tokenizer.model_max_length)
         if length > most:
             raise ValueError(f"the text has {length} tokens, and the reward model reads {most}")
         with torch.no_grad():
-            logits = module(**inputs.to(module.device)).logits[0].float()
+            logits = module(**inputs).logits[0].float()
         if self.label is None:
             return logits.item()
         return logits.softmax(0)[list(module.config.id2label.values()).index(self.label)].item()

@@ -1,0 +1,71 @@
+"""The policy's whole loss on a micro-batch: the algorithm's own, and the terms that any may add."""
+
+import torch
+from torch import Tensor
+
+from burnish.algorithms.kl import estimate_kl, k3
+from burnish.algorithms.losses import exp
+from burnish.algorithms.parts import Algorithm
+from burnish.config.algorithm import AlgorithmConfig
+from burnish.errors import BrokenPart
+from burnish.types import LossTerms, Runs, Scores, Signals
+
+
+def policy_loss(
+    scores: Scores,
+    signals: Signals,
+    episodes: Runs,
+    *,
+    algorithm: Algorithm,
+    fresh: bool,
+    kl_coef: float,
+    tokens: int,
+) -> LossTerms:
+    """The sum over tokens of weight * (correction * loss + kl_coef * kl - entropy_coef * entropy).
+
+    The ratio is to the policy that sampled. While the weights are `fresh`, that is the policy
+    itself, and the ratio is exactly 1. Metrics are means over the update's `tokens`.
+    """
+    config, logprob = algorithm.config, scores.logprob
+    old_logprob = logprob.detach() if fresh else signals.old_logprob
+    result = algorithm.loss(
+        {
+            "logprob": logprob,
+            "old_logprob": old_logprob,
+            "advantage": signals.advantage,
+            "entropy": scores.entropy,
+            "episode_mean": episodes.means,
+        }
+    )
+    loss, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
+    if not isinstance(loss, Tensor) or loss.shape != logprob.shape or not loss.requires_grad:
+        raise BrokenPart(
+            f"{algorithm.loss.where} should return a tensor with one value for each token, which "
+            "depends on `logprob`. Do not sum it: the aggregation does that."
+        )
+    prefix = "" if algorithm.loss.is_builtin else "loss/extra/"
+    metrics = {f"{prefix}{name}": value for name, value in metrics.items()}
+    metrics["update_kl"] = k3(old_logprob, logprob)
+    if config.correction != "none":
+        weight, metrics["correction/capped"] = correction(
+            old_logprob - signals.sampler_logprob, episodes, config
+        )
+        loss = loss * weight
+    if algorithm.kl_in_loss:
+        metrics["kl"] = estimate_kl(logprob, signals.reference_logprob, config)
+        loss = loss + kl_coef * metrics["kl"]
+    if config.entropy_coef:
+        loss = loss - config.entropy_coef * scores.entropy
+    sums = {name: torch.as_tensor(x).detach().expand_as(loss).sum() for name, x in metrics.items()}
+    return LossTerms((signals.weight * loss).sum(), {name: x / tokens for name, x in sums.items()})
+
+
+def correction(log_ratio: Tensor, episodes: Runs, config: AlgorithmConfig) -> tuple[Tensor, Tensor]:
+    """Each token's importance weight, from log(learner / sampler), and where the cap acted."""
+    whole = config.correction == "sequence"
+    weight = exp(episodes.spread(episodes.sums(log_ratio)) if whole else log_ratio)
+    cap = config.correction_cap
+    if config.correction_mode == "truncate":
+        return weight.clamp_max(cap), weight > cap
+    outside = (weight > cap) | (weight < 1 / cap)
+    return weight.masked_fill(outside, 0), outside

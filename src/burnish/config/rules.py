@@ -1,0 +1,142 @@
+"""Settings that are each valid, and make no sense together. An option is honoured or refused."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from burnish.config.algorithm import AlgorithmConfig
+from burnish.config.keys import flatten
+from burnish.config.schema import Config
+from burnish.errors import UserError
+
+_READS = {
+    "algorithm.leave_one_out": ("group",),
+    "algorithm.scale": ("group",),
+    "algorithm.gamma": ("returns", "greedy", "gae"),
+    "algorithm.lam": ("gae",),
+    "algorithm.teacher": ("teacher",),
+    "critic": ("gae",),
+}
+"""Which of the built-in estimators read each key."""
+
+
+class _Idle(NamedTuple):
+    keys: str
+    """Keys or sections, with spaces between them."""
+    why: str
+    but: str = ""
+
+
+def check_config(config: Config) -> None:
+    usual = flatten(Config(algorithm=AlgorithmConfig(name=config.algorithm.name)).model_dump())
+    changed = [key for key, value in flatten(config.model_dump()).items() if value != usual[key]]
+    for idle in _idle(config):
+        for key in changed:
+            if _among(key, idle.keys) and not _among(key, idle.but):
+                raise UserError(f"`{key}` would do nothing {idle.why}.")
+    if problem := next(_conflicts(config), None):
+        raise UserError(f"{problem}.")
+
+
+def _among(key: str, names: str) -> bool:
+    return any(f"{key}.".startswith(f"{name}.") for name in names.split())
+
+
+def _idle(config: Config) -> Iterator[_Idle]:
+    algorithm = config.algorithm
+    if not config.model.lora.rank:
+        yield _Idle("model.lora", "without a `model.lora.rank`")
+    if config.data.overlong != "cut":
+        yield _Idle("data.cut_from", "without data.overlong=cut")
+    if config.train.schedule == "constant":
+        yield _Idle("train.min_lr_ratio", "without a `train.schedule` of linear or cosine")
+    if algorithm.name != "dpo":
+        yield _Idle(
+            "algorithm.beta", "outside `dpo`. In RL, the KL's weight is `algorithm.kl_coef`"
+        )
+    if algorithm.offline:
+        why = f"in `{algorithm.name}`, which samples nothing"
+        yield _Idle("data.max_prompt_tokens", f"{why}. Its limit is `data.max_tokens`")
+        yield _Idle(
+            "train.epochs train.minibatches", f"{why}. For more passes, raise `train.steps`"
+        )
+        but = "algorithm.beta rollout.prompts_per_step"
+        yield _Idle("algorithm critic env eval grading rollout", why, but)
+        return
+    yield _Idle("data.max_tokens", "in RL. Its limit is `data.max_prompt_tokens`")
+    if not config.env.name:
+        yield _Idle("env.options", "without an `env.name`")
+    if not config.env.interactive:
+        yield _Idle("env", "without an `env.name` or `env.tools`")
+    yield from _idle_in_rl(algorithm)
+
+
+def _idle_in_rl(algorithm: AlgorithmConfig) -> Iterator[_Idle]:
+    estimator = algorithm.estimator
+    for key, readers in _READS.items():
+        if estimator not in readers and ":" not in estimator:
+            yield _Idle(key, f"with the estimator `{estimator}`, only with {' or '.join(readers)}")
+    needs: dict[str, tuple[Any, str]] = {
+        "kl_in kl_estimator kl_target": (algorithm.kl_coef, "an `algorithm.kl_coef` above 0"),
+        "kl_horizon": (algorithm.kl_target, "an `algorithm.kl_target`"),
+        "overlong_penalty": (algorithm.overlong_buffer, "an `algorithm.overlong_buffer`"),
+        "max_rounds": (algorithm.dynamic_sampling, "algorithm.dynamic_sampling=true"),
+        "correction_mode correction_cap": (
+            algorithm.correction != "none",
+            "an `algorithm.correction`",
+        ),
+        "options": (
+            ":" in estimator + algorithm.loss + algorithm.aggregation,
+            "a part of your own",
+        ),
+    }
+    for names, (met, what) in needs.items():
+        if not met:
+            yield _Idle(" ".join(f"algorithm.{name}" for name in names.split()), f"without {what}")
+    if estimator == "teacher":
+        keys = "algorithm.kl_in algorithm.overlong_buffer algorithm.dynamic_sampling"
+        yield _Idle(keys, "with a teacher, since rewards are then not learnt from")
+
+
+def _conflicts(config: Config) -> Iterator[str]:
+    algorithm, rollout = config.algorithm, config.rollout
+    sources = [s for x in (config.data.train, config.data.val) if isinstance(x, tuple) for s in x]
+    if algorithm.offline:
+        if config.reward or any(source.reward for source in sources):
+            yield f"`reward` would do nothing in `{algorithm.name}`, which samples nothing"
+        return
+    if not config.reward and not config.env.name and algorithm.teacher is None:
+        if algorithm.estimator != "teacher":
+            yield "`reward` should name at least one reward"
+        yield "The estimator `teacher` needs an `algorithm.teacher`: a model to learn from"
+    if rollout.samples_per_prompt < 2 and (
+        algorithm.estimator == "group" or algorithm.dynamic_sampling
+    ):
+        yield (
+            f"`rollout.samples_per_prompt` must be 2 or more: `{algorithm.name}`, as it is set up, "
+            "compares the responses to one prompt"
+        )
+    if config.train.minibatches > rollout.prompts_per_step:
+        yield (
+            "`train.minibatches` must not exceed `rollout.prompts_per_step`: a minibatch holds "
+            "whole groups"
+        )
+    if config.eval.samples_per_prompt > 1 and config.eval.temperature == 0:
+        yield (
+            "`eval.samples_per_prompt` above 1 needs an `eval.temperature` above 0: greedy "
+            "responses are all the same"
+        )
+    if algorithm.dual_clip and algorithm.loss == "cispo":
+        yield "`algorithm.dual_clip` would do nothing with the loss `cispo`. Set it to null"
+    if algorithm.dual_clip and algorithm.dual_clip <= 1 + algorithm.clip_high:
+        yield "`algorithm.dual_clip` must be above 1 + `algorithm.clip_high`"
+    limit = "env.max_tokens" if config.env.interactive else "rollout.max_new_tokens"
+    buffer, most = algorithm.overlong_buffer, flatten(config.model_dump())[limit]
+    if isinstance(buffer, int) and buffer > most:
+        yield f"`algorithm.overlong_buffer` must not exceed `{limit}`, which is {most}"
+    if algorithm.teacher and (rollout.top_p < 1 or rollout.top_k):
+        yield (
+            "A teacher cannot be used with `rollout.top_p` or `rollout.top_k`: the two models "
+            "would keep different tokens, and their log-probs could not be compared"
+        )
+    if rollout.temperature == 0 and algorithm.estimator == "greedy":
+        yield "The estimator `greedy` needs a `rollout.temperature` above 0, or nothing differs"

@@ -1,0 +1,84 @@
+"""From a checkpoint to a model, or to an adapter, that stock libraries load."""
+
+from pathlib import Path
+
+from burnish.config.keys import flatten
+from burnish.config.load import RUN_STAMP, validate
+from burnish.config.schema import Config
+from burnish.config.syntax import expand
+from burnish.errors import UserError
+from burnish.runs.atomic import publishing
+from burnish.runs.checkpoints import Checkpoints
+from burnish.runs.folder import CHECKPOINTS
+from burnish.runs.formats import by_step
+from burnish.runs.identity import read_identity
+
+
+def export(source: Path, target: Path, as_adapter: bool, base: str | None) -> Path:
+    """`source` is a checkpoint, or a run for its newest. Returns the checkpoint.
+
+    `base` is where the run's initial model now is, if it has moved.
+    """
+    run, step = _locate(source.expanduser().absolute())
+    identity = read_identity(run)
+    settings = flatten({key: identity.settings[key] for key in ("model", "algorithm")})
+    config = validate(expand(settings, str(run / RUN_STAMP)), whole=False)
+    valued = config.algorithm.name == "reward_model"
+    if as_adapter and (valued or not config.model.lora.rank):
+        why = "is a reward model, whose head is no part of one" if valued else "did not use LoRA"
+        raise UserError(f"There is no adapter to export: {run} {why}. Leave out --adapter.")
+    if target.exists() and not (target.is_dir() and not any(target.iterdir())):
+        raise UserError(f"{target} is in the way. Name a new folder.")
+    checkpoint = by_step(run / CHECKPOINTS)[step]
+    _write(config, checkpoint, step, identity.inputs["model.name"], base, target, as_adapter)
+    return checkpoint
+
+
+def _locate(source: Path) -> tuple[Path, int]:
+    run = source if (source / RUN_STAMP).is_file() else source.parent.parent
+    steps = by_step(run / CHECKPOINTS) if (run / RUN_STAMP).is_file() else {}
+    found = [step for step, path in steps.items() if source in (run, path)]
+    if not found:
+        raise UserError(f"{source} is neither a run with a checkpoint, nor a checkpoint in a run.")
+    return run, found[-1]
+
+
+def _write(
+    config: Config,
+    checkpoint: Path,
+    step: int,
+    fingerprint: str,
+    base: str | None,
+    target: Path,
+    as_adapter: bool,
+) -> None:
+    import torch
+
+    from burnish.learner.stores import Store
+    from burnish.model import files, lora, values
+    from burnish.model.chat import ChatFormat
+
+    settings, valued = config.model, config.algorithm.name == "reward_model"
+    partial = valued or bool(settings.lora.rank)
+    if name := base if partial else str(checkpoint):
+        settings = settings.model_copy(update={"name": name, "revision": None})
+    try:
+        module = files.load_module(settings, torch.device("cpu"))
+    except UserError as error:
+        raise UserError(
+            f"{error} If the initial model has moved, give --base." if partial else str(error)
+        ) from None
+    chat = ChatFormat(
+        files.load_tokenizer(settings), module.generation_config.eos_token_id, None, {}
+    )
+    if partial and files.fingerprint(module, chat) != fingerprint:
+        raise UserError(
+            f"{settings.name} is not the model that this run started from. Give --base."
+        )
+    wrapper = lora.add_adapter(module, settings.lora, seed=0) if settings.lora.rank else None
+    if valued:
+        values.add_value_layer(module, bias=False)
+    store = Store(module, chat, wrapper, valued)
+    Checkpoints(checkpoint.parent).restore(store, step)
+    with publishing(target.absolute()) as folder:
+        store.export_adapter(folder) if as_adapter else store.export(folder)

@@ -1,0 +1,67 @@
+"""A step that learns from given responses: one update, on the next rows of the data."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from burnish.algorithms import offline
+from burnish.algorithms.schedule import learning_rate
+from burnish.data.questions import Questions
+from burnish.loops.job import Job
+from burnish.types import Example, Loss, Metrics, Question, Runs, Scorer, Scores, Task
+
+
+@dataclass(frozen=True)
+class Offline:
+    job: Job
+    train: Questions
+    val: Sequence[Question]
+    responses: Callable[[Task], Any]
+    """A task's one or two responses, each as trajectories."""
+    reference: Scorer | None
+
+    def gather(self, step: int) -> tuple[list[Example], Loss, int]:
+        self.job.progress.doing("reading")
+        questions, skipped = self.train.ask(step, self.job.config.rollout.prompts_per_step)
+        return *self._objective(questions), skipped
+
+    def learn(self, gathered: tuple[list[Example], Loss, int], step: int) -> Metrics:
+        self.job.progress.doing("updating")
+        examples, loss, skipped = gathered
+        lr = learning_rate(self.job.config.train, step)
+        update = self.job.state.policy.update(examples, loss, lr)
+        return {
+            **update.metrics,
+            "tokens/trained": sum(len(t.response_ids) for e in examples for t in e.trajectories),
+            **({"data/skipped": skipped} if skipped else {}),
+            "lr": lr,
+            "skipped_updates": int(not update.applied),
+        }
+
+    def evaluate(self, step: int) -> Metrics:
+        if not self.val:
+            return {}
+        self.job.progress.doing("evaluating")
+        examples, loss = self._objective(self.val)
+        scores = self.job.state.policy.score([t for e in examples for t in e.trajectories])
+        signals = [example.signals for example in examples]
+        terms = loss(
+            Scores(*map(torch.cat, zip(*scores, strict=True))),
+            type(signals[0])(*map(torch.cat, zip(*signals, strict=True))),
+            Runs([len(each[0]) for each in signals]),
+        )
+        return {
+            f"val/{name}": x.item() for name, x in {"loss": terms.loss, **terms.metrics}.items()
+        }
+
+    def _objective(self, questions: Sequence[Question]) -> tuple[list[Example], Loss]:
+        config = self.job.config.algorithm
+        given = [self.responses(question.task) for question in questions]
+        if config.name == "sft":
+            return offline.sft_examples([only for (only,) in given]), offline.sft_loss
+        beta = config.beta if config.name == "dpo" else 1.0
+        loss = partial(offline.pair_loss, beta=beta, pairs=len(given))
+        return offline.pair_examples(given, self.reference), loss

@@ -1,0 +1,67 @@
+"""LoRA, through PEFT. It puts its layers into the model in place, so that is still what we run."""
+
+import copy
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import nn
+from transformers import PreTrainedModel
+
+from burnish.config.schema import LoraConfig
+from burnish.errors import UserError, first_line
+
+_WEIGHTS = "adapter_model.safetensors"
+
+
+def add_adapter(module: PreTrainedModel, config: LoraConfig, seed: int) -> Any:
+    """Freezes the rest. Returns PEFT's wrapper, which can switch the adapter off, and save it."""
+    import peft
+
+    assert config.rank
+    settings = peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=config.rank,
+        lora_alpha=config.alpha or 2 * config.rank,
+        target_modules=list(config.targets) or "all-linear",
+    )
+    ends = (module.get_input_embeddings(), module.get_output_embeddings())
+    names = [name for name, _ in (*module.named_modules(), *module.named_parameters())]
+    try:
+        with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "fan_in_fan_out")  # which it then sets right
+            torch.manual_seed(seed)
+            wrapper = peft.get_peft_model(module, settings)
+    except ValueError as error:
+        raise UserError(f"`model.lora`: {first_line(error):.300}") from None
+    for target in config.targets:
+        if not any(f".{name}".endswith(f".{target}") for name in names):
+            raise UserError(f"`model.lora.targets`: the model has no layer called `{target}`.")
+    if (module.get_input_embeddings(), module.get_output_embeddings()) != ends:
+        raise UserError("`model.lora.targets` cannot hold the embedding or the output layer.")
+    return wrapper.eval()
+
+
+def save_adapter(wrapper: Any, folder: Path) -> None:
+    wrapper.save_pretrained(folder, save_embedding_layers=False)  # else it would ask the hub
+    (folder / "README.md").unlink(missing_ok=True)  # a blank model card
+
+
+def load_adapter(wrapper: Any, folder: Path) -> None:
+    import peft
+
+    saved = load_file(folder / _WEIGHTS)
+    own = peft.get_peft_model_state_dict(wrapper, save_embedding_layers=False)
+    if saved.keys() != own.keys():
+        raise ValueError(f"its adapter differs in `{min(saved.keys() ^ own.keys())}`")
+    peft.set_peft_model_state_dict(wrapper, saved)
+
+
+def merged(wrapper: Any) -> PreTrainedModel:
+    """A copy on the CPU, with the adapter added into its weights."""
+    memo = {
+        id(p): nn.Parameter(p.detach().to("cpu", copy=True), False) for p in wrapper.parameters()
+    }
+    return copy.deepcopy(wrapper, memo).cpu().merge_and_unload()

@@ -1,0 +1,158 @@
+"""Values worked by hand from each paper's formula."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+
+from burnish.algorithms.assessment import Scorers, assess
+from burnish.algorithms.examples import make_examples
+from burnish.algorithms.kl import adapted
+from burnish.algorithms.overlong import overlong_penalty
+from burnish.config.algorithm import AlgorithmConfig
+from burnish.types import Episode, Grade, Group, Scores
+from tests.support.parts import make_algorithm, make_group, make_task, make_trajectory
+
+
+class Says:
+    """A model that gives these numbers for the tokens of each trajectory."""
+
+    def __init__(self, *numbers):
+        self.numbers = torch.tensor(numbers)
+
+    def score(self, trajectories):
+        return [Scores(self.numbers[: len(t.logprobs)], None) for t in trajectories]
+
+
+def advantages(groups, name="grpo", scorers=None, **settings):
+    algorithm = make_algorithm(name, **settings)
+    assessed, _ = assess(groups, algorithm, Scorers(**scorers or {}), algorithm.config.kl_coef)
+    return [item.advantage.tolist() for item in assessed]
+
+
+def of_rewards(rewards, name="grpo", **settings):
+    group = make_group([make_trajectory(response=[9])] * len(rewards), rewards)
+    return [only for (only,) in advantages([group], name, **settings)]
+
+
+def sized(*lengths):
+    return [make_trajectory(response=[9] * length) for length in lengths]
+
+
+def near(rows):
+    return [pytest.approx(row, abs=1e-4) for row in rows]
+
+
+@pytest.mark.parametrize("name", ["grpo", "dr_grpo", "rloo", "reinforce_pp"])
+@pytest.mark.parametrize("rewards", [[0.1] * 3, [1e9 + 0.1] * 7, [1.0, None], [None, None]])
+def test_a_flat_group_has_advantages_of_exactly_zero(name, rewards):
+    assert of_rewards(rewards, name) == [0.0] * (len(rewards) - rewards.count(None))
+
+
+def test_grpo():
+    assert of_rewards([1, 0, 1, 0]) == pytest.approx([0.866, -0.866] * 2, abs=1e-4)
+    groups = [make_group(sized(1, 1), rewards) for rewards in ([1, 0], [11, 10])]
+    assert advantages(groups) == near([[0.7071], [-0.7071]] * 2)
+
+
+def test_dr_grpo_only_centres_and_leaves_out_a_missing_reward():
+    assert of_rewards([1, 0, None, 1], "dr_grpo") == pytest.approx([1 / 3, -2 / 3, 1 / 3])
+
+
+def test_rloo():
+    assert of_rewards([1, 0, 0.5, None], "rloo") == pytest.approx([0.75, -0.75, 0])
+
+
+def test_near_zero_variance_does_not_blow_up():
+    assert max(map(abs, of_rewards([0.3, 0.1 + 0.2, 0.3]))) < 1e-9
+    rewards = [0.3] * 7 + [0.9]
+    assert max(of_rewards(rewards)) == pytest.approx(7 / math.sqrt(8), rel=1e-5)
+    assert max(of_rewards(rewards, "rloo")) == pytest.approx(0.6)
+    assert max(of_rewards(rewards, leave_one_out=True)) == pytest.approx(math.sqrt(8), rel=1e-5)
+
+
+def test_reinforce_pp_whitens_discounted_returns_over_the_steps_tokens():
+    groups = [make_group(sized(2), [2]), make_group(sized(1), [0])]
+    assert advantages(groups, "reinforce_pp", gamma=0.5, whiten=False) == [[1, 2], [0]]
+    assert advantages(groups, "reinforce_pp", gamma=0.5) == near([[0, 1], [-1]])
+
+
+def test_remax_and_a_greedy_response_that_was_not_judged():
+    groups = [replace(make_group(sized(2, 1), [1, 0]), greedy_reward=r) for r in (0.25, None)]
+    assert advantages(groups, "remax") == [[0.75, 0.75], [-0.25]]
+
+
+def test_gae_skips_observations_and_runs_across_a_split():
+    whole = replace(
+        make_trajectory(response=[9] * 4), logprobs=(-1, -1), observed=frozenset({1, 2})
+    )
+    settings = {"lam": 0.5, "whiten": False, "scorers": {"critic": Says(0.5, 0.2)}}
+    assert advantages([make_group([whole], [1])], "ppo", **settings) == near([[0.1, 0.8]])
+    # Values 0.5, 0.2, 0.5 and gamma 0.9: the deltas are -0.32, 0.25 and 0.5.
+    split = Group(make_task(), [Episode(sized(2, 1), Grade(1), "stop")])
+    assert advantages([split], "ppo", gamma=0.9, **settings) == near([[-0.10625, 0.475, 0.5]])
+
+
+def test_the_critics_target_is_not_whitened():
+    scorers = Scorers(critic=Says(0.5, 0.2))
+    (item,), _ = assess([make_group(sized(2), [1])], make_algorithm("ppo", lam=0.5), scorers, 0)
+    assert [item.target.tolist(), item.advantage.tolist()] == near([[0.6, 1], [-0.7071, 0.7071]])
+
+
+def test_distillation_needs_no_reward():
+    settings = {"teacher": "t", "scorers": {"teacher": Says(-0.5, -3.0)}}
+    assert advantages([make_group(sized(2), [None])], "distill", **settings) == [[0.5, -2]]
+
+
+@pytest.mark.parametrize(("estimator", "each"), [("auto", 1), ("k2", 0.5), ("k3", math.exp(-1))])
+def test_kl_in_the_reward(estimator, each):
+    settings = {
+        "kl_coef": 0.1,
+        "kl_estimator": estimator,
+        "scorers": {"reference": Says(-2.0, -2.0)},
+    }
+    groups, paid = [make_group(sized(2, 1), [1, 1])], 0.1 * each
+    assert advantages(groups, "rloo", **settings) == near([[-paid] * 2, [paid]])
+    expected = [[1 - 2 * paid, 1 - paid], [1 - paid]]
+    assert advantages(groups, "reinforce_pp", whiten=False, **settings) == near(expected)
+
+
+def test_the_kl_controller():
+    config = AlgorithmConfig(kl_target=0.1, kl_horizon=1000)
+    assert [adapted(2, kl, 100, config) for kl in (0.11, 9, 0, math.nan)] == pytest.approx(
+        [2.02, 2.04, 1.96, 2]
+    )
+
+
+def test_the_overlong_penalty():
+    config = AlgorithmConfig(overlong_buffer=4, overlong_penalty=2)
+    assert [overlong_penalty(n, 20, config) for n in (1, 16, 17, 20)] == [0, 0, -0.5, -2]
+    assert overlong_penalty(18, 20, AlgorithmConfig(name="dapo")) == -0.5
+
+
+@pytest.mark.parametrize(
+    ("aggregation", "expected"),
+    [
+        ("token_mean", [1 / 17] * 2),
+        ("sequence_mean", [1 / 8, 1 / 12]),
+        ("sequence_sum", [1 / 4] * 2),
+        ("constant", [1 / 40] * 2),
+    ],
+)
+def test_weights_count_flat_groups_but_not_responses_with_no_reward(aggregation, expected):
+    two, three, six = sized(2, 3, 6)
+    failed = make_trajectory(response=[9] * 6, logprob=math.nan)
+    groups = [make_group([two, failed, three], [1, None, 0]), make_group([six, six], [1, 1])]
+    algorithm = make_algorithm(aggregation=aggregation)
+    examples = make_examples(assess(groups, algorithm, Scorers(), 0)[0], algorithm, longest=10)
+    assert [example.trajectories for example in examples] == [[two], [three]]
+    assert [e.signals.weight[0].item() for e in examples] == pytest.approx(expected)
+
+
+def test_a_masked_response_is_in_the_baseline_but_not_in_the_denominator():
+    short, long = sized(2, 6)
+    group = make_group([short, replace(long, finish="length")], [2, 0])
+    algorithm = make_algorithm(scale=False, mask_truncated=True)
+    (example,) = make_examples(assess([group], algorithm, Scorers(), 0)[0], algorithm, 6)
+    assert -(example.signals.weight * example.signals.advantage).sum() == -1

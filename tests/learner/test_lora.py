@@ -1,0 +1,146 @@
+"""Against PEFT on stock `transformers`."""
+
+import copy
+import json
+import shutil
+
+import pytest
+import torch
+from peft import PeftModel
+from transformers import AutoModelForSequenceClassification
+
+import burnish
+from burnish import UserError
+from burnish.config.schema import LoraConfig
+from burnish.model import lora
+from burnish.model.network import Network
+from tests.loops.test_offline import PAIRS
+from tests.samplers.test_builtin import make_sampler, requests, sampling
+from tests.support import parts, stock
+
+LORA = {"model.lora.rank": 4, "model.lora.alpha": 12}
+SGD = {
+    "train.optimizer": "sgd",
+    "train.lr": 0.1,
+    "train.max_grad_norm": None,
+    "train.save_every": 1,
+}
+TOKENS = torch.arange(6, 20)[None]
+
+
+def adapted(base, folder):
+    return PeftModel.from_pretrained(stock.load(base), folder, is_trainable=True).eval()
+
+
+def trained(model):
+    return [p for p in model.parameters() if p.requires_grad]
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        *((family, {}) for family in ("llama", "gpt2", "qwen3_moe", "gemma2", "lfm2")),
+        ("llama", {"train.activation_checkpointing": True, "model.kernels": "plain"}),
+    ],
+)
+def test_the_second_step_is_pefts_gradient_with_the_base_as_reference(
+    train, tiny_model, family, changes
+):
+    base = tiny_model(family)
+    run = train(LORA | SGD | changes | {"algorithm.kl_coef": 0.3}, model=str(base))
+    first, second = (adapted(base, run.dir / f"checkpoints/step-00000{n}") for n in (1, 2))
+    loss = stock.grpo_loss(first, stock.rollouts(run.dir, 2), stock.load(base), kl_coef=0.3)
+    expected = stock.flat(torch.autograd.grad(loss, trained(first), materialize_grads=True))
+    taken = (stock.flat(trained(first)) - stock.flat(trained(second))) / 0.1
+    assert stock.distance(taken, expected) < 1e-4
+    assert run.metrics[2]["kl"] > 1e-6
+    assert run.metrics[2]["mismatch/prob_error"] < 1.0001
+
+
+def test_the_reference_is_no_second_copy(train, monkeypatch):
+    deepcopy = copy.deepcopy
+
+    def watched(value, *memo):
+        assert not isinstance(value, Network)
+        return deepcopy(value, *memo)
+
+    monkeypatch.setattr(copy, "deepcopy", watched)
+    assert "kl" in train(LORA | {"algorithm.kl_coef": 0.1}).metrics[1]
+
+
+def test_the_adapter_reaches_the_sampler_and_leaves_the_base_as_it_was():
+    network = parts.make_network()
+    base = {p: p.detach().clone() for p in network.module.parameters()}
+    sampler, learner = make_sampler(network), parts.make_learner(network)
+    lora.add_adapter(network.module, LoraConfig(rank=2), seed=0)
+    before = sampler.sample(requests()[:1], sampling())
+    for _ in range(20):
+        for parameter in trained(network.module):
+            parameter.data += 0.003
+        sampler.load(learner.weights(), version=0)
+        (group,) = sampler.sample(requests()[:1], sampling())
+    assert [group] != before
+    for trajectory, scores in zip(group, learner.score(group), strict=True):
+        torch.testing.assert_close(
+            scores.logprob, torch.tensor(trajectory.logprobs), rtol=1e-5, atol=2e-5
+        )
+    assert all(torch.equal(p, was) for p, was in base.items())
+
+
+def test_export_gives_an_adapter_or_a_merged_model_from_any_checkpoint(
+    train, command, tiny_model, tmp_path
+):
+    run = train(LORA | SGD | {"train.lr": 1})
+    checkpoint = run.dir / "checkpoints/step-000001"
+    assert command("export", checkpoint, "adapter", "--adapter")[0] == 0
+    assert command("export", checkpoint, "merged")[0] == command("export", run.dir, "last")[0] == 0
+    assert json.loads((tmp_path / "adapter/adapter_config.json").read_text())["lora_alpha"] == 12
+    logits = adapted(tiny_model(), tmp_path / "adapter")(TOKENS).logits
+    torch.testing.assert_close(
+        stock.load(tmp_path / "merged")(TOKENS).logits, logits, rtol=1e-4, atol=1e-4
+    )
+    assert stock.distance(stock.load(tiny_model())(TOKENS).logits, logits) > 0.01
+    assert torch.equal(stock.weights(tmp_path / "last"), stock.weights(run.model_dir))
+    assert not torch.equal(stock.weights(tmp_path / "last"), stock.weights(tmp_path / "merged"))
+
+
+def test_export_of_whole_weights_and_of_a_reward_model(train, command, tiny_model, tmp_path):
+    run = train(algorithm="ppo")
+    assert command("export", run.dir, "whole")[0] == 0
+    assert torch.equal(stock.weights(tmp_path / "whole"), stock.weights(run.model_dir))
+    assert not list((tmp_path / "whole").rglob("optimizer*"))
+    for arguments, message in [
+        ((run.dir, "new", "--adapter"), "did not use LoRA"),
+        ((run.dir, "whole"), "is in the way"),
+        ((tmp_path, "new"), "neither a run with a checkpoint"),
+    ]:
+        status, _, err = command("export", *arguments)
+        assert (status, message in err) == (2, True)
+
+    data = parts.write_jsonl(tmp_path / "pairs.jsonl", PAIRS)
+    run = burnish.train(model=tiny_model(), data=data, algorithm="reward_model", train={"steps": 2})
+    assert command("export", run.dir, "judge")[0] == 0
+    models = map(
+        AutoModelForSequenceClassification.from_pretrained, (tmp_path / "judge", run.model_dir)
+    )
+    assert torch.equal(*(stock.flat(model.parameters()) for model in models))
+
+
+def test_export_needs_the_very_model_that_the_adapter_was_trained_on(
+    train, command, tiny_model, tmp_path
+):
+    base = shutil.copytree(tiny_model(), tmp_path / "base")
+    run = train(LORA, model=base)
+    base.rename(tmp_path / "moved")
+    assert "give --base" in command("export", run.dir, "out")[2]
+    assert "is not the model" in command("export", run.dir, "out", "--base", tiny_model("qwen2"))[2]
+    assert command("export", run.dir, "out", "--base", "moved")[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("targets", "message"),
+    [(["q_proj", "k_prj"], "no layer called `k_prj`"), ("lm_head", "cannot hold the embedding")],
+)
+def test_a_bad_target(train, targets, message):
+    with pytest.raises(UserError, match=message):
+        train(LORA | {"model.lora.targets": targets})
