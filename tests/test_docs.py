@@ -39,9 +39,22 @@ def test_each_metric_is_explained(train, tasks_file):
     assert [name for name in names if name != "step" and f"`{name}`" not in TEXT] == []
 
 
+def test_each_metric_of_the_algorithms_is_explained(train):
+    options = {
+        "name": "dapo",
+        "estimator": "gae",
+        "correction": "token",
+        "kl_coef": 1,
+        "kl_target": 1,
+    }
+    line = train(algorithm=options).metrics[-1]
+    assert [name for name in line if name != "step" and f"`{name}`" not in TEXT] == []
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\(([\w./]+)(?:#([\w-]+))?\)", page.read_text()):
+        assert (page.parent / target).exists()
         headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(), re.MULTILINE)
         assert not anchor or anchor in [
             h.lower().replace(" ", "-").replace("'", "") for h in headings
@@ -58,7 +71,9 @@ def test_config_files_load(tmp_path, text):
 def test_commands_parse(line):
     name, *words = (word for word in shlex.split(line, comments=True) if word != "--jsonl")
     first = None if "=" in words[0] else words.pop(0)
-    if name in ("data", "grade"):
+    if name == "export":
+        assert len([word for word in words if not word.startswith("--")]) == 1
+    elif name in ("data", "grade"):
         assert load_config(None, parse_overrides(words) | {"data": first}).data.train
     else:
         assert load_config(first, parse_overrides(words)).model.name

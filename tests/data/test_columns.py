@@ -49,6 +49,11 @@ def test_the_usual_shapes(read, row, prompt, answer):
     assert read(row) == [(prompt, answer)]
 
 
+def test_a_column_counts_however_late_its_first_value_comes(read):
+    rows = [{"question": "q", "solution": "long"}] * 300 + [{"question": "q", "answer": 1}]
+    assert read(*rows)[299:] == [("q", None), ("q", 1)]
+
+
 def test_gsm8k_as_it_is_published():
     tasks = load(shared.path("gsm8k/test.jsonl"))
     worked = [row["answer"] for row in shared.rows("gsm8k/test.jsonl")]

@@ -78,6 +78,14 @@ def test_each_source_has_its_weight_its_reward_and_its_metrics(train, tmp_path):
         train(settings | {"train.steps": 4}, data=[first | {"weight": 2}, second])
 
 
+def test_held_out_tasks_are_judged_as_the_trained_ones_are(train, tmp_path):
+    a, b, val = (numbered(tmp_path / f"{n}.jsonl", range(n, n + 3), answer=1) for n in (0, 3, 6))
+    first, second = {"path": a, "reward": lambda: 5}, {"path": b, "reward": "exact"}
+    with pytest.raises(UserError, match="which reward judges"):
+        train(data={"train": [first, second], "val": val})
+    assert train(data={"train": [first], "val": val}).metrics[0]["val/reward"] == 5
+
+
 @pytest.mark.parametrize(
     ("data", "message"),
     [

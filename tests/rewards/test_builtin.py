@@ -97,6 +97,10 @@ def test_regex():
         "The correct option is B.",
         r"\boxed{\text{B}}",
         "I choose B",
+        "Answer: I think it is B",
+        "B. Paris is the capital.",
+        "B\n\nExplanation: Paris is it.",
+        r"\boxed{B) salt and pepper}",
         "<think>A?</think><answer>B</answer>",
     ],
 )
@@ -116,6 +120,8 @@ def test_a_choice_is_found(response):
         "It is not B",
         "I would not pick B",
         "Berlin",
+        "Answer: B) y\nC) z",
+        r"\boxed{A} or \boxed{B}",
         "<think>B",
     ],
 )

@@ -126,6 +126,9 @@ def test_tests_of_each_style_pass_and_fail(code, tests):
     ("tests", "message"),
     [
         ("assert (", "not Python"),
+        ("def check(candidate):\n    assert candidate(1, 1) == 2", "no `entry_point`"),
+        ("async def test_it():\n    assert add(1, 1) == 5", "use `async`"),
+        ("a = [1]\nassert add(a, []) is not a", "use `is` between objects"),
         ("import missing\nassert add(1, 1)", "import `missing`"),
         ("def never_called():\n    assert add(1, 1) == 5", "without calling the solution"),
         ("class P:\n    __add__ = lambda *_: 1\nassert add(P(), 1)", "separate=false"),
@@ -135,6 +138,29 @@ def test_broken_tests_are_a_failure_not_a_verdict(code, tests, message):
     (grade,) = grade_all([code], [attempt(ADD, tests=tests)])
     assert grade.reward is None
     assert message in grade.fault.message
+
+
+@pytest.mark.parametrize(
+    ("value", "tests"),
+    [
+        ("datetime.date(2020, 1, 1)", "assert f() == datetime.date(2020, 1, 1)"),
+        ("collections.namedtuple('P', 'x')(1)", "assert f().x == 1 and f() == (1,)"),
+        ("collections.Counter('a')", "assert f()['b'] == 0"),
+        ("{1: 2}.keys()", "assert f() == {1}"),
+        ("contextlib.nullcontext(1)", "with f() as x:\n    assert x == 1"),
+        ("1", "assert f() == 1\nexit(0)"),
+        ("1", "def test_a():\n    assert f() == 1\nALL = [test_a]"),
+        ("1", "class Test:\n    def setup_method(s): s.x = 1\n    def test(s): assert f() == s.x"),
+    ],
+)
+def test_more_values_and_habits_of_tests(code, value, tests):
+    start = "```python\nimport collections, contextlib, datetime\ndef f(): return"
+    responses = (f"{start} {x}\n```\nExample:\n```python\nprint(f())\n```" for x in (value, "2"))
+    assert [score(code, response, tests=tests) for response in responses] == [1, 0]
+
+
+def test_a_program_may_open_its_input_by_name(code):
+    assert score(code, "print(open('/dev/stdin').read())", tests=[{"input": 1, "output": 1}]) == 1
 
 
 def test_tests_that_need_one_process():

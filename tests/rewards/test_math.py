@@ -75,6 +75,20 @@ FOUND = [
     ("18", "Half of 36 is 18.\nA: 18"),
     ("18", r"Half of 36 is $\boxed{18}$, as 2 goes into it."),
     ("18", ["18"]),
+    ("2", r"Thus $f(x)=\boxed{2}$, or 2 units."),
+    ("James runs 540 meters in 1 week.", 540),
+    ("**Answer:** Kylar pays **$64** for 16 glasses.", 64),
+    ("The answer is 48 clips + 24 clips = 72 clips.", 72),
+    ("The answer is 48 + 24 = 72 clips.", 72),
+    ("The answer is 12 minus 3, which is 9.", 9),
+    ("The answer is 6 months.", 6),
+    ("The answer is five.", 5),
+    ("Answer:\n1. First, 16 - 7 = 9.\n2. She makes $18.", 18),
+    ("Answer: 16 - 7 = 9 eggs are left. She earns 9 * 2 = 18 dollars.", 18),
+    ("Answer: 9 * 2 = 18.\nCheck: 18 / 2 = 9.", 18),
+    (r"So \boxed{18}. Check: if the answer is 20, it would not add up.", 18),
+    (r"We get \boxed{204}. (It is in \boxed{} as asked.)", 204),
+    (r"\boxed{5}. Wait, let me check: 2 + 3 is that. Yes.", 5),
 ]
 NOT_FOUND = [
     ("", 0),
@@ -139,6 +153,19 @@ NOT_FOUND = [
     (r"<think>\boxed{14}</think>", 14),
     (r"\boxed{14} no, it is \boxed{", 14),
     (r"\boxed{14", 14),
+    ("The answer is 3 hours and 20 minutes.", 3),
+    ("The answer is 2 and a half.", 2),
+    ("The answer is 5 less than 20.", 5),
+    ("The answer is 3 sevenths.", 3),
+    ("The answer is 5, but it might be 6.", 5),
+    ("I don't think the answer is 5.", 5),
+    (r"\boxed{5}. Hmm, that's wrong. Recomputing gives 6.", 5),
+    (r"-\boxed{5}", 5),
+    (r"\boxed{5}^2", 5),
+    (r"\frac{\boxed{5}}{2}", 5),
+    (r"Option one: \boxed{1}. Option two: \boxed{2}.", 2),
+    ("One of: 5 | 6 | 7", 7),
+    ("I cannot solve problem 5.", 5),
 ]
 SAME = [
     ("0.75", r"\frac{3}{4}"),
@@ -181,6 +208,14 @@ SAME = [
     (r"\text{No solution}", "no solution"),
     (r"4:30 \text{ PM}", r"\text{4:30 p.m.}"),
     ("3:4", "3 : 4"),
+    ("52", "52_8"),
+    ("m + n = 18 + 7 = 25", "25"),
+    (r"\angle A = 30^\circ", "30"),
+    (r"2\sqrt{2} \approx 2.83", r"\sqrt8"),
+    (r"\log_2 8", "3"),
+    ("xyz + 1", "1+xyz"),
+    ("2R + r", "r + 2R"),
+    (r"\textbf{(B)}\ 12", "12"),
     ("10^{10^{10}}", "{10}^{10^{10}}"),
 ]
 DIFFERENT = [
@@ -225,6 +260,10 @@ DIFFERENT = [
     ("(A) or (B)", "A"),
     (r"4:30 \text{ a.m.}", r"\text{4:30 p.m.}"),
     ("2:15", "4:30"),
+    ("52_9", "52_8"),
+    ("2R + r", "2r + R"),
+    (r"3\mathrm{i}", "3"),
+    ("7 = 5", "5"),
     (r"\infty", r"-\infty"),
     (r"\frac{1}{0}", r"\frac{2}{0}"),
     ("9^{9^{9^{9}}}", "7"),
@@ -289,7 +328,11 @@ def test_of_a_response_that_was_cut_off_only_a_whole_answer_counts():
     assert is_right(r"\boxed{1}. Let me check", 1, finish="length")
 
 
-@pytest.mark.parametrize("answer", ["", None, ["1", "2"], "words " * 500], ids=short)
+@pytest.mark.parametrize(
+    "answer",
+    ["", None, ["1", "2"], "words " * 500, "She has 9 * 2 = 18 eggs left over."],
+    ids=short,
+)
 def test_a_reference_that_is_no_answer_is_a_failure_not_a_zero(answer):
     with pytest.raises(ValueError, match="the answer"):
         is_right("37", answer)

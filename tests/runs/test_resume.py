@@ -72,12 +72,13 @@ def test_editing_a_runs_config_file_does_not_get_round_the_check(train):
         burnish.train(file, train={"steps": 3})
 
 
-def test_a_run_in_format_1_resumes(tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", ["run", "ppo-lora"])
+def test_a_run_in_format_1_resumes(tmp_path, monkeypatch, name):
     monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("format-1"), tmp_path / "stored"))
-    before = burnish.Run("run").metrics
-    resumed = burnish.train("run/config.yaml", train={"steps": 3})
+    before = burnish.Run(name).metrics
+    resumed = burnish.train(f"{name}/config.yaml", train={"steps": 3})
     assert resumed.metrics[:3] == before
-    whole = burnish.train("run/config.yaml", train={"steps": 3}, run={"dir": "whole"})
+    whole = burnish.train(f"{name}/config.yaml", train={"steps": 3}, run={"dir": "whole"})
     assert stock.distance(stock.weights(resumed.model_dir), stock.weights(whole.model_dir)) < 1e-4
 
 

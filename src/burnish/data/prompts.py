@@ -54,6 +54,8 @@ def _message(item: Any) -> Message:
         if not all(isinstance(text, str) for text in texts):
             raise ValueError("has a part that is not text, such as an image")
         content = "".join(map(str, texts))
+    if role is None and "0" in item:
+        raise ValueError('holds a whole column. From pandas, save with orient="records"')
     if not (isinstance(role, str) and isinstance(content, str)):
         raise ValueError(_SHAPES)
     role = role.strip().lower()

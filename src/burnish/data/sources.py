@@ -40,9 +40,9 @@ class Source:
         self._table = Table(read_parts(config.path, key, shape.hints(config, anchors)))
         if not self._table:
             raise UserError(f"`{key}`: {config.path} has no rows.")
-        self.shape = shape(config, self._table.block(0), needs_prompt)
+        self.shape = shape(config, self._table.sample(), needs_prompt)
         self._unanswered: int | None = None
-        self.digests, self.sizes = self._survey()
+        self.digests, self.sizes = self._survey(needs_prompt)
         """Of each prompt: the start of its hash, and about how many characters it has."""
         self._rows: NDArray[Any] = np.arange(len(self._table), dtype=np.uint32)
 
@@ -77,7 +77,7 @@ class Source:
         values = self._table[row]
         return Task(*self.shape.read(values), values, self._table.origin(row), self.name)
 
-    def _survey(self) -> tuple[NDArray[np.uint64], NDArray[np.uint32]]:
+    def _survey(self, by_prompt: bool) -> tuple[NDArray[np.uint64], NDArray[np.uint32]]:
         digests, sizes, read = bytearray(), array("I"), self.shape.read
         for block in self._table.blocks():
             prompts: list[Any] = []
@@ -88,7 +88,7 @@ class Source:
                     raise UserError(f"{self._table.origin(row)}: {error}.") from None
                 if answer is None and self._unanswered is None:
                     self._unanswered = row
-                prompts.append(prompt or values)
+                prompts.append(prompt if by_prompt else values)  # an environment may use any
             texts = _texts(prompts)
             digests += b"".join([hashlib.sha256(text).digest()[:8] for text in texts])
             sizes.extend(map(len, texts))

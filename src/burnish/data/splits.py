@@ -35,6 +35,8 @@ def load_splits(
     )
     for source in (*train, *val):
         log.info("%s: %d tasks, %s.", source.name, len(source), source.shape.describe())
+        if needs_prompts and len(source) > 2 and source.digests.min() == source.digests.max():
+            log.warning("All prompts of %s are the same. See `data.prompt_key`.", source.name)
     if not val:
         return _cut(train, config.val_fraction)
     _report_overlap(train, val)
@@ -75,7 +77,7 @@ def _cut(sources: list[Source], fraction: float) -> Splits:
 def _report_overlap(train: list[Source], val: list[Source]) -> None:
     trained = np.sort(np.concatenate([source.digests for source in train]))
     tasks = [task for source in val for task in source]
-    forms = [[digest_of(p or task.columns) for p in _forms(task.prompt)] for task in tasks]
+    forms = [list(map(digest_of, (*_forms(task.prompt), task.columns))) for task in tasks]
     digests = np.array(forms, np.uint64)
     found = trained[np.searchsorted(trained, digests).clip(max=len(trained) - 1)] == digests
     if len(overlap := np.flatnonzero(found.any(axis=1))):

@@ -22,6 +22,8 @@ class Table:
     def __init__(self, parts: Iterable[Part]) -> None:
         self.columns: dict[str, None] = {}
         """Every name that a row has, in the order of their first use."""
+        self._filled: dict[str, Row] = {}
+        """For each column, the first row in which it has a value."""
         self._renamed: dict[str, str] = {}
         self._blocks: list[tuple[bytes, int]] = []
         self._numbers = array("I")
@@ -50,6 +52,10 @@ class Table:
     def origin(self, index: int) -> str:
         return f"{self._labels[bisect_right(self._starts, index) - 1]} {self._numbers[index]}"
 
+    def sample(self) -> list[Row]:
+        """The first rows, and enough others that each column with any value shows one."""
+        return [*self.block(0), *(self.columns | row for row in self._filled.values())]
+
     def blocks(self) -> Iterator[list[Row]]:
         return map(self.block, range(len(self._blocks)))
 
@@ -64,6 +70,9 @@ class Table:
     def _store(self, rows: list[Row]) -> None:
         if not set().union(*rows) <= self.columns.keys():
             rows = list(map(self._respelled, rows))
+        for name in self.columns.keys() - self._filled.keys():
+            if row := next((row for row in rows if row.get(name) is not None), None):
+                self._filled[name] = row
         data = pickle.dumps(rows, pickle.HIGHEST_PROTOCOL)
         self._blocks.append((_CODEC.compress(data, asbytes=True), len(data)))
 

@@ -30,7 +30,7 @@ def calculator(expression: str) -> str:
         raise ZeroDivisionError("division by zero") from None
     if value.denominator == 1:
         return str(value)
-    return str(Context(prec=15).divide(value.numerator, value.denominator).normalize() + 0)
+    return f"{Context(prec=15).divide(value.numerator, value.denominator):.15g}"
 
 
 def _value(node: ast.expr) -> Fraction:
@@ -60,8 +60,12 @@ def _plain(value: Fraction) -> Fraction | int:
 
 
 def _power(base: Fraction, exponent: Fraction) -> Any:
-    _require_small((_bits(base) - 1) * abs(exponent))
-    return base**exponent
+    if _bits(base) * abs(exponent) <= _MOST_BITS or abs(base) in (0, 1):
+        return base**exponent
+    try:
+        return float(base) ** float(exponent)
+    except OverflowError:
+        raise ValueError("the result has too many digits") from None
 
 
 def _factorial(number: int) -> int:

@@ -1,5 +1,6 @@
 """An episode's other side: its environment and tools, which answer each of the model's replies."""
 
+import inspect
 import json
 from collections.abc import Mapping
 from contextlib import suppress
@@ -55,6 +56,10 @@ class Setting:
             return
         if not hasattr(env, "step") or getattr(type(env), "step", None) is Env.step:
             raise UserError(f"{self.where} has no `step` method.")
+        try:
+            inspect.signature(env.step).bind("")
+        except TypeError:
+            raise UserError(f"{self.where} should have `step(self, response)`.") from None
         if hasattr(env, "reset"):
             Signature(env.reset, f"{self.where}, in `reset`,").check(_offer(task), task.origin)
         with suppress(Exception):  # it may only close what `reset` opens
@@ -110,7 +115,7 @@ class World:
         told = (
             [] if step.done else _messages(step.observation, "a step is not done, and says nothing")
         )
-        return Reaction(told, reward, numbers_in(step.metrics), done=bool(step.done))
+        return Reaction(told, reward, numbers_in(step.metrics or {}), done=bool(step.done))
 
     def close(self) -> None:
         if hasattr(self._env, "close"):

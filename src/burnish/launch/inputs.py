@@ -43,7 +43,7 @@ def load_inputs(config: Config, given: Given) -> Inputs:
         data = data.model_copy(update={"val_fraction": 0})
     tasks = load_splits(data, not config.env.name, shape_for(config.algorithm.name))
     sources = [*tasks.train, *tasks.val]
-    rewards = rewards_by_source(sources, config.reward, given)
+    rewards = rewards_by_source(tasks.train, config.reward, given, tasks.val)
     for source in sources:
         if config.reward and not rewards[source.name] and not config.env.name:
             raise UserError(f"The source `{source.name}` should name at least one reward.")

@@ -1,5 +1,6 @@
 # A small pretrained model learns a game of three turns, on a laptop's CPU: finding a number from 1
 # to 7, from hints of higher and lower. A player who ignores the hints wins 43% of games.
+# Status: run on a CPU.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 
 env:

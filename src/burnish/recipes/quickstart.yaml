@@ -1,6 +1,7 @@
 # A small pretrained model learns one-step arithmetic word problems, in minutes on a laptop's CPU.
 # The reward is for stopping, within 32 tokens, with the right last number. Much of the gain is
 # learning to answer within that limit: the untrained model starts on a long explanation.
+# Status: run on a CPU.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 
 data:

@@ -1,6 +1,6 @@
 """Which rewards judge the tasks of which source."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Protocol
 
 from burnish.config.entries import RewardConfig, SourceConfig
@@ -19,14 +19,19 @@ class Source(Protocol):
 
 
 def rewards_by_source(
-    sources: Iterable[Source], default: Sequence[RewardConfig], given: Given
+    sources: Sequence[Source],
+    default: Sequence[RewardConfig],
+    given: Given,
+    held_out: Sequence[Source] = (),
 ) -> dict[str, list[Reward]]:
     """Each is checked against its tasks. A held-out source shares those of its namesake."""
     made: dict[str, Reward] = {}
     chosen: dict[str, Sequence[RewardConfig]] = {}
     rewards: dict[str, list[Reward]] = {}
-    for source in sources:
+    for source in (*sources, *held_out):
         own = source.config.reward
+        if source in held_out and own is None and source.name not in chosen:
+            own = _inherited(source, [chosen[trained.name] for trained in sources], default)
         if source.name not in chosen:
             chosen[source.name] = default if own is None else own
             if any(chosen[source.name].count(part) > 1 for part in chosen[source.name]):
@@ -43,3 +48,15 @@ def rewards_by_source(
             made[key].check(*source.samples())
             rewards[source.name].append(made[key])
     return rewards
+
+
+def _inherited(
+    source: Source, trained: list[Sequence[RewardConfig]], default: Sequence[RewardConfig]
+) -> tuple[RewardConfig, ...]:
+    """A held-out source is never judged by a reward that nothing is trained on."""
+    if default in trained or all(parts == trained[0] for parts in trained):
+        return tuple(default if default in trained else trained[0])
+    raise UserError(
+        f"`data.val`: which reward judges `{source.name}`? Give it a `reward`, or the `name` of a "
+        "source in `data.train`."
+    )

@@ -73,6 +73,8 @@ def read_csv(lines: Iterator[str], name: str, hints: Hints, usual: str) -> Rows:
                     answer,
                 )
                 watched.clear()
+            if number > line + 1 and header.delimiter == "\t" and re.search(r"\t.*\n.*\t", whole):
+                log.warning("%s, line %d: a quote joins several lines into one row.", name, line)
             last = cells
             values = map(str.rstrip, cells) if padded else cells
             yield line, {column: cell or None for column, cell in zip(names, values, strict=False)}

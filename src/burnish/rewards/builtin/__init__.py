@@ -5,7 +5,7 @@ BUILTIN = {
     for name, place in {
         "math": "answers:Math",
         "exact": "answers:Exact",
-        "choice": "answers:Choice",
+        "choice": "choice:Choice",
         "regex": "answers:Regex",
         "gsm8k": "verl:Gsm8k",
         "dapo_math": "verl:DapoMath",

@@ -2,24 +2,20 @@
 
 import re
 import unicodedata
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import field_validator
 
 from burnish.rewards.builtin.base import BuiltinReward
-from burnish.rewards.maths.comparing import same_answer
-from burnish.rewards.maths.extraction import final_answer
 from burnish.rewards.maths.verdict import is_right
 from burnish.thinking import after_thinking
 from burnish.types import Task
 
-_LETTERS = "ABCDEFGHIJ"
-_NAMED_LETTER = re.compile(r"(?<![\w'])(?!I\b(?![.)]|$)|A [a-z]{3})([A-J])(?![\w'])")
-_PICKS = re.compile(r"\b(?:choose|pick|select|go with|option|choice)\b", re.IGNORECASE)
-_REJECTS = re.compile(r"\b(?:not|never|wrong|incorrect|except|maybe|perhaps|out)\b|n't|\?", re.I)
-
 
 class Math(BuiltinReward):
+    def check(self, task: Task) -> None:
+        is_right("", task.answer)
+
     def __call__(self, response: str, answer: Any, finish: str, prompt_text: str) -> bool:
         return is_right(response, answer, finish, prompt_text)
 
@@ -62,36 +58,6 @@ class Regex(BuiltinReward):
         if "answer" not in pattern.groupindex:
             return True
         return _matches(found[-1]["answer"] or "", answer, self.ignore_case)
-
-
-class Choice(BuiltinReward):
-    first: Literal[0, 1] | None = None
-    """The number that stands for A, where references are numbers."""
-
-    def check(self, task: Task) -> None:
-        self._letter(task.answer)
-
-    def __call__(self, response: str, answer: Any, finish: str, prompt_text: str) -> bool:
-        letter, text = self._letter(answer), after_thinking(response, prompt_text)
-        if not text:
-            return False
-        given = final_answer(text, finish != "stop", numeric=False)
-        if given is None:
-            return False
-        if same_answer(given.upper() if len(given) == 1 else given, letter):
-            return True
-        picked = _PICKS.search(given) and not _REJECTS.search(given)
-        return bool(picked) and set(_NAMED_LETTER.findall(given)) == {letter}
-
-    def _letter(self, answer: Any) -> str:
-        text = str(answer).strip(" ().").upper()
-        if text.isdecimal() and self.first is None:
-            raise ValueError(f"its answer is {text}: set the option `first` to A's number, 0 or 1")
-        if text.isdecimal() and 0 <= int(text) - (self.first or 0) < len(_LETTERS):
-            return _LETTERS[int(text) - (self.first or 0)]
-        if len(text) != 1 or text not in _LETTERS:
-            raise ValueError(f"its answer should be a letter from A to J, not {answer!r:.60}")
-        return text
 
 
 def _matches(text: str, answer: Any, ignore_case: bool) -> bool:

@@ -15,6 +15,7 @@ from burnish.thinking import after_thinking
 from burnish.types import Grade, Task
 
 _TEST_COLUMNS = ("tests", "test", "test_list", "test_cases", "test_code", "input_output")
+_DOES_WORK = re.compile(r"\b(?:def |class |input\(|stdin\b)")
 _PYTHON = ("python", "python3", "py", "")
 
 
@@ -46,6 +47,7 @@ def _program(text: str, entry_point: str | None) -> str:
     blocks = [(kind, code) for kind, code in fenced_blocks(text) if kind in _PYTHON]
     marked = [code for kind, code in blocks if kind] or [code for _, code in blocks]
     defining = [code for code in marked if entry_point and _defines(code, entry_point)]
+    marked = [code for code in marked if _DOES_WORK.search(code)] or marked  # not an example of use
     if defining or (marked and not entry_point):
         return textwrap.dedent((defining or marked)[-1])
     return marked[-1] if marked else text
@@ -86,6 +88,8 @@ def _tests(columns: Mapping[str, Any], answer: Any) -> UnitTests | list[Case]:
         raise ValueError(f"its tests assert nothing: {found!r:.60}")
     setup = [*(row.get("test_imports") or []), row.get("test_setup_code") or ""]
     entry_point, prompt = row.get("entry_point") or None, row.get("prompt")
+    if entry_point and not str(entry_point).isidentifier():
+        raise ValueError(f"its `entry_point` should be a plain name, not {entry_point!r:.60}")
     is_code = isinstance(prompt, str) and entry_point and _defines(prompt, entry_point)
     is_code = is_code and (_is_python(str(prompt)) or _is_python(f"{prompt}".rstrip() + " pass"))
     return UnitTests("\n".join([*setup, found]), str(prompt) if is_code else "", entry_point)

@@ -11,10 +11,17 @@ from burnish.rewards.maths.quantities import Quantity, read_quantity, same_quant
 LONGEST_ANSWER = 1000
 """In characters."""
 
-_NAMED = re.compile(r"(\\?[a-zA-Z]+(?:_\{?\w+\}?)?(?:\([\w, ]+\))?|\([a-z, ]+\)) ?(?:=|\\in\b) ?")
+_NAMED = re.compile(
+    r"(\\?[a-zA-Z]+(?:_\{?\w+\}?)?(?:\([\w, ]+\))?|\([a-z, ]+\)|m?\\angle [A-Z]+) ?(?:=|\\in\b) ?"
+)
+_SUM_OF_NAMES = re.compile(r"[a-zA-Z](?: ?[-+] ?[a-zA-Z])+ ?= ?")
+_APPROXIMATED = re.compile(r"(?<=[\d}i]) ?\\approx ?-?[\d.,]+$")
+_IN_A_BASE = re.compile(r"([0-9A-F.]+)(?:_\{?(\d+)\}?)?")
+_VARIABLES = re.compile(r"(?<=\d)[a-z]{3,4}\b|\b[a-z]{3,4}(?= ?[+^])|(?<=\+) ?[a-z]{3,4}\b")
+_CAPITAL = re.compile(r"\\(?:begin|end|mathbb)\{\w+\}|\\[a-zA-Z]+|([A-Z])(?!_)")
 _WORKED = re.compile(r"(?:[-+*/^(){}\d., ]|\\(?:frac|times|cdot|div|sqrt))+= ?")
 _CHOICE = re.compile(r"\(?([A-J])\)?|\(([a-j])\)")
-_LABELLED = re.compile(r"\(?([A-J])[).:] ?(?!.*\b(?:or|and|[A-J])\b).+")
+_LABELLED = re.compile(r"\(?([A-J])[).:] ?(?!.*\b(?:or|[A-J])\b)(.+)")
 _WORD = re.compile(
     r"(?<![\\a-zA-Z{])[a-zA-Z]{3,}|(?<![\\a-z])[ap]\.?m\b|\bno\b|[^\x00-\x7f]", re.IGNORECASE
 )
@@ -28,24 +35,39 @@ _TRAILING_UNIT = re.compile(
 def same_answer(given: str, expected: str) -> bool:
     if len(given) > LONGEST_ANSWER:
         return False
-    given, expected = _values(bare(given), bare(expected))
+    given, expected = _values(_APPROXIMATED.sub("", bare(given)), bare(expected))
     if not given:
         return False
+    if any((base := _IN_A_BASE.fullmatch(text)) and base[2] for text in (given, expected)):
+        return _same_digits(given, expected)
     ours, theirs = quantity(given), quantity(expected)
     if ours and theirs:
         return same_quantity(ours, theirs)
+    labelled = _LABELLED.fullmatch(unworded(given))
     if letter := _choice(expected):
-        labelled = _LABELLED.fullmatch(unworded(given))
         return letter == (labelled[1] if labelled else _choice(given))
+    if labelled and theirs and (ours := quantity(labelled[2])):
+        return same_quantity(ours, theirs)
     if _spelling(given) == _spelling(expected):
         return True
     (given, our_unit), (expected, their_unit) = _split_unit(given), _split_unit(expected)
     if not (our_unit and their_unit and same_quantity(our_unit, their_unit)):
         return False
     given, expected = _as_expression(given), _as_expression(expected)
-    if _WORD.search(given) or _WORD.search(expected) or not _same_form(given, expected):
+    if _WORD.search(_VARIABLES.sub("", f"{given} {expected}")) or not _same_form(given, expected):
         return False
-    return _symbolic()(given, expected)
+    return _symbolic()(_cased(given), _cased(expected))
+
+
+def _same_digits(given: str, expected: str) -> bool:
+    """Of numbers in some base, as `52_8`. The reference's base may be left out."""
+    ours, theirs = _IN_A_BASE.fullmatch(given), _IN_A_BASE.fullmatch(expected)
+    return bool(ours and theirs and ours[1] == theirs[1] and ours[2] in (None, theirs[2] or "10"))
+
+
+def _cased(expression: str) -> str:
+    """math-verify would take R for r."""
+    return _CAPITAL.sub(lambda m: f" {m[1].lower()}_{{99}} " if m[1] else m[0], expression)
 
 
 def quantity(answer: str) -> Quantity | None:
@@ -57,6 +79,8 @@ def quantity(answer: str) -> Quantity | None:
 def _values(given: str, expected: str) -> tuple[str, str]:
     """Without a leading `x =` or `5 + 7 =`, unless both name something."""
     ours, theirs = _NAMED.match(given), _NAMED.match(expected)
+    if "=" not in expected and (named := _SUM_OF_NAMES.match(given)):  # m + n = 25
+        return _value(given[named.end() :]), expected
     if ours and theirs and ours[1] != theirs[1]:
         return given, expected
     if ours and not theirs and "=" in expected:
@@ -71,9 +95,13 @@ def _value(answer: str) -> str:
         rest = answer[named.end() :].replace(named[0], "")  # x = 2, x = 3
         answer = answer if re.search(r"[,;].*=", rest) else rest
     while worked := _WORKED.match(answer):
-        if re.search(r"(?<![\\a-z])[a-z]", answer[worked.end() :]):  # 0 = x + 1
+        left, rest = quantity(worked[0].rstrip("= ")), answer[worked.end() :]
+        right = quantity(rest.partition("=")[0].strip())
+        if not right and re.search(r"(?<![\\a-z])[a-z]", rest):  # 0 = x + 1
             break
-        answer = answer[worked.end() :]
+        if left and right and not same_quantity(left, right):  # 7 = 5
+            break
+        answer = rest
     return answer
 
 
@@ -112,7 +140,7 @@ def _same_form(given: str, expected: str) -> bool:
     """Rules out what math-verify overlooks: an equation for a value, and a set for a pair."""
     if ("=" in given) != ("=" in expected) and not re.search(r"[<>]|\\[lg]e", given + expected):
         return False
-    if re.search(r"\d \d|\\approx", given) or ":" in given + expected:  # 2:15 is not 4:30
+    if re.search(r"(?<![_^])\d \d|\\approx", given) or ":" in given + expected:  # 2:15 is not 4:30
         return False
     forms = {_brackets(given), _brackets(expected)}
     return forms != {"ordered", "unordered"}

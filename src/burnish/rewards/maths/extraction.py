@@ -20,13 +20,18 @@ _MARKER = re.compile(
 )
 _HEADING = re.compile(r" *(?:\**\d+[.)] +\**[^\W\d]|\**[^\W\d_]{2})")
 _ONLY_LINKS = re.compile(
-    r"(?:[\W_]|\\[a-z]+|\b(?:or|and|also|maybe|perhaps|possibly|the|it|is|\w)\b)*", re.IGNORECASE
+    r"(?:[\W_]|\\[a-z]+|\b(?:or|and|also|maybe|perhaps|possibly|the|it|is|\w"
+    r"|(?:option|guess|candidate|possibility) \w+)\b)*",
+    re.IGNORECASE,
 )
 _GUESSING = re.compile(
     r"\b(?:or|maybe|perhaps|possibly|might|could|may|also|alternatively|another|guess|either)\b"
     r"[^.\n]*$",
     re.IGNORECASE,
 )
+_SUPPOSED = re.compile(r"\b(?:if|suppose|assume|assuming|whether)(?: that)? (?:the|our|my) $", re.I)
+_BEFORE_A_PART = re.compile(r"(?:(?<![\w-])-|[\^/]\{?|\\(?:frac|sqrt)\{|\}\{)$")
+_AFTER_A_PART = re.compile(r"\^(?!\\circ)|/\d| ?\\(?:sqrt|pi)\b")
 _MOST_MARKERS = 200
 
 
@@ -49,6 +54,15 @@ def final_answer(text: str, cut_off: bool, numeric: bool) -> str | None:
     return None if cut_off else _unmarked(text, numeric)
 
 
+def marked_answer(solution: str) -> str | None:
+    """Of a reference, which is taken at its word."""
+    text = respell(solution)
+    claims = [claim for claim in _claims(text, numeric=False) if claim.text]
+    if not claims:
+        return None
+    return _last_claim(text[: claims[-1].end], claims) or claims[-1].text
+
+
 def _claims(text: str, numeric: bool) -> Iterator[Claim]:
     place = 0
     for _ in range(_MOST_MARKERS):
@@ -69,10 +83,14 @@ def _claims(text: str, numeric: bool) -> Iterator[Claim]:
     yield Claim(None, place, len(text), closed=True)
 
 
-def _box(text: str, marker: re.Match[str]) -> Claim:
+def _box(text: str, marker: re.Match[str]) -> Claim | None:
+    """None for an empty one, which only echoes the prompt."""
     start = marker.end()
     if text.startswith("{", start) and (end := closing_brace(text, start + 1)):
-        return Claim(text[start + 1 : end], marker.start(), end + 1, closed=True)
+        inside, before = text[start + 1 : end], text[max(0, marker.start() - 8) : marker.start()]
+        part = _BEFORE_A_PART.search(before) or _AFTER_A_PART.match(text, end + 1)
+        claim = Claim(None if part else inside, marker.start(), end + 1, closed=True)
+        return claim if inside.strip() else None
     if braceless := re.compile(r"-?[\d.]*\d(?=\$|\.?\s|\.?$)").match(text, start):
         return Claim(braceless[0], marker.start(), braceless.end(), closed=False)
     return Claim(None, marker.start(), len(text), closed=True)
@@ -96,6 +114,10 @@ def _phrase(text: str, marker: re.Match[str], numeric: bool) -> Claim | None:
     if found is None or _MARKER.search(found[0]):
         return None
     answer, end = found
+    if _SUPPOSED.search(text[max(0, marker.start() - 30) : marker.start()]):
+        return None
+    if not marker["hashes"] and prose.is_working(text, marker.end(), end):
+        return None
     closed = "\n" in text[end : end + 3] or text[end:].startswith(". ")
     wordy = re.match(r"[^\W\d_]{2,}\b(?! ?[=(])", answer)
     if wordy and re.match(r"not\b|wrong|incorrect", answer):

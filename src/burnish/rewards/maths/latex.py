@@ -46,6 +46,7 @@ _SPELLINGS = [
         (r"\u221a(?:\(([^()]*)\)|([\d.]*\d|[a-z]))", r"\\sqrt{\1\2}"),
         (r"(?<![\\\w])sqrt\(([^()]*)\)", r"\\sqrt{\1}"),
         (r"\^\{ *\\circ *\}|\\degree\b", r"^\\circ "),
+        (r"\\(?:mathrm|text)\{([ie])\}", r"\1"),
         (r"\\varnothing", r"\\emptyset"),
         (r"\\%", "%"),
     )

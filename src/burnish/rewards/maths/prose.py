@@ -2,7 +2,7 @@
 
 import re
 
-from burnish.rewards.maths.quantities import CURRENCY, DIGITS, SCALES
+from burnish.rewards.maths.quantities import CURRENCY, DIGITS, NUMBER_WORDS, SCALES
 
 FORMULA = re.compile(
     r"\$\$([^$]{1,1000})\$\$"
@@ -30,6 +30,7 @@ _VALUE = r"[-$*(]*(?:\d|\\(?:frac|sqrt|boxed|\())"
 _BEFORE_A_PART = re.compile(
     rf"(?:(?:\bnot|n't|\bnever|\bcannot|\bnor)(?: be| equal| equal to)?|\b(?:{_HEDGE})"
     r"|(?:more|less|greater|fewer|other) than|\bat (?:least|most)|\bnegative|\bminus|root of"
+    r"|\b(?:problem|question|step|exercise)|\d ?\||\bif (?:the|our|my) answer is"
     rf"|\d[$*]*(?:[,;]? and| to|[,;]| x)|[\w)}}] ?(?:{_OPERATOR})"
     rf"|\\pm|!=|[<>]=?|\d:(?! ))[ $*({{]*$"
     r"|\d[ \n]+$|[\^_][{(]?$|sqrt ?[{(]?$|\}\{$|\\(?:ln|log|sin|cos|tan)[ (]*$",
@@ -41,22 +42,45 @@ _AFTER_A_PART = re.compile(
     r"| (?:squared|cubed|factorial)\b",
 )
 _DOUBTED = re.compile(
-    rf"(?:[$*\s]|\\[)\]])*(?:(?:[a-z]+ ?)?[,(]? ?(?:(?:{_HEDGE})[ ,]+)+(?:it is |it's |[a-z] ?= ?)?"
+    rf"(?:[$*\s]|\\[)\]])*(?:(?:[a-z]+ ?)?[,(]? ?(?:\b(?:{_HEDGE})[ ,]+)+"
+    rf"(?:it is |it's |[a-z] ?= ?)?"
     rf"(?:{_VALUE}|more|less|fewer|so\b|(?-i:[A-J])\b)|(?:,|to|,? ?and) {_VALUE}[\d.,]*\W*$"
     r"|(?:is|was|would be|which is) (?:wrong|incorrect|not (?:right|correct|the|it))|\?"
     r"|[.,]? ?(?:no\b[,.!]|wait, (?:no|that)|that(?:'s| is) (?:wrong|incorrect|not right)))",
     re.IGNORECASE,
 )
 _DENIED = re.compile(
-    r"(?:(?:\bnot|n't|\bcannot)(?: be| equal to)?|\\neq?|\d\$? or)(?:[\s$*]|\\[(\[])*$", re.I
+    r"(?:(?:\bnot|n't|\bcannot)(?: be| equal to)?|\\neq?|\d\$? or"
+    r"|(?:(?:\bnot|n't) (?:think|believe|sure|true)|\bfalse|\bdoubt)(?: that)? the)"
+    r"(?:[\s$*]|\\[(\[])*$",
+    re.IGNORECASE,
 )
+_TAKEN_BACK = re.compile(
+    r"\b(?:(?:wait|actually|hmm+|oops)\W+(?:no\b|I made (?:a mistake|an error)"
+    r"|(?:that|this)(?:'s| is) (?:wrong|incorrect|not (?:right|correct)))"
+    r"|(?:or|but|though) it (?:could|might|may)(?: also)? be \W*\d)",
+    re.IGNORECASE,
+)
+# What, after a number and perhaps its noun, makes it only the start of the answer.
+_GOES_ON = re.compile(
+    r"(?! (?:because|since|as|for|after|in|with|when|so|if)\b)"
+    r"(?: [a-z]+)?(?:(?: and)? \d+ [a-z]| and a (?:half|quarter|third)"
+    r"| ?[-+*/=] ?\$?\d| at (?:most|least)"
+    r"| (?:(?:less|more|fewer) than|times|minus|plus|divided by|out of|over) \$?\d)"
+    r"|(?:%| percent) of \$?\d| (?:[a-z]+ths|halves|thirds|quarters)\b(?<!months)(?<!lengths)"
+)
+_RESULT = re.compile(r".*(?:=|\bwhich (?:is|equals|gives))")
+_CIRCUMSTANCE = re.compile(
+    r"(?<=[a-z*\d] )(?:in|for|per|after|over|during|within|among|across|to [a-z]+) (?:the |all )?$"
+)
+_BOLD = re.compile(r"\*\*([^*\n]*\d[^*\n]*)\*\*")
 _NEAR = 60
 
 
 def is_doubted(text: str, start: int, end: int) -> bool:
     """Whether what stands around `text[start:end]` denies it, or offers another value too."""
     before, after = text[max(0, start - _NEAR) : start], text[end : end + _NEAR]
-    return bool(_DENIED.search(before) or _DOUBTED.match(after))
+    return bool(_DENIED.search(before) or _DOUBTED.match(after) or _TAKEN_BACK.search(text, end))
 
 
 def opening_answer(text: str, start: int) -> tuple[str, int] | None:
@@ -72,21 +96,31 @@ def opening_answer(text: str, start: int) -> tuple[str, int] | None:
         return text[start:scale], scale
     stop = _SENTENCE_END.search(text, start)
     sentence = text[start : stop.start() if stop else len(text)]
+    if sentence.lower().strip("* ") in NUMBER_WORDS:
+        return str(NUMBER_WORDS.index(sentence.lower().strip("* "))), start + len(sentence)
     word = _WORD.search(sentence)
     head = sentence[: word.start()] if word else sentence
     if not head.strip() or re.search(r"\d:\d\d ?[ap]\.?m|\d (?:and|or) [-\d]", sentence, re.I):
         return (sentence, start + len(sentence)) if sentence.strip() else None
     end = len(head.rstrip(" ,;:(*"))
+    if word and _GOES_ON.match(sentence, end):
+        result = _RESULT.match(sentence)
+        return (
+            opening_answer(text, start + result.end())
+            if result
+            else (sentence, start + len(sentence))
+        )
     if word:
         end = _skip(_NOUN, sentence, _skip(_UNIT, sentence, end))
     return sentence[:end], start + end
 
 
 def closing_number(text: str) -> str | None:
-    """The last number in `text`, if it stands alone."""
-    *_, last = None, *_NUMBER.finditer(text, max(0, text.rfind(" ", 0, -2000)))
-    if last is None:
+    """The number that the last sentence with any is about, if it stands alone."""
+    numbers = list(_NUMBER.finditer(text, max(0, text.rfind(" ", 0, -2000))))
+    if not numbers:
         return None
+    last = _subject(text, numbers)
     end = _skip(_UNIT, text, last.end())
     before = re.sub(r"\*\*|__", "", text[max(0, last.start() - _NEAR) : last.start()])
     if _BEFORE_A_PART.search(before) or _AFTER_A_PART.match(text, last.end()):
@@ -94,6 +128,32 @@ def closing_number(text: str) -> str | None:
     if re.search(r"(?:^|\n)\W*\d[\d.,]*\n\W*$", before) or is_doubted(text, last.start(), end):
         return None
     return text[last.start() : end]
+
+
+def _subject(text: str, numbers: list[re.Match[str]]) -> re.Match[str]:
+    """The last, unless another of its sentence is bold, or it only says when: "540 in 1 week"."""
+    ends = [
+        stop.end() for stop in _SENTENCE_END.finditer(text, numbers[0].end(), numbers[-1].start())
+    ]
+    start = ends[-1] if ends else 0
+    own = [number for number in numbers if number.start() >= start]
+    spans = [bold.span() for bold in _BOLD.finditer(text, start)]
+    bold = [n for n in own if any(first <= n.start() < last for first, last in spans)]
+    if len(bold) == 1:
+        return bold[0]
+    before, after = text[start : own[-1].start()], text[own[-1].end() :]
+    aside = len(own) == 2 and _CIRCUMSTANCE.search(before[-_NEAR:]) and re.match(" [a-z]{3}", after)
+    return own[0] if aside else own[-1]
+
+
+def is_working(text: str, start: int, end: int) -> bool:
+    """Whether the "answer" at `text[start:end]` is the first step of one, and more steps follow."""
+    numbered = re.match(r"\W*1[.)] +\**[^\W\d]", text[start : end + 10]) and "\n" in text[start:end]
+    computed = "=" in text[start:end] or re.match(r" [a-z]+ (?:are|is|were|was)\b", text[end:])
+    later = _SENTENCE_END.search(text, end)
+    more = later and re.search(r"\d ?= ?\$?\d", text[later.end() :])
+    checks = later and re.search(r"check|verif|confirm|indeed", text[later.end() :], re.IGNORECASE)
+    return bool(numbered or (computed and more and not checks))
 
 
 def closing_formula(text: str) -> str | None:

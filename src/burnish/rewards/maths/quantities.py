@@ -9,6 +9,11 @@ CURRENCY = r"\\?[$\u20ac\u00a3\u00a5\u20b9]"
 SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6}
 SCALES |= {"billion": 10**9, "trillion": 10**12}
 
+NUMBER_WORDS = (
+    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen "
+    "sixteen seventeen eighteen nineteen twenty"
+).split()
+
 _LARGEST_POWER = 400
 _NUMBER = re.compile(
     rf"""(?P<sign>[-+]?)\ ?(?:{CURRENCY}\ ?)?(?P<late_sign>-?)
@@ -28,7 +33,9 @@ _UNIT = re.compile(rf"(?:%|\^\\circ|{CURRENCY})?(?: ?/? ?{_UNIT_WORD}(?![^\W\d_]
 _NO_UNITS = frozenset(
     "or and to not no nor plus minus over divided squared cubed factorial root sqrt pi sin cos tan "
     "log ln half halves third thirds quarters fourths fifths tenths hundredths maybe perhaps "
-    "possibly probably least most is wrong incorrect negative if unless".split()
+    "possibly probably least most is wrong incorrect negative if unless sixths sevenths eighths "
+    "ninths thousandths millionths".split()
+    + NUMBER_WORDS
 )
 _UNIT_NAMES = {
     "%": "percent pct",

@@ -1,12 +1,17 @@
 """Whether a response's final answer is the reference answer."""
 
+import re
 from functools import lru_cache
 from typing import Any
 
 from burnish.rewards.maths.comparing import LONGEST_ANSWER, quantity, same_answer
-from burnish.rewards.maths.extraction import final_answer
+from burnish.rewards.maths.extraction import final_answer, marked_answer
 from burnish.rewards.maths.latex import bare
 from burnish.thinking import after_thinking
+
+_WORD = re.compile(r"(?<![\\\w{])[^\W\d_]{2,}")
+_MOST_WORDS = 8
+"""In a reference. With more, or with a sum among them, it is a worked solution."""
 
 
 def is_right(response: str, answer: Any, finish: str = "stop", prompt_text: str = "") -> bool:
@@ -24,7 +29,9 @@ def is_right(response: str, answer: Any, finish: str = "stop", prompt_text: str 
 @lru_cache(maxsize=4096)
 def _reference(answer: str) -> tuple[str, bool]:
     """The short answer, also of a worked solution, and whether it is a plain number."""
-    short = final_answer(f"{answer}\n", cut_off=True, numeric=False) or answer
-    if len(short) > LONGEST_ANSWER or not bare(short):
+    short = marked_answer(answer) or answer
+    words = len(_WORD.findall(short))
+    is_prose = words > _MOST_WORDS or (words > 3 and re.search(r"\d ?= ?\W*\d", short))
+    if len(short) > LONGEST_ANSWER or is_prose or not bare(short):
         raise ValueError(f"the answer {answer!r:.60} is not short, and marks no final answer")
     return short, quantity(bare(short)) is not None

@@ -5,13 +5,16 @@ import builtins
 import importlib
 import inspect
 import os
+import site
 import sys
 from contextlib import suppress
 from types import ModuleType
 from typing import Any, NoReturn
 
 from burnish.sandbox.inside.solution import load
-from burnish.sandbox.inside.wire import Link, Remote, Unsendable
+from burnish.sandbox.inside.wire import Link, Remote
+
+_IN_ONE_PROCESS = "asyncio redirect_stdout stdout stdin patch".split()
 
 
 def main(
@@ -33,6 +36,16 @@ def main(
         tree = ast.parse(tests, "tests.py")
     except (SyntaxError, ValueError) as error:
         conclude("broken", f"the tests are not Python: {error}")
+    if ends and (feature := _needs_one_process(tree)):
+        conclude("broken", f"the tests use {feature}, which needs the option separate=false")
+    called = _called(tree)
+    if (
+        not entry_point
+        and "check" not in called
+        and any(getattr(n, "name", "") == "check" for n in tree.body)
+    ):
+        conclude("broken", "the tests define `check`, and the row has no `entry_point` to give it")
+    site.setquit()
     module = sys.modules["__main__"] = ModuleType("__main__")
     names = vars(module)
     with suppress(Exception):
@@ -53,15 +66,14 @@ def main(
     sys.modules["solution"] = ModuleType("solution")
     vars(sys.modules["solution"]).update(taken)
     try:
-        passed = _run(tree, names, entry_point)
-    except Unsendable as error:
-        conclude("broken", f"the tests pass a `{error}`, which needs the option separate=false")
-    except ModuleNotFoundError as error:
-        if link and error is not link.relayed:
+        passed = _run(tree, names, entry_point, may_exit=link is not None)
+    except BaseException as error:
+        if isinstance(error, ModuleNotFoundError) and link and error is not link.relayed:
             conclude("broken", f"the tests import `{error.name}`; see the option `packages`")
-        conclude("failed")
-    except BaseException:
-        conclude("failed")
+        passed = False
+    if link and link.unsendable:
+        what = f"the tests pass a `{link.unsendable}`"
+        conclude("broken", f"{what}, which needs the option separate=false")
     if passed and link and not link.asked and all(isinstance(x, Remote) for x in taken.values()):
         conclude("unused")
     conclude("passed" if passed else "failed")
@@ -85,26 +97,54 @@ def _wanted(tree: ast.Module, names: dict[str, Any], entry_point: str | None) ->
     return sorted(used - taken)
 
 
-def _run(tree: ast.Module, names: dict[str, Any], entry_point: str | None) -> bool:
-    """The file, then what it only defines: `check`, test functions and test cases."""
-    mentioned = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+def _needs_one_process(tree: ast.Module) -> str | None:
+    """What would give a wrong verdict across the pipe."""
+    for node in ast.walk(tree):
+        word = str(getattr(node, "id", "") or getattr(node, "attr", ""))
+        if word in _IN_ONE_PROCESS or isinstance(node, ast.AsyncFunctionDef):
+            return f"`{word or 'async'}`"
+        if isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.Is | ast.IsNot):
+            other = node.comparators[0]
+            if (
+                isinstance(other, ast.Name)
+                and other.id.islower()
+                and other.id not in vars(builtins)
+            ):
+                return "`is` between objects"
+    return None
+
+
+def _called(tree: ast.Module) -> set[str]:
+    return {getattr(n.func, "id", "") for n in ast.walk(tree) if isinstance(n, ast.Call)}
+
+
+def _run(tree: ast.Module, names: dict[str, Any], entry_point: str | None, may_exit: bool) -> bool:
+    """The file, then what it only defines: `check`, test functions and test cases.
+
+    `may_exit` says that an exit can only be the tests' own.
+    """
     if "unittest" in ast.dump(tree):
         import unittest
 
         unittest.main = lambda *_, **__: None  # type: ignore[assignment]
-    exec(compile(tree, "tests.py", "exec", dont_inherit=True), names)
+    try:
+        exec(compile(tree, "tests.py", "exec", dont_inherit=True), names)
+    except SystemExit as ending:
+        if ending.code or not may_exit:
+            raise
+    called = _called(tree)
     for node in tree.body:
         name = getattr(node, "name", "")
         found = names.get(name)
         if isinstance(found, type):
             if not _run_class(found):
                 return False
-        elif not inspect.isfunction(found) or name in mentioned:
+        elif not inspect.isfunction(found) or name in called:
             continue
         elif name == "check" and entry_point:
-            found(names[entry_point])
+            _finish(found(names[entry_point]))
         elif name.startswith("test"):
-            found()
+            _finish(found())
     return True
 
 
@@ -113,8 +153,17 @@ def _run_class(kind: type) -> bool:
         result = unittest.TestResult()
         unittest.defaultTestLoader.loadTestsFromTestCase(kind).run(result)
         return result.wasSuccessful()
-    if kind.__name__.startswith("Test"):
-        for name in dir(kind):
-            if name.startswith("test"):
-                getattr(kind(), name)()
+    for name in dir(kind) if kind.__name__.startswith("Test") else []:
+        if name.startswith("test"):
+            case = kind()
+            if setup := getattr(case, "setup_method", None):
+                setup(*[getattr(case, name)][: len(inspect.signature(setup).parameters)])
+            _finish(getattr(case, name)())
     return True
+
+
+def _finish(result: Any) -> None:
+    if inspect.iscoroutine(result):
+        import asyncio
+
+        asyncio.run(result)

@@ -1,15 +1,20 @@
 """Runs a program as `python program.py` would."""
 
 import ast
+import builtins
+import os
 import site
 import sys
 import traceback
+from functools import partial
 from types import ModuleType
+from typing import Any
 
 
 def main(source: str, echo: bool) -> None:
     """With `echo`, the value of a last expression is printed, as in a notebook."""
     site.setquit()
+    builtins.open = partial(_open, open)  # type: ignore[assignment]
     module = sys.modules["__main__"] = ModuleType("__main__")
     try:
         tree = ast.parse(source, "program.py")
@@ -24,3 +29,9 @@ def main(source: str, echo: bool) -> None:
             frames = frames.tb_next
         traceback.print_exception(type(error), error, frames)
         sys.exit(1)
+
+
+def _open(stock: Any, file: Any, *args: Any, **kwargs: Any) -> Any:
+    """/dev/stdin and /dev/stdout lead through /proc, which is not there."""
+    number = {"/dev/stdin": 0, "/dev/stdout": 1}.get(file) if isinstance(file, str) else None
+    return stock(file if number is None else os.dup(number), *args, **kwargs)

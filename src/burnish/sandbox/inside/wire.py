@@ -9,21 +9,33 @@ import json
 import numbers
 import operator
 import os
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections import Counter, deque, namedtuple
+from collections.abc import Callable, ItemsView, Iterator, KeysView
+from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from fractions import Fraction
 from typing import Any, NoReturn
 
 _CONTAINERS: dict[str, Any] = {k.__name__: k for k in (list, tuple, set, frozenset, deque)}
 _SPELLED: dict[str, Any] = {kind.__name__: kind for kind in (complex, Decimal, Fraction)}
+_DATED: dict[str, Any] = {kind.__name__: kind for kind in (datetime, date, time)}
+_BUILT: dict[str, Callable[[list[Any]], Any]] = {
+    **_CONTAINERS,
+    "dict": dict,
+    "counter": lambda pairs: Counter(dict(pairs)),
+    "keys": lambda keys: dict.fromkeys(keys).keys(),
+    "items": lambda pairs: dict(pairs).items(),
+    "range": lambda parts: range(*parts),
+    "timedelta": lambda parts: timedelta(*parts),
+    "named": lambda pairs: namedtuple("Tuple", dict(pairs), rename=True)(*dict(pairs).values()),
+}
 _ALONE = "getattr setattr iter next len getitem setitem delitem bool str repr hash".split()
 _PAIRED = "eq ne lt le gt ge add sub mul truediv".split()
 """Only between two remotes: against plain data, a solution could answer whatever passes."""
 
 
 class Unsendable(BaseException):
-    """Not an `Exception`, so that no test can catch it."""
+    pass
 
 
 class Remote:
@@ -42,6 +54,19 @@ class Remote:
 
     def __instancecheck__(self, value: Any) -> bool:
         return isinstance(value, Remote) and self._link.ask("isinstance", value, self)
+
+    def __contains__(self, item: Any) -> bool:
+        """What can list its items is not taken at its word."""
+        if self._link.ask("hasattr", self, "__iter__"):
+            return item in list(self)
+        return self._link.ask("contains", self, item)
+
+    def __enter__(self) -> Any:
+        return self._link.ask("getattr", self, "__enter__")()
+
+    def __exit__(self, *_: object) -> None:
+        """It hears of no exception, so it cannot swallow a failed assertion."""
+        self._link.ask("getattr", self, "__exit__")(None, None, None)
 
     def __getattr__(self, name: str) -> Any:
         return self._link.ask("getattr", self, name)
@@ -69,6 +94,8 @@ class Link:
         self._lent: dict[int, Any] = {}
         self._borrowed: dict[int, Any] = {}
         self.asked = 0
+        self.unsendable: str | None = None
+        """The type of what the tests tried to send. They may have caught the exception."""
         self.relayed: BaseException | None = None
         """The last exception that came from the other side."""
 
@@ -135,7 +162,19 @@ class Link:
         if isinstance(value, bytes | bytearray):
             return ["bytes", value.hex()]
         if isinstance(value, dict):
-            return ["dict", *map(self._encode, value.items())]
+            return [
+                "counter" if isinstance(value, Counter) else "dict",
+                *map(self._encode, value.items()),
+            ]
+        if isinstance(value, KeysView | ItemsView):
+            return ["keys" if isinstance(value, KeysView) else "items", *map(self._encode, value)]
+        if isinstance(value, tuple) and hasattr(value, "_asdict"):
+            return ["named", *map(self._encode, value._asdict().items())]
+        if isinstance(value, timedelta):
+            return ["timedelta", value.days, value.seconds, value.microseconds]
+        for name, kind in _DATED.items():
+            if isinstance(value, kind):
+                return [name, value.isoformat()]
         if isinstance(value, range):
             return ["range", *map(self._encode, (value.start, value.stop, value.step))]
         for name, kind in _CONTAINERS.items():
@@ -150,7 +189,8 @@ class Link:
 
     def _lend(self, value: Any) -> list[Any]:
         if self._guarded and not (callable(value) or isinstance(value, Iterator)):
-            raise Unsendable(type(value).__name__)
+            self.unsendable = type(value).__name__
+            raise Unsendable
         self._lent[id(value)] = value
         if isinstance(value, type) and issubclass(value, Exception):
             if value.__module__ == "builtins":
@@ -175,8 +215,9 @@ class Link:
             return self._borrowed.setdefault(parts[0], Remote(self, parts[0]))
         if tag == "error":
             return self._error_class(*parts)
-        items = [self._decode(part) for part in parts]
-        return range(*items) if tag == "range" else (_CONTAINERS | {"dict": dict})[tag](items)
+        if tag in _DATED:
+            return _DATED[tag].fromisoformat(parts[0])
+        return _BUILT[tag]([self._decode(part) for part in parts])
 
     def _error_class(self, number: int, name: str, base: Any) -> type[Exception]:
         """A class of our own, so that `except` and `assertRaises` work."""

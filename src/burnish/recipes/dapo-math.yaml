@@ -1,0 +1,27 @@
+# DAPO (Yu et al. 2025) on its own maths problems, with verl's scoring, scaled down to one GPU. It
+# needs the extra `datasets`.
+# Status: not run as it stands, only on a tiny model with stand-in rows.
+model: Qwen/Qwen2.5-1.5B-Instruct
+
+data:
+  train: BytedTsinghua-SIA/DAPO-Math-17k
+  val_fraction: 0
+  max_prompt_tokens: 1024
+
+reward: dapo_math
+grading:
+  timeout_reward: -1
+
+algorithm: dapo
+
+rollout:
+  prompts_per_step: 32
+  samples_per_prompt: 16
+  max_new_tokens: 4096
+
+train:
+  steps: 200
+  lr: 1e-6
+  warmup_steps: 10
+  weight_decay: 0.1
+  minibatches: 4

@@ -1,0 +1,23 @@
+# DPO (Rafailov et al. 2023) on UltraFeedback's preferences (Cui et al. 2023), with an adapter, so
+# that the reference is no second copy. It needs the extra `datasets`.
+# Status: not run as it stands, only on a tiny model with stand-in rows.
+model:
+  name: HuggingFaceTB/SmolLM2-360M-Instruct
+  lora: {rank: 16}
+
+data:
+  train: trl-lib/ultrafeedback_binarized
+  max_tokens: 1024
+
+algorithm: dpo
+
+rollout:
+  prompts_per_step: 32
+
+train:
+  steps: 1000
+  lr: 2e-5
+  warmup_steps: 50
+  schedule: cosine
+  eval_every: 100
+  save_every: 100

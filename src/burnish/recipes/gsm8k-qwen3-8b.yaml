@@ -1,0 +1,23 @@
+# GRPO on GSM8K (Cobbe et al. 2021) with Qwen3-8B, meant for one 80 GB GPU. It trains an adapter,
+# since all of the weights with AdamW take 131 GB. It needs the extra `datasets`.
+# Status: not run as it stands, only on a tiny model with stand-in rows.
+model:
+  name: Qwen/Qwen3-8B
+  lora: {rank: 32}
+
+data:
+  train: openai/gsm8k?subset=main
+  val: openai/gsm8k?subset=main&split=test
+  prompt_template: "{prompt}\nWork it out step by step, and put the result in \\boxed{}."
+  template_kwargs: {enable_thinking: false}
+
+reward: math
+
+rollout:
+  prompts_per_step: 32
+  max_new_tokens: 1024
+
+train:
+  steps: 200
+  lr: 1e-5
+  eval_every: 25

@@ -1,0 +1,184 @@
+"""Loss and gradient against the installed TRL's trainers, on the same tokens."""
+
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+import burnish
+from burnish.algorithms.assessment import Scorers, assess
+from burnish.algorithms.examples import make_examples
+from burnish.algorithms.objective import policy_loss
+from tests.loops.test_offline import PAIRS, SGD, talk
+from tests.support import parts, stock, tiny
+
+pytestmark = pytest.mark.trl
+
+LONGEST = 9
+REWARDS = [[1, 0, 0.5, 0], [1, 1, 1, 1], [0, 2, 0, 0]]
+
+
+@pytest.fixture
+def trainer(tmp_path):
+    import trl
+    from datasets import Dataset
+
+    def make(kind, folder, rows, given=None, **settings):
+        usual = {
+            "use_cpu": True,
+            "bf16": False,
+            "gradient_checkpointing": False,
+            "report_to": "none",
+        }
+        config = getattr(trl, f"{kind}Config")(str(tmp_path / "trl"), **usual | settings)
+        made = getattr(trl, f"{kind}Trainer")(
+            stock.load(folder),
+            args=config,
+            train_dataset=Dataset.from_list(rows),
+            processing_class=tiny.make_tokenizer(),
+            **given or {},
+        )
+        made.model.eval()  # the tiny model has dropout
+        return made
+
+    return make
+
+
+def padded(rows):
+    return pad_sequence([torch.as_tensor(row) for row in rows], batch_first=True)
+
+
+def make_groups(model):
+    """The log-probs of the policy that sampled are far enough off for each clip to act."""
+    generator = torch.Generator().manual_seed(0)
+
+    def trajectory(group, sample):
+        prompt = (1, 3, 10 + group, 4)
+        response = torch.randint(6, 40, (2 + 2 * sample + group % 2,), generator=generator).tolist()
+        old = stock.logprobs(model, prompt, response) + torch.randn(
+            len(response), generator=generator
+        )
+        return replace(parts.make_trajectory(prompt, response), logprobs=tuple(old.tolist()))
+
+    return [
+        parts.make_group([trajectory(g, n) for n in range(4)], r) for g, r in enumerate(REWARDS)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "ours", "theirs"),
+    [
+        ("grpo", {}, {"loss_type": "dapo"}),
+        ("grpo", {"aggregation": "sequence_mean"}, {"loss_type": "grpo"}),
+        (
+            "grpo",
+            {"kl_coef": 0.1},
+            {"loss_type": "dapo", "beta": 0.1, "use_bias_correction_kl": False},
+        ),
+        ("dapo", {}, {"loss_type": "dapo", "epsilon_high": 0.28, "delta": 10}),
+        ("dapo", {"dual_clip": 2}, {"loss_type": "dapo", "epsilon_high": 0.28, "delta": 2}),
+        ("dr_grpo", {}, {"loss_type": "dr_grpo"}),
+        (
+            "gspo",
+            {},
+            {
+                "loss_type": "grpo",
+                "importance_sampling_level": "sequence",
+                "epsilon": 3e-4,
+                "epsilon_high": 4e-4,
+            },
+        ),
+        ("cispo", {}, {"loss_type": "cispo", "epsilon_high": 5}),
+    ],
+)
+def test_policy_losses(trainer, tiny_model, name, ours, theirs):
+    model, anchor = stock.load(tiny_model()), tiny.make_module("qwen3")
+    groups, algorithm = make_groups(model), parts.make_algorithm(name, **ours)
+    network, reference = parts.make_network(), parts.make_learner(parts.make_network("qwen3"))
+    assessed, _ = assess(groups, algorithm, Scorers(reference), algorithm.config.kl_coef)
+    tokens = sum(item.episode.tokens for item in assessed)
+    loss = partial(
+        policy_loss,
+        algorithm=algorithm,
+        fresh=False,
+        kl_coef=algorithm.config.kl_coef,
+        tokens=tokens,
+    )
+    update = parts.make_learner(network, 20).update(
+        make_examples(assessed, algorithm, LONGEST), loss, 1
+    )
+    assert update.metrics["clip_fraction"] > 0
+
+    sizes = {
+        "num_generations": 4,
+        "per_device_train_batch_size": 12,
+        "max_completion_length": LONGEST,
+    }
+    given = {"reward_funcs": lambda **_: []}
+    other = trainer("GRPO", tiny_model(), [{"prompt": "p"}], given, **sizes | theirs)
+    each = [item.episode.trajectories[0] for item in assessed]
+    with torch.no_grad():
+        anchored = [stock.logprobs(anchor, t.prompt_ids, t.response_ids) for t in each]
+    expected = other._compute_loss(
+        other.model,
+        {
+            "prompt_ids": padded(t.prompt_ids for t in each),
+            "prompt_mask": padded([1] * len(t.prompt_ids) for t in each),
+            "completion_ids": padded(t.response_ids for t in each),
+            "completion_mask": padded([1] * len(t.response_ids) for t in each),
+            "advantages": torch.tensor([item.advantage[0].item() for item in assessed]),
+            "old_per_token_logps": padded(t.logprobs for t in each),
+            "ref_per_token_logps": padded(anchored),
+            "num_items_in_batch": torch.tensor(tokens),
+        },
+    )
+    taken = stock.weights(tiny_model()) - stock.flat(network.module.parameters())
+    assert update.metrics["loss"] == pytest.approx(expected.item(), rel=1e-4)
+    assert stock.distance(taken, stock.gradient(other.model, expected)) < 1e-4
+
+
+def on_all_its_rows(other):
+    """TRL tokenises and collates them itself."""
+    loss = other.compute_loss(other.model, other.data_collator(list(other.train_dataset)))
+    return loss.item(), stock.gradient(other.model, loss)
+
+
+def run(name, folder, rows, tmp_path, **train):
+    return burnish.train(
+        model=folder,
+        data=parts.write_jsonl(tmp_path / "rows.jsonl", rows),
+        algorithm=name,
+        rollout={"prompts_per_step": len(rows)},
+        train=SGD | train,
+        run={"dir": tmp_path / "run", "device": "cpu"},
+    )
+
+
+def as_messages(row, *sides):
+    return {"prompt": talk(row["prompt"])} | {to: talk("", row[side])[1:] for side, to in sides}
+
+
+def test_sft(trainer, tiny_model, tmp_path):
+    rows = [as_messages(row, ("rejected", "completion")) for row in PAIRS[:5]]
+    ours = run("sft", tiny_model(), rows, tmp_path)
+    loss, gradient = on_all_its_rows(trainer("SFT", tiny_model(), rows))
+    assert ours.metrics[1]["loss"] == pytest.approx(loss, rel=1e-5)
+    assert (
+        stock.distance(stock.weights(tiny_model()) - stock.weights(ours.model_dir), gradient) < 1e-4
+    )
+
+
+def test_dpo_a_step_away_from_its_reference(trainer, tiny_model, tmp_path):
+    rows = [as_messages(row, ("chosen", "chosen"), ("rejected", "rejected")) for row in PAIRS[:5]]
+    ours = run("dpo", tiny_model(), rows, tmp_path, steps=2, lr=0.02, save_every=1)
+    first = ours.dir / "checkpoints/step-000001"
+    loss, gradient = on_all_its_rows(
+        trainer("DPO", first, rows, {"ref_model": stock.load(tiny_model())})
+    )
+    assert ours.metrics[2]["loss"] == pytest.approx(loss, rel=1e-4)
+    assert (
+        stock.distance((stock.weights(first) - stock.weights(ours.model_dir)) / 0.02, gradient)
+        < 1e-4
+    )
