@@ -114,6 +114,7 @@ def test_kl_in_the_reward(estimator, each):
     }
     groups, paid = [make_group(sized(2, 1), [1, 1])], 0.1 * each
     assert advantages(groups, "rloo", **settings) == near([[-paid] * 2, [paid]])
+    assert advantages(groups, kl_in="reward", **settings) == near([[-paid / 2] * 2, [paid / 2]])
     expected = [[1 - 2 * paid, 1 - paid], [1 - paid]]
     assert advantages(groups, "reinforce_pp", whiten=False, **settings) == near(expected)
 

@@ -39,7 +39,10 @@ def trained(model):
 @pytest.mark.parametrize(
     ("family", "changes"),
     [
-        *((family, {}) for family in ("llama", "gpt2", "qwen3_moe", "gemma2", "lfm2")),
+        *(
+            (family, {})
+            for family in ("llama", "gpt2", "qwen3_moe", "phimoe", "llama4", "gemma2", "lfm2")
+        ),
         ("llama", {"train.activation_checkpointing": True, "model.kernels": "plain"}),
     ],
 )

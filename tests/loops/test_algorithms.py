@@ -109,7 +109,7 @@ def test_a_resume_is_bit_identical(run_of, tmp_path, name, changes):
         resumed = run_of(name, changes | {"train.steps": steps, "run.dir": tmp_path / "resumed"})
     assert outcome.everything(resumed.dir) == outcome.everything(whole.dir)
     if "algorithm.kl_target" in changes:
-        assert len({line["kl_coef"] for line in whole.metrics[1:]}) == 4
+        assert len({line["kl_coef"] for line in whole.metrics[2:]}) == 3
     if name == "dapo":
         assert sum(line["sampling/rounds"] for line in whole.metrics[1:3]) > 2
 
@@ -202,6 +202,11 @@ def test_a_teacher_with_another_tokenizer_is_refused(run_of, tmp_path):
         run_of("distill", {"algorithm.teacher": teacher})
 
 
+def test_a_teacher_with_too_short_a_context_is_refused(run_of, tiny_model):
+    with pytest.raises(UserError, match="`algorithm.teacher` reads 16 tokens"):
+        run_of("distill", {"algorithm.teacher": tiny_model(max_position_embeddings=16)})
+
+
 def test_distillation_follows_the_stock_teacher_and_needs_no_reward(run_of, tiny_model):
     run = run_of("distill", SGD | {"train.steps": 1, "train.lr": 1, "reward": []})
     student, teacher = stock.load(tiny_model()), stock.load(tiny_model("qwen3"))
@@ -220,6 +225,8 @@ def test_a_resolved_config_does_not_pin_the_old_preset_under_a_new_name(tmp_path
     )
     algorithm = load_config(str(tmp_path / "a.yaml"), {"algorithm": "dapo"}).algorithm
     assert (algorithm.clip_high, algorithm.entropy_coef) == (0.28, 0.1)
+    (tmp_path / "a.yaml").write_text("algorithm: {name: grpo, clip_high: 0.2}")
+    assert load_config(str(tmp_path / "a.yaml"), {"algorithm": "dapo"}).algorithm.clip_high == 0.2
 
 
 def test_dynamic_sampling_fills_each_step_with_new_tasks(run_of):
@@ -310,6 +317,10 @@ def test_an_algorithm_of_the_users_own(run_of, tmp_path, tiny_model):
         ({"estimator": lambda reward: 0}, "takes `reward`.*Did you mean `rewards`"),
         ({"estimator": lambda rewards: rewards[1:]}, "one advantage for each of the group's 4"),
         ({"estimator": lambda rewards: rewards[9]}, "raised IndexError"),
+        ({"estimator": lambda rewards: rewards / 0}, "an advantage that is not finite"),
+        ({"estimator": lambda logprobs: 0, "kl_in": "reward", "kl_coef": 1}, "would not see a KL"),
+        ({"loss": lambda logprob: (logprob, [1])}, "metrics as a dict"),
+        ({"loss": lambda logprob: logprob, "clip_high": 1}, "takes no `config`"),
         ({"loss": lambda logprob: logprob.mean()}, "Do not sum it"),
         ({"aggregation": lambda lengths: lengths[:2]}, "one weight for each"),
         (

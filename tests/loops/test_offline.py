@@ -65,7 +65,7 @@ def test_sft_trains_each_assistant_turn_and_nothing_else(offline, tiny_model, fa
 @pytest.mark.parametrize(
     ("template", "row", "turns"),
     [
-        (None, {"question": "1+1?", "answer": "so 2"}, [("1+1?", "\n\nso 2")]),
+        (None, {"question": "1+1?", "answer": "so 2"}, [("1+1?", "so 2")]),
         (
             tiny.TEMPLATE.replace("</s>", "</s>\n"),
             {"prompt": talk("a", "b", "c"), "completion": "d"},
@@ -81,8 +81,16 @@ def test_sft_trains_each_assistant_turn_and_nothing_else(offline, tiny_model, fa
                 ("<s><user>a</s><assistant>.</s><user>c</s><assistant>", "d"),
             ],
         ),
+        (
+            "{% for t in tools or [] %}{{ t.name }}{% endfor %}" + tiny.TEMPLATE,
+            {
+                "messages": [*talk("a"), talk("", "b")[1] | {"weight": 0}, *talk("c", "d")],
+                "tools": [{"name": "f"}],
+            },
+            [("f<s><user>a</s><assistant>b</s><user>c</s><assistant>", "d")],
+        ),
     ],
-    ids=["no template", "a completion", "history rewritten"],
+    ids=["no template", "a completion", "history rewritten", "tools, and a turn of no weight"],
 )
 def test_what_sft_counts_as_the_response(offline, tmp_path, template, row, turns):
     folder = tiny.save_model(tmp_path / "model", tokenizer=tiny.make_tokenizer(template))
@@ -134,6 +142,8 @@ def test_a_reward_model_learns_and_then_serves_as_a_reward(
     run = offline("reward_model", PAIRS, 6, data=data, model=model, train={"steps": 12, "lr": 1e-2})
     assert (run.metrics[0]["val/accuracy"], run.metrics[-1]["val/accuracy"]) == (0, 1)
 
+    with pytest.raises(UserError, match="is a classifier"):
+        train(model=run.model_dir)
     reward = make_reward("reward_model", model=str(run.model_dir))
     assert AutoModelForSequenceClassification.from_pretrained(run.model_dir).num_labels == 1
     scored = offline(
@@ -201,6 +211,17 @@ def test_the_limit_is_on_the_whole_row(offline, tmp_path, capsys):
     [
         ("sft", {"prompt": "a"}, "line 1: there is no response to learn"),
         ("sft", {"prompt": "a", "response": " "}, "line 1: `response` is empty"),
+        ("sft", {"prompt": talk("a", "b"), "completion": "c"}, "Keep only the one"),
+        (
+            "sft",
+            {"prompt": talk("a", "b"), "tools": [{"name": "f"}]},
+            "does not show the row's `tools`",
+        ),
+        (
+            "sft",
+            {"prompt": [*talk("a"), {"role": "assistant", "tool_calls": [1]}]},
+            "does not show `tool_calls`",
+        ),
         ("dpo", {"prompt": "a", "chosen": "b"}, "needs the columns `chosen` and `rejected`"),
         ("dpo", {"chosen": "a", "rejected": "b"}, "no prompt in common"),
         ("dpo", {"chosen": talk("a", "b"), "rejected": talk("c", "b")}, "no prompt in common"),

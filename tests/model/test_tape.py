@@ -50,7 +50,7 @@ def test_a_fault_in_the_sampler_reaches_no_gradient_and_shows(train, tiny_model,
         for kind in (DecodeLayout, CpuDecodeLayout):
             monkeypatch.setattr(kind, "read", lambda *given: 1.05 * read(*given))
 
-    monkeypatch.setattr("burnish.launch.local.choose_kernels", lambda n, *_: spoil() or n)
+    monkeypatch.setattr("burnish.launch.models.choose_kernels", lambda n, *_: spoil() or n)
     run = train(train=ONE_SGD_STEP)
     assert run.metrics[1]["mismatch/prob_error"] > 1.01
     assert run.metrics[1]["reused_products"] < 0.7

@@ -176,7 +176,7 @@ def limit_file_size(size):
 
 
 @pytest.mark.parametrize(
-    ("size", "victim"), [(3000, "rollouts"), (40_000, "checkpoints"), (100_000, "checkpoints")]
+    ("size", "victim"), [(4200, "rollouts"), (40_000, "checkpoints"), (100_000, "checkpoints")]
 )
 def test_a_full_disk_leaves_the_last_checkpoint_whole(settings, folder, log, size, victim):
     expected = undisturbed(settings, log)

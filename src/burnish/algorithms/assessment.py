@@ -105,6 +105,9 @@ def _estimate(members: list[Assessed], group: Group, algorithm: Algorithm, kl_co
     result = algorithm.estimator(
         {
             "rewards": torch.stack([rewards.sum() for rewards in token_rewards]),
+            "task_rewards": torch.tensor(
+                [x.episode.grade.reward or 0 for x in members], dtype=torch.float64
+            ),
             "token_rewards": token_rewards,
             "logprobs": column("sampler_logprob"),
             "values": column("value"),
@@ -120,7 +123,7 @@ def _estimate(members: list[Assessed], group: Group, algorithm: Algorithm, kl_co
 
 def _checked(result: Any, members: list[Assessed], algorithm: Algorithm) -> list[Tensor]:
     try:
-        return [
+        advantages = [
             torch.as_tensor(advantage, dtype=torch.float64).detach().expand_as(item.advantage)
             for advantage, item in zip(result, members, strict=True)
         ]
@@ -129,6 +132,12 @@ def _checked(result: Any, members: list[Assessed], algorithm: Algorithm) -> list
             f"{algorithm.estimator.where} should return one advantage for each of the group's "
             f"{len(members)} responses: a number, or a tensor with a value for each token."
         ) from None
+    if not algorithm.estimator.is_builtin and not torch.cat(advantages).isfinite().all():
+        raise BrokenPart(
+            f"{algorithm.estimator.where} returned an advantage that is not finite, for the "
+            f"rewards {[item.episode.grade.reward for item in members]}."
+        )
+    return advantages
 
 
 def _kl(item: Assessed, reference: Tensor, algorithm: Algorithm) -> Tensor:

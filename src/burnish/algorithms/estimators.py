@@ -12,18 +12,21 @@ from torch import Tensor
 from burnish.config.algorithm import AlgorithmConfig
 
 
-def group(rewards: Tensor, config: AlgorithmConfig) -> Tensor:
+def group(rewards: Tensor, task_rewards: Tensor, config: AlgorithmConfig) -> Tensor:
     """GRPO's (r - mean) / (sample std + 1e-6), exactly 0 when the rewards are all the same.
 
     RLOO takes the mean of the others. The std is always of the whole group: that of the others
-    may be 0, and would blow up the one response that differs.
+    may be 0, and would blow up the one response that differs. Any KL in the rewards is not
+    scaled, since in a flat group that would blow it up too.
     """
-    if rewards.min() == rewards.max():
-        return torch.zeros_like(rewards)
-    advantages = rewards - rewards.mean()
-    if config.leave_one_out:
-        advantages *= len(rewards) / (len(rewards) - 1)
-    return advantages / (rewards.std() + 1e-6) if config.scale else advantages
+
+    def centred(values: Tensor) -> Tensor:
+        if values.min() == values.max():
+            return torch.zeros_like(values)
+        return (values - values.mean()) * (len(values) / (len(values) - config.leave_one_out))
+
+    spread = task_rewards.std() + 1e-6 if config.scale and len(rewards) > 1 else 1
+    return centred(task_rewards) / spread + centred(rewards - task_rewards)
 
 
 def returns(token_rewards: list[Tensor], config: AlgorithmConfig) -> list[Tensor]:

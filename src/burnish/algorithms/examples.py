@@ -1,5 +1,6 @@
 """From assessed episodes to what one update of the policy trains on."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -24,9 +25,12 @@ def make_examples(
     try:
         weights = torch.as_tensor(result).expand_as(lengths).tolist()
     except (TypeError, ValueError, RuntimeError):
+        weights = [math.nan]
+    if not all(map(math.isfinite, weights)):
         raise BrokenPart(
-            f"{algorithm.aggregation.where} should return one weight for each of `lengths`."
-        ) from None
+            f"{algorithm.aggregation.where} should return one weight for each of `lengths`, all "
+            "finite."
+        )
     examples = []
     for item, weight in zip(assessed, weights, strict=True):
         sampled, reference = item.sampler_logprob, item.reference_logprob

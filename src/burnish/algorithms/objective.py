@@ -43,6 +43,14 @@ def policy_loss(
             f"{algorithm.loss.where} should return a tensor with one value for each token, which "
             "depends on `logprob`. Do not sum it: the aggregation does that."
         )
+    if not isinstance(metrics, dict) or not all(
+        isinstance(x, int | float) or (isinstance(x, Tensor) and x.shape in ((), loss.shape))
+        for x in metrics.values()
+    ):
+        raise BrokenPart(
+            f"{algorithm.loss.where} should give its metrics as a dict of numbers, or of tensors "
+            "with one value for each token."
+        )
     prefix = "" if algorithm.loss.is_builtin else "loss/extra/"
     metrics = {f"{prefix}{name}": value for name, value in metrics.items()}
     metrics["update_kl"] = k3(old_logprob, logprob)

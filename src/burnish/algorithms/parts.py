@@ -10,10 +10,17 @@ from burnish.plugins.faults import fault_of
 from burnish.plugins.finding import Given, find
 
 _OFFERED = {
-    "estimator": "rewards token_rewards logprobs values greedy_reward teacher_logprobs",
+    "estimator": (
+        "rewards task_rewards token_rewards logprobs values greedy_reward teacher_logprobs"
+    ),
     "loss": "logprob old_logprob advantage entropy episode_mean",
     "aggregation": "lengths longest",
 }
+_READS = {
+    "estimator": ("leave_one_out", "scale", "gamma", "lam"),
+    "loss": ("clip_low", "clip_high", "dual_clip"),
+}
+"""Keys that only reach a part through `config`."""
 _MODULES = {"estimator": "estimators", "loss": "losses", "aggregation": "aggregations"}
 
 
@@ -35,6 +42,12 @@ class Part:
                 raise UserError(
                     f"{self.where} takes `{name}`, which is not offered, nor in "
                     f"`algorithm.options`. {did_you_mean(name, offered)}"
+                )
+        preset = AlgorithmConfig(name=config.name)
+        for key in () if "config" in self.names else _READS.get(kind, ()):
+            if getattr(config, key) != getattr(preset, key):
+                raise UserError(
+                    f"`algorithm.{key}` would do nothing. {self.where} takes no `config`."
                 )
 
     def __call__(self, offered: Mapping[str, Any]) -> Any:
@@ -59,6 +72,15 @@ class Algorithm:
             raise UserError(
                 "`algorithm.teacher` goes with an estimator that takes `teacher_logprobs`."
             )
+        if self.kl_in_reward and not {"rewards", "token_rewards"} & {*self.estimator.names}:
+            raise UserError(
+                f"{self.estimator.where} would not see a KL in the reward. Put it in the loss."
+            )
+        if not self.needs_rewards and (config.dynamic_sampling or config.overlong_buffer):
+            raise UserError(
+                f"{self.estimator.where} takes no rewards, so `algorithm.dynamic_sampling` should "
+                "be false, and `algorithm.overlong_buffer` null."
+            )
         if not self.needs_critic and critic.model_dump() != CriticConfig().model_dump():
             raise UserError("`critic` would do nothing: the estimator does not take `values`.")
 
@@ -76,7 +98,7 @@ class Algorithm:
 
     @property
     def needs_rewards(self) -> bool:
-        return bool({"rewards", "token_rewards"}.intersection(self.estimator.names))
+        return bool({"rewards", "task_rewards", "token_rewards"}.intersection(self.estimator.names))
 
     @property
     def kl_in_loss(self) -> bool:

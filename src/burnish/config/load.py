@@ -162,6 +162,8 @@ def _without_preset(settings: Settings, name: Any) -> Settings:
     if name is None or name == old or not isinstance(old, str) or old not in PRESETS:
         return dict(settings)
     preset = flatten({"algorithm": AlgorithmConfig(name=old).model_dump()})
+    if not settings.keys() >= preset.keys():  # these keys were chosen
+        return dict(settings)
     return {k: v for k, v in settings.items() if k not in preset or preset[k] != v}
 
 

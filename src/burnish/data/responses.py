@@ -7,6 +7,7 @@ from burnish.data.columns import Shape, value_at
 from burnish.data.prompts import is_blank, read_prompt
 from burnish.data.readers.rows import Row
 from burnish.errors import UserError
+from burnish.plugins.arguments import plain_name
 from burnish.types import Message, Prompt
 
 
@@ -22,6 +23,12 @@ class Demonstrations(Shape):
     def read(self, row: Row) -> tuple[Prompt, Any]:
         prompt = self.own_prompt(row)
         if isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
+            given = self.answer and plain_name(self.answer[0]) not in ("solution", "answer")
+            if given and self.answer and not is_blank(value_at(row, self.answer)):
+                raise ValueError(
+                    f"the prompt ends with the assistant's turn, and there is `{self.answer[0]}` "
+                    "too. Keep only the one that is to be learnt"
+                )
             first = next(n for n, message in enumerate(prompt) if message["role"] == "assistant")
             prompt, response = prompt[:first], prompt[first:]
             if not prompt:

@@ -27,6 +27,8 @@ def export(source: Path, target: Path, as_adapter: bool, base: str | None) -> Pa
     if as_adapter and (valued or not config.model.lora.rank):
         why = "is a reward model, whose head is no part of one" if valued else "did not use LoRA"
         raise UserError(f"There is no adapter to export: {run} {why}. Leave out --adapter.")
+    if base and not (valued or config.model.lora.rank):
+        raise UserError(f"--base would do nothing: the checkpoints of {run} hold a whole model.")
     if target.exists() and not (target.is_dir() and not any(target.iterdir())):
         raise UserError(f"{target} is in the way. Name a new folder.")
     checkpoint = by_step(run / CHECKPOINTS)[step]

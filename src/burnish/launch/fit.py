@@ -120,6 +120,8 @@ def announce(config: Config, module: PreTrainedModel, chat: ChatFormat) -> None:
         log.info("The model has no chat template, so prompts are plain text.")
     if config.algorithm.offline:
         return
+    if config.critic.warmup_steps >= config.train.steps > 0:
+        log.warning("All the steps are `critic.warmup_steps`, so the model itself will not change.")
     if config.algorithm.kl_estimator == "k1" and config.algorithm.kl_in == "loss":
         log.warning(
             "In the loss, k1's gradient is 0 on average, so it holds nothing. Use k2 or k3."

@@ -72,6 +72,11 @@ def build_models(
     if train.activation_checkpointing is True and not adapter.decoder_layers(module):
         raise UserError("`train.activation_checkpointing`: this model marks no layers for it.")
     network, wrapper = _network(config, module, longest, trained=True)
+    if teacher and (context := adapter.context_length(teacher.config) or longest) < longest:
+        raise UserError(
+            f"`algorithm.teacher` reads {context} tokens, and a prompt with its response may have "
+            f"{longest}. Lower `rollout.max_new_tokens` or `data.max_prompt_tokens`."
+        )
     taught = _network(config, teacher, longest, trained=False)[0] if teacher else None
     anchored = config.algorithm.kl_coef > 0 or config.algorithm.name == "dpo"
     criticised = bool(algorithm and algorithm.needs_critic)

@@ -75,7 +75,8 @@ class RL:
 
         if config.kl_target:
             metrics["kl_coef"] = state.kl_coef
-            kl = metrics.get("kl", config.kl_target)
+            frozen = step <= self.job.config.critic.warmup_steps
+            kl = config.kl_target if frozen else metrics.get("kl", config.kl_target)
             state.kl_coef = adapted(state.kl_coef, kl, len(assessed), config)
         state.refills += gathered.rounds - 1
         advantages = {(x.group, x.sample): x.advantage.mean().item() for x in assessed}

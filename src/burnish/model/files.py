@@ -24,6 +24,8 @@ def load_architecture(config: ModelConfig) -> Any:
         architecture = AutoConfig.from_pretrained(name, **options)
         if getattr(architecture, "quantization_config", None):
             raise UserError(f"The model {name} is quantised. Train its unquantised version.")
+        if "SequenceClassification" in str(architecture.architectures):
+            raise UserError(f"The model {name} is a classifier. Start from a language model.")
         if architecture.is_encoder_decoder:
             raise UserError(f"The model {name} has an encoder. Use a causal language model.")
     return architecture
@@ -125,6 +127,8 @@ def _reading(config: ModelConfig) -> Iterator[tuple[str, dict[str, Any]]]:
     if not local and (name.startswith((".", os.sep)) or name.count("/") > 1 or Path(name).exists()):
         raise UserError(f"`model.name`: there is no folder at {Path(name).absolute()}.")
     if local and not Path(name, "config.json").is_file():
+        if any(Path(name, file).exists() for file in ("adapter_config.json", "checkpoint.json")):
+            raise UserError(f"`model.name`: {name} is no whole model. `burnish export` makes one.")
         raise UserError(f"`model.name`: the folder {name} holds no config.json, so it is no model.")
     try:
         with _quietly():

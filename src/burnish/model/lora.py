@@ -21,11 +21,18 @@ def add_adapter(module: PreTrainedModel, config: LoraConfig, seed: int) -> Any:
     import peft
 
     assert config.rank
+    # Some are a kind of linear layer that returns more than its product.
+    routers = [
+        n
+        for n, m in module.named_modules()
+        if isinstance(m, nn.Linear) and type(m) is not nn.Linear
+    ]
     settings = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=config.rank,
         lora_alpha=config.alpha or 2 * config.rank,
         target_modules=list(config.targets) or "all-linear",
+        exclude_modules=routers or None,
     )
     ends = (module.get_input_embeddings(), module.get_output_embeddings())
     names = [name for name, _ in (*module.named_modules(), *module.named_parameters())]
@@ -35,7 +42,10 @@ def add_adapter(module: PreTrainedModel, config: LoraConfig, seed: int) -> Any:
             torch.manual_seed(seed)
             wrapper = peft.get_peft_model(module, settings)
     except ValueError as error:
-        raise UserError(f"`model.lora`: {first_line(error):.300}") from None
+        cause = first_line(error).removesuffix("(")
+        raise UserError(
+            f"`model.lora.targets` should name linear layers. PEFT says: {cause:.300}"
+        ) from None
     for target in config.targets:
         if not any(f".{name}".endswith(f".{target}") for name in names):
             raise UserError(f"`model.lora.targets`: the model has no layer called `{target}`.")

@@ -1,5 +1,9 @@
 """Responses that were given, not sampled, as trajectories."""
 
+import json
+from dataclasses import replace
+from typing import Any
+
 from burnish.classifying import classifier_inputs
 from burnish.errors import UserError
 from burnish.model.chat import ChatFormat
@@ -14,7 +18,19 @@ def as_replies(chat: ChatFormat, task: Task) -> list[list[Trajectory]]:
     continues the turns before it, they are one trajectory.
     """
     opening = chat.opening(task.prompt)
+    if tools := task.columns.get("tools"):
+        bare, chat = chat, _with_tools(chat, tools, task.origin)
+        if chat.render(opening, task.origin) == bare.render(opening, task.origin):
+            raise UserError(f"{task.origin}: the chat template does not show the row's `tools`.")
     return [_turns(chat, opening, response, task.origin) for response in task.answer]
+
+
+def _with_tools(chat: ChatFormat, tools: Any, origin: str) -> ChatFormat:
+    try:
+        schemas = json.loads(tools) if isinstance(tools, str) else tools
+    except ValueError:
+        raise UserError(f"{origin}: `tools` should be a list of JSON schemas.") from None
+    return replace(chat, template_kwargs={**chat.template_kwargs, "tools": schemas})
 
 
 def as_verdicts(chat: ChatFormat, task: Task, pad: int | None) -> list[list[Trajectory]]:
@@ -37,14 +53,11 @@ def _turns(
 ) -> list[Trajectory]:
     made: list[Trajectory] = []
     for number, message in enumerate(response):
-        if message["role"] != "assistant":
+        if message["role"] != "assistant" or message.get("weight") == 0:
             continue
-        before = [*opening, *response[:number]]
-        texts = [
-            chat.render(before, origin),
-            chat.render([*before, message], origin, generate=False),
-        ]
-        context, whole = chat.tokenize(texts)
+        context, whole = chat.tokenize(
+            _texts(chat, [*opening, *response[:number]], message, origin)
+        )
         start = max(1, common_prefix(context, whole))
         ends = [place for place in range(start, len(whole)) if whole[place] in chat.end_tokens]
         whole = whole[: ends[-1] + 1] if ends else whole + chat.end_tokens[:1]
@@ -58,7 +71,26 @@ def _turns(
             made[-1] = _trajectory(whole[:first], whole[first:], observed)
         else:
             made.append(_trajectory(whole[:start], whole[start:], frozenset()))
+    if not made:
+        raise UserError(f"{origin}: every turn of the assistant's has a `weight` of 0.")
     return made
+
+
+def _texts(chat: ChatFormat, before: list[Message], turn: Message, origin: str) -> list[str]:
+    """Up to where the turn would be sampled, and to its end."""
+    context = chat.render(before, origin)
+
+    def through(turn: Message) -> str:
+        if not chat.tokenizer.chat_template:
+            return context + turn["content"]
+        return chat.render([*before, turn], origin, generate=False)
+
+    plain = {name: value for name, value in turn.items() if name != "tool_calls"}
+    if turn.get("tool_calls") and through(turn) == through(plain):
+        raise UserError(
+            f"{origin}: the chat template does not show `tool_calls`. Write them in the content."
+        )
+    return [context, through(turn)]
 
 
 def _trajectory(prompt: TokenIds, response: TokenIds, observed: frozenset[int]) -> Trajectory:

@@ -1,11 +1,9 @@
-# Supervised training on the quick start's problems: the model learns to reply with the bare number.
+# Supervised training on the quick start's problems: the model learns to reply as in "4 + 2 = 6".
 # `sft-then-grpo` goes on from its result.
 # Status: run on a CPU.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 
-data:
-  train: builtin:arithmetic-train
-  val: builtin:arithmetic-test
+data: builtin:arithmetic-worked
 
 algorithm: sft
 

@@ -37,7 +37,7 @@ def writing(target: Path) -> Iterator[None]:
     except Exception as error:  # safetensors, tokenizers and Arrow each report I/O in their own way
         raise BurnishError(
             f"Could not write {target}: {first_line(error)}. What was saved before is whole. If "
-            "the disk is full, make room and start the same run again."
+            "the disk is full, make room and try again."
         ) from error
 
 

@@ -25,6 +25,14 @@ _STORIES = {
 }
 
 
+def worked_rows() -> list[Row]:
+    """The training problems, each with a response to learn."""
+    return [
+        {"question": row["question"], "completion": f"{row['expression']} = {row['answer']}"}
+        for row in arithmetic_rows("train")
+    ]
+
+
 def arithmetic_rows(split: Literal["train", "test"]) -> list[Row]:
     """Each sum stands once, in one order: no held-out sum is trained on in any wording."""
     rng = random.Random(0)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from burnish.config.syntax import parse_yaml
-from burnish.data.readers.arithmetic import arithmetic_rows
+from burnish.data.readers.arithmetic import arithmetic_rows, worked_rows
 from burnish.data.readers.arrow_rows import BATCH_ROWS, read_batches
 from burnish.data.readers.files import format_of, read_files
 from burnish.data.readers.rows import Hints, Part, Row
@@ -17,6 +17,7 @@ from burnish.plugins.options import import_extra
 _BUILTIN: dict[str, Callable[[], Iterable[Row]]] = {
     "builtin:arithmetic-train": partial(arithmetic_rows, "train"),
     "builtin:arithmetic-test": partial(arithmetic_rows, "test"),
+    "builtin:arithmetic-worked": worked_rows,
     "builtin:seeds": lambda: ({"seed": seed} for seed in range(2000)),
 }
 _DATASET_ID = re.compile(r"(\w[\w.-]*)/[\w-]+(\.[\d-][\w-]*)*(\?\w+=.*)?")

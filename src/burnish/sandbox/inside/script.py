@@ -14,7 +14,7 @@ from typing import Any
 def main(source: str, echo: bool) -> None:
     """With `echo`, the value of a last expression is printed, as in a notebook."""
     site.setquit()
-    builtins.open = partial(_open, open)  # type: ignore[assignment]
+    builtins.open = partial(_open, open)
     module = sys.modules["__main__"] = ModuleType("__main__")
     try:
         tree = ast.parse(source, "program.py")
