@@ -75,6 +75,8 @@ _CIRCUMSTANCE = re.compile(
 )
 _BOLD = re.compile(r"\*\*([^*\n]*\d[^*\n]*)\*\*")
 _NEAR = 60
+_FAR = 2000
+_MOST_NUMBERS = 50
 
 
 def is_doubted(text: str, start: int, end: int) -> bool:
@@ -117,7 +119,7 @@ def opening_answer(text: str, start: int) -> tuple[str, int] | None:
 
 def closing_number(text: str) -> str | None:
     """The number that the last sentence with any is about, if it stands alone."""
-    numbers = list(_NUMBER.finditer(text, max(0, text.rfind(" ", 0, -2000))))
+    numbers = list(_NUMBER.finditer(text, max(0, text.rfind(" ", 0, -_FAR))))[-_MOST_NUMBERS:]
     if not numbers:
         return None
     last = _subject(text, numbers)
@@ -137,7 +139,7 @@ def _subject(text: str, numbers: list[re.Match[str]]) -> re.Match[str]:
     ]
     start = ends[-1] if ends else 0
     own = [number for number in numbers if number.start() >= start]
-    spans = [bold.span() for bold in _BOLD.finditer(text, start)]
+    spans = [bold.span() for bold in _BOLD.finditer(text, max(start, own[0].start() - _NEAR))]
     bold = [n for n in own if any(first <= n.start() < last for first, last in spans)]
     if len(bold) == 1:
         return bold[0]
@@ -151,8 +153,10 @@ def is_working(text: str, start: int, end: int) -> bool:
     numbered = re.match(r"\W*1[.)] +\**[^\W\d]", text[start : end + 10]) and "\n" in text[start:end]
     computed = "=" in text[start:end] or re.match(r" [a-z]+ (?:are|is|were|was)\b", text[end:])
     later = _SENTENCE_END.search(text, end)
-    more = later and re.search(r"\d ?= ?\$?\d", text[later.end() :])
-    checks = later and re.search(r"check|verif|confirm|indeed", text[later.end() :], re.IGNORECASE)
+    more = later and re.search(r"\d ?= ?\$?\d", text[later.end() : end + _FAR])
+    checks = later and re.search(
+        r"check|verif|confirm|indeed", text[later.end() : end + _FAR], re.IGNORECASE
+    )
     return bool(numbered or (computed and more and not checks))
 
 
