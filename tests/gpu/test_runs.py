@@ -37,7 +37,7 @@ def train(train, monkeypatch):
     torch.compiler.reset()
     if ON_GPU:
         return lambda dotted, **sections: train({"run.device": "cuda"} | dotted, **sections)
-    monkeypatch.setattr("burnish.launch.local.choose_kernels", choose)
+    monkeypatch.setattr("burnish.launch.models.choose_kernels", choose)
     return lambda dotted, **sections: train(
         SMALL | {"rollout.reuse_tokens": 0} | dotted, **sections
     )
