@@ -57,7 +57,7 @@ def test_links_lead_somewhere(page):
         assert (page.parent / target).exists()
         headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(), re.MULTILINE)
         assert not anchor or anchor in [
-            h.lower().replace(" ", "-").replace("'", "") for h in headings
+            re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings
         ]
 
 
