@@ -15,6 +15,9 @@ import burnish
 from burnish.cli.main import main
 from tests.support import parts, tiny
 
+pytest_plugins = ["tests.support.s3", "tests.support.workers"]
+pytest.register_assert_rewrite("tests.support.gradient")
+
 THREADS = torch.get_num_threads()
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)

@@ -29,14 +29,14 @@ class Run:
     @property
     def model_dir(self) -> Path:
         """The final weights and tokenizer, for `from_pretrained`."""
-        from burnish.runs.folder import MODEL
+        from burnish.runs.formats import MODEL
 
         return self.dir / MODEL
 
     @property
     def metrics(self) -> list[dict[str, float]]:
         """The lines of `metrics.jsonl`: entry n is step n."""
-        from burnish.runs.folder import METRICS
+        from burnish.runs.formats import METRICS
         from burnish.runs.history import History
 
         return History(self.dir / METRICS).records

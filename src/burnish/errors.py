@@ -28,6 +28,18 @@ class Diverged(BurnishError):
     """The weights no longer give finite logits, so they are not worth saving."""
 
 
+class LearnerFailed(BurnishError):
+    """A rank of the learner raised or hung, so the ranks are out of step and cannot be saved."""
+
+
+class LearnerLost(LearnerFailed):
+    """A rank's process is gone. The run can start again from its last checkpoint."""
+
+
+class SamplerLost(BurnishError):
+    """A sampler died, hung or stopped answering. Another can take its place."""
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest of `choices`, or lists them when none is near."""
     options = sorted(choices)

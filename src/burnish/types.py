@@ -18,6 +18,10 @@ Prompt = str | list[Message]
 Finish = Literal["stop", "length", "error"]
 Metrics = dict[str, float]
 NamedWeights = Iterable[tuple[str, "Tensor"]]
+Weights = Any
+"""From a run's learner to its sampler: `NamedWeights` in one process, else a way to fetch them."""
+Finishing = Callable[[], None]
+"""Waits for work that goes on in the background."""
 
 
 @dataclass(frozen=True)
@@ -89,13 +93,19 @@ class Trajectory:
     text: str
     finish: Finish
     version: int
-    """How many steps had trained the weights that sampled it."""
+    """How many steps had trained the weights that sampled its first token."""
     observed: frozenset[int] = frozenset()
     """The places in `response_ids` of the tokens that the model did not sample."""
+    later_versions: tuple[int, ...] = ()
+    """The version for each sampled token, if they are not all `version`."""
+
+    @property
+    def versions(self) -> tuple[int, ...]:
+        return self.later_versions or (self.version,) * len(self.logprobs)
 
     @property
     def sampled(self) -> list[int]:
-        """The other places. Only these are scored and trained."""
+        """The places that are not `observed`. Only these are scored and trained."""
         return [place for place in range(len(self.response_ids)) if place not in self.observed]
 
 
@@ -258,10 +268,10 @@ Round = Callable[[Sequence[Request], Deliver], None]
 
 class Sampler(Protocol):
     def session(self, sampling: Sampling, turns: bool = False) -> AbstractContextManager[Round]:
-        """The weights must not change within this. With `turns`, rounds continue each other."""
+        """With `turns`, rounds continue each other."""
 
-    def load(self, weights: NamedWeights, version: int) -> None:
-        """Sample from these weights from now on."""
+    def load(self, weights: Weights, version: int) -> None:
+        """Sample from these weights from now on. Only a `Fleet` allows this within a session."""
 
 
 class Scorer(Protocol):
@@ -277,8 +287,11 @@ class Restorable(Protocol):
 
 
 class Saved(Restorable, Protocol):
-    def save(self, folder: Path) -> None:
-        """Write all that training changes, the optimizer's state included."""
+    def save(self, folder: Path) -> Finishing | None:
+        """Write all that training changes, the optimizer's state included.
+
+        Training may go on as soon as this returns, even if the writing is not finished.
+        """
 
     def export(self, folder: Path) -> None:
         """Write the model and its tokenizer, for `from_pretrained`."""
@@ -288,5 +301,5 @@ class Learner(Scorer, Saved, Protocol):
     def update(self, examples: Sequence[Example], loss: Loss, lr: float) -> Update:
         """One optimizer update on the sum of `loss` over `examples`."""
 
-    def weights(self) -> NamedWeights:
+    def weights(self) -> Weights:
         """The current parameters, for `Sampler.load`."""

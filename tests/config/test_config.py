@@ -167,7 +167,11 @@ def test_a_printed_config_loads_back(tmp_path_factory, text):
         ("run.device=tpu", "`run.device` is 'tpu'"),
         ("parallel.tensor=2", "`parallel.tensor` is 2, but is not supported"),
         ("model.lora.alpha=8", "nothing without a `model.lora.rank`"),
-        ("rollout.max_lag=1", "not supported"),
+        ("parallel.shards=2", "must divide `parallel.data`"),
+        ("placement.cpus=2", "nothing in a run of one process"),
+        ("placement.ray=ray://head:10001", "HOST:PORT"),
+        ("engine=vllm", "The kind of engine is `rollout.engine`"),
+        ("engine.retries=1", "nothing without a `rollout.engine`"),
         ("run.dir=${BURNISH_UNSET}", "environment variable is not set"),
     ],
 )

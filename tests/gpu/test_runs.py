@@ -10,9 +10,9 @@ from burnish.model import selfcheck
 from burnish.model.parity import choose_tier
 from burnish.model.selfcheck import choose_kernels
 from tests.gpu.device import DEVICE, ON_GPU, needs_gpu
-from tests.loops.test_gradient import ONE_SGD_STEP, assert_step_is_stock
 from tests.samplers.test_builtin import make_sampler, requests, sampling
 from tests.support import stock, tiny
+from tests.support.gradient import ONE_SGD_STEP, assert_step_is_stock
 
 pytestmark = pytest.mark.gpu
 

@@ -12,8 +12,8 @@ from burnish.model.paged import DecodeLayout
 from burnish.model.parity import choose_tier
 from burnish.model.selfcheck import Candidate, admit, choose_kernels
 from burnish.model.trials import decoding, training
-from tests.loops.test_gradient import ONE_SGD_STEP, assert_step_is_stock
 from tests.support import parts, tiny
+from tests.support.gradient import ONE_SGD_STEP, assert_step_is_stock
 
 needs_gcc = pytest.mark.skipif(not library.can_build(), reason="needs gcc on Linux")
 

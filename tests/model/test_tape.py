@@ -10,9 +10,9 @@ from burnish.model.tape import Tape
 from burnish.samplers.builtin import BuiltinSampler
 from burnish.types import Distribution, Sampling
 from tests.learner.test_learner import GRPO, make_examples
-from tests.loops.test_gradient import ONE_SGD_STEP, assert_step_is_stock
 from tests.samplers.test_builtin import ENDS, requests
 from tests.support import parts, stock, tiny
+from tests.support.gradient import ONE_SGD_STEP, assert_step_is_stock
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2", "qwen3_moe", "deepseek_v3"])

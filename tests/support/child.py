@@ -7,10 +7,12 @@ import sys
 
 import torch
 
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(
     [
         "burnish.launch.local",
+        "burnish.launch.spread",
+        "peft",
         "pandas",
         "tests.support.parts",
         "transformers.models.llama.modeling_llama",
@@ -24,7 +26,7 @@ def arguments(settings):
 
 def start(settings, log, prepare=None, *prepare_arguments):
     """Start `burnish train`, after `prepare` has run in the child. All output goes to `log`."""
-    process = _CONTEXT.Process(
+    process = CONTEXT.Process(
         target=_main, args=(settings, log, prepare, prepare_arguments), daemon=True
     )
     process.start()

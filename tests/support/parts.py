@@ -3,6 +3,7 @@
 import json
 import zlib
 
+from burnish import Env, Step
 from burnish.algorithms.parts import Algorithm
 from burnish.config.algorithm import AlgorithmConfig, CriticConfig
 from burnish.config.schema import TrainConfig
@@ -12,12 +13,25 @@ from burnish.learner.torch_learner import TorchLearner
 from burnish.model.chat import ChatFormat
 from burnish.model.memory import Room
 from burnish.model.parity import choose_tier
+from burnish.parallel.passes import Passes
 from burnish.types import Distribution, Episode, Grade, Group, Task, Trajectory
 from tests.support import tiny
 
 
 def hash_reward(response_ids):
     return zlib.crc32(bytes(response_ids)) / 2**32
+
+
+class Echo(Env):
+    """Three turns, each answered with the length of the reply."""
+
+    def reset(self, prompt):
+        self.turns = 0
+        return prompt
+
+    def step(self, reply):
+        self.turns += 1
+        return Step(f"{len(reply)}?", zlib.crc32(reply.encode()) / 2**32, self.turns == 3)
 
 
 def write_jsonl(path, rows):
@@ -38,7 +52,7 @@ def make_learner(network, micro_batch_tokens=1000, checkpointing=False, tape=Non
     budget = Budget(micro_batch_tokens, checkpointing, Room(1000, 1000, 1000), "cpu")
     config = TrainConfig(**{"optimizer": "sgd", "max_grad_norm": None} | train)
     return TorchLearner(
-        network, Distribution(), budget, Store(network.module, make_chat()), config, tape
+        Passes(network), Distribution(), budget, Store(network.module, make_chat()), config, tape
     )
 
 

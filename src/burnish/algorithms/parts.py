@@ -28,6 +28,7 @@ class Part:
     def __init__(self, kind: str, config: AlgorithmConfig, given: Given) -> None:
         self.name: str = getattr(config, kind)
         self.is_builtin = ":" not in self.name
+        self.is_given = self.name in given
         self.where = f"The {kind} `{self.name}`"
         builtin = {self.name: f"burnish.algorithms.{_MODULES[kind]}:{self.name}"}
         self.function = find(

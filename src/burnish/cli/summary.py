@@ -3,8 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from burnish.runs.folder import CHECKPOINTS, EVALS, METRICS, MODEL
-from burnish.runs.formats import by_step
+from burnish.runs.formats import CHECKPOINTS, EVALS, METRICS, MODEL, by_step
 from burnish.runs.history import History, merit
 from burnish.runs.tables import read_table
 from burnish.telemetry.console import printable, shortened

@@ -57,6 +57,8 @@ def load_config(source: str | None = None, overrides: Mapping[str, Any] | None =
     settings = _with_reward_options(settings)
     if settings.get("run.dir") is None:
         settings["run.dir"] = _default_folder(source, settings)
+    if validate(settings, whole=False).rollout.max_lag:
+        settings.setdefault("algorithm.correction", "token")
     return validate(settings)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from burnish.config.keys import flatten
+from burnish.config.keys import flatten, keys_under
 from burnish.config.load import SOURCE_KEYS, config_tree, validate
 from burnish.config.schema import Config
 
@@ -29,6 +29,11 @@ FREE_KEYS = frozenset(
         "train.keep_best",
         "run.dir",
         "run.device",
+        "run.mirror",
+        "rollout.engine",
+        *keys_under("parallel"),
+        *keys_under("placement"),
+        *keys_under("engine"),
     }
 )
 

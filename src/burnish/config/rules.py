@@ -1,6 +1,7 @@
 """Settings that are each valid, and make no sense together. An option is honoured or refused."""
 
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any, NamedTuple
 
 from burnish.config.algorithm import AlgorithmConfig
@@ -33,7 +34,7 @@ def check_config(config: Config) -> None:
         for key in changed:
             if _among(key, idle.keys) and not _among(key, idle.but):
                 raise UserError(f"`{key}` would do nothing {idle.why}.")
-    if problem := next(_conflicts(config), None):
+    if problem := next(chain(_conflicts(config), _conflicts_of_scale(config)), None):
         raise UserError(f"{problem}.")
 
 
@@ -53,6 +54,7 @@ def _idle(config: Config) -> Iterator[_Idle]:
         yield _Idle(
             "algorithm.beta", "outside `dpo`. In RL, the KL's weight is `algorithm.kl_coef`"
         )
+    yield from _idle_in_scale(config)
     if algorithm.offline:
         why = f"in `{algorithm.name}`, which samples nothing"
         yield _Idle("data.max_prompt_tokens", f"{why}. Its limit is `data.max_tokens`")
@@ -60,7 +62,7 @@ def _idle(config: Config) -> Iterator[_Idle]:
             "train.epochs train.minibatches", f"{why}. For more passes, raise `train.steps`"
         )
         but = "algorithm.beta rollout.prompts_per_step"
-        yield _Idle("algorithm critic env eval grading rollout", why, but)
+        yield _Idle("algorithm critic env eval grading rollout placement.samplers", why, but)
         return
     yield _Idle("data.max_tokens", "in RL. Its limit is `data.max_prompt_tokens`")
     if not config.env.name:
@@ -68,6 +70,26 @@ def _idle(config: Config) -> Iterator[_Idle]:
     if not config.env.interactive:
         yield _Idle("env", "without an `env.name` or `env.tools`")
     yield from _idle_in_rl(algorithm)
+
+
+def _idle_in_scale(config: Config) -> Iterator[_Idle]:
+    if config.rollout.engine == "builtin":
+        yield _Idle("engine", "without a `rollout.engine` of vllm or sglang")
+    else:
+        yield _Idle("rollout.cache_tokens", "with an engine. Use its own flags in `engine.options`")
+    if config.engine.urls:
+        keys = "engine.command engine.options placement.samplers"
+        yield _Idle(keys, "with `engine.urls`, whose servers are already running")
+        if config.engine.transfer != "direct":
+            yield _Idle("engine.gpus", "with `engine.urls`, unless engine.transfer=direct")
+    else:
+        yield _Idle("engine.api_key_env", "without `engine.urls`")
+    if not config.placement.ray:
+        yield _Idle("placement.wait", "without a `placement.ray`")
+    if not config.has_workers:
+        yield _Idle("placement", "in a run of one process")
+    if config.samples_on_ranks:
+        yield _Idle("parallel.bucket_mb", "unless the samplers have devices of their own")
 
 
 def _idle_in_rl(algorithm: AlgorithmConfig) -> Iterator[_Idle]:
@@ -140,3 +162,32 @@ def _conflicts(config: Config) -> Iterator[str]:
         )
     if rollout.temperature == 0 and algorithm.estimator == "greedy":
         yield "The estimator `greedy` needs a `rollout.temperature` above 0, or nothing differs"
+
+
+def _conflicts_of_scale(config: Config) -> Iterator[str]:
+    parallel, rollout, engine = config.parallel, config.rollout, config.engine
+    if parallel.data % (parallel.shards or 1):
+        yield f"`parallel.shards` must divide `parallel.data`, which is {parallel.data}"
+    if config.has_workers and ":" in config.run.device:
+        yield (
+            f"`run.device` cannot be {config.run.device} in a run of several processes. Use cuda, "
+            "and choose the GPUs with CUDA_VISIBLE_DEVICES"
+        )
+    if rollout.reuse_tokens and (config.sharded or not config.samples_on_ranks):
+        yield "`rollout.reuse_tokens` needs one process to both sample and train. Set it to null"
+    if rollout.engine == "sglang" and (rollout.top_p < 1 or rollout.top_k):
+        yield (
+            "SGLang cannot be used with `rollout.top_p` or `rollout.top_k`: it gives log-probs "
+            "from before that cut, which are not those that it sampled by"
+        )
+    if not config.separate_samplers and parallel.data % engine.gpus:
+        yield (
+            f"`engine.gpus` must divide `parallel.data`, which is {parallel.data}, while the "
+            "engine shares the learner's GPUs. Or give it its own, with `placement.samplers`"
+        )
+    if engine.transfer == "direct" and (config.model.lora.rank or not config.separate_samplers):
+        yield (
+            "engine.transfer=direct is for servers with GPUs of their own, without LoRA. Use auto"
+        )
+    if len(set(engine.urls)) < len(engine.urls):
+        yield "`engine.urls` names a server twice"

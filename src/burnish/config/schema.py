@@ -6,19 +6,9 @@ from pydantic import AfterValidator, Field
 
 from burnish.config.algorithm import AlgorithmConfig, CriticConfig
 from burnish.config.entries import PluginConfig, RewardConfig, Rewards, Sources, storable
-from burnish.config.fields import (
-    Beta,
-    Count,
-    Float,
-    Int,
-    Listed,
-    One,
-    Seconds,
-    Section,
-    Share,
-    Text,
-    only,
-)
+from burnish.config.fields import Beta, Count, Float, Int, Listed, Seconds, Section, Share, Text
+from burnish.config.scale import EngineConfig, ParallelConfig, PlacementConfig
+from burnish.types import Distribution
 
 
 class LoraConfig(Section):
@@ -92,8 +82,9 @@ class GradingConfig(Section):
     """Save and stop when a reward or the environment breaks on more than this share of the
     episodes of a step or an evaluation."""
     workers: Annotated[Int, Field(ge=0)] | Literal["auto"] = "auto"
-    """Processes that run plain rewards. `auto` is one for each core, up to 8. With 0 they run in
-    the training thread, where a breakpoint works and there is no time limit."""
+    """Processes that run plain rewards. `auto` is one for each core, up to 8. On Ray, it is that
+    for the cores of each learner rank and sampler. With 0 they run in the training thread, where a
+    breakpoint works and there is no time limit."""
     timeout: Seconds = 30.0
     """Seconds for one call of a reward. Waiting for a worker does not count."""
     timeout_reward: Float | None = 0.0
@@ -147,10 +138,15 @@ class RolloutConfig(Section):
     reuse_tokens: Annotated[Int, Field(ge=0)] | None = None
     """The most tokens whose matrix products the sampler keeps for the update, in float32 on a CPU.
     When null, it follows the memory, up to 4 GiB. It changes only the gradient's last bits."""
-    engine: Literal["builtin"] = "builtin"
-    """The sampler."""
-    max_lag: Annotated[Int, only(0)] = 0
-    """How many steps old the sampler's weights may be. Only 0 is supported."""
+    engine: Literal["builtin", "vllm", "sglang"] = "builtin"
+    """The sampler. The section `engine` is for the last two."""
+    max_lag: Annotated[Int, Field(ge=0, le=64)] = 0
+    """How many steps older than the learner's a token's weights may be. Above 0, sampling and
+    grading overlap with training, and `algorithm.correction` is `token` unless it is set."""
+
+    @property
+    def distribution(self) -> Distribution:
+        return Distribution(self.temperature, self.top_p, self.top_k)
 
 
 class TrainConfig(Section):
@@ -204,19 +200,6 @@ class EvalConfig(Section):
     """Responses to each held-out task."""
 
 
-class ParallelConfig(Section):
-    data: One = 1
-    """Data-parallel ranks. Only 1 is supported."""
-    tensor: One = 1
-    """Tensor-parallel ranks. Only 1 is supported."""
-    pipeline: One = 1
-    """Pipeline stages. Only 1 is supported."""
-    context: One = 1
-    """Context-parallel ranks. Only 1 is supported."""
-    expert: One = 1
-    """Expert-parallel ranks. Only 1 is supported."""
-
-
 class CodecConfig(Section):
     name: Literal["none"] = "none"
     """What compresses the traffic between pipeline stages. Only `none` is supported."""
@@ -233,6 +216,9 @@ class RunConfig(Section):
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
     """`cpu`, `cuda` or `cuda:N`; ROCm devices go by `cuda` too. `auto` takes a GPU if there is
     one."""
+    mirror: Text | None = None
+    """A URL such as `s3://bucket/run`, or a folder. The run is copied there at each checkpoint, and
+    resumed from there if that copy is ahead."""
 
 
 class Config(Section):
@@ -250,5 +236,26 @@ class Config(Section):
     train: TrainConfig = TrainConfig()
     eval: EvalConfig = EvalConfig()
     parallel: ParallelConfig = ParallelConfig()
+    placement: PlacementConfig = PlacementConfig()
+    engine: EngineConfig = EngineConfig()
     codec: CodecConfig = CodecConfig()
     run: RunConfig = RunConfig()
+
+    @property
+    def separate_samplers(self) -> int:
+        """How many there are besides the learner's ranks. With none, the ranks' devices sample."""
+        return len(self.engine.urls) or self.placement.samplers or min(self.rollout.max_lag, 1)
+
+    @property
+    def samples_on_ranks(self) -> bool:
+        """Whether the built-in sampler is in the learner's own processes."""
+        return self.rollout.engine == "builtin" and not self.separate_samplers
+
+    @property
+    def sharded(self) -> bool:
+        return self.parallel.data > 1 or self.parallel.offload == "parameters"
+
+    @property
+    def has_workers(self) -> bool:
+        """Whether the models are in other processes than the loop."""
+        return self.sharded or not self.samples_on_ranks or bool(self.placement.ray)

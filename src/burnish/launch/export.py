@@ -9,8 +9,7 @@ from burnish.config.syntax import expand
 from burnish.errors import UserError
 from burnish.runs.atomic import publishing
 from burnish.runs.checkpoints import Checkpoints
-from burnish.runs.folder import CHECKPOINTS
-from burnish.runs.formats import by_step
+from burnish.runs.formats import CHECKPOINTS, SHARDS, by_step
 from burnish.runs.identity import read_identity
 
 
@@ -27,13 +26,18 @@ def export(source: Path, target: Path, as_adapter: bool, base: str | None) -> Pa
     if as_adapter and (valued or not config.model.lora.rank):
         why = "is a reward model, whose head is no part of one" if valued else "did not use LoRA"
         raise UserError(f"There is no adapter to export: {run} {why}. Leave out --adapter.")
-    if base and not (valued or config.model.lora.rank):
+    checkpoint = by_step(run / CHECKPOINTS)[step]
+    if base and not _needs_base(config, checkpoint):
         raise UserError(f"--base would do nothing: the checkpoints of {run} hold a whole model.")
     if target.exists() and not (target.is_dir() and not any(target.iterdir())):
         raise UserError(f"{target} is in the way. Name a new folder.")
-    checkpoint = by_step(run / CHECKPOINTS)[step]
     _write(config, checkpoint, step, identity.inputs["model.name"], base, target, as_adapter)
     return checkpoint
+
+
+def _needs_base(config: Config, checkpoint: Path) -> bool:
+    valued = config.algorithm.name == "reward_model"
+    return valued or bool(config.model.lora.rank) or (checkpoint / SHARDS).is_dir()
 
 
 def _locate(source: Path) -> tuple[Path, int]:
@@ -61,7 +65,7 @@ def _write(
     from burnish.model.chat import ChatFormat
 
     settings, valued = config.model, config.algorithm.name == "reward_model"
-    partial = valued or bool(settings.lora.rank)
+    partial = _needs_base(config, checkpoint)
     if name := base if partial else str(checkpoint):
         settings = settings.model_copy(update={"name": name, "revision": None})
     try:

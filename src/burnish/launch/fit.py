@@ -1,11 +1,9 @@
 """How a run's settings and tasks fit its model: what is refused, dropped or pointed out."""
 
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
-
-from transformers import PreTrainedModel
 
 from burnish.config.schema import Config
 from burnish.data.lengths import Fitter, Limit
@@ -30,10 +28,11 @@ class Fitted(NamedTuple):
 
 
 def make_chat(
-    config: Config, tokenizer: Any, ends: int | Iterable[int] | None, setting: Setting
+    config: Config, tokenizer: Any, generation: Any, setting: Setting | None = None
 ) -> ChatFormat:
-    tools = [tool.schema for tool in setting.tools.values()]
-    data = config.data
+    """`generation` is the model's generation config, if that is known."""
+    tools = [tool.schema for tool in setting.tools.values()] if setting else []
+    data, ends = config.data, generation.eos_token_id if generation else None
     return ChatFormat(tokenizer, ends, data.system_prompt, data.template_kwargs, tools)
 
 
@@ -112,7 +111,7 @@ def _prompt_limit(config: Config, context: Limit | None) -> Limit | None:
     return min(limits, default=None)
 
 
-def announce(config: Config, module: PreTrainedModel, chat: ChatFormat) -> None:
+def announce(config: Config, generation: Any, chat: ChatFormat) -> None:
     """Say what a user might otherwise assume wrongly."""
     if not chat.tokenizer.chat_template:
         if config.data.template_kwargs:
@@ -136,7 +135,7 @@ def announce(config: Config, module: PreTrainedModel, chat: ChatFormat) -> None:
         log.warning(
             r"""`rollout.stop` has a backslash and an n. A newline is 'rollout.stop=["\n"]'."""
         )
-    suggested = module.generation_config.to_diff_dict()
+    suggested = generation.to_diff_dict()
     if ignored := [key for key in _SAMPLING_KEYS if suggested.get(key) is not None]:
         log.info("Sampling follows `rollout`, not the model's own %s.", ", ".join(ignored))
     if config.rollout.temperature == 0 or config.rollout.top_k == 1:

@@ -21,6 +21,9 @@ def start(config: Config, given: Given) -> Path:
     with logging_to(console), forgetting_imports():
         inputs = load_inputs(config, given)
 
-        from burnish.launch.local import run_locally
+        if config.has_workers:
+            from burnish.launch.spread import run_spread as run
+        else:
+            from burnish.launch.local import run_locally as run
 
-        return run_locally(config, inputs, Progress(console, config.train))
+        return run(config, inputs, Progress(console, config.train))

@@ -1,12 +1,14 @@
-"""The optimizer, and its state as a safetensors file."""
+"""The optimizer, and its state."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file, save_file
-from torch import nn
+from safetensors import safe_open
+from torch import Tensor, nn
 
 from burnish.config.schema import TrainConfig
+from burnish.parallel.shards import fill, local
 
 STATES_PER_PARAMETER = {"adamw": 2, "sgd": 0}
 
@@ -22,7 +24,7 @@ def make_optimizer(module: nn.Module, config: TrainConfig) -> torch.optim.Optimi
     return torch.optim.AdamW(groups, config.lr, config.betas, config.eps, fused=True)
 
 
-def allocate_state(optimizer: torch.optim.Optimizer) -> None:
+def allocate_state(optimizer: torch.optim.Optimizer, offload: bool) -> None:
     """Before the first pass, rather than in the first step as AdamW would.
 
     Made after a pass, the moments would lie scattered in the memory that its activations left,
@@ -31,27 +33,33 @@ def allocate_state(optimizer: torch.optim.Optimizer) -> None:
     if isinstance(optimizer, torch.optim.AdamW):
         every = (p for group in optimizer.param_groups for p in group["params"])
         for parameter in (p for p in every if not optimizer.state[p]):
+            device = torch.device("cpu") if offload else parameter.device
             optimizer.state[parameter].update(
-                step=parameter.new_zeros(()),
-                exp_avg=torch.zeros_like(parameter),
-                exp_avg_sq=torch.zeros_like(parameter),
+                step=torch.zeros((), device=device),
+                exp_avg=torch.zeros_like(parameter).to(device),
+                exp_avg_sq=torch.zeros_like(parameter).to(device),
             )
 
 
-def save_state(optimizer: torch.optim.Optimizer, module: nn.Module, file: Path) -> None:
+def move_state(optimizer: torch.optim.Optimizer, device: torch.device) -> None:
+    for state in optimizer.state.values():
+        state.update({kind: tensor.to(device) for kind, tensor in state.items()})
+
+
+def named_state(optimizer: torch.optim.Optimizer, module: nn.Module) -> dict[str, Tensor]:
     """Each tensor goes by `parameter name/state name`."""
-    tensors = {
+    return {
         f"{name}/{kind}": tensor
         for name, parameter in module.named_parameters()
         for kind, tensor in optimizer.state.get(parameter, {}).items()
     }
-    save_file(tensors, file)
 
 
-def load_state(optimizer: torch.optim.Optimizer, module: nn.Module, file: Path) -> None:
-    parameters = dict(module.named_parameters())
-    optimizer.state.clear()
-    for key, tensor in load_file(file).items():
-        name, _, kind = key.rpartition("/")
-        # A copy, or the tensor would keep the file mapped after its checkpoint is deleted.
-        optimizer.state[parameters[name]][kind] = tensor.to(parameters[name].device, copy=True)
+def load_state(state: Mapping[str, Tensor], file: Path) -> None:
+    """Overwrite a `named_state`. Before its first update, an optimizer saved none."""
+    with safe_open(file, "pt") as saved:
+        for name, tensor in state.items():
+            if not saved.keys():
+                local(tensor).zero_()
+            else:
+                fill(tensor, saved.get_slice(name))

@@ -1,15 +1,19 @@
 """How a learner's weights go to files: for a checkpoint, and for use."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors import safe_open
+from safetensors.torch import save_file
 from transformers import PreTrainedModel
 
 from burnish.model import files, lora, values
 from burnish.model.chat import ChatFormat
+from burnish.parallel.shards import fill
+from burnish.runs.formats import SHARDS
 
 _TRAINED = "trained.safetensors"
 
@@ -24,10 +28,12 @@ class Store:
     """PEFT's wrapper."""
     valued: bool = False
     """Whether it has a value head."""
+    reload: Callable[[PreTrainedModel, Path], None] = files.reload_weights
+    """Overwrites the module from the files of a whole one."""
 
     def save(self, folder: Path) -> None:
         if self.valued:
-            save_file({name: p.detach() for name, p in self._trained().items()}, folder / _TRAINED)
+            save_file({name: p.detach() for name, p in self.trained().items()}, folder / _TRAINED)
         elif self.adapter:
             self.export_adapter(folder)
         else:
@@ -35,14 +41,20 @@ class Store:
 
     @torch.no_grad()
     def restore(self, folder: Path) -> None:
-        if self.valued:
-            saved = load_file(folder / _TRAINED)
-            for name, parameter in self._trained().items():
-                parameter.copy_(saved[name])
+        """From a checkpoint of either layout, whether or not the module is sharded."""
+        if (folder / SHARDS).is_dir():
+            from burnish.parallel import shardfiles
+
+            shardfiles.read({n: p.detach() for n, p in self.trained().items()}, folder / SHARDS)
+        elif self.valued:
+            with safe_open(folder / _TRAINED, "pt") as saved:
+                for name, parameter in self.trained().items():
+                    fill(parameter, saved.get_slice(name))
         elif self.adapter:
-            lora.load_adapter(self.adapter, folder)
+            for pair in lora.read_adapter(self.adapter, folder):
+                fill(*pair)
         else:
-            files.reload_weights(self.module, folder)
+            self.reload(self.module, folder)
 
     def export(self, folder: Path) -> None:
         """For `from_pretrained`, with any adapter merged in."""
@@ -56,5 +68,5 @@ class Store:
         lora.save_adapter(self.adapter, folder)
         self.chat.tokenizer.save_pretrained(folder)
 
-    def _trained(self) -> dict[str, torch.nn.Parameter]:
+    def trained(self) -> dict[str, torch.nn.Parameter]:
         return {name: p for name, p in self.module.named_parameters() if p.requires_grad}

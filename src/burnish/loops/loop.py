@@ -7,9 +7,16 @@ a resumed run repeats the original bit for bit.
 import logging
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
-from burnish.errors import BrokenPart, BrokenReward, BurnishError, Diverged, OutOfMemory
+from burnish.errors import (
+    BrokenPart,
+    BrokenReward,
+    BurnishError,
+    Diverged,
+    LearnerFailed,
+    OutOfMemory,
+)
 from burnish.loops.job import Job, Steps
 from burnish.types import Metrics
 
@@ -22,6 +29,16 @@ Kinds = type[BaseException] | tuple[type[BaseException], ...]
 
 def run(job: Job, steps: Steps, resumed: Metrics) -> None:
     """`resumed` holds the metrics of the step that the state is at."""
+    try:
+        _train(job, steps, resumed)
+    except BaseException:
+        with suppress(BurnishError):  # the first failure is the one to report
+            job.folder.settle()
+        raise
+    job.folder.export(job.state)
+
+
+def _train(job: Job, steps: Steps, resumed: Metrics) -> None:
     metrics = _close_step(job, steps, resumed)  # its evaluation may be still to do
     for step in range(int(resumed["step"]) + 1, job.config.train.steps + 1):
         started = time.perf_counter()
@@ -37,7 +54,6 @@ def run(job: Job, steps: Steps, resumed: Metrics) -> None:
         metrics["time/rollout"] = sampled - started
         metrics["time/update"] = ended - sampled
         metrics = _close_step(job, steps, metrics)
-    job.folder.export(job.state)
 
 
 def _close_step(job: Job, steps: Steps, metrics: Metrics) -> Metrics:
@@ -52,6 +68,7 @@ def _close_step(job: Job, steps: Steps, metrics: Metrics) -> Metrics:
                 metrics = metrics | scores | {"time/eval": time.perf_counter() - started}
     job.folder.history.record(metrics)
     job.progress.report(metrics)
+    job.folder.settle(wait=False)
     if last or _every(train.save_every, step) or job.folder.is_best(step):
         _save(job, step)
     return metrics
@@ -63,9 +80,10 @@ def _saved_on(kind: Kinds, job: Job, metrics: Metrics) -> Iterator[None]:
     try:
         yield
     except kind as error:
-        if (step := int(metrics["step"])) and not isinstance(error, Diverged):
+        if (step := int(metrics["step"])) and not isinstance(error, Diverged | LearnerFailed):
             job.folder.history.record(metrics)
             _save(job, step)
+            job.folder.settle()
             if isinstance(error, BrokenReward | BrokenPart):
                 job.folder.note_broken_reward()
             log.info("Stopped, with step %d saved. Start the same run again to resume.", step)

@@ -59,8 +59,12 @@ class Optimizer:
 
         lr = learning_rate(config.train, self._step)
         loss = partial(policy_loss, algorithm=self._algorithm, kl_coef=state.kl_coef)
+        # A stale token needs its importance weight. With no correction, the ratio has to be that.
+        fresh = not config.rollout.max_lag or config.algorithm.correction != "none"
         updates = [
-            self._update(state.policy, examples, partial(loss, fresh=not n, tokens=tokens), lr)
+            self._update(
+                state.policy, examples, partial(loss, fresh=fresh and not n, tokens=tokens), lr
+            )
             for n, (examples, tokens) in enumerate(plans * config.train.epochs)
         ]
         names = {name: 0.0 for update in updates for name in update.metrics if "clip" in name}

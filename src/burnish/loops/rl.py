@@ -1,7 +1,8 @@
 """A step of reinforcement learning, whatever the algorithm: sample, grade, assess, update."""
 
 import logging
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -13,8 +14,9 @@ from burnish.data.questions import Questions
 from burnish.errors import UserError
 from burnish.loops.job import Job
 from burnish.loops.optimize import Optimizer
+from burnish.rollouts.ahead import Ahead
 from burnish.rollouts.collector import Collector
-from burnish.telemetry.metrics import evaluation_metrics, mean_reward, training_metrics
+from burnish.telemetry.metrics import evaluation_metrics, lag_metrics, mean_reward, training_metrics
 from burnish.types import Group, Metrics, Question, Sampling
 
 log = logging.getLogger(__name__)
@@ -23,7 +25,8 @@ log = logging.getLogger(__name__)
 class Rollout(NamedTuple):
     groups: list[Group]
     """To learn from."""
-    rounds: int
+    refills: int
+    """`State.refills`, once this step is learnt."""
     metrics: Metrics
     """Of all that was sampled."""
 
@@ -39,18 +42,33 @@ class RL:
     scorers: Scorers
     longest: int
     """The limit on a response's tokens, or with `env` on an episode's."""
+    ahead: Ahead[Rollout] | None = None
+    """With a `rollout.max_lag`."""
+    gauges: Callable[[], Metrics] = dict
+    """What the workers have to report of a step."""
 
     def gather(self, step: int) -> Rollout:
-        """One round of tasks. With dynamic sampling, more until enough groups are not flat."""
-        config, state = self.job.config, self.job.state
         self._sample_as_of(step - 1, "sampling")
+        if not self.ahead:
+            return self._gather(step, None, lambda: None)
+        started = time.perf_counter()
+        rollout = self.ahead.take(step, self._gather)
+        rollout.metrics["time/learner_idle"] = time.perf_counter() - started
+        rollout.metrics.update(lag_metrics(rollout.groups, step))
+        return rollout
+
+    def _gather(self, step: int, before: Rollout | None, make_way: Callable[[], None]) -> Rollout:
+        """One round of tasks. With dynamic sampling, more until enough groups are not flat."""
+        config, refills = self.job.config, (before or self.job.state).refills
         wanted, dynamic = config.rollout.prompts_per_step, config.algorithm.dynamic_sampling
+        # The next step's tasks depend on how many rounds this one takes.
+        sampled = (lambda: None) if dynamic else make_way
         every: list[Group] = []
         skipped = 0
         for refill in range(config.algorithm.max_rounds if dynamic else 1):
-            asked = self.train.ask(step + state.refills + refill, wanted)
+            asked = self.train.ask(step + refills + refill, wanted)
             stream = (config.run.seed, step, refill, 0) if refill else (config.run.seed, step)
-            every += self._roll_out(asked.questions, stream)
+            every += self._roll_out(asked.questions, stream, sampled)
             skipped += asked.skipped
             kept = [group for group in every if not (dynamic and group.flat)][:wanted]
             if len(kept) == wanted:
@@ -60,7 +78,7 @@ class RL:
         metrics = training_metrics(every, self._by_source)
         metrics |= {"data/skipped": skipped} if skipped else {}
         metrics |= {"sampling/rounds": refill + 1, "sampling/kept": len(kept)} if dynamic else {}
-        return Rollout(kept, refill + 1, metrics)
+        return Rollout(kept, refills + refill, metrics)
 
     def learn(self, gathered: Rollout, step: int) -> Metrics:
         self.job.progress.doing("updating")
@@ -78,10 +96,10 @@ class RL:
             frozen = step <= self.job.config.critic.warmup_steps
             kl = config.kl_target if frozen else metrics.get("kl", config.kl_target)
             state.kl_coef = adapted(state.kl_coef, kl, len(assessed), config)
-        state.refills += gathered.rounds - 1
+        state.refills = gathered.refills
         advantages = {(x.group, x.sample): x.advantage.mean().item() for x in assessed}
         self.job.folder.write_rollouts(step, groups, advantages)
-        return metrics
+        return metrics | self.gauges()
 
     def evaluate(self, step: int) -> Metrics:
         """Every evaluation draws the same random numbers: those of step 0, which trains nothing."""
@@ -98,11 +116,14 @@ class RL:
         self.job.progress.doing(doing)
         self.collector.sampler.load(self.job.state.policy.weights(), version=step)
 
-    def _roll_out(self, questions: Sequence[Question], stream: tuple[int, ...]) -> list[Group]:
+    def _roll_out(
+        self, questions: Sequence[Question], stream: tuple[int, ...], sampled: Callable[[], None]
+    ) -> list[Group]:
+        collect = self.collector.collect
         if not self.algorithm.needs_greedy:
-            return self.collector.collect(questions, self.sampling, stream)
-        greedy = self.collector.collect(questions, self._untrained(0, 1), stream)
-        pairs = zip(self.collector.collect(questions, self.sampling, stream), greedy, strict=True)
+            return collect(questions, self.sampling, stream, sampled)
+        greedy = collect(questions, self._untrained(0, 1), stream)
+        pairs = zip(collect(questions, self.sampling, stream, sampled), greedy, strict=True)
         return [replace(group, greedy_reward=other.rewards[0]) for group, other in pairs]
 
     def _untrained(self, temperature: float, samples: int) -> Sampling:

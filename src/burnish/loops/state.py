@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from burnish.runs.formats import read_stamped, stamped
-from burnish.types import Learner
+from burnish.types import Finishing, Learner
 
 _CRITIC, _LOOP = "critic", "loop.json"
 
@@ -17,13 +17,19 @@ class State:
     refills: int = 0
     """How many more rounds than one a step dynamic sampling has asked, which moves the data on."""
 
-    def save(self, folder: Path) -> None:
-        self.policy.save(folder)
+    def save(self, folder: Path) -> Finishing | None:
+        writing = [self.policy.save(folder)]
         if self.critic:
             (folder / _CRITIC).mkdir()
-            self.critic.save(folder / _CRITIC)
+            writing.append(self.critic.save(folder / _CRITIC))
         fields = {"kl_coef": self.kl_coef, "refills": self.refills}
         (folder / _LOOP).write_text(stamped(fields), encoding="utf-8")
+
+        def finish() -> None:
+            for wait in filter(None, writing):
+                wait()
+
+        return finish if any(writing) else None
 
     def restore(self, folder: Path) -> None:
         self.policy.restore(folder)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
 from transformers.masking_utils import causal_mask_function
 from transformers.modeling_layers import GradientCheckpointingLayer
 
@@ -130,6 +131,31 @@ def use_stock_attention(module: PreTrainedModel) -> None:
 
 def decoder_layers(module: PreTrainedModel) -> list[nn.Module]:
     return [layer for layer in module.modules() if isinstance(layer, GradientCheckpointingLayer)]
+
+
+@contextmanager
+def first_layers_only(module: PreTrainedModel) -> Iterator[None]:
+    """Within this, the model ends as soon as it has had two layers, and one of each kind."""
+    layers = set(decoder_layers(module))
+    lists = (m for m in module.modules() if isinstance(m, nn.ModuleList) and layers.issuperset(m))
+    stack = max(lists, key=len, default=nn.ModuleList())
+    types = getattr(module.config.get_text_config(), "layer_types", None) or []
+    kinds = [
+        (types[n : n + 1], [(name, p.shape) for name, p in layer.named_parameters()])
+        for n, layer in enumerate(stack)
+    ]
+    kept = max([2, *(kinds.index(kind) + 1 for kind in kinds)])
+    rest = list(stack)[kept:]
+    del stack[kept:]
+    try:
+        yield
+    finally:
+        stack.extend(rest)
+
+
+def names_in_files(module: PreTrainedModel, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Some of its weights as `save_pretrained` would write them, which is how engines read them."""
+    return revert_weight_conversion(module, weights)
 
 
 def linear_layers(module: PreTrainedModel, head: Head | None = None) -> list[nn.Linear]:

@@ -32,6 +32,13 @@ def keeping_freed_memory() -> Iterator[None]:
         libc.malloc_trim(0)
 
 
+def return_freed_memory() -> None:
+    """The opposite, for good. Left to itself, glibc does not reuse the block that one sharded
+    layer was gathered into for the next, and so ends up holding the whole model."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**19)
+
+
 def _grow_in_huge_pages(libc: ctypes.CDLL) -> None:
     """Mark the addresses that the heap will grow into. They take no memory until written to.
 

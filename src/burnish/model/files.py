@@ -3,7 +3,7 @@
 import copy
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -46,6 +46,15 @@ def load_tokenizer(config: ModelConfig) -> Any:
     return tokenizer
 
 
+def load_generation(config: ModelConfig) -> Any:
+    """The generation config that the loaded model would have."""
+    with _reading(config) as (name, options):
+        try:
+            return transformers.GenerationConfig.from_pretrained(name, revision=options["revision"])
+        except OSError:
+            return transformers.GenerationConfig.from_model_config(load_architecture(config))
+
+
 def load_module(config: ModelConfig, device: torch.device) -> PreTrainedModel:
     """In float32, whatever the files hold: bfloat16 weights would swallow small updates."""
     # Otherwise a model that has only pickled weights is sent off to a conversion service.
@@ -57,10 +66,14 @@ def load_module(config: ModelConfig, device: torch.device) -> PreTrainedModel:
 
 @torch.no_grad()
 def reload_weights(module: PreTrainedModel, folder: Path) -> None:
-    """Overwrite `module` in place. `from_pretrained` knows how names in files map to its own."""
+    """Overwrite `module` in place."""
+    module.load_state_dict(load_like(module, folder).state_dict())
+
+
+def load_like(module: PreTrainedModel, folder: Path) -> PreTrainedModel:
+    """Another of its kind. `from_pretrained` knows how names in files map to its own."""
     with _quietly():
-        saved = _from_pretrained(type(module), folder, config=copy.deepcopy(module.config))
-    module.load_state_dict(saved.state_dict())
+        return _from_pretrained(type(module), folder, config=copy.deepcopy(module.config))
 
 
 def save_model(module: PreTrainedModel, chat: ChatFormat, folder: Path) -> None:
@@ -87,16 +100,20 @@ def save_classifier(module: PreTrainedModel, chat: ChatFormat, folder: Path) -> 
     chat.tokenizer.save_pretrained(folder)
 
 
-def fingerprint(module: PreTrainedModel, chat: ChatFormat) -> str:
+def spread_of(weight: torch.Tensor) -> bytes:
+    """Some values from all over it."""
+    values = weight.detach().flatten()[:: max(1, weight.numel() // _VALUES_PER_TENSOR)]
+    return values.cpu().numpy().tobytes()
+
+
+def fingerprint(
+    module: PreTrainedModel, chat: ChatFormat, spread: Callable[[torch.Tensor], bytes] = spread_of
+) -> str:
     """Tells models apart, by their text's format and by values spread over each weight.
 
     Not by the weights' names or order, which a new `transformers` may change.
     """
-    spread = (
-        p.detach().flatten()[:: max(1, p.numel() // _VALUES_PER_TENSOR)]
-        for p in module.parameters()
-    )
-    values = sorted(tensor.cpu().numpy().tobytes() for tensor in spread)
+    values = sorted(map(spread, module.parameters()))
     text = (
         chat.tokenizer.chat_template,
         chat.declared_ends,

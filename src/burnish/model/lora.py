@@ -2,12 +2,13 @@
 
 import copy
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import load_file
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from burnish.config.schema import LoraConfig
@@ -54,19 +55,26 @@ def add_adapter(module: PreTrainedModel, config: LoraConfig, seed: int) -> Any:
     return wrapper.eval()
 
 
-def save_adapter(wrapper: Any, folder: Path) -> None:
-    wrapper.save_pretrained(folder, save_embedding_layers=False)  # else it would ask the hub
+def save_adapter(wrapper: Any, folder: Path, weights: Mapping[str, Tensor] | None = None) -> None:
+    """With `weights`, by their names in the wrapped model, in place of its own."""
+    state = {f"base_model.model.{name}": x for name, x in weights.items()} if weights else None
+    # To know whether to save the embeddings, it would ask the hub.
+    wrapper.save_pretrained(folder, save_embedding_layers=False, state_dict=state)
     (folder / "README.md").unlink(missing_ok=True)  # a blank model card
 
 
-def load_adapter(wrapper: Any, folder: Path) -> None:
+def read_adapter(wrapper: Any, folder: Path) -> list[tuple[Tensor, Tensor]]:
+    """Each of the adapter's parameters, with its saved value."""
     import peft
 
     saved = load_file(folder / _WEIGHTS)
-    own = peft.get_peft_model_state_dict(wrapper, save_embedding_layers=False)
+    # PEFT is asked only for the names in the file. Of a sharded parameter it would give a copy.
+    blanks = {name: torch.empty(p.shape, device="meta") for name, p in wrapper.named_parameters()}
+    parameters = {blanks[name]: p for name, p in wrapper.named_parameters()}
+    own = peft.get_peft_model_state_dict(wrapper, blanks, save_embedding_layers=False)
     if saved.keys() != own.keys():
         raise ValueError(f"its adapter differs in `{min(saved.keys() ^ own.keys())}`")
-    peft.set_peft_model_state_dict(wrapper, saved)
+    return [(parameters[blank], saved[name]) for name, blank in own.items()]
 
 
 def merged(wrapper: Any) -> PreTrainedModel:

@@ -1,10 +1,13 @@
 """How many tokens fit in memory, from what a few are measured to cost."""
 
 import logging
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from burnish.errors import UserError
 from burnish.model import adapter
@@ -35,22 +38,31 @@ class Room:
 
 
 def measure_room(
-    network: Network, copies: float, step_tokens: int = 0, tape_tokens: int | None = None
+    network: Network,
+    copies: float,
+    step_tokens: int = 0,
+    tape_tokens: int | None = None,
+    casts: bool = True,
+    neighbours: int = 1,
+    probing: Callable[[PreTrainedModel], AbstractContextManager[object]] = nullcontext,
 ) -> Room:
-    """`copies` is how many float32 values stay resident for each parameter.
+    """`copies` is how many float32 values stay resident for each parameter. With `casts`, so does
+    one in the type that is computed in.
 
     The tape holds no more than `step_tokens`. Without `tape_tokens`, it may take a third of what
-    is spare.
+    is spare. A CPU's memory is divided among `neighbours`. Passes are run while `probing`, which
+    may leave out layers.
     """
     network = replace(network, kernels=replace(network.kernels, compiled=False, capture=None))
     parameters = sum(parameter.numel() for parameter in network.module.parameters())
-    casts = 0 if network.dtype == torch.float32 else network.dtype.itemsize
-    resident, total = parameters * (4 * copies + casts), available_memory(network.device)
+    cast = network.dtype.itemsize if casts and network.dtype != torch.float32 else 0
+    resident, total = parameters * (4 * copies + cast), available_memory(network.device)
+    total //= neighbours if network.device.type == "cpu" else 1
     usable = total * _USABLE_SHARE[network.device.type]
     if resident > usable:
         log.warning(
             "Weights, gradients and the optimizer's state take %.1f GB, and the device has %.1f. "
-            "Expect to run out of memory: a smaller model would fit.",
+            "Expect to run out of memory: a smaller model, or more ranks, would fit.",
             resident / 1e9,
             total / 1e9,
         )
@@ -64,16 +76,24 @@ def measure_room(
         )
     spare = max(left - tape * each, _LEAST_SPARE_BYTES)
 
-    kept = _activation_bytes(network, recompute=False)
-    one_layer = kept / max(1, len(adapter.decoder_layers(network.module)))
+    layers = _depth(network)
+    with probing(network.module):
+        scale = layers / _depth(network)
+        kept, inputs = (scale * _activation_bytes(network, again) for again in (False, True))
+        cached = _cache_bytes(network) * (scale if network.shared else 1)
+    one_layer = kept / layers
     # The backward pass of a layer needs about as much again as the layer keeps.
-    recomputed = _activation_bytes(network, recompute=True) + 2 * one_layer
+    recomputed = inputs + 2 * one_layer
     return Room(
-        cache=int(spare / _cache_bytes(network)),
+        cache=int(spare / cached),
         activations=int(spare / (kept + one_layer)),
         recomputed_activations=int(spare / recomputed),
         tape=tape,
     )
+
+
+def _depth(network: Network) -> int:
+    return max(1, len(adapter.decoder_layers(network.module)))
 
 
 def _tape_bytes(network: Network) -> int:

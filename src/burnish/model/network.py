@@ -50,10 +50,12 @@ class Network:
     dtype: torch.dtype = torch.float32
     """What is computed in. The parameters are float32 whatever this is."""
     kernels: Kernels = Kernels()
+    runs_on: torch.device | None = None
+    """Set if the parameters may rest elsewhere."""
 
     @property
     def device(self) -> torch.device:
-        return self.module.device
+        return self.runs_on or self.module.device
 
     @property
     def float32_on_cpu(self) -> bool:

@@ -53,6 +53,13 @@ def critic_of(policy: Network) -> Network:
     return with_value_head(copy.deepcopy(policy, frozen), bias=True)
 
 
+def head_layer(network: Network) -> nn.Linear:
+    """The layer whose parameters the network's head holds."""
+    module = network.module
+    valued = isinstance(network.head, ValueHead)
+    return getattr(module, _NAME) if valued else module.get_output_embeddings()
+
+
 def as_classifier(module: PreTrainedModel) -> PreTrainedModel:
     """A reward model as the stock class for one, holding the same tensors."""
     config = copy.deepcopy(module.config)

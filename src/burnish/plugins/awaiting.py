@@ -30,6 +30,11 @@ def settled(result: Any) -> Any:
     return value
 
 
+def run_apart(work: Coroutine[Any, Any, T]) -> T:
+    """For our own coroutines, on a loop that no user's can block."""
+    return _on("own", work).result()
+
+
 class Gate:
     """Awaits so many calls at once, each for so long from when its turn comes.
 

@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from burnish.errors import UserError, did_you_mean, first_line
+from burnish.plugins.shipping import Shipment, Source, modules_in, received
 
 Plugin = Callable[..., Any]
 Given = Mapping[str, Plugin]
@@ -60,6 +61,7 @@ def forgetting_imports() -> Iterator[None]:
         yield
     finally:
         _run.clear()
+        _read.clear()
         ours = [folder for folder in sys.path if isinstance(folder, _AddedFolder)]
         sys.path[:] = [folder for folder in sys.path if not isinstance(folder, _AddedFolder)]
         for name in set(sys.modules) - loaded:
@@ -70,16 +72,24 @@ def forgetting_imports() -> Iterator[None]:
                 del sys.modules[name]
 
 
+def shipment() -> Shipment:
+    """All that `find` has loaded of users' code, with what lies beside it."""
+    folders = [Path(folder) for folder in sys.path if isinstance(folder, _AddedFolder)]
+    return modules_in(folders) | _read
+
+
 def _import(place: str, key: str) -> ModuleType:
     """The file's folder, or the current one, goes on the import path, as it would for a script."""
     path = Path(place).expanduser().absolute() if place.endswith(".py") else None
-    if path and not path.is_file():
+    if path and place in received:
+        path = Path(received[place].file)
+    elif path and not path.is_file():
         raise UserError(f"`{key}`: there is no file at {path}.")
     # Last, so that a neighbour called random.py or select.py breaks no library.
     sys.path.append(_AddedFolder(path.parent if path else Path.cwd()))
     importlib.invalidate_caches()
     try:
-        return _run_file(path) if path else importlib.import_module(place)
+        return _run_file(path, place) if path else importlib.import_module(place)
     except (Exception, SystemExit) as error:
         raise UserError(
             f"`{key}`: importing {place} raised {type(error).__name__}: {first_line(error)}"
@@ -88,14 +98,16 @@ def _import(place: str, key: str) -> ModuleType:
 
 _run: dict[Path, ModuleType] = {}
 """So that an environment and a tool from one file share its globals."""
+_read: Shipment = {}
 
 
-def _run_file(path: Path) -> ModuleType:
+def _run_file(path: Path, place: str) -> ModuleType:
+    _read[place] = received.get(place) or Source(str(path), path.read_bytes())
     if path not in _run:
         # Under a name of its own: the file may be called math.py, or share a name with another.
         module = ModuleType(f"_burnish_file_{hashlib.sha256(bytes(path)).hexdigest()[:8]}")
         module.__file__ = str(path)
         sys.modules[module.__name__] = module
-        exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+        exec(compile(_read[place].text, path, "exec", dont_inherit=True), vars(module))
         _run[path] = module
     return _run[path]

@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import threading
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
@@ -16,7 +17,7 @@ from burnish.plugins.clock import cores
 from burnish.rewards.calling import Reward
 from burnish.rewards.outcomes import combine, out_of_time
 from burnish.rewards.worker import Unsuited
-from burnish.rewards.workers import Workers
+from burnish.rewards.workers import Processes, Workers
 from burnish.types import Attempt, Grade
 
 log = logging.getLogger(__name__)
@@ -24,7 +25,7 @@ log = logging.getLogger(__name__)
 Key = tuple[int, int]
 """The number of a group, and of a sample in it."""
 
-_MOST_WORKERS = 8
+MOST_WORKERS = 8
 
 
 @dataclass
@@ -38,12 +39,19 @@ class _Call:
 class Grader:
     """Holds the workers, until it is left as a context."""
 
-    def __init__(self, rewards: Mapping[str, Sequence[Reward]], config: GradingConfig) -> None:
-        """`rewards` are by the name of a source."""
+    def __init__(
+        self,
+        rewards: Mapping[str, Sequence[Reward]],
+        config: GradingConfig,
+        workers: Workers | None = None,
+    ) -> None:
+        """`rewards` are by the name of a source. Without `workers`, they are on this machine."""
         self.rewards = rewards
         self.config = config
-        count = min(cores(), _MOST_WORKERS) if config.workers == "auto" else config.workers
-        self._workers = Workers(count, config.timeout) if count else None
+        count = min(cores(), MOST_WORKERS) if config.workers == "auto" else config.workers
+        self._workers = workers or (Workers(count, Processes(config.timeout)) if count else None)
+        self._one_at_a_time = threading.Lock()
+        """For rewards in this process, when several steps are being graded."""
         self._gate = Gate(config.concurrency, config.timeout)
         self._unsuited: set[Reward] = set()
 
@@ -88,7 +96,8 @@ class Grader:
             self._unsuited.add(reward)
             call.result = None
         if call.result is None:
-            result = reward.grade(list(call.attempts.values()))
+            with self._one_at_a_time:
+                result = reward.grade(list(call.attempts.values()))
             if isinstance(result, list):
                 call.result = result
             else:

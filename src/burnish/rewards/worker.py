@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from burnish.config.entries import RewardConfig
 from burnish.errors import first_line
+from burnish.plugins import shipping
 from burnish.plugins.awaiting import settled
 from burnish.plugins.clock import on_the_clock
 from burnish.rewards.calling import Reward
@@ -29,7 +30,7 @@ class Order(NamedTuple):
 
     key: int
     recipe: Recipe | None
-    """Only with this worker's first order for `key`."""
+    """A worker gets it only with its first order for `key`."""
     attempts: Sequence[Attempt]
 
 
@@ -46,6 +47,7 @@ def serve(descriptor: int, parent: int) -> None:
         return
     os.set_inheritable(descriptor, False)
     connection = Connection(descriptor)
+    shipping.receive(connection.recv())
     loaded: dict[int, tuple[Reward, Parcel | None] | Unsuited] = {}
     while True:
         try:

@@ -10,9 +10,12 @@ import threading
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from functools import cache
 from multiprocessing.connection import Connection
+from typing import NamedTuple, Protocol
 
 from burnish.errors import BurnishError, first_line
+from burnish.plugins import shipping
 from burnish.plugins.clock import Clock
 from burnish.rewards.calling import Reward
 from burnish.rewards.parcels import wrap
@@ -25,6 +28,16 @@ _START = (
 )
 _PATIENCE = 1.0
 """Seconds between looks at a worker. Its connection outlives it, if a reward has forked."""
+
+
+class Ended(NamedTuple):
+    """The process that had an order is gone."""
+
+    status: int | None
+    """None if it was killed, because its time ran out."""
+
+
+Outcome = list[Grade] | Unsuited | Ended
 
 
 class _Died(Exception):
@@ -53,6 +66,8 @@ class _Worker:
         """Raises `TimeoutError` or `_Died`, after which the worker is of no more use."""
         clock = Clock(seconds)
         try:
+            if not self._known:
+                self.connection.send(shipping.received)
             self.connection.send(order._replace(recipe=None) if order.key in self._known else order)
             self._known.add(order.key)
             while True:
@@ -79,16 +94,64 @@ class _Worker:
         return self._process.wait()
 
 
-class Workers:
-    """A thread attends to each. They start when there is work for them."""
+class Graders(Protocol):
+    """Where orders are carried out. Each thread that calls is served by a process of its own."""
 
-    def __init__(self, count: int, seconds: float) -> None:
+    def grade(self, order: Order) -> Outcome: ...
+
+    def close(self) -> None:
+        """This ends any call that is under way."""
+
+
+class Processes:
+    """On this machine. They start when there is work for them."""
+
+    def __init__(self, seconds: float) -> None:
         self._seconds = seconds
-        self._threads = ThreadPoolExecutor(count, "burnish-grading")
         self._by_thread: dict[int, _Worker] = {}
-        self._recipes: dict[Reward, Recipe | Unsuited] = {}
         self._lock = threading.Lock()
         self._closed = False
+
+    def grade(self, order: Order) -> Outcome:
+        worker = self._worker()
+        try:
+            return worker.ask(order, self._seconds)
+        except (TimeoutError, _Died) as error:
+            with self._lock:
+                del self._by_thread[threading.get_ident()]
+                status = worker.kill()
+            return Ended(None if isinstance(error, TimeoutError) else status)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            for worker in self._by_thread.values():
+                worker.kill()
+
+    def _worker(self) -> _Worker:
+        with self._lock:
+            if self._closed:
+                raise BurnishError("Grading has stopped.")
+            if threading.get_ident() not in self._by_thread:
+                self._by_thread[threading.get_ident()] = _Worker()
+            return self._by_thread[threading.get_ident()]
+
+
+def grade_here(order: Order, seconds: float) -> Outcome:
+    """For an order from another machine. The processes end when this one does."""
+    return _processes(seconds).grade(order)
+
+
+_processes = cache(Processes)
+
+
+class Workers:
+    """So many calls of rewards at once, with a thread to attend to each."""
+
+    def __init__(self, count: int, graders: Graders) -> None:
+        self._graders = graders
+        self._threads = ThreadPoolExecutor(count, "burnish-grading")
+        self._recipes: dict[Reward, Recipe | Unsuited] = {}
 
     def submit(self, reward: Reward, attempts: Sequence[Attempt]) -> Future[list[Grade] | Unsuited]:
         """A grade that ran out of time has `timed_out` and no reward."""
@@ -101,47 +164,23 @@ class Workers:
         return self._threads.submit(self._grade, reward, attempts)
 
     def close(self) -> None:
-        with self._lock:
-            self._closed = True
-            workers = list(self._by_thread.values())
         self._threads.shutdown(wait=False, cancel_futures=True)
-        for worker in workers:
-            worker.kill()
+        self._graders.close()
         self._threads.shutdown()
-        for worker in workers:
-            worker.connection.close()
 
     def _grade(self, reward: Reward, attempts: Sequence[Attempt]) -> list[Grade] | Unsuited:
         recipe = self._recipes[reward]
         if isinstance(recipe, Unsuited):
             return recipe
-        worker = self._worker()
-        try:
-            result = worker.ask(Order(id(reward), recipe, attempts), self._seconds)
-        except (TimeoutError, _Died) as error:
-            status = self._retire(worker)
-            if len(attempts) > 1:  # only the response that is to blame should pay
-                singly = [self._grade(reward, [attempt]) for attempt in attempts]
-                unsuited = next((r for r in singly if isinstance(r, Unsuited)), None)
-                return unsuited or [grades[0] for grades in singly if isinstance(grades, list)]
-            if isinstance(error, TimeoutError):
-                return [Grade(None, timed_out=True)]
-            return reward.broken(f"ended its process, with status {status}", attempts)
+        result = self._graders.grade(Order(id(reward), recipe, attempts))
         if isinstance(result, Unsuited):
             self._recipes[reward] = result
-        return result
-
-    def _worker(self) -> _Worker:
-        with self._lock:
-            if self._closed:
-                raise BurnishError("Grading has stopped.")
-            if threading.get_ident() not in self._by_thread:
-                self._by_thread[threading.get_ident()] = _Worker()
-            return self._by_thread[threading.get_ident()]
-
-    def _retire(self, worker: _Worker) -> int:
-        with self._lock:
-            del self._by_thread[threading.get_ident()]
-            status = worker.kill()
-        worker.connection.close()
-        return status
+        if not isinstance(result, Ended):
+            return result
+        if len(attempts) > 1:  # only the response that is to blame should pay
+            singly = [self._grade(reward, [attempt]) for attempt in attempts]
+            unsuited = next((r for r in singly if isinstance(r, Unsuited)), None)
+            return unsuited or [grades[0] for grades in singly if isinstance(grades, list)]
+        if result.status is None:
+            return [Grade(None, timed_out=True)]
+        return reward.broken(f"ended its process, with status {result.status}", attempts)

@@ -1,7 +1,8 @@
 """From questions to graded groups."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from burnish.errors import BrokenReward
 from burnish.rewards.grading import Batch, Grader, Key
@@ -20,6 +21,8 @@ from burnish.types import (
     Trajectory,
 )
 
+_Ungraded = Callable[[Grade | None], Episode]
+
 _REMEDY = "Mend it and start the same run again, or raise `grading.max_error_rate`."
 
 
@@ -31,14 +34,22 @@ class Collector:
     """Only with an environment or tools."""
 
     def collect(
-        self, questions: Sequence[Question], sampling: Sampling, stream: tuple[int, ...]
+        self,
+        questions: Sequence[Question],
+        sampling: Sampling,
+        stream: tuple[int, ...],
+        sampled: Callable[[], None] = lambda: None,
     ) -> list[Group]:
-        """A response's random numbers depend on `stream`, its question's place, and its own."""
+        """A response's random numbers depend on `stream`, its question's place, and its own.
+
+        `sampled` is called when the sampler is free again, and only grading is left.
+        """
+        play = partial(self._in_turns, self.stage) if self.stage else self._at_once
         with self.grader.batch(sampling.samples) as batch:
-            if self.stage:
-                episodes = self._in_turns(self.stage, questions, sampling, stream, batch)
-            else:
-                episodes = self._at_once(questions, sampling, stream, batch)
+            ungraded = play(questions, sampling, stream, batch)
+            sampled()
+            found = batch.grades()
+        episodes = {key: graded(found.get(key)) for key, graded in ungraded.items()}
         grades = [episode.grade for _, episode in sorted(episodes.items())]
         if any(self.grader.rewards.values()) or any(grade.fault for grade in grades):
             check_failures(grades, self.grader.config.max_error_rate, _REMEDY)
@@ -58,7 +69,7 @@ class Collector:
         sampling: Sampling,
         stream: tuple[int, ...],
         batch: Batch,
-    ) -> dict[Key, Episode]:
+    ) -> dict[Key, _Ungraded]:
         requests = [Request(q.prompt_ids, (*stream, place)) for place, q in enumerate(questions)]
         sampled: dict[Key, Trajectory] = {}
 
@@ -70,10 +81,7 @@ class Collector:
 
         with self.sampler.session(sampling) as sample:
             sample(requests, deliver)
-        grades = batch.grades()
-        return {
-            key: Episode([t], grades.get(key, Grade(None)), t.finish) for key, t in sampled.items()
-        }
+        return {key: partial(_lone_reply, t) for key, t in sampled.items()}
 
     def _in_turns(
         self,
@@ -82,10 +90,13 @@ class Collector:
         sampling: Sampling,
         stream: tuple[int, ...],
         batch: Batch,
-    ) -> dict[Key, Episode]:
+    ) -> dict[Key, _Ungraded]:
         numbers = range(sampling.samples)
         tasks = {(place, n): q.task for place, q in enumerate(questions) for n in numbers}
         with self.sampler.session(sampling, turns=True) as sample:
             plays = play_all(stage, tasks, sample, stream, batch)
-        grades = batch.grades()
-        return {key: play.episode(grades.get(key)) for key, play in plays.items()}
+        return {key: play.episode for key, play in plays.items()}
+
+
+def _lone_reply(trajectory: Trajectory, grade: Grade | None) -> Episode:
+    return Episode([trajectory], grade or Grade(None), trajectory.finish)

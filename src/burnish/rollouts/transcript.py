@@ -31,6 +31,7 @@ class Transcript:
         earlier = self.trajectories.pop()
         tokens = reply.prompt_ids[len(earlier.prompt_ids) :] + reply.response_ids
         observed = range(len(earlier.response_ids), len(tokens) - len(reply.response_ids))
+        versions = earlier.versions + reply.versions
         whole = replace(
             earlier,
             response_ids=tokens,
@@ -38,6 +39,7 @@ class Transcript:
             text=self._chat.reply_text(tokens, special=True),
             finish=reply.finish,
             observed=earlier.observed.union(observed),
+            later_versions=versions if len(set(versions)) > 1 else (),
         )
         self.trajectories.append(whole)
 

@@ -34,6 +34,8 @@ def publishing(target: Path) -> Iterator[Path]:
 def writing(target: Path) -> Iterator[None]:
     try:
         yield
+    except BurnishError:
+        raise
     except Exception as error:  # safetensors, tokenizers and Arrow each report I/O in their own way
         raise BurnishError(
             f"Could not write {target}: {first_line(error)}. What was saved before is whole. If "

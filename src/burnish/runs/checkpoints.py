@@ -1,14 +1,15 @@
 """`checkpoints/`: a folder that is there at all is whole."""
 
 from collections.abc import Collection
+from contextlib import ExitStack
 from pathlib import Path
 
-from burnish.errors import UserError, first_line
+from burnish.errors import LearnerLost, UserError, first_line
 from burnish.runs.atomic import discard, publishing
 from burnish.runs.formats import by_step, read_stamped, stamped, step_name
-from burnish.types import Restorable, Saved
+from burnish.types import Finishing, Restorable, Saved
 
-_STAMP = "checkpoint.json"
+STAMP = "checkpoint.json"
 
 
 class Checkpoints:
@@ -20,20 +21,32 @@ class Checkpoints:
         """The newest saved step. Step 0 needs no checkpoint: it is the initial model."""
         return max(by_step(self.folder), default=0)
 
-    def save(self, state: Saved, step: int) -> None:
-        if step > self.latest:
-            with publishing(self.folder / step_name(step)) as partial:
-                partial.mkdir()
-                state.save(partial)
-                (partial / _STAMP).write_text(stamped({"step": step}), encoding="utf-8")
+    def save(self, state: Saved, step: int) -> Finishing | None:
+        """If the state is written in the background, the result waits for that, and publishes."""
+        if step <= self.latest:
+            return None
+        with ExitStack() as stack:
+            partial = stack.enter_context(publishing(self.folder / step_name(step)))
+            partial.mkdir()
+            wait = state.save(partial)
+            (partial / STAMP).write_text(stamped({"step": step}), encoding="utf-8")
+            if wait is None:
+                return None
+            unpublished = stack.pop_all()
+
+        def finish() -> None:
+            with unpublished:
+                wait()
+
+        return finish
 
     def restore(self, state: Restorable, step: int) -> None:
         path = self.folder / step_name(step)
-        if (path / _STAMP).exists():
-            read_stamped(path / _STAMP)
+        if (path / STAMP).exists():
+            read_stamped(path / STAMP)
         try:
             state.restore(path)
-        except MemoryError:
+        except (MemoryError, LearnerLost):
             raise
         except Exception as error:
             raise UserError(

@@ -9,6 +9,10 @@ from burnish.errors import UserError, first_line
 
 FORMAT = 1
 """Of a run folder and of a checkpoint. Raise it only with a migration from each earlier one."""
+METRICS = "metrics.jsonl"
+ROLLOUTS, EVALS, CHECKPOINTS, MODEL = "rollouts", "evals", "checkpoints", "model"
+SHARDS = "shards"
+"""In a checkpoint that workers wrote, the folder of their parts."""
 
 
 def stamped(fields: dict[str, Any]) -> str:

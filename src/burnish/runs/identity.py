@@ -54,7 +54,7 @@ def write_identity(folder: Path, identity: Identity) -> None:
     write_text(folder / RUN_STAMP, stamped(vars(identity)))
 
 
-def check_config(folder: Path, stored: Identity, config: Config) -> None:
+def check_config(folder: Path | str, stored: Identity, config: Config) -> None:
     changes = changes_of_meaning(stored.settings, config)
     if refused := [c for c in changes if not (stored.reward_broke and _is_mending(c))]:
         listed = "; ".join(f"`{key}` was {old!r}, and is now {new!r}" for key, old, new in refused)

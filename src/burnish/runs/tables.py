@@ -34,7 +34,11 @@ _NOTHING = Trajectory((), (), (), "", "", "error", 0)
 """Stands for an episode that crashed before its first reply."""
 
 
-def write_groups(file: Path, groups: Sequence[Group], advantages: Advantages | None = None) -> None:
+def write_groups(
+    file: Path, groups: Sequence[Group], advantages: Advantages | None = None, lagged: bool = False
+) -> None:
+    """Only if they are `lagged` do tokens' versions get a column."""
+    schema = _SCHEMA.append(pa.field("versions", pa.list_(pa.int32()))) if lagged else _SCHEMA
     rows = [
         {
             "group": number,
@@ -52,7 +56,7 @@ def write_groups(file: Path, groups: Sequence[Group], advantages: Advantages | N
         for trajectory in episode.trajectories or [_NOTHING]
     ]
     with publishing(file) as partial:
-        pq.write_table(pa.Table.from_pylist(rows, _SCHEMA), partial, compression="zstd")
+        pq.write_table(pa.Table.from_pylist(rows, schema), partial, compression="zstd")
 
 
 def read_table(file: Path) -> list[dict[str, Any]]:
@@ -61,12 +65,14 @@ def read_table(file: Path) -> list[dict[str, Any]]:
 
 def _tokens(trajectory: Trajectory) -> dict[str, Any]:
     logprobs = dict(zip(trajectory.sampled, trajectory.logprobs, strict=True))
+    versions = dict(zip(trajectory.sampled, trajectory.versions, strict=True))
     places = range(len(trajectory.response_ids))
     return {
         "prompt_ids": trajectory.prompt_ids,
         "response_ids": trajectory.response_ids,
         "response_mask": [int(place in logprobs) for place in places],
         "logprobs": [logprobs.get(place, 0.0) for place in places],
+        "versions": [versions.get(place) for place in places],
     }
 
 

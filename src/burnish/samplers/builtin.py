@@ -30,6 +30,8 @@ class BuiltinSampler:
         self.cache_tokens = cache_tokens
         self.tape = tape or Tape(0)
         self.version = 0
+        self.stopped: Callable[[], bool] = lambda: False
+        """Asked between tokens. A yes ends the round, with its responses cut short."""
 
     @torch.no_grad()
     def load(self, weights: NamedWeights, version: int) -> None:
@@ -99,7 +101,8 @@ class _Session:
             self._open = self._stack.enter_context(decoders(network, recording)), pasts
         make_decoder, pasts = self._open
         capacity = self._capacity(requests)
-        generation = Generation(network, make_decoder(capacity), sampler.chat, sampling, pasts)
+        decoder = make_decoder(capacity)
+        generation = Generation(network, decoder, sampler.chat, sampling, pasts, sampler.stopped)
         return generation.run(requests, Scheduler(requests, sampling, capacity, network.shared))
 
     def _capacity(self, requests: Sequence[Request]) -> Capacity:
@@ -118,13 +121,12 @@ class _Session:
         return f"rollout.cache_tokens={sampler.cache_tokens}"
 
     def _trajectory(self, request: Request, prompt_text: str, response: Response) -> Trajectory:
-        assert response.finish is not None
         return Trajectory(
             request.prompt_ids,
             tuple(response.tokens),
             tuple(response.logprobs),
             prompt_text,
             self._sampler.chat.reply_text(response.tokens),
-            response.finish,
+            response.finish or "length",
             self._sampler.version,
         )

@@ -1,7 +1,7 @@
 """The engine's step: admit, prefill, draw, retire."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -28,12 +28,16 @@ class Generation:
     chat: ChatFormat
     sampling: Sampling
     pasts: Pasts
+    stopped: Callable[[], bool]
 
     def run(self, requests: Sequence[Request], scheduler: Scheduler) -> Iterator[Response]:
-        """Each response, as soon as it ends."""
+        """Each response, as soon as it ends. Once `stopped`, those under way, with no finish."""
         self.pasts.begin_round(requests)
         first_logits: dict[int, Tensor] = {}
         while scheduler.busy:
+            if self.stopped():
+                yield from scheduler.running
+                return
             admitted, started = scheduler.admit()
             first_logits |= self._prefill(admitted, requests)
             if started:

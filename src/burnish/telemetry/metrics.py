@@ -39,6 +39,13 @@ def policy_metrics(trajectories: Sequence[Trajectory], scores: Sequence[Scores])
     }
 
 
+def lag_metrics(groups: Sequence[Group], step: int) -> Metrics:
+    """How many steps behind the learner's weights were those that sampled each token."""
+    every = (t for group in groups for episode in group.episodes for t in episode.trajectories)
+    lags = [step - 1 - version for t in every for version in t.versions]
+    return {"lag/mean": fmean(lags), "lag/max": max(lags)} if lags else {}
+
+
 def mean_reward(groups: Sequence[Group]) -> float:
     judged = [reward for group in groups for reward in group.rewards if reward is not None]
     return fmean(judged) if judged else float("nan")
@@ -51,6 +58,11 @@ def means(records: Sequence[Metrics]) -> Metrics:
         for name, value in record.items():
             values[name].append(value)
     return {name: sum(found) / len(found) for name, found in values.items()}
+
+
+def sums(records: Sequence[Metrics]) -> Metrics:
+    names = dict.fromkeys(name for record in records for name in record)
+    return {name: sum(record.get(name, 0.0) for record in records) for name in names}
 
 
 def _reward_metrics(groups: Sequence[Group], mean: str, prefix: str, by_source: bool) -> Metrics:

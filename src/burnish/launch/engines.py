@@ -1,0 +1,155 @@
+"""Starting or attaching to vLLM or SGLang servers, and keeping their weights the learner's."""
+
+import importlib.util
+import logging
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from burnish.config.schema import Config
+from burnish.errors import SamplerLost, UserError
+from burnish.launch.engine_weights import EngineWeights
+from burnish.launch.rank import Briefing
+from burnish.launch.workers.crew import Crew
+from burnish.launch.workers.host import gpu_variable
+from burnish.launch.workers.team import Team
+from burnish.launch.workers.worker import Raised, WorkerError
+from burnish.samplers.engines.dialect import Dialect, Launch, as_arguments
+from burnish.samplers.engines.server import EngineServer
+from burnish.samplers.engines.sglang import Sglang
+from burnish.samplers.engines.vllm import Vllm
+from burnish.types import TokenIds
+
+log = logging.getLogger(__name__)
+
+_DIALECTS: dict[str, Dialect] = {"vllm": Vllm(), "sglang": Sglang()}
+_ATTACH_SECONDS = 5
+_STOP_SECONDS = 20
+_SHORTEST_CONTEXT = 16
+
+
+@dataclass
+class _Owner:
+    """A server's process is started by the worker in its seat, so it is on that seat's node."""
+
+    crew: Crew
+    seat: int
+    gpus: str | None
+    """If they are not just its seat's."""
+    command: Sequence[str]
+    dialect: Dialect
+    log: Path
+    started: bool = False
+
+    def start(self) -> str:
+        self.stop()
+        if self.crew.workers[self.seat].failure and self.gpus is None:
+            self.crew.start(self.seat)
+        environment = {
+            **self.dialect.environment,
+            **({gpu_variable(): self.gpus} if self.gpus else {}),
+        }
+        given = (self.command, environment, self._call("host.place").address, self.log)
+        self._call("burnish.samplers.engines.process:EngineProcess", *given, keep="engine")
+        self.started = True
+        return self._call("engine.url")
+
+    def why_ended(self) -> str | None:
+        return self._call("engine.why_ended")
+
+    def stop(self) -> None:
+        if self.started:
+            self.started = False
+            with suppress(WorkerError, TimeoutError):
+                self.crew.workers[self.seat].call("engine.stop", lane="engine").result(
+                    _STOP_SECONDS
+                )
+
+    def _call(self, target: str, *arguments: Any, **options: Any) -> Any:
+        try:
+            worker = self.crew.workers[self.seat]
+            return worker.call(target, *arguments, lane="engine", **options).result()
+        except WorkerError as error:
+            ours = error.failure.as_ours() if isinstance(error, Raised) else None
+            raise ours or SamplerLost(str(error)) from None
+
+
+def start_engines(
+    stack: ExitStack,
+    crew: Crew,
+    team: Team,
+    briefing: Briefing,
+    end_tokens: TokenIds,
+    folder: Path,
+    dtype: str,
+) -> tuple[list[EngineServer], EngineWeights]:
+    """They are stopped when `stack` closes."""
+    config, on_gpus = briefing.config, briefing.device != "cpu"
+    dialect, shared = _DIALECTS[config.rollout.engine], not config.separate_samplers
+    direct = _goes_directly(config, on_gpus)
+    homes: dict[str, _Owner | str] = {f"{dialect.title} at {u}": u for u in config.engine.urls}
+    if not homes:
+        model = config.model
+        launch = Launch(
+            str(model.name),
+            model.revision,
+            model.trust_remote_code,
+            dtype,
+            max(briefing.longest, _SHORTEST_CONTEXT),
+            model.lora,
+            config.engine.gpus if on_gpus else 0,
+            shared and on_gpus,
+            direct,
+        )
+        arguments = as_arguments(dialect.flags(launch), config.engine.options)
+        command = [*(config.engine.command or dialect.command), *arguments]
+        for number, (seat, gpus) in enumerate(_seats(config, crew, team).items()):
+            owner = _Owner(crew, seat, gpus, command, dialect, folder / f"logs/engine-{number}.log")
+            stack.callback(owner.stop)
+            homes[f"{dialect.title} server {number}"] = owner
+        log.info("Starting %s. Its output is in %s.", dialect.title, folder / "logs")
+
+    servers = [EngineServer(n, dialect, config, end_tokens, x, shared) for n, x in homes.items()]
+    weights = stack.enter_context(closing(EngineWeights(team, config, folder, direct, dtype)))
+    threads = ThreadPoolExecutor(len(servers), "burnish-engines")
+    for server in servers:
+        stack.callback(server.close)
+    seconds = _ATTACH_SECONDS if config.engine.urls else config.placement.timeout
+    try:
+        list(threads.map(lambda server: server.open(seconds), servers))
+    except SamplerLost as error:
+        raise UserError(str(error)) from None
+    finally:
+        threads.shutdown(wait=False)
+    return servers, weights
+
+
+def _seats(config: Config, crew: Crew, team: Team) -> dict[int, str | None]:
+    """Where servers start. One that shares the learner's GPUs may take several ranks'."""
+    ranks, size = len(team.workers), config.engine.gpus
+    if config.separate_samplers:
+        return dict.fromkeys(range(ranks, len(crew.seats)))
+    places, seats = team.each("host.place"), dict[int, str | None]()
+    for first in range(0, ranks, size):
+        some = places[first : first + size]
+        if len({place.address for place in some}) > 1:
+            raise UserError(
+                f"Ranks {first} to {first + size - 1} are on different nodes, so one server cannot "
+                "share their GPUs. Lower `engine.gpus`, or set `placement.samplers`."
+            )
+        seats[first] = ",".join(place.gpus for place in some if place.gpus)
+    return seats
+
+
+def _goes_directly(config: Config, on_gpus: bool) -> bool:
+    engine = config.engine
+    able = config.rollout.engine != "vllm" or (on_gpus and bool(importlib.util.find_spec("vllm")))
+    if engine.transfer == "direct" and not able:
+        raise UserError(
+            "engine.transfer=direct needs GPUs, and vLLM installed beside Burnish. Use auto."
+        )
+    suited = on_gpus and config.separate_samplers and not (engine.urls or config.model.lora.rank)
+    return engine.transfer == "direct" or (engine.transfer == "auto" and able and bool(suited))

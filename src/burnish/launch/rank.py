@@ -1,0 +1,171 @@
+"""What the workers hold: a rank of the learner, or a sampler of its own. Their objects are the
+ones that a run in one process has."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from burnish.algorithms.parts import Algorithm
+from burnish.config.schema import Config
+from burnish.launch.fit import make_chat
+from burnish.launch.models import build_models, build_sampler, load_models
+from burnish.learner import sending
+from burnish.learner.torch_learner import TorchLearner
+from burnish.model import files
+from burnish.model.allocator import keeping_freed_memory, return_freed_memory
+from burnish.model.device import choose_device, choose_dtype, release_memory
+from burnish.parallel import buckets, shardfiles
+from burnish.parallel.holding import Holding, ShardHolding
+from burnish.parallel.meeting import Link, Meeting, join_ranks
+from burnish.plugins import shipping
+from burnish.rewards.parcels import Parcel
+from burnish.runs.atomic import writing
+from burnish.runs.formats import SHARDS
+from burnish.samplers.engines.direct import Direct, open_direct
+from burnish.samplers.serving import Serving
+
+_for_life = ExitStack()
+
+
+class Briefing(NamedTuple):
+    config: Config
+    longest: int
+    device: str
+    meeting: Meeting
+    neighbours: int
+
+
+def make_algorithm(
+    config: Config, shipment: shipping.Shipment, parcels: Mapping[str, bytes]
+) -> Algorithm | None:
+    """`parcels` are the parts that were passed from Python."""
+    shipping.receive(shipment)
+    given = {name: Parcel(parcel).function for name, parcel in parcels.items()}
+    return None if config.algorithm.offline else Algorithm(config.algorithm, config.critic, given)
+
+
+class Rank:
+    def __init__(self, briefing: Briefing, number: int, algorithm: Algorithm | None) -> None:
+        self._config = config = briefing.config
+        self._first, self._meeting = number == 0, briefing.meeting
+        self._device = device = choose_device(briefing.device)
+        self._dtype = choose_dtype(config.model.dtype, device)
+        holding, self._saving_group = Holding(device, briefing.neighbours), None
+        if config.sharded:
+            return_freed_memory()
+            ranks, offload = config.parallel.data, config.parallel.offload == "parameters"
+            shards = config.parallel.shards or ranks
+            mesh = join_ranks(briefing.meeting, number, ranks, shards, device)
+            holding = ShardHolding(device, briefing.neighbours, mesh, offload)
+            self._saving_group = dist.new_group(backend="gloo", timeout=briefing.meeting.timeout)
+        loaded = load_models(config, holding, files.load_tokenizer(config.model))
+        self._fingerprints = loaded.fingerprints
+        self.models = build_models(config, holding, loaded, algorithm, briefing.longest)
+        self.serving = Serving(self.models.sampler) if self.models.sampler else None
+        self._links: dict[str, Link] = {}
+        self._directs: dict[str, Direct] = {}
+        self._snapshots: dict[str, dict[str, Tensor]] = {}
+        if not config.sharded:
+            _for_life.enter_context(keeping_freed_memory())
+
+    def describe(self) -> tuple[Mapping[str, str], list[str], str]:
+        """The models' fingerprints, the names of those that there are, and what they compute in."""
+        roles = [role for role, model in self.models._asdict().items() if model]
+        return self._fingerprints, roles, str(self._dtype).removeprefix("torch.")
+
+    def snapshot(self, role: str) -> None:
+        learner: TorchLearner = getattr(self.models, role)
+        self._snapshots[role] = shardfiles.snapshot(learner.tensors())
+
+    def write_snapshot(self, role: str, folder: Path) -> None:
+        """Not on the main lane."""
+        with writing(folder):
+            shardfiles.write(self._snapshots.pop(role), folder / SHARDS, self._saving_group)
+
+    def export(self, folder: Path) -> None:
+        """The first rank gathers the whole model, in host memory."""
+        policy, twin = self.models.policy, self.models.twin
+        if twin:
+            twin.fill(policy.weights(), torch.device("cpu") if self._first else None)
+        if self._first:
+            with writing(folder):
+                (twin or policy).store.export(folder)
+        if twin:
+            twin.empty(self._device)
+
+    def wake(self) -> None:
+        """Let this rank's own sampler have the policy's weights."""
+        self.sleep()
+        if twin := self.models.twin:
+            twin.fill(self.models.policy.weights(), self._device)
+
+    def sleep(self) -> None:
+        assert self.serving
+        self.serving.end_session()
+        if twin := self.models.twin:
+            twin.empty(self._device)
+
+    def connect(self, name: str) -> None:
+        self._links[name] = Link(self._meeting, name, True, self._device)
+
+    def send(self, names: Sequence[str]) -> tuple[buckets.Receipt, dict[str, str]]:
+        """Over those of these links that are this rank's."""
+        links = {name: self._links[name] for name in names if name in self._links}
+        megabytes = self._config.parallel.bucket_mb
+        return sending.send_over(links, self.models.policy.store, megabytes, self._device)
+
+    def publish(self, folder: Path) -> None:
+        store, megabytes = self.models.policy.store, self._config.parallel.bucket_mb
+        with writing(folder):
+            sending.write_published(store, self._dtype, megabytes, folder if self._first else None)
+        release_memory(self._device)  # an engine may be about to wake on this device
+
+    def send_directly(self, name: str, url: str, address: str) -> tuple[int, str | None]:
+        """From the first rank, at `address`. Gives the bytes, and why it failed if it did."""
+        given = (self.models.policy.store, self._dtype, self._config.parallel.bucket_mb)
+        shapes = {n: x for piece in sending.as_published(*given, True) for n, x in piece.items()}
+        pieces, failure = sending.as_published(*given), None
+        try:
+            if self._first:
+                if name not in self._directs:
+                    self._directs[name] = open_direct(
+                        self._config, name, url, address, self._device
+                    )
+                self._directs[name].send(shapes, pieces)
+        except Exception as error:  # the other ranks still need this one
+            failure = f"{type(error).__name__}: {error}"
+        for _ in pieces:
+            pass
+        return sum(shape.nbytes for shape in shapes.values()), failure
+
+
+class LoneSampler:
+    def __init__(self, briefing: Briefing) -> None:
+        self._briefing = briefing
+        config, self._device = briefing.config, choose_device(briefing.device)
+        holding = Holding(self._device, briefing.neighbours)
+        module = holding.load(config.model)
+        chat = make_chat(config, files.load_tokenizer(config.model), module.generation_config)
+        self.serving = Serving(build_sampler(config, holding, module, chat, briefing.longest))
+        self._trained = {name: p for name, p in module.named_parameters() if p.requires_grad}
+        self._link: Link
+        _for_life.enter_context(keeping_freed_memory())
+
+    def connect(self, name: str) -> None:
+        self._link = Link(self._briefing.meeting, name, False, self._device)
+
+    def receive(self) -> buckets.Receipt:
+        self.serving.end_session()
+        weights = list(self._trained.values())
+        count = sum(weight.numel() for weight in weights)
+        megabytes = self._briefing.config.parallel.bucket_mb
+        buckets.collect(
+            weights, buckets.make_bucket(count, megabytes, self._device), self._link.carry
+        )
+        sums = {name: int(buckets.checksum(weight)) for name, weight in self._trained.items()}
+        return buckets.Receipt(4 * count, sums)

@@ -1,0 +1,96 @@
+"""A model on the learner's ranks, as a `Learner` for the loop."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from burnish.launch.workers.team import Team
+from burnish.parallel.balance import deal_groups
+from burnish.samplers.fleet import Sent
+from burnish.samplers.roster import Server
+from burnish.telemetry.metrics import sums
+from burnish.types import Example, Finishing, Loss, Scores, Trajectory, Update
+
+Transfer = Callable[[Sequence[Any]], Sent]
+"""Takes servers of the kind that it was made for."""
+
+
+@dataclass
+class RemoteLearner:
+    team: Team
+    role: str
+    """Which of a rank's `Models` it is."""
+    group_size: int
+    make_room: Callable[[], None] = lambda: None
+    """Called before a pass, for samplers that share the devices."""
+    transfer: Transfer | None = None
+    changes: int = 0
+
+    def score(self, trajectories: Sequence[Trajectory]) -> list[Scores]:
+        self.make_room()
+        units = [[trajectory] for trajectory in trajectories]
+        hands = deal_groups(units, self.group_size, len(self.team.workers))
+        shares = [([trajectories[n] for n in hand],) for hand in hands]
+        return _in_order(units, hands, self.team.map(f"rank.models.{self.role}.score", shares))
+
+    def update(self, examples: Sequence[Example], loss: Loss, lr: float) -> Update:
+        self.make_room()
+        self.changes += 1
+        units = [example.trajectories for example in examples]
+        hands = deal_groups(units, self.group_size, len(self.team.workers))
+        shares = [([examples[n] for n in hand], loss, lr) for hand in hands]
+        parts: list[Update] = self.team.map(f"rank.models.{self.role}.update", shares)
+        metrics = sums([part.metrics for part in parts])
+        metrics["grad_norm"] = parts[0].metrics["grad_norm"]  # each has that of the whole
+        scores = _in_order(units, hands, [part.scores for part in parts])
+        return Update(metrics, scores, parts[0].applied)
+
+    def weights(self) -> "_Weights":
+        return _Weights(self, self.changes)
+
+    def save(self, folder: Path) -> Finishing:
+        self.team.each("rank.snapshot", self.role)
+        given = ("rank.write_snapshot", self.role, folder)
+        calls = [worker.call(*given, lane="saving") for worker in self.team.workers]
+
+        def finish() -> None:
+            self.team.wait(calls)
+
+        return finish
+
+    def restore(self, folder: Path) -> None:
+        self.changes += 1
+        self.team.each(f"rank.models.{self.role}.restore", folder, patient=True)
+
+    def export(self, folder: Path) -> None:
+        self.make_room()
+        self.team.each("rank.export", folder, patient=True)
+
+
+@dataclass(frozen=True)
+class _Weights:
+    learner: RemoteLearner
+    changes: int
+
+    def send(self, servers: Sequence[Server]) -> Sent | None:
+        learner = self.learner
+        assert learner.transfer
+        if learner.changes != self.changes:  # so as not to wait for an update to end
+            return None
+        with learner.team.lock:
+            return learner.transfer(servers) if learner.changes == self.changes else None
+
+
+def _in_order(
+    units: Sequence[Sequence[Trajectory]],
+    hands: Sequence[Sequence[int]],
+    results: Sequence[Sequence[Scores]],
+) -> list[Scores]:
+    found = {
+        number: list(islice(scores, len(units[number])))
+        for hand, scores in zip(hands, map(iter, results), strict=True)
+        for number in hand
+    }
+    return [scores for number in range(len(units)) for scores in found[number]]

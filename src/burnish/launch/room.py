@@ -1,0 +1,59 @@
+"""What a run keeps on a learner's device, and so how many tokens fit beside that."""
+
+from dataclasses import replace
+from functools import partial
+
+from torch import nn
+
+from burnish.config.schema import Config
+from burnish.errors import UserError
+from burnish.learner.optimizer import STATES_PER_PARAMETER
+from burnish.model.memory import Room, measure_room
+from burnish.model.network import Network
+from burnish.parallel.holding import Holding
+
+
+def measure_learner(
+    config: Config,
+    holding: Holding,
+    policy: Network,
+    teacher: nn.Module | None,
+    anchored: bool,
+    criticised: bool,
+    longest: int,
+) -> Room:
+    whole, trained = (count_parameters(policy.module, only) for only in (False, True))
+    offload = config.parallel.offload if policy.device.type != "cpu" else "none"
+    states = STATES_PER_PARAMETER[config.train.optimizer] if offload == "none" else 0
+    learning = trained * (2 + states) * (1 + criticised)
+    others = whole * (anchored and not config.model.lora.rank)
+    others += count_parameters(teacher) if teacher else 0
+    others += (whole - trained) * (criticised and config.sharded)
+    values = 0 if offload == "parameters" else whole - trained + learning + others
+    copies = values / whole / holding.shards
+
+    measure = partial(measure_room, policy, neighbours=holding.neighbours, probing=holding.probing)
+    if config.samples_on_ranks and not config.sharded:
+        return measure(copies, _reusable(config, policy, longest), config.rollout.reuse_tokens)
+    room = measure(copies, casts=not config.sharded)
+    samples = config.samples_on_ranks and not config.algorithm.offline
+    return replace(room, cache=measure(copies + 1).cache) if samples else room
+
+
+def count_parameters(module: nn.Module, trained_only: bool = False) -> int:
+    return sum(p.numel() for p in module.parameters() if p.requires_grad or not trained_only)
+
+
+def _reusable(config: Config, network: Network, longest: int) -> int:
+    """The most tokens that a step's rollout could leave for its update."""
+    rollout, model = config.rollout, config.model
+    able = network.shared and network.float32_on_cpu and model.kernels == "auto"
+    if able and not model.lora.rank and not config.algorithm.offline:
+        each = longest if config.env.interactive else rollout.max_new_tokens
+        return rollout.prompts_per_step * (longest + (rollout.samples_per_prompt - 1) * each)
+    if rollout.reuse_tokens:
+        raise UserError(
+            "`rollout.reuse_tokens` needs the shared tier, in float32 on a CPU, with "
+            "model.kernels=auto and no LoRA. Set it to null."
+        )
+    return 0

@@ -1,0 +1,191 @@
+"""A run whose models are in workers. The loop is the same, and stays in this process."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from burnish.algorithms.assessment import Scorers
+from burnish.config.schema import Config
+from burnish.errors import BurnishError, LearnerLost, UserError, first_line
+from burnish.launch.engines import start_engines
+from burnish.launch.fit import Fitted, announce, fit_tasks, make_chat
+from burnish.launch.inputs import Inputs
+from burnish.launch.rank import Briefing
+from burnish.launch.remote_learner import RemoteLearner, Transfer
+from burnish.launch.remote_samplers import OnRank, Separate, send_to_separate, wake_on_ranks
+from burnish.launch.steps import Parts, identity_of, make_steps
+from burnish.launch.workers.crew import Crew, Pool, Seat, seats_for
+from burnish.launch.workers.graders import spread_workers
+from burnish.launch.workers.local_pool import LocalPool
+from burnish.launch.workers.team import Team
+from burnish.loops import loop
+from burnish.loops.job import Job
+from burnish.loops.signals import Signals
+from burnish.loops.state import State
+from burnish.model import files
+from burnish.model.chat import ChatFormat
+from burnish.plugins.finding import shipment
+from burnish.plugins.options import import_extra
+from burnish.rewards.grading import Grader
+from burnish.rewards.parcels import wrap
+from burnish.runs.folder import LOCK, RunFolder, open_folder
+from burnish.samplers.fleet import Fleet
+from burnish.samplers.roster import Server
+from burnish.telemetry.progress import Progress
+
+log = logging.getLogger(__name__)
+
+
+def run_spread(config: Config, inputs: Inputs, progress: Progress) -> Path:
+    """Train to the end, and return the run folder."""
+    architecture = files.load_architecture(config.model)
+    tokenizer, generation = files.load_tokenizer(config.model), files.load_generation(config.model)
+    with open_folder(config) as folder:
+        chat = make_chat(config, tokenizer, generation, inputs.setting)
+        fitted = fit_tasks(inputs.tasks, config, architecture, chat)
+        announce(config, generation, chat)
+        with _cluster(config), Signals() as signals, progress:
+            run = _Run(config, inputs, chat, architecture, fitted, progress, signals)
+            for restarts in count():
+                try:
+                    run.attempt(folder, restarts)
+                    break
+                except LearnerLost as error:
+                    if restarts == config.placement.max_restarts:
+                        raise BurnishError(
+                            f"{error}\nThe learner has been restarted {restarts} times "
+                            "(`placement.max_restarts`). The same command resumes the run."
+                        ) from None
+                    log.warning("%s\nThe learner restarts from the last checkpoint.", error)
+                folder = RunFolder(folder.path, config)
+    return folder.path
+
+
+@dataclass(frozen=True)
+class _Run:
+    config: Config
+    inputs: Inputs
+    chat: ChatFormat
+    architecture: Any
+    fitted: Fitted
+    progress: Progress
+    signals: Signals
+
+    def attempt(self, folder: RunFolder, restarts: int) -> None:
+        """With new workers, of which none is left when this ends."""
+        config = self.config
+        with ExitStack() as stack:
+            with self.signals.stoppable():
+                self.progress.doing("starting")
+                fingerprints, state, parts = self._set_up(stack, folder.path, restarts)
+            job = Job(config, state, folder, self.progress, self.signals)
+            resumed = folder.begin(identity_of(config, self.inputs, fingerprints), state)
+            loop.run(job, make_steps(job, self.inputs, self.fitted, parts), resumed)
+
+    def _set_up(
+        self, stack: ExitStack, folder: Path, restarts: int
+    ) -> tuple[Mapping[str, str], State, Parts]:
+        config, algorithm, seats = self.config, self.inputs.algorithm, seats_for(self.config)
+        stand_ins = {id(algorithm): "algorithm"} if algorithm else {}
+        crew = Crew(_pool(config, seats, restarts > 0), seats, config.placement.timeout, stand_ins)
+        stack.enter_context(closing(crew))
+        workers = [crew.start(seat) for seat in range(len(seats))]
+        team = Team(workers[: config.parallel.data], config.sharded)
+        places = team.wait([worker.call("host.place") for worker in workers])
+        machines = [place.machine for place in places]
+        crowd = max(map(machines.count, machines))
+        pool, theirs = crew.pool, _with_whole_paths(config)
+        briefing = Briefing(theirs, self.fitted.longest, pool.device, pool.meeting, crowd)
+        for file in (folder / LOCK, *_model_files(theirs)):
+            team.wait([w.call("host.require", file) for w in workers])
+
+        builtin = config.rollout.engine == "builtin"
+        apart = range(len(team.workers), len(seats)) if builtin else ()
+        separate = [Separate(crew, seat, team, briefing) for seat in apart]
+        given = (theirs, shipment(), _parcels(self.inputs))
+        team.each("burnish.launch.rank:make_algorithm", *given, keep="algorithm", patient=True)
+        ranks = [(briefing, rank, algorithm) for rank in range(len(team.workers))]
+        team.map("burnish.launch.rank:Rank", ranks, keep="rank", patient=True)
+        fingerprints, roles, dtype = team.each("rank.describe")[0]
+
+        servers: Sequence[Server]
+        transfer: Transfer
+        if not builtin:
+            ends = self.chat.end_tokens
+            servers, transfer = start_engines(stack, crew, team, briefing, ends, folder, dtype)
+        elif separate:
+            for sampler in separate:
+                sampler.connect()
+            servers, transfer = separate, partial(send_to_separate, team)
+        else:
+            servers = [OnRank(team, rank) for rank in range(len(team.workers))]
+            transfer = partial(wake_on_ranks, team)
+        fleet = Fleet(servers, self.chat, config.placement.max_restarts)
+        stack.enter_context(closing(fleet))
+
+        size = 1 if config.algorithm.offline else config.rollout.samples_per_prompt
+        make_room = (lambda: None) if config.separate_samplers else fleet.sleep
+        models = {role: RemoteLearner(team, role, size, make_room, transfer) for role in roles}
+        state = State(models["policy"], models.get("critic"), config.algorithm.kl_coef)
+        scorers = Scorers(*map(models.get, ("reference", "critic", "teacher", "policy")))
+        graders = spread_workers(crew, config.grading) if config.placement.ray else None
+        grader = stack.enter_context(Grader(self.inputs.rewards, config.grading, graders))
+
+        def gauges() -> dict[str, float]:
+            return fleet.report() | {"restarts/learner": restarts}
+
+        parts = Parts(self.chat, self.architecture, fleet, scorers, grader, gauges)
+        return fingerprints, state, parts
+
+
+def _cluster(config: Config) -> AbstractContextManager[None]:
+    if not config.placement.ray:
+        return nullcontext()
+    import_extra("ray", "ray", "`placement.ray`")
+    from burnish.launch.workers.ray_pool import attached
+
+    return attached(config.placement.ray)
+
+
+def _pool(config: Config, seats: list[Seat], again: bool) -> Pool:
+    if not config.placement.ray:
+        return LocalPool(config, seats)
+    from burnish.launch.workers.ray_pool import RayPool
+
+    return RayPool(config, seats, again)
+
+
+def _with_whole_paths(config: Config) -> Config:
+    """A worker on a cluster has another working directory."""
+
+    def whole(name: str | None) -> str | None:
+        folder = Path(name or "").expanduser()
+        return str(folder.absolute()) if name and folder.is_dir() else name
+
+    model = config.model.model_copy(update={"name": whole(config.model.name)})
+    algorithm = config.algorithm.model_copy(update={"teacher": whole(config.algorithm.teacher)})
+    return config.model_copy(update={"model": model, "algorithm": algorithm})
+
+
+def _model_files(config: Config) -> list[Path]:
+    folders = (Path(name) for name in (config.model.name, config.algorithm.teacher) if name)
+    return [folder / "config.json" for folder in folders if (folder / "config.json").is_file()]
+
+
+def _parcels(inputs: Inputs) -> dict[str, bytes]:
+    """The parts of the algorithm that were passed from Python."""
+    parcels: dict[str, bytes] = {}
+    for part in inputs.algorithm.parts if inputs.algorithm else ():
+        try:
+            parcels |= {part.name: wrap(part.function)} if part.is_given else {}
+        except Exception as error:
+            raise UserError(
+                f"{part.where} cannot be copied to the workers ({first_line(error)}). Put it in a "
+                "file, and name it as file.py:function."
+            ) from None
+    return parcels

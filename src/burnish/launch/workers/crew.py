@@ -1,0 +1,85 @@
+"""A run's workers, each in a seat that stays when its worker is replaced."""
+
+import logging
+import threading
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import NamedTuple, Protocol
+
+from burnish.config.schema import Config
+from burnish.launch.workers.worker import Channel, Worker
+from burnish.parallel.meeting import Meeting
+
+log = logging.getLogger(__name__)
+
+
+class Seat(NamedTuple):
+    name: str
+    gpus: int
+    """If the run is on GPUs."""
+
+
+def seats_for(config: Config) -> list[Seat]:
+    """The learner's ranks, then any samplers that Burnish starts on devices of their own."""
+    samplers = 0 if config.engine.urls else config.separate_samplers
+    return [
+        *(Seat(f"Learner rank {n}", 1) for n in range(config.parallel.data)),
+        *(Seat(f"Sampler {n}", config.engine.gpus) for n in range(samplers)),
+    ]
+
+
+def environment_for(cpus: int) -> dict[str, str]:
+    """What must be set before a worker starts."""
+    # A model's work is not on the main thread, and the allocator's settings hold for one arena.
+    return {"OMP_NUM_THREADS": str(cpus), "MALLOC_ARENA_MAX": "1"}
+
+
+class Pool(Protocol):
+    """Where seats are. Making one reserves them, or says why it cannot."""
+
+    device: str
+    cpus: int
+    """For each seat."""
+    meeting: Meeting
+
+    def open(self, seat: int) -> Channel:
+        """Start a process there."""
+
+    def close(self) -> None: ...
+
+
+class Crew:
+    def __init__(
+        self, pool: Pool, seats: Sequence[Seat], seconds: float, stand_ins: Mapping[int, str]
+    ) -> None:
+        self.pool, self.seats = pool, seats
+        self.workers: dict[int, Worker] = {}
+        self._seconds, self._stand_ins = seconds, stand_ins
+        self._warned_by: dict[str, int] = {}
+        self._lock = threading.Lock()
+        self._closed = False
+
+    def start(self, seat: int) -> Worker:
+        """In place of any that is there."""
+        if seat in self.workers:
+            self.workers[seat].kill()
+        name, channel = self.seats[seat].name, self.pool.open(seat)
+        worker = Worker(name, channel, self._seconds, partial(self._log, seat), self._stand_ins)
+        with self._lock:
+            self.workers[seat] = worker
+            if self._closed:
+                worker.kill()
+        return worker
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+        for worker in self.workers.values():
+            worker.kill()
+        self.pool.close()
+
+    def _log(self, seat: int, level: int, message: str) -> None:
+        """The first rank speaks for all, and a warning that many give is shown once."""
+        heard = seat == 0 or level >= logging.WARNING
+        if heard and self._warned_by.setdefault(message, seat) == seat:
+            log.log(level, "%s", message)

@@ -1,0 +1,85 @@
+"""The inside of a worker: it carries out calls, in order within each of its named lanes."""
+
+import logging
+import os
+import pickle
+import pkgutil
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections import defaultdict, deque
+from concurrent.futures import Future, ThreadPoolExecutor
+from operator import attrgetter
+from pathlib import Path
+from types import FrameType
+
+from burnish.errors import UserError
+from burnish.launch.workers.calls import Call, Failure, Place, Pulse, Reply, dumps, held
+
+MAIN = "main"
+"""The lane of all work on a model, and the one that is watched."""
+_FRAMES_SHOWN = 8
+
+
+class Host(logging.Handler):
+    def __init__(self, address: str) -> None:
+        """`address` is where the run's other processes can reach this one."""
+        super().__init__()
+        self._address = address
+        self._lanes = defaultdict[str, ThreadPoolExecutor](lambda: ThreadPoolExecutor(1))
+        self._logged: deque[tuple[int, str]] = deque()
+        self._watched: int | None = None
+        self._seen: tuple[FrameType | None, float] = (None, 0.0)
+        held.host = self
+        logger = logging.getLogger("burnish")
+        logger.handlers, logger.propagate = [self], False
+        logger.setLevel(logging.INFO)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._logged.append((record.levelno, record.getMessage()))
+
+    def submit(self, lane: str, call: bytes) -> Future[bytes]:
+        return self._lanes[lane].submit(self._carry_out, lane, call)
+
+    def place(self) -> Place:
+        return Place(socket.gethostname(), self._address, os.environ.get(gpu_variable(), ""))
+
+    def require(self, file: Path) -> None:
+        if not file.exists():
+            raise UserError(
+                f"The node {socket.gethostname()} cannot see {file.parent}. `run.dir` and a "
+                "model's folder must be on storage that all nodes share, at the same path."
+            )
+
+    def pulse(self) -> Pulse:
+        frame = sys._current_frames().get(self._watched or 0)
+        if frame is None or frame is not self._seen[0]:
+            self._seen = (frame, time.monotonic())
+            return Pulse(0.0, "")
+        stack = "".join(traceback.format_stack(frame, _FRAMES_SHOWN)).rstrip()
+        return Pulse(time.monotonic() - self._seen[1], stack)
+
+    def _carry_out(self, lane: str, message: bytes) -> bytes:
+        try:
+            call: Call = pickle.loads(message)
+            if lane == MAIN and not call.patient:
+                self._watched = threading.get_ident()
+            named = ":" in call.target
+            target = pkgutil.resolve_name(call.target) if named else attrgetter(call.target)(held)
+            value, failure = target(*call.arguments), None
+            if call.keep:
+                setattr(held, call.keep, value)
+        except BaseException as error:
+            value, failure = None, Failure.of(error)
+        if lane == MAIN:
+            self._watched, self._seen = None, (None, 0.0)
+        with self.lock:  # type: ignore[union-attr]
+            logged = [self._logged.popleft() for _ in range(len(self._logged))]
+        return dumps(Reply(None if failure or call.keep else value, failure, logged))
+
+
+def gpu_variable() -> str:
+    """The one that chooses GPUs here. ROCm reads CUDA's too, unless its own is set."""
+    return "HIP_VISIBLE_DEVICES" if "HIP_VISIBLE_DEVICES" in os.environ else "CUDA_VISIBLE_DEVICES"

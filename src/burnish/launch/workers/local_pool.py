@@ -1,0 +1,125 @@
+"""Workers as processes on this machine. They talk over socket pairs and the loopback."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from itertools import accumulate, count, pairwise
+from multiprocessing.connection import Connection
+from tempfile import TemporaryDirectory
+
+import torch
+
+from burnish.config.schema import Config
+from burnish.errors import UserError
+from burnish.launch.workers.crew import Seat, environment_for
+from burnish.launch.workers.host import gpu_variable
+from burnish.model.device import choose_device
+from burnish.parallel.meeting import Meeting
+from burnish.plugins.clock import cores
+
+_START = (
+    "import json, sys; sys.path[:], descriptor = json.loads(sys.argv.pop()); "
+    "from burnish.launch.workers.serve import serve; serve(descriptor)"
+)
+_LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
+
+
+def spawn(theirs: socket.socket, environment: Mapping[str, str]) -> tuple[int, Callable[[], int]]:
+    """Its process id, and what waits for its exit status.
+
+    It leads a session: Ctrl-C does not reach it, and what it starts can be killed with it.
+    """
+    process = subprocess.Popen(
+        [sys.executable, "-uPc", _START, json.dumps([list(map(str, sys.path)), theirs.fileno()])],
+        stdin=subprocess.DEVNULL,
+        stdout=2,  # standard output is for results
+        pass_fds=[theirs.fileno()],
+        env=environment,
+        start_new_session=True,
+    )
+    return process.pid, process.wait
+
+
+class _Process:
+    def __init__(self, environment: Mapping[str, str]) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._pid, self._wait = spawn(theirs, environment)
+        self._connection = Connection(ours.detach())
+        self._numbers = count()
+        self._waiting: dict[int, Future[bytes]] = {}
+        self._outbox = ThreadPoolExecutor(1, "burnish-sending")  # a stopped process takes nothing
+        self._lock = threading.Lock()
+        self._end: str | None = None
+        threading.Thread(target=self._listen, name="burnish-listening", daemon=True).start()
+
+    def send(self, lane: str, call: bytes) -> Future[bytes]:
+        answer: Future[bytes] = Future()
+        with self._lock:
+            if self._end:
+                answer.set_exception(EOFError(self._end))
+            else:
+                self._waiting[number := next(self._numbers)] = answer
+                self._outbox.submit(self._connection.send, (number, lane, call))
+        return answer
+
+    def kill(self) -> None:
+        with self._lock:
+            if not self._end:
+                for kill in (os.killpg, os.kill):  # it may not lead its session yet
+                    with suppress(ProcessLookupError, PermissionError):
+                        kill(self._pid, signal.SIGKILL)
+                status = self._wait()
+                self._end = f"its process ended with status {status}"
+                if status < 0:
+                    self._end = f"its process got the signal {signal.Signals(-status).name}"
+                self._outbox.shutdown(wait=False, cancel_futures=True)
+
+    def _listen(self) -> None:
+        with suppress(EOFError, OSError):
+            while True:
+                number, reply = self._connection.recv()
+                self._waiting.pop(number).set_result(reply)
+        self.kill()
+        for answer in self._waiting.values():
+            answer.set_exception(EOFError(self._end))
+
+
+class LocalPool:
+    def __init__(self, config: Config, seats: Sequence[Seat]) -> None:
+        self.device = choose_device(config.run.device).type
+        self.cpus = config.placement.cpus or max(1, cores() // len(seats))
+        self._gpus = _gpus_for(seats) if self.device == "cuda" else [""] * len(seats)
+        self._folder = TemporaryDirectory(prefix="burnish-")
+        # Longer than the watch on each worker, whose report says more.
+        self.meeting = Meeting(
+            f"{self._folder.name}/store", None, 2 * config.placement.timeout + 30
+        )
+
+    def open(self, seat: int) -> _Process:
+        loopback = {"GLOO_SOCKET_IFNAME": _LOOPBACK, "NCCL_SOCKET_IFNAME": _LOOPBACK}
+        own = {**environment_for(self.cpus), gpu_variable(): self._gpus[seat]}
+        return _Process({**os.environ, **loopback, **own})
+
+    def close(self) -> None:
+        self._folder.cleanup()
+
+
+def _gpus_for(seats: Sequence[Seat]) -> list[str]:
+    found, edges = torch.cuda.device_count(), [0, *accumulate(seat.gpus for seat in seats)]
+    if edges[-1] > found:
+        raise UserError(
+            f"The learner's ranks and the samplers need {edges[-1]} GPUs, and there are {found}. "
+            "Lower `parallel.data`; or let them share, with rollout.max_lag=0 and "
+            "placement.samplers=null; or attach to a cluster with `placement.ray`."
+        )
+    named = os.environ.get(gpu_variable())
+    names = named.split(",") if named else list(map(str, range(found)))
+    return [",".join(names[start:stop]) for start, stop in pairwise(edges)]

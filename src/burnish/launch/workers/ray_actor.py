@@ -1,0 +1,31 @@
+"""A worker as a Ray actor. It is apart from the pool, so that starting one imports little."""
+
+import asyncio
+import ipaddress
+import os
+import socket
+from collections.abc import Callable
+
+import psutil
+
+from burnish.launch.workers.host import Host
+
+
+class Actor:
+    def __init__(self, find_address: Callable[[], str]) -> None:
+        address = find_address()
+        if interface := _interface_of(address):  # gloo would go by the host's name
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        self._host = Host(address)
+
+    async def call(self, lane: str, call: bytes) -> bytes:
+        return await asyncio.wrap_future(self._host.submit(lane, call))
+
+
+def _interface_of(address: str) -> str | None:
+    own = ipaddress.ip_address(socket.getaddrinfo(address, None)[0][4][0])
+    wanted = "127.0.0.1" if own.is_loopback else str(own)
+    interfaces = psutil.net_if_addrs().items()
+    return next(
+        (name for name, found in interfaces if any(x.address == wanted for x in found)), None
+    )

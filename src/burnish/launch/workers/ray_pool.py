@@ -1,0 +1,126 @@
+"""Workers as actors in one placement group of a running Ray cluster. Nothing here starts Ray."""
+
+import logging
+import os
+import socket
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from burnish.config.schema import Config
+from burnish.errors import BurnishError, UserError, first_line
+from burnish.launch.workers.crew import Seat, environment_for
+from burnish.launch.workers.ray_actor import Actor
+from burnish.parallel.meeting import serve_store
+
+log = logging.getLogger(__name__)
+
+_PASSED_ON = ("HF_TOKEN", "HF_HUB_OFFLINE")
+
+
+@contextmanager
+def attached(address: str) -> Iterator[None]:
+    """If the user's own program has attached already, that is left as it is."""
+    if ray.is_initialized():
+        yield
+        return
+    if address != "auto":  # Ray would try for many minutes
+        host, _, port = address.rpartition(":")
+        try:
+            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+        except (OSError, OverflowError) as error:
+            raise UserError(f"`placement.ray`: nothing answers at {address}: {error}.") from None
+    try:
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+    except Exception as error:
+        token = " Set RAY_AUTH_MODE=token and RAY_AUTH_TOKEN." * ("token" in str(error).lower())
+        cause = first_line(error).rstrip(".")
+        raise UserError(f"`placement.ray`: cannot attach to {address}: {cause}.{token}") from None
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+class _Channel:
+    def __init__(self, actor: Any) -> None:
+        self._actor = actor
+
+    def send(self, lane: str, call: bytes) -> Future[bytes]:
+        return self._actor.call.remote(lane, call).future()
+
+    def kill(self) -> None:
+        if ray.is_initialized():  # else the call would start a cluster
+            ray.kill(self._actor)
+
+
+class RayPool:
+    def __init__(self, config: Config, seats: Sequence[Seat], again: bool) -> None:
+        """If the run is starting `again`, a lost node has longer to come back."""
+        placement, device = config.placement, config.run.device
+        on_gpus = bool(ray.cluster_resources().get("GPU")) if device == "auto" else device != "cpu"
+        self.device = "cuda" if on_gpus else "cpu"
+        self.cpus = placement.cpus or 1
+        self._closed = False
+        self._bundles = [{"CPU": self.cpus} | ({"GPU": s.gpus} if on_gpus else {}) for s in seats]
+        self._group = ray.util.placement_group(self._bundles, strategy="PACK")
+        try:
+            key = "timeout" if again else "wait"
+            self._wait_for_room(getattr(placement, key), key, BurnishError if again else UserError)
+            address = ray.util.get_node_ip_address()
+            self.meeting, self._store = serve_store(address, 2 * placement.timeout + 30)
+        except BaseException:
+            self.close()
+            raise
+
+    def open(self, seat: int) -> _Channel:
+        """If the seat's node is lost, the actor starts when Ray has found another."""
+        if self._closed:
+            raise BurnishError("The run has stopped.")
+        bundle = self._bundles[seat]
+        passed = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
+        options = ray.remote(Actor).options(
+            num_cpus=bundle["CPU"],
+            num_gpus=bundle.get("GPU", 0),
+            scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, seat),
+            runtime_env={"env_vars": environment_for(self.cpus) | passed},
+        )
+        return _Channel(options.remote(ray.util.get_node_ip_address))
+
+    def close(self) -> None:
+        self._closed = True
+        with suppress(Exception):  # the cluster may be gone
+            ray.util.remove_placement_group(self._group)
+
+    def _wait_for_room(self, seconds: float, key: str, kind: type[BurnishError]) -> None:
+        deadline, told = time.monotonic() + seconds, False
+        while not self._group.wait(2):
+            if time.monotonic() > deadline:
+                raise kind(
+                    f"Ray found no room in {seconds:g} s (`placement.{key}`). {self._shortfall()} "
+                    "Ask for less with `parallel.data`, `placement.samplers` or `placement.cpus`, "
+                    "or add nodes."
+                )
+            if not told:
+                log.info(
+                    "Waiting up to %g s for room on the cluster. %s", seconds, self._shortfall()
+                )
+            told = True
+
+    def _shortfall(self) -> str:
+        def amounts(found: Sequence[Mapping[str, float]], most: Any = sum) -> str:
+            kinds = self._bundles[0]
+            return " and ".join(f"{most([x.get(k, 0) for x in found]):g} {k}" for k in kinds)
+
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        return (
+            f"The run needs {amounts(self._bundles)}, for {len(self._bundles)} workers of up to "
+            f"{amounts(self._bundles, max)}. The cluster has {amounts(nodes)}, with "
+            f"{amounts([ray.available_resources()])} free, and at most {amounts(nodes, max)} on "
+            "a node."
+        )

@@ -1,0 +1,73 @@
+"""How a run's processes find each other, and the groups that they form."""
+
+import socket
+from datetime import timedelta
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+
+class Meeting(NamedTuple):
+    """A file on one machine, where a TCP store would ask DNS for names. Else a host and port."""
+
+    place: str
+    port: int | None
+    seconds: float
+    """After which a wait for another process fails."""
+
+    @property
+    def timeout(self) -> timedelta:
+        return timedelta(seconds=self.seconds)
+
+    def store(self, name: str) -> dist.Store:
+        store: dist.Store
+        if self.port is None:
+            store = dist.FileStore(f"{self.place}-{name}", -1)
+            store.set_timeout(self.timeout)
+        else:
+            store = dist.TCPStore(self.place, self.port, timeout=self.timeout)
+        return dist.PrefixStore(name, store)
+
+
+def serve_store(address: str, seconds: float) -> tuple[Meeting, dist.Store]:
+    """It listens on `address` alone, for as long as the store is held."""
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    listener = socket.create_server((address, 0), family=family, backlog=4096)
+    meeting = Meeting(address, listener.getsockname()[1], seconds)
+    return meeting, dist.TCPStore(
+        address,
+        listener.getsockname()[1],
+        is_master=True,
+        timeout=meeting.timeout,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+    )
+
+
+def join_ranks(
+    meeting: Meeting, rank: int, ranks: int, shards: int, device: torch.device
+) -> DeviceMesh:
+    """Weights are sharded along the mesh's last dimension, and repeated along any other."""
+    backend = "gloo" if device.type == "cpu" else "cpu:gloo,cuda:nccl"
+    dist.init_process_group(
+        backend, store=meeting.store("ranks"), rank=rank, world_size=ranks, timeout=meeting.timeout
+    )
+    if shards == ranks:
+        return init_device_mesh(device.type, (ranks,), mesh_dim_names=("shard",))
+    shape = (ranks // shards, shards)
+    return init_device_mesh(device.type, shape, mesh_dim_names=("replicate", "shard"))
+
+
+class Link:
+    """From one rank to one sampler. Each has its own, so a sampler's death breaks no other."""
+
+    def __init__(self, meeting: Meeting, name: str, sending: bool, device: torch.device) -> None:
+        store, rank = meeting.store(name), int(not sending)
+        kind = "ProcessGroupGloo" if device.type == "cpu" else "ProcessGroupNCCL"
+        self._group = getattr(dist, kind)(store, rank, 2, meeting.timeout)
+
+    def carry(self, tensor: torch.Tensor) -> None:
+        """Both ends call this. It overwrites the sampler's `tensor` with the rank's."""
+        self._group.broadcast(tensor, 0).wait()

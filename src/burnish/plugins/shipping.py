@@ -1,0 +1,62 @@
+"""Users' Python files, sent along to processes that may not share this one's disk."""
+
+import importlib.abc
+import importlib.util
+import sys
+from collections.abc import Iterable, Sequence
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from types import ModuleType
+from typing import NamedTuple
+
+_LARGEST_UNUSED = 2**20
+
+
+class Source(NamedTuple):
+    file: str
+    text: bytes
+
+
+Shipment = dict[str, Source]
+"""By the name of a module, or by the `file.py` that a config names."""
+
+received: Shipment = {}
+
+
+def modules_in(folders: Iterable[Path]) -> Shipment:
+    """Those loaded from `folders`, and any other directly in one, which a call may yet import."""
+    found: Shipment = {}
+    loaded = {name: getattr(module, "__dict__", {}) for name, module in list(sys.modules.items())}
+    for folder in set(folders):
+        for file in folder.glob("*.py"):
+            if file.is_file() and file.stat().st_size <= _LARGEST_UNUSED:
+                found[file.stem] = Source(str(file), file.read_bytes())
+        for name, names in loaded.items():
+            home = folder.joinpath(*name.split("."))
+            for file in (home / "__init__.py", home.with_name(f"{home.name}.py")):
+                if names.get("__file__") == str(file) and file.is_file():
+                    found[name] = Source(str(file), file.read_bytes())
+            if names.get("__file__") is None and str(home) in list(names.get("__path__") or ()):
+                found[name] = Source(str(home / "__init__.py"), b"")  # a package with no such file
+    return found
+
+
+def receive(shipment: Shipment) -> None:
+    """From now on, these can be imported here. What is installed comes first."""
+    if shipment and not received:
+        sys.meta_path.append(_Importer())
+    received.update(shipment)
+
+
+class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name not in received:
+            return None
+        package = received[name].file.endswith("__init__.py")
+        return importlib.util.spec_from_loader(name, self, is_package=package)
+
+    def exec_module(self, module: ModuleType) -> None:
+        module.__file__, text = received[module.__name__]
+        exec(compile(text, module.__file__, "exec", dont_inherit=True), vars(module))

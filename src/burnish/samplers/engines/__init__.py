@@ -1,0 +1,1 @@
+"""vLLM and SGLang, through their HTTP interfaces. Neither is imported to sample."""

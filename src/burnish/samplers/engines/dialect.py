@@ -1,0 +1,80 @@
+"""What differs from one engine to another: its command line, and its routes and fields."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from burnish.config.schema import LoraConfig
+from burnish.types import Sampling, TokenIds
+
+
+class Post(NamedTuple):
+    path: str
+    body: Mapping[str, Any] = {}
+
+
+class Launch(NamedTuple):
+    """What a server is started for."""
+
+    model: str
+    revision: str | None
+    trust_remote_code: bool
+    dtype: str
+    longest: int
+    lora: LoraConfig
+    gpus: int
+    """0 on a CPU."""
+    sleeps: bool
+    """Whether it takes turns with the learner on its GPUs."""
+    direct: bool
+
+
+class Asking(NamedTuple):
+    """For one response."""
+
+    prompt_ids: TokenIds
+    limit: int
+    seed: int
+    sampling: Sampling
+    end_tokens: TokenIds
+    adapter: str | None
+
+
+class Dialect(Protocol):
+    title: str
+    command: tuple[str, ...]
+    environment: Mapping[str, str]
+    pause: Post
+    """Ends the responses under way, which are returned as far as they have come."""
+    resume: Post
+    reset_cache: Post
+    sleep: Post
+    wake: Post
+
+    def flags(self, launch: Launch) -> dict[str, Any]: ...
+
+    def ask(self, asking: Asking) -> Post: ...
+
+    def read(self, reply: Any) -> tuple[Sequence[int], Sequence[float]]:
+        """The tokens, and their log-probs."""
+
+    def load_weights(self, folder: Path) -> Post: ...
+
+    def load_adapter(self, name: str, folder: Path) -> Post: ...
+
+    def unload_adapter(self, name: str) -> Post: ...
+
+
+def as_arguments(flags: Mapping[str, Any], options: Mapping[str, Any]) -> list[str]:
+    """The user's `options` go over our `flags`. False or null leaves a flag out."""
+    own = {name.lstrip("-").replace("_", "-"): value for name, value in options.items()}
+    arguments = []
+    for name, value in {**flags, **own}.items():
+        if value is not None and value is not False:
+            values = [] if value is True else value if isinstance(value, list) else [value]
+            arguments += [
+                f"--{name}",
+                *(x if isinstance(x, str) else json.dumps(x) for x in values),
+            ]
+    return arguments

@@ -1,0 +1,71 @@
+"""SGLang, as of 1.0."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+
+from burnish.samplers.engines.dialect import Asking, Launch, Post
+
+
+class Sglang:
+    title = "SGLang"
+    command: tuple[str, ...] = ("python", "-m", "sglang.launch_server")
+    environment: Mapping[str, str] = MappingProxyType({"SGLANG_HOST_IP": "127.0.0.1"})
+    pause, resume = Post("/pause_generation", {"mode": "abort"}), Post("/continue_generation")
+    reset_cache = Post("/flush_cache?timeout=30")
+    sleep, wake = Post("/release_memory_occupation"), Post("/resume_memory_occupation")
+
+    def flags(self, launch: Launch) -> dict[str, Any]:
+        rank = launch.lora.rank
+        return {
+            "model-path": launch.model,
+            "revision": launch.revision,
+            "trust-remote-code": launch.trust_remote_code,
+            "load-format": "safetensors",
+            "dtype": launch.dtype,
+            "device": None if launch.gpus else "cpu",
+            "tp-size": launch.gpus or None,
+            "sampling-defaults": "openai",
+            "enable-memory-saver": launch.sleeps,
+            "enable-weights-cpu-backup": launch.sleeps,  # else frozen weights would not wake
+            "mem-fraction-static": 0.5 if launch.sleeps else None,
+            "enable-lora": bool(rank),
+            "max-lora-rank": rank,
+            "lora-target-modules": rank and (list(launch.lora.targets) or "all"),
+        }
+
+    def ask(self, asking: Asking) -> Post:
+        parameters = {
+            "max_new_tokens": asking.limit,
+            "sampling_seed": asking.seed,
+            "temperature": asking.sampling.distribution.temperature,
+            "top_p": 1.0,  # an attached server may have the model's own defaults
+            "top_k": -1,
+            "min_p": 0.0,
+            "repetition_penalty": 1.0,
+            "stop": asking.sampling.stop,
+            "stop_token_ids": asking.end_tokens,
+            "skip_special_tokens": False,
+            "no_stop_trim": True,
+        }
+        body = {
+            **({"lora_path": asking.adapter} if asking.adapter else {}),
+            "input_ids": asking.prompt_ids,
+            "sampling_params": parameters,
+            "return_logprob": True,
+        }
+        return Post("/generate", body)
+
+    def read(self, reply: Any) -> tuple[Sequence[int], Sequence[float]]:
+        sampled = reply["meta_info"].get("output_token_logprobs") or []
+        return [entry[1] for entry in sampled], [entry[0] for entry in sampled]
+
+    def load_weights(self, folder: Path) -> Post:
+        return Post("/update_weights_from_disk", {"model_path": str(folder)})
+
+    def load_adapter(self, name: str, folder: Path) -> Post:
+        return Post("/load_lora_adapter", {"lora_name": name, "lora_path": str(folder)})
+
+    def unload_adapter(self, name: str) -> Post:
+        return Post("/unload_lora_adapter", {"lora_name": name})

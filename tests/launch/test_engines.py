@@ -1,0 +1,211 @@
+"""vLLM's and SGLang's interfaces, against a stand-in. `tests/test_vllm.py` has the real vLLM."""
+
+import os
+import signal
+import sys
+import threading
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from burnish import BurnishError, UserError
+from burnish.launch.remote_learner import RemoteLearner
+from burnish.loops.rl import RL
+from burnish.samplers.engines.dialect import as_arguments
+from tests.support import outcome, stock, workers
+from tests.support.engine import Engine
+from tests.support.gradient import ONE_SGD_STEP, assert_step_is_stock
+
+pytestmark = [pytest.mark.ranks, pytest.mark.usefixtures("forked", "seats")]
+
+BOTH = pytest.mark.parametrize("kind", ["vllm", "sglang"])
+ASK = {"vllm": "/v1/completions", "sglang": "/generate"}
+MOVING = {"train.steps": 3, "train.lr": 0.01, "rollout.temperature": 0.8}
+"""So that a server that was one step behind would be far off."""
+
+
+@pytest.fixture
+def serve(tiny_model):
+    """Gives a server, and the settings that attach to all so far."""
+    started = []
+
+    def call(kind, model=None, **options):
+        started.append(Engine(kind, model or tiny_model(), **options))
+        return started[-1], {"rollout.engine": kind, "engine.urls": [e.url for e in started]}
+
+    yield call
+    for engine in started:
+        engine.stop()
+
+
+@pytest.fixture
+def command(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+    return [sys.executable, "-m", "tests.support.engine"]
+
+
+def assert_on_policy(run):
+    assert all(line["mismatch/prob_error"] < 1.001 for line in run.metrics[1:])
+    assert not (run.dir / ".weights").exists()
+
+
+@BOTH
+def test_the_gradient_is_stock_with_two_replicas(train, serve, tiny_model, kind):
+    (first, _), (second, attach) = serve(kind), serve(kind)
+    cut = {"temperature": 0.7} | ({"top_p": 0.9, "top_k": 20} if kind == "vllm" else {})
+    run = train(attach, rollout=cut, train=ONE_SGD_STEP)
+    assert_step_is_stock(tiny_model(), run, **cut)
+    assert sorted(engine.calls.count(ASK[kind]) - 4 for engine in (first, second)) == [4, 8]
+    responses = [(*row["response_ids"],) for row in stock.rollouts(run.dir, 1)]
+    assert len(set(responses)) > 9
+
+
+@BOTH
+@pytest.mark.parametrize("rank", [None, 2])
+def test_each_steps_weights_arrive_from_two_ranks(train, serve, tiny_model, kind, rank):
+    """The same prompts come at each step, and their cached prefixes must not serve."""
+    model = tiny_model("qwen3_moe" if rank is None else "llama")
+    engine, attach = serve(kind, model)
+    settings = {"model": model, "model.lora.rank": rank, "rollout.prompts_per_step": 10}
+    run = train(attach | MOVING | settings | {"rollout.max_new_tokens": 4}, parallel=2)
+    assert_on_policy(run)
+    assert (run.metrics[2]["sync/bytes"] < 20_000) == bool(rank)
+    assert not engine.adapters
+
+
+def test_weights_go_to_sglang_directly(train, serve, tiny_model):
+    model = tiny_model("qwen3_moe")
+    engine, attach = serve("sglang", model)
+    assert_on_policy(
+        train(attach | MOVING | {"engine.transfer": "direct"}, model=model, parallel=2)
+    )
+    assert "/update_weights_from_disk" not in engine.calls
+    assert engine.calls.count("/init_weights_update_group") == 1
+
+
+@BOTH
+def test_weights_change_between_tokens(train, serve, tiny_model, kind):
+    engine, attach = serve(kind)
+    engine.token_seconds = 0.03
+    run = train(attach | MOVING | {"rollout.max_lag": 1, "rollout.max_new_tokens": 40})
+    assert engine.aborted
+    assert any(len(set(row["versions"])) == 2 for row in stock.rollouts(run.dir, 2))
+    assert max(line["lag/max"] for line in run.metrics[1:]) == 1
+
+
+def test_a_stop_string_ends_a_response_that_the_server_does_not(train, serve):
+    run = train(serve("vllm")[1] | {"rollout.stop": list("aeiou123")})
+    for row in stock.rollouts(run.dir, 1):
+        assert not set(row["response"][:-1]) & set("aeiou123")
+
+
+def test_a_server_that_ignores_a_load_is_caught(train, serve):
+    engine, attach = serve("vllm")
+    engine.ignores_loads = True
+    with pytest.raises(UserError, match="gives log-probs that are off by"):
+        train(attach | MOVING | {"train.lr": 0.1})
+
+
+def test_retries_are_bounded(train, serve, tmp_path):
+    engine, attach = serve("vllm")
+    engine.failures["/pause"] = 2
+    assert train(attach | {"engine.retries": 2}).metrics[2]["restarts/samplers"] == 0
+    engine.calls.clear()
+    engine.failures["/pause"] = 100
+    limits = {"engine.retries": 1, "placement.max_restarts": 1, "run.dir": tmp_path / "other"}
+    with pytest.raises(BurnishError, match="No sampler is left.*failed /pause 2 times.*503 busy"):
+        train(attach | limits)
+    assert engine.calls.count("/pause") == 4
+
+
+def test_a_server_that_comes_back_gets_the_weights(train, serve, monkeypatch, tmp_path):
+    engine, attach = serve("sglang")
+    calm = train(attach | MOVING | {"run.dir": tmp_path / "calm"})
+
+    def outage():
+        engine.stop()
+        threading.Timer(1, engine.start).start()
+
+    workers.once_at(monkeypatch, RL, "_gather", {2: outage})
+    run = train(attach | MOVING | {"engine.retries": 0})
+    assert run.metrics[3]["restarts/samplers"] == 1
+    assert torch.equal(stock.weights(run.model_dir), stock.weights(calm.model_dir))
+
+
+def test_a_key(train, serve, monkeypatch):
+    attach = serve("vllm", key="open sesame")[1]
+    with pytest.raises(UserError, match="401.*`engine.api_key_env`"):
+        train(attach)
+    monkeypatch.setenv("SERVER_KEY", "open sesame")
+    run = train(attach | {"engine.api_key_env": "SERVER_KEY"})
+    assert "sesame" not in (run.dir / "config.yaml").read_text()
+
+
+def test_the_wrong_kind_of_server(train, serve):
+    with pytest.raises(UserError, match="refused /pause: 404.*Is `rollout.engine` its kind"):
+        train(serve("sglang")[1] | {"rollout.engine": "vllm"})
+
+
+def engines():
+    found = psutil.process_iter(["cmdline"])
+    return [p for p in found if "tests.support.engine" in (p.info["cmdline"] or ())]
+
+
+@BOTH
+def test_a_server_of_ours_sleeps_while_the_learner_works(
+    train, command, tmp_path, monkeypatch, kind
+):
+    calls, asleep, started = tmp_path / "calls; $(x)", [], []
+
+    def look():
+        started.extend(engines())
+        sleeping = ("/sleep", "/release_memory_occupation")
+        asleep.append(workers.eventually(lambda: calls.read_text().endswith(sleeping), 5))
+
+    update = RemoteLearner.update
+    monkeypatch.setattr(RemoteLearner, "update", lambda *x: (update(*x), look())[0])
+    engine = {"command": command, "options": {"calls_to": str(calls), "load-format": "auto"}}
+    run = train(MOVING | {"rollout.engine": kind}, engine=engine)
+    assert_on_policy(run)
+    assert asleep == [True] * 3
+    assert "--load-format auto --dtype float32" in (run.dir / "logs/engine-0.log").read_text()
+    assert started
+    assert workers.all_gone([process.pid for process in started], seconds=0)
+
+
+def test_a_server_of_ours_is_replaced(train, command, monkeypatch, seats, capfd):
+    started = []
+
+    def kill_its_worker():
+        started.extend(psutil.Process(seats["Sampler 0"][0]).children(recursive=True))
+        os.kill(seats["Sampler 0"][0], signal.SIGKILL)
+        assert workers.all_gone([process.pid for process in started])
+
+    workers.once_at(monkeypatch, RL, "_gather", {2: kill_its_worker})
+    engine = {"command": command, "retries": 0}
+    run = train(MOVING | {"rollout.engine": "vllm", "placement.samplers": 1}, engine=engine)
+    assert_on_policy(run)
+    assert len(started) == 2
+    assert "It is being replaced" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        (["no-such-engine"], "There is no `no-such-engine`"),
+        ([sys.executable, "-c", "raise SystemExit('no kernels')"], "(?s)status 1.*no kernels"),
+    ],
+)
+def test_a_server_that_does_not_start(train, given, message, tmp_path):
+    with pytest.raises(UserError, match=message):
+        train({"rollout.engine": "vllm", "engine.command": given})
+    assert outcome.saved_steps(tmp_path / "run") == []
+
+
+def test_options_go_over_our_flags():
+    options = {"--dtype": "half", "on": False, "a_b": {"x": 1}, "many": ["q", 2], "eager": True}
+    assert as_arguments({"dtype": "float32", "on": True, "off": None}, options) == [
+        *("--dtype", "half", "--a-b", '{"x": 1}', "--many", "q", "2", "--eager")
+    ]

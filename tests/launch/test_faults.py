@@ -1,0 +1,170 @@
+"""Workers that die, raise and hang. The `seats` fixture checks that none is left behind."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from burnish import BurnishError, UserError
+from burnish.launch.remote_samplers import Separate
+from burnish.loops.rl import RL
+from burnish.samplers.drafts import Draft
+from tests.support import child, outcome, stock, workers
+
+pytestmark = [pytest.mark.ranks, pytest.mark.usefixtures("forked", "seats")]
+
+RUN = {"parallel.data": 2, "train.steps": 5, "train.save_every": 2}
+
+
+@pytest.fixture
+def harm(seats):
+    return lambda name, number=signal.SIGKILL: lambda: os.kill(seats[name][-1], number)
+
+
+def assert_same(run, calm):
+    for step in range(1, 6):
+        ours, theirs = (stock.rollouts(r.dir, step) for r in (run, calm))
+        assert [row["response_ids"] for row in ours] == [row["response_ids"] for row in theirs]
+    assert [line["step"] for line in run.metrics] == list(range(6))
+    assert stock.distance(stock.weights(run.model_dir), stock.weights(calm.model_dir)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("samplers", "owner", "method", "call", "number"),
+    [
+        (1, Draft, "extend", 14, signal.SIGKILL),
+        (2, RL, "_gather", 2, signal.SIGKILL),
+        (1, RL, "gather", 3, signal.SIGKILL),
+        (1, RL, "gather", 3, signal.SIGSTOP),
+    ],
+    ids=["amid a round", "one of two", "before weights come", "hung"],
+)
+def test_a_sampler_is_replaced(
+    train, tmp_path, monkeypatch, harm, seats, samplers, owner, method, call, number
+):
+    settings = RUN | {"placement.samplers": samplers, "placement.timeout": 4}
+    calm = train({"train.steps": 5, "run.dir": tmp_path / "calm"})
+    workers.once_at(monkeypatch, owner, method, {call: harm("Sampler 0", number)})
+    run = train(settings)
+    assert_same(run, calm)
+    assert (run.metrics[5]["restarts/samplers"], run.metrics[5]["restarts/learner"]) == (1, 0)
+    assert len(seats["Learner rank 0"]) == 1
+
+
+def test_a_sampler_that_dies_while_running_ahead(train, monkeypatch, harm):
+    workers.once_at(monkeypatch, RL, "learn", {2: harm("Sampler 0")})
+    run = train(RUN | {"rollout.max_lag": 1})
+    assert run.metrics[5]["restarts/samplers"] == 1
+    assert all(line["lag/max"] <= 1 for line in run.metrics[1:])
+
+
+def test_samplers_are_replaced_only_so_often(train, monkeypatch, harm, tmp_path):
+    workers.once_at(monkeypatch, RL, "gather", dict.fromkeys((2, 4), harm("Sampler 0")))
+    with pytest.raises(BurnishError, match="(?s)No sampler is left.*SIGKILL.*max_restarts"):
+        train(RUN | {"placement.samplers": 1, "placement.max_restarts": 1})
+    assert outcome.saved_steps(tmp_path / "run") == [2, 3]
+
+
+def test_weights_that_arrive_changed_are_not_sampled_from(train, monkeypatch, capfd):
+    connect, spoilt = Separate.connect, []
+
+    def spoil_the_first(sampler):
+        connect(sampler)
+        if not spoilt:
+            spoilt.append(sampler.worker.call("tests.support.workers:spoil_links").result())
+
+    monkeypatch.setattr(Separate, "connect", spoil_the_first)
+    run = train({"placement.samplers": 1})
+    assert "Sampler 0 has other weights than it was sent" in capfd.readouterr().err
+    assert run.metrics[1]["mismatch/prob_error"] < 1.001
+
+
+@pytest.mark.parametrize("samplers", [None, 1])
+@pytest.mark.parametrize(("method", "call"), [("learn", 1), ("gather", 4), ("learn", 4)])
+def test_the_learner_restarts(train, tmp_path, monkeypatch, harm, capfd, samplers, method, call):
+    calm = train({"train.steps": 5, "run.dir": tmp_path / "calm"})
+    workers.once_at(monkeypatch, RL, method, {call: harm("Learner rank 1")})
+    run = train(RUN | {"placement.samplers": samplers})
+    assert_same(run, calm)
+    assert run.metrics[5]["restarts/learner"] == 1
+    assert "Learner rank 1 is gone: its process got the signal SIGKILL" in capfd.readouterr().err
+
+
+def test_the_learner_restarts_only_so_often(train, monkeypatch, harm):
+    workers.once_at(monkeypatch, RL, "learn", dict.fromkeys((1, 2), harm("Learner rank 0")))
+    with pytest.raises(BurnishError, match="restarted 1 times"):
+        train(RUN | {"placement.max_restarts": 1})
+
+
+def on_rank_1(misbehave):
+    def loss(logprob, advantage):
+        if torch.distributed.get_rank() == 1:
+            misbehave()
+        return -advantage * logprob
+
+    return {"algorithm.loss": loss, "parallel.data": 2}
+
+
+def test_a_rank_that_raises_ends_the_run_with_its_traceback(train, seats):
+    def divide():
+        return 1 / 0
+
+    with pytest.raises(UserError, match="(?s)raised ZeroDivisionError.*in divide"):
+        train(on_rank_1(divide) | {"placement.timeout": 1e5})
+    assert len(seats["Learner rank 0"]) == 1
+
+
+def test_a_fault_that_is_not_the_users_names_the_rank(train, monkeypatch):
+    def sabotage(rl, *_):
+        rl.job.state.policy.team.map("operator:truediv", [(1, 1), (1, 0)])
+
+    monkeypatch.setattr(RL, "learn", sabotage)
+    with pytest.raises(
+        BurnishError, match="(?s)^Learner rank 1 raised ZeroDivisionError.*Traceback"
+    ):
+        train(RUN)
+
+
+def test_a_rank_that_hangs_ends_the_run_with_its_stack(train):
+    def doze():
+        time.sleep(1e5)
+
+    with pytest.raises(BurnishError, match="(?s)stood still for 3 s.*rank 1 stood:.*in doze"):
+        train(on_rank_1(doze) | {"placement.timeout": 3})
+
+
+def test_a_rank_that_is_frozen_ends_the_run(train, monkeypatch, harm):
+    workers.once_at(monkeypatch, RL, "learn", {2: harm("Learner rank 1", signal.SIGSTOP)})
+    with pytest.raises(BurnishError, match="Learner rank 1 has not answered"):
+        train(RUN | {"placement.timeout": 3})
+
+
+@pytest.mark.parametrize(
+    ("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)]
+)
+def test_stopping_the_command_leaves_no_process(small_run, tmp_path, number, status):
+    """With workers that are started as they are for users, and that contact no other machine."""
+    lagged = {"rollout.max_lag": 1} if number != signal.SIGTERM else {"parallel.data": 2}
+    settings = small_run | lagged | {"train.steps": 10**5, "train.save_every": 0}
+    command = [sys.executable, "-m", "burnish", "train", *child.arguments(settings)]
+    with subprocess.Popen(command, cwd=Path(__file__).parents[2]) as process:
+        try:
+            assert workers.eventually((tmp_path / "run/rollouts/step-000003.parquet").exists, 120)
+            family = psutil.Process(process.pid).children(recursive=True)
+            sockets = [s for p in family for s in p.net_connections("inet")]
+            process.send_signal(number)
+            assert process.wait(60) == status
+        finally:
+            process.kill()
+    assert len(family) == 2
+    assert {address.ip for s in sockets for address in (s.laddr, s.raddr) if address} == {
+        "127.0.0.1"
+    }
+    assert workers.all_gone([p.pid for p in family])
+    assert len(outcome.saved_steps(tmp_path / "run")) == (number != signal.SIGKILL)

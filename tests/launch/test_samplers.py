@@ -1,0 +1,137 @@
+"""Built-in samplers on devices of their own, in step with the learner and running ahead of it."""
+
+import time
+
+import pytest
+import torch
+
+from burnish import UserError
+from burnish.launch.export import export
+from burnish.loops.rl import RL
+from tests.support import outcome, parts, stock, workers
+from tests.support.gradient import ONE_SGD_STEP, TOLERANCE, assert_step_is_stock
+
+pytestmark = [pytest.mark.ranks, pytest.mark.usefixtures("forked", "seats")]
+
+MOVING = {"train.steps": 4, "train.lr": 0.01}
+LONG = {"rollout.max_new_tokens": 300, "rollout.temperature": 0.2}
+"""At this temperature some responses go round in circles, and so outlast an update."""
+
+
+def column(run, name, steps=(1, 2, 3, 4)):
+    return [row[name] for step in steps for row in stock.rollouts(run.dir, step)]
+
+
+def test_two_samplers_give_the_stock_gradient(train, tiny_model):
+    assert_step_is_stock(tiny_model(), train({"placement.samplers": 2}, train=ONE_SGD_STEP))
+
+
+@pytest.mark.parametrize(("ranks", "samplers", "rank"), [(2, 1, None), (2, 3, None), (2, 1, 2)])
+def test_weights_arrive_in_buckets(train, tiny_model, tmp_path, ranks, samplers, rank):
+    """The model is of several buckets, and the same prompts come at each step."""
+    model = tiny_model(hidden_size=128, intermediate_size=1024, initializer_range=0.05)
+    settings = MOVING | {"model": model, "model.lora.rank": rank, "rollout.prompts_per_step": 10}
+    placed = {"parallel.data": ranks, "parallel.bucket_mb": 1, "placement.samplers": samplers}
+    run = train(settings | placed)
+    assert all(line["mismatch/prob_error"] < 1.001 for line in run.metrics[1:])
+    assert column(run, "response_ids", [1]) == column(
+        train(settings | {"train.steps": 1, "run.dir": tmp_path / "alone"}), "response_ids", [1]
+    )
+    adapter = 2 * 2 * (2 * 256 + 2 * 192 + 3 * 1152)
+    sent = 4 * samplers * (adapter if rank else len(stock.weights(model)))
+    assert run.metrics[2]["sync/bytes"] == sent
+
+
+@pytest.mark.parametrize("lag", [1, 2])
+def test_each_token_has_the_log_prob_of_its_version(train, tiny_model, tmp_path, lag):
+    keep = {"train.save_every": 1, "train.keep_last": 9, "train.steps": 5}
+    run = train(MOVING | LONG | keep | {"rollout.max_lag": lag})
+    models = [stock.load(tiny_model())]
+    for step in range(1, 5):
+        export(run.dir / f"checkpoints/step-{step:06d}", tmp_path / str(step), False, None)
+        models.append(stock.load(tmp_path / str(step)))
+    mixed = 0
+    for step in range(1, 6):
+        rows = stock.rollouts(run.dir, step)
+        lags = [step - 1 - version for row in rows for version in row["versions"]]
+        assert 0 <= min(lags) <= max(lags) <= lag
+        assert run.metrics[step]["lag/max"] == max(lags)
+        assert run.metrics[step]["lag/mean"] == pytest.approx(sum(lags) / len(lags))
+        for row in rows:
+            ids, versions = (row["prompt_ids"], row["response_ids"]), torch.tensor(row["versions"])
+            mixed += len(versions.unique()) > 1
+            for version in versions.unique():
+                theirs = stock.logprobs(models[version], *ids, temperature=0.2)
+                gap = (theirs - torch.tensor(row["logprobs"]))[versions == version]
+                assert gap.abs().max() < 1e-3
+    assert mixed
+
+
+@pytest.mark.parametrize("correction", ["token", "none"])
+def test_stale_tokens_are_weighted(train, tiny_model, tmp_path, monkeypatch, correction):
+    """The learner waits, so that step 2 is sampled by the initial weights alone."""
+    workers.once_at(monkeypatch, RL, "learn", {1: lambda: time.sleep(1.5)})
+    settings = ONE_SGD_STEP | {"steps": 2, "lr": 0.05, "save_every": 1}
+    chosen = {"algorithm.correction": "none"} if correction == "none" else {}
+    run = train({"rollout.max_lag": 1} | chosen, train=settings)
+    assert run.metrics[2]["lag/mean"] == 1
+    export(run.dir / "checkpoints/step-000001", tmp_path / "first", False, None)
+    model, rows = stock.load(tmp_path / "first"), stock.rollouts(run.dir, 2)
+    loss = 0
+    for row in rows:
+        logprob = stock.logprobs(model, row["prompt_ids"], row["response_ids"])
+        weight = (logprob.detach() - torch.tensor(row["logprobs"])).exp().clamp_max(2)
+        loss -= (weight * row["advantage"] * logprob).sum()
+    loss /= sum(len(row["response_ids"]) for row in rows)
+    expected = stock.gradient(
+        model, loss if correction == "token" else stock.grpo_loss(model, rows)
+    )
+    taken = (stock.flat(model.parameters()) - stock.weights(run.model_dir)) / 0.05
+    assert stock.distance(taken, expected) < TOLERANCE
+    assert run.metrics[2]["mismatch/prob_error"] > 1.05
+
+
+def test_the_sampler_waits_for_a_slow_learner(train, monkeypatch):
+    gathered, seen, gather = [], [], RL._gather
+    monkeypatch.setattr(RL, "_gather", lambda rl, n, *x: gathered.append(n) or gather(rl, n, *x))
+    workers.once_at(monkeypatch, RL, "learn", {1: lambda: (time.sleep(2), seen.extend(gathered))})
+    run = train({"rollout.max_lag": 2, "train.steps": 6})
+    assert (seen, gathered) == ([1, 2, 3], [1, 2, 3, 4, 5, 6])
+    assert run.metrics[1]["time/sampler_idle"] > 1
+
+
+@pytest.mark.parametrize("name", ["grpo", "remax", "ppo"])
+def test_a_resume_asks_what_one_process_would(train, tasks_file, tmp_path, name):
+    settings = {"algorithm": name, "data.val": tasks_file, "train.eval_every": 1}
+    alone = train(settings | {"train.steps": 4, "run.dir": tmp_path / "alone"})
+    train(settings | {"rollout.max_lag": 1})
+    run = train(settings | {"rollout.max_lag": 1, "train.steps": 4})
+    assert column(run, "prompt") == column(alone, "prompt")
+    assert all("val/reward" in line for line in run.metrics)
+
+
+def test_dynamic_sampling_takes_each_task_in_turn(train, tmp_path):
+    def reward(response_ids, answer):
+        return parts.hash_reward(response_ids) * (answer % 2)
+
+    settings = {"algorithm.dynamic_sampling": True, "reward": reward, "train.steps": 4}
+    alone = train(settings | {"run.dir": tmp_path / "alone"})
+    train(settings | {"rollout.max_lag": 2, "train.steps": 2})
+    assert column(train(settings | {"rollout.max_lag": 2}), "prompt") == column(alone, "prompt")
+
+
+def test_turns(train):
+    env = {"env.name": "tests.support.parts:Echo", "env.max_tokens": 90}
+    run = train(MOVING | env | {"rollout.max_lag": 1, "placement.samplers": 2})
+    for mask, versions in zip(column(run, "response_mask"), column(run, "versions"), strict=True):
+        assert [version is not None for version in versions] == list(map(bool, mask))
+    assert run.metrics[1]["mismatch/prob_error"] < 1.001
+
+
+def test_a_reward_that_breaks_ahead_stops_the_run_at_its_own_step(train, tmp_path):
+    def reward(response_ids, answer):
+        return parts.hash_reward(response_ids) / (answer < 6)
+
+    with pytest.raises(UserError, match="ZeroDivisionError"):
+        train({"rollout.max_lag": 2, "train.steps": 5, "data.shuffle": False}, reward=reward)
+    assert outcome.saved_steps(tmp_path / "run") == [2]

@@ -1,0 +1,192 @@
+"""One SGD step on several ranks, against stock `transformers` and against one process."""
+
+import itertools
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import burnish
+from burnish.launch import remote_learner
+from burnish.launch.export import export
+from tests.support import outcome, parts, stock
+from tests.support.gradient import ONE_SGD_STEP, TOLERANCE, assert_step_is_stock
+
+pytestmark = [pytest.mark.ranks, pytest.mark.usefixtures("forked", "seats")]
+
+UNEVEN = {"micro_batch_tokens": 40}
+"""With groups of different lengths, ranks then have different numbers of passes."""
+
+
+@pytest.fixture
+def hands(monkeypatch):
+    """How many units each rank was dealt, call by call."""
+    found, deal = [], remote_learner.deal_groups
+
+    def noting(*arguments):
+        dealt = deal(*arguments)
+        found.append(list(map(len, dealt)))
+        return dealt
+
+    monkeypatch.setattr(remote_learner, "deal_groups", noting)
+    return found
+
+
+@pytest.fixture
+def both(train, tmp_path):
+    """The same run in one process and on ranks."""
+    folders = itertools.count()
+
+    def call(parallel, dotted=None, **sections):
+        return [
+            train({**(dotted or {}), "run.dir": tmp_path / str(next(folders))}, **sections, **more)
+            for more in ({}, {"parallel": parallel})
+        ]
+
+    return call
+
+
+def assert_same_steps(model, alone, spread):
+    start = stock.weights(model)
+    steps = [stock.weights(run.model_dir) - start for run in (spread, alone)]
+    assert steps[1].norm() > 1e-3
+    assert stock.distance(*steps) < TOLERANCE
+    for ours, theirs in zip(outcome.metrics(spread.dir), outcome.metrics(alone.dir), strict=True):
+        theirs = {k: v for k, v in theirs.items() if v is not None and k != "reused_products"}
+        assert {name: ours[name] for name in theirs} == pytest.approx(theirs, TOLERANCE, 1e-5)
+
+
+@pytest.mark.parametrize(("ranks", "prompts"), [(2, 3), (2, 1), (3, 4), (3, 2), (4, 5), (4, 3)])
+def test_uneven_work_and_a_rank_with_none(train, tiny_model, hands, ranks, prompts):
+    model = tiny_model(tie_word_embeddings=prompts % 2 == 0)
+    run = train(
+        {"rollout.prompts_per_step": prompts},
+        model=model,
+        parallel=ranks,
+        train=ONE_SGD_STEP | UNEVEN,
+    )
+    assert len(set(hands[0])) > 1
+    assert (0 in hands[0]) == (prompts < ranks)
+    assert_step_is_stock(model, run)
+
+
+@pytest.mark.parametrize(
+    "parallel",
+    [
+        {"data": 4, "shards": 2},
+        {"data": 2, "shards": 1},
+        {"data": 2, "offload": "parameters"},
+        {"data": 1, "offload": "parameters"},
+    ],
+    ids=str,
+)
+def test_hsdp_and_offload(train, tiny_model, parallel):
+    settings = ONE_SGD_STEP | UNEVEN | {"activation_checkpointing": True}
+    assert_step_is_stock(tiny_model(), train(parallel=parallel, train=settings))
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gemma2", "gpt_oss", "qwen3_moe", "lfm2", "bloom"])
+def test_family(train, tiny_model, family):
+    run = train(
+        model=tiny_model(family), parallel=2, train=ONE_SGD_STEP | {"micro_batch_tokens": 90}
+    )
+    assert_step_is_stock(tiny_model(family), run)
+
+
+def test_a_model_deeper_than_its_probe(train, tiny_model):
+    model = tiny_model("deepseek_v3", num_hidden_layers=5)
+    assert_step_is_stock(model, train(model=model, parallel=3, train=ONE_SGD_STEP))
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 4])
+@pytest.mark.parametrize(
+    ("name", "rank"), [("ppo", None), ("grpo", 2), ("ppo", 2)], ids=["ppo", "lora", "both"]
+)
+def test_ppo_and_lora(both, tiny_model, hands, ranks, name, rank):
+    """Two steps, since a critic's and an adapter's first gradients reach only their last layers."""
+    algorithm = {"name": name, "kl_coef": 0.1, "entropy_coef": 0.01}
+    dotted = {"model.lora.rank": rank, "rollout.prompts_per_step": 3 if ranks != 3 else 2}
+    dotted |= {"critic.lr": 0.02} if name == "ppo" else {}
+    settings = ONE_SGD_STEP | UNEVEN | {"steps": 2, "lr": 0.05}
+    alone, spread = both(ranks, dotted, algorithm=algorithm, train=settings)
+    assert any(0 in dealt for dealt in hands) == (ranks > 2)
+    assert_same_steps(tiny_model(), alone, spread)
+    if name == "ppo":
+        assert (
+            stock.distance(*(critic_step(run, tiny_model()) for run in (spread, alone))) < TOLERANCE
+        )
+
+
+def critic_step(run, model):
+    """How far its value head and, without LoRA, its body have moved."""
+    folder = run.dir / "checkpoints/step-000002/critic"
+    files = sorted(folder.glob("shards/*")) or [folder / "trained.safetensors"]
+    shards, start = list(map(load_file, files)), stock.load(model).state_dict()
+    names = sorted({name for shard in shards for name in shard if "lora_A" not in name})
+    whole = {name: torch.cat([shard[name] for shard in shards if name in shard]) for name in names}
+    return stock.flat(weight - start.get(name, 0) for name, weight in whole.items())
+
+
+def test_clipping_minibatches_and_a_correction(both, tiny_model):
+    settings = {"optimizer": "sgd", "lr": 0.5, "max_grad_norm": 0.05, "minibatches": 2, "epochs": 2}
+    alone, spread = both(2, algorithm={"correction": "token"}, train=settings)
+    assert alone.metrics[1]["grad_norm"] > 0.05
+    assert_same_steps(tiny_model(), alone, spread)
+
+
+def test_a_teacher(both, tiny_model):
+    algorithm = {"name": "distill", "teacher": str(tiny_model("qwen2"))}
+    assert_same_steps(tiny_model(), *both(2, reward=[], algorithm=algorithm, train=ONE_SGD_STEP))
+
+
+def test_turns_and_a_loss_passed_from_python(both, tiny_model):
+    scale = 3.0
+
+    def loss(logprob, advantage):
+        return -scale * advantage * logprob
+
+    dotted = {"env.name": "tests.support.parts:Echo", "env.max_tokens": 90}
+    runs = both(2, dotted, algorithm={"loss": loss}, train=ONE_SGD_STEP)
+    assert runs[1].metrics[1]["response/turns"] > 1
+    assert_same_steps(tiny_model(), *runs)
+
+
+def test_nothing_to_learn_from(both):
+    alone, spread = both(2, reward=lambda: 1, train={"weight_decay": 0.1})
+    assert spread.metrics[1]["grad_norm"] == 0
+    assert stock.distance(stock.weights(spread.model_dir), stock.weights(alone.model_dir)) < 1e-6
+
+
+@pytest.mark.parametrize("name", ["sft", "dpo", "reward_model"])
+def test_given_responses(tiny_model, tmp_path, name):
+
+    rows = [{"prompt": f"say {n}", "chosen": "yes" * n, "rejected": "no"} for n in range(1, 6)]
+    rows = (
+        [{"prompt": r["prompt"], "response": r["chosen"]} for r in rows] if name == "sft" else rows
+    )
+    file = parts.write_jsonl(tmp_path / "rows.jsonl", rows)
+    found = []
+    for ranks in (1, 2):
+        run = burnish.train(
+            model=tiny_model(),
+            data={"train": file, "val": file},
+            algorithm=name,
+            train=ONE_SGD_STEP | {"steps": 2, "lr": 0.05},
+            parallel=ranks,
+            run={"dir": tmp_path / str(ranks), "device": "cpu"},
+        )
+        export(run.dir, tmp_path / f"exported-{ranks}", False, None)
+        weights = load_file(run.model_dir / "model.safetensors")
+        again = load_file(tmp_path / f"exported-{ranks}/model.safetensors")
+        assert all(torch.equal(weights[key], again[key]) for key in weights)
+        start = stock.load(tiny_model()).state_dict()
+        found.append((stock.flat(x - start.get(key, 0) for key, x in weights.items()), run.metrics))
+    assert stock.distance(found[1][0], found[0][0]) < TOLERANCE
+    assert found[1][1][2]["val/loss"] == pytest.approx(found[0][1][2]["val/loss"], TOLERANCE)
+
+
+def test_bfloat16_keeps_float32_masters(train, tiny_model):
+    spread = train({"model.dtype": "bfloat16"}, parallel=2, train={"steps": 1, "lr": 1e-6})
+    moved = stock.weights(spread.model_dir) - stock.weights(tiny_model())
+    assert moved.abs().median() == pytest.approx(1e-6, rel=0.1)
+    assert spread.metrics[1]["mismatch/prob_error"] < 1.1

@@ -1,0 +1,215 @@
+"""A stand-in for vLLM and SGLang: their routes and fields, over stock `transformers`.
+
+It is stricter than they are. It refuses fields that it does not know, and work in the wrong state.
+Like theirs, its prefix cache outlives a load: until a reset, a prompt that it has seen is answered
+by the old weights. As a script it takes either engine's command line.
+"""
+
+import argparse
+import json
+import threading
+import time
+from collections import Counter
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import peft
+import torch
+
+from burnish.samplers.engines.direct import join_group
+from tests.support import stock
+
+_VLLM = "model prompt max_tokens seed temperature top_p top_k min_p repetition_penalty stop"
+_VLLM += " stop_token_ids skip_special_tokens logprobs return_token_ids"
+_SGLANG = "max_new_tokens sampling_seed temperature top_p top_k min_p repetition_penalty stop"
+_SGLANG += " stop_token_ids skip_special_tokens no_stop_trim"
+
+
+class Engine:
+    def __init__(self, kind, folder, host="127.0.0.1", port=0, key=None):
+        self.folder, self.key = folder, key
+        self.calls, self.failures = [], Counter()
+        """`failures` is how many more times each route is to answer with a 503."""
+        self.token_seconds, self.ignores_loads, self.aborted = 0, False, 0
+        self.adapters = {}
+        self._model, self._cached = stock.load(folder), {}
+        self._running, self._pauses, self._asleep = threading.Event(), 0, False
+        self._running.set()
+        self._computing = threading.Lock()
+        self._routes = self._vllm_routes() if kind == "vllm" else self._sglang_routes()
+        self._address = (host, port)
+        self.start()
+
+    def start(self):
+        engine = self
+
+        class Handler(BaseHTTPRequestHandler):
+            def do_GET(self):
+                self._reply(200 if self.path == "/health" else 404, "")
+
+            def do_POST(self):
+                body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+                self._reply(*engine._answer(self.path, body, self.headers["Authorization"]))
+
+            def _reply(self, status, value):
+                data = (value if isinstance(value, str) else json.dumps(value)).encode()
+                self.send_response(status)
+                self.send_header("Content-Length", str(len(data)))
+                self.end_headers()
+                self.wfile.write(data)
+
+            def log_message(self, *_):
+                pass
+
+        class Server(ThreadingHTTPServer):
+            request_queue_size = 512
+
+            def handle_error(self, *_):
+                """A client may hang up."""
+
+        self._server = Server(self._address, Handler)
+        self._address = self._server.server_address
+        self.url = "http://{}:{}".format(*self._address)
+        threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
+
+    def stop(self):
+        """It starts again with the weights that it first had."""
+        self._server.shutdown()
+        self._server.server_close()
+        self._model, self._cached, self.adapters = stock.load(self.folder), {}, {}
+
+    def _answer(self, path, body, authorization):
+        route = urlsplit(path).path
+        self.calls.append(route)
+        if self.key and authorization != f"Bearer {self.key}":
+            return 401, "Unauthorized"
+        if route not in self._routes:
+            return 404, "Not Found"
+        if self.failures[route]:
+            self.failures[route] -= 1
+            return 503, "busy"
+        try:
+            return 200, self._routes[route](**body) or ""
+        except (AssertionError, TypeError, KeyError) as error:
+            return 400, repr(error)
+
+    def _vllm_routes(self):
+        def complete(**body):
+            assert body.keys() <= set(_VLLM.split())
+            assert (body["logprobs"], body["return_token_ids"]) == (0, True)
+            given = (body.get("model"), body["prompt"], body["max_tokens"], body["seed"])
+            tokens, logprobs = self._sample(*given, body)
+            return {"choices": [{"token_ids": tokens, "logprobs": {"token_logprobs": logprobs}}]}
+
+        def call_workers(method, kwargs):
+            assert method == "reload_weights"
+            self._load(stock.load(kwargs["weights_path"]))
+
+        return {
+            "/v1/completions": complete,
+            "/pause": self._pause,
+            "/resume": self._running.set,
+            "/collective_rpc": call_workers,
+            "/reset_prefix_cache": lambda: self._cached.clear() or {"success": True},
+            "/sleep": lambda: self._set_asleep(True),
+            "/wake_up": lambda: self._set_asleep(False),
+            "/v1/load_lora_adapter": self._add_adapter,
+            "/v1/unload_lora_adapter": self._drop_adapter,
+        }
+
+    def _sglang_routes(self):
+        def generate(input_ids, sampling_params, return_logprob, lora_path=None):
+            assert return_logprob
+            assert sampling_params.keys() <= set(_SGLANG.split())
+            limit, seed = sampling_params["max_new_tokens"], sampling_params["sampling_seed"]
+            tokens, logprobs = self._sample(lora_path, input_ids, limit, seed, sampling_params)
+            entries = [[x, token, None] for token, x in zip(tokens, logprobs, strict=True)]
+            return {"meta_info": {"output_token_logprobs": entries}}
+
+        def join(master_address, master_port, rank_offset, world_size, group_name, backend):
+            given = (master_address, master_port, rank_offset, world_size, group_name, backend)
+            self._group = join_group(*given, 60)
+
+        def receive(names, dtypes, shapes, group_name):
+            for name, dtype, shape in zip(names, dtypes, shapes, strict=True):
+                self._received[name] = torch.empty(shape, dtype=getattr(torch, dtype))
+                self._group.broadcast(self._received[name], 0).wait()
+
+        def end():
+            kind, config = type(self._model), self._model.config
+            self._load(kind.from_pretrained(None, config=config, state_dict=self._received).eval())
+
+        return {
+            "/generate": generate,
+            "/pause_generation": lambda mode: self._pause(),
+            "/continue_generation": self._running.set,
+            "/update_weights_from_disk": lambda model_path: self._load(stock.load(model_path)),
+            "/flush_cache": lambda: self._cached.clear(),
+            "/release_memory_occupation": lambda: self._set_asleep(True),
+            "/resume_memory_occupation": lambda: self._set_asleep(False),
+            "/load_lora_adapter": self._add_adapter,
+            "/unload_lora_adapter": self._drop_adapter,
+            "/init_weights_update_group": join,
+            "/begin_weight_update": lambda: setattr(self, "_received", {}),
+            "/update_weights_from_distributed": receive,
+            "/end_weight_update": end,
+        }
+
+    def _sample(self, adapter, prompt, limit, seed, options):
+        self._running.wait()
+        assert not self._asleep
+        assert limit > 0
+        model = (
+            self.adapters[adapter] if adapter else self._cached.setdefault((*prompt,), self._model)
+        )
+        temperature, pauses = options["temperature"], self._pauses
+        cut = {"top_p": options["top_p"], "top_k": max(options["top_k"], 0)}
+        random, tokens, logprobs = torch.Generator().manual_seed(seed), [], []
+        while len(tokens) < limit and not set(tokens) & set(options["stop_token_ids"]):
+            time.sleep(self.token_seconds)
+            with self._computing, torch.no_grad():
+                if self._pauses != pauses:
+                    self.aborted += 1
+                    break
+                every = stock.log_policy(model, prompt, [*tokens, 0], temperature or 1, **cut)[-1]
+            drawn = every.exp().multinomial(1, generator=random) if temperature else every.argmax()
+            tokens.append(int(drawn))
+            logprobs.append(every[tokens[-1]].item())
+        return tokens, logprobs
+
+    def _pause(self):
+        self._running.clear()
+        self._pauses += 1
+
+    def _set_asleep(self, asleep):
+        assert self._asleep != asleep
+        self._asleep = asleep
+
+    def _load(self, model):
+        assert not self._running.is_set()
+        assert not self._asleep
+        self._model = self._model if self.ignores_loads else model
+
+    def _add_adapter(self, lora_name, lora_path):
+        assert lora_name not in self.adapters
+        self.adapters[lora_name] = peft.PeftModel.from_pretrained(
+            stock.load(self.folder), lora_path
+        )
+
+    def _drop_adapter(self, lora_name):
+        del self.adapters[lora_name]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    for flag in ("model", "model-path", "host", "port", "calls-to"):
+        parser.add_argument(f"--{flag}")
+    given, others = parser.parse_known_args()
+    print("started with", *others, flush=True)
+    torch.set_num_threads(1)
+    kind = "vllm" if given.model else "sglang"
+    served = Engine(kind, given.model or given.model_path, given.host, int(given.port))
+    while not time.sleep(0.05):
+        if given.calls_to:
+            Path(given.calls_to).write_text(" ".join(served.calls))

@@ -1,0 +1,113 @@
+"""Workers forked from a server that has imported everything, and ways to watch and harm them."""
+
+import os
+import threading
+import time
+
+import psutil
+import pytest
+import torch
+
+from burnish.launch.workers import local_pool
+from burnish.launch.workers.crew import Crew
+from burnish.launch.workers.serve import serve
+from burnish.parallel.meeting import Link
+from tests.support import child
+
+
+def _serve(theirs, environment):
+    os.setsid()
+    os.environ.update(environment)
+    torch.set_num_threads(1)
+    serve(theirs.detach())
+
+
+def _fork(theirs, environment):
+    process = child.CONTEXT.Process(target=_serve, args=(theirs, environment))
+    process.start()
+
+    def wait():
+        process.join()
+        return process.exitcode
+
+    return process.pid, wait
+
+
+@pytest.fixture
+def forked(monkeypatch):
+    monkeypatch.setattr(local_pool, "spawn", _fork)
+
+
+@pytest.fixture
+def seats(monkeypatch):
+    """The process ids that each seat has had, by its name. None may outlive the test."""
+    found, start = {}, Crew.start
+
+    def noting(crew, seat):
+        worker = start(crew, seat)
+
+        def note(call):
+            if not call.exception():
+                found.setdefault(worker.name, []).append(call.result())
+
+        worker.call("os:getpid", lane="test").add_done_callback(note)
+        return worker
+
+    monkeypatch.setattr(Crew, "start", noting)
+    yield found
+    assert all_gone([pid for pids in found.values() for pid in pids])
+
+
+def all_gone(pids, seconds=15):
+    def running(pid):
+        try:
+            return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    return eventually(lambda: not any(map(running, pids)), seconds)
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return condition()
+
+
+def once_at(monkeypatch, owner, method, calls):
+    """Before a call of a method, run what `calls` has under that call's number, from 1."""
+    original, numbers, lock = getattr(owner, method), iter(range(1, 10**9)), threading.Lock()
+
+    def wrapped(*arguments, **options):
+        with lock:
+            number = next(numbers)
+        calls.get(number, lambda: None)()
+        return original(*arguments, **options)
+
+    monkeypatch.setattr(owner, method, wrapped)
+
+
+class MemoryWatch:
+    """For a worker: the most memory that it gains, leaving out files that are only mapped."""
+
+    def __init__(self):
+        self._start = self._most = self._own()
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def growth(self):
+        return self._most - self._start
+
+    def _watch(self):
+        while not time.sleep(0.002):
+            self._most = max(self._most, self._own())
+
+    def _own(self):
+        memory = psutil.Process().memory_info()
+        return memory.rss - memory.shared
+
+
+def spoil_links():
+    """For a worker: one value of each bucket is lost on its way."""
+    carry = Link.carry
+    Link.carry = lambda link, values: (carry(link, values), values[:1].zero_())
