@@ -1,13 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
+LOOPBACK_ONLY := bwrap --dev-bind / / --unshare-net --die-with-parent
 
-.PHONY: quickstart test test-hub test-gpu test-trl test-servers lint docs bench bench-gpu
+.PHONY: quickstart test test-ranks test-hub test-gpu test-trl test-servers test-vllm lint docs bench bench-gpu
 
 quickstart: .venv/.has-core
 	$(BIN)/burnish train quickstart
 
 test: .venv/.has-test
 	$(BIN)/pytest
+
+test-ranks: .venv/.has-test
+	$(BIN)/pytest -m ranks -n 2
 
 test-hub: .venv/.has-test
 	$(BIN)/pytest -m hub
@@ -20,7 +24,11 @@ test-trl: .venv/.has-test-trl
 
 # Needs bubblewrap, which leaves it no network but the loopback, and SeaweedFS's `weed` on the path.
 test-servers: .venv/.has-test
-	bwrap --dev-bind / / --unshare-net --die-with-parent $(BIN)/pytest -m server
+	$(LOOPBACK_ONLY) $(BIN)/pytest -m server
+
+# VLLM is the `vllm` program of an environment of its own, in a build that runs on a CPU.
+test-vllm: .venv/.has-test
+	VLLM="$(or $(VLLM),$(error Give VLLM=path/to/bin/vllm))" $(LOOPBACK_ONLY) $(BIN)/pytest -m vllm -s
 
 lint: .venv/.has-lint
 	$(BIN)/ruff check .

@@ -86,12 +86,16 @@ def test_weights_go_to_sglang_directly(train, serve, tiny_model):
 
 
 @BOTH
-def test_weights_change_between_tokens(train, serve, tiny_model, kind):
+def test_weights_change_between_tokens(train, serve, monkeypatch, kind):
     engine, attach = serve(kind)
-    engine.token_seconds = 0.03
-    run = train(attach | MOVING | {"rollout.max_lag": 1, "rollout.max_new_tokens": 40})
-    assert engine.aborted
-    assert any(len(set(row["versions"])) == 2 for row in stock.rollouts(run.dir, 2))
+    workers.once_at(monkeypatch, RL, "_gather", {2: lambda: setattr(engine, "stalls", True)})
+    workers.once_at(
+        monkeypatch, RL, "learn", {1: lambda: workers.eventually(lambda: engine.stalled)}
+    )
+    run = train(attach | MOVING | {"rollout.max_lag": 1})
+    mixed = [row for row in stock.rollouts(run.dir, 2) if len(set(row["versions"])) == 2]
+    assert mixed
+    assert all(row["versions"][:2] == [0, 1] for row in mixed)
     assert max(line["lag/max"] for line in run.metrics[1:]) == 1
 
 

@@ -7,6 +7,7 @@ import torch
 
 from burnish import UserError
 from burnish.launch.export import export
+from burnish.launch.remote_samplers import Separate
 from burnish.loops.rl import RL
 from tests.support import outcome, parts, stock, workers
 from tests.support.gradient import ONE_SGD_STEP, TOLERANCE, assert_step_is_stock
@@ -14,8 +15,6 @@ from tests.support.gradient import ONE_SGD_STEP, TOLERANCE, assert_step_is_stock
 pytestmark = [pytest.mark.ranks, pytest.mark.usefixtures("forked", "seats")]
 
 MOVING = {"train.steps": 4, "train.lr": 0.01}
-LONG = {"rollout.max_new_tokens": 300, "rollout.temperature": 0.2}
-"""At this temperature some responses go round in circles, and so outlast an update."""
 
 
 def column(run, name, steps=(1, 2, 3, 4)):
@@ -43,9 +42,12 @@ def test_weights_arrive_in_buckets(train, tiny_model, tmp_path, ranks, samplers,
 
 
 @pytest.mark.parametrize("lag", [1, 2])
-def test_each_token_has_the_log_prob_of_its_version(train, tiny_model, tmp_path, lag):
+def test_each_token_has_the_log_prob_of_its_version(train, tiny_model, tmp_path, monkeypatch, lag):
+    connect, slow = Separate.connect, "tests.support.workers:slow_down_decoding"
+    monkeypatch.setattr(Separate, "connect", lambda s: (connect(s), s.worker.call(slow).result()))
+    workers.once_at(monkeypatch, RL, "learn", dict.fromkeys(range(6), lambda: time.sleep(0.15)))
     keep = {"train.save_every": 1, "train.keep_last": 9, "train.steps": 5}
-    run = train(MOVING | LONG | keep | {"rollout.max_lag": lag})
+    run = train(MOVING | keep | {"rollout.max_lag": lag})
     models = [stock.load(tiny_model())]
     for step in range(1, 5):
         export(run.dir / f"checkpoints/step-{step:06d}", tmp_path / str(step), False, None)
@@ -61,7 +63,7 @@ def test_each_token_has_the_log_prob_of_its_version(train, tiny_model, tmp_path,
             ids, versions = (row["prompt_ids"], row["response_ids"]), torch.tensor(row["versions"])
             mixed += len(versions.unique()) > 1
             for version in versions.unique():
-                theirs = stock.logprobs(models[version], *ids, temperature=0.2)
+                theirs = stock.logprobs(models[version], *ids)
                 gap = (theirs - torch.tensor(row["logprobs"]))[versions == version]
                 assert gap.abs().max() < 1e-3
     assert mixed

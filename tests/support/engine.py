@@ -25,15 +25,24 @@ _VLLM += " stop_token_ids skip_special_tokens logprobs return_token_ids"
 _SGLANG = "max_new_tokens sampling_seed temperature top_p top_k min_p repetition_penalty stop"
 _SGLANG += " stop_token_ids skip_special_tokens no_stop_trim"
 
+_loading = threading.Lock()
+
+
+def _load_model(folder):
+    with _loading:  # `from_pretrained` patches classes while it runs
+        return stock.load(folder)
+
 
 class Engine:
     def __init__(self, kind, folder, host="127.0.0.1", port=0, key=None):
         self.folder, self.key = folder, key
         self.calls, self.failures = [], Counter()
         """`failures` is how many more times each route is to answer with a 503."""
-        self.token_seconds, self.ignores_loads, self.aborted = 0, False, 0
+        self.ignores_loads = self.stalls = False
+        """While it `stalls`, which is until a pause, responses wait after their first token."""
+        self.stalled = 0
         self.adapters = {}
-        self._model, self._cached = stock.load(folder), {}
+        self._model, self._cached = _load_model(folder), {}
         self._running, self._pauses, self._asleep = threading.Event(), 0, False
         self._running.set()
         self._computing = threading.Lock()
@@ -77,7 +86,7 @@ class Engine:
         """It starts again with the weights that it first had."""
         self._server.shutdown()
         self._server.server_close()
-        self._model, self._cached, self.adapters = stock.load(self.folder), {}, {}
+        self._model, self._cached, self.adapters = _load_model(self.folder), {}, {}
 
     def _answer(self, path, body, authorization):
         route = urlsplit(path).path
@@ -104,7 +113,7 @@ class Engine:
 
         def call_workers(method, kwargs):
             assert method == "reload_weights"
-            self._load(stock.load(kwargs["weights_path"]))
+            self._load(_load_model(kwargs["weights_path"]))
 
         return {
             "/v1/completions": complete,
@@ -144,7 +153,7 @@ class Engine:
             "/generate": generate,
             "/pause_generation": lambda mode: self._pause(),
             "/continue_generation": self._running.set,
-            "/update_weights_from_disk": lambda model_path: self._load(stock.load(model_path)),
+            "/update_weights_from_disk": lambda model_path: self._load(_load_model(model_path)),
             "/flush_cache": lambda: self._cached.clear(),
             "/release_memory_occupation": lambda: self._set_asleep(True),
             "/resume_memory_occupation": lambda: self._set_asleep(False),
@@ -167,10 +176,11 @@ class Engine:
         cut = {"top_p": options["top_p"], "top_k": max(options["top_k"], 0)}
         random, tokens, logprobs = torch.Generator().manual_seed(seed), [], []
         while len(tokens) < limit and not set(tokens) & set(options["stop_token_ids"]):
-            time.sleep(self.token_seconds)
+            self.stalled += self.stalls and bool(tokens)
+            while self.stalls and tokens:
+                time.sleep(0.01)
             with self._computing, torch.no_grad():
                 if self._pauses != pauses:
-                    self.aborted += 1
                     break
                 every = stock.log_policy(model, prompt, [*tokens, 0], temperature or 1, **cut)[-1]
             drawn = every.exp().multinomial(1, generator=random) if temperature else every.argmax()
@@ -181,6 +191,7 @@ class Engine:
     def _pause(self):
         self._running.clear()
         self._pauses += 1
+        self.stalls = False
 
     def _set_asleep(self, asleep):
         assert self._asleep != asleep
@@ -194,7 +205,7 @@ class Engine:
     def _add_adapter(self, lora_name, lora_path):
         assert lora_name not in self.adapters
         self.adapters[lora_name] = peft.PeftModel.from_pretrained(
-            stock.load(self.folder), lora_path
+            _load_model(self.folder), lora_path
         )
 
     def _drop_adapter(self, lora_name):

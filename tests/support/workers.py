@@ -12,6 +12,7 @@ from burnish.launch.workers import local_pool
 from burnish.launch.workers.crew import Crew
 from burnish.launch.workers.serve import serve
 from burnish.parallel.meeting import Link
+from burnish.samplers.generation import Generation
 from tests.support import child
 
 
@@ -111,3 +112,9 @@ def spoil_links():
     """For a worker: one value of each bucket is lost on its way."""
     carry = Link.carry
     Link.carry = lambda link, values: (carry(link, values), values[:1].zero_())
+
+
+def slow_down_decoding():
+    """For a worker, so that its responses outlast an update."""
+    burst = Generation._burst
+    Generation._burst = lambda *arguments: time.sleep(0.1) or burst(*arguments)

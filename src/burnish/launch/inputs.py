@@ -7,8 +7,9 @@ from burnish.data.responses import shape_for
 from burnish.data.splits import Splits, load_splits
 from burnish.envs.world import Setting
 from burnish.errors import UserError
-from burnish.plugins.finding import Given
+from burnish.plugins.finding import Given, shipment
 from burnish.plugins.naming import code_digest
+from burnish.plugins.shipping import Shipment
 from burnish.rewards.calling import Reward
 from burnish.rewards.sources import rewards_by_source
 
@@ -23,6 +24,8 @@ class Inputs(NamedTuple):
     setting: Setting
     algorithm: "Algorithm | None"
     """None for one that samples nothing."""
+    files: Shipment
+    """The user's code as it was read, if there are workers to send it to."""
 
     def code_digests(self) -> dict[str, str]:
         """Of the user's own code, by its name. A built-in's changes with Burnish."""
@@ -49,11 +52,11 @@ def load_inputs(config: Config, given: Given) -> Inputs:
             raise UserError(f"The source `{source.name}` should name at least one reward.")
         setting.check(source.samples()[0])
     if config.algorithm.offline:
-        return Inputs(tasks, rewards, setting, None)
+        return Inputs(tasks, rewards, setting, None, {})
 
     from burnish.algorithms.parts import Algorithm  # last, since it imports torch
 
     algorithm = Algorithm(config.algorithm, config.critic, given)
     if algorithm.needs_rewards and not config.reward and not config.env.name:
         raise UserError(f"{algorithm.estimator.where} takes rewards, and there is no `reward`.")
-    return Inputs(tasks, rewards, setting, algorithm)
+    return Inputs(tasks, rewards, setting, algorithm, shipment() if config.has_workers else {})

@@ -1,6 +1,7 @@
 """A run whose models are in workers. The loop is the same, and stays in this process."""
 
 import logging
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from dataclasses import dataclass
@@ -29,7 +30,6 @@ from burnish.loops.signals import Signals
 from burnish.loops.state import State
 from burnish.model import files
 from burnish.model.chat import ChatFormat
-from burnish.plugins.finding import shipment
 from burnish.plugins.options import import_extra
 from burnish.rewards.grading import Grader
 from burnish.rewards.parcels import wrap
@@ -107,7 +107,7 @@ class _Run:
         builtin = config.rollout.engine == "builtin"
         apart = range(len(team.workers), len(seats)) if builtin else ()
         separate = [Separate(crew, seat, team, briefing) for seat in apart]
-        given = (theirs, shipment(), _parcels(self.inputs))
+        given = (theirs, self.inputs.files, _parcels(self.inputs))
         team.each("burnish.launch.rank:make_algorithm", *given, keep="algorithm", patient=True)
         ranks = [(briefing, rank, algorithm) for rank in range(len(team.workers))]
         team.map("burnish.launch.rank:Rank", ranks, keep="rank", patient=True)
@@ -133,7 +133,8 @@ class _Run:
         models = {role: RemoteLearner(team, role, size, make_room, transfer) for role in roles}
         state = State(models["policy"], models.get("critic"), config.algorithm.kl_coef)
         scorers = Scorers(*map(models.get, ("reference", "critic", "teacher", "policy")))
-        graders = spread_workers(crew, config.grading) if config.placement.ray else None
+        shipped = self.inputs.files
+        graders = spread_workers(crew, config.grading, shipped) if config.placement.ray else None
         grader = stack.enter_context(Grader(self.inputs.rewards, config.grading, graders))
 
         def gauges() -> dict[str, float]:
@@ -146,6 +147,7 @@ class _Run:
 def _cluster(config: Config) -> AbstractContextManager[None]:
     if not config.placement.ray:
         return nullcontext()
+    os.environ.setdefault("RAY_SCHEDULER_EVENTS", "0")  # they would go to standard output
     import_extra("ray", "ray", "`placement.ray`")
     from burnish.launch.workers.ray_pool import attached
 

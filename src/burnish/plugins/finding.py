@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from burnish.errors import UserError, did_you_mean, first_line
-from burnish.plugins.shipping import Shipment, Source, modules_in, received
+from burnish.plugins.shipping import Shipment, Source, file_of, modules_in, received
 
 Plugin = Callable[..., Any]
 Given = Mapping[str, Plugin]
@@ -63,10 +63,10 @@ def forgetting_imports() -> Iterator[None]:
         _run.clear()
         _read.clear()
         ours = [folder for folder in sys.path if isinstance(folder, _AddedFolder)]
+        files = {name: file_of(sys.modules[name]) for name in set(sys.modules) - loaded if ours}
         sys.path[:] = [folder for folder in sys.path if not isinstance(folder, _AddedFolder)]
-        for name in set(sys.modules) - loaded:
+        for name, file in files.items():
             top = name.partition(".")[0]
-            file = Path(getattr(sys.modules[name], "__dict__", {}).get("__file__") or "")
             homes = [Path(folder, entry) for folder in ours for entry in (top, f"{top}.py")]
             if top not in loaded and any(map(file.is_relative_to, homes)):
                 del sys.modules[name]

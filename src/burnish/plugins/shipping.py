@@ -4,6 +4,7 @@ import importlib.abc
 import importlib.util
 import sys
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
@@ -26,19 +27,27 @@ received: Shipment = {}
 def modules_in(folders: Iterable[Path]) -> Shipment:
     """Those loaded from `folders`, and any other directly in one, which a call may yet import."""
     found: Shipment = {}
-    loaded = {name: getattr(module, "__dict__", {}) for name, module in list(sys.modules.items())}
+    loaded = {name: file_of(module) for name, module in list(sys.modules.items())}
     for folder in set(folders):
         for file in folder.glob("*.py"):
             if file.is_file() and file.stat().st_size <= _LARGEST_UNUSED:
                 found[file.stem] = Source(str(file), file.read_bytes())
-        for name, names in loaded.items():
+        for name, file in loaded.items():
             home = folder.joinpath(*name.split("."))
-            for file in (home / "__init__.py", home.with_name(f"{home.name}.py")):
-                if names.get("__file__") == str(file) and file.is_file():
-                    found[name] = Source(str(file), file.read_bytes())
-            if names.get("__file__") is None and str(home) in list(names.get("__path__") or ()):
-                found[name] = Source(str(home / "__init__.py"), b"")  # a package with no such file
+            if str(file) in (f"{home}.py", str(home / "__init__.py")):
+                found[name] = Source(str(file), file.read_bytes() if file.is_file() else b"")
     return found
+
+
+def file_of(module: object) -> Path:
+    """For a package that is only a folder, where its file would be."""
+    names = getattr(module, "__dict__", {})
+    if file := names.get("__file__"):
+        return Path(file)
+    folders = names.get("__path__") if names.get("__spec__") else None
+    with suppress(KeyError):  # its parent has been unloaded
+        return next((Path(folder, "__init__.py") for folder in folders or ()), Path())
+    return Path()
 
 
 def receive(shipment: Shipment) -> None:

@@ -10,22 +10,22 @@ from burnish.config.schema import GradingConfig
 from burnish.errors import BurnishError, LearnerLost
 from burnish.launch.workers.crew import Crew
 from burnish.launch.workers.worker import Raised, Worker, WorkerError
-from burnish.plugins.finding import shipment
+from burnish.plugins.shipping import Shipment
 from burnish.rewards.grading import MOST_WORKERS
 from burnish.rewards.worker import Order
 from burnish.rewards.workers import Outcome, Workers
 
 
-def spread_workers(crew: Crew, config: GradingConfig) -> Workers | None:
+def spread_workers(crew: Crew, config: GradingConfig, shipment: Shipment) -> Workers | None:
     usual = len(crew.seats) * min(crew.pool.cpus, MOST_WORKERS)
     number = usual if config.workers == "auto" else config.workers
-    return Workers(number, _OnCrew(crew, config.timeout)) if number else None
+    return Workers(number, _OnCrew(crew, config.timeout, shipment)) if number else None
 
 
 class _OnCrew:
-    def __init__(self, crew: Crew, seconds: float) -> None:
+    def __init__(self, crew: Crew, seconds: float, shipment: Shipment) -> None:
         self._crew, self._seconds = crew, seconds
-        self._shipment = shipment()
+        self._shipment = shipment
         self._equipped: WeakSet[Worker] = WeakSet()
         self._numbers, self._thread = count(), threading.local()
         self._closed: Future[Any] = Future()

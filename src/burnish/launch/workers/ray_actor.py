@@ -13,6 +13,7 @@ from burnish.launch.workers.host import Host
 
 class Actor:
     def __init__(self, find_address: Callable[[], str]) -> None:
+        os.dup2(2, 1)  # Ray passes both on to the command, whose standard output is for results
         address = find_address()
         if interface := _interface_of(address):  # gloo would go by the host's name
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)

@@ -36,7 +36,7 @@ def attached(address: str) -> Iterator[None]:
         except (OSError, OverflowError) as error:
             raise UserError(f"`placement.ray`: nothing answers at {address}: {error}.") from None
     try:
-        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+        ray.init(address, logging_level=logging.ERROR)
     except Exception as error:
         token = " Set RAY_AUTH_MODE=token and RAY_AUTH_TOKEN." * ("token" in str(error).lower())
         cause = first_line(error).rstrip(".")

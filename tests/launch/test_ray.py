@@ -1,0 +1,115 @@
+"""On a real Ray cluster, whose two nodes have one core and two."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+
+from burnish import UserError
+from burnish.launch import spread
+from burnish.loops.rl import RL
+from tests.support import child, stock, workers
+from tests.support.cluster import ADDRESS, HEAD, SECOND, running_cluster
+from tests.support.gradient import ONE_SGD_STEP, assert_step_is_stock
+
+pytestmark = pytest.mark.server
+
+REWARD = """
+import os
+from helpers.hashing import crc
+
+def reward(response_ids):
+    import scaling
+    return {"reward": scaling.unit(crc(response_ids)), "node": int(os.environ["NODE"])}
+"""
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with running_cluster() as running:
+        yield running
+
+
+@pytest.fixture
+def on_ray(cluster, tmp_path, monkeypatch):
+    """With a reward whose files are gone before a worker starts, as on a node with its own disk."""
+    folder = tmp_path / "own"
+    (folder / "helpers").mkdir(parents=True)
+    (folder / "reward.py").write_text(REWARD)
+    (folder / "scaling.py").write_text("def unit(x): return x / 2**32")
+    (folder / "helpers/hashing.py").write_text(
+        "import zlib\ndef crc(x): return zlib.crc32(bytes(x))"
+    )
+    workers.once_at(monkeypatch, spread, "_cluster", {1: lambda: shutil.rmtree(folder)})
+    return {
+        "placement.ray": ADDRESS,
+        "reward": f"{folder}/reward.py:reward",
+        "grading.workers": "auto",
+    }
+
+
+@pytest.mark.parametrize(("ranks", "samplers"), [(3, None), (2, 1)], ids=["shared", "separate"])
+def test_both_placements(train, tiny_model, on_ray, cluster, seats, ranks, samplers):
+    placed = {"parallel.data": ranks, "placement.samplers": samplers}
+    run = train(on_ray | placed, train=ONE_SGD_STEP)
+    assert_step_is_stock(tiny_model(), run)
+    assert 2 < run.metrics[1]["reward/extra/node"] < 3
+    assert len(seats) == 3
+
+
+def test_a_sampler_a_rank_and_a_node_die(train, on_ray, cluster, seats, tmp_path, monkeypatch):
+    settings = {"train.steps": 8, "train.save_every": 2}
+    calm = train(settings | {"run.dir": tmp_path / "calm"})
+    returning = threading.Timer(8, cluster.start, [SECOND])
+
+    def kill(name):
+        return lambda: os.kill(seats[name][-1], signal.SIGKILL)
+
+    def cut_the_power():
+        cluster.kill(SECOND)
+        returning.start()
+
+    workers.once_at(monkeypatch, RL, "_gather", {2: kill("Sampler 0"), 8: cut_the_power})
+    workers.once_at(monkeypatch, RL, "learn", {4: kill("Learner rank 1")})
+    run = train(on_ray | settings | {"parallel.data": 2, "placement.samplers": 1})
+    returning.join()
+
+    assert (run.metrics[2]["restarts/samplers"], run.metrics[8]["restarts/learner"]) == (1, 2)
+    assert [line["step"] for line in run.metrics] == list(range(9))
+    for step in range(1, 9):
+        ours, theirs = (stock.rollouts(r.dir, step) for r in (run, calm))
+        for name in ("prompt", "response_ids", "reward"):
+            assert [row[name] for row in ours] == [row[name] for row in theirs]
+    assert stock.distance(stock.weights(run.model_dir), stock.weights(calm.model_dir)) < 1e-5
+    for address in (HEAD, SECOND):
+        assert not [p for p in cluster.processes(address) if "burnish" in " ".join(p.cmdline()[1:])]
+
+
+def test_a_request_that_does_not_fit(train, cluster):
+    asked = {"placement.ray": ADDRESS, "placement.wait": 1, "parallel.data": 2, "placement.cpus": 3}
+    with pytest.raises(UserError, match="needs 6 CPU.*has 3 CPU.*at most 2 CPU on a node"):
+        train(asked)
+
+
+def test_no_cluster_at_the_address(train, cluster):
+    with pytest.raises(UserError, match="nothing answers at 127.0.0.1:16380"):
+        train({"placement.ray": "127.0.0.1:16380"})
+
+
+def test_a_wrong_token(small_run, cluster):
+    settings = child.arguments(small_run | {"placement.ray": ADDRESS})
+    done = subprocess.run(
+        [sys.executable, "-m", "burnish", "train", *settings],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"RAY_AUTH_TOKEN": "another-token"},
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    assert done.returncode == 2
+    assert "RAY_AUTH_TOKEN" in done.stderr.splitlines()[-1]

@@ -1,0 +1,116 @@
+"""`run.mirror`, in a folder and on a real S3 server."""
+
+import shutil
+
+import fsspec
+import pytest
+
+from burnish import BurnishError, UserError
+from burnish.runs.mirror import Mirror
+from tests.support import outcome, parts, stock
+
+
+@pytest.fixture(params=["folder", pytest.param("s3", marks=pytest.mark.server)])
+def url(request, tmp_path):
+    if request.param == "folder":
+        return str(tmp_path / "mirror")
+    request.getfixturevalue("bucket")
+    return f"s3://tasks/{tmp_path.name}/"
+
+
+def storage(url):
+    return fsspec.core.url_to_fs(url.rstrip("/"), skip_instance_cache=True)
+
+
+def listing(url):
+    system, root = storage(url)
+    return sorted(name.removeprefix(f"{root}/") for name in system.find(root))
+
+
+def test_a_run_resumes_from_its_mirror_alone(train, url, tmp_path, tasks_file):
+    settings = {"data.val": tasks_file, "train.save_every": 1, "train.eval_every": 1}
+    settings |= {"train.keep_best": 0, "algorithm": "ppo"}
+    whole = train(settings | {"train.steps": 4, "run.dir": tmp_path / "whole"})
+    shutil.rmtree(train(settings | {"run.mirror": url}).dir)
+    run = train(settings | {"run.mirror": url, "train.steps": 4})
+    assert outcome.everything(run.dir) == outcome.everything(whole.dir)
+    here = [str(f.relative_to(run.dir)) for f in run.dir.rglob("*") if f.is_file()]
+    assert listing(url) == sorted(set(here) - {".lock"})
+
+
+def test_a_mirror_that_is_ahead_wins(train, url, tmp_path):
+    train({"run.mirror": url})
+    ahead = train({"run.mirror": url, "train.steps": 4, "run.dir": tmp_path / "elsewhere"})
+    assert train({"run.mirror": url, "train.steps": 4}).metrics == ahead.metrics
+
+
+def test_a_checkpoint_that_was_cut_off_does_not_count(train, url, capfd):
+    shutil.rmtree(train({"run.mirror": url, "train.save_every": 1}).dir)
+    system, root = storage(url)
+    system.rm_file(f"{root}/checkpoints/step-000002/checkpoint.json")
+    assert len(train({"run.mirror": url, "train.steps": 3}).metrics) == 4
+    assert "after step 1" in capfd.readouterr().err
+    assert {name.split("/")[1] for name in listing(url) if "checkpoints" in name} == {
+        "step-000001",
+        "step-000003",
+    }
+
+
+def test_another_runs_mirror_is_left_alone(train, url, tmp_path):
+    train({"run.mirror": url})
+    before = listing(url)
+    with pytest.raises(UserError, match="`train.lr` was 0.001"):
+        train({"run.mirror": url, "run.dir": tmp_path / "second", "train.lr": 0.5})
+    rows = parts.write_jsonl(tmp_path / "other.jsonl", [{"question": "a?", "answer": 1}])
+    other = {"data": rows, "run.dir": tmp_path / "third", "train.steps": 3}
+    train(other)
+    with pytest.raises(UserError, match="holds a run of other data or weights"):
+        train(other | {"run.mirror": url})
+    assert listing(url) == before
+
+
+def test_a_place_that_holds_something_else_is_refused(train, url):
+    system, root = storage(url)
+    system.makedirs(f"{root}/model", exist_ok=True)
+    system.pipe_file(f"{root}/model/config.json", b"{}")
+    with pytest.raises(UserError, match="is not a Burnish run, and holds model/config.json"):
+        train({"run.mirror": url})
+
+
+def test_an_outage_costs_nothing(train, tmp_path, monkeypatch, capfd):
+    put, url = Mirror._put, str(tmp_path / "mirror")
+
+    def failing(mirror, name):
+        if any(f"{step}/" in name for step in down):
+            raise OSError("no route")
+        put(mirror, name)
+
+    monkeypatch.setattr(Mirror, "_put", failing)
+    down = ["step-000001", "step-000003"]
+    settings = {"run.mirror": url, "train.save_every": 1, "train.steps": 3}
+    with pytest.raises(BurnishError, match="cannot write to .*: no route"):
+        train(settings)
+    assert "Step 1 is saved only in" in capfd.readouterr().err
+    assert (tmp_path / "run/model").exists()
+    down = []
+    train(settings)
+    assert {"rollouts/step-000001.parquet", "checkpoints/step-000003/checkpoint.json"} < {
+        *listing(url)
+    }
+
+
+@pytest.mark.server
+@pytest.mark.usefixtures("forked", "bucket")
+def test_shards_resume_from_s3_in_one_process(train, tmp_path):
+    whole = train({"train.steps": 3, "run.dir": tmp_path / "whole"})
+    shutil.rmtree(train({"run.mirror": "s3://tasks/sharded"}, parallel=2).dir)
+    run = train({"run.mirror": "s3://tasks/sharded", "train.steps": 3})
+    assert stock.distance(stock.weights(run.model_dir), stock.weights(whole.model_dir)) < 1e-5
+
+
+@pytest.mark.server
+def test_a_wrong_key_shows_before_training(train, bucket, monkeypatch, tmp_path):
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
+    with pytest.raises(UserError, match="`run.mirror`: cannot use s3://tasks/locked"):
+        train({"run.mirror": "s3://tasks/locked"})
+    assert not (tmp_path / "run/rollouts").exists()
