@@ -1,6 +1,6 @@
 """A recipe on three seeds: the held-out gain, and the whole command's time.
 
-python -m benchmarks.learning quickstart
+python -m benchmarks.learning quickstart [key=value ...]
 """
 
 import subprocess
@@ -20,7 +20,7 @@ def main() -> None:
     print("|---|---|---|---|---|---|---|", flush=True)
     for seed in SEEDS:
         with tempfile.TemporaryDirectory() as folder:
-            command = ["burnish", "train", sys.argv[1], f"run.seed={seed}", f"run.dir={folder}"]
+            command = ["burnish", "train", *sys.argv[1:], f"run.seed={seed}", f"run.dir={folder}"]
             started = time.perf_counter()
             subprocess.run([sys.executable, "-m", *command], check=True, stdout=sys.stderr)
             seconds = time.perf_counter() - started

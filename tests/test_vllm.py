@@ -48,7 +48,7 @@ def test_steps_in_turn_with_two_ranks(train, on_vllm):
 
 
 def test_an_adapter(train, on_vllm):
-    """Its CPU kernels for adapters take no float32."""
+    """In bfloat16, so the bound is that of its rounding."""
     settings = {"model.lora.rank": 8, "model.dtype": "bfloat16", "train.steps": 4, "train.lr": 0.01}
     run = train(on_vllm | settings)
     rows, initial = stock.rollouts(run.dir, 4), stock.load(on_vllm["model"])

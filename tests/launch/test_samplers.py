@@ -11,6 +11,7 @@ from burnish.launch.remote_samplers import Separate
 from burnish.loops.rl import RL
 from tests.support import outcome, parts, stock, workers
 from tests.support.gradient import ONE_SGD_STEP, TOLERANCE, assert_step_is_stock
+from tests.test_docs import TEXT
 
 pytestmark = [pytest.mark.ranks, pytest.mark.usefixtures("forked", "seats")]
 
@@ -120,6 +121,11 @@ def test_dynamic_sampling_takes_each_task_in_turn(train, tmp_path):
     alone = train(settings | {"run.dir": tmp_path / "alone"})
     train(settings | {"rollout.max_lag": 2, "train.steps": 2})
     assert column(train(settings | {"rollout.max_lag": 2}), "prompt") == column(alone, "prompt")
+
+
+def test_each_metric_is_explained(train):
+    line = train({"rollout.max_lag": 1}).metrics[-1]
+    assert [name for name in line if name != "step" and f"`{name}`" not in TEXT] == []
 
 
 def test_turns(train):

@@ -1,0 +1,83 @@
+"""Steps a minute with and without `rollout.max_lag`, when rewards take as long as the update.
+
+    python -m benchmarks.overlap [--steps 6]
+
+The learner and the sampler have half of the cores each. Run it on a quiet machine.
+"""
+
+import argparse
+import asyncio
+import json
+import statistics
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import burnish
+from benchmarks.processes import in_new_process
+from benchmarks.workloads import (
+    LEARNING_RATE,
+    SAMPLES_PER_PROMPT,
+    WORKLOADS,
+    Job,
+    gsm8k_job,
+    hash_reward,
+    parse_options,
+)
+
+_APART = {"placement.samplers": 1}
+_RUNS = {
+    "`max_lag=0`": _APART,
+    "`max_lag=1`": _APART | {"rollout.max_lag": 1},
+    "`max_lag=0`, in one process on all cores": {},
+}
+
+
+def main() -> None:
+    options = parse_options(argparse.ArgumentParser(description=__doc__.partition("\n")[0]), 6)
+    workload = WORKLOADS["brief"]
+    trial = in_new_process(_run, gsm8k_job(workload, options.gsm8k, 4), 0, _APART)
+    wait = statistics.mean(step["time/update"] for step in trial)
+    print(f"Each reward waits {wait:.1f} s.\n")
+    print("| Run | Steps a minute | Ratio | Seconds of an update | Largest lag |")
+    print("|---|---|---|---|---|", flush=True)
+    job, rates = gsm8k_job(workload, options.gsm8k, options.steps + 2), []
+    for name, settings in _RUNS.items():
+        steps = in_new_process(_run, job, wait, settings)
+        rates.append(60 / statistics.mean(step["time/step"] for step in steps))
+        update = statistics.mean(step["time/update"] for step in steps)
+        lag = max(step.get("lag/max", 0) for step in steps)
+        ratio = rates[-1] / rates[0]
+        print(f"| {name} | {rates[-1]:.2f} | {ratio:.2f}x | {update:.1f} | {lag} |", flush=True)
+
+
+def _run(job: Job, wait: float, settings: Mapping[str, Any]) -> list[dict[str, float]]:
+    """Without the first step, which waits for the pipeline to fill, or the last, which drains it."""
+
+    async def reward(response: str) -> float:
+        await asyncio.sleep(wait)
+        return hash_reward(response)
+
+    with tempfile.TemporaryDirectory() as folder:
+        data = Path(folder, "prompts.jsonl")
+        data.write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in job.prompts))
+        run = burnish.train(
+            model=job.model,
+            data={"train": data, "shuffle": False, "val_fraction": 0},
+            reward=reward,
+            grading={"timeout": 600},
+            rollout={
+                "prompts_per_step": job.workload.prompts_per_step,
+                "samples_per_prompt": SAMPLES_PER_PROMPT,
+                "max_new_tokens": job.workload.max_new_tokens,
+            },
+            train={"steps": job.steps, "lr": LEARNING_RATE, "save_every": 0},
+            run={"dir": Path(folder, "run"), "device": job.device},
+            **settings,
+        )
+        return run.metrics[2:-1]
+
+
+if __name__ == "__main__":
+    main()
