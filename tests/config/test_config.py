@@ -182,6 +182,29 @@ def test_a_bad_override_is_named(argument, message):
 
 
 @pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("parallel=2 run.device=cuda:1", "CUDA_VISIBLE_DEVICES"),
+        ("rollout.engine=sglang rollout.top_p=0.9", "from before that cut"),
+        ("rollout.engine=vllm engine.gpus=2", "must divide `parallel.data`"),
+        ("rollout.engine=vllm engine.transfer=direct", "GPUs of their own"),
+        ("rollout.engine=vllm engine=http://a:1 placement.samplers=2", "already running"),
+        ("rollout.engine=vllm engine=http://user:word@a:1", "no password in it"),
+        ("rollout.max_lag=1 rollout.reuse_tokens=5", "both sample and train"),
+    ],
+)
+def test_placements_that_cannot_be(arguments, message):
+    with pytest.raises(UserError, match=message):
+        from_arguments(*arguments.split())
+
+
+def test_a_lag_brings_a_correction_unless_one_is_chosen():
+    assert from_arguments("rollout.max_lag=1").algorithm.correction == "token"
+    chosen = from_arguments("rollout.max_lag=1", "algorithm.correction=none")
+    assert chosen.algorithm.correction == "none"
+
+
+@pytest.mark.parametrize(
     ("text", "message"),
     [
         ("train:\n  stpes: 1", "job.yaml: `train.stpes` is not a setting"),

@@ -13,6 +13,7 @@ import pytest
 from burnish import UserError
 from burnish.launch import spread
 from burnish.loops.rl import RL
+from burnish.samplers.drafts import Draft
 from tests.support import child, stock, workers
 from tests.support.cluster import ADDRESS, HEAD, SECOND, running_cluster
 from tests.support.gradient import ONE_SGD_STEP, assert_step_is_stock
@@ -88,6 +89,16 @@ def test_a_sampler_a_rank_and_a_node_die(train, on_ray, cluster, seats, tmp_path
     assert stock.distance(stock.weights(run.model_dir), stock.weights(calm.model_dir)) < 1e-5
     for address in (HEAD, SECOND):
         assert not [p for p in cluster.processes(address) if "burnish" in " ".join(p.cmdline()[1:])]
+
+
+def test_a_rank_that_is_stopped_while_it_samples_saves_its_adapter(train, cluster, monkeypatch):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    workers.once_at(monkeypatch, Draft, "extend", {14: interrupt})
+    with pytest.raises(KeyboardInterrupt):
+        train({"placement.ray": ADDRESS, "model.lora.rank": 2})
+    assert train({"model.lora.rank": 2}).metrics[1]["restarts/learner"] == 0
 
 
 def test_a_request_that_does_not_fit(train, cluster):

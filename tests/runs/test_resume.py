@@ -72,13 +72,13 @@ def test_editing_a_runs_config_file_does_not_get_round_the_check(train):
         burnish.train(file, train={"steps": 3})
 
 
-@pytest.mark.parametrize("name", ["run", "ppo-lora"])
+@pytest.mark.parametrize("name", ["run", "ppo-lora", "shards"])
 def test_a_run_in_format_1_resumes(tmp_path, monkeypatch, name):
     monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("format-1"), tmp_path / "stored"))
     before = burnish.Run(name).metrics
-    resumed = burnish.train(f"{name}/config.yaml", train={"steps": 3})
+    resumed = burnish.train(f"{name}/config.yaml", parallel=1, train={"steps": 3})
     assert resumed.metrics[:3] == before
-    whole = burnish.train(f"{name}/config.yaml", train={"steps": 3}, run={"dir": "whole"})
+    whole = burnish.train(f"{name}/config.yaml", parallel=1, train={"steps": 3}, run="whole")
     assert stock.distance(stock.weights(resumed.model_dir), stock.weights(whole.model_dir)) < 1e-4
 
 

@@ -79,6 +79,8 @@ class Rank:
         return self._fingerprints, roles, str(self._dtype).removeprefix("torch.")
 
     def snapshot(self, role: str) -> None:
+        if self.serving:  # a session that was cut off has stand-ins for some of the layers
+            self.serving.end_session()
         learner: TorchLearner = getattr(self.models, role)
         self._snapshots[role] = shardfiles.snapshot(learner.tensors())
 

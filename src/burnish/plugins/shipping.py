@@ -2,6 +2,7 @@
 
 import importlib.abc
 import importlib.util
+import os
 import sys
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -30,7 +31,11 @@ def modules_in(folders: Iterable[Path]) -> Shipment:
     loaded = {name: file_of(module) for name, module in list(sys.modules.items())}
     for folder in set(folders):
         for file in folder.glob("*.py"):
-            if file.is_file() and file.stat().st_size <= _LARGEST_UNUSED:
+            if (
+                os.access(file, os.R_OK)
+                and file.is_file()
+                and file.stat().st_size <= _LARGEST_UNUSED
+            ):
                 found[file.stem] = Source(str(file), file.read_bytes())
         for name, file in loaded.items():
             home = folder.joinpath(*name.split("."))
