@@ -8,7 +8,7 @@ quickstart: .venv/.has-core
 	$(BIN)/burnish train quickstart
 
 test: .venv/.has-test
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2
 
 test-ranks: .venv/.has-test
 	$(BIN)/pytest -m ranks -n 2

@@ -53,7 +53,7 @@ def main() -> None:
 
 
 def _run(job: Job, wait: float, settings: Mapping[str, Any]) -> list[dict[str, float]]:
-    """Without the first step, which waits for the pipeline to fill, or the last, which drains it."""
+    """Without the first step, which fills the pipeline, or the last, which drains it."""
 
     async def reward(response: str) -> float:
         await asyncio.sleep(wait)

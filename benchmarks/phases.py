@@ -24,6 +24,7 @@ from burnish.model.network import Network
 from burnish.model.parity import choose_tier
 from burnish.model.selfcheck import choose_kernels
 from burnish.parallel.passes import Passes
+from burnish.parallel.weights import Weights
 from burnish.samplers.builtin import BuiltinSampler
 from burnish.types import Distribution, Example, Request, Sampling, Signals, Trajectory
 
@@ -66,7 +67,11 @@ def training_rates(load: Load, device: torch.device) -> tuple[float, float]:
     network = _network(load, device)
     budget = Budget("auto", "auto", measure_room(network, copies=4), device.type)
     learner = TorchLearner(
-        Passes(network), Distribution(), budget, Store(network.module, _chat(load)), TrainConfig()
+        Passes(network),
+        Distribution(),
+        budget,
+        Store(Weights(network.module), _chat(load)),
+        TrainConfig(),
     )
     prompts = shapes.random_rows(load.shape, load.prompts, load.prompt_tokens) * SAMPLES_PER_PROMPT
     responses = shapes.random_rows(load.shape, len(prompts), load.new_tokens, seed=1)

@@ -1,3 +1,4 @@
+import itertools
 import os
 import sys
 from functools import cache
@@ -88,5 +89,19 @@ def train(small_run):
     def call(dotted=None, **sections):
         changes = (dotted or {}) | sections
         return burnish.train(**{k: v for k, v in small_run.items() if k not in changes} | changes)
+
+    return call
+
+
+@pytest.fixture
+def both(train, tmp_path):
+    """The same run in one process and on ranks."""
+    folders = itertools.count()
+
+    def call(parallel, dotted=None, **sections):
+        return [
+            train({**(dotted or {}), "run.dir": tmp_path / str(next(folders))}, **sections, **more)
+            for more in ({}, {"parallel": parallel})
+        ]
 
     return call

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from itertools import takewhile
 from pathlib import Path
 
 import pytest
@@ -70,6 +71,7 @@ def test_config_files_load(tmp_path, text):
 @pytest.mark.parametrize("line", re.findall(r"^burnish (\w+ [a-z][^\[\n]*)$", TEXT, re.MULTILINE))
 def test_commands_parse(line):
     name, *words = (word for word in shlex.split(line, comments=True) if word != "--jsonl")
+    words = list(takewhile(lambda word: name != "plan" or word[:2] != "--", words))
     first = None if "=" in words[0] else words.pop(0)
     if name == "export":
         assert len([word for word in words if not word.startswith("--")]) == 1

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+import yaml
 
 import burnish
 from burnish.config.load import RECIPES, load_config
@@ -34,6 +35,11 @@ def test_a_recipe(name, tiny_model, tmp_path):
             settings["data.train"] = parts.write_jsonl(tmp_path / "rows.jsonl", [row])
     if not config.algorithm.offline:
         settings |= {"rollout.max_new_tokens": 8, "grading.workers": 0}
+    if config.has_workers:  # `tests/cli/test_plan.py` has their layouts
+        source = yaml.safe_load((RECIPES / f"{name}.yaml").read_text())
+        kept = {k: v for k, v in source.items() if k not in ("parallel", "placement", "engine")}
+        (name := tmp_path / "alone.yaml").write_text(yaml.safe_dump(kept))
+        settings |= {"rollout.engine": "builtin", "train.minibatches": 1}
     if config.algorithm.dynamic_sampling:  # a random model solves nothing
         settings["algorithm.dynamic_sampling"] = False
     assert burnish.train(name, **settings).metrics[1]["skipped_updates"] == 0

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 TokenIds = tuple[int, ...]
+Routes = tuple[bytes, ...]
+"""For each token that was run, the experts that it went to: int16 [routers, k]."""
 Message = dict[str, Any]
 """Of a chat, with a `role` and a `content`."""
 Prompt = str | list[Message]
@@ -98,6 +100,8 @@ class Trajectory:
     """The places in `response_ids` of the tokens that the model did not sample."""
     later_versions: tuple[int, ...] = ()
     """The version for each sampled token, if they are not all `version`."""
+    routes: Routes = ()
+    """Of the prompt, and of all the response but its last token. Only under `moe.replay`."""
 
     @property
     def versions(self) -> tuple[int, ...]:
@@ -272,6 +276,14 @@ class Sampler(Protocol):
 
     def load(self, weights: Weights, version: int) -> None:
         """Sample from these weights from now on. Only a `Fleet` allows this within a session."""
+
+
+class Gauges(Protocol):
+    """What measures a step's work, wherever that is done."""
+
+    def begin(self, step: int) -> None: ...
+
+    def report(self) -> Metrics: ...
 
 
 class Scorer(Protocol):

@@ -14,7 +14,7 @@ from burnish import BurnishError, UserError
 from burnish.launch.remote_learner import RemoteLearner
 from burnish.loops.rl import RL
 from burnish.samplers.engines.dialect import as_arguments
-from tests.support import outcome, stock, workers
+from tests.support import fp8, outcome, stock, workers
 from tests.support.engine import Engine
 from tests.support.gradient import ONE_SGD_STEP, assert_step_is_stock
 
@@ -213,3 +213,11 @@ def test_options_go_over_our_flags():
     assert as_arguments({"dtype": "float32", "on": True, "off": None}, options) == [
         *("--dtype", "half", "--a-b", '{"x": 1}', "--many", "q", "2", "--eager")
     ]
+
+
+def test_an_fp8_server_behind_cut_weights(train, serve, tiny_model, tmp_path):
+    model = fp8.quantise(tiny_model("qwen3_moe", **fp8.SIZES), tmp_path / "fp8")
+    parallel = {"tensor": 2, "pipeline": 2}
+    run = train(serve("vllm", model)[1] | {"model": model, "train.lr": 0.003}, parallel=parallel)
+    first, second = (line["mismatch/prob_error"] for line in run.metrics[1:])
+    assert first < 1.001 < second < 1.2  # once the weights have moved, rounding them shows

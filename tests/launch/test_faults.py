@@ -77,7 +77,7 @@ def test_weights_that_arrive_changed_are_not_sampled_from(train, monkeypatch, ca
     def spoil_the_first(sampler):
         connect(sampler)
         if not spoilt:
-            spoilt.append(sampler.worker.call("tests.support.workers:spoil_links").result())
+            spoilt.append(sampler.workers[0].call("tests.support.workers:spoil_links").result())
 
     monkeypatch.setattr(Separate, "connect", spoil_the_first)
     run = train({"placement.samplers": 1})

@@ -1,5 +1,7 @@
 """Built-in samplers on devices of their own, in step with the learner and running ahead of it."""
 
+import os
+import signal
 import time
 
 import pytest
@@ -9,6 +11,7 @@ from burnish import UserError
 from burnish.launch.export import export
 from burnish.launch.remote_samplers import Separate
 from burnish.loops.rl import RL
+from burnish.samplers.drafts import Draft
 from tests.support import outcome, parts, stock, workers
 from tests.support.gradient import ONE_SGD_STEP, TOLERANCE, assert_step_is_stock
 from tests.test_docs import TEXT
@@ -45,7 +48,9 @@ def test_weights_arrive_in_buckets(train, tiny_model, tmp_path, ranks, samplers,
 @pytest.mark.parametrize("lag", [1, 2])
 def test_each_token_has_the_log_prob_of_its_version(train, tiny_model, tmp_path, monkeypatch, lag):
     connect, slow = Separate.connect, "tests.support.workers:slow_down_decoding"
-    monkeypatch.setattr(Separate, "connect", lambda s: (connect(s), s.worker.call(slow).result()))
+    monkeypatch.setattr(
+        Separate, "connect", lambda s: (connect(s), s.workers[0].call(slow).result())
+    )
     workers.once_at(monkeypatch, RL, "learn", dict.fromkeys(range(6), lambda: time.sleep(0.15)))
     keep = {"train.save_every": 1, "train.keep_last": 9, "train.steps": 5}
     run = train(MOVING | keep | {"rollout.max_lag": lag})
@@ -143,3 +148,35 @@ def test_a_reward_that_breaks_ahead_stops_the_run_at_its_own_step(train, tmp_pat
     with pytest.raises(UserError, match="ZeroDivisionError"):
         train({"rollout.max_lag": 2, "train.steps": 5, "data.shuffle": False}, reward=reward)
     assert outcome.saved_steps(tmp_path / "run") == [2]
+
+
+@pytest.mark.parametrize(
+    ("family", "placed"),
+    [
+        ("qwen3_moe", {"parallel.pipeline": 2, "parallel.data": 2, "parallel.expert": 2}),
+        ("qwen2", {"parallel.tensor": 2, "model.lora.rank": 2}),
+        ("qwen3_moe", {"parallel.pipeline": 2, "placement.samplers": 1, "parallel.bucket_mb": 1}),
+        ("gemma2", {"placement.samplers": 1, "model.lora.rank": 2}),
+    ],
+    ids=str,
+)
+def test_a_tensor_parallel_sampler(train, tiny_model, tmp_path, family, placed):
+    settings = MOVING | {
+        "model": tiny_model(family),
+        "model.lora.rank": placed.get("model.lora.rank"),
+    }
+    run = train(settings | placed | {"parallel.sampler_tensor": 2})
+    assert all(line["mismatch/prob_error"] < 1.001 for line in run.metrics[1:])
+    alone = train(settings | {"train.steps": 1, "run.dir": tmp_path / "alone"})
+    assert column(run, "response_ids", [1]) == column(alone, "response_ids", [1])
+
+
+def test_its_ranks_stop_together_and_are_replaced_together(train, tiny_model, seats, monkeypatch):
+    def kill():
+        os.kill(seats["Sampler 0, rank 1"][0], signal.SIGKILL)
+
+    workers.once_at(monkeypatch, Draft, "extend", {14: kill})
+    settings = {"model": tiny_model("qwen3_moe"), "moe.replay": True, "rollout.max_lag": 1}
+    run = train(MOVING | settings | {"parallel.sampler_tensor": 2, "train.steps": 4})
+    assert run.metrics[-1]["restarts/samplers"] == 1
+    assert len(seats["Sampler 0, rank 0"]) == 2

@@ -170,7 +170,7 @@ def test_a_split_keeps_to_its_budget_and_keeps_groups_whole(budget, share):
     trajectories = [
         parts.make_trajectory((1, p, 3, 4), [s] * (s + 2)) for s in range(4) for p in range(3)
     ]
-    sets = split([[trajectory] for trajectory in trajectories], budget, share)
+    sets = [x.numbers for x in split([[one] for one in trajectories], budget, share)]
     assert sorted(n for numbers in sets for n in numbers) == list(range(12))
     for numbers in sets:
         assert (

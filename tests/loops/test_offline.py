@@ -9,7 +9,7 @@ from transformers import AutoModelForSequenceClassification
 
 import burnish
 from burnish import UserError
-from burnish.learner import torch_learner
+from burnish.learner import scorer
 from tests.support import outcome, parts, stock, tiny
 from tests.support.grading import make_reward, score
 
@@ -123,8 +123,8 @@ def test_dpos_second_step_is_the_stock_gradient(offline, tiny_model, micro_batch
 
 
 def test_a_pair_runs_its_prompt_once_in_either_form(offline, monkeypatch):
-    packed, pack = [], torch_learner.pack
-    monkeypatch.setattr(torch_learner, "pack", lambda *x: packed.append(pack(*x)) or packed[-1])
+    packed, pack = [], scorer.pack
+    monkeypatch.setattr(scorer, "pack", lambda *x: packed.append(pack(*x)) or packed[-1])
     implicit = {"chosen": talk("say 0", "yes 0"), "rejected": talk("say 0", "no")}
     runs = [
         offline("dpo", [row], train=SGD | {"micro_batch_tokens": 1}) for row in (PAIRS[0], implicit)

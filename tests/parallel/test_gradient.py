@@ -1,16 +1,16 @@
 """One SGD step on several ranks, against stock `transformers` and against one process."""
 
-import itertools
 
 import pytest
-import torch
-from safetensors.torch import load_file
 
-import burnish
 from burnish.launch import remote_learner
-from burnish.launch.export import export
-from tests.support import outcome, parts, stock
-from tests.support.gradient import ONE_SGD_STEP, TOLERANCE, assert_step_is_stock
+from tests.support import stock
+from tests.support.gradient import (
+    ONE_SGD_STEP,
+    assert_same_offline,
+    assert_same_steps,
+    assert_step_is_stock,
+)
 
 pytestmark = [pytest.mark.ranks, pytest.mark.usefixtures("forked", "seats")]
 
@@ -30,30 +30,6 @@ def hands(monkeypatch):
 
     monkeypatch.setattr(remote_learner, "deal_groups", noting)
     return found
-
-
-@pytest.fixture
-def both(train, tmp_path):
-    """The same run in one process and on ranks."""
-    folders = itertools.count()
-
-    def call(parallel, dotted=None, **sections):
-        return [
-            train({**(dotted or {}), "run.dir": tmp_path / str(next(folders))}, **sections, **more)
-            for more in ({}, {"parallel": parallel})
-        ]
-
-    return call
-
-
-def assert_same_steps(model, alone, spread):
-    start = stock.weights(model)
-    steps = [stock.weights(run.model_dir) - start for run in (spread, alone)]
-    assert steps[1].norm() > 1e-3
-    assert stock.distance(*steps) < TOLERANCE
-    for ours, theirs in zip(outcome.metrics(spread.dir), outcome.metrics(alone.dir), strict=True):
-        theirs = {k: v for k, v in theirs.items() if v is not None and k != "reused_products"}
-        assert {name: ours[name] for name in theirs} == pytest.approx(theirs, TOLERANCE, 1e-5)
 
 
 @pytest.mark.parametrize(("ranks", "prompts"), [(2, 3), (2, 1), (3, 4), (3, 2), (4, 5), (4, 3)])
@@ -111,20 +87,6 @@ def test_ppo_and_lora(both, tiny_model, hands, ranks, name, rank):
     alone, spread = both(ranks, dotted, algorithm=algorithm, train=settings)
     assert any(0 in dealt for dealt in hands) == (ranks > 2)
     assert_same_steps(tiny_model(), alone, spread)
-    if name == "ppo":
-        assert (
-            stock.distance(*(critic_step(run, tiny_model()) for run in (spread, alone))) < TOLERANCE
-        )
-
-
-def critic_step(run, model):
-    """How far its value head and, without LoRA, its body have moved."""
-    folder = run.dir / "checkpoints/step-000002/critic"
-    files = sorted(folder.glob("shards/*")) or [folder / "trained.safetensors"]
-    shards, start = list(map(load_file, files)), stock.load(model).state_dict()
-    names = sorted({name for shard in shards for name in shard if "lora_A" not in name})
-    whole = {name: torch.cat([shard[name] for shard in shards if name in shard]) for name in names}
-    return stock.flat(weight - start.get(name, 0) for name, weight in whole.items())
 
 
 def test_clipping_minibatches_and_a_correction(both, tiny_model):
@@ -159,30 +121,7 @@ def test_nothing_to_learn_from(both):
 
 @pytest.mark.parametrize("name", ["sft", "dpo", "reward_model"])
 def test_given_responses(tiny_model, tmp_path, name):
-
-    rows = [{"prompt": f"say {n}", "chosen": "yes" * n, "rejected": "no"} for n in range(1, 6)]
-    rows = (
-        [{"prompt": r["prompt"], "response": r["chosen"]} for r in rows] if name == "sft" else rows
-    )
-    file = parts.write_jsonl(tmp_path / "rows.jsonl", rows)
-    found = []
-    for ranks in (1, 2):
-        run = burnish.train(
-            model=tiny_model(),
-            data={"train": file, "val": file},
-            algorithm=name,
-            train=ONE_SGD_STEP | {"steps": 2, "lr": 0.05},
-            parallel=ranks,
-            run={"dir": tmp_path / str(ranks), "device": "cpu"},
-        )
-        export(run.dir, tmp_path / f"exported-{ranks}", False, None)
-        weights = load_file(run.model_dir / "model.safetensors")
-        again = load_file(tmp_path / f"exported-{ranks}/model.safetensors")
-        assert all(torch.equal(weights[key], again[key]) for key in weights)
-        start = stock.load(tiny_model()).state_dict()
-        found.append((stock.flat(x - start.get(key, 0) for key, x in weights.items()), run.metrics))
-    assert stock.distance(found[1][0], found[0][0]) < TOLERANCE
-    assert found[1][1][2]["val/loss"] == pytest.approx(found[0][1][2]["val/loss"], TOLERANCE)
+    assert_same_offline(tiny_model(), tmp_path, name, {"data": 2})
 
 
 def test_bfloat16_keeps_float32_masters(train, tiny_model):

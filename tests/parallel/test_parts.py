@@ -32,7 +32,9 @@ def test_any_weights_go_through_any_bucket(sizes, room):
     buckets.pour(sent, torch.empty(room), lambda values: wire.append(values.clone()))
     assert all(0 < len(values) <= room for values in wire)
     received = [torch.zeros_like(tensor) for tensor in sent]
-    buckets.collect(received, torch.empty(room), lambda values: values.copy_(wire.pop(0)))
+    buckets.collect(
+        received, 2 * sum(sizes), torch.empty(room), lambda values: values.copy_(wire.pop(0))
+    )
     assert not wire
     assert all(map(torch.equal, sent, received))
 

@@ -18,7 +18,7 @@ import peft
 import torch
 
 from burnish.samplers.engines.direct import join_group
-from tests.support import stock
+from tests.support import fp8, stock
 
 _VLLM = "model prompt max_tokens seed temperature top_p top_k min_p repetition_penalty stop"
 _VLLM += " stop_token_ids skip_special_tokens logprobs return_token_ids"
@@ -30,7 +30,7 @@ _loading = threading.Lock()
 
 def _load_model(folder):
     with _loading:  # `from_pretrained` patches classes while it runs
-        return stock.load(folder)
+        return fp8.load(folder) if fp8.is_quantised(folder) else stock.load(folder)
 
 
 class Engine:

@@ -3,6 +3,8 @@
 import json
 
 import pyarrow.parquet as pq
+import torch
+from safetensors import safe_open
 
 
 def saved_steps(folder):
@@ -35,3 +37,22 @@ def everything(folder):
 
 def snapshot(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def assembled(files):
+    """Whole tensors, from blocks whose offsets are in the files' headers."""
+    blocks = {}
+    for file in (safe_open(path, "pt") for path in files):
+        offsets = json.loads((file.metadata() or {}).get("DCP_SHARDING_INFO", "{}"))
+        for name in file.keys():  # noqa: SIM118
+            block = file.get_tensor(name)
+            starts = offsets.get(name, {}).get("saved_offsets", [0] * block.dim())
+            spans = tuple(slice(a, a + n) for a, n in zip(starts, block.shape, strict=True))
+            blocks.setdefault(name, []).append((spans, block))
+    whole = {}
+    for name, some in blocks.items():
+        edges = zip(*(spans for spans, _ in some), strict=True)
+        whole[name] = torch.full([max(x.stop for x in edge) for edge in edges], torch.nan)
+        for spans, block in some:
+            whole[name][spans] = block
+    return whole

@@ -14,6 +14,7 @@ from burnish.model.chat import ChatFormat
 from burnish.model.memory import Room
 from burnish.model.parity import choose_tier
 from burnish.parallel.passes import Passes
+from burnish.parallel.weights import Weights
 from burnish.types import Distribution, Episode, Grade, Group, Task, Trajectory
 from tests.support import tiny
 
@@ -52,7 +53,12 @@ def make_learner(network, micro_batch_tokens=1000, checkpointing=False, tape=Non
     budget = Budget(micro_batch_tokens, checkpointing, Room(1000, 1000, 1000), "cpu")
     config = TrainConfig(**{"optimizer": "sgd", "max_grad_norm": None} | train)
     return TorchLearner(
-        Passes(network), Distribution(), budget, Store(network.module, make_chat()), config, tape
+        Passes(network),
+        Distribution(),
+        budget,
+        Store(Weights(network.module), make_chat()),
+        config,
+        tape,
     )
 
 

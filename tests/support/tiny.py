@@ -84,6 +84,7 @@ SHARED = {
     "cohere": ("cohere", {"logit_scale": 0.25}),
     "granite": ("granite", {"logits_scaling": 3.0, "attention_multiplier": 0.5}),
     "phi": ("phi", {}),
+    "phi3": ("phi3", {}),
     "phimoe": ("phimoe", {**_EXPERTS, "sliding_window": 5}),
     "llama4": ("llama4_text", {**_LLAMA4, "attn_temperature_tuning": False}),
 }
@@ -115,6 +116,7 @@ def make_tokenizer(template=TEMPLATE, **options):
 
 def make_module(family="llama", seed=0, **changes):
     model_type, settings = (SHARED | PLAIN)[family]
+    changes = {k: list(v) if isinstance(v, tuple) else v for k, v in changes.items()}
     config = AutoConfig.for_model(model_type, **_COMMON | settings | changes)
     torch.manual_seed(seed)
     return AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()

@@ -7,13 +7,19 @@ import time
 import psutil
 import pytest
 import torch
+from transformers import core_model_loading
 
+from burnish.launch.rank import Rank
 from burnish.launch.workers import local_pool
 from burnish.launch.workers.crew import Crew
 from burnish.launch.workers.serve import serve
+from burnish.parallel import tensor
 from burnish.parallel.meeting import Link
+from burnish.parallel.shards import local
 from burnish.samplers.generation import Generation
 from tests.support import child
+
+_noted = {"read": 0}
 
 
 def _serve(theirs, environment):
@@ -108,6 +114,30 @@ class MemoryWatch:
         return memory.rss - memory.shared
 
 
+def note_rank():
+    """For a worker, before its rank is made: see `held`."""
+    make, materialise = Rank.__init__, core_model_loading._materialize_copy
+
+    def noting_rank(rank, *arguments):
+        make(rank, *arguments)
+        _noted["rank"] = rank
+
+    def noting_read(*arguments):
+        values = materialise(*arguments)
+        _noted["read"] += values.numel()
+        return values
+
+    Rank.__init__, core_model_loading._materialize_copy = noting_rank, noting_read
+
+
+def held():
+    """How many values its rank has read from files, and has in its weights and its moments."""
+    tensors = _noted["rank"].models.policy.tensors()
+    sizes = {n: local(x).untyped_storage().nbytes() // 4 for n, x in tensors.items() if x.dim()}
+    moments = sum(size for name, size in sizes.items() if "/" in name)
+    return _noted["read"], sum(sizes.values()) - moments, moments
+
+
 def spoil_links():
     """For a worker: one value of each bucket is lost on its way."""
     carry = Link.carry
@@ -118,3 +148,8 @@ def slow_down_decoding():
     """For a worker, so that its responses outlast an update."""
     burst = Generation._burst
     Generation._burst = lambda *arguments: time.sleep(0.1) or burst(*arguments)
+
+
+def forget_sums():
+    """For a worker: tensor-parallel ranks no longer add up their parts."""
+    tensor._add_up = lambda *arguments: arguments[-1]

@@ -59,6 +59,24 @@ def config(arguments: Arguments = None) -> None:
 
 
 @app.command()
+def plan(
+    arguments: Arguments = None,
+    devices: Annotated[
+        int | None, typer.Option(metavar="N", min=1, max=2**16, help="How many there are in all.")
+    ] = None,
+    memory: Annotated[
+        float | None,
+        typer.Option(metavar="GB", help="Of each GPU. Without it, the devices are this machine's."),
+    ] = None,
+    per_node: Annotated[int, typer.Option(metavar="N", min=1, help="GPUs in a node.")] = 8,
+) -> None:
+    """Show each rank's memory, and suggest a layout. Only the model's config is read."""
+    from burnish.cli.plan import plan
+
+    _print(plan(_load(arguments or []), devices, memory, per_node))
+
+
+@app.command()
 def data(
     file: File,
     settings: Settings = None,

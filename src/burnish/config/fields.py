@@ -1,10 +1,9 @@
 """The types that settings are made of."""
 
-import json
 import os
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 
 def _number(value: Any) -> Any:
@@ -17,17 +16,6 @@ def _path(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def only(supported: int | None) -> AfterValidator:
-    """For a key whose other values ask for something that Burnish cannot do."""
-
-    def check(value: int | None) -> int | None:
-        if value != supported:
-            raise ValueError(f"is not supported: it can only be {json.dumps(supported)}")
-        return value
-
-    return AfterValidator(check)
-
-
 Listed = BeforeValidator(lambda value: [value] if isinstance(value, str | dict) else value)
 """One item may stand for a list of it."""
 
@@ -37,7 +25,6 @@ Count = Annotated[Int, Field(ge=1)]
 Text = Annotated[str, Field(min_length=1)]
 Share = Annotated[Float, Field(ge=0, le=1)]
 Beta = Annotated[Float, Field(ge=0, lt=1)]
-One = Annotated[Int, only(1)]
 Seconds = Annotated[Float, Field(gt=0, le=1e6)]
 Location = Annotated[Text, BeforeValidator(_path)]
 

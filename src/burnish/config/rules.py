@@ -63,6 +63,7 @@ def _idle(config: Config) -> Iterator[_Idle]:
         )
         but = "algorithm.beta rollout.prompts_per_step"
         yield _Idle("algorithm critic env eval grading rollout placement.samplers", why, but)
+        yield _Idle("moe.replay parallel.sampler_tensor", why)
         return
     yield _Idle("data.max_tokens", "in RL. Its limit is `data.max_prompt_tokens`")
     if not config.env.name:
@@ -77,6 +78,11 @@ def _idle_in_scale(config: Config) -> Iterator[_Idle]:
         yield _Idle("engine", "without a `rollout.engine` of vllm or sglang")
     else:
         yield _Idle("rollout.cache_tokens", "with an engine. Use its own flags in `engine.options`")
+        yield _Idle("parallel.sampler_tensor", "with an engine. Use `engine.gpus`")
+    if config.parallel.tensor == 1:
+        yield _Idle("parallel.sequence", "without a `parallel.tensor` above 1")
+    if config.parallel.pipeline == 1:
+        yield _Idle("parallel.virtual_stages", "without a `parallel.pipeline` above 1")
     if config.engine.urls:
         keys = "engine.command engine.options placement.samplers"
         yield _Idle(keys, "with `engine.urls`, whose servers are already running")
@@ -166,8 +172,21 @@ def _conflicts(config: Config) -> Iterator[str]:
 
 def _conflicts_of_scale(config: Config) -> Iterator[str]:
     parallel, rollout, engine = config.parallel, config.rollout, config.engine
-    if parallel.data % (parallel.shards or 1):
-        yield f"`parallel.shards` must divide `parallel.data`, which is {parallel.data}"
+    ranks = "the number of the learner's ranks"
+    yield from _must_divide(
+        "parallel.shards", parallel.shards or 1, "`parallel.data`", parallel.data
+    )
+    among = "`parallel.shards`" if parallel.shards else "`parallel.data`"
+    yield from _must_divide(
+        "parallel.expert", parallel.expert, among, parallel.shards or parallel.data
+    )
+    if not config.separate_samplers:
+        while_shared = ". Or give the samplers devices of their own, with `placement.samplers`"
+        sizes = {"parallel.sampler_tensor": parallel.sampler_tensor, "engine.gpus": engine.gpus}
+        for key, size in sizes.items():
+            yield from (x + while_shared for x in _must_divide(key, size, ranks, parallel.ranks))
+    if config.moe.replay and rollout.engine != "builtin":
+        yield "`moe.replay` needs rollout.engine=builtin, which tells its routes"
     if config.has_workers and ":" in config.run.device:
         yield (
             f"`run.device` cannot be {config.run.device} in a run of several processes. Use cuda, "
@@ -180,14 +199,18 @@ def _conflicts_of_scale(config: Config) -> Iterator[str]:
             "SGLang cannot be used with `rollout.top_p` or `rollout.top_k`: it gives log-probs "
             "from before that cut, which are not those that it sampled by"
         )
-    if not config.separate_samplers and parallel.data % engine.gpus:
-        yield (
-            f"`engine.gpus` must divide `parallel.data`, which is {parallel.data}, while the "
-            "engine shares the learner's GPUs. Or give it its own, with `placement.samplers`"
-        )
     if engine.transfer == "direct" and (config.model.lora.rank or not config.separate_samplers):
         yield (
             "engine.transfer=direct is for servers with GPUs of their own, without LoRA. Use auto"
         )
     if len(set(engine.urls)) < len(engine.urls):
         yield "`engine.urls` names a server twice"
+
+
+def _must_divide(key: str, value: int, what: str, whole: int) -> Iterator[str]:
+    if whole % value:
+        below = next(n for n in range(min(value, whole), 0, -1) if whole % n == 0)
+        yield (
+            f"`{key}` must divide {what}, which is {whole}. The nearest that work: lower it to "
+            f"{below}, or raise that to {whole + -whole % value}"
+        )

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field
 
 from burnish.config.entries import storable
-from burnish.config.fields import Count, Int, Listed, One, Seconds, Section, Text
+from burnish.config.fields import Count, Int, Listed, Seconds, Section, Text
 
 
 def _address(value: str) -> str:
@@ -26,8 +26,9 @@ def _url(value: str) -> str:
 
 class ParallelConfig(Section):
     data: Count = 1
-    """Data-parallel ranks, each a process with one device. They share out the groups of an update,
-    and the weights, gradients and optimizer's state."""
+    """Data-parallel ranks. They share out the groups of an update, and the weights, gradients and
+    optimizer's state. The learner has data x tensor x pipeline x context processes, each with one
+    device."""
     shards: Count | None = None
     """How many ranks share one copy of the weights. Fewer than `parallel.data` is HSDP. When null,
     all of them do."""
@@ -36,14 +37,42 @@ class ParallelConfig(Section):
     weights and the gradients, with the optimizer running on the CPU."""
     bucket_mb: Count = 256
     """New weights go to the samplers in pieces of this many MiB."""
-    tensor: One = 1
-    """Tensor-parallel ranks. Only 1 is supported."""
-    pipeline: One = 1
-    """Pipeline stages. Only 1 is supported."""
-    context: One = 1
-    """Context-parallel ranks. Only 1 is supported."""
-    expert: One = 1
-    """Expert-parallel ranks. Only 1 is supported."""
+    tensor: Count = 1
+    """Ranks that share each layer's matrices, and the vocabulary."""
+    sequence: bool = False
+    """Between a layer's blocks, those ranks share out the tokens too. It saves activations."""
+    pipeline: Count = 1
+    """Stages that share out the layers."""
+    virtual_stages: Count = 1
+    """How many separate runs of layers each stage holds. Above 1, the schedule is interleaved."""
+    context: Count = 1
+    """Ranks that share out the tokens of each micro-batch."""
+    expert: Count = 1
+    """Data-parallel ranks that share out each layer's experts. It adds no processes."""
+    sampler_tensor: Count = 1
+    """Devices that share one built-in sampler, for a model that does not fit on one."""
+
+    @property
+    def ranks(self) -> int:
+        return self.data * self.tensor * self.pipeline * self.context
+
+    @property
+    def needs_shared_tier(self) -> bool:
+        return self.ranks > self.data
+
+    @property
+    def cuts_model(self) -> bool:
+        """Whether a rank computes only a part of each pass."""
+        return self.needs_shared_tier or self.expert > 1
+
+    def describe(self) -> str:
+        """As settings on a command line."""
+        keys = ("data", "shards", "tensor", "sequence", "pipeline", "virtual_stages", "context")
+        usual, found = ParallelConfig(), []
+        for key in (*keys, "expert", "sampler_tensor", "offload"):
+            if (value := getattr(self, key)) != getattr(usual, key):
+                found.append(f"parallel.{key}={str(value).lower()}")
+        return " ".join(found) or "parallel.data=1"
 
 
 class PlacementConfig(Section):

@@ -200,6 +200,13 @@ class EvalConfig(Section):
     """Responses to each held-out task."""
 
 
+class MoeConfig(Section):
+    aux_coef: Annotated[Float, Field(ge=0)] = 0.0
+    """The weight of the loss that evens out the experts' load. It costs one more forward pass."""
+    replay: bool = False
+    """The learner sends each token to the experts that the sampler sent it to."""
+
+
 class CodecConfig(Section):
     name: Literal["none"] = "none"
     """What compresses the traffic between pipeline stages. Only `none` is supported."""
@@ -235,6 +242,7 @@ class Config(Section):
     rollout: RolloutConfig = RolloutConfig()
     train: TrainConfig = TrainConfig()
     eval: EvalConfig = EvalConfig()
+    moe: MoeConfig = MoeConfig()
     parallel: ParallelConfig = ParallelConfig()
     placement: PlacementConfig = PlacementConfig()
     engine: EngineConfig = EngineConfig()
@@ -253,7 +261,7 @@ class Config(Section):
 
     @property
     def sharded(self) -> bool:
-        return self.parallel.data > 1 or self.parallel.offload == "parameters"
+        return self.parallel.ranks > 1 or self.parallel.offload == "parameters"
 
     @property
     def has_workers(self) -> bool:

@@ -11,6 +11,8 @@ from uuid import uuid4
 from burnish.config.schema import Config
 from burnish.errors import SamplerLost, UserError
 from burnish.launch.workers.team import Team
+from burnish.model import files
+from burnish.parallel.grid import reporters
 from burnish.samplers.drafts import Piece
 from burnish.samplers.engines.server import EngineServer
 from burnish.samplers.fleet import Sent
@@ -29,8 +31,9 @@ class EngineWeights:
         self._team, self._config, self._direct = team, config, direct
         self._home = run / _FOLDER
         self._in_use: dict[EngineServer, Path] = {}
-        chosen = config.engine.urls or config.engine.options  # so it may compute in another type
-        self._tolerance = _TOLERANCE["bfloat16" if chosen else dtype]
+        # With any of these, it may compute in another type.
+        other = config.engine.urls or config.engine.options or files.load_quantisation(config.model)
+        self._tolerance = _TOLERANCE["bfloat16" if other else dtype]
         self.close()
 
     def __call__(self, servers: Sequence[EngineServer]) -> Sent:
@@ -76,7 +79,8 @@ class EngineWeights:
         return [Trajectory(_PROBE, (*p.tokens,), (*p.logprobs,), "", "", "stop", 0) for p in pieces]
 
     def _compare(self, server: EngineServer, probe: list[Trajectory]) -> None:
-        scores = self._team.each("rank.models.policy.score", probe)[0]
+        scores = self._team.each("rank.models.policy.score", probe)
+        scores = scores[reporters(self._config.parallel)[0]]
         ours = [x for score in scores for x in score.logprob.tolist()]
         theirs = [x for trajectory in probe for x in trajectory.logprobs]
         gap = fmean(abs(a - b) for a, b in zip(ours, theirs, strict=True))

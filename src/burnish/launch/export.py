@@ -63,6 +63,7 @@ def _write(
     from burnish.learner.stores import Store
     from burnish.model import files, lora, values
     from burnish.model.chat import ChatFormat
+    from burnish.parallel.weights import Weights
 
     settings, valued = config.model, config.algorithm.name == "reward_model"
     partial = _needs_base(config, checkpoint)
@@ -84,7 +85,7 @@ def _write(
     wrapper = lora.add_adapter(module, settings.lora, seed=0) if settings.lora.rank else None
     if valued:
         values.add_value_layer(module, bias=False)
-    store = Store(module, chat, wrapper, valued)
+    store = Store(Weights(module), chat, wrapper, valued)
     Checkpoints(checkpoint.parent).restore(store, step)
     with publishing(target.absolute()) as folder:
         store.export_adapter(folder) if as_adapter else store.export(folder)

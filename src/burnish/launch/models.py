@@ -13,18 +13,23 @@ from burnish.errors import UserError
 from burnish.launch.fit import make_chat
 from burnish.launch.room import count_parameters, measure_learner
 from burnish.learner.batches import Budget
+from burnish.learner.scorer import TorchScorer
 from burnish.learner.stores import Store
-from burnish.learner.torch_learner import TorchLearner, TorchScorer
+from burnish.learner.torch_learner import TorchLearner
 from burnish.learner.twin import Twin
-from burnish.model import adapter, files, lora, values
+from burnish.model import adapter, experts, files, lora, values
 from burnish.model.chat import ChatFormat
 from burnish.model.device import choose_dtype, describe
 from burnish.model.memory import measure_room
 from burnish.model.network import Network
 from burnish.model.parity import choose_tier
+from burnish.model.routing import find_routers
 from burnish.model.selfcheck import choose_kernels
 from burnish.model.tape import Tape
+from burnish.parallel import sampling
+from burnish.parallel.axes import Axis
 from burnish.parallel.holding import Holding, hollow
+from burnish.parallel.weights import Weights
 from burnish.samplers.builtin import BuiltinSampler
 
 log = logging.getLogger(__name__)
@@ -38,6 +43,14 @@ class Loaded(NamedTuple):
     """By the key that names each model."""
 
 
+class Twins(NamedTuple):
+    whole: Twin
+    store: Store
+    """Of `whole`, to export it."""
+    sampled: Twin
+    """`whole` too, unless the sampler is tensor-parallel."""
+
+
 class Models(NamedTuple):
     policy: TorchLearner
     reference: TorchScorer | None
@@ -45,7 +58,7 @@ class Models(NamedTuple):
     teacher: TorchScorer | None
     sampler: BuiltinSampler | None
     """On the policy's own weights, or on its twin's. None if the samplers are elsewhere."""
-    twin: Twin | None
+    twins: Twins | None
     """Only of a sharded policy."""
 
 
@@ -80,9 +93,17 @@ def _load_teacher(
 
 
 def build_models(
-    config: Config, holding: Holding, loaded: Loaded, algorithm: Algorithm | None, longest: int
+    config: Config,
+    holding: Holding,
+    loaded: Loaded,
+    algorithm: Algorithm | None,
+    longest: int,
+    peers: Axis | None = None,
 ) -> Models:
-    """Call this before a checkpoint is restored: the others start as copies of the policy."""
+    """Call this before a checkpoint is restored: the others start as copies of the policy.
+
+    `peers` are the ranks that share a sampler with this one.
+    """
     train, distribution = config.train, config.rollout.distribution
     module, teacher, chat, _ = loaded
     _refuse_misfits(config, loaded, longest)
@@ -91,52 +112,68 @@ def build_models(
     anchored = config.algorithm.kl_coef > 0 or config.algorithm.name == "dpo"
     criticised = bool(algorithm and algorithm.needs_critic)
     room = measure_learner(config, holding, network, teacher, anchored, criticised, longest)
+    layout, routers = config.parallel, find_routers(module, config.moe)
     budget = Budget(
-        train.micro_batch_tokens, train.activation_checkpointing, room, network.device.type
+        train.micro_batch_tokens,
+        train.activation_checkpointing,
+        room,
+        network.device.type,
+        layout.context,
+        layout.pipeline,
     )
-    tape, offload = Tape(room.tape), config.parallel.offload == "optimizer"
+    tape, offload = Tape(room.tape), layout.offload == "optimizer"
 
-    reference = critic = twin = None
+    reference = critic = sampler = None
     if anchored and not wrapper:
         reference = TorchScorer(holding.settle(holding.copy(network)), distribution, budget)
     if criticised:
-        valued = holding.critic_of(network)
-        store = Store(valued.module, chat, None, True)
-        critic = TorchLearner(
-            holding.settle(valued), distribution, budget, store, train, None, offload
-        )
-    store = Store(module, chat, wrapper, config.algorithm.name == "reward_model", holding.reload)
-    if store.valued:
+        passes = holding.settle(holding.critic_of(network))
+        store = Store(passes.weights, chat, None, True)
+        critic = TorchLearner(passes, distribution, budget, store, train, None, offload)
+    if valued := config.algorithm.name == "reward_model":
         network = values.with_value_head(network, bias=False)
         values.as_classifier(module)  # it refuses a family that could not be exported
-    if config.sharded:
-        other, its_wrapper = hollow((network, wrapper), module)
-        twin = Twin(other, Store(other.module, chat, its_wrapper, store.valued))
+    twins = _twins(network, wrapper, chat, valued, peers) if config.sharded else None
+    if config.samples_on_ranks:
+        sampled = twins.sampled.network if twins else network
+        cache = config.rollout.cache_tokens or room.cache
+        sampler = BuiltinSampler(sampled, chat, cache, tape, config.moe.replay, peers)
     passes = holding.settle(network)
     if anchored and wrapper:
         reference = TorchScorer(passes, distribution, budget, within=wrapper.disable_adapter)
-    cache = config.rollout.cache_tokens or room.cache
+    store = Store(passes.weights, chat, wrapper, valued, holding.reload)
     return Models(
-        TorchLearner(passes, distribution, budget, store, train, tape, offload),
+        TorchLearner(passes, distribution, budget, store, train, tape, offload, routers),
         reference,
         critic,
         TorchScorer(holding.settle(taught), distribution, budget) if taught else None,
-        BuiltinSampler(twin.network if twin else network, chat, cache, tape)
-        if config.samples_on_ranks
-        else None,
-        twin,
+        sampler,
+        twins,
+    )
+
+
+def _twins(
+    network: Network, wrapper: Any, chat: ChatFormat, valued: bool, peers: Axis | None
+) -> Twins:
+    other, its_wrapper = hollow((network, wrapper), network.module)
+    whole, store = Twin(other), Store(Weights(other.module), chat, its_wrapper, valued)
+    if not peers:
+        return Twins(whole, store, whole)
+    return Twins(
+        whole, store, Twin(*sampling.cut(hollow(network, network.module), peers, network.module))
     )
 
 
 def build_sampler(
-    config: Config, holding: Holding, module: PreTrainedModel, chat: ChatFormat, longest: int
-) -> BuiltinSampler:
-    """One with a device of its own."""
+    config: Config, holding: Holding, module: PreTrainedModel, longest: int
+) -> tuple[Network, int]:
+    """For a sampler with devices of its own: its network, and the tokens that its cache holds."""
     network, _ = _network(config, holding, module, longest, trained=True)
-    cache = (
-        config.rollout.cache_tokens or measure_room(network, 1, neighbours=holding.neighbours).cache
+    share = 1 / holding.shards
+    room = measure_room(
+        network, share, casts=share, neighbours=holding.neighbours, probing=holding.probing
     )
-    return BuiltinSampler(network, chat, cache)
+    return network, config.rollout.cache_tokens or holding.agree(room).cache * holding.shards
 
 
 def _refuse_misfits(config: Config, loaded: Loaded, longest: int) -> None:
@@ -164,6 +201,7 @@ def _network(
     tier = settings.tier if trained else "auto"
     with holding.probing(module):
         network = replace(choose_tier(module, tier, longest), dtype=dtype)
+    experts.add_switches(module)
     if trained:
         log.info(
             "Training on %s, in %s.", describe(module.device), str(dtype).removeprefix("torch.")
@@ -172,7 +210,12 @@ def _network(
         wrapper = lora.add_adapter(module, settings.lora, config.run.seed)
         share = count_parameters(module, trained_only=True) / count_parameters(module)
         log.info("LoRA trains %.2f%% of the parameters.", 100 * share)
+    holding.check(network)
     if settings.kernels == "auto":
+        # The check would be of whole layers, and say nothing of compiled collectives.
+        compiling = (
+            settings.compile and trained and config.parallel.tensor == config.parallel.expert == 1
+        )
         with holding.probing(module):
-            network = choose_kernels(network, longest, settings.compile and trained)
+            network = choose_kernels(network, longest, compiling)
     return network, wrapper

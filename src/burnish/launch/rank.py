@@ -1,8 +1,7 @@
-"""What the workers hold: a rank of the learner, or a sampler of its own. Their objects are the
-ones that a run in one process has."""
+"""What a worker holds as a rank of the learner: the objects that a run in one process has."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,14 +11,14 @@ from torch import Tensor
 
 from burnish.algorithms.parts import Algorithm
 from burnish.config.schema import Config
-from burnish.launch.fit import make_chat
-from burnish.launch.models import build_models, build_sampler, load_models
+from burnish.launch.models import build_models, load_models
 from burnish.learner import sending
 from burnish.learner.torch_learner import TorchLearner
 from burnish.model import files
-from burnish.model.allocator import keeping_freed_memory, return_freed_memory
+from burnish.model.allocator import keep_freed_memory, return_freed_memory
 from burnish.model.device import choose_device, choose_dtype, release_memory
 from burnish.parallel import buckets, shardfiles
+from burnish.parallel.grid import axis_of, join_grid
 from burnish.parallel.holding import Holding, ShardHolding
 from burnish.parallel.meeting import Link, Meeting, join_ranks
 from burnish.plugins import shipping
@@ -28,8 +27,6 @@ from burnish.runs.atomic import writing
 from burnish.runs.formats import SHARDS
 from burnish.samplers.engines.direct import Direct, open_direct
 from burnish.samplers.serving import Serving
-
-_for_life = ExitStack()
 
 
 class Briefing(NamedTuple):
@@ -56,27 +53,33 @@ class Rank:
         self._device = device = choose_device(briefing.device)
         self._dtype = choose_dtype(config.model.dtype, device)
         holding, self._saving_group = Holding(device, briefing.neighbours), None
+        layout, timeout, peers = config.parallel, briefing.meeting.timeout, None
         if config.sharded:
             return_freed_memory()
-            ranks, offload = config.parallel.data, config.parallel.offload == "parameters"
-            shards = config.parallel.shards or ranks
-            mesh = join_ranks(briefing.meeting, number, ranks, shards, device)
-            holding = ShardHolding(device, briefing.neighbours, mesh, offload)
-            self._saving_group = dist.new_group(backend="gloo", timeout=briefing.meeting.timeout)
+            join_ranks(briefing.meeting, "ranks", number, layout.ranks, device)
+            self._grid = join_grid(layout, device, timeout)
+            holding = ShardHolding(briefing.neighbours, self._grid)
+            self._saving_group = dist.new_group(backend="gloo", timeout=timeout)
+            if config.samples_on_ranks and layout.sampler_tensor > 1:
+                peers = axis_of(torch.arange(layout.ranks).view(-1, layout.sampler_tensor), timeout)
         loaded = load_models(config, holding, files.load_tokenizer(config.model))
         self._fingerprints = loaded.fingerprints
-        self.models = build_models(config, holding, loaded, algorithm, briefing.longest)
+        self.models = build_models(config, holding, loaded, algorithm, briefing.longest, peers)
         self.serving = Serving(self.models.sampler) if self.models.sampler else None
         self._links: dict[str, Link] = {}
         self._directs: dict[str, Direct] = {}
         self._snapshots: dict[str, dict[str, Tensor]] = {}
         if not config.sharded:
-            _for_life.enter_context(keeping_freed_memory())
+            keep_freed_memory()
 
     def describe(self) -> tuple[Mapping[str, str], list[str], str]:
         """The models' fingerprints, the names of those that there are, and what they compute in."""
         roles = [role for role, model in self.models._asdict().items() if model]
         return self._fingerprints, roles, str(self._dtype).removeprefix("torch.")
+
+    def take_traffic(self) -> int:
+        """The bytes that this rank has sent to other stages since it was last asked."""
+        return sum(edge.take_count() for edge in self._grid.edges.leaving.values())
 
     def snapshot(self, role: str) -> None:
         if self.serving:  # a session that was cut off has stand-ins for some of the layers
@@ -91,26 +94,26 @@ class Rank:
 
     def export(self, folder: Path) -> None:
         """The first rank gathers the whole model, in host memory."""
-        policy, twin = self.models.policy, self.models.twin
-        if twin:
-            twin.fill(policy.weights(), torch.device("cpu") if self._first else None)
+        policy, twins = self.models.policy, self.models.twins
+        if twins:
+            twins.whole.fill(policy.weights(), torch.device("cpu") if self._first else None)
         if self._first:
             with writing(folder):
-                (twin or policy).store.export(folder)
-        if twin:
-            twin.empty(self._device)
+                (twins or policy).store.export(folder)
+        if twins:
+            twins.whole.empty(self._device)
 
     def wake(self) -> None:
         """Let this rank's own sampler have the policy's weights."""
         self.sleep()
-        if twin := self.models.twin:
-            twin.fill(self.models.policy.weights(), self._device)
+        if twins := self.models.twins:
+            twins.sampled.fill(self.models.policy.weights(), self._device)
 
     def sleep(self) -> None:
         assert self.serving
         self.serving.end_session()
-        if twin := self.models.twin:
-            twin.empty(self._device)
+        if twins := self.models.twins:
+            twins.sampled.empty(self._device)
 
     def connect(self, name: str) -> None:
         self._links[name] = Link(self._meeting, name, True, self._device)
@@ -122,14 +125,15 @@ class Rank:
         return sending.send_over(links, self.models.policy.store, megabytes, self._device)
 
     def publish(self, folder: Path) -> None:
-        store, megabytes = self.models.policy.store, self._config.parallel.bucket_mb
         with writing(folder):
-            sending.write_published(store, self._dtype, megabytes, folder if self._first else None)
+            sending.write_published(
+                self.models.policy.store, self._form, folder if self._first else None
+            )
         release_memory(self._device)  # an engine may be about to wake on this device
 
     def send_directly(self, name: str, url: str, address: str) -> tuple[int, str | None]:
         """From the first rank, at `address`. Gives the bytes, and why it failed if it did."""
-        given = (self.models.policy.store, self._dtype, self._config.parallel.bucket_mb)
+        given = (self.models.policy.store, self._form)
         shapes = {n: x for piece in sending.as_published(*given, True) for n, x in piece.items()}
         pieces, failure = sending.as_published(*given), None
         try:
@@ -145,29 +149,8 @@ class Rank:
             pass
         return sum(shape.nbytes for shape in shapes.values()), failure
 
-
-class LoneSampler:
-    def __init__(self, briefing: Briefing) -> None:
-        self._briefing = briefing
-        config, self._device = briefing.config, choose_device(briefing.device)
-        holding = Holding(self._device, briefing.neighbours)
-        module = holding.load(config.model)
-        chat = make_chat(config, files.load_tokenizer(config.model), module.generation_config)
-        self.serving = Serving(build_sampler(config, holding, module, chat, briefing.longest))
-        self._trained = {name: p for name, p in module.named_parameters() if p.requires_grad}
-        self._link: Link
-        _for_life.enter_context(keeping_freed_memory())
-
-    def connect(self, name: str) -> None:
-        self._link = Link(self._briefing.meeting, name, False, self._device)
-
-    def receive(self) -> buckets.Receipt:
-        self.serving.end_session()
-        weights = list(self._trained.values())
-        count = sum(weight.numel() for weight in weights)
-        megabytes = self._briefing.config.parallel.bucket_mb
-        buckets.collect(
-            weights, buckets.make_bucket(count, megabytes, self._device), self._link.carry
-        )
-        sums = {name: int(buckets.checksum(weight)) for name, weight in self._trained.items()}
-        return buckets.Receipt(4 * count, sums)
+    @cached_property
+    def _form(self) -> sending.Form:
+        """An engine that starts from an FP8 checkpoint takes only that form."""
+        quantisation = files.load_quantisation(self._config.model)
+        return sending.Form(self._dtype, self._config.parallel.bucket_mb, quantisation)

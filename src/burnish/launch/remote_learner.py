@@ -6,8 +6,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from burnish.config.scale import ParallelConfig
 from burnish.launch.workers.team import Team
 from burnish.parallel.balance import deal_groups
+from burnish.parallel.grid import hand_of, reporters
 from burnish.samplers.fleet import Sent
 from burnish.samplers.roster import Server
 from burnish.telemetry.metrics import sums
@@ -20,6 +22,7 @@ Transfer = Callable[[Sequence[Any]], Sent]
 @dataclass
 class RemoteLearner:
     team: Team
+    layout: ParallelConfig
     role: str
     """Which of a rank's `Models` it is."""
     group_size: int
@@ -31,20 +34,20 @@ class RemoteLearner:
     def score(self, trajectories: Sequence[Trajectory]) -> list[Scores]:
         self.make_room()
         units = [[trajectory] for trajectory in trajectories]
-        hands = deal_groups(units, self.group_size, len(self.team.workers))
-        shares = [([trajectories[n] for n in hand],) for hand in hands]
-        return _in_order(units, hands, self.team.map(f"rank.models.{self.role}.score", shares))
+        hands = deal_groups(units, self.group_size, self.layout.data)
+        parts = self._on_ranks("score", [([trajectories[n] for n in hand],) for hand in hands])
+        return _in_order(units, hands, [parts[rank] for rank in reporters(self.layout)])
 
     def update(self, examples: Sequence[Example], loss: Loss, lr: float) -> Update:
         self.make_room()
         self.changes += 1
         units = [example.trajectories for example in examples]
-        hands = deal_groups(units, self.group_size, len(self.team.workers))
+        hands = deal_groups(units, self.group_size, self.layout.data)
         shares = [([examples[n] for n in hand], loss, lr) for hand in hands]
-        parts: list[Update] = self.team.map(f"rank.models.{self.role}.update", shares)
+        parts: list[Update] = self._on_ranks("update", shares)
         metrics = sums([part.metrics for part in parts])
         metrics["grad_norm"] = parts[0].metrics["grad_norm"]  # each has that of the whole
-        scores = _in_order(units, hands, [part.scores for part in parts])
+        scores = _in_order(units, hands, [parts[rank].scores for rank in reporters(self.layout)])
         return Update(metrics, scores, parts[0].applied)
 
     def weights(self) -> "_Weights":
@@ -67,6 +70,10 @@ class RemoteLearner:
     def export(self, folder: Path) -> None:
         self.make_room()
         self.team.each("rank.export", folder, patient=True)
+
+    def _on_ranks(self, method: str, shares: Sequence[Sequence[Any]]) -> list[Any]:
+        given = [shares[hand_of(rank, self.layout)] for rank in range(self.layout.ranks)]
+        return self.team.map(f"rank.models.{self.role}.{method}", given)
 
 
 @dataclass(frozen=True)

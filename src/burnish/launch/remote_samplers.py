@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import FIRST_EXCEPTION, Future, wait
+from concurrent.futures import FIRST_COMPLETED, FIRST_EXCEPTION, Future, wait
 from functools import partial
 from itertools import count
 from typing import Any
@@ -16,11 +16,15 @@ from burnish.samplers.drafts import Piece
 from burnish.samplers.fleet import Sent
 from burnish.types import Request, Sampling
 
+Calls = Sequence[Future[Any]]
+"""One to each of a sampler's workers."""
 
-class _InWorker:
-    worker: Worker
+
+class _InWorkers:
+    workers: Sequence[Worker]
+    """Several if it is tensor-parallel. The first speaks for them."""
     _serving: str
-    """Where its worker holds it."""
+    """Where its workers hold it."""
     _numbers = count()
 
     def generate(
@@ -31,107 +35,130 @@ class _InWorker:
         emit: Callable[[Piece], None],
         stop: Future[None],
     ) -> None:
-        worker, number = self.worker, next(self._numbers)
-        run = worker.call(f"{self._serving}.generate", number, requests, sampling, turns)
+        first, number = self.workers[0], next(self._numbers)
+        runs = self.each(f"{self._serving}.generate", number, requests, sampling, turns)
         stop.add_done_callback(
-            lambda _: run.done() or worker.call(f"{self._serving}.stop", number, lane="stopping")
+            lambda _: runs[0].done() or first.call(f"{self._serving}.stop", number, lane="stopping")
         )
         pieces: list[Piece | None] = []
         while None not in pieces:
-            pieces = self.result(worker.call(f"{self._serving}.take", lane="taking"))
+            taking = first.call(f"{self._serving}.take", lane="taking")
+            while not taking.done():  # it would wait for ever for another that has failed
+                running = [run for run in runs[1:] if not run.done()]
+                if any(run.exception() for run in runs[1:] if run not in running):
+                    self.results(runs)
+                wait([taking, *running], return_when=FIRST_COMPLETED)
+            (pieces,) = self.results([taking])
             for piece in filter(None, pieces):
                 emit(piece)
-        self.result(run)
+        self.results(runs)
 
     def end_session(self) -> None:
-        self.result(self.worker.call(f"{self._serving}.end_session"))
+        self.results(self.each(f"{self._serving}.end_session"))
 
-    def result(self, call: Future[Any]) -> Any:
+    def each(self, target: str, *arguments: Any) -> Calls:
+        return [worker.call(target, *arguments) for worker in self.workers]
+
+    def results(self, calls: Calls) -> list[Any]:
+        done, _ = wait(calls, return_when=FIRST_EXCEPTION)
+        for worker, call in zip(self.workers, calls, strict=False):
+            if call in done and isinstance(error := call.exception(), WorkerError):
+                raise self._failure(worker, calls, error) from None
+        return [call.result() for call in calls]
+
+    def _failure(self, worker: Worker, calls: Calls, error: WorkerError) -> BurnishError:
         """Our own errors stay what they are: they would come again from another sampler."""
-        try:
-            return call.result()
-        except WorkerError as error:
-            ours = error.failure.as_ours() if isinstance(error, Raised) else None
-            raise ours or self._lost(call, error) from None
-
-    def _lost(self, call: Future[Any], error: WorkerError) -> BurnishError:
-        return SamplerLost(f"{error}\n{self.worker.pulse.stack}".strip())
+        return _ours(error) or SamplerLost(f"{error}\n{worker.pulse.stack}".strip())
 
 
-class OnRank(_InWorker):
-    """It shares a rank's process, so it is lost only with the learner."""
+def _ours(error: WorkerError) -> BurnishError | None:
+    return error.failure.as_ours() if isinstance(error, Raised) else None
+
+
+class OnRanks(_InWorkers):
+    """It shares its ranks' processes, so it is lost only with the learner."""
 
     _serving = "rank.serving"
 
-    def __init__(self, team: Team, rank: int) -> None:
-        self._team, self.worker = team, team.workers[rank]
+    def __init__(self, team: Team, ranks: range) -> None:
+        self._team, self.workers = team, [team.workers[rank] for rank in ranks]
 
     def sleep(self) -> None:
-        self.result(self.worker.call("rank.sleep"))
+        self.results(self.each("rank.sleep"))
 
     def replace(self) -> None:
         raise NotImplementedError("the whole learner is restarted")
 
-    def _lost(self, call: Future[Any], error: WorkerError) -> BurnishError:
-        return self._team.failure([call])
+    def _failure(self, worker: Worker, calls: Calls, error: WorkerError) -> BurnishError:
+        """With several ranks, the others are left waiting, and could not save."""
+        return (_ours(error) if len(self.workers) == 1 else None) or self._team.failure(calls)
 
 
-def wake_on_ranks(team: Team, servers: Sequence[OnRank]) -> Sent:
+def wake_on_ranks(team: Team, servers: Sequence[OnRanks]) -> Sent:
     team.each("rank.wake")
     return Sent(0, {})
 
 
-class Separate(_InWorker):
+class Separate(_InWorkers):
     _serving = "sampler.serving"
 
-    def __init__(self, crew: Crew, seat: int, team: Team, briefing: Briefing) -> None:
+    def __init__(self, crew: Crew, seats: range, team: Team, briefing: Briefing) -> None:
         """This starts it loading. `connect` waits for that, and needs the learner to be there."""
-        self._crew, self._seat, self._briefing = crew, seat, briefing
-        self._team, self.rank = team, seat % len(team.workers)
-        self.link = ""
-        self._load(crew.workers[seat])
+        self._crew, self._seats, self._briefing = crew, seats, briefing
+        self._team, self.ranks = team, [seat % len(team.workers) for seat in seats]
+        """For each of its workers, the rank that sends to it."""
+        self.links: list[str] = []
+        self._load([crew.workers[seat] for seat in seats])
 
     def connect(self) -> None:
-        self.result(self._loading)
-        self.link = f"link-{next(self._numbers)}"
-        # On a lane of its own, where the rank is left waiting if this sampler dies now.
-        theirs = self._team.workers[self.rank].call("rank.connect", self.link, lane=self.link)
-        ours = self.worker.call("sampler.connect", self.link)
-        wait([theirs, ours], return_when=FIRST_EXCEPTION)
-        if ours.done():
-            self.result(ours)
-        self._team.wait([theirs])
+        self.results(self._loading)
+        self.links = [f"link-{next(self._numbers)}" for _ in self.workers]
+        for worker, rank, link in zip(self.workers, self.ranks, self.links, strict=True):
+            # On a lane of its own, where the rank is left waiting if this sampler dies now.
+            theirs = self._team.workers[rank].call("rank.connect", link, lane=link)
+            ours = worker.call("sampler.connect", link)
+            wait([theirs, ours], return_when=FIRST_EXCEPTION)
+            if ours.done():
+                self.results([ours])
+            self._team.wait([theirs])
 
     def sleep(self) -> None:
-        """Its device is its own."""
+        """Its devices are its own."""
 
     def replace(self) -> None:
-        self._load(self._crew.start(self._seat))
+        self._load([self._crew.start(seat) for seat in self._seats])
         self.connect()
 
-    def _load(self, worker: Worker) -> None:
-        self.worker, target = worker, "burnish.launch.rank:LoneSampler"
-        self._loading = worker.call(target, self._briefing, keep="sampler", patient=True)
+    def _load(self, workers: Sequence[Worker]) -> None:
+        self.workers, name = workers, f"sampler-{next(self._numbers)}"
+        given = ("burnish.launch.lone_sampler:LoneSampler", self._briefing, name)
+        self._loading = [
+            worker.call(*given, rank, keep="sampler", patient=True)
+            for rank, worker in enumerate(workers)
+        ]
 
 
 def send_to_separate(team: Team, servers: Sequence[Separate]) -> Sent:
     """Both ends add up the bits of each weight, and the sums must agree."""
-    receiving = [server.worker.call("sampler.receive") for server in servers]
-    for server, call in zip(servers, receiving, strict=True):
-        call.add_done_callback(partial(_kill_if_failed, server.worker))
+    receiving = [server.each("sampler.receive") for server in servers]
+    for server, calls in zip(servers, receiving, strict=True):
+        for worker, call in zip(server.workers, calls, strict=True):
+            call.add_done_callback(partial(_kill_if_failed, worker))
     # Patient, or a rank would count as hung along with a sampler that it is waiting for.
-    results = team.each("rank.send", [server.link for server in servers], patient=True)
+    sent = team.each("rank.send", [x for server in servers for x in server.links], patient=True)
+    broken = {link: why for _, some in sent for link, why in some.items()}
     lost: dict[Any, SamplerLost] = {}
-    for server, call in zip(servers, receiving, strict=True):
-        receipt, broken = results[server.rank]
+    for server, calls in zip(servers, receiving, strict=True):
+        name = server.workers[0].name
         try:
-            if server.link in broken and not call.done():
-                raise SamplerLost(f"{server.worker.name} took no weights: {broken[server.link]}")
-            if server.result(call) != receipt:
-                raise SamplerLost(f"{server.worker.name} has other weights than it was sent.")
+            for link, call in zip(server.links, calls, strict=True):
+                if link in broken and not call.done():
+                    raise SamplerLost(f"{name} took no weights: {broken[link]}")
+            if server.results(calls) != [sent[rank][0] for rank in server.ranks]:
+                raise SamplerLost(f"{name} has other weights than it was sent.")
         except SamplerLost as error:
             lost[server] = error
-    return Sent(results[0][0].size, lost)
+    return Sent(sent[0][0].size, lost)
 
 
 def _kill_if_failed(worker: Worker, call: Future[Any]) -> None:

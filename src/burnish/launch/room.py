@@ -11,6 +11,7 @@ from burnish.learner.optimizer import STATES_PER_PARAMETER
 from burnish.model.memory import Room, measure_room
 from burnish.model.network import Network
 from burnish.parallel.holding import Holding
+from burnish.parallel.schedule import head_start
 
 
 def measure_learner(
@@ -35,9 +36,16 @@ def measure_learner(
     measure = partial(measure_room, policy, neighbours=holding.neighbours, probing=holding.probing)
     if config.samples_on_ranks and not config.sharded:
         return measure(copies, _reusable(config, policy, longest), config.rollout.reuse_tokens)
-    room = measure(copies, casts=not config.sharded)
-    samples = config.samples_on_ranks and not config.algorithm.offline
-    return replace(room, cache=measure(copies + 1).cache) if samples else room
+    layout, room = config.parallel, measure(copies, casts=not config.sharded)
+    if config.samples_on_ranks and not config.algorithm.offline:
+        peers = layout.sampler_tensor
+        room = replace(room, cache=measure(copies + 1 / peers, casts=1 / peers).cache * peers)
+    # A first stage keeps as many micro-batches as there are stages, so the pipeline saves nothing.
+    sharers = layout.context * (layout.tensor if layout.sequence else 1)
+    kept = 1 + head_start(layout.pipeline, layout.virtual_stages, 0)
+    gain = sharers * layout.pipeline * layout.virtual_stages / kept
+    sizes = (int(gain * tokens) for tokens in (room.activations, room.recomputed_activations))
+    return holding.agree(Room(room.cache, *sizes))
 
 
 def count_parameters(module: nn.Module, trained_only: bool = False) -> int:

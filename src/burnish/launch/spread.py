@@ -18,7 +18,7 @@ from burnish.launch.fit import Fitted, announce, fit_tasks, make_chat
 from burnish.launch.inputs import Inputs
 from burnish.launch.rank import Briefing
 from burnish.launch.remote_learner import RemoteLearner, Transfer
-from burnish.launch.remote_samplers import OnRank, Separate, send_to_separate, wake_on_ranks
+from burnish.launch.remote_samplers import OnRanks, Separate, send_to_separate, wake_on_ranks
 from burnish.launch.steps import Parts, identity_of, make_steps
 from burnish.launch.workers.crew import Crew, Pool, Seat, seats_for
 from burnish.launch.workers.graders import spread_workers
@@ -30,6 +30,7 @@ from burnish.loops.signals import Signals
 from burnish.loops.state import State
 from burnish.model import files
 from burnish.model.chat import ChatFormat
+from burnish.parallel.layouts import Layouts
 from burnish.plugins.options import import_extra
 from burnish.rewards.grading import Grader
 from burnish.rewards.parcels import wrap
@@ -37,6 +38,7 @@ from burnish.runs.folder import LOCK, RunFolder, open_folder
 from burnish.samplers.fleet import Fleet
 from burnish.samplers.roster import Server
 from burnish.telemetry.progress import Progress
+from burnish.types import Metrics
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +46,7 @@ log = logging.getLogger(__name__)
 def run_spread(config: Config, inputs: Inputs, progress: Progress) -> Path:
     """Train to the end, and return the run folder."""
     architecture = files.load_architecture(config.model)
+    Layouts(files.load_skeleton(config.model)).refuse_if_impossible(config.parallel)
     tokenizer, generation = files.load_tokenizer(config.model), files.load_generation(config.model)
     with open_folder(config) as folder:
         chat = make_chat(config, tokenizer, generation, inputs.setting)
@@ -95,7 +98,7 @@ class _Run:
         crew = Crew(_pool(config, seats, restarts > 0), seats, config.placement.timeout, stand_ins)
         stack.enter_context(closing(crew))
         workers = [crew.start(seat) for seat in range(len(seats))]
-        team = Team(workers[: config.parallel.data], config.sharded)
+        team = Team(workers[: config.parallel.ranks], config.sharded)
         places = team.wait([worker.call("host.place") for worker in workers])
         machines = [place.machine for place in places]
         crowd = max(map(machines.count, machines))
@@ -105,8 +108,9 @@ class _Run:
             team.wait([w.call("host.require", file) for w in workers])
 
         builtin = config.rollout.engine == "builtin"
-        apart = range(len(team.workers), len(seats)) if builtin else ()
-        separate = [Separate(crew, seat, team, briefing) for seat in apart]
+        peers = config.parallel.sampler_tensor
+        apart = range(len(team.workers), len(seats), peers) if builtin else ()
+        separate = [Separate(crew, range(n, n + peers), team, briefing) for n in apart]
         given = (theirs, self.inputs.files, _parcels(self.inputs))
         team.each("burnish.launch.rank:make_algorithm", *given, keep="algorithm", patient=True)
         ranks = [(briefing, rank, algorithm) for rank in range(len(team.workers))]
@@ -123,25 +127,47 @@ class _Run:
                 sampler.connect()
             servers, transfer = separate, partial(send_to_separate, team)
         else:
-            servers = [OnRank(team, rank) for rank in range(len(team.workers))]
+            servers = [
+                OnRanks(team, range(n, n + peers)) for n in range(0, len(team.workers), peers)
+            ]
             transfer = partial(wake_on_ranks, team)
         fleet = Fleet(servers, self.chat, config.placement.max_restarts)
         stack.enter_context(closing(fleet))
 
         size = 1 if config.algorithm.offline else config.rollout.samples_per_prompt
         make_room = (lambda: None) if config.separate_samplers else fleet.sleep
-        models = {role: RemoteLearner(team, role, size, make_room, transfer) for role in roles}
+        models = {
+            role: RemoteLearner(team, config.parallel, role, size, make_room, transfer)
+            for role in roles
+        }
         state = State(models["policy"], models.get("critic"), config.algorithm.kl_coef)
         scorers = Scorers(*map(models.get, ("reference", "critic", "teacher", "policy")))
         shipped = self.inputs.files
         graders = spread_workers(crew, config.grading, shipped) if config.placement.ray else None
         grader = stack.enter_context(Grader(self.inputs.rewards, config.grading, graders))
-
-        def gauges() -> dict[str, float]:
-            return fleet.report() | {"restarts/learner": restarts}
-
+        gauges = _Gauges(config, team, fleet, restarts)
         parts = Parts(self.chat, self.architecture, fleet, scorers, grader, gauges)
         return fingerprints, state, parts
+
+
+@dataclass(frozen=True)
+class _Gauges:
+    config: Config
+    team: Team
+    fleet: Fleet
+    restarts: int
+
+    def begin(self, step: int) -> None:
+        self._traffic()  # that of an evaluation is left out
+
+    def report(self) -> Metrics:
+        sampling = {} if self.config.algorithm.offline else self.fleet.report()
+        return {**sampling, "restarts/learner": self.restarts, **self._traffic()}
+
+    def _traffic(self) -> Metrics:
+        if self.config.parallel.pipeline == 1:
+            return {}
+        return {"pipeline/bytes_sent": sum(self.team.each("rank.take_traffic"))}
 
 
 def _cluster(config: Config) -> AbstractContextManager[None]:

@@ -1,6 +1,6 @@
 """From a run's parts, wherever they are, to what the loop is given."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from burnish.algorithms.assessment import Scorers
@@ -18,7 +18,15 @@ from burnish.rollouts.ahead import Ahead
 from burnish.rollouts.collector import Collector
 from burnish.rollouts.play import Stage
 from burnish.runs.identity import Identity
-from burnish.types import Metrics, Sampler, Sampling
+from burnish.types import Gauges, Metrics, Sampler, Sampling
+
+
+class _NoGauges:
+    def begin(self, step: int) -> None:
+        pass
+
+    def report(self) -> Metrics:
+        return {}
 
 
 class Parts(NamedTuple):
@@ -27,7 +35,7 @@ class Parts(NamedTuple):
     sampler: Sampler
     scorers: Scorers
     grader: Grader
-    gauges: Callable[[], Metrics] = dict
+    gauges: Gauges = _NoGauges()
 
 
 def identity_of(config: Config, inputs: Inputs, models: Mapping[str, str]) -> Identity:
@@ -41,7 +49,7 @@ def make_steps(job: Job, inputs: Inputs, fitted: Fitted, parts: Parts) -> Steps:
     config, scorers = job.config, parts.scorers
     if inputs.algorithm is None:
         responses = responses_of(config, parts.architecture, parts.chat)
-        return Offline(job, fitted.train, fitted.val, responses, scorers.reference)
+        return Offline(job, fitted.train, fitted.val, responses, scorers.reference, parts.gauges)
     rollout, train, interactive = config.rollout, config.train, config.env.interactive
     stage = Stage(inputs.setting, parts.chat, fitted.longest, config.grading)
     # A correction sets the learner's first log-probs against the sampler's. One update has them.
@@ -55,7 +63,7 @@ def make_steps(job: Job, inputs: Inputs, fitted: Fitted, parts: Parts) -> Steps:
         Sampling(rollout.distribution, size, limit, rollout.stop, trained=True),
         Collector(parts.sampler, parts.grader, stage if interactive else None),
         scorers if rescored else scorers._replace(learner=None),
+        parts.gauges,
         fitted.longest if interactive else limit,
         Ahead(rollout.max_lag, train.steps) if rollout.max_lag else None,
-        parts.gauges,
     )

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby, pairwise
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from burnish.model.memory import Room
 from burnish.model.tree import Tree, build_tree, common_prefix
@@ -11,6 +11,7 @@ from burnish.types import TokenIds, Trajectory
 
 _AMPLE_TOKENS = {"cpu": 2048, "cuda": 16384}
 """Matrix products are at full speed well before this, so more would only cost memory."""
+_PER_STAGE = 4
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,14 @@ class Batch:
     """False if it holds only one example."""
 
 
+class Share(NamedTuple):
+    """The units of one micro-batch."""
+
+    numbers: list[int]
+    tokens: int
+    """At most."""
+
+
 @dataclass(frozen=True)
 class Budget:
     """`train.micro_batch_tokens` and `train.activation_checkpointing`, with `auto` worked out."""
@@ -35,15 +44,21 @@ class Budget:
     checkpointing: bool | Literal["auto"]
     room: Room
     device_type: str
+    sharers: int = 1
+    """How many ranks share out a micro-batch's tokens."""
+    stages: int = 1
 
-    def tokens(self, longest_prompt: int) -> int:
+    def tokens(self, longest_prompt: int, total: int = 0) -> int:
+        """`total` is of all the responses."""
         if self.micro_batch_tokens != "auto":
             return self.micro_batch_tokens
         room = self.room
         most = room.activations if self.checkpointing is False else room.recomputed_activations
         # Each split of a group runs its prompt again. Below four prompts a micro-batch, that
         # costs more than recomputing the activations does.
-        ample = min(_AMPLE_TOKENS[self.device_type], room.activations)
+        ample = min(_AMPLE_TOKENS[self.device_type] * self.sharers, room.activations)
+        if self.stages > 1:  # a stage idles for about (stages - 1) / micro-batches of the time
+            ample = min(ample, total // (_PER_STAGE * self.stages))
         return min(max(ample, 4 * longest_prompt), most)
 
     def recomputes(self, tokens: int) -> bool:
@@ -74,7 +89,7 @@ def pack(trajectories: Sequence[Trajectory], share: bool) -> Batch:
     )
 
 
-def split(units: Sequence[Sequence[Trajectory]], budget: int, share: bool) -> list[list[int]]:
+def split(units: Sequence[Sequence[Trajectory]], budget: int, share: bool) -> list[Share]:
     """The units' numbers, in sets that each pack into `budget` tokens or hold just one.
 
     Those with the same prompt stay together, unless they do not fit on their own. The largest
@@ -99,7 +114,8 @@ def split(units: Sequence[Sequence[Trajectory]], budget: int, share: bool) -> li
                 sizes.append(0)
             sizes[-1] += cost([number])
             batches[-1].append(number)
-    return [batch for _, batch in sorted(zip(sizes, batches, strict=True), reverse=True) if batch]
+    largest_first = sorted(zip(sizes, batches, strict=True), reverse=True)
+    return [Share(numbers, size) for size, numbers in largest_first if numbers]
 
 
 def _inputs(trajectory: Trajectory) -> TokenIds:

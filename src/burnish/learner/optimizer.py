@@ -9,15 +9,21 @@ from torch import Tensor, nn
 
 from burnish.config.schema import TrainConfig
 from burnish.parallel.shards import fill, local
+from burnish.parallel.weights import Weights
 
 STATES_PER_PARAMETER = {"adamw": 2, "sgd": 0}
 
 
 def make_optimizer(module: nn.Module, config: TrainConfig) -> torch.optim.Optimizer:
-    trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    kinds: dict[tuple[bool, object], list[Tensor]] = {(True, None): []}  # a stage may train nothing
+    for weight in (p for p in module.parameters() if p.requires_grad):
+        # One fused step cannot take DTensors of several meshes.
+        kinds.setdefault((weight.dim() > 1, getattr(weight, "device_mesh", None)), []).append(
+            weight
+        )
     groups = [
-        {"params": [p for p in trained if p.dim() > 1], "weight_decay": config.weight_decay},
-        {"params": [p for p in trained if p.dim() <= 1], "weight_decay": 0.0},
+        {"params": weights, "weight_decay": config.weight_decay * decays}
+        for (decays, _), weights in kinds.items()
     ]
     if config.optimizer == "sgd":
         return torch.optim.SGD(groups, config.lr)
@@ -46,11 +52,11 @@ def move_state(optimizer: torch.optim.Optimizer, device: torch.device) -> None:
         state.update({kind: tensor.to(device) for kind, tensor in state.items()})
 
 
-def named_state(optimizer: torch.optim.Optimizer, module: nn.Module) -> dict[str, Tensor]:
+def named_state(optimizer: torch.optim.Optimizer, weights: Weights) -> dict[str, Tensor]:
     """Each tensor goes by `parameter name/state name`."""
     return {
-        f"{name}/{kind}": tensor
-        for name, parameter in module.named_parameters()
+        f"{name}/{kind}": weights.placed(name, tensor)
+        for name, parameter in weights.module.named_parameters()
         for kind, tensor in optimizer.state.get(parameter, {}).items()
     }
 

@@ -1,10 +1,11 @@
 """A rank's part in sending the policy's weights to samplers. Every rank helps to gather them."""
 
+import copy
 import json
 from collections.abc import Iterator, Mapping
-from itertools import groupby
+from itertools import groupby, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors.torch import save_file
@@ -13,23 +14,23 @@ from torch import Tensor
 from burnish.errors import first_line
 from burnish.learner.stores import Store
 from burnish.model import adapter, lora
+from burnish.model.fp8 import Quantisation
+from burnish.model.stored import layer_of
 from burnish.parallel.buckets import Receipt, checksum, make_bucket, pour
 from burnish.parallel.meeting import Link
-from burnish.parallel.shards import whole
 
 
 def send_over(
     links: Mapping[str, Link], store: Store, megabytes: int, device: torch.device
 ) -> tuple[Receipt, dict[str, str]]:
     """Whatever is trained, so under LoRA the adapter. The second is why any link broke."""
-    trained, sums, broken = store.trained(), {}, dict[str, str]()
+    sums, broken = {}, dict[str, str]()
 
     def gathered() -> Iterator[Tensor]:
-        for name, shard in trained.items():
-            weight = whole(shard)
+        for name, weight in store.weights.gathered(trained=True):
             if links:
                 sums[name] = checksum(weight)
-                yield weight
+                yield weight.detach()
 
     def carry(values: Tensor) -> None:
         for name in links.keys() - broken.keys():
@@ -38,42 +39,51 @@ def send_over(
             except RuntimeError as error:  # the other ranks still need this one
                 broken[name] = first_line(error)
 
-    count = sum(weight.numel() for weight in trained.values())
+    count = sum(shape.numel() for shape in store.weights.shapes(trained=True).values())
     pour(gathered(), make_bucket(count if links else 0, megabytes, device), carry)
     return Receipt(4 * count, {name: int(x) for name, x in sums.items()}), broken
 
 
-def as_published(
-    store: Store, dtype: torch.dtype, megabytes: int, empty: bool = False
-) -> Iterator[dict[str, Tensor]]:
+class Form(NamedTuple):
+    """How an engine takes weights."""
+
+    dtype: torch.dtype
+    megabytes: int
+    quantisation: Quantisation | None
+
+
+def as_published(store: Store, form: Form, empty: bool = False) -> Iterator[dict[str, Tensor]]:
     """The whole model as engines name it, in pieces of `megabytes`, or of a layer if that is more.
 
     If `empty`, they have only shapes, and one rank may ask alone.
     """
-    module, piece = store.module, dict[str, Tensor]()
-    layer_of = {p: layer for layer in adapter.decoder_layers(module) for p in layer.parameters()}
+    weights, piece = store.weights, dict[str, Tensor]()
+    blanks = ((name, torch.empty(x, device="meta")) for name, x in weights.shapes().items())
+    gathered = blanks if empty else weights.gathered()
+    dtype = torch.float32 if form.quantisation else form.dtype
     # A layer stays in one piece, since several of its tensors may make one in a file.
-    for _, members in groupby(module.named_parameters(), lambda x: layer_of.get(x[1]) or x[0]):
-        for name, shard in members:
-            piece[name] = (torch.empty(shard.shape, device="meta") if empty else whole(shard)).to(
-                dtype
-            )
-        if sum(weight.nbytes for weight in piece.values()) >= megabytes * 2**20:
-            yield adapter.names_in_files(module, piece)
+    for _, names in groupby(
+        weights.shapes(), lambda name: (layer_of(name) is None and name, layer_of(name))
+    ):
+        layer = {name: x.detach().to(dtype) for name, x in islice(gathered, len(list(names)))}
+        layer = adapter.names_in_files(store.module, layer)
+        piece |= form.quantisation.apply(layer, form.dtype) if form.quantisation else layer
+        if sum(weight.nbytes for weight in piece.values()) >= form.megabytes * 2**20:
+            yield piece
             piece = {}
     if piece:
-        yield adapter.names_in_files(module, piece)
+        yield piece
 
 
-def write_published(store: Store, dtype: torch.dtype, megabytes: int, folder: Path | None) -> None:
+def write_published(store: Store, form: Form, folder: Path | None) -> None:
     """The model, or its adapter, for an engine to load. A rank with no `folder` only helps."""
     if store.adapter:
-        weights = {name: whole(shard) for name, shard in store.trained().items()}
+        weights = {name: x.detach() for name, x in store.weights.gathered(trained=True)}
         if folder:
             lora.save_adapter(store.adapter, folder, weights)
         return
     index: dict[str, Any] = {"metadata": {}, "weight_map": {}}
-    for number, piece in enumerate(as_published(store, dtype, megabytes), start=1):
+    for number, piece in enumerate(as_published(store, form), start=1):
         if folder:
             folder.mkdir(parents=True, exist_ok=True)
             file = f"model-{number:05d}.safetensors"
@@ -83,5 +93,8 @@ def write_published(store: Store, dtype: torch.dtype, megabytes: int, folder: Pa
             save_file(apart, folder / file, {"format": "pt"})
             index["weight_map"] |= dict.fromkeys(piece, file)
     if folder:
-        store.module.config.to_json_file(folder / "config.json")
+        config = copy.deepcopy(store.module.config)
+        if form.quantisation:
+            config.quantization_config = dict(form.quantisation.settings)
+        config.to_json_file(folder / "config.json")
         (folder / "model.safetensors.index.json").write_text(json.dumps(index), encoding="utf-8")

@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 from burnish.model import files, lora, values
 from burnish.model.chat import ChatFormat
 from burnish.parallel.shards import fill
+from burnish.parallel.weights import Weights
 from burnish.runs.formats import SHARDS
 
 _TRAINED = "trained.safetensors"
@@ -22,7 +23,7 @@ _TRAINED = "trained.safetensors"
 class Store:
     """A whole language model is saved as it is used. Of any other, only what is trained."""
 
-    module: PreTrainedModel
+    weights: Weights
     chat: ChatFormat
     adapter: Any = None
     """PEFT's wrapper."""
@@ -31,9 +32,13 @@ class Store:
     reload: Callable[[PreTrainedModel, Path], None] = files.reload_weights
     """Overwrites the module from the files of a whole one."""
 
+    @property
+    def module(self) -> PreTrainedModel:
+        return self.weights.module
+
     def save(self, folder: Path) -> None:
         if self.valued:
-            save_file({name: p.detach() for name, p in self.trained().items()}, folder / _TRAINED)
+            save_file(self.trained(), folder / _TRAINED)
         elif self.adapter:
             self.export_adapter(folder)
         else:
@@ -45,14 +50,15 @@ class Store:
         if (folder / SHARDS).is_dir():
             from burnish.parallel import shardfiles
 
-            shardfiles.read({n: p.detach() for n, p in self.trained().items()}, folder / SHARDS)
+            shardfiles.read(self.trained(), folder / SHARDS)
         elif self.valued:
             with safe_open(folder / _TRAINED, "pt") as saved:
                 for name, parameter in self.trained().items():
                     fill(parameter, saved.get_slice(name))
         elif self.adapter:
-            for pair in lora.read_adapter(self.adapter, folder):
-                fill(*pair)
+            found = lora.read_adapter(self.adapter, folder, self.weights.shapes(trained=True))
+            for name, parameter in self.trained().items():
+                fill(parameter, found[name])
         else:
             self.reload(self.module, folder)
 
@@ -68,5 +74,5 @@ class Store:
         lora.save_adapter(self.adapter, folder)
         self.chat.tokenizer.save_pretrained(folder)
 
-    def trained(self) -> dict[str, torch.nn.Parameter]:
-        return {name: p for name, p in self.module.named_parameters() if p.requires_grad}
+    def trained(self) -> dict[str, torch.Tensor]:
+        return self.weights.own(trained=True)

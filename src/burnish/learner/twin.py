@@ -1,28 +1,27 @@
-"""A whole copy of a sharded model, which holds weights only while it samples or is exported."""
+"""An unsharded copy of a model, which holds weights only while it samples or is exported."""
 
 from dataclasses import dataclass
 
 import torch
 
-from burnish.learner.stores import Store
 from burnish.model.device import release_memory
 from burnish.model.network import Network
-from burnish.parallel.shards import whole
+from burnish.parallel.sampling import PieceOf
 from burnish.types import NamedWeights
 
 
 @dataclass(frozen=True)
 class Twin:
     network: Network
-    store: Store
+    piece_of: PieceOf = lambda name, whole: whole
+    """For a tensor-parallel sampler."""
 
     def fill(self, weights: NamedWeights, device: torch.device | None) -> None:
         """Every rank must call this. One that gives no `device` keeps nothing."""
         own = dict(self.network.module.named_parameters())
-        for name, shard in weights:
-            gathered = whole(shard)
+        for name, whole in weights:
             if device:
-                own[name].data = gathered.to(device)
+                own[name].data = self.piece_of(name, whole).to(device)
 
     def empty(self, device: torch.device) -> None:
         for weight in self.network.module.parameters():

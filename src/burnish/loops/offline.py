@@ -11,7 +11,7 @@ from burnish.algorithms import offline
 from burnish.algorithms.schedule import learning_rate
 from burnish.data.questions import Questions
 from burnish.loops.job import Job
-from burnish.types import Example, Loss, Metrics, Question, Runs, Scorer, Scores, Task
+from burnish.types import Example, Gauges, Loss, Metrics, Question, Runs, Scorer, Scores, Task
 
 
 @dataclass(frozen=True)
@@ -22,9 +22,11 @@ class Offline:
     responses: Callable[[Task], Any]
     """A task's one or two responses, each as trajectories."""
     reference: Scorer | None
+    gauges: Gauges
 
     def gather(self, step: int) -> tuple[list[Example], Loss, int]:
         self.job.progress.doing("reading")
+        self.gauges.begin(step)
         questions, skipped = self.train.ask(step, self.job.config.rollout.prompts_per_step)
         return *self._objective(questions), skipped
 
@@ -39,6 +41,7 @@ class Offline:
             **({"data/skipped": skipped} if skipped else {}),
             "lr": lr,
             "skipped_updates": int(not update.applied),
+            **self.gauges.report(),
         }
 
     def evaluate(self, step: int) -> Metrics:

@@ -17,7 +17,7 @@ from burnish.loops.optimize import Optimizer
 from burnish.rollouts.ahead import Ahead
 from burnish.rollouts.collector import Collector
 from burnish.telemetry.metrics import evaluation_metrics, lag_metrics, mean_reward, training_metrics
-from burnish.types import Group, Metrics, Question, Sampling
+from burnish.types import Gauges, Group, Metrics, Question, Sampling
 
 log = logging.getLogger(__name__)
 
@@ -40,12 +40,11 @@ class RL:
     sampling: Sampling
     collector: Collector
     scorers: Scorers
+    gauges: Gauges
     longest: int
     """The limit on a response's tokens, or with `env` on an episode's."""
     ahead: Ahead[Rollout] | None = None
     """With a `rollout.max_lag`."""
-    gauges: Callable[[], Metrics] = dict
-    """What the workers have to report of a step."""
 
     def gather(self, step: int) -> Rollout:
         self._sample_as_of(step - 1, "sampling")
@@ -82,6 +81,7 @@ class RL:
 
     def learn(self, gathered: Rollout, step: int) -> Metrics:
         self.job.progress.doing("updating")
+        self.gauges.begin(step)
         config, state = self.algorithm.config, self.job.state
         groups, metrics = gathered.groups, gathered.metrics
         if config.overlong_buffer and groups:
@@ -99,7 +99,7 @@ class RL:
         state.refills = gathered.refills
         advantages = {(x.group, x.sample): x.advantage.mean().item() for x in assessed}
         self.job.folder.write_rollouts(step, groups, advantages)
-        return metrics | self.gauges()
+        return metrics | self.gauges.report()
 
     def evaluate(self, step: int) -> Metrics:
         """Every evaluation draws the same random numbers: those of step 0, which trains nothing."""

@@ -1,7 +1,7 @@
 """What depends on the insides of all `transformers` models. Nothing here is per-family."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any
 
@@ -18,6 +18,8 @@ from burnish.model.layout import Layer, Layout, Rule
 from burnish.model.parts import Scoring
 
 Forwards = dict[nn.Module, Callable[..., Any]]
+Within = Callable[[nn.Module], AbstractContextManager[object]]
+"""The context in which a decoder layer runs, and runs again if it is recomputed."""
 
 OUR_ATTENTION = "burnish"
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
@@ -133,18 +135,27 @@ def decoder_layers(module: PreTrainedModel) -> list[nn.Module]:
     return [layer for layer in module.modules() if isinstance(layer, GradientCheckpointingLayer)]
 
 
-@contextmanager
-def first_layers_only(module: PreTrainedModel) -> Iterator[None]:
-    """Within this, the model ends as soon as it has had two layers, and one of each kind."""
-    layers = set(decoder_layers(module))
-    lists = (m for m in module.modules() if isinstance(m, nn.ModuleList) and layers.issuperset(m))
-    stack = max(lists, key=len, default=nn.ModuleList())
+def layer_stack(module: PreTrainedModel) -> nn.ModuleList:
+    """The list that its forward pass goes through."""
+    lists = (m for m in module.modules() if isinstance(m, nn.ModuleList))
+    stacks = (m for m in lists if any(isinstance(x, GradientCheckpointingLayer) for x in m))
+    return max(stacks, key=len, default=nn.ModuleList())
+
+
+def first_of_each_kind(module: PreTrainedModel) -> set[int]:
+    """The numbers of the layers that differ from all before them, in attention or in weights."""
     types = getattr(module.config.get_text_config(), "layer_types", None) or []
     kinds = [
         (types[n : n + 1], [(name, p.shape) for name, p in layer.named_parameters()])
-        for n, layer in enumerate(stack)
+        for n, layer in enumerate(layer_stack(module))
     ]
-    kept = max([2, *(kinds.index(kind) + 1 for kind in kinds)])
+    return set(map(kinds.index, kinds))
+
+
+@contextmanager
+def first_layers_only(module: PreTrainedModel) -> Iterator[None]:
+    """Within this, the model ends as soon as it has had two layers, and one of each kind."""
+    stack, kept = layer_stack(module), max(1, *first_of_each_kind(module), 0) + 1
     rest = list(stack)[kept:]
     del stack[kept:]
     try:
@@ -166,7 +177,7 @@ def linear_layers(module: PreTrainedModel, head: Head | None = None) -> list[nn.
 
 @contextmanager
 def running_layers(
-    module: PreTrainedModel, recompute: bool, compiled: bool = False
+    module: PreTrainedModel, recompute: bool, compiled: bool = False, within: Within | None = None
 ) -> Iterator[None]:
     """Within this, decoder layers run compiled, or keep only their inputs for the backward pass.
 
@@ -175,9 +186,10 @@ def running_layers(
 
     def forward(layer: nn.Module) -> Callable[..., Any]:
         run = partial(_compiled(type(layer).forward), layer) if compiled else layer.forward
+        run = partial(_run_within, partial(within, layer), run) if within else run
         return partial(checkpoint, run, use_reentrant=False) if recompute else run
 
-    layers = decoder_layers(module) if recompute or compiled else []
+    layers = decoder_layers(module) if recompute or compiled or within else []
     with ExitStack() as stack:
         if compiled:
             # Training, scoring and decoding are each a variant of every wrapper in `transformers`.
@@ -185,6 +197,13 @@ def running_layers(
             stack.enter_context(torch._functorch.config.patch(backward_pass_autocast="off"))
         stack.enter_context(running({layer: forward(layer) for layer in layers}))
         yield
+
+
+def _run_within(
+    context: Callable[[], Any], run: Callable[..., Any], *given: Any, **named: Any
+) -> Any:
+    with context():
+        return run(*given, **named)
 
 
 @cache

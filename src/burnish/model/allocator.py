@@ -4,7 +4,7 @@ import ctypes
 import mmap
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import psutil
 
@@ -12,6 +12,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 _KEEPING = {_M_TRIM_THRESHOLD: -1, _M_MMAP_MAX: 0}
 # Once set, glibc's thresholds no longer grow by themselves. These are where they would end up.
 _USUAL = {_M_TRIM_THRESHOLD: 2**26, _M_MMAP_THRESHOLD: 2**25, _M_MMAP_MAX: 65536}
+_for_life = ExitStack()
 
 
 @contextmanager
@@ -30,6 +31,11 @@ def keeping_freed_memory() -> Iterator[None]:
         for option, value in _USUAL.items():
             libc.mallopt(option, value)
         libc.malloc_trim(0)
+
+
+def keep_freed_memory() -> None:
+    """The same, for the rest of the process's life."""
+    _for_life.enter_context(keeping_freed_memory())
 
 
 def return_freed_memory() -> None:

@@ -7,7 +7,7 @@ from torch import Tensor
 from burnish.types import Distribution
 
 # Not -inf: a token that is cut must add 0 * log 0 = 0 to the entropy, and no NaN.
-_CUT = -1e20
+CUT = -1e20
 
 
 class Policy(NamedTuple):
@@ -28,17 +28,17 @@ def make_policy_(logits: Tensor, distribution: Distribution, keep: Tensor | None
     if distribution.temperature not in (0, 1):
         logits /= distribution.temperature
     if distribution.top_k is not None or distribution.top_p < 1:
-        cut = _lowest_kept(logits, distribution)
+        cut = lowest_kept(logits, distribution)
         if keep is not None:
             cut = cut.minimum(logits.gather(1, keep[:, None]))
-        logits.masked_fill_(logits < cut, _CUT)
+        logits.masked_fill_(logits < cut, CUT)
     # Not `log_softmax`: on a CPU its running sum drops a vocabulary's many small terms.
     probs = logits.sub_(logits.amax(-1, keepdim=True)).exp()
     total = probs.sum(-1, keepdim=True)
     return Policy(probs.div_(total), logits.sub_(total.log()))
 
 
-def _lowest_kept(logits: Tensor, distribution: Distribution) -> Tensor:
+def lowest_kept(logits: Tensor, distribution: Distribution) -> Tensor:
     vocabulary = logits.shape[-1]
     ranked = logits.topk(min(distribution.top_k or vocabulary, vocabulary)).values
     if distribution.top_p == 1:

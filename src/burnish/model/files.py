@@ -3,7 +3,7 @@
 import copy
 import hashlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,16 +14,22 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTra
 
 from burnish.config.schema import ModelConfig
 from burnish.errors import UserError, first_line
+from burnish.model import fp8, stored
 from burnish.model.chat import ChatFormat
 
 _VALUES_PER_TENSOR = 256
+_QUANTISATION = "quantization_config"
 
 
 def load_architecture(config: ModelConfig) -> Any:
     with _reading(config) as (name, options):
         architecture = AutoConfig.from_pretrained(name, **options)
-        if getattr(architecture, "quantization_config", None):
-            raise UserError(f"The model {name} is quantised. Train its unquantised version.")
+        settings = getattr(architecture, _QUANTISATION, None)
+        if settings and not fp8.block_of(settings):
+            raise UserError(
+                f"The model {name} is quantised, and not as FP8 in blocks with dynamic "
+                "activations. Train its unquantised version."
+            )
         if "SequenceClassification" in str(architecture.architectures):
             raise UserError(f"The model {name} is a classifier. Start from a language model.")
         if architecture.is_encoder_decoder:
@@ -55,12 +61,43 @@ def load_generation(config: ModelConfig) -> Any:
             return transformers.GenerationConfig.from_model_config(load_architecture(config))
 
 
-def load_module(config: ModelConfig, device: torch.device) -> PreTrainedModel:
-    """In float32, whatever the files hold: bfloat16 weights would swallow small updates."""
+def load_skeleton(config: ModelConfig) -> PreTrainedModel:
+    """With only the shapes of its weights. No file but its config is read."""
+    architecture = load_architecture(config)
+    vars(architecture).pop(_QUANTISATION, None)
+    with _reading(config), torch.device("meta"):
+        return AutoModelForCausalLM.from_config(
+            architecture,
+            dtype=torch.float32,
+            attn_implementation="eager",
+            trust_remote_code=config.trust_remote_code,
+        )
+
+
+def load_quantisation(config: ModelConfig) -> fp8.Quantisation | None:
+    settings = getattr(load_architecture(config), _QUANTISATION, None)
+    with _reading(config) as (name, _):
+        return settings and fp8.describe(stored.open_tensors(name, config.revision), settings)
+
+
+def load_module(
+    config: ModelConfig, device: torch.device, unread: Collection[int] = ()
+) -> PreTrainedModel:
+    """In float32, whatever the files hold: bfloat16 weights would swallow small updates.
+
+    The matrices of the layers `unread` are left as `transformers` makes them.
+    """
     # Otherwise a model that has only pickled weights is sent off to a conversion service.
     os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
+    block = fp8.block_of(getattr(load_architecture(config), _QUANTISATION, None))
     with _reading(config) as (name, options):
-        module = _from_pretrained(AutoModelForCausalLM, name, **options)
+        if block or unread:
+            tensors = stored.open_tensors(name, config.revision)
+            tensors = fp8.dequantised(tensors, block) if block else tensors
+            module = _from_tensors(load_skeleton(config), tensors, unread)
+            module.generation_config = load_generation(config)
+        else:
+            module = _from_pretrained(AutoModelForCausalLM, name, **options)
     return module.to(device).eval()
 
 
@@ -70,9 +107,13 @@ def reload_weights(module: PreTrainedModel, folder: Path) -> None:
     module.load_state_dict(load_like(module, folder).state_dict())
 
 
-def load_like(module: PreTrainedModel, folder: Path) -> PreTrainedModel:
+def load_like(
+    module: PreTrainedModel, folder: Path, unread: Collection[int] = ()
+) -> PreTrainedModel:
     """Another of its kind. `from_pretrained` knows how names in files map to its own."""
     with _quietly():
+        if unread:
+            return _from_tensors(module, stored.open_tensors(str(folder), None), unread)
         return _from_pretrained(type(module), folder, config=copy.deepcopy(module.config))
 
 
@@ -107,13 +148,13 @@ def spread_of(weight: torch.Tensor) -> bytes:
 
 
 def fingerprint(
-    module: PreTrainedModel, chat: ChatFormat, spread: Callable[[torch.Tensor], bytes] = spread_of
+    module: PreTrainedModel, chat: ChatFormat, spreads: Iterable[bytes] | None = None
 ) -> str:
     """Tells models apart, by their text's format and by values spread over each weight.
 
     Not by the weights' names or order, which a new `transformers` may change.
     """
-    values = sorted(map(spread, module.parameters()))
+    values = sorted(map(spread_of, module.parameters()) if spreads is None else spreads)
     text = (
         chat.tokenizer.chat_template,
         chat.declared_ends,
@@ -122,7 +163,30 @@ def fingerprint(
     return hashlib.sha256(b"".join([ascii(text).encode(), *values])).hexdigest()
 
 
-def _from_pretrained(kind: Any, name: str | Path, **options: Any) -> PreTrainedModel:
+def _from_tensors(
+    like: PreTrainedModel, tensors: dict[str, Any], unread: Collection[int]
+) -> PreTrainedModel:
+    # Vectors are read all the same. Some are buffers, which a rank's sampler needs.
+    read = {
+        n: x
+        for n, x in tensors.items()
+        if len(x.get_shape()) < 2 or stored.layer_of(n) not in unread
+    }
+    logging = transformers.utils.logging
+    usual = logging.get_verbosity()
+    logging.set_verbosity_error()  # or it lists what is left out
+    try:
+        config = copy.deepcopy(like.config)
+        module = _from_pretrained(type(like), None, unread, config=config, state_dict=read)
+    finally:
+        logging.set_verbosity(usual)
+    module.name_or_path = module.config.name_or_path = like.config.name_or_path
+    return module
+
+
+def _from_pretrained(
+    kind: Any, name: str | Path | None, unread: Collection[int] = (), **options: Any
+) -> PreTrainedModel:
     module, report = kind.from_pretrained(
         name,
         dtype=torch.float32,
@@ -131,8 +195,11 @@ def _from_pretrained(kind: Any, name: str | Path, **options: Any) -> PreTrainedM
         output_loading_info=True,
         **options,
     )
-    if missing := report["missing_keys"]:  # `transformers` has filled them with random values
+    # `transformers` has filled them with random values.
+    if missing := [key for key in report["missing_keys"] if stored.layer_of(key) not in unread]:
         raise ValueError(f"Its files lack {len(missing)} of its weights, such as `{min(missing)}`.")
+    if scales := [key for key in report["unexpected_keys"] if key.endswith(fp8.SCALE)]:
+        raise ValueError(f"It has FP8 scales, such as `{min(scales)}`, but no `{_QUANTISATION}`.")
     return module
 
 

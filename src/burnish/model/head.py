@@ -11,7 +11,7 @@ from burnish.model import products
 from burnish.model.distribution import make_policy_
 from burnish.types import Distribution, Scores
 
-_LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**27}
+LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**27}
 """A chunk is one matrix product."""
 _LOGITS_PER_BLOCK = {"cpu": 2**19, "cuda": 2**27}
 """A block goes through the softmax's many passes, so on a CPU it stays in the cache."""
@@ -75,7 +75,7 @@ class Head:
         return features.shape[1] if self.weight is None else len(self.weight)
 
     def chunks(self, features: Tensor, size: int | None) -> list[slice]:
-        most = _LOGITS_PER_CHUNK[features.device.type] // self.vocabulary(features)
+        most = LOGITS_PER_CHUNK[features.device.type] // self.vocabulary(features)
         return _cut(slice(0, len(features)), size or most)
 
 

@@ -2,7 +2,8 @@
 
 import copy
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from burnish.config.schema import LoraConfig
 from burnish.errors import UserError, first_line
 
 _WEIGHTS = "adapter_model.safetensors"
+_PREFIX = "base_model.model."
 
 
 def add_adapter(module: PreTrainedModel, config: LoraConfig, seed: int) -> Any:
@@ -57,24 +59,24 @@ def add_adapter(module: PreTrainedModel, config: LoraConfig, seed: int) -> Any:
 
 def save_adapter(wrapper: Any, folder: Path, weights: Mapping[str, Tensor] | None = None) -> None:
     """With `weights`, by their names in the wrapped model, in place of its own."""
-    state = {f"base_model.model.{name}": x for name, x in weights.items()} if weights else None
+    state = {f"{_PREFIX}{name}": x for name, x in weights.items()} if weights else None
     # To know whether to save the embeddings, it would ask the hub.
     wrapper.save_pretrained(folder, save_embedding_layers=False, state_dict=state)
     (folder / "README.md").unlink(missing_ok=True)  # a blank model card
 
 
-def read_adapter(wrapper: Any, folder: Path) -> list[tuple[Tensor, Tensor]]:
-    """Each of the adapter's parameters, with its saved value."""
+def read_adapter(wrapper: Any, folder: Path, shapes: Mapping[str, torch.Size]) -> dict[str, Tensor]:
+    """The saved weights, by their names in the wrapped model, as `shapes` has them."""
     import peft
 
     saved = load_file(folder / _WEIGHTS)
     # PEFT is asked only for the names in the file. Of a sharded parameter it would give a copy.
-    blanks = {name: torch.empty(p.shape, device="meta") for name, p in wrapper.named_parameters()}
-    parameters = {blanks[name]: p for name, p in wrapper.named_parameters()}
+    names = {torch.empty(shape, device="meta"): name for name, shape in shapes.items()}
+    blanks = {f"{_PREFIX}{name}": blank for blank, name in names.items()}
     own = peft.get_peft_model_state_dict(wrapper, blanks, save_embedding_layers=False)
     if saved.keys() != own.keys():
         raise ValueError(f"its adapter differs in `{min(saved.keys() ^ own.keys())}`")
-    return [(parameters[blank], saved[name]) for name, blank in own.items()]
+    return {names[blank]: saved[name] for name, blank in own.items()}
 
 
 def merged(wrapper: Any) -> PreTrainedModel:
@@ -83,3 +85,29 @@ def merged(wrapper: Any) -> PreTrainedModel:
         id(p): nn.Parameter(p.detach().to("cpu", copy=True), False) for p in wrapper.parameters()
     }
     return copy.deepcopy(wrapper, memo).cpu().merge_and_unload()
+
+
+def base_of(layer: Any) -> Any:
+    """The model's own layer, whether or not PEFT has wrapped it."""
+    return base_of(layer.base_layer) if hasattr(layer, "base_layer") else layer
+
+
+def factors(layer: Any, which: str) -> list[Tensor]:
+    """The weights of its adapter's `A` or `B`, if it has one."""
+    return list(getattr(layer, f"lora_{which}", nn.Module()).parameters())
+
+
+def keep_experts(bank: Any, own: slice) -> None:
+    """Let a bank's adapters add only to these experts, which are all that it will have."""
+    while hasattr(bank, "base_layer"):
+        for method in ("get_delta_factors", "get_delta_weight"):
+            if hasattr(bank, method):
+                setattr(bank, method, partial(_of_experts, getattr(bank, method), own))
+        bank = bank.base_layer
+
+
+def _of_experts(method: Callable[..., Any], own: slice, *given: Any) -> Any:
+    result = method(*given)
+    if isinstance(result, Tensor):
+        return result[own]
+    return tuple(x[own] if isinstance(x, Tensor) else x for x in result)

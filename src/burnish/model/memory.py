@@ -20,9 +20,9 @@ from burnish.model.tree import build_tree
 log = logging.getLogger(__name__)
 
 # A CPU's memory is shared with everything else that its owner is doing.
-_USABLE_SHARE = {"cpu": 0.6, "cuda": 0.85}
-_LEAST_SPARE_BYTES = 2**28
-_MOST_TAPE_BYTES = 2**32
+USABLE_SHARE = {"cpu": 0.6, "cuda": 0.85}
+LEAST_SPARE_BYTES = 2**28
+MOST_TAPE_BYTES = 2**32
 _PROBE_TOKENS = 8
 
 
@@ -42,12 +42,12 @@ def measure_room(
     copies: float,
     step_tokens: int = 0,
     tape_tokens: int | None = None,
-    casts: bool = True,
+    casts: float = 1,
     neighbours: int = 1,
     probing: Callable[[PreTrainedModel], AbstractContextManager[object]] = nullcontext,
 ) -> Room:
-    """`copies` is how many float32 values stay resident for each parameter. With `casts`, so does
-    one in the type that is computed in.
+    """`copies` is how many float32 values stay resident for each parameter. `casts` is how many
+    do in the type that is computed in.
 
     The tape holds no more than `step_tokens`. Without `tape_tokens`, it may take a third of what
     is spare. A CPU's memory is divided among `neighbours`. Passes are run while `probing`, which
@@ -55,10 +55,10 @@ def measure_room(
     """
     network = replace(network, kernels=replace(network.kernels, compiled=False, capture=None))
     parameters = sum(parameter.numel() for parameter in network.module.parameters())
-    cast = network.dtype.itemsize if casts and network.dtype != torch.float32 else 0
+    cast = casts * network.dtype.itemsize if network.dtype != torch.float32 else 0
     resident, total = parameters * (4 * copies + cast), available_memory(network.device)
     total //= neighbours if network.device.type == "cpu" else 1
-    usable = total * _USABLE_SHARE[network.device.type]
+    usable = total * USABLE_SHARE[network.device.type]
     if resident > usable:
         log.warning(
             "Weights, gradients and the optimizer's state take %.1f GB, and the device has %.1f. "
@@ -67,14 +67,14 @@ def measure_room(
             total / 1e9,
         )
     left, each = max(usable - resident, 0), _tape_bytes(network)
-    usual = int(min(left / 3, _MOST_TAPE_BYTES) / each)
+    usual = int(min(left / 3, MOST_TAPE_BYTES) / each)
     tape = min(step_tokens, usual if tape_tokens is None else tape_tokens)
     if tape * each > left:
         raise UserError(
             f"`rollout.reuse_tokens` would take {tape * each / 1e9:.1f} GB, and {left / 1e9:.1f} "
             "are spare. Lower it, or leave it null."
         )
-    spare = max(left - tape * each, _LEAST_SPARE_BYTES)
+    spare = max(left - tape * each, LEAST_SPARE_BYTES)
 
     layers = _depth(network)
     with probing(network.module):

@@ -1,7 +1,7 @@
 """A loaded model, and the two ways to run it over a tree of sequences."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,6 +20,13 @@ from burnish.model.paged import DecodeLayout
 from burnish.model.products import Product
 from burnish.model.tape import Recording
 from burnish.model.tree import Tree
+
+Watch = Callable[[nn.Module, slice], AbstractContextManager[object]]
+"""The context for a decoder layer, given the places in the row of the tokens that it runs on."""
+
+
+def watching(watch: Watch | None, rows: slice) -> adapter.Within | None:
+    return (lambda layer: watch(layer, rows)) if watch else None
 
 
 @dataclass(frozen=True)
@@ -99,28 +106,41 @@ class Network:
     def tree_layout(self, tree: Tree) -> TreeLayout:
         return self.kernels.tree_layout(tree, self.device)
 
-    def features(self, tree: Tree, recompute: bool = False) -> Tensor:
+    def features(self, tree: Tree, recompute: bool = False, watch: Watch | None = None) -> Tensor:
         """What the head takes, [tokens, hidden]. On the plain tier the tree shares nothing."""
         if self.shared:
-            layout = self.tree_layout(tree)
-            return self.run_packed(self.ids(tree.tokens), layout.positions, layout, recompute)
-        with adapter.running_layers(self.module, recompute):
-            rows = (tree.tokens[start:stop] for start, stop, _ in tree.segments)
-            return torch.cat([self.run_stock(row, use_cache=False)[0] for row in rows])
+            layout, within = self.tree_layout(tree), watching(watch, slice(0, len(tree.tokens)))
+            tokens = self.ids(tree.tokens)
+            return self.run_packed(tokens, layout.positions, layout, recompute, within)
+        rows = (slice(start, stop) for start, stop, _ in tree.segments)
+        runs = ((tree.tokens[row], False, recompute, watching(watch, row)) for row in rows)
+        return torch.cat([self.run_stock(*given)[0] for given in runs])
 
     def run_packed(
-        self, tokens: Tensor, positions: Tensor, layout: Layout, recompute: bool = False
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        layout: Layout,
+        recompute: bool = False,
+        within: adapter.Within | None = None,
     ) -> Tensor:
         inputs = adapter.packed_inputs(tokens, positions, layout)
-        with adapter.running_layers(self.module, recompute, self.kernels.compiled):
+        with adapter.running_layers(self.module, recompute, self.kernels.compiled, within):
             return adapter.run_to_head(self.module, self.head, inputs)[0][0]
 
-    def run_stock(self, tokens: Sequence[int], use_cache: bool) -> tuple[Tensor, dict[str, Any]]:
+    def run_stock(
+        self,
+        tokens: Sequence[int],
+        use_cache: bool,
+        recompute: bool = False,
+        within: adapter.Within | None = None,
+    ) -> tuple[Tensor, dict[str, Any]]:
         """The features of one sequence from its start, and the stock cache by its name."""
         if adapter.rope_switch_length(self.module) is not None:
             # Dynamic RoPE remembers its longest input, until a short one resets it.
             with torch.no_grad():
                 self.module(input_ids=self.ids([tokens[:1]]), use_cache=False)
         inputs = {"input_ids": self.ids([tokens]), "use_cache": use_cache}
-        features, cache = adapter.run_to_head(self.module, self.head, inputs)
+        with adapter.running_layers(self.module, recompute, within=within):
+            features, cache = adapter.run_to_head(self.module, self.head, inputs)
         return features[0], cache

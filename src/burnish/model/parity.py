@@ -46,7 +46,7 @@ def choose_tier(module: PreTrainedModel, wanted: str, longest: int) -> Network:
 
     It must come with eager attention, which is the definition that both tiers are held to.
     """
-    probe = _probe(module)
+    probe = probe_sequences(module)
     plain = Network(module, adapter.measure_head(module), shared=False)
     with torch.no_grad():
         stock = torch.stack([module(plain.ids([row]), use_cache=False).logits[0] for row in probe])
@@ -69,7 +69,7 @@ def choose_tier(module: PreTrainedModel, wanted: str, longest: int) -> Network:
     return plain
 
 
-def _probe(module: PreTrainedModel) -> list[TokenIds]:
+def probe_sequences(module: PreTrainedModel) -> list[TokenIds]:
     """Two responses to one prompt, and one to a prompt that starts in the same way."""
     vocabulary = module.config.get_text_config().vocab_size
     length = _PROMPT_LENGTH + _RESPONSE_LENGTH

@@ -1,6 +1,6 @@
 """Weights as one stream of values, through a buffer of bounded size."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
@@ -38,9 +38,10 @@ def pour(tensors: Iterable[Tensor], bucket: Tensor, carry: Carry) -> None:
 
 
 @torch.no_grad()
-def collect(tensors: Sequence[Tensor], bucket: Tensor, carry: Carry) -> None:
-    """The other end of `pour`: overwrite `tensors` with what `carry` puts in the bucket."""
-    due, held = sum(tensor.numel() for tensor in tensors), bucket[:0]
+def collect(tensors: Iterable[Tensor], due: int, bucket: Tensor, carry: Carry) -> None:
+    """The other end of `pour`: overwrite `tensors`, which have `due` values in all, with what
+    `carry` puts in the bucket. Each is whole before the next is asked for."""
+    held = bucket[:0]
     for tensor in tensors:
         rest = tensor.view(-1)
         while len(rest):

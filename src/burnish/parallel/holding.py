@@ -1,24 +1,31 @@
-"""How a process holds its models: whole, or as one rank's shards."""
+"""How a process holds its models: whole, or as one rank's parts."""
 
 import copy
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
 from transformers import PreTrainedModel
 
+from burnish.config.scale import ParallelConfig
 from burnish.config.schema import ModelConfig
 from burnish.errors import BurnishError
 from burnish.model import adapter, files, values
 from burnish.model.chat import ChatFormat
+from burnish.model.memory import Room
 from burnish.model.network import Network
-from burnish.parallel.loading import Kept, keeping_shards
+from burnish.parallel import body, sampling
+from burnish.parallel.axes import Axis
+from burnish.parallel.check import check_layout
+from burnish.parallel.grid import Grid
+from burnish.parallel.loading import Kept, PartOf, keeping_parts
 from burnish.parallel.passes import Passes, ShardedPasses
+from burnish.parallel.places import Place, find_places
 from burnish.parallel.shards import local
+from burnish.parallel.weights import SpreadWeights, axes_of
 
 T = TypeVar("T")
 
@@ -27,6 +34,7 @@ class Holding:
     """Whole."""
 
     shards = 1
+    """About how many ranks share one copy of the weights."""
 
     def __init__(self, device: torch.device, neighbours: int = 1) -> None:
         """`neighbours` is how many processes with models are on this machine, this one too."""
@@ -43,6 +51,13 @@ class Holding:
         """The context for the checks at start-up."""
         return nullcontext()
 
+    def check(self, network: Network) -> None:
+        """Refuse a model that the layout would not compute rightly."""
+
+    def agree(self, room: Room) -> Room:
+        """What fits on every rank. Those that share work must cut it alike."""
+        return room
+
     def copy(self, network: Network) -> Network:
         return copy.deepcopy(network)
 
@@ -58,65 +73,152 @@ class Holding:
         files.reload_weights(module, folder)
 
 
-class ShardHolding(Holding):
+class _PartHolding(Holding):
     """Until a module is settled, its weights are stand-ins: see `loading.py`."""
 
     def __init__(
-        self, device: torch.device, neighbours: int, mesh: DeviceMesh, offload: bool
+        self, device: torch.device, neighbours: int, layout: ParallelConfig, world: Axis
     ) -> None:
         super().__init__(device, neighbours)
-        self.shards = mesh.size(mesh.ndim - 1)
-        self._mesh, self._offload = mesh, offload
+        self._layout, self._world = layout, world
         self._kept: dict[Tensor, Kept] = {}
-        self._unsettled: dict[PreTrainedModel, PreTrainedModel] = {}
 
     def load(self, settings: ModelConfig) -> PreTrainedModel:
-        with keeping_shards(self._mesh, self.device) as kept:
-            module = super().load(settings)
+        part_of, unread = self._reading(files.load_skeleton(settings))
+        with keeping_parts(part_of, self.device) as kept:
+            module = files.load_module(settings, self.device, unread)
         self._kept |= kept
         return module
-
-    def fingerprint(self, module: PreTrainedModel, chat: ChatFormat) -> str:
-        return files.fingerprint(module, chat, lambda weight: self._kept[weight].spread)
 
     def probing(self, module: PreTrainedModel) -> AbstractContextManager[object]:
         """A pass through all layers would make copies of them all, cast or rearranged."""
         return adapter.first_layers_only(module)
 
+    def agree(self, room: Room) -> Room:
+        rooms = self._world.everyone(room)
+        return Room(**{name: min(vars(x)[name] for x in rooms) for name in vars(room)})
+
     def copy(self, network: Network) -> Network:
-        memo = {}
-        for weight in network.module.parameters():
-            memo[id(weight)] = other = nn.Parameter(weight.data, weight.requires_grad)
-            if weight in self._kept:
-                self._kept[other] = self._kept[weight]
-        return copy.deepcopy(network, memo)
+        other = _sharing_values(network)
+        pairs = zip(network.module.parameters(), other.module.parameters(), strict=True)
+        self._kept |= {theirs: self._kept[ours] for ours, theirs in pairs if ours in self._kept}
+        return other
+
+    def _part(self, place: Place, whole: Tensor) -> Tensor | None:
+        raise NotImplementedError
+
+    def _holds(self, place: Place) -> bool:
+        return True
+
+    def _reading(self, skeleton: PreTrainedModel) -> tuple[PartOf, set[int]]:
+        """What to keep of each weight, and the layers that need not be read."""
+        places = find_places(skeleton, self._layout)
+        named = {name: places[p] for name, p in skeleton.named_parameters(remove_duplicate=False)}
+        others = {place.layer for place in places.values() if not self._holds(place)}
+        unread = {n for n in others if n is not None} - adapter.first_of_each_kind(skeleton)
+        return lambda name, whole: self._part(named[name], whole), unread
+
+
+class ShardHolding(_PartHolding):
+    """A rank of the learner."""
+
+    def __init__(self, neighbours: int, grid: Grid) -> None:
+        super().__init__(grid.device, neighbours, grid.layout, grid.world)
+        self.shards, self._grid = grid.world.size // grid.copies.size, grid
+        self._skeletons: dict[PreTrainedModel, PreTrainedModel] = {}
+
+    def fingerprint(self, module: PreTrainedModel, chat: ChatFormat) -> str:
+        read = {n: self._kept[p].spread for n, p in module.named_parameters() if p in self._kept}
+        spreads = {n: x for some in self._grid.stages.everyone(read) for n, x in some.items()}
+        return files.fingerprint(module, chat, spreads.values())
+
+    def check(self, network: Network) -> None:
+        if len(set(self._world.everyone(network.shared))) > 1:
+            raise BurnishError("The ranks differ on the parity check. Set model.tier=plain.")
+        if self._layout.cuts_model:
+            with self.probing(network.module):
+                check_layout(network, _sharing_values(network), self._grid)
 
     def critic_of(self, policy: Network) -> Network:
         return values.with_value_head(self.copy(policy), bias=True)
 
     def settle(self, network: Network) -> Passes:
-        tiers = [False] * self._mesh.size()
-        dist.all_gather_object(tiers, network.shared)
-        if len(set(tiers)) > 1:
-            raise BurnishError("The ranks differ on the parity check. Set model.tier=plain.")
-        module = network.module
-        self._unsettled[module] = hollow(module, module)
+        module, grid = network.module, self._grid
+        self._skeletons[module] = hollow(module, module, "meta")
+        places = find_places(module, self._layout)
+        named = {name: places[weight] for name, weight in module.named_parameters()}
         kept = {n: self._kept.pop(p) for n, p in module.named_parameters() if p in self._kept}
-        passes = ShardedPasses(network, self._mesh, self._offload)
+        network = body.connect(replace(network, runs_on=self.device), grid)
+        _drop(module, {weight for weight, place in places.items() if not self._holds(place)})
         for name, weight in module.named_parameters():
-            if name in kept:  # the others are an adapter's or a value head's, and were whole
-                local(weight).copy_(kept.pop(name).shard)
+            piece = named[name].piece(weight.data, axes_of(named[name], grid)[0])
+            # Of a stand-in only the shape matters. The others are an adapter's or a value head's.
+            blank = weight.data.flatten()[: piece.numel()].view(piece.shape)
+            weight.data = blank if name in kept else piece.contiguous()
+        passes = ShardedPasses(network, SpreadWeights(module, named, grid), grid)
+        for name, weight in module.named_parameters():
+            if name in kept:
+                local(weight).copy_(kept.pop(name).part)  # type: ignore[arg-type]
         passes.warm_up()
         return passes
 
     def reload(self, module: PreTrainedModel, folder: Path) -> None:
-        with keeping_shards(self._mesh, torch.device("cpu")) as kept:
-            saved = dict(files.load_like(self._unsettled[module], folder).named_parameters())
+        skeleton = self._skeletons[module]
+        part_of, unread = self._reading(skeleton)
+        with keeping_parts(part_of, torch.device("cpu")) as kept:
+            saved = dict(files.load_like(skeleton, folder, unread).named_parameters())
         for name, weight in module.named_parameters():
-            local(weight).copy_(kept[saved[name]].shard)
+            local(weight).copy_(kept[saved[name]].part)  # type: ignore[arg-type]
+
+    def _holds(self, place: Place) -> bool:
+        return self._grid.stages.index in place.stages
+
+    def _part(self, place: Place, whole: Tensor) -> Tensor | None:
+        cut, shards = axes_of(place, self._grid)
+        piece = place.piece(whole, cut)
+        return piece[shards.chunk(len(piece))] if self._holds(place) else None
 
 
-def hollow(holder: T, module: nn.Module) -> T:
-    """A copy of what holds `module`, in which its parameters are empty."""
-    memo = {id(p): nn.Parameter(p.new_empty(0), p.requires_grad) for p in module.parameters()}
+class SamplerHolding(_PartHolding):
+    """A rank of a tensor-parallel sampler with devices of its own."""
+
+    def __init__(self, device: torch.device, neighbours: int, axis: Axis) -> None:
+        super().__init__(device, neighbours, sampling.layout_of(axis), axis)
+        self.shards = axis.size
+
+    def cut(self, network: Network) -> tuple[Network, sampling.PieceOf]:
+        """Put this rank's pieces in place of the stand-ins."""
+        made, piece_of = sampling.cut(network, self._world)
+        for name, weight in network.module.named_parameters():
+            part = self._kept.pop(weight).part if weight in self._kept else None
+            weight.data = piece_of(name, weight.data) if part is None else part.to(self.device)
+        return made, piece_of
+
+    def _part(self, place: Place, whole: Tensor) -> Tensor:
+        return place.piece(whole, self._world).contiguous()
+
+
+def hollow(holder: T, module: nn.Module, device: str | None = None) -> T:
+    """A copy of what holds `module`. Its parameters are empty, or on `device` have only shapes."""
+    memo = {
+        id(p): nn.Parameter(p.new_empty(p.shape if device else 0, device=device), p.requires_grad)
+        for p in module.parameters()
+    }
     return copy.deepcopy(holder, memo)
+
+
+def _sharing_values(network: Network) -> Network:
+    memo = {id(p): nn.Parameter(p.data, p.requires_grad) for p in network.module.parameters()}
+    return copy.deepcopy(network, memo)
+
+
+def _drop(module: PreTrainedModel, weights: set[Tensor]) -> None:
+    """Those of other stages. Their layers stay, empty, so that the names of ours do too."""
+    for layer in adapter.layer_stack(module):
+        if weights.issuperset(layer.parameters()):
+            for name, _ in list(layer.named_children()):
+                delattr(layer, name)
+    for owner in module.modules():
+        for name, weight in list(owner.named_parameters(recurse=False)):
+            if weight in weights:
+                owner.register_parameter(name, None)

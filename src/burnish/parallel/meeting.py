@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from burnish.parallel.axes import Axis
 
 
 class Meeting(NamedTuple):
@@ -46,18 +47,13 @@ def serve_store(address: str, seconds: float) -> tuple[Meeting, dist.Store]:
     )
 
 
-def join_ranks(
-    meeting: Meeting, rank: int, ranks: int, shards: int, device: torch.device
-) -> DeviceMesh:
-    """Weights are sharded along the mesh's last dimension, and repeated along any other."""
+def join_ranks(meeting: Meeting, name: str, rank: int, ranks: int, device: torch.device) -> Axis:
+    """A process does this once: with the learner's other ranks, or with its own sampler's."""
     backend = "gloo" if device.type == "cpu" else "cpu:gloo,cuda:nccl"
     dist.init_process_group(
-        backend, store=meeting.store("ranks"), rank=rank, world_size=ranks, timeout=meeting.timeout
+        backend, store=meeting.store(name), rank=rank, world_size=ranks, timeout=meeting.timeout
     )
-    if shards == ranks:
-        return init_device_mesh(device.type, (ranks,), mesh_dim_names=("shard",))
-    shape = (ranks // shards, shards)
-    return init_device_mesh(device.type, shape, mesh_dim_names=("replicate", "shard"))
+    return Axis(dist.group.WORLD, ranks, rank)
 
 
 class Link:

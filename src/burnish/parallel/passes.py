@@ -1,13 +1,12 @@
-"""How a network's passes are run: on its own, or in step with other ranks under FSDP2."""
+"""How a network's passes are run: on its own, or in step with other ranks."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from itertools import zip_longest
+from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import (
     CPUOffloadPolicy,
     MixedPrecisionPolicy,
@@ -15,35 +14,51 @@ from torch.distributed.fsdp import (
     fully_shard,
 )
 
-from burnish.model import adapter, values
+from burnish.model import adapter, experts, values
 from burnish.model.network import Network
 from burnish.model.tree import build_tree
-from burnish.types import Distribution, Scores
-
-Work = Callable[[Network], Scores]
+from burnish.parallel.axes import Axis
+from burnish.parallel.body import Body
+from burnish.parallel.boundary import Crossing
+from burnish.parallel.grid import Grid, mesh_of, reporters
+from burnish.parallel.pipeline import Pipeline
+from burnish.parallel.places import parts_of
+from burnish.parallel.weights import Weights
+from burnish.parallel.work import MicroBatch, Size
 
 
 class Passes:
     """Of a network that is whole."""
 
-    ranks = 1
-    """Gradients are averaged over so many."""
     may_repeat = True
     """Whether a pass that failed can be run again."""
+    reports = True
+    """Whether this rank is the one to give its work's scores and loss."""
+    world = Axis()
+    stages = 1
+    loss_scale = 1.0
+    """What to multiply a loss by, where each rank that has it differentiates it."""
+    token_share = 1.0
+    """One over the number of ranks that have a token's hidden state."""
+    sum_scale = 1.0
+    """As `loss_scale`, for a term that is a sum over ranks."""
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: Network, weights: Weights | None = None) -> None:
         self.network = network
+        self.weights = weights or Weights(network.module)
 
-    def agree(self, sequences: Sequence[int]) -> list[int]:
-        """From how many this rank has for each pass, to the most that any rank has."""
-        return list(sequences)
+    def agree(self, sizes: Sequence[Size]) -> list[Size]:
+        """From this rank's micro-batches, to the largest that any rank has in each pass."""
+        return list(sizes)
 
-    def run(self, work: Work, last: bool) -> Scores:
-        return work(self.network)
+    def run(self, micro_batches: Iterable[MicroBatch]) -> None:
+        """Each is finished, and its loss leaves a gradient in the parameters."""
+        for batch in micro_batches:
+            if (loss := batch.finish(self._score(batch))) is not None:
+                loss.backward()
 
-    def norm_of_all(self, norm: Tensor) -> Tensor:
-        """From the norm of this rank's shards."""
-        return norm
+    def _score(self, batch: MicroBatch) -> Any:
+        return batch.score(self.network)
 
 
 class _Root(nn.Module):
@@ -53,56 +68,59 @@ class _Root(nn.Module):
         super().__init__()
         self.module = module
 
-    def forward(self, work: Callable[[], Scores]) -> Scores:
+    def forward(self, work: Callable[[], Any]) -> Any:
         return work()
 
 
 class ShardedPasses(Passes):
-    """Each decoder layer is gathered for as long as it runs, and the rest for a whole pass."""
+    """Under FSDP2, a decoder layer is gathered for as long as it runs, and the rest for a pass."""
 
     may_repeat = False
 
-    def __init__(self, network: Network, mesh: DeviceMesh, offload: bool) -> None:
-        """This shards the network's module in place."""
-        super().__init__(replace(network, runs_on=network.device))
-        self.ranks, self._mesh = mesh.size(), mesh
-        policy = CPUOffloadPolicy(mesh.device_type != "cpu") if offload else OffloadPolicy()
-        # Left to autocast, every layer's cast weights would be kept for the backward pass.
-        precision = MixedPrecisionPolicy(network.dtype, torch.float32, cast_forward_inputs=False)
-        for layer in reversed(adapter.decoder_layers(network.module)):
-            fully_shard(layer, mesh=mesh, mp_policy=precision, offload_policy=policy)
-        self._root = fully_shard(_Root(network.module), mesh=mesh, offload_policy=policy)
-        if hasattr(self._root, "set_reduce_scatter_unused_params"):  # experts that got no token
-            self._root.set_reduce_scatter_unused_params(True)
+    def __init__(self, network: Network, weights: Weights, grid: Grid) -> None:
+        """The module holds this rank's pieces. This shards them in place."""
+        super().__init__(network, weights)
+        layout, self._grid, self._body = grid.layout, grid, Body(grid)
+        self.world, self.stages = grid.world, layout.pipeline
+        self.reports = grid.world.index in reporters(layout)
+        self.sum_scale = grid.shards.size  # which FSDP2 divides by
+        self.loss_scale = self.sum_scale / (layout.context * layout.tensor)
+        self.token_share = grid.sequence.size / layout.tensor
+        self._parts = parts_of(network.module, layout)
+        self._root = _shard(network, grid)
         self.network = self._with_current_head()  # which lets go of the unsharded one
 
     def warm_up(self) -> None:
         """FSDP settles its storage, and what is trained, in its first pass."""
-
-        def work(network: Network) -> Scores:
-            with network.computing():
-                features = network.features(build_tree([(1,)]))
-                return network.head.score(features, network.ids([1]), Distribution())
-
+        count = len(self.agree([Size(1, 1)]))
         with torch.no_grad():
-            self.run(work, last=True)
+            self.run([MicroBatch(build_tree([(1,)]), [0], [1])] * count)
 
-    def agree(self, sequences: Sequence[int]) -> list[int]:
-        everyone: list[Sequence[int]] = [[]] * self.ranks
-        dist.all_gather_object(everyone, sequences)
-        return [max(counts) for counts in zip_longest(*everyone, fillvalue=0)]
+    def agree(self, sizes: Sequence[Size]) -> list[Size]:
+        rounds = zip_longest(*self.world.everyone(sizes), fillvalue=Size(0, 0))
+        most = [Size(*map(max, zip(*sizes, strict=True))) for sizes in rounds]
+        interleaved = self._grid.layout.virtual_stages > 1
+        return most + [Size(1, 1)] * (-len(most) % self.stages if interleaved else 0)
 
-    def run(self, work: Work, last: bool) -> Scores:
-        self._root.set_requires_all_reduce(last)  # among HSDP's replicas, once for an update
-        scores = self._root(lambda: work(self._with_current_head()))  # type: ignore[operator]
-        if last and not torch.is_grad_enabled():
+    def run(self, micro_batches: Iterable[MicroBatch]) -> None:
+        if self.stages > 1:
+            Pipeline(self._grid, self._parts, self._forward, self._cross).run(list(micro_batches))
+        else:
+            super().run(micro_batches)
+        if not torch.is_grad_enabled():
             self._root.reshard()
-        return scores
 
-    def norm_of_all(self, norm: Tensor) -> Tensor:
-        squares = norm.square()
-        dist.all_reduce(squares, group=self._mesh.get_group("shard"))
-        return squares.sqrt()
+    def _score(self, batch: MicroBatch) -> Any:
+        if self._grid.layout.needs_shared_tier:
+            return self._forward(batch, self._parts[0], None)
+        return self._root(lambda: batch.score(self._with_current_head()))
+
+    def _forward(self, batch: MicroBatch, layers: range, hidden: Tensor | None) -> Any:
+        return self._root(lambda: self._body.run(self._with_current_head(), batch, layers, hidden))
+
+    def _cross(self, batch: MicroBatch, layer: int) -> Crossing:
+        rows, config = self._body.rows(batch.tree), self.network.module.config.get_text_config()
+        return Crossing(rows.stop - rows.start, config.hidden_size)
 
     def _with_current_head(self) -> Network:
         network = self.network
@@ -110,3 +128,27 @@ class ShardedPasses(Passes):
             return network
         layer = values.head_layer(network)
         return replace(network, head=replace(network.head, weight=layer.weight, bias=layer.bias))
+
+
+def _shard(network: Network, grid: Grid) -> Any:
+    module, layout, kind = network.module, grid.layout, grid.device.type
+    offload = CPUOffloadPolicy(kind != "cpu") if layout.offload == "parameters" else OffloadPolicy()
+
+    def shard(unit: nn.Module, axis: Axis, dtype: torch.dtype | None) -> Any:
+        # Left to autocast, every layer's cast weights would be kept for the backward pass.
+        precision = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
+        mesh = mesh_of(kind, axis)
+        return fully_shard(unit, mesh=mesh, mp_policy=precision, offload_policy=offload)
+
+    for bank in experts.banks(module) if layout.tensor > 1 or layout.expert > 1 else ():
+        shard(bank, grid.expert_shards, network.dtype)
+    for router in experts.routers(module) if network.dtype != torch.float32 else ():
+        shard(router, grid.shards, None)
+    for layer in reversed(adapter.decoder_layers(module)):
+        if any(True for _ in layer.parameters()):
+            shard(layer, grid.shards, network.dtype)
+    root = shard(_Root(module), grid.shards, None)
+    # For experts that got no token. In a pipeline, it would also reduce what has not run yet.
+    if hasattr(root, "set_reduce_scatter_unused_params") and layout.pipeline == 1:
+        root.set_reduce_scatter_unused_params(True)
+    return root

@@ -1,18 +1,12 @@
-"""Tensors that may be sharded. FSDP2 cuts each along its first dimension, as `torch.chunk` does."""
+"""Tensors that may be DTensors, of which a rank holds a block."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-
-def own_rows(rows: int, mesh: DeviceMesh) -> slice:
-    """Those that this rank holds, which may be none."""
-    each = -(-rows // mesh.size(mesh.ndim - 1))
-    start = min(rows, each * mesh.get_local_rank(mesh.ndim - 1))
-    return slice(start, min(rows, start + each))
+from burnish.parallel.axes import chunk
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -22,11 +16,8 @@ def local(tensor: Tensor) -> Tensor:
 
 
 def whole(tensor: Tensor) -> Tensor:
-    """All of it. If it is sharded, every rank must ask."""
-    tensor = tensor.detach()
-    if not isinstance(tensor, DTensor):
-        return tensor
-    return tensor.to(tensor.device_mesh.device_type).full_tensor()  # type: ignore[attr-defined]
+    """All of it. If it is sharded, every rank that has a part must ask."""
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 @torch.no_grad()
@@ -38,4 +29,12 @@ def fill(tensor: Tensor, saved: Any) -> None:
     if not isinstance(tensor, DTensor):
         tensor.copy_(saved[...])
     elif local(tensor).numel():
-        local(tensor).copy_(saved[own_rows(len(tensor), tensor.device_mesh)])
+        local(tensor).copy_(saved[_block(tensor)])
+
+
+def _block(tensor: DTensor) -> tuple[slice, ...]:
+    mesh, spans = tensor.device_mesh, [range(length) for length in tensor.shape]
+    for axis, placement in enumerate(tensor.placements):
+        span = spans[dim := placement.dim]  # type: ignore[attr-defined]
+        spans[dim] = span[chunk(len(span), mesh.size(axis), mesh.get_local_rank(axis))]
+    return tuple(slice(span.start, span.stop) for span in spans)

@@ -40,6 +40,7 @@ class Transcript:
             finish=reply.finish,
             observed=earlier.observed.union(observed),
             later_versions=versions if len(set(versions)) > 1 else (),
+            routes=earlier.routes + reply.routes[len(earlier.routes) :],
         )
         self.trajectories.append(whole)
 

@@ -2,10 +2,13 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import cache
 
 import torch
 
+from burnish.errors import OutOfMemory
+from burnish.model import experts
 from burnish.model.cache import PAGE, Capacity
 from burnish.model.chat import ChatFormat
 from burnish.model.decoding import Decoder, decoders
@@ -13,8 +16,10 @@ from burnish.model.device import release_memory
 from burnish.model.network import Network
 from burnish.model.shortage import with_less_if_short
 from burnish.model.tape import Tape
+from burnish.parallel.axes import Axis
 from burnish.samplers.generation import Generation
 from burnish.samplers.pasts import Pasts
+from burnish.samplers.routed import RoutedDecoder
 from burnish.samplers.scheduler import Response, Scheduler, plan_capacity
 from burnish.types import Deliver, NamedWeights, Request, Round, Sampling, Trajectory
 
@@ -23,9 +28,20 @@ class BuiltinSampler:
     """What is cached lives for one session, so none of it can outlive the weights that made it."""
 
     def __init__(
-        self, network: Network, chat: ChatFormat, cache_tokens: int, tape: Tape | None = None
+        self,
+        network: Network,
+        chat: ChatFormat,
+        cache_tokens: int,
+        tape: Tape | None = None,
+        routed: bool = False,
+        peers: Axis | None = None,
     ) -> None:
-        self.network = network
+        """If `routed`, trajectories have their routes. `peers` share the network's weights."""
+        # A graph would run the routers unheard.
+        self.network = (
+            replace(network, kernels=replace(network.kernels, capture=None)) if routed else network
+        )
+        self.routed, self.peers = routed, peers or Axis()
         self.chat = chat
         self.cache_tokens = cache_tokens
         self.tape = tape or Tape(0)
@@ -44,7 +60,7 @@ class BuiltinSampler:
     @contextmanager
     def session(self, sampling: Sampling, turns: bool = False) -> Iterator[Round]:
         release_memory(self.network.device)
-        session = _Session(self, sampling, keeps=turns and self.network.shared)
+        session = _Session(self, sampling, keeps=turns and self.network.shared and not self.routed)
         try:
             yield session.round
         finally:
@@ -101,9 +117,14 @@ class _Session:
             self._open = self._stack.enter_context(decoders(network, recording)), pasts
         make_decoder, pasts = self._open
         capacity = self._capacity(requests)
-        decoder = make_decoder(capacity)
+        decoder, routed = make_decoder(capacity), None
+        if sampler.routed and sampling.trained:
+            decoder = routed = RoutedDecoder(decoder, experts.switches(network.module))
         generation = Generation(network, decoder, sampler.chat, sampling, pasts, sampler.stopped)
-        return generation.run(requests, Scheduler(requests, sampling, capacity, network.shared))
+        scheduler = Scheduler(requests, sampling, capacity, network.shared)
+        for response in generation.run(requests, scheduler):
+            response.routes = routed.routes(response.cursor) if routed else ()
+            yield response
 
     def _capacity(self, requests: Sequence[Request]) -> Capacity:
         budget = self._sampler.cache_tokens // (1 + self._keeps)
@@ -112,6 +133,11 @@ class _Session:
     def _shrink(self, requests: Sequence[Request]) -> str | None:
         sampler, failed = self._sampler, self._capacity(requests)
         self.close()
+        if sampler.peers.size > 1:  # they are still in the pass that failed here
+            raise OutOfMemory(
+                "A rank of the sampler ran out of memory. Start the same run again with a "
+                f"`rollout.cache_tokens` under {sampler.cache_tokens}."
+            )
         if sampler.tape.give_up():
             return "rollout.reuse_tokens=0"
         used = min(sampler.cache_tokens, failed.pages * PAGE * (1 + self._keeps))
@@ -129,4 +155,5 @@ class _Session:
             self._sampler.chat.reply_text(response.tokens),
             response.finish or "length",
             self._sampler.version,
+            routes=response.routes,
         )

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from burnish.model.chat import ChatFormat
 from burnish.samplers.generation import finish_of
-from burnish.types import Finish, Request, Sampling, Trajectory
+from burnish.types import Finish, Request, Routes, Sampling, Trajectory
 
 _RESUMED = 2**31
 """Sets the random streams of later pieces apart from all others."""
@@ -20,6 +20,7 @@ class Piece(NamedTuple):
     sample: int
     tokens: Sequence[int]
     logprobs: Sequence[float]
+    routes: Routes = ()
 
 
 @dataclass
@@ -31,9 +32,11 @@ class Draft:
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
     finish: Finish | None = None
+    routes: Routes = ()
 
     def extend(self, piece: Piece, version: int, chat: ChatFormat, sampling: Sampling) -> None:
         """Where it ends is decided here, since a server sees only its own piece."""
+        self.routes += piece.routes[len(self.routes) :]
         for token, logprob in zip(piece.tokens, piece.logprobs, strict=True):
             self.tokens.append(token)
             self.logprobs.append(logprob)
@@ -62,6 +65,7 @@ class Draft:
             self.finish,
             self.versions[0],
             later_versions=tuple(self.versions) if len(set(self.versions)) > 1 else (),
+            routes=self.routes[: len(self.request.prompt_ids) + len(self.tokens) - 1],
         )
 
 

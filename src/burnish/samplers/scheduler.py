@@ -10,7 +10,7 @@ import numpy as np
 from burnish.model.cache import PAGE, Capacity, Cursor
 from burnish.model.tree import common_prefix
 from burnish.samplers.draw import open_stream
-from burnish.types import Finish, Request, Sampling, TokenIds
+from burnish.types import Finish, Request, Routes, Sampling, TokenIds
 
 _MOST_ROWS = 256
 """Each running sequence has a row of logits, which the cache's budget does not cover."""
@@ -29,6 +29,7 @@ class Response:
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     finish: Finish | None = None
+    routes: Routes = ()
 
     @property
     def cursor(self) -> Cursor:

@@ -4,6 +4,8 @@ import queue
 from collections.abc import Sequence
 from contextlib import ExitStack
 
+import torch
+
 from burnish.samplers.builtin import BuiltinSampler
 from burnish.samplers.drafts import Piece
 from burnish.types import Request, Round, Sampling, Trajectory
@@ -22,18 +24,23 @@ class Serving:
     ) -> None:
         """`number` rises from call to call, so that a `stop` may overtake its own."""
 
+        peers = self.sampler.peers
+        pieces = self._pieces if peers.index == 0 else queue.SimpleQueue()  # all have the same
+
         def deliver(place: int, sample: int, made: Trajectory) -> None:
-            self._pieces.put(Piece(place, sample, made.response_ids, made.logprobs))
+            pieces.put(Piece(place, sample, made.response_ids, made.logprobs, made.routes))
 
         try:
             if self._session is None or self._session[:2] != (sampling, turns):
                 self.end_session()
                 run = self._stack.enter_context(self.sampler.session(sampling, turns))
                 self._session = (sampling, turns, run)
-            self.sampler.stopped = lambda: self._stopped >= number
+            self.sampler.stopped = lambda: bool(
+                peers.sum(torch.tensor(int(self._stopped >= number)))
+            )
             self._session[2](requests, deliver)
         finally:
-            self._pieces.put(None)
+            pieces.put(None)
 
     def take(self) -> list[Piece | None]:
         """Waits for one. None marks the end of a call of `generate`."""

@@ -22,9 +22,11 @@ class Seat(NamedTuple):
 def seats_for(config: Config) -> list[Seat]:
     """The learner's ranks, then any samplers that Burnish starts on devices of their own."""
     samplers = 0 if config.engine.urls else config.separate_samplers
+    peers = config.parallel.sampler_tensor
+    parts = [f", rank {rank}" for rank in range(peers)] if peers > 1 else [""]
     return [
-        *(Seat(f"Learner rank {n}", 1) for n in range(config.parallel.data)),
-        *(Seat(f"Sampler {n}", config.engine.gpus) for n in range(samplers)),
+        *(Seat(f"Learner rank {n}", 1) for n in range(config.parallel.ranks)),
+        *(Seat(f"Sampler {n}{x}", config.engine.gpus) for n in range(samplers) for x in parts),
     ]
 
 

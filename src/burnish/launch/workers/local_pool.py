@@ -117,7 +117,7 @@ def _gpus_for(seats: Sequence[Seat]) -> list[str]:
     if edges[-1] > found:
         raise UserError(
             f"The learner's ranks and the samplers need {edges[-1]} GPUs, and there are {found}. "
-            "Lower `parallel.data`; or let them share, with rollout.max_lag=0 and "
+            "Ask for fewer in `parallel`; or let them share, with rollout.max_lag=0 and "
             "placement.samplers=null; or attach to a cluster with `placement.ray`."
         )
     named = os.environ.get(gpu_variable())

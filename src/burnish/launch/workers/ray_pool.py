@@ -103,7 +103,7 @@ class RayPool:
             if time.monotonic() > deadline:
                 raise kind(
                     f"Ray found no room in {seconds:g} s (`placement.{key}`). {self._shortfall()} "
-                    "Ask for less with `parallel.data`, `placement.samplers` or `placement.cpus`, "
+                    "Ask for less with `parallel`, `placement.samplers` or `placement.cpus`, "
                     "or add nodes."
                 )
             if not told:

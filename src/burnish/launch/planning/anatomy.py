@@ -1,0 +1,89 @@
+"""The sizes of a model that decide its memory."""
+
+from collections import Counter
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from burnish.config.scale import ParallelConfig
+from burnish.config.schema import LoraConfig, ModelConfig
+from burnish.model import adapter, experts, files, lora
+from burnish.parallel.layouts import Layouts
+from burnish.parallel.places import find_places
+
+_NORMS = 6
+"""Hidden states that a layer's two norms keep for the backward pass."""
+_GATING = 1.25
+"""An activation function keeps one more of what the linear layers do."""
+
+
+class Kind(NamedTuple):
+    """Weights that are held alike."""
+
+    layer: int | None
+    stages: tuple[int, ...]
+    trained: bool
+    routed: bool
+    cut: bool
+
+
+class PerToken(NamedTuple):
+    """Values that a layer keeps for the backward pass, on average."""
+
+    narrow: float
+    """Between the blocks."""
+    wide: float
+    """Within them. Tensor parallelism divides these."""
+
+
+class Anatomy:
+    def __init__(self, settings: ModelConfig) -> None:
+        self._module = module = files.load_skeleton(settings)
+        self._config = module.config.get_text_config()
+        self.name, self.layouts = type(module).__name__, Layouts(files.load_skeleton(settings))
+        self.parameters = sum(weight.numel() for weight in module.parameters())
+        self.layers = max(1, len(adapter.layer_stack(module)))
+        self.width: int = self._config.hidden_size
+        self.vocabulary: int = self._config.vocab_size
+        self.context = adapter.context_length(module.config)
+        self.products = sum(m.out_features for m in adapter.linear_layers(module)) + self.vocabulary
+        """Values that a token leaves on the tape of `rollout.reuse_tokens`."""
+        self.per_token = self._per_token()
+        if settings.lora != LoraConfig():
+            with torch.device("meta"):
+                lora.add_adapter(module, settings.lora, seed=0)
+        self._kinds: dict[object, Counter[Kind]] = {}
+
+    def kinds(self, layout: ParallelConfig) -> Counter[Kind]:
+        """How many values there are of each."""
+        key = (layout.tensor > 1, layout.expert > 1, layout.pipeline, layout.virtual_stages)
+        if key not in self._kinds:
+            self._kinds[key] = found = Counter[Kind]()
+            for x in find_places(self._module, layout).values():
+                kind = Kind(x.layer, x.stages, x.trained, x.routed, x.cut is not None)
+                found[kind] += x.shape.numel()
+        return self._kinds[key]
+
+    @cached_property
+    def cached(self) -> int:
+        """Values that a token takes in the KV cache."""
+        config, heads = self._config, getattr(self._config, "num_attention_heads", 1)
+        usual = getattr(config, "head_dim", None) or self.width // heads
+        key, value = (getattr(config, f"{x}_head_dim", usual) for x in ("qk", "v"))
+        return self.layers * (getattr(config, "num_key_value_heads", None) or heads) * (key + value)
+
+    def _per_token(self) -> PerToken:
+        stack = adapter.layer_stack(self._module)
+        banks, chosen = experts.banks(stack), getattr(self._config, "num_experts_per_tok", 0)
+        dense = (
+            m.weight
+            for m in stack.modules()
+            if isinstance(getattr(m, "weight", None), nn.Parameter)
+        )
+        wide = _GATING * sum(x.numel() / self.width for x in dense if x.dim() == 2)
+        for bank in banks:  # a chosen expert also has copies of its input and its result
+            own = sum(x[0].numel() / self.width for x in bank.parameters())
+            wide += chosen * (_GATING * own + 3 * self.width)
+        return PerToken(_NORMS * self.width, wide / self.layers)

@@ -1,0 +1,50 @@
+"""Choosing a layout: the plainest that fits. This says nothing of which is the fastest."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import get_args
+
+from burnish.config.scale import ParallelConfig
+from burnish.config.schema import Config
+from burnish.launch.planning.footprint import Estimate
+from burnish.parallel.layouts import divisors
+
+_OFFLOADS = get_args(ParallelConfig.model_fields["offload"].annotation)
+
+
+def devices_for(config: Config) -> int:
+    return config.parallel.ranks + _of_samplers(config, config.parallel.sampler_tensor)
+
+
+def suggest(estimate: Estimate, devices: int, per_node: int) -> Estimate | None:
+    """The same run on all the `devices`. Whatever talks in every layer stays within a node."""
+    prompts = estimate.config.rollout.prompts_per_step
+
+    def order(layout: ParallelConfig) -> tuple[int, ...]:
+        idle, cuts = layout.data > prompts, layout.ranks // layout.data
+        first = (_OFFLOADS.index(layout.offload), idle, cuts, layout.sampler_tensor)
+        return *first, layout.pipeline, layout.context, -layout.expert
+
+    for layout in sorted(_candidates(estimate, devices, per_node), key=order):
+        other = replace(estimate, config=estimate.config.model_copy(update={"parallel": layout}))
+        if other.peak <= estimate.device.memory:
+            return other
+    return None
+
+
+def _candidates(estimate: Estimate, devices: int, per_node: int) -> Iterator[ParallelConfig]:
+    config, layouts = estimate.config, estimate.model.layouts
+    builtin = config.rollout.engine == "builtin" and not config.algorithm.offline
+    for peers in divisors(min(per_node, devices)) if builtin else [1]:
+        ranks = devices - _of_samplers(config, peers)
+        if ranks < 1 or (not config.separate_samplers and ranks % (peers * config.engine.gpus)):
+            continue
+        for layout in layouts.like(ParallelConfig(data=ranks, sequence=True, sampler_tensor=peers)):
+            near = layout.tensor * layout.context <= per_node and layout.expert <= per_node
+            if near and layout.sampler_tensor == peers:
+                offloads = _OFFLOADS[:1] if estimate.device.kind == "cpu" else _OFFLOADS
+                yield from (layout.model_copy(update={"offload": x}) for x in offloads)
+
+
+def _of_samplers(config: Config, peers: int) -> int:
+    return 0 if config.engine.urls else config.separate_samplers * peers * config.engine.gpus

@@ -1,0 +1,209 @@
+"""The memory of one rank, in bytes, from a run's settings and the sizes of its model."""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from burnish.config.schema import Config
+from burnish.launch.planning.anatomy import Anatomy, Kind
+from burnish.learner.batches import Budget
+from burnish.learner.optimizer import STATES_PER_PARAMETER
+from burnish.model.head import LOGITS_PER_CHUNK
+from burnish.model.memory import LEAST_SPARE_BYTES, MOST_TAPE_BYTES, USABLE_SHARE, Room
+from burnish.parallel.schedule import cut_layers, head_start
+
+USUAL_PROMPT = 512
+"""In tokens, where the config sets no limit."""
+_BASE = {"cpu": 0.6e9, "cuda": 2e9}
+"""Python and its libraries; or a GPU's context, and the buffers of its collectives."""
+
+
+class Device(NamedTuple):
+    kind: str
+    """`cpu` or `cuda`."""
+    memory: float
+    """On a CPU, a process's share."""
+
+
+class Footprint(NamedTuple):
+    weights: float
+    """Of all the run's models."""
+    optimizer: float
+    gradients: float
+    buffers: float
+    """Weights that are gathered or cast for a pass, their gradients, and logits."""
+    activations: float
+    sampling: float
+    """The sampler's copy of the weights, and its cache. These take turns with the last three."""
+    peak: float
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """For responses that all run to their limit."""
+
+    config: Config
+    model: Anatomy
+    teacher: Anatomy | None
+    device: Device
+
+    def stages(self) -> list[Footprint]:
+        return [self._stage(stage) for stage in range(self.config.parallel.pipeline)]
+
+    def lone_sampler(self) -> float:
+        """The least for each device of a sampler that is apart from the learner."""
+        return _BASE[self.device.kind] + self._sampler_weights() + self._cache(self.longest)
+
+    @property
+    def peak(self) -> float:
+        apart = self.config.separate_samplers and not self.config.engine.urls
+        return max(self.lone_sampler() if apart else 0, *(stage.peak for stage in self.stages()))
+
+    @cached_property
+    def prompt(self) -> int:
+        data = self.config.data
+        return data.max_prompt_tokens or data.max_tokens or USUAL_PROMPT
+
+    @cached_property
+    def longest(self) -> int:
+        config = self.config
+        new = 0 if config.algorithm.offline else config.rollout.max_new_tokens
+        wanted = config.env.max_tokens if config.env.interactive else self.prompt + new
+        return min(wanted, self.model.context or wanted)
+
+    @cached_property
+    def micro_batch(self) -> tuple[int, bool]:
+        """Its tokens, and whether its activations are recomputed."""
+        train, layout = self.config.train, self.config.parallel
+        stages = range(layout.pipeline)
+        fits = (
+            min(int(self._spare(s) / self._per_token(s, again)) for s in stages)
+            for again in (False, True)
+        )
+        given = (train.micro_batch_tokens, train.activation_checkpointing, Room(0, *fits))
+        budget = Budget(*given, self.device.kind, layout.context, layout.pipeline)
+        update = self._tokens(layout.data * train.minibatches)
+        tokens = max(self.longest, min(update, budget.tokens(self.prompt, update)))
+        return tokens, budget.recomputes(tokens)
+
+    def _stage(self, stage: int) -> Footprint:
+        weights, optimizer, gradients = self._state(stage)
+        tokens, recomputed = self.micro_batch
+        activations = tokens * self._per_token(stage, recomputed)
+        buffers, sampling = self._buffers(stage), self._sampling(stage)
+        phases = [gradients + buffers + activations, sampling]
+        if self.config.sharded and self.device.kind == "cpu":
+            # A checkpoint is written from a copy, and the first rank gathers the final model.
+            phases += [gradients + optimizer, 4 * self.model.parameters * (stage == 0)]
+        elif self.config.parallel.offload == "optimizer":
+            phases.append(gradients * (1 + STATES_PER_PARAMETER[self.config.train.optimizer]))
+        peak = _BASE[self.device.kind] + weights + optimizer + self._tape() + max(phases)
+        return Footprint(weights, optimizer, gradients, buffers, activations, sampling, peak)
+
+    def _state(self, stage: int) -> tuple[float, float, float]:
+        config, offload = self.config, self.config.parallel.offload
+        offload = "none" if self.device.kind == "cpu" else offload
+        if offload == "parameters":
+            return 0, 0, 0
+        held = self._shards(self.model, stage)
+        whole, trained = sum(held.values()), sum(n for kind, n in held.items() if kind.trained)
+        anchored = config.algorithm.kl_coef > 0 or config.algorithm.name == "dpo"
+        critic = not config.algorithm.offline and config.algorithm.estimator == "gae"
+        weights = whole * (1 + (anchored and not config.model.lora.rank))
+        weights += critic * (whole if config.sharded else trained)
+        weights += sum(self._shards(self.teacher, stage).values()) if self.teacher else 0
+        states = STATES_PER_PARAMETER[config.train.optimizer] * (offload == "none")
+        return 4 * weights, 4 * trained * states * (1 + critic), 4 * trained
+
+    def _pieces(self, model: Anatomy, stage: int) -> dict[Kind, float]:
+        layout = self.config.parallel
+        return {
+            kind: count / ((layout.expert if kind.routed else layout.tensor) if kind.cut else 1)
+            for kind, count in model.kinds(layout).items()
+            if stage in kind.stages
+        }
+
+    def _shards(self, model: Anatomy, stage: int) -> dict[Kind, float]:
+        layout = self.config.parallel
+        dense = (layout.shards or layout.data) * layout.context
+        return {
+            kind: count / (dense * layout.tensor / layout.expert if kind.routed else dense)
+            for kind, count in self._pieces(model, stage).items()
+        }
+
+    def _buffers(self, stage: int) -> float:
+        every, trained = Counter[int | None](), Counter[int | None]()
+        for kind, count in self._pieces(self.model, stage).items():
+            every[kind.layer] += int(count)
+            trained[kind.layer] += int(count) * kind.trained
+        last = stage == self.config.parallel.pipeline - 1
+        # The embedding's gradient and the head's are each made whole, and then added.
+        found = 4 * trained[None] + 4 * LOGITS_PER_CHUNK[self.device.kind] * last
+        if not self.config.sharded:
+            return found + (self._size if self._size < 4 else 0) * self.model.parameters
+        layer = max((key for key in every if key is not None), key=every.__getitem__, default=-1)
+        gathered = 4 * every[None] + 2 * self._size * every[layer]  # the next is fetched ahead
+        return found + gathered + (self._size + 4) * trained[layer]
+
+    def _per_token(self, stage: int, recomputed: bool) -> float:
+        """Bytes of activations on a rank, for each token of a micro-batch."""
+        layout, (narrow, wide) = self.config.parallel, self.model.per_token
+        between = layout.tensor if layout.sequence else 1
+        layer = 4 * narrow / between + self._size * wide / layout.tensor
+        parts = cut_layers(self.model.layers, layout.pipeline * layout.virtual_stages)
+        kept = 1 + head_start(layout.pipeline, layout.virtual_stages, stage)
+        depth = kept * max(map(len, parts[stage :: layout.pipeline]))
+        each = 4 * self.model.width / between if recomputed else layer
+        return (depth * each + (1 + recomputed) * layer) / layout.context
+
+    def _sampling(self, stage: int) -> float:
+        config = self.config
+        if config.algorithm.offline or config.separate_samplers:
+            return 0
+        own = 0 if config.sharded or not config.samples_on_ranks else 4 * self.model.parameters
+        weights = self._sampler_weights() - own
+        wanted = self._cache(self._tokens(config.parallel.ranks // self._peers))
+        room = max(self._spare(stage) - weights, self._cache(self.longest))
+        return weights + min(wanted, room)
+
+    def _sampler_weights(self) -> float:
+        """The built-in one has them in float32, and again as it computes with them."""
+        if self.config.rollout.engine != "builtin":
+            return self._size * self.model.parameters / self._peers
+        again = (
+            0 if self._size == 4 and (self._peers > 1 or self.device.kind != "cpu") else self._size
+        )
+        return (4 + again) * self.model.parameters / self._peers
+
+    def _cache(self, tokens: int) -> float:
+        return self._size * self.model.cached * tokens / self._peers
+
+    def _tape(self) -> float:
+        config, each = self.config, 4 * self.model.products
+        plain = config.model.lora.rank or config.model.kernels == "plain" or self._size < 4
+        if plain or config.has_workers or config.algorithm.offline or self.device.kind != "cpu":
+            return 0
+        asked = config.rollout.reuse_tokens
+        most = min(self._spare(0) / 3, MOST_TAPE_BYTES) if asked is None else asked * each
+        return min(self._tokens(1) * each, most)
+
+    def _spare(self, stage: int) -> float:
+        usable = self.device.memory * USABLE_SHARE[self.device.kind]
+        return max(usable - sum(self._state(stage)), LEAST_SPARE_BYTES)
+
+    def _tokens(self, hands: int) -> int:
+        """Of a step, for one of so many that share out its groups."""
+        rollout, offline = self.config.rollout, self.config.algorithm.offline
+        more = 0 if offline else (rollout.samples_per_prompt - 1) * (self.longest - self.prompt)
+        return -(-rollout.prompts_per_step // hands) * (self.longest + max(0, more))
+
+    @property
+    def _peers(self) -> int:
+        return self.config.parallel.sampler_tensor * self.config.engine.gpus
+
+    @property
+    def _size(self) -> int:
+        """Of a value that is computed with."""
+        usual = "float32" if self.device.kind == "cpu" else "bfloat16"
+        return 4 if self.config.model.dtype.replace("auto", usual) == "float32" else 2

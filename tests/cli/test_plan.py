@@ -1,0 +1,102 @@
+"""`burnish plan`, on folders that hold nothing but a config."""
+
+import pytest
+from transformers import AutoConfig
+
+_QWEN3 = {
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "head_dim": 128,
+    "vocab_size": 151936,
+    "max_position_embeddings": 40960,
+    "tie_word_embeddings": False,
+}
+SHAPES = {
+    "8b": ("qwen3", {"num_hidden_layers": 36, "num_attention_heads": 32, "num_key_value_heads": 8}),
+    "235b": (
+        "qwen3_moe",
+        {
+            "num_hidden_layers": 94,
+            "num_attention_heads": 64,
+            "num_key_value_heads": 4,
+            "num_experts": 128,
+            "num_experts_per_tok": 8,
+            "moe_intermediate_size": 1536,
+        },
+    ),
+}
+
+
+@pytest.fixture
+def plan(command, tmp_path):
+    def call(size, arguments):
+        AutoConfig.for_model(SHAPES[size][0], **_QWEN3 | SHAPES[size][1]).save_pretrained(
+            tmp_path / size
+        )
+        return command("plan", *arguments.split(), f"model={size}", "--memory", 80)
+
+    return call
+
+
+def rows(out):
+    table = out.partition("Peak\n")[2].partition("\n\n")[0]
+    return [list(map(float, line.split()[-7:])) for line in table.splitlines()]
+
+
+@pytest.mark.parametrize(
+    ("size", "recipe", "billions", "ranks", "stages"),
+    [
+        ("8b", "qwen3-8b-32-gpus --devices 32", 8.19, 8, 1),
+        ("235b", "qwen3-235b-a22b --devices 160", 235, 16, 8),
+    ],
+)
+def test_the_large_recipes_fit(plan, size, recipe, billions, ranks, stages):
+    status, out, _ = plan(size, recipe)
+    assert (status, len(rows(out))) == (0, stages)
+    assert f"{billions} billion parameters" in out
+    assert "It fits." in out
+    weights, moments, gradients = (sum(row[n] for row in rows(out)) * ranks for n in range(3))
+    assert [weights, moments / 2, gradients] == pytest.approx([4 * billions] * 3, rel=0.02)
+
+
+def test_with_no_layout_it_shows_the_one_that_it_suggests(plan):
+    status, out, _ = plan("8b", "--devices 8")
+    assert status == 0
+    assert out.endswith("It fits. Suggested: parallel.data=8\n")
+    assert rows(out)[0][:3] == [4.1, 8.2, 4.1]
+
+
+def test_a_suggestion_passes(plan):
+    suggested = plan(
+        "235b", "--devices 512 rollout.engine=vllm engine.gpus=1 algorithm.kl_coef=0.1"
+    )
+    assert suggested[0] == 2  # no GPU holds the engine's copy
+    given = "--devices 136 rollout.engine=vllm engine.gpus=8 placement.samplers=1"
+    layout = plan("235b", given)[1].rpartition("Suggested: ")[2]
+    assert plan("235b", f"{given} {layout}")[0] == 0
+
+
+def test_lora_needs_next_to_no_optimizer(plan):
+    assert rows(plan("8b", "model.lora.rank=8")[1])[0][:2] == [32.9, 0.2]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--devices 1", "does not fit"),
+        ("--devices 8 parallel.data=16", "needs 16 devices, and there are 8. Suggested: parallel"),
+        ("parallel.tensor=16", "which is 8. The nearest layouts on as many ranks that work:\n"),
+    ],
+)
+def test_what_cannot_work(plan, arguments, message):
+    status, _, errors = plan("235b" if arguments == "--devices 1" else "8b", arguments)
+    assert status == 2
+    assert message in errors
+
+
+def test_on_this_machine(command, tiny_model):
+    status, out, _ = command(
+        "plan", f"model={tiny_model()}", "run.device=cpu", "parallel.pipeline=2"
+    )
+    assert (status, len(rows(out))) == (0, 2)
+    assert "on 2 processes" in out
