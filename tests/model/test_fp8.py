@@ -38,7 +38,8 @@ def test_it_is_sampled_from_and_trained(train, quantised, tmp_path, family):
     run = train(model=model, train=ONE_SGD_STEP)
     assert_step_is_stock(plain, run)
     assert not fp8.is_quantised(run.model_dir)
-    assert train(model=model, train=ONE_SGD_STEP | {"steps": 2}).metrics[:2] == run.metrics
+    before = run.metrics
+    assert train(model=model, train=ONE_SGD_STEP | {"steps": 2}).metrics[:2] == before
 
 
 @FAMILIES

@@ -56,7 +56,7 @@ class Store:
                 for name, parameter in self.trained().items():
                     fill(parameter, saved.get_slice(name))
         elif self.adapter:
-            found = lora.read_adapter(self.adapter, folder, self.weights.shapes(trained=True))
+            found = lora.read_adapter(folder, self.weights.shapes(trained=True))
             for name, parameter in self.trained().items():
                 fill(parameter, found[name])
         else:

@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -65,18 +65,16 @@ def save_adapter(wrapper: Any, folder: Path, weights: Mapping[str, Tensor] | Non
     (folder / "README.md").unlink(missing_ok=True)  # a blank model card
 
 
-def read_adapter(wrapper: Any, folder: Path, shapes: Mapping[str, torch.Size]) -> dict[str, Tensor]:
-    """The saved weights, by their names in the wrapped model, as `shapes` has them."""
-    import peft
+def read_adapter(folder: Path, names: Iterable[str]) -> dict[str, Tensor]:
+    """The saved weights, by their `names` in the wrapped model.
 
+    PEFT's own reader goes by the layers that a module has, and a stage has only some.
+    """
     saved = load_file(folder / _WEIGHTS)
-    # PEFT is asked only for the names in the file. Of a sharded parameter it would give a copy.
-    names = {torch.empty(shape, device="meta"): name for name, shape in shapes.items()}
-    blanks = {f"{_PREFIX}{name}": blank for blank, name in names.items()}
-    own = peft.get_peft_model_state_dict(wrapper, blanks, save_embedding_layers=False)
+    own = {_PREFIX + name.replace(".default.", "."): name for name in names}
     if saved.keys() != own.keys():
         raise ValueError(f"its adapter differs in `{min(saved.keys() ^ own.keys())}`")
-    return {names[blank]: saved[name] for name, blank in own.items()}
+    return {name: saved[stored] for stored, name in own.items()}
 
 
 def merged(wrapper: Any) -> PreTrainedModel:
