@@ -79,6 +79,15 @@ class Request:
     """How much of the prompt is a prompt and response of the session's last round."""
 
 
+class Stamp(NamedTuple):
+    """What keys a codec's random numbers for a trajectory, however it is packed."""
+
+    step: int
+    prompt: int
+    response: int
+    """The sample ids of its prompt's tokens, and of the rest."""
+
+
 @dataclass(frozen=True)
 class Trajectory:
     """A prompt, and what followed it: one reply, or several with observations between them.
@@ -102,6 +111,8 @@ class Trajectory:
     """The version for each sampled token, if they are not all `version`."""
     routes: Routes = ()
     """Of the prompt, and of all the response but its last token. Only under `moe.replay`."""
+    stamp: Stamp | None = None
+    """If passes over it are coded."""
 
     @property
     def versions(self) -> tuple[int, ...]:
@@ -281,7 +292,8 @@ class Sampler(Protocol):
 class Gauges(Protocol):
     """What measures a step's work, wherever that is done."""
 
-    def begin(self, step: int) -> None: ...
+    def begin(self, step: int) -> None:
+        """Before the learner's first pass. This is also when a codec's Q may change."""
 
     def report(self) -> Metrics: ...
 

@@ -10,8 +10,7 @@ import burnish
 from burnish import UserError
 from burnish.launch.export import export
 from burnish.launch.remote_learner import RemoteLearner
-from burnish.launch.workers.team import Team
-from tests.support import fp8, outcome, stock
+from tests.support import fp8, outcome, stock, workers
 from tests.support.gradient import (
     ONE_SGD_STEP,
     assert_same_offline,
@@ -153,11 +152,15 @@ def test_bytes_sent_are_the_hidden_states_both_ways(train, tiny_model, tasks_fil
     ],
     ids=str,
 )
-def test_a_resume_under_another_layout(train, model, tmp_path, kind, more, before, afters):
+def test_a_resume_under_another_layout(
+    train, model, tmp_path, monkeypatch, kind, more, before, afters
+):
     """With AdamW, so that the later steps show whether its moments came along."""
     settings = more | {"model": model(kind, num_hidden_layers=4), "train.eps": 1e-4}
     whole = train(settings | {"train.steps": 4, "run.dir": tmp_path / "whole"})
+    workers.before_ranks(monkeypatch, workers.write_small_files)
     half = train(settings, parallel=before)
+    assert not before or len(list(half.dir.glob("checkpoints/*/shards/*"))) > 8
     start = stock.weights(half.model_dir)
     export(half.dir, tmp_path / "exported", False, None)
     assert torch.equal(stock.weights(tmp_path / "exported"), start)
@@ -181,19 +184,14 @@ def test_the_same_layout_resumes_bit_for_bit(train, model, tmp_path):
 @pytest.mark.parametrize("axes", [*zip(AXES[1:]), ("tensor", "pipeline")], ids="-".join)
 def test_what_a_rank_holds_and_reads(train, tiny_model, monkeypatch, axes):
     folder, held = tiny_model("qwen3_moe", num_hidden_layers=12), []
-    run_on_ranks, update = Team.map, RemoteLearner.update
-
-    def noting(team, target, *arguments, **options):
-        if target.endswith(":Rank"):
-            team.each("tests.support.workers:note_rank")
-        return run_on_ranks(team, target, *arguments, **options)
+    update = RemoteLearner.update
 
     def measuring(learner, *arguments):
         result = update(learner, *arguments)
         held.extend(learner.team.each("tests.support.workers:held"))
         return result
 
-    monkeypatch.setattr(Team, "map", noting)
+    workers.before_ranks(monkeypatch, workers.note_rank)
     monkeypatch.setattr(RemoteLearner, "update", measuring)
     train({"train.steps": 1, "model": folder}, parallel=layout(*axes))
     whole = len(stock.weights(folder))
@@ -217,13 +215,6 @@ def test_a_model_that_a_layout_does_not_suit(train, tiny_model, family, parallel
 
 
 def test_a_layout_that_computes_something_else_is_refused(train, monkeypatch):
-    run_on_ranks = Team.map
-
-    def spoiling(team, target, *arguments, **options):
-        if target.endswith(":Rank"):
-            team.each("tests.support.workers:forget_sums")
-        return run_on_ranks(team, target, *arguments, **options)
-
-    monkeypatch.setattr(Team, "map", spoiling)
+    workers.before_ranks(monkeypatch, workers.forget_sums)
     with pytest.raises(UserError, match="its log-probs on a probe are off by"):
         train(parallel={"tensor": 2})

@@ -1,6 +1,5 @@
 """One SGD step on several ranks, against stock `transformers` and against one process."""
 
-
 import pytest
 
 from burnish.launch import remote_learner

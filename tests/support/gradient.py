@@ -32,14 +32,15 @@ def assert_step_is_stock(model, run, **distribution):
     assert metrics["mismatch/prob_error"] < 1.001
 
 
-def assert_same_steps(model, alone, spread):
+def assert_same_steps(model, alone, spread, but=()):
     """The weights of the policy and of any critic have moved alike, and the metrics agree."""
     start = stock.weights(model)
     steps = [stock.weights(run.model_dir) - start for run in (spread, alone)]
     assert steps[1].norm() > 1e-3
     assert stock.distance(*steps) < TOLERANCE
+    skipped = {"reused_products", *but}
     for ours, theirs in zip(outcome.metrics(spread.dir), outcome.metrics(alone.dir), strict=True):
-        theirs = {k: v for k, v in theirs.items() if v is not None and k != "reused_products"}
+        theirs = {k: v for k, v in theirs.items() if v is not None and k not in skipped}
         assert {name: ours[name] for name in theirs} == pytest.approx(theirs, TOLERANCE, 1e-5)
     if "critic/loss" in theirs:
         assert stock.distance(*(_critic_step(run, model) for run in (spread, alone))) < TOLERANCE

@@ -13,7 +13,8 @@ from burnish.launch.rank import Rank
 from burnish.launch.workers import local_pool
 from burnish.launch.workers.crew import Crew
 from burnish.launch.workers.serve import serve
-from burnish.parallel import tensor
+from burnish.launch.workers.team import Team
+from burnish.parallel import shardfiles, tensor
 from burnish.parallel.meeting import Link
 from burnish.parallel.shards import local
 from burnish.samplers.generation import Generation
@@ -93,6 +94,23 @@ def once_at(monkeypatch, owner, method, calls):
         return original(*arguments, **options)
 
     monkeypatch.setattr(owner, method, wrapped)
+
+
+def before_ranks(monkeypatch, function):
+    """Each worker calls this function of ours before it becomes a rank."""
+    run_on_ranks = Team.map
+
+    def first(team, target, *arguments, **options):
+        if target.endswith(":Rank"):
+            team.each(f"{__name__}:{function.__name__}")
+        return run_on_ranks(team, target, *arguments, **options)
+
+    monkeypatch.setattr(Team, "map", first)
+
+
+def write_small_files():
+    """For a worker: its part of a checkpoint takes many files, as a large model's does."""
+    shardfiles.FILE_BYTES = 20_000
 
 
 class MemoryWatch:

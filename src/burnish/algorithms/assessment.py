@@ -23,6 +23,8 @@ class Scorers(NamedTuple):
     teacher: Scorer | None = None
     learner: Scorer | None = None
     """For the log-probs before the step, where the sampler's cannot stand for them."""
+    coded: Scorer | None = None
+    """The learner again, if its passes are coded: a KL compares it with a reference that is."""
 
 
 @dataclass
@@ -51,6 +53,8 @@ def assess(
     _score(items, "teacher_logprob", scorers.teacher)
     _score(items, "value", scorers.critic)
     _score(items, "reference_logprob", scorers.reference if algorithm.kl_in_reward else None)
+    early = scorers.coded if algorithm.kl_in_reward else None
+    _score(items, "old_logprob", early)
     for number, members in groupby(items, lambda item: item.group):
         _estimate(list(members), groups[number], algorithm, kl_coef)
     metrics = _metrics(items, algorithm)
@@ -61,7 +65,7 @@ def assess(
             item.advantage = advantage
     trained = [item for item in items if is_trained(item, algorithm)]
     _score(trained, "reference_logprob", scorers.reference if algorithm.kl_in_loss else None)
-    _score(trained, "old_logprob", scorers.learner)
+    _score(trained, "old_logprob", None if early else scorers.learner)
     return items, metrics
 
 
@@ -141,7 +145,7 @@ def _checked(result: Any, members: list[Assessed], algorithm: Algorithm) -> list
 
 
 def _kl(item: Assessed, reference: Tensor, algorithm: Algorithm) -> Tensor:
-    return estimate_kl(item.sampler_logprob, reference, algorithm.config).double()
+    return estimate_kl(item.old_logprob, reference, algorithm.config).double()
 
 
 def _metrics(items: Sequence[Assessed], algorithm: Algorithm) -> Metrics:

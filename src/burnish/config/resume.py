@@ -31,6 +31,7 @@ FREE_KEYS = frozenset(
         "run.device",
         "run.mirror",
         "rollout.engine",
+        "codec.probe",
         *keys_under("parallel"),
         *keys_under("placement"),
         *keys_under("engine"),

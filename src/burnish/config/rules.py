@@ -5,6 +5,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from burnish.config.algorithm import AlgorithmConfig
+from burnish.config.codec import OPTIONS, CodecConfig
 from burnish.config.keys import flatten
 from burnish.config.schema import Config
 from burnish.errors import UserError
@@ -34,7 +35,8 @@ def check_config(config: Config) -> None:
         for key in changed:
             if _among(key, idle.keys) and not _among(key, idle.but):
                 raise UserError(f"`{key}` would do nothing {idle.why}.")
-    if problem := next(chain(_conflicts(config), _conflicts_of_scale(config)), None):
+    problems = chain(_conflicts(config), _conflicts_of_scale(config), _conflicts_of_codec(config))
+    if problem := next(problems, None):
         raise UserError(f"{problem}.")
 
 
@@ -55,6 +57,7 @@ def _idle(config: Config) -> Iterator[_Idle]:
             "algorithm.beta", "outside `dpo`. In RL, the KL's weight is `algorithm.kl_coef`"
         )
     yield from _idle_in_scale(config)
+    yield from _idle_in_codec(config.codec)
     if algorithm.offline:
         why = f"in `{algorithm.name}`, which samples nothing"
         yield _Idle("data.max_prompt_tokens", f"{why}. Its limit is `data.max_tokens`")
@@ -63,7 +66,7 @@ def _idle(config: Config) -> Iterator[_Idle]:
         )
         but = "algorithm.beta rollout.prompts_per_step"
         yield _Idle("algorithm critic env eval grading rollout placement.samplers", why, but)
-        yield _Idle("moe.replay parallel.sampler_tensor", why)
+        yield _Idle("codec.probe moe.replay parallel.sampler_tensor", why)
         return
     yield _Idle("data.max_tokens", "in RL. Its limit is `data.max_prompt_tokens`")
     if not config.env.name:
@@ -96,6 +99,17 @@ def _idle_in_scale(config: Config) -> Iterator[_Idle]:
         yield _Idle("placement", "in a run of one process")
     if config.samples_on_ranks:
         yield _Idle("parallel.bucket_mb", "unless the samplers have devices of their own")
+
+
+def _idle_in_codec(codec: CodecConfig) -> Iterator[_Idle]:
+    if not codec.on:
+        yield _Idle("codec", "without a `codec.name`")
+        return
+    own = " ".join(f"codec.{key}" for key in OPTIONS[codec.name])
+    every = " ".join(f"codec.{key}" for keys in OPTIONS.values() for key in keys)
+    yield _Idle(every, f"with codec={codec.name}, which reads {own.replace(' ', ', ')}", own)
+    if codec.p_by_boundary:
+        yield _Idle("codec.p", "with `codec.p_by_boundary`")
 
 
 def _idle_in_rl(algorithm: AlgorithmConfig) -> Iterator[_Idle]:
@@ -205,6 +219,37 @@ def _conflicts_of_scale(config: Config) -> Iterator[str]:
         )
     if len(set(engine.urls)) < len(engine.urls):
         yield "`engine.urls` names a server twice"
+
+
+def _conflicts_of_codec(config: Config) -> Iterator[str]:
+    codec, parallel = config.codec, config.parallel
+    if not codec.on:
+        return
+    boundaries = len(codec.layers) or parallel.pipeline * parallel.virtual_stages - 1
+    if not boundaries:
+        yield (
+            f"codec={codec.name} has no boundary to code. Set `parallel.pipeline` above 1, or to "
+            "simulate one in this process, name a layer as in codec.layers=[8]"
+        )
+    if codec.p_by_boundary and len(codec.p_by_boundary) != boundaries:
+        yield (
+            f"`codec.p_by_boundary` should have a value for each boundary: {boundaries}, and not "
+            f"{len(codec.p_by_boundary)}"
+        )
+    if config.rollout.reuse_tokens:
+        yield "`rollout.reuse_tokens` cannot be used with a codec: no rollout is coded"
+    corrected = config.algorithm.correction != "none"
+    if codec.name != "quant" and (corrected or config.rollout.max_lag):
+        key = "rollout.max_lag" if config.rollout.max_lag else "algorithm.correction"
+        yield (
+            f"`{key}` cannot be used with codec={codec.name}. It needs importance weights, which "
+            "would measure the codec's error and not the sampler's. Only `quant` stays close enough"
+        )
+    if config.rollout.max_lag and not corrected:
+        yield (
+            "`rollout.max_lag` with a codec needs an `algorithm.correction`: the ratio is to coded "
+            "log-probs, so it cannot also make up for the lag"
+        )
 
 
 def _must_divide(key: str, value: int, what: str, whole: int) -> Iterator[str]:

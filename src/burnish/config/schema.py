@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field
 
 from burnish.config.algorithm import AlgorithmConfig, CriticConfig
+from burnish.config.codec import CodecConfig
 from burnish.config.entries import PluginConfig, RewardConfig, Rewards, Sources, storable
 from burnish.config.fields import Beta, Count, Float, Int, Listed, Seconds, Section, Share, Text
 from burnish.config.scale import EngineConfig, ParallelConfig, PlacementConfig
@@ -205,13 +206,6 @@ class MoeConfig(Section):
     """The weight of the loss that evens out the experts' load. It costs one more forward pass."""
     replay: bool = False
     """The learner sends each token to the experts that the sampler sent it to."""
-
-
-class CodecConfig(Section):
-    name: Literal["none"] = "none"
-    """What compresses the traffic between pipeline stages. Only `none` is supported."""
-    p: Beta = 0.95
-    """The share of values that a codec drops."""
 
 
 class RunConfig(Section):

@@ -1,12 +1,14 @@
 """A whole run in this process, as plain objects."""
 
 from pathlib import Path
+from typing import NamedTuple
 
 from burnish.algorithms.assessment import Scorers
 from burnish.config.schema import Config
+from burnish.launch.codec import with_boundaries
 from burnish.launch.fit import announce, fit_tasks
 from burnish.launch.inputs import Inputs
-from burnish.launch.models import build_models, load_models
+from burnish.launch.models import Models, build_models, load_models
 from burnish.launch.steps import Parts, identity_of, make_steps
 from burnish.loops import loop
 from burnish.loops.job import Job
@@ -15,16 +17,19 @@ from burnish.loops.state import State
 from burnish.model import files
 from burnish.model.allocator import keeping_freed_memory
 from burnish.model.device import choose_device, selected
+from burnish.parallel.codecs.coder import codec_metrics
 from burnish.parallel.holding import Holding
 from burnish.rewards.grading import Grader
 from burnish.runs.folder import open_folder
 from burnish.telemetry.progress import Progress
+from burnish.types import Metrics
 
 
 def run_locally(config: Config, inputs: Inputs, progress: Progress) -> Path:
     """Train to the end, and return the run folder."""
     holding = Holding(choose_device(config.run.device))
     tokenizer = files.load_tokenizer(config.model)
+    config = with_boundaries(config)
     with open_folder(config) as folder, selected(holding.device):
         loaded = load_models(config, holding, tokenizer, inputs.setting)
         module, chat = loaded.module, loaded.chat
@@ -38,8 +43,21 @@ def run_locally(config: Config, inputs: Inputs, progress: Progress) -> Path:
         grader = Grader(inputs.rewards, config.grading)
         with keeping_freed_memory(), Signals() as signals, progress, grader:
             job = Job(config, state, folder, progress, signals)
-            parts = Parts(chat, module.config, models.sampler, scorers, grader)
+            parts = Parts(
+                chat, module.config, models.sampler, scorers, grader, _Gauges(config, models)
+            )
             steps = make_steps(job, inputs, fitted, parts)
             identity = identity_of(config, inputs, loaded.fingerprints)
             loop.run(job, steps, folder.begin(identity, state))
     return folder.path
+
+
+class _Gauges(NamedTuple):
+    config: Config
+    models: Models
+
+    def begin(self, step: int) -> None:
+        self.models.begin(step)
+
+    def report(self) -> Metrics:
+        return codec_metrics(self.config.codec, self.models.tally())

@@ -10,6 +10,7 @@ from burnish.algorithms.parts import Algorithm
 from burnish.config.schema import Config, ModelConfig
 from burnish.envs.world import Setting
 from burnish.errors import UserError
+from burnish.launch.codec import make_coder
 from burnish.launch.fit import make_chat
 from burnish.launch.room import count_parameters, measure_learner
 from burnish.learner.batches import Budget
@@ -28,6 +29,7 @@ from burnish.model.selfcheck import choose_kernels
 from burnish.model.tape import Tape
 from burnish.parallel import sampling
 from burnish.parallel.axes import Axis
+from burnish.parallel.codecs.coder import Tally
 from burnish.parallel.holding import Holding, hollow
 from burnish.parallel.weights import Weights
 from burnish.samplers.builtin import BuiltinSampler
@@ -60,6 +62,19 @@ class Models(NamedTuple):
     """On the policy's own weights, or on its twin's. None if the samplers are elsewhere."""
     twins: Twins | None
     """Only of a sharded policy."""
+
+    @property
+    def learners(self) -> list[TorchLearner]:
+        return [self.policy, *filter(None, [self.critic])]
+
+    def begin(self, step: int) -> None:
+        for learner in self.learners:
+            if learner.coder:
+                learner.coder.begin(step)
+
+    def tally(self) -> Tally:
+        """Of the policy's codec."""
+        return self.policy.coder.tally() if self.policy.coder else {}
 
 
 def load_models(
@@ -123,13 +138,15 @@ def build_models(
     )
     tape, offload = Tape(room.tape), layout.offload == "optimizer"
 
+    coder = make_coder(config, network, holding)
     reference = critic = sampler = None
     if anchored and not wrapper:
-        reference = TorchScorer(holding.settle(holding.copy(network)), distribution, budget)
+        passes = holding.settle(holding.copy(network))
+        reference = TorchScorer(passes, distribution, budget, coder=coder)
     if criticised:
         passes = holding.settle(holding.critic_of(network))
-        store = Store(passes.weights, chat, None, True)
-        critic = TorchLearner(passes, distribution, budget, store, train, None, offload)
+        store, own = Store(passes.weights, chat, None, True), make_coder(config, network, holding)
+        critic = TorchLearner(passes, distribution, budget, store, train, None, offload, coder=own)
     if valued := config.algorithm.name == "reward_model":
         network = values.with_value_head(network, bias=False)
         values.as_classifier(module)  # it refuses a family that could not be exported
@@ -140,10 +157,11 @@ def build_models(
         sampler = BuiltinSampler(sampled, chat, cache, tape, config.moe.replay, peers)
     passes = holding.settle(network)
     if anchored and wrapper:
-        reference = TorchScorer(passes, distribution, budget, within=wrapper.disable_adapter)
+        bare = wrapper.disable_adapter
+        reference = TorchScorer(passes, distribution, budget, within=bare, coder=coder)
     store = Store(passes.weights, chat, wrapper, valued, holding.reload)
     return Models(
-        TorchLearner(passes, distribution, budget, store, train, tape, offload, routers),
+        TorchLearner(passes, distribution, budget, store, train, tape, offload, routers, coder),
         reference,
         critic,
         TorchScorer(holding.settle(taught), distribution, budget) if taught else None,

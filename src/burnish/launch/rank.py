@@ -18,6 +18,8 @@ from burnish.model import files
 from burnish.model.allocator import keep_freed_memory, return_freed_memory
 from burnish.model.device import choose_device, choose_dtype, release_memory
 from burnish.parallel import buckets, shardfiles
+from burnish.parallel.boundary import Edge, Way
+from burnish.parallel.codecs.coder import Tally
 from burnish.parallel.grid import axis_of, join_grid
 from burnish.parallel.holding import Holding, ShardHolding
 from burnish.parallel.meeting import Link, Meeting, join_ranks
@@ -27,6 +29,7 @@ from burnish.runs.atomic import writing
 from burnish.runs.formats import SHARDS
 from burnish.samplers.engines.direct import Direct, open_direct
 from burnish.samplers.serving import Serving
+from burnish.types import Metrics
 
 
 class Briefing(NamedTuple):
@@ -54,11 +57,12 @@ class Rank:
         self._dtype = choose_dtype(config.model.dtype, device)
         holding, self._saving_group = Holding(device, briefing.neighbours), None
         layout, timeout, peers = config.parallel, briefing.meeting.timeout, None
+        self._leaving: Mapping[Way, Edge] = {}
         if config.sharded:
             return_freed_memory()
             join_ranks(briefing.meeting, "ranks", number, layout.ranks, device)
-            self._grid = join_grid(layout, device, timeout)
-            holding = ShardHolding(briefing.neighbours, self._grid)
+            grid = join_grid(layout, device, timeout)
+            holding, self._leaving = ShardHolding(briefing.neighbours, grid), grid.edges.leaving
             self._saving_group = dist.new_group(backend="gloo", timeout=timeout)
             if config.samples_on_ranks and layout.sampler_tensor > 1:
                 peers = axis_of(torch.arange(layout.ranks).view(-1, layout.sampler_tensor), timeout)
@@ -77,9 +81,17 @@ class Rank:
         roles = [role for role, model in self.models._asdict().items() if model]
         return self._fingerprints, roles, str(self._dtype).removeprefix("torch.")
 
-    def take_traffic(self) -> int:
-        """The bytes that this rank has sent to other stages since it was last asked."""
-        return sum(edge.take_count() for edge in self._grid.edges.leaving.values())
+    def begin(self, step: int) -> None:
+        for edge in self._leaving.values():
+            edge.take_count()  # an evaluation's traffic is left out
+        self.models.begin(step)
+
+    def report(self) -> tuple[Metrics, Tally]:
+        """What has crossed between this rank and other stages in the step, and its codec's sums."""
+        sent = {f"pipeline/bytes_{way}": edge.take_count() for way, edge in self._leaving.items()}
+        each = (learner.store.weights.take_count() for learner in self.models.learners)
+        totals = {"pipeline/bytes_sent": sum(sent.values()), "pipeline/weight_bytes": sum(each)}
+        return totals | sent if sent else {}, self.models.tally()
 
     def snapshot(self, role: str) -> None:
         if self.serving:  # a session that was cut off has stand-ins for some of the layers

@@ -56,7 +56,7 @@ def _reusable(config: Config, network: Network, longest: int) -> int:
     """The most tokens that a step's rollout could leave for its update."""
     rollout, model = config.rollout, config.model
     able = network.shared and network.float32_on_cpu and model.kernels == "auto"
-    if able and not model.lora.rank and not config.algorithm.offline:
+    if able and not model.lora.rank and not config.algorithm.offline and not config.codec.on:
         each = longest if config.env.interactive else rollout.max_new_tokens
         return rollout.prompts_per_step * (longest + (rollout.samples_per_prompt - 1) * each)
     if rollout.reuse_tokens:

@@ -13,6 +13,7 @@ from typing import Any
 from burnish.algorithms.assessment import Scorers
 from burnish.config.schema import Config
 from burnish.errors import BurnishError, LearnerLost, UserError, first_line
+from burnish.launch.codec import with_boundaries
 from burnish.launch.engines import start_engines
 from burnish.launch.fit import Fitted, announce, fit_tasks, make_chat
 from burnish.launch.inputs import Inputs
@@ -30,6 +31,7 @@ from burnish.loops.signals import Signals
 from burnish.loops.state import State
 from burnish.model import files
 from burnish.model.chat import ChatFormat
+from burnish.parallel.codecs.coder import codec_metrics
 from burnish.parallel.layouts import Layouts
 from burnish.plugins.options import import_extra
 from burnish.rewards.grading import Grader
@@ -37,6 +39,7 @@ from burnish.rewards.parcels import wrap
 from burnish.runs.folder import LOCK, RunFolder, open_folder
 from burnish.samplers.fleet import Fleet
 from burnish.samplers.roster import Server
+from burnish.telemetry.metrics import sums
 from burnish.telemetry.progress import Progress
 from burnish.types import Metrics
 
@@ -48,6 +51,7 @@ def run_spread(config: Config, inputs: Inputs, progress: Progress) -> Path:
     architecture = files.load_architecture(config.model)
     Layouts(files.load_skeleton(config.model)).refuse_if_impossible(config.parallel)
     tokenizer, generation = files.load_tokenizer(config.model), files.load_generation(config.model)
+    config = with_boundaries(config)
     with open_folder(config) as folder:
         chat = make_chat(config, tokenizer, generation, inputs.setting)
         fitted = fit_tasks(inputs.tasks, config, architecture, chat)
@@ -158,16 +162,23 @@ class _Gauges:
     restarts: int
 
     def begin(self, step: int) -> None:
-        self._traffic()  # that of an evaluation is left out
+        if self._on_ranks:
+            self.team.each("rank.begin", step)
 
     def report(self) -> Metrics:
         sampling = {} if self.config.algorithm.offline else self.fleet.report()
-        return {**sampling, "restarts/learner": self.restarts, **self._traffic()}
+        reports = self.team.each("rank.report") if self._on_ranks else []
+        traffic, tally = (sums([report[n] for report in reports]) for n in range(2))
+        return {
+            **sampling,
+            "restarts/learner": self.restarts,
+            **{name: int(count) for name, count in traffic.items()},
+            **codec_metrics(self.config.codec, tally),
+        }
 
-    def _traffic(self) -> Metrics:
-        if self.config.parallel.pipeline == 1:
-            return {}
-        return {"pipeline/bytes_sent": sum(self.team.each("rank.take_traffic"))}
+    @property
+    def _on_ranks(self) -> bool:
+        return self.config.parallel.pipeline > 1 or self.config.codec.on
 
 
 def _cluster(config: Config) -> AbstractContextManager[None]:

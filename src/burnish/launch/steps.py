@@ -18,15 +18,7 @@ from burnish.rollouts.ahead import Ahead
 from burnish.rollouts.collector import Collector
 from burnish.rollouts.play import Stage
 from burnish.runs.identity import Identity
-from burnish.types import Gauges, Metrics, Sampler, Sampling
-
-
-class _NoGauges:
-    def begin(self, step: int) -> None:
-        pass
-
-    def report(self) -> Metrics:
-        return {}
+from burnish.types import Gauges, Sampler, Sampling
 
 
 class Parts(NamedTuple):
@@ -35,7 +27,7 @@ class Parts(NamedTuple):
     sampler: Sampler
     scorers: Scorers
     grader: Grader
-    gauges: Gauges = _NoGauges()
+    gauges: Gauges
 
 
 def identity_of(config: Config, inputs: Inputs, models: Mapping[str, str]) -> Identity:
@@ -53,7 +45,11 @@ def make_steps(job: Job, inputs: Inputs, fitted: Fitted, parts: Parts) -> Steps:
     rollout, train, interactive = config.rollout, config.train, config.env.interactive
     stage = Stage(inputs.setting, parts.chat, fitted.longest, config.grading)
     # A correction sets the learner's first log-probs against the sampler's. One update has them.
-    rescored = config.algorithm.correction != "none" and train.minibatches * train.epochs > 1
+    # Under a codec, the ratio and a KL in the reward must not take the sampler's at all.
+    coded, several = config.codec.on, train.minibatches * train.epochs > 1
+    rescored = several and (coded or config.algorithm.correction != "none")
+    scorers = scorers._replace(learner=scorers.learner if rescored else None)
+    scorers = scorers._replace(coded=job.state.policy) if coded else scorers
     size, limit = rollout.samples_per_prompt, rollout.max_new_tokens
     return RL(
         job,
@@ -62,7 +58,7 @@ def make_steps(job: Job, inputs: Inputs, fitted: Fitted, parts: Parts) -> Steps:
         fitted.val,
         Sampling(rollout.distribution, size, limit, rollout.stop, trained=True),
         Collector(parts.sampler, parts.grader, stage if interactive else None),
-        scorers if rescored else scorers._replace(learner=None),
+        scorers,
         parts.gauges,
         fitted.longest if interactive else limit,
         Ahead(rollout.max_lag, train.steps) if rollout.max_lag else None,

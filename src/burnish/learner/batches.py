@@ -12,6 +12,8 @@ from burnish.types import TokenIds, Trajectory
 _AMPLE_TOKENS = {"cpu": 2048, "cuda": 16384}
 """Matrix products are at full speed well before this, so more would only cost memory."""
 _PER_STAGE = 4
+_TOKENS = 2**32
+"""Above any token id."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,8 @@ class Batch:
     """How many sampled tokens each trajectory has."""
     divisible: bool = True
     """False if it holds only one example."""
+    samples: list[int] | None = None
+    """If its trajectories are stamped, the sample id of each token in the row."""
 
 
 class Share(NamedTuple):
@@ -80,12 +84,15 @@ class Budget:
 
 def pack(trajectories: Sequence[Trajectory], share: bool) -> Batch:
     tree = build_tree([_inputs(trajectory) for trajectory in trajectories], share)
+    samples = [value // _TOKENS for value in tree.tokens] if trajectories[0].stamp else None
+    tree = replace(tree, tokens=[value % _TOKENS for value in tree.tokens]) if samples else tree
     scored = [(t, path, t.sampled) for t, path in zip(trajectories, tree.paths, strict=True)]
     return Batch(
         tree,
         sources=[path[len(t.prompt_ids) - 1 + i] for t, path, places in scored for i in places],
         targets=[t.response_ids[i] for t, _, places in scored for i in places],
         lengths=[len(places) for *_, places in scored],
+        samples=samples,
     )
 
 
@@ -119,5 +126,12 @@ def split(units: Sequence[Sequence[Trajectory]], budget: int, share: bool) -> li
 
 
 def _inputs(trajectory: Trajectory) -> TokenIds:
-    """The last token predicts nothing, so it is not run."""
-    return trajectory.prompt_ids + trajectory.response_ids[:-1]
+    """The last token predicts nothing, so it is not run.
+
+    A stamped token has its sample id in its high bits: tokens that are coded apart are not shared.
+    """
+    prompt, response = trajectory.prompt_ids, trajectory.response_ids[:-1]
+    if not (stamp := trajectory.stamp):
+        return prompt + response
+    parts = ((stamp.prompt, prompt), (stamp.response, response))
+    return tuple(sample * _TOKENS + token for sample, tokens in parts for token in tokens)

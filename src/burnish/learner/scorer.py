@@ -1,10 +1,11 @@
 """Running trajectories through a model in micro-batches: all of it, or one rank's part."""
 
+from collections import Counter
 from collections.abc import Callable, Generator, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import replace
 from functools import partial
-from itertools import islice, zip_longest
+from itertools import chain, islice, zip_longest
 from typing import TypeVar
 
 import torch
@@ -16,9 +17,11 @@ from burnish.model.head import Recall
 from burnish.model.routing import Load, Routers
 from burnish.model.shortage import is_shortage, with_less_if_short
 from burnish.model.tape import Tape
+from burnish.parallel.codecs.coder import Coder
+from burnish.parallel.codecs.coding import Coding
 from burnish.parallel.passes import Passes
 from burnish.parallel.work import MicroBatch, Size
-from burnish.types import Distribution, Scores, Trajectory
+from burnish.types import Distribution, Scores, Stamp, Trajectory
 
 T = TypeVar("T")
 Units = Sequence[Sequence[Trajectory]]
@@ -40,10 +43,12 @@ class TorchScorer:
         tape: Tape | None = None,
         within: Callable[[], AbstractContextManager[object]] = nullcontext,
         routers: Routers | None = None,
+        coder: Coder | None = None,
     ) -> None:
         """Scoring is done `within` a context, such as one that switches an adapter off. With
-        `routers`, tokens follow the routes that their trajectories have."""
-        self._within, self._routers = within, routers
+        `routers`, tokens follow the routes that their trajectories have. With a `coder`, passes
+        over stamped trajectories are coded."""
+        self._within, self._routers, self.coder = within, routers, coder
         self._passes = passes
         self._network = passes.network
         self._distribution = distribution
@@ -134,7 +139,17 @@ class TorchScorer:
                     partial(finish, numbers, batch.lengths),
                     recall,
                     load.watch(batch.tree, routes) if load else None,
+                    self._coding(batch, members[0].stamp),
                 )
+
+    def _coding(self, batch: Batch, stamp: Stamp | None) -> Coding | None:
+        if not (self.coder and stamp and batch.samples):
+            return None
+        tree, counts = batch.tree, None
+        if torch.is_grad_enabled():  # a shared token counts for each sequence, as if none were
+            times = Counter(chain.from_iterable(tree.paths))
+            counts = [times[place] * self._passes.token_share for place in range(len(tree.tokens))]
+        return Coding(self.coder, stamp.step, batch.samples, tree.positions, counts)
 
     def _replaying(self, batch: Batch) -> AbstractContextManager[Recall | None]:
         recording = self._tape.recording

@@ -25,6 +25,7 @@ from burnish.model.device import send
 from burnish.model.routing import Routers
 from burnish.model.shortage import is_shortage
 from burnish.model.tape import Tape
+from burnish.parallel.codecs.coder import Coder
 from burnish.parallel.passes import Passes
 from burnish.parallel.shards import local
 from burnish.runs.formats import SHARDS
@@ -44,9 +45,10 @@ class TorchLearner(TorchScorer):
         tape: Tape | None = None,
         offload: bool = False,
         routers: Routers | None = None,
+        coder: Coder | None = None,
     ) -> None:
         """With `offload`, the optimizer's state is on the device only while it steps."""
-        super().__init__(passes, distribution, budget, tape, routers=routers)
+        super().__init__(passes, distribution, budget, tape, routers=routers, coder=coder)
         self.store = store
         self._offload = offload
         self._max_grad_norm = config.max_grad_norm
@@ -55,6 +57,8 @@ class TorchLearner(TorchScorer):
     def update(self, examples: Sequence[Example], loss: Loss, lr: float) -> Update:
         with torch.enable_grad(), _repeatable(self._network.device):
             metrics, scores = self._patiently(lambda: self._accumulate(examples, loss))
+        if self.coder:
+            self.coder.finish_update()
         if self._tape.recording:
             metrics |= self._tape.recording.tally.metrics()
         self._tape.recording = None  # of weights that are about to change
@@ -72,6 +76,8 @@ class TorchLearner(TorchScorer):
     def _accumulate(self, examples: Sequence[Example], loss: Loss) -> tuple[Metrics, list[Scores]]:
         """Leave the gradient in the parameters. Returns the sums of the loss's terms."""
         allocate_state(self._optimizer, self._offload)
+        if self.coder:
+            self.coder.start_update()
         terms: defaultdict[str, list[Tensor]] = defaultdict(list, loss=[])
         passes, device = self._passes, self._network.device
 
@@ -106,7 +112,8 @@ class TorchLearner(TorchScorer):
 
     def save(self, folder: Path) -> None:
         self.store.save(folder)
-        save_file(named_state(self._optimizer, self._passes.weights), folder / _OPTIMIZER_FILE)
+        state = named_state(self._optimizer, self._passes.weights)
+        save_file(state | self._of_codec(), folder / _OPTIMIZER_FILE)
 
     def tensors(self) -> dict[str, Tensor]:
         """What a checkpoint in shards holds."""
@@ -126,7 +133,10 @@ class TorchLearner(TorchScorer):
 
     def _state(self) -> dict[str, Tensor]:
         allocate_state(self._optimizer, self._offload)
-        return named_state(self._optimizer, self._passes.weights)
+        return named_state(self._optimizer, self._passes.weights) | self._of_codec()
+
+    def _of_codec(self) -> dict[str, Tensor]:
+        return self.coder.tensors() if self.coder else {}
 
     def _step(self, lr: float) -> Tensor:
         """Apply the gradient if it is finite, and clear it. Returns its norm before clipping."""

@@ -10,6 +10,7 @@ import torch
 from burnish.algorithms import offline
 from burnish.algorithms.schedule import learning_rate
 from burnish.data.questions import Questions
+from burnish.loops.coding import stamped
 from burnish.loops.job import Job
 from burnish.types import Example, Gauges, Loss, Metrics, Question, Runs, Scorer, Scores, Task
 
@@ -28,7 +29,9 @@ class Offline:
         self.job.progress.doing("reading")
         self.gauges.begin(step)
         questions, skipped = self.train.ask(step, self.job.config.rollout.prompts_per_step)
-        return *self._objective(questions), skipped
+        return *self._objective(
+            questions, step if self.job.config.codec.codes(step) else 0
+        ), skipped
 
     def learn(self, gathered: tuple[list[Example], Loss, int], step: int) -> Metrics:
         self.job.progress.doing("updating")
@@ -60,9 +63,12 @@ class Offline:
             f"val/{name}": x.item() for name, x in {"loss": terms.loss, **terms.metrics}.items()
         }
 
-    def _objective(self, questions: Sequence[Question]) -> tuple[list[Example], Loss]:
+    def _objective(
+        self, questions: Sequence[Question], coded_step: int = 0
+    ) -> tuple[list[Example], Loss]:
         config = self.job.config.algorithm
         given = [self.responses(question.task) for question in questions]
+        given = stamped(given, coded_step) if coded_step else given
         if config.name == "sft":
             return offline.sft_examples([only for (only,) in given]), offline.sft_loss
         beta = config.beta if config.name == "dpo" else 1.0

@@ -12,6 +12,7 @@ from burnish.algorithms.objective import policy_loss
 from burnish.algorithms.parts import Algorithm
 from burnish.algorithms.schedule import learning_rate
 from burnish.errors import BrokenPart, BurnishError, OutOfMemory, UserError
+from burnish.loops.coding import as_coded
 from burnish.loops.job import Job
 from burnish.telemetry.metrics import means, policy_metrics
 from burnish.types import Example, Group, Learner, Loss, Metrics, Update
@@ -55,7 +56,9 @@ class Optimizer:
         first = [t for examples, _ in plans[:1] for e in examples for t in e.trajectories]
         sampled = ([t for episode in g.episodes for t in episode.trajectories] for g in groups)
         witnesses = first or next(filter(None, sampled), [])
-        scores = None if first else state.policy.score(witnesses)
+        if coded := config.codec.codes(self._step):  # a probe has measured it
+            witnesses = first
+        scores = None if first else state.policy.score(witnesses) if witnesses else []
 
         lr = learning_rate(config.train, self._step)
         loss = partial(policy_loss, algorithm=self._algorithm, kl_coef=state.kl_coef)
@@ -68,9 +71,10 @@ class Optimizer:
             for n, (examples, tokens) in enumerate(plans * config.train.epochs)
         ]
         names = {name: 0.0 for update in updates for name in update.metrics if "clip" in name}
+        measured = policy_metrics(witnesses, updates[0].scores if scores is None else scores)
         return {
             **means([_IDLE | names | update.metrics for update in updates] or [_IDLE]),
-            **policy_metrics(witnesses, updates[0].scores if scores is None else scores),
+            **(as_coded(measured) if coded else measured),
             "lr": lr if updates else 0.0,
         }
 

@@ -12,6 +12,7 @@ from burnish.algorithms.overlong import penalised
 from burnish.algorithms.parts import Algorithm
 from burnish.data.questions import Questions
 from burnish.errors import UserError
+from burnish.loops.coding import probe, stamped_groups
 from burnish.loops.job import Job
 from burnish.loops.optimize import Optimizer
 from burnish.rollouts.ahead import Ahead
@@ -87,9 +88,13 @@ class RL:
         if config.overlong_buffer and groups:
             groups = [penalised(group, self.longest, config) for group in groups]
             metrics["reward/overlong"] = mean_reward(groups) - mean_reward(gathered.groups)
+        codec, probed = self.job.config.codec, {}
+        if codec.codes(step):
+            probed = probe(groups, codec.probe, state.policy, self.scorers.reference)
+            groups = stamped_groups(groups, step)
         assessed, estimates = assess(groups, self.algorithm, self.scorers, state.kl_coef)
         optimizer = Optimizer(self.job, self.algorithm, self.longest, step)
-        metrics |= estimates | optimizer.run(groups, assessed)
+        metrics |= estimates | optimizer.run(groups, assessed) | probed
 
         if config.kl_target:
             metrics["kl_coef"] = state.kl_coef

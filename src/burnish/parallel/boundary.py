@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from datetime import timedelta
 from typing import Literal, NamedTuple, get_args
 
@@ -13,25 +12,31 @@ from torch import Tensor
 Way = Literal["forward", "backward"]
 
 
-@dataclass(frozen=True)
 class Crossing:
     """The seam: one micro-batch at one boundary, as bytes. Each end has its own.
 
     Hidden states go forward, and their gradient goes backward, both float32 [rows, width].
+    This one sends them as they are. Those in `codecs/` may keep what the way back will need.
     """
 
-    rows: int
-    width: int
+    def __init__(self, rows: int, width: int) -> None:
+        self.rows, self.width = rows, width
 
     def size(self, way: Way) -> int:
         """In bytes. Both ends know it beforehand, so no header is sent."""
         return 4 * self.rows * self.width
 
     def encode(self, values: Tensor, way: Way) -> Tensor:
-        return values.contiguous().view(torch.uint8).flatten()
+        return as_bytes(values)
 
     def decode(self, payload: Tensor, way: Way) -> Tensor:
         return payload.view(torch.float32).view(self.rows, self.width)
+
+
+def as_bytes(*tensors: Tensor) -> Tensor:
+    """One after the other. A single one is not copied."""
+    parts = [tensor.flatten().contiguous().view(torch.uint8) for tensor in tensors]
+    return torch.cat(parts) if len(parts) > 1 else parts[0]
 
 
 class Edge:

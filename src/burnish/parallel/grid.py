@@ -61,6 +61,13 @@ class Grid:
         """What divides the tokens between a layer's blocks, within `context`."""
         return self.tensor if self.layout.sequence else Axis()
 
+    @property
+    def first_of_stage(self) -> bool:
+        return not (self.copies.index or self.shards.index or self.tensor.index)
+
+    def sum_over_stage(self, x: Tensor) -> Tensor:
+        return self.copies.sum(self.shards.sum(self.tensor.sum(x)))
+
 
 def join_grid(layout: ParallelConfig, device: torch.device, timeout: timedelta) -> Grid:
     """All ranks call this."""

@@ -35,6 +35,7 @@ class Holding:
 
     shards = 1
     """About how many ranks share one copy of the weights."""
+    grid: Grid | None = None
 
     def __init__(self, device: torch.device, neighbours: int = 1) -> None:
         """`neighbours` is how many processes with models are on this machine, this one too."""
@@ -122,14 +123,16 @@ class _PartHolding(Holding):
 class ShardHolding(_PartHolding):
     """A rank of the learner."""
 
+    grid: Grid
+
     def __init__(self, neighbours: int, grid: Grid) -> None:
         super().__init__(grid.device, neighbours, grid.layout, grid.world)
-        self.shards, self._grid = grid.world.size // grid.copies.size, grid
+        self.shards, self.grid = grid.world.size // grid.copies.size, grid
         self._skeletons: dict[PreTrainedModel, PreTrainedModel] = {}
 
     def fingerprint(self, module: PreTrainedModel, chat: ChatFormat) -> str:
         read = {n: self._kept[p].spread for n, p in module.named_parameters() if p in self._kept}
-        spreads = {n: x for some in self._grid.stages.everyone(read) for n, x in some.items()}
+        spreads = {n: x for some in self.grid.stages.everyone(read) for n, x in some.items()}
         return files.fingerprint(module, chat, spreads.values())
 
     def check(self, network: Network) -> None:
@@ -137,13 +140,13 @@ class ShardHolding(_PartHolding):
             raise BurnishError("The ranks differ on the parity check. Set model.tier=plain.")
         if self._layout.cuts_model:
             with self.probing(network.module):
-                check_layout(network, _sharing_values(network), self._grid)
+                check_layout(network, _sharing_values(network), self.grid)
 
     def critic_of(self, policy: Network) -> Network:
         return values.with_value_head(self.copy(policy), bias=True)
 
     def settle(self, network: Network) -> Passes:
-        module, grid = network.module, self._grid
+        module, grid = network.module, self.grid
         self._skeletons[module] = hollow(module, module, "meta")
         places = find_places(module, self._layout)
         named = {name: places[weight] for name, weight in module.named_parameters()}
@@ -171,10 +174,10 @@ class ShardHolding(_PartHolding):
             local(weight).copy_(kept[saved[name]].part)  # type: ignore[arg-type]
 
     def _holds(self, place: Place) -> bool:
-        return self._grid.stages.index in place.stages
+        return self.grid.stages.index in place.stages
 
     def _part(self, place: Place, whole: Tensor) -> Tensor | None:
-        cut, shards = axes_of(place, self._grid)
+        cut, shards = axes_of(place, self.grid)
         piece = place.piece(whole, cut)
         return piece[shards.chunk(len(piece))] if self._holds(place) else None
 

@@ -120,7 +120,8 @@ class ShardedPasses(Passes):
 
     def _cross(self, batch: MicroBatch, layer: int) -> Crossing:
         rows, config = self._body.rows(batch.tree), self.network.module.config.get_text_config()
-        return Crossing(rows.stop - rows.start, config.hidden_size)
+        coded = batch.coding.cross(layer, rows) if batch.coding else None
+        return coded or Crossing(rows.stop - rows.start, config.hidden_size)
 
     def _with_current_head(self) -> Network:
         network = self.network

@@ -65,6 +65,8 @@ class _Run:
             output = batch.finish(output)
         if learning:
             self._held[part, number] = hidden, output
+        else:
+            self._forget(part, number)
 
     def backward(self, action: Action, gradient: Tensor | None) -> None:
         _, part, number = action
@@ -74,6 +76,9 @@ class _Run:
         if hidden is not None:
             assert hidden.grad is not None
             self._send(self._crossings[part, number], hidden.grad, "backward")
+        self._forget(part, number)
+
+    def _forget(self, part: int, number: int) -> None:
         for passed in (part, part + 1):
             self._crossings.pop((passed, number), None)
 

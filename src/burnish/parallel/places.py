@@ -10,7 +10,7 @@ from burnish.config.scale import ParallelConfig
 from burnish.model import adapter, experts
 from burnish.parallel import expert, tensor, vocabulary
 from burnish.parallel.axes import Axis
-from burnish.parallel.schedule import cut_layers
+from burnish.parallel.schedule import cut_layers, stage_of_layers
 
 
 @dataclass(frozen=True)
@@ -37,11 +37,7 @@ def find_places(module: PreTrainedModel, layout: ParallelConfig) -> dict[Tensor,
     """In the order of its parameters."""
     stack, stages = adapter.layer_stack(module), range(layout.pipeline)
     layers = {weight: n for n, layer in enumerate(stack) for weight in layer.parameters()}
-    stage_of = {
-        layer: (number % layout.pipeline,)
-        for number, part in enumerate(parts_of(module, layout))
-        for layer in part
-    }
+    stage_of = [(stage,) for stage in stage_of_layers(len(stack), layout)]
     ends: dict[Tensor, tuple[int, ...]] = {}
     for end, stage in ((module.get_input_embeddings(), 0), (module.get_output_embeddings(), -1)):
         for weight in end.parameters():

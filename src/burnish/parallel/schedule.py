@@ -7,6 +7,7 @@ the order is 1F1B; with more, it is the interleaved one (Narayanan et al. 2021, 
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
+from burnish.config.scale import ParallelConfig
 from burnish.parallel.boundary import Way
 
 
@@ -21,6 +22,11 @@ def cut_layers(layers: int, parts: int) -> list[range]:
     longer = [*range(1, parts - 1), 0][: layers % parts]
     sizes = (layers // parts + (part in longer) for part in range(parts))
     return [range(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
+
+
+def stage_of_layers(layers: int, layout: ParallelConfig) -> list[int]:
+    parts = cut_layers(layers, layout.pipeline * layout.virtual_stages)
+    return [number % layout.pipeline for number, part in enumerate(parts) for _ in part]
 
 
 def schedule(stages: int, virtual: int, stage: int, count: int, learning: bool) -> list[Action]:

@@ -7,12 +7,19 @@ import math
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from itertools import accumulate
 from pathlib import Path
 
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
+
+from burnish.parallel.axes import Axis
+from burnish.parallel.shards import local
+
+FILE_BYTES = 2**27
+"""About. The writer makes two more copies of a file in memory."""
 
 
 def snapshot(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -22,9 +29,17 @@ def snapshot(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 def write(tensors: dict[str, Tensor], folder: Path, group: dist.ProcessGroup | None) -> None:
     """All the ranks of `group` call this. Training must not use that group meanwhile."""
-    writer = dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True)
+    sizes = {name: local(tensor).nbytes for name, tensor in tensors.items()}
+    every = Axis(group, group.size() if group else 1).everyone(sizes)
+    files = _files_of({name: size for own in reversed(every) for name, size in own.items()})
+    writer = dcp.HuggingFaceStorageWriter(str(folder), files, save_distributed=True)
     with _plainly():
         dcp.save(tensors, storage_writer=writer, process_group=group, no_dist=group is None)
+
+
+def _files_of(sizes: Mapping[str, int]) -> dict[str, int]:
+    starts = accumulate(sizes.values(), initial=0)
+    return {name: 1 + start // FILE_BYTES for name, start in zip(sizes, starts, strict=False)}
 
 
 def read(tensors: dict[str, Tensor], folder: Path) -> None:

@@ -19,6 +19,12 @@ class Weights:
 
     def __init__(self, module: PreTrainedModel) -> None:
         self.module = module
+        self._crossed = 0.0
+
+    def take_count(self) -> int:
+        """Bytes of weights and gradients that came from other stages since this was last called."""
+        count, self._crossed = self._crossed, 0.0
+        return round(count)
 
     def shapes(self, trained: bool = False) -> dict[str, torch.Size]:
         """Of all the model's weights, or of those that are `trained`."""
@@ -62,6 +68,7 @@ class SpreadWeights(Weights):
                 weight = torch.empty(shape, device=device)
             if stages.size > 1:
                 dist.broadcast(weight, group=stages.group, group_src=source)
+                self._crossed += weight.nbytes * (source != stages.index)
             yield name, weight
 
     def placed(self, name: str, tensor: Tensor) -> Tensor:
@@ -83,6 +90,7 @@ class SpreadWeights(Weights):
             if place.routed:
                 grad *= grid.expert_shards.size / grid.shards.size
             copies = [axis for axis in self._copies(place) if axis.size > 1]
+            self._crossed += 2 * grad.nbytes * (1 - 1 / len(place.stages))  # of a ring all-reduce
             for axis in copies:
                 dist.all_reduce(grad, group=axis.group)
             if not any(axis.index for axis in copies):

@@ -12,6 +12,7 @@ from burnish.learner.optimizer import STATES_PER_PARAMETER
 from burnish.model.head import LOGITS_PER_CHUNK
 from burnish.model.memory import LEAST_SPARE_BYTES, MOST_TAPE_BYTES, USABLE_SHARE, Room
 from burnish.parallel.schedule import cut_layers, head_start
+from burnish.parallel.shardfiles import FILE_BYTES
 
 USUAL_PROMPT = 512
 """In tokens, where the config sets no limit."""
@@ -95,7 +96,10 @@ class Estimate:
         phases = [gradients + buffers + activations, sampling]
         if self.config.sharded and self.device.kind == "cpu":
             # A checkpoint is written from a copy, and the first rank gathers the final model.
-            phases += [gradients + optimizer, 4 * self.model.parameters * (stage == 0)]
+            phases += [
+                gradients + optimizer + 3 * FILE_BYTES,
+                4 * self.model.parameters * (stage == 0),
+            ]
         elif self.config.parallel.offload == "optimizer":
             phases.append(gradients * (1 + STATES_PER_PARAMETER[self.config.train.optimizer]))
         peak = _BASE[self.device.kind] + weights + optimizer + self._tape() + max(phases)
@@ -141,7 +145,7 @@ class Estimate:
         # The embedding's gradient and the head's are each made whole, and then added.
         found = 4 * trained[None] + 4 * LOGITS_PER_CHUNK[self.device.kind] * last
         if not self.config.sharded:
-            return found + (self._size if self._size < 4 else 0) * self.model.parameters
+            return found + self._cast
         layer = max((key for key in every if key is not None), key=every.__getitem__, default=-1)
         gathered = 4 * every[None] + 2 * self._size * every[layer]  # the next is fetched ahead
         return found + gathered + (self._size + 4) * trained[layer]
@@ -164,7 +168,7 @@ class Estimate:
         own = 0 if config.sharded or not config.samples_on_ranks else 4 * self.model.parameters
         weights = self._sampler_weights() - own
         wanted = self._cache(self._tokens(config.parallel.ranks // self._peers))
-        room = max(self._spare(stage) - weights, self._cache(self.longest))
+        room = max(self._spare(stage) + self._cast - weights, self._cache(self.longest))
         return weights + min(wanted, room)
 
     def _sampler_weights(self) -> float:
@@ -190,13 +194,18 @@ class Estimate:
 
     def _spare(self, stage: int) -> float:
         usable = self.device.memory * USABLE_SHARE[self.device.kind]
-        return max(usable - sum(self._state(stage)), LEAST_SPARE_BYTES)
+        return max(usable - sum(self._state(stage)) - self._cast, LEAST_SPARE_BYTES)
 
     def _tokens(self, hands: int) -> int:
         """Of a step, for one of so many that share out its groups."""
         rollout, offline = self.config.rollout, self.config.algorithm.offline
         more = 0 if offline else (rollout.samples_per_prompt - 1) * (self.longest - self.prompt)
         return -(-rollout.prompts_per_step // hands) * (self.longest + max(0, more))
+
+    @property
+    def _cast(self) -> int:
+        """A whole model keeps a copy in the type that it computes in."""
+        return self._size * self.model.parameters * (self._size < 4 and not self.config.sharded)
 
     @property
     def _peers(self) -> int:

@@ -1,0 +1,1 @@
+"""Codecs: hidden states and their gradients cross a boundary between layers in fewer bytes."""
