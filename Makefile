@@ -22,7 +22,7 @@ test-gpu: .venv/.has-test-gpu
 test-trl: .venv/.has-test-trl
 	$(BIN)/pytest -m trl
 
-# Needs bubblewrap, which leaves it no network but the loopback, and SeaweedFS's `weed` on the path.
+# Needs root, iproute2, SeaweedFS's `weed`, and bubblewrap, which leaves it no way out of the machine.
 test-servers: .venv/.has-test
 	$(LOOPBACK_ONLY) $(BIN)/pytest -m server
 

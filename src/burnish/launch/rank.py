@@ -91,7 +91,7 @@ class Rank:
         sent = {f"pipeline/bytes_{way}": edge.take_count() for way, edge in self._leaving.items()}
         each = (learner.store.weights.take_count() for learner in self.models.learners)
         totals = {"pipeline/bytes_sent": sum(sent.values()), "pipeline/weight_bytes": sum(each)}
-        return totals | sent if sent else {}, self.models.tally()
+        return {**totals, **sent} if sent else {}, self.models.tally()
 
     def snapshot(self, role: str) -> None:
         if self.serving:  # a session that was cut off has stand-ins for some of the layers

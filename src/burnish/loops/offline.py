@@ -67,7 +67,7 @@ class Offline:
         self, questions: Sequence[Question], coded_step: int = 0
     ) -> tuple[list[Example], Loss]:
         config = self.job.config.algorithm
-        given = [self.responses(question.task) for question in questions]
+        given: list[Any] = [self.responses(question.task) for question in questions]
         given = stamped(given, coded_step) if coded_step else given
         if config.name == "sft":
             return offline.sft_examples([only for (only,) in given]), offline.sft_loss

@@ -5,7 +5,6 @@ from functools import cached_property
 from typing import NamedTuple
 
 import torch
-from torch import nn
 
 from burnish.config.scale import ParallelConfig
 from burnish.config.schema import LoraConfig, ModelConfig
@@ -77,13 +76,9 @@ class Anatomy:
     def _per_token(self) -> PerToken:
         stack = adapter.layer_stack(self._module)
         banks, chosen = experts.banks(stack), getattr(self._config, "num_experts_per_tok", 0)
-        dense = (
-            m.weight
-            for m in stack.modules()
-            if isinstance(getattr(m, "weight", None), nn.Parameter)
-        )
+        dense = [x for name, x in stack.named_parameters() if name.endswith(".weight")]
         wide = _GATING * sum(x.numel() / self.width for x in dense if x.dim() == 2)
         for bank in banks:  # a chosen expert also has copies of its input and its result
-            own = sum(x[0].numel() / self.width for x in bank.parameters())
+            own = sum(x.numel() / len(x) for x in bank.parameters()) / self.width
             wide += chosen * (_GATING * own + 3 * self.width)
         return PerToken(_NORMS * self.width, wide / self.layers)

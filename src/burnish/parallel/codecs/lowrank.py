@@ -51,8 +51,8 @@ class FreshResidual(Crossing):
         if self._unbiased:
             return as_bytes(coordinates, kept)
         whole, part = (x.norm(dim=1, keepdim=True) for x in (residual, kept))
-        self._gamma = (whole / part.clamp_min(_EPSILON)).clamp_max(self._cap)
-        return as_bytes(coordinates, kept, self._gamma)
+        self._gamma = gamma = (whole / part.clamp_min(_EPSILON)).clamp_max(self._cap)
+        return as_bytes(coordinates, kept, gamma)
 
     def decode(self, payload: Tensor, way: Way) -> Tensor:
         coordinates, kept, gammas = payload.view(torch.float32).split(self._lengths(way))

@@ -27,7 +27,8 @@ class Key(NamedTuple):
         state = torch.zeros((), dtype=torch.long, device=self.samples.device)
         each = torch.arange(channels.start, channels.stop, device=state.device)
         fixed = map(_signed, (self.seed, self.layer, self.step))
-        for part in (*fixed, self.samples[:, None], self.positions[:, None], each):
+        parts: list[Tensor | int] = [*fixed, self.samples[:, None], self.positions[:, None], each]
+        for part in parts:
             state = _mix(state ^ part)
         return _shifted(state, 11)
 
