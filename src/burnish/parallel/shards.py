@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate
 
 from burnish.parallel.axes import chunk
 
@@ -17,7 +17,10 @@ def local(tensor: Tensor) -> Tensor:
 
 def whole(tensor: Tensor) -> Tensor:
     """All of it. If it is sharded, every rank that has a part must ask."""
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+    if not isinstance(tensor, DTensor):
+        return tensor
+    # One axis at a time. Asked for both at once, DTensor does the same and warns of it.
+    return tensor.redistribute(placements=[*tensor.placements[:-1], Replicate()]).full_tensor()
 
 
 @torch.no_grad()
