@@ -2,7 +2,7 @@
 
     python -m benchmarks.codecs [--seeds 1] [--only TEXT ...] [key=value ...]
 
-The boundary is simulated in one process, which gives the numbers that two stages give.
+The boundary is simulated in one process, which gives two stages' numbers for the same packing.
 """
 
 import argparse

@@ -114,7 +114,7 @@ def test_the_probe_is_uncoded(train, tiny_model, tmp_path):
         train({"run.dir": tmp_path / str(share)}, codec=at(MASK) | {"probe": share}).metrics[1]
         for share in (0.01, 0)
     )
-    assert 1 <= small["codec/probe_tokens"] <= 4
+    assert small["codec/probe_tokens"] == 16
     assert "mismatch/prob_error" not in none
 
 
@@ -156,6 +156,18 @@ def test_a_dense_step_is_one_with_no_codec(train, tiny_model):
     expected = stock.gradient(model, stock.grpo_loss(model, stock.rollouts(run.dir, 2)))
     assert_close(model, stock.flat(model.parameters()) - stock.weights(run.model_dir), expected)
     assert ["codec/kept/1" in step for step in run.metrics[1:]] == [True, False]
+
+
+def test_a_window_of_dense_steps_refreshes_nothing(train):
+    run = train({"train.steps": 4}, codec=at(FRLR) | {"dense_every": 2})
+    assert [step["codec/q_refreshes"] for step in run.metrics[1:]] == [0, 1, 0, 1]
+
+
+def test_a_codec_that_saves_little_says_so(train, capfd):
+    train({"data.system_prompt": "be brief " * 20}, codec=at(FRLR) | {"rank": 30})
+    warnings = capfd.readouterr().err
+    assert "sends more than a dense boundary" in warnings
+    assert warnings.count("The prompts start with the same 192 tokens") == 1
 
 
 def test_off_leaves_no_trace(train, tmp_path):
@@ -216,6 +228,8 @@ def test_the_codec_is_printed_before_any_work(train, tiny_model, capfd):
         ({"codec": at(MASK), "algorithm.correction": "token"}, "would measure the codec's error"),
         ({"codec": at(MASK), "rollout.max_lag": 1}, "`rollout.max_lag` cannot be used"),
         ({"codec": at(MASK), "rollout.reuse_tokens": 9}, "no rollout is coded"),
+        ({"codec": at(MASK), "moe.replay": True}, "routed by uncoded"),
+        ({"codec": at(MASK), "rollout.top_k": 3}, "would keep other tokens"),
         ({"codec": at(MASK), "model.tier": "plain"}, "needs the shared one"),
     ],
     ids=str,

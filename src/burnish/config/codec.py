@@ -58,7 +58,7 @@ class CodecConfig(Section):
     """Each step whose number is a multiple of this is not coded."""
     probe: Share = 0.01
     """The share of a step's tokens that is also scored uncoded, to measure the mismatch and the
-    KL. It is at least one prompt with a few tokens, unless this is 0."""
+    KL. It is at least one prompt with 16 tokens, unless this is 0."""
 
     @property
     def on(self) -> bool:

@@ -238,12 +238,19 @@ def _conflicts_of_codec(config: Config) -> Iterator[str]:
         )
     if config.rollout.reuse_tokens:
         yield "`rollout.reuse_tokens` cannot be used with a codec: no rollout is coded"
+    if config.moe.replay:
+        yield "`moe.replay` cannot be used with a codec: the sampler routed by uncoded hidden states"
+    if codec.name != "quant" and (config.rollout.top_p < 1 or config.rollout.top_k):
+        yield (
+            f"codec={codec.name} cannot be used with `rollout.top_p` or `rollout.top_k`: the coded "
+            "learner would keep other tokens than the sampler did"
+        )
     corrected = config.algorithm.correction != "none"
     if codec.name != "quant" and (corrected or config.rollout.max_lag):
         key = "rollout.max_lag" if config.rollout.max_lag else "algorithm.correction"
         yield (
             f"`{key}` cannot be used with codec={codec.name}. It needs importance weights, which "
-            "would measure the codec's error and not the sampler's. Only `quant` stays close enough"
+            "would measure the codec's error and not the sampler's. Only `quant` allows it"
         )
     if config.rollout.max_lag and not corrected:
         yield (

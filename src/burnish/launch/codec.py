@@ -30,6 +30,8 @@ def with_boundaries(config: Config) -> Config:
     _announce(codec, _shape_of(skeleton)[1], between)
     if between:
         _warn_of_weights(config, skeleton)
+    if between and config.algorithm.teacher:
+        log.warning("The teacher's hidden states are not coded, so traffic falls less than 3x.")
     return config.model_copy(update={"codec": codec})
 
 
@@ -74,18 +76,25 @@ def _announce(codec: CodecConfig, width: int, between: tuple[int, ...]) -> None:
     for layer in codec.layers:
         how = "between stages" if layer in between else "simulated"
         log.info("  Before layer %d (%s): %s.", layer, how, _payload(codec, layer, width))
+    if any(_sizes(codec, layer, width)[0] > 4 * width for layer in codec.layers):
+        log.warning("This codec sends more than a dense boundary does.")
     if uncoded := [layer for layer in between if layer not in codec.layers]:
         log.warning(
             "The stages' boundaries %s are not in `codec.layers`: they stay dense.", uncoded
         )
 
 
-def _payload(codec: CodecConfig, layer: int, width: int) -> str:
-    by_chance = codec.name == "mask" and not codec.exact_k
+def _sizes(codec: CodecConfig, layer: int, width: int) -> tuple[int, int]:
+    """A token's bytes forward and backward, on average."""
     token = Key(0, layer, 0, *torch.zeros(2, 1, dtype=torch.long))
     usual = codec.model_copy(update={"exact_k": True})
     crossing = make_crossing(usual, token, width, torch.zeros(width, codec.rank))
-    forward, backward = crossing.size("forward"), crossing.size("backward")
+    return crossing.size("forward"), crossing.size("backward")
+
+
+def _payload(codec: CodecConfig, layer: int, width: int) -> str:
+    by_chance = codec.name == "mask" and not codec.exact_k
+    forward, backward = _sizes(codec, layer, width)
     values = f"{forward // 4} of {width} values" if codec.name != "quant" else f"{width} values"
     dropped = f"p={codec.p_at(layer)}, " if codec.name == "mask" else ""
     basis = f"; Q is {4 * width * codec.rank} bytes" if codec.low_rank else ""

@@ -3,18 +3,23 @@
 Only passes over stamped trajectories are coded. So rollouts, evaluations and the probe never are.
 """
 
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import count
+from itertools import count, groupby
 
 import torch
 
 from burnish.algorithms.kl import k3
+from burnish.model.tree import common_prefix
 from burnish.telemetry.metrics import policy_metrics
 from burnish.types import Group, Metrics, Scorer, Stamp, TokenIds, Trajectory
 
-_LEAST_PROBED = 4
-"""Tokens of a response."""
+log = logging.getLogger(__name__)
+
+_LEAST_PROBED = 16
+"""Tokens of responses to the first prompt, if they have as many."""
+_NOTABLE_GROWTH = 1.25
 
 Responses = Sequence[Sequence[Trajectory]]
 """To one task, each as its trajectories."""
@@ -24,6 +29,8 @@ def stamped(tasks: Sequence[Responses], step: int) -> list[Responses]:
     """Trajectories are numbered through the step. A prompt has the first number that it has in
     its own group, so it is coded alike whether or not a micro-batch shares it."""
     numbers = count()
+    if step == 1:
+        _warn_of_shared_start(tasks)
 
     def stamp(trajectory: Trajectory, firsts: dict[TokenIds, int]) -> Trajectory:
         own = next(numbers)
@@ -45,6 +52,23 @@ def stamped_groups(groups: Sequence[Group], step: int) -> list[Group]:
         )
         for g, ts in zip(groups, found, strict=True)
     ]
+
+
+def _warn_of_shared_start(tasks: Sequence[Responses]) -> None:
+    """A dense pass runs what all prompts start with once, and a coded one for each group."""
+    prompts = [responses[0][0].prompt_ids for responses in tasks if responses and responses[0]]
+    if not prompts:
+        return
+    shared = common_prefix(min(prompts), max(prompts))
+    answered = sum(len(t.response_ids) for responses in tasks for each in responses for t in each)
+    coded = sum(map(len, prompts)) + answered
+    if (growth := coded / (coded - shared * (len(prompts) - 1))) > _NOTABLE_GROWTH:
+        log.warning(
+            "The prompts start with the same %d tokens, which are coded apart for each group. So a "
+            "coded pass runs and sends about %.1fx as many tokens as a dense one.",
+            shared,
+            growth,
+        )
 
 
 def probe(
@@ -76,13 +100,17 @@ def _within_share(groups: Sequence[Group], share: float) -> Iterator[Trajectory]
     prompts = {t.prompt_ids for t in every}
     left = int(share * (sum(map(len, prompts)) + sum(len(t.response_ids) for t in every)))
     every.sort(key=lambda t: (len(t.prompt_ids), t.prompt_ids))
-    for number, trajectory in enumerate(every if share else ()):
-        if not number or trajectory.prompt_ids != every[number - 1].prompt_ids:
-            left -= len(trajectory.prompt_ids)
-        if number and left < _LEAST_PROBED:
-            return
-        left -= len((start := _start_of(trajectory, max(left, _LEAST_PROBED))).response_ids)
-        yield start
+    for number, (prompt, members) in enumerate(groupby(every if share else (), _prompt_of)):
+        left = left - len(prompt) if number else max(left - len(prompt), _LEAST_PROBED)
+        for trajectory in members:
+            if left < 1:
+                return
+            left -= len((start := _start_of(trajectory, left)).response_ids)
+            yield start
+
+
+def _prompt_of(trajectory: Trajectory) -> TokenIds:
+    return trajectory.prompt_ids
 
 
 def _start_of(trajectory: Trajectory, length: int) -> Trajectory:
@@ -91,5 +119,4 @@ def _start_of(trajectory: Trajectory, length: int) -> Trajectory:
         trajectory,
         response_ids=trajectory.response_ids[:length],
         logprobs=trajectory.logprobs[: sum(place < length for place in trajectory.sampled)],
-        routes=trajectory.routes[: len(trajectory.prompt_ids) + length - 1],
     )

@@ -37,11 +37,12 @@ class Basis:
             self.sketch += found
         self.forget()
 
-    def refresh(self) -> None:
-        """Q = orth(V). A window that saw no token leaves Q as it is."""
-        if self.sketch.any():
+    def refresh(self) -> bool:
+        """Q = orth(V). Whether it changed: a window that saw no token leaves Q as it is."""
+        if seen := bool(self.sketch.any()):
             self.q.copy_(orthonormal(self.sketch.cpu().double(), self._frame))
         self.sketch.zero_()
+        return seen
 
 
 def orthonormal(columns: Tensor, frame: Tensor) -> Tensor:

@@ -95,11 +95,11 @@ class Coder:
     def _renew(self, layer: int, basis: Basis) -> None:
         grid = self._grid
         if layer in self._making:
-            basis.refresh()
+            changed = basis.refresh()
             # One rank's Q is everyone's: two machines might round the factorisation differently.
             first = grid is None or grid.first_of_stage
             basis.q.copy_(self._over_stage(basis.q * first))
-            self._tally["refreshes"] += first
+            self._tally["refreshes"] += first and changed
         if grid and layer not in self._downstream:
             grid.edges.leaving["forward"].send(as_bytes(basis.q))
             grid.edges.leaving["forward"].flush()
