@@ -22,9 +22,9 @@ test-gpu: .venv/.has-test-gpu
 test-trl: .venv/.has-test-trl
 	$(BIN)/pytest -m trl
 
-# Needs root, iproute2, SeaweedFS's `weed`, and bubblewrap, which leaves it no way out of the machine.
+# Needs root, and the programs that .ci/run installs. Bubblewrap leaves it no way out of the machine.
 test-servers: .venv/.has-test
-	$(LOOPBACK_ONLY) $(BIN)/pytest -m server
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(LOOPBACK_ONLY) $(BIN)/pytest -m server $(ARGS)
 
 # VLLM is the `vllm` program of an environment of its own, in a build that runs on a CPU.
 test-vllm: .venv/.has-test

@@ -8,6 +8,10 @@ from pathlib import Path
 import pytest
 
 import burnish
+from burnish.cli.common import load
+from burnish.cluster.file import load_cluster
+from burnish.cluster.job import make_job
+from burnish.compat.verl.translate import translate
 from burnish.config.keys import KEYS
 from burnish.config.load import load_config, parse_overrides
 from docs import config_reference
@@ -70,6 +74,16 @@ def test_config_files_load(tmp_path, text):
 
 @pytest.mark.parametrize("line", re.findall(r"^burnish (\w+ [a-z][^\[\n]*)$", TEXT, re.MULTILINE))
 def test_commands_parse(line):
+    if line.startswith("burnish verl"):
+        assert translate(word for word in shlex.split(line)[2:] if word != "--print").model.name
+        return
+    if line.startswith("burnish cluster"):
+        _, _, _, file, *words = (
+            word for word in shlex.split(line, comments=True) if word[0] != "-"
+        )
+        cluster = load_cluster(ROOT / file)
+        assert not words or make_job(cluster, load(words)).files
+        return
     name, *words = (word for word in shlex.split(line, comments=True) if word != "--jsonl")
     words = list(takewhile(lambda word: name != "plan" or word[:2] != "--", words))
     first = None if "=" in words[0] else words.pop(0)

@@ -100,3 +100,17 @@ def test_on_this_machine(command, tiny_model):
     )
     assert (status, len(rows(out))) == (0, 2)
     assert "on 2 processes" in out
+
+
+def test_micro_batches_leave_room_for_gathered_weights(plan):
+    assert plan("8b", "--devices 8 parallel.data=8 rollout.max_new_tokens=1024")[0] == 0
+
+
+def test_a_suggestion_can_be_pasted_over_a_recipe(plan):
+    given = "qwen3-8b-32-gpus --devices 32"
+    assert plan("8b", f"{given} {plan('8b', given)[1].rpartition('Suggested: ')[2]}")[0] == 0
+
+
+def test_a_shared_engine_must_fit_in_its_share(plan):
+    given = "--devices 8 parallel.data=8 rollout.engine=vllm engine.options.gpu-memory-utilization"
+    assert "the engine needs 16.5 GB, and has 20%" in plan("8b", f"{given}=0.2")[2]

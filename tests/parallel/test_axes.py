@@ -103,6 +103,12 @@ def test_interleaved_stages_with_a_critic_and_an_idle_copy(both, model):
     assert_same_steps(folder, *both(parallel | {"virtual_stages": 2}, dotted, **given))
 
 
+def test_a_stage_with_nothing_to_train(both, model):
+    dotted = {"model.lora.rank": 2, "model.lora.targets": ["layers.2.self_attn.q_proj"]}
+    given = {"model": model("dense"), "train": TWO_STEPS | {"lr": 0.5}}
+    assert_same_steps(model("dense"), *both(layout("tensor", "pipeline"), dotted, **given))
+
+
 def test_experts_with_an_adapter_replay_and_sequence_parallelism(both, model):
     given = {"model": model("moe"), "moe": {"aux_coef": 0.5, "replay": True}, "train": TWO_STEPS}
     runs = both(SEQUENCE | layout("expert"), {"model.lora.rank": 2}, **given)

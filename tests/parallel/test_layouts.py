@@ -5,7 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from burnish import UserError
+from burnish.config.load import load_config, parse_overrides
 from burnish.config.scale import ParallelConfig
+from burnish.launch.workers.crew import by_node
 from burnish.parallel.grid import hand_of, reporters
 from burnish.parallel.schedule import cut_layers, head_start, schedule
 
@@ -78,5 +80,19 @@ def test_the_ranks_of_a_hand():
 def test_an_impossible_layout(train, tiny_model, tmp_path, family, parallel, message, nearest):
     with pytest.raises(UserError, match=message) as raised:
         train(model=tiny_model(family), parallel=parallel)
-    assert str(raised.value).splitlines()[1] == f"  parallel.{nearest}"
+    pasted = parse_overrides(str(raised.value).splitlines()[1].split())
+    given = {f"parallel.{key}": value for key, value in parallel.items()}
+    assert load_config(None, given | pasted).parallel.describe() == f"parallel.{nearest}"
     assert not (tmp_path / "run").exists()
+
+
+def test_a_teacher_that_is_too_shallow(train, tiny_model):
+    algorithm = {"name": "distill", "teacher": str(tiny_model())}
+    with pytest.raises(
+        UserError, match="for it `parallel.pipeline` is 3, and the model has only 2"
+    ):
+        train(model=tiny_model(num_hidden_layers=3), algorithm=algorithm, parallel={"pipeline": 3})
+
+
+def test_neighbouring_seats_share_a_node():
+    assert by_node([1, 1, 1, 1, 2], "babaa") == [1, 3, 0, 2, 4]

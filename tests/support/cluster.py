@@ -5,7 +5,6 @@ leaves it no other network.
 """
 
 import os
-import socket
 import subprocess
 import sys
 import tempfile
@@ -15,6 +14,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.support.servers import require_loopback_only
 from tests.support.workers import all_gone, eventually
 
 HEAD, SECOND, PORT = "127.0.0.2", "127.0.0.3", 6379
@@ -33,14 +33,14 @@ its address, even when that is given."""
 
 
 class Cluster:
-    def __init__(self, folder):
-        self._folder, self._nodes = folder, {}
+    def __init__(self, folder, dashboard):
+        self._folder, self._nodes, self._dashboard = folder, {}, dashboard
 
     def start(self, address):
         head = [
             "--head",
             f"--port={PORT}",
-            "--include-dashboard=false",
+            f"--include-dashboard={self._dashboard}",
             f"--temp-dir={self._folder}",
         ]
         command = [sys.executable, "-c", _RAY, "start", "--block", "--disable-usage-stats"]
@@ -78,8 +78,9 @@ class Cluster:
 
 
 @contextmanager
-def running_cluster():
-    assert [name for _, name in socket.if_nameindex()] == ["lo"], "use `make test-servers`"
+def quiet_ray():
+    """Gives a folder for it."""
+    require_loopback_only()
     # Ray's sockets need a shorter path than pytest's.
     with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory(prefix="ray") as name:
         Path(name, "ray_bootstrap_config.yaml").write_text("{}")
@@ -92,7 +93,13 @@ def running_cluster():
             "RAY_AUTH_TOKEN": os.urandom(16).hex(),
         }.items():
             patch.setenv(variable, value)
-        cluster = Cluster(Path(name))
+        yield Path(name)
+
+
+@contextmanager
+def running_cluster(dashboard=False):
+    with quiet_ray() as folder:
+        cluster = Cluster(folder, dashboard)
         try:
             cluster.start(HEAD)
             cluster.start(SECOND)

@@ -6,6 +6,8 @@ import time
 
 import pytest
 
+from tests.support.servers import require_loopback_only
+
 _PORT = 18333
 
 
@@ -13,7 +15,7 @@ _PORT = 18333
 def bucket(tmp_path_factory):
     import s3fs
 
-    assert [name for _, name in socket.if_nameindex()] == ["lo"], "use `make test-servers`"
+    require_loopback_only()
     folder = tmp_path_factory.mktemp("s3")
     command = ["weed", "server", "-ip=127.0.0.1", f"-dir={folder}", "-s3", f"-s3.port={_PORT}"]
     command += ["-volume.port=18000", "-filer.port=17000", "-master.volumeSizeLimitMB=16"]

@@ -2,13 +2,13 @@
 
 import io
 import sys
-from collections.abc import Iterable
-from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from burnish.cli import cluster
+from burnish.cli.common import Arguments, load, show
 from burnish.errors import BurnishError, UserError
 
 if TYPE_CHECKING:
@@ -22,14 +22,8 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-Arguments = Annotated[
-    list[str] | None,
-    typer.Argument(
-        metavar="[RECIPE | FILE.yaml] [key=value ...]",
-        help="A recipe such as quickstart, or a config file; then settings such as train.steps=20.",
-        show_default=False,
-    ),
-]
+app.add_typer(cluster.app, name="cluster")
+
 File = Annotated[
     str,
     typer.Argument(
@@ -47,7 +41,7 @@ def train(arguments: Arguments = None) -> None:
     from burnish.cli.summary import summarise
     from burnish.launch.start import start
 
-    print(summarise(start(_load(arguments or []), given={})))
+    print(summarise(start(load(arguments or []), given={})))
 
 
 @app.command()
@@ -55,7 +49,7 @@ def config(arguments: Arguments = None) -> None:
     """Print the resolved config as YAML."""
     from burnish.config.load import dump_config
 
-    print(dump_config(_load(arguments or [])), end="")
+    print(dump_config(load(arguments or [])), end="")
 
 
 @app.command()
@@ -73,7 +67,7 @@ def plan(
     """Show each rank's memory, and suggest a layout. Only the model's config is read."""
     from burnish.cli.plan import plan
 
-    _print(plan(_load(arguments or []), devices, memory, per_node))
+    show(plan(load(arguments or []), devices, memory, per_node))
 
 
 @app.command()
@@ -86,7 +80,7 @@ def data(
     from burnish.cli.data import as_jsonl, describe
 
     config = _load_for(file, settings or [])
-    _print(as_jsonl(config) if jsonl else (f"{part}\n" for part in describe(config)))
+    show(as_jsonl(config) if jsonl else (f"{part}\n" for part in describe(config)))
 
 
 @app.command()
@@ -101,7 +95,7 @@ def grade(
     """Try a reward on rows that hold a response and an answer. No model is loaded."""
     from burnish.cli.grade import grade_file
 
-    _print(grade_file(_load_for(file, settings or []), response, jsonl))
+    show(grade_file(_load_for(file, settings or []), response, jsonl))
 
 
 @app.command()
@@ -121,6 +115,25 @@ def export(
     print(f"Wrote {export(source, target.expanduser(), adapter, base)} to {target}")
 
 
+@app.command(context_settings={"ignore_unknown_options": True})
+def verl(
+    options: Settings = None,
+    only_print: Annotated[
+        bool, typer.Option("--print", help="Print the same run as a Burnish config.")
+    ] = False,
+) -> None:
+    """Train with the options of verl.trainer.main_ppo, or of its DAPO recipe."""
+    from burnish.cli.summary import summarise
+    from burnish.compat.verl.translate import translate
+    from burnish.config.load import dump_config
+    from burnish.launch.start import start
+    from burnish.telemetry.console import logging_to, plain_console
+
+    with logging_to(plain_console(stderr=True)):
+        config = translate(options or [])
+    print(dump_config(config) if only_print else f"{summarise(start(config, given={}))}\n", end="")
+
+
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what the locale cannot
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -133,17 +146,6 @@ def main() -> None:
         sys.exit(2 if isinstance(error, UserError) else 1)
 
 
-def _print(lines: Iterable[str]) -> None:
-    """They are made as they are printed, with warnings on standard error."""
-    from burnish.plugins.finding import forgetting_imports
-    from burnish.telemetry.console import logging_to, plain_console
-
-    out = sys.stdout
-    with logging_to(plain_console(stderr=True)), forgetting_imports(), redirect_stdout(sys.stderr):
-        for line in lines:  # what a reward prints must not be among them
-            print(line, file=out)
-
-
 def _load_for(file: str, settings: list[str]) -> "Config":
     from burnish.config.load import load_config, parse_overrides
 
@@ -154,11 +156,3 @@ def _load_for(file: str, settings: list[str]) -> "Config":
     if config.data.train is None:
         raise UserError(f"{file} names no data. Add data=FILE.")
     return config
-
-
-def _load(arguments: list[str]) -> "Config":
-    from burnish.config.load import load_config, parse_overrides
-
-    names_source = bool(arguments) and "=" not in arguments[0].partition("/")[0]
-    source = arguments[0] if names_source else None
-    return load_config(source, parse_overrides(arguments[names_source:]))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from burnish.config.scale import ParallelConfig
-from burnish.config.schema import Config, ModelConfig
+from burnish.config.schema import Config
 from burnish.errors import UserError
 from burnish.launch.planning.anatomy import Anatomy
 from burnish.launch.planning.choice import devices_for, suggest
@@ -21,6 +21,8 @@ def plan(
     estimate = estimate_for(config, _device(config, count, gigabytes))
     model, device, chosen = estimate.model, estimate.device, config.parallel != ParallelConfig()
     model.layouts.refuse_if_impossible(config.parallel)
+    if estimate.teacher:
+        estimate.teacher.layouts.refuse_for_teacher(config.parallel)
     what = ("process", "processes") if device.kind == "cpu" else ("GPU", "GPUs")
     room = f"{count} {what[count > 1]} with {device.memory / 1e9:.1f} GB{' each' * (count > 1)}"
     yield f"{model.name}, {model.parameters / 1e9:.3g} billion parameters, on {room}.\n"
@@ -29,22 +31,21 @@ def plan(
     shown = estimate if chosen or not best else best
     yield from _describe(shown)
     advice = (
-        f"Suggested: {best.config.parallel.describe()}"
+        f"Suggested: {best.config.parallel.describe(over=config.parallel)}"
         if best
         else "No layout fits on these. Use more devices, LoRA, an engine, or shorter sequences."
     )
     if (needed := devices_for(shown.config)) > count:
         raise UserError(f"This layout needs {needed} devices, and there are {count}. {advice}")
-    if shown.peak > device.memory:
-        raise UserError(f"This layout does not fit: it needs {shown.peak / 1e9:.1f} GB. {advice}")
+    if shown.obstacle:
+        raise UserError(f"This layout does not fit: {shown.obstacle}. {advice}")
     yield f"\nIt fits. {advice}"
 
 
 def estimate_for(config: Config, device: Device) -> Estimate:
     if config.model.name is None:
         raise UserError("There is no model. Give one, as in model=Qwen/Qwen3-8B.")
-    name, trust = config.algorithm.teacher, config.model.trust_remote_code
-    teacher = Anatomy(ModelConfig(name=name, trust_remote_code=trust)) if name else None
+    teacher = Anatomy(config.teacher) if config.algorithm.teacher else None
     return Estimate(config, Anatomy(config.model), teacher, device)
 
 

@@ -140,6 +140,11 @@ def _read(path: Path, heirs: tuple[Path, ...]) -> Settings:
 def _overlay(base: Settings, layer: Mapping[str, Any]) -> Settings:
     changes = flatten(layer)
     settings = _without_preset(base, changes.get("algorithm.name") or changes.get("algorithm"))
+    # Each gives the run's length, so a later layer's replaces an earlier one's.
+    if "train.steps" in changes:
+        settings.pop("train.passes", None)
+    elif changes.get("train.passes"):
+        settings.pop("train.steps", None)
     for key, value in changes.items():
         if isinstance(value, os.PathLike):
             value = os.fspath(value)

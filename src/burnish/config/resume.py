@@ -21,6 +21,7 @@ FREE_KEYS = frozenset(
         "rollout.cache_tokens",
         "rollout.reuse_tokens",
         "train.steps",
+        "train.passes",
         "train.micro_batch_tokens",
         "train.activation_checkpointing",
         "train.eval_every",
@@ -35,6 +36,7 @@ FREE_KEYS = frozenset(
         *keys_under("parallel"),
         *keys_under("placement"),
         *keys_under("engine"),
+        *keys_under("monitor"),
     }
 )
 

@@ -52,6 +52,12 @@ def _idle(config: Config) -> Iterator[_Idle]:
         yield _Idle("data.cut_from", "without data.overlong=cut")
     if config.train.schedule == "constant":
         yield _Idle("train.min_lr_ratio", "without a `train.schedule` of linear or cosine")
+    if config.train.passes:
+        yield _Idle("train.steps", "with a `train.passes`")
+    if not config.eval.temperature:
+        yield _Idle("eval.top_p eval.top_k", "without an `eval.temperature` above 0")
+    if not config.monitor.port:
+        yield _Idle("monitor.host", "without a `monitor.port`")
     if algorithm.name != "dpo":
         yield _Idle(
             "algorithm.beta", "outside `dpo`. In RL, the KL's weight is `algorithm.kl_coef`"
@@ -199,6 +205,8 @@ def _conflicts_of_scale(config: Config) -> Iterator[str]:
         sizes = {"parallel.sampler_tensor": parallel.sampler_tensor, "engine.gpus": engine.gpus}
         for key, size in sizes.items():
             yield from (x + while_shared for x in _must_divide(key, size, ranks, parallel.ranks))
+    if config.model.tier == "plain" and parallel.needs_shared_tier:
+        yield "`parallel.tensor`, `pipeline` and `context` cannot go with model.tier=plain"
     if config.moe.replay and rollout.engine != "builtin":
         yield "`moe.replay` needs rollout.engine=builtin, which tells its routes"
     if config.has_workers and ":" in config.run.device:
@@ -239,7 +247,7 @@ def _conflicts_of_codec(config: Config) -> Iterator[str]:
     if config.rollout.reuse_tokens:
         yield "`rollout.reuse_tokens` cannot be used with a codec: no rollout is coded"
     if config.moe.replay:
-        yield "`moe.replay` cannot be used with a codec: the sampler routed by uncoded hidden states"
+        yield "`moe.replay` cannot be used with a codec: the sampler routed by uncoded states"
     if codec.name != "quant" and (config.rollout.top_p < 1 or config.rollout.top_k):
         yield (
             f"codec={codec.name} cannot be used with `rollout.top_p` or `rollout.top_k`: the coded "

@@ -65,13 +65,15 @@ class ParallelConfig(Section):
         """Whether a rank computes only a part of each pass."""
         return self.needs_shared_tier or self.expert > 1
 
-    def describe(self) -> str:
-        """As settings on a command line."""
+    def describe(self, over: "ParallelConfig | None" = None) -> str:
+        """As settings on a command line. They also undo whatever `over` has set."""
         keys = ("data", "shards", "tensor", "sequence", "pipeline", "virtual_stages", "context")
         usual, found = ParallelConfig(), []
         for key in (*keys, "expert", "sampler_tensor", "offload"):
-            if (value := getattr(self, key)) != getattr(usual, key):
-                found.append(f"parallel.{key}={str(value).lower()}")
+            if (value := getattr(self, key)) != getattr(usual, key) or value != getattr(
+                over or usual, key
+            ):
+                found.append(f"parallel.{key}={str('null' if value is None else value).lower()}")
         return " ".join(found) or "parallel.data=1"
 
 

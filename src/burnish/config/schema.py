@@ -8,6 +8,7 @@ from burnish.config.algorithm import AlgorithmConfig, CriticConfig
 from burnish.config.codec import CodecConfig
 from burnish.config.entries import PluginConfig, RewardConfig, Rewards, Sources, storable
 from burnish.config.fields import Beta, Count, Float, Int, Listed, Seconds, Section, Share, Text
+from burnish.config.monitor import MonitorConfig
 from burnish.config.scale import EngineConfig, ParallelConfig, PlacementConfig
 from burnish.types import Distribution
 
@@ -153,6 +154,8 @@ class RolloutConfig(Section):
 class TrainConfig(Section):
     steps: Annotated[Int, Field(ge=0)] = 100
     """Rounds of sampling, grading and updating."""
+    passes: Annotated[Float, Field(gt=0)] | None = None
+    """In place of `train.steps`: as many steps as go through the tasks so many times."""
     lr: Annotated[Float, Field(ge=0)] = 1e-6
     """The peak learning rate."""
     warmup_steps: Annotated[Int, Field(ge=0)] = 0
@@ -196,7 +199,11 @@ class TrainConfig(Section):
 
 class EvalConfig(Section):
     temperature: Annotated[Float, Field(ge=0)] = 0.0
-    """0 takes the likeliest token. The other sampling settings are those of `rollout`."""
+    """0 takes the likeliest token."""
+    top_p: Annotated[Float, Field(gt=0, le=1)] | None = None
+    """When null, that of `rollout`."""
+    top_k: Annotated[Int, Field(ge=0)] | None = None
+    """When null, that of `rollout`. 0 keeps all."""
     samples_per_prompt: Count = 1
     """Responses to each held-out task."""
 
@@ -241,7 +248,13 @@ class Config(Section):
     placement: PlacementConfig = PlacementConfig()
     engine: EngineConfig = EngineConfig()
     codec: CodecConfig = CodecConfig()
+    monitor: MonitorConfig = MonitorConfig()
     run: RunConfig = RunConfig()
+
+    @property
+    def teacher(self) -> ModelConfig:
+        trust = self.model.trust_remote_code
+        return ModelConfig(name=self.algorithm.teacher, trust_remote_code=trust)
 
     @property
     def separate_samplers(self) -> int:

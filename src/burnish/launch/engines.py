@@ -14,7 +14,7 @@ from burnish.errors import SamplerLost, UserError
 from burnish.launch.engine_weights import EngineWeights
 from burnish.launch.rank import Briefing
 from burnish.launch.workers.crew import Crew
-from burnish.launch.workers.host import gpu_variable
+from burnish.launch.workers.gpus import assigning
 from burnish.launch.workers.team import Team
 from burnish.launch.workers.worker import Raised, WorkerError
 from burnish.samplers.engines.dialect import Dialect, Launch, as_arguments
@@ -50,7 +50,7 @@ class _Owner:
             self.crew.start(self.seat)
         environment = {
             **self.dialect.environment,
-            **({gpu_variable(): self.gpus} if self.gpus else {}),
+            **(assigning(self.gpus) if self.gpus else {}),
         }
         given = (self.command, environment, self._call("host.place").address, self.log)
         self._call("burnish.samplers.engines.process:EngineProcess", *given, keep="engine")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from transformers import PreTrainedModel
 
 from burnish.algorithms.parts import Algorithm
-from burnish.config.schema import Config, ModelConfig
+from burnish.config.schema import Config
 from burnish.envs.world import Setting
 from burnish.errors import UserError
 from burnish.launch.codec import make_coder
@@ -91,8 +91,7 @@ def load_models(
 def _load_teacher(
     config: Config, holding: Holding, student: PreTrainedModel, chat: ChatFormat
 ) -> PreTrainedModel:
-    trust = config.model.trust_remote_code
-    settings = ModelConfig(name=config.algorithm.teacher, trust_remote_code=trust)
+    settings = config.teacher
     try:
         same = files.load_tokenizer(settings).get_vocab() == chat.tokenizer.get_vocab()
         teacher = holding.load(settings) if same else None

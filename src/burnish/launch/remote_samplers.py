@@ -145,7 +145,9 @@ def send_to_separate(team: Team, servers: Sequence[Separate]) -> Sent:
         for worker, call in zip(server.workers, calls, strict=True):
             call.add_done_callback(partial(_kill_if_failed, worker))
     # Patient, or a rank would count as hung along with a sampler that it is waiting for.
-    sent = team.each("rank.send", [x for server in servers for x in server.links], patient=True)
+    # NCCL would not notice that the other end is gone, so one that is known to be gets nothing.
+    living = [server for server in servers if not any(w.failure for w in server.workers)]
+    sent = team.each("rank.send", [x for server in living for x in server.links], patient=True)
     broken = {link: why for _, some in sent for link, why in some.items()}
     lost: dict[Any, SamplerLost] = {}
     for server, calls in zip(servers, receiving, strict=True):

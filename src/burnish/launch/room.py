@@ -11,6 +11,7 @@ from burnish.learner.optimizer import STATES_PER_PARAMETER
 from burnish.model.memory import Room, measure_room
 from burnish.model.network import Network
 from burnish.parallel.holding import Holding
+from burnish.parallel.kinds import count_kinds, gathered_bytes, pieces_on
 from burnish.parallel.schedule import head_start
 
 
@@ -36,7 +37,8 @@ def measure_learner(
     measure = partial(measure_room, policy, neighbours=holding.neighbours, probing=holding.probing)
     if config.samples_on_ranks and not config.sharded:
         return measure(copies, _reusable(config, policy, longest), config.rollout.reuse_tokens)
-    layout, room = config.parallel, measure(copies, casts=not config.sharded)
+    layout, gathered = config.parallel, _gathered(config, policy) / (4 * whole)
+    room = measure(copies + gathered, casts=not config.sharded)
     if config.samples_on_ranks and not config.algorithm.offline:
         peers = layout.sampler_tensor
         room = replace(room, cache=measure(copies + 1 / peers, casts=1 / peers).cache * peers)
@@ -46,6 +48,14 @@ def measure_learner(
     gain = sharers * layout.pipeline * layout.virtual_stages / kept
     sizes = (int(gain * tokens) for tokens in (room.activations, room.recomputed_activations))
     return holding.agree(Room(room.cache, *sizes))
+
+
+def _gathered(config: Config, policy: Network) -> int:
+    """Bytes, on the stage that has the most."""
+    layout = config.parallel
+    kinds = count_kinds(policy.module, layout)
+    stages = (pieces_on(kinds, layout, stage) for stage in range(layout.pipeline))
+    return max(gathered_bytes(x, policy.dtype.itemsize) for x in stages) * config.sharded
 
 
 def count_parameters(module: nn.Module, trained_only: bool = False) -> int:

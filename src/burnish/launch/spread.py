@@ -50,6 +50,8 @@ def run_spread(config: Config, inputs: Inputs, progress: Progress) -> Path:
     """Train to the end, and return the run folder."""
     architecture = files.load_architecture(config.model)
     Layouts(files.load_skeleton(config.model)).refuse_if_impossible(config.parallel)
+    if config.algorithm.teacher and config.parallel.cuts_model:
+        Layouts(files.load_skeleton(config.teacher)).refuse_for_teacher(config.parallel)
     tokenizer, generation = files.load_tokenizer(config.model), files.load_generation(config.model)
     config = with_boundaries(config)
     with open_folder(config) as folder:

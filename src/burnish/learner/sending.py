@@ -62,6 +62,8 @@ def as_published(store: Store, form: Form, empty: bool = False) -> Iterator[dict
     gathered = blanks if empty else weights.gathered()
     dtype = torch.float32 if form.quantisation else form.dtype
     # A layer stays in one piece, since several of its tensors may make one in a file.
+    constants = {n: x.to("meta") if empty else x for n, x in weights.constants.items()}
+    piece |= adapter.names_in_files(store.module, constants) if constants else {}
     for _, names in groupby(
         weights.shapes(), lambda name: (layer_of(name) is None and name, layer_of(name))
     ):

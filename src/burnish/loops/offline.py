@@ -68,7 +68,7 @@ class Offline:
     ) -> tuple[list[Example], Loss]:
         config = self.job.config.algorithm
         given: list[Any] = [self.responses(question.task) for question in questions]
-        given = stamped(given, coded_step) if coded_step else given
+        given[:] = stamped(given, coded_step) if coded_step else given
         if config.name == "sft":
             return offline.sft_examples([only for (only,) in given]), offline.sft_loss
         beta = config.beta if config.name == "dpo" else 1.0

@@ -18,7 +18,7 @@ from burnish.loops.optimize import Optimizer
 from burnish.rollouts.ahead import Ahead
 from burnish.rollouts.collector import Collector
 from burnish.telemetry.metrics import evaluation_metrics, lag_metrics, mean_reward, training_metrics
-from burnish.types import Gauges, Group, Metrics, Question, Sampling
+from burnish.types import Distribution, Gauges, Group, Metrics, Question, Sampling
 
 log = logging.getLogger(__name__)
 
@@ -113,6 +113,9 @@ class RL:
         self._sample_as_of(step, "evaluating")
         settings = self.job.config.eval
         sampling = self._untrained(settings.temperature, settings.samples_per_prompt)
+        top_p, top_k = settings.top_p or sampling.distribution.top_p, sampling.distribution.top_k
+        top_k = top_k if settings.top_k is None else settings.top_k or None
+        sampling = replace(sampling, distribution=Distribution(settings.temperature, top_p, top_k))
         groups = self.collector.collect(self.val, sampling, stream=(self.job.config.run.seed, 0))
         self.job.folder.write_evaluation(step, groups)
         return evaluation_metrics(groups, self._by_source)

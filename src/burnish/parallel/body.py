@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from burnish.model import adapter, spans
@@ -58,8 +57,7 @@ class Body:
         coded = batch.coded(network, layers, self.rows(tree))
         with network.computing(), running, coded, spans.starting_at(module, layers.start, enter):
             if layers.stop < len(adapter.layer_stack(module)):
-                leaving = spans.run_until(module, layers.stop, inputs)[0]
-                return leaving.to(torch.float32, copy=True)  # FSDP warns of a view
+                return spans.run_until(module, layers.stop, inputs)[0].float()
             features = inner.gather(adapter.run_to_head(module, network.head, inputs)[0][0], 0)
             sources, targets = network.ids(batch.sources), network.ids(batch.targets)
             return context.score(

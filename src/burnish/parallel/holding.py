@@ -152,13 +152,14 @@ class ShardHolding(_PartHolding):
         named = {name: places[weight] for name, weight in module.named_parameters()}
         kept = {n: self._kept.pop(p) for n, p in module.named_parameters() if p in self._kept}
         network = body.connect(replace(network, runs_on=self.device), grid)
+        weights = SpreadWeights(module, named, grid)
         _drop(module, {weight for weight, place in places.items() if not self._holds(place)})
         for name, weight in module.named_parameters():
             piece = named[name].piece(weight.data, axes_of(named[name], grid)[0])
             # Of a stand-in only the shape matters. The others are an adapter's or a value head's.
             blank = weight.data.flatten()[: piece.numel()].view(piece.shape)
             weight.data = blank if name in kept else piece.contiguous()
-        passes = ShardedPasses(network, SpreadWeights(module, named, grid), grid)
+        passes = ShardedPasses(network, weights, grid)
         for name, weight in module.named_parameters():
             if name in kept:
                 local(weight).copy_(kept.pop(name).part)  # type: ignore[arg-type]

@@ -28,8 +28,13 @@ class Layouts:
     def refuse_if_impossible(self, layout: ParallelConfig) -> None:
         if why := self.obstacle(layout):
             nearest = sorted(self.like(layout), key=lambda other: _distance(layout, other))
-            lines = "".join(f"\n  {other.describe()}" for other in nearest[:_SUGGESTED])
+            lines = "".join(f"\n  {other.describe(over=layout)}" for other in nearest[:_SUGGESTED])
             raise UserError(f"{why}. The nearest layouts on as many ranks that work:{lines}")
+
+    def refuse_for_teacher(self, layout: ParallelConfig) -> None:
+        """If this is a teacher's. It is cut as the policy is, but never samples."""
+        if why := self.obstacle(layout.model_copy(update={"sampler_tensor": 1})):
+            raise UserError(f"`algorithm.teacher` is cut as the model is, and for it {why}.")
 
     def like(self, layout: ParallelConfig) -> Iterator[ParallelConfig]:
         """All that work on as many ranks, with its other settings where those still can be."""

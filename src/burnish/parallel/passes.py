@@ -1,5 +1,6 @@
 """How a network's passes are run: on its own, or in step with other ranks."""
 
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from itertools import zip_longest
@@ -107,8 +108,7 @@ class ShardedPasses(Passes):
             Pipeline(self._grid, self._parts, self._forward, self._cross).run(list(micro_batches))
         else:
             super().run(micro_batches)
-        if not torch.is_grad_enabled():
-            self._root.reshard()
+        self._root.reshard()  # a backward pass does, but a stage with no adapter has none
 
     def _score(self, batch: MicroBatch) -> Any:
         if self._grid.layout.needs_shared_tier:
@@ -133,6 +133,8 @@ class ShardedPasses(Passes):
 
 def _shard(network: Network, grid: Grid) -> Any:
     module, layout, kind = network.module, grid.layout, grid.device.type
+    # Nothing changes a layer's output in place, which is what it warns of.
+    warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
     offload = CPUOffloadPolicy(kind != "cpu") if layout.offload == "parameters" else OffloadPolicy()
 
     def shard(unit: nn.Module, axis: Axis, dtype: torch.dtype | None) -> Any:

@@ -1,7 +1,9 @@
 """Pipeline parallelism: running one stage's schedule."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import torch
@@ -28,11 +30,13 @@ class Pipeline:
         learning = torch.is_grad_enabled()
         actions = schedule(stages.size, virtual, stages.index, len(micro_batches), learning)
         run = _Run(self, micro_batches, window=head_start(stages.size, virtual, 0) + 1)
-        # What the next action needs arrives while this one computes.
         arrivals = map(run.expect, actions)
-        coming = next(arrivals, None)
+        # On gloo, what the next action needs arrives while this one computes. On a GPU, a receive
+        # is a running kernel: if it waited for this action's result, a device sync would hang.
+        posted = deque(islice(arrivals, int(self.grid.device.type == "cpu")))
         for action in actions:
-            arrival, coming = coming, next(arrivals, None)
+            posted.extend(islice(arrivals, 1))
+            arrival = posted.popleft()
             step = run.forward if action.way == "forward" else run.backward
             step(action, arrival() if arrival else None)
         for edge in self.grid.edges.leaving.values():

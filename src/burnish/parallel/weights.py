@@ -20,6 +20,9 @@ class Weights:
     def __init__(self, module: PreTrainedModel) -> None:
         self.module = module
         self._crossed = 0.0
+        named = dict(module.named_parameters(remove_duplicate=False))
+        self.constants = {n: x for n, x in module.state_dict().items() if n not in named}
+        """The buffers that its files hold, such as a router's bias. Every rank has them all."""
 
     def take_count(self) -> int:
         """Bytes of weights and gradients that came from other stages since this was last called."""
@@ -64,6 +67,7 @@ class SpreadWeights(Weights):
             source = self._places[name].stages[0]
             if source == stages.index:
                 weight = whole(self.placed(name, held[name].detach().to(device))).contiguous()
+                assert weight.shape == shape, f"only a part of {name} was gathered"
             else:
                 weight = torch.empty(shape, device=device)
             if stages.size > 1:

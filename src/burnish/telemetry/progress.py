@@ -3,6 +3,7 @@
 import logging
 import math
 from collections import deque
+from collections.abc import Sequence
 from datetime import timedelta
 from statistics import fmean
 from typing import Self
@@ -11,14 +12,16 @@ from rich import progress as bars
 from rich.console import Console
 
 from burnish.config.schema import TrainConfig
+from burnish.telemetry.monitor import Sink
 from burnish.types import Metrics
 
 log = logging.getLogger(__name__)
 
 
 class Progress:
-    def __init__(self, console: Console, config: TrainConfig) -> None:
-        self._config = config
+    def __init__(self, console: Console, config: TrainConfig, sinks: Sequence[Sink] = ()) -> None:
+        """`sinks` are handed each step's metrics too."""
+        self._config, self._sinks = config, sinks
         self._step_seconds: deque[float] = deque(maxlen=5)
         self._eval_seconds = 0.0
         self._latest: dict[str, str] = {}
@@ -47,6 +50,8 @@ class Progress:
         self._bar.update(self._task, description=what)
 
     def report(self, metrics: Metrics) -> None:
+        for sink in self._sinks:
+            sink(metrics)
         step, figures = int(metrics["step"]), dict[str, str]()
         self._eval_seconds = metrics.get("time/eval", self._eval_seconds)
         if "time/step" in metrics:

@@ -9,23 +9,13 @@ import torch
 from burnish.config.scale import ParallelConfig
 from burnish.config.schema import LoraConfig, ModelConfig
 from burnish.model import adapter, experts, files, lora
+from burnish.parallel.kinds import Kind, count_kinds
 from burnish.parallel.layouts import Layouts
-from burnish.parallel.places import find_places
 
 _NORMS = 6
 """Hidden states that a layer's two norms keep for the backward pass."""
 _GATING = 1.25
 """An activation function keeps one more of what the linear layers do."""
-
-
-class Kind(NamedTuple):
-    """Weights that are held alike."""
-
-    layer: int | None
-    stages: tuple[int, ...]
-    trained: bool
-    routed: bool
-    cut: bool
 
 
 class PerToken(NamedTuple):
@@ -59,10 +49,7 @@ class Anatomy:
         """How many values there are of each."""
         key = (layout.tensor > 1, layout.expert > 1, layout.pipeline, layout.virtual_stages)
         if key not in self._kinds:
-            self._kinds[key] = found = Counter[Kind]()
-            for x in find_places(self._module, layout).values():
-                kind = Kind(x.layer, x.stages, x.trained, x.routed, x.cut is not None)
-                found[kind] += x.shape.numel()
+            self._kinds[key] = count_kinds(self._module, layout)
         return self._kinds[key]
 
     @cached_property

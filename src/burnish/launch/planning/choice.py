@@ -27,13 +27,14 @@ def suggest(estimate: Estimate, devices: int, per_node: int) -> Estimate | None:
 
     for layout in sorted(_candidates(estimate, devices, per_node), key=order):
         other = replace(estimate, config=estimate.config.model_copy(update={"parallel": layout}))
-        if other.peak <= estimate.device.memory:
+        if not other.obstacle:
             return other
     return None
 
 
 def _candidates(estimate: Estimate, devices: int, per_node: int) -> Iterator[ParallelConfig]:
     config, layouts = estimate.config, estimate.model.layouts
+    taught, plain = estimate.teacher and estimate.teacher.layouts, config.model.tier == "plain"
     builtin = config.rollout.engine == "builtin" and not config.algorithm.offline
     for peers in divisors(min(per_node, devices)) if builtin else [1]:
         ranks = devices - _of_samplers(config, peers)
@@ -41,7 +42,10 @@ def _candidates(estimate: Estimate, devices: int, per_node: int) -> Iterator[Par
             continue
         for layout in layouts.like(ParallelConfig(data=ranks, sequence=True, sampler_tensor=peers)):
             near = layout.tensor * layout.context <= per_node and layout.expert <= per_node
-            if near and layout.sampler_tensor == peers:
+            suits = not (plain and layout.needs_shared_tier) and not (
+                taught and taught.obstacle(layout)
+            )
+            if near and suits and layout.sampler_tensor == peers:
                 offloads = _OFFLOADS[:1] if estimate.device.kind == "cpu" else _OFFLOADS
                 yield from (layout.model_copy(update={"offload": x}) for x in offloads)
 

@@ -1,16 +1,17 @@
 """The memory of one rank, in bytes, from a run's settings and the sizes of its model."""
 
-from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from burnish.config.scale import ParallelConfig
 from burnish.config.schema import Config
-from burnish.launch.planning.anatomy import Anatomy, Kind
+from burnish.launch.planning.anatomy import Anatomy
 from burnish.learner.batches import Budget
 from burnish.learner.optimizer import STATES_PER_PARAMETER
 from burnish.model.head import LOGITS_PER_CHUNK
 from burnish.model.memory import LEAST_SPARE_BYTES, MOST_TAPE_BYTES, USABLE_SHARE, Room
+from burnish.parallel.kinds import Kind, by_layer, gathered_bytes, pieces_on
 from burnish.parallel.schedule import cut_layers, head_start
 from burnish.parallel.shardfiles import FILE_BYTES
 
@@ -61,6 +62,26 @@ class Estimate:
         apart = self.config.separate_samplers and not self.config.engine.urls
         return max(self.lone_sampler() if apart else 0, *(stage.peak for stage in self.stages()))
 
+    @property
+    def obstacle(self) -> str | None:
+        """Why it does not fit."""
+        config = self.config
+        if self.peak > self.device.memory:
+            return f"it needs {self.peak / 1e9:.1f} GB"
+        shared = config.rollout.engine != "builtin" and not config.separate_samplers
+        if shared and self.device.kind != "cpu":
+            flag = (
+                "gpu-memory-utilization"
+                if config.rollout.engine == "vllm"
+                else "mem-fraction-static"
+            )
+            share = config.engine.options.get(flag, 0.5)
+            needed = self._sampler_weights() + self._cache(self.longest)
+            if isinstance(share, float) and needed > share * self.device.memory:
+                has = f"{share:.0%} of each GPU (see `engine.gpus`)"
+                return f"the engine needs {needed / 1e9:.1f} GB, and has {has}"
+        return None
+
     @cached_property
     def prompt(self) -> int:
         data = self.config.data
@@ -79,7 +100,7 @@ class Estimate:
         train, layout = self.config.train, self.config.parallel
         stages = range(layout.pipeline)
         fits = (
-            min(int(self._spare(s) / self._per_token(s, again)) for s in stages)
+            min(int(self._spare(s, self._gathered(s)) / self._per_token(s, again)) for s in stages)
             for again in (False, True)
         )
         given = (train.micro_batch_tokens, train.activation_checkpointing, Room(0, *fits))
@@ -94,6 +115,10 @@ class Estimate:
         activations = tokens * self._per_token(stage, recomputed)
         buffers, sampling = self._buffers(stage), self._sampling(stage)
         phases = [gradients + buffers + activations, sampling]
+        if self.config.sharded:  # while it loads, a rank has one of each kind of weight whole
+            phases.append(sum(self._whole()) - optimizer)
+        if self.config.rollout.engine != "builtin":  # a layer is gathered, and converted
+            phases.append(2 * self._whole()[1])
         if self.config.sharded and self.device.kind == "cpu":
             # A checkpoint is written from a copy, and the first rank gathers the final model.
             phases += [
@@ -121,12 +146,7 @@ class Estimate:
         return 4 * weights, 4 * trained * states * (1 + critic), 4 * trained
 
     def _pieces(self, model: Anatomy, stage: int) -> dict[Kind, float]:
-        layout = self.config.parallel
-        return {
-            kind: count / ((layout.expert if kind.routed else layout.tensor) if kind.cut else 1)
-            for kind, count in model.kinds(layout).items()
-            if stage in kind.stages
-        }
+        return pieces_on(model.kinds(self.config.parallel), self.config.parallel, stage)
 
     def _shards(self, model: Anatomy, stage: int) -> dict[Kind, float]:
         layout = self.config.parallel
@@ -137,18 +157,19 @@ class Estimate:
         }
 
     def _buffers(self, stage: int) -> float:
-        every, trained = Counter[int | None](), Counter[int | None]()
-        for kind, count in self._pieces(self.model, stage).items():
-            every[kind.layer] += int(count)
-            trained[kind.layer] += int(count) * kind.trained
-        last = stage == self.config.parallel.pipeline - 1
-        # The embedding's gradient and the head's are each made whole, and then added.
-        found = 4 * trained[None] + 4 * LOGITS_PER_CHUNK[self.device.kind] * last
-        if not self.config.sharded:
-            return found + self._cast
-        layer = max((key for key in every if key is not None), key=every.__getitem__, default=-1)
-        gathered = 4 * every[None] + 2 * self._size * every[layer]  # the next is fetched ahead
-        return found + gathered + (self._size + 4) * trained[layer]
+        last, pieces = stage == self.config.parallel.pipeline - 1, self._pieces(self.model, stage)
+        logits = 4 * LOGITS_PER_CHUNK[self.device.kind] * last
+        # Unsharded, the embedding's gradient and the head's are each made whole, and then added.
+        whole = 4 * by_layer(pieces, trained=True)[None] + self._cast
+        return logits + (self._gathered(stage) or whole)
+
+    def _gathered(self, stage: int) -> int:
+        return gathered_bytes(self._pieces(self.model, stage), self._size) * self.config.sharded
+
+    def _whole(self) -> tuple[int, int]:
+        """Uncut and in float32: all that lies outside the layers, and the largest layer."""
+        sizes = by_layer(self.model.kinds(ParallelConfig()))
+        return 4 * sizes.pop(None, 0), 4 * max(sizes.values(), default=0)
 
     def _per_token(self, stage: int, recomputed: bool) -> float:
         """Bytes of activations on a rank, for each token of a micro-batch."""
@@ -192,9 +213,9 @@ class Estimate:
         most = min(self._spare(0) / 3, MOST_TAPE_BYTES) if asked is None else asked * each
         return min(self._tokens(1) * each, most)
 
-    def _spare(self, stage: int) -> float:
+    def _spare(self, stage: int, taken: float = 0) -> float:
         usable = self.device.memory * USABLE_SHARE[self.device.kind]
-        return max(usable - sum(self._state(stage)) - self._cast, LEAST_SPARE_BYTES)
+        return max(usable - sum(self._state(stage)) - self._cast - taken, LEAST_SPARE_BYTES)
 
     def _tokens(self, hands: int) -> int:
         """Of a step, for one of so many that share out its groups."""

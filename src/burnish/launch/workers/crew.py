@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import NamedTuple, Protocol
@@ -28,6 +29,16 @@ def seats_for(config: Config) -> list[Seat]:
         *(Seat(f"Learner rank {n}", 1) for n in range(config.parallel.ranks)),
         *(Seat(f"Sampler {n}{x}", config.engine.gpus) for n in range(samplers) for x in parts),
     ]
+
+
+def by_node(wants: Sequence[object], nodes: Sequence[str]) -> list[int]:
+    """Which place each seat takes, where place n meets `wants[n]` on `nodes[n]`.
+
+    Neighbouring seats talk the most, so they get places on one node, the fullest node first.
+    """
+    crowds = Counter(nodes)
+    free = sorted(range(len(nodes)), key=lambda place: (-crowds[nodes[place]], nodes[place]))
+    return [free.pop([wants[place] for place in free].index(want)) for want in wants]
 
 
 def environment_for(cpus: int) -> dict[str, str]:

@@ -1,7 +1,6 @@
 """The inside of a worker: it carries out calls, in order within each of its named lanes."""
 
 import logging
-import os
 import pickle
 import pkgutil
 import socket
@@ -16,6 +15,7 @@ from pathlib import Path
 from types import FrameType
 
 from burnish.errors import UserError
+from burnish.launch.workers import gpus
 from burnish.launch.workers.calls import Call, Failure, Place, Pulse, Reply, dumps, held
 
 MAIN = "main"
@@ -44,7 +44,7 @@ class Host(logging.Handler):
         return self._lanes[lane].submit(self._carry_out, lane, call)
 
     def place(self) -> Place:
-        return Place(socket.gethostname(), self._address, os.environ.get(gpu_variable(), ""))
+        return Place(socket.gethostname(), self._address, gpus.visible() or "")
 
     def require(self, file: Path) -> None:
         if not file.exists():
@@ -78,8 +78,3 @@ class Host(logging.Handler):
         with self.lock:  # type: ignore[union-attr]
             logged = [self._logged.popleft() for _ in range(len(self._logged))]
         return dumps(Reply(None if failure or call.keep else value, failure, logged))
-
-
-def gpu_variable() -> str:
-    """The one that chooses GPUs here. ROCm reads CUDA's too, unless its own is set."""
-    return "HIP_VISIBLE_DEVICES" if "HIP_VISIBLE_DEVICES" in os.environ else "CUDA_VISIBLE_DEVICES"

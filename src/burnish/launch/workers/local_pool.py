@@ -18,8 +18,8 @@ import torch
 
 from burnish.config.schema import Config
 from burnish.errors import UserError
+from burnish.launch.workers import gpus
 from burnish.launch.workers.crew import Seat, environment_for
-from burnish.launch.workers.host import gpu_variable
 from burnish.model.device import choose_device
 from burnish.parallel.meeting import Meeting
 from burnish.plugins.clock import cores
@@ -105,7 +105,7 @@ class LocalPool:
 
     def open(self, seat: int) -> _Process:
         loopback = {"GLOO_SOCKET_IFNAME": _LOOPBACK, "NCCL_SOCKET_IFNAME": _LOOPBACK}
-        own = {**environment_for(self.cpus), gpu_variable(): self._gpus[seat]}
+        own = {**environment_for(self.cpus), **gpus.assigning(self._gpus[seat])}
         return _Process({**os.environ, **loopback, **own})
 
     def close(self) -> None:
@@ -120,6 +120,6 @@ def _gpus_for(seats: Sequence[Seat]) -> list[str]:
             "Ask for fewer in `parallel`; or let them share, with rollout.max_lag=0 and "
             "placement.samplers=null; or attach to a cluster with `placement.ray`."
         )
-    named = os.environ.get(gpu_variable())
+    named = gpus.visible()
     names = named.split(",") if named else list(map(str, range(found)))
     return [",".join(names[start:stop]) for start, stop in pairwise(edges)]

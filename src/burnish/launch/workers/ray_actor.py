@@ -8,12 +8,15 @@ from collections.abc import Callable
 
 import psutil
 
+from burnish.launch.workers import gpus
 from burnish.launch.workers.host import Host
 
 
 class Actor:
     def __init__(self, find_address: Callable[[], str]) -> None:
         os.dup2(2, 1)  # Ray passes both on to the command, whose standard output is for results
+        if (own := gpus.visible()) is not None:  # on ROCm, Ray sets only HIP's variable
+            os.environ.update(gpus.assigning(own))
         address = find_address()
         if interface := _interface_of(address):  # gloo would go by the host's name
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)

@@ -14,7 +14,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from burnish.config.schema import Config
 from burnish.errors import BurnishError, UserError, first_line
-from burnish.launch.workers.crew import Seat, environment_for
+from burnish.launch.workers.crew import Seat, by_node, environment_for
 from burnish.launch.workers.ray_actor import Actor
 from burnish.parallel.meeting import serve_store
 
@@ -72,6 +72,8 @@ class RayPool:
         try:
             key = "timeout" if again else "wait"
             self._wait_for_room(getattr(placement, key), key, BurnishError if again else UserError)
+            nodes = ray.util.placement_group_table(self._group)["bundles_to_node_id"]
+            self._places = by_node(self._bundles, [nodes[n] for n in range(len(seats))])
             address = ray.util.get_node_ip_address()
             self.meeting, self._store = serve_store(address, 2 * placement.timeout + 30)
         except BaseException:
@@ -87,7 +89,7 @@ class RayPool:
         options = ray.remote(Actor).options(
             num_cpus=bundle["CPU"],
             num_gpus=bundle.get("GPU", 0),
-            scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, seat),
+            scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, self._places[seat]),
             runtime_env={"env_vars": environment_for(self.cpus) | passed},
         )
         return _Channel(options.remote(ray.util.get_node_ip_address))

@@ -9,6 +9,8 @@ BUILTIN = {
         "regex": "answers:Regex",
         "gsm8k": "verl:Gsm8k",
         "dapo_math": "verl:DapoMath",
+        "boxed_math": "verl:BoxedMath",
+        "verl": "by_source:BySource",
         "json_schema": "forms:JsonSchema",
         "format": "forms:Format",
         "length": "forms:Length",

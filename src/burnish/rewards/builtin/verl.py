@@ -1,4 +1,4 @@
-"""verl's scoring rules for GSM8K and for DAPO's maths, so that scores can be set beside its own.
+"""verl's scoring rules for GSM8K, MATH and DAPO's maths, so that scores can be set beside its own.
 
 They compare text, and keep its blind spots: `18.0` is not `18`, and thinking is not set aside.
 """
@@ -40,6 +40,24 @@ _REWRITTEN = {
     r"\$": "",
 }
 
+# The clean-up of MATH's own evaluation (Hendrycks et al. 2021), in its order.
+_MATH_REWRITTEN = {
+    r"\n|\\!": "",
+    r"\\\\": r"\\",
+    r"[td]frac": "frac",
+    r"\\left|\\right|\^\{\\circ\}|\^\\circ|\\\$": "",
+    r"\\text\{ .*": "",
+    r"\\?\\%": "",
+    r"(^|[ {])\.": r"\g<1>0.",
+    r"^[^=]{0,2}=([^=]*)$": r"\1",
+    r"\\sqrt([^{])": r"\\sqrt{\1}",
+    " ": "",
+    r"\\frac([^{])([^{])": r"\\frac{\1}{\2}",
+    r"\\frac([^{])\{": r"\\frac{\1}{",
+    r"^0\.5$": "1/2",
+    r"^(0|-?[1-9]\d*)/(0|-?[1-9]\d*)$": r"\\frac{\1}{\2}",
+}
+
 
 class Gsm8k(BuiltinReward):
     method: Literal["strict", "flexible"] = "strict"
@@ -69,6 +87,19 @@ class DapoMath(BuiltinReward):
             found = re.findall(r"answer\s*:\s*(.+)", response[-_TAIL:], re.IGNORECASE)
             right = bool(found) and _cleaned(found[-1]) == _cleaned(str(answer))
         return {"reward": 1.0 if right else -1.0, "acc": right}
+
+
+class BoxedMath(BuiltinReward):
+    def __call__(self, response: str, answer: Any) -> bool:
+        _, bare, rest = response.rpartition("\\boxed ")
+        found = rest.partition("$")[0] if bare else _last_box(response)
+        return found is not None and _tidied(found) == _tidied(str(answer))
+
+
+def _tidied(text: str) -> str:
+    for pattern, new in _MATH_REWRITTEN.items():
+        text = re.sub(pattern, new, text)
+    return text
 
 
 def _cleaned(answer: str) -> str:

@@ -1,0 +1,95 @@
+"""`burnish cluster`. Each command takes a cluster file."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from burnish.cli.common import Arguments, load, show
+
+if TYPE_CHECKING:
+    from burnish.cluster.rayjobs import RayCluster
+    from burnish.cluster.slurm import Slurm
+
+app = typer.Typer(
+    help="Run on Kubernetes, Slurm or a Ray cluster.", no_args_is_help=True, rich_markup_mode=None
+)
+
+File = Annotated[Path, typer.Argument(metavar="CLUSTER.yaml", show_default=False)]
+Name = Annotated[str | None, typer.Argument(metavar="[JOB]", show_default=False)]
+Follow = Annotated[bool, typer.Option("--follow", "-f", help="Print the log until the job ends.")]
+
+
+@app.command()
+def render(file: File, arguments: Arguments = None) -> None:
+    """Print the manifests or the sbatch script. With a run's settings, those of that job."""
+    from burnish.cluster.job import make_job
+
+    place = _open(file)
+    show([place.render(make_job(place.cluster, load(arguments)) if arguments else None)], end="")
+
+
+@app.command()
+def up(file: File) -> None:
+    """Start the cluster, and download its models and data."""
+    show(_open(file).up())
+
+
+@app.command()
+def submit(file: File, arguments: Arguments = None, follow: Follow = False) -> None:
+    """Start a run, with your files, and print the job's name. The same command again resumes."""
+    from burnish.cluster.job import make_job
+
+    place = _open(file)
+    show([name := place.submit(make_job(place.cluster, load(arguments or [])))])
+    if follow:
+        _show_log(place.logs(name, follow))
+
+
+@app.command()
+def status(file: File) -> None:
+    """Show the cluster and its jobs."""
+    show(_open(file).status())
+
+
+@app.command()
+def logs(file: File, job: Name = None, follow: Follow = False) -> None:
+    """Print a job's log, or the newest job's."""
+    _show_log(_open(file).logs(job, follow))
+
+
+@app.command()
+def stop(file: File, job: Name = None) -> None:
+    """Let a job save, and end it."""
+    show(_open(file).stop(job))
+
+
+@app.command()
+def dashboard(file: File, port: Annotated[int, typer.Option(min=1, max=65535)] = 8265) -> None:
+    """Forward Ray's dashboard to 127.0.0.1, until Ctrl-C."""
+    show(_open(file).dashboard(port))
+
+
+@app.command()
+def down(file: File) -> None:
+    """Stop the jobs, and remove the cluster. No data is deleted."""
+    show(_open(file).down())
+
+
+def _open(file: Path) -> "RayCluster | Slurm":
+    from burnish.cluster.file import load_cluster
+    from burnish.cluster.kuberay import KubeRay
+    from burnish.cluster.rayjobs import RayCluster
+    from burnish.cluster.slurm import Slurm
+
+    cluster = load_cluster(file.expanduser())
+    if cluster.kind == "slurm":
+        return Slurm(cluster)
+    return KubeRay(cluster) if cluster.kind == "kubernetes" else RayCluster(cluster)
+
+
+def _show_log(pieces: Iterable[str]) -> None:
+    from burnish.telemetry.console import printable
+
+    show(map(printable, pieces), end="")

@@ -1,0 +1,41 @@
+"""Run on a cluster, with a cluster file's `download` as JSON: fetch what is not there yet."""
+
+import sys
+from pathlib import Path
+
+from burnish.cluster.file import Cluster, Download
+
+
+def command(cluster: Cluster) -> list[str] | None:
+    if cluster.download == Download():
+        return None
+    given = (cluster.storage.path, cluster.download.model_dump_json())
+    return ["python3", "-m", "burnish.cluster.fetch", *given]
+
+
+def fetch(storage: Path, download: Download) -> None:
+    """Models and datasets go to the hub's cache, which HF_HOME puts on the same storage."""
+    import fsspec
+    from huggingface_hub import snapshot_download
+
+    from burnish.config.entries import SourceConfig
+    from burnish.data.sources import Source
+
+    for model in download.models:
+        pickles = ["*.bin", "*.pt", "*.pth", "*.gguf", "*.onnx", "onnx/*", "original/*"]
+        print(f"{model}: {snapshot_download(model, ignore_patterns=pickles)}")
+    for location in download.datasets:
+        rows = len(Source(SourceConfig(path=location), "download.datasets", needs_prompt=False))
+        print(f"{location}: {rows} rows")
+    for name, url in download.files.items():
+        if not (target := storage / name).exists():
+            target.parent.mkdir(parents=True, exist_ok=True)
+            partial = target.with_name(f".{target.name}.partial")
+            filesystem, path = fsspec.url_to_fs(url)
+            filesystem.get_file(path, str(partial))
+            partial.rename(target)
+        print(target)
+
+
+if __name__ == "__main__":
+    fetch(Path(sys.argv[1]), Download.model_validate_json(sys.argv[2]))

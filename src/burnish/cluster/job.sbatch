@@ -1,0 +1,75 @@
+#!/usr/bin/env bash
+@{directives}
+# Ray on the allocation, and one Burnish run on Ray.
+# What these warn of may be in a quoted value, or in `slurm.setup`.
+# shellcheck disable=SC1003,SC1090,SC1091,SC2016,SC2054,SC2317
+@{setup}
+set -euo pipefail
+
+export @{environment}
+inside=(@{inside})
+resources=(@{resources})
+download=(@{download})
+private=@{private}/$SLURM_JOB_ID
+
+mkdir -p "$private"
+chmod 700 "$private"
+printf '%s' @{config} > "$private/config.yaml"
+od -An -N32 -tx1 /dev/urandom | tr -d ' \n' > "$private/token"
+export RAY_AUTH_MODE=token RAY_AUTH_TOKEN_PATH=$private/token
+unset RAY_AUTH_TOKEN
+trap 'rm -rf "$private"' EXIT
+
+address_of() {
+    getent ahostsv4 "$1" | awk 'NR == 1 { print $1 }'
+}
+
+step() { # a name, a node, and a command
+    srun --overlap --job-name="$1" --nodes=1 --ntasks=1 --nodelist="$2" "${inside[@]}" "${@:3}"
+}
+
+# USR1 warns of the time limit or of pre-emption. TERM is a wish to stop.
+asked=""
+stop() {
+    asked=${asked:-$1}
+    # A signal to srun would kill the run at once. This one lets it save.
+    local number
+    number=$(squeue --noheader --steps --jobs="$SLURM_JOB_ID" --format='%i %j' | awk '$2 == "train" { print $1 }')
+    if [ -n "$number" ]; then scancel --signal=TERM "$number" || true; else finish 143; fi
+}
+finish() {
+    if [ "$asked" = requeue ] && [ "$1" != 0 ]; then scontrol requeue "$SLURM_JOB_ID"; fi
+    if [ "$asked" = stop ]; then exit 0; fi
+    exit "$1"
+}
+trap 'stop requeue' USR1
+trap 'stop stop' TERM
+
+mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
+head=$(address_of "${nodes[0]}")
+port=$((20000 + SLURM_JOB_ID % 10000))
+export RAY_ADDRESS=$head:$port
+
+if [ ${#download[@]} != 0 ]; then
+    step download "${nodes[0]}" "${download[@]}" &
+    wait $!
+fi
+
+step ray "${nodes[0]}" ray start --block --head --node-ip-address="$head" --port="$port" \
+    --dashboard-host=127.0.0.1 --temp-dir="/tmp/ray-$SLURM_JOB_ID" "${resources[@]}" &
+ray=$!
+until step ready "${nodes[0]}" ray health-check --address="$RAY_ADDRESS" > /dev/null 2>&1; do
+    kill -0 $ray 2> /dev/null || { echo "Ray's head did not start." >&2; exit 1; }
+    sleep 2
+done
+for node in "${nodes[@]:1}"; do
+    step ray "$node" ray start --block --address="$RAY_ADDRESS" \
+        --node-ip-address="$(address_of "$node")" "${resources[@]}" &
+done
+
+step train "${nodes[0]}" burnish train @{arguments} &
+run=$!
+while kill -0 $run 2> /dev/null; do wait $run || true; done # a signal ends each wait
+status=0
+wait $run || status=$?
+finish $status

@@ -1,0 +1,180 @@
+"""A Ray cluster on Kubernetes, through kubectl and the KubeRay operator."""
+
+import base64
+import json
+import logging
+import re
+import secrets
+import subprocess
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from burnish.cluster import manifests, programs
+from burnish.cluster.job import Job
+from burnish.cluster.manifests import DASHBOARD_PORT, LABEL, TOKEN_KEY, Object, token_secret
+from burnish.cluster.rayjobs import JobApi, RayCluster
+from burnish.config.syntax import format_yaml
+from burnish.errors import BurnishError, UserError
+
+log = logging.getLogger(__name__)
+
+_HELM = (
+    "helm install kuberay-operator kuberay-operator --version 1.6.2 "
+    "--repo https://ray-project.github.io/kuberay-helm --namespace kuberay --create-namespace"
+)
+_REMOVED = ("rayjobs.ray.io", "rayclusters.ray.io", "jobs.batch", "services", "configmaps")
+_MONITORS = "podmonitors.monitoring.coreos.com"
+
+
+class KubeRay(RayCluster):
+    def render(self, job: Job | None) -> str:
+        # Through JSON, so that a value that stands twice is not written as a YAML alias.
+        plain = json.loads(json.dumps(manifests.objects(self.cluster, job)))
+        return "---\n".join(map(format_yaml, plain))
+
+    def up(self) -> Iterator[str]:
+        cluster, objects = self.cluster, manifests.objects(self.cluster)
+        if not self._serves("rayclusters.ray.io"):
+            raise UserError(f"The KubeRay operator is not installed. Install it with:\n  {_HELM}")
+        claim = cluster.storage.claim or ""
+        if not self._get("persistentvolumeclaim", claim):
+            if not cluster.storage.storage_class:
+                raise UserError(
+                    f"The namespace {cluster.kubernetes.namespace} has no volume claim `{claim}`. "
+                    "Name yours in `storage.claim`, or give a `storage.storage_class` to make it."
+                )
+        else:
+            objects = [x for x in objects if x["kind"] != "PersistentVolumeClaim"]
+        if not self._serves(_MONITORS):
+            log.warning("There is no Prometheus operator, so the PodMonitor is left out.")
+            objects = [x for x in objects if x["kind"] != "PodMonitor"]
+        ours = self._get("rayclusters.ray.io", cluster.name)
+        if ours and LABEL not in ours["metadata"].get("labels", {}):
+            raise UserError(f"There is another RayCluster called {cluster.name}. Change `name`.")
+        if not self._get("secret", token_secret(cluster)):
+            secret = {
+                "apiVersion": "v1",
+                "kind": "Secret",
+                "metadata": {"name": token_secret(cluster)},
+            }
+            token = {"stringData": {TOKEN_KEY: secrets.token_hex(32)}}
+            yield self._kubectl("create", "--filename=-", given=json.dumps(secret | token)).strip()
+        listed = json.dumps({"apiVersion": "v1", "kind": "List", "items": objects})
+        yield self._kubectl("apply", "--validate=strict", "--filename=-", given=listed).strip()
+        if ours and ours["spec"] != self._get("rayclusters.ray.io", cluster.name)["spec"]:
+            log.warning("Pods that are running keep their settings, until `down` and `up`.")
+
+    def down(self) -> Iterator[str]:
+        """The volume claim and the Secrets stay."""
+        if not self._serves("rayclusters.ray.io"):
+            yield "There is no Ray cluster."
+            return
+        if self._head_is_ready(self._get("rayclusters.ray.io", self.cluster.name)):
+            try:
+                yield from self._stop_all()
+            except BurnishError as error:
+                log.warning("Any running job ends without saving. %s", error)
+        kinds = [*_REMOVED, "serviceaccounts", *[_MONITORS] * self._serves(_MONITORS)]
+        yield self._kubectl("delete", ",".join(kinds), self._ours).strip()
+
+    def status(self) -> Iterator[str]:
+        name, ray = self.cluster.name, self._get("rayclusters.ray.io", self.cluster.name)
+        if not ray:
+            yield f"{name} is not up."
+            return
+        state = ray.get("status", {})
+        ready, wanted = (
+            state.get("readyWorkerReplicas", 0),
+            ray["spec"]["workerGroupSpecs"][0]["replicas"],
+        )
+        word = state.get("state", "starting") if state else "waiting for the KubeRay operator"
+        reason = state.get("reason", "")
+        yield f"{name}: {word}, with {ready} of {wanted} workers ready. {reason}".strip()
+        for item in json.loads(
+            self._kubectl("get", "jobs.batch,pods", self._ours, "--output=json")
+        )["items"]:
+            yield f"{item['metadata']['name']}  {_describe(item['status'])}"
+        if self._head_is_ready(ray):
+            yield from super().status()
+
+    def dashboard(self, port: int) -> Iterator[str]:
+        with self._forwarding(str(port)) as (address, forwarder):
+            command = " ".join(self._command("get", "secret", token_secret(self.cluster)))
+            yield address
+            log.info("Its token: %s -o jsonpath={.data.%s} | base64 -d", command, TOKEN_KEY)
+            forwarder.wait()
+
+    @property
+    def _env(self) -> Mapping[str, str]:
+        return {}  # the pods have it
+
+    @property
+    def _ours(self) -> str:
+        return f"--selector={LABEL}={self.cluster.name}"
+
+    @contextmanager
+    def _api(self) -> Iterator[JobApi]:
+        with self._forwarding("") as (address, _):
+            secret = self._get("secret", token_secret(self.cluster))
+            token = base64.b64decode(secret["data"][TOKEN_KEY]).decode().strip() if secret else None
+            with JobApi(address, token) as api:
+                yield api
+
+    @contextmanager
+    def _forwarding(self, port: str) -> Iterator[tuple[str, subprocess.Popen[str]]]:
+        """From a port on the loopback, or else any free one, to Ray's dashboard."""
+        if not self._head_is_ready(self._get("rayclusters.ray.io", self.cluster.name)):
+            raise UserError(
+                "The cluster's head is not ready. See `burnish cluster up` and `status`."
+            )
+        service, ports = f"service/{self.cluster.name}-head-svc", f"{port}:{DASHBOARD_PORT}"
+        command = self._command("port-forward", "--address=127.0.0.1", service, ports)
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as forwarder:
+            try:
+                assert forwarder.stdout
+                if not (found := re.search(r"127\.0\.0\.1:\d+", forwarder.stdout.readline())):
+                    raise BurnishError("`kubectl port-forward` could not reach the cluster's head.")
+                # It writes a line for each connection, and would stop once the pipe was full.
+                threading.Thread(target=forwarder.stdout.read, daemon=True).start()
+                yield f"http://{found[0]}", forwarder
+            finally:
+                forwarder.terminate()
+
+    @staticmethod
+    def _head_is_ready(ray: Any) -> bool:
+        state = ray.get("status", {}) if ray else {}
+        met = [x["type"] for x in state.get("conditions", ()) if x["status"] == "True"]
+        return "HeadPodReady" in met or state.get("state") == "ready"
+
+    def _serves(self, resource: str) -> bool:
+        group = f"--api-group={resource.partition('.')[2]}"
+        return resource in self._kubectl("api-resources", group, "--output=name").split()
+
+    def _get(self, kind: str, name: str) -> Any:
+        if kind.endswith(".ray.io") and not self._serves(kind):
+            return None
+        return json.loads(
+            self._kubectl("get", kind, name, "--ignore-not-found", "--output=json") or "null"
+        )
+
+    def _kubectl(self, *arguments: str, given: str = "") -> str:
+        return programs.call(self._command(*arguments), given)
+
+    def _command(self, *arguments: str) -> list[str]:
+        settings = self.cluster.kubernetes
+        context = [f"--context={settings.context}"] if settings.context else []
+        return ["kubectl", *context, f"--namespace={settings.namespace}", *arguments]
+
+
+def _describe(state: Object) -> str:
+    """A pod or a Job, with why it waits if it does."""
+    conditions = state.get("conditions", ())
+    if "phase" not in state:
+        return next((x["type"] for x in reversed(conditions) if x["status"] == "True"), "Running")
+    waits = [
+        x["state"].get("waiting", {}).get("reason") for x in state.get("containerStatuses", ())
+    ]
+    waits += [x.get("message") for x in conditions if x.get("reason") == "Unschedulable"]
+    return "  ".join([state["phase"], *filter(None, waits)])

@@ -1,0 +1,125 @@
+"""Reading a Hydra command line."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
+from typing import Any, TypeVar
+
+from burnish.compat.verl.keys import ALIASES, DEFAULTS, FIXED, NOT_NEEDED
+from burnish.config.syntax import parse_yaml
+from burnish.errors import UserError
+
+T = TypeVar("T")
+_REFERENCE = re.compile(r"\$\{([^{}]*)\}")
+_KINDS: dict[type, tuple[str, tuple[type, ...]]] = {
+    bool: ("True or False", (bool,)),
+    int: ("a whole number", (int,)),
+    float: ("a number", (int, float)),
+    dict: ("a mapping", (dict,)),
+}
+_OWN_CONFIG = re.compile(r"(\./)?config|d?[ap]po(_megatron)?_trainer(\.yaml)?")
+_DEEPEST = 8
+
+
+class Options:
+    def __init__(self, arguments: Iterable[str]) -> None:
+        self.given: dict[str, Any] = {}
+        self.not_needed: list[str] = []
+        self._all: dict[str, Any] = {}
+        for argument in _without_own_configs(list(arguments)):
+            self._take(*_parse(argument))
+        for key in self._all.keys() & FIXED.keys():
+            if self._filled(self._all[key]) != (only := self._filled(FIXED[key])):
+                raise UserError(
+                    f"`{key}` can only be {only}: Burnish has nothing for {self._all[key]}."
+                )
+
+    def __getitem__(self, key: str) -> Any:
+        usual = DEFAULTS[key]
+        value = self._filled(self.given.get(key, usual))
+        what, kinds = _KINDS.get(type(usual), ("", ()))
+        if kinds and type(value) not in kinds:
+            raise UserError(f"`{key}` should be {what}, and is {value!r}.")
+        return str(value) if isinstance(usual, str) else value
+
+    def count(self, key: str, otherwise: int = 0) -> int:
+        """`otherwise` stands in for null."""
+        value = otherwise if self[key] is None else self[key]
+        if type(value) is not int or value < 1:
+            raise UserError(f"`{key}` should be a whole number above 0, and is {value!r}.")
+        return value
+
+    def choice(self, key: str, table: Mapping[Any, T]) -> T:
+        if not isinstance(self[key], str | None) or self[key] not in table:
+            known = ", ".join(str(name) for name in table if name)
+            raise UserError(f"`{key}` is {self[key]!r}, and Burnish has only: {known}.")
+        return table[self[key]]
+
+    def _take(self, name: str, value: Any) -> None:
+        old = next((old for old in ALIASES if f"{name}.".startswith(f"{old}.")), None)
+        key = ALIASES[old] + name.removeprefix(old) if old else name
+        owner, _, entry = key.rpartition(".")
+        self._all[key] = value
+        if key in DEFAULTS:
+            # Null leaves a number or a name as it was, as in `lr_warmup_steps=null`.
+            self.given[key] = DEFAULTS[key] if value is None else value
+        elif isinstance(DEFAULTS.get(owner), dict):
+            self.given[owner] = {**self[owner], entry: value}
+        elif any(fnmatchcase(key, pattern) for pattern in NOT_NEEDED):
+            self.not_needed += [name] * (name not in self.not_needed)
+        elif isinstance(value, dict):
+            for inner, each in value.items():
+                self._take(f"{name}.{inner}", each)
+        elif key not in FIXED:
+            near = get_close_matches(key, DEFAULTS, n=1, cutoff=0.9)
+            raise UserError(
+                f"`{name}` is not a verl option that Burnish knows, and it may change the result. "
+                + (
+                    f"Did you mean `{near[0]}`?"
+                    if near
+                    else "docs/migrating.md lists those that are."
+                )
+            )
+
+    def _filled(self, value: Any, depth: int = 0) -> Any:
+        """With each `${other.key}` replaced."""
+        if not isinstance(value, str):
+            return value
+
+        def other(match: re.Match[str]) -> Any:
+            known = DEFAULTS | self._all | self.given
+            if match[1] not in known or depth > _DEEPEST:
+                raise UserError(f"Cannot fill in {match[0]}. Write its value instead.")
+            return self._filled(known[match[1]], depth + 1)
+
+        whole = _REFERENCE.fullmatch(value)
+        return other(whole) if whole else _REFERENCE.sub(lambda match: str(other(match)), value)
+
+
+def _without_own_configs(arguments: list[str]) -> Iterator[str]:
+    """Naming one of verl's own config files only chooses its backend."""
+    words = iter(arguments)
+    for word in words:
+        flag, equals, value = word.partition("=")
+        if flag not in ("--config-name", "--config-path"):
+            yield word
+        elif not _OWN_CONFIG.fullmatch(value := value if equals else next(words, "")):
+            raise UserError(f"`{flag} {value}` is a config of yours. Write out what it sets.")
+
+
+def _parse(argument: str) -> tuple[str, Any]:
+    name, equals, text = argument.lstrip("+").partition("=")
+    if not equals or not re.fullmatch(r"[\w.@/]+", name):
+        raise UserError(
+            f"`{argument}` is not an option of the form key=value. Give what follows "
+            "`python -m verl.trainer.main_ppo`, and write out whatever a config file of yours sets."
+        )
+    if text in ("None", "none"):
+        return name, None
+    structured = text.startswith(("[", "{", "'", '"'))
+    if structured or re.fullmatch(r"[\w.+-]+", text):
+        # Hydra needs no space after a mapping's colons, and YAML does.
+        spaced = re.sub(r"([{,]\s*\w+):", r"\1: ", text) if text.startswith("{") else text
+        return name, parse_yaml(spaced, f"`{argument}`")
+    return name, text

@@ -1,0 +1,205 @@
+"""Cluster files, what they render to, and what goes with a job. No cluster is needed."""
+
+import base64
+import json
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from burnish.cli.common import load
+from burnish.cluster import fetch
+from burnish.cluster.file import load_cluster
+from burnish.cluster.job import CONFIG_FILE, make_job
+from burnish.launch.workers import gpus
+from tests.support.servers import EXAMPLES
+
+HOSTILE = "a'b\"c $(touch hit) `touch hit` ${HOME}\n- x: y #; touch hit"
+
+
+@pytest.fixture
+def render(command):
+    def call(*arguments):
+        status, out, errors = command("cluster", "render", *arguments)
+        assert status == 0, errors
+        return {item["kind"]: item for item in yaml.safe_load_all(out)}
+
+    return call
+
+
+def worker_of(ray):
+    return ray["workerGroupSpecs"][0]["template"]["spec"]
+
+
+def test_eks(render, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_of_this_shell_only")
+    found = render(EXAMPLES / "clusters/eks.yaml")
+    assert list(found) == ["ServiceAccount", "Job", "RayCluster", "Service", "PodMonitor"]
+    assert "hf_of_this" not in json.dumps(found)
+    ray = found["RayCluster"]["spec"]
+    [container], volumes = worker_of(ray)["containers"], worker_of(ray)["volumes"]
+    assert ray["workerGroupSpecs"][0]["replicas"] == 4
+    limits = container["resources"]["limits"]
+    assert (limits["nvidia.com/gpu"], limits["vpc.amazonaws.com/efa"]) == (8, 16)
+    env = {
+        x["name"]: x.get("value") or x["valueFrom"]["secretKeyRef"]["name"]
+        for x in container["env"]
+    }
+    assert [env[x] for x in ("FI_PROVIDER", "HF_TOKEN", "RAY_AUTH_TOKEN", "HF_HOME")] == [
+        "efa",
+        "hf-token",
+        "burnish-token",
+        "/fsx/huggingface",
+    ]
+    assert [x["mountPath"] for x in container["volumeMounts"]] == ["/fsx", "/dev/shm"]
+    assert volumes[0]["persistentVolumeClaim"] == {"claimName": "fsx-claim"}
+    assert volumes[1]["emptyDir"]["medium"] == "Memory"
+    assert "gpu" not in str(ray["headGroupSpec"]["template"]["spec"]["containers"][0]["resources"])
+
+
+def test_amd_and_a_role(render, cluster_file):
+    found = render(cluster_file("amd", kubernetes={"role_arn": "arn:aws:iam::0:role/r"}))
+    [container] = worker_of(found["RayCluster"]["spec"])["containers"]
+    assert set(container["resources"]["limits"]) == {"cpu", "memory", "amd.com/gpu"}
+    assert list(found["ServiceAccount"]["metadata"]["annotations"].values()) == [
+        "arn:aws:iam::0:role/r"
+    ]
+
+
+def test_text_stays_text_in_a_ray_job(render, cluster_file, own_files):
+    prompt = f"data.system_prompt={HOSTILE.replace('${', '$${')}"
+    found = render(cluster_file("eks", env={"NOTE": HOSTILE}), "job.yaml", "model=a/b", prompt)
+    assert "RayCluster" not in found
+    job = found["RayJob"]["spec"]
+    assert job["entrypoint"] == "cd /burnish-job && exec burnish train burnish-job.yaml"
+    env = worker_of(job["rayClusterSpec"])["containers"][0]["env"]
+    assert {"name": "NOTE", "value": HOSTILE.replace("$", "$$")} in env
+    items = job["rayClusterSpec"]["headGroupSpec"]["template"]["spec"]["volumes"][-1]["configMap"][
+        "items"
+    ]
+    files = {x["path"]: base64.b64decode(found["ConfigMap"]["binaryData"][x["key"]]) for x in items}
+    assert {"reward.py", "helpers/scale.py", "tasks.jsonl"} < files.keys()
+    config = yaml.safe_load(files[CONFIG_FILE])
+    assert config["data"]["system_prompt"] == HOSTILE.replace("${", "$${")
+    assert (config["run"]["dir"], config["run"]["device"]) == ("/fsx/runs/job", "cuda")
+    assert (config["placement"]["ray"], config["placement"]["cpus"]) == ("auto", 22)
+
+
+def test_a_job_runs_from_its_own_files_alone(
+    own_files, tmp_path, tmp_path_factory, command, monkeypatch
+):
+    far = tmp_path_factory.mktemp("far")
+    (far / "other.py").write_text("import near\ndef one(response): return near.ONE")
+    (far / "near.py").write_text("ONE = 1")
+    (far / "schema.json").write_text("{}")
+    (far / "a1.jsonl").write_text('{"prompt": "p", "response": "{}"}\n')
+    (tmp_path / "secret.txt").write_text("not named")
+    rewards = f"reward=[{far}/other.py:one, {{name: json_schema, schema: {far}/schema.json}}]"
+    config = load(["job.yaml", "model=a/b", rewards, f"data={far}/a*.jsonl"])
+    files = make_job(load_cluster(EXAMPLES / "clusters/ray.yaml"), config).files
+    assert sorted(name.rpartition("/")[2] for name in files) == [
+        "a1.jsonl",
+        CONFIG_FILE,
+        "near.py",
+        "other.py",
+        "schema.json",
+    ]
+    far.rename(far.with_name("gone"))
+    monkeypatch.chdir(there := tmp_path_factory.mktemp("there"))
+    for name, contents in files.items():
+        (there / name).parent.mkdir(parents=True, exist_ok=True)
+        (there / name).write_bytes(contents)
+    assert (
+        json.loads(command("grade", CONFIG_FILE, "grading.workers=0", "--jsonl")[1])["reward"] == 2
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("run.dir=/tmp/run", "must be within /fsx"),
+        ("run.dir=../run", "must be within /fsx"),
+        ("model=helpers", "is a folder on this machine"),
+        ("reward=missing.py:f", "There is no file at"),
+        ("parallel.data=32 placement.samplers=1", "needs 33 GPUs, and the cluster has 32"),
+        ("train.stepz=1", "Did you mean `train.steps`"),
+    ],
+)
+def test_a_job_that_cannot_work(command, own_files, arguments, message):
+    file = EXAMPLES / "clusters/eks.yaml"
+    status, _, errors = command(
+        "cluster", "render", file, "job.yaml", "model=a/b", *arguments.split()
+    )
+    assert (status, message in errors) == (2, True), errors
+
+
+@pytest.mark.parametrize(
+    ("example", "changes", "message"),
+    [
+        ("eks", {"format": 2}, "for a newer Burnish"),
+        ("eks", {"nodez": 1}, "`nodez` is not a key"),
+        ("eks", {"nodes": {"cpus": 2}}, "needs `nodes.memory`"),
+        ("eks", {"name": "My Cluster"}, "`name` should be"),
+        ("eks", {"slurm": {}}, "`slurm` would do nothing with `kind: kubernetes`"),
+        ("eks", {"download": {"files": {"../x": "s3://b/x"}}}, "within `storage.path`"),
+        ("slurm", {"env": {"A;B": "1"}}, "name of an environment variable"),
+        ("slurm", {"storage": {"path": "/a b"}}, "`storage.path` should be a whole path"),
+        ("slurm", {"slurm": {"options": {"partition": "a\ntouch hit"}}}, "one word"),
+        ("slurm", {"slurm": {"options": {"output": "x"}}}, "which Burnish sets"),
+    ],
+    ids=str,
+)
+def test_a_bad_cluster_file(command, cluster_file, example, changes, message):
+    status, _, errors = command("cluster", "render", cluster_file(example, **changes))
+    assert (status, message in errors) == (2, True), errors
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({}, "env -u ROCR_VISIBLE_DEVICES -u HIP_VISIBLE_DEVICES"),
+        ({"image": "/i/b.sqsh"}, "--container-image=/i/b.sqsh --container-mounts=/shared/burnish:"),
+        (
+            {
+                "image": "$x.sif",
+                "slurm": {"runtime": "apptainer"},
+                "nodes": {"gpus": 2, "vendor": "amd"},
+            },
+            "apptainer exec --rocm --bind=/shared/burnish '$x.sif' env -u CUDA_VISIBLE_DEVICES -u "
+            "GPU_DEVICE_ORDINAL HIP_VISIBLE_DEVICES=0,1",
+        ),
+    ],
+    ids=["bare", "pyxis", "apptainer"],
+)
+def test_what_slurm_steps_run_in(command, cluster_file, changes, words):
+    assert f"inside=({words}" in command("cluster", "render", cluster_file("slurm", **changes))[1]
+
+
+def test_downloads_happen_once(cluster_file, tmp_path, tasks_file):
+    download = {"files": {"data/a.jsonl": f"file://{tasks_file}"}}
+    cluster = load_cluster(
+        cluster_file("slurm", storage={"path": str(tmp_path)}, download=download)
+    )
+    original = tasks_file.read_bytes()
+    for _ in range(2):
+        subprocess.run([sys.executable, *fetch.command(cluster)[1:]], check=True)
+        tasks_file.write_text("changed")
+    assert (tmp_path / "data/a.jsonl").read_bytes() == original
+
+
+@pytest.mark.parametrize(
+    ("build", "given", "seen", "assigned"),
+    [
+        ("2.13.0+cu130", {"HIP": "0,1", "CUDA": "3"}, "3", ["CUDA"]),
+        ("2.13.0+rocm7.2", {"HIP": "1", "CUDA": "0,1", "ROCR": "4,5"}, "1", ["HIP", "CUDA"]),
+        ("2.13.0+rocm7.2", {"CUDA": "2"}, "2", ["HIP", "CUDA"]),
+        ("2.13.0+rocm7.2", {"ROCR": "4,5"}, None, ["HIP", "CUDA"]),
+    ],
+    ids=str,
+)
+def test_the_variables_that_choose_gpus(monkeypatch, build, given, seen, assigned):
+    monkeypatch.setattr(gpus, "version", lambda _: build)
+    monkeypatch.setattr(gpus.os, "environ", {f"{k}_VISIBLE_DEVICES": x for k, x in given.items()})
+    assert gpus.visible() == seen
+    assert gpus.assigning("0") == {f"{name}_VISIBLE_DEVICES": "0" for name in assigned}
