@@ -74,13 +74,11 @@ def test_config_files_load(tmp_path, text):
 
 @pytest.mark.parametrize("line", re.findall(r"^burnish (\w+ [a-z][^\[\n]*)$", TEXT, re.MULTILINE))
 def test_commands_parse(line):
-    if line.startswith("burnish verl"):
-        assert translate(word for word in shlex.split(line)[2:] if word != "--print").model.name
+    if line.startswith("verl"):
+        assert translate(word for word in shlex.split(line)[1:] if word != "--print").model.name
         return
-    if line.startswith("burnish cluster"):
-        _, _, _, file, *words = (
-            word for word in shlex.split(line, comments=True) if word[0] != "-"
-        )
+    if line.startswith("cluster"):
+        _, _, file, *words = (word for word in shlex.split(line, comments=True) if word[0] != "-")
         cluster = load_cluster(ROOT / file)
         assert not words or make_job(cluster, load(words)).files
         return

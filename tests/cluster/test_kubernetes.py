@@ -58,7 +58,8 @@ def api(tmp_path_factory):
     (folder / "config").write_text(yaml.safe_dump(config))
     flags = """--etcd-servers=http://127.0.0.1:2379 --bind-address=127.0.0.1 --secure-port=16443
         --advertise-address=127.0.0.1 --endpoint-reconciler-type=none --cert-dir=.
-        --token-auth-file=users --service-account-key-file=key --service-account-signing-key-file=key
+        --token-auth-file=users --service-account-key-file=key
+        --service-account-signing-key-file=key
         --service-account-issuer=test --service-cluster-ip-range=192.0.2.0/24"""
     with (
         serving(folder, "etcd", "--unsafe-no-fsync"),

@@ -165,7 +165,7 @@ def _explain(problem: Any) -> str:
     key = ".".join(str(part) for part in problem["loc"] if part != "[key]")
     known = {"missing": "is missing", "extra_forbidden": "is not a key of a cluster file"}
     if key == "format":
-        return "its `format` is not 1, so it is for a newer Burnish"
+        return "its `format` should be the number 1. A higher one is for a newer Burnish"
     said = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
     said = "should be a section of keys" if problem["type"] == "model_type" else said
     return f"`{key}` {known.get(problem['type'], said)}"

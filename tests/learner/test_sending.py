@@ -1,0 +1,20 @@
+"""What is written for an engine, against the model's own files."""
+
+import torch
+from safetensors.torch import load_file
+
+from burnish.learner.sending import Form, write_published
+from burnish.learner.stores import Store
+from burnish.parallel.weights import Weights
+from tests.support import parts, stock
+
+
+def test_an_engine_gets_a_routers_bias_too(tiny_model, tmp_path):
+    folder = tiny_model("deepseek_v3")
+    store = Store(Weights(stock.load(folder)), parts.make_chat())
+    write_published(store, Form(torch.float32, 1, None), tmp_path)
+    found = {
+        name: x for file in tmp_path.glob("*.safetensors") for name, x in load_file(file).items()
+    }
+    assert any("e_score_correction_bias" in name for name in found)
+    torch.testing.assert_close(found, load_file(folder / "model.safetensors"), rtol=0, atol=0)
