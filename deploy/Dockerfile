@@ -4,7 +4,7 @@ ARG ROCM_VERSION=7.2
 ARG UBUNTU_VERSION=24.04
 ARG TORCH_VERSION=2.13.0
 ARG RAY_VERSION=2.61.0
-ARG EXTRAS=ray,datasets,s3
+ARG EXTRAS=ray,datasets,s3,tensorboard,wandb
 
 FROM scratch AS source
 COPY pyproject.toml README.md LICENSE /burnish/

@@ -13,7 +13,11 @@ if [ -n "${EFA_VERSION:-}" ]; then
     folder=$(mktemp -d)
     wget -qO- "https://efa-installer.amazonaws.com/aws-efa-installer-$EFA_VERSION.tar.gz" |
         tar -xz -C "$folder" --strip-components=1
-    (cd "$folder" && ./efa_installer.sh -y --skip-kmod --skip-limit-conf --no-verify)
+    flags=(-y --skip-kmod --skip-limit-conf --no-verify)
+    # Newer installers would take NVIDIA's base for an NGC image, and install another plugin.
+    if grep -q -e --disable-ngc "$folder/efa_installer.sh"; then flags+=(--disable-ngc); fi
+    (cd "$folder" && ./efa_installer.sh "${flags[@]}")
+    ls /opt/amazon/ofi-nccl/lib/libnccl-net*.so # without it, NCCL would quietly use TCP
     rm -rf "$folder"
 fi
 rm -rf /var/lib/apt/lists/*

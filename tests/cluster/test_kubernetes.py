@@ -7,6 +7,7 @@ import shutil
 import pytest
 import yaml
 
+from burnish.cluster import kuberay
 from tests.support import shared
 from tests.support.servers import EXAMPLES, run, serving
 from tests.support.workers import eventually
@@ -84,8 +85,8 @@ def names(kinds):
 
 
 def test_the_life_of_a_cluster(api, command, monkeypatch, tmp_path):
-    def cluster(verb, expected=0):
-        status, out, errors = command("cluster", verb, EXAMPLES / "clusters/eks.yaml")
+    def cluster(verb, expected=0, *more):
+        status, out, errors = command("cluster", verb, EXAMPLES / "clusters/eks.yaml", *more)
         assert status == expected, errors
         return out + errors
 
@@ -94,6 +95,7 @@ def test_the_life_of_a_cluster(api, command, monkeypatch, tmp_path):
     install(*shared.path("kuberay").glob("*.yaml"))
     assert "has no volume claim `fsx-claim`" in cluster("up", 2)
     run("kubectl", "create", "--filename=-", given=CLAIM)
+    run("kubectl", "create", "serviceaccount", "burnish")
     assert "the PodMonitor is left out" in cluster("up")
     token = run("kubectl", "get", "secret/burnish-token", "--output=jsonpath={.data}").stdout
     install("-", given=MONITORS)
@@ -128,8 +130,11 @@ def test_the_life_of_a_cluster(api, command, monkeypatch, tmp_path):
     )
     assert "burnish: ready, with 4 of 4 workers ready." in cluster("status", 1)
 
+    monkeypatch.setattr(kuberay, "_PATIENCE", -1)
+    assert "waiting for the download" in cluster("submit", 1, "quickstart")
     assert "ends without saving" in cluster("down")
-    assert names("rayclusters,jobs,podmonitors,serviceaccounts,services") == ["service/kubernetes"]
+    assert names("rayclusters,jobs,podmonitors,services") == ["service/kubernetes"]
+    assert names("serviceaccounts") == ["serviceaccount/burnish"]
     assert names("pvc,secrets") == ["persistentvolumeclaim/fsx-claim", "secret/burnish-token"]
     claim = json.loads(run("kubectl", "get", "pvc/fsx-claim", "--output=json").stdout)
     assert "deletionTimestamp" not in claim["metadata"]

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 import yaml
 
 from burnish.cli.common import load
@@ -86,6 +87,14 @@ def test_text_stays_text_in_a_ray_job(render, cluster_file, own_files):
     assert (config["placement"]["ray"], config["placement"]["cpus"]) == ("auto", 22)
 
 
+def test_secrets_are_left_for_the_cluster(command, own_files, monkeypatch):
+    monkeypatch.setenv("JUDGE_KEY", "short")
+    monkeypatch.setenv("WORD", "here")
+    given = ["job.yaml", "model=a/b", "data.system_prompt=${JUDGE_KEY} ${ONLY_THERE} ${WORD}"]
+    config = yaml.safe_load(command("cluster", "render", EXAMPLES / "clusters/ray.yaml", *given)[1])
+    assert config["data"]["system_prompt"] == "${JUDGE_KEY} ${ONLY_THERE} here"
+
+
 def test_a_job_runs_from_its_own_files_alone(
     own_files, tmp_path, tmp_path_factory, command, monkeypatch
 ):
@@ -123,6 +132,7 @@ def test_a_job_runs_from_its_own_files_alone(
         ("model=helpers", "is a folder on this machine"),
         ("reward=missing.py:f", "There is no file at"),
         ("parallel.data=32 placement.samplers=1", "needs 33 GPUs, and the cluster has 32"),
+        ("data=missing.jsonl", "There is no file at"),
         ("train.stepz=1", "Did you mean `train.steps`"),
     ],
 )
@@ -146,6 +156,7 @@ def test_a_job_that_cannot_work(command, own_files, arguments, message):
         ("slurm", {"env": {"A;B": "1"}}, "name of an environment variable"),
         ("slurm", {"storage": {"path": "/a b"}}, "`storage.path` should be a whole path"),
         ("slurm", {"slurm": {"options": {"partition": "a\ntouch hit"}}}, "one word"),
+        ("slurm", {"slurm": {"options": {"time": "00:15:00"}}}, "under half of"),
         ("slurm", {"slurm": {"options": {"output": "x"}}}, "which Burnish sets"),
     ],
     ids=str,
@@ -159,7 +170,7 @@ def test_a_bad_cluster_file(command, cluster_file, example, changes, message):
     ("changes", "words"),
     [
         ({}, "env -u ROCR_VISIBLE_DEVICES -u HIP_VISIBLE_DEVICES"),
-        ({"image": "/i/b.sqsh"}, "--container-image=/i/b.sqsh --container-mounts=/shared/burnish:"),
+        ({"image": "/i/b.sqsh"}, '/tmp:/tmp,$PWD:$PWD" "--container-workdir=$PWD"'),
         (
             {
                 "image": "$x.sif",
@@ -173,7 +184,7 @@ def test_a_bad_cluster_file(command, cluster_file, example, changes, message):
     ids=["bare", "pyxis", "apptainer"],
 )
 def test_what_slurm_steps_run_in(command, cluster_file, changes, words):
-    assert f"inside=({words}" in command("cluster", "render", cluster_file("slurm", **changes))[1]
+    assert words in command("cluster", "render", cluster_file("slurm", **changes))[1]
 
 
 def test_downloads_happen_once(cluster_file, tmp_path, tasks_file):
@@ -199,7 +210,8 @@ def test_downloads_happen_once(cluster_file, tmp_path, tasks_file):
     ids=str,
 )
 def test_the_variables_that_choose_gpus(monkeypatch, build, given, seen, assigned):
-    monkeypatch.setattr(gpus, "version", lambda _: build)
+    assert gpus._is_rocm() == bool(torch.version.hip)
+    monkeypatch.setattr(gpus, "_is_rocm", lambda: "rocm" in build)
     monkeypatch.setattr(gpus.os, "environ", {f"{k}_VISIBLE_DEVICES": x for k, x in given.items()})
     assert gpus.visible() == seen
     assert gpus.assigning("0") == {f"{name}_VISIBLE_DEVICES": "0" for name in assigned}

@@ -133,6 +133,11 @@ def test_each_list_trains(command, answering_model, tmp_path, name, column, sour
             },
         ),
         ("trainer.total_training_steps=7", {"train.steps": 7, "train.passes": None}),
+        (f"{ACTOR}.policy_loss.loss_mode=gspo", {"algorithm.aggregation": "sequence_mean"}),
+        (
+            r"""data.apply_chat_template_kwargs={a:'b,c:d',e:"\boxed",f:none,g:False}""",
+            {"data.template_kwargs": {"a": "b,c:d", "e": r"\boxed", "f": "none", "g": False}},
+        ),
         ("trainer.critic_warmup=3", {"critic.warmup_steps": 2}),
         (
             f"--config-name ppo_megatron_trainer.yaml {ACTOR}.strategy=megatron trainer.nnodes=4 "
@@ -191,8 +196,9 @@ def test_options(options, expected):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
+        ("a.b=1 c.d=2", "\n  a.b\n  c.d"),
         ("algorithm.use_pf_ppo=True", "can only be False"),
-        ("algorithm.adv_estimatr=grpo", "Did you mean `algorithm.adv_estimator`"),
+        ("algorithm.adv_estimatr=grpo", "did you mean `adv_estimator`"),
         (f"{ACTOR}.policy_loss.clip_cov_ratio=0.1", "may change the result"),
         ("algorithm.adv_estimator=opo", "Burnish has only: gae, grpo"),
         (f"algorithm.use_kl_in_reward=True {ACTOR}.use_kl_loss=True", "one KL term"),
@@ -243,3 +249,9 @@ def test_passes_become_steps(small_run):
     )
     assert len(run.metrics) == 1 + 4  # of ten tasks, three a step
     assert len(burnish.train(run.dir, train={"passes": 2}).metrics) == 1 + 6
+
+
+def test_verls_own_checkpoints_are_not_passed_over(tmp_path):
+    (tmp_path / "global_step_5").mkdir()
+    with pytest.raises(UserError, match="verl's own checkpoints"):
+        translate([*LEAST, f"trainer.default_local_dir={tmp_path}"])

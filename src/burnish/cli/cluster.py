@@ -9,6 +9,8 @@ import typer
 from burnish.cli.common import Arguments, load, show
 
 if TYPE_CHECKING:
+    from burnish.cluster.file import Cluster
+    from burnish.cluster.job import Job
     from burnish.cluster.rayjobs import RayCluster
     from burnish.cluster.slurm import Slurm
 
@@ -24,10 +26,8 @@ Follow = Annotated[bool, typer.Option("--follow", "-f", help="Print the log unti
 @app.command()
 def render(file: File, arguments: Arguments = None) -> None:
     """Print the manifests or the sbatch script. With a run's settings, those of that job."""
-    from burnish.cluster.job import make_job
-
     place = _open(file)
-    show([place.render(make_job(place.cluster, load(arguments)) if arguments else None)], end="")
+    show([place.render(_job(place.cluster, arguments) if arguments else None)], end="")
 
 
 @app.command()
@@ -39,10 +39,12 @@ def up(file: File) -> None:
 @app.command()
 def submit(file: File, arguments: Arguments = None, follow: Follow = False) -> None:
     """Start a run, with your files, and print the job's name. The same command again resumes."""
-    from burnish.cluster.job import make_job
+    from burnish.telemetry.console import logging_to, plain_console
 
     place = _open(file)
-    show([name := place.submit(make_job(place.cluster, load(arguments or [])))])
+    with logging_to(plain_console(stderr=True)):
+        name = place.submit(_job(place.cluster, arguments or []))
+    show([name])
     if follow:
         _show_log(place.logs(name, follow))
 
@@ -87,6 +89,14 @@ def _open(file: Path) -> "RayCluster | Slurm":
     if cluster.kind == "slurm":
         return Slurm(cluster)
     return KubeRay(cluster) if cluster.kind == "kubernetes" else RayCluster(cluster)
+
+
+def _job(cluster: "Cluster", arguments: list[str]) -> "Job":
+    from burnish.cluster.job import make_job
+    from burnish.config.syntax import deferring
+
+    with deferring():
+        return make_job(cluster, load(arguments))
 
 
 def _show_log(pieces: Iterable[str]) -> None:

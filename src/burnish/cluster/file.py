@@ -85,6 +85,7 @@ class Kubernetes(Section):
     head: Head = Head()
     role_arn: Annotated[str, _matching(r"arn:\S+", "an IAM role's ARN")] | None = None
     hub_secret: ObjectName = "hf-token"
+    secrets: tuple[ObjectName, ...] = ()
     pull_secret: ObjectName | None = None
     monitor_labels: dict[Text, Value] = Field(default={})
     ray_version: Annotated[str, _matching(r"\d+\.\d+\.\d+", "such as 2.61.0")] = "2.61.0"

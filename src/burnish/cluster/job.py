@@ -3,6 +3,7 @@
 import glob
 import hashlib
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ METRICS_PORT = 9464
 _MOST_BYTES = 95 * 2**20
 """Ray's dashboard takes 100 MiB."""
 _WAIT = 900.0
+_TABLE = re.compile(r"\.(jsonl?|parquet|[ct]sv)(\.gz)?$")
 _CODE_KEYS = ("env.name", "algorithm.estimator", "algorithm.loss", "algorithm.aggregation")
 
 
@@ -76,7 +78,10 @@ class _Packer:
 
     def pack(self, settings: Settings) -> Settings:
         for key in ("model.name", "algorithm.teacher"):
-            if settings[key] and self._is_local(Path(settings[key]).expanduser()):
+            if not settings[key] or not (folder := Path(settings[key]).expanduser()).exists():
+                continue
+            settings = settings | {key: str(folder.absolute())}
+            if self._is_local(folder.absolute()):
                 raise UserError(
                     f"`{key}` is a folder on this machine. Copy it into {self._storage}, and name "
                     "it there."
@@ -101,9 +106,11 @@ class _Packer:
         return [self._options(entry) | {"name": self._code(entry["name"])} for entry in given]
 
     def _options(self, options: dict[str, Any]) -> dict[str, Any]:
-        """One may name a file, such as a schema."""
+        """One may name a file, such as a schema. A program is taken to be on the nodes too."""
         return {
-            key: self._add(Path(x)) if key != "name" and self._is_file(x) else x
+            key: self._add(Path(x))
+            if key != "name" and self._is_file(x) and not os.access(x, os.X_OK)
+            else x
             for key, x in options.items()
         }
 
@@ -112,6 +119,8 @@ class _Packer:
         matches = glob.glob(str(pattern), recursive=True)  # noqa: PTH207
         found = [pattern] if self._is_file(str(pattern)) else list(map(Path, matches))
         if not (local := [path for path in found if self._is_file(str(path))]):
+            if not pattern.is_absolute() and ":" not in location and _TABLE.search(location):
+                raise UserError(f"There is no file at {pattern.absolute()}.")
             return location
         fixed = next(p for p in pattern.parents if not glob.has_magic(str(p)) or p.is_dir())
         for path in local:

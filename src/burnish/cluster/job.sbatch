@@ -7,7 +7,7 @@
 set -euo pipefail
 
 export @{environment}
-inside=(@{inside})
+inside=(@{container} @{gpus})
 resources=(@{resources})
 download=(@{download})
 private=@{private}/$SLURM_JOB_ID
@@ -21,7 +21,7 @@ unset RAY_AUTH_TOKEN
 trap 'rm -rf "$private"' EXIT
 
 address_of() {
-    getent ahostsv4 "$1" | awk 'NR == 1 { print $1 }'
+    getent ahostsv4 "$1" | awk 'NR == 1 { print $1 }' || { echo "$1 has no address." >&2; exit 1; }
 }
 
 step() { # a name, a node, and a command
@@ -38,7 +38,9 @@ stop() {
     if [ -n "$number" ]; then scancel --signal=TERM "$number" || true; else finish 143; fi
 }
 finish() {
-    if [ "$asked" = requeue ] && [ "$1" != 0 ]; then scontrol requeue "$SLURM_JOB_ID"; fi
+    if [ "$asked" = requeue ] && [ "$1" != 0 ] && [ "${SLURM_RESTART_COUNT:-0}" -lt 100 ]; then
+        scontrol requeue "$SLURM_JOB_ID"
+    fi
     if [ "$asked" = stop ]; then exit 0; fi
     exit "$1"
 }
@@ -47,9 +49,13 @@ trap 'stop stop' TERM
 
 mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
 head=$(address_of "${nodes[0]}")
+if [[ $head == 127.* && ${#nodes[@]} -gt 1 ]]; then # as /etc/hosts often says of a node's own name
+    head=$(hostname -I | awk '{ print $1 }')
+fi
 port=$((20000 + SLURM_JOB_ID % 10000))
 export RAY_ADDRESS=$head:$port
 
+step prepare "${nodes[0]}" true # or two steps would race to make the container
 if [ ${#download[@]} != 0 ]; then
     step download "${nodes[0]}" "${download[@]}" &
     wait $!

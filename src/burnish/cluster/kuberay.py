@@ -7,6 +7,7 @@ import re
 import secrets
 import subprocess
 import threading
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -25,6 +26,8 @@ _HELM = (
     "--repo https://ray-project.github.io/kuberay-helm --namespace kuberay --create-namespace"
 )
 _REMOVED = ("rayjobs.ray.io", "rayclusters.ray.io", "jobs.batch", "services", "configmaps")
+_PATIENCE = 3600
+"""Seconds for a node to come, its image, and the download."""
 _MONITORS = "podmonitors.monitoring.coreos.com"
 
 
@@ -50,9 +53,10 @@ class KubeRay(RayCluster):
         if not self._serves(_MONITORS):
             log.warning("There is no Prometheus operator, so the PodMonitor is left out.")
             objects = [x for x in objects if x["kind"] != "PodMonitor"]
+        objects = [x for x in objects if self._may_apply(x)]
+        for job in self._downloads("Failed"):  # so that it is tried again
+            self._kubectl("delete", "jobs.batch", job)
         ours = self._get("rayclusters.ray.io", cluster.name)
-        if ours and LABEL not in ours["metadata"].get("labels", {}):
-            raise UserError(f"There is another RayCluster called {cluster.name}. Change `name`.")
         if not self._get("secret", token_secret(cluster)):
             secret = {
                 "apiVersion": "v1",
@@ -66,6 +70,17 @@ class KubeRay(RayCluster):
         if ours and ours["spec"] != self._get("rayclusters.ray.io", cluster.name)["spec"]:
             log.warning("Pods that are running keep their settings, until `down` and `up`.")
 
+    def submit(self, job: Job) -> str:
+        """This first waits for what `up` has started."""
+        deadline, told = time.monotonic() + _PATIENCE, None
+        while (awaited := self._awaited()) is not None:
+            if time.monotonic() > deadline:
+                raise BurnishError(f"Gave up waiting for {awaited}. See `burnish cluster status`.")
+            if awaited != told:
+                log.info("Waiting for %s.", told := awaited)
+            time.sleep(5)
+        return super().submit(job)
+
     def down(self) -> Iterator[str]:
         """The volume claim and the Secrets stay."""
         if not self._serves("rayclusters.ray.io"):
@@ -76,13 +91,15 @@ class KubeRay(RayCluster):
                 yield from self._stop_all()
             except BurnishError as error:
                 log.warning("Any running job ends without saving. %s", error)
+        if self._ray_jobs():
+            log.warning("A RayJob ends without saving. It resumes from its last checkpoint.")
         kinds = [*_REMOVED, "serviceaccounts", *[_MONITORS] * self._serves(_MONITORS)]
         yield self._kubectl("delete", ",".join(kinds), self._ours).strip()
 
     def status(self) -> Iterator[str]:
         name, ray = self.cluster.name, self._get("rayclusters.ray.io", self.cluster.name)
         if not ray:
-            yield f"{name} is not up."
+            yield from self._ray_jobs() or [f"{name} is not up."]
             return
         state = ray.get("status", {})
         ready, wanted = (
@@ -92,9 +109,7 @@ class KubeRay(RayCluster):
         word = state.get("state", "starting") if state else "waiting for the KubeRay operator"
         reason = state.get("reason", "")
         yield f"{name}: {word}, with {ready} of {wanted} workers ready. {reason}".strip()
-        for item in json.loads(
-            self._kubectl("get", "jobs.batch,pods", self._ours, "--output=json")
-        )["items"]:
+        for item in self._list("jobs.batch,pods"):
             yield f"{item['metadata']['name']}  {_describe(item['status'])}"
         if self._head_is_ready(ray):
             yield from super().status()
@@ -105,6 +120,44 @@ class KubeRay(RayCluster):
             yield address
             log.info("Its token: %s -o jsonpath={.data.%s} | base64 -d", command, TOKEN_KEY)
             forwarder.wait()
+
+    def _may_apply(self, item: Object) -> bool:
+        """What Burnish did not make, it must not label: `down` would delete it."""
+        kind, name = item["kind"], item["metadata"]["name"]
+        found = self._get(kind.lower(), name)
+        if not found or LABEL in found["metadata"].get("labels", {}):
+            return True
+        if kind != "ServiceAccount":
+            raise UserError(f"There is another {kind} called {name}. Change the cluster's `name`.")
+        log.info("The service account %s is yours, and is used as it is.", name)
+        return False
+
+    def _awaited(self) -> str | None:
+        if not (ray := self._get("rayclusters.ray.io", self.cluster.name)):
+            raise UserError("The cluster is not up. Start it with `burnish cluster up`.")
+        if failed := self._downloads("Failed"):
+            command = " ".join(self._command("logs", f"job/{failed[0]}"))
+            raise BurnishError(f"The download failed: see `{command}`. `up` tries it again.")
+        if not self._head_is_ready(ray):
+            return "Ray's head"
+        return "the download" if self._downloads("Running") else None
+
+    def _downloads(self, state: str) -> list[str]:
+        return [
+            x["metadata"]["name"]
+            for x in self._list("jobs.batch")
+            if _describe(x["status"]) == state
+        ]
+
+    def _ray_jobs(self) -> list[str]:
+        jobs = self._list("rayjobs.ray.io") if self._serves("rayjobs.ray.io") else []
+        return [
+            f"rayjob/{job['metadata']['name']}  {job.get('status', {}).get('jobStatus', 'PENDING')}"
+            for job in jobs
+        ]
+
+    def _list(self, kinds: str) -> list[Object]:
+        return json.loads(self._kubectl("get", kinds, self._ours, "--output=json"))["items"]
 
     @property
     def _env(self) -> Mapping[str, str]:

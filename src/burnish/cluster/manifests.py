@@ -16,7 +16,8 @@ TOKEN_KEY = "auth_token"
 DASHBOARD_PORT = 8265
 _RAY_METRICS_PORT = 8080
 _JOB_FOLDER = "/burnish-job"
-_MOST_CONFIG_MAP_BYTES = 700_000
+_MOST_CONFIG_MAP_BYTES = 180_000
+"""`kubectl apply` keeps a copy, in base64, in an annotation of at most 256 KiB."""
 _GPU = {"nvidia": "nvidia.com/gpu", "amd": "amd.com/gpu"}
 
 
@@ -134,6 +135,8 @@ def _pod(cluster: Cluster, own: Object, selector: dict[str, str], in_ray: bool =
         {"name": n, "valueFrom": {"secretKeyRef": x}} for n, x in secrets.items() if n not in plain
     ]
     mounts = [{"name": name, "mountPath": path} for name, (path, _) in volumes.items()]
+    if settings.secrets:
+        own = own | {"envFrom": [{"secretRef": {"name": name}} for name in settings.secrets]}
     spec = {
         "serviceAccountName": cluster.name,
         "nodeSelector": selector,
@@ -149,7 +152,7 @@ def _pod(cluster: Cluster, own: Object, selector: dict[str, str], in_ray: bool =
 
 
 def _ray_job(cluster: Cluster, job: Job) -> list[Object]:
-    """The job's files are in a ConfigMap on the head, which passes code on to the workers."""
+    """The job's files are in a ConfigMap, which is each pod's working directory."""
     if sum(map(len, job.files.values())) > _MOST_CONFIG_MAP_BYTES:
         raise UserError(
             "The job's files do not fit in a ConfigMap. Copy its data into "
@@ -158,9 +161,11 @@ def _ray_job(cluster: Cluster, job: Job) -> list[Object]:
     name, paths = f"{cluster.name}-job", {f"file-{n}": path for n, path in enumerate(job.files)}
     contents = {key: base64.b64encode(job.files[path]).decode() for key, path in paths.items()}
     ray, items = _ray(cluster), [{"key": key, "path": path} for key, path in paths.items()]
-    head = ray["headGroupSpec"]["template"]["spec"]
-    head["volumes"].append({"name": "job", "configMap": {"name": name, "items": items}})
-    head["containers"][0]["volumeMounts"].append({"name": "job", "mountPath": _JOB_FOLDER})
+    for group in (ray["headGroupSpec"], *ray["workerGroupSpecs"]):
+        pod = group["template"]["spec"]
+        pod["volumes"].append({"name": "job", "configMap": {"name": name, "items": items}})
+        pod["containers"][0]["volumeMounts"].append({"name": "job", "mountPath": _JOB_FOLDER})
+        pod["containers"][0]["workingDir"] = _JOB_FOLDER
     spec = {
         "entrypoint": f"cd {_JOB_FOLDER} && exec burnish train {CONFIG_FILE}",
         "submissionMode": "HTTPMode",  # the other modes pass it through a second shell

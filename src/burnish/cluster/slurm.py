@@ -33,7 +33,8 @@ class Slurm:
             "directives": "\n".join(f"#SBATCH {flag}" for flag in self._flags()),
             "setup": cluster.slurm.setup,
             "environment": shlex.join(f"{name}={x}" for name, x in cluster.environment.items()),
-            "inside": shlex.join([*self._container(), *self._gpu_variables()]),
+            "container": self._container(),
+            "gpus": shlex.join(self._gpu_variables()),
             "resources": shlex.join(resources),
             "download": shlex.join(fetch.command(cluster) or []),
             "private": shlex.quote(f"{cluster.storage.path}/.burnish"),
@@ -133,22 +134,30 @@ class Slurm:
             "requeue": "true",
             "signal": f"B:USR1@{cluster.grace}",
         }
+        if cluster.slurm.options.keys() & {"mem-per-cpu", "mem-per-gpu"}:
+            del usual["mem"]
+        if 0 < _seconds(cluster.slurm.options.get("time", "")) <= 2 * cluster.grace:
+            raise UserError(
+                f"A job stops `grace` seconds before its time limit, and that is {cluster.grace}. "
+                "Lower it to under half of `slurm.options.time`."
+            )
         if taken := cluster.slurm.options.keys() & {"job-name", "output", "signal", "comment"}:
             raise UserError(f"`slurm.options` cannot hold `{min(taken)}`, which Burnish sets.")
         for name, value in (usual | cluster.slurm.options).items():
             if value not in (None, "false"):
                 yield f"--{name}" if value == "true" else f"--{name}={value}"
 
-    def _container(self) -> list[str]:
-        """What follows srun's own flags. Ray's sockets are in /tmp, which the steps must share."""
-        image, storage, nodes = self.cluster.image, self.cluster.storage.path, self.cluster.nodes
-        if not image:
-            return []
-        if self.cluster.slurm.runtime == "pyxis":
-            mounts = f"--container-mounts={storage}:{storage},/tmp:/tmp"
-            return [f"--container-image={image}", mounts, f"--container-name={self.cluster.name}"]
+    def _container(self) -> str:
+        """Shell words, after srun's own flags. Ray's sockets are in /tmp, which steps share."""
+        cluster, storage, nodes = self.cluster, self.cluster.storage.path, self.cluster.nodes
+        if not cluster.image:
+            return ""
+        if cluster.slurm.runtime == "pyxis":
+            named = [f"--container-image={cluster.image}", f"--container-name={cluster.name}"]
+            mounts = f"--container-mounts={storage}:{storage},/tmp:/tmp,$PWD:$PWD"
+            return f'{shlex.join(named)} "{mounts}" "--container-workdir=$PWD"'
         gpus = ["--rocm" if nodes.vendor == "amd" else "--nv"] if nodes.gpus else []
-        return ["apptainer", "exec", *gpus, f"--bind={storage}", image]
+        return shlex.join(["apptainer", "exec", *gpus, f"--bind={storage}", cluster.image])
 
     def _gpu_variables(self) -> list[str]:
         """Slurm may set every maker's. Ray wants HIP's beside ROCR's, counting within that."""
@@ -158,3 +167,13 @@ class Slurm:
         every = ",".join(map(str, range(nodes.gpus)))
         unset = ("-u", "CUDA_VISIBLE_DEVICES", "-u", "GPU_DEVICE_ORDINAL")
         return ["env", *unset, f"HIP_VISIBLE_DEVICES={every}"]
+
+
+def _seconds(limit: str) -> int:
+    """Of a time limit: M, M:S, H:M:S, D-H, D-H:M or D-H:M:S. Any other is 0."""
+    if not re.fullmatch(r"(\d+-)?\d+(:\d+){0,2}", limit):
+        return 0
+    days, _, rest = limit.rpartition("-")
+    parts = list(map(int, rest.split(":")))
+    units = (3600, 60, 1) if days or len(parts) == 3 else (60, 1)
+    return 86400 * int(days or 0) + sum(n * unit for n, unit in zip(parts, units, strict=False))

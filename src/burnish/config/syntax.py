@@ -2,7 +2,9 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import yaml
@@ -21,6 +23,9 @@ _SECRET_NAME = re.compile(
     r"(^|_)(TOKEN|SECRET|PASSWORD|(API|ACCESS|PRIVATE)_?KEY)(_|$)", re.IGNORECASE
 )
 _SHORTEST_SECRET = 12
+_DEFERRED = re.compile("\ue000(\\w+)\ue000")
+"""What stands for a variable that another machine will fill in. The marks are of private use."""
+_deferring = ContextVar("deferring", default=False)
 
 
 class _Loader(yaml.SafeLoader):
@@ -82,6 +87,9 @@ def expand(value: Any, origin: str) -> Any:
             return "${"
         if default is not None:
             return os.environ.get(name) or default
+        private = _SECRET_NAME.search(name) or name.upper().endswith("KEY")
+        if _deferring.get() and (private or name not in os.environ):
+            return f"\ue000{name}\ue000"
         if name not in os.environ:
             raise UserError(
                 f"{origin} uses ${{{name}}}, but that environment variable is not set. Set it, "
@@ -96,6 +104,16 @@ def expand(value: Any, origin: str) -> Any:
     return _map_text(value, fill_all)
 
 
+@contextmanager
+def deferring() -> Iterator[None]:
+    """Within this, `expand` leaves secrets and unset variables for `conceal` to write back."""
+    token = _deferring.set(True)
+    try:
+        yield
+    finally:
+        _deferring.reset(token)
+
+
 def conceal(value: Any) -> Any:
     """What `expand` turns into `value`, with the environment's secrets left as `${NAME}`."""
     secrets = {
@@ -108,7 +126,7 @@ def conceal(value: Any) -> Any:
         text = text.replace("${", "$${")
         for secret, variable in secrets.items():
             text = text.replace(secret, variable)
-        return text
+        return _DEFERRED.sub(r"${\1}", text)
 
     return _map_text(value, hide)
 

@@ -25,12 +25,13 @@ DEFAULTS: dict[str, Any] = {
     **_under(f"{ACTOR}.policy_loss", loss_mode="vanilla"),
     **_under(f"{ACTOR}.optim", lr=1e-6, weight_decay=0.01, betas=[0.9, 0.999]),
     **_under(f"{ACTOR}.optim", lr_warmup_steps=-1, lr_warmup_steps_ratio=0.0),
-    **_under(f"{ACTOR}.optim", lr_scheduler_type="constant", min_lr_ratio=0.0),
+    **_under(f"{ACTOR}.optim", lr_scheduler_type="constant", min_lr_ratio=0.0, min_lr=0.0),
     **_under(f"{ACTOR}.fsdp_config", fsdp_size=-1, optimizer_offload=False, offload_policy=False),
     **_under(f"{ACTOR}.megatron", tensor_model_parallel_size=1, pipeline_model_parallel_size=1),
     **_under(
         f"{ACTOR}.megatron", virtual_pipeline_model_parallel_size=None, sequence_parallel=True
     ),
+    **_under(f"{ACTOR}.megatron", dist_checkpointing_path=None),
     **_under(f"{ACTOR}.megatron", context_parallel_size=1, expert_model_parallel_size=1),
     **_under(ROLLOUT, name=None, n=1, temperature=1.0, top_p=1.0, top_k=-1),
     **_under(ROLLOUT, tensor_model_parallel_size=2, gpu_memory_utilization=0.5),
@@ -40,7 +41,7 @@ DEFAULTS: dict[str, Any] = {
     **_under("algorithm.kl_ctrl", type="fixed", kl_coef=0.001, horizon=10_000, target_kl=0.1),
     **_under("algorithm.filter_groups", enable=False, metric=None, max_num_gen_batches=0),
     **_under("algorithm.rollout_correction", rollout_is=None, rollout_is_threshold=2.0),
-    **_under("critic", cliprange_value=0.5),
+    **_under("critic", cliprange_value=0.5, enable=None),
     **_under("critic.optim", lr=1e-5),
     **_under("critic.model", path=None),
     **_under("custom_reward_function", path=None, name="compute_score", reward_kwargs={}),
@@ -96,8 +97,15 @@ NOT_NEEDED = f"""
     actor_rollout_ref.ref.megatron.* critic.megatron.* *.megatron.param_offload
     *.megatron.grad_offload *.megatron.use_mbridge *.megatron.vanilla_mbridge *.megatron.seed
     *.megatron.use_distributed_optimizer *.megatron.expert_tensor_parallel_size
-    *.megatron.use_dist_checkpointing *.megatron.dist_checkpointing_path
+    *.megatron.use_dist_checkpointing
     *.override_transformer_config.recompute_* *.override_transformer_config.*_fusion
+    *.override_transformer_config.num_layers_in_*_stage *.override_transformer_config.account_for_*
+    *.override_transformer_config.moe_grouped_gemm *.override_transformer_config.persist_layer_norm
+    *.override_transformer_config.moe_token_dispatcher_type *.deallocate_pipeline_outputs
+    *.override_transformer_config.moe_enable_deepep *.override_transformer_config.moe_router_dtype
+    *.override_transformer_config.moe_shared_expert_overlap *.override_ddp_config.overlap_*
+    *.override_optimizer_config.*offload* *.override_optimizer_config.overlap_*
+    *.use_precision_aware_optimizer *.use_checkpoint_opt_param_scheduler
     *.override_transformer_config.attention_backend *.override_config.attn_implementation
     {ROLLOUT}.mode {ROLLOUT}.dtype {ROLLOUT}.enforce_eager {ROLLOUT}.free_cache_engine
     {ROLLOUT}.max_num_* {ROLLOUT}.max_model_len {ROLLOUT}.enable_chunked_prefill

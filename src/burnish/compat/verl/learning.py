@@ -36,6 +36,8 @@ def model(options: Options) -> Settings:
     rank, targets = options[f"{MODEL}.lora_rank"], options[f"{MODEL}.target_modules"]
     if not options[f"{MODEL}.path"]:
         raise UserError(f"There is no model. Give `{MODEL}.path`.")
+    if options[f"{ACTOR}.megatron.dist_checkpointing_path"]:
+        log.warning("The weights come from `%s.path`, not from `dist_checkpointing_path`.", MODEL)
     lora = {
         "rank": rank,
         "alpha": options[f"{MODEL}.lora_alpha"],
@@ -74,6 +76,9 @@ def reward(options: Options) -> Any:
         "reward_model.reward_manager", dict.fromkeys([None, "naive", "dapo", "batch", "prime"])
     )
     path, name = (options[f"custom_reward_function.{key}"] for key in ("path", "name"))
+    column = options["data.reward_fn_key"]
+    if path and column != "data_source":
+        raise UserError("`data.reward_fn_key` cannot go with a custom reward. Rename the column.")
     if path:
         extra = options["custom_reward_function.reward_kwargs"]
         if taken := extra.keys() & {"name", "weight"}:
@@ -82,7 +87,6 @@ def reward(options: Options) -> Any:
             "name": f"{str(path).removeprefix('file://').removeprefix('pkg://')}:{name}",
             **extra,
         }
-    column = options["data.reward_fn_key"]
     return "verl" if column == "data_source" else {"name": "verl", "column": column}
 
 
@@ -101,10 +105,15 @@ def algorithm(options: Options) -> Settings:
         found |= {"correction": correction, "correction_cap": options[f"{level}_threshold"]}
     if f"{ACTOR}.clip_ratio" in options.given:
         log.warning("As in verl, `clip_ratio_low` and `clip_ratio_high` override `clip_ratio`.")
+    aggregation = options.choice(f"{ACTOR}.loss_agg_mode", _AGGREGATIONS)
+    if loss == "gspo" and f"{ACTOR}.loss_agg_mode" not in options.given:
+        aggregation = "sequence_mean"
+    elif loss == "gspo" and aggregation != "sequence_mean":
+        log.warning("GSPO gets the `loss_agg_mode` that you gave. Many versions of verl ignore it.")
     return {
         **found,
         "loss": loss,
-        "aggregation": options.choice(f"{ACTOR}.loss_agg_mode", _AGGREGATIONS),
+        "aggregation": aggregation,
         "clip_low": options[f"{ACTOR}.clip_ratio_low"],
         "clip_high": options[f"{ACTOR}.clip_ratio_high"],
         "dual_clip": options[f"{ACTOR}.clip_ratio_c"] if loss == "clipped" else None,
@@ -116,7 +125,10 @@ def algorithm(options: Options) -> Settings:
 
 
 def critic(options: Options) -> Settings:
-    if options["algorithm.adv_estimator"] != "gae":
+    needed = options["algorithm.adv_estimator"] == "gae"
+    if options["critic.enable"] not in (None, needed):
+        raise UserError("`critic.enable`: there is a critic with adv_estimator=gae, and only then.")
+    if not needed:
         if options["trainer.critic_warmup"]:
             raise UserError("`trainer.critic_warmup` needs algorithm.adv_estimator=gae.")
         return {}
@@ -163,6 +175,10 @@ def train(options: Options) -> Settings:
         length = {"passes": options.count("trainer.total_epochs") / _rounds_a_batch(options)}
     else:
         length = {"steps": options.count("trainer.total_training_steps")}
+        if "trainer.total_epochs" in options.given:
+            log.info("The run has all its `total_training_steps`, whatever `total_epochs` is.")
+    lr, floor = options[f"{optim}.lr"], options[f"{optim}.min_lr"]
+    floor = floor / lr if floor and lr else options[f"{optim}.min_lr_ratio"]
     warmup, share = options[f"{optim}.lr_warmup_steps"], options[f"{optim}.lr_warmup_steps_ratio"]
     if warmup <= 0 < share and "steps" not in length:
         raise UserError(f"`{optim}.lr_warmup_steps_ratio` needs `trainer.total_training_steps`.")
@@ -170,10 +186,10 @@ def train(options: Options) -> Settings:
     schedule = options.choice(f"{optim}.lr_scheduler_type", schedules)
     return {
         **length,
-        "lr": options[f"{optim}.lr"],
+        "lr": lr,
         "warmup_steps": warmup if warmup > 0 else int(share * length.get("steps", 0)),
         "schedule": schedule,
-        **({} if schedule == "constant" else {"min_lr_ratio": options[f"{optim}.min_lr_ratio"]}),
+        **({} if schedule == "constant" else {"min_lr_ratio": floor}),
         "betas": options[f"{optim}.betas"],
         "weight_decay": options[f"{optim}.weight_decay"],
         "max_grad_norm": options[f"{ACTOR}.grad_clip"],
@@ -220,6 +236,8 @@ def _overlong(options: Options) -> Settings:
 def _dynamic_sampling(options: Options) -> Settings:
     own = "algorithm.filter_groups"
     if not options[f"{own}.enable"]:
+        if options["data.gen_batch_size"] not in (None, options["data.train_batch_size"]):
+            log.warning("Without `%s`, `data.gen_batch_size` is not used.", own)
         return {}
     # Burnish compares rewards before any penalty, and these two come after the overlong one.
     later = [] if _overlong(options)["overlong_buffer"] else ["seq_reward", "seq_final_reward"]

@@ -1,5 +1,6 @@
 """Reading a Hydra command line."""
 
+import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from difflib import get_close_matches
@@ -19,6 +20,7 @@ _KINDS: dict[type, tuple[str, tuple[type, ...]]] = {
     dict: ("a mapping", (dict,)),
 }
 _OWN_CONFIG = re.compile(r"(\./)?config|d?[ap]po(_megatron)?_trainer(\.yaml)?")
+_QUOTED_OR_KEY = re.compile(r"""'(\\'|[^'])*'|"(\\"|[^"])*"|(?<=[{,])\s*\w+:(?!/)""")
 _DEEPEST = 8
 
 
@@ -26,9 +28,15 @@ class Options:
     def __init__(self, arguments: Iterable[str]) -> None:
         self.given: dict[str, Any] = {}
         self.not_needed: list[str] = []
+        self._unknown: list[str] = []
         self._all: dict[str, Any] = {}
         for argument in _without_own_configs(list(arguments)):
             self._take(*_parse(argument))
+        if self._unknown:
+            raise UserError(
+                "Burnish does not know these options, and they may change the result. "
+                f"docs/migrating.md lists those that it does.{''.join(map(_line, self._unknown))}"
+            )
         for key in self._all.keys() & FIXED.keys():
             if self._filled(self._all[key]) != (only := self._filled(FIXED[key])):
                 raise UserError(
@@ -72,15 +80,7 @@ class Options:
             for inner, each in value.items():
                 self._take(f"{name}.{inner}", each)
         elif key not in FIXED:
-            near = get_close_matches(key, DEFAULTS, n=1, cutoff=0.9)
-            raise UserError(
-                f"`{name}` is not a verl option that Burnish knows, and it may change the result. "
-                + (
-                    f"Did you mean `{near[0]}`?"
-                    if near
-                    else "docs/migrating.md lists those that are."
-                )
-            )
+            self._unknown.append(name)
 
     def _filled(self, value: Any, depth: int = 0) -> Any:
         """With each `${other.key}` replaced."""
@@ -95,6 +95,13 @@ class Options:
 
         whole = _REFERENCE.fullmatch(value)
         return other(whole) if whole else _REFERENCE.sub(lambda match: str(other(match)), value)
+
+
+def _line(unknown: str) -> str:
+    section, _, name = unknown.rpartition(".")
+    names = [key.rpartition(".")[2] for key in DEFAULTS if key.rpartition(".")[0] == section]
+    hints = (f": did you mean `{near}`?" for near in get_close_matches(name, names, 1, 0.85))
+    return f"\n  {unknown}{next(hints, '')}"
 
 
 def _without_own_configs(arguments: list[str]) -> Iterator[str]:
@@ -115,11 +122,16 @@ def _parse(argument: str) -> tuple[str, Any]:
             f"`{argument}` is not an option of the form key=value. Give what follows "
             "`python -m verl.trainer.main_ppo`, and write out whatever a config file of yours sets."
         )
-    if text in ("None", "none"):
+    if text == "None":
         return name, None
-    structured = text.startswith(("[", "{", "'", '"'))
-    if structured or re.fullmatch(r"[\w.+-]+", text):
-        # Hydra needs no space after a mapping's colons, and YAML does.
-        spaced = re.sub(r"([{,]\s*\w+):", r"\1: ", text) if text.startswith("{") else text
-        return name, parse_yaml(spaced, f"`{argument}`")
+    if text.startswith(("[", "{", "'", '"')) or re.fullmatch(r"[\w.+-]+", text):
+        return name, parse_yaml(_QUOTED_OR_KEY.sub(_as_yaml, text), f"`{argument}`")
     return name, text
+
+
+def _as_yaml(match: re.Match[str]) -> str:
+    """In Hydra a backslash escapes only a quote, and a mapping's colon needs no space."""
+    quote = match[0][0]
+    if quote not in "'\"":
+        return f"{match[0]} "
+    return json.dumps(match[0][1:-1].replace(f"\\{quote}", quote), ensure_ascii=False)

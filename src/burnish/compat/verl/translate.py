@@ -51,6 +51,11 @@ def _keeping(options: Options) -> Settings:
             f"trainer.resume_mode=disable would overwrite the run in {folder}. Move that away, or "
             "set another `trainer.default_local_dir`."
         )
+    if any(Path(folder).expanduser().glob("global_step_*")):
+        raise UserError(
+            f"{folder} holds verl's own checkpoints, which cannot be resumed here. Merge one into "
+            "a Hugging Face folder to start from, and set another `trainer.default_local_dir`."
+        )
     asked = options["trainer.logger"]
     asked = asked if isinstance(asked, list) else [asked]
     if others := [name for name in asked if name not in (*_LOGGERS, "console", "file")]:

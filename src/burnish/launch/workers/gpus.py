@@ -5,7 +5,9 @@ never changed. Above it, ROCm reads HIP's variable, or else CUDA's, and vLLM wan
 """
 
 import os
-from importlib.metadata import version
+import runpy
+from importlib.util import find_spec
+from pathlib import Path
 
 _CUDA, _HIP = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"
 
@@ -21,4 +23,11 @@ def assigning(gpus: str) -> dict[str, str]:
 
 
 def _variables() -> tuple[str, ...]:
-    return (_HIP, _CUDA) if "rocm" in version("torch") else (_CUDA,)
+    return (_HIP, _CUDA) if _is_rocm() else (_CUDA,)
+
+
+def _is_rocm() -> bool:
+    """`torch.version.hip`, without importing torch."""
+    spec = find_spec("torch")
+    assert spec
+    return bool(runpy.run_path(str(Path(spec.origin or "").with_name("version.py")))["hip"])
