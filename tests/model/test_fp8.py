@@ -49,7 +49,6 @@ def test_a_server_gets_the_checkpoints_own_form(quantised, tmp_path, family):
     form = sending.Form(torch.float32, 1, files.load_quantisation(ModelConfig(name=str(model))))
     sending.write_published(store, form, tmp_path / "sent")
     ours, theirs = fp8.tensors(tmp_path / "sent"), fp8.tensors(model)
-    theirs = {name: x for name, x in theirs.items() if "correction_bias" not in name}  # a buffer
     assert {n: (x.dtype, x.shape) for n, x in ours.items()} == {
         n: (x.dtype, x.shape) for n, x in theirs.items()
     }

@@ -93,11 +93,11 @@ def test_a_template_that_rewrites_history_trains_each_token_once(talk, tmp_path)
 def test_no_token_of_an_episode_is_run_twice(talk, monkeypatch):
     counted, run_packed = [], Network.run_packed
 
-    def counting(self, tokens, positions, layout, recompute=False):
+    def counting(self, tokens, positions, layout, *more):
         if type(layout).__name__ == "PrefillLayout":
             counted.clear()  # the checks at start-up come before the rollout's one prefill
         counted.append(0 if torch.is_grad_enabled() else len(tokens))
-        return run_packed(self, tokens, positions, layout, recompute)
+        return run_packed(self, tokens, positions, layout, *more)
 
     monkeypatch.setattr(Network, "run_packed", counting)
     run = talk({"train.steps": 1, "rollout.prompts_per_step": 1, "rollout.max_new_tokens": 100})
