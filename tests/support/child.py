@@ -16,6 +16,8 @@ CONTEXT.set_forkserver_preload(
         "pandas",
         "tests.support.parts",
         "transformers.models.llama.modeling_llama",
+        "tests.support.workers",
+        "tests.support.ready",
     ]
 )
 

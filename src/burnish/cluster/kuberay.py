@@ -12,8 +12,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from burnish.cluster import manifests, programs
+from burnish.cluster import manifests
 from burnish.cluster.job import Job
+from burnish.cluster.kubectl import Kubectl
 from burnish.cluster.manifests import DASHBOARD_PORT, LABEL, TOKEN_KEY, Object, token_secret
 from burnish.cluster.rayjobs import JobApi, RayCluster
 from burnish.config.syntax import format_yaml
@@ -32,6 +33,10 @@ _MONITORS = "podmonitors.monitoring.coreos.com"
 
 
 class KubeRay(RayCluster):
+    @property
+    def _kubectl(self) -> Kubectl:
+        return Kubectl(self.cluster)
+
     def render(self, job: Job | None) -> str:
         # Through JSON, so that a value that stands twice is not written as a YAML alias.
         plain = json.loads(json.dumps(manifests.objects(self.cluster, job)))
@@ -39,35 +44,36 @@ class KubeRay(RayCluster):
 
     def up(self) -> Iterator[str]:
         cluster, objects = self.cluster, manifests.objects(self.cluster)
-        if not self._serves("rayclusters.ray.io"):
+        if not self._kubectl.serves("rayclusters.ray.io"):
             raise UserError(f"The KubeRay operator is not installed. Install it with:\n  {_HELM}")
         claim = cluster.storage.claim or ""
-        if not self._get("persistentvolumeclaim", claim):
-            if not cluster.storage.storage_class:
-                raise UserError(
-                    f"The namespace {cluster.kubernetes.namespace} has no volume claim `{claim}`. "
-                    "Name yours in `storage.claim`, or give a `storage.storage_class` to make it."
-                )
-        else:
+        if self._kubectl.get("persistentvolumeclaim", claim):
             objects = [x for x in objects if x["kind"] != "PersistentVolumeClaim"]
-        if not self._serves(_MONITORS):
+        elif not cluster.storage.storage_class:
+            raise UserError(
+                f"The namespace {cluster.kubernetes.namespace} has no volume claim `{claim}`. "
+                "Name yours in `storage.claim`, or give a `storage.storage_class` to make it."
+            )
+        if not self._kubectl.serves(_MONITORS):
             log.warning("There is no Prometheus operator, so the PodMonitor is left out.")
             objects = [x for x in objects if x["kind"] != "PodMonitor"]
         objects = [x for x in objects if self._may_apply(x)]
         for job in self._downloads("Failed"):  # so that it is tried again
-            self._kubectl("delete", "jobs.batch", job)
-        ours = self._get("rayclusters.ray.io", cluster.name)
-        if not self._get("secret", token_secret(cluster)):
+            self._kubectl.call("delete", "jobs.batch", job)
+        ours = self._ray()
+        if not self._kubectl.get("secret", token_secret(cluster)):
             secret = {
                 "apiVersion": "v1",
                 "kind": "Secret",
                 "metadata": {"name": token_secret(cluster)},
             }
             token = {"stringData": {TOKEN_KEY: secrets.token_hex(32)}}
-            yield self._kubectl("create", "--filename=-", given=json.dumps(secret | token)).strip()
+            yield self._kubectl.call(
+                "create", "--filename=-", given=json.dumps(secret | token)
+            ).strip()
         listed = json.dumps({"apiVersion": "v1", "kind": "List", "items": objects})
-        yield self._kubectl("apply", "--validate=strict", "--filename=-", given=listed).strip()
-        if ours and ours["spec"] != self._get("rayclusters.ray.io", cluster.name)["spec"]:
+        yield self._kubectl.call("apply", "--validate=strict", "--filename=-", given=listed).strip()
+        if ours and ours["spec"] != self._ray()["spec"]:
             log.warning("Pods that are running keep their settings, until `down` and `up`.")
 
     def submit(self, job: Job) -> str:
@@ -83,48 +89,51 @@ class KubeRay(RayCluster):
 
     def down(self) -> Iterator[str]:
         """The volume claim and the Secrets stay."""
-        if not self._serves("rayclusters.ray.io"):
+        if not self._kubectl.serves("rayclusters.ray.io"):
             yield "There is no Ray cluster."
             return
-        if self._head_is_ready(self._get("rayclusters.ray.io", self.cluster.name)):
+        if self._head_is_ready(self._ray()):
             try:
                 yield from self._stop_all()
             except BurnishError as error:
                 log.warning("Any running job ends without saving. %s", error)
         if self._ray_jobs():
             log.warning("A RayJob ends without saving. It resumes from its last checkpoint.")
-        kinds = [*_REMOVED, "serviceaccounts", *[_MONITORS] * self._serves(_MONITORS)]
-        yield self._kubectl("delete", ",".join(kinds), self._ours).strip()
+        kinds = [*_REMOVED, "serviceaccounts", *[_MONITORS] * self._kubectl.serves(_MONITORS)]
+        yield self._kubectl.call("delete", ",".join(kinds), self._kubectl.selector).strip()
 
     def status(self) -> Iterator[str]:
-        name, ray = self.cluster.name, self._get("rayclusters.ray.io", self.cluster.name)
+        name, ray = self.cluster.name, self._ray()
         if not ray:
             yield from self._ray_jobs() or [f"{name} is not up."]
             return
         state = ray.get("status", {})
-        ready, wanted = (
-            state.get("readyWorkerReplicas", 0),
-            ray["spec"]["workerGroupSpecs"][0]["replicas"],
-        )
+        ready = state.get("readyWorkerReplicas", 0)
+        wanted = ray["spec"]["workerGroupSpecs"][0]["replicas"]
         word = state.get("state", "starting") if state else "waiting for the KubeRay operator"
         reason = state.get("reason", "")
         yield f"{name}: {word}, with {ready} of {wanted} workers ready. {reason}".strip()
-        for item in self._list("jobs.batch,pods"):
+        for item in self._kubectl.ours("jobs.batch,pods"):
             yield f"{item['metadata']['name']}  {_describe(item['status'])}"
         if self._head_is_ready(ray):
             yield from super().status()
 
     def dashboard(self, port: int) -> Iterator[str]:
         with self._forwarding(str(port)) as (address, forwarder):
-            command = " ".join(self._command("get", "secret", token_secret(self.cluster)))
+            command = " ".join(self._kubectl.command("get", "secret", token_secret(self.cluster)))
             yield address
             log.info("Its token: %s -o jsonpath={.data.%s} | base64 -d", command, TOKEN_KEY)
             forwarder.wait()
 
+    def _ray(self) -> Any:
+        """The RayCluster, if there is one."""
+        kind = "rayclusters.ray.io"
+        return self._kubectl.get(kind, self.cluster.name) if self._kubectl.serves(kind) else None
+
     def _may_apply(self, item: Object) -> bool:
         """What Burnish did not make, it must not label: `down` would delete it."""
         kind, name = item["kind"], item["metadata"]["name"]
-        found = self._get(kind.lower(), name)
+        found = self._kubectl.get(kind.lower(), name)
         if not found or LABEL in found["metadata"].get("labels", {}):
             return True
         if kind != "ServiceAccount":
@@ -133,10 +142,10 @@ class KubeRay(RayCluster):
         return False
 
     def _awaited(self) -> str | None:
-        if not (ray := self._get("rayclusters.ray.io", self.cluster.name)):
+        if not (ray := self._ray()):
             raise UserError("The cluster is not up. Start it with `burnish cluster up`.")
         if failed := self._downloads("Failed"):
-            command = " ".join(self._command("logs", f"job/{failed[0]}"))
+            command = " ".join(self._kubectl.command("logs", f"job/{failed[0]}"))
             raise BurnishError(f"The download failed: see `{command}`. `up` tries it again.")
         if not self._head_is_ready(ray):
             return "Ray's head"
@@ -145,32 +154,27 @@ class KubeRay(RayCluster):
     def _downloads(self, state: str) -> list[str]:
         return [
             x["metadata"]["name"]
-            for x in self._list("jobs.batch")
+            for x in self._kubectl.ours("jobs.batch")
             if _describe(x["status"]) == state
         ]
 
     def _ray_jobs(self) -> list[str]:
-        jobs = self._list("rayjobs.ray.io") if self._serves("rayjobs.ray.io") else []
+        jobs = (
+            self._kubectl.ours("rayjobs.ray.io") if self._kubectl.serves("rayjobs.ray.io") else []
+        )
         return [
             f"rayjob/{job['metadata']['name']}  {job.get('status', {}).get('jobStatus', 'PENDING')}"
             for job in jobs
         ]
 
-    def _list(self, kinds: str) -> list[Object]:
-        return json.loads(self._kubectl("get", kinds, self._ours, "--output=json"))["items"]
-
     @property
     def _env(self) -> Mapping[str, str]:
         return {}  # the pods have it
 
-    @property
-    def _ours(self) -> str:
-        return f"--selector={LABEL}={self.cluster.name}"
-
     @contextmanager
     def _api(self) -> Iterator[JobApi]:
         with self._forwarding("") as (address, _):
-            secret = self._get("secret", token_secret(self.cluster))
+            secret = self._kubectl.get("secret", token_secret(self.cluster))
             token = base64.b64decode(secret["data"][TOKEN_KEY]).decode().strip() if secret else None
             with JobApi(address, token) as api:
                 yield api
@@ -178,12 +182,12 @@ class KubeRay(RayCluster):
     @contextmanager
     def _forwarding(self, port: str) -> Iterator[tuple[str, subprocess.Popen[str]]]:
         """From a port on the loopback, or else any free one, to Ray's dashboard."""
-        if not self._head_is_ready(self._get("rayclusters.ray.io", self.cluster.name)):
+        if not self._head_is_ready(self._ray()):
             raise UserError(
                 "The cluster's head is not ready. See `burnish cluster up` and `status`."
             )
         service, ports = f"service/{self.cluster.name}-head-svc", f"{port}:{DASHBOARD_PORT}"
-        command = self._command("port-forward", "--address=127.0.0.1", service, ports)
+        command = self._kubectl.command("port-forward", "--address=127.0.0.1", service, ports)
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as forwarder:
             try:
                 assert forwarder.stdout
@@ -200,25 +204,6 @@ class KubeRay(RayCluster):
         state = ray.get("status", {}) if ray else {}
         met = [x["type"] for x in state.get("conditions", ()) if x["status"] == "True"]
         return "HeadPodReady" in met or state.get("state") == "ready"
-
-    def _serves(self, resource: str) -> bool:
-        group = f"--api-group={resource.partition('.')[2]}"
-        return resource in self._kubectl("api-resources", group, "--output=name").split()
-
-    def _get(self, kind: str, name: str) -> Any:
-        if kind.endswith(".ray.io") and not self._serves(kind):
-            return None
-        return json.loads(
-            self._kubectl("get", kind, name, "--ignore-not-found", "--output=json") or "null"
-        )
-
-    def _kubectl(self, *arguments: str, given: str = "") -> str:
-        return programs.call(self._command(*arguments), given)
-
-    def _command(self, *arguments: str) -> list[str]:
-        settings = self.cluster.kubernetes
-        context = [f"--context={settings.context}"] if settings.context else []
-        return ["kubectl", *context, f"--namespace={settings.namespace}", *arguments]
 
 
 def _describe(state: Object) -> str:

@@ -52,6 +52,8 @@ for _tag, _pattern in _SCALARS.items():
         _class.add_implicit_resolver(
             f"tag:yaml.org,2002:{_tag}", re.compile(f"({_pattern})$"), None
         )
+# Kubernetes reads these as a boolean and as a number.
+_Dumper.add_implicit_resolver("tag:yaml.org,2002:bool", re.compile("([yYnN]|0o[0-7]+)$"), None)
 
 
 def _represent_text(dumper: yaml.SafeDumper, text: str) -> yaml.Node:
