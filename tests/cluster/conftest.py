@@ -1,3 +1,5 @@
+import json
+
 import pytest
 import yaml
 
@@ -19,7 +21,7 @@ def cluster_file(tmp_path):
 
     def write(example, **changes):
         tree = yaml.safe_load((EXAMPLES / f"clusters/{example}.yaml").read_text()) | changes
-        (file := tmp_path / f"{example}-cluster.yaml").write_text(yaml.safe_dump(tree))
+        (file := tmp_path / f"{example}-cluster.yaml").write_text(json.dumps(tree))
         return file
 
     return write

@@ -144,7 +144,7 @@ def test_values_reach_the_server_as_text(api, command, cluster_file):
     install(*shared.path("kuberay").glob("*.yaml"), "-", given=MONITORS)
     env = {f"V{n}": x for n, x in enumerate(["y", "N", "on", "0o17", "1e3", "null", "a: b\n#c"])}
     text = command("cluster", "render", cluster_file("amd", env=env))[1]
-    made = run("kubectl", "create", "--dry-run=server", "-f=-", "-o=jsonpath={..env}", given=text)
+    made = run("kubectl", "apply", "--dry-run=server", "-f=-", "-o=jsonpath={..env}", given=text)
     found, _ = json.JSONDecoder().raw_decode(made.stdout)
     assert {x["name"]: x["value"] for x in found if x["name"] in env} == env
 

@@ -148,6 +148,7 @@ def test_a_job_that_cannot_work(command, own_files, arguments, message):
     ("example", "changes", "message"),
     [
         ("eks", {"format": 2}, "for a newer Burnish"),
+        ("eks", {"env": {"V": 1.1}}, "`env.V` should be in quotes"),
         ("eks", {"nodez": 1}, "`nodez` is not a key"),
         ("eks", {"nodes": {"cpus": 2}}, "needs `nodes.memory`"),
         ("eks", {"name": "My Cluster"}, "`name` should be"),

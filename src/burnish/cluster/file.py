@@ -21,7 +21,9 @@ def _matching(pattern: str, what: str) -> AfterValidator:
 
 
 def _as_text(value: Any) -> Any:
-    return str(value).lower() if isinstance(value, bool | int | float) else value
+    if isinstance(value, float):
+        raise ValueError("should be in quotes, or 1.10 would become 1.1")
+    return str(value).lower() if isinstance(value, bool | int) else value
 
 
 def _below(path: str) -> str:
