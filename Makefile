@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 LOOPBACK_ONLY := bwrap --dev-bind / / --unshare-net --die-with-parent
 
-.PHONY: quickstart test test-ranks test-hub test-gpu test-trl test-servers test-vllm lint docs bench bench-gpu
+.PHONY: quickstart test test-ranks test-hub test-gpu test-megatron test-trl test-servers test-vllm lint docs bench bench-gpu
 
 quickstart: .venv/.has-core
 	$(BIN)/burnish train quickstart
@@ -18,6 +18,9 @@ test-hub: .venv/.has-test
 
 test-gpu: .venv/.has-test-gpu
 	$(BIN)/pytest -m gpu
+
+test-megatron: .venv/megatron/.ready
+	.venv/megatron/bin/pytest -m megatron -n 2 tests/backends
 
 test-trl: .venv/.has-test-trl
 	$(BIN)/pytest -m trl
@@ -48,6 +51,17 @@ bench-gpu: .venv/.has-test .venv/.has-bench
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
+
+# Megatron needs Python 3.12. conda-forge has that, and a build of torch without CUDA's gigabytes.
+.venv/megatron/bin/python:
+	if command -v micromamba; then \
+	    micromamba create --yes --quiet --prefix "$(CURDIR)/.venv/megatron" --channel conda-forge \
+	        python=3.12 pip "pytorch-cpu=$$(sed -n 's/^torch==//p' constraints.txt)"; \
+	else python3.12 -m venv .venv/megatron; fi
+
+.venv/megatron/.ready: pyproject.toml constraints.txt | .venv/megatron/bin/python
+	.venv/megatron/bin/python -m pip install -c constraints.txt -e '.[test-megatron]'
+	touch $@
 
 # One stamp for each extra of pyproject.toml; `core` is the package alone.
 .venv/.has-%: pyproject.toml constraints.txt | $(BIN)/python

@@ -16,7 +16,7 @@ import burnish
 from burnish.cli.main import main
 from tests.support import parts, tiny
 
-pytest_plugins = ["tests.support.s3", "tests.support.workers"]
+pytest_plugins = ["tests.support.s3", "tests.support.workers", "tests.support.megatron"]
 pytest.register_assert_rewrite("tests.support.gradient")
 
 THREADS = torch.get_num_threads()

@@ -16,6 +16,7 @@ CONTEXT.set_forkserver_preload(
         "pandas",
         "tests.support.parts",
         "transformers.models.llama.modeling_llama",
+        "burnish.backends.megatron.holding",  # passed over if Megatron is not installed
         "tests.support.workers",
         "tests.support.ready",
     ]

@@ -102,7 +102,7 @@ def before_ranks(monkeypatch, function):
 
     def first(team, target, *arguments, **options):
         if target.endswith(":Rank"):
-            team.each(f"{__name__}:{function.__name__}")
+            team.each(f"{function.__module__}:{function.__name__}")
         return run_on_ranks(team, target, *arguments, **options)
 
     monkeypatch.setattr(Team, "map", first)

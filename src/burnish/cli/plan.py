@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from burnish.config.scale import ParallelConfig
-from burnish.config.schema import Config
+from burnish.config.schema import DEFAULT_BACKEND, Config
 from burnish.errors import UserError
 from burnish.launch.planning.anatomy import Anatomy
 from burnish.launch.planning.choice import devices_for, suggest
@@ -45,6 +45,8 @@ def plan(
 def estimate_for(config: Config, device: Device) -> Estimate:
     if config.model.name is None:
         raise UserError("There is no model. Give one, as in model=Qwen/Qwen3-8B.")
+    if config.train.backend != DEFAULT_BACKEND:
+        raise UserError(f"`burnish plan` knows only the memory of train.backend={DEFAULT_BACKEND}.")
     teacher = Anatomy(config.teacher) if config.algorithm.teacher else None
     return Estimate(config, Anatomy(config.model), teacher, device)
 

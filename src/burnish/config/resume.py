@@ -28,6 +28,8 @@ FREE_KEYS = frozenset(
         "train.save_every",
         "train.keep_last",
         "train.keep_best",
+        "train.backend",
+        "train.backend_options",
         "run.dir",
         "run.device",
         "run.mirror",

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from burnish.config.algorithm import AlgorithmConfig
 from burnish.config.codec import OPTIONS, CodecConfig
 from burnish.config.keys import flatten
-from burnish.config.schema import Config
+from burnish.config.schema import DEFAULT_BACKEND, Config
 from burnish.errors import UserError
 
 _READS = {
@@ -52,6 +52,8 @@ def _idle(config: Config) -> Iterator[_Idle]:
         yield _Idle("data.cut_from", "without data.overlong=cut")
     if config.train.schedule == "constant":
         yield _Idle("train.min_lr_ratio", "without a `train.schedule` of linear or cosine")
+    if config.train.backend == DEFAULT_BACKEND:
+        yield _Idle("train.backend_options", "without another `train.backend`")
     if config.train.passes:
         yield _Idle("train.steps", "with a `train.passes`")
     if not config.eval.temperature:

@@ -1,5 +1,6 @@
 """Every setting, with its type, default and meaning. `docs/config.md` is generated from this."""
 
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
@@ -11,6 +12,15 @@ from burnish.config.fields import Beta, Count, Float, Int, Listed, Seconds, Sect
 from burnish.config.monitor import MonitorConfig
 from burnish.config.scale import EngineConfig, ParallelConfig, PlacementConfig
 from burnish.types import Distribution
+
+DEFAULT_BACKEND = "torch"
+
+
+def _backend(name: str) -> str:
+    others = Path(__file__).parents[1].glob("backends/*/__init__.py")
+    if name not in (known := [DEFAULT_BACKEND, *sorted(file.parent.name for file in others)]):
+        raise ValueError(f"should be {' or '.join(map(repr, known))}")
+    return name
 
 
 class LoraConfig(Section):
@@ -193,8 +203,10 @@ class TrainConfig(Section):
     keep_best: Annotated[Int, Field(ge=0)] = 1
     """How many checkpoints with the highest `val/reward`, or lowest `val/loss`, stay as well. An
     evaluation that ranks among them is saved, whatever `save_every` says."""
-    backend: Literal["torch"] = "torch"
-    """The learner."""
+    backend: Annotated[str, AfterValidator(_backend)] = DEFAULT_BACKEND
+    """What runs the learner's passes: `torch`, or [another backend](backends.md)."""
+    backend_options: Annotated[dict[str, Any], AfterValidator(storable)] = {}
+    """That backend's own settings, by its names for them."""
 
 
 class EvalConfig(Section):
@@ -268,7 +280,9 @@ class Config(Section):
 
     @property
     def sharded(self) -> bool:
-        return self.parallel.ranks > 1 or self.parallel.offload == "parameters"
+        """Whether the learner's weights are in another form than a sampler's."""
+        layout, other = self.parallel, self.train.backend != DEFAULT_BACKEND
+        return layout.ranks > 1 or layout.offload == "parameters" or other
 
     @property
     def has_workers(self) -> bool:

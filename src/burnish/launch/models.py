@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from transformers import PreTrainedModel
 
 from burnish.algorithms.parts import Algorithm
+from burnish.backends import find_backend
 from burnish.config.schema import Config
 from burnish.envs.world import Setting
 from burnish.errors import UserError
@@ -135,7 +136,7 @@ def build_models(
         layout.context,
         layout.pipeline,
     )
-    tape, offload = Tape(room.tape), layout.offload == "optimizer"
+    tape, backend = Tape(room.tape), find_backend(config)
 
     coder = make_coder(config, network, holding)
     reference = critic = sampler = None
@@ -143,9 +144,11 @@ def build_models(
         passes = holding.settle(holding.copy(network))
         reference = TorchScorer(passes, distribution, budget, coder=coder)
     if criticised:
-        passes = holding.settle(holding.critic_of(network))
+        passes, optimizer = backend.settle(holding, holding.critic_of(network))
         store, own = Store(passes.weights, chat, None, True), make_coder(config, network, holding)
-        critic = TorchLearner(passes, distribution, budget, store, train, None, offload, coder=own)
+        critic = TorchLearner(
+            passes, distribution, budget, store, train, coder=own, optimizer=optimizer
+        )
     if valued := config.algorithm.name == "reward_model":
         network = values.with_value_head(network, bias=False)
         values.as_classifier(module)  # it refuses a family that could not be exported
@@ -154,13 +157,14 @@ def build_models(
         sampled = twins.sampled.network if twins else network
         cache = config.rollout.cache_tokens or room.cache
         sampler = BuiltinSampler(sampled, chat, cache, tape, config.moe.replay, peers)
-    passes = holding.settle(network)
+    passes, optimizer = backend.settle(holding, network)
     if anchored and wrapper:
         bare = wrapper.disable_adapter
         reference = TorchScorer(passes, distribution, budget, within=bare, coder=coder)
     store = Store(passes.weights, chat, wrapper, valued, holding.reload)
+    given = (passes, distribution, budget, store, train, tape)
     return Models(
-        TorchLearner(passes, distribution, budget, store, train, tape, offload, routers, coder),
+        TorchLearner(*given, routers=routers, coder=coder, optimizer=optimizer),
         reference,
         critic,
         TorchScorer(holding.settle(taught), distribution, budget) if taught else None,

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from burnish.algorithms.parts import Algorithm
+from burnish.backends import find_backend
 from burnish.config.schema import Config
 from burnish.launch.models import build_models, load_models
 from burnish.learner import sending
@@ -18,10 +19,9 @@ from burnish.model import files
 from burnish.model.allocator import keep_freed_memory, return_freed_memory
 from burnish.model.device import choose_device, choose_dtype, release_memory
 from burnish.parallel import buckets, shardfiles
-from burnish.parallel.boundary import Edge, Way
 from burnish.parallel.codecs.coder import Tally
 from burnish.parallel.grid import axis_of, join_grid
-from burnish.parallel.holding import Holding, ShardHolding
+from burnish.parallel.holding import Holding
 from burnish.parallel.meeting import Link, Meeting, join_ranks
 from burnish.plugins import shipping
 from burnish.rewards.parcels import Parcel
@@ -57,17 +57,16 @@ class Rank:
         self._dtype = choose_dtype(config.model.dtype, device)
         holding, self._saving_group = Holding(device, briefing.neighbours), None
         layout, timeout, peers = config.parallel, briefing.meeting.timeout, None
-        self._leaving: Mapping[Way, Edge] = {}
         if config.sharded:
             return_freed_memory()
             join_ranks(briefing.meeting, "ranks", number, layout.ranks, device)
             grid = join_grid(layout, device, timeout)
-            holding, self._leaving = ShardHolding(briefing.neighbours, grid), grid.edges.leaving
+            holding = find_backend(config).hold(briefing.neighbours, grid)
             self._saving_group = dist.new_group(backend="gloo", timeout=timeout)
             if config.samples_on_ranks and layout.sampler_tensor > 1:
                 peers = axis_of(torch.arange(layout.ranks).view(-1, layout.sampler_tensor), timeout)
         loaded = load_models(config, holding, files.load_tokenizer(config.model))
-        self._fingerprints = loaded.fingerprints
+        self._holding, self._fingerprints = holding, loaded.fingerprints
         self.models = build_models(config, holding, loaded, algorithm, briefing.longest, peers)
         self.serving = Serving(self.models.sampler) if self.models.sampler else None
         self._links: dict[str, Link] = {}
@@ -82,13 +81,12 @@ class Rank:
         return self._fingerprints, roles, str(self._dtype).removeprefix("torch.")
 
     def begin(self, step: int) -> None:
-        for edge in self._leaving.values():
-            edge.take_count()  # an evaluation's traffic is left out
+        self._holding.take_traffic()  # an evaluation's traffic is left out
         self.models.begin(step)
 
     def report(self) -> tuple[Metrics, Tally]:
         """What has crossed between this rank and other stages in the step, and its codec's sums."""
-        sent = {f"pipeline/bytes_{way}": edge.take_count() for way, edge in self._leaving.items()}
+        sent = {f"pipeline/bytes_{way}": n for way, n in self._holding.take_traffic().items()}
         each = (learner.store.weights.take_count() for learner in self.models.learners)
         totals = {"pipeline/bytes_sent": sum(sent.values()), "pipeline/weight_bytes": sum(each)}
         return {**totals, **sent} if sent else {}, self.models.tally()

@@ -5,13 +5,13 @@ from functools import partial
 
 from torch import nn
 
+from burnish.backends import find_backend
 from burnish.config.schema import Config
 from burnish.errors import UserError
-from burnish.learner.optimizer import STATES_PER_PARAMETER
+from burnish.learner.backend import Census
 from burnish.model.memory import Room, measure_room
 from burnish.model.network import Network
 from burnish.parallel.holding import Holding
-from burnish.parallel.kinds import count_kinds, gathered_bytes, pieces_on
 from burnish.parallel.schedule import head_start
 
 
@@ -25,20 +25,16 @@ def measure_learner(
     longest: int,
 ) -> Room:
     whole, trained = (count_parameters(policy.module, only) for only in (False, True))
-    offload = config.parallel.offload if policy.device.type != "cpu" else "none"
-    states = STATES_PER_PARAMETER[config.train.optimizer] if offload == "none" else 0
-    learning = trained * (2 + states) * (1 + criticised)
-    others = whole * (anchored and not config.model.lora.rank)
-    others += count_parameters(teacher) if teacher else 0
-    others += (whole - trained) * (criticised and config.sharded)
-    values = 0 if offload == "parameters" else whole - trained + learning + others
-    copies = values / whole / holding.shards
+    frozen = (whole - trained) * (1 + (criticised and config.sharded))
+    frozen += whole * (anchored and not config.model.lora.rank)
+    frozen += count_parameters(teacher) if teacher else 0
+    census = Census(trained * (1 + criticised) / whole, frozen / whole)
+    copies, training = find_backend(config).resident(holding, policy, census)
 
     measure = partial(measure_room, policy, neighbours=holding.neighbours, probing=holding.probing)
     if config.samples_on_ranks and not config.sharded:
         return measure(copies, _reusable(config, policy, longest), config.rollout.reuse_tokens)
-    layout, gathered = config.parallel, _gathered(config, policy) / (4 * whole)
-    room = measure(copies + gathered, casts=not config.sharded)
+    layout, room = config.parallel, measure(training, casts=not config.sharded)
     if config.samples_on_ranks and not config.algorithm.offline:
         peers = layout.sampler_tensor
         room = replace(room, cache=measure(copies + 1 / peers, casts=1 / peers).cache * peers)
@@ -48,14 +44,6 @@ def measure_learner(
     gain = sharers * layout.pipeline * layout.virtual_stages / kept
     sizes = (int(gain * tokens) for tokens in (room.activations, room.recomputed_activations))
     return holding.agree(Room(room.cache, *sizes))
-
-
-def _gathered(config: Config, policy: Network) -> int:
-    """Bytes, on the stage that has the most."""
-    layout = config.parallel
-    kinds = count_kinds(policy.module, layout)
-    stages = (pieces_on(kinds, layout, stage) for stage in range(layout.pipeline))
-    return max(gathered_bytes(x, policy.dtype.itemsize) for x in stages) * config.sharded
 
 
 def count_parameters(module: nn.Module, trained_only: bool = False) -> int:

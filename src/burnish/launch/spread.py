@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from burnish.algorithms.assessment import Scorers
+from burnish.backends import find_backend
 from burnish.config.schema import Config
 from burnish.errors import BurnishError, LearnerLost, UserError, first_line
 from burnish.launch.codec import with_boundaries
@@ -49,9 +50,7 @@ log = logging.getLogger(__name__)
 def run_spread(config: Config, inputs: Inputs, progress: Progress) -> Path:
     """Train to the end, and return the run folder."""
     architecture = files.load_architecture(config.model)
-    Layouts(files.load_skeleton(config.model)).refuse_if_impossible(config.parallel)
-    if config.algorithm.teacher and config.parallel.cuts_model:
-        Layouts(files.load_skeleton(config.teacher)).refuse_for_teacher(config.parallel)
+    _admit(config)
     tokenizer, generation = files.load_tokenizer(config.model), files.load_generation(config.model)
     config = with_boundaries(config)
     with open_folder(config) as folder:
@@ -73,6 +72,16 @@ def run_spread(config: Config, inputs: Inputs, progress: Progress) -> Path:
                     log.warning("%s\nThe learner restarts from the last checkpoint.", error)
                 folder = RunFolder(folder.path, config)
     return folder.path
+
+
+def _admit(config: Config) -> None:
+    policy, teacher = files.load_skeleton(config.model), None
+    if config.algorithm.teacher and config.sharded:
+        teacher = files.load_skeleton(config.teacher)
+    find_backend(config).admit(policy, teacher)
+    Layouts(policy).refuse_if_impossible(config.parallel)
+    if teacher and config.parallel.cuts_model:
+        Layouts(teacher).refuse_for_teacher(config.parallel)
 
 
 @dataclass(frozen=True)

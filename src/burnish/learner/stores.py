@@ -50,15 +50,17 @@ class Store:
         if (folder / SHARDS).is_dir():
             from burnish.parallel import shardfiles
 
-            shardfiles.read(self.trained(), folder / SHARDS)
+            with self.weights.overwriting() as own:
+                shardfiles.read(own, folder / SHARDS)
         elif self.valued:
-            with safe_open(folder / _TRAINED, "pt") as saved:
-                for name, parameter in self.trained().items():
+            with safe_open(folder / _TRAINED, "pt") as saved, self.weights.overwriting() as own:
+                for name, parameter in own.items():
                     fill(parameter, saved.get_slice(name))
         elif self.adapter:
             found = lora.read_adapter(folder, self.weights.shapes(trained=True))
-            for name, parameter in self.trained().items():
-                fill(parameter, found[name])
+            with self.weights.overwriting() as own:
+                for name, parameter in own.items():
+                    fill(parameter, found[name])
         else:
             self.reload(self.module, folder)
 

@@ -12,13 +12,7 @@ from torch import Tensor
 from burnish.config.schema import TrainConfig
 from burnish.errors import BurnishError
 from burnish.learner.batches import Budget
-from burnish.learner.optimizer import (
-    allocate_state,
-    load_state,
-    make_optimizer,
-    move_state,
-    named_state,
-)
+from burnish.learner.optimizer import Optimizer, TorchOptimizer, load_state
 from burnish.learner.scorer import TorchScorer
 from burnish.learner.stores import Store
 from burnish.model.device import send
@@ -27,7 +21,6 @@ from burnish.model.shortage import is_shortage
 from burnish.model.tape import Tape
 from burnish.parallel.codecs.coder import Coder
 from burnish.parallel.passes import Passes
-from burnish.parallel.shards import local
 from burnish.runs.formats import SHARDS
 from burnish.types import Distribution, Example, Loss, Metrics, NamedWeights, Runs, Scores, Update
 
@@ -46,13 +39,12 @@ class TorchLearner(TorchScorer):
         offload: bool = False,
         routers: Routers | None = None,
         coder: Coder | None = None,
+        optimizer: Optimizer | None = None,
     ) -> None:
-        """With `offload`, the optimizer's state is on the device only while it steps."""
+        """Without a backend's own `optimizer`, it is torch's, as `config` and `offload` say."""
         super().__init__(passes, distribution, budget, tape, routers=routers, coder=coder)
         self.store = store
-        self._offload = offload
-        self._max_grad_norm = config.max_grad_norm
-        self._optimizer = make_optimizer(self._network.module, config)
+        self._optimizer = optimizer or TorchOptimizer(passes, config, offload)
 
     def update(self, examples: Sequence[Example], loss: Loss, lr: float) -> Update:
         with torch.enable_grad(), _repeatable(self._network.device):
@@ -63,7 +55,7 @@ class TorchLearner(TorchScorer):
             metrics |= self._tape.recording.tally.metrics()
         self._tape.recording = None  # of weights that are about to change
         try:
-            norm = self._step(lr)
+            norm = self._optimizer.step(lr)
         except RuntimeError as error:
             if not is_shortage(error):
                 raise
@@ -75,7 +67,7 @@ class TorchLearner(TorchScorer):
 
     def _accumulate(self, examples: Sequence[Example], loss: Loss) -> tuple[Metrics, list[Scores]]:
         """Leave the gradient in the parameters. Returns the sums of the loss's terms."""
-        allocate_state(self._optimizer, self._offload)
+        self._optimizer.prepare()
         if self.coder:
             self.coder.start_update()
         terms: defaultdict[str, list[Tensor]] = defaultdict(list, loss=[])
@@ -112,54 +104,27 @@ class TorchLearner(TorchScorer):
 
     def save(self, folder: Path) -> None:
         self.store.save(folder)
-        state = named_state(self._optimizer, self._passes.weights)
-        save_file(state | self._of_codec(), folder / _OPTIMIZER_FILE)
+        save_file(self._optimizer.state() | self._of_codec(), folder / _OPTIMIZER_FILE)
 
     def tensors(self) -> dict[str, Tensor]:
         """What a checkpoint in shards holds."""
-        return {**self.store.trained(), **self._state()}
+        return self.store.trained() | self._optimizer.state() | self._of_codec()
 
     def restore(self, folder: Path) -> None:
         self.store.restore(folder)
-        if (folder / SHARDS).is_dir():
-            from burnish.parallel import shardfiles
+        with self._optimizer.overwriting() as state:
+            if (folder / SHARDS).is_dir():
+                from burnish.parallel import shardfiles
 
-            shardfiles.read(self._state(), folder / SHARDS)
-        else:
-            load_state(self._state(), folder / _OPTIMIZER_FILE)
+                shardfiles.read(state | self._of_codec(), folder / SHARDS)
+            else:
+                load_state(state | self._of_codec(), folder / _OPTIMIZER_FILE)
 
     def export(self, folder: Path) -> None:
         self.store.export(folder)
 
-    def _state(self) -> dict[str, Tensor]:
-        allocate_state(self._optimizer, self._offload)
-        return named_state(self._optimizer, self._passes.weights) | self._of_codec()
-
     def _of_codec(self) -> dict[str, Tensor]:
         return self.coder.tensors() if self.coder else {}
-
-    def _step(self, lr: float) -> Tensor:
-        """Apply the gradient if it is finite, and clear it. Returns its norm before clipping."""
-        parameters = [p for group in self._optimizer.param_groups for p in group["params"]]
-        if all(parameter.grad is None for parameter in parameters):
-            # Leaving out flat groups must change nothing, and momentum acts on a zero gradient.
-            for parameter in parameters:
-                parameter.grad = torch.zeros_like(parameter)
-        norm = self._passes.weights.finish_gradients()
-        grads = [local(p.grad) for p in parameters if p.grad is not None]
-        if norm.isfinite():
-            if grads and self._max_grad_norm is not None and norm > self._max_grad_norm:
-                scale = self._max_grad_norm / (norm + 1e-6)
-                torch._foreach_mul_(grads, scale.to(grads[0].device))
-            for group in self._optimizer.param_groups:
-                group["lr"] = lr
-            if self._offload:
-                move_state(self._optimizer, self._network.device)
-            self._optimizer.step()
-            if self._offload:
-                move_state(self._optimizer, torch.device("cpu"))
-        self._optimizer.zero_grad()
-        return norm
 
 
 @contextmanager

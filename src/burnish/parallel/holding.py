@@ -19,13 +19,14 @@ from burnish.model.memory import Room
 from burnish.model.network import Network
 from burnish.parallel import body, sampling
 from burnish.parallel.axes import Axis
+from burnish.parallel.boundary import Way
 from burnish.parallel.check import check_layout
 from burnish.parallel.grid import Grid
 from burnish.parallel.loading import Kept, PartOf, keeping_parts
 from burnish.parallel.passes import Passes, ShardedPasses
 from burnish.parallel.places import Place, find_places
 from burnish.parallel.shards import local
-from burnish.parallel.weights import SpreadWeights, axes_of
+from burnish.parallel.weights import SpreadWeights, Weights, axes_of
 
 T = TypeVar("T")
 
@@ -73,6 +74,10 @@ class Holding:
         """Overwrite a settled module from the files of a whole one."""
         files.reload_weights(module, folder)
 
+    def take_traffic(self) -> dict[Way, int]:
+        """Bytes that have left for other stages since this was last called."""
+        return {}
+
 
 class _PartHolding(Holding):
     """Until a module is settled, its weights are stand-ins: see `loading.py`."""
@@ -111,9 +116,12 @@ class _PartHolding(Holding):
     def _holds(self, place: Place) -> bool:
         return True
 
+    def _places(self, module: PreTrainedModel) -> dict[Tensor, Place]:
+        return find_places(module, self._layout)
+
     def _reading(self, skeleton: PreTrainedModel) -> tuple[PartOf, set[int]]:
         """What to keep of each weight, and the layers that need not be read."""
-        places = find_places(skeleton, self._layout)
+        places = self._places(skeleton)
         named = {name: places[p] for name, p in skeleton.named_parameters(remove_duplicate=False)}
         others = {place.layer for place in places.values() if not self._holds(place)}
         unread = {n for n in others if n is not None} - adapter.first_of_each_kind(skeleton)
@@ -128,7 +136,8 @@ class ShardHolding(_PartHolding):
     def __init__(self, neighbours: int, grid: Grid) -> None:
         super().__init__(grid.device, neighbours, grid.layout, grid.world)
         self.shards, self.grid = grid.world.size // grid.copies.size, grid
-        self._skeletons: dict[PreTrainedModel, PreTrainedModel] = {}
+        self._settled: dict[PreTrainedModel, tuple[PreTrainedModel, Weights]] = {}
+        """For each module, one with the shapes of the whole, and its weights."""
 
     def fingerprint(self, module: PreTrainedModel, chat: ChatFormat) -> str:
         read = {n: self._kept[p].spread for n, p in module.named_parameters() if p in self._kept}
@@ -147,12 +156,12 @@ class ShardHolding(_PartHolding):
 
     def settle(self, network: Network) -> Passes:
         module, grid = network.module, self.grid
-        self._skeletons[module] = hollow(module, module, "meta")
-        places = find_places(module, self._layout)
+        skeleton, places = hollow(module, module, "meta"), self._places(module)
         named = {name: places[weight] for name, weight in module.named_parameters()}
         kept = {n: self._kept.pop(p) for n, p in module.named_parameters() if p in self._kept}
         network = body.connect(replace(network, runs_on=self.device), grid)
         weights = SpreadWeights(module, named, grid)
+        self._settled[module] = skeleton, weights
         _drop(module, {weight for weight, place in places.items() if not self._holds(place)})
         for name, weight in module.named_parameters():
             piece = named[name].piece(weight.data, axes_of(named[name], grid)[0])
@@ -167,12 +176,16 @@ class ShardHolding(_PartHolding):
         return passes
 
     def reload(self, module: PreTrainedModel, folder: Path) -> None:
-        skeleton = self._skeletons[module]
+        skeleton, weights = self._settled[module]
         part_of, unread = self._reading(skeleton)
         with keeping_parts(part_of, torch.device("cpu")) as kept:
             saved = dict(files.load_like(skeleton, folder, unread).named_parameters())
-        for name, weight in module.named_parameters():
-            local(weight).copy_(kept[saved[name]].part)  # type: ignore[arg-type]
+        with weights.overwriting() as own:
+            for name, weight in own.items():
+                local(weight).copy_(kept[saved[name]].part)  # type: ignore[arg-type]
+
+    def take_traffic(self) -> dict[Way, int]:
+        return {way: edge.take_count() for way, edge in self.grid.edges.leaving.items()}
 
     def _holds(self, place: Place) -> bool:
         return self.grid.stages.index in place.stages

@@ -73,17 +73,30 @@ class _Root(nn.Module):
         return work()
 
 
-class ShardedPasses(Passes):
-    """Under FSDP2, a decoder layer is gathered for as long as it runs, and the rest for a pass."""
+class GridPasses(Passes):
+    """In step with the other ranks of a grid."""
 
     may_repeat = False
 
     def __init__(self, network: Network, weights: Weights, grid: Grid) -> None:
-        """The module holds this rank's pieces. This shards them in place."""
         super().__init__(network, weights)
-        layout, self._grid, self._body = grid.layout, grid, Body(grid)
-        self.world, self.stages = grid.world, layout.pipeline
-        self.reports = grid.world.index in reporters(layout)
+        self._grid, self.world, self.stages = grid, grid.world, grid.layout.pipeline
+        self.reports = grid.world.index in reporters(grid.layout)
+
+    def agree(self, sizes: Sequence[Size]) -> list[Size]:
+        rounds = zip_longest(*self.world.everyone(sizes), fillvalue=Size(0, 0))
+        most = [Size(*map(max, zip(*sizes, strict=True))) for sizes in rounds]
+        interleaved = self._grid.layout.virtual_stages > 1
+        return most + [Size(1, 1)] * (-len(most) % self.stages if interleaved else 0)
+
+
+class ShardedPasses(GridPasses):
+    """Under FSDP2, a decoder layer is gathered for as long as it runs, and the rest for a pass."""
+
+    def __init__(self, network: Network, weights: Weights, grid: Grid) -> None:
+        """The module holds this rank's pieces. This shards them in place."""
+        super().__init__(network, weights, grid)
+        layout, self._body = grid.layout, Body(grid)
         self.sum_scale = grid.shards.size  # which FSDP2 divides by
         self.loss_scale = self.sum_scale / (layout.context * layout.tensor)
         self.token_share = grid.sequence.size / layout.tensor
@@ -96,12 +109,6 @@ class ShardedPasses(Passes):
         count = len(self.agree([Size(1, 1)]))
         with torch.no_grad():
             self.run([MicroBatch(build_tree([(1,)]), [0], [1])] * count)
-
-    def agree(self, sizes: Sequence[Size]) -> list[Size]:
-        rounds = zip_longest(*self.world.everyone(sizes), fillvalue=Size(0, 0))
-        most = [Size(*map(max, zip(*sizes, strict=True))) for sizes in rounds]
-        interleaved = self._grid.layout.virtual_stages > 1
-        return most + [Size(1, 1)] * (-len(most) % self.stages if interleaved else 0)
 
     def run(self, micro_batches: Iterable[MicroBatch]) -> None:
         if self.stages > 1:

@@ -1,6 +1,7 @@
 """A model's weights as wholes, wherever their parts are."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 import torch.distributed as dist
@@ -41,6 +42,10 @@ class Weights:
         """Those that this rank has a part of, each `placed`."""
         return {name: self.placed(name, x) for name, x in self._held(trained).items()}
 
+    def overwriting(self) -> AbstractContextManager[dict[str, Tensor]]:
+        """Tensors like the trained ones of `own`. What is written to them holds once this ends."""
+        return nullcontext(self.own(trained=True))
+
     def placed(self, name: str, tensor: Tensor) -> Tensor:
         """A weight, or a tensor laid out like it, with its whole shape and in the same memory."""
         return tensor.detach()
@@ -66,7 +71,7 @@ class SpreadWeights(Weights):
         for name, shape in self.shapes(trained).items():
             source = self._places[name].stages[0]
             if source == stages.index:
-                weight = whole(self.placed(name, held[name].detach().to(device))).contiguous()
+                weight = self._whole(name, held[name]).contiguous()
                 assert weight.shape == shape, f"only a part of {name} was gathered"
             else:
                 weight = torch.empty(shape, device=device)
@@ -100,6 +105,10 @@ class SpreadWeights(Weights):
             if not any(axis.index for axis in copies):
                 counted.append(grad)
         return grid.world.sum(_norm(counted).square().cpu()).sqrt()
+
+    def _whole(self, name: str, held: Tensor) -> Tensor:
+        """All the ranks of its stage call this."""
+        return whole(self.placed(name, held.detach().to(self._grid.device)))
 
     def _copies(self, place: Place) -> list[Axis]:
         grid, holders = self._grid, len(place.stages)

@@ -1,0 +1,51 @@
+"""Megatron-Core as the learner. Only the ranks import it, so refusals come without that wait."""
+
+import logging
+import warnings
+
+from transformers import PreTrainedModel
+
+from burnish.backends.megatron import support
+from burnish.learner.backend import Backend, Census, Resident
+from burnish.learner.optimizer import STATES_PER_PARAMETER, Optimizer
+from burnish.model.network import Network
+from burnish.parallel.grid import Grid
+from burnish.parallel.holding import Holding
+from burnish.parallel.passes import Passes
+
+_NOISE = "(?s).*(not installed|deprecated|experimental)"
+
+
+class Megatron(Backend):
+    def admit(self, policy: PreTrainedModel, teacher: PreTrainedModel | None) -> None:
+        support.admit(self.config, policy, teacher)
+
+    def hold(self, neighbours: int, grid: Grid) -> Holding:
+        support.require_gpu(grid.device)
+        # Every rank would repeat these. One line at start-up says which layers are in use.
+        warnings.filterwarnings("ignore", _NOISE, module="megatron")
+        logging.getLogger("megatron").setLevel(logging.ERROR)
+        from burnish.backends.megatron.holding import MegatronHolding
+
+        return MegatronHolding(self.config, neighbours, grid)
+
+    def settle(self, holding: Holding, network: Network) -> tuple[Passes, Optimizer]:
+        from burnish.backends.megatron.holding import MegatronHolding
+
+        assert isinstance(holding, MegatronHolding)
+        return holding.settle_trained(network)
+
+    def resident(self, holding: Holding, policy: Network, census: Census) -> Resident:
+        """A rank has its piece of the weights and gradients whole. Only the rest is sharded."""
+        from burnish.backends.megatron.holding import MegatronHolding
+
+        assert isinstance(holding, MegatronHolding)
+        piece, width = holding.share_of(policy.module), policy.dtype.itemsize / 4
+        train, offload = self.config.train, self.config.parallel.offload
+        states = (width < 1) + STATES_PER_PARAMETER[train.optimizer] * (offload == "none")
+        sharded = states * (1 / holding.shards if holding.distributes else piece)
+        values = census.trained * (piece * (width + 1) + sharded) + census.frozen * piece * width
+        return Resident(0 if offload == "parameters" else values, values)
+
+
+BACKEND = Megatron

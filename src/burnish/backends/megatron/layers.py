@@ -1,0 +1,53 @@
+"""Two parts for Megatron's local layers, handed in through its layer spec.
+
+Its own local norm refuses sequence parallelism, and its own local attention refuses packed rows and
+context parallelism. With these, a micro-batch has one form with and without Transformer Engine.
+"""
+
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from burnish.backends.megatron.packing import zigzag
+from burnish.parallel.axes import Axis
+
+
+class Norm(nn.RMSNorm):
+    def __init__(self, config: Any, hidden_size: int, eps: float, **_: Any) -> None:
+        super().__init__(hidden_size, eps, dtype=config.params_dtype)
+        # Megatron then adds up its gradient over the ranks that share out the tokens.
+        self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
+
+
+class Attention(nn.Module):
+    """Causal, within each sequence. Context-parallel ranks gather the keys and values."""
+
+    def __init__(self, config: Any, pg_collection: Any, **_: Any) -> None:
+        super().__init__()
+        group, self._scale = pg_collection.cp, config.softmax_scale
+        self._context = Axis(group, group.size(), group.rank())
+
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, *_: Any, packed_seq_params: Any, **__: Any
+    ) -> Tensor:
+        """From [tokens, heads, width] to [tokens, heads x width]."""
+        context = self._context
+        keys, values = (context.gather(x[None], 0) for x in (key, value))
+        bounds, results = (packed_seq_params.cu_seqlens_q // context.size).tolist(), []
+        for start, stop in pairwise(bounds):
+            own = (query[start:stop], *(x[:, start:stop].flatten(0, 1) for x in (keys, values)))
+            mask = self._mask((stop - start) * context.size, query.device)
+            q, k, v = (x.transpose(0, 1)[None] for x in own)
+            result = nn.functional.scaled_dot_product_attention(
+                q, k, v, mask, is_causal=mask is None, scale=self._scale, enable_gqa=True
+            )
+            results.append(result[0].transpose(0, 1).flatten(1))
+        return torch.cat(results)
+
+    def _mask(self, length: int, device: torch.device) -> Tensor | None:
+        if (ranks := self._context.size) == 1:
+            return None
+        positions = torch.tensor([zigzag(length, ranks, n) for n in range(ranks)], device=device)
+        return positions[self._context.index, :, None] >= positions.flatten()

@@ -1,0 +1,190 @@
+"""Megatron's three configs: from the model's own, from the run's, and from the user's options."""
+
+import dataclasses
+from collections.abc import Mapping
+from enum import Enum
+from typing import Any
+
+import torch
+from megatron.core.distributed import DistributedDataParallelConfig
+from megatron.core.extensions.transformer_engine import HAVE_TE
+from megatron.core.optimizer import OptimizerConfig
+from megatron.core.transformer import TransformerConfig
+from transformers import PreTrainedModel
+
+from burnish.config.schema import Config
+from burnish.errors import UserError, did_you_mean, first_line
+from burnish.model import adapter, experts
+from burnish.model.device import choose_dtype
+from burnish.parallel.places import parts_of
+
+_KINDS = (TransformerConfig, DistributedDataParallelConfig, OptimizerConfig)
+_STAGING = {
+    "pipeline_model_parallel_layout",
+    "num_layers_in_first_pipeline_stage",
+    "num_layers_in_last_pipeline_stage",
+    "account_for_embedding_in_pipeline_split",
+    "account_for_loss_in_pipeline_split",
+}
+_REFUSED = {
+    "optimizer_cpu_offload use_precision_aware_optimizer use_layer_wise_distributed_optimizer "
+    "use_megatron_fsdp use_custom_fsdp fp8_param fp8_param_gather fp4_param fp4_param_gather": (
+        "weights and moments must stay plain tensors, to be sent and saved. To free memory, see "
+        "`parallel.offload`"
+    ),
+    "overlap_param_gather overlap_param_gather_with_optimizer_step": (
+        "the samplers need the new weights as soon as an update ends"
+    ),
+    "overlap_moe_expert_parallel_comm defer_embedding_wgrad_compute mtp_num_layers "
+    "moe_router_enable_expert_bias": "Burnish runs its own head, on the checkpoint's weights alone",
+    "min_lr decoupled_lr decoupled_min_lr": "the rate is that of `train.lr` and `train.schedule`",
+}
+
+
+class Settings:
+    def __init__(self, config: Config, device: torch.device) -> None:
+        self._config, self._device = config, device
+        self.options = config.train.backend_options
+        self.dtype = choose_dtype(config.model.dtype, device)
+        _check_names(self.options)
+        usual = "transformer_engine" if HAVE_TE and device.type == "cuda" else "local"
+        self._layers = self.options.get("transformer_impl", usual)
+        if self._layers not in ("local", usual):
+            raise _refusal("transformer_impl", f"here it can be {' or '.join({'local', usual})}")
+        self.engine = self._layers != "local"
+        """Whether the layers are Transformer Engine's."""
+        able = device.type == "cuda" and config.train.optimizer == "adamw"
+        self.distributes = bool(self.options.get("use_distributed_optimizer", able))
+
+    def transformer(self, module: PreTrainedModel) -> TransformerConfig:
+        """A new one for each model: Megatron keeps a model's callbacks in it."""
+        layout, routed = self._config.parallel, bool(experts.banks(module))
+        fixed = _architecture(module) | self._precision()
+        fixed |= {
+            "tensor_model_parallel_size": layout.tensor,
+            "sequence_parallel": layout.tensor > 1 and (layout.sequence or routed),
+            "pipeline_model_parallel_size": layout.pipeline,
+            "virtual_pipeline_model_parallel_size": virtual_stages(self._config),
+            "context_parallel_size": layout.context,
+            "expert_model_parallel_size": layout.expert,
+            "expert_tensor_parallel_size": 1,
+            "pipeline_dtype": self.dtype,
+            "variable_seq_lengths": layout.pipeline > 1,
+            "calculate_per_token_loss": False,
+            "hidden_dropout": 0.0,
+            "attention_dropout": 0.0,
+        }
+        fusions = ("bias_activation_fusion", "apply_rope_fusion", "moe_grouped_gemm")
+        usual: dict[str, Any] = {
+            **dict.fromkeys(fusions, self.engine),
+            "transformer_impl": self._layers,
+            "use_cpu_initialization": self._device.type == "cpu",
+            "moe_token_dispatcher_type": "alltoall",
+            "moe_router_dtype": "fp32",
+        }
+        if layout.virtual_stages > 1:  # with two stages, batched messages would cross
+            usual |= {"overlap_p2p_comm": True, "batch_p2p_comm": False}
+        if layout.pipeline > 1 and not _STAGING & self.options.keys():
+            stages = "|".join("t" * len(part) for part in parts_of(module, layout))
+            usual["pipeline_model_parallel_layout"] = f"E{stages}L"
+        return self._make(TransformerConfig, fixed, usual)
+
+    def data_parallel(self) -> DistributedDataParallelConfig:
+        usual = {"grad_reduce_in_fp32": True, "use_distributed_optimizer": self.distributes}
+        fixed = {"num_distributed_optimizer_instances": 1}
+        return self._make(DistributedDataParallelConfig, fixed, usual)
+
+    def optimizer(self) -> OptimizerConfig:
+        train = self._config.train
+        fixed = self._precision() | {
+            "optimizer": "adam" if train.optimizer == "adamw" else "sgd",
+            "lr": train.lr,
+            "weight_decay": train.weight_decay,
+            "adam_beta1": train.betas[0],
+            "adam_beta2": train.betas[1],
+            "adam_eps": train.eps,
+            "sgd_momentum": 0.0,
+            "clip_grad": train.max_grad_norm or 0.0,
+        }
+        if self.distributes and train.optimizer == "sgd":
+            raise _refusal("use_distributed_optimizer", "it needs train.optimizer=adamw")
+        return self._make(OptimizerConfig, fixed, {"use_distributed_optimizer": self.distributes})
+
+    def _precision(self) -> dict[str, Any]:
+        return {"params_dtype": self.dtype, "bf16": self.dtype == torch.bfloat16, "fp16": False}
+
+    def _make(self, kind: Any, fixed: Mapping[str, Any], usual: Mapping[str, Any]) -> Any:
+        fields = {field.name: field for field in dataclasses.fields(kind)}
+        given = {n: _typed(fields[n], value) for n, value in self.options.items() if n in fields}
+        for name in given.keys() & fixed.keys():
+            if given[name] != fixed[name]:
+                why = (
+                    f"the model, or a key of `parallel`, `train` or `model`, makes it {fixed[name]}"
+                )
+                raise _refusal(name, why)
+        try:
+            return kind(**{**usual, **given, **fixed})
+        except (AssertionError, ValueError, TypeError, ImportError) as error:
+            raise UserError(f"Megatron refuses its {kind.__name__}: {first_line(error)}") from None
+
+
+def virtual_stages(config: Config) -> int | None:
+    return config.parallel.virtual_stages if config.parallel.virtual_stages > 1 else None
+
+
+def _architecture(module: PreTrainedModel) -> dict[str, Any]:
+    theirs, layers = module.config, adapter.layer_stack(module)
+    attention: Any = layers[0].self_attn
+    found = {
+        "num_layers": len(layers),
+        "hidden_size": theirs.hidden_size,
+        "ffn_hidden_size": theirs.intermediate_size,
+        "num_attention_heads": theirs.num_attention_heads,
+        "num_query_groups": theirs.num_key_value_heads,
+        "kv_channels": attention.head_dim,
+        # YaRN multiplies queries and keys alike by this.
+        "softmax_scale": attention.scaling * module.model.rotary_emb.attention_scaling**2,
+        "normalization": "RMSNorm",
+        "layernorm_epsilon": theirs.rms_norm_eps,
+        "gated_linear_unit": True,
+        "activation_func": torch.nn.functional.silu,
+        "add_bias_linear": False,
+        "add_qkv_bias": attention.q_proj.bias is not None,
+        "qk_layernorm": hasattr(attention, "q_norm"),
+    }
+    if not (banks := experts.banks(module)):
+        return found
+    return found | {
+        "num_moe_experts": banks[0].num_experts,
+        "moe_ffn_hidden_size": theirs.moe_intermediate_size,
+        "moe_layer_freq": [len(experts.banks(layer)) for layer in layers],
+        "moe_router_topk": theirs.num_experts_per_tok,
+        "moe_router_pre_softmax": not theirs.norm_topk_prob,
+    }
+
+
+def _check_names(options: Mapping[str, Any]) -> None:
+    known = [field.name for kind in _KINDS for field in dataclasses.fields(kind)]
+    for name in options:
+        if name not in known:
+            hint = did_you_mean(name, known)
+            raise UserError(f"`train.backend_options`: Megatron has no option `{name}`. {hint}")
+        for names, why in _REFUSED.items():
+            if name in names.split() and options[name]:
+                raise _refusal(name, why)
+
+
+def _typed(field: dataclasses.Field[Any], value: Any) -> Any:
+    """A config file can only name a member of an enum, or a dtype."""
+    if isinstance(value, str) and isinstance(field.default, Enum):
+        members = type(field.default).__members__
+        if value not in members:
+            raise _refusal(field.name, f"it can be {', '.join(members)}")
+        return members[value]
+    if isinstance(value, str) and "torch.dtype" in str(field.type):
+        return getattr(torch, value.removeprefix("torch."), value)
+    return value
+
+
+def _refusal(name: str, why: str) -> UserError:
+    return UserError(f"`train.backend_options` cannot set `{name}` so: {why}.")
