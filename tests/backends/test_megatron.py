@@ -11,9 +11,10 @@ from burnish import UserError
 from burnish.launch.export import export
 from burnish.launch.remote_learner import RemoteLearner
 from burnish.model.parity import choose_tier
-from tests.support import outcome, parts, stock, tiny
+from tests.support import outcome, parts, stock, tiny, workers
 from tests.support.engine import Engine
 from tests.support.gradient import ONE_SGD_STEP, assert_same_steps, assert_step_is_stock
+from tests.support.megatron import wrong_rope
 
 pytestmark = pytest.mark.megatron
 
@@ -197,13 +198,32 @@ def test_a_gradient_that_is_not_finite_changes_nothing(megatron, model):
         ({"optimizer_cpu_offload": True}, "see `parallel.offload`"),
         ({"attention_backend": "fast"}, "it can be flash"),
         ({"recompute_granularity": "some"}, "Megatron refuses its TransformerConfig"),
-        ({"rotary_interleaved": True}, "log-probs on a probe are off"),
+        ({"rotary_interleaved": True}, "another model than the sampler"),
+        ({"loss_scale": 128}, "only float16 needs it"),
+        ({"fp8": "hybrid"}, "needs Transformer Engine's layers"),
+        ({"bucket_size": "big"}, "does not take text"),
     ],
     ids=str,
 )
 def test_options_that_are_refused(megatron, options, message):
     with pytest.raises(UserError, match=message):
         megatron(options=options)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_probe_catches_a_wrong_mapping(megatron, model, monkeypatch, dtype):
+    workers.before_ranks(monkeypatch, wrong_rope)
+    with pytest.raises(UserError, match="log-probs on a probe are off"):
+        megatron({"model.dtype": dtype}, model=model("qwen3"))
+
+
+def test_recomputation_is_as_the_options_say(megatron, model):
+    options = {"recompute_granularity": "selective"}
+    with pytest.raises(UserError, match="activation_checkpointing=true would do nothing"):
+        megatron({"train.activation_checkpointing": True}, {}, options)
+    options = {"recompute_granularity": "full"}
+    run = megatron({}, {}, options, model=model("llama"), train=ONE_SGD_STEP)
+    assert_step_is_stock(model("llama"), run)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")

@@ -111,7 +111,7 @@ def test_each_list_trains(command, answering_model, tmp_path, name, column, sour
         data.train_batch_size=8 data.gen_batch_size=8 {ACTOR}.ppo_mini_batch_size=4 {ROLLOUT}.n=4
         data.max_prompt_length=32 data.max_response_length=24 reward_model.overlong_buffer.len=8"""
     status, _, errors = command("verl", *listed(name), *changes.split())
-    assert (status, "Training on the CPU" in errors) == (0, True), errors
+    assert (status, "Running on the CPU" in errors) == (0, True), errors
     metrics = burnish.Run(tmp_path / "run").metrics
     assert len(metrics) == 1 + steps
     assert all(step["grad_norm"] > 0 and step["reward/failed"] == 0 for step in metrics[1:])

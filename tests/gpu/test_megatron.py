@@ -46,6 +46,17 @@ def test_bfloat16_follows_the_sampler_and_resumes(megatron, tiny_model, kind, fa
         assert run.metrics[steps]["mismatch/prob_error"] < 1.02
 
 
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_moe"])
+def test_the_engines_gradient_is_that_of_the_local_layers(megatron, tiny_model, tmp_path, family):
+    """Both are in bfloat16, on the same responses."""
+    model, steps = tiny_model(family, **WIDE), []
+    for kind in ("transformer_engine", "local"):
+        settings = {"model": model, "model.dtype": "bfloat16", "run.dir": tmp_path / kind}
+        run = megatron(settings, {}, layers(kind), train=ONE_SGD_STEP)
+        steps.append(stock.weights(run.model_dir) - stock.weights(model))
+    assert stock.distance(*steps) < 0.1
+
+
 def test_offloading_frees_the_gpu(megatron, tiny_model, monkeypatch, tmp_path):
     model, update, held = tiny_model("qwen3", **WIDE), RemoteLearner.update, []
 

@@ -198,7 +198,7 @@ def test_given_responses_are_coded_and_their_evaluation_is_not(tiny_model, tmp_p
 def test_the_codec_is_printed_before_any_work(train, tiny_model, capfd):
     model = tiny_model(hidden_size=1536, num_attention_heads=4, head_dim=8)
     train({"train.steps": 0}, model=model, codec=at({"name": "frlr"}))
-    before = capfd.readouterr().err.partition("Training on")[0]
+    before = capfd.readouterr().err.partition("Running on")[0]
     assert "Codec: frlr, with rank=32 k=44 unbiased=false q_cadence=1." in before
     assert "77 of 1536 values a token, in 308 bytes forward and 304 back, 5.0% of dense" in before
 

@@ -119,7 +119,7 @@ def test_killed_again_and_again_at_random_times(settings, folder, log):
     for attempt in itertools.count():
         log.write_text("")
         process = child.start(settings, log)
-        while "Training on" not in log.read_text() and process.is_alive():
+        while "Running on" not in log.read_text() and process.is_alive():
             time.sleep(0.005)
         process.join(rng.uniform(0, 0.1 * 1.6**attempt))
         process.kill()

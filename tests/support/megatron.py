@@ -59,6 +59,14 @@ def pretend():
     _CudaIsCpu().__enter__()
 
 
+def wrong_rope():
+    """For a worker: a fault in the mapping, which no check of the options sees."""
+    from burnish.backends.megatron import settings
+
+    architecture = settings._architecture
+    settings._architecture = lambda module: architecture(module) | {"rotary_interleaved": True}
+
+
 @pytest.fixture
 def megatron(train, forked, seats, monkeypatch):
     """The small run on Megatron: on GPUs if there are any, else on CPU ranks."""
@@ -73,7 +81,7 @@ def megatron(train, forked, seats, monkeypatch):
         if 0 < gpus < math.prod(sizes) + (dotted or {}).get("placement.samplers", 0):
             pytest.skip("needs more GPUs")
         own = {"run.device": "auto", "model.dtype": "float32", "train.backend": "megatron"}
-        own |= {"train.backend_options": options or {}}
+        own |= {"train.backend_options": {"transformer_impl": "local"} | (options or {})}
         return train(own | (dotted or {}), parallel=parallel, **sections)
 
     return call

@@ -128,15 +128,15 @@ def build_models(
     criticised = bool(algorithm and algorithm.needs_critic)
     room = measure_learner(config, holding, network, teacher, anchored, criticised, longest)
     layout, routers = config.parallel, find_routers(module, config.moe)
+    tape, backend = Tape(room.tape), find_backend(config)
     budget = Budget(
         train.micro_batch_tokens,
-        train.activation_checkpointing,
+        backend.recomputes and train.activation_checkpointing,
         room,
         network.device.type,
         layout.context,
         layout.pipeline,
     )
-    tape, backend = Tape(room.tape), find_backend(config)
 
     coder = make_coder(config, network, holding)
     reference = critic = sampler = None
@@ -225,7 +225,7 @@ def _network(
     experts.add_switches(module)
     if trained:
         log.info(
-            "Training on %s, in %s.", describe(module.device), str(dtype).removeprefix("torch.")
+            "Running on %s, in %s.", describe(module.device), str(dtype).removeprefix("torch.")
         )
     if trained and settings.lora.rank:
         wrapper = lora.add_adapter(module, settings.lora, config.run.seed)

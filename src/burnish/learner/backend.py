@@ -37,6 +37,11 @@ class Backend:
     def __init__(self, config: Config) -> None:
         self.config = config
 
+    @property
+    def recomputes(self) -> bool:
+        """Whether it recomputes every layer when asked to. Micro-batches are sized by that."""
+        return True
+
     def admit(self, policy: PreTrainedModel, teacher: PreTrainedModel | None) -> None:
         """Refuse or announce what it lacks, before any worker starts. The models are skeletons."""
 

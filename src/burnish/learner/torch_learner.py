@@ -36,15 +36,14 @@ class TorchLearner(TorchScorer):
         store: Store,
         config: TrainConfig,
         tape: Tape | None = None,
-        offload: bool = False,
         routers: Routers | None = None,
         coder: Coder | None = None,
         optimizer: Optimizer | None = None,
     ) -> None:
-        """Without a backend's own `optimizer`, it is torch's, as `config` and `offload` say."""
+        """Without a backend's own `optimizer`, it is torch's, as `config` says."""
         super().__init__(passes, distribution, budget, tape, routers=routers, coder=coder)
         self.store = store
-        self._optimizer = optimizer or TorchOptimizer(passes, config, offload)
+        self._optimizer = optimizer or TorchOptimizer(passes, config, offload=False)
 
     def update(self, examples: Sequence[Example], loss: Loss, lr: float) -> Update:
         with torch.enable_grad(), _repeatable(self._network.device):

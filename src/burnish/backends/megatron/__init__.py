@@ -6,6 +6,7 @@ import warnings
 from transformers import PreTrainedModel
 
 from burnish.backends.megatron import support
+from burnish.errors import UserError
 from burnish.learner.backend import Backend, Census, Resident
 from burnish.learner.optimizer import STATES_PER_PARAMETER, Optimizer
 from burnish.model.network import Network
@@ -19,6 +20,17 @@ _NOISE = "(?s).*(not installed|deprecated|experimental)"
 class Megatron(Backend):
     def admit(self, policy: PreTrainedModel, teacher: PreTrainedModel | None) -> None:
         support.admit(self.config, policy, teacher)
+        if not self.recomputes and self.config.train.activation_checkpointing is True:
+            raise UserError(
+                "train.activation_checkpointing=true would do nothing: `train.backend_options` "
+                "say what is recomputed."
+            )
+
+    @property
+    def recomputes(self) -> bool:
+        options = self.config.train.backend_options
+        granularity, method = (options.get(f"recompute_{x}") for x in ("granularity", "method"))
+        return granularity is None or (granularity == "full" and method != "block")
 
     def hold(self, neighbours: int, grid: Grid) -> Holding:
         support.require_gpu(grid.device)
@@ -45,7 +57,10 @@ class Megatron(Backend):
         states = (width < 1) + STATES_PER_PARAMETER[train.optimizer] * (offload == "none")
         sharded = states * (1 / holding.shards if holding.distributes else piece)
         values = census.trained * (piece * (width + 1) + sharded) + census.frozen * piece * width
-        return Resident(0 if offload == "parameters" else values, values)
+        weights = sum(weight.numel() for weight in policy.module.parameters())
+        head = next(policy.module.get_input_embeddings().parameters()).numel()
+        cast = 2 * head / self.config.parallel.tensor / weights * (width < 1)  # scored in float32
+        return Resident(0 if offload == "parameters" else values, values + cast)
 
 
 BACKEND = Megatron

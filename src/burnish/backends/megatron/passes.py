@@ -77,7 +77,6 @@ class MegatronPasses(GridPasses):
         (batch, packed), model, config = next(work), unwrap_model(chunk), self._config
         if self._may_recompute:
             config.recompute_granularity = "full" if batch.recompute else None
-            config.recompute_method, config.recompute_num_layers = "uniform", 1
         tokens, positions = (self.network.ids([x]) for x in (packed.tokens, packed.positions))
         bounds = self.network.ids(packed.bounds).int()
         longest = max(stop - start for start, stop in pairwise(packed.bounds))

@@ -21,7 +21,7 @@ from burnish.parallel.work import MicroBatch, Size
 from burnish.types import Scores
 
 _EXACT, _ROUNDED = 1e-3, 0.1
-"""Of the scores' distance, relative to their norm: in float32, and in anything less."""
+"""Of the log-probs' distance, relative to how they vary: in float32, and in anything less."""
 
 
 @torch.no_grad()
@@ -35,7 +35,8 @@ def check_scores(stock: Network, passes: Passes, exact: bool) -> None:
         whole = replace(stock, dtype=torch.float32, kernels=Kernels())
         features = whole.features(tree)
         expected = whole.head.score(features, whole.ids(batch.targets), batch.distribution)
-    own = [distance(*pair) for scores in found[:1] for pair in zip(scores, expected, strict=True)]
+    level = expected.logprob.mean()  # it is near -log(vocabulary), and would hide any fault
+    own = [distance(scores.logprob - level, expected.logprob - level) for scores in found[:1]]
     gaps = [gap for some in passes.world.everyone(own) for gap in some]
     if wrong := [gap for gap in gaps if not gap <= (_EXACT if exact else _ROUNDED)]:
         raise UserError(

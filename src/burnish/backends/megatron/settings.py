@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Mapping
-from enum import Enum
 from typing import Any
 
 import torch
@@ -12,32 +11,19 @@ from megatron.core.optimizer import OptimizerConfig
 from megatron.core.transformer import TransformerConfig
 from transformers import PreTrainedModel
 
+from burnish.backends.megatron.options import check, refusal, typed
 from burnish.config.schema import Config
-from burnish.errors import UserError, did_you_mean, first_line
+from burnish.errors import UserError, first_line
 from burnish.model import adapter, experts
 from burnish.model.device import choose_dtype
 from burnish.parallel.places import parts_of
 
-_KINDS = (TransformerConfig, DistributedDataParallelConfig, OptimizerConfig)
 _STAGING = {
     "pipeline_model_parallel_layout",
     "num_layers_in_first_pipeline_stage",
     "num_layers_in_last_pipeline_stage",
     "account_for_embedding_in_pipeline_split",
     "account_for_loss_in_pipeline_split",
-}
-_REFUSED = {
-    "optimizer_cpu_offload use_precision_aware_optimizer use_layer_wise_distributed_optimizer "
-    "use_megatron_fsdp use_custom_fsdp fp8_param fp8_param_gather fp4_param fp4_param_gather": (
-        "weights and moments must stay plain tensors, to be sent and saved. To free memory, see "
-        "`parallel.offload`"
-    ),
-    "overlap_param_gather overlap_param_gather_with_optimizer_step": (
-        "the samplers need the new weights as soon as an update ends"
-    ),
-    "overlap_moe_expert_parallel_comm defer_embedding_wgrad_compute mtp_num_layers "
-    "moe_router_enable_expert_bias": "Burnish runs its own head, on the checkpoint's weights alone",
-    "min_lr decoupled_lr decoupled_min_lr": "the rate is that of `train.lr` and `train.schedule`",
 }
 
 
@@ -46,13 +32,13 @@ class Settings:
         self._config, self._device = config, device
         self.options = config.train.backend_options
         self.dtype = choose_dtype(config.model.dtype, device)
-        _check_names(self.options)
         usual = "transformer_engine" if HAVE_TE and device.type == "cuda" else "local"
         self._layers = self.options.get("transformer_impl", usual)
         if self._layers not in ("local", usual):
-            raise _refusal("transformer_impl", f"here it can be {' or '.join({'local', usual})}")
+            raise refusal("transformer_impl", f"here it can be {' or '.join({'local', usual})}")
         self.engine = self._layers != "local"
         """Whether the layers are Transformer Engine's."""
+        check(self.options, self.engine)
         able = device.type == "cuda" and config.train.optimizer == "adamw"
         self.distributes = bool(self.options.get("use_distributed_optimizer", able))
 
@@ -82,6 +68,8 @@ class Settings:
             "moe_token_dispatcher_type": "alltoall",
             "moe_router_dtype": "fp32",
         }
+        if self.options.get("recompute_granularity", "full") == "full":
+            usual |= {"recompute_method": "uniform", "recompute_num_layers": 1}
         if layout.virtual_stages > 1:  # with two stages, batched messages would cross
             usual |= {"overlap_p2p_comm": True, "batch_p2p_comm": False}
         if layout.pipeline > 1 and not _STAGING & self.options.keys():
@@ -107,7 +95,7 @@ class Settings:
             "clip_grad": train.max_grad_norm or 0.0,
         }
         if self.distributes and train.optimizer == "sgd":
-            raise _refusal("use_distributed_optimizer", "it needs train.optimizer=adamw")
+            raise refusal("use_distributed_optimizer", "it needs train.optimizer=adamw")
         return self._make(OptimizerConfig, fixed, {"use_distributed_optimizer": self.distributes})
 
     def _precision(self) -> dict[str, Any]:
@@ -115,13 +103,13 @@ class Settings:
 
     def _make(self, kind: Any, fixed: Mapping[str, Any], usual: Mapping[str, Any]) -> Any:
         fields = {field.name: field for field in dataclasses.fields(kind)}
-        given = {n: _typed(fields[n], value) for n, value in self.options.items() if n in fields}
+        given = {n: typed(fields[n], value) for n, value in self.options.items() if n in fields}
         for name in given.keys() & fixed.keys():
             if given[name] != fixed[name]:
                 why = (
                     f"the model, or a key of `parallel`, `train` or `model`, makes it {fixed[name]}"
                 )
-                raise _refusal(name, why)
+                raise refusal(name, why)
         try:
             return kind(**{**usual, **given, **fixed})
         except (AssertionError, ValueError, TypeError, ImportError) as error:
@@ -161,30 +149,3 @@ def _architecture(module: PreTrainedModel) -> dict[str, Any]:
         "moe_router_topk": theirs.num_experts_per_tok,
         "moe_router_pre_softmax": not theirs.norm_topk_prob,
     }
-
-
-def _check_names(options: Mapping[str, Any]) -> None:
-    known = [field.name for kind in _KINDS for field in dataclasses.fields(kind)]
-    for name in options:
-        if name not in known:
-            hint = did_you_mean(name, known)
-            raise UserError(f"`train.backend_options`: Megatron has no option `{name}`. {hint}")
-        for names, why in _REFUSED.items():
-            if name in names.split() and options[name]:
-                raise _refusal(name, why)
-
-
-def _typed(field: dataclasses.Field[Any], value: Any) -> Any:
-    """A config file can only name a member of an enum, or a dtype."""
-    if isinstance(value, str) and isinstance(field.default, Enum):
-        members = type(field.default).__members__
-        if value not in members:
-            raise _refusal(field.name, f"it can be {', '.join(members)}")
-        return members[value]
-    if isinstance(value, str) and "torch.dtype" in str(field.type):
-        return getattr(torch, value.removeprefix("torch."), value)
-    return value
-
-
-def _refusal(name: str, why: str) -> UserError:
-    return UserError(f"`train.backend_options` cannot set `{name}` so: {why}.")
