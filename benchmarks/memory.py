@@ -19,8 +19,8 @@ import torch
 
 import burnish
 from benchmarks.processes import in_new_process
-from burnish.cli.plan import estimate_for
 from burnish.config.load import load_config, parse_overrides
+from burnish.launch.planning.choice import estimate_for
 from burnish.launch.planning.footprint import Device
 from burnish.model.device import available_memory
 

@@ -157,6 +157,9 @@ class Grade:
     fault: Fault | None = None
     """Set when there is no reward because something broke."""
     timed_out: bool = False
+    extracted: str | None = None
+    """The answer that the reward read in the response: empty if it found none, and None if it
+    does not say. Responses with the same one vote together in majority@k."""
 
 
 @dataclass(frozen=True)
@@ -190,9 +193,13 @@ class Group:
         return [episode.grade.reward for episode in self.episodes]
 
     @property
+    def judged(self) -> list[float]:
+        return [reward for reward in self.rewards if reward is not None]
+
+    @property
     def flat(self) -> bool:
         """Whether no episode did better than another."""
-        return len(set(self.rewards) - {None}) < 2
+        return len(set(self.judged)) < 2
 
 
 class Signals(NamedTuple):

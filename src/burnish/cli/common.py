@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterable
 from contextlib import redirect_stdout
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -21,11 +21,18 @@ Arguments = Annotated[
 
 
 def load(arguments: list[str]) -> "Config":
-    from burnish.config.load import load_config, parse_overrides
+    from burnish.config.load import load_config
+
+    return load_config(*split(arguments))
+
+
+def split(arguments: list[str]) -> tuple[str | None, dict[str, Any]]:
+    """The recipe, file or folder, if there is one, and the overrides."""
+    from burnish.config.load import parse_overrides
 
     names_source = bool(arguments) and "=" not in arguments[0].partition("/")[0]
     source = arguments[0] if names_source else None
-    return load_config(source, parse_overrides(arguments[names_source:]))
+    return source, parse_overrides(arguments[names_source:])
 
 
 def show(lines: Iterable[str], end: str = "\n") -> None:

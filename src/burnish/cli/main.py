@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from burnish.cli import cluster
-from burnish.cli.common import Arguments, load, show
+from burnish.cli.common import Arguments, load, show, split
 from burnish.errors import BurnishError, UserError
 
 if TYPE_CHECKING:
@@ -96,6 +96,66 @@ def grade(
     from burnish.cli.grade import grade_file
 
     show(grade_file(_load_for(file, settings or []), response, jsonl))
+
+
+@app.command()
+def doctor(arguments: Arguments = None) -> None:
+    """Check this machine. Given a config, also try its data, reward, memory and one small step."""
+    from burnish.doctor.rounds import examine
+
+    show(examine(load(arguments) if arguments else None))
+
+
+@app.command()
+def report(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN [RUN ...]", show_default=False)],
+    step: Annotated[
+        list[int] | None,
+        typer.Option(metavar="N", min=0, help="Hold this step's responses too. May be repeated."),
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="In place of the first run's report.html.")
+    ] = None,
+) -> None:
+    """Write one offline page of curves, diagnoses and responses. A run may still be going."""
+    from burnish.report.page import write_report
+
+    show(write_report(runs, step or [], output))
+
+
+@app.command(name="eval")
+def evaluate(
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[RUN | CHECKPOINT | RECIPE | FILE.yaml] [key=value ...]",
+            help="Such as runs/quickstart, or model=NAME data=test.jsonl reward=math. For pass@k, "
+            "add eval.samples_per_prompt=8 eval.temperature=0.7.",
+            show_default=False,
+        ),
+    ] = None,
+    against: Annotated[
+        str | None,
+        typer.Option(metavar="MODEL", help="Compare with this model, run or checkpoint, by task."),
+    ] = None,
+    limit: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Ask the first N tasks of each source.")
+    ] = None,
+    passing: Annotated[
+        float, typer.Option(metavar="REWARD", help="The least reward of a response that passes.")
+    ] = 1.0,
+    responses: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the responses there, as Parquet.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Score a model or checkpoint: the mean with its interval, pass@k and majority@k."""
+    from burnish.cli.scores import as_lines
+    from burnish.evaluation.exam import Options, examine
+    from burnish.evaluation.settings import load_exam
+
+    config = load_exam(*split(arguments or []))
+    show(as_lines(lambda: examine(config, Options(against, limit, passing, responses)), as_json))
 
 
 @app.command()

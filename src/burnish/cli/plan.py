@@ -5,12 +5,11 @@ from collections.abc import Iterator
 import torch
 
 from burnish.config.scale import ParallelConfig
-from burnish.config.schema import DEFAULT_BACKEND, Config
+from burnish.config.schema import Config
 from burnish.errors import UserError
-from burnish.launch.planning.anatomy import Anatomy
-from burnish.launch.planning.choice import devices_for, suggest
+from burnish.launch.planning.choice import device_here, devices_for, estimate_for, suggest
 from burnish.launch.planning.footprint import Device, Estimate, Footprint
-from burnish.model.device import available_memory, choose_device
+from burnish.model.device import choose_device
 
 
 def plan(
@@ -42,15 +41,6 @@ def plan(
     yield f"\nIt fits. {advice}"
 
 
-def estimate_for(config: Config, device: Device) -> Estimate:
-    if config.model.name is None:
-        raise UserError("There is no model. Give one, as in model=Qwen/Qwen3-8B.")
-    if config.train.backend != DEFAULT_BACKEND:
-        raise UserError(f"`burnish plan` knows only the memory of train.backend={DEFAULT_BACKEND}.")
-    teacher = Anatomy(config.teacher) if config.algorithm.teacher else None
-    return Estimate(config, Anatomy(config.model), teacher, device)
-
-
 def _count(config: Config, gigabytes: float | None) -> int:
     here = gigabytes is None and choose_device(config.run.device).type == "cuda"
     return torch.cuda.device_count() if here else devices_for(config)
@@ -61,8 +51,7 @@ def _device(config: Config, count: int, gigabytes: float | None) -> Device:
         if not 0 < gigabytes < 1e6:
             raise UserError("--memory should be the gigabytes of one GPU, such as 80.")
         return Device("cuda", gigabytes * 1e9)
-    device = choose_device(config.run.device)
-    return Device(device.type, available_memory(device) / (count if device.type == "cpu" else 1))
+    return device_here(config, count)
 
 
 def _describe(estimate: Estimate) -> Iterator[str]:

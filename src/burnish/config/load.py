@@ -42,13 +42,23 @@ Settings = dict[str, Any]
 
 def load_config(source: str | None = None, overrides: Mapping[str, Any] | None = None) -> Config:
     """The recipe or file `source` over the defaults, and `overrides` (nested or dotted) on top."""
+    return complete(load_settings(source, overrides), source)
+
+
+def load_settings(source: str | None, overrides: Mapping[str, Any] | None = None) -> Settings:
+    """Only what they say."""
     settings: Settings = {}
     if source:
         path = _locate(source, Path())
         settings = _read(path, ())
         if path.name == RUN_CONFIG and path.with_name(RUN_STAMP).exists():
             settings["run.dir"] = str(path.parent)  # wherever the run has been moved or copied to
-    settings = _overlay(settings, overrides or {})
+    return _overlay(settings, overrides or {})
+
+
+def complete(settings: Settings, source: str | None) -> Config:
+    """With the defaults that depend on other settings."""
+    settings = dict(settings)
     unrewarded = settings.get("algorithm.name") in (*OFFLINE, "distill")
     if unrewarded or settings.get("env.name"):
         settings.setdefault("reward", [])

@@ -33,14 +33,15 @@ def check_config(config: Config) -> None:
     changed = [key for key, value in flatten(config.model_dump()).items() if value != usual[key]]
     for idle in _idle(config):
         for key in changed:
-            if _among(key, idle.keys) and not _among(key, idle.but):
+            if among(key, idle.keys) and not among(key, idle.but):
                 raise UserError(f"`{key}` would do nothing {idle.why}.")
     problems = chain(_conflicts(config), _conflicts_of_scale(config), _conflicts_of_codec(config))
     if problem := next(problems, None):
         raise UserError(f"{problem}.")
 
 
-def _among(key: str, names: str) -> bool:
+def among(key: str, names: str) -> bool:
+    """`names` are keys or sections, with spaces between them."""
     return any(f"{key}.".startswith(f"{name}.") for name in names.split())
 
 

@@ -11,7 +11,7 @@ from burnish.config.entries import PluginConfig, RewardConfig, Rewards, Sources,
 from burnish.config.fields import Beta, Count, Float, Int, Listed, Seconds, Section, Share, Text
 from burnish.config.monitor import MonitorConfig
 from burnish.config.scale import EngineConfig, ParallelConfig, PlacementConfig
-from burnish.types import Distribution
+from burnish.types import Distribution, Sampling
 
 DEFAULT_BACKEND = "torch"
 
@@ -267,6 +267,13 @@ class Config(Section):
     def teacher(self) -> ModelConfig:
         trust = self.model.trust_remote_code
         return ModelConfig(name=self.algorithm.teacher, trust_remote_code=trust)
+
+    @property
+    def eval_sampling(self) -> Sampling:
+        own, rollout = self.eval, self.rollout
+        top_k = rollout.top_k if own.top_k is None else own.top_k or None
+        distribution = Distribution(own.temperature, own.top_p or rollout.top_p, top_k)
+        return Sampling(distribution, own.samples_per_prompt, rollout.max_new_tokens, rollout.stop)
 
     @property
     def separate_samplers(self) -> int:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from burnish.config.load import SOURCE_KEYS
 from burnish.config.schema import DataConfig
 from burnish.data.columns import Shape
 from burnish.data.sources import Source, digest_of, source_configs
@@ -29,18 +30,22 @@ def load_splits(
     """An environment may write the prompts itself."""
     if config.train is None:
         raise UserError("There is no data. Give a file of tasks, as in data=train.jsonl.")
-    train, val = (
-        [Source(source, key, needs_prompts, shape=shape) for source in source_configs(config, key)]
-        for key in ("data.train", "data.val")
-    )
-    for source in (*train, *val):
-        log.info("%s: %d tasks, %s.", source.name, len(source), source.shape.describe())
-        if needs_prompts and len(source) > 2 and source.digests.min() == source.digests.max():
-            log.warning("All prompts of %s are the same. See `data.prompt_key`.", source.name)
+    train, val = (load_sources(config, key, needs_prompts, shape) for key in SOURCE_KEYS)
     if not val:
         return _cut(train, config.val_fraction)
     _report_overlap(train, val)
     return Splits(train, val)
+
+
+def load_sources(
+    config: DataConfig, key: str, needs_prompts: bool, shape: type[Shape] = Shape
+) -> list[Source]:
+    sources = [Source(x, key, needs_prompts, shape=shape) for x in source_configs(config, key)]
+    for source in sources:
+        log.info("%s: %d tasks, %s.", source.name, len(source), source.shape.describe())
+        if needs_prompts and len(source) > 2 and source.digests.min() == source.digests.max():
+            log.warning("All prompts of %s are the same. See `data.prompt_key`.", source.name)
+    return sources
 
 
 def fingerprint(sources: Sequence[Source]) -> str:

@@ -10,8 +10,7 @@ from burnish.launch.fit import announce, fit_tasks
 from burnish.launch.inputs import Inputs
 from burnish.launch.models import Models, build_models, load_models
 from burnish.launch.steps import Parts, identity_of, make_steps
-from burnish.loops import loop
-from burnish.loops.job import Job
+from burnish.loops.job import Drive, Job
 from burnish.loops.signals import Signals
 from burnish.loops.state import State
 from burnish.model import files
@@ -25,7 +24,7 @@ from burnish.telemetry.progress import Progress
 from burnish.types import Metrics
 
 
-def run_locally(config: Config, inputs: Inputs, progress: Progress) -> Path:
+def run_locally(config: Config, inputs: Inputs, progress: Progress, drive: Drive) -> Path:
     """Train to the end, and return the run folder."""
     holding = Holding(choose_device(config.run.device))
     tokenizer = files.load_tokenizer(config.model)
@@ -48,7 +47,7 @@ def run_locally(config: Config, inputs: Inputs, progress: Progress) -> Path:
             )
             steps = make_steps(job, inputs, fitted, parts)
             identity = identity_of(config, inputs, loaded.fingerprints)
-            loop.run(job, steps, folder.begin(identity, state))
+            drive(job, steps, folder.begin(identity, state))
     return folder.path
 
 

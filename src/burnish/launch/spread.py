@@ -26,8 +26,7 @@ from burnish.launch.workers.crew import Crew, Pool, Seat, seats_for
 from burnish.launch.workers.graders import spread_workers
 from burnish.launch.workers.local_pool import LocalPool
 from burnish.launch.workers.team import Team
-from burnish.loops import loop
-from burnish.loops.job import Job
+from burnish.loops.job import Drive, Job
 from burnish.loops.signals import Signals
 from burnish.loops.state import State
 from burnish.model import files
@@ -47,7 +46,7 @@ from burnish.types import Metrics
 log = logging.getLogger(__name__)
 
 
-def run_spread(config: Config, inputs: Inputs, progress: Progress) -> Path:
+def run_spread(config: Config, inputs: Inputs, progress: Progress, drive: Drive) -> Path:
     """Train to the end, and return the run folder."""
     architecture = files.load_architecture(config.model)
     _admit(config)
@@ -61,7 +60,7 @@ def run_spread(config: Config, inputs: Inputs, progress: Progress) -> Path:
             run = _Run(config, inputs, chat, architecture, fitted, progress, signals)
             for restarts in count():
                 try:
-                    run.attempt(folder, restarts)
+                    run.attempt(folder, restarts, drive)
                     break
                 except LearnerLost as error:
                     if restarts == config.placement.max_restarts:
@@ -94,7 +93,7 @@ class _Run:
     progress: Progress
     signals: Signals
 
-    def attempt(self, folder: RunFolder, restarts: int) -> None:
+    def attempt(self, folder: RunFolder, restarts: int, drive: Drive) -> None:
         """With new workers, of which none is left when this ends."""
         config = self.config
         with ExitStack() as stack:
@@ -103,7 +102,7 @@ class _Run:
                 fingerprints, state, parts = self._set_up(stack, folder.path, restarts)
             job = Job(config, state, folder, self.progress, self.signals)
             resumed = folder.begin(identity_of(config, self.inputs, fingerprints), state)
-            loop.run(job, make_steps(job, self.inputs, self.fitted, parts), resumed)
+            drive(job, make_steps(job, self.inputs, self.fitted, parts), resumed)
 
     def _set_up(
         self, stack: ExitStack, folder: Path, restarts: int

@@ -5,13 +5,15 @@ from pathlib import Path
 from burnish.config.schema import Config
 from burnish.errors import UserError
 from burnish.launch.inputs import load_inputs
+from burnish.loops import loop
+from burnish.loops.job import Drive
 from burnish.plugins.finding import Given, forgetting_imports
 from burnish.telemetry.console import logging_to, plain_console
 from burnish.telemetry.monitor import monitoring
 from burnish.telemetry.progress import Progress
 
 
-def start(config: Config, given: Given) -> Path:
+def start(config: Config, given: Given, drive: Drive = loop.run) -> Path:
     """Train or resume, and return the run folder."""
     if config.model.name is None:
         raise UserError(
@@ -29,7 +31,7 @@ def start(config: Config, given: Given) -> Path:
             from burnish.launch.local import run_locally as run
 
         with monitoring(config) as sinks:
-            return run(config, inputs, Progress(console, config.train, sinks))
+            return run(config, inputs, Progress(console, config.train, sinks), drive)
 
 
 def _with_steps(config: Config, tasks: int) -> Config:

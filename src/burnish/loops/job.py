@@ -1,12 +1,15 @@
 """What the loop is given."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Protocol
 
 from burnish.config.schema import Config
 from burnish.loops.signals import Signals
 from burnish.loops.state import State
 from burnish.runs.folder import RunFolder
+from burnish.telemetry.diagnoses import Watch
 from burnish.telemetry.progress import Progress
 from burnish.types import Metrics
 
@@ -18,6 +21,10 @@ class Job:
     folder: RunFolder
     progress: Progress
     signals: Signals
+
+    @cached_property
+    def watch(self) -> Watch:
+        return Watch(self.config)
 
 
 class Steps(Protocol):
@@ -31,3 +38,7 @@ class Steps(Protocol):
 
     def evaluate(self, step: int) -> Metrics:
         """Empty if there is nothing held out."""
+
+
+Drive = Callable[[Job, Steps, Metrics], None]
+"""What is done with a run once it is set up: `loop.run`, or a trial of one step."""

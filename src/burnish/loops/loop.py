@@ -68,6 +68,8 @@ def _close_step(job: Job, steps: Steps, metrics: Metrics) -> Metrics:
                 metrics = metrics | scores | {"time/eval": time.perf_counter() - started}
     job.folder.history.record(metrics)
     job.progress.report(metrics)
+    for finding in job.watch.catch_up(job.folder.history.records):
+        log.warning("%s", finding)
     job.folder.settle(wait=False)
     if last or _every(train.save_every, step) or job.folder.is_best(step):
         _save(job, step)

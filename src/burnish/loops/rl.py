@@ -18,7 +18,7 @@ from burnish.loops.optimize import Optimizer
 from burnish.rollouts.ahead import Ahead
 from burnish.rollouts.collector import Collector
 from burnish.telemetry.metrics import evaluation_metrics, lag_metrics, mean_reward, training_metrics
-from burnish.types import Distribution, Gauges, Group, Metrics, Question, Sampling
+from burnish.types import Gauges, Group, Metrics, Question, Sampling
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +30,18 @@ class Rollout(NamedTuple):
     """`State.refills`, once this step is learnt."""
     metrics: Metrics
     """Of all that was sampled."""
+
+
+@dataclass
+class _Noted:
+    """A callback that remembers when it was last called."""
+
+    action: Callable[[], None]
+    when: float = 0.0
+
+    def __call__(self) -> None:
+        self.when = time.perf_counter()
+        self.action()
 
 
 @dataclass(frozen=True)
@@ -62,20 +74,21 @@ class RL:
         config, refills = self.job.config, (before or self.job.state).refills
         wanted, dynamic = config.rollout.prompts_per_step, config.algorithm.dynamic_sampling
         # The next step's tasks depend on how many rounds this one takes.
-        sampled = (lambda: None) if dynamic else make_way
+        sampled = _Noted((lambda: None) if dynamic else make_way)
         every: list[Group] = []
-        skipped = 0
+        skipped, grading = 0, 0.0
         for refill in range(config.algorithm.max_rounds if dynamic else 1):
             asked = self.train.ask(step + refills + refill, wanted)
             stream = (config.run.seed, step, refill, 0) if refill else (config.run.seed, step)
             every += self._roll_out(asked.questions, stream, sampled)
+            grading += time.perf_counter() - sampled.when
             skipped += asked.skipped
             kept = [group for group in every if not (dynamic and group.flat)][:wanted]
             if len(kept) == wanted:
                 break
         else:
             self._report_shortfall(step, len(kept), every)
-        metrics = training_metrics(every, self._by_source)
+        metrics = training_metrics(every, self._by_source) | {"time/grading": grading}
         metrics |= {"data/skipped": skipped} if skipped else {}
         metrics |= {"sampling/rounds": refill + 1, "sampling/kept": len(kept)} if dynamic else {}
         return Rollout(kept, refills + refill, metrics)
@@ -111,12 +124,8 @@ class RL:
         if not self.val:
             return {}
         self._sample_as_of(step, "evaluating")
-        settings = self.job.config.eval
-        sampling = self._untrained(settings.temperature, settings.samples_per_prompt)
-        top_p, top_k = settings.top_p or sampling.distribution.top_p, sampling.distribution.top_k
-        top_k = top_k if settings.top_k is None else settings.top_k or None
-        sampling = replace(sampling, distribution=Distribution(settings.temperature, top_p, top_k))
-        groups = self.collector.collect(self.val, sampling, stream=(self.job.config.run.seed, 0))
+        config = self.job.config
+        groups = self.collector.collect(self.val, config.eval_sampling, stream=(config.run.seed, 0))
         self.job.folder.write_evaluation(step, groups)
         return evaluation_metrics(groups, self._by_source)
 
@@ -130,13 +139,11 @@ class RL:
         collect = self.collector.collect
         if not self.algorithm.needs_greedy:
             return collect(questions, self.sampling, stream, sampled)
-        greedy = collect(questions, self._untrained(0, 1), stream)
+        likeliest = replace(self.sampling.distribution, temperature=0)
+        once = replace(self.sampling, distribution=likeliest, samples=1, trained=False)
+        greedy = collect(questions, once, stream)
         pairs = zip(collect(questions, self.sampling, stream, sampled), greedy, strict=True)
         return [replace(group, greedy_reward=other.rewards[0]) for group, other in pairs]
-
-    def _untrained(self, temperature: float, samples: int) -> Sampling:
-        distribution = replace(self.sampling.distribution, temperature=temperature)
-        return replace(self.sampling, distribution=distribution, samples=samples, trained=False)
 
     def _report_shortfall(self, step: int, kept: int, every: Sequence[Group]) -> None:
         finding = (

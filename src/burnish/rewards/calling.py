@@ -18,6 +18,11 @@ from burnish.rewards.conventions import convention_of
 from burnish.types import Attempt, Fault, Grade, Metrics, Task
 
 _ANSWER_NAMES = {"answer", "ground_truth", "ground_truths"}
+_OF_THE_RESPONSE = set(
+    "response response_ids finish conversation prompt prompt_text prompts completions "
+    "completion_ids".split()
+)
+_OF_FORM_ALONE = ("regex", "json_schema", "format", "length", "reward_model")
 
 
 class Reward:
@@ -35,6 +40,12 @@ class Reward:
     @property
     def builtin(self) -> BuiltinReward | None:
         return self.function if isinstance(self.function, BuiltinReward) else None
+
+    @property
+    def reads_references(self) -> bool:
+        """Whether it names something of a task's that could make a response right."""
+        names = set(self._signature.names) - self._options.keys() - _OF_THE_RESPONSE
+        return bool(names) and self.config.name not in _OF_FORM_ALONE
 
     def check(self, task: Task, unanswered: Task | None) -> None:
         """Refuse, before any work, a function that asks for what a source's tasks do not have."""
@@ -101,4 +112,10 @@ class Reward:
         reward = finite(value)
         if reward is None and value is not None:
             return self.broken(f"returned {value!r:.60}, not a finite number or None", [attempt])[0]
-        return Grade(reward, numbers_in({**logged, **entries}))
+        return Grade(reward, numbers_in({**logged, **entries}), extracted=_extracted(entries))
+
+
+def _extracted(entries: Mapping[Any, Any]) -> str | None:
+    if "extracted" not in entries:
+        return None
+    return "" if entries["extracted"] is None else str(entries["extracted"]).strip()

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from burnish.config.schema import GradingConfig
 from burnish.errors import BrokenReward
@@ -25,7 +26,7 @@ def combine(parts: Mapping[Reward, Grade]) -> Grade:
         if whole.count(whole[number]) > 1:
             name += f"#{whole[: number + 1].count(whole[number])}"
         metrics = {**part.metrics, name: part.reward} if len(parts) > 1 else part.metrics
-        terms.append(Grade(reward.config.weight * part.reward, metrics, None, part.timed_out))
+        terms.append(replace(part, reward=reward.config.weight * part.reward, metrics=metrics))
     return add(terms)
 
 
@@ -37,6 +38,7 @@ def add(terms: Sequence[Grade]) -> Grade:
         {name: value for term in terms for name, value in term.metrics.items()},
         next((term.fault for term in terms if term.fault), None),
         any(term.timed_out for term in terms),
+        next((term.extracted for term in terms if term.extracted is not None), None),
     )
 
 

@@ -56,8 +56,8 @@ def _read(file: Path) -> list[Metrics]:
     records = []
     for number, line in enumerate(lines, start=1):
         try:
-            record = {k: math.nan if v is None else v for k, v in json.loads(line).items()}
+            record = {k: math.nan if v is None else v + 0 for k, v in json.loads(line).items()}
             records.append(record | {"step": int(record["step"])})
-        except (ValueError, KeyError, AttributeError):
+        except (ValueError, KeyError, AttributeError, TypeError, OverflowError, RecursionError):
             raise UserError(f"{file}, line {number} is damaged. Delete that line.") from None
     return records

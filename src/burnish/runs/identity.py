@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from burnish.config.load import RUN_STAMP, SOURCE_KEYS
+from burnish.config.keys import flatten
+from burnish.config.load import RUN_STAMP, SOURCE_KEYS, validate
 from burnish.config.resume import Change, changes_of_meaning
 from burnish.config.schema import Config
 from burnish.errors import UserError
@@ -48,6 +49,14 @@ def read_identity(folder: Path) -> Identity:
         return Identity(**{name: value for name, value in fields.items() if name != "format"})
     except TypeError:
         raise UserError(f"{folder / RUN_STAMP} is damaged, or is not Burnish's.") from None
+
+
+def read_config(folder: Path) -> Config:
+    """The settings that it last started with, even if they name Python objects or secrets."""
+    settings = read_identity(folder).settings
+    if not isinstance(settings, Mapping):
+        raise UserError(f"{folder / RUN_STAMP} is damaged, or is not Burnish's.")
+    return validate(flatten(settings), whole=False)
 
 
 def write_identity(folder: Path, identity: Identity) -> None:

@@ -44,9 +44,16 @@ def shortened(text: str, most: int) -> str:
 
 @contextmanager
 def logging_to(console: Console) -> Iterator[None]:
-    """Shows the `burnish` logger's messages, from INFO up unless its level has been set."""
+    """Shows the `burnish` logger's messages, from INFO up unless its level has been set.
+
+    Within another of these, it takes that one's place and keeps its filters.
+    """
     logger, handler = logging.getLogger("burnish"), _Handler(console)
     level, propagate = logger.level, logger.propagate
+    outer = [other for other in logger.handlers if isinstance(other, _Handler)]
+    for other in outer:
+        handler.filters += other.filters
+        logger.removeHandler(other)
     logger.addHandler(handler)
     logger.setLevel(level or logging.INFO)
     logger.propagate = False
@@ -54,5 +61,7 @@ def logging_to(console: Console) -> Iterator[None]:
         yield
     finally:
         logger.removeHandler(handler)
+        for other in outer:
+            logger.addHandler(other)
         logger.setLevel(level)
         logger.propagate = propagate

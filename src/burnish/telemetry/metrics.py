@@ -1,8 +1,8 @@
-"""Summaries of rollouts. `docs/runs.md` says what each metric means."""
+"""Summaries of rollouts. `docs/metrics.md` says what each metric means."""
 
 from collections import defaultdict
 from collections.abc import Sequence
-from statistics import fmean
+from statistics import fmean, stdev
 
 import torch
 
@@ -21,7 +21,9 @@ def training_metrics(groups: Sequence[Group], by_source: bool) -> Metrics:
 
 def evaluation_metrics(groups: Sequence[Group], by_source: bool) -> Metrics:
     rewards = _reward_metrics(groups, "val/reward", "val", by_source)
-    return rewards | _response_metrics(groups, prefix="val")
+    tasks = [fmean(group.judged) for group in groups if group.judged]
+    spread = {"val/stderr": stdev(tasks) / len(tasks) ** 0.5} if len(tasks) > 1 else {}
+    return rewards | spread | _response_metrics(groups, prefix="val")
 
 
 def policy_metrics(trajectories: Sequence[Trajectory], scores: Sequence[Scores]) -> Metrics:
@@ -47,7 +49,7 @@ def lag_metrics(groups: Sequence[Group], step: int) -> Metrics:
 
 
 def mean_reward(groups: Sequence[Group]) -> float:
-    judged = [reward for group in groups for reward in group.rewards if reward is not None]
+    judged = [reward for group in groups for reward in group.judged]
     return fmean(judged) if judged else float("nan")
 
 
@@ -67,14 +69,18 @@ def sums(records: Sequence[Metrics]) -> Metrics:
 
 def _reward_metrics(groups: Sequence[Group], mean: str, prefix: str, by_source: bool) -> Metrics:
     """The user's own names have levels to themselves, so they cannot hide one of ours."""
-    grades = [episode.grade for group in groups for episode in group.episodes]
-    judged = [(g.task.source, reward) for g in groups for reward in g.rewards if reward is not None]
+    episodes = [episode for group in groups for episode in group.episodes]
+    grades = [episode.grade for episode in episodes]
+    unanswered = fmean(e.grade.extracted == "" and e.finish == "stop" for e in episodes)
+    told = any(grade.extracted is not None for grade in grades)
+    judged = [(g.task.source, reward) for g in groups for reward in g.judged]
     extras = means([dict(grade.metrics) for grade in grades])
     sources = means([{source: reward} for source, reward in judged if by_source])
     return {
         mean: mean_reward(groups),
         f"{prefix}/failed": len(grades) - len(judged),
         f"{prefix}/timed_out": sum(grade.timed_out for grade in grades),
+        **({f"{prefix}/no_answer": unanswered} if told else {}),
         **{f"{prefix}/source/{name}": value for name, value in sources.items()},
         **{f"{prefix}/extra/{name}": value for name, value in extras.items()},
     }

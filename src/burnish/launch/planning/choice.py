@@ -5,11 +5,29 @@ from dataclasses import replace
 from typing import get_args
 
 from burnish.config.scale import ParallelConfig
-from burnish.config.schema import Config
-from burnish.launch.planning.footprint import Estimate
+from burnish.config.schema import DEFAULT_BACKEND, Config
+from burnish.errors import UserError
+from burnish.launch.planning.anatomy import Anatomy
+from burnish.launch.planning.footprint import Device, Estimate
+from burnish.model.device import available_memory, choose_device
 from burnish.parallel.layouts import divisors
 
 _OFFLOADS = get_args(ParallelConfig.model_fields["offload"].annotation)
+
+
+def estimate_for(config: Config, device: Device) -> Estimate:
+    if config.model.name is None:
+        raise UserError("There is no model. Give one, as in model=Qwen/Qwen3-8B.")
+    if config.train.backend != DEFAULT_BACKEND:
+        raise UserError(f"`burnish plan` knows only the memory of train.backend={DEFAULT_BACKEND}.")
+    teacher = Anatomy(config.teacher) if config.algorithm.teacher else None
+    return Estimate(config, Anatomy(config.model), teacher, device)
+
+
+def device_here(config: Config, count: int) -> Device:
+    """One of `count` on this machine."""
+    device = choose_device(config.run.device)
+    return Device(device.type, available_memory(device) / (count if device.type == "cpu" else 1))
 
 
 def devices_for(config: Config) -> int:

@@ -7,25 +7,27 @@ from typing import Any
 from pydantic import field_validator
 
 from burnish.rewards.builtin.base import BuiltinReward
-from burnish.rewards.maths.verdict import is_right
+from burnish.rewards.maths.extraction import normal_form
+from burnish.rewards.maths.verdict import is_right, verdict
 from burnish.thinking import after_thinking
-from burnish.types import Task
+from burnish.types import Grade, Task
 
 
 class Math(BuiltinReward):
     def check(self, task: Task) -> None:
         is_right("", task.answer)
 
-    def __call__(self, response: str, answer: Any, finish: str, prompt_text: str) -> bool:
-        return is_right(response, answer, finish, prompt_text)
+    def __call__(self, response: str, answer: Any, finish: str, prompt_text: str) -> Grade:
+        right, given = verdict(response, answer, finish, prompt_text)
+        return Grade(float(right), extracted=normal_form(given) if given else "")
 
 
 class Exact(BuiltinReward):
     ignore_case: bool = False
 
-    def __call__(self, response: str, answer: Any, finish: str, prompt_text: str) -> bool:
+    def __call__(self, response: str, answer: Any, finish: str, prompt_text: str) -> Grade:
         text = after_thinking(response, prompt_text)
-        return finish == "stop" and text is not None and _matches(text, answer, self.ignore_case)
+        return _compared(text if finish == "stop" else None, answer, self.ignore_case)
 
 
 class Regex(BuiltinReward):
@@ -45,29 +47,30 @@ class Regex(BuiltinReward):
             raise ValueError("it has no answer")
         _compile(self.pattern or str(task.answer))
 
-    def __call__(self, response: str, prompt_text: str, answer: Any = None) -> bool:
+    def __call__(self, response: str, prompt_text: str, answer: Any = None) -> Grade:
         if answer is None and self.pattern is None:
             raise ValueError("the row has no answer to use as the pattern")
         pattern = _compile(self.pattern or str(answer), re.IGNORECASE * self.ignore_case)
         text = after_thinking(response, prompt_text)
-        if text is None:
-            return False
-        found = [pattern.fullmatch(text.strip())] if self.full else list(pattern.finditer(text))
-        if not found or found[-1] is None:
-            return False
+        found = None if text is None else self._last(pattern, text)
         if "answer" not in pattern.groupindex:
-            return True
-        return _matches(found[-1]["answer"] or "", answer, self.ignore_case)
+            return Grade(float(found is not None))
+        return _compared(found and (found["answer"] or ""), answer, self.ignore_case)
+
+    def _last(self, pattern: re.Pattern[str], text: str) -> re.Match[str] | None:
+        return pattern.fullmatch(text.strip()) if self.full else [None, *pattern.finditer(text)][-1]
 
 
-def _matches(text: str, answer: Any, ignore_case: bool) -> bool:
+def _compared(text: str | None, answer: Any, ignore_case: bool) -> Grade:
     """A list holds several right answers. Runs of white space are all alike."""
+    if text is None:
+        return Grade(0.0, extracted="")
     if answer is None or answer == []:
         raise ValueError("the row has no answer")
     answers = answer if isinstance(answer, list) else [answer]
     forms = [unicodedata.normalize("NFC", str(form)) for form in (text, *answers)]
     given, *right = (" ".join((x.casefold() if ignore_case else x).split()) for x in forms)
-    return given in right
+    return Grade(float(given in right), extracted=given)
 
 
 def _compile(pattern: str, flags: int = 0) -> re.Pattern[str]:

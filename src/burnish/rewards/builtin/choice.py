@@ -6,7 +6,7 @@ from typing import Any, Literal
 from burnish.rewards.builtin.base import BuiltinReward
 from burnish.rewards.maths.extraction import final_answer
 from burnish.thinking import after_thinking
-from burnish.types import Task
+from burnish.types import Grade, Task
 
 _LETTERS = "ABCDEFGHIJ"
 _MARKER = re.compile(r"\\boxed\{|<answer>|####|\banswer\**(?: ?:| is\b:?)", re.IGNORECASE)
@@ -27,9 +27,10 @@ class Choice(BuiltinReward):
     def check(self, task: Task) -> None:
         self._letter(task.answer)
 
-    def __call__(self, response: str, answer: Any, finish: str, prompt_text: str) -> bool:
+    def __call__(self, response: str, answer: Any, finish: str, prompt_text: str) -> Grade:
         letter, text = self._letter(answer), after_thinking(response, prompt_text)
-        return text is not None and _chosen(text.strip(), finish != "stop") == letter
+        chosen = None if text is None else _chosen(text.strip(), finish != "stop")
+        return Grade(float(chosen == letter), extracted=chosen or "")
 
     def _letter(self, answer: Any) -> str:
         text = str(answer).strip(" ().").upper()

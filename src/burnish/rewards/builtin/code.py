@@ -33,13 +33,15 @@ class Code(Sandboxed, BuiltinReward):
         entry_point = tests.entry_point if isinstance(tests, UnitTests) else None
         program = _program(after_thinking(response, prompt_text) or "", entry_point)
         if not program.strip():
-            return Grade(0.0)
+            return Grade(0.0, extracted="")
         with off_the_clock():  # each run has a limit of its own
             if isinstance(tests, UnitTests):
                 verdict = run_unit_tests(self.jail, _chunks(program, tests), tests, self.separate)
             else:
                 verdict = run_cases(self.jail, program, tests)
-        return Grade(float(verdict == "passed"), timed_out=verdict == "timed_out")
+        return Grade(
+            float(verdict == "passed"), timed_out=verdict == "timed_out", extracted=program
+        )
 
 
 def _program(text: str, entry_point: str | None) -> str:

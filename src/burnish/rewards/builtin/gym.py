@@ -21,13 +21,17 @@ class ReasoningGym(BuiltinReward):
 
     def __call__(
         self, response: str, finish: str, prompt_text: str, columns: dict[str, Any]
-    ) -> dict[str, float]:
+    ) -> dict[str, Any]:
         score_answer = _scorer(_task_name(columns.get("metadata")))
         text = after_thinking(response, prompt_text) or ""
         tagged = re.fullmatch(r"(.*?)</answer>.*", text.rpartition("<answer>")[2], re.DOTALL)
         given = (tagged[1] if tagged else text if finish == "stop" else "").strip()
         score = score_answer(given, columns) if given else 0.0
-        return {"reward": score if self.partial else score >= 1, "gym_score": score}
+        return {
+            "reward": score if self.partial else score >= 1,
+            "gym_score": score,
+            "extracted": given,
+        }
 
 
 def _task_name(metadata: Any) -> str:

@@ -7,6 +7,7 @@ import re
 from typing import Any, Literal
 
 from burnish.rewards.builtin.base import BuiltinReward
+from burnish.types import Grade
 
 _TAIL = 300
 """Only so many characters are read, from the end."""
@@ -64,7 +65,7 @@ class Gsm8k(BuiltinReward):
     format_score: float = 0.0
     """For a wrong number, in the right place."""
 
-    def __call__(self, response: str, answer: Any) -> float:
+    def __call__(self, response: str, answer: Any) -> Grade:
         tail = response[-_TAIL:]
         if self.method == "strict":
             found = [number.replace(",", "") for number in re.findall(r"#### (-?[0-9.,]+)", tail)]
@@ -72,28 +73,31 @@ class Gsm8k(BuiltinReward):
             found = re.findall(r"-?[0-9.,]+", tail)
             found = [number for number in found if number != "."] or found
         if not found:
-            return 0.0
+            return Grade(0.0, extracted="")
         # Its GSM8K data comes with the references' commas removed.
-        return 1.0 if found[-1] == str(answer).replace(",", "") else self.format_score
+        right = found[-1] == str(answer).replace(",", "")
+        return Grade(1.0 if right else self.format_score, extracted=found[-1])
 
 
 class DapoMath(BuiltinReward):
     strict_box: bool = False
 
-    def __call__(self, response: str, answer: Any) -> dict[str, float]:
+    def __call__(self, response: str, answer: Any) -> Grade:
         if self.strict_box:
-            right = _last_box(response[-_BOX_TAIL:]) == str(answer)
+            given, expected = _last_box(response[-_BOX_TAIL:]), str(answer)
         else:
             found = re.findall(r"answer\s*:\s*(.+)", response[-_TAIL:], re.IGNORECASE)
-            right = bool(found) and _cleaned(found[-1]) == _cleaned(str(answer))
-        return {"reward": 1.0 if right else -1.0, "acc": right}
+            given, expected = _cleaned(found[-1]) if found else None, _cleaned(str(answer))
+        right = given == expected
+        return Grade(1.0 if right else -1.0, {"acc": float(right)}, extracted=given or "")
 
 
 class BoxedMath(BuiltinReward):
-    def __call__(self, response: str, answer: Any) -> bool:
+    def __call__(self, response: str, answer: Any) -> Grade:
         _, bare, rest = response.rpartition("\\boxed ")
         found = rest.partition("$")[0] if bare else _last_box(response)
-        return found is not None and _tidied(found) == _tidied(str(answer))
+        given = None if found is None else _tidied(found)
+        return Grade(float(given == _tidied(str(answer))), extracted=given or "")
 
 
 def _tidied(text: str) -> str:

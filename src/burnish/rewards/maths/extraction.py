@@ -132,25 +132,25 @@ def _last_claim(text: str, claims: list[Claim]) -> str | None:
     last = claims[-1]
     if last.text is None or prose.is_doubted(text, last.start, last.end):
         return None
-    listed = {_key(last.text): last.text}
+    listed = {normal_form(last.text): last.text}
     for later, earlier in pairwise(reversed(claims)):
         between = text[earlier.end : later.start]
         if earlier.text is None:
             break
         if len(between) < 80 and _ONLY_LINKS.fullmatch(between):
-            listed.setdefault(_key(earlier.text), earlier.text)
-        elif _key(earlier.text) not in listed and _GUESSING.search(between[-200:]):
+            listed.setdefault(normal_form(earlier.text), earlier.text)
+        elif normal_form(earlier.text) not in listed and _GUESSING.search(between[-200:]):
             return None
         else:
             break
     return ", ".join(reversed(listed.values()))
 
 
-def _key(answer: str) -> object:
-    """Equal for one answer that is stated twice."""
+def normal_form(answer: str) -> str:
+    """Equal for one answer that is stated twice. A number is a fraction in its lowest terms."""
     text = bare(answer[:LONGEST_ANSWER])
     number = quantity(text.rpartition("=")[2].strip())
-    return number.value if number else unworded(text).replace(" ", "")
+    return str(number.value) if number else unworded(text).replace(" ", "")
 
 
 def _unmarked(text: str, numeric: bool) -> str | None:

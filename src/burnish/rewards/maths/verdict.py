@@ -15,7 +15,14 @@ _MOST_WORDS = 8
 
 
 def is_right(response: str, answer: Any, finish: str = "stop", prompt_text: str = "") -> bool:
-    """Raises `ValueError` if `answer` is no reference, which is no fault of the response."""
+    return verdict(response, answer, finish, prompt_text)[0]
+
+
+def verdict(response: str, answer: Any, finish: str, prompt_text: str) -> tuple[bool, str | None]:
+    """Whether it is right, and the final answer that it gave.
+
+    Raises `ValueError` if `answer` is no reference, which is no fault of the response.
+    """
     if isinstance(answer, list) and len(answer) == 1:
         (answer,) = answer
     if isinstance(answer, list | dict | None):
@@ -23,7 +30,7 @@ def is_right(response: str, answer: Any, finish: str = "stop", prompt_text: str 
     expected, numeric = _reference(str(answer))
     text = after_thinking(response, prompt_text)
     given = final_answer(text, finish != "stop", numeric) if text else None
-    return given is not None and same_answer(given, expected)
+    return given is not None and same_answer(given, expected), given
 
 
 @lru_cache(maxsize=4096)

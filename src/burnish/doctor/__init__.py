@@ -1,0 +1,1 @@
+"""`burnish doctor`: what would stop or spoil a run, found before it starts."""

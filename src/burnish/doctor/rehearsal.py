@@ -1,0 +1,157 @@
+"""A config, tried out: its data, reward, memory and one small step."""
+
+import math
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING
+
+from burnish.config.keys import flatten, nest
+from burnish.config.schema import DEFAULT_BACKEND, Config
+from burnish.doctor.machine import check_disk, nearest_folder
+from burnish.doctor.references import check_references
+from burnish.doctor.results import Result, gigabytes
+from burnish.errors import UserError
+from burnish.launch.inputs import load_inputs
+from burnish.launch.start import start
+from burnish.loops.job import Job, Steps
+from burnish.rewards.grading import Grader
+from burnish.runs.formats import CHECKPOINTS
+from burnish.telemetry.symptoms import LARGEST_MISMATCH, drift_remedy
+from burnish.types import Metrics
+
+if TYPE_CHECKING:
+    from burnish.launch.planning.anatomy import Anatomy
+
+_TOKENS = 64
+_SMALL = {
+    "rollout.prompts_per_step": 2,
+    "train.steps": 1,
+    "train.passes": None,
+    "train.minibatches": 1,
+    "train.epochs": 1,
+    "algorithm.dynamic_sampling": False,
+    "algorithm.overlong_buffer": None,
+    "critic.warmup_steps": 0,
+    "run.mirror": None,
+    "monitor.port": None,
+    "monitor.loggers": (),
+}
+
+
+class Rehearsal:
+    """Its checks are to be made in order, and none after the data's has failed."""
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._folder = Path(config.run.dir or "").expanduser()
+
+    def data(self) -> Iterator[Result]:
+        from burnish.launch.fit import fit_tasks, make_chat
+        from burnish.model import files
+
+        config = self._config
+        if config.model.name is None:
+            raise UserError("There is no model. Give one, as in model=NAME.")
+        self._inputs = inputs = load_inputs(config, {})
+        tokenizer, generation = (
+            files.load_tokenizer(config.model),
+            files.load_generation(config.model),
+        )
+        chat = make_chat(config, tokenizer, generation, inputs.setting)
+        fitted = fit_tasks(inputs.tasks, config, files.load_architecture(config.model), chat)
+        self._longest = fitted.longest
+        yield Result(
+            "ok",
+            f"{sum(map(len, inputs.tasks.train))} training tasks and {len(fitted.val)} held out. A "
+            f"prompt with its response takes up to {fitted.longest} tokens.",
+        )
+
+    def reward(self) -> Iterator[Result]:
+        config, tasks = self._config, self._inputs.tasks
+        if config.algorithm.offline:
+            yield Result("skipped", f"`{config.algorithm.name}` has none.")
+            return
+        with Grader(self._inputs.rewards, config.grading) as grader:
+            for source in (*tasks.train, *(tasks.val if config.data.val else ())):
+                yield from check_references(source, grader)
+
+    def memory(self) -> Iterator[Result]:
+        from burnish.launch.planning.choice import device_here, devices_for, estimate_for
+
+        config = self._config
+        if config.placement.ray or config.train.backend != DEFAULT_BACKEND:
+            yield Result("skipped", "It is known only for the default backend, on this machine.")
+            return
+        if config.algorithm.offline:
+            config = _changed(config, {"data.max_tokens": self._longest})
+        elif not config.env.interactive:
+            prompt = self._longest - config.rollout.max_new_tokens
+            config = _changed(config, {"data.max_prompt_tokens": max(prompt, 1)})
+        estimate = estimate_for(config, device_here(config, devices_for(config)))
+        room = f"A process has {gigabytes(estimate.device.memory)}"
+        if estimate.obstacle:
+            remedy = "`burnish plan` suggests a layout. LoRA, or shorter sequences, need less."
+            yield Result("FAILED", f"{room}, and {estimate.obstacle}. {remedy}")
+        else:
+            yield Result("ok", f"{room}, and needs up to about {gigabytes(estimate.peak)}.")
+
+    def disk(self) -> Iterator[Result]:
+        """One more checkpoint than is kept stands while the newest is written."""
+        train, anatomy, algorithm = self._config.train, self._anatomy, self._inputs.algorithm
+        kinds = anatomy.kinds(self._config.parallel)
+        trained = sum(count for kind, count in kinds.items() if kind.trained)
+        each = trained * (12 if train.optimizer == "adamw" else 4)
+        each *= 2 if algorithm and algorithm.needs_critic else 1
+        periods = [
+            period for period in (train.save_every, train.keep_best and train.eval_every) if period
+        ]
+        saves = math.inf if train.passes else 1 + sum((train.steps - 1) // x for x in periods)
+        needed = each * min(train.keep_last + train.keep_best + 1, saves) + 4 * anatomy.parameters
+        there = sum(
+            file.stat().st_size for file in (self._folder / CHECKPOINTS).rglob("*.safetensors")
+        )
+        yield from check_disk(self._folder, max(needed - there, each))
+
+    def step(self) -> Iterator[Result]:
+        """On the config's own ranks and samplers. Nothing is saved."""
+        config, metrics = self._config, Metrics()
+
+        def once(job: Job, steps: Steps, _: Metrics) -> None:
+            with job.signals.stoppable():
+                metrics.update(steps.learn(steps.gather(1), 1))
+
+        rollout = config.rollout
+        with TemporaryDirectory(prefix=".burnish-", dir=nearest_folder(self._folder)) as scratch:
+            small = _SMALL | {
+                "rollout.samples_per_prompt": min(rollout.samples_per_prompt, 4),
+                "rollout.max_new_tokens": min(rollout.max_new_tokens, _TOKENS),
+                "run.dir": scratch,
+            }
+            start(_changed(config, small), {}, once)
+        error = metrics.get("mismatch/prob_error")
+        if metrics["skipped_updates"]:
+            yield Result("FAILED", "The gradient is not finite. Try model.dtype=float32.")
+        elif error is None:
+            yield Result("ok", f"A small step ran, with a loss of {metrics['loss']:.3g}.")
+        else:
+            found = (
+                f"the sampler's and the learner's probabilities differ by a factor of {error:.4f}"
+            )
+            if error <= LARGEST_MISMATCH:
+                yield Result("ok", f"In a small step, {found} on average.")
+            else:
+                remedy = drift_remedy(_changed(config, {"rollout.max_lag": 0}))
+                yield Result("FAILED", f"On the same weights, {found} on average. {remedy}")
+
+    @cached_property
+    def _anatomy(self) -> "Anatomy":
+        from burnish.launch.planning.anatomy import Anatomy
+
+        return Anatomy(self._config.model)
+
+
+def _changed(config: Config, changes: dict[str, object]) -> Config:
+    """Keys that this leaves idle are not refused."""
+    return Config.model_validate(nest(flatten(config.model_dump()) | changes))

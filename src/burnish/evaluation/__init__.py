@@ -1,0 +1,1 @@
+"""`burnish eval`: a model's scores on some tasks, with their uncertainty."""

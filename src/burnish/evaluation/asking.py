@@ -1,0 +1,122 @@
+"""Loading a model, a run or a checkpoint, with no learner, and having it answer."""
+
+import gc
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from burnish.config.load import RUN_STAMP
+from burnish.config.schema import Config, ModelConfig
+from burnish.data.sources import Source
+from burnish.data.splits import Splits
+from burnish.envs.world import Setting
+from burnish.errors import UserError
+from burnish.launch.export import export
+from burnish.launch.fit import announce, fit_tasks, make_chat
+from burnish.launch.models import build_sampler
+from burnish.model import files
+from burnish.model.allocator import keeping_freed_memory
+from burnish.model.device import choose_device, selected
+from burnish.parallel.holding import Holding
+from burnish.rewards.grading import Grader
+from burnish.rollouts.collector import Collector
+from burnish.rollouts.play import Stage
+from burnish.runs.checkpoints import STAMP, Checkpoints
+from burnish.runs.formats import CHECKPOINTS, MODEL, step_name
+from burnish.runs.identity import read_config
+from burnish.samplers.builtin import BuiltinSampler
+from burnish.types import Deliver, Group, Request, Round, Sampler, Sampling, Trajectory, Weights
+
+log = logging.getLogger(__name__)
+
+_QUIET_SECONDS = 30
+
+
+@contextmanager
+def prepared(models: Sequence[ModelConfig]) -> Iterator[list[ModelConfig]]:
+    """Each as a whole model. A wrong name is refused before the first is asked anything."""
+    with TemporaryDirectory(prefix="burnish-") as scratch:
+        whole = [
+            model.model_copy(update={"name": _whole(str(model.name), Path(scratch, str(number)))})
+            for number, model in enumerate(models)
+        ]
+        for model in whole:
+            files.load_tokenizer(model)
+        yield whole
+
+
+def _whole(name: str, spare: Path) -> str:
+    """A run stands for its final model, or else for its newest checkpoint."""
+    path = Path(name).expanduser().absolute()
+    if (path / RUN_STAMP).is_file():
+        saved, steps = Checkpoints(path / CHECKPOINTS).latest, read_config(path).train.steps
+        if (path / MODEL).is_dir() and saved in (0, steps):
+            return str(path / MODEL)
+        if not saved:
+            raise UserError(f"{name} has saved no checkpoint yet, so it has no model to evaluate.")
+        log.info("%s has not finished. Its newest checkpoint is of step %d.", name, saved)
+        path = path / CHECKPOINTS / step_name(saved)
+    elif not (path / STAMP).is_file():
+        return name
+    if (path / "config.json").is_file():
+        return str(path)
+    try:
+        export(path, spare, as_adapter=False, base=None)
+    except UserError as error:
+        raise UserError(str(error).replace("--base", "--base to `burnish export`")) from None
+    return str(spare)
+
+
+def ask(config: Config, sources: list[Source], setting: Setting, grader: Grader) -> list[Group]:
+    """With the random numbers of a run's own evaluations."""
+    gc.collect()  # the model that was asked before
+    holding = Holding(choose_device(config.run.device))
+    with selected(holding.device):
+        module = holding.load(config.model)
+        tokenizer = files.load_tokenizer(config.model)
+        chat = make_chat(config, tokenizer, module.generation_config, setting)
+        fitted = fit_tasks(Splits([], sources), config, module.config, chat)
+        if not fitted.val:
+            raise UserError("No held-out prompt fits the limit. Raise it, or shorten them.")
+        announce(config, module.generation_config, chat)
+        network, cache = build_sampler(config, holding, module, fitted.longest)
+        sampling, interactive = config.eval_sampling, config.env.interactive
+        total = len(fitted.val) * sampling.samples
+        log.info("Asking %d tasks, for %d responses.", len(fitted.val), total)
+        sampler = _Counting(BuiltinSampler(network, chat, cache))
+        stage = Stage(setting, chat, fitted.longest, config.grading) if interactive else None
+        with keeping_freed_memory():
+            collector = Collector(sampler, grader, stage)
+            return collector.collect(fitted.val, sampling, (config.run.seed, 0))
+
+
+@dataclass
+class _Counting:
+    """Says now and then how far it has come."""
+
+    sampler: Sampler
+    count: int = 0
+    said: float = field(default_factory=time.monotonic)
+
+    def load(self, weights: Weights, version: int) -> None:
+        self.sampler.load(weights, version)
+
+    @contextmanager
+    def session(self, sampling: Sampling, turns: bool = False) -> Iterator[Round]:
+        with self.sampler.session(sampling, turns) as sample:
+
+            def counted(requests: Sequence[Request], deliver: Deliver) -> None:
+                def note(place: int, number: int, trajectory: Trajectory) -> None:
+                    deliver(place, number, trajectory)
+                    self.count += 1
+                    if time.monotonic() - self.said > _QUIET_SECONDS:
+                        self.said = time.monotonic()
+                        log.info("%d %s so far.", self.count, "turns" if turns else "responses")
+
+                sample(requests, note)
+
+            yield counted

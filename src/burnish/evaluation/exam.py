@@ -1,0 +1,89 @@
+"""Putting the same tasks to one model, or to two."""
+
+import logging
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from burnish.config.load import config_tree
+from burnish.config.schema import Config
+from burnish.data.splits import Splits, load_sources, load_splits
+from burnish.envs.world import Setting
+from burnish.errors import UserError
+from burnish.evaluation.scores import Figures, compare, score
+from burnish.rewards.grading import Grader
+from burnish.rewards.sources import rewards_by_source
+from burnish.runs.tables import write_groups
+from burnish.types import Group
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+"""Of the JSON."""
+
+
+class Options(NamedTuple):
+    against: str | None = None
+    limit: int | None = None
+    passing: float = 1.0
+    responses: Path | None = None
+
+
+def examine(config: Config, options: Options) -> Figures:
+    _check(options)
+    setting, (trained, asked) = Setting(config.env, {}), _tasks(config)
+    first, rest = (trained, asked) if trained else (asked, [])
+    rewards = rewards_by_source(first, config.reward, {}, rest)
+    for source in asked:
+        setting.check(source.samples()[0])
+    asked = [source.where(np.arange(len(source)) < (options.limit or math.inf)) for source in asked]
+
+    from burnish.evaluation.asking import ask, prepared  # last, since it imports torch
+
+    other = config.model.model_copy(update={"name": options.against, "revision": None})
+    models = [config.model, *([other] if options.against else [])]
+    with Grader(rewards, config.grading) as grader, prepared(models) as loadable:
+        configs = (config.model_copy(update={"model": model}) for model in loadable)
+        groups: list[Sequence[Group]] = [ask(each, asked, setting, grader) for each in configs]
+    if options.responses:
+        write_groups(options.responses.expanduser().absolute(), groups[0])
+
+    tree = config_tree(config)
+    ours, *theirs = (
+        {"model": model.name} | score(some, options.passing)
+        for model, some in zip(models, groups, strict=True)
+    )
+    settings = {
+        "rewards": list(dict.fromkeys(r.config.name for s in asked for r in rewards[s.name])),
+        "env": config.env.name,
+        "passing": options.passing,
+        "max_new_tokens": config.rollout.max_new_tokens,
+        "seed": config.run.seed,
+        **tree["eval"],
+        **vars(config.eval_sampling.distribution),
+    }
+    comparison = {"against": theirs[0], "difference": compare(*groups)} if theirs else {}
+    return {"format": FORMAT, "settings": settings, **ours, **comparison}
+
+
+def _check(options: Options) -> None:
+    if not math.isfinite(options.passing):
+        raise UserError("--passing should be a reward, such as 0.5.")
+    if file := options.responses and options.responses.expanduser():
+        if file.exists():
+            raise UserError(f"--responses: {file} is in the way. Name a new file.")
+        if not file.parent.is_dir():
+            raise UserError(f"--responses: there is no folder at {file.parent.absolute()}.")
+
+
+def _tasks(config: Config) -> Splits:
+    """Those under `val` are asked."""
+    if config.data.train is None:
+        return Splits([], load_sources(config.data, "data.val", not config.env.name))
+    splits = load_splits(config.data, not config.env.name)
+    if not splits.val:
+        log.warning("No task is held out, so these are the tasks of `data.train`.")
+    return splits if splits.val else Splits([], splits.train)

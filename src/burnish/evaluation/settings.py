@@ -1,0 +1,66 @@
+"""An evaluation's config: the part of a run's or a file's that says what is asked, and how."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from burnish.config.load import RUN_STAMP, Settings, complete, load_settings
+from burnish.config.rules import among
+from burnish.config.schema import Config
+from burnish.errors import UserError
+
+_READ = (
+    "model data reward grading env eval run.seed run.device rollout.max_new_tokens rollout.stop "
+    "rollout.top_p rollout.top_k rollout.cache_tokens"
+)
+_UNREAD = "model.lora data.max_tokens data.shuffle"
+_ITS_OWN = ("rollout.temperature", "rollout.samples_per_prompt")
+
+
+def load_exam(source: str | None, overrides: Mapping[str, Any]) -> Config:
+    """If `source` is a run or a checkpoint, it is the model, and the settings are the run's."""
+    given = _checked(load_settings(None, overrides))
+    run = run_of(source) if source else None
+    inherited = load_settings(str(run) if run else source)
+    if run:
+        given = {"model.name": source, "model.revision": None} | given
+    if "data.train" in given and "data.val" not in given:
+        given["data.val"] = given.pop("data.train")
+    if "data.val" in given and isinstance(inherited.get("data.train"), str):
+        given.setdefault("data.train", None)  # only a list of sources may hold rewards to inherit
+    settings = load_settings(str(run) if run else source, given)
+    if not settings.get("reward", True) and not settings.get("env.name"):
+        if not settings.get("data.val"):
+            raise UserError(
+                f"{source} has no reward, nor tasks to judge. Add data=FILE reward=NAME."
+            )
+        del settings["reward"]
+    config = complete({key: value for key, value in settings.items() if _is_read(key)}, source)
+    if config.model.name is None:
+        raise UserError("There is no model. Give a run's folder, or model=NAME.")
+    if not (config.data.train or config.data.val):
+        raise UserError("There is no data. Give a file of tasks, as in data=test.jsonl.")
+    return config
+
+
+def run_of(name: str) -> Path | None:
+    """The run that is this folder, or that has it as a checkpoint or as its final model."""
+    path = Path(name).expanduser().absolute()
+    homes = (path, *path.parents[:2]) if path.is_dir() else ()
+    return next((home for home in homes if (home / RUN_STAMP).is_file()), None)
+
+
+def _checked(given: Settings) -> Settings:
+    for key in given:
+        if key in _ITS_OWN:
+            raise UserError(f"`{key}` is for training. Set `{key.replace('rollout', 'eval')}`.")
+        if not _is_read(key):
+            raise UserError(
+                f"`{key}` would do nothing in an evaluation, which trains nothing, and runs the "
+                "built-in sampler on one device."
+            )
+    return given
+
+
+def _is_read(key: str) -> bool:
+    return among(key, _READ) and not among(key, _UNREAD)

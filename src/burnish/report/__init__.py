@@ -1,0 +1,1 @@
+"""`burnish report`: one offline page that shows what some runs are doing."""

@@ -1,0 +1,195 @@
+"""What can be wrong with a run that is not learning, how its metrics show it, and the remedy.
+
+Each function looks at the run so far, up to its newest step. `docs/troubleshooting.md` gives the
+thresholds, which are rules of thumb.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import NamedTuple
+
+from burnish.config.schema import Config
+from burnish.types import Metrics
+
+STEPS = 3
+"""A symptom must last this long."""
+LARGEST_MISMATCH = 1.05
+_LEAST_GROUPS = 12
+_TREND_STEPS = 20
+_USUAL_STDERR = 0.035
+"""For a run that did not record its own: that of 200 tasks at 50%."""
+
+
+class Symptom(NamedTuple):
+    title: str
+    evidence: str
+    remedy: str
+
+
+@dataclass
+class Past:
+    config: Config
+    records: list[Metrics] = field(default_factory=list)
+    highest_entropy: float = 0.0
+    best: int | None = None
+    """The place of the record with the highest held-out score."""
+
+    def add(self, record: Metrics) -> None:
+        self.records.append(record)
+        if record.get("entropy", 0) > self.highest_entropy:
+            self.highest_entropy = record["entropy"]
+        best = -math.inf if self.best is None else self.records[self.best]["val/reward"]
+        if record.get("val/reward", math.nan) >= best:
+            self.best = len(self.records) - 1
+
+    def recent(self, name: str, steps: int = STEPS) -> list[float]:
+        """Empty unless all those steps have it."""
+        values = [record[name] for record in self.records[-steps:] if name in record]
+        return values if len(values) == steps else []
+
+
+def flat_groups(past: Past) -> Symptom | None:
+    config = past.config
+    enough = math.ceil(_LEAST_GROUPS / config.rollout.prompts_per_step)
+    steps = max(STEPS, min(enough, config.train.steps))
+    shares, rewards = (past.recent(name, steps) for name in ("reward/flat_groups", "reward/mean"))
+    if config.algorithm.estimator != "group" or not shares or fmean(shares) < 0.95:
+        return None
+    if not math.isfinite(mean := fmean(rewards)):  # nothing was judged: `no_answer` says so
+        return None
+    evidence = (
+        f"In {fmean(shares):.0%} of the groups of {steps} steps, every response got the same "
+        f"reward, so there was nothing to learn from. The mean reward was {mean:.3g}."
+    )
+    full = sum(part.weight for part in config.reward if part.name != "length") or 1
+    if mean <= 0.25 * full:
+        remedy = (
+            "Check the reward with `burnish doctor`. Then raise `rollout.samples_per_prompt`, put "
+            "easier tasks in `data.train`, or start from a stronger `model`."
+        )
+        return Symptom("The tasks are too hard", evidence, remedy)
+    if mean >= 0.75 * full:
+        remedy = (
+            "Read some rollouts, in case the reward is gamed. Put harder tasks in `data.train`."
+        )
+        return Symptom("The tasks are too easy", evidence, remedy)
+    remedy = "Raise `rollout.temperature` or `rollout.samples_per_prompt`, or make `reward` finer."
+    return Symptom("A task's responses all score alike", evidence, remedy)
+
+
+def truncation(past: Past) -> Symptom | None:
+    shares, config = past.recent("response/truncated"), past.config
+    if not shares or min(shares) <= 0.5 or shares[-1] < shares[0] - 0.15:  # it may mend itself
+        return None
+    limit = f"`rollout.max_new_tokens`, which is {config.rollout.max_new_tokens}"
+    more = ", or `env.max_turns` or `env.max_tokens`" * config.env.interactive
+    return Symptom(
+        "Most responses are cut off",
+        f"A limit ended {fmean(shares):.0%} of the responses of {STEPS} steps.",
+        f"Raise {limit}{more}. If the model does not know when to stop, set `rollout.stop`.",
+    )
+
+
+def no_answer(past: Past) -> Symptom | None:
+    rollout, failed = past.config.rollout, past.recent("reward/failed")
+    each_round = rollout.prompts_per_step * rollout.samples_per_prompt
+    rounds = past.recent("sampling/rounds") or [1] * len(failed)
+    unjudged = [count / (n * each_round) for count, n in zip(failed, rounds, strict=True)]
+    if unjudged and min(unjudged) > 0.5 and (past.config.reward or past.config.env.name):
+        return Symptom(
+            "The grader finds no answer",
+            f"It gave no reward, not even 0, to {fmean(unjudged):.0%} of the responses of {STEPS} "
+            "steps. Those are left out, so nothing discourages them.",
+            "Have `reward` return 0 for a response with no answer, and ask for the form that it "
+            "reads in `data.prompt_template`.",
+        )
+    shares, cut = past.recent("reward/no_answer"), past.recent("response/truncated")
+    if not shares or any(x <= max(0.2, (1 - y) / 2) for x, y in zip(shares, cut, strict=True)):
+        return None
+    if shares[-1] < shares[0] - 0.15:
+        return None
+    return Symptom(
+        "The grader finds no answer",
+        f"It found none in {fmean(shares) / (1 - fmean(cut)):.0%} of the finished responses of "
+        f"{STEPS} steps.",
+        "Ask for the form that it reads, in `data.prompt_template` or `data.system_prompt`, or "
+        "choose a `reward` that reads what the model writes.",
+    )
+
+
+def entropy_collapse(past: Past) -> Symptom | None:
+    values = past.recent("entropy")
+    if not values or not fmean(values) < min(0.05, past.highest_entropy / 4):
+        return None
+    return Symptom(
+        "Entropy has collapsed",
+        f"It fell from {past.highest_entropy:.3g} to {fmean(values):.2g} nats a token, so the "
+        "model tries hardly anything new.",
+        f"Lower `train.lr`, which is {past.config.train.lr:g}, or raise `algorithm.entropy_coef` "
+        "or `algorithm.kl_coef`.",
+    )
+
+
+def drift(past: Past) -> Symptom | None:
+    errors, config = past.recent("mismatch/prob_error"), past.config
+    if not errors or any(error <= LARGEST_MISMATCH for error in errors):
+        return None
+    least = min(math.inf if math.isnan(error) else error for error in errors)
+    return Symptom(
+        "The sampler and the learner are drifting apart",
+        f"In each of {STEPS} steps, their probabilities of a token differed on average by a factor "
+        f"of {least:.3g} or more. That biases the gradient.",
+        drift_remedy(config),
+    )
+
+
+def drift_remedy(config: Config) -> str:
+    if config.rollout.max_lag:
+        return "Lower `rollout.max_lag` or `train.lr`: the sampler's weights are older."
+    remedies = {
+        "model.dtype=float32": config.model.dtype != "float32",
+        "rollout.engine=builtin": config.rollout.engine != "builtin",
+        "model.kernels=plain": config.model.kernels != "plain",
+        "algorithm.correction=token": config.algorithm.correction == "none",
+    }
+    return f"Try {', or '.join(x for x, open_ in remedies.items() if open_) or 'another model'}."
+
+
+def overfitting(past: Past) -> Symptom | None:
+    """Since the best evaluation, the held-out score has fallen by more than chance would explain,
+    and the training reward has risen."""
+    now = past.records[-1]
+    if past.best is None or "val/reward" not in now:
+        return None
+    best, half = (
+        past.records[past.best],
+        min((len(past.records) - 1 - past.best) // 2, _TREND_STEPS),
+    )
+    if not half or not best["val/reward"] - now["val/reward"] > chance_gap(best, now):
+        return None
+    early, late = (
+        fmean(record.get("reward/mean", math.nan) for record in some)
+        for some in (past.records[past.best + 1 : past.best + 1 + half], past.records[-half:])
+    )
+    if not late > early + 0.02:
+        return None
+    return Symptom(
+        "Training reward rises while the held-out score falls",
+        f"Since step {best['step']}, the reward has gone from {early:.3g} to {late:.3g}, and the "
+        f"held-out score from {best['val/reward']:.3g} to {now['val/reward']:.3g}.",
+        "Read some rollouts, in case the reward is gamed. Put more varied tasks in `data.train`, "
+        "raise `algorithm.kl_coef`, or lower `train.steps`.",
+    )
+
+
+def chance_gap(first: Metrics, second: Metrics) -> float:
+    """Two standard errors of the difference between their held-out scores."""
+    errors = (record.get("val/stderr", _USUAL_STDERR) for record in (first, second))
+    return max(2 * math.hypot(*errors), 0.02)
+
+
+Rule = Callable[[Past], Symptom | None]
+RULES: tuple[Rule, ...] = (truncation, no_answer, flat_groups, entropy_collapse, drift, overfitting)
+"""Causes come before their effects."""
