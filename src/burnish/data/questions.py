@@ -30,7 +30,7 @@ class Questions:
         """With no `seed`, tasks are not shuffled."""
         weighted = any(source.config.weight for source in sources)
         self._lanes = [[source] for source in sources] if weighted else [list(sources)]
-        self._weights = [lane[0].config.weight or 1 for lane in self._lanes]
+        self._weights = [source.config.weight or 1 for source in sources] if weighted else [1]
         self._fitter = fitter
         self._seed = seed
 

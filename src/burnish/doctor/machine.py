@@ -76,7 +76,7 @@ def check_disk(run: Path, needed: float | None = None) -> Iterator[Result]:
         yield Result("FAILED", f"{found}, and the run needs up to {gigabytes(needed)}. {remedy}")
     else:
         yield Result(
-            "ok", f"{found}. Checkpoints and the final model need up to {gigabytes(needed)}."
+            "ok", f"{found}. What the run has yet to save takes up to {gigabytes(needed)}."
         )
 
 
