@@ -214,3 +214,25 @@ def test_reasoning_gym(name):
         texts = (task.answer, f"So <answer>{task.answer}</answer>", f"0 or {task.answer}", "")
         grades = grade_all([make_reward("reasoning_gym")], [Attempt(task, t) for t in texts])
         assert [grade.reward for grade in grades] == [1, 1, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("reward", "answer", "response", "extracted"),
+    [
+        ("math", 18, r"So \boxed{1,250.0}.", "1250"),
+        ("math", 18, "The answer is 0.5", "1/2"),
+        ("math", 18, "I cannot say.", ""),
+        ("choice", "A", "I pick (B).", "B"),
+        ("choice", "A", "A or B", ""),
+        ("exact", "a b", " a \n c ", "a c"),
+        ("gsm8k", 18, "#### 1,250", "1250"),
+        ("gsm8k", 18, "18", ""),
+        ("dapo_math", 18, "Answer: $7$", "7"),
+        ("boxed_math", 18, "18", ""),
+        ("format", 18, "18", None),
+        (lambda: {"reward": 0, "extracted": 7}, 18, "", "7"),
+    ],
+)
+def test_a_grade_has_the_answer_that_was_read(reward, answer, response, extracted):
+    rewards = [make_reward("length", limit=9), make_reward(reward)]
+    assert grade_all(rewards, [attempt(response, answer)])[0].extracted == extracted

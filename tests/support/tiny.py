@@ -104,6 +104,17 @@ PLAIN = {
     "llama4_tuned": ("llama4_text", {**_LLAMA4, "attn_temperature_tuning": True}),
     "bloom": ("bloom", {}),
 }
+LONG_ROPE = {
+    "rope_parameters": {
+        "rope_type": "longrope",
+        "rope_theta": 100.0,
+        "short_factor": [1.0] * 4,
+        "long_factor": [4.0] * 4,
+        "original_max_position_embeddings": 22,
+    }
+}
+"""Its frequencies change once a sequence passes 22 tokens. So a sampler, which has cached the
+prompt before that, truly disagrees with a learner."""
 
 
 def make_tokenizer(template=TEMPLATE, **options):

@@ -14,7 +14,8 @@ from importlib.util import find_spec
 from burnish.doctor.results import Result
 
 _NEEDED = ("torch", "numpy", "pyarrow.parquet", "safetensors.torch", "tokenizers")
-_MODELS = "transformers.models.llama.modeling_llama"
+_LAST = ("transformers.models.llama.modeling_llama", "peft")
+"""They import some of the others, if those are installed."""
 _OTHERS = (
     "triton torchvision torchaudio torchao flash_attn xformers.ops bitsandbytes deepspeed apex "
     "transformer_engine.pytorch megatron.core vllm sgl_kernel ray"
@@ -38,7 +39,7 @@ for name in names:
 
 def check_packages() -> Iterator[Result]:
     others = [name for name in _OTHERS if find_spec(_top(name))]
-    names = [*_NEEDED, *others, _MODELS, "peft"]
+    names = [*_NEEDED, *others, *_LAST]
     problems = dict(zip(names, _try(names), strict=True))
     fine = ", ".join(_named(name) for name, problem in problems.items() if not problem)
     yield Result("ok", f"{_named('burnish')} on Python {platform.python_version()} imports {fine}.")

@@ -7,7 +7,7 @@ thresholds, which are rules of thumb.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from statistics import fmean
+from statistics import fmean, median
 from typing import NamedTuple
 
 from burnish.config.schema import Config
@@ -44,6 +44,15 @@ class Past:
         if record.get("val/reward", math.nan) >= best:
             self.best = len(self.records) - 1
 
+    @property
+    def entropy(self) -> float:
+        """Of late. NaN if that is not known."""
+        return median(self.recent("entropy") or [math.nan])
+
+    @property
+    def narrowed(self) -> bool:
+        return self.entropy < self.highest_entropy / 4
+
     def recent(self, name: str, steps: int = STEPS) -> list[float]:
         """Empty unless all those steps have it."""
         values = [record[name] for record in self.records[-steps:] if name in record]
@@ -64,6 +73,12 @@ def flat_groups(past: Past) -> Symptom | None:
         f"reward, so there was nothing to learn from. The mean reward was {mean:.3g}."
     )
     full = sum(part.weight for part in config.reward if part.name != "length") or 1
+    if past.narrowed and mean < 0.75 * full:
+        remedy = (
+            "Entropy has fallen far, so the tasks are hardly to blame. Start again with a lower "
+            "`train.lr`, or a higher `algorithm.entropy_coef`."
+        )
+        return Symptom("The model has stopped exploring", evidence, remedy)
     if mean <= 0.25 * full:
         remedy = (
             "Check the reward with `burnish doctor`. Then raise `rollout.samples_per_prompt`, put "
@@ -120,12 +135,11 @@ def no_answer(past: Past) -> Symptom | None:
 
 
 def entropy_collapse(past: Past) -> Symptom | None:
-    values = past.recent("entropy")
-    if not values or not fmean(values) < min(0.05, past.highest_entropy / 4):
+    if not (past.narrowed and past.entropy < 0.05):
         return None
     return Symptom(
         "Entropy has collapsed",
-        f"It fell from {past.highest_entropy:.3g} to {fmean(values):.2g} nats a token, so the "
+        f"It fell from {past.highest_entropy:.3g} to {past.entropy:.2g} nats a token, so the "
         "model tries hardly anything new.",
         f"Lower `train.lr`, which is {past.config.train.lr:g}, or raise `algorithm.entropy_coef` "
         "or `algorithm.kl_coef`.",
@@ -173,14 +187,14 @@ def overfitting(past: Past) -> Symptom | None:
         fmean(record.get("reward/mean", math.nan) for record in some)
         for some in (past.records[past.best + 1 : past.best + 1 + half], past.records[-half:])
     )
-    if not late > early + 0.02:
+    if not late > early + 0.05:
         return None
     return Symptom(
         "Training reward rises while the held-out score falls",
         f"Since step {best['step']}, the reward has gone from {early:.3g} to {late:.3g}, and the "
         f"held-out score from {best['val/reward']:.3g} to {now['val/reward']:.3g}.",
         "Read some rollouts, in case the reward is gamed. Put more varied tasks in `data.train`, "
-        "raise `algorithm.kl_coef`, or lower `train.steps`.",
+        "raise `algorithm.kl_coef`, or lower `train.lr` or `train.steps`.",
     )
 
 

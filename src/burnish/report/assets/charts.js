@@ -45,7 +45,7 @@
       },
       axes: [
         { ...axis, size: 22, incrs: [0, 1, 2, 3, 4, 5, 6].flatMap((n) => [1, 2, 5].map((x) => x * 10 ** n)) },
-        { ...axis, size: 48, space: 24, values: (_, ticks) => ticks.map((tick) => figure(tick, 4)) },
+        { ...axis, size: 52, space: 24, values: (_, ticks) => ticks.map((tick) => figure(tick, 5)) },
       ],
       series: [
         { label: "step", value: (_, step) => step ?? "last" },

@@ -22,10 +22,9 @@
       "div",
       "run",
       element("h3", "", swatch(run.colour), `${run.name} `, element("span", "note", about)),
-      element("p", "verdict", run.verdict),
+      element("p", "verdict", run.verdict, !run.findings.length && element("span", "note", " No diagnosis was raised.")),
       now,
-      past.length > 2 ? element("details", "", element("summary", "", `${past.length} earlier diagnoses`), past) : past,
-      !run.findings.length && element("p", "note", "No diagnosis was raised."),
+      past.length > 0 && element("details", "", element("summary", "", `Earlier diagnoses: ${past.length}`), past),
     );
   }
 

@@ -1,0 +1,150 @@
+import json
+import shutil
+from pathlib import Path
+from statistics import fmean
+
+import pytest
+import torch
+
+from burnish.runs.tables import read_table
+from tests.support import parts, stock
+
+FORMAT_1 = Path(__file__).parents[1] / "runs/format-1"
+PARITY = """
+def parity(response, answer):
+    odd = len(response) % 2
+    return {"reward": odd == answer % 2, "extracted": "eo"[odd], "n": 3}
+
+def silent(response, answer):
+    return None if answer < 3 else len(response) % 2
+"""
+SAMPLED = ["eval.samples_per_prompt=4", "eval.temperature=1"]
+
+
+@pytest.fixture
+def evaluate(command):
+    def call(*arguments):
+        status, out, err = command("eval", *arguments, "--json")
+        assert status == 0, err
+        return json.loads(out)
+
+    return call
+
+
+@pytest.fixture
+def asking(tiny_model, tasks_file, tmp_path):
+    (tmp_path / "own.py").write_text(PARITY)
+    settings = [f"model={tiny_model()}", f"data={tasks_file}", "reward=own.py:parity"]
+    return [*settings, "grading.workers=0", "rollout.max_new_tokens=12"]
+
+
+def test_greedy_responses_are_those_of_stock_generation(evaluate, asking, tiny_model, tmp_path):
+    found = evaluate(*asking, "--responses", "all.parquet")
+    model, rows, right = stock.load(tiny_model()), read_table(tmp_path / "all.parquet"), []
+    for answer, row in enumerate(rows):
+        prompt = torch.tensor([row["prompt_ids"]])
+        ids = model.generate(prompt, do_sample=False, max_new_tokens=12)[0, prompt.shape[1] :]
+        assert row["response_ids"] == ids.tolist()
+        right.append(len(row["response"]) % 2 == answer % 2)
+    assert (found["format"], found["tasks"], found["extra"]) == (1, 10, {"n": 3})
+    assert found["reward"] == found["pass_at"]["1"]
+    assert (
+        found["reward"]["low"] < found["reward"]["mean"] == fmean(right) < found["reward"]["high"]
+    )
+
+
+def test_pass_and_majority_follow_from_the_rewards(evaluate, asking):
+    found = evaluate(*asking, *SAMPLED)
+    right = [sum(task["rewards"]) for task in found["by_task"]]
+    assert (list(found["pass_at"]), list(found["majority_at"])) == (["1", "2", "4"], ["2", "4"])
+    assert found["pass_at"]["4"]["mean"] == fmean(count > 0 for count in right)
+    assert found["majority_at"]["4"]["mean"] == fmean((c > 2) + (c == 2) / 2 for c in right)
+    assert evaluate(*asking, *SAMPLED, "--passing", 2)["pass_at"]["4"]["mean"] == 0
+
+
+def test_what_is_not_judged_is_left_out_and_counted(evaluate, command, asking):
+    found = evaluate(*asking, *SAMPLED, "reward=own.py:silent")
+    assert (found["not_judged"], found["reward"]["tasks"]) == (12, 7)
+    assert found["reward"]["mean"] == fmean(fmean(x["rewards"]) for x in found["by_task"][3:])
+    out = command("eval", *asking, "reward=own.py:silent", "--limit", 2)[1]
+    assert "2 not judged and left out" in out
+
+
+def test_each_source_has_its_scores(evaluate, command, asking, tasks_file, tmp_path):
+    rows = [{"question": f"{n}?", "answer": n, "data_source": "ab"[n % 2]} for n in range(4)]
+    parts.write_jsonl(tmp_path / "more.jsonl", rows)
+    both = f"data=[{{path: {tasks_file}, name: sums}}, {{path: more.jsonl, reward: exact}}]"
+    sources = evaluate(*asking, both, "--limit", 6)["sources"]
+    assert {name: x["tasks"] for name, x in sources.items()} == {"sums": 6, "more.jsonl": 4}
+    assert sources["more.jsonl"]["reward"]["mean"] == 0 < sources["sums"]["reward"]["mean"]
+    assert list(evaluate(*asking, "data=more.jsonl")["sources"]) == ["a", "b"]
+    assert "\n  sums: 10 tasks" in command("eval", *asking, both)[1]
+
+
+def test_two_models_are_compared_task_by_task(evaluate, command, asking, tiny_model):
+    other = tiny_model("qwen2")
+    found = evaluate(*asking, *SAMPLED, "--against", other)
+    assert found["against"]["by_task"] == evaluate(*asking, *SAMPLED, f"model={other}")["by_task"]
+    pairs = zip(found["by_task"], found["against"]["by_task"], strict=True)
+    gaps = [fmean(a["rewards"]) - fmean(b["rewards"]) for a, b in pairs]
+    assert found["difference"]["mean"] == pytest.approx(fmean(gaps))
+    assert found["difference"]["better"] == sum(gap > 0 for gap in gaps) > 0
+    out = command("eval", *asking, "--against", tiny_model())[1]
+    assert "better on 0 of 10 tasks, worse on 0; p = 1" in out
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"data.val_fraction": 0.5},
+        {"data.val_fraction": 0.5, "model.lora.rank": 2, "train.lr": 0.1},
+        {"data.val_fraction": 0.5, "env.name": "tests.support.parts:Echo"},
+    ],
+    ids=["whole", "lora", "env"],
+)
+def test_a_run_and_its_checkpoints_score_as_they_did_in_training(evaluate, train, settings):
+    each_step = {"train.eval_every": 1, "train.save_every": 1, "eval.temperature": 1}
+    run = train({"train.lr": 0.01} | each_step | settings)
+    first, last = (line["val/reward"] for line in run.metrics[1:])
+    found = evaluate(run.dir, "--against", run.dir / "checkpoints/step-000001")
+    assert first != last
+    assert (found["reward"]["mean"], found["against"]["reward"]["mean"]) == (last, first)
+    shutil.rmtree(run.model_dir)  # as while it is still going
+    assert evaluate(run.dir)["reward"]["mean"] == last
+
+
+@pytest.mark.parametrize("name", ["run", "ppo-lora", "shards"])
+def test_stored_checkpoints_of_each_form(evaluate, tmp_path, name):
+    shutil.copytree(FORMAT_1, tmp_path, dirs_exist_ok=True)
+    last = json.loads((tmp_path / name / "metrics.jsonl").read_text().splitlines()[-1])
+    found = evaluate(f"{name}/checkpoints/step-000002", "grading.workers=0")
+    assert found["reward"]["mean"] == pytest.approx(last["val/reward"])
+
+
+def test_an_sft_run_needs_tasks(evaluate, command, tiny_model, tasks_file, tmp_path):
+    parts.write_jsonl(tmp_path / "sft.jsonl", [{"prompt": "a", "response": "b"}] * 2)
+    settings = ["algorithm=sft", "data=sft.jsonl", "train.steps=1", "run.dir=sft"]
+    assert command("train", f"model={tiny_model()}", *settings)[0] == 0
+    assert "Add data=FILE" in command("eval", "sft")[2]
+    found = evaluate("sft", f"data={tasks_file}", "grading.workers=0")
+    assert (found["tasks"], found["settings"]["rewards"]) == (10, ["math"])
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        (["rollout.temperature=1"], "Set `eval.temperature`"),
+        (["eval.samples_per_prompt=4"], "needs an `eval.temperature`"),
+        (["train.steps=3"], "would do nothing in an evaluation"),
+        (["model.name=null"], "There is no model"),
+        (["data=gone.jsonl"], "there is no file at"),
+        (["--against", "./gone"], "there is no folder at"),
+        (["--responses", "own.py"], "is in the way"),
+        (["--passing", "nan"], "--passing should be a reward"),
+    ],
+)
+def test_a_mistake(command, asking, more, message):
+    status, out, err = command("eval", *asking, *more)
+    assert (status, out) == (2, "")
+    assert message in err.splitlines()[-1]
+    assert "Asking" not in err

@@ -1,0 +1,125 @@
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+from burnish.report.tokens import pieces_of
+from burnish.runs.tables import read_table
+from tests.support import outcome, runs
+from tests.support.scripted import byte_tokenizer
+
+FORMAT_1 = Path(__file__).parents[1] / "runs/format-1"
+
+
+@pytest.fixture
+def report(command):
+    """The page's data, and what the command printed."""
+
+    def call(*arguments):
+        status, out, err = command("report", *arguments)
+        assert status == 0, err
+        page = Path(out.rpartition("The report is in ")[2].strip()).read_text()
+        return json.loads(re.search(r'"application/json">(.*?)</script>', page)[1]), out + err
+
+    return call
+
+
+def test_it_holds_the_runs_metrics_and_tokens_and_changes_nothing_else(train, report):
+    run = train()
+    before = outcome.snapshot(run.dir)
+    (shown,) = report(run.dir)[0]["runs"]
+    assert outcome.snapshot(run.dir).keys() - before.keys() == {run.dir / "report.html"}
+    steps, values = shown["curves"]["entropy"]
+    assert (steps, values) == ([1, 2], pytest.approx([x["entropy"] for x in run.metrics[1:]]))
+    spent = sum(line["time/step"] for line in run.metrics[1:])
+    assert sum(shown["seconds"].values()) == pytest.approx(spent)
+
+    rows = [
+        row for row in read_table(run.dir / "rollouts/step-000002.parquet") if row["group"] == 1
+    ]
+    rows.sort(key=lambda row: -row["reward"])
+    responses = shown["tables"]["rollouts"][1]["groups"][1]["responses"]
+    for row, response in zip(rows, responses, strict=True):
+        assert response["sample"] == row["sample"]
+        assert response["logprobs"] == pytest.approx(row["logprobs"], abs=0.0051)
+    assert train({"train.steps": 3}).metrics[-1]["step"] == 3
+
+
+def test_the_tokens_of_one_character_are_one_piece():
+    tokenizer = byte_tokenizer()
+    ids = tokenizer.encode("a\u20acb")
+    row = {"response_ids": ids, "logprobs": [-1, -1, -2, -3, 0], "response_mask": [1, 1, 1, 1, 0]}
+    core = tokenizer.backend_tokenizer
+    assert pieces_of(row | {"response": "a\u20acb"}, core) == [
+        ("a", -1),
+        ("\u20ac", -6),
+        ("b", None),
+    ]
+    assert pieces_of(row | {"response": "another model's"}, core) == [("another model's", None)]
+
+
+def test_a_live_run(train, report, small_run):
+    """From within its grading of step 2, with its lock held and a line half written."""
+    seen, folder = [], Path(small_run["run.dir"])
+
+    def reward(response):
+        if not seen and (folder / "rollouts").exists():
+            whole = (folder / "metrics.jsonl").read_text()
+            (folder / "metrics.jsonl").write_text(whole + '{"step": 2, "rew')
+            seen.extend(report(folder)[0]["runs"])
+            (folder / "metrics.jsonl").write_text(whole)
+        return len(response)
+
+    assert train(reward=reward).metrics[-1]["step"] == 2
+    (table,) = seen[0]["tables"]["rollouts"]
+    assert (seen[0]["step"], seen[0]["steps"]) == (1, 2)
+    assert table["groups"][0]["responses"][0]["logprobs"][0] < 0  # by the initial model's tokenizer
+
+
+def test_a_long_run_makes_a_small_page(train, report):
+    run = train()
+    runs.lengthen(run.dir, steps=20_000, tables=2000)
+    (shown,) = report(run.dir, "--step", 777)[0]["runs"]
+    steps, values = shown["curves"]["reward/mean"]
+    assert (len(steps), steps[-1], values[-1]) == (500, 20_000, pytest.approx(0.6318, abs=1e-4))
+    held = {table["step"]: table for table in shown["tables"]["rollouts"]}
+    assert {1, 777, 2000} < held.keys()
+    assert len(held[777]["groups"]) == 450
+    assert (run.dir / "report.html").stat().st_size < 6e6
+
+
+def test_runs_of_one_name_and_their_differences(train, report, tmp_path):
+    first, second = (
+        train({"run.dir": tmp_path / x / "run", "train.lr": lr}) for x, lr in ("a1", "b0")
+    )
+    data, _ = report(first.dir, second.dir, first.dir)
+    assert [run["name"] for run in data["runs"]] == ["a/run", "b/run"]
+    differing = [row for row in data["settings"] if row["differs"]]
+    assert differing == [{"key": "train.lr", "values": ["1.0", "0.0"], "differs": True}]
+    assert not (second.dir / "report.html").exists()
+
+
+def test_stored_runs_and_a_damaged_table(report, tmp_path):
+    shutil.copytree(FORMAT_1, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "run/rollouts/step-000002.parquet").write_bytes(b"PAR1")
+    data, printed = report("run", "ppo-lora", "shards", "--output", "all.html")
+    assert [len(run["tables"]["rollouts"]) for run in data["runs"]] == [1, 2, 2]
+    assert "step-000002.parquet cannot be read, and is left out" in printed
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["gone"], "There is no run at"),
+        (["run", "--step", "9"], "no responses of step 9"),
+        (["run", "--output", "run/metrics.jsonl"], "ends in .html"),
+        (["shards"], "line 2 is damaged"),
+    ],
+)
+def test_a_mistake(command, tmp_path, arguments, message):
+    shutil.copytree(FORMAT_1, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "shards/metrics.jsonl").write_text('{"step": 0}\n{"step": 1, "loss": "low"}\n')
+    status, out, err = command("report", *arguments)
+    assert (status, out, message in err) == (2, "", True)

@@ -1,0 +1,133 @@
+"""The page in a real browser, with no network."""
+
+import json
+
+import pytest
+
+from burnish.runs.tables import read_table
+from tests.support import parts, runs, tiny
+from tests.support.browser import chromium
+
+pytestmark = pytest.mark.browser
+
+PAINTED = """(canvas, [r, g, b]) => {
+    const pixels = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height).data;
+    return pixels.some((_, n) => n % 4 == 0 && pixels[n] == r && pixels[n + 1] == g && pixels[n + 2] == b);
+}"""
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as launched:
+        yield launched
+
+
+@pytest.fixture
+def visit(browser, command):
+    page, problems = browser.new_page(), []
+    page.on("pageerror", lambda error: problems.append(error))
+    page.on("console", lambda message: problems.append(message.text))
+    page.on("request", lambda x: x.url.endswith("/report.html") or problems.append(x.url))
+
+    def call(*folders):
+        assert command("report", *folders)[0] == 0
+        page.goto((folders[0] / "report.html").as_uri())
+        return page
+
+    yield call
+    page.close()
+    assert problems == []
+
+
+def texts(page, selector):
+    return page.locator(selector).all_text_contents()
+
+
+def test_two_runs_side_by_side(train, visit, tasks_file, tmp_path):
+    settings = {"data.val": tasks_file, "algorithm.kl_coef": 0.1, "train.steps": 4}
+    first = train(settings | {"rollout.max_new_tokens": 40})
+    second = train(settings | {"rollout.max_new_tokens": 2, "run.dir": tmp_path / "short"})
+    page = visit(first.dir, second.dir)
+    for name in "reward/mean val/reward response/length entropy kl mismatch/prob_error".split():
+        canvas = page.locator(f'[data-metric="{name}"] canvas')
+        assert canvas.evaluate(PAINTED, [0xD9, 0x73, 0x0D])
+    shown = texts(page, '[data-metric="entropy"] .u-value')
+    assert list(map(float, shown[1:])) == pytest.approx(
+        [run.metrics[-1]["entropy"] for run in (first, second)], rel=1e-3
+    )
+    assert [page.locator(".run").nth(n).locator(".finding").count() for n in (0, 1)] == [0, 1]
+    assert "rollout.max_new_tokens" in texts(page, ".finding code")
+    assert texts(page, "table.settings >> nth=0 >> td") == ["rollout.max_new_tokens", "40", "2"]
+    assert all("sampling" in text and "updating" in text for text in texts(page, ".phases"))
+    page.click("#more summary")
+    page.locator('[data-metric="grad_norm"] canvas').wait_for()
+
+
+def test_the_browser_of_responses(train, visit, tasks_file):
+    run = train({"data.val": tasks_file, "data.shuffle": False, "train.eval_every": 1})
+    page = visit(run.dir)
+    assert page.text_content("#count") == "6 of 6 groups"
+    page.fill("#search", "IS 4+64?")
+    assert page.text_content("#count") == "1 of 6 groups"
+
+    rows = [
+        row for row in read_table(run.dir / "rollouts/step-000002.parquet") if row["group"] == 1
+    ]
+    rows.sort(key=lambda row: -row["reward"])
+    for text, row in zip(texts(page, "#group .text"), rows, strict=True):
+        assert text == "".join(tiny.VOCABULARY[token] for token in row["response_ids"])
+    tokens = page.locator("#group .text >> nth=0 >> span").all()
+    alphas = [float(x.get_attribute("style").rstrip(");").rpartition(" ")[2]) for x in tokens]
+    assert alphas == pytest.approx(
+        [0.75 * (1 - 2.71828**x) for x in rows[0]["logprobs"]], abs=0.011
+    )
+
+    page.click("text=Best against worst")
+    assert texts(page, "#group b") == [f"reward {row['reward']:.3g}" for row in (rows[0], rows[-1])]
+    page.click("text=Early against late")
+    assert "only one step" in page.text_content("#group")
+    page.select_option("#kind", "evals")
+    assert [x[:6] for x in texts(page, "#group option:checked")] == ["Step 0", "Step 2"]
+    page.select_option("#step", "1")
+    assert page.text_content("#count") == "1 of 30 groups"
+    page.fill("#search", "(no such text")
+    assert (page.text_content("#count"), page.text_content("#group")) == ("0 of 30 groups", "")
+
+
+def test_users_text_stays_text(train, visit, tmp_path):
+    rows = [{"question": runs.HOSTILE, "answer": runs.HOSTILE}] * 3
+    settings = {
+        "data": parts.write_jsonl(tmp_path / "a.jsonl", rows),
+        "data.system_prompt": runs.HOSTILE,
+    }
+    settings["run.dir"] = tmp_path / "<img src=x onerror=alert(1)>"
+    run = train(settings, reward=lambda: {"reward": 1, runs.HOSTILE: 1})
+    runs.rewrite(run.dir / "rollouts/step-000001.parquet", lambda _: {"response": runs.HOSTILE})
+    with (run.dir / "metrics.jsonl").open("a") as file:
+        print(json.dumps({"step": 3, "__proto__": 1, "constructor": 2}), file=file)
+    page = visit(run.dir)
+    page.click("#more summary")
+    page.locator('[data-metric="constructor"] canvas').wait_for()
+    assert texts(page, "#group .text")[0] == runs.HOSTILE
+    for place in ("#group .prompt", "#settings", "#more-charts"):
+        assert runs.HOSTILE in page.text_content(place)
+    assert run.dir.name in page.title()
+    assert (page.evaluate("window.ran"), page.locator("img").count()) == (None, 0)
+
+
+def test_a_long_run_shows_a_page_of_groups_at_a_time(train, visit):
+    run = train()
+    runs.lengthen(run.dir, steps=20_000, tables=500)
+    page = visit(run.dir)
+    assert " of 500 steps" in page.text_content("#held")
+    page.click("#groups >> text=More")
+    assert page.locator("#groups button").count() == 201
+
+
+def test_runs_with_no_steps_or_no_responses(train, visit, command, tiny_model, tmp_path):
+    parts.write_jsonl(tmp_path / "sft.jsonl", [{"prompt": "a", "response": "b"}] * 2)
+    settings = ["algorithm=sft", "data=sft.jsonl", "train.steps=2", "run.dir=sft"]
+    assert command("train", f"model={tiny_model()}", *settings)[0] == 0
+    page = visit(tmp_path / "sft", train({"train.steps": 0}).dir)
+    assert page.locator('#charts [data-metric="loss"] canvas').count() == 1
+    assert page.text_content("#held") == "None are stored."

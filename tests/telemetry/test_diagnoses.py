@@ -1,0 +1,147 @@
+"""Each diagnosis is provoked by a real run, and is given live and in the report alike."""
+
+import math
+
+import pytest
+
+from burnish.config.load import load_config
+from burnish.report.contents import contents
+from burnish.telemetry.diagnoses import Watch
+from tests.support import parts, tiny
+
+ROOMY = {"rollout.max_new_tokens": 40, "rollout.prompts_per_step": 4, "train.steps": 4}
+LEARNING = ROOMY | {"rollout.samples_per_prompt": 8, "train.save_every": 0, "train.keep_best": 0}
+
+
+def brevity(response):
+    return 1 / (1 + len(response) / 8)
+
+
+@pytest.fixture
+def diagnose(train, capfd):
+    def call(settings, **sections):
+        run = train(settings, **sections)
+        live = capfd.readouterr().err
+        (shown,) = contents([run.dir], [])["runs"]
+        for finding in shown["findings"]:
+            assert live.count(f"warning: {finding['title']}. ") == 1
+        return {x["title"]: f"{x['evidence']} {x['remedy']}" for x in shown["findings"]}, shown
+
+    return call
+
+
+@pytest.fixture
+def held_out(tmp_path):
+    rows = [{"question": f"what is {n + 20}+{n}?", "answer": -1} for n in range(40)]
+    val = parts.write_jsonl(tmp_path / "val.jsonl", rows)
+    return {"data.val": val, "eval.temperature": 1, "eval.samples_per_prompt": 2}
+
+
+def test_a_healthy_run_raises_none(diagnose, held_out):
+    settings = LEARNING | held_out | {"train.steps": 12, "train.lr": 3e-3, "train.eval_every": 4}
+    found, shown = diagnose(settings, reward=brevity)
+    assert found == {}
+    assert shown["verdict"].startswith("It is learning")
+
+
+@pytest.mark.parametrize(
+    ("reward", "title", "setting"),
+    [
+        (lambda: 0, "The tasks are too hard", "`rollout.samples_per_prompt`"),
+        (lambda: -1, "The tasks are too hard", "`rollout.samples_per_prompt`"),
+        (lambda: 1, "The tasks are too easy", "`data.train`"),
+        (lambda: 0.5, "A task's responses all score alike", "`rollout.temperature`"),
+        (lambda: None, "The grader finds no answer", "return 0"),
+    ],
+)
+def test_flat_groups(diagnose, reward, title, setting):
+    found, _ = diagnose(ROOMY, reward=reward)
+    assert list(found) == [title]
+    assert setting in found[title]
+
+
+def test_truncation(diagnose):
+    found, _ = diagnose(ROOMY | {"rollout.max_new_tokens": 2})
+    assert list(found) == ["Most responses are cut off"]
+    assert "`rollout.max_new_tokens`, which is 2" in found["Most responses are cut off"]
+
+
+@pytest.mark.parametrize("reward", ["gsm8k", lambda: {"reward": 0, "extracted": None}])
+def test_no_answer(diagnose, reward):
+    found, _ = diagnose(ROOMY, reward=reward)
+    assert "none in 100% of the finished" in found["The grader finds no answer"]
+    assert "`data.prompt_template`" in found["The grader finds no answer"]
+
+
+def test_entropy_collapse(diagnose):
+    settings = LEARNING | {"train.steps": 16, "train.lr": 0.1, "rollout.max_new_tokens": 8}
+    found, _ = diagnose(settings, reward=lambda response: response.count("a") / 8)
+    assert "Lower `train.lr`, which is 0.1" in found["Entropy has collapsed"]
+
+
+def test_drift(diagnose, tmp_path):
+    found, _ = diagnose(ROOMY, model=tiny.save_model(tmp_path / "model", **tiny.LONG_ROPE))
+    assert "algorithm.correction=token" in found["The sampler and the learner are drifting apart"]
+
+
+def test_training_reward_up_and_held_out_down(diagnose, held_out):
+    def reward(response, answer):
+        return brevity(response) if answer >= 0 else 1 - brevity(response)
+
+    settings = LEARNING | held_out | {"train.steps": 12, "train.lr": 3e-3, "train.eval_every": 4}
+    found, shown = diagnose(settings, reward=reward)
+    assert "`algorithm.kl_coef`" in found["Training reward rises while the held-out score falls"]
+    assert shown["verdict"].startswith("It is getting worse")
+
+
+def test_a_resumed_run_is_told_again_of_what_still_holds(train, capfd):
+    for steps in (3, 5):
+        train(ROOMY | {"train.steps": steps}, reward=lambda: 0)
+        assert capfd.readouterr().err.count("The tasks are too hard") == 1
+
+
+def watched(name, values, **settings):
+    watch = Watch(load_config(None, settings))
+    records = [{"step": n + 1, "reward/mean": 0, name: x} for n, x in enumerate(values)]
+    live = [n + 1 for n in range(len(records)) if watch.catch_up(records[: n + 1])]
+    return live, [(x.first, x.last, x.ongoing) for x in watch.findings]
+
+
+def test_a_symptom_that_soon_comes_back_is_one_finding():
+    spell = [1.0] * 4
+    values = [*spell, 0, *spell, *[0] * 60, *spell]
+    assert watched("reward/flat_groups", values) == ([3, 72], [(3, 9, False), (72, 73, True)])
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "settings"),
+    [
+        ("response/truncated", [0.9, 0.7, 0.55, 0.3], {}),  # it is learning to stop
+        ("entropy", [0.03] * 9, {}),  # it never was higher
+        ("mismatch/prob_error", [1.01, 9, 1.01, 9, 9], {}),  # a rare token, now and then
+        ("reward/flat_groups", [1.0] * 9, {"algorithm": "ppo"}),  # it learns from flat groups
+    ],
+)
+def test_what_is_no_symptom(name, values, settings):
+    assert watched(name, values, **settings) == ([], [])
+
+
+def test_flat_groups_after_a_fall_in_entropy_are_not_blamed_on_the_tasks():
+    flat = {"reward/mean": 0, "reward/flat_groups": 1}
+    records = [flat | {"step": n, "entropy": 0.1 if n else 1} for n in range(3)]
+    (finding,) = Watch(load_config()).catch_up(records)
+    assert str(finding).startswith("The model has stopped exploring")
+
+
+def test_a_mismatch_too_large_to_store_is_drift():
+    assert watched("mismatch/prob_error", [math.nan] * 3)[0] == [3]
+
+
+def test_a_fall_within_the_held_out_noise_is_no_symptom():
+    def findings(stderr):
+        records = [{"step": n, "reward/mean": n / 10} for n in range(9)]
+        for step, score in ((0, 0.5), (8, 0.4)):
+            records[step] |= {"val/reward": score, "val/stderr": stderr}
+        return len(Watch(load_config()).catch_up(records))
+
+    assert (findings(0.05), findings(0.01)) == (0, 1)
