@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 LOOPBACK_ONLY := bwrap --dev-bind / / --unshare-net --die-with-parent
 
-.PHONY: quickstart test test-ranks test-hub test-gpu test-megatron test-trl test-servers test-vllm lint docs bench bench-gpu
+.PHONY: quickstart test test-ranks test-hub test-gpu test-megatron test-trl test-browser test-install test-servers test-vllm lint docs bench bench-gpu
 
 quickstart: .venv/.has-core
 	$(BIN)/burnish train quickstart
@@ -24,6 +24,12 @@ test-megatron: .venv/megatron/.ready
 
 test-trl: .venv/.has-test-trl
 	$(BIN)/pytest -m trl
+
+test-browser: .venv/.has-test
+	$(LOOPBACK_ONLY) $(BIN)/pytest -m browser tests/report
+
+test-install: .venv/.has-test
+	$(BIN)/pytest -m install tests/test_packaging.py
 
 # Needs root, and the programs that .ci/run installs. Bubblewrap leaves it no way out of the machine.
 test-servers: .venv/.has-test

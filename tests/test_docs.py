@@ -1,29 +1,35 @@
 """The manual against the product."""
 
+import os
 import re
 import shlex
-from itertools import takewhile
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+from typer.main import get_command
 
 import burnish
-from burnish.cli.common import load
+from burnish.cli.common import load, split
+from burnish.cli.main import app
 from burnish.cluster.file import load_cluster
 from burnish.cluster.job import make_job
 from burnish.compat.verl.translate import translate
 from burnish.config.keys import KEYS
 from burnish.config.load import load_config, parse_overrides
+from burnish.evaluation.settings import load_exam
 from docs import config_reference
 from tests.support import parts
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 TEXT = "\n".join(page.read_text(encoding="utf-8") for page in PAGES)
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def blocks(language):
-    return re.findall(rf"```{language}\n(.*?)```", TEXT, re.DOTALL)
+def blocks(language, text=TEXT):
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
 
 
 def test_the_config_reference_is_current():
@@ -58,9 +64,9 @@ def test_each_metric_of_the_algorithms_is_explained(train):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\(([\w./]+)(?:#([\w-]+))?\)", page.read_text()):
-        assert (page.parent / target).exists()
-        headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(), re.MULTILINE)
+    for target, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+        text = (page.parent / (target or page.name)).read_text(errors="replace")
+        headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
         assert not anchor or anchor in [
             re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings
         ]
@@ -72,25 +78,73 @@ def test_config_files_load(tmp_path, text):
     assert load_config(str(tmp_path / "a.yaml")) != load_config(None, {"run.dir": "runs/a"})
 
 
-@pytest.mark.parametrize("line", re.findall(r"^burnish (\w+ [a-z][^\[\n]*)$", TEXT, re.MULTILINE))
-def test_commands_parse(line):
-    if line.startswith("verl"):
-        assert translate(word for word in shlex.split(line)[1:] if word != "--print").model.name
-        return
-    if line.startswith("cluster"):
-        _, _, file, *words = (word for word in shlex.split(line, comments=True) if word[0] != "-")
-        cluster = load_cluster(ROOT / file)
-        assert not words or make_job(cluster, load(words)).files
-        return
-    name, *words = (word for word in shlex.split(line, comments=True) if word != "--jsonl")
-    words = list(takewhile(lambda word: name != "plan" or word[:2] != "--", words))
-    first = None if "=" in words[0] else words.pop(0)
-    if name == "export":
-        assert len([word for word in words if not word.startswith("--")]) == 1
+def parsed(words):
+    """The name and the arguments of a command, by the real parser."""
+    command = get_command(app)
+    while hasattr(command, "commands"):
+        name, *words = words
+        command = command.commands[name]
+    return name, command.make_context(name, words).params
+
+
+COMMANDS = re.findall(
+    r"^ *burnish (\w+(?! +\[| +[A-Z]{3}| COMMAND).*)$", "".join(blocks("sh")), re.M
+)
+
+
+@pytest.mark.parametrize("line", COMMANDS)
+def test_commands_parse(line, tmp_path, monkeypatch):
+    words = shlex.split(line, comments=True)
+    name, given = parsed(words)
+    arguments = [*(given.get("arguments") or [])]
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "larger.yaml").write_text("{model: m, data: d}")
+    if name == "verl":
+        assert translate(given["options"]).model.name
+    elif words[0] == "cluster":
+        cluster = load_cluster(ROOT / words[2])
+        assert not arguments or make_job(cluster, load(arguments)).files
     elif name in ("data", "grade"):
-        assert load_config(None, parse_overrides(words) | {"data": first}).data.train
+        settings = parse_overrides(given["settings"] or [])
+        assert load_config(None, settings | {"data": given["file"]}).data.train
+    elif name == "eval":
+        source, overrides = split(arguments)
+        assert load_exam(source and "quickstart", overrides).model.name
+    elif arguments:
+        assert load(arguments).model.name
     else:
-        assert load_config(first, parse_overrides(words)).model.name
+        assert name in ("doctor", "export", "report")
+
+
+def test_each_command_is_shown():
+    assert {line.split()[0] for line in COMMANDS} == set(get_command(app).commands)
+
+
+def test_the_quick_starts_page_runs_on_a_tiny_model(tiny_model, tmp_path):
+    script = "".join(blocks("sh", (ROOT / "docs/quickstart.md").read_text()))
+    script = script.replace(MODEL, str(tiny_model())).replace("steps: 8", "steps: 2")
+    path = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    done = subprocess.run(
+        ["bash", "-ec", script], cwd=tmp_path, env=os.environ | path, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "task by task" in done.stdout
+    assert "'role': 'assistant'" in done.stdout
+    assert (tmp_path / "runs/larger/report.html").is_file()
+
+
+def test_the_guide_quotes_the_code_as_it_is():
+    quotes = [code[2:].split("\n", 1) for code in blocks("python") if code.startswith("# algo")]
+    assert len(quotes) == 4
+    for file, code in quotes:
+        assert " ".join(code.split()) in " ".join((ROOT / "src/burnish" / file).read_text().split())
+
+
+def test_each_diagnosis_is_explained():
+    source = (ROOT / "src/burnish/telemetry/symptoms.py").read_text()
+    titles = re.findall(r'Symptom\(\s*"(.*?)"', source)
+    assert len(titles) > 6
+    assert [title for title in titles if f"| {title} |" not in TEXT] == []
 
 
 @pytest.mark.parametrize(
@@ -102,8 +156,6 @@ def test_python_runs_on_a_tiny_model(code, tiny_model, tmp_path, monkeypatch):
         tmp_path / "tasks.jsonl", [{"question": f"{n}+1?", "answer": str(n + 1)} for n in range(9)]
     )
     names = {}
-    code = code.replace(
-        "HuggingFaceTB/SmolLM2-135M-Instruct", str(tiny_model(max_position_embeddings=2048))
-    )
+    code = code.replace(MODEL, str(tiny_model(max_position_embeddings=2048)))
     exec(code.replace('"steps": 20', '"steps": 2'), names)
-    assert len(names["run"].metrics) == 3
+    assert len(names["run"].metrics) == (2 if '"steps": 1,' in code else 3)

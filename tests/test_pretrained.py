@@ -1,10 +1,8 @@
 """A real model from the hub."""
 
-import subprocess
-import sys
+from pathlib import Path
 
 import pytest
-from transformers import pipeline
 
 import burnish
 from benchmarks.workloads import MODEL, hash_reward
@@ -37,22 +35,15 @@ def test_one_sgd_step_is_the_stock_gradient(tmp_path):
     assert run.metrics[1]["mismatch/prob_error"] < 1.001
 
 
-def test_the_quick_start_learns_and_its_model_works_in_stock_transformers(tmp_path):
-    command = [sys.executable, "-m", "burnish", "train", "quickstart"]
-    printed = subprocess.run(
-        command, cwd=tmp_path, check=True, stdout=subprocess.PIPE, text=True
-    ).stdout
-    run = burnish.Run(tmp_path / "runs/quickstart")
-    assert run.metrics[-1]["val/reward"] - run.metrics[0]["val/reward"] >= 0.4
-    assert all(metrics["mismatch/prob_error"] < 1.001 for metrics in run.metrics[1:])
+def test_the_notebook(tmp_path):
+    import nbformat
+    from nbclient import NotebookClient
 
-    question = printed.partition(" (answer: ")[0]
-    generate = pipeline("text-generation", str(run.model_dir))
-    (result,) = generate(
-        [{"role": "user", "content": question}], do_sample=False, max_new_tokens=32
-    )
-    assert " ".join(result["generated_text"][-1]["content"].split()) in printed.splitlines()[2]
-    assert str(run.model_dir) in printed
+    notebook = nbformat.read(Path(__file__).parents[1] / "examples/custom_reward.ipynb", 4)
+    NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
+    assert "image/png" in notebook.cells[-2].outputs[0].data
+    first, *_, last = burnish.Run(tmp_path / "runs/notebook").metrics
+    assert last["val/reward"] - first["val/reward"] >= 0.15
 
 
 def test_the_game_is_learnt(tmp_path):

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.browser
 
 PAINTED = """(canvas, [r, g, b]) => {
     const pixels = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height).data;
-    return pixels.some((_, n) => n % 4 == 0 && pixels[n] == r && pixels[n + 1] == g && pixels[n + 2] == b);
+    return pixels.some((x, n) => n % 4 == 0 && x == r && pixels[n + 1] == g && pixels[n + 2] == b);
 }"""
 
 

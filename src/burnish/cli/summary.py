@@ -1,5 +1,6 @@
 """What `burnish train` prints at the end: what changed, and where the model is."""
 
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,7 @@ def summarise(folder: Path) -> str:
                 else f"had a lower loss, {-best:.3f}"
             )
             places.append(f"Step {step} {score}. It is in {checkpoints[step]}")
+    places.append(f"For its curves and responses: burnish report {shlex.quote(str(folder))}")
     return printable("\n\n".join([*paragraphs, "\n".join(places)]))
 
 

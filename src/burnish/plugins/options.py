@@ -45,6 +45,5 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
         if error.name != module:
             raise
         raise UserError(
-            f"{purpose} needs the extra `{extra}`. In Burnish's folder, run: "
-            f"pip install '.[{extra}]'"
+            f"{purpose} needs the extra `{extra}`. Run: pip install 'burnish[{extra}]'"
         ) from None

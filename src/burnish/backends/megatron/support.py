@@ -27,8 +27,7 @@ def admit(config: Config, policy: PreTrainedModel, teacher: PreTrainedModel | No
     if not (importlib.util.find_spec("megatron") and importlib.util.find_spec("megatron.core")):
         python = "" if sys.version_info >= (3, 12) else "Python 3.12 or newer, and "
         raise UserError(
-            f"{_OURS} needs {python}the extra `megatron`. In Burnish's folder, run: "
-            "pip install '.[megatron]'"
+            f"{_OURS} needs {python}the extra `megatron`. Run: pip install 'burnish[megatron]'"
         )
     log.info("Megatron's learner shares no prefixes: it runs a prompt once for each response.")
     if experts.banks(policy):

@@ -1,0 +1,75 @@
+"""The quick start, from an installed copy, outside the checkout."""
+
+import os
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+from zipfile import ZipFile
+
+import pytest
+from transformers import pipeline
+
+import burnish
+
+ROOT = Path(__file__).parents[1]
+
+
+def run(folder, *command):
+    clean = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    done = subprocess.run(command, cwd=folder, env=clean, check=True, stdout=subprocess.PIPE)
+    return done.stdout.decode()
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    run(folder, sys.executable, "-m", "pip", "wheel", "--no-deps", ROOT)
+    return next(folder.glob("burnish-*.whl"))
+
+
+def install(folder, *arguments):
+    venv.create(folder / "env", with_pip=True)
+    run(folder, "env/bin/pip", "install", *arguments)
+    found = run(folder, "env/bin/python", "-c", "import burnish; print(burnish.__file__)")
+    assert found.startswith(str(folder))
+
+
+def check_quick_start(folder):
+    printed = run(folder, "env/bin/burnish", "train", "quickstart")
+    trained = burnish.Run(folder / "runs/quickstart")
+    assert trained.metrics[-1]["val/reward"] - trained.metrics[0]["val/reward"] >= 0.4
+    assert all(metrics["mismatch/prob_error"] < 1.001 for metrics in trained.metrics[1:])
+    verdict, _ = run(folder, "env/bin/burnish", "report", trained.dir).splitlines()  # no diagnosis
+    assert "It is learning" in verdict
+
+    chat = [{"role": "user", "content": printed.partition(" (answer: ")[0]}]
+    generate = pipeline("text-generation", str(trained.model_dir))
+    (result,) = generate(chat, do_sample=False, max_new_tokens=32)
+    assert " ".join(result["generated_text"][-1]["content"].split()) in printed.splitlines()[2]
+    assert str(trained.model_dir) in printed
+
+
+@pytest.mark.hub
+def test_the_wheel_holds_every_file_of_the_package(wheel):
+    files = (x for x in (ROOT / "src").rglob("*") if x.is_file() and "__pycache__" not in x.parts)
+    with ZipFile(wheel) as archive:
+        assert {str(x.relative_to(ROOT / "src")) for x in files} <= set(archive.namelist())
+
+
+@pytest.mark.hub
+def test_from_the_wheel_on_these_dependencies(wheel, tmp_path):
+    install(tmp_path, "--no-deps", wheel)
+    (packages,) = tmp_path.glob("env/lib/*/site-packages")
+    (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    check_quick_start(tmp_path)
+
+
+@pytest.mark.install
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_in_a_new_environment(wheel, tmp_path, source):
+    given = wheel if source == "wheel" else f"burnish @ git+{ROOT.as_uri()}"
+    install(tmp_path, "--constraint", ROOT / "constraints.txt", given)
+    assert "Nothing failed" in run(tmp_path, "env/bin/burnish", "doctor")
+    check_quick_start(tmp_path)
