@@ -88,7 +88,7 @@ def parsed(words):
 
 
 COMMANDS = re.findall(
-    r"^ *burnish (\w+(?! +\[| +[A-Z]{3}| COMMAND).*)$", "".join(blocks("sh")), re.M
+    r"^ *burnish (\w++(?! +\[| +[A-Z]{3}| COMMAND).*)$", "".join(blocks("sh")), re.M
 )
 
 
