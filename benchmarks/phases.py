@@ -15,6 +15,7 @@ from burnish.algorithms.parts import Algorithm
 from burnish.config.algorithm import AlgorithmConfig, CriticConfig
 from burnish.config.schema import TrainConfig
 from burnish.learner.batches import Budget
+from burnish.learner.optimizer import TorchOptimizer
 from burnish.learner.stores import Store
 from burnish.learner.torch_learner import TorchLearner
 from burnish.model.chat import ChatFormat
@@ -66,12 +67,13 @@ def training_rates(load: Load, device: torch.device) -> tuple[float, float]:
     what is computed again. The time includes packing and AdamW."""
     network = _network(load, device)
     budget = Budget("auto", "auto", measure_room(network, copies=4), device.type)
+    passes = Passes(network)
     learner = TorchLearner(
-        Passes(network),
+        passes,
         Distribution(),
         budget,
         Store(Weights(network.module), _chat(load)),
-        TrainConfig(),
+        TorchOptimizer(passes, TrainConfig(), offload=False),
     )
     prompts = shapes.random_rows(load.shape, load.prompts, load.prompt_tokens) * SAMPLES_PER_PROMPT
     responses = shapes.random_rows(load.shape, len(prompts), load.new_tokens, seed=1)

@@ -50,3 +50,10 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
 def first_line(error: BaseException) -> str:
     """What another library's exception says, cut to fit inside a message of ours."""
     return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def is_shortage(error: BaseException) -> bool:
+    """Whether memory ran out. The CPU's allocator and CUDA's libraries say so only in words."""
+    signs = ("can't allocate memory", "out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
+    told = isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+    return told or isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"

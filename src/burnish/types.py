@@ -1,4 +1,4 @@
-"""What passes between the layers, and the two protocols that hide where work is done."""
+"""What passes between the layers, and the protocols that hide where work is done."""
 
 from __future__ import annotations
 
@@ -77,6 +77,12 @@ class Request:
     """The longest response, if that is under `Sampling.max_new_tokens`."""
     continues: int = 0
     """How much of the prompt is a prompt and response of the session's last round."""
+
+    def numbers(self, sampling: Sampling) -> Sequence[int]:
+        return range(sampling.samples) if self.samples is None else self.samples
+
+    def longest(self, sampling: Sampling) -> int:
+        return min(self.limit or sampling.max_new_tokens, sampling.max_new_tokens)
 
 
 class Stamp(NamedTuple):

@@ -110,3 +110,9 @@ def test_neither_imports_torch(tmp_path, name):
     ]
     done = subprocess.run(arguments, capture_output=True, text=True)
     assert (done.returncode, " torch" in done.stderr) == (0, False)
+
+
+def test_nothing_is_shown_as_held_out_where_no_reward_could_score_it(command):
+    distilling = ["algorithm=distill", "algorithm.teacher=other"]
+    status, out, _ = command("data", "builtin:arithmetic-train", *distilling)
+    assert (status, "200 training tasks" in out, "held-out" in out) == (0, True, False)

@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 
 from burnish import UserError
 from burnish.config.schema import ModelConfig
-from burnish.learner import sending
+from burnish.learner import publishing
 from burnish.learner.stores import Store
 from burnish.model import files
 from burnish.model.fp8 import quantise
@@ -46,8 +46,8 @@ def test_it_is_sampled_from_and_trained(train, quantised, tmp_path, family):
 def test_a_server_gets_the_checkpoints_own_form(quantised, tmp_path, family):
     model = quantised(family)
     store = Store(Weights(load(model)), parts.make_chat())
-    form = sending.Form(torch.float32, 1, files.load_quantisation(ModelConfig(name=str(model))))
-    sending.write_published(store, form, tmp_path / "sent")
+    form = publishing.Form(torch.float32, 1, files.load_quantisation(ModelConfig(name=str(model))))
+    publishing.write_published(store, form, tmp_path / "sent")
     ours, theirs = fp8.tensors(tmp_path / "sent"), fp8.tensors(model)
     assert {n: (x.dtype, x.shape) for n, x in ours.items()} == {
         n: (x.dtype, x.shape) for n, x in theirs.items()

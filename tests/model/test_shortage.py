@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from burnish import BurnishError
-from burnish.model.shortage import is_shortage
+from burnish.errors import is_shortage
 from tests.learner.test_learner import GRPO, make_examples, sgd_step
 from tests.samplers.test_builtin import ids, make_sampler, requests, sampling
 from tests.support import parts, stock
@@ -78,3 +78,15 @@ def test_a_shortage_while_the_weights_change_is_named_and_not_retried(monkeypatc
     with pytest.raises(BurnishError, match="while its weights were changing") as raised:
         sgd_step(EXAMPLES)
     assert type(raised.value) is BurnishError  # after `OutOfMemory` the loop would save them
+
+
+def test_a_shortage_in_the_users_loss_is_not_blamed_on_it(train, capfd):
+    errors = [RuntimeError("DefaultCPUAllocator: can't allocate memory")]
+
+    def loss(logprob, advantage):
+        if errors:
+            raise errors.pop()
+        return -logprob * advantage
+
+    assert train(algorithm={"loss": loss}).metrics[-1]["step"] == 2
+    assert "ran out of memory. Going on" in capfd.readouterr().err

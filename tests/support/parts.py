@@ -8,6 +8,7 @@ from burnish.algorithms.parts import Algorithm
 from burnish.config.algorithm import AlgorithmConfig, CriticConfig
 from burnish.config.schema import TrainConfig
 from burnish.learner.batches import Budget
+from burnish.learner.optimizer import TorchOptimizer
 from burnish.learner.stores import Store
 from burnish.learner.torch_learner import TorchLearner
 from burnish.model.chat import ChatFormat
@@ -52,12 +53,13 @@ def make_chat(tokenizer=None, ends=(), system_prompt=None, **template_kwargs):
 def make_learner(network, micro_batch_tokens=1000, checkpointing=False, tape=None, **train):
     budget = Budget(micro_batch_tokens, checkpointing, Room(1000, 1000, 1000), "cpu")
     config = TrainConfig(**{"optimizer": "sgd", "max_grad_norm": None} | train)
+    passes = Passes(network)
     return TorchLearner(
-        Passes(network),
+        passes,
         Distribution(),
         budget,
         Store(Weights(network.module), make_chat()),
-        config,
+        TorchOptimizer(passes, config, offload=False),
         tape,
     )
 

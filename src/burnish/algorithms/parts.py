@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from burnish.config.algorithm import AlgorithmConfig, CriticConfig
-from burnish.errors import BrokenPart, UserError, did_you_mean
+from burnish.errors import BrokenPart, UserError, did_you_mean, is_shortage
 from burnish.plugins.arguments import Signature
 from burnish.plugins.faults import fault_of
 from burnish.plugins.finding import Given, find
@@ -55,7 +55,7 @@ class Part:
         try:
             return self._signature.call({**self._always, **offered}, copies=False)
         except Exception as error:
-            if self.is_builtin or "out of memory" in str(error):
+            if self.is_builtin or is_shortage(error):
                 raise
             fault = fault_of(error, self.where)
             raise BrokenPart(f"{fault.message}\n{fault.traceback}") from error

@@ -12,8 +12,8 @@ from burnish.data.lengths import MOST_TOKENISED, Fitter, sample_of
 from burnish.data.readers.rows import Typed
 from burnish.data.responses import shape_for
 from burnish.data.sources import Source, source_configs
-from burnish.data.splits import load_splits
 from burnish.errors import UserError
+from burnish.launch.inputs import load_tasks
 from burnish.model.chat import ChatFormat, with_system
 from burnish.telemetry.console import printable, shortened
 from burnish.types import Task
@@ -40,7 +40,7 @@ def as_jsonl(config: Config) -> Iterator[str]:
 
 def describe(config: Config) -> Iterator[str]:
     """Paragraphs."""
-    splits = load_splits(config.data, not config.env.name, shape_for(config.algorithm.name))
+    splits = load_tasks(config)
     chat, fitter = _model(config) if _has_model(config) else (None, None)
     for kind, sources in (("training", splits.train), ("held-out", splits.val)):
         for source in sources:

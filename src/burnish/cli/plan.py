@@ -7,7 +7,7 @@ import torch
 from burnish.config.scale import ParallelConfig
 from burnish.config.schema import Config
 from burnish.errors import UserError
-from burnish.launch.planning.choice import device_here, devices_for, estimate_for, suggest
+from burnish.launch.planning.choice import device_here, estimate_for, suggest
 from burnish.launch.planning.footprint import Device, Estimate, Footprint
 from burnish.model.device import choose_device
 
@@ -34,7 +34,7 @@ def plan(
         if best
         else "No layout fits on these. Use more devices, LoRA, an engine, or shorter sequences."
     )
-    if (needed := devices_for(shown.config)) > count:
+    if (needed := shown.config.devices) > count:
         raise UserError(f"This layout needs {needed} devices, and there are {count}. {advice}")
     if shown.obstacle:
         raise UserError(f"This layout does not fit: {shown.obstacle}. {advice}")
@@ -43,7 +43,7 @@ def plan(
 
 def _count(config: Config, gigabytes: float | None) -> int:
     here = gigabytes is None and choose_device(config.run.device).type == "cuda"
-    return torch.cuda.device_count() if here else devices_for(config)
+    return torch.cuda.device_count() if here else config.devices
 
 
 def _device(config: Config, count: int, gigabytes: float | None) -> Device:
@@ -67,7 +67,7 @@ def _describe(estimate: Estimate) -> Iterator[str]:
         cells = (f"{size / 1e9:{len(x)}.1f}" for x, size in zip(titles, stage, strict=True))
         label = f"of stage {number}" if config.parallel.pipeline > 1 else ""
         yield "  ".join([f"{label:12}", *cells])
-    if config.separate_samplers and not config.engine.urls:
+    if config.started_samplers:
         yield f"\nEach device of a sampler needs at least {estimate.lone_sampler() / 1e9:.1f} GB."
     if config.sharded:
         size = 4 * estimate.model.parameters / 1e9

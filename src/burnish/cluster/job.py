@@ -53,8 +53,7 @@ def _placed(cluster: Cluster, config: Config) -> Settings:
         found["placement.wait"] = _WAIT
     if cluster.kind == "kubernetes" and not config.monitor.port:
         found |= {"monitor.port": METRICS_PORT, "monitor.host": "0.0.0.0"}
-    samplers = 0 if config.engine.urls else config.separate_samplers
-    needed = config.parallel.ranks + samplers * config.parallel.sampler_tensor * config.engine.gpus
+    needed = config.devices
     if cluster.kind != "ray" and 0 < nodes.count * nodes.gpus < needed:
         raise UserError(
             f"The run needs {needed} GPUs, and the cluster has {nodes.count * nodes.gpus}."

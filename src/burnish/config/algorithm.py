@@ -121,6 +121,11 @@ class AlgorithmConfig(Section):
     def offline(self) -> bool:
         return self.name in OFFLINE
 
+    @property
+    def anchored(self) -> bool:
+        """Whether it needs the initial model, as a reference."""
+        return self.kl_coef > 0 or self.name == "dpo"
+
 
 class CriticConfig(Section):
     lr: NotNegative = 1e-5

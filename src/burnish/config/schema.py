@@ -281,6 +281,17 @@ class Config(Section):
         return len(self.engine.urls) or self.placement.samplers or min(self.rollout.max_lag, 1)
 
     @property
+    def started_samplers(self) -> int:
+        """Those of them that the run starts, and so needs devices for."""
+        return 0 if self.engine.urls else self.separate_samplers
+
+    @property
+    def devices(self) -> int:
+        """For the learner's ranks and those samplers."""
+        each = self.parallel.sampler_tensor * self.engine.gpus
+        return self.parallel.ranks + self.started_samplers * each
+
+    @property
     def samples_on_ranks(self) -> bool:
         """Whether the built-in sampler is in the learner's own processes."""
         return self.rollout.engine == "builtin" and not self.separate_samplers

@@ -78,7 +78,7 @@ class Rehearsal:
                 yield from check_references(source, grader)
 
     def memory(self) -> Iterator[Result]:
-        from burnish.launch.planning.choice import device_here, devices_for, estimate_for
+        from burnish.launch.planning.choice import device_here, estimate_for
 
         config = self._config
         if config.placement.ray or config.train.backend != DEFAULT_BACKEND:
@@ -89,7 +89,7 @@ class Rehearsal:
         elif not config.env.interactive:
             prompt = self._longest - config.rollout.max_new_tokens
             config = _changed(config, {"data.max_prompt_tokens": max(prompt, 1)})
-        estimate = estimate_for(config, device_here(config, devices_for(config)))
+        estimate = estimate_for(config, device_here(config, config.devices))
         room = f"A process has {gigabytes(estimate.device.memory)}"
         if estimate.obstacle:
             remedy = "`burnish plan` suggests a layout. LoRA, or shorter sequences, need less."

@@ -11,8 +11,9 @@ from burnish.data.questions import Questions
 from burnish.data.splits import Splits
 from burnish.envs.world import Setting
 from burnish.errors import UserError
-from burnish.model import adapter, written
+from burnish.model import written
 from burnish.model.chat import ChatFormat
+from burnish.model.positions import context_length
 from burnish.types import Question, Task, TokenIds, Trajectory
 
 log = logging.getLogger(__name__)
@@ -87,7 +88,7 @@ def fit_tasks(tasks: Splits, config: Config, architecture: Any, chat: ChatFormat
 
 def _context(config: Config, architecture: Any) -> Limit | None:
     limits = [Limit(config.env.max_tokens, "`env.max_tokens`")] if config.env.interactive else []
-    if (context := adapter.context_length(architecture)) is not None:
+    if (context := context_length(architecture)) is not None:
         limits.append(Limit(context, "the model's context"))
     return min(limits, default=None)
 

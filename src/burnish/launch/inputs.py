@@ -37,14 +37,17 @@ class Inputs(NamedTuple):
         return {name: code_digest(function) for name, function in code.items() if ":" in name}
 
 
-def load_inputs(config: Config, given: Given) -> Inputs:
-    setting = Setting(config.env, given)
+def load_tasks(config: Config) -> Splits:
     data = config.data
     if config.algorithm.teacher and not config.reward and not config.env.name:
         if data.val:
             raise UserError("`data.val` would do nothing: there is no `reward` to score it with.")
         data = data.model_copy(update={"val_fraction": 0})
-    tasks = load_splits(data, not config.env.name, shape_for(config.algorithm.name))
+    return load_splits(data, not config.env.name, shape_for(config.algorithm.name))
+
+
+def load_inputs(config: Config, given: Given) -> Inputs:
+    setting, tasks = Setting(config.env, given), load_tasks(config)
     sources = [*tasks.train, *tasks.val]
     rewards = rewards_by_source(tasks.train, config.reward, given, tasks.val)
     for source in sources:

@@ -25,6 +25,7 @@ from burnish.model.device import choose_dtype, describe
 from burnish.model.memory import measure_room
 from burnish.model.network import Network
 from burnish.model.parity import choose_tier
+from burnish.model.positions import context_length
 from burnish.model.routing import find_routers
 from burnish.model.selfcheck import choose_kernels
 from burnish.model.tape import Tape
@@ -124,7 +125,7 @@ def build_models(
     _refuse_misfits(config, loaded, longest)
     network, wrapper = _network(config, holding, module, longest, trained=True)
     taught = _network(config, holding, teacher, longest, trained=False)[0] if teacher else None
-    anchored = config.algorithm.kl_coef > 0 or config.algorithm.name == "dpo"
+    anchored = config.algorithm.anchored
     criticised = bool(algorithm and algorithm.needs_critic)
     room = measure_learner(config, holding, network, teacher, anchored, criticised, longest)
     layout, routers = config.parallel, find_routers(module, config.moe)
@@ -146,9 +147,7 @@ def build_models(
     if criticised:
         passes, optimizer = backend.settle(holding, holding.critic_of(network))
         store, own = Store(passes.weights, chat, None, True), make_coder(config, network, holding)
-        critic = TorchLearner(
-            passes, distribution, budget, store, train, coder=own, optimizer=optimizer
-        )
+        critic = TorchLearner(passes, distribution, budget, store, optimizer, coder=own)
     if valued := config.algorithm.name == "reward_model":
         network = values.with_value_head(network, bias=False)
         values.as_classifier(module)  # it refuses a family that could not be exported
@@ -162,9 +161,9 @@ def build_models(
         bare = wrapper.disable_adapter
         reference = TorchScorer(passes, distribution, budget, within=bare, coder=coder)
     store = Store(passes.weights, chat, wrapper, valued, holding.reload)
-    given = (passes, distribution, budget, store, train, tape)
+    given = (passes, distribution, budget, store, optimizer, tape)
     return Models(
-        TorchLearner(*given, routers=routers, coder=coder, optimizer=optimizer),
+        TorchLearner(*given, routers=routers, coder=coder),
         reference,
         critic,
         TorchScorer(holding.settle(taught), distribution, budget) if taught else None,
@@ -206,7 +205,7 @@ def _refuse_misfits(config: Config, loaded: Loaded, longest: int) -> None:
         )
     if config.train.activation_checkpointing is True and not adapter.decoder_layers(loaded.module):
         raise UserError("`train.activation_checkpointing`: this model marks no layers for it.")
-    if teacher and (context := adapter.context_length(teacher.config) or longest) < longest:
+    if teacher and (context := context_length(teacher.config) or longest) < longest:
         raise UserError(
             f"`algorithm.teacher` reads {context} tokens, and a prompt with its response may have "
             f"{longest}. Lower `rollout.max_new_tokens` or `data.max_prompt_tokens`."

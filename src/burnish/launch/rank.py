@@ -13,7 +13,7 @@ from burnish.algorithms.parts import Algorithm
 from burnish.backends import find_backend
 from burnish.config.schema import Config
 from burnish.launch.models import build_models, load_models
-from burnish.learner import sending
+from burnish.learner import publishing, sending
 from burnish.learner.torch_learner import TorchLearner
 from burnish.model import files
 from burnish.model.allocator import keep_freed_memory, return_freed_memory
@@ -77,7 +77,7 @@ class Rank:
 
     def describe(self) -> tuple[Mapping[str, str], list[str], str]:
         """The models' fingerprints, the names of those that there are, and what they compute in."""
-        roles = [role for role, model in self.models._asdict().items() if model]
+        roles = [x for x in ("policy", "reference", "critic", "teacher") if getattr(self.models, x)]
         return self._fingerprints, roles, str(self._dtype).removeprefix("torch.")
 
     def begin(self, step: int) -> None:
@@ -136,7 +136,7 @@ class Rank:
 
     def publish(self, folder: Path) -> None:
         with writing(folder):
-            sending.write_published(
+            publishing.write_published(
                 self.models.policy.store, self._form, folder if self._first else None
             )
         release_memory(self._device)  # an engine may be about to wake on this device
@@ -144,8 +144,8 @@ class Rank:
     def send_directly(self, name: str, url: str, address: str) -> tuple[int, str | None]:
         """From the first rank, at `address`. Gives the bytes, and why it failed if it did."""
         given = (self.models.policy.store, self._form)
-        shapes = {n: x for piece in sending.as_published(*given, True) for n, x in piece.items()}
-        pieces, failure = sending.as_published(*given), None
+        shapes = {n: x for piece in publishing.as_published(*given, True) for n, x in piece.items()}
+        pieces, failure = publishing.as_published(*given), None
         try:
             if self._first:
                 if name not in self._directs:
@@ -160,7 +160,7 @@ class Rank:
         return sum(shape.nbytes for shape in shapes.values()), failure
 
     @cached_property
-    def _form(self) -> sending.Form:
+    def _form(self) -> publishing.Form:
         """An engine that starts from an FP8 checkpoint takes only that form."""
         quantisation = files.load_quantisation(self._config.model)
-        return sending.Form(self._dtype, self._config.parallel.bucket_mb, quantisation)
+        return publishing.Form(self._dtype, self._config.parallel.bucket_mb, quantisation)

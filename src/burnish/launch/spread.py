@@ -33,7 +33,7 @@ from burnish.model import files
 from burnish.model.chat import ChatFormat
 from burnish.parallel.codecs.coder import codec_metrics
 from burnish.parallel.layouts import Layouts
-from burnish.plugins.options import import_extra
+from burnish.plugins.extras import import_extra
 from burnish.rewards.grading import Grader
 from burnish.rewards.parcels import wrap
 from burnish.runs.folder import LOCK, RunFolder, open_folder

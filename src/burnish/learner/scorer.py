@@ -11,11 +11,11 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from burnish.errors import OutOfMemory
+from burnish.errors import OutOfMemory, is_shortage
 from burnish.learner.batches import Batch, Budget, pack, split
 from burnish.model.head import Recall
 from burnish.model.routing import Load, Routers
-from burnish.model.shortage import is_shortage, with_less_if_short
+from burnish.model.shortage import with_less_if_short
 from burnish.model.tape import Tape
 from burnish.parallel.codecs.coder import Coder
 from burnish.parallel.codecs.coding import Coding

@@ -1,21 +1,12 @@
 """A rank's part in sending the policy's weights to samplers. Every rank helps to gather them."""
 
-import copy
-import json
 from collections.abc import Iterator, Mapping
-from itertools import groupby, islice
-from pathlib import Path
-from typing import Any, NamedTuple
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 
 from burnish.errors import first_line
 from burnish.learner.stores import Store
-from burnish.model import adapter, lora
-from burnish.model.fp8 import Quantisation
-from burnish.model.stored import layer_of
 from burnish.parallel.buckets import Receipt, checksum, make_bucket, pour
 from burnish.parallel.meeting import Link
 
@@ -42,61 +33,3 @@ def send_over(
     count = sum(shape.numel() for shape in store.weights.shapes(trained=True).values())
     pour(gathered(), make_bucket(count if links else 0, megabytes, device), carry)
     return Receipt(4 * count, {name: int(x) for name, x in sums.items()}), broken
-
-
-class Form(NamedTuple):
-    """How an engine takes weights."""
-
-    dtype: torch.dtype
-    megabytes: int
-    quantisation: Quantisation | None
-
-
-def as_published(store: Store, form: Form, empty: bool = False) -> Iterator[dict[str, Tensor]]:
-    """The whole model as engines name it, in pieces of `megabytes`, or of a layer if that is more.
-
-    If `empty`, they have only shapes, and one rank may ask alone.
-    """
-    weights, piece = store.weights, dict[str, Tensor]()
-    blanks = ((name, torch.empty(x, device="meta")) for name, x in weights.shapes().items())
-    gathered = blanks if empty else weights.gathered()
-    dtype = torch.float32 if form.quantisation else form.dtype
-    # A layer stays in one piece, since several of its tensors may make one in a file.
-    constants = {n: x.to("meta") if empty else x for n, x in weights.constants.items()}
-    piece |= adapter.names_in_files(store.module, constants) if constants else {}
-    for _, names in groupby(
-        weights.shapes(), lambda name: (layer_of(name) is None and name, layer_of(name))
-    ):
-        layer = {name: x.detach().to(dtype) for name, x in islice(gathered, len(list(names)))}
-        layer = adapter.names_in_files(store.module, layer)
-        piece |= form.quantisation.apply(layer, form.dtype) if form.quantisation else layer
-        if sum(weight.nbytes for weight in piece.values()) >= form.megabytes * 2**20:
-            yield piece
-            piece = {}
-    if piece:
-        yield piece
-
-
-def write_published(store: Store, form: Form, folder: Path | None) -> None:
-    """The model, or its adapter, for an engine to load. A rank with no `folder` only helps."""
-    if store.adapter:
-        weights = {name: x.detach() for name, x in store.weights.gathered(trained=True)}
-        if folder:
-            lora.save_adapter(store.adapter, folder, weights)
-        return
-    index: dict[str, Any] = {"metadata": {}, "weight_map": {}}
-    for number, piece in enumerate(as_published(store, form), start=1):
-        if folder:
-            folder.mkdir(parents=True, exist_ok=True)
-            file = f"model-{number:05d}.safetensors"
-            apart = {
-                name: weight.to("cpu", copy=True).contiguous() for name, weight in piece.items()
-            }
-            save_file(apart, folder / file, {"format": "pt"})
-            index["weight_map"] |= dict.fromkeys(piece, file)
-    if folder:
-        config = copy.deepcopy(store.module.config)
-        if form.quantisation:
-            config.quantization_config = dict(form.quantisation.settings)
-        config.to_json_file(folder / "config.json")
-        (folder / "model.safetensors.index.json").write_text(json.dumps(index), encoding="utf-8")

@@ -9,15 +9,13 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from burnish.config.schema import TrainConfig
-from burnish.errors import BurnishError
+from burnish.errors import BurnishError, is_shortage
 from burnish.learner.batches import Budget
-from burnish.learner.optimizer import Optimizer, TorchOptimizer, load_state
+from burnish.learner.optimizer import Optimizer, load_state
 from burnish.learner.scorer import TorchScorer
 from burnish.learner.stores import Store
 from burnish.model.device import send
 from burnish.model.routing import Routers
-from burnish.model.shortage import is_shortage
 from burnish.model.tape import Tape
 from burnish.parallel.codecs.coder import Coder
 from burnish.parallel.passes import Passes
@@ -34,16 +32,14 @@ class TorchLearner(TorchScorer):
         distribution: Distribution,
         budget: Budget,
         store: Store,
-        config: TrainConfig,
+        optimizer: Optimizer,
         tape: Tape | None = None,
         routers: Routers | None = None,
         coder: Coder | None = None,
-        optimizer: Optimizer | None = None,
     ) -> None:
-        """Without a backend's own `optimizer`, it is torch's, as `config` says."""
         super().__init__(passes, distribution, budget, tape, routers=routers, coder=coder)
         self.store = store
-        self._optimizer = optimizer or TorchOptimizer(passes, config, offload=False)
+        self._optimizer = optimizer
 
     def update(self, examples: Sequence[Example], loss: Loss, lr: float) -> Update:
         with torch.enable_grad(), _repeatable(self._network.device):
@@ -55,7 +51,7 @@ class TorchLearner(TorchScorer):
         self._tape.recording = None  # of weights that are about to change
         try:
             norm = self._optimizer.step(lr)
-        except RuntimeError as error:
+        except (RuntimeError, MemoryError) as error:
             if not is_shortage(error):
                 raise
             raise BurnishError(

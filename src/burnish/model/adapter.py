@@ -229,30 +229,6 @@ def with_cast_weights(layers: Sequence[nn.Linear], dtype: torch.dtype) -> Iterat
 
 
 @contextmanager
-def with_merged_lora(module: nn.Module) -> Iterator[None]:
-    """Within this, a plain layer with the same result stands in for each of PEFT's linear ones.
-
-    Only for float32: in bfloat16, the sum would swallow a small adapter.
-    """
-    adapted: list[tuple[nn.Module, str, Any]] = [
-        (parent, name, child)
-        for parent in module.modules()
-        for name, child in parent.named_children()
-        if hasattr(child, "lora_A") and type(child.base_layer) is nn.Linear
-    ]
-    try:
-        for parent, name, layer in adapted:
-            plain = nn.Linear(layer.in_features, layer.out_features, device="meta")
-            weight = layer.base_layer.weight + layer.get_delta_weight("default")
-            plain.weight, plain.bias = nn.Parameter(weight, False), layer.base_layer.bias
-            setattr(parent, name, plain)
-        yield
-    finally:
-        for parent, name, layer in adapted:
-            setattr(parent, name, layer)
-
-
-@contextmanager
 def running(forwards: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
     """Within this, each of these modules runs the given function as its `forward`."""
     try:
@@ -262,38 +238,3 @@ def running(forwards: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
     finally:
         for layer in forwards:
             vars(layer).pop("forward", None)
-
-
-def context_length(architecture: Any) -> int | None:
-    """The longest sequence that the model is made for, if it has a limit."""
-    stated = getattr(architecture.get_text_config(), "max_position_embeddings", None)
-    if not stated:
-        return None
-    stretched = (
-        (rope.get("original_max_position_embeddings") or stated) * (rope.get("factor") or 1)
-        for rope in _ropes(architecture)
-        if rope["rope_type"] in ("dynamic", "yarn")
-    )
-    return int(max([stated, *stretched]))
-
-
-def rope_switch_length(module: PreTrainedModel) -> int | None:
-    """The length past which RoPE's frequencies depend on how long the whole input is."""
-    stated = getattr(module.config.get_text_config(), "max_position_embeddings", 0)
-    lengths = [
-        rope["original_max_position_embeddings"] if rope["rope_type"] == "longrope" else stated
-        for rope in _ropes(module.config)
-        if rope["rope_type"] in ("dynamic", "longrope")
-    ]
-    return min(lengths, default=None)
-
-
-def scales_by_row_index(module: PreTrainedModel) -> bool:
-    """Whether queries are scaled by their place in the row, which only long rows would show."""
-    return bool(getattr(module.config.get_text_config(), "attn_temperature_tuning", False))
-
-
-def _ropes(architecture: Any) -> list[dict[str, Any]]:
-    """RoPE's parameters: one set, or one for each kind of layer."""
-    found = getattr(architecture.get_text_config(), "rope_parameters", None) or {}
-    return [r for r in (found, *found.values()) if isinstance(r, dict) and "rope_type" in r]

@@ -2,7 +2,8 @@
 
 import copy
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -83,6 +84,30 @@ def merged(wrapper: Any) -> PreTrainedModel:
         id(p): nn.Parameter(p.detach().to("cpu", copy=True), False) for p in wrapper.parameters()
     }
     return copy.deepcopy(wrapper, memo).cpu().merge_and_unload()
+
+
+@contextmanager
+def with_merged_layers(module: nn.Module) -> Iterator[None]:
+    """Within this, a plain layer with the same result stands in for each of PEFT's linear ones.
+
+    Only for float32: in bfloat16, the sum would swallow a small adapter.
+    """
+    adapted: list[tuple[nn.Module, str, Any]] = [
+        (parent, name, child)
+        for parent in module.modules()
+        for name, child in parent.named_children()
+        if hasattr(child, "lora_A") and type(child.base_layer) is nn.Linear
+    ]
+    try:
+        for parent, name, layer in adapted:
+            plain = nn.Linear(layer.in_features, layer.out_features, device="meta")
+            weight = layer.base_layer.weight + layer.get_delta_weight("default")
+            plain.weight, plain.bias = nn.Parameter(weight, False), layer.base_layer.bias
+            setattr(parent, name, plain)
+        yield
+    finally:
+        for parent, name, layer in adapted:
+            setattr(parent, name, layer)
 
 
 def base_of(layer: Any) -> Any:

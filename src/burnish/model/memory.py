@@ -122,7 +122,7 @@ def _saved_bytes(network: Network, tokens: int, recompute: bool) -> int:
 
 @torch.no_grad()
 def _cache_bytes(network: Network) -> int:
-    if not network.shared:  # an upper bound: a key and a value of full width in every layer
+    if not network.shared:  # an estimate: a key and a value of full width in every layer
         config = network.module.config.get_text_config()
         return 2 * config.hidden_size * config.num_hidden_layers * network.dtype.itemsize
     decoder = SharedDecoder(network, Capacity(1, 1, 1, 1, 1))

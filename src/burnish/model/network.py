@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from burnish.model import adapter, products
+from burnish.model import adapter, lora, products
 from burnish.model.adapter import Forwards
 from burnish.model.attention import TreeLayout
 from burnish.model.device import send
@@ -17,6 +17,7 @@ from burnish.model.graphs import Capture
 from burnish.model.head import Head
 from burnish.model.layout import Layout
 from burnish.model.paged import DecodeLayout
+from burnish.model.positions import rope_switch_length
 from burnish.model.products import Product
 from burnish.model.tape import Recording
 from burnish.model.tree import Tree
@@ -80,7 +81,7 @@ class Network:
         light = self.shared and self.float32_on_cpu
         with torch.inference_mode() if light else torch.no_grad(), self.computing():
             if self.float32_on_cpu and not self.kernels.compiled:
-                with adapter.with_merged_lora(self.module):
+                with lora.with_merged_layers(self.module):
                     forwards, head = self._rearranged(recording)
                     with adapter.running(forwards):
                         yield head
@@ -136,7 +137,7 @@ class Network:
         within: adapter.Within | None = None,
     ) -> tuple[Tensor, dict[str, Any]]:
         """The features of one sequence from its start, and the stock cache by its name."""
-        if adapter.rope_switch_length(self.module) is not None:
+        if rope_switch_length(self.module) is not None:
             # Dynamic RoPE remembers its longest input, until a short one resets it.
             with torch.no_grad():
                 self.module(input_ids=self.ids([tokens[:1]]), use_cache=False)

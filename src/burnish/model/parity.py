@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from burnish.errors import UserError, first_line
+from burnish.errors import UserError, first_line, is_shortage
 from burnish.model import adapter
 from burnish.model.cache import Capacity, Cursor
 from burnish.model.decoding import open_decoder
 from burnish.model.network import Network
-from burnish.model.shortage import is_shortage
+from burnish.model.positions import rope_switch_length, scales_by_row_index
 from burnish.model.tree import build_tree
 from burnish.types import TokenIds
 
@@ -98,13 +98,13 @@ def _failure(network: Network, probe: list[TokenIds], stock: Tensor, longest: in
 
 def _check_positions(module: PreTrainedModel, longest: int) -> None:
     """Faults that only long inputs show, and so no short probe."""
-    switch = adapter.rope_switch_length(module)
+    switch = rope_switch_length(module)
     if switch is not None and longest > switch:
         raise _Unfit(
             f"past {switch} tokens its RoPE depends on the input's length, so on such sequences "
             "sampler and learner will differ"
         )
-    if adapter.scales_by_row_index(module):
+    if scales_by_row_index(module):
         raise _Unfit("it scales attention by a token's place in the row")
 
 

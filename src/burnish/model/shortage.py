@@ -7,19 +7,12 @@ from typing import TypeVar
 
 import torch
 
-from burnish.errors import OutOfMemory
+from burnish.errors import OutOfMemory, is_shortage
 from burnish.model.device import release_memory
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-
-
-def is_shortage(error: BaseException) -> bool:
-    """The CPU's allocator and CUDA's libraries raise a plain `RuntimeError`."""
-    signs = ("can't allocate memory", "out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
-    told = isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
-    return told or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
 def with_less_if_short(

@@ -9,6 +9,7 @@ from burnish.model.cache import PAGE, Capacity, Cursor
 from burnish.model.decoding import open_decoder
 from burnish.model.layout import Layer, Rule
 from burnish.model.network import Network
+from burnish.model.positions import context_length
 from burnish.model.tree import build_tree
 from burnish.types import Distribution, TokenIds
 
@@ -86,7 +87,7 @@ def _tokens(network: Network, *lengths: int) -> list[TokenIds]:
     """Runs of arbitrary tokens, all shortened if the first two would outgrow the context."""
     vocabulary = network.module.config.get_text_config().vocab_size
     longest = lengths[0] + lengths[1]
-    context = min(longest, adapter.context_length(network.module.config) or longest)
+    context = min(longest, context_length(network.module.config) or longest)
     return [
         tuple(
             (11 * run + 7 * place + place**2) % vocabulary

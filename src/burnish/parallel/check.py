@@ -5,11 +5,10 @@ from dataclasses import replace
 
 import torch
 
-from burnish.errors import UserError, first_line
+from burnish.errors import UserError, first_line, is_shortage
 from burnish.model import adapter
 from burnish.model.network import Network
 from burnish.model.parity import TOLERANCE, distance, in_full_precision, probe_sequences
-from burnish.model.shortage import is_shortage
 from burnish.model.tree import build_tree
 from burnish.parallel import body
 from burnish.parallel.grid import Grid

@@ -46,7 +46,7 @@ def _within(tokens: Tensor, own: slice) -> tuple[Tensor, Tensor]:
 
 @dataclass(frozen=True)
 class CutHead(Head):
-    """For a score, ranks exchange four numbers a token, and no logits."""
+    """For a score, ranks exchange four numbers a token. Only top-k and top-p need logits too."""
 
     axis: Axis = field(default_factory=Axis)
     total: int = 0

@@ -1,8 +1,6 @@
 """Built-ins, whose fields are their options."""
 
-import importlib
 from collections.abc import Mapping
-from types import ModuleType
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -36,14 +34,3 @@ def configure(found: Any, options: dict[str, Any], where: str) -> tuple[Any, dic
     if isinstance(found, type) and issubclass(found, Builtin):
         return found.configured(options, where), {}
     return found, options
-
-
-def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
-    try:
-        return importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        if error.name != module:
-            raise
-        raise UserError(
-            f"{purpose} needs the extra `{extra}`. Run: pip install 'burnish[{extra}]'"
-        ) from None

@@ -38,7 +38,7 @@ class Identity:
     inputs: Mapping[str, str]
     """Fingerprints of the model and the data, by the key that names each."""
     rewards: Mapping[str, str]
-    """Fingerprints of the code of the user's rewards, environment and tools."""
+    """Fingerprints of the code of the user's rewards, environment, tools and algorithm."""
     reward_broke: bool = False
     """Whether that is why the run last stopped. Another reward may then take its place."""
 

@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 
 from burnish.config.load import RUN_CONFIG, RUN_STAMP
 from burnish.errors import BurnishError, UserError, first_line
-from burnish.plugins.options import import_extra
+from burnish.plugins.extras import import_extra
 from burnish.runs.atomic import publishing
 from burnish.runs.checkpoints import STAMP
 from burnish.runs.formats import CHECKPOINTS, EVALS, METRICS, MODEL, ROLLOUTS, by_step, step_name

@@ -1,4 +1,4 @@
-"""The sampler that needs no server: it runs on the learner's own weights."""
+"""The sampler that needs no engine. In one process, it runs on the learner's own weights."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager

@@ -70,9 +70,7 @@ class Draft:
 
 
 def drafts_for(request: Request, sampling: Sampling) -> list[Draft]:
-    limit = min(request.limit or sampling.max_new_tokens, sampling.max_new_tokens)
-    numbers = range(sampling.samples) if request.samples is None else request.samples
-    return [Draft(request, sample, limit) for sample in numbers]
+    return [Draft(request, n, request.longest(sampling)) for n in request.numbers(sampling)]
 
 
 def requests_for(drafts: Sequence[Draft]) -> list[Request]:

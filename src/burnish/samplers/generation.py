@@ -1,4 +1,4 @@
-"""The engine's step: admit, prefill, draw, retire."""
+"""The built-in sampler's step: admit, prefill, draw, retire."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence

@@ -47,7 +47,7 @@ def plan_capacity(
 ) -> Capacity:
     """The most slots and rows that fit in `budget` tokens, and at least one of each."""
     prompt, new = max(len(request.prompt_ids) for request in requests), sampling.max_new_tokens
-    sizes = [len(_numbers(request, sampling)) for request in requests]
+    sizes = [len(request.numbers(sampling)) for request in requests]
     if not shared:
         rows = min(max(sizes), _MOST_ROWS, budget // (prompt + new))
         return Capacity(1, max(1, rows), prompt, new, max(1, rows))
@@ -58,10 +58,6 @@ def plan_capacity(
         if capacity.pages * PAGE <= budget:
             return capacity
     return Capacity(1, 1, prompt, new, 1)
-
-
-def _numbers(request: Request, sampling: Sampling) -> Sequence[int]:
-    return range(sampling.samples) if request.samples is None else request.samples
 
 
 def prefill_passes(prompts: Mapping[int, TokenIds]) -> Iterator[dict[int, TokenIds]]:
@@ -86,12 +82,12 @@ class Scheduler:
     def __init__(
         self, requests: Sequence[Request], sampling: Sampling, capacity: Capacity, shared: bool
     ) -> None:
-        self._requests = requests
+        self._requests, self._sampling = requests, sampling
         self._capacity = capacity
         # On the plain tier a slot's samples start together, so a large group goes in turns.
         self._waiting = deque(
             (place, numbers[first : first + turn])
-            for place, numbers in enumerate(_numbers(request, sampling) for request in requests)
+            for place, numbers in enumerate(request.numbers(sampling) for request in requests)
             for turn in [len(numbers) if shared else capacity.rows]
             for first in range(0, len(numbers), turn)
         )
@@ -112,7 +108,7 @@ class Scheduler:
             (number, samples), slot = self._waiting.popleft(), free.popleft()
             request = self._requests[number]
             admitted[slot] = number
-            limit = min(request.limit or self._capacity.new_tokens, self._capacity.new_tokens)
+            limit = request.longest(self._sampling)
             self._ready += (
                 Response(number, sample, slot, open_stream((*request.stream, sample)), limit)
                 for sample in samples

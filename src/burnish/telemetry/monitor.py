@@ -15,7 +15,7 @@ from burnish.config.keys import flatten
 from burnish.config.load import config_tree
 from burnish.config.schema import Config
 from burnish.errors import first_line
-from burnish.plugins.options import import_extra
+from burnish.plugins.extras import import_extra
 from burnish.telemetry.loggers import LOGGERS, Labels
 from burnish.types import Metrics
 

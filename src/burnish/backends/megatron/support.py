@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from burnish.config.schema import Config
 from burnish.errors import UserError
 from burnish.model import adapter, experts
+from burnish.model.positions import rope_switch_length
 
 log = logging.getLogger(__name__)
 
@@ -70,5 +71,5 @@ def _misfits(module: PreTrainedModel) -> Iterator[str]:
     attentions = (layer.self_attn for layer in adapter.layer_stack(module))
     if any(getattr(attention, "sliding_window", None) for attention in attentions):
         yield "a model with a sliding window"
-    if adapter.rope_switch_length(module) is not None:
+    if rope_switch_length(module) is not None:
         yield "a model whose RoPE depends on the input's length"

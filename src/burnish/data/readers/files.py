@@ -19,7 +19,7 @@ from burnish.data.readers.json_rows import read_json
 from burnish.data.readers.rows import Hints, Part, Rows
 from burnish.data.readers.text import read_lines
 from burnish.errors import UserError, first_line
-from burnish.plugins.options import import_extra
+from burnish.plugins.extras import import_extra
 
 FORMATS = {
     ".jsonl": "json",

@@ -12,7 +12,7 @@ from burnish.data.readers.arrow_rows import BATCH_ROWS, read_batches
 from burnish.data.readers.files import format_of, read_files
 from burnish.data.readers.rows import Hints, Part, Row
 from burnish.errors import UserError, did_you_mean, first_line
-from burnish.plugins.options import import_extra
+from burnish.plugins.extras import import_extra
 
 _BUILTIN: dict[str, Callable[[], Iterable[Row]]] = {
     "builtin:arithmetic-train": partial(arithmetic_rows, "train"),

@@ -9,6 +9,7 @@ import torch
 from burnish.config.scale import ParallelConfig
 from burnish.config.schema import LoraConfig, ModelConfig
 from burnish.model import adapter, experts, files, lora
+from burnish.model.positions import context_length
 from burnish.parallel.kinds import Kind, count_kinds
 from burnish.parallel.layouts import Layouts
 
@@ -36,7 +37,7 @@ class Anatomy:
         self.layers = max(1, len(adapter.layer_stack(module)))
         self.width: int = self._config.hidden_size
         self.vocabulary: int = self._config.vocab_size
-        self.context = adapter.context_length(module.config)
+        self.context = context_length(module.config)
         self.products = sum(m.out_features for m in adapter.linear_layers(module)) + self.vocabulary
         """Values that a token leaves on the tape of `rollout.reuse_tokens`."""
         self.per_token = self._per_token()

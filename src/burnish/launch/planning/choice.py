@@ -30,10 +30,6 @@ def device_here(config: Config, count: int) -> Device:
     return Device(device.type, available_memory(device) / (count if device.type == "cpu" else 1))
 
 
-def devices_for(config: Config) -> int:
-    return config.parallel.ranks + _of_samplers(config, config.parallel.sampler_tensor)
-
-
 def suggest(estimate: Estimate, devices: int, per_node: int) -> Estimate | None:
     """The same run on all the `devices`. Whatever talks in every layer stays within a node."""
     prompts = estimate.config.rollout.prompts_per_step
@@ -55,7 +51,7 @@ def _candidates(estimate: Estimate, devices: int, per_node: int) -> Iterator[Par
     taught, plain = estimate.teacher and estimate.teacher.layouts, config.model.tier == "plain"
     builtin = config.rollout.engine == "builtin" and not config.algorithm.offline
     for peers in divisors(min(per_node, devices)) if builtin else [1]:
-        ranks = devices - _of_samplers(config, peers)
+        ranks = devices - config.started_samplers * peers * config.engine.gpus
         if ranks < 1 or (not config.separate_samplers and ranks % (peers * config.engine.gpus)):
             continue
         for layout in layouts.like(ParallelConfig(data=ranks, sequence=True, sampler_tensor=peers)):
@@ -66,7 +62,3 @@ def _candidates(estimate: Estimate, devices: int, per_node: int) -> Iterator[Par
             if near and suits and layout.sampler_tensor == peers:
                 offloads = _OFFLOADS[:1] if estimate.device.kind == "cpu" else _OFFLOADS
                 yield from (layout.model_copy(update={"offload": x}) for x in offloads)
-
-
-def _of_samplers(config: Config, peers: int) -> int:
-    return 0 if config.engine.urls else config.separate_samplers * peers * config.engine.gpus

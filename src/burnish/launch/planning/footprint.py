@@ -59,7 +59,7 @@ class Estimate:
 
     @property
     def peak(self) -> float:
-        apart = self.config.separate_samplers and not self.config.engine.urls
+        apart = self.config.started_samplers
         return max(self.lone_sampler() if apart else 0, *(stage.peak for stage in self.stages()))
 
     @property
@@ -137,7 +137,7 @@ class Estimate:
             return 0, 0, 0
         held = self._shards(self.model, stage)
         whole, trained = sum(held.values()), sum(n for kind, n in held.items() if kind.trained)
-        anchored = config.algorithm.kl_coef > 0 or config.algorithm.name == "dpo"
+        anchored = config.algorithm.anchored
         critic = not config.algorithm.offline and config.algorithm.estimator == "gae"
         weights = whole * (1 + (anchored and not config.model.lora.rank))
         weights += critic * (whole if config.sharded else trained)

@@ -17,7 +17,7 @@ held = SimpleNamespace()
 
 class Call(NamedTuple):
     target: str
-    """`module:function`, or a path such as `rank.policy.update` from a held object."""
+    """`module:function`, or a path such as `rank.models.policy.update` from a held object."""
     arguments: tuple[Any, ...]
     keep: str | None = None
     """Hold the result under this name, and do not return it."""

@@ -22,7 +22,7 @@ class Seat(NamedTuple):
 
 def seats_for(config: Config) -> list[Seat]:
     """The learner's ranks, then any samplers that Burnish starts on devices of their own."""
-    samplers = 0 if config.engine.urls else config.separate_samplers
+    samplers = config.started_samplers
     peers = config.parallel.sampler_tensor
     parts = [f", rank {rank}" for rank in range(peers)] if peers > 1 else [""]
     return [

@@ -43,12 +43,12 @@ class Regex(BuiltinReward):
         return pattern
 
     def check(self, task: Task) -> None:
-        if task.answer is None and (self.pattern is None or "(?P<answer>" in self.pattern):
+        if task.answer is None and (not self.pattern or "(?P<answer>" in self.pattern):
             raise ValueError("it has no answer")
         _compile(self.pattern or str(task.answer))
 
     def __call__(self, response: str, prompt_text: str, answer: Any = None) -> Grade:
-        if answer is None and self.pattern is None:
+        if answer is None and not self.pattern:
             raise ValueError("the row has no answer to use as the pattern")
         pattern = _compile(self.pattern or str(answer), re.IGNORECASE * self.ignore_case)
         text = after_thinking(response, prompt_text)

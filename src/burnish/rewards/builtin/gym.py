@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any
 
 from burnish.plugins.clock import off_the_clock
-from burnish.plugins.options import import_extra
+from burnish.plugins.extras import import_extra
 from burnish.rewards.builtin.base import BuiltinReward
 from burnish.thinking import after_thinking
 from burnish.types import Task

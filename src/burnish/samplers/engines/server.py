@@ -135,7 +135,7 @@ class EngineServer:
         async def one(http: httpx.AsyncClient, place: int, sample: int) -> None:
             request = requests[place]
             seed = int(open_stream((*request.stream, sample)).integers(2**31))
-            limit = request.limit or sampling.max_new_tokens
+            limit = request.longest(sampling)
             asking = Asking(
                 request.prompt_ids, limit, seed, sampling, self._end_tokens, self._adapter
             )
@@ -148,7 +148,7 @@ class EngineServer:
             waiting = {
                 asyncio.create_task(one(http, place, sample))
                 for place, request in enumerate(requests)
-                for sample in request.samples or range(sampling.samples)
+                for sample in request.numbers(sampling)
             }
             try:
                 while waiting and not stop.done():

@@ -3,7 +3,7 @@
 import torch
 from safetensors.torch import load_file
 
-from burnish.learner.sending import Form, write_published
+from burnish.learner.publishing import Form, write_published
 from burnish.learner.stores import Store
 from burnish.parallel.weights import Weights
 from tests.support import parts, stock
