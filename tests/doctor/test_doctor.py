@@ -21,7 +21,13 @@ def lenient(response, answer):
     return 1
 
 def brittle(response, answer):
-    return int(response.split("=")[1]) == answer
+    return int([word for word in response.split() if word.isdigit()][-1]) == answer
+
+def within(response, answer):
+    return str(answer) in response
+
+def brief(response, question):
+    return len(question) - len(response)
 
 def patchy(response, answer):
     return answer < 8 and response == str(answer)
@@ -57,7 +63,7 @@ def test_a_sound_machine_and_config_pass_and_nothing_is_left(command, small_run,
     status, out, err = command("doctor", *child.arguments(small_run | {"reward": "math"}))
     found = by_check(out)
     assert status == 0, out
-    for name in ("packages", "tiny step", "data", "reward", "memory", "disk", "parity"):
+    for name in ("packages", "tiny step", "data", "reward", "memory", "folder", "disk", "parity"):
         assert found[name][0] == "ok"
     assert {"devices", "shared memory", "sandbox"} < found.keys()
     assert f"torch {torch.__version__}" in found["packages"][1]
@@ -110,10 +116,12 @@ def test_no_sandbox_is_a_warning(monkeypatch):
     ("reward", "expected", "message"),
     [
         ("own.py:right", "ok", "On 10 tasks"),
+        ("own.py:within", "ok", "On 10 tasks"),
+        ("own.py:brief", "skipped", "no reference"),
         ("gsm8k", "ok", "On 10 tasks"),
         ("dapo_math", "ok", "On 10 tasks"),
         ("own.py:mistyped", "FAILED", "line 1, '0' gets 0.0"),
-        ("own.py:lenient", "FAILED", "'987654321' gets 1.0"),
+        ("own.py:lenient", "FAILED", "'9876543' gets 1.0"),
         ("own.py:brittle", "FAILED", "IndexError"),
         ("own.py:patchy", "warning", "On 2 of 10 tasks"),
         ("own.py:worded", "FAILED", "`reference_response`"),
@@ -143,6 +151,13 @@ def test_a_reference_program_is_run(doctor, tmp_path):
     parts.write_jsonl(tmp_path / "code.jsonl", rows)
     status, text = doctor({"reward": "code", "data": "code.jsonl"})[1]["reward"]
     assert (status, "On 1 of 2 tasks" in text, "line 2" in text) == ("warning", True, True)
+
+
+def test_a_folder_that_holds_another_run(doctor, train):
+    train()
+    assert "resume after step 2" in doctor({"train.steps": 3})[1]["folder"][1]
+    status, found = doctor({"train.lr": 0.5})
+    assert (status, "`train.lr` was 0.001" in found["folder"][1]) == (2, True)
 
 
 def test_bad_data_ends_the_checks(doctor):

@@ -15,6 +15,9 @@ def parity(response, answer):
     odd = len(response) % 2
     return {"reward": odd == answer % 2, "extracted": "eo"[odd], "n": 3}
 
+def always():
+    return 1
+
 def silent(response, answer):
     return None if answer < 3 else len(response) % 2
 """
@@ -138,8 +141,9 @@ def test_an_sft_run_needs_tasks(evaluate, command, tiny_model, tasks_file, tmp_p
         (["train.steps=3"], "would do nothing in an evaluation"),
         (["model.name=null"], "There is no model"),
         (["data=gone.jsonl"], "there is no file at"),
-        (["--against", "./gone"], "there is no folder at"),
+        (["--against", "./gone"], "--against: there is no folder at"),
         (["--responses", "own.py"], "is in the way"),
+        (["--responses", "all.jsonl"], "should end in .parquet"),
         (["--passing", "nan"], "--passing should be a reward"),
     ],
 )
@@ -148,3 +152,27 @@ def test_a_mistake(command, asking, more, message):
     assert (status, out) == (2, "")
     assert message in err.splitlines()[-1]
     assert "Asking" not in err
+
+
+def test_if_all_pass_so_does_the_majority(evaluate, asking):
+    found = evaluate(*asking, *SAMPLED, "reward=own.py:always", "rollout.max_new_tokens=2")
+    assert found["majority_at"]["2"]["mean"] == 1
+
+
+def test_a_reward_replaces_those_of_a_runs_sources(evaluate, train, asking, tasks_file):
+    sources = [{"path": tasks_file, "name": name, "reward": name} for name in ("exact", "gsm8k")]
+    run = train({"data.val_fraction": 0.3, "train.steps": 1}, data=sources)
+    assert evaluate(run.dir)["settings"]["rewards"] == ["exact", "gsm8k"]
+    for more in ([], [f"data={tasks_file}"]):
+        assert evaluate(run.dir, "reward=own.py:always", *more)["reward"]["mean"] == 1
+
+
+def test_tasks_that_were_trained_on_are_pointed_out(command, train, tasks_file):
+    run = train({"data.val_fraction": 0.3, "train.steps": 1})
+    assert "warning" not in command("eval", run.dir)[2]
+    assert (
+        "7 of the 10 tasks are in the training" in command("eval", run.dir, f"data={tasks_file}")[2]
+    )
+    assert "That run has step-000001" in command("eval", run.dir / "checkpoints/step-000009")[2]
+    tasks_file.write_text(tasks_file.read_text().replace("what", "how"))
+    assert "has changed since" in command("eval", run.dir)[2]

@@ -71,15 +71,26 @@ def test_mcnemars_test():
 
 
 def test_the_paired_t_test():
-    """Student's (1908) hours of sleep: t is 4.06, with 9 degrees of freedom."""
+    """Student's (1908) hours of sleep: the interval is 0.70 to 2.46."""
     first = [0.7, -1.6, -0.2, -1.2, -0.1, 3.4, 3.7, 0.8, 0.0, 2.0]
     second = [1.9, 0.8, 1.1, 0.1, -0.1, 4.4, 5.5, 1.6, 4.6, 3.4]
     found = paired(second, first)
     assert found[:3] == pytest.approx((1.58, 0.7001, 2.4599), abs=1e-4)
-    assert found.p_value == pytest.approx(0.002833, abs=1e-6)
+    assert found.p_value == 2 / 2**9  # nine gaps, all of one sign
+    gaps = np.arange(20) - 9.5
+    gaps += 2.093 * gaps.std(ddof=1) / 20**0.5  # the table's 5% point, at 19 degrees
+    assert paired(list(gaps), [0] * 20).p_value == pytest.approx(0.05, abs=1e-4)
 
 
 def test_too_little_to_go_on():
-    assert estimate([0.5]) == (0.5, None, None, 1)
-    assert paired([0.5], [0.25]).p_value is None
+    assert estimate([5, 5]) == (5, None, None, 2)
+    assert estimate([1] * 28 + [0.75] * 2).low < 0.9
+    assert paired([0.5] * 3, [0.25] * 3) == (0.25, None, None, 3, 3, 0, 0.25)
     assert paired([0.5, 2], [0.5, 2]).p_value == paired([0, 1], [0, 1]).p_value == 1
+
+
+def test_wrong_as_minus_one_is_the_same_evidence():
+    ours, theirs = [1] * 5 + [0] * 25, [1] + [0] * 29
+    signed = [[2 * x - 1 for x in scores] for scores in (ours, theirs)]
+    assert paired(*signed).p_value == paired(ours, theirs).p_value == 0.125
+    assert estimate(signed[1]).low == pytest.approx(2 * estimate(theirs).low - 1)

@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 
 from burnish.report.tokens import pieces_of
-from burnish.runs.tables import read_table
-from tests.support import outcome, runs
+from burnish.report.verdict import verdict
+from burnish.runs.tables import read_table, write_groups
+from tests.support import outcome, parts, runs
 from tests.support.scripted import byte_tokenizer
 
 FORMAT_1 = Path(__file__).parents[1] / "runs/format-1"
@@ -123,3 +124,21 @@ def test_a_mistake(command, tmp_path, arguments, message):
     (tmp_path / "shards/metrics.jsonl").write_text('{"step": 0}\n{"step": 1, "loss": "low"}\n')
     status, out, err = command("report", *arguments)
     assert (status, out, message in err) == (2, "", True)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "opening"),
+    [
+        ([1] * 100 + [0] * 100, [1] * 116 + [0] * 84, "It is learning"),  # 16 better, none worse
+        ([0] * 5, [1, 1, 1, 0, 0], "No clear change"),
+    ],
+    ids=["many", "few"],
+)
+def test_the_verdict_goes_task_by_task(tmp_path, before, after, opening):
+    records, files = [], {step: tmp_path / f"{step}.parquet" for step in (0, 1)}
+    for step, scores in enumerate((before, after)):
+        write_groups(
+            files[step], [parts.make_group([parts.make_trajectory()], [x]) for x in scores]
+        )
+        records.append({"step": step, "val/reward": sum(scores) / len(scores)})
+    assert verdict(records, files).startswith(opening)

@@ -2,10 +2,12 @@
 
 import math
 
+import numpy as np
 import pytest
 
 from burnish.config.load import load_config
 from burnish.report.contents import contents
+from burnish.report.verdict import verdict
 from burnish.telemetry.diagnoses import Watch
 from tests.support import parts, tiny
 
@@ -145,3 +147,26 @@ def test_a_fall_within_the_held_out_noise_is_no_symptom():
         return len(Watch(load_config()).catch_up(records))
 
     assert (findings(0.05), findings(0.01)) == (0, 1)
+
+
+def test_a_score_that_falls_after_the_reward_has_levelled_off():
+    records = [{"step": n, "reward/mean": min(n / 10, 0.97)} for n in range(61)]
+    for step, score in ((0, 0.2), (20, 0.8), (60, 0.24)):
+        records[step] |= {"val/reward": score, "val/stderr": 0.03}
+    (finding,) = Watch(load_config()).catch_up(records)
+    assert "since step 20 the held-out score from 0.8 to 0.24" in str(finding)
+    assert verdict(records, {}).startswith("It learnt, and then got worse")
+
+
+def test_long_healthy_runs_are_seldom_said_to_overfit():
+    """Even if each of their 31 evaluations were on other tasks."""
+    rng, alarms = np.random.default_rng(0), 0
+    for _ in range(60):
+        records = [
+            {"step": n, "reward/mean": min(n / 50, 0.7) + rng.normal(0, 0.1)} for n in range(301)
+        ]
+        for record in records[::10]:
+            record |= {"val/reward": 0.5 + rng.normal(0, 0.035), "val/stderr": 0.035}
+        (watch := Watch(load_config(None, {"train.steps": 300}))).catch_up(records)
+        alarms += bool(watch.findings)
+    assert alarms <= 3

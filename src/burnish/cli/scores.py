@@ -24,6 +24,9 @@ def _describe(result: Figures) -> Iterator[str]:
         yield from _table(figures["model"], figures)
         for name, own in _several(figures):
             yield from (f"  {line}" for line in _table(name, own))
+    rewards = [x for task in result["by_task"] for x in task["rewards"] if x is not None]
+    if 0 < (best := max(rewards, default=0)) < settings["passing"]:
+        yield f"\nNo response passes: the best got {best:.4g}. For a lower bar, give --passing."
     if "difference" not in result:
         return
     yield ""
@@ -57,9 +60,8 @@ def _table(title: str, figures: Figures) -> Iterator[str]:
 
 
 def _difference(row: Figures) -> str:
-    chance = "" if row["p_value"] is None else f"; p = {row['p_value']:.2g}"
     counts = f"better on {row['better']} of {row['tasks']} tasks, worse on {row['worse']}"
-    return f"{_interval(row, '+.3f')}  {counts}{chance}"
+    return f"{_interval(row, '+.3f')}  {counts}; p = {row['p_value']:.2g}"
 
 
 def _interval(row: Figures, form: str) -> str:

@@ -12,7 +12,7 @@ from burnish.config.schema import DataConfig
 from burnish.data.columns import Shape
 from burnish.data.sources import Source, digest_of, source_configs
 from burnish.errors import UserError
-from burnish.types import Prompt
+from burnish.types import Prompt, Task
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,14 @@ def load_splits(
     train, val = (load_sources(config, key, needs_prompts, shape) for key in SOURCE_KEYS)
     if not val:
         return _cut(train, config.val_fraction)
-    _report_overlap(train, val)
+    if seen := overlap(train, val):
+        count = sum(map(len, val))
+        log.warning(
+            "%d of the %d held-out prompts are also trained on, such as %s.",
+            len(seen),
+            count,
+            seen[0].origin,
+        )
     return Splits(train, val)
 
 
@@ -79,19 +86,14 @@ def _cut(sources: list[Source], fraction: float) -> Splits:
     return splits
 
 
-def _report_overlap(train: list[Source], val: list[Source]) -> None:
+def overlap(train: list[Source], val: list[Source]) -> list[Task]:
+    """The tasks of `val` whose prompts are in `train`."""
     trained = np.sort(np.concatenate([source.digests for source in train]))
     tasks = [task for source in val for task in source]
     forms = [list(map(digest_of, (*_forms(task.prompt), task.columns))) for task in tasks]
     digests = np.array(forms, np.uint64)
     found = trained[np.searchsorted(trained, digests).clip(max=len(trained) - 1)] == digests
-    if len(overlap := np.flatnonzero(found.any(axis=1))):
-        log.warning(
-            "%d of the %d held-out prompts are also trained on, such as %s.",
-            len(overlap),
-            len(tasks),
-            tasks[overlap[0]].origin,
-        )
+    return [tasks[place] for place in np.flatnonzero(found.any(axis=1))]
 
 
 def _forms(prompt: Prompt) -> tuple[Prompt, Prompt]:

@@ -1,8 +1,9 @@
-"""Whether a reward prefers each task's own reference to a wrong answer."""
+"""Whether a reward bears any text, and prefers each task's own reference to a wrong answer."""
 
 import json
 from collections.abc import Iterator, Sequence
 from itertools import islice
+from typing import NamedTuple
 
 from burnish.data.sources import Source
 from burnish.doctor.results import Result
@@ -11,79 +12,97 @@ from burnish.telemetry.console import shortened
 from burnish.types import Attempt, Grade, Task
 
 _TASKS = 32
-_WRITTEN = ("reference_response", "canonical_solution", "solution", "code")
+_GIVEN = "reference_response"
+_WRITTEN = (_GIVEN, "canonical_solution", "solution", "code")
 """Columns that may hold a whole right response."""
 _FORMS = (
-    "{}",
-    "The answer is \\boxed{{{}}}.",
-    "#### {}",
-    "Answer: {}",
-    "<think>So.</think>\n<answer>{}</answer>",
+    "@",
+    "The answer is \\boxed{@}.",
+    "#### @",
+    "Answer: @",
+    "Final answer: @",
+    "<answer>@</answer>",
+    "<think>So.</think>\n<answer>@</answer>",
+    '"@"',
+    "**@**",
+    "[[@]]",
+    "```\n@\n```",
+    '{"answer": "@"}',
 )
-_WRONG = ("I do not know.", "987654321")
+_UNHELPFUL = ("I do not know.", "")
+
+
+class _Trial(NamedTuple):
+    responses: tuple[str, str]
+    """A right one, and a wrong one of its form."""
+    right: Grade
+    wrong: Grade
+
+    @property
+    def passed(self) -> bool:
+        right, wrong = self.right.reward, self.wrong.reward
+        return right is not None and right > (0 if wrong is None else wrong)
 
 
 def check_references(source: Source, grader: Grader) -> Iterator[Result]:
-    tasks = list(islice(source, 0, None, -(-len(source) // _TASKS)))
-    if not grader.rewards[source.name]:
+    rewards = grader.rewards[source.name]
+    if not rewards:
         yield Result("skipped", f"{source.name} has no `reward`.")
         return
-    tried = [_try(task, grader) for task in tasks]
-    if faults := [g.fault for pairs in tried for _, *grades in pairs for g in grades if g.fault]:
-        broken = sum(any(g.fault for _, *grades in pairs for g in grades) for pairs in tried)
-        finding = f"Grading failed on {broken} of {len(tasks)} tasks. {faults[0].message}"
-        yield Result("FAILED", f"{finding} Mend it: it should give a number to any text.")
-        return
-    known = [(task, pairs) for task, pairs in zip(tasks, tried, strict=True) if _rights(task)]
-    if not known or not any(r.reads_references for r in grader.rewards[source.name]):
-        given = {grade.reward for pairs in tried for _, *grades in pairs for grade in grades}
+    tasks = list(islice(source, 0, None, -(-len(source) // _TASKS)))
+    reads = any(reward.reads_answers(".".join(source.shape.answer or ())) for reward in rewards)
+    known = [task for task in tasks if _pairs(task) and (reads or task.columns.get(_GIVEN))]
+    trials = [list(_trials(task, grader)) for task in known]
+    grades = [grade for task in tasks for grade in _graded(task, _UNHELPFUL, grader)]
+    grades += [grade for some in trials for trial in some for grade in (trial.right, trial.wrong)]
+
+    if faults := [grade.fault for grade in grades if grade.fault]:
+        finding = f"Grading failed on {len(faults)} of {len(grades)} texts. {faults[0].message}"
+        yield Result("FAILED", f"{finding} It should give a number to any text, even an empty one.")
+    elif not known:
         found = f"The reward of {source.name} runs, but has no reference to be held to."
-        if len(given) == 1 and not any(reward.builtin for reward in grader.rewards[source.name]):
-            yield Result("warning", f"{found} It gave {given.pop()} to all that it was shown.")
+        if len({grade.reward for grade in grades}) == 1 and not any(x.builtin for x in rewards):
+            yield Result("warning", f"{found} It gave {grades[0].reward} to all that it was shown.")
         else:
             yield Result("skipped", found)
-        return
-    missed = [(task, pairs) for task, pairs in known if not _prefers(*pairs[-1][1:])]
-    if not missed:
-        text = (
-            f"On {len(known)} tasks of {source.name}, the reference earns more than a wrong answer."
+    elif missed := [
+        (x, some[0]) for x, some in zip(known, trials, strict=True) if not some[-1].passed
+    ]:
+        task, ((right, wrong), *given) = missed[0]
+        yield Result(
+            "FAILED" if len(missed) == len(known) else "warning",
+            f"On {len(missed)} of {len(known)} tasks of {source.name}, the reference earns no more "
+            f"than a wrong answer. On {task.origin}, {shortened(right, 80)!r} gets "
+            f"{given[0].reward}, and {wrong!r} gets {given[1].reward}. Mend `reward` or "
+            "`data.answer_key`. If the reward is right, and wants a form of its own, put a right "
+            f"response in a column `{_GIVEN}`.",
         )
-        yield Result("ok", text)
-        return
-    task, ((response, right, wrong), *_) = missed[0]
-    yield Result(
-        "FAILED" if len(missed) == len(known) else "warning",
-        f"On {len(missed)} of {len(known)} tasks of {source.name}, the reference earns no more "
-        f"than a wrong answer. On {task.origin}, {shortened(response, 80)!r} gets {right.reward}, "
-        f"and {_WRONG[1]!r} gets {wrong.reward}. Mend `reward` or `data.answer_key`. If the reward "
-        f"wants a form of its own, put a right response in a column `{_WRITTEN[0]}`.",
-    )
+    else:
+        found = f"On {len(known)} tasks of {source.name}"
+        yield Result("ok", f"{found}, the reference earns more than a wrong answer.")
 
 
-def _try(task: Task, grader: Grader) -> list[tuple[str, Grade, Grade]]:
-    """Right responses with their grades and a wrong one's, up to the first that is preferred."""
-    found = []
-    for right, wrong in _rights(task) or [_WRONG]:
-        with grader.batch(2) as batch:
-            for number, response in enumerate((right, wrong)):
-                batch.add((0, number), Attempt(task, response))
-            grades = batch.grades()
-        found.append((right, grades[0, 0], grades[0, 1]))
-        if _prefers(*found[-1][1:]) or any(grade.fault for grade in grades.values()):
-            break
-    return found
+def _trials(task: Task, grader: Grader) -> Iterator[_Trial]:
+    """Up to the first that passes, or breaks."""
+    for pair in _pairs(task):
+        yield (trial := _Trial(pair, *_graded(task, pair, grader)))
+        if trial.passed or trial.right.fault or trial.wrong.fault:
+            return
 
 
-def _rights(task: Task) -> Sequence[tuple[str, str]]:
-    """Each with a wrong one of its form."""
+def _graded(task: Task, responses: Sequence[str], grader: Grader) -> list[Grade]:
+    with grader.batch(len(responses)) as batch:
+        for number, response in enumerate(responses):
+            batch.add((0, number), Attempt(task, response))
+        return [grade for _, grade in sorted(batch.grades().items())]
+
+
+def _pairs(task: Task) -> list[tuple[str, str]]:
     written = [x for name in _WRITTEN if isinstance(x := task.columns.get(name), str) and x.strip()]
     answers = [task.answer, *task.answer[:1]] if isinstance(task.answer, list) else [task.answer]
     texts = [
         x if isinstance(x, str) else json.dumps(x, default=str) for x in answers if x is not None
     ]
-    formed = [(form.format(text), form.format(_WRONG[1])) for text in texts for form in _FORMS]
-    return [*((text, _WRONG[1]) for text in written), *formed]
-
-
-def _prefers(right: Grade, wrong: Grade) -> bool:
-    return right.reward is not None and right.reward > (0 if wrong.reward is None else wrong.reward)
+    wrong = next((x for x in ("9876543", "-10201") if not any(t in x for t in texts)), "none")
+    formed = [(form.replace("@", x), form.replace("@", wrong)) for x in texts for form in _FORMS]
+    return [*((text, wrong) for text in written), *formed]

@@ -14,9 +14,10 @@ from burnish.doctor.references import check_references
 from burnish.doctor.results import Result, gigabytes
 from burnish.errors import UserError
 from burnish.launch.inputs import load_inputs
-from burnish.launch.start import start
+from burnish.launch.start import start, with_steps
 from burnish.loops.job import Job, Steps
 from burnish.rewards.grading import Grader
+from burnish.runs.folder import RunFolder
 from burnish.runs.formats import CHECKPOINTS
 from burnish.telemetry.symptoms import LARGEST_MISMATCH, drift_remedy
 from burnish.types import Metrics
@@ -96,6 +97,12 @@ class Rehearsal:
             yield Result("FAILED", f"{room}, and {estimate.obstacle}. {remedy}")
         else:
             yield Result("ok", f"{room}, and needs up to about {gigabytes(estimate.peak)}.")
+
+    def folder(self) -> Iterator[Result]:
+        config = with_steps(self._config, sum(map(len, self._inputs.tasks.train)))
+        saved = RunFolder(self._folder, _changed(config, {"run.mirror": None})).checkpoints.latest
+        plan = f"resume after step {saved}" if saved else "start afresh"
+        yield Result("ok", f"The run would {plan} in {self._folder}.")
 
     def disk(self) -> Iterator[Result]:
         """One more checkpoint than is kept stands while the newest is written."""

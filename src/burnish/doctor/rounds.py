@@ -41,8 +41,8 @@ def examine(config: Config | None) -> Iterator[str]:
 def _rehearse(rehearsal: Rehearsal) -> Lines:
     if failed := (yield from _run({"data": rehearsal.data})):
         return failed
-    checks = {"reward": rehearsal.reward, "memory": rehearsal.memory, "disk": rehearsal.disk}
-    failed = yield from _run(checks)
+    checks = (rehearsal.reward, rehearsal.memory, rehearsal.folder, rehearsal.disk)
+    failed = yield from _run({check.__name__: check for check in checks})
     if "memory" in failed:
         yield _line("parity", Result("skipped", "The model may not fit in memory."))
         return failed

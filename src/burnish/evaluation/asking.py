@@ -44,8 +44,11 @@ def prepared(models: Sequence[ModelConfig]) -> Iterator[list[ModelConfig]]:
             model.model_copy(update={"name": _whole(str(model.name), Path(scratch, str(number)))})
             for number, model in enumerate(models)
         ]
-        for model in whole:
-            files.load_tokenizer(model)
+        for key, model in zip(("`model.name`", "--against"), whole, strict=False):
+            try:
+                files.load_tokenizer(model)
+            except UserError as error:
+                raise UserError(str(error).replace("`model.name`", key)) from None
         yield whole
 
 

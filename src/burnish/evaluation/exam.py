@@ -13,7 +13,9 @@ from burnish.config.schema import Config
 from burnish.data.splits import Splits, load_sources, load_splits
 from burnish.envs.world import Setting
 from burnish.errors import UserError
+from burnish.evaluation.leakage import warn_of_leakage
 from burnish.evaluation.scores import Figures, compare, score
+from burnish.evaluation.settings import run_of
 from burnish.rewards.grading import Grader
 from burnish.rewards.sources import rewards_by_source
 from burnish.runs.tables import write_groups
@@ -40,6 +42,10 @@ def examine(config: Config, options: Options) -> Figures:
     for source in asked:
         setting.check(source.samples()[0])
     asked = [source.where(np.arange(len(source)) < (options.limit or math.inf)) for source in asked]
+
+    names = filter(None, (config.model.name, options.against))
+    for run in dict.fromkeys(filter(None, map(run_of, names))):
+        warn_of_leakage(run, asked)
 
     from burnish.evaluation.asking import ask, prepared  # last, since it imports torch
 
@@ -75,15 +81,22 @@ def _check(options: Options) -> None:
     if file := options.responses and options.responses.expanduser():
         if file.exists():
             raise UserError(f"--responses: {file} is in the way. Name a new file.")
+        if file.suffix != ".parquet":
+            raise UserError("--responses writes Parquet, so the name should end in .parquet.")
         if not file.parent.is_dir():
             raise UserError(f"--responses: there is no folder at {file.parent.absolute()}.")
 
 
 def _tasks(config: Config) -> Splits:
     """Those under `val` are asked."""
-    if config.data.train is None:
-        return Splits([], load_sources(config.data, "data.val", not config.env.name))
-    splits = load_splits(config.data, not config.env.name)
+    try:
+        if config.data.train is None:
+            return Splits([], load_sources(config.data, "data.val", not config.env.name))
+        splits = load_splits(config.data, not config.env.name)
+    except UserError as error:
+        lost = "there is no file" in str(error) and run_of(config.model.name or "")
+        hint = " A run's own paths are relative to the folder that it was started in."
+        raise UserError(f"{error}{hint if lost else ''}") from None
     if not splits.val:
         log.warning("No task is held out, so these are the tasks of `data.train`.")
     return splits if splits.val else Splits([], splits.train)

@@ -51,7 +51,10 @@ def _figures(groups: Sequence[Group], passing: float) -> Figures:
     judged = [[e for e in group.episodes if e.grade.reward is not None] for group in groups]
     passed = [[reward >= passing - 1e-9 for reward in group.judged] for group in groups]
     samples = len(groups[0].episodes)
-    votes = [list(map(_vote, some)) if samples > 1 else [] for some in judged]
+    votes = [
+        [_vote(e) or "passed" * ok for e, ok in zip(*pair, strict=True)] if samples > 1 else []
+        for pair in zip(judged, passed, strict=True)
+    ]
 
     def by_k(least: int, of_task: Callable[[int, int], float]) -> Figures:
         ks = sorted({2**n for n in range(samples.bit_length())} | {samples})
@@ -74,11 +77,12 @@ def _figures(groups: Sequence[Group], passing: float) -> Figures:
 
 
 def _vote(episode: Episode) -> str:
-    """The answer that the reward read. If it does not say, the one that `math` would read."""
+    """The answer that the reward read. If it does not say, the one that `math` would read, or else
+    the whole text: only the reward could know that there is none."""
     if episode.grade.extracted is not None or not episode.trajectories:
         return episode.grade.extracted or ""
     last = episode.trajectories[-1]
     text = after_thinking(last.text, last.prompt_text) or ""
     numeric = any(map(str.isdigit, text))
     given = final_answer(text, episode.finish != "stop", numeric) if text else None
-    return normal_form(given or "") or (text.strip() if episode.finish == "stop" else "")
+    return normal_form(given or "") or repr(text.strip())

@@ -1,13 +1,17 @@
 """An evaluation's config: the part of a run's or a file's that says what is asked, and how."""
 
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from burnish.config.load import RUN_STAMP, Settings, complete, load_settings
+from burnish.config.load import RUN_STAMP, SOURCE_KEYS, Settings, complete, load_settings
 from burnish.config.rules import among
 from burnish.config.schema import Config
 from burnish.errors import UserError
+from burnish.runs.formats import CHECKPOINTS, by_step
+
+log = logging.getLogger(__name__)
 
 _READ = (
     "model data reward grading env eval run.seed run.device rollout.max_new_tokens rollout.stop "
@@ -21,14 +25,20 @@ def load_exam(source: str | None, overrides: Mapping[str, Any]) -> Config:
     """If `source` is a run or a checkpoint, it is the model, and the settings are the run's."""
     given = _checked(load_settings(None, overrides))
     run = run_of(source) if source else None
-    inherited = load_settings(str(run) if run else source)
-    if run:
+    if run or (source and Path(source, "config.json").expanduser().is_file()):
         given = {"model.name": source, "model.revision": None} | given
+        source = str(run) if run else None
+    inherited = _inherited(source)
     if "data.train" in given and "data.val" not in given:
         given["data.val"] = given.pop("data.train")
-    if "data.val" in given and isinstance(inherited.get("data.train"), str):
-        given.setdefault("data.train", None)  # only a list of sources may hold rewards to inherit
-    settings = load_settings(str(run) if run else source, given)
+    for key in SOURCE_KEYS:
+        if "reward" in given and isinstance(listed := inherited.get(key), list):
+            given.setdefault(
+                key, [x | {"reward": None} if isinstance(x, dict) else x for x in listed]
+            )
+    if "data.val" in given and ("reward" in given or isinstance(inherited.get("data.train"), str)):
+        given["data.train"] = None  # it could only matter for its sources' rewards
+    settings = load_settings(source, given)
     if not settings.get("reward", True) and not settings.get("env.name"):
         if not settings.get("data.val"):
             raise UserError(
@@ -38,6 +48,12 @@ def load_exam(source: str | None, overrides: Mapping[str, Any]) -> Config:
     config = complete({key: value for key, value in settings.items() if _is_read(key)}, source)
     if config.model.name is None:
         raise UserError("There is no model. Give a run's folder, or model=NAME.")
+    if not source and run_of(config.model.name):
+        log.warning(
+            "model= takes only the weights of %s. For its reward, prompts and limits too, give it "
+            "as the first argument.",
+            config.model.name,
+        )
     if not (config.data.train or config.data.val):
         raise UserError("There is no data. Give a file of tasks, as in data=test.jsonl.")
     return config
@@ -48,6 +64,21 @@ def run_of(name: str) -> Path | None:
     path = Path(name).expanduser().absolute()
     homes = (path, *path.parents[:2]) if path.is_dir() else ()
     return next((home for home in homes if (home / RUN_STAMP).is_file()), None)
+
+
+def _inherited(source: str | None) -> Settings:
+    try:
+        return load_settings(source)
+    except UserError as error:
+        folder = Path(source or "").expanduser().parent
+        if kept := folder.name == CHECKPOINTS and by_step(folder):
+            names = ", ".join(path.name for path in kept.values())
+            raise UserError(f"There is no checkpoint at {source}. That run has {names}.") from None
+        if "There is no" in str(error):
+            raise UserError(
+                f"{error} Nor is it a run's folder. For a model, write model=NAME."
+            ) from None
+        raise
 
 
 def _checked(given: Settings) -> Settings:

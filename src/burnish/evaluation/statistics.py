@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Hashable, Sequence
-from functools import cache
-from itertools import combinations
+from functools import cache, reduce
+from itertools import accumulate, combinations
 from statistics import NormalDist, fmean, stdev
 from typing import NamedTuple
 
@@ -13,13 +13,14 @@ from numpy.typing import NDArray
 _LEVEL = 0.95
 _Z = NormalDist().inv_cdf((1 + _LEVEL) / 2)
 _MOST_SUBSETS = 1000
+_MOST_COUNTED = 18
 
 
 class Estimate(NamedTuple):
     mean: float
     low: float | None
     high: float | None
-    """None where one task cannot give an interval."""
+    """None where the values show no spread to go by."""
     tasks: int
 
 
@@ -30,7 +31,7 @@ class Difference(NamedTuple):
     tasks: int
     better: int
     worse: int
-    p_value: float | None
+    p_value: float
     """Two-sided."""
 
 
@@ -57,40 +58,64 @@ def majority_at(k: int, votes: Sequence[Hashable], passed: Sequence[bool]) -> fl
 
 
 def estimate(values: Sequence[float]) -> Estimate:
-    """Wilson's interval if each value is 0 or 1. Else Student's, within 0 and 1 if they all are."""
+    """Wilson's interval if each value is right or wrong, and else Student's.
+
+    Shares get a task of 0 and one of 1 more for theirs. Near either end, a few tasks would
+    otherwise seem to leave no doubt.
+    """
     count, mean = len(values), fmean(values)
-    if set(values) <= {0, 1}:
-        spread = _Z * math.sqrt(count * mean * (1 - mean) + _Z**2 / 4)
-        low, high = ((count * mean + _Z**2 / 2 + x) / (count + _Z**2) for x in (-spread, spread))
-    elif count < 2:
-        return Estimate(mean, None, None, count)
+    if (wrong := _wrong_score(values)) is not None:
+        right = values.count(1)
+        spread = _Z * math.sqrt(right * (count - right) / count + _Z**2 / 4)
+        shares = ((right + _Z**2 / 2 + x) / (count + _Z**2) for x in (-spread, spread))
+        low, high = (wrong + (1 - wrong) * min(max(share, 0), 1) for share in shares)
+    elif all(0 <= value <= 1 for value in values):
+        low, high = _student_interval([*values, 0, 1])
+        low, high = max(low, 0), min(high, 1)
+    elif len(set(values)) > 1:
+        low, high = _student_interval(values)
     else:
-        spread = _student(count - 1).quantile * stdev(values) / math.sqrt(count)
-        low, high = mean - spread, mean + spread
-    if all(0 <= value <= 1 for value in values):
-        low, high = min(max(low, 0), mean), max(min(high, 1), mean)
-    return Estimate(mean, low, high, count)
+        return Estimate(mean, None, None, count)
+    return Estimate(mean, min(low, mean), max(high, mean), count)
 
 
 def paired(ours: Sequence[float], theirs: Sequence[float]) -> Difference:
-    """If each score is 0 or 1, McNemar's exact test with Agresti and Min's interval. Else the
-    paired t-test with its interval."""
+    """Agresti and Min's interval if each score is right or wrong, and else Student's."""
     gaps = [a - b for a, b in zip(ours, theirs, strict=True)]
     count, mean = len(gaps), fmean(gaps)
     better, worse = sum(gap > 0 for gap in gaps), sum(gap < 0 for gap in gaps)
-    if {*ours, *theirs} <= {0, 1}:
+    bounds: tuple[float | None, float | None] = (None, None)
+    if (wrong := _wrong_score([*ours, *theirs])) is not None:
         centre, total = (better - worse) / (count + 2), count + 2
         spread = _Z * math.sqrt(better + worse + 1 - total * centre**2) / total
-        tail = sum(math.comb(better + worse, n) for n in range(min(better, worse) + 1))
-        low, high = max(centre - spread, -1), min(centre + spread, 1)
-        p_value = min(1.0, 2 * tail / 2 ** (better + worse))
-    elif count < 2:
-        return Difference(mean, None, None, count, better, worse, None)
-    else:
-        student, error = _student(count - 1), stdev(gaps) / math.sqrt(count)
-        low, high = mean - student.quantile * error, mean + student.quantile * error
-        p_value = student.beyond(abs(mean) / error) if error else float(not mean)
-    return Difference(mean, low, high, count, better, worse, p_value)
+        bounds = (1 - wrong) * max(centre - spread, -1), (1 - wrong) * min(centre + spread, 1)
+    elif len(set(gaps)) > 1:
+        bounds = _student_interval(gaps)
+    return Difference(mean, *bounds, count, better, worse, _chance(gaps))
+
+
+def _chance(gaps: Sequence[float]) -> float:
+    """That of so large a sum, if each gap's sign were a toss of a coin. For gaps of one size this
+    is McNemar's exact test. For many of several sizes, the paired t-test stands in."""
+    moved = [gap for gap in gaps if gap]
+    if len({round(abs(gap), 12) for gap in moved}) < 2:
+        fewer = min(sum(gap > 0 for gap in moved), sum(gap < 0 for gap in moved))
+        ways = accumulate(range(fewer), lambda c, n: c * (len(moved) - n) // (n + 1), initial=1)
+        return min(1.0, 2 * sum(ways) / 2 ** len(moved))
+    if len(moved) <= _MOST_COUNTED:
+        sums = reduce(lambda so_far, gap: np.r_[so_far + gap, so_far - gap], moved, np.zeros(1))
+        return float((abs(sums) >= abs(sum(moved)) - 1e-9 * sum(map(abs, moved))).mean())
+    return _student(len(gaps) - 1).beyond(abs(fmean(gaps)) / stdev(gaps) * math.sqrt(len(gaps)))
+
+
+def _wrong_score(values: Sequence[float]) -> int | None:
+    """If each is 1 for right, or else 0; or else -1."""
+    return next((wrong for wrong in (0, -1) if set(values) <= {wrong, 1}), None)
+
+
+def _student_interval(values: Sequence[float]) -> tuple[float, float]:
+    spread = _student(len(values) - 1).quantile * stdev(values) / math.sqrt(len(values))
+    return fmean(values) - spread, fmean(values) + spread
 
 
 class _Student(NamedTuple):

@@ -23,7 +23,7 @@ def start(config: Config, given: Given, drive: Drive = loop.run) -> Path:
     console = plain_console(stderr=True)
     with logging_to(console), forgetting_imports():
         inputs = load_inputs(config, given)
-        config = _with_steps(config, sum(map(len, inputs.tasks.train)))
+        config = with_steps(config, sum(map(len, inputs.tasks.train)))
 
         if config.has_workers:
             from burnish.launch.spread import run_spread as run
@@ -34,7 +34,7 @@ def start(config: Config, given: Given, drive: Drive = loop.run) -> Path:
             return run(config, inputs, Progress(console, config.train, sinks), drive)
 
 
-def _with_steps(config: Config, tasks: int) -> Config:
+def with_steps(config: Config, tasks: int) -> Config:
     """A pass counts only its full steps."""
     if not (passes := config.train.passes):
         return config

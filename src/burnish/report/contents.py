@@ -8,9 +8,10 @@ from burnish.config.keys import flatten
 from burnish.config.load import RUN_STAMP, config_tree
 from burnish.config.schema import Config
 from burnish.errors import UserError
-from burnish.report.curves import MOST_POINTS, curves, seconds, verdict
+from burnish.report.curves import MOST_POINTS, curves, seconds
 from burnish.report.rollouts import Plain, read_tables
 from burnish.report.tokens import find_tokenizer
+from burnish.report.verdict import verdict
 from burnish.runs.formats import EVALS, METRICS, ROLLOUTS, by_step
 from burnish.runs.history import History
 from burnish.runs.identity import read_config
@@ -50,7 +51,7 @@ def _run(folder: Path, config: Config, steps: Collection[int], runs: int) -> Pla
         "algorithm": config.algorithm.name,
         "step": int(records[-1]["step"]) if records else 0,
         "steps": config.train.steps,
-        "verdict": verdict(records),
+        "verdict": verdict(records, files[EVALS]),
         "findings": [
             {**x.symptom._asdict(), "first": x.first, "last": x.last, "ongoing": x.ongoing}
             for x in watch.findings

@@ -1,14 +1,12 @@
-"""A run's metrics as the page takes them: curves, where the time went, and a verdict."""
+"""A run's metrics as the page takes them: curves, and where the time went."""
 
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
 
-from burnish.telemetry.symptoms import chance_gap
 from burnish.types import Metrics
 
 MOST_POINTS = 500
@@ -54,36 +52,3 @@ def seconds(records: Sequence[Metrics]) -> dict[str, float]:
         phases = {"reading": total("rollout")}
     phases |= {"updating": total("update"), "evaluating": total("eval")}
     return {name: spent for name, spent in phases.items() if spent > 0}
-
-
-def verdict(records: Sequence[Metrics]) -> str:
-    """Whether it is learning, as far as the metrics can tell."""
-    scored, losses, rewarded = (
-        [record for record in records if math.isfinite(record.get(name, math.nan))]
-        for name in ("val/reward", "val/loss", "reward/mean")
-    )
-    if len(scored) > 1:
-        first, last = scored[0], scored[-1]
-        gain = last["val/reward"] - first["val/reward"]
-        change = (
-            f"from {first['val/reward']:.3g} to {last['val/reward']:.3g} by step {last['step']}"
-        )
-        if abs(gain) <= chance_gap(first, last):
-            return f"No clear change: the held-out score went {change}, which is within its noise."
-        opening = "It is learning" if gain > 0 else "It is getting worse"
-        return f"{opening}: the held-out score went {change}."
-    if len(losses) > 1:
-        before, after = losses[0]["val/loss"], losses[-1]["val/loss"]
-        return (
-            f"The held-out loss went from {before:.3g} to {after:.3g} by step {losses[-1]['step']}."
-        )
-    if len(rewarded) > 1:
-        fifth = max(1, len(rewarded) // 5)
-        early, late = (
-            fmean(r["reward/mean"] for r in x) for x in (rewarded[:fifth], rewarded[-fifth:])
-        )
-        return (
-            f"The training reward went from {early:.3g} to {late:.3g}. It takes two evaluations to "
-            "say whether that carries over to held-out tasks."
-        )
-    return "There are too few rewards or evaluations to tell whether it is learning."

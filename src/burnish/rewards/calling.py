@@ -7,7 +7,7 @@ from typing import Any
 
 from burnish.config.entries import RewardConfig
 from burnish.errors import UserError
-from burnish.plugins.arguments import Signature
+from burnish.plugins.arguments import Signature, plain_name
 from burnish.plugins.faults import fault_of
 from burnish.plugins.finding import Given, find
 from burnish.plugins.options import configure
@@ -18,11 +18,7 @@ from burnish.rewards.conventions import convention_of
 from burnish.types import Attempt, Fault, Grade, Metrics, Task
 
 _ANSWER_NAMES = {"answer", "ground_truth", "ground_truths"}
-_OF_THE_RESPONSE = set(
-    "response response_ids finish conversation prompt prompt_text prompts completions "
-    "completion_ids".split()
-)
-_OF_FORM_ALONE = ("regex", "json_schema", "format", "length", "reward_model")
+_OF_FORM_ALONE = ("regex", "json_schema", "format", "length", "reward_model", "judge")
 
 
 class Reward:
@@ -41,11 +37,11 @@ class Reward:
     def builtin(self) -> BuiltinReward | None:
         return self.function if isinstance(self.function, BuiltinReward) else None
 
-    @property
-    def reads_references(self) -> bool:
-        """Whether it names something of a task's that could make a response right."""
-        names = set(self._signature.names) - self._options.keys() - _OF_THE_RESPONSE
-        return bool(names) and self.config.name not in _OF_FORM_ALONE
+    def reads_answers(self, column: str) -> bool:
+        """Whether it holds a response to the task's answer, which is in `column`."""
+        if self.builtin:
+            return self.config.name not in _OF_FORM_ALONE
+        return bool({*_ANSWER_NAMES, plain_name(column)} & {*self._signature.names})
 
     def check(self, task: Task, unanswered: Task | None) -> None:
         """Refuse, before any work, a function that asks for what a source's tasks do not have."""
@@ -116,6 +112,7 @@ class Reward:
 
 
 def _extracted(entries: Mapping[Any, Any]) -> str | None:
-    if "extracted" not in entries:
+    """True says only that there was an answer."""
+    if (given := entries.get("extracted", True)) is True:
         return None
-    return "" if entries["extracted"] is None else str(entries["extracted"]).strip()
+    return "" if given is None or given is False else str(given).strip()

@@ -7,7 +7,7 @@ thresholds, which are rules of thumb.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from statistics import fmean, median
+from statistics import NormalDist, fmean, median, pvariance
 from typing import NamedTuple
 
 from burnish.config.schema import Config
@@ -33,6 +33,7 @@ class Past:
     config: Config
     records: list[Metrics] = field(default_factory=list)
     highest_entropy: float = 0.0
+    evaluations: int = 0
     best: int | None = None
     """The place of the record with the highest held-out score."""
 
@@ -40,6 +41,7 @@ class Past:
         self.records.append(record)
         if record.get("entropy", 0) > self.highest_entropy:
             self.highest_entropy = record["entropy"]
+        self.evaluations += "val/reward" in record
         best = -math.inf if self.best is None else self.records[self.best]["val/reward"]
         if record.get("val/reward", math.nan) >= best:
             self.best = len(self.records) - 1
@@ -66,7 +68,7 @@ def flat_groups(past: Past) -> Symptom | None:
     shares, rewards = (past.recent(name, steps) for name in ("reward/flat_groups", "reward/mean"))
     if config.algorithm.estimator != "group" or not shares or fmean(shares) < 0.95:
         return None
-    if not math.isfinite(mean := fmean(rewards)):  # nothing was judged: `no_answer` says so
+    if not math.isfinite(mean := fmean(rewards)) or _unjudged(past):  # `no_answer` says so
         return None
     evidence = (
         f"In {fmean(shares):.0%} of the groups of {steps} steps, every response got the same "
@@ -107,12 +109,17 @@ def truncation(past: Past) -> Symptom | None:
     )
 
 
-def no_answer(past: Past) -> Symptom | None:
+def _unjudged(past: Past) -> list[float]:
+    """The share of each recent step's responses, if that was always over half."""
     rollout, failed = past.config.rollout, past.recent("reward/failed")
     each_round = rollout.prompts_per_step * rollout.samples_per_prompt
     rounds = past.recent("sampling/rounds") or [1] * len(failed)
-    unjudged = [count / (n * each_round) for count, n in zip(failed, rounds, strict=True)]
-    if unjudged and min(unjudged) > 0.5 and (past.config.reward or past.config.env.name):
+    shares = [count / (n * each_round) for count, n in zip(failed, rounds, strict=True)]
+    return shares if min(shares, default=0) > 0.5 else []
+
+
+def no_answer(past: Past) -> Symptom | None:
+    if (unjudged := _unjudged(past)) and (past.config.reward or past.config.env.name):
         return Symptom(
             "The grader finds no answer",
             f"It gave no reward, not even 0, to {fmean(unjudged):.0%} of the responses of {STEPS} "
@@ -172,36 +179,39 @@ def drift_remedy(config: Config) -> str:
 
 
 def overfitting(past: Past) -> Symptom | None:
-    """Since the best evaluation, the held-out score has fallen by more than chance would explain,
-    and the training reward has risen."""
-    now = past.records[-1]
+    """The held-out score is below its best by more than chance would explain. The training reward
+    has risen since the start, and has not fallen since that best."""
+    records, now = past.records, past.records[-1]
     if past.best is None or "val/reward" not in now:
         return None
-    best, half = (
-        past.records[past.best],
-        min((len(past.records) - 1 - past.best) // 2, _TREND_STEPS),
-    )
-    if not half or not best["val/reward"] - now["val/reward"] > chance_gap(best, now):
+    best, steps = records[past.best], min((len(records) - 1 - past.best) // 2, _TREND_STEPS)
+    train = past.config.train
+    looks = max(past.evaluations, 1 + train.steps // (train.eval_every or train.steps or 1))
+    if not steps or not best["val/reward"] - now["val/reward"] > chance_gap(best, now, looks):
         return None
-    early, late = (
-        fmean(record.get("reward/mean", math.nan) for record in some)
-        for some in (past.records[past.best + 1 : past.best + 1 + half], past.records[-half:])
+    early, then, late = (
+        [record.get("reward/mean", math.nan) for record in records[first : first + steps]]
+        for first in (1, past.best + 1, len(records) - steps)
     )
-    if not late > early + 0.05:
+    if not math.isfinite(sum(early + then + late)):
+        return None
+    noise = 2 * math.sqrt((pvariance(early) + pvariance(late)) / steps)
+    if fmean(late) <= fmean(early) + max(noise, 0.05) or fmean(late) < fmean(then) - noise:
         return None
     return Symptom(
         "Training reward rises while the held-out score falls",
-        f"Since step {best['step']}, the reward has gone from {early:.3g} to {late:.3g}, and the "
-        f"held-out score from {best['val/reward']:.3g} to {now['val/reward']:.3g}.",
+        f"The reward has gone from {fmean(early):.3g} to {fmean(late):.3g}, and since step "
+        f"{best['step']} the held-out score from {best['val/reward']:.3g} to "
+        f"{now['val/reward']:.3g}.",
         "Read some rollouts, in case the reward is gamed. Put more varied tasks in `data.train`, "
         "raise `algorithm.kl_coef`, or lower `train.lr` or `train.steps`.",
     )
 
 
-def chance_gap(first: Metrics, second: Metrics) -> float:
-    """Two standard errors of the difference between their held-out scores."""
+def chance_gap(first: Metrics, second: Metrics, among: int = 2) -> float:
+    """What chance would put between some two of so many evaluations, in one run of twenty."""
     errors = (record.get("val/stderr", _USUAL_STDERR) for record in (first, second))
-    return max(2 * math.hypot(*errors), 0.02)
+    return -NormalDist().inv_cdf(0.025 / math.comb(among, 2)) * math.hypot(*errors)
 
 
 Rule = Callable[[Past], Symptom | None]
