@@ -14,7 +14,7 @@ test-ranks: .venv/.has-test
 	$(BIN)/pytest -m ranks -n 2
 
 test-hub: .venv/.has-test
-	$(BIN)/pytest -m hub
+	$(BIN)/pytest -m hub tests/test_pretrained.py tests/test_packaging.py
 
 test-gpu: .venv/.has-test-gpu
 	$(BIN)/pytest -m gpu
@@ -23,7 +23,7 @@ test-megatron: .venv/megatron/.ready
 	.venv/megatron/bin/pytest -m megatron -n 2 tests/backends
 
 test-trl: .venv/.has-test-trl
-	$(BIN)/pytest -m trl
+	$(BIN)/pytest -m trl tests/test_trl.py
 
 test-browser: .venv/.has-test
 	$(LOOPBACK_ONLY) $(BIN)/pytest -m browser tests/report

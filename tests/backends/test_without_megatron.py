@@ -61,7 +61,7 @@ def test_other_architectures_are_refused(train, tiny_model, family, changes, mes
 
 @pytest.mark.skipif(bool(importlib.util.find_spec("megatron")), reason="it is installed")
 def test_the_missing_extra_is_named(train):
-    with pytest.raises(UserError, match=r"pip install '.\[megatron\]'"):
+    with pytest.raises(UserError, match=r"pip install 'burnish\[megatron\]'"):
         train(MEGATRON)
 
 

@@ -232,7 +232,8 @@ def test_what_is_refused(options, message):
 )
 def test_the_reward_of_each_source(source, response, answer, reward):
     given = {"response": response, "finish": "stop", "prompt_text": ""}
-    assert BySource()(answer, {"data_source": source}, **given) == reward
+    grade = BySource()(answer, {"data_source": source}, **given)
+    assert ({"reward": grade.reward, **grade.metrics} if grade.metrics else grade.reward) == reward
 
 
 def test_a_source_with_no_rule_is_refused(train, tmp_path):

@@ -18,7 +18,7 @@ _LAST = ("transformers.models.llama.modeling_llama", "peft")
 """They import some of the others, if those are installed."""
 _OTHERS = (
     "triton torchvision torchaudio torchao flash_attn xformers.ops bitsandbytes deepspeed apex "
-    "transformer_engine.pytorch megatron.core vllm sgl_kernel ray"
+    "transformer_engine.pytorch vllm sgl_kernel ray"
 ).split()
 _SECONDS = 600
 _MARK = "burnish-import "
@@ -76,7 +76,6 @@ def _top(name: str) -> str:
 
 
 def _named(name: str) -> str:
-    for package in (name.replace(".", "-"), _top(name)):
-        with suppress(PackageNotFoundError):
-            return f"{package} {version(package)}"
+    with suppress(PackageNotFoundError):
+        return f"{_top(name)} {version(_top(name))}"
     return _top(name)
