@@ -69,7 +69,7 @@ def test_from_the_wheel_on_these_dependencies(wheel, tmp_path):
 @pytest.mark.install
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_in_a_new_environment(wheel, tmp_path, source):
-    given = wheel if source == "wheel" else f"burnish @ git+{ROOT.as_uri()}"
+    given = wheel if source == "wheel" else f"git+{ROOT.as_uri()}"
     install(tmp_path, "--constraint", ROOT / "constraints.txt", given)
     assert "Nothing failed" in run(tmp_path, "env/bin/burnish", "doctor")
     check_quick_start(tmp_path)
