@@ -15,6 +15,7 @@ FREE_KEYS = frozenset(
         "grading.max_error_rate",
         "grading.workers",
         "grading.timeout",
+        "grading.timeout_reward",
         "grading.concurrency",
         "env.timeout",
         "env.concurrency",
