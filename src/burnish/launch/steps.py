@@ -44,12 +44,6 @@ def make_steps(job: Job, inputs: Inputs, fitted: Fitted, parts: Parts) -> Steps:
         return Offline(job, fitted.train, fitted.val, responses, scorers.reference, parts.gauges)
     rollout, train, interactive = config.rollout, config.train, config.env.interactive
     stage = Stage(inputs.setting, parts.chat, fitted.longest, config.grading)
-    # A correction sets the learner's first log-probs against the sampler's. One update has them.
-    # Under a codec, the ratio and a KL in the reward must not take the sampler's at all.
-    coded, several = config.codec.on, train.minibatches * train.epochs > 1
-    rescored = several and (coded or config.algorithm.correction != "none")
-    scorers = scorers._replace(learner=scorers.learner if rescored else None)
-    scorers = scorers._replace(coded=job.state.policy) if coded else scorers
     size, limit = rollout.samples_per_prompt, rollout.max_new_tokens
     return RL(
         job,
