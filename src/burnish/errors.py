@@ -3,9 +3,14 @@
 import difflib
 from collections.abc import Iterable
 
+from burnish.redaction import redact
+
 
 class BurnishError(Exception):
     """The run cannot go on, for a reason that the message gives in full."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(redact(arg) if isinstance(arg, str) else arg for arg in args))
 
 
 class UserError(BurnishError):
@@ -49,7 +54,7 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
 
 def first_line(error: BaseException) -> str:
     """What another library's exception says, cut to fit inside a message of ours."""
-    return str(error).strip().partition("\n")[0] or type(error).__name__
+    return redact(str(error)).strip().partition("\n")[0] or type(error).__name__
 
 
 def is_shortage(error: BaseException) -> bool:
