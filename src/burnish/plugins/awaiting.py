@@ -6,12 +6,15 @@ import os
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
-from functools import cache
+from contextlib import suppress
+from contextvars import ContextVar
+from functools import cache, partial
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
 _making = threading.Lock()
+_restart: ContextVar[Callable[[float], object]] = ContextVar("restart_timeout")
 
 
 def is_async(function: Callable[..., Any]) -> bool:
@@ -35,6 +38,12 @@ def run_apart(work: Coroutine[Any, Any, T]) -> T:
     return _on("own", work).result()
 
 
+def restart_timeout(after: float) -> None:
+    """Give the current call of a `Gate` its whole time limit again, starting in `after` seconds."""
+    if restart := _restart.get(None):
+        restart(after)
+
+
 class Gate:
     """Awaits so many calls at once, each for so long from when its turn comes.
 
@@ -50,8 +59,16 @@ class Gate:
         return _on("limits", self._watch(make))
 
     async def _watch(self, make: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        async with self._turns:
-            return await asyncio.wait_for(asyncio.wrap_future(_on("users", make())), self._seconds)
+        loop = asyncio.get_running_loop()
+        async with self._turns, asyncio.timeout(self._seconds) as limit:
+
+            def reschedule(after: float) -> None:
+                with suppress(RuntimeError):  # The call has already ended or timed out.
+                    limit.reschedule(loop.time() + after + self._seconds)
+
+            # The call's task inherits this context, although it runs on another loop.
+            _restart.set(partial(loop.call_soon_threadsafe, reschedule))
+            return await asyncio.wrap_future(_on("users", make()))
 
 
 async def _outcome(result: Awaitable[T]) -> tuple[T | None, BaseException | None]:
