@@ -37,6 +37,8 @@ class Task:
     """Where to find the row, for messages: `train.jsonl, line 12`."""
     source: str = ""
     """The name of the source that it came from, which decides its reward."""
+    trained_on: bool = False
+    """Whether this is an evaluation task whose prompt is also in the training data."""
 
 
 @dataclass(frozen=True)
@@ -216,7 +218,7 @@ class Signals(NamedTuple):
     advantage: Tensor
     sampler_logprob: Tensor
     old_logprob: Tensor
-    """Before the step's first update: the learner's if it was asked, else the sampler's."""
+    """The learner's, before the step's first update. The sampler's if that pass is not run."""
     reference_logprob: Tensor
 
 
@@ -340,3 +342,6 @@ class Learner(Scorer, Saved, Protocol):
 
     def weights(self) -> Weights:
         """The current parameters, for `Sampler.load`."""
+
+    def largest_weight(self) -> float:
+        """The largest magnitude among the trained weights. Infinity if one is not finite."""
