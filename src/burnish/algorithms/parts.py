@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from burnish.algorithms.loss_check import check_episodes_are_independent
 from burnish.config.algorithm import AlgorithmConfig, CriticConfig
 from burnish.errors import BrokenPart, UserError, did_you_mean, is_shortage
 from burnish.plugins.arguments import Signature
@@ -84,6 +85,8 @@ class Algorithm:
             )
         if not self.needs_critic and critic.model_dump() != CriticConfig().model_dump():
             raise UserError("`critic` would do nothing: the estimator does not take `values`.")
+        if not self.loss.is_builtin:
+            check_episodes_are_independent(self.loss, self.loss.where)
 
     @property
     def needs_critic(self) -> bool:

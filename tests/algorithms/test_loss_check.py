@@ -1,0 +1,105 @@
+"""A user's loss is refused at start-up if its gradient would depend on the micro-batches."""
+
+import pytest
+import torch
+
+from burnish import UserError
+from burnish.algorithms import losses
+from burnish.algorithms.parts import Algorithm
+from burnish.config.algorithm import AlgorithmConfig, CriticConfig
+
+
+def make_algorithm(loss):
+    return Algorithm(AlgorithmConfig(loss="mine:loss"), CriticConfig(), {"mine:loss": loss})
+
+
+def top_entropy(logprob, advantage, entropy):
+    return -advantage * logprob * (entropy >= entropy.quantile(0.8))
+
+
+def whitened(logprob, advantage):
+    return -(advantage - advantage.mean()) / (advantage.std() + 1e-6) * logprob
+
+
+def divided_by_token_count(logprob, advantage):
+    return -advantage * logprob / len(logprob)
+
+
+def covariance_penalty(logprob, advantage):
+    covariance = ((advantage - advantage.mean()) * (logprob - logprob.mean())).detach()
+    return -advantage * logprob * (covariance < covariance.topk(20).values[-1])
+
+
+def running_sum(logprob, old_logprob, advantage):
+    return -advantage * logprob * (logprob - old_logprob).detach().cumsum(0).clamp(-1, 1).exp()
+
+
+def stops_early(logprob, old_logprob, advantage):
+    return -advantage * logprob * ((logprob - old_logprob).abs().max() < 0.3)
+
+
+def entropy_target(logprob, advantage, entropy):
+    return -advantage * logprob + (entropy.mean() - 1) ** 2
+
+
+def random_and_mixing(logprob, advantage, entropy):
+    return top_entropy(logprob, advantage, entropy) * (torch.rand_like(logprob) < 0.5)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        top_entropy,
+        whitened,
+        divided_by_token_count,
+        covariance_penalty,
+        running_sum,
+        stops_early,
+        entropy_target,
+        random_and_mixing,
+    ],
+)
+def test_a_loss_that_mixes_episodes_is_refused(loss):
+    with pytest.raises(UserError, match="mixes episodes.*train.micro_batch_tokens"):
+        make_algorithm(loss)
+
+
+def above_the_episodes_entropy(logprob, advantage, entropy, episode_mean):
+    return -advantage * logprob * (entropy > episode_mean(entropy))
+
+
+def only_its_metric_mixes(logprob, advantage, entropy):
+    return -advantage * logprob, {"threshold": entropy.quantile(0.8)}
+
+
+def random_token_mask(logprob, advantage):
+    return -advantage * logprob * (torch.rand_like(logprob) < 0.5)
+
+
+def insists_on_real_inputs(logprob, old_logprob, advantage):
+    assert torch.equal(logprob, old_logprob)
+    return -advantage * logprob
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        losses.clipped,
+        losses.gspo,
+        losses.cispo,
+        above_the_episodes_entropy,
+        only_its_metric_mixes,
+        random_token_mask,
+        insists_on_real_inputs,
+    ],
+)
+def test_a_loss_that_keeps_episodes_apart_is_accepted(loss):
+    random_state = torch.get_rng_state()
+    assert make_algorithm(loss).loss.function is loss
+    assert torch.equal(torch.get_rng_state(), random_state)
+
+
+def test_the_refusal_comes_before_the_run_starts(train, tmp_path):
+    with pytest.raises(UserError, match="top_entropy` mixes episodes"):
+        train(algorithm={"loss": top_entropy})
+    assert not (tmp_path / "run").exists()
