@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -22,9 +22,7 @@ class Scorers(NamedTuple):
     critic: Scorer | None = None
     teacher: Scorer | None = None
     learner: Scorer | None = None
-    """For the log-probs before the step, where the sampler's cannot stand for them."""
-    coded: Scorer | None = None
-    """The learner again, if its passes are coded: a KL compares it with a reference that is."""
+    """The policy, for its own log-probs before the step's first update."""
 
 
 @dataclass
@@ -46,15 +44,30 @@ class Assessed:
 
 
 def assess(
-    groups: Sequence[Group], algorithm: Algorithm, scorers: Scorers, kl_coef: float
+    groups: Sequence[Group],
+    algorithm: Algorithm,
+    scorers: Scorers,
+    kl_coef: float,
+    minibatches: int = 1,
+    cap_timeouts: bool = False,
 ) -> tuple[list[Assessed], Metrics]:
-    """An episode with no reward is left out of everything. One that is masked, only of training."""
+    """Compute each token's advantage, and the other per-token inputs of the loss.
+
+    An episode with no reward is left out entirely. A masked one still counts in its group's
+    baseline. With `cap_timeouts`, no token of an episode that timed out has a positive advantage.
+    """
     config, items = algorithm.config, list(_usable(groups, algorithm))
+
+    def score_old_policy(some: Sequence[Assessed]) -> None:
+        # Rounding depends on how sequences are packed, so pack them as the updates will.
+        for minibatch in split_minibatches(some, len(groups), minibatches):
+            _score(minibatch, "old_logprob", scorers.learner)
+
     _score(items, "teacher_logprob", scorers.teacher)
     _score(items, "value", scorers.critic)
-    _score(items, "reference_logprob", scorers.reference if algorithm.kl_in_reward else None)
-    early = scorers.coded if algorithm.kl_in_reward else None
-    _score(items, "old_logprob", early)
+    if algorithm.kl_in_reward:
+        _score(items, "reference_logprob", scorers.reference)
+        score_old_policy(items)
     for number, members in groupby(items, lambda item: item.group):
         _estimate(list(members), groups[number], algorithm, kl_coef)
     metrics = _metrics(items, algorithm)
@@ -63,10 +76,22 @@ def assess(
     if config.whiten and items:
         for item, advantage in zip(items, whitened([x.advantage for x in items]), strict=True):
             item.advantage = advantage
+    if cap_timeouts and algorithm.needs_rewards:
+        # Even with the lowest reward, a critic, a KL term or a length penalty may favor it.
+        for item in items:
+            if item.episode.grade.timed_out:
+                item.advantage = item.advantage.clamp_max(0)
     trained = [item for item in items if is_trained(item, algorithm)]
     _score(trained, "reference_logprob", scorers.reference if algorithm.kl_in_loss else None)
-    _score(trained, "old_logprob", None if early else scorers.learner)
+    if not algorithm.kl_in_reward:
+        score_old_policy(trained)
     return items, metrics
+
+
+def split_minibatches(items: Sequence[Assessed], groups: int, count: int) -> list[list[Assessed]]:
+    """Divide a step's episodes into at most `count` minibatches of whole, consecutive groups."""
+    edges = pairwise(groups * n // count for n in range(count + 1))
+    return [[x for x in items if start <= x.group < stop] for start, stop in edges if start < stop]
 
 
 def is_trained(item: Assessed, algorithm: Algorithm) -> bool:

@@ -59,7 +59,8 @@ class DataConfig(Section):
     """The tasks: a file, a glob, a URL, a dataset id or a generated set; or a list of those, or of
     `{path: ..., weight: ..., reward: ...}`. Required, unless there is an `env.name`."""
     val: Sources = None
-    """Held-out tasks, in the same forms. When null, they are cut from `data.train`."""
+    """Held-out tasks, in the same forms. Training rows with the same prompt are left out. When
+    null, they are cut from `data.train`."""
     val_fraction: Annotated[Float, Field(ge=0, lt=1)] = 0.05
     """The share of distinct prompts to cut when there is no `data.val`: rounded down, and at most
     256 of each source."""
@@ -99,9 +100,10 @@ class GradingConfig(Section):
     breakpoint works and there is no time limit."""
     timeout: Seconds = 30.0
     """Seconds for one call of a reward. Waiting for a worker does not count."""
-    timeout_reward: Float | None = 0.0
-    """What an answer gets that uses up that time, or an episode that uses up `env.timeout`. With
-    null, it counts as a failure."""
+    timeout_reward: Float | Literal["auto"] | None = "auto"
+    """The reward of a response that uses up that time, or of an episode that uses up `env.timeout`.
+    `auto` is 0 or the lowest reward in its group, whichever is lower, and never gives a positive
+    advantage. With null, a timeout counts as a failure."""
     concurrency: Count = 64
     """The most calls of `async` rewards that are awaited at once."""
 

@@ -3,9 +3,8 @@
 import logging
 from collections.abc import Sequence
 from functools import partial
-from itertools import pairwise
 
-from burnish.algorithms.assessment import Assessed
+from burnish.algorithms.assessment import Assessed, split_minibatches
 from burnish.algorithms.critic import explained_variance, value_examples, value_loss
 from burnish.algorithms.examples import make_examples
 from burnish.algorithms.objective import policy_loss
@@ -28,9 +27,7 @@ class Optimizer:
         self._done: list[Update] = []
 
     def run(self, groups: Sequence[Group], assessed: Sequence[Assessed]) -> Metrics:
-        count = self._job.config.train.minibatches
-        edges = pairwise(len(groups) * n // count for n in range(count + 1))
-        minibatches = [[x for x in assessed if a <= x.group < b] for a, b in edges if a < b]
+        minibatches = split_minibatches(assessed, len(groups), self._job.config.train.minibatches)
         metrics = self._policy(groups, minibatches)
         if critic := self._job.state.critic:
             metrics |= self._critic(critic, minibatches)

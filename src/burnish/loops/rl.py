@@ -105,7 +105,12 @@ class RL:
         if codec.codes(step):
             probed = probe(groups, codec.probe, state.policy, self.scorers.reference)
             groups = stamped_groups(groups, step)
-        assessed, estimates = assess(groups, self.algorithm, self.scorers, state.kl_coef)
+        scorers = self.scorers if self._needs_old_logprobs else self.scorers._replace(learner=None)
+        minibatches = self.job.config.train.minibatches
+        cap_timeouts = self.job.config.grading.timeout_reward == "auto"
+        assessed, estimates = assess(
+            groups, self.algorithm, scorers, state.kl_coef, minibatches, cap_timeouts
+        )
         optimizer = Optimizer(self.job, self.algorithm, self.longest, step)
         metrics |= estimates | optimizer.run(groups, assessed) | probed
 
@@ -157,6 +162,18 @@ class RL:
                 "`rollout.samples_per_prompt`."
             )
         log.warning("Step %d: %s", step, finding)
+
+    @property
+    def _needs_old_logprobs(self) -> bool:
+        """Whether the learner must score the rollouts before it updates.
+
+        The sampler's log-probs differ from the learner's by rounding, which would be taken for a
+        change of policy. A single update needs no extra pass, since its ratio is exactly 1.
+        """
+        config = self.job.config
+        if config.rollout.max_lag and config.algorithm.correction == "none":
+            return False  # The ratio to the sampler is then the only correction for the lag.
+        return config.train.minibatches * config.train.epochs > 1 or self.algorithm.kl_in_reward
 
     @property
     def _by_source(self) -> bool:

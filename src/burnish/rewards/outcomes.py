@@ -1,13 +1,14 @@
 """Right, wrong and failed: how grades add up, and when there are too many failures."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from burnish.config.schema import GradingConfig
 from burnish.errors import BrokenReward
 from burnish.rewards.calling import Reward
-from burnish.types import Fault, Grade
+from burnish.types import Episode, Fault, Grade, Group
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +46,34 @@ def add(terms: Sequence[Grade]) -> Grade:
 def out_of_time(config: GradingConfig, subject: str) -> Grade:
     """`subject` starts a message, as in "On tasks.jsonl, line 1, the reward `f`"."""
     fault = Fault(f"{subject} ran out of time.") if config.timeout_reward is None else None
-    return Grade(config.timeout_reward, fault=fault, timed_out=True)
+    reward = 0.0 if config.timeout_reward == "auto" else config.timeout_reward
+    return Grade(reward, fault=fault, timed_out=True)
+
+
+def lower_timeout_rewards(groups: Sequence[Group]) -> list[Group]:
+    """Lower each timed-out episode's reward to the lowest that its group earned in time.
+
+    If nothing in a group was judged in time, the other groups of its source stand in for it.
+    """
+
+    def in_time(group: Group) -> list[float]:
+        grades = (episode.grade for episode in group.episodes)
+        return [g.reward for g in grades if g.reward is not None and not g.timed_out]
+
+    def lowered(episode: Episode, others: Sequence[float]) -> Episode:
+        grade = episode.grade
+        if not grade.timed_out or grade.reward is None:
+            return episode
+        return replace(episode, grade=replace(grade, reward=min([grade.reward, *others])))
+
+    by_source: defaultdict[str, list[float]] = defaultdict(list)
+    for group in groups:
+        by_source[group.task.source] += in_time(group)
+    result = []
+    for group in groups:
+        others = in_time(group) or by_source[group.task.source]
+        result.append(replace(group, episodes=[lowered(e, others) for e in group.episodes]))
+    return result
 
 
 def check_failures(grades: Sequence[Grade], max_error_rate: float, remedy: str) -> None:

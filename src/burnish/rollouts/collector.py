@@ -6,7 +6,7 @@ from functools import partial
 
 from burnish.errors import BrokenReward
 from burnish.rewards.grading import Batch, Grader, Key
-from burnish.rewards.outcomes import check_failures
+from burnish.rewards.outcomes import check_failures, lower_timeout_rewards
 from burnish.rollouts.play import Stage
 from burnish.rollouts.turns import play_all
 from burnish.types import (
@@ -58,10 +58,13 @@ class Collector:
                 f"All {len(grades)} responses of the step ran out of time, so they are hardly to "
                 "blame. Mend what hangs, or raise `grading.timeout` or `env.timeout`."
             )
-        return [
+        groups = [
             Group(question.task, [episodes[place, sample] for sample in range(sampling.samples)])
             for place, question in enumerate(questions)
         ]
+        if self.grader.config.timeout_reward == "auto":
+            return lower_timeout_rewards(groups)
+        return groups
 
     def _at_once(
         self,
