@@ -36,15 +36,6 @@ def test_the_fingerprint_is_of_each_row_as_json(tmp_path):
     assert fingerprint(train) == hashlib.sha256(text.encode()).hexdigest()
 
 
-def test_overlap_with_the_held_out_tasks_is_reported(tmp_path, caplog):
-    rows = [{"prompt": "new"}, {"prompt": "q1"}, {"prompt": [{"role": "user", "content": "q2"}]}]
-    splits(
-        numbered(tmp_path / "a.jsonl", range(5)), val=parts.write_jsonl(tmp_path / "b.jsonl", rows)
-    )
-    assert "2 of the 3 held-out prompts are also trained on, such as" in caplog.text
-    assert "b.jsonl, line 2" in caplog.text
-
-
 def test_the_arithmetic_is_right_and_no_held_out_sum_is_trained_on():
     sums = [set(), set()]
     found = splits("builtin:arithmetic-train", val="builtin:arithmetic-test")

@@ -42,8 +42,10 @@ def describe(config: Config) -> Iterator[str]:
     """Paragraphs."""
     splits = load_tasks(config)
     chat, fitter = _model(config) if _has_model(config) else (None, None)
-    for kind, sources in (("training", splits.train), ("held-out", splits.val)):
-        for source in sources:
+    trained_on = any(source.overlap(splits.train).any() for source in splits.val)
+    val_kind = "evaluation" if trained_on else "held-out"
+    for kind, sources in (("training", splits.train), (val_kind, splits.val)):
+        for source in filter(len, sources):
             lines = [f"{source.name}: {len(source)} {kind} tasks, {source.shape.describe()}."]
             if kind == "training" or config.data.val:
                 lines += _columns(source)

@@ -22,6 +22,8 @@ def _describe(result: Figures) -> Iterator[str]:
     for figures in filter(None, [result, result.get("against")]):
         yield ""
         yield from _table(figures["model"], figures)
+        if count := figures["trained_on"]:
+            yield f"  This is a training score: the run trained on {count} of these tasks."
         for name, own in _several(figures):
             yield from (f"  {line}" for line in _table(name, own))
     rewards = [x for task in result["by_task"] for x in task["rewards"] if x is not None]

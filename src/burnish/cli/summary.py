@@ -8,6 +8,7 @@ from burnish.runs.formats import CHECKPOINTS, EVALS, METRICS, MODEL, by_step
 from burnish.runs.history import History, merit
 from burnish.runs.tables import read_table
 from burnish.telemetry.console import printable, shortened
+from burnish.telemetry.labels import evaluation_label
 from burnish.types import Metrics
 
 _EXAMPLES = 3
@@ -26,6 +27,11 @@ def summarise(folder: Path) -> str:
         paragraphs.append(_scores(first, last))
     elif "val/loss" in first and "val/loss" in last:
         paragraphs.append(_losses(first, last))
+    if share := last.get("val/trained_on"):
+        paragraphs.append(
+            f"The model was trained on {100 * share:.3g}% of the evaluation tasks, so these "
+            "figures do not show how it does on new ones."
+        )
     places = [f"The model is in {folder / MODEL}"]
     checkpoints = by_step(folder / CHECKPOINTS)
     for step in history.best_steps(1):
@@ -60,8 +66,8 @@ def _response(row: dict[str, Any]) -> str:
 
 def _scores(first: Metrics, last: Metrics) -> str:
     text = (
-        f"Held-out score: {first['val/reward']:.3f} before, {last['val/reward']:.3f} after step "
-        f"{last['step']}."
+        f"{evaluation_label(last).capitalize()} score: {first['val/reward']:.3f} before, "
+        f"{last['val/reward']:.3f} after step {last['step']}."
     )
     before, after = first["val/failed"], last["val/failed"]
     if before or after:
@@ -75,8 +81,9 @@ def _scores(first: Metrics, last: Metrics) -> str:
 
 
 def _losses(first: Metrics, last: Metrics) -> str:
+    kind = evaluation_label(last).capitalize()
     return "\n".join(
-        f"Held-out {name}: {first[key]:.3f} before, {last[key]:.3f} after step {last['step']}."
+        f"{kind} {name}: {first[key]:.3f} before, {last[key]:.3f} after step {last['step']}."
         for name in ("loss", "accuracy")
         if (key := f"val/{name}") in last
     )

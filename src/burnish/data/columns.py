@@ -90,6 +90,24 @@ class Shape:
             answer = worked[1] if worked else answer
         return self.templated(prompt, row), None if is_blank(answer) else answer
 
+    def alternate_prompts(self, row: Row, prompt: Prompt, answer: Any) -> Sequence[Prompt]:
+        """Return the other forms that this row's prompt may have in another source.
+
+        `prompt` and `answer` are what `read` gave. One form is the prompt without the fixed text
+        of `data.prompt_template`.
+        """
+        if not self._template:
+            return ()
+        text = self._untemplated_text(row, prompt)
+        columns = sorted(set(self._fields.values()))
+        bare = "\n".join(str(text if c == self.prompt else value_at(row, c)) for c in columns)
+        return [bare if isinstance(prompt, str) else [*prompt[:-1], prompt[-1] | {"content": bare}]]
+
+    def _untemplated_text(self, row: Row, prompt: Prompt) -> str:
+        """Return the text that `{prompt}` stood for when the template made `prompt`."""
+        own = self.own_prompt(row)
+        return own if isinstance(own, str) else own[len(prompt) - 1]["content"]
+
     def own_prompt(self, row: Row) -> Prompt:
         """What its column holds, if that is used."""
         if not self.prompt or (self._template and self.prompt not in self._fields.values()):

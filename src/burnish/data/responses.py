@@ -1,5 +1,6 @@
 """Rows that hold responses to learn from. A task's answer is then a list of them, as messages."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from burnish.config.entries import SourceConfig
@@ -42,6 +43,13 @@ class Demonstrations(Shape):
             )
         return self.templated(prompt, row), [response]
 
+    def alternate_prompts(self, row: Row, prompt: Prompt, answer: Any) -> Sequence[Prompt]:
+        """Add, for a conversation of several turns, all that precedes its last response."""
+        forms, (response,) = super().alternate_prompts(row, prompt, answer), answer
+        if len(response) == 1 or isinstance(prompt, str):
+            return forms
+        return [*forms, [*prompt, *response[:-1]]]
+
 
 class Preferences(Shape):
     """`chosen` and `rejected`: responses to a prompt, or conversations that start alike."""
@@ -81,6 +89,12 @@ class Preferences(Shape):
                 "first differ in an assistant's turn"
             )
         return prompt, [chosen, rejected]
+
+    def _untemplated_text(self, row: Row, prompt: Prompt) -> str:
+        chosen, rejected = (_response(value_at(row, side), side[0]) for side in self._sides)
+        if chosen[0]["role"] == "assistant" and rejected[0]["role"] == "assistant":
+            return super()._untemplated_text(row, prompt)
+        return chosen[len(prompt) - 1]["content"]
 
 
 def _response(value: Any, name: str) -> list[Message]:

@@ -5,7 +5,7 @@ import hashlib
 import json
 import secrets
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -14,9 +14,11 @@ from numpy.typing import NDArray
 from burnish.config.entries import SourceConfig
 from burnish.config.schema import DataConfig
 from burnish.data.columns import Shape
+from burnish.data.duplicates import PromptIndex
 from burnish.data.readers.opening import read_parts
 from burnish.data.table import BLOCK, Table
 from burnish.errors import UserError
+from burnish.redaction import REDACTED, public_name
 from burnish.types import Task
 
 _INHERITED = ("prompt_key", "answer_key", "prompt_template", "encoding")
@@ -33,15 +35,22 @@ class Source:
         needs_prompt: bool,
         anchors: Sequence[str] = (),
         shape: type[Shape] = Shape,
+        env_columns: Collection[str] | None = None,
     ) -> None:
-        """`key` is the setting that names it. `anchors` are columns that it is known to have."""
+        """`key` is the setting that names it. `anchors` are columns that it is known to have.
+
+        Without `needs_prompt`, an environment makes the prompt from `env_columns`, or from any
+        column if that is None.
+        """
         self.config = config
-        self.name = config.name or config.path
+        self.name = config.name or public_name(config.path)
         self._table = Table(read_parts(config.path, key, shape.hints(config, anchors)))
         if not self._table:
             raise UserError(f"`{key}`: {config.path} has no rows.")
         self.shape = shape(config, self._table.sample(), needs_prompt)
         self._unanswered: int | None = None
+        self._index = PromptIndex(not needs_prompt, env_columns)
+        self._trained_on = np.zeros(len(self._table), bool)
         self.digests, self.sizes = self._survey(needs_prompt)
         """Of each prompt: the start of its hash, and about how many characters it has."""
         self._rows: NDArray[Any] = np.arange(len(self._table), dtype=np.uint32)
@@ -62,6 +71,20 @@ class Source:
         part.digests, part.sizes = self.digests[kept], self.sizes[kept]
         return part
 
+    def overlap(self, others: Sequence["Source"]) -> NDArray[np.bool_]:
+        """Return, for each task, whether one of `others` has the same normalized prompt."""
+        shared = np.zeros(len(self._table), bool)
+        for other in others:
+            shared[self._index.shared_rows(other._index, other._rows)] = True
+        return shared[self._rows]
+
+    def marked_trained_on(self, trained_on: NDArray[np.bool_]) -> Self:
+        """Return a copy whose tasks have these values of `Task.trained_on`."""
+        marked = copy.copy(self)
+        marked._trained_on = np.zeros(len(self._table), bool)
+        marked._trained_on[self._rows] = trained_on
+        return marked
+
     def samples(self) -> tuple[Task, Task | None]:
         """The first task of the whole source, and the first that has no answer."""
         return self._task(0), None if self._unanswered is None else self._task(self._unanswered)
@@ -74,11 +97,17 @@ class Source:
                 yield b"".join(_texts([block[place] for place in (run % BLOCK).tolist()]))
 
     def _task(self, row: int) -> Task:
-        values = self._table[row]
-        return Task(*self.shape.read(values), values, self._table.origin(row), self.name)
+        values, origin = self._table[row], self._table.origin(row)
+        return Task(
+            *self.shape.read(values), values, origin, self.name, bool(self._trained_on[row])
+        )
 
     def _survey(self, by_prompt: bool) -> tuple[NDArray[np.uint64], NDArray[np.uint32]]:
         digests, sizes, read = bytearray(), array("I"), self.shape.read
+        add, alternates = self._index.add, self.shape.alternate_prompts
+        # The index gets the prompt itself, so it must not also compare the raw column.
+        column = self.shape.prompt or ()
+        hidden = dict.fromkeys(column) if len(column) == 1 else {}
         for block in self._table.blocks():
             prompts: list[Any] = []
             for row, values in enumerate(block, start=len(sizes)):
@@ -88,6 +117,10 @@ class Source:
                     raise UserError(f"{self._table.origin(row)}: {error}.") from None
                 if answer is None and self._unanswered is None:
                     self._unanswered = row
+                columns = values if by_prompt else values | hidden
+                add(row, prompt, answer, columns)
+                for alternate in alternates(values, prompt, answer):
+                    add(row, alternate, answer, columns)
                 prompts.append(prompt if by_prompt else values)  # an environment may use any
             texts = _texts(prompts)
             digests += b"".join([hashlib.sha256(text).digest()[:8] for text in texts])
@@ -95,16 +128,13 @@ class Source:
         return np.frombuffer(digests, ">u8").astype(np.uint64), np.frombuffer(sizes, np.uint32)
 
 
-def digest_of(prompt: Any) -> int:
-    """As in `Source.digests`."""
-    return int.from_bytes(hashlib.sha256(_texts([prompt])[0]).digest()[:8])
-
-
 def source_configs(data: DataConfig, key: str) -> list[SourceConfig]:
     """Those of `data.train` or `data.val`, each with what it inherits."""
     given = getattr(data, key.removeprefix("data.")) or ()
     configs = [SourceConfig(path=given)] if isinstance(given, str) else given
-    names = [config.name or config.path for config in configs]
+    if any(REDACTED in config.path for config in configs):
+        raise UserError(f"`{key}` had a secret in its URL, which runs do not store. Give it again.")
+    names = [config.name or public_name(config.path) for config in configs]
     if twice := [name for name in names if names.count(name) > 1]:
         raise UserError(f"`{key}` lists `{twice[0]}` twice. Give each a `name`.")
     if key == "data.val" and any(config.weight for config in configs):

@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,11 +10,13 @@ import numpy as np
 from burnish.config.load import SOURCE_KEYS
 from burnish.config.schema import DataConfig
 from burnish.data.columns import Shape
-from burnish.data.sources import Source, digest_of, source_configs
+from burnish.data.sources import Source, source_configs
 from burnish.errors import UserError
-from burnish.types import Prompt, Task
 
 log = logging.getLogger(__name__)
+
+SPLIT_VERSION = 2
+"""A run records this, and keeps its split when it resumes. Version 1 removes no overlap."""
 
 _MOST_CUT = 256
 
@@ -25,29 +27,50 @@ class Splits(NamedTuple):
 
 
 def load_splits(
-    config: DataConfig, needs_prompts: bool = True, shape: type[Shape] = Shape
+    config: DataConfig,
+    needs_prompts: bool = True,
+    shape: type[Shape] = Shape,
+    *,
+    version: int = SPLIT_VERSION,
+    env_columns: Collection[str] | None = None,
 ) -> Splits:
-    """An environment may write the prompts itself."""
+    """Load a run's tasks, and remove the held-out prompts from its training data.
+
+    An evaluation task whose prompt stays in training has `Task.trained_on`. Without
+    `needs_prompts`, an environment makes the prompts from `env_columns`.
+    """
+    train, val = read_splits(config, needs_prompts, shape, env_columns)
+    if version > 1:
+        train = _remove_overlap(train, val, {x.config.path for x in val} if config.val else set())
+    return Splits(train, _mark_overlap(val, train))
+
+
+def read_splits(
+    config: DataConfig,
+    needs_prompts: bool = True,
+    shape: type[Shape] = Shape,
+    env_columns: Collection[str] | None = None,
+) -> Splits:
+    """Read the sources, and cut held-out tasks if none are given. The two sides may overlap."""
     if config.train is None:
         raise UserError("There is no data. Give a file of tasks, as in data=train.jsonl.")
-    train, val = (load_sources(config, key, needs_prompts, shape) for key in SOURCE_KEYS)
-    if not val:
-        return _cut(train, config.val_fraction)
-    if seen := overlap(train, val):
-        count = sum(map(len, val))
-        log.warning(
-            "%d of the %d held-out prompts are also trained on, such as %s.",
-            len(seen),
-            count,
-            seen[0].origin,
-        )
-    return Splits(train, val)
+    train, val = (
+        load_sources(config, key, needs_prompts, shape, env_columns) for key in SOURCE_KEYS
+    )
+    return Splits(train, val) if val else _cut(train, config.val_fraction)
 
 
 def load_sources(
-    config: DataConfig, key: str, needs_prompts: bool, shape: type[Shape] = Shape
+    config: DataConfig,
+    key: str,
+    needs_prompts: bool,
+    shape: type[Shape] = Shape,
+    env_columns: Collection[str] | None = None,
 ) -> list[Source]:
-    sources = [Source(x, key, needs_prompts, shape=shape) for x in source_configs(config, key)]
+    sources = [
+        Source(entry, key, needs_prompts, shape=shape, env_columns=env_columns)
+        for entry in source_configs(config, key)
+    ]
     for source in sources:
         log.info("%s: %d tasks, %s.", source.name, len(source), source.shape.describe())
         if needs_prompts and len(source) > 2 and source.digests.min() == source.digests.max():
@@ -86,18 +109,41 @@ def _cut(sources: list[Source], fraction: float) -> Splits:
     return splits
 
 
-def overlap(train: list[Source], val: list[Source]) -> list[Task]:
-    """The tasks of `val` whose prompts are in `train`."""
-    trained = np.sort(np.concatenate([source.digests for source in train]))
-    tasks = [task for source in val for task in source]
-    forms = [list(map(digest_of, (*_forms(task.prompt), task.columns))) for task in tasks]
-    digests = np.array(forms, np.uint64)
-    found = trained[np.searchsorted(trained, digests).clip(max=len(trained) - 1)] == digests
-    return [tasks[place] for place in np.flatnonzero(found.any(axis=1))]
+def _remove_overlap(train: list[Source], val: list[Source], val_paths: set[str]) -> list[Source]:
+    """Return `train` without the prompts of `val`, unless the user gave the same set for both.
+
+    That is so for a source that is also listed under `val_paths`, and for all of `train` if nothing
+    would be left of it. A source that loses every row stays in the list, since a held-out source
+    may take its reward from it.
+    """
+    overlaps = [source.overlap(val) for source in train]
+    if all(overlap.all() for overlap in overlaps):
+        return train
+    kept = []
+    for source, overlap in zip(train, overlaps, strict=True):
+        if not overlap.any() or (overlap.all() and source.config.path in val_paths):
+            kept.append(source)
+            continue
+        log.warning(
+            "%s: %d of the %d training tasks have the same prompt as a held-out task, such as %s. "
+            "They are left out of training.",
+            source.name,
+            overlap.sum(),
+            len(source),
+            source[int(overlap.argmax())].origin,
+        )
+        kept.append(source.where(~overlap))
+    return kept
 
 
-def _forms(prompt: Prompt) -> tuple[Prompt, Prompt]:
-    """Text and a lone user message are the same prompt."""
-    if isinstance(prompt, str):
-        return prompt, [{"role": "user", "content": prompt}]
-    return prompt, prompt[0]["content"] if len(prompt) == 1 else prompt
+def _mark_overlap(val: list[Source], train: list[Source]) -> list[Source]:
+    """Return `val` with `Task.trained_on` set on the tasks whose prompts are in `train`."""
+    overlaps = [source.overlap(train) for source in val]
+    if count := sum(int(overlap.sum()) for overlap in overlaps):
+        log.warning(
+            "%d of the %d evaluation tasks are also trained on, so their score is a training "
+            "score. For a held-out score, start a run whose `data.val` has other prompts.",
+            count,
+            sum(map(len, val)),
+        )
+    return [source.marked_trained_on(x) for source, x in zip(val, overlaps, strict=True)]

@@ -75,7 +75,7 @@ class Rehearsal:
             yield Result("skipped", f"`{config.algorithm.name}` has none.")
             return
         with Grader(self._inputs.rewards, config.grading) as grader:
-            for source in (*tasks.train, *(tasks.val if config.data.val else ())):
+            for source in filter(len, (*tasks.train, *(tasks.val if config.data.val else ()))):
                 yield from check_references(source, grader)
 
     def memory(self) -> Iterator[Result]:

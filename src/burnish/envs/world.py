@@ -43,6 +43,16 @@ class Setting:
     def make_env(self) -> Any:
         return self.factory and Signature(self.factory, self.where).call(self.config.options)
 
+    def reset_columns(self) -> list[str] | None:
+        """Return the names that the environment's `reset` takes, or None if it may use any."""
+        if not isinstance(self.factory, type):  # a function may return any class
+            return None
+        reset = getattr(self.factory, "reset", None)
+        parameters = inspect.signature(reset).parameters.values() if reset else ()
+        if any(p.kind is p.VAR_KEYWORD or p.name == "columns" for p in parameters):
+            return None
+        return [p.name for p in parameters if p.name not in ("self", "prompt")]
+
     def check(self, task: Task) -> None:
         """Refuse, before any work, an environment that cannot start on tasks like this one."""
         try:

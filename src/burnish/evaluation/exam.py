@@ -10,12 +10,13 @@ import numpy as np
 
 from burnish.config.load import config_tree
 from burnish.config.schema import Config
-from burnish.data.splits import Splits, load_sources, load_splits
+from burnish.data.splits import Splits, load_sources, read_splits
 from burnish.envs.world import Setting
 from burnish.errors import UserError
-from burnish.evaluation.leakage import warn_of_leakage
+from burnish.evaluation.leakage import find_trained_tasks
 from burnish.evaluation.scores import Figures, compare, score
 from burnish.evaluation.settings import run_of
+from burnish.redaction import public_name
 from burnish.rewards.grading import Grader
 from burnish.rewards.sources import rewards_by_source
 from burnish.runs.tables import write_groups
@@ -36,16 +37,16 @@ class Options(NamedTuple):
 
 def examine(config: Config, options: Options) -> Figures:
     _check(options)
-    setting, (trained, asked) = Setting(config.env, {}), _tasks(config)
+    setting = Setting(config.env, {})
+    trained, asked = _tasks(config, setting)
     first, rest = (trained, asked) if trained else (asked, [])
     rewards = rewards_by_source(first, config.reward, {}, rest)
     for source in asked:
         setting.check(source.samples()[0])
     asked = [source.where(np.arange(len(source)) < (options.limit or math.inf)) for source in asked]
 
-    names = filter(None, (config.model.name, options.against))
-    for run in dict.fromkeys(filter(None, map(run_of, names))):
-        warn_of_leakage(run, asked)
+    runs = [run_of(name) for name in (config.model.name, options.against) if name]
+    seen = {run: find_trained_tasks(run, asked) for run in dict.fromkeys(runs) if run}
 
     from burnish.evaluation.asking import ask, prepared  # last, since it imports torch
 
@@ -59,8 +60,10 @@ def examine(config: Config, options: Options) -> Figures:
 
     tree = config_tree(config)
     ours, *theirs = (
-        {"model": model.name} | score(some, options.passing)
-        for model, some in zip(models, groups, strict=True)
+        {"model": public_name(str(model.name))}
+        | {"trained_on": _count_trained(some, seen[run] if run else None)}
+        | score(some, options.passing)
+        for model, some, run in zip(models, groups, runs, strict=True)
     )
     settings = {
         "rewards": list(dict.fromkeys(r.config.name for s in asked for r in rewards[s.name])),
@@ -75,6 +78,10 @@ def examine(config: Config, options: Options) -> Figures:
     return {"format": FORMAT, "settings": settings, **ours, **comparison}
 
 
+def _count_trained(groups: Sequence[Group], seen: set[tuple[str, str]] | None) -> int | None:
+    return None if seen is None else sum((g.task.source, g.task.origin) in seen for g in groups)
+
+
 def _check(options: Options) -> None:
     if not math.isfinite(options.passing):
         raise UserError("--passing should be a reward, such as 0.5.")
@@ -87,12 +94,14 @@ def _check(options: Options) -> None:
             raise UserError(f"--responses: there is no folder at {file.parent.absolute()}.")
 
 
-def _tasks(config: Config) -> Splits:
-    """Those under `val` are asked."""
+def _tasks(config: Config, setting: Setting) -> Splits:
+    """Those under `val` are asked. They are the same in every version of the split."""
+    needs_prompts, columns = not config.env.name, setting.reset_columns()
     try:
         if config.data.train is None:
-            return Splits([], load_sources(config.data, "data.val", not config.env.name))
-        splits = load_splits(config.data, not config.env.name)
+            val = load_sources(config.data, "data.val", needs_prompts, env_columns=columns)
+            return Splits([], val)
+        splits = read_splits(config.data, needs_prompts, env_columns=columns)
     except UserError as error:
         lost = "there is no file" in str(error) and run_of(config.model.name or "")
         hint = " A run's own paths are relative to the folder that it was started in."

@@ -73,7 +73,7 @@ def make_fitter(config: Config, architecture: Any, chat: ChatFormat) -> Fitter:
 def fit_tasks(tasks: Splits, config: Config, architecture: Any, chat: ChatFormat) -> Fitted:
     """The tasks that the model can be asked."""
     fitter = make_fitter(config, architecture, chat)
-    train = [fitter.screen(source, "training") for source in tasks.train]
+    train = [fitter.screen(source, "training") for source in tasks.train if len(source)]
     val = [fitter.screen(source, "held-out", optional=not config.data.val) for source in tasks.val]
     longest = max(found.longest for found in (*train, *val))
     longest += 0 if config.algorithm.offline else config.rollout.max_new_tokens

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from burnish.config.schema import Config
 from burnish.data.responses import shape_for
-from burnish.data.splits import Splits, load_splits
+from burnish.data.splits import SPLIT_VERSION, Splits, load_splits
 from burnish.envs.world import Setting
 from burnish.errors import UserError
 from burnish.plugins.finding import Given, shipment
@@ -37,17 +37,23 @@ class Inputs(NamedTuple):
         return {name: code_digest(function) for name, function in code.items() if ":" in name}
 
 
-def load_tasks(config: Config) -> Splits:
+def load_tasks(
+    config: Config, split_version: int = SPLIT_VERSION, setting: Setting | None = None
+) -> Splits:
+    """Load the run's training and held-out tasks. `setting` is its environment, if already made."""
     data = config.data
     if config.algorithm.teacher and not config.reward and not config.env.name:
         if data.val:
             raise UserError("`data.val` would do nothing: there is no `reward` to score it with.")
         data = data.model_copy(update={"val_fraction": 0})
-    return load_splits(data, not config.env.name, shape_for(config.algorithm.name))
+    columns = (setting or Setting(config.env, {})).reset_columns() if config.env.name else None
+    shape = shape_for(config.algorithm.name)
+    return load_splits(data, not config.env.name, shape, version=split_version, env_columns=columns)
 
 
 def load_inputs(config: Config, given: Given) -> Inputs:
-    setting, tasks = Setting(config.env, given), load_tasks(config)
+    setting = Setting(config.env, given)
+    tasks = load_tasks(config, setting=setting)
     sources = [*tasks.train, *tasks.val]
     rewards = rewards_by_source(tasks.train, config.reward, given, tasks.val)
     for source in sources:

@@ -12,6 +12,7 @@ from burnish.algorithms.schedule import learning_rate
 from burnish.data.questions import Questions
 from burnish.loops.coding import stamped
 from burnish.loops.job import Job
+from burnish.telemetry.metrics import trained_on_metrics
 from burnish.types import Example, Gauges, Loss, Metrics, Question, Runs, Scorer, Scores, Task
 
 
@@ -59,9 +60,9 @@ class Offline:
             type(signals[0])(*map(torch.cat, zip(*signals, strict=True))),
             Runs([len(each[0]) for each in signals]),
         )
-        return {
-            f"val/{name}": x.item() for name, x in {"loss": terms.loss, **terms.metrics}.items()
-        }
+        figures = {"loss": terms.loss, **terms.metrics}
+        trained_on = trained_on_metrics([question.task for question in self.val])
+        return {f"val/{name}": value.item() for name, value in figures.items()} | trained_on
 
     def _objective(
         self, questions: Sequence[Question], coded_step: int = 0

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from burnish.evaluation.statistics import paired
+from burnish.telemetry.labels import evaluation_label
 from burnish.telemetry.symptoms import chance_gap
 from burnish.types import Metrics
 
@@ -25,9 +26,8 @@ def verdict(records: Sequence[Metrics], evals: Mapping[int, Path]) -> str:
         return _of_held_out(scored, evals)
     if len(losses) > 1:
         before, after = losses[0]["val/loss"], losses[-1]["val/loss"]
-        return (
-            f"The held-out loss went from {before:.3g} to {after:.3g} by step {losses[-1]['step']}."
-        )
+        kind, step = evaluation_label(*losses), losses[-1]["step"]
+        return f"The {kind} loss went from {before:.3g} to {after:.3g} by step {step}."
     if len(rewarded) > 1:
         fifth = max(1, len(rewarded) // 5)
         early, late = (
@@ -43,12 +43,13 @@ def verdict(records: Sequence[Metrics], evals: Mapping[int, Path]) -> str:
 def _of_held_out(scored: Sequence[Metrics], evals: Mapping[int, Path]) -> str:
     first, last, peak = scored[0], scored[-1], max(scored, key=lambda r: r["val/reward"])
     start, top, end = (f"{record['val/reward']:.3g}" for record in (first, peak, last))
+    kind = evaluation_label(*scored)
     if all(_is_above(peak, other, evals, len(scored)) for other in (first, last)):
         return (
-            f"It learnt, and then got worse: the held-out score went from {start} to {top} at step "
+            f"It learnt, and then got worse: the {kind} score went from {start} to {top} at step "
             f"{peak['step']}, and to {end} by step {last['step']}."
         )
-    change = f"the held-out score went from {start} to {end} by step {last['step']}"
+    change = f"the {kind} score went from {start} to {end} by step {last['step']}"
     if _is_above(last, first, evals, 2):
         return f"It is learning: {change}."
     if _is_above(first, last, evals, 2):

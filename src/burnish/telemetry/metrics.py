@@ -6,7 +6,7 @@ from statistics import fmean, stdev
 
 import torch
 
-from burnish.types import Group, Metrics, Scores, Trajectory
+from burnish.types import Group, Metrics, Scores, Task, Trajectory
 
 
 def training_metrics(groups: Sequence[Group], by_source: bool) -> Metrics:
@@ -23,7 +23,14 @@ def evaluation_metrics(groups: Sequence[Group], by_source: bool) -> Metrics:
     rewards = _reward_metrics(groups, "val/reward", "val", by_source)
     tasks = [fmean(group.judged) for group in groups if group.judged]
     spread = {"val/stderr": stdev(tasks) / len(tasks) ** 0.5} if len(tasks) > 1 else {}
-    return rewards | spread | _response_metrics(groups, prefix="val")
+    trained_on = trained_on_metrics([group.task for group in groups])
+    return rewards | spread | _response_metrics(groups, prefix="val") | trained_on
+
+
+def trained_on_metrics(tasks: Sequence[Task]) -> Metrics:
+    """Return the share of the evaluation's tasks that are also trained on, if there are any."""
+    share = fmean(task.trained_on for task in tasks)
+    return {"val/trained_on": share} if share else {}
 
 
 def policy_metrics(trajectories: Sequence[Trajectory], scores: Sequence[Scores]) -> Metrics:

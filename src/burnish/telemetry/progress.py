@@ -12,6 +12,7 @@ from rich import progress as bars
 from rich.console import Console
 
 from burnish.config.schema import TrainConfig
+from burnish.telemetry.labels import evaluation_label
 from burnish.telemetry.monitor import Sink
 from burnish.types import Metrics
 
@@ -76,9 +77,11 @@ class Progress:
 
 def _figures(metrics: Metrics) -> dict[str, str]:
     """Those that say whether it is learning."""
-    names = {"reward/mean": "reward", "teacher_kl": "teacher KL", "val/reward": "held-out"}
+    kind = evaluation_label(metrics)
+    score = kind if kind == "held-out" else f"{kind} score"
+    names = {"reward/mean": "reward", "teacher_kl": "teacher KL", "val/reward": score}
     if "tokens/generated" not in metrics:
-        names |= {"loss": "loss", "accuracy": "accuracy", "val/loss": "held-out loss"}
+        names |= {"loss": "loss", "accuracy": "accuracy", "val/loss": f"{kind} loss"}
     if "teacher_kl" in metrics and math.isnan(metrics["reward/mean"]):
         del names["reward/mean"]
     return {

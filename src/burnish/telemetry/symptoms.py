@@ -11,6 +11,7 @@ from statistics import NormalDist, fmean, median, pvariance
 from typing import NamedTuple
 
 from burnish.config.schema import Config
+from burnish.telemetry.labels import evaluation_label
 from burnish.types import Metrics
 
 STEPS = 3
@@ -198,10 +199,11 @@ def overfitting(past: Past) -> Symptom | None:
     noise = 2 * math.sqrt((pvariance(early) + pvariance(late)) / steps)
     if fmean(late) <= fmean(early) + max(noise, 0.05) or fmean(late) < fmean(then) - noise:
         return None
+    kind = evaluation_label(now)
     return Symptom(
-        "Training reward rises while the held-out score falls",
+        f"Training reward rises while the {kind} score falls",
         f"The reward has gone from {fmean(early):.3g} to {fmean(late):.3g}, and since step "
-        f"{best['step']} the held-out score from {best['val/reward']:.3g} to "
+        f"{best['step']} the {kind} score from {best['val/reward']:.3g} to "
         f"{now['val/reward']:.3g}.",
         "Read some rollouts, in case the reward is gamed. Put more varied tasks in `data.train`, "
         "raise `algorithm.kl_coef`, or lower `train.lr` or `train.steps`.",

@@ -20,6 +20,7 @@ from burnish.data.readers.rows import Hints, Part, Rows
 from burnish.data.readers.text import read_lines
 from burnish.errors import UserError, first_line
 from burnish.plugins.extras import import_extra
+from burnish.redaction import public_name
 
 FORMATS = {
     ".jsonl": "json",
@@ -51,7 +52,7 @@ def read_files(location: str, key: str, hints: Hints) -> Iterator[Part]:
             )
     for name in names:
         unit = "row" if format_of(name) == "parquet" else "line"
-        yield Part(f"{name}, {unit}", _rows(name, opener, key, hints))
+        yield Part(f"{public_name(name)}, {unit}", _rows(name, opener, key, hints))
 
 
 def _local(location: str, key: str) -> tuple[list[str], _Opener]:

@@ -13,6 +13,7 @@ from burnish.data.readers.files import format_of, read_files
 from burnish.data.readers.rows import Hints, Part, Row
 from burnish.errors import UserError, did_you_mean, first_line
 from burnish.plugins.extras import import_extra
+from burnish.redaction import public_name
 
 _BUILTIN: dict[str, Callable[[], Iterable[Row]]] = {
     "builtin:arithmetic-train": partial(arithmetic_rows, "train"),
@@ -59,7 +60,7 @@ def _gym(location: str, key: str) -> Part:
         rows = list(gym.create_dataset(name, **usual | options))
     except Exception as error:
         raise UserError(f"`{key}`: cannot make {location}: {first_line(error)}") from None
-    return Part(f"{location}, task", enumerate(rows, start=1))
+    return Part(f"{public_name(location)}, task", enumerate(rows, start=1))
 
 
 def _dataset(location: str, key: str) -> Part:
@@ -91,4 +92,4 @@ def _dataset(location: str, key: str) -> Part:
         found = found[split]
     tables = found.with_format("arrow").iter(BATCH_ROWS)
     batches = (batch for table in tables for batch in table.to_batches())
-    return Part(f"{location}, row", read_batches(batches, location))
+    return Part(f"{public_name(location)}, row", read_batches(batches, location))

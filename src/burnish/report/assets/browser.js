@@ -96,7 +96,7 @@
 
     const [own, last] = [choices.indexOf(group), choices.length - 1];
     const sides = again ? [0, last] : own < last / 2 ? [own, last] : [0, own];
-    const head = again ? task(group) : remark("The page holds this task at only one step, so it is beside another. Held-out tasks come up at every evaluation.");
+    const head = again ? task(group) : remark("The page holds this task at only one step, so it is beside another. Every evaluation has the same tasks.");
     return [head, element("div", "pair", sides.map(side))];
   }
 

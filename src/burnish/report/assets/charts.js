@@ -22,6 +22,15 @@
 
   const having = (name) => data.runs.filter((run) => Object.hasOwn(run.curves, name));
 
+  // A run that trains on its evaluation tasks has no held-out figures.
+  function relabeled(name, title) {
+    const trained = having(name).filter((run) => having("val/trained_on").includes(run));
+    if (!title.startsWith("Held-out ") || !trained.length) return title;
+    const figure = title.slice("Held-out ".length);
+    if (trained.length === having(name).length) return `Training ${figure}, on the evaluation tasks`;
+    return `${title} (training ${figure} for ${trained.map((run) => run.name).join(", ")})`;
+  }
+
   function range(name, least, most) {
     if (name === "mismatch/prob_error") return [1, Math.max(1.01, most + (most - 1) / 10)];
     const margin = (most - least) / 12 || Math.abs(most) / 10 || 0.1;
@@ -58,7 +67,7 @@
 
   function fill(grid, charts) {
     const cards = charts.map(([name, title]) => {
-      const card = element("div", "chart", element("h3", "", title));
+      const card = element("div", "chart", element("h3", "", relabeled(name, title)));
       card.title = card.dataset.metric = name;
       return grid.appendChild(card);
     });

@@ -1,0 +1,161 @@
+"""Finding the rows of different sources that hold the same prompt."""
+
+import re
+import unicodedata
+from array import array
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from burnish.data.prompts import is_blank
+from burnish.plugins.arguments import plain_name
+from burnish.types import Message, Prompt
+
+_SYSTEM_ROLES = ("system", "developer")
+_ASCII_SPACES = "\n\t\r\v\f"
+_PLAIN_FORMS = {
+    **dict.fromkeys("\u00ad\u200b\u200e\u200f\u2060\ufeff", ""),
+    **dict.fromkeys("\u0085\u2028\u2029", "\n"),
+    **dict.fromkeys("\u2018\u2019", "'"),
+    **dict.fromkeys("\u201c\u201d", '"'),
+    **dict.fromkeys("\u2010\u2011\u2013\u2014\u2212", "-"),
+}
+# NFKC is applied only to spaces, the micro sign, the ellipsis, ligatures and width variants. On
+# whole texts it would also turn the superscript in a power of 2 into an ordinary digit.
+_TYPOGRAPHY = re.compile(
+    f"[{''.join(_PLAIN_FORMS)}\u00a0\u00b5\u2000-\u200a\u2026\u202f\u205f\u3000"
+    "\ufb00-\ufdff\ufe70-\ufefc\uff01-\uffee]"
+)
+_INDENTATION = re.compile(r"\n( *)(?=\S)")
+
+
+def normalize_text(text: str) -> str:
+    """Remove the differences in spacing and typography that cannot change what a text asks.
+
+    Case, punctuation, superscripts and the nesting of indented lines can change it, so they stay.
+    """
+    if not text.isascii():
+        text = unicodedata.normalize("NFC", _TYPOGRAPHY.sub(_plain_form, text))
+    text = text.strip()
+    if "\n  " in text or "\n\t" in text:
+        text = _mark_nesting(text.replace("\t", "    "))
+    for space in _ASCII_SPACES:
+        if space in text:
+            text = text.replace(space, " ")
+    while "  " in text:
+        text = text.replace("  ", " ")
+    return text
+
+
+def _plain_form(match: re.Match[str]) -> str:
+    return _PLAIN_FORMS.get(match[0], unicodedata.normalize("NFKC", match[0]))
+
+
+def _mark_nesting(text: str) -> str:
+    """Replace each line's indentation by one NUL for each level, whatever a level's width."""
+    widths = sorted({len(match[1]) // 2 for match in _INDENTATION.finditer(text)})
+    marks = {width: " " + "\0" * level for level, width in enumerate(widths)}
+    return _INDENTATION.sub(lambda match: marks[len(match[1]) // 2], text)
+
+
+class PromptIndex:
+    """The hashes of one source's normalized prompts.
+
+    Each entry has a row's number, the hash of its conversation and the hash of its context: the
+    system message, and any columns that an environment receives. A context of 0 means none. A row
+    may have several entries, such as its prompt before and after `data.prompt_template`.
+
+    Python's `hash` differs between processes, so these are only compared, never stored or ranked.
+    """
+
+    def __init__(self, has_env: bool = False, env_columns: Collection[str] | None = None) -> None:
+        """`env_columns` names what the environment's `reset` receives. None stands for all."""
+        self._has_env, self._env_columns = has_env, env_columns
+        self._rows, self._conversations, self._contexts = array("I"), array("q"), array("q")
+
+    def add(self, row: int, prompt: Prompt, answer: Any, columns: Mapping[str, Any]) -> None:
+        if isinstance(prompt, str):
+            conversation, context = hash(normalize_text(prompt)), 0
+        else:
+            conversation, context = _hash_messages(prompt)
+        if self._has_env:
+            inputs = _normalize_columns({**columns, "answer": answer}, self._env_columns)
+            if not inputs and not prompt:  # the environment draws its own tasks
+                inputs = _normalize_columns(columns, None)
+            context = hash((context, inputs)) if inputs else context
+        self._rows.append(row)
+        self._conversations.append(conversation)
+        self._contexts.append(context)
+
+    def shared_rows(self, other: "PromptIndex", other_rows: NDArray[Any]) -> NDArray[np.uint32]:
+        """Return the numbers of the rows whose prompt is also in `other_rows` of `other`.
+
+        Contexts count only if both rows have one. A system message that is the same throughout its
+        source is an instruction, not a part of the task, so two of those do not count either.
+        """
+        ours, our_contexts = np.asarray(self._conversations), np.asarray(self._contexts)
+        chosen = np.isin(np.asarray(other._rows), other_rows, kind="table")
+        theirs = np.asarray(other._conversations)[chosen]
+        shared = _is_among(ours, theirs)
+        if self._context_varies() or other._context_varies():
+            their_contexts = np.asarray(other._contexts)[chosen]
+            shared &= (
+                (our_contexts == 0)
+                | _is_among(ours, theirs[their_contexts == 0])
+                | _is_among(ours ^ our_contexts, theirs ^ their_contexts)
+            )
+        return np.asarray(self._rows)[shared]
+
+    def _context_varies(self) -> bool:
+        contexts = np.asarray(self._contexts)
+        present = contexts[contexts != 0]
+        return self._has_env or bool((present != present[:1]).any())
+
+
+def _hash_messages(messages: Sequence[Message]) -> tuple[int, int]:
+    """Hash the conversation and the system messages. A lone user turn hashes as its text does."""
+    system, turns = [], []
+    for message in messages:
+        role, text = message["role"], normalize_text(message["content"])
+        if role not in _SYSTEM_ROLES:
+            calls = message.get("tool_calls")
+            turns.append(text if role == "user" else f"\1{role}\1{text}{_canonical(calls or '')}")
+        elif text:
+            system.append(text)
+    if not turns:
+        turns, system = system, []
+    return hash("\2".join(turns)), hash("\2".join(system)) if system else 0
+
+
+def _normalize_columns(
+    columns: Mapping[str, Any], names: Collection[str] | None
+) -> frozenset[tuple[str, str]]:
+    """Return the filled columns among `names`, as text, so that a CSV's seed equals a JSON one."""
+    return frozenset(
+        (plain_name(name), _canonical(value))
+        for name, value in columns.items()
+        if (names is None or name in names or plain_name(name) in names) and not is_blank(value)
+    )
+
+
+def _canonical(value: Any) -> str:
+    if isinstance(value, str):
+        return normalize_text(value)
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    if isinstance(value, dict):  # Parquet gives each row every field that any row has
+        pairs = (f"{name}: {_canonical(item)}" for name, item in value.items() if item is not None)
+        return f"{{{', '.join(sorted(pairs))}}}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_canonical, value))}]"
+    return str(value)
+
+
+def _is_among(values: NDArray[np.int64], others: NDArray[np.int64]) -> NDArray[np.bool_]:
+    """As `np.isin`, but without sorting `values`, which may be millions long."""
+    if not len(others):
+        return np.zeros(len(values), bool)
+    others = np.sort(others)
+    return others.take(np.searchsorted(others, values), mode="clip") == values
