@@ -26,7 +26,8 @@ _CREDENTIAL = (
 _SECRET_NAME = re.compile(rf"{_CREDENTIAL}$")
 _AMBIGUOUS_NAME = re.compile(rf"(^|_)(key|token)$|{_CREDENTIAL}_")
 _ORDINARY_NAME = re.compile(
-    r"(^|_)(prompt|answer|response|question|column|label|input|output|text|source|reward|fn|sort)_key$"
+    r"(^|_)(prompt|answer|response|question|column|label|input|output|text|source)_key$"
+    r"|(^|_)(reward|fn|sort|model|cache|target|metric)_key$"
     r"|(^|_)(eos|bos|pad|unk|sep|cls|mask|stop|start|end|special|image|video|audio)_token$"
     r"|_(env|var|variable|name|file|path|dir|sock|url|uri|type|mode|method|header|prompt|template)$"
 )
@@ -35,6 +36,7 @@ _PROSE_NAME = re.compile(r"(^|_)(prompt|template|stop|instructions?|rubric)$")
 _ORDINARY_VALUE = re.compile(
     r"|empty|none|null|dummy|anon|true|false|[\w~./-]+\.(json|pem|txt|ya?ml)", re.IGNORECASE
 )
+_ONE_LONG_WORD = re.compile(r"[\w.~+/=:!@#%^&*$-]{12,}")
 _COLUMN_NAME = re.compile(r"([A-Z]?[a-z]{0,20}+\d{0,2}+([_.]|$)){1,12}")
 _ONLY_VARIABLES = re.compile(r"([^:$]*:|[^$]{0,7})(\$\{\w+\}[^$]{0,3})+")
 """Such as `Bearer ${KEY}` or `me:${PASSWORD}`, which name a secret and do not reveal it."""
@@ -200,9 +202,7 @@ def _normalize(name: str) -> str:
 
 def _is_opaque(value: str) -> bool:
     """Whether a value has the form of a generated key, and not of a name, a token or a sentence."""
-    return bool(re.fullmatch(r"[\w.~+/=:!@#%^&*$-]{12,}", value)) and not _COLUMN_NAME.fullmatch(
-        value
-    )
+    return bool(_ONE_LONG_WORD.fullmatch(value)) and not _COLUMN_NAME.fullmatch(value)
 
 
 def _is_secret_parameter(name: str, value: str) -> bool:
@@ -259,7 +259,8 @@ def _replace_in_settings(value: Any, replace: _Replace, name: str = "") -> Any:
         }
     if isinstance(value, list | tuple):
         names = _item_names(value, name)
-        return [_replace_in_settings(x, replace, n) for x, n in zip(value, names, strict=True)]
+        items = [_replace_in_settings(x, replace, n) for x, n in zip(value, names, strict=True)]
+        return items if isinstance(value, list) else tuple(items)
     if is_secret(name, value):
         return replace(str(value))
     if isinstance(value, str):

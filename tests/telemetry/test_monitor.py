@@ -7,12 +7,14 @@ import sys
 import threading
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
 import httpx
 import pytest
 
 from burnish import UserError
 from burnish.loops.rl import RL
+from burnish.redaction import REDACTED
 from burnish.telemetry import loggers, monitor
 from tests.support.servers import EXAMPLES, require_loopback_only, run, serving
 from tests.support.workers import eventually, once_at
@@ -75,13 +77,19 @@ def test_each_logger_gets_each_step_of_a_resumed_run(train, tmp_path, monkeypatc
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
-    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "mlruns").as_uri())
+    for name in ("MLFLOW_TRACKING_URI", "MLFLOW_ALLOW_FILE_STORE"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.chdir(tmp_path)
+    # These are what the loggers could pick up by themselves.
+    monkeypatch.setattr(sys, "argv", ["burnish", "train", "data.template_kwargs.api_key=hushed"])
+    run("git", "init", "--quiet")
+    run("git", "remote", "add", "origin", "https://hushed:x-oauth-basic@127.0.0.1/repo")
     from mlflow import MlflowClient
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     for steps in (1, 2):
-        done = train({"train.steps": steps, "monitor.loggers": list(loggers.LOGGERS)})
+        secret = {"data.template_kwargs": {"api_key": "hushed"}}
+        done = train({"train.steps": steps, "monitor.loggers": list(loggers.LOGGERS), **secret})
     assert "goes on without" not in (errors := capfd.readouterr().err), errors
     expected = pytest.approx({step: done.metrics[step]["reward/mean"] for step in (1, 2)})
     events = EventAccumulator(str(done.dir / "logs/tensorboard")).Reload()
@@ -94,6 +102,10 @@ def test_each_logger_gets_each_step_of_a_resumed_run(train, tmp_path, monkeypatc
     files = sorted(done.dir.glob("logs/wandb/offline-run-*/*.wandb"))
     assert len({file.name for file in files}) == 1
     assert str(done.metrics[2]["reward/mean"])[:12].encode() in files[-1].read_bytes()
+    assert only.data.params["data.template_kwargs"] == str({"api_key": REDACTED})
+    assert only.info.status == "FINISHED"
+    stored = [tmp_path / "mlflow.db", *filter(Path.is_file, done.dir.rglob("*"))]
+    assert [file for file in stored if b"hushed" in file.read_bytes()] == []
 
 
 @pytest.mark.parametrize(

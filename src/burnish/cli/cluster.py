@@ -26,14 +26,14 @@ Follow = Annotated[bool, typer.Option("--follow", "-f", help="Print the log unti
 @app.command()
 def render(file: File, arguments: Arguments = None) -> None:
     """Print the manifests or the sbatch script. With a run's settings, those of that job."""
-    place = _open(file)
+    place = _open(file, renders=True)
     show([place.render(_job(place.cluster, arguments) if arguments else None)], end="")
 
 
 @app.command()
 def up(file: File) -> None:
     """Start the cluster, and download its models and data."""
-    show(_open(file).up())
+    show(_open(file, renders=True).up())
 
 
 @app.command()
@@ -41,7 +41,7 @@ def submit(file: File, arguments: Arguments = None, follow: Follow = False) -> N
     """Start a run, with your files, and print the job's name. The same command again resumes."""
     from burnish.telemetry.console import logging_to, plain_console
 
-    place = _open(file)
+    place = _open(file, renders=True)
     with logging_to(plain_console(stderr=True)):
         name = place.submit(_job(place.cluster, arguments or []))
     show([name])
@@ -79,13 +79,16 @@ def down(file: File) -> None:
     show(_open(file).down())
 
 
-def _open(file: Path) -> "RayCluster | Slurm":
-    from burnish.cluster.file import load_cluster
+def _open(file: Path, renders: bool = False) -> "RayCluster | Slurm":
+    """Load a cluster file. If the command `renders` its values, they may hold no secret."""
+    from burnish.cluster.file import load_cluster, refuse_secrets
     from burnish.cluster.kuberay import KubeRay
     from burnish.cluster.rayjobs import RayCluster
     from burnish.cluster.slurm import Slurm
 
     cluster = load_cluster(file.expanduser())
+    if renders:
+        refuse_secrets(cluster, file)
     if cluster.kind == "slurm":
         return Slurm(cluster)
     return KubeRay(cluster) if cluster.kind == "kubernetes" else RayCluster(cluster)
@@ -93,7 +96,7 @@ def _open(file: Path) -> "RayCluster | Slurm":
 
 def _job(cluster: "Cluster", arguments: list[str]) -> "Job":
     from burnish.cluster.job import make_job
-    from burnish.config.syntax import deferring
+    from burnish.config.variables import deferring
 
     with deferring():
         return make_job(cluster, load(arguments))

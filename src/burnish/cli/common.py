@@ -20,10 +20,10 @@ Arguments = Annotated[
 ]
 
 
-def load(arguments: list[str]) -> "Config":
+def load(arguments: list[str], needs_secrets: bool = True) -> "Config":
     from burnish.config.load import load_config
 
-    return load_config(*split(arguments))
+    return load_config(*split(arguments), needs_secrets)
 
 
 def split(arguments: list[str]) -> tuple[str | None, dict[str, Any]]:

@@ -10,6 +10,7 @@ import typer
 from burnish.cli import cluster
 from burnish.cli.common import Arguments, load, show, split
 from burnish.errors import BurnishError, UserError
+from burnish.redaction import redacting_errors
 
 if TYPE_CHECKING:
     from burnish.config.schema import Config
@@ -49,7 +50,7 @@ def config(arguments: Arguments = None) -> None:
     """Print the resolved config as YAML."""
     from burnish.config.load import dump_config
 
-    print(dump_config(load(arguments or [])), end="")
+    print(dump_config(load(arguments or [], needs_secrets=False)), end="")
 
 
 @app.command()
@@ -67,7 +68,7 @@ def plan(
     """Show each rank's memory, and suggest a layout. Only the model's config is read."""
     from burnish.cli.plan import plan
 
-    show(plan(load(arguments or []), devices, memory, per_node))
+    show(plan(load(arguments or [], needs_secrets=False), devices, memory, per_node))
 
 
 @app.command()
@@ -198,7 +199,8 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what the locale cannot
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app(prog_name="burnish")
+        with redacting_errors():
+            app(prog_name="burnish")
     except BurnishError as error:
         from burnish.telemetry.console import printable
 

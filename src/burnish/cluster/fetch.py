@@ -4,6 +4,8 @@ import sys
 from pathlib import Path
 
 from burnish.cluster.file import Cluster, Download
+from burnish.config.variables import expand
+from burnish.redaction import public_name, redacting_errors
 
 
 def command(cluster: Cluster) -> list[str] | None:
@@ -24,18 +26,19 @@ def fetch(storage: Path, download: Download) -> None:
     for model in download.models:
         pickles = ["*.bin", "*.pt", "*.pth", "*.gguf", "*.onnx", "onnx/*", "original/*"]
         print(f"{model}: {snapshot_download(model, ignore_patterns=pickles)}")
-    for location in download.datasets:
+    for location in expand(download.datasets, "`download.datasets`"):
         rows = len(Source(SourceConfig(path=location), "download.datasets", needs_prompt=False))
-        print(f"{location}: {rows} rows")
+        print(f"{public_name(location)}: {rows} rows")
     for name, url in download.files.items():
         if not (target := storage / name).exists():
             target.parent.mkdir(parents=True, exist_ok=True)
             partial = target.with_name(f".{target.name}.partial")
-            filesystem, path = fsspec.url_to_fs(url)
+            filesystem, path = fsspec.url_to_fs(expand(url, "`download.files`"))
             filesystem.get_file(path, str(partial))
             partial.rename(target)
         print(target)
 
 
 if __name__ == "__main__":
-    fetch(Path(sys.argv[1]), Download.model_validate_json(sys.argv[2]))
+    with redacting_errors():
+        fetch(Path(sys.argv[1]), Download.model_validate_json(sys.argv[2]))

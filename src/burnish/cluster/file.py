@@ -7,8 +7,10 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
 
 from burnish.config.fields import Count, Int, Section, Text
+from burnish.config.limits import ConfigBudget
 from burnish.config.syntax import parse_yaml
 from burnish.errors import UserError
+from burnish.redaction import redact_settings
 
 
 def _matching(pattern: str, what: str) -> AfterValidator:
@@ -130,6 +132,13 @@ class Cluster(Section):
         return usual | (efa if self.nodes.efa else {}) | self.env
 
 
+SECRET_SOURCES = {
+    "kubernetes": "put the variable in a Secret that `kubernetes.secrets` names",
+    "slurm": "export the variable in the shell that submits the job",
+    "ray": "export the variable on the nodes before Ray starts",
+}
+"""How a secret reaches the nodes of each kind of cluster without being rendered."""
+
 _PODS = "nodes.shared_memory storage.claim storage.storage_class storage.size"
 _UNREAD = {
     "kubernetes": "address slurm",
@@ -141,7 +150,7 @@ _UNREAD = {
 
 def load_cluster(path: Path) -> Cluster:
     try:
-        tree = parse_yaml(path.read_bytes(), str(path))
+        tree = parse_yaml(ConfigBudget().read_file(path), str(path))
     except OSError as error:
         raise UserError(f"Cannot read the cluster file {path}: {error.strerror}.") from None
     if not isinstance(tree, dict):
@@ -161,6 +170,25 @@ def load_cluster(path: Path) -> Cluster:
         if missing := [key for key, value in needed.items() if not value]:
             raise UserError(f"{path}: `kind: kubernetes` needs `{missing[0]}`.")
     return cluster
+
+
+def refuse_secrets(cluster: Cluster, path: Path) -> None:
+    """Refuse a secret in the values that are copied into manifests, job scripts and jobs."""
+    values = {
+        **{f"env.{name}": value for name, value in cluster.env.items()},
+        **{f"slurm.options.{name}": value for name, value in cluster.slurm.options.items()},
+        "download.files": list(cluster.download.files.values()),
+        "download.datasets": list(cluster.download.datasets),
+        "image": cluster.image,
+        "slurm.setup": cluster.slurm.setup,
+    }
+    for key, redacted in redact_settings(values).items():
+        if redacted != values[key]:
+            hint = " A download can refer to it as ${NAME}." if key.startswith("download") else ""
+            raise UserError(
+                f"{path}: `{key}` holds a secret, which anyone who can list the cluster's jobs "
+                f"could read. Remove it, and {SECRET_SOURCES[cluster.kind]}.{hint}"
+            )
 
 
 def _explain(problem: Any) -> str:

@@ -4,12 +4,13 @@ import os
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
-from burnish.cluster.file import Cluster
+from burnish.cluster.file import SECRET_SOURCES, Cluster
 from burnish.cluster.packing import Packer
 from burnish.config.keys import flatten, nest
 from burnish.config.load import Settings, config_tree, validate
 from burnish.config.schema import Config
 from burnish.config.syntax import format_yaml
+from burnish.config.variables import redacted_keys
 from burnish.errors import UserError
 
 CONFIG_FILE = "burnish-job.yaml"
@@ -29,6 +30,11 @@ def make_job(cluster: Cluster, config: Config) -> Job:
     if config.model.name is None:
         raise UserError("There is no model. Give a recipe or a config file, or model=NAME.")
     settings = flatten(config_tree(config)) | _placed(cluster, config)
+    if keys := redacted_keys(settings):
+        raise UserError(
+            f"`{keys[0]}` holds a secret, which anyone who can list the cluster's jobs could read. "
+            f"Write ${{NAME}} in its place, and {SECRET_SOURCES[cluster.kind]}."
+        )
     validate(settings)
     packer = Packer(cluster.storage.path)
     if cluster.kind != "slurm":

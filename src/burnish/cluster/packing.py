@@ -68,7 +68,8 @@ class Packer:
         matches = glob.glob(str(pattern), recursive=True)  # noqa: PTH207
         found = [pattern] if self._is_file(str(pattern)) else list(map(Path, matches))
         if not (local := [path for path in found if self._is_file(str(path))]):
-            if not pattern.is_absolute() and ":" not in location and _TABLE.search(location):
+            elsewhere = pattern.is_absolute() or ":" in location or location.startswith("${")
+            if not elsewhere and _TABLE.search(location):
                 raise UserError(f"There is no file at {pattern.absolute()}.")
             return location
         fixed = next(p for p in pattern.parents if not glob.has_magic(str(p)) or p.is_dir())

@@ -10,10 +10,13 @@ from pydantic import TypeAdapter, ValidationError
 
 from burnish.config.algorithm import OFFLINE, PRESETS, AlgorithmConfig
 from burnish.config.keys import KEYS, flatten, keys_under, nest
+from burnish.config.limits import ConfigBudget, ConfigTooLarge, check_limits
 from burnish.config.rules import check_config
 from burnish.config.schema import Config
-from burnish.config.syntax import conceal, expand, format_yaml, parse_yaml
+from burnish.config.syntax import format_yaml, parse_yaml
+from burnish.config.variables import conceal, expand, require_secrets
 from burnish.errors import UserError, did_you_mean
+from burnish.redaction import public_name, redact_settings, remember_secrets
 
 RECIPES = Path(__file__).parents[1] / "recipes"
 RUN_STAMP, RUN_CONFIG = "run.json", "config.yaml"
@@ -40,23 +43,35 @@ Settings = dict[str, Any]
 """Values by dotted key, not yet checked."""
 
 
-def load_config(source: str | None = None, overrides: Mapping[str, Any] | None = None) -> Config:
-    """The recipe or file `source` over the defaults, and `overrides` (nested or dotted) on top."""
-    return complete(load_settings(source, overrides), source)
+def load_config(
+    source: str | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    needs_secrets: bool = True,
+) -> Config:
+    """The recipe or file `source` over the defaults, and `overrides` (nested or dotted) on top.
+
+    Without `needs_secrets`, the config may keep the placeholders of a stored run's secrets.
+    """
+    return complete(load_settings(source, overrides), source, needs_secrets)
 
 
 def load_settings(source: str | None, overrides: Mapping[str, Any] | None = None) -> Settings:
     """Only what they say."""
+    check_limits(overrides or {})
+    remember_secrets(overrides)
     settings: Settings = {}
     if source:
-        path = _locate(source, Path())
-        settings = _read(path, ())
-        if path.name == RUN_CONFIG and path.with_name(RUN_STAMP).exists():
+        try:
+            path = _locate(source, Path())
+            settings = _read(path, (), ConfigBudget())
+        except OSError as error:
+            raise UserError(f"Cannot read the config {error.filename}: {error.strerror}.") from None
+        if _is_run_config(path):
             settings["run.dir"] = str(path.parent)  # wherever the run has been moved or copied to
     return _overlay(settings, overrides or {})
 
 
-def complete(settings: Settings, source: str | None) -> Config:
+def complete(settings: Settings, source: str | None, needs_secrets: bool = True) -> Config:
     """With the defaults that depend on other settings."""
     settings = dict(settings)
     unrewarded = settings.get("algorithm.name") in (*OFFLINE, "distill")
@@ -65,16 +80,21 @@ def complete(settings: Settings, source: str | None) -> Config:
     if settings.get("env.name"):
         settings["data.train"] = settings.get("data.train") or "builtin:seeds"
     settings = _with_reward_options(settings)
+    if needs_secrets:
+        require_secrets(settings)
     if settings.get("run.dir") is None:
         settings["run.dir"] = _default_folder(source, settings)
     if validate(settings, whole=False).rollout.max_lag:
         settings.setdefault("algorithm.correction", "token")
-    return validate(settings)
+    config = validate(settings)
+    check_limits(config.model_dump())  # so that the run's config.yaml can be read again
+    return config
 
 
 def parse_overrides(arguments: Iterable[str]) -> Settings:
     """Read `key=value` arguments. A key that takes text gets it as typed; the rest are YAML."""
     settings: Settings = {}
+    budget = ConfigBudget()
     for argument in arguments:
         name, equals, text = argument.partition("=")
         if not equals:
@@ -82,12 +102,12 @@ def parse_overrides(arguments: Iterable[str]) -> Settings:
                 f"`{argument}` is not a setting. Give at most one recipe or file, and then "
                 "settings as key=value, such as train.steps=20."
             )
-        origin = f"`{argument}`"
+        origin = f"`{name}`"  # not the value, which may be a secret
         if name.startswith(_REWARD_OPTION):
-            value = _option_value(text)
+            value = _option_value(text, origin, budget)
         else:
-            value = text if _is_literal(name, text) else parse_yaml(text, origin)
-        settings = _overlay(settings, {name: expand(value, origin)})
+            value = text if _is_literal(name, text) else parse_yaml(text, origin, budget)
+        settings = _overlay(settings, {name: expand(value, origin, budget)})
     return settings
 
 
@@ -103,15 +123,33 @@ def validate(settings: Mapping[str, Any], whole: bool = True) -> Config:
 
 
 def config_tree(config: Config) -> dict[str, Any]:
-    """`config` as plain values that load back to it, with no secret in them."""
-    tree = config.model_dump(mode="json")
-    if len(config.reward) == 1 and config.reward[0].weight == 1 and not config.reward[0].options:
-        tree["reward"] = config.reward[0].name
-    return conceal(tree)
+    """Return `config` as plain values to store or show, with its secrets concealed."""
+    return conceal(_plain_tree(config))
+
+
+def stored_config_tree(config: Config) -> dict[str, Any]:
+    """Like `config_tree`, for settings that were read from a run and so are not expanded.
+
+    An older run may have stored its secrets in clear.
+    """
+    tree = _plain_tree(config)
+    remember_secrets(tree)
+    return redact_settings(tree)
 
 
 def dump_config(config: Config) -> str:
     return format_yaml(config_tree(config))
+
+
+def _plain_tree(config: Config) -> dict[str, Any]:
+    tree = config.model_dump(mode="json")
+    if len(config.reward) == 1 and config.reward[0].weight == 1 and not config.reward[0].options:
+        tree["reward"] = config.reward[0].name
+    return tree
+
+
+def _is_run_config(path: Path) -> bool:
+    return path.name == RUN_CONFIG and path.with_name(RUN_STAMP).exists()
 
 
 def _locate(source: str, base: Path) -> Path:
@@ -128,18 +166,19 @@ def _locate(source: str, base: Path) -> Path:
     raise UserError(f"There is no recipe or file named `{source}`. {did_you_mean(source, recipes)}")
 
 
-def _read(path: Path, heirs: tuple[Path, ...]) -> Settings:
+def _read(path: Path, heirs: tuple[Path, ...], budget: ConfigBudget) -> Settings:
     """A file's settings, over those of the files and recipes that its `defaults` lists."""
     if path.resolve() in heirs:
         raise UserError(f"{path} inherits from itself through `defaults`.")
-    tree = parse_yaml(path.read_bytes(), str(path))
+    tree = parse_yaml(budget.read_file(path), str(path), budget)
     if not isinstance(tree, dict | None):
         raise UserError(f"{path} should hold sections such as `model:` and `train:`.")
-    tree = expand(tree or {}, str(path))
+    tree = expand(tree or {}, str(path), budget, allow_unset=_is_run_config(path))
+    remember_secrets(tree)
     parents = tree.pop("defaults", None) or []
     settings: Settings = {}
     for parent in parents if isinstance(parents, list) else [parents]:
-        inherited = _read(_locate(str(parent), path.parent), (*heirs, path.resolve()))
+        inherited = _read(_locate(str(parent), path.parent), (*heirs, path.resolve()), budget)
         settings = _overlay(settings, inherited)
     try:
         return _overlay(settings, tree)
@@ -201,10 +240,12 @@ def _with_reward_options(settings: Settings) -> Settings:
     return {key: value for key, value in settings.items() if key not in keys} | {"reward": entry}
 
 
-def _option_value(text: str) -> Any:
+def _option_value(text: str, origin: str, budget: ConfigBudget) -> Any:
     """An option's type is not known here. What is not plainly YAML is text, as typed."""
     try:
-        value = parse_yaml(text, "")
+        value = parse_yaml(text, origin, budget)
+    except ConfigTooLarge:
+        raise
     except UserError:
         return text
     structure = isinstance(value, list | dict) and text.startswith(("[", "{"))
@@ -246,8 +287,8 @@ def _default_folder(source: str | None, settings: Settings) -> str:
     model, data = settings.get("model.name"), settings.get("env.name") or settings.get("data.train")
     if not model or not data:
         return "runs/run"
-    tasks = Path(data.rpartition(".py:")[2]).stem if isinstance(data, str) else "mix"
-    return f"runs/{Path(str(model)).name}-{re.sub(r'[*?<>|&]', '_', tasks)}"
+    tasks = Path(public_name(data).rpartition(".py:")[2]).stem if isinstance(data, str) else "mix"
+    return f"runs/{Path(public_name(str(model))).name}-{re.sub(r'[*?<>|&]', '_', tasks)}"
 
 
 def _explain(error: ValidationError, settings: Mapping[str, Any]) -> str:
@@ -262,8 +303,9 @@ def _explain(error: ValidationError, settings: Mapping[str, Any]) -> str:
             verb = "lacks" if problem["type"] == "missing" else "cannot have"
             complaint = f"{verb} the entry `{problem['loc'][-1]}`"
         complaints.setdefault(key, []).append(complaint.partition(", unable to")[0])
+    shown = redact_settings(settings)
     return "\n".join(
-        f"`{key}` is {settings[key]!r}, but {', or '.join(found)}.".replace("?.", "?")
+        f"`{key}` is {shown[key]!r}, but {', or '.join(found)}.".replace("?.", "?")
         if key
         else f"{found[0]}."
         for key, found in complaints.items()

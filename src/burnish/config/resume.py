@@ -1,11 +1,13 @@
 """Which settings give a run its meaning, and so cannot change when it is resumed."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from burnish.config.keys import flatten, keys_under
-from burnish.config.load import SOURCE_KEYS, config_tree, validate
+from burnish.config.load import SOURCE_KEYS, config_tree, stored_config_tree, validate
 from burnish.config.schema import Config
+from burnish.redaction import REDACTED, strip_credentials
 
 FREE_KEYS = frozenset(
     {
@@ -46,6 +48,8 @@ FREE_KEYS = frozenset(
 LOCATION_KEYS = frozenset({"model.name", "model.revision", "algorithm.teacher"})
 """Files may move, data too. Their contents must stay the same, which fingerprints check."""
 
+_CONCEALED = re.compile(rf"(?:{re.escape(REDACTED)}|(?<!\$)\$\{{\w+\}})+")
+
 
 class Change(NamedTuple):
     key: str
@@ -55,15 +59,36 @@ class Change(NamedTuple):
 
 def changes_of_meaning(stored: Mapping[str, Any], config: Config) -> list[Change]:
     """How `config` differs from a stored `config_tree`, in the keys that may not change."""
-    # Both sides as they are written, so that secrets are compared by name, and keys that are
-    # newer than the run take their defaults.
-    sides = (flatten(stored), flatten(config_tree(config)))
-    before, after = (flatten(config_tree(validate(side, whole=False))) for side in sides)
+    # Validation gives their defaults to keys that are newer than the run.
+    before = flatten(stored_config_tree(validate(flatten(stored), whole=False)))
+    after = flatten(config_tree(config))
     return [
         Change(key, before[key], value)
         for key, value in after.items()
-        if _meaning(key, value) != _meaning(key, before[key])
+        if not _same_but_for_secrets(_meaning(key, before[key]), _meaning(key, value))
     ]
+
+
+def _same_but_for_secrets(before: Any, after: Any) -> bool:
+    """Compare two concealed values. A key may be rotated, and a URL may be signed again."""
+    if before == after:
+        return True
+    if isinstance(before, dict) and isinstance(after, dict):
+        return before.keys() == after.keys() and all(
+            _same_but_for_secrets(before[key], after[key]) for key in before
+        )
+    if isinstance(before, list) and isinstance(after, list):
+        return len(before) == len(after) and all(map(_same_but_for_secrets, before, after))
+    if not (isinstance(before, str) and isinstance(after, str)):
+        return False
+    stripped = strip_credentials(before), strip_credentials(after)
+    return any(_fits(a, b) or _fits(b, a) for a, b in ((before, after), stripped))
+
+
+def _fits(concealed: str, text: str) -> bool:
+    """Whether `text` is `concealed` with some secret in the place of each placeholder."""
+    parts = _CONCEALED.split(concealed)
+    return parts == ["", ""] or bool(re.fullmatch(r"\S*".join(map(re.escape, parts)), text))
 
 
 def _meaning(key: str, value: Any) -> Any:

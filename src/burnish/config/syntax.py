@@ -1,14 +1,13 @@
-"""How config text is read and written: YAML without its traps, and `${VAR}`."""
+"""Reading and writing YAML, without the surprises of YAML 1.1 and within the config limits."""
 
-import os
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 import yaml
 
+from burnish.config.limits import MAX_DEPTH, ConfigBudget
+from burnish.config.variables import expand as expand
 from burnish.errors import UserError
 
 _SCALARS = {
@@ -18,29 +17,75 @@ _SCALARS = {
     "float": r"[-+]?(([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+)",
     "merge": r"<<",
 }
-_VARIABLE = re.compile(r"\$\$\{|\$\{(?P<name>[A-Za-z_]\w*)(:-(?P<default>[^}]*))?\}")
-_SECRET_NAME = re.compile(
-    r"(^|_)(TOKEN|SECRET|PASSWORD|(API|ACCESS|PRIVATE)_?KEY)(_|$)", re.IGNORECASE
-)
-_SHORTEST_SECRET = 12
-_DEFERRED = re.compile("\ue000(\\w+)\ue000")
-"""What stands for a variable that another machine will fill in. The marks are of private use."""
-_deferring = ContextVar("deferring", default=False)
+
+
+class _Size(NamedTuple):
+    """The size of a YAML node with its aliases expanded."""
+
+    height: int
+    values: int
+    characters: int
 
 
 class _Loader(yaml.SafeLoader):
-    """Reads `1e-6` as a number and `no`, `010` and `12:30` as text, as YAML 1.1 does not."""
+    """Reads `1e-6` as a number and `no`, `010` and `12:30` as text, as YAML 1.1 does not.
+
+    It checks the limits while it parses, because merge keys are copied when values are built.
+    """
 
     yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012
 
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
+    def __init__(self, text: str | bytes, origin: str, budget: ConfigBudget) -> None:
+        super().__init__(text)
+        self._origin, self._budget = origin, budget
+        self._depth = 0
+        self._sizes: dict[yaml.Node, _Size] = {}
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        event = self.peek_event()
+        where = f"{self._origin}, line {event.start_mark.line + 1}"
+        self._budget.charge(where, self._depth)
+        self._depth += 1
+        node: Any = super().compose_node(parent, index)
+        self._depth -= 1
+        if isinstance(event, yaml.AliasEvent):
+            # A node has no size until it is complete, so such an alias is inside its own anchor.
+            size = self._sizes.get(node, _Size(MAX_DEPTH + 1, 0, 0))
+            self._budget.charge(where, self._depth + size.height, size.values, size.characters)
+        elif isinstance(node, yaml.ScalarNode):
+            is_key = isinstance(parent, yaml.MappingNode) and index is None
+            size = self._sizes[node] = _Size(0, 0 if is_key else 1, len(node.value))
+            self._budget.charge(where, 0, size.values, size.characters)
+        else:
+            self._budget.charge(where, values=1)
+            self._sizes[node] = self._measure(node)
+        return node
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node, seen = super().compose_mapping_node(anchor), set()
         for key, _ in node.value:
-            if str(key.value) in seen:
-                problem = f"`{key.value}` is given twice"
-                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    problem = f"`{key.value}` is given twice"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                seen.add(key.value)
+        return node
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        try:
+            return super().construct_object(node, deep)
+        except (ValueError, LookupError, AttributeError):  # as in `!!int x`, or 5,000 digits
+            problem = f"cannot read this value as {node.tag.rpartition(':')[2]}"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from None
+
+    def _measure(self, node: yaml.CollectionNode) -> _Size:
+        children = chain(*node.value) if isinstance(node, yaml.MappingNode) else node.value
+        sizes = [self._sizes[child] for child in children]
+        return _Size(
+            max((size.height + 1 for size in sizes), default=0),
+            1 + sum(size.values for size in sizes),
+            sum(size.characters for size in sizes),
+        )
 
 
 class _Dumper(yaml.SafeDumper):
@@ -66,9 +111,10 @@ def _represent_text(dumper: yaml.SafeDumper, text: str) -> yaml.Node:
 _Dumper.add_representer(str, _represent_text)
 
 
-def parse_yaml(text: str | bytes, origin: str) -> Any:
+def parse_yaml(text: str | bytes, origin: str, budget: ConfigBudget | None = None) -> Any:
+    """Parse one YAML document. `origin` names it in errors."""
     try:
-        return yaml.load(text, _Loader)
+        return _Loader(text, origin, budget or ConfigBudget()).get_single_data()
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UserError(f"{origin}{line}: not valid YAML: {error.problem}.") from None
@@ -78,66 +124,3 @@ def parse_yaml(text: str | bytes, origin: str) -> Any:
 
 def format_yaml(tree: Any) -> str:
     return yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=100)
-
-
-def expand(value: Any, origin: str) -> Any:
-    """Fill in `${VAR}` and `${VAR:-default}` from the environment. `$${` is a literal `${`."""
-
-    def fill(match: re.Match[str]) -> str:
-        name, default = match["name"], match["default"]
-        if name is None:
-            return "${"
-        if default is not None:
-            return os.environ.get(name) or default
-        private = _SECRET_NAME.search(name) or name.upper().endswith("KEY")
-        if _deferring.get() and (private or name not in os.environ):
-            return f"\ue000{name}\ue000"
-        if name not in os.environ:
-            raise UserError(
-                f"{origin} uses ${{{name}}}, but that environment variable is not set. Set it, "
-                f"give a default as ${{{name}:-value}}, or write $${{{name}}} for the text itself."
-            )
-        return os.environ[name]
-
-    def fill_all(text: str) -> str | None:
-        filled = _VARIABLE.sub(fill, text)
-        return None if filled == "null" != text else filled
-
-    return _map_text(value, fill_all)
-
-
-@contextmanager
-def deferring() -> Iterator[None]:
-    """Within this, `expand` leaves secrets and unset variables for `conceal` to write back."""
-    token = _deferring.set(True)
-    try:
-        yield
-    finally:
-        _deferring.reset(token)
-
-
-def conceal(value: Any) -> Any:
-    """What `expand` turns into `value`, with the environment's secrets left as `${NAME}`."""
-    secrets = {
-        secret: f"${{{name}}}"
-        for name, secret in sorted(os.environ.items())
-        if _SECRET_NAME.search(name) and len(secret) >= _SHORTEST_SECRET
-    }
-
-    def hide(text: str) -> str:
-        text = text.replace("${", "$${")
-        for secret, variable in secrets.items():
-            text = text.replace(secret, variable)
-        return _DEFERRED.sub(r"${\1}", text)
-
-    return _map_text(value, hide)
-
-
-def _map_text(value: Any, change: Callable[[str], str | None]) -> Any:
-    if isinstance(value, str):
-        return change(value)
-    if isinstance(value, list):
-        return [_map_text(item, change) for item in value]
-    if isinstance(value, dict):
-        return {key: _map_text(item, change) for key, item in value.items()}
-    return value

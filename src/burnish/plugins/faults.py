@@ -4,6 +4,7 @@ import traceback
 from pathlib import Path
 
 from burnish.errors import first_line
+from burnish.redaction import redact
 from burnish.types import Fault
 
 _OURS = str(Path(__file__).parents[1])
@@ -20,4 +21,4 @@ def fault_of(error: BaseException, subject: str) -> Fault:
         message += f" (at {own.filename}:{own.lineno})"
     shown = (theirs or frames[-1:])[-_MOST_FRAMES:]
     lines = [*traceback.format_list(shown), *traceback.format_exception_only(error)]
-    return Fault(f"{message}.", "".join(lines).rstrip()[-4000:])
+    return Fault(f"{message}.", redact("".join(lines)).rstrip()[-4000:])

@@ -5,9 +5,10 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from burnish.config.keys import flatten
-from burnish.config.load import RUN_STAMP, config_tree
+from burnish.config.load import RUN_STAMP, stored_config_tree
 from burnish.config.schema import Config
 from burnish.errors import UserError
+from burnish.redaction import public_name
 from burnish.report.curves import MOST_POINTS, curves, seconds
 from burnish.report.rollouts import Plain, read_tables
 from burnish.report.tokens import find_tokenizer
@@ -43,11 +44,14 @@ def contents(folders: Sequence[Path], steps: Collection[int]) -> Plain:
 
 def _run(folder: Path, config: Config, steps: Collection[int], runs: int) -> Plain:
     records, watch = History(folder / METRICS).records, Watch(config)
+    # An older run may have a source's whole URL in the name of a metric.
+    names = {name: public_name(name) for name in set().union(*records)}
+    records = [{names[name]: value for name, value in record.items()} for record in records]
     watch.catch_up(records)
     tokenizer = find_tokenizer(folder, config.model)
     files = {name: by_step(folder / name, ".parquet") for name in _TOKENS}
     return {
-        "model": config.model.name,
+        "model": config.model.name and public_name(config.model.name),
         "algorithm": config.algorithm.name,
         "step": int(records[-1]["step"]) if records else 0,
         "steps": config.train.steps,
@@ -76,7 +80,7 @@ def _names(folders: Sequence[Path]) -> list[str]:
 
 def _settings(configs: Sequence[Config]) -> list[Plain]:
     """Those that differ between the runs, or that any has changed from its default."""
-    usual, *each = (flatten(config_tree(config)) for config in (Config(), *configs))
+    usual, *each = (flatten(stored_config_tree(config)) for config in (Config(), *configs))
     rows = []
     for key, default in usual.items():
         values = [settings[key] for settings in each]

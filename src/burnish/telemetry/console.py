@@ -6,6 +6,8 @@ from contextlib import contextmanager
 
 from rich.console import Console
 
+from burnish.redaction import redact
+
 
 class _Handler(logging.Handler):
     """Prints above the live display, if there is one."""
@@ -19,6 +21,14 @@ class _Handler(logging.Handler):
             self._console.print(f"warning: {printable(record.getMessage())}", style="yellow")
         else:
             self._console.print(printable(record.getMessage()))
+
+
+def _redact_record(record: logging.LogRecord) -> bool:
+    """A logging filter that removes the secrets from a record's message."""
+    message = record.getMessage()
+    if (redacted := redact(message)) != message:
+        record.msg, record.args = redacted, ()
+    return True
 
 
 def plain_console(stderr: bool) -> Console:
@@ -46,7 +56,8 @@ def shortened(text: str, most: int) -> str:
 def logging_to(console: Console) -> Iterator[None]:
     """Shows the `burnish` logger's messages, from INFO up unless its level has been set.
 
-    Within another of these, it takes that one's place and keeps its filters.
+    Within another of these, it takes that one's place and keeps its filters. Secrets are
+    redacted, also for any handler that the user has added to that logger.
     """
     logger, handler = logging.getLogger("burnish"), _Handler(console)
     level, propagate = logger.level, logger.propagate
@@ -55,6 +66,8 @@ def logging_to(console: Console) -> Iterator[None]:
         handler.filters += other.filters
         logger.removeHandler(other)
     logger.addHandler(handler)
+    for each in logger.handlers:
+        each.addFilter(_redact_record)
     logger.setLevel(level or logging.INFO)
     logger.propagate = False
     try:

@@ -40,6 +40,9 @@ def tensorboard(labels: Labels) -> Iterator[Log]:
 def wandb(labels: Labels) -> Iterator[Log]:
     import wandb
 
+    # W&B would upload the console output, the command line (as metadata), the main script and the
+    # URL of the git remote. Any of them may hold a secret.
+    private = wandb.Settings(console="off", x_disable_meta=True, save_code=False, git_remote="")
     with wandb.init(
         project=labels.project,
         name=labels.name,
@@ -48,7 +51,7 @@ def wandb(labels: Labels) -> Iterator[Log]:
         reinit="create_new",
         dir=labels.folder,
         config=dict(labels.settings),
-        settings=wandb.Settings(console="off"),
+        settings=private,
     ) as run:
         # Its own counter cannot go back, and a resumed run does steps again.
         run.define_metric("*", step_metric="step")
@@ -57,18 +60,22 @@ def wandb(labels: Labels) -> Iterator[Log]:
 
 @contextmanager
 def mlflow(labels: Labels) -> Iterator[Log]:
-    from mlflow import MlflowClient
-    from mlflow.entities import Metric
+    from mlflow import MlflowClient, is_tracking_uri_set
+    from mlflow.entities import Metric, Param
 
-    client = MlflowClient()
+    # MLflow's own default is this database too, unless it finds an old ./mlruns folder, which it
+    # then chooses and refuses to use.
+    local = f"sqlite:///{Path('mlflow.db').absolute()}"
+    client = MlflowClient(None if is_tracking_uri_set() else local)
     known = client.get_experiment_by_name(labels.project)
     experiment = known.experiment_id if known else client.create_experiment(labels.project)
     earlier = client.search_runs([experiment], f"tags.burnish = '{labels.identity}'")
     tags = {"burnish": labels.identity}
     run = earlier[0] if earlier else client.create_run(experiment, None, tags, labels.name)
     number, status = run.info.run_id, "FAILED"
-    for key, value in {} if earlier else labels.settings.items():  # they cannot be changed
-        client.log_param(number, key, str(value)[:500])
+    if not earlier:  # parameters cannot be changed
+        params = [Param(key, str(value)[:500]) for key, value in labels.settings.items()]
+        client.log_batch(number, params=params)
     client.update_run(number, "RUNNING")
 
     def log(step: int, metrics: Metrics) -> None:

@@ -16,6 +16,7 @@ from burnish.config.load import config_tree
 from burnish.config.schema import Config
 from burnish.errors import first_line
 from burnish.plugins.extras import import_extra
+from burnish.redaction import redact
 from burnish.telemetry.loggers import LOGGERS, Labels
 from burnish.types import Metrics
 
@@ -29,14 +30,14 @@ _making_identity = threading.Lock()
 @contextmanager
 def monitoring(config: Config) -> Iterator[list[Sink]]:
     monitor, folder = config.monitor, Path(config.run.dir or "").expanduser().absolute()
-    run = monitor.name or folder.name
+    project, run = redact(monitor.project), redact(monitor.name or folder.name)
     for name in monitor.loggers:
         if not find_spec(name):
             import_extra(name, name, "`monitor.loggers`")
 
     def labels() -> Labels:
         logs, settings = folder / "logs", flatten(config_tree(config))
-        return Labels(monitor.project, run, _identity(logs), logs, settings)
+        return Labels(project, run, _identity(logs), logs, settings)
 
     with ExitStack() as stack:
         loggers = (_Logger(name, labels) for name in dict.fromkeys(monitor.loggers))

@@ -1,0 +1,181 @@
+"""Filling in `${VAR}` when a config is read, and putting it back for secrets when it is written."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+from burnish.config.keys import KEYS
+from burnish.config.limits import ConfigBudget
+from burnish.errors import UserError
+from burnish.redaction import (
+    REDACTED,
+    is_distinctive,
+    is_secret_variable,
+    map_text,
+    redact_settings,
+    strip_credentials,
+)
+
+# An unclosed default is matched too, so that the text after it is searched only once.
+_VARIABLE = re.compile(
+    r"\$\$\{|\$\{(?P<name>[A-Za-z_]\w*)((:-(?P<default>[^}]*+))?\}|(?P<unclosed>:-.*))", re.DOTALL
+)
+_UNFILLED = re.compile("\ue000(\\w+)\ue000")
+"""Stands for a variable that has not been filled in. The marks are private-use characters."""
+_deferring = ContextVar("deferring", default=False)
+
+
+class _Template(NamedTuple):
+    text: str
+    variables: dict[str, str]
+    """The values that were filled in."""
+
+
+_templates: dict[str, _Template] = {}
+"""What each expanded string was written as, by the expanded string."""
+
+
+def expand(
+    value: Any, origin: str, budget: ConfigBudget | None = None, allow_unset: bool = False
+) -> Any:
+    """Fill in `${VAR}` and `${VAR:-default}` from the environment. `$${` is a literal `${`.
+
+    With `allow_unset`, a variable that is not set is left for `require_secrets` to report, since
+    a later setting may replace the one that uses it.
+    """
+    charge = (budget or ConfigBudget()).charge
+
+    def expand_text(text: str) -> str | None:
+        used: dict[str, str] = {}
+
+        def fill(match: re.Match[str]) -> str:
+            name, default = match["name"], match["default"]
+            if name is None or match["unclosed"]:
+                return match[0].replace("$${", "${")
+            if default is not None and not os.environ.get(name):
+                return default
+            unset = name not in os.environ
+            private = default is None and (is_secret_variable(name) or name.upper().endswith("KEY"))
+            if (_deferring.get() and (private or unset)) or (allow_unset and unset):
+                return f"\ue000{name}\ue000"
+            if unset:
+                raise UserError(
+                    f"{origin} uses ${{{name}}}, but that environment variable is not set. Set it, "
+                    f"give a default as ${{{name}:-value}}, or write $${{{name}}} for the text "
+                    "itself."
+                )
+            used[name] = os.environ[name]
+            charge(origin, characters=len(used[name]))
+            return used[name]
+
+        def without_default(match: re.Match[str]) -> str:
+            if match["default"] is None:
+                return match[0]
+            return f"${{{match['name']}}}" if match["name"] in used else _escape(match["default"])
+
+        filled = _VARIABLE.sub(fill, text)
+        if used:
+            _templates[filled] = _Template(_VARIABLE.sub(without_default, text), used)
+        return None if filled == "null" != text else filled
+
+    return map_text(value, expand_text)
+
+
+@contextmanager
+def deferring() -> Iterator[None]:
+    """Within this, `expand` leaves secrets and unset variables for another machine to fill in."""
+    token = _deferring.set(True)
+    try:
+        yield
+    finally:
+        _deferring.reset(token)
+
+
+def conceal(tree: Any) -> Any:
+    """Return settings in the form to write out, which `expand` turns back into `tree`.
+
+    A secret from the environment becomes `${NAME}`. Any other becomes `REDACTED`, and is lost.
+    """
+    escaped = map_text(tree, _escape)
+    names = {value: name for name, value in sorted(os.environ.items()) if is_distinctive(value)}
+
+    def restore(value: Any, plain: Any, redacted: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: restore(value[key], plain[key], redacted[key]) for key in value}
+        if isinstance(value, list):
+            return list(map(restore, value, plain, redacted))
+        if not isinstance(value, str):
+            return value
+        secret, template = plain != redacted, _templates.get(value)
+        if template and all(os.environ.get(k) == v for k, v in template.variables.items()):
+            named = is_distinctive(value) and any(map(is_secret_variable, template.variables))
+            return template.text if secret or named else plain
+        # In a Python call, the user's own code has read the variable.
+        return f"${{{names[value]}}}" if secret and value in names else plain
+
+    return redact_settings(restore(tree, escaped, redact_settings(escaped)))
+
+
+def require_secrets(settings: Mapping[str, Any]) -> None:
+    """Refuse dotted settings that hold a placeholder for a secret, and say how to give it again."""
+    problems = []
+    for key, place, text in _strings(settings):
+        within = f" (at `{place}`)" if place else ""
+        if REDACTED in text:
+            problems.append(
+                f"`{key}`{within} held a secret, which was not stored. Give it again as {key}=..., "
+                "or write ${NAME} in the config to read it from an environment variable."
+            )
+        elif (unset := _UNFILLED.search(text)) and not _deferring.get():
+            problems.append(
+                f"`{key}`{within} uses ${{{unset[1]}}}, but that environment variable is not set."
+            )
+    if problems:
+        raise UserError("\n".join(dict.fromkeys(problems)))
+
+
+def redacted_keys(settings: Mapping[str, Any]) -> list[str]:
+    """Return the keys of the dotted settings that hold `REDACTED`."""
+    return list(dict.fromkeys(key for key, _, text in _strings(settings) if REDACTED in text))
+
+
+def restores_secrets(stored: Any, given: Any) -> bool:
+    """Whether the data sources `given` are those `stored`, with their lost secrets given again."""
+
+    def paths(sources: Any) -> list[str]:
+        listed = sources if isinstance(sources, list) else [sources]
+        return [str(x.get("path") if isinstance(x, Mapping) else x) for x in listed]
+
+    before, after = (list(map(strip_credentials, paths(x))) for x in (stored, given))
+    return before == after and any(REDACTED in path for path in paths(stored))
+
+
+def _escape(text: str) -> str:
+    return _UNFILLED.sub(r"${\1}", text.replace("${", "$${"))
+
+
+def _strings(settings: Mapping[str, Any]) -> Iterator[tuple[str, str, str]]:
+    """Yield each string with the narrowest key that an override can set, and its place in that."""
+
+    def walk(key: str, place: str, value: Any) -> Iterator[tuple[str, str, str]]:
+        if isinstance(value, str):
+            yield key, place.lstrip("."), value
+        elif isinstance(value, Mapping):
+            for name, item in value.items():
+                yield from walk(key, f"{place}.{name}", item)
+        elif isinstance(value, list | tuple):
+            for number, item in enumerate(value):
+                yield from walk(key, f"{place}[{number}]", item)
+
+    for key, value in settings.items():
+        if key == "reward" and isinstance(value, list | tuple) and len(value) == 1:
+            value = value[0]
+        has_entries = key == "reward" or (key in KEYS and isinstance(KEYS[key].default, dict))
+        if has_entries and isinstance(value, Mapping):
+            for name, item in value.items():
+                yield from walk(f"{key}.{name}", "", item)
+        else:
+            yield from walk(key, "", value)
