@@ -37,6 +37,7 @@ def test_the_grpo_list(monkeypatch):
         "algorithm.name": "grpo",
         "algorithm.kl_coef": 0.001,
         "algorithm.kl_estimator": "k3",
+        "algorithm.kl_clamp": 10,
         "algorithm.dual_clip": 3,
         "data.overlong": "drop",
         "rollout.prompts_per_step": 32,
@@ -175,7 +176,7 @@ def test_each_list_trains(command, answering_model, tmp_path, name, column, sour
             f"{ACTOR}.loss_agg_mode=seq-mean-token-sum-norm {ACTOR}.policy_loss.loss_mode=gspo",
             {
                 "algorithm.scale": False,
-                "algorithm.aggregation": "constant",
+                "algorithm.aggregation": "sequence_mean",
                 "algorithm.loss": "gspo",
             },
         ),
@@ -185,7 +186,10 @@ def test_each_list_trains(command, answering_model, tmp_path, name, column, sour
             {"monitor.loggers": ["wandb"], "monitor.name": "007", "run.dir": "a:b/007"},
         ),
         (f"{ACTOR}.fsdp_config.fsdp_size=4 reward_model.enable=False", {"parallel.shards": 4}),
-        ("actor_rollout_ref.model.lora_rank=8", {"model.lora.rank": 8, "model.lora.alpha": 16}),
+        (
+            "actor_rollout_ref.model.lora_rank=8 critic.model.lora_rank=8",
+            {"model.lora.rank": 8, "model.lora.alpha": 16},
+        ),
     ],
     ids=lambda value: str(value)[:40],
 )
@@ -208,7 +212,7 @@ def test_options(options, expected):
         (f"{ACTOR}.megatron.tensor_model_parallel_size=3", "a multiple of 3 devices"),
         ("trainer.default_local_dir=${now:%Y}", "Cannot fill in"),
         ("--config-name=mine", "a config of yours"),
-        (f"{ROLLOUT}.top_p=2", "In Burnish's terms"),
+        (f"{ROLLOUT}.temperature=-1", "In Burnish's terms"),
     ],
 )
 def test_what_is_refused(options, message):

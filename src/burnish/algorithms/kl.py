@@ -24,9 +24,9 @@ def k3(logprob: Tensor, reference_logprob: Tensor) -> Tensor:
 
 def estimate_kl(logprob: Tensor, reference_logprob: Tensor, config: AlgorithmConfig) -> Tensor:
     usual = k3 if config.kl_in == "loss" else k1
-    return {"k1": k1, "k2": k2, "k3": k3}.get(config.kl_estimator, usual)(
-        logprob, reference_logprob
-    )
+    estimator = {"k1": k1, "k2": k2, "k3": k3}.get(config.kl_estimator, usual)
+    kl = estimator(logprob, reference_logprob)
+    return kl if config.kl_clamp is None else kl.clamp(-config.kl_clamp, config.kl_clamp)
 
 
 def adapted(coef: float, kl: float, episodes: int, config: AlgorithmConfig) -> float:

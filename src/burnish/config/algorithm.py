@@ -85,6 +85,8 @@ class AlgorithmConfig(Section):
     """Where it is paid."""
     kl_estimator: Literal["auto", "k1", "k2", "k3"] = "auto"
     """`auto` is k3 in the loss, and k1 in the reward."""
+    kl_clamp: Positive | None = None
+    """Each token's KL estimate is clamped to plus or minus this. verl clamps k3 at 10."""
     kl_target: Positive | None = None
     """If set, the weight starts at `algorithm.kl_coef`, and adapts to hold the metric `kl` here."""
     kl_horizon: Count = 10_000
@@ -99,6 +101,9 @@ class AlgorithmConfig(Section):
     """That penalty at the limit."""
     dynamic_sampling: bool = False
     """Put flat groups aside, and sample more tasks until the step is full."""
+    dynamic_metric: Literal["reward", "acc"] = "reward"
+    """What must differ within a group for dynamic sampling to keep it. `acc` is the reward's metric
+    of that name, or the reward itself if it has no such metric."""
     max_rounds: Count = 10
     """The most times that it samples `rollout.prompts_per_step` tasks in a step."""
     correction: Literal["none", "token", "sequence"] = "none"

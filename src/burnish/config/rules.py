@@ -56,7 +56,13 @@ def _idle(config: Config) -> Iterator[_Idle]:
     if config.train.backend == DEFAULT_BACKEND:
         yield _Idle("train.backend_options", "without another `train.backend`")
     if config.train.passes:
-        yield _Idle("train.steps", "with a `train.passes`")
+        yield _Idle("train.steps train.max_passes", "with a `train.passes`")
+    if not config.train.warmup_steps:
+        yield _Idle("train.warmup_from_zero", "without `train.warmup_steps`")
+    if not config.train.weight_decay:
+        yield _Idle("train.weight_decay_on", "without a `train.weight_decay`")
+    if config.train.backend != DEFAULT_BACKEND:
+        yield _Idle("train.weight_decay_on", f"with train.backend={config.train.backend}")
     if not config.eval.temperature:
         yield _Idle("eval.top_p eval.top_k", "without an `eval.temperature` above 0")
     if not config.monitor.port:
@@ -127,10 +133,16 @@ def _idle_in_rl(algorithm: AlgorithmConfig) -> Iterator[_Idle]:
         if estimator not in readers and ":" not in estimator:
             yield _Idle(key, f"with the estimator `{estimator}`, only with {' or '.join(readers)}")
     needs: dict[str, tuple[Any, str]] = {
-        "kl_in kl_estimator kl_target": (algorithm.kl_coef, "an `algorithm.kl_coef` above 0"),
+        "kl_in kl_estimator kl_clamp kl_target": (
+            algorithm.kl_coef,
+            "an `algorithm.kl_coef` above 0",
+        ),
         "kl_horizon": (algorithm.kl_target, "an `algorithm.kl_target`"),
         "overlong_penalty": (algorithm.overlong_buffer, "an `algorithm.overlong_buffer`"),
-        "max_rounds": (algorithm.dynamic_sampling, "algorithm.dynamic_sampling=true"),
+        "max_rounds dynamic_metric": (
+            algorithm.dynamic_sampling,
+            "algorithm.dynamic_sampling=true",
+        ),
         "correction_mode correction_cap": (
             algorithm.correction != "none",
             "an `algorithm.correction`",

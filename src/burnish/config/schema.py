@@ -168,10 +168,14 @@ class TrainConfig(Section):
     """Rounds of sampling, grading and updating."""
     passes: Annotated[Float, Field(gt=0)] | None = None
     """In place of `train.steps`: as many steps as go through the tasks so many times."""
+    max_passes: Annotated[Float, Field(gt=0)] | None = None
+    """End the run after this many passes over the tasks, if that comes before `train.steps`."""
     lr: Annotated[Float, Field(ge=0)] = 1e-6
     """The peak learning rate."""
     warmup_steps: Annotated[Int, Field(ge=0)] = 0
     """Steps over which the rate rises in a line to its peak."""
+    warmup_from_zero: bool = False
+    """The first warm-up step has a rate of 0, as in verl, and the peak comes one step later."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """How the rate falls after the warm-up."""
     min_lr_ratio: Share = 0.0
@@ -183,7 +187,9 @@ class TrainConfig(Section):
     eps: Annotated[Float, Field(gt=0)] = 1e-8
     """AdamW's epsilon."""
     weight_decay: Annotated[Float, Field(ge=0)] = 0.0
-    """Applies to matrices, not to biases and norms."""
+    """The weight decay of the parameters that `train.weight_decay_on` selects."""
+    weight_decay_on: Literal["matrices", "all"] = "matrices"
+    """`matrices` leaves out biases and norms. `all` includes them, as verl's FSDP backend does."""
     max_grad_norm: Annotated[Float, Field(gt=0)] | None = 1.0
     """Longer gradients are scaled down to this norm. Null turns that off."""
     minibatches: Count = 1

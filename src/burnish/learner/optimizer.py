@@ -91,10 +91,9 @@ class TorchOptimizer:
 def _make(module: nn.Module, config: TrainConfig) -> torch.optim.Optimizer:
     kinds: dict[tuple[bool, object], list[Tensor]] = {(True, None): []}  # a stage may train nothing
     for weight in (p for p in module.parameters() if p.requires_grad):
+        decays = weight.dim() > 1 or config.weight_decay_on == "all"
         # One fused step cannot take DTensors of several meshes.
-        kinds.setdefault((weight.dim() > 1, getattr(weight, "device_mesh", None)), []).append(
-            weight
-        )
+        kinds.setdefault((decays, getattr(weight, "device_mesh", None)), []).append(weight)
     groups = [
         {"params": weights, "weight_decay": config.weight_decay * decays}
         for (decays, _), weights in kinds.items()

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from burnish.algorithms.assessment import Scorers, assess
+from burnish.algorithms.filtering import is_flat
 from burnish.algorithms.kl import adapted
 from burnish.algorithms.overlong import penalised
 from burnish.algorithms.parts import Algorithm
@@ -83,7 +84,8 @@ class RL:
             every += self._roll_out(asked.questions, stream, sampled)
             grading += time.perf_counter() - sampled.when
             skipped += asked.skipped
-            kept = [group for group in every if not (dynamic and group.flat)][:wanted]
+            metric = config.algorithm.dynamic_metric
+            kept = [group for group in every if not (dynamic and is_flat(group, metric))][:wanted]
             if len(kept) == wanted:
                 break
         else:

@@ -13,6 +13,7 @@ from openai.lib import rate_limit_retry_budget
 from pydantic import BaseModel, Field, ValidationError
 
 from burnish.plugins.awaiting import restart_timeout
+from burnish.redaction import redact
 
 log = logging.getLogger(__name__)
 
@@ -152,7 +153,7 @@ def _read_reply(text: str, url: str, key: str | None) -> str:
 
 def _excerpt(text: str, key: str | None) -> str:
     """Shorten a server's text to one line, without the API key that it may echo."""
-    return " ".join((text.replace(key, "...") if key else text).split())[:300]
+    return " ".join(redact(text.replace(key, "...") if key else text).split())[:300]
 
 
 @cache

@@ -28,25 +28,18 @@ _AGGREGATIONS = {
 }
 _KL = {"kl": "k1", "k1": "k1", "mse": "k2", "k2": "k2", "low_var_kl": "k3", "k3": "k3"}
 _CUTS = {"left": "start", "right": "end", "middle": "middle", "error": None}
+_K3_CLAMP = 10.0
 _ENDLESS_BATCHES = 10
 """What stands for verl's lack of a limit on dynamic sampling."""
 
 
 def model(options: Options) -> Settings:
-    rank, targets = options[f"{MODEL}.lora_rank"], options[f"{MODEL}.target_modules"]
     if not options[f"{MODEL}.path"]:
         raise UserError(f"There is no model. Give `{MODEL}.path`.")
-    if options[f"{ACTOR}.megatron.dist_checkpointing_path"]:
-        log.warning("The weights come from `%s.path`, not from `dist_checkpointing_path`.", MODEL)
-    lora = {
-        "rank": rank,
-        "alpha": options[f"{MODEL}.lora_alpha"],
-        "targets": [] if targets in (None, "all-linear") else targets,
-    }
     return {
         "name": str(options[f"{MODEL}.path"]),
         "trust_remote_code": options[f"{MODEL}.trust_remote_code"],
-        **({"lora": lora} if rank else {}),
+        **_lora(options, MODEL),
     }
 
 
@@ -103,19 +96,15 @@ def algorithm(options: Options) -> Settings:
     level = "algorithm.rollout_correction.rollout_is"
     if correction := options.choice(level, {None: None, "token": "token", "sequence": "sequence"}):
         found |= {"correction": correction, "correction_cap": options[f"{level}_threshold"]}
-    if f"{ACTOR}.clip_ratio" in options.given:
-        log.warning("As in verl, `clip_ratio_low` and `clip_ratio_high` override `clip_ratio`.")
     aggregation = options.choice(f"{ACTOR}.loss_agg_mode", _AGGREGATIONS)
-    if loss == "gspo" and f"{ACTOR}.loss_agg_mode" not in options.given:
-        aggregation = "sequence_mean"
-    elif loss == "gspo" and aggregation != "sequence_mean":
-        log.warning("GSPO gets the `loss_agg_mode` that you gave. Many versions of verl ignore it.")
     return {
         **found,
         "loss": loss,
-        "aggregation": aggregation,
-        "clip_low": options[f"{ACTOR}.clip_ratio_low"],
-        "clip_high": options[f"{ACTOR}.clip_ratio_high"],
+        # verl's GSPO loss ignores `loss_agg_mode`.
+        "aggregation": "sequence_mean" if loss == "gspo" else aggregation,
+        # A ratio is never negative, so every lower clip from 1 up has the same effect.
+        "clip_low": min(1.0, _clip_ratio(options, "low")),
+        "clip_high": _clip_ratio(options, "high"),
         "dual_clip": options[f"{ACTOR}.clip_ratio_c"] if loss == "clipped" else None,
         "entropy_coef": options[f"{ACTOR}.entropy_coeff"],
         **_kl(options),
@@ -134,6 +123,18 @@ def critic(options: Options) -> Settings:
         return {}
     if options["critic.model.path"] not in (None, options[f"{MODEL}.path"]):
         raise UserError("`critic.model.path` must be the actor's: the critic starts as its copy.")
+    if _lora(options, "critic.model") != _lora(options, MODEL):
+        raise UserError(
+            "Burnish's critic uses the actor's LoRA settings, and verl's has its own. Give "
+            f"`critic.model` the same `lora_rank`, `lora_alpha` and `target_modules` as `{MODEL}`."
+        )
+    actor, own = _optimizer(options, ACTOR), _optimizer(options, "critic")
+    if unlike := [key for key in actor if key != "lr" and actor[key] != own.get(key)]:
+        raise UserError(
+            f"Burnish's critic uses the actor's optimizer settings, and verl's has its own. They "
+            f"differ in {', '.join(unlike)}. Give `critic.optim` the same values as "
+            f"`{ACTOR}.optim`; only `lr` may differ."
+        )
     return {
         "lr": options["critic.optim.lr"],
         "value_clip": options["critic.cliprange_value"],
@@ -148,14 +149,12 @@ def rollout(options: Options) -> Settings:
         "samples_per_prompt": options.count(f"{ROLLOUT}.n"),
         "max_new_tokens": options.count("data.max_response_length"),
         "temperature": options[f"{ROLLOUT}.temperature"],
-        "top_p": options[f"{ROLLOUT}.top_p"],
-        "top_k": max(0, options[f"{ROLLOUT}.top_k"]) or None,
     }
 
 
 def evaluation(options: Options) -> Settings:
     own = f"{ROLLOUT}.val_kwargs"
-    if not options[f"{own}.temperature"] or not options[f"{own}.do_sample"]:
+    if not options[f"{own}.temperature"]:  # Since verl 0.7, `do_sample` has no effect.
         return {"temperature": 0.0}
     return {
         "temperature": options[f"{own}.temperature"],
@@ -166,36 +165,70 @@ def evaluation(options: Options) -> Settings:
 
 
 def train(options: Options) -> Settings:
-    optim, key = f"{ACTOR}.optim", f"{ACTOR}.ppo_mini_batch_size"
+    key = f"{ACTOR}.ppo_mini_batch_size"
     batch, mini = options.count("data.train_batch_size"), options.count(key)
     mini = mini if key in options.given else min(mini, batch)
     if batch % mini:
         raise UserError(f"`{key}` is {mini}, and must divide `data.train_batch_size`, {batch}.")
-    if options["trainer.total_training_steps"] is None:  # an epoch counts generated batches
-        length = {"passes": options.count("trainer.total_epochs") / _rounds_a_batch(options)}
-    else:
-        length = {"steps": options.count("trainer.total_training_steps")}
-        if "trainer.total_epochs" in options.given:
-            log.info("The run has all its `total_training_steps`, whatever `total_epochs` is.")
-    lr, floor = options[f"{optim}.lr"], options[f"{optim}.min_lr"]
-    floor = floor / lr if floor and lr else options[f"{optim}.min_lr_ratio"]
-    warmup, share = options[f"{optim}.lr_warmup_steps"], options[f"{optim}.lr_warmup_steps_ratio"]
-    if warmup <= 0 < share and "steps" not in length:
-        raise UserError(f"`{optim}.lr_warmup_steps_ratio` needs `trainer.total_training_steps`.")
-    schedules = {name: name for name in ("constant", "cosine", "linear")}
-    schedule = options.choice(f"{optim}.lr_scheduler_type", schedules)
+    # In the DAPO recipe, an epoch counts generated batches.
+    passes = options.count("trainer.total_epochs") / _rounds_a_batch(options)
+    length = {"passes": passes}
+    if options["trainer.total_training_steps"] is not None:
+        length = {"steps": options.count("trainer.total_training_steps"), "max_passes": passes}
     return {
         **length,
-        "lr": lr,
-        "warmup_steps": warmup if warmup > 0 else int(share * length.get("steps", 0)),
-        "schedule": schedule,
-        **({} if schedule == "constant" else {"min_lr_ratio": floor}),
-        "betas": options[f"{optim}.betas"],
-        "weight_decay": options[f"{optim}.weight_decay"],
-        "max_grad_norm": options[f"{ACTOR}.grad_clip"],
+        **_optimizer(options, ACTOR),
         "minibatches": batch // mini,
         "epochs": options.count(f"{ACTOR}.ppo_epochs"),
     }
+
+
+def _lora(options: Options, model: str) -> Settings:
+    rank, targets = options[f"{model}.lora_rank"], options[f"{model}.target_modules"]
+    lora = {
+        "rank": rank,
+        "alpha": options[f"{model}.lora_alpha"],
+        "targets": [] if targets in (None, "all-linear") else targets,
+    }
+    return {"lora": lora} if rank else {}
+
+
+def _optimizer(options: Options, role: str) -> Settings:
+    """Translate the `optim` section of the actor or the critic to keys of `train`."""
+    optim = f"{role}.optim"
+    lr, floor = options[f"{optim}.lr"], options[f"{optim}.min_lr"]
+    floor = floor / lr if floor and lr else options[f"{optim}.min_lr_ratio"]
+    warmup, share = options[f"{optim}.lr_warmup_steps"], options[f"{optim}.lr_warmup_steps_ratio"]
+    if warmup <= 0 < share:
+        if options["trainer.total_training_steps"] is None:
+            raise UserError(
+                f"`{optim}.lr_warmup_steps_ratio` needs `trainer.total_training_steps`."
+            )
+        warmup = int(share * options.count("trainer.total_training_steps"))
+    schedules = {name: name for name in ("constant", "cosine", "linear")}
+    schedule = options.choice(f"{optim}.lr_scheduler_type", schedules)
+    decay = options[f"{optim}.weight_decay"]
+    return {
+        "lr": lr,
+        "warmup_steps": max(0, warmup),
+        **({"warmup_from_zero": True} if warmup > 0 else {}),
+        "schedule": schedule,
+        **({} if schedule == "constant" else {"min_lr_ratio": floor}),
+        "betas": options[f"{optim}.betas"],
+        "weight_decay": decay,
+        **({"weight_decay_on": "all"} if decay and not options.megatron else {}),
+        "max_grad_norm": options[f"{optim}.clip_grad"],
+    }
+
+
+def _clip_ratio(options: Options, side: str) -> float:
+    """Return one side's clip. As in verl, `clip_ratio` applies only if that side is null."""
+    key, shared = f"{ACTOR}.clip_ratio_{side}", options[f"{ACTOR}.clip_ratio"]
+    if options.is_null(key):
+        return shared
+    if key not in options.given and shared != options[key]:
+        log.warning("As in verl, `clip_ratio` has no effect unless `clip_ratio_%s` is null.", side)
+    return options[key]
 
 
 def _kl(options: Options) -> Settings:
@@ -205,8 +238,8 @@ def _kl(options: Options) -> Settings:
     if in_loss and in_reward:
         raise UserError("Turn off `use_kl_loss` or `use_kl_in_reward`: Burnish has one KL term.")
     if in_loss:
-        estimator = options.choice(f"{ACTOR}.kl_loss_type", _KL)
-        return {"kl_coef": in_loss, "kl_in": "loss", "kl_estimator": estimator}
+        estimator = _kl_estimator(options, f"{ACTOR}.kl_loss_type")
+        return {"kl_coef": in_loss, "kl_in": "loss", **estimator}
     if not in_reward:
         return {}
     adaptive = {
@@ -216,16 +249,19 @@ def _kl(options: Options) -> Settings:
     return {
         "kl_coef": in_reward,
         "kl_in": "reward",
-        "kl_estimator": options.choice("algorithm.kl_penalty", _KL),
+        **_kl_estimator(options, "algorithm.kl_penalty"),
         **options.choice(f"{control}.type", {"fixed": {}, "adaptive": adaptive}),
     }
 
 
+def _kl_estimator(options: Options, key: str) -> Settings:
+    estimator = options.choice(key, _KL)
+    return {"kl_estimator": estimator, "kl_clamp": _K3_CLAMP if estimator == "k3" else None}
+
+
 def _overlong(options: Options) -> Settings:
-    own, managed = "reward_model.overlong_buffer", options["reward_model.reward_manager"]
-    if managed not in (None, "dapo") or not (
-        options[f"{own}.enable"] and options[f"{own}.penalty_factor"]
-    ):
+    own, manager = "reward_model.overlong_buffer", options["reward_model.reward_manager"]
+    if manager != "dapo" or not (options[f"{own}.enable"] and options[f"{own}.penalty_factor"]):
         return {"overlong_buffer": None}
     return {
         "overlong_buffer": options.count(f"{own}.len"),
@@ -243,7 +279,13 @@ def _dynamic_sampling(options: Options) -> Settings:
     later = [] if _overlong(options)["overlong_buffer"] else ["seq_reward", "seq_final_reward"]
     options.choice(f"{own}.metric", dict.fromkeys([None, "acc", "score", "reward", *later]))
     batches = max(0, options[f"{own}.max_num_gen_batches"]) or _ENDLESS_BATCHES
-    return {"dynamic_sampling": True, "max_rounds": math.ceil(batches * _rounds_a_batch(options))}
+    # A built-in rule's `acc` differs within a group exactly when its reward does.
+    by_accuracy = options[f"{own}.metric"] == "acc" and options["custom_reward_function.path"]
+    return {
+        "dynamic_sampling": True,
+        "dynamic_metric": "acc" if by_accuracy else "reward",
+        "max_rounds": math.ceil(batches * _rounds_a_batch(options)),
+    }
 
 
 def _rounds_a_batch(options: Options) -> float:

@@ -2,12 +2,14 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections import ChainMap
+from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
-from burnish.compat.verl.keys import ALIASES, DEFAULTS, FIXED, NOT_NEEDED
+from burnish.compat.verl.keys import ACTOR, ALIASES, DEFAULTS, FIXED, NOT_NEEDED, RESTRICTED
+from burnish.config.limits import ConfigBudget
 from burnish.config.syntax import parse_yaml
 from burnish.errors import UserError
 
@@ -30,8 +32,16 @@ class Options:
         self.not_needed: list[str] = []
         self._unknown: list[str] = []
         self._all: dict[str, Any] = {}
-        for argument in _without_own_configs(list(arguments)):
+        self._names: dict[str, dict[str, Any]] = {}
+        """For each translated key, the values that it was given under each of its names."""
+        overrides, config_names = _split_config_flags(arguments)
+        for argument in overrides:
             self._take(*_parse(argument))
+        engines = [*config_names, *map(self.written, ("model_engine", f"{ACTOR}.strategy"))]
+        self.megatron = any("megatron" in str(engine) for engine in engines) or any(
+            name.startswith(f"{ACTOR}.megatron.") for name in self._all
+        )
+        """Whether verl would train with Megatron, and not FSDP."""
         if self._unknown:
             raise UserError(
                 "Burnish does not know these options, and they may change the result. "
@@ -42,6 +52,8 @@ class Options:
                 raise UserError(
                     f"`{key}` can only be {only}: Burnish has nothing for {self._all[key]}."
                 )
+        self._check_restricted()
+        self._check_aliases()
 
     def __getitem__(self, key: str) -> Any:
         usual = DEFAULTS[key]
@@ -50,6 +62,19 @@ class Options:
         if kinds and type(value) not in kinds:
             raise UserError(f"`{key}` should be {what}, and is {value!r}.")
         return str(value) if isinstance(usual, str) else value
+
+    def written(self, key: str) -> Any:
+        """Return the command line's value for any key, or None if it has none."""
+        return self._filled(self._all.get(key))
+
+    def is_null(self, key: str) -> bool:
+        """Whether the command line sets this key to null."""
+        return key in self._all and self._all[key] is None
+
+    def changed_names(self) -> list[str]:
+        """List the options that change a translated key's default, as they were spelled."""
+        changed = (key for key in self._names if self[key] != DEFAULTS[key])
+        return [name for key in changed for name in self._names[key]]
 
     def count(self, key: str, otherwise: int = 0) -> int:
         """`otherwise` stands in for null."""
@@ -71,27 +96,49 @@ class Options:
         self._all[key] = value
         if key in DEFAULTS:
             # Null leaves a number or a name as it was, as in `lr_warmup_steps=null`.
-            self.given[key] = DEFAULTS[key] if value is None else value
+            values = self._names.setdefault(key, {})
+            values.pop(name, None)
+            values |= {} if value is None else {name: value}
+            self.given[key] = next(iter(values.values()), DEFAULTS[key])
         elif isinstance(DEFAULTS.get(owner), dict):
             self.given[owner] = {**self[owner], entry: value}
-        elif any(fnmatchcase(key, pattern) for pattern in NOT_NEEDED):
-            self.not_needed += [name] * (name not in self.not_needed)
         elif isinstance(value, dict):
             for inner, each in value.items():
                 self._take(f"{name}.{inner}", each)
+        elif any(fnmatchcase(key, pattern) for pattern in (*NOT_NEEDED, *RESTRICTED)):
+            self.not_needed += [name] * (name not in self.not_needed)
         elif key not in FIXED:
             self._unknown.append(name)
 
-    def _filled(self, value: Any, depth: int = 0) -> Any:
+    def _check_restricted(self) -> None:
+        for pattern, (allowed, reason) in RESTRICTED.items():
+            for key in self._all:
+                if fnmatchcase(key, pattern) and self.written(key) not in (None, *allowed):
+                    raise UserError(
+                        f"`{key}={self.written(key)}` is not supported: {reason}. Remove it."
+                    )
+
+    def _check_aliases(self) -> None:
+        """Refuse two values for one setting, because verl's releases rank its names differently."""
+        for key, values in self._names.items():
+            if any(
+                self._filled(value) != self._filled(self.given[key]) for value in values.values()
+            ):
+                names = " and ".join(f"`{name}`" for name in values)
+                raise UserError(f"{names} are one setting, but have different values. Give one.")
+
+    def _filled(self, value: Any, depth: int = 0, budget: ConfigBudget | None = None) -> Any:
         """With each `${other.key}` replaced."""
         if not isinstance(value, str):
             return value
+        budget = budget or ConfigBudget()
 
         def other(match: re.Match[str]) -> Any:
-            known = DEFAULTS | self._all | self.given
+            known = ChainMap(self.given, self._all, DEFAULTS)
             if match[1] not in known or depth > _DEEPEST:
                 raise UserError(f"Cannot fill in {match[0]}. Write its value instead.")
-            return self._filled(known[match[1]], depth + 1)
+            budget.charge(match[0], values=1, characters=len(str(known[match[1]])))
+            return self._filled(known[match[1]], depth + 1, budget)
 
         whole = _REFERENCE.fullmatch(value)
         return other(whole) if whole else _REFERENCE.sub(lambda match: str(other(match)), value)
@@ -104,15 +151,19 @@ def _line(unknown: str) -> str:
     return f"\n  {unknown}{next(hints, '')}"
 
 
-def _without_own_configs(arguments: list[str]) -> Iterator[str]:
-    """Naming one of verl's own config files only chooses its backend."""
+def _split_config_flags(arguments: Iterable[str]) -> tuple[list[str], list[str]]:
+    """Separate the overrides from the names of verl's own configs, which only choose a backend."""
+    overrides, configs = [], []
     words = iter(arguments)
     for word in words:
         flag, equals, value = word.partition("=")
         if flag not in ("--config-name", "--config-path"):
-            yield word
-        elif not _OWN_CONFIG.fullmatch(value := value if equals else next(words, "")):
+            overrides.append(word)
+        elif _OWN_CONFIG.fullmatch(value := value if equals else next(words, "")):
+            configs.append(value)
+        else:
             raise UserError(f"`{flag} {value}` is a config of yours. Write out what it sets.")
+    return overrides, configs
 
 
 def _parse(argument: str) -> tuple[str, Any]:

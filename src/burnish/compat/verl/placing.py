@@ -36,7 +36,11 @@ def _layout(options: Options, devices: int) -> Settings:
             f"and `trainer.nnodes` x `trainer.n_gpus_per_node` is {devices}."
         )
     if cuts == 1:
-        context = _fitted(options, f"{ACTOR}.ulysses_sequence_parallel_size", devices)
+        # As in verl, the actor's own key wins over that of its `fsdp_config` if it is above 1.
+        key = f"{ACTOR}.ulysses_sequence_parallel_size"
+        if options.count(key) == 1:
+            key = f"{ACTOR}.fsdp_config.ulysses_sequence_parallel_size"
+        context = _fitted(options, key, devices)
     data, sharers = (
         devices // (tensor * stages * context),
         options[f"{ACTOR}.fsdp_config.fsdp_size"],

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import get_args
 
-from burnish.compat.verl import learning, placing
+from burnish.compat.verl import differences, learning, placing
 from burnish.compat.verl.options import Options
 from burnish.config.load import Settings, load_config
 from burnish.config.monitor import MonitorConfig
@@ -38,9 +38,11 @@ def translate(arguments: Iterable[str]) -> Config:
             "Not needed, since they only tune verl's internals: %s.", ", ".join(options.not_needed)
         )
     try:
-        return load_config(None, settings)
+        config = load_config(None, settings)
     except UserError as error:
         raise UserError(f"In Burnish's terms, which docs/migrating.md maps: {error}") from None
+    differences.check(options, config)
+    return config
 
 
 def _keeping(options: Options) -> Settings:

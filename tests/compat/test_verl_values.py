@@ -1,0 +1,300 @@
+"""`burnish verl` gives verl's results, or refuses.
+
+The losses, gradients and learning rates here were computed in float64 by verl's own functions, in
+`core_algos.py` and `torch_functional.py` at commit 1dda039b9.
+"""
+
+import itertools
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from burnish import UserError
+from burnish.algorithms.assessment import Scorers, assess
+from burnish.algorithms.examples import make_examples
+from burnish.algorithms.kl import estimate_kl
+from burnish.algorithms.objective import policy_loss
+from burnish.algorithms.parts import Algorithm
+from burnish.algorithms.schedule import learning_rate
+from burnish.compat.verl.keys import ACTOR, MODEL, ROLLOUT
+from burnish.compat.verl.translate import translate
+from burnish.config.algorithm import AlgorithmConfig
+from burnish.config.keys import flatten
+from burnish.launch.start import with_steps
+from burnish.types import Runs, Scores, Signals
+from tests.support import parts, shared
+
+GRPO = f"{MODEL}.path=a/b data.train_files=a.parquet algorithm.adv_estimator=grpo {ROLLOUT}.n=3"
+PPO = "algorithm.adv_estimator=gae"
+KL_LOSS = f"{ACTOR}.use_kl_loss=True {ACTOR}.kl_loss_coef=0.1"
+KL_REWARD = "algorithm.use_kl_in_reward=True algorithm.kl_ctrl.kl_coef=0.1"
+UNSCALED = "algorithm.norm_adv_by_std_in_grpo=False"
+OVERLONG = "+reward.reward_kwargs.overlong_buffer_cfg={enable:true,len:64,penalty_factor:0.5}"
+FILTER = "algorithm.filter_groups.enable=True algorithm.filter_groups.metric=acc"
+
+# One group of three responses. The third and fifth tokens have a k3 far above 10.
+LENGTHS, REWARDS, GREEDY_REWARD = [1, 3, 2], [1.0, 0.0, 0.25], 0.5
+LOGPROBS = [-1.0, -0.5, -6.0, -2.0, -0.1, -1.5]
+OLD_LOGPROBS = [-1.1, -2.0, -5.5, -2.1, -0.4, -1.4]
+REFERENCE_LOGPROBS = [-1.2, -0.4, -1.0, -2.5, -12.0, -1.0]
+
+
+def config_of(options):
+    return translate(f"{GRPO} {options}".split())
+
+
+class FixedScorer:
+    def __init__(self, logprobs):
+        self.by_length = {len(x): x for x in torch.tensor(logprobs).split(LENGTHS)}
+
+    def score(self, trajectories):
+        return [Scores(self.by_length[len(t.logprobs)], None) for t in trajectories]
+
+
+def loss_and_gradient(config):
+    algorithm, kl_coef = Algorithm(config.algorithm, config.critic, {}), config.algorithm.kl_coef
+    trajectories = [
+        replace(parts.make_trajectory(response=[9] * len(old)), logprobs=tuple(old.tolist()))
+        for old in torch.tensor(OLD_LOGPROBS).split(LENGTHS)
+    ]
+    group = replace(parts.make_group(trajectories, REWARDS), greedy_reward=GREEDY_REWARD)
+    scorers = Scorers(reference=FixedScorer(REFERENCE_LOGPROBS))
+    assessed, _ = assess([group], algorithm, scorers, kl_coef)
+    examples = make_examples(assessed, algorithm, config.rollout.max_new_tokens)
+    signals = Signals(*map(torch.cat, zip(*(e.signals for e in examples), strict=True)))
+    logprob = torch.tensor(LOGPROBS, requires_grad=True)
+    settings = {"algorithm": algorithm, "fresh": False, "kl_coef": kl_coef, "tokens": len(logprob)}
+    loss = policy_loss(Scores(logprob, logprob * 0), signals, Runs(LENGTHS), **settings).loss
+    loss.backward()
+    return [loss.item(), *logprob.grad.tolist()]
+
+
+@pytest.mark.parametrize(
+    ("options", "loss", "gradient"),
+    [
+        ("", 0.56843, [-0.20646, 0, 0, 0.14747, 0.07205, 0.0483]),
+        (KL_LOSS, 0.90641, [-0.20344, -0.00175, 0, 0.15403, 0.07205, 0.03748]),
+        (
+            f"{KL_LOSS} {ACTOR}.kl_loss_type=mse {ACTOR}.loss_agg_mode=seq-mean-token-sum",
+            3.92286,
+            [-0.40626, -0.00333, -0.16667, 0.31161, 0.54077, 0.07993],
+        ),
+        (
+            f"{KL_LOSS} {ACTOR}.kl_loss_type=kl {ACTOR}.loss_agg_mode=seq-mean-token-mean",
+            0.28934,
+            [-0.37959, 0.01111, 0.01111, 0.10943, 0.08872, 0.06496],
+        ),
+        (
+            f"{ACTOR}.policy_loss.loss_mode=gspo {ACTOR}.loss_agg_mode=token-mean",
+            0.09014,
+            [-0.41293, 0.12836, 0.12836, 0.12836, 0.05899, 0.05899],
+        ),
+        (
+            f"{ACTOR}.policy_loss.loss_mode=cispo {ACTOR}.clip_ratio_low=10",
+            -0.73301,
+            [-0.20646, 0.16013, 0.08094, 0.14747, 0.06405, 0.0483],
+        ),
+        (
+            f"{ACTOR}.clip_ratio=0.5 {ACTOR}.clip_ratio_low=null {ACTOR}.clip_ratio_high=null",
+            0.54261,
+            [-0.20646, 0, 0.08094, 0.14747, 0.07205, 0.0483],
+        ),
+        (f"{ACTOR}.clip_ratio=0.5", 0.56843, [-0.20646, 0, 0, 0.14747, 0.07205, 0.0483]),
+        (
+            f"{UNSCALED} {ACTOR}.loss_agg_mode=seq-mean-token-sum-norm "
+            f"{ACTOR}.loss_scale_factor=512",
+            0.00116,
+            [-0.00042, 0, 0, 0.0003, 0.00015, 0.0001],
+        ),
+        (f"{UNSCALED} {KL_REWARD}", 0.10838, [-0.13999, 0, -0.03437, -0.06263, 0.24747, 0.16589]),
+        (
+            f"algorithm.adv_estimator=rloo {KL_REWARD} algorithm.kl_penalty=low_var_kl",
+            0.98511,
+            [-0.36844, 0, 0, 0.25097, 0.14348, 0.09618],
+        ),
+        (
+            f"algorithm.adv_estimator=reinforce_plus_plus {KL_REWARD} algorithm.gamma=0.9",
+            0.09283,
+            [-0.22291, 0, -0.03146, 0.07319, 0.39101, -0.01775],
+        ),
+        (
+            "algorithm.adv_estimator=reinforce_plus_plus_baseline",
+            0.17102,
+            [-0.35669, 0, 0, 0.1189, 0, 0],
+        ),
+        (
+            f"algorithm.adv_estimator=remax {KL_REWARD} algorithm.gamma=0.9",
+            0.3471,
+            [-0.09026, 0, 0, 0.09947, 0.30822, 0.03167],
+        ),
+    ],
+)
+def test_the_loss_and_gradient_are_verls(options, loss, gradient):
+    assert loss_and_gradient(config_of(options)) == pytest.approx([loss, *gradient], abs=1e-5)
+
+
+def test_only_a_translated_run_clamps_k3():
+    logprob, reference = torch.tensor([-6.0]), torch.tensor([-1.0])
+    assert estimate_kl(logprob, reference, config_of(KL_LOSS).algorithm).item() == 10
+    unclamped = estimate_kl(logprob, reference, AlgorithmConfig(kl_coef=0.1))
+    assert unclamped.item() == pytest.approx(142.41316)  # exp(5) - 5 - 1
+
+
+@pytest.mark.parametrize(
+    ("optim", "rates"),
+    [
+        ("lr_warmup_steps:2", [0, 0.5, 1, 1, 1, 1]),
+        (
+            "lr_warmup_steps_ratio:0.4,lr_scheduler_type:cosine,warmup_style:null,min_lr_ratio:0.1",
+            [0, 0.5, 1, 0.8682, 0.55, 0.2318],
+        ),
+    ],
+)
+def test_the_learning_rates_are_verls(optim, rates):
+    train = config_of(f"trainer.total_training_steps=6 {ACTOR}.optim={{lr:1,{optim}}}").train
+    assert [learning_rate(train, step) for step in range(1, 7)] == pytest.approx(rates, abs=1e-5)
+
+
+@pytest.mark.parametrize(("limit", "steps"), [(4, 4), (50_000, 6)])
+def test_the_run_ends_at_the_first_of_steps_and_epochs(limit, steps):
+    config = config_of(
+        f"trainer.total_training_steps={limit} trainer.total_epochs=2 data.train_batch_size=8"
+    )
+    assert with_steps(config, tasks=30).train.steps == steps
+
+
+def test_a_decay_that_the_epochs_would_cut_short_is_refused():
+    config = config_of(f"trainer.total_training_steps=99 {ACTOR}.optim.lr_scheduler_type=cosine")
+    with pytest.raises(UserError, match="after 30 steps"):
+        with_steps(config, tasks=1024)
+
+
+@pytest.mark.parametrize(("scope", "norm_factor"), [("matrices", 1), ("all", 0.95)])
+def test_weight_decay_reaches_norms_only_if_asked(train, small_run, scope, norm_factor):
+    settings = {"steps": 1, "lr": 0.1, "weight_decay": 0.5, "weight_decay_on": scope}
+    run = train({f"train.{k}": v for k, v in settings.items()}, reward=lambda response: 1.0)
+    before = load_file(f"{small_run['model']}/model.safetensors")
+    after = load_file(run.dir / "model" / "model.safetensors")
+    for name, factor in [("model.norm.weight", norm_factor), ("model.embed_tokens.weight", 0.95)]:
+        torch.testing.assert_close(after[name], before[name] * factor)
+
+
+@pytest.mark.parametrize(("metric", "kept"), [("reward", 3), ("acc", 1)])
+def test_dynamic_sampling_compares_the_chosen_metric(train, metric, kept):
+    calls = itertools.count()
+
+    def reward(response, answer):
+        """Every score differs, but `acc` differs only within the first task's group."""
+        number = next(calls)
+        return {"score": number, "acc": answer == 0 and number % 2}
+
+    algorithm = {"dynamic_sampling": True, "dynamic_metric": metric, "max_rounds": 1}
+    settings = {"train.steps": 1, "data.shuffle": False, "data.val_fraction": 0}
+    run = train(settings, algorithm=algorithm, reward=reward)
+    assert run.metrics[-1]["sampling/kept"] == kept
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        (f"{ACTOR}.fsdp_config.ulysses_sequence_parallel_size=4", {"parallel.context": 4}),
+        (
+            f"{ACTOR}.fsdp_config.ulysses_sequence_parallel_size=4 "
+            f"{ACTOR}.ulysses_sequence_parallel_size=2",
+            {"parallel.context": 2, "parallel.data": 4},
+        ),
+        (
+            f"{ROLLOUT}.val_kwargs={{temperature:0.6,top_p:0.7,n:4}}",
+            {"eval.temperature": 0.6, "eval.top_p": 0.7, "eval.samples_per_prompt": 4},
+        ),
+        (f"{ROLLOUT}.val_kwargs.do_sample=True", {"eval.temperature": 0}),
+        (
+            f"{OVERLONG} reward.reward_manager.name=dapo",
+            {"algorithm.overlong_buffer": 64, "algorithm.overlong_penalty": 0.5},
+        ),
+        (f"{OVERLONG} reward.reward_manager.name=naive", {"algorithm.overlong_buffer": None}),
+        (f"{ACTOR}.fsdp_config.qat={{enable:false,mode:w4a4}}", {"train.weight_decay_on": "all"}),
+        ("model_engine=megatron", {"train.weight_decay_on": "matrices"}),
+        ("--config-name=ppo_megatron_trainer", {"train.weight_decay_on": "matrices"}),
+        (f"{ACTOR}.grad_clip=0.5", {"train.max_grad_norm": 0.5}),
+        (f"{FILTER} reward.custom_reward_function.path=r.py", {"algorithm.dynamic_metric": "acc"}),
+        (
+            f"{PPO} {ACTOR}.optim.lr_warmup_steps=5 critic.optim.lr_warmup_steps=5 "
+            f"{ACTOR}.loss_agg_mode=seq-mean-token-sum critic.loss_agg_mode=token-mean",
+            {"train.warmup_steps": 5, "algorithm.aggregation": "sequence_sum"},
+        ),
+    ],
+)
+def test_settings(options, expected):
+    found = flatten(config_of(options).model_dump())
+    assert {key: found[key] for key in expected} == expected
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (f"{ROLLOUT}.top_p=0.9", "rollout.top_p`: verl trains on log-probs over the whole"),
+        (f"{ROLLOUT}.top_k=20", "rollout.top_k`: verl trains on log-probs over the whole"),
+        (f"{ROLLOUT}.val_kwargs={{temperature:1,do_sample:false}}", "do_sample=False"),
+        (f"{ROLLOUT}.max_model_len=600", "Raise it to 1024"),
+        (f"{ACTOR}.fsdp_config.qat.enable=True", "quantization-aware"),
+        (f"{ACTOR}.fsdp_config={{qat:{{enable:true}}}}", "quantization-aware"),
+        (f"{ACTOR}.qat.enable=True", "quantization-aware"),
+        ("actor_rollout_ref.ref.megatron.qat.enable=True", "quantization-aware"),
+        ("critic.fsdp.qat.enable=True", "quantization-aware"),
+        (f"{ACTOR}.fsdp_config.model_dtype=bf16", "in float32"),
+        (f"{ROLLOUT}.dtype=float16", "one precision"),
+        ("actor_rollout_ref.ref.megatron.dist_checkpointing_path=other", "loads weights only"),
+        (f"{ACTOR}.fsdp_config.a_future_option=1", "may change the result"),
+        (f"{ACTOR}.checkpoint.load_contents=[model]", "may change the result"),
+        (OVERLONG, "Name the manager"),
+        (KL_REWARD, "standard deviation"),
+        (f"{KL_LOSS} {ACTOR}.policy_loss.loss_mode=gspo", "one aggregation"),
+        (f"{ACTOR}.loss_agg_mode=seq-mean-token-sum-norm", "loss_scale_factor=512"),
+        (f"{ACTOR}.grad_clip=0.5 {ACTOR}.optim.clip_grad=2", "are one setting"),
+        (
+            f"algorithm.rollout_correction.rollout_is=token {ROLLOUT}.calculate_log_probs=False",
+            "Remove one",
+        ),
+        (f"model_engine=megatron {MODEL}.lora_rank=8", "trains no adapter"),
+        (f"{PPO} {MODEL}.lora_rank=8", "LoRA settings"),
+        (f"{PPO} {ACTOR}.optim.weight_decay=0.1", "differ in weight_decay"),
+        (f"{PPO} {ACTOR}.optim.weight_decay=0", "differ in weight_decay"),
+        (f"{PPO} {ACTOR}.loss_agg_mode=seq-mean-token-mean", "value loss is a token mean"),
+        (
+            f"{PPO} trainer.critic_warmup=3 {ACTOR}.optim.lr_warmup_steps=5 "
+            "critic.optim.lr_warmup_steps=5",
+            "schedule after",
+        ),
+        (f"{PPO} {KL_REWARD} algorithm.kl_ctrl.type=adaptive trainer.critic_warmup=3", "adapts"),
+        (f"{PPO} {KL_REWARD} algorithm.kl_ctrl={{type:adaptive,horizon:9}}", "3072 responses"),
+        (
+            "trainer.project_name=${trainer.experiment_name} trainer.experiment_name="
+            + "${data.prompt_key}" * 200
+            + " data.prompt_key="
+            + "${data.truncation}" * 200,
+            "more than 20,000 values",
+        ),
+    ],
+    ids=lambda value: value[-40:],
+)
+def test_what_would_differ_is_refused(options, message):
+    with pytest.raises(UserError, match=message):
+        config_of(options)
+
+
+@pytest.mark.parametrize(
+    ("script", "expected"),
+    [
+        ("cispo-qwen3_8b_fsdp", {"algorithm.clip_low": 1, "algorithm.clip_high": 0.2}),
+        ("grpo-qwen3_8b_fsdp", {"algorithm.kl_clamp": 10, "train.weight_decay_on": "all"}),
+        ("grpo-qwen3_8b_megatron", {"algorithm.kl_clamp": 10, "train.weight_decay_on": "matrices"}),
+        ("gspo-qwen3_30b_a3b_megatron", {"eval.temperature": 1, "eval.top_p": 0.7}),
+    ],
+)
+def test_verls_own_scripts(script, expected):
+    options = shared.path(f"verl/examples/{script}.txt").read_text().splitlines()
+    found = flatten(translate(options).model_dump())
+    assert {key: found[key] for key in expected} == expected
