@@ -1,3 +1,6 @@
+import io
+import sys
+
 import pytest
 import yaml
 from hypothesis import given
@@ -235,6 +238,12 @@ def test_a_bad_file_is_named(from_text, text, message):
 def test_files_from_windows(tmp_path, encoding):
     (tmp_path / "a.yaml").write_bytes("data:\r\n  system_prompt: é\r\n".encode(encoding))
     assert load_config(str(tmp_path / "a.yaml")).data.system_prompt == "é"
+
+
+def test_a_config_is_printed_as_utf_8_in_any_locale(command, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(printed := io.BytesIO(), "ascii"))
+    assert command("config", "data.system_prompt=Réponds")[0] == 0
+    assert yaml.safe_load(printed.getvalue())["data"]["system_prompt"] == "Réponds"
 
 
 @pytest.mark.parametrize("recipe", sorted(path.stem for path in RECIPES.glob("*.yaml")))

@@ -99,6 +99,13 @@ def test_a_tools_error_is_an_observation(reply, error):
     assert (episode.grade.reward, episode.counts["tool_errors"]) == (1, 1)
 
 
+def test_a_tools_error_does_not_show_the_model_a_secret():
+    def search():
+        raise ConnectionError("403 for https://host/search?api_key=hushed")
+
+    assert told(search, call("search")).endswith("https://host/search?api_key=<redacted-secret>")
+
+
 def test_a_call_in_thought_or_in_the_last_turn_is_not_run():
     ran = []
 

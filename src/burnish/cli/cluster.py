@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from burnish.cli.common import Arguments, load, show
+from burnish.cli.common import Arguments, load, print_file, show
 
 if TYPE_CHECKING:
     from burnish.cluster.file import Cluster
@@ -27,7 +27,7 @@ Follow = Annotated[bool, typer.Option("--follow", "-f", help="Print the log unti
 def render(file: File, arguments: Arguments = None) -> None:
     """Print the manifests or the sbatch script. With a run's settings, those of that job."""
     place = _open(file, renders=True)
-    show([place.render(_job(place.cluster, arguments) if arguments else None)], end="")
+    print_file(place.render(_job(place.cluster, arguments) if arguments else None))
 
 
 @app.command()

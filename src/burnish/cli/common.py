@@ -35,6 +35,13 @@ def split(arguments: list[str]) -> tuple[str | None, dict[str, Any]]:
     return source, parse_overrides(arguments[names_source:])
 
 
+def print_file(text: str) -> None:
+    """Print text that is meant to be saved as a file, as UTF-8 whatever the locale is."""
+    sys.stdout.flush()
+    sys.stdout.buffer.write(text.encode())
+    sys.stdout.buffer.flush()
+
+
 def show(lines: Iterable[str], end: str = "\n") -> None:
     """They are made as they are printed, with warnings on standard error."""
     from burnish.plugins.finding import forgetting_imports

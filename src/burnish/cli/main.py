@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from burnish.cli import cluster
-from burnish.cli.common import Arguments, load, show, split
+from burnish.cli.common import Arguments, load, print_file, show, split
 from burnish.errors import BurnishError, UserError
 from burnish.redaction import redacting_errors
 
@@ -50,7 +50,7 @@ def config(arguments: Arguments = None) -> None:
     """Print the resolved config as YAML."""
     from burnish.config.load import dump_config
 
-    print(dump_config(load(arguments or [], needs_secrets=False)), end="")
+    print_file(dump_config(load(arguments or [], needs_secrets=False)))
 
 
 @app.command()
@@ -192,7 +192,10 @@ def verl(
 
     with logging_to(plain_console(stderr=True)):
         config = translate(options or [])
-    print(dump_config(config) if only_print else f"{summarise(start(config, given={}))}\n", end="")
+    if only_print:
+        print_file(dump_config(config))
+    else:
+        print(summarise(start(config, given={})))
 
 
 def main() -> None:

@@ -15,6 +15,7 @@ from burnish.plugins.arguments import Signature
 from burnish.plugins.awaiting import settled
 from burnish.plugins.finding import Given, Plugin, find
 from burnish.plugins.results import finite, numbers_in
+from burnish.redaction import redact
 from burnish.thinking import after_thinking
 from burnish.toolcalls import ToolCall, find_calls
 from burnish.types import Message, Metrics, Task
@@ -146,7 +147,7 @@ class World:
             tool = tools[call.name]
             content = tool.call(_typed(call, tool) if call.all_text else call.arguments)
         except (Exception, SystemExit) as error:
-            content, failed = f"{type(error).__name__}: {error}", True
+            content, failed = redact(f"{type(error).__name__}: {error}"), True
         return {"role": "tool", "name": call.name, "content": content}, failed
 
 
