@@ -1,3 +1,4 @@
+import gc
 import itertools
 import os
 import sys
@@ -16,7 +17,12 @@ import burnish
 from burnish.cli.main import main
 from tests.support import parts, tiny
 
-pytest_plugins = ["tests.support.s3", "tests.support.workers", "tests.support.megatron"]
+pytest_plugins = [
+    "tests.support.s3",
+    "tests.support.selection",
+    "tests.support.workers",
+    "tests.support.megatron",
+]
 pytest.register_assert_rewrite("tests.support.gradient")
 
 THREADS = torch.get_num_threads()
@@ -24,6 +30,12 @@ THREADS = torch.get_num_threads()
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 transformers.utils.logging.disable_progress_bar()
+
+
+def pytest_collection_finish():
+    """Keep the garbage collector from walking through torch and transformers again and again."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True)

@@ -120,16 +120,24 @@ def test_each_command_is_shown():
     assert {line.split()[0] for line in COMMANDS} == set(get_command(app).commands)
 
 
-def test_the_quick_starts_page_runs_on_a_tiny_model(tiny_model, tmp_path):
+def test_the_quick_starts_page_runs_on_a_tiny_model(tiny_model, tmp_path, command):
+    """Its `burnish` commands run in this process, which has imported torch. Bash runs the rest."""
     script = "".join(blocks("sh", (ROOT / "docs/quickstart.md").read_text()))
     script = script.replace(MODEL, str(tiny_model())).replace("steps: 8", "steps: 2")
-    path = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-    done = subprocess.run(
-        ["bash", "-ec", script], cwd=tmp_path, env=os.environ | path, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert "task by task" in done.stdout
-    assert "'role': 'assistant'" in done.stdout
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    printed = ""
+    for part in re.split(r"^(burnish .*)$", script, flags=re.MULTILINE):
+        if part.startswith("burnish "):
+            status, output, errors = command(*shlex.split(part)[1:])
+        else:
+            done = subprocess.run(
+                ["bash", "-ec", part], env=environment, capture_output=True, text=True
+            )
+            status, output, errors = done.returncode, done.stdout, done.stderr
+        assert status == 0, output + errors
+        printed += output
+    assert "task by task" in printed
+    assert "'role': 'assistant'" in printed
     assert (tmp_path / "runs/larger/report.html").is_file()
 
 

@@ -62,6 +62,7 @@ def assert_same_bits(ours, theirs):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.representatives("qwen3", "qwen3_moe")
 def test_there_and_back_is_bit_exact(megatron, model, family):
     run = megatron({"train.steps": 0}, BOTH, model=model(family))
     assert_same_bits(files(run.model_dir), files(model(family)))
@@ -69,6 +70,9 @@ def test_there_and_back_is_bit_exact(megatron, model, family):
 
 @pytest.mark.parametrize("parallel", [{}, BOTH], ids=["alone", "tensor and pipeline"])
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.representatives(
+    "llama-alone", "qwen2-tensor and pipeline", "qwen3-alone", "qwen3_moe-tensor and pipeline"
+)
 def test_log_probs_and_gradient(megatron, train, model, monkeypatch, tmp_path, family, parallel):
     update, scores = RemoteLearner.update, []
 
@@ -105,6 +109,7 @@ def test_log_probs_and_gradient(megatron, train, model, monkeypatch, tmp_path, f
     ],
     ids=str,
 )
+@pytest.mark.representatives("qwen2-*", "qwen3_moe-*")
 def test_each_axis_with_a_reference_and_a_critic(
     megatron, train, model, tmp_path, family, parallel, options
 ):

@@ -87,6 +87,7 @@ def test_weights_that_arrive_changed_are_not_sampled_from(train, monkeypatch, ca
 
 @pytest.mark.parametrize("samplers", [None, 1])
 @pytest.mark.parametrize(("method", "call"), [("learn", 1), ("gather", 4), ("learn", 4)])
+@pytest.mark.representatives("learn-1-None", "gather-4-1", "learn-4-None")
 def test_the_learner_restarts(train, tmp_path, monkeypatch, harm, capfd, samplers, method, call):
     calm = train({"train.steps": 5, "run.dir": tmp_path / "calm"})
     workers.once_at(monkeypatch, RL, method, {call: harm("Learner rank 1")})

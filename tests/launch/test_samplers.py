@@ -109,6 +109,7 @@ def test_the_sampler_waits_for_a_slow_learner(train, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["grpo", "remax", "ppo"])
+@pytest.mark.representatives("remax")
 def test_a_resume_asks_what_one_process_would(train, tasks_file, tmp_path, name):
     settings = {"algorithm": name, "data.val": tasks_file, "train.eval_every": 1}
     alone = train(settings | {"train.steps": 4, "run.dir": tmp_path / "alone"})
@@ -160,6 +161,7 @@ def test_a_reward_that_breaks_ahead_stops_the_run_at_its_own_step(train, tmp_pat
     ],
     ids=str,
 )
+@pytest.mark.representatives("qwen2-*", "qwen3_moe-*placement.samplers*")
 def test_a_tensor_parallel_sampler(train, tiny_model, tmp_path, family, placed):
     settings = MOVING | {
         "model": tiny_model(family),

@@ -103,6 +103,7 @@ def test_the_critics_loss_is_a_token_mean_for_any_split(micro_batch):
         ("grpo", ADAPTIVE | {"model.lora.rank": 2}),
     ],
 )
+@pytest.mark.representatives("remax-*", "distill-*", "dapo-*", "ppo-*", "grpo-*")
 def test_a_resume_is_bit_identical(run_of, tmp_path, name, changes):
     whole = run_of(name, changes | {"train.steps": 4})
     for steps in (2, 4):
@@ -152,11 +153,19 @@ OPTIONS = [
 ]
 
 
+@pytest.fixture(scope="module")
+def baselines():
+    """The weight change without the option under test, which many cases have in common."""
+    return {}
+
+
 @pytest.mark.parametrize(("key", "value", "others"), OPTIONS, ids=[key for key, *_ in OPTIONS])
-def test_each_option_changes_the_weights(run_of, tiny_model, skewed, key, value, others):
+def test_each_option_changes_the_weights(run_of, tiny_model, skewed, baselines, key, value, others):
     settings = SGD | {"train.epochs": 2} | others
-    without, changed = (moved(run_of("grpo", settings | x), tiny_model) for x in ({}, {key: value}))
-    assert stock.distance(changed, without) > 1e-5
+    if repr(others) not in baselines:
+        baselines[repr(others)] = moved(run_of("grpo", settings), tiny_model)
+    changed = moved(run_of("grpo", settings | {key: value}), tiny_model)
+    assert stock.distance(changed, baselines[repr(others)]) > 1e-5
 
 
 def test_that_is_every_option():

@@ -51,6 +51,7 @@ def test_it_learns(gain, case):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.representatives("grpo", "ppo", "distill", "lora")
 def test_it_does_not_with_the_sign_flipped(gain, monkeypatch, case):
     assess = rl.assess
 

@@ -79,7 +79,7 @@ def test_full_logits_are_never_held():
     assert 8 * 2**20 < changes.cumsum(0).max() < 128 * 2**20
 
     # In float64: over so many tokens, plain float32 autograd is the less exact of the two.
-    for rows in torch.arange(2048).split(256):
+    for rows in torch.arange(2048).split(32):
         theirs = whole(features[rows].double(), weight.double(), None, targets[rows])
         assert stock.distance(ours.logprob[rows], theirs[0]) < 1e-5
         assert stock.distance(ours.entropy[rows], theirs[1]) < 1e-5

@@ -50,6 +50,14 @@ def model(tiny_model):
         for axes in itertools.combinations(AXES if kind == "moe" else AXES[:-1], count)
     ],
 )
+@pytest.mark.representatives(
+    "dense-data-context",
+    "dense-tensor-pipeline",
+    "dense-pipeline-context",
+    "moe-data-tensor",
+    "moe-pipeline-expert",
+    "moe-context-expert",
+)
 def test_each_axis_and_each_pair(both, model, kind, axes):
     moe = {"aux_coef": 0.5} if kind == "moe" else {}
     runs = both(layout(*axes), model=model(kind), algorithm=TERMS, train=TWO_STEPS, moe=moe)
@@ -59,6 +67,7 @@ def test_each_axis_and_each_pair(both, model, kind, axes):
 
 @pytest.mark.parametrize("axis", AXES[1:])
 @pytest.mark.parametrize("name", ["ppo", "lora", "sft", "dpo"])
+@pytest.mark.representatives("ppo-tensor", "lora-context", "sft-expert", "dpo-pipeline")
 def test_each_axis_with_each_kind_of_learning(both, model, tmp_path, axis, name):
     folder = model("moe" if axis == "expert" else "dense")
     if name in ("sft", "dpo"):
@@ -158,6 +167,7 @@ def test_bytes_sent_are_the_hidden_states_both_ways(train, tiny_model, tasks_fil
     ],
     ids=str,
 )
+@pytest.mark.representatives("moe-*")
 def test_a_resume_under_another_layout(
     train, model, tmp_path, monkeypatch, kind, more, before, afters
 ):
@@ -188,6 +198,7 @@ def test_the_same_layout_resumes_bit_for_bit(train, model, tmp_path):
 
 
 @pytest.mark.parametrize("axes", [*zip(AXES[1:]), ("tensor", "pipeline")], ids="-".join)
+@pytest.mark.representatives("context", "expert", "tensor-pipeline")
 def test_what_a_rank_holds_and_reads(train, tiny_model, monkeypatch, axes):
     folder, held = tiny_model("qwen3_moe", num_hidden_layers=12), []
     update = RemoteLearner.update

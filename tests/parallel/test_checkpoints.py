@@ -28,6 +28,7 @@ def tokens(run):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(("before", "afters"), [(2, (1, 4)), (1, (3,))])
+@pytest.mark.representatives("2-*-grpo", "1-*-ppo with lora")
 def test_a_resume_under_another_layout(train, tiny_model, tmp_path, kind, before, afters):
     """With AdamW, so that the later steps show whether its moments came along."""
     model = tiny_model(tie_word_embeddings=True)

@@ -259,6 +259,9 @@ class TestBetweenStages:
         ],
         ids=str,
     )
+    @pytest.mark.representatives(
+        "*'powersgd'*", "*'quant'*", "*'mask'*'context'*", "*'frlr'*'virtual_stages'*"
+    )
     def test_it_is_what_one_process_simulates(self, both, tiny_model, codec, parallel):
         model, algorithm = tiny_model(num_hidden_layers=4), {"kl_coef": 0.1}
         runs = both(parallel, model=model, codec=codec, algorithm=algorithm, train=STEPS)

@@ -32,6 +32,7 @@ def hands(monkeypatch):
 
 
 @pytest.mark.parametrize(("ranks", "prompts"), [(2, 3), (2, 1), (3, 4), (3, 2), (4, 5), (4, 3)])
+@pytest.mark.representatives("2-1", "3-4", "4-3")
 def test_uneven_work_and_a_rank_with_none(train, tiny_model, hands, ranks, prompts):
     model = tiny_model(tie_word_embeddings=prompts % 2 == 0)
     run = train(
@@ -77,6 +78,7 @@ def test_a_model_deeper_than_its_probe(train, tiny_model):
 @pytest.mark.parametrize(
     ("name", "rank"), [("ppo", None), ("grpo", 2), ("ppo", 2)], ids=["ppo", "lora", "both"]
 )
+@pytest.mark.representatives("ppo-2", "lora-4", "both-3")
 def test_ppo_and_lora(both, tiny_model, hands, ranks, name, rank):
     """Two steps, since a critic's and an adapter's first gradients reach only their last layers."""
     algorithm = {"name": name, "kl_coef": 0.1, "entropy_coef": 0.01}

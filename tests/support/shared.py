@@ -7,11 +7,12 @@ from pathlib import Path
 import pytest
 
 FOLDER = Path(__file__).parents[3] / "shared/data"
+SKIP_REASON = "../shared/data is missing"
 
 
 def path(name):
     if not (FOLDER / name).exists():
-        pytest.skip(f"{name} is not beside the checkout")
+        pytest.skip(f"{SKIP_REASON}, or lacks {name}")
     return FOLDER / name
 
 
