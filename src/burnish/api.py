@@ -28,7 +28,7 @@ class Run:
 
     @property
     def model_dir(self) -> Path:
-        """The final weights and tokenizer, for `from_pretrained`."""
+        """The final weights and tokenizer, for `from_pretrained`. Absent until it finishes."""
         from burnish.runs.formats import MODEL
 
         return self.dir / MODEL
@@ -55,13 +55,17 @@ def train(config: str | os.PathLike[str] | None = None, **settings: Any) -> Run:
     when the run cannot go on for another reason.
     """
     # Imported here so that `import burnish` and `burnish --help` stay quick.
+    from burnish.config.limits import check_limits
     from burnish.config.load import load_config
     from burnish.launch.start import start
+    from burnish.redaction import redacting_errors
 
-    given: dict[str, Callable[..., Any]] = {}
-    settings = _by_name(settings, given)
-    source = None if config is None else os.fspath(config)
-    return Run(start(load_config(source, settings), given))
+    with redacting_errors():
+        check_limits(settings)  # first, since `_by_name` would not end on a dict that holds itself
+        given: dict[str, Callable[..., Any]] = {}
+        settings = _by_name(settings, given)
+        source = None if config is None else os.fspath(config)
+        return Run(start(load_config(source, settings), given))
 
 
 def _by_name(value: Any, given: dict[str, Callable[..., Any]], key: str = "") -> Any:

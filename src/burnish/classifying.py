@@ -2,13 +2,15 @@
 
 from typing import Any
 
+from burnish.chat_templates import apply_template
+
 
 def classifier_inputs(
     tokenizer: Any, prompt: list[dict[str, Any]], response: list[dict[str, Any]]
 ) -> dict[str, list[int]]:
     """Through the chat template, or as a pair of texts if there is none."""
     if tokenizer.chat_template:
-        text = tokenizer.apply_chat_template([*prompt, *response], tokenize=False)
+        text = apply_template(tokenizer, [*prompt, *response])
         return dict(tokenizer(text, add_special_tokens=False, verbose=False))
     pair = ("\n\n".join(message["content"] for message in part) for part in (prompt, response))
     return dict(tokenizer(*pair, verbose=False))

@@ -43,8 +43,16 @@ def log(tmp_path):
     return tmp_path / "output.txt"
 
 
+_OUTCOMES = {}
+
+
 def undisturbed(settings, log):
-    return outcome.everything(burnish.train(**settings | {"run.dir": log.with_name("whole")}).dir)
+    """Each test has its own copy of the same data, so tests with equal settings share a run."""
+    key = repr({k: v for k, v in settings.items() if k not in ("data", "data.val", "run.dir")})
+    if key not in _OUTCOMES:
+        run = burnish.train(**settings | {"run.dir": log.with_name("whole")})
+        _OUTCOMES[key] = outcome.everything(run.dir)
+    return _OUTCOMES[key]
 
 
 def before_each_change(folder, action):
@@ -103,7 +111,7 @@ def test_killed_after_each_file_of_a_save(settings, folder, log):
     moments = [(f".partial-step-000004/{file}", [2]) for file in files]
     for pattern, saved in [*moments, ("step-000004", [2, 4])]:
         for left in folder.glob("checkpoints/.partial-*"):
-            left.rename(left.with_name(".partial-earlier"))  # or it would be seen at once
+            left.rename(left.with_name(".partial-step-000003"))  # or it would be seen at once
         assert (
             child.run(settings, log, kill_on_seeing, folder, f"checkpoints/{pattern}")
             == -signal.SIGKILL

@@ -1,6 +1,7 @@
 """`run.mirror`, in a folder and on a real S3 server."""
 
 import shutil
+import sys
 
 import fsspec
 import pytest
@@ -35,7 +36,8 @@ def test_a_run_resumes_from_its_mirror_alone(train, url, tmp_path, tasks_file):
     run = train(settings | {"run.mirror": url, "train.steps": 4})
     assert outcome.everything(run.dir) == outcome.everything(whole.dir)
     here = [str(f.relative_to(run.dir)) for f in run.dir.rglob("*") if f.is_file()]
-    assert listing(url) == sorted(set(here) - {".lock"})
+    earlier = [name.replace("model/", "model-step-000002/") for name in here if "model/" in name]
+    assert listing(url) == sorted({*here, *earlier} - {".lock"})
 
 
 def test_a_mirror_that_is_ahead_wins(train, url, tmp_path):
@@ -75,6 +77,65 @@ def test_a_place_that_holds_something_else_is_refused(train, url):
     system.pipe_file(f"{root}/model/config.json", b"{}")
     with pytest.raises(UserError, match="is not a Burnish run, and holds model/config.json"):
         train({"run.mirror": url})
+
+
+def flip_bit(url, name, tmp_path):
+    system, root = storage(url)
+    system.get_file(f"{root}/{name}", str(tmp_path / "flipped"))
+    outcome.flip_bit(tmp_path / "flipped")
+    system.put_file(str(tmp_path / "flipped"), f"{root}/{name}")
+    return (tmp_path / "flipped").read_bytes()
+
+
+def test_each_side_makes_up_for_the_others_damage(train, url, tmp_path, capfd):
+    settings = {"run.mirror": url, "train.save_every": 1}
+    name, (system, root) = "checkpoints/step-000002/model.safetensors", storage(url)
+    folder = train(settings).dir
+    expected, metrics = outcome.everything(folder), (folder / "metrics.jsonl").read_bytes()
+    outcome.flip_bit(folder / name)
+    assert outcome.everything(train(settings).dir) == expected
+    assert (folder / "metrics.jsonl").read_bytes() == metrics  # no step was done again
+    assert (folder / "damaged/step-000002" / name).is_file()
+
+    shutil.rmtree(folder)
+    damaged = flip_bit(url, name, tmp_path)
+    assert outcome.everything(train(settings).dir) == expected
+    assert "falls back to step 1" in capfd.readouterr().err
+    assert system.cat_file(f"{root}/{name}") == (folder / name).read_bytes()
+    assert system.cat_file(f"{root}/damaged/step-000002/{name}") == damaged
+
+
+def test_a_mirror_keeps_models_and_a_users_files_but_none_stale(train, url, monkeypatch):
+    settings, (system, root) = {"run.mirror": url, "train.keep_last": 1}, storage(url)
+    folder = train(settings | {"train.steps": 1}).dir
+    trained = (folder / "model/model.safetensors").read_bytes()
+    for name in ("model/notes", "checkpoints/step-000001/notes"):
+        system.pipe_file(f"{root}/{name}", b"mine")
+    shutil.rmtree(folder)
+    monkeypatch.setattr(
+        "burnish.runs.folder.RunFolder.export", lambda run, _: sys.exit(run.settle())
+    )
+    with pytest.raises(SystemExit):
+        train(settings)
+    assert [name for name in listing(url) if name.startswith("model/")] == []
+    assert system.cat_file(f"{root}/model-step-000001/model.safetensors") == trained
+    assert "model-step-000001/notes" in listing(url)
+    assert [name for name in listing(url) if "s/step-000001/" in name] == [
+        "checkpoints/step-000001/notes"
+    ]
+
+
+def test_a_mirror_cut_down_to_its_model_or_with_a_foreign_run_json_is_refused(train, url):
+    shutil.rmtree(train({"run.mirror": url, "train.steps": 1}).dir)
+    system, root = storage(url)
+    system.rm([f"{root}/checkpoints", f"{root}/rollouts"], recursive=True)
+    before = listing(url)
+    with pytest.raises(UserError, match="`run.mirror`: .* a trained model but no checkpoints"):
+        train({"run.mirror": url})
+    system.pipe_file(f"{root}/run.json", b"{}")
+    with pytest.raises(UserError, match="run.json is damaged, or is not Burnish's"):
+        train({"run.mirror": url})
+    assert (listing(url), system.cat_file(f"{root}/run.json")) == (before, b"{}")
 
 
 def test_an_outage_costs_nothing(train, tmp_path, monkeypatch, capfd):

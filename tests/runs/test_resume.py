@@ -1,6 +1,5 @@
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -72,16 +71,6 @@ def test_editing_a_runs_config_file_does_not_get_round_the_check(train):
         burnish.train(file, train={"steps": 3})
 
 
-@pytest.mark.parametrize("name", ["run", "ppo-lora", "shards"])
-def test_a_run_in_format_1_resumes(tmp_path, monkeypatch, name):
-    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("format-1"), tmp_path / "stored"))
-    before = burnish.Run(name).metrics
-    resumed = burnish.train(f"{name}/config.yaml", parallel=1, train={"steps": 3})
-    assert resumed.metrics[:3] == before
-    whole = burnish.train(f"{name}/config.yaml", parallel=1, train={"steps": 3}, run="whole")
-    assert stock.distance(stock.weights(resumed.model_dir), stock.weights(whole.model_dir)) < 1e-4
-
-
 def test_a_finished_run_is_not_returned_for_an_edited_reward(train, tmp_path):
     file = tmp_path / "own.py"
     file.write_text("def f(response): return len(response)")
@@ -98,9 +87,10 @@ def test_a_lambda_that_broke_can_be_replaced(train):
     assert train(reward=lambda: 1).metrics[1]["reward/mean"] == 5.5
 
 
-@pytest.mark.parametrize(
-    ("key", "value"),
-    [
+def test_a_change_of_meaning_is_refused_and_harms_nothing(train):
+    folder = train().dir
+    before = outcome.snapshot(folder)
+    for key, value in [
         ("train.lr", 1e-2),
         ("run.seed", 1),
         ("rollout.temperature", 0.5),
@@ -108,14 +98,10 @@ def test_a_lambda_that_broke_can_be_replaced(train):
         ("data.system_prompt", "add"),
         ("reward", "math"),
         ("train.steps", 1),
-    ],
-)
-def test_a_change_of_meaning_is_refused_and_harms_nothing(train, key, value):
-    folder = train().dir
-    before = outcome.snapshot(folder)
-    with pytest.raises(UserError, match=f"`{key}`.*`run.dir`"):
-        train({key: value})
-    assert outcome.snapshot(folder) == before
+    ]:
+        with pytest.raises(UserError, match=f"`{key}`.*`run.dir`"):
+            train({key: value})
+        assert outcome.snapshot(folder) == before, key
 
 
 def test_other_contents_are_refused_and_moved_files_are_not(
@@ -167,14 +153,12 @@ def test_a_torn_last_line_of_metrics_is_dropped(train):
 
 
 @pytest.mark.parametrize("file", ["model.safetensors", "optimizer.safetensors"])
-def test_a_damaged_checkpoint_is_named_and_the_one_before_works(train, file):
+def test_a_damaged_checkpoint_is_named_and_the_one_before_works(train, file, capfd):
     folder = train({"train.save_every": 1}).dir
     expected, last = outcome.everything(folder), folder / "checkpoints/step-000002"
     (last / file).write_bytes((last / file).read_bytes()[:-9])
-    with pytest.raises(UserError, match="step-000002 cannot be loaded"):
-        train()
-    shutil.rmtree(last)
     assert outcome.everything(train().dir) == expected
+    assert f"step-000002 is damaged: {file} does not match" in capfd.readouterr().err
 
 
 def test_a_model_whose_checkpoints_are_gone_is_not_overwritten(train):
@@ -187,9 +171,9 @@ def test_a_model_whose_checkpoints_are_gone_is_not_overwritten(train):
 def test_a_newer_format_is_refused(train, stamp):
     file = train().dir / stamp
     fields = json.loads(file.read_text())
-    assert fields["format"] == 1
-    file.write_text(json.dumps(fields | {"format": 2}))
-    with pytest.raises(UserError, match="has format 2.*Upgrade Burnish"):
+    assert fields["format"] == 2
+    file.write_text(json.dumps(fields | {"format": 3}))
+    with pytest.raises(UserError, match="has format 3.*Upgrade Burnish"):
         train()
 
 

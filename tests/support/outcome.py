@@ -39,6 +39,18 @@ def snapshot(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+def contents(folder):
+    """The bytes of each file, by its path within the folder."""
+    return {str(path.relative_to(folder)): data for path, data in snapshot(folder).items()}
+
+
+def flip_bit(file):
+    """Near the end, which in a safetensors file is within a value."""
+    data = bytearray(file.read_bytes())
+    data[-13] ^= 2
+    file.write_bytes(data)
+
+
 def assembled(files):
     """Whole tensors, from blocks whose offsets are in the files' headers."""
     blocks = {}

@@ -100,7 +100,7 @@ class Rehearsal:
 
     def folder(self) -> Iterator[Result]:
         config = with_steps(self._config, sum(map(len, self._inputs.tasks.train)))
-        saved = RunFolder(self._folder, _changed(config, {"run.mirror": None})).checkpoints.latest
+        saved = RunFolder(self._folder, _changed(config, {"run.mirror": None})).resume_point.step
         plan = f"resume after step {saved}" if saved else "start afresh"
         yield Result("ok", f"The run would {plan} in {self._folder}.")
 

@@ -25,9 +25,10 @@ from burnish.parallel.holding import Holding
 from burnish.rewards.grading import Grader
 from burnish.rollouts.collector import Collector
 from burnish.rollouts.play import Stage
-from burnish.runs.checkpoints import STAMP, Checkpoints
-from burnish.runs.formats import CHECKPOINTS, MODEL, step_name
+from burnish.runs.checkpoints import Checkpoints, verify_checkpoint
+from burnish.runs.formats import CHECKPOINTS, MODEL
 from burnish.runs.identity import read_config
+from burnish.runs.manifests import CHECKPOINT_MANIFEST
 from burnish.samplers.builtin import BuiltinSampler
 from burnish.types import Deliver, Group, Request, Round, Sampler, Sampling, Trajectory, Weights
 
@@ -53,17 +54,21 @@ def prepared(models: Sequence[ModelConfig]) -> Iterator[list[ModelConfig]]:
 
 
 def _whole(name: str, spare: Path) -> str:
-    """A run stands for its final model, or else for its newest checkpoint."""
+    """A run stands for its final model, or else for its newest intact checkpoint."""
     path = Path(name).expanduser().absolute()
     if (path / RUN_STAMP).is_file():
-        saved, steps = Checkpoints(path / CHECKPOINTS).latest, read_config(path).train.steps
+        checkpoints = Checkpoints(path / CHECKPOINTS)
+        saved, steps = checkpoints.latest, read_config(path).train.steps
         if (path / MODEL).is_dir() and saved in (0, steps):
             return str(path / MODEL)
         if not saved:
             raise UserError(f"{name} has saved no checkpoint yet, so it has no model to evaluate.")
+        saved = checkpoints.newest_intact()
         log.info("%s has not finished. Its newest checkpoint is of step %d.", name, saved)
-        path = path / CHECKPOINTS / step_name(saved)
-    elif not (path / STAMP).is_file():
+        path = checkpoints.path(saved)
+    elif (path / CHECKPOINT_MANIFEST).is_file():
+        verify_checkpoint(path)
+    else:
         return name
     if (path / "config.json").is_file():
         return str(path)

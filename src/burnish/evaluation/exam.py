@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from burnish.chat_templates import pinned_date
 from burnish.config.load import config_tree
 from burnish.config.schema import Config
 from burnish.data.splits import Splits, load_sources, read_splits
@@ -19,6 +20,7 @@ from burnish.evaluation.settings import run_of
 from burnish.redaction import public_name
 from burnish.rewards.grading import Grader
 from burnish.rewards.sources import rewards_by_source
+from burnish.runs.identity import read_identity
 from burnish.runs.tables import write_groups
 from burnish.types import Group
 
@@ -52,7 +54,8 @@ def examine(config: Config, options: Options) -> Figures:
 
     other = config.model.model_copy(update={"name": options.against, "revision": None})
     models = [config.model, *([other] if options.against else [])]
-    with Grader(rewards, config.grading) as grader, prepared(models) as loadable:
+    date = read_identity(runs[0]).template_date if runs[0] else None
+    with pinned_date(date), Grader(rewards, config.grading) as grader, prepared(models) as loadable:
         configs = (config.model_copy(update={"model": model}) for model in loadable)
         groups: list[Sequence[Group]] = [ask(each, asked, setting, grader) for each in configs]
     if options.responses:

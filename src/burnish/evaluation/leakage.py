@@ -20,7 +20,7 @@ def find_trained_tasks(run: Path, asked: list[Source]) -> set[tuple[str, str]] |
     identity, level = read_identity(run), splits.log.level
     splits.log.setLevel(logging.ERROR)  # it would speak of the run's tasks as if they were asked
     try:
-        trained = load_tasks(read_config(run)).train
+        trained = load_tasks(read_config(run), identity.split_version).train
     except UserError:
         log.info("The data of %s cannot be read from here, so no overlap is looked for.", run)
         return None

@@ -1,27 +1,28 @@
 """From a checkpoint to a model, or to an adapter, that stock libraries load."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from burnish.config.keys import flatten
 from burnish.config.load import RUN_STAMP, validate
 from burnish.config.schema import Config
-from burnish.config.syntax import expand
+from burnish.config.variables import expand
 from burnish.errors import UserError
 from burnish.runs.atomic import publishing
-from burnish.runs.checkpoints import Checkpoints
+from burnish.runs.checkpoints import Checkpoints, verify_checkpoint
 from burnish.runs.formats import CHECKPOINTS, SHARDS, by_step
-from burnish.runs.identity import read_identity
+from burnish.runs.identity import changed_inputs, read_identity
 
 
 def export(source: Path, target: Path, as_adapter: bool, base: str | None) -> Path:
-    """`source` is a checkpoint, or a run for its newest. Returns the checkpoint.
+    """`source` is a checkpoint, or a run for its newest intact one. Returns the checkpoint.
 
     `base` is where the run's initial model now is, if it has moved.
     """
     run, step = _locate(source.expanduser().absolute())
     identity = read_identity(run)
     settings = flatten({key: identity.settings[key] for key in ("model", "algorithm")})
-    config = validate(expand(settings, str(run / RUN_STAMP)), whole=False)
+    config = validate(expand(settings, str(run / RUN_STAMP), allow_unset=True), whole=False)
     valued = config.algorithm.name == "reward_model"
     if as_adapter and (valued or not config.model.lora.rank):
         why = "is a reward model, whose head is no part of one" if valued else "did not use LoRA"
@@ -31,7 +32,7 @@ def export(source: Path, target: Path, as_adapter: bool, base: str | None) -> Pa
         raise UserError(f"--base would do nothing: the checkpoints of {run} hold a whole model.")
     if target.exists() and not (target.is_dir() and not any(target.iterdir())):
         raise UserError(f"{target} is in the way. Name a new folder.")
-    _write(config, checkpoint, step, identity.inputs["model.name"], base, target, as_adapter)
+    _write(config, checkpoint, step, identity.inputs, base, target, as_adapter)
     return checkpoint
 
 
@@ -46,20 +47,24 @@ def _locate(source: Path) -> tuple[Path, int]:
     found = [step for step, path in steps.items() if source in (run, path)]
     if not found:
         raise UserError(f"{source} is neither a run with a checkpoint, nor a checkpoint in a run.")
-    return run, found[-1]
+    if source == run:
+        return run, Checkpoints(run / CHECKPOINTS).newest_intact()
+    verify_checkpoint(source)
+    return run, found[0]
 
 
 def _write(
     config: Config,
     checkpoint: Path,
     step: int,
-    fingerprint: str,
+    fingerprints: Mapping[str, str],
     base: str | None,
     target: Path,
     as_adapter: bool,
 ) -> None:
     import torch
 
+    from burnish.launch.provenance import fingerprint_model_files
     from burnish.learner.stores import Store
     from burnish.model import files, lora, values
     from burnish.model.chat import ChatFormat
@@ -78,10 +83,12 @@ def _write(
     chat = ChatFormat(
         files.load_tokenizer(settings), module.generation_config.eos_token_id, None, {}
     )
-    if partial and files.fingerprint(module, chat) != fingerprint:
-        raise UserError(
-            f"{settings.name} is not the model that this run started from. Give --base."
-        )
+    if partial:
+        found = fingerprint_model_files(Config(model=settings))
+        if changed_inputs(fingerprints, found | {"model.name": files.fingerprint(module, chat)}):
+            raise UserError(
+                f"{settings.name} is not the model that this run started from. Give --base."
+            )
     wrapper = lora.add_adapter(module, settings.lora, seed=0) if settings.lora.rank else None
     if valued:
         values.add_value_layer(module, bias=False)

@@ -8,7 +8,6 @@ from burnish.data.splits import SPLIT_VERSION, Splits, load_splits
 from burnish.envs.world import Setting
 from burnish.errors import UserError
 from burnish.plugins.finding import Given, shipment
-from burnish.plugins.naming import code_digest
 from burnish.plugins.shipping import Shipment
 from burnish.rewards.calling import Reward
 from burnish.rewards.sources import rewards_by_source
@@ -27,15 +26,6 @@ class Inputs(NamedTuple):
     files: Shipment
     """The user's code as it was read, if there are workers to send it to."""
 
-    def code_digests(self) -> dict[str, str]:
-        """Of the user's own code, by its name. A built-in's changes with Burnish."""
-        code = {r.config.name: r.function for rewards in self.rewards.values() for r in rewards}
-        config, tools = self.setting.config, self.setting.tools.values()
-        code |= {entry.name: tool.function for entry, tool in zip(config.tools, tools, strict=True)}
-        code |= {config.name: self.setting.factory} if config.name else {}
-        code |= {p.name: p.function for p in self.algorithm.parts} if self.algorithm else {}
-        return {name: code_digest(function) for name, function in code.items() if ":" in name}
-
 
 def load_tasks(
     config: Config, split_version: int = SPLIT_VERSION, setting: Setting | None = None
@@ -51,9 +41,9 @@ def load_tasks(
     return load_splits(data, not config.env.name, shape, version=split_version, env_columns=columns)
 
 
-def load_inputs(config: Config, given: Given) -> Inputs:
+def load_inputs(config: Config, given: Given, split_version: int = SPLIT_VERSION) -> Inputs:
     setting = Setting(config.env, given)
-    tasks = load_tasks(config, setting=setting)
+    tasks = load_tasks(config, split_version, setting)
     sources = [*tasks.train, *tasks.val]
     rewards = rewards_by_source(tasks.train, config.reward, given, tasks.val)
     for source in sources:

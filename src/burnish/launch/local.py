@@ -9,7 +9,8 @@ from burnish.launch.codec import with_boundaries
 from burnish.launch.fit import announce, fit_tasks
 from burnish.launch.inputs import Inputs
 from burnish.launch.models import Models, build_models, load_models
-from burnish.launch.steps import Parts, identity_of, make_steps
+from burnish.launch.provenance import Provenance, fingerprint_model_files
+from burnish.launch.steps import Parts, make_steps
 from burnish.loops.job import Drive, Job
 from burnish.loops.signals import Signals
 from burnish.loops.state import State
@@ -24,7 +25,9 @@ from burnish.telemetry.progress import Progress
 from burnish.types import Metrics
 
 
-def run_locally(config: Config, inputs: Inputs, progress: Progress, drive: Drive) -> Path:
+def run_locally(
+    config: Config, inputs: Inputs, provenance: Provenance, progress: Progress, drive: Drive
+) -> Path:
     """Train to the end, and return the run folder."""
     holding = Holding(choose_device(config.run.device))
     tokenizer = files.load_tokenizer(config.model)
@@ -46,8 +49,10 @@ def run_locally(config: Config, inputs: Inputs, progress: Progress, drive: Drive
                 chat, module.config, models.sampler, scorers, grader, _Gauges(config, models)
             )
             steps = make_steps(job, inputs, fitted, parts)
-            identity = identity_of(config, inputs, loaded.fingerprints)
-            drive(job, steps, folder.begin(identity, state))
+            identity = provenance.identity(
+                config, loaded.fingerprints | fingerprint_model_files(config)
+            )
+            drive(job, steps, folder.begin(identity, provenance.code, state))
     return folder.path
 
 

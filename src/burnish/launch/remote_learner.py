@@ -53,6 +53,10 @@ class RemoteLearner:
     def weights(self) -> "_Weights":
         return _Weights(self, self.changes)
 
+    def largest_weight(self) -> float:
+        self.make_room()
+        return max(self.team.each(f"rank.models.{self.role}.largest_weight"))
+
     def save(self, folder: Path) -> Finishing:
         self.team.each("rank.snapshot", self.role)
         given = ("rank.write_snapshot", self.role, folder)

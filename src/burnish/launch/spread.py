@@ -18,10 +18,11 @@ from burnish.launch.codec import with_boundaries
 from burnish.launch.engines import start_engines
 from burnish.launch.fit import Fitted, announce, fit_tasks, make_chat
 from burnish.launch.inputs import Inputs
+from burnish.launch.provenance import Provenance
 from burnish.launch.rank import Briefing
 from burnish.launch.remote_learner import RemoteLearner, Transfer
 from burnish.launch.remote_samplers import OnRanks, Separate, send_to_separate, wake_on_ranks
-from burnish.launch.steps import Parts, identity_of, make_steps
+from burnish.launch.steps import Parts, make_steps
 from burnish.launch.workers.crew import Crew, Pool, Seat, seats_for
 from burnish.launch.workers.graders import spread_workers
 from burnish.launch.workers.local_pool import LocalPool
@@ -36,7 +37,8 @@ from burnish.parallel.layouts import Layouts
 from burnish.plugins.extras import import_extra
 from burnish.rewards.grading import Grader
 from burnish.rewards.parcels import wrap
-from burnish.runs.folder import LOCK, RunFolder, open_folder
+from burnish.runs.folder import RunFolder, open_folder
+from burnish.runs.ownership import LOCK
 from burnish.samplers.fleet import Fleet
 from burnish.samplers.roster import Server
 from burnish.telemetry.metrics import sums
@@ -46,7 +48,9 @@ from burnish.types import Metrics
 log = logging.getLogger(__name__)
 
 
-def run_spread(config: Config, inputs: Inputs, progress: Progress, drive: Drive) -> Path:
+def run_spread(
+    config: Config, inputs: Inputs, provenance: Provenance, progress: Progress, drive: Drive
+) -> Path:
     """Train to the end, and return the run folder."""
     architecture = files.load_architecture(config.model)
     _admit(config)
@@ -57,7 +61,7 @@ def run_spread(config: Config, inputs: Inputs, progress: Progress, drive: Drive)
         fitted = fit_tasks(inputs.tasks, config, architecture, chat)
         announce(config, generation, chat)
         with _cluster(config), Signals() as signals, progress:
-            run = _Run(config, inputs, chat, architecture, fitted, progress, signals)
+            run = _Run(config, inputs, provenance, chat, architecture, fitted, progress, signals)
             for restarts in count():
                 try:
                     run.attempt(folder, restarts, drive)
@@ -87,6 +91,7 @@ def _admit(config: Config) -> None:
 class _Run:
     config: Config
     inputs: Inputs
+    provenance: Provenance
     chat: ChatFormat
     architecture: Any
     fitted: Fitted
@@ -101,7 +106,8 @@ class _Run:
                 self.progress.doing("starting")
                 fingerprints, state, parts = self._set_up(stack, folder.path, restarts)
             job = Job(config, state, folder, self.progress, self.signals)
-            resumed = folder.begin(identity_of(config, self.inputs, fingerprints), state)
+            identity = self.provenance.identity(config, fingerprints)
+            resumed = folder.begin(identity, self.provenance.code, state)
             drive(job, make_steps(job, self.inputs, self.fitted, parts), resumed)
 
     def _set_up(
@@ -130,6 +136,11 @@ class _Run:
         ranks = [(briefing, rank, algorithm) for rank in range(len(team.workers))]
         team.map("burnish.launch.rank:Rank", ranks, keep="rank", patient=True)
         fingerprints, roles, dtype = team.each("rank.describe")[0]
+        # On a cluster, only the workers may have the weights.
+        digesting = workers[0].call(
+            "burnish.launch.provenance:fingerprint_model_files", theirs, patient=True
+        )
+        fingerprints |= team.wait([digesting])[0]
 
         servers: Sequence[Server]
         transfer: Transfer

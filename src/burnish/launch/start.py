@@ -2,12 +2,18 @@
 
 from pathlib import Path
 
+from burnish.chat_templates import pinned_date
 from burnish.config.schema import Config
+from burnish.data.splits import SPLIT_VERSION
 from burnish.errors import UserError
 from burnish.launch.inputs import load_inputs
+from burnish.launch.provenance import tracking
 from burnish.loops import loop
 from burnish.loops.job import Drive
 from burnish.plugins.finding import Given, forgetting_imports
+from burnish.runs.checkpoints import verify_checkpoint
+from burnish.runs.folder import identity_to_resume
+from burnish.runs.manifests import CHECKPOINT_MANIFEST
 from burnish.telemetry.console import logging_to, plain_console
 from burnish.telemetry.monitor import monitoring
 from burnish.telemetry.progress import Progress
@@ -22,7 +28,12 @@ def start(config: Config, given: Given, drive: Drive = loop.run) -> Path:
         )
     console = plain_console(stderr=True)
     with logging_to(console), forgetting_imports():
-        inputs = load_inputs(config, given)
+        for name in filter(None, (config.model.name, config.algorithm.teacher)):
+            if (Path(name).expanduser() / CHECKPOINT_MANIFEST).is_file():
+                verify_checkpoint(Path(name).expanduser())
+        stored = identity_to_resume(config)
+        split_version = stored.split_version if stored else SPLIT_VERSION
+        inputs = load_inputs(config, given, split_version)
         config = with_steps(config, sum(map(len, inputs.tasks.train)))
 
         if config.has_workers:
@@ -30,14 +41,27 @@ def start(config: Config, given: Given, drive: Drive = loop.run) -> Path:
         else:
             from burnish.launch.local import run_locally as run
 
-        with monitoring(config) as sinks:
-            return run(config, inputs, Progress(console, config.train, sinks), drive)
+        with (
+            pinned_date(stored.template_date if stored else None) as date,
+            tracking(inputs, split_version, date) as provenance,
+            monitoring(config) as sinks,
+        ):
+            return run(config, inputs, provenance, Progress(console, config.train, sinks), drive)
 
 
 def with_steps(config: Config, tasks: int) -> Config:
-    """A pass counts only its full steps."""
-    if not (passes := config.train.passes):
+    """Turn `train.passes` or `train.max_passes` into `train.steps`. A pass has only full steps."""
+    train = config.train
+    if not (passes := train.passes or train.max_passes):
         return config
     steps = max(1, int(passes * max(1, tasks // config.rollout.prompts_per_step) + 1e-9))
-    train = config.train.model_copy(update={"steps": steps, "passes": None})
+    if train.max_passes:
+        if steps < train.steps and train.schedule != "constant":
+            raise UserError(
+                f"`train.max_passes` (verl's `total_epochs`) would end the run after {steps} "
+                f"steps, before the learning rate has decayed over its {train.steps}. Lower the "
+                "steps, or raise the passes."
+            )
+        steps = min(steps, train.steps)
+    train = train.model_copy(update={"steps": steps, "passes": None, "max_passes": None})
     return config.model_copy(update={"train": train})

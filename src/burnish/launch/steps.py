@@ -1,12 +1,8 @@
 """From a run's parts, wherever they are, to what the loop is given."""
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from burnish.algorithms.assessment import Scorers
-from burnish.config.load import config_tree
-from burnish.config.schema import Config
-from burnish.data import splits
 from burnish.launch.fit import Fitted, responses_of
 from burnish.launch.inputs import Inputs
 from burnish.loops.job import Job, Steps
@@ -17,7 +13,6 @@ from burnish.rewards.grading import Grader
 from burnish.rollouts.ahead import Ahead
 from burnish.rollouts.collector import Collector
 from burnish.rollouts.play import Stage
-from burnish.runs.identity import Identity
 from burnish.types import Gauges, Sampler, Sampling
 
 
@@ -28,13 +23,6 @@ class Parts(NamedTuple):
     scorers: Scorers
     grader: Grader
     gauges: Gauges
-
-
-def identity_of(config: Config, inputs: Inputs, models: Mapping[str, str]) -> Identity:
-    """`models` are their fingerprints."""
-    train, val = map(splits.fingerprint, (inputs.tasks.train, inputs.tasks.val))
-    fingerprints = {**models, "data.train": train, "data.val": val}
-    return Identity(config_tree(config), fingerprints, inputs.code_digests())
 
 
 def make_steps(job: Job, inputs: Inputs, fitted: Fitted, parts: Parts) -> Steps:

@@ -1,5 +1,6 @@
 """The learner in one process: all of it, or one rank."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -19,6 +20,7 @@ from burnish.model.routing import Routers
 from burnish.model.tape import Tape
 from burnish.parallel.codecs.coder import Coder
 from burnish.parallel.passes import Passes
+from burnish.parallel.shards import local
 from burnish.runs.formats import SHARDS
 from burnish.types import Distribution, Example, Loss, Metrics, NamedWeights, Runs, Scores, Update
 
@@ -96,6 +98,12 @@ class TorchLearner(TorchScorer):
 
     def weights(self) -> NamedWeights:
         return self._passes.weights.gathered()
+
+    def largest_weight(self) -> float:
+        parts = (local(weight) for weight in self.store.trained().values())
+        extremes = [torch.stack(part.aminmax()).float() for part in parts if part.numel()]
+        largest = torch.cat(extremes).abs().max().item() if extremes else 0.0
+        return math.inf if math.isnan(largest) else largest
 
     def save(self, folder: Path) -> None:
         self.store.save(folder)

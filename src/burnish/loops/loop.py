@@ -17,6 +17,7 @@ from burnish.errors import (
     LearnerFailed,
     OutOfMemory,
 )
+from burnish.loops.divergence import check_evaluation, check_weights
 from burnish.loops.job import Job, Steps
 from burnish.types import Metrics
 
@@ -61,17 +62,22 @@ def _close_step(job: Job, steps: Steps, metrics: Metrics) -> Metrics:
     step, train = int(metrics["step"]), job.config.train
     last = step == train.steps
     due = step == 0 or last or _every(train.eval_every, step)
+    saving = last or _every(train.save_every, step)
+    if step and (due or saving):  # an evaluated step is saved if it is the best
+        with _saved_on(OutOfMemory, job, metrics):
+            check_weights(job.state, step)
     if due and "time/eval" not in metrics:
         started = time.perf_counter()
         with _saved_on(BaseException, job, metrics), job.signals.stoppable():
             if scores := steps.evaluate(step):
+                check_evaluation(scores, step)
                 metrics = metrics | scores | {"time/eval": time.perf_counter() - started}
     job.folder.history.record(metrics)
     job.progress.report(metrics)
     for finding in job.watch.catch_up(job.folder.history.records):
         log.warning("%s", finding)
     job.folder.settle(wait=False)
-    if last or _every(train.save_every, step) or job.folder.is_best(step):
+    if saving or job.folder.is_best(step):
         _save(job, step)
     return metrics
 
@@ -83,6 +89,7 @@ def _saved_on(kind: Kinds, job: Job, metrics: Metrics) -> Iterator[None]:
         yield
     except kind as error:
         if (step := int(metrics["step"])) and not isinstance(error, Diverged | LearnerFailed):
+            _check_weights_if_possible(job, step)
             job.folder.history.record(metrics)
             _save(job, step)
             job.folder.settle()
@@ -90,6 +97,16 @@ def _saved_on(kind: Kinds, job: Job, metrics: Metrics) -> Iterator[None]:
                 job.folder.note_broken_reward()
             log.info("Stopped, with step %d saved. Start the same run again to resume.", step)
         raise
+
+
+def _check_weights_if_possible(job: Job, step: int) -> None:
+    """Whatever is stopping the run may also break the check, which must not prevent the save."""
+    try:
+        check_weights(job.state, step)
+    except Diverged:
+        raise
+    except Exception as error:
+        log.debug("The weights of step %d could not be checked: %s", step, error)
 
 
 def _save(job: Job, step: int) -> None:

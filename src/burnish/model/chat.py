@@ -10,6 +10,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
+from burnish.chat_templates import apply_template
 from burnish.errors import UserError, first_line
 from burnish.toolcalls import describe_tools, find_calls
 from burnish.types import Message, Prompt, Task, TokenIds
@@ -126,12 +127,8 @@ class ChatFormat:
             ) from None
 
     def _apply_template(self, messages: list[Message], generate: bool, **more: Any) -> str:
-        return self.tokenizer.apply_chat_template(
-            messages,
-            tokenize=False,
-            add_generation_prompt=generate,
-            **{**self.template_kwargs, **more},
-        )
+        options = {**self.template_kwargs, **more}
+        return apply_template(self.tokenizer, messages, add_generation_prompt=generate, **options)
 
     def _probe(self, messages: list[Message], generate: bool, **more: Any) -> str:
         """Empty if the template refuses them."""

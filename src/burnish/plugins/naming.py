@@ -2,6 +2,8 @@
 
 import hashlib
 import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from types import CodeType
 from typing import Any
@@ -10,6 +12,9 @@ from burnish.plugins.finding import Plugin
 
 _METHODS = ("__call__", "reset", "step")
 
+_before_runs: dict[str, str] = {}
+"""From a name or fingerprint that a run in this process left behind, to the one that it found."""
+
 
 def name_object(function: Plugin) -> str:
     """A lambda has no name but its code. What a partial binds may be a secret, so is digested."""
@@ -17,11 +22,28 @@ def name_object(function: Plugin) -> str:
     name = f"{core.__module__}:{core.__qualname__}"
     if isinstance(function, partial):
         name += f"<partial {_digest((function.args, function.keywords))}>"
-    return name.replace("<lambda>", f"<lambda {code_digest(function)}>")
+    name = name.replace("<lambda>", f"<lambda {code_digest(function)}>")
+    return _before_runs.get(name, name)
+
+
+@contextmanager
+def ignoring_own_changes(describe: Callable[[], str]) -> Iterator[str]:
+    """Yield `describe()`, a function's name or fingerprint, without what earlier runs changed.
+
+    A reward may fill a cache in a way that its bytecode does not show. If the run inside this block
+    changes the description, the next run in this process gets the original one again.
+    """
+    found = describe()
+    original = _before_runs.get(found, found)
+    try:
+        yield original
+    finally:
+        if (left := describe()) != found:
+            _before_runs[left] = original
 
 
 def code_digest(function: Plugin) -> str:
-    """Changes with the function's own code, but not with its comments or its place in a file."""
+    """A short digest of the function's own code. It is part of stored names, so must not change."""
     core = core_of(function)
     methods = filter(inspect.isfunction, (getattr(core, name, None) for name in _METHODS))
     parts: list[Any] = list(methods) if inspect.isclass(core) else [core]

@@ -1,9 +1,11 @@
 """Writing so that a kill or a full disk leaves either the old thing or the whole new one."""
 
 import os
+import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 
 from burnish.errors import BurnishError, first_line
@@ -13,7 +15,10 @@ _PARTIAL, _DISCARDED = ".partial-", ".discarded-"
 
 @contextmanager
 def publishing(target: Path) -> Iterator[Path]:
-    """Gives a hidden path at which to make a file or folder, then renames that to `target`."""
+    """Gives a hidden path at which to make a file or folder, then renames that to `target`.
+
+    It replaces a file or an empty folder, and never a folder that holds anything.
+    """
     partial = target.with_name(_PARTIAL + target.name)
     with writing(target):
         try:
@@ -22,8 +27,6 @@ def publishing(target: Path) -> Iterator[Path]:
             yield partial
             for path in (*partial.rglob("*"), partial):
                 _sync(path)
-            if target.is_dir():
-                discard(target)
             partial.replace(target)
             _sync(target.parent)
         finally:
@@ -56,9 +59,30 @@ def discard(target: Path) -> None:
     _delete(hidden)
 
 
-def sweep(folder: Path) -> None:
-    """Delete what a killed process left half done in `folder`."""
-    for path in (*folder.glob(f"{_PARTIAL}*"), *folder.glob(f"{_DISCARDED}*")):
+def set_aside(path: Path, name: str) -> Path:
+    """Rename `path` to `name`, with a number added if that is taken. Returns the new path."""
+    target = path.with_name(unused_name(name, lambda x: os.path.lexists(path.with_name(x))))
+    with writing(target):
+        path.rename(target)
+        _sync(path.parent)
+    return target
+
+
+def unused_name(name: str, is_taken: Callable[[str], bool]) -> str:
+    """The first of `name`, `name-2`, `name-3` and so on that is free."""
+    names = (f"{name}-{number}" if number > 1 else name for number in count(1))
+    return next(candidate for candidate in names if not is_taken(candidate))
+
+
+def leftovers(folder: Path, pattern: str) -> list[Path]:
+    """What a killed process left half written or half deleted, for names that match `pattern`."""
+    hidden = re.compile(f"(?:{re.escape(_PARTIAL)}|{re.escape(_DISCARDED)})(?:{pattern})")
+    return [path for path in folder.glob(".*") if hidden.fullmatch(path.name)]
+
+
+def sweep(folder: Path, pattern: str) -> None:
+    """Delete the `leftovers` in `folder`."""
+    for path in leftovers(folder, pattern):
         _delete(path)
 
 

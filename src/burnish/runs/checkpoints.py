@@ -1,18 +1,36 @@
-"""`checkpoints/`: a folder that is there at all is whole."""
+"""`checkpoints/`: saving, verifying, restoring and pruning."""
 
+import logging
 from collections.abc import Collection
 from contextlib import ExitStack
 from pathlib import Path
 
 from burnish.errors import LearnerLost, UserError, first_line
-from burnish.runs.atomic import discard, publishing
-from burnish.runs.formats import by_step, read_stamped, stamped, step_name
+from burnish.runs.atomic import discard, publishing, set_aside
+from burnish.runs.formats import by_step, step_name
+from burnish.runs.manifests import (
+    CHECKPOINT_MANIFEST,
+    find_damage,
+    list_files,
+    read_manifest,
+    write_manifest,
+)
 from burnish.types import Finishing, Restorable, Saved
 
-STAMP = "checkpoint.json"
+log = logging.getLogger(__name__)
+
+
+def verify_checkpoint(path: Path) -> None:
+    """Refuse a checkpoint whose files do not match their checksums."""
+    if damage := find_damage(path / CHECKPOINT_MANIFEST):
+        raise UserError(
+            f"The checkpoint {path} is damaged: {damage}. Put it back from a copy, or use another."
+        )
 
 
 class Checkpoints:
+    """A run's checkpoints. Each appears under its name only when it is complete."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
@@ -21,40 +39,67 @@ class Checkpoints:
         """The newest saved step. Step 0 needs no checkpoint: it is the initial model."""
         return max(by_step(self.folder), default=0)
 
+    def path(self, step: int) -> Path:
+        return self.folder / step_name(step)
+
+    def newest_intact(self) -> int:
+        """The newest step whose checkpoint matches its checksums. There must be a checkpoint."""
+        *newer, oldest = reversed(by_step(self.folder))
+        for step in newer:
+            if not (damage := find_damage(self.path(step) / CHECKPOINT_MANIFEST)):
+                return step
+            log.warning(
+                "The checkpoint %s is damaged, so it is skipped: %s.", self.path(step), damage
+            )
+        verify_checkpoint(self.path(oldest))
+        return oldest
+
     def save(self, state: Saved, step: int) -> Finishing | None:
         """If the state is written in the background, the result waits for that, and publishes."""
-        if step <= self.latest:
-            return None
         with ExitStack() as stack:
-            partial = stack.enter_context(publishing(self.folder / step_name(step)))
+            partial = stack.enter_context(publishing(self.path(step)))
             partial.mkdir()
             wait = state.save(partial)
-            (partial / STAMP).write_text(stamped({"step": step}), encoding="utf-8")
-            if wait is None:
-                return None
             unpublished = stack.pop_all()
 
         def finish() -> None:
             with unpublished:
-                wait()
+                if wait:
+                    wait()
+                write_manifest(partial / CHECKPOINT_MANIFEST, step)
 
-        return finish
+        if wait:
+            return finish
+        finish()
+        return None
 
     def restore(self, state: Restorable, step: int) -> None:
-        path = self.folder / step_name(step)
-        if (path / STAMP).exists():
-            read_stamped(path / STAMP)
+        """Load a checkpoint that the caller has verified."""
         try:
-            state.restore(path)
+            state.restore(self.path(step))
         except (MemoryError, LearnerLost):
             raise
         except Exception as error:
             raise UserError(
-                f"The checkpoint {path} cannot be loaded: {first_line(error)}. Put it back from a "
-                "copy, or move it away to resume from the one before."
+                f"The checkpoint {self.path(step)} cannot be loaded: {first_line(error)}. Put it "
+                "back from a copy, or move it away to resume from the one before."
             ) from error
 
     def prune(self, keep_last: int, keep: Collection[int]) -> None:
-        for step, path in list(by_step(self.folder).items())[:-keep_last]:
-            if step not in keep:
+        """Delete old checkpoints. Only files that a manifest lists are ever deleted."""
+        found = (
+            (step, path, manifest)
+            for step, path in by_step(self.folder).items()
+            if (manifest := read_manifest(path / CHECKPOINT_MANIFEST))
+        )
+        for step, path, manifest in list(found)[:-keep_last]:
+            if step in keep:
+                continue
+            present, ours = set(list_files(path)), {*manifest.sha256, CHECKPOINT_MANIFEST}
+            if present <= ours or path.is_symlink():
                 discard(path)
+                continue
+            kept = set_aside(path, f"{path.name}-kept")
+            for name in present & ours:
+                (kept / name).unlink()
+            log.info("The files that were added to %s are now in %s.", path, kept)

@@ -1,10 +1,9 @@
 """A run folder, held by one process."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -12,27 +11,43 @@ from filelock import FileLock, Timeout
 from burnish.config.load import RUN_CONFIG, RUN_STAMP, dump_config
 from burnish.config.schema import Config
 from burnish.errors import BurnishError, UserError
-from burnish.runs import identity
-from burnish.runs.atomic import discard, publishing, sweep, write_text
+from burnish.plugins.finding import Plugin
+from burnish.runs import identity, ownership
+from burnish.runs.atomic import publishing, write_text
 from burnish.runs.checkpoints import Checkpoints
-from burnish.runs.formats import CHECKPOINTS, EVALS, METRICS, MODEL, ROLLOUTS, by_step, step_name
+from burnish.runs.formats import CHECKPOINTS, EVALS, METRICS, MODEL, ROLLOUTS, step_name
 from burnish.runs.history import History
+from burnish.runs.identity import Identity
+from burnish.runs.manifests import MODEL_MANIFEST, find_damage, read_manifest, write_manifest
 from burnish.runs.mirror import Mirror
+from burnish.runs.recovery import find_resume_point, quarantine
 from burnish.runs.tables import Advantages, write_groups
 from burnish.types import Finishing, Group, Metrics, Saved
 
 log = logging.getLogger(__name__)
 
-LOCK = ".lock"
+
+def identity_to_resume(config: Config) -> Identity | None:
+    """The identity of the run that `config` would continue, from its folder or its mirror.
+
+    This takes no lock and changes nothing, so it can be called before the data is read.
+    """
+    path = _path_of(config)
+    if config.run.mirror:
+        mirror = Mirror(config.run.mirror, path)
+        if mirror.latest > Checkpoints(path / CHECKPOINTS).latest:
+            return mirror.trained_identity()
+    return _trained_identity(path)
 
 
 @contextmanager
 def open_folder(config: Config) -> Iterator["RunFolder"]:
     """The lock is the operating system's, so a killed process leaves none behind."""
-    path = Path(config.run.dir or "").expanduser().absolute()
+    path = _path_of(config)
     try:
         path.mkdir(parents=True, exist_ok=True)
-        held = FileLock(path / LOCK).acquire(blocking=False)
+        ownership.check_ownership(path)
+        held = FileLock(path / ownership.LOCK).acquire(blocking=False)
     except Timeout:
         raise UserError(
             f"{path} is in use by another process. Stop that one, or set `run.dir` to start "
@@ -44,63 +59,92 @@ def open_folder(config: Config) -> Iterator["RunFolder"]:
         yield RunFolder(path, config)
 
 
-class RunFolder:
-    """Opening one checks that `config` may continue what is there.
+def _path_of(config: Config) -> Path:
+    return Path(config.run.dir or "").expanduser().absolute()
 
-    Only `begin` changes it, apart from fetching what its mirror has more of.
+
+def _trained_identity(path: Path) -> Identity | None:
+    """None if no step was finished here: such a folder is free to try other settings."""
+    if not (path / RUN_STAMP).is_file():
+        return None
+    stored = identity.read_identity(path)
+    trained = (
+        Checkpoints(path / CHECKPOINTS).latest
+        or (stored.steps and (path / MODEL).exists())
+        or any(record["step"] for record in History(path / METRICS).records)
+    )
+    return stored if trained else None
+
+
+class RunFolder:
+    """Opening one checks that `config` may continue what is there, and finds where to resume.
+
+    Only `begin` changes it, apart from fetching a checkpoint from its mirror.
     """
 
     def __init__(self, path: Path, config: Config) -> None:
         self.path = path
         self._config = config
-        self._check_ownership()
+        ownership.check_ownership(path)
+        if ours := _trained_identity(path):
+            identity.check_config(path, ours, config)
+        self._mirror = Mirror(config.run.mirror, path) if config.run.mirror else None
+        theirs = self._check_mirror(self._mirror, ours) if self._mirror else None
+        self.resume_point = find_resume_point(path, self._mirror)
         self.checkpoints = Checkpoints(path / CHECKPOINTS)
-        self._mirror = self._open_mirror(config.run.mirror) if config.run.mirror else None
-        self._saving: Future[None] | None = None
         self.history = History(path / METRICS)
-        saved = self.checkpoints.latest
-        # A start that never finished a step binds nothing: it is free to try other settings.
-        trained = saved or any(record["step"] for record in self.history.records)
-        self._stored = identity.read_identity(path) if trained else None
-        if self._stored:
-            identity.check_config(path, self._stored, config)
+        self._stored = _trained_identity(path)
+        self._saving: Future[None] | None = None
+        self._unrecorded: Identity | None = None
+        self._has_final_model = False
+
+        saved = self.resume_point.step
         if config.train.steps < saved:
             raise UserError(
                 f"`train.steps` is {config.train.steps}, but {path} is already at step {saved}. "
                 "Raise it, or set `run.dir` to start another run."
             )
-        if not saved and (path / MODEL).exists() and trained:
+        if not saved and ours and (path / MODEL).exists():
             raise UserError(
                 f"{path} holds a trained model but no checkpoints, so it cannot be resumed. Set "
                 "`run.dir` to start another run."
             )
+        if not saved and theirs and self._mirror and self._mirror.has_model:
+            raise UserError(
+                f"`run.mirror`: {self._mirror.url} holds a trained model but no checkpoints, so it "
+                "cannot be resumed. Choose another place."
+            )
 
-    def begin(self, current: identity.Identity, state: Saved) -> Metrics:
-        """Go back to the newest checkpoint, in `state` and on disk. Returns its metrics."""
-        step = self.checkpoints.latest
-        finished = step == self._config.train.steps and (self.path / MODEL).exists()
-        if self._stored:
-            identity.check_contents(self.path, self._stored, current, finished)
+    def begin(self, current: Identity, code: Mapping[str, Plugin], state: Saved) -> Metrics:
+        """Go back to the resume point, in `state` and on disk. Returns that step's metrics.
+
+        `code` holds the functions and classes whose fingerprints are in `current`.
+        """
+        step = self.resume_point.step
+        finished = step == self._config.train.steps
+        recorded = self._check_contents(self._stored, current, code) if self._stored else current
         if step:
             self.checkpoints.restore(state, step)
-            if finished:
+            if finished and (self.path / MODEL).exists():
                 log.warning("%s has done its %d steps, so nothing is trained.", self.path, step)
             else:
                 log.info("Resuming %s after step %d.", self.path, step)
-        identity.write_identity(self.path, current)
+
+        self._has_final_model = bool(step) and finished and self._holds_intact_model(step)
+        if not self._has_final_model:
+            ownership.set_model_aside(self.path)
+        ownership.keep_edited_config(self.path)
+        identity.write_identity(self.path, recorded)
         write_text(self.path / RUN_CONFIG, dump_config(self._config))
         if self._mirror:
-            self._mirror.claim()
-        if not step and (self.path / MODEL).exists():
-            discard(self.path / MODEL)  # the initial model, from a run of no steps
+            self._mirror.claim(step, finished)
+        if self.resume_point.damaged:
+            quarantine(self.path, self.resume_point)
         kept = step or -1  # with no checkpoint, the first evaluation is done again too
+        last = max([step, *(int(record["step"]) for record in self.history.records)])
+        ownership.drop_later_tables(self.path, kept, last)
         self.history.keep_until(kept)
-        for name in ("", ROLLOUTS, EVALS, CHECKPOINTS):
-            sweep(self.path / name)
-        for name in (ROLLOUTS, EVALS):
-            for later, file in by_step(self.path / name, ".parquet").items():
-                if later > kept:
-                    file.unlink()
+        ownership.sweep_run(self.path)
         return next((r for r in self.history.records if r["step"] == step), {"step": step})
 
     def write_rollouts(self, step: int, groups: Sequence[Group], advantages: Advantages) -> None:
@@ -111,9 +155,8 @@ class RunFolder:
         write_groups(self.path / EVALS / f"{step_name(step)}.parquet", groups)
 
     def note_broken_reward(self) -> None:
-        identity.write_identity(
-            self.path, replace(identity.read_identity(self.path), reward_broke=True)
-        )
+        stored = identity.read_identity(self.path)
+        identity.write_identity(self.path, stored.model_copy(update={"reward_broke": True}))
 
     def is_best(self, step: int) -> bool:
         return step in self.history.best_steps(self._config.train.keep_best)
@@ -121,7 +164,10 @@ class RunFolder:
     def save(self, state: Saved, step: int) -> None:
         """Workers' writing, and the mirror's, go on in the background until `settle`."""
         self.settle()
-        finish = self.checkpoints.save(state, step)
+        finish = None
+        if step > self.checkpoints.latest:
+            self._record_changed_code()
+            finish = self.checkpoints.save(state, step)
         best = self.history.best_steps(self._config.train.keep_best)
         if finish or self._mirror:
             thread = ThreadPoolExecutor(1, "burnish-saving")
@@ -137,9 +183,14 @@ class RunFolder:
             saving.result()
 
     def export(self, state: Saved) -> None:
+        """Write `model/`, unless the run had already finished with an intact one."""
         self.settle()
-        with publishing(self.path / MODEL) as partial:
-            state.export(partial)
+        self._record_changed_code()
+        if not self._has_final_model:
+            ownership.set_model_aside(self.path)
+            with publishing(self.path / MODEL) as partial:
+                state.export(partial)
+                write_manifest(partial / MODEL_MANIFEST, self._config.train.steps)
         if self._mirror:
             train = self._config.train
             best = self.history.best_steps(train.keep_best)
@@ -157,28 +208,36 @@ class RunFolder:
             except BurnishError as error:
                 log.warning("%s. Step %d is saved only in %s.", error, step, self.path)
 
-    def _open_mirror(self, url: str) -> Mirror:
-        """Neither side is overwritten with another run."""
-        mirror = Mirror(url, self.path)
-        if mirror.latest:
-            theirs = mirror.identity()
-            identity.check_config(url, theirs, self._config)
-            if self.checkpoints.latest or (self.path / ROLLOUTS).exists():
-                ours = identity.read_identity(self.path)
-                identity.check_config(self.path, ours, self._config)
-                if ours.inputs != theirs.inputs:
-                    raise UserError(f"`run.mirror`: {url} holds a run of other data or weights.")
-            if mirror.latest > self.checkpoints.latest:
-                mirror.pull()
-        return mirror
+    def _check_mirror(self, mirror: Mirror, ours: Identity | None) -> Identity | None:
+        """Refuse a mirror of another run. Returns its identity, if it has trained."""
+        if theirs := mirror.trained_identity():
+            identity.check_config(mirror.url, theirs, self._config)
+            if ours and identity.changed_inputs(ours.inputs, theirs.inputs):
+                raise UserError(f"`run.mirror`: {mirror.url} holds a run of other data or weights.")
+        return theirs
 
-    def _check_ownership(self) -> None:
-        if (self.path / RUN_STAMP).exists():
-            identity.read_identity(self.path)
-            return
-        names = (RUN_CONFIG, METRICS, ROLLOUTS, EVALS, CHECKPOINTS, MODEL)
-        if taken := [name for name in names if (self.path / name).exists()]:
-            raise UserError(
-                f"`run.dir`: {self.path} is not a Burnish run, and a run would overwrite its "
-                f"{taken[0]}. Choose another folder."
-            )
+    def _check_contents(
+        self, stored: Identity, current: Identity, code: Mapping[str, Plugin]
+    ) -> Identity:
+        """Check the fingerprints, and return the identity to record for now.
+
+        Changed code is recorded only once it has trained a checkpoint. Otherwise a start that was
+        given more steps, and stopped at once, would pass the old weights off as the new code's.
+        """
+        identity.check_inputs(self.path, stored, current)
+        finished = self._config.train.steps in (self.resume_point.step, *self.resume_point.damaged)
+        changed = identity.check_code(self.path, stored, current, code, finished)
+        if not changed or stored.reward_broke:
+            return current
+        self._unrecorded = current
+        return current.model_copy(update={"rewards": current.rewards | changed})
+
+    def _record_changed_code(self) -> None:
+        if self._unrecorded:
+            identity.write_identity(self.path, self._unrecorded)
+            self._unrecorded = None
+
+    def _holds_intact_model(self, step: int) -> bool:
+        file = self.path / MODEL / MODEL_MANIFEST
+        manifest = read_manifest(file)
+        return bool(manifest and manifest.step == step and not find_damage(file))

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from burnish.errors import UserError
 from burnish.runs.atomic import write_text, writing
+from burnish.runs.migrations import upgrade_metric_name
 from burnish.types import Metrics
 
 
@@ -56,7 +57,10 @@ def _read(file: Path) -> list[Metrics]:
     records = []
     for number, line in enumerate(lines, start=1):
         try:
-            record = {k: math.nan if v is None else v + 0 for k, v in json.loads(line).items()}
+            record = {
+                upgrade_metric_name(name): math.nan if value is None else value + 0
+                for name, value in json.loads(line).items()
+            }
             records.append(record | {"step": int(record["step"])})
         except (ValueError, KeyError, AttributeError, TypeError, OverflowError, RecursionError):
             raise UserError(f"{file}, line {number} is damaged. Delete that line.") from None

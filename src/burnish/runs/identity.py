@@ -5,15 +5,19 @@ It has its own copy of the settings, since users edit `config.yaml` and start fr
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Any
+
+from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
 
 from burnish.config.keys import flatten
 from burnish.config.load import RUN_STAMP, SOURCE_KEYS, validate
 from burnish.config.resume import Change, changes_of_meaning
 from burnish.config.schema import Config
 from burnish.errors import UserError
+from burnish.plugins.finding import Plugin
+from burnish.runs import migrations
 from burnish.runs.atomic import write_text
 from burnish.runs.formats import read_stamped, stamped
 
@@ -32,35 +36,54 @@ _MENDABLE = (
 _REMEDY = "Undo that to resume, or set `run.dir` to start another run."
 
 
-@dataclass(frozen=True)
-class Identity:
-    settings: Mapping[str, Any]
-    inputs: Mapping[str, str]
-    """Fingerprints of the model and the data, by the key that names each."""
-    rewards: Mapping[str, str]
-    """Fingerprints of the code of the user's rewards, environment, tools and algorithm."""
+class Identity(BaseModel):
+    """The contents of `run.json`."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    settings: dict[str, Any]
+    inputs: dict[str, str]
+    """Fingerprints of the data and models, by config key. A model's parts are `key/part`."""
+    rewards: dict[str, str]
+    """Fingerprints of the rewards, environment, tools and parts of the algorithm, by name."""
+    split_version: int
+    """How the held-out tasks were split from the training tasks."""
+    template_date: str | None
+    """The date that chat templates see, in ISO format. None if the run has not pinned one yet."""
     reward_broke: bool = False
     """Whether that is why the run last stopped. Another reward may then take its place."""
 
+    @field_validator("template_date")
+    @classmethod
+    def _check_date(cls, date: str | None) -> str | None:
+        return date and datetime.fromisoformat(date).isoformat()
+
+    @property
+    def steps(self) -> int:
+        """The `train.steps` that the run last started with."""
+        return flatten(self.settings).get("train.steps", 0)
+
 
 def read_identity(folder: Path) -> Identity:
-    fields = read_stamped(folder / RUN_STAMP)
+    return identity_from(read_stamped(folder / RUN_STAMP), str(folder / RUN_STAMP))
+
+
+def identity_from(fields: dict[str, Any], origin: str) -> Identity:
+    """Check the fields of a `run.json` of any format. `origin` names it in errors."""
+    fields = migrations.upgrade_identity(fields)
     try:
         return Identity(**{name: value for name, value in fields.items() if name != "format"})
-    except TypeError:
-        raise UserError(f"{folder / RUN_STAMP} is damaged, or is not Burnish's.") from None
+    except ValidationError:
+        raise UserError(f"{origin} is damaged, or is not Burnish's.") from None
 
 
 def read_config(folder: Path) -> Config:
     """The settings that it last started with, even if they name Python objects or secrets."""
-    settings = read_identity(folder).settings
-    if not isinstance(settings, Mapping):
-        raise UserError(f"{folder / RUN_STAMP} is damaged, or is not Burnish's.")
-    return validate(flatten(settings), whole=False)
+    return validate(flatten(read_identity(folder).settings), whole=False)
 
 
 def write_identity(folder: Path, identity: Identity) -> None:
-    write_text(folder / RUN_STAMP, stamped(vars(identity)))
+    write_text(folder / RUN_STAMP, stamped(dict(identity)))
 
 
 def check_config(folder: Path | str, stored: Identity, config: Config) -> None:
@@ -81,17 +104,43 @@ def _is_mending(change: Change) -> bool:
     return before == after
 
 
-def check_contents(folder: Path, stored: Identity, current: Identity, finished: bool) -> None:
-    if changed := [key for key, old in stored.inputs.items() if current.inputs.get(key) != old]:
-        keys = " and ".join(f"`{key}`" for key in changed)
-        raise UserError(f"{folder} holds a run with other contents in {keys}. {_REMEDY}")
-    for name, old in stored.rewards.items():
-        if current.rewards.get(name, old) == old:
-            continue
+def changed_inputs(stored: Mapping[str, str], current: Mapping[str, str]) -> str:
+    """List the inputs whose fingerprints differ, for a message. Empty if none does."""
+    changed = [key for key in stored if current.get(key, stored[key]) != stored[key]]
+    parts = {key: part for key, _, part in (name.partition("/") for name in sorted(changed))}
+    return " and ".join(f"`{key}` (its {x})" if x else f"`{key}`" for key, x in parts.items())
+
+
+def check_inputs(folder: Path, stored: Identity, current: Identity) -> None:
+    """Refuse to resume with other data or other models."""
+    if changed := changed_inputs(stored.inputs, current.inputs):
+        raise UserError(f"{folder} holds a run with other contents in {changed}. {_REMEDY}")
+
+
+def check_code(
+    folder: Path, stored: Identity, current: Identity, code: Mapping[str, Plugin], finished: bool
+) -> dict[str, str]:
+    """Refuse changed code if no step remains, and otherwise warn of it.
+
+    Returns the stored fingerprints of what has changed.
+    """
+    changed = {
+        name: old
+        for name, old in stored.rewards.items()
+        if name in current.rewards
+        and old != current.rewards[name]
+        and not migrations.matches_old_fingerprint(old, code.get(name))
+    }
+    for name in changed:
         if finished and not stored.reward_broke:
             raise UserError(
-                f"{folder} holds a finished run, and the code of `{name}` has changed since. Set "
-                "`run.dir` to train with the new one."
+                f"{folder} holds a finished run, and the code of `{name}`, or a value that it "
+                "uses, has changed since. Set `run.dir` to train with the new one."
             )
-        # Only a warning: mending a reward is the usual reason to start again.
-        log.warning("The code of `%s` has changed since this run last started.", name)
+        # Only a warning: fixing a reward is the usual reason to start again.
+        log.warning(
+            "The code of `%s`, or a value that it uses, has changed since this run last started. "
+            "The remaining steps use the new one.",
+            name,
+        )
+    return changed

@@ -1,27 +1,47 @@
-"""A copy of a run folder, in other storage. There too, a checkpoint counts only when it is whole.
+"""A copy of a run folder in other storage.
 
-Object stores cannot rename, so a checkpoint's stamp is written last and deleted first.
+Object stores cannot rename, so a folder counts as complete only if one file of it is there: a
+checkpoint's manifest, or a model's `config.json`. That file is written last and deleted first.
 """
 
 import logging
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
-from tempfile import TemporaryDirectory
 
 from burnish.config.load import RUN_CONFIG, RUN_STAMP
 from burnish.errors import BurnishError, UserError, first_line
 from burnish.plugins.extras import import_extra
-from burnish.runs.atomic import publishing
-from burnish.runs.checkpoints import STAMP
-from burnish.runs.formats import CHECKPOINTS, EVALS, METRICS, MODEL, ROLLOUTS, by_step, step_name
-from burnish.runs.identity import Identity, read_identity
+from burnish.runs.atomic import publishing, unused_name
+from burnish.runs.formats import (
+    CHECKPOINTS,
+    DAMAGED,
+    EVALS,
+    METRICS,
+    MODEL,
+    ROLLOUTS,
+    STEP_PATTERN,
+    by_step,
+    earlier_model_name,
+    parse_stamped,
+    step_name,
+)
+from burnish.runs.identity import Identity, identity_from
+from burnish.runs.manifests import (
+    CHECKPOINT_MANIFEST,
+    MODEL_MANIFEST,
+    Manifest,
+    list_files,
+    parse_manifest,
+    read_manifest,
+)
 
 log = logging.getLogger(__name__)
 
-_WHOLE = re.compile(rf"step-(\d{{6,}})/{re.escape(STAMP)}")
-_TABLE = re.compile(r"step-(\d{6,})\.parquet")
+_MODEL_CONFIG = "config.json"
+_COMPLETE = re.compile(f"{STEP_PATTERN}/{re.escape(CHECKPOINT_MANIFEST)}")
+_TABLE = re.compile(rf"{STEP_PATTERN}\.parquet")
 
 
 class Mirror:
@@ -37,31 +57,65 @@ class Mirror:
             self._system, root = fsspec.core.url_to_fs(url, skip_instance_cache=True, **options)
             self._root = root.rstrip("/")
             self._refuse_if_taken()
-            self.latest = max(self._steps(), default=0)
-            """The newest step of which it has a whole checkpoint."""
+            self.latest = max(self.steps(), default=0)
+            """The newest step of which it has a complete checkpoint."""
+            self.has_model = self._system.exists(self._at(f"{MODEL}/{_MODEL_CONFIG}"))
 
-    def identity(self) -> Identity:
-        with self._trying("read", UserError), TemporaryDirectory() as folder:
-            self._system.get_file(self._at(RUN_STAMP), f"{folder}/{RUN_STAMP}")
-            return read_identity(Path(folder))
+    def steps(self) -> list[int]:
+        """The steps of its complete checkpoints, in order."""
+        with self._trying("read", UserError):
+            found = map(_COMPLETE.fullmatch, self._files(CHECKPOINTS))
+            return sorted(int(match[1]) for match in found if match)
 
-    def claim(self) -> None:
-        """This shows at the start of a run whether the mirror can be written to."""
+    def trained_identity(self) -> Identity | None:
+        """Its `run.json`, if it holds anything that a run has trained."""
+        with self._trying("read", UserError):
+            if not self._system.exists(self._at(RUN_STAMP)):
+                return None
+            origin = f"`run.mirror`: {self.url.rstrip('/')}/{RUN_STAMP}"
+            fields = parse_stamped(self._system.cat_file(self._at(RUN_STAMP)), origin)
+            identity = identity_from(fields, origin)
+            trained = self.latest or (self.has_model and identity.steps) or self._files(ROLLOUTS)
+            return identity if trained else None
+
+    def pull_identity(self) -> None:
+        self._get(RUN_STAMP)
+        self._get(RUN_CONFIG)
+
+    def pull_history(self) -> None:
+        """Fetch the metrics and the tables."""
+        for kind in (ROLLOUTS, EVALS):
+            with self._trying("read", BurnishError):
+                found = list(filter(None, map(_TABLE.fullmatch, self._files(kind))))
+            for match in found:
+                if int(match[1]) <= self.latest:
+                    self._get(f"{kind}/{match[0]}")
+        self._get(METRICS)
+
+    def pull_checkpoint(self, step: int, target: Path) -> None:
+        with self._trying("read", BurnishError):
+            names = {*self._files(_checkpoint(step))}
+            manifest = self._manifest(_checkpoint(step), CHECKPOINT_MANIFEST)
+            if manifest and all(manifest.sha256.values()):  # an earlier upload may have left more
+                names &= {*manifest.sha256, CHECKPOINT_MANIFEST}
+            for name in names:
+                (target / name).parent.mkdir(parents=True, exist_ok=True)
+                self._system.get_file(self._at(f"{_checkpoint(step)}/{name}"), str(target / name))
+
+    def claim(self, step: int, finished: bool) -> None:
+        """Prepare for a run that goes on after `step`. This also shows that it is writable.
+
+        Its checkpoints of later steps have been found damaged, and are moved out of the way.
+        """
         with self._trying("write to", UserError):
+            for later in (number for number in self.steps() if number > step):
+                kept = self._unused(f"{DAMAGED}/{step_name(later)}")
+                self._move(_checkpoint(later), f"{kept}/{_checkpoint(later)}", CHECKPOINT_MANIFEST)
+            self.latest = max(self.steps(), default=0)
+            manifest = self._manifest(MODEL, MODEL_MANIFEST)
+            if not (finished and manifest and manifest.step == step):
+                self._set_model_aside()
             self._put(RUN_STAMP)
-
-    def pull(self) -> None:
-        """Bring the run folder up to the newest checkpoint, which comes last."""
-        log.info("Fetching step %d from %s.", self.latest, self.url)
-        tables = [f"{kind}/{name}" for kind in (ROLLOUTS, EVALS) for name in self._tables(kind)]
-        for name in (RUN_STAMP, RUN_CONFIG, METRICS, *tables):
-            with publishing(self._home / name) as partial, self._trying("read", BurnishError):
-                self._system.get_file(self._at(name), str(partial))
-        checkpoint = f"{CHECKPOINTS}/{step_name(self.latest)}"
-        with publishing(self._home / checkpoint) as partial, self._trying("read", BurnishError):
-            for name in self._files(checkpoint):
-                (partial / name).parent.mkdir(parents=True, exist_ok=True)
-                self._system.get_file(self._at(f"{checkpoint}/{name}"), str(partial / name))
 
     def push(self, step: int, keep_last: int, keep: Collection[int]) -> None:
         """Copy the run as far as the checkpoint of `step`, and only then delete old ones."""
@@ -74,17 +128,19 @@ class Mirror:
                         self._put(f"{kind}/{file.name}")
             for name in (RUN_STAMP, RUN_CONFIG, METRICS):
                 self._put(name)
-            self._put_folder(f"{CHECKPOINTS}/{step_name(step)}", last=STAMP)
+            self._put_folder(_checkpoint(step), last=CHECKPOINT_MANIFEST)
             self.latest = step
-            kept = {step_name(number) for number in (*self._steps()[-keep_last:], *keep)}
-            for name in {file.partition("/")[0] for file in self._files(CHECKPOINTS)} - kept:
-                if re.fullmatch(r"step-\d{6,}", name):
-                    self._delete(f"{CHECKPOINTS}/{name}", first=STAMP)
+            self._prune({*self.steps()[-keep_last:], *keep})
 
     def push_model(self) -> None:
         with self._trying("write to", BurnishError):
+            self._put(RUN_STAMP)
             self._put(METRICS)
-            self._put_folder(MODEL, last="config.json")
+            ours = read_manifest(self._home / MODEL / MODEL_MANIFEST)
+            if not self.has_model or self._manifest(MODEL, MODEL_MANIFEST) != ours:
+                self._set_model_aside()
+                self._put_folder(MODEL, last=_MODEL_CONFIG)
+                self.has_model = True
 
     def _refuse_if_taken(self) -> None:
         if "file" in self._system.protocol and Path(self._root).resolve() == self._home.resolve():
@@ -95,14 +151,32 @@ class Mirror:
                 "empty place."
             )
 
-    def _steps(self) -> list[int]:
-        found = map(_WHOLE.fullmatch, self._files(CHECKPOINTS))
-        return sorted(int(match[1]) for match in found if match)
+    def _prune(self, keep: Collection[int]) -> None:
+        """An upload that was cut off has no manifest, but has the file names of the newest."""
+        newest = list_files(self._home / _checkpoint(self.latest))
+        names = {file.partition("/")[0] for file in self._files(CHECKPOINTS)}
+        for match in filter(None, (re.fullmatch(STEP_PATTERN, name) for name in names)):
+            if (step := int(match[1])) < self.latest and step not in keep:
+                manifest = self._manifest(_checkpoint(step), CHECKPOINT_MANIFEST)
+                ours = {*(manifest.sha256 if manifest else newest), CHECKPOINT_MANIFEST}
+                self._delete(_checkpoint(step), ours, first=CHECKPOINT_MANIFEST)
 
-    def _tables(self, kind: str) -> list[str]:
-        with self._trying("read", BurnishError):
-            found = map(_TABLE.fullmatch, self._files(kind))
-            return [match[0] for match in found if match and int(match[1]) <= self.latest]
+    def _set_model_aside(self) -> None:
+        if self.has_model:
+            manifest = self._manifest(MODEL, MODEL_MANIFEST)
+            kept = self._unused(earlier_model_name(manifest.step if manifest else None))
+            self._move(MODEL, kept, _MODEL_CONFIG)
+            self.has_model = False
+            log.info("In %s, the earlier model is now in %s.", self.url, kept)
+
+    def _manifest(self, folder: str, name: str) -> Manifest | None:
+        if name not in (present := self._files(folder)):
+            return None
+        data = self._system.cat_file(self._at(f"{folder}/{name}"))
+        return parse_manifest(data, f"{self.url}/{folder}/{name}", present)
+
+    def _unused(self, name: str) -> str:
+        return unused_name(name, lambda candidate: self._system.exists(self._at(candidate)))
 
     def _files(self, folder: str) -> list[str]:
         """By their paths within `folder`. A key that would lead out of it is none of ours."""
@@ -120,17 +194,29 @@ class Mirror:
         else:
             self._system.put_file(str(self._home / name), self._at(name))
 
+    def _get(self, name: str) -> None:
+        with publishing(self._home / name) as partial, self._trying("read", BurnishError):
+            self._system.get_file(self._at(name), str(partial))
+
     def _put_folder(self, folder: str, last: str) -> None:
-        self._delete(folder, first=last)
-        files = (path for path in (self._home / folder).rglob("*") if path.is_file())
-        names = [path.relative_to(self._home / folder).as_posix() for path in files]
-        for name in sorted(names, key=last.__eq__):
+        for name in sorted(list_files(self._home / folder), key=last.__eq__):
             self._put(f"{folder}/{name}")
 
-    def _delete(self, folder: str, first: str) -> None:
-        for name in sorted(self._files(folder), key=first.__ne__):
+    def _move(self, folder: str, target: str, marker: str) -> None:
+        """`marker` is the file that says that the folder is complete."""
+        if "file" in self._system.protocol:
+            Path(self._at(target)).parent.mkdir(parents=True, exist_ok=True)
+            Path(self._at(folder)).rename(self._at(target))
+            return
+        names = sorted(self._files(folder), key=marker.__eq__)
+        for name in names:
+            self._system.cp_file(self._at(f"{folder}/{name}"), self._at(f"{target}/{name}"))
+        self._delete(folder, names, first=marker)
+
+    def _delete(self, folder: str, names: Iterable[str], first: str) -> None:
+        for name in sorted({*self._files(folder)} & {*names}, key=first.__ne__):
             self._system.rm_file(self._at(f"{folder}/{name}"))
-        if "file" in self._system.protocol and self._system.exists(self._at(folder)):
+        if "file" in self._system.protocol and not self._files(folder):
             self._system.rm(self._at(folder), recursive=True)
 
     def _at(self, name: str) -> str:
@@ -144,3 +230,7 @@ class Mirror:
             raise
         except Exception as error:  # each kind of storage has its own
             raise kind(f"`run.mirror`: cannot {verb} {self.url}: {first_line(error)}") from error
+
+
+def _checkpoint(step: int) -> str:
+    return f"{CHECKPOINTS}/{step_name(step)}"

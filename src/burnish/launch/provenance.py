@@ -1,0 +1,99 @@
+"""What a run's result depends on besides its settings, gathered for `run.json`."""
+
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+from burnish.config.load import config_tree
+from burnish.config.schema import Config
+from burnish.data import splits
+from burnish.launch.inputs import Inputs
+from burnish.plugins.finding import Plugin
+from burnish.plugins.fingerprint import fingerprint
+from burnish.plugins.naming import core_of, ignoring_own_changes, name_object
+from burnish.runs.identity import Identity
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """All of a run's identity that is known before its models are loaded."""
+
+    code: dict[str, Plugin]
+    """The user's rewards, environment, tools and parts of the algorithm, by name."""
+    rewards: dict[str, str]
+    """The fingerprints of those, and of the files that built-in rewards read."""
+    data: dict[str, str]
+    split_version: int
+    template_date: str
+
+    def identity(self, config: Config, models: Mapping[str, str]) -> Identity:
+        """Complete it with the fingerprints of the `models`."""
+        return Identity(
+            settings=config_tree(config),
+            inputs={**models, **self.data},
+            rewards=self.rewards,
+            split_version=self.split_version,
+            template_date=self.template_date,
+        )
+
+
+@contextmanager
+def tracking(inputs: Inputs, split_version: int, template_date: str) -> Iterator[Provenance]:
+    """Fingerprint the inputs before the run calls any of them. The run goes inside the block."""
+    setting, tasks = inputs.setting, inputs.tasks
+    tools = dict(zip((x.name for x in setting.config.tools), setting.tools.values(), strict=True))
+    code = {r.config.name: r.function for rewards in inputs.rewards.values() for r in rewards}
+    code |= {name: tool.function for name, tool in tools.items()}
+    code |= (
+        {setting.config.name: setting.factory} if setting.config.name and setting.factory else {}
+    )
+    code |= {p.name: p.function for p in inputs.algorithm.parts} if inputs.algorithm else {}
+    code = {name: function for name, function in code.items() if ":" in name}  # not the built-ins
+    data = {
+        "data.train": splits.fingerprint(tasks.train),
+        "data.val": splits.fingerprint(tasks.val),
+    }
+    with ExitStack() as stack:
+        rewards = _fingerprint_reward_files(inputs)
+        for name, function in code.items():
+            schema = tools[name].schema if name in tools else None
+            digest = partial(fingerprint, function, schema, module=_module_of(function))
+            rewards[name] = stack.enter_context(ignoring_own_changes(digest))
+            stack.enter_context(ignoring_own_changes(partial(name_object, function)))
+        yield Provenance(code, rewards, data, split_version, template_date)
+
+
+def fingerprint_model_files(config: Config) -> dict[str, str]:
+    """Fingerprint the files of the model and any teacher, in a process that has loaded them."""
+    from burnish.model.fingerprint import fingerprint_files
+
+    models = {"model.name": config.model}
+    models |= {"algorithm.teacher": config.teacher} if config.algorithm.teacher else {}
+    return {
+        f"{key}/{part}": digest
+        for key, model in models.items()
+        for part, digest in fingerprint_files(str(model.name), model.revision).items()
+    }
+
+
+def _fingerprint_reward_files(inputs: Inputs) -> dict[str, str]:
+    """These built-ins name files in their options, and the settings hold only the names."""
+    found = {}
+    for reward in dict.fromkeys(r for rewards in inputs.rewards.values() for r in rewards):
+        name, options = reward.config.name, reward.config.options
+        if name == "reward_model":
+            from burnish.model.fingerprint import fingerprint_files
+
+            files = fingerprint_files(options["model"], options.get("revision"))
+            found[f"{name} {options['model']}"] = fingerprint(files)
+        elif name == "json_schema" and isinstance(options.get("schema"), str):
+            found[f"{name} {options['schema']}"] = fingerprint(reward.function.given)
+    return found
+
+
+def _module_of(function: Plugin) -> str | None:
+    """The module that defines it counts as the user's, even if they have installed it."""
+    module = str(core_of(function).__module__)
+    return None if module.partition(".")[0] in (*sys.stdlib_module_names, "burnish") else module

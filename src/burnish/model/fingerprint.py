@@ -1,0 +1,71 @@
+"""Digests of the files that decide what a model computes, wherever the model is stored."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers.utils.hub import cached_file
+
+from burnish.model import stored
+
+_TOKENIZER_FILES = (
+    "tokenizer_config.json special_tokens_map.json added_tokens.json chat_template.jinja"
+).split()
+_VOCABULARY_FILES = ("tokenizer.model", "vocab.json", "vocab.txt", "merges.txt")
+"""These are only read if there is no tokenizer.json."""
+_IRRELEVANT_KEYS = (
+    "transformers_version",
+    "_name_or_path",
+    "name_or_path",
+    "use_cache",
+    "is_local",
+)
+_THREADS = 8
+
+
+def fingerprint_files(name: str, revision: str | None) -> dict[str, str]:
+    """Digest a model that has been loaded, by part: its config, tokenizer, weights and own code.
+
+    The layout of JSON files, and how the weights are split into files, make no difference.
+    """
+    name = os.path.expanduser(name)  # noqa: PTH111  # `Path` would drop a leading ./
+    config = Path(str(cached_file(name, "config.json", revision=revision, local_files_only=True)))
+    folder = config.parent
+    settings = json.loads(config.read_bytes())
+    # Not every Python file: a local folder may hold unrelated scripts.
+    patterns = ("model*.py", "configuration*.py", "tokenization*.py")
+    code = [file for x in patterns if "auto_map" in settings for file in sorted(folder.glob(x))]
+    fast = (folder / "tokenizer.json").is_file()
+    tokenizer = (*_TOKENIZER_FILES, *(["tokenizer.json"] if fast else _VOCABULARY_FILES))
+    tensors = sorted(stored.open_tensors(name, revision).items())
+    with ThreadPoolExecutor(_THREADS) as threads:
+        weights = list(threads.map(_tensor_digest, tensors))
+    return {
+        "config.json": _files_digest([config]),
+        "tokenizer": _files_digest(folder / file for file in tokenizer),
+        "weights": hashlib.sha256(b"".join(weights)).hexdigest(),
+        "code": _files_digest(code),
+    }
+
+
+def _tensor_digest(item: tuple[str, Any]) -> bytes:
+    name, saved = item
+    digest = hashlib.sha256(f"{name} {saved.get_shape()}".encode())
+    digest.update(saved[...].flatten().view(torch.uint8).numpy())
+    return digest.digest()
+
+
+def _files_digest(files: Iterable[Path]) -> str:
+    digest = hashlib.sha256()
+    for file in filter(Path.is_file, files):
+        data = file.read_bytes()
+        if file.name.endswith("config.json"):
+            kept = {k: v for k, v in json.loads(data).items() if k not in _IRRELEVANT_KEYS}
+            data = json.dumps(kept, sort_keys=True).encode()
+        digest.update(f"{file.name} {len(data)}".encode() + data)
+    return digest.hexdigest()

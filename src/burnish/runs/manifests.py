@@ -1,0 +1,74 @@
+"""The manifest of a checkpoint or an exported model: its step, and a checksum of each file."""
+
+import hashlib
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+
+from burnish.errors import UserError
+from burnish.runs import migrations
+from burnish.runs.formats import NewerFormat, parse_stamped, stamped
+
+CHECKPOINT_MANIFEST, MODEL_MANIFEST = "checkpoint.json", "export.json"
+_THREADS = 8
+
+
+class Manifest(BaseModel):
+    step: int
+    sha256: dict[str, str | None]
+    """By path within the folder. None if the file was stored without a checksum."""
+
+
+def write_manifest(file: Path, step: int) -> None:
+    """Write the manifest of the folder that holds `file`, once all else in it is complete."""
+    checksums = _checksums(file.parent, list_files(file.parent))
+    file.write_text(stamped({"step": step, "sha256": checksums}), encoding="utf-8")
+
+
+def read_manifest(file: Path) -> Manifest | None:
+    """Read a manifest. None if it is missing or damaged."""
+    try:
+        return parse_manifest(file.read_bytes(), str(file), list_files(file.parent))
+    except OSError:
+        return None
+
+
+def parse_manifest(data: bytes, origin: str, present: Collection[str]) -> Manifest | None:
+    """Parse a manifest whose folder has the files `present`. None if it is damaged."""
+    try:
+        return Manifest(**migrations.upgrade_manifest(parse_stamped(data, origin), present))
+    except NewerFormat:
+        raise
+    except (UserError, ValidationError):
+        return None
+
+
+def find_damage(file: Path) -> str | None:
+    """Check a folder against its manifest `file`. Returns the first fault, or None if intact."""
+    if not (manifest := read_manifest(file)):
+        return f"{file.name} is missing or unreadable"
+    if missing := manifest.sha256.keys() - list_files(file.parent):
+        return f"{min(missing)} is missing"
+    expected = {name: checksum for name, checksum in manifest.sha256.items() if checksum}
+    try:
+        found = _checksums(file.parent, expected)
+    except OSError as error:
+        return f"a file cannot be read: {error.strerror}"
+    wrong = (name for name in expected if found[name] != expected[name])
+    return next((f"{name} does not match its checksum" for name in wrong), None)
+
+
+def list_files(folder: Path) -> list[str]:
+    """The relative paths of all files under `folder`."""
+    return sorted(x.relative_to(folder).as_posix() for x in folder.rglob("*") if x.is_file())
+
+
+def _checksums(folder: Path, names: Collection[str]) -> dict[str, str]:
+    def checksum(name: str) -> str:
+        with (folder / name).open("rb") as stream:
+            return hashlib.file_digest(stream, "sha256").hexdigest()
+
+    with ThreadPoolExecutor(_THREADS, "burnish-checksums") as threads:
+        return dict(zip(names, threads.map(checksum, names), strict=True))

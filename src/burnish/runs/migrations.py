@@ -1,0 +1,45 @@
+"""Reading what earlier versions of Burnish stored. No other module knows of an old format.
+
+Format 1 has no checksums, no pinned date and no fingerprints of a model's files. It knows a
+function only by its own code, and has the first version of the data split. A resume rewrites
+`run.json` in the current format. Existing checkpoints are never rewritten.
+"""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from burnish.plugins.finding import Plugin
+from burnish.plugins.naming import code_digest
+from burnish.redaction import public_name
+
+_FORMAT_1_CHECKPOINT_FILE = re.compile(
+    r"(critic/)?(shards/[^/]+|(model|adapter_model|optimizer|trained)[-\w]*\.safetensors[.\w]*"
+    r"|(adapter_config|added_tokens|config|generation_config|loop|special_tokens_map)\.json"
+    r"|(chat_template|merges|tokenizer|tokenizer_config|vocab)\.\w+)"
+)
+
+
+def upgrade_identity(fields: dict[str, Any]) -> dict[str, Any]:
+    """Convert the fields of a `run.json` to the current format."""
+    if fields["format"] == 1:
+        return {"split_version": 1, "template_date": None} | fields
+    return fields
+
+
+def upgrade_manifest(fields: dict[str, Any], present: Iterable[str]) -> dict[str, Any]:
+    """Convert the fields of a `checkpoint.json`. `present` names the files in its folder."""
+    if fields["format"] == 1:
+        ours = filter(_FORMAT_1_CHECKPOINT_FILE.fullmatch, present)
+        return {"sha256": dict.fromkeys(ours)} | fields
+    return fields
+
+
+def upgrade_metric_name(name: str) -> str:
+    """Format 1 named a source's metrics after its whole URL, with any password or signature."""
+    return public_name(name) if "://" in name else name
+
+
+def matches_old_fingerprint(stored: str, function: Plugin | None) -> bool:
+    """Whether `stored` is the fingerprint that format 1 would have made of `function`."""
+    return function is not None and stored == code_digest(function)

@@ -1,0 +1,250 @@
+"""A change to what decides the result is noticed, and nothing else is taken for one."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from functools import partial
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from burnish import UserError
+from burnish.model.fingerprint import fingerprint_files
+from burnish.plugins.finding import find, forgetting_imports
+from burnish.plugins.fingerprint import fingerprint
+from tests.support import outcome, parts
+
+IMPORTS = (
+    "import collections, dataclasses, enum, functools, itertools, logging, os, re, tempfile, "
+    "threading, time, types\nimport numpy, pydantic\n"
+)
+
+# Each program defines `f`, whose result depends on the value that replaces `$`.
+DEPENDENT = {
+    "constant": "K = $\ndef f(r): return K",
+    "closure": "def make(k): return lambda r: k\nf = make($)",
+    "default": "def f(r, k=$): return k",
+    "keyword default": "def f(r, *, k={'a': [$]}): return k",
+    "partial": "f = functools.partial(lambda r, k: k.a, k=types.SimpleNamespace(a=$))",
+    "helper": "def g(): return $\ndef f(r): return [g() for _ in r]",
+    "cached helper": "@functools.cache\ndef g(): return $\ndef f(r): return g()",
+    "decorator": "def d(k): return lambda g: functools.wraps(g)(lambda r: k)\n@d($)\ndef f(r): ...",
+    "table": "T = {'a': lambda: $}\ndef f(r): return T[r]()",
+    "by name": "def g_a(): return $\ndef f(r): return globals()['g_' + r]()",
+    "pattern": "search = re.compile('$').search\ndef f(r): return search(r)",
+    "array": "A = numpy.array([0, $])\ndef f(r): return numpy.add(A, 1)",
+    "tensor": "import torch\nA = torch.tensor([$]).bfloat16()\ndef f(r): return A",
+    "enum": "class E(enum.Enum): A = $\ndef f(r): return E.A.value",
+    "secret word": "SECRET = 'word$'\ndef f(r): return r == SECRET",
+    "beside a counter": "S = {'n': 0, 'k': $}\ndef f(r):\n S['n'] += 1\n return S['k']",
+    "same name as a local": (
+        "W = {'a': $}\ndef g():\n W = {}\n W['a'] = 1\ndef f(r): return g() or W['a']"
+    ),
+    "instance": (
+        "class R:\n def __init__(self, k): self.setup(k)\n def setup(self, k): self.k = k\n"
+        " def __call__(self, r):\n  self.last = r\n  return self.k\nf = R($)"
+    ),
+    "bound method": (
+        "@dataclasses.dataclass(slots=True)\nclass R:\n k: int\n def m(self, r): return self.k\n"
+        "f = R($).m"
+    ),
+    "pydantic": "class R(pydantic.BaseModel):\n k: int = $\ndef f(r): return R().k",
+    "base class": "class B:\n def g(self): return $\nclass f(B):\n def step(self): self.g()",
+    "environment's constructor": "class f:\n def __init__(self): self.k = $",
+    "class attribute": "class f:\n k = $\n def step(self): self.k -= 1",
+}
+# Each program's `f` keeps state, or holds something that is new in each process.
+STATEFUL = {
+    "global": "N = 0\ndef f(r):\n global N\n N += 1",
+    "nonlocal": "def make(n=0):\n def f(r):\n  nonlocal n\n  n += 1\n return f\nf = make()",
+    "list": "def make(seen): return lambda r: seen.append(r)\nf = make([])",
+    "cache": "C = {}\ndef g(r): C[r] = 1\ndef f(r): return C.get(r) or g(r)",
+    "counter": "C = collections.Counter()\ndef f(r): C['calls'] += 1",
+    "nested": "C = {'a': {}}\ndef f(r): C['a'][r] = 1",
+    "default": "def f(r, seen=set()): seen.add(r)",
+    "partial": "f = functools.partial(lambda seen, r: seen.append(r), [])",
+    "function attribute": "def f(r): f.n += 1\nf.n = 0",
+    "library cache": "@functools.lru_cache\ndef f(r): return 1",
+    "instance": (
+        "class R:\n n = 0\n def __init__(self): self.seen = []\n"
+        " @functools.cached_property\n def k(self): return 1\n def note(self): self.n += self.k\n"
+        " def __call__(self, r):\n  self.seen.append(r)\n  self.note()\nf = R()"
+    ),
+    "class": "class R: n = 0\ndef f(r): R.n += 1",
+    "resources": (
+        "A = [threading.Lock(), itertools.count(), logging.getLogger(), object(), time.time(),"
+        " tempfile.gettempdir() + '/' + os.urandom(4).hex(), {'x', 'y', 'z'},"
+        " dict.fromkeys({'x', 'y', 'z'})]\ndef f(r): return next(A[1]), r in {'p', 'q', 's'}"
+    ),
+    "cycle": "A = []\nA.append(A)\ndef f(r): return A and f",
+    "keys": (
+        "API_KEY = 'k1' + os.urandom(8).hex()\nURL = f'https://me:{API_KEY}@host/'\n"
+        "H = {'Authorization': f'Bearer {API_KEY}'}\ndef f(r): return API_KEY, URL, H"
+    ),
+}
+
+
+def define(program):
+    """Without a source file, as in an interactive session."""
+    namespace = {"__name__": __name__}
+    exec(IMPORTS + program, namespace)
+    return namespace["f"]
+
+
+@pytest.mark.parametrize("program", DEPENDENT.values(), ids=DEPENDENT)
+def test_a_value_that_decides_the_result_is_fingerprinted(program):
+    one, again, two = (fingerprint(define(program.replace("$", x))) for x in "112")
+    assert one == again != two
+
+
+@pytest.mark.parametrize("program", STATEFUL.values(), ids=STATEFUL)
+def test_state_is_not_fingerprinted(program):
+    used = define(f"# A comment.\n{program}")
+    used("a"), used("b")
+    assert fingerprint(used) == fingerprint(define(program))
+
+
+def test_fingerprints_are_the_same_in_another_process():
+    programs = [*STATEFUL.values(), *(x for x in DEPENDENT.values() if "torch" not in x)]
+    programs = [program.replace("$", "1") for program in programs]
+    script = (
+        "import json, sys\nfrom burnish.plugins.fingerprint import fingerprint\n"
+        "for program in json.load(sys.stdin):\n exec(program, x := {'__name__': '__main__'})\n"
+        " print(fingerprint(x['f']))"
+    )
+    output = subprocess.check_output(
+        [sys.executable, "-c", script],
+        input=json.dumps([IMPORTS + program for program in programs]),
+        env=os.environ | {"PYTHONHASHSEED": "7"},
+        text=True,
+    )
+    assert output.split() == [fingerprint(define(program)) for program in programs]
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        "from own.helper import g\ndef f(r): return g()",
+        "import own.helper\ndef f(r): return own.helper.g()",
+        "def f(r):\n from own import helper\n return helper.g()",
+    ],
+)
+def test_helper_modules_are_fingerprinted_wherever_they_are(tmp_path, program):
+    def digest(folder, constants):
+        (folder / "own").mkdir(parents=True)
+        (folder / "own/__init__.py").touch()
+        (folder / "own/constants.py").write_text(constants)
+        (folder / "own/helper.py").write_text("from . import constants\ng = lambda: constants.K")
+        (folder / "reward.py").write_text(program)
+        with forgetting_imports():
+            before = fingerprint(function := find(f"{folder}/reward.py:f", "reward", {}, {}))
+            function("")
+            assert fingerprint(function) == before
+        return before
+
+    first = digest(tmp_path / "a", "K = 1")
+    assert digest(tmp_path / "b", "# Moved.\nK = 1") == first != digest(tmp_path / "c", "K = 2")
+
+
+def signed(sign):
+    def reward(response):
+        return sign * (1 + len(response))
+
+    return reward
+
+
+def test_a_changed_value_refuses_a_finished_run_and_may_fix_an_unfinished_one(train, capfd):
+    folder = train({"train.steps": 1}, reward=signed(1)).dir
+    before = outcome.snapshot(folder)
+    with pytest.raises(UserError, match="a finished run, and the code of .* has changed"):
+        train({"train.steps": 1}, reward=signed(-1))
+    assert outcome.snapshot(folder) == before
+    _, first, second = train(reward=signed(-1)).metrics
+    assert first["reward/mean"] > 0 > second["reward/mean"]
+    assert "has changed since this run last started" in capfd.readouterr().err
+    train(reward=signed(-1))
+    assert "has changed" not in capfd.readouterr().err
+
+
+def test_a_change_that_never_trained_does_not_take_over_the_result(train, monkeypatch):
+    train({"train.steps": 1}, reward=signed(1))
+    with monkeypatch.context() as patch:
+        patch.setattr("burnish.loops.rl.RL.gather", lambda *_: sys.exit())
+        with pytest.raises(SystemExit):
+            train(reward=signed(-1))
+    with pytest.raises(UserError, match="a finished run"):
+        train({"train.steps": 1}, reward=signed(-1))
+    assert train({"train.steps": 1}, reward=signed(1)).model_dir.is_dir()
+
+
+def test_a_cache_that_a_run_fills_through_an_alias_is_no_change(train):
+    def reward(response, cache):
+        alias = cache
+        alias[response] = len(response)
+        return alias[response]
+
+    cache = {}
+    first = train({"train.steps": 1}, reward=partial(reward, cache=cache)).metrics
+    assert cache
+    assert train({"train.steps": 1}, reward=partial(reward, cache=cache)).metrics == first
+
+
+def edit_json(file, **changes):
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+def change_one_weight(folder):
+    weights = load_file(folder / "model.safetensors")
+    weights["model.embed_tokens.weight"][0, 1] += 1
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+
+
+def test_a_models_files_are_fingerprinted_by_what_they_mean(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model(), tmp_path / "model")
+    original = fingerprint_files(str(tiny_model()), None)
+
+    def changed():
+        return {k for k, x in fingerprint_files(str(folder), None).items() if x != original[k]}
+
+    edit_json(folder / "config.json", transformers_version="9")
+    (folder / "README.md").write_text("A model card.")
+    assert changed() == set()
+    change_one_weight(folder)
+    assert changed() == {"weights"}
+    edit_json(folder / "tokenizer.json", normalizer={"type": "Lowercase"})
+    edit_json(folder / "config.json", rms_norm_eps=0.1)
+    assert changed() == {"weights", "tokenizer", "config.json"}
+
+
+@pytest.mark.parametrize("key", ["model.name", "algorithm.teacher"])
+def test_a_changed_config_json_is_refused(train, tiny_model, tmp_path, key):
+    folder = shutil.copytree(tiny_model(seed=1), tmp_path / "edited")
+    settings = {"model": folder} if key == "model.name" else {"algorithm": "distill", key: folder}
+    train(settings | {"train.steps": 1})
+    edit_json(folder / "config.json", rms_norm_eps=0.1)
+    with pytest.raises(UserError, match=rf"other contents in `{key}` \(its config.json\)"):
+        train(settings | {"train.steps": 1})
+
+
+def test_a_changed_reward_model_or_schema_is_noticed(train, tiny_model, tmp_path):
+    from transformers import AutoModelForSequenceClassification
+
+    folder, schema = shutil.copytree(tiny_model(), tmp_path / "judge"), tmp_path / "schema.json"
+    torch.manual_seed(0)
+    AutoModelForSequenceClassification.from_pretrained(folder, num_labels=1).save_pretrained(folder)
+    schema.write_text('{"type": "integer"}')
+    rewards = [
+        {"name": "reward_model", "model": str(folder)},
+        {"name": "json_schema", "schema": str(schema)},
+        parts.hash_reward,
+    ]
+    train({"train.steps": 1}, reward=rewards)
+    schema.write_text('{"type": "string"}')
+    with pytest.raises(UserError, match="a finished run, and the code of `json_schema"):
+        train({"train.steps": 1}, reward=rewards)
+    change_one_weight(folder)
+    with pytest.raises(UserError, match="a finished run, and the code of `reward_model"):
+        train({"train.steps": 1}, reward=rewards)

@@ -1,0 +1,79 @@
+"""The run folders in format-1/, which the first release wrote, still open whole."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import burnish
+from burnish import UserError
+from tests.support import outcome, stock
+
+NAMES = ["run", "ppo-lora", "shards"]
+
+
+@pytest.fixture(autouse=True)
+def _stored(tmp_path, monkeypatch, command):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("format-1"), tmp_path / "stored"))
+
+
+def resume(name, steps, **sections):
+    sections = {"parallel": 1, "grading.workers": 0, "train.steps": steps} | sections
+    return burnish.train(f"{name}/config.yaml", **sections)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_it_resumes_twice(name):
+    before, model = burnish.Run(name).metrics, outcome.contents(Path(name, "model"))
+    resume(name, 3)
+    resumed = resume(name, 4, **{"train.keep_best": 0})
+    assert resumed.metrics[:3] == before
+    whole = resume(name, 4, run="whole")
+    assert stock.distance(stock.weights(resumed.model_dir), stock.weights(whole.model_dir)) < 1e-4
+    assert outcome.contents(Path(name, "model-earlier")) == model
+    assert sorted(x.name for x in Path(name).glob("checkpoints/*")) == [
+        "step-000003",
+        "step-000004",
+    ]
+    assert not [*Path(name).glob("config.yaml.*")]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_it_reports_and_exports(name, command):
+    assert command("report", name)[0] == command("export", name, "out")[0] == 0
+    assert stock.distance(stock.weights(Path("out")), stock.weights(Path(name, "model"))) < 1e-6
+
+
+def test_its_fingerprints_are_compared_as_they_were_made(capfd):
+    original = Path("reward.py").read_text()
+    Path("reward.py").write_text(original.replace("len(response)", "-len(response)"))
+    with pytest.raises(UserError, match="a finished run, and the code of `reward.py:length`"):
+        resume("run", 2)
+    Path("reward.py").write_text(original)
+    resume("run", 2)
+    assert "has changed" not in capfd.readouterr().err
+
+
+def test_it_keeps_its_split_for_good_also_through_a_mirror(command):
+    """Three held-out tasks are among its 20 training tasks. The release made these digests."""
+    Path("val.jsonl").write_text("".join(Path("tasks.jsonl").read_text().splitlines(True)[:3]))
+    stored = json.loads(Path("run/run.json").read_text())
+    stored["settings"]["data"]["val"] = "val.jsonl"
+    digests = {
+        "data.train": "1edc97300756211085e62305fd702df7e35cc3b782145583181a0f7735b1bf00",
+        "data.val": "37313c84211f9878a7cf87b624b05c6bc72150af88d9263c4174d82c492b8db0",
+    }
+    Path("run/run.json").write_text(json.dumps(stored | {"inputs": stored["inputs"] | digests}))
+    settings = {"data.val": "val.jsonl", "run.dir": "fetched", "run.mirror": "run"}
+
+    def trained_on(run):
+        return json.loads((run.dir / "run.json").read_text())["inputs"]["data.train"]
+
+    assert trained_on(resume("run", 3, **settings)) == digests["data.train"]
+    assert trained_on(resume("fetched", 4)) == digests["data.train"]
+    status, _, errors = command("eval", "fetched", "--limit", 3)
+    assert status == 0
+    assert "3 of the 3 tasks are in the training data" in errors
+    new = resume("fetched", 0, **{"run.dir": "new", "run.mirror": None})
+    assert trained_on(new) != digests["data.train"]

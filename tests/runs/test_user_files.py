@@ -1,0 +1,89 @@
+"""A run deletes neither a trained model nor a user's files, and `model/` is never stale."""
+
+import shutil
+
+import pytest
+
+import burnish
+from burnish import UserError
+from burnish.loops.rl import RL
+from tests.support import outcome, stock
+
+
+def put(folder, names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(f"mine: {name}")
+
+
+def test_an_extended_run_that_stops_has_no_stale_model(train, monkeypatch):
+    run = train({"train.steps": 1})
+    put(run.model_dir, ["README.md"])
+    old = outcome.contents(run.model_dir)
+    train({"train.steps": 1})
+    assert outcome.contents(run.model_dir) == old
+
+    def gather(steps, step, original=RL.gather):
+        assert not run.model_dir.exists()  # so a kill could not leave it stale either
+        if step == 3:
+            raise KeyboardInterrupt
+        return original(steps, step)
+
+    monkeypatch.setattr(RL, "gather", gather)
+    with pytest.raises(KeyboardInterrupt):
+        train({"train.steps": 5, "train.keep_last": 1})
+    assert not run.model_dir.exists()
+    train()
+    assert stock.weights(run.model_dir).equal(stock.weights(run.dir / "checkpoints/step-000002"))
+    assert outcome.contents(run.dir / "model-step-000001") == old
+
+
+@pytest.mark.parametrize("changes", [{}, {"train.lr": 1e-6}, {"train.steps": 0}])
+def test_a_run_cut_down_to_its_model_is_refused(train, changes):
+    folder = train({"train.steps": 1}).dir
+    for name in ("checkpoints", "rollouts"):
+        shutil.rmtree(folder / name)
+    (folder / "metrics.jsonl").unlink()
+    before = outcome.snapshot(folder)
+    with pytest.raises(UserError, match="`run.dir` to start another run"):
+        train(changes)
+    assert outcome.snapshot(folder) == before
+
+
+def test_a_users_files_outlive_a_start_a_resume_and_pruning(train, tmp_path, command):
+    folder = tmp_path / "run"
+    staying = [".partial-notes", ".discarded-ideas/a", "logs/job.txt", "report.html", "model-x/a"]
+    put(folder, staying)
+    train({"train.steps": 1, "train.keep_last": 1})
+    later = ["rollouts/.partial-x", "rollouts/step-0000002.parquet", "checkpoints/step-000000/a"]
+    moving = ["checkpoints/step-000001/a", "checkpoints/step-000009/a", "evals/step-000009.parquet"]
+    put(folder, later + moving)
+    with (folder / "config.yaml").open("a") as file:
+        file.write("# my note\n")
+    edited = (folder / "config.yaml").read_bytes()
+
+    burnish.train(folder, train={"steps": 2})
+    assert command("report", folder)[0] == 2
+    found = outcome.contents(folder)
+    assert all(found[name] == f"mine: {name}".encode() for name in staying + later)
+    assert {f"mine: {name}".encode() for name in moving} < {*found.values()}
+    assert found["config.yaml.edited"] == edited
+    assert [*outcome.contents(folder / "checkpoints/step-000001-kept")] == ["a"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        (".partial-model/a", "mine"),
+        (".lock", "mine"),
+        ("model/a", "mine"),
+        ("run.json", '{"id": 1}'),
+        ("run.json", '{"format": 1, "settings": [], "inputs": 1, "rewards": 2}'),
+    ],
+)
+def test_a_foreign_folder_with_our_names_is_refused_untouched(train, tmp_path, name, text):
+    put(tmp_path / "run", [name])
+    (tmp_path / "run" / name).write_text(text)
+    with pytest.raises(UserError, match="is not a Burnish run|is not Burnish's"):
+        train()
+    assert outcome.contents(tmp_path / "run") == {name: text.encode()}
