@@ -10,7 +10,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from transformers import PreTrainedModel
 
-from burnish.model import files, lora, values
+from burnish.model import files, lora, multimodal, values
 from burnish.model.chat import ChatFormat
 from burnish.parallel.shards import fill
 from burnish.parallel.weights import Weights
@@ -57,7 +57,7 @@ class Store:
                 for name, parameter in own.items():
                     fill(parameter, saved.get_slice(name))
         elif self.adapter:
-            found = lora.read_adapter(folder, self.weights.shapes(trained=True))
+            found = lora.read_adapter(self.module, folder, self.weights.shapes(trained=True))
             with self.weights.overwriting() as own:
                 for name, parameter in own.items():
                     fill(parameter, found[name])
@@ -71,10 +71,12 @@ class Store:
             files.save_classifier(values.as_classifier(module), self.chat, folder)
         else:
             files.save_model(module, self.chat, folder)
+        multimodal.source_of(self.module).write_processor_files(folder)
 
     def export_adapter(self, folder: Path) -> None:
         lora.save_adapter(self.adapter, folder)
         self.chat.tokenizer.save_pretrained(folder)
+        multimodal.source_of(self.module).write_processor_files(folder)
 
     def trained(self) -> dict[str, torch.Tensor]:
         return self.weights.own(trained=True)

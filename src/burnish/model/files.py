@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTra
 
 from burnish.config.schema import ModelConfig
 from burnish.errors import UserError, first_line
-from burnish.model import fp8, stored
+from burnish.model import fp8, multimodal, stored
 from burnish.model.chat import ChatFormat
 
 _VALUES_PER_TENSOR = 256
@@ -89,7 +89,8 @@ def load_module(
     """
     # Otherwise a model that has only pickled weights is sent off to a conversion service.
     os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
-    block = fp8.block_of(getattr(load_architecture(config), _QUANTISATION, None))
+    architecture = load_architecture(config)
+    block = fp8.block_of(getattr(architecture, _QUANTISATION, None))
     with _reading(config) as (name, options):
         if block or unread:
             tensors = stored.open_tensors(name, config.revision)
@@ -98,6 +99,7 @@ def load_module(
             module.generation_config = load_generation(config)
         else:
             module = _from_pretrained(AutoModelForCausalLM, name, **options)
+        multimodal.remember_source(module, architecture, name, config.revision)
     return module.to(device).eval()
 
 

@@ -1,6 +1,7 @@
 """LoRA, through PEFT. It puts its layers into the model in place, so that is still what we run."""
 
 import copy
+import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -9,14 +10,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from burnish.config.schema import LoraConfig
 from burnish.errors import UserError, first_line
+from burnish.model import multimodal
 
-_WEIGHTS = "adapter_model.safetensors"
+WEIGHTS_FILE = "adapter_model.safetensors"
 _PREFIX = "base_model.model."
 
 
@@ -31,12 +33,14 @@ def add_adapter(module: PreTrainedModel, config: LoraConfig, seed: int) -> Any:
         for n, m in module.named_modules()
         if isinstance(m, nn.Linear) and type(m) is not nn.Linear
     ]
+    towers = multimodal.non_text_modules(module)
+    excluded = "|".join(re.escape(name) for name in (*routers, *towers))
     settings = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=config.rank,
         lora_alpha=config.alpha or 2 * config.rank,
         target_modules=list(config.targets) or "all-linear",
-        exclude_modules=routers or None,
+        exclude_modules=rf"({excluded})(\..+)?" if towers else routers or None,
     )
     ends = (module.get_input_embeddings(), module.get_output_embeddings())
     names = [name for name, _ in (*module.named_modules(), *module.named_parameters())]
@@ -55,6 +59,14 @@ def add_adapter(module: PreTrainedModel, config: LoraConfig, seed: int) -> Any:
             raise UserError(f"`model.lora.targets`: the model has no layer called `{target}`.")
     if (module.get_input_embeddings(), module.get_output_embeddings()) != ends:
         raise UserError("`model.lora.targets` cannot hold the embedding or the output layer.")
+    if towers:
+        # Engines read the saved targets, and refuse those that only a tower has.
+        adapted, saved = wrapper.base_model.targeted_module_names, wrapper.peft_config["default"]
+        saved.target_modules = {
+            target
+            for target in saved.target_modules
+            if any(f".{name}".endswith(f".{target}") for name in adapted)
+        }
     return wrapper.eval()
 
 
@@ -66,16 +78,27 @@ def save_adapter(wrapper: Any, folder: Path, weights: Mapping[str, Tensor] | Non
     (folder / "README.md").unlink(missing_ok=True)  # a blank model card
 
 
-def read_adapter(folder: Path, names: Iterable[str]) -> dict[str, Tensor]:
-    """The saved weights, by their `names` in the wrapped model.
+def rename_saved_weights(folder: Path, old_prefix: str, new_prefix: str) -> None:
+    """Replace a prefix of the layer names in the adapter that is saved in `folder`."""
+    if old_prefix != new_prefix:
+        file, old, new = folder / WEIGHTS_FILE, _PREFIX + old_prefix, _PREFIX + new_prefix
+        renamed = {name.replace(old, new, 1): x.clone() for name, x in load_file(file).items()}
+        save_file(renamed, file, {"format": "pt"})
 
-    PEFT's own reader goes by the layers that a module has, and a stage has only some.
+
+def read_adapter(module: PreTrainedModel, folder: Path, names: Iterable[str]) -> dict[str, Tensor]:
+    """Read the saved adapter's weights, by their `names` in the wrapped `module`.
+
+    Weights for a vision or audio tower are skipped, since they have no effect on text. PEFT's own
+    reader goes by the layers that a module has, and a pipeline stage has only some.
     """
-    saved = load_file(folder / _WEIGHTS)
+    towers = tuple(f"{_PREFIX}{name}." for name in multimodal.non_text_modules(module))
+    stored = load_file(folder / WEIGHTS_FILE)
+    saved = {name: weight for name, weight in stored.items() if not name.startswith(towers)}
     own = {_PREFIX + name.replace(".default.", "."): name for name in names}
     if saved.keys() != own.keys():
         raise ValueError(f"its adapter differs in `{min(saved.keys() ^ own.keys())}`")
-    return {name: saved[stored] for stored, name in own.items()}
+    return {name: saved[key] for key, name in own.items()}
 
 
 def merged(wrapper: Any) -> PreTrainedModel:

@@ -1,0 +1,124 @@
+"""Multimodal checkpoints, of which only the text model is trained.
+
+`transformers` loads some of them whole (Gemma 3 and 4) and others as their text model alone
+(Qwen3.5 and Llama 4). Exports and engines need what that leaves out, so `remember_source` records
+it on the loaded model.
+"""
+
+import json
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel, utils
+from transformers.utils import hub
+
+from burnish.model import adapter, stored
+
+_PROCESSOR_FILES = (
+    utils.PROCESSOR_NAME,
+    utils.IMAGE_PROCESSOR_NAME,
+    utils.VIDEO_PROCESSOR_NAME,
+    utils.AUDIO_TOKENIZER_NAME,
+    hub.LEGACY_PROCESSOR_CHAT_TEMPLATE_FILE,
+)
+_ATTRIBUTE = "burnish_source"
+
+
+class SourceCheckpoint(NamedTuple):
+    """What the checkpoint that a model was loaded from has, beyond the model itself."""
+
+    processor_files: Mapping[str, bytes] = {}
+    config: Any = None
+    """The multimodal config, if the model is only its text part."""
+    prefix: str = ""
+    """What the checkpoint puts before the names that `save_pretrained` gives the weights."""
+
+    def write_processor_files(self, folder: Path) -> None:
+        for name, content in self.processor_files.items():
+            (folder / name).write_bytes(content)
+
+
+def remember_source(module: PreTrainedModel, config: Any, name: str, revision: str | None) -> None:
+    """Record the checkpoint `name`, whose config is `config`, on the model loaded from it."""
+    source = SourceCheckpoint(dict(_read_processor_files(name, revision)))
+    if type(module.config) is not type(config) and config.get_text_config() is not config:
+        prefix = _find_prefix(module, stored.open_tensors(name, revision))
+        source = source._replace(config=config, prefix=prefix)
+    setattr(module, _ATTRIBUTE, source)
+
+
+def source_of(module: PreTrainedModel) -> SourceCheckpoint:
+    return getattr(module, _ATTRIBUTE, SourceCheckpoint())
+
+
+def decoder_prefixes(module: PreTrainedModel) -> tuple[str, str]:
+    """Return the prefix of the decoder's weight names in memory, and the one that engines expect.
+
+    For Qwen3.5 these are `model.` and `model.language_model.`. They differ only for the text part
+    of a multimodal checkpoint, because an engine serves the whole checkpoint.
+    """
+    source = source_of(module)
+    if source.config is None:
+        return "", ""
+    in_memory, in_files = (name.rsplit(".", 2)[0] + "." for name in _embedding_names(module))
+    return in_memory, source.prefix + in_files
+
+
+def non_text_modules(module: PreTrainedModel) -> list[str]:
+    """Return the names of the vision and audio towers and their projectors, which text skips."""
+    config = module.config
+    text_config = config.get_text_config()
+    tower_configs = {type(getattr(config, f"{kind}_config", None)) for kind in ("vision", "audio")}
+    models = [m for m in module.modules() if isinstance(m, PreTrainedModel)]
+    text_model = next((m for m in models if type(m.config) is type(text_config)), module)
+    towers = [m for m in models if type(m.config) in tower_configs]
+    used = set(text_model.modules()).difference(*(tower.modules() for tower in towers))
+    used.add(module.get_output_embeddings())
+
+    def find_unused(parent: nn.Module, prefix: str) -> Iterator[str]:
+        for name, child in parent.named_children():
+            if used.isdisjoint(child.modules()):
+                yield prefix + name
+            else:
+                yield from find_unused(child, f"{prefix}{name}.")
+
+    return list(find_unused(module, ""))
+
+
+def _read_processor_files(name: str, revision: str | None) -> Iterator[tuple[str, bytes]]:
+    """Read the processor's settings, and the Python files of any custom classes that they name."""
+
+    def read(files: Collection[str]) -> Iterator[tuple[str, bytes]]:
+        for file in files:
+            path = hub.cached_file(
+                name,
+                file,
+                revision=revision,
+                _raise_exceptions_for_missing_entries=False,
+                _raise_exceptions_for_connection_errors=False,
+            )
+            if path:
+                yield file, Path(path).read_bytes()
+
+    for file, content in read(_PROCESSOR_FILES):
+        yield file, content
+        classes = json.loads(content).get("auto_map", {}).values()
+        modules = {str(reference).partition(".")[0] for reference in classes}
+        yield from read([f"{module}.py" for module in modules if module.isidentifier()])
+
+
+def _embedding_names(module: PreTrainedModel) -> tuple[str, str]:
+    """Return the name of the input embedding in memory, and as `save_pretrained` writes it."""
+    embedding = module.get_input_embeddings()
+    name = next(f"{name}.weight" for name, m in module.named_modules() if m is embedding)
+    (saved,) = adapter.names_in_files(module, {name: torch.empty(0)})
+    return name, saved
+
+
+def _find_prefix(module: PreTrainedModel, stored_names: Collection[str]) -> str:
+    _, saved = _embedding_names(module)
+    prefixes = [name.removesuffix(saved) for name in stored_names if name.endswith(saved)]
+    return min(prefixes, key=len, default="")
