@@ -6,17 +6,22 @@ import sys
 import threading
 from pathlib import Path
 
+import httpx
 import psutil
 import pytest
 import torch
 
 from burnish import BurnishError, UserError
+from burnish.config.schema import Config
+from burnish.launch import engines as launch
 from burnish.launch.remote_learner import RemoteLearner
 from burnish.loops.rl import RL
 from burnish.samplers.engines.dialect import as_arguments
-from tests.support import fp8, outcome, stock, workers
+from burnish.samplers.engines.process import free_port
+from tests.support import fake_vllm, fp8, multimodal, outcome, stock, workers
 from tests.support.engine import Engine
 from tests.support.gradient import ONE_SGD_STEP, assert_step_is_stock
+from tests.support.listeners import listening_addresses
 
 pytestmark = [pytest.mark.ranks, pytest.mark.usefixtures("forked", "seats")]
 
@@ -48,7 +53,7 @@ def command(monkeypatch):
 
 def assert_on_policy(run):
     assert all(line["mismatch/prob_error"] < 1.001 for line in run.metrics[1:])
-    assert not (run.dir / ".weights").exists()
+    assert not (run.dir / ".burnish-weights").exists()
 
 
 @BOTH
@@ -75,14 +80,49 @@ def test_each_steps_weights_arrive_from_two_ranks(train, serve, tiny_model, kind
     assert not engine.adapters
 
 
-def test_weights_go_to_sglang_directly(train, serve, tiny_model):
-    model = tiny_model("qwen3_moe")
-    engine, attach = serve("sglang", model)
-    assert_on_policy(
-        train(attach | MOVING | {"engine.transfer": "direct"}, model=model, parallel=2)
+@BOTH
+def test_weights_go_directly(train, serve, tiny_model, monkeypatch, kind):
+    if kind == "vllm":
+        monkeypatch.setattr(launch, "_goes_directly", lambda *_: True)  # it asks for GPUs
+        workers.before_ranks(monkeypatch, fake_vllm.install)
+    model = tiny_model("qwen3_moe", intermediate_size=8192, mlp_only_layers=(0,))
+    engine, attach = serve(kind, model)
+    settings = {"engine.transfer": "direct", "parallel.data": 2, "parallel.bucket_mb": 1}
+    assert_on_policy(train(attach | MOVING | settings, model=model))
+    join, receive = {
+        "vllm": ("/init_weight_transfer_engine", "/update_weights"),
+        "sglang": ("/init_weights_update_group", "/update_weights_from_distributed"),
+    }[kind]
+    assert not {"/update_weights_from_disk", "/collective_rpc"} & set(engine.calls)
+    assert (engine.calls.count(join), engine.calls.count(receive)) == (1, 2 * 3)  # buckets x steps
+
+
+@pytest.mark.parametrize(
+    ("given", "direct"),
+    [([], True), ([sys.executable, "-m", "sglang.launch_server"], True), (["other"], False)],
+)
+def test_auto_is_direct_only_in_our_own_environment(tmp_path, monkeypatch, given, direct):
+    (tmp_path / "other").symlink_to(sys.executable)  # as another virtual environment's Python is
+    monkeypatch.setenv("PATH", str(tmp_path))
+    config = Config(
+        rollout={"engine": "sglang"}, placement={"samplers": 1}, engine={"command": given}
     )
-    assert "/update_weights_from_disk" not in engine.calls
-    assert engine.calls.count("/init_weights_update_group") == 1
+    assert launch._goes_directly(config, on_gpus=True) == direct
+
+
+def test_the_adapter_of_a_multimodal_checkpoints_text_model_is_applied(train, serve, tmp_path):
+    model = multimodal.save_model(tmp_path / "model", "qwen3_5")
+    settings = {"model": model, "model.lora.rank": 2, "rollout.max_new_tokens": 4}
+    assert_on_policy(train(serve("vllm", model)[1] | MOVING | settings | {"train.steps": 2}))
+
+
+@pytest.mark.parametrize(("skipped", "named"), [("_proj", "down_proj"), ("k_proj", "k_proj")])
+def test_an_adapter_that_is_not_applied_is_caught_while_it_is_tiny(train, serve, skipped, named):
+    engine, attach = serve("vllm")
+    engine.layers_without_lora = (skipped,)
+    with pytest.raises(UserError, match=f"does not apply its weights for `model.layers.*{named}`"):
+        train(attach | {"model.lora.rank": 2, "train.lr": 1e-9})
+    assert not engine.adapters
 
 
 @BOTH
@@ -158,23 +198,31 @@ def engines():
 
 
 @BOTH
-def test_a_server_of_ours_sleeps_while_the_learner_works(
+def test_a_server_of_ours_is_private_and_sleeps_while_the_learner_works(
     train, command, tmp_path, monkeypatch, kind
 ):
     calls, asleep, started = tmp_path / "calls; $(x)", [], []
+    earlier, listening = listening_addresses(os.getpid()), set()
+    monkeypatch.delattr(httpx.AsyncHTTPTransport, "handle_async_request")  # only workers connect
 
     def look():
         started.extend(engines())
+        listening.update(listening_addresses(os.getpid()) - earlier)
         sleeping = ("/sleep", "/release_memory_occupation")
         asleep.append(workers.eventually(lambda: calls.read_text().endswith(sleeping), 5))
 
     update = RemoteLearner.update
     monkeypatch.setattr(RemoteLearner, "update", lambda *x: (update(*x), look())[0])
-    engine = {"command": command, "options": {"calls_to": str(calls), "load-format": "auto"}}
-    run = train(MOVING | {"rollout.engine": kind}, engine=engine)
+    options = {"calls_to": str(calls), "load-format": "auto", "api-key": "sesame-0123456789"}
+    settings = {"rollout.engine": kind, "monitor.port": free_port("127.0.0.1")}
+    run = train(MOVING | settings, engine={"command": command, "options": options})
     assert_on_policy(run)
     assert asleep == [True] * 3
-    assert "--load-format auto --dtype float32" in (run.dir / "logs/engine-0.log").read_text()
+    # The engine's routes, its own ranks' group, and the metrics.
+    assert [host for host, _ in listening] == ["127.0.0.1"] * 3
+    log = (run.dir / "logs/engine-0.log").read_text()
+    assert "--load-format auto --dtype float32" in log
+    assert "sesame" not in log
     assert started
     assert workers.all_gone([process.pid for process in started], seconds=0)
 
@@ -188,9 +236,14 @@ def test_a_server_of_ours_is_replaced(train, command, monkeypatch, seats, capfd)
         assert workers.all_gone([process.pid for process in started])
 
     workers.once_at(monkeypatch, RL, "_gather", {2: kill_its_worker})
-    engine = {"command": command, "retries": 0}
-    run = train(MOVING | {"rollout.engine": "vllm", "placement.samplers": 1}, engine=engine)
+    listening, earlier = set(), listening_addresses(os.getpid())
+    look = {3: lambda: listening.update(listening_addresses(os.getpid()) - earlier)}
+    workers.once_at(monkeypatch, RL, "learn", look)
+    engine = {"command": command, "retries": 0, "transfer": "direct"}
+    placed = {"placement.samplers": 1, "parallel.data": 2}
+    run = train(MOVING | placed | {"rollout.engine": "sglang"}, engine=engine)
     assert_on_policy(run)
+    assert {host for host, _ in listening} == {"127.0.0.1"}
     assert len(started) == 2
     assert "It is being replaced" in capfd.readouterr().err
 

@@ -6,17 +6,22 @@ import signal
 import subprocess
 import sys
 import threading
+from contextlib import closing
 from pathlib import Path
 
+import psutil
 import pytest
 
 from burnish import UserError
+from burnish.config.schema import Config
 from burnish.launch import spread
+from burnish.launch.workers.crew import Crew, Seat
 from burnish.loops.rl import RL
 from burnish.samplers.drafts import Draft
 from tests.support import child, stock, workers
 from tests.support.cluster import ADDRESS, HEAD, SECOND, running_cluster
 from tests.support.gradient import ONE_SGD_STEP, assert_step_is_stock
+from tests.support.listeners import listening_addresses
 
 pytestmark = pytest.mark.server
 
@@ -99,6 +104,44 @@ def test_a_rank_that_is_stopped_while_it_samples_saves_its_adapter(train, cluste
     with pytest.raises(KeyboardInterrupt):
         train({"placement.ray": ADDRESS, "model.lora.rank": 2})
     assert train({"model.lora.rank": 2}).metrics[1]["restarts/learner"] == 0
+
+
+def test_an_engine_is_reached_only_through_its_worker(train, cluster, seats, monkeypatch):
+    """The nodes' addresses are 127.0.0.2 and 127.0.0.3, so 127.0.0.1 is what neither one shares."""
+    engine, others = set(), set()
+
+    def look():
+        (keeper,) = psutil.Process(seats["Sampler 0"][0]).children()
+        engine.update(listening_addresses(keeper.pid))
+        others.update(listening_addresses(seats["Learner rank 0"][0]) - rays_own)
+
+    def note_rays_own():
+        rays_own.update(listening_addresses(seats["Learner rank 0"][0]))
+
+    rays_own = set()
+    workers.once_at(monkeypatch, spread, "start_engines", {1: note_rays_own})
+    workers.once_at(monkeypatch, RL, "learn", {2: look})
+    root = Path(__file__).parents[2]
+    start = f"import runpy, sys; sys.path.append({str(root)!r}); "
+    start += "runpy.run_module('tests.support.engine', run_name='__main__')"
+    placed = {"placement.ray": ADDRESS, "parallel.data": 2, "placement.samplers": 1}
+    run = train(
+        placed | {"rollout.engine": "sglang", "train.lr": 0.01},
+        engine={"command": [sys.executable, "-c", start], "transfer": "direct"},
+    )
+    assert run.metrics[2]["mismatch/prob_error"] < 1.001
+    assert {host for host, _ in engine} == {"127.0.0.1"}
+    # The transfer's rendezvous is on the first rank's node, and its group on that interface.
+    assert {host for host, _ in others} == {"127.0.0.1", SECOND}
+
+
+@pytest.mark.parametrize(("count", "interface"), [(1, "lo"), (3, None)])
+def test_workers_on_one_node_use_only_the_loopback(cluster, count, interface):
+    from burnish.launch.workers.ray_pool import RayPool, attached
+
+    seats = [Seat("Worker", 1)] * count
+    with attached(ADDRESS), closing(Crew(RayPool(Config(), seats, False), seats, 60, {})) as crew:
+        assert crew.start(0).call("os:getenv", "NCCL_SOCKET_IFNAME").result() == interface
 
 
 def test_a_request_that_does_not_fit(train, cluster):

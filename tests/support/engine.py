@@ -2,11 +2,16 @@
 
 It is stricter than they are. It refuses fields that it does not know, and work in the wrong state.
 Like theirs, its prefix cache outlives a load: until a reset, a prompt that it has seen is answered
-by the old weights. As a script it takes either engine's command line.
+by the old weights. Like vLLM 0.32, it silently skips adapter weights whose names it cannot place.
+Like vLLM 0.36, it answers 503 while paused, where SGLang waits. As a script it takes either
+engine's command line, and opens the listening sockets that the engine's own ranks would.
 """
 
 import argparse
+import copy
 import json
+import os
+import tempfile
 import threading
 import time
 from collections import Counter
@@ -14,11 +19,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import urlsplit
 
-import peft
 import torch
+import torch.distributed as dist
+from safetensors.torch import load_file
 
-from burnish.samplers.engines.direct import join_group
-from tests.support import fp8, stock
+from tests.support import fake_vllm, fp8, stock
 
 _VLLM = "model prompt max_tokens seed temperature top_p top_k min_p repetition_penalty stop"
 _VLLM += " stop_token_ids skip_special_tokens logprobs return_token_ids"
@@ -33,6 +38,10 @@ def _load_model(folder):
         return fp8.load(folder) if fp8.is_quantised(folder) else stock.load(folder)
 
 
+class _Paused(Exception):
+    pass
+
+
 class Engine:
     def __init__(self, kind, folder, host="127.0.0.1", port=0, key=None):
         self.folder, self.key = folder, key
@@ -42,6 +51,7 @@ class Engine:
         """While it `stalls`, which is until a pause, responses wait after their first token."""
         self.stalled = 0
         self.adapters = {}
+        self.layers_without_lora = ()
         self._model, self._cached = _load_model(folder), {}
         self._running, self._pauses, self._asleep = threading.Event(), 0, False
         self._running.set()
@@ -100,6 +110,8 @@ class Engine:
             return 503, "busy"
         try:
             return 200, self._routes[route](**body) or ""
+        except _Paused:
+            return 503, "paused"
         except (AssertionError, TypeError, KeyError) as error:
             return 400, repr(error)
 
@@ -107,6 +119,8 @@ class Engine:
         def complete(**body):
             assert body.keys() <= set(_VLLM.split())
             assert (body["logprobs"], body["return_token_ids"]) == (0, True)
+            if not self._running.is_set():
+                raise _Paused
             given = (body.get("model"), body["prompt"], body["max_tokens"], body["seed"])
             tokens, logprobs = self._sample(*given, body)
             return {"choices": [{"token_ids": tokens, "logprobs": {"token_logprobs": logprobs}}]}
@@ -115,7 +129,22 @@ class Engine:
             assert method == "reload_weights"
             self._load(_load_model(kwargs["weights_path"]))
 
+        def join(init_info):
+            def connect(master_address, master_port, rank_offset, world_size, packed=False):
+                assert not packed
+                return fake_vllm.Communicator(master_address, master_port, rank_offset, world_size)
+
+            self._broadcast = connect(**init_info).broadcast
+
+        def receive(update_info):
+            assert update_info.keys() == {"names", "dtype_names", "shapes"}
+            self._receive(update_info["names"], update_info["dtype_names"], update_info["shapes"])
+
         return {
+            "/init_weight_transfer_engine": join,
+            "/start_weight_update": self._begin_update,
+            "/update_weights": receive,
+            "/finish_weight_update": self._end_update,
             "/v1/completions": complete,
             "/pause": self._pause,
             "/resume": self._running.set,
@@ -137,17 +166,16 @@ class Engine:
             return {"meta_info": {"output_token_logprobs": entries}}
 
         def join(master_address, master_port, rank_offset, world_size, group_name, backend):
-            given = (master_address, master_port, rank_offset, world_size, group_name, backend)
-            self._group = join_group(*given, 60)
+            url = f"tcp://{master_address}:{master_port}"
+            store, rank, size = next(dist.rendezvous(url, rank_offset, world_size))
+            prefixed, timeout = dist.PrefixStore(group_name, store), dist.default_pg_timeout
+            group, _ = dist.distributed_c10d._new_process_group_helper(
+                size, rank, [], dist.Backend(backend), prefixed, group_name, timeout=timeout
+            )
+            self._broadcast = lambda tensor, source: group.broadcast(tensor, source).wait()
 
         def receive(names, dtypes, shapes, group_name):
-            for name, dtype, shape in zip(names, dtypes, shapes, strict=True):
-                self._received[name] = torch.empty(shape, dtype=getattr(torch, dtype))
-                self._group.broadcast(self._received[name], 0).wait()
-
-        def end():
-            kind, config = type(self._model), self._model.config
-            self._load(kind.from_pretrained(None, config=config, state_dict=self._received).eval())
+            self._receive(names, dtypes, shapes)
 
         return {
             "/generate": generate,
@@ -160,9 +188,9 @@ class Engine:
             "/load_lora_adapter": self._add_adapter,
             "/unload_lora_adapter": self._drop_adapter,
             "/init_weights_update_group": join,
-            "/begin_weight_update": lambda: setattr(self, "_received", {}),
+            "/begin_weight_update": self._begin_update,
             "/update_weights_from_distributed": receive,
-            "/end_weight_update": end,
+            "/end_weight_update": self._end_update,
         }
 
     def _sample(self, adapter, prompt, limit, seed, options):
@@ -188,6 +216,19 @@ class Engine:
             logprobs.append(every[tokens[-1]].item())
         return tokens, logprobs
 
+    def _begin_update(self):
+        self._received = {}
+
+    def _receive(self, names, dtypes, shapes):
+        for name, dtype, shape in zip(names, dtypes, shapes, strict=True):
+            self._received[name] = torch.empty(shape, dtype=getattr(torch, dtype))
+            self._broadcast(self._received[name], 0)
+
+    def _end_update(self):
+        kind, config, received = type(self._model), self._model.config, self._received
+        self._received = None
+        self._load(kind.from_pretrained(None, config=config, state_dict=received).eval())
+
     def _pause(self):
         self._running.clear()
         self._pauses += 1
@@ -204,12 +245,30 @@ class Engine:
 
     def _add_adapter(self, lora_name, lora_path):
         assert lora_name not in self.adapters
-        self.adapters[lora_name] = peft.PeftModel.from_pretrained(
-            _load_model(self.folder), lora_path
-        )
+        settings = json.loads(Path(lora_path, "adapter_config.json").read_text())
+        weights = load_file(Path(lora_path, "adapter_model.safetensors"))
+        # vLLM serves a multimodal checkpoint whole, so the text layers are under a prefix.
+        whole = "text_config" in json.loads(Path(self.folder, "config.json").read_text())
+        prefix = "base_model.model.model." + ("language_model." if whole else "")
+        model = copy.deepcopy(self._model)
+        for name, layer in model.get_decoder().named_modules():
+            a, b = (weights.get(f"{prefix}{name}.lora_{factor}.weight") for factor in "AB")
+            if a is not None and not name.endswith(self.layers_without_lora):
+                layer.weight.data += settings["lora_alpha"] / settings["r"] * b @ a
+        self.adapters[lora_name] = model
 
     def _drop_adapter(self, lora_name):
         del self.adapters[lora_name]
+
+
+def _join_own_ranks(kind, host):
+    """vLLM's ranks meet in a file. SGLang's meet at a port, unless a variable overrides that."""
+    method = os.environ.get("SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE", f"tcp://{host}:0")
+    if kind == "vllm":
+        method = f"file://{tempfile.gettempdir()}/vllm_dist_{os.getpid()}"
+    dist.init_process_group("gloo", method, rank=0, world_size=1)
+    if kind == "vllm":
+        Path(method.removeprefix("file://")).unlink()
 
 
 if __name__ == "__main__":
@@ -220,6 +279,7 @@ if __name__ == "__main__":
     print("started with", *others, flush=True)
     torch.set_num_threads(1)
     kind = "vllm" if given.model else "sglang"
+    _join_own_ranks(kind, given.host)
     served = Engine(kind, given.model or given.model_path, given.host, int(given.port))
     while not time.sleep(0.05):
         if given.calls_to:

@@ -109,7 +109,8 @@ class EngineConfig(Section):
     """The tensor-parallel size of each server."""
     transfer: Literal["auto", "storage", "direct"] = "auto"
     """How new weights reach a server: through files in the run folder, or from GPU to GPU. `auto`
-    is direct for servers that Burnish starts on GPUs of their own, without LoRA."""
+    is direct for servers that Burnish starts from its own Python environment, on GPUs of their own,
+    without LoRA."""
     concurrency: Count = 256
     """The most responses that one server is asked for at once."""
     retries: Annotated[Int, Field(ge=0)] = 3

@@ -10,27 +10,33 @@ from uuid import uuid4
 
 from burnish.config.schema import Config
 from burnish.errors import SamplerLost, UserError
+from burnish.launch.adapter_check import AdapterCheck
+from burnish.launch.direct_transfer import DirectTransfer
 from burnish.launch.workers.team import Team
 from burnish.model import files
 from burnish.parallel.grid import reporters
 from burnish.samplers.drafts import Piece
 from burnish.samplers.engines.server import EngineServer
 from burnish.samplers.fleet import Sent
-from burnish.types import Request, Sampling, Trajectory
+from burnish.types import Distribution, Request, Sampling, Trajectory
 
 T = TypeVar("T")
 
-_FOLDER = ".weights"
+_FOLDER = ".burnish-weights"
 _PROBE, _PROBE_SAMPLES, _PROBE_TOKENS = (11, 12, 13, 14), 4, 8
 _TOLERANCE = {"float32": 0.01, "bfloat16": 0.25}
 """Of the probe's mean gap in log-probs, in nats."""
 
 
 class EngineWeights:
-    def __init__(self, team: Team, config: Config, run: Path, direct: bool, dtype: str) -> None:
+    def __init__(
+        self, team: Team, config: Config, run: Path, direct: DirectTransfer | None, dtype: str
+    ) -> None:
         self._team, self._config, self._direct = team, config, direct
         self._home = run / _FOLDER
         self._in_use: dict[EngineServer, Path] = {}
+        greedy = Distribution(temperature=0)
+        self._adapter_check = AdapterCheck(lambda server: _sample_probe(server, greedy, 1))
         # With any of these, it may compute in another type.
         other = config.engine.urls or config.engine.options or files.load_quantisation(config.model)
         self._tolerance = _TOLERANCE["bfloat16" if other else dtype]
@@ -38,7 +44,15 @@ class EngineWeights:
 
     def __call__(self, servers: Sequence[EngineServer]) -> Sent:
         lost: dict[Any, SamplerLost] = {}
-        size = self._send(servers, lost) if self._direct else self._publish(servers, lost)
+        if self._direct:
+            size = self._direct.size
+            for server in servers:
+                try:
+                    self._direct.send(server)
+                except SamplerLost as error:
+                    lost[server] = error
+        else:
+            size = self._publish(servers, lost)
         for server, probe in _on_each(servers, self._probe, lost).items():
             self._compare(server, probe)
         return Sent(size, lost)
@@ -49,33 +63,19 @@ class EngineWeights:
     def _publish(self, servers: Sequence[EngineServer], lost: dict[Any, SamplerLost]) -> int:
         folder = self._home / f"burnish-{uuid4().hex[:12]}"
         self._team.each("rank.publish", folder, patient=True)
-        _on_each(servers, lambda server: server.load(folder), lost)
+        _on_each(servers, lambda server: self._load(server, folder), lost)
         self._in_use |= dict.fromkeys(servers, folder)
         for old in set(self._home.iterdir()) - set(self._in_use.values()):
             shutil.rmtree(old, ignore_errors=True)
         return sum(file.stat().st_size for file in folder.glob("*.safetensors"))
 
-    def _send(self, servers: Sequence[EngineServer], lost: dict[Any, SamplerLost]) -> int:
-        address, size = self._team.each("host.place")[0].address, 0
-        for server in servers:
-            link = f"{server.name}, start {server.starts}"
-            try:
-                with server.loading():
-                    given = (link, server.client.url, address)
-                    size, failure = self._team.each("rank.send_directly", *given, patient=True)[0]
-                    if failure:
-                        raise SamplerLost(
-                            f"{server.name} took no weights: {failure}\nIf that persists, set "
-                            "engine.transfer=storage."
-                        )
-            except SamplerLost as error:
-                lost[server] = error
-        return size
+    def _load(self, server: EngineServer, folder: Path) -> None:
+        if self._config.model.lora.rank:
+            self._adapter_check.run(server, folder)
+        server.load(folder)
 
     def _probe(self, server: EngineServer) -> list[Trajectory]:
-        pieces: list[Piece] = []
-        sampling = Sampling(self._config.rollout.distribution, _PROBE_SAMPLES, _PROBE_TOKENS)
-        server.generate([Request(_PROBE, (0,))], sampling, False, pieces.append, Future())
+        pieces = _sample_probe(server, self._config.rollout.distribution, _PROBE_SAMPLES)
         return [Trajectory(_PROBE, (*p.tokens,), (*p.logprobs,), "", "", "stop", 0) for p in pieces]
 
     def _compare(self, server: EngineServer, probe: list[Trajectory]) -> None:
@@ -90,6 +90,13 @@ class EngineWeights:
                 f"by {gap:.3g} on average. It may serve another model, have ignored the load, or "
                 "give log-probs from before the temperature. See docs/engines.md."
             )
+
+
+def _sample_probe(server: EngineServer, distribution: Distribution, samples: int) -> list[Piece]:
+    pieces: list[Piece] = []
+    sampling = Sampling(distribution, samples, _PROBE_TOKENS)
+    server.generate([Request(_PROBE, (0,))], sampling, False, pieces.append, Future())
+    return pieces
 
 
 def _on_each(

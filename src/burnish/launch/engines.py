@@ -2,7 +2,8 @@
 
 import importlib.util
 import logging
-from collections.abc import Sequence
+import sys
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
@@ -11,13 +12,17 @@ from typing import Any
 
 from burnish.config.schema import Config
 from burnish.errors import SamplerLost, UserError
+from burnish.launch.direct_transfer import DirectTransfer
+from burnish.launch.engine_relay import WorkerTransport
 from burnish.launch.engine_weights import EngineWeights
 from burnish.launch.rank import Briefing
 from burnish.launch.workers.crew import Crew
 from burnish.launch.workers.gpus import assigning
 from burnish.launch.workers.team import Team
 from burnish.launch.workers.worker import Raised, WorkerError
+from burnish.parallel.meeting import LOOPBACK, LOOPBACK_INTERFACES
 from burnish.samplers.engines.dialect import Dialect, Launch, as_arguments
+from burnish.samplers.engines.process import find_program
 from burnish.samplers.engines.server import EngineServer
 from burnish.samplers.engines.sglang import Sglang
 from burnish.samplers.engines.vllm import Vllm
@@ -40,22 +45,23 @@ class _Owner:
     gpus: str | None
     """If they are not just its seat's."""
     command: Sequence[str]
-    dialect: Dialect
+    environment: Mapping[str, str]
+    rendezvous_variable: str | None
     log: Path
     started: bool = False
 
-    def start(self) -> str:
+    def start(self) -> tuple[str, WorkerTransport]:
         self.stop()
         if self.crew.workers[self.seat].failure and self.gpus is None:
             self.crew.start(self.seat)
-        environment = {
-            **self.dialect.environment,
-            **(assigning(self.gpus) if self.gpus else {}),
-        }
-        given = (self.command, environment, self._call("host.place").address, self.log)
+        environment = {**self.environment, **(assigning(self.gpus) if self.gpus else {})}
+        given = (self.command, environment, self.rendezvous_variable, self.log)
         self._call("burnish.samplers.engines.process:EngineProcess", *given, keep="engine")
         self.started = True
-        return self._call("engine.url")
+        return self._call("engine.url"), WorkerTransport(self.crew.workers[self.seat])
+
+    def node_address(self) -> str:
+        return self._call("host.place").address
 
     def why_ended(self) -> str | None:
         return self._call("engine.why_ended")
@@ -106,14 +112,21 @@ def start_engines(
         )
         arguments = as_arguments(dialect.flags(launch), config.engine.options)
         command = [*(config.engine.command or dialect.command), *arguments]
+        environment = {**dialect.environment, **_engine_interfaces(direct, on_gpus)}
+        start = (command, environment, dialect.rendezvous_variable(command))
         for number, (seat, gpus) in enumerate(_seats(config, crew, team).items()):
-            owner = _Owner(crew, seat, gpus, command, dialect, folder / f"logs/engine-{number}.log")
+            owner = _Owner(crew, seat, gpus, *start, folder / f"logs/engine-{number}.log")
             stack.callback(owner.stop)
             homes[f"{dialect.title} server {number}"] = owner
         log.info("Starting %s. Its output is in %s.", dialect.title, folder / "logs")
 
+    def sender_address(server: EngineServer) -> str:
+        home, address = homes[server.name], team.each("host.place")[0].address
+        return LOOPBACK if isinstance(home, _Owner) and home.node_address() == address else address
+
+    transfer = DirectTransfer(team, sender_address) if direct else None
     servers = [EngineServer(n, dialect, config, end_tokens, x, shared) for n, x in homes.items()]
-    weights = stack.enter_context(closing(EngineWeights(team, config, folder, direct, dtype)))
+    weights = stack.enter_context(closing(EngineWeights(team, config, folder, transfer, dtype)))
     threads = ThreadPoolExecutor(len(servers), "burnish-engines")
     for server in servers:
         stack.callback(server.close)
@@ -144,6 +157,23 @@ def _seats(config: Config, crew: Crew, team: Team) -> dict[int, str | None]:
     return seats
 
 
+def _engine_interfaces(direct: bool, on_gpus: bool) -> dict[str, str]:
+    """Keep an engine's process groups on the loopback, since all its ranks are on one node.
+
+    The backend of a direct transfer must reach the first rank, so it keeps the worker's setting.
+    """
+    shared = ("NCCL_SOCKET_IFNAME" if on_gpus else "GLOO_SOCKET_IFNAME") if direct else None
+    return {name: value for name, value in LOOPBACK_INTERFACES.items() if name != shared}
+
+
+def _is_in_this_environment(command: Sequence[str]) -> bool:
+    """Whether the engine is installed beside Burnish, and so has the same torch and NCCL."""
+    if not command:
+        return True
+    program = find_program(command[0])
+    return program is not None and Path(program).absolute().parent == Path(sys.executable).parent
+
+
 def _goes_directly(config: Config, on_gpus: bool) -> bool:
     engine = config.engine
     able = config.rollout.engine != "vllm" or (on_gpus and bool(importlib.util.find_spec("vllm")))
@@ -152,4 +182,6 @@ def _goes_directly(config: Config, on_gpus: bool) -> bool:
             "engine.transfer=direct needs GPUs, and vLLM installed beside Burnish. Use auto."
         )
     suited = on_gpus and config.separate_samplers and not (engine.urls or config.model.lora.rank)
-    return engine.transfer == "direct" or (engine.transfer == "auto" and able and bool(suited))
+    if engine.transfer == "auto":
+        return able and bool(suited) and _is_in_this_environment(engine.command)
+    return engine.transfer == "direct"

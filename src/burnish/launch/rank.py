@@ -12,6 +12,7 @@ from torch import Tensor
 from burnish.algorithms.parts import Algorithm
 from burnish.backends import find_backend
 from burnish.config.schema import Config
+from burnish.launch.direct_transfer import WeightSender
 from burnish.launch.models import build_models, load_models
 from burnish.learner import publishing, sending
 from burnish.learner.torch_learner import TorchLearner
@@ -27,7 +28,6 @@ from burnish.plugins import shipping
 from burnish.rewards.parcels import Parcel
 from burnish.runs.atomic import writing
 from burnish.runs.formats import SHARDS
-from burnish.samplers.engines.direct import Direct, open_direct
 from burnish.samplers.serving import Serving
 from burnish.types import Metrics
 
@@ -70,7 +70,6 @@ class Rank:
         self.models = build_models(config, holding, loaded, algorithm, briefing.longest, peers)
         self.serving = Serving(self.models.sampler) if self.models.sampler else None
         self._links: dict[str, Link] = {}
-        self._directs: dict[str, Direct] = {}
         self._snapshots: dict[str, dict[str, Tensor]] = {}
         if not config.sharded:
             keep_freed_memory()
@@ -141,23 +140,10 @@ class Rank:
             )
         release_memory(self._device)  # an engine may be about to wake on this device
 
-    def send_directly(self, name: str, url: str, address: str) -> tuple[int, str | None]:
-        """From the first rank, at `address`. Gives the bytes, and why it failed if it did."""
-        given = (self.models.policy.store, self._form)
-        shapes = {n: x for piece in publishing.as_published(*given, True) for n, x in piece.items()}
-        pieces, failure = publishing.as_published(*given), None
-        try:
-            if self._first:
-                if name not in self._directs:
-                    self._directs[name] = open_direct(
-                        self._config, name, url, address, self._device
-                    )
-                self._directs[name].send(shapes, pieces)
-        except Exception as error:  # the other ranks still need this one
-            failure = f"{type(error).__name__}: {error}"
-        for _ in pieces:
-            pass
-        return sum(shape.nbytes for shape in shapes.values()), failure
+    @cached_property
+    def sender(self) -> WeightSender:
+        store = self.models.policy.store
+        return WeightSender(self._config, store, self._form, self._device, self._first)
 
     @cached_property
     def _form(self) -> publishing.Form:

@@ -1,6 +1,7 @@
 """How a run's processes find each other, and the groups that they form."""
 
 import socket
+import sys
 from datetime import timedelta
 from typing import NamedTuple
 
@@ -8,6 +9,12 @@ import torch
 import torch.distributed as dist
 
 from burnish.parallel.axes import Axis
+
+LOOPBACK = "127.0.0.1"
+LOOPBACK_INTERFACES = dict.fromkeys(
+    ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo" if sys.platform == "linux" else "lo0"
+)
+"""Environment variables that make process groups listen only on the loopback."""
 
 
 class Meeting(NamedTuple):

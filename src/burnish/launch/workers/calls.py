@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from burnish import errors
+from burnish.redaction import redact
 
 held = SimpleNamespace()
 """In a worker, the objects that calls have made there."""
@@ -32,7 +33,7 @@ class Failure(NamedTuple):
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
-        shown = "".join(traceback.format_exception(error)).rstrip()
+        shown = redact("".join(traceback.format_exception(error)).rstrip())
         ours = isinstance(error, errors.BurnishError)
         return cls(type(error).__name__, str(error), "" if ours else shown[-6000:])
 

@@ -1,5 +1,6 @@
 """The inside of a worker: it carries out calls, in order within each of its named lanes."""
 
+import asyncio
 import logging
 import pickle
 import pkgutil
@@ -10,9 +11,11 @@ import time
 import traceback
 from collections import defaultdict, deque
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property
 from operator import attrgetter
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
 from burnish.errors import UserError
 from burnish.launch.workers import gpus
@@ -20,6 +23,8 @@ from burnish.launch.workers.calls import Call, Failure, Place, Pulse, Reply, dum
 
 MAIN = "main"
 """The lane of all work on a model, and the one that is watched."""
+ASYNC = "async"
+"""The lane of `async` targets, whose calls run concurrently."""
 _FRAMES_SHOWN = 8
 
 
@@ -41,6 +46,8 @@ class Host(logging.Handler):
         self._logged.append((record.levelno, record.getMessage()))
 
     def submit(self, lane: str, call: bytes) -> Future[bytes]:
+        if lane == ASYNC:
+            return asyncio.run_coroutine_threadsafe(self._await_call(call), self._event_loop)
         return self._lanes[lane].submit(self._carry_out, lane, call)
 
     def place(self) -> Place:
@@ -66,15 +73,34 @@ class Host(logging.Handler):
             call: Call = pickle.loads(message)
             if lane == MAIN and not call.patient:
                 self._watched = threading.get_ident()
-            named = ":" in call.target
-            target = pkgutil.resolve_name(call.target) if named else attrgetter(call.target)(held)
-            value, failure = target(*call.arguments), None
+            value, failure = _invoke(call), None
             if call.keep:
                 setattr(held, call.keep, value)
         except BaseException as error:
             value, failure = None, Failure.of(error)
         if lane == MAIN:
             self._watched, self._seen = None, (None, 0.0)
+        return self._reply(None if failure or call.keep else value, failure)
+
+    async def _await_call(self, message: bytes) -> bytes:
+        try:
+            return self._reply(await _invoke(pickle.loads(message)), None)
+        except BaseException as error:
+            return self._reply(None, Failure.of(error))
+
+    @cached_property
+    def _event_loop(self) -> asyncio.AbstractEventLoop:
+        loop = asyncio.new_event_loop()
+        threading.Thread(target=loop.run_forever, name="burnish-async", daemon=True).start()
+        return loop
+
+    def _reply(self, value: Any, failure: Failure | None) -> bytes:
         with self.lock:  # type: ignore[union-attr]
             logged = [self._logged.popleft() for _ in range(len(self._logged))]
-        return dumps(Reply(None if failure or call.keep else value, failure, logged))
+        return dumps(Reply(value, failure, logged))
+
+
+def _invoke(call: Call) -> Any:
+    named = ":" in call.target
+    target = pkgutil.resolve_name(call.target) if named else attrgetter(call.target)(held)
+    return target(*call.arguments)

@@ -21,14 +21,13 @@ from burnish.errors import UserError
 from burnish.launch.workers import gpus
 from burnish.launch.workers.crew import Seat, environment_for
 from burnish.model.device import choose_device
-from burnish.parallel.meeting import Meeting
+from burnish.parallel.meeting import LOOPBACK_INTERFACES, Meeting
 from burnish.plugins.clock import cores
 
 _START = (
     "import json, sys; sys.path[:], descriptor = json.loads(sys.argv.pop()); "
     "from burnish.launch.workers.serve import serve; serve(descriptor)"
 )
-_LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 
 
 def spawn(theirs: socket.socket, environment: Mapping[str, str]) -> tuple[int, Callable[[], int]]:
@@ -104,9 +103,8 @@ class LocalPool:
         )
 
     def open(self, seat: int) -> _Process:
-        loopback = {"GLOO_SOCKET_IFNAME": _LOOPBACK, "NCCL_SOCKET_IFNAME": _LOOPBACK}
         own = {**environment_for(self.cpus), **gpus.assigning(self._gpus[seat])}
-        return _Process({**os.environ, **loopback, **own})
+        return _Process({**os.environ, **LOOPBACK_INTERFACES, **own})
 
     def close(self) -> None:
         self._folder.cleanup()

@@ -16,11 +16,13 @@ from burnish.config.schema import Config
 from burnish.errors import BurnishError, UserError, first_line
 from burnish.launch.workers.crew import Seat, by_node, environment_for
 from burnish.launch.workers.ray_actor import Actor
-from burnish.parallel.meeting import serve_store
+from burnish.parallel.meeting import LOOPBACK, LOOPBACK_INTERFACES, serve_store
 
 log = logging.getLogger(__name__)
 
 _PASSED_ON = ("HF_TOKEN", "HF_HUB_OFFLINE")
+_OTHER_CALLS = 1000
+"""How many calls an actor accepts at once, besides those that it forwards to its engine."""
 
 
 @contextmanager
@@ -67,6 +69,7 @@ class RayPool:
         self.device = "cuda" if on_gpus else "cpu"
         self.cpus = placement.cpus or 1
         self._closed = False
+        self._max_calls = config.engine.concurrency + _OTHER_CALLS
         self._bundles = [{"CPU": self.cpus} | ({"GPU": s.gpus} if on_gpus else {}) for s in seats]
         self._group = ray.util.placement_group(self._bundles, strategy="PACK")
         try:
@@ -74,7 +77,11 @@ class RayPool:
             self._wait_for_room(getattr(placement, key), key, BurnishError if again else UserError)
             nodes = ray.util.placement_group_table(self._group)["bundles_to_node_id"]
             self._places = by_node(self._bundles, [nodes[n] for n in range(len(seats))])
-            address = ray.util.get_node_ip_address()
+            used = set(nodes.values())
+            sends_elsewhere = config.engine.urls and config.engine.transfer == "direct"
+            self._interfaces = LOOPBACK_INTERFACES if len(used) == 1 and not sends_elsewhere else {}
+            all_here = used == {ray.get_runtime_context().get_node_id()}
+            address = LOOPBACK if all_here else ray.util.get_node_ip_address()
             self.meeting, self._store = serve_store(address, 2 * placement.timeout + 30)
         except BaseException:
             self.close()
@@ -90,7 +97,8 @@ class RayPool:
             num_cpus=bundle["CPU"],
             num_gpus=bundle.get("GPU", 0),
             scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, self._places[seat]),
-            runtime_env={"env_vars": environment_for(self.cpus) | passed},
+            runtime_env={"env_vars": environment_for(self.cpus) | self._interfaces | passed},
+            max_concurrency=self._max_calls,
         )
         return _Channel(options.remote(ray.util.get_node_ip_address))
 

@@ -74,6 +74,7 @@ class Worker:
     ) -> Future[Any]:
         """See `Call`. The future fails only with a `WorkerError`."""
         result: Future[Any] = Future()
+        result.set_running_or_notify_cancel()  # a call that has been sent cannot be canceled
         message = dumps(Call(target, arguments, keep, patient), self._stand_ins)
         with self._lock:
             if self.failure:

@@ -3,8 +3,6 @@
 import asyncio
 import os
 import ssl
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -18,6 +16,8 @@ from burnish.samplers.engines.dialect import Post
 
 _FIRST_PAUSE = 0.25
 _WORTH_RETRYING = (408, 429)
+# No connection is kept: httpx's search for an idle one takes time in the square of their number.
+CONNECTION_LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=0)
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,8 @@ class Client:
     name: str
     url: str
     config: Config
+    transport: httpx.AsyncBaseTransport | None = None
+    """How requests reach a server that this process cannot connect to."""
 
     def post(self, post: Post) -> Any:
         async def once() -> Any:
@@ -34,18 +36,25 @@ class Client:
         return run_apart(once())
 
     def is_up(self) -> bool:
+        async def check() -> bool:
+            async with self.connections() as http:
+                return (await http.get("/health", timeout=30)).is_success
+
         try:
-            return httpx.get(f"{self.url}/health", **self._options(timeout=30)).is_success
+            return run_apart(check())
         except httpx.TransportError:
             return False
 
-    @asynccontextmanager
-    async def connections(self) -> AsyncIterator[httpx.AsyncClient]:
-        options = self._options(httpx.Timeout(self.config.placement.timeout, connect=10))
-        # None is kept: httpx's search for an idle one takes time in the square of their number.
-        limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
-        async with httpx.AsyncClient(base_url=self.url, limits=limits, **options) as http:
-            yield http
+    def connections(self) -> httpx.AsyncClient:
+        return httpx.AsyncClient(
+            base_url=self.url,
+            headers=self._headers(),
+            timeout=httpx.Timeout(self.config.placement.timeout, connect=10),
+            limits=CONNECTION_LIMITS,
+            transport=self.transport,
+            trust_env=False,  # a proxy is for the world outside, not for a run's own servers
+            verify=_trusted(),
+        )
 
     async def send(self, http: httpx.AsyncClient, post: Post) -> Any:
         """The reply's JSON, if it has any."""
@@ -71,13 +80,11 @@ class Client:
                 raise UserError(f"{self.name} refused {route}: {problem}{_hint(response)}")
         raise SamplerLost(f"{self.name} failed {route} {tries} times. The last: {problem}")
 
-    def _options(self, timeout: Any) -> dict[str, Any]:
+    def _headers(self) -> dict[str, str]:
         variable = self.config.engine.api_key_env
         if variable and not os.environ.get(variable):
             raise UserError(f"`engine.api_key_env`: the variable {variable} is not set.")
-        headers = {"Authorization": f"Bearer {os.environ[variable]}"} if variable else {}
-        # A proxy is for the world outside, not for a run's own servers.
-        return {"headers": headers, "timeout": timeout, "trust_env": False, "verify": _trusted()}
+        return {"Authorization": f"Bearer {os.environ[variable]}"} if variable else {}
 
 
 @cache

@@ -41,6 +41,25 @@ class Asking(NamedTuple):
     adapter: str | None
 
 
+class TransferGroup(NamedTuple):
+    """A process group for direct weight transfer: the first rank, then an engine's GPUs."""
+
+    address: str
+    port: int
+    size: int
+    backend: str
+
+    @property
+    def name(self) -> str:
+        return f"burnish-{self.port}"
+
+
+class TensorSpec(NamedTuple):
+    name: str
+    dtype: str
+    shape: list[int]
+
+
 class Dialect(Protocol):
     title: str
     command: tuple[str, ...]
@@ -51,6 +70,12 @@ class Dialect(Protocol):
     reset_cache: Post
     sleep: Post
     wake: Post
+    begin_update: Post
+    """Precedes the `receive` requests of a direct transfer."""
+    end_update: Post
+
+    def rendezvous_variable(self, arguments: Sequence[str]) -> str | None:
+        """Return the variable that moves its ranks' rendezvous from a public port to a file."""
 
     def flags(self, launch: Launch) -> dict[str, Any]: ...
 
@@ -64,6 +89,11 @@ class Dialect(Protocol):
     def load_adapter(self, name: str, folder: Path) -> Post: ...
 
     def unload_adapter(self, name: str) -> Post: ...
+
+    def join_group(self, group: TransferGroup) -> Post: ...
+
+    def receive(self, group: TransferGroup, tensors: Sequence[TensorSpec]) -> Post:
+        """Return the request that makes it load these tensors, from one broadcast each."""
 
 
 def as_arguments(flags: Mapping[str, Any], options: Mapping[str, Any]) -> list[str]:

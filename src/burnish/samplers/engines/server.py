@@ -28,8 +28,8 @@ _RETURN_SECONDS = 1.0
 class Owner(Protocol):
     """Of a server that Burnish starts."""
 
-    def start(self) -> str:
-        """In place of any that it had. Gives the URL."""
+    def start(self) -> tuple[str, httpx.AsyncBaseTransport]:
+        """Start it in place of any earlier one. Returns its URL, and the transport to it."""
 
     def why_ended(self) -> str | None:
         """None while it runs."""
@@ -56,7 +56,8 @@ class EngineServer:
     def open(self, seconds: float) -> None:
         """Start it if it is ours, and wait until it answers."""
         owner = None if isinstance(self._home, str) else self._home
-        self.client = Client(self.name, owner.start() if owner else str(self._home), self._config)
+        url, transport = owner.start() if owner else (str(self._home), None)
+        self.client = Client(self.name, url, self._config, transport)
         deadline = time.monotonic() + seconds
         while not self.client.is_up():
             if owner and (why := owner.why_ended()):

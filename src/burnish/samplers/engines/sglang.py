@@ -5,7 +5,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
-from burnish.samplers.engines.dialect import Asking, Launch, Post
+from burnish.samplers.engines.dialect import Asking, Launch, Post, TensorSpec, TransferGroup
 
 
 class Sglang:
@@ -15,6 +15,12 @@ class Sglang:
     pause, resume = Post("/pause_generation", {"mode": "abort"}), Post("/continue_generation")
     reset_cache = Post("/flush_cache?timeout=30")
     sleep, wake = Post("/release_memory_occupation"), Post("/resume_memory_occupation")
+    begin_update, end_update = Post("/begin_weight_update"), Post("/end_weight_update")
+
+    def rendezvous_variable(self, arguments: Sequence[str]) -> str | None:
+        # Its data-parallel replicas each need a rendezvous, so they could not share one file.
+        replicated = any(x.startswith(("--dp", "--data-parallel")) for x in arguments)
+        return None if replicated else "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"
 
     def flags(self, launch: Launch) -> dict[str, Any]:
         rank = launch.lora.rank
@@ -69,3 +75,19 @@ class Sglang:
 
     def unload_adapter(self, name: str) -> Post:
         return Post("/unload_lora_adapter", {"lora_name": name})
+
+    def join_group(self, group: TransferGroup) -> Post:
+        body = {
+            "master_address": group.address,
+            "master_port": group.port,
+            "rank_offset": 1,
+            "world_size": group.size,
+            "group_name": group.name,
+            "backend": group.backend,
+        }
+        return Post("/init_weights_update_group", body)
+
+    def receive(self, group: TransferGroup, tensors: Sequence[TensorSpec]) -> Post:
+        names, dtypes, shapes = zip(*tensors, strict=True)
+        body = {"names": names, "dtypes": dtypes, "shapes": shapes, "group_name": group.name}
+        return Post("/update_weights_from_distributed", body)

@@ -1,11 +1,11 @@
-"""vLLM, as of 0.32. All but sampling needs a server started with VLLM_SERVER_DEV_MODE=1."""
+"""vLLM, 0.32 to 0.36. All but sampling needs a server started with VLLM_SERVER_DEV_MODE=1."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
-from burnish.samplers.engines.dialect import Asking, Launch, Post
+from burnish.samplers.engines.dialect import Asking, Launch, Post, TensorSpec, TransferGroup
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
@@ -24,6 +24,10 @@ class Vllm:
     pause, resume = Post("/pause?mode=abort"), Post("/resume")
     reset_cache = Post("/reset_prefix_cache")
     sleep, wake = Post("/sleep?level=1"), Post("/wake_up")
+    begin_update, end_update = Post("/start_weight_update"), Post("/finish_weight_update")
+
+    def rendezvous_variable(self, arguments: Sequence[str]) -> str | None:
+        return None  # its ranks use a file already
 
     def flags(self, launch: Launch) -> dict[str, Any]:
         rank = launch.lora.rank
@@ -79,3 +83,18 @@ class Vllm:
 
     def unload_adapter(self, name: str) -> Post:
         return Post("/v1/unload_lora_adapter", {"lora_name": name})
+
+    def join_group(self, group: TransferGroup) -> Post:
+        info = {
+            "master_address": group.address,
+            "master_port": group.port,
+            "rank_offset": 1,
+            "world_size": group.size,
+            "packed": False,
+        }
+        return Post("/init_weight_transfer_engine", {"init_info": info})
+
+    def receive(self, group: TransferGroup, tensors: Sequence[TensorSpec]) -> Post:
+        names, dtypes, shapes = zip(*tensors, strict=True)
+        info = {"names": names, "dtype_names": dtypes, "shapes": shapes}
+        return Post("/update_weights", {"update_info": info})
