@@ -10,6 +10,7 @@ from burnish.config.schema import DataConfig
 from burnish.data import lengths
 from burnish.data.lengths import Fitter, Limit
 from burnish.data.questions import Questions, interleave, task_at
+from burnish.launch.fit import make_encoder
 from tests.support import parts, stock
 from tests.support.tasks import splits
 
@@ -22,7 +23,9 @@ def make_source(tmp_path, texts):
 
 
 def make_fitter(tokens, **settings):
-    return Fitter(parts.make_chat().encode, Limit(tokens, "`the.key`"), DataConfig(**settings))
+    chat = parts.make_chat()
+    encoder = make_encoder(chat, chat.encode)
+    return Fitter(encoder, Limit(tokens, "`the.key`"), DataConfig(**settings))
 
 
 def test_overlong_prompts_are_dropped_and_counted_or_refused(tmp_path, caplog):

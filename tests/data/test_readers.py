@@ -199,14 +199,14 @@ def test_a_hugging_face_dataset(tmp_path, monkeypatch):
     (tmp_path / "sums").mkdir()
     for split, rows in (("train", ROWS[:2]), ("test", ROWS[2:])):
         pq.write_table(pa.Table.from_pylist(rows), tmp_path / f"sums/{split}.parquet")
-    load_dataset, asked = datasets.load_dataset, []
+    load_builder, asked = datasets.load_dataset_builder, []
 
     def from_the_folder(name, subset, **options):
         asked.append((name, subset))
-        return load_dataset(str(tmp_path / "sums"), **options)
+        return load_builder(str(tmp_path / "sums"), **options)
 
     assert pairs(f"hf:{tmp_path}/sums?split=test") == TASKS[2:]
-    monkeypatch.setattr(datasets, "load_dataset", from_the_folder)
+    monkeypatch.setattr(datasets, "load_dataset_builder", from_the_folder)
     (train,), (val,) = splits("some-one/sums-v1.5?subset=main", val="some-one/sums-v1.5")
     assert [(task.prompt, task.answer) for task in (*train, *val)] == TASKS
     assert asked == [("some-one/sums-v1.5", "main"), ("some-one/sums-v1.5", None)]

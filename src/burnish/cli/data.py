@@ -1,14 +1,14 @@
 """`burnish data`: what a run would make of some tasks."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from burnish.config.schema import Config
-from burnish.data.lengths import MOST_TOKENISED, Fitter, sample_of
+from burnish.data.lengths import MOST_TOKENISED, Fitter, OversizedQuestion, sample_of
 from burnish.data.readers.rows import Typed
 from burnish.data.responses import shape_for
 from burnish.data.sources import Source, source_configs
@@ -89,16 +89,21 @@ def _columns(source: Source) -> list[str]:
 
 
 def _lengths(source: Source, fitter: Fitter | None) -> str:
-    lengths: Sequence[int]
+    uncounted = ""
     if fitter:
-        lengths = [len(question.prompt_ids) for question in fitter.questions(source)]
+        questions = fitter.questions(source)
+        lengths = [len(q.prompt_ids) for q in questions if not isinstance(q, OversizedQuestion)]
+        if oversized := len(source) - len(lengths):
+            uncounted = f" {oversized} prompts are too far over the limit to count their tokens."
+        if not lengths:
+            return uncounted.strip()
     else:
         prompts = (with_system(task.prompt, None) for task in source)
         lengths = [sum(len(message["content"]) for message in prompt) for prompt in prompts]
     least, median, high, most = np.percentile(lengths, [0, 50, 95, 100], method="nearest")
     return (
         f"Prompt {'tokens' if fitter else 'characters'}: least {least}, median {median}, mean "
-        f"{np.mean(lengths):.1f}, 95th percentile {high}, most {most}."
+        f"{np.mean(lengths):.1f}, 95th percentile {high}, most {most}.{uncounted}"
     )
 
 
@@ -107,7 +112,10 @@ def _example(task: Task, config: Config, chat: ChatFormat | None, fitter: Fitter
     if chat and fitter:
         whole = next(fitter.questions([task]))
         fitted = fitter.fit(whole)
-        text = chat.decode((fitted or whole).prompt_ids, special=True)
+        if fitted or not isinstance(whole, OversizedQuestion):
+            text = chat.decode((fitted or whole).prompt_ids, special=True)
+        else:
+            text = chat.render(chat.opening(task.prompt), task.origin)
         note = "" if fitted is whole else " (cut)" if fitted else " (dropped)"
     else:
         messages = with_system(task.prompt, config.data.system_prompt)

@@ -39,7 +39,7 @@ def normalize_text(text: str) -> str:
     if not text.isascii():
         text = unicodedata.normalize("NFC", _TYPOGRAPHY.sub(_plain_form, text))
     text = text.strip()
-    if "\n  " in text or "\n\t" in text:
+    if "\n" in text and ("\n  " in text or "\n\t" in text):
         text = _mark_nesting(text.replace("\t", "    "))
     for space in _ASCII_SPACES:
         if space in text:

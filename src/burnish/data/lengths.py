@@ -4,7 +4,7 @@ import logging
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import accumulate, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +19,14 @@ log = logging.getLogger(__name__)
 MOST_TOKENISED = 20_000
 """A larger source is only sampled at the start, since tokenising it would take minutes."""
 _SAMPLE, _LONGEST_SAMPLE = 2000, 50
+LONG_TEXT = 2**16
+"""A text of more characters is tokenized whole only after a count in pieces finds that it may fit.
+A tokenizer takes over 100 bytes of memory for each character."""
+_PIECE = 2**14
+_MAX_CHARACTERS_PER_TOKEN = 32
+_SEAM_TOKENS = 64
+"""More than the tokens that cutting a text in two can add."""
+_BATCH_TASKS, _BATCH_CHARACTERS = 512, 2**18
 
 
 class Limit(NamedTuple):
@@ -34,20 +42,44 @@ class Screened(NamedTuple):
     """In tokens."""
 
 
+class OversizedQuestion(Question):
+    """A task that is so far over the limit that it was not tokenized. It has no `prompt_ids`."""
+
+
+class Encoder(NamedTuple):
+    """How a model turns tasks into tokens."""
+
+    encode: Callable[[Sequence[Task]], list[TokenIds]]
+    render: Callable[[Task], Iterable[str]]
+    """Gives texts that `encode` would tokenize, each of which must be within the limit."""
+    count_tokens: Callable[[str], int]
+    size: Callable[[Task], int]
+    """Gives about how many characters `encode` reads, without rendering them."""
+
+
 @dataclass(frozen=True)
 class Fitter:
-    encode: Callable[[Sequence[Task]], list[TokenIds]]
-    limit: Limit | None
+    encoder: Encoder
+    limit: Limit
     config: DataConfig
 
     def questions(self, tasks: Iterable[Task]) -> Iterator[Question]:
-        """Each as it is, however long."""
-        rest = iter(tasks)
-        while some := list(islice(rest, 512)):
-            for task, ids in zip(some, self.encode(some), strict=True):
-                if task.prompt and not ids:
-                    raise UserError(f"{task.origin}: the prompt has no tokens. Remove the row.")
-                yield Question(task, ids)
+        """Tokenize each task without cutting it, unless it is an `OversizedQuestion`."""
+        batch: list[Task] = []
+        characters = 0
+        for task in tasks:
+            size = self.encoder.size(task)
+            if size > LONG_TEXT and any(map(self._is_oversized, self.encoder.render(task))):
+                yield from self._encode(batch)
+                yield OversizedQuestion(task, ())
+                batch, characters = [], 0
+                continue
+            batch.append(task)
+            characters += size
+            if len(batch) == _BATCH_TASKS or characters > _BATCH_CHARACTERS:
+                yield from self._encode(batch)
+                batch, characters = [], 0
+        yield from self._encode(batch)
 
     def fit(self, question: Question) -> Question | None:
         """`question`, cut if it must be and may be. None if it is too long all the same."""
@@ -63,12 +95,13 @@ class Fitter:
         return self._cut(question, kept) if kept else None
 
     def fits(self, question: Question) -> bool:
-        return self.limit is None or len(question.prompt_ids) <= self.limit.tokens
+        oversized = isinstance(question, OversizedQuestion)
+        return not oversized and len(question.prompt_ids) <= self.limit.tokens
 
     def screen(self, source: Source, kind: str, optional: bool = False) -> Screened:
         """`kind` says which tasks these are, for messages. If `optional`, none need fit."""
         whole = len(source) <= MOST_TOKENISED or kind != "training"
-        whole |= self.config.overlong == "error" and self.limit is not None
+        whole |= self.config.overlong == "error"
         seen = source if whole else sample_of(source)
         kept, over, longest = [], [], 0
         for question in self.questions(seen):
@@ -79,19 +112,35 @@ class Fitter:
                 over.append((question.task.origin, len(question.prompt_ids)))
         if not whole:
             tops = source.where(source.sizes >= np.sort(source.sizes)[-_LONGEST_SAMPLE])
-            longest = max(len(q.prompt_ids) for q in self.questions(islice(tops, _SAMPLE)))
-            longest = min(2 * longest, self.limit.tokens) if self.limit else 2 * longest
+            most, questions = self.limit.tokens, self.questions(islice(tops, _SAMPLE))
+            longest = max(
+                min(2 * len(q.prompt_ids), most) if self.fits(q) else most for q in questions
+            )
         if over:
             counted = f"{len(seen)}" if whole else f"a sample of {len(seen)}"
             usable = any(kept) or optional or (not whole and self.config.overlong == "cut")
             self._report(f"{len(over)} of {counted} {kind} prompts", *over[0], usable)
         return Screened(source.where(np.array(kept)) if whole else source, longest)
 
+    def _encode(self, tasks: list[Task]) -> Iterator[Question]:
+        for task, ids in zip(tasks, self.encoder.encode(tasks), strict=True):
+            if task.prompt and not ids:
+                raise UserError(f"{task.origin}: the prompt has no tokens. Remove the row.")
+            yield Question(task, ids)
+
+    def _is_oversized(self, text: str) -> bool:
+        """Count `text`'s tokens a piece at a time, and stop once it is surely over the limit."""
+        if len(text) > max(LONG_TEXT, _MAX_CHARACTERS_PER_TOKEN * self.limit.tokens):
+            return True
+        pieces = (text[start : start + _PIECE] for start in range(0, len(text), _PIECE))
+        totals = accumulate(self.encoder.count_tokens(piece) - _SEAM_TOKENS for piece in pieces)
+        return any(total > self.limit.tokens for total in totals)
+
     def _report(self, which: str, origin: str, tokens: int, usable: bool) -> None:
-        assert self.limit
+        """`tokens` is 0 for a task that was too long to tokenize."""
         finding = (
             f"{which} are over the limit of {self.limit.tokens} tokens ({self.limit.source}), such "
-            f"as {origin} with {tokens}."
+            f"as {origin} with {tokens or 'too many to count'}."
         )
         if not usable:
             raise UserError(f"{finding} That leaves none: raise the limit, or shorten them.")

@@ -16,7 +16,7 @@ from burnish.config.schema import DataConfig
 from burnish.data.columns import Shape
 from burnish.data.duplicates import PromptIndex
 from burnish.data.readers.opening import read_parts
-from burnish.data.table import BLOCK, Table
+from burnish.data.table import Table
 from burnish.errors import UserError
 from burnish.redaction import REDACTED, public_name
 from burnish.types import Task
@@ -91,10 +91,7 @@ class Source:
 
     def contents(self) -> Iterator[bytes]:
         """Its rows as JSON with sorted keys, with nothing between them."""
-        for run in np.split(self._rows, np.flatnonzero(np.diff(self._rows // BLOCK)) + 1):
-            if len(run):
-                block = self._table.block(int(run[0]) // BLOCK)
-                yield b"".join(_texts([block[place] for place in (run % BLOCK).tolist()]))
+        return (b"".join(_texts(rows)) for rows in self._table.take(self._rows))
 
     def _task(self, row: int) -> Task:
         values, origin = self._table[row], self._table.origin(row)

@@ -4,14 +4,18 @@ import pickle
 from array import array
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
-from burnish.data.readers.rows import Part, Row
+from burnish.data.readers.rows import MAX_COLUMNS, Part, Row, too_wide
 from burnish.plugins.arguments import plain_name
 
-BLOCK = 256
-"""In rows."""
+_BLOCK_ROWS = 256
+_BLOCK_BYTES = 2**22
+"""A block ends at whichever of these it reaches first."""
 
 _CODEC = pa.Codec("zstd", compression_level=1)
 
@@ -26,20 +30,24 @@ class Table:
         """For each column, the first row in which it has a value."""
         self._renamed: dict[str, str] = {}
         self._blocks: list[tuple[bytes, int]] = []
+        self._edges = [0]
+        """The index of each block's first row, and then the count of stored rows."""
         self._numbers = array("I")
         self._starts: list[int] = []
         self._labels: list[str] = []
         self._opened: tuple[int, list[Row]] = (-1, [])
         block: list[Row] = []
+        held = 0
         for label, rows in parts:
             self._starts.append(len(self._numbers))
             self._labels.append(label)
-            for number, row in rows:
+            for number, row, size in rows:
                 self._numbers.append(number)
                 block.append(row)
-                if len(block) == BLOCK:
+                held += size
+                if len(block) == _BLOCK_ROWS or held > _BLOCK_BYTES:
                     self._store(block)
-                    block = []
+                    block, held = [], 0
         if block:
             self._store(block)
 
@@ -47,7 +55,15 @@ class Table:
         return len(self._numbers)
 
     def __getitem__(self, index: int) -> Row:
-        return self.block(index // BLOCK)[index % BLOCK]
+        number = bisect_right(self._edges, index) - 1
+        return self.block(number)[index - self._edges[number]]
+
+    def take(self, indices: NDArray[Any]) -> Iterator[list[Row]]:
+        """Yield the rows at the ascending `indices`, a block at a time."""
+        for number, run in enumerate(np.split(indices, np.searchsorted(indices, self._edges[1:]))):
+            if len(run):
+                block = self.block(number)
+                yield [block[place] for place in (run - self._edges[number]).tolist()]
 
     def origin(self, index: int) -> str:
         return f"{self._labels[bisect_right(self._starts, index) - 1]} {self._numbers[index]}"
@@ -69,12 +85,16 @@ class Table:
 
     def _store(self, rows: list[Row]) -> None:
         if not set().union(*rows) <= self.columns.keys():
-            rows = list(map(self._respelled, rows))
+            for place, row in enumerate(rows):
+                rows[place] = self._respelled(row)
+                if len(self.columns) > MAX_COLUMNS:
+                    raise too_wide(self.origin(self._edges[-1] + place))
         for name in self.columns.keys() - self._filled.keys():
             if row := next((row for row in rows if row.get(name) is not None), None):
                 self._filled[name] = row
         data = pickle.dumps(rows, pickle.HIGHEST_PROTOCOL)
         self._blocks.append((_CODEC.compress(data, asbytes=True), len(data)))
+        self._edges.append(self._edges[-1] + len(rows))
 
     def _respelled(self, row: Row) -> Row:
         """`Question` in one row or file is `question` in another, unless one row has both."""

@@ -8,6 +8,7 @@ from typing import Any
 from burnish.config.load import RUN_STAMP, SOURCE_KEYS, Settings, complete, load_settings
 from burnish.config.rules import among
 from burnish.config.schema import Config
+from burnish.config.variables import restores_secrets
 from burnish.errors import UserError
 from burnish.runs.formats import CHECKPOINTS, by_step
 
@@ -29,7 +30,12 @@ def load_exam(source: str | None, overrides: Mapping[str, Any]) -> Config:
         given = {"model.name": source, "model.revision": None} | given
         source = str(run) if run else None
     inherited = _inherited(source)
-    if "data.train" in given and "data.val" not in given:
+    # A URL that is given again with its secret still names the run's training data.
+    if (
+        "data.train" in given
+        and "data.val" not in given
+        and not restores_secrets(inherited.get("data.train"), given["data.train"])
+    ):
         given["data.val"] = given.pop("data.train")
     for key in SOURCE_KEYS:
         if "reward" in given and isinstance(listed := inherited.get(key), list):

@@ -1,12 +1,12 @@
 """How a run's settings and tasks fit its model: what is refused, dropped or pointed out."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 from burnish.config.schema import Config
-from burnish.data.lengths import Fitter, Limit
+from burnish.data.lengths import LONG_TEXT, Encoder, Fitter, Limit
 from burnish.data.questions import Questions
 from burnish.data.splits import Splits
 from burnish.envs.world import Setting
@@ -19,6 +19,7 @@ from burnish.types import Question, Task, TokenIds, Trajectory
 log = logging.getLogger(__name__)
 
 _SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "suppress_tokens")
+_FALLBACK_LIMIT = Limit(2**18, "Burnish's own, for a model that states no context length")
 
 
 class Fitted(NamedTuple):
@@ -67,7 +68,34 @@ def make_fitter(config: Config, architecture: Any, chat: ChatFormat) -> Fitter:
                 )
         return prompts
 
-    return Fitter(encode, _prompt_limit(config, _context(config, architecture)), config.data)
+    limit = _prompt_limit(config, _context(config, architecture)) or _FALLBACK_LIMIT
+    return Fitter(make_encoder(chat, encode, config.algorithm.offline), limit, config.data)
+
+
+def make_encoder(
+    chat: ChatFormat, encode: Callable[[Sequence[Task]], list[TokenIds]], offline: bool = False
+) -> Encoder:
+    """If `offline`, a task's responses and tools are tokenized with its prompt."""
+
+    def render(task: Task) -> Iterator[str]:
+        opening = chat.opening(task.prompt)
+        if not offline:
+            yield chat.render(opening, task.origin)
+            return
+        yield str(task.columns.get("tools"))
+        for response in task.answer:
+            yield chat.render([*opening, *response], task.origin, generate=False)
+            # A template may show a turn's reasoning only while that turn is the last.
+            for place, turn in enumerate(response[:-1], start=1):
+                if turn["role"] == "assistant" and len(str(turn)) > LONG_TEXT:
+                    yield chat.render([*opening, *response[:place]], task.origin, generate=False)
+
+    def size(task: Task) -> int:
+        return len(
+            str((task.prompt, task.answer, task.columns.get("tools")) if offline else task.prompt)
+        )
+
+    return Encoder(encode, render, lambda text: len(chat.tokenize([text], False)[0]), size)
 
 
 def fit_tasks(tasks: Splits, config: Config, architecture: Any, chat: ChatFormat) -> Fitted:

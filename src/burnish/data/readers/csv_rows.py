@@ -7,13 +7,14 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from typing import NamedTuple
 
-from burnish.data.readers.rows import LARGEST_ROW, Hints, Rows, too_large
+from burnish.data.readers.rows import LARGEST_ROW, MAX_COLUMNS, Hints, Rows, too_large, too_wide
 from burnish.errors import UserError
 
 log = logging.getLogger(__name__)
 
 _HEAD_LINES = 50
 """How far down the header may be."""
+_LONGEST_HEADER = 2**16
 _DECIMAL_COMMA = re.compile(r"-?[\d. ]*\d,\d+")
 _QUOTING = 'Put a cell in quotes if it holds {!r}, a quote or a line break, and write " as "".'
 
@@ -29,7 +30,7 @@ def read_csv(lines: Iterator[str], name: str, hints: Hints, usual: str) -> Rows:
     """`usual` is the delimiter that the file's name suggests."""
     csv.field_size_limit(max(csv.field_size_limit(), LARGEST_ROW))
     lines = _bounded(lines, name)
-    head = list(islice(lines, _HEAD_LINES))
+    head = _read_head(lines)
     header = _find_header(head, hints, usual)
     if header is None:
         return
@@ -41,20 +42,28 @@ def read_csv(lines: Iterator[str], name: str, hints: Hints, usual: str) -> Rows:
     )
     spaced = len(header.cells) > 1 and all(cell[:1] == " " for cell in header.cells[1:])
     padded = spaced and any(cell[-1:] == " " for cell in header.cells)
-    rest = chain(head[header.line + 1 :], lines)
-    reader = csv.reader(rest, delimiter=header.delimiter, skipinitialspace=spaced, strict=True)
+    if len(names) > MAX_COLUMNS or len(head[header.line].rstrip(" \n,;\t|")) > _LONGEST_HEADER:
+        raise too_wide(name)
+    number, size = header.line + 2, 0
+
+    def rest() -> Iterator[str]:
+        """Yield the lines below the header. Quotes may join any number of them into one row."""
+        nonlocal size
+        for text in chain(head[header.line + 1 :], lines):
+            if (size := size + len(text)) > LARGEST_ROW:
+                raise too_large(f"{name}, line {number}")
+            yield text
+
+    reader = csv.reader(rest(), delimiter=header.delimiter, skipinitialspace=spaced, strict=True)
     quoting = _QUOTING.format(header.delimiter)
     plain_header = [cell.strip().lower() for cell in header.cells]
-    number = header.line + 2
     last: list[str] = []
     # Where cells end in semicolons, a comma is usually a decimal point.
     watched = [n for n in range(needed) if hints.is_answer(names[n]) and header.delimiter == ";"]
     try:
         for cells in reader:
             line, number = number, header.line + 2 + reader.line_num
-            whole = "".join(cells)
-            if len(whole) > LARGEST_ROW:
-                raise too_large(f"{name}, line {line}")
+            whole, size = "".join(cells), 0
             if not whole.strip():
                 continue
             if cells[0].strip().lower() == plain_header[0] and _repeats(cells, plain_header):
@@ -77,10 +86,9 @@ def read_csv(lines: Iterator[str], name: str, hints: Hints, usual: str) -> Rows:
                 log.warning("%s, line %d: a quote joins several lines into one row.", name, line)
             last = cells
             values = map(str.rstrip, cells) if padded else cells
-            yield line, {column: cell or None for column, cell in zip(names, values, strict=False)}
+            row = {column: cell or None for column, cell in zip(names, values, strict=False)}
+            yield line, row, len(whole)
     except csv.Error as error:
-        if "field limit" in str(error):
-            raise too_large(f"{name}, line {number}") from None
         cause = "does not close" if "end of data" in str(error) else "is followed by more text"
         raise UserError(f"{name}, line {number}: a quoted cell {cause}. {quoting}") from None
     if last and last[0].strip(" :").lower() in ("total", "totals", "grand total"):
@@ -96,6 +104,16 @@ def _bounded(lines: Iterator[str], name: str) -> Iterator[str]:
         yield line
 
 
+def _read_head(lines: Iterator[str]) -> list[str]:
+    """Read the lines among which the header may be. One too long to be a title is the last."""
+    head = []
+    for line in islice(lines, _HEAD_LINES):
+        head.append(line)
+        if len(line) > _LONGEST_HEADER:
+            break
+    return head
+
+
 def _find_header(head: Sequence[str], hints: Hints, usual: str) -> _Header | None:
     """The first line that names a prompt's column, and is not below a row. Else the first line."""
     declared = re.fullmatch(r'"?sep=(.)"?\s*', head[0], re.IGNORECASE) if head else None
@@ -105,7 +123,7 @@ def _find_header(head: Sequence[str], hints: Hints, usual: str) -> _Header | Non
         for number, line in enumerate(head)
         for delimiter in delimiters
         if line.strip(' \n",;\t|') and not (declared and number == 0)
-        for cells in csv.reader([line], delimiter=delimiter)
+        for cells in csv.reader([line[:_LONGEST_HEADER]], delimiter=delimiter)
     ]
 
     def width(header: _Header) -> int:

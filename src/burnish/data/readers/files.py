@@ -13,9 +13,10 @@ from typing import IO, Any
 
 import pyarrow as pa
 
-from burnish.data.readers.arrow_rows import read_parquet
 from burnish.data.readers.csv_rows import read_csv
+from burnish.data.readers.expansion import BoundedStream, ExpansionBudget, seekable_copy
 from burnish.data.readers.json_rows import read_json
+from burnish.data.readers.parquet_rows import read_parquet
 from burnish.data.readers.rows import Hints, Part, Rows
 from burnish.data.readers.text import read_lines
 from burnish.errors import UserError, first_line
@@ -50,9 +51,10 @@ def read_files(location: str, key: str, hints: Hints) -> Iterator[Part]:
                 f"`{key}`: cannot read {name}. Give a .jsonl, .json, .parquet, .csv or .tsv file, "
                 "which may be gzipped."
             )
+    budget = ExpansionBudget()
     for name in names:
         unit = "row" if format_of(name) == "parquet" else "line"
-        yield Part(f"{public_name(name)}, {unit}", _rows(name, opener, key, hints))
+        yield Part(f"{public_name(name)}, {unit}", _rows(name, opener, key, hints, budget))
 
 
 def _local(location: str, key: str) -> tuple[list[str], _Opener]:
@@ -89,15 +91,19 @@ def _remote(url: str, key: str) -> tuple[list[str], _Opener]:
     return list(map(system.unstrip_protocol, paths)), lambda name: system.open(name, "rb")
 
 
-def _rows(name: str, opener: _Opener, key: str, hints: Hints) -> Rows:
+def _rows(name: str, opener: _Opener, key: str, hints: Hints, budget: ExpansionBudget) -> Rows:
     kind = format_of(name)
     try:
         with ExitStack() as stack:
             file: Any = io.BufferedReader(stack.enter_context(opener(name)))
             if file.peek(2).startswith(b"\x1f\x8b"):
-                file = io.BufferedReader(gzip.GzipFile(fileobj=file))
+                unzipped = gzip.GzipFile(fileobj=file)
+                file = io.BufferedReader(BoundedStream(unzipped, name, budget, stored=file))
+                file = stack.enter_context(seekable_copy(file)) if kind == "parquet" else file
+            elif kind == "parquet":
+                budget.credit(file.seek(0, io.SEEK_END))
             if kind == "parquet":
-                yield from read_parquet(file, name)
+                yield from read_parquet(file, name, budget)
                 return
             if file.peek(4).startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1")):
                 raise UserError(f"`{key}`: {name} is not text. Export it as UTF-8 CSV or JSON.")

@@ -9,12 +9,14 @@ from typing import Any
 from burnish.data.readers.rows import (
     DEEPEST,
     LARGEST_ROW,
+    MAX_COLUMNS,
     Hints,
     Row,
     Rows,
     Typed,
     too_deep,
     too_large,
+    too_wide,
 )
 from burnish.errors import UserError, first_line
 
@@ -83,7 +85,7 @@ def _by_line(lines: Iterator[str], name: str) -> Rows:
                     raise json.JSONDecodeError("More follows the object", text, end)
             except (ValueError, RecursionError) as error:
                 raise _invalid(error, f"{name}, line {number}") from None
-            yield number, _checked(value, text, name, number)
+            yield number, _checked(value, text, name, number), len(text)
 
 
 class _Document:
@@ -102,6 +104,7 @@ class _Document:
     def _first_object(self) -> Rows:
         """It is a row, unless it holds a list of objects and no prompt."""
         line, values, wrapped = self._line, dict[str, Any](), ""
+        size = 0
         for _ in self._items("{", "}"):
             key, _text = self._value()
             if not isinstance(key, str) or key in values:
@@ -119,14 +122,18 @@ class _Document:
                 wrapped = key
                 yield from self._array()
             else:
-                values[key] = self._value()[0]
+                values[key], text = self._value()
+                if (size := size + len(key) + len(text)) > LARGEST_ROW:
+                    raise too_large(f"{self._name}, line {line}")
+                if len(values) > MAX_COLUMNS:
+                    raise too_wide(f"{self._name}, line {line}")
         if wrapped and (any(map(self._hints.is_prompt, values)) or self._next()):
             raise UserError(
                 f"{self._name}, line {line}: `{wrapped}` may be the rows, or part of one. Put one "
                 "object on each line."
             )
         if not wrapped:
-            yield line, _checked(values, json.dumps(values), self._name, line)
+            yield line, _checked(values, json.dumps(values), self._name, line), size
 
     def _array(self) -> Rows:
         for _ in self._items("[", "]"):
@@ -140,10 +147,11 @@ class _Document:
                 self._take(",")
         self._take(closing)
 
-    def _row(self) -> tuple[int, Row]:
+    def _row(self) -> tuple[int, Row, int]:
         self._next()
         line = self._line
-        return line, _checked(*self._value(), self._name, line)
+        value, text = self._value()
+        return line, _checked(value, text, self._name, line), len(text)
 
     def _value(self) -> tuple[Any, str]:
         self._next()

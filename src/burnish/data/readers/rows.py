@@ -8,10 +8,12 @@ from burnish.errors import UserError
 LARGEST_ROW = 2**24
 """In characters, or in bytes where a file is not text."""
 DEEPEST = 64
+MAX_COLUMNS = 1000
+"""Over all the rows of a source, since each row gets every column that any has."""
 
 Row = dict[str, Any]
-Rows = Iterator[tuple[int, Row]]
-"""Each with the number by which a message can point to it."""
+Rows = Iterator[tuple[int, Row, int]]
+"""Each row, after the number by which a message can point to it and before its rough size."""
 
 
 class Part(NamedTuple):
@@ -32,6 +34,7 @@ class Hints(NamedTuple):
 class Typed(float):
     """A number that prints as it was typed: `2.50`, or with more digits than a float holds."""
 
+    __slots__ = ("text",)
     text: str
 
     def __new__(cls, text: str) -> Self:
@@ -50,6 +53,13 @@ def too_large(origin: str) -> UserError:
     return UserError(
         f"{origin}: the row is over the limit of {LARGEST_ROW // 2**20} MiB. Look for a quote or "
         "bracket that does not close, or keep large values in files of their own."
+    )
+
+
+def too_wide(origin: str) -> UserError:
+    return UserError(
+        f"{origin}: there are over {MAX_COLUMNS} columns. Give all rows the same names, or put "
+        "what varies inside one column."
     )
 
 
