@@ -49,7 +49,10 @@ trap 'stop stop' TERM
 
 mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
 head=$(address_of "${nodes[0]}")
-if [[ $head == 127.* && ${#nodes[@]} -gt 1 ]]; then # as /etc/hosts often says of a node's own name
+if [ ${#nodes[@]} = 1 ]; then # Ray stays on the loopback only if it expects no other node
+    export RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0
+    head=127.0.0.1
+elif [[ $head == 127.* ]]; then # as /etc/hosts often says of a node's own name
     head=$(hostname -I | awk '{ print $1 }')
 fi
 port=$((20000 + SLURM_JOB_ID % 10000))

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import yaml
 
 from burnish.config.limits import MAX_DEPTH, ConfigBudget
-from burnish.config.variables import expand as expand
 from burnish.errors import UserError
 
 _SCALARS = {

@@ -16,6 +16,7 @@ from burnish.telemetry.console import printable
 
 REPORT = "report.html"
 
+_TITLE = b"<title>Burnish report</title>"
 _ASSETS = Path(__file__).with_name("assets")
 _STYLES = ("uplot/uPlot.min.css", "report.css")
 _SCRIPTS = ("uplot/uPlot.iife.min.js", "common.js", "overview.js", "charts.js", "browser.js")
@@ -29,6 +30,11 @@ def write_report(
     target = (output or folders[0] / REPORT).expanduser().absolute()
     if target.suffix not in (".html", ".htm") or target.is_dir():
         raise UserError(f"{target} should be a file whose name ends in .html. See --output.")
+    if output is None and target.exists() and _TITLE not in target.read_bytes():
+        raise UserError(
+            f"{target} is not a Burnish report, so it is left alone. Name another file with "
+            "--output."
+        )
     found = contents(folders, steps)
     write_text(target, render(found))
     for run in found["runs"]:
