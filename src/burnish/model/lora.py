@@ -48,7 +48,7 @@ def add_adapter(module: PreTrainedModel, config: LoraConfig, seed: int) -> Any:
         with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "fan_in_fan_out")  # which it then sets right
             torch.manual_seed(seed)
-            wrapper = peft.get_peft_model(module, settings)
+            wrapper: Any = peft.get_peft_model(module, settings)
     except ValueError as error:
         cause = first_line(error).removesuffix("(")
         raise UserError(
