@@ -51,6 +51,8 @@ def test_two_runs_side_by_side(train, visit, tasks_file, tmp_path):
     for name in "reward/mean val/reward response/length entropy kl mismatch/prob_error".split():
         canvas = page.locator(f'[data-metric="{name}"] canvas')
         assert canvas.evaluate(PAINTED, [0xD9, 0x73, 0x0D])
+    titles = texts(page, '[data-metric="val/reward"] h3')
+    assert titles == ["Training score, on the evaluation tasks"]
     shown = texts(page, '[data-metric="entropy"] .u-value')
     assert list(map(float, shown[1:])) == pytest.approx(
         [run.metrics[-1]["entropy"] for run in (first, second)], rel=1e-3
