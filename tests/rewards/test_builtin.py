@@ -5,8 +5,6 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 from burnish import UserError
-from burnish.config.schema import DataConfig
-from burnish.data.splits import load_splits
 from burnish.types import Attempt
 from tests.support import parts, tiny
 from tests.support.grading import attempt, grade_all, make_reward, score
@@ -203,17 +201,6 @@ def test_a_reward_model_scores_as_stock_transformers_does(tmp_path, labels, labe
 def test_a_language_model_is_not_taken_for_a_reward_model(tiny_model):
     with pytest.raises(UserError, match="is no reward model"):
         make_reward("reward_model", model=str(tiny_model()))
-
-
-@pytest.mark.parametrize("name", ["countdown", "leg_counting", "word_sorting"])
-def test_reasoning_gym(name):
-    config = DataConfig(train=f"gym:{name}?size=5", val=f"gym:{name}?size=5")
-    (tasks,), (held_out,) = load_splits(config)
-    assert not {task.prompt for task in tasks} & {task.prompt for task in held_out}
-    for task in tasks:
-        texts = (task.answer, f"So <answer>{task.answer}</answer>", f"0 or {task.answer}", "")
-        grades = grade_all([make_reward("reasoning_gym")], [Attempt(task, t) for t in texts])
-        assert [grade.reward for grade in grades] == [1, 1, 0, 0]
 
 
 @pytest.mark.parametrize(

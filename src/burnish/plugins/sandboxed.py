@@ -3,6 +3,7 @@
 from typing import Annotated, Self
 
 from pydantic import Field, model_validator
+from pydantic.alias_generators import to_snake
 
 from burnish.config.fields import Count, Seconds
 from burnish.plugins.options import Builtin
@@ -24,5 +25,5 @@ class Sandboxed(Builtin):
 
     @model_validator(mode="after")
     def _can_run(self) -> Self:
-        self.jail.require(f"`{type(self).__name__.lower()}`")
+        self.jail.require(f"`{to_snake(type(self).__name__)}`")
         return self

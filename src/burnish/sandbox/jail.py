@@ -7,6 +7,7 @@ import signal
 import site
 import subprocess
 import tempfile
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -49,10 +50,11 @@ class Running:
 
     def finish(self, seconds: float) -> Ending:
         """Wait so long for it to end, then end it and all that it started."""
-        try:
-            status = self._process.wait(seconds)
-        except subprocess.TimeoutExpired:
-            status = None
+        # `Popen.wait` with a timeout polls, and would notice the exit up to 50 ms late.
+        waiter = threading.Thread(target=self._process.wait, daemon=True)
+        waiter.start()
+        waiter.join(seconds)
+        status = self._process.returncode
         self.kill()
         output, errors = (os.pread(file.fileno(), self._most, 0) for file in self._files)
         overflowed = max(len(output), len(errors)) >= self._most
@@ -104,12 +106,16 @@ class Jail:
         arguments: Mapping[str, Any],
         stdin: str = "",
         descriptors: Sequence[int] = (),
+        limit_cpu: bool = True,
     ) -> Iterator[Running]:
-        """Load `modules` of `inside`, and call the last one's `main`."""
+        """Load `modules` of `inside`, and call the last one's `main`.
+
+        A server that outlives one call passes `limit_cpu=False`, and limits its children instead.
+        """
         most = int(self.output_mb * _MEGABYTE)
         with ExitStack() as stack:
             job, given, *printed = (stack.enter_context(tempfile.TemporaryFile()) for _ in range(4))
-            job.write(json.dumps(self._job(modules, arguments)).encode())
+            job.write(json.dumps(self._job(modules, arguments, limit_cpu)).encode())
             given.write(stdin.encode(errors="replace"))
             job.seek(0)
             given.seek(0)
@@ -135,7 +141,8 @@ class Jail:
 
     @property
     def _path(self) -> list[str]:
-        return site.getsitepackages() if self.packages else []
+        user = [site.getusersitepackages()] if site.ENABLE_USER_SITE else []
+        return [*user, *site.getsitepackages()] if self.packages else []
 
     def _wrapper(self) -> list[str]:
         if self.unsafe:
@@ -144,14 +151,17 @@ class Jail:
             bubblewrap.find() or "bwrap", _SCRATCH_BYTES, self._path, self._as_root
         )
 
-    def _job(self, modules: Sequence[str], arguments: Mapping[str, Any]) -> dict[str, Any]:
+    def _job(
+        self, modules: Sequence[str], arguments: Mapping[str, Any], limit_cpu: bool
+    ) -> dict[str, Any]:
         limits = {
             "RLIMIT_AS": self.memory_mb * _MEGABYTE,
             "RLIMIT_FSIZE": int(self.output_mb * _MEGABYTE),
-            "RLIMIT_CPU": int(self.seconds * self.processes) + 1,  # in case we are killed first
             "RLIMIT_NOFILE": 256,
             "RLIMIT_CORE": 0,
         }
+        if limit_cpu:  # This ends the program even if Burnish is killed first.
+            limits["RLIMIT_CPU"] = int(self.seconds * self.processes) + 1
         if not self.unsafe:  # outside a sandbox, all of the user's processes would count
             limits["RLIMIT_NPROC"] = self.processes + (not self._as_root)
         return {

@@ -1,47 +1,71 @@
-"""reasoning-gym's own scorers, for its tasks."""
+"""The reward for reasoning-gym's tasks, which runs that library's scorers in the sandbox."""
 
+import math
 import re
-from collections.abc import Callable
-from functools import cache
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Literal
 
+from burnish.config.fields import Seconds
 from burnish.plugins.clock import off_the_clock
 from burnish.plugins.extras import import_extra
+from burnish.plugins.sandboxed import Sandboxed
 from burnish.rewards.builtin.base import BuiltinReward
+from burnish.sandbox.forkserver import CallAborted, ForkServer, StartupError, fork_server
 from burnish.thinking import after_thinking
-from burnish.types import Task
+from burnish.types import Grade, Task
 
 
-class ReasoningGym(BuiltinReward):
+class ReasoningGym(Sandboxed, BuiltinReward):
     partial: bool = False
     """Whether a score under 1 counts. Many scorers give some to any text that holds the answer."""
+    seconds: Seconds = 30.0
+    packages: Literal[True] = True
 
     def check(self, task: Task) -> None:
-        _scorer(_task_name(task.columns.get("metadata")))
+        name = _task_name(task.columns)
+        import_extra("reasoning_gym", "reasoning-gym", "The reward `reasoning_gym`")
+        self._server_for(name)
 
     def __call__(
-        self, response: str, finish: str, prompt_text: str, columns: dict[str, Any]
-    ) -> dict[str, Any]:
-        score_answer = _scorer(_task_name(columns.get("metadata")))
+        self, response: str, finish: str, prompt_text: str, columns: Mapping[str, Any]
+    ) -> Grade:
+        name = _task_name(columns)
         text = after_thinking(response, prompt_text) or ""
         tagged = re.fullmatch(r"(.*?)</answer>.*", text.rpartition("<answer>")[2], re.DOTALL)
         given = (tagged[1] if tagged else text if finish == "stop" else "").strip()
-        score = score_answer(given, columns) if given else 0.0
-        return {
-            "reward": score if self.partial else score >= 1,
-            "gym_score": score,
-            "extracted": given,
-        }
+        try:
+            score = self._score(name, given, columns) if given else 0.0
+        except TimeoutError:
+            return Grade(0.0, timed_out=True, extracted=given)
+        reward = score if self.partial else float(score >= 1)
+        return Grade(reward, {"gym_score": score}, extracted=given)
+
+    def _score(self, name: str, given: str, columns: Mapping[str, Any]) -> float:
+        """Return the library's score, or 0 if the answer ended the scorer's process."""
+        try:
+            score = self._server_for(name).call(name, given, dict(columns))
+        except CallAborted:
+            return 0.0
+        if not isinstance(score, float) or not math.isfinite(score):
+            raise ValueError(f"the scorer of `{name}` returned {score!r:.60}, not a finite number")
+        return score
+
+    def _server_for(self, name: str) -> ForkServer:
+        with off_the_clock():
+            server = fork_server(self.jail, "gym")
+            try:
+                server.prepare(name)
+            except StartupError as error:
+                raise ValueError(
+                    f"reasoning-gym's scorer for `{name}` did not load in the sandbox ({error}). "
+                    "Check the task's name, that reasoning-gym is installed in site-packages, and "
+                    "the option `memory_mb`"
+                ) from None
+        return server
 
 
-def _task_name(metadata: Any) -> str:
-    if not isinstance(metadata, dict) or "source_dataset" not in metadata:
+def _task_name(columns: Mapping[str, Any]) -> str:
+    metadata = columns.get("metadata")
+    if not isinstance(metadata, dict) or not str(metadata.get("source_dataset", "")).isidentifier():
         raise ValueError("it has no `metadata.source_dataset`. Use data such as gym:countdown")
     return metadata["source_dataset"]
-
-
-@cache
-def _scorer(name: str) -> Callable[[str, dict[str, Any]], float]:
-    with off_the_clock():
-        gym = import_extra("reasoning_gym", "reasoning-gym", "The reward `reasoning_gym`")
-        return gym.get_score_answer_fn(name)

@@ -1,1 +1,1 @@
-"""What runs in the sandbox. It is sent there as text, so it imports only the standard library."""
+"""Code that runs in the sandbox. It is sent as text, so it cannot import the rest of Burnish."""

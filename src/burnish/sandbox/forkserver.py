@@ -1,0 +1,102 @@
+"""A long-lived sandbox that imports a library once, and forks a new process for each call."""
+
+import json
+import pickle
+import socket
+import threading
+import weakref
+from contextlib import ExitStack
+from multiprocessing.connection import Connection
+from typing import Any
+
+from burnish.sandbox.jail import Jail
+
+_STARTUP_SECONDS = 300
+
+# bubblewrap ends with the thread that started it, so threads cannot share a server.
+_thread = threading.local()
+
+
+class StartupError(Exception):
+    """The server could not prepare a function, which is no fault of the call's arguments."""
+
+
+class CallAborted(Exception):
+    """The call's process ended without a result."""
+
+
+class ForkServer:
+    """Calls the functions that a module of `inside` serves. Use `fork_server` to get one."""
+
+    def __init__(self, jail: Jail, module: str) -> None:
+        self._jail = jail
+        self._clean = True
+        self._stack = ExitStack()
+        # This also runs when the owning thread or the interpreter exits.
+        self.close = weakref.finalize(self, self._stack.close)
+        ours, theirs = socket.socketpair()
+        self._connection = self._stack.enter_context(Connection(ours.detach()))
+        with theirs:
+            settings = {
+                "descriptor": theirs.fileno(),
+                "seconds": jail.seconds,
+                "scratch": ["."] if jail.unsafe else ["/tmp", "/dev/shm"],
+            }
+            self._running = self._stack.enter_context(
+                jail.start(["forking", module], settings, "", [theirs.fileno()], limit_cpu=False)
+            )
+
+    @property
+    def usable(self) -> bool:
+        """Whether the server is running, and no earlier call has left a trace in it."""
+        # An idle connection becomes readable only when the server dies.
+        return self._clean and not self._connection.poll()
+
+    def prepare(self, name: str) -> None:
+        """Load a function, which is slow only the first time. Raises `StartupError`."""
+        try:
+            self._exchange(name, b"", _STARTUP_SECONDS)
+        except (EOFError, OSError):
+            errors = self._running.finish(0).errors.strip()
+            self.close()
+            raise StartupError(errors.rpartition("\n")[2][:300] or "it gave no reply") from None
+
+    def call(self, name: str, *arguments: Any) -> Any:
+        """Call a prepared function in a new process, and return its result.
+
+        Raises `TimeoutError`, `CallAborted`, or `RuntimeError` if the function raised an error.
+        The result comes back as JSON, because a model's code may have written it.
+        """
+        request = pickle.dumps(arguments)
+        try:
+            reply = self._exchange(name, request, self._jail.seconds)
+            self._clean = bool(reply[0])
+            result = json.loads(reply[1:])
+        except (EOFError, ConnectionError, ValueError, RecursionError):
+            raise CallAborted from None
+        finally:
+            if not self._clean:
+                self.close()
+        match result:
+            case {"value": value}:
+                return value
+            case {"error": str(message)}:
+                raise RuntimeError(message)
+        raise CallAborted
+
+    def _exchange(self, name: str, arguments: bytes, seconds: float) -> bytes:
+        self._clean = False  # After an interruption, a late reply must not answer the next request.
+        self._connection.send_bytes(name.encode() + b"\n" + arguments)
+        if not self._connection.poll(seconds):
+            raise TimeoutError
+        reply = self._connection.recv_bytes()
+        self._clean = True
+        return reply
+
+
+def fork_server(jail: Jail, module: str) -> ForkServer:
+    """Return this thread's server for `module`, and start one if there is none that is usable."""
+    servers: dict[tuple[Jail, str], ForkServer] = vars(_thread).setdefault("servers", {})
+    if (jail, module) not in servers or not servers[jail, module].usable:
+        servers[jail, module] = ForkServer(jail, module)
+    return servers[jail, module]

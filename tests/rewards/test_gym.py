@@ -1,0 +1,97 @@
+"""The `reasoning_gym` reward, against the library's scorers called directly."""
+
+import pytest
+import reasoning_gym
+
+from burnish import UserError
+from burnish.config.schema import DataConfig
+from burnish.data.splits import load_splits
+from burnish.types import Attempt, Task
+from tests.support import sandbox
+from tests.support.grading import attempt, grade_all, make_reward, score
+
+pytestmark = sandbox.needed
+
+# These scorers pass the answer to `eval` or to SymPy's `parse_expr`.
+EVALUATING = (
+    "binary_matrix countdown intermediate_integration n_queens polynomial_multiplication puzzle24 "
+    "simple_integration spiral_matrix string_insertion"
+).split()
+# The rows of these hold values that JSON would change, or their scorers use other packages.
+OTHERS = "arc_1d graph_color rubiks_cube shortest_path time_intervals word_ladder".split()
+
+
+@pytest.fixture(scope="module")
+def gym():
+    return make_reward("reasoning_gym", partial=True)
+
+
+def example(name, seed=0):
+    return reasoning_gym.create_dataset(name, size=1, seed=seed)[0]
+
+
+@pytest.mark.parametrize("name", ["countdown", "leg_counting", "word_sorting"])
+def test_only_a_right_answer_gets_a_reward(name):
+    config = DataConfig(train=f"gym:{name}?size=5", val=f"gym:{name}?size=5")
+    (tasks,), (held_out,) = load_splits(config)
+    assert not {task.prompt for task in tasks} & {task.prompt for task in held_out}
+    reward = make_reward("reasoning_gym")
+    for task in tasks:
+        texts = (task.answer, f"So <answer>{task.answer}</answer>", f"0 or {task.answer}", "")
+        grades = grade_all([reward], [Attempt(task, text) for text in texts])
+        assert [grade.reward for grade in grades] == [1, 1, 0, 0]
+
+
+def score_row(reward, response, row):
+    task = Task(row["question"], row["answer"], row, "gym")
+    (grade,) = grade_all([reward], [Attempt(task, response)])
+    assert grade.fault is None
+    return grade.reward
+
+
+@pytest.mark.parametrize("name", EVALUATING + OTHERS)
+def test_scores_are_the_librarys(gym, name):
+    row = example(name)
+    right = row["answer"] or row["metadata"].get("example_correct_answer")
+    answers = [str(right), f"It is {right}", str(example(name, seed=1)["answer"])]
+    scorer = reasoning_gym.get_score_answer_fn(name)
+    assert [score_row(gym, a, row) for a in answers] == [scorer(a, row) for a in answers]
+
+
+@pytest.mark.parametrize("name", EVALUATING)
+def test_an_answer_cannot_write_a_file_on_the_host(gym, name, tmp_path):
+    row, marker = example(name), tmp_path / "marker"
+    answer = f"open({str(marker)!r}, 'w').close()"
+    assert score_row(gym, answer, row) < 1
+    assert not marker.exists()
+    reasoning_gym.get_score_answer_fn(name)(answer, row)  # The library alone does write it.
+    assert marker.exists()
+
+
+def test_an_answer_cannot_change_the_scores_of_later_ones(gym):
+    row = example("countdown")
+    module = "__import__('sys').modules['reasoning_gym.games.countdown']"
+    for answer in (f"setattr({module}, 'parse_expr', None)", "__import__('os')._exit(0)"):
+        assert score_row(gym, answer, row) < 1
+        assert score_row(gym, row["answer"], row) == 1
+
+
+def test_an_answer_that_never_finishes_times_out():
+    reward = make_reward("reasoning_gym", seconds=0.3)
+    metadata = example("countdown")["metadata"]
+    (grade,) = grade_all([reward], [attempt("9**9**9**9", metadata=metadata)])
+    assert grade.timed_out
+
+
+def test_an_unknown_task_is_refused(gym):
+    with pytest.raises(UserError, match="'nothing' not registered"):
+        gym.check(attempt("", metadata={"source_dataset": "nothing"}).task, None)
+
+
+def test_it_is_refused_without_a_sandbox(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(UserError, match="`reasoning_gym` has no sandbox.*not installed"):
+        make_reward("reasoning_gym")
+    reward = make_reward("reasoning_gym", unsafe_no_sandbox=True)
+    row = example("countdown")
+    assert score(reward, row["answer"], metadata=row["metadata"]) == 1
