@@ -3,6 +3,10 @@
 It rounds decimals, takes any tiny difference for none, and lets a set stand for an ordered pair.
 Its own time limits are off, since they need the main thread. Instead, what is too large to evaluate
 is not evaluated, and a worker's time limit covers the rest.
+
+A response must never reach `eval`. The LaTeX parser builds expressions without it, unlike
+math-verify's plain-text parser, which is not used. But SymPy evaluates an infinite sum by printing
+its terms as Python source, so a symbol's name must not be free text.
 """
 
 import logging
@@ -14,15 +18,16 @@ from functools import lru_cache
 from typing import Any
 
 import sympy
-from math_verify import LatexExtractionConfig, parse, verify
+from latex2sympy2_extended import normalize_latex
+from math_verify import LatexExtractionConfig, verify
+from math_verify.parser import parse_latex_cached
 
 logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns of the missing time limits
 
-_AS_WRITTEN = LatexExtractionConfig(
-    boxed_match_priority=0,
-    # Its list of units holds letters that are also variables.
-    normalization_config=replace(LatexExtractionConfig().normalization_config, units=False),
-)
+# Its list of units holds letters that are also variables.
+_NORMALIZATION = replace(LatexExtractionConfig().normalization_config, units=False, boxed="none")
+_FREE_TEXT = re.compile(r"\\(?:text|mbox|variable)")
+"""The commands whose argument the parser takes, unchanged, as the name of a symbol."""
 _REPEATING = re.compile(r"(\d*)\.(\d*)\\overline\{(\d+)\}")
 _DECIMAL = re.compile(r"(\d*)\.(\d+)")
 _LARGEST_ARGUMENT = 5000
@@ -47,14 +52,14 @@ def same_expression(given: str, expected: str) -> bool:
 @lru_cache(maxsize=4096)
 def _parse(text: str) -> Any:
     exact = _DECIMAL.sub(_as_fraction, _REPEATING.sub(_as_fraction, text))
-    found = parse(
-        rf"\boxed{{{exact}}}",
-        [_AS_WRITTEN],
-        fallback_mode="no_fallback",
-        extraction_mode="first_match",
-        parsing_timeout=None,
-    )
-    return found[0] if found else None
+    # Normalization removes characters and renames commands, so the check has to come after it.
+    latex = normalize_latex(exact, _NORMALIZATION)
+    if _FREE_TEXT.search("".join(latex.split())):
+        return None
+    try:
+        return parse_latex_cached(latex)
+    except Exception:  # The parser reports a syntax error as a plain `Exception`.
+        return None
 
 
 def _as_fraction(match: re.Match[str]) -> str:
