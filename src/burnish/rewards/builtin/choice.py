@@ -4,20 +4,32 @@ import re
 from typing import Any, Literal
 
 from burnish.rewards.builtin.base import BuiltinReward
-from burnish.rewards.maths.extraction import final_answer
+from burnish.rewards.maths.extraction import committed_answer, find_claims
+from burnish.rewards.maths.latex import respell
 from burnish.thinking import after_thinking
 from burnish.types import Grade, Task
 
 _LETTERS = "ABCDEFGHIJ"
-_MARKER = re.compile(r"\\boxed\{|<answer>|####|\banswer\**(?: ?:| is\b:?)", re.IGNORECASE)
-_LEADING = re.compile(
-    r"(?:[\s*$(]|\\text\w*\{|[Oo]ption )*([A-J]|[a-j](?=\W*$))(?=[).:,*}$<\n]| because| since|$)"
-    r"(?![\s).,*}]*(?:(?:or|and) )?\(?[A-J]\b(?! [a-z]))"
+# The short ways to end with a letter: "Answer C", "Ans. (C)", "Correct option - C".
+_SHORT_MARKER = re.compile(
+    r"\b(?:ans(?:wer)?|(?:correct|final) (?:option|choice))\b[ *.:=>\u2014\u2192-]*+"
+    r"(?=(?:option )?[(\[]?(?:[a-j][^\w\n]*$|(?-i:[A-J])[).:\]].*\Z))",
+    re.IGNORECASE | re.MULTILINE,
 )
-_LABEL = re.compile(r"^\W*([A-Ja-j])[).:] ", re.MULTILINE)
+_LEADING = re.compile(
+    r"(?:[\s*$({\[:]|\\(?:text|math)\w*\{|[Oo]ption )*([A-J]|[a-j](?=[^\w\n]*(?:\n|$)))"
+    r"(?=[).:,*}$<\]\n]| because| since|$)(?![\s).,*}]*(?:(?:or|and) )?\(?[A-J]\b(?! [a-z]))"
+)
+_LABEL = re.compile(r"^[^\w\n]*([A-Ja-j])(?:[).:] |[^\w\n]*$)", re.MULTILINE)
 _NAMED = re.compile(r"(?<![\w'])(?!I\b(?![.)]|$)|A [a-z]{3})([A-J])(?![\w'])")
-_PICKS = re.compile(r"\b(?:choose|pick|select|go with|option|choice|is)\b", re.IGNORECASE)
-_REJECTS = re.compile(r"\b(?:not|never|wrong|incorrect|except|maybe|perhaps|out)\b|n't|\?", re.I)
+_PICKS = re.compile(
+    r"\b(?:choose|pick|select|go with|option|choice|answer|is|be)\b"
+    r"|^\W*(?:so|thus|hence|therefore)\W+[A-J]\W*$",
+    re.IGNORECASE,
+)
+_REJECTS = re.compile(
+    r"\b(?:not|cannot|never|wrong|incorrect|except|maybe|perhaps|might|could|out)\b|n't|\?", re.I
+)
 
 
 class Choice(BuiltinReward):
@@ -44,16 +56,42 @@ class Choice(BuiltinReward):
 
 
 def _chosen(text: str, cut_off: bool) -> str | None:
-    """The letter that opens the marked answer, or the response; or one that a sentence picks."""
-    committed = final_answer(text, cut_off, numeric=False)
-    *earlier, tail = _MARKER.split(text)
-    if committed is None or re.fullmatch(r"(?:\W*[A-J]\W*,)+\W*[A-J]\W*", committed):
+    """Return the letter in the marked answer or, without one, at the response's start or end."""
+    text = _SHORT_MARKER.sub("Answer: ", respell(text))
+    # In a math solution "A:" marks the answer, but here it labels an option.
+    if claims := [c for c in find_claims(text, cut_off, numeric=False) if c.marker[0] != "A:"]:
+        committed = committed_answer(text, claims)
+        if committed is None or re.fullmatch(r"(?:\W*[A-J]\W*,)+\W*[A-J]\W*", committed):
+            return None
+        marked = text[claims[-1].marker.end() :]
+        if leading := _LEADING.match(marked):
+            return None if _lists_options(marked) else leading[1].upper()
+        return _named_letter(_sentences(marked)[0])
+    if cut_off:
         return None
-    if leading := _LEADING.match(tail):
-        listed = {label.upper() for label in _LABEL.findall(tail.strip().partition("\n\n")[0])}
-        return leading[1].upper() if len(listed) < 2 else None
-    sentences = re.split(r"(?<=[.!])\s+|\n+", tail.strip())
-    sentence = sentences[0 if earlier else -1]
+    if (leading := _LEADING.match(text)) and not _lists_options(text):
+        return leading[1].upper()
+    if label := _LABEL.match(text.rpartition("\n")[2]):
+        letter, rest = label[1].upper(), label.string[label.end() :]
+        is_listed = _lists_options(text.rpartition("\n\n")[2])
+        return None if is_listed else _named_letter(f"({letter}) {rest}")
+    sentences = _sentences(text)
+    last = next(
+        (s for s in reversed(sentences) if re.search(r"(?i)answer(?: is|:)", s)), sentences[-1]
+    )
+    return _named_letter(last) if _PICKS.search(last) else None
+
+
+def _lists_options(text: str) -> bool:
+    """Whether the first paragraph has lines for several different letters."""
+    return len({label.upper() for label in _LABEL.findall(text.strip().partition("\n\n")[0])}) > 1
+
+
+def _sentences(text: str) -> list[str]:
+    return re.split(r"(?<=[.!])\s+|\n+", text.strip())
+
+
+def _named_letter(sentence: str) -> str | None:
+    """Return the only letter that a sentence names, unless the sentence rejects or doubts it."""
     named = set(_NAMED.findall(sentence))
-    picks = (earlier or _PICKS.search(sentence)) and not _REJECTS.search(sentence)
-    return named.pop() if picks and len(named) == 1 else None
+    return named.pop() if len(named) == 1 and not _REJECTS.search(sentence) else None

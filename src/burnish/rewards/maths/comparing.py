@@ -6,15 +6,12 @@ from functools import cache
 
 from burnish.plugins.clock import off_the_clock
 from burnish.rewards.maths.latex import bare, unworded
+from burnish.rewards.maths.named import pair_values
 from burnish.rewards.maths.quantities import Quantity, read_quantity, same_quantity
 
 LONGEST_ANSWER = 1000
 """In characters."""
 
-_NAMED = re.compile(
-    r"(\\?[a-zA-Z]+(?:_\{?\w+\}?)?(?:\([\w, ]+\))?|\([a-z, ]+\)|m?\\angle [A-Z]+) ?(?:=|\\in\b) ?"
-)
-_SUM_OF_NAMES = re.compile(r"[a-zA-Z](?: ?[-+] ?[a-zA-Z])+ ?= ?")
 _APPROXIMATED = re.compile(r"(?<=[\d}i]) ?\\approx ?-?[\d.,]+$")
 _IN_A_BASE = re.compile(r"([0-9A-F.]+)(?:_\{?(\d+)\}?)?")
 _VARIABLES = re.compile(r"(?<=\d)[a-z]{3,4}\b|\b[a-z]{3,4}(?= ?[+^])|(?<=\+) ?[a-z]{3,4}\b")
@@ -28,14 +25,19 @@ _WORD = re.compile(
 _FUNCTION = re.compile(r"(?<![\\a-zA-Z])(sin|cos|tan|log|ln|exp|pi)(?![a-zA-Z])")
 _CONNECTIVE = re.compile(r",? (?:and|or) ")
 _TRAILING_UNIT = re.compile(
-    r"(?<=[\w}]) ?((?:\\(?:text|mathrm)\{[^{}]*\}(?:\^\{?\d\}?)?)+|\^\\circ)$"
+    r"(?<=[\w}]) ?((?:\\(?:text|mathrm)\{[^{}]*\}(?:\^\{?\d\}?)?)+|\^\\circ"
+    r"|(?<= )\([a-z]{2}[a-z/ ]*(?:\^\d)?\))$"
 )
 
 
 def same_answer(given: str, expected: str) -> bool:
     if len(given) > LONGEST_ANSWER:
         return False
-    given, expected = _values(_APPROXIMATED.sub("", bare(given)), bare(expected))
+    pairs = pair_values(_APPROXIMATED.sub("", bare(given)), bare(expected))
+    return bool(pairs) and all(_same_value(*map(_without_working, pair)) for pair in pairs)
+
+
+def _same_value(given: str, expected: str) -> bool:
     if not given:
         return False
     if any((base := _IN_A_BASE.fullmatch(text)) and base[2] for text in (given, expected)):
@@ -76,24 +78,8 @@ def quantity(answer: str) -> Quantity | None:
     return read_quantity(plain, worded=plain != answer and not answer.startswith("\\text"))
 
 
-def _values(given: str, expected: str) -> tuple[str, str]:
-    """Without a leading `x =` or `5 + 7 =`, unless both name something."""
-    ours, theirs = _NAMED.match(given), _NAMED.match(expected)
-    if "=" not in expected and (named := _SUM_OF_NAMES.match(given)):  # m + n = 25
-        return _value(given[named.end() :]), expected
-    if ours and theirs and ours[1] != theirs[1]:
-        return given, expected
-    if ours and not theirs and "=" in expected:
-        return given, expected
-    if theirs and not ours and "=" in given:
-        return given, expected
-    return _value(given), _value(expected)
-
-
-def _value(answer: str) -> str:
-    if named := _NAMED.match(answer):
-        rest = answer[named.end() :].replace(named[0], "")  # x = 2, x = 3
-        answer = answer if re.search(r"[,;].*=", rest) else rest
+def _without_working(answer: str) -> str:
+    """Remove arithmetic that leads up to the value, as in `5 + 7 = 12`."""
     while worked := _WORKED.match(answer):
         left, rest = quantity(worked[0].rstrip("= ")), answer[worked.end() :]
         right = quantity(rest.partition("=")[0].strip())
@@ -123,13 +109,16 @@ def _split_unit(answer: str) -> tuple[str, Quantity | None]:
     unit = _TRAILING_UNIT.search(answer)
     if unit is None or re.fullmatch(r"\\\w+\{ ?[ie] ?\}", unit[1]):
         return answer, read_quantity("1")
-    one = read_quantity(f"1 {unworded(unit[1])}", worded=True)
+    one = read_quantity(f"1 {unworded(unit[1])}", worded=unit[1][0] != "(")
+    if one is None and unit[1][0] == "(":  # It is a factor, as in `2 (ab)`.
+        return answer, read_quantity("1")
     return answer[: unit.start()], one if one and one.value == 1 else None
 
 
 def _as_expression(answer: str) -> str:
     text = _FUNCTION.sub(r"\\\1 ", _CONNECTIVE.sub(", ", unworded(answer)))
     text = text.replace("\\$", "").replace("**", "^").replace("<=", r"\le ").replace(">=", r"\ge ")
+    text = re.sub(r"(?<=[ x-z])!=", r"\\ne ", text)  # In `5!=120` it is a factorial.
     number = read_quantity(text)
     if number and not number.unit:  # math-verify would read 1,000 as a list, and 1e3 as 3e
         return rf"\frac{{{number.value.numerator}}}{{{number.value.denominator}}}"

@@ -1,7 +1,6 @@
 """The final answer that a response commits to."""
 
 import re
-from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -30,57 +29,103 @@ _GUESSING = re.compile(
     re.IGNORECASE,
 )
 _SUPPOSED = re.compile(r"\b(?:if|suppose|assume|assuming|whether)(?: that)? (?:the|our|my) $", re.I)
+_WORDS = re.compile(r"[^\W\d_]{2,}\b(?! ?[=(])")
+_DENIAL = re.compile(r"wrong|incorrect|not (?:right|correct|\W*(?:\d|\\|[A-J]\b))")
+# The words that lead up to a phrase such as "the answer is" tell what it is for.
+_CONCLUSION = re.compile(
+    r"(?:^|\b(?:so|thus|therefore|hence|think|means))\W*(?:(?:that )?(?:the|my|our) )?$"
+    r"|\b(?:final|correct|right|real|actual|true)\W*$",
+    re.IGNORECASE,
+)
+_BACK_REFERENCE = re.compile(
+    r"\b(?:(?:this|that|(?:on|about) the) |(?:check|verif|confirm|test)\w*(?: of)?(?: |\W?:[*\s]*)"
+    r"(?:(?:the|our|my) )?)(?:final )?\Z",
+    re.IGNORECASE,
+)
+_REVISION = re.compile(
+    r"\b(?:but|however|actually|really|instead|wait|hmm+|oops|sorry|mistake|error|forgot|missed"
+    r"|correction|wrong(?! answer)|re(?:count|comput|calculat)\w*"
+    r"|or|maybe|perhaps|possibly|alternatively)\b",
+    re.IGNORECASE,
+)
 _BEFORE_A_PART = re.compile(r"(?:(?<![\w-])-|[\^/]\{?|\\(?:frac|sqrt)\{|\}\{)$")
 _AFTER_A_PART = re.compile(r"\^(?!\\circ)|/\d| ?\\(?:sqrt|pi)\b")
 _MOST_MARKERS = 200
 
 
 class Claim(NamedTuple):
-    """Something marked as the answer. Its text is None if the mark was left unfinished."""
+    """Something marked as the answer. Its text is None if it is unfinished or is a denial."""
 
     text: str | None
-    start: int
+    marker: re.Match[str]
     end: int
-    closed: bool
+    closed: bool = True
     """Whether it is known to be whole, even in a response that was cut off."""
+
+    @property
+    def start(self) -> int:
+        return self.marker.start()
+
+    @property
+    def is_phrase(self) -> bool:
+        """Whether ordinary words mark it, rather than a box, a tag or `####`."""
+        return self.marker.lastgroup is None
 
 
 def final_answer(text: str, cut_off: bool, numeric: bool) -> str | None:
     """`text` is what follows the thinking. `numeric` says that a plain number is expected."""
     text = respell(text)
-    claims = [c for c in _claims(text, numeric) if c.closed or not cut_off]
-    if claims:
-        return _last_claim(text, claims)
+    if claims := find_claims(text, cut_off, numeric):
+        return committed_answer(text, claims)
     return None if cut_off else _unmarked(text, numeric)
 
 
 def marked_answer(solution: str) -> str | None:
     """Of a reference, which is taken at its word."""
     text = respell(solution)
-    claims = [claim for claim in _claims(text, numeric=False) if claim.text]
+    claims = [claim for claim in find_claims(text, cut_off=False, numeric=False) if claim.text]
     if not claims:
         return None
-    return _last_claim(text[: claims[-1].end], claims) or claims[-1].text
+    return committed_answer(text[: claims[-1].end], claims) or claims[-1].text
 
 
-def _claims(text: str, numeric: bool) -> Iterator[Claim]:
+def find_claims(text: str, cut_off: bool, numeric: bool) -> list[Claim]:
+    """Return the marked answers in respelled text, without remarks about an earlier answer."""
+    claims: list[Claim] = []
     place = 0
-    for _ in range(_MOST_MARKERS):
-        marker = _MARKER.search(text, place)
-        if marker is None:
-            return
-        place = marker.end()
+    for count in range(_MOST_MARKERS + 1):
+        if not (marker := _MARKER.search(text, place)):
+            break
         claim: Claim | None
-        if marker["box"]:
+        if count == _MOST_MARKERS:
+            claim = Claim(None, marker, len(text))
+        elif marker["box"]:
             claim = _box(text, marker)
         elif marker["tag"]:
             claim = _tag(text, marker, numeric)
         else:
             claim = _phrase(text, marker, numeric)
-        if claim:
+        if claim and not (claims and _is_remark(text, claims[-1], claim)):
+            claims.append(claim)
             place = claim.end
-            yield claim
-    yield Claim(None, place, len(text), closed=True)
+        else:
+            place = marker.end()
+    return [claim for claim in claims if claim.closed or not cut_off]
+
+
+def _is_remark(text: str, earlier: Claim, claim: Claim) -> bool:
+    """Whether a phrase only checks or describes the earlier answer, rather than replacing it."""
+    if not claim.is_phrase or claim.text is None or earlier.text is None:
+        return False
+    before = text[earlier.end : claim.start][-200:]
+    lead = re.split(r"[.!?]\s|\n", before)[-1]
+    if _BACK_REFERENCE.search(before):  # "To verify this answer: ..."
+        return True
+    is_description = _WORDS.match(claim.text) and not claim.marker[0].endswith(":")
+    if is_description and not (earlier.is_phrase and _WORDS.match(earlier.text)):
+        return not _REVISION.search(lead)  # "The answer is unique."
+    is_revised = _REVISION.search(text, earlier.end, claim.end)
+    return not (earlier.is_phrase or is_revised or _CONCLUSION.search(lead))
 
 
 def _box(text: str, marker: re.Match[str]) -> Claim | None:
@@ -89,20 +134,20 @@ def _box(text: str, marker: re.Match[str]) -> Claim | None:
     if text.startswith("{", start) and (end := closing_brace(text, start + 1)):
         inside, before = text[start + 1 : end], text[max(0, marker.start() - 8) : marker.start()]
         part = _BEFORE_A_PART.search(before) or _AFTER_A_PART.match(text, end + 1)
-        claim = Claim(None if part else inside, marker.start(), end + 1, closed=True)
+        claim = Claim(None if part else inside, marker, end + 1)
         return claim if inside.strip() else None
     if braceless := re.compile(r"-?[\d.]*\d(?=\$|\.?\s|\.?$)").match(text, start):
-        return Claim(braceless[0], marker.start(), braceless.end(), closed=False)
-    return Claim(None, marker.start(), len(text), closed=True)
+        return Claim(braceless[0], marker, braceless.end(), closed=False)
+    return Claim(None, marker, len(text))
 
 
 def _tag(text: str, marker: re.Match[str], numeric: bool) -> Claim:
     end = text.find("</answer>", marker.end())
     if end < 0:
-        return Claim(None, marker.start(), len(text), closed=True)
+        return Claim(None, marker, len(text))
     inside = text[marker.end() : end].replace("<answer>", "")
     found = final_answer(f"Answer: {inside}", cut_off=False, numeric=numeric)
-    return Claim(found, marker.start(), end + len("</answer>"), closed=True)
+    return Claim(found, marker, end + len("</answer>"))
 
 
 def _phrase(text: str, marker: re.Match[str], numeric: bool) -> Claim | None:
@@ -119,15 +164,16 @@ def _phrase(text: str, marker: re.Match[str], numeric: bool) -> Claim | None:
     if not marker["hashes"] and prose.is_working(text, marker.end(), end):
         return None
     closed = "\n" in text[end : end + 3] or text[end:].startswith(". ")
-    wordy = re.match(r"[^\W\d_]{2,}\b(?! ?[=(])", answer)
-    if wordy and re.match(r"not\b|wrong|incorrect", answer):
-        return Claim(None, marker.start(), end, closed)
-    if wordy and (numeric or re.match(r"correct|right|the |as |in |given|shown", answer)):
+    if _DENIAL.match(answer):
+        return Claim(None, marker, end, closed)
+    if _WORDS.match(answer) and (
+        numeric or re.match(r"correct|right|the |as |in |given|shown", answer)
+    ):
         return None
-    return Claim(answer, marker.start(), end, closed)
+    return Claim(answer, marker, end, closed)
 
 
-def _last_claim(text: str, claims: list[Claim]) -> str | None:
+def committed_answer(text: str, claims: list[Claim]) -> str | None:
     """Claims side by side are one answer, a list. A later one otherwise replaces an earlier."""
     last = claims[-1]
     if last.text is None or prose.is_doubted(text, last.start, last.end):

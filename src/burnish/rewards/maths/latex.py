@@ -21,6 +21,8 @@ _CHARACTERS = str.maketrans(
         "\u2205": r"\emptyset ",
         "\u03c0": r"\pi ",
         "\u00b0": r"^\circ ",
+        "\u2032": "'",
+        "\u2033": "''",
         "\u00b2": "^2",
         "\u00b3": "^3",
         "\u00bd": r"\frac{1}{2}",
@@ -33,6 +35,7 @@ _CHARACTERS = str.maketrans(
         "\u3002": ". ",
     }
 )
+_ORDINAL = r"(?:\\(?:text\w*|mathrm|mbox) *\{ *(st|nd|rd|th) *\}|(?:\\rm )?(st|nd|rd|th)\b)"
 _SPELLINGS = [
     (re.compile(pattern), plain)
     for pattern, plain in (
@@ -46,6 +49,9 @@ _SPELLINGS = [
         (r"\u221a(?:\(([^()]*)\)|([\d.]*\d|[a-z]))", r"\\sqrt{\1\2}"),
         (r"(?<![\\\w])sqrt\(([^()]*)\)", r"\\sqrt{\1}"),
         (r"\^\{ *\\circ *\}|\\degree\b", r"^\\circ "),
+        (rf"(?<=[\d}}])\^(?:\{{ *{_ORDINAL} *\}}|{_ORDINAL})", r"\1\2\3\4"),
+        (r"(?<=[\d}])\^(?:\{ *\\prime *\\prime *\}|\{''\})", "''"),
+        (r"(?<=[\d}])\^(?:\{ *\\prime *\}|\\prime\b)", "'"),
         (r"\\(?:mathrm|text)\{([ie])\}", r"\1"),
         (r"\\varnothing", r"\\emptyset"),
         (r"\\%", "%"),
@@ -69,7 +75,7 @@ def closing_brace(text: str, start: int) -> int | None:
 def respell(text: str) -> str:
     """With one spelling for each symbol, and none of the commands that only add space."""
     text = text.translate(_CHARACTERS) if "~" in text or not text.isascii() else text
-    if "\\" in text or "sqrt" in text or "\u221a" in text:
+    if any(sign in text for sign in ("\\", "^", "sqrt", "\u221a")):
         for pattern, plain in _SPELLINGS:
             text = pattern.sub(plain, text)
     return text

@@ -2,7 +2,7 @@
 
 import re
 
-from burnish.rewards.maths.quantities import CURRENCY, DIGITS, NUMBER_WORDS, SCALES
+from burnish.rewards.maths.quantities import CURRENCY, DIGITS, SCALES, WORD_VALUES
 
 FORMULA = re.compile(
     r"\$\$([^$]{1,1000})\$\$"
@@ -12,15 +12,21 @@ FORMULA = re.compile(
 )
 _SENTENCE_END = re.compile(r"(?<![ap]\.m)[.?](?= |$)|(?<=[a-zA-Z])!|\n")
 _WORD = re.compile(r"(?<![\\\w{])(?!(?:sqrt|sin|cos|tan|log|ln|pi)\b)[^\W\d_]{2,}(?![^{}]*\})")
+# A word with digits in it, such as H2O, 3D or COVID-19. Units (5L) and currencies (Rs5) are not.
+_WORD_WITH_DIGITS = (
+    r"(?<![\\a-zA-Z0-9.])(?!Rs|USD|\d+[eEx]\d)"
+    r"(?:\d*[a-zA-Z]+\d|[A-Z]{2,}-\d|\d+[BDGHMPQRSTUXYZ]\b)[a-zA-Z0-9]*(?:\.\d+)?"
+)
 _NUMBER = re.compile(
-    rf"(?:(?<![\w)}}])-)?(?:{CURRENCY} ?-?)?(?<![\d.])(?:"
+    rf"(?P<word>{_WORD_WITH_DIGITS})|(?:(?<![\w)}}])-)?(?:{CURRENCY} ?-?)?(?<![\d.])(?:"
     rf"(?:\d+ ?)?\\frac\{{-?[\d.]+\}}\{{[\d.]+\}}|(?:\d+ )?\d+ ?/ ?\d+(?![.,]?\d)"
     rf"|(?:{DIGITS})(?:[eE][-+]?\d+| ?(?:\\times|\\cdot|[x*]) ?10\^(?:\{{-?\d+\}}|-?\d+))?)"
 )
 _UNIT = re.compile(rf"(?: (?:{'|'.join(SCALES)})\b)* ?(?:%|\^\\circ)?", re.IGNORECASE)
-_NOUN = re.compile(r" ?(?:square |cubic )?[a-zA-Z]+(?:\^\d|/[a-z]+)?(?=\W*$)")
+_NOUN = re.compile(r" ?(\()?(?:square |cubic )?[a-zA-Z]+(?:\^\d|/[a-z]+)?(?(1)\))(?=\W*$)")
 _FILLER = re.compile(
-    r"(?:(?:therefore|thus|then|just|simply|exactly|indeed|equal to|option|choice|is)\b|[:,*\s])*",
+    r"(?:(?:therefore|thus|then|just|simply|exactly|indeed|equal to|option|choice|is"
+    r"|actually|clearly|definitely|really)\b|[:,*\s])*",
     re.IGNORECASE,
 )
 _OPERATOR = r"[-+*/^<>]|\\(?:times|cdot|div|pm|mp|[lgn]eq?)\b"
@@ -31,7 +37,7 @@ _BEFORE_A_PART = re.compile(
     rf"(?:(?:\bnot|n't|\bnever|\bcannot|\bnor)(?: be| equal| equal to)?|\b(?:{_HEDGE})"
     r"|(?:more|less|greater|fewer|other) than|\bat (?:least|most)|\bnegative|\bminus|root of"
     r"|\b(?:problem|question|step|exercise)|\d ?\||\bif (?:the|our|my) answer is"
-    rf"|\d[$*]*(?:[,;]? and| to|[,;]| x)|[\w)}}] ?(?:{_OPERATOR})"
+    rf"|\d[$*]*(?:[,;]? and| to|[,;]| ?x)|[\w)}}] ?(?:{_OPERATOR})"
     rf"|\\pm|!=|[<>]=?|\d:(?! ))[ $*({{]*$"
     r"|\d[ \n]+$|[\^_][{(]?$|sqrt ?[{(]?$|\}\{$|\\(?:ln|log|sin|cos|tan)[ (]*$",
     re.IGNORECASE,
@@ -98,8 +104,8 @@ def opening_answer(text: str, start: int) -> tuple[str, int] | None:
         return text[start:scale], scale
     stop = _SENTENCE_END.search(text, start)
     sentence = text[start : stop.start() if stop else len(text)]
-    if sentence.lower().strip("* ") in NUMBER_WORDS:
-        return str(NUMBER_WORDS.index(sentence.lower().strip("* "))), start + len(sentence)
+    if (spelled := sentence.lower().strip("* ")) in WORD_VALUES:
+        return str(WORD_VALUES[spelled]), start + len(sentence)
     word = _WORD.search(sentence)
     head = sentence[: word.start()] if word else sentence
     if not head.strip() or re.search(r"\d:\d\d ?[ap]\.?m|\d (?:and|or) [-\d]", sentence, re.I):
@@ -119,7 +125,8 @@ def opening_answer(text: str, start: int) -> tuple[str, int] | None:
 
 def closing_number(text: str) -> str | None:
     """The number that the last sentence with any is about, if it stands alone."""
-    numbers = list(_NUMBER.finditer(text, max(0, text.rfind(" ", 0, -_FAR))))[-_MOST_NUMBERS:]
+    found = _NUMBER.finditer(text, max(0, text.rfind(" ", 0, -_FAR)))
+    numbers = [number for number in found if not number["word"]][-_MOST_NUMBERS:]
     if not numbers:
         return None
     last = _subject(text, numbers)

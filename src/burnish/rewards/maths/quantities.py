@@ -13,6 +13,10 @@ NUMBER_WORDS = (
     "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen "
     "sixteen seventeen eighteen nineteen twenty"
 ).split()
+_ORDINAL_WORDS = (
+    "zeroth first second third fourth fifth sixth seventh eighth ninth tenth eleventh twelfth"
+).split()
+WORD_VALUES = {word: n for words in (NUMBER_WORDS, _ORDINAL_WORDS) for n, word in enumerate(words)}
 
 _LARGEST_POWER = 400
 _NUMBER = re.compile(
@@ -28,7 +32,9 @@ _NUMBER = re.compile(
     re.VERBOSE,
 )
 _UNIT_WORD = r"[^\W\d_]+\.?(?:\^\{?-?[123]\}?)?"
-_UNIT = re.compile(rf"(?:%|\^\\circ|{CURRENCY})?(?: ?/? ?{_UNIT_WORD}(?![^\W\d_])){{0,4}}")
+_ORDINAL_SUFFIX = re.compile(r"^ ?(?:st|nd|rd|th)\b")
+_BRACKETED = re.compile(r"(?: |(?=.[a-z]{4}))[(\[] ?(.+?) ?[)\]]$")
+_UNIT = re.compile(rf"(?:%|\^\\circ|''?|{CURRENCY})?(?: ?/? ?{_UNIT_WORD}(?![^\W\d_])){{0,4}}")
 # After a number, these change its value or take it back.
 _NO_UNITS = frozenset(
     "or and to not no nor plus minus over divided squared cubed factorial root sqrt pi sin cos tan "
@@ -73,13 +79,13 @@ def read_quantity(text: str, worded: bool = False) -> Quantity | None:
 
     `worded` says that its letters stood in `\text{}`. Else the x of `2x` and `2 x` is a variable.
     """
-    match = _NUMBER.fullmatch(text)
+    match = _NUMBER.fullmatch(str(WORD_VALUES.get(text.lower(), text)))
     if match is None or (value := _value(match)) is None:
         return None
-    rest = match["rest"].rstrip()
+    rest = _BRACKETED.sub(r" \1", _ORDINAL_SUFFIX.sub("", match["rest"].rstrip()))
     if not _UNIT.fullmatch(rest.lstrip()) or not (worded or _reads_as_a_unit(rest)):
         return None
-    words = re.findall(r"\^\\circ|\^-?\d|[%/$]|[^\W\d_]+", re.sub("[{}]", "", rest).lower())
+    words = re.findall(r"\^\\circ|\^-?\d|[%/$]|'+|[^\W\d_]+", re.sub("[{}]", "", rest).lower())
     while words and words[0].removesuffix("s") in SCALES:
         value *= SCALES[words.pop(0).removesuffix("s")]
     if _NO_UNITS.intersection(words):
@@ -105,7 +111,7 @@ def _reads_as_a_unit(rest: str) -> bool:
     space, word = letters.groups()
     if len(word) == 1:
         return bool(space) and word in "gmsL"
-    known = _short_name(word.lower()) in _UNIT_NAMES or word in ("st", "nd", "rd", "th", "mph")
+    known = _short_name(word.lower()) in _UNIT_NAMES or word == "mph"
     return known or (bool(space) and len(word) > 2)
 
 

@@ -41,4 +41,4 @@ def _reference(answer: str) -> tuple[str, bool]:
     is_prose = words > _MOST_WORDS or (words > 3 and re.search(r"\d ?= ?\W*\d", short))
     if len(short) > LONGEST_ANSWER or is_prose or not bare(short):
         raise ValueError(f"the answer {answer!r:.60} is not short, and marks no final answer")
-    return short, quantity(bare(short)) is not None
+    return short, any(map(str.isdigit, short)) and quantity(bare(short)) is not None
