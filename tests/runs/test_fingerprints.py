@@ -33,6 +33,7 @@ DEPENDENT = {
     "cached helper": "@functools.cache\ndef g(): return $\ndef f(r): return g()",
     "decorator": "def d(k): return lambda g: functools.wraps(g)(lambda r: k)\n@d($)\ndef f(r): ...",
     "table": "T = {'a': lambda: $}\ndef f(r): return T[r]()",
+    "large table": "T = {str(n): [n, $ * (n == 7)] for n in range(2000)}\ndef f(r): return T[r]",
     "by name": "def g_a(): return $\ndef f(r): return globals()['g_' + r]()",
     "pattern": "search = re.compile('$').search\ndef f(r): return search(r)",
     "array": "A = numpy.array([0, $])\ndef f(r): return numpy.add(A, 1)",

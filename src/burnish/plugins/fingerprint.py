@@ -9,6 +9,7 @@ The digest does not depend on addresses, hash seeds, comments or where a file is
 import dataclasses
 import hashlib
 import inspect
+import json
 import os
 import re
 import sys
@@ -31,6 +32,7 @@ from burnish.plugins.own_code import imported_sources, is_own_namespace
 from burnish.redaction import is_distinctive, is_secret, is_secret_variable, strip_credentials
 
 _MAX_DEPTH = 100
+_LARGE_CONTAINER = 1000
 _MAX_TENSOR_VALUES = 2**16
 _CONSTRUCTORS = ("__init__", "__new__", "__post_init__", "__setstate__", "model_post_init")
 _CALLED_FROM_OUTSIDE = ("reset", "step", "close", "forward")
@@ -234,6 +236,9 @@ class _Walker:
         changed = self._mutated.get(id(value), set())
         if changed and (None in changed or not isinstance(value, dict)):
             return []
+        if not changed and type(value) in (dict, list, tuple) and len(value) > _LARGE_CONTAINER:
+            with suppress(TypeError, ValueError):  # a table of plain values is much faster this way
+                return [json.dumps(value, sort_keys=True)]
         if isinstance(value, dict) or _library_name(type(value)) == "builtins.mappingproxy":
             keys = sorted(((self._describe(k), k) for k in list(value)), key=lambda pair: pair[0])
             return [f"{text}:{self._item(k, value[k])}" for text, k in keys if k not in changed]
