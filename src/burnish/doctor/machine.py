@@ -90,4 +90,5 @@ def check_sandbox() -> Iterator[Result]:
         Sandboxed.model_construct().jail.require("This machine")
         yield Result("ok", "A program ran in it.")
     except UserError as error:
-        yield Result("warning", f"{error} Only the `code` reward and the `python` tool need it.")
+        users = "the `code` and `reasoning_gym` rewards and the `python` tool"
+        yield Result("warning", f"{error} Only {users} need it.")
