@@ -219,6 +219,14 @@ def test_a_models_files_are_fingerprinted_by_what_they_mean(tiny_model, tmp_path
     edit_json(folder / "config.json", rms_norm_eps=0.1)
     assert changed() == {"weights", "tokenizer", "config.json"}
 
+    (tmp_path / "adapter_config.json").write_text(
+        json.dumps({"base_model_name_or_path": str(folder)})
+    )
+    adapted = fingerprint_files(str(tmp_path), None)
+    assert adapted.items() > fingerprint_files(str(folder), None).items()
+    (tmp_path / "adapter_model.safetensors").write_bytes(b"other")
+    assert fingerprint_files(str(tmp_path), None) != adapted
+
 
 @pytest.mark.parametrize("key", ["model.name", "algorithm.teacher"])
 def test_a_changed_config_json_is_refused(train, tiny_model, tmp_path, key):

@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +35,20 @@ def fingerprint_files(name: str, revision: str | None) -> dict[str, str]:
     The layout of JSON files, and how the weights are split into files, make no difference.
     """
     name = os.path.expanduser(name)  # noqa: PTH111  # `Path` would drop a leading ./
-    config = Path(str(cached_file(name, "config.json", revision=revision, local_files_only=True)))
+    find = partial(
+        cached_file,
+        name,
+        revision=revision,
+        local_files_only=True,
+        _raise_exceptions_for_missing_entries=False,
+        _raise_exceptions_for_connection_errors=False,
+    )
+    if not (found := find("config.json")):  # a reward model may be a PEFT adapter
+        adapter = Path(str(find("adapter_config.json")))
+        base = json.loads(adapter.read_bytes())["base_model_name_or_path"]
+        digest = _files_digest([adapter, adapter.with_name("adapter_model.safetensors")])
+        return fingerprint_files(base, None) | {"adapter": digest}
+    config = Path(found)
     folder = config.parent
     settings = json.loads(config.read_bytes())
     # Not every Python file: a local folder may hold unrelated scripts.
