@@ -2,13 +2,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 LOOPBACK_ONLY := bwrap --dev-bind / / --unshare-net --die-with-parent
 
-.PHONY: quickstart test test-ranks test-hub test-gpu test-megatron test-trl test-browser test-install test-servers test-vllm lint docs bench bench-gpu
+.PHONY: quickstart test test-all test-ranks test-hub test-gpu test-megatron test-trl test-browser test-install test-servers test-vllm lint docs bench bench-gpu
 
 quickstart: .venv/.has-core
 	$(BIN)/burnish train quickstart
 
 test: .venv/.has-test
 	$(BIN)/pytest -n 2
+
+# Every case of each matrix. The other targets run only each matrix's representatives.
+test-all:
+	PYTEST_ADDOPTS="--exhaustive $$PYTEST_ADDOPTS" $(MAKE) test test-ranks test-megatron
 
 test-ranks: .venv/.has-test
 	$(BIN)/pytest -m ranks -n 2
@@ -17,7 +21,7 @@ test-hub: .venv/.has-test
 	$(BIN)/pytest -m hub tests/test_pretrained.py tests/test_packaging.py
 
 test-gpu: .venv/.has-test-gpu
-	$(BIN)/pytest -m gpu
+	$(BIN)/pytest -m gpu tests/gpu
 
 test-megatron: .venv/megatron/.ready
 	.venv/megatron/bin/pytest -m megatron -n 2 tests/backends
