@@ -13,10 +13,11 @@ from typing import Any, TypeVar
 from benchmarks.workloads import Job, Result
 
 T = TypeVar("T")
+CONTEXT = multiprocessing.get_context("spawn")
 
 
 def in_new_process(function: Callable[..., T], *arguments: Any) -> T:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(1, CONTEXT) as pool:
         return pool.submit(function, *arguments).result()
 
 

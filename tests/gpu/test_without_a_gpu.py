@@ -8,7 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks import gpu, processes
 from tests.gpu.device import ON_GPU
+from tests.support import child
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(ON_GPU, reason="there is a real one")]
 
@@ -38,8 +40,12 @@ def test_each_kernel_compiles_and_fits_in_shared_memory(tmp_path, target, shared
     assert all(k["bytes"] > 1000 and k["shared"] <= shared_kib * 1024 for k in built)
 
 
-def test_the_benchmark_runs_at_a_tiny_size():
-    lines = run("benchmarks.gpu", "--rehearse", "--skip-tests").splitlines()
+def test_the_benchmark_runs_at_a_tiny_size(monkeypatch, capfd):
+    monkeypatch.setattr(processes, "CONTEXT", child.CONTEXT)
+    monkeypatch.setattr(sys, "argv", ["gpu", "--rehearse", "--skip-tests"])
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")  # So that the benchmark's own setting is undone.
+    assert gpu.main() == 0
+    lines = capfd.readouterr().out.splitlines()
     assert lines[0].startswith("A rehearsal on the CPU")
     assert [line.partition(",")[0] for line in lines[2:5]] == ["Learner", "Sampler", "Whole step"]
     assert lines[4].endswith("mismatch 1.0000.")
