@@ -90,8 +90,8 @@ class Table:
                 if len(self.columns) > MAX_COLUMNS:
                     raise too_wide(self.origin(self._edges[-1] + place))
         for name in self.columns.keys() - self._filled.keys():
-            if row := next((row for row in rows if row.get(name) is not None), None):
-                self._filled[name] = row
+            if example := next((row for row in rows if row.get(name) is not None), None):
+                self._filled[name] = example
         data = pickle.dumps(rows, pickle.HIGHEST_PROTOCOL)
         self._blocks.append((_CODEC.compress(data, asbytes=True), len(data)))
         self._edges.append(self._edges[-1] + len(rows))

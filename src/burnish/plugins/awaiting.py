@@ -67,7 +67,7 @@ class Gate:
                     limit.reschedule(loop.time() + after + self._seconds)
 
             # The call's task inherits this context, although it runs on another loop.
-            _restart.set(partial(loop.call_soon_threadsafe, reschedule))
+            _restart.set(lambda after: loop.call_soon_threadsafe(reschedule, after))
             return await asyncio.wrap_future(_on("users", make()))
 
 

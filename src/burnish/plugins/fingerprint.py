@@ -82,8 +82,8 @@ class _Walker:
         self._depth = 0
 
     def count_findings(self) -> int:
-        groups = (*self._attribute_writes.values(), *self._mutated.values())
-        return sum(map(len, (self._names, self._called, self._assigned, *groups)))
+        groups = [*self._attribute_writes.values(), *self._mutated.values()]
+        return len(self._names) + len(self._called) + len(self._assigned) + sum(map(len, groups))
 
     def walk(self, values: Iterable[Any]) -> str:
         self._seen.clear()

@@ -81,6 +81,10 @@ def _submodule(parent: ModuleSpec, name: str) -> ModuleSpec | None:
 @cache
 def _is_own_file(file: str) -> bool:
     path = Path(file).resolve()
-    libraries = (sysconfig.get_path("stdlib"), *site.getsitepackages(), Path(__file__).parents[1])
+    libraries = [
+        sysconfig.get_path("stdlib"),
+        *site.getsitepackages(),
+        str(Path(__file__).parents[1]),
+    ]
     installed = any(path.is_relative_to(Path(folder).resolve()) for folder in libraries)
     return not installed and not {"site-packages", "dist-packages"} & {*path.parts}

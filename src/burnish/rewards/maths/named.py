@@ -27,7 +27,7 @@ def pair_values(given: str, expected: str) -> list[tuple[str, str]]:
         if _is_one_variable(ours | theirs) and (len(ours) == 1) != (len(theirs) == 1):
             return [(", ".join(ours.values()), ", ".join(theirs.values()))]
         if list(ours) == [f"({','.join(theirs)})"]:
-            return _pair_in_order(*ours.values(), theirs)
+            return _pair_in_order(next(iter(ours.values())), theirs)
         if list(theirs) == [f"({','.join(_in_order(ours))})"]:
             return pair_values(given, *theirs.values())
     elif theirs and "=" not in given:
