@@ -73,7 +73,9 @@ def test_links_lead_somewhere(page):
 
 
 @pytest.mark.parametrize("text", blocks("yaml"), ids=lambda text: text.split()[0])
-def test_config_files_load(tmp_path, text):
+def test_config_files_load(tmp_path, monkeypatch, text):
+    for variable in re.findall(r"\$\{(\w+)\}", text):
+        monkeypatch.setenv(variable, "value")
     (tmp_path / "a.yaml").write_text(text)
     assert load_config(str(tmp_path / "a.yaml")) != load_config(None, {"run.dir": "runs/a"})
 

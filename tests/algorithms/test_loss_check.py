@@ -1,5 +1,6 @@
 """A user's loss is refused at start-up if its gradient would depend on the micro-batches."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -46,9 +47,20 @@ def random_and_mixing(logprob, advantage, entropy):
     return top_entropy(logprob, advantage, entropy) * (torch.rand_like(logprob) < 0.5)
 
 
+def random_and_divided_by_its_count(logprob, advantage):
+    mask = torch.rand_like(logprob) < 0.5
+    return -advantage * logprob * mask / mask.sum()
+
+
+def top_thousand(logprob, advantage, entropy):
+    return -advantage * logprob * (entropy >= entropy.topk(1024).values[-1])
+
+
 @pytest.mark.parametrize(
     "loss",
     [
+        random_and_divided_by_its_count,
+        top_thousand,
         top_entropy,
         whitened,
         divided_by_token_count,
@@ -76,6 +88,10 @@ def random_token_mask(logprob, advantage):
     return -advantage * logprob * (torch.rand_like(logprob) < 0.5)
 
 
+def numpy_token_mask(logprob, advantage):
+    return -advantage * logprob * torch.from_numpy(np.random.rand(len(logprob)) < 0.5)
+
+
 def insists_on_real_inputs(logprob, old_logprob, advantage):
     assert torch.equal(logprob, old_logprob)
     return -advantage * logprob
@@ -90,6 +106,7 @@ def insists_on_real_inputs(logprob, old_logprob, advantage):
         above_the_episodes_entropy,
         only_its_metric_mixes,
         random_token_mask,
+        numpy_token_mask,
         insists_on_real_inputs,
     ],
 )
@@ -103,3 +120,19 @@ def test_the_refusal_comes_before_the_run_starts(train, tmp_path):
     with pytest.raises(UserError, match="top_entropy` mixes episodes"):
         train(algorithm={"loss": top_entropy})
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("inner", [top_entropy, above_the_episodes_entropy])
+def test_a_loss_that_rejects_made_up_inputs_is_checked_on_real_ones(train, inner):
+    def loss(logprob, advantage, entropy, episode_mean):
+        assert entropy.max() < 4  # The tiny vocabulary allows no more.
+        if inner is top_entropy:
+            return inner(logprob, advantage, entropy)
+        return inner(logprob, advantage, entropy, episode_mean)
+
+    assert not make_algorithm(loss).loss_check.done
+    if inner is top_entropy:
+        with pytest.raises(UserError, match="mixes episodes"):
+            train(algorithm={"loss": loss})
+    else:
+        assert train(algorithm={"loss": loss}).metrics[2]["grad_norm"] > 0

@@ -196,6 +196,12 @@ def test_dynamic_sampling_compares_the_chosen_metric(train, metric, kept):
     assert run.metrics[-1]["sampling/kept"] == kept
 
 
+def test_a_dynamic_metric_that_the_reward_does_not_return_is_refused(train):
+    algorithm = {"dynamic_sampling": True, "dynamic_metric": "acc"}
+    with pytest.raises(UserError, match="returned only these metrics: accuracy"):
+        train(algorithm=algorithm, reward=lambda response: {"score": len(response), "accuracy": 1})
+
+
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
@@ -216,6 +222,10 @@ def test_dynamic_sampling_compares_the_chosen_metric(train, metric, kept):
         ),
         (f"{OVERLONG} reward.reward_manager.name=naive", {"algorithm.overlong_buffer": None}),
         (f"{ACTOR}.fsdp_config.qat={{enable:false,mode:w4a4}}", {"train.weight_decay_on": "all"}),
+        (
+            f"{ACTOR}.strategy=fsdp2 {ACTOR}.megatron.param_offload=False",
+            {"train.weight_decay_on": "all"},
+        ),
         ("model_engine=megatron", {"train.weight_decay_on": "matrices"}),
         ("--config-name=ppo_megatron_trainer", {"train.weight_decay_on": "matrices"}),
         (f"{ACTOR}.grad_clip=0.5", {"train.max_grad_norm": 0.5}),
@@ -261,6 +271,7 @@ def test_settings(options, expected):
         (f"model_engine=megatron {MODEL}.lora_rank=8", "trains no adapter"),
         (f"{PPO} {MODEL}.lora_rank=8", "LoRA settings"),
         (f"{PPO} {ACTOR}.optim.weight_decay=0.1", "differ in weight_decay"),
+        (f"{PPO} {ACTOR}.optim.lr_warmup_steps=10", "differ in lr_warmup_steps. "),
         (f"{PPO} {ACTOR}.optim.weight_decay=0", "differ in weight_decay"),
         (f"{PPO} {ACTOR}.loss_agg_mode=seq-mean-token-mean", "value loss is a token mean"),
         (

@@ -57,6 +57,10 @@ def coarse(response_ids):
     return parts.hash_reward(response_ids) > 0.75
 
 
+def with_accuracy(response_ids):
+    return {"reward": parts.hash_reward(response_ids), "acc": coarse(response_ids)}
+
+
 @pytest.mark.parametrize(
     ("name", "changes"),
     [
@@ -133,10 +137,16 @@ OPTIONS = [
     ("algorithm.overlong_buffer", 4, {}),
     ("algorithm.overlong_penalty", 3, {"algorithm.overlong_buffer": 4}),
     ("algorithm.dynamic_sampling", True, {"reward": coarse}),
+    (
+        "algorithm.dynamic_metric",
+        "acc",
+        {"reward": with_accuracy, "algorithm.dynamic_sampling": True},
+    ),
     ("algorithm.max_rounds", 1, {"reward": coarse, "algorithm.dynamic_sampling": True}),
     ("algorithm.kl_coef", 0.5, {}),
     ("algorithm.kl_in", "reward", KL),
     ("algorithm.kl_estimator", "k2", KL),
+    ("algorithm.kl_clamp", 1e-3, KL),
     ("algorithm.kl_target", 1e-4, KL | {"train.lr": 1}),
     ("algorithm.kl_horizon", 10, KL | {"algorithm.kl_target": 1e-4}),
     ("algorithm.correction", "token", {}),

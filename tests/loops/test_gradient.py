@@ -11,6 +11,7 @@ from tests.support.gradient import ONE_SGD_STEP, TOLERANCE, assert_step_is_stock
     ("tied", "temperature", "micro_batch"), [(True, 1.0, "auto"), (False, 0.7, 40)]
 )
 @pytest.mark.parametrize("family", tiny.SHARED | tiny.PLAIN)
+@pytest.mark.representatives("*-False-0.7-40", "llama-*", "gemma2-*", "gpt2-*", "lfm2-*")
 def test_family(train, tiny_model, capsys, family, tied, temperature, micro_batch):
     model = tiny_model(family, tie_word_embeddings=tied)
     run = train(

@@ -125,6 +125,7 @@ def test_dpos_second_step_is_the_stock_gradient(offline, tiny_model, micro_batch
 def test_a_pair_runs_its_prompt_once_in_either_form(offline, monkeypatch):
     packed, pack = [], scorer.pack
     monkeypatch.setattr(scorer, "pack", lambda *x: packed.append(pack(*x)) or packed[-1])
+    monkeypatch.setattr("burnish.loops.loop.check_weights", lambda *_: None)  # It packs a probe.
     implicit = {"chosen": talk("say 0", "yes 0"), "rejected": talk("say 0", "no")}
     runs = [
         offline("dpo", [row], train=SGD | {"micro_batch_tokens": 1}) for row in (PAIRS[0], implicit)

@@ -84,7 +84,7 @@ def test_a_shortage_in_the_users_loss_is_not_blamed_on_it(train, capfd):
     errors = [RuntimeError("DefaultCPUAllocator: can't allocate memory")]
 
     def loss(logprob, advantage):
-        if errors:
+        if errors and not logprob.is_leaf:  # The start-up check passes leaf tensors.
             raise errors.pop()
         return -logprob * advantage
 

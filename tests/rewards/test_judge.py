@@ -170,6 +170,8 @@ def test_giving_up_is_a_failure_and_never_a_score(server, failure, options, requ
     assert (result.reward, result.timed_out, len(server.asked)) == (None, False, requests)
     assert f"answered {failure.status}" in result.fault.message
     assert failure.body["error"]["message"] in result.fault.message
+    remedy = {429: "`rate_limit_wait`", 307: "points to /elsewhere"}.get(failure.status, "")
+    assert remedy in result.fault.message
 
 
 def test_a_server_that_is_down(server):

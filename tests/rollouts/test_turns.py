@@ -100,6 +100,7 @@ def test_no_token_of_an_episode_is_run_twice(talk, monkeypatch):
         return run_packed(self, tokens, positions, layout, *more)
 
     monkeypatch.setattr(Network, "run_packed", counting)
+    monkeypatch.setattr("burnish.loops.loop.check_weights", lambda *_: None)  # It runs a probe.
     run = talk({"train.steps": 1, "rollout.prompts_per_step": 1, "rollout.max_new_tokens": 100})
     rows = stock.rollouts(run.dir, 1)
     assert sum(counted) == len(rows[0]["prompt_ids"]) + sum(

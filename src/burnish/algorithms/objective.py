@@ -28,15 +28,14 @@ def policy_loss(
     """
     config, logprob = algorithm.config, scores.logprob
     old_logprob = logprob.detach() if fresh else signals.old_logprob
-    result = algorithm.loss(
-        {
-            "logprob": logprob,
-            "old_logprob": old_logprob,
-            "advantage": signals.advantage,
-            "entropy": scores.entropy,
-            "episode_mean": episodes.means,
-        }
-    )
+    inputs = {
+        "logprob": logprob,
+        "old_logprob": old_logprob,
+        "advantage": signals.advantage,
+        "entropy": scores.entropy,
+    }
+    algorithm.loss_check.run_on_micro_batch(inputs, episodes.lengths)
+    result = algorithm.loss({**inputs, "episode_mean": episodes.means})
     loss, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
     if not isinstance(loss, Tensor) or loss.shape != logprob.shape or not loss.requires_grad:
         raise BrokenPart(

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from burnish.algorithms.loss_check import check_episodes_are_independent
+from burnish.algorithms.loss_check import IndependenceCheck
 from burnish.config.algorithm import AlgorithmConfig, CriticConfig
 from burnish.errors import BrokenPart, UserError, did_you_mean, is_shortage
 from burnish.plugins.arguments import Signature
@@ -85,8 +85,8 @@ class Algorithm:
             )
         if not self.needs_critic and critic.model_dump() != CriticConfig().model_dump():
             raise UserError("`critic` would do nothing: the estimator does not take `values`.")
-        if not self.loss.is_builtin:
-            check_episodes_are_independent(self.loss, self.loss.where)
+        self.loss_check = IndependenceCheck(self.loss, self.loss.where, done=self.loss.is_builtin)
+        self.loss_check.run_on_made_up_episodes()
 
     @property
     def needs_critic(self) -> bool:

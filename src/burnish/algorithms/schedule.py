@@ -13,7 +13,7 @@ def learning_rate(config: TrainConfig, step: int) -> float:
     `warmup_from_zero`, the warm-up starts at 0, and only the decay's first step has the peak rate.
     """
     if step <= config.warmup_steps:
-        return config.lr * (step - config.warmup_from_zero) / config.warmup_steps
+        return config.lr * (step - 1 if config.warmup_from_zero else step) / config.warmup_steps
     if config.schedule == "constant":
         return config.lr
     gone = (step - 1 - config.warmup_steps) / (config.steps - config.warmup_steps)

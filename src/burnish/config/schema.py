@@ -284,6 +284,11 @@ class Config(Section):
         return Sampling(distribution, own.samples_per_prompt, rollout.max_new_tokens, rollout.stop)
 
     @property
+    def ratio_is_to_sampler(self) -> bool:
+        """Whether the clipped ratio must also correct for the lag, because nothing else does."""
+        return self.rollout.max_lag > 0 and self.algorithm.correction == "none"
+
+    @property
     def separate_samplers(self) -> int:
         """How many there are besides the learner's ranks. With none, the ranks' devices sample."""
         return len(self.engine.urls) or self.placement.samplers or min(self.rollout.max_lag, 1)

@@ -20,7 +20,7 @@ from burnish.samplers.engines.server import EngineServer
 
 
 class WeightSender:
-    """A rank's part in the transfer. Every rank gathers the weights, and the first sends them.
+    """Gathers the weights on every rank, and broadcasts them from the first.
 
     `connect` and `send` return their error, because the learner outlives an engine that fails.
     """
@@ -68,7 +68,7 @@ class WeightSender:
 
 
 class DirectTransfer:
-    """The run's part in the transfer."""
+    """Coordinates the first rank's broadcast with the engine's HTTP requests."""
 
     def __init__(self, team: Team, address_for: Callable[[EngineServer], str]) -> None:
         """`address_for` gives the address at which a server can reach the first rank."""
@@ -78,14 +78,16 @@ class DirectTransfer:
     @property
     def size(self) -> int:
         """The bytes that each server receives."""
-        return self._buckets[1]
+        _, size = self._buckets
+        return size
 
     def send(self, server: EngineServer) -> None:
         dialect = server.dialect
         with server.loading():
             group = self._group_with(server)
             server.client.post(dialect.begin_update)
-            posts = [dialect.receive(group, bucket) for bucket in self._buckets[0]]
+            buckets, _ = self._buckets
+            posts = [dialect.receive(group, bucket) for bucket in buckets]
             self._call_while_posting("rank.sender.send", group, server, posts)
             server.client.post(dialect.end_update)
 
@@ -112,7 +114,7 @@ class DirectTransfer:
         if failure := self._team.each(target, group, patient=True)[0]:
             reply = f" {posted.exception()}" if posted.done() and posted.exception() else ""
             raise SamplerLost(
-                f"{server.name} took no weights: {failure}{reply}\nIf that persists, set "
-                "engine.transfer=storage."
+                f"{server.name} failed to receive the weights: {failure}{reply}\nIf that persists, "
+                "set engine.transfer=storage."
             )
         posted.result()

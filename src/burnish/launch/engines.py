@@ -162,8 +162,10 @@ def _engine_interfaces(direct: bool, on_gpus: bool) -> dict[str, str]:
 
     The backend of a direct transfer must reach the first rank, so it keeps the worker's setting.
     """
-    shared = ("NCCL_SOCKET_IFNAME" if on_gpus else "GLOO_SOCKET_IFNAME") if direct else None
-    return {name: value for name, value in LOOPBACK_INTERFACES.items() if name != shared}
+    interfaces = dict(LOOPBACK_INTERFACES)
+    if direct:
+        del interfaces["NCCL_SOCKET_IFNAME" if on_gpus else "GLOO_SOCKET_IFNAME"]
+    return interfaces
 
 
 def _is_in_this_environment(command: Sequence[str]) -> bool:

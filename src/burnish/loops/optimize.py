@@ -59,8 +59,7 @@ class Optimizer:
 
         lr = learning_rate(config.train, self._step)
         loss = partial(policy_loss, algorithm=self._algorithm, kl_coef=state.kl_coef)
-        # A stale token needs its importance weight. With no correction, the ratio has to be that.
-        fresh = not config.rollout.max_lag or config.algorithm.correction != "none"
+        fresh = not config.ratio_is_to_sampler
         updates = [
             self._update(
                 state.policy, examples, partial(loss, fresh=fresh and not n, tokens=tokens), lr

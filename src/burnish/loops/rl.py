@@ -153,10 +153,12 @@ class RL:
         return [replace(group, greedy_reward=other.rewards[0]) for group, other in pairs]
 
     def _report_shortfall(self, step: int, kept: int, every: Sequence[Group]) -> None:
+        metric = self.algorithm.config.dynamic_metric
+        compared = "rewards" if metric == "reward" else f"`{metric}`"
         finding = (
-            f"Dynamic sampling found {kept or 'no'} groups with differing rewards in {len(every)} "
-            f"tasks (`algorithm.max_rounds`). The mean reward was {mean_reward(every):.3g}, so the "
-            "tasks may be too hard or too easy."
+            f"Dynamic sampling found {kept or 'no'} groups with differing {compared} in "
+            f"{len(every)} tasks (`algorithm.max_rounds`). The mean reward was "
+            f"{mean_reward(every):.3g}, so the tasks may be too hard or too easy."
         )
         if not kept and step == 1:
             raise UserError(
@@ -173,8 +175,8 @@ class RL:
         change of policy. A single update needs no extra pass, since its ratio is exactly 1.
         """
         config = self.job.config
-        if config.rollout.max_lag and config.algorithm.correction == "none":
-            return False  # The ratio to the sampler is then the only correction for the lag.
+        if config.ratio_is_to_sampler:
+            return False
         return config.train.minibatches * config.train.epochs > 1 or self.algorithm.kl_in_reward
 
     @property

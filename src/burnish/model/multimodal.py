@@ -28,7 +28,7 @@ _ATTRIBUTE = "burnish_source"
 
 
 class SourceCheckpoint(NamedTuple):
-    """What the checkpoint that a model was loaded from has, beyond the model itself."""
+    """The processor files, config and weight-name prefix of a model's source checkpoint."""
 
     processor_files: Mapping[str, bytes] = {}
     config: Any = None
@@ -68,7 +68,7 @@ def decoder_prefixes(module: PreTrainedModel) -> tuple[str, str]:
 
 
 def non_text_modules(module: PreTrainedModel) -> list[str]:
-    """Return the names of the vision and audio towers and their projectors, which text skips."""
+    """Return the names of the towers and projectors that text-only input never runs through."""
     config = module.config
     text_config = config.get_text_config()
     tower_configs = {type(getattr(config, f"{kind}_config", None)) for kind in ("vision", "audio")}

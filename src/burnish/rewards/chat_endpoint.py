@@ -110,12 +110,26 @@ async def complete_chat(
                     "/chat/completions", cast_to=str, body=body, options=options
                 )
     except (openai.APIError, CancelledError):
-        if (response := limit.response) is None:
-            problem = "could not be reached. Check the `url`, and that the server is running"
-        else:
-            problem = f"answered {response.status_code}: {_excerpt(response.text, key)}"
-        raise EndpointError(f"{url} {problem}", response) from None
+        problem = _describe_failure(limit.response, key)
+        raise EndpointError(f"{url} {problem}", limit.response) from None
     return _read_reply(text, url, key)
+
+
+def _describe_failure(response: Any, key: str | None) -> str:
+    """Say what the last attempt got, and what to do about it."""
+    if response is None:
+        return (
+            "could not be reached, or closed the connection. Check the `url`, the server's TLS "
+            "certificate, and that the server is running"
+        )
+    problem = f"answered {response.status_code}: {_excerpt(response.text, key)}"
+    if location := response.headers.get("location"):
+        return f"{problem}. Redirects are not followed, and it points to {_excerpt(location, key)}"
+    if response.status_code == 429:
+        return (
+            f"{problem}. For a rate limit, raise `rate_limit_wait` or lower `grading.concurrency`"
+        )
+    return problem
 
 
 def _headers(client: openai.AsyncOpenAI, key: str | None) -> dict[str, str | openai.Omit]:

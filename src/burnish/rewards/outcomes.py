@@ -51,9 +51,9 @@ def out_of_time(config: GradingConfig, subject: str) -> Grade:
 
 
 def lower_timeout_rewards(groups: Sequence[Group]) -> list[Group]:
-    """Lower each timed-out episode's reward to the lowest that its group earned in time.
+    """Lower each timed-out episode's reward to the lowest in its group that did not time out.
 
-    If nothing in a group was judged in time, the other groups of its source stand in for it.
+    If the whole group timed out, use the lowest reward from the same source.
     """
 
     def in_time(group: Group) -> list[float]:

@@ -25,7 +25,7 @@ _LEGACY = (
 def check(options: Options, config: Config) -> None:
     """Raise `UserError` with every reason to refuse the run, or else log how it differs."""
     checks = (_check_sampling, _check_objective, _check_training)
-    if problems := list(chain.from_iterable(check(options, config) for check in checks)):
+    if problems := list(chain.from_iterable(rule(options, config) for rule in checks)):
         lines = "".join(f"\n  {problem}" for problem in problems)
         raise UserError(f"Burnish would not train as verl does with these options.{lines}")
     for difference in _remaining_differences(options, config):
@@ -125,7 +125,8 @@ def _check_training(options: Options, config: Config) -> Iterator[str]:
 def _remaining_differences(options: Options, config: Config) -> Iterator[str]:
     algorithm = config.algorithm
     if legacy := [name for name in options.changed_names() if name.startswith(_LEGACY)]:
-        yield f"verl 0.9 ignores {', '.join(legacy)}. Burnish applies them, as earlier releases do."
+        names = ", ".join(legacy)
+        yield f"verl 0.9 ignores {names}. Burnish applies them, as earlier verl releases do."
     if config.data.overlong == "cut":
         yield (
             f"an overlong prompt loses the {config.data.cut_from} of its longest message. verl 0.9 "

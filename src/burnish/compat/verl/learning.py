@@ -19,6 +19,14 @@ _ESTIMATORS: dict[str, Settings] = {
     "reinforce_plus_plus": {"name": "reinforce_pp"},
     "reinforce_plus_plus_baseline": {"name": "grpo", "scale": False, "whiten": True},
 }
+_VERL_OPTIMIZER_KEYS = {
+    "warmup_steps": "lr_warmup_steps",
+    "warmup_from_zero": "lr_warmup_steps",
+    "schedule": "lr_scheduler_type",
+    "weight_decay_on": "weight_decay",
+    "max_grad_norm": "clip_grad",
+}
+"""verl's name for each key of `train` that it names differently."""
 _LOSSES = {"vanilla": "clipped", "gspo": "gspo", "cispo": "cispo"}
 _AGGREGATIONS = {
     "token-mean": "token_mean",
@@ -130,6 +138,7 @@ def critic(options: Options) -> Settings:
         )
     actor, own = _optimizer(options, ACTOR), _optimizer(options, "critic")
     if unlike := [key for key in actor if key != "lr" and actor[key] != own.get(key)]:
+        unlike = list(dict.fromkeys(_VERL_OPTIMIZER_KEYS.get(key, key) for key in unlike))
         raise UserError(
             f"Burnish's critic uses the actor's optimizer settings, and verl's has its own. They "
             f"differ in {', '.join(unlike)}. Give `critic.optim` the same values as "

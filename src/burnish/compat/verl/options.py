@@ -38,8 +38,10 @@ class Options:
         for argument in overrides:
             self._take(*_parse(argument))
         engines = [*config_names, *map(self.written, ("model_engine", f"{ACTOR}.strategy"))]
-        self.megatron = any("megatron" in str(engine) for engine in engines) or any(
-            name.startswith(f"{ACTOR}.megatron.") for name in self._all
+        named = [str(engine) for engine in engines]
+        implied = any(name.startswith(f"{ACTOR}.megatron.") for name in self._all)
+        self.megatron = any("megatron" in name for name in named) or (
+            implied and not any(name.startswith("fsdp") for name in named)
         )
         """Whether verl would train with Megatron, and not FSDP."""
         if self._unknown:
@@ -119,7 +121,7 @@ class Options:
                     )
 
     def _check_aliases(self) -> None:
-        """Refuse two values for one setting, because verl's releases rank its names differently."""
+        """Refuse two values for one setting, because verl's releases disagree on precedence."""
         for key, values in self._names.items():
             if any(
                 self._filled(value) != self._filled(self.given[key]) for value in values.values()
