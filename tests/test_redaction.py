@@ -40,7 +40,14 @@ def _forget_secrets(monkeypatch):
         ({"a": [{"clientSecret": "x", "b": "y"}]}, {"a": [{"clientSecret": "*", "b": "y"}]}),
         ({"password": 123456}, {"password": "*"}),
         ({"judge_key": "a1b2c3d4e5f6g7"}, {"judge_key": "*"}),
-        ({"token": "some-opaque-value"}, {"token": "*"}),
+        ({"token": "123e4567-e89b-12d3-a456-426614174000"}, {"token": "*"}),
+        ({"pwd": "word", "pass": "word"}, {"pwd": "*", "pass": "*"}),
+        ({"secret": "hunter2", "Cookie": "id=1"}, {"secret": "*", "Cookie": "*"}),
+        ({"auth": {"kind": "basic", "pass": "x"}}, {"auth": {"kind": "basic", "pass": "*"}}),
+        ("Server=x;Uid=me;Pwd=hunter2hunter2;", "Server=x;Uid=me;Pwd=*;"),
+        ("https://host/grade?code=AbCdEf0123456789AbCdEf==", "https://host/grade?code=*"),
+        ("https://hooks.slack.com/services/T01/B01/madeUp", "https://hooks.slack.com/services/*"),
+        ({"other": "glpat-madeUpMadeUpMadeUpAb"}, {"other": "*"}),
         ({"api-key": ["x", "y"]}, {"api-key": ["*", "*"]}),
         ({"credentials": {"a": "x"}}, {"credentials": {"a": "*"}}),
         ({"Authorization": "Basic eA==", "Accept": "a/b"}, {"Authorization": "*", "Accept": "a/b"}),
@@ -73,6 +80,11 @@ def test_secrets_are_redacted(settings, expected):
         {"prompt_key": "extra-info.question-v2", "answer_key": "reward_model.ground_truth"},
         {"eos_token": "end-of-the-text", "think_token": "<|begin_of_thought|>", "token": "yes"},
         {"key": "final_answer_v2", "tests_key": "extra_info.unit_tests", "author": "someone"},
+        {"think_token": "BEGIN_THINKING", "final_token": "FINAL_ANSWER:", "max_secret": 1000},
+        {"secret": "a", "auth": "basic", "cookies": "chocolate", "pwd": "/home/me/run1"},
+        {"gold_key": "gsm8k_answer_col", "solution_key": "groundTruthAnswer"},
+        {"s3_key": "data/train-00001.parquet", "task_key": "humaneval-plus"},
+        ["use https://a.com/find?key=name", "https://a.com/?token={token}&sig={sig}&code=en"],
         {"api_key_env": "JUDGE_API_KEY", "token_file": "/run/secrets/a1b2c3", "use_auth": True},
         {"api_key": "EMPTY", "password": None, "credentials": "~/keys/account.json"},
         {"aggregation": "seq-mean-token-mean", "token_level": "seq-mean-token-mean"},
@@ -102,11 +114,11 @@ def test_signed_urls(query):
 
 
 def test_known_values_are_redacted_without_their_names(monkeypatch):
-    monkeypatch.setenv("SERVICE_KEY", "from-the-environment")
+    monkeypatch.setenv("SERVICE_KEY", "a1b2c3d4e5f6")
     monkeypatch.setenv("ANSWER_KEY", "ground_truth_answer")
     remember_secrets({"headers": {"Authorization": "Token typed-by-the-user"}, "password": "the"})
     assert (
-        str(UserError("the from-the-environment, typed-by-the-user, ground_truth_answer"))
+        str(UserError("the a1b2c3d4e5f6, typed-by-the-user, ground_truth_answer"))
         == f"the ${{SERVICE_KEY}}, {REDACTED}, ground_truth_answer"
     )
 

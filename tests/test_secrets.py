@@ -16,7 +16,7 @@ from burnish import redaction
 from burnish.cluster.fetch import fetch
 from burnish.cluster.file import Download
 from burnish.config.load import config_tree, dump_config, load_config, parse_overrides
-from burnish.config.resume import changes_of_meaning
+from burnish.config.resume import changes_of_meaning, secret_digests
 from burnish.config.syntax import format_yaml
 from burnish.redaction import REDACTED
 from tests.support.servers import EXAMPLES
@@ -167,7 +167,17 @@ def test_a_format_1_run_with_secrets_in_clear(command, tmp_path):
         ("api_key=a", "api_key=b", True),
         ("password=123456", "password=654321", True),
         ("api_key=a", "api_key=${SOME_KEY}", True),
-        ("other=not-recognized", "other=${SOME_KEY}", True),
+        ("other=ordinary", "other=${SOME_KEY}", False),
+        ("other=${SOME_KEY}", "other=ordinary", False),
+        ("think_token=BEGIN_THINKING", "think_token=think", False),
+        ("note=use https://a.com/find?key=name", "note=use https://a.com/find?key=title", False),
+        ("secret=a", "secret=b", False),
+        ("secret=word-1", "secret=word-1", True),
+        ("secret=word-1", "secret=word-2", False),
+        ("judge_key=a1b2c3d4e5f6", "judge_key=f6e5d4c3b2a1", False),
+        ("judge_key=a1b2c3d4e5f6", "judge_key=column", False),
+        ("judge_key=a1b2c3d4e5f6", "judge_key=${SOME_KEY}", True),
+        ("url=https://h/a?key=a1b2c3d4e5f6", "url=https://h/a?key=f6e5d4c3b2a1", False),
         (
             "headers={Authorization: Bearer a}",
             "headers={Authorization: 'Bearer ${SOME_KEY}'}",
@@ -185,7 +195,47 @@ def test_only_secrets_may_change_on_resume(monkeypatch, before, after, same):
     monkeypatch.setenv("SOME_KEY", "hushed-0123456789")
     old, new = load(f"reward.{before}"), load(f"reward.{after}")
     for stored in (config_tree(old), old.model_dump(mode="json")):  # the second is in clear
-        assert (changes_of_meaning(stored, new) == []) == same
+        assert (changes_of_meaning(stored, new, secret_digests(old)) == []) == same
+
+
+@pytest.mark.parametrize(
+    ("name", "before", "after", "same"),
+    [
+        ("DATABASE_URL", "pg://me:hushed1@one/x", "pg://me:hushed2@one/x", True),
+        ("DATABASE_URL", "pg://me:hushed1@one/x", "pg://me:hushed1@two/x", False),
+        ("JUDGE_TOKEN", "hushed-first-value", "hushed-second-value", True),
+        ("DATA_KEY", "humaneval-plus", "humaneval-next", False),
+    ],
+)
+def test_a_variable_that_changes_between_starts(monkeypatch, name, before, after, same):
+    monkeypatch.setenv(name, before)
+    old = load(f"reward.option=${{{name}}}")
+    stored, digests = config_tree(old), secret_digests(old)
+    assert "hushed" not in json.dumps(stored)
+    monkeypatch.setenv(name, after)
+    assert (changes_of_meaning(stored, load(f"reward.option=${{{name}}}"), digests) == []) == same
+
+
+def test_a_format_1_placeholder_for_an_ordinary_variable(monkeypatch):
+    monkeypatch.setenv("TOKEN_DATA_ROOT", "/data/tokenized")
+    stored = {"data": {"system_prompt": "Read ${TOKEN_DATA_ROOT}."}}
+    assert changes_of_meaning(stored, load("data.system_prompt=Read /data/tokenized.")) == []
+    assert changes_of_meaning(stored, load("data.system_prompt=Read /other.")) != []
+
+
+@pytest.mark.parametrize("name", ["humaneval-plus", "set-a1b2c3d4e5f6"])
+def test_a_suspected_secret_does_not_spread(monkeypatch, name):
+    monkeypatch.setenv("DATA_KEY", "humaneval-plus")
+    monkeypatch.setenv("TOKEN_DATA_ROOT", name)
+    monkeypatch.setenv("AUTH_USER", name)
+    tree = config_tree(load("model=m", f"data={name}.jsonl", f"reward.task_key={name}"))
+    assert (tree["run"]["dir"], tree["data"]["train"]) == (f"runs/m-{name}", f"{name}.jsonl")
+
+
+def test_each_digest_has_its_own_salt():
+    config = load("reward.secret=word-1")
+    assert secret_digests(config)["reward"] != secret_digests(config)["reward"]
+    assert secret_digests(load("reward.api_key=hushed")) == {}
 
 
 def test_what_is_written_for_each_kind_of_secret(monkeypatch):
@@ -194,7 +244,7 @@ def test_what_is_written_for_each_kind_of_secret(monkeypatch):
     monkeypatch.setenv("HOST", "db")
     options = {
         "api_key": "hushed-0123456789",
-        **parse_overrides(["reward.db=pg://me:hushed@${HOST}/x", "reward.auth=${NO:-hushed}"]),
+        **parse_overrides(["reward.db=pg://me:hushed@${HOST}/x", "reward.pwd=${NO:-hushed}"]),
         **parse_overrides(["reward.judge_key=${JUDGE_KEY}", "reward.host=${HOST}"]),
     }
     tree = config_tree(load_config(None, {"env": {"name": "a:B", "options": options}}))

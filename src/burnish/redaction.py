@@ -1,9 +1,14 @@
 """Recognizing secrets and removing them from everything that Burnish prints, stores or sends.
 
-A secret is recognized by its place (an option such as `api_key`, a flag, a header, part of a URL),
-by the prefix of a well-known provider, or by its value: that of an environment variable with a
-secret's name, or one that `remember_secrets` has seen. A value from the environment is replaced by
-`${NAME}`, and any other by `REDACTED`. Only copies for output are redacted.
+A credential is certain to be a secret. It is recognized by its place (an option such as `api_key`,
+a header, the password or signature of a URL), by a provider's prefix, or as the value of a secret
+environment variable. It is redacted wherever it recurs, and it may change when a run resumes.
+
+A suspected secret, such as a random-looking `judge_key`, may be an ordinary option. It is redacted
+only where it stands, and a resume notices when it changes.
+
+A value from the environment is replaced by `${NAME}`, and any other by `REDACTED`. Only copies for
+output are redacted.
 """
 
 import os
@@ -11,33 +16,50 @@ import re
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from enum import IntEnum
 from functools import lru_cache
 from typing import Any
 
 REDACTED = "<redacted-secret>"
 
-# These match a name that has been normalized to lowercase words joined by underscores.
-_CREDENTIAL = (
-    r"(pass(word|wd|phrase)|_pwd|(^|_)(secret|credential|cookie)s?|authorization|(^|_)(auth|bearer)"
-    r"|(api|access|secret|private|account|subscription|license|auth|openai|wandb)_?keys?"
-    r"|(api|access|auth|bearer|session|refresh|security|private|sas|hf|hub|github)_?tokens?"
-    r"|(db|database|user|smtp|proxy)_pass)"
-)
-_SECRET_NAME = re.compile(rf"{_CREDENTIAL}$")
-_AMBIGUOUS_NAME = re.compile(rf"(^|_)(key|token)$|{_CREDENTIAL}_")
-_ORDINARY_NAME = re.compile(
-    r"(^|_)(prompt|answer|response|question|column|label|input|output|text|source)_key$"
-    r"|(^|_)(reward|fn|sort|model|cache|target|metric)_key$"
-    r"|(^|_)(eos|bos|pad|unk|sep|cls|mask|stop|start|end|special|image|video|audio)_token$"
-    r"|_(env|var|variable|name|file|path|dir|sock|url|uri|type|mode|method|header|prompt|template)$"
-)
+
+class _NameKind(IntEnum):
+    """Which values are secret under a name. A later kind covers more of them."""
+
+    ORDINARY = 0
+    SUSPECT_IF_RANDOM = 1
+    SUSPECT_UNLESS_WORDS = 2
+    SUSPECT = 3
+    CREDENTIAL = 4
+
+
+# The first pattern that occurs in the normalized name decides.
+_NAME_KINDS = {
+    _NameKind.ORDINARY: (
+        r"_(env|var|variable|name|user|file|path|dir|root|sock|url|uri|type|mode|method|header"
+        r"|prompt|template)$"
+    ),
+    _NameKind.CREDENTIAL: (
+        r"(pass(word|wd|phrase)|_pwd|authorization|(db|database|user|smtp|proxy)_pass"
+        r"|(api|app|client|consumer|signing|webhook)_?secrets?"
+        r"|(api|access|secret|private|account|subscription|license|auth|openai|wandb)_?keys?"
+        r"|(api|access|auth|bearer|session|refresh|security|private|sas|hf|hub|github)_?tokens?)$"
+    ),
+    _NameKind.SUSPECT: r"^(pwd|pass)$|(^|_)credentials?$",
+    _NameKind.SUSPECT_UNLESS_WORDS: r"(^|_)(secrets?|cookies?|auth|bearer|password_\w+)$",
+    _NameKind.SUSPECT_IF_RANDOM: r"key$|(^|_)(key|token|secret|jwt)(_|$)",
+}
 _PROSE_NAME = re.compile(r"(^|_)(prompt|template|stop|instructions?|rubric)$")
 
 _ORDINARY_VALUE = re.compile(
-    r"|empty|none|null|dummy|anon|true|false|[\w~./-]+\.(json|pem|txt|ya?ml)", re.IGNORECASE
+    r"|empty|none|null|dummy|anon|true|false|\{\w*\}|[\w~./-]+\.(jsonl?|parquet|csv|pem|txt|ya?ml)",
+    re.IGNORECASE,
 )
-_ONE_LONG_WORD = re.compile(r"[\w.~+/=:!@#%^&*$-]{12,}")
-_COLUMN_NAME = re.compile(r"([A-Z]?[a-z]{0,20}+\d{0,2}+([_.]|$)){1,12}")
+_KEY_CHARACTERS = re.compile(r"[\w.~+/=:!@#%^&*$-]{12,}")
+_LONG_RUN = re.compile(r"[A-Za-z0-9]{10,}")
+_WORD = re.compile(r"([A-Z]{1,15}|[a-z]{0,15}([A-Z][a-z]{2,14})*)\d{0,2}")
+"""A word in one case, or several in camel case."""
+_WORDS_OR_NUMBER = re.compile(r"([^\W\d]|[ -])+|\d{1,9}")
 _ONLY_VARIABLES = re.compile(r"([^:$]*:|[^$]{0,7})(\$\{\w+\}[^$]{0,3})+")
 """Such as `Bearer ${KEY}` or `me:${PASSWORD}`, which name a secret and do not reveal it."""
 
@@ -47,7 +69,9 @@ _USERINFO = re.compile(
     r"|(?<=://)(?P<unescaped>[\w.%-]+:(?!:|\d*[/?#,'\"])[^\s@]{1,256})@"
 )
 _QUERY = re.compile(r"(?<=[?&])(?P<name>[\w.-]+)=(?P<secret>[^\s&#'\"`]*[^\s&#'\"`.,:;)\]])")
-_SIGNATURE = re.compile(r"(x-(amz|goog)-)?(sig|signature|credential)|key|token|jwt", re.IGNORECASE)
+_SIGNATURE = re.compile(r"(x-(amz|goog)-)?(sig|signature|credential)", re.IGNORECASE)
+_PARAMETER_ALIASES = {"code": "key", "token": "secret"}
+"""Names that suggest a secret more strongly in a URL, as `code` does in Azure Functions."""
 _SIGNING_PARAMETER = re.compile(
     r"x-(amz|goog)-.*|awsaccesskeyid|googleaccessid|expires|policy|key-pair-id"
     r"|s(v|s|rt|r|p|t|e|pr|ip|i|dd|es|koid|ktid|kt|ke|ks|kv|aoid|uoid|cid)",
@@ -56,9 +80,11 @@ _SIGNING_PARAMETER = re.compile(
 """What S3, GCS, CloudFront and Azure add beside a signature. It changes with each signing."""
 _URL_QUERY = re.compile(r"\?(?P<query>[^\s#]*)")
 _PROVIDER_KEY = re.compile(
-    r"(?<![\w/.-])(?P<secret>sk-(?=[\w-]{0,200}\d)[\w-]{16,}|hf_[A-Za-z0-9]{30,}|gh[pousr]_\w{30,}"
-    r"|github_pat_\w{30,}|AIza[\w-]{35}|A[KS]IA[A-Z0-9]{16}\b|eyJ[\w-]{8,}\.eyJ[\w-]+\.[\w-]+)"
+    r"(?<![\w/.-])(?P<secret>(sk|glpat|xox[abp])-(?=[\w-]{0,200}[\dA-Z])[\w-]{16,}"
+    r"|hf_[A-Za-z0-9]{30,}|(gh[pousr]|github_pat)_\w{30,}|AIza[\w-]{35}|A[KS]IA[A-Z0-9]{16}\b"
+    r"|eyJ[\w-]{8,}\.eyJ[\w-]+\.[\w-]+)"
 )
+_WEBHOOK = re.compile(r"(hooks\.slack\.com/\w+|discord\.com/api/webhooks)/(?P<secret>[\w/-]+)")
 _BEARER = re.compile(r"\bBearer (?P<secret>(?=[\w.~+/-]{0,200}\d)[\w.~+/-]{8,}=*)")
 _NAMED_VALUES = (
     # password=X and --api-key=X, but not a keyword argument in a line of code.
@@ -80,53 +106,81 @@ _remembered: set[str] = set()
 
 _Replace = Callable[[str], str]
 """Gives the text to put in place of one secret."""
+_Recognize = Callable[[str, object], bool]
+"""Either `is_secret` or `is_credential`."""
+
+
+def is_credential(name: str, value: object) -> bool:
+    """Whether an option, flag or header with this name and value is certain to be a secret."""
+    return _name_kind(name) is _NameKind.CREDENTIAL and is_secret(name, value)
 
 
 def is_secret(name: str, value: object) -> bool:
-    """Whether an option, flag, header or variable with this name and value is a credential.
-
-    A name such as `judge_key` or `token` may also hold a column's name or a tokenizer's token, so
-    there the form of the value decides.
-    """
-    name = _normalize(name)
+    """Whether an option, flag or header is a credential or a suspected secret."""
+    kind = _name_kind(name)
     if not isinstance(value, str):
-        return type(value) is int and value >= 1000 and bool(_SECRET_NAME.search(name))
-    if _ORDINARY_NAME.search(name) or _ORDINARY_VALUE.fullmatch(value):
+        return type(value) is int and value >= 1000 and kind >= _NameKind.SUSPECT
+    if kind is _NameKind.ORDINARY or _ORDINARY_VALUE.fullmatch(value):
         return False
-    return bool(_SECRET_NAME.search(name) or (_AMBIGUOUS_NAME.search(name) and _is_opaque(value)))
+    if kind is _NameKind.SUSPECT:
+        return not value.startswith("/")  # `pwd` is also the working directory
+    if kind is _NameKind.SUSPECT_UNLESS_WORDS and not _WORDS_OR_NUMBER.fullmatch(value):
+        return True
+    return kind is _NameKind.CREDENTIAL or _looks_random(value)
 
 
 def is_secret_variable(name: str) -> bool:
-    """Whether an environment variable's name says that it holds a secret."""
-    name = _normalize(name)
-    marked = _SECRET_NAME.search(name) or _AMBIGUOUS_NAME.search(name) or "token" in name.split("_")
-    return bool(marked) and not _ORDINARY_NAME.search(name)
+    """Whether an environment variable may hold a secret, judging by its name alone."""
+    return name != "PWD" and _name_kind(name) is not _NameKind.ORDINARY
+
+
+def secret_variables() -> dict[str, str]:
+    """Return the environment variables that hold credentials, by name."""
+
+    def holds_credential(name: str, value: str) -> bool:
+        # Unlike an option, a variable that ends in one of these words is rarely anything else.
+        if _normalize(name).endswith(("_token", "_secret")) and _KEY_CHARACTERS.fullmatch(value):
+            return not _ORDINARY_VALUE.fullmatch(value)
+        return is_secret(name, value)
+
+    variables = sorted(os.environ.items())
+    return {k: v for k, v in variables if is_unlikely_by_chance(v) and holds_credential(k, v)}
 
 
 def redact(text: str) -> str:
     """Return a message, a log line or a traceback without its secrets."""
-    return _replace_in_text(_replace_known(text, _known_secrets()), _placeholder)
+    return _replace_in_text(_replace_known(text, _known_secrets()), _placeholder, is_secret)
 
 
 def redact_settings(settings: Any) -> Any:
     """Return a copy of nested mappings and lists without their secrets."""
     known = _known_secrets()
     named = map_text(settings, lambda text: _replace_known(text, known))
-    return _replace_in_settings(named, _placeholder)
+    return _replace_in_settings(named, _placeholder, is_secret)
+
+
+def mask_credentials(settings: Any) -> Any:
+    """Return a copy of settings that stays the same when only their credentials change.
+
+    It is for comparing and hashing, and not for output, because suspected secrets remain in it.
+    """
+    known = dict.fromkeys(_known_secrets(), REDACTED)
+    masked = map_text(settings, lambda x: _strip_urls(_replace_known(x, known), is_credential))
+    return _replace_in_settings(masked, lambda _: REDACTED, is_credential)
 
 
 def remember_secrets(settings: Any) -> None:
-    """Note the secrets in settings or in a list of arguments, to redact them wherever they recur.
+    """Note the credentials in settings or in arguments, to redact them wherever they recur.
 
     A library may quote a key without the name that marks it as one.
     """
 
     def remember(secret: str) -> str:
         forms = (secret, secret.rpartition(" ")[2], secret.partition(":")[2])
-        _remembered.update(form for form in forms if is_distinctive(form) and "${" not in form)
+        _remembered.update(x for x in forms if is_unlikely_by_chance(x) and "${" not in x)
         return secret
 
-    _replace_in_settings(settings, remember)
+    _replace_in_settings(settings, remember, is_credential)
     _remembered.discard(REDACTED)
 
 
@@ -135,21 +189,12 @@ def public_name(location: str) -> str:
 
     It stays the same when a password is changed or the URL is signed again.
     """
-    return redact(strip_credentials(location))
+    return strip_credentials(location)
 
 
 def strip_credentials(text: str) -> str:
     """Remove the user, the password and the whole signature from each URL in `text`."""
-
-    def strip_query(match: re.Match[str]) -> str:
-        pairs = [part.partition("=") for part in match["query"].split("&")]
-        public = [pair for pair in pairs if not _is_secret_parameter(pair[0], pair[2])]
-        if len(public) == len(pairs):
-            return match[0]
-        kept = ["".join(pair) for pair in public if not _SIGNING_PARAMETER.fullmatch(pair[0])]
-        return f"?{'&'.join(kept)}" if kept else ""
-
-    return _URL_QUERY.sub(strip_query, _USERINFO.sub("", text))
+    return _strip_urls(text, is_secret)
 
 
 @contextmanager
@@ -176,10 +221,13 @@ def redacting_errors() -> Iterator[None]:
         raise RuntimeError(message).with_traceback(error.__traceback__) from None
 
 
-def is_distinctive(value: str) -> bool:
-    """Whether a value is unlikely to occur by chance, so that every occurrence can be replaced."""
+def is_unlikely_by_chance(value: str) -> bool:
+    """Whether a secret is long enough that any text which contains it must be quoting it."""
     mixed = any(map(str.isdigit, value)) and any(map(str.isalpha, value))
     return len(value) >= 12 or (len(value) >= 7 and mixed)
+
+
+is_distinctive = is_unlikely_by_chance
 
 
 def map_text(value: Any, change: Callable[[str], Any]) -> Any:
@@ -200,13 +248,34 @@ def _normalize(name: str) -> str:
     return re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", "_", name).strip("_").lower()
 
 
-def _is_opaque(value: str) -> bool:
-    """Whether a value has the form of a generated key, and not of a name, a token or a sentence."""
-    return bool(_ONE_LONG_WORD.fullmatch(value)) and not _COLUMN_NAME.fullmatch(value)
+@lru_cache(maxsize=4096)
+def _name_kind(name: str) -> _NameKind:
+    kinds = (kind for kind, pattern in _NAME_KINDS.items() if re.search(pattern, _normalize(name)))
+    return next(kinds, _NameKind.ORDINARY)
 
 
-def _is_secret_parameter(name: str, value: str) -> bool:
-    return bool(value and _SIGNATURE.fullmatch(name)) or is_secret(name, value)
+def _looks_random(value: str) -> bool:
+    """Whether a value has the form of a generated key, and not of a name, a path or a sentence."""
+    runs = _LONG_RUN.findall(value) if _KEY_CHARACTERS.fullmatch(value) else []
+    return not all(map(_WORD.fullmatch, runs))
+
+
+def _is_secret_parameter(name: str, value: str, recognize: _Recognize) -> bool:
+    if _SIGNATURE.fullmatch(name):
+        return not _ORDINARY_VALUE.fullmatch(value)
+    return recognize(_PARAMETER_ALIASES.get(name.lower(), name), value)
+
+
+def _strip_urls(text: str, recognize: _Recognize) -> str:
+    def strip_query(match: re.Match[str]) -> str:
+        pairs = [part.partition("=") for part in match["query"].split("&")]
+        public = [pair for pair in pairs if not _is_secret_parameter(pair[0], pair[2], recognize)]
+        if len(public) == len(pairs):
+            return match[0]
+        kept = ["".join(pair) for pair in public if not _SIGNING_PARAMETER.fullmatch(pair[0])]
+        return f"?{'&'.join(kept)}" if kept else ""
+
+    return _URL_QUERY.sub(strip_query, _USERINFO.sub("", text))
 
 
 def _placeholder(secret: str) -> str:
@@ -216,9 +285,7 @@ def _placeholder(secret: str) -> str:
 def _known_secrets() -> dict[str, str]:
     """Map each known secret to its replacement, longest first, since one may contain another."""
     known = dict.fromkeys(_remembered.copy(), REDACTED)
-    for name, value in sorted(os.environ.items()):
-        if is_distinctive(value) and is_secret_variable(name):
-            known[value] = f"${{{name}}}"
+    known |= {value: f"${{{name}}}" for name, value in secret_variables().items()}
     secrets = (secret for secret in known if not _ORDINARY_VALUE.fullmatch(secret))
     return {secret: known[secret] for secret in sorted(secrets, key=len, reverse=True)}
 
@@ -229,43 +296,46 @@ def _replace_known(text: str, known: Mapping[str, str]) -> str:
     return text
 
 
-def _replace_in_text(text: str, replace: _Replace, prose: bool = False) -> str:
+def _replace_in_text(
+    text: str, replace: _Replace, recognize: _Recognize, prose: bool = False
+) -> str:
     """In `prose`, such as a prompt, `password=...` is taken to be part of the wording."""
 
     def substitute(match: re.Match[str]) -> str:
         group = "secret" if match["secret"] else "unescaped"
         name, secret = match.groupdict().get("name"), match[group]
         if match.re is _QUERY:
-            if not _is_secret_parameter(match["name"], secret):
+            if not _is_secret_parameter(match["name"], secret, recognize):
                 return match[0]
-        elif name and (secret.startswith("$") or not is_secret(name, secret)):
+        elif name and (secret.startswith("$") or not recognize(name, secret)):
             return match[0]
         start, end = (place - match.start() for place in match.span(group))
         return match[0][:start] + replace(secret) + match[0][end:]
 
-    for pattern in (_USERINFO, _QUERY, _PROVIDER_KEY, _BEARER, *(() if prose else _NAMED_VALUES)):
+    patterns = (_USERINFO, _QUERY, _PROVIDER_KEY, _WEBHOOK, _BEARER)
+    for pattern in patterns if prose else (*patterns, *_NAMED_VALUES):
         text = pattern.sub(substitute, text)
     return text
 
 
-def _replace_in_settings(value: Any, replace: _Replace, name: str = "") -> Any:
-    """`name` is the key or flag that `value` belongs to."""
-    if isinstance(value, Mapping):
-        # Everything under a key such as `credentials` is secret.
-        inherited = _SECRET_NAME.search(_normalize(name))
-        return {
-            key: _replace_in_settings(item, replace, name if inherited else str(key))
-            for key, item in value.items()
-        }
-    if isinstance(value, list | tuple):
-        names = _item_names(value, name)
-        items = [_replace_in_settings(x, replace, n) for x, n in zip(value, names, strict=True)]
-        return items if isinstance(value, list) else tuple(items)
-    if is_secret(name, value):
-        return replace(str(value))
-    if isinstance(value, str):
-        return _replace_in_text(value, replace, prose=bool(_PROSE_NAME.search(_normalize(name))))
-    return value
+def _replace_in_settings(settings: Any, replace: _Replace, recognize: _Recognize) -> Any:
+    def visit(value: Any, name: str) -> Any:
+        """`name` is the key or flag that `value` belongs to."""
+        if isinstance(value, Mapping):
+            # The entries under a key such as `credentials` are at least as secret as that key.
+            outer = name if _name_kind(name) > _NameKind.SUSPECT_IF_RANDOM else ""
+            return {k: visit(v, max(str(k), outer, key=_name_kind)) for k, v in value.items()}
+        if isinstance(value, list | tuple):
+            items = list(map(visit, value, _item_names(value, name)))
+            return items if isinstance(value, list) else tuple(items)
+        if recognize(name, value):
+            return replace(str(value))
+        if isinstance(value, str):
+            prose = bool(_PROSE_NAME.search(_normalize(name)))
+            return _replace_in_text(value, replace, recognize, prose)
+        return value
+
+    return visit(settings, "")
 
 
 def _item_names(items: list[Any] | tuple[Any, ...], name: str) -> Iterator[str]:
@@ -280,6 +350,6 @@ def _item_names(items: list[Any] | tuple[Any, ...], name: str) -> Iterator[str]:
             yield name
         else:
             # A flag may take several keys, but a positional argument may also follow it.
-            belongs = flag and (first or (isinstance(item, str) and _is_opaque(item)))
+            belongs = flag and (first or (isinstance(item, str) and _looks_random(item)))
             yield flag if belongs and is_secret(flag, item) else name
             first = False

@@ -96,9 +96,9 @@ def _open(file: Path, renders: bool = False) -> "RayCluster | Slurm":
 
 def _job(cluster: "Cluster", arguments: list[str]) -> "Job":
     from burnish.cluster.job import make_job
-    from burnish.config.variables import deferring
+    from burnish.config.variables import leave_secret_variables_unexpanded
 
-    with deferring():
+    with leave_secret_variables_unexpanded():
         return make_job(cluster, load(arguments))
 
 

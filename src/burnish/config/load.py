@@ -14,7 +14,7 @@ from burnish.config.limits import ConfigBudget, ConfigTooLarge, check_limits
 from burnish.config.rules import check_config
 from burnish.config.schema import Config
 from burnish.config.syntax import format_yaml, parse_yaml
-from burnish.config.variables import conceal, expand, require_secrets
+from burnish.config.variables import expand, require_secrets, with_placeholders
 from burnish.errors import UserError, did_you_mean
 from burnish.redaction import public_name, redact_settings, remember_secrets
 
@@ -123,8 +123,8 @@ def validate(settings: Mapping[str, Any], whole: bool = True) -> Config:
 
 
 def config_tree(config: Config) -> dict[str, Any]:
-    """Return `config` as plain values to store or show, with its secrets concealed."""
-    return conceal(_plain_tree(config))
+    """Return `config` as plain values to store or show, with placeholders for its secrets."""
+    return with_placeholders(unredacted_tree(config))
 
 
 def stored_config_tree(config: Config) -> dict[str, Any]:
@@ -132,7 +132,7 @@ def stored_config_tree(config: Config) -> dict[str, Any]:
 
     An older run may have stored its secrets in clear.
     """
-    tree = _plain_tree(config)
+    tree = unredacted_tree(config)
     remember_secrets(tree)
     return redact_settings(tree)
 
@@ -141,7 +141,8 @@ def dump_config(config: Config) -> str:
     return format_yaml(config_tree(config))
 
 
-def _plain_tree(config: Config) -> dict[str, Any]:
+def unredacted_tree(config: Config) -> dict[str, Any]:
+    """Return `config` as plain values, secrets included. It must not be stored or shown."""
     tree = config.model_dump(mode="json")
     if len(config.reward) == 1 and config.reward[0].weight == 1 and not config.reward[0].options:
         tree["reward"] = config.reward[0].name

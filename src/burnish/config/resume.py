@@ -1,13 +1,22 @@
 """Which settings give a run its meaning, and so cannot change when it is resumed."""
 
-import re
+import hashlib
+import json
+import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from burnish.config.keys import flatten, keys_under
-from burnish.config.load import SOURCE_KEYS, config_tree, stored_config_tree, validate
+from burnish.config.load import (
+    SOURCE_KEYS,
+    config_tree,
+    stored_config_tree,
+    unredacted_tree,
+    validate,
+)
 from burnish.config.schema import Config
-from burnish.redaction import REDACTED, strip_credentials
+from burnish.config.variables import fill_placeholders
+from burnish.redaction import mask_credentials
 
 FREE_KEYS = frozenset(
     {
@@ -48,47 +57,72 @@ FREE_KEYS = frozenset(
 LOCATION_KEYS = frozenset({"model.name", "model.revision", "algorithm.teacher"})
 """Files may move, data too. Their contents must stay the same, which fingerprints check."""
 
-_CONCEALED = re.compile(rf"(?:{re.escape(REDACTED)}|(?<!\$)\$\{{\w+\}})+")
-
 
 class Change(NamedTuple):
+    """A setting's stored and current values, both with placeholders for their secrets."""
+
     key: str
     before: Any
     after: Any
 
+    def describe(self) -> str:
+        if self.before != self.after:
+            return f"`{self.key}` was {self.before!r}, and is now {self.after!r}"
+        return (
+            f"`{self.key}` has changed in a value that is hidden because it may be a secret (if "
+            "that is a key which you rotate, write it as ${NAME}, with a name such as "
+            "JUDGE_API_KEY)"
+        )
 
-def changes_of_meaning(stored: Mapping[str, Any], config: Config) -> list[Change]:
-    """How `config` differs from a stored `config_tree`, in the keys that may not change."""
+
+def secret_digests(config: Config) -> dict[str, str]:
+    """Return a salted digest of each setting whose placeholders hide more than credentials.
+
+    A run stores them so that `changes_of_meaning` notices a change of a suspected secret, or of
+    the host in a `${DATABASE_URL}`.
+    """
+    shown = _comparable(fill_placeholders(config_tree(config), {}))
+    actual = _comparable(unredacted_tree(config))
+    return {k: _digest(v, os.urandom(16).hex()) for k, v in actual.items() if v != shown[k]}
+
+
+def changes_of_meaning(
+    stored: Mapping[str, Any], config: Config, digests: Mapping[str, str] | None = None
+) -> list[Change]:
+    """Return how `config` differs from a run's settings, in the keys that may not change.
+
+    `stored` and `digests` are the run's `config_tree` and `secret_digests`.
+    """
     # Validation gives their defaults to keys that are newer than the run.
-    before = flatten(stored_config_tree(validate(flatten(stored), whole=False)))
-    after = flatten(config_tree(config))
+    old = validate(flatten(stored), whole=False)
+    redacted = stored_config_tree(old)
+    shown = _comparable(fill_placeholders(redacted, {}))
+    filled = _comparable(fill_placeholders(unredacted_tree(old), os.environ))
+
+    def is_unchanged(key: str, value: Any) -> bool:
+        if value == shown[key]:  # each placeholder stands where there is now a credential
+            return True
+        if digests and key in digests:
+            return digests[key] == _digest(value, salt=digests[key].partition(":")[0])
+        return bool(value == filled[key])
+
+    before, after = flatten(redacted), flatten(config_tree(config))
     return [
-        Change(key, before[key], value)
-        for key, value in after.items()
-        if not _same_but_for_secrets(_meaning(key, before[key]), _meaning(key, value))
+        Change(key, before[key], after[key])
+        for key, value in _comparable(unredacted_tree(config)).items()
+        if not is_unchanged(key, value)
     ]
 
 
-def _same_but_for_secrets(before: Any, after: Any) -> bool:
-    """Compare two concealed values. A key may be rotated, and a URL may be signed again."""
-    if before == after:
-        return True
-    if isinstance(before, dict) and isinstance(after, dict):
-        return before.keys() == after.keys() and all(
-            _same_but_for_secrets(before[key], after[key]) for key in before
-        )
-    if isinstance(before, list) and isinstance(after, list):
-        return len(before) == len(after) and all(map(_same_but_for_secrets, before, after))
-    if not (isinstance(before, str) and isinstance(after, str)):
-        return False
-    stripped = strip_credentials(before), strip_credentials(after)
-    return any(_fits(a, b) or _fits(b, a) for a, b in ((before, after), stripped))
+def _comparable(tree: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings by dotted key, without anything that may change on a resume."""
+    return {key: _meaning(key, value) for key, value in flatten(mask_credentials(tree)).items()}
 
 
-def _fits(concealed: str, text: str) -> bool:
-    """Whether `text` is `concealed` with some secret in the place of each placeholder."""
-    parts = _CONCEALED.split(concealed)
-    return parts == ["", ""] or bool(re.fullmatch(r"\S*".join(map(re.escape, parts)), text))
+def _digest(value: Any, salt: str) -> str:
+    """Hash a value with scrypt, which is slow enough to hinder guessing a password."""
+    text = json.dumps(value, sort_keys=True).encode()
+    return f"{salt}:{hashlib.scrypt(text, salt=salt.encode(), n=2**14, r=8, p=1, dklen=16).hex()}"
 
 
 def _meaning(key: str, value: Any) -> Any:

@@ -12,8 +12,8 @@ from burnish.config.limits import ConfigBudget
 from burnish.errors import UserError
 from burnish.redaction import (
     REDACTED,
-    is_distinctive,
     is_secret_variable,
+    is_unlikely_by_chance,
     map_text,
     redact_settings,
     strip_credentials,
@@ -25,7 +25,7 @@ _VARIABLE = re.compile(
 )
 _UNFILLED = re.compile("\ue000(\\w+)\ue000")
 """Stands for a variable that has not been filled in. The marks are private-use characters."""
-_deferring = ContextVar("deferring", default=False)
+_for_another_machine = ContextVar("for_another_machine", default=False)
 
 
 class _Template(NamedTuple):
@@ -58,8 +58,8 @@ def expand(
             if default is not None and not os.environ.get(name):
                 return default
             unset = name not in os.environ
-            private = default is None and (is_secret_variable(name) or name.upper().endswith("KEY"))
-            if (_deferring.get() and (private or unset)) or (allow_unset and unset):
+            private = default is None and is_secret_variable(name)
+            if (_for_another_machine.get() and (private or unset)) or (allow_unset and unset):
                 return f"\ue000{name}\ue000"
             if unset:
                 raise UserError(
@@ -85,22 +85,22 @@ def expand(
 
 
 @contextmanager
-def deferring() -> Iterator[None]:
-    """Within this, `expand` leaves secrets and unset variables for another machine to fill in."""
-    token = _deferring.set(True)
+def leave_secret_variables_unexpanded() -> Iterator[None]:
+    """Make `expand` skip secret and unset variables, so that a cluster can fill them in later."""
+    token = _for_another_machine.set(True)
     try:
         yield
     finally:
-        _deferring.reset(token)
+        _for_another_machine.reset(token)
 
 
-def conceal(tree: Any) -> Any:
-    """Return settings in the form to write out, which `expand` turns back into `tree`.
+def with_placeholders(tree: Any) -> Any:
+    """Return a copy of settings that is safe to store, with a placeholder for each secret.
 
     A secret from the environment becomes `${NAME}`. Any other becomes `REDACTED`, and is lost.
     """
     escaped = map_text(tree, _escape)
-    names = {value: name for name, value in sorted(os.environ.items()) if is_distinctive(value)}
+    names = {v: name for name, v in sorted(os.environ.items()) if is_unlikely_by_chance(v)}
 
     def restore(value: Any, plain: Any, redacted: Any) -> Any:
         if isinstance(value, dict):
@@ -111,12 +111,20 @@ def conceal(tree: Any) -> Any:
             return value
         secret, template = plain != redacted, _templates.get(value)
         if template and all(os.environ.get(k) == v for k, v in template.variables.items()):
-            named = is_distinctive(value) and any(map(is_secret_variable, template.variables))
-            return template.text if secret or named else plain
+            return template.text if secret else plain
         # In a Python call, the user's own code has read the variable.
         return f"${{{names[value]}}}" if secret and value in names else plain
 
     return redact_settings(restore(tree, escaped, redact_settings(escaped)))
+
+
+def fill_placeholders(stored: Any, variables: Mapping[str, str]) -> Any:
+    """Fill in each `${NAME}` in stored settings. One that `variables` lacks becomes `REDACTED`."""
+
+    def fill(match: re.Match[str]) -> str:
+        return variables.get(match["name"], REDACTED) if match["name"] else "${"
+
+    return map_text(stored, lambda text: _VARIABLE.sub(fill, text))
 
 
 def require_secrets(settings: Mapping[str, Any]) -> None:
@@ -129,7 +137,7 @@ def require_secrets(settings: Mapping[str, Any]) -> None:
                 f"`{key}`{within} held a secret, which was not stored. Give it again as {key}=..., "
                 "or write ${NAME} in the config to read it from an environment variable."
             )
-        elif (unset := _UNFILLED.search(text)) and not _deferring.get():
+        elif (unset := _UNFILLED.search(text)) and not _for_another_machine.get():
             problems.append(
                 f"`{key}`{within} uses ${{{unset[1]}}}, but that environment variable is not set."
             )
