@@ -34,6 +34,7 @@ POOLS = []
 @pytest.fixture
 def small_budget(monkeypatch):
     monkeypatch.setattr(expansion, "FREE_BYTES", 2**20)
+    monkeypatch.setattr(expansion, "PARQUET_FREE_BYTES", 2**20)
 
 
 @pytest.fixture
@@ -104,7 +105,7 @@ def test_a_parquet_file_is_refused_before_it_expands(
     (tmp_path / "a.parquet").write_bytes(PARQUET_BOMBS[kind]())
 
     def refuse():
-        with pytest.raises(UserError, match="a.parquet.* expands? past the limit"):
+        with pytest.raises(UserError, match="a.parquet.* expands? past the limit of 1 MiB"):
             load(tmp_path / "a.parquet")
 
     assert peak_arrow_bytes(refuse) < 2**23
@@ -197,6 +198,23 @@ def test_rows_that_share_a_long_system_message_load(tmp_path, small_budget):
     (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(text.encode()))
     for file in tmp_path.iterdir():
         assert [task.columns for task in load(file)] == rows
+
+
+def test_the_default_limit_allows_a_constant_few_shot_column_but_not_gigabytes(
+    tmp_path, peak_arrow_bytes
+):
+    questions = [f"{n % 999} + {n % 997}?" for n in range(40_000)]
+    for name, size in (("few-shot", 8500), ("huge", 2**16)):
+        rows = pa.table({"question": questions, "shots": repeated("a" * size, len(questions))})
+        pq.write_table(rows, tmp_path / f"{name}.parquet", store_schema=False)
+    assert (tmp_path / "few-shot.parquet").stat().st_size < 400_000
+    assert len(splits(tmp_path / "few-shot.parquet", val_fraction=0).train[0]) == 40_000
+
+    def refuse():
+        with pytest.raises(UserError, match=f"{EXPANDS} of 512 MiB"):
+            load(tmp_path / "huge.parquet")
+
+    assert peak_arrow_bytes(refuse) < 2**23
 
 
 def test_the_decoded_size_counts_each_copy():

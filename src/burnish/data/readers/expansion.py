@@ -12,6 +12,9 @@ from burnish.errors import UserError
 FREE_BYTES = 2**27
 MAX_RATIO = 500
 """A source may expand to `FREE_BYTES`, plus this many times the size of its files."""
+PARQUET_FREE_BYTES = 2**29
+"""Replaces `FREE_BYTES` for Parquet, which stores a constant column in almost no space. A stream
+keeps the lower limit, because it must be read up to the limit before it can be refused."""
 ROW_BYTES = 100
 """What a row counts for beyond its own size, since even an empty one takes time and memory."""
 
@@ -20,7 +23,15 @@ class ExpansionBudget:
     """The bytes that the files of one source may still expand to."""
 
     def __init__(self) -> None:
-        self.left = FREE_BYTES
+        self.left = self._free_bytes = FREE_BYTES
+
+    def allow_parquet(self) -> None:
+        """Raise the free allowance to that of Parquet. The files of a source share it."""
+        self.left += PARQUET_FREE_BYTES - self._free_bytes
+        self._free_bytes = PARQUET_FREE_BYTES
+
+    def describe_limit(self) -> str:
+        return f"the limit of {self._free_bytes // 2**20} MiB plus {MAX_RATIO} times the file size"
 
     def credit(self, stored_bytes: int) -> None:
         self.left += MAX_RATIO * stored_bytes
@@ -29,9 +40,9 @@ class ExpansionBudget:
         self.left -= expanded_bytes
         if self.left < 0:
             raise UserError(
-                f"{name} expands past the limit of {FREE_BYTES // 2**20} MiB plus {MAX_RATIO} "
-                "times its size. If its rows really repeat that much, save it as plain JSONL, or "
-                "move the repeated text to `data.system_prompt` or `data.prompt_template`."
+                f"{name} expands past {self.describe_limit()}. If its rows really repeat that "
+                "much, save it as plain JSONL, or move the repeated text to `data.system_prompt` "
+                "or `data.prompt_template`."
             )
 
 

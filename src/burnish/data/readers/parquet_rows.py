@@ -37,6 +37,7 @@ def parquet_batches(
     file: IO[bytes], name: str, budget: ExpansionBudget
 ) -> Iterator[pa.RecordBatch]:
     """Decode the file in batches of a few megabytes, and charge it to `budget`."""
+    budget.allow_parquet()
     with pq.ParquetFile(file, buffer_size=_BUFFER_BYTES, pre_buffer=False) as table:
         check_schema(table.schema_arrow, name)
         groups = list(_measure(file, table.metadata, name, budget))
@@ -85,8 +86,9 @@ def _measure(
             row = chunk.total_uncompressed_size * -(-values // group.num_rows)
             if row > budget.left and values > group.num_rows:
                 raise UserError(
-                    f"{name}: one row of `{column.path}` may expand past the limit on a file of "
-                    "this size. Save the file with smaller row groups, or as JSONL."
+                    f"{name}: one row of `{column.path}` may expand past "
+                    f"{budget.describe_limit()}. Save the file with smaller row groups, or as "
+                    "JSONL."
                 )
             unmeasured_row += row
         yield _RowGroup(left - budget.left, unmeasured_row)
