@@ -8,6 +8,7 @@ import pytest
 
 from burnish import Env, Step, UserError
 from burnish.envs.guess import Guess
+from burnish.model.chat import ChatFormat
 from tests.support import parts
 from tests.support.scripted import byte_tokenizer, play
 
@@ -56,6 +57,25 @@ def test_reset_takes_what_it_names_and_may_write_the_prompt():
         "<s><user>p3!</s><assistant>",
         2,
     )
+
+
+@pytest.mark.parametrize("max_tokens", [100, 10_000])
+def test_a_huge_prompt_from_reset_is_never_tokenized_whole(monkeypatch, caplog, max_tokens):
+    tokenize, sizes, prompts = ChatFormat.tokenize, [], iter(["x" * 2**18, "p"])
+
+    def recording(self, texts, from_start=True):
+        sizes.extend(map(len, texts))
+        return tokenize(self, texts, from_start)
+
+    class Wordy(Echo):
+        def reset(self):
+            return next(prompts)
+
+    monkeypatch.setattr(ChatFormat, "tokenize", recording)
+    episodes = play(["bye"], ["bye"], env={"name": Wordy, "max_tokens": max_tokens})
+    assert sorted(episode.counts["crashed"] for episode in episodes) == [0, 1]
+    assert "has a prompt that fills `env.max_tokens`" in caplog.text
+    assert max(sizes) <= 2**14
 
 
 def test_limits_on_turns_and_tokens():

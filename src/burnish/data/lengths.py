@@ -24,8 +24,8 @@ LONG_TEXT = 2**16
 A tokenizer takes over 100 bytes of memory for each character."""
 _PIECE = 2**14
 _MAX_CHARACTERS_PER_TOKEN = 32
-_SEAM_TOKENS = 64
-"""More than the tokens that cutting a text in two can add."""
+_SPLIT_MARGIN_TOKENS = 64
+"""Splitting a text can add tokens at the split, so this many are taken off each piece's count."""
 _BATCH_TASKS, _BATCH_CHARACTERS = 512, 2**18
 
 
@@ -69,7 +69,8 @@ class Fitter:
         characters = 0
         for task in tasks:
             size = self.encoder.size(task)
-            if size > LONG_TEXT and any(map(self._is_oversized, self.encoder.render(task))):
+            texts = self.encoder.render(task) if size > LONG_TEXT else ()
+            if any(is_oversized(x, self.limit.tokens, self.encoder.count_tokens) for x in texts):
                 yield from self._encode(batch)
                 yield OversizedQuestion(task, ())
                 batch, characters = [], 0
@@ -128,14 +129,6 @@ class Fitter:
                 raise UserError(f"{task.origin}: the prompt has no tokens. Remove the row.")
             yield Question(task, ids)
 
-    def _is_oversized(self, text: str) -> bool:
-        """Count `text`'s tokens a piece at a time, and stop once it is surely over the limit."""
-        if len(text) > max(LONG_TEXT, _MAX_CHARACTERS_PER_TOKEN * self.limit.tokens):
-            return True
-        pieces = (text[start : start + _PIECE] for start in range(0, len(text), _PIECE))
-        totals = accumulate(self.encoder.count_tokens(piece) - _SEAM_TOKENS for piece in pieces)
-        return any(total > self.limit.tokens for total in totals)
-
     def _report(self, which: str, origin: str, tokens: int, usable: bool) -> None:
         """`tokens` is 0 for a task that was too long to tokenize."""
         finding = (
@@ -167,6 +160,15 @@ class Fitter:
                 m | {"content": shortened(m["content"])} if m is longest else m for m in prompt
             ]
         return next(self.questions([replace(question.task, prompt=prompt)]))
+
+
+def is_oversized(text: str, max_tokens: int, count_tokens: Callable[[str], int]) -> bool:
+    """Count `text`'s tokens a piece at a time, and stop once it is surely over `max_tokens`."""
+    if len(text) > max(LONG_TEXT, _MAX_CHARACTERS_PER_TOKEN * max_tokens):
+        return True
+    pieces = (text[start : start + _PIECE] for start in range(0, len(text), _PIECE))
+    totals = accumulate(count_tokens(piece) - _SPLIT_MARGIN_TOKENS for piece in pieces)
+    return any(total > max_tokens for total in totals)
 
 
 def sample_of(source: Source) -> Source:

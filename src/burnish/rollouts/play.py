@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from burnish.config.schema import GradingConfig
+from burnish.data.lengths import LONG_TEXT, is_oversized
 from burnish.envs.thread import EpisodeThread, OutOfTime
 from burnish.envs.world import Reaction, Setting, World
 from burnish.model.chat import ChatFormat
@@ -131,9 +132,18 @@ class Play:
     def _begin(self, prompt: list[Message]) -> None:
         if prompt != [{"role": "user", "content": self._task.prompt}]:
             self._task = replace(self._task, prompt=_simplest(prompt, self._task))
-        self.transcript = Transcript(self._stage.chat, prompt, self._task.origin)
-        if self.room < 1:
+        if not self._is_oversized(prompt):
+            self.transcript = Transcript(self._stage.chat, prompt, self._task.origin)
+        if not self.transcript or self.room < 1:
             self._crash(Fault(f"{self._subject} has a prompt that fills `env.max_tokens`."))
+
+    def _is_oversized(self, prompt: list[Message]) -> bool:
+        """Check whether a long prompt is over the episode's limit, without tokenizing it whole."""
+        chat = self._stage.chat
+        text = chat.render(chat.opening(prompt), self._task.origin)
+        return len(text) > LONG_TEXT and is_oversized(
+            text, self._stage.longest, lambda piece: len(chat.tokenize([piece], False)[0])
+        )
 
     def _follow(self, reaction: Reaction, transcript: Transcript) -> None:
         self._steps.append(Grade(reaction.reward, reaction.metrics))
