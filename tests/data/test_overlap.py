@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from burnish import Env, Step
+from burnish import Env, Step, UserError
 from burnish.config.schema import DataConfig, EnvConfig
 from burnish.data.responses import shape_for
 from burnish.data.splits import load_splits
@@ -73,10 +73,10 @@ def test_a_system_message_that_holds_the_task_tells_prompts_apart(write):
 
 
 def test_prompts_are_compared_before_and_after_their_template(write, caplog):
-    source = {"path": write("a", ["a", chat("b"), "c", "d"]), "prompt_template": "Q: {prompt}"}
+    source = {"path": write("a", ["a", chat("b"), "c", *"def"]), "prompt_template": "Q: {prompt}"}
     train, _ = splits([source], val=write("b", ["Q: a", "b", "c"]))
-    assert prompts(train) == ["Q: d"]
-    assert "3 of the 4 training tasks have the same prompt as a held-out task" in caplog.text
+    assert prompts(train) == ["Q: d", "Q: e", "Q: f"]
+    assert "3 of the 6 training tasks have the same prompt as a held-out task" in caplog.text
 
 
 def test_the_cut_is_the_released_one_and_its_prompts_leave_every_source(write):
@@ -127,6 +127,41 @@ def test_rows_with_responses_are_compared_by_prompt(write, algorithm, trained, h
     assert [task.columns for task in train] == [other]
 
 
+def sft_config(write, trained, held):
+    train, val = (
+        write(name, [row if isinstance(row, dict) else {"messages": row} for row in rows])
+        for name, rows in (("a", trained), ("b", held))
+    )
+    return DataConfig(train=train, val=val)
+
+
+def test_conversations_that_only_open_alike_are_all_trained_on(write):
+    rows = [chat("hi" if n % 10 else f"yo {n}", "hello", f"{n} + 1?", "x") for n in range(210)]
+    (train,), (val,) = load_splits(
+        sft_config(write, rows[:200], rows[200:]), shape=shape_for("sft")
+    )
+    assert (len(train), [task.trained_on for task in val]) == (200, [False] * 10)
+
+
+@pytest.mark.parametrize(
+    ("held", "leaked"),
+    [
+        (chat("q", "x"), True),
+        (chat("q", "a", "r", "x"), True),
+        (chat("q", "a", "r", "b", "s", "x"), True),
+        ({"messages": "q", "completion": chat("q", "a", "r", "x")[1:]}, True),
+        (chat("q", "x", "r", "b"), False),
+        (chat("q", "a", "r", "b", "s", "c", "t", "x"), False),
+    ],
+)
+def test_a_held_out_conversation_is_compared_with_each_trained_turn(write, held, leaked):
+    config = sft_config(write, [chat("q", "a", "r", "b", "s", "c"), chat("other", "a")], [held])
+    (train,), _ = load_splits(config, shape=shape_for("sft"))
+    assert len(train) == 2 - leaked
+    (train,), (val,) = load_splits(config, shape=shape_for("sft"), version=1)
+    assert (len(train), val[0].trained_on) == (2, leaked)
+
+
 class Seeded(Env):
     def reset(self, seed):
         return f"Guess {seed}"
@@ -156,12 +191,41 @@ def test_a_source_that_is_listed_on_both_sides_stays_and_is_marked(write):
     assert [task.trained_on for source in val for task in source] == [True, True, False]
 
 
+@pytest.mark.parametrize(
+    ("trained", "held"),
+    [(["abc", "d"], ["cba"]), (["ab", "c", "d"], ["abc"]), (["abc", "d"], ["a", "bc"])],
+)
+def test_the_same_set_is_recognized_by_its_prompts(write, trained, held):
+    train, val = splits(
+        [write(f"train-{x}", x) for x in trained], val=[write(f"val-{x}", x) for x in held]
+    )
+    assert prompts(train) == list("abcd")
+    assert [task.trained_on for source in val for task in source] == [True] * 3
+
+
+@pytest.mark.parametrize("path", ["a.jsonl", "./a.jsonl", "a*.jsonl"])
+def test_the_spelling_of_a_path_does_not_matter(write, tmp_path, monkeypatch, path):
+    monkeypatch.chdir(tmp_path)
+    write("a", "ab")
+    assert prompts(splits(["a.jsonl", write("b", "cde")], val=path).train) == list("abcde")
+
+
+@pytest.mark.parametrize(("held", "removed"), [(26, 26), (49, 49), (51, 50)])
+def test_an_overlap_that_takes_most_of_the_training_data_is_refused(write, held, removed):
+    texts = [f"q{n}" for n in range(51)]
+    config = DataConfig(train=write("a", texts[:50]), val=write("b", texts[:held]))
+    message = f"{removed} of the 50 training tasks .* only {50 - removed} .* Give a `data.val`"
+    with pytest.raises(UserError, match=message):
+        load_splits(config)
+    assert prompts(load_splits(config, version=1).train) == texts[:50]
+
+
 def test_a_run_never_samples_a_held_out_prompt(train, write):
-    texts = [f"what is {n}?" for n in range(6)]
+    texts = [f"what is {n}?" for n in range(5)]
     sources = [{"path": write("a", texts)}, {"path": write("b", [chat(texts[0])]), "weight": 2}]
-    run = train(data={"train": sources, "val": write("c", texts[:3])})
+    run = train(data={"train": sources, "val": write("c", texts[:2])})
     for step in (1, 2):
-        assert {row["prompt"] for row in stock.rollouts(run.dir, step)} == set(texts[3:])
+        assert {row["prompt"] for row in stock.rollouts(run.dir, step)} == set(texts[2:])
     assert "val/trained_on" not in run.metrics[-1]
 
 

@@ -11,7 +11,7 @@ from burnish.data.prompts import fields_of, fill, is_blank, read_prompt
 from burnish.data.readers.rows import Hints, Row
 from burnish.errors import UserError, did_you_mean
 from burnish.plugins.arguments import plain_name
-from burnish.types import Prompt
+from burnish.types import Message, Prompt
 
 _PROMPTS = ("prompt", "question", "problem", "messages", "conversations")
 _WORKED = re.compile(r"(?:^|\s)#### *(-?\$?[\d.][\d.,/]*)\s*$")
@@ -102,6 +102,10 @@ class Shape:
         columns = sorted(set(self._fields.values()))
         bare = "\n".join(str(text if c == self.prompt else value_at(row, c)) for c in columns)
         return [bare if isinstance(prompt, str) else [*prompt[:-1], prompt[-1] | {"content": bare}]]
+
+    def later_turns(self, answer: Any) -> Sequence[Message]:
+        """Return the turns between a row's prompt and the last response that it teaches."""
+        return ()
 
     def _untemplated_text(self, row: Row, prompt: Prompt) -> str:
         """Return the text that `{prompt}` stood for when the template made `prompt`."""

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from array import array
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -67,6 +67,9 @@ class PromptIndex:
     system message, and any columns that an environment receives. A context of 0 means none. A row
     may have several entries, such as its prompt before and after `data.prompt_template`.
 
+    A row with several responses to learn has an entry for the prompt of each. All of them count
+    when the row is trained on, but only the last one counts when it is held out.
+
     Python's `hash` differs between processes, so these are only compared, never stored or ranked.
     """
 
@@ -74,31 +77,48 @@ class PromptIndex:
         """`env_columns` names what the environment's `reset` receives. None stands for all."""
         self._has_env, self._env_columns = has_env, env_columns
         self._rows, self._conversations, self._contexts = array("I"), array("q"), array("q")
+        self._is_last = array("B")
 
-    def add(self, row: int, prompt: Prompt, answer: Any, columns: Mapping[str, Any]) -> None:
-        if isinstance(prompt, str):
-            conversation, context = hash(normalize_text(prompt)), 0
-        else:
-            conversation, context = _hash_messages(prompt)
+    def add(
+        self,
+        row: int,
+        prompt: Prompt,
+        answer: Any,
+        columns: Mapping[str, Any],
+        later_turns: Sequence[Message],
+    ) -> None:
+        """Index one form of a row's prompt. `later_turns` lead from it to the last response."""
+        inputs = None
         if self._has_env:
             inputs = _normalize_columns({**columns, "answer": answer}, self._env_columns)
             if not inputs and not prompt:  # the environment draws its own tasks
                 inputs = _normalize_columns(columns, None)
-            context = hash((context, inputs)) if inputs else context
-        self._rows.append(row)
-        self._conversations.append(conversation)
-        self._contexts.append(context)
+        for conversation, context in _hash_prompts(prompt, later_turns):
+            self._rows.append(row)
+            self._conversations.append(conversation)
+            self._contexts.append(hash((context, inputs)) if inputs else context)
+            self._is_last.append(False)
+        self._is_last[-1] = True
 
-    def shared_rows(self, other: "PromptIndex", other_rows: NDArray[Any]) -> NDArray[np.uint32]:
+    def shared_rows(
+        self, other: "PromptIndex", other_rows: NDArray[Any], *, held_out: bool
+    ) -> NDArray[np.uint32]:
         """Return the numbers of the rows whose prompt is also in `other_rows` of `other`.
 
-        Contexts count only if both rows have one. A system message that is the same throughout its
-        source is an instruction, not a part of the task, so two of those do not count either.
+        With `held_out`, these rows are held out and the others are trained on. Without it, the
+        roles are reversed.
+
+        Contexts are compared only if both rows have one, and if they vary within either source. A
+        system message that all rows of a source share is an instruction, not a part of the task.
         """
         ours, our_contexts = np.asarray(self._conversations), np.asarray(self._contexts)
         chosen = np.isin(np.asarray(other._rows), other_rows, kind="table")
+        if not held_out:
+            chosen &= np.asarray(other._is_last, bool)
         theirs = np.asarray(other._conversations)[chosen]
         shared = _is_among(ours, theirs)
+        if held_out:
+            shared &= np.asarray(self._is_last, bool)
         if self._context_varies() or other._context_varies():
             their_contexts = np.asarray(other._contexts)[chosen]
             shared &= (
@@ -114,19 +134,27 @@ class PromptIndex:
         return self._has_env or bool((present != present[:1]).any())
 
 
-def _hash_messages(messages: Sequence[Message]) -> tuple[int, int]:
-    """Hash the conversation and the system messages. A lone user turn hashes as its text does."""
-    system, turns = [], []
-    for message in messages:
+def _hash_prompts(prompt: Prompt, later_turns: Sequence[Message]) -> Iterator[tuple[int, int]]:
+    """Yield the hashes of the conversation and of the system messages before each response.
+
+    Each hash extends the one before it, so the time is linear in the number of turns. A lone user
+    turn hashes as its text does.
+    """
+    conversation: int | None = None
+    system = 0
+    if isinstance(prompt, str):
+        conversation, prompt = hash(normalize_text(prompt)), []
+    for place, message in enumerate([*prompt, *later_turns]):
         role, text = message["role"], normalize_text(message["content"])
+        if role == "assistant" and place >= len(prompt):
+            yield (system, 0) if conversation is None else (conversation, system)
         if role not in _SYSTEM_ROLES:
-            calls = message.get("tool_calls")
-            turns.append(text if role == "user" else f"\1{role}\1{text}{_canonical(calls or '')}")
+            if role != "user":
+                text = f"\1{role}\1{text}{_canonical(message.get('tool_calls') or '')}"
+            conversation = hash(text if conversation is None else (conversation, text))
         elif text:
-            system.append(text)
-    if not turns:
-        turns, system = system, []
-    return hash("\2".join(turns)), hash("\2".join(system)) if system else 0
+            system = hash((system, text) if system else text)
+    yield (system, 0) if conversation is None else (conversation, system)
 
 
 def _normalize_columns(

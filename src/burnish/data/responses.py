@@ -43,12 +43,9 @@ class Demonstrations(Shape):
             )
         return self.templated(prompt, row), [response]
 
-    def alternate_prompts(self, row: Row, prompt: Prompt, answer: Any) -> Sequence[Prompt]:
-        """Add, for a conversation of several turns, all that precedes its last response."""
-        forms, (response,) = super().alternate_prompts(row, prompt, answer), answer
-        if len(response) == 1 or isinstance(prompt, str):
-            return forms
-        return [*forms, [*prompt, *response[:-1]]]
+    def later_turns(self, answer: Any) -> Sequence[Message]:
+        response: list[Message] = answer[0]
+        return response[:-1]
 
 
 class Preferences(Shape):

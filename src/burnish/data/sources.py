@@ -71,12 +71,13 @@ class Source:
         part.digests, part.sizes = self.digests[kept], self.sizes[kept]
         return part
 
-    def overlap(self, others: Sequence["Source"]) -> NDArray[np.bool_]:
-        """Return, for each task, whether one of `others` has the same normalized prompt."""
-        shared = np.zeros(len(self._table), bool)
-        for other in others:
-            shared[self._index.shared_rows(other._index, other._rows)] = True
-        return shared[self._rows]
+    def overlap(self, train: Sequence["Source"]) -> NDArray[np.bool_]:
+        """Return, for each of these evaluation tasks, whether `train` trains on its prompt."""
+        return self._shared_with(train, held_out=True)
+
+    def leaks(self, val: Sequence["Source"]) -> NDArray[np.bool_]:
+        """Return, for each of these training tasks, whether it trains on a prompt of `val`."""
+        return self._shared_with(val, held_out=False)
 
     def marked_trained_on(self, trained_on: NDArray[np.bool_]) -> Self:
         """Return a copy whose tasks have these values of `Task.trained_on`."""
@@ -93,6 +94,12 @@ class Source:
         """Its rows as JSON with sorted keys, with nothing between them."""
         return (b"".join(_texts(rows)) for rows in self._table.take(self._rows))
 
+    def _shared_with(self, others: Sequence["Source"], held_out: bool) -> NDArray[np.bool_]:
+        shared = np.zeros(len(self._table), bool)
+        for other in others:
+            shared[self._index.shared_rows(other._index, other._rows, held_out=held_out)] = True
+        return shared[self._rows]
+
     def _task(self, row: int) -> Task:
         values, origin = self._table[row], self._table.origin(row)
         return Task(
@@ -102,7 +109,8 @@ class Source:
     def _survey(self, by_prompt: bool) -> tuple[NDArray[np.uint64], NDArray[np.uint32]]:
         digests, sizes, read = bytearray(), array("I"), self.shape.read
         add, alternates = self._index.add, self.shape.alternate_prompts
-        # The index gets the prompt itself, so it must not also compare the raw column.
+        # With an environment, the index also compares a row's columns. Blank out the prompt's
+        # column there, or the same prompt as text and as messages would count as two tasks.
         column = self.shape.prompt or ()
         hidden = dict.fromkeys(column) if len(column) == 1 else {}
         for block in self._table.blocks():
@@ -115,9 +123,10 @@ class Source:
                 if answer is None and self._unanswered is None:
                     self._unanswered = row
                 columns = values if by_prompt else values | hidden
-                add(row, prompt, answer, columns)
+                later_turns = self.shape.later_turns(answer)
+                add(row, prompt, answer, columns, later_turns)
                 for alternate in alternates(values, prompt, answer):
-                    add(row, alternate, answer, columns)
+                    add(row, alternate, answer, columns, later_turns)
                 prompts.append(prompt if by_prompt else values)  # an environment may use any
             texts = _texts(prompts)
             digests += b"".join([hashlib.sha256(text).digest()[:8] for text in texts])

@@ -41,7 +41,8 @@ def load_splits(
     """
     train, val = read_splits(config, needs_prompts, shape, env_columns)
     if version > 1:
-        train = _remove_overlap(train, val, {x.config.path for x in val} if config.val else set())
+        repeated = _find_same_set(train, val) if config.val else []
+        train = _remove_overlap(train, [x for x in val if x not in repeated], repeated)
     return Splits(train, _mark_overlap(val, train))
 
 
@@ -109,19 +110,38 @@ def _cut(sources: list[Source], fraction: float) -> Splits:
     return splits
 
 
-def _remove_overlap(train: list[Source], val: list[Source], val_paths: set[str]) -> list[Source]:
-    """Return `train` without the prompts of `val`, unless the user gave the same set for both.
+def _find_same_set(train: list[Source], val: list[Source]) -> list[Source]:
+    """Return the sources, from both sides, that together give the same prompts for both.
 
-    That is so for a source that is also listed under `val_paths`, and for all of `train` if nothing
-    would be left of it. A source that loses every row stays in the list, since a held-out source
-    may take its reward from it.
+    Only the prompts decide this, not the paths or how the rows are divided into files. Sources with
+    a prompt that the other side lacks are set aside, until the two sides match.
     """
-    overlaps = [source.overlap(val) for source in train]
-    if all(overlap.all() for overlap in overlaps):
-        return train
+    while True:
+        same_train = [source for source in train if source.leaks(val).all()]
+        same_val = [source for source in val if source.overlap(same_train).all()]
+        if (same_train, same_val) == (train, val):
+            return train + val
+        train, val = same_train, same_val
+
+
+def _remove_overlap(train: list[Source], val: list[Source], exempt: list[Source]) -> list[Source]:
+    """Return `train` without the prompts of `val`. Refuse if that removes over half of its tasks.
+
+    The sources in `exempt` stay whole. A source that loses every row stays in the list, since a
+    held-out source may take its reward from it.
+    """
+    overlaps = [source.leaks([] if source in exempt else val) for source in train]
+    removed, total = sum(int(overlap.sum()) for overlap in overlaps), sum(map(len, train))
+    if 2 * removed > total:
+        raise UserError(
+            f"{removed} of the {total} training tasks have the same prompt as a held-out task, "
+            f"which would leave only {total - removed} to train on. Give a `data.val` with other "
+            "prompts, or remove those rows from `data.train`. To evaluate on the training data, "
+            "give the same set for both."
+        )
     kept = []
     for source, overlap in zip(train, overlaps, strict=True):
-        if not overlap.any() or (overlap.all() and source.config.path in val_paths):
+        if not overlap.any():
             kept.append(source)
             continue
         log.warning(
