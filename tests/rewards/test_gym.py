@@ -76,6 +76,20 @@ def test_an_answer_cannot_change_the_scores_of_later_ones(gym):
         assert score_row(gym, row["answer"], row) == 1
 
 
+def test_an_answer_that_makes_the_scorer_raise_is_wrong(gym):
+    row = example("prime_factorization")
+    with pytest.raises(ValueError, match="invalid literal"):
+        reasoning_gym.get_score_answer_fn("prime_factorization")("I do not know", row)
+    assert score_row(gym, "<answer>I do not know</answer>", row) == 0
+
+
+def test_a_row_whose_own_answer_makes_the_scorer_raise_is_a_failure(gym):
+    row = example("prime_factorization") | {"answer": "unknown"}
+    task = Task(row["question"], row["answer"], row, "gym")
+    (grade,) = grade_all([gym], [Attempt(task, "2")])
+    assert "fails on the row's own answer" in str(grade.fault)
+
+
 def test_an_answer_that_never_finishes_times_out():
     reward = make_reward("reasoning_gym", seconds=0.3)
     metadata = example("countdown")["metadata"]

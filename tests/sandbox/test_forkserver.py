@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from burnish.sandbox import jail
-from burnish.sandbox.forkserver import CallAborted, StartupError, fork_server
+from burnish.sandbox.forkserver import CallAborted, CallFailed, StartupError, fork_server
 from tests.support import sandbox
 
 pytestmark = sandbox.needed
@@ -41,7 +41,7 @@ def evaluate(text, limits=JAIL):
 def test_ordinary_calls_and_errors_reuse_the_server():
     server = fork_server(JAIL, "test")
     assert evaluate("print('x' * 2**21) or 6 * 7") == 42
-    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+    with pytest.raises(CallFailed, match="ZeroDivisionError"):
         evaluate("1 / 0")
     with pytest.raises(CallAborted):
         evaluate("os._exit(0)")
@@ -67,7 +67,7 @@ def test_a_call_leaves_no_trace_for_the_next(change):
 
 
 def test_a_call_cannot_leave_a_process_behind():
-    with pytest.raises(RuntimeError, match="BlockingIOError"):
+    with pytest.raises(CallFailed, match="BlockingIOError"):
         evaluate("os.fork()")
 
 

@@ -25,8 +25,16 @@ class CallAborted(Exception):
     """The call's process ended without a result."""
 
 
+class CallFailed(Exception):
+    """The function raised an exception, whose type and text are the message."""
+
+
 class ForkServer:
-    """Calls the functions that a module of `inside` serves. Use `fork_server` to get one."""
+    """The client of a sandboxed server that runs each function call in a new child process.
+
+    `module` names the file in `burnish/sandbox/inside` that defines the server's functions.
+    Use `fork_server` to get an instance.
+    """
 
     def __init__(self, jail: Jail, module: str) -> None:
         self._jail = jail
@@ -64,7 +72,7 @@ class ForkServer:
     def call(self, name: str, *arguments: Any) -> Any:
         """Call a prepared function in a new process, and return its result.
 
-        Raises `TimeoutError`, `CallAborted`, or `RuntimeError` if the function raised an error.
+        Raises `TimeoutError`, `CallAborted`, or `CallFailed`.
         The result comes back as JSON, because a model's code may have written it.
         """
         request = pickle.dumps(arguments)
@@ -73,7 +81,7 @@ class ForkServer:
             self._clean = bool(reply[0])
             result = json.loads(reply[1:])
         except (EOFError, ConnectionError, ValueError, RecursionError):
-            raise CallAborted from None
+            raise CallAborted("its process ended without a result") from None
         finally:
             if not self._clean:
                 self.close()
@@ -81,8 +89,8 @@ class ForkServer:
             case {"value": value}:
                 return value
             case {"error": str(message)}:
-                raise RuntimeError(message)
-        raise CallAborted
+                raise CallFailed(message)
+        raise CallAborted("its process gave a malformed result")
 
     def _exchange(self, name: str, arguments: bytes, seconds: float) -> bytes:
         self._clean = False  # After an interruption, a late reply must not answer the next request.

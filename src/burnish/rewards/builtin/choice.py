@@ -4,31 +4,37 @@ import re
 from typing import Any, Literal
 
 from burnish.rewards.builtin.base import BuiltinReward
-from burnish.rewards.maths.extraction import committed_answer, find_claims
+from burnish.rewards.maths.extraction import ANSWER_MARKERS, committed_answer, find_claims
 from burnish.rewards.maths.latex import respell
 from burnish.thinking import after_thinking
 from burnish.types import Grade, Task
 
 _LETTERS = "ABCDEFGHIJ"
-# The short ways to end with a letter: "Answer C", "Ans. (C)", "Correct option - C".
-_SHORT_MARKER = re.compile(
-    r"\b(?:ans(?:wer)?|(?:correct|final) (?:option|choice))\b[ *.:=>\u2014\u2192-]*+"
-    r"(?=(?:option )?[(\[]?(?:[a-j][^\w\n]*$|(?-i:[A-J])[).:\]].*\Z))",
-    re.IGNORECASE | re.MULTILINE,
+# A short form counts only if it opens a sentence: "Answer C", "Ans. (C)", "Correct option - C".
+_SHORT_MARKER = (
+    r"(?:^|(?<=[.!] ))[*# ]{0,8}(?:(?:so|thus|hence|therefore|the|my|final|correct),? ){0,3}"
+    r"(?:ans(?:wer)?|(?:correct|final) (?:option|choice))\b[ *.:=>\u2014\u2192-]*+"
+    r"(?=(?:option )?[(\[]?(?:[a-j](?:[^\w\n]*$| because| since)|(?-i:[A-J])[).:\]].*\Z))"
 )
+_MARKER = re.compile(f"{_SHORT_MARKER}|{ANSWER_MARKERS}", re.IGNORECASE | re.MULTILINE)
 _LEADING = re.compile(
-    r"(?:[\s*$({\[:]|\\(?:text|math)\w*\{|[Oo]ption )*([A-J]|[a-j](?=[^\w\n]*(?:\n|$)))"
-    r"(?=[).:,*}$<\]\n]| because| since|$)(?![\s).,*}]*(?:(?:or|and) )?\(?[A-J]\b(?! [a-z]))"
+    r"(?:[\s*$({\[:'\"]|\\(?:text|math)\w*\{|[Oo]ption )*([A-J]|[a-j](?=[^\w\n]*(?:\n|$)))"
+    r"(?=[).:,*}$<\]\n\"]|'\B| because| since|$)"
+    r"(?![\s).,*}'\"]*(?:(?:or|and) )?[('\"]?[A-J]\b(?! [a-z]))"
 )
 _LABEL = re.compile(r"^[^\w\n]*([A-Ja-j])(?:[).:] |[^\w\n]*$)", re.MULTILINE)
 _NAMED = re.compile(r"(?<![\w'])(?!I\b(?![.)]|$)|A [a-z]{3})([A-J])(?![\w'])")
+# The letter must be next to the words that pick it, so "is vitamin B" picks nothing.
 _PICKS = re.compile(
-    r"\b(?:choose|pick|select|go with|option|choice|answer|is|be)\b"
-    r"|^\W*(?:so|thus|hence|therefore)\W+[A-J]\W*$",
+    r"\b(?:choose|pick|select|go with|is|be|matches|corresponds to|so|thus|hence|therefore)"
+    r"\W+(?:(?:option|choice|answer)\W+)?(?-i:[A-J])\b"
+    r"|\b(?-i:[A-J])\W+is (?:the )?(?:correct|right|best|answer)"
+    r"|\banswer(?: is\b|\W?:)|^\W*(?:option|choice)\W+[A-J]\W*$",
     re.IGNORECASE,
 )
 _REJECTS = re.compile(
-    r"\b(?:not|cannot|never|wrong|incorrect|except|maybe|perhaps|might|could|out)\b|n't|\?", re.I
+    r"\b(?:not|cannot|never|wrong(?:ly)?|incorrect|except|maybe|perhaps|might|could|out)\b|n't|\?",
+    re.I,
 )
 
 
@@ -57,9 +63,8 @@ class Choice(BuiltinReward):
 
 def _chosen(text: str, cut_off: bool) -> str | None:
     """Return the letter in the marked answer or, without one, at the response's start or end."""
-    text = _SHORT_MARKER.sub("Answer: ", respell(text))
-    # In a math solution "A:" marks the answer, but here it labels an option.
-    if claims := [c for c in find_claims(text, cut_off, numeric=False) if c.marker[0] != "A:"]:
+    text = respell(text)
+    if claims := find_claims(text, cut_off, numeric=False, markers=_MARKER):
         committed = committed_answer(text, claims)
         if committed is None or re.fullmatch(r"(?:\W*[A-J]\W*,)+\W*[A-J]\W*", committed):
             return None

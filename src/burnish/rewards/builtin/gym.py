@@ -10,7 +10,13 @@ from burnish.plugins.clock import off_the_clock
 from burnish.plugins.extras import import_extra
 from burnish.plugins.sandboxed import Sandboxed
 from burnish.rewards.builtin.base import BuiltinReward
-from burnish.sandbox.forkserver import CallAborted, ForkServer, StartupError, fork_server
+from burnish.sandbox.forkserver import (
+    CallAborted,
+    CallFailed,
+    ForkServer,
+    StartupError,
+    fork_server,
+)
 from burnish.thinking import after_thinking
 from burnish.types import Grade, Task
 
@@ -41,14 +47,27 @@ class ReasoningGym(Sandboxed, BuiltinReward):
         return Grade(reward, {"gym_score": score}, extracted=given)
 
     def _score(self, name: str, given: str, columns: Mapping[str, Any]) -> float:
-        """Return the library's score, or 0 if the answer ended the scorer's process."""
+        """Return the library's score, or 0 if the answer made the scorer raise or exit."""
         try:
             score = self._server_for(name).call(name, given, dict(columns))
         except CallAborted:
             return 0.0
+        except CallFailed:
+            self._check_reference(name, columns)
+            return 0.0
         if not isinstance(score, float) or not math.isfinite(score):
             raise ValueError(f"the scorer of `{name}` returned {score!r:.60}, not a finite number")
         return score
+
+    def _check_reference(self, name: str, columns: Mapping[str, Any]) -> None:
+        """Raise if the scorer also fails on the row's own answer, so the row is at fault."""
+        try:
+            self._server_for(name).call(name, columns.get("answer"), dict(columns))
+        except (CallAborted, CallFailed) as error:
+            raise ValueError(
+                f"the scorer of `{name}` fails on the row's own answer ({error}). "
+                "Check the row's `answer` and `metadata`"
+            ) from None
 
     def _server_for(self, name: str) -> ForkServer:
         with off_the_clock():

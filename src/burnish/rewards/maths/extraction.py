@@ -8,15 +8,14 @@ from burnish.rewards.maths import prose
 from burnish.rewards.maths.comparing import LONGEST_ANSWER, quantity
 from burnish.rewards.maths.latex import bare, closing_brace, respell, unworded
 
-_MARKER = re.compile(
-    r"(?=[\\<#a\u7b54])"  # only for speed
-    r"(?:(?P<box>\\(?:boxed|fbox|framebox)(?![a-z])\s*)"
+ANSWER_MARKERS = (
+    r"(?P<box>\\(?:boxed|fbox|framebox)(?![a-z])\s*)"
     r"|(?P<tag><answer>)|(?P<hashes>(?<!#)####(?!#))"
     r"|\banswers?\**(?: to (?:the|this|your) \w+)?"
-    r"(?: ?[:=]| (?:is|are|(?:should|must|would|will) be)\b)"
-    r"|(?-i:^A:)|\u7b54\u6848[\u662f\u4e3a:])",
-    re.IGNORECASE | re.MULTILINE,
+    r"(?: ?[:=]| (?:is|are|(?:should|must|would|will) be)\b)|\u7b54\u6848[\u662f\u4e3a:]"
 )
+# GSM8K's solutions end with "A:". The lookahead only makes the search faster.
+_MARKER = re.compile(rf"(?=[\\<#a\u7b54])(?:{ANSWER_MARKERS}|(?-i:^A:))", re.I | re.MULTILINE)
 _HEADING = re.compile(r" *(?:\**\d+[.)] +\**[^\W\d]|\**[^\W\d_]{2})")
 _ONLY_LINKS = re.compile(
     r"(?:[\W_]|\\[a-z]+|\b(?:or|and|also|maybe|perhaps|possibly|the|it|is|\w"
@@ -28,25 +27,22 @@ _GUESSING = re.compile(
     r"[^.\n]*$",
     re.IGNORECASE,
 )
-_SUPPOSED = re.compile(r"\b(?:if|suppose|assume|assuming|whether)(?: that)? (?:the|our|my) $", re.I)
+_SUPPOSED = re.compile(
+    r"\b(?:(?:if|suppose|assume|assuming|whether)(?: that)? (?:the|our|my)|wrong|incorrect) $", re.I
+)
 _WORDS = re.compile(r"[^\W\d_]{2,}\b(?! ?[=(])")
 _DENIAL = re.compile(r"wrong|incorrect|not (?:right|correct|\W*(?:\d|\\|[A-J]\b))")
-# The words that lead up to a phrase such as "the answer is" tell what it is for.
-_CONCLUSION = re.compile(
-    r"(?:^|\b(?:so|thus|therefore|hence|think|means))\W*(?:(?:that )?(?:the|my|our) )?$"
-    r"|\b(?:final|correct|right|real|actual|true)\W*$",
+_CHECK = re.compile(r"\b(?:check(?:ing)?\b|verif|confirm|test\w* \w+ answer)", re.IGNORECASE)
+_CORRECTION = re.compile(
+    r"n't|\\ne|\b(?:not|but(?! this answer)|however|actually|instead|wrong|incorrect|mistake|forgot"
+    r"|missed)\b",
     re.IGNORECASE,
 )
-_BACK_REFERENCE = re.compile(
-    r"\b(?:(?:this|that|(?:on|about) the) |(?:check|verif|confirm|test)\w*(?: of)?(?: |\W?:[*\s]*)"
-    r"(?:(?:the|our|my) )?)(?:final )?\Z",
-    re.IGNORECASE,
-)
-_REVISION = re.compile(
-    r"\b(?:but|however|actually|really|instead|wait|hmm+|oops|sorry|mistake|error|forgot|missed"
-    r"|correction|wrong(?! answer)|re(?:count|comput|calculat)\w*"
-    r"|or|maybe|perhaps|possibly|alternatively)\b",
-    re.IGNORECASE,
+# "The final answer is" and "Final answer:" end a check, but "check the final answer:" starts one.
+_FINAL = re.compile(r"(?:final|correct) answer is|(?<!the )(?<!our )final answer", re.IGNORECASE)
+# A last line such as "Check: 3(14) + 2 = 44."
+_CLOSING_CHECK = re.compile(
+    r"\n[ *#(-]*(?:to |let me )?(?:check|verify|verification)\**:[^\n=]*=(?:(?!\. +[a-z]).)*$", re.I
 )
 _BEFORE_A_PART = re.compile(r"(?:(?<![\w-])-|[\^/]\{?|\\(?:frac|sqrt)\{|\}\{)$")
 _AFTER_A_PART = re.compile(r"\^(?!\\circ)|/\d| ?\\(?:sqrt|pi)\b")
@@ -89,12 +85,17 @@ def marked_answer(solution: str) -> str | None:
     return committed_answer(text[: claims[-1].end], claims) or claims[-1].text
 
 
-def find_claims(text: str, cut_off: bool, numeric: bool) -> list[Claim]:
-    """Return the marked answers in respelled text, without remarks about an earlier answer."""
+def find_claims(
+    text: str, cut_off: bool, numeric: bool, markers: re.Pattern[str] = _MARKER
+) -> list[Claim]:
+    """Return the marked answers in order, leaving out remarks about an earlier answer.
+
+    The caller must first normalize the LaTeX in `text` with `latex.respell`.
+    """
     claims: list[Claim] = []
     place = 0
     for count in range(_MOST_MARKERS + 1):
-        if not (marker := _MARKER.search(text, place)):
+        if not (marker := markers.search(text, place)):
             break
         claim: Claim | None
         if count == _MOST_MARKERS:
@@ -114,18 +115,30 @@ def find_claims(text: str, cut_off: bool, numeric: bool) -> list[Claim]:
 
 
 def _is_remark(text: str, earlier: Claim, claim: Claim) -> bool:
-    """Whether a phrase only checks or describes the earlier answer, rather than replacing it."""
-    if not claim.is_phrase or claim.text is None or earlier.text is None:
+    """Whether a phrase such as "the answer is" leaves the earlier answer standing.
+
+    It does if it gives no new value or is part of a check, unless a correction comes before it.
+    """
+    between = text[earlier.end : claim.marker.end()]
+    if not claim.is_phrase or earlier.text is None or _CORRECTION.search(between):
         return False
-    before = text[earlier.end : claim.start][-200:]
-    lead = re.split(r"[.!?]\s|\n", before)[-1]
-    if _BACK_REFERENCE.search(before):  # "To verify this answer: ..."
+    if claim.text is None:  # "The answer is not 15" rules out only 15.
+        denied = re.fullmatch(
+            r"\W*not (?![a-z])(\S+?),?(?: \D*)?", text[claim.marker.end() : claim.end]
+        )
+        return denied is not None and normal_form(denied[1]) != normal_form(earlier.text)
+    if _is_description(claim) and not _is_description(earlier):
         return True
-    is_description = _WORDS.match(claim.text) and not claim.marker[0].endswith(":")
-    if is_description and not (earlier.is_phrase and _WORDS.match(earlier.text)):
-        return not _REVISION.search(lead)  # "The answer is unique."
-    is_revised = _REVISION.search(text, earlier.end, claim.end)
-    return not (earlier.is_phrase or is_revised or _CONCLUSION.search(lead))
+    paragraph = re.split(r"(?<![:*])\n\n", between)[-1]
+    return bool(_CHECK.search(paragraph)) and not _FINAL.search(paragraph)
+
+
+def _is_description(claim: Claim) -> bool:
+    """Whether a phrase gives lowercase words rather than a value, as in "the answer is unique"."""
+    words = _WORDS.match(claim.text or "")
+    if not words or not claim.is_phrase or claim.marker[0].endswith(":"):
+        return False
+    return words[0].islower() and words[0] not in ("yes", "no", "true", "false")
 
 
 def _box(text: str, marker: re.Match[str]) -> Claim | None:
@@ -200,6 +213,8 @@ def normal_form(answer: str) -> str:
 
 
 def _unmarked(text: str, numeric: bool) -> str | None:
+    if (check := _CLOSING_CHECK.search(text.rstrip())) and not _CORRECTION.search(check[0]):
+        text = text[: check.start()]
     formula = prose.closing_formula(text) if "$" in text or "\\" in text else None
     if not numeric:
         return formula or prose.closing_phrase(text)

@@ -9,7 +9,12 @@ _SEPARATOR = re.compile(r"[({\[]|[)}\]]|(,? (?:and|or) |,? ?\\text\{ ?(?:and|or)
 _EQUALS = re.compile(r"=|\\in\b")
 _INDEX = re.compile(r"_(?:\{[^{}]*\}|\w)")
 _ARGUMENTS = re.compile(r"(?<=[a-zA-Z])\([^()]*\)")
-_ARITHMETIC = re.compile(r"[\d^<>!*]|\\(?:[lgn]eq?|pm|mp|sqrt)\b|\bnot\b")
+_ARITHMETIC = re.compile(r"[\d^<>!*]|\\(?:[lgn]eq?|pm|mp|sqrt|cdot|times)\b|\bnot\b")
+# A function, absolute value or quotient of a variable on the left side, as in `\sin x = 0`.
+_UNSOLVED = re.compile(
+    r"(?:^|,)[^=,]*(?:\b(?:(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|log|ln|lg|exp)(?![a-z])"
+    r"|\|[^A-Z|=]+\||\\frac\{[a-z]\}|\b[a-z] ?/)[^=,]*="
+)
 _SEGMENT = re.compile(r"\|([A-Z]{2})\||\\overline\{([A-Z]{2})\}")
 
 
@@ -34,8 +39,8 @@ def pair_values(given: str, expected: str) -> list[tuple[str, str]]:
         if _is_one_variable(theirs) and not (len(theirs) > 1 and given.startswith("(")):
             return [(given, ", ".join(theirs.values()))]
         return _pair_in_order(given, theirs)
-    elif ours and "=" not in expected:
-        if len(ours) == 1 or not expected.startswith("("):
+    elif ours and "=" not in expected and not _UNSOLVED.search(given):
+        if _is_one_variable(ours) and not (len(ours) > 1 and expected.startswith("(")):
             return [(", ".join(ours.values()), expected)]
         return [pair[::-1] for pair in _pair_in_order(expected, _in_order(ours))]
     return [(given, expected)]

@@ -12,11 +12,14 @@ FORMULA = re.compile(
 )
 _SENTENCE_END = re.compile(r"(?<![ap]\.m)[.?](?= |$)|(?<=[a-zA-Z])!|\n")
 _WORD = re.compile(r"(?<![\\\w{])(?!(?:sqrt|sin|cos|tan|log|ln|pi)\b)[^\W\d_]{2,}(?![^{}]*\})")
-# A word with digits in it, such as H2O, 3D or COVID-19. Units (5L) and currencies (Rs5) are not.
+# These may be joined to a real number: a currency code, or "is" with its space missing.
+_NUMBER_PREFIX = r"(?:Rs|RM|USD|EUR|GBP|INR|JPY|CNY|RMB|CAD|AUD|CHF|is)\d"
+# The digits of a name such as H2O, mp3, COVID-19 or 3D are not a number. 2e3 and 3x4 are not names.
 _WORD_WITH_DIGITS = (
-    r"(?<![\\a-zA-Z0-9.])(?!Rs|USD|\d+[eEx]\d)"
-    r"(?:\d*[a-zA-Z]+\d|[A-Z]{2,}-\d|\d+[BDGHMPQRSTUXYZ]\b)[a-zA-Z0-9]*(?:\.\d+)?"
+    rf"(?<![\\a-zA-Z0-9.])(?!{_NUMBER_PREFIX}|\d+[eEx]\d)"
+    r"(?:\d*[a-zA-Z]+\d|[A-Z]{2,}-\d|[23]D\b)[a-zA-Z0-9]*(?:\.\d+)?"
 )
+_POSITION = re.compile(r"(?<=[Tt]he )\d+(?:st|nd|rd|th) [a-z]")
 _NUMBER = re.compile(
     rf"(?P<word>{_WORD_WITH_DIGITS})|(?:(?<![\w)}}])-)?(?:{CURRENCY} ?-?)?(?<![\d.])(?:"
     rf"(?:\d+ ?)?\\frac\{{-?[\d.]+\}}\{{[\d.]+\}}|(?:\d+ )?\d+ ?/ ?\d+(?![.,]?\d)"
@@ -146,6 +149,8 @@ def _subject(text: str, numbers: list[re.Match[str]]) -> re.Match[str]:
     ]
     start = ends[-1] if ends else 0
     own = [number for number in numbers if number.start() >= start]
+    # An ordinal such as "the 3rd day" is the answer only if its sentence has no other number.
+    own = [number for number in own if not _POSITION.match(text, number.start())] or own
     spans = [bold.span() for bold in _BOLD.finditer(text, max(start, own[0].start() - _NEAR))]
     bold = [n for n in own if any(first <= n.start() < last for first, last in spans)]
     if len(bold) == 1:

@@ -33,6 +33,7 @@ _NUMBER = re.compile(
 )
 _UNIT_WORD = r"[^\W\d_]+\.?(?:\^\{?-?[123]\}?)?"
 _ORDINAL_SUFFIX = re.compile(r"^ ?(?:st|nd|rd|th)\b")
+# A unit in brackets, as in `23 (kg)`. With no space it needs four letters, as `2(ab)` is a product.
 _BRACKETED = re.compile(r"(?: |(?=.[a-z]{4}))[(\[] ?(.+?) ?[)\]]$")
 _UNIT = re.compile(rf"(?:%|\^\\circ|''?|{CURRENCY})?(?: ?/? ?{_UNIT_WORD}(?![^\W\d_])){{0,4}}")
 # After a number, these change its value or take it back.
@@ -40,7 +41,7 @@ _NO_UNITS = frozenset(
     "or and to not no nor plus minus over divided squared cubed factorial root sqrt pi sin cos tan "
     "log ln half halves third thirds quarters fourths fifths tenths hundredths maybe perhaps "
     "possibly probably least most is wrong incorrect negative if unless sixths sevenths eighths "
-    "ninths thousandths millionths".split()
+    "ninths thousandths millionths impossible invalid rejected extraneous false".split()
     + NUMBER_WORDS
 )
 _UNIT_NAMES = {
