@@ -2,10 +2,7 @@
 
 import os
 import signal
-import subprocess
-import sys
 import time
-from pathlib import Path
 
 import psutil
 import pytest
@@ -153,16 +150,16 @@ def test_stopping_the_command_leaves_no_process(small_run, tmp_path, number, sta
     """With workers that are started as they are for users, and that contact no other machine."""
     lagged = {"rollout.max_lag": 1} if number != signal.SIGTERM else {"parallel.data": 2}
     settings = small_run | lagged | {"train.steps": 10**5, "train.save_every": 0}
-    command = [sys.executable, "-m", "burnish", "train", *child.arguments(settings)]
-    with subprocess.Popen(command, cwd=Path(__file__).parents[2]) as process:
-        try:
-            assert workers.eventually((tmp_path / "run/rollouts/step-000003.parquet").exists, 120)
-            family = psutil.Process(process.pid).children(recursive=True)
-            sockets = [s for p in family for s in p.net_connections("inet")]
-            process.send_signal(number)
-            assert process.wait(60) == status
-        finally:
-            process.kill()
+    process = child.start(settings, tmp_path / "log")
+    try:
+        assert workers.eventually((tmp_path / "run/rollouts/step-000003.parquet").exists, 120)
+        family = psutil.Process(process.pid).children(recursive=True)
+        sockets = [s for p in family for s in p.net_connections("inet")]
+        os.kill(process.pid, number)
+        process.join(60)
+        assert process.exitcode == status
+    finally:
+        process.kill()
     assert len(family) == 2
     assert {address.ip for s in sockets for address in (s.laddr, s.raddr) if address} == {
         "127.0.0.1"

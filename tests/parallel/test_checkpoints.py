@@ -77,7 +77,11 @@ def test_an_adapter_is_exported_from_shards(train, tiny_model, tmp_path):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_missing_shard_is_noticed(train, ranks):
-    next((train(parallel=2).dir / "checkpoints/step-000002/shards").iterdir()).unlink()
+    checkpoint = train(parallel=2).dir / "checkpoints/step-000002"
+    next((checkpoint / "shards").iterdir()).unlink()
+    with pytest.raises(UserError, match="is damaged: shards/.* is missing"):
+        train({"train.steps": 3}, parallel=ranks)
+    (checkpoint / "checkpoint.json").write_text('{"format": 1, "step": 2}')  # It lists no files.
     with pytest.raises(UserError, match="cannot be loaded: .*shards do not add up"):
         train({"train.steps": 3}, parallel=ranks)
 

@@ -86,7 +86,8 @@ def test_ppo_and_lora(both, tiny_model, hands, ranks, name, rank):
     dotted |= {"critic.lr": 0.02} if name == "ppo" else {}
     settings = ONE_SGD_STEP | UNEVEN | {"steps": 2, "lr": 0.05}
     alone, spread = both(ranks, dotted, algorithm=algorithm, train=settings)
-    assert any(0 in dealt for dealt in hands) == (ranks > 2)
+    batches = [dealt for dealt in hands if sum(dealt) > 1]  # Not the divergence check's probe.
+    assert any(0 in dealt for dealt in batches) == (ranks > 2)
     assert_same_steps(tiny_model(), alone, spread)
 
 
