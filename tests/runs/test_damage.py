@@ -36,6 +36,22 @@ def test_any_damaged_file_falls_back_to_the_checkpoint_before(train, tmp_path, c
         assert "rollouts/step-000002.parquet" in kept
 
 
+def test_a_flipped_format_number_is_damage(train, tmp_path, capfd):
+    def flip(step):
+        file = tmp_path / f"run/checkpoints/step-00000{step}/checkpoint.json"
+        file.write_text(file.read_text().replace('"format": 2', '"format": 3'))
+        return file.parent
+
+    expected = outcome.everything(train(EVERY_STEP).dir)
+    alone = shutil.copytree(flip(2), tmp_path / "elsewhere/copy")
+    assert outcome.everything(train(EVERY_STEP).dir) == expected
+    assert "falls back to step 1" in capfd.readouterr().err
+    flip(1)
+    assert outcome.saved_steps(train({"train.steps": 3, "train.keep_last": 1}).dir) == [1, 3]
+    with pytest.raises(UserError, match="has format 3.*Upgrade Burnish"):
+        train({"run.dir": tmp_path / "next"}, model=alone)
+
+
 def test_with_no_intact_checkpoint_nothing_is_touched(train):
     folder = train({"train.steps": 1}).dir
     outcome.flip_bit(folder / "checkpoints/step-000001/optimizer.safetensors")

@@ -27,6 +27,11 @@ def test_a_diverged_last_update_is_not_kept(train, tmp_path, settings):
     assert not (tmp_path / "run/model").exists()
 
 
+def test_finite_weights_that_are_too_large_are_described_as_that(train):
+    with pytest.raises(BurnishError, match=r"weights are too large .*\(up to 1e\+30\)"):
+        train({"train.steps": 1, "train.lr": 1e30})
+
+
 @pytest.mark.parametrize(
     ("name", "rows", "lr"),
     [("sft", 40, 1e30), ("sft", 4, 1e15), ("dpo", 4, 1e30), ("reward_model", 40, 1e30)],

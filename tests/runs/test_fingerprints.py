@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -15,11 +16,12 @@ from burnish import UserError
 from burnish.model.fingerprint import fingerprint_files
 from burnish.plugins.finding import find, forgetting_imports
 from burnish.plugins.fingerprint import fingerprint
+from burnish.plugins.naming import ignoring_own_changes
 from tests.support import outcome, parts
 
 IMPORTS = (
-    "import collections, dataclasses, enum, functools, itertools, logging, os, re, tempfile, "
-    "threading, time, types\nimport numpy, pydantic\n"
+    "import collections, dataclasses, datetime, enum, functools, itertools, logging, os, re, "
+    "threading, types\nimport numpy, pydantic\n"
 )
 
 # Each program defines `f`, whose result depends on the value that replaces `$`.
@@ -39,7 +41,25 @@ DEPENDENT = {
     "array": "A = numpy.array([0, $])\ndef f(r): return numpy.add(A, 1)",
     "tensor": "import torch\nA = torch.tensor([$]).bfloat16()\ndef f(r): return A",
     "enum": "class E(enum.Enum): A = $\ndef f(r): return E.A.value",
-    "secret word": "SECRET = 'word$'\ndef f(r): return r == SECRET",
+    "secret word": "SECRET = 'hippopotamuses$'\ndef f(r): return r == SECRET",
+    "token": "THINK_TOKEN = 'BEGIN_THINKING_$'\ndef f(r): return THINK_TOKEN in r",
+    "temporary file": "P = '/tmp/rubric_$.json'\ndef f(r): return P",
+    "date": "D = datetime.datetime(2020, 1, $)\ndef f(r): return D",
+    "order of a dict": "D = dict.fromkeys(['ab', 'ba'][$ - 1])\ndef f(r): return next(iter(D))",
+    "order of a large dict": "D = dict.fromkeys([$, *range(2000)])\ndef f(r): return D",
+    "UserDict": "D = collections.UserDict(k=$)\ndef f(r): return D['k']",
+    "defaultdict": "D = collections.defaultdict(lambda: $)\ndef f(r): return D[r]",
+    "constant by name": "K_a = $\ndef f(r): return globals()['K_' + r]",
+    "deep": "L = $\nfor _ in range(2000): L = [L]\ndef f(r): return L",
+    "setdefault": "W = {'a': $}\ndef f(r): return W.setdefault(r, 0)",
+    "set up": "def setup(w):\n global W\n W = w\nsetup($)\ndef f(r): return W or setup(0)",
+    "same name as another's attribute": (
+        "C = types.SimpleNamespace(k=$)\ndef f(r):\n r.k = C.k\n return r.k"
+    ),
+    "annealed": (
+        "class R:\n def __init__(self, w): self.w = w\n"
+        " def __call__(self, r):\n  self.w *= 0.9\n  return self.w\nf = R($)"
+    ),
     "beside a counter": "S = {'n': 0, 'k': $}\ndef f(r):\n S['n'] += 1\n return S['k']",
     "same name as a local": (
         "W = {'a': $}\ndef g():\n W = {}\n W['a'] = 1\ndef f(r): return g() or W['a']"
@@ -76,9 +96,8 @@ STATEFUL = {
     ),
     "class": "class R: n = 0\ndef f(r): R.n += 1",
     "resources": (
-        "A = [threading.Lock(), itertools.count(), logging.getLogger(), object(), time.time(),"
-        " tempfile.gettempdir() + '/' + os.urandom(4).hex(), {'x', 'y', 'z'},"
-        " dict.fromkeys({'x', 'y', 'z'})]\ndef f(r): return next(A[1]), r in {'p', 'q', 's'}"
+        "A = [threading.Lock(), itertools.count(), logging.getLogger(), object(),"
+        " {'x', 'y', 'z'}]\ndef f(r): return next(A[1]), r in {'p', 'q', 's'}"
     ),
     "cycle": "A = []\nA.append(A)\ndef f(r): return A and f",
     "keys": (
@@ -102,10 +121,26 @@ def test_a_value_that_decides_the_result_is_fingerprinted(program):
 
 
 @pytest.mark.parametrize("program", STATEFUL.values(), ids=STATEFUL)
-def test_state_is_not_fingerprinted(program):
-    used = define(f"# A comment.\n{program}")
-    used("a"), used("b")
-    assert fingerprint(used) == fingerprint(define(program))
+def test_state_that_a_run_leaves_behind_is_not_a_change(program):
+    used, expected = define(f"# A comment.\n{program}"), fingerprint(define(program))
+    for response in "abc":
+        with ignoring_own_changes(partial(fingerprint, used)) as found:
+            used(response)
+        assert found == expected
+
+
+def test_a_key_from_the_environment_may_be_rotated(monkeypatch):
+    def digest(key):
+        monkeypatch.setenv("JUDGE_API_KEY", key)
+        return fingerprint(define("K = 'x' + os.environ['JUDGE_API_KEY']\ndef f(r): return K"))
+
+    assert digest("a" * 20) == digest("b" * 20)
+
+
+def test_an_object_that_cannot_be_read_counts_as_changed():
+    program = "class D(dict):\n def items(self): raise OSError\nK = D()\ndef f(r): return K"
+    one, two = (dict(fingerprint(define(program)).by_name) for _ in range(2))
+    assert [name for name in one if one[name] != two[name]] == ["K"]
 
 
 def test_fingerprints_are_the_same_in_another_process():
@@ -114,7 +149,7 @@ def test_fingerprints_are_the_same_in_another_process():
     script = (
         "import json, sys\nfrom burnish.plugins.fingerprint import fingerprint\n"
         "for program in json.load(sys.stdin):\n exec(program, x := {'__name__': '__main__'})\n"
-        " print(fingerprint(x['f']))"
+        " print(fingerprint(x['f']).digest)"
     )
     output = subprocess.check_output(
         [sys.executable, "-c", script],
@@ -122,7 +157,7 @@ def test_fingerprints_are_the_same_in_another_process():
         env=os.environ | {"PYTHONHASHSEED": "7"},
         text=True,
     )
-    assert output.split() == [fingerprint(define(program)) for program in programs]
+    assert output.split() == [fingerprint(define(program)).digest for program in programs]
 
 
 @pytest.mark.parametrize(
@@ -168,6 +203,31 @@ def test_a_changed_value_refuses_a_finished_run_and_may_fix_an_unfinished_one(tr
     assert "has changed since this run last started" in capfd.readouterr().err
     train(reward=signed(-1))
     assert "has changed" not in capfd.readouterr().err
+
+
+def test_the_error_and_the_warning_name_the_value_that_changed(train, tmp_path, capfd):
+    file = tmp_path / "own.py"
+    file.write_text(
+        "import uuid\nLOG, K = f'samples-{uuid.uuid4()}.log', 2\n"
+        "def note(): return LOG\ndef f(response): return note() and K * len(response)"
+    )
+    folder = train({"train.steps": 1}, reward=f"{file}:f").dir
+    remedy = re.escape(f"make it stable, or open the finished run with `burnish.Run('{folder}')`")
+    with pytest.raises(UserError, match=rf"\(changed: `LOG`\).*{remedy}"):
+        train({"train.steps": 1}, reward=f"{file}:f")
+    train(reward=f"{file}:f")
+    assert "last started (changed: `LOG`)" in " ".join(capfd.readouterr().err.split())
+
+
+def test_a_loss_that_counts_its_calls_is_no_change(train):
+    calls = []
+
+    def loss(logprob, advantage):
+        calls.append(1)
+        return -logprob * advantage
+
+    settings = {"train.steps": 1, "algorithm.loss": loss}
+    assert train(settings).metrics == train(settings).metrics
 
 
 def test_a_change_that_never_trained_does_not_take_over_the_result(train, monkeypatch):
@@ -234,7 +294,10 @@ def test_a_changed_config_json_is_refused(train, tiny_model, tmp_path, key):
     settings = {"model": folder} if key == "model.name" else {"algorithm": "distill", key: folder}
     train(settings | {"train.steps": 1})
     edit_json(folder / "config.json", rms_norm_eps=0.1)
-    with pytest.raises(UserError, match=rf"other contents in `{key}` \(its config.json\)"):
+    with pytest.raises(UserError, match=f": the settings in config.json of `{key}` have changed"):
+        train(settings | {"train.steps": 1})
+    change_one_weight(folder)
+    with pytest.raises(UserError, match=f"config.json and the weights of `{key}` have changed"):
         train(settings | {"train.steps": 1})
 
 

@@ -45,6 +45,29 @@ def test_it_reports_and_exports(name, command):
     assert stock.distance(stock.weights(Path("out")), stock.weights(Path(name, "model"))) < 1e-6
 
 
+@pytest.mark.parametrize("name", NAMES)
+def test_a_finished_run_keeps_its_model_here_and_in_its_mirror(name):
+    Path(name, "model/README.md").write_text("A model card.")
+    before = outcome.contents(Path(name, "model"))
+    shutil.copytree(name, "mirror")
+    resume(name, 2, **{"run.mirror": "mirror"})
+    for folder in (Path(name), Path("mirror")):
+        after = outcome.contents(folder / "model")
+        assert json.loads(after.pop("export.json"))["step"] == 2
+        assert (after, [*folder.glob("model-*"), *folder.glob(".partial*")]) == (before, [])
+
+
+def test_a_stale_model_is_replaced_here_and_in_the_mirror():
+    """The release left an earlier model in place if the export of an extended run failed."""
+    final = stock.weights(Path("run/model"))
+    shutil.copy("model/model.safetensors", "run/model")
+    shutil.copytree("run", "mirror")
+    resume("run", 2, **{"run.mirror": "mirror"})
+    for folder in (Path("run"), Path("mirror")):
+        assert stock.weights(folder / "model").equal(final)
+        assert stock.weights(folder / "model-earlier").equal(stock.weights(Path("model")))
+
+
 def test_its_fingerprints_are_compared_as_they_were_made(capfd):
     original = Path("reward.py").read_text()
     Path("reward.py").write_text(original.replace("len(response)", "-len(response)"))
@@ -55,7 +78,7 @@ def test_its_fingerprints_are_compared_as_they_were_made(capfd):
     assert "has changed" not in capfd.readouterr().err
 
 
-def test_it_keeps_its_split_for_good_also_through_a_mirror(command):
+def test_it_keeps_its_split_also_through_a_mirror(command):
     """Three held-out tasks are among its 20 training tasks. The release made these digests."""
     Path("val.jsonl").write_text("".join(Path("tasks.jsonl").read_text().splitlines(True)[:3]))
     stored = json.loads(Path("run/run.json").read_text())

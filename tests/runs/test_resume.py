@@ -87,6 +87,36 @@ def test_a_lambda_that_broke_can_be_replaced(train):
     assert train(reward=lambda: 1).metrics[1]["reward/mean"] == 5.5
 
 
+@pytest.mark.parametrize("held_out", [False, True])
+def test_code_that_would_never_run_cannot_replace_broken_code(train, tasks_file, held_out):
+    def dividing(divisor):
+        return lambda response: len(response) / divisor
+
+    def start(steps, reward):
+        val = {"data.val": tasks_file} if held_out else {}
+        return train(val | {"train.steps": steps}, reward=reward)
+
+    weights = stock.weights(start(1, dividing(1)).model_dir)
+    for broken in (dividing(0), dividing(0.0), lambda: 1 / 0):
+        with pytest.raises(UserError, match="ZeroDivisionError"):
+            start(2, broken)
+        for other in (broken, dividing(-1), lambda: 1):
+            with pytest.raises(UserError, match="a finished run|`reward` was"):
+                start(1, other)
+    assert stock.weights(start(1, dividing(1)).model_dir).equal(weights)
+
+
+def test_a_reward_that_broke_in_the_final_evaluation_can_be_replaced(train, tmp_path):
+    val = parts.write_jsonl(tmp_path / "val.jsonl", [{"prompt": "held out"}])
+    settings, results = {"train.steps": 1, "data.val": val}, iter(range(13))
+    with pytest.raises(UserError, match="raised StopIteration"):
+        train(settings, reward=lambda: next(results))
+    for _ in range(2):
+        run = train(settings, reward=lambda: 7)
+        assert (run.metrics[1]["reward/mean"], run.metrics[1]["val/reward"]) == (6.5, 7)
+    assert not [*run.dir.glob("config.yaml.*")]
+
+
 def test_a_change_of_meaning_is_refused_and_harms_nothing(train):
     folder = train().dir
     before = outcome.snapshot(folder)
@@ -108,11 +138,11 @@ def test_other_contents_are_refused_and_moved_files_are_not(
     train, tiny_model, tasks_file, tmp_path
 ):
     train()
-    with pytest.raises(UserError, match="other contents in `model.name`"):
+    with pytest.raises(UserError, match="the weights of `model.name` have changed"):
         train(model=tiny_model(seed=1))
     moved = shutil.copy(tasks_file, tmp_path / "moved.jsonl")
     tasks_file.write_text(tasks_file.read_text().replace("what", "how"))
-    with pytest.raises(UserError, match="other contents in `data.train`"):
+    with pytest.raises(UserError, match="the contents of `data.train` have changed"):
         train()
     model = shutil.copytree(tiny_model(), tmp_path / "moved")
     free = {"train.steps": 3, "train.micro_batch_tokens": 30, "train.save_every": 1}
@@ -167,9 +197,8 @@ def test_a_model_whose_checkpoints_are_gone_is_not_overwritten(train):
         train()
 
 
-@pytest.mark.parametrize("stamp", ["run.json", "checkpoints/step-000002/checkpoint.json"])
-def test_a_newer_format_is_refused(train, stamp):
-    file = train().dir / stamp
+def test_a_newer_format_is_refused(train):
+    file = train().dir / "run.json"
     fields = json.loads(file.read_text())
     assert fields["format"] == 2
     file.write_text(json.dumps(fields | {"format": 3}))

@@ -38,6 +38,25 @@ def test_an_extended_run_that_stops_has_no_stale_model(train, monkeypatch):
     assert outcome.contents(run.dir / "model-step-000001") == old
 
 
+@pytest.mark.parametrize("steps", [0, 1])
+def test_a_finished_run_replaces_its_model_only_if_the_weights_differ(train, steps):
+    run = train({"train.steps": steps})
+    weights = stock.weights(run.model_dir)
+    put(run.model_dir, ["generation_config.json"])
+    edited = outcome.contents(run.model_dir)
+    train({"train.steps": steps})
+    assert (outcome.contents(run.model_dir), [*run.dir.glob("model-*")]) == (edited, [])
+    outcome.flip_bit(run.model_dir / "model.safetensors")
+    assert stock.weights(train({"train.steps": steps}).model_dir).equal(weights)
+    assert (run.dir / f"model-step-00000{steps}").is_dir()
+
+
+def test_a_run_of_no_steps_exports_the_model_that_it_is_given(train, tiny_model):
+    train({"train.steps": 0})
+    run = train({"train.steps": 0}, model=tiny_model(seed=1))
+    assert stock.weights(run.model_dir).equal(stock.weights(tiny_model(seed=1)))
+
+
 @pytest.mark.parametrize("changes", [{}, {"train.lr": 1e-6}, {"train.steps": 0}])
 def test_a_run_cut_down_to_its_model_is_refused(train, changes):
     folder = train({"train.steps": 1}).dir

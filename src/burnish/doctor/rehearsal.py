@@ -19,6 +19,7 @@ from burnish.loops.job import Job, Steps
 from burnish.rewards.grading import Grader
 from burnish.runs.folder import RunFolder
 from burnish.runs.formats import CHECKPOINTS
+from burnish.runs.ownership import check_ownership
 from burnish.telemetry.symptoms import LARGEST_MISMATCH, drift_remedy
 from burnish.types import Metrics
 
@@ -100,6 +101,7 @@ class Rehearsal:
 
     def folder(self) -> Iterator[Result]:
         config = with_steps(self._config, sum(map(len, self._inputs.tasks.train)))
+        check_ownership(self._folder)
         saved = RunFolder(self._folder, _changed(config, {"run.mirror": None})).resume_point.step
         plan = f"resume after step {saved}" if saved else "start afresh"
         yield Result("ok", f"The run would {plan} in {self._folder}.")

@@ -11,7 +11,7 @@ from burnish.config.schema import Config
 from burnish.data import splits
 from burnish.launch.inputs import Inputs
 from burnish.plugins.finding import Plugin
-from burnish.plugins.fingerprint import fingerprint
+from burnish.plugins.fingerprint import Fingerprint, fingerprint
 from burnish.plugins.naming import core_of, ignoring_own_changes, name_object
 from burnish.runs.identity import Identity
 
@@ -22,25 +22,28 @@ class Provenance:
 
     code: dict[str, Plugin]
     """The user's rewards, environment, tools and parts of the algorithm, by name."""
-    rewards: dict[str, str]
-    """The fingerprints of those, and of the files that built-in rewards read."""
+    code_fingerprints: dict[str, Fingerprint]
+    """The fingerprints of that code, and of the files that built-in rewards read."""
     data: dict[str, str]
     split_version: int
     template_date: str
 
     def identity(self, config: Config, models: Mapping[str, str]) -> Identity:
-        """Complete it with the fingerprints of the `models`."""
+        """Build the run's identity, given the fingerprints of its `models`."""
         return Identity(
             settings=config_tree(config),
             inputs={**models, **self.data},
-            rewards=self.rewards,
+            code_fingerprints={name: x.digest for name, x in self.code_fingerprints.items()},
+            value_digests={name: dict(x.by_name) for name, x in self.code_fingerprints.items()},
             split_version=self.split_version,
             template_date=self.template_date,
         )
 
 
 @contextmanager
-def tracking(inputs: Inputs, split_version: int, template_date: str) -> Iterator[Provenance]:
+def fingerprinting_inputs(
+    inputs: Inputs, split_version: int, template_date: str
+) -> Iterator[Provenance]:
     """Fingerprint the inputs before the run calls any of them. The run goes inside the block."""
     setting, tasks = inputs.setting, inputs.tasks
     tools = dict(zip((x.name for x in setting.config.tools), setting.tools.values(), strict=True))
@@ -56,13 +59,13 @@ def tracking(inputs: Inputs, split_version: int, template_date: str) -> Iterator
         "data.val": splits.fingerprint(tasks.val),
     }
     with ExitStack() as stack:
-        rewards = _fingerprint_reward_files(inputs)
+        fingerprints = _fingerprint_reward_files(inputs)
         for name, function in code.items():
             schema = tools[name].schema if name in tools else None
             digest = partial(fingerprint, function, schema, module=_module_of(function))
-            rewards[name] = stack.enter_context(ignoring_own_changes(digest))
+            fingerprints[name] = stack.enter_context(ignoring_own_changes(digest))
             stack.enter_context(ignoring_own_changes(partial(name_object, function)))
-        yield Provenance(code, rewards, data, split_version, template_date)
+        yield Provenance(code, fingerprints, data, split_version, template_date)
 
 
 def fingerprint_model_files(config: Config) -> dict[str, str]:
@@ -78,7 +81,7 @@ def fingerprint_model_files(config: Config) -> dict[str, str]:
     }
 
 
-def _fingerprint_reward_files(inputs: Inputs) -> dict[str, str]:
+def _fingerprint_reward_files(inputs: Inputs) -> dict[str, Fingerprint]:
     """These built-ins name files in their options, and the settings hold only the names."""
     found = {}
     for reward in dict.fromkeys(r for rewards in inputs.rewards.values() for r in rewards):

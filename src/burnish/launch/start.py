@@ -7,7 +7,7 @@ from burnish.config.schema import Config
 from burnish.data.splits import SPLIT_VERSION
 from burnish.errors import UserError
 from burnish.launch.inputs import load_inputs
-from burnish.launch.provenance import tracking
+from burnish.launch.provenance import fingerprinting_inputs
 from burnish.loops import loop
 from burnish.loops.job import Drive
 from burnish.plugins.finding import Given, forgetting_imports
@@ -43,7 +43,7 @@ def start(config: Config, given: Given, drive: Drive = loop.run) -> Path:
 
         with (
             pinned_date(stored.template_date if stored else None) as date,
-            tracking(inputs, split_version, date) as provenance,
+            fingerprinting_inputs(inputs, split_version, date) as provenance,
             monitoring(config) as sinks,
         ):
             return run(config, inputs, provenance, Progress(console, config.train, sinks), drive)

@@ -2,218 +2,213 @@
 
 It covers the code and every value that the code can reach: defaults, closures, globals, a partial's
 arguments, an object's attributes, and the same for the user's own helpers. Installed packages are
-known by name only. State that the code itself writes, such as a counter or a cache, is left out.
-The digest does not depend on addresses, hash seeds, comments or where a file is.
+known by name only. The digest does not depend on addresses, comments or where a file is.
+
+State such as a counter or a cache is covered too, so take the digest before calling the code.
 """
 
 import dataclasses
 import hashlib
 import inspect
 import json
+import logging
 import os
 import re
 import sys
-import tempfile
-import time
-from collections import deque
+import uuid
+from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from enum import Enum
 from functools import cached_property, partial, partialmethod
 from pathlib import PurePath
-from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
+from types import (
+    BuiltinMethodType,
+    CodeType,
+    FunctionType,
+    MappingProxyType,
+    MethodType,
+    ModuleType,
+)
+from typing import Any, NamedTuple
 
-import psutil
 from pydantic import BaseModel
 
-from burnish.plugins.bytecode import Write, analyze
+from burnish.plugins.bytecode import analyze
 from burnish.plugins.own_code import imported_sources, is_own_namespace
-from burnish.redaction import is_distinctive, is_secret, is_secret_variable, strip_credentials
 
-_MAX_DEPTH = 100
+log = logging.getLogger(__name__)
+
+_MAX_DEPTH = 50
 _LARGE_CONTAINER = 1000
 _MAX_TENSOR_VALUES = 2**16
-_CONSTRUCTORS = ("__init__", "__new__", "__post_init__", "__setstate__", "model_post_init")
-_CALLED_FROM_OUTSIDE = ("reset", "step", "close", "forward")
-_CONTAINERS = (list, dict, set, deque, bytearray)
 _VALUE_TYPES = frozenset(
     "builtins.bytearray builtins.complex builtins.ellipsis builtins.range builtins.slice "
-    "datetime.date datetime.timedelta decimal.Decimal fractions.Fraction operator.attrgetter "
-    "operator.itemgetter torch.dtype".split()
+    "datetime.date datetime.datetime datetime.time datetime.timedelta decimal.Decimal "
+    "fractions.Fraction operator.attrgetter operator.itemgetter torch.dtype".split()
 )
 """Their `repr` is their value."""
-_RECORD_TYPES = ("argparse.Namespace", "string.Template", "types.SimpleNamespace")
+_RECORD_TYPES = frozenset(
+    "argparse.Namespace collections.ChainMap collections.UserDict collections.UserList "
+    "collections.UserString string.Template types.SimpleNamespace".split()
+)
+"""Their attributes are their value."""
 _INTERNAL = re.compile(r"__\w+__|_abc_impl")
+_CREDENTIAL_NAME = re.compile(
+    r"((api|access)[_-]?key|(api|access|auth|hf|hub|github)[_-]?token|^authorization)$",
+    re.IGNORECASE,
+)
+"""Much narrower than what is redacted: `SECRET` or `THINK_TOKEN` may well decide a reward."""
+_URL_PASSWORD = re.compile(r"(://[^\s/:@]*):[^\s/@]+@")
 
 
-def fingerprint(*values: Any, module: str | None = None) -> str:
-    """The SHA-256 digest of `values`. `module` counts as the user's own even if installed."""
-    walker = _Walker(module)
-    # One function can read what another, found later, writes. So repeat until nothing is new.
+class Fingerprint(NamedTuple):
+    """The digest of some code, and shorter ones that tell which part of it has changed."""
+
+    digest: str
+    by_name: tuple[tuple[str, str], ...]
+    """Four hex digits for each variable, attribute and function. Too few to reveal a value."""
+
+
+def fingerprint(*values: Any, module: str | None = None) -> Fingerprint:
+    """Fingerprint `values` with SHA-256. `module` counts as the user's own even if installed."""
+    names: set[str] = set()
+    # A function may use a member of a module that was described before it. So repeat until the
+    # walk finds no new name.
     while True:
-        known = walker.count_findings()
-        digest = _digest([walker.walk(values)])
-        if walker.count_findings() == known:
-            return digest
+        known = len(names)
+        found = _Walker(module, names).walk(values)
+        if len(names) == known:
+            return found
 
 
 class _Walker:
-    """Describes a graph of objects as text, while it learns which of them are mutable state."""
+    """Describes a graph of objects as text."""
 
-    def __init__(self, module: str | None) -> None:
+    def __init__(self, module: str | None, names: set[str]) -> None:
         self._own_module = module
-        self._temporary = re.compile(rf"^{re.escape(tempfile.gettempdir())}/[^/]+")
-        variables = os.environ.items()
-        self._secrets = [
-            x for name, x in variables if is_secret_variable(name) and is_distinctive(x)
-        ]
-        self._process_start = psutil.Process().create_time() - 1
-        self._names: set[str] = set()
+        self._names = names
         """Every global and attribute name in the code reached so far."""
-        self._called: set[str] = set(_CALLED_FROM_OUTSIDE)
-        """The same, but only in code that can run after construction."""
-        self._assigned: set[tuple[int, str]] = set()
-        """Variables that the code assigns, by the id of their globals or closure cell."""
-        self._attribute_writes: dict[str, set[Write]] = {}
-        self._mutated: dict[int, set[Any]] = {}
-        """The keys that the code changes in each container, by its id. None stands for all."""
-        self._seen: dict[tuple[int, bool], tuple[Any, str]] = {}
+        self._credentials = [
+            x for name, x in os.environ.items() if _CREDENTIAL_NAME.search(name) and len(x) >= 12
+        ]
+        self._seen: dict[int, tuple[Any, str]] = {}
+        self._by_name: dict[str, set[str]] = defaultdict(set)
+        self._pending: list[Any] = []
         self._depth = 0
 
-    def count_findings(self) -> int:
-        groups = [*self._attribute_writes.values(), *self._mutated.values()]
-        return len(self._names) + len(self._called) + len(self._assigned) + sum(map(len, groups))
+    def walk(self, values: Iterable[Any]) -> Fingerprint:
+        parts = list(map(self._describe, values))
+        for value in self._pending:  # the list grows during the loop
+            parts.append(self._inspect(value))
+        by_name = ((name, _digest(sorted(texts))[:4]) for name, texts in self._by_name.items())
+        return Fingerprint(_digest(parts), tuple(sorted(by_name)))
 
-    def walk(self, values: Iterable[Any]) -> str:
-        self._seen.clear()
-        return _digest(map(self._describe, values))
-
-    def _describe(self, value: Any, runs: bool = True) -> str:
-        """`runs` is false for a method that nothing calls during training."""
+    def _describe(self, value: Any) -> str:
         if issubclass(type(value), str | PurePath):
             return self._text(str(value))
-        if type(value) is float and self._process_start <= value <= time.time():
-            return "<timestamp>"
         if value is None or type(value) in (bool, float, bytes):
             return repr(value)
         if type(value) is int:
             return hex(value)  # `repr` refuses very long ones
-        if (key := (id(value), runs)) not in self._seen:
-            self._seen[key] = value, "<cycle>"  # holding the value keeps its id from being reused
+        if id(value) not in self._seen:
+            self._seen[id(value)] = value, "<cycle>"  # holding the value keeps its id in use
             if self._depth < _MAX_DEPTH:
-                self._depth += 1
-                with suppress(Exception):  # a proxy or a lazy object may raise on any access
-                    self._seen[key] = value, _digest(self._parts(value, runs))
-                self._depth -= 1
-        return self._seen[key][1]
+                self._seen[id(value)] = value, self._inspect(value)
+            else:  # describe it later, to stay within the recursion limit
+                self._seen[id(value)] = value, f"<pending {len(self._pending)}>"
+                self._pending.append(value)
+        return self._seen[id(value)][1]
+
+    def _inspect(self, value: Any) -> str:
+        """Digest an object. One that cannot be read gets a new digest, so it counts as changed."""
+        self._depth += 1
+        try:
+            return _digest(self._parts(value))
+        except Exception as error:  # a proxy or a lazy object may raise on any access
+            log.warning(
+                "Cannot fingerprint a `%s` that your code uses (%s), so a resume will treat it as "
+                "changed.",
+                type(value).__name__,
+                type(error).__name__,
+            )
+            return uuid.uuid4().hex
+        finally:
+            self._depth -= 1
 
     def _text(self, text: str) -> str:
-        """Without what differs between two starts of one program: keys and temporary folders."""
-        for secret in self._secrets:
-            text = text.replace(secret, "<secret>")
-        text = strip_credentials(text) if "://" in text else text
-        return ascii(self._temporary.sub("<temporary>", text))
+        """Describe a string without its credentials, since a rotated key changes no result."""
+        for credential in self._credentials:
+            text = text.replace(credential, "<credential>")
+        return ascii(_URL_PASSWORD.sub(r"\1@", text))
 
-    def _parts(self, value: Any, runs: bool) -> list[str]:
+    def _parts(self, value: Any) -> list[str]:
         if isinstance(value, FunctionType):
-            return self._function(value, runs)
+            return self._function(value)
         if isinstance(value, CodeType):
             shape = (value.co_code, value.co_names, value.co_varnames, value.co_freevars)
             return [ascii(shape), *map(self._describe, value.co_consts)]
         if isinstance(value, ModuleType):
-            return self._module(value)
+            if not self._is_own(vars(value)):
+                return [value.__name__]
+            return self._globals(vars(value), self._names, "getattr" in self._names)
         if isinstance(value, type):
             return self._class(value)
         if isinstance(value, MethodType):
             return [self._describe(value.__func__), self._describe(value.__self__)]
         if isinstance(value, BuiltinMethodType):
-            owner = value.__self__
-            if value.__name__ in ("append", "add", "update", "extend", "setdefault", "pop"):
-                self._note_mutation(owner, None)
-            return [value.__name__, self._describe(owner)]
+            return [value.__name__, self._describe(value.__self__)]
         if isinstance(value, partial | partialmethod):
-            return self._partial(value)
+            return [*map(self._describe, (value.func, *value.args)), *self._named(value.keywords)]
         if isinstance(value, property):
-            return [self._describe(each, runs) for each in (value.fget, value.fset)]
+            return [self._describe(value.fget), self._describe(value.fset)]
         if isinstance(value, cached_property):
-            return [self._describe(value.func, runs)]
+            return [self._describe(value.func)]
         if isinstance(value, staticmethod | classmethod):
-            return [self._describe(value.__func__, runs)]
+            return [self._describe(value.__func__)]
         return [self._describe(type(value)), *self._contents(value), *self._object(value)]
 
-    def _function(self, function: FunctionType, runs: bool) -> list[str]:
+    def _function(self, function: FunctionType) -> list[str]:
         code, namespace = function.__code__, function.__globals__
-        usage, own = analyze(code), self._is_own(namespace)
-        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
-        positional = reversed(code.co_varnames[: code.co_argcount])
-        variables = dict(zip(positional, reversed(function.__defaults__ or ()), strict=False))
-        variables |= function.__kwdefaults__ or {}
-        for name, cell in cells.items():
+        closure = {}
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # the cell is still empty
-                variables[name] = cell.cell_contents
-        constructor = function.__name__ in _CONSTRUCTORS
-        if own:
-            self._names |= usage.names
-            self._called |= usage.names if runs and not constructor else set()
-        for write in usage.writes if runs else ():
-            if write.scope == "attribute":
-                if own and not (constructor and write.on_self):
-                    self._attribute_writes.setdefault(write.name, set()).add(write)
-            elif write.in_place:
-                holder = namespace if write.scope == "global" else variables
-                self._note_mutation(holder.get(write.name), write.key)
-            elif write.scope == "global":
-                self._assigned.add((id(namespace), write.name))
-            elif write.name in cells:
-                self._assigned.add((id(cells[write.name]), write.name))
-        variables = {n: x for n, x in variables.items() if not self._is_assigned(cells.get(n), n)}
-        if not own:  # a decorator or a factory from a library holds the user's arguments
-            closure = {name: value for name, value in variables.items() if name in cells}
+                closure[name] = cell.cell_contents
+        if not self._is_own(namespace):  # a library's decorator or factory holds the user's values
             library = str(namespace.get("__name__")).partition(".")[0]
             return [library, code.co_qualname, *self._named(closure), *self._wrapped(function)]
-        package = namespace.get("__package__")
-        imports = [imported_sources(name, package, members) for name, members in usage.imports]
+        usage, package = analyze(code), namespace.get("__package__")
+        self._names |= usage.names
+        positional = reversed(code.co_varnames[: code.co_argcount])
+        defaults = dict(zip(positional, reversed(function.__defaults__ or ()), strict=False))
+        sources = {code.co_qualname: self._describe(code)}
+        for name, members in usage.imports:
+            sources |= imported_sources(name, package, members)
+        for name, source in sources.items():
+            self._by_name[name].add(source)
         return [
-            self._describe(code),
-            *self._named(variables),
+            *sources.values(),
+            *self._named(defaults | (function.__kwdefaults__ or {}) | closure),
             *self._globals(namespace, usage.global_names, everything="globals" in usage.names),
-            *self._attributes(vars(function)),
-            *(ascii(sorted(sources.items())) for sources in imports),
+            *self._named(vars(function)),
         ]
 
-    def _partial(self, bound: partial[Any] | partialmethod[Any]) -> list[str]:
-        arguments = {str(number): value for number, value in enumerate(bound.args)}
-        with suppress(AttributeError, TypeError, ValueError):  # it is not a Python function
-            named = inspect.signature(bound.func).bind_partial(*bound.args, **bound.keywords)
-            for write in analyze(inspect.unwrap(bound.func).__code__).writes:
-                if write.scope == "variable" and write.in_place:
-                    self._note_mutation(named.arguments.get(write.name), write.key)
-        return [self._describe(bound.func), *self._named(arguments | bound.keywords)]
-
-    def _module(self, module: ModuleType) -> list[str]:
-        namespace = vars(module)
-        if not self._is_own(namespace):
-            return [module.__name__]
-        members = self._without_assigned_attributes(namespace, on_self=False)
-        return self._globals(namespace, self._names, "getattr" in self._names, among=members)
-
     def _globals(
-        self,
-        namespace: Mapping[str, Any],
-        names: set[str],
-        everything: bool,
-        among: Mapping[str, Any] | None = None,
+        self, namespace: Mapping[str, Any], names: set[str], everything: bool
     ) -> list[str]:
-        """With `everything`, code looks names up at run time, so it may call any function."""
+        """Describe the globals in `names`.
+
+        With `everything`, the code looks names up at run time, so it may use any function, and any
+        public number or string.
+        """
+
+        def is_used(name: str, value: Any) -> bool:
+            constant = type(value) in (bool, int, float, str) and not name.startswith("_")
+            return name in names or (everything and (constant or type(value) is FunctionType))
+
+        members = list(namespace.items())
         return self._named(
-            {
-                name: value
-                for name, value in list((namespace if among is None else among).items())
-                if (name in names or (everything and isinstance(value, FunctionType)))
-                and not _INTERNAL.fullmatch(name)
-                and not self._is_assigned(namespace, name)
-            }
+            {n: x for n, x in members if is_used(n, x) and not _INTERNAL.fullmatch(n)}
         )
 
     def _class(self, kind: type) -> list[str]:
@@ -223,25 +218,23 @@ class _Walker:
         if issubclass(kind, BaseModel):  # pydantic moves defaults out of the class
             fields = kind.model_fields.items()
             parts += self._named({n: (x.default, x.default_factory) for n, x in fields})
-        members = self._without_assigned_attributes(vars(kind), on_self=False)
-        for name, member in sorted(members.items()):
-            if not _INTERNAL.fullmatch(name):
-                parts += self._named({name: member}, runs=name in self._called)
-            elif isinstance(member, FunctionType | staticmethod | classmethod):
-                parts += self._named({name: member})
-        return parts
+        members = {
+            name: member
+            for name, member in vars(kind).items()
+            if not _INTERNAL.fullmatch(name)
+            or isinstance(member, FunctionType | staticmethod | classmethod)
+        }
+        return parts + self._named(members)
 
     def _contents(self, value: Any) -> list[str]:
-        """What a container, an array or another plain value holds."""
-        changed = self._mutated.get(id(value), set())
-        if changed and (None in changed or not isinstance(value, dict)):
-            return []
-        if not changed and type(value) in (dict, list, tuple) and len(value) > _LARGE_CONTAINER:
+        """Describe what a container, an array or another plain value holds."""
+        if type(value) in (dict, list, tuple) and len(value) > _LARGE_CONTAINER:
             with suppress(TypeError, ValueError):  # a table of plain values is much faster this way
-                return [json.dumps(value, sort_keys=True)]
-        if isinstance(value, dict) or _library_name(type(value)) == "builtins.mappingproxy":
-            keys = sorted(((self._describe(k), k) for k in list(value)), key=lambda pair: pair[0])
-            return [f"{text}:{self._item(k, value[k])}" for text, k in keys if k not in changed]
+                return [json.dumps(value)]
+        if isinstance(value, dict | MappingProxyType):  # in order, since the first match may win
+            items = [f"{self._describe(k)}:{self._item(k, x)}" for k, x in list(value.items())]
+            factory = value.default_factory if isinstance(value, defaultdict) else None
+            return [*items, self._describe(factory)]
         if isinstance(value, list | tuple | deque):
             return list(map(self._describe, list(value)))
         if isinstance(value, set | frozenset):
@@ -266,16 +259,17 @@ class _Walker:
             return [str(value.shape), hashlib.sha256(data.numpy()).hexdigest()]
         if numpy and _is_array(value):
             array = numpy.asarray(value)
+            labels = [self._describe(list(axis)) for axis in getattr(value, "axes", ())]  # pandas
             if array.dtype.hasobject:
-                return [self._describe(array.tolist())]
-            return [str(array.shape), hashlib.sha256(array.tobytes()).hexdigest()]
+                return [*labels, self._describe(array.tolist())]
+            return [*labels, str(array.shape), hashlib.sha256(array.tobytes()).hexdigest()]
         return []
 
     def _object(self, value: Any) -> list[str]:
         """An object's attributes. Those of a library's clients, locks and files are left out."""
         kind = type(value)
         if isinstance(value, BaseModel):
-            return self._attributes(dict(value))
+            return self._named(dict(value))
         if isinstance(value, Enum) or not (
             self._is_own_class(kind)
             or dataclasses.is_dataclass(kind)
@@ -287,46 +281,27 @@ class _Walker:
         attributes: dict[str, Any] = {}
         for group in filter(None, groups):
             attributes |= group
-        cached = {n for n in attributes if isinstance(getattr(kind, n, None), cached_property)}
-        return self._attributes({n: x for n, x in attributes.items() if n not in cached})
+        return self._named(attributes)
 
     def _wrapped(self, value: Any) -> list[str]:
         """The function inside a library's decorator, such as `functools.cache`."""
         wrapped = inspect.getattr_static(value, "__wrapped__", None)
         return [self._describe(wrapped)] if wrapped is not None else []
 
-    def _attributes(self, attributes: Mapping[str, Any]) -> list[str]:
-        return self._named(self._without_assigned_attributes(attributes, on_self=True))
+    def _named(self, values: Mapping[str, Any]) -> list[str]:
+        """Describe variables or attributes, and note each under its name."""
+        parts = []
+        for name, value in sorted(values.items(), key=lambda item: str(item[0])):
+            parts.append(f"{name}={(text := self._item(name, value))}")
+            # Code is noted without the values that it uses, so that a change names only its cause.
+            if not issubclass(type(value), FunctionType | ModuleType | type):
+                self._by_name[str(name)].add(text)
+        return parts
 
-    def _without_assigned_attributes(
-        self, attributes: Mapping[str, Any], on_self: bool
-    ) -> dict[str, Any]:
-        """`on_self` is false for a class or a module, which `self.name = value` does not change."""
-        kept = dict(attributes)
-        for name in kept.keys() & self._attribute_writes.keys():
-            for write in self._attribute_writes[name]:
-                if write.in_place:
-                    self._note_mutation(attributes[name], write.key)
-                elif on_self or not write.on_self:
-                    kept.pop(name, None)
-        return kept
-
-    def _named(self, values: Mapping[str, Any], runs: bool = True) -> list[str]:
-        return [f"{name}={self._item(name, values[name], runs)}" for name in sorted(values)]
-
-    def _item(self, name: Any, value: Any, runs: bool = True) -> str:
-        """A rotated API key does not make another reward, but a game's new secret word does."""
-        texts = isinstance(value, str) and isinstance(name, str)
-        if texts and is_secret(name, value) and is_distinctive(value):
-            return "<secret>"
-        return self._describe(value, runs)
-
-    def _note_mutation(self, container: Any, key: Any) -> None:
-        if isinstance(container, _CONTAINERS) or _is_array(container):
-            self._mutated.setdefault(id(container), set()).add(key)
-
-    def _is_assigned(self, holder: object, name: str) -> bool:
-        return (id(holder), name) in self._assigned
+    def _item(self, name: Any, value: Any) -> str:
+        if type(name) is str and type(value) is str and _CREDENTIAL_NAME.search(name):
+            return "<credential>"
+        return self._describe(value)
 
     def _is_own(self, namespace: Mapping[str, Any]) -> bool:
         return namespace.get("__name__") == self._own_module or is_own_namespace(namespace)
@@ -339,7 +314,7 @@ class _Walker:
 
 def _is_array(value: Any) -> bool:
     kind = type(value)
-    library = kind.__module__.partition(".")[0]
+    library = str(kind.__module__).partition(".")[0]
     return library in ("numpy", "pandas", "torch") and hasattr(kind, "__array__")
 
 

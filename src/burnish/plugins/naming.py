@@ -2,18 +2,20 @@
 
 import hashlib
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from types import CodeType
-from typing import Any
+from typing import Any, TypeVar
 
 from burnish.plugins.finding import Plugin
 
 _METHODS = ("__call__", "reset", "step")
 
-_before_runs: dict[str, str] = {}
-"""From a name or fingerprint that a run in this process left behind, to the one that it found."""
+_Description = TypeVar("_Description", bound=Hashable)
+
+_before_runs: dict[Any, Any] = {}
+"""Maps a function's name or fingerprint after a run in this process to the one before that run."""
 
 
 def name_object(function: Plugin) -> str:
@@ -27,11 +29,11 @@ def name_object(function: Plugin) -> str:
 
 
 @contextmanager
-def ignoring_own_changes(describe: Callable[[], str]) -> Iterator[str]:
+def ignoring_own_changes(describe: Callable[[], _Description]) -> Iterator[_Description]:
     """Yield `describe()`, a function's name or fingerprint, without what earlier runs changed.
 
-    A reward may fill a cache in a way that its bytecode does not show. If the run inside this block
-    changes the description, the next run in this process gets the original one again.
+    A reward may keep state, such as a counter or a cache. If the run inside this block changes the
+    description, the next run in this process gets the original one again.
     """
     found = describe()
     original = _before_runs.get(found, found)

@@ -19,16 +19,23 @@ def publishing(target: Path) -> Iterator[Path]:
 
     It replaces a file or an empty folder, and never a folder that holds anything.
     """
+    with scratch(target) as partial:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        yield partial
+        for path in (*partial.rglob("*"), partial):
+            _sync(path)
+        partial.replace(target)
+        _sync(target.parent)
+
+
+@contextmanager
+def scratch(target: Path) -> Iterator[Path]:
+    """Gives a hidden path beside `target`, and deletes what was made there afterward."""
     partial = target.with_name(_PARTIAL + target.name)
     with writing(target):
         try:
-            target.parent.mkdir(parents=True, exist_ok=True)
             _delete(partial)
             yield partial
-            for path in (*partial.rglob("*"), partial):
-                _sync(path)
-            partial.replace(target)
-            _sync(target.parent)
         finally:
             _delete(partial)
 

@@ -5,9 +5,10 @@ from collections.abc import Collection
 from contextlib import ExitStack
 from pathlib import Path
 
+from burnish.config.load import RUN_STAMP
 from burnish.errors import LearnerLost, UserError, first_line
 from burnish.runs.atomic import discard, publishing, set_aside
-from burnish.runs.formats import by_step, step_name
+from burnish.runs.formats import by_step, read_stamped, step_name
 from burnish.runs.manifests import (
     CHECKPOINT_MANIFEST,
     find_damage,
@@ -23,6 +24,10 @@ log = logging.getLogger(__name__)
 def verify_checkpoint(path: Path) -> None:
     """Refuse a checkpoint whose files do not match their checksums."""
     if damage := find_damage(path / CHECKPOINT_MANIFEST):
+        # A newer Burnish may have written it. Its run says so, or else its own manifest does.
+        stamps = (path.parent.parent / RUN_STAMP, path / CHECKPOINT_MANIFEST)
+        if stamp := next(filter(Path.is_file, stamps), None):
+            read_stamped(stamp)
         raise UserError(
             f"The checkpoint {path} is damaged: {damage}. Put it back from a copy, or use another."
         )

@@ -9,11 +9,12 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from burnish.config.load import RUN_CONFIG, RUN_STAMP, dump_config
+from burnish.config.resume import changes_of_meaning
 from burnish.config.schema import Config
 from burnish.errors import BurnishError, UserError
 from burnish.plugins.finding import Plugin
-from burnish.runs import identity, ownership
-from burnish.runs.atomic import publishing, write_text
+from burnish.runs import identity, migrations, ownership
+from burnish.runs.atomic import publishing, scratch, write_text
 from burnish.runs.checkpoints import Checkpoints
 from burnish.runs.formats import CHECKPOINTS, EVALS, METRICS, MODEL, ROLLOUTS, step_name
 from burnish.runs.history import History
@@ -64,7 +65,7 @@ def _path_of(config: Config) -> Path:
 
 
 def _trained_identity(path: Path) -> Identity | None:
-    """None if no step was finished here: such a folder is free to try other settings."""
+    """Read the folder's identity. None if no step has finished, since any settings may then run."""
     if not (path / RUN_STAMP).is_file():
         return None
     stored = identity.read_identity(path)
@@ -79,21 +80,22 @@ def _trained_identity(path: Path) -> Identity | None:
 class RunFolder:
     """Opening one checks that `config` may continue what is there, and finds where to resume.
 
-    Only `begin` changes it, apart from fetching a checkpoint from its mirror.
+    The caller has done `check_ownership`. Only `begin` changes the folder, apart from fetching a
+    checkpoint from its mirror.
     """
 
     def __init__(self, path: Path, config: Config) -> None:
         self.path = path
         self._config = config
-        ownership.check_ownership(path)
-        if ours := _trained_identity(path):
-            identity.check_config(path, ours, config)
+        if local_identity := _trained_identity(path):
+            identity.check_config(path, local_identity, config)
         self._mirror = Mirror(config.run.mirror, path) if config.run.mirror else None
-        theirs = self._check_mirror(self._mirror, ours) if self._mirror else None
-        self.resume_point = find_resume_point(path, self._mirror)
+        mirror_identity = self._check_mirror(self._mirror, local_identity) if self._mirror else None
         self.checkpoints = Checkpoints(path / CHECKPOINTS)
+        mirror_is_ahead = self._mirror and self._mirror.latest > self.checkpoints.latest
+        self._stored = mirror_identity if mirror_is_ahead else local_identity
+        self.resume_point = find_resume_point(path, self._mirror)
         self.history = History(path / METRICS)
-        self._stored = _trained_identity(path)
         self._saving: Future[None] | None = None
         self._unrecorded: Identity | None = None
         self._has_final_model = False
@@ -104,16 +106,20 @@ class RunFolder:
                 f"`train.steps` is {config.train.steps}, but {path} is already at step {saved}. "
                 "Raise it, or set `run.dir` to start another run."
             )
-        if not saved and ours and (path / MODEL).exists():
+        if not saved and local_identity and (path / MODEL).exists():
             raise UserError(
                 f"{path} holds a trained model but no checkpoints, so it cannot be resumed. Set "
                 "`run.dir` to start another run."
             )
-        if not saved and theirs and self._mirror and self._mirror.has_model:
+        if not saved and mirror_identity and self._mirror and self._mirror.has_model:
             raise UserError(
                 f"`run.mirror`: {self._mirror.url} holds a trained model but no checkpoints, so it "
                 "cannot be resumed. Choose another place."
             )
+        if self._stored and self._stored.reward_broke and not self._has_work_left():
+            # Code that replaced the broken code would never run, yet would get the credit.
+            self._stored = self._stored.model_copy(update={"reward_broke": False})
+            identity.check_config(path, self._stored, config)
 
     def begin(self, current: Identity, code: Mapping[str, Plugin], state: Saved) -> Metrics:
         """Go back to the resume point, in `state` and on disk. Returns that step's metrics.
@@ -130,14 +136,13 @@ class RunFolder:
             else:
                 log.info("Resuming %s after step %d.", self.path, step)
 
-        self._has_final_model = bool(step) and finished and self._holds_intact_model(step)
+        self._has_final_model = finished and self._holds_final_model(current, state)
         if not self._has_final_model:
             ownership.set_model_aside(self.path)
-        ownership.keep_edited_config(self.path)
-        identity.write_identity(self.path, recorded)
-        write_text(self.path / RUN_CONFIG, dump_config(self._config))
+        if recorded:
+            self._record(recorded)
         if self._mirror:
-            self._mirror.claim(step, finished)
+            self._mirror.prepare_for_resume(step, finished)
         if self.resume_point.damaged:
             quarantine(self.path, self.resume_point)
         kept = step or -1  # with no checkpoint, the first evaluation is done again too
@@ -183,7 +188,7 @@ class RunFolder:
             saving.result()
 
     def export(self, state: Saved) -> None:
-        """Write `model/`, unless the run had already finished with an intact one."""
+        """Write `model/`, unless the run had already finished with these weights in it."""
         self.settle()
         self._record_changed_code()
         if not self._has_final_model:
@@ -208,18 +213,27 @@ class RunFolder:
             except BurnishError as error:
                 log.warning("%s. Step %d is saved only in %s.", error, step, self.path)
 
-    def _check_mirror(self, mirror: Mirror, ours: Identity | None) -> Identity | None:
+    def _check_mirror(self, mirror: Mirror, local_identity: Identity | None) -> Identity | None:
         """Refuse a mirror of another run. Returns its identity, if it has trained."""
-        if theirs := mirror.trained_identity():
-            identity.check_config(mirror.url, theirs, self._config)
-            if ours and identity.changed_inputs(ours.inputs, theirs.inputs):
+        if mirror_identity := mirror.trained_identity():
+            identity.check_config(mirror.url, mirror_identity, self._config)
+            if local_identity and identity.changed_inputs(
+                local_identity.inputs, mirror_identity.inputs
+            ):
                 raise UserError(f"`run.mirror`: {mirror.url} holds a run of other data or weights.")
-        return theirs
+        return mirror_identity
+
+    def _has_work_left(self) -> bool:
+        """Whether a step or the final evaluation is still to be done."""
+        steps = self._config.train.steps
+        evaluated = [record["step"] for record in self.history.records if "time/eval" in record]
+        # A run that has held-out tasks evaluates them at step 0.
+        return self.resume_point.step < steps or (bool(evaluated) and steps not in evaluated)
 
     def _check_contents(
         self, stored: Identity, current: Identity, code: Mapping[str, Plugin]
-    ) -> Identity:
-        """Check the fingerprints, and return the identity to record for now.
+    ) -> Identity | None:
+        """Check the fingerprints, and return the identity to record for now, if any.
 
         Changed code is recorded only once it has trained a checkpoint. Otherwise a start that was
         given more steps, and stopped at once, would pass the old weights off as the new code's.
@@ -227,17 +241,52 @@ class RunFolder:
         identity.check_inputs(self.path, stored, current)
         finished = self._config.train.steps in (self.resume_point.step, *self.resume_point.damaged)
         changed = identity.check_code(self.path, stored, current, code, finished)
-        if not changed or stored.reward_broke:
+        if stored.reward_broke and changes_of_meaning(stored.settings, self._config):
+            self._unrecorded = current  # the settings name other code, so they wait too
+            return None
+        if not changed:
             return current
         self._unrecorded = current
-        return current.model_copy(update={"rewards": current.rewards | changed})
+        fingerprints = {name: stored.code_fingerprints[name] for name in changed}
+        values = {name: stored.value_digests.get(name, {}) for name in changed}
+        earlier = {
+            "code_fingerprints": current.code_fingerprints | fingerprints,
+            "value_digests": current.value_digests | values,
+            "reward_broke": stored.reward_broke,
+        }
+        return current.model_copy(update=earlier)
+
+    def _record(self, recorded: Identity) -> None:
+        """Write `run.json` and `config.yaml`."""
+        ownership.keep_edited_config(self.path)
+        identity.write_identity(self.path, recorded)
+        write_text(self.path / RUN_CONFIG, dump_config(self._config))
 
     def _record_changed_code(self) -> None:
         if self._unrecorded:
-            identity.write_identity(self.path, self._unrecorded)
+            self._record(self._unrecorded)
             self._unrecorded = None
 
-    def _holds_intact_model(self, step: int) -> bool:
-        file = self.path / MODEL / MODEL_MANIFEST
-        manifest = read_manifest(file)
-        return bool(manifest and manifest.step == step and not find_damage(file))
+    def _holds_final_model(self, current: Identity, state: Saved) -> bool:
+        """Whether `model/` has the last step's weights. The user may have edited its other files.
+
+        `state` is at that step. A model with these weights and no manifest is given one.
+        """
+        step, model = self._config.train.steps, self.path / MODEL
+        if not model.is_dir():
+            return False
+        if not step:  # a run of no steps may start again with another model
+            before = identity.read_identity(self.path)
+            other_inputs = identity.changed_inputs(before.inputs, current.inputs)
+            if other_inputs or changes_of_meaning(before.settings, self._config):
+                return False
+        file = model / MODEL_MANIFEST
+        if manifest := read_manifest(file):
+            return manifest.step == step and not find_damage(file, only_weights=True)
+        if file.exists():
+            return False
+        with scratch(model) as fresh_export:
+            state.export(fresh_export)
+            if same := migrations.has_same_weights(model, fresh_export):
+                write_manifest(file, step)
+        return same

@@ -18,10 +18,6 @@ DAMAGED = "damaged"
 STEP_PATTERN = r"step-([0-9]{6}|[1-9][0-9]{6,})"
 
 
-class NewerFormat(UserError):
-    """A file was written by a later version of Burnish."""
-
-
 def stamped(fields: dict[str, Any]) -> str:
     return json.dumps({"format": FORMAT, **fields}, indent=2) + "\n"
 
@@ -44,7 +40,7 @@ def parse_stamped(data: bytes, origin: str) -> dict[str, Any]:
             f"{origin} is damaged, or is not Burnish's ({first_line(error)})."
         ) from None
     if newer:
-        raise NewerFormat(
+        raise UserError(
             f"{origin} has format {fields['format']}, and this Burnish reads up to {FORMAT}. "
             "Upgrade Burnish."
         )

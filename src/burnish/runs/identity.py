@@ -33,6 +33,16 @@ _MENDABLE = (
     "algorithm.aggregation",
     "algorithm.options",
 )
+_INPUT_PARTS = {
+    "": "contents",
+    "config.json": "settings in config.json",
+    "tokenizer": "tokenizer files",
+    "code": "Python files",
+}
+_MOST_NAMED_VALUES = 8
+_UNSTABLE_VALUE = (
+    "If a value is new in each process, such as a timestamp or the order of a set, make it stable"
+)
 _REMEDY = "Undo that to resume, or set `run.dir` to start another run."
 
 
@@ -44,14 +54,16 @@ class Identity(BaseModel):
     settings: dict[str, Any]
     inputs: dict[str, str]
     """Fingerprints of the data and models, by config key. A model's parts are `key/part`."""
-    rewards: dict[str, str]
+    code_fingerprints: dict[str, str]
     """Fingerprints of the rewards, environment, tools and parts of the algorithm, by name."""
+    value_digests: dict[str, dict[str, str]]
+    """For each of those, short digests of the named values that it uses, to say which changed."""
     split_version: int
     """How the held-out tasks were split from the training tasks."""
     template_date: str | None
     """The date that chat templates see, in ISO format. None if the run has not pinned one yet."""
     reward_broke: bool = False
-    """Whether that is why the run last stopped. Another reward may then take its place."""
+    """Whether the user's code stopped the run. Other code may then do the work that remains."""
 
     @field_validator("template_date")
     @classmethod
@@ -106,41 +118,59 @@ def _is_mending(change: Change) -> bool:
 
 def changed_inputs(stored: Mapping[str, str], current: Mapping[str, str]) -> str:
     """List the inputs whose fingerprints differ, for a message. Empty if none does."""
-    changed = [key for key in stored if current.get(key, stored[key]) != stored[key]]
-    parts = {key: part for key, _, part in (name.partition("/") for name in sorted(changed))}
-    return " and ".join(f"`{key}` (its {x})" if x else f"`{key}`" for key, x in parts.items())
+    parts: dict[str, list[str]] = {}
+    for name in sorted(stored.keys() & current.keys()):
+        if stored[name] != current[name]:
+            key, _, part = name.partition("/")
+            parts.setdefault(key, []).extend([part] if part else [])
+    return " and ".join(
+        " and ".join(f"the {_INPUT_PARTS.get(x, x)}" for x in changed or [""]) + f" of `{key}`"
+        for key, changed in parts.items()
+    )
 
 
 def check_inputs(folder: Path, stored: Identity, current: Identity) -> None:
     """Refuse to resume with other data or other models."""
     if changed := changed_inputs(stored.inputs, current.inputs):
-        raise UserError(f"{folder} holds a run with other contents in {changed}. {_REMEDY}")
+        raise UserError(f"Cannot resume {folder}: {changed} have changed. {_REMEDY}")
 
 
 def check_code(
     folder: Path, stored: Identity, current: Identity, code: Mapping[str, Plugin], finished: bool
-) -> dict[str, str]:
+) -> list[str]:
     """Refuse changed code if no step remains, and otherwise warn of it.
 
-    Returns the stored fingerprints of what has changed.
+    Returns the names of the code that has changed.
     """
-    changed = {
-        name: old
-        for name, old in stored.rewards.items()
-        if name in current.rewards
-        and old != current.rewards[name]
+    changed = [
+        name
+        for name, old in stored.code_fingerprints.items()
+        if old != current.code_fingerprints.get(name, old)
         and not migrations.matches_old_fingerprint(old, code.get(name))
-    }
+    ]
     for name in changed:
+        subject = f"code of `{name}`, or a value that it uses, has changed"
+        values = _changed_values(stored, current, name)
         if finished and not stored.reward_broke:
             raise UserError(
-                f"{folder} holds a finished run, and the code of `{name}`, or a value that it "
-                "uses, has changed since. Set `run.dir` to train with the new one."
+                f"{folder} holds a finished run, and the {subject} since{values}. To train with "
+                f"the change, set `run.dir`. {_UNSTABLE_VALUE}, or open the finished run with "
+                f"`burnish.Run({str(folder)!r})`."
             )
         # Only a warning: fixing a reward is the usual reason to start again.
         log.warning(
-            "The code of `%s`, or a value that it uses, has changed since this run last started. "
-            "The remaining steps use the new one.",
-            name,
+            "The %s since this run last started%s. The remaining steps use the new one. %s.",
+            subject,
+            values,
+            _UNSTABLE_VALUE,
         )
     return changed
+
+
+def _changed_values(stored: Identity, current: Identity, name: str) -> str:
+    """List what has changed within the code `name`, for a message. Empty if that is not known."""
+    before, after = stored.value_digests.get(name, {}), current.value_digests[name]
+    changed = [f"`{key}`" for key, digest in after.items() if before and before.get(key) != digest]
+    if len(changed) > _MOST_NAMED_VALUES:
+        changed[_MOST_NAMED_VALUES:] = ["and more"]
+    return f" (changed: {', '.join(changed)})" if changed else ""

@@ -3,13 +3,14 @@
 import hashlib
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
+from fnmatch import fnmatch
 from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
 from burnish.errors import UserError
 from burnish.runs import migrations
-from burnish.runs.formats import NewerFormat, parse_stamped, stamped
+from burnish.runs.formats import parse_stamped, stamped
 
 CHECKPOINT_MANIFEST, MODEL_MANIFEST = "checkpoint.json", "export.json"
 _THREADS = 8
@@ -19,6 +20,11 @@ class Manifest(BaseModel):
     step: int
     sha256: dict[str, str | None]
     """By path within the folder. None if the file was stored without a checksum."""
+
+    @property
+    def weights(self) -> dict[str, str | None]:
+        """The checksums of an exported model's weight files."""
+        return {name: x for name, x in self.sha256.items() if fnmatch(name, "model*.safetensors")}
 
 
 def write_manifest(file: Path, step: int) -> None:
@@ -36,22 +42,24 @@ def read_manifest(file: Path) -> Manifest | None:
 
 
 def parse_manifest(data: bytes, origin: str, present: Collection[str]) -> Manifest | None:
-    """Parse a manifest whose folder has the files `present`. None if it is damaged."""
+    """Parse a manifest whose folder has the files `present`. None if it is damaged.
+
+    A newer format is damage too: a newer Burnish would have upgraded `run.json` first.
+    """
     try:
         return Manifest(**migrations.upgrade_manifest(parse_stamped(data, origin), present))
-    except NewerFormat:
-        raise
     except (UserError, ValidationError):
         return None
 
 
-def find_damage(file: Path) -> str | None:
+def find_damage(file: Path, only_weights: bool = False) -> str | None:
     """Check a folder against its manifest `file`. Returns the first fault, or None if intact."""
     if not (manifest := read_manifest(file)):
         return f"{file.name} is missing or unreadable"
-    if missing := manifest.sha256.keys() - list_files(file.parent):
+    listed = manifest.weights if only_weights else manifest.sha256
+    if missing := listed.keys() - list_files(file.parent):
         return f"{min(missing)} is missing"
-    expected = {name: checksum for name, checksum in manifest.sha256.items() if checksum}
+    expected = {name: checksum for name, checksum in listed.items() if checksum}
     try:
         found = _checksums(file.parent, expected)
     except OSError as error:

@@ -1,12 +1,14 @@
 """Reading what earlier versions of Burnish stored. No other module knows of an old format.
 
 Format 1 has no checksums, no pinned date and no fingerprints of a model's files. It knows a
-function only by its own code, and has the first version of the data split. A resume rewrites
-`run.json` in the current format. Existing checkpoints are never rewritten.
+function only by its own code, and has the first version of the data split. Its `model/` does not
+say which step it holds. A resume rewrites `run.json` in the current format. Existing checkpoints
+are never rewritten.
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 from burnish.plugins.finding import Plugin
@@ -23,7 +25,8 @@ _FORMAT_1_CHECKPOINT_FILE = re.compile(
 def upgrade_identity(fields: dict[str, Any]) -> dict[str, Any]:
     """Convert the fields of a `run.json` to the current format."""
     if fields["format"] == 1:
-        return {"split_version": 1, "template_date": None} | fields
+        renamed = {"code_fingerprints" if k == "rewards" else k: x for k, x in fields.items()}
+        return {"split_version": 1, "template_date": None, "value_digests": {}} | renamed
     return fields
 
 
@@ -33,6 +36,35 @@ def upgrade_manifest(fields: dict[str, Any], present: Iterable[str]) -> dict[str
         ours = filter(_FORMAT_1_CHECKPOINT_FILE.fullmatch, present)
         return {"sha256": dict.fromkeys(ours)} | fields
     return fields
+
+
+def lists_every_file(checksums: Mapping[str, str | None]) -> bool:
+    """Whether a manifest is complete. For format 1, `upgrade_manifest` only guesses the files."""
+    return all(checksums.values())
+
+
+def has_same_weights(model: Path, fresh_export: Path) -> bool:
+    """Whether a `model/` that has no manifest holds the weights in `fresh_export`.
+
+    Format 1 left the earlier `model/` in place until an extended run had exported a new one. The
+    stored steps cannot tell the two apart, since that export may have failed.
+    """
+    import numpy
+    from safetensors import SafetensorError, safe_open
+
+    def open_tensors(folder: Path) -> dict[str, Any]:
+        files = [safe_open(file, "np") for file in folder.glob("model*.safetensors")]
+        return {name: file for file in files for name in file.keys()}  # noqa: SIM118
+
+    try:
+        old, new = open_tensors(model), open_tensors(fresh_export)
+        # Merging an adapter on another processor may round differently.
+        return old.keys() == new.keys() and all(
+            numpy.allclose(old[name].get_tensor(name), file.get_tensor(name), rtol=1e-6, atol=1e-8)
+            for name, file in new.items()
+        )
+    except (SafetensorError, OSError, TypeError, ValueError):  # damaged, or converted by the user
+        return False
 
 
 def upgrade_metric_name(name: str) -> str:

@@ -4,6 +4,7 @@ Object stores cannot rename, so a folder counts as complete only if one file of 
 checkpoint's manifest, or a model's `config.json`. That file is written last and deleted first.
 """
 
+import hashlib
 import logging
 import re
 from collections.abc import Collection, Iterable, Iterator
@@ -13,6 +14,7 @@ from pathlib import Path, PurePosixPath
 from burnish.config.load import RUN_CONFIG, RUN_STAMP
 from burnish.errors import BurnishError, UserError, first_line
 from burnish.plugins.extras import import_extra
+from burnish.runs import migrations
 from burnish.runs.atomic import publishing, unused_name
 from burnish.runs.formats import (
     CHECKPOINTS,
@@ -96,13 +98,14 @@ class Mirror:
         with self._trying("read", BurnishError):
             names = {*self._files(_checkpoint(step))}
             manifest = self._manifest(_checkpoint(step), CHECKPOINT_MANIFEST)
-            if manifest and all(manifest.sha256.values()):  # an earlier upload may have left more
+            # An earlier upload that was interrupted may have left other files.
+            if manifest and migrations.lists_every_file(manifest.sha256):
                 names &= {*manifest.sha256, CHECKPOINT_MANIFEST}
             for name in names:
                 (target / name).parent.mkdir(parents=True, exist_ok=True)
                 self._system.get_file(self._at(f"{_checkpoint(step)}/{name}"), str(target / name))
 
-    def claim(self, step: int, finished: bool) -> None:
+    def prepare_for_resume(self, step: int, finished: bool) -> None:
         """Prepare for a run that goes on after `step`. This also shows that it is writable.
 
         Its checkpoints of later steps have been found damaged, and are moved out of the way.
@@ -113,7 +116,8 @@ class Mirror:
                 self._move(_checkpoint(later), f"{kept}/{_checkpoint(later)}", CHECKPOINT_MANIFEST)
             self.latest = max(self.steps(), default=0)
             manifest = self._manifest(MODEL, MODEL_MANIFEST)
-            if not (finished and manifest and manifest.step == step):
+            # `push_model` checks a model that has no manifest.
+            if not finished or (manifest and manifest.step != step):
                 self._set_model_aside()
             self._put(RUN_STAMP)
 
@@ -133,14 +137,28 @@ class Mirror:
             self._prune({*self.steps()[-keep_last:], *keep})
 
     def push_model(self) -> None:
+        """Copy `model/`, unless the mirror already has it."""
         with self._trying("write to", BurnishError):
             self._put(RUN_STAMP)
             self._put(METRICS)
-            ours = read_manifest(self._home / MODEL / MODEL_MANIFEST)
-            if not self.has_model or self._manifest(MODEL, MODEL_MANIFEST) != ours:
+            local = read_manifest(self._home / MODEL / MODEL_MANIFEST)
+            mirrored = self._manifest(MODEL, MODEL_MANIFEST)
+            if self.has_model and local and not mirrored and self._has_weights(local):
+                self._put(f"{MODEL}/{MODEL_MANIFEST}")
+            elif not self.has_model or mirrored != local:
                 self._set_model_aside()
                 self._put_folder(MODEL, last=_MODEL_CONFIG)
                 self.has_model = True
+
+    def _has_weights(self, manifest: Manifest) -> bool:
+        """Whether the weight files in the mirror's `model/` match `manifest`."""
+
+        def checksum(name: str) -> str:
+            with self._system.open(self._at(f"{MODEL}/{name}"), "rb") as stream:
+                return hashlib.file_digest(stream, "sha256").hexdigest()
+
+        present = self._files(MODEL)
+        return all(name in present and checksum(name) == x for name, x in manifest.weights.items())
 
     def _refuse_if_taken(self) -> None:
         if "file" in self._system.protocol and Path(self._root).resolve() == self._home.resolve():
@@ -152,14 +170,17 @@ class Mirror:
             )
 
     def _prune(self, keep: Collection[int]) -> None:
-        """An upload that was cut off has no manifest, but has the file names of the newest."""
+        """Delete the old checkpoints whose steps are not in `keep`, but not a user's files in them.
+
+        An interrupted upload has no manifest, so the newest checkpoint's file names stand in.
+        """
         newest = list_files(self._home / _checkpoint(self.latest))
         names = {file.partition("/")[0] for file in self._files(CHECKPOINTS)}
         for match in filter(None, (re.fullmatch(STEP_PATTERN, name) for name in names)):
             if (step := int(match[1])) < self.latest and step not in keep:
                 manifest = self._manifest(_checkpoint(step), CHECKPOINT_MANIFEST)
-                ours = {*(manifest.sha256 if manifest else newest), CHECKPOINT_MANIFEST}
-                self._delete(_checkpoint(step), ours, first=CHECKPOINT_MANIFEST)
+                written = {*(manifest.sha256 if manifest else newest), CHECKPOINT_MANIFEST}
+                self._delete(_checkpoint(step), written, first=CHECKPOINT_MANIFEST)
 
     def _set_model_aside(self) -> None:
         if self.has_model:

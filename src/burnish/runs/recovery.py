@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 class ResumePoint(NamedTuple):
     step: int
-    """Of the newest intact checkpoint, or 0 if the run has saved none."""
+    """The step of the newest intact checkpoint, or 0 if the run has saved none."""
     damaged: list[int]
     """The later steps whose checkpoints are damaged, newest first."""
 
@@ -67,7 +67,8 @@ def quarantine(run: Path, point: ResumePoint) -> None:
                     (folder / name).mkdir(exist_ok=True)
                     shutil.move(path, folder / name)
     log.warning(
-        "The run falls back to step %d. What it had of later steps is kept in %s.",
+        "The run falls back to step %d. The checkpoints, metrics and tables of later steps are "
+        "kept in %s.",
         point.step,
         folder,
     )
