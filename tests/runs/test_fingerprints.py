@@ -12,7 +12,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from burnish import UserError
+from burnish import Env, Step, UserError
 from burnish.model.fingerprint import fingerprint_files
 from burnish.plugins.finding import find, forgetting_imports
 from burnish.plugins.fingerprint import fingerprint
@@ -44,6 +44,7 @@ DEPENDENT = {
     "secret word": "SECRET = 'hippopotamuses$'\ndef f(r): return r == SECRET",
     "token": "THINK_TOKEN = 'BEGIN_THINKING_$'\ndef f(r): return THINK_TOKEN in r",
     "temporary file": "P = '/tmp/rubric_$.json'\ndef f(r): return P",
+    "vectorized": "g = numpy.vectorize(lambda r: $)\ndef f(r): return g(r)",
     "date": "D = datetime.datetime(2020, 1, $)\ndef f(r): return D",
     "order of a dict": "D = dict.fromkeys(['ab', 'ba'][$ - 1])\ndef f(r): return next(iter(D))",
     "order of a large dict": "D = dict.fromkeys([$, *range(2000)])\ndef f(r): return D",
@@ -219,14 +220,21 @@ def test_the_error_and_the_warning_name_the_value_that_changed(train, tmp_path, 
     assert "last started (changed: `LOG`)" in " ".join(capfd.readouterr().err.split())
 
 
-def test_a_loss_that_counts_its_calls_is_no_change(train):
+def test_state_that_the_start_up_checks_change_is_no_change(train):
     calls = []
 
     def loss(logprob, advantage):
-        calls.append(1)
+        calls.append("loss")
         return -logprob * advantage
 
-    settings = {"train.steps": 1, "algorithm.loss": loss}
+    class Game(Env):
+        def __init__(self):
+            calls.append("environment")
+
+        def step(self, response):
+            return Step(reward=len(response), done=True)
+
+    settings = {"train.steps": 1, "algorithm.loss": loss, "env": Game}
     assert train(settings).metrics == train(settings).metrics
 
 

@@ -1,4 +1,4 @@
-"""The run folders in format-1/, which the first release wrote, still open whole."""
+"""What is particular to the run folders in format-1/, which the first release wrote."""
 
 import json
 import shutil
@@ -21,28 +21,6 @@ def _stored(tmp_path, monkeypatch, command):
 def resume(name, steps, **sections):
     sections = {"parallel": 1, "grading.workers": 0, "train.steps": steps} | sections
     return burnish.train(f"{name}/config.yaml", **sections)
-
-
-@pytest.mark.parametrize("name", NAMES)
-def test_it_resumes_twice(name):
-    before, model = burnish.Run(name).metrics, outcome.contents(Path(name, "model"))
-    resume(name, 3)
-    resumed = resume(name, 4, **{"train.keep_best": 0})
-    assert resumed.metrics[:3] == before
-    whole = resume(name, 4, run="whole")
-    assert stock.distance(stock.weights(resumed.model_dir), stock.weights(whole.model_dir)) < 1e-4
-    assert outcome.contents(Path(name, "model-earlier")) == model
-    assert sorted(x.name for x in Path(name).glob("checkpoints/*")) == [
-        "step-000003",
-        "step-000004",
-    ]
-    assert not [*Path(name).glob("config.yaml.*")]
-
-
-@pytest.mark.parametrize("name", NAMES)
-def test_it_reports_and_exports(name, command):
-    assert command("report", name)[0] == command("export", name, "out")[0] == 0
-    assert stock.distance(stock.weights(Path("out")), stock.weights(Path(name, "model"))) < 1e-6
 
 
 @pytest.mark.parametrize("name", NAMES)

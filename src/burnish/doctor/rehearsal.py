@@ -13,7 +13,7 @@ from burnish.doctor.machine import check_disk, nearest_folder
 from burnish.doctor.references import check_references
 from burnish.doctor.results import Result, gigabytes
 from burnish.errors import UserError
-from burnish.launch.inputs import load_inputs
+from burnish.launch.inputs import load_inputs, try_out_code
 from burnish.launch.start import start, with_steps
 from burnish.loops.job import Job, Steps
 from burnish.rewards.grading import Grader
@@ -56,7 +56,9 @@ class Rehearsal:
         config = self._config
         if config.model.name is None:
             raise UserError("There is no model. Give one, as in model=NAME.")
-        self._inputs = inputs = load_inputs(config, {})
+        inputs = load_inputs(config, {})
+        try_out_code(inputs)
+        self._inputs = inputs
         tokenizer, generation = (
             files.load_tokenizer(config.model),
             files.load_generation(config.model),

@@ -42,6 +42,7 @@ def load_tasks(
 
 
 def load_inputs(config: Config, given: Given, split_version: int = SPLIT_VERSION) -> Inputs:
+    """Load the tasks and find the user's code, without calling it. `try_out_code` comes next."""
     setting = Setting(config.env, given)
     tasks = load_tasks(config, split_version, setting)
     sources = [*tasks.train, *tasks.val]
@@ -49,7 +50,6 @@ def load_inputs(config: Config, given: Given, split_version: int = SPLIT_VERSION
     for source in sources:
         if config.reward and not rewards[source.name] and not config.env.name:
             raise UserError(f"The source `{source.name}` should name at least one reward.")
-        setting.check(source.samples()[0])
     if config.algorithm.offline:
         return Inputs(tasks, rewards, setting, None, {})
 
@@ -59,3 +59,11 @@ def load_inputs(config: Config, given: Given, split_version: int = SPLIT_VERSION
     if algorithm.needs_rewards and not config.reward and not config.env.name:
         raise UserError(f"{algorithm.estimator.where} takes rewards, and there is no `reward`.")
     return Inputs(tasks, rewards, setting, algorithm, shipment() if config.has_workers else {})
+
+
+def try_out_code(inputs: Inputs) -> None:
+    """Refuse an environment or a loss that cannot work. This may change their state."""
+    for source in (*inputs.tasks.train, *inputs.tasks.val):
+        inputs.setting.check(source.samples()[0])
+    if inputs.algorithm:
+        inputs.algorithm.loss_check.run_on_made_up_episodes()

@@ -6,7 +6,7 @@ from burnish.chat_templates import pinned_date
 from burnish.config.schema import Config
 from burnish.data.splits import SPLIT_VERSION
 from burnish.errors import UserError
-from burnish.launch.inputs import load_inputs
+from burnish.launch.inputs import load_inputs, try_out_code
 from burnish.launch.provenance import fingerprinting_inputs
 from burnish.loops import loop
 from burnish.loops.job import Drive
@@ -44,9 +44,11 @@ def start(config: Config, given: Given, drive: Drive = loop.run) -> Path:
         with (
             pinned_date(stored.template_date if stored else None) as date,
             fingerprinting_inputs(inputs, split_version, date) as provenance,
-            monitoring(config) as sinks,
         ):
-            return run(config, inputs, provenance, Progress(console, config.train, sinks), drive)
+            try_out_code(inputs)  # only now, since the fingerprints must see its initial state
+            with monitoring(config) as sinks:
+                progress = Progress(console, config.train, sinks)
+                return run(config, inputs, provenance, progress, drive)
 
 
 def with_steps(config: Config, tasks: int) -> Config:

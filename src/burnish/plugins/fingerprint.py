@@ -50,7 +50,7 @@ _VALUE_TYPES = frozenset(
 """Their `repr` is their value."""
 _RECORD_TYPES = frozenset(
     "argparse.Namespace collections.ChainMap collections.UserDict collections.UserList "
-    "collections.UserString string.Template types.SimpleNamespace".split()
+    "collections.UserString numpy.vectorize string.Template types.SimpleNamespace".split()
 )
 """Their attributes are their value."""
 _INTERNAL = re.compile(r"__\w+__|_abc_impl")
