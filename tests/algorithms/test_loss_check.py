@@ -11,7 +11,9 @@ from burnish.config.algorithm import AlgorithmConfig, CriticConfig
 
 
 def make_algorithm(loss):
-    return Algorithm(AlgorithmConfig(loss="mine:loss"), CriticConfig(), {"mine:loss": loss})
+    algorithm = Algorithm(AlgorithmConfig(loss="mine:loss"), CriticConfig(), {"mine:loss": loss})
+    algorithm.loss_check.run_on_made_up_episodes()
+    return algorithm
 
 
 def top_entropy(logprob, advantage, entropy):

@@ -42,6 +42,7 @@ DEPENDENT = {
     "tensor": "import torch\nA = torch.tensor([$]).bfloat16()\ndef f(r): return A",
     "enum": "class E(enum.Enum): A = $\ndef f(r): return E.A.value",
     "secret word": "SECRET = 'hippopotamuses$'\ndef f(r): return r == SECRET",
+    "password": "PASSWORD = 'hippopotamuses$'\ndef f(r): return r == PASSWORD",
     "token": "THINK_TOKEN = 'BEGIN_THINKING_$'\ndef f(r): return THINK_TOKEN in r",
     "temporary file": "P = '/tmp/rubric_$.json'\ndef f(r): return P",
     "vectorized": "g = numpy.vectorize(lambda r: $)\ndef f(r): return g(r)",

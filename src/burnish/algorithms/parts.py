@@ -86,7 +86,6 @@ class Algorithm:
         if not self.needs_critic and critic.model_dump() != CriticConfig().model_dump():
             raise UserError("`critic` would do nothing: the estimator does not take `values`.")
         self.loss_check = IndependenceCheck(self.loss, self.loss.where, done=self.loss.is_builtin)
-        self.loss_check.run_on_made_up_episodes()
 
     @property
     def needs_critic(self) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from burnish.config.load import config_tree
+from burnish.config.resume import secret_digests
 from burnish.config.schema import Config
 from burnish.data import splits
 from burnish.launch.inputs import Inputs
@@ -32,6 +33,7 @@ class Provenance:
         """Build the run's identity, given the fingerprints of its `models`."""
         return Identity(
             settings=config_tree(config),
+            secret_digests=secret_digests(config),
             inputs={**models, **self.data},
             code_fingerprints={name: x.digest for name, x in self.code_fingerprints.items()},
             value_digests={name: dict(x.by_name) for name, x in self.code_fingerprints.items()},

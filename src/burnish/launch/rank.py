@@ -46,7 +46,11 @@ def make_algorithm(
     """`parcels` are the parts that were passed from Python."""
     shipping.receive(shipment)
     given = {name: Parcel(parcel).function for name, parcel in parcels.items()}
-    return None if config.algorithm.offline else Algorithm(config.algorithm, config.critic, given)
+    if config.algorithm.offline:
+        return None
+    algorithm = Algorithm(config.algorithm, config.critic, given)
+    algorithm.loss_check.run_on_made_up_episodes()  # once it passes, real updates skip the check
+    return algorithm
 
 
 class Rank:

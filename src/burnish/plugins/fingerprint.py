@@ -36,6 +36,7 @@ from pydantic import BaseModel
 
 from burnish.plugins.bytecode import analyze
 from burnish.plugins.own_code import imported_sources, is_own_namespace
+from burnish.redaction import is_credential, secret_variables
 
 log = logging.getLogger(__name__)
 
@@ -54,11 +55,6 @@ _RECORD_TYPES = frozenset(
 )
 """Their attributes are their value."""
 _INTERNAL = re.compile(r"__\w+__|_abc_impl")
-_CREDENTIAL_NAME = re.compile(
-    r"((api|access)[_-]?key|(api|access|auth|hf|hub|github)[_-]?token|^authorization)$",
-    re.IGNORECASE,
-)
-"""Much narrower than what is redacted: `SECRET` or `THINK_TOKEN` may well decide a reward."""
 _URL_PASSWORD = re.compile(r"(://[^\s/:@]*):[^\s/@]+@")
 
 
@@ -89,9 +85,7 @@ class _Walker:
         self._own_module = module
         self._names = names
         """Every global and attribute name in the code reached so far."""
-        self._credentials = [
-            x for name, x in os.environ.items() if _CREDENTIAL_NAME.search(name) and len(x) >= 12
-        ]
+        self._credentials = [x for name, x in secret_variables().items() if is_credential(name, x)]
         self._seen: dict[int, tuple[Any, str]] = {}
         self._by_name: dict[str, set[str]] = defaultdict(set)
         self._pending: list[Any] = []
@@ -299,7 +293,9 @@ class _Walker:
         return parts
 
     def _item(self, name: Any, value: Any) -> str:
-        if type(name) is str and type(value) is str and _CREDENTIAL_NAME.search(name):
+        is_text = type(name) is str and type(value) is str
+        # A password in the code may be the answer to a guessing game.
+        if is_text and is_credential(name, value) and "pass" not in name.lower():
             return "<credential>"
         return self._describe(value)
 

@@ -9,7 +9,6 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from burnish.config.load import RUN_CONFIG, RUN_STAMP, dump_config
-from burnish.config.resume import changes_of_meaning
 from burnish.config.schema import Config
 from burnish.errors import BurnishError, UserError
 from burnish.plugins.finding import Plugin
@@ -241,7 +240,7 @@ class RunFolder:
         identity.check_inputs(self.path, stored, current)
         finished = self._config.train.steps in (self.resume_point.step, *self.resume_point.damaged)
         changed = identity.check_code(self.path, stored, current, code, finished)
-        if stored.reward_broke and changes_of_meaning(stored.settings, self._config):
+        if stored.reward_broke and identity.changed_settings(stored, self._config):
             self._unrecorded = current  # the settings name other code, so they wait too
             return None
         if not changed:
@@ -278,7 +277,7 @@ class RunFolder:
         if not step:  # a run of no steps may start again with another model
             before = identity.read_identity(self.path)
             other_inputs = identity.changed_inputs(before.inputs, current.inputs)
-            if other_inputs or changes_of_meaning(before.settings, self._config):
+            if other_inputs or identity.changed_settings(before, self._config):
                 return False
         file = model / MODEL_MANIFEST
         if manifest := read_manifest(file):

@@ -52,6 +52,8 @@ class Identity(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     settings: dict[str, Any]
+    secret_digests: dict[str, str]
+    """Salted digests of the settings that hold suspected secrets."""
     inputs: dict[str, str]
     """Fingerprints of the data and models, by config key. A model's parts are `key/part`."""
     code_fingerprints: dict[str, str]
@@ -98,10 +100,15 @@ def write_identity(folder: Path, identity: Identity) -> None:
     write_text(folder / RUN_STAMP, stamped(dict(identity)))
 
 
+def changed_settings(stored: Identity, config: Config) -> list[Change]:
+    """List how `config` differs from a run's settings, in the keys that may not change."""
+    return changes_of_meaning(stored.settings, config, stored.secret_digests)
+
+
 def check_config(folder: Path | str, stored: Identity, config: Config) -> None:
-    changes = changes_of_meaning(stored.settings, config)
+    changes = changed_settings(stored, config)
     if refused := [c for c in changes if not (stored.reward_broke and _is_mending(c))]:
-        listed = "; ".join(f"`{key}` was {old!r}, and is now {new!r}" for key, old, new in refused)
+        listed = "; ".join(change.describe() for change in refused)
         raise UserError(f"{folder} holds a run with other settings: {listed}. {_REMEDY}")
 
 

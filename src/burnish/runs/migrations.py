@@ -26,7 +26,8 @@ def upgrade_identity(fields: dict[str, Any]) -> dict[str, Any]:
     """Convert the fields of a `run.json` to the current format."""
     if fields["format"] == 1:
         renamed = {"code_fingerprints" if k == "rewards" else k: x for k, x in fields.items()}
-        return {"split_version": 1, "template_date": None, "value_digests": {}} | renamed
+        digests: dict[str, Any] = {"secret_digests": {}, "value_digests": {}}
+        return {"split_version": 1, "template_date": None} | digests | renamed
     return fields
 
 
