@@ -12,7 +12,6 @@ import hashlib
 import inspect
 import json
 import logging
-import os
 import re
 import sys
 import uuid
