@@ -134,6 +134,22 @@ def test_secrets_from_the_environment(command, arguments, signed_url, tmp_path, 
     assert leaks(run) == []
 
 
+def test_a_run_refuses_another_suspected_secret(command, arguments, tmp_path, monkeypatch):
+    run = tmp_path / "run"
+    arguments += ["reward.api_key=hushed-key-1", "data.system_prompt=See https://a.b/?key=name"]
+    succeed(command, "train", *arguments, "reward.db=Uid=me;Pwd=hushed1;")
+    succeed(command, "train", run, "reward.api_key=hushed-key-1", "reward.db=Uid=me;Pwd=hushed1;")
+
+    status, _, errors = command("train", *arguments, "reward.db=Uid=me;Pwd=hushed2;")
+    assert status == 2
+    assert "`reward` has changed in a value that is hidden" in errors
+    assert "hushed" not in errors
+
+    monkeypatch.setenv("DB_PASSWORD", "hushed2")
+    succeed(command, "train", *arguments, "reward.db=Uid=me;Pwd=${DB_PASSWORD};", "train.steps=2")
+    assert leaks(run) == []
+
+
 def test_a_format_1_run_with_secrets_in_clear(command, tmp_path):
     shutil.copytree(EXAMPLES.parent / "tests/runs/format-1", tmp_path, dirs_exist_ok=True)
     run, code = tmp_path / "run", tmp_path / "reward.py"
