@@ -227,9 +227,6 @@ def is_unlikely_by_chance(value: str) -> bool:
     return len(value) >= 12 or (len(value) >= 7 and mixed)
 
 
-is_distinctive = is_unlikely_by_chance
-
-
 def map_text(value: Any, change: Callable[[str], Any]) -> Any:
     """Apply `change` to each string in nested lists, tuples and the values of mappings."""
     if isinstance(value, str):
