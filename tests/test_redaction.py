@@ -148,3 +148,11 @@ def test_an_exception_without_secrets_is_untouched():
     with pytest.raises(ValueError, match="a") as raised, redacting_errors():
         raise error from cause
     assert (raised.value, raised.value.args, raised.value.__cause__) == (error, ("a", 1), cause)
+
+
+def test_a_name_omits_a_credential_in_the_path_of_its_url(monkeypatch):
+    monkeypatch.setenv("DATA_API_KEY", "a1b2c3d4e5f6a7b8")
+    assert (
+        public_name("https://host/a1b2c3d4e5f6a7b8/rows.csv")
+        == "https://host/${DATA_API_KEY}/rows.csv"
+    )

@@ -189,7 +189,7 @@ def public_name(location: str) -> str:
 
     It stays the same when a password is changed or the URL is signed again.
     """
-    return strip_credentials(location)
+    return _replace_known(strip_credentials(location), _known_secrets())
 
 
 def strip_credentials(text: str) -> str:

@@ -28,6 +28,7 @@ def test_experts_resume_exactly_on_several_threads(train, tiny_model, tmp_path):
 
 
 @pytest.mark.parametrize("family", tiny.SHARED | tiny.PLAIN)
+@pytest.mark.representatives("llama", "gemma2", "gpt2", "gpt_oss", "deepseek_v3", "qwen3_5", "lfm2")
 def test_every_family_resumes_exactly(train, tiny_model, tmp_path, family):
     model = tiny_model(family, tie_word_embeddings=True)
     whole = train({"run.dir": tmp_path / "whole"}, model=model)
