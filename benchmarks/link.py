@@ -23,7 +23,7 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen2Con
 import burnish
 from benchmarks.namespaces import linked_workers
 from benchmarks.workloads import hash_reward
-from burnish.loops.rl import RL
+from burnish.training.rl import RLTrainer
 
 CODECS = {
     "`mask`, p = 0.95": {"name": "mask", "p": 0.95},
@@ -69,9 +69,9 @@ def measure(
     codec: Mapping[str, Any], megabits: Sequence[float | None], intermediate: int = 8960
 ) -> list[tuple[Update, Update]]:
     """At each of the rates, a coded update and a dense one."""
-    found, learn = [], RL.learn
+    found, learn = [], RLTrainer.learn
 
-    def timed(loop: RL, gathered: Any, step: int) -> dict[str, float]:
+    def timed(loop: RLTrainer, gathered: Any, step: int) -> dict[str, float]:
         link.limit(megabits[(step - 1) // 2])
         carried, started = link.carried(), time.perf_counter()
         metrics = learn(loop, gathered, step)
@@ -83,7 +83,7 @@ def measure(
     with (
         tempfile.TemporaryDirectory() as folder,
         linked_workers() as link,
-        mock.patch.object(RL, "learn", timed),
+        mock.patch.object(RLTrainer, "learn", timed),
     ):
         data = Path(folder, "prompts.jsonl")
         rows = ({"prompt": f"{n} birds fly off. How many?"} for n in range(10, 74))

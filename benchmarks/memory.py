@@ -20,8 +20,8 @@ import torch
 import burnish
 from benchmarks.processes import in_new_process
 from burnish.config.load import load_config, parse_overrides
-from burnish.launch.planning.choice import estimate_for
-from burnish.launch.planning.footprint import Device
+from burnish.memory.estimate import DeviceSpec
+from burnish.memory.planner import estimate_for
 from burnish.model.device import available_memory
 
 _LAYOUTS = (
@@ -84,7 +84,7 @@ def compare(layout: str) -> Peaks:
         data.write_text("".join(json.dumps(row) + "\n" for row in rows))
         burnish.train(**settings | {"data.train": data, "run.dir": Path(folder, "run")})
     done.set()
-    device = Device("cpu", available_memory(torch.device("cpu")) / config.parallel.ranks)
+    device = DeviceSpec("cpu", available_memory(torch.device("cpu")) / config.parallel.ranks)
     return Peaks(max(peaks.values()), estimate_for(config, device).peak)
 
 

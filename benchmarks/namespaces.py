@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from burnish.launch.workers import local_pool
+from burnish.workers import local_launcher
 
 _DEVICE = "stage"
 
@@ -45,14 +45,14 @@ def linked_workers() -> Iterator[Link]:
             # Packets of Ethernet's size, each with its headers, and not 64 KB at a time.
             _run(holder, f"ip link set {_DEVICE} gso_max_segs 1 up")
             _run(holder, "ip link set lo up")
-        turns, spawn = cycle(holders), local_pool.spawn
+        turns, spawn = cycle(holders), local_launcher.spawn
 
         def spawn_within(theirs: Any, environment: Mapping[str, str]) -> Any:
             with ThreadPoolExecutor(1, initializer=_enter, initargs=(next(turns),)) as thread:
                 own = {**environment, "GLOO_SOCKET_IFNAME": _DEVICE}
                 return thread.submit(spawn, theirs, own).result()
 
-        stack.enter_context(mock.patch.object(local_pool, "spawn", spawn_within))
+        stack.enter_context(mock.patch.object(local_launcher, "spawn", spawn_within))
         yield Link(holders)
 
 

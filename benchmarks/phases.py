@@ -10,24 +10,24 @@ import torch
 from benchmarks import shapes
 from benchmarks.work import Shape, forward_work, seconds
 from benchmarks.workloads import LEARNING_RATE, SAMPLES_PER_PROMPT
+from burnish.algorithms.algorithm import Algorithm
 from burnish.algorithms.objective import policy_loss
-from burnish.algorithms.parts import Algorithm
+from burnish.chat.chat_format import ChatFormat
+from burnish.checks.kernels import choose_kernels
+from burnish.checks.parity import choose_tier
 from burnish.config.algorithm import AlgorithmConfig, CriticConfig
 from burnish.config.schema import TrainConfig
-from burnish.learner.batches import Budget
+from burnish.distributed.weights import ModelWeights
+from burnish.inference.builtin_sampler import BuiltinSampler
+from burnish.learner.batching import MicroBatchBudget
+from burnish.learner.checkpoint import ModelCheckpointer
+from burnish.learner.forward_backward import ForwardBackward
 from burnish.learner.optimizer import TorchOptimizer
-from burnish.learner.stores import Store
 from burnish.learner.torch_learner import TorchLearner
-from burnish.model.chat import ChatFormat
+from burnish.memory.token_budget import measure_token_budget
 from burnish.model.device import choose_dtype
-from burnish.model.memory import measure_room
 from burnish.model.network import Network
-from burnish.model.parity import choose_tier
-from burnish.model.selfcheck import choose_kernels
-from burnish.parallel.passes import Passes
-from burnish.parallel.weights import Weights
-from burnish.samplers.builtin import BuiltinSampler
-from burnish.types import Distribution, Example, Request, Sampling, Signals, Trajectory
+from burnish.types import Distribution, Example, LossInputs, Request, Sampling, Trajectory
 
 _TIMED = 2
 
@@ -46,7 +46,7 @@ def decoding_rates(load: Load, device: torch.device) -> tuple[float, float]:
     """Tokens a second, and bytes a second that had to be read: for each pass the weights, and the
     keys and values of each distinct token. The time includes prefill and capturing graphs."""
     network = _network(load, device)
-    sampler = BuiltinSampler(network, _chat(load), measure_room(network, copies=1).cache)
+    sampler = BuiltinSampler(network, _chat(load), measure_token_budget(network, copies=1).cache)
     prompts = shapes.random_rows(load.shape, load.prompts, load.prompt_tokens)
     requests = [Request(prompt, (number,)) for number, prompt in enumerate(prompts)]
     sampling = Sampling(Distribution(), SAMPLES_PER_PROMPT, load.new_tokens)
@@ -66,19 +66,19 @@ def training_rates(load: Load, device: torch.device) -> tuple[float, float]:
     """Distinct tokens a second, and useful FLOP/s: three forward passes' worth, with no credit for
     what is computed again. The time includes packing and AdamW."""
     network = _network(load, device)
-    budget = Budget("auto", "auto", measure_room(network, copies=4), device.type)
-    passes = Passes(network)
+    budget = MicroBatchBudget("auto", "auto", measure_token_budget(network, copies=4), device.type)
+    passes = ForwardBackward(network)
     learner = TorchLearner(
         passes,
         Distribution(),
         budget,
-        Store(Weights(network.module), _chat(load)),
+        ModelCheckpointer(ModelWeights(network.module), _chat(load)),
         TorchOptimizer(passes, TrainConfig(), offload=False),
     )
     prompts = shapes.random_rows(load.shape, load.prompts, load.prompt_tokens) * SAMPLES_PER_PROMPT
     responses = shapes.random_rows(load.shape, len(prompts), load.new_tokens, seed=1)
     pairs, ones = list(zip(prompts, responses, strict=True)), torch.ones(load.new_tokens)
-    signals = Signals(ones / (len(pairs) * load.new_tokens), ones, -ones, -ones, -ones)
+    signals = LossInputs(ones / (len(pairs) * load.new_tokens), ones, -ones, -ones, -ones)
     logprobs = (-1.0,) * load.new_tokens
     examples = [
         Example([Trajectory(*pair, logprobs, "", "", "length", 0)], signals) for pair in pairs

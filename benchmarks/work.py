@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import torch
 
-from burnish.model.tree import build_tree
+from burnish.model.prefix_tree import build_tree
 from burnish.types import TokenIds
 
 STEP_PASSES = 4

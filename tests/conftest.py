@@ -14,7 +14,7 @@ import transformers
 from hypothesis import settings
 
 import burnish
-from burnish.cli.main import main
+from burnish.tools.cli.main import main
 from tests.support import parts, tiny
 
 pytest_plugins = [

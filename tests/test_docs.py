@@ -11,14 +11,14 @@ import pytest
 from typer.main import get_command
 
 import burnish
-from burnish.cli.common import load, split
-from burnish.cli.main import app
-from burnish.cluster.file import load_cluster
-from burnish.cluster.job import make_job
-from burnish.compat.verl.translate import translate
 from burnish.config.keys import KEYS
 from burnish.config.load import load_config, parse_overrides
-from burnish.evaluation.settings import load_exam
+from burnish.tools.cli.common import load, split
+from burnish.tools.cli.main import app
+from burnish.tools.cluster.file import load_cluster
+from burnish.tools.cluster.job import make_job
+from burnish.tools.evaluation.settings import load_eval_config
+from burnish.tools.verl.translate import translate
 from docs import config_reference
 from tests.support import parts
 
@@ -111,7 +111,7 @@ def test_commands_parse(line, tmp_path, monkeypatch):
         assert load_config(None, settings | {"data": given["file"]}).data.train
     elif name == "eval":
         source, overrides = split(arguments)
-        assert load_exam(source and "quickstart", overrides).model.name
+        assert load_eval_config(source and "quickstart", overrides).model.name
     elif arguments:
         assert load(arguments).model.name
     else:

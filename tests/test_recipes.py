@@ -7,8 +7,8 @@ import yaml
 
 import burnish
 from burnish.config.load import RECIPES, load_config
-from tests.loops.test_offline import talk
 from tests.support import parts, sandbox
+from tests.training.test_offline import talk
 
 NAMES = sorted(path.stem for path in RECIPES.glob("*.yaml"))
 MANUAL = (Path(__file__).parents[1] / "docs/recipes.md").read_text(encoding="utf-8")

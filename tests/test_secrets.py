@@ -13,12 +13,12 @@ import yaml
 
 import burnish
 from burnish import redaction
-from burnish.cluster.fetch import fetch
-from burnish.cluster.file import Download
 from burnish.config.load import config_tree, dump_config, load_config, parse_overrides
 from burnish.config.resume import changes_of_meaning, secret_digests
 from burnish.config.syntax import format_yaml
 from burnish.redaction import REDACTED
+from burnish.tools.cluster.fetch import fetch
+from burnish.tools.cluster.file import Download
 from tests.support.servers import EXAMPLES
 
 REWARD = """

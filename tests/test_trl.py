@@ -8,11 +8,11 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 import burnish
-from burnish.algorithms.assessment import Scorers, assess
+from burnish.algorithms.advantages import Scorers, compute_advantages
 from burnish.algorithms.examples import make_examples
 from burnish.algorithms.objective import policy_loss
-from tests.loops.test_offline import PAIRS, SGD, talk
 from tests.support import parts, stock, tiny
+from tests.training.test_offline import PAIRS, SGD, talk
 
 pytestmark = pytest.mark.trl
 
@@ -97,7 +97,9 @@ def test_policy_losses(trainer, tiny_model, name, ours, theirs):
     model, anchor = stock.load(tiny_model()), tiny.make_module("qwen3")
     groups, algorithm = make_groups(model), parts.make_algorithm(name, **ours)
     network, reference = parts.make_network(), parts.make_learner(parts.make_network("qwen3"))
-    assessed, _ = assess(groups, algorithm, Scorers(reference), algorithm.config.kl_coef)
+    assessed, _ = compute_advantages(
+        groups, algorithm, Scorers(reference), algorithm.config.kl_coef
+    )
     tokens = sum(item.episode.tokens for item in assessed)
     loss = partial(
         policy_loss,

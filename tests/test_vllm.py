@@ -6,8 +6,8 @@ import psutil
 import pytest
 import torch
 
-from burnish.loops.rl import RL
-from burnish.samplers.engines.server import EngineServer
+from burnish.inference.engines.server import EngineServer
+from burnish.training.rl import RLTrainer
 from tests.support import stock, workers
 from tests.support.gradient import ONE_SGD_STEP
 
@@ -69,7 +69,7 @@ def test_weights_change_between_tokens(train, on_vllm, monkeypatch):
         seen = len(pieces)
         workers.eventually(lambda: len(pieces) > seen, 5)
 
-    workers.once_at(monkeypatch, RL, "learn", dict.fromkeys(range(5), wait))
+    workers.once_at(monkeypatch, RLTrainer, "learn", dict.fromkeys(range(5), wait))
     settings = {"rollout.max_lag": 1, "rollout.max_new_tokens": 200, "rollout.temperature": 0.3}
     run = train(on_vllm | settings | {"train.steps": 6, "train.lr": 0})
     rows = [row for step in range(1, 7) for row in stock.rollouts(run.dir, step)]

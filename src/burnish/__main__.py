@@ -1,3 +1,3 @@
-from burnish.cli.main import main
+from burnish.tools.cli.main import main
 
 main()

@@ -22,7 +22,7 @@ Metrics = dict[str, float]
 NamedWeights = Iterable[tuple[str, "Tensor"]]
 Weights = Any
 """From a run's learner to its sampler: `NamedWeights` in one process, else a way to fetch them."""
-Finishing = Callable[[], None]
+PendingSave = Callable[[], None]
 """Waits for work that goes on in the background."""
 
 
@@ -87,7 +87,7 @@ class Request:
         return min(self.limit or sampling.max_new_tokens, sampling.max_new_tokens)
 
 
-class Stamp(NamedTuple):
+class CodecStamp(NamedTuple):
     """What keys a codec's random numbers for a trajectory, however it is packed."""
 
     step: int
@@ -119,7 +119,7 @@ class Trajectory:
     """The version for each sampled token, if they are not all `version`."""
     routes: Routes = ()
     """Of the prompt, and of all the response but its last token. Only under `moe.replay`."""
-    stamp: Stamp | None = None
+    stamp: CodecStamp | None = None
     """If passes over it are coded."""
 
     @property
@@ -133,7 +133,7 @@ class Trajectory:
 
 
 @dataclass(frozen=True)
-class Attempt:
+class RewardInput:
     """What a reward is shown of an episode."""
 
     task: Task
@@ -210,7 +210,7 @@ class Group:
         return len(set(self.judged)) < 2
 
 
-class Signals(NamedTuple):
+class LossInputs(NamedTuple):
     """What the policy's loss knows of each token besides the model's output. All [tokens]."""
 
     weight: Tensor
@@ -228,10 +228,10 @@ class Example:
 
     trajectories: Sequence[Trajectory]
     signals: Any
-    """A named tuple of tensors, such as `Signals`, over the sampled tokens of them all."""
+    """A named tuple of tensors, such as `LossInputs`, over the sampled tokens of them all."""
 
 
-class Runs(NamedTuple):
+class ExampleSegments(NamedTuple):
     """How the tokens of a micro-batch divide into its examples."""
 
     lengths: list[int]
@@ -274,7 +274,7 @@ class LossTerms(NamedTuple):
     metrics: Mapping[str, Tensor]
 
 
-Loss = Callable[[Scores, Any, Runs], LossTerms]
+Loss = Callable[[Scores, Any, ExampleSegments], LossTerms]
 """Its second argument is the examples' signals, joined."""
 
 
@@ -304,7 +304,7 @@ class Sampler(Protocol):
         """Sample from these weights from now on. Only a `Fleet` allows this within a session."""
 
 
-class Gauges(Protocol):
+class StepMetrics(Protocol):
     """What measures a step's work, wherever that is done."""
 
     def begin(self, step: int) -> None:
@@ -325,8 +325,8 @@ class Restorable(Protocol):
         """Return to the state that `save` wrote, bit for bit."""
 
 
-class Saved(Restorable, Protocol):
-    def save(self, folder: Path) -> Finishing | None:
+class Checkpointable(Restorable, Protocol):
+    def save(self, folder: Path) -> PendingSave | None:
         """Write all that training changes, the optimizer's state included.
 
         Training may go on as soon as this returns, even if the writing is not finished.
@@ -336,7 +336,7 @@ class Saved(Restorable, Protocol):
         """Write the model and its tokenizer, for `from_pretrained`."""
 
 
-class Learner(Scorer, Saved, Protocol):
+class Learner(Scorer, Checkpointable, Protocol):
     def update(self, examples: Sequence[Example], loss: Loss, lr: float) -> Update:
         """One optimizer update on the sum of `loss` over `examples`."""
 

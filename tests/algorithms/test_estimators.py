@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from burnish.algorithms.assessment import Scorers, assess
+from burnish.algorithms.advantages import Scorers, compute_advantages
 from burnish.algorithms.examples import make_examples
-from burnish.algorithms.kl import adapted
+from burnish.algorithms.kl import adapt_kl_coef
 from burnish.algorithms.overlong import overlong_penalty
 from burnish.config.algorithm import AlgorithmConfig
 from burnish.types import Episode, Grade, Group, Scores
@@ -27,7 +27,9 @@ class Says:
 
 def advantages(groups, name="grpo", scorers=None, **settings):
     algorithm = make_algorithm(name, **settings)
-    assessed, _ = assess(groups, algorithm, Scorers(**scorers or {}), algorithm.config.kl_coef)
+    assessed, _ = compute_advantages(
+        groups, algorithm, Scorers(**scorers or {}), algorithm.config.kl_coef
+    )
     return [item.advantage.tolist() for item in assessed]
 
 
@@ -96,7 +98,9 @@ def test_gae_skips_observations_and_runs_across_a_split():
 
 def test_the_critics_target_is_not_whitened():
     scorers = Scorers(critic=Says(0.5, 0.2))
-    (item,), _ = assess([make_group(sized(2), [1])], make_algorithm("ppo", lam=0.5), scorers, 0)
+    (item,), _ = compute_advantages(
+        [make_group(sized(2), [1])], make_algorithm("ppo", lam=0.5), scorers, 0
+    )
     assert [item.target.tolist(), item.advantage.tolist()] == near([[0.6, 1], [-0.7071, 0.7071]])
 
 
@@ -121,7 +125,7 @@ def test_kl_in_the_reward(estimator, each):
 
 def test_the_kl_controller():
     config = AlgorithmConfig(kl_target=0.1, kl_horizon=1000)
-    assert [adapted(2, kl, 100, config) for kl in (0.11, 9, 0, math.nan)] == pytest.approx(
+    assert [adapt_kl_coef(2, kl, 100, config) for kl in (0.11, 9, 0, math.nan)] == pytest.approx(
         [2.02, 2.04, 1.96, 2]
     )
 
@@ -146,7 +150,9 @@ def test_weights_count_flat_groups_but_not_responses_with_no_reward(aggregation,
     failed = make_trajectory(response=[9] * 6, logprob=math.nan)
     groups = [make_group([two, failed, three], [1, None, 0]), make_group([six, six], [1, 1])]
     algorithm = make_algorithm(aggregation=aggregation)
-    examples = make_examples(assess(groups, algorithm, Scorers(), 0)[0], algorithm, longest=10)
+    examples = make_examples(
+        compute_advantages(groups, algorithm, Scorers(), 0)[0], algorithm, longest=10
+    )
     assert [example.trajectories for example in examples] == [[two], [three]]
     assert [e.signals.weight[0].item() for e in examples] == pytest.approx(expected)
 
@@ -155,5 +161,7 @@ def test_a_masked_response_is_in_the_baseline_but_not_in_the_denominator():
     short, long = sized(2, 6)
     group = make_group([short, replace(long, finish="length")], [2, 0])
     algorithm = make_algorithm(scale=False, mask_truncated=True)
-    (example,) = make_examples(assess([group], algorithm, Scorers(), 0)[0], algorithm, 6)
+    (example,) = make_examples(
+        compute_advantages([group], algorithm, Scorers(), 0)[0], algorithm, 6
+    )
     assert -(example.signals.weight * example.signals.advantage).sum() == -1

@@ -6,7 +6,7 @@ import torch
 
 from burnish import UserError
 from burnish.algorithms import losses
-from burnish.algorithms.parts import Algorithm
+from burnish.algorithms.algorithm import Algorithm
 from burnish.config.algorithm import AlgorithmConfig, CriticConfig
 
 

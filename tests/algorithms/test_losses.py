@@ -8,7 +8,7 @@ import torch
 from burnish.algorithms import kl, offline
 from burnish.algorithms.critic import ValueSignals, value_loss
 from burnish.algorithms.objective import policy_loss
-from burnish.types import Runs, Scores, Signals
+from burnish.types import ExampleSegments, LossInputs, Scores
 from tests.support.parts import make_algorithm
 
 approx = pytest.approx
@@ -22,8 +22,8 @@ def worked(ratios, advantages, name="grpo", lengths=None, sampler=None, **settin
     algorithm = make_algorithm(name, **settings)
     terms = policy_loss(
         Scores(logprob, 3 * logprob),
-        Signals(ones, ones * torch.tensor(advantages), sampled, old, old),
-        Runs(lengths or [len(ratios)]),
+        LossInputs(ones, ones * torch.tensor(advantages), sampled, old, old),
+        ExampleSegments(lengths or [len(ratios)]),
         algorithm=algorithm,
         fresh=False,
         kl_coef=algorithm.config.kl_coef,
@@ -96,11 +96,11 @@ def test_importance_correction(level, mode, weights, capped):
 def test_the_value_loss_and_its_clip():
     values = torch.tensor([0.9, 0.1, -0.5], requires_grad=True)
     signals = ValueSignals(torch.ones(3), torch.ones(3), torch.zeros(3))
-    terms = value_loss(Scores(values, None), signals, Runs([3]), clip=0.2)
+    terms = value_loss(Scores(values, None), signals, ExampleSegments([3]), clip=0.2)
     terms.loss.backward()
     assert terms.loss.item() == approx((0.64 + 0.81 + 2.25) / 2)
     assert values.grad.tolist() == approx([0, -0.9, -1.5])
-    unclipped = value_loss(Scores(values, None), signals, Runs([3]), clip=None)
+    unclipped = value_loss(Scores(values, None), signals, ExampleSegments([3]), clip=None)
     assert unclipped.loss.item() == approx((0.01 + 0.81 + 2.25) / 2)
 
 
@@ -110,6 +110,8 @@ def test_the_loss_of_pairs():
     signals = offline.PairSignals(
         torch.tensor([1.0, 1, -1, 1, -1]), torch.tensor([-2.0, -1, -1, -1, -1])
     )
-    terms = offline.pair_loss(Scores(logprob, None), signals, Runs([3, 2]), beta=0.5, pairs=2)
+    terms = offline.pair_loss(
+        Scores(logprob, None), signals, ExampleSegments([3, 2]), beta=0.5, pairs=2
+    )
     assert terms.loss.item() == approx((math.log1p(math.exp(-1.5)) + math.log1p(math.exp(0.5))) / 2)
     assert (terms.metrics["accuracy"], terms.metrics["margin"]) == (0.5, 0.5)

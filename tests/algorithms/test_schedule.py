@@ -1,6 +1,6 @@
 import pytest
 
-from burnish.algorithms.schedule import learning_rate
+from burnish.algorithms.lr_schedule import learning_rate
 from burnish.config.schema import TrainConfig
 
 

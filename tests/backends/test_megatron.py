@@ -8,9 +8,9 @@ import torch
 from safetensors.torch import load_file
 
 from burnish import UserError
-from burnish.launch.export import export
+from burnish.checks.parity import choose_tier
 from burnish.launch.remote_learner import RemoteLearner
-from burnish.model.parity import choose_tier
+from burnish.tools.export import export
 from tests.support import outcome, parts, stock, tiny, workers
 from tests.support.engine import Engine
 from tests.support.gradient import ONE_SGD_STEP, assert_same_steps, assert_step_is_stock

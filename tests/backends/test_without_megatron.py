@@ -10,10 +10,10 @@ from torch import nn
 
 import burnish
 from burnish import UserError
-from burnish.backends.megatron import packing, table
-from burnish.backends.megatron.shelf import Shelf
-from burnish.model.tree import build_tree
-from burnish.parallel.axes import Axis
+from burnish.backends.megatron import packing, weight_mapping
+from burnish.backends.megatron.offload import CpuOffloader
+from burnish.distributed.collectives import ParallelAxis
+from burnish.model.prefix_tree import build_tree
 
 MEGATRON = {"train.backend": "megatron"}
 
@@ -101,13 +101,13 @@ def test_the_table_knows_transformer_engines_names():
     lengths = {name: 2 if "experts" in name else len(x) for name, x in expected.items()}
     assert expected == {
         name: [x for slot in slots for x in slot.view(slot.parameter).flatten().tolist()]
-        for name, slots in table.find_slots([chunk], lengths).items()
+        for name, slots in weight_mapping.find_slots([chunk], lengths).items()
     }
 
 
 def test_each_context_rank_takes_an_early_and_a_late_run():
     tree = build_tree([(11, 12, 13, 14, 15, 16, 17), (21, 22)], share=False)
-    first, second = (packing.pack(tree, Axis(None, 2, rank), 1) for rank in range(2))
+    first, second = (packing.pack(tree, ParallelAxis(None, 2, rank), 1) for rank in range(2))
     assert first.bounds == second.bounds == [0, 8, 12]
     assert (first.tokens, first.positions) == ([11, 12, 17, 0, 21, 0], [0, 1, 6, 7, 0, 3])
     assert (second.tokens, second.positions) == ([13, 14, 15, 16, 22, 0], [2, 3, 4, 5, 1, 2])
@@ -115,7 +115,7 @@ def test_each_context_rank_takes_an_early_and_a_late_run():
 
 def test_a_shelf_empties_a_buffer_and_keeps_its_views():
     buffer = torch.arange(4.0)
-    view, shelf = buffer[2:], Shelf([buffer[:1], buffer[1:]])
+    view, shelf = buffer[2:], CpuOffloader([buffer[:1], buffer[1:]])
     assert buffer.untyped_storage().nbytes() == 0
     with shelf.using(changing=True), shelf.using():
         view += 10

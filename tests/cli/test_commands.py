@@ -59,5 +59,5 @@ def test_a_mistake_exits_with_2_and_one_line(command, small_run, changes, messag
 def test_quick_answers_do_not_import_torch(arguments):
     command = [sys.executable, "-X", "importtime", "-m", "burnish", *arguments]
     imports = subprocess.run(command, capture_output=True, text=True).stderr
-    assert "burnish.cli.main" in imports
+    assert "burnish.tools.cli.main" in imports
     assert "torch" not in imports

@@ -7,7 +7,7 @@ import shutil
 import pytest
 import yaml
 
-from burnish.cluster import kuberay
+from burnish.tools.cluster import kuberay
 from tests.support import shared
 from tests.support.servers import EXAMPLES, run, serving
 from tests.support.workers import eventually

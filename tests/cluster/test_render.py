@@ -9,11 +9,11 @@ import pytest
 import torch
 import yaml
 
-from burnish.cli.common import load
-from burnish.cluster import fetch
-from burnish.cluster.file import load_cluster
-from burnish.cluster.job import CONFIG_FILE, make_job
-from burnish.launch.workers import gpus
+from burnish.tools.cli.common import load
+from burnish.tools.cluster import fetch
+from burnish.tools.cluster.file import load_cluster
+from burnish.tools.cluster.job import CONFIG_FILE, make_job
+from burnish.workers import gpus
 from tests.support.servers import EXAMPLES
 
 HOSTILE = "a'b\"c $(touch hit) `touch hit` ${HOME}\n- x: y #; touch hit"

@@ -7,11 +7,11 @@ import yaml
 
 import burnish
 from burnish import UserError
-from burnish.compat.verl import keys, placing
-from burnish.compat.verl.translate import translate
 from burnish.config.keys import flatten
 from burnish.config.load import config_tree
 from burnish.rewards.builtin.by_source import BySource
+from burnish.tools.verl import keys, placing
+from burnish.tools.verl.translate import translate
 from tests.support import parts, shared, tiny
 
 ACTOR, ROLLOUT = keys.ACTOR, keys.ROLLOUT

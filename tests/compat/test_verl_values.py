@@ -12,18 +12,18 @@ import torch
 from safetensors.torch import load_file
 
 from burnish import UserError
-from burnish.algorithms.assessment import Scorers, assess
+from burnish.algorithms.advantages import Scorers, compute_advantages
+from burnish.algorithms.algorithm import Algorithm
 from burnish.algorithms.examples import make_examples
 from burnish.algorithms.kl import estimate_kl
+from burnish.algorithms.lr_schedule import learning_rate
 from burnish.algorithms.objective import policy_loss
-from burnish.algorithms.parts import Algorithm
-from burnish.algorithms.schedule import learning_rate
-from burnish.compat.verl.keys import ACTOR, MODEL, ROLLOUT
-from burnish.compat.verl.translate import translate
 from burnish.config.algorithm import AlgorithmConfig
 from burnish.config.keys import flatten
 from burnish.launch.start import with_steps
-from burnish.types import Runs, Scores, Signals
+from burnish.tools.verl.keys import ACTOR, MODEL, ROLLOUT
+from burnish.tools.verl.translate import translate
+from burnish.types import ExampleSegments, LossInputs, Scores
 from tests.support import parts, shared
 
 GRPO = f"{MODEL}.path=a/b data.train_files=a.parquet algorithm.adv_estimator=grpo {ROLLOUT}.n=3"
@@ -61,12 +61,14 @@ def loss_and_gradient(config):
     ]
     group = replace(parts.make_group(trajectories, REWARDS), greedy_reward=GREEDY_REWARD)
     scorers = Scorers(reference=FixedScorer(REFERENCE_LOGPROBS))
-    assessed, _ = assess([group], algorithm, scorers, kl_coef)
+    assessed, _ = compute_advantages([group], algorithm, scorers, kl_coef)
     examples = make_examples(assessed, algorithm, config.rollout.max_new_tokens)
-    signals = Signals(*map(torch.cat, zip(*(e.signals for e in examples), strict=True)))
+    signals = LossInputs(*map(torch.cat, zip(*(e.signals for e in examples), strict=True)))
     logprob = torch.tensor(LOGPROBS, requires_grad=True)
     settings = {"algorithm": algorithm, "fresh": False, "kl_coef": kl_coef, "tokens": len(logprob)}
-    loss = policy_loss(Scores(logprob, logprob * 0), signals, Runs(LENGTHS), **settings).loss
+    loss = policy_loss(
+        Scores(logprob, logprob * 0), signals, ExampleSegments(LENGTHS), **settings
+    ).loss
     loss.backward()
     return [loss.item(), *logprob.grad.tolist()]
 

@@ -4,9 +4,9 @@ import pytest
 
 import burnish
 from burnish import UserError
-from burnish.cluster.file import load_cluster
 from burnish.config import limits
 from burnish.config.load import dump_config, load_config, parse_overrides
+from burnish.tools.cluster.file import load_cluster
 
 
 def aliases(item):

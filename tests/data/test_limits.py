@@ -13,14 +13,14 @@ import pyarrow.parquet as pq
 import pytest
 
 from burnish import UserError
+from burnish.chat.chat_format import ChatFormat
 from burnish.config.schema import DataConfig
 from burnish.data import lengths, table
-from burnish.data.lengths import Fitter, Limit
+from burnish.data.lengths import PromptLengthFilter, TokenLimit
 from burnish.data.readers import csv_rows, expansion, json_rows
 from burnish.data.readers.arrow_rows import decoded_size
 from burnish.data.splits import fingerprint
-from burnish.launch.fit import make_encoder
-from burnish.model.chat import ChatFormat
+from burnish.launch.prepare_tasks import make_encoder
 from tests.support import parts
 from tests.support.tasks import load, splits
 
@@ -317,7 +317,9 @@ def test_counting_in_pieces_leaves_the_limit_exact(monkeypatch, spare):
     monkeypatch.setattr(lengths, "_PIECE", 250)
     chat, task = parts.make_chat(), parts.make_task("a</s>b<user>" * 200)
     (ids,) = chat.encode([task])
-    fitter = Fitter(make_encoder(chat, chat.encode), Limit(len(ids) + spare, ""), DataConfig())
+    fitter = PromptLengthFilter(
+        make_encoder(chat, chat.encode), TokenLimit(len(ids) + spare, ""), DataConfig()
+    )
     (question,) = fitter.questions([task])
     assert (question.prompt_ids, fitter.fits(question)) == (ids, not spare)
 

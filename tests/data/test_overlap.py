@@ -9,8 +9,8 @@ from burnish import Env, Step, UserError
 from burnish.config.schema import DataConfig, EnvConfig
 from burnish.data.responses import shape_for
 from burnish.data.splits import load_splits
-from burnish.envs.world import Setting
-from burnish.report.contents import contents
+from burnish.envs.adapter import EnvSpec
+from burnish.tools.report.contents import contents
 from tests.support import parts, stock
 from tests.support.tasks import splits
 
@@ -179,7 +179,7 @@ class Open(Seeded):
 def test_seed_rows_are_compared_by_what_the_environment_receives(write, tmp_path, env, kept):
     (tmp_path / "b.csv").write_text("Seed,note\n1,\n2,copied\n9,\n")
     config = DataConfig(train=write("a", [{"seed": n} for n in range(4)]), val=tmp_path / "b.csv")
-    columns = Setting(EnvConfig(name=f"{__name__}:{env.__name__}"), {}).reset_columns()
+    columns = EnvSpec(EnvConfig(name=f"{__name__}:{env.__name__}"), {}).reset_columns()
     (train,), _ = load_splits(config, False, env_columns=columns)
     assert [task.columns["seed"] for task in train] == kept
 

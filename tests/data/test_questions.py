@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from burnish import UserError
 from burnish.config.schema import DataConfig
 from burnish.data import lengths
-from burnish.data.lengths import Fitter, Limit
-from burnish.data.questions import Questions, interleave, task_at
-from burnish.launch.fit import make_encoder
+from burnish.data.lengths import PromptLengthFilter, TokenLimit
+from burnish.data.questions import TaskSampler, interleave, task_at
+from burnish.launch.prepare_tasks import make_encoder
 from tests.support import parts, stock
 from tests.support.tasks import splits
 
@@ -25,7 +25,7 @@ def make_source(tmp_path, texts):
 def make_fitter(tokens, **settings):
     chat = parts.make_chat()
     encoder = make_encoder(chat, chat.encode)
-    return Fitter(encoder, Limit(tokens, "`the.key`"), DataConfig(**settings))
+    return PromptLengthFilter(encoder, TokenLimit(tokens, "`the.key`"), DataConfig(**settings))
 
 
 def test_overlong_prompts_are_dropped_and_counted_or_refused(tmp_path, caplog):
@@ -45,7 +45,7 @@ def test_overlong_prompts_are_dropped_and_counted_or_refused(tmp_path, caplog):
 def test_a_cut_prompt_keeps_its_template(tmp_path, part, kept):
     fitter = make_fitter(4 + WRAPPING, overlong="cut", cut_from=part)
     source = fitter.screen(make_source(tmp_path, ["abcdefgh", "xyz"]), "training").source
-    asked = Questions([source], fitter, None).ask(1, 2).questions
+    asked = TaskSampler([source], fitter, None).ask(1, 2).questions
     texts = [parts.make_chat().decode(question.prompt_ids, special=True) for question in asked]
     assert texts == [f"<s><user>{text}</s><assistant>" for text in (kept, "xyz")]
 

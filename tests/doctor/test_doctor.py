@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from burnish.algorithms import aggregations
-from burnish.doctor import machine, packages, rounds
-from burnish.doctor.results import Result
-from burnish.doctor.tiny import check_step
+from burnish.tools.doctor import machine, packages, runner
+from burnish.tools.doctor.results import CheckResult
+from burnish.tools.doctor.tiny import check_step
 from tests.support import child, parts, sandbox, tiny
 
 REWARDS = """
@@ -48,7 +48,7 @@ def by_check(out):
 def doctor(command, small_run, monkeypatch, tmp_path):
     """Without the two slow checks that no config changes."""
     for name in ("check_packages", "_tiny_step"):
-        monkeypatch.setattr(rounds, name, lambda *_: iter([Result("ok", "")]))
+        monkeypatch.setattr(runner, name, lambda *_: iter([CheckResult("ok", "")]))
     (tmp_path / "own.py").write_text(REWARDS)
 
     def call(changes):

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from transformers.utils import get_json_schema
 
 from burnish import UserError
+from burnish.chat.tool_calls import find_calls
 from burnish.config.entries import PluginConfig
 from burnish.envs.calculator import calculator
 from burnish.envs.tools import Tool
-from burnish.toolcalls import find_calls
 from tests.support import sandbox, tiny
 from tests.support.scripted import byte_tokenizer, play
 

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from burnish.evaluation.statistics import estimate, majority_at, paired, pass_at
+from burnish.tools.evaluation.statistics import estimate, majority_at, paired, pass_at
 
 
 def test_pass_at_k_is_unbiased():

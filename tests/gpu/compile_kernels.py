@@ -12,11 +12,11 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from burnish.model.cache import Capacity, Cursor, KVCache
-from burnish.model.kernels.gpu.head import FusedHead
-from burnish.model.kernels.gpu.paged import TritonDecodeLayout
-from burnish.model.kernels.gpu.tree import TritonTreeLayout
-from burnish.model.tree import build_tree
+from burnish.kernels.gpu.head import FusedHead
+from burnish.kernels.gpu.paged import TritonDecodeLayout
+from burnish.kernels.gpu.tree import TritonTreeLayout
+from burnish.model.kv_cache import CacheCapacity, KVCache, SequencePosition
+from burnish.model.prefix_tree import build_tree
 from burnish.types import Distribution
 from tests.support.attention import Case
 
@@ -48,10 +48,10 @@ def call_each_kernel():
         layout = TritonTreeLayout(build_tree([(1,) * 40]), case.device)
         layout.attend(*inputs, case.layer).sum().backward()
 
-        cache = KVCache(Capacity(1, 8, 20, 20, 8))
+        cache = KVCache(CacheCapacity(1, 8, 20, 20, 8))
         cache.add_layer(*inputs[1:])
         cache.place_prompt(0, 20)
-        seats = cache.seat([Cursor(0, n, 1) for n in range(8)], 1)
+        seats = cache.seat([SequencePosition(0, n, 1) for n in range(8)], 1)
         TritonDecodeLayout(cache, seats).attend(*case.inputs(8), case.layer)
 
         head = FusedHead(torch.ones(151936, 2, requires_grad=True), softcap=shape.get("softcap"))

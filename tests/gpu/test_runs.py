@@ -6,11 +6,11 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
-from burnish.model import selfcheck
-from burnish.model.parity import choose_tier
-from burnish.model.selfcheck import choose_kernels
+from burnish.checks import kernels
+from burnish.checks.kernels import choose_kernels
+from burnish.checks.parity import choose_tier
 from tests.gpu.device import DEVICE, ON_GPU, needs_gpu
-from tests.samplers.test_builtin import make_sampler, requests, sampling
+from tests.inference.test_builtin import make_sampler, requests, sampling
 from tests.support import stock, tiny
 from tests.support.gradient import ONE_SGD_STEP, assert_step_is_stock
 
@@ -29,15 +29,13 @@ def train(train, monkeypatch):
     """Without a GPU, its candidates are tried on the CPU, where a "graph" runs its pass again."""
 
     def choose(network, longest, compiling):
-        candidates = selfcheck.gpu_candidates(
-            network, longest, compiling, lambda: lambda work: work
-        )
-        return selfcheck.admit(network, list(candidates))
+        candidates = kernels.gpu_candidates(network, longest, compiling, lambda: lambda work: work)
+        return kernels.admit(network, list(candidates))
 
     torch.compiler.reset()
     if ON_GPU:
         return lambda dotted, **sections: train({"run.device": "cuda"} | dotted, **sections)
-    monkeypatch.setattr("burnish.launch.models.choose_kernels", choose)
+    monkeypatch.setattr("burnish.launch.build_models.choose_kernels", choose)
     return lambda dotted, **sections: train(
         SMALL | {"rollout.reuse_tokens": 0} | dotted, **sections
     )

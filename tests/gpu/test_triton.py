@@ -26,7 +26,7 @@ CASES = [
 
 @pytest.mark.parametrize(("rule", "variant", "dtype"), CASES, ids=str)
 def test_tree_attention(rule, variant, dtype):
-    from burnish.model.kernels.gpu.tree import TritonTreeLayout
+    from burnish.kernels.gpu.tree import TritonTreeLayout
 
     case = Case(rule, **VARIANTS[variant], device=DEVICE, dtype=dtype)
     case.check_tree(TritonTreeLayout, 3, 4, 5)
@@ -36,7 +36,7 @@ def test_tree_attention(rule, variant, dtype):
 @pytest.mark.parametrize("padded", [None, 8])
 @pytest.mark.parametrize(("rule", "variant", "dtype"), CASES, ids=str)
 def test_paged_attention(rule, variant, dtype, padded):
-    from burnish.model.kernels.gpu.paged import TritonDecodeLayout
+    from burnish.kernels.gpu.paged import TritonDecodeLayout
 
     Case(rule, **VARIANTS[variant], device=DEVICE, dtype=dtype).check_decoding(
         TritonDecodeLayout, padded
@@ -44,7 +44,7 @@ def test_paged_attention(rule, variant, dtype, padded):
 
 
 def test_a_slot_with_more_queries_than_a_tile_holds():
-    from burnish.model.kernels.gpu.paged import TritonDecodeLayout
+    from burnish.kernels.gpu.paged import TritonDecodeLayout
 
     case = Case("chunks", device=DEVICE)
     case.shapes[0] = (50, 8)
@@ -52,8 +52,8 @@ def test_a_slot_with_more_queries_than_a_tile_holds():
 
 
 def test_blocks_that_cannot_see_each_other_are_not_visited():
-    from burnish.model.kernels.gpu.tree import TritonTreeLayout, _plan_visits
-    from burnish.model.tree import build_tree
+    from burnish.kernels.gpu.tree import TritonTreeLayout, _plan_visits
+    from burnish.model.prefix_tree import build_tree
 
     layout = TritonTreeLayout(build_tree([(0,) * 128 + (n,) * 128 for n in (1, 2, 3)]), DEVICE)
     counts = [
@@ -66,7 +66,7 @@ def test_blocks_that_cannot_see_each_other_are_not_visited():
 @pytest.mark.parametrize(("vocabulary", "softcap", "bias"), [(30, 3.0, True), (9000, None, False)])
 @pytest.mark.parametrize("used", [(0,), (0, 1)], ids=["logprob", "both"])
 def test_the_head(vocabulary, softcap, bias, used):
-    from burnish.model.kernels.gpu.head import FusedHead
+    from burnish.kernels.gpu.head import FusedHead
 
     torch.manual_seed(0)
     shapes = [(20, 6), (vocabulary, 6), (vocabulary,)][: 2 + bias]
@@ -86,7 +86,7 @@ def test_the_head(vocabulary, softcap, bias, used):
 
 
 def test_the_head_does_not_round_its_logits_to_the_inputs_precision():
-    from burnish.model.kernels.gpu.head import FusedHead
+    from burnish.kernels.gpu.head import FusedHead
 
     torch.manual_seed(0)
     features, weight = ((n * torch.randn(50, 64)).to(DEVICE, HALF).float() for n in (1, 3))

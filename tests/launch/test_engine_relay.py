@@ -8,9 +8,9 @@ import httpx
 import pytest
 
 from burnish.config.schema import Config
-from burnish.launch.engine_relay import WorkerTransport
-from burnish.launch.workers.crew import Crew, Seat
-from burnish.launch.workers.local_pool import LocalPool
+from burnish.inference.engines.relay import WorkerTransport
+from burnish.workers.local_launcher import LocalLauncher
+from burnish.workers.pool import WorkerPool, WorkerSlot
 from tests.support import workers
 
 pytestmark = [pytest.mark.ranks, pytest.mark.usefixtures("forked")]
@@ -36,7 +36,7 @@ while True:
 
 
 def test_replies_cancellations_timeouts_and_a_dead_worker(tmp_path):
-    seats, log = [Seat("Worker", 1)], tmp_path / "engine.log"
+    seats, log = [WorkerSlot("Worker", 1)], tmp_path / "engine.log"
 
     async def logged(text):
         return await asyncio.to_thread(
@@ -59,8 +59,10 @@ def test_replies_cancellations_timeouts_and_a_dead_worker(tmp_path):
             with pytest.raises(httpx.TransportError, match="Worker was stopped"):
                 await http.get("/health")
 
-    with closing(Crew(LocalPool(Config(run={"device": "cpu"}), seats), seats, 60, {})) as crew:
+    with closing(
+        WorkerPool(LocalLauncher(Config(run={"device": "cpu"}), seats), seats, 60, {})
+    ) as crew:
         worker, given = crew.start(0), ([sys.executable, "-c", SERVER], {}, None, log)
-        process = "burnish.samplers.engines.process:EngineProcess"
+        process = "burnish.inference.engines.process:EngineProcess"
         worker.call(process, *given, keep="engine").result()
         asyncio.run(exchange(worker))

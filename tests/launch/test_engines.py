@@ -13,11 +13,11 @@ import torch
 
 from burnish import BurnishError, UserError
 from burnish.config.schema import Config
+from burnish.inference.engines.process import free_port
+from burnish.inference.engines.protocol import as_arguments
 from burnish.launch import engines as launch
 from burnish.launch.remote_learner import RemoteLearner
-from burnish.loops.rl import RL
-from burnish.samplers.engines.dialect import as_arguments
-from burnish.samplers.engines.process import free_port
+from burnish.training.rl import RLTrainer
 from tests.support import fake_vllm, fp8, multimodal, outcome, stock, workers
 from tests.support.engine import Engine
 from tests.support.gradient import ONE_SGD_STEP, assert_step_is_stock
@@ -128,9 +128,9 @@ def test_an_adapter_that_is_not_applied_is_caught_while_it_is_tiny(train, serve,
 @BOTH
 def test_weights_change_between_tokens(train, serve, monkeypatch, kind):
     engine, attach = serve(kind)
-    workers.once_at(monkeypatch, RL, "_gather", {2: lambda: setattr(engine, "stalls", True)})
+    workers.once_at(monkeypatch, RLTrainer, "_gather", {2: lambda: setattr(engine, "stalls", True)})
     workers.once_at(
-        monkeypatch, RL, "learn", {1: lambda: workers.eventually(lambda: engine.stalled)}
+        monkeypatch, RLTrainer, "learn", {1: lambda: workers.eventually(lambda: engine.stalled)}
     )
     run = train(attach | MOVING | {"rollout.max_lag": 1})
     mixed = [row for row in stock.rollouts(run.dir, 2) if len(set(row["versions"])) == 2]
@@ -172,7 +172,7 @@ def test_a_server_that_comes_back_gets_the_weights(train, serve, monkeypatch, tm
         engine.stop()
         threading.Timer(1, engine.start).start()
 
-    workers.once_at(monkeypatch, RL, "_gather", {2: outage})
+    workers.once_at(monkeypatch, RLTrainer, "_gather", {2: outage})
     run = train(attach | MOVING | {"engine.retries": 0})
     assert run.metrics[3]["restarts/samplers"] == 1
     assert torch.equal(stock.weights(run.model_dir), stock.weights(calm.model_dir))
@@ -235,10 +235,10 @@ def test_a_server_of_ours_is_replaced(train, command, monkeypatch, seats, capfd)
         os.kill(seats["Sampler 0"][0], signal.SIGKILL)
         assert workers.all_gone([process.pid for process in started])
 
-    workers.once_at(monkeypatch, RL, "_gather", {2: kill_its_worker})
+    workers.once_at(monkeypatch, RLTrainer, "_gather", {2: kill_its_worker})
     listening, earlier = set(), listening_addresses(os.getpid())
     look = {3: lambda: listening.update(listening_addresses(os.getpid()) - earlier)}
-    workers.once_at(monkeypatch, RL, "learn", look)
+    workers.once_at(monkeypatch, RLTrainer, "learn", look)
     engine = {"command": command, "retries": 0, "transfer": "direct"}
     placed = {"placement.samplers": 1, "parallel.data": 2}
     run = train(MOVING | placed | {"rollout.engine": "sglang"}, engine=engine)

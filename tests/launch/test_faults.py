@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from burnish import BurnishError, UserError
-from burnish.launch.remote_samplers import Separate
-from burnish.loops.rl import RL
-from burnish.samplers.drafts import Draft
+from burnish.inference.partial_rollout import PartialRollout
+from burnish.launch.remote_samplers import DedicatedSampler
+from burnish.training.rl import RLTrainer
 from tests.support import child, outcome, stock, workers
 
 pytestmark = [pytest.mark.ranks, pytest.mark.usefixtures("forked", "seats")]
@@ -35,10 +35,10 @@ def assert_same(run, calm):
 @pytest.mark.parametrize(
     ("samplers", "owner", "method", "call", "number"),
     [
-        (1, Draft, "extend", 14, signal.SIGKILL),
-        (2, RL, "_gather", 2, signal.SIGKILL),
-        (1, RL, "gather", 3, signal.SIGKILL),
-        (1, RL, "gather", 3, signal.SIGSTOP),
+        (1, PartialRollout, "extend", 14, signal.SIGKILL),
+        (2, RLTrainer, "_gather", 2, signal.SIGKILL),
+        (1, RLTrainer, "gather", 3, signal.SIGKILL),
+        (1, RLTrainer, "gather", 3, signal.SIGSTOP),
     ],
     ids=["amid a round", "one of two", "before weights come", "hung"],
 )
@@ -55,28 +55,28 @@ def test_a_sampler_is_replaced(
 
 
 def test_a_sampler_that_dies_while_running_ahead(train, monkeypatch, harm):
-    workers.once_at(monkeypatch, RL, "learn", {2: harm("Sampler 0")})
+    workers.once_at(monkeypatch, RLTrainer, "learn", {2: harm("Sampler 0")})
     run = train(RUN | {"rollout.max_lag": 1})
     assert run.metrics[5]["restarts/samplers"] == 1
     assert all(line["lag/max"] <= 1 for line in run.metrics[1:])
 
 
 def test_samplers_are_replaced_only_so_often(train, monkeypatch, harm, tmp_path):
-    workers.once_at(monkeypatch, RL, "gather", dict.fromkeys((2, 4), harm("Sampler 0")))
+    workers.once_at(monkeypatch, RLTrainer, "gather", dict.fromkeys((2, 4), harm("Sampler 0")))
     with pytest.raises(BurnishError, match="(?s)No sampler is left.*SIGKILL.*max_restarts"):
         train(RUN | {"placement.samplers": 1, "placement.max_restarts": 1})
     assert outcome.saved_steps(tmp_path / "run") == [2, 3]
 
 
 def test_weights_that_arrive_changed_are_not_sampled_from(train, monkeypatch, capfd):
-    connect, spoilt = Separate.connect, []
+    connect, spoilt = DedicatedSampler.connect, []
 
     def spoil_the_first(sampler):
         connect(sampler)
         if not spoilt:
             spoilt.append(sampler.workers[0].call("tests.support.workers:spoil_links").result())
 
-    monkeypatch.setattr(Separate, "connect", spoil_the_first)
+    monkeypatch.setattr(DedicatedSampler, "connect", spoil_the_first)
     run = train({"placement.samplers": 1})
     assert "Sampler 0 has other weights than it was sent" in capfd.readouterr().err
     assert run.metrics[1]["mismatch/prob_error"] < 1.001
@@ -87,7 +87,7 @@ def test_weights_that_arrive_changed_are_not_sampled_from(train, monkeypatch, ca
 @pytest.mark.representatives("learn-1-None", "gather-4-1", "learn-4-None")
 def test_the_learner_restarts(train, tmp_path, monkeypatch, harm, capfd, samplers, method, call):
     calm = train({"train.steps": 5, "run.dir": tmp_path / "calm"})
-    workers.once_at(monkeypatch, RL, method, {call: harm("Learner rank 1")})
+    workers.once_at(monkeypatch, RLTrainer, method, {call: harm("Learner rank 1")})
     run = train(RUN | {"placement.samplers": samplers})
     assert_same(run, calm)
     assert run.metrics[5]["restarts/learner"] == 1
@@ -95,7 +95,7 @@ def test_the_learner_restarts(train, tmp_path, monkeypatch, harm, capfd, sampler
 
 
 def test_the_learner_restarts_only_so_often(train, monkeypatch, harm):
-    workers.once_at(monkeypatch, RL, "learn", dict.fromkeys((1, 2), harm("Learner rank 0")))
+    workers.once_at(monkeypatch, RLTrainer, "learn", dict.fromkeys((1, 2), harm("Learner rank 0")))
     with pytest.raises(BurnishError, match="restarted 1 times"):
         train(RUN | {"placement.max_restarts": 1})
 
@@ -122,7 +122,7 @@ def test_a_fault_that_is_not_the_users_names_the_rank(train, monkeypatch):
     def sabotage(rl, *_):
         rl.job.state.policy.team.map("operator:truediv", [(1, 1), (1, 0)])
 
-    monkeypatch.setattr(RL, "learn", sabotage)
+    monkeypatch.setattr(RLTrainer, "learn", sabotage)
     with pytest.raises(
         BurnishError, match="(?s)^Learner rank 1 raised ZeroDivisionError.*Traceback"
     ):
@@ -138,7 +138,7 @@ def test_a_rank_that_hangs_ends_the_run_with_its_stack(train):
 
 
 def test_a_rank_that_is_frozen_ends_the_run(train, monkeypatch, harm):
-    workers.once_at(monkeypatch, RL, "learn", {2: harm("Learner rank 1", signal.SIGSTOP)})
+    workers.once_at(monkeypatch, RLTrainer, "learn", {2: harm("Learner rank 1", signal.SIGSTOP)})
     with pytest.raises(BurnishError, match="Learner rank 1 has not answered"):
         train(RUN | {"placement.timeout": 3})
 

@@ -14,10 +14,10 @@ import pytest
 
 from burnish import UserError
 from burnish.config.schema import Config
-from burnish.launch import spread
-from burnish.launch.workers.crew import Crew, Seat
-from burnish.loops.rl import RL
-from burnish.samplers.drafts import Draft
+from burnish.inference.partial_rollout import PartialRollout
+from burnish.launch import distributed
+from burnish.training.rl import RLTrainer
+from burnish.workers.pool import WorkerPool, WorkerSlot
 from tests.support import child, stock, workers
 from tests.support.cluster import ADDRESS, HEAD, SECOND, running_cluster
 from tests.support.gradient import ONE_SGD_STEP, assert_step_is_stock
@@ -51,7 +51,7 @@ def on_ray(cluster, tmp_path, monkeypatch):
     (folder / "helpers/hashing.py").write_text(
         "import zlib\ndef crc(x): return zlib.crc32(bytes(x))"
     )
-    workers.once_at(monkeypatch, spread, "_cluster", {1: lambda: shutil.rmtree(folder)})
+    workers.once_at(monkeypatch, distributed, "_cluster", {1: lambda: shutil.rmtree(folder)})
     return {
         "placement.ray": ADDRESS,
         "reward": f"{folder}/reward.py:reward",
@@ -80,8 +80,8 @@ def test_a_sampler_a_rank_and_a_node_die(train, on_ray, cluster, seats, tmp_path
         cluster.kill(SECOND)
         returning.start()
 
-    workers.once_at(monkeypatch, RL, "_gather", {2: kill("Sampler 0"), 8: cut_the_power})
-    workers.once_at(monkeypatch, RL, "learn", {4: kill("Learner rank 1")})
+    workers.once_at(monkeypatch, RLTrainer, "_gather", {2: kill("Sampler 0"), 8: cut_the_power})
+    workers.once_at(monkeypatch, RLTrainer, "learn", {4: kill("Learner rank 1")})
     run = train(on_ray | settings | {"parallel.data": 2, "placement.samplers": 1})
     returning.join()
 
@@ -100,7 +100,7 @@ def test_a_rank_that_is_stopped_while_it_samples_saves_its_adapter(train, cluste
     def interrupt():
         raise KeyboardInterrupt
 
-    workers.once_at(monkeypatch, Draft, "extend", {14: interrupt})
+    workers.once_at(monkeypatch, PartialRollout, "extend", {14: interrupt})
     with pytest.raises(KeyboardInterrupt):
         train({"placement.ray": ADDRESS, "model.lora.rank": 2})
     assert train({"model.lora.rank": 2}).metrics[1]["restarts/learner"] == 0
@@ -119,8 +119,8 @@ def test_an_engine_is_reached_only_through_its_worker(train, cluster, seats, mon
         rays_own.update(listening_addresses(seats["Learner rank 0"][0]))
 
     rays_own = set()
-    workers.once_at(monkeypatch, spread, "start_engines", {1: note_rays_own})
-    workers.once_at(monkeypatch, RL, "learn", {2: look})
+    workers.once_at(monkeypatch, distributed, "start_engines", {1: note_rays_own})
+    workers.once_at(monkeypatch, RLTrainer, "learn", {2: look})
     root = Path(__file__).parents[2]
     start = f"import runpy, sys; sys.path.append({str(root)!r}); "
     start += "runpy.run_module('tests.support.engine', run_name='__main__')"
@@ -137,10 +137,13 @@ def test_an_engine_is_reached_only_through_its_worker(train, cluster, seats, mon
 
 @pytest.mark.parametrize(("count", "interface"), [(1, "lo"), (3, None)])
 def test_workers_on_one_node_use_only_the_loopback(cluster, count, interface):
-    from burnish.launch.workers.ray_pool import RayPool, attached
+    from burnish.workers.ray_launcher import RayLauncher, attached
 
-    seats = [Seat("Worker", 1)] * count
-    with attached(ADDRESS), closing(Crew(RayPool(Config(), seats, False), seats, 60, {})) as crew:
+    seats = [WorkerSlot("Worker", 1)] * count
+    with (
+        attached(ADDRESS),
+        closing(WorkerPool(RayLauncher(Config(), seats, False), seats, 60, {})) as crew,
+    ):
         assert crew.start(0).call("os:getenv", "NCCL_SOCKET_IFNAME").result() == interface
 
 

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from burnish import UserError
-from burnish.launch.export import export
-from burnish.launch.remote_samplers import Separate
-from burnish.loops.rl import RL
-from burnish.samplers.drafts import Draft
+from burnish.inference.partial_rollout import PartialRollout
+from burnish.launch.remote_samplers import DedicatedSampler
+from burnish.tools.export import export
+from burnish.training.rl import RLTrainer
 from tests.support import outcome, parts, stock, workers
 from tests.support.gradient import ONE_SGD_STEP, TOLERANCE, assert_step_is_stock
 from tests.test_docs import TEXT
@@ -47,11 +47,13 @@ def test_weights_arrive_in_buckets(train, tiny_model, tmp_path, ranks, samplers,
 
 @pytest.mark.parametrize("lag", [1, 2])
 def test_each_token_has_the_log_prob_of_its_version(train, tiny_model, tmp_path, monkeypatch, lag):
-    connect, slow = Separate.connect, "tests.support.workers:slow_down_decoding"
+    connect, slow = DedicatedSampler.connect, "tests.support.workers:slow_down_decoding"
     monkeypatch.setattr(
-        Separate, "connect", lambda s: (connect(s), s.workers[0].call(slow).result())
+        DedicatedSampler, "connect", lambda s: (connect(s), s.workers[0].call(slow).result())
     )
-    workers.once_at(monkeypatch, RL, "learn", dict.fromkeys(range(6), lambda: time.sleep(0.15)))
+    workers.once_at(
+        monkeypatch, RLTrainer, "learn", dict.fromkeys(range(6), lambda: time.sleep(0.15))
+    )
     keep = {"train.save_every": 1, "train.keep_last": 9, "train.steps": 5}
     run = train(MOVING | keep | {"rollout.max_lag": lag})
     models = [stock.load(tiny_model())]
@@ -78,7 +80,7 @@ def test_each_token_has_the_log_prob_of_its_version(train, tiny_model, tmp_path,
 @pytest.mark.parametrize("correction", ["token", "none"])
 def test_stale_tokens_are_weighted(train, tiny_model, tmp_path, monkeypatch, correction):
     """The learner waits, so that step 2 is sampled by the initial weights alone."""
-    workers.once_at(monkeypatch, RL, "learn", {1: lambda: time.sleep(1.5)})
+    workers.once_at(monkeypatch, RLTrainer, "learn", {1: lambda: time.sleep(1.5)})
     settings = ONE_SGD_STEP | {"steps": 2, "lr": 0.05, "save_every": 1}
     chosen = {"algorithm.correction": "none"} if correction == "none" else {}
     run = train({"rollout.max_lag": 1} | chosen, train=settings)
@@ -100,9 +102,13 @@ def test_stale_tokens_are_weighted(train, tiny_model, tmp_path, monkeypatch, cor
 
 
 def test_the_sampler_waits_for_a_slow_learner(train, monkeypatch):
-    gathered, seen, gather = [], [], RL._gather
-    monkeypatch.setattr(RL, "_gather", lambda rl, n, *x: gathered.append(n) or gather(rl, n, *x))
-    workers.once_at(monkeypatch, RL, "learn", {1: lambda: (time.sleep(2), seen.extend(gathered))})
+    gathered, seen, gather = [], [], RLTrainer._gather
+    monkeypatch.setattr(
+        RLTrainer, "_gather", lambda rl, n, *x: gathered.append(n) or gather(rl, n, *x)
+    )
+    workers.once_at(
+        monkeypatch, RLTrainer, "learn", {1: lambda: (time.sleep(2), seen.extend(gathered))}
+    )
     run = train({"rollout.max_lag": 2, "train.steps": 6})
     assert (seen, gathered) == ([1, 2, 3], [1, 2, 3, 4, 5, 6])
     assert run.metrics[1]["time/sampler_idle"] > 1
@@ -177,7 +183,7 @@ def test_its_ranks_stop_together_and_are_replaced_together(train, tiny_model, se
     def kill():
         os.kill(seats["Sampler 0, rank 1"][0], signal.SIGKILL)
 
-    workers.once_at(monkeypatch, Draft, "extend", {14: kill})
+    workers.once_at(monkeypatch, PartialRollout, "extend", {14: kill})
     settings = {"model": tiny_model("qwen3_moe"), "moe.replay": True, "rollout.max_lag": 1}
     run = train(MOVING | settings | {"parallel.sampler_tensor": 2, "train.steps": 4})
     assert run.metrics[-1]["restarts/samplers"] == 1

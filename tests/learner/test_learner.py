@@ -5,12 +5,12 @@ import torch
 from safetensors.torch import load_file
 
 from burnish.algorithms.objective import policy_loss
+from burnish.checks.parity import choose_tier
 from burnish.config.schema import ModelConfig
-from burnish.learner.batches import Budget, pack, split
-from burnish.model.files import load_module
-from burnish.model.memory import Room
-from burnish.model.parity import choose_tier
-from burnish.types import Example, Signals
+from burnish.learner.batching import MicroBatchBudget, pack, split
+from burnish.memory.token_budget import TokenBudget
+from burnish.model.loading import load_module
+from burnish.types import Example, LossInputs
 from tests.support import parts, stock, tiny
 
 GRPO = partial(policy_loss, algorithm=parts.make_algorithm(), fresh=True, kl_coef=0, tokens=1)
@@ -21,7 +21,7 @@ def make_examples(responses, advantages, prompt=(7, 8, 9)):
     return [
         Example(
             [parts.make_trajectory(prompt, response)],
-            Signals(
+            LossInputs(
                 *(
                     torch.full((len(response),), x)
                     for x in (weight, float(advantage), -1.0, -1.0, -1.0)
@@ -153,7 +153,9 @@ def test_checkpointing_runs_a_layer_again(checkpointing, runs):
 
 
 def test_auto_recomputes_only_what_does_not_fit():
-    budget = Budget("auto", "auto", Room(0, activations=1000, recomputed_activations=6000), "cpu")
+    budget = MicroBatchBudget(
+        "auto", "auto", TokenBudget(0, activations=1000, recomputed_activations=6000), "cpu"
+    )
     assert [budget.tokens(prompt) for prompt in (50, 500, 5000)] == [1000, 2000, 6000]
     assert [budget.recomputes(tokens) for tokens in (1000, 1001)] == [False, True]
 

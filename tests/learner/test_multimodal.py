@@ -11,10 +11,10 @@ from safetensors.torch import load_file, save_file
 
 from burnish.config.schema import LoraConfig as LoraSettings
 from burnish.config.schema import ModelConfig
-from burnish.learner.publishing import Form, write_published
-from burnish.learner.stores import Store
-from burnish.model import files, lora
-from burnish.parallel.weights import Weights
+from burnish.distributed.weights import ModelWeights
+from burnish.learner.checkpoint import ModelCheckpointer
+from burnish.model import loading, lora
+from burnish.weight_sync.engine_format import EngineWeightFormat, write_published
 from tests.support import multimodal, parts, stock
 
 TOKENS = torch.arange(6, 20)[None]
@@ -26,9 +26,9 @@ def checkpoint(tmp_path_factory):
 
 
 def make_store(folder, rank=None, targets=()):
-    module = files.load_module(ModelConfig(name=str(folder)), torch.device("cpu"))
+    module = loading.load_module(ModelConfig(name=str(folder)), torch.device("cpu"))
     wrapper = rank and lora.add_adapter(module, LoraSettings(rank=rank, targets=targets), seed=0)
-    return Store(Weights(module), parts.make_chat(), wrapper)
+    return ModelCheckpointer(ModelWeights(module), parts.make_chat(), wrapper)
 
 
 def assert_has_processor_files(folder):
@@ -39,7 +39,7 @@ def assert_has_processor_files(folder):
 @pytest.mark.parametrize("family", ["qwen3_5", "llama4", "gemma3"])
 def test_an_engine_gets_full_weights_under_the_checkpoints_names(checkpoint, tmp_path, family):
     source = checkpoint(family)
-    write_published(make_store(source), Form(torch.float32, 1, None), tmp_path)
+    write_published(make_store(source), EngineWeightFormat(torch.float32, 1, None), tmp_path)
     sent = {n: x for file in tmp_path.glob("*.safetensors") for n, x in load_file(file).items()}
     stored = load_file(source / "model.safetensors")
     assert {name for name in stored if "language_model" in name} <= sent.keys()
@@ -52,7 +52,7 @@ def test_an_engine_gets_full_weights_under_the_checkpoints_names(checkpoint, tmp
 def test_an_engines_adapter_names_layers_of_the_checkpoint(checkpoint, tmp_path, family):
     source = checkpoint(family)
     store = make_store(source, rank=2)
-    write_published(store, Form(torch.float32, 1, None), tmp_path)
+    write_published(store, EngineWeightFormat(torch.float32, 1, None), tmp_path)
     sent = load_file(tmp_path / "adapter_model.safetensors")
     layers = {name.removeprefix("base_model.model.").partition(".lora_")[0] for name in sent}
     assert len(sent) == len(store.trained())

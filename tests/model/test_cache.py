@@ -5,8 +5,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from burnish.model.cache import Capacity, Cursor, KVCache, locate
-from burnish.model.paged import DecodeLayout
+from burnish.model.kv_cache import CacheCapacity, KVCache, SequencePosition, locate
+from burnish.model.paged_attention import DecodeLayout
 from tests.support.attention import RULES, VARIANTS, Case
 
 
@@ -26,7 +26,7 @@ def test_the_earliest_position_that_a_rule_lets_see(rule):
 
 @given(st.integers(0, 10**6), st.integers(1, 5))
 def test_no_two_tokens_share_a_place_and_the_pages_never_run_out(seed, steps):
-    rng, cache = random.Random(seed), KVCache(Capacity(2, 4, 40, 35, 4))
+    rng, cache = random.Random(seed), KVCache(CacheCapacity(2, 4, 40, 35, 4))
     prompts, rows = {}, {}
     for sample in range(40):
         rows = {
@@ -37,7 +37,7 @@ def test_no_two_tokens_share_a_place_and_the_pages_never_run_out(seed, steps):
             prompts[slot] = cache.place_prompt(slot, rng.randint(1, 40))
         if len(rows) < 4:
             rows[slot, sample] = 1
-        seats = cache.seat([Cursor(*row, n) for row, n in rows.items()], steps)
+        seats = cache.seat([SequencePosition(*row, n) for row, n in rows.items()], steps)
         places = [place for held in prompts.values() for place in held]
         for pages, n in zip(seats.row_pages, rows.values(), strict=True):
             places += locate(pages[None], torch.arange(n + steps - 1)[None])[0].tolist()

@@ -5,15 +5,14 @@ from dataclasses import replace
 import pytest
 import torch
 
-from burnish.model import llama
-from burnish.model.kernels.cpu import library
-from burnish.model.kernels.cpu.fused import fused_layers
-from burnish.model.kernels.cpu.operators import CpuDecodeLayout, Panels
-from burnish.model.kernels.cpu.tree import CpuTreeLayout
+from burnish.checks.parity import choose_tier
+from burnish.kernels.cpu import library, llama
+from burnish.kernels.cpu.fused import fused_layers
+from burnish.kernels.cpu.operators import CpuDecodeLayout, Panels
+from burnish.kernels.cpu.tree import CpuTreeLayout
 from burnish.model.network import Kernels
-from burnish.model.parity import choose_tier
-from burnish.model.tree import build_tree
-from tests.samplers.test_builtin import make_sampler, requests, sampling
+from burnish.model.prefix_tree import build_tree
+from tests.inference.test_builtin import make_sampler, requests, sampling
 from tests.support import stock, tiny
 from tests.support.attention import RULES, VARIANTS, Case
 

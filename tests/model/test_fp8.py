@@ -8,11 +8,11 @@ from safetensors.torch import save_file
 
 from burnish import UserError
 from burnish.config.schema import ModelConfig
-from burnish.learner import publishing
-from burnish.learner.stores import Store
-from burnish.model import files
+from burnish.distributed.weights import ModelWeights
+from burnish.learner.checkpoint import ModelCheckpointer
+from burnish.model import loading
 from burnish.model.fp8 import quantise
-from burnish.parallel.weights import Weights
+from burnish.weight_sync import engine_format
 from tests.support import fp8, parts, stock
 from tests.support.gradient import ONE_SGD_STEP, assert_step_is_stock
 
@@ -27,7 +27,7 @@ def quantised(tiny_model, tmp_path):
 
 
 def load(folder):
-    return files.load_module(ModelConfig(name=str(folder)), torch.device("cpu"))
+    return loading.load_module(ModelConfig(name=str(folder)), torch.device("cpu"))
 
 
 @FAMILIES
@@ -45,9 +45,11 @@ def test_it_is_sampled_from_and_trained(train, quantised, tmp_path, family):
 @FAMILIES
 def test_a_server_gets_the_checkpoints_own_form(quantised, tmp_path, family):
     model = quantised(family)
-    store = Store(Weights(load(model)), parts.make_chat())
-    form = publishing.Form(torch.float32, 1, files.load_quantisation(ModelConfig(name=str(model))))
-    publishing.write_published(store, form, tmp_path / "sent")
+    store = ModelCheckpointer(ModelWeights(load(model)), parts.make_chat())
+    form = engine_format.EngineWeightFormat(
+        torch.float32, 1, loading.load_quantisation(ModelConfig(name=str(model)))
+    )
+    engine_format.write_published(store, form, tmp_path / "sent")
     ours, theirs = fp8.tensors(tmp_path / "sent"), fp8.tensors(model)
     assert {n: (x.dtype, x.shape) for n, x in ours.items()} == {
         n: (x.dtype, x.shape) for n, x in theirs.items()

@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from burnish.model.graphs import Graphs
+from burnish.inference import builtin_sampler, generation
+from burnish.model.cuda_graphs import Graphs
 from burnish.model.network import Kernels
-from burnish.samplers import builtin, generation
-from tests.samplers.test_builtin import PROMPTS, ids, make_sampler, requests, sampling
+from tests.inference.test_builtin import PROMPTS, ids, make_sampler, requests, sampling
 from tests.support import parts, stock, tiny
 from tests.support.capture import Capture
 
@@ -43,7 +43,7 @@ def test_the_host_reads_the_device_once_a_burst(monkeypatch):
         method = getattr(torch.Tensor, name)
         monkeypatch.setattr(torch.Tensor, name, lambda x, m=method: reads.append(1) or m(x))
     endless = parts.make_chat(tiny.make_tokenizer(template=None, eos_token=None))
-    sampler = builtin.BuiltinSampler(graphed()[0], endless, 10_000)
+    sampler = builtin_sampler.BuiltinSampler(graphed()[0], endless, 10_000)
 
     def reads_for(new):
         reads.clear()

@@ -5,7 +5,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from burnish.model.distribution import make_policy_
-from burnish.model.head import Head
+from burnish.model.head import LogProbHead
 from burnish.types import Distribution
 from tests.support import stock
 
@@ -25,14 +25,16 @@ PROBS = [0.5, 0.3, 0.15, 0.05]
 )
 def test_token_0_has_the_worked_logprob_on_both_sides(logits, distribution, expected):
     row = torch.tensor([logits], dtype=torch.float32)
-    learner = Head().score(row, torch.tensor([0]), distribution)
-    sampler = make_policy_(Head().logits(row), distribution).logprobs[0, 0]
+    learner = LogProbHead().score(row, torch.tensor([0]), distribution)
+    sampler = make_policy_(LogProbHead().logits(row), distribution).logprobs[0, 0]
     assert learner.logprob.item() == sampler.item() == pytest.approx(expected, abs=5e-5)
     assert learner.entropy.isfinite().all()
 
 
 def test_a_sampled_token_that_has_left_the_nucleus_keeps_a_finite_logprob():
-    scores = Head().score(torch.tensor([PROBS]).log(), torch.tensor([2]), Distribution(top_p=0.75))
+    scores = LogProbHead().score(
+        torch.tensor([PROBS]).log(), torch.tensor([2]), Distribution(top_p=0.75)
+    )
     assert scores.logprob.item() == pytest.approx(math.log(0.15 / 0.95))
 
 
@@ -53,7 +55,7 @@ def test_values_and_gradients_are_autograds(chunk, used, top_k):
     leaves = [torch.randn(*shape, requires_grad=True) for shape in [(20, 6), (30, 6), (30,)]]
     features, weight, bias = leaves
     targets = (features @ weight.T + bias).topk(3).indices[:, -1]
-    ours = Head(weight, bias, 0.5, 3.0).score(
+    ours = LogProbHead(weight, bias, 0.5, 3.0).score(
         features, targets, Distribution(0.7, top_k=top_k), chunk
     )
     theirs = whole(*leaves, targets, 0.5, 3.0, 0.7, top_k)
@@ -72,7 +74,7 @@ def test_full_logits_are_never_held():
     features, weight = leaves
     targets = torch.randint(32768, (2048,))
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
-        ours = Head(weight).score(features, targets, Distribution(), chunk=64)
+        ours = LogProbHead(weight).score(features, targets, Distribution(), chunk=64)
         gradients = torch.autograd.grad(ours.logprob.sum() + ours.entropy.sum(), leaves)
     events = [e for e in trace.profiler.kineto_results.events() if e.name() == "[memory]"]
     changes = torch.tensor([e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())])

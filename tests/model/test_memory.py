@@ -2,15 +2,16 @@ import pytest
 import torch
 
 from burnish import UserError
-from burnish.model import device, memory
+from burnish.memory import token_budget
+from burnish.model import device
 from tests.support import parts
 
 
 def test_room_follows_the_measured_costs(monkeypatch):
     network = parts.make_network(num_hidden_layers=12)
     weights = 4 * sum(p.numel() for p in network.module.parameters())
-    monkeypatch.setattr(memory, "available_memory", lambda _: (2**30 + 4 * weights) / 0.6)
-    room = memory.measure_room(network, copies=4)
+    monkeypatch.setattr(token_budget, "available_memory", lambda _: (2**30 + 4 * weights) / 0.6)
+    room = token_budget.measure_token_budget(network, copies=4)
     layers, kv_heads, head_dim = 12, 2, 8
     assert room.cache == pytest.approx(2**30 / (layers * 2 * kv_heads * head_dim * 4), abs=1)
     assert room.cache > room.recomputed_activations > 3 * room.activations
@@ -20,8 +21,8 @@ def test_room_follows_the_measured_costs(monkeypatch):
 def test_the_tape_takes_a_third_of_what_is_spare_up_to_a_limit(monkeypatch, spare, share):
     network = parts.make_network()
     weights = 4 * sum(p.numel() for p in network.module.parameters())
-    monkeypatch.setattr(memory, "available_memory", lambda _: (spare + weights) / 0.6)
-    without, room = (memory.measure_room(network, 1, step) for step in (0, 10**9))
+    monkeypatch.setattr(token_budget, "available_memory", lambda _: (spare + weights) / 0.6)
+    without, room = (token_budget.measure_token_budget(network, 1, step) for step in (0, 10**9))
     widths = 2 * (32 + 16 + 16 + 32 + 48 + 48 + 32) + 48
     assert room.tape == pytest.approx(share / (4 * widths), abs=1)
     assert room.cache == pytest.approx(without.cache * (1 - share / spare), rel=1e-4)
@@ -29,9 +30,12 @@ def test_the_tape_takes_a_third_of_what_is_spare_up_to_a_limit(monkeypatch, spar
 
 def test_the_tape_is_no_longer_than_a_step_and_must_fit():
     network = parts.make_network()
-    assert memory.measure_room(network, 1, step_tokens=500, tape_tokens=10**18).tape == 500
+    assert (
+        token_budget.measure_token_budget(network, 1, step_tokens=500, tape_tokens=10**18).tape
+        == 500
+    )
     with pytest.raises(UserError, match="`rollout.reuse_tokens` would take 1984000.0 GB"):
-        memory.measure_room(network, 1, step_tokens=10**12, tape_tokens=10**18)
+        token_budget.measure_token_budget(network, 1, step_tokens=10**12, tape_tokens=10**18)
 
 
 def test_a_gpu_has_what_is_free_and_what_is_ours(monkeypatch):

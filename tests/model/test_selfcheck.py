@@ -4,14 +4,15 @@ from dataclasses import replace
 import pytest
 import torch
 
-from burnish.model import adapter, selfcheck
-from burnish.model.attention import TreeLayout
-from burnish.model.kernels.cpu import library
+from burnish.checks import kernels
+from burnish.checks.kernels import KernelCandidate, admit, choose_kernels
+from burnish.checks.parity import choose_tier
+from burnish.checks.probes import decoding, training
+from burnish.kernels.cpu import library
+from burnish.model import hf_internals
 from burnish.model.network import Kernels
-from burnish.model.paged import DecodeLayout
-from burnish.model.parity import choose_tier
-from burnish.model.selfcheck import Candidate, admit, choose_kernels
-from burnish.model.trials import decoding, training
+from burnish.model.paged_attention import DecodeLayout
+from burnish.model.tree_attention import TreeLayout
 from tests.support import parts, tiny
 from tests.support.gradient import ONE_SGD_STEP, assert_step_is_stock
 
@@ -43,7 +44,7 @@ class Failing(DecodeLayout):
 
 
 def candidate(**kernels):
-    return Candidate(
+    return KernelCandidate(
         *kernels, lambda n: replace(n, kernels=replace(n.kernels, **kernels)), (training, decoding)
     )
 
@@ -104,11 +105,11 @@ def test_a_wrong_gradient_of_one_weight_fails_the_check(name):
 @needs_gcc
 def test_a_pattern_that_only_long_rows_show_keeps_the_kernels_out(caplog, monkeypatch):
     def with_first_token_and_window(**_):
-        return adapter.Rule(lambda q, k: (k <= q) & ((k == 0) | (k > q - 300)), causal=False)
+        return hf_internals.Rule(lambda q, k: (k <= q) & ((k == 0) | (k > q - 300)), causal=False)
 
     network = parts.make_network()
     monkeypatch.setitem(
-        adapter.AttentionMaskInterface._global_mapping, "burnish", with_first_token_and_window
+        hf_internals.AttentionMaskInterface._global_mapping, "burnish", with_first_token_and_window
     )
     assert choose_kernels(network, 250, False).kernels != Kernels()
     assert choose_kernels(network, 400, False).kernels == Kernels()
@@ -119,7 +120,7 @@ def test_a_pattern_that_only_long_rows_show_keeps_the_kernels_out(caplog, monkey
 def test_a_run_needs_no_compiler(train, tiny_model, monkeypatch, capsys, gcc):
     monkeypatch.setattr(library, "FLAGS", ("--no-such-flag",))
     if gcc == "absent":
-        monkeypatch.setattr(selfcheck, "can_build", lambda: False)
+        monkeypatch.setattr(kernels, "can_build", lambda: False)
     run = train({"model.kernels": "plain" if gcc == "unwanted" else "auto"}, train=ONE_SGD_STEP)
     said = " ".join(capsys.readouterr().err.split())
     assert ("gcc failed" in said) == (gcc == "broken")

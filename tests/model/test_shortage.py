@@ -7,8 +7,8 @@ import torch
 
 from burnish import BurnishError
 from burnish.errors import is_shortage
+from tests.inference.test_builtin import ids, make_sampler, requests, sampling
 from tests.learner.test_learner import GRPO, make_examples, sgd_step
-from tests.samplers.test_builtin import ids, make_sampler, requests, sampling
 from tests.support import parts, stock
 
 EXAMPLES = make_examples([[10 + n, 20, 30] for n in range(8)], range(-4, 4))

@@ -1,16 +1,16 @@
-"""Reusing the sampler's products. `tests/loops/test_gradient.py` holds the result to stock."""
+"""Reusing the sampler's products. `tests/training/test_gradient.py` holds the result to stock."""
 
 import pytest
 import torch
 
 import burnish
-from burnish.model.kernels.cpu.operators import CpuDecodeLayout
-from burnish.model.paged import DecodeLayout
-from burnish.model.tape import Tape
-from burnish.samplers.builtin import BuiltinSampler
+from burnish.inference.builtin_sampler import BuiltinSampler
+from burnish.kernels.cpu.operators import CpuDecodeLayout
+from burnish.model.activation_cache import ActivationCache
+from burnish.model.paged_attention import DecodeLayout
 from burnish.types import Distribution, Sampling
+from tests.inference.test_builtin import ENDS, requests
 from tests.learner.test_learner import GRPO, make_examples
-from tests.samplers.test_builtin import ENDS, requests
 from tests.support import parts, stock, tiny
 from tests.support.gradient import ONE_SGD_STEP, assert_step_is_stock
 
@@ -19,7 +19,7 @@ from tests.support.gradient import ONE_SGD_STEP, assert_step_is_stock
 @pytest.mark.parametrize("gcc", [True, False])
 def test_nearly_all_products_are_reused(train, tiny_model, monkeypatch, family, gcc):
     if not gcc:
-        monkeypatch.setattr("burnish.model.selfcheck.can_build", lambda: False)
+        monkeypatch.setattr("burnish.checks.kernels.can_build", lambda: False)
     run = train({"rollout.cache_tokens": 150}, model=tiny_model(family))
     assert all(metrics["reused_products"] > 0.99 for metrics in run.metrics[1:])
 
@@ -50,7 +50,7 @@ def test_a_fault_in_the_sampler_reaches_no_gradient_and_shows(train, tiny_model,
         for kind in (DecodeLayout, CpuDecodeLayout):
             monkeypatch.setattr(kind, "read", lambda *given: 1.05 * read(*given))
 
-    monkeypatch.setattr("burnish.launch.models.choose_kernels", lambda n, *_: spoil() or n)
+    monkeypatch.setattr("burnish.launch.build_models.choose_kernels", lambda n, *_: spoil() or n)
     run = train(train=ONE_SGD_STEP)
     assert run.metrics[1]["mismatch/prob_error"] > 1.01
     assert run.metrics[1]["reused_products"] < 0.7
@@ -64,7 +64,7 @@ def test_a_fault_in_the_sampler_reaches_no_gradient_and_shows(train, tiny_model,
 
 @pytest.mark.parametrize("change", [1.001, -1.0, torch.nan])
 def test_weights_that_changed_since_the_recording_are_noticed(change):
-    network, model, tape = parts.make_network(), tiny.make_module(), Tape(500)
+    network, model, tape = parts.make_network(), tiny.make_module(), ActivationCache(500)
     sampler = BuiltinSampler(network, parts.make_chat(ends=ENDS), 1000, tape)
     (group,) = sampler.sample(requests()[:1], Sampling(Distribution(), 4, 12, trained=True))
     for module in (network.module, model):
@@ -76,7 +76,7 @@ def test_weights_that_changed_since_the_recording_are_noticed(change):
 
 
 def test_a_recording_serves_one_update_and_none_is_made_for_an_evaluation():
-    network, tape = parts.make_network(), Tape(500)
+    network, tape = parts.make_network(), ActivationCache(500)
     sampler = BuiltinSampler(network, parts.make_chat(ends=ENDS), 1000, tape)
     learner = parts.make_learner(network, tape=tape)
     for trained in (False, True):

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from burnish.model.tree import Segment, build_tree
+from burnish.model.prefix_tree import Segment, build_tree
 
 sequences = st.lists(
     st.lists(st.integers(0, 2), min_size=1, max_size=7).map(tuple), min_size=1, max_size=9

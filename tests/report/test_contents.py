@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from burnish.report.tokens import pieces_of
-from burnish.report.verdict import verdict
 from burnish.runs.tables import read_table, write_groups
+from burnish.tools.report.tokens import pieces_of
+from burnish.tools.report.verdict import verdict
 from tests.support import outcome, parts, runs
 from tests.support.scripted import byte_tokenizer
 

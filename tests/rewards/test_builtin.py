@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 from burnish import UserError
-from burnish.types import Attempt
+from burnish.types import RewardInput
 from tests.support import parts, tiny
 from tests.support.grading import attempt, grade_all, make_reward, score
 
@@ -158,7 +158,7 @@ def test_format():
 
 
 def test_length():
-    attempts = [Attempt(parts.make_task(), "a", (1,) * n) for n in (1, 4, 6, 8, 20)]
+    attempts = [RewardInput(parts.make_task(), "a", (1,) * n) for n in (1, 4, 6, 8, 20)]
     grades = grade_all([make_reward("length", free=4, limit=8)], attempts)
     assert [grade.reward for grade in grades] == [0, 0, -0.5, -1, -1]
     assert score(make_reward("length", limit=4, unit="words"), "one two") == -0.5

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from burnish import UserError
-from burnish.types import Attempt, Grade
+from burnish.types import Grade, RewardInput
 from tests.support import parts, stock
 from tests.support.grading import attempt, grade_all, make_reward
 
@@ -61,7 +61,7 @@ def test_trl_gets_messages_for_a_prompt_of_messages():
     async def reward(completions, **_):
         return [len(completion[0]["content"]) for completion in completions]
 
-    attempts = [Attempt(parts.make_task(CHAT), text) for text in ("a", "bcd")]
+    attempts = [RewardInput(parts.make_task(CHAT), text) for text in ("a", "bcd")]
     assert grade_all([make_reward(reward)], attempts) == [Grade(1.0), Grade(3.0)]
 
 

@@ -10,13 +10,13 @@ from burnish import UserError
 from burnish.config.entries import RewardConfig
 from burnish.plugins.finding import forgetting_imports
 from burnish.plugins.naming import name_object
-from burnish.rewards.calling import Reward
-from burnish.types import Attempt, Grade
+from burnish.rewards.reward_function import RewardFunction
+from burnish.types import Grade, RewardInput
 from tests.support import parts
 from tests.support.grading import grade_all, make_reward
 
 TASK = parts.make_task([{"role": "user", "content": "q"}], "7", level=3, response="a column")
-ATTEMPT = Attempt(TASK, "said", (10, 11))
+ATTEMPT = RewardInput(TASK, "said", (10, 11))
 
 
 @pytest.fixture(autouse=True)
@@ -31,7 +31,7 @@ def grade(*functions, weights=(1, 1), count=1):
 
 
 def find_reward(name):
-    return Reward(RewardConfig(name=name), {}).function
+    return RewardFunction(RewardConfig(name=name), {}).function
 
 
 def test_a_function_takes_what_it_names():
@@ -190,7 +190,7 @@ def test_a_column_is_found_whatever_its_case_and_spaces():
     task = parts.make_task(**{" Target Words": 3, "class": 4})
     reward = make_reward(lambda target_words, columns: target_words + columns["class"])
     reward.check(task, None)
-    assert grade_all([reward], [Attempt(task, "")]) == [Grade(7.0)]
+    assert grade_all([reward], [RewardInput(task, "")]) == [Grade(7.0)]
 
 
 def test_options_are_arguments_and_a_misspelt_one_is_refused():
@@ -204,7 +204,7 @@ def test_an_async_function_that_never_returns_is_a_failure():
         await asyncio.sleep(0 if response else 3600)
         return 1
 
-    attempts = [Attempt(TASK, ""), ATTEMPT]
+    attempts = [RewardInput(TASK, ""), ATTEMPT]
     late, prompt = grade_all([make_reward(waits)], attempts, timeout=0.5, concurrency=1)
     assert (late.reward, prompt.reward) == (None, 1)
     assert "no result in 0.5 s" in late.fault.message

@@ -6,7 +6,7 @@ import reasoning_gym
 from burnish import UserError
 from burnish.config.schema import DataConfig
 from burnish.data.splits import load_splits
-from burnish.types import Attempt, Task
+from burnish.types import RewardInput, Task
 from tests.support import sandbox
 from tests.support.grading import attempt, grade_all, make_reward, score
 
@@ -38,13 +38,13 @@ def test_only_a_right_answer_gets_a_reward(name):
     reward = make_reward("reasoning_gym")
     for task in tasks:
         texts = (task.answer, f"So <answer>{task.answer}</answer>", f"0 or {task.answer}", "")
-        grades = grade_all([reward], [Attempt(task, text) for text in texts])
+        grades = grade_all([reward], [RewardInput(task, text) for text in texts])
         assert [grade.reward for grade in grades] == [1, 1, 0, 0]
 
 
 def score_row(reward, response, row):
     task = Task(row["question"], row["answer"], row, "gym")
-    (grade,) = grade_all([reward], [Attempt(task, response)])
+    (grade,) = grade_all([reward], [RewardInput(task, response)])
     assert grade.fault is None
     return grade.reward
 
@@ -86,7 +86,7 @@ def test_an_answer_that_makes_the_scorer_raise_is_wrong(gym):
 def test_a_row_whose_own_answer_makes_the_scorer_raise_is_a_failure(gym):
     row = example("prime_factorization") | {"answer": "unknown"}
     task = Task(row["question"], row["answer"], row, "gym")
-    (grade,) = grade_all([gym], [Attempt(task, "2")])
+    (grade,) = grade_all([gym], [RewardInput(task, "2")])
     assert "fails on the row's own answer" in str(grade.fault)
 
 

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from burnish.rewards.maths.verdict import is_right
+from burnish.rewards.math.verdict import is_right
 from tests.support import shared
 
 # Model-labelled, as are the lists below.

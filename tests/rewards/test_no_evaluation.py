@@ -5,11 +5,11 @@ import json
 
 import pytest
 
+from burnish.chat.tool_calls import find_calls
 from burnish.envs.calculator import calculator
 from burnish.rewards.builtin import BUILTIN
-from burnish.rewards.maths.extraction import normal_form
-from burnish.rewards.maths.symbolic import same_expression
-from burnish.toolcalls import find_calls
+from burnish.rewards.math.extraction import normal_form
+from burnish.rewards.math.symbolic import same_expression
 from tests.support import sandbox
 from tests.support.grading import make_reward, score
 

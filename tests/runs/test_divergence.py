@@ -3,8 +3,8 @@
 import pytest
 
 from burnish import BurnishError
-from burnish.loops import optimize
-from burnish.loops.rl import RL
+from burnish.training import updates
+from burnish.training.rl import RLTrainer
 from tests.support import outcome, parts
 
 RANKS = [pytest.mark.ranks]
@@ -54,13 +54,13 @@ def test_an_offline_run_that_diverges_fails(command, tiny_model, tmp_path, name,
 def test_diverged_weights_do_not_displace_a_good_checkpoint(
     train, tmp_path, monkeypatch, interrupted
 ):
-    def gather(steps, step, original=RL.gather):
+    def gather(steps, step, original=RLTrainer.gather):
         if step == 4:
             raise KeyboardInterrupt
         return original(steps, step)
 
-    monkeypatch.setattr(RL, "gather", gather)
-    monkeypatch.setattr(optimize, "learning_rate", lambda _, step: 1e30 if step == 3 else 1e-3)
+    monkeypatch.setattr(RLTrainer, "gather", gather)
+    monkeypatch.setattr(updates, "learning_rate", lambda _, step: 1e30 if step == 3 else 1e-3)
     with pytest.raises(BurnishError, match="Training diverged: after step 3"):
         train({"train.steps": 5, "train.keep_last": 1, "train.save_every": 1 + interrupted})
     assert outcome.saved_steps(tmp_path / "run") == [2]

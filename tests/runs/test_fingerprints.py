@@ -242,7 +242,7 @@ def test_state_that_the_start_up_checks_change_is_no_change(train):
 def test_a_change_that_never_trained_does_not_take_over_the_result(train, monkeypatch):
     train({"train.steps": 1}, reward=signed(1))
     with monkeypatch.context() as patch:
-        patch.setattr("burnish.loops.rl.RL.gather", lambda *_: sys.exit())
+        patch.setattr("burnish.training.rl.RLTrainer.gather", lambda *_: sys.exit())
         with pytest.raises(SystemExit):
             train(reward=signed(-1))
     with pytest.raises(UserError, match="a finished run"):

@@ -142,8 +142,8 @@ def test_killed_again_and_again_at_random_times(settings, folder, log):
 
 def signal_at_call(method, call, number):
     """Receive signal `number` as call number `call` of one of the product's methods begins."""
+    from burnish.inference.builtin_sampler import BuiltinSampler
     from burnish.learner.torch_learner import TorchLearner
-    from burnish.samplers.builtin import BuiltinSampler
 
     owner = BuiltinSampler if method == "session" else TorchLearner
     original, calls = getattr(owner, method), itertools.count(1)

@@ -5,8 +5,8 @@ from itertools import count
 
 import pytest
 
-from burnish import chat_templates
-from burnish.classifying import classifier_inputs
+from burnish.chat import templates
+from burnish.chat.classifier_input import classifier_inputs
 from burnish.runs.tables import read_table
 from tests.support import stock, tiny
 
@@ -23,7 +23,7 @@ def test_the_date_stays_across_midnight_a_resume_and_an_evaluation(
         def now(cls):
             return datetime(2030, 1, 17) + timedelta(next(days))
 
-    monkeypatch.setattr(chat_templates, "datetime", Clock)
+    monkeypatch.setattr(templates, "datetime", Clock)
     monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", Clock)
     model = tiny.save_model(tmp_path / "dated", tokenizer=TOKENIZER)
     train({"train.steps": 1}, model=model)
@@ -35,7 +35,7 @@ def test_the_date_stays_across_midnight_a_resume_and_an_evaluation(
 
 
 def test_a_reward_model_sees_the_pinned_date():
-    with chat_templates.pinned_date("2030-01-17T23:59:59"):
+    with templates.pinned_date("2030-01-17T23:59:59"):
         inputs = classifier_inputs(TOKENIZER, [{"role": "user", "content": "a"}], [])
     assert TOKENIZER.decode(inputs["input_ids"]).startswith("17 ")
 
@@ -53,7 +53,7 @@ def test_a_template_renders_as_in_stock_transformers_on_that_date(monkeypatch, s
         "{% set day = strftime_now('%d') | int %}{{ day - 1 }}{% endif %}"
     )
     asked, options = [{"role": "user", "content": "a"}], {"chat_template": template}
-    with chat_templates.pinned_date("2030-01-07T03:04:05"):
-        ours = chat_templates.apply_template(TOKENIZER, asked, formats=formats, **options)
+    with templates.pinned_date("2030-01-07T03:04:05"):
+        ours = templates.apply_template(TOKENIZER, asked, formats=formats, **options)
     monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", Clock)
     assert ours == TOKENIZER.apply_chat_template(asked, tokenize=False, formats=formats, **options)

@@ -12,7 +12,9 @@ from tests.support import sandbox
 
 pytestmark = sandbox.needed
 
-JAIL = jail.Jail(seconds=20, memory_mb=256, processes=8, output_mb=1, packages=False, unsafe=False)
+JAIL = jail.Sandbox(
+    seconds=20, memory_mb=256, processes=8, output_mb=1, packages=False, unsafe=False
+)
 SERVER = """
 import math, os, resource
 from burnish.sandbox.inside.forking import serve

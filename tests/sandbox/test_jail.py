@@ -7,12 +7,12 @@ import psutil
 import pytest
 
 from burnish import UserError
-from burnish.sandbox.jail import Jail
+from burnish.sandbox.jail import Sandbox
 from tests.rewards.test_workers import eventually
 from tests.support import sandbox
 from tests.support.grading import make_reward, score
 
-JAIL = Jail(seconds=20, memory_mb=256, processes=8, output_mb=0.1, packages=False, unsafe=False)
+JAIL = Sandbox(seconds=20, memory_mb=256, processes=8, output_mb=0.1, packages=False, unsafe=False)
 
 pytestmark = sandbox.needed
 

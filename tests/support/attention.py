@@ -2,19 +2,19 @@
 
 import torch
 
-from burnish.model.attention import TreeLayout
-from burnish.model.cache import Capacity, Cursor, KVCache, Seats
-from burnish.model.layout import Layer, Rule
-from burnish.model.paged import PrefillLayout
-from burnish.model.parts import Scoring
-from burnish.model.tree import build_tree
+from burnish.model.attention_blocks import ScoreTransform
+from burnish.model.attention_interface import AttentionMaskRule, AttentionSpec
+from burnish.model.kv_cache import CacheCapacity, DecodeMetadata, KVCache, SequencePosition
+from burnish.model.paged_attention import PrefillLayout
+from burnish.model.prefix_tree import build_tree
+from burnish.model.tree_attention import TreeLayout
 from tests.support import stock
 
 RULES = {
-    "causal": Rule(lambda q, k: k <= q, causal=True),
-    "wide window": Rule(lambda q, k: (k <= q) & (k > q - 5000), causal=False),
-    "window": Rule(lambda q, k: (k <= q) & (k > q - 3), causal=False),
-    "chunks": Rule(lambda q, k: (k <= q) & (k // 37 == q // 37), causal=False),
+    "causal": AttentionMaskRule(lambda q, k: k <= q, causal=True),
+    "wide window": AttentionMaskRule(lambda q, k: (k <= q) & (k > q - 5000), causal=False),
+    "window": AttentionMaskRule(lambda q, k: (k <= q) & (k > q - 3), causal=False),
+    "chunks": AttentionMaskRule(lambda q, k: (k <= q) & (k // 37 == q // 37), causal=False),
 }
 VARIANTS = {
     "usual": {},
@@ -51,7 +51,7 @@ class Case:
         self.tolerance = 1e-5 if dtype == torch.float32 else 2 * torch.finfo(dtype).eps
         self.shapes = [(4, dim), (2, dim), (2, value_dim)]
         sinks = torch.randn(4, device=device, requires_grad=True) if sinks else None
-        self.layer = Layer(Scoring(1.1 / dim**0.5, softcap), RULES[rule], sinks)
+        self.layer = AttentionSpec(ScoreTransform(1.1 / dim**0.5, softcap), RULES[rule], sinks)
 
     def inputs(self, tokens):
         return [torch.randn(1, h, tokens, d).to(self.device, self.dtype) for h, d in self.shapes]
@@ -82,7 +82,7 @@ class Case:
         """
         lengths = {2: 70, 0: 5, 1: 32}
         spans = {(2, 0): (1, 23), (0, 0): (1, 4), (2, 1): (1, 17), (1, 3): (6, 23), (2, 4): (9, 23)}
-        cache = KVCache(Capacity(3, 5, 70, 23, 3))
+        cache = KVCache(CacheCapacity(3, 5, 70, 23, 3))
         cache.add_layer(*self.inputs(1)[1:])
         for store in cache.layers[0]:
             store.fill_(torch.nan)
@@ -94,8 +94,12 @@ class Case:
         seen = {row: [x[:, :, paths[row[0]]] for x in given] for row in spans}
 
         for now in range(1, max(checked) + 1):
-            cursors = [Cursor(*row, now - a + 1) for row, (a, b) in spans.items() if a <= now <= b]
-            seats = Seats(*(x.to(self.device) for x in cache.seat(cursors, 1, padded)))
+            cursors = [
+                SequencePosition(*row, now - a + 1)
+                for row, (a, b) in spans.items()
+                if a <= now <= b
+            ]
+            seats = DecodeMetadata(*(x.to(self.device) for x in cache.seat(cursors, 1, padded)))
             layout, new = kind(cache, seats), self.inputs(len(seats.lengths))
             if now not in checked:
                 layout.read = lambda query, *_: query

@@ -11,12 +11,12 @@ CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
     [
         "burnish.launch.local",
-        "burnish.launch.spread",
+        "burnish.launch.distributed",
         "peft",
         "pandas",
         "tests.support.parts",
         "transformers.models.llama.modeling_llama",
-        "burnish.backends.megatron.holding",  # passed over if Megatron is not installed
+        "burnish.backends.megatron.sharded_model",  # passed over if Megatron is not installed
         "tests.support.workers",
         "tests.support.ready",
     ]
@@ -45,7 +45,7 @@ def run(settings, log, *preparation):
 
 
 def _main(settings, log, prepare, prepare_arguments):
-    from burnish.cli.main import main
+    from burnish.tools.cli.main import main
 
     torch.set_num_threads(1)  # as in the parent, whose results are compared bit for bit
     descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 import burnish
-from burnish.launch.export import export
+from burnish.tools.export import export
 from tests.support import outcome, parts, stock
 
 TOLERANCE = 1e-4

@@ -2,15 +2,15 @@
 
 from burnish.config.entries import RewardConfig
 from burnish.config.schema import GradingConfig
-from burnish.rewards.calling import Reward
 from burnish.rewards.grading import Grader
-from burnish.types import Attempt, Task
+from burnish.rewards.reward_function import RewardFunction
+from burnish.types import RewardInput, Task
 
 
 def make_reward(function, name="m:f", **entries):
     if isinstance(function, str):
-        return Reward(RewardConfig(name=function, **entries), {})
-    return Reward(RewardConfig(name=name, **entries), {name: function})
+        return RewardFunction(RewardConfig(name=function, **entries), {})
+    return RewardFunction(RewardConfig(name=name, **entries), {name: function})
 
 
 def grade_all(rewards, attempts, **settings):
@@ -27,7 +27,7 @@ def grade_all(rewards, attempts, **settings):
 
 def attempt(response, answer=None, finish="stop", prompt_text="", **columns):
     task = Task(columns.get("prompt", "p"), answer, columns, "tasks.jsonl, line 1")
-    return Attempt(task, response, (), finish, prompt_text)
+    return RewardInput(task, response, (), finish, prompt_text)
 
 
 def score(reward, *arguments, **columns):

@@ -4,18 +4,18 @@ import json
 import zlib
 
 from burnish import Env, Step
-from burnish.algorithms.parts import Algorithm
+from burnish.algorithms.algorithm import Algorithm
+from burnish.chat.chat_format import ChatFormat
+from burnish.checks.parity import choose_tier
 from burnish.config.algorithm import AlgorithmConfig, CriticConfig
 from burnish.config.schema import TrainConfig
-from burnish.learner.batches import Budget
+from burnish.distributed.weights import ModelWeights
+from burnish.learner.batching import MicroBatchBudget
+from burnish.learner.checkpoint import ModelCheckpointer
+from burnish.learner.forward_backward import ForwardBackward
 from burnish.learner.optimizer import TorchOptimizer
-from burnish.learner.stores import Store
 from burnish.learner.torch_learner import TorchLearner
-from burnish.model.chat import ChatFormat
-from burnish.model.memory import Room
-from burnish.model.parity import choose_tier
-from burnish.parallel.passes import Passes
-from burnish.parallel.weights import Weights
+from burnish.memory.token_budget import TokenBudget
 from burnish.types import Distribution, Episode, Grade, Group, Task, Trajectory
 from tests.support import tiny
 
@@ -51,14 +51,16 @@ def make_chat(tokenizer=None, ends=(), system_prompt=None, **template_kwargs):
 
 
 def make_learner(network, micro_batch_tokens=1000, checkpointing=False, tape=None, **train):
-    budget = Budget(micro_batch_tokens, checkpointing, Room(1000, 1000, 1000), "cpu")
+    budget = MicroBatchBudget(
+        micro_batch_tokens, checkpointing, TokenBudget(1000, 1000, 1000), "cpu"
+    )
     config = TrainConfig(**{"optimizer": "sgd", "max_grad_norm": None} | train)
-    passes = Passes(network)
+    passes = ForwardBackward(network)
     return TorchLearner(
         passes,
         Distribution(),
         budget,
-        Store(Weights(network.module), make_chat()),
+        ModelCheckpointer(ModelWeights(network.module), make_chat()),
         TorchOptimizer(passes, config, offload=False),
         tape,
     )

@@ -9,7 +9,7 @@ from transformers import AutoConfig
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 from transformers.models.auto import MODEL_FOR_CAUSAL_LM_MAPPING
 
-from burnish.model.kernels.cpu import library
+from burnish.kernels.cpu import library
 from tests.support import tiny
 
 if library.can_build():

@@ -6,13 +6,13 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from burnish.api import _by_name
+from burnish.chat.chat_format import ChatFormat
 from burnish.config.load import load_config
-from burnish.envs.world import Setting
-from burnish.model.chat import ChatFormat
-from burnish.rewards.calling import Reward
+from burnish.envs.adapter import EnvSpec
 from burnish.rewards.grading import Grader
-from burnish.rollouts.collector import Collector
-from burnish.rollouts.play import Stage
+from burnish.rewards.reward_function import RewardFunction
+from burnish.rollout.collector import RolloutCollector
+from burnish.rollout.episode import EpisodeContext
 from burnish.types import Distribution, Question, Sampling, Trajectory
 from tests.support import parts, tiny
 
@@ -54,13 +54,15 @@ def play(*scripts, tokenizer=None, task=None, **settings):
     """The episodes of one group. `settings` are those of `burnish.train`."""
     given = {}
     config = load_config(None, _by_name({"grading.workers": 0} | settings, given))
-    setting, task = Setting(config.env, given), task or parts.make_task()
+    setting, task = EnvSpec(config.env, given), task or parts.make_task()
     setting.check(task)
     schemas = [tool.schema for tool in setting.tools.values()]
     chat = ChatFormat(tokenizer or byte_tokenizer(), None, None, {}, schemas)
-    stage = Stage(setting, chat, config.env.max_tokens, config.grading)
-    with Grader({"": [Reward(part, given) for part in config.reward]}, config.grading) as grader:
-        collector = Collector(Sampler(chat, scripts), grader, stage)
+    stage = EpisodeContext(setting, chat, config.env.max_tokens, config.grading)
+    with Grader(
+        {"": [RewardFunction(part, given) for part in config.reward]}, config.grading
+    ) as grader:
+        collector = RolloutCollector(Sampler(chat, scripts), grader, stage)
         sampling = Sampling(Distribution(), len(scripts), 999)
         (group,) = collector.collect([Question(task, ())], sampling, (0,))
     return group.episodes

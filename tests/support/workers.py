@@ -9,15 +9,15 @@ import pytest
 import torch
 from transformers import core_model_loading
 
-from burnish.launch.rank import Rank
-from burnish.launch.workers import local_pool
-from burnish.launch.workers.crew import Crew
-from burnish.launch.workers.serve import serve
-from burnish.launch.workers.team import Team
-from burnish.parallel import shardfiles, tensor
-from burnish.parallel.meeting import Link
-from burnish.parallel.shards import local
-from burnish.samplers.generation import Generation
+from burnish.distributed import sharded_checkpoint, tensor_parallel
+from burnish.distributed.dtensor import local
+from burnish.distributed.rendezvous import WeightChannel
+from burnish.inference.generation import Generation
+from burnish.launch.learner_worker import LearnerWorker
+from burnish.workers import local_launcher
+from burnish.workers.group import WorkerGroup
+from burnish.workers.local_main import serve
+from burnish.workers.pool import WorkerPool
 from tests.support import child
 
 _noted = {"read": 0}
@@ -43,13 +43,13 @@ def _fork(theirs, environment):
 
 @pytest.fixture
 def forked(monkeypatch):
-    monkeypatch.setattr(local_pool, "spawn", _fork)
+    monkeypatch.setattr(local_launcher, "spawn", _fork)
 
 
 @pytest.fixture
 def seats(monkeypatch):
     """The process ids that each seat has had, by its name. None may outlive the test."""
-    found, start = {}, Crew.start
+    found, start = {}, WorkerPool.start
 
     def noting(crew, seat):
         worker = start(crew, seat)
@@ -61,7 +61,7 @@ def seats(monkeypatch):
         worker.call("os:getpid", lane="test").add_done_callback(note)
         return worker
 
-    monkeypatch.setattr(Crew, "start", noting)
+    monkeypatch.setattr(WorkerPool, "start", noting)
     yield found
     assert all_gone([pid for pids in found.values() for pid in pids])
 
@@ -98,19 +98,19 @@ def once_at(monkeypatch, owner, method, calls):
 
 def before_ranks(monkeypatch, function):
     """Each worker calls this function of ours before it becomes a rank."""
-    run_on_ranks = Team.map
+    run_on_ranks = WorkerGroup.map
 
     def first(team, target, *arguments, **options):
-        if target.endswith(":Rank"):
+        if target.endswith(":LearnerWorker"):
             team.each(f"{function.__module__}:{function.__name__}")
         return run_on_ranks(team, target, *arguments, **options)
 
-    monkeypatch.setattr(Team, "map", first)
+    monkeypatch.setattr(WorkerGroup, "map", first)
 
 
 def write_small_files():
     """For a worker: its part of a checkpoint takes many files, as a large model's does."""
-    shardfiles.FILE_BYTES = 20_000
+    sharded_checkpoint.FILE_BYTES = 20_000
 
 
 class MemoryWatch:
@@ -134,7 +134,7 @@ class MemoryWatch:
 
 def note_rank():
     """For a worker, before its rank is made: see `held`."""
-    make, materialise = Rank.__init__, core_model_loading._materialize_copy
+    make, materialise = LearnerWorker.__init__, core_model_loading._materialize_copy
 
     def noting_rank(rank, *arguments):
         make(rank, *arguments)
@@ -145,7 +145,7 @@ def note_rank():
         _noted["read"] += values.numel()
         return values
 
-    Rank.__init__, core_model_loading._materialize_copy = noting_rank, noting_read
+    LearnerWorker.__init__, core_model_loading._materialize_copy = noting_rank, noting_read
 
 
 def held():
@@ -158,8 +158,8 @@ def held():
 
 def spoil_links():
     """For a worker: one value of each bucket is lost on its way."""
-    carry = Link.carry
-    Link.carry = lambda link, values: (carry(link, values), values[:1].zero_())
+    carry = WeightChannel.carry
+    WeightChannel.carry = lambda link, values: (carry(link, values), values[:1].zero_())
 
 
 def slow_down_decoding():
@@ -170,4 +170,4 @@ def slow_down_decoding():
 
 def forget_sums():
     """For a worker: tensor-parallel ranks no longer add up their parts."""
-    tensor._add_up = lambda *arguments: arguments[-1]
+    tensor_parallel._add_up = lambda *arguments: arguments[-1]

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from burnish.config.load import load_config
-from burnish.report.contents import contents
-from burnish.report.verdict import verdict
-from burnish.telemetry.diagnoses import Watch
+from burnish.telemetry.diagnoses import DiagnosisTracker
+from burnish.tools.report.contents import contents
+from burnish.tools.report.verdict import verdict
 from tests.support import parts, tiny
 
 ROOMY = {"rollout.max_new_tokens": 40, "rollout.prompts_per_step": 4, "train.steps": 4}
@@ -103,7 +103,7 @@ def test_a_resumed_run_is_told_again_of_what_still_holds(train, capfd):
 
 
 def watched(name, values, **settings):
-    watch = Watch(load_config(None, settings))
+    watch = DiagnosisTracker(load_config(None, settings))
     records = [{"step": n + 1, "reward/mean": 0, name: x} for n, x in enumerate(values)]
     live = [n + 1 for n in range(len(records)) if watch.catch_up(records[: n + 1])]
     return live, [(x.first, x.last, x.ongoing) for x in watch.findings]
@@ -131,7 +131,7 @@ def test_what_is_no_symptom(name, values, settings):
 def test_flat_groups_after_a_fall_in_entropy_are_not_blamed_on_the_tasks():
     flat = {"reward/mean": 0, "reward/flat_groups": 1}
     records = [flat | {"step": n, "entropy": 0.1 if n else 1} for n in range(3)]
-    (finding,) = Watch(load_config()).catch_up(records)
+    (finding,) = DiagnosisTracker(load_config()).catch_up(records)
     assert str(finding).startswith("The model has stopped exploring")
 
 
@@ -144,7 +144,7 @@ def test_a_fall_within_the_held_out_noise_is_no_symptom():
         records = [{"step": n, "reward/mean": n / 10} for n in range(9)]
         for step, score in ((0, 0.5), (8, 0.4)):
             records[step] |= {"val/reward": score, "val/stderr": stderr}
-        return len(Watch(load_config()).catch_up(records))
+        return len(DiagnosisTracker(load_config()).catch_up(records))
 
     assert (findings(0.05), findings(0.01)) == (0, 1)
 
@@ -153,7 +153,7 @@ def test_a_score_that_falls_after_the_reward_has_levelled_off():
     records = [{"step": n, "reward/mean": min(n / 10, 0.97)} for n in range(61)]
     for step, score in ((0, 0.2), (20, 0.8), (60, 0.24)):
         records[step] |= {"val/reward": score, "val/stderr": 0.03}
-    (finding,) = Watch(load_config()).catch_up(records)
+    (finding,) = DiagnosisTracker(load_config()).catch_up(records)
     assert "since step 20 the held-out score from 0.8 to 0.24" in str(finding)
     assert verdict(records, {}).startswith("It learnt, and then got worse")
 
@@ -167,6 +167,6 @@ def test_long_healthy_runs_are_seldom_said_to_overfit():
         ]
         for record in records[::10]:
             record |= {"val/reward": 0.5 + rng.normal(0, 0.035), "val/stderr": 0.035}
-        (watch := Watch(load_config(None, {"train.steps": 300}))).catch_up(records)
+        (watch := DiagnosisTracker(load_config(None, {"train.steps": 300}))).catch_up(records)
         alarms += bool(watch.findings)
     assert alarms <= 3

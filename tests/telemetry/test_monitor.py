@@ -13,9 +13,9 @@ import httpx
 import pytest
 
 from burnish import UserError
-from burnish.loops.rl import RL
 from burnish.redaction import REDACTED
 from burnish.telemetry import loggers, monitor
+from burnish.training.rl import RLTrainer
 from tests.support.servers import EXAMPLES, require_loopback_only, run, serving
 from tests.support.workers import eventually, once_at
 
@@ -57,7 +57,7 @@ def test_prometheus_scrapes_a_live_run(train, tasks_file, tmp_path, monkeypatch)
         with pytest.raises(ConnectionRefusedError):
             socket.create_connection(("127.0.0.2", 9464))
 
-    once_at(monkeypatch, RL, "gather", {3: look})
+    once_at(monkeypatch, RLTrainer, "gather", {3: look})
     with serving(
         tmp_path,
         "prometheus",

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from burnish.algorithms.assessment import Assessed
-from burnish.types import Example, LossTerms, Runs, Scores
+from burnish.algorithms.advantages import ScoredEpisode
+from burnish.types import Example, ExampleSegments, LossTerms, Scores
 
 
 class ValueSignals(NamedTuple):
@@ -16,7 +16,7 @@ class ValueSignals(NamedTuple):
     old_value: Tensor
 
 
-def value_examples(assessed: Sequence[Assessed]) -> list[Example]:
+def value_examples(assessed: Sequence[ScoredEpisode]) -> list[Example]:
     """A token mean, whatever the policy's aggregation."""
     tokens = sum(item.episode.tokens for item in assessed)
     return [
@@ -29,7 +29,9 @@ def value_examples(assessed: Sequence[Assessed]) -> list[Example]:
     ]
 
 
-def value_loss(scores: Scores, signals: ValueSignals, _: Runs, *, clip: float | None) -> LossTerms:
+def value_loss(
+    scores: Scores, signals: ValueSignals, _: ExampleSegments, *, clip: float | None
+) -> LossTerms:
     """max((V - R)^2, (clip(V, old - c, old + c) - R)^2) / 2"""
     error = (scores.value - signals.target).square()
     cut = torch.zeros_like(error, dtype=torch.bool)

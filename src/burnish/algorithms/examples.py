@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 import torch
 
-from burnish.algorithms.assessment import Assessed, is_trained
-from burnish.algorithms.parts import Algorithm
+from burnish.algorithms.advantages import ScoredEpisode, is_trained
+from burnish.algorithms.algorithm import Algorithm
 from burnish.errors import BrokenPart
-from burnish.types import Example, Signals
+from burnish.types import Example, LossInputs
 
 
 def make_examples(
-    assessed: Sequence[Assessed], algorithm: Algorithm, longest: int
+    assessed: Sequence[ScoredEpisode], algorithm: Algorithm, longest: int
 ) -> list[Example]:
     """An episode that has no gradient is not run, but still counts in the others' weights.
 
@@ -35,7 +35,7 @@ def make_examples(
     for item, weight in zip(assessed, weights, strict=True):
         sampled, reference = item.sampler_logprob, item.reference_logprob
         if is_trained(item, algorithm):
-            signals = Signals(
+            signals = LossInputs(
                 weight=torch.full_like(sampled, weight),
                 advantage=item.advantage.float(),
                 sampler_logprob=sampled,

@@ -29,7 +29,7 @@ def estimate_kl(logprob: Tensor, reference_logprob: Tensor, config: AlgorithmCon
     return kl if config.kl_clamp is None else kl.clamp(-config.kl_clamp, config.kl_clamp)
 
 
-def adapted(coef: float, kl: float, episodes: int, config: AlgorithmConfig) -> float:
+def adapt_kl_coef(coef: float, kl: float, episodes: int, config: AlgorithmConfig) -> float:
     """The controller of Ziegler et al. (2019): the next step's weight, after one with this `kl`."""
     if config.kl_target is None or kl != kl:
         return coef

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from burnish.errors import BrokenPart
-from burnish.types import Runs
+from burnish.types import ExampleSegments
 
 EpisodeInputs = dict[str, Tensor]
 """The loss's tensor arguments for one episode."""
@@ -86,7 +86,7 @@ class IndependenceCheck:
         variables = [inputs[name].requires_grad_() for name in ("logprob", "entropy")]
         try:
             with torch.enable_grad(), _seeded(seed, variables[0].device):
-                result = self.loss({**inputs, "episode_mean": Runs(lengths).means})
+                result = self.loss({**inputs, "episode_mean": ExampleSegments(lengths).means})
                 values = result[0] if isinstance(result, tuple) and result else result
                 if not isinstance(values, Tensor) or values.shape != (sum(lengths),):
                     return None

@@ -3,18 +3,18 @@
 import torch
 from torch import Tensor
 
+from burnish.algorithms.algorithm import Algorithm
 from burnish.algorithms.kl import estimate_kl, k3
 from burnish.algorithms.losses import exp
-from burnish.algorithms.parts import Algorithm
 from burnish.config.algorithm import AlgorithmConfig
 from burnish.errors import BrokenPart
-from burnish.types import LossTerms, Runs, Scores, Signals
+from burnish.types import ExampleSegments, LossInputs, LossTerms, Scores
 
 
 def policy_loss(
     scores: Scores,
-    signals: Signals,
-    episodes: Runs,
+    signals: LossInputs,
+    episodes: ExampleSegments,
     *,
     algorithm: Algorithm,
     fresh: bool,
@@ -67,7 +67,9 @@ def policy_loss(
     return LossTerms((signals.weight * loss).sum(), {name: x / tokens for name, x in sums.items()})
 
 
-def correction(log_ratio: Tensor, episodes: Runs, config: AlgorithmConfig) -> tuple[Tensor, Tensor]:
+def correction(
+    log_ratio: Tensor, episodes: ExampleSegments, config: AlgorithmConfig
+) -> tuple[Tensor, Tensor]:
     """Each token's importance weight, from log(learner / sampler), and where the cap acted."""
     whole = config.correction == "sequence"
     weight = exp(episodes.spread(episodes.sums(log_ratio)) if whole else log_ratio)

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from burnish.types import Example, LossTerms, Runs, Scorer, Scores, Trajectory
+from burnish.types import Example, ExampleSegments, LossTerms, Scorer, Scores, Trajectory
 
 Pair = tuple[Sequence[Trajectory], Sequence[Trajectory]]
 """The chosen response and the rejected one."""
 
 
-class Weights(NamedTuple):
+class SftSignals(NamedTuple):
     weight: Tensor
 
 
@@ -26,12 +26,12 @@ class PairSignals(NamedTuple):
 def sft_examples(demonstrations: Sequence[Sequence[Trajectory]]) -> list[Example]:
     sizes = list(map(_size, demonstrations))
     return [
-        Example(trajectories, Weights(torch.full((size,), 1 / sum(sizes))))
+        Example(trajectories, SftSignals(torch.full((size,), 1 / sum(sizes))))
         for trajectories, size in zip(demonstrations, sizes, strict=True)
     ]
 
 
-def sft_loss(scores: Scores, signals: Weights, _: Runs) -> LossTerms:
+def sft_loss(scores: Scores, signals: SftSignals, _: ExampleSegments) -> LossTerms:
     """The mean of -log p over the assistant's tokens."""
     entropy = (signals.weight * scores.entropy).sum()
     return LossTerms(-(signals.weight * scores.logprob).sum(), {"entropy": entropy})
@@ -51,7 +51,7 @@ def pair_examples(pairs: Sequence[Pair], reference: Scorer | None) -> list[Examp
 
 
 def pair_loss(
-    scores: Scores, signals: PairSignals, runs: Runs, *, beta: float, pairs: int
+    scores: Scores, signals: PairSignals, runs: ExampleSegments, *, beta: float, pairs: int
 ) -> LossTerms:
     """Bradley and Terry's -log sigmoid(r(chosen) - r(rejected)), as a mean over the `pairs`.
 

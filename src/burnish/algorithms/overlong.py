@@ -14,7 +14,7 @@ def overlong_penalty(length: int, longest: int, config: AlgorithmConfig) -> floa
     return min(0.0, -config.overlong_penalty * (length - (longest - buffer)) / buffer)
 
 
-def penalised(group: Group, longest: int, config: AlgorithmConfig) -> Group:
+def apply_overlong_penalty(group: Group, longest: int, config: AlgorithmConfig) -> Group:
     """With each episode's penalty in its reward."""
 
     def paying(episode: Episode) -> Episode:

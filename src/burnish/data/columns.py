@@ -20,7 +20,7 @@ Column = tuple[str, ...]
 """A column's name, then any names inside its value."""
 
 
-class Shape:
+class RowFormat:
     ANSWERS: ClassVar[tuple[str, ...]] = (
         "reward_model.ground_truth",
         "answer",

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from burnish.config.schema import DataConfig
-from burnish.data.sources import Source
+from burnish.data.sources import DataSource
 from burnish.errors import UserError
 from burnish.types import Question, Task, TokenIds
 
@@ -29,14 +29,14 @@ _SPLIT_MARGIN_TOKENS = 64
 _BATCH_TASKS, _BATCH_CHARACTERS = 512, 2**18
 
 
-class Limit(NamedTuple):
+class TokenLimit(NamedTuple):
     tokens: int
     source: str
     """What set it, for messages."""
 
 
-class Screened(NamedTuple):
-    source: Source
+class FilteredSource(NamedTuple):
+    source: DataSource
     """Without the tasks that were found not to fit."""
     longest: int
     """In tokens."""
@@ -58,9 +58,9 @@ class Encoder(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Fitter:
+class PromptLengthFilter:
     encoder: Encoder
-    limit: Limit
+    limit: TokenLimit
     config: DataConfig
 
     def questions(self, tasks: Iterable[Task]) -> Iterator[Question]:
@@ -99,7 +99,7 @@ class Fitter:
         oversized = isinstance(question, OversizedQuestion)
         return not oversized and len(question.prompt_ids) <= self.limit.tokens
 
-    def screen(self, source: Source, kind: str, optional: bool = False) -> Screened:
+    def screen(self, source: DataSource, kind: str, optional: bool = False) -> FilteredSource:
         """`kind` says which tasks these are, for messages. If `optional`, none need fit."""
         whole = len(source) <= MOST_TOKENISED or kind != "training"
         whole |= self.config.overlong == "error"
@@ -121,7 +121,7 @@ class Fitter:
             counted = f"{len(seen)}" if whole else f"a sample of {len(seen)}"
             usable = any(kept) or optional or (not whole and self.config.overlong == "cut")
             self._report(f"{len(over)} of {counted} {kind} prompts", *over[0], usable)
-        return Screened(source.where(np.array(kept)) if whole else source, longest)
+        return FilteredSource(source.where(np.array(kept)) if whole else source, longest)
 
     def _encode(self, tasks: list[Task]) -> Iterator[Question]:
         for task, ids in zip(tasks, self.encoder.encode(tasks), strict=True):
@@ -171,7 +171,7 @@ def is_oversized(text: str, max_tokens: int, count_tokens: Callable[[str], int])
     return any(total > max_tokens for total in totals)
 
 
-def sample_of(source: Source) -> Source:
+def sample_of(source: DataSource) -> DataSource:
     """The same one at each start."""
     chosen = np.zeros(len(source), bool)
     chosen[np.random.default_rng(0).choice(len(source), min(_SAMPLE, len(source)), False)] = True

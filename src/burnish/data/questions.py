@@ -9,24 +9,26 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from burnish.data.lengths import Fitter
-from burnish.data.sources import Source
+from burnish.data.lengths import PromptLengthFilter
+from burnish.data.sources import DataSource
 from burnish.errors import UserError
 from burnish.types import Question, Task
 
 _MOST_SKIPPED = 10_000
 
 
-class Asked(NamedTuple):
+class TaskBatch(NamedTuple):
     questions: list[Question]
     skipped: int
     """Overlong prompts that came up, and gave their places to others."""
 
 
-class Questions:
+class TaskSampler:
     """A *lane* is walked one pass after another. Each weighted source is one; else all are one."""
 
-    def __init__(self, sources: Sequence[Source], fitter: Fitter, seed: int | None) -> None:
+    def __init__(
+        self, sources: Sequence[DataSource], fitter: PromptLengthFilter, seed: int | None
+    ) -> None:
         """With no `seed`, tasks are not shuffled."""
         weighted = any(source.config.weight for source in sources)
         self._lanes = [[source] for source in sources] if weighted else [list(sources)]
@@ -34,7 +36,7 @@ class Questions:
         self._fitter = fitter
         self._seed = seed
 
-    def ask(self, step: int, count: int) -> Asked:
+    def ask(self, step: int, count: int) -> TaskBatch:
         """Steps count from 1."""
         questions, skipped = [], 0
         for lane, turn in interleave(self._weights, (step - 1) * count, count):
@@ -46,13 +48,13 @@ class Questions:
                 if skipped > _MOST_SKIPPED * count:
                     raise UserError("Hardly any prompt fits the limit. Raise it, or shorten them.")
             questions.append(question)
-        return Asked(questions, skipped)
+        return TaskBatch(questions, skipped)
 
     def _question(self, lane: int, index: int) -> Question | None:
         return self._fitter.fit(next(self._fitter.questions([_task(self._lanes[lane], index)])))
 
 
-def _task(sources: Sequence[Source], index: int) -> Task:
+def _task(sources: Sequence[DataSource], index: int) -> Task:
     first, *rest = sources
     return first[index] if index < len(first) else _task(rest, index - len(first))
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from burnish.config.entries import SourceConfig
-from burnish.data.columns import Shape, value_at
+from burnish.data.columns import RowFormat, value_at
 from burnish.data.prompts import is_blank, read_prompt
 from burnish.data.readers.rows import Row
 from burnish.errors import UserError
@@ -12,7 +12,7 @@ from burnish.plugins.arguments import plain_name
 from burnish.types import Message, Prompt
 
 
-class Demonstrations(Shape):
+class Demonstrations(RowFormat):
     """A conversation, all of whose assistant turns are learnt; or a prompt and its response."""
 
     ANSWERS = ("completion", "response", "output", "solution", "answer")
@@ -48,7 +48,7 @@ class Demonstrations(Shape):
         return response[:-1]
 
 
-class Preferences(Shape):
+class Preferences(RowFormat):
     """`chosen` and `rejected`: responses to a prompt, or conversations that start alike."""
 
     ANSWERS = ("chosen",)
@@ -105,7 +105,7 @@ def _response(value: Any, name: str) -> list[Message]:
     return messages
 
 
-def shape_for(algorithm: str) -> type[Shape]:
+def shape_for(algorithm: str) -> type[RowFormat]:
     return {"sft": Demonstrations, "dpo": Preferences, "reward_model": Preferences}.get(
-        algorithm, Shape
+        algorithm, RowFormat
     )

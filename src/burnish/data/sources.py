@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 
 from burnish.config.entries import SourceConfig
 from burnish.config.schema import DataConfig
-from burnish.data.columns import Shape
+from burnish.data.columns import RowFormat
 from burnish.data.duplicates import PromptIndex
 from burnish.data.readers.opening import read_parts
-from burnish.data.table import Table
+from burnish.data.table import RowTable
 from burnish.errors import UserError
 from burnish.redaction import REDACTED, public_name
 from burnish.types import Task
@@ -27,14 +27,14 @@ _MARK = secrets.token_hex(8)
 _canonical = json.JSONEncoder(sort_keys=True, default=str, check_circular=False).encode
 
 
-class Source:
+class DataSource:
     def __init__(
         self,
         config: SourceConfig,
         key: str,
         needs_prompt: bool,
         anchors: Sequence[str] = (),
-        shape: type[Shape] = Shape,
+        shape: type[RowFormat] = RowFormat,
         env_columns: Collection[str] | None = None,
     ) -> None:
         """`key` is the setting that names it. `anchors` are columns that it is known to have.
@@ -44,7 +44,7 @@ class Source:
         """
         self.config = config
         self.name = config.name or public_name(config.path)
-        self._table = Table(read_parts(config.path, key, shape.hints(config, anchors)))
+        self._table = RowTable(read_parts(config.path, key, shape.hints(config, anchors)))
         if not self._table:
             raise UserError(f"`{key}`: {config.path} has no rows.")
         self.shape = shape(config, self._table.sample(), needs_prompt)
@@ -71,11 +71,11 @@ class Source:
         part.digests, part.sizes = self.digests[kept], self.sizes[kept]
         return part
 
-    def overlap(self, train: Sequence["Source"]) -> NDArray[np.bool_]:
+    def overlap(self, train: Sequence["DataSource"]) -> NDArray[np.bool_]:
         """Return, for each of these evaluation tasks, whether `train` trains on its prompt."""
         return self._shared_with(train, held_out=True)
 
-    def leaks(self, val: Sequence["Source"]) -> NDArray[np.bool_]:
+    def leaks(self, val: Sequence["DataSource"]) -> NDArray[np.bool_]:
         """Return, for each of these training tasks, whether it trains on a prompt of `val`."""
         return self._shared_with(val, held_out=False)
 
@@ -94,7 +94,7 @@ class Source:
         """Its rows as JSON with sorted keys, with nothing between them."""
         return (b"".join(_texts(rows)) for rows in self._table.take(self._rows))
 
-    def _shared_with(self, others: Sequence["Source"], held_out: bool) -> NDArray[np.bool_]:
+    def _shared_with(self, others: Sequence["DataSource"], held_out: bool) -> NDArray[np.bool_]:
         shared = np.zeros(len(self._table), bool)
         for other in others:
             shared[self._index.shared_rows(other._index, other._rows, held_out=held_out)] = True

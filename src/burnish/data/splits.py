@@ -9,8 +9,8 @@ import numpy as np
 
 from burnish.config.load import SOURCE_KEYS
 from burnish.config.schema import DataConfig
-from burnish.data.columns import Shape
-from burnish.data.sources import Source, source_configs
+from burnish.data.columns import RowFormat
+from burnish.data.sources import DataSource, source_configs
 from burnish.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -22,14 +22,14 @@ _MOST_CUT = 256
 
 
 class Splits(NamedTuple):
-    train: list[Source]
-    val: list[Source]
+    train: list[DataSource]
+    val: list[DataSource]
 
 
 def load_splits(
     config: DataConfig,
     needs_prompts: bool = True,
-    shape: type[Shape] = Shape,
+    shape: type[RowFormat] = RowFormat,
     *,
     version: int = SPLIT_VERSION,
     env_columns: Collection[str] | None = None,
@@ -49,7 +49,7 @@ def load_splits(
 def read_splits(
     config: DataConfig,
     needs_prompts: bool = True,
-    shape: type[Shape] = Shape,
+    shape: type[RowFormat] = RowFormat,
     env_columns: Collection[str] | None = None,
 ) -> Splits:
     """Read the sources, and cut held-out tasks if none are given. The two sides may overlap."""
@@ -65,11 +65,11 @@ def load_sources(
     config: DataConfig,
     key: str,
     needs_prompts: bool,
-    shape: type[Shape] = Shape,
+    shape: type[RowFormat] = RowFormat,
     env_columns: Collection[str] | None = None,
-) -> list[Source]:
+) -> list[DataSource]:
     sources = [
-        Source(entry, key, needs_prompts, shape=shape, env_columns=env_columns)
+        DataSource(entry, key, needs_prompts, shape=shape, env_columns=env_columns)
         for entry in source_configs(config, key)
     ]
     for source in sources:
@@ -79,7 +79,7 @@ def load_sources(
     return sources
 
 
-def fingerprint(sources: Sequence[Source]) -> str:
+def fingerprint(sources: Sequence[DataSource]) -> str:
     """Of what the rows hold, whatever files they came from."""
     digest = hashlib.sha256()
     for source in sources:
@@ -88,7 +88,7 @@ def fingerprint(sources: Sequence[Source]) -> str:
     return digest.hexdigest()
 
 
-def _cut(sources: list[Source], fraction: float) -> Splits:
+def _cut(sources: list[DataSource], fraction: float) -> Splits:
     """By the prompts' hashes, so repeats of a prompt stay together and no seed moves the cut."""
     ordered = (np.sort(source.digests) for source in sources)
     distinct = (digests[np.r_[True, digests[1:] != digests[:-1]]] for digests in ordered)
@@ -110,7 +110,7 @@ def _cut(sources: list[Source], fraction: float) -> Splits:
     return splits
 
 
-def _find_same_set(train: list[Source], val: list[Source]) -> list[Source]:
+def _find_same_set(train: list[DataSource], val: list[DataSource]) -> list[DataSource]:
     """Return the sources, from both sides, that together give the same prompts for both.
 
     Only the prompts decide this, not the paths or how the rows are divided into files. Sources with
@@ -124,7 +124,9 @@ def _find_same_set(train: list[Source], val: list[Source]) -> list[Source]:
         train, val = same_train, same_val
 
 
-def _remove_overlap(train: list[Source], val: list[Source], exempt: list[Source]) -> list[Source]:
+def _remove_overlap(
+    train: list[DataSource], val: list[DataSource], exempt: list[DataSource]
+) -> list[DataSource]:
     """Return `train` without the prompts of `val`. Refuse if that removes over half of its tasks.
 
     The sources in `exempt` stay whole. A source that loses every row stays in the list, since a
@@ -156,7 +158,7 @@ def _remove_overlap(train: list[Source], val: list[Source], exempt: list[Source]
     return kept
 
 
-def _mark_overlap(val: list[Source], train: list[Source]) -> list[Source]:
+def _mark_overlap(val: list[DataSource], train: list[DataSource]) -> list[DataSource]:
     """Return `val` with `Task.trained_on` set on the tasks whose prompts are in `train`."""
     overlaps = [source.overlap(train) for source in val]
     if count := sum(int(overlap.sum()) for overlap in overlaps):

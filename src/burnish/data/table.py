@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from burnish.data.readers.rows import MAX_COLUMNS, Part, Row, too_wide
+from burnish.data.readers.rows import MAX_COLUMNS, FileRows, Row, too_wide
 from burnish.plugins.arguments import plain_name
 
 _BLOCK_ROWS = 256
@@ -20,10 +20,10 @@ _BLOCK_BYTES = 2**22
 _CODEC = pa.Codec("zstd", compression_level=1)
 
 
-class Table:
+class RowTable:
     """Only what this process made from parsed rows is pickled, and it never leaves memory."""
 
-    def __init__(self, parts: Iterable[Part]) -> None:
+    def __init__(self, parts: Iterable[FileRows]) -> None:
         self.columns: dict[str, None] = {}
         """Every name that a row has, in the order of their first use."""
         self._filled: dict[str, Row] = {}

@@ -11,26 +11,26 @@ from pathlib import Path
 from typing import Any
 
 from burnish.config.schema import Config
+from burnish.distributed.rendezvous import LOOPBACK, LOOPBACK_INTERFACES
 from burnish.errors import SamplerLost, UserError
-from burnish.launch.direct_transfer import DirectTransfer
-from burnish.launch.engine_relay import WorkerTransport
-from burnish.launch.engine_weights import EngineWeights
-from burnish.launch.rank import Briefing
-from burnish.launch.workers.crew import Crew
-from burnish.launch.workers.gpus import assigning
-from burnish.launch.workers.team import Team
-from burnish.launch.workers.worker import Raised, WorkerError
-from burnish.parallel.meeting import LOOPBACK, LOOPBACK_INTERFACES
-from burnish.samplers.engines.dialect import Dialect, Launch, as_arguments
-from burnish.samplers.engines.process import find_program
-from burnish.samplers.engines.server import EngineServer
-from burnish.samplers.engines.sglang import Sglang
-from burnish.samplers.engines.vllm import Vllm
+from burnish.inference.engines.process import find_program
+from burnish.inference.engines.protocol import EngineLaunchSpec, EngineProtocol, as_arguments
+from burnish.inference.engines.relay import WorkerTransport
+from burnish.inference.engines.server import EngineServer
+from burnish.inference.engines.sglang import Sglang
+from burnish.inference.engines.vllm import Vllm
+from burnish.launch.learner_worker import RankSpec
 from burnish.types import TokenIds
+from burnish.weight_sync.direct_transfer import DirectTransfer
+from burnish.weight_sync.engine_sync import EngineWeights
+from burnish.workers.gpus import assigning
+from burnish.workers.group import WorkerGroup
+from burnish.workers.pool import WorkerPool
+from burnish.workers.worker import WorkerError, WorkerRaised
 
 log = logging.getLogger(__name__)
 
-_DIALECTS: dict[str, Dialect] = {"vllm": Vllm(), "sglang": Sglang()}
+_DIALECTS: dict[str, EngineProtocol] = {"vllm": Vllm(), "sglang": Sglang()}
 _ATTACH_SECONDS = 5
 _STOP_SECONDS = 20
 _SHORTEST_CONTEXT = 16
@@ -40,7 +40,7 @@ _SHORTEST_CONTEXT = 16
 class _Owner:
     """A server's process is started by the worker in its seat, so it is on that seat's node."""
 
-    crew: Crew
+    crew: WorkerPool
     seat: int
     gpus: str | None
     """If they are not just its seat's."""
@@ -56,7 +56,7 @@ class _Owner:
             self.crew.start(self.seat)
         environment = {**self.environment, **(assigning(self.gpus) if self.gpus else {})}
         given = (self.command, environment, self.rendezvous_variable, self.log)
-        self._call("burnish.samplers.engines.process:EngineProcess", *given, keep="engine")
+        self._call("burnish.inference.engines.process:EngineProcess", *given, keep="engine")
         self.started = True
         return self._call("engine.url"), WorkerTransport(self.crew.workers[self.seat])
 
@@ -79,15 +79,15 @@ class _Owner:
             worker = self.crew.workers[self.seat]
             return worker.call(target, *arguments, lane="engine", **options).result()
         except WorkerError as error:
-            ours = error.failure.as_ours() if isinstance(error, Raised) else None
+            ours = error.failure.as_ours() if isinstance(error, WorkerRaised) else None
             raise ours or SamplerLost(str(error)) from None
 
 
 def start_engines(
     stack: ExitStack,
-    crew: Crew,
-    team: Team,
-    briefing: Briefing,
+    crew: WorkerPool,
+    team: WorkerGroup,
+    briefing: RankSpec,
     end_tokens: TokenIds,
     folder: Path,
     dtype: str,
@@ -99,7 +99,7 @@ def start_engines(
     homes: dict[str, _Owner | str] = {f"{dialect.title} at {u}": u for u in config.engine.urls}
     if not homes:
         model = config.model
-        launch = Launch(
+        launch = EngineLaunchSpec(
             str(model.name),
             model.revision,
             model.trust_remote_code,
@@ -140,7 +140,7 @@ def start_engines(
     return servers, weights
 
 
-def _seats(config: Config, crew: Crew, team: Team) -> dict[int, str | None]:
+def _seats(config: Config, crew: WorkerPool, team: WorkerGroup) -> dict[int, str | None]:
     """Where servers start. One that shares the learner's GPUs may take several ranks'."""
     ranks, size = len(team.workers), config.engine.gpus
     if config.separate_samplers:

@@ -10,7 +10,7 @@ from burnish.config.load import config_tree
 from burnish.config.resume import secret_digests
 from burnish.config.schema import Config
 from burnish.data import splits
-from burnish.launch.inputs import Inputs
+from burnish.launch.inputs import RunInputs
 from burnish.plugins.finding import Plugin
 from burnish.plugins.fingerprint import Fingerprint, fingerprint
 from burnish.plugins.naming import core_of, ignoring_own_changes, name_object
@@ -44,7 +44,7 @@ class Provenance:
 
 @contextmanager
 def fingerprinting_inputs(
-    inputs: Inputs, split_version: int, template_date: str
+    inputs: RunInputs, split_version: int, template_date: str
 ) -> Iterator[Provenance]:
     """Fingerprint the inputs before the run calls any of them. The run goes inside the block."""
     setting, tasks = inputs.setting, inputs.tasks
@@ -83,7 +83,7 @@ def fingerprint_model_files(config: Config) -> dict[str, str]:
     }
 
 
-def _fingerprint_reward_files(inputs: Inputs) -> dict[str, Fingerprint]:
+def _fingerprint_reward_files(inputs: RunInputs) -> dict[str, Fingerprint]:
     """These built-ins name files in their options, and the settings hold only the names."""
     found = {}
     for reward in dict.fromkeys(r for rewards in inputs.rewards.values() for r in rewards):

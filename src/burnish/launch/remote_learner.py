@@ -7,21 +7,21 @@ from pathlib import Path
 from typing import Any
 
 from burnish.config.scale import ParallelConfig
-from burnish.launch.workers.team import Team
-from burnish.parallel.balance import deal_groups
-from burnish.parallel.grid import hand_of, reporters
-from burnish.samplers.fleet import Sent
-from burnish.samplers.roster import Server
+from burnish.distributed.load_balance import balance_groups
+from burnish.distributed.parallel_dims import data_rank_of, reporters
+from burnish.inference.pool import SyncResult
+from burnish.inference.replica_registry import SamplerReplica
 from burnish.telemetry.metrics import sums
-from burnish.types import Example, Finishing, Loss, Scores, Trajectory, Update
+from burnish.types import Example, Loss, PendingSave, Scores, Trajectory, Update
+from burnish.workers.group import WorkerGroup
 
-Transfer = Callable[[Sequence[Any]], Sent]
+Transfer = Callable[[Sequence[Any]], SyncResult]
 """Takes servers of the kind that it was made for."""
 
 
 @dataclass
 class RemoteLearner:
-    team: Team
+    team: WorkerGroup
     layout: ParallelConfig
     role: str
     """Which of a rank's `Models` it is."""
@@ -34,7 +34,7 @@ class RemoteLearner:
     def score(self, trajectories: Sequence[Trajectory]) -> list[Scores]:
         self.make_room()
         units = [[trajectory] for trajectory in trajectories]
-        hands = deal_groups(units, self.group_size, self.layout.data)
+        hands = balance_groups(units, self.group_size, self.layout.data)
         parts = self._on_ranks("score", [([trajectories[n] for n in hand],) for hand in hands])
         return _in_order(units, hands, [parts[rank] for rank in reporters(self.layout)])
 
@@ -42,7 +42,7 @@ class RemoteLearner:
         self.make_room()
         self.changes += 1
         units = [example.trajectories for example in examples]
-        hands = deal_groups(units, self.group_size, self.layout.data)
+        hands = balance_groups(units, self.group_size, self.layout.data)
         shares = [([examples[n] for n in hand], loss, lr) for hand in hands]
         parts: list[Update] = self._on_ranks("update", shares)
         metrics = sums([part.metrics for part in parts])
@@ -57,7 +57,7 @@ class RemoteLearner:
         self.make_room()
         return max(self.team.each(f"rank.models.{self.role}.largest_weight"))
 
-    def save(self, folder: Path) -> Finishing:
+    def save(self, folder: Path) -> PendingSave:
         self.team.each("rank.snapshot", self.role)
         given = ("rank.write_snapshot", self.role, folder)
         calls = [worker.call(*given, lane="saving") for worker in self.team.workers]
@@ -76,7 +76,7 @@ class RemoteLearner:
         self.team.each("rank.export", folder, patient=True)
 
     def _on_ranks(self, method: str, shares: Sequence[Sequence[Any]]) -> list[Any]:
-        given = [shares[hand_of(rank, self.layout)] for rank in range(self.layout.ranks)]
+        given = [shares[data_rank_of(rank, self.layout)] for rank in range(self.layout.ranks)]
         return self.team.map(f"rank.models.{self.role}.{method}", given)
 
 
@@ -85,7 +85,7 @@ class _Weights:
     learner: RemoteLearner
     changes: int
 
-    def send(self, servers: Sequence[Server]) -> Sent | None:
+    def send(self, servers: Sequence[SamplerReplica]) -> SyncResult | None:
         learner = self.learner
         assert learner.transfer
         if learner.changes != self.changes:  # so as not to wait for an update to end

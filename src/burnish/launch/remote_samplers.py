@@ -8,20 +8,20 @@ from itertools import count
 from typing import Any
 
 from burnish.errors import BurnishError, SamplerLost
-from burnish.launch.rank import Briefing
-from burnish.launch.workers.crew import Crew
-from burnish.launch.workers.team import Team
-from burnish.launch.workers.worker import Raised, Worker, WorkerError
-from burnish.samplers.drafts import Piece
-from burnish.samplers.fleet import Sent
+from burnish.inference.partial_rollout import ResponseChunk
+from burnish.inference.pool import SyncResult
+from burnish.launch.learner_worker import RankSpec
 from burnish.types import Request, Sampling
+from burnish.workers.group import WorkerGroup
+from burnish.workers.pool import WorkerPool
+from burnish.workers.worker import WorkerError, WorkerHandle, WorkerRaised
 
 Calls = Sequence[Future[Any]]
 """One to each of a sampler's workers."""
 
 
 class _InWorkers:
-    workers: Sequence[Worker]
+    workers: Sequence[WorkerHandle]
     """Several if it is tensor-parallel. The first speaks for them."""
     _serving: str
     """Where its workers hold it."""
@@ -32,7 +32,7 @@ class _InWorkers:
         requests: Sequence[Request],
         sampling: Sampling,
         turns: bool,
-        emit: Callable[[Piece], None],
+        emit: Callable[[ResponseChunk], None],
         stop: Future[None],
     ) -> None:
         first, number = self.workers[0], next(self._numbers)
@@ -40,7 +40,7 @@ class _InWorkers:
         stop.add_done_callback(
             lambda _: runs[0].done() or first.call(f"{self._serving}.stop", number, lane="stopping")
         )
-        pieces: list[Piece | None] = []
+        pieces: list[ResponseChunk | None] = []
         while None not in pieces:
             taking = first.call(f"{self._serving}.take", lane="taking")
             while not taking.done():  # it would wait for ever for another that has failed
@@ -66,21 +66,21 @@ class _InWorkers:
                 raise self._failure(worker, calls, error) from None
         return [call.result() for call in calls]
 
-    def _failure(self, worker: Worker, calls: Calls, error: WorkerError) -> BurnishError:
+    def _failure(self, worker: WorkerHandle, calls: Calls, error: WorkerError) -> BurnishError:
         """Our own errors stay what they are: they would come again from another sampler."""
         return _ours(error) or SamplerLost(f"{error}\n{worker.pulse.stack}".strip())
 
 
 def _ours(error: WorkerError) -> BurnishError | None:
-    return error.failure.as_ours() if isinstance(error, Raised) else None
+    return error.failure.as_ours() if isinstance(error, WorkerRaised) else None
 
 
-class OnRanks(_InWorkers):
+class ColocatedSampler(_InWorkers):
     """It shares its ranks' processes, so it is lost only with the learner."""
 
     _serving = "rank.serving"
 
-    def __init__(self, team: Team, ranks: range) -> None:
+    def __init__(self, team: WorkerGroup, ranks: range) -> None:
         self._team, self.workers = team, [team.workers[rank] for rank in ranks]
 
     def sleep(self) -> None:
@@ -89,20 +89,22 @@ class OnRanks(_InWorkers):
     def replace(self) -> None:
         raise NotImplementedError("the whole learner is restarted")
 
-    def _failure(self, worker: Worker, calls: Calls, error: WorkerError) -> BurnishError:
+    def _failure(self, worker: WorkerHandle, calls: Calls, error: WorkerError) -> BurnishError:
         """With several ranks, the others are left waiting, and could not save."""
         return (_ours(error) if len(self.workers) == 1 else None) or self._team.failure(calls)
 
 
-def wake_on_ranks(team: Team, servers: Sequence[OnRanks]) -> Sent:
+def wake_on_ranks(team: WorkerGroup, servers: Sequence[ColocatedSampler]) -> SyncResult:
     team.each("rank.wake")
-    return Sent(0, {})
+    return SyncResult(0, {})
 
 
-class Separate(_InWorkers):
+class DedicatedSampler(_InWorkers):
     _serving = "sampler.serving"
 
-    def __init__(self, crew: Crew, seats: range, team: Team, briefing: Briefing) -> None:
+    def __init__(
+        self, crew: WorkerPool, seats: range, team: WorkerGroup, briefing: RankSpec
+    ) -> None:
         """This starts it loading. `connect` waits for that, and needs the learner to be there."""
         self._crew, self._seats, self._briefing = crew, seats, briefing
         self._team, self.ranks = team, [seat % len(team.workers) for seat in seats]
@@ -129,16 +131,16 @@ class Separate(_InWorkers):
         self._load([self._crew.start(seat) for seat in self._seats])
         self.connect()
 
-    def _load(self, workers: Sequence[Worker]) -> None:
+    def _load(self, workers: Sequence[WorkerHandle]) -> None:
         self.workers, name = workers, f"sampler-{next(self._numbers)}"
-        given = ("burnish.launch.lone_sampler:LoneSampler", self._briefing, name)
+        given = ("burnish.launch.sampler_worker:SamplerWorker", self._briefing, name)
         self._loading = [
             worker.call(*given, rank, keep="sampler", patient=True)
             for rank, worker in enumerate(workers)
         ]
 
 
-def send_to_separate(team: Team, servers: Sequence[Separate]) -> Sent:
+def send_to_separate(team: WorkerGroup, servers: Sequence[DedicatedSampler]) -> SyncResult:
     """Both ends add up the bits of each weight, and the sums must agree."""
     receiving = [server.each("sampler.receive") for server in servers]
     for server, calls in zip(servers, receiving, strict=True):
@@ -160,10 +162,10 @@ def send_to_separate(team: Team, servers: Sequence[Separate]) -> Sent:
                 raise SamplerLost(f"{name} has other weights than it was sent.")
         except SamplerLost as error:
             lost[server] = error
-    return Sent(sent[0][0].size, lost)
+    return SyncResult(sent[0][0].size, lost)
 
 
-def _kill_if_failed(worker: Worker, call: Future[Any]) -> None:
+def _kill_if_failed(worker: WorkerHandle, call: Future[Any]) -> None:
     """That frees the rank that is sending to it."""
     if call.exception():
         threading.Thread(target=worker.kill, daemon=True).start()

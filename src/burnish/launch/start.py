@@ -2,14 +2,12 @@
 
 from pathlib import Path
 
-from burnish.chat_templates import pinned_date
+from burnish.chat.templates import pinned_date
 from burnish.config.schema import Config
 from burnish.data.splits import SPLIT_VERSION
 from burnish.errors import UserError
 from burnish.launch.inputs import load_inputs, try_out_code
 from burnish.launch.provenance import fingerprinting_inputs
-from burnish.loops import loop
-from burnish.loops.job import Drive
 from burnish.plugins.finding import Given, forgetting_imports
 from burnish.runs.checkpoints import verify_checkpoint
 from burnish.runs.folder import identity_to_resume
@@ -17,9 +15,11 @@ from burnish.runs.manifests import CHECKPOINT_MANIFEST
 from burnish.telemetry.console import logging_to, plain_console
 from burnish.telemetry.monitor import monitoring
 from burnish.telemetry.progress import Progress
+from burnish.training import loop
+from burnish.training.context import LoopFunction
 
 
-def start(config: Config, given: Given, drive: Drive = loop.run) -> Path:
+def start(config: Config, given: Given, drive: LoopFunction = loop.run) -> Path:
     """Train or resume, and return the run folder."""
     if config.model.name is None:
         raise UserError(
@@ -37,7 +37,7 @@ def start(config: Config, given: Given, drive: Drive = loop.run) -> Path:
         config = with_steps(config, sum(map(len, inputs.tasks.train)))
 
         if config.has_workers:
-            from burnish.launch.spread import run_spread as run
+            from burnish.launch.distributed import run_distributed as run
         else:
             from burnish.launch.local import run_locally as run
 

@@ -9,22 +9,22 @@ from typing import NamedTuple
 from transformers import PreTrainedModel
 
 from burnish.config.schema import Config
+from burnish.distributed.parallel_dims import ParallelDims
+from burnish.learner.forward_backward import ForwardBackward
 from burnish.learner.optimizer import STATES_PER_PARAMETER, Optimizer, TorchOptimizer
+from burnish.learner.sharded_model import ModelPlacement, ShardedPlacement
+from burnish.memory.parameter_counts import count_kinds, gathered_bytes, pieces_on
 from burnish.model.network import Network
-from burnish.parallel.grid import Grid
-from burnish.parallel.holding import Holding, ShardHolding
-from burnish.parallel.kinds import count_kinds, gathered_bytes, pieces_on
-from burnish.parallel.passes import Passes
 
 
-class Census(NamedTuple):
+class ParameterCounts(NamedTuple):
     """The parameters of all a run's models, as multiples of the policy's."""
 
     trained: float
     frozen: float
 
 
-class Resident(NamedTuple):
+class ResidentMemory(NamedTuple):
     """Float32 values on a rank's device for each parameter of the policy, besides a sampler's."""
 
     sampling: float
@@ -45,22 +45,26 @@ class Backend:
     def admit(self, policy: PreTrainedModel, teacher: PreTrainedModel | None) -> None:
         """Refuse or announce what it lacks, before any worker starts. The models are skeletons."""
 
-    def hold(self, neighbours: int, grid: Grid) -> Holding:
+    def hold(self, neighbours: int, grid: ParallelDims) -> ModelPlacement:
         """All ranks call this."""
-        return ShardHolding(neighbours, grid)
+        return ShardedPlacement(neighbours, grid)
 
-    def settle(self, holding: Holding, network: Network) -> tuple[Passes, Optimizer]:
-        """As `Holding.settle`, for a model that is trained."""
+    def settle(
+        self, holding: ModelPlacement, network: Network
+    ) -> tuple[ForwardBackward, Optimizer]:
+        """As `ModelPlacement.settle`, for a model that is trained."""
         passes, config = holding.settle(network), self.config
         return passes, TorchOptimizer(passes, config.train, config.parallel.offload == "optimizer")
 
-    def resident(self, holding: Holding, policy: Network, census: Census) -> Resident:
+    def resident(
+        self, holding: ModelPlacement, policy: Network, census: ParameterCounts
+    ) -> ResidentMemory:
         config = self.config
         offload = config.parallel.offload if policy.device.type != "cpu" else "none"
         states = STATES_PER_PARAMETER[config.train.optimizer] if offload == "none" else 0
         values = 0 if offload == "parameters" else census.trained * (2 + states) + census.frozen
         copies = values / holding.shards
-        return Resident(copies, copies + (self._gathered(policy) if config.sharded else 0))
+        return ResidentMemory(copies, copies + (self._gathered(policy) if config.sharded else 0))
 
     def _gathered(self, policy: Network) -> float:
         """What FSDP2 holds whole, on the stage that has the most."""

@@ -10,8 +10,8 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 from burnish.config.schema import TrainConfig
-from burnish.parallel.passes import Passes
-from burnish.parallel.shards import fill, local
+from burnish.distributed.dtensor import fill, local
+from burnish.learner.forward_backward import ForwardBackward
 
 STATES_PER_PARAMETER = {"adamw": 2, "sgd": 0}
 
@@ -31,7 +31,7 @@ class Optimizer(Protocol):
 
 
 class TorchOptimizer:
-    def __init__(self, passes: Passes, config: TrainConfig, offload: bool) -> None:
+    def __init__(self, passes: ForwardBackward, config: TrainConfig, offload: bool) -> None:
         """With `offload`, its state is on the device only while it steps."""
         self._weights, self._device = passes.weights, passes.network.device
         self._offload, self._max_grad_norm = offload, config.max_grad_norm

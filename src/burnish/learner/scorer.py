@@ -11,17 +11,17 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from burnish.codecs.coder import CodecState
+from burnish.codecs.coding import MicroBatchCodecs
+from burnish.distributed.micro_batch import MicroBatch, MicroBatchSize
 from burnish.errors import OutOfMemory, is_shortage
-from burnish.learner.batches import Batch, Budget, pack, split
+from burnish.learner.batching import MicroBatchBudget, PackedBatch, pack, split
+from burnish.learner.forward_backward import ForwardBackward
+from burnish.memory.oom_retry import retry_on_oom
+from burnish.model.activation_cache import ActivationCache
 from burnish.model.head import Recall
-from burnish.model.routing import Load, Routers
-from burnish.model.shortage import with_less_if_short
-from burnish.model.tape import Tape
-from burnish.parallel.codecs.coder import Coder
-from burnish.parallel.codecs.coding import Coding
-from burnish.parallel.passes import Passes
-from burnish.parallel.work import MicroBatch, Size
-from burnish.types import Distribution, Scores, Stamp, Trajectory
+from burnish.model.moe_routing import Routers, RouterStats
+from burnish.types import CodecStamp, Distribution, Scores, Trajectory
 
 T = TypeVar("T")
 Units = Sequence[Sequence[Trajectory]]
@@ -37,13 +37,13 @@ _UNSCORED = replace(_FILLER, logprobs=(), observed=frozenset({0}))
 class TorchScorer:
     def __init__(
         self,
-        passes: Passes,
+        passes: ForwardBackward,
         distribution: Distribution,
-        budget: Budget,
-        tape: Tape | None = None,
+        budget: MicroBatchBudget,
+        tape: ActivationCache | None = None,
         within: Callable[[], AbstractContextManager[object]] = nullcontext,
         routers: Routers | None = None,
-        coder: Coder | None = None,
+        coder: CodecState | None = None,
     ) -> None:
         """Scoring is done `within` a context, such as one that switches an adapter off. With
         `routers`, tokens follow the routes that their trajectories have. With a `coder`, passes
@@ -53,8 +53,8 @@ class TorchScorer:
         self._network = passes.network
         self._distribution = distribution
         self._budget = budget
-        self._tape = tape or Tape(0)
-        self._running: Batch | None = None
+        self._tape = tape or ActivationCache(0)
+        self._running: PackedBatch | None = None
 
     @torch.no_grad()
     def score(self, trajectories: Sequence[Trajectory]) -> list[Scores]:
@@ -65,7 +65,7 @@ class TorchScorer:
 
     def _patiently(self, work: Callable[[], T]) -> T:
         if self._passes.may_repeat:
-            return with_less_if_short(work, self._shrink, self._network.device)
+            return retry_on_oom(work, self._shrink, self._network.device)
         try:
             return work()
         except (RuntimeError, MemoryError) as error:
@@ -87,11 +87,11 @@ class TorchScorer:
         self._budget, setting = smaller
         return setting
 
-    def _new_load(self) -> Load | None:
+    def _new_load(self) -> RouterStats | None:
         device, share = self._network.device, self._passes.token_share
-        return Load(self._routers, device, share) if self._routers else None
+        return RouterStats(self._routers, device, share) if self._routers else None
 
-    def _run(self, units: Units, use: Use, load: Load | None) -> list[Scores]:
+    def _run(self, units: Units, use: Use, load: RouterStats | None) -> list[Scores]:
         """Each trajectory's scores, if this rank reports them.
 
         Nothing is read from the device until the end, so the host packs while it computes.
@@ -113,13 +113,13 @@ class TorchScorer:
         return [scores for number in range(len(units)) for scores in found[number]]
 
     def _micro_batches(
-        self, units: Units, finish: Callable[..., Tensor | None], load: Load | None
+        self, units: Units, finish: Callable[..., Tensor | None], load: RouterStats | None
     ) -> Generator[MicroBatch, None, None]:
         shared = self._network.shared
         longest = max((len(unit[0].prompt_ids) for unit in units), default=0)
         total = sum(len(trajectory.response_ids) for unit in units for trajectory in unit)
         shares = split(units, self._budget.tokens(longest, total), shared)
-        sizes = [Size(sum(len(units[n]) for n in x.numbers), x.tokens) for x in shares]
+        sizes = [MicroBatchSize(sum(len(units[n]) for n in x.numbers), x.tokens) for x in shares]
         for share, most in zip_longest(shares, self._passes.agree(sizes)):
             numbers = share.numbers if share else []
             own = [trajectory for n in numbers for trajectory in units[n]]
@@ -142,15 +142,15 @@ class TorchScorer:
                     self._coding(batch, members[0].stamp),
                 )
 
-    def _coding(self, batch: Batch, stamp: Stamp | None) -> Coding | None:
+    def _coding(self, batch: PackedBatch, stamp: CodecStamp | None) -> MicroBatchCodecs | None:
         if not (self.coder and stamp and batch.samples):
             return None
         tree, counts = batch.tree, None
         if torch.is_grad_enabled():  # a shared token counts for each sequence, as if none were
             times = Counter(chain.from_iterable(tree.paths))
             counts = [times[place] * self._passes.token_share for place in range(len(tree.tokens))]
-        return Coding(self.coder, stamp.step, batch.samples, tree.positions, counts)
+        return MicroBatchCodecs(self.coder, stamp.step, batch.samples, tree.positions, counts)
 
-    def _replaying(self, batch: Batch) -> AbstractContextManager[Recall | None]:
+    def _replaying(self, batch: PackedBatch) -> AbstractContextManager[Recall | None]:
         recording = self._tape.recording
         return recording.replaying(batch.tree, batch.sources) if recording else nullcontext()

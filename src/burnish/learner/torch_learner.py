@@ -10,19 +10,28 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+from burnish.codecs.coder import CodecState
+from burnish.distributed.dtensor import local
 from burnish.errors import BurnishError, is_shortage
-from burnish.learner.batches import Budget
+from burnish.learner.batching import MicroBatchBudget
+from burnish.learner.checkpoint import ModelCheckpointer
+from burnish.learner.forward_backward import ForwardBackward
 from burnish.learner.optimizer import Optimizer, load_state
 from burnish.learner.scorer import TorchScorer
-from burnish.learner.stores import Store
+from burnish.model.activation_cache import ActivationCache
 from burnish.model.device import send
-from burnish.model.routing import Routers
-from burnish.model.tape import Tape
-from burnish.parallel.codecs.coder import Coder
-from burnish.parallel.passes import Passes
-from burnish.parallel.shards import local
+from burnish.model.moe_routing import Routers
 from burnish.runs.formats import SHARDS
-from burnish.types import Distribution, Example, Loss, Metrics, NamedWeights, Runs, Scores, Update
+from burnish.types import (
+    Distribution,
+    Example,
+    ExampleSegments,
+    Loss,
+    Metrics,
+    NamedWeights,
+    Scores,
+    Update,
+)
 
 _OPTIMIZER_FILE = "optimizer.safetensors"
 
@@ -30,14 +39,14 @@ _OPTIMIZER_FILE = "optimizer.safetensors"
 class TorchLearner(TorchScorer):
     def __init__(
         self,
-        passes: Passes,
+        passes: ForwardBackward,
         distribution: Distribution,
-        budget: Budget,
-        store: Store,
+        budget: MicroBatchBudget,
+        store: ModelCheckpointer,
         optimizer: Optimizer,
-        tape: Tape | None = None,
+        tape: ActivationCache | None = None,
         routers: Routers | None = None,
-        coder: Coder | None = None,
+        coder: CodecState | None = None,
     ) -> None:
         super().__init__(passes, distribution, budget, tape, routers=routers, coder=coder)
         self.store = store
@@ -75,7 +84,7 @@ class TorchLearner(TorchScorer):
                 return 0 * scores.logprob.sum()
             each = [examples[number].signals for number in numbers]
             joined = (send(torch.cat(column), device) for column in zip(*each, strict=True))
-            part = loss(scores, type(each[0])(*joined), Runs([len(x[0]) for x in each]))
+            part = loss(scores, type(each[0])(*joined), ExampleSegments([len(x[0]) for x in each]))
             for name, value in (
                 {"loss": part.loss, **part.metrics}.items() if passes.reports else ()
             ):
@@ -117,9 +126,9 @@ class TorchLearner(TorchScorer):
         self.store.restore(folder)
         with self._optimizer.overwriting() as state:
             if (folder / SHARDS).is_dir():
-                from burnish.parallel import shardfiles
+                from burnish.distributed import sharded_checkpoint
 
-                shardfiles.read(state | self._of_codec(), folder / SHARDS)
+                sharded_checkpoint.read(state | self._of_codec(), folder / SHARDS)
             else:
                 load_state(state | self._of_codec(), folder / _OPTIMIZER_FILE)
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from transformers.utils.hub import cached_file
 
-from burnish.model import stored
+from burnish.model import weight_files
 
 _TOKENIZER_FILES = (
     "tokenizer_config.json special_tokens_map.json added_tokens.json chat_template.jinja"
@@ -56,7 +56,7 @@ def fingerprint_files(name: str, revision: str | None) -> dict[str, str]:
     code = [file for x in patterns if "auto_map" in settings for file in sorted(folder.glob(x))]
     fast = (folder / "tokenizer.json").is_file()
     tokenizer = (*_TOKENIZER_FILES, *(["tokenizer.json"] if fast else _VOCABULARY_FILES))
-    tensors = sorted(stored.open_tensors(name, revision).items())
+    tensors = sorted(weight_files.open_tensors(name, revision).items())
     with ThreadPoolExecutor(_THREADS) as threads:
         weights = list(threads.map(_tensor_digest, tensors))
     return {

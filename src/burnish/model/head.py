@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from burnish.model import products
+from burnish.model import matmul
 from burnish.model.distribution import make_policy_
 from burnish.types import Distribution, Scores
 
@@ -17,11 +17,12 @@ _LOGITS_PER_BLOCK = {"cpu": 2**19, "cuda": 2**27}
 """A block goes through the softmax's many passes, so on a CPU it stays in the cache."""
 
 Recall = Callable[[slice, Tensor, Tensor], Tensor]
-"""Stands in for `Head.multiply`. It first takes the place of the features among all the rows."""
+"""Stands in for `LogProbHead.multiply`. It first takes the place of the features among all the
+rows."""
 
 
 @dataclass(frozen=True)
-class Head:
+class LogProbHead:
     """logits = softcap * tanh(z / softcap), or z with no cap; z = scale * (features W' + bias).
 
     With no weight, the features are the logits: the model has a head of some other form.
@@ -42,7 +43,7 @@ class Head:
         """features W' + bias in float32, in `out` or else in a new tensor."""
         if self.weight is None:
             return features.to(torch.float32, copy=True) if out is None else out.copy_(features)
-        return products.linear(features, self.weight, self.bias, out).float()
+        return matmul.linear(features, self.weight, self.bias, out).float()
 
     def finish_(self, product: Tensor) -> Tensor:
         """From what `multiply` gives to the logits, in place."""
@@ -85,7 +86,7 @@ def _cut(rows: slice, size: int) -> list[slice]:
 
 
 class _Plan(NamedTuple):
-    head: Head
+    head: LogProbHead
     distribution: Distribution
     chunks: list[slice]
     recall: Recall | None

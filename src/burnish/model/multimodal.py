@@ -15,7 +15,7 @@ from torch import nn
 from transformers import PreTrainedModel, utils
 from transformers.utils import hub
 
-from burnish.model import adapter, stored
+from burnish.model import hf_internals, weight_files
 
 _PROCESSOR_FILES = (
     utils.PROCESSOR_NAME,
@@ -45,7 +45,7 @@ def remember_source(module: PreTrainedModel, config: Any, name: str, revision: s
     """Record the checkpoint `name`, whose config is `config`, on the model loaded from it."""
     source = SourceCheckpoint(dict(_read_processor_files(name, revision)))
     if type(module.config) is not type(config) and config.get_text_config() is not config:
-        prefix = _find_prefix(module, stored.open_tensors(name, revision))
+        prefix = _find_prefix(module, weight_files.open_tensors(name, revision))
         source = source._replace(config=config, prefix=prefix)
     setattr(module, _ATTRIBUTE, source)
 
@@ -114,7 +114,7 @@ def _embedding_names(module: PreTrainedModel) -> tuple[str, str]:
     """Return the name of the input embedding in memory, and as `save_pretrained` writes it."""
     embedding = module.get_input_embeddings()
     name = next(f"{name}.weight" for name, m in module.named_modules() if m is embedding)
-    (saved,) = adapter.names_in_files(module, {name: torch.empty(0)})
+    (saved,) = hf_internals.names_in_files(module, {name: torch.empty(0)})
     return name, saved
 
 

@@ -9,24 +9,24 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from burnish.model import adapter, lora, products
-from burnish.model.adapter import Forwards
-from burnish.model.attention import TreeLayout
+from burnish.model import hf_internals, lora, matmul
+from burnish.model.activation_cache import Recording
+from burnish.model.attention_interface import AttentionLayout
+from burnish.model.cuda_graphs import Capture
 from burnish.model.device import send
-from burnish.model.graphs import Capture
-from burnish.model.head import Head
-from burnish.model.layout import Layout
-from burnish.model.paged import DecodeLayout
+from burnish.model.head import LogProbHead
+from burnish.model.hf_internals import Forwards
+from burnish.model.matmul import PackedMatmul
+from burnish.model.paged_attention import DecodeLayout
 from burnish.model.positions import rope_switch_length
-from burnish.model.products import Product
-from burnish.model.tape import Recording
-from burnish.model.tree import Tree
+from burnish.model.prefix_tree import PrefixTree
+from burnish.model.tree_attention import TreeLayout
 
 Watch = Callable[[nn.Module, slice], AbstractContextManager[object]]
 """The context for a decoder layer, given the places in the row of the tokens that it runs on."""
 
 
-def watching(watch: Watch | None, rows: slice) -> adapter.Within | None:
+def watching(watch: Watch | None, rows: slice) -> hf_internals.Within | None:
     return (lambda layer: watch(layer, rows)) if watch else None
 
 
@@ -36,10 +36,11 @@ class Kernels:
 
     tree_layout: type[TreeLayout] = TreeLayout
     decode_layout: type[DecodeLayout] = DecodeLayout
-    rearrange: Callable[[Tensor, Tensor | None], Product] = products.rearranged
+    rearrange: Callable[[Tensor, Tensor | None], PackedMatmul] = matmul.rearranged
     """From a weight and a bias, to their product in float32 decoding on a CPU."""
     fuse: (
-        Callable[[PreTrainedModel, Mapping[nn.Linear, Product], Recording | None], Forwards] | None
+        Callable[[PreTrainedModel, Mapping[nn.Linear, PackedMatmul], Recording | None], Forwards]
+        | None
     ) = None
     """From those products, to stand-ins for whole decoder layers."""
     capture: Callable[[], Capture] | None = None
@@ -52,7 +53,7 @@ class Network:
     """The module stays in evaluation mode: dropout would make learner and sampler disagree."""
 
     module: PreTrainedModel
-    head: Head
+    head: LogProbHead
     shared: bool
     """The tier. Shared: our attention and cache. Plain: the stock ones, one sequence a row."""
     dtype: torch.dtype = torch.float32
@@ -74,7 +75,7 @@ class Network:
         return torch.autocast(self.device.type, torch.bfloat16, self.dtype == torch.bfloat16)
 
     @contextmanager
-    def decoding(self, recording: Recording | None = None) -> Iterator[Head]:
+    def decoding(self, recording: Recording | None = None) -> Iterator[LogProbHead]:
         """The context and the head for a decoder. Copies of weights fill the gradients' place."""
         # Inference mode makes each of the many small operations cheaper. But a plain-tier model
         # may keep a tensor that training then needs, and on a GPU graphs save more.
@@ -83,16 +84,18 @@ class Network:
             if self.float32_on_cpu and not self.kernels.compiled:
                 with lora.with_merged_layers(self.module):
                     forwards, head = self._rearranged(recording)
-                    with adapter.running(forwards):
+                    with hf_internals.running(forwards):
                         yield head
             else:
-                with adapter.with_cast_weights(adapter.linear_layers(self.module), self.dtype):
+                with hf_internals.with_cast_weights(
+                    hf_internals.linear_layers(self.module), self.dtype
+                ):
                     yield self.head.cast(self.dtype)
 
-    def _rearranged(self, recording: Recording | None) -> tuple[Forwards, Head]:
+    def _rearranged(self, recording: Recording | None) -> tuple[Forwards, LogProbHead]:
         made = {
             m: self.kernels.rearrange(m.weight, m.bias)
-            for m in adapter.linear_layers(self.module, self.head)
+            for m in hf_internals.linear_layers(self.module, self.head)
         }
         forwards: Forwards = {
             m: recording.recorded(m, p) if recording else p for m, p in made.items()
@@ -104,10 +107,12 @@ class Network:
     def ids(self, values: Sequence[Any]) -> Tensor:
         return send(torch.tensor(values, dtype=torch.long), self.device)
 
-    def tree_layout(self, tree: Tree) -> TreeLayout:
+    def tree_layout(self, tree: PrefixTree) -> TreeLayout:
         return self.kernels.tree_layout(tree, self.device)
 
-    def features(self, tree: Tree, recompute: bool = False, watch: Watch | None = None) -> Tensor:
+    def features(
+        self, tree: PrefixTree, recompute: bool = False, watch: Watch | None = None
+    ) -> Tensor:
         """What the head takes, [tokens, hidden]. On the plain tier the tree shares nothing."""
         if self.shared:
             layout, within = self.tree_layout(tree), watching(watch, slice(0, len(tree.tokens)))
@@ -121,20 +126,20 @@ class Network:
         self,
         tokens: Tensor,
         positions: Tensor,
-        layout: Layout,
+        layout: AttentionLayout,
         recompute: bool = False,
-        within: adapter.Within | None = None,
+        within: hf_internals.Within | None = None,
     ) -> Tensor:
-        inputs = adapter.packed_inputs(tokens, positions, layout)
-        with adapter.running_layers(self.module, recompute, self.kernels.compiled, within):
-            return adapter.run_to_head(self.module, self.head, inputs)[0][0]
+        inputs = hf_internals.packed_inputs(tokens, positions, layout)
+        with hf_internals.running_layers(self.module, recompute, self.kernels.compiled, within):
+            return hf_internals.run_to_head(self.module, self.head, inputs)[0][0]
 
     def run_stock(
         self,
         tokens: Sequence[int],
         use_cache: bool,
         recompute: bool = False,
-        within: adapter.Within | None = None,
+        within: hf_internals.Within | None = None,
     ) -> tuple[Tensor, dict[str, Any]]:
         """The features of one sequence from its start, and the stock cache by its name."""
         if rope_switch_length(self.module) is not None:
@@ -142,6 +147,6 @@ class Network:
             with torch.no_grad():
                 self.module(input_ids=self.ids([tokens[:1]]), use_cache=False)
         inputs = {"input_ids": self.ids([tokens]), "use_cache": use_cache}
-        with adapter.running_layers(self.module, recompute, within=within):
-            features, cache = adapter.run_to_head(self.module, self.head, inputs)
+        with hf_internals.running_layers(self.module, recompute, within=within):
+            features, cache = hf_internals.run_to_head(self.module, self.head, inputs)
         return features[0], cache

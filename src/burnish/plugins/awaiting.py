@@ -39,12 +39,13 @@ def run_apart(work: Coroutine[Any, Any, T]) -> T:
 
 
 def restart_timeout(after: float) -> None:
-    """Give the current call of a `Gate` its whole time limit again, starting in `after` seconds."""
+    """Give the current call of a `AsyncLimiter` its whole time limit again, starting in `after`
+    seconds."""
     if restart := _restart.get(None):
         restart(after)
 
 
-class Gate:
+class AsyncLimiter:
     """Awaits so many calls at once, each for so long from when its turn comes.
 
     The limits are kept on a loop of their own, since a call that blocks would stop its loop's.

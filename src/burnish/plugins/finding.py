@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from burnish.errors import UserError, did_you_mean, first_line
-from burnish.plugins.shipping import Shipment, Source, file_of, modules_in, received
+from burnish.plugins.shipping import SourceBundle, SourceFile, file_of, modules_in, received
 
 Plugin = Callable[..., Any]
 Given = Mapping[str, Plugin]
@@ -72,7 +72,7 @@ def forgetting_imports() -> Iterator[None]:
                 del sys.modules[name]
 
 
-def shipment() -> Shipment:
+def shipment() -> SourceBundle:
     """All that `find` has loaded of users' code, with what lies beside it."""
     folders = [Path(folder) for folder in sys.path if isinstance(folder, _AddedFolder)]
     return modules_in(folders) | _read
@@ -98,11 +98,11 @@ def _import(place: str, key: str) -> ModuleType:
 
 _run: dict[Path, ModuleType] = {}
 """So that an environment and a tool from one file share its globals."""
-_read: Shipment = {}
+_read: SourceBundle = {}
 
 
 def _run_file(path: Path, place: str) -> ModuleType:
-    _read[place] = received.get(place) or Source(str(path), path.read_bytes())
+    _read[place] = received.get(place) or SourceFile(str(path), path.read_bytes())
     if path not in _run:
         # Under a name of its own: the file may be called math.py, or share a name with another.
         module = ModuleType(f"_burnish_file_{hashlib.sha256(bytes(path)).hexdigest()[:8]}")

@@ -7,7 +7,7 @@ from pydantic.alias_generators import to_snake
 
 from burnish.config.fields import Count, Seconds
 from burnish.plugins.options import Builtin
-from burnish.sandbox.jail import Jail
+from burnish.sandbox.jail import Sandbox
 
 
 class Sandboxed(Builtin):
@@ -19,9 +19,9 @@ class Sandboxed(Builtin):
     unsafe_no_sandbox: bool = False
 
     @property
-    def jail(self) -> Jail:
+    def jail(self) -> Sandbox:
         limits = (self.seconds, self.memory_mb, self.processes, self.output_mb)
-        return Jail(*limits, self.packages, self.unsafe_no_sandbox)
+        return Sandbox(*limits, self.packages, self.unsafe_no_sandbox)
 
     @model_validator(mode="after")
     def _can_run(self) -> Self:

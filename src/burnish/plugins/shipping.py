@@ -14,20 +14,20 @@ from typing import NamedTuple
 _LARGEST_UNUSED = 2**20
 
 
-class Source(NamedTuple):
+class SourceFile(NamedTuple):
     file: str
     text: bytes
 
 
-Shipment = dict[str, Source]
+SourceBundle = dict[str, SourceFile]
 """By the name of a module, or by the `file.py` that a config names."""
 
-received: Shipment = {}
+received: SourceBundle = {}
 
 
-def modules_in(folders: Iterable[Path]) -> Shipment:
+def modules_in(folders: Iterable[Path]) -> SourceBundle:
     """Those loaded from `folders`, and any other directly in one, which a call may yet import."""
-    found: Shipment = {}
+    found: SourceBundle = {}
     loaded = {name: file_of(module) for name, module in list(sys.modules.items())}
     for folder in set(folders):
         for file in folder.glob("*.py"):
@@ -36,11 +36,11 @@ def modules_in(folders: Iterable[Path]) -> Shipment:
                 and file.is_file()
                 and file.stat().st_size <= _LARGEST_UNUSED
             ):
-                found[file.stem] = Source(str(file), file.read_bytes())
+                found[file.stem] = SourceFile(str(file), file.read_bytes())
         for name, file in loaded.items():
             home = folder.joinpath(*name.split("."))
             if str(file) in (f"{home}.py", str(home / "__init__.py")):
-                found[name] = Source(str(file), file.read_bytes() if file.is_file() else b"")
+                found[name] = SourceFile(str(file), file.read_bytes() if file.is_file() else b"")
     return found
 
 
@@ -55,7 +55,7 @@ def file_of(module: object) -> Path:
     return Path()
 
 
-def receive(shipment: Shipment) -> None:
+def receive(shipment: SourceBundle) -> None:
     """From now on, these can be imported here. What is installed comes first."""
     if shipment and not received:
         sys.meta_path.append(_Importer())

@@ -4,9 +4,9 @@ from collections.abc import Callable, Collection, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from burnish.types import Attempt, Message, Metrics
+from burnish.types import Message, Metrics, RewardInput
 
-Offer = Callable[[Sequence[Attempt], Metrics], dict[str, Any]]
+Offer = Callable[[Sequence[RewardInput], Metrics], dict[str, Any]]
 """From the attempts of one call, and a place for metrics that the function logs."""
 
 
@@ -32,7 +32,7 @@ def convention_of(arguments: Collection[str]) -> Convention:
     return Convention(_ours)
 
 
-def _ours(attempts: Sequence[Attempt], _: Metrics) -> dict[str, Any]:
+def _ours(attempts: Sequence[RewardInput], _: Metrics) -> dict[str, Any]:
     (attempt,) = attempts
     task = attempt.task
     return {
@@ -48,7 +48,7 @@ def _ours(attempts: Sequence[Attempt], _: Metrics) -> dict[str, Any]:
     }
 
 
-def _verl(attempts: Sequence[Attempt], _: Metrics) -> dict[str, Any]:
+def _verl(attempts: Sequence[RewardInput], _: Metrics) -> dict[str, Any]:
     (attempt,) = attempts
     task = attempt.task
     return {
@@ -60,12 +60,12 @@ def _verl(attempts: Sequence[Attempt], _: Metrics) -> dict[str, Any]:
     }
 
 
-def _verl_batch(attempts: Sequence[Attempt], logged: Metrics) -> dict[str, Any]:
+def _verl_batch(attempts: Sequence[RewardInput], logged: Metrics) -> dict[str, Any]:
     each = [_verl([attempt], logged) for attempt in attempts]
     return {f"{name}s": [offer[name] for offer in each] for name in each[0]}
 
 
-def _trl(attempts: Sequence[Attempt], logged: Metrics) -> dict[str, Any]:
+def _trl(attempts: Sequence[RewardInput], logged: Metrics) -> dict[str, Any]:
     def log_metric(name: str, value: float) -> None:
         logged[name] = value
 
@@ -84,5 +84,5 @@ def _trl(attempts: Sequence[Attempt], logged: Metrics) -> dict[str, Any]:
     }
 
 
-def _conversation(attempt: Attempt) -> list[Message]:
+def _conversation(attempt: RewardInput) -> list[Message]:
     return [*attempt.history, {"role": "assistant", "content": attempt.response}]

@@ -12,17 +12,17 @@ from functools import partial
 from typing import Any, Self
 
 from burnish.config.schema import GradingConfig
-from burnish.plugins.awaiting import Gate, is_async
+from burnish.plugins.awaiting import AsyncLimiter, is_async
 from burnish.plugins.clock import cores
-from burnish.rewards.calling import Reward
 from burnish.rewards.outcomes import combine, out_of_time
-from burnish.rewards.worker import Unsuited
-from burnish.rewards.workers import Processes, Workers
-from burnish.types import Attempt, Grade
+from burnish.rewards.process_pool import GradingPool, LocalGradingProcesses
+from burnish.rewards.reward_function import RewardFunction
+from burnish.rewards.worker import NeedsMainProcess
+from burnish.types import Grade, RewardInput
 
 log = logging.getLogger(__name__)
 
-Key = tuple[int, int]
+SampleKey = tuple[int, int]
 """The number of a group, and of a sample in it."""
 
 MOST_WORKERS = 8
@@ -30,8 +30,8 @@ MOST_WORKERS = 8
 
 @dataclass
 class _Call:
-    reward: Reward
-    attempts: dict[Key, Attempt]
+    reward: RewardFunction
+    attempts: dict[SampleKey, RewardInput]
     result: "Future[Any] | list[Grade] | None" = None
     """None until it is run in this thread."""
 
@@ -41,19 +41,21 @@ class Grader:
 
     def __init__(
         self,
-        rewards: Mapping[str, Sequence[Reward]],
+        rewards: Mapping[str, Sequence[RewardFunction]],
         config: GradingConfig,
-        workers: Workers | None = None,
+        workers: GradingPool | None = None,
     ) -> None:
         """`rewards` are by the name of a source. Without `workers`, they are on this machine."""
         self.rewards = rewards
         self.config = config
         count = min(cores(), MOST_WORKERS) if config.workers == "auto" else config.workers
-        self._workers = workers or (Workers(count, Processes(config.timeout)) if count else None)
+        self._workers = workers or (
+            GradingPool(count, LocalGradingProcesses(config.timeout)) if count else None
+        )
         self._one_at_a_time = threading.Lock()
         """For rewards in this process, when several steps are being graded."""
-        self._gate = Gate(config.concurrency, config.timeout)
-        self._unsuited: set[Reward] = set()
+        self._gate = AsyncLimiter(config.concurrency, config.timeout)
+        self._unsuited: set[RewardFunction] = set()
 
     def __enter__(self) -> Self:
         return self
@@ -63,8 +65,8 @@ class Grader:
             self._workers.close()
 
     @contextmanager
-    def batch(self, group_size: int) -> Iterator["Batch"]:
-        batch = Batch(self, group_size)
+    def batch(self, group_size: int) -> Iterator["GradingBatch"]:
+        batch = GradingBatch(self, group_size)
         try:
             yield batch
         finally:
@@ -86,7 +88,7 @@ class Grader:
         reward = call.reward
         if isinstance(call.result, Future) and not is_async(reward.function):
             call.result = call.result.result()
-        if isinstance(call.result, Unsuited):
+        if isinstance(call.result, NeedsMainProcess):
             if reward not in self._unsuited:
                 log.warning(
                     "The reward `%s` runs in the training process, with no time limit: %s.",
@@ -119,35 +121,35 @@ class Grader:
         ]
 
 
-class Batch:
+class GradingBatch:
     """The attempts of one step. A reward that takes a list gets one group at a time."""
 
     def __init__(self, grader: Grader, group_size: int) -> None:
         self.calls: list[_Call] = []
         self._grader = grader
         self._group_size = group_size
-        self._filling: defaultdict[int, dict[Key, Attempt]] = defaultdict(dict)
+        self._filling: defaultdict[int, dict[SampleKey, RewardInput]] = defaultdict(dict)
 
-    def add(self, key: Key, attempt: Attempt) -> None:
+    def add(self, key: SampleKey, attempt: RewardInput) -> None:
         self._start({key: attempt}, batched=False)
         self._filling[key[0]][key] = attempt
         if len(self._filling[key[0]]) == self._group_size:
             self._start(self._filling.pop(key[0]), batched=True)
 
-    def grades(self) -> dict[Key, Grade]:
+    def grades(self) -> dict[SampleKey, Grade]:
         """Wait for them all. An attempt whose source has no reward gets none."""
         while self._filling:
             self._start(self._filling.popitem()[1], batched=True)
         calls = sorted(self.calls, key=lambda call: min(call.attempts))
         for call in calls:
             self._grader.run_the_rest(call)
-        parts: defaultdict[Key, dict[Reward, Grade]] = defaultdict(dict)
+        parts: defaultdict[SampleKey, dict[RewardFunction, Grade]] = defaultdict(dict)
         for call in calls:
             for key, grade in zip(call.attempts, self._grader.finish(call), strict=True):
                 parts[key][call.reward] = grade
         return {key: combine(found) for key, found in parts.items()}
 
-    def _start(self, attempts: dict[Key, Attempt], batched: bool) -> None:
+    def _start(self, attempts: dict[SampleKey, RewardInput], batched: bool) -> None:
         for reward in self._grader.rewards[next(iter(attempts.values())).task.source]:
             if reward.convention.batched == batched:
                 self.calls.append(_Call(reward, dict(sorted(attempts.items()))))

@@ -7,13 +7,13 @@ from dataclasses import replace
 
 from burnish.config.schema import GradingConfig
 from burnish.errors import BrokenReward
-from burnish.rewards.calling import Reward
+from burnish.rewards.reward_function import RewardFunction
 from burnish.types import Episode, Fault, Grade, Group
 
 log = logging.getLogger(__name__)
 
 
-def combine(parts: Mapping[Reward, Grade]) -> Grade:
+def combine(parts: Mapping[RewardFunction, Grade]) -> Grade:
     """The weighted sum. With several parts, each is a metric too."""
     short = [reward.config.name.rpartition(":")[2] for reward in parts]
     whole = [reward.config.name for reward in parts]

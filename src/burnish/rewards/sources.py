@@ -6,11 +6,11 @@ from typing import Protocol
 from burnish.config.entries import RewardConfig, SourceConfig
 from burnish.errors import UserError
 from burnish.plugins.finding import Given
-from burnish.rewards.calling import Reward
+from burnish.rewards.reward_function import RewardFunction
 from burnish.types import Task
 
 
-class Source(Protocol):
+class TaskSource(Protocol):
     name: str
     config: SourceConfig
 
@@ -19,15 +19,15 @@ class Source(Protocol):
 
 
 def rewards_by_source(
-    sources: Sequence[Source],
+    sources: Sequence[TaskSource],
     default: Sequence[RewardConfig],
     given: Given,
-    held_out: Sequence[Source] = (),
-) -> dict[str, list[Reward]]:
+    held_out: Sequence[TaskSource] = (),
+) -> dict[str, list[RewardFunction]]:
     """Each is checked against its tasks. A held-out source shares those of its namesake."""
-    made: dict[str, Reward] = {}
+    made: dict[str, RewardFunction] = {}
     chosen: dict[str, Sequence[RewardConfig]] = {}
-    rewards: dict[str, list[Reward]] = {}
+    rewards: dict[str, list[RewardFunction]] = {}
     for source in (*sources, *held_out):
         own = source.config.reward
         if source in held_out and own is None and source.name not in chosen:
@@ -44,14 +44,14 @@ def rewards_by_source(
         rewards[source.name] = []
         for part in chosen[source.name]:
             if (key := part.model_dump_json()) not in made:
-                made[key] = Reward(part, given)
+                made[key] = RewardFunction(part, given)
             made[key].check(*source.samples())
             rewards[source.name].append(made[key])
     return rewards
 
 
 def _inherited(
-    source: Source, trained: list[Sequence[RewardConfig]], default: Sequence[RewardConfig]
+    source: TaskSource, trained: list[Sequence[RewardConfig]], default: Sequence[RewardConfig]
 ) -> tuple[RewardConfig, ...]:
     """A held-out source is never judged by a reward that nothing is trained on."""
     if default in trained or all(parts == trained[0] for parts in trained):

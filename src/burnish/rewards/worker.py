@@ -13,28 +13,29 @@ from burnish.errors import first_line
 from burnish.plugins import shipping
 from burnish.plugins.awaiting import settled
 from burnish.plugins.clock import on_the_clock
-from burnish.rewards.calling import Reward
-from burnish.rewards.parcels import Parcel
-from burnish.types import Attempt, Grade
+from burnish.plugins.serialization import SerializedFunction
+from burnish.rewards.reward_function import RewardFunction
+from burnish.types import Grade, RewardInput
 
 _PR_SET_PDEATHSIG = 1
 
 
-class Recipe(NamedTuple):
+class RewardSpec(NamedTuple):
     config: RewardConfig
     parcel: bytes | None
 
 
-class Order(NamedTuple):
-    """The replies are booleans, which start and stop the clock, and then grades or `Unsuited`."""
+class GradingRequest(NamedTuple):
+    """The replies are booleans, which start and stop the clock, and then grades or
+    `NeedsMainProcess`."""
 
     key: int
-    recipe: Recipe | None
+    recipe: RewardSpec | None
     """A worker gets it only with its first order for `key`."""
-    attempts: Sequence[Attempt]
+    attempts: Sequence[RewardInput]
 
 
-class Unsuited(NamedTuple):
+class NeedsMainProcess(NamedTuple):
     """The reward has to run in the training process."""
 
     reason: str
@@ -48,30 +49,32 @@ def serve(descriptor: int, parent: int) -> None:
     os.set_inheritable(descriptor, False)
     connection = Connection(descriptor)
     shipping.receive(connection.recv())
-    loaded: dict[int, tuple[Reward, Parcel | None] | Unsuited] = {}
+    loaded: dict[int, tuple[RewardFunction, SerializedFunction | None] | NeedsMainProcess] = {}
     while True:
         try:
-            order: Order = connection.recv()
+            order: GradingRequest = connection.recv()
         except EOFError:
             return
         if order.recipe:
             loaded[order.key] = _load(order.recipe)
         found = loaded[order.key]
-        if isinstance(found, Unsuited):
+        if isinstance(found, NeedsMainProcess):
             connection.send(found)
             continue
         reward, parcel = found
         with on_the_clock(connection.send):
             grades: list[Grade] = settled(reward.grade(order.attempts))
         changed = parcel and parcel.changed()
-        connection.send(Unsuited("it keeps state from call to call") if changed else grades)
+        connection.send(NeedsMainProcess("it keeps state from call to call") if changed else grades)
 
 
-def _load(recipe: Recipe) -> tuple[Reward, Parcel | None] | Unsuited:
+def _load(
+    recipe: RewardSpec,
+) -> tuple[RewardFunction, SerializedFunction | None] | NeedsMainProcess:
     try:
-        parcel = Parcel(recipe.parcel) if recipe.parcel else None
-        return Reward(
+        parcel = SerializedFunction(recipe.parcel) if recipe.parcel else None
+        return RewardFunction(
             recipe.config, {recipe.config.name: parcel.function} if parcel else {}
         ), parcel
     except Exception as error:
-        return Unsuited(f"a worker cannot load it ({first_line(error)})")
+        return NeedsMainProcess(f"a worker cannot load it ({first_line(error)})")

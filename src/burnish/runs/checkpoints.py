@@ -16,7 +16,7 @@ from burnish.runs.manifests import (
     read_manifest,
     write_manifest,
 )
-from burnish.types import Finishing, Restorable, Saved
+from burnish.types import Checkpointable, PendingSave, Restorable
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ class Checkpoints:
         verify_checkpoint(self.path(oldest))
         return oldest
 
-    def save(self, state: Saved, step: int) -> Finishing | None:
+    def save(self, state: Checkpointable, step: int) -> PendingSave | None:
         """If the state is written in the background, the result waits for that, and publishes."""
         with ExitStack() as stack:
             partial = stack.enter_context(publishing(self.path(step)))

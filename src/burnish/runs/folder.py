@@ -22,7 +22,7 @@ from burnish.runs.manifests import MODEL_MANIFEST, find_damage, read_manifest, w
 from burnish.runs.mirror import Mirror
 from burnish.runs.recovery import find_resume_point, quarantine
 from burnish.runs.tables import Advantages, write_groups
-from burnish.types import Finishing, Group, Metrics, Saved
+from burnish.types import Checkpointable, Group, Metrics, PendingSave
 
 log = logging.getLogger(__name__)
 
@@ -120,7 +120,9 @@ class RunFolder:
             self._stored = self._stored.model_copy(update={"reward_broke": False})
             identity.check_config(path, self._stored, config)
 
-    def begin(self, current: Identity, code: Mapping[str, Plugin], state: Saved) -> Metrics:
+    def begin(
+        self, current: Identity, code: Mapping[str, Plugin], state: Checkpointable
+    ) -> Metrics:
         """Go back to the resume point, in `state` and on disk. Returns that step's metrics.
 
         `code` holds the functions and classes whose fingerprints are in `current`.
@@ -165,7 +167,7 @@ class RunFolder:
     def is_best(self, step: int) -> bool:
         return step in self.history.best_steps(self._config.train.keep_best)
 
-    def save(self, state: Saved, step: int) -> None:
+    def save(self, state: Checkpointable, step: int) -> None:
         """Workers' writing, and the mirror's, go on in the background until `settle`."""
         self.settle()
         finish = None
@@ -186,7 +188,7 @@ class RunFolder:
             saving, self._saving = self._saving, None
             saving.result()
 
-    def export(self, state: Saved) -> None:
+    def export(self, state: Checkpointable) -> None:
         """Write `model/`, unless the run had already finished with these weights in it."""
         self.settle()
         self._record_changed_code()
@@ -201,7 +203,7 @@ class RunFolder:
             self._mirror.push(self.checkpoints.latest, train.keep_last, best)  # if that failed
             self._mirror.push_model()
 
-    def _finish_saving(self, finish: Finishing | None, step: int, best: list[int]) -> None:
+    def _finish_saving(self, finish: PendingSave | None, step: int, best: list[int]) -> None:
         """Old checkpoints go only once the new one is whole."""
         if finish:
             finish()
@@ -266,7 +268,7 @@ class RunFolder:
             self._record(self._unrecorded)
             self._unrecorded = None
 
-    def _holds_final_model(self, current: Identity, state: Saved) -> bool:
+    def _holds_final_model(self, current: Identity, state: Checkpointable) -> bool:
         """Whether `model/` has the last step's weights. The user may have edited its other files.
 
         `state` is at that step. A model with these weights and no manifest is given one.

@@ -7,15 +7,7 @@ from typing import NamedTuple
 
 from burnish.errors import UserError
 from burnish.runs.atomic import publishing, unused_name, writing
-from burnish.runs.formats import (
-    CHECKPOINTS,
-    DAMAGED,
-    EVALS,
-    METRICS,
-    ROLLOUTS,
-    by_step,
-    step_name,
-)
+from burnish.runs.formats import CHECKPOINTS, DAMAGED, EVALS, METRICS, ROLLOUTS, by_step, step_name
 from burnish.runs.manifests import CHECKPOINT_MANIFEST, find_damage
 from burnish.runs.mirror import Mirror
 from burnish.runs.ownership import keep_edited_config

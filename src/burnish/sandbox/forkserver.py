@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from multiprocessing.connection import Connection
 from typing import Any
 
-from burnish.sandbox.jail import Jail
+from burnish.sandbox.jail import Sandbox
 
 _STARTUP_SECONDS = 300
 
@@ -36,7 +36,7 @@ class ForkServer:
     Use `fork_server` to get an instance.
     """
 
-    def __init__(self, jail: Jail, module: str) -> None:
+    def __init__(self, jail: Sandbox, module: str) -> None:
         self._jail = jail
         self._clean = True
         self._stack = ExitStack()
@@ -102,9 +102,9 @@ class ForkServer:
         return reply
 
 
-def fork_server(jail: Jail, module: str) -> ForkServer:
+def fork_server(jail: Sandbox, module: str) -> ForkServer:
     """Return this thread's server for `module`, and start one if there is none that is usable."""
-    servers: dict[tuple[Jail, str], ForkServer] = vars(_thread).setdefault("servers", {})
+    servers: dict[tuple[Sandbox, str], ForkServer] = vars(_thread).setdefault("servers", {})
     if (jail, module) not in servers or not servers[jail, module].usable:
         servers[jail, module] = ForkServer(jail, module)
     return servers[jail, module]

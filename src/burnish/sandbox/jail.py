@@ -32,7 +32,7 @@ _ENVIRONMENT = {
 }
 
 
-class Ending(NamedTuple):
+class ExitResult(NamedTuple):
     status: int | None
     """None if the time ran out."""
     output: str
@@ -41,14 +41,14 @@ class Ending(NamedTuple):
     """Whether it printed more than it may."""
 
 
-class Running:
+class SandboxProcess:
     def __init__(self, process: subprocess.Popen[bytes], files: Sequence[IO[bytes]], most: int):
         self._process = process
         self._files = files
         self._most = most
         self._killed = False
 
-    def finish(self, seconds: float) -> Ending:
+    def finish(self, seconds: float) -> ExitResult:
         """Wait so long for it to end, then end it and all that it started."""
         # `Popen.wait` with a timeout polls, and would notice the exit up to 50 ms late.
         waiter = threading.Thread(target=self._process.wait, daemon=True)
@@ -58,7 +58,7 @@ class Running:
         self.kill()
         output, errors = (os.pread(file.fileno(), self._most, 0) for file in self._files)
         overflowed = max(len(output), len(errors)) >= self._most
-        return Ending(
+        return ExitResult(
             status, output.decode(errors="replace"), errors.decode(errors="replace"), overflowed
         )
 
@@ -71,7 +71,7 @@ class Running:
 
 
 @dataclass(frozen=True)
-class Jail:
+class Sandbox:
     seconds: float
     memory_mb: int
     """For each process."""
@@ -95,7 +95,7 @@ class Jail:
             )
             raise UserError(f"{where} has no sandbox to run code in: {problem}. {remedy}")
 
-    def run(self, source: str, stdin: str = "", echo: bool = False) -> Ending:
+    def run(self, source: str, stdin: str = "", echo: bool = False) -> ExitResult:
         with self.start(["script"], {"source": source, "echo": echo}, stdin) as running:
             return running.finish(self.seconds)
 
@@ -107,7 +107,7 @@ class Jail:
         stdin: str = "",
         descriptors: Sequence[int] = (),
         limit_cpu: bool = True,
-    ) -> Iterator[Running]:
+    ) -> Iterator[SandboxProcess]:
         """Load `modules` of `inside`, and call the last one's `main`.
 
         A server that outlives one call passes `limit_cpu=False`, and limits its children instead.
@@ -131,7 +131,7 @@ class Jail:
                 env=_ENVIRONMENT | {"HOME": home, "TMPDIR": home},
                 start_new_session=True,
             )
-            running = Running(process, printed, most)
+            running = SandboxProcess(process, printed, most)
             stack.callback(running.kill)
             yield running
 
@@ -189,7 +189,7 @@ def _source(module: str) -> str:
     return (Path(__file__).with_name("inside") / f"{module}.py").read_text(encoding="utf-8")
 
 
-def _problem(jail: Jail) -> str | None:
+def _problem(jail: Sandbox) -> str | None:
     if not jail.unsafe and not bubblewrap.find():
         return "`bwrap` is not installed"
     with jail.start(["script"], {"source": "import decimal; 6 * 7", "echo": True}) as running:

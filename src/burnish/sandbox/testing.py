@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, Literal, NamedTuple
 
-from burnish.sandbox.jail import Jail
+from burnish.sandbox.jail import Sandbox
 
 Verdict = Literal["passed", "failed", "timed_out"]
 
@@ -28,7 +28,7 @@ class UnitTests(NamedTuple):
     entry_point: str | None
 
 
-def run_cases(jail: Jail, program: str, cases: Sequence[Case]) -> Verdict:
+def run_cases(jail: Sandbox, program: str, cases: Sequence[Case]) -> Verdict:
     """The program never sees an expected output. Spaces at the ends of lines do not matter."""
     for case in cases:
         ending = jail.run(program, case.input)
@@ -39,7 +39,7 @@ def run_cases(jail: Jail, program: str, cases: Sequence[Case]) -> Verdict:
     return "passed"
 
 
-def run_unit_tests(jail: Jail, chunks: list[str], tests: UnitTests, separate: bool) -> Verdict:
+def run_unit_tests(jail: Sandbox, chunks: list[str], tests: UnitTests, separate: bool) -> Verdict:
     """`chunks` are run in turn to make the solution. With `separate`, in a sandbox of its own."""
     seal = secrets.token_hex(16)
     with ExitStack() as stack:

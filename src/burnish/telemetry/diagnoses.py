@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from burnish.config.schema import Config
-from burnish.telemetry.symptoms import RULES, Past, Symptom, overfitting
+from burnish.telemetry.symptoms import RULES, RunHistory, Symptom, overfitting
 from burnish.types import Metrics
 
 _QUIET_STEPS = 50
@@ -25,10 +25,10 @@ class Finding:
         return f"{title}. {evidence} {remedy}"
 
 
-class Watch:
+class DiagnosisTracker:
     def __init__(self, config: Config) -> None:
         self.findings: list[Finding] = []
-        self._past = Past(config)
+        self._past = RunHistory(config)
         self._newest: dict[str, Finding] = {}
 
     def catch_up(self, records: Sequence[Metrics]) -> list[Finding]:

@@ -30,7 +30,7 @@ class Symptom(NamedTuple):
 
 
 @dataclass
-class Past:
+class RunHistory:
     config: Config
     records: list[Metrics] = field(default_factory=list)
     highest_entropy: float = 0.0
@@ -62,7 +62,7 @@ class Past:
         return values if len(values) == steps else []
 
 
-def flat_groups(past: Past) -> Symptom | None:
+def flat_groups(past: RunHistory) -> Symptom | None:
     config = past.config
     enough = math.ceil(_LEAST_GROUPS / config.rollout.prompts_per_step)
     steps = max(STEPS, min(enough, config.train.steps))
@@ -97,7 +97,7 @@ def flat_groups(past: Past) -> Symptom | None:
     return Symptom("A task's responses all score alike", evidence, remedy)
 
 
-def truncation(past: Past) -> Symptom | None:
+def truncation(past: RunHistory) -> Symptom | None:
     shares, config = past.recent("response/truncated"), past.config
     if not shares or min(shares) <= 0.5 or shares[-1] < shares[0] - 0.15:  # it may mend itself
         return None
@@ -110,7 +110,7 @@ def truncation(past: Past) -> Symptom | None:
     )
 
 
-def _unjudged(past: Past) -> list[float]:
+def _unjudged(past: RunHistory) -> list[float]:
     """The share of each recent step's responses, if that was always over half."""
     rollout, failed = past.config.rollout, past.recent("reward/failed")
     each_round = rollout.prompts_per_step * rollout.samples_per_prompt
@@ -119,7 +119,7 @@ def _unjudged(past: Past) -> list[float]:
     return shares if min(shares, default=0) > 0.5 else []
 
 
-def no_answer(past: Past) -> Symptom | None:
+def no_answer(past: RunHistory) -> Symptom | None:
     if (unjudged := _unjudged(past)) and (past.config.reward or past.config.env.name):
         return Symptom(
             "The grader finds no answer",
@@ -142,7 +142,7 @@ def no_answer(past: Past) -> Symptom | None:
     )
 
 
-def entropy_collapse(past: Past) -> Symptom | None:
+def entropy_collapse(past: RunHistory) -> Symptom | None:
     if not (past.narrowed and past.entropy < 0.05):
         return None
     return Symptom(
@@ -154,7 +154,7 @@ def entropy_collapse(past: Past) -> Symptom | None:
     )
 
 
-def drift(past: Past) -> Symptom | None:
+def drift(past: RunHistory) -> Symptom | None:
     errors, config = past.recent("mismatch/prob_error"), past.config
     if not errors or any(error <= LARGEST_MISMATCH for error in errors):
         return None
@@ -179,7 +179,7 @@ def drift_remedy(config: Config) -> str:
     return f"Try {', or '.join(x for x, open_ in remedies.items() if open_) or 'another model'}."
 
 
-def overfitting(past: Past) -> Symptom | None:
+def overfitting(past: RunHistory) -> Symptom | None:
     """The held-out score is below its best by more than chance would explain. The training reward
     has risen since the start, and has not fallen since that best."""
     records, now = past.records, past.records[-1]
@@ -216,6 +216,6 @@ def chance_gap(first: Metrics, second: Metrics, among: int = 2) -> float:
     return -NormalDist().inv_cdf(0.025 / math.comb(among, 2)) * math.hypot(*errors)
 
 
-Rule = Callable[[Past], Symptom | None]
+Rule = Callable[[RunHistory], Symptom | None]
 RULES: tuple[Rule, ...] = (truncation, no_answer, flat_groups, entropy_collapse, drift, overfitting)
 """Causes come before their effects."""

@@ -11,23 +11,23 @@ import torch
 from torch import Tensor, nn
 
 from burnish.backends.megatron.packing import zigzag
-from burnish.parallel.axes import Axis
+from burnish.distributed.collectives import ParallelAxis
 
 
-class Norm(nn.RMSNorm):
+class RMSNorm(nn.RMSNorm):
     def __init__(self, config: Any, hidden_size: int, eps: float, **_: Any) -> None:
         super().__init__(hidden_size, eps, dtype=config.params_dtype)
         # Megatron then adds up its gradient over the ranks that share out the tokens.
         self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
 
 
-class Attention(nn.Module):
+class PackedAttention(nn.Module):
     """Causal, within each sequence. Context-parallel ranks gather the keys and values."""
 
     def __init__(self, config: Any, pg_collection: Any, **_: Any) -> None:
         super().__init__()
         group, self._scale = pg_collection.cp, config.softmax_scale
-        self._context = Axis(group, group.size(), group.rank())
+        self._context = ParallelAxis(group, group.size(), group.rank())
 
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, *_: Any, packed_seq_params: Any, **__: Any

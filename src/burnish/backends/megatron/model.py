@@ -17,14 +17,14 @@ from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.transformer_block import get_num_layers_to_build
 from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 
-from burnish.backends.megatron.layers import Attention, Norm
+from burnish.backends.megatron.layers import PackedAttention, RMSNorm
 from burnish.backends.megatron.settings import virtual_stages
 from burnish.config.schema import Config
-from burnish.parallel.axes import Axis
-from burnish.parallel.grid import Grid
+from burnish.distributed.collectives import ParallelAxis
+from burnish.distributed.parallel_dims import ParallelDims
 
 
-def join(config: Config, grid: Grid) -> Grid:
+def join(config: Config, grid: ParallelDims) -> ParallelDims:
     """Megatron orders ranks as the grid does, but for the experts, which take its own axes."""
     layout = config.parallel
     parallel_state.initialize_model_parallel(
@@ -52,7 +52,9 @@ def own_layers(config: TransformerConfig) -> list[int]:
     return [start + n for start, count in spans for n in range(count)]
 
 
-def build(config: TransformerConfig, module: Any, grid: Grid, valued: bool) -> Iterator[GPTModel]:
+def build(
+    config: TransformerConfig, module: Any, grid: ParallelDims, valued: bool
+) -> Iterator[GPTModel]:
     """With random weights. If `valued`, a `score` like the module's stands for the output layer."""
     embedding, turns = module.get_input_embeddings().weight, _turns(config)
     for turn in turns:
@@ -85,15 +87,15 @@ def _spec(config: TransformerConfig, turn: int | None) -> Any:
     engine = config.transformer_impl != "local"
     block = get_gpt_decoder_block_spec(config, engine, config.normalization, vp_stage=turn)
     if not engine:
-        block.layer_norm = Norm
+        block.layer_norm = RMSNorm
         for layer in (spec.submodules for spec in block.layer_specs):
             attention = layer.self_attention.submodules
-            layer.input_layernorm = layer.pre_mlp_layernorm = Norm
-            attention.core_attention = Attention
-            attention.q_layernorm = Norm if config.qk_layernorm else IdentityOp
+            layer.input_layernorm = layer.pre_mlp_layernorm = RMSNorm
+            attention.core_attention = PackedAttention
+            attention.q_layernorm = RMSNorm if config.qk_layernorm else IdentityOp
             attention.k_layernorm = attention.q_layernorm
     return block
 
 
-def _axis(group: dist.ProcessGroup) -> Axis:
-    return Axis(group, group.size(), group.rank())
+def _axis(group: dist.ProcessGroup) -> ParallelAxis:
+    return ParallelAxis(group, group.size(), group.rank())

@@ -10,18 +10,18 @@ from megatron.core.distributed import DistributedDataParallel, finalize_model_gr
 from megatron.core.optimizer import get_megatron_optimizer
 from torch import Tensor
 
-from burnish.backends.megatron.settings import Settings
-from burnish.backends.megatron.shelf import Shelf
-from burnish.backends.megatron.weights import MegatronWeights, Span, Spans
-from burnish.parallel.shards import local
+from burnish.backends.megatron.offload import CpuOffloader
+from burnish.backends.megatron.settings import MegatronConfigs
+from burnish.backends.megatron.weights import MegatronWeights, ParameterSlice, ParameterSlices
+from burnish.distributed.dtensor import local
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
-class Training:
+class TrainableModels:
     """A rank's `GPTModel`s as Megatron trains them."""
 
-    def __init__(self, chunks: Sequence[Any], settings: Settings) -> None:
+    def __init__(self, chunks: Sequence[Any], settings: MegatronConfigs) -> None:
         config, buffering = chunks[0].config, settings.data_parallel()
         self.chunks = [
             DistributedDataParallel(config, buffering, chunk, disable_bucketing=number > 0)
@@ -38,17 +38,19 @@ class Training:
         self.stepped = dict(self._stepped())
         """For each parameter, the float32 values that this rank's optimizer steps."""
 
-    def masters(self) -> Spans | None:
+    def masters(self) -> ParameterSlices | None:
         """Float32 parameters are their own."""
         if self.chunks[0].config.params_dtype == torch.float32:
             return None
-        flat = {p: Span(x.values.detach().view(-1), x.start) for p, x in self.stepped.items()}
-        return Spans(flat, self.distributed)
+        flat = {
+            p: ParameterSlice(x.values.detach().view(-1), x.start) for p, x in self.stepped.items()
+        }
+        return ParameterSlices(flat, self.distributed)
 
-    def _stepped(self) -> Iterator[tuple[Tensor, Span]]:
+    def _stepped(self) -> Iterator[tuple[Tensor, ParameterSlice]]:
         if not self.distributed:
             for parameter in chain.from_iterable(chunk.parameters() for chunk in self.chunks):
-                yield parameter, Span(getattr(parameter, "main_param", parameter))
+                yield parameter, ParameterSlice(getattr(parameter, "main_param", parameter))
             return
         for member in self.members:
             buckets = (x for buffer in member.gbuf_ranges for x in chain(*buffer.values()))
@@ -56,11 +58,11 @@ class Training:
             parameters = chain(*member.model_fp32_groups, *member.model_float16_groups)
             shards = chain(*member.shard_fp32_groups, *member.shard_fp32_from_float16_groups)
             for parameter, shard in zip(parameters, shards, strict=True):
-                yield parameter, Span(shard, starts[parameter])
+                yield parameter, ParameterSlice(shard, starts[parameter])
 
 
 class MegatronOptimizer:
-    def __init__(self, training: Training, weights: MegatronWeights, offload: str) -> None:
+    def __init__(self, training: TrainableModels, weights: MegatronWeights, offload: str) -> None:
         self._training, self._weights = training, weights
         self._optimizer, self._config = training.optimizer, training.optimizer.config
         self._moments = {
@@ -69,10 +71,10 @@ class MegatronOptimizer:
         }
         self._count_steps(0)
         moments = (x for some in self._moments.values() for x in some.values())
-        self._shelf = Shelf(moments if offload != "none" else ())
+        self._shelf = CpuOffloader(moments if offload != "none" else ())
         buffers = (x for c in training.chunks for x in (*c.buffers, *c.expert_parallel_buffers))
         grads = (x.grad_data for x in buffers if offload == "parameters")
-        self._grads, self._updating = Shelf(grads, keep_values=False), ExitStack()
+        self._grads, self._updating = CpuOffloader(grads, keep_values=False), ExitStack()
 
     def prepare(self) -> None:
         self._updating.enter_context(self._weights.shelf.using(changing=True))
@@ -112,10 +114,12 @@ class MegatronOptimizer:
         names = next(iter(kinds.values()), {})
         return named | {f"{name}/step": torch.tensor(float(self._steps)) for name in names}
 
-    def _spans(self, kind: str) -> Spans:
+    def _spans(self, kind: str) -> ParameterSlices:
         stepped = self._training.stepped
-        flat = {p: Span(x.view(-1), stepped[p].start) for p, x in self._moments[kind].items()}
-        return Spans(flat, self._training.distributed)
+        flat = {
+            p: ParameterSlice(x.view(-1), stepped[p].start) for p, x in self._moments[kind].items()
+        }
+        return ParameterSlices(flat, self._training.distributed)
 
     def _count_steps(self, steps: int) -> None:
         """Hand Adam its state. torch's counts steps for each tensor; the fused ones, by group."""

@@ -3,11 +3,11 @@
 from itertools import accumulate
 from typing import NamedTuple
 
-from burnish.model.tree import Tree
-from burnish.parallel.axes import Axis
+from burnish.distributed.collectives import ParallelAxis
+from burnish.model.prefix_tree import PrefixTree
 
 
-class Packed(NamedTuple):
+class PackedSequences(NamedTuple):
     """The part of one context-parallel rank."""
 
     tokens: list[int]
@@ -26,7 +26,7 @@ def zigzag(length: int, ranks: int, rank: int) -> list[int]:
     return [run * n + offset for n in (rank, 2 * ranks - 1 - rank) for offset in range(run)]
 
 
-def pack(tree: Tree, context: Axis, multiple: int) -> Packed:
+def pack(tree: PrefixTree, context: ParallelAxis, multiple: int) -> PackedSequences:
     """Each rank's part of each sequence is a `multiple` long. Padding follows all that is real, so
     nothing real attends to it."""
     unit = multiple * (2 * context.size if context.size > 1 else 1)
@@ -36,7 +36,7 @@ def pack(tree: Tree, context: Axis, multiple: int) -> Packed:
         for path, length in zip(tree.paths, lengths, strict=True)
         for position in zigzag(length, context.size, context.index)
     ]
-    return Packed(
+    return PackedSequences(
         [0 if place is None else tree.tokens[place] for _, place in own],
         [position for position, _ in own],
         {place: row for row, (_, place) in enumerate(own) if place is not None},

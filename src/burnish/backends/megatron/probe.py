@@ -11,13 +11,13 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from burnish.checks.parity import distance, in_full_precision, probe_sequences
+from burnish.distributed.micro_batch import MicroBatch, MicroBatchSize
 from burnish.errors import UserError
-from burnish.model import adapter
+from burnish.learner.forward_backward import ForwardBackward
+from burnish.model import hf_internals
 from burnish.model.network import Kernels, Network
-from burnish.model.parity import distance, in_full_precision, probe_sequences
-from burnish.model.tree import build_tree
-from burnish.parallel.passes import Passes
-from burnish.parallel.work import MicroBatch, Size
+from burnish.model.prefix_tree import build_tree
 from burnish.types import Scores
 
 _EXACT, _ROUNDED = 1e-3, 0.1
@@ -26,11 +26,11 @@ _EXACT, _ROUNDED = 1e-3, 0.1
 
 @torch.no_grad()
 @in_full_precision()
-def check_scores(stock: Network, passes: Passes, exact: bool) -> None:
+def check_scores(stock: Network, passes: ForwardBackward, exact: bool) -> None:
     """All ranks call this. The weights of `stock` are stand-ins, and are left as they were."""
     tree, found = build_tree(probe_sequences(stock.module), share=False), list[Scores]()
     batch = MicroBatch(tree, list(range(len(tree.tokens))), tree.tokens[::-1], finish=found.append)
-    passes.run([batch] * len(passes.agree([Size(1, 1)])))
+    passes.run([batch] * len(passes.agree([MicroBatchSize(1, 1)])))
     with _streaming(stock.module, iter(passes.weights.gathered())):
         whole = replace(stock, dtype=torch.float32, kernels=Kernels())
         features = whole.features(tree)
@@ -65,7 +65,7 @@ def _streaming(module: PreTrainedModel, weights: Iterator[tuple[str, Tensor]]) -
         stack.callback(drop, module)
         for owner in module.modules():
             stack.enter_context(owner.register_forward_pre_hook(fetch))
-        for layer in adapter.layer_stack(module):
+        for layer in hf_internals.layer_stack(module):
             stack.enter_context(layer.register_forward_hook(drop))
         yield
     for _ in weights:  # to its end, which may put them away

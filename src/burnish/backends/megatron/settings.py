@@ -13,10 +13,10 @@ from transformers import PreTrainedModel
 
 from burnish.backends.megatron.options import check, refusal, typed
 from burnish.config.schema import Config
+from burnish.distributed.placement import parts_of
 from burnish.errors import UserError, first_line
-from burnish.model import adapter, experts
+from burnish.model import hf_internals, moe_experts
 from burnish.model.device import choose_dtype
-from burnish.parallel.places import parts_of
 
 _STAGING = {
     "pipeline_model_parallel_layout",
@@ -27,7 +27,7 @@ _STAGING = {
 }
 
 
-class Settings:
+class MegatronConfigs:
     def __init__(self, config: Config, device: torch.device) -> None:
         self._config, self._device = config, device
         self.options = config.train.backend_options
@@ -44,7 +44,7 @@ class Settings:
 
     def transformer(self, module: PreTrainedModel) -> TransformerConfig:
         """A new one for each model: Megatron keeps a model's callbacks in it."""
-        layout, routed = self._config.parallel, bool(experts.banks(module))
+        layout, routed = self._config.parallel, bool(moe_experts.banks(module))
         fixed = _architecture(module) | self._precision()
         fixed |= {
             "tensor_model_parallel_size": layout.tensor,
@@ -121,7 +121,7 @@ def virtual_stages(config: Config) -> int | None:
 
 
 def _architecture(module: PreTrainedModel) -> dict[str, Any]:
-    theirs, layers = module.config, adapter.layer_stack(module)
+    theirs, layers = module.config, hf_internals.layer_stack(module)
     attention: Any = layers[0].self_attn
     found = {
         "num_layers": len(layers),
@@ -140,12 +140,12 @@ def _architecture(module: PreTrainedModel) -> dict[str, Any]:
         "add_qkv_bias": attention.q_proj.bias is not None,
         "qk_layernorm": hasattr(attention, "q_norm"),
     }
-    if not (banks := experts.banks(module)):
+    if not (banks := moe_experts.banks(module)):
         return found
     return found | {
         "num_moe_experts": banks[0].num_experts,
         "moe_ffn_hidden_size": theirs.moe_intermediate_size,
-        "moe_layer_freq": [len(experts.banks(layer)) for layer in layers],
+        "moe_layer_freq": [len(moe_experts.banks(layer)) for layer in layers],
         "moe_router_topk": theirs.num_experts_per_tok,
         "moe_router_pre_softmax": not theirs.norm_topk_prob,
     }

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from burnish.config.schema import Config
 from burnish.errors import UserError
-from burnish.model import adapter, experts
+from burnish.model import hf_internals, moe_experts
 from burnish.model.positions import rope_switch_length
 
 log = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ def admit(config: Config, policy: PreTrainedModel, teacher: PreTrainedModel | No
             f"{_OURS} needs {python}the extra `megatron`. Run: pip install 'burnish[megatron]'"
         )
     log.info("Megatron's learner shares no prefixes: it runs a prompt once for each response.")
-    if experts.banks(policy):
+    if moe_experts.banks(policy):
         log.info("It reports no `moe/` metrics.")
         if config.parallel.tensor > 1 and not config.parallel.sequence:
             log.info("With experts it needs sequence parallelism, so that is on.")
@@ -68,7 +68,7 @@ def _misfits(module: PreTrainedModel) -> Iterator[str]:
         yield f"a model with the activation {architecture.hidden_act}"
     if any(getattr(architecture, key, False) for key in ("attention_bias", "mlp_bias")):
         yield "a model with `attention_bias` or `mlp_bias`"
-    attentions = (layer.self_attn for layer in adapter.layer_stack(module))
+    attentions = (layer.self_attn for layer in hf_internals.layer_stack(module))
     if any(getattr(attention, "sliding_window", None) for attention in attentions):
         yield "a model with a sliding window"
     if rope_switch_length(module) is not None:

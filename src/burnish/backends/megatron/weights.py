@@ -14,16 +14,16 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Shard
 from transformers import PreTrainedModel
 
-from burnish.backends.megatron.shelf import Shelf
-from burnish.backends.megatron.table import Slot
-from burnish.parallel.axes import Axis, padded
-from burnish.parallel.grid import Grid, mesh_of
-from burnish.parallel.places import Place
-from burnish.parallel.shards import local
-from burnish.parallel.weights import SpreadWeights, axes_of
+from burnish.backends.megatron.offload import CpuOffloader
+from burnish.backends.megatron.weight_mapping import MappedParameter
+from burnish.distributed.collectives import ParallelAxis, padded
+from burnish.distributed.dtensor import local
+from burnish.distributed.parallel_dims import ParallelDims, mesh_of
+from burnish.distributed.placement import ParameterPlacement
+from burnish.distributed.weights import ShardedWeights, axes_of
 
 
-class Span(NamedTuple):
+class ParameterSlice(NamedTuple):
     """What a rank has of a tensor that is laid out like a parameter."""
 
     values: Tensor
@@ -31,37 +31,39 @@ class Span(NamedTuple):
     start: int = 0
 
 
-class Spans(NamedTuple):
-    of: Mapping[Tensor, Span]
+class ParameterSlices(NamedTuple):
+    of: Mapping[Tensor, ParameterSlice]
     """By parameter."""
     distributed: bool = False
     """Whether data-parallel ranks share them out, so that a rank has some of a few."""
 
 
-def whole_spans(parameters: Sequence[Tensor]) -> Spans:
-    return Spans({parameter: Span(parameter.detach().view(-1)) for parameter in parameters})
+def whole_spans(parameters: Sequence[Tensor]) -> ParameterSlices:
+    return ParameterSlices(
+        {parameter: ParameterSlice(parameter.detach().view(-1)) for parameter in parameters}
+    )
 
 
-class MegatronWeights(SpreadWeights):
+class MegatronWeights(ShardedWeights):
     def __init__(
         self,
         skeleton: PreTrainedModel,
-        places: Mapping[str, Place],
-        grid: Grid,
-        slots: Mapping[str, Sequence[Slot]],
-        masters: Spans | None,
+        places: Mapping[str, ParameterPlacement],
+        grid: ParallelDims,
+        slots: Mapping[str, Sequence[MappedParameter]],
+        masters: ParameterSlices | None,
     ) -> None:
         """`masters` are the optimizer's float32 values, if the parameters are of another type."""
         super().__init__(skeleton, places, grid)
         self._slots = {name: slots[name] for name in places if name in slots}
         self._computed = whole_spans([slot.parameter for some in slots.values() for slot in some])
         self._masters = masters or self._computed
-        self.shelf = Shelf()
+        self.shelf = CpuOffloader()
 
     def put_away(self) -> None:
         """From now on, they are on the device only while they are used."""
         spans = (*self._computed.of.values(), *self._masters.of.values())
-        self.shelf = Shelf(span.values for span in spans)
+        self.shelf = CpuOffloader(span.values for span in spans)
 
     def gathered(self, trained: bool = False) -> Iterator[tuple[str, Tensor]]:
         with self.shelf.using():
@@ -86,7 +88,7 @@ class MegatronWeights(SpreadWeights):
         tied = (name for name in self._slots if len(self._places[name].stages) > 1)
         self._crossed += sum(4 * self._slots[name][0].parameter.numel() for name in tied)
 
-    def parts(self, spans: Spans) -> dict[str, Tensor]:
+    def parts(self, spans: ParameterSlices) -> dict[str, Tensor]:
         """Copies in host memory, each `placed`. All ranks call this."""
         found = self.blank_parts()
         for name, part in found.items():
@@ -102,7 +104,7 @@ class MegatronWeights(SpreadWeights):
             found[name] = self.placed(name, torch.zeros(shape))
         return found
 
-    def write(self, parts: Mapping[str, Tensor], *targets: Spans) -> None:
+    def write(self, parts: Mapping[str, Tensor], *targets: ParameterSlices) -> None:
         """The inverse of `parts`, one weight at a time."""
         for name, slots in self._slots.items():
             rows = len(self._blank_piece(name))
@@ -126,7 +128,7 @@ class MegatronWeights(SpreadWeights):
             return piece
         return _joined(piece, self._axes(name)[0], place.cut, place.shape[place.cut])
 
-    def _piece(self, name: str, spans: Spans) -> Tensor:
+    def _piece(self, name: str, spans: ParameterSlices) -> Tensor:
         """In float32, and in memory of its own."""
         slots, shards = self._slots[name], self._axes(name)[1]
         views = [slot.view(self._spread(slot, spans.of.get(slot.parameter))) for slot in slots]
@@ -136,7 +138,7 @@ class MegatronWeights(SpreadWeights):
             dist.all_reduce(piece.view(torch.int32), group=shards.group)
         return piece
 
-    def _spread(self, slot: Slot, span: Span | None) -> Tensor:
+    def _spread(self, slot: MappedParameter, span: ParameterSlice | None) -> Tensor:
         """As long as the parameter, with 0 where the span has nothing."""
         values = torch.zeros(slot.parameter.numel(), device=self._grid.device)
         if span:
@@ -147,10 +149,10 @@ class MegatronWeights(SpreadWeights):
         place = self._places[name]
         return place.piece(torch.empty(place.shape, device="meta"), self._axes(name)[0])
 
-    def _axes(self, name: str) -> tuple[Axis, Axis]:
+    def _axes(self, name: str) -> tuple[ParallelAxis, ParallelAxis]:
         return axes_of(self._places[name], self._grid)
 
 
-def _joined(own: Tensor, axis: Axis, dim: int, length: int) -> Tensor:
+def _joined(own: Tensor, axis: ParallelAxis, dim: int, length: int) -> Tensor:
     """From each rank's chunk, of which the last may be short."""
     return axis.gather(padded(own, dim, -(-length // axis.size)), dim).narrow(dim, 0, length)

@@ -17,7 +17,7 @@ from burnish.data.readers.csv_rows import read_csv
 from burnish.data.readers.expansion import BoundedStream, ExpansionBudget, seekable_copy
 from burnish.data.readers.json_rows import read_json
 from burnish.data.readers.parquet_rows import read_parquet
-from burnish.data.readers.rows import Hints, Part, Rows
+from burnish.data.readers.rows import FileRows, Hints, Rows
 from burnish.data.readers.text import read_lines
 from burnish.errors import UserError, first_line
 from burnish.plugins.extras import import_extra
@@ -41,7 +41,7 @@ def format_of(name: str) -> str | None:
     return FORMATS.get(PurePosixPath(name.lower().removesuffix(".gz")).suffix)
 
 
-def read_files(location: str, key: str, hints: Hints) -> Iterator[Part]:
+def read_files(location: str, key: str, hints: Hints) -> Iterator[FileRows]:
     """`key` is the setting that holds `location`. A glob's files come in order of name."""
     remote = re.match(r"[a-z][a-z0-9]+://", location)
     names, opener = _remote(location, key) if remote else _local(location, key)
@@ -54,7 +54,7 @@ def read_files(location: str, key: str, hints: Hints) -> Iterator[Part]:
     budget = ExpansionBudget()
     for name in names:
         unit = "row" if format_of(name) == "parquet" else "line"
-        yield Part(f"{public_name(name)}, {unit}", _rows(name, opener, key, hints, budget))
+        yield FileRows(f"{public_name(name)}, {unit}", _rows(name, opener, key, hints, budget))
 
 
 def _local(location: str, key: str) -> tuple[list[str], _Opener]:

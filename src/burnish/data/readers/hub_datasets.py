@@ -13,12 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from burnish.data.readers.arrow_rows import BATCH_ROWS, decoded_size, read_batches
-from burnish.data.readers.expansion import (
-    ROW_BYTES,
-    BoundedStream,
-    ExpansionBudget,
-    seekable_copy,
-)
+from burnish.data.readers.expansion import ROW_BYTES, BoundedStream, ExpansionBudget, seekable_copy
 from burnish.data.readers.parquet_rows import parquet_batches
 from burnish.data.readers.rows import Rows
 from burnish.errors import UserError, did_you_mean

@@ -9,7 +9,7 @@ from burnish.config.syntax import parse_yaml
 from burnish.data.readers.arithmetic import arithmetic_rows, worked_rows
 from burnish.data.readers.files import format_of, read_files
 from burnish.data.readers.hub_datasets import read_dataset
-from burnish.data.readers.rows import Hints, Part, Row, Rows
+from burnish.data.readers.rows import FileRows, Hints, Row, Rows
 from burnish.errors import UserError, did_you_mean, first_line
 from burnish.plugins.extras import import_extra
 from burnish.redaction import public_name
@@ -23,11 +23,11 @@ _BUILTIN: dict[str, Callable[[], Iterable[Row]]] = {
 _DATASET_ID = re.compile(r"(\w[\w.-]*)/[\w-]+(\.[\d-][\w-]*)*(\?\w+=.*)?")
 
 
-def read_parts(location: str, key: str, hints: Hints) -> Iterator[Part]:
+def read_parts(location: str, key: str, hints: Hints) -> Iterator[FileRows]:
     """`key` is the setting that holds `location`."""
     dataset = _DATASET_ID.fullmatch(location)
     if location in _BUILTIN:
-        yield Part(f"{location}, task", _numbered(_BUILTIN[location]()))
+        yield FileRows(f"{location}, task", _numbered(_BUILTIN[location]()))
     elif location.startswith("builtin:"):
         raise UserError(f"`{key}`: there is no `{location}`. {did_you_mean(location, _BUILTIN)}")
     elif location.startswith("gym:"):
@@ -36,7 +36,7 @@ def read_parts(location: str, key: str, hints: Hints) -> Iterator[Part]:
         dataset and not format_of(location) and not Path(dataset[1]).exists()
     ):
         rows = read_dataset(location, *_name_and_options(location, "hf:"), key)
-        yield Part(f"{public_name(location)}, row", rows)
+        yield FileRows(f"{public_name(location)}, row", rows)
     else:
         yield from read_files(location, key, hints)
 
@@ -47,7 +47,7 @@ def _name_and_options(location: str, prefix: str) -> tuple[str, dict[str, str]]:
     return name, {option: value for option, _, value in pairs}
 
 
-def _gym(location: str, key: str) -> Part:
+def _gym(location: str, key: str) -> FileRows:
     gym = import_extra("reasoning_gym", "reasoning-gym", f"`{key}`: {location}")
     name, texts = _name_and_options(location, "gym:")
     if name not in gym.factory.DATASETS:
@@ -60,7 +60,7 @@ def _gym(location: str, key: str) -> Part:
         rows = list(gym.create_dataset(name, **usual | options))
     except Exception as error:
         raise UserError(f"`{key}`: cannot make {location}: {first_line(error)}") from None
-    return Part(f"{public_name(location)}, task", _numbered(rows))
+    return FileRows(f"{public_name(location)}, task", _numbered(rows))
 
 
 def _numbered(rows: Iterable[Row]) -> Rows:

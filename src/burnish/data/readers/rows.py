@@ -16,7 +16,7 @@ Rows = Iterator[tuple[int, Row, int]]
 """Each row, after the number by which a message can point to it and before its rough size."""
 
 
-class Part(NamedTuple):
+class FileRows(NamedTuple):
     """One file of a source."""
 
     label: str

@@ -6,10 +6,10 @@ from typing import Any
 
 from pydantic import field_validator
 
+from burnish.chat.thinking import after_thinking
 from burnish.rewards.builtin.base import BuiltinReward
-from burnish.rewards.maths.extraction import normal_form
-from burnish.rewards.maths.verdict import is_right, verdict
-from burnish.thinking import after_thinking
+from burnish.rewards.math.extraction import normal_form
+from burnish.rewards.math.verdict import is_right, verdict
 from burnish.types import Grade, Task
 
 

@@ -3,10 +3,10 @@
 import re
 from typing import Any, Literal
 
+from burnish.chat.thinking import after_thinking
 from burnish.rewards.builtin.base import BuiltinReward
-from burnish.rewards.maths.extraction import ANSWER_MARKERS, committed_answer, find_claims
-from burnish.rewards.maths.latex import respell
-from burnish.thinking import after_thinking
+from burnish.rewards.math.extraction import ANSWER_MARKERS, committed_answer, find_claims
+from burnish.rewards.math.latex import respell
 from burnish.types import Grade, Task
 
 _LETTERS = "ABCDEFGHIJ"

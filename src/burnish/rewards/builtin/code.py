@@ -6,12 +6,12 @@ import textwrap
 from collections.abc import Mapping
 from typing import Any
 
+from burnish.chat.thinking import after_thinking
 from burnish.plugins.arguments import plain_name
 from burnish.plugins.clock import off_the_clock
 from burnish.plugins.sandboxed import Sandboxed
 from burnish.rewards.builtin.base import BuiltinReward, fenced_blocks
 from burnish.sandbox.testing import Case, UnitTests, run_cases, run_unit_tests
-from burnish.thinking import after_thinking
 from burnish.types import Grade, Task
 
 _TEST_COLUMNS = ("tests", "test", "test_list", "test_cases", "test_code", "input_output")

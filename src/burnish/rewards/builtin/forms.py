@@ -8,10 +8,10 @@ from typing import Annotated, Any, Literal, NoReturn, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from burnish.chat.thinking import after_thinking, whole_reply
 from burnish.config.fields import Count, Listed, Text
 from burnish.errors import first_line
 from burnish.rewards.builtin.base import BuiltinReward, fenced_blocks
-from burnish.thinking import after_thinking, whole_reply
 from burnish.types import Task
 
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, Literal
 
+from burnish.chat.thinking import after_thinking
 from burnish.config.fields import Seconds
 from burnish.plugins.clock import off_the_clock
 from burnish.plugins.extras import import_extra
@@ -17,7 +18,6 @@ from burnish.sandbox.forkserver import (
     StartupError,
     fork_server,
 )
-from burnish.thinking import after_thinking
 from burnish.types import Grade, Task
 
 

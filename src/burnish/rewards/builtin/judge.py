@@ -7,10 +7,10 @@ from typing import Annotated, Any
 
 from pydantic import Field, field_validator
 
+from burnish.chat.thinking import after_thinking
 from burnish.config.fields import Seconds, Text
 from burnish.rewards.builtin.base import BuiltinReward
 from burnish.rewards.chat_endpoint import EndpointError, complete_chat
-from burnish.thinking import after_thinking
 from burnish.types import Prompt, Task
 
 log = logging.getLogger(__name__)

@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 from pydantic import PrivateAttr
 
-from burnish.classifying import classifier_inputs
+from burnish.chat.classifier_input import classifier_inputs
 from burnish.config.fields import Text
 from burnish.errors import UserError, first_line
 from burnish.rewards.builtin.base import BuiltinReward

@@ -1,0 +1,187 @@
+"""From a step's graded groups to each token's advantage."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby, pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from burnish.algorithms.algorithm import Algorithm
+from burnish.algorithms.estimators import whitened
+from burnish.algorithms.kl import estimate_kl
+from burnish.errors import BrokenPart
+from burnish.types import Episode, Group, Metrics, Scorer
+
+
+class Scorers(NamedTuple):
+    """Each is given only if its pass is needed."""
+
+    reference: Scorer | None = None
+    critic: Scorer | None = None
+    teacher: Scorer | None = None
+    learner: Scorer | None = None
+    """The policy, for its own log-probs before the step's first update."""
+
+
+@dataclass
+class ScoredEpisode:
+    """An episode to learn from. Each tensor has a value for each token that it sampled."""
+
+    group: int
+    sample: int
+    episode: Episode
+    sampler_logprob: Tensor
+    old_logprob: Tensor
+    advantage: Tensor
+    """In float64. The rest are float32."""
+    reference_logprob: Tensor | None = None
+    teacher_logprob: Tensor | None = None
+    value: Tensor | None = None
+    target: Tensor | None = None
+    """What the critic should have said: its value, plus the advantage before whitening."""
+
+
+def compute_advantages(
+    groups: Sequence[Group],
+    algorithm: Algorithm,
+    scorers: Scorers,
+    kl_coef: float,
+    minibatches: int = 1,
+    cap_timeouts: bool = False,
+) -> tuple[list[ScoredEpisode], Metrics]:
+    """Compute each token's advantage, and the other per-token inputs of the loss.
+
+    An episode with no reward is left out entirely. A masked one still counts in its group's
+    baseline. With `cap_timeouts`, no token of an episode that timed out has a positive advantage.
+    """
+    config, items = algorithm.config, list(_usable(groups, algorithm))
+
+    def score_old_policy(some: Sequence[ScoredEpisode]) -> None:
+        # Rounding depends on how sequences are packed, so pack them as the updates will.
+        for minibatch in split_minibatches(some, len(groups), minibatches):
+            _score(minibatch, "old_logprob", scorers.learner)
+
+    _score(items, "teacher_logprob", scorers.teacher)
+    _score(items, "value", scorers.critic)
+    if algorithm.kl_in_reward:
+        _score(items, "reference_logprob", scorers.reference)
+        score_old_policy(items)
+    for number, members in groupby(items, lambda item: item.group):
+        _estimate(list(members), groups[number], algorithm, kl_coef)
+    metrics = _metrics(items, algorithm)
+
+    items = [x for x in items if not (config.mask_truncated and x.episode.finish == "length")]
+    if config.whiten and items:
+        for item, advantage in zip(items, whitened([x.advantage for x in items]), strict=True):
+            item.advantage = advantage
+    if cap_timeouts and algorithm.needs_rewards:
+        # Even with the lowest reward, a critic, a KL term or a length penalty may favor it.
+        for item in items:
+            if item.episode.grade.timed_out:
+                item.advantage = item.advantage.clamp_max(0)
+    trained = [item for item in items if is_trained(item, algorithm)]
+    _score(trained, "reference_logprob", scorers.reference if algorithm.kl_in_loss else None)
+    if not algorithm.kl_in_reward:
+        score_old_policy(trained)
+    return items, metrics
+
+
+def split_minibatches(
+    items: Sequence[ScoredEpisode], groups: int, count: int
+) -> list[list[ScoredEpisode]]:
+    """Divide a step's episodes into at most `count` minibatches of whole, consecutive groups."""
+    edges = pairwise(groups * n // count for n in range(count + 1))
+    return [[x for x in items if start <= x.group < stop] for start, stop in edges if start < stop]
+
+
+def is_trained(item: ScoredEpisode, algorithm: Algorithm) -> bool:
+    return not algorithm.skips_flat or bool(item.advantage.any())
+
+
+def _usable(groups: Sequence[Group], algorithm: Algorithm) -> Iterator[ScoredEpisode]:
+    for number, group in enumerate(groups):
+        if algorithm.needs_greedy and group.greedy_reward is None:
+            continue
+        for sample, episode in enumerate(group.episodes):
+            judged = episode.grade.reward is not None or not algorithm.needs_rewards
+            if judged and episode.finish != "error":
+                sampled = torch.tensor([x for t in episode.trajectories for x in t.logprobs])
+                yield ScoredEpisode(number, sample, episode, sampled, sampled, sampled.double() * 0)
+
+
+def _score(items: Sequence[ScoredEpisode], field: str, scorer: Scorer | None) -> None:
+    if scorer and items:
+        scores = iter(scorer.score([t for item in items for t in item.episode.trajectories]))
+        for item in items:
+            setattr(
+                item, field, torch.cat([next(scores).logprob for _ in item.episode.trajectories])
+            )
+
+
+def _estimate(
+    members: list[ScoredEpisode], group: Group, algorithm: Algorithm, kl_coef: float
+) -> None:
+    token_rewards = []
+    for item in members:
+        rewards = torch.zeros_like(item.advantage)
+        if item.reference_logprob is not None:
+            rewards -= kl_coef * _kl(item, item.reference_logprob, algorithm)
+        rewards[-1] += item.episode.grade.reward or 0
+        token_rewards.append(rewards)
+
+    def column(field: str) -> list[Tensor]:
+        found = (getattr(item, field) for item in members)
+        return [values.double() for values in found if values is not None]
+
+    result = algorithm.estimator(
+        {
+            "rewards": torch.stack([rewards.sum() for rewards in token_rewards]),
+            "task_rewards": torch.tensor(
+                [x.episode.grade.reward or 0 for x in members], dtype=torch.float64
+            ),
+            "token_rewards": token_rewards,
+            "logprobs": column("sampler_logprob"),
+            "values": column("value"),
+            "teacher_logprobs": column("teacher_logprob"),
+            "greedy_reward": group.greedy_reward,
+        }
+    )
+    for item, advantage in zip(members, _checked(result, members, algorithm), strict=True):
+        item.advantage = advantage
+        if item.value is not None:
+            item.target = (item.value + advantage).float()
+
+
+def _checked(result: Any, members: list[ScoredEpisode], algorithm: Algorithm) -> list[Tensor]:
+    try:
+        advantages = [
+            torch.as_tensor(advantage, dtype=torch.float64).detach().expand_as(item.advantage)
+            for advantage, item in zip(result, members, strict=True)
+        ]
+    except (TypeError, ValueError, RuntimeError):
+        raise BrokenPart(
+            f"{algorithm.estimator.where} should return one advantage for each of the group's "
+            f"{len(members)} responses: a number, or a tensor with a value for each token."
+        ) from None
+    if not algorithm.estimator.is_builtin and not torch.cat(advantages).isfinite().all():
+        raise BrokenPart(
+            f"{algorithm.estimator.where} returned an advantage that is not finite, for the "
+            f"rewards {[item.episode.grade.reward for item in members]}."
+        )
+    return advantages
+
+
+def _kl(item: ScoredEpisode, reference: Tensor, algorithm: Algorithm) -> Tensor:
+    return estimate_kl(item.old_logprob, reference, algorithm.config).double()
+
+
+def _metrics(items: Sequence[ScoredEpisode], algorithm: Algorithm) -> Metrics:
+    gaps = {
+        "kl": [_kl(x, q, algorithm) for x in items if (q := x.reference_logprob) is not None],
+        "teacher_kl": [
+            x.sampler_logprob - q for x in items if (q := x.teacher_logprob) is not None
+        ],
+    }
+    return {name: torch.cat(found).mean().item() for name, found in gaps.items() if found}

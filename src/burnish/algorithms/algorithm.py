@@ -1,0 +1,119 @@
+"""An RL algorithm as its three functions. What they name decides what a step computes for them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from burnish.algorithms.loss_check import IndependenceCheck
+from burnish.config.algorithm import AlgorithmConfig, CriticConfig
+from burnish.errors import BrokenPart, UserError, did_you_mean, is_shortage
+from burnish.plugins.arguments import Signature
+from burnish.plugins.faults import fault_of
+from burnish.plugins.finding import Given, find
+
+_OFFERED = {
+    "estimator": (
+        "rewards task_rewards token_rewards logprobs values greedy_reward teacher_logprobs"
+    ),
+    "loss": "logprob old_logprob advantage entropy episode_mean",
+    "aggregation": "lengths longest",
+}
+_READS = {
+    "estimator": ("leave_one_out", "scale", "gamma", "lam"),
+    "loss": ("clip_low", "clip_high", "dual_clip"),
+}
+"""Keys that only reach a part through `config`."""
+_MODULES = {"estimator": "estimators", "loss": "losses", "aggregation": "aggregations"}
+
+
+class AlgorithmComponent:
+    def __init__(self, kind: str, config: AlgorithmConfig, given: Given) -> None:
+        self.name: str = getattr(config, kind)
+        self.is_builtin = ":" not in self.name
+        self.is_given = self.name in given
+        self.where = f"The {kind} `{self.name}`"
+        builtin = {self.name: f"burnish.algorithms.{_MODULES[kind]}:{self.name}"}
+        self.function = find(
+            self.name, f"algorithm.{kind}", given, builtin if self.is_builtin else {}
+        )
+        self._signature = Signature(self.function, self.where)
+        self.names = self._signature.names
+        self._always = {**({} if self.is_builtin else config.options), "config": config}
+        offered = [*_OFFERED[kind].split(), *self._always]
+        for name in self._signature.required:
+            if name not in offered:
+                raise UserError(
+                    f"{self.where} takes `{name}`, which is not offered, nor in "
+                    f"`algorithm.options`. {did_you_mean(name, offered)}"
+                )
+        preset = AlgorithmConfig(name=config.name)
+        for key in () if "config" in self.names else _READS.get(kind, ()):
+            if getattr(config, key) != getattr(preset, key):
+                raise UserError(
+                    f"`algorithm.{key}` would do nothing. {self.where} takes no `config`."
+                )
+
+    def __call__(self, offered: Mapping[str, Any]) -> Any:
+        try:
+            return self._signature.call({**self._always, **offered}, copies=False)
+        except Exception as error:
+            if self.is_builtin or is_shortage(error):
+                raise
+            fault = fault_of(error, self.where)
+            raise BrokenPart(f"{fault.message}\n{fault.traceback}") from error
+
+
+class Algorithm:
+    def __init__(self, config: AlgorithmConfig, critic: CriticConfig, given: Given) -> None:
+        self.config = config
+        self.estimator, self.loss, self.aggregation = (
+            AlgorithmComponent(k, config, given) for k in _OFFERED
+        )
+        self.parts = (self.estimator, self.loss, self.aggregation)
+        taken = {name for part in self.parts if not part.is_builtin for name in part.names}
+        if idle := config.options.keys() - taken:
+            raise UserError(f"`algorithm.options`: none of your functions takes `{min(idle)}`.")
+        if self.needs_teacher != bool(config.teacher):
+            raise UserError(
+                "`algorithm.teacher` goes with an estimator that takes `teacher_logprobs`."
+            )
+        if self.kl_in_reward and not {"rewards", "token_rewards"} & {*self.estimator.names}:
+            raise UserError(
+                f"{self.estimator.where} would not see a KL in the reward. Put it in the loss."
+            )
+        if not self.needs_rewards and (config.dynamic_sampling or config.overlong_buffer):
+            raise UserError(
+                f"{self.estimator.where} takes no rewards, so `algorithm.dynamic_sampling` should "
+                "be false, and `algorithm.overlong_buffer` null."
+            )
+        if not self.needs_critic and critic.model_dump() != CriticConfig().model_dump():
+            raise UserError("`critic` would do nothing: the estimator does not take `values`.")
+        self.loss_check = IndependenceCheck(self.loss, self.loss.where, done=self.loss.is_builtin)
+
+    @property
+    def needs_critic(self) -> bool:
+        return "values" in self.estimator.names
+
+    @property
+    def needs_teacher(self) -> bool:
+        return "teacher_logprobs" in self.estimator.names
+
+    @property
+    def needs_greedy(self) -> bool:
+        return "greedy_reward" in self.estimator.names
+
+    @property
+    def needs_rewards(self) -> bool:
+        return bool({"rewards", "task_rewards", "token_rewards"}.intersection(self.estimator.names))
+
+    @property
+    def kl_in_loss(self) -> bool:
+        return bool(self.config.kl_coef) and self.config.kl_in == "loss"
+
+    @property
+    def kl_in_reward(self) -> bool:
+        return bool(self.config.kl_coef) and self.config.kl_in == "reward"
+
+    @property
+    def skips_flat(self) -> bool:
+        """Whether an episode with no advantage is known to have no gradient."""
+        return self.loss.is_builtin and not self.kl_in_loss and not self.config.entropy_coef

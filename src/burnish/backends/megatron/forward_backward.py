@@ -1,0 +1,146 @@
+"""Micro-batches through Megatron's schedules, with Burnish's head at the end.
+
+The head's collectives are exact adjoints (`distributed/collectives.py`), so a loss counts once
+for each rank
+that has it. Megatron then averages over micro-batches and over data and context ranks.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import torch
+from megatron.core import tensor_parallel
+from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.utils import unwrap_model
+from torch import Tensor
+
+from burnish.backends.megatron.packing import PackedSequences, pack
+from burnish.backends.megatron.weights import MegatronWeights
+from burnish.distributed.micro_batch import MicroBatch
+from burnish.distributed.parallel_dims import ParallelDims
+from burnish.distributed.pipeline_transfer import Direction
+from burnish.distributed.vocab_parallel import VocabParallelHead
+from burnish.learner.forward_backward import ParallelForwardBackward
+from burnish.model.head import LogProbHead
+from burnish.model.network import Network
+from burnish.model.value_head import ValueHead
+from burnish.types import Scores
+
+_QUANTISED_MULTIPLE = 32
+"""Of the rows of a product in FP8 or FP4."""
+
+
+class MegatronForwardBackward(ParallelForwardBackward):
+    weights: MegatronWeights
+
+    def __init__(
+        self,
+        network: Network,
+        weights: MegatronWeights,
+        grid: ParallelDims,
+        chunks: Sequence[Any],
+        traffic: Counter[Direction],
+    ) -> None:
+        """The network has only shapes. Bytes that leave this stage are added to `traffic`."""
+        super().__init__(network, weights, grid)
+        self._chunks, self._config, self._traffic = list(chunks), chunks[0].config, traffic
+        self._embedding: Any = network.module.get_input_embeddings()
+        self._may_recompute = self._config.recompute_granularity is None
+
+    def run(self, micro_batches: Iterable[MicroBatch]) -> None:
+        batches, config = list(micro_batches), self._config
+        if not batches:
+            return
+        multiple = self._grid.tensor.size if config.sequence_parallel else 1
+        multiple *= _QUANTISED_MULTIPLE if config.fp8 or config.fp4 else 1
+        work = [(batch, pack(batch.tree, self._grid.context, multiple)) for batch in batches]
+        iterators = [iter(work) for _ in self._chunks]
+        layout = self._grid.layout
+        self.loss_scale = len(work) * layout.data / layout.tensor
+        with self.weights.shelf.using():
+            get_forward_backward_func()(
+                forward_step_func=self._forward,
+                data_iterator=iterators,
+                model=self._chunks,
+                num_microbatches=len(work),
+                seq_length=max(packed.bounds[-1] for _, packed in work),
+                micro_batch_size=1,
+                forward_only=not torch.is_grad_enabled(),
+            )
+
+    def _forward(
+        self, work: Iterator[tuple[MicroBatch, PackedSequences]], chunk: Any
+    ) -> tuple[Tensor, Callable[[Tensor], Any]]:
+        (batch, packed), model, config = next(work), unwrap_model(chunk), self._config
+        if self._may_recompute:
+            config.recompute_granularity = "full" if batch.recompute else None
+        tokens, positions = (self.network.ids([x]) for x in (packed.tokens, packed.positions))
+        bounds = self.network.ids(packed.bounds).int()
+        longest = max(stop - start for start, stop in pairwise(packed.bounds))
+        hidden = chunk(
+            tokens,
+            positions,
+            None,
+            decoder_input=self._embed(model, tokens, positions) if model.pre_process else None,
+            packed_seq_params=PackedSeqParams(
+                "thd", bounds, bounds, bounds, bounds, longest, longest
+            ),
+            output_processor=lambda hidden_states, **_: hidden_states,
+        )
+        self._traffic["forward"] += hidden.nbytes * (not model.post_process)
+        self._traffic["backward"] += hidden.nbytes * (
+            hidden.requires_grad and not model.pre_process
+        )
+        return hidden, partial(self._finish, model, batch, packed)
+
+    def _embed(self, model: Any, tokens: Tensor, positions: Tensor) -> Tensor:
+        """As in `transformers`, the padding token's row gets no gradient from this."""
+        hidden, pad = model.embedding(tokens, positions), self._embedding.padding_idx
+        if pad is None:
+            return hidden
+        own = self._grid.tensor.own(tokens[0], 0) if self._config.sequence_parallel else tokens[0]
+        return torch.where((own == pad)[:, None, None], hidden.detach(), hidden)
+
+    def _finish(
+        self, model: Any, batch: MicroBatch, packed: PackedSequences, hidden: Tensor
+    ) -> tuple[Tensor, Tensor, dict[str, Any]]:
+        """Megatron's form of a loss: a sum, the count to divide it by, and what to log."""
+        loss = batch.finish(self._score_rows(model, batch, packed, hidden))
+        one = torch.ones((), dtype=torch.int, device=hidden.device)
+        return hidden.new_zeros(()) if loss is None else loss, one, {}
+
+    def _score_rows(
+        self, model: Any, batch: MicroBatch, packed: PackedSequences, hidden: Tensor
+    ) -> Scores:
+        """Each context rank scores its own tokens. All get every score, since a loss may need an
+        example's."""
+        if self._config.sequence_parallel:
+            hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden)
+        else:
+            hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden)
+        ids, count = self.network.ids, len(batch.sources)
+        own = [n for n, source in enumerate(batch.sources) if source in packed.rows]
+        # One more, which is thrown away, so that a rank with none still has a backward pass.
+        rows = ids([*(packed.rows[batch.sources[n]] for n in own), 0])
+        targets = ids([*(batch.targets[n] for n in own), 0])
+        with self.network.computing():
+            features = hidden[:, 0].index_select(0, rows).float()
+            scores = torch.stack(self._head(model).score(features, targets, batch.distribution))
+        spread = scores.new_zeros(2, count + 1).index_copy(1, ids([*own, count]), scores)
+        return Scores(*self._grid.context.sum(spread)[:, :count])
+
+    def _head(self, model: Any) -> LogProbHead:
+        if layer := getattr(model, "score", None):
+            each = map(tensor_parallel.copy_to_tensor_model_parallel_region, layer.parameters())
+            return ValueHead(*(x.float() for x in each))
+        tied = model.share_embeddings_and_output_weights
+        weight = model.shared_embedding_or_output_weight() if tied else model.output_layer.weight
+        axis, total = self._grid.tensor, self._embedding.num_embeddings
+        if axis.size == 1:
+            return LogProbHead(weight.float())
+        own = axis.chunk(total)  # the rest is padding
+        return VocabParallelHead(weight[: own.stop - own.start].float(), axis=axis, total=total)

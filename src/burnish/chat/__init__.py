@@ -1,0 +1,1 @@
+"""Chat formats: templates, reasoning blocks and tool calls."""

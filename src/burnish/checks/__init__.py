@@ -1,0 +1,1 @@
+"""Start-up checks that compare a fast or parallel path with the plain one."""

@@ -1,0 +1,140 @@
+"""An engine's process, which a worker starts on its own node and which ends when the worker does.
+
+An engine's routes let any caller replace the weights, so it listens only on the loopback. The
+run's requests reach it through the worker: see `EngineProcess.request`.
+"""
+
+import asyncio
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+
+import httpx
+
+from burnish.distributed.rendezvous import LOOPBACK
+from burnish.errors import UserError
+from burnish.inference.engines.client import CONNECTION_LIMITS
+from burnish.redaction import redact, remember_secrets
+
+_KEEPER = Path(__file__).with_name("keeper.py")
+_LINES_SHOWN = 15
+_LOG_SECONDS = 2
+
+
+class ForwardedRequest(NamedTuple):
+    method: str
+    path: str
+    headers: Mapping[str, str]
+    content: bytes
+    timeout: Mapping[str, float | None]
+
+
+class EngineProcess:
+    def __init__(
+        self,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        rendezvous_variable: str | None,
+        log: Path,
+    ) -> None:
+        """Start the engine on a free loopback port.
+
+        If the engine has a `rendezvous_variable`, that is set to a private file, where its own
+        ranks then find each other without opening a port.
+        """
+        if not (program := find_program(command[0])):
+            raise UserError(
+                f"There is no `{command[0]}` on {socket.gethostname()}. Install the engine, or "
+                "give its `engine.command`, or attach to a running one with `engine.urls`."
+            )
+        port = free_port(LOOPBACK)
+        self._url, self._log = f"http://{LOOPBACK}:{port}", log
+        self._scratch = TemporaryDirectory(prefix="burnish-")
+        self._http = httpx.AsyncClient(
+            base_url=self._url, limits=CONNECTION_LIMITS, trust_env=False, verify=False
+        )
+        self._requests: dict[int, asyncio.Task[Any]] = {}
+        if rendezvous_variable:
+            environment = {**environment, rendezvous_variable: f"file://{self._scratch.name}/store"}
+        remember_secrets([list(command), dict(environment)])  # engines print their arguments
+        log.parent.mkdir(exist_ok=True)
+        whole = [program, *command[1:], "--host", LOOPBACK, "--port", str(port)]
+        self._keeper = subprocess.Popen(
+            [sys.executable, "-I", _KEEPER, *whole],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env={**os.environ, **environment},
+            start_new_session=True,
+            encoding="utf-8",
+            errors="replace",
+        )
+        self._logging = threading.Thread(target=self._write_log, name="burnish-log", daemon=True)
+        self._logging.start()
+
+    def url(self) -> str:
+        """Return the engine's URL, which is valid only on this node."""
+        return self._url
+
+    async def request(self, number: int, request: ForwardedRequest) -> tuple[int, bytes]:
+        """Send a request to the engine, and return the response's status and body."""
+        self._requests[number] = task = asyncio.create_task(
+            self._http.request(
+                request.method,
+                request.path,
+                headers=request.headers,
+                content=request.content,
+                timeout=httpx.Timeout(**request.timeout),
+            )
+        )
+        try:
+            response = await task
+        finally:
+            del self._requests[number]
+        return response.status_code, response.content
+
+    async def cancel(self, number: int) -> None:
+        """Close a request's connection, which makes the engine stop working on it."""
+        if task := self._requests.get(number):
+            task.cancel()
+
+    def why_ended(self) -> str | None:
+        if (status := self._keeper.poll()) is None:
+            return None
+        self._logging.join(_LOG_SECONDS)
+        lines = self._log.read_text(encoding="utf-8", errors="replace").splitlines()
+        return "\n".join(
+            [f"it ended with status {status}. {self._log} ends:", *lines[-_LINES_SHOWN:]]
+        )
+
+    def stop(self) -> None:
+        assert self._keeper.stdin
+        self._keeper.stdin.close()
+        self._keeper.wait()
+        self._logging.join(_LOG_SECONDS)
+        self._scratch.cleanup()
+
+    def _write_log(self) -> None:
+        assert self._keeper.stdout
+        with self._keeper.stdout, self._log.open("a", encoding="utf-8", buffering=1) as file:
+            for line in self._keeper.stdout:
+                file.write(redact(line))
+
+
+def find_program(name: str) -> str | None:
+    """Look for a program beside this Python interpreter, and then on the PATH."""
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get('PATH', '')}"
+    return shutil.which(os.path.expanduser(name), path=path)  # noqa: PTH111  # keeps a leading ./
+
+
+def free_port(address: str) -> int:
+    with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as probe:
+        probe.bind((address, 0))
+        return probe.getsockname()[1]

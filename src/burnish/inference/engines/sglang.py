@@ -1,0 +1,108 @@
+"""SGLang, as of 1.0."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+
+from burnish.inference.engines.protocol import (
+    EngineLaunchSpec,
+    GenerationRequest,
+    HttpRequest,
+    TensorSpec,
+    TransferGroup,
+)
+
+
+class Sglang:
+    title = "SGLang"
+    command: tuple[str, ...] = ("python", "-m", "sglang.launch_server")
+    environment: Mapping[str, str] = MappingProxyType({"SGLANG_HOST_IP": "127.0.0.1"})
+    pause, resume = (
+        HttpRequest("/pause_generation", {"mode": "abort"}),
+        HttpRequest("/continue_generation"),
+    )
+    reset_cache = HttpRequest("/flush_cache?timeout=30")
+    sleep, wake = (
+        HttpRequest("/release_memory_occupation"),
+        HttpRequest("/resume_memory_occupation"),
+    )
+    begin_update, end_update = (
+        HttpRequest("/begin_weight_update"),
+        HttpRequest("/end_weight_update"),
+    )
+
+    def rendezvous_variable(self, arguments: Sequence[str]) -> str | None:
+        # Its data-parallel replicas each need a rendezvous, so they could not share one file.
+        replicated = any(x.startswith(("--dp", "--data-parallel")) for x in arguments)
+        return None if replicated else "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"
+
+    def flags(self, launch: EngineLaunchSpec) -> dict[str, Any]:
+        rank = launch.lora.rank
+        return {
+            "model-path": launch.model,
+            "revision": launch.revision,
+            "trust-remote-code": launch.trust_remote_code,
+            "load-format": "safetensors",
+            "dtype": launch.dtype,
+            "device": None if launch.gpus else "cpu",
+            "tp-size": launch.gpus or None,
+            "sampling-defaults": "openai",
+            "enable-memory-saver": launch.sleeps,
+            "enable-weights-cpu-backup": launch.sleeps,  # else frozen weights would not wake
+            "mem-fraction-static": 0.5 if launch.sleeps else None,
+            "enable-lora": bool(rank),
+            "max-lora-rank": rank,
+            "lora-target-modules": rank and (list(launch.lora.targets) or "all"),
+        }
+
+    def ask(self, asking: GenerationRequest) -> HttpRequest:
+        parameters = {
+            "max_new_tokens": asking.limit,
+            "sampling_seed": asking.seed,
+            "temperature": asking.sampling.distribution.temperature,
+            "top_p": 1.0,  # an attached server may have the model's own defaults
+            "top_k": -1,
+            "min_p": 0.0,
+            "repetition_penalty": 1.0,
+            "stop": asking.sampling.stop,
+            "stop_token_ids": asking.end_tokens,
+            "skip_special_tokens": False,
+            "no_stop_trim": True,
+        }
+        body = {
+            **({"lora_path": asking.adapter} if asking.adapter else {}),
+            "input_ids": asking.prompt_ids,
+            "sampling_params": parameters,
+            "return_logprob": True,
+        }
+        return HttpRequest("/generate", body)
+
+    def read(self, reply: Any) -> tuple[Sequence[int], Sequence[float]]:
+        sampled = reply["meta_info"].get("output_token_logprobs") or []
+        return [entry[1] for entry in sampled], [entry[0] for entry in sampled]
+
+    def load_weights(self, folder: Path) -> HttpRequest:
+        return HttpRequest("/update_weights_from_disk", {"model_path": str(folder)})
+
+    def load_adapter(self, name: str, folder: Path) -> HttpRequest:
+        return HttpRequest("/load_lora_adapter", {"lora_name": name, "lora_path": str(folder)})
+
+    def unload_adapter(self, name: str) -> HttpRequest:
+        return HttpRequest("/unload_lora_adapter", {"lora_name": name})
+
+    def join_group(self, group: TransferGroup) -> HttpRequest:
+        body = {
+            "master_address": group.address,
+            "master_port": group.port,
+            "rank_offset": 1,
+            "world_size": group.size,
+            "group_name": group.name,
+            "backend": group.backend,
+        }
+        return HttpRequest("/init_weights_update_group", body)
+
+    def receive(self, group: TransferGroup, tensors: Sequence[TensorSpec]) -> HttpRequest:
+        names, dtypes, shapes = zip(*tensors, strict=True)
+        body = {"names": names, "dtypes": dtypes, "shapes": shapes, "group_name": group.name}
+        return HttpRequest("/update_weights_from_distributed", body)

@@ -1,0 +1,1 @@
+"""Faster stand-ins for plain PyTorch paths. `checks/kernels.py` decides which of them run."""

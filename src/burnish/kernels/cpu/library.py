@@ -1,0 +1,103 @@
+"""Building the C files, and their structs as Python sees them."""
+
+import ctypes
+import platform
+import shutil
+import subprocess
+import tempfile
+from ctypes import POINTER, Structure, c_float, c_int64, c_void_p
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from burnish.model.kv_cache import PAGE
+
+FLAGS = ("-O3", "-march=native", "-fopenmp", "-ffp-contract=fast", "-fno-trapping-math")
+
+
+def _fields(kind: type, names: str) -> list[tuple[str, type]]:
+    return [(name, kind) for name in names.split()]
+
+
+class CLinear(Structure):
+    _fields_ = _fields(c_void_p, "panels bias") + _fields(c_int64, "depth width")
+
+
+class CBatch(Structure):
+    _fields_ = (
+        *_fields(c_void_p, "slots prompt_lengths prompt_pages lengths row_pages newest"),
+        *_fields(c_int64, "prompt_width row_width rows threads"),
+    )
+
+
+class CAttention(Structure):
+    _fields_ = (
+        *_fields(c_void_p, "keys values sinks earliest"),
+        *_fields(c_int64, "heads kv_heads places dim value_dim"),
+        *_fields(c_float, "scale softcap"),
+    )
+
+
+class CNorm(Structure):
+    _fields_ = (("gain", c_void_p), ("eps", c_float))
+
+
+class CLayerWeights(Structure):
+    _fields_ = (("linears", CLinear * 7), ("norms", CNorm * 4))
+
+
+class CTree(Structure):
+    _fields_ = (
+        *_fields(c_void_p, "query key value sinks out lse positions reach earliest"),
+        *_fields(c_int64, "tokens heads kv_heads dim value_dim threads"),
+        ("scale", c_float),
+    )
+
+
+def can_build() -> bool:
+    """Only with gcc, whose OpenMP is torch's own on Linux: two pools of threads would fight."""
+    return platform.system() == "Linux" and shutil.which("gcc") is not None
+
+
+def library() -> ctypes.CDLL:
+    return _build(FLAGS)
+
+
+def panel_width() -> int:
+    """The columns that the kernels take at once. It follows the processor's vectors."""
+    return c_int64.in_dll(library(), "panel_width").value
+
+
+@cache
+def _build(flags: tuple[str, ...]) -> ctypes.CDLL:
+    """Anew in each process, in a second or two, so no copy is stale or another machine's."""
+    source = str(Path(__file__).with_name("library.c"))
+    with tempfile.TemporaryDirectory() as folder:
+        target = str(Path(folder, "kernels.so"))
+        command = ["gcc", *flags, f"-DPAGE={PAGE}", "-shared", "-fPIC", source, "-lm", "-o", target]
+        result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        if result.returncode:
+            raise RuntimeError(f"gcc failed: {' '.join(result.stderr.split())[:200]}")
+        built = ctypes.CDLL(target)
+    signatures: dict[str, list[Any]] = {
+        "product": [POINTER(CLinear), c_void_p, c_void_p, c_int64, c_int64],
+        "attend": [POINTER(CBatch), POINTER(CAttention), c_void_p, c_void_p],
+        "layer": [POINTER(CLayerWeights), POINTER(CBatch), POINTER(CAttention), *[c_void_p] * 7],
+        "tree_forward": [POINTER(CTree)],
+        "tree_backward": [POINTER(CTree), c_int64, *[c_void_p] * 5],
+    }
+    for name, arguments in signatures.items():
+        getattr(built, name).argtypes = arguments
+    return built
+
+
+def address(x: Tensor | None) -> int | None:
+    """For C, which would read any other tensor as garbage, or past its end. Keep `x` alive."""
+    if x is None:
+        return None
+    if x.dtype is not torch.float32 or not x.is_cpu or not x.is_contiguous():
+        raise TypeError("the C kernels take only contiguous float32 tensors on the CPU")
+    return x.data_ptr()

@@ -1,0 +1,148 @@
+"""The log-prob head, with all that follows the matrix product fused into one reading of it.
+
+The product comes out in float32. In bfloat16, a logit near 20 would be rounded to an eighth.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from burnish.kernels.gpu.tiles import HIDDEN, capped
+from burnish.model.device import computing_dtype
+from burnish.model.head import LogProbHead, Recall
+from burnish.types import Distribution, Scores
+
+_BLOCK = 4096
+
+
+@dataclass(frozen=True)
+class FusedHead(LogProbHead):
+    """For a head that has a weight. Top-p and top-k need a ranking, and take the plain path."""
+
+    def multiply(self, features: Tensor, out: Tensor | None = None) -> Tensor:
+        assert self.weight is not None
+        dtype = computing_dtype(features.device)
+        product = _product(features.to(dtype), self.weight.to(dtype).T, self.bias)
+        return product if out is None else out.copy_(product)
+
+    def score(
+        self,
+        features: Tensor,
+        targets: Tensor,
+        distribution: Distribution,
+        chunk: int | None = None,
+        recall: Recall | None = None,
+    ) -> Scores:
+        if distribution.top_k is not None or distribution.top_p < 1:
+            return super().score(features, targets, distribution, chunk, recall)
+        assert self.weight is not None
+        constants = {
+            "SCALE": self.scale,
+            "CAP": self.softcap,
+            "VOCABULARY": len(self.weight),
+            "BLOCK": min(_BLOCK, triton.next_power_of_2(len(self.weight))),
+            "num_warps": 8,
+        }
+        plan = (self.chunks(features, chunk), 1 / (distribution.temperature or 1), constants)
+        return Scores(*_Score.apply(features, self.weight, self.bias, targets, plan))
+
+
+def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    """In float32, from two matrices of one dtype."""
+    with torch.autocast(left.device.type, enabled=False):
+        if left.is_cpu or left.dtype == torch.float32:  # a CPU's `mm` takes no `out_dtype`
+            product = left.float() @ right.float()
+        else:
+            product = torch.mm(left, right, out_dtype=torch.float32)
+    return product if bias is None else product.add_(bias)
+
+
+class _Score(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, features: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, plan: Any
+    ) -> tuple[Tensor, Tensor]:
+        chunks, sharpness, constants = ctx.plan = plan
+        dtype = computing_dtype(features.device)
+        features, weight = features.to(dtype), weight.to(dtype)
+        results = [targets.new_empty(len(targets), dtype=torch.float32) for _ in range(3)]
+        for rows in chunks:
+            products = _product(features[rows], weight.T, bias)
+            mine = (x[rows] for x in (targets, *results))
+            _forward[len(products),](products, *mine, sharpness, **constants)
+        logprob, entropy, lse = results
+        ctx.save_for_backward(features, weight, bias, targets, entropy, lse)
+        return logprob, entropy
+
+    @staticmethod
+    def backward(ctx: Any, of_logprob: Tensor, of_entropy: Tensor) -> tuple[Tensor | None, ...]:
+        features, weight, bias, *by_row = ctx.saved_tensors
+        by_row += [of_logprob.contiguous(), of_entropy.contiguous()]
+        chunks, sharpness, constants = ctx.plan
+        of_features = torch.empty_like(features, dtype=torch.float32)
+        of_weight, of_bias = (
+            torch.zeros_like(x, dtype=torch.float32) if needed else None
+            for x, needed in zip((weight, bias), ctx.needs_input_grad[1:3], strict=True)
+        )
+        for rows in chunks:
+            products = _product(features[rows], weight.T, bias)
+            grad = torch.empty_like(products, dtype=weight.dtype)
+            mine = (x[rows] for x in by_row)
+            _backward[len(grad),](products, grad, *mine, sharpness, **constants)
+            of_features[rows] = _product(grad, weight)
+            if of_weight is not None:
+                of_weight += _product(grad.T, features[rows])
+            if of_bias is not None:
+                of_bias += grad.sum(0, dtype=torch.float32)
+        return of_features, of_weight, of_bias, None, None
+
+
+# fmt: off
+@triton.jit
+def _forward(
+    products, targets, logprob, entropy, lse, sharpness,
+    SCALE: tl.constexpr, CAP: tl.constexpr, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr,
+):
+    """With z the logits and w = exp(z - top): entropy = log(sum w) - sum w (z - top) / sum w."""
+    row = tl.program_id(0)
+    products += row.to(tl.int64) * VOCABULARY
+    picked = capped(tl.load(products + tl.load(targets + row)) * SCALE, CAP) * sharpness
+    top, weight, moment = picked, tl.zeros((), tl.float32), tl.zeros((), tl.float32)
+    for first in range(0, VOCABULARY, BLOCK):
+        tokens = first + tl.arange(0, BLOCK)
+        z = capped(tl.load(products + tokens, tokens < VOCABULARY, other=0.0) * SCALE, CAP)
+        z = tl.where(tokens < VOCABULARY, z * sharpness, HIDDEN)
+        new_top = tl.maximum(top, tl.max(z, 0))
+        w, fade = tl.exp(z - new_top), tl.exp(top - new_top)
+        moment = fade * (moment + weight * (top - new_top)) + tl.sum(w * (z - new_top), 0)
+        top, weight = new_top, fade * weight + tl.sum(w, 0)
+    tl.store(logprob + row, picked - top - tl.log(weight))
+    tl.store(entropy + row, tl.log(weight) - moment / weight)
+    tl.store(lse + row, top + tl.log(weight))
+
+
+@triton.jit
+def _backward(
+    products, grad, targets, entropy, lse, of_logprob, of_entropy, sharpness,
+    SCALE: tl.constexpr, CAP: tl.constexpr, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr,
+):
+    """d logprob / dz = onehot - p, and d entropy / dz = -p (log p + entropy)."""
+    row = tl.program_id(0)
+    start = row.to(tl.int64) * VOCABULARY
+    target, spread, total = tl.load(targets + row), tl.load(entropy + row), tl.load(lse + row)
+    push, entropy_push = tl.load(of_logprob + row), tl.load(of_entropy + row)
+    for first in range(0, VOCABULARY, BLOCK):
+        tokens = first + tl.arange(0, BLOCK)
+        z = capped(tl.load(products + start + tokens, tokens < VOCABULARY, other=0.0) * SCALE, CAP)
+        logp = tl.where(tokens < VOCABULARY, z * sharpness - total, 0.0)
+        slope = tl.where(tokens == target, push, 0.0)
+        slope -= tl.exp(logp) * (push + entropy_push * (logp + spread))
+        slope *= sharpness * SCALE
+        if CAP is not None:
+            slope *= 1 - z * z / (CAP * CAP)
+        tl.store(grad + start + tokens, slope.to(grad.dtype.element_ty), tokens < VOCABULARY)
+# fmt: on

@@ -1,0 +1,217 @@
+"""Flash attention over a packed tree, forward and backward.
+
+The row is cut into blocks whatever its segments are, and each block of queries visits only the
+blocks of keys that it can see. No prefix is copied, and no sum is atomic.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from burnish.kernels.flash import AttentionInputs, FlashLayout, VisibilityRanges
+from burnish.kernels.gpu.tiles import (
+    HIDDEN,
+    absorb,
+    capped,
+    dot,
+    load_lines,
+    shape_constants,
+    store_lines,
+)
+from burnish.model.attention_interface import AttentionMaskRule, AttentionSpec
+from burnish.model.prefix_tree import PrefixTree
+
+
+class Visits(NamedTuple):
+    """Both [blocks, 1 + blocks]: for each block, how many others it visits, then which."""
+
+    key_blocks: Tensor
+    query_blocks: Tensor
+
+
+class TritonTreeLayout(FlashLayout):
+    def __init__(self, tree: PrefixTree, device: torch.device) -> None:
+        super().__init__(tree, device)
+        self._visits: dict[tuple[AttentionMaskRule, int], Visits] = {}
+
+    def forward(
+        self, inputs: AttentionInputs, layer: AttentionSpec, out: Tensor, lse: Tensor
+    ) -> None:
+        sight, visits, constants = self._prepare(inputs, layer)
+        _forward[len(visits.key_blocks), len(lse)](
+            *inputs, layer.sinks, out, lse, *sight, visits.key_blocks, len(out), **constants
+        )
+
+    def backward(
+        self,
+        inputs: AttentionInputs,
+        layer: AttentionSpec,
+        out: Tensor,
+        lse: Tensor,
+        grad: Tensor,
+        pull: Tensor,
+    ) -> AttentionInputs:
+        sight, visits, constants = self._prepare(inputs, layer)
+        grads, blocks = AttentionInputs(*map(torch.empty_like, inputs)), len(visits.key_blocks)
+        common = (*inputs, grad, lse, pull, *sight)
+        _backward_queries[blocks, len(lse)](
+            *common, out, grads.query, visits.key_blocks, len(out), **constants
+        )
+        _backward_keys[blocks, inputs.key.shape[1]](
+            *common, grads.key, grads.value, visits.query_blocks, len(out), **constants
+        )
+        return grads
+
+    def _prepare(
+        self, inputs: AttentionInputs, layer: AttentionSpec
+    ) -> tuple[VisibilityRanges, Visits, dict[str, Any]]:
+        sight = self.sight(layer.rule)
+        _, kv_heads, value_dim = inputs.value.shape
+        constants = shape_constants(inputs.query, kv_heads, value_dim, layer.scoring)
+        kind = (layer.rule, constants["BLOCK"])
+        if kind not in self._visits:
+            self._visits[kind] = _plan_visits(sight, constants["BLOCK"])
+        return sight, self._visits[kind], constants
+
+
+def _plan_visits(sight: VisibilityRanges, block: int) -> Visits:
+    tokens, device = len(sight.reach), sight.reach.device
+    firsts = torch.arange(0, tokens, block, device=device)
+    inside = (firsts[:, None] + torch.arange(block, device=device)).clamp_max(tokens - 1)
+    sees = (firsts <= firsts[:, None]) & (firsts[:, None] < sight.reach[inside].amax(1))
+    sees &= sight.earliest[inside].amin(1, keepdim=True) <= sight.positions[inside].amax(1)
+    return Visits(_listed(sees), _listed(sees.T))
+
+
+def _listed(chosen: Tensor) -> Tensor:
+    order = chosen.int().argsort(dim=1, descending=True, stable=True)
+    return torch.cat([chosen.sum(1, keepdim=True), order], 1).int().contiguous()
+
+
+# fmt: off
+@triton.jit
+def _lines(tensor, places, head, tokens, HEADS: tl.constexpr, DIM: tl.constexpr, PAD: tl.constexpr):
+    starts = tensor + (places.to(tl.int64) * HEADS + head) * DIM
+    return load_lines(starts, places < tokens, DIM, PAD)
+
+
+@triton.jit
+def _visible(queries, keys, positions, reach, earliest, tokens):
+    """`queries` and `keys` are places in the row, shaped to broadcast together."""
+    in_path = (keys <= queries) & (queries < tl.load(reach + keys, keys < tokens, other=0))
+    first = tl.load(earliest + queries, queries < tokens, other=0)
+    return in_path & (first <= tl.load(positions + keys, keys < tokens, other=0))
+
+
+@triton.jit
+def _slopes(scores, visible, lse, pull, pushes, SCALE: tl.constexpr, CAP: tl.constexpr):
+    """The attention's weights, and the gradient at q.k. `pushes` is the gradient at the weights."""
+    shares = tl.exp(tl.where(visible, scores - lse, HIDDEN))
+    slopes = shares * (pushes - pull) * SCALE
+    if CAP is not None:
+        slopes *= 1 - scores * scores / (CAP * CAP)
+    return shares, slopes
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _forward(
+    query, key, value, sinks, result, lse, positions, reach, earliest, key_blocks, tokens,
+    SCALE: tl.constexpr, CAP: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr, V_DIM: tl.constexpr, PAD: tl.constexpr, V_PAD: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    block, head = tl.program_id(0), tl.program_id(1)
+    kv_head = head // (HEADS // KV_HEADS)
+    queries = block * BLOCK + tl.arange(0, BLOCK)
+    q = _lines(query, queries, head, tokens, HEADS, DIM, PAD)
+    out = tl.zeros((BLOCK, V_PAD), tl.float32)
+    weight = tl.zeros((BLOCK,), tl.float32)
+    top = weight + HIDDEN
+    if sinks is not None:
+        top, weight = weight + tl.load(sinks + head).to(tl.float32), weight + 1
+    listed = key_blocks + block * (1 + tl.num_programs(0))
+    for n in range(tl.load(listed)):
+        keys = tl.load(listed + 1 + n) * BLOCK + tl.arange(0, BLOCK)
+        k = _lines(key, keys, kv_head, tokens, KV_HEADS, DIM, PAD)
+        v = _lines(value, keys, kv_head, tokens, KV_HEADS, V_DIM, V_PAD)
+        scores = capped(dot(q, tl.trans(k)) * SCALE, CAP)
+        visible = _visible(queries[:, None], keys[None, :], positions, reach, earliest, tokens)
+        out, top, weight = absorb(out, top, weight, scores, visible, v)
+    present = queries < tokens
+    weight = tl.where(present, weight, 1.0)
+    starts = result + (queries.to(tl.int64) * HEADS + head) * V_DIM
+    store_lines(starts, present, out / weight[:, None], V_DIM, V_PAD)
+    tl.store(lse + head * tokens + queries, top + tl.log(weight), present)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _backward_queries(
+    query, key, value, grad, lse, pull, positions, reach, earliest, result, of_query, key_blocks,
+    tokens,
+    SCALE: tl.constexpr, CAP: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr, V_DIM: tl.constexpr, PAD: tl.constexpr, V_PAD: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """Also fills `pull` with each query's grad . result, for `_backward_keys`."""
+    block, head = tl.program_id(0), tl.program_id(1)
+    kv_head = head // (HEADS // KV_HEADS)
+    queries = block * BLOCK + tl.arange(0, BLOCK)
+    present = queries < tokens
+    q = _lines(query, queries, head, tokens, HEADS, DIM, PAD)
+    g = _lines(grad, queries, head, tokens, HEADS, V_DIM, V_PAD)
+    out = _lines(result, queries, head, tokens, HEADS, V_DIM, V_PAD)
+    pulls = tl.sum(g.to(tl.float32) * out.to(tl.float32), 1)
+    tl.store(pull + head * tokens + queries, pulls, present)
+    totals = tl.load(lse + head * tokens + queries, present, other=0.0)
+    of_q = tl.zeros((BLOCK, PAD), tl.float32)
+    listed = key_blocks + block * (1 + tl.num_programs(0))
+    for n in range(tl.load(listed)):
+        keys = tl.load(listed + 1 + n) * BLOCK + tl.arange(0, BLOCK)
+        k = _lines(key, keys, kv_head, tokens, KV_HEADS, DIM, PAD)
+        v = _lines(value, keys, kv_head, tokens, KV_HEADS, V_DIM, V_PAD)
+        scores = capped(dot(q, tl.trans(k)) * SCALE, CAP)
+        visible = _visible(queries[:, None], keys[None, :], positions, reach, earliest, tokens)
+        pushes = dot(g, tl.trans(v))
+        _, slopes = _slopes(scores, visible, totals[:, None], pulls[:, None], pushes, SCALE, CAP)
+        of_q += dot(slopes, k)
+    store_lines(of_query + (queries.to(tl.int64) * HEADS + head) * DIM, present, of_q, DIM, PAD)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _backward_keys(
+    query, key, value, grad, lse, pull, positions, reach, earliest, of_key, of_value, query_blocks,
+    tokens,
+    SCALE: tl.constexpr, CAP: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr, V_DIM: tl.constexpr, PAD: tl.constexpr, V_PAD: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """Its tiles are [keys, queries]."""
+    block, kv_head = tl.program_id(0), tl.program_id(1)
+    keys = block * BLOCK + tl.arange(0, BLOCK)
+    k = _lines(key, keys, kv_head, tokens, KV_HEADS, DIM, PAD)
+    v = _lines(value, keys, kv_head, tokens, KV_HEADS, V_DIM, V_PAD)
+    of_k = tl.zeros((BLOCK, PAD), tl.float32)
+    of_v = tl.zeros((BLOCK, V_PAD), tl.float32)
+    listed = query_blocks + block * (1 + tl.num_programs(0))
+    for sharer in range(HEADS // KV_HEADS):
+        head = kv_head * (HEADS // KV_HEADS) + sharer
+        for n in range(tl.load(listed)):
+            queries = tl.load(listed + 1 + n) * BLOCK + tl.arange(0, BLOCK)
+            q = _lines(query, queries, head, tokens, HEADS, DIM, PAD)
+            g = _lines(grad, queries, head, tokens, HEADS, V_DIM, V_PAD)
+            totals = tl.load(lse + head * tokens + queries, queries < tokens, other=0.0)
+            pulls = tl.load(pull + head * tokens + queries, queries < tokens, other=0.0)
+            scores = capped(dot(k, tl.trans(q)) * SCALE, CAP)
+            visible = _visible(queries[None, :], keys[:, None], positions, reach, earliest, tokens)
+            shares, slopes = _slopes(
+                scores, visible, totals[None, :], pulls[None, :], dot(v, tl.trans(g)), SCALE, CAP
+            )
+            of_v += dot(shares, g)
+            of_k += dot(slopes, q)
+    lines = keys.to(tl.int64) * KV_HEADS + kv_head
+    store_lines(of_key + lines * DIM, keys < tokens, of_k, DIM, PAD)
+    store_lines(of_value + lines * V_DIM, keys < tokens, of_v, V_DIM, V_PAD)
+# fmt: on

@@ -1,0 +1,179 @@
+"""How a run's settings and tasks fit its model: what is refused, dropped or pointed out."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from burnish.chat.chat_format import ChatFormat
+from burnish.config.schema import Config
+from burnish.data.lengths import LONG_TEXT, Encoder, PromptLengthFilter, TokenLimit
+from burnish.data.questions import TaskSampler
+from burnish.data.splits import Splits
+from burnish.envs.adapter import EnvSpec
+from burnish.errors import UserError
+from burnish.model.positions import context_length
+from burnish.training import offline_responses
+from burnish.types import Question, Task, TokenIds, Trajectory
+
+log = logging.getLogger(__name__)
+
+_SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "suppress_tokens")
+_FALLBACK_LIMIT = TokenLimit(2**18, "Burnish's own, for a model that states no context length")
+
+
+class PreparedTasks(NamedTuple):
+    train: TaskSampler
+    val: list[Question]
+    longest: int
+    """The most tokens in a prompt and all that follows it."""
+
+
+def make_chat(
+    config: Config, tokenizer: Any, generation: Any, setting: EnvSpec | None = None
+) -> ChatFormat:
+    """`generation` is the model's generation config, if that is known."""
+    tools = [tool.schema for tool in setting.tools.values()] if setting else []
+    data, ends = config.data, generation.eos_token_id if generation else None
+    return ChatFormat(tokenizer, ends, data.system_prompt, data.template_kwargs, tools)
+
+
+def responses_of(
+    config: Config, architecture: Any, chat: ChatFormat
+) -> Callable[[Task], list[list[Trajectory]]]:
+    """For an algorithm that samples nothing."""
+    if config.algorithm.name != "reward_model":
+        return partial(offline_responses.as_replies, chat)
+    pad = getattr(architecture.get_text_config(), "pad_token_id", None)
+    return partial(offline_responses.as_verdicts, chat, pad=pad)
+
+
+def make_fitter(config: Config, architecture: Any, chat: ChatFormat) -> PromptLengthFilter:
+    size = architecture.get_text_config().vocab_size
+
+    responses = responses_of(config, architecture, chat)
+
+    def longest(task: Task) -> TokenIds:
+        """Where responses are given, the limit is on the whole."""
+        every = (t for response in responses(task) for t in response)
+        return max((t.prompt_ids + t.response_ids for t in every), key=len)
+
+    def encode(tasks: Sequence[Task]) -> list[TokenIds]:
+        prompts = list(map(longest, tasks)) if config.algorithm.offline else chat.encode(tasks)
+        for task, ids in zip(tasks, prompts, strict=True):
+            if max(ids, default=0) >= size:
+                raise UserError(
+                    f"{task.origin}: the prompt has token {max(ids)}, but the model knows only "
+                    f"{size}. Its tokenizer does not belong to its weights."
+                )
+        return prompts
+
+    limit = _prompt_limit(config, _context(config, architecture)) or _FALLBACK_LIMIT
+    return PromptLengthFilter(
+        make_encoder(chat, encode, config.algorithm.offline), limit, config.data
+    )
+
+
+def make_encoder(
+    chat: ChatFormat, encode: Callable[[Sequence[Task]], list[TokenIds]], offline: bool = False
+) -> Encoder:
+    """If `offline`, a task's responses and tools are tokenized with its prompt."""
+
+    def render(task: Task) -> Iterator[str]:
+        opening = chat.opening(task.prompt)
+        if not offline:
+            yield chat.render(opening, task.origin)
+            return
+        yield str(task.columns.get("tools"))
+        for response in task.answer:
+            yield chat.render([*opening, *response], task.origin, generate=False)
+            # A template may show a turn's reasoning only while that turn is the last.
+            for place, turn in enumerate(response[:-1], start=1):
+                if turn["role"] == "assistant" and len(str(turn)) > LONG_TEXT:
+                    yield chat.render([*opening, *response[:place]], task.origin, generate=False)
+
+    def size(task: Task) -> int:
+        return len(
+            str((task.prompt, task.answer, task.columns.get("tools")) if offline else task.prompt)
+        )
+
+    return Encoder(encode, render, lambda text: len(chat.tokenize([text], False)[0]), size)
+
+
+def prepare_tasks(
+    tasks: Splits, config: Config, architecture: Any, chat: ChatFormat
+) -> PreparedTasks:
+    """The tasks that the model can be asked."""
+    fitter = make_fitter(config, architecture, chat)
+    train = [fitter.screen(source, "training") for source in tasks.train if len(source)]
+    val = [fitter.screen(source, "held-out", optional=not config.data.val) for source in tasks.val]
+    longest = max(found.longest for found in (*train, *val))
+    longest += 0 if config.algorithm.offline else config.rollout.max_new_tokens
+    context = _context(config, architecture)
+    seed = config.run.seed if config.data.shuffle else None
+    return PreparedTasks(
+        TaskSampler([found.source for found in train], fitter, seed),
+        [q for found in val for q in map(fitter.fit, fitter.questions(found.source)) if q],
+        context.tokens if context and config.env.interactive else longest,
+    )
+
+
+def _context(config: Config, architecture: Any) -> TokenLimit | None:
+    limits = (
+        [TokenLimit(config.env.max_tokens, "`env.max_tokens`")] if config.env.interactive else []
+    )
+    if (context := context_length(architecture)) is not None:
+        limits.append(TokenLimit(context, "the model's context"))
+    return min(limits, default=None)
+
+
+def _prompt_limit(config: Config, context: TokenLimit | None) -> TokenLimit | None:
+    new, limits = config.rollout.max_new_tokens, []
+    if config.algorithm.offline:
+        most = config.data.max_tokens
+        limits = [TokenLimit(most, "`data.max_tokens`")] if most else []
+        return min(filter(None, [context, *limits]), default=None)
+    if config.data.max_prompt_tokens is not None:
+        limits.append(TokenLimit(config.data.max_prompt_tokens, "`data.max_prompt_tokens`"))
+    if context is not None:
+        whole = f"{context.source} of {context.tokens}"
+        if new >= context.tokens:
+            raise UserError(
+                f"`rollout.max_new_tokens` is {new}, which leaves no room for a prompt in {whole} "
+                "tokens. Lower it."
+            )
+        limits.append(TokenLimit(context.tokens - new, f"{whole}, less `rollout.max_new_tokens`"))
+    return min(limits, default=None)
+
+
+def announce(config: Config, generation: Any, chat: ChatFormat) -> None:
+    """Say what a user might otherwise assume wrongly."""
+    if not chat.tokenizer.chat_template:
+        if config.data.template_kwargs:
+            raise UserError("`data.template_kwargs` is set, but the model has no chat template.")
+        log.info("The model has no chat template, so prompts are plain text.")
+    if config.algorithm.offline:
+        return
+    if config.critic.warmup_steps >= config.train.steps > 0:
+        log.warning("All the steps are `critic.warmup_steps`, so the model itself will not change.")
+    if config.algorithm.kl_estimator == "k1" and config.algorithm.kl_in == "loss":
+        log.warning(
+            "In the loss, k1's gradient is 0 on average, so it holds nothing. Use k2 or k3."
+        )
+    if chat.tools and not chat.knows_tools:
+        log.info(
+            "The chat template has no form for tools that Burnish reads, so it lists them itself."
+        )
+    if not chat.end_tokens and not config.rollout.stop:
+        log.warning("The model names no end token, so no response will stop. Set `rollout.stop`.")
+    if any("\\n" in stop for stop in config.rollout.stop):
+        log.warning(
+            r"""`rollout.stop` has a backslash and an n. A newline is 'rollout.stop=["\n"]'."""
+        )
+    suggested = generation.to_diff_dict()
+    if ignored := [key for key in _SAMPLING_KEYS if suggested.get(key) is not None]:
+        log.info("Sampling follows `rollout`, not the model's own %s.", ", ".join(ignored))
+    if config.rollout.temperature == 0 or config.rollout.top_k == 1:
+        log.warning(
+            "Sampling is greedy, so a group's responses are all the same and teach nothing."
+        )

@@ -1,0 +1,1 @@
+"""Memory estimates, token budgets, and retries after running out of memory."""

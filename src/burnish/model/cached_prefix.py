@@ -1,0 +1,82 @@
+"""Carrying a sequence's keys and values from one turn to the next."""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, count, pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from burnish.model import attention_blocks
+from burnish.model.attention_interface import AttentionSpec
+from burnish.model.kv_cache import KVCache, LayerCache
+from burnish.types import TokenIds
+
+_SCORES_PER_TILE = 2**20
+
+
+class CachedPrefix(NamedTuple):
+    """A copy, outside the cache's pages, for all of a sequence but its last token."""
+
+    layers: list[LayerCache]
+    mark: int = -1
+    """Of its last token, if it was recorded."""
+
+    @property
+    def length(self) -> int:
+        return self.layers[0].keys.shape[1]
+
+
+class Continuation(NamedTuple):
+    slot: int
+    past: CachedPrefix
+    tokens: TokenIds
+    """Those of the new prompt that follow the past."""
+
+
+class ResumeLayout:
+    """Runs only what follows each past, and leaves the whole of each prompt in its slot."""
+
+    def __init__(self, cache: KVCache, prompts: Sequence[Continuation], device: torch.device):
+        self._cache = cache
+        self._prompts = prompts
+        self._calls = count()
+        wholes = [prompt.past.length + len(prompt.tokens) for prompt in prompts]
+        self.edges = [0, *accumulate(len(prompt.tokens) for prompt in prompts)]
+        """Between the prompts' runs of the row."""
+        pairs = list(zip(prompts, wholes, strict=True))
+        self.positions = torch.cat([torch.arange(p.past.length, n) for p, n in pairs]).to(device)
+        places = [place for p, n in pairs for place in cache.place_prompt(p.slot, n)]
+        self._places = self.positions.new_tensor(places).split(wholes)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: AttentionSpec) -> Tensor:
+        index = next(self._calls)
+        if index == len(self._cache.layers):
+            self._cache.add_layer(key, value)
+        results: list[Tensor] = []
+        runs = zip(self._prompts, pairwise(self.edges), self._places, strict=True)
+        for prompt, (start, stop), places in runs:
+            pairs = zip(prompt.past.layers[index], (key, value), strict=True)
+            whole = LayerCache(*(torch.cat([old, new[0, :, start:stop]], 1) for old, new in pairs))
+            for store, values in zip(self._cache.layers[index], whole, strict=True):
+                store.index_copy_(1, places, values)
+            results += _attend_last(query[:, :, start:stop], whole, layer)
+        return torch.cat(results, 2).to(query.dtype)
+
+
+def _attend_last(query: Tensor, whole: LayerCache, layer: AttentionSpec) -> Iterator[Tensor]:
+    """`query` is of the last tokens of a sequence. It goes in tiles of bounded size."""
+    length = whole.keys.shape[1]
+    positions = torch.arange(length, device=query.device)
+    keys, values = (x[None].to(query.dtype) for x in whole)
+    height = max(1, _SCORES_PER_TILE // length)
+    tiles = zip(query.split(height, 2), positions[-query.shape[2] :].split(height), strict=True)
+    for tile, asking in tiles:
+        mask = attention_blocks.make_mask(
+            layer.rule.sees(asking[:, None], positions)[None, None], tile
+        )
+        total = attention_blocks.empty_part(tile, values, layer.sinks)
+        attention_blocks.merge_into(
+            total, attention_blocks.attend(tile, keys, values, layer.scoring, mask)
+        )
+        yield total.out

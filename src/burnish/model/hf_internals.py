@@ -1,0 +1,240 @@
+"""What depends on the insides of all `transformers` models. Nothing here is per-family."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.masking_utils import causal_mask_function
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from burnish.model.attention_blocks import ScoreTransform
+from burnish.model.attention_interface import AttentionLayout, AttentionMaskRule, AttentionSpec
+from burnish.model.head import LogProbHead
+
+Forwards = dict[nn.Module, Callable[..., Any]]
+Within = Callable[[nn.Module], AbstractContextManager[object]]
+"""The context in which a decoder layer runs, and runs again if it is recomputed."""
+
+OUR_ATTENTION = "burnish"
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: AttentionMaskRule,
+    *,
+    burnish_layout: AttentionLayout,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    """The layout comes as an argument: a global would be stale when a layer is recomputed."""
+    scoring = ScoreTransform(query.shape[-1] ** -0.5 if scaling is None else scaling, softcap)
+    # Under autocast, RoPE leaves queries and keys in float32 and values in bfloat16.
+    query, key = query.to(value.dtype), key.to(value.dtype)
+    out = burnish_layout.attend(query, key, value, AttentionSpec(scoring, attention_mask, s_aux))
+    return out.transpose(1, 2).contiguous(), None
+
+
+def _mask(*, mask_function: Any, **_: Any) -> AttentionMaskRule:
+    """Hands the model's mask function on to `_attention`, in place of a mask.
+
+    The `sliding_window` argument that layers also pass is not to be trusted: some leave it out.
+    """
+
+    def sees(queries: Tensor, keys: Tensor) -> Tensor:
+        first = queries.new_zeros(1)
+        return mask_function(first, first, queries, keys)
+
+    return AttentionMaskRule(sees, causal=mask_function is causal_mask_function)
+
+
+AttentionInterface.register(OUR_ATTENTION, _attention)
+AttentionMaskInterface.register(OUR_ATTENTION, _mask)
+
+
+def packed_inputs(tokens: Tensor, positions: Tensor, layout: AttentionLayout) -> dict[str, Any]:
+    return {
+        "input_ids": tokens[None],
+        "position_ids": positions[None],
+        # With no mask, `transformers` would guess at sequence boundaries from the positions.
+        "attention_mask": torch.ones_like(tokens, dtype=torch.bool)[None],
+        "use_cache": False,
+        "burnish_layout": layout,
+    }
+
+
+def run_to_head(
+    module: PreTrainedModel, head: LogProbHead, inputs: Mapping[str, Any]
+) -> tuple[Tensor, dict[str, Any]]:
+    """The features that `head` takes, [batch, tokens, hidden], and the stock cache by its name.
+
+    The model's own output layer is given no rows, so it computes no logits.
+    """
+    taken: list[Tensor] = []
+
+    def divert(_: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
+        taken.append(arguments[0])
+        return arguments[0][:, :0]
+
+    if head.weight is None:
+        output = module(**inputs)
+        taken.append(output.logits)
+    else:
+        with module.get_output_embeddings().register_forward_pre_hook(divert):
+            output = module(**inputs)
+    return taken[0], {name: output[name] for name in _CACHE_NAMES if name in output.keys()}  # noqa: SIM118
+
+
+def measure_head(module: PreTrainedModel) -> LogProbHead:
+    """Find what the model does to its output layer's result, by feeding it known values."""
+    layer = module.get_output_embeddings()
+    if type(layer) is not nn.Linear:
+        return LogProbHead()
+    small, huge = 2.0**-20, 2.0**40
+    known = torch.tensor([small, huge, -30.0, -1.0, 0.0, 3.0, 100.0], device=module.device)
+    logits_in = known[None, :, None].expand(-1, -1, layer.out_features).clone()
+    with torch.no_grad(), layer.register_forward_hook(lambda *_: logits_in):
+        tokens = torch.zeros(1, len(known), dtype=torch.long, device=module.device)
+        logits_out = module(input_ids=tokens, use_cache=False).logits
+    scale, limit = logits_out[0, 0, 0].item() / small, logits_out[0, 1, 0].item()
+    softcap = limit if limit < scale * huge / 2 else None
+    expected = LogProbHead(known.new_ones(layer.out_features, 1), None, scale, softcap).logits(
+        known[:, None]
+    )
+    if logits_out[0].shape != expected.shape or not logits_out[0].allclose(expected):
+        return LogProbHead()
+    return LogProbHead(layer.weight, layer.bias, scale, softcap)
+
+
+def set_attention(module: PreTrainedModel, name: str) -> None:
+    if not module._can_set_attn_implementation():
+        raise NotImplementedError("it does not use the attention interface")
+    module.set_attn_implementation(name)
+
+
+def use_stock_attention(module: PreTrainedModel) -> None:
+    """The stock kernel that holds no matrix of scores, unless it would ignore a cap on them."""
+    if module._can_set_attn_implementation():
+        capped = getattr(module.config.get_text_config(), "attn_logit_softcapping", None)
+        set_attention(module, "sdpa" if module._supports_sdpa and not capped else "eager")
+
+
+def decoder_layers(module: PreTrainedModel) -> list[nn.Module]:
+    return [layer for layer in module.modules() if isinstance(layer, GradientCheckpointingLayer)]
+
+
+def layer_stack(module: PreTrainedModel) -> nn.ModuleList:
+    """The list that its forward pass goes through."""
+    lists = (m for m in module.modules() if isinstance(m, nn.ModuleList))
+    stacks = (m for m in lists if any(isinstance(x, GradientCheckpointingLayer) for x in m))
+    return max(stacks, key=len, default=nn.ModuleList())
+
+
+def first_of_each_kind(module: PreTrainedModel) -> set[int]:
+    """The numbers of the layers that differ from all before them, in attention or in weights."""
+    types = getattr(module.config.get_text_config(), "layer_types", None) or []
+    kinds = [
+        (types[n : n + 1], [(name, p.shape) for name, p in layer.named_parameters()])
+        for n, layer in enumerate(layer_stack(module))
+    ]
+    return set(map(kinds.index, kinds))
+
+
+@contextmanager
+def first_layers_only(module: PreTrainedModel) -> Iterator[None]:
+    """Within this, the model ends as soon as it has had two layers, and one of each kind."""
+    stack, kept = layer_stack(module), max(1, *first_of_each_kind(module), 0) + 1
+    rest = list(stack)[kept:]
+    del stack[kept:]
+    try:
+        yield
+    finally:
+        stack.extend(rest)
+
+
+def names_in_files(module: PreTrainedModel, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Some of its weights as `save_pretrained` would write them, which is how engines read them."""
+    return revert_weight_conversion(module, weights)
+
+
+def linear_layers(module: PreTrainedModel, head: LogProbHead | None = None) -> list[nn.Linear]:
+    """The output layer is among them only if `head` is given, and is made of it."""
+    left_out = None if head and head.weight is not None else module.get_output_embeddings()
+    return [m for m in module.modules() if type(m) is nn.Linear and m is not left_out]
+
+
+@contextmanager
+def running_layers(
+    module: PreTrainedModel, recompute: bool, compiled: bool = False, within: Within | None = None
+) -> Iterator[None]:
+    """Within this, decoder layers run compiled, or keep only their inputs for the backward pass.
+
+    The switch in `transformers` needs training mode, which would also turn dropout on.
+    """
+
+    def forward(layer: nn.Module) -> Callable[..., Any]:
+        run = partial(_compiled(type(layer).forward), layer) if compiled else layer.forward
+        run = partial(_run_within, partial(within, layer), run) if within else run
+        return partial(checkpoint, run, use_reentrant=False) if recompute else run
+
+    layers = decoder_layers(module) if recompute or compiled or within else []
+    with ExitStack() as stack:
+        if compiled:
+            # Training, scoring and decoding are each a variant of every wrapper in `transformers`.
+            stack.enter_context(torch._dynamo.config.patch(recompile_limit=64))
+            stack.enter_context(torch._functorch.config.patch(backward_pass_autocast="off"))
+        stack.enter_context(running({layer: forward(layer) for layer in layers}))
+        yield
+
+
+def _run_within(
+    context: Callable[[], Any], run: Callable[..., Any], *given: Any, **named: Any
+) -> Any:
+    with context():
+        return run(*given, **named)
+
+
+@cache
+def _compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """One compilation serves all the layers of a class, and rows of any length."""
+    return torch.compile(forward, dynamic=True)
+
+
+@contextmanager
+def with_cast_weights(layers: Sequence[nn.Linear], dtype: torch.dtype) -> Iterator[None]:
+    """Within this, the layers hold copies of their weights in `dtype`.
+
+    Autocast would keep such copies too, but in a compiled layer it casts again in each pass.
+    """
+    masters = [layer.weight for layer in layers]
+    try:
+        for layer in layers:
+            layer.weight = nn.Parameter(layer.weight.to(dtype), requires_grad=False)
+        yield
+    finally:
+        for layer, master in zip(layers, masters, strict=True):
+            layer.weight = master
+
+
+@contextmanager
+def running(forwards: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
+    """Within this, each of these modules runs the given function as its `forward`."""
+    try:
+        for layer, forward in forwards.items():
+            vars(layer)["forward"] = forward
+        yield
+    finally:
+        for layer in forwards:
+            vars(layer).pop("forward", None)

@@ -1,0 +1,221 @@
+"""The final answer that a response commits to."""
+
+import re
+from itertools import pairwise
+from typing import NamedTuple
+
+from burnish.rewards.math import prose
+from burnish.rewards.math.comparing import LONGEST_ANSWER, quantity
+from burnish.rewards.math.latex import bare, closing_brace, respell, unworded
+
+ANSWER_MARKERS = (
+    r"(?P<box>\\(?:boxed|fbox|framebox)(?![a-z])\s*)"
+    r"|(?P<tag><answer>)|(?P<hashes>(?<!#)####(?!#))"
+    r"|\banswers?\**(?: to (?:the|this|your) \w+)?"
+    r"(?: ?[:=]| (?:is|are|(?:should|must|would|will) be)\b)|\u7b54\u6848[\u662f\u4e3a:]"
+)
+# GSM8K's solutions end with "A:". The lookahead only makes the search faster.
+_MARKER = re.compile(rf"(?=[\\<#a\u7b54])(?:{ANSWER_MARKERS}|(?-i:^A:))", re.I | re.MULTILINE)
+_HEADING = re.compile(r" *(?:\**\d+[.)] +\**[^\W\d]|\**[^\W\d_]{2})")
+_ONLY_LINKS = re.compile(
+    r"(?:[\W_]|\\[a-z]+|\b(?:or|and|also|maybe|perhaps|possibly|the|it|is|\w"
+    r"|(?:option|guess|candidate|possibility) \w+)\b)*",
+    re.IGNORECASE,
+)
+_GUESSING = re.compile(
+    r"\b(?:or|maybe|perhaps|possibly|might|could|may|also|alternatively|another|guess|either)\b"
+    r"[^.\n]*$",
+    re.IGNORECASE,
+)
+_SUPPOSED = re.compile(
+    r"\b(?:(?:if|suppose|assume|assuming|whether)(?: that)? (?:the|our|my)|wrong|incorrect) $", re.I
+)
+_WORDS = re.compile(r"[^\W\d_]{2,}\b(?! ?[=(])")
+_DENIAL = re.compile(r"wrong|incorrect|not (?:right|correct|\W*(?:\d|\\|[A-J]\b))")
+_CHECK = re.compile(r"\b(?:check(?:ing)?\b|verif|confirm|test\w* \w+ answer)", re.IGNORECASE)
+_CORRECTION = re.compile(
+    r"n't|\\ne|\b(?:not|but(?! this answer)|however|actually|instead|wrong|incorrect|mistake|forgot"
+    r"|missed)\b",
+    re.IGNORECASE,
+)
+# "The final answer is" and "Final answer:" end a check, but "check the final answer:" starts one.
+_FINAL = re.compile(r"(?:final|correct) answer is|(?<!the )(?<!our )final answer", re.IGNORECASE)
+# A last line such as "Check: 3(14) + 2 = 44."
+_CLOSING_CHECK = re.compile(
+    r"\n[ *#(-]*(?:to |let me )?(?:check|verify|verification)\**:[^\n=]*=(?:(?!\. +[a-z]).)*$", re.I
+)
+_BEFORE_A_PART = re.compile(r"(?:(?<![\w-])-|[\^/]\{?|\\(?:frac|sqrt)\{|\}\{)$")
+_AFTER_A_PART = re.compile(r"\^(?!\\circ)|/\d| ?\\(?:sqrt|pi)\b")
+_MOST_MARKERS = 200
+
+
+class Claim(NamedTuple):
+    """Something marked as the answer. Its text is None if it is unfinished or is a denial."""
+
+    text: str | None
+    marker: re.Match[str]
+    end: int
+    closed: bool = True
+    """Whether it is known to be whole, even in a response that was cut off."""
+
+    @property
+    def start(self) -> int:
+        return self.marker.start()
+
+    @property
+    def is_phrase(self) -> bool:
+        """Whether ordinary words mark it, rather than a box, a tag or `####`."""
+        return self.marker.lastgroup is None
+
+
+def final_answer(text: str, cut_off: bool, numeric: bool) -> str | None:
+    """`text` is what follows the thinking. `numeric` says that a plain number is expected."""
+    text = respell(text)
+    if claims := find_claims(text, cut_off, numeric):
+        return committed_answer(text, claims)
+    return None if cut_off else _unmarked(text, numeric)
+
+
+def marked_answer(solution: str) -> str | None:
+    """Of a reference, which is taken at its word."""
+    text = respell(solution)
+    claims = [claim for claim in find_claims(text, cut_off=False, numeric=False) if claim.text]
+    if not claims:
+        return None
+    return committed_answer(text[: claims[-1].end], claims) or claims[-1].text
+
+
+def find_claims(
+    text: str, cut_off: bool, numeric: bool, markers: re.Pattern[str] = _MARKER
+) -> list[Claim]:
+    """Return the marked answers in order, leaving out remarks about an earlier answer.
+
+    The caller must first normalize the LaTeX in `text` with `latex.respell`.
+    """
+    claims: list[Claim] = []
+    place = 0
+    for count in range(_MOST_MARKERS + 1):
+        if not (marker := markers.search(text, place)):
+            break
+        claim: Claim | None
+        if count == _MOST_MARKERS:
+            claim = Claim(None, marker, len(text))
+        elif marker["box"]:
+            claim = _box(text, marker)
+        elif marker["tag"]:
+            claim = _tag(text, marker, numeric)
+        else:
+            claim = _phrase(text, marker, numeric)
+        if claim and not (claims and _is_remark(text, claims[-1], claim)):
+            claims.append(claim)
+            place = claim.end
+        else:
+            place = marker.end()
+    return [claim for claim in claims if claim.closed or not cut_off]
+
+
+def _is_remark(text: str, earlier: Claim, claim: Claim) -> bool:
+    """Whether a phrase such as "the answer is" leaves the earlier answer standing.
+
+    It does if it gives no new value or is part of a check, unless a correction comes before it.
+    """
+    between = text[earlier.end : claim.marker.end()]
+    if not claim.is_phrase or earlier.text is None or _CORRECTION.search(between):
+        return False
+    if claim.text is None:  # "The answer is not 15" rules out only 15.
+        denied = re.fullmatch(
+            r"\W*not (?![a-z])(\S+?),?(?: \D*)?", text[claim.marker.end() : claim.end]
+        )
+        return denied is not None and normal_form(denied[1]) != normal_form(earlier.text)
+    if _is_description(claim) and not _is_description(earlier):
+        return True
+    paragraph = re.split(r"(?<![:*])\n\n", between)[-1]
+    return bool(_CHECK.search(paragraph)) and not _FINAL.search(paragraph)
+
+
+def _is_description(claim: Claim) -> bool:
+    """Whether a phrase gives lowercase words rather than a value, as in "the answer is unique"."""
+    words = _WORDS.match(claim.text or "")
+    if not words or not claim.is_phrase or claim.marker[0].endswith(":"):
+        return False
+    return words[0].islower() and words[0] not in ("yes", "no", "true", "false")
+
+
+def _box(text: str, marker: re.Match[str]) -> Claim | None:
+    """None for an empty one, which only echoes the prompt."""
+    start = marker.end()
+    if text.startswith("{", start) and (end := closing_brace(text, start + 1)):
+        inside, before = text[start + 1 : end], text[max(0, marker.start() - 8) : marker.start()]
+        part = _BEFORE_A_PART.search(before) or _AFTER_A_PART.match(text, end + 1)
+        claim = Claim(None if part else inside, marker, end + 1)
+        return claim if inside.strip() else None
+    if braceless := re.compile(r"-?[\d.]*\d(?=\$|\.?\s|\.?$)").match(text, start):
+        return Claim(braceless[0], marker, braceless.end(), closed=False)
+    return Claim(None, marker, len(text))
+
+
+def _tag(text: str, marker: re.Match[str], numeric: bool) -> Claim:
+    end = text.find("</answer>", marker.end())
+    if end < 0:
+        return Claim(None, marker, len(text))
+    inside = text[marker.end() : end].replace("<answer>", "")
+    found = final_answer(f"Answer: {inside}", cut_off=False, numeric=numeric)
+    return Claim(found, marker, end + len("</answer>"))
+
+
+def _phrase(text: str, marker: re.Match[str], numeric: bool) -> Claim | None:
+    """None where the marker introduces no answer: a heading, or "the answer is correct"."""
+    titled = marker["hashes"] and _HEADING.match(text, marker.end())
+    if titled and (numeric or "\n" in text[marker.end() :].strip()):
+        return None
+    found = prose.opening_answer(text, marker.end())
+    if found is None or _MARKER.search(found[0]):
+        return None
+    answer, end = found
+    if _SUPPOSED.search(text[max(0, marker.start() - 30) : marker.start()]):
+        return None
+    if not marker["hashes"] and prose.is_working(text, marker.end(), end):
+        return None
+    closed = "\n" in text[end : end + 3] or text[end:].startswith(". ")
+    if _DENIAL.match(answer):
+        return Claim(None, marker, end, closed)
+    if _WORDS.match(answer) and (
+        numeric or re.match(r"correct|right|the |as |in |given|shown", answer)
+    ):
+        return None
+    return Claim(answer, marker, end, closed)
+
+
+def committed_answer(text: str, claims: list[Claim]) -> str | None:
+    """Claims side by side are one answer, a list. A later one otherwise replaces an earlier."""
+    last = claims[-1]
+    if last.text is None or prose.is_doubted(text, last.start, last.end):
+        return None
+    listed = {normal_form(last.text): last.text}
+    for later, earlier in pairwise(reversed(claims)):
+        between = text[earlier.end : later.start]
+        if earlier.text is None:
+            break
+        if len(between) < 80 and _ONLY_LINKS.fullmatch(between):
+            listed.setdefault(normal_form(earlier.text), earlier.text)
+        elif normal_form(earlier.text) not in listed and _GUESSING.search(between[-200:]):
+            return None
+        else:
+            break
+    return ", ".join(reversed(listed.values()))
+
+
+def normal_form(answer: str) -> str:
+    """Equal for one answer that is stated twice. A number is a fraction in its lowest terms."""
+    text = bare(answer[:LONGEST_ANSWER])
+    number = quantity(text.rpartition("=")[2].strip())
+    return str(number.value) if number else unworded(text).replace(" ", "")
+
+
+def _unmarked(text: str, numeric: bool) -> str | None:
+    if (check := _CLOSING_CHECK.search(text.rstrip())) and not _CORRECTION.search(check[0]):
+        text = text[: check.start()]
+    formula = prose.closing_formula(text) if "$" in text or "\\" in text else None
+    if not numeric:
+        return formula or prose.closing_phrase(text)
+    return prose.closing_number(text)

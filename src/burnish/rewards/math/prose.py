@@ -1,0 +1,192 @@
+"""The answer in running text: the one that opens a phrase, or the one that closes a passage."""
+
+import re
+
+from burnish.rewards.math.quantities import CURRENCY, DIGITS, SCALES, WORD_VALUES
+
+FORMULA = re.compile(
+    r"\$\$([^$]{1,1000})\$\$"
+    r"|(?<![\\\w])\$(?![\d,.]+ [a-zA-Z]{2}|[\d,]+[.,] )([^$\n]{1,1000})\$(?!\d)"
+    r"|\\\((.{1,1000}?)\\\)|\\\[(.{1,1000}?)\\\]",
+    re.DOTALL,
+)
+_SENTENCE_END = re.compile(r"(?<![ap]\.m)[.?](?= |$)|(?<=[a-zA-Z])!|\n")
+_WORD = re.compile(r"(?<![\\\w{])(?!(?:sqrt|sin|cos|tan|log|ln|pi)\b)[^\W\d_]{2,}(?![^{}]*\})")
+# These may be joined to a real number: a currency code, or "is" with its space missing.
+_NUMBER_PREFIX = r"(?:Rs|RM|USD|EUR|GBP|INR|JPY|CNY|RMB|CAD|AUD|CHF|is)\d"
+# The digits of a name such as H2O, mp3, COVID-19 or 3D are not a number. 2e3 and 3x4 are not names.
+_WORD_WITH_DIGITS = (
+    rf"(?<![\\a-zA-Z0-9.])(?!{_NUMBER_PREFIX}|\d+[eEx]\d)"
+    r"(?:\d*[a-zA-Z]+\d|[A-Z]{2,}-\d|[23]D\b)[a-zA-Z0-9]*(?:\.\d+)?"
+)
+_POSITION = re.compile(r"(?<=[Tt]he )\d+(?:st|nd|rd|th) [a-z]")
+_NUMBER = re.compile(
+    rf"(?P<word>{_WORD_WITH_DIGITS})|(?:(?<![\w)}}])-)?(?:{CURRENCY} ?-?)?(?<![\d.])(?:"
+    rf"(?:\d+ ?)?\\frac\{{-?[\d.]+\}}\{{[\d.]+\}}|(?:\d+ )?\d+ ?/ ?\d+(?![.,]?\d)"
+    rf"|(?:{DIGITS})(?:[eE][-+]?\d+| ?(?:\\times|\\cdot|[x*]) ?10\^(?:\{{-?\d+\}}|-?\d+))?)"
+)
+_UNIT = re.compile(rf"(?: (?:{'|'.join(SCALES)})\b)* ?(?:%|\^\\circ)?", re.IGNORECASE)
+_NOUN = re.compile(r" ?(\()?(?:square |cubic )?[a-zA-Z]+(?:\^\d|/[a-z]+)?(?(1)\))(?=\W*$)")
+_FILLER = re.compile(
+    r"(?:(?:therefore|thus|then|just|simply|exactly|indeed|equal to|option|choice|is"
+    r"|actually|clearly|definitely|really)\b|[:,*\s])*",
+    re.IGNORECASE,
+)
+_OPERATOR = r"[-+*/^<>]|\\(?:times|cdot|div|pm|mp|[lgn]eq?)\b"
+_HEDGE = r"or|maybe|perhaps|possibly"
+_VALUE = r"[-$*(]*(?:\d|\\(?:frac|sqrt|boxed|\())"
+# What stands beside a value that is denied, only a part of the answer, or one of several guesses.
+_BEFORE_A_PART = re.compile(
+    rf"(?:(?:\bnot|n't|\bnever|\bcannot|\bnor)(?: be| equal| equal to)?|\b(?:{_HEDGE})"
+    r"|(?:more|less|greater|fewer|other) than|\bat (?:least|most)|\bnegative|\bminus|root of"
+    r"|\b(?:problem|question|step|exercise)|\d ?\||\bif (?:the|our|my) answer is"
+    rf"|\d[$*]*(?:[,;]? and| to|[,;]| ?x)|[\w)}}] ?(?:{_OPERATOR})"
+    rf"|\\pm|!=|[<>]=?|\d:(?! ))[ $*({{]*$"
+    r"|\d[ \n]+$|[\^_][{(]?$|sqrt ?[{(]?$|\}\{$|\\(?:ln|log|sin|cos|tan)[ (]*$",
+    re.IGNORECASE,
+)
+_AFTER_A_PART = re.compile(
+    rf"\^(?!\\circ)| ?\\(?:pi|sqrt|frac)|[a-z]\b|:\d|\?"
+    rf"| ?(?:{_OPERATOR}) ?(?!\\circ)[\d\\(]"
+    r"| (?:squared|cubed|factorial)\b",
+)
+_DOUBTED = re.compile(
+    rf"(?:[$*\s]|\\[)\]])*(?:(?:[a-z]+ ?)?[,(]? ?(?:\b(?:{_HEDGE})[ ,]+)+"
+    rf"(?:it is |it's |[a-z] ?= ?)?"
+    rf"(?:{_VALUE}|more|less|fewer|so\b|(?-i:[A-J])\b)|(?:,|to|,? ?and) {_VALUE}[\d.,]*\W*$"
+    r"|(?:is|was|would be|which is) (?:wrong|incorrect|not (?:right|correct|the|it))|\?"
+    r"|[.,]? ?(?:no\b[,.!]|wait, (?:no|that)|that(?:'s| is) (?:wrong|incorrect|not right)))",
+    re.IGNORECASE,
+)
+_DENIED = re.compile(
+    r"(?:(?:\bnot|n't|\bcannot)(?: be| equal to)?|\\neq?|\d\$? or"
+    r"|(?:(?:\bnot|n't) (?:think|believe|sure|true)|\bfalse|\bdoubt)(?: that)? the)"
+    r"(?:[\s$*]|\\[(\[])*$",
+    re.IGNORECASE,
+)
+_TAKEN_BACK = re.compile(
+    r"\b(?:(?:wait|actually|hmm+|oops)\W+(?:no\b|I made (?:a mistake|an error)"
+    r"|(?:that|this)(?:'s| is) (?:wrong|incorrect|not (?:right|correct)))"
+    r"|(?:or|but|though) it (?:could|might|may)(?: also)? be \W*\d)",
+    re.IGNORECASE,
+)
+# What, after a number and perhaps its noun, makes it only the start of the answer.
+_GOES_ON = re.compile(
+    r"(?! (?:because|since|as|for|after|in|with|when|so|if)\b)"
+    r"(?: [a-z]+)?(?:(?: and)? \d+ [a-z]| and a (?:half|quarter|third)"
+    r"| ?[-+*/=] ?\$?\d| at (?:most|least)"
+    r"| (?:(?:less|more|fewer) than|times|minus|plus|divided by|out of|over) \$?\d)"
+    r"|(?:%| percent) of \$?\d| (?:[a-z]+ths|halves|thirds|quarters)\b(?<!months)(?<!lengths)"
+)
+_RESULT = re.compile(r".*(?:=|\bwhich (?:is|equals|gives))")
+_CIRCUMSTANCE = re.compile(
+    r"(?<=[a-z*\d] )(?:in|for|per|after|over|during|within|among|across|to [a-z]+) (?:the |all )?$"
+)
+_BOLD = re.compile(r"\*\*([^*\n]*\d[^*\n]*)\*\*")
+_NEAR = 60
+_FAR = 2000
+_MOST_NUMBERS = 50
+
+
+def is_doubted(text: str, start: int, end: int) -> bool:
+    """Whether what stands around `text[start:end]` denies it, or offers another value too."""
+    before, after = text[max(0, start - _NEAR) : start], text[end : end + _NEAR]
+    return bool(_DENIED.search(before) or _DOUBTED.match(after) or _TAKEN_BACK.search(text, end))
+
+
+def opening_answer(text: str, start: int) -> tuple[str, int] | None:
+    """The answer that follows "the answer is" at `start`, and where it ends."""
+    start = _skip(_FILLER, text, start)
+    if formula := FORMULA.match(text, start):
+        end = formula.end()
+        while (link := re.compile(r",? (?:and |or )?").match(text, end)) and (
+            formula := FORMULA.match(text, link.end())
+        ):
+            end = formula.end()
+        scale = _skip(_UNIT, text, end)
+        return text[start:scale], scale
+    stop = _SENTENCE_END.search(text, start)
+    sentence = text[start : stop.start() if stop else len(text)]
+    if (spelled := sentence.lower().strip("* ")) in WORD_VALUES:
+        return str(WORD_VALUES[spelled]), start + len(sentence)
+    word = _WORD.search(sentence)
+    head = sentence[: word.start()] if word else sentence
+    if not head.strip() or re.search(r"\d:\d\d ?[ap]\.?m|\d (?:and|or) [-\d]", sentence, re.I):
+        return (sentence, start + len(sentence)) if sentence.strip() else None
+    end = len(head.rstrip(" ,;:(*"))
+    if word and _GOES_ON.match(sentence, end):
+        result = _RESULT.match(sentence)
+        return (
+            opening_answer(text, start + result.end())
+            if result
+            else (sentence, start + len(sentence))
+        )
+    if word:
+        end = _skip(_NOUN, sentence, _skip(_UNIT, sentence, end))
+    return sentence[:end], start + end
+
+
+def closing_number(text: str) -> str | None:
+    """The number that the last sentence with any is about, if it stands alone."""
+    found = _NUMBER.finditer(text, max(0, text.rfind(" ", 0, -_FAR)))
+    numbers = [number for number in found if not number["word"]][-_MOST_NUMBERS:]
+    if not numbers:
+        return None
+    last = _subject(text, numbers)
+    end = _skip(_UNIT, text, last.end())
+    before = re.sub(r"\*\*|__", "", text[max(0, last.start() - _NEAR) : last.start()])
+    if _BEFORE_A_PART.search(before) or _AFTER_A_PART.match(text, last.end()):
+        return None
+    if re.search(r"(?:^|\n)\W*\d[\d.,]*\n\W*$", before) or is_doubted(text, last.start(), end):
+        return None
+    return text[last.start() : end]
+
+
+def _subject(text: str, numbers: list[re.Match[str]]) -> re.Match[str]:
+    """The last, unless another of its sentence is bold, or it only says when: "540 in 1 week"."""
+    ends = [
+        stop.end() for stop in _SENTENCE_END.finditer(text, numbers[0].end(), numbers[-1].start())
+    ]
+    start = ends[-1] if ends else 0
+    own = [number for number in numbers if number.start() >= start]
+    # An ordinal such as "the 3rd day" is the answer only if its sentence has no other number.
+    own = [number for number in own if not _POSITION.match(text, number.start())] or own
+    spans = [bold.span() for bold in _BOLD.finditer(text, max(start, own[0].start() - _NEAR))]
+    bold = [n for n in own if any(first <= n.start() < last for first, last in spans)]
+    if len(bold) == 1:
+        return bold[0]
+    before, after = text[start : own[-1].start()], text[own[-1].end() :]
+    aside = len(own) == 2 and _CIRCUMSTANCE.search(before[-_NEAR:]) and re.match(" [a-z]{3}", after)
+    return own[0] if aside else own[-1]
+
+
+def is_working(text: str, start: int, end: int) -> bool:
+    """Whether the "answer" at `text[start:end]` is the first step of one, and more steps follow."""
+    numbered = re.match(r"\W*1[.)] +\**[^\W\d]", text[start : end + 10]) and "\n" in text[start:end]
+    computed = "=" in text[start:end] or re.match(r" [a-z]+ (?:are|is|were|was)\b", text[end:])
+    later = _SENTENCE_END.search(text, end)
+    more = later and re.search(r"\d ?= ?\$?\d", text[later.end() : end + _FAR])
+    checks = later and re.search(
+        r"check|verif|confirm|indeed", text[later.end() : end + _FAR], re.IGNORECASE
+    )
+    return bool(numbered or (computed and more and not checks))
+
+
+def closing_formula(text: str) -> str | None:
+    """The last formula in `text`, if no number follows it."""
+    found: list[re.Match[str] | None] = [*FORMULA.finditer(text, max(0, len(text) - 4000))]
+    before, last = [None, None, *found][-2:]
+    if last is None or re.search(r"\d", text[last.end() :]) or is_doubted(text, *last.span()):
+        return None
+    listed = before and re.fullmatch(r",? ?(?:and|or)? ?", text[before.end() : last.start()])
+    return text[before.start() if before and listed else last.start() : last.end()]
+
+
+def closing_phrase(text: str) -> str:
+    """What follows the last "is" of `text`, or all of it."""
+    return re.split(r"\b(?:is|are|equals|get)\b:?", text.strip())[-1]
+
+
+def _skip(pattern: re.Pattern[str], text: str, start: int) -> int:
+    match = pattern.match(text, start)
+    return match.end() if match else start

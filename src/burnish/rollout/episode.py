@@ -1,0 +1,173 @@
+"""One episode of several turns, from its opening to its end."""
+
+import logging
+from collections import Counter
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from burnish.chat.chat_format import ChatFormat
+from burnish.config.schema import GradingConfig
+from burnish.data.lengths import LONG_TEXT, is_oversized
+from burnish.envs.adapter import EnvAdapter, EnvResponse, EnvSpec
+from burnish.envs.thread import EpisodeThread, OutOfTime
+from burnish.plugins.faults import fault_of
+from burnish.rewards.outcomes import add, out_of_time
+from burnish.rollout.transcript import Transcript
+from burnish.types import Episode, Fault, Finish, Grade, Message, RewardInput, Task, Trajectory
+
+log = logging.getLogger(__name__)
+
+_COUNTS = ("turns", "tool_calls", "tool_errors", "crashed", "split")
+
+
+@dataclass(frozen=True)
+class EpisodeContext:
+    """What all episodes of a run share."""
+
+    setting: EnvSpec
+    chat: ChatFormat
+    longest: int
+    """An episode, in tokens."""
+    grading: GradingConfig
+
+
+class EpisodeRunner:
+    """Its world works in the background, from each reply until `advance` is called."""
+
+    def __init__(self, stage: EpisodeContext, task: Task) -> None:
+        self._stage = stage
+        self._task = task
+        self._subject = f"On {task.origin}, the episode"
+        self._world = EnvAdapter(stage.setting, task)
+        self._thread = EpisodeThread(stage.setting.config.timeout)
+        self._pending: Future[Any] = self._thread.submit(self._world.open)
+        self._closing: Future[None] | None = None
+        self._history: list[Message] = []
+        self._steps: list[Grade] = []
+        self._counts: Counter[str] = Counter()
+        self._verdict: Grade | None = None
+        """Set if it ended in a way that leaves nothing to grade."""
+        self.transcript: Transcript | None = None
+        self.finish: Finish | None = None
+
+    @property
+    def room(self) -> int:
+        """For the next reply, in tokens."""
+        return self._stage.longest - (len(self.transcript.context) if self.transcript else 0)
+
+    def reply(self, reply: Trajectory) -> None:
+        assert self.transcript
+        self.transcript.add_reply(reply)
+        self._counts["turns"] += 1
+        marked = self._stage.chat.reply_text(reply.response_ids, special=True)
+        react = partial(self._world.react, reply.text, marked, reply.prompt_text, self._is_last)
+        self._pending = self._thread.submit(react)
+
+    def advance(self) -> None:
+        """Wait for the world. Then there is either a `finish`, or a context for the next reply."""
+        try:
+            self._thread.wait_for(self._pending)
+        except OutOfTime:
+            if self.transcript:
+                self._end("length", out_of_time(self._stage.grading, self._subject))
+            else:
+                self._crash(Fault(f"{self._subject} did not start within `env.timeout`."))
+            return
+        if error := self._pending.exception():
+            self._crash(fault_of(error, self._subject))
+            return
+        try:
+            if self.transcript:
+                self._follow(self._pending.result(), self.transcript)
+            else:
+                self._begin(self._pending.result())
+        except Exception as error:  # the template's, on what the world said
+            self._crash(fault_of(error, self._subject))
+
+    def attempt(self) -> RewardInput | None:
+        """What the rewards are to see, once it has ended."""
+        if self._verdict or not self.transcript or not self.finish:
+            return None
+        last = self.transcript.replies[-1]
+        tokens = tuple(token for reply in self.transcript.replies for token in reply.response_ids)
+        return RewardInput(
+            self._task,
+            last.text,
+            tokens,
+            self.finish,
+            last.prompt_text,
+            self._history,
+            last.version,
+        )
+
+    def episode(self, graded: Grade | None) -> Episode:
+        assert self.finish
+        trajectories = self.transcript.trajectories if self.transcript else []
+        terms = [*(self._steps if self._stage.setting.factory else []), *filter(None, [graded])]
+        self._counts["split"] = len(trajectories) > 1
+        counts = {name: float(self._counts[name]) for name in _COUNTS}
+        return Episode(trajectories, self._verdict or add(terms), self.finish, counts)
+
+    def close(self) -> Future[None]:
+        if self._closing is None:
+            self._closing = self._thread.submit(self._world.close)
+            self._thread.stop()
+        return self._closing
+
+    def wait_until_closed(self) -> None:
+        with suppress(OutOfTime):
+            self._thread.wait_for(self.close())
+            if (error := self.close().exception()) and self.finish != "error":
+                log.warning("%s", fault_of(error, f"{self._subject}'s `close`").message)
+
+    @property
+    def _is_last(self) -> bool:
+        assert self.transcript
+        cut_off = self.transcript.replies[-1].finish == "length"
+        return cut_off or self._counts["turns"] >= self._stage.setting.config.max_turns
+
+    def _begin(self, prompt: list[Message]) -> None:
+        if prompt != [{"role": "user", "content": self._task.prompt}]:
+            self._task = replace(self._task, prompt=_simplest(prompt, self._task))
+        if not self._is_oversized(prompt):
+            self.transcript = Transcript(self._stage.chat, prompt, self._task.origin)
+        if not self.transcript or self.room < 1:
+            self._crash(Fault(f"{self._subject} has a prompt that fills `env.max_tokens`."))
+
+    def _is_oversized(self, prompt: list[Message]) -> bool:
+        """Check whether a long prompt is over the episode's limit, without tokenizing it whole."""
+        chat = self._stage.chat
+        text = chat.render(chat.opening(prompt), self._task.origin)
+        return len(text) > LONG_TEXT and is_oversized(
+            text, self._stage.longest, lambda piece: len(chat.tokenize([piece], False)[0])
+        )
+
+    def _follow(self, reaction: EnvResponse, transcript: Transcript) -> None:
+        self._steps.append(Grade(reaction.reward, reaction.metrics))
+        self._counts.update(tool_calls=reaction.calls, tool_errors=reaction.errors)
+        reply = transcript.replies[-1]
+        if reaction.done or self._is_last:
+            self._end(reply.finish if reaction.done else "length")
+            return
+        transcript.observe(reaction.messages, self._stage.setting.config.max_observation_tokens)
+        if self.room < 1:
+            self._end("length")
+        else:
+            self._history += [{"role": "assistant", "content": reply.text}, *reaction.messages]
+
+    def _crash(self, fault: Fault) -> None:
+        self._counts["crashed"] = 1
+        self._end("error", Grade(None, fault=fault))
+
+    def _end(self, finish: Finish, verdict: Grade | None = None) -> None:
+        self.finish, self._verdict = finish, verdict
+        self.close()
+
+
+def _simplest(prompt: list[Message], task: Task) -> str | list[Message]:
+    """What `reset` gave as text, a reward gets as text."""
+    is_text = len(prompt) == 1 and prompt[0]["role"] == "user" and isinstance(task.prompt, str)
+    return prompt[0]["content"] if is_text else prompt

@@ -1,0 +1,44 @@
+"""Run on a cluster, with a cluster file's `download` as JSON: fetch what is not there yet."""
+
+import sys
+from pathlib import Path
+
+from burnish.config.variables import expand
+from burnish.redaction import public_name, redacting_errors
+from burnish.tools.cluster.file import Cluster, Download
+
+
+def command(cluster: Cluster) -> list[str] | None:
+    if cluster.download == Download():
+        return None
+    given = (cluster.storage.path, cluster.download.model_dump_json())
+    return ["python3", "-m", "burnish.tools.cluster.fetch", *given]
+
+
+def fetch(storage: Path, download: Download) -> None:
+    """Models and datasets go to the hub's cache, which HF_HOME puts on the same storage."""
+    import fsspec
+    from huggingface_hub import snapshot_download
+
+    from burnish.config.entries import SourceConfig
+    from burnish.data.sources import DataSource
+
+    for model in download.models:
+        pickles = ["*.bin", "*.pt", "*.pth", "*.gguf", "*.onnx", "onnx/*", "original/*"]
+        print(f"{model}: {snapshot_download(model, ignore_patterns=pickles)}")
+    for location in expand(download.datasets, "`download.datasets`"):
+        rows = len(DataSource(SourceConfig(path=location), "download.datasets", needs_prompt=False))
+        print(f"{public_name(location)}: {rows} rows")
+    for name, url in download.files.items():
+        if not (target := storage / name).exists():
+            target.parent.mkdir(parents=True, exist_ok=True)
+            partial = target.with_name(f".{target.name}.partial")
+            filesystem, path = fsspec.url_to_fs(expand(url, "`download.files`"))
+            filesystem.get_file(path, str(partial))
+            partial.rename(target)
+        print(target)
+
+
+if __name__ == "__main__":
+    with redacting_errors():
+        fetch(Path(sys.argv[1]), Download.model_validate_json(sys.argv[2]))

@@ -1,0 +1,202 @@
+"""The cluster file. `docs/clusters.md` says what each key means."""
+
+import re
+from pathlib import Path, PurePosixPath
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
+
+from burnish.config.fields import Count, Int, Section, Text
+from burnish.config.limits import ConfigBudget
+from burnish.config.syntax import parse_yaml
+from burnish.errors import UserError
+from burnish.redaction import redact_settings
+
+
+def _matching(pattern: str, what: str) -> AfterValidator:
+    def check(value: str) -> str:
+        if not re.fullmatch(pattern, value, re.ASCII):
+            raise ValueError(f"should be {what}")
+        return value
+
+    return AfterValidator(check)
+
+
+def _as_text(value: Any) -> Any:
+    if isinstance(value, float):
+        raise ValueError("should be in quotes, or 1.10 would become 1.1")
+    return str(value).lower() if isinstance(value, bool | int) else value
+
+
+def _below(path: str) -> str:
+    if path.startswith("/") or ".." in PurePosixPath(path).parts:
+        raise ValueError("should be a path within `storage.path`, such as data/train.parquet")
+    return path
+
+
+Amount = Annotated[Int, Field(ge=0)]
+Value = Annotated[str, BeforeValidator(_as_text), _matching(r"[^\0]*", "text")]
+Label = Annotated[str, _matching(r"[a-z]([a-z0-9-]{0,33}[a-z0-9])?", "up to 35 of a-z, 0-9 and -")]
+ObjectName = Annotated[str, _matching(r"[a-z0-9][a-z0-9.-]*", "the name of a Kubernetes object")]
+Size = Annotated[str, _matching(r"\d+[MGT]i", "a size such as 512Mi, 64Gi or 1Ti")]
+Variable = Annotated[str, _matching(r"[A-Za-z_]\w*", "the name of an environment variable")]
+# These go into #SBATCH lines and lists of mounts, which have no dependable quoting.
+Word = Annotated[Value, _matching(r"[\w.,:+@=/&|\[\]*-]+", "one word, with no quote, $ or #")]
+Folder = Annotated[str, _matching(r"(/[\w.+@=-]+)+", "a whole path, of letters, digits and ._+@=-")]
+
+
+class Nodes(Section):
+    count: Count = 1
+    gpus: Amount = 0
+    vendor: Literal["nvidia", "amd"] = "nvidia"
+    cpus: Count | None = None
+    memory: Size | None = None
+    shared_memory: Size = "16Gi"
+    efa: Amount = 0
+
+
+class Storage(Section):
+    path: Folder
+    claim: ObjectName | None = None
+    storage_class: ObjectName | None = None
+    size: Size = "1200Gi"
+
+
+class Download(Section):
+    models: tuple[Text, ...] = ()
+    datasets: tuple[Text, ...] = ()
+    files: dict[Annotated[Text, AfterValidator(_below)], Text] = Field(default={})
+
+
+class HeadNode(Section):
+    cpus: Count = 4
+    memory: Size = "32Gi"
+    node_selector: dict[Text, Value] = Field(default={})
+
+
+class Toleration(Section):
+    key: Text | None = None
+    operator: Literal["Exists", "Equal"] = "Equal"
+    value: Value | None = None
+    effect: Literal["NoSchedule", "PreferNoSchedule", "NoExecute"] | None = None
+
+
+class KubernetesSection(Section):
+    context: Text | None = None
+    namespace: ObjectName = "default"
+    node_selector: dict[Text, Value] = Field(default={})
+    tolerations: tuple[Toleration, ...] = ()
+    head: HeadNode = HeadNode()
+    role_arn: Annotated[str, _matching(r"arn:\S+", "an IAM role's ARN")] | None = None
+    hub_secret: ObjectName = "hf-token"
+    secrets: tuple[ObjectName, ...] = ()
+    pull_secret: ObjectName | None = None
+    monitor_labels: dict[Text, Value] = Field(default={})
+    ray_version: Annotated[str, _matching(r"\d+\.\d+\.\d+", "such as 2.61.0")] = "2.61.0"
+
+
+class SlurmSection(Section):
+    options: dict[Annotated[str, _matching(r"[a-z][a-z-]*", "a flag of sbatch")], Word] = Field(
+        default={}
+    )
+    runtime: Literal["pyxis", "apptainer"] = "pyxis"
+    setup: Value = ""
+
+
+class Cluster(Section):
+    format: Literal[1] = 1
+    kind: Literal["kubernetes", "slurm", "ray"]
+    name: Label = "burnish"
+    image: Annotated[str, _matching(r"[^\s\0-][^\s\0]*", "an image's name")] | None = None
+    address: Annotated[str, _matching(r"https?://[^/@\s]+/?", "such as http://127.0.0.1:8265")] = (
+        "http://127.0.0.1:8265"
+    )
+    nodes: Nodes = Nodes()
+    storage: Storage
+    env: dict[Variable, Value] = Field(default={})
+    download: Download = Download()
+    grace: Annotated[Count, Field(le=65535)] = 600
+    kubernetes: KubernetesSection = KubernetesSection()
+    slurm: SlurmSection = SlurmSection()
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """Of every node. The user's own values win."""
+        efa = {
+            "FI_PROVIDER": "efa",
+            "FI_EFA_FORK_SAFE": "1",
+            "FI_EFA_USE_HUGE_PAGE": "0",  # which a container would have to be granted
+            "NCCL_SOCKET_IFNAME": "^lo,docker,veth",
+        }
+        usual = {"HF_HOME": f"{self.storage.path}/huggingface", "RAY_USAGE_STATS_ENABLED": "0"}
+        return usual | (efa if self.nodes.efa else {}) | self.env
+
+
+SECRET_SOURCES = {
+    "kubernetes": "put the variable in a Secret that `kubernetes.secrets` names",
+    "slurm": "export the variable in the shell that submits the job",
+    "ray": "export the variable on the nodes before Ray starts",
+}
+"""How a secret reaches the nodes of each kind of cluster without being rendered."""
+
+_PODS = "nodes.shared_memory storage.claim storage.storage_class storage.size"
+_UNREAD = {
+    "kubernetes": "address slurm",
+    "slurm": f"address kubernetes {_PODS}",
+    "ray": f"image download kubernetes slurm nodes.count nodes.vendor nodes.memory {_PODS} "
+    "nodes.efa",
+}
+
+
+def load_cluster(path: Path) -> Cluster:
+    try:
+        tree = parse_yaml(ConfigBudget().read_file(path), str(path))
+    except OSError as error:
+        raise UserError(f"Cannot read the cluster file {path}: {error.strerror}.") from None
+    if not isinstance(tree, dict):
+        raise UserError(f"{path} should hold keys such as `kind:`, as those in deploy/clusters do.")
+    try:
+        cluster = Cluster.model_validate(tree)
+    except ValidationError as error:
+        raise UserError("\n".join(f"{path}: {_explain(x)}." for x in error.errors())) from None
+    for key in _UNREAD[cluster.kind].split():
+        section, _, name = key.rpartition(".")
+        if name in (tree.get(section, {}) if section else tree):
+            raise UserError(f"{path}: `{key}` would do nothing with `kind: {cluster.kind}`.")
+    if cluster.kind == "kubernetes":
+        nodes = cluster.nodes
+        needed: dict[str, object] = {"image": cluster.image, "storage.claim": cluster.storage.claim}
+        needed |= {"nodes.cpus": nodes.cpus, "nodes.memory": nodes.memory}
+        if missing := [key for key, value in needed.items() if not value]:
+            raise UserError(f"{path}: `kind: kubernetes` needs `{missing[0]}`.")
+    return cluster
+
+
+def refuse_secrets(cluster: Cluster, path: Path) -> None:
+    """Refuse a secret in the values that are copied into manifests, job scripts and jobs."""
+    values = {
+        **{f"env.{name}": value for name, value in cluster.env.items()},
+        **{f"slurm.options.{name}": value for name, value in cluster.slurm.options.items()},
+        "download.files": list(cluster.download.files.values()),
+        "download.datasets": list(cluster.download.datasets),
+        "image": cluster.image,
+        "slurm.setup": cluster.slurm.setup,
+    }
+    for key, redacted in redact_settings(values).items():
+        if redacted != values[key]:
+            hint = " A download can refer to it as ${NAME}." if key.startswith("download") else ""
+            raise UserError(
+                f"{path}: `{key}` holds a secret, which anyone who can list the cluster's jobs "
+                f"could read. Remove it, and {SECRET_SOURCES[cluster.kind]}.{hint}"
+            )
+
+
+def _explain(problem: Any) -> str:
+    """With no value in it: that may be a secret in the wrong place."""
+    key = ".".join(str(part) for part in problem["loc"] if part != "[key]")
+    known = {"missing": "is missing", "extra_forbidden": "is not a key of a cluster file"}
+    if key == "format":
+        return "its `format` should be the number 1. A higher one is for a newer Burnish"
+    said = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    said = "should be a section of keys" if problem["type"] == "model_type" else said
+    return f"`{key}` {known.get(problem['type'], said)}"

@@ -1,0 +1,96 @@
+"""One real step of a tiny random model, held to the gradient that stock `transformers` gives."""
+
+import string
+import zlib
+from collections.abc import Iterator
+from itertools import groupby
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer, decoders, models
+from torch import Tensor
+from torch.nn.utils import parameters_to_vector
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+from burnish.chat.chat_format import ChatFormat
+from burnish.checks.parity import distance, in_full_precision
+from burnish.config.load import load_config
+from burnish.config.schema import ModelConfig
+from burnish.launch.start import start
+from burnish.model import loading
+from burnish.model.device import choose_device, describe
+from burnish.runs.formats import MODEL, ROLLOUTS, step_name
+from burnish.runs.tables import read_table
+from burnish.tools.doctor.results import CheckResult
+
+_TOLERANCE = 1e-3
+_SETTINGS = {
+    "model.dtype": "float32",
+    "model.compile": False,
+    "data.train": "builtin:arithmetic-train",
+    "data.val_fraction": 0,
+    "reward": f"{__name__}:arbitrary",
+    "grading.workers": 0,
+    "rollout": {"prompts_per_step": 2, "samples_per_prompt": 4, "max_new_tokens": 8},
+    "train": {"steps": 1, "optimizer": "sgd", "lr": 1, "max_grad_norm": None},
+}
+
+
+def arbitrary(response: str) -> float:
+    return zlib.crc32(response.encode()) / 2**32
+
+
+def check_step(device: str) -> Iterator[CheckResult]:
+    with TemporaryDirectory(prefix="burnish-") as scratch, in_full_precision():
+        stock = _save_model(Path(scratch, MODEL))
+        places = {
+            "model.name": f"{scratch}/{MODEL}",
+            "run": {"dir": scratch + "/run", "device": device},
+        }
+        run = start(load_config(None, _SETTINGS | places), {})
+        trained = loading.load_module(ModelConfig(name=str(run / MODEL)), torch.device("cpu"))
+        loss = _grpo_loss(stock, read_table(run / ROLLOUTS / f"{step_name(1)}.parquet"))
+    before, after = (parameters_to_vector(model.parameters()) for model in (stock, trained))
+    expected = parameters_to_vector(torch.autograd.grad(loss, list(stock.parameters())))
+    error = distance(before - after, expected)
+    found = f"On {describe(choose_device(device))}, a tiny model's gradient is"
+    if error <= _TOLERANCE:
+        yield CheckResult("ok", f"{found} within {error:.0e} of stock `transformers`.")
+    else:
+        remedy = "Train with model.kernels=plain, or install the versions in constraints.txt."
+        yield CheckResult(
+            "FAILED", f"{found} off by {error:.0e} from stock `transformers`. {remedy}"
+        )
+
+
+def _save_model(folder: Path) -> LlamaForCausalLM:
+    pieces = ["<end>", *string.printable]
+    core = Tokenizer(models.BPE({piece: n for n, piece in enumerate(pieces)}, []))
+    core.decoder = decoders.Fuse()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>")
+    sizes: dict[str, Any] = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 1, "initializer_range": 0.1}
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        model = LlamaForCausalLM(LlamaConfig(vocab_size=len(pieces), eos_token_id=0, **sizes))
+    loading.save_model(model, ChatFormat(tokenizer, 0, None, {}), folder)
+    return model.eval()
+
+
+def _grpo_loss(model: LlamaForCausalLM, rows: list[dict[str, Any]]) -> Tensor:
+    """One response at a time, with none of Burnish's code."""
+    terms = []
+    for _, members in groupby(rows, lambda row: row["group"]):
+        group = list(members)
+        rewards = torch.tensor([row["reward"] for row in group])
+        advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-6)
+        for row, advantage in zip(group, advantages, strict=True):
+            ids, count = (
+                torch.tensor(row["prompt_ids"] + row["response_ids"]),
+                len(row["response_ids"]),
+            )
+            logprobs = model(ids[None]).logits[0, -count - 1 : -1].log_softmax(-1)
+            terms.append(-advantage * logprobs.gather(1, ids[-count:, None]))
+    return torch.cat(terms).mean()

@@ -1,0 +1,103 @@
+"""An evaluation's config: the part of a run's or a file's that says what is asked, and how."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from burnish.config.load import RUN_STAMP, SOURCE_KEYS, Settings, complete, load_settings
+from burnish.config.rules import among
+from burnish.config.schema import Config
+from burnish.config.variables import restores_secrets
+from burnish.errors import UserError
+from burnish.runs.formats import CHECKPOINTS, by_step
+
+log = logging.getLogger(__name__)
+
+_READ = (
+    "model data reward grading env eval run.seed run.device rollout.max_new_tokens rollout.stop "
+    "rollout.top_p rollout.top_k rollout.cache_tokens"
+)
+_UNREAD = "model.lora data.max_tokens data.shuffle"
+_ITS_OWN = ("rollout.temperature", "rollout.samples_per_prompt")
+
+
+def load_eval_config(source: str | None, overrides: Mapping[str, Any]) -> Config:
+    """If `source` is a run or a checkpoint, it is the model, and the settings are the run's."""
+    given = _checked(load_settings(None, overrides))
+    run = run_of(source) if source else None
+    if run or (source and Path(source, "config.json").expanduser().is_file()):
+        given = {"model.name": source, "model.revision": None} | given
+        source = str(run) if run else None
+    inherited = _inherited(source)
+    # A URL that is given again with its secret still names the run's training data.
+    if (
+        "data.train" in given
+        and "data.val" not in given
+        and not restores_secrets(inherited.get("data.train"), given["data.train"])
+    ):
+        given["data.val"] = given.pop("data.train")
+    for key in SOURCE_KEYS:
+        if "reward" in given and isinstance(listed := inherited.get(key), list):
+            given.setdefault(
+                key, [x | {"reward": None} if isinstance(x, dict) else x for x in listed]
+            )
+    if "data.val" in given and ("reward" in given or isinstance(inherited.get("data.train"), str)):
+        given["data.train"] = None  # it could only matter for its sources' rewards
+    settings = load_settings(source, given)
+    if not settings.get("reward", True) and not settings.get("env.name"):
+        if not settings.get("data.val"):
+            raise UserError(
+                f"{source} has no reward, nor tasks to judge. Add data=FILE reward=NAME."
+            )
+        del settings["reward"]
+    config = complete({key: value for key, value in settings.items() if _is_read(key)}, source)
+    if config.model.name is None:
+        raise UserError("There is no model. Give a run's folder, or model=NAME.")
+    if not source and run_of(config.model.name):
+        log.warning(
+            "model= takes only the weights of %s. For its reward, prompts and limits too, give it "
+            "as the first argument.",
+            config.model.name,
+        )
+    if not (config.data.train or config.data.val):
+        raise UserError("There is no data. Give a file of tasks, as in data=test.jsonl.")
+    return config
+
+
+def run_of(name: str) -> Path | None:
+    """The run that is this folder, or that has it as a checkpoint or as its final model."""
+    path = Path(name).expanduser().absolute()
+    homes = (path, *path.parents[:2]) if path.is_dir() else ()
+    return next((home for home in homes if (home / RUN_STAMP).is_file()), None)
+
+
+def _inherited(source: str | None) -> Settings:
+    try:
+        return load_settings(source)
+    except UserError as error:
+        folder = Path(source or "").expanduser().parent
+        if kept := folder.name == CHECKPOINTS and by_step(folder):
+            names = ", ".join(path.name for path in kept.values())
+            raise UserError(f"There is no checkpoint at {source}. That run has {names}.") from None
+        if "There is no" in str(error):
+            raise UserError(
+                f"{error} Nor is it a run's folder. For a model, write model=NAME."
+            ) from None
+        raise
+
+
+def _checked(given: Settings) -> Settings:
+    for key in given:
+        if key in _ITS_OWN:
+            raise UserError(f"`{key}` is for training. Set `{key.replace('rollout', 'eval')}`.")
+        if not _is_read(key):
+            raise UserError(
+                f"`{key}` would do nothing in an evaluation, which trains nothing, and runs the "
+                "built-in sampler on one device."
+            )
+    return given
+
+
+def _is_read(key: str) -> bool:
+    return among(key, _READ) and not among(key, _UNREAD)

@@ -1,0 +1,304 @@
+"""From verl's options to the settings that say what is learnt."""
+
+import logging
+import math
+from typing import Any
+
+from burnish.config.load import Settings
+from burnish.errors import UserError
+from burnish.tools.verl.keys import ACTOR, MODEL, ROLLOUT
+from burnish.tools.verl.options import VerlOptions
+
+log = logging.getLogger(__name__)
+
+_ESTIMATORS: dict[str, Settings] = {
+    "gae": {"name": "ppo"},
+    "grpo": {"name": "grpo"},
+    "rloo": {"name": "rloo"},
+    "remax": {"name": "remax"},
+    "reinforce_plus_plus": {"name": "reinforce_pp"},
+    "reinforce_plus_plus_baseline": {"name": "grpo", "scale": False, "whiten": True},
+}
+_VERL_OPTIMIZER_KEYS = {
+    "warmup_steps": "lr_warmup_steps",
+    "warmup_from_zero": "lr_warmup_steps",
+    "schedule": "lr_scheduler_type",
+    "weight_decay_on": "weight_decay",
+    "max_grad_norm": "clip_grad",
+}
+"""verl's name for each key of `train` that it names differently."""
+_LOSSES = {"vanilla": "clipped", "gspo": "gspo", "cispo": "cispo"}
+_AGGREGATIONS = {
+    "token-mean": "token_mean",
+    "seq-mean-token-mean": "sequence_mean",
+    "seq-mean-token-sum": "sequence_sum",
+    "seq-mean-token-sum-norm": "constant",
+}
+_KL = {"kl": "k1", "k1": "k1", "mse": "k2", "k2": "k2", "low_var_kl": "k3", "k3": "k3"}
+_CUTS = {"left": "start", "right": "end", "middle": "middle", "error": None}
+_K3_CLAMP = 10.0
+_ENDLESS_BATCHES = 10
+"""What stands for verl's lack of a limit on dynamic sampling."""
+
+
+def model(options: VerlOptions) -> Settings:
+    if not options[f"{MODEL}.path"]:
+        raise UserError(f"There is no model. Give `{MODEL}.path`.")
+    return {
+        "name": str(options[f"{MODEL}.path"]),
+        "trust_remote_code": options[f"{MODEL}.trust_remote_code"],
+        **_lora(options, MODEL),
+    }
+
+
+def data(options: VerlOptions) -> Settings:
+    if not options["data.train_files"]:
+        raise UserError("There is no data. Give `data.train_files`.")
+    cut, overlong = options.choice("data.truncation", _CUTS), {"overlong": "error"}
+    if options["data.filter_overlong_prompts"]:
+        overlong = {"overlong": "drop"}
+    elif cut:
+        overlong = {"overlong": "cut", "cut_from": cut}
+    return {
+        "train": options["data.train_files"],
+        **(
+            {"val": options["data.val_files"]} if options["data.val_files"] else {"val_fraction": 0}
+        ),
+        "prompt_key": options["data.prompt_key"],
+        "max_prompt_tokens": options.count("data.max_prompt_length"),
+        "template_kwargs": options["data.apply_chat_template_kwargs"],
+        "shuffle": options["data.shuffle"],
+        **overlong,
+    }
+
+
+def reward(options: VerlOptions) -> Any:
+    options.choice(
+        "reward_model.reward_manager", dict.fromkeys([None, "naive", "dapo", "batch", "prime"])
+    )
+    path, name = (options[f"custom_reward_function.{key}"] for key in ("path", "name"))
+    column = options["data.reward_fn_key"]
+    if path and column != "data_source":
+        raise UserError("`data.reward_fn_key` cannot go with a custom reward. Rename the column.")
+    if path:
+        extra = options["custom_reward_function.reward_kwargs"]
+        if taken := extra.keys() & {"name", "weight"}:
+            raise UserError(f"`reward_kwargs` cannot hold `{min(taken)}`. Rename that argument.")
+        return {
+            "name": f"{str(path).removeprefix('file://').removeprefix('pkg://')}:{name}",
+            **extra,
+        }
+    return "verl" if column == "data_source" else {"name": "verl", "column": column}
+
+
+def algorithm(options: VerlOptions) -> Settings:
+    found = dict(options.choice("algorithm.adv_estimator", _ESTIMATORS))
+    if options["algorithm.adv_estimator"] == "grpo":
+        found["scale"] = options["algorithm.norm_adv_by_std_in_grpo"]
+        found["name"] = "dapo" if options["algorithm.filter_groups.enable"] else "grpo"
+    if found["name"] in ("ppo", "reinforce_pp"):
+        found["gamma"] = options["algorithm.gamma"]
+    if found["name"] == "ppo":
+        found["lam"] = options["algorithm.lam"]
+    loss = options.choice(f"{ACTOR}.policy_loss.loss_mode", _LOSSES)
+    level = "algorithm.rollout_correction.rollout_is"
+    if correction := options.choice(level, {None: None, "token": "token", "sequence": "sequence"}):
+        found |= {"correction": correction, "correction_cap": options[f"{level}_threshold"]}
+    aggregation = options.choice(f"{ACTOR}.loss_agg_mode", _AGGREGATIONS)
+    return {
+        **found,
+        "loss": loss,
+        # verl's GSPO loss ignores `loss_agg_mode`.
+        "aggregation": "sequence_mean" if loss == "gspo" else aggregation,
+        # A ratio is never negative, so every lower clip from 1 up has the same effect.
+        "clip_low": min(1.0, _clip_ratio(options, "low")),
+        "clip_high": _clip_ratio(options, "high"),
+        "dual_clip": options[f"{ACTOR}.clip_ratio_c"] if loss == "clipped" else None,
+        "entropy_coef": options[f"{ACTOR}.entropy_coeff"],
+        **_kl(options),
+        **_overlong(options),
+        **_dynamic_sampling(options),
+    }
+
+
+def critic(options: VerlOptions) -> Settings:
+    needed = options["algorithm.adv_estimator"] == "gae"
+    if options["critic.enable"] not in (None, needed):
+        raise UserError("`critic.enable`: there is a critic with adv_estimator=gae, and only then.")
+    if not needed:
+        if options["trainer.critic_warmup"]:
+            raise UserError("`trainer.critic_warmup` needs algorithm.adv_estimator=gae.")
+        return {}
+    if options["critic.model.path"] not in (None, options[f"{MODEL}.path"]):
+        raise UserError("`critic.model.path` must be the actor's: the critic starts as its copy.")
+    if _lora(options, "critic.model") != _lora(options, MODEL):
+        raise UserError(
+            "Burnish's critic uses the actor's LoRA settings, and verl's has its own. Give "
+            f"`critic.model` the same `lora_rank`, `lora_alpha` and `target_modules` as `{MODEL}`."
+        )
+    actor, own = _optimizer(options, ACTOR), _optimizer(options, "critic")
+    if unlike := [key for key in actor if key != "lr" and actor[key] != own.get(key)]:
+        unlike = list(dict.fromkeys(_VERL_OPTIMIZER_KEYS.get(key, key) for key in unlike))
+        raise UserError(
+            f"Burnish's critic uses the actor's optimizer settings, and verl's has its own. They "
+            f"differ in {', '.join(unlike)}. Give `critic.optim` the same values as "
+            f"`{ACTOR}.optim`; only `lr` may differ."
+        )
+    return {
+        "lr": options["critic.optim.lr"],
+        "value_clip": options["critic.cliprange_value"],
+        # verl counts from 1, and trains the actor from the step with this number on.
+        "warmup_steps": max(0, options["trainer.critic_warmup"] - 1),
+    }
+
+
+def rollout(options: VerlOptions) -> Settings:
+    return {
+        "prompts_per_step": options.count("data.train_batch_size"),
+        "samples_per_prompt": options.count(f"{ROLLOUT}.n"),
+        "max_new_tokens": options.count("data.max_response_length"),
+        "temperature": options[f"{ROLLOUT}.temperature"],
+    }
+
+
+def evaluation(options: VerlOptions) -> Settings:
+    own = f"{ROLLOUT}.val_kwargs"
+    if not options[f"{own}.temperature"]:  # Since verl 0.7, `do_sample` has no effect.
+        return {"temperature": 0.0}
+    return {
+        "temperature": options[f"{own}.temperature"],
+        "top_p": options[f"{own}.top_p"],
+        "top_k": max(0, options[f"{own}.top_k"]),
+        "samples_per_prompt": options.count(f"{own}.n"),
+    }
+
+
+def train(options: VerlOptions) -> Settings:
+    key = f"{ACTOR}.ppo_mini_batch_size"
+    batch, mini = options.count("data.train_batch_size"), options.count(key)
+    mini = mini if key in options.given else min(mini, batch)
+    if batch % mini:
+        raise UserError(f"`{key}` is {mini}, and must divide `data.train_batch_size`, {batch}.")
+    # In the DAPO recipe, an epoch counts generated batches.
+    passes = options.count("trainer.total_epochs") / _rounds_a_batch(options)
+    length = {"passes": passes}
+    if options["trainer.total_training_steps"] is not None:
+        length = {"steps": options.count("trainer.total_training_steps"), "max_passes": passes}
+    return {
+        **length,
+        **_optimizer(options, ACTOR),
+        "minibatches": batch // mini,
+        "epochs": options.count(f"{ACTOR}.ppo_epochs"),
+    }
+
+
+def _lora(options: VerlOptions, model: str) -> Settings:
+    rank, targets = options[f"{model}.lora_rank"], options[f"{model}.target_modules"]
+    lora = {
+        "rank": rank,
+        "alpha": options[f"{model}.lora_alpha"],
+        "targets": [] if targets in (None, "all-linear") else targets,
+    }
+    return {"lora": lora} if rank else {}
+
+
+def _optimizer(options: VerlOptions, role: str) -> Settings:
+    """Translate the `optim` section of the actor or the critic to keys of `train`."""
+    optim = f"{role}.optim"
+    lr, floor = options[f"{optim}.lr"], options[f"{optim}.min_lr"]
+    floor = floor / lr if floor and lr else options[f"{optim}.min_lr_ratio"]
+    warmup, share = options[f"{optim}.lr_warmup_steps"], options[f"{optim}.lr_warmup_steps_ratio"]
+    if warmup <= 0 < share:
+        if options["trainer.total_training_steps"] is None:
+            raise UserError(
+                f"`{optim}.lr_warmup_steps_ratio` needs `trainer.total_training_steps`."
+            )
+        warmup = int(share * options.count("trainer.total_training_steps"))
+    schedules = {name: name for name in ("constant", "cosine", "linear")}
+    schedule = options.choice(f"{optim}.lr_scheduler_type", schedules)
+    decay = options[f"{optim}.weight_decay"]
+    return {
+        "lr": lr,
+        "warmup_steps": max(0, warmup),
+        **({"warmup_from_zero": True} if warmup > 0 else {}),
+        "schedule": schedule,
+        **({} if schedule == "constant" else {"min_lr_ratio": floor}),
+        "betas": options[f"{optim}.betas"],
+        "weight_decay": decay,
+        **({"weight_decay_on": "all"} if decay and not options.megatron else {}),
+        "max_grad_norm": options[f"{optim}.clip_grad"],
+    }
+
+
+def _clip_ratio(options: VerlOptions, side: str) -> float:
+    """Return one side's clip. As in verl, `clip_ratio` applies only if that side is null."""
+    key, shared = f"{ACTOR}.clip_ratio_{side}", options[f"{ACTOR}.clip_ratio"]
+    if options.is_null(key):
+        return shared
+    if key not in options.given and shared != options[key]:
+        log.warning("As in verl, `clip_ratio` has no effect unless `clip_ratio_%s` is null.", side)
+    return options[key]
+
+
+def _kl(options: VerlOptions) -> Settings:
+    control = "algorithm.kl_ctrl"
+    in_loss = options[f"{ACTOR}.use_kl_loss"] and options[f"{ACTOR}.kl_loss_coef"]
+    in_reward = options["algorithm.use_kl_in_reward"] and options[f"{control}.kl_coef"]
+    if in_loss and in_reward:
+        raise UserError("Turn off `use_kl_loss` or `use_kl_in_reward`: Burnish has one KL term.")
+    if in_loss:
+        estimator = _kl_estimator(options, f"{ACTOR}.kl_loss_type")
+        return {"kl_coef": in_loss, "kl_in": "loss", **estimator}
+    if not in_reward:
+        return {}
+    adaptive = {
+        "kl_target": options[f"{control}.target_kl"],
+        "kl_horizon": options[f"{control}.horizon"],
+    }
+    return {
+        "kl_coef": in_reward,
+        "kl_in": "reward",
+        **_kl_estimator(options, "algorithm.kl_penalty"),
+        **options.choice(f"{control}.type", {"fixed": {}, "adaptive": adaptive}),
+    }
+
+
+def _kl_estimator(options: VerlOptions, key: str) -> Settings:
+    estimator = options.choice(key, _KL)
+    return {"kl_estimator": estimator, "kl_clamp": _K3_CLAMP if estimator == "k3" else None}
+
+
+def _overlong(options: VerlOptions) -> Settings:
+    own, manager = "reward_model.overlong_buffer", options["reward_model.reward_manager"]
+    if manager != "dapo" or not (options[f"{own}.enable"] and options[f"{own}.penalty_factor"]):
+        return {"overlong_buffer": None}
+    return {
+        "overlong_buffer": options.count(f"{own}.len"),
+        "overlong_penalty": options[f"{own}.penalty_factor"],
+    }
+
+
+def _dynamic_sampling(options: VerlOptions) -> Settings:
+    own = "algorithm.filter_groups"
+    if not options[f"{own}.enable"]:
+        if options["data.gen_batch_size"] not in (None, options["data.train_batch_size"]):
+            log.warning("Without `%s`, `data.gen_batch_size` is not used.", own)
+        return {}
+    # Burnish compares rewards before any penalty, and these two come after the overlong one.
+    later = [] if _overlong(options)["overlong_buffer"] else ["seq_reward", "seq_final_reward"]
+    options.choice(f"{own}.metric", dict.fromkeys([None, "acc", "score", "reward", *later]))
+    batches = max(0, options[f"{own}.max_num_gen_batches"]) or _ENDLESS_BATCHES
+    # A built-in rule's `acc` differs within a group exactly when its reward does.
+    by_accuracy = options[f"{own}.metric"] == "acc" and options["custom_reward_function.path"]
+    return {
+        "dynamic_sampling": True,
+        "dynamic_metric": "acc" if by_accuracy else "reward",
+        "max_rounds": math.ceil(batches * _rounds_a_batch(options)),
+    }
+
+
+def _rounds_a_batch(options: VerlOptions) -> float:
+    """How many of a step's batches verl generates at once."""
+    batch = options.count("data.train_batch_size")
+    filtering = options["algorithm.filter_groups.enable"]
+    return options.count("data.gen_batch_size", batch) / batch if filtering else 1

@@ -1,0 +1,190 @@
+"""Reading a Hydra command line."""
+
+import json
+import re
+from collections import ChainMap
+from collections.abc import Iterable, Mapping
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
+from typing import Any, TypeVar
+
+from burnish.config.limits import ConfigBudget
+from burnish.config.syntax import parse_yaml
+from burnish.errors import UserError
+from burnish.tools.verl.keys import ACTOR, ALIASES, DEFAULTS, FIXED, NOT_NEEDED, RESTRICTED
+
+T = TypeVar("T")
+_REFERENCE = re.compile(r"\$\{([^{}]*)\}")
+_KINDS: dict[type, tuple[str, tuple[type, ...]]] = {
+    bool: ("True or False", (bool,)),
+    int: ("a whole number", (int,)),
+    float: ("a number", (int, float)),
+    dict: ("a mapping", (dict,)),
+}
+_OWN_CONFIG = re.compile(r"(\./)?config|d?[ap]po(_megatron)?_trainer(\.yaml)?")
+_QUOTED_OR_KEY = re.compile(r"""'(\\'|[^'])*'|"(\\"|[^"])*"|(?<=[{,])\s*\w+:(?!/)""")
+_DEEPEST = 8
+
+
+class VerlOptions:
+    def __init__(self, arguments: Iterable[str]) -> None:
+        self.given: dict[str, Any] = {}
+        self.not_needed: list[str] = []
+        self._unknown: list[str] = []
+        self._all: dict[str, Any] = {}
+        self._names: dict[str, dict[str, Any]] = {}
+        """For each translated key, the values that it was given under each of its names."""
+        overrides, config_names = _split_config_flags(arguments)
+        for argument in overrides:
+            self._take(*_parse(argument))
+        engines = [*config_names, *map(self.written, ("model_engine", f"{ACTOR}.strategy"))]
+        named = [str(engine) for engine in engines]
+        implied = any(name.startswith(f"{ACTOR}.megatron.") for name in self._all)
+        self.megatron = any("megatron" in name for name in named) or (
+            implied and not any(name.startswith("fsdp") for name in named)
+        )
+        """Whether verl would train with Megatron, and not FSDP."""
+        if self._unknown:
+            raise UserError(
+                "Burnish does not know these options, and they may change the result. "
+                f"docs/migrating.md lists those that it does.{''.join(map(_line, self._unknown))}"
+            )
+        for key in self._all.keys() & FIXED.keys():
+            if self._filled(self._all[key]) != (only := self._filled(FIXED[key])):
+                raise UserError(
+                    f"`{key}` can only be {only}: Burnish has nothing for {self._all[key]}."
+                )
+        self._check_restricted()
+        self._check_aliases()
+
+    def __getitem__(self, key: str) -> Any:
+        usual = DEFAULTS[key]
+        value = self._filled(self.given.get(key, usual))
+        what, kinds = _KINDS.get(type(usual), ("", ()))
+        if kinds and type(value) not in kinds:
+            raise UserError(f"`{key}` should be {what}, and is {value!r}.")
+        return str(value) if isinstance(usual, str) else value
+
+    def written(self, key: str) -> Any:
+        """Return the command line's value for any key, or None if it has none."""
+        return self._filled(self._all.get(key))
+
+    def is_null(self, key: str) -> bool:
+        """Whether the command line sets this key to null."""
+        return key in self._all and self._all[key] is None
+
+    def changed_names(self) -> list[str]:
+        """List the options that change a translated key's default, as they were spelled."""
+        changed = (key for key in self._names if self[key] != DEFAULTS[key])
+        return [name for key in changed for name in self._names[key]]
+
+    def count(self, key: str, otherwise: int = 0) -> int:
+        """`otherwise` stands in for null."""
+        value = otherwise if self[key] is None else self[key]
+        if type(value) is not int or value < 1:
+            raise UserError(f"`{key}` should be a whole number above 0, and is {value!r}.")
+        return value
+
+    def choice(self, key: str, table: Mapping[Any, T]) -> T:
+        if not isinstance(self[key], str | None) or self[key] not in table:
+            known = ", ".join(str(name) for name in table if name)
+            raise UserError(f"`{key}` is {self[key]!r}, and Burnish has only: {known}.")
+        return table[self[key]]
+
+    def _take(self, name: str, value: Any) -> None:
+        old = next((old for old in ALIASES if f"{name}.".startswith(f"{old}.")), None)
+        key = ALIASES[old] + name.removeprefix(old) if old else name
+        owner, _, entry = key.rpartition(".")
+        self._all[key] = value
+        if key in DEFAULTS:
+            # Null leaves a number or a name as it was, as in `lr_warmup_steps=null`.
+            values = self._names.setdefault(key, {})
+            values.pop(name, None)
+            values |= {} if value is None else {name: value}
+            self.given[key] = next(iter(values.values()), DEFAULTS[key])
+        elif isinstance(DEFAULTS.get(owner), dict):
+            self.given[owner] = {**self[owner], entry: value}
+        elif isinstance(value, dict):
+            for inner, each in value.items():
+                self._take(f"{name}.{inner}", each)
+        elif any(fnmatchcase(key, pattern) for pattern in (*NOT_NEEDED, *RESTRICTED)):
+            self.not_needed += [name] * (name not in self.not_needed)
+        elif key not in FIXED:
+            self._unknown.append(name)
+
+    def _check_restricted(self) -> None:
+        for pattern, (allowed, reason) in RESTRICTED.items():
+            for key in self._all:
+                if fnmatchcase(key, pattern) and self.written(key) not in (None, *allowed):
+                    raise UserError(
+                        f"`{key}={self.written(key)}` is not supported: {reason}. Remove it."
+                    )
+
+    def _check_aliases(self) -> None:
+        """Refuse two values for one setting, because verl's releases disagree on precedence."""
+        for key, values in self._names.items():
+            if any(
+                self._filled(value) != self._filled(self.given[key]) for value in values.values()
+            ):
+                names = " and ".join(f"`{name}`" for name in values)
+                raise UserError(f"{names} are one setting, but have different values. Give one.")
+
+    def _filled(self, value: Any, depth: int = 0, budget: ConfigBudget | None = None) -> Any:
+        """With each `${other.key}` replaced."""
+        if not isinstance(value, str):
+            return value
+        budget = budget or ConfigBudget()
+
+        def other(match: re.Match[str]) -> Any:
+            known = ChainMap(self.given, self._all, DEFAULTS)
+            if match[1] not in known or depth > _DEEPEST:
+                raise UserError(f"Cannot fill in {match[0]}. Write its value instead.")
+            budget.charge(match[0], values=1, characters=len(str(known[match[1]])))
+            return self._filled(known[match[1]], depth + 1, budget)
+
+        whole = _REFERENCE.fullmatch(value)
+        return other(whole) if whole else _REFERENCE.sub(lambda match: str(other(match)), value)
+
+
+def _line(unknown: str) -> str:
+    section, _, name = unknown.rpartition(".")
+    names = [key.rpartition(".")[2] for key in DEFAULTS if key.rpartition(".")[0] == section]
+    hints = (f": did you mean `{near}`?" for near in get_close_matches(name, names, 1, 0.85))
+    return f"\n  {unknown}{next(hints, '')}"
+
+
+def _split_config_flags(arguments: Iterable[str]) -> tuple[list[str], list[str]]:
+    """Separate the overrides from the names of verl's own configs, which only choose a backend."""
+    overrides, configs = [], []
+    words = iter(arguments)
+    for word in words:
+        flag, equals, value = word.partition("=")
+        if flag not in ("--config-name", "--config-path"):
+            overrides.append(word)
+        elif _OWN_CONFIG.fullmatch(value := value if equals else next(words, "")):
+            configs.append(value)
+        else:
+            raise UserError(f"`{flag} {value}` is a config of yours. Write out what it sets.")
+    return overrides, configs
+
+
+def _parse(argument: str) -> tuple[str, Any]:
+    name, equals, text = argument.lstrip("+").partition("=")
+    if not equals or not re.fullmatch(r"[\w.@/]+", name):
+        raise UserError(
+            f"`{argument}` is not an option of the form key=value. Give what follows "
+            "`python -m verl.trainer.main_ppo`, and write out whatever a config file of yours sets."
+        )
+    if text == "None":
+        return name, None
+    if text.startswith(("[", "{", "'", '"')) or re.fullmatch(r"[\w.+-]+", text):
+        return name, parse_yaml(_QUOTED_OR_KEY.sub(_as_yaml, text), f"`{argument}`")
+    return name, text
+
+
+def _as_yaml(match: re.Match[str]) -> str:
+    """In Hydra a backslash escapes only a quote, and a mapping's colon needs no space."""
+    quote = match[0][0]
+    if quote not in "'\"":
+        return f"{match[0]} "
+    return json.dumps(match[0][1:-1].replace(f"\\{quote}", quote), ensure_ascii=False)

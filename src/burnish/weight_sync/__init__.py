@@ -1,0 +1,1 @@
+"""Every way in which new weights reach a sampler."""

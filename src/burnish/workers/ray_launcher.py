@@ -1,0 +1,136 @@
+"""Workers as actors in one placement group of a running Ray cluster. Nothing here starts Ray."""
+
+import logging
+import os
+import socket
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from burnish.config.schema import Config
+from burnish.distributed.rendezvous import LOOPBACK, LOOPBACK_INTERFACES, serve_store
+from burnish.errors import BurnishError, UserError, first_line
+from burnish.workers.pool import WorkerSlot, by_node, environment_for
+from burnish.workers.ray_actor import WorkerActor
+
+log = logging.getLogger(__name__)
+
+_PASSED_ON = ("HF_TOKEN", "HF_HUB_OFFLINE")
+_OTHER_CALLS = 1000
+"""How many calls an actor accepts at once, besides those that it forwards to its engine."""
+
+
+@contextmanager
+def attached(address: str) -> Iterator[None]:
+    """If the user's own program has attached already, that is left as it is."""
+    if ray.is_initialized():
+        yield
+        return
+    if address != "auto":  # Ray would try for many minutes
+        host, _, port = address.rpartition(":")
+        try:
+            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+        except (OSError, OverflowError) as error:
+            raise UserError(f"`placement.ray`: nothing answers at {address}: {error}.") from None
+    try:
+        ray.init(address, logging_level=logging.ERROR)
+    except Exception as error:
+        token = " Set RAY_AUTH_MODE=token and RAY_AUTH_TOKEN." * ("token" in str(error).lower())
+        cause = first_line(error).rstrip(".")
+        raise UserError(f"`placement.ray`: cannot attach to {address}: {cause}.{token}") from None
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+class _Channel:
+    def __init__(self, actor: Any) -> None:
+        self._actor = actor
+
+    def send(self, lane: str, call: bytes) -> Future[bytes]:
+        return self._actor.call.remote(lane, call).future()
+
+    def kill(self) -> None:
+        if ray.is_initialized():  # else the call would start a cluster
+            ray.kill(self._actor)
+
+
+class RayLauncher:
+    def __init__(self, config: Config, seats: Sequence[WorkerSlot], again: bool) -> None:
+        """If the run is starting `again`, a lost node has longer to come back."""
+        placement, device = config.placement, config.run.device
+        on_gpus = bool(ray.cluster_resources().get("GPU")) if device == "auto" else device != "cpu"
+        self.device = "cuda" if on_gpus else "cpu"
+        self.cpus = placement.cpus or 1
+        self._closed = False
+        self._max_calls = config.engine.concurrency + _OTHER_CALLS
+        self._bundles = [{"CPU": self.cpus} | ({"GPU": s.gpus} if on_gpus else {}) for s in seats]
+        self._group = ray.util.placement_group(self._bundles, strategy="PACK")
+        try:
+            key = "timeout" if again else "wait"
+            self._wait_for_room(getattr(placement, key), key, BurnishError if again else UserError)
+            nodes = ray.util.placement_group_table(self._group)["bundles_to_node_id"]
+            self._places = by_node(self._bundles, [nodes[n] for n in range(len(seats))])
+            used = set(nodes.values())
+            sends_elsewhere = config.engine.urls and config.engine.transfer == "direct"
+            self._interfaces = LOOPBACK_INTERFACES if len(used) == 1 and not sends_elsewhere else {}
+            all_here = used == {ray.get_runtime_context().get_node_id()}
+            address = LOOPBACK if all_here else ray.util.get_node_ip_address()
+            self.meeting, self._store = serve_store(address, 2 * placement.timeout + 30)
+        except BaseException:
+            self.close()
+            raise
+
+    def open(self, seat: int) -> _Channel:
+        """If the seat's node is lost, the actor starts when Ray has found another."""
+        if self._closed:
+            raise BurnishError("The run has stopped.")
+        bundle = self._bundles[seat]
+        passed = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
+        options = ray.remote(WorkerActor).options(
+            num_cpus=bundle["CPU"],
+            num_gpus=bundle.get("GPU", 0),
+            scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, self._places[seat]),
+            runtime_env={"env_vars": environment_for(self.cpus) | self._interfaces | passed},
+            max_concurrency=self._max_calls,
+        )
+        return _Channel(options.remote(ray.util.get_node_ip_address))
+
+    def close(self) -> None:
+        self._closed = True
+        with suppress(Exception):  # the cluster may be gone
+            ray.util.remove_placement_group(self._group)
+
+    def _wait_for_room(self, seconds: float, key: str, kind: type[BurnishError]) -> None:
+        deadline, told = time.monotonic() + seconds, False
+        while not self._group.wait(2):
+            if time.monotonic() > deadline:
+                raise kind(
+                    f"Ray found no room in {seconds:g} s (`placement.{key}`). {self._shortfall()} "
+                    "Ask for less with `parallel`, `placement.samplers` or `placement.cpus`, "
+                    "or add nodes."
+                )
+            if not told:
+                log.info(
+                    "Waiting up to %g s for room on the cluster. %s", seconds, self._shortfall()
+                )
+            told = True
+
+    def _shortfall(self) -> str:
+        def amounts(found: Sequence[Mapping[str, float]], most: Any = sum) -> str:
+            kinds = self._bundles[0]
+            return " and ".join(f"{most([x.get(k, 0) for x in found]):g} {k}" for k in kinds)
+
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        return (
+            f"The run needs {amounts(self._bundles)}, for {len(self._bundles)} workers of up to "
+            f"{amounts(self._bundles, max)}. The cluster has {amounts(nodes)}, with "
+            f"{amounts([ray.available_resources()])} free, and at most {amounts(nodes, max)} on "
+            "a node."
+        )

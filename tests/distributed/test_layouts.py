@@ -1,0 +1,98 @@
+"""Schedules, the arrangement of ranks, and layouts that are refused. No process is started."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from burnish import UserError
+from burnish.config.load import load_config, parse_overrides
+from burnish.config.scale import ParallelConfig
+from burnish.distributed.parallel_dims import data_rank_of, reporters
+from burnish.distributed.pipeline_schedule import cut_layers, head_start, schedule
+from burnish.workers.pool import by_node
+
+
+def short(actions):
+    return " ".join(f"{way[0]}{part}.{number}" for way, part, number in actions)
+
+
+def test_worked_schedules():
+    assert short(schedule(2, 1, 0, 3, True)) == "f0.0 f0.1 b0.0 f0.2 b0.1 b0.2"
+    assert short(schedule(2, 1, 1, 3, True)) == "f1.0 b1.0 f1.1 b1.1 f1.2 b1.2"
+    assert short(schedule(2, 2, 1, 2, True)) == "f1.0 f1.1 f3.0 b3.0 f3.1 b3.1 b1.0 b1.1"
+
+
+@given(st.integers(2, 6), st.integers(1, 3), st.integers(0, 13), st.booleans())
+def test_no_schedule_stands_still_or_mixes_up_messages(stages, virtual, count, learning):
+    count += -count % stages if virtual > 1 else 0
+    todo = [schedule(stages, virtual, stage, count, learning) for stage in range(stages)]
+    assert all(len(set(x)) == len(x) == count * virtual * (1 + learning) for x in todo)
+    wires, held, last = {}, [set() for _ in todo], stages * virtual - 1
+    while any(todo):
+        moved = False
+        for stage, actions in enumerate(todo):
+            if not actions:
+                continue
+            way, part, number = actions[0]
+            step, start, end = (1, 0, last) if way == "forward" else (-1, last, 0)
+            if part != start:
+                if not wires.get((way, stage)):
+                    continue
+                assert wires[way, stage].pop(0) == (part, number)
+            if part != end:
+                wires.setdefault((way, (stage + step) % stages), []).append((part + step, number))
+            (held[stage].add if step == 1 else held[stage].remove)((part, number))
+            assert not learning or len(held[stage]) <= head_start(stages, virtual, stage) + 1
+            moved = actions.pop(0)
+        assert moved
+
+
+def test_uneven_layers():
+    assert list(map(len, cut_layers(94, 8))) == [11, 12, 12, 12, 12, 12, 12, 11]
+    assert cut_layers(3, 2) == [range(2), range(2, 3)]
+    assert cut_layers(5, 1) == [range(5)]
+
+
+def test_the_ranks_of_a_hand():
+    layout = ParallelConfig(data=2, tensor=2, pipeline=2)
+    assert [data_rank_of(rank, layout) for rank in range(8)] == [0, 0, 1, 1, 0, 0, 1, 1]
+    assert reporters(layout) == [4, 6]
+
+
+@pytest.mark.parametrize(
+    ("family", "parallel", "message", "nearest"),
+    [
+        ("llama", {"tensor": 4}, "`num_key_value_heads`, which is 2", "data=2 parallel.tensor=2"),
+        ("llama", {"pipeline": 4}, "only 2 layers", "data=2 parallel.pipeline=2"),
+        ("llama", {"pipeline": 2, "virtual_stages": 2}, "virtual_stages` is 4", "pipeline=2"),
+        ("llama", {"data": 2, "expert": 2}, "needs a mixture of experts", "data=2"),
+        ("qwen3_moe", {"data": 4, "expert": 4}, "6 experts", "data=4 parallel.expert=2"),
+        ("gpt2", {"tensor": 2}, "has no `tp_plan`", "data=2"),
+        (
+            "llama",
+            {"data": 4, "sampler_tensor": 4},
+            "tensor` cannot",
+            "data=4 parallel.sampler_tensor=2",
+        ),
+    ],
+    ids=str,
+)
+def test_an_impossible_layout(train, tiny_model, tmp_path, family, parallel, message, nearest):
+    with pytest.raises(UserError, match=message) as raised:
+        train(model=tiny_model(family), parallel=parallel)
+    pasted = parse_overrides(str(raised.value).splitlines()[1].split())
+    given = {f"parallel.{key}": value for key, value in parallel.items()}
+    assert load_config(None, given | pasted).parallel.describe() == f"parallel.{nearest}"
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_teacher_that_is_too_shallow(train, tiny_model):
+    algorithm = {"name": "distill", "teacher": str(tiny_model())}
+    with pytest.raises(
+        UserError, match="for it `parallel.pipeline` is 3, and the model has only 2"
+    ):
+        train(model=tiny_model(num_hidden_layers=3), algorithm=algorithm, parallel={"pipeline": 3})
+
+
+def test_neighbouring_seats_share_a_node():
+    assert by_node([1, 1, 1, 1, 2], "babaa") == [1, 3, 0, 2, 4]

@@ -1,0 +1,62 @@
+"""The parts of a run on several ranks that need no second process."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from burnish.distributed.load_balance import balance_batches, balance_groups
+from burnish.model import hf_internals
+from burnish.weight_sync import buckets
+from tests.support import parts, tiny
+
+
+def test_the_dearest_goes_first_to_whoever_has_least():
+    assert balance_batches([1, 7, 3, 4, 5], 2) == [[1, 2], [0, 3, 4]]
+    assert balance_batches([2], 3) == [[0], [], []]
+
+
+def test_groups_stay_whole_and_are_balanced_by_tokens():
+    lengths = {1: (30, 30), 2: (10, 10), 3: (10, 10), 4: (9, 9)}
+    units = [[parts.make_trajectory([p], [5] * n)] for p, pair in lengths.items() for n in pair]
+    assert balance_groups(units, size=2, ranks=2) == [[0, 1], [2, 3, 4, 5, 6, 7]]
+
+
+def test_groups_that_share_a_prompt_are_still_dealt_apart():
+    assert balance_groups([[parts.make_trajectory()]] * 4, size=2, ranks=2) == [[0, 1], [2, 3]]
+
+
+@given(st.lists(st.integers(0, 20), min_size=1, max_size=6), st.integers(1, 25))
+def test_any_weights_go_through_any_bucket(sizes, room):
+    sent, wire = [torch.randn(size, 2) for size in sizes], []
+    buckets.pour(sent, torch.empty(room), lambda values: wire.append(values.clone()))
+    assert all(0 < len(values) <= room for values in wire)
+    received = [torch.zeros_like(tensor) for tensor in sent]
+    buckets.collect(
+        received, 2 * sum(sizes), torch.empty(room), lambda values: values.copy_(wire.pop(0))
+    )
+    assert not wire
+    assert all(map(torch.equal, sent, received))
+
+
+def test_a_checksum_sees_one_bit_and_swapped_rows():
+    weight = torch.randn(5, 7)
+    nudged = weight.clone()
+    nudged[3, 2] = nudged[3, 2].nextafter(torch.tensor(9.0))
+    assert len({int(buckets.checksum(x)) for x in (weight, nudged, weight.flip(0))}) == 3
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "kept"),
+    [
+        ("llama", {}, 2),
+        ("deepseek_v3", {"first_k_dense_replace": 3}, 4),
+        ("gemma3", {"layer_types": ["sliding_attention"] * 4 + ["full_attention"] * 2}, 5),
+    ],
+)
+def test_a_probe_has_each_kind_of_layer(family, changes, kept):
+    module = tiny.make_module(family, num_hidden_layers=6, **changes)
+    names = list(module.state_dict())
+    with hf_internals.first_layers_only(module):
+        assert len(hf_internals.decoder_layers(module)) == kept
+    assert list(module.state_dict()) == names
