@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -61,6 +61,25 @@ class Network:
     kernels: Kernels = Kernels()
     runs_on: torch.device | None = None
     """Set if the parameters may rest elsewhere."""
+
+    @property
+    def tier(self) -> Literal["shared", "plain"]:
+        return "shared" if self.shared else "plain"
+
+    @property
+    def packs_sequences(self) -> bool:
+        """Whether many sequences can run in one row, as a prefix tree under our attention."""
+        return self.tier == "shared"
+
+    @property
+    def has_paged_cache(self) -> bool:
+        """Whether decoding uses our paged KV cache, so that a batch can mix different prompts."""
+        return self.tier == "shared"
+
+    @property
+    def can_split_layers(self) -> bool:
+        """Whether the decoder layers can be run a range at a time, or sharded across ranks."""
+        return self.tier == "shared"
 
     @property
     def device(self) -> torch.device:
