@@ -23,7 +23,7 @@ from burnish.errors import UserError
 from burnish.inference.engines.client import CONNECTION_LIMITS
 from burnish.redaction import redact, remember_secrets
 
-_KEEPER = Path(__file__).with_name("keeper.py")
+_KEEPER = Path(__file__).with_name("supervisor.py")
 _LINES_SHOWN = 15
 _LOG_SECONDS = 2
 
