@@ -31,6 +31,11 @@ class PackedBatch:
     samples: list[int] | None = None
     """If its trajectories are stamped, the sample id of each token in the row."""
 
+    @property
+    def can_split(self) -> bool:
+        """Whether a smaller token budget would divide this micro-batch."""
+        return self.divisible and len(self.lengths) > 1
+
 
 class MicroBatchPlan(NamedTuple):
     """The units of one micro-batch."""

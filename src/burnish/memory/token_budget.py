@@ -36,6 +36,10 @@ class TokenBudget:
     tape: int = 0
     """This one stands beside the others."""
 
+    @property
+    def activation_cache(self) -> int:
+        return self.tape
+
 
 def measure_token_budget(
     network: Network,

@@ -1,0 +1,84 @@
+"""The rules of memory accounting that a real run and `burnish plan` have in common.
+
+A run measures what a token costs (`token_budget`), and `burnish plan` derives that from the model's
+shape (`estimate`). Both then apply these rules:
+
+    usable = a fixed fraction of the device's memory
+    spare  = usable - (weights + gradients + optimizer states)
+    budget = spare / bytes per token
+"""
+
+from burnish.config.schema import Config
+
+FLOAT32_BYTES = 4
+"""Master weights, gradients and optimizer states are all float32."""
+STATES_PER_PARAMETER = {"adamw": 2, "sgd": 0}
+"""The number of values that each optimizer keeps per trainable parameter."""
+
+# The CPU's fraction is lower, because its memory is shared with the user's other programs.
+_USABLE_FRACTION = {"cpu": 0.6, "cuda": 0.85}
+_MIN_SPARE_BYTES = 2**28
+_MAX_ACTIVATION_CACHE_BYTES = 2**32
+
+
+def count_weights(
+    config: Config, total: float, trained: float, teacher: float, reference: bool, critic: bool
+) -> float:
+    """Count the weights of all of a run's models: policy, reference, critic and teacher.
+
+    `total` and `trained` count the policy's parameters, and `teacher` counts the teacher's.
+    `reference` and `critic` say whether the run has those models. With LoRA, the reference is the
+    policy with its adapter disabled. An unsharded critic shares the policy's frozen weights.
+    """
+    weights = total * (1 + (reference and not config.model.lora.rank))
+    weights += critic * (total if config.sharded else trained)
+    return weights + teacher
+
+
+def effective_offload(config: Config, device_type: str) -> str:
+    """Return `parallel.offload`, or "none" on a CPU, where offloading would free nothing."""
+    return "none" if device_type == "cpu" else config.parallel.offload
+
+
+def optimizer_states_on_device(config: Config, device_type: str) -> int:
+    """Return how many optimizer values per trainable parameter stay on the device between steps."""
+    offloaded = effective_offload(config, device_type) != "none"
+    return 0 if offloaded else STATES_PER_PARAMETER[config.train.optimizer]
+
+
+def cast_bytes_per_parameter(compute_bytes: int) -> int:
+    """Return the size of a weight's copy in the compute dtype. Float32 needs no such copy."""
+    return 0 if compute_bytes == FLOAT32_BYTES else compute_bytes
+
+
+def usable_bytes(device_bytes: float, device_type: str) -> float:
+    """Return how much of a device's memory a run may plan to fill."""
+    return device_bytes * _USABLE_FRACTION[device_type]
+
+
+def spare_bytes(unused: float) -> float:
+    """Return the bytes for activations or the KV cache, given the usable bytes that are `unused`.
+
+    There is a minimum, so that a run that seems not to fit still gets budgets and can try.
+    """
+    return max(unused, _MIN_SPARE_BYTES)
+
+
+def default_activation_cache_bytes(spare: float) -> float:
+    """Return the activation cache's size when `rollout.reuse_tokens` is not set."""
+    return min(spare / 3, _MAX_ACTIVATION_CACHE_BYTES)
+
+
+def peak_activation_bytes(saved: float, one_layer: float, recompute: bool) -> float:
+    """Return a token's activation bytes at the peak of the backward pass.
+
+    `saved` is what the forward pass keeps for all layers, and `one_layer` is one layer's full
+    activations. A layer's backward pass needs about that much again as working memory. With
+    activation checkpointing, the layer's recomputed activations are in memory too.
+    """
+    return saved + (1 + recompute) * one_layer
+
+
+def tokens_that_fit(spare: float, bytes_per_token: float) -> int:
+    """Convert spare bytes to a token budget, rounding down."""
+    return int(spare / bytes_per_token)
