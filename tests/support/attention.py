@@ -2,8 +2,7 @@
 
 import torch
 
-from burnish.model.attention_blocks import ScoreTransform
-from burnish.model.attention_interface import AttentionMaskRule, AttentionSpec
+from burnish.model.attention import AttentionMaskRule, AttentionSpec, ScoreTransform
 from burnish.model.kv_cache import CacheCapacity, DecodeMetadata, KVCache, SequencePosition
 from burnish.model.paged_attention import PrefillLayout
 from burnish.model.prefix_tree import build_tree

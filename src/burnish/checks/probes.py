@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from burnish.model import hf_internals
-from burnish.model.attention_interface import AttentionMaskRule, AttentionSpec
+from burnish.model.attention import AttentionMaskRule, AttentionSpec
 from burnish.model.decoder import open_decoder
 from burnish.model.kv_cache import PAGE, CacheCapacity, SequencePosition
 from burnish.model.network import Network

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from burnish.model.attention_interface import AttentionMaskRule, AttentionSpec
+from burnish.model.attention import AttentionMaskRule, AttentionSpec
 from burnish.model.device import send
 from burnish.model.prefix_tree import PrefixTree
 from burnish.model.tree_attention import TreeLayout, sink_gradient

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from burnish.model import attention_blocks
-from burnish.model.attention_interface import AttentionSpec
+from burnish.model import attention
+from burnish.model.attention import AttentionSpec
 from burnish.model.kv_cache import KVCache, LayerCache
 from burnish.types import TokenIds
 
@@ -72,11 +72,7 @@ def _attend_last(query: Tensor, whole: LayerCache, layer: AttentionSpec) -> Iter
     height = max(1, _SCORES_PER_TILE // length)
     tiles = zip(query.split(height, 2), positions[-query.shape[2] :].split(height), strict=True)
     for tile, asking in tiles:
-        mask = attention_blocks.make_mask(
-            layer.rule.sees(asking[:, None], positions)[None, None], tile
-        )
-        total = attention_blocks.empty_part(tile, values, layer.sinks)
-        attention_blocks.merge_into(
-            total, attention_blocks.attend(tile, keys, values, layer.scoring, mask)
-        )
+        mask = attention.make_mask(layer.rule.sees(asking[:, None], positions)[None, None], tile)
+        total = attention.empty_part(tile, values, layer.sinks)
+        attention.merge_into(total, attention.attend(tile, keys, values, layer.scoring, mask))
         yield total.out

@@ -13,8 +13,12 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.masking_utils import causal_mask_function
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from burnish.model.attention_blocks import ScoreTransform
-from burnish.model.attention_interface import AttentionLayout, AttentionMaskRule, AttentionSpec
+from burnish.model.attention import (
+    AttentionLayout,
+    AttentionMaskRule,
+    AttentionSpec,
+    ScoreTransform,
+)
 from burnish.model.head import LogProbHead
 
 Forwards = dict[nn.Module, Callable[..., Any]]

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 from burnish.model import hf_internals, lora, matmul
 from burnish.model.activation_cache import Recording
-from burnish.model.attention_interface import AttentionLayout
+from burnish.model.attention import AttentionLayout
 from burnish.model.cuda_graphs import Capture
 from burnish.model.device import send
 from burnish.model.head import LogProbHead

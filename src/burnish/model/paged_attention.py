@@ -7,9 +7,8 @@ from itertools import count
 import torch
 from torch import Tensor
 
-from burnish.model import attention_blocks
-from burnish.model.attention_blocks import PartialAttention
-from burnish.model.attention_interface import AttentionMaskRule, AttentionSpec
+from burnish.model import attention
+from burnish.model.attention import AttentionMaskRule, AttentionSpec, PartialAttention
 from burnish.model.kv_cache import PAGE, DecodeMetadata, KVCache, LayerCache, locate
 from burnish.model.prefix_tree import PrefixTree
 from burnish.model.tree_attention import TreeLayout
@@ -75,24 +74,22 @@ class DecodeLayout:
         kind = (layer.rule, query.shape[2])
         if kind not in self._masks:
             visible = (self._visible_in_rows(layer.rule), self._visible_in_slots(*kind))
-            self._masks[kind] = [attention_blocks.make_mask(keys, query) for keys in visible]
+            self._masks[kind] = [attention.make_mask(keys, query) for keys in visible]
         row_mask, slot_mask = self._masks[kind]
 
-        own = attention_blocks.attend(
-            query, *_gather(stores, self._own_places), layer.scoring, row_mask
-        )
+        own = attention.attend(query, *_gather(stores, self._own_places), layer.scoring, row_mask)
         total = PartialAttention(own.out.float(), own.lse)
         grid = query[self.seats.members].transpose(1, 2).flatten(2, 3)
-        shared = attention_blocks.attend(
+        shared = attention.attend(
             grid, *_gather(stores, self._prompt_places), layer.scoring, slot_mask
         )
         mine = (self.seats.slots, slice(None), self._lanes)
-        attention_blocks.merge_into(
+        attention.merge_into(
             total, PartialAttention(*(x.unflatten(2, (-1, kind[1]))[mine] for x in shared))
         )
         if layer.sinks is not None:
             sinks = layer.sinks.view(query.shape[1:3])
-            attention_blocks.merge_into(total, PartialAttention(torch.zeros_like(total.out), sinks))
+            attention.merge_into(total, PartialAttention(torch.zeros_like(total.out), sinks))
         return total.out.flatten(1, 2).unsqueeze(0).to(query.dtype)
 
     @cached_property

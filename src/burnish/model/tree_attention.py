@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from burnish.model import attention_blocks
-from burnish.model.attention_blocks import PartialAttention
-from burnish.model.attention_interface import AttentionMaskRule, AttentionSpec
+from burnish.model import attention
+from burnish.model.attention import AttentionMaskRule, AttentionSpec, PartialAttention
 from burnish.model.device import send
 from burnish.model.prefix_tree import PrefixTree
 
@@ -37,7 +36,7 @@ class TreeLayout:
         self._plans: dict[tuple[AttentionMaskRule, bool], list[Block]] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: AttentionSpec) -> Tensor:
-        kind = (layer.rule, attention_blocks.has_flash(query, value, layer.scoring))
+        kind = (layer.rule, attention.has_flash(query, value, layer.scoring))
         if kind not in self._plans:
             self._plans[kind] = list(self._plan(*kind))
         return _Attention.apply(query, key, value, layer.sinks, layer, self, self._plans[kind])
@@ -89,15 +88,15 @@ class _Attention(torch.autograd.Function):
         layout: TreeLayout,
         blocks: list[Block],
     ) -> Tensor:
-        total = attention_blocks.empty_part(query, value, sinks)
+        total = attention.empty_part(query, value, sinks)
         for block in blocks:
             q, k, v = *_cut(block.queries, query), *_cut(block.keys, key, value)
             if block.masked:
-                mask = attention_blocks.make_mask(layout.visible(block, layer.rule), query)
-                part = attention_blocks.attend(q, k, v, layer.scoring, mask)
+                mask = attention.make_mask(layout.visible(block, layer.rule), query)
+                part = attention.attend(q, k, v, layer.scoring, mask)
             else:
-                part = attention_blocks.attend_causal(q, k, v, layer.scoring)
-            attention_blocks.merge_into(PartialAttention(*_cut(block.queries, *total)), part)
+                part = attention.attend_causal(q, k, v, layer.scoring)
+            attention.merge_into(PartialAttention(*_cut(block.queries, *total)), part)
         out = total.out.to(value.dtype)
         ctx.save_for_backward(query, key, value, sinks, out, total.lse)
         ctx.plan = layer, layout, blocks
@@ -112,10 +111,10 @@ class _Attention(torch.autograd.Function):
             g, q, k, v = *_cut(block.queries, grad, query), *_cut(block.keys, key, value)
             total = PartialAttention(*_cut(block.queries, out, lse))
             if block.masked:
-                mask = attention_blocks.make_mask(layout.visible(block, layer.rule), query)
-                shares = attention_blocks.attend_backward(g, q, k, v, total, layer.scoring, mask)
+                mask = attention.make_mask(layout.visible(block, layer.rule), query)
+                shares = attention.attend_backward(g, q, k, v, total, layer.scoring, mask)
             else:
-                shares = attention_blocks.attend_causal_backward(g, q, k, v, total, layer.scoring)
+                shares = attention.attend_causal_backward(g, q, k, v, total, layer.scoring)
             sums[0][:, :, block.queries].add_(shares[0])
             sums[1][:, :, block.keys].add_(shares[1])
             sums[2][:, :, block.keys].add_(shares[2])

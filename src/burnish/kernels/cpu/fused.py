@@ -12,8 +12,7 @@ from burnish.kernels.cpu.library import CLayerWeights, CLinear, CNorm, address, 
 from burnish.kernels.cpu.operators import CpuDecodeLayout, Panels
 from burnish.model import hf_internals
 from burnish.model.activation_cache import Recording
-from burnish.model.attention_blocks import ScoreTransform
-from burnish.model.attention_interface import AttentionSpec
+from burnish.model.attention import AttentionSpec, ScoreTransform
 
 
 def fused_layers(

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from burnish.model import hf_internals
-from burnish.model.attention_interface import AttentionLayout, AttentionMaskRule
+from burnish.model.attention import AttentionLayout, AttentionMaskRule
 
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 """By name: other families give the same names to parts that compute something else."""

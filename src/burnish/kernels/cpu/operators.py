@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from burnish.kernels.cpu.library import CAttention, CBatch, CLinear, address, library, panel_width
-from burnish.model.attention_interface import AttentionSpec
+from burnish.model.attention import AttentionSpec
 from burnish.model.kv_cache import DecodeMetadata, KVCache, LayerCache
 from burnish.model.paged_attention import DecodeLayout
 

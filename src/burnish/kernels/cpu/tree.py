@@ -5,7 +5,7 @@ from torch import Tensor
 
 from burnish.kernels.cpu.library import CTree, address, library, panel_width
 from burnish.kernels.flash import AttentionInputs, FlashLayout
-from burnish.model.attention_interface import AttentionSpec
+from burnish.model.attention import AttentionSpec
 from burnish.model.tree_attention import TreeLayout
 
 

@@ -18,7 +18,7 @@ from burnish.kernels.gpu.tiles import (
     shape_constants,
     store_lines,
 )
-from burnish.model.attention_interface import AttentionSpec
+from burnish.model.attention import AttentionSpec
 from burnish.model.kv_cache import PAGE, LayerCache
 from burnish.model.paged_attention import DecodeLayout
 

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from burnish.model.attention_blocks import ScoreTransform
+from burnish.model.attention import ScoreTransform
 
 HIDDEN = tl.constexpr(-1e30)
 """Not -inf: a query that sees none of a tile's keys must get no NaN from it."""

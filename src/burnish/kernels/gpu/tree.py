@@ -21,7 +21,7 @@ from burnish.kernels.gpu.tiles import (
     shape_constants,
     store_lines,
 )
-from burnish.model.attention_interface import AttentionMaskRule, AttentionSpec
+from burnish.model.attention import AttentionMaskRule, AttentionSpec
 from burnish.model.prefix_tree import PrefixTree
 
 
