@@ -7,7 +7,7 @@ import torch
 
 from burnish.checks.parity import choose_tier
 from burnish.kernels.cpu import library, llama
-from burnish.kernels.cpu.fused import fused_layers
+from burnish.kernels.cpu.llama import fused_layers
 from burnish.kernels.cpu.operators import CpuDecodeLayout, Panels
 from burnish.kernels.cpu.tree import CpuTreeLayout
 from burnish.model.network import Kernels

@@ -12,8 +12,8 @@ from torch import Tensor
 from burnish.checks import probes
 from burnish.checks.parity import TOLERANCE, distance, in_full_precision
 from burnish.errors import first_line
-from burnish.kernels.cpu.fused import fused_layers
 from burnish.kernels.cpu.library import can_build
+from burnish.kernels.cpu.llama import fused_layers
 from burnish.kernels.cpu.operators import CpuDecodeLayout, Panels
 from burnish.kernels.cpu.tree import CpuTreeLayout
 from burnish.model.cuda_graphs import Capture, CudaCapture, never_waiting
