@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from burnish.checks import probes
-from burnish.checks.parity import TOLERANCE, distance, in_full_precision
+from burnish.checks.harness import TOLERANCE, distance, in_full_precision, require_small_error
 from burnish.errors import first_line
 from burnish.kernels.cpu.library import can_build
 from burnish.kernels.cpu.llama import fused_layers
@@ -119,8 +119,8 @@ def admit(plain: Network, candidates: list[KernelCandidate]) -> Network:
             faster = candidate.switch_on(network)
             for trial in candidate.trials:
                 for result, (exact, allowed) in zip(trial(faster), standard(trial), strict=True):
-                    if not (error := distance(result, exact)) <= allowed:
-                        raise ArithmeticError(f"it is off by {error:.1e} in {trial.__name__}")
+                    what = f"results in {trial.__name__}"
+                    require_small_error(what, distance(result, exact), allowed)
         except Exception as error:  # compilers and drivers fail in any way at all
             log.warning(
                 "The fast path `%s` failed its check, so the slower plain one runs: %s",

@@ -1,15 +1,23 @@
 """The check at load: a tier is used only if it gives the stock model's logits on a probe."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from burnish.errors import UserError, first_line, is_shortage
+from burnish.checks.harness import (
+    PROMPT_LENGTH,
+    RESPONSE_LENGTH,
+    CheckFailed,
+    distance,
+    find_failure,
+    in_full_precision,
+    probe_sequences,
+    require_small_error,
+)
+from burnish.errors import UserError
 from burnish.model import hf_internals
 from burnish.model.decoder import open_decoder
 from burnish.model.kv_cache import CacheCapacity, SequencePosition
@@ -20,24 +28,7 @@ from burnish.types import TokenIds
 
 log = logging.getLogger(__name__)
 
-TOLERANCE = 1e-4
-"""Of the logits' distance from the stock ones, relative to their norm, in float32."""
-_PROMPT_LENGTH, _RESPONSE_LENGTH = 6, 3
-
-
-class _Unfit(Exception):
-    """Why a tier does not suit the model."""
-
-
-@contextmanager
-def in_full_precision() -> Iterator[None]:
-    """With TF32, which some containers turn on, no model would come within the tolerance."""
-    previous = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("highest")
-    try:
-        yield
-    finally:
-        torch.set_float32_matmul_precision(previous)
+__all__ = ["choose_tier", "distance", "in_full_precision", "probe_sequences"]
 
 
 @in_full_precision()
@@ -57,55 +48,38 @@ def choose_tier(module: PreTrainedModel, wanted: str, longest: int) -> Network:
     reason = "`model.tier` is plain"
     if wanted != "plain":
         shared = replace(plain, shared=True)
-        if (failure := _failure(shared, probe, stock, longest)) is None:
+        if (failure := find_failure(lambda: _check_tier(shared, probe, stock, longest))) is None:
             log.info("%s runs on the shared tier: it passed the parity check.", name)
             return shared
         reason = failure
     if wanted == "shared":
         raise UserError(f"`model.tier` is shared, but {name} cannot be: {reason}. Use auto.")
-    if failure := _failure(plain, probe, stock, longest):
+    if failure := find_failure(lambda: _check_tier(plain, probe, stock, longest)):
         raise UserError(f"{name} is not supported: even with its stock forward pass, {failure}.")
     log.info("%s runs on the plain tier, which is slower: %s.", name, reason)
     return plain
 
 
-def probe_sequences(module: PreTrainedModel) -> list[TokenIds]:
-    """Two responses to one prompt, and one to a prompt that starts in the same way."""
-    vocabulary = module.config.get_text_config().vocab_size
-    length = _PROMPT_LENGTH + _RESPONSE_LENGTH
-    tokens = [(7 + 5 * index) % vocabulary for index in range(3 * length)]
-    first, second, third = (tuple(tokens[i * length : (i + 1) * length]) for i in range(3))
-    return [first, first[:_PROMPT_LENGTH] + second[_PROMPT_LENGTH:], first[:2] + third[2:]]
-
-
-def _failure(network: Network, probe: list[TokenIds], stock: Tensor, longest: int) -> str | None:
-    try:
-        if network.shared:
-            _check_positions(network.module, longest)
-            hf_internals.set_attention(network.module, hf_internals.OUR_ATTENTION)
-        else:
-            hf_internals.use_stock_attention(network.module)
-        _check_training(network, probe, stock)
-        _check_decoding(network, probe, stock)
-    except (_Unfit, NotImplementedError) as unfit:
-        return str(unfit)
-    except Exception as error:  # an architecture can fail to fit in any way at all
-        if is_shortage(error):
-            raise
-        return f"the probe raised {type(error).__name__} ({first_line(error)})"
-    return None
+def _check_tier(network: Network, probe: list[TokenIds], stock: Tensor, longest: int) -> None:
+    if network.shared:
+        _check_positions(network.module, longest)
+        hf_internals.set_attention(network.module, hf_internals.OUR_ATTENTION)
+    else:
+        hf_internals.use_stock_attention(network.module)
+    _check_training(network, probe, stock)
+    _check_decoding(network, probe, stock)
 
 
 def _check_positions(module: PreTrainedModel, longest: int) -> None:
     """Faults that only long inputs show, and so no short probe."""
     switch = rope_switch_length(module)
     if switch is not None and longest > switch:
-        raise _Unfit(
+        raise CheckFailed(
             f"past {switch} tokens its RoPE depends on the input's length, so on such sequences "
             "sampler and learner will differ"
         )
     if scales_by_row_index(module):
-        raise _Unfit("it scales attention by a token's place in the row")
+        raise CheckFailed("it scales attention by a token's place in the row")
 
 
 def _check_training(network: Network, probe: list[TokenIds], stock: Tensor) -> None:
@@ -122,28 +96,23 @@ def _check_training(network: Network, probe: list[TokenIds], stock: Tensor) -> N
             last = max(tree.paths, key=max)
             (grad,) = torch.autograd.grad(features[last[-1]].square().sum(), embedded[0])
             if grad[0].index_fill(0, network.ids(last), 0).any():
-                raise _Unfit("its layers carry state from one packed sequence to the next")
+                raise CheckFailed("its layers carry state from one packed sequence to the next")
     with torch.no_grad():
         _compare("training", network.head.logits(features)[network.ids(tree.paths)], stock)
 
 
 def _check_decoding(network: Network, probe: list[TokenIds], stock: Tensor) -> None:
     slots = [0, 0, 1] if network.shared else [0, 0]
-    with open_decoder(network, CacheCapacity(2, 3, _PROMPT_LENGTH, _RESPONSE_LENGTH, 2)) as decoder:
-        first = decoder.prefill({slot: probe[n][:_PROMPT_LENGTH] for n, slot in enumerate(slots)})
-        _compare("prefill", first[slots], stock[: len(slots), _PROMPT_LENGTH - 1])
-        for length in range(1, _RESPONSE_LENGTH + 1):
-            place = _PROMPT_LENGTH + length - 1
-            alive = list(range(length == _RESPONSE_LENGTH, len(slots)))  # the first ends early
+    with open_decoder(network, CacheCapacity(2, 3, PROMPT_LENGTH, RESPONSE_LENGTH, 2)) as decoder:
+        first = decoder.prefill({slot: probe[n][:PROMPT_LENGTH] for n, slot in enumerate(slots)})
+        _compare("prefill", first[slots], stock[: len(slots), PROMPT_LENGTH - 1])
+        for length in range(1, RESPONSE_LENGTH + 1):
+            place = PROMPT_LENGTH + length - 1
+            alive = list(range(length == RESPONSE_LENGTH, len(slots)))  # the first ends early
             decoder.seat([SequencePosition(slots[n], n, length) for n in alive], steps=1)
             logits = decoder.step(network.ids([probe[n][place] for n in alive]))
             _compare("decoding", logits, stock[alive, place])
 
 
-def distance(ours: Tensor, standard: Tensor) -> float:
-    return ((ours - standard).norm() / standard.norm().clamp_min(1e-30)).item()
-
-
 def _compare(phase: str, ours: Tensor, stock: Tensor) -> None:
-    if not (error := distance(ours, stock)) <= TOLERANCE:
-        raise _Unfit(f"its logits in {phase} are off by {error:.1e}")
+    require_small_error(f"logits in {phase}", distance(ours, stock))

@@ -1,0 +1,64 @@
+"""What the start-up checks share: the tolerance, the comparison, and the report of a failure."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from burnish.errors import first_line, is_shortage
+from burnish.types import TokenIds
+
+TOLERANCE = 1e-4
+"""The largest relative error (see `distance`) that a check accepts in float32."""
+PROMPT_LENGTH, RESPONSE_LENGTH = 6, 3
+"""The lengths of the probe sequences' two parts, in tokens."""
+
+
+class CheckFailed(Exception):
+    """A check's verdict. The message is a clause that says why, such as "its logits are off"."""
+
+
+def find_failure(check: Callable[[], None]) -> str | None:
+    """Run `check`, and return why it failed, or None. An out-of-memory error is raised again."""
+    try:
+        check()
+    except (CheckFailed, NotImplementedError) as failure:
+        return str(failure)
+    except Exception as error:  # An unsupported architecture can raise any kind of error.
+        if is_shortage(error):
+            raise
+        return f"the probe raised {type(error).__name__} ({first_line(error)})"
+    return None
+
+
+def distance(actual: Tensor, expected: Tensor) -> float:
+    """Return the relative error, norm(actual - expected) / norm(expected)."""
+    return ((actual - expected).norm() / expected.norm().clamp_min(1e-30)).item()
+
+
+def require_small_error(what: str, error: float, tolerance: float = TOLERANCE) -> None:
+    """Raise `CheckFailed` if the `error` of `what`, a plural noun, is too large or is NaN."""
+    if not error <= tolerance:
+        raise CheckFailed(f"its {what} are off by {error:.1e}")
+
+
+@contextmanager
+def in_full_precision() -> Iterator[None]:
+    """Disable TF32 matmuls. Some containers enable them, and then no model would pass a check."""
+    previous = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(previous)
+
+
+def probe_sequences(module: PreTrainedModel) -> list[TokenIds]:
+    """Return three short sequences: two share a prompt, and the third shares its first tokens."""
+    vocabulary = module.config.get_text_config().vocab_size
+    length = PROMPT_LENGTH + RESPONSE_LENGTH
+    tokens = [(7 + 5 * index) % vocabulary for index in range(3 * length)]
+    first, second, third = (tuple(tokens[i * length : (i + 1) * length]) for i in range(3))
+    return [first, first[:PROMPT_LENGTH] + second[PROMPT_LENGTH:], first[:2] + third[2:]]
