@@ -62,12 +62,12 @@ def test_an_adapter(train, on_vllm):
 
 def test_weights_change_between_tokens(train, on_vllm, monkeypatch):
     """Each update waits until the next step's first response is back, with others under way."""
-    pieces, piece = [], EngineServer._piece
-    monkeypatch.setattr(EngineServer, "_piece", lambda *x: pieces.append(x) or piece(*x))
+    chunks, parse = [], EngineServer._parse_chunk
+    monkeypatch.setattr(EngineServer, "_parse_chunk", lambda *x: chunks.append(x) or parse(*x))
 
     def wait():
-        seen = len(pieces)
-        workers.eventually(lambda: len(pieces) > seen, 5)
+        seen = len(chunks)
+        workers.eventually(lambda: len(chunks) > seen, 5)
 
     workers.once_at(monkeypatch, RLTrainer, "learn", dict.fromkeys(range(5), wait))
     settings = {"rollout.max_lag": 1, "rollout.max_new_tokens": 200, "rollout.temperature": 0.3}

@@ -5,7 +5,7 @@ from transformers import PreTrainedTokenizerFast
 
 from burnish import BurnishError
 from burnish.inference.builtin_sampler import BuiltinSampler
-from burnish.inference.generation import finish_of
+from burnish.inference.generation import check_finish
 from burnish.types import Distribution, Request, Sampling
 from tests.support import parts, stock, tiny
 
@@ -34,24 +34,24 @@ def ids(groups):
 )
 def test_any_cache_budget_gives_the_same_tokens_and_the_stock_logprobs(family):
     network, model = parts.make_network(family), tiny.make_module(family)
-    roomy = ids(make_sampler(network).sample(requests(), sampling()))
-    assert len({len(response) for group in roomy for response in group}) > 3
+    unconstrained = ids(make_sampler(network).sample(requests(), sampling()))
+    assert len({len(response) for group in unconstrained for response in group}) > 3
     for budget in (31, 120, 250):
         groups = make_sampler(network, budget).sample(requests(), sampling())
-        assert ids(groups) == roomy
+        assert ids(groups) == unconstrained
         for t in (trajectory for group in groups for trajectory in group):
             expected = stock.logprobs(model, t.prompt_ids, t.response_ids)
             torch.testing.assert_close(torch.tensor(t.logprobs), expected, rtol=1e-5, atol=2e-5)
 
 
-def test_a_sequence_does_not_depend_on_its_neighbours():
+def test_a_sequence_does_not_depend_on_the_rest_of_the_batch():
     sampler = make_sampler()
     together = ids(sampler.sample(requests(), sampling()))
     assert ids(sampler.sample(requests()[::-1], sampling())) == together[::-1]
     assert ids(sampler.sample(requests()[1:2], sampling(samples=2))) == [together[1][:2]]
 
 
-def test_samples_differ_a_rerun_repeats_and_the_next_visit_is_new():
+def test_samples_differ_a_rerun_repeats_and_a_later_step_differs():
     sampler = make_sampler(parts.make_network(initializer_range=0.001), ends=())
     first, again, later = (
         ids(sampler.sample(requests(PROMPTS[:1] * 2, step), sampling(8, 16))) for step in (1, 1, 2)
@@ -62,7 +62,7 @@ def test_samples_differ_a_rerun_repeats_and_the_next_visit_is_new():
 
 
 @pytest.mark.parametrize("budget", [10_000, 120])
-def test_each_prompt_is_run_once_and_ended_sequences_leave(budget):
+def test_each_prompt_is_prefilled_once_and_finished_sequences_leave_the_batch(budget):
     network, run = parts.make_network(), []
     network.module.get_input_embeddings().register_forward_hook(
         lambda _, x, y: run.append(x[0].numel())
@@ -72,7 +72,7 @@ def test_each_prompt_is_run_once_and_ended_sequences_leave(budget):
     assert sum(run) == sum(map(len, prompts)) + sum(len(r) - 1 for group in groups for r in group)
 
 
-def test_greedy_is_stock_generate():
+def test_greedy_matches_transformers_generate():
     groups = make_sampler().sample(requests(), sampling(samples=1, temperature=0))
     for prompt, (trajectory,) in zip(PROMPTS, groups, strict=True):
         row = torch.tensor([prompt])
@@ -117,12 +117,12 @@ def test_a_stop_string_whose_characters_take_several_tokens():
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=core)
     tokens = tokenizer.encode("so 答案")
     finishes = [
-        finish_of(tokens[:n], parts.make_chat(tokenizer), ["答案"], 14) for n in range(1, 10)
+        check_finish(tokens[:n], parts.make_chat(tokenizer), ["答案"], 14) for n in range(1, 10)
     ]
     assert finishes == [None] * 8 + ["stop"]
 
 
-def test_nothing_cached_outlives_the_weights():
+def test_no_cache_survives_a_weight_update():
     long = requests([tuple(6 + n % 40 for n in range(64))])
     sampler, changed = make_sampler(), parts.make_network()
     before = sampler.sample(long, sampling())

@@ -3,7 +3,7 @@ import random
 from hypothesis import given
 from hypothesis import strategies as st
 
-from burnish.inference.scheduler import Scheduler, plan_capacity, prefill_passes
+from burnish.inference.scheduler import Scheduler, plan_capacity, prefill_batches
 from burnish.model.kv_cache import CacheCapacity
 from burnish.types import Distribution, Request, Sampling
 
@@ -45,9 +45,9 @@ def test_a_freed_row_is_filled_while_the_others_run():
     assert [(r.request, r.sample) for r in scheduler.running] == [(0, 1), (1, 0)]
 
 
-def test_a_prefill_pass_counts_what_its_prompts_share_once():
+def test_a_prefill_batch_counts_a_shared_prefix_once():
     shared = {n: (0,) * 3000 + (n + 1,) * 1000 for n in range(7)}
-    assert [list(some) for some in prefill_passes(shared)] == [[0, 1, 2, 3, 4], [5, 6]]
+    assert [list(batch) for batch in prefill_batches(shared)] == [[0, 1, 2, 3, 4], [5, 6]]
     apart = {n: (n,) * 2000 for n in range(3)}
-    assert [list(some) for some in prefill_passes(apart)] == [[0, 1], [2]]
-    assert list(prefill_passes({})) == []
+    assert [list(batch) for batch in prefill_batches(apart)] == [[0, 1], [2]]
+    assert list(prefill_batches({})) == []

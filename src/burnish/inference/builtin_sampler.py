@@ -1,4 +1,8 @@
-"""The sampler that needs no engine. In one process, it runs on the learner's own weights."""
+"""The built-in sampler, which generates responses without vLLM or SGLang.
+
+In a single-process run it uses the learner's own weights, so no weight sync is needed. `scheduler`
+does the continuous batching, `generation` has the decode loop, and `model.kv_cache` has the cache.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -12,7 +16,7 @@ from burnish.distributed.collectives import ParallelAxis
 from burnish.errors import OutOfMemory
 from burnish.inference.generation import Generation
 from burnish.inference.prefix_cache import PrefixCache
-from burnish.inference.routing_recorder import RoutedDecoder
+from burnish.inference.routing_recorder import RoutingRecorder
 from burnish.inference.scheduler import Response, Scheduler, plan_capacity
 from burnish.memory.oom_retry import retry_on_oom
 from burnish.model import moe_experts
@@ -25,32 +29,38 @@ from burnish.types import Deliver, NamedWeights, Request, Round, Sampling, Traje
 
 
 class BuiltinSampler:
-    """What is cached lives for one session, so none of it can outlive the weights that made it."""
+    """Generates responses with the policy's network, in this process.
+
+    Caches last for one session only, so they never outlive the weights that filled them.
+    """
 
     def __init__(
         self,
         network: Network,
         chat: ChatFormat,
         cache_tokens: int,
-        tape: ActivationCache | None = None,
-        routed: bool = False,
+        activation_cache: ActivationCache | None = None,
+        record_routing: bool = False,
         peers: ParallelAxis | None = None,
     ) -> None:
-        """If `routed`, trajectories have their routes. `peers` share the network's weights."""
-        # A graph would run the routers unheard.
+        """`record_routing` adds MoE routes to trajectories. `peers` is the tensor-parallel axis."""
+        # CUDA graph replay skips the hooks that record MoE routing, so disable capture.
         self.network = (
-            replace(network, kernels=replace(network.kernels, capture=None)) if routed else network
+            replace(network, kernels=replace(network.kernels, capture=None))
+            if record_routing
+            else network
         )
-        self.routed, self.peers = routed, peers or ParallelAxis()
+        self.record_routing, self.peers = record_routing, peers or ParallelAxis()
         self.chat = chat
         self.cache_tokens = cache_tokens
-        self.tape = tape or ActivationCache(0)
+        self.activation_cache = activation_cache or ActivationCache(0)
         self.version = 0
-        self.stopped: Callable[[], bool] = lambda: False
-        """Asked between tokens. A yes ends the round, with its responses cut short."""
+        self.should_stop: Callable[[], bool] = lambda: False
+        """Polled between tokens. True ends the round, and delivers its responses unfinished."""
 
     @torch.no_grad()
     def load(self, weights: NamedWeights, version: int) -> None:
+        """Copy in a new version of the weights, skipping tensors that are already shared."""
         own = dict(self.network.module.named_parameters())
         for name, tensor in weights:
             if own[name] is not tensor:
@@ -59,8 +69,13 @@ class BuiltinSampler:
 
     @contextmanager
     def session(self, sampling: Sampling, turns: bool = False) -> Iterator[Round]:
+        """Yield a function that samples a round of requests. With `turns`, it caches prefixes."""
         release_memory(self.network.device)
-        session = _Session(self, sampling, keeps=turns and self.network.shared and not self.routed)
+        session = _Session(
+            self,
+            sampling,
+            cache_prefixes=turns and self.network.has_paged_cache and not self.record_routing,
+        )
         try:
             yield session.round
         finally:
@@ -68,19 +83,19 @@ class BuiltinSampler:
         release_memory(self.network.device)
 
     def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Trajectory]]:
-        """One round, as a group for each request."""
+        """Sample one round in a new session. Returns a list of trajectories per request."""
         groups: list[dict[int, Trajectory]] = [{} for _ in requests]
         with self.session(sampling) as run:
-            run(requests, lambda place, sample, made: groups[place].update({sample: made}))
+            run(requests, lambda index, sample, result: groups[index].update({sample: result}))
         return [[group[sample] for sample in sorted(group)] for group in groups]
 
 
 class _Session:
-    def __init__(self, sampler: BuiltinSampler, sampling: Sampling, keeps: bool) -> None:
-        """If it `keeps` sequences for the next round, those have half of the cache's budget."""
+    def __init__(self, sampler: BuiltinSampler, sampling: Sampling, cache_prefixes: bool) -> None:
+        """With `cache_prefixes`, the prefix cache gets half of the KV cache's token budget."""
         self._sampler = sampler
         self._sampling = sampling
-        self._keeps = keeps
+        self._cache_prefixes = cache_prefixes
         self._stack = ExitStack()
         self._open: tuple[Callable[[CacheCapacity], Decoder], PrefixCache] | None = None
 
@@ -89,16 +104,16 @@ class _Session:
         delivered = set()
 
         @cache
-        def prompt_text(place: int) -> str:
-            return sampler.chat.decode(requests[place].prompt_ids, special=True)
+        def prompt_text(index: int) -> str:
+            return sampler.chat.decode(requests[index].prompt_ids, special=True)
 
         def attempt() -> None:
             for response in self._generate(requests):
-                place, sample = response.request, response.sample
-                if (place, sample) not in delivered:  # by an attempt that ran out of memory
-                    delivered.add((place, sample))
-                    made = self._trajectory(requests[place], prompt_text(place), response)
-                    deliver(place, sample, made)
+                index, sample = response.request, response.sample
+                if (index, sample) not in delivered:  # A retry after OOM samples them again.
+                    delivered.add((index, sample))
+                    result = self._trajectory(requests[index], prompt_text(index), response)
+                    deliver(index, sample, result)
 
         if requests:
             retry_on_oom(attempt, lambda: self._shrink(requests), sampler.network.device)
@@ -109,39 +124,44 @@ class _Session:
 
     def _generate(self, requests: Sequence[Request]) -> Iterator[Response]:
         sampler, sampling = self._sampler, self._sampling
-        network, tape = sampler.network, sampler.tape
+        network, activation_cache = sampler.network, sampler.activation_cache
         if self._open is None:
-            recorded = tape.tokens and sampling.trained
-            recording = tape.record(network.module, network.head) if recorded else None
-            pasts = PrefixCache(sampler.cache_tokens // 2 if self._keeps else 0)
-            self._open = self._stack.enter_context(decoders(network, recording)), pasts
-        make_decoder, pasts = self._open
+            recorded = activation_cache.tokens and sampling.trained
+            recording = activation_cache.record(network.module, network.head) if recorded else None
+            prefix_cache = PrefixCache(sampler.cache_tokens // 2 if self._cache_prefixes else 0)
+            self._open = self._stack.enter_context(decoders(network, recording)), prefix_cache
+        make_decoder, prefix_cache = self._open
         capacity = self._capacity(requests)
-        decoder, routed = make_decoder(capacity), None
-        if sampler.routed and sampling.trained:
-            decoder = routed = RoutedDecoder(decoder, moe_experts.switches(network.module))
-        generation = Generation(network, decoder, sampler.chat, sampling, pasts, sampler.stopped)
-        scheduler = Scheduler(requests, sampling, capacity, network.shared)
+        decoder, recorder = make_decoder(capacity), None
+        if sampler.record_routing and sampling.trained:
+            decoder = recorder = RoutingRecorder(decoder, moe_experts.switches(network.module))
+        generation = Generation(
+            network, decoder, sampler.chat, sampling, prefix_cache, sampler.should_stop
+        )
+        scheduler = Scheduler(requests, sampling, capacity, network.has_paged_cache)
         for response in generation.run(requests, scheduler):
-            response.routes = routed.routes(response.cursor) if routed else ()
+            response.routes = recorder.pop_routes(response.cursor) if recorder else ()
             yield response
 
     def _capacity(self, requests: Sequence[Request]) -> CacheCapacity:
-        budget = self._sampler.cache_tokens // (1 + self._keeps)
-        return plan_capacity(requests, self._sampling, budget, self._sampler.network.shared)
+        budget = self._sampler.cache_tokens // (1 + self._cache_prefixes)
+        return plan_capacity(
+            requests, self._sampling, budget, self._sampler.network.has_paged_cache
+        )
 
     def _shrink(self, requests: Sequence[Request]) -> str | None:
+        """Reduce memory use after OOM. Returns the equivalent override, or None if it cannot."""
         sampler, failed = self._sampler, self._capacity(requests)
         self.close()
-        if sampler.peers.size > 1:  # they are still in the pass that failed here
+        if sampler.peers.size > 1:  # The other ranks are still inside the pass that failed here.
             raise OutOfMemory(
                 "A rank of the sampler ran out of memory. Start the same run again with a "
                 f"`rollout.cache_tokens` under {sampler.cache_tokens}."
             )
-        if sampler.tape.give_up():
+        if sampler.activation_cache.give_up():
             return "rollout.reuse_tokens=0"
-        used = min(sampler.cache_tokens, failed.pages * PAGE * (1 + self._keeps))
-        if failed.rows == 1 and not (self._keeps and used > failed.prompt_tokens):
+        used = min(sampler.cache_tokens, failed.pages * PAGE * (1 + self._cache_prefixes))
+        if failed.rows == 1 and not (self._cache_prefixes and used > failed.prompt_tokens):
             return None
         sampler.cache_tokens = used // 2
         return f"rollout.cache_tokens={sampler.cache_tokens}"

@@ -1,4 +1,4 @@
-"""The built-in sampler's step: admit, prefill, draw, retire."""
+"""The built-in sampler's decode loop: admit requests, prefill, sample tokens, retire."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -11,31 +11,33 @@ from burnish.chat.chat_format import ChatFormat
 from burnish.errors import Diverged
 from burnish.inference.prefix_cache import PrefixCache
 from burnish.inference.sampling import SampledTokens, choose
-from burnish.inference.scheduler import Response, Scheduler, prefill_passes
+from burnish.inference.scheduler import Response, Scheduler, prefill_batches
 from burnish.model.decoder import Decoder
 from burnish.model.network import Network
 from burnish.types import Finish, Request, Sampling
 
 _BURST = 16
-"""With graphs, how many passes go by before the host looks at their tokens. A response that ends
-within a burst keeps its row to the burst's end, and what is drawn for it there is dropped."""
+"""With CUDA graphs, the number of decode steps between host synchronizations. A response that ends
+within a burst keeps its row until the burst ends, and its extra tokens are dropped."""
 
 
 @dataclass(frozen=True)
 class Generation:
+    """Runs the decode loop for one round of requests."""
+
     network: Network
     decoder: Decoder
     chat: ChatFormat
     sampling: Sampling
-    pasts: PrefixCache
-    stopped: Callable[[], bool]
+    prefix_cache: PrefixCache
+    should_stop: Callable[[], bool]
 
     def run(self, requests: Sequence[Request], scheduler: Scheduler) -> Iterator[Response]:
-        """Each response, as soon as it ends. Once `stopped`, those under way, with no finish."""
-        self.pasts.begin_round(requests)
+        """Yield each response as it ends. On `should_stop`, yield the unfinished ones too."""
+        self.prefix_cache.begin_round(requests)
         first_logits: dict[int, Tensor] = {}
         while scheduler.busy:
-            if self.stopped():
+            if self.should_stop():
                 yield from scheduler.running
                 return
             admitted, started = scheduler.admit()
@@ -47,22 +49,22 @@ class Generation:
                 self._extend(scheduler.running, self._burst(scheduler.running))
             for response in scheduler.retire():
                 sequence = (*requests[response.request].prompt_ids, *response.tokens)
-                if self.pasts.wants(sequence):
-                    self.pasts.keep(sequence, self.decoder.past(response.cursor))
+                if self.prefix_cache.should_keep(sequence):
+                    self.prefix_cache.keep(sequence, self.decoder.past(response.cursor))
                 yield response
 
     def _prefill(self, admitted: dict[int, int], requests: Sequence[Request]) -> dict[int, Tensor]:
         logits: dict[int, Tensor] = {}
-        for resumed in self.pasts.passes(admitted, requests):
+        for resumed in self.prefix_cache.pop_batches(admitted, requests):
             slots = [prompt.slot for prompt in resumed]
             logits.update(zip(slots, self.decoder.resume(resumed), strict=True))
         rest = {slot: requests[n].prompt_ids for slot, n in admitted.items() if slot not in logits}
-        for some in prefill_passes(rest):
-            logits.update(zip(some, self.decoder.prefill(some), strict=True))
+        for batch in prefill_batches(rest):
+            logits.update(zip(batch, self.decoder.prefill(batch), strict=True))
         return logits
 
     def _burst(self, running: list[Response]) -> list[SampledTokens]:
-        """Some more tokens for each response. Between passes, nothing waits for the device."""
+        """Run one or more decode steps for all responses, without waiting for the device."""
         left = min(response.limit - len(response.tokens) for response in running)
         steps = min(left, _BURST if self.network.kernels.capture else 1)
         self.decoder.seat([response.cursor for response in running], steps)
@@ -78,25 +80,26 @@ class Generation:
 
     def _extend(self, responses: list[Response], choices: list[SampledTokens]) -> None:
         tokens, logprobs = (torch.stack(x, 1).tolist() for x in zip(*choices, strict=True))
-        for response, *drawn in zip(responses, tokens, logprobs, strict=True):
-            for token, logprob in zip(*drawn, strict=True):
-                if math.isnan(logprob):  # one bad logit spoils its whole row
+        for response, *sampled in zip(responses, tokens, logprobs, strict=True):
+            for token, logprob in zip(*sampled, strict=True):
+                if math.isnan(logprob):  # One non-finite logit makes its whole row NaN.
                     raise Diverged(
                         "The model's logits are no longer finite. Start a new run with a lower "
                         "`train.lr`."
                     )
                 response.tokens.append(token)
                 response.logprobs.append(logprob)
-                response.finish = finish_of(
+                response.finish = check_finish(
                     response.tokens, self.chat, self.sampling.stop, response.limit
                 )
                 if response.finish:
                     break
 
 
-def finish_of(
+def check_finish(
     tokens: list[int], chat: ChatFormat, stop: Sequence[str], limit: int
 ) -> Finish | None:
+    """Return the finish reason if the response ends at its last token, and otherwise None."""
     if tokens[-1] in chat.end_tokens:
         return "stop"
     if stop:

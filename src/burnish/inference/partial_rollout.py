@@ -1,22 +1,25 @@
-"""A response as it is put together from pieces, which other servers or weights may have sampled."""
+"""Partial rollouts: responses that are assembled from chunks.
+
+The chunks of one response may come from different replicas and different versions of the weights.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from burnish.chat.chat_format import ChatFormat
-from burnish.inference.generation import finish_of
+from burnish.inference.generation import check_finish
 from burnish.types import Finish, Request, Routes, Sampling, Trajectory
 
 _RESUMED = 2**31
-"""Sets the random streams of later pieces apart from all others."""
+"""Added to the RNG key of a resumed response, so that it differs from all other keys."""
 
 
 class ResponseChunk(NamedTuple):
-    """What a server sampled of one response, until that ended or the server was stopped."""
+    """The tokens that a replica sampled for one response, until it ended or was interrupted."""
 
-    place: int
-    """Of its request, among those that the server was given."""
+    request_index: int
+    """An index into the requests that the replica was given."""
     sample: int
     tokens: Sequence[int]
     logprobs: Sequence[float]
@@ -25,6 +28,8 @@ class ResponseChunk(NamedTuple):
 
 @dataclass
 class PartialRollout:
+    """A response in progress, with the version of the weights that sampled each token."""
+
     request: Request
     sample: int
     limit: int
@@ -35,20 +40,24 @@ class PartialRollout:
     routes: Routes = ()
 
     def extend(
-        self, piece: ResponseChunk, version: int, chat: ChatFormat, sampling: Sampling
+        self, chunk: ResponseChunk, version: int, chat: ChatFormat, sampling: Sampling
     ) -> None:
-        """Where it ends is decided here, since a server sees only its own piece."""
-        self.routes += piece.routes[len(self.routes) :]
-        for token, logprob in zip(piece.tokens, piece.logprobs, strict=True):
+        """Append a chunk, up to the token at which the response finishes.
+
+        The end is detected here because a replica sees only its own chunk, and a stop string may
+        span two chunks.
+        """
+        self.routes += chunk.routes[len(self.routes) :]
+        for token, logprob in zip(chunk.tokens, chunk.logprobs, strict=True):
             self.tokens.append(token)
             self.logprobs.append(logprob)
             self.versions.append(version)
-            self.finish = finish_of(self.tokens, chat, sampling.stop, self.limit)
+            self.finish = check_finish(self.tokens, chat, sampling.stop, self.limit)
             if self.finish:
                 return
 
-    def rest(self) -> Request:
-        """For the next piece, once there has been one."""
+    def build_continuation(self) -> Request:
+        """Return the request that resumes this response, with its tokens added to the prompt."""
         return Request(
             (*self.request.prompt_ids, *self.tokens),
             (*self.request.stream, _RESUMED, len(self.tokens)),
@@ -56,7 +65,7 @@ class PartialRollout:
             self.limit - len(self.tokens),
         )
 
-    def trajectory(self, prompt_text: str, chat: ChatFormat) -> Trajectory:
+    def to_trajectory(self, prompt_text: str, chat: ChatFormat) -> Trajectory:
         assert self.finish
         return Trajectory(
             self.request.prompt_ids,
@@ -71,14 +80,22 @@ class PartialRollout:
         )
 
 
-def drafts_for(request: Request, sampling: Sampling) -> list[PartialRollout]:
+def start_rollouts(request: Request, sampling: Sampling) -> list[PartialRollout]:
+    """Create an empty rollout for each sample of a request."""
     return [
         PartialRollout(request, n, request.longest(sampling)) for n in request.numbers(sampling)
     ]
 
 
-def requests_for(drafts: Sequence[PartialRollout]) -> list[Request]:
-    """For unfinished responses to one prompt. Those with no token yet share a prefill."""
-    fresh = tuple(draft.sample for draft in drafts if not draft.tokens)
-    together = [replace(drafts[0].request, samples=fresh, limit=drafts[0].limit)] if fresh else []
-    return together + [draft.rest() for draft in drafts if draft.tokens]
+def build_requests(rollouts: Sequence[PartialRollout]) -> list[Request]:
+    """Build the requests that continue the unfinished responses to one prompt.
+
+    The responses that have no tokens yet go in one request, so that they share a prefill.
+    """
+    unstarted = tuple(rollout.sample for rollout in rollouts if not rollout.tokens)
+    together = (
+        [replace(rollouts[0].request, samples=unstarted, limit=rollouts[0].limit)]
+        if unstarted
+        else []
+    )
+    return together + [rollout.build_continuation() for rollout in rollouts if rollout.tokens]

@@ -1,4 +1,4 @@
-"""Many servers as one sampler, whose weights may change between any two tokens."""
+"""A pool of sampler replicas that acts as one sampler, with weight updates during generation."""
 
 import queue
 import threading
@@ -16,230 +16,262 @@ from burnish.errors import BurnishError, SamplerLost
 from burnish.inference.partial_rollout import (
     PartialRollout,
     ResponseChunk,
-    drafts_for,
-    requests_for,
+    build_requests,
+    start_rollouts,
 )
 from burnish.inference.replica_registry import ReplicaRegistry, SamplerReplica
 from burnish.types import Deliver, Metrics, Request, Round, Sampling, TokenIds
 
 _WAIT_SECONDS = 0.1
+_THREAD_NAME = "burnish-sampler-pool"
 
 
 class SyncResult(NamedTuple):
+    """The outcome of sending the learner's weights to some replicas."""
+
     size: int
-    """In bytes, for each server."""
+    """The bytes sent to each replica."""
     lost: Mapping[SamplerReplica, SamplerLost]
+    """The replicas that failed during the transfer, with their errors."""
 
 
 class WeightSource(Protocol):
-    """The learner's weights, as they were at one moment."""
+    """One version of the learner's weights, which can be sent to sampler replicas."""
 
     def send(self, servers: Sequence[SamplerReplica]) -> SyncResult | None:
-        """Load them, check them, and clear what was cached. None if they have changed since."""
+        """Load the weights into the replicas, verify them, and clear the replicas' caches.
+
+        Returns None if the learner no longer has this version.
+        """
 
 
 class _Session(NamedTuple):
     sampling: Sampling
     turns: bool
-    homes: dict[TokenIds, SamplerReplica]
-    """Who sampled each sequence, and so may have it cached for the next turn."""
+    affinity: dict[TokenIds, SamplerReplica]
+    """The replica that sampled each sequence, and so may have it cached for the next turn."""
 
 
 class SamplerPool:
-    """A round is one or more *stretches*. A stretch ends when its responses do, when weights come,
-    or when a server dies. The next asks for what is still missing, from prompts and tokens alone.
+    """Spreads requests over sampler replicas, keeps their weights current, and survives failures.
+
+    A round of requests runs as one or more generation intervals. An interval ends when its
+    responses finish, when new weights arrive, or when a replica dies. The next interval requests
+    what is still missing, using only the prompts and the tokens so far. The weights can therefore
+    change between any two tokens of a response.
     """
 
     def __init__(
-        self, servers: Sequence[SamplerReplica], chat: ChatFormat, most_restarts: int
+        self, replicas: Sequence[SamplerReplica], chat: ChatFormat, max_restarts: int
     ) -> None:
-        self._roster = ReplicaRegistry(servers, most_restarts)
+        self._registry = ReplicaRegistry(replicas, max_restarts)
         self._chat = chat
         self._source: WeightSource | None = None
         self._version = -1
         self._loaded: set[SamplerReplica] = set()
-        """Those that are awake, and have the weights of that version."""
-        self._one_session = threading.Lock()
-        self._changed = threading.Condition()
-        self._taken = self._closed = False
-        self._urgent = 0
+        """The replicas that are awake and have the weights of `_version`."""
+        self._session_lock = threading.Lock()
+        self._state_changed = threading.Condition()
+        self._in_use = self._closed = False
+        self._preempting_threads = 0
         self._stop: Future[None] = Future()
-        self._tally: defaultdict[str, float] = defaultdict(float)
+        self._metrics: defaultdict[str, float] = defaultdict(float)
         self._idle_since: float | None = time.perf_counter()
 
     def load(self, weights: WeightSource, version: int) -> None:
+        """Send a new version of the weights to all replicas, interrupting any generation."""
         if version == self._version and self._loaded:
             self._source = weights
             return
-        with self._taking(urgently=True):
+        with self._exclusive_access(preempt=True):
             self._source, self._version, self._loaded = weights, version, set()
-            self._catch_up()
+            self._sync_stale_replicas()
 
     def sleep(self) -> None:
-        with self._taking(urgently=True):
-            self._on_each(list(self._loaded), lambda server: server.sleep())
+        """Make the replicas release their device memory, until they next receive weights."""
+        with self._exclusive_access(preempt=True):
+            self._call_each(list(self._loaded), lambda replica: replica.sleep())
             self._loaded.clear()
 
     @contextmanager
     def session(self, sampling: Sampling, turns: bool = False) -> Iterator[Round]:
-        with self._one_session:
-            yield partial(self._round, _Session(sampling, turns, {}))
-            with self._taking(urgently=False):
-                self._on_each(list(self._loaded), lambda server: server.end_session())
+        """Yield a function that samples a round of requests. Only one session runs at a time."""
+        with self._session_lock:
+            yield partial(self._run_round, _Session(sampling, turns, {}))
+            with self._exclusive_access(preempt=False):
+                self._call_each(list(self._loaded), lambda replica: replica.end_session())
 
     def report(self) -> Metrics:
-        """Since the last report."""
-        with self._changed:
-            self._note_idleness(idle=self._idle_since is not None)
-            tally, self._tally = self._tally, defaultdict(float)
+        """Return the idle time and weight sync cost since the last call, and the total restarts."""
+        with self._state_changed:
+            self._record_idle_time(idle=self._idle_since is not None)
+            metrics, self._metrics = self._metrics, defaultdict(float)
         names = ("time/sampler_idle", "time/sync", "sync/bytes")
-        restarts = {"restarts/samplers": self._roster.restarts.total()}
-        return {**{name: tally[name] for name in names}, **restarts}
+        restarts = {"restarts/samplers": self._registry.restarts.total()}
+        return {**{name: metrics[name] for name in names}, **restarts}
 
     def close(self) -> None:
-        self._roster.close()
-        with self._changed:
+        """Stop generation, and make every thread that waits for the replicas raise an error."""
+        self._registry.close()
+        with self._state_changed:
             self._closed = True
-            self._halt()
-            self._changed.notify_all()
+            self._stop_generation()
+            self._state_changed.notify_all()
 
-    def _round(self, session: _Session, requests: Sequence[Request], deliver: Deliver) -> None:
-        missing = {n: drafts_for(request, session.sampling) for n, request in enumerate(requests)}
+    def _run_round(self, session: _Session, requests: Sequence[Request], deliver: Deliver) -> None:
+        """Run generation intervals until every response to `requests` has been delivered."""
+        pending = {i: start_rollouts(r, session.sampling) for i, r in enumerate(requests)}
 
         @cache
-        def prompt_text(place: int) -> str:
-            return self._chat.decode(requests[place].prompt_ids, special=True)
+        def prompt_text(index: int) -> str:
+            return self._chat.decode(requests[index].prompt_ids, special=True)
 
-        def take(server: SamplerReplica, place: int, piece: ResponseChunk) -> None:
-            draft = next(draft for draft in missing[place] if draft.sample == piece.sample)
-            draft.extend(piece, self._version, self._chat, session.sampling)
-            if draft.finish:
-                missing[place].remove(draft)
+        def on_chunk(replica: SamplerReplica, index: int, chunk: ResponseChunk) -> None:
+            rollout = next(x for x in pending[index] if x.sample == chunk.sample)
+            rollout.extend(chunk, self._version, self._chat, session.sampling)
+            if rollout.finish:
+                pending[index].remove(rollout)
                 if session.turns:
-                    session.homes[(*draft.request.prompt_ids, *draft.tokens)] = server
-                deliver(place, draft.sample, draft.trajectory(prompt_text(place), self._chat))
+                    session.affinity[(*rollout.request.prompt_ids, *rollout.tokens)] = replica
+                trajectory = rollout.to_trajectory(prompt_text(index), self._chat)
+                deliver(index, rollout.sample, trajectory)
 
-        while missing := {place: drafts for place, drafts in missing.items() if drafts}:
-            with self._taking(urgently=False):
-                if ready := self._catch_up():
-                    self._stretch(session, _share_out(missing, ready, session.homes), take)
+        while pending := {index: rollouts for index, rollouts in pending.items() if rollouts}:
+            with self._exclusive_access(preempt=False):
+                if ready := self._sync_stale_replicas():
+                    assignments = _assign_requests(pending, ready, session.affinity)
+                    self._run_interval(session, assignments, on_chunk)
             if not ready:
                 time.sleep(_WAIT_SECONDS)
 
-    def _stretch(
+    def _run_interval(
         self,
         session: _Session,
-        shares: Mapping[SamplerReplica, Sequence[tuple[int, Request]]],
-        take: Callable[[SamplerReplica, int, ResponseChunk], None],
+        assignments: Mapping[SamplerReplica, Sequence[tuple[int, Request]]],
+        on_chunk: Callable[[SamplerReplica, int, ResponseChunk], None],
     ) -> None:
+        """Generate on the replicas in parallel until all return. `on_chunk` runs on this thread."""
         events: queue.SimpleQueue[tuple[SamplerReplica, ResponseChunk | Future[None]]] = (
             queue.SimpleQueue()
         )
 
-        def tell(server: SamplerReplica, event: ResponseChunk | Future[None]) -> None:
-            events.put((server, event))
+        def put_event(replica: SamplerReplica, event: ResponseChunk | Future[None]) -> None:
+            events.put((replica, event))
 
-        self._note_idleness(idle=False)
-        with ThreadPoolExecutor(len(shares), "burnish-fleet") as threads:
+        self._record_idle_time(idle=False)
+        with ThreadPoolExecutor(len(assignments), _THREAD_NAME) as threads:
             try:
-                for server, share in shares.items():
-                    requests, emit = [request for _, request in share], partial(tell, server)
-                    given = (requests, session.sampling, session.turns, emit, self._stop)
-                    threads.submit(server.generate, *given).add_done_callback(emit)
-                busy = len(shares)
-                while busy:
-                    server, event = events.get()
+                for replica, assigned in assignments.items():
+                    requests = [request for _, request in assigned]
+                    emit = partial(put_event, replica)
+                    arguments = (requests, session.sampling, session.turns, emit, self._stop)
+                    threads.submit(replica.generate, *arguments).add_done_callback(emit)
+                running = len(assignments)
+                while running:
+                    replica, event = events.get()
                     if isinstance(event, ResponseChunk):
-                        take(server, shares[server][event.place][0], event)
+                        on_chunk(replica, assignments[replica][event.request_index][0], event)
                     else:
-                        busy -= 1
-                        self._settle(server, event)
+                        running -= 1
+                        self._check_result(replica, event)
             finally:
-                self._halt()
-                self._note_idleness(idle=True)
+                self._stop_generation()
+                self._record_idle_time(idle=True)
 
-    def _catch_up(self) -> list[SamplerReplica]:
-        """Those that can sample. One that is new, while the learner updates, waits for the next
-        version."""
-        alive = self._roster.alive
-        if self._source and (behind := [server for server in alive if server not in self._loaded]):
+    def _sync_stale_replicas(self) -> list[SamplerReplica]:
+        """Send the current weights to the replicas that lack them, and return all that are ready.
+
+        A replica that joins while the learner is updating has to wait for the next version.
+        """
+        alive = self._registry.alive
+        if self._source and (stale := [x for x in alive if x not in self._loaded]):
             started = time.perf_counter()
-            if sent := self._source.send(behind):
-                self._loaded.update(behind)
-                for server, error in sent.lost.items():
-                    self._lose(server, error)
-                self._tally["sync/bytes"] += sent.size * len(behind)
-                self._tally["time/sync"] += time.perf_counter() - started
-        return [server for server in alive if server in self._loaded]
+            if result := self._source.send(stale):
+                self._loaded.update(stale)
+                for replica, error in result.lost.items():
+                    self._mark_lost(replica, error)
+                self._metrics["sync/bytes"] += result.size * len(stale)
+                self._metrics["time/sync"] += time.perf_counter() - started
+        return [replica for replica in alive if replica in self._loaded]
 
-    def _on_each(
-        self, servers: Sequence[SamplerReplica], call: Callable[[SamplerReplica], None]
+    def _call_each(
+        self, replicas: Sequence[SamplerReplica], call: Callable[[SamplerReplica], None]
     ) -> None:
-        with ThreadPoolExecutor(len(servers) or 1, "burnish-fleet") as threads:
-            for server, done in [(server, threads.submit(call, server)) for server in servers]:
-                self._settle(server, done)
+        with ThreadPoolExecutor(len(replicas) or 1, _THREAD_NAME) as threads:
+            for replica, future in [(x, threads.submit(call, x)) for x in replicas]:
+                self._check_result(replica, future)
 
-    def _settle(self, server: SamplerReplica, done: Future[None]) -> None:
+    def _check_result(self, replica: SamplerReplica, future: Future[None]) -> None:
         try:
-            done.result()
+            future.result()
         except SamplerLost as error:
-            self._lose(server, error)
+            self._mark_lost(replica, error)
 
-    def _lose(self, server: SamplerReplica, error: SamplerLost) -> None:
-        self._loaded.discard(server)
-        self._roster.lose(server, error)
+    def _mark_lost(self, replica: SamplerReplica, error: SamplerLost) -> None:
+        self._loaded.discard(replica)
+        self._registry.mark_lost(replica, error)
 
     @contextmanager
-    def _taking(self, urgently: bool) -> Iterator[None]:
-        """The servers, for this thread alone. If it is urgent, a stretch is stopped for it."""
-        with self._changed:
-            self._urgent += urgently
+    def _exclusive_access(self, preempt: bool) -> Iterator[None]:
+        """Reserve the replicas for this thread.
+
+        With `preempt`, stop the running interval, and go ahead of the threads that do not preempt.
+        """
+
+        def is_available() -> bool:
+            return not (self._in_use or (self._preempting_threads and not preempt))
+
+        with self._state_changed:
+            self._preempting_threads += preempt
             try:
-                if urgently:
-                    self._halt()
-                self._changed.wait_for(
-                    lambda: self._closed or not (self._taken or (self._urgent and not urgently))
-                )
+                if preempt:
+                    self._stop_generation()
+                self._state_changed.wait_for(lambda: self._closed or is_available())
             finally:
-                self._urgent -= urgently
+                self._preempting_threads -= preempt
             if self._closed:
-                raise BurnishError("Sampling has stopped.")
-            self._taken, self._stop = True, Future()
+                raise BurnishError("Sampling has stopped, because the run is shutting down.")
+            self._in_use, self._stop = True, Future()
         try:
             yield
         finally:
-            with self._changed:
-                self._taken = False
-                self._changed.notify_all()
+            with self._state_changed:
+                self._in_use = False
+                self._state_changed.notify_all()
 
-    def _halt(self) -> None:
+    def _stop_generation(self) -> None:
         with suppress(InvalidStateError):
             self._stop.set_result(None)
 
-    def _note_idleness(self, idle: bool) -> None:
-        with self._changed:
+    def _record_idle_time(self, idle: bool) -> None:
+        """Add the idle time so far to the metrics. `idle` is the state from now on."""
+        with self._state_changed:
             now = time.perf_counter()
-            self._tally["time/sampler_idle"] += now - (self._idle_since or now)
+            self._metrics["time/sampler_idle"] += now - (self._idle_since or now)
             self._idle_since = now if idle else None
 
 
-def _share_out(
-    missing: Mapping[int, Sequence[PartialRollout]],
-    servers: Sequence[SamplerReplica],
-    homes: Mapping[TokenIds, SamplerReplica],
+def _assign_requests(
+    pending: Mapping[int, Sequence[PartialRollout]],
+    replicas: Sequence[SamplerReplica],
+    affinity: Mapping[TokenIds, SamplerReplica],
 ) -> dict[SamplerReplica, list[tuple[int, Request]]]:
-    """Each server's requests, with the places of those that they are for. Groups stay whole."""
-    asked = {place: drafts[0].request for place, drafts in missing.items()}
-    chosen = {place: homes.get(r.prompt_ids[: r.continues]) for place, r in asked.items()}
-    free = [place for place, server in chosen.items() if server not in servers]
+    """Assign unfinished responses to replicas, keeping the responses to one prompt together.
+
+    A later turn goes to the replica that sampled the previous turn. The rest are balanced by token
+    count. Each returned request is paired with the index of the round's request that it serves.
+    """
+    requests = {index: rollouts[0].request for index, rollouts in pending.items()}
+    chosen = {index: affinity.get(r.prompt_ids[: r.continues]) for index, r in requests.items()}
+    unassigned = [index for index, replica in chosen.items() if replica not in replicas]
     costs = [
-        len(asked[place].prompt_ids) + sum(d.limit - len(d.tokens) for d in missing[place])
-        for place in free
+        len(requests[index].prompt_ids) + sum(x.limit - len(x.tokens) for x in pending[index])
+        for index in unassigned
     ]
-    for server, numbers in zip(servers, balance_batches(costs, len(servers)), strict=True):
-        chosen |= {free[number]: server for number in numbers}
+    for replica, positions in zip(replicas, balance_batches(costs, len(replicas)), strict=True):
+        chosen |= {unassigned[position]: replica for position in positions}
     return {
-        server: [(place, request) for place in places for request in requests_for(missing[place])]
-        for server in servers
-        if (places := [place for place, home in chosen.items() if home is server])
+        replica: [(i, request) for i in indices for request in build_requests(pending[i])]
+        for replica in replicas
+        if (indices := [index for index, target in chosen.items() if target is replica])
     }

@@ -1,4 +1,4 @@
-"""Which of a run's servers are alive, and replacing those that are not."""
+"""The interface of a sampler replica, and the registry that restarts failed replicas."""
 
 import logging
 import threading
@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 
 class SamplerReplica(Protocol):
-    """One replica of the sampler, in another process. If it is gone, it raises `SamplerLost`."""
+    """A sampler in another process. Its methods raise `SamplerLost` if it has failed."""
 
     def generate(
         self,
@@ -25,60 +25,67 @@ class SamplerReplica(Protocol):
         emit: Callable[[ResponseChunk], None],
         stop: Future[None],
     ) -> None:
-        """Emit each response as it ends. Once `stop` is done, emit what there is, and return."""
+        """Sample the requests, and call `emit` with each response as it ends.
+
+        Once `stop` is done, emit the unfinished responses and return. With `turns`, later calls
+        may continue these sequences.
+        """
 
     def end_session(self) -> None:
-        """Forget what was kept for a next turn."""
+        """Drop the KV cache entries that were kept for the next turn."""
 
     def sleep(self) -> None:
-        """Leave the device's memory to the learner, until it is next sent weights."""
+        """Release device memory for the learner, until this replica next receives weights."""
 
     def replace(self) -> None:
-        """Return when another stands in its place. That needs weights."""
+        """Restart the replica, and wait until it is up. It must then be sent weights."""
 
 
 class ReplicaRegistry:
-    def __init__(self, servers: Sequence[SamplerReplica], most_restarts: int) -> None:
+    """Tracks which replicas are alive, and restarts failed ones in background threads."""
+
+    def __init__(self, replicas: Sequence[SamplerReplica], max_restarts: int) -> None:
         self.restarts: Counter[SamplerReplica] = Counter()
-        self._servers = servers
-        self._most_restarts = most_restarts
+        self._replicas = replicas
+        self._max_restarts = max_restarts
         self._down: dict[SamplerReplica, Exception | None] = {}
-        """With the reason, if it will not come back."""
+        """Failed replicas. The value is None during a restart, or else why it was abandoned."""
         self._closed = False
 
     @property
     def alive(self) -> list[SamplerReplica]:
-        """None are while all are being replaced. If none ever will be, this raises."""
+        """The running replicas: empty if all are restarting. Raises if all were abandoned."""
         down = dict(self._down)
-        if len(down) == len(self._servers) and all(down.values()):
+        if len(down) == len(self._replicas) and all(down.values()):
             reason = next(iter(down.values()))
             raise BurnishError(f"No sampler is left. {reason}") from reason
-        return [server for server in self._servers if server not in down]
+        return [replica for replica in self._replicas if replica not in down]
 
-    def lose(self, server: SamplerReplica, error: SamplerLost) -> None:
-        if server in self._down or self._closed:
+    def mark_lost(self, replica: SamplerReplica, error: SamplerLost) -> None:
+        """Restart a failed replica, or abandon it if it has reached `max_restarts`."""
+        if replica in self._down or self._closed:
             return
-        if self.restarts[server] == self._most_restarts:
-            why = f"It has been replaced {self._most_restarts} times (`placement.max_restarts`)."
-            self._give_up(server, SamplerLost(f"{error}\n{why}"))
+        if self.restarts[replica] == self._max_restarts:
+            why = f"It has been replaced {self._max_restarts} times (`placement.max_restarts`)."
+            self._abandon(replica, SamplerLost(f"{error}\n{why}"))
             return
-        log.warning("%s\nIt is being replaced, and its prompts are asked again.", error)
-        self._down[server] = None
-        self.restarts[server] += 1
-        threading.Thread(target=self._replace, args=(server,), daemon=True).start()
+        log.warning("%s\nIt is being replaced, and its unfinished requests will be retried.", error)
+        self._down[replica] = None
+        self.restarts[replica] += 1
+        threading.Thread(target=self._replace, args=(replica,), daemon=True).start()
 
     def close(self) -> None:
         self._closed = True
 
-    def _replace(self, server: SamplerReplica) -> None:
+    def _replace(self, replica: SamplerReplica) -> None:
         try:
-            server.replace()
+            replica.replace()
         except Exception as error:
-            self._give_up(server, error)
+            self._abandon(replica, error)
         else:
-            del self._down[server]
+            del self._down[replica]
 
-    def _give_up(self, server: SamplerReplica, reason: Exception) -> None:
-        self._down[server] = reason
-        if not self._closed and any(not self._down.get(other) for other in self._servers):
-            log.warning("%s\nThe run goes on without that sampler.", reason)
+    def _abandon(self, replica: SamplerReplica, reason: Exception) -> None:
+        self._down[replica] = reason
+        if not self._closed and any(not self._down.get(other) for other in self._replicas):
+            log.warning("%s\nThe run continues without that sampler.", reason)

@@ -1,4 +1,4 @@
-"""Noting the experts that each token goes to as it is sampled, for `moe.replay`."""
+"""Record the experts that each token is routed to during sampling, for `moe.replay`."""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -13,45 +13,49 @@ from burnish.model.prefix_tree import build_tree
 from burnish.types import Routes, TokenIds
 
 
-class RoutedDecoder:
+class RoutingRecorder:
+    """Wraps a `Decoder`, and records the MoE routing decisions of each of its forward passes."""
+
     def __init__(self, inner: Decoder, switches: Sequence[Switch]) -> None:
         self._inner, self._switches = inner, switches
         self._prompts: dict[int, list[bytes]] = {}
         self._responses: dict[tuple[int, int], list[bytes]] = {}
-        self._seated: Sequence[SequencePosition] = ()
+        self._running: Sequence[SequencePosition] = ()
 
-    def routes(self, cursor: SequencePosition) -> Routes:
-        return (*self._prompts[cursor.slot], *self._responses.pop(cursor[:2], ()))
+    def pop_routes(self, position: SequencePosition) -> Routes:
+        """Return the routes of a sequence's prompt and response, and forget the response's."""
+        return (*self._prompts[position.slot], *self._responses.pop(position[:2], ()))
 
     def prefill(self, prompts: Mapping[int, TokenIds]) -> Tensor:
-        logits, routes = self._noting(lambda: self._inner.prefill(prompts))
+        logits, routes = self._record(lambda: self._inner.prefill(prompts))
         for slot, path in zip(prompts, build_tree(list(prompts.values())).paths, strict=True):
-            self._prompts[slot] = [routes[place] for place in path]
+            self._prompts[slot] = [routes[index] for index in path]
         return logits
 
-    def seat(self, cursors: Sequence[SequencePosition], steps: int) -> None:
-        self._seated = cursors
-        self._inner.seat(cursors, steps)
+    def seat(self, positions: Sequence[SequencePosition], steps: int) -> None:
+        self._running = positions
+        self._inner.seat(positions, steps)
 
     def step(self, tokens: Tensor) -> Tensor:
-        logits, routes = self._noting(lambda: self._inner.step(tokens))
-        for cursor, route in zip(self._seated, routes, strict=True):
-            self._responses.setdefault(cursor[:2], []).append(route)
+        logits, routes = self._record(lambda: self._inner.step(tokens))
+        for position, route in zip(self._running, routes, strict=True):
+            self._responses.setdefault(position[:2], []).append(route)
         return logits
 
-    def past(self, cursor: SequencePosition) -> CachedPrefix:
-        raise NotImplementedError("each turn is prefilled anew")
+    def past(self, position: SequencePosition) -> CachedPrefix:
+        raise NotImplementedError("with `moe.replay`, each turn is prefilled from the start")
 
     def resume(self, prompts: Sequence[Continuation]) -> Tensor:
-        raise NotImplementedError("each turn is prefilled anew")
+        raise NotImplementedError("with `moe.replay`, each turn is prefilled from the start")
 
-    def _noting(self, work: Callable[[], Tensor]) -> tuple[Tensor, list[bytes]]:
+    def _record(self, forward: Callable[[], Tensor]) -> tuple[Tensor, list[bytes]]:
+        """Run a forward pass. Returns its logits, and each token's encoded route."""
         chosen = {}
 
-        def note(switch: Switch, run: Callable[[], Routed]) -> Routed:
+        def record_choice(switch: Switch, run: Callable[[], Routed]) -> Routed:
             routed = run()
             chosen[switch] = routed.chosen
             return routed
 
-        with listening(self._switches, note):
-            return work(), as_routes([chosen[switch] for switch in self._switches])
+        with listening(self._switches, record_choice):
+            return forward(), as_routes([chosen[switch] for switch in self._switches])

@@ -1,4 +1,4 @@
-"""Drawing tokens, each sequence from its own random stream."""
+"""Sample next tokens from logits, with a separate random number generator per sequence."""
 
 import math
 from collections.abc import Sequence
@@ -14,41 +14,46 @@ from burnish.types import Distribution
 
 
 class SampledTokens(NamedTuple):
-    """Both [n], on the device."""
+    """The next token of each sequence, and its log-prob. Both are [n], on the device."""
 
     tokens: Tensor
     logprobs: Tensor
 
 
-def open_stream(key: Sequence[int]) -> np.random.Generator:
-    # With its length, because NumPy seeds (1, 2) and (1, 2, 0) alike.
+def make_rng(key: Sequence[int]) -> np.random.Generator:
+    """Create the random number generator that `key` identifies."""
+    # The length is included because NumPy treats the seeds (1, 2) and (1, 2, 0) as equal.
     return np.random.default_rng([len(key), *key])
 
 
 def choose(
-    logits: Tensor, distribution: Distribution, streams: Sequence[np.random.Generator]
+    logits: Tensor, distribution: Distribution, rngs: Sequence[np.random.Generator]
 ) -> SampledTokens:
-    """A token for each row of `logits`, which this overwrites."""
+    """Choose a token for each row of `logits` [n, vocabulary], which this overwrites.
+
+    It applies temperature, top-k and top-p. At temperature 0 it is greedy.
+    """
     policy = make_policy_(logits, distribution)
     greedy = distribution.temperature == 0
-    tokens = policy.logprobs.argmax(-1) if greedy else draw(policy.probs, streams)
+    tokens = policy.logprobs.argmax(-1) if greedy else sample_categorical(policy.probs, rngs)
     return SampledTokens(tokens, policy.logprobs.gather(1, tokens[:, None])[:, 0])
 
 
-def draw(probs: Tensor, streams: Sequence[np.random.Generator]) -> Tensor:
-    """One token for each row of `probs` [n, vocabulary], using only that row's stream.
+def sample_categorical(probs: Tensor, rngs: Sequence[np.random.Generator]) -> Tensor:
+    """Sample a token from each row of `probs` [n, vocabulary], using only that row's generator.
 
-    Batching changes the last bits of logits. With an inverse CDF, that would shift every later
-    boundary and often change a rare token. A race (argmax of p / E, with E exponential) changes
-    only on a near tie. Racing buckets of tokens, then the winner's tokens, is as exact as racing
-    all tokens, and takes 2 sqrt(vocabulary) random numbers.
+    This uses the exponential race, a form of the Gumbel-max trick: argmax(p / E), with E ~ Exp(1).
+    Batching changes the last bits of the logits. With inverse CDF sampling, that would shift every
+    later boundary and often change a rare token, whereas the argmax changes only on a near tie.
+    The race has two levels: first among buckets of tokens, and then within the winning bucket.
+    That is still exact, and needs only 2 sqrt(vocabulary) random numbers.
     """
     rows, vocabulary = probs.shape
     side = math.isqrt(vocabulary - 1) + 1
     probs = torch.nn.functional.pad(probs, (0, side * side - vocabulary)).view(rows, side, side)
 
-    times = np.stack([stream.standard_exponential((2, side), np.float32) for stream in streams])
-    clocks = send(torch.from_numpy(times), probs.device).clamp_min(1e-30)
-    bucket = (probs.sum(-1) / clocks[:, 0]).argmax(-1)
-    within = (probs[torch.arange(rows, device=probs.device), bucket] / clocks[:, 1]).argmax(-1)
+    host_noise = np.stack([rng.standard_exponential((2, side), np.float32) for rng in rngs])
+    noise = send(torch.from_numpy(host_noise), probs.device).clamp_min(1e-30)
+    bucket = (probs.sum(-1) / noise[:, 0]).argmax(-1)
+    within = (probs[torch.arange(rows, device=probs.device), bucket] / noise[:, 1]).argmax(-1)
     return bucket * side + within

@@ -1,4 +1,8 @@
-"""Continuous batching: which prompts and sequences hold the cache's slots and rows."""
+"""The built-in sampler's scheduler, which does continuous batching.
+
+A prompt occupies a *slot* of the KV cache, which all of its samples share. A running sample
+occupies a *row* of the decode batch. The scheduler hands out both.
+"""
 
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,12 +11,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from burnish.inference.sampling import open_stream
+from burnish.inference.sampling import make_rng
 from burnish.model.kv_cache import PAGE, CacheCapacity, SequencePosition
 from burnish.model.prefix_tree import common_prefix
 from burnish.types import Finish, Request, Routes, Sampling, TokenIds
 
-_MOST_ROWS = 256
+_MAX_ROWS = 256
 """Each running sequence has a row of logits, which the cache's budget does not cover."""
 _PREFILL_TOKENS = 4096
 
@@ -37,21 +41,23 @@ class Response:
 
 
 class Admission(NamedTuple):
+    """The prompts and sequences that one call of `Scheduler.admit` added."""
+
     requests: dict[int, int]
-    """The places of those whose prompts are to be prefilled, by slot."""
+    """For each slot whose prompt needs a prefill, the index of its request."""
     started: list[Response]
 
 
 def plan_capacity(
     requests: Sequence[Request], sampling: Sampling, budget: int, shared: bool
 ) -> CacheCapacity:
-    """The most slots and rows that fit in `budget` tokens, and at least one of each."""
+    """Return the most slots and rows that fit in `budget` tokens, and at least one of each."""
     prompt, new = max(len(request.prompt_ids) for request in requests), sampling.max_new_tokens
     sizes = [len(request.numbers(sampling)) for request in requests]
     if not shared:
-        rows = min(max(sizes), _MOST_ROWS, budget // (prompt + new))
+        rows = min(max(sizes), _MAX_ROWS, budget // (prompt + new))
         return CacheCapacity(1, max(1, rows), prompt, new, max(1, rows))
-    for rows in range(min(sum(sizes), _MOST_ROWS), 0, -1):
+    for rows in range(min(sum(sizes), _MAX_ROWS), 0, -1):
         # A group's last sequence holds the slot alone, so full rows need about twice the slots.
         slots = min(len(requests), rows, -(-2 * rows * len(sizes) // sum(sizes)))
         capacity = CacheCapacity(slots, rows, prompt, new, min(rows, max(sizes)))
@@ -60,8 +66,8 @@ def plan_capacity(
     return CacheCapacity(1, 1, prompt, new, 1)
 
 
-def prefill_passes(prompts: Mapping[int, TokenIds]) -> Iterator[dict[int, TokenIds]]:
-    """`prompts` in sets of bounded size, with what they have in common counted once."""
+def prefill_batches(prompts: Mapping[int, TokenIds]) -> Iterator[dict[int, TokenIds]]:
+    """Split `prompts` into prefill batches of bounded size, counting shared prefixes once."""
     limit = max([_PREFILL_TOKENS, *(2 * len(prompt) for prompt in prompts.values())])
     chosen: dict[int, TokenIds] = {}
     last: TokenIds = ()
@@ -77,19 +83,19 @@ def prefill_passes(prompts: Mapping[int, TokenIds]) -> Iterator[dict[int, TokenI
 
 
 class Scheduler:
-    """A prompt takes a slot until its last sample ends. A sample starts when a row is free."""
+    """Starts samples as rows become free, and holds a prompt's slot until its last sample ends."""
 
     def __init__(
         self, requests: Sequence[Request], sampling: Sampling, capacity: CacheCapacity, shared: bool
     ) -> None:
         self._requests, self._sampling = requests, sampling
         self._capacity = capacity
-        # On the plain tier a slot's samples start together, so a large group goes in turns.
+        # Without a paged cache, a slot's samples all start together, so a large group is split.
         self._waiting = deque(
-            (place, numbers[first : first + turn])
-            for place, numbers in enumerate(request.numbers(sampling) for request in requests)
-            for turn in [len(numbers) if shared else capacity.rows]
-            for first in range(0, len(numbers), turn)
+            (index, numbers[first : first + size])
+            for index, numbers in enumerate(request.numbers(sampling) for request in requests)
+            for size in [len(numbers) if shared else capacity.rows]
+            for first in range(0, len(numbers), size)
         )
         self._ready: deque[Response] = deque()
         self.running: list[Response] = []
@@ -100,20 +106,20 @@ class Scheduler:
 
     def admit(self) -> Admission:
         """Fill the free rows. The new sequences go at the end of `running`."""
-        room = self._capacity.rows - len(self.running)
+        free_rows = self._capacity.rows - len(self.running)
         held = {response.slot for response in (*self.running, *self._ready)}
         free = deque(slot for slot in range(self._capacity.slots) if slot not in held)
         admitted = {}
-        while self._waiting and free and len(self._ready) < room:
+        while self._waiting and free and len(self._ready) < free_rows:
             (number, samples), slot = self._waiting.popleft(), free.popleft()
             request = self._requests[number]
             admitted[slot] = number
             limit = request.longest(self._sampling)
             self._ready += (
-                Response(number, sample, slot, open_stream((*request.stream, sample)), limit)
+                Response(number, sample, slot, make_rng((*request.stream, sample)), limit)
                 for sample in samples
             )
-        started = [self._ready.popleft() for _ in range(min(room, len(self._ready)))]
+        started = [self._ready.popleft() for _ in range(min(free_rows, len(self._ready)))]
         self.running += started
         return Admission(admitted, started)
 

@@ -1,1 +1,1 @@
-"""vLLM and SGLang, through their HTTP interfaces. Neither is imported to sample."""
+"""Clients for vLLM and SGLang servers. They use HTTP, so sampling imports neither package."""

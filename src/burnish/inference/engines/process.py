@@ -1,7 +1,7 @@
-"""An engine's process, which a worker starts on its own node and which ends when the worker does.
+"""Run a vLLM or SGLang server as a subprocess of a worker. It ends when the worker does.
 
-An engine's routes let any caller replace the weights, so it listens only on the loopback. The
-run's requests reach it through the worker: see `EngineProcess.request`.
+An engine's routes let any caller replace the weights, so it listens only on the loopback interface.
+The run's requests reach it through the worker: see `EngineProcess.request`.
 """
 
 import asyncio
@@ -23,12 +23,14 @@ from burnish.errors import UserError
 from burnish.inference.engines.client import CONNECTION_LIMITS
 from burnish.redaction import redact, remember_secrets
 
-_KEEPER = Path(__file__).with_name("supervisor.py")
+_SUPERVISOR_SCRIPT = Path(__file__).with_name("supervisor.py")
 _LINES_SHOWN = 15
 _LOG_SECONDS = 2
 
 
 class ForwardedRequest(NamedTuple):
+    """An HTTP request in a form that can be sent to a worker over RPC."""
+
     method: str
     path: str
     headers: Mapping[str, str]
@@ -37,6 +39,8 @@ class ForwardedRequest(NamedTuple):
 
 
 class EngineProcess:
+    """Starts and stops an engine's process, writes its log, and forwards requests to it."""
+
     def __init__(
         self,
         command: Sequence[str],
@@ -51,8 +55,8 @@ class EngineProcess:
         """
         if not (program := find_program(command[0])):
             raise UserError(
-                f"There is no `{command[0]}` on {socket.gethostname()}. Install the engine, or "
-                "give its `engine.command`, or attach to a running one with `engine.urls`."
+                f"There is no `{command[0]}` program on {socket.gethostname()}. Install the "
+                "engine, set `engine.command`, or attach to a running server with `engine.urls`."
             )
         port = free_port(LOOPBACK)
         self._url, self._log = f"http://{LOOPBACK}:{port}", log
@@ -63,11 +67,11 @@ class EngineProcess:
         self._requests: dict[int, asyncio.Task[Any]] = {}
         if rendezvous_variable:
             environment = {**environment, rendezvous_variable: f"file://{self._scratch.name}/store"}
-        remember_secrets([list(command), dict(environment)])  # engines print their arguments
+        remember_secrets([list(command), dict(environment)])  # Engines print their arguments.
         log.parent.mkdir(exist_ok=True)
-        whole = [program, *command[1:], "--host", LOOPBACK, "--port", str(port)]
-        self._keeper = subprocess.Popen(
-            [sys.executable, "-I", _KEEPER, *whole],
+        full_command = [program, *command[1:], "--host", LOOPBACK, "--port", str(port)]
+        self._supervisor = subprocess.Popen(
+            [sys.executable, "-I", _SUPERVISOR_SCRIPT, *full_command],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -76,16 +80,16 @@ class EngineProcess:
             encoding="utf-8",
             errors="replace",
         )
-        self._logging = threading.Thread(target=self._write_log, name="burnish-log", daemon=True)
-        self._logging.start()
+        self._log_thread = threading.Thread(target=self._write_log, name="burnish-log", daemon=True)
+        self._log_thread.start()
 
     def url(self) -> str:
         """Return the engine's URL, which is valid only on this node."""
         return self._url
 
-    async def request(self, number: int, request: ForwardedRequest) -> tuple[int, bytes]:
+    async def request(self, request_id: int, request: ForwardedRequest) -> tuple[int, bytes]:
         """Send a request to the engine, and return the response's status and body."""
-        self._requests[number] = task = asyncio.create_task(
+        self._requests[request_id] = task = asyncio.create_task(
             self._http.request(
                 request.method,
                 request.path,
@@ -97,34 +101,39 @@ class EngineProcess:
         try:
             response = await task
         finally:
-            del self._requests[number]
+            del self._requests[request_id]
         return response.status_code, response.content
 
-    async def cancel(self, number: int) -> None:
+    async def cancel(self, request_id: int) -> None:
         """Close a request's connection, which makes the engine stop working on it."""
-        if task := self._requests.get(number):
+        if task := self._requests.get(request_id):
             task.cancel()
 
     def why_ended(self) -> str | None:
-        if (status := self._keeper.poll()) is None:
+        """Return the exit status and the last lines of the log, or None if it is running."""
+        if (status := self._supervisor.poll()) is None:
             return None
-        self._logging.join(_LOG_SECONDS)
+        self._log_thread.join(_LOG_SECONDS)
         lines = self._log.read_text(encoding="utf-8", errors="replace").splitlines()
         return "\n".join(
-            [f"it ended with status {status}. {self._log} ends:", *lines[-_LINES_SHOWN:]]
+            [
+                f"it exited with status {status}. The last lines of {self._log}:",
+                *lines[-_LINES_SHOWN:],
+            ]
         )
 
     def stop(self) -> None:
-        assert self._keeper.stdin
-        self._keeper.stdin.close()
-        self._keeper.wait()
-        self._logging.join(_LOG_SECONDS)
+        """Stop the engine by closing its supervisor's stdin, and wait for it to exit."""
+        assert self._supervisor.stdin
+        self._supervisor.stdin.close()
+        self._supervisor.wait()
+        self._log_thread.join(_LOG_SECONDS)
         self._scratch.cleanup()
 
     def _write_log(self) -> None:
-        assert self._keeper.stdout
-        with self._keeper.stdout, self._log.open("a", encoding="utf-8", buffering=1) as file:
-            for line in self._keeper.stdout:
+        assert self._supervisor.stdout
+        with self._supervisor.stdout, self._log.open("a", encoding="utf-8", buffering=1) as file:
+            for line in self._supervisor.stdout:
                 file.write(redact(line))
 
 
@@ -135,6 +144,7 @@ def find_program(name: str) -> str | None:
 
 
 def free_port(address: str) -> int:
+    """Return a TCP port that is currently unused on `address`."""
     with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as probe:
         probe.bind((address, 0))
         return probe.getsockname()[1]

@@ -1,4 +1,4 @@
-"""What differs from one engine to another: its command line, and its routes and fields."""
+"""The interface that hides the differences between engines: flags, routes and JSON fields."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -10,28 +10,32 @@ from burnish.types import Sampling, TokenIds
 
 
 class HttpRequest(NamedTuple):
+    """A POST request with a JSON body."""
+
     path: str
     body: Mapping[str, Any] = {}
 
 
 class EngineLaunchSpec(NamedTuple):
-    """What a server is started for."""
+    """The settings from which an engine's command-line flags are built."""
 
     model: str
     revision: str | None
     trust_remote_code: bool
     dtype: str
     longest: int
+    """The maximum number of tokens in a prompt plus its response."""
     lora: LoraConfig
     gpus: int
-    """0 on a CPU."""
+    """The tensor-parallel size, or 0 on a CPU."""
     sleeps: bool
-    """Whether it takes turns with the learner on its GPUs."""
+    """Whether it shares the learner's GPUs, and so must release their memory during training."""
     direct: bool
+    """Whether it receives weights by broadcast, rather than from files."""
 
 
 class GenerationRequest(NamedTuple):
-    """For one response."""
+    """A request for one response, before it is translated to an engine's JSON fields."""
 
     prompt_ids: TokenIds
     limit: int
@@ -42,7 +46,7 @@ class GenerationRequest(NamedTuple):
 
 
 class TransferGroup(NamedTuple):
-    """A process group for direct weight transfer: the first rank, then an engine's GPUs."""
+    """A process group for direct weight transfer: learner rank 0, then an engine's GPUs."""
 
     address: str
     port: int
@@ -55,17 +59,21 @@ class TransferGroup(NamedTuple):
 
 
 class TensorSpec(NamedTuple):
+    """Describes a weight to the engine that is about to receive it by broadcast."""
+
     name: str
     dtype: str
     shape: list[int]
 
 
 class EngineProtocol(Protocol):
+    """Builds the command line and the HTTP requests for one kind of engine. It sends nothing."""
+
     title: str
     command: tuple[str, ...]
     environment: Mapping[str, str]
     pause: HttpRequest
-    """Ends the responses under way, which are returned as far as they have come."""
+    """Aborts the running generation requests, which return the tokens that they have so far."""
     resume: HttpRequest
     reset_cache: HttpRequest
     sleep: HttpRequest
@@ -77,12 +85,14 @@ class EngineProtocol(Protocol):
     def rendezvous_variable(self, arguments: Sequence[str]) -> str | None:
         """Return the variable that moves its ranks' rendezvous from a public port to a file."""
 
-    def flags(self, launch: EngineLaunchSpec) -> dict[str, Any]: ...
+    def flags(self, launch: EngineLaunchSpec) -> dict[str, Any]:
+        """Return the command-line flags, by name without the leading dashes."""
 
-    def ask(self, asking: GenerationRequest) -> HttpRequest: ...
+    def generate(self, request: GenerationRequest) -> HttpRequest:
+        """Return the HTTP request that samples one response."""
 
-    def read(self, reply: Any) -> tuple[Sequence[int], Sequence[float]]:
-        """The tokens, and their log-probs."""
+    def parse_response(self, reply: Any) -> tuple[Sequence[int], Sequence[float]]:
+        """Extract the sampled tokens and their log-probs from the reply to `generate`."""
 
     def load_weights(self, folder: Path) -> HttpRequest: ...
 
@@ -90,17 +100,21 @@ class EngineProtocol(Protocol):
 
     def unload_adapter(self, name: str) -> HttpRequest: ...
 
-    def join_group(self, group: TransferGroup) -> HttpRequest: ...
+    def join_group(self, group: TransferGroup) -> HttpRequest:
+        """Return the request that makes it join a process group for direct weight transfer."""
 
     def receive(self, group: TransferGroup, tensors: Sequence[TensorSpec]) -> HttpRequest:
         """Return the request that makes it load these tensors, from one broadcast each."""
 
 
 def as_arguments(flags: Mapping[str, Any], options: Mapping[str, Any]) -> list[str]:
-    """The user's `options` go over our `flags`. False or null leaves a flag out."""
-    own = {name.lstrip("-").replace("_", "-"): value for name, value in options.items()}
+    """Build command-line arguments from Burnish's `flags`, overridden by the user's `options`.
+
+    A flag whose value is False or None is left out.
+    """
+    overrides = {name.lstrip("-").replace("_", "-"): value for name, value in options.items()}
     arguments = []
-    for name, value in {**flags, **own}.items():
+    for name, value in {**flags, **overrides}.items():
         if value is not None and value is not False:
             values = [] if value is True else value if isinstance(value, list) else [value]
             arguments += [

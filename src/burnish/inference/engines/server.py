@@ -1,4 +1,4 @@
-"""One replica of an engine, as a server of a fleet."""
+"""A vLLM or SGLang server as a replica of the sampler pool."""
 
 import asyncio
 import math
@@ -16,47 +16,53 @@ from burnish.errors import BurnishError, Diverged, SamplerLost, UserError
 from burnish.inference.engines.client import EngineClient
 from burnish.inference.engines.protocol import EngineProtocol, GenerationRequest
 from burnish.inference.partial_rollout import ResponseChunk
-from burnish.inference.sampling import open_stream
+from burnish.inference.sampling import make_rng
 from burnish.plugins.awaiting import run_apart
 from burnish.types import Request, Sampling, TokenIds
 
 _POLL_SECONDS = 0.02
-_RETURN_SECONDS = 1.0
-"""For responses to come back after a pause. Requests that the pause held up never do."""
+_ABORT_WAIT_SECONDS = 1.0
+"""How long to wait for aborted responses. Requests that the pause blocked never return."""
 
 
 class EngineOwner(Protocol):
-    """Of a server that Burnish starts."""
+    """Manages the process of a server that Burnish starts itself."""
 
     def start(self) -> tuple[str, httpx.AsyncBaseTransport]:
-        """Start it in place of any earlier one. Returns its URL, and the transport to it."""
+        """Start the server, replacing any earlier one. Returns its URL and a transport to it."""
 
     def why_ended(self) -> str | None:
-        """None while it runs."""
+        """Return why the process exited, or None while it is running."""
 
 
 class EngineServer:
+    """A `SamplerReplica` that samples from one engine server, and loads weights into it."""
+
     def __init__(
         self,
         name: str,
-        dialect: EngineProtocol,
+        protocol: EngineProtocol,
         config: Config,
         end_tokens: TokenIds,
-        home: EngineOwner | str,
+        owner_or_url: EngineOwner | str,
         sleeps: bool,
     ) -> None:
-        """`home` is the URL of one that is only attached to."""
-        self.name, self.dialect = name, dialect
-        self._config, self._end_tokens, self._home, self._sleeps = config, end_tokens, home, sleeps
+        """Burnish starts the server if given an owner, and attaches to it if given a URL.
+
+        If it `sleeps`, the server releases its memory while the learner trains.
+        """
+        self.name, self.dialect = name, protocol
+        self._config, self._end_tokens, self._sleeps = config, end_tokens, sleeps
+        self._owner_or_url = owner_or_url
         self._adapter: str | None = None
         self._asleep = self._closed = False
         self.starts = 0
         self.client: EngineClient
 
     def open(self, seconds: float) -> None:
-        """Start it if it is ours, and wait until it answers."""
-        owner = None if isinstance(self._home, str) else self._home
-        url, transport = owner.start() if owner else (str(self._home), None)
+        """Start the server if Burnish owns it, and wait up to `seconds` until it is healthy."""
+        owner = None if isinstance(self._owner_or_url, str) else self._owner_or_url
+        url, transport = owner.start() if owner else (str(self._owner_or_url), None)
         self.client = EngineClient(self.name, url, self._config, transport)
         deadline = time.monotonic() + seconds
         while not self.client.is_up():
@@ -72,9 +78,9 @@ class EngineServer:
         self.open(self._config.placement.timeout)
 
     def close(self) -> None:
-        """An attached server is left without our adapter."""
+        """Stop waiting for start-up, and unload the run's LoRA adapter from an attached server."""
         self._closed = True
-        if isinstance(self._home, str) and self._adapter:
+        if isinstance(self._owner_or_url, str) and self._adapter:
             with suppress(BurnishError):
                 self.client.post(self.dialect.unload_adapter(self._adapter))
 
@@ -89,7 +95,7 @@ class EngineServer:
         run_apart(self._generate(requests, sampling, emit, stop))
 
     def end_session(self) -> None:
-        """Its prefix cache serves later turns, and lasts until the weights change."""
+        """Do nothing: the engine's own prefix cache serves later turns until the weights change."""
 
     def sleep(self) -> None:
         if self._sleeps and not self._asleep:
@@ -98,7 +104,7 @@ class EngineServer:
 
     @contextmanager
     def loading(self) -> Iterator[None]:
-        """Within this it is awake and paused. After it, nothing is cached."""
+        """Wake and pause the server for a weight update. Then reset its prefix cache and resume."""
         if self._asleep:
             self.client.post(self.dialect.wake)
             self._asleep = False
@@ -113,7 +119,10 @@ class EngineServer:
         self.client.post(self.dialect.resume)
 
     def load(self, folder: Path) -> None:
-        """The folder's name must be new: an engine tells adapters apart by name."""
+        """Load the weights or the LoRA adapter in `folder`.
+
+        The folder's name must be new, because an engine identifies adapters by name.
+        """
         with self.loading():
             if not self._config.model.lora.rank:
                 self.client.post(self.dialect.load_weights(folder))
@@ -121,7 +130,7 @@ class EngineServer:
             self.client.post(self.dialect.load_adapter(folder.name, folder))
             old, self._adapter = self._adapter, folder.name
             if old:
-                with suppress(UserError):  # a server that has been restarted does not have it
+                with suppress(UserError):  # A restarted server does not have the old adapter.
                     self.client.post(self.dialect.unload_adapter(old))
 
     async def _generate(
@@ -131,24 +140,25 @@ class EngineServer:
         emit: Callable[[ResponseChunk], None],
         stop: Future[None],
     ) -> None:
-        turns = asyncio.Semaphore(self._config.engine.concurrency)
+        """Send one HTTP request per response. On `stop`, abort them and emit what they have."""
+        concurrency = asyncio.Semaphore(self._config.engine.concurrency)
 
-        async def one(http: httpx.AsyncClient, place: int, sample: int) -> None:
-            request = requests[place]
-            seed = int(open_stream((*request.stream, sample)).integers(2**31))
+        async def sample_one(http: httpx.AsyncClient, index: int, sample: int) -> None:
+            request = requests[index]
+            seed = int(make_rng((*request.stream, sample)).integers(2**31))
             limit = request.longest(sampling)
-            asking = GenerationRequest(
+            generation = GenerationRequest(
                 request.prompt_ids, limit, seed, sampling, self._end_tokens, self._adapter
             )
-            async with turns:
+            async with concurrency:
                 if not stop.done():
-                    reply = await self.client.send(http, self.dialect.ask(asking))
-                    emit(self._piece(place, sample, reply, stop.done()))
+                    reply = await self.client.send(http, self.dialect.generate(generation))
+                    emit(self._parse_chunk(index, sample, reply, stop.done()))
 
-        async with self.client.connections() as http:
+        async with self.client.open_http() as http:
             waiting = {
-                asyncio.create_task(one(http, place, sample))
-                for place, request in enumerate(requests)
+                asyncio.create_task(sample_one(http, index, sample))
+                for index, request in enumerate(requests)
                 for sample in request.numbers(sampling)
             }
             try:
@@ -159,7 +169,7 @@ class EngineServer:
                             raise error
                 if waiting:
                     await self.client.send(http, self.dialect.pause)
-                    await asyncio.wait(waiting, timeout=_RETURN_SECONDS)
+                    await asyncio.wait(waiting, timeout=_ABORT_WAIT_SECONDS)
             finally:
                 for task in waiting:
                     task.cancel()
@@ -167,15 +177,16 @@ class EngineServer:
             if waiting:
                 await self.client.send(http, self.dialect.resume)
 
-    def _piece(self, place: int, sample: int, reply: object, stopped: bool) -> ResponseChunk:
+    def _parse_chunk(self, index: int, sample: int, reply: object, stopped: bool) -> ResponseChunk:
+        """Parse and validate a reply. It may have no tokens only if generation was `stopped`."""
         try:
-            tokens, logprobs = self.dialect.read(reply)
-            sound = len(tokens) == len(logprobs) and (tokens or stopped)
-            piece = ResponseChunk(place, sample, list(map(int, tokens)), list(map(float, logprobs)))
+            tokens, logprobs = self.dialect.parse_response(reply)
+            valid = len(tokens) == len(logprobs) and (tokens or stopped)
+            chunk = ResponseChunk(index, sample, list(map(int, tokens)), list(map(float, logprobs)))
         except (KeyError, IndexError, TypeError, ValueError, AttributeError):
-            sound = False
-        if not sound:
-            raise SamplerLost(f"{self.name} gave no tokens with log-probs, but {reply!r:.300}")
-        if not all(map(math.isfinite, piece.logprobs)):
+            valid = False
+        if not valid:
+            raise SamplerLost(f"{self.name} sent an invalid generation reply: {reply!r:.300}")
+        if not all(map(math.isfinite, chunk.logprobs)):
             raise Diverged(f"The log-probs from {self.name} are no longer finite.")
-        return piece
+        return chunk

@@ -1,4 +1,4 @@
-"""SGLang, as of 1.0."""
+"""The flags and HTTP routes of SGLang, as of version 1.0."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -15,6 +15,8 @@ from burnish.inference.engines.protocol import (
 
 
 class Sglang:
+    """The `EngineProtocol` for SGLang."""
+
     title = "SGLang"
     command: tuple[str, ...] = ("python", "-m", "sglang.launch_server")
     environment: Mapping[str, str] = MappingProxyType({"SGLANG_HOST_IP": "127.0.0.1"})
@@ -49,36 +51,37 @@ class Sglang:
             "tp-size": launch.gpus or None,
             "sampling-defaults": "openai",
             "enable-memory-saver": launch.sleeps,
-            "enable-weights-cpu-backup": launch.sleeps,  # else frozen weights would not wake
+            # Without a backup, frozen weights would be lost when the engine sleeps.
+            "enable-weights-cpu-backup": launch.sleeps,
             "mem-fraction-static": 0.5 if launch.sleeps else None,
             "enable-lora": bool(rank),
             "max-lora-rank": rank,
             "lora-target-modules": rank and (list(launch.lora.targets) or "all"),
         }
 
-    def ask(self, asking: GenerationRequest) -> HttpRequest:
+    def generate(self, request: GenerationRequest) -> HttpRequest:
         parameters = {
-            "max_new_tokens": asking.limit,
-            "sampling_seed": asking.seed,
-            "temperature": asking.sampling.distribution.temperature,
-            "top_p": 1.0,  # an attached server may have the model's own defaults
+            "max_new_tokens": request.limit,
+            "sampling_seed": request.seed,
+            "temperature": request.sampling.distribution.temperature,
+            "top_p": 1.0,  # An attached server might otherwise use the model's own defaults.
             "top_k": -1,
             "min_p": 0.0,
             "repetition_penalty": 1.0,
-            "stop": asking.sampling.stop,
-            "stop_token_ids": asking.end_tokens,
+            "stop": request.sampling.stop,
+            "stop_token_ids": request.end_tokens,
             "skip_special_tokens": False,
             "no_stop_trim": True,
         }
         body = {
-            **({"lora_path": asking.adapter} if asking.adapter else {}),
-            "input_ids": asking.prompt_ids,
+            **({"lora_path": request.adapter} if request.adapter else {}),
+            "input_ids": request.prompt_ids,
             "sampling_params": parameters,
             "return_logprob": True,
         }
         return HttpRequest("/generate", body)
 
-    def read(self, reply: Any) -> tuple[Sequence[int], Sequence[float]]:
+    def parse_response(self, reply: Any) -> tuple[Sequence[int], Sequence[float]]:
         sampled = reply["meta_info"].get("output_token_logprobs") or []
         return [entry[1] for entry in sampled], [entry[0] for entry in sampled]
 

@@ -1,4 +1,7 @@
-"""A script: runs its arguments until they end or its input closes, then ends all they started."""
+"""A script that runs an engine's command, and then kills every process that the engine started.
+
+It stops the engine when stdin closes, which also happens if the parent worker is killed.
+"""
 
 import os
 import select
@@ -10,7 +13,8 @@ from contextlib import suppress
 _GRACE_SECONDS = 10
 
 
-def keep(command: list[str]) -> int:
+def supervise(command: list[str]) -> int:
+    """Run `command` until it exits or stdin closes. Returns its exit status, as a shell would."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     engine = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
     try:
@@ -27,4 +31,4 @@ def keep(command: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(keep(sys.argv[1:]))
+    sys.exit(supervise(sys.argv[1:]))

@@ -1,4 +1,7 @@
-"""vLLM, 0.32 to 0.36. All but sampling needs a server started with VLLM_SERVER_DEV_MODE=1."""
+"""The flags and HTTP routes of vLLM, versions 0.32 to 0.36.
+
+Every route other than sampling needs a server that was started with VLLM_SERVER_DEV_MODE=1.
+"""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -17,6 +20,8 @@ _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
 
 class Vllm:
+    """The `EngineProtocol` for vLLM."""
+
     title = "vLLM"
     command: tuple[str, ...] = ("vllm", "serve")
     environment: Mapping[str, str] = MappingProxyType(
@@ -24,7 +29,8 @@ class Vllm:
             "VLLM_SERVER_DEV_MODE": "1",
             "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
             "VLLM_NO_USAGE_STATS": "1",
-            "VLLM_HOST_IP": "127.0.0.1",  # else it finds its address through a public resolver
+            # Without this, vLLM finds its own address by connecting to a public resolver.
+            "VLLM_HOST_IP": "127.0.0.1",
         }
     )
     pause, resume = HttpRequest("/pause?mode=abort"), HttpRequest("/resume")
@@ -36,7 +42,7 @@ class Vllm:
     )
 
     def rendezvous_variable(self, arguments: Sequence[str]) -> str | None:
-        return None  # its ranks use a file already
+        return None  # Its ranks already use a file.
 
     def flags(self, launch: EngineLaunchSpec) -> dict[str, Any]:
         rank = launch.lora.rank
@@ -49,7 +55,7 @@ class Vllm:
             "max-model-len": launch.longest,
             "tensor-parallel-size": launch.gpus or None,
             "enable-prefix-caching": True,
-            "logprobs-mode": "processed_logprobs",  # after temperature, top-k and top-p
+            "logprobs-mode": "processed_logprobs",  # After temperature, top-k and top-p.
             "generation-config": "vllm",
             "enable-sleep-mode": launch.sleeps,
             "gpu-memory-utilization": 0.5 if launch.sleeps else None,
@@ -58,27 +64,27 @@ class Vllm:
             "weight-transfer-config": {"backend": "nccl"} if launch.direct else None,
         }
 
-    def ask(self, asking: GenerationRequest) -> HttpRequest:
-        distribution = asking.sampling.distribution
+    def generate(self, request: GenerationRequest) -> HttpRequest:
+        distribution = request.sampling.distribution
         body = {
-            **({"model": asking.adapter} if asking.adapter else {}),
-            "prompt": asking.prompt_ids,
-            "max_tokens": asking.limit,
-            "seed": asking.seed,
+            **({"model": request.adapter} if request.adapter else {}),
+            "prompt": request.prompt_ids,
+            "max_tokens": request.limit,
+            "seed": request.seed,
             "temperature": distribution.temperature,
             "top_p": distribution.top_p,
             "top_k": distribution.top_k or 0,
-            "min_p": 0.0,  # an attached server may have the model's own defaults
+            "min_p": 0.0,  # An attached server might otherwise use the model's own defaults.
             "repetition_penalty": 1.0,
-            "stop": asking.sampling.stop,
-            "stop_token_ids": asking.end_tokens,
+            "stop": request.sampling.stop,
+            "stop_token_ids": request.end_tokens,
             "skip_special_tokens": False,
             "logprobs": 0,
             "return_token_ids": True,
         }
         return HttpRequest("/v1/completions", body)
 
-    def read(self, reply: Any) -> tuple[Sequence[int], Sequence[float]]:
+    def parse_response(self, reply: Any) -> tuple[Sequence[int], Sequence[float]]:
         (choice,) = reply["choices"]
         tokens = choice["token_ids"] or []
         return tokens, choice["logprobs"]["token_logprobs"] if tokens else []
