@@ -11,6 +11,7 @@ from burnish.distributed.pipeline_schedule import head_start
 from burnish.errors import UserError
 from burnish.learner.backend import ParameterCounts
 from burnish.learner.sharded_model import ModelPlacement
+from burnish.memory.accounting import count_weights
 from burnish.memory.token_budget import TokenBudget, measure_token_budget
 from burnish.model.network import Network
 
@@ -25,10 +26,10 @@ def measure_learner(
     longest: int,
 ) -> TokenBudget:
     whole, trained = (count_parameters(policy.module, only) for only in (False, True))
-    frozen = (whole - trained) * (1 + (criticised and config.sharded))
-    frozen += whole * (anchored and not config.model.lora.rank)
-    frozen += count_parameters(teacher) if teacher else 0
-    census = ParameterCounts(trained * (1 + criticised) / whole, frozen / whole)
+    teacher_count = count_parameters(teacher) if teacher else 0
+    weights = count_weights(config, whole, trained, teacher_count, anchored, criticised)
+    trained *= 1 + criticised
+    census = ParameterCounts(trained / whole, (weights - trained) / whole)
     copies, training = find_backend(config).resident(holding, policy, census)
 
     measure = partial(

@@ -8,16 +8,12 @@ from burnish.config.scale import ParallelConfig
 from burnish.config.schema import Config
 from burnish.distributed.pipeline_schedule import cut_layers, head_start
 from burnish.distributed.sharded_checkpoint import FILE_BYTES
-from burnish.learner.batching import MicroBatchBudget
-from burnish.learner.optimizer import STATES_PER_PARAMETER
+from burnish.memory import accounting
+from burnish.memory.accounting import STATES_PER_PARAMETER
+from burnish.memory.micro_batch_budget import MicroBatchBudget
 from burnish.memory.model_shape import ModelShape
 from burnish.memory.parameter_counts import ParameterClass, by_layer, gathered_bytes, pieces_on
-from burnish.memory.token_budget import (
-    LEAST_SPARE_BYTES,
-    MOST_TAPE_BYTES,
-    USABLE_SHARE,
-    TokenBudget,
-)
+from burnish.memory.token_budget import TokenBudget
 from burnish.model.head import LOGITS_PER_CHUNK
 
 USUAL_PROMPT = 512
@@ -105,14 +101,19 @@ class MemoryModel:
         train, layout = self.config.train, self.config.parallel
         stages = range(layout.pipeline)
         fits = (
-            min(int(self._spare(s, self._gathered(s)) / self._per_token(s, again)) for s in stages)
+            min(
+                accounting.tokens_that_fit(
+                    self._spare(s, self._gathered(s)), self._per_token(s, again)
+                )
+                for s in stages
+            )
             for again in (False, True)
         )
         given = (train.micro_batch_tokens, train.activation_checkpointing, TokenBudget(0, *fits))
         budget = MicroBatchBudget(*given, self.device.kind, layout.context, layout.pipeline)
         update = self._tokens(layout.data * train.minibatches)
-        tokens = max(self.longest, min(update, budget.tokens(self.prompt, update)))
-        return tokens, budget.recomputes(tokens)
+        tokens = max(self.longest, min(update, budget.max_tokens(self.prompt, update)))
+        return tokens, budget.should_recompute(tokens)
 
     def _stage(self, stage: int) -> MemoryEstimate:
         weights, optimizer, gradients = self._state(stage)
@@ -136,18 +137,17 @@ class MemoryModel:
         return MemoryEstimate(weights, optimizer, gradients, buffers, activations, sampling, peak)
 
     def _state(self, stage: int) -> tuple[float, float, float]:
-        config, offload = self.config, self.config.parallel.offload
-        offload = "none" if self.device.kind == "cpu" else offload
-        if offload == "parameters":
+        config = self.config
+        if accounting.effective_offload(config, self.device.kind) == "parameters":
             return 0, 0, 0
         held = self._shards(self.model, stage)
         whole, trained = sum(held.values()), sum(n for kind, n in held.items() if kind.trained)
-        anchored = config.algorithm.anchored
         critic = not config.algorithm.offline and config.algorithm.estimator == "gae"
-        weights = whole * (1 + (anchored and not config.model.lora.rank))
-        weights += critic * (whole if config.sharded else trained)
-        weights += sum(self._shards(self.teacher, stage).values()) if self.teacher else 0
-        states = STATES_PER_PARAMETER[config.train.optimizer] * (offload == "none")
+        teacher = sum(self._shards(self.teacher, stage).values()) if self.teacher else 0
+        weights = accounting.count_weights(
+            config, whole, trained, teacher, config.algorithm.anchored, critic
+        )
+        states = accounting.optimizer_states_on_device(config, self.device.kind)
         return 4 * weights, 4 * trained * states * (1 + critic), 4 * trained
 
     def _pieces(self, model: ModelShape, stage: int) -> dict[ParameterClass, float]:
@@ -185,7 +185,7 @@ class MemoryModel:
         kept = 1 + head_start(layout.pipeline, layout.virtual_stages, stage)
         depth = kept * max(map(len, parts[stage :: layout.pipeline]))
         each = 4 * self.model.width / between if recomputed else layer
-        return (depth * each + (1 + recomputed) * layer) / layout.context
+        return accounting.peak_activation_bytes(depth * each, layer, recomputed) / layout.context
 
     def _sampling(self, stage: int) -> float:
         config = self.config
@@ -215,12 +215,16 @@ class MemoryModel:
         if plain or config.has_workers or config.algorithm.offline or self.device.kind != "cpu":
             return 0
         asked = config.rollout.reuse_tokens
-        most = min(self._spare(0) / 3, MOST_TAPE_BYTES) if asked is None else asked * each
+        most = (
+            accounting.default_activation_cache_bytes(self._spare(0))
+            if asked is None
+            else asked * each
+        )
         return min(self._tokens(1) * each, most)
 
     def _spare(self, stage: int, taken: float = 0) -> float:
-        usable = self.device.memory * USABLE_SHARE[self.device.kind]
-        return max(usable - sum(self._state(stage)) - self._cast - taken, LEAST_SPARE_BYTES)
+        usable = accounting.usable_bytes(self.device.memory, self.device.kind)
+        return accounting.spare_bytes(usable - sum(self._state(stage)) - self._cast - taken)
 
     def _tokens(self, hands: int) -> int:
         """Of a step, for one of so many that share out its groups."""
@@ -231,7 +235,11 @@ class MemoryModel:
     @property
     def _cast(self) -> int:
         """A whole model keeps a copy in the type that it computes in."""
-        return self._size * self.model.parameters * (self._size < 4 and not self.config.sharded)
+        return (
+            accounting.cast_bytes_per_parameter(self._size)
+            * self.model.parameters
+            * (not self.config.sharded)
+        )
 
     @property
     def _peers(self) -> int:

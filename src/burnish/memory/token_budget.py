@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from burnish.errors import UserError
+from burnish.memory import accounting
 from burnish.model import hf_internals
 from burnish.model.decoder import SharedDecoder
 from burnish.model.device import available_memory
@@ -19,10 +20,6 @@ from burnish.model.prefix_tree import build_tree
 
 log = logging.getLogger(__name__)
 
-# A CPU's memory is shared with everything else that its owner is doing.
-USABLE_SHARE = {"cpu": 0.6, "cuda": 0.85}
-LEAST_SPARE_BYTES = 2**28
-MOST_TAPE_BYTES = 2**32
 _PROBE_TOKENS = 8
 
 
@@ -59,10 +56,10 @@ def measure_token_budget(
     """
     network = replace(network, kernels=replace(network.kernels, compiled=False, capture=None))
     parameters = sum(parameter.numel() for parameter in network.module.parameters())
-    cast = casts * network.dtype.itemsize if network.dtype != torch.float32 else 0
+    cast = casts * accounting.cast_bytes_per_parameter(network.dtype.itemsize)
     resident, total = parameters * (4 * copies + cast), available_memory(network.device)
     total //= neighbours if network.device.type == "cpu" else 1
-    usable = total * USABLE_SHARE[network.device.type]
+    usable = accounting.usable_bytes(total, network.device.type)
     if resident > usable:
         log.warning(
             "Weights, gradients and the optimizer's state take %.1f GB, and the device has %.1f. "
@@ -71,14 +68,14 @@ def measure_token_budget(
             total / 1e9,
         )
     left, each = max(usable - resident, 0), _tape_bytes(network)
-    usual = int(min(left / 3, MOST_TAPE_BYTES) / each)
+    usual = accounting.tokens_that_fit(accounting.default_activation_cache_bytes(left), each)
     tape = min(step_tokens, usual if tape_tokens is None else tape_tokens)
     if tape * each > left:
         raise UserError(
             f"`rollout.reuse_tokens` would take {tape * each / 1e9:.1f} GB, and {left / 1e9:.1f} "
             "are spare. Lower it, or leave it null."
         )
-    spare = max(left - tape * each, LEAST_SPARE_BYTES)
+    spare = accounting.spare_bytes(left - tape * each)
 
     layers = _depth(network)
     with probing(network.module):
@@ -86,12 +83,12 @@ def measure_token_budget(
         kept, inputs = (scale * _activation_bytes(network, again) for again in (False, True))
         cached = _cache_bytes(network) * (scale if network.shared else 1)
     one_layer = kept / layers
-    # The backward pass of a layer needs about as much again as the layer keeps.
-    recomputed = inputs + 2 * one_layer
+    stored = accounting.peak_activation_bytes(kept, one_layer, recompute=False)
+    recomputed = accounting.peak_activation_bytes(inputs, one_layer, recompute=True)
     return TokenBudget(
-        cache=int(spare / cached),
-        activations=int(spare / (kept + one_layer)),
-        recomputed_activations=int(spare / recomputed),
+        cache=accounting.tokens_that_fit(spare, cached),
+        activations=accounting.tokens_that_fit(spare, stored),
+        recomputed_activations=accounting.tokens_that_fit(spare, recomputed),
         tape=tape,
     )
 
