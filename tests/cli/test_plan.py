@@ -66,7 +66,7 @@ def test_with_no_layout_it_shows_the_one_that_it_suggests(plan):
     assert rows(out)[0][:3] == [4.1, 8.2, 4.1]
 
 
-def test_a_suggestion_passes(plan):
+def test_a_suggested_layout_fits(plan):
     suggested = plan(
         "235b", "--devices 512 rollout.engine=vllm engine.gpus=1 algorithm.kl_coef=0.1"
     )
@@ -76,7 +76,7 @@ def test_a_suggestion_passes(plan):
     assert plan("235b", f"{given} {layout}")[0] == 0
 
 
-def test_lora_needs_next_to_no_optimizer(plan):
+def test_lora_needs_little_optimizer_memory(plan):
     assert rows(plan("8b", "model.lora.rank=8")[1])[0][:2] == [32.9, 0.2]
 
 
@@ -88,7 +88,7 @@ def test_lora_needs_next_to_no_optimizer(plan):
         ("parallel.tensor=16", "which is 8. The nearest layouts on as many ranks that work:\n"),
     ],
 )
-def test_what_cannot_work(plan, arguments, message):
+def test_impossible_layouts_are_errors(plan, arguments, message):
     status, _, errors = plan("235b" if arguments == "--devices 1" else "8b", arguments)
     assert status == 2
     assert message in errors
@@ -102,7 +102,7 @@ def test_on_this_machine(command, tiny_model):
     assert "on 2 processes" in out
 
 
-def test_micro_batches_leave_room_for_gathered_weights(plan):
+def test_micro_batches_leave_memory_for_gathered_weights(plan):
     assert plan("8b", "--devices 8 parallel.data=8 rollout.max_new_tokens=1024")[0] == 0
 
 

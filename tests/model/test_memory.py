@@ -7,44 +7,48 @@ from burnish.model import device
 from tests.support import parts
 
 
-def test_room_follows_the_measured_costs(monkeypatch):
+def test_token_budgets_follow_the_measured_costs(monkeypatch):
     network = parts.make_network(num_hidden_layers=12)
     weights = 4 * sum(p.numel() for p in network.module.parameters())
     monkeypatch.setattr(token_budget, "available_memory", lambda _: (2**30 + 4 * weights) / 0.6)
-    room = token_budget.measure_token_budget(network, copies=4)
+    budget = token_budget.measure_token_budget(network, copies=4)
     layers, kv_heads, head_dim = 12, 2, 8
-    assert room.cache == pytest.approx(2**30 / (layers * 2 * kv_heads * head_dim * 4), abs=1)
-    assert room.cache > room.recomputed_activations > 3 * room.activations
+    assert budget.cache == pytest.approx(2**30 / (layers * 2 * kv_heads * head_dim * 4), abs=1)
+    assert budget.cache > budget.recomputed_activations > 3 * budget.activations
 
 
 @pytest.mark.parametrize(("spare", "share"), [(3 * 2**28, 2**28), (2**40, 2**32)])
-def test_the_tape_takes_a_third_of_what_is_spare_up_to_a_limit(monkeypatch, spare, share):
+def test_the_activation_cache_takes_a_third_of_spare_memory_up_to_a_limit(
+    monkeypatch, spare, share
+):
     network = parts.make_network()
     weights = 4 * sum(p.numel() for p in network.module.parameters())
     monkeypatch.setattr(token_budget, "available_memory", lambda _: (spare + weights) / 0.6)
-    without, room = (token_budget.measure_token_budget(network, 1, step) for step in (0, 10**9))
+    without, budget = (token_budget.measure_token_budget(network, 1, step) for step in (0, 10**9))
     widths = 2 * (32 + 16 + 16 + 32 + 48 + 48 + 32) + 48
-    assert room.tape == pytest.approx(share / (4 * widths), abs=1)
-    assert room.cache == pytest.approx(without.cache * (1 - share / spare), rel=1e-4)
+    assert budget.activation_cache == pytest.approx(share / (4 * widths), abs=1)
+    assert budget.cache == pytest.approx(without.cache * (1 - share / spare), rel=1e-4)
 
 
-def test_the_tape_is_no_longer_than_a_step_and_must_fit():
+def test_the_activation_cache_is_at_most_one_step_and_must_fit():
     network = parts.make_network()
     assert (
-        token_budget.measure_token_budget(network, 1, step_tokens=500, tape_tokens=10**18).tape
+        token_budget.measure_token_budget(
+            network, 1, step_tokens=500, reuse_tokens=10**18
+        ).activation_cache
         == 500
     )
     with pytest.raises(UserError, match="`rollout.reuse_tokens` would take 1984000.0 GB"):
-        token_budget.measure_token_budget(network, 1, step_tokens=10**12, tape_tokens=10**18)
+        token_budget.measure_token_budget(network, 1, step_tokens=10**12, reuse_tokens=10**18)
 
 
-def test_a_gpu_has_what_is_free_and_what_is_ours(monkeypatch):
+def test_available_gpu_memory_is_free_plus_reserved(monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (30, 80))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 5)
     assert device.available_memory(torch.device("cuda")) == 35
 
 
-def test_a_containers_limit_counts(monkeypatch, tmp_path):
+def test_a_cgroup_limit_caps_available_memory(monkeypatch, tmp_path):
     (tmp_path / "unlimited").write_text("max\n")
     (tmp_path / "limited").write_text("1000000\n")
     monkeypatch.setattr(

@@ -1,4 +1,4 @@
-"""Running out of memory. A hook stands for the device's limit."""
+"""Retries after running out of memory. A hook that raises simulates the device's limit."""
 
 import logging
 
@@ -14,12 +14,12 @@ from tests.support import parts, stock
 EXAMPLES = make_examples([[10 + n, 20, 30] for n in range(8)], range(-4, 4))
 
 
-def refuse(when):
+def raise_oom_if(when):
     if when:
         raise torch.OutOfMemoryError
 
 
-def test_the_cpus_own_error_is_recognised():
+def test_the_cpus_allocation_error_is_recognized_as_oom():
     with pytest.raises(RuntimeError) as raised:
         torch.empty(2**60, dtype=torch.uint8)
     assert is_shortage(raised.value)
@@ -30,7 +30,7 @@ def test_an_update_splits_until_it_fits_and_the_gradient_is_the_same(caplog):
     network = parts.make_network()
     # In the backward pass, so that a failed attempt leaves a part of a gradient behind.
     network.module.model.layers[0].mlp.register_full_backward_pre_hook(
-        lambda _, grad: refuse(grad[0].shape[1] > 6)
+        lambda _, grad: raise_oom_if(grad[0].shape[1] > 6)
     )
     before, learner = stock.flat(network.module.parameters()), parts.make_learner(network)
     with caplog.at_level(logging.WARNING):
@@ -40,7 +40,7 @@ def test_an_update_splits_until_it_fits_and_the_gradient_is_the_same(caplog):
     expected, expected_move = sgd_step(EXAMPLES)
     assert stock.distance(moved, expected_move) < 1e-5
     assert update.metrics == pytest.approx(expected.metrics, rel=1e-5)
-    assert [m.partition("as with ")[2] for m in caplog.messages] == [
+    assert [m.partition("Retrying with ")[2] for m in caplog.messages] == [
         "train.micro_batch_tokens=9.",
         "train.micro_batch_tokens=4.",
     ]
@@ -50,7 +50,7 @@ def test_an_update_splits_until_it_fits_and_the_gradient_is_the_same(caplog):
 def test_one_sequence_that_does_not_fit_is_recomputed_if_that_is_allowed(checkpointing):
     network = parts.make_network()
     layer = network.module.model.layers[0]
-    layer.register_forward_pre_hook(lambda *_: refuse("forward" not in vars(layer)))
+    layer.register_forward_pre_hook(lambda *_: raise_oom_if("forward" not in vars(layer)))
     learner = parts.make_learner(network, checkpointing=checkpointing)
     if checkpointing:
         expected = sgd_step(EXAMPLES)[0].metrics
@@ -61,26 +61,28 @@ def test_one_sequence_that_does_not_fit_is_recomputed_if_that_is_allowed(checkpo
         assert all(parameter.grad is None for parameter in network.module.parameters())
 
 
-def test_the_sampler_takes_a_smaller_cache_and_draws_the_same_tokens(caplog):
-    network, most = parts.make_network(), [4]
-    network.module.model.norm.register_forward_pre_hook(lambda _, x: refuse(x[0].shape[1] in most))
-    most[:] = range(18, 100)
+def test_the_sampler_takes_a_smaller_cache_and_samples_the_same_tokens(caplog):
+    network, failing_lengths = parts.make_network(), [4]
+    network.module.model.norm.register_forward_pre_hook(
+        lambda _, x: raise_oom_if(x[0].shape[1] in failing_lengths)
+    )
+    failing_lengths[:] = range(18, 100)
     groups = make_sampler(network).sample(requests(), sampling())
     assert ids(groups) == ids(make_sampler().sample(requests(), sampling()))
-    assert "as with rollout.cache_tokens=" in caplog.text
-    most[:] = range(100)
+    assert "Retrying with rollout.cache_tokens=" in caplog.text
+    failing_lengths[:] = range(100)
     with pytest.raises(BurnishError, match="even for one sequence"):
         make_sampler(network).sample(requests(), sampling())
 
 
-def test_a_shortage_while_the_weights_change_is_named_and_not_retried(monkeypatch):
-    monkeypatch.setattr(torch.optim.SGD, "step", refuse)
+def test_oom_while_the_weights_change_is_reported_and_not_retried(monkeypatch):
+    monkeypatch.setattr(torch.optim.SGD, "step", raise_oom_if)
     with pytest.raises(BurnishError, match="while its weights were changing") as raised:
         sgd_step(EXAMPLES)
     assert type(raised.value) is BurnishError  # after `OutOfMemory` the loop would save them
 
 
-def test_a_shortage_in_the_users_loss_is_not_blamed_on_it(train, capfd):
+def test_oom_in_the_users_loss_is_not_blamed_on_it(train, capfd):
     errors = [RuntimeError("DefaultCPUAllocator: can't allocate memory")]
 
     def loss(logprob, advantage):
@@ -89,4 +91,4 @@ def test_a_shortage_in_the_users_loss_is_not_blamed_on_it(train, capfd):
         return -logprob * advantage
 
     assert train(algorithm={"loss": loss}).metrics[-1]["step"] == 2
-    assert "ran out of memory. Going on" in capfd.readouterr().err
+    assert "ran out of memory. Retrying" in capfd.readouterr().err

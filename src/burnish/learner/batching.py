@@ -1,4 +1,4 @@
-"""From trajectories to packed micro-batches of a bounded size."""
+"""Split trajectories into micro-batches under a token budget, and pack each into one row."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -12,24 +12,29 @@ from burnish.types import TokenIds, Trajectory
 _AMPLE_TOKENS = {"cpu": 2048, "cuda": 16384}
 """Matrix products are at full speed well before this, so more would only cost memory."""
 _PER_STAGE = 4
-_TOKENS = 2**32
-"""Above any token id."""
+_SAMPLE_ID_STRIDE = 2**32
+"""Larger than any token id."""
 
 
 @dataclass(frozen=True)
 class PackedBatch:
-    """Scored tokens are given by index, not by a shift: a prompt's last token predicts several."""
+    """A micro-batch that is packed into one row of tokens, as a prefix tree.
+
+    Labels are given by index rather than by shifting the row, because the last token of a shared
+    prompt predicts the first token of several responses.
+    """
 
     tree: PrefixTree
     sources: list[int]
-    """For each sampled token, the place in the row of the token before it."""
+    """For each sampled token, the index in the row of the token that predicts it."""
     targets: list[int]
+    """The ids of the sampled tokens."""
     lengths: list[int]
     """How many sampled tokens each trajectory has."""
     divisible: bool = True
     """False if it holds only one example."""
     samples: list[int] | None = None
-    """If its trajectories are stamped, the sample id of each token in the row."""
+    """The sample id of each token in the row, if the trajectories have a `CodecStamp`."""
 
     @property
     def can_split(self) -> bool:
@@ -38,11 +43,12 @@ class PackedBatch:
 
 
 class MicroBatchPlan(NamedTuple):
-    """The units of one micro-batch."""
+    """The contents of one micro-batch, before it is packed."""
 
     numbers: list[int]
+    """Indices into the units that were given to `split`."""
     tokens: int
-    """At most."""
+    """An upper bound on its packed length."""
 
 
 @dataclass(frozen=True)
@@ -88,31 +94,43 @@ class MicroBatchBudget:
 
 
 def pack(trajectories: Sequence[Trajectory], share: bool) -> PackedBatch:
-    tree = build_tree([_inputs(trajectory) for trajectory in trajectories], share)
-    samples = [value // _TOKENS for value in tree.tokens] if trajectories[0].stamp else None
-    tree = replace(tree, tokens=[value % _TOKENS for value in tree.tokens]) if samples else tree
+    """Pack trajectories into one row. With `share`, a common prefix is stored only once."""
+    tree = build_tree([_input_ids(trajectory) for trajectory in trajectories], share)
+    samples = (
+        [value // _SAMPLE_ID_STRIDE for value in tree.tokens] if trajectories[0].stamp else None
+    )
+    tree = (
+        replace(tree, tokens=[value % _SAMPLE_ID_STRIDE for value in tree.tokens])
+        if samples
+        else tree
+    )
     scored = [(t, path, t.sampled) for t, path in zip(trajectories, tree.paths, strict=True)]
     return PackedBatch(
         tree,
-        sources=[path[len(t.prompt_ids) - 1 + i] for t, path, places in scored for i in places],
-        targets=[t.response_ids[i] for t, _, places in scored for i in places],
-        lengths=[len(places) for *_, places in scored],
+        sources=[path[len(t.prompt_ids) - 1 + i] for t, path, indices in scored for i in indices],
+        targets=[t.response_ids[i] for t, _, indices in scored for i in indices],
+        lengths=[len(indices) for *_, indices in scored],
         samples=samples,
     )
 
 
 def split(units: Sequence[Sequence[Trajectory]], budget: int, share: bool) -> list[MicroBatchPlan]:
-    """The units' numbers, in sets that each pack into `budget` tokens or hold just one.
+    """Divide units into micro-batches of at most `budget` packed tokens.
 
-    Those with the same prompt stay together, unless they do not fit on their own. The largest
-    set is first: the others then fit in the memory that it leaves, and a shortage shows at once.
+    A unit is a set of trajectories that must stay together, such as a preference pair. One that is
+    over the budget gets a micro-batch of its own. Units with the same prompt stay together if they
+    fit in one micro-batch. The largest micro-batch comes first, so that the others can reuse its
+    memory, and so that an OOM happens early.
     """
-    inputs = [sorted(map(_inputs, unit)) for unit in units]
+    inputs = [sorted(map(_input_ids, unit)) for unit in units]
     batches: list[list[int]] = [[]]
     sizes = [0]
 
-    def cost(numbers: Iterable[int]) -> int:
-        """Of adding these to the last set. In sorted order, a neighbour shares the most."""
+    def count_added_tokens(numbers: Iterable[int]) -> int:
+        """Count the tokens that these units would add to the last micro-batch.
+
+        In sorted order, a sequence shares its longest prefix with the one just before it.
+        """
         last = inputs[batches[-1][-1]][-1] if batches[-1] else ()
         pairs = pairwise([last, *(tokens for n in numbers for tokens in inputs[n])])
         return sum(len(b) - (common_prefix(a, b) if share else 0) for a, b in pairs)
@@ -121,22 +139,27 @@ def split(units: Sequence[Sequence[Trajectory]], budget: int, share: bool) -> li
     for _, members in groupby(order, lambda n: units[n][0].prompt_ids):
         group = list(members)
         for number in group:
-            if batches[-1] and sizes[-1] + cost(group if number == group[0] else [number]) > budget:
+            if (
+                batches[-1]
+                and sizes[-1] + count_added_tokens(group if number == group[0] else [number])
+                > budget
+            ):
                 batches.append([])
                 sizes.append(0)
-            sizes[-1] += cost([number])
+            sizes[-1] += count_added_tokens([number])
             batches[-1].append(number)
     largest_first = sorted(zip(sizes, batches, strict=True), reverse=True)
     return [MicroBatchPlan(numbers, size) for size, numbers in largest_first if numbers]
 
 
-def _inputs(trajectory: Trajectory) -> TokenIds:
-    """The last token predicts nothing, so it is not run.
+def _input_ids(trajectory: Trajectory) -> TokenIds:
+    """Return a trajectory's input tokens: all but the last, which predicts nothing.
 
-    A stamped token has its sample id in its high bits: tokens that are coded apart are not shared.
+    With a `CodecStamp`, each token carries its sample id in its high bits. That stops the prefix
+    tree from merging tokens that a codec compresses differently.
     """
     prompt, response = trajectory.prompt_ids, trajectory.response_ids[:-1]
     if not (stamp := trajectory.stamp):
         return prompt + response
     parts = ((stamp.prompt, prompt), (stamp.response, response))
-    return tuple(sample * _TOKENS + token for sample, tokens in parts for token in tokens)
+    return tuple(sample * _SAMPLE_ID_STRIDE + token for sample, tokens in parts for token in tokens)

@@ -1,1 +1,5 @@
-"""Memory estimates, token budgets, and retries after running out of memory."""
+"""Memory accounting: token budgets for a run, estimates for `burnish plan`, and retries after OOM.
+
+`accounting` has the rules. `token_budget` applies them to measured costs, and `estimate` to costs
+that are computed from a model's config.
+"""

@@ -1,4 +1,8 @@
-"""glibc returns each large freed block to the kernel, and the next tensor faults it in again."""
+"""Tune glibc's malloc for CPU tensors. On other C libraries, these functions do nothing.
+
+By default glibc returns each large freed block to the kernel, so the next tensor has to page-fault
+that memory in again. See mallopt(3) for the options.
+"""
 
 import ctypes
 import mmap
@@ -9,46 +13,50 @@ from contextlib import ExitStack, contextmanager
 import psutil
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
-_KEEPING = {_M_TRIM_THRESHOLD: -1, _M_MMAP_MAX: 0}
-# Once set, glibc's thresholds no longer grow by themselves. These are where they would end up.
-_USUAL = {_M_TRIM_THRESHOLD: 2**26, _M_MMAP_THRESHOLD: 2**25, _M_MMAP_MAX: 65536}
-_for_life = ExitStack()
+_KEEP_OPTIONS = {_M_TRIM_THRESHOLD: -1, _M_MMAP_MAX: 0}
+# Setting a threshold stops glibc from raising it automatically, so restore the values it tends to.
+_DEFAULT_OPTIONS = {_M_TRIM_THRESHOLD: 2**26, _M_MMAP_THRESHOLD: 2**25, _M_MMAP_MAX: 65536}
+_until_exit = ExitStack()
 
 
 @contextmanager
 def keeping_freed_memory() -> Iterator[None]:
-    """Within this, the process keeps what it frees, for its next tensors. See mallopt(3)."""
+    """Keep freed memory in the process while this context is open, so that tensors can reuse it."""
     if platform.libc_ver()[0] != "glibc":
         yield
         return
     libc = ctypes.CDLL(None)
-    for option, value in _KEEPING.items():
+    for option, value in _KEEP_OPTIONS.items():
         libc.mallopt(option, value)
     try:
-        _grow_in_huge_pages(libc)
+        _request_huge_pages(libc)
         yield
     finally:
-        for option, value in _USUAL.items():
+        for option, value in _DEFAULT_OPTIONS.items():
             libc.mallopt(option, value)
         libc.malloc_trim(0)
 
 
 def keep_freed_memory() -> None:
-    """The same, for the rest of the process's life."""
-    _for_life.enter_context(keeping_freed_memory())
+    """Keep freed memory in the process from now until it exits."""
+    _until_exit.enter_context(keeping_freed_memory())
 
 
 def return_freed_memory() -> None:
-    """The opposite, for good. Left to itself, glibc does not reuse the block that one sharded
-    layer was gathered into for the next, and so ends up holding the whole model."""
+    """Return large freed blocks to the kernel from now until the process exits.
+
+    A sharded model needs this. By default glibc does not reuse the block that one layer was
+    gathered into for the next layer, so the process ends up holding the whole model.
+    """
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**19)
 
 
-def _grow_in_huge_pages(libc: ctypes.CDLL) -> None:
-    """Mark the addresses that the heap will grow into. They take no memory until written to.
+def _request_huge_pages(libc: ctypes.CDLL) -> None:
+    """Request transparent huge pages for the addresses that the heap will grow into.
 
-    A huge page is one fault in place of 512. If the system refuses, nothing is lost but that.
+    They take no memory until they are written to. A huge page needs one page fault instead of 512.
+    If the system refuses, only that speed-up is lost.
     """
     size = psutil.virtual_memory().total // 2
     libc.malloc.restype = ctypes.c_void_p

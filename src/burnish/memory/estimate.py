@@ -1,4 +1,4 @@
-"""The memory of one rank, in bytes, from a run's settings and the sizes of its model."""
+"""Estimate each rank's memory for `burnish plan`, from a run's config and its model's shape."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,39 +12,51 @@ from burnish.memory import accounting
 from burnish.memory.accounting import STATES_PER_PARAMETER
 from burnish.memory.micro_batch_budget import MicroBatchBudget
 from burnish.memory.model_shape import ModelShape
-from burnish.memory.parameter_counts import ParameterClass, by_layer, gathered_bytes, pieces_on
+from burnish.memory.parameter_counts import (
+    ParameterClass,
+    count_by_layer,
+    gathered_bytes,
+    pieces_on,
+)
 from burnish.memory.token_budget import TokenBudget
 from burnish.model.head import LOGITS_PER_CHUNK
 
-USUAL_PROMPT = 512
-"""In tokens, where the config sets no limit."""
-_BASE = {"cpu": 0.6e9, "cuda": 2e9}
-"""Python and its libraries; or a GPU's context, and the buffers of its collectives."""
+_DEFAULT_PROMPT_TOKENS = 512
+"""The prompt length to assume if the config sets no limit."""
+_BASE_BYTES = {"cpu": 0.6e9, "cuda": 2e9}
+"""Fixed overhead: Python and its libraries on a CPU, or the CUDA context and NCCL buffers."""
 
 
 class DeviceSpec(NamedTuple):
+    """The device that each rank runs on."""
+
     kind: str
     """`cpu` or `cuda`."""
     memory: float
-    """On a CPU, a process's share."""
+    """In bytes. On a CPU, this is one process's share of the host's memory."""
 
 
 class MemoryEstimate(NamedTuple):
+    """One rank's memory, in bytes. The field names are the columns of `burnish plan`."""
+
     weights: float
-    """Of all the run's models."""
+    """Of the policy, and of any reference, critic and teacher."""
     optimizer: float
     gradients: float
     buffers: float
     """Weights that are gathered or cast for a pass, their gradients, and logits."""
     activations: float
     sampling: float
-    """The sampler's copy of the weights, and its cache. These take turns with the last three."""
+    """The sampler's weights and KV cache. They reuse the memory of the three fields above."""
     peak: float
 
 
 @dataclass(frozen=True)
 class MemoryModel:
-    """For responses that all run to their limit."""
+    """Predicts a run's memory in the worst case, when every response has the maximum length.
+
+    Sizes are in bytes per rank. A factor of 4 is the size of a float32 value.
+    """
 
     config: Config
     model: ModelShape
@@ -52,32 +64,32 @@ class MemoryModel:
     device: DeviceSpec
 
     def stages(self) -> list[MemoryEstimate]:
-        return [self._stage(stage) for stage in range(self.config.parallel.pipeline)]
+        """Estimate the memory of a rank in each pipeline stage."""
+        return [self._estimate_stage(stage) for stage in range(self.config.parallel.pipeline)]
 
-    def lone_sampler(self) -> float:
-        """The least for each device of a sampler that is apart from the learner."""
-        return _BASE[self.device.kind] + self._sampler_weights() + self._cache(self.longest)
+    def dedicated_sampler_bytes(self) -> float:
+        """Return the minimum memory per device of a sampler that has devices of its own."""
+        base = _BASE_BYTES[self.device.kind]
+        return base + self._sampler_weight_bytes() + self._kv_cache_bytes(self.longest)
 
     @property
     def peak(self) -> float:
-        apart = self.config.started_samplers
-        return max(self.lone_sampler() if apart else 0, *(stage.peak for stage in self.stages()))
+        """The most memory that any device of the run needs."""
+        sampler = self.dedicated_sampler_bytes() if self.config.started_samplers else 0
+        return max(sampler, *(stage.peak for stage in self.stages()))
 
     @property
     def obstacle(self) -> str | None:
-        """Why it does not fit."""
+        """The reason why the run does not fit in memory, or None if it fits."""
         config = self.config
         if self.peak > self.device.memory:
             return f"it needs {self.peak / 1e9:.1f} GB"
         shared = config.rollout.engine != "builtin" and not config.separate_samplers
         if shared and self.device.kind != "cpu":
-            flag = (
-                "gpu-memory-utilization"
-                if config.rollout.engine == "vllm"
-                else "mem-fraction-static"
-            )
+            is_vllm = config.rollout.engine == "vllm"
+            flag = "gpu-memory-utilization" if is_vllm else "mem-fraction-static"
             share = config.engine.options.get(flag, 0.5)
-            needed = self._sampler_weights() + self._cache(self.longest)
+            needed = self._sampler_weight_bytes() + self._kv_cache_bytes(self.longest)
             if isinstance(share, float) and needed > share * self.device.memory:
                 has = f"{share:.0%} of each GPU (see `engine.gpus`)"
                 return f"the engine needs {needed / 1e9:.1f} GB, and has {has}"
@@ -85,46 +97,45 @@ class MemoryModel:
 
     @cached_property
     def prompt(self) -> int:
+        """The length of the longest prompt."""
         data = self.config.data
-        return data.max_prompt_tokens or data.max_tokens or USUAL_PROMPT
+        return data.max_prompt_tokens or data.max_tokens or _DEFAULT_PROMPT_TOKENS
 
     @cached_property
     def longest(self) -> int:
+        """The length of the longest prompt plus response."""
         config = self.config
         new = 0 if config.algorithm.offline else config.rollout.max_new_tokens
         wanted = config.env.max_tokens if config.env.interactive else self.prompt + new
-        return min(wanted, self.model.context or wanted)
+        return min(wanted, self.model.max_positions or wanted)
 
     @cached_property
     def micro_batch(self) -> tuple[int, bool]:
-        """Its tokens, and whether its activations are recomputed."""
+        """A micro-batch's size in tokens, and whether it uses activation checkpointing."""
         train, layout = self.config.train, self.config.parallel
         stages = range(layout.pipeline)
-        fits = (
-            min(
-                accounting.tokens_that_fit(
-                    self._spare(s, self._gathered(s)), self._per_token(s, again)
-                )
-                for s in stages
-            )
-            for again in (False, True)
-        )
-        given = (train.micro_batch_tokens, train.activation_checkpointing, TokenBudget(0, *fits))
-        budget = MicroBatchBudget(*given, self.device.kind, layout.context, layout.pipeline)
-        update = self._tokens(layout.data * train.minibatches)
+        fits = (min(self._tokens_that_fit(s, x) for s in stages) for x in (False, True))
+        settings = (train.micro_batch_tokens, train.activation_checkpointing, TokenBudget(0, *fits))
+        budget = MicroBatchBudget(*settings, self.device.kind, layout.context, layout.pipeline)
+        update = self._step_tokens(layout.data * train.minibatches)
         tokens = max(self.longest, min(update, budget.max_tokens(self.prompt, update)))
         return tokens, budget.should_recompute(tokens)
 
-    def _stage(self, stage: int) -> MemoryEstimate:
-        weights, optimizer, gradients = self._state(stage)
+    def _tokens_that_fit(self, stage: int, recomputed: bool) -> int:
+        spare = self._spare_bytes(stage, self._gathered_bytes(stage))
+        return accounting.tokens_that_fit(spare, self._activation_bytes(stage, recomputed))
+
+    def _estimate_stage(self, stage: int) -> MemoryEstimate:
+        """The peak is the memory that stays resident, plus that of the most expensive phase."""
+        weights, optimizer, gradients = self._resident_bytes(stage)
         tokens, recomputed = self.micro_batch
-        activations = tokens * self._per_token(stage, recomputed)
-        buffers, sampling = self._buffers(stage), self._sampling(stage)
+        activations = tokens * self._activation_bytes(stage, recomputed)
+        buffers, sampling = self._buffer_bytes(stage), self._sampling_bytes(stage)
         phases = [gradients + buffers + activations, sampling]
-        if self.config.sharded:  # while it loads, a rank has one of each kind of weight whole
-            phases.append(sum(self._whole()) - optimizer)
-        if self.config.rollout.engine != "builtin":  # a layer is gathered, and converted
-            phases.append(2 * self._whole()[1])
+        if self.config.sharded:  # While loading, a rank holds one of each kind of weight unsharded.
+            phases.append(sum(self._unsharded_bytes()) - optimizer)
+        if self.config.rollout.engine != "builtin":  # Weight sync gathers and converts a layer.
+            phases.append(2 * self._unsharded_bytes()[1])
         if self.config.sharded and self.device.kind == "cpu":
             # A checkpoint is written from a copy, and the first rank gathers the final model.
             phases += [
@@ -133,120 +144,123 @@ class MemoryModel:
             ]
         elif self.config.parallel.offload == "optimizer":
             phases.append(gradients * (1 + STATES_PER_PARAMETER[self.config.train.optimizer]))
-        peak = _BASE[self.device.kind] + weights + optimizer + self._tape() + max(phases)
+        base = _BASE_BYTES[self.device.kind]
+        peak = base + weights + optimizer + self._activation_cache_bytes() + max(phases)
         return MemoryEstimate(weights, optimizer, gradients, buffers, activations, sampling, peak)
 
-    def _state(self, stage: int) -> tuple[float, float, float]:
+    def _resident_bytes(self, stage: int) -> tuple[float, float, float]:
+        """Return the bytes of weights, optimizer states and gradients that stay on the device."""
         config = self.config
         if accounting.effective_offload(config, self.device.kind) == "parameters":
             return 0, 0, 0
-        held = self._shards(self.model, stage)
-        whole, trained = sum(held.values()), sum(n for kind, n in held.items() if kind.trained)
+        stored = self._stored_counts(self.model, stage)
+        total, trained = sum(stored.values()), sum(n for kind, n in stored.items() if kind.trained)
         critic = not config.algorithm.offline and config.algorithm.estimator == "gae"
-        teacher = sum(self._shards(self.teacher, stage).values()) if self.teacher else 0
+        teacher = sum(self._stored_counts(self.teacher, stage).values()) if self.teacher else 0
         weights = accounting.count_weights(
-            config, whole, trained, teacher, config.algorithm.anchored, critic
+            config, total, trained, teacher, config.algorithm.anchored, critic
         )
         states = accounting.optimizer_states_on_device(config, self.device.kind)
         return 4 * weights, 4 * trained * states * (1 + critic), 4 * trained
 
-    def _pieces(self, model: ModelShape, stage: int) -> dict[ParameterClass, float]:
+    def _local_counts(self, model: ModelShape, stage: int) -> dict[ParameterClass, float]:
+        """Count the parameters that a rank computes with."""
         return pieces_on(model.kinds(self.config.parallel), self.config.parallel, stage)
 
-    def _shards(self, model: ModelShape, stage: int) -> dict[ParameterClass, float]:
+    def _stored_counts(self, model: ModelShape, stage: int) -> dict[ParameterClass, float]:
+        """Count the parameters that a rank stores, after FSDP2 has sharded them."""
         layout = self.config.parallel
         dense = (layout.shards or layout.data) * layout.context
         return {
             kind: count / (dense * layout.tensor / layout.expert if kind.routed else dense)
-            for kind, count in self._pieces(model, stage).items()
+            for kind, count in self._local_counts(model, stage).items()
         }
 
-    def _buffers(self, stage: int) -> float:
-        last, pieces = stage == self.config.parallel.pipeline - 1, self._pieces(self.model, stage)
+    def _buffer_bytes(self, stage: int) -> float:
+        last = stage == self.config.parallel.pipeline - 1
+        counts = self._local_counts(self.model, stage)
         logits = 4 * LOGITS_PER_CHUNK[self.device.kind] * last
-        # Unsharded, the embedding's gradient and the head's are each made whole, and then added.
-        whole = 4 * by_layer(pieces, trained=True)[None] + self._cast
-        return logits + (self._gathered(stage) or whole)
+        # Without sharding, the embedding and the head each get a full gradient, and they are added.
+        unsharded = 4 * count_by_layer(counts, trained=True)[None] + self._cast_bytes
+        return logits + (self._gathered_bytes(stage) or unsharded)
 
-    def _gathered(self, stage: int) -> int:
-        return gathered_bytes(self._pieces(self.model, stage), self._size) * self.config.sharded
+    def _gathered_bytes(self, stage: int) -> int:
+        counts = self._local_counts(self.model, stage)
+        return gathered_bytes(counts, self._dtype_bytes) * self.config.sharded
 
-    def _whole(self) -> tuple[int, int]:
-        """Uncut and in float32: all that lies outside the layers, and the largest layer."""
-        sizes = by_layer(self.model.kinds(ParallelConfig()))
+    def _unsharded_bytes(self) -> tuple[int, int]:
+        """Return the unsharded float32 bytes outside the layers, and of the largest layer."""
+        sizes = count_by_layer(self.model.kinds(ParallelConfig()))
         return 4 * sizes.pop(None, 0), 4 * max(sizes.values(), default=0)
 
-    def _per_token(self, stage: int, recomputed: bool) -> float:
-        """Bytes of activations on a rank, for each token of a micro-batch."""
-        layout, (narrow, wide) = self.config.parallel, self.model.per_token
-        between = layout.tensor if layout.sequence else 1
-        layer = 4 * narrow / between + self._size * wide / layout.tensor
+    def _activation_bytes(self, stage: int, recomputed: bool) -> float:
+        """Return a rank's peak activation bytes per token of a micro-batch."""
+        layout, (residual, inner) = self.config.parallel, self.model.activations
+        sequence_ranks = layout.tensor if layout.sequence else 1
+        layer = 4 * residual / sequence_ranks + self._dtype_bytes * inner / layout.tensor
         parts = cut_layers(self.model.layers, layout.pipeline * layout.virtual_stages)
-        kept = 1 + head_start(layout.pipeline, layout.virtual_stages, stage)
-        depth = kept * max(map(len, parts[stage :: layout.pipeline]))
-        each = 4 * self.model.width / between if recomputed else layer
+        in_flight = 1 + head_start(layout.pipeline, layout.virtual_stages, stage)
+        depth = in_flight * max(map(len, parts[stage :: layout.pipeline]))
+        each = 4 * self.model.hidden_size / sequence_ranks if recomputed else layer
         return accounting.peak_activation_bytes(depth * each, layer, recomputed) / layout.context
 
-    def _sampling(self, stage: int) -> float:
+    def _sampling_bytes(self, stage: int) -> float:
+        """Return the bytes that a colocated sampler adds to a learner rank."""
         config = self.config
         if config.algorithm.offline or config.separate_samplers:
             return 0
-        own = 0 if config.sharded or not config.samples_on_ranks else 4 * self.model.parameters
-        weights = self._sampler_weights() - own
-        wanted = self._cache(self._tokens(config.parallel.ranks // self._peers))
-        room = max(self._spare(stage) + self._cast - weights, self._cache(self.longest))
-        return weights + min(wanted, room)
+        uses_learner_weights = config.samples_on_ranks and not config.sharded
+        weights = self._sampler_weight_bytes() - 4 * self.model.parameters * uses_learner_weights
+        replicas = config.parallel.ranks // self._sampler_ranks
+        wanted = self._kv_cache_bytes(self._step_tokens(replicas))
+        available = self._spare_bytes(stage) + self._cast_bytes - weights
+        return weights + min(wanted, max(available, self._kv_cache_bytes(self.longest)))
 
-    def _sampler_weights(self) -> float:
-        """The built-in one has them in float32, and again as it computes with them."""
+    def _sampler_weight_bytes(self) -> float:
+        """The built-in sampler keeps float32 weights, and usually a second copy to compute with."""
         if self.config.rollout.engine != "builtin":
-            return self._size * self.model.parameters / self._peers
-        again = (
-            0 if self._size == 4 and (self._peers > 1 or self.device.kind != "cpu") else self._size
-        )
-        return (4 + again) * self.model.parameters / self._peers
+            return self._dtype_bytes * self.model.parameters / self._sampler_ranks
+        one_copy = self._dtype_bytes == 4 and (self._sampler_ranks > 1 or self.device.kind != "cpu")
+        second = 0 if one_copy else self._dtype_bytes
+        return (4 + second) * self.model.parameters / self._sampler_ranks
 
-    def _cache(self, tokens: int) -> float:
-        return self._size * self.model.cached * tokens / self._peers
+    def _kv_cache_bytes(self, tokens: int) -> float:
+        return self._dtype_bytes * self.model.kv_values * tokens / self._sampler_ranks
 
-    def _tape(self) -> float:
-        config, each = self.config, 4 * self.model.products
-        plain = config.model.lora.rank or config.model.kernels == "plain" or self._size < 4
+    def _activation_cache_bytes(self) -> float:
+        config, each = self.config, 4 * self.model.linear_outputs
+        plain = config.model.lora.rank or config.model.kernels == "plain" or self._dtype_bytes < 4
         if plain or config.has_workers or config.algorithm.offline or self.device.kind != "cpu":
             return 0
-        asked = config.rollout.reuse_tokens
-        most = (
-            accounting.default_activation_cache_bytes(self._spare(0))
-            if asked is None
-            else asked * each
-        )
-        return min(self._tokens(1) * each, most)
+        requested = config.rollout.reuse_tokens
+        default = accounting.default_activation_cache_bytes(self._spare_bytes(0))
+        limit = default if requested is None else requested * each
+        return min(self._step_tokens(1) * each, limit)
 
-    def _spare(self, stage: int, taken: float = 0) -> float:
+    def _spare_bytes(self, stage: int, taken: float = 0) -> float:
+        """Return the bytes that are left after the resident state, and `taken` more."""
         usable = accounting.usable_bytes(self.device.memory, self.device.kind)
-        return accounting.spare_bytes(usable - sum(self._state(stage)) - self._cast - taken)
+        resident = sum(self._resident_bytes(stage))
+        return accounting.spare_bytes(usable - resident - self._cast_bytes - taken)
 
-    def _tokens(self, hands: int) -> int:
-        """Of a step, for one of so many that share out its groups."""
+    def _step_tokens(self, parts: int) -> int:
+        """Return the tokens in one of `parts` equal parts of a step. A prompt counts once."""
         rollout, offline = self.config.rollout, self.config.algorithm.offline
-        more = 0 if offline else (rollout.samples_per_prompt - 1) * (self.longest - self.prompt)
-        return -(-rollout.prompts_per_step // hands) * (self.longest + max(0, more))
+        others = 0 if offline else (rollout.samples_per_prompt - 1) * (self.longest - self.prompt)
+        return -(-rollout.prompts_per_step // parts) * (self.longest + max(0, others))
 
     @property
-    def _cast(self) -> int:
-        """A whole model keeps a copy in the type that it computes in."""
-        return (
-            accounting.cast_bytes_per_parameter(self._size)
-            * self.model.parameters
-            * (not self.config.sharded)
-        )
+    def _cast_bytes(self) -> int:
+        """An unsharded model keeps a second copy of its weights, in the compute dtype."""
+        each = accounting.cast_bytes_per_parameter(self._dtype_bytes)
+        return 0 if self.config.sharded else each * self.model.parameters
 
     @property
-    def _peers(self) -> int:
+    def _sampler_ranks(self) -> int:
         return self.config.parallel.sampler_tensor * self.config.engine.gpus
 
     @property
-    def _size(self) -> int:
-        """Of a value that is computed with."""
-        usual = "float32" if self.device.kind == "cpu" else "bfloat16"
-        return 4 if self.config.model.dtype.replace("auto", usual) == "float32" else 2
+    def _dtype_bytes(self) -> int:
+        """The bytes per value of the compute dtype."""
+        default = "float32" if self.device.kind == "cpu" else "bfloat16"
+        return 4 if self.config.model.dtype.replace("auto", default) == "float32" else 2

@@ -1,4 +1,4 @@
-"""Running out of memory: trying again with less, and saying so when there is no less."""
+"""Retry work with smaller budgets after it runs out of memory (OOM)."""
 
 import gc
 import logging
@@ -18,9 +18,11 @@ T = TypeVar("T")
 def retry_on_oom(
     work: Callable[[], T], shrink: Callable[[], str | None], device: torch.device
 ) -> T:
-    """The result of `work`, which must change no weight and be safe to repeat.
+    """Return `work()`, calling `shrink` and trying again each time that it runs out of memory.
 
-    `shrink` makes it need less, and returns the setting to that effect, or None if it cannot.
+    `work` must be safe to repeat, so it must not change any weight. `shrink` reduces the memory
+    that `work` needs, and returns the equivalent config override for the warning. If it returns
+    None, nothing is left to reduce, and this raises `OutOfMemory`.
     """
     while True:
         try:
@@ -30,11 +32,11 @@ def retry_on_oom(
                 raise
             if (setting := shrink()) is None:
                 raise OutOfMemory(
-                    "The device is out of memory, even for one sequence at a time. Free some and "
-                    "start the same run again; or set train.activation_checkpointing=true; or "
-                    "start a new run with shorter sequences or a smaller model."
+                    "The device is out of memory, even for one sequence at a time. Free some "
+                    "memory or set train.activation_checkpointing=true, and start the same run "
+                    "again. Otherwise, start a new run with shorter sequences or a smaller model."
                 ) from error
-        # Only here has the traceback let go of the failed attempt's tensors.
+        # This is outside `except`, where the traceback still holds the failed attempt's tensors.
         gc.collect()
         release_memory(device)
-        log.warning("The device ran out of memory. Going on as with %s.", setting)
+        log.warning("The device ran out of memory. Retrying with %s.", setting)

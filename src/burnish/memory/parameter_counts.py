@@ -1,4 +1,4 @@
-"""Counting a model's weights by how they are held, and what FSDP2 gathers of them for a pass."""
+"""Count a model's parameters by how they are sharded, and the bytes that FSDP2 all-gathers."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -11,47 +11,56 @@ from burnish.distributed.placement import find_places
 
 
 class ParameterClass(NamedTuple):
-    """Weights that are held alike."""
+    """A set of parameters that are placed on the ranks in the same way."""
 
     layer: int | None
+    """The decoder layer, or None for the embeddings, the final norm and the head."""
     stages: tuple[int, ...]
+    """The pipeline stages that hold them."""
     trained: bool
     routed: bool
-    cut: bool
+    """Whether they belong to an MoE expert."""
+    split: bool
+    """Whether tensor or expert parallelism splits them."""
 
 
 def count_kinds(module: PreTrainedModel, layout: ParallelConfig) -> Counter[ParameterClass]:
-    """How many values there are of each."""
-    found = Counter[ParameterClass]()
+    """Count the model's parameters (elements, not tensors) in each class."""
+    totals = Counter[ParameterClass]()
     for x in find_places(module, layout).values():
-        found[ParameterClass(x.layer, x.stages, x.trained, x.routed, x.cut is not None)] += (
-            x.shape.numel()
-        )
-    return found
+        kind = ParameterClass(x.layer, x.stages, x.trained, x.routed, x.cut is not None)
+        totals[kind] += x.shape.numel()
+    return totals
 
 
 def pieces_on(
     kinds: Mapping[ParameterClass, int], layout: ParallelConfig, stage: int
 ) -> dict[ParameterClass, float]:
-    """The values that a rank of this stage computes with."""
+    """Count the parameters that one rank of a pipeline stage computes with, before FSDP2 shards."""
     return {
-        kind: count / ((layout.expert if kind.routed else layout.tensor) if kind.cut else 1)
+        kind: count / ((layout.expert if kind.routed else layout.tensor) if kind.split else 1)
         for kind, count in kinds.items()
         if stage in kind.stages
     }
 
 
-def by_layer(counts: Mapping[ParameterClass, float], trained: bool = False) -> Counter[int | None]:
-    """What lies outside the layers is under None."""
-    found = Counter[int | None]()
+def count_by_layer(
+    counts: Mapping[ParameterClass, float], trained: bool = False
+) -> Counter[int | None]:
+    """Sum the counts, or only the `trained` ones, per layer. The key None is for all the rest."""
+    totals = Counter[int | None]()
     for kind, count in counts.items():
-        found[kind.layer] += int(count) * (kind.trained or not trained)
-    return found
+        totals[kind.layer] += int(count) * (kind.trained or not trained)
+    return totals
 
 
-def gathered_bytes(pieces: Mapping[ParameterClass, float], size: int) -> int:
-    """The most that a pass holds unsharded, with gradients, if it computes in `size` bytes."""
-    every, trained = by_layer(pieces), by_layer(pieces, trained=True)
-    layer = max((key for key in every if key is not None), key=every.__getitem__, default=-1)
-    ends = 4 * every[None] + 4 * trained[None]
-    return ends + 2 * size * every[layer] + (size + 4) * trained[layer]  # the next is fetched ahead
+def gathered_bytes(counts: Mapping[ParameterClass, float], size: int) -> int:
+    """Return the peak bytes of all-gathered weights and their gradients during one pass.
+
+    `size` is the bytes per value of the compute dtype.
+    """
+    total, trained = count_by_layer(counts), count_by_layer(counts, trained=True)
+    layer = max((key for key in total if key is not None), key=total.__getitem__, default=-1)
+    outside_layers = 4 * total[None] + 4 * trained[None]
+    # Two layers are gathered at once, because FSDP2 prefetches the next one.
+    return outside_layers + 2 * size * total[layer] + (size + 4) * trained[layer]

@@ -1,4 +1,4 @@
-"""How many tokens fit in memory, from what a few are measured to cost."""
+"""Measure what a token costs in memory with a few short passes, and derive the token budgets."""
 
 import logging
 from collections.abc import Callable
@@ -25,34 +25,44 @@ _PROBE_TOKENS = 8
 
 @dataclass(frozen=True)
 class TokenBudget:
-    """In tokens. Sampling and training take turns, so each may use all that is spare."""
+    """Token budgets for the KV cache and for one micro-batch, derived from spare memory.
+
+    Sampling and training take turns, so each of them may use all of the spare memory.
+    """
 
     cache: int
+    """The size of the KV cache."""
     activations: int
+    """The largest micro-batch without activation checkpointing."""
     recomputed_activations: int
-    tape: int = 0
-    """This one stands beside the others."""
+    """The largest micro-batch with activation checkpointing."""
+    activation_cache: int = 0
+    """The rollout's activations that are kept for the update. Their memory is set aside first."""
 
     @property
-    def activation_cache(self) -> int:
-        return self.tape
+    def tape(self) -> int:
+        return self.activation_cache
 
 
 def measure_token_budget(
     network: Network,
     copies: float,
     step_tokens: int = 0,
-    tape_tokens: int | None = None,
+    reuse_tokens: int | None = None,
     casts: float = 1,
     neighbours: int = 1,
     probing: Callable[[PreTrainedModel], AbstractContextManager[object]] = nullcontext,
 ) -> TokenBudget:
-    """`copies` is how many float32 values stay resident for each parameter. `casts` is how many
-    do in the type that is computed in.
+    """Measure the memory that a token takes in `network`, and return how many fit on its device.
 
-    The tape holds no more than `step_tokens`. Without `tape_tokens`, it may take a third of what
-    is spare. A CPU's memory is divided among `neighbours`. Passes are run while `probing`, which
-    may leave out layers.
+    Args:
+        copies: The float32 values that stay on the device, per parameter of the network.
+        step_tokens: The tokens of one step, which is the most that the activation cache can use.
+        reuse_tokens: The activation cache's size. By default it gets a third of the spare memory.
+        casts: The values in the compute dtype that stay on the device, per parameter.
+        neighbours: The processes that share this machine's memory. It is ignored on a GPU.
+        probing: A context for the measuring passes. It may remove layers, and the results are
+            then scaled up to the full depth.
     """
     network = replace(network, kernels=replace(network.kernels, compiled=False, capture=None))
     parameters = sum(parameter.numel() for parameter in network.module.parameters())
@@ -62,68 +72,76 @@ def measure_token_budget(
     usable = accounting.usable_bytes(total, network.device.type)
     if resident > usable:
         log.warning(
-            "Weights, gradients and the optimizer's state take %.1f GB, and the device has %.1f. "
-            "Expect to run out of memory: a smaller model, or more ranks, would fit.",
+            "Weights, gradients and optimizer states take %.1f GB, and the device has %.1f GB. "
+            "The run may run out of memory. Use a smaller model, or more ranks.",
             resident / 1e9,
             total / 1e9,
         )
-    left, each = max(usable - resident, 0), _tape_bytes(network)
-    usual = accounting.tokens_that_fit(accounting.default_activation_cache_bytes(left), each)
-    tape = min(step_tokens, usual if tape_tokens is None else tape_tokens)
-    if tape * each > left:
+    unused, reuse_bytes = max(usable - resident, 0), _activation_cache_bytes(network)
+    default_bytes = accounting.default_activation_cache_bytes(unused)
+    default = accounting.tokens_that_fit(default_bytes, reuse_bytes)
+    reused = min(step_tokens, default if reuse_tokens is None else reuse_tokens)
+    if reused * reuse_bytes > unused:
         raise UserError(
-            f"`rollout.reuse_tokens` would take {tape * each / 1e9:.1f} GB, and {left / 1e9:.1f} "
-            "are spare. Lower it, or leave it null."
+            f"`rollout.reuse_tokens` would take {reused * reuse_bytes / 1e9:.1f} GB, "
+            f"but only {unused / 1e9:.1f} GB is free. Lower it, or set it to null."
         )
-    spare = accounting.spare_bytes(left - tape * each)
+    spare = accounting.spare_bytes(unused - reused * reuse_bytes)
 
-    layers = _depth(network)
+    layers = _count_layers(network)
     with probing(network.module):
-        scale = layers / _depth(network)
-        kept, inputs = (scale * _activation_bytes(network, again) for again in (False, True))
-        cached = _cache_bytes(network) * (scale if network.shared else 1)
-    one_layer = kept / layers
-    stored = accounting.peak_activation_bytes(kept, one_layer, recompute=False)
-    recomputed = accounting.peak_activation_bytes(inputs, one_layer, recompute=True)
+        scale = layers / _count_layers(network)
+        saved, checkpoints = (scale * _activation_bytes(network, x) for x in (False, True))
+        kv_bytes = _kv_cache_bytes(network) * (scale if network.has_paged_cache else 1)
+    one_layer = saved / layers
+    stored = accounting.peak_activation_bytes(saved, one_layer, recompute=False)
+    recomputed = accounting.peak_activation_bytes(checkpoints, one_layer, recompute=True)
     return TokenBudget(
-        cache=accounting.tokens_that_fit(spare, cached),
+        cache=accounting.tokens_that_fit(spare, kv_bytes),
         activations=accounting.tokens_that_fit(spare, stored),
         recomputed_activations=accounting.tokens_that_fit(spare, recomputed),
-        tape=tape,
+        activation_cache=reused,
     )
 
 
-def _depth(network: Network) -> int:
+def _count_layers(network: Network) -> int:
     return max(1, len(hf_internals.decoder_layers(network.module)))
 
 
-def _tape_bytes(network: Network) -> int:
+def _activation_cache_bytes(network: Network) -> int:
+    """Return a token's bytes in the activation cache: every linear layer's float32 output."""
     return max(
         1, sum(4 * m.out_features for m in hf_internals.linear_layers(network.module, network.head))
     )
 
 
 def _activation_bytes(network: Network, recompute: bool) -> float:
-    """What one more token leaves for the backward pass. The difference cancels the weights."""
+    """Return the bytes that each extra token saves for the backward pass.
+
+    Autograd saves weights too. Taking the difference between two lengths cancels those out.
+    """
     short, long = (_saved_bytes(network, n * _PROBE_TOKENS, recompute) for n in (1, 2))
     return max(1, long - short) / _PROBE_TOKENS
 
 
 def _saved_bytes(network: Network, tokens: int, recompute: bool) -> int:
+    """Return the size of everything that autograd saves in a forward pass over `tokens`."""
     storages: dict[int, torch.UntypedStorage] = {}
 
-    def note(tensor: Tensor) -> None:
+    def record(tensor: Tensor) -> None:
         storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
 
-    hooks = torch.autograd.graph.saved_tensors_hooks(note, lambda _: torch.empty(0))
+    hooks = torch.autograd.graph.saved_tensors_hooks(record, lambda _: torch.empty(0))
     with torch.enable_grad(), network.computing(), hooks:
         network.features(build_tree([(1,) * tokens]), recompute)
     return sum(storage.nbytes() for storage in storages.values())
 
 
 @torch.no_grad()
-def _cache_bytes(network: Network) -> int:
-    if not network.shared:  # an estimate: a key and a value of full width in every layer
+def _kv_cache_bytes(network: Network) -> int:
+    """Return a token's bytes in the KV cache."""
+    if not network.has_paged_cache:
+        # This is an estimate: a key and a value of the full hidden size in every layer.
         config = network.module.config.get_text_config()
         return 2 * config.hidden_size * config.num_hidden_layers * network.dtype.itemsize
     decoder = SharedDecoder(network, CacheCapacity(1, 1, 1, 1, 1))
