@@ -1,1 +1,1 @@
-"""Burnish beside its peers. `docs/performance.md` has the method and the figures."""
+"""Benchmarks of speed, memory and learning. `docs/performance.md` has the method and results."""

@@ -1,4 +1,4 @@
-"""GRPO, DAPO, RLOO and PPO on the quick start's task, as a table and a plot.
+"""Compare GRPO, DAPO, RLOO and PPO on the quick start's task. Prints a table and saves a plot.
 
 python -m benchmarks.algorithms docs/algorithms.svg
 """
@@ -36,6 +36,7 @@ def main() -> None:
 
 
 def train(name: str) -> Metrics:
+    """Run the quick start with the algorithm `name`, and return its metrics."""
     with tempfile.TemporaryDirectory() as folder:
         saving = {"eval_every": EVAL_EVERY, "save_every": 0, "keep_best": 0}
         run = burnish.train(
@@ -45,6 +46,7 @@ def train(name: str) -> Metrics:
 
 
 def plot(runs: dict[str, Metrics], file: str) -> None:
+    """Save each run's training reward and held-out accuracy as a figure."""
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": ""})
     figure, panels = plt.subplots(1, 2, figsize=(9, 3.4), sharey=True, layout="constrained")
     titles = {"reward/mean": "Reward in training", "val/reward": "Held-out accuracy, greedy"}

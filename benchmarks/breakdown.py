@@ -1,8 +1,8 @@
-"""Where a step's time goes on the CPU, by torch's profiler. It needs the C kernels.
+"""Profile a step on the CPU with torch's profiler, by phase and kernel. It needs the C kernels.
 
     python -m benchmarks.breakdown [--workload reason] [--steps 1]
 
-The figures are those of the last step.
+It reports the last step.
 """
 
 import argparse
@@ -34,7 +34,7 @@ _OPERATORS = {
     "mkldnn::_linear_pointwise": "looking up and checking the rollout's products",
     "_Recalled": "looking up and checking the rollout's products",
 }
-_LEAST_SECONDS = 0.2
+_MIN_SECONDS = 0.2
 
 
 def main() -> None:
@@ -61,18 +61,20 @@ def main() -> None:
 
 
 def _profiled(method: Callable[..., Any], parts: Counter[str]) -> Callable[..., Any]:
+    """Wrap `method` so that each call replaces `parts` with its seconds per kind of kernel."""
+
     def run(*arguments: Any) -> Any:
         with profile() as trace:
             started = time.perf_counter()
             result = method(*arguments)
-            taken = time.perf_counter() - started
+            elapsed = time.perf_counter() - started
         found: Counter[str] = Counter()
         for event in trace.key_averages():
             if part := (_KERNELS | _OPERATORS).get(event.key):
                 found[part] += event.self_cpu_time_total / 1e6
         parts.clear()
-        parts.update({part: s for part, s in found.items() if s >= _LEAST_SECONDS})
-        parts["small operations, and Python"] = taken - parts.total()
+        parts.update({part: s for part, s in found.items() if s >= _MIN_SECONDS})
+        parts["small operations, and Python"] = elapsed - parts.total()
         return result
 
     return run

@@ -1,8 +1,8 @@
-"""Whether the quick-start task is learnt under each codec, at one boundary in the model's middle.
+"""Train the quick start with each codec at one boundary in the middle of the model.
 
     python -m benchmarks.codecs [--seeds 1] [--only TEXT ...] [key=value ...]
 
-The boundary is simulated in one process, which gives two stages' numbers for the same packing.
+The boundary is simulated in one process, which matches two stages that pack batches alike.
 """
 
 import argparse
@@ -28,23 +28,23 @@ _SETTINGS = (
     "name=mask p=0.95 dense_every=4",
     "name=frlr rank=12 k=16 dense_every=4",
 )
-"""Of SmolLM2-135M's 576 channels, each family sends a half, a quarter and a twentieth."""
+"""Each kind of codec sends about 1/2, 1/4 and 1/20 of SmolLM2-135M's 576 channels."""
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("overrides", nargs="*", help="laid over the recipe")
+    parser.add_argument("overrides", nargs="*", help="config overrides for the recipe")
     parser.add_argument("--seeds", type=int, default=1)
     parser.add_argument(
-        "--only", action="append", help="in place of the list, as 'name=mask p=0.9'"
+        "--only", action="append", help="run only this codec, such as 'name=mask p=0.9'"
     )
     options = parser.parse_args()
     print("| `codec` | Bytes kept | Error | Gradient norm | Held-out before | After |")
     print("|---|---|---|---|---|---|", flush=True)
     for codec in options.only or _SETTINGS:
         layers = [] if codec == "name=none" else [f"layers={_LAYER}"]
-        given = [*(f"codec.{x}" for x in [*codec.split(), *layers]), *options.overrides]
-        runs = [in_new_process(_run, given, seed) for seed in range(options.seeds)]
+        overrides = [*(f"codec.{x}" for x in [*codec.split(), *layers]), *options.overrides]
+        runs = [in_new_process(_run, overrides, seed) for seed in range(options.seeds)]
         kept, error, norm = (
             statistics.median([m[name] for run in runs for m in run if name in m] or [dense])
             for name, dense in (
@@ -62,8 +62,8 @@ def main() -> None:
 
 def _run(overrides: Sequence[str], seed: int) -> list[dict[str, float]]:
     with tempfile.TemporaryDirectory() as folder:
-        own = {"run.seed": seed, "run.dir": folder}
-        return burnish.train("quickstart", **parse_overrides(overrides) | own).metrics
+        per_run = {"run.seed": seed, "run.dir": folder}
+        return burnish.train("quickstart", **parse_overrides(overrides) | per_run).metrics
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The `math` reward beside math-verify alone: their mistakes, and their verdicts a second.
+"""Compare the `math` reward with plain math-verify, by wrong verdicts and verdicts per second.
 
 python -m benchmarks.grading path/to/graded_solutions.jsonl
 
@@ -14,7 +14,7 @@ from math_verify import parse, verify
 
 from burnish.rewards.math.verdict import is_right
 
-LABELLED = Path(__file__).parents[1] / "tests/rewards/data/maths.jsonl"
+LABELED = Path(__file__).parents[1] / "tests/rewards/data/maths.jsonl"
 
 Case = tuple[str, str, bool]
 
@@ -26,11 +26,11 @@ def main() -> None:
         for entry in row.values()
         if isinstance(entry, dict)
     ]
-    labelled = [(row["response"], row["answer"], row["correct"]) for row in _rows(LABELLED)]
+    labeled = [(row["response"], row["answer"], row["correct"]) for row in _rows(LABELED)]
     print("| Cases | Grader | False accepts | False rejects | Verdicts a second |")
     print("|---|---|---|---|---|")
-    for name, cases in (("published", published), ("model-labelled", labelled)):
-        for grader, judge in (("`math`", is_right), ("math-verify", _stock)):
+    for name, cases in (("published", published), ("model-labelled", labeled)):
+        for grader, judge in (("`math`", is_right), ("math-verify", _math_verify)):
             started = time.perf_counter()
             verdicts = [(judge(response, answer), right) for response, answer, right in cases]
             rate = len(cases) / (time.perf_counter() - started)
@@ -38,7 +38,7 @@ def main() -> None:
             print(f"| {len(cases)} {name} | {grader} | {accepts} | {rejects} | {rate:.0f} |")
 
 
-def _stock(response: str, answer: str) -> bool:
+def _math_verify(response: str, answer: str) -> bool:
     return verify(parse(f"${answer}$"), parse(response))
 
 

@@ -1,4 +1,4 @@
-"""A recipe on three seeds: the held-out gain, and the whole command's time.
+"""Train a recipe with three seeds, and report the held-out reward and the total time.
 
 python -m benchmarks.learning quickstart [key=value ...]
 """

@@ -1,9 +1,10 @@
-"""Two pipeline stages in two network namespaces: an update's traffic and time, coded and dense.
+"""Measure an update's traffic and time between two pipeline stages, with and without a codec.
 
     python -m benchmarks.link [--megabits 2] [--pairs 3]
 
-Coded and dense steps take turns in one run, first on the bare link and then on a limited one.
-It needs root and iproute2. Run it on a quiet machine.
+Each stage has its own network namespace. Compressed and dense steps alternate in one run, first on
+an unlimited link and then on a rate-limited one. It needs root and iproute2.
+Run it on a quiet machine.
 """
 
 import argparse
@@ -27,23 +28,25 @@ from burnish.training.rl import RLTrainer
 
 CODECS = {
     "`mask`, p = 0.95": {"name": "mask", "p": 0.95},
-    "`frlr`, 32 + 44": {"name": "frlr", "q_cadence": 2},  # so that Q goes with each coded step
+    "`frlr`, 32 + 44": {"name": "frlr", "q_cadence": 2},  # Q is sent on each coded step.
 }
 _QWEN = {"hidden_size": 1536, "num_attention_heads": 12, "num_key_value_heads": 2}
 
 
 class Update(NamedTuple):
+    """The time and the pipeline traffic of one update."""
+
     seconds: float
     carried: int
-    """By the interface's counters."""
+    """The bytes that the network interface counted."""
     reported: float
     """`pipeline/bytes_sent`."""
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--megabits", type=float, default=2, help="a second, on the slow link")
-    parser.add_argument("--pairs", type=int, default=3, help="of steps on the fast link")
+    parser.add_argument("--megabits", type=float, default=2, help="the slow link's rate in Mbit/s")
+    parser.add_argument("--pairs", type=int, default=3, help="pairs of steps on the fast link")
     options = parser.parse_args()
     print(
         "| Codec | Link | Dense MB | Coded MB | Fall | Reported share | Dense s | Coded s | Gain |"
@@ -68,7 +71,7 @@ def main() -> None:
 def measure(
     codec: Mapping[str, Any], megabits: Sequence[float | None], intermediate: int = 8960
 ) -> list[tuple[Update, Update]]:
-    """At each of the rates, a coded update and a dense one."""
+    """Return a compressed update and a dense one for each link rate. None means unlimited."""
     found, learn = [], RLTrainer.learn
 
     def timed(loop: RLTrainer, gathered: Any, step: int) -> dict[str, float]:
@@ -77,7 +80,7 @@ def measure(
         metrics = learn(loop, gathered, step)
         seconds = time.perf_counter() - started
         found.append(Update(seconds, link.carried() - carried, metrics["pipeline/bytes_sent"]))
-        link.limit(None)  # the sampler's weights cross next
+        link.limit(None)  # Weight sync comes next, and is not being measured.
         return metrics
 
     with (
@@ -103,7 +106,10 @@ def measure(
 
 
 def _save_model(folder: Path, intermediate: int) -> Path:
-    """Two random layers of Qwen2.5-1.5B's shape, over bytes. A deeper stage would hide more."""
+    """Save a model with two random layers of Qwen2.5-1.5B's shape, and a byte-level tokenizer.
+
+    With more layers per stage, computation would hide more of the transfer time.
+    """
     alphabet = ["</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     core = Tokenizer(models.BPE({token: n for n, token in enumerate(alphabet)}, []))
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()

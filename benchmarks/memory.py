@@ -1,4 +1,4 @@
-"""Each rank's peak memory under several layouts, beside what `burnish plan` says, on a CPU.
+"""Compare a rank's measured peak memory with `burnish plan`, for several layouts on a CPU.
 
     python -m benchmarks.memory ["parallel.data=2" ...]
 
@@ -41,12 +41,14 @@ _SETTINGS = {
     "rollout.prompts_per_step": 2,
     "rollout.samples_per_prompt": 4,
     "rollout.max_new_tokens": 48,
-    "train.steps": 2,  # the first samples before the optimizer has a state
+    "train.steps": 2,  # The first step samples before the optimizer's state exists.
     "run.device": "cpu",
 }
 
 
 class Peaks(NamedTuple):
+    """A rank's peak memory in bytes, as measured and as `burnish plan` predicts it."""
+
     measured: float
     planned: float
 
@@ -62,7 +64,7 @@ def main() -> None:
 
 
 def compare(layout: str) -> Peaks:
-    """In a process that has done nothing else."""
+    """Train with `layout`, and return both peaks. It must be called in a fresh process."""
     settings: dict[str, Any] = _SETTINGS | parse_overrides(layout.split())
     config, peaks, done = load_config(None, settings), dict[int, int](), threading.Event()
 

@@ -1,8 +1,9 @@
-"""Steps a minute with and without `rollout.max_lag`, when rewards take as long as the update.
+"""Measure steps per minute with and without `rollout.max_lag`, when rewards are slow.
 
     python -m benchmarks.overlap [--steps 6]
 
-The learner and the sampler have half of the cores each. Run it on a quiet machine.
+Each reward takes as long as an update. The learner and the sampler have half of the cores each.
+Run it on a quiet machine.
 """
 
 import argparse
@@ -26,10 +27,10 @@ from benchmarks.workloads import (
     parse_options,
 )
 
-_APART = {"placement.samplers": 1}
+_DEDICATED_SAMPLER = {"placement.samplers": 1}
 _RUNS = {
-    "`max_lag=0`": _APART,
-    "`max_lag=1`": _APART | {"rollout.max_lag": 1},
+    "`max_lag=0`": _DEDICATED_SAMPLER,
+    "`max_lag=1`": _DEDICATED_SAMPLER | {"rollout.max_lag": 1},
     "`max_lag=0`, in one process on all cores": {},
 }
 
@@ -37,7 +38,7 @@ _RUNS = {
 def main() -> None:
     options = parse_options(argparse.ArgumentParser(description=__doc__.partition("\n")[0]), 6)
     workload = WORKLOADS["brief"]
-    trial = in_new_process(_run, gsm8k_job(workload, options.gsm8k, 4), 0, _APART)
+    trial = in_new_process(_run, gsm8k_job(workload, options.gsm8k, 4), 0, _DEDICATED_SAMPLER)
     wait = statistics.mean(step["time/update"] for step in trial)
     print(f"Each reward waits {wait:.1f} s.\n")
     print("| Run | Steps a minute | Ratio | Seconds of an update | Largest lag |")
@@ -53,7 +54,7 @@ def main() -> None:
 
 
 def _run(job: Job, wait: float, settings: Mapping[str, Any]) -> list[dict[str, float]]:
-    """Without the first step, which fills the pipeline, or the last, which drains it."""
+    """Return each step's metrics, except the first and last, which fill and drain the pipeline."""
 
     async def reward(response: str) -> float:
         await asyncio.sleep(wait)

@@ -1,4 +1,4 @@
-"""The sampler and the learner, each alone, on random weights and responses of a set length."""
+"""Measure the sampler and the learner separately, with random weights and fixed lengths."""
 
 import logging
 import statistics
@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from benchmarks import shapes
-from benchmarks.work import Shape, forward_work, seconds
+from benchmarks.work import Shape, forward_work, time_call
 from benchmarks.workloads import LEARNING_RATE, SAMPLES_PER_PROMPT
 from burnish.algorithms.algorithm import Algorithm
 from burnish.algorithms.objective import policy_loss
@@ -19,32 +19,37 @@ from burnish.config.algorithm import AlgorithmConfig, CriticConfig
 from burnish.config.schema import TrainConfig
 from burnish.distributed.weights import ModelWeights
 from burnish.inference.builtin_sampler import BuiltinSampler
-from burnish.learner.batching import MicroBatchBudget
 from burnish.learner.checkpoint import ModelCheckpointer
 from burnish.learner.forward_backward import ForwardBackward
 from burnish.learner.optimizer import TorchOptimizer
 from burnish.learner.torch_learner import TorchLearner
+from burnish.memory.micro_batch_budget import MicroBatchBudget
 from burnish.memory.token_budget import measure_token_budget
 from burnish.model.device import choose_dtype
 from burnish.model.network import Network
 from burnish.types import Distribution, Example, LossInputs, Request, Sampling, Trajectory
 
-_TIMED = 2
+_TIMED_UPDATES = 2
 
 
 @dataclass(frozen=True)
 class Load:
+    """A model shape and a batch size to measure."""
+
     shape: str
     prompts: int
     prompt_tokens: int
     new_tokens: int
     layers: int | None = None
-    """Fewer than the shape has, for one that would not fit with its optimizer."""
+    """A reduced depth, for a model that would not fit in memory with its optimizer."""
 
 
 def decoding_rates(load: Load, device: torch.device) -> tuple[float, float]:
-    """Tokens a second, and bytes a second that had to be read: for each pass the weights, and the
-    keys and values of each distinct token. The time includes prefill and capturing graphs."""
+    """Return the sampler's tokens per second, and the bytes per second that it had to read.
+
+    Each decode step must read the weights, and the keys and values of each distinct token. The
+    time includes prefill and CUDA graph capture.
+    """
     network = _network(load, device)
     sampler = BuiltinSampler(network, _chat(load), measure_token_budget(network, copies=1).cache)
     prompts = shapes.random_rows(load.shape, load.prompts, load.prompt_tokens)
@@ -52,28 +57,31 @@ def decoding_rates(load: Load, device: torch.device) -> tuple[float, float]:
     sampling = Sampling(Distribution(), SAMPLES_PER_PROMPT, load.new_tokens)
     sampler.sample(requests, replace(sampling, max_new_tokens=4))
     groups: list[list[Trajectory]] = []
-    taken = seconds(lambda: groups.extend(sampler.sample(requests, sampling)), device)
+    elapsed = time_call(lambda: groups.extend(sampler.sample(requests, sampling)), device)
 
     shape = Shape.of(network.module.config)
-    passes = [[len(t.response_ids) - 1 for t in group] for group in groups]
-    cached = sum(max(ns) * load.prompt_tokens + sum(n * (n + 1) // 2 for n in ns) for ns in passes)
-    weights = max(map(max, passes)) * (shape.layer_weights + shape.head_weights)
+    steps = [[len(t.response_ids) - 1 for t in group] for group in groups]
+    cached = sum(max(ns) * load.prompt_tokens + sum(n * (n + 1) // 2 for n in ns) for ns in steps)
+    weights = max(map(max, steps)) * (shape.layer_weights + shape.head_weights)
     read = (weights + cached * shape.cache_width) * network.dtype.itemsize
-    return sum(len(t.response_ids) for group in groups for t in group) / taken, read / taken
+    return sum(len(t.response_ids) for group in groups for t in group) / elapsed, read / elapsed
 
 
 def training_rates(load: Load, device: torch.device) -> tuple[float, float]:
-    """Distinct tokens a second, and useful FLOP/s: three forward passes' worth, with no credit for
-    what is computed again. The time includes packing and AdamW."""
+    """Return the learner's distinct tokens per second, and its useful FLOP/s.
+
+    Useful FLOPs are three times those of a forward pass, so recomputation does not count. The time
+    includes packing and AdamW.
+    """
     network = _network(load, device)
     budget = MicroBatchBudget("auto", "auto", measure_token_budget(network, copies=4), device.type)
-    passes = ForwardBackward(network)
+    forward_backward = ForwardBackward(network)
     learner = TorchLearner(
-        passes,
+        forward_backward,
         Distribution(),
         budget,
         ModelCheckpointer(ModelWeights(network.module), _chat(load)),
-        TorchOptimizer(passes, TrainConfig(), offload=False),
+        TorchOptimizer(forward_backward, TrainConfig(), offload=False),
     )
     prompts = shapes.random_rows(load.shape, load.prompts, load.prompt_tokens) * SAMPLES_PER_PROMPT
     responses = shapes.random_rows(load.shape, len(prompts), load.new_tokens, seed=1)
@@ -87,14 +95,14 @@ def training_rates(load: Load, device: torch.device) -> tuple[float, float]:
     tokens = len(pairs) * load.new_tokens
     loss = partial(policy_loss, algorithm=grpo, fresh=True, kl_coef=0, tokens=tokens)
     update = partial(learner.update, examples, loss, LEARNING_RATE)
-    taken = statistics.median([seconds(update, device) for _ in range(1 + _TIMED)][1:])
+    elapsed = statistics.median([time_call(update, device) for _ in range(1 + _TIMED_UPDATES)][1:])
     work = forward_work(Shape.of(network.module.config), pairs)
-    return work.tokens / taken, 3 * work.flops / taken
+    return work.tokens / elapsed, 3 * work.flops / elapsed
 
 
 def _network(load: Load, device: torch.device) -> Network:
     logging.basicConfig(format="%(message)s")
-    logging.getLogger("burnish").setLevel(logging.INFO)  # says which kernels are measured
+    logging.getLogger("burnish").setLevel(logging.INFO)  # The log names the kernels in use.
     changes = {"num_hidden_layers": load.layers} if load.layers else {}
     longest = load.prompt_tokens + load.new_tokens
     network = choose_tier(shapes.make_module(load.shape, device, **changes), "shared", longest)

@@ -1,4 +1,4 @@
-"""Measuring a framework in a process of its own, so that its peak memory is its own too."""
+"""Run each measurement in a new process, so that peak memory is measured separately for each."""
 
 import contextlib
 import importlib
@@ -17,12 +17,13 @@ CONTEXT = multiprocessing.get_context("spawn")
 
 
 def in_new_process(function: Callable[..., T], *arguments: Any) -> T:
+    """Call `function` in a newly spawned process, and return its result."""
     with ProcessPoolExecutor(1, CONTEXT) as pool:
         return pool.submit(function, *arguments).result()
 
 
 def measure(framework: str, job: Job, *settings: Any) -> Result:
-    """`settings` go to the `run` of `run_<framework>.py`. Each step's figures go to stderr."""
+    """Run a job with `run_<framework>.run(job, folder, *settings)`. Logs each step to stderr."""
     result = in_new_process(_measure, framework, job, *settings)
     print(framework, *settings, result, file=sys.stderr)
     return result

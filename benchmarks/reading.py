@@ -1,4 +1,4 @@
-"""A million rows: the time and memory that it takes to start on them.
+"""Measure the start-up time and memory of loading a dataset of a million rows.
 
 python -m benchmarks.reading
 """
@@ -45,7 +45,7 @@ def main() -> None:
 
 
 def plain_rows() -> Iterator[dict[str, Any]]:
-    """Random words compress worse than prose does."""
+    """Yield question and answer rows of random words, which compress worse than prose."""
     rng = random.Random(0)
     words = ["".join(rng.choices("abcdefghijklmnopqrstuvwxyz", k=2 + n % 7)) for n in range(20_000)]
     for number in range(ROWS):
@@ -53,6 +53,7 @@ def plain_rows() -> Iterator[dict[str, Any]]:
 
 
 def verl_rows() -> Iterator[dict[str, Any]]:
+    """Yield the same rows in verl's nested format."""
     for number, row in enumerate(plain_rows()):
         yield {
             "data_source": "words",
@@ -63,7 +64,7 @@ def verl_rows() -> Iterator[dict[str, Any]]:
 
 
 def write(stem: Path, make_rows: Any) -> list[Path]:
-    """JSONL comes first."""
+    """Write the rows as JSONL, Parquet and (if they are flat) CSV. Returns paths in that order."""
     jsonl, parquet, table = (stem.with_suffix(x) for x in (".jsonl", ".parquet", ".csv"))
     rows, first = make_rows(), next(make_rows())
     flat = all(isinstance(value, str) for value in first.values())
@@ -83,6 +84,7 @@ def write(stem: Path, make_rows: Any) -> list[Path]:
 
 
 def parse(file: Path) -> float:
+    """Return the seconds that it takes only to parse a JSONL file, as a baseline."""
     started = time.perf_counter()
     with file.open() as lines:
         for line in lines:
@@ -91,7 +93,7 @@ def parse(file: Path) -> float:
 
 
 def measure(file: str) -> tuple[float, int]:
-    """All that a start does with the whole of the data, and what it adds to the peak."""
+    """Load and fingerprint a file as a run does. Returns the seconds and the added peak bytes."""
     before, started = _peak(), time.perf_counter()
     for sources in load_splits(DataConfig(train=file)):
         fingerprint(sources)

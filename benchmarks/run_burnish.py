@@ -1,4 +1,4 @@
-"""One job through `burnish.train`, with nothing tuned."""
+"""Run a benchmark job with `burnish.train`, at its default settings."""
 
 import json
 from collections.abc import Mapping
@@ -14,6 +14,7 @@ from benchmarks.workloads import LEARNING_RATE, SAMPLES_PER_PROMPT, Job, Step, h
 
 
 def run(job: Job, folder: str, overrides: Mapping[str, Any] | None = None) -> list[Step]:
+    """Train in `folder`, and return each step's measurements."""
     data = Path(folder, "prompts.jsonl")
     rows = (json.dumps({"prompt": prompt}) + "\n" for prompt in job.prompts)
     data.write_text("".join(rows), encoding="utf-8")

@@ -1,4 +1,4 @@
-"""One job through TRL's `GRPOTrainer`, at its fastest settings."""
+"""Run a benchmark job with TRL's `GRPOTrainer`, at its fastest settings."""
 
 import time
 from typing import Any
@@ -29,6 +29,7 @@ class StepTimer(TrainerCallback):
 
 
 def run(job: Job, folder: str, micro_batch: int) -> list[Step]:
+    """Train in `folder`, and return each step's generated tokens and seconds."""
     workload, on_gpu = job.workload, job.device != "cpu"
     tokens: list[int] = []
 
@@ -60,6 +61,6 @@ def run(job: Job, folder: str, micro_batch: int) -> list[Step]:
     rows = Dataset.from_list([{"prompt": [{"role": "user", "content": p}]} for p in job.prompts])
     timer = StepTimer()
     trainer = GRPOTrainer(job.model, reward, settings, train_dataset=rows, callbacks=[timer])
-    with keeping_freed_memory():  # the allocator settings that a Burnish run has
+    with keeping_freed_memory():  # For fairness, use the same allocator settings as Burnish.
         trainer.train()
     return [Step(*step) for step in zip(tokens, timer.seconds, strict=True)]

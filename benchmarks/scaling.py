@@ -1,4 +1,4 @@
-"""How time and memory grow with ten times the prompts, and with a prompt ten times as long.
+"""Measure how time and memory grow with ten times the prompts, or prompts ten times as long.
 
     python -m benchmarks.scaling [--steps 1]
 

@@ -1,4 +1,4 @@
-"""Models with random weights in the shapes of published ones, so that nothing is downloaded."""
+"""Build models with published shapes and random weights, so that nothing is downloaded."""
 
 import random
 from pathlib import Path
@@ -37,6 +37,7 @@ SHAPES = {
 
 
 def make_module(shape: str, device: torch.device, **changes: int) -> PreTrainedModel:
+    """Build a Qwen3 model of a shape in `SHAPES`. `changes` override its config."""
     torch.manual_seed(0)
     with device:
         config = Qwen3Config(**SHAPES[shape] | changes)
@@ -44,7 +45,7 @@ def make_module(shape: str, device: torch.device, **changes: int) -> PreTrainedM
 
 
 def make_tokenizer(shape: str) -> PreTrainedTokenizerFast:
-    """Each token is its id as a word. Random weights all but never draw the end token, 0."""
+    """Build a tokenizer whose words are the token ids. The end token, 0, is rarely sampled."""
     words = {"<end>": 0} | {str(n): n for n in range(1, SHAPES[shape]["vocab_size"])}
     core = Tokenizer(models.WordLevel(words, unk_token="1"))
     core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
@@ -57,10 +58,12 @@ def make_tokenizer(shape: str) -> PreTrainedTokenizerFast:
 
 
 def save(shape: str, device: torch.device, folder: Path) -> None:
+    """Save a random model and its tokenizer in Hugging Face format."""
     make_module(shape, device).save_pretrained(folder)
     make_tokenizer(shape).save_pretrained(folder)
 
 
 def random_rows(shape: str, count: int, length: int, seed: int = 0) -> list[tuple[int, ...]]:
-    draw, ids = random.Random(seed), range(1, SHAPES[shape]["vocab_size"])
-    return [tuple(draw.choices(ids, k=length)) for _ in range(count)]
+    """Return `count` sequences of random token ids, without the end token."""
+    rng, ids = random.Random(seed), range(1, SHAPES[shape]["vocab_size"])
+    return [tuple(rng.choices(ids, k=length)) for _ in range(count)]

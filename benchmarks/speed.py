@@ -1,4 +1,4 @@
-"""Generated tokens per second of whole step, beside TRL, on this machine's CPU.
+"""Compare Burnish with TRL on this machine's CPU, in generated tokens per second of step time.
 
     python -m benchmarks.speed [--workloads brief ...] [--steps 2] [--trl-micro-batches 4 8]
 
@@ -59,14 +59,16 @@ def _rate() -> float:
 def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--trl-micro-batches", type=int, nargs="+", help="the fastest counts")
+    parser.add_argument(
+        "--trl-micro-batches", type=int, nargs="+", help="sizes to try; the fastest is reported"
+    )
     parser.add_argument(
         "--set",
         nargs=2,
         action="append",
         default=[],
         metavar=("KEY", "VALUE"),
-        help="a setting of Burnish, such as: model.kernels plain",
+        help="a Burnish config override, such as: model.kernels plain",
     )
     return parse_options(parser, steps=2)
 

@@ -1,4 +1,4 @@
-"""The work that a job needs, and the rates that this machine reaches at best."""
+"""Count the FLOPs that a job needs, and measure this machine's peak FLOP/s and bandwidth."""
 
 import statistics
 import time
@@ -17,7 +17,7 @@ STEP_PASSES = 4
 
 @dataclass(frozen=True)
 class Shape:
-    """A model of Llama's form, in numbers of values."""
+    """The sizes of a Llama-style model, as counts of values."""
 
     layer_weights: int
     head_weights: int
@@ -37,24 +37,26 @@ class Shape:
 
 @dataclass(frozen=True)
 class Work:
-    """Of one forward pass in which each distinct token stands once."""
+    """The cost of one forward pass that computes each shared prefix only once."""
 
     tokens: int
     flops: int
 
 
 def forward_work(shape: Shape, samples: Iterable[tuple[TokenIds, TokenIds]]) -> Work:
-    """Each sample is a prompt and a response. Only products count, those of attention included."""
+    """Count the matrix multiplication FLOPs, attention included, of (prompt, response) pairs."""
     pairs = list(samples)
     tree = build_tree([prompt + response[:-1] for prompt, response in pairs])
     paths = zip(pairs, tree.paths, strict=True)
-    scored = {place for (prompt, _), path in paths for place in path[len(prompt) - 1 :]}
+    scored = {index for (prompt, _), path in paths for index in path[len(prompt) - 1 :]}
     keys_seen = sum(tree.positions) + len(tree.positions)
     products = len(tree.tokens) * shape.layer_weights + len(scored) * shape.head_weights
     return Work(len(tree.tokens), 2 * (products + 2 * keys_seen * shape.query_width))
 
 
-def seconds(work: Callable[[], object], device: torch.device) -> float:
+def time_call(work: Callable[[], object], device: torch.device) -> float:
+    """Return the seconds that `work` takes, synchronizing with the GPU before and after."""
+
     def now() -> float:
         if device.type == "cuda":
             torch.cuda.synchronize(device)
@@ -66,14 +68,14 @@ def seconds(work: Callable[[], object], device: torch.device) -> float:
 
 
 def matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """FLOP/s of a large square product, the median of fifteen."""
+    """Measure the FLOP/s of a large square matrix multiplication, as the median of 15 runs."""
     side = 8192 if device.type == "cuda" else 2048
     left, right, out = torch.randn(3, side, side, device=device, dtype=dtype)
-    times = [seconds(lambda: torch.mm(left, right, out=out), device) for _ in range(16)]
+    times = [time_call(lambda: torch.mm(left, right, out=out), device) for _ in range(16)]
     return 2 * side**3 / statistics.median(times[1:])
 
 
 def memory_rate(device: torch.device) -> float:
-    """Bytes a second that a sum over a large tensor reads, the median of fifteen."""
+    """Measure memory bandwidth in bytes/s by summing a large tensor, as the median of 15 runs."""
     values = torch.ones(2**30 if device.type == "cuda" else 2**26, device=device)
-    return values.nbytes / statistics.median([seconds(values.sum, device) for _ in range(16)][1:])
+    return values.nbytes / statistics.median([time_call(values.sum, device) for _ in range(16)][1:])

@@ -1,4 +1,4 @@
-"""The jobs that every framework is given, and the form in which each reports back."""
+"""The benchmark jobs that every framework runs, and the types of their results."""
 
 import argparse
 import json
@@ -17,11 +17,13 @@ _GSM8K = Path(__file__).parents[2] / "shared/data/gsm8k/train.jsonl"
 
 @dataclass(frozen=True)
 class Workload:
+    """The batch size and the sequence lengths of a benchmark."""
+
     prompts_per_step: int
     max_new_tokens: int
     worked_examples: int
     trl_micro_batch: int
-    """The fastest that was tried on two cores. `--trl-micro-batches` tries others."""
+    """The fastest size that was tried on two cores. `--trl-micro-batches` tries others."""
 
 
 WORKLOADS = {
@@ -33,6 +35,8 @@ WORKLOADS = {
 
 @dataclass(frozen=True)
 class Job:
+    """A workload with its prompts, model and device. The number of prompts sets the steps."""
+
     workload: Workload
     prompts: list[str]
     model: str = MODEL
@@ -45,8 +49,10 @@ class Job:
 
 @dataclass(frozen=True)
 class Step:
+    """The measurements of one training step."""
+
     tokens: int
-    """Generated."""
+    """The number of generated tokens."""
     seconds: float
     # Only Burnish reports the rest.
     rollout_seconds: float = math.nan
@@ -71,10 +77,10 @@ class Result:
 
 
 def gsm8k_job(workload: Workload, gsm8k: Path, steps: int) -> Job:
-    """GSM8K's questions in file order, each after the workload's worked examples."""
+    """Build a job from GSM8K's questions in file order, each after the few-shot examples."""
     rows = [json.loads(line) for line in gsm8k.read_text(encoding="utf-8").splitlines()]
-    examples, asked = rows[: workload.worked_examples], rows[workload.worked_examples :]
-    questions = [row["question"] for row in asked[: steps * workload.prompts_per_step]]
+    examples, remaining = rows[: workload.worked_examples], rows[workload.worked_examples :]
+    questions = [row["question"] for row in remaining[: steps * workload.prompts_per_step]]
     if not examples:
         return Job(workload, questions)
     shots = "".join(f"Question: {row['question']}\nAnswer: {row['answer']}\n\n" for row in examples)
@@ -82,8 +88,8 @@ def gsm8k_job(workload: Workload, gsm8k: Path, steps: int) -> Job:
 
 
 def parse_options(parser: argparse.ArgumentParser, steps: int) -> argparse.Namespace:
-    """With those that every benchmark on GSM8K has."""
-    parser.add_argument("--steps", type=int, default=steps, help="timed, after one of warm-up")
+    """Add the options that all GSM8K benchmarks share, and parse the command line."""
+    parser.add_argument("--steps", type=int, default=steps, help="timed steps, after one warm-up")
     parser.add_argument("--gsm8k", type=Path, default=_GSM8K, help="GSM8K's train.jsonl")
     options = parser.parse_args()
     if not options.gsm8k.is_file():
