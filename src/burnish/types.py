@@ -1,4 +1,8 @@
-"""What passes between the layers, and the protocols that hide where work is done."""
+"""The data types that layers exchange, and the protocols for samplers and learners.
+
+One step goes from `Task` to `Request`, `Trajectory`, `Episode`, `Group`, `Example` and `Update`.
+The protocols hide whether the work runs in this process or on workers.
+"""
 
 from __future__ import annotations
 
@@ -13,17 +17,18 @@ if TYPE_CHECKING:
 
 TokenIds = tuple[int, ...]
 Routes = tuple[bytes, ...]
-"""For each token that was run, the experts that it went to: int16 [routers, k]."""
+"""The MoE experts chosen for each token that the model ran: int16 [routers, k] per token."""
 Message = dict[str, Any]
-"""Of a chat, with a `role` and a `content`."""
+"""One chat message, with a `role` and a `content`."""
 Prompt = str | list[Message]
 Finish = Literal["stop", "length", "error"]
+"""Why a response ended: an end token or stop string, a limit, or a crashed episode."""
 Metrics = dict[str, float]
 NamedWeights = Iterable[tuple[str, "Tensor"]]
 Weights = Any
 """From a run's learner to its sampler: `NamedWeights` in one process, else a way to fetch them."""
 PendingSave = Callable[[], None]
-"""Waits for work that goes on in the background."""
+"""A function that blocks until a background checkpoint write has finished."""
 
 
 @dataclass(frozen=True)
@@ -34,16 +39,16 @@ class Task:
     answer: Any
     columns: Mapping[str, Any]
     origin: str
-    """Where to find the row, for messages: `train.jsonl, line 12`."""
+    """The row's location, for error messages: `train.jsonl, line 12`."""
     source: str = ""
-    """The name of the source that it came from, which decides its reward."""
+    """The name of the row's data source, which decides the rewards that apply."""
     trained_on: bool = False
     """Whether this is an evaluation task whose prompt is also in the training data."""
 
 
 @dataclass(frozen=True)
 class Question:
-    """A task, with its prompt as the model sees it."""
+    """A task together with its tokenized prompt, after the chat template."""
 
     task: Task
     prompt_ids: TokenIds
@@ -51,7 +56,10 @@ class Question:
 
 @dataclass(frozen=True)
 class Distribution:
-    """How logits become the policy. Sampler, learner and reference all apply the same one."""
+    """The parameters that turn logits into token probabilities.
+
+    The sampler, the learner and the reference model all apply the same ones.
+    """
 
     temperature: float = 1.0
     top_p: float = 1.0
@@ -60,45 +68,54 @@ class Distribution:
 
 @dataclass(frozen=True)
 class Sampling:
+    """Sampling parameters for a batch of requests, like vLLM's `SamplingParams`."""
+
     distribution: Distribution
     samples: int
+    """The number of responses to each prompt."""
     max_new_tokens: int
     stop: tuple[str, ...] = ()
     trained: bool = False
-    """Whether an update on the responses comes next, so that their pass is worth keeping."""
+    """Whether the responses will be trained on, so their activations are worth caching."""
 
 
 @dataclass(frozen=True)
 class Request:
+    """A request for the sampler to generate responses to one prompt."""
+
     prompt_ids: TokenIds
     stream: tuple[int, ...]
-    """With a sample's number, this alone seeds the sample's random numbers."""
+    """The random seed. A sample's randomness depends only on this and the sample's index."""
     samples: tuple[int, ...] | None = None
-    """The numbers of the samples to draw, if not all of `Sampling.samples`."""
+    """The indices of the samples to generate. None means all of `Sampling.samples`."""
     limit: int | None = None
-    """The longest response, if that is under `Sampling.max_new_tokens`."""
+    """The maximum response length in tokens, if lower than `Sampling.max_new_tokens`."""
     continues: int = 0
-    """How much of the prompt is a prompt and response of the session's last round."""
+    """How many leading tokens are a prompt and response from the session's previous round."""
 
     def numbers(self, sampling: Sampling) -> Sequence[int]:
+        """Return the indices of the samples to generate."""
         return range(sampling.samples) if self.samples is None else self.samples
 
     def longest(self, sampling: Sampling) -> int:
+        """Return the maximum number of tokens to generate for each sample."""
         return min(self.limit or sampling.max_new_tokens, sampling.max_new_tokens)
 
 
 class CodecStamp(NamedTuple):
-    """What keys a codec's random numbers for a trajectory, however it is packed."""
+    """Seeds a codec's randomness for one trajectory, so that packing does not affect it.
+
+    `prompt` is the sample id used for the prompt's tokens, and `response` the id for the rest.
+    """
 
     step: int
     prompt: int
     response: int
-    """The sample ids of its prompt's tokens, and of the rest."""
 
 
 @dataclass(frozen=True)
 class Trajectory:
-    """A prompt, and what followed it: one reply, or several with observations between them.
+    """A prompt and the tokens after it: one reply, or several with observations between them.
 
     A reply includes the end token that stopped it.
     """
@@ -112,29 +129,30 @@ class Trajectory:
     text: str
     finish: Finish
     version: int
-    """How many steps had trained the weights that sampled its first token."""
+    """The number of training steps behind the weights that sampled the first token."""
     observed: frozenset[int] = frozenset()
-    """The places in `response_ids` of the tokens that the model did not sample."""
+    """The positions in `response_ids` of observation tokens, which the model did not sample."""
     later_versions: tuple[int, ...] = ()
-    """The version for each sampled token, if they are not all `version`."""
+    """The weight version of each sampled token. Empty if they all equal `version`."""
     routes: Routes = ()
-    """Of the prompt, and of all the response but its last token. Only under `moe.replay`."""
+    """Expert routes for every token but the response's last. Set only with `moe.replay`."""
     stamp: CodecStamp | None = None
-    """If passes over it are coded."""
+    """Set if the learner's passes over this trajectory go through a codec."""
 
     @property
     def versions(self) -> tuple[int, ...]:
+        """The weight version that sampled each token."""
         return self.later_versions or (self.version,) * len(self.logprobs)
 
     @property
     def sampled(self) -> list[int]:
-        """The places that are not `observed`. Only these are scored and trained."""
+        """The positions of sampled tokens in `response_ids`. Only these are scored and trained."""
         return [place for place in range(len(self.response_ids)) if place not in self.observed]
 
 
 @dataclass(frozen=True)
 class RewardInput:
-    """What a reward is shown of an episode."""
+    """The view of an episode that reward functions receive."""
 
     task: Task
     response: str
@@ -147,11 +165,11 @@ class RewardInput:
     history: Sequence[Message] = ()
     """The replies and observations that came between the prompt and the last reply."""
     step: int = 0
-    """How many steps had trained the model."""
+    """The number of training steps that the model had taken."""
 
 
 class Fault(NamedTuple):
-    """How a reward or an environment broke."""
+    """A description of an error in a reward function or an environment."""
 
     message: str
     traceback: str = ""
@@ -159,42 +177,47 @@ class Fault(NamedTuple):
 
 @dataclass(frozen=True)
 class Grade:
+    """The result of grading one episode: its reward, metrics and any failure."""
+
     reward: float | None
-    """None when the response could not be judged, which is not the same as 0."""
+    """None if the response could not be graded, which differs from a reward of 0."""
     metrics: Mapping[str, float] = field(default_factory=dict)
     fault: Fault | None = None
-    """Set when there is no reward because something broke."""
+    """Set if there is no reward because of an error."""
     timed_out: bool = False
     extracted: str | None = None
-    """The answer that the reward read in the response: empty if it found none, and None if it
-    does not say. Responses with the same one vote together in majority@k."""
+    """The answer that the reward function extracted from the response.
+
+    It is empty if there was none, and None if the function does not report one. Responses with the
+    same answer vote together in majority@k.
+    """
 
 
 @dataclass(frozen=True)
 class Episode:
-    """One graded try at a task."""
+    """One graded attempt at a task."""
 
     trajectories: Sequence[Trajectory]
-    """More than one if the chat template rewrote history, and none if it crashed at once."""
+    """Usually one. Several if the chat template rewrote history; none after a crash at start."""
     grade: Grade
     finish: Finish
     counts: Mapping[str, float] = field(default_factory=dict)
-    """Of its turns and tool calls, if it could have several."""
+    """Counts of turns and tool calls. Empty in a run with no environment or tools."""
 
     @property
     def tokens(self) -> int:
-        """How many the model sampled."""
+        """The number of tokens that the model sampled."""
         return sum(len(trajectory.logprobs) for trajectory in self.trajectories)
 
 
 @dataclass(frozen=True)
 class Group:
-    """The episodes of one task."""
+    """All the episodes sampled for one task in one step: a GRPO group."""
 
     task: Task
     episodes: Sequence[Episode]
     greedy_reward: float | None = None
-    """Of one more episode, played greedily, if the algorithm asks for it."""
+    """The reward of an extra, greedily decoded episode, if the algorithm needs one (ReMax)."""
 
     @property
     def rewards(self) -> list[float | None]:
@@ -202,57 +225,58 @@ class Group:
 
     @property
     def judged(self) -> list[float]:
+        """The rewards of the episodes that could be graded."""
         return [reward for reward in self.rewards if reward is not None]
 
     @property
     def flat(self) -> bool:
-        """Whether no episode did better than another."""
+        """Whether all graded episodes have the same reward."""
         return len(set(self.judged)) < 2
 
 
 class LossInputs(NamedTuple):
-    """What the policy's loss knows of each token besides the model's output. All [tokens]."""
+    """The per-token inputs of the policy loss, other than the model's output. All [tokens]."""
 
     weight: Tensor
-    """The token's share of the update's loss. Fixed before any split, so no split changes it."""
+    """The token's weight in the loss. It is fixed before the batch is split in any way."""
     advantage: Tensor
     sampler_logprob: Tensor
     old_logprob: Tensor
-    """The learner's, before the step's first update. The sampler's if that pass is not run."""
+    """The learner's log-prob before the step's first update, or else the sampler's."""
     reference_logprob: Tensor
 
 
 @dataclass(frozen=True)
 class Example:
-    """What stays together in one micro-batch: an episode, or a pair of responses."""
+    """A training example, never split across micro-batches: an episode or a preference pair."""
 
     trajectories: Sequence[Trajectory]
     signals: Any
-    """A named tuple of tensors, such as `LossInputs`, over the sampled tokens of them all."""
+    """The loss's inputs: a named tuple, such as `LossInputs`, of [sampled tokens] tensors."""
 
 
 class ExampleSegments(NamedTuple):
-    """How the tokens of a micro-batch divide into its examples."""
+    """The token count of each example in a micro-batch, with per-example reductions."""
 
     lengths: list[int]
 
     def sums(self, tokens: Tensor) -> Tensor:
-        """From [tokens] to [examples], in a fixed order on any device."""
+        """Sum within each example, deterministically on any device: [tokens] to [examples]."""
         import torch
 
-        return torch.stack([run.sum() for run in tokens.split(self.lengths)])
+        return torch.stack([part.sum() for part in tokens.split(self.lengths)])
 
     def spread(self, examples: Tensor) -> Tensor:
-        """From [examples] to [tokens]."""
+        """Repeat each example's value for all its tokens: [examples] to [tokens]."""
         import torch
 
         return torch.cat([x.expand(n) for x, n in zip(examples, self.lengths, strict=True)])
 
     def means(self, tokens: Tensor) -> Tensor:
-        """For each token, the mean of its example's."""
+        """Replace each token's value with the mean over its example: [tokens] to [tokens]."""
         import torch
 
-        return torch.cat([run.mean().expand(len(run)) for run in tokens.split(self.lengths)])
+        return torch.cat([x.mean().expand(len(x)) for x in tokens.split(self.lengths)])
 
 
 class Scores(NamedTuple):
@@ -263,69 +287,79 @@ class Scores(NamedTuple):
 
     @property
     def value(self) -> Tensor:
-        """A model with a value head gives that in the first place."""
+        """The output of a model with a value head, which is stored in the `logprob` field."""
         return self.logprob
 
 
 class LossTerms(NamedTuple):
-    """Weighted sums over one micro-batch. The learner adds them up and divides by nothing."""
+    """A micro-batch's loss and metrics, already weighted, so the learner only adds them up."""
 
     loss: Tensor
     metrics: Mapping[str, Tensor]
 
 
 Loss = Callable[[Scores, Any, ExampleSegments], LossTerms]
-"""Its second argument is the examples' signals, joined."""
+"""A loss function. Its second argument is the concatenated `signals` of the examples."""
 
 
 @dataclass(frozen=True)
 class Update:
-    """What one optimizer update did."""
+    """The result of one optimizer update."""
 
     metrics: Metrics
-    """The sums of the loss's terms, and `grad_norm`."""
+    """The loss and its metrics, summed over micro-batches, and `grad_norm`."""
     scores: Sequence[Scores]
-    """For each trajectory of each example, from the weights before the update."""
+    """The scores of each trajectory of each example, under the weights before the update."""
     applied: bool
-    """False when the gradient was not finite, and the weights were left alone."""
+    """False if the update was skipped because the gradient was not finite."""
 
 
 Deliver = Callable[[int, int, Trajectory], None]
-"""Takes the place of a request, the number of a sample, and its response."""
+"""A callback for a finished response. Takes the request's index, the sample's, and the response."""
 Round = Callable[[Sequence[Request], Deliver], None]
-"""Samples the responses to some requests, and delivers each as soon as it ends."""
+"""A function that generates responses to requests, and delivers each one as soon as it ends."""
 
 
 class Sampler(Protocol):
+    """An inference engine that generates rollouts, in this process or elsewhere."""
+
     def session(self, sampling: Sampling, turns: bool = False) -> AbstractContextManager[Round]:
-        """With `turns`, rounds continue each other."""
+        """Open a sampling session, which yields the function that samples one round of requests.
+
+        With `turns`, later rounds continue the sequences of earlier ones.
+        """
 
     def load(self, weights: Weights, version: int) -> None:
-        """Sample from these weights from now on. Only a `Fleet` allows this within a session."""
+        """Switch to these weights. Only a `SamplerPool` allows this during a session."""
 
 
 class StepMetrics(Protocol):
-    """What measures a step's work, wherever that is done."""
+    """Collects the learner's and the sampler's own metrics for a step, wherever they run."""
 
     def begin(self, step: int) -> None:
-        """Before the learner's first pass. This is also when a codec's Q may change."""
+        """Start a step, before the learner's first pass. A codec may change its basis Q here."""
 
-    def report(self) -> Metrics: ...
+    def report(self) -> Metrics:
+        """Return the metrics of the step that has just ended."""
 
 
 class Scorer(Protocol):
-    """A model that is only read, such as the reference."""
+    """A model that is used for forward passes only, such as the reference model."""
 
     def score(self, trajectories: Sequence[Trajectory]) -> list[Scores]:
-        """The scores of each trajectory's sampled tokens, with no gradient."""
+        """Return the scores of each trajectory's sampled tokens, with no gradient."""
 
 
 class Restorable(Protocol):
+    """State that can be loaded from a checkpoint."""
+
     def restore(self, folder: Path) -> None:
         """Return to the state that `save` wrote, bit for bit."""
 
 
 class Checkpointable(Restorable, Protocol):
+    """State that can be saved to a checkpoint, restored, and exported as a model."""
+
     def save(self, folder: Path) -> PendingSave | None:
         """Write all that training changes, the optimizer's state included.
 
@@ -337,11 +371,13 @@ class Checkpointable(Restorable, Protocol):
 
 
 class Learner(Scorer, Checkpointable, Protocol):
+    """A trainable model with its optimizer, in this process or sharded across workers."""
+
     def update(self, examples: Sequence[Example], loss: Loss, lr: float) -> Update:
-        """One optimizer update on the sum of `loss` over `examples`."""
+        """Run one optimizer update on the sum of `loss` over `examples`."""
 
     def weights(self) -> Weights:
-        """The current parameters, for `Sampler.load`."""
+        """Return the current parameters, for `Sampler.load`."""
 
     def largest_weight(self) -> float:
-        """The largest magnitude among the trained weights. Infinity if one is not finite."""
+        """Return the largest magnitude of a trained weight, or infinity if one is not finite."""
