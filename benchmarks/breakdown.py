@@ -19,7 +19,7 @@ from benchmarks import run_burnish
 from benchmarks.workloads import WORKLOADS, gsm8k_job, parse_options
 from burnish.kernels.cpu.library import library
 from burnish.learner.torch_learner import TorchLearner
-from burnish.rollout.collector import RolloutCollector
+from burnish.training.rl import RLTrainer
 
 _KERNELS = {
     "layer": "decoder layers, in C",
@@ -46,9 +46,7 @@ def main() -> None:
     phases: dict[str, Counter[str]] = {"Rollout": Counter(), "Update": Counter()}
     job = gsm8k_job(WORKLOADS[options.workload], options.gsm8k, 1 + options.steps)
     with (
-        mock.patch.object(
-            RolloutCollector, "collect", _profiled(RolloutCollector.collect, phases["Rollout"])
-        ),
+        mock.patch.object(RLTrainer, "_gather", _profiled(RLTrainer._gather, phases["Rollout"])),
         mock.patch.object(TorchLearner, "update", _profiled(TorchLearner.update, phases["Update"])),
         tempfile.TemporaryDirectory() as folder,
     ):
