@@ -1,4 +1,4 @@
-"""Each codec on its own, with an object at either end, against its formula."""
+"""Each codec, with separate sender and receiver objects, compared with its formula."""
 
 import pytest
 import torch
@@ -30,35 +30,35 @@ def q_of(width, rank):
     return Basis(0, 3, width, rank, CPU).q
 
 
-def cross(h, key=None, gradient=None, q=None, **settings):
-    """What arrives downstream, what arrives back, and the bytes of each."""
+def round_trip(h, key=None, gradient=None, q=None, **settings):
+    """Send `h` forward and a gradient back. Returns both as decoded, and their payload sizes."""
     config, key = CodecConfig(**settings), key or key_of(len(h))
     q = q_of(h.shape[1], config.rank) if q is None and config.low_rank else q
     ends, found, sizes = [make_boundary_codec(config, key, h.shape[1], q) for _ in range(2)], [], []
-    for way, values in (("forward", h), ("backward", h if gradient is None else gradient)):
-        payload = ends[0].encode(values, way)
-        assert (payload.dtype, payload.shape) == (torch.uint8, (ends[1].size(way),))
-        found.append(ends[1].decode(payload.clone(), way))
+    for direction, values in (("forward", h), ("backward", h if gradient is None else gradient)):
+        payload = ends[0].encode(values, direction)
+        assert (payload.dtype, payload.shape) == (torch.uint8, (ends[1].size(direction),))
+        found.append(ends[1].decode(payload.clone(), direction))
         sizes.append(len(payload))
         ends.reverse()
     return *found, sizes
 
 
 def kept(step, rows=200, width=64, **settings):
-    return cross(torch.ones(rows, width), key_of(rows, step), name="mask", **settings)[0] != 0
+    return round_trip(torch.ones(rows, width), key_of(rows, step), name="mask", **settings)[0] != 0
 
 
-def test_the_check_vector():
+def test_random_numbers_match_a_known_vector():
     key = RandomStreamKey(0, 3, 1, torch.tensor([7]), torch.tensor([5]))
-    assert key.draws(range(1)).item() == 6971948120298700
-    arrived = cross(torch.ones(1, 16), key, name="mask", p=0.75)[0]
+    assert key.random_ints(range(1)).item() == 6971948120298700
+    arrived = round_trip(torch.ones(1, 16), key, name="mask", p=0.75)[0]
     assert arrived[0].nonzero().flatten().tolist() == [0, 6, 12, 15]
 
 
 @given(st.integers(0, 2**64 - 1), st.tuples(*[st.integers(0, 2**40)] * 4))
 def test_the_stream_is_splitmix64(seed, rest):
     key = RandomStreamKey(seed, *rest[:2], *(torch.tensor([x]) for x in rest[2:]))
-    assert key.draws(range(5, 9)).tolist() == [formulas.draws((seed, *rest), range(5, 9))]
+    assert key.random_ints(range(5, 9)).tolist() == [formulas.draws((seed, *rest), range(5, 9))]
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ def test_the_stream_is_splitmix64(seed, rest):
 def test_forward_is_the_formula_and_backward_is_its_autograd(settings, step):
     h, gradient, key = noise(12, 23).requires_grad_(), noise(12, 23, seed=1), key_of(12, step)
     expected = formulas.apply(h, listed(key), q_of(23, 5), **settings)
-    forward, backward, _ = cross(h.detach(), key, gradient, **settings)
+    forward, backward, _ = round_trip(h.detach(), key, gradient, **settings)
     torch.testing.assert_close(forward, expected)
     torch.testing.assert_close(backward, torch.autograd.grad(expected, h, gradient)[0])
 
@@ -99,22 +99,22 @@ def test_forward_is_the_formula_and_backward_is_its_autograd(settings, step):
     ],
     ids=str,
 )
-def test_the_bytes_of_a_token_of_1536(settings, forward, backward):
-    assert cross(noise(3, 1536), **settings)[2] == [3 * forward, 3 * backward]
+def test_bytes_per_token_at_hidden_size_1536(settings, forward, backward):
+    assert round_trip(noise(3, 1536), **settings)[2] == [3 * forward, 3 * backward]
 
 
 def test_exactly_k_are_kept_whatever_the_values():
     places = kept(1, p=0.9)
     assert places.sum(1).tolist() == [6] * 200
     for h in (torch.zeros(200, 64), noise(200, 64).exp() ** 9, torch.arange(64.0).repeat(200, 1)):
-        forward, backward, sizes = cross(h, gradient=torch.ones_like(h), name="mask", p=0.9)
+        forward, backward, sizes = round_trip(h, gradient=torch.ones_like(h), name="mask", p=0.9)
         assert torch.equal(backward != 0, places)
         assert not forward[~places].any()
         assert sizes == [4 * 6 * 200] * 2
 
 
 def test_a_bernoulli_mask_may_keep_nothing():
-    forward, backward, sizes = cross(torch.ones(1, 4), name="mask", p=0.999, exact_k=False)
+    forward, backward, sizes = round_trip(torch.ones(1, 4), name="mask", p=0.999, exact_k=False)
     assert (forward.any(), backward.any(), sizes) == (False, False, [0, 0])
 
 
@@ -122,7 +122,7 @@ def test_a_bernoulli_mask_may_keep_nothing():
 def test_each_part_of_the_key_gives_a_fresh_mask(part):
     key = key_of(400)
     keys = key, key._replace(**{part: getattr(key, part) + 1000})
-    first, second = (cross(torch.ones(400, 64), x, name="mask", p=0.75)[0] != 0 for x in keys)
+    first, second = (round_trip(torch.ones(400, 64), x, name="mask", p=0.75)[0] != 0 for x in keys)
     assert (first & second).float().mean() == pytest.approx(0.25**2, abs=0.005)
 
 
@@ -138,18 +138,17 @@ def test_an_antithetic_pair_is_disjoint_at_the_same_rate(exact_k, p):
 def test_each_boundary_has_its_own_p_and_gain():
     settings = {"name": "mask", "layers": [2, 3], "p_by_boundary": [0.5, 0.875]}
     for layer, k in ((2, 8), (3, 2)):
-        arrived = cross(torch.ones(1, 16), key_of(1, layer=layer), **settings)[0]
+        arrived = round_trip(torch.ones(1, 16), key_of(1, layer=layer), **settings)[0]
         assert arrived[arrived != 0].tolist() == [16 / k] * k
 
 
 def test_gamma_is_capped_and_otherwise_restores_the_length():
     q, settings = torch.eye(16)[:, :1], {"name": "frlr", "rank": 1, "k": 4}
-    key = RandomStreamKey(
-        0, 3, 1, torch.tensor([7, 7]), torch.tensor([5, 5])
-    )  # keeps 0, 6, 12 and 15
+    # This key keeps channels 0, 6, 12 and 15.
+    key = RandomStreamKey(0, 3, 1, torch.tensor([7, 7]), torch.tensor([5, 5]))
     h = torch.zeros(2, 16)
     h[:, 6], h[:, 7] = torch.tensor([3.0, 0.01]), 4
-    forward, backward, _ = cross(h, key, torch.ones(2, 16), q, **settings)
+    forward, backward, _ = round_trip(h, key, torch.ones(2, 16), q, **settings)
     assert forward[:, 6].tolist() == pytest.approx([5, 0.04])
     assert backward[:, 6].tolist() == pytest.approx([5 / 3, 4])
     assert not backward[:, 7].any()  # which gamma depends on
@@ -168,10 +167,10 @@ def test_gamma_is_capped_and_otherwise_restores_the_length():
     ],
     ids=str,
 )
-def test_means(settings, unbiased):
-    """Within five standard errors, in every channel and both ways."""
+def test_which_codecs_are_unbiased(settings, unbiased):
+    """Unbiased means within five standard errors, in every channel and in both directions."""
     h, count = noise(1, 11), 40_000
-    for arrived in cross(h.repeat(count, 1), **settings)[:2]:
+    for arrived in round_trip(h.repeat(count, 1), **settings)[:2]:
         gaps = (arrived.double().mean(0) - h[0]).abs()
         assert (gaps < 5 * arrived.std(0) / count**0.5 + 1e-6).all() == unbiased
 
@@ -186,7 +185,7 @@ def test_means(settings, unbiased):
     ids=str,
 )
 def test_full_rank_recovers_h(settings):
-    for arrived in cross(noise(9, 16), **settings)[:2]:
+    for arrived in round_trip(noise(9, 16), **settings)[:2]:
         torch.testing.assert_close(arrived, noise(9, 16))
 
 
@@ -195,7 +194,7 @@ def test_rounding_is_keyed_and_by_block(bits):
     h = noise(6, 11) * torch.tensor([1.0] * 4 + [1000.0] * 4 + [0.0] * 3)
     scales = torch.cat([x.abs().amax(1, True).expand_as(x) for x in h.split(4, 1)], 1)
     scales /= 2 ** (bits - 1) - 1
-    found = cross(h, name="quant", bits=bits, block=4)[:2]
+    found = round_trip(h, name="quant", bits=bits, block=4)[:2]
     for arrived, channels in zip(found, (range(11), range(11, 22)), strict=True):
         u = torch.tensor([formulas.draws(key, channels) for key in listed(key_of(6))]) / 2**53
         torch.testing.assert_close(arrived, ((h / scales + u).floor() * scales).nan_to_num())
@@ -203,7 +202,7 @@ def test_rounding_is_keyed_and_by_block(bits):
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 def test_rounding_does_not_hide_an_overflow(value):
-    assert not cross(torch.tensor([[1, value]]), name="quant")[1].isfinite().all()
+    assert not round_trip(torch.tensor([[1, value]]), name="quant")[1].isfinite().all()
 
 
 def test_the_first_basis_is_orthonormal_and_seeded():
@@ -216,7 +215,7 @@ def refreshed(*updates):
     basis = Basis(0, 3, 24, 6, CPU)
     for rows in updates:
         basis.observe(rows, torch.ones(len(rows)))
-        basis.collect(lambda own: own)
+        basis.reduce_sketch(lambda own: own)
     basis.refresh()
     assert not basis.sketch.any()
     return basis.q
@@ -228,7 +227,7 @@ def test_a_refresh_is_a_power_iteration_over_all_updates():
     torch.testing.assert_close(refreshed(rows[:20], rows[20:]), expected)
 
 
-def test_missing_directions_are_repaired():
+def test_a_rank_deficient_sketch_still_gives_an_orthonormal_basis():
     rows = noise(2, 24)
     q = refreshed(rows)
     torch.testing.assert_close(q.T @ q, torch.eye(6))

@@ -1,4 +1,4 @@
-"""Runs with a codec: in one process against stock models, and between stages against that."""
+"""Training with a codec: one process is compared with stock models, and pipelines with that."""
 
 import shutil
 import statistics
@@ -24,7 +24,7 @@ def at(codec, *layers):
 
 
 def coded_logprobs(model, row, step, q, codec, seen=None):
-    """A stock model on one sequence, with the formula before its second layer."""
+    """Score one sequence with a stock model, applying the codec's formula before layer 1."""
     prompt, first = len(row["prompt_ids"]), 4 * row["group"]
     samples = [first] * prompt + [first + row["sample"]] * len(row["response_ids"])
     keys = [(0, 1, step, sample, position) for position, sample in enumerate(samples)]
@@ -56,7 +56,7 @@ def saved(run, step, name):
 @pytest.mark.parametrize(
     "packing", [{}, {"micro_batch_tokens": 1, "activation_checkpointing": True}], ids=str
 )
-def test_a_step_is_the_formula_on_a_stock_model(train, tiny_model, codec, packing):
+def test_a_step_matches_the_formula_on_a_stock_model(train, tiny_model, codec, packing):
     run, model = train(codec=at(codec), train=ONE_SGD_STEP | packing), stock.load(tiny_model())
     rows, loss, seen = stock.rollouts(run.dir, 1), 0, []
     for row in rows:
@@ -79,7 +79,7 @@ def test_a_step_is_the_formula_on_a_stock_model(train, tiny_model, codec, packin
     "more", [{}, {"algorithm.kl_in": "reward"}, {"model.lora.rank": 2}], ids=str
 )
 def test_all_passes_of_a_step_are_coded_alike(train, codec, more):
-    """With weights that stand still, the old, reference and training log-probs are the same."""
+    """With weights that do not change, the old, reference and training log-probs are the same."""
     settings = {"algorithm.kl_coef": 0.1, "train.lr": 1e-12, "train.epochs": 2}
     for step in train(settings | more, codec=at(codec)).metrics[1:]:
         assert step["codec/sampler_kl"] > 1e-3
@@ -163,14 +163,14 @@ def test_a_window_of_dense_steps_refreshes_nothing(train):
     assert [step["codec/q_refreshes"] for step in run.metrics[1:]] == [0, 1, 0, 1]
 
 
-def test_a_codec_that_saves_little_says_so(train, capfd):
+def test_a_codec_that_saves_little_warns(train, capfd):
     train({"data.system_prompt": "be brief " * 20}, codec=at(FRLR) | {"rank": 30})
     warnings = capfd.readouterr().err
     assert "sends more than a dense boundary" in warnings
     assert warnings.count("The prompts start with the same 192 tokens") == 1
 
 
-def test_off_leaves_no_trace(train, tmp_path):
+def test_codec_none_is_the_same_as_no_codec(train, tmp_path):
     runs = train(codec="none"), train({"run.dir": tmp_path / "other"})
     assert outcome.everything(runs[0].dir) == outcome.everything(runs[1].dir)
     assert not [name for step in runs[0].metrics for name in step if "codec" in name]
@@ -178,7 +178,7 @@ def test_off_leaves_no_trace(train, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["sft", "dpo"])
-def test_given_responses_are_coded_and_their_evaluation_is_not(tiny_model, tmp_path, name):
+def test_offline_training_is_coded_and_its_evaluation_is_not(tiny_model, tmp_path, name):
     more = {"response": "yes"} if name == "sft" else {"chosen": "yes", "rejected": "no"}
     file = parts.write_jsonl(
         tmp_path / "rows.jsonl", [{"prompt": f"say {n}", **more} for n in "abc"]
@@ -230,11 +230,11 @@ def test_the_codec_is_printed_before_any_work(train, tiny_model, capfd):
         ({"codec": at(MASK), "rollout.reuse_tokens": 9}, "no rollout is coded"),
         ({"codec": at(MASK), "moe.replay": True}, "routed by uncoded"),
         ({"codec": at(MASK), "rollout.top_k": 3}, "would keep other tokens"),
-        ({"codec": at(MASK), "model.tier": "plain"}, "needs the shared one"),
+        ({"codec": at(MASK), "model.tier": "plain"}, "needs the shared tier"),
     ],
     ids=str,
 )
-def test_what_is_refused(train, tmp_path, settings, message):
+def test_invalid_codec_settings_are_rejected(train, tmp_path, settings, message):
     with pytest.raises(UserError, match=message):
         train(settings)
     assert not (tmp_path / "run/metrics.jsonl").exists()
@@ -262,13 +262,15 @@ class TestBetweenStages:
     @pytest.mark.representatives(
         "*'powersgd'*", "*'quant'*", "*'mask'*'context'*", "*'frlr'*'virtual_stages'*"
     )
-    def test_it_is_what_one_process_simulates(self, both, tiny_model, codec, parallel):
+    def test_a_pipeline_matches_the_simulation_in_one_process(
+        self, both, tiny_model, codec, parallel
+    ):
         model, algorithm = tiny_model(num_hidden_layers=4), {"kl_coef": 0.1}
         runs = both(parallel, model=model, codec=codec, algorithm=algorithm, train=STEPS)
         by_chance = [] if codec.get("exact_k", True) else ["codec/kept/2"]  # padding is sent too
         assert_same_steps(model, *runs, but=by_chance)
 
-    def test_real_bytes(self, train, tiny_model):
+    def test_traffic_metrics_count_the_payload_bytes(self, train, tiny_model):
         model = tiny_model(tie_word_embeddings=True)
         given = {"codec": FRLR | {"probe": 0}, "parallel": {"pipeline": 2}, "model": model}
         run, weights = train({"train.micro_batch_tokens": 1}, **given), len(stock.weights(model))

@@ -1,3 +1,5 @@
+"""`TorchLearner.update`: gradient accumulation, the optimizer step and micro-batch packing."""
+
 from functools import partial
 
 import pytest
@@ -7,7 +9,8 @@ from safetensors.torch import load_file
 from burnish.algorithms.objective import policy_loss
 from burnish.checks.parity import choose_tier
 from burnish.config.schema import ModelConfig
-from burnish.learner.batching import MicroBatchBudget, pack, split
+from burnish.learner.batching import pack, split
+from burnish.memory.micro_batch_budget import MicroBatchBudget
 from burnish.memory.token_budget import TokenBudget
 from burnish.model.loading import load_module
 from burnish.types import Example, LossInputs
@@ -60,7 +63,7 @@ def test_nothing_to_train_on_gives_no_loss_and_no_gradient():
     assert not moved.any()
 
 
-def test_leaving_out_a_flat_group_is_the_same_as_training_it():
+def test_dropping_a_zero_advantage_group_does_not_change_the_step():
     results = []
     for flat in ([], make_examples([[10], [11]], [0, 0])):
         network = parts.make_network()
@@ -116,7 +119,7 @@ def test_small_updates_to_a_bfloat16_checkpoint_add_up_across_a_restore(tmp_path
     assert weight.tolist() == pytest.approx([0.9999] * 32, abs=5e-6)
 
 
-def test_adamw_is_torchs_own_though_its_state_is_made_early():
+def test_adamw_with_preallocated_state_matches_pytorch():
     examples, network, model = (
         make_examples([[10, 11]], [1]),
         parts.make_network(),
@@ -134,7 +137,7 @@ def test_adamw_is_torchs_own_though_its_state_is_made_early():
     assert stock.distance(ours, theirs) < 1e-4
 
 
-def test_weight_decay_spares_norms():
+def test_weight_decay_skips_norm_weights():
     network = parts.make_network()
     matrix = network.module.lm_head.weight.detach().clone()
     parts.make_learner(network, optimizer="adamw", weight_decay=0.5).update([], GRPO, 0.1)
@@ -143,7 +146,7 @@ def test_weight_decay_spares_norms():
 
 
 @pytest.mark.parametrize(("checkpointing", "runs"), [(False, 1), (True, 2)])
-def test_checkpointing_runs_a_layer_again(checkpointing, runs):
+def test_activation_checkpointing_recomputes_each_layer(checkpointing, runs):
     network, calls = parts.make_network(), []
     network.module.model.layers[0].mlp.register_forward_pre_hook(lambda *_: calls.append(1))
     parts.make_learner(network, checkpointing=checkpointing).update(
@@ -156,8 +159,8 @@ def test_auto_recomputes_only_what_does_not_fit():
     budget = MicroBatchBudget(
         "auto", "auto", TokenBudget(0, activations=1000, recomputed_activations=6000), "cpu"
     )
-    assert [budget.tokens(prompt) for prompt in (50, 500, 5000)] == [1000, 2000, 6000]
-    assert [budget.recomputes(tokens) for tokens in (1000, 1001)] == [False, True]
+    assert [budget.max_tokens(prompt) for prompt in (50, 500, 5000)] == [1000, 2000, 6000]
+    assert [budget.should_recompute(tokens) for tokens in (1000, 1001)] == [False, True]
 
 
 def test_a_prompts_last_token_predicts_each_first_token():

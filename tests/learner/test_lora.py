@@ -1,4 +1,4 @@
-"""Against PEFT on stock `transformers`."""
+"""LoRA training and export, compared with PEFT on stock `transformers`."""
 
 import copy
 import json
@@ -60,7 +60,7 @@ def test_the_second_step_is_pefts_gradient_with_the_base_as_reference(
     assert run.metrics[2]["mismatch/prob_error"] < 1.0001
 
 
-def test_the_reference_is_no_second_copy(train, monkeypatch):
+def test_the_reference_shares_the_policys_weights(train, monkeypatch):
     deepcopy = copy.deepcopy
 
     def watched(value, *memo):
@@ -129,9 +129,7 @@ def test_export_of_whole_weights_and_of_a_reward_model(train, command, tiny_mode
     assert torch.equal(*(stock.flat(model.parameters()) for model in models))
 
 
-def test_export_needs_the_very_model_that_the_adapter_was_trained_on(
-    train, command, tiny_model, tmp_path
-):
+def test_export_requires_the_adapters_original_base_model(train, command, tiny_model, tmp_path):
     base = shutil.copytree(tiny_model(), tmp_path / "base")
     run = train(LORA, model=base)
     base.rename(tmp_path / "moved")
@@ -144,6 +142,6 @@ def test_export_needs_the_very_model_that_the_adapter_was_trained_on(
     ("targets", "message"),
     [(["q_proj", "k_prj"], "no layer called `k_prj`"), ("lm_head", "cannot hold the embedding")],
 )
-def test_a_bad_target(train, targets, message):
+def test_invalid_lora_targets_are_rejected(train, targets, message):
     with pytest.raises(UserError, match=message):
         train(LORA | {"model.lora.targets": targets})

@@ -25,7 +25,7 @@ def checkpoint(tmp_path_factory):
     return cache(lambda family: multimodal.save_model(tmp_path_factory.mktemp(family), family))
 
 
-def make_store(folder, rank=None, targets=()):
+def make_checkpointer(folder, rank=None, targets=()):
     module = loading.load_module(ModelConfig(name=str(folder)), torch.device("cpu"))
     wrapper = rank and lora.add_adapter(module, LoraSettings(rank=rank, targets=targets), seed=0)
     return ModelCheckpointer(ModelWeights(module), parts.make_chat(), wrapper)
@@ -39,7 +39,7 @@ def assert_has_processor_files(folder):
 @pytest.mark.parametrize("family", ["qwen3_5", "llama4", "gemma3"])
 def test_an_engine_gets_full_weights_under_the_checkpoints_names(checkpoint, tmp_path, family):
     source = checkpoint(family)
-    write_published(make_store(source), EngineWeightFormat(torch.float32, 1, None), tmp_path)
+    write_published(make_checkpointer(source), EngineWeightFormat(torch.float32, 1, None), tmp_path)
     sent = {n: x for file in tmp_path.glob("*.safetensors") for n, x in load_file(file).items()}
     stored = load_file(source / "model.safetensors")
     assert {name for name in stored if "language_model" in name} <= sent.keys()
@@ -51,11 +51,11 @@ def test_an_engine_gets_full_weights_under_the_checkpoints_names(checkpoint, tmp
 @pytest.mark.parametrize("family", ["qwen3_5", "llama4", "gemma4"])
 def test_an_engines_adapter_names_layers_of_the_checkpoint(checkpoint, tmp_path, family):
     source = checkpoint(family)
-    store = make_store(source, rank=2)
-    write_published(store, EngineWeightFormat(torch.float32, 1, None), tmp_path)
+    checkpointer = make_checkpointer(source, rank=2)
+    write_published(checkpointer, EngineWeightFormat(torch.float32, 1, None), tmp_path)
     sent = load_file(tmp_path / "adapter_model.safetensors")
     layers = {name.removeprefix("base_model.model.").partition(".lora_")[0] for name in sent}
-    assert len(sent) == len(store.trained())
+    assert len(sent) == len(checkpointer.trainable_weights())
     assert {f"{layer}.weight" for layer in layers} <= load_file(source / "model.safetensors").keys()
 
 
@@ -68,13 +68,15 @@ def test_lora_adapts_exactly_the_layers_that_text_runs(checkpoint, tmp_path, fam
             layer.register_forward_hook(lambda *_, name=name: ran.add(name))
     model(TOKENS)
 
-    store = make_store(checkpoint(family), rank=2, targets=targets)
-    assert {name.partition(".lora_")[0] for name in store.trained()} == ran - {"lm_head"}
-    store.export_adapter(tmp_path)
+    checkpointer = make_checkpointer(checkpoint(family), rank=2, targets=targets)
+    assert {name.partition(".lora_")[0] for name in checkpointer.trainable_weights()} == ran - {
+        "lm_head"
+    }
+    checkpointer.export_adapter(tmp_path)
     saved_targets = json.loads((tmp_path / "adapter_config.json").read_text())["target_modules"]
     assert all(any(name.endswith(target) for name in ran) for target in saved_targets)
     loaded = PeftModel.from_pretrained(model, tmp_path, is_trainable=True)
-    ours = store.trained()
+    ours = checkpointer.trainable_weights()
     assert {n for n, p in loaded.base_model.model.named_parameters() if p.requires_grad} == {*ours}
 
 
@@ -97,9 +99,9 @@ def test_an_adapter_with_vision_tower_weights_is_restored(checkpoint, tmp_path):
     weights = load_file(saved / "adapter_model.safetensors")
     assert any("vision_tower" in name for name in weights)
 
-    store = make_store(source, rank=2)
-    store.restore(saved)
-    store.export(tmp_path / "merged")
+    checkpointer = make_checkpointer(source, rank=2)
+    checkpointer.restore(saved)
+    checkpointer.export(tmp_path / "merged")
     logits = stock.load(tmp_path / "merged")(TOKENS).logits
     torch.testing.assert_close(logits, old(TOKENS).logits, rtol=1e-4, atol=1e-4)
 
@@ -107,4 +109,4 @@ def test_an_adapter_with_vision_tower_weights_is_restored(checkpoint, tmp_path):
     del weights[min(name for name in weights if "language_model" in name)]
     save_file(weights, damaged / "adapter_model.safetensors")
     with pytest.raises(ValueError, match="its adapter differs in .*language_model"):
-        store.restore(damaged)
+        checkpointer.restore(damaged)

@@ -1,4 +1,4 @@
-"""What is written for an engine, against the model's own files."""
+"""The weights written for an inference engine, compared with the model's own files."""
 
 import torch
 from safetensors.torch import load_file
@@ -11,8 +11,8 @@ from tests.support import parts, stock
 
 def test_an_engine_gets_a_routers_bias_too(tiny_model, tmp_path):
     folder = tiny_model("deepseek_v3")
-    store = ModelCheckpointer(ModelWeights(stock.load(folder)), parts.make_chat())
-    write_published(store, EngineWeightFormat(torch.float32, 1, None), tmp_path)
+    checkpointer = ModelCheckpointer(ModelWeights(stock.load(folder)), parts.make_chat())
+    write_published(checkpointer, EngineWeightFormat(torch.float32, 1, None), tmp_path)
     found = {
         name: x for file in tmp_path.glob("*.safetensors") for name, x in load_file(file).items()
     }

@@ -10,11 +10,11 @@ from burnish.checks.parity import choose_tier
 from burnish.config.algorithm import AlgorithmConfig, CriticConfig
 from burnish.config.schema import TrainConfig
 from burnish.distributed.weights import ModelWeights
-from burnish.learner.batching import MicroBatchBudget
 from burnish.learner.checkpoint import ModelCheckpointer
 from burnish.learner.forward_backward import ForwardBackward
 from burnish.learner.optimizer import TorchOptimizer
 from burnish.learner.torch_learner import TorchLearner
+from burnish.memory.micro_batch_budget import MicroBatchBudget
 from burnish.memory.token_budget import TokenBudget
 from burnish.types import Distribution, Episode, Grade, Group, Task, Trajectory
 from tests.support import tiny
@@ -55,13 +55,13 @@ def make_learner(network, micro_batch_tokens=1000, checkpointing=False, tape=Non
         micro_batch_tokens, checkpointing, TokenBudget(1000, 1000, 1000), "cpu"
     )
     config = TrainConfig(**{"optimizer": "sgd", "max_grad_norm": None} | train)
-    passes = ForwardBackward(network)
+    forward_backward = ForwardBackward(network)
     return TorchLearner(
-        passes,
+        forward_backward,
         Distribution(),
         budget,
         ModelCheckpointer(ModelWeights(network.module), make_chat()),
-        TorchOptimizer(passes, config, offload=False),
+        TorchOptimizer(forward_backward, config, offload=False),
         tape,
     )
 

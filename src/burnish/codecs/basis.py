@@ -6,52 +6,55 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_NEGLIGIBLE = 1e-6
-"""A column with no more than this share of its length left is float32's rounding."""
+_DEPENDENCE_TOLERANCE = 1e-6
+"""A column is dependent if orthogonalizing leaves at most this fraction of its norm."""
 
 
 class Basis:
-    """Of one boundary. Q, V and `last` change in place, so a checkpoint can be read into them."""
+    """The orthonormal basis Q of one boundary, which tracks the hidden states by power iteration.
+
+    `q`, `sketch` and `last_refresh` change in place, so a checkpoint can be loaded into them.
+    """
 
     def __init__(self, seed: int, layer: int, width: int, rank: int, device: torch.device) -> None:
         gaussian = np.random.default_rng((seed, layer)).standard_normal((width, rank))
-        self._frame = _factors(torch.from_numpy(gaussian))[0]
-        self.q = self._frame.float().contiguous().to(device)
+        self._initial_q = _qr(torch.from_numpy(gaussian))[0]
+        self.q = self._initial_q.float().contiguous().to(device)
         self.sketch = torch.zeros_like(self.q)
-        """V, of all ranks' updates since `last`."""
-        self.last = torch.tensor([1])
-        """The step in which Q was first used."""
-        self._own = torch.zeros_like(self.q)
+        """V, summed over all ranks and all updates since the last refresh."""
+        self.last_refresh = torch.tensor([1])
+        """The step in which the current Q was first used."""
+        self._local_sketch = torch.zeros_like(self.q)
 
     def observe(self, rows: Tensor, counts: Tensor) -> None:
-        """V += M^T (M Q), where M has each of the `rows` so many times."""
-        self._own.addmm_(rows.T, counts[:, None] * (rows @ self.q))
+        """Add M^T (M Q) to this rank's sketch, where M repeats each of `rows` `counts` times."""
+        self._local_sketch.addmm_(rows.T, counts[:, None] * (rows @ self.q))
 
-    def forget(self) -> None:
-        """What this rank has observed in an update that starts again."""
-        self._own.zero_()
+    def discard_local(self) -> None:
+        """Discard what this rank has observed in the current update, as before a retry."""
+        self._local_sketch.zero_()
 
-    def collect(self, total: Callable[[Tensor], Tensor]) -> None:
-        """After an update. V is then the same on all ranks, as a checkpoint needs."""
-        if (found := total(self._own)).isfinite().all():
-            self.sketch += found
-        self.forget()
+    def reduce_sketch(self, all_reduce: Callable[[Tensor], Tensor]) -> None:
+        """Add every rank's sketch to V after an update. A checkpoint needs V equal on all ranks."""
+        if (total := all_reduce(self._local_sketch)).isfinite().all():
+            self.sketch += total
+        self.discard_local()
 
     def refresh(self) -> bool:
-        """Q = orth(V). Whether it changed: a window that saw no token leaves Q as it is."""
+        """Set Q = orth(V) and clear V. If no token was observed, keep Q and return False."""
         if seen := bool(self.sketch.any()):
-            self.q.copy_(orthonormal(self.sketch.cpu().double(), self._frame))
+            self.q.copy_(_orthonormalize(self.sketch.cpu().double(), self._initial_q))
         self.sketch.zero_()
         return seen
 
 
-def orthonormal(columns: Tensor, frame: Tensor) -> Tensor:
-    """The Q factor, after `frame`'s columns have replaced any that depend on earlier ones."""
-    lost = _factors(columns)[1] <= _NEGLIGIBLE * columns.norm(dim=0)
-    return _factors(torch.where(lost, frame, columns))[0]
+def _orthonormalize(columns: Tensor, fallback: Tensor) -> Tensor:
+    """Orthonormalize `columns`. One that depends on earlier ones is taken from `fallback`."""
+    dependent = _qr(columns)[1] <= _DEPENDENCE_TOLERANCE * columns.norm(dim=0)
+    return _qr(torch.where(dependent, fallback, columns))[0]
 
 
-def _factors(columns: Tensor) -> tuple[Tensor, Tensor]:
-    """Q, and the diagonal of R, which is made non-negative."""
+def _qr(columns: Tensor) -> tuple[Tensor, Tensor]:
+    """Return Q and the diagonal of R of a QR decomposition, with that diagonal non-negative."""
     q, r = torch.linalg.qr(columns)
     return torch.where(r.diagonal() < 0, -q, q), r.diagonal().abs()

@@ -1,4 +1,4 @@
-"""What a model's coded boundaries keep from one pass to the next, on one rank."""
+"""The codec state of one model on one rank: low-rank bases, and statistics for the metrics."""
 
 from collections import defaultdict
 
@@ -15,11 +15,15 @@ from burnish.distributed.pipeline_transfer import BoundaryCodec, as_bytes
 from burnish.types import Metrics
 
 CodecStats = dict[str, float]
-"""Sums over training passes, named `what/boundary`. Those of ranks add up."""
+"""Sums over training passes, keyed by `quantity/layer`. They can be added across ranks."""
 
 
 class CodecState:
-    """A boundary is named by the layer that it comes before. Its upstream end makes Q."""
+    """What one model's codecs keep between passes on one rank: bases and statistics.
+
+    A boundary is identified by the layer that follows it. For a low-rank codec, the rank before
+    the boundary computes the basis Q and sends it to the rank after.
+    """
 
     def __init__(
         self,
@@ -27,96 +31,100 @@ class CodecState:
         seed: int,
         shape: tuple[int, int],
         device: torch.device,
-        grid: ParallelDims | None = None,
+        dims: ParallelDims | None = None,
     ) -> None:
-        """`shape` is the model's depth and width."""
-        self.config, self.seed, self.device, self._grid = config, seed, device, grid
+        """`shape` is the model's number of layers and its hidden size."""
+        self.config, self.seed, self.device, self._dims = config, seed, device, dims
         depth, self._width = shape
-        stages = stage_of_layers(depth, grid.layout) if grid else [0] * depth
-        own = grid.stages.index if grid else 0
-        self._upstream = [n for n in config.layers if stages[n - 1] == own]
-        self._downstream = [n for n in config.layers if stages[n] == own]
+        stages = stage_of_layers(depth, dims.layout) if dims else [0] * depth
+        this_stage = dims.stages.index if dims else 0
+        self._upstream = [n for n in config.layers if stages[n - 1] == this_stage]
+        self._downstream = [n for n in config.layers if stages[n] == this_stage]
         held = sorted({*self._upstream, *self._downstream}) if config.low_rank else []
         self._bases = {n: Basis(seed, n, self._width, config.rank, device) for n in held}
-        self._making = {n: basis for n, basis in self._bases.items() if n in self._upstream}
-        self._seen: list[tuple[str, Tensor | float]] = []
-        self._tally: CodecStats = defaultdict(float)
+        self._owned_bases = {n: basis for n, basis in self._bases.items() if n in self._upstream}
+        self._pending_stats: list[tuple[str, Tensor | float]] = []
+        self._stats: CodecStats = defaultdict(float)
 
-    def crossing(self, key: RandomStreamKey) -> BoundaryCodec:
+    def make_codec(self, key: RandomStreamKey) -> BoundaryCodec:
+        """Create the codec for the tokens and the boundary that `key` names."""
         q = self._bases[key.layer].q if self._bases else None
         return make_boundary_codec(self.config, key, self._width, q)
 
-    def begin(self, step: int) -> None:
-        """Before a step's first pass, on all ranks. Q then stays as it is for the whole step."""
-        self._tally.clear()
+    def begin_step(self, step: int) -> None:
+        """Refresh the bases that are due, which then stay fixed for the step. All ranks call it."""
+        self._stats.clear()
         for layer, basis in self._bases.items():
-            if step - basis.last.item() >= self.config.q_cadence:
-                basis.last.fill_(step)
-                self._renew(layer, basis)
+            if step - basis.last_refresh.item() >= self.config.q_cadence:
+                basis.last_refresh.fill_(step)
+                self._refresh_basis(layer, basis)
 
     def observe(
-        self, layer: int, hidden: Tensor, rebuilt: Tensor, size: int, counts: Tensor
+        self, layer: int, hidden: Tensor, decoded: Tensor, size: int, counts: Tensor
     ) -> None:
-        """A training pass has sent `hidden` in `size` bytes. `counts` weigh its rows."""
-        if layer in self._making:
-            self._making[layer].observe(hidden, counts)
-        errors = (rebuilt - hidden).norm(dim=1) / hidden.norm(dim=1).clamp_min(1e-30)
-        found = {
+        """Record that a training pass sent `hidden` in `size` bytes. `counts` weight its rows."""
+        if layer in self._owned_bases:
+            self._owned_bases[layer].observe(hidden, counts)
+        errors = (decoded - hidden).norm(dim=1) / hidden.norm(dim=1).clamp_min(1e-30)
+        result = {
             "sent": size,
             "dense": hidden.nbytes,
             "error": errors @ counts,
             "rows": counts.sum(),
         }
-        self._seen += [(f"{name}/{layer}", value) for name, value in found.items()]
+        self._pending_stats += [(f"{name}/{layer}", value) for name, value in result.items()]
 
     def start_update(self) -> None:
-        self._seen.clear()
-        for basis in self._making.values():
-            basis.forget()
+        """Discard what an earlier update, or a failed attempt at this one, observed."""
+        self._pending_stats.clear()
+        for basis in self._owned_bases.values():
+            basis.discard_local()
 
     def finish_update(self) -> None:
-        """On all ranks."""
-        for name, value in self._seen:
-            self._tally[name] += float(value)
-        for basis in self._making.values():
-            basis.collect(self._over_stage)
+        """Add the update's observations to the statistics and the bases. All ranks call this."""
+        for name, value in self._pending_stats:
+            self._stats[name] += float(value)
+        for basis in self._owned_bases.values():
+            basis.reduce_sketch(self._sum_over_stage)
 
-    def tally(self) -> CodecStats:
-        """Of the step so far."""
-        return self._tally
+    def step_stats(self) -> CodecStats:
+        """Return the statistics of the current step so far."""
+        return self._stats
 
     def tensors(self) -> dict[str, Tensor]:
-        """What a checkpoint holds, in the same memory."""
-        found = {f"codec.{layer}.V": basis.sketch for layer, basis in self._making.items()}
+        """Return the tensors to checkpoint. They are not copies, so they can be loaded into."""
+        result = {f"codec.{layer}.V": basis.sketch for layer, basis in self._owned_bases.items()}
         for layer, basis in self._bases.items():
-            found |= {f"codec.{layer}.Q": basis.q, f"codec.{layer}.last": basis.last}
-        return found
+            result |= {f"codec.{layer}.Q": basis.q, f"codec.{layer}.last": basis.last_refresh}
+        return result
 
-    def _renew(self, layer: int, basis: Basis) -> None:
-        grid = self._grid
-        if layer in self._making:
+    def _refresh_basis(self, layer: int, basis: Basis) -> None:
+        """Compute a new Q before the boundary, and send it across if that is another stage."""
+        dims = self._dims
+        if layer in self._owned_bases:
             changed = basis.refresh()
-            # One rank's Q is everyone's: two machines might round the factorisation differently.
-            first = grid is None or grid.first_of_stage
-            basis.q.copy_(self._over_stage(basis.q * first))
-            self._tally["refreshes"] += first and changed
-        if grid and layer not in self._downstream:
-            grid.edges.leaving["forward"].send(as_bytes(basis.q))
-            grid.edges.leaving["forward"].flush()
-        elif grid and layer not in self._making:
-            arrival = grid.edges.arriving["forward"].expect(basis.q.nbytes)
-            basis.q.copy_(arrival().view(torch.float32).view_as(basis.q))
+            # All ranks take the first rank's Q, since machines may round the QR differently.
+            first = dims is None or dims.first_of_stage
+            basis.q.copy_(self._sum_over_stage(basis.q * first))
+            self._stats["refreshes"] += first and changed
+        if dims and layer not in self._downstream:
+            dims.edges.outgoing["forward"].send(as_bytes(basis.q))
+            dims.edges.outgoing["forward"].flush()
+        elif dims and layer not in self._owned_bases:
+            wait = dims.edges.incoming["forward"].start_receive(basis.q.nbytes)
+            basis.q.copy_(wait().view(torch.float32).view_as(basis.q))
 
-    def _over_stage(self, x: Tensor) -> Tensor:
-        return self._grid.sum_over_stage(x) if self._grid else x
+    def _sum_over_stage(self, x: Tensor) -> Tensor:
+        return self._dims.sum_over_stage(x) if self._dims else x
 
 
-def codec_metrics(config: CodecConfig, tally: CodecStats) -> Metrics:
-    found: Metrics = {}
+def codec_metrics(config: CodecConfig, stats: CodecStats) -> Metrics:
+    """Turn a step's statistics into the `codec/` metrics."""
+    result: Metrics = {}
     for layer in config.layers:
-        if rows := tally.get(f"rows/{layer}"):
-            found[f"codec/kept/{layer}"] = tally[f"sent/{layer}"] / tally[f"dense/{layer}"]
-            found[f"codec/error/{layer}"] = tally[f"error/{layer}"] / rows
+        if rows := stats.get(f"rows/{layer}"):
+            result[f"codec/kept/{layer}"] = stats[f"sent/{layer}"] / stats[f"dense/{layer}"]
+            result[f"codec/error/{layer}"] = stats[f"error/{layer}"] / rows
     if config.low_rank:
-        found["codec/q_refreshes"] = int(tally.get("refreshes", 0))
-    return found
+        result["codec/q_refreshes"] = int(stats.get("refreshes", 0))
+    return result

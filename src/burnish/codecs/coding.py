@@ -1,4 +1,4 @@
-"""One micro-batch's coded boundaries: between two ranks, or simulated within one."""
+"""Applies codecs to one micro-batch: between two ranks, or simulated within one."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -20,84 +20,86 @@ from burnish.model.device import send
 
 @dataclass(frozen=True)
 class MicroBatchCodecs:
-    coder: CodecState
+    """Creates one micro-batch's codecs. Its lists have an entry for each packed token."""
+
+    state: CodecState
     step: int
     samples: list[int]
     positions: list[int]
     counts: list[float] | None
-    """In a training pass, how much each token counts. These three go along the packed row."""
+    """Each token's weight in the statistics and the basis. None outside a training pass."""
 
-    def cross(self, layer: int, rows: slice) -> BoundaryCodec | None:
-        """For these places in the row, of which the last may be padding. None if it is uncoded."""
-        coder = self.coder
-        if layer not in coder.config.layers:
+    def codec_at(self, layer: int, rows: slice) -> BoundaryCodec | None:
+        """Return the codec before `layer`, if it has one. The last of `rows` may be padding."""
+        state = self.state
+        if layer not in state.config.layers:
             return None
 
-        def own(column: list[Any], dtype: torch.dtype) -> Tensor:
+        def local_rows(column: list[Any], dtype: torch.dtype) -> Tensor:
             values = torch.tensor(column[rows], dtype=dtype)
-            return send(padded(values, 0, rows.stop - rows.start), coder.device)
+            return send(padded(values, 0, rows.stop - rows.start), state.device)
 
-        ids = (own(column, torch.long) for column in (self.samples, self.positions))
-        crossing = coder.crossing(RandomStreamKey(coder.seed, layer, self.step, *ids))
+        ids = (local_rows(column, torch.long) for column in (self.samples, self.positions))
+        codec = state.make_codec(RandomStreamKey(state.seed, layer, self.step, *ids))
         if self.counts is None:
-            return crossing
-        counts = own(self.counts, torch.float32)
-        return _Observed(crossing, partial(coder.observe, layer, counts=counts))
+            return codec
+        counts = local_rows(self.counts, torch.float32)
+        return _ObservedCodec(codec, partial(state.observe, layer, counts=counts))
 
     @contextmanager
-    def within(self, module: PreTrainedModel, layers: range, rows: slice) -> Iterator[None]:
-        """For a forward pass through `layers`: code the boundaries that lie between them.
+    def between_layers(self, module: PreTrainedModel, layers: range, rows: slice) -> Iterator[None]:
+        """Simulate the codec at the boundaries inside `layers`, during one forward pass.
 
-        A hook stands outside its layer's own forward, so recomputation does not run it again.
+        A pre-hook runs outside its layer's `forward`, so recomputation does not run it again.
         """
 
-        def enter(crossing: BoundaryCodec, _: nn.Module, given: tuple[Any, ...]) -> tuple[Any, ...]:
-            return _ThereAndBack.apply(given[0][0].float(), crossing)[None], *given[1:]
+        def pre_hook(codec: BoundaryCodec, _: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+            return _SimulatedBoundary.apply(args[0][0].float(), codec)[None], *args[1:]
 
         stack = hf_internals.layer_stack(module)
         with ExitStack() as hooks:
             for layer in layers[1:]:
-                if crossing := self.cross(layer, rows):
-                    hook = partial(enter, crossing)
+                if codec := self.codec_at(layer, rows):
+                    hook = partial(pre_hook, codec)
                     hooks.enter_context(stack[layer].register_forward_pre_hook(hook, prepend=True))
             yield
 
 
-class _Observed(BoundaryCodec):
-    """Tells what it sent forward, what the other end makes of that, and its size."""
+class _ObservedCodec(BoundaryCodec):
+    """Wraps a codec, and reports each forward tensor, its decoded form and its payload size."""
 
     def __init__(
-        self, crossing: BoundaryCodec, tell: Callable[[Tensor, Tensor, int], None]
+        self, codec: BoundaryCodec, observe: Callable[[Tensor, Tensor, int], None]
     ) -> None:
-        super().__init__(crossing.rows, crossing.width)
-        self._crossing, self._tell = crossing, tell
+        super().__init__(codec.rows, codec.width)
+        self._codec, self._observe = codec, observe
 
-    def size(self, way: Direction) -> int:
-        return self._crossing.size(way)
+    def size(self, direction: Direction) -> int:
+        return self._codec.size(direction)
 
-    def encode(self, values: Tensor, way: Direction) -> Tensor:
-        payload = self._crossing.encode(values, way)
-        if way == "forward":
-            self._tell(values, self._crossing.decode(payload, way), len(payload))
+    def encode(self, values: Tensor, direction: Direction) -> Tensor:
+        payload = self._codec.encode(values, direction)
+        if direction == "forward":
+            self._observe(values, self._codec.decode(payload, direction), len(payload))
         return payload
 
-    def decode(self, payload: Tensor, way: Direction) -> Tensor:
-        return self._crossing.decode(payload, way)
+    def decode(self, payload: Tensor, direction: Direction) -> Tensor:
+        return self._codec.decode(payload, direction)
 
 
-class _ThereAndBack(torch.autograd.Function):
-    """Through the very bytes that two stages would exchange."""
+class _SimulatedBoundary(torch.autograd.Function):
+    """Simulates a stage boundary: encodes and decodes the bytes that two stages would exchange."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, crossing: BoundaryCodec) -> Tensor:
-        ctx.crossing = crossing
-        return _through(crossing, hidden, "forward")
+    def forward(ctx: Any, hidden: Tensor, codec: BoundaryCodec) -> Tensor:
+        ctx.codec = codec
+        return _round_trip(codec, hidden, "forward")
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _through(ctx.crossing, grad, "backward"), None
+        return _round_trip(ctx.codec, grad, "backward"), None
 
 
-def _through(crossing: BoundaryCodec, values: Tensor, way: Direction) -> Tensor:
+def _round_trip(codec: BoundaryCodec, values: Tensor, direction: Direction) -> Tensor:
     with torch.autocast(values.device.type, enabled=False):
-        return crossing.decode(crossing.encode(values.detach(), way), way)
+        return codec.decode(codec.encode(values.detach(), direction), direction)

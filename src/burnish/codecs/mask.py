@@ -1,4 +1,4 @@
-"""`mask`: only some channels of each token cross, and the same ones of its gradient cross back."""
+"""The `mask` codec: sends a random subset of each token's channels, the same in both directions."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from burnish.codecs.random_stream import SPAN, RandomStreamKey
+from burnish.codecs.random_stream import RANDOM_RANGE, RandomStreamKey
 from burnish.distributed.pipeline_transfer import BoundaryCodec, Direction, as_bytes
 
 _EPSILON = 1e-8
@@ -14,65 +14,73 @@ _EPSILON = 1e-8
 
 @dataclass(frozen=True)
 class Mask:
-    places: Tensor
-    """Of the kept values, in the flattened [rows, width]."""
+    """The entries of a [rows, width] tensor that are kept."""
+
+    indices: Tensor
+    """Their indices in the flattened tensor."""
     rows: int
     width: int
 
     def __len__(self) -> int:
-        return len(self.places)
+        return len(self.indices)
 
-    def take(self, values: Tensor) -> Tensor:
-        return values.flatten()[self.places]
+    def gather(self, values: Tensor) -> Tensor:
+        """Return the kept entries of `values` as a flat tensor."""
+        return values.flatten()[self.indices]
 
-    def put(self, kept: Tensor) -> Tensor:
-        """[rows, width], with zeros for the rest."""
-        whole = kept.new_zeros(self.rows * self.width)
-        return whole.index_copy_(0, self.places, kept).view(self.rows, self.width)
+    def scatter(self, kept: Tensor) -> Tensor:
+        """Put the kept entries back into a [rows, width] tensor of zeros."""
+        dense = kept.new_zeros(self.rows * self.width)
+        return dense.index_copy_(0, self.indices, kept).view(self.rows, self.width)
 
 
-def exactly(k: int, draws: Tensor) -> Mask:
-    """Each token's k largest draws."""
-    rows, width = draws.shape
-    starts = width * torch.arange(rows, device=draws.device)
-    # In the channels' order: ends on different kinds of device must lay the payload out alike.
-    channels = draws.topk(k, sorted=False).indices.sort().values
+def top_k_mask(k: int, randoms: Tensor) -> Mask:
+    """Keep exactly `k` channels of each token: those with the largest random numbers."""
+    rows, width = randoms.shape
+    starts = width * torch.arange(rows, device=randoms.device)
+    # Sort by channel, since the order from `topk` may differ between the two ends' devices.
+    channels = randoms.topk(k, sorted=False).indices.sort().values
     return Mask((starts[:, None] + channels).flatten(), rows, width)
 
 
-def bernoulli(p: float, draws: Tensor) -> Mask:
-    return Mask((draws >= int(p * SPAN)).flatten().nonzero().flatten(), *draws.shape)
+def bernoulli_mask(p: float, randoms: Tensor) -> Mask:
+    """Drop each channel independently with probability `p`."""
+    return Mask((randoms >= int(p * RANDOM_RANGE)).flatten().nonzero().flatten(), *randoms.shape)
 
 
-def antithetic_draws(key: RandomStreamKey, width: int) -> Tensor:
-    """Steps 2n and 2n + 1 draw the same numbers, from opposite ends."""
-    draws = key._replace(step=key.step // 2).draws(range(width))
-    return SPAN - 1 - draws if key.step % 2 else draws
+def antithetic_randoms(key: RandomStreamKey, width: int) -> Tensor:
+    """Return random numbers such that those of step 2n + 1 mirror those of step 2n."""
+    randoms = key._replace(step=key.step // 2).random_ints(range(width))
+    return RANDOM_RANGE - 1 - randoms if key.step % 2 else randoms
 
 
 class MaskCodec(BoundaryCodec):
-    """Forward: g (m * h). Backward: g (m * G)."""
+    """Sends only the channels that a random mask m keeps, and rescales them by a gain g.
+
+    Hidden states h arrive as g (m * h), and gradients G as g (m * G). With "rms_match", g restores
+    each token's root mean square and is sent forward too.
+    """
 
     def __init__(self, mask: Mask, gain: float | Literal["rms_match"]) -> None:
         super().__init__(mask.rows, mask.width)
-        self._mask, self._matched = mask, gain == "rms_match"
+        self._mask, self._match_rms = mask, gain == "rms_match"
         self._gain: Tensor | float = 1.0 if gain == "rms_match" else gain
 
-    def size(self, way: Direction) -> int:
-        return 4 * (len(self._mask) + self.rows * (self._matched and way == "forward"))
+    def size(self, direction: Direction) -> int:
+        return 4 * (len(self._mask) + self.rows * (self._match_rms and direction == "forward"))
 
-    def encode(self, values: Tensor, way: Direction) -> Tensor:
-        kept = self._mask.take(values)
-        if not self._matched or way == "backward":
+    def encode(self, values: Tensor, direction: Direction) -> Tensor:
+        kept = self._mask.gather(values)
+        if not self._match_rms or direction == "backward":
             return as_bytes(kept)
-        self._gain = _rms(values) / _rms(self._mask.put(kept))
+        self._gain = _rms(values) / _rms(self._mask.scatter(kept))
         return as_bytes(kept, self._gain)
 
-    def decode(self, payload: Tensor, way: Direction) -> Tensor:
+    def decode(self, payload: Tensor, direction: Direction) -> Tensor:
         kept, gains = payload.view(torch.float32).tensor_split([len(self._mask)])
-        if self._matched and way == "forward":
+        if self._match_rms and direction == "forward":
             self._gain = gains[:, None]
-        return self._mask.put(kept).mul_(self._gain)
+        return self._mask.scatter(kept).mul_(self._gain)
 
 
 def _rms(values: Tensor) -> Tensor:

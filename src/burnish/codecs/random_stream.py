@@ -1,6 +1,6 @@
-"""The keyed random numbers. Both ends of a boundary derive them, so no index is ever sent.
+"""Counter-based random numbers that both ends of a boundary compute, so no mask is ever sent.
 
-They are SplitMix64's. Torch has no unsigned 64-bit arithmetic, but int64 wraps to the same bits.
+The generator is SplitMix64. PyTorch has no uint64 arithmetic, but int64 wraps to the same bits.
 """
 
 from typing import NamedTuple
@@ -8,43 +8,48 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-SPAN = 2**53
-"""Every draw is below this."""
+RANDOM_RANGE = 2**53
+"""The exclusive upper bound of the random integers."""
 
 
 class RandomStreamKey(NamedTuple):
-    """Of the tokens of a micro-batch at one boundary."""
+    """Determines the random numbers for one micro-batch's tokens at one boundary."""
 
     seed: int
     layer: int
     step: int
     samples: Tensor
     positions: Tensor
-    """Both int64 [rows]."""
+    """Each token's sample id and its position in the sequence, both int64 [rows]."""
 
-    def draws(self, channels: range) -> Tensor:
-        """u_j for each token and channel j: int64 [rows, channels], uniform in [0, SPAN)."""
+    def random_ints(self, channels: range) -> Tensor:
+        """Return int64 [rows, channels], uniform in [0, RANDOM_RANGE)."""
         state = torch.zeros((), dtype=torch.long, device=self.samples.device)
-        each = torch.arange(channels.start, channels.stop, device=state.device)
-        fixed = map(_signed, (self.seed, self.layer, self.step))
-        parts: list[Tensor | int] = [*fixed, self.samples[:, None], self.positions[:, None], each]
+        channel_ids = torch.arange(channels.start, channels.stop, device=state.device)
+        fixed = map(_to_int64, (self.seed, self.layer, self.step))
+        parts: list[Tensor | int] = [
+            *fixed,
+            self.samples[:, None],
+            self.positions[:, None],
+            channel_ids,
+        ]
         for part in parts:
             state = _mix(state ^ part)
-        return _shifted(state, 11)
+        return _logical_shift(state, 11)
 
 
 def _mix(z: Tensor) -> Tensor:
-    """In place."""
-    z += _signed(0x9E3779B97F4A7C15)
+    """Apply one SplitMix64 step, in place."""
+    z += _to_int64(0x9E3779B97F4A7C15)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        z.bitwise_xor_(_shifted(z, shift)).mul_(_signed(factor))
-    return z.bitwise_xor_(_shifted(z, 31))
+        z.bitwise_xor_(_logical_shift(z, shift)).mul_(_to_int64(factor))
+    return z.bitwise_xor_(_logical_shift(z, 31))
 
 
-def _shifted(z: Tensor, bits: int) -> Tensor:
-    """A logical shift: zeros come in, where `>>` would repeat the sign."""
+def _logical_shift(z: Tensor, bits: int) -> Tensor:
+    """Shift right and fill with zeros. `>>` alone would repeat the sign bit."""
     return (z >> bits).bitwise_and_(2 ** (64 - bits) - 1)
 
 
-def _signed(value: int) -> int:
+def _to_int64(value: int) -> int:
     return (value + 2**63) % 2**64 - 2**63

@@ -1,6 +1,8 @@
-"""The loop's part in a coded step: stamping trajectories, and the uncoded probe.
+"""What the training loop does in a step that uses a codec.
 
-Only passes over stamped trajectories are coded. So rollouts, evaluations and the probe never are.
+It gives each trajectory a `CodecStamp`, which seeds the codec's random numbers. Only passes over
+stamped trajectories are compressed, so rollouts and evaluations never are. Compression distorts
+the entropy and the KL, so the loop also measures those on a small uncompressed sample: the probe.
 """
 
 import logging
@@ -17,103 +19,122 @@ from burnish.types import CodecStamp, Group, Metrics, Scorer, TokenIds, Trajecto
 
 log = logging.getLogger(__name__)
 
-_LEAST_PROBED = 16
-"""Tokens of responses to the first prompt, if they have as many."""
-_NOTABLE_GROWTH = 1.25
+_MIN_PROBE_TOKENS = 16
+"""The probe scores at least this many response tokens of its first prompt, if there are enough."""
+_WARN_ABOVE_GROWTH = 1.25
+"""Warn if losing the prefix shared between groups multiplies the token count by more than this."""
 
 Responses = Sequence[Sequence[Trajectory]]
-"""To one task, each as its trajectories."""
+"""The responses to one task. Each is a sequence of trajectories."""
 
 
 def stamped(tasks: Sequence[Responses], step: int) -> list[Responses]:
-    """Trajectories are numbered through the step. A prompt has the first number that it has in
-    its own group, so it is coded alike whether or not a micro-batch shares it."""
-    numbers = count()
+    """Return the trajectories with a `CodecStamp` each, so that passes over them are compressed.
+
+    Sample ids count through the step. A prompt takes the id of its first trajectory in the group,
+    so it is compressed identically whether or not a micro-batch shares it.
+    """
+    sample_ids = count()
     if step == 1:
-        _warn_of_shared_start(tasks)
+        _warn_about_shared_prefix(tasks)
 
-    def stamp(trajectory: Trajectory, firsts: dict[TokenIds, int]) -> Trajectory:
-        own = next(numbers)
-        prompt = firsts.setdefault(trajectory.prompt_ids, own)
-        return replace(trajectory, stamp=CodecStamp(step, prompt, own))
+    def stamp(trajectory: Trajectory, first_ids: dict[TokenIds, int]) -> Trajectory:
+        sample_id = next(sample_ids)
+        prompt = first_ids.setdefault(trajectory.prompt_ids, sample_id)
+        return replace(trajectory, stamp=CodecStamp(step, prompt, sample_id))
 
-    def group(responses: Responses) -> Responses:
-        firsts: dict[TokenIds, int] = {}
-        return [[stamp(trajectory, firsts) for trajectory in each] for each in responses]
+    def stamp_group(responses: Responses) -> Responses:
+        first_ids: dict[TokenIds, int] = {}
+        return [[stamp(trajectory, first_ids) for trajectory in each] for each in responses]
 
-    return list(map(group, tasks))
+    return list(map(stamp_group, tasks))
 
 
 def stamped_groups(groups: Sequence[Group], step: int) -> list[Group]:
-    found = stamped([[episode.trajectories for episode in g.episodes] for g in groups], step)
+    """Return the groups with a `CodecStamp` on every trajectory."""
+    result = stamped([[episode.trajectories for episode in g.episodes] for g in groups], step)
     return [
         replace(
             g, episodes=[replace(e, trajectories=t) for e, t in zip(g.episodes, ts, strict=True)]
         )
-        for g, ts in zip(groups, found, strict=True)
+        for g, ts in zip(groups, result, strict=True)
     ]
 
 
-def _warn_of_shared_start(tasks: Sequence[Responses]) -> None:
-    """A dense pass runs what all prompts start with once, and a coded one for each group."""
+def _warn_about_shared_prefix(tasks: Sequence[Responses]) -> None:
+    """Warn of a long prefix common to all prompts, which a codec must run once for each group."""
     prompts = [responses[0][0].prompt_ids for responses in tasks if responses and responses[0]]
     if not prompts:
         return
     shared = common_prefix(min(prompts), max(prompts))
-    answered = sum(len(t.response_ids) for responses in tasks for each in responses for t in each)
-    coded = sum(map(len, prompts)) + answered
-    if (growth := coded / (coded - shared * (len(prompts) - 1))) > _NOTABLE_GROWTH:
+    response_tokens = sum(
+        len(t.response_ids) for responses in tasks for each in responses for t in each
+    )
+    with_codec = sum(map(len, prompts)) + response_tokens
+    if (growth := with_codec / (with_codec - shared * (len(prompts) - 1))) > _WARN_ABOVE_GROWTH:
         log.warning(
-            "The prompts start with the same %d tokens, which are coded apart for each group. So a "
-            "coded pass runs and sends about %.1fx as many tokens as a dense one.",
+            "The prompts start with the same %d tokens. A codec cannot share them between groups, "
+            "so each pass computes and sends about %.1fx as many tokens as without a codec.",
             shared,
             growth,
         )
 
 
 def probe(
-    groups: Sequence[Group], share: float, policy: Scorer, reference: Scorer | None
+    groups: Sequence[Group], fraction: float, policy: Scorer, reference: Scorer | None
 ) -> Metrics:
-    """Before the step's first update, on `groups` that are not stamped."""
-    chosen = list(_within_share(groups, share))
+    """Measure entropy, sampler mismatch and KL without compression, on a fraction of the tokens.
+
+    Call this before the step's first update, with `groups` that are not stamped.
+    """
+    chosen = list(_choose_probe_trajectories(groups, fraction))
     if not chosen:
         return {}
     scores = policy.score(chosen)
-    found = policy_metrics(chosen, scores)
+    result = policy_metrics(chosen, scores)
     if reference:
-        own, theirs = (
-            torch.cat([x.logprob for x in xs]) for xs in (scores, reference.score(chosen))
-        )
-        found["codec/probe_kl"] = k3(own, theirs).mean().item()
-    return found | {"codec/probe_tokens": sum(len(t.logprobs) for t in chosen)}
+        logprob = torch.cat([x.logprob for x in scores])
+        ref_logprob = torch.cat([x.logprob for x in reference.score(chosen)])
+        result["codec/probe_kl"] = k3(logprob, ref_logprob).mean().item()
+    return result | {"codec/probe_tokens": sum(len(t.logprobs) for t in chosen)}
 
 
 def as_coded(measured: Metrics) -> Metrics:
-    """`policy_metrics` of a coded pass tell of the codec, and not of the policy or the sampler."""
+    """Move a compressed pass's `policy_metrics` under `codec/`, as they describe the codec."""
     names = {"entropy": "codec/entropy", "mismatch/kl": "codec/sampler_kl"}
     return {names[name]: value for name, value in measured.items() if name in names}
 
 
-def _within_share(groups: Sequence[Group], share: float) -> Iterator[Trajectory]:
-    """Responses to the shortest prompts, since a prompt's tokens cost as much and tell nothing."""
-    every = [t for group in groups for e in group.episodes for t in e.trajectories if t.logprobs]
-    prompts = {t.prompt_ids for t in every}
-    left = int(share * (sum(map(len, prompts)) + sum(len(t.response_ids) for t in every)))
-    every.sort(key=lambda t: (len(t.prompt_ids), t.prompt_ids))
-    for number, (prompt, members) in enumerate(groupby(every if share else (), _prompt_of)):
-        left = left - len(prompt) if number else max(left - len(prompt), _LEAST_PROBED)
+def _choose_probe_trajectories(groups: Sequence[Group], fraction: float) -> Iterator[Trajectory]:
+    """Choose responses, truncated if needed, that add up to `fraction` of the step's tokens.
+
+    The shortest prompts come first, since prompt tokens cost compute and are not scored.
+    """
+    candidates = [
+        t for group in groups for e in group.episodes for t in e.trajectories if t.logprobs
+    ]
+    prompts = {t.prompt_ids for t in candidates}
+    remaining = int(
+        fraction * (sum(map(len, prompts)) + sum(len(t.response_ids) for t in candidates))
+    )
+    candidates.sort(key=lambda t: (len(t.prompt_ids), t.prompt_ids))
+    for number, (prompt, members) in enumerate(groupby(candidates if fraction else (), _prompt_of)):
+        remaining = (
+            remaining - len(prompt) if number else max(remaining - len(prompt), _MIN_PROBE_TOKENS)
+        )
         for trajectory in members:
-            if left < 1:
+            if remaining < 1:
                 return
-            left -= len((start := _start_of(trajectory, left)).response_ids)
-            yield start
+            remaining -= len((truncated := _truncate(trajectory, remaining)).response_ids)
+            yield truncated
 
 
 def _prompt_of(trajectory: Trajectory) -> TokenIds:
     return trajectory.prompt_ids
 
 
-def _start_of(trajectory: Trajectory, length: int) -> Trajectory:
+def _truncate(trajectory: Trajectory, length: int) -> Trajectory:
+    """Cut the response to `length` tokens, but keep at least one sampled token."""
     length = max(length, trajectory.sampled[0] + 1)
     return replace(
         trajectory,

@@ -1,4 +1,4 @@
-"""What a learner hands to its passes."""
+"""A micro-batch: the inputs of one forward pass of the learner."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -16,7 +16,7 @@ from burnish.types import Distribution, Scores
 
 
 class MicroBatchSize(NamedTuple):
-    """Of a micro-batch."""
+    """The number of sequences and of packed tokens in a micro-batch."""
 
     sequences: int
     tokens: int
@@ -24,30 +24,39 @@ class MicroBatchSize(NamedTuple):
 
 @dataclass(frozen=True)
 class MicroBatch:
+    """Sequences packed into one row of tokens, with the tokens to score and how to run them."""
+
     tree: PrefixTree
     sources: list[int]
+    """For each scored token, the index in the row of the token that predicts it."""
     targets: list[int]
+    """The ids of the scored tokens."""
     distribution: Distribution = field(default_factory=Distribution)
     recompute: bool = False
+    """Whether to use activation checkpointing."""
     finish: Callable[[Scores], Tensor | None] = lambda scores: None
     """Takes its scores, and gives the loss if there is one."""
     recall: Recall | None = None
+    """Looks up the logits that were already computed during sampling."""
     watch: Watch | None = None
-    coding: MicroBatchCodecs | None = None
+    """A context around each decoder layer, which records or replays MoE routing."""
+    boundary_hook: MicroBatchCodecs | None = None
 
-    def coded(
+    def with_codecs(
         self, network: Network, layers: range | None = None, rows: slice | None = None
     ) -> AbstractContextManager[None]:
-        """The context for a forward pass through these layers on these tokens, or else all."""
-        if not self.coding:
+        """Return a context that applies any codec between `layers`, to `rows`. None means all."""
+        if not self.boundary_hook:
             return nullcontext()
         layers = layers or range(len(hf_internals.layer_stack(network.module)))
-        return self.coding.within(network.module, layers, rows or slice(0, len(self.tree.tokens)))
+        return self.boundary_hook.between_layers(
+            network.module, layers, rows or slice(0, len(self.tree.tokens))
+        )
 
     def score(self, network: Network) -> Scores:
-        """On a network that has all its layers, and all of each."""
+        """Run the forward pass, on a network without pipeline, tensor or context parallelism."""
         sources, targets = network.ids(self.sources), network.ids(self.targets)
-        with network.computing(), self.coded(network):
+        with network.computing(), self.with_codecs(network):
             features = network.features(self.tree, self.recompute, self.watch)
             chosen = features.index_select(0, sources)
             return network.head.score(chosen, targets, self.distribution, recall=self.recall)

@@ -1,4 +1,4 @@
-"""Pipeline parallelism: running one stage's schedule."""
+"""Pipeline parallelism: runs one stage's schedule of forward and backward passes."""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -11,89 +11,96 @@ from torch import Tensor
 
 from burnish.distributed.micro_batch import MicroBatch
 from burnish.distributed.parallel_dims import ParallelDims
-from burnish.distributed.pipeline_schedule import Action, head_start, schedule
+from burnish.distributed.pipeline_schedule import PipelineAction, head_start, schedule
 from burnish.distributed.pipeline_transfer import BoundaryCodec, Direction
 
 
 @dataclass(frozen=True)
 class Pipeline:
-    grid: ParallelDims
-    parts: Sequence[range]
-    """The layers of each, on all stages."""
+    """Runs micro-batches through this rank's stage, exchanging tensors with adjacent stages."""
+
+    dims: ParallelDims
+    chunks: Sequence[range]
+    """The layers of every model chunk, including those on other stages."""
     forward: Callable[[MicroBatch, range, Tensor | None], Any]
-    """From what enters some layers to what leaves them: hidden states, or at the end scores."""
-    cross: Callable[[MicroBatch, int], BoundaryCodec]
-    """At the boundary before a layer."""
+    """Runs one chunk on its input. Returns hidden states, or `Scores` for the last chunk."""
+    make_codec: Callable[[MicroBatch, int], BoundaryCodec]
+    """Returns the codec for the boundary before the given layer."""
 
     def run(self, micro_batches: Sequence[MicroBatch]) -> None:
-        stages, virtual = self.grid.stages, self.grid.layout.virtual_stages
-        learning = torch.is_grad_enabled()
-        actions = schedule(stages.size, virtual, stages.index, len(micro_batches), learning)
-        run = _Run(self, micro_batches, window=head_start(stages.size, virtual, 0) + 1)
-        arrivals = map(run.expect, actions)
-        # On gloo, what the next action needs arrives while this one computes. On a GPU, a receive
-        # is a running kernel: if it waited for this action's result, a device sync would hang.
-        posted = deque(islice(arrivals, int(self.grid.device.type == "cpu")))
+        stages, virtual = self.dims.stages, self.dims.layout.virtual_stages
+        training = torch.is_grad_enabled()
+        actions = schedule(stages.size, virtual, stages.index, len(micro_batches), training)
+        run = _ScheduleRun(self, micro_batches, window=head_start(stages.size, virtual, 0) + 1)
+        receives = map(run.post_receive, actions)
+        # On gloo, post each receive one action early, so that it overlaps with computation. On a
+        # GPU, a receive is a running kernel. If its data depended on the current action's result,
+        # a device synchronization would deadlock.
+        posted = deque(islice(receives, int(self.dims.device.type == "cpu")))
         for action in actions:
-            posted.extend(islice(arrivals, 1))
-            arrival = posted.popleft()
-            step = run.forward if action.way == "forward" else run.backward
-            step(action, arrival() if arrival else None)
-        for edge in self.grid.edges.leaving.values():
-            edge.flush()
+            posted.extend(islice(receives, 1))
+            wait = posted.popleft()
+            step = run.forward if action.direction == "forward" else run.backward
+            step(action, wait() if wait else None)
+        for channel in self.dims.edges.outgoing.values():
+            channel.flush()
 
 
-class _Run:
+class _ScheduleRun:
+    """The state of one run of a schedule. Its tables are keyed by (chunk, micro-batch index)."""
+
     def __init__(self, pipeline: Pipeline, batches: Sequence[MicroBatch], window: int) -> None:
-        """A stage may be `window` messages ahead of its neighbour."""
+        """`window` is how many sends may be pending before the stage waits for its neighbor."""
         self._pipeline, self._batches, self._window = pipeline, batches, window
-        self._crossings: dict[tuple[int, int], BoundaryCodec] = {}
-        self._held: dict[tuple[int, int], tuple[Tensor | None, Tensor]] = {}
+        self._codecs: dict[tuple[int, int], BoundaryCodec] = {}
+        self._saved: dict[tuple[int, int], tuple[Tensor | None, Tensor]] = {}
 
-    def expect(self, action: Action) -> Callable[[], Tensor] | None:
-        way, part, number = action
-        if (crossing := self._before(part + (way == "backward"), number)) is None:
+    def post_receive(self, action: PipelineAction) -> Callable[[], Tensor] | None:
+        """Start receiving the action's input, if it has one. Returns a function that waits."""
+        direction, chunk, index = action
+        if (codec := self._codec_before(chunk + (direction == "backward"), index)) is None:
             return None
-        arrival = self._pipeline.grid.edges.arriving[way].expect(crossing.size(way))
-        return lambda: crossing.decode(arrival(), way)
+        wait = self._pipeline.dims.edges.incoming[direction].start_receive(codec.size(direction))
+        return lambda: codec.decode(wait(), direction)
 
-    def forward(self, action: Action, hidden: Tensor | None) -> None:
-        _, part, number = action
-        batch, learning = self._batches[number], torch.is_grad_enabled()
+    def forward(self, action: PipelineAction, hidden: Tensor | None) -> None:
+        _, chunk, index = action
+        batch, training = self._batches[index], torch.is_grad_enabled()
         if hidden is not None:
-            hidden.requires_grad_(learning)
-        output = self._pipeline.forward(batch, self._pipeline.parts[part], hidden)
-        if crossing := self._before(part + 1, number):
-            self._send(crossing, output, "forward")
+            hidden.requires_grad_(training)
+        output = self._pipeline.forward(batch, self._pipeline.chunks[chunk], hidden)
+        if codec := self._codec_before(chunk + 1, index):
+            self._send(codec, output, "forward")
         else:
             output = batch.finish(output)
-        if learning:
-            self._held[part, number] = hidden, output
+        if training:
+            self._saved[chunk, index] = hidden, output
         else:
-            self._forget(part, number)
+            self._release_codecs(chunk, index)
 
-    def backward(self, action: Action, gradient: Tensor | None) -> None:
-        _, part, number = action
-        hidden, output = self._held.pop((part, number))
-        if output.requires_grad:  # under LoRA, the first layers may have no adapter
+    def backward(self, action: PipelineAction, gradient: Tensor | None) -> None:
+        _, chunk, index = action
+        hidden, output = self._saved.pop((chunk, index))
+        if output.requires_grad:  # Under LoRA, the first layers may have no adapter.
             output.backward(gradient)
         if hidden is not None:
             assert hidden.grad is not None
-            self._send(self._crossings[part, number], hidden.grad, "backward")
-        self._forget(part, number)
+            self._send(self._codecs[chunk, index], hidden.grad, "backward")
+        self._release_codecs(chunk, index)
 
-    def _forget(self, part: int, number: int) -> None:
-        for passed in (part, part + 1):
-            self._crossings.pop((passed, number), None)
+    def _release_codecs(self, chunk: int, index: int) -> None:
+        for boundary in (chunk, chunk + 1):
+            self._codecs.pop((boundary, index), None)
 
-    def _before(self, part: int, number: int) -> BoundaryCodec | None:
-        parts = self._pipeline.parts
-        if 0 < part < len(parts) and (part, number) not in self._crossings:
-            made = self._pipeline.cross(self._batches[number], parts[part].start)
-            self._crossings[part, number] = made
-        return self._crossings.get((part, number))
+    def _codec_before(self, chunk: int, index: int) -> BoundaryCodec | None:
+        """Return the codec at the boundary before a chunk, or None at either end of the model."""
+        chunks = self._pipeline.chunks
+        if 0 < chunk < len(chunks) and (chunk, index) not in self._codecs:
+            codec = self._pipeline.make_codec(self._batches[index], chunks[chunk].start)
+            self._codecs[chunk, index] = codec
+        return self._codecs.get((chunk, index))
 
-    def _send(self, crossing: BoundaryCodec, values: Tensor, way: Direction) -> None:
-        edge = self._pipeline.grid.edges.leaving[way]
-        edge.send(crossing.encode(values.detach(), way))
-        edge.flush(but=self._window)
+    def _send(self, codec: BoundaryCodec, values: Tensor, direction: Direction) -> None:
+        channel = self._pipeline.dims.edges.outgoing[direction]
+        channel.send(codec.encode(values.detach(), direction))
+        channel.flush(keep=self._window)

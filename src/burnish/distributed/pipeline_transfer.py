@@ -1,4 +1,4 @@
-"""What crosses from one pipeline stage to another, and how."""
+"""Point-to-point transfer of hidden states and their gradients between pipeline stages."""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -13,91 +13,105 @@ Direction = Literal["forward", "backward"]
 
 
 class BoundaryCodec:
-    """The seam: one micro-batch at one boundary, as bytes. Each end has its own.
+    """Converts one micro-batch's tensors to bytes and back, at one boundary between layers.
 
-    Hidden states go forward, and their gradient goes backward, both float32 [rows, width].
-    This one sends them as they are. Those in `codecs/` may keep what the way back will need.
+    Hidden states go forward and their gradient goes backward, both float32 [rows, width]. The
+    sender and the receiver each have an instance. This base class does not compress. Subclasses
+    in `burnish.codecs` do, and may keep state from the forward pass for the backward pass.
     """
 
     def __init__(self, rows: int, width: int) -> None:
         self.rows, self.width = rows, width
 
-    def size(self, way: Direction) -> int:
-        """In bytes. Both ends know it beforehand, so no header is sent."""
+    def size(self, direction: Direction) -> int:
+        """Return the payload's size in bytes. Both ends can compute it, so no header is sent."""
         return 4 * self.rows * self.width
 
-    def encode(self, values: Tensor, way: Direction) -> Tensor:
+    def encode(self, values: Tensor, direction: Direction) -> Tensor:
+        """Convert float32 [rows, width] to a uint8 payload."""
         return as_bytes(values)
 
-    def decode(self, payload: Tensor, way: Direction) -> Tensor:
+    def decode(self, payload: Tensor, direction: Direction) -> Tensor:
+        """Rebuild float32 [rows, width] from a payload."""
         return payload.view(torch.float32).view(self.rows, self.width)
 
 
 def as_bytes(*tensors: Tensor) -> Tensor:
-    """One after the other. A single one is not copied."""
+    """Concatenate the tensors' bytes into one uint8 tensor. A single tensor is not copied."""
     parts = [tensor.flatten().contiguous().view(torch.uint8) for tensor in tensors]
     return torch.cat(parts) if len(parts) > 1 else parts[0]
 
 
 class StageChannel:
-    """From one rank to another. It has a group to itself, so no message waits behind another's."""
+    """A one-way connection between two ranks of adjacent stages.
+
+    It has its own process group, so its messages never wait behind those of another channel.
+    """
 
     def __init__(self, group: dist.ProcessGroup, peer: int, device: torch.device) -> None:
         self._group, self._peer, self._device = group, peer, device
-        self._under_way: deque[dist.Work | None] = deque()
-        self._count = 0
+        self._pending: deque[dist.Work | None] = deque()
+        self._bytes_sent = 0
 
     def send(self, payload: Tensor) -> None:
-        """This does not wait."""
-        self._under_way.append(dist.isend(payload, self._peer, self._group))
-        self._count += payload.nbytes
+        """Start sending `payload`, without waiting for it to arrive."""
+        self._pending.append(dist.isend(payload, self._peer, self._group))
+        self._bytes_sent += payload.nbytes
 
-    def take_count(self) -> int:
-        """The bytes sent since this was last called."""
-        count, self._count = self._count, 0
+    def pop_bytes_sent(self) -> int:
+        """Return the bytes sent since the last call."""
+        count, self._bytes_sent = self._bytes_sent, 0
         return count
 
-    def flush(self, but: int = 0) -> None:
-        """Wait for all but the newest messages, which frees their memory."""
-        while len(self._under_way) > but:
-            _wait(self._under_way.popleft())
+    def flush(self, keep: int = 0) -> None:
+        """Wait for all sends except the newest `keep`, which frees their memory."""
+        while len(self._pending) > keep:
+            _wait(self._pending.popleft())
 
-    def expect(self, size: int) -> Callable[[], Tensor]:
-        """Start to receive the next message. Gives what waits for it."""
+    def start_receive(self, size: int) -> Callable[[], Tensor]:
+        """Start receiving a message of `size` bytes. Returns a function that waits for it."""
         payload = torch.empty(size, dtype=torch.uint8, device=self._device)
         work = dist.irecv(payload, self._peer, self._group)
 
-        def arrival() -> Tensor:
+        def wait() -> Tensor:
             _wait(work)
             return payload
 
-        return arrival
+        return wait
 
 
 class StageChannels(NamedTuple):
-    leaving: dict[Direction, StageChannel]
-    arriving: dict[Direction, StageChannel]
+    """One rank's channels to and from its adjacent stages, by the direction of the data."""
+
+    outgoing: dict[Direction, StageChannel]
+    incoming: dict[Direction, StageChannel]
 
 
 def open_edges(
     rings: Sequence[Sequence[int]], closed: bool, device: torch.device, timeout: timedelta
 ) -> StageChannels:
-    """All ranks call this. A ring has a rank of each stage. If `closed`, its ends are joined."""
-    edges, rank = StageChannels({}, {}), dist.get_rank()
+    """Connect adjacent stages in both directions. All ranks must call this.
+
+    Each of `rings` lists the ranks of one pipeline, one per stage. With `closed`, the last stage is
+    also connected to the first, as an interleaved schedule needs.
+    """
+    channels, rank = StageChannels({}, {}), dist.get_rank()
     pairs = (
         pair for ring in rings for pair in zip(ring, [*ring[1:], *ring[:closed]], strict=False)
     )
     for pair in pairs:
-        for way, (sender, receiver) in zip(get_args(Direction), (pair, pair[::-1]), strict=True):
+        for direction, (sender, receiver) in zip(
+            get_args(Direction), (pair, pair[::-1]), strict=True
+        ):
             group = dist.new_group(sorted(pair), timeout)
-            # NCCL connects at the first message, and both ends stand still until it has.
+            # NCCL connects on the first message and blocks both ends meanwhile, so send one now.
             if rank == sender:
-                edges.leaving[way] = StageChannel(group, receiver, device)
+                channels.outgoing[direction] = StageChannel(group, receiver, device)
                 dist.send(torch.zeros(1, device=device), receiver, group)
             elif rank == receiver:
-                edges.arriving[way] = StageChannel(group, sender, device)
+                channels.incoming[direction] = StageChannel(group, sender, device)
                 dist.recv(torch.zeros(1, device=device), sender, group)
-    return edges
+    return channels
 
 
 def _wait(work: dist.Work | None) -> None:

@@ -1,4 +1,4 @@
-"""A run's models: the policy, and whichever of reference, critic and teacher it needs."""
+"""Loads and builds a run's models: the policy and, if needed, a reference, critic and teacher."""
 
 import logging
 from dataclasses import replace
@@ -11,7 +11,7 @@ from burnish.backends import find_backend
 from burnish.chat.chat_format import ChatFormat
 from burnish.checks.kernels import choose_kernels
 from burnish.checks.parity import choose_tier
-from burnish.codecs.coder import CodecStats
+from burnish.codecs.coder import CodecState, CodecStats
 from burnish.config.schema import Config
 from burnish.distributed import sampler_parallel
 from burnish.distributed.collectives import ParallelAxis
@@ -19,14 +19,14 @@ from burnish.distributed.weights import ModelWeights
 from burnish.envs.adapter import EnvSpec
 from burnish.errors import UserError
 from burnish.inference.builtin_sampler import BuiltinSampler
-from burnish.launch.codec_setup import make_coder
+from burnish.launch.codec_setup import make_codec_state
 from burnish.launch.memory_budget import count_parameters, measure_learner
 from burnish.launch.prepare_tasks import make_chat
-from burnish.learner.batching import MicroBatchBudget
 from burnish.learner.checkpoint import ModelCheckpointer
 from burnish.learner.scorer import TorchScorer
 from burnish.learner.sharded_model import ModelPlacement, hollow
 from burnish.learner.torch_learner import TorchLearner
+from burnish.memory.micro_batch_budget import MicroBatchBudget
 from burnish.memory.token_budget import measure_token_budget
 from burnish.model import hf_internals, loading, lora, moe_experts, value_head
 from burnish.model.activation_cache import ActivationCache
@@ -40,198 +40,252 @@ log = logging.getLogger(__name__)
 
 
 class LoadedModels(NamedTuple):
+    """The policy and the teacher as read from their files, before adapters and sharding."""
+
     module: PreTrainedModel
     teacher: PreTrainedModel | None
     chat: ChatFormat
     fingerprints: dict[str, str]
-    """By the key that names each model."""
+    """Each model's fingerprint, by the config key that names the model."""
 
 
 class InferenceCopies(NamedTuple):
+    """Copies of a sharded policy that are filled with its weights only to sample or to export."""
+
     whole: InferenceCopy
+    """The unsharded copy."""
     store: ModelCheckpointer
-    """Of `whole`, to export it."""
+    """Exports the unsharded copy."""
     sampled: InferenceCopy
-    """`whole` too, unless the sampler is tensor-parallel."""
+    """The copy that the sampler runs: the unsharded one, unless the sampler is tensor-parallel."""
 
 
 class Models(NamedTuple):
+    """All the models in one learner process, ready to run."""
+
     policy: TorchLearner
     reference: TorchScorer | None
     critic: TorchLearner | None
     teacher: TorchScorer | None
     sampler: BuiltinSampler | None
-    """On the policy's own weights, or on its twin's. None if the samplers are elsewhere."""
+    """Runs on the policy's weights or on an inference copy. None if the samplers are remote."""
     twins: InferenceCopies | None
-    """Only of a sharded policy."""
+    """None unless the policy is sharded."""
+    codecs: list[CodecState]
+    """The policy's codec state, then the critic's. Empty without a codec."""
 
     @property
     def learners(self) -> list[TorchLearner]:
+        """The models that are trained."""
         return [self.policy, *filter(None, [self.critic])]
 
     def begin(self, step: int) -> None:
-        for learner in self.learners:
-            if learner.coder:
-                learner.coder.begin(step)
+        """Start a training step. This is when low-rank codecs refresh their bases."""
+        for codec in self.codecs:
+            codec.begin_step(step)
 
     def tally(self) -> CodecStats:
-        """Of the policy's codec."""
-        return self.policy.coder.tally() if self.policy.coder else {}
+        """Return the statistics of the policy's codec in the current step."""
+        return self.codecs[0].step_stats() if self.codecs else {}
 
 
 def load_models(
-    config: Config, holding: ModelPlacement, tokenizer: Any, setting: EnvSpec | None = None
+    config: Config, placement: ModelPlacement, tokenizer: Any, env_spec: EnvSpec | None = None
 ) -> LoadedModels:
-    module = holding.load(config.model)
-    chat = make_chat(config, tokenizer, module.generation_config, setting)
-    teacher = _load_teacher(config, holding, module, chat) if config.algorithm.teacher else None
+    """Read the policy and any teacher from their files, and build the chat format."""
+    module = placement.load(config.model)
+    chat = make_chat(config, tokenizer, module.generation_config, env_spec)
+    teacher = _load_teacher(config, placement, module, chat) if config.algorithm.teacher else None
     named = {"model.name": module, "algorithm.teacher": teacher}
-    fingerprints = {key: holding.fingerprint(model, chat) for key, model in named.items() if model}
+    fingerprints = {
+        key: placement.fingerprint(model, chat) for key, model in named.items() if model
+    }
     return LoadedModels(module, teacher, chat, fingerprints)
 
 
 def _load_teacher(
-    config: Config, holding: ModelPlacement, student: PreTrainedModel, chat: ChatFormat
+    config: Config, placement: ModelPlacement, student: PreTrainedModel, chat: ChatFormat
 ) -> PreTrainedModel:
     settings = config.teacher
     try:
-        same = loading.load_tokenizer(settings).get_vocab() == chat.tokenizer.get_vocab()
-        teacher = holding.load(settings) if same else None
+        same_vocabulary = loading.load_tokenizer(settings).get_vocab() == chat.tokenizer.get_vocab()
+        teacher = placement.load(settings) if same_vocabulary else None
     except UserError as error:
         raise UserError(str(error).replace("`model.name`", "`algorithm.teacher`")) from error
     sizes = [m.config.get_text_config().vocab_size for m in (student, teacher or student)]
     if teacher is None or sizes[1] < sizes[0]:
         raise UserError(
-            f"`algorithm.teacher`: {settings.name} has another vocabulary than the model, so it "
-            "cannot score the model's tokens. Use a teacher of the same family."
+            f"`algorithm.teacher`: {settings.name} has another vocabulary, so it cannot score "
+            "the policy's tokens. Use a teacher of the same family."
         )
     return teacher
 
 
 def build_models(
     config: Config,
-    holding: ModelPlacement,
+    placement: ModelPlacement,
     loaded: LoadedModels,
     algorithm: Algorithm | None,
     longest: int,
     peers: ParallelAxis | None = None,
 ) -> Models:
-    """Call this before a checkpoint is restored: the others start as copies of the policy.
+    """Turn the loaded modules into learners, scorers and a sampler.
 
-    `peers` are the ranks that share a sampler with this one.
+    Call this before restoring a checkpoint, since the reference and the critic start as copies of
+    the policy. `longest` is the longest prompt plus response, in tokens. `peers` are the ranks
+    that share a tensor-parallel sampler with this one.
     """
     train, distribution = config.train, config.rollout.distribution
     module, teacher, chat, _ = loaded
-    _refuse_misfits(config, loaded, longest)
-    network, wrapper = _network(config, holding, module, longest, trained=True)
-    taught = _network(config, holding, teacher, longest, trained=False)[0] if teacher else None
-    anchored = config.algorithm.anchored
-    criticised = bool(algorithm and algorithm.needs_critic)
-    room = measure_learner(config, holding, network, teacher, anchored, criticised, longest)
+    _check_settings_fit_models(config, loaded, longest)
+    network, peft_model = _prepare_network(config, placement, module, longest, trained=True)
+    teacher_network = (
+        _prepare_network(config, placement, teacher, longest, trained=False)[0] if teacher else None
+    )
+    needs_reference = config.algorithm.anchored
+    needs_critic = bool(algorithm and algorithm.needs_critic)
+    token_budget = measure_learner(
+        config, placement, network, teacher, needs_reference, needs_critic, longest
+    )
     layout, routers = config.parallel, find_routers(module, config.moe)
-    tape, backend = ActivationCache(room.tape), find_backend(config)
+    activation_cache, backend = ActivationCache(token_budget.activation_cache), find_backend(config)
     budget = MicroBatchBudget(
         train.micro_batch_tokens,
         backend.recomputes and train.activation_checkpointing,
-        room,
+        token_budget,
         network.device.type,
         layout.context,
         layout.pipeline,
     )
 
-    coder = make_coder(config, network, holding)
-    reference = critic = sampler = None
-    if anchored and not wrapper:
-        passes = holding.settle(holding.copy(network))
-        reference = TorchScorer(passes, distribution, budget, coder=coder)
-    if criticised:
-        passes, optimizer = backend.settle(holding, holding.critic_of(network))
-        store, own = (
-            ModelCheckpointer(passes.weights, chat, None, True),
-            make_coder(config, network, holding),
+    codec = make_codec_state(config, network, placement)
+    reference = critic = critic_codec = sampler = None
+    if needs_reference and not peft_model:
+        forward_backward = placement.settle(placement.copy(network))
+        reference = TorchScorer(forward_backward, distribution, budget, codec=codec)
+    if needs_critic:
+        forward_backward, optimizer = backend.settle(placement, placement.make_critic(network))
+        checkpointer = ModelCheckpointer(forward_backward.weights, chat, has_value_head=True)
+        critic_codec = make_codec_state(config, network, placement)
+        critic = TorchLearner(
+            forward_backward, distribution, budget, checkpointer, optimizer, codec=critic_codec
         )
-        critic = TorchLearner(passes, distribution, budget, store, optimizer, coder=own)
-    if valued := config.algorithm.name == "reward_model":
+    if has_value_head := config.algorithm.name == "reward_model":
         network = value_head.with_value_head(network, bias=False)
-        value_head.as_classifier(module)  # it refuses a family that could not be exported
-    twins = _twins(network, wrapper, chat, valued, peers) if config.sharded else None
+        value_head.as_classifier(module)  # Fail early if this family cannot be exported.
+    twins = (
+        _make_inference_copies(network, peft_model, chat, has_value_head, peers)
+        if config.sharded
+        else None
+    )
     if config.samples_on_ranks:
         sampled = twins.sampled.network if twins else network
-        cache = config.rollout.cache_tokens or room.cache
-        sampler = BuiltinSampler(sampled, chat, cache, tape, config.moe.replay, peers)
-    passes, optimizer = backend.settle(holding, network)
-    if anchored and wrapper:
-        bare = wrapper.disable_adapter
-        reference = TorchScorer(passes, distribution, budget, within=bare, coder=coder)
-    store = ModelCheckpointer(passes.weights, chat, wrapper, valued, holding.reload)
-    given = (passes, distribution, budget, store, optimizer, tape)
+        cache_tokens = config.rollout.cache_tokens or token_budget.cache
+        sampler = BuiltinSampler(
+            sampled, chat, cache_tokens, activation_cache, config.moe.replay, peers
+        )
+    forward_backward, optimizer = backend.settle(placement, network)
+    if (
+        needs_reference and peft_model
+    ):  # Under LoRA, the reference is the policy with its adapter disabled.
+        reference = TorchScorer(
+            forward_backward,
+            distribution,
+            budget,
+            score_context=peft_model.disable_adapter,
+            codec=codec,
+        )
+    checkpointer = ModelCheckpointer(
+        forward_backward.weights, chat, peft_model, has_value_head, placement.reload
+    )
     return Models(
-        TorchLearner(*given, routers=routers, coder=coder),
+        TorchLearner(
+            forward_backward,
+            distribution,
+            budget,
+            checkpointer,
+            optimizer,
+            activation_cache,
+            routers,
+            codec,
+        ),
         reference,
         critic,
-        TorchScorer(holding.settle(taught), distribution, budget) if taught else None,
+        TorchScorer(placement.settle(teacher_network), distribution, budget)
+        if teacher_network
+        else None,
         sampler,
         twins,
+        [state for state in (codec, critic_codec) if state],
     )
 
 
-def _twins(
-    network: Network, wrapper: Any, chat: ChatFormat, valued: bool, peers: ParallelAxis | None
+def _make_inference_copies(
+    network: Network,
+    peft_model: Any,
+    chat: ChatFormat,
+    has_value_head: bool,
+    peers: ParallelAxis | None,
 ) -> InferenceCopies:
-    other, its_wrapper = hollow((network, wrapper), network.module)
-    whole, store = (
-        InferenceCopy(other),
-        ModelCheckpointer(ModelWeights(other.module), chat, its_wrapper, valued),
+    empty, empty_peft_model = hollow((network, peft_model), network.module)
+    whole = InferenceCopy(empty)
+    checkpointer = ModelCheckpointer(
+        ModelWeights(empty.module), chat, empty_peft_model, has_value_head
     )
     if not peers:
-        return InferenceCopies(whole, store, whole)
-    return InferenceCopies(
-        whole,
-        store,
-        InferenceCopy(
-            *sampler_parallel.cut(hollow(network, network.module), peers, network.module)
-        ),
-    )
+        return InferenceCopies(whole, checkpointer, whole)
+    sharded = sampler_parallel.cut(hollow(network, network.module), peers, network.module)
+    return InferenceCopies(whole, checkpointer, InferenceCopy(*sharded))
 
 
 def build_sampler(
-    config: Config, holding: ModelPlacement, module: PreTrainedModel, longest: int
+    config: Config, placement: ModelPlacement, module: PreTrainedModel, longest: int
 ) -> tuple[Network, int]:
-    """For a sampler with devices of its own: its network, and the tokens that its cache holds."""
-    network, _ = _network(config, holding, module, longest, trained=True)
-    share = 1 / holding.shards
-    room = measure_token_budget(
-        network, share, casts=share, neighbours=holding.neighbours, probing=holding.probing
+    """Prepare the model of a sampler that has its own devices, and size its KV cache in tokens."""
+    network, _ = _prepare_network(config, placement, module, longest, trained=True)
+    share = 1 / placement.shards
+    token_budget = measure_token_budget(
+        network, share, casts=share, neighbours=placement.neighbours, probing=placement.probing
     )
-    return network, config.rollout.cache_tokens or holding.agree(room).cache * holding.shards
+    cache_tokens = (
+        config.rollout.cache_tokens or placement.agree(token_budget).cache * placement.shards
+    )
+    return network, cache_tokens
 
 
-def _refuse_misfits(config: Config, loaded: LoadedModels, longest: int) -> None:
-    cache, teacher = config.rollout.cache_tokens, loaded.teacher
-    if cache is not None and cache < longest:
+def _check_settings_fit_models(config: Config, loaded: LoadedModels, longest: int) -> None:
+    cache_tokens, teacher = config.rollout.cache_tokens, loaded.teacher
+    if cache_tokens is not None and cache_tokens < longest:
         raise UserError(
-            f"`rollout.cache_tokens` is {cache}, but the longest prompt with its response takes "
-            f"{longest}. Raise it."
+            f"`rollout.cache_tokens` is {cache_tokens}, but the longest prompt with its response "
+            f"takes {longest} tokens. Raise it to at least that."
         )
     if config.train.activation_checkpointing is True and not hf_internals.decoder_layers(
         loaded.module
     ):
-        raise UserError("`train.activation_checkpointing`: this model marks no layers for it.")
+        raise UserError(
+            "`train.activation_checkpointing` is true, but this model declares no decoder layers "
+            "that can be recomputed. Set it to false."
+        )
     if teacher and (context := context_length(teacher.config) or longest) < longest:
         raise UserError(
-            f"`algorithm.teacher` reads {context} tokens, and a prompt with its response may have "
-            f"{longest}. Lower `rollout.max_new_tokens` or `data.max_prompt_tokens`."
+            f"`algorithm.teacher` reads {context} tokens at most (its context length), but a "
+            f"prompt with its response may have {longest}. Lower `rollout.max_new_tokens` or "
+            "`data.max_prompt_tokens`."
         )
 
 
-def _network(
-    config: Config, holding: ModelPlacement, module: PreTrainedModel, longest: int, trained: bool
+def _prepare_network(
+    config: Config, placement: ModelPlacement, module: PreTrainedModel, longest: int, trained: bool
 ) -> tuple[Network, Any]:
-    """On its tier, with its kernels. The second is PEFT's wrapper, if it gets an adapter."""
-    settings, wrapper = config.model, None
+    """Choose a module's tier, dtype and kernels, and add any LoRA adapter.
+
+    Returns the network, and the `PeftModel` around it if it got an adapter.
+    """
+    settings, peft_model = config.model, None
     dtype = choose_dtype(settings.dtype, module.device)
     tier = settings.tier if trained else "auto"
-    with holding.probing(module):
+    with placement.probing(module):
         network = replace(choose_tier(module, tier, longest), dtype=dtype)
     moe_experts.add_switches(module)
     if trained:
@@ -239,15 +293,15 @@ def _network(
             "Running on %s, in %s.", describe(module.device), str(dtype).removeprefix("torch.")
         )
     if trained and settings.lora.rank:
-        wrapper = lora.add_adapter(module, settings.lora, config.run.seed)
+        peft_model = lora.add_adapter(module, settings.lora, config.run.seed)
         share = count_parameters(module, trained_only=True) / count_parameters(module)
         log.info("LoRA trains %.2f%% of the parameters.", 100 * share)
-    holding.check(network)
+    placement.check(network)
     if settings.kernels == "auto":
-        # The check would be of whole layers, and say nothing of compiled collectives.
+        # The kernel check runs unsharded layers, so it cannot verify compiled collectives.
         compiling = (
             settings.compile and trained and config.parallel.tensor == config.parallel.expert == 1
         )
-        with holding.probing(module):
+        with placement.probing(module):
             network = choose_kernels(network, longest, compiling)
-    return network, wrapper
+    return network, peft_model

@@ -1,4 +1,4 @@
-"""Fitting `codec` to the model before any work: where it applies, and what it will send."""
+"""Start-up for `codec`: chooses its boundaries, checks it against the model, and logs its sizes."""
 
 import logging
 
@@ -20,39 +20,48 @@ log = logging.getLogger(__name__)
 
 
 def with_boundaries(config: Config) -> Config:
-    """With `codec.layers` filled in. A run stores that, so it keeps them under another layout."""
+    """Return the config with `codec.layers` filled in, by default with the stage boundaries.
+
+    The run stores the result, so it keeps its boundaries when it resumes under another layout.
+    """
     if not config.codec.on:
         return config
     skeleton = loading.load_skeleton(config.model)
-    between = tuple(part.start for part in parts_of(skeleton, config.parallel)[1:])
-    codec = config.codec.model_copy(update={"layers": config.codec.layers or between})
-    _refuse_misfits(codec, *_shape_of(skeleton))
-    _announce(codec, _shape_of(skeleton)[1], between)
-    if between:
-        _warn_of_weights(config, skeleton)
-    if between and config.algorithm.teacher:
-        log.warning("The teacher's hidden states are not coded, so traffic falls less than 3x.")
+    stage_boundaries = tuple(part.start for part in parts_of(skeleton, config.parallel)[1:])
+    codec = config.codec.model_copy(update={"layers": config.codec.layers or stage_boundaries})
+    _check_fits_model(codec, *_shape_of(skeleton))
+    _log_codec(codec, _shape_of(skeleton)[1], stage_boundaries)
+    if stage_boundaries:
+        _warn_about_weight_traffic(config, skeleton)
+    if stage_boundaries and config.algorithm.teacher:
+        log.warning(
+            "The codec does not compress the teacher's hidden states, so the traffic between "
+            "stages falls by less than 3x."
+        )
     return config.model_copy(update={"codec": codec})
 
 
-def make_coder(config: Config, network: Network, holding: ModelPlacement) -> CodecState | None:
+def make_codec_state(
+    config: Config, network: Network, placement: ModelPlacement
+) -> CodecState | None:
+    """Create the codec state for one trained model, or return None if no codec is configured."""
     if not config.codec.on:
         return None
-    if not network.shared:
+    if not network.can_split_layers:
         raise UserError(
-            f"{type(network.module).__name__} runs on the plain tier. A codec needs the shared "
-            "one, as a pipeline does. Set codec=none."
+            f"{type(network.module).__name__} runs on the plain tier, but a codec needs the "
+            "shared tier, as a pipeline does. Set codec=none."
         )
     shape = _shape_of(network.module)
-    return CodecState(config.codec, config.run.seed, shape, network.device, holding.grid)
+    return CodecState(config.codec, config.run.seed, shape, network.device, placement.grid)
 
 
 def _shape_of(module: PreTrainedModel) -> tuple[int, int]:
-    """Its depth and width."""
+    """Return the model's number of layers and its hidden size."""
     return len(hf_internals.layer_stack(module)), module.config.get_text_config().hidden_size
 
 
-def _refuse_misfits(codec: CodecConfig, depth: int, width: int) -> None:
+def _check_fits_model(codec: CodecConfig, depth: int, width: int) -> None:
     if codec.layers[-1] >= depth:
         raise UserError(
             f"`codec.layers` has {codec.layers[-1]}, but the model has {depth} layers. A boundary "
@@ -68,55 +77,57 @@ def _refuse_misfits(codec: CodecConfig, depth: int, width: int) -> None:
         )
 
 
-def _announce(codec: CodecConfig, width: int, between: tuple[int, ...]) -> None:
+def _log_codec(codec: CodecConfig, width: int, stage_boundaries: tuple[int, ...]) -> None:
     keys = [key for key in OPTIONS[codec.name] if key not in ("p", "p_by_boundary")]
     keys += ["dense_every"] if codec.dense_every else []
     options = " ".join(f"{key}={getattr(codec, key)}".lower() for key in keys)
     log.info("Codec: %s, with %s.", codec.name, options)
     for layer in codec.layers:
-        how = "between stages" if layer in between else "simulated"
-        log.info("  Before layer %d (%s): %s.", layer, how, _payload(codec, layer, width))
-    if any(_sizes(codec, layer, width)[0] > 4 * width for layer in codec.layers):
+        how = "between stages" if layer in stage_boundaries else "simulated"
+        log.info("  Before layer %d (%s): %s.", layer, how, _describe_payload(codec, layer, width))
+    if any(_bytes_per_token(codec, layer, width)[0] > 4 * width for layer in codec.layers):
         log.warning("This codec sends more than a dense boundary does.")
-    if uncoded := [layer for layer in between if layer not in codec.layers]:
+    if uncoded := [layer for layer in stage_boundaries if layer not in codec.layers]:
         log.warning(
-            "The stages' boundaries %s are not in `codec.layers`: they stay dense.", uncoded
+            "The stage boundaries before layers %s are not in `codec.layers`, so they are not "
+            "compressed.",
+            uncoded,
         )
 
 
-def _sizes(codec: CodecConfig, layer: int, width: int) -> tuple[int, int]:
-    """A token's bytes forward and backward, on average."""
+def _bytes_per_token(codec: CodecConfig, layer: int, width: int) -> tuple[int, int]:
+    """Return the average bytes per token that are sent forward and backward."""
     token = RandomStreamKey(0, layer, 0, *torch.zeros(2, 1, dtype=torch.long))
-    usual = codec.model_copy(update={"exact_k": True})
-    crossing = make_boundary_codec(usual, token, width, torch.zeros(width, codec.rank))
-    return crossing.size("forward"), crossing.size("backward")
+    fixed_size = codec.model_copy(update={"exact_k": True})
+    boundary_codec = make_boundary_codec(fixed_size, token, width, torch.zeros(width, codec.rank))
+    return boundary_codec.size("forward"), boundary_codec.size("backward")
 
 
-def _payload(codec: CodecConfig, layer: int, width: int) -> str:
-    by_chance = codec.name == "mask" and not codec.exact_k
-    forward, backward = _sizes(codec, layer, width)
+def _describe_payload(codec: CodecConfig, layer: int, width: int) -> str:
+    size_varies = codec.name == "mask" and not codec.exact_k
+    forward, backward = _bytes_per_token(codec, layer, width)
     values = f"{forward // 4} of {width} values" if codec.name != "quant" else f"{width} values"
     dropped = f"p={codec.p_at(layer)}, " if codec.name == "mask" else ""
     basis = f"; Q is {4 * width * codec.rank} bytes" if codec.low_rank else ""
     return (
-        f"{dropped}{'about ' * by_chance}{values} a token, in {forward} bytes forward and "
+        f"{dropped}{'about ' * size_varies}{values} a token, in {forward} bytes forward and "
         f"{backward} back, {forward / (4 * width):.1%} of dense{basis}"
     )
 
 
-def _warn_of_weights(config: Config, skeleton: PreTrainedModel) -> None:
-    """They cross the same links, and no codec touches them."""
+def _warn_about_weight_traffic(config: Config, skeleton: PreTrainedModel) -> None:
+    """Warn about weights and weight gradients that travel between the stages uncompressed."""
     first, last = skeleton.get_input_embeddings(), skeleton.get_output_embeddings()
     lora, sizes = bool(config.model.lora.rank), {}
     if first.weight is last.weight and not lora and config.algorithm.name != "reward_model":
         sizes["the tied embeddings' gradient"] = 2 * first.weight.numel()
     if not config.algorithm.offline and not (lora and config.separate_samplers):
-        whole = sum(weight.numel() for weight in skeleton.parameters())
-        sizes["the samplers' weights"] = whole * (config.parallel.pipeline - 1)
+        parameters = sum(weight.numel() for weight in skeleton.parameters())
+        sizes["the samplers' weights"] = parameters * (config.parallel.pipeline - 1)
     if sizes:
         log.warning(
-            "No codec shrinks what else crosses between the stages in each step: %s. LoRA%s avoids "
-            "that.",
+            "The codec does not compress other data that is sent between stages in each step: %s. "
+            "Use LoRA%s to avoid this traffic.",
             " and ".join(f"{what} ({4 * size / 1e6:,.1f} MB)" for what, size in sizes.items()),
             "" if config.algorithm.offline else " with `placement.samplers`",
         )

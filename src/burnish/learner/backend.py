@@ -1,7 +1,7 @@
-"""What `train.backend` chooses: how ranks hold a model, run its passes and step its weights.
+"""The training backend (`train.backend`): how a model is sharded, run and optimized.
 
-Micro-batches, losses and checkpoints are the same for all. Any backend but the default is a folder
-of `burnish.backends`, whose `BACKEND` is a subclass of this one.
+All backends share the same micro-batches, losses and checkpoints. To add one, create a package in
+`burnish.backends` whose `BACKEND` is a subclass of `Backend`.
 """
 
 from typing import NamedTuple
@@ -11,65 +11,75 @@ from transformers import PreTrainedModel
 from burnish.config.schema import Config
 from burnish.distributed.parallel_dims import ParallelDims
 from burnish.learner.forward_backward import ForwardBackward
-from burnish.learner.optimizer import STATES_PER_PARAMETER, Optimizer, TorchOptimizer
+from burnish.learner.optimizer import Optimizer, TorchOptimizer
 from burnish.learner.sharded_model import ModelPlacement, ShardedPlacement
+from burnish.memory.accounting import effective_offload, optimizer_states_on_device
 from burnish.memory.parameter_counts import count_kinds, gathered_bytes, pieces_on
 from burnish.model.network import Network
 
 
 class ParameterCounts(NamedTuple):
-    """The parameters of all a run's models, as multiples of the policy's."""
+    """The number of parameters in all of a run's models, as multiples of the policy's size."""
 
     trained: float
     frozen: float
 
 
 class ResidentMemory(NamedTuple):
-    """Float32 values on a rank's device for each parameter of the policy, besides a sampler's."""
+    """Device memory that weights, gradients and optimizer state take on one rank, in each phase.
+
+    The unit is float32 values per policy parameter. The sampler's own memory is not included.
+    """
 
     sampling: float
     training: float
 
 
 class Backend:
-    """The classes of `transformers`, under FSDP2."""
+    """The default backend, `transformers` models under FSDP2, and the base class of the others."""
 
     def __init__(self, config: Config) -> None:
         self.config = config
 
     @property
     def recomputes(self) -> bool:
-        """Whether it recomputes every layer when asked to. Micro-batches are sized by that."""
+        """Whether activation checkpointing covers every layer. Micro-batch sizes depend on this."""
         return True
 
     def admit(self, policy: PreTrainedModel, teacher: PreTrainedModel | None) -> None:
-        """Refuse or announce what it lacks, before any worker starts. The models are skeletons."""
+        """Reject or log what this backend does not support, before any worker starts.
 
-    def hold(self, neighbours: int, grid: ParallelDims) -> ModelPlacement:
-        """All ranks call this."""
-        return ShardedPlacement(neighbours, grid)
+        The models are skeletons: they have shapes, but no weights.
+        """
+
+    def hold(self, neighbours: int, dims: ParallelDims) -> ModelPlacement:
+        """Create the object that loads and shards this rank's models. All ranks must call this."""
+        return ShardedPlacement(neighbours, dims)
 
     def settle(
-        self, holding: ModelPlacement, network: Network
+        self, placement: ModelPlacement, network: Network
     ) -> tuple[ForwardBackward, Optimizer]:
-        """As `ModelPlacement.settle`, for a model that is trained."""
-        passes, config = holding.settle(network), self.config
-        return passes, TorchOptimizer(passes, config.train, config.parallel.offload == "optimizer")
+        """Prepare a model that will be trained: shard it if needed, and create its optimizer."""
+        forward_backward, config = placement.settle(network), self.config
+        offload = config.parallel.offload == "optimizer"
+        return forward_backward, TorchOptimizer(forward_backward, config.train, offload)
 
     def resident(
-        self, holding: ModelPlacement, policy: Network, census: ParameterCounts
+        self, placement: ModelPlacement, policy: Network, counts: ParameterCounts
     ) -> ResidentMemory:
+        """Estimate the device memory of this rank's weights, gradients and optimizer state."""
         config = self.config
-        offload = config.parallel.offload if policy.device.type != "cpu" else "none"
-        states = STATES_PER_PARAMETER[config.train.optimizer] if offload == "none" else 0
-        values = 0 if offload == "parameters" else census.trained * (2 + states) + census.frozen
-        copies = values / holding.shards
-        return ResidentMemory(copies, copies + (self._gathered(policy) if config.sharded else 0))
+        offload = effective_offload(config, policy.device.type)
+        states = optimizer_states_on_device(config, policy.device.type)
+        values = 0 if offload == "parameters" else counts.trained * (2 + states) + counts.frozen
+        per_rank = values / placement.shards
+        gathered = self._gathered_fraction(policy) if config.sharded else 0
+        return ResidentMemory(per_rank, per_rank + gathered)
 
-    def _gathered(self, policy: Network) -> float:
-        """What FSDP2 holds whole, on the stage that has the most."""
+    def _gathered_fraction(self, policy: Network) -> float:
+        """The most that FSDP2 keeps all-gathered on any stage, relative to the float32 policy."""
         layout = self.config.parallel
         kinds = count_kinds(policy.module, layout)
         stages = (pieces_on(kinds, layout, stage) for stage in range(layout.pipeline))
-        most = max(gathered_bytes(x, policy.dtype.itemsize) for x in stages)
-        return most / sum(4 * weight.numel() for weight in policy.module.parameters())
+        peak = max(gathered_bytes(x, policy.dtype.itemsize) for x in stages)
+        return peak / sum(4 * weight.numel() for weight in policy.module.parameters())

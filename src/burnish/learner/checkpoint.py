@@ -1,4 +1,4 @@
-"""How a learner's weights go to files: for a checkpoint, and for use."""
+"""Saves and restores a model's weights for a checkpoint, and exports them for inference."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,29 +16,33 @@ from burnish.distributed.weights import ModelWeights
 from burnish.model import loading, lora, multimodal, value_head
 from burnish.runs.formats import SHARDS
 
-_TRAINED = "trained.safetensors"
+_TRAINED_FILE = "trained.safetensors"
 
 
 @dataclass(frozen=True)
 class ModelCheckpointer:
-    """A whole language model is saved as it is used. Of any other, only what is trained."""
+    """Writes one model's weights to files, and reads them back.
+
+    A fully trained language model is saved in the Hugging Face format. For a model with a LoRA
+    adapter or a value head, only the trained parameters are saved.
+    """
 
     weights: ModelWeights
     chat: ChatFormat
     adapter: Any = None
-    """PEFT's wrapper."""
-    valued: bool = False
-    """Whether it has a value head."""
+    """The `PeftModel` around the module, if it is trained with LoRA."""
+    has_value_head: bool = False
     reload: Callable[[PreTrainedModel, Path], None] = loading.reload_weights
-    """Overwrites the module from the files of a whole one."""
+    """Overwrites the module's weights from a Hugging Face model folder."""
 
     @property
     def module(self) -> PreTrainedModel:
         return self.weights.module
 
     def save(self, folder: Path) -> None:
-        if self.valued:
-            save_file(self.trained(), folder / _TRAINED)
+        """Write the weights of an unsharded model into a checkpoint folder."""
+        if self.has_value_head:
+            save_file(self.trainable_weights(), folder / _TRAINED_FILE)
         elif self.adapter:
             self.export_adapter(folder)
         else:
@@ -46,37 +50,44 @@ class ModelCheckpointer:
 
     @torch.no_grad()
     def restore(self, folder: Path) -> None:
-        """From a checkpoint of either layout, whether or not the module is sharded."""
+        """Load the weights from a checkpoint. The checkpoint and the module may each be sharded."""
         if (folder / SHARDS).is_dir():
             from burnish.distributed import sharded_checkpoint
 
-            with self.weights.overwriting() as own:
-                sharded_checkpoint.read(own, folder / SHARDS)
-        elif self.valued:
-            with safe_open(folder / _TRAINED, "pt") as saved, self.weights.overwriting() as own:
-                for name, parameter in own.items():
+            with self.weights.overwriting() as parameters:
+                sharded_checkpoint.read(parameters, folder / SHARDS)
+        elif self.has_value_head:
+            with (
+                safe_open(folder / _TRAINED_FILE, "pt") as saved,
+                self.weights.overwriting() as parameters,
+            ):
+                for name, parameter in parameters.items():
                     fill(parameter, saved.get_slice(name))
         elif self.adapter:
-            found = lora.read_adapter(self.module, folder, self.weights.shapes(trained=True))
-            with self.weights.overwriting() as own:
-                for name, parameter in own.items():
-                    fill(parameter, found[name])
+            adapter_weights = lora.read_adapter(
+                self.module, folder, self.weights.shapes(trained=True)
+            )
+            with self.weights.overwriting() as parameters:
+                for name, parameter in parameters.items():
+                    fill(parameter, adapter_weights[name])
         else:
             self.reload(self.module, folder)
 
     def export(self, folder: Path) -> None:
-        """For `from_pretrained`, with any adapter merged in."""
+        """Write a folder that `from_pretrained` loads, with any LoRA adapter merged in."""
         module = lora.merged(self.adapter) if self.adapter else self.module
-        if self.valued:
+        if self.has_value_head:
             loading.save_classifier(value_head.as_classifier(module), self.chat, folder)
         else:
             loading.save_model(module, self.chat, folder)
         multimodal.source_of(self.module).write_processor_files(folder)
 
     def export_adapter(self, folder: Path) -> None:
+        """Write the LoRA adapter in PEFT's format, with the tokenizer and processor files."""
         lora.save_adapter(self.adapter, folder)
         self.chat.tokenizer.save_pretrained(folder)
         multimodal.source_of(self.module).write_processor_files(folder)
 
-    def trained(self) -> dict[str, torch.Tensor]:
+    def trainable_weights(self) -> dict[str, torch.Tensor]:
+        """Return this rank's shards of the trainable parameters, by name."""
         return self.weights.own(trained=True)

@@ -1,4 +1,4 @@
-"""How a network's passes are run: on its own, or in step with other ranks."""
+"""The forward and backward passes over micro-batches, in one process or across ranks."""
 
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -26,44 +26,56 @@ from burnish.distributed.weights import ModelWeights
 from burnish.model import hf_internals, moe_experts, value_head
 from burnish.model.network import Network
 from burnish.model.prefix_tree import build_tree
+from burnish.types import Scores
 
 
 class ForwardBackward:
-    """Of a network that is whole."""
+    """Runs forward and backward passes on an unsharded model. Subclasses run them across ranks."""
 
-    may_repeat = True
-    """Whether a pass that failed can be run again."""
-    reports = True
-    """Whether this rank is the one to give its work's scores and loss."""
+    can_retry = True
+    """Whether a pass can be run again after it ran out of memory."""
+    is_reporter = True
+    """Whether this rank returns the scores and the loss. Of ranks with the same data, one does."""
     world = ParallelAxis()
-    stages = 1
+    num_stages = 1
     loss_scale = 1.0
-    """What to multiply a loss by, where each rank that has it differentiates it."""
-    token_share = 1.0
-    """One over the number of ranks that have a token's hidden state."""
-    sum_scale = 1.0
-    """As `loss_scale`, for a term that is a sum over ranks."""
+    """The factor on the loss that makes the reduced gradient the sum over all examples.
+
+    It undoes the backend's averaging, and allows for ranks that all compute the same loss.
+    """
+    token_weight = 1.0
+    """What a token counts for in statistics: 1 / the number of ranks with its hidden state."""
+    aux_loss_scale = 1.0
+    """Like `loss_scale`, for the MoE auxiliary loss, which is a sum of one term per rank."""
 
     def __init__(self, network: Network, weights: ModelWeights | None = None) -> None:
         self.network = network
         self.weights = weights or ModelWeights(network.module)
 
     def agree(self, sizes: Sequence[MicroBatchSize]) -> list[MicroBatchSize]:
-        """From this rank's micro-batches, to the largest that any rank has in each pass."""
+        """Return, for each pass, the size of the largest micro-batch that any rank has in it.
+
+        All ranks must run the same number of passes, so the result may be longer than `sizes`.
+        """
         return list(sizes)
 
     def run(self, micro_batches: Iterable[MicroBatch]) -> None:
-        """Each is finished, and its loss leaves a gradient in the parameters."""
+        """Score each micro-batch, and accumulate the gradient of its loss, if it has one."""
         for batch in micro_batches:
-            if (loss := batch.finish(self._score(batch))) is not None:
+            if (loss := batch.finish(self.forward(batch))) is not None:
                 loss.backward()
 
-    def _score(self, batch: MicroBatch) -> Any:
+    def forward(self, batch: MicroBatch) -> Scores:
+        """Return the log-prob and the entropy of each scored token in a micro-batch."""
         return batch.score(self.network)
 
 
 class _Root(nn.Module):
-    """Its forward pass takes in the head, so that FSDP holds the head's weights for both ways."""
+    """The outermost FSDP2 unit. Its `forward` runs any function that uses the model.
+
+    The function includes the log-prob head, so FSDP2 keeps the head's weights gathered during
+    both the forward and the backward pass.
+    """
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
@@ -74,63 +86,70 @@ class _Root(nn.Module):
 
 
 class ParallelForwardBackward(ForwardBackward):
-    """In step with the other ranks of a grid."""
+    """The base class for backends whose ranks run every pass together."""
 
-    may_repeat = False
+    can_retry = False
 
-    def __init__(self, network: Network, weights: ModelWeights, grid: ParallelDims) -> None:
+    def __init__(self, network: Network, weights: ModelWeights, dims: ParallelDims) -> None:
         super().__init__(network, weights)
-        self._grid, self.world, self.stages = grid, grid.world, grid.layout.pipeline
-        self.reports = grid.world.index in reporters(grid.layout)
+        self._dims, self.world, self.num_stages = dims, dims.world, dims.layout.pipeline
+        self.is_reporter = dims.world.index in reporters(dims.layout)
 
     def agree(self, sizes: Sequence[MicroBatchSize]) -> list[MicroBatchSize]:
-        rounds = zip_longest(*self.world.everyone(sizes), fillvalue=MicroBatchSize(0, 0))
-        most = [MicroBatchSize(*map(max, zip(*sizes, strict=True))) for sizes in rounds]
-        interleaved = self._grid.layout.virtual_stages > 1
-        return most + [MicroBatchSize(1, 1)] * (-len(most) % self.stages if interleaved else 0)
+        per_pass = zip_longest(*self.world.everyone(sizes), fillvalue=MicroBatchSize(0, 0))
+        largest = [MicroBatchSize(*map(max, zip(*sizes, strict=True))) for sizes in per_pass]
+        if self._dims.layout.virtual_stages > 1:  # Interleaving needs a multiple of the stages.
+            largest += [MicroBatchSize(1, 1)] * (-len(largest) % self.num_stages)
+        return largest
 
 
 class FsdpForwardBackward(ParallelForwardBackward):
-    """Under FSDP2, a decoder layer is gathered for as long as it runs, and the rest for a pass."""
+    """Runs the passes under FSDP2, combined with any other kinds of parallelism."""
 
-    def __init__(self, network: Network, weights: ModelWeights, grid: ParallelDims) -> None:
-        """The module holds this rank's pieces. This shards them in place."""
-        super().__init__(network, weights, grid)
-        layout, self._body = grid.layout, PipelineStage(grid)
-        self.sum_scale = grid.shards.size  # which FSDP2 divides by
-        self.loss_scale = self.sum_scale / (layout.context * layout.tensor)
-        self.token_share = grid.sequence.size / layout.tensor
-        self._parts = parts_of(network.module, layout)
-        self._root = _shard(network, grid)
-        self.network = self._with_current_head()  # which lets go of the unsharded one
+    def __init__(self, network: Network, weights: ModelWeights, dims: ParallelDims) -> None:
+        """Apply FSDP2 in place. The module must already be split along the other parallel axes."""
+        super().__init__(network, weights, dims)
+        layout, self._stage = dims.layout, PipelineStage(dims)
+        self.aux_loss_scale = dims.shards.size  # FSDP2 divides gradients by this.
+        self.loss_scale = self.aux_loss_scale / (layout.context * layout.tensor)
+        self.token_weight = dims.sequence.size / layout.tensor
+        self._chunks = parts_of(network.module, layout)
+        self._root = _shard(network, dims)
+        self.network = self._with_current_head()  # This releases the unsharded head weight.
 
     def warm_up(self) -> None:
-        """FSDP settles its storage, and what is trained, in its first pass."""
+        """Run a dummy pass, in which FSDP2 fixes its storage and which parameters are trained."""
         count = len(self.agree([MicroBatchSize(1, 1)]))
         with torch.no_grad():
             self.run([MicroBatch(build_tree([(1,)]), [0], [1])] * count)
 
     def run(self, micro_batches: Iterable[MicroBatch]) -> None:
-        if self.stages > 1:
-            Pipeline(self._grid, self._parts, self._forward, self._cross).run(list(micro_batches))
+        if self.num_stages > 1:
+            Pipeline(self._dims, self._chunks, self._forward_chunk, self._boundary_codec).run(
+                list(micro_batches)
+            )
         else:
             super().run(micro_batches)
-        self._root.reshard()  # a backward pass does, but a stage with no adapter has none
+        # A backward pass reshards too, but under LoRA a stage without an adapter has none.
+        self._root.reshard()
 
-    def _score(self, batch: MicroBatch) -> Any:
-        if self._grid.layout.needs_shared_tier:
-            return self._forward(batch, self._parts[0], None)
+    def forward(self, batch: MicroBatch) -> Scores:
+        if self._dims.layout.needs_shared_tier:
+            return self._forward_chunk(batch, self._chunks[0], None)
         return self._root(lambda: batch.score(self._with_current_head()))
 
-    def _forward(self, batch: MicroBatch, layers: range, hidden: Tensor | None) -> Any:
-        return self._root(lambda: self._body.run(self._with_current_head(), batch, layers, hidden))
+    def _forward_chunk(self, batch: MicroBatch, layers: range, hidden: Tensor | None) -> Any:
+        return self._root(lambda: self._stage.run(self._with_current_head(), batch, layers, hidden))
 
-    def _cross(self, batch: MicroBatch, layer: int) -> BoundaryCodec:
-        rows, config = self._body.rows(batch.tree), self.network.module.config.get_text_config()
-        coded = batch.coding.cross(layer, rows) if batch.coding else None
-        return coded or BoundaryCodec(rows.stop - rows.start, config.hidden_size)
+    def _boundary_codec(self, batch: MicroBatch, layer: int) -> BoundaryCodec:
+        """Return the codec for the stage boundary before `layer`. The default is uncompressed."""
+        rows = self._stage.local_rows(batch.tree)
+        config = self.network.module.config.get_text_config()
+        codec = batch.boundary_hook.codec_at(layer, rows) if batch.boundary_hook else None
+        return codec or BoundaryCodec(rows.stop - rows.start, config.hidden_size)
 
     def _with_current_head(self) -> Network:
+        """Point the head at its layer's current parameters, which FSDP2 swaps when it gathers."""
         network = self.network
         if network.head.weight is None:
             return network
@@ -138,27 +157,37 @@ class FsdpForwardBackward(ParallelForwardBackward):
         return replace(network, head=replace(network.head, weight=layer.weight, bias=layer.bias))
 
 
-def _shard(network: Network, grid: ParallelDims) -> Any:
-    module, layout, kind = network.module, grid.layout, grid.device.type
-    # Nothing changes a layer's output in place, which is what it warns of.
+def _shard(network: Network, dims: ParallelDims) -> Any:
+    """Shard the model in place with FSDP2, and return the root module that passes must go through.
+
+    Each decoder layer is all-gathered only while it runs. The embeddings, the final norm and the
+    head belong to the root, and stay gathered for a whole pass.
+    """
+    module, layout, device_type = network.module, dims.layout, dims.device.type
+    # This warning is about changing a layer's output in place, which nothing here does.
     warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
-    offload = CPUOffloadPolicy(kind != "cpu") if layout.offload == "parameters" else OffloadPolicy()
+    offload = (
+        CPUOffloadPolicy(device_type != "cpu")
+        if layout.offload == "parameters"
+        else OffloadPolicy()
+    )
 
     def shard(unit: nn.Module, axis: ParallelAxis, dtype: torch.dtype | None) -> Any:
-        # Left to autocast, every layer's cast weights would be kept for the backward pass.
+        # FSDP2 casts the weights, since autocast would keep all cast copies until backward.
         precision = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
-        mesh = mesh_of(kind, axis)
+        mesh = mesh_of(device_type, axis)
         return fully_shard(unit, mesh=mesh, mp_policy=precision, offload_policy=offload)
 
     for bank in moe_experts.banks(module) if layout.tensor > 1 or layout.expert > 1 else ():
-        shard(bank, grid.expert_shards, network.dtype)
+        shard(bank, dims.expert_shards, network.dtype)
     for router in moe_experts.routers(module) if network.dtype != torch.float32 else ():
-        shard(router, grid.shards, None)
+        shard(router, dims.shards, None)
     for layer in reversed(hf_internals.decoder_layers(module)):
         if any(True for _ in layer.parameters()):
-            shard(layer, grid.shards, network.dtype)
-    root = shard(_Root(module), grid.shards, None)
-    # For experts that got no token. In a pipeline, it would also reduce what has not run yet.
+            shard(layer, dims.shards, network.dtype)
+    root = shard(_Root(module), dims.shards, None)
+    # Experts that received no token must still take part in the reduce-scatter. In a pipeline,
+    # this setting would also reduce the layers that have not run yet.
     if hasattr(root, "set_reduce_scatter_unused_params") and layout.pipeline == 1:
         root.set_reduce_scatter_unused_params(True)
     return root

@@ -1,4 +1,4 @@
-"""The optimizer, and its state."""
+"""The optimizer step: gradient clipping, AdamW or SGD, and offloading of their state."""
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -17,37 +17,43 @@ STATES_PER_PARAMETER = {"adamw": 2, "sgd": 0}
 
 
 class Optimizer(Protocol):
+    """What the learner needs from a backend's optimizer."""
+
     def prepare(self) -> None:
-        """Before an update's first pass."""
+        """Allocate what the update needs. This is called before its first forward pass."""
 
     def step(self, lr: float) -> Tensor:
         """Apply the gradient if it is finite, and clear it. Returns its norm before clipping."""
 
     def state(self) -> dict[str, Tensor]:
-        """This rank's parts, laid out as the weights' are, by `parameter name/state name`."""
+        """Return this rank's state, sharded like the weights, by `parameter name/state name`."""
 
     def overwriting(self) -> AbstractContextManager[dict[str, Tensor]]:
-        """Tensors like `state`. What is written to them is the state once this ends."""
+        """Yield tensors like those of `state`. On exit, their values become the new state."""
 
 
 class TorchOptimizer:
-    def __init__(self, passes: ForwardBackward, config: TrainConfig, offload: bool) -> None:
-        """With `offload`, its state is on the device only while it steps."""
-        self._weights, self._device = passes.weights, passes.network.device
+    """PyTorch's AdamW or SGD, with gradient clipping. It skips a gradient that is not finite."""
+
+    def __init__(
+        self, forward_backward: ForwardBackward, config: TrainConfig, offload: bool
+    ) -> None:
+        """With `offload`, the state stays in CPU memory except during `step`."""
+        self._weights, self._device = forward_backward.weights, forward_backward.network.device
         self._offload, self._max_grad_norm = offload, config.max_grad_norm
-        self._inner = _make(passes.network.module, config)
-        self._parameters = [p for group in self._inner.param_groups for p in group["params"]]
+        self._optimizer = _build_optimizer(forward_backward.network.module, config)
+        self._parameters = [p for group in self._optimizer.param_groups for p in group["params"]]
 
     def prepare(self) -> None:
-        """Make the moments now, rather than in the first step as AdamW would.
+        """Allocate AdamW's moments now, instead of lazily in its first step.
 
-        Made after a pass, they would lie scattered in the memory that its activations left, and
-        the next pass could not use that again.
+        Allocated after a backward pass, they would fragment the memory that its activations
+        freed, and the next pass could not reuse that memory.
         """
-        if isinstance(self._inner, torch.optim.AdamW):
-            for parameter in (p for p in self._parameters if not self._inner.state[p]):
+        if isinstance(self._optimizer, torch.optim.AdamW):
+            for parameter in (p for p in self._parameters if not self._optimizer.state[p]):
                 device = torch.device("cpu") if self._offload else parameter.device
-                self._inner.state[parameter].update(
+                self._optimizer.state[parameter].update(
                     step=torch.zeros((), device=device),
                     exp_avg=torch.zeros_like(parameter).to(device),
                     exp_avg_sq=torch.zeros_like(parameter).to(device),
@@ -55,7 +61,8 @@ class TorchOptimizer:
 
     def step(self, lr: float) -> Tensor:
         if all(parameter.grad is None for parameter in self._parameters):
-            # Leaving out flat groups must change nothing, and momentum acts on a zero gradient.
+            # Dropping groups whose advantages are all zero must not change the result. So step
+            # with a zero gradient, on which momentum still acts.
             for parameter in self._parameters:
                 parameter.grad = torch.zeros_like(parameter)
         norm = self._weights.finish_gradients()
@@ -64,39 +71,42 @@ class TorchOptimizer:
             if grads and self._max_grad_norm is not None and norm > self._max_grad_norm:
                 scale = self._max_grad_norm / (norm + 1e-6)
                 torch._foreach_mul_(grads, scale.to(grads[0].device))
-            for group in self._inner.param_groups:
+            for group in self._optimizer.param_groups:
                 group["lr"] = lr
             self._move_state(self._device)
-            self._inner.step()
+            self._optimizer.step()
             self._move_state(torch.device("cpu"))
-        self._inner.zero_grad()
+        self._optimizer.zero_grad()
         return norm
 
     def state(self) -> dict[str, Tensor]:
         self.prepare()
         return {
-            f"{name}/{kind}": self._weights.placed(name, tensor)
+            f"{name}/{key}": self._weights.placed(name, tensor)
             for name, parameter in self._weights.module.named_parameters()
-            for kind, tensor in self._inner.state.get(parameter, {}).items()
+            for key, tensor in self._optimizer.state.get(parameter, {}).items()
         }
 
     def overwriting(self) -> AbstractContextManager[dict[str, Tensor]]:
         return nullcontext(self.state())
 
     def _move_state(self, device: torch.device) -> None:
-        for state in self._inner.state.values() if self._offload else ():
-            state.update({kind: tensor.to(device) for kind, tensor in state.items()})
+        for state in self._optimizer.state.values() if self._offload else ():
+            state.update({key: tensor.to(device) for key, tensor in state.items()})
 
 
-def _make(module: nn.Module, config: TrainConfig) -> torch.optim.Optimizer:
-    kinds: dict[tuple[bool, object], list[Tensor]] = {(True, None): []}  # a stage may train nothing
+def _build_optimizer(module: nn.Module, config: TrainConfig) -> torch.optim.Optimizer:
+    # The empty group is for a pipeline stage that has nothing to train.
+    by_decay_and_mesh: dict[tuple[bool, object], list[Tensor]] = {(True, None): []}
     for weight in (p for p in module.parameters() if p.requires_grad):
         decays = weight.dim() > 1 or config.weight_decay_on == "all"
         # One fused step cannot take DTensors of several meshes.
-        kinds.setdefault((decays, getattr(weight, "device_mesh", None)), []).append(weight)
+        by_decay_and_mesh.setdefault((decays, getattr(weight, "device_mesh", None)), []).append(
+            weight
+        )
     groups = [
         {"params": weights, "weight_decay": config.weight_decay * decays}
-        for (decays, _), weights in kinds.items()
+        for (decays, _), weights in by_decay_and_mesh.items()
     ]
     if config.optimizer == "sgd":
         return torch.optim.SGD(groups, config.lr)
@@ -104,7 +114,7 @@ def _make(module: nn.Module, config: TrainConfig) -> torch.optim.Optimizer:
 
 
 def load_state(state: Mapping[str, Tensor], file: Path) -> None:
-    """Overwrite an optimizer's `state`. Before its first update, it saved none."""
+    """Overwrite `state` from a file. A file saved before the first update may be empty."""
     with safe_open(file, "pt") as saved:
         for name, tensor in state.items():
             if not saved.keys():

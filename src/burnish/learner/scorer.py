@@ -1,4 +1,4 @@
-"""Running trajectories through a model in micro-batches: all of it, or one rank's part."""
+"""Computes the log-probs of trajectories in micro-batches, and retries after OOM."""
 
 from collections import Counter
 from collections.abc import Callable, Generator, Sequence
@@ -15,8 +15,9 @@ from burnish.codecs.coder import CodecState
 from burnish.codecs.coding import MicroBatchCodecs
 from burnish.distributed.micro_batch import MicroBatch, MicroBatchSize
 from burnish.errors import OutOfMemory, is_shortage
-from burnish.learner.batching import MicroBatchBudget, PackedBatch, pack, split
+from burnish.learner.batching import PackedBatch, pack, split
 from burnish.learner.forward_backward import ForwardBackward
+from burnish.memory.micro_batch_budget import MicroBatchBudget
 from burnish.memory.oom_retry import retry_on_oom
 from burnish.model.activation_cache import ActivationCache
 from burnish.model.head import Recall
@@ -25,132 +26,156 @@ from burnish.types import CodecStamp, Distribution, Scores, Trajectory
 
 T = TypeVar("T")
 Units = Sequence[Sequence[Trajectory]]
-"""The trajectories of a unit stay in one micro-batch."""
+"""Sets of trajectories that must stay in one micro-batch, such as the two sides of a DPO pair."""
 Use = Callable[[list[int], Scores], Tensor | None]
 """From the numbers of a micro-batch's units, and its scores, to its loss."""
 
 _FILLER = Trajectory((1,), (1,), (0.0,), "", "", "stop", 0)
-"""What a rank runs while others still have work, since each pass needs every rank's shards."""
+"""Dummy work for a rank that has finished early, since each pass needs every rank's shards."""
 _UNSCORED = replace(_FILLER, logprobs=(), observed=frozenset({0}))
+"""A dummy sequence without scored tokens, to give all ranks the same number of sequences."""
 
 
 class TorchScorer:
+    """Scores trajectories with a model that is only read, such as the reference or the teacher."""
+
     def __init__(
         self,
-        passes: ForwardBackward,
+        forward_backward: ForwardBackward,
         distribution: Distribution,
         budget: MicroBatchBudget,
-        tape: ActivationCache | None = None,
-        within: Callable[[], AbstractContextManager[object]] = nullcontext,
+        activation_cache: ActivationCache | None = None,
+        score_context: Callable[[], AbstractContextManager[object]] = nullcontext,
         routers: Routers | None = None,
-        coder: CodecState | None = None,
+        codec: CodecState | None = None,
     ) -> None:
-        """Scoring is done `within` a context, such as one that switches an adapter off. With
-        `routers`, tokens follow the routes that their trajectories have. With a `coder`, passes
-        over stamped trajectories are coded."""
-        self._within, self._routers, self.coder = within, routers, coder
-        self._passes = passes
-        self._network = passes.network
+        """Set up scoring on the model that `forward_backward` runs.
+
+        Args:
+            activation_cache: Results from sampling that the forward pass can reuse.
+            score_context: A context around `score`, such as one that disables a LoRA adapter.
+            routers: The MoE routers. Tokens go to the experts that their trajectory recorded.
+            codec: Compresses hidden states in passes over trajectories that have a `stamp`.
+        """
+        self._score_context, self._routers, self._codec = score_context, routers, codec
+        self._forward_backward = forward_backward
+        self._network = forward_backward.network
         self._distribution = distribution
         self._budget = budget
-        self._tape = tape or ActivationCache(0)
-        self._running: PackedBatch | None = None
+        self._activation_cache = activation_cache or ActivationCache(0)
+        self._current_batch: PackedBatch | None = None
 
     @torch.no_grad()
     def score(self, trajectories: Sequence[Trajectory]) -> list[Scores]:
+        """Return the log-prob and entropy at each trajectory's sampled tokens, on the CPU."""
         units = [[trajectory] for trajectory in trajectories]
-        load = self._new_load() if any(trajectory.routes for trajectory in trajectories) else None
-        with self._within():
-            return self._patiently(lambda: self._run(units, lambda numbers, scores: None, load))
+        has_routes = any(trajectory.routes for trajectory in trajectories)
+        router_stats = self._new_router_stats() if has_routes else None
+        with self._score_context():
+            return self._with_oom_retry(
+                lambda: self._run_micro_batches(units, lambda indices, scores: None, router_stats)
+            )
 
-    def _patiently(self, work: Callable[[], T]) -> T:
-        if self._passes.may_repeat:
-            return retry_on_oom(work, self._shrink, self._network.device)
+    def _with_oom_retry(self, work: Callable[[], T]) -> T:
+        """Run `work`, retrying with less memory after OOM. Sharded ranks can only report it."""
+        if self._forward_backward.can_retry:
+            return retry_on_oom(work, self._reduce_memory, self._network.device)
         try:
             return work()
         except (RuntimeError, MemoryError) as error:
             if not is_shortage(error):
                 raise
-            size = len(self._running.tree.tokens) if self._running else 0
+            size = len(self._current_batch.tree.tokens) if self._current_batch else 0
             raise OutOfMemory(
-                f"A rank ran out of memory, in a pass of {size} tokens. Start the same run again "
-                "with a lower `train.micro_batch_tokens`, train.activation_checkpointing=true, a "
-                "`parallel.offload`, or more ranks."
+                f"A rank ran out of memory on a micro-batch of {size} tokens. Restart the same run "
+                "with a lower `train.micro_batch_tokens`, with "
+                "train.activation_checkpointing=true, with `parallel.offload`, or on more ranks."
             ) from error
 
-    def _shrink(self) -> str | None:
+    def _reduce_memory(self) -> str | None:
+        """Make the next attempt need less memory. Returns the equivalent setting, or None."""
         self._network.module.zero_grad()
-        if self._tape.give_up():
+        if self._activation_cache.give_up():
             return "rollout.reuse_tokens=0"
-        if self._running is None or (smaller := self._budget.below(self._running)) is None:
+        if (failed := self._current_batch) is None:
+            return None
+        smaller = self._budget.reduce_after_oom(len(failed.tree.tokens), failed.can_split)
+        if smaller is None:
             return None
         self._budget, setting = smaller
         return setting
 
-    def _new_load(self) -> RouterStats | None:
-        device, share = self._network.device, self._passes.token_share
-        return RouterStats(self._routers, device, share) if self._routers else None
+    def _new_router_stats(self) -> RouterStats | None:
+        device, token_weight = self._network.device, self._forward_backward.token_weight
+        return RouterStats(self._routers, device, token_weight) if self._routers else None
 
-    def _run(self, units: Units, use: Use, load: RouterStats | None) -> list[Scores]:
-        """Each trajectory's scores, if this rank reports them.
+    def _run_micro_batches(
+        self, units: Units, use: Use, router_stats: RouterStats | None
+    ) -> list[Scores]:
+        """Run all units through the model. Returns each trajectory's scores, on a reporting rank.
 
-        Nothing is read from the device until the end, so the host packs while it computes.
+        Nothing is copied from the device until the end, so the CPU packs the next micro-batch
+        while the device computes.
         """
         done = []
 
-        def finish(numbers: list[int], lengths: list[int], scores: Scores) -> Tensor | None:
-            done.append((numbers, lengths, [column.detach() for column in scores]))
-            return use(numbers, scores)
+        def finish(indices: list[int], lengths: list[int], scores: Scores) -> Tensor | None:
+            done.append((indices, lengths, [column.detach() for column in scores]))
+            return use(indices, scores)
 
-        with closing(self._micro_batches(units, finish, load)) as micro_batches:
-            self._passes.run(micro_batches)
-        if not self._passes.reports:
+        with closing(self._pack_micro_batches(units, finish, router_stats)) as micro_batches:
+            self._forward_backward.run(micro_batches)
+        if not self._forward_backward.is_reporter:
             return []
         found: dict[int, list[Scores]] = {}
-        for numbers, lengths, columns in done:
+        for indices, lengths, columns in done:
             each = map(Scores, *(column.cpu().split(lengths) for column in columns))
-            found |= {number: list(islice(each, len(units[number]))) for number in numbers}
-        return [scores for number in range(len(units)) for scores in found[number]]
+            found |= {index: list(islice(each, len(units[index]))) for index in indices}
+        return [scores for index in range(len(units)) for scores in found[index]]
 
-    def _micro_batches(
-        self, units: Units, finish: Callable[..., Tensor | None], load: RouterStats | None
+    def _pack_micro_batches(
+        self, units: Units, finish: Callable[..., Tensor | None], router_stats: RouterStats | None
     ) -> Generator[MicroBatch, None, None]:
-        shared = self._network.shared
-        longest = max((len(unit[0].prompt_ids) for unit in units), default=0)
-        total = sum(len(trajectory.response_ids) for unit in units for trajectory in unit)
-        shares = split(units, self._budget.tokens(longest, total), shared)
-        sizes = [MicroBatchSize(sum(len(units[n]) for n in x.numbers), x.tokens) for x in shares]
-        for share, most in zip_longest(shares, self._passes.agree(sizes)):
-            numbers = share.numbers if share else []
-            own = [trajectory for n in numbers for trajectory in units[n]]
-            members = own or [_FILLER]
-            if not shared:  # each sequence then goes through the layers on its own
-                members = members + [_UNSCORED] * (most.sequences - len(members))
-            self._running = batch = replace(pack(members, shared), divisible=len(numbers) > 1)
-            routes = [trajectory.routes for trajectory in own]
-            with self._replaying(batch) as recall:  # a recomputed layer is replayed too
+        """Pack micro-batches one at a time, then dummy ones while other ranks still have work."""
+        packed = self._network.packs_sequences
+        longest_prompt = max((len(unit[0].prompt_ids) for unit in units), default=0)
+        response_tokens = sum(len(trajectory.response_ids) for unit in units for trajectory in unit)
+        plans = split(units, self._budget.max_tokens(longest_prompt, response_tokens), packed)
+        sizes = [MicroBatchSize(sum(len(units[n]) for n in x.numbers), x.tokens) for x in plans]
+        for plan, largest in zip_longest(plans, self._forward_backward.agree(sizes)):
+            indices = plan.numbers if plan else []
+            real = [trajectory for n in indices for trajectory in units[n]]
+            members = real or [_FILLER]
+            if not packed:  # Each sequence is then a separate pass, which all ranks must join.
+                members = members + [_UNSCORED] * (largest.sequences - len(members))
+            self._current_batch = batch = replace(pack(members, packed), divisible=len(indices) > 1)
+            routes = [trajectory.routes for trajectory in real]
+            with self._reusing_activations(batch) as recall:  # This also covers recomputed layers.
                 yield MicroBatch(
                     batch.tree,
                     batch.sources,
                     batch.targets,
                     self._distribution,
-                    # On all ranks or none, since a recomputed layer talks to the others again.
-                    torch.is_grad_enabled() and self._budget.recomputes(most.tokens),
-                    partial(finish, numbers, batch.lengths),
+                    # All ranks must decide alike, since a recomputed layer repeats its collectives.
+                    torch.is_grad_enabled() and self._budget.should_recompute(largest.tokens),
+                    partial(finish, indices, batch.lengths),
                     recall,
-                    load.watch(batch.tree, routes) if load else None,
+                    router_stats.watch(batch.tree, routes) if router_stats else None,
                     self._coding(batch, members[0].stamp),
                 )
 
     def _coding(self, batch: PackedBatch, stamp: CodecStamp | None) -> MicroBatchCodecs | None:
-        if not (self.coder and stamp and batch.samples):
+        if not (self._codec and stamp and batch.samples):
             return None
         tree, counts = batch.tree, None
-        if torch.is_grad_enabled():  # a shared token counts for each sequence, as if none were
+        if torch.is_grad_enabled():  # A shared token counts once for each of its sequences.
             times = Counter(chain.from_iterable(tree.paths))
-            counts = [times[place] * self._passes.token_share for place in range(len(tree.tokens))]
-        return MicroBatchCodecs(self.coder, stamp.step, batch.samples, tree.positions, counts)
+            counts = [
+                times[place] * self._forward_backward.token_weight
+                for place in range(len(tree.tokens))
+            ]
+        return MicroBatchCodecs(self._codec, stamp.step, batch.samples, tree.positions, counts)
 
-    def _replaying(self, batch: PackedBatch) -> AbstractContextManager[Recall | None]:
-        recording = self._tape.recording
+    def _reusing_activations(self, batch: PackedBatch) -> AbstractContextManager[Recall | None]:
+        recording = self._activation_cache.recording
         return recording.replaying(batch.tree, batch.sources) if recording else nullcontext()

@@ -1,4 +1,9 @@
-"""How a process holds its models: whole, or as one rank's parts."""
+"""Places models on devices: unsharded in one process, or as one rank's shards.
+
+A sharded model is set up in two phases. `load` reads it, and sets this rank's shard of each weight
+aside. The module itself gets placeholder weights (see `distributed/loading.py`), which are enough
+for the start-up checks. `settle` then splits the module across ranks and fills in the real shards.
+"""
 
 import copy
 from contextlib import AbstractContextManager, nullcontext
@@ -32,55 +37,59 @@ T = TypeVar("T")
 
 
 class ModelPlacement:
-    """Whole."""
+    """Keeps models unsharded on one device. Subclasses shard them across ranks."""
 
     shards = 1
     """About how many ranks share one copy of the weights."""
     grid: ParallelDims | None = None
 
     def __init__(self, device: torch.device, neighbours: int = 1) -> None:
-        """`neighbours` is how many processes with models are on this machine, this one too."""
+        """`neighbours` counts the processes with models on this machine, including this one."""
         self.device = device
         self.neighbours = neighbours
 
     def load(self, settings: ModelConfig) -> PreTrainedModel:
+        """Read a model from its files."""
         return loading.load_module(settings, self.device)
 
     def fingerprint(self, module: PreTrainedModel, chat: ChatFormat) -> str:
+        """Return a hash that identifies a loaded model, however it is sharded."""
         return loading.fingerprint(module, chat)
 
     def probing(self, module: PreTrainedModel) -> AbstractContextManager[object]:
-        """The context for the checks at start-up."""
+        """Return the context in which start-up checks run the model."""
         return nullcontext()
 
     def check(self, network: Network) -> None:
-        """Refuse a model that the layout would not compute rightly."""
+        """Reject a model that would give wrong results under the parallel layout."""
 
-    def agree(self, room: TokenBudget) -> TokenBudget:
-        """What fits on every rank. Those that share work must cut it alike."""
-        return room
+    def agree(self, token_budget: TokenBudget) -> TokenBudget:
+        """Return the smallest budget of any rank, so that all ranks split their work alike."""
+        return token_budget
 
     def copy(self, network: Network) -> Network:
+        """Copy a model that is not yet sharded, for use as the reference."""
         return copy.deepcopy(network)
 
-    def critic_of(self, policy: Network) -> Network:
+    def make_critic(self, policy: Network) -> Network:
+        """Copy the policy, with a value head in place of its language-model head."""
         return value_head.critic_of(policy)
 
     def settle(self, network: Network) -> ForwardBackward:
-        """Make it ready to run. It cannot be copied after this."""
+        """Make a model ready to run, sharding it if needed. It cannot be copied afterward."""
         return ForwardBackward(network)
 
     def reload(self, module: PreTrainedModel, folder: Path) -> None:
-        """Overwrite a settled module from the files of a whole one."""
+        """Overwrite the weights of a model that is in use, from a Hugging Face model folder."""
         loading.reload_weights(module, folder)
 
     def take_traffic(self) -> dict[Direction, int]:
-        """Bytes that have left for other stages since this was last called."""
+        """Return the bytes sent to other pipeline stages since the last call."""
         return {}
 
 
-class _PartHolding(ModelPlacement):
-    """Until a module is settled, its weights are stand-ins: see `loading.py`."""
+class _ShardLoadingPlacement(ModelPlacement):
+    """The base class of placements that load only this rank's shard of each weight."""
 
     def __init__(
         self, device: torch.device, neighbours: int, layout: ParallelConfig, world: ParallelAxis
@@ -90,27 +99,30 @@ class _PartHolding(ModelPlacement):
         self._kept: dict[Tensor, Kept] = {}
 
     def load(self, settings: ModelConfig) -> PreTrainedModel:
-        part_of, unread = self._reading(loading.load_skeleton(settings))
+        part_of, unread = self._plan_reading(loading.load_skeleton(settings))
         with keeping_parts(part_of, self.device) as kept:
             module = loading.load_module(settings, self.device, unread)
         self._kept |= kept
         return module
 
     def probing(self, module: PreTrainedModel) -> AbstractContextManager[object]:
-        """A pass through all layers would make copies of them all, cast or rearranged."""
+        """Run only the first layers: a full pass would make a cast or repacked copy of each."""
         return hf_internals.first_layers_only(module)
 
-    def agree(self, room: TokenBudget) -> TokenBudget:
-        rooms = self._world.everyone(room)
-        return TokenBudget(**{name: min(vars(x)[name] for x in rooms) for name in vars(room)})
+    def agree(self, token_budget: TokenBudget) -> TokenBudget:
+        budgets = self._world.everyone(token_budget)
+        return TokenBudget(
+            **{name: min(vars(x)[name] for x in budgets) for name in vars(token_budget)}
+        )
 
     def copy(self, network: Network) -> Network:
-        other = _sharing_values(network)
+        other = _copy_sharing_weights(network)
         pairs = zip(network.module.parameters(), other.module.parameters(), strict=True)
         self._kept |= {theirs: self._kept[ours] for ours, theirs in pairs if ours in self._kept}
         return other
 
-    def _part(self, place: ParameterPlacement, whole: Tensor) -> Tensor | None:
+    def _part(self, place: ParameterPlacement, full_weight: Tensor) -> Tensor | None:
+        """Return this rank's shard of a weight, or None if the weight is on another stage."""
         raise NotImplementedError
 
     def _holds(self, place: ParameterPlacement) -> bool:
@@ -119,25 +131,25 @@ class _PartHolding(ModelPlacement):
     def _places(self, module: PreTrainedModel) -> dict[Tensor, ParameterPlacement]:
         return find_places(module, self._layout)
 
-    def _reading(self, skeleton: PreTrainedModel) -> tuple[PartOf, set[int]]:
-        """What to keep of each weight, and the layers that need not be read."""
+    def _plan_reading(self, skeleton: PreTrainedModel) -> tuple[PartOf, set[int]]:
+        """Return a function that selects each weight's shard, and the layers to skip reading."""
         places = self._places(skeleton)
         named = {name: places[p] for name, p in skeleton.named_parameters(remove_duplicate=False)}
         others = {place.layer for place in places.values() if not self._holds(place)}
         unread = {n for n in others if n is not None} - hf_internals.first_of_each_kind(skeleton)
-        return lambda name, whole: self._part(named[name], whole), unread
+        return lambda name, full_weight: self._part(named[name], full_weight), unread
 
 
-class ShardedPlacement(_PartHolding):
-    """A rank of the learner."""
+class ShardedPlacement(_ShardLoadingPlacement):
+    """One learner rank's shards, under FSDP2 and any other kinds of parallelism."""
 
     grid: ParallelDims
 
-    def __init__(self, neighbours: int, grid: ParallelDims) -> None:
-        super().__init__(grid.device, neighbours, grid.layout, grid.world)
-        self.shards, self.grid = grid.world.size // grid.copies.size, grid
+    def __init__(self, neighbours: int, dims: ParallelDims) -> None:
+        super().__init__(dims.device, neighbours, dims.layout, dims.world)
+        self.shards, self.grid = dims.world.size // dims.copies.size, dims
         self._settled: dict[PreTrainedModel, tuple[PreTrainedModel, ModelWeights]] = {}
-        """For each module, one with the shapes of the whole, and its weights."""
+        """For each sharded module: a skeleton with the unsharded shapes, and its weights."""
 
     def fingerprint(self, module: PreTrainedModel, chat: ChatFormat) -> str:
         read = {n: self._kept[p].spread for n, p in module.named_parameters() if p in self._kept}
@@ -145,39 +157,45 @@ class ShardedPlacement(_PartHolding):
         return loading.fingerprint(module, chat, spreads.values())
 
     def check(self, network: Network) -> None:
-        if len(set(self._world.everyone(network.shared))) > 1:
-            raise BurnishError("The ranks differ on the parity check. Set model.tier=plain.")
+        if len(set(self._world.everyone(network.tier))) > 1:
+            raise BurnishError(
+                "The start-up parity check passed on some ranks and failed on others. "
+                "Set model.tier=plain."
+            )
         if self._layout.cuts_model:
             with self.probing(network.module):
-                check_layout(network, _sharing_values(network), self.grid)
+                check_layout(network, _copy_sharing_weights(network), self.grid)
 
-    def critic_of(self, policy: Network) -> Network:
+    def make_critic(self, policy: Network) -> Network:
         return value_head.with_value_head(self.copy(policy), bias=True)
 
     def settle(self, network: Network) -> ForwardBackward:
-        module, grid = network.module, self.grid
+        module, dims = network.module, self.grid
         skeleton, places = hollow(module, module, "meta"), self._places(module)
         named = {name: places[weight] for name, weight in module.named_parameters()}
         kept = {n: self._kept.pop(p) for n, p in module.named_parameters() if p in self._kept}
-        network = pipeline_stage.connect(replace(network, runs_on=self.device), grid)
-        weights = ShardedWeights(module, named, grid)
+        network = pipeline_stage.connect(replace(network, runs_on=self.device), dims)
+        weights = ShardedWeights(module, named, dims)
         self._settled[module] = skeleton, weights
-        _drop(module, {weight for weight, place in places.items() if not self._holds(place)})
+        _remove_weights(
+            module, {weight for weight, place in places.items() if not self._holds(place)}
+        )
         for name, weight in module.named_parameters():
-            piece = named[name].piece(weight.data, axes_of(named[name], grid)[0])
-            # Of a stand-in only the shape matters. The others are an adapter's or a value head's.
-            blank = weight.data.flatten()[: piece.numel()].view(piece.shape)
-            weight.data = blank if name in kept else piece.contiguous()
-        passes = FsdpForwardBackward(network, weights, grid)
+            piece = named[name].piece(weight.data, axes_of(named[name], dims)[0])
+            # A placeholder needs only the right shape, since its values are filled in below.
+            # Weights that were not read from files (an adapter, a value head) are already real.
+            placeholder = weight.data.flatten()[: piece.numel()].view(piece.shape)
+            weight.data = placeholder if name in kept else piece.contiguous()
+        forward_backward = FsdpForwardBackward(network, weights, dims)
         for name, weight in module.named_parameters():
             if name in kept:
                 local(weight).copy_(kept.pop(name).part)  # type: ignore[arg-type]
-        passes.warm_up()
-        return passes
+        forward_backward.warm_up()
+        return forward_backward
 
     def reload(self, module: PreTrainedModel, folder: Path) -> None:
         skeleton, weights = self._settled[module]
-        part_of, unread = self._reading(skeleton)
+        part_of, unread = self._plan_reading(skeleton)
         with keeping_parts(part_of, torch.device("cpu")) as kept:
             saved = dict(loading.load_like(skeleton, folder, unread).named_parameters())
         with weights.overwriting() as own:
@@ -185,38 +203,47 @@ class ShardedPlacement(_PartHolding):
                 local(weight).copy_(kept[saved[name]].part)  # type: ignore[arg-type]
 
     def take_traffic(self) -> dict[Direction, int]:
-        return {way: edge.take_count() for way, edge in self.grid.edges.leaving.items()}
+        return {
+            direction: channel.pop_bytes_sent()
+            for direction, channel in self.grid.edges.outgoing.items()
+        }
 
     def _holds(self, place: ParameterPlacement) -> bool:
         return self.grid.stages.index in place.stages
 
-    def _part(self, place: ParameterPlacement, whole: Tensor) -> Tensor | None:
-        cut, shards = axes_of(place, self.grid)
-        piece = place.piece(whole, cut)
-        return piece[shards.chunk(len(piece))] if self._holds(place) else None
+    def _part(self, place: ParameterPlacement, full_weight: Tensor) -> Tensor | None:
+        model_axis, fsdp_axis = axes_of(place, self.grid)
+        piece = place.piece(full_weight, model_axis)
+        return piece[fsdp_axis.chunk(len(piece))] if self._holds(place) else None
 
 
-class SamplerPlacement(_PartHolding):
-    """A rank of a tensor-parallel sampler with devices of its own."""
+class SamplerPlacement(_ShardLoadingPlacement):
+    """One rank's shards in a tensor-parallel sampler that has its own devices."""
 
     def __init__(self, device: torch.device, neighbours: int, axis: ParallelAxis) -> None:
         super().__init__(device, neighbours, sampler_parallel.layout_of(axis), axis)
         self.shards = axis.size
 
     def cut(self, network: Network) -> tuple[Network, sampler_parallel.PieceOf]:
-        """Put this rank's pieces in place of the stand-ins."""
-        made, piece_of = sampler_parallel.cut(network, self._world)
+        """Replace the placeholder weights with this rank's shards.
+
+        Returns the sharded network, and a function that selects a shard from a full weight.
+        """
+        sharded, piece_of = sampler_parallel.cut(network, self._world)
         for name, weight in network.module.named_parameters():
             part = self._kept.pop(weight).part if weight in self._kept else None
             weight.data = piece_of(name, weight.data) if part is None else part.to(self.device)
-        return made, piece_of
+        return sharded, piece_of
 
-    def _part(self, place: ParameterPlacement, whole: Tensor) -> Tensor:
-        return place.piece(whole, self._world).contiguous()
+    def _part(self, place: ParameterPlacement, full_weight: Tensor) -> Tensor:
+        return place.piece(full_weight, self._world).contiguous()
 
 
 def hollow(holder: T, module: nn.Module, device: str | None = None) -> T:
-    """A copy of what holds `module`. Its parameters are empty, or on `device` have only shapes."""
+    """Deep-copy `holder`, an object that contains `module`, without copying the weights.
+
+    The copy's parameters are empty. With `device="meta"`, they keep their shapes.
+    """
     memo = {
         id(p): nn.Parameter(p.new_empty(p.shape if device else 0, device=device), p.requires_grad)
         for p in module.parameters()
@@ -224,13 +251,13 @@ def hollow(holder: T, module: nn.Module, device: str | None = None) -> T:
     return copy.deepcopy(holder, memo)
 
 
-def _sharing_values(network: Network) -> Network:
+def _copy_sharing_weights(network: Network) -> Network:
     memo = {id(p): nn.Parameter(p.data, p.requires_grad) for p in network.module.parameters()}
     return copy.deepcopy(network, memo)
 
 
-def _drop(module: PreTrainedModel, weights: set[Tensor]) -> None:
-    """Those of other stages. Their layers stay, empty, so that the names of ours do too."""
+def _remove_weights(module: PreTrainedModel, weights: set[Tensor]) -> None:
+    """Remove `weights`. Emptied layers stay in place, so that the others keep their names."""
     for layer in hf_internals.layer_stack(module):
         if weights.issuperset(layer.parameters()):
             for name, _ in list(layer.named_children()):

@@ -1,4 +1,4 @@
-"""The learner in one process: all of it, or one rank."""
+"""The learner that runs in this process: a whole model, or one rank of a sharded model."""
 
 import math
 from collections import defaultdict
@@ -13,14 +13,14 @@ from torch import Tensor
 from burnish.codecs.coder import CodecState
 from burnish.distributed.dtensor import local
 from burnish.errors import BurnishError, is_shortage
-from burnish.learner.batching import MicroBatchBudget
 from burnish.learner.checkpoint import ModelCheckpointer
 from burnish.learner.forward_backward import ForwardBackward
 from burnish.learner.optimizer import Optimizer, load_state
-from burnish.learner.scorer import TorchScorer
+from burnish.learner.scorer import TorchScorer, Units
+from burnish.memory.micro_batch_budget import MicroBatchBudget
 from burnish.model.activation_cache import ActivationCache
 from burnish.model.device import send
-from burnish.model.moe_routing import Routers
+from burnish.model.moe_routing import Routers, RouterStats
 from burnish.runs.formats import SHARDS
 from burnish.types import (
     Distribution,
@@ -37,111 +37,136 @@ _OPTIMIZER_FILE = "optimizer.safetensors"
 
 
 class TorchLearner(TorchScorer):
+    """A trainable model with its optimizer: the policy or the critic."""
+
     def __init__(
         self,
-        passes: ForwardBackward,
+        forward_backward: ForwardBackward,
         distribution: Distribution,
         budget: MicroBatchBudget,
-        store: ModelCheckpointer,
+        checkpointer: ModelCheckpointer,
         optimizer: Optimizer,
-        tape: ActivationCache | None = None,
+        activation_cache: ActivationCache | None = None,
         routers: Routers | None = None,
-        coder: CodecState | None = None,
+        codec: CodecState | None = None,
     ) -> None:
-        super().__init__(passes, distribution, budget, tape, routers=routers, coder=coder)
-        self.store = store
+        super().__init__(
+            forward_backward, distribution, budget, activation_cache, routers=routers, codec=codec
+        )
+        self.store = checkpointer
         self._optimizer = optimizer
 
     def update(self, examples: Sequence[Example], loss: Loss, lr: float) -> Update:
-        with torch.enable_grad(), _repeatable(self._network.device):
-            metrics, scores = self._patiently(lambda: self._accumulate(examples, loss))
-        if self.coder:
-            self.coder.finish_update()
-        if self._tape.recording:
-            metrics |= self._tape.recording.tally.metrics()
-        self._tape.recording = None  # of weights that are about to change
+        """Accumulate the gradient of `loss` over `examples`, and take one optimizer step."""
+        with torch.enable_grad(), _deterministic_on_cpu(self._network.device):
+            metrics, scores = self._with_oom_retry(
+                lambda: self._accumulate_gradients(examples, loss)
+            )
+        if self._codec:
+            self._codec.finish_update()
+        if self._activation_cache.recording:
+            metrics |= self._activation_cache.recording.tally.metrics()
+        self._activation_cache.recording = None  # It is stale once the weights change.
         try:
             norm = self._optimizer.step(lr)
         except (RuntimeError, MemoryError) as error:
             if not is_shortage(error):
                 raise
             raise BurnishError(
-                "The device ran out of memory while its weights were changing, so they are not "
-                "saved. Free some, and start the same run again."
+                "The device ran out of memory in the optimizer step, while its weights were "
+                "changing, so no checkpoint was saved. Free some memory and restart the same run."
             ) from error
         return Update({**metrics, "grad_norm": norm.item()}, scores, applied=bool(norm.isfinite()))
 
-    def _accumulate(self, examples: Sequence[Example], loss: Loss) -> tuple[Metrics, list[Scores]]:
-        """Leave the gradient in the parameters. Returns the sums of the loss's terms."""
+    def _accumulate_gradients(
+        self, examples: Sequence[Example], loss: Loss
+    ) -> tuple[Metrics, list[Scores]]:
+        """Run forward and backward over all examples. Returns summed metrics, and the scores."""
         self._optimizer.prepare()
-        if self.coder:
-            self.coder.start_update()
+        if self._codec:
+            self._codec.start_update()
         terms: defaultdict[str, list[Tensor]] = defaultdict(list, loss=[])
-        passes, device = self._passes, self._network.device
+        forward_backward, device = self._forward_backward, self._network.device
 
-        def loss_of(numbers: list[int], scores: Scores) -> Tensor:
-            if not numbers:
+        def compute_loss(indices: list[int], scores: Scores) -> Tensor:
+            if not indices:  # A dummy micro-batch only joins the other ranks' backward pass.
                 return 0 * scores.logprob.sum()
-            each = [examples[number].signals for number in numbers]
-            joined = (send(torch.cat(column), device) for column in zip(*each, strict=True))
-            part = loss(scores, type(each[0])(*joined), ExampleSegments([len(x[0]) for x in each]))
-            for name, value in (
-                {"loss": part.loss, **part.metrics}.items() if passes.reports else ()
-            ):
-                terms[name].append(value.detach())
-            return part.loss * passes.loss_scale
+            signals = [examples[index].signals for index in indices]
+            joined = (send(torch.cat(column), device) for column in zip(*signals, strict=True))
+            segments = ExampleSegments([len(x[0]) for x in signals])
+            result = loss(scores, type(signals[0])(*joined), segments)
+            if forward_backward.is_reporter:
+                for name, value in {"loss": result.loss, **result.metrics}.items():
+                    terms[name].append(value.detach())
+            return result.loss * forward_backward.loss_scale
 
-        units, load = [example.trajectories for example in examples], self._new_load()
-        if load and load.routers.aux_coef and (counted := self._new_load()):
-            with torch.no_grad():
-                self._run(units, lambda numbers, scores: None, counted)
-            load.balance(passes.world.sum(counted.sums), passes.sum_scale)
-        scores = self._run(units, loss_of, load)
+        units = [example.trajectories for example in examples]
+        router_stats = self._new_router_stats()
+        if router_stats and router_stats.routers.aux_coef:
+            self._prepare_aux_loss(units, router_stats)
+        scores = self._run_micro_batches(units, compute_loss, router_stats)
         metrics = {name: sum((x.item() for x in xs), 0.0) for name, xs in terms.items()}
-        if load:
-            found = load.metrics(passes.world.sum(load.sums))
-            if passes.world.index == 0:  # the ranks' metrics are added up
-                metrics["loss"] += load.routers.aux_coef * found.get("moe/aux_loss", 0)
-                metrics |= found
+        if router_stats:
+            moe = router_stats.metrics(forward_backward.world.sum(router_stats.sums))
+            if forward_backward.world.index == 0:  # Metrics are later summed over ranks.
+                metrics["loss"] += router_stats.routers.aux_coef * moe.get("moe/aux_loss", 0)
+                metrics |= moe
         return metrics, scores
 
+    def _prepare_aux_loss(self, units: Units, router_stats: RouterStats) -> None:
+        """Count each expert's tokens over the whole update, which the MoE auxiliary loss needs."""
+        counts = self._new_router_stats()
+        assert counts
+        with torch.no_grad():
+            self._run_micro_batches(units, lambda indices, scores: None, counts)
+        totals = self._forward_backward.world.sum(counts.sums)
+        router_stats.balance(totals, self._forward_backward.aux_loss_scale)
+
     def weights(self) -> NamedWeights:
-        return self._passes.weights.gathered()
+        """Iterate over the unsharded weights. All ranks must iterate together."""
+        return self._forward_backward.weights.gathered()
 
     def largest_weight(self) -> float:
-        parts = (local(weight) for weight in self.store.trained().values())
-        extremes = [torch.stack(part.aminmax()).float() for part in parts if part.numel()]
+        """Return the largest magnitude among this rank's trainable weights, or inf for a NaN."""
+        shards = (local(weight) for weight in self.store.trainable_weights().values())
+        extremes = [torch.stack(shard.aminmax()).float() for shard in shards if shard.numel()]
         largest = torch.cat(extremes).abs().max().item() if extremes else 0.0
         return math.inf if math.isnan(largest) else largest
 
     def save(self, folder: Path) -> None:
+        """Write a checkpoint of an unsharded learner."""
         self.store.save(folder)
-        save_file(self._optimizer.state() | self._of_codec(), folder / _OPTIMIZER_FILE)
+        save_file(self._optimizer.state() | self._codec_tensors(), folder / _OPTIMIZER_FILE)
 
     def tensors(self) -> dict[str, Tensor]:
-        """What a checkpoint in shards holds."""
-        return self.store.trained() | self._optimizer.state() | self._of_codec()
+        """Return all of this rank's tensors that belong in a sharded checkpoint."""
+        return self.store.trainable_weights() | self._optimizer.state() | self._codec_tensors()
 
     def restore(self, folder: Path) -> None:
+        """Load the weights, the optimizer state and any codec state from a checkpoint."""
         self.store.restore(folder)
         with self._optimizer.overwriting() as state:
             if (folder / SHARDS).is_dir():
                 from burnish.distributed import sharded_checkpoint
 
-                sharded_checkpoint.read(state | self._of_codec(), folder / SHARDS)
+                sharded_checkpoint.read(state | self._codec_tensors(), folder / SHARDS)
             else:
-                load_state(state | self._of_codec(), folder / _OPTIMIZER_FILE)
+                load_state(state | self._codec_tensors(), folder / _OPTIMIZER_FILE)
 
     def export(self, folder: Path) -> None:
+        """Write the model in the Hugging Face format."""
         self.store.export(folder)
 
-    def _of_codec(self) -> dict[str, Tensor]:
-        return self.coder.tensors() if self.coder else {}
+    def _codec_tensors(self) -> dict[str, Tensor]:
+        return self._codec.tensors() if self._codec else {}
 
 
 @contextmanager
-def _repeatable(device: torch.device) -> Iterator[None]:
-    """On a CPU, threads add up the gradient of an indexing (as in experts) in no fixed order."""
+def _deterministic_on_cpu(device: torch.device) -> Iterator[None]:
+    """Turn on PyTorch's deterministic algorithms, on a CPU only.
+
+    Otherwise threads sum the gradient of an indexing operation (as in MoE) in no fixed order.
+    """
     if device.type != "cpu" or torch.are_deterministic_algorithms_enabled():
         yield
         return

@@ -1,8 +1,8 @@
-"""Micro-batches through Megatron's schedules, with Burnish's head at the end.
+"""Forward and backward passes through Megatron's schedules, with Burnish's log-prob head.
 
-The head's collectives are exact adjoints (`distributed/collectives.py`), so a loss counts once
-for each rank
-that has it. Megatron then averages over micro-batches and over data and context ranks.
+The backward pass of each collective in the head is its exact adjoint (see
+`distributed/collectives.py`), so a loss counts once for every rank that computes it. Megatron then
+averages over micro-batches, and over data- and context-parallel ranks. `loss_scale` undoes both.
 """
 
 from collections import Counter
@@ -30,23 +30,25 @@ from burnish.model.network import Network
 from burnish.model.value_head import ValueHead
 from burnish.types import Scores
 
-_QUANTISED_MULTIPLE = 32
-"""Of the rows of a product in FP8 or FP4."""
+_QUANTIZED_ROW_MULTIPLE = 32
+"""FP8 and FP4 matrix multiplications need a number of rows that is a multiple of this."""
 
 
 class MegatronForwardBackward(ParallelForwardBackward):
+    """Runs micro-batches with Megatron's schedule function, which also calls `backward`."""
+
     weights: MegatronWeights
 
     def __init__(
         self,
         network: Network,
         weights: MegatronWeights,
-        grid: ParallelDims,
+        dims: ParallelDims,
         chunks: Sequence[Any],
         traffic: Counter[Direction],
     ) -> None:
-        """The network has only shapes. Bytes that leave this stage are added to `traffic`."""
-        super().__init__(network, weights, grid)
+        """`network` is only a skeleton. Bytes sent to other stages are added to `traffic`."""
+        super().__init__(network, weights, dims)
         self._chunks, self._config, self._traffic = list(chunks), chunks[0].config, traffic
         self._embedding: Any = network.module.get_input_embeddings()
         self._may_recompute = self._config.recompute_granularity is None
@@ -55,15 +57,15 @@ class MegatronForwardBackward(ParallelForwardBackward):
         batches, config = list(micro_batches), self._config
         if not batches:
             return
-        multiple = self._grid.tensor.size if config.sequence_parallel else 1
-        multiple *= _QUANTISED_MULTIPLE if config.fp8 or config.fp4 else 1
-        work = [(batch, pack(batch.tree, self._grid.context, multiple)) for batch in batches]
+        multiple = self._dims.tensor.size if config.sequence_parallel else 1
+        multiple *= _QUANTIZED_ROW_MULTIPLE if config.fp8 or config.fp4 else 1
+        work = [(batch, pack(batch.tree, self._dims.context, multiple)) for batch in batches]
         iterators = [iter(work) for _ in self._chunks]
-        layout = self._grid.layout
+        layout = self._dims.layout
         self.loss_scale = len(work) * layout.data / layout.tensor
         with self.weights.shelf.using():
             get_forward_backward_func()(
-                forward_step_func=self._forward,
+                forward_step_func=self._forward_step,
                 data_iterator=iterators,
                 model=self._chunks,
                 num_microbatches=len(work),
@@ -72,9 +74,10 @@ class MegatronForwardBackward(ParallelForwardBackward):
                 forward_only=not torch.is_grad_enabled(),
             )
 
-    def _forward(
+    def _forward_step(
         self, work: Iterator[tuple[MicroBatch, PackedSequences]], chunk: Any
     ) -> tuple[Tensor, Callable[[Tensor], Any]]:
+        """Megatron's `forward_step_func`: returns a chunk's hidden states and a loss function."""
         (batch, packed), model, config = next(work), unwrap_model(chunk), self._config
         if self._may_recompute:
             config.recompute_granularity = "full" if batch.recompute else None
@@ -95,20 +98,20 @@ class MegatronForwardBackward(ParallelForwardBackward):
         self._traffic["backward"] += hidden.nbytes * (
             hidden.requires_grad and not model.pre_process
         )
-        return hidden, partial(self._finish, model, batch, packed)
+        return hidden, partial(self._compute_loss, model, batch, packed)
 
     def _embed(self, model: Any, tokens: Tensor, positions: Tensor) -> Tensor:
-        """As in `transformers`, the padding token's row gets no gradient from this."""
+        """Embed the tokens. As in `transformers`, the padding token's row gets no gradient."""
         hidden, pad = model.embedding(tokens, positions), self._embedding.padding_idx
         if pad is None:
             return hidden
-        own = self._grid.tensor.own(tokens[0], 0) if self._config.sequence_parallel else tokens[0]
+        own = self._dims.tensor.own(tokens[0], 0) if self._config.sequence_parallel else tokens[0]
         return torch.where((own == pad)[:, None, None], hidden.detach(), hidden)
 
-    def _finish(
+    def _compute_loss(
         self, model: Any, batch: MicroBatch, packed: PackedSequences, hidden: Tensor
     ) -> tuple[Tensor, Tensor, dict[str, Any]]:
-        """Megatron's form of a loss: a sum, the count to divide it by, and what to log."""
+        """Return the loss in Megatron's form: a sum, the count to divide it by, and metrics."""
         loss = batch.finish(self._score_rows(model, batch, packed, hidden))
         one = torch.ones((), dtype=torch.int, device=hidden.device)
         return hidden.new_zeros(()) if loss is None else loss, one, {}
@@ -116,31 +119,37 @@ class MegatronForwardBackward(ParallelForwardBackward):
     def _score_rows(
         self, model: Any, batch: MicroBatch, packed: PackedSequences, hidden: Tensor
     ) -> Scores:
-        """Each context rank scores its own tokens. All get every score, since a loss may need an
-        example's."""
+        """Compute the micro-batch's scores from the last layer's hidden states.
+
+        Each context-parallel rank scores its own tokens. All ranks then receive all scores, since
+        a loss may need those of a whole example.
+        """
         if self._config.sequence_parallel:
             hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden)
         else:
             hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden)
         ids, count = self.network.ids, len(batch.sources)
         own = [n for n, source in enumerate(batch.sources) if source in packed.rows]
-        # One more, which is thrown away, so that a rank with none still has a backward pass.
+        # Score one dummy token too, so that a rank without scored tokens has a backward pass.
         rows = ids([*(packed.rows[batch.sources[n]] for n in own), 0])
         targets = ids([*(batch.targets[n] for n in own), 0])
         with self.network.computing():
             features = hidden[:, 0].index_select(0, rows).float()
             scores = torch.stack(self._head(model).score(features, targets, batch.distribution))
-        spread = scores.new_zeros(2, count + 1).index_copy(1, ids([*own, count]), scores)
-        return Scores(*self._grid.context.sum(spread)[:, :count])
+        scattered = scores.new_zeros(2, count + 1).index_copy(1, ids([*own, count]), scores)
+        return Scores(*self._dims.context.sum(scattered)[:, :count])
 
     def _head(self, model: Any) -> LogProbHead:
+        """Wrap Megatron's output weights in a log-prob head or a value head."""
         if layer := getattr(model, "score", None):
-            each = map(tensor_parallel.copy_to_tensor_model_parallel_region, layer.parameters())
-            return ValueHead(*(x.float() for x in each))
+            parameters = map(
+                tensor_parallel.copy_to_tensor_model_parallel_region, layer.parameters()
+            )
+            return ValueHead(*(x.float() for x in parameters))
         tied = model.share_embeddings_and_output_weights
         weight = model.shared_embedding_or_output_weight() if tied else model.output_layer.weight
-        axis, total = self._grid.tensor, self._embedding.num_embeddings
+        axis, total = self._dims.tensor, self._embedding.num_embeddings
         if axis.size == 1:
             return LogProbHead(weight.float())
-        own = axis.chunk(total)  # the rest is padding
+        own = axis.chunk(total)  # Megatron pads the vocabulary beyond this.
         return VocabParallelHead(weight[: own.stop - own.start].float(), axis=axis, total=total)
