@@ -1,29 +1,23 @@
 """The forward and backward passes over micro-batches, in one process or across ranks."""
 
-import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import zip_longest
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.distributed.fsdp import (
-    CPUOffloadPolicy,
-    MixedPrecisionPolicy,
-    OffloadPolicy,
-    fully_shard,
-)
+from torch import Tensor
 
 from burnish.distributed.collectives import ParallelAxis
+from burnish.distributed.data_parallel import apply_fsdp
 from burnish.distributed.micro_batch import MicroBatch, MicroBatchSize
-from burnish.distributed.parallel_dims import ParallelDims, mesh_of, reporters
+from burnish.distributed.parallel_dims import ParallelDims, reporters
 from burnish.distributed.pipeline_parallel import Pipeline
 from burnish.distributed.pipeline_stage import PipelineStage
 from burnish.distributed.pipeline_transfer import BoundaryCodec
 from burnish.distributed.placement import parts_of
 from burnish.distributed.weights import ModelWeights
-from burnish.model import hf_internals, moe_experts, value_head
+from burnish.model import value_head
 from burnish.model.network import Network
 from burnish.model.prefix_tree import build_tree
 from burnish.types import Scores
@@ -70,21 +64,6 @@ class ForwardBackward:
         return batch.score(self.network)
 
 
-class _Root(nn.Module):
-    """The outermost FSDP2 unit. Its `forward` runs any function that uses the model.
-
-    The function includes the log-prob head, so FSDP2 keeps the head's weights gathered during
-    both the forward and the backward pass.
-    """
-
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__()
-        self.module = module
-
-    def forward(self, work: Callable[[], Any]) -> Any:
-        return work()
-
-
 class ParallelForwardBackward(ForwardBackward):
     """The base class for backends whose ranks run every pass together."""
 
@@ -114,7 +93,7 @@ class FsdpForwardBackward(ParallelForwardBackward):
         self.loss_scale = self.aux_loss_scale / (layout.context * layout.tensor)
         self.token_weight = dims.sequence.size / layout.tensor
         self._chunks = parts_of(network.module, layout)
-        self._root = _shard(network, dims)
+        self._root = apply_fsdp(network, dims)
         self.network = self._with_current_head()  # This releases the unsharded head weight.
 
     def warm_up(self) -> None:
@@ -155,39 +134,3 @@ class FsdpForwardBackward(ParallelForwardBackward):
             return network
         layer = value_head.head_layer(network)
         return replace(network, head=replace(network.head, weight=layer.weight, bias=layer.bias))
-
-
-def _shard(network: Network, dims: ParallelDims) -> Any:
-    """Shard the model in place with FSDP2, and return the root module that passes must go through.
-
-    Each decoder layer is all-gathered only while it runs. The embeddings, the final norm and the
-    head belong to the root, and stay gathered for a whole pass.
-    """
-    module, layout, device_type = network.module, dims.layout, dims.device.type
-    # This warning is about changing a layer's output in place, which nothing here does.
-    warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
-    offload = (
-        CPUOffloadPolicy(device_type != "cpu")
-        if layout.offload == "parameters"
-        else OffloadPolicy()
-    )
-
-    def shard(unit: nn.Module, axis: ParallelAxis, dtype: torch.dtype | None) -> Any:
-        # FSDP2 casts the weights, since autocast would keep all cast copies until backward.
-        precision = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
-        mesh = mesh_of(device_type, axis)
-        return fully_shard(unit, mesh=mesh, mp_policy=precision, offload_policy=offload)
-
-    for bank in moe_experts.banks(module) if layout.tensor > 1 or layout.expert > 1 else ():
-        shard(bank, dims.expert_shards, network.dtype)
-    for router in moe_experts.routers(module) if network.dtype != torch.float32 else ():
-        shard(router, dims.shards, None)
-    for layer in reversed(hf_internals.decoder_layers(module)):
-        if any(True for _ in layer.parameters()):
-            shard(layer, dims.shards, network.dtype)
-    root = shard(_Root(module), dims.shards, None)
-    # Experts that received no token must still take part in the reduce-scatter. In a pipeline,
-    # this setting would also reduce the layers that have not run yet.
-    if hasattr(root, "set_reduce_scatter_unused_params") and layout.pipeline == 1:
-        root.set_reduce_scatter_unused_params(True)
-    return root

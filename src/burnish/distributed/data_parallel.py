@@ -1,0 +1,74 @@
+"""Data parallelism: wraps a model with FSDP2 (`fully_shard`).
+
+FSDP2 shards the weights across `dims.shards` and reduce-scatters their gradients. With HSDP,
+`ShardedWeights.finish_gradients` then sums the gradients over the replicas, once per update.
+"""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    fully_shard,
+)
+
+from burnish.distributed.collectives import ParallelAxis
+from burnish.distributed.parallel_dims import ParallelDims, mesh_of
+from burnish.model import hf_internals, moe_experts
+from burnish.model.network import Network
+
+
+def apply_fsdp(network: Network, dims: ParallelDims) -> Any:
+    """Shard the model in place with FSDP2, and return the root module that passes must go through.
+
+    Each decoder layer is all-gathered only while it runs. The embeddings, the final norm and the
+    head belong to the root, and stay gathered for a whole pass.
+    """
+    module, layout, device_type = network.module, dims.layout, dims.device.type
+    # This warning is about changing a layer's output in place, which nothing here does.
+    warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
+    offload = (
+        CPUOffloadPolicy(device_type != "cpu")
+        if layout.offload == "parameters"
+        else OffloadPolicy()
+    )
+
+    def shard(unit: nn.Module, axis: ParallelAxis, dtype: torch.dtype | None) -> Any:
+        # FSDP2 casts the weights, since autocast would keep all cast copies until backward.
+        precision = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
+        mesh = mesh_of(device_type, axis)
+        return fully_shard(unit, mesh=mesh, mp_policy=precision, offload_policy=offload)
+
+    for bank in moe_experts.banks(module) if layout.tensor > 1 or layout.expert > 1 else ():
+        shard(bank, dims.expert_shards, network.dtype)
+    for router in moe_experts.routers(module) if network.dtype != torch.float32 else ():
+        shard(router, dims.shards, None)
+    for layer in reversed(hf_internals.decoder_layers(module)):
+        if any(True for _ in layer.parameters()):
+            shard(layer, dims.shards, network.dtype)
+    root = shard(_FsdpRoot(module), dims.shards, None)
+    # Experts that received no token must still take part in the reduce-scatter. In a pipeline,
+    # this setting would also reduce the layers that have not run yet.
+    if hasattr(root, "set_reduce_scatter_unused_params") and layout.pipeline == 1:
+        root.set_reduce_scatter_unused_params(True)
+    return root
+
+
+class _FsdpRoot(nn.Module):
+    """The outermost FSDP2 unit. Its `forward` runs any function that uses the model.
+
+    The function includes the log-prob head, so FSDP2 keeps the head's weights gathered during
+    both the forward and the backward pass.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, work: Callable[[], Any]) -> Any:
+        return work()
