@@ -1,4 +1,8 @@
-"""Saves and restores a model's weights for a checkpoint, and exports them for inference."""
+"""Writes and reads a learner's checkpoint, and exports its weights for inference.
+
+`save_checkpoint` writes the checkpoint of an unsharded learner. Sharded learners write theirs with
+`distributed/sharded_checkpoint.py`. The readers here accept both forms.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,12 +15,13 @@ from safetensors.torch import save_file
 from transformers import PreTrainedModel
 
 from burnish.chat.chat_format import ChatFormat
-from burnish.distributed.dtensor import fill
+from burnish.distributed.dtensor import fill, local
 from burnish.distributed.weights import ModelWeights
 from burnish.model import loading, lora, multimodal, value_head
 from burnish.runs.formats import SHARDS
 
 _TRAINED_FILE = "trained.safetensors"
+_OPTIMIZER_FILE = "optimizer.safetensors"
 
 
 @dataclass(frozen=True)
@@ -91,3 +96,26 @@ class ModelCheckpointer:
     def trainable_weights(self) -> dict[str, torch.Tensor]:
         """Return this rank's shards of the trainable parameters, by name."""
         return self.weights.own(trained=True)
+
+
+def save_checkpoint(
+    model: ModelCheckpointer, optimizer_state: dict[str, torch.Tensor], folder: Path
+) -> None:
+    """Write an unsharded learner's weights and optimizer state into `folder`."""
+    model.save(folder)
+    save_file(optimizer_state, folder / _OPTIMIZER_FILE)
+
+
+def load_optimizer_state(state: dict[str, torch.Tensor], folder: Path) -> None:
+    """Overwrite the tensors of `state` in place, from a sharded or unsharded checkpoint."""
+    if (folder / SHARDS).is_dir():
+        from burnish.distributed import sharded_checkpoint
+
+        sharded_checkpoint.read(state, folder / SHARDS)
+        return
+    with safe_open(folder / _OPTIMIZER_FILE, "pt") as saved:
+        for name, tensor in state.items():
+            if not saved.keys():  # A checkpoint from before the first update may hold no state.
+                local(tensor).zero_()
+            else:
+                fill(tensor, saved.get_slice(name))

@@ -1,16 +1,13 @@
 """The optimizer step: gradient clipping, AdamW or SGD, and offloading of their state."""
 
-from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
-from pathlib import Path
 from typing import Protocol
 
 import torch
-from safetensors import safe_open
 from torch import Tensor, nn
 
 from burnish.config.schema import TrainConfig
-from burnish.distributed.dtensor import fill, local
+from burnish.distributed.dtensor import local
 from burnish.learner.forward_backward import ForwardBackward
 
 STATES_PER_PARAMETER = {"adamw": 2, "sgd": 0}
@@ -111,13 +108,3 @@ def _build_optimizer(module: nn.Module, config: TrainConfig) -> torch.optim.Opti
     if config.optimizer == "sgd":
         return torch.optim.SGD(groups, config.lr)
     return torch.optim.AdamW(groups, config.lr, config.betas, config.eps, fused=True)
-
-
-def load_state(state: Mapping[str, Tensor], file: Path) -> None:
-    """Overwrite `state` from a file. A file saved before the first update may be empty."""
-    with safe_open(file, "pt") as saved:
-        for name, tensor in state.items():
-            if not saved.keys():
-                local(tensor).zero_()
-            else:
-                fill(tensor, saved.get_slice(name))

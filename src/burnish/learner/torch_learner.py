@@ -7,21 +7,19 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 
 from burnish.codecs.coder import CodecState
 from burnish.distributed.dtensor import local
 from burnish.errors import BurnishError, is_shortage
-from burnish.learner.checkpoint import ModelCheckpointer
+from burnish.learner.checkpoint import ModelCheckpointer, load_optimizer_state, save_checkpoint
 from burnish.learner.forward_backward import ForwardBackward
-from burnish.learner.optimizer import Optimizer, load_state
+from burnish.learner.optimizer import Optimizer
 from burnish.learner.scorer import TorchScorer, Units
 from burnish.memory.micro_batch_budget import MicroBatchBudget
 from burnish.model.activation_cache import ActivationCache
 from burnish.model.device import send
 from burnish.model.moe_routing import Routers, RouterStats
-from burnish.runs.formats import SHARDS
 from burnish.types import (
     Distribution,
     Example,
@@ -32,8 +30,6 @@ from burnish.types import (
     Scores,
     Update,
 )
-
-_OPTIMIZER_FILE = "optimizer.safetensors"
 
 
 class TorchLearner(TorchScorer):
@@ -135,8 +131,7 @@ class TorchLearner(TorchScorer):
 
     def save(self, folder: Path) -> None:
         """Write a checkpoint of an unsharded learner."""
-        self.store.save(folder)
-        save_file(self._optimizer.state() | self._codec_tensors(), folder / _OPTIMIZER_FILE)
+        save_checkpoint(self.store, self._optimizer.state() | self._codec_tensors(), folder)
 
     def tensors(self) -> dict[str, Tensor]:
         """Return all of this rank's tensors that belong in a sharded checkpoint."""
@@ -146,12 +141,7 @@ class TorchLearner(TorchScorer):
         """Load the weights, the optimizer state and any codec state from a checkpoint."""
         self.store.restore(folder)
         with self._optimizer.overwriting() as state:
-            if (folder / SHARDS).is_dir():
-                from burnish.distributed import sharded_checkpoint
-
-                sharded_checkpoint.read(state | self._codec_tensors(), folder / SHARDS)
-            else:
-                load_state(state | self._codec_tensors(), folder / _OPTIMIZER_FILE)
+            load_optimizer_state(state | self._codec_tensors(), folder)
 
     def export(self, folder: Path) -> None:
         """Write the model in the Hugging Face format."""
