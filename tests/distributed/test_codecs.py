@@ -5,8 +5,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from burnish.codecs.basis import Basis
-from burnish.codecs.factory import make_boundary_codec
+from burnish.codecs.coder import make_boundary_codec
+from burnish.codecs.lowrank import Basis
 from burnish.codecs.random_stream import RandomStreamKey
 from burnish.config.codec import CodecConfig
 from tests.support import formulas

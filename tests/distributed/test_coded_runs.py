@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 import burnish
 from burnish import UserError
-from burnish.codecs.basis import Basis
+from burnish.codecs.lowrank import Basis
 from tests.support import formulas, outcome, parts, stock
 from tests.support.gradient import ONE_SGD_STEP, assert_close, assert_same_steps
 

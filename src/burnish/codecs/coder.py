@@ -1,21 +1,52 @@
-"""The codec state of one model on one rank: low-rank bases, and statistics for the metrics."""
+"""Attaches a codec to the learner, at the boundaries between a model's layers.
 
-from collections import defaultdict
+`CodecState` lives as long as the model, and is the learner's `CodecHook`. For each micro-batch it
+creates a `MicroBatchCodecs`, which creates one `BoundaryCodec` for each compressed boundary.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import PreTrainedModel
 
-from burnish.codecs.basis import Basis
-from burnish.codecs.factory import make_boundary_codec
+from burnish.codecs.lowrank import Basis, FrlrCodec, PowerSgdCodec
+from burnish.codecs.mask import make_mask_codec, top_k_mask
+from burnish.codecs.quant import QuantizationCodec
 from burnish.codecs.random_stream import RandomStreamKey
 from burnish.config.codec import CodecConfig
+from burnish.distributed.collectives import padded
+from burnish.distributed.micro_batch import BoundaryHook
 from burnish.distributed.parallel_dims import ParallelDims
 from burnish.distributed.pipeline_schedule import stage_of_layers
-from burnish.distributed.pipeline_transfer import BoundaryCodec, as_bytes
+from burnish.distributed.pipeline_transfer import BoundaryCodec, Direction, as_bytes
+from burnish.model import hf_internals
+from burnish.model.device import send
+from burnish.model.prefix_tree import PrefixTree
 from burnish.types import Metrics
 
 CodecStats = dict[str, float]
 """Sums over training passes, keyed by `quantity/layer`. They can be added across ranks."""
+
+
+def make_boundary_codec(
+    config: CodecConfig, key: RandomStreamKey, width: int, q: Tensor | None
+) -> BoundaryCodec:
+    """Create the configured codec for one micro-batch at one boundary. `q` is its basis."""
+    if config.name == "quant":
+        return QuantizationCodec(key, width, config.bits, config.block)
+    if config.name == "mask":
+        return make_mask_codec(config, key, width)
+    assert q is not None
+    if config.name == "powersgd":
+        return PowerSgdCodec(len(key.samples), q)
+    return FrlrCodec(top_k_mask(config.k, key.random_ints(range(width))), q, config.unbiased)
 
 
 class CodecState:
@@ -45,6 +76,16 @@ class CodecState:
         self._owned_bases = {n: basis for n, basis in self._bases.items() if n in self._upstream}
         self._pending_stats: list[tuple[str, Tensor | float]] = []
         self._stats: CodecStats = defaultdict(float)
+
+    def for_micro_batch(
+        self, step: int, tree: PrefixTree, samples: list[int], token_weight: float
+    ) -> BoundaryHook:
+        """Return the hook that compresses one micro-batch. `samples` has each token's sample id."""
+        counts = None
+        if torch.is_grad_enabled():  # A shared token counts once for each of its sequences.
+            uses = Counter(chain.from_iterable(tree.paths))
+            counts = [uses[row] * token_weight for row in range(len(tree.tokens))]
+        return MicroBatchCodecs(self, step, samples, tree.positions, counts)
 
     def make_codec(self, key: RandomStreamKey) -> BoundaryCodec:
         """Create the codec for the tokens and the boundary that `key` names."""
@@ -116,6 +157,93 @@ class CodecState:
 
     def _sum_over_stage(self, x: Tensor) -> Tensor:
         return self._dims.sum_over_stage(x) if self._dims else x
+
+
+@dataclass(frozen=True)
+class MicroBatchCodecs:
+    """Creates one micro-batch's codecs. Its lists have an entry for each packed token."""
+
+    state: CodecState
+    step: int
+    samples: list[int]
+    positions: list[int]
+    counts: list[float] | None
+    """Each token's weight in the statistics and the basis. None outside a training pass."""
+
+    def codec_at(self, layer: int, rows: slice) -> BoundaryCodec | None:
+        """Return the codec before `layer`, if it has one. The last of `rows` may be padding."""
+        state = self.state
+        if layer not in state.config.layers:
+            return None
+
+        def local_rows(column: list[Any], dtype: torch.dtype) -> Tensor:
+            values = torch.tensor(column[rows], dtype=dtype)
+            return send(padded(values, 0, rows.stop - rows.start), state.device)
+
+        ids = (local_rows(column, torch.long) for column in (self.samples, self.positions))
+        codec = state.make_codec(RandomStreamKey(state.seed, layer, self.step, *ids))
+        if self.counts is None:
+            return codec
+        counts = local_rows(self.counts, torch.float32)
+        return _ObservedCodec(codec, partial(state.observe, layer, counts=counts))
+
+    @contextmanager
+    def between_layers(self, module: PreTrainedModel, layers: range, rows: slice) -> Iterator[None]:
+        """Simulate the codec at the boundaries inside `layers`, during one forward pass.
+
+        A pre-hook runs outside its layer's `forward`, so recomputation does not run it again.
+        """
+
+        def pre_hook(codec: BoundaryCodec, _: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+            return _SimulatedBoundary.apply(args[0][0].float(), codec)[None], *args[1:]
+
+        stack = hf_internals.layer_stack(module)
+        with ExitStack() as hooks:
+            for layer in layers[1:]:
+                if codec := self.codec_at(layer, rows):
+                    hook = partial(pre_hook, codec)
+                    hooks.enter_context(stack[layer].register_forward_pre_hook(hook, prepend=True))
+            yield
+
+
+class _ObservedCodec(BoundaryCodec):
+    """Wraps a codec, and reports each forward tensor, its decoded form and its payload size."""
+
+    def __init__(
+        self, codec: BoundaryCodec, observe: Callable[[Tensor, Tensor, int], None]
+    ) -> None:
+        super().__init__(codec.rows, codec.width)
+        self._codec, self._observe = codec, observe
+
+    def size(self, direction: Direction) -> int:
+        return self._codec.size(direction)
+
+    def encode(self, values: Tensor, direction: Direction) -> Tensor:
+        payload = self._codec.encode(values, direction)
+        if direction == "forward":
+            self._observe(values, self._codec.decode(payload, direction), len(payload))
+        return payload
+
+    def decode(self, payload: Tensor, direction: Direction) -> Tensor:
+        return self._codec.decode(payload, direction)
+
+
+class _SimulatedBoundary(torch.autograd.Function):
+    """Simulates a stage boundary: encodes and decodes the bytes that two stages would exchange."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, codec: BoundaryCodec) -> Tensor:
+        ctx.codec = codec
+        return _round_trip(codec, hidden, "forward")
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _round_trip(ctx.codec, grad, "backward"), None
+
+
+def _round_trip(codec: BoundaryCodec, values: Tensor, direction: Direction) -> Tensor:
+    with torch.autocast(values.device.type, enabled=False):
+        return codec.decode(codec.encode(values.detach(), direction), direction)
 
 
 def codec_metrics(config: CodecConfig, stats: CodecStats) -> Metrics:

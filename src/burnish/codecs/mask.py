@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from burnish.codecs.random_stream import RANDOM_RANGE, RandomStreamKey
+from burnish.config.codec import CodecConfig
 from burnish.distributed.pipeline_transfer import BoundaryCodec, Direction, as_bytes
 
 _EPSILON = 1e-8
@@ -81,6 +82,19 @@ class MaskCodec(BoundaryCodec):
         if self._match_rms and direction == "forward":
             self._gain = gains[:, None]
         return self._mask.scatter(kept).mul_(self._gain)
+
+
+def make_mask_codec(config: CodecConfig, key: RandomStreamKey, width: int) -> MaskCodec:
+    """Create the mask and the gain that `config` describes, for the tokens of `key`."""
+    randoms = antithetic_randoms(key, width) if config.antithetic else key.random_ints(range(width))
+    p, k = config.p_at(key.layer), config.kept_at(key.layer, width)
+    if config.exact_k:
+        mask, gain = top_k_mask(k, randoms), width / k
+    else:
+        mask, gain = bernoulli_mask(p, randoms), 1 / (1 - p)
+    if config.rescale == "rms_match":
+        return MaskCodec(mask, "rms_match")
+    return MaskCodec(mask, gain if config.rescale == "constant" else 1.0)
 
 
 def _rms(values: Tensor) -> Tensor:

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
+from transformers import PreTrainedModel
 
-from burnish.codecs.coding import MicroBatchCodecs
+from burnish.distributed.pipeline_transfer import BoundaryCodec
 from burnish.model import hf_internals
 from burnish.model.head import Recall
 from burnish.model.network import Network, Watch
@@ -20,6 +21,21 @@ class MicroBatchSize(NamedTuple):
 
     sequences: int
     tokens: int
+
+
+class BoundaryHook(Protocol):
+    """Compresses one micro-batch's hidden states and gradients at boundaries between layers.
+
+    `rows` are the tokens of the packed row that this rank holds.
+    """
+
+    def codec_at(self, layer: int, rows: slice) -> BoundaryCodec | None:
+        """Return the codec for the boundary before `layer`, or None if it is not compressed."""
+
+    def between_layers(
+        self, module: PreTrainedModel, layers: range, rows: slice
+    ) -> AbstractContextManager[None]:
+        """Return a context in which a forward pass compresses the boundaries inside `layers`."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +56,8 @@ class MicroBatch:
     """Looks up the logits that were already computed during sampling."""
     watch: Watch | None = None
     """A context around each decoder layer, which records or replays MoE routing."""
-    boundary_hook: MicroBatchCodecs | None = None
+    boundary_hook: BoundaryHook | None = None
+    """Set if hidden states are to be compressed between layers."""
 
     def with_codecs(
         self, network: Network, layers: range | None = None, rows: slice | None = None

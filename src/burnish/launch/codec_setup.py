@@ -5,8 +5,7 @@ import logging
 import torch
 from transformers import PreTrainedModel
 
-from burnish.codecs.coder import CodecState
-from burnish.codecs.factory import make_boundary_codec
+from burnish.codecs.coder import CodecState, make_boundary_codec
 from burnish.codecs.random_stream import RandomStreamKey
 from burnish.config.codec import OPTIONS, CodecConfig
 from burnish.config.schema import Config

@@ -1,19 +1,16 @@
 """Computes the log-probs of trajectories in micro-batches, and retries after OOM."""
 
-from collections import Counter
 from collections.abc import Callable, Generator, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import replace
 from functools import partial
-from itertools import chain, islice, zip_longest
-from typing import TypeVar
+from itertools import islice, zip_longest
+from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
-from burnish.codecs.coder import CodecState
-from burnish.codecs.coding import MicroBatchCodecs
-from burnish.distributed.micro_batch import MicroBatch, MicroBatchSize
+from burnish.distributed.micro_batch import BoundaryHook, MicroBatch, MicroBatchSize
 from burnish.errors import OutOfMemory, is_shortage
 from burnish.learner.batching import PackedBatch, pack, split
 from burnish.learner.forward_backward import ForwardBackward
@@ -22,6 +19,7 @@ from burnish.memory.oom_retry import retry_on_oom
 from burnish.model.activation_cache import ActivationCache
 from burnish.model.head import Recall
 from burnish.model.moe_routing import Routers, RouterStats
+from burnish.model.prefix_tree import PrefixTree
 from burnish.types import CodecStamp, Distribution, Scores, Trajectory
 
 T = TypeVar("T")
@@ -36,6 +34,24 @@ _UNSCORED = replace(_FILLER, logprobs=(), observed=frozenset({0}))
 """A dummy sequence without scored tokens, to give all ranks the same number of sequences."""
 
 
+class CodecHook(Protocol):
+    """How a codec, which compresses hidden states between layers, attaches to a model."""
+
+    def for_micro_batch(
+        self, step: int, tree: PrefixTree, samples: list[int], token_weight: float
+    ) -> BoundaryHook:
+        """Return the hook for one micro-batch. `samples` has each packed token's sample id."""
+
+    def start_update(self) -> None:
+        """Called before each attempt at accumulating an update's gradient."""
+
+    def finish_update(self) -> None:
+        """Called on all ranks after the gradient is accumulated."""
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Return the state to checkpoint. A restore overwrites these tensors in place."""
+
+
 class TorchScorer:
     """Scores trajectories with a model that is only read, such as the reference or the teacher."""
 
@@ -47,7 +63,7 @@ class TorchScorer:
         activation_cache: ActivationCache | None = None,
         score_context: Callable[[], AbstractContextManager[object]] = nullcontext,
         routers: Routers | None = None,
-        codec: CodecState | None = None,
+        codec: CodecHook | None = None,
     ) -> None:
         """Set up scoring on the model that `forward_backward` runs.
 
@@ -161,20 +177,14 @@ class TorchScorer:
                     partial(finish, indices, batch.lengths),
                     recall,
                     router_stats.watch(batch.tree, routes) if router_stats else None,
-                    self._coding(batch, members[0].stamp),
+                    self._boundary_hook(batch, members[0].stamp),
                 )
 
-    def _coding(self, batch: PackedBatch, stamp: CodecStamp | None) -> MicroBatchCodecs | None:
+    def _boundary_hook(self, batch: PackedBatch, stamp: CodecStamp | None) -> BoundaryHook | None:
         if not (self._codec and stamp and batch.samples):
             return None
-        tree, counts = batch.tree, None
-        if torch.is_grad_enabled():  # A shared token counts once for each of its sequences.
-            times = Counter(chain.from_iterable(tree.paths))
-            counts = [
-                times[place] * self._forward_backward.token_weight
-                for place in range(len(tree.tokens))
-            ]
-        return MicroBatchCodecs(self._codec, stamp.step, batch.samples, tree.positions, counts)
+        token_weight = self._forward_backward.token_weight
+        return self._codec.for_micro_batch(stamp.step, batch.tree, batch.samples, token_weight)
 
     def _reusing_activations(self, batch: PackedBatch) -> AbstractContextManager[Recall | None]:
         recording = self._activation_cache.recording

@@ -9,13 +9,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from burnish.codecs.coder import CodecState
 from burnish.distributed.dtensor import local
 from burnish.errors import BurnishError, is_shortage
 from burnish.learner.checkpoint import ModelCheckpointer, load_optimizer_state, save_checkpoint
 from burnish.learner.forward_backward import ForwardBackward
 from burnish.learner.optimizer import Optimizer
-from burnish.learner.scorer import TorchScorer, Units
+from burnish.learner.scorer import CodecHook, TorchScorer, Units
 from burnish.memory.micro_batch_budget import MicroBatchBudget
 from burnish.model.activation_cache import ActivationCache
 from burnish.model.device import send
@@ -44,7 +43,7 @@ class TorchLearner(TorchScorer):
         optimizer: Optimizer,
         activation_cache: ActivationCache | None = None,
         routers: Routers | None = None,
-        codec: CodecState | None = None,
+        codec: CodecHook | None = None,
     ) -> None:
         super().__init__(
             forward_backward, distribution, budget, activation_cache, routers=routers, codec=codec
