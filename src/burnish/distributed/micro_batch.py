@@ -1,6 +1,6 @@
 """A micro-batch: the inputs of one forward pass of the learner."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
@@ -50,8 +50,8 @@ class MicroBatch:
     distribution: Distribution = field(default_factory=Distribution)
     recompute: bool = False
     """Whether to use activation checkpointing."""
-    finish: Callable[[Scores], Tensor | None] = lambda scores: None
-    """Takes its scores, and gives the loss if there is one."""
+    indices: Sequence[int] = ()
+    """Which of the caller's examples it holds, for the loss function. Empty for a dummy."""
     recall: Recall | None = None
     """Looks up the logits that were already computed during sampling."""
     watch: Watch | None = None
@@ -77,3 +77,12 @@ class MicroBatch:
             features = network.features(self.tree, self.recompute, self.watch)
             chosen = features.index_select(0, sources)
             return network.head.score(chosen, targets, self.distribution, recall=self.recall)
+
+
+MicroBatchLoss = Callable[[MicroBatch, Scores], Tensor]
+"""Computes the scalar to call `backward` on, from a micro-batch and its scores."""
+
+
+def detach_scores(scores: Scores) -> Scores:
+    """Return the scores without their autograd graph."""
+    return Scores(scores.logprob.detach(), scores.entropy.detach())

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from burnish.distributed.micro_batch import MicroBatch
+from burnish.distributed.micro_batch import MicroBatch, MicroBatchLoss, detach_scores
 from burnish.distributed.parallel_dims import ParallelDims
 from burnish.distributed.pipeline_schedule import PipelineAction, head_start, schedule
 from burnish.distributed.pipeline_transfer import BoundaryCodec, Direction
+from burnish.types import Scores
 
 
 @dataclass(frozen=True)
@@ -27,11 +28,15 @@ class Pipeline:
     make_codec: Callable[[MicroBatch, int], BoundaryCodec]
     """Returns the codec for the boundary before the given layer."""
 
-    def run(self, micro_batches: Sequence[MicroBatch]) -> None:
+    def run(
+        self, micro_batches: Sequence[MicroBatch], loss_fn: MicroBatchLoss | None
+    ) -> list[Scores]:
+        """Run this stage's schedule. The last stage returns each micro-batch's scores, detached."""
         stages, virtual = self.dims.stages, self.dims.layout.virtual_stages
         training = torch.is_grad_enabled()
         actions = schedule(stages.size, virtual, stages.index, len(micro_batches), training)
-        run = _ScheduleRun(self, micro_batches, window=head_start(stages.size, virtual, 0) + 1)
+        window = head_start(stages.size, virtual, 0) + 1
+        run = _ScheduleRun(self, micro_batches, loss_fn, window)
         receives = map(run.post_receive, actions)
         # On gloo, post each receive one action early, so that it overlaps with computation. On a
         # GPU, a receive is a running kernel. If its data depended on the current action's result,
@@ -44,14 +49,23 @@ class Pipeline:
             step(action, wait() if wait else None)
         for channel in self.dims.edges.outgoing.values():
             channel.flush()
+        return run.scores
 
 
 class _ScheduleRun:
     """The state of one run of a schedule. Its tables are keyed by (chunk, micro-batch index)."""
 
-    def __init__(self, pipeline: Pipeline, batches: Sequence[MicroBatch], window: int) -> None:
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        batches: Sequence[MicroBatch],
+        loss_fn: MicroBatchLoss | None,
+        window: int,
+    ) -> None:
         """`window` is how many sends may be pending before the stage waits for its neighbor."""
         self._pipeline, self._batches, self._window = pipeline, batches, window
+        self._loss_fn = loss_fn
+        self.scores: list[Scores] = []
         self._codecs: dict[tuple[int, int], BoundaryCodec] = {}
         self._saved: dict[tuple[int, int], tuple[Tensor | None, Tensor]] = {}
 
@@ -71,8 +85,9 @@ class _ScheduleRun:
         output = self._pipeline.forward(batch, self._pipeline.chunks[chunk], hidden)
         if codec := self._codec_before(chunk + 1, index):
             self._send(codec, output, "forward")
-        else:
-            output = batch.finish(output)
+        else:  # This is the last chunk, so the backward pass starts from the loss.
+            self.scores.append(detach_scores(output))
+            output = self._loss_fn(batch, output) if self._loss_fn else None
         if training:
             self._saved[chunk, index] = hidden, output
         else:

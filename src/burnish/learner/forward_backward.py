@@ -10,7 +10,12 @@ from torch import Tensor
 
 from burnish.distributed.collectives import ParallelAxis
 from burnish.distributed.data_parallel import apply_fsdp
-from burnish.distributed.micro_batch import MicroBatch, MicroBatchSize
+from burnish.distributed.micro_batch import (
+    MicroBatch,
+    MicroBatchLoss,
+    MicroBatchSize,
+    detach_scores,
+)
 from burnish.distributed.parallel_dims import ParallelDims, reporters
 from burnish.distributed.pipeline_parallel import Pipeline
 from burnish.distributed.pipeline_stage import PipelineStage
@@ -53,11 +58,21 @@ class ForwardBackward:
         """
         return list(sizes)
 
-    def run(self, micro_batches: Iterable[MicroBatch]) -> None:
-        """Score each micro-batch, and accumulate the gradient of its loss, if it has one."""
+    def run(
+        self, micro_batches: Iterable[MicroBatch], loss_fn: MicroBatchLoss | None = None
+    ) -> list[Scores]:
+        """Run each micro-batch forward and, with a `loss_fn`, backward. Gradients accumulate.
+
+        Returns each micro-batch's scores, detached. In a pipeline, only the last stage has any.
+        """
+        results = []
         for batch in micro_batches:
-            if (loss := batch.finish(self.forward(batch))) is not None:
+            scores = self.forward(batch)
+            results.append(detach_scores(scores))
+            if loss_fn:
+                loss = loss_fn(batch, scores)
                 loss.backward()
+        return results
 
     def forward(self, batch: MicroBatch) -> Scores:
         """Return the log-prob and the entropy of each scored token in a micro-batch."""
@@ -102,15 +117,17 @@ class FsdpForwardBackward(ParallelForwardBackward):
         with torch.no_grad():
             self.run([MicroBatch(build_tree([(1,)]), [0], [1])] * count)
 
-    def run(self, micro_batches: Iterable[MicroBatch]) -> None:
+    def run(
+        self, micro_batches: Iterable[MicroBatch], loss_fn: MicroBatchLoss | None = None
+    ) -> list[Scores]:
         if self.num_stages > 1:
-            Pipeline(self._dims, self._chunks, self._forward_chunk, self._boundary_codec).run(
-                list(micro_batches)
-            )
+            pipeline = Pipeline(self._dims, self._chunks, self._forward_chunk, self._boundary_codec)
+            results = pipeline.run(list(micro_batches), loss_fn)
         else:
-            super().run(micro_batches)
+            results = super().run(micro_batches, loss_fn)
         # A backward pass reshards too, but under LoRA a stage without an adapter has none.
         self._root.reshard()
+        return results
 
     def forward(self, batch: MicroBatch) -> Scores:
         if self._dims.layout.needs_shared_tier:

@@ -3,16 +3,15 @@
 from collections.abc import Callable, Generator, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import replace
-from functools import partial
 from itertools import islice, zip_longest
 from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
-from burnish.distributed.micro_batch import BoundaryHook, MicroBatch, MicroBatchSize
+from burnish.distributed.micro_batch import BoundaryHook, MicroBatch, MicroBatchLoss, MicroBatchSize
 from burnish.errors import OutOfMemory, is_shortage
-from burnish.learner.batching import PackedBatch, pack, split
+from burnish.learner.batching import MicroBatchPlan, PackedBatch, pack, split
 from burnish.learner.forward_backward import ForwardBackward
 from burnish.memory.micro_batch_budget import MicroBatchBudget
 from burnish.memory.oom_retry import retry_on_oom
@@ -25,8 +24,6 @@ from burnish.types import CodecStamp, Distribution, Scores, Trajectory
 T = TypeVar("T")
 Units = Sequence[Sequence[Trajectory]]
 """Sets of trajectories that must stay in one micro-batch, such as the two sides of a DPO pair."""
-Use = Callable[[list[int], Scores], Tensor | None]
-"""From the numbers of a micro-batch's units, and its scores, to its loss."""
 
 _FILLER = Trajectory((1,), (1,), (0.0,), "", "", "stop", 0)
 """Dummy work for a rank that has finished early, since each pass needs every rank's shards."""
@@ -88,9 +85,7 @@ class TorchScorer:
         has_routes = any(trajectory.routes for trajectory in trajectories)
         router_stats = self._new_router_stats() if has_routes else None
         with self._score_context():
-            return self._with_oom_retry(
-                lambda: self._run_micro_batches(units, lambda indices, scores: None, router_stats)
-            )
+            return self._with_oom_retry(lambda: self._run_micro_batches(units, router_stats))
 
     def _with_oom_retry(self, work: Callable[[], T]) -> T:
         """Run `work`, retrying with less memory after OOM. Sharded ranks can only report it."""
@@ -126,37 +121,26 @@ class TorchScorer:
         return RouterStats(self._routers, device, token_weight) if self._routers else None
 
     def _run_micro_batches(
-        self, units: Units, use: Use, router_stats: RouterStats | None
+        self, units: Units, router_stats: RouterStats | None, loss_fn: MicroBatchLoss | None = None
     ) -> list[Scores]:
-        """Run all units through the model. Returns each trajectory's scores, on a reporting rank.
+        """Run all units forward and, with a `loss_fn`, backward.
 
-        Nothing is copied from the device until the end, so the CPU packs the next micro-batch
-        while the device computes.
+        Returns each trajectory's scores, on a reporting rank. Nothing is copied from the device
+        until the end, so the CPU packs the next micro-batch while the device computes.
         """
-        done = []
-
-        def finish(indices: list[int], lengths: list[int], scores: Scores) -> Tensor | None:
-            done.append((indices, lengths, [column.detach() for column in scores]))
-            return use(indices, scores)
-
-        with closing(self._pack_micro_batches(units, finish, router_stats)) as micro_batches:
-            self._forward_backward.run(micro_batches)
-        if not self._forward_backward.is_reporter:
-            return []
-        found: dict[int, list[Scores]] = {}
-        for indices, lengths, columns in done:
-            each = map(Scores, *(column.cpu().split(lengths) for column in columns))
-            found |= {index: list(islice(each, len(units[index]))) for index in indices}
-        return [scores for index in range(len(units)) for scores in found[index]]
+        longest_prompt = max((len(unit[0].prompt_ids) for unit in units), default=0)
+        response_tokens = sum(len(trajectory.response_ids) for unit in units for trajectory in unit)
+        max_tokens = self._budget.max_tokens(longest_prompt, response_tokens)
+        plans = split(units, max_tokens, self._network.packs_sequences)
+        with closing(self._pack_micro_batches(units, plans, router_stats)) as micro_batches:
+            results = self._forward_backward.run(micro_batches, loss_fn)
+        return _per_trajectory(units, plans, results) if self._forward_backward.is_reporter else []
 
     def _pack_micro_batches(
-        self, units: Units, finish: Callable[..., Tensor | None], router_stats: RouterStats | None
+        self, units: Units, plans: Sequence[MicroBatchPlan], router_stats: RouterStats | None
     ) -> Generator[MicroBatch, None, None]:
         """Pack micro-batches one at a time, then dummy ones while other ranks still have work."""
         packed = self._network.packs_sequences
-        longest_prompt = max((len(unit[0].prompt_ids) for unit in units), default=0)
-        response_tokens = sum(len(trajectory.response_ids) for unit in units for trajectory in unit)
-        plans = split(units, self._budget.max_tokens(longest_prompt, response_tokens), packed)
         sizes = [MicroBatchSize(sum(len(units[n]) for n in x.numbers), x.tokens) for x in plans]
         for plan, largest in zip_longest(plans, self._forward_backward.agree(sizes)):
             indices = plan.numbers if plan else []
@@ -174,7 +158,7 @@ class TorchScorer:
                     self._distribution,
                     # All ranks must decide alike, since a recomputed layer repeats its collectives.
                     torch.is_grad_enabled() and self._budget.should_recompute(largest.tokens),
-                    partial(finish, indices, batch.lengths),
+                    indices,
                     recall,
                     router_stats.watch(batch.tree, routes) if router_stats else None,
                     self._boundary_hook(batch, members[0].stamp),
@@ -189,3 +173,15 @@ class TorchScorer:
     def _reusing_activations(self, batch: PackedBatch) -> AbstractContextManager[Recall | None]:
         recording = self._activation_cache.recording
         return recording.replaying(batch.tree, batch.sources) if recording else nullcontext()
+
+
+def _per_trajectory(
+    units: Units, plans: Sequence[MicroBatchPlan], results: Sequence[Scores]
+) -> list[Scores]:
+    """Split each micro-batch's scores by trajectory, on the CPU, in the order of `units`."""
+    by_unit: dict[int, list[Scores]] = {}
+    for plan, scores in zip(plans, results, strict=False):  # Any further results are of dummies.
+        lengths = [len(trajectory.sampled) for n in plan.numbers for trajectory in units[n]]
+        pieces = map(Scores, *(column.cpu().split(lengths) for column in scores))
+        by_unit |= {n: list(islice(pieces, len(units[n]))) for n in plan.numbers}
+    return [scores for n in range(len(units)) for scores in by_unit[n]]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from burnish.distributed.dtensor import local
+from burnish.distributed.micro_batch import MicroBatch
 from burnish.errors import BurnishError, is_shortage
 from burnish.learner.checkpoint import ModelCheckpointer, load_optimizer_state, save_checkpoint
 from burnish.learner.forward_backward import ForwardBackward
@@ -83,10 +84,10 @@ class TorchLearner(TorchScorer):
         terms: defaultdict[str, list[Tensor]] = defaultdict(list, loss=[])
         forward_backward, device = self._forward_backward, self._network.device
 
-        def compute_loss(indices: list[int], scores: Scores) -> Tensor:
-            if not indices:  # A dummy micro-batch only joins the other ranks' backward pass.
+        def compute_loss(batch: MicroBatch, scores: Scores) -> Tensor:
+            if not batch.indices:  # A dummy only joins the other ranks' backward pass.
                 return 0 * scores.logprob.sum()
-            signals = [examples[index].signals for index in indices]
+            signals = [examples[index].signals for index in batch.indices]
             joined = (send(torch.cat(column), device) for column in zip(*signals, strict=True))
             segments = ExampleSegments([len(x[0]) for x in signals])
             result = loss(scores, type(signals[0])(*joined), segments)
@@ -99,7 +100,7 @@ class TorchLearner(TorchScorer):
         router_stats = self._new_router_stats()
         if router_stats and router_stats.routers.aux_coef:
             self._prepare_aux_loss(units, router_stats)
-        scores = self._run_micro_batches(units, compute_loss, router_stats)
+        scores = self._run_micro_batches(units, router_stats, compute_loss)
         metrics = {name: sum((x.item() for x in xs), 0.0) for name, xs in terms.items()}
         if router_stats:
             moe = router_stats.metrics(forward_backward.world.sum(router_stats.sums))
@@ -113,7 +114,7 @@ class TorchLearner(TorchScorer):
         counts = self._new_router_stats()
         assert counts
         with torch.no_grad():
-            self._run_micro_batches(units, lambda indices, scores: None, counts)
+            self._run_micro_batches(units, counts)
         totals = self._forward_backward.world.sum(counts.sums)
         router_stats.balance(totals, self._forward_backward.aux_loss_scale)
 

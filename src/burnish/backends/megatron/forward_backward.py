@@ -20,7 +20,7 @@ from torch import Tensor
 
 from burnish.backends.megatron.packing import PackedSequences, pack
 from burnish.backends.megatron.weights import MegatronWeights
-from burnish.distributed.micro_batch import MicroBatch
+from burnish.distributed.micro_batch import MicroBatch, MicroBatchLoss, detach_scores
 from burnish.distributed.parallel_dims import ParallelDims
 from burnish.distributed.pipeline_transfer import Direction
 from burnish.distributed.vocab_parallel import VocabParallelHead
@@ -53,19 +53,22 @@ class MegatronForwardBackward(ParallelForwardBackward):
         self._embedding: Any = network.module.get_input_embeddings()
         self._may_recompute = self._config.recompute_granularity is None
 
-    def run(self, micro_batches: Iterable[MicroBatch]) -> None:
+    def run(
+        self, micro_batches: Iterable[MicroBatch], loss_fn: MicroBatchLoss | None = None
+    ) -> list[Scores]:
         batches, config = list(micro_batches), self._config
         if not batches:
-            return
+            return []
         multiple = self._dims.tensor.size if config.sequence_parallel else 1
         multiple *= _QUANTIZED_ROW_MULTIPLE if config.fp8 or config.fp4 else 1
         work = [(batch, pack(batch.tree, self._dims.context, multiple)) for batch in batches]
         iterators = [iter(work) for _ in self._chunks]
         layout = self._dims.layout
         self.loss_scale = len(work) * layout.data / layout.tensor
+        results: list[Scores] = []
         with self.weights.shelf.using():
             get_forward_backward_func()(
-                forward_step_func=self._forward_step,
+                forward_step_func=partial(self._forward_step, loss_fn, results),
                 data_iterator=iterators,
                 model=self._chunks,
                 num_microbatches=len(work),
@@ -73,11 +76,19 @@ class MegatronForwardBackward(ParallelForwardBackward):
                 micro_batch_size=1,
                 forward_only=not torch.is_grad_enabled(),
             )
+        return results
 
     def _forward_step(
-        self, work: Iterator[tuple[MicroBatch, PackedSequences]], chunk: Any
+        self,
+        loss_fn: MicroBatchLoss | None,
+        results: list[Scores],
+        work: Iterator[tuple[MicroBatch, PackedSequences]],
+        chunk: Any,
     ) -> tuple[Tensor, Callable[[Tensor], Any]]:
-        """Megatron's `forward_step_func`: returns a chunk's hidden states and a loss function."""
+        """Megatron's `forward_step_func`: returns a chunk's hidden states and a loss function.
+
+        Megatron calls the loss function on the last stage. That also appends to `results`.
+        """
         (batch, packed), model, config = next(work), unwrap_model(chunk), self._config
         if self._may_recompute:
             config.recompute_granularity = "full" if batch.recompute else None
@@ -98,7 +109,15 @@ class MegatronForwardBackward(ParallelForwardBackward):
         self._traffic["backward"] += hidden.nbytes * (
             hidden.requires_grad and not model.pre_process
         )
-        return hidden, partial(self._compute_loss, model, batch, packed)
+
+        def compute_loss(output: Tensor) -> tuple[Tensor, Tensor, dict[str, Any]]:
+            """Return the loss in Megatron's form: a sum, the count to divide it by, and metrics."""
+            scores = self._score_rows(model, batch, packed, output)
+            results.append(detach_scores(scores))
+            loss = loss_fn(batch, scores) if loss_fn else output.new_zeros(())
+            return loss, torch.ones((), dtype=torch.int, device=output.device), {}
+
+        return hidden, compute_loss
 
     def _embed(self, model: Any, tokens: Tensor, positions: Tensor) -> Tensor:
         """Embed the tokens. As in `transformers`, the padding token's row gets no gradient."""
@@ -107,14 +126,6 @@ class MegatronForwardBackward(ParallelForwardBackward):
             return hidden
         own = self._dims.tensor.own(tokens[0], 0) if self._config.sequence_parallel else tokens[0]
         return torch.where((own == pad)[:, None, None], hidden.detach(), hidden)
-
-    def _compute_loss(
-        self, model: Any, batch: MicroBatch, packed: PackedSequences, hidden: Tensor
-    ) -> tuple[Tensor, Tensor, dict[str, Any]]:
-        """Return the loss in Megatron's form: a sum, the count to divide it by, and metrics."""
-        loss = batch.finish(self._score_rows(model, batch, packed, hidden))
-        one = torch.ones((), dtype=torch.int, device=hidden.device)
-        return hidden.new_zeros(()) if loss is None else loss, one, {}
 
     def _score_rows(
         self, model: Any, batch: MicroBatch, packed: PackedSequences, hidden: Tensor

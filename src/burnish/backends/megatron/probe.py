@@ -18,7 +18,6 @@ from burnish.learner.forward_backward import ForwardBackward
 from burnish.model import hf_internals
 from burnish.model.network import Kernels, Network
 from burnish.model.prefix_tree import build_tree
-from burnish.types import Scores
 
 _EXACT, _ROUNDED = 1e-3, 0.1
 """Of the log-probs' distance, relative to how they vary: in float32, and in anything less."""
@@ -28,9 +27,9 @@ _EXACT, _ROUNDED = 1e-3, 0.1
 @in_full_precision()
 def check_scores(stock: Network, passes: ForwardBackward, exact: bool) -> None:
     """All ranks call this. The weights of `stock` are stand-ins, and are left as they were."""
-    tree, found = build_tree(probe_sequences(stock.module), share=False), list[Scores]()
-    batch = MicroBatch(tree, list(range(len(tree.tokens))), tree.tokens[::-1], finish=found.append)
-    passes.run([batch] * len(passes.agree([MicroBatchSize(1, 1)])))
+    tree = build_tree(probe_sequences(stock.module), share=False)
+    batch = MicroBatch(tree, list(range(len(tree.tokens))), tree.tokens[::-1])
+    found = passes.run([batch] * len(passes.agree([MicroBatchSize(1, 1)])))
     with _streaming(stock.module, iter(passes.weights.gathered())):
         whole = replace(stock, dtype=torch.float32, kernels=Kernels())
         features = whole.features(tree)
