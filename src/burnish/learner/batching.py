@@ -3,15 +3,11 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby, pairwise
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from burnish.memory.token_budget import TokenBudget
 from burnish.model.prefix_tree import PrefixTree, build_tree, common_prefix
 from burnish.types import TokenIds, Trajectory
 
-_AMPLE_TOKENS = {"cpu": 2048, "cuda": 16384}
-"""Matrix products are at full speed well before this, so more would only cost memory."""
-_PER_STAGE = 4
 _SAMPLE_ID_STRIDE = 2**32
 """Larger than any token id."""
 
@@ -49,48 +45,6 @@ class MicroBatchPlan(NamedTuple):
     """Indices into the units that were given to `split`."""
     tokens: int
     """An upper bound on its packed length."""
-
-
-@dataclass(frozen=True)
-class MicroBatchBudget:
-    """`train.micro_batch_tokens` and `train.activation_checkpointing`, with `auto` worked out."""
-
-    micro_batch_tokens: int | Literal["auto"]
-    checkpointing: bool | Literal["auto"]
-    room: TokenBudget
-    device_type: str
-    sharers: int = 1
-    """How many ranks share out a micro-batch's tokens."""
-    stages: int = 1
-
-    def tokens(self, longest_prompt: int, total: int = 0) -> int:
-        """`total` is of all the responses."""
-        if self.micro_batch_tokens != "auto":
-            return self.micro_batch_tokens
-        room = self.room
-        most = room.activations if self.checkpointing is False else room.recomputed_activations
-        # Each split of a group runs its prompt again. Below four prompts a micro-batch, that
-        # costs more than recomputing the activations does.
-        ample = min(_AMPLE_TOKENS[self.device_type] * self.sharers, room.activations)
-        if self.stages > 1:  # a stage idles for about (stages - 1) / micro-batches of the time
-            ample = min(ample, total // (_PER_STAGE * self.stages))
-        return min(max(ample, 4 * longest_prompt), most)
-
-    def recomputes(self, tokens: int) -> bool:
-        return (
-            tokens > self.room.activations if self.checkpointing == "auto" else self.checkpointing
-        )
-
-    def below(self, failed: PackedBatch) -> tuple["MicroBatchBudget", str] | None:
-        """A budget for when `failed` did not fit in memory, with the setting to that effect."""
-        tokens = len(failed.tree.tokens)
-        if failed.divisible and len(failed.lengths) > 1 and tokens > 1:
-            half = tokens // 2
-            return replace(self, micro_batch_tokens=half), f"train.micro_batch_tokens={half}"
-        if self.checkpointing == "auto" and not self.recomputes(tokens):
-            room = replace(self.room, activations=tokens - 1)
-            return replace(self, room=room), "train.activation_checkpointing=true"
-        return None
 
 
 def pack(trajectories: Sequence[Trajectory], share: bool) -> PackedBatch:
