@@ -114,14 +114,13 @@ def _choose_probe_trajectories(groups: Sequence[Group], fraction: float) -> Iter
         t for group in groups for e in group.episodes for t in e.trajectories if t.logprobs
     ]
     prompts = {t.prompt_ids for t in candidates}
-    remaining = int(
-        fraction * (sum(map(len, prompts)) + sum(len(t.response_ids) for t in candidates))
-    )
+    total = sum(map(len, prompts)) + sum(len(t.response_ids) for t in candidates)
+    remaining = int(fraction * total)
     candidates.sort(key=lambda t: (len(t.prompt_ids), t.prompt_ids))
     for number, (prompt, members) in enumerate(groupby(candidates if fraction else (), _prompt_of)):
-        remaining = (
-            remaining - len(prompt) if number else max(remaining - len(prompt), _MIN_PROBE_TOKENS)
-        )
+        remaining -= len(prompt)
+        if number == 0:
+            remaining = max(remaining, _MIN_PROBE_TOKENS)
         for trajectory in members:
             if remaining < 1:
                 return

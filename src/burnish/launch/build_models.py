@@ -139,9 +139,9 @@ def build_models(
     module, teacher, chat, _ = loaded
     _check_settings_fit_models(config, loaded, longest)
     network, peft_model = _prepare_network(config, placement, module, longest, trained=True)
-    teacher_network = (
-        _prepare_network(config, placement, teacher, longest, trained=False)[0] if teacher else None
-    )
+    teacher_network = None
+    if teacher:
+        teacher_network, _ = _prepare_network(config, placement, teacher, longest, trained=False)
     needs_reference = config.algorithm.anchored
     needs_critic = bool(algorithm and algorithm.needs_critic)
     token_budget = measure_learner(
@@ -159,7 +159,7 @@ def build_models(
     )
 
     codec = make_codec_state(config, network, placement)
-    reference = critic = critic_codec = sampler = None
+    reference = critic = critic_codec = sampler = twins = teacher_scorer = None
     if needs_reference and not peft_model:
         forward_backward = placement.settle(placement.copy(network))
         reference = TorchScorer(forward_backward, distribution, budget, codec=codec)
@@ -173,11 +173,8 @@ def build_models(
     if has_value_head := config.algorithm.name == "reward_model":
         network = value_head.with_value_head(network, bias=False)
         value_head.as_classifier(module)  # Fail early if this family cannot be exported.
-    twins = (
-        _make_inference_copies(network, peft_model, chat, has_value_head, peers)
-        if config.sharded
-        else None
-    )
+    if config.sharded:
+        twins = _make_inference_copies(network, peft_model, chat, has_value_head, peers)
     if config.samples_on_ranks:
         sampled = twins.sampled.network if twins else network
         cache_tokens = config.rollout.cache_tokens or token_budget.cache
@@ -185,39 +182,28 @@ def build_models(
             sampled, chat, cache_tokens, activation_cache, config.moe.replay, peers
         )
     forward_backward, optimizer = backend.settle(placement, network)
-    if (
-        needs_reference and peft_model
-    ):  # Under LoRA, the reference is the policy with its adapter disabled.
+    if needs_reference and peft_model:  # The reference is the policy with its adapter disabled.
+        no_adapter = peft_model.disable_adapter
         reference = TorchScorer(
-            forward_backward,
-            distribution,
-            budget,
-            score_context=peft_model.disable_adapter,
-            codec=codec,
+            forward_backward, distribution, budget, score_context=no_adapter, codec=codec
         )
     checkpointer = ModelCheckpointer(
         forward_backward.weights, chat, peft_model, has_value_head, placement.reload
     )
-    return Models(
-        TorchLearner(
-            forward_backward,
-            distribution,
-            budget,
-            checkpointer,
-            optimizer,
-            activation_cache,
-            routers,
-            codec,
-        ),
-        reference,
-        critic,
-        TorchScorer(placement.settle(teacher_network), distribution, budget)
-        if teacher_network
-        else None,
-        sampler,
-        twins,
-        [state for state in (codec, critic_codec) if state],
+    policy = TorchLearner(
+        forward_backward,
+        distribution,
+        budget,
+        checkpointer,
+        optimizer,
+        activation_cache,
+        routers,
+        codec,
     )
+    if teacher_network:
+        teacher_scorer = TorchScorer(placement.settle(teacher_network), distribution, budget)
+    codecs = [state for state in (codec, critic_codec) if state]
+    return Models(policy, reference, critic, teacher_scorer, sampler, twins, codecs)
 
 
 def _make_inference_copies(

@@ -85,7 +85,7 @@ def _log_codec(codec: CodecConfig, width: int, stage_boundaries: tuple[int, ...]
         how = "between stages" if layer in stage_boundaries else "simulated"
         log.info("  Before layer %d (%s): %s.", layer, how, _describe_payload(codec, layer, width))
     if any(_bytes_per_token(codec, layer, width)[0] > 4 * width for layer in codec.layers):
-        log.warning("This codec sends more than a dense boundary does.")
+        log.warning("This codec sends more than a dense boundary does, so it saves no traffic.")
     if uncoded := [layer for layer in stage_boundaries if layer not in codec.layers]:
         log.warning(
             "The stage boundaries before layers %s are not in `codec.layers`, so they are not "

@@ -98,9 +98,8 @@ def _build_optimizer(module: nn.Module, config: TrainConfig) -> torch.optim.Opti
     for weight in (p for p in module.parameters() if p.requires_grad):
         decays = weight.dim() > 1 or config.weight_decay_on == "all"
         # One fused step cannot take DTensors of several meshes.
-        by_decay_and_mesh.setdefault((decays, getattr(weight, "device_mesh", None)), []).append(
-            weight
-        )
+        mesh = getattr(weight, "device_mesh", None)
+        by_decay_and_mesh.setdefault((decays, mesh), []).append(weight)
     groups = [
         {"params": weights, "weight_decay": config.weight_decay * decays}
         for (decays, _), weights in by_decay_and_mesh.items()

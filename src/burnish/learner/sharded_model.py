@@ -110,10 +110,8 @@ class _ShardLoadingPlacement(ModelPlacement):
         return hf_internals.first_layers_only(module)
 
     def agree(self, token_budget: TokenBudget) -> TokenBudget:
-        budgets = self._world.everyone(token_budget)
-        return TokenBudget(
-            **{name: min(vars(x)[name] for x in budgets) for name in vars(token_budget)}
-        )
+        budgets = [vars(budget) for budget in self._world.everyone(token_budget)]
+        return TokenBudget(**{name: min(x[name] for x in budgets) for name in budgets[0]})
 
     def copy(self, network: Network) -> Network:
         other = _copy_sharing_weights(network)
@@ -177,9 +175,8 @@ class ShardedPlacement(_ShardLoadingPlacement):
         network = pipeline_stage.connect(replace(network, runs_on=self.device), dims)
         weights = ShardedWeights(module, named, dims)
         self._settled[module] = skeleton, weights
-        _remove_weights(
-            module, {weight for weight, place in places.items() if not self._holds(place)}
-        )
+        on_other_stages = {weight for weight, place in places.items() if not self._holds(place)}
+        _remove_weights(module, on_other_stages)
         for name, weight in module.named_parameters():
             piece = named[name].piece(weight.data, axes_of(named[name], dims)[0])
             # A placeholder needs only the right shape, since its values are filled in below.
@@ -203,10 +200,8 @@ class ShardedPlacement(_ShardLoadingPlacement):
                 local(weight).copy_(kept[saved[name]].part)  # type: ignore[arg-type]
 
     def take_traffic(self) -> dict[Direction, int]:
-        return {
-            direction: channel.pop_bytes_sent()
-            for direction, channel in self.grid.edges.outgoing.items()
-        }
+        channels = self.grid.edges.outgoing
+        return {direction: channel.pop_bytes_sent() for direction, channel in channels.items()}
 
     def _holds(self, place: ParameterPlacement) -> bool:
         return self.grid.stages.index in place.stages
