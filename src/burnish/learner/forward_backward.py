@@ -51,7 +51,7 @@ class ForwardBackward:
         self.network = network
         self.weights = weights or ModelWeights(network.module)
 
-    def agree(self, sizes: Sequence[MicroBatchSize]) -> list[MicroBatchSize]:
+    def align_sizes(self, sizes: Sequence[MicroBatchSize]) -> list[MicroBatchSize]:
         """Return, for each pass, the size of the largest micro-batch that any rank has in it.
 
         All ranks must run the same number of passes, so the result may be longer than `sizes`.
@@ -89,7 +89,7 @@ class ParallelForwardBackward(ForwardBackward):
         self._dims, self.world, self.num_stages = dims, dims.world, dims.layout.pipeline
         self.is_reporter = dims.world.index in reporters(dims.layout)
 
-    def agree(self, sizes: Sequence[MicroBatchSize]) -> list[MicroBatchSize]:
+    def align_sizes(self, sizes: Sequence[MicroBatchSize]) -> list[MicroBatchSize]:
         per_pass = zip_longest(*self.world.everyone(sizes), fillvalue=MicroBatchSize(0, 0))
         largest = [MicroBatchSize(*map(max, zip(*sizes, strict=True))) for sizes in per_pass]
         if self._dims.layout.virtual_stages > 1:  # Interleaving needs a multiple of the stages.
@@ -113,7 +113,7 @@ class FsdpForwardBackward(ParallelForwardBackward):
 
     def warm_up(self) -> None:
         """Run a dummy pass, in which FSDP2 fixes its storage and which parameters are trained."""
-        count = len(self.agree([MicroBatchSize(1, 1)]))
+        count = len(self.align_sizes([MicroBatchSize(1, 1)]))
         with torch.no_grad():
             self.run([MicroBatch(build_tree([(1,)]), [0], [1])] * count)
 

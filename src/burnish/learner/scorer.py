@@ -142,7 +142,7 @@ class TorchScorer:
         """Pack micro-batches one at a time, then dummy ones while other ranks still have work."""
         packed = self._network.packs_sequences
         sizes = [MicroBatchSize(sum(len(units[n]) for n in x.numbers), x.tokens) for x in plans]
-        for plan, largest in zip_longest(plans, self._forward_backward.agree(sizes)):
+        for plan, largest in zip_longest(plans, self._forward_backward.align_sizes(sizes)):
             indices = plan.numbers if plan else []
             real = [trajectory for n in indices for trajectory in units[n]]
             members = real or [_FILLER]
