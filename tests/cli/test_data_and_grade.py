@@ -34,10 +34,10 @@ def test_data_shows_columns_prompts_and_lengths(command, tmp_path, tiny_model):
     assert status == 0
     assert "3 training tasks, prompts in `Problem`, answers in `Solution`" in out
     assert "Some rows have no answer, such as a.csv, line 4" in out
-    assert "Prompt characters: least 2, median 4" in out
+    assert "Prompt characters: min 2, median 4" in out
     settings = [f"model={tiny_model()}", "data.max_prompt_tokens=8"]
     status, out, err = command("data", "a.csv", *settings)
-    assert "Prompt tokens: least 6, median 8, mean 8.0, 95th percentile 10, most 10." in out
+    assert "Prompt tokens: min 6, median 8, mean 8.0, 95th percentile 10, max 10." in out
     assert "--- a.csv, line 2\n<s><user>ab</s><assistant>\n--- answer: '1'" in out
     assert "--- a.csv, line 4 (dropped)" in out
     assert "1 of 3 training prompts are over" in err
@@ -89,14 +89,14 @@ def test_grade_keeps_failures_apart_and_a_rewards_prints_out_of_the_results(
         (["grade", "tasks.jsonl", "reward=[math, exact]", "reward.weight=2"], "to be one reward"),
     ],
 )
-def test_a_mistake(command, tasks_file, arguments, message):
+def test_bad_arguments_are_refused(command, tasks_file, arguments, message):
     status, out, err = command(*arguments)
     assert (status, out) == (2, "")
     assert message in err
 
 
 @pytest.mark.parametrize("name", ["data", "grade"])
-def test_neither_imports_torch(tmp_path, name):
+def test_data_and_grade_do_not_import_torch(tmp_path, name):
     file = parts.write_jsonl(tmp_path / "a.jsonl", [GRADED[0] | {"prompt": "p"}])
     arguments = [
         sys.executable,

@@ -1,4 +1,4 @@
-"""Cluster files, what they render to, and what goes with a job. No cluster is needed."""
+"""Tests cluster files, rendered manifests and scripts, and job bundles, without a cluster."""
 
 import base64
 import json
@@ -68,7 +68,7 @@ def test_amd_and_a_role(render, cluster_file):
     ]
 
 
-def test_text_stays_text_in_a_ray_job(render, cluster_file, own_files):
+def test_shell_and_yaml_syntax_in_values_is_escaped_in_a_ray_job(render, cluster_file, own_files):
     prompt = f"data.system_prompt={HOSTILE.replace('${', '$${')}"
     found = render(cluster_file("eks", env={"NOTE": HOSTILE}), "job.yaml", "model=a/b", prompt)
     assert "RayCluster" not in found
@@ -87,7 +87,7 @@ def test_text_stays_text_in_a_ray_job(render, cluster_file, own_files):
     assert (config["placement"]["ray"], config["placement"]["cpus"]) == ("auto", 22)
 
 
-def test_secrets_are_left_for_the_cluster(command, own_files, monkeypatch):
+def test_secret_variables_are_left_unexpanded(command, own_files, monkeypatch):
     monkeypatch.setenv("JUDGE_KEY", "short")
     monkeypatch.setenv("WORD", "here")
     given = ["job.yaml", "model=a/b", "data.system_prompt=${JUDGE_KEY} ${ONLY_THERE} ${WORD}"]
@@ -136,7 +136,7 @@ def test_a_job_runs_from_its_own_files_alone(
         ("train.stepz=1", "Did you mean `train.steps`"),
     ],
 )
-def test_a_job_that_cannot_work(command, own_files, arguments, message):
+def test_an_invalid_job_is_refused(command, own_files, arguments, message):
     file = EXAMPLES / "clusters/eks.yaml"
     status, _, errors = command(
         "cluster", "render", file, "job.yaml", "model=a/b", *arguments.split()
@@ -155,14 +155,14 @@ def test_a_job_that_cannot_work(command, own_files, arguments, message):
         ("eks", {"slurm": {}}, "`slurm` would do nothing with `kind: kubernetes`"),
         ("eks", {"download": {"files": {"../x": "s3://b/x"}}}, "within `storage.path`"),
         ("slurm", {"env": {"A;B": "1"}}, "name of an environment variable"),
-        ("slurm", {"storage": {"path": "/a b"}}, "`storage.path` should be a whole path"),
+        ("slurm", {"storage": {"path": "/a b"}}, "`storage.path` should be an absolute path"),
         ("slurm", {"slurm": {"options": {"partition": "a\ntouch hit"}}}, "one word"),
         ("slurm", {"slurm": {"options": {"time": "00:15:00"}}}, "under half of"),
         ("slurm", {"slurm": {"options": {"output": "x"}}}, "which Burnish sets"),
     ],
     ids=str,
 )
-def test_a_bad_cluster_file(command, cluster_file, example, changes, message):
+def test_an_invalid_cluster_file_is_refused(command, cluster_file, example, changes, message):
     status, _, errors = command("cluster", "render", cluster_file(example, **changes))
     assert (status, message in errors) == (2, True), errors
 
@@ -184,7 +184,7 @@ def test_a_bad_cluster_file(command, cluster_file, example, changes, message):
     ],
     ids=["bare", "pyxis", "apptainer"],
 )
-def test_what_slurm_steps_run_in(command, cluster_file, changes, words):
+def test_slurm_container_arguments(command, cluster_file, changes, words):
     assert words in command("cluster", "render", cluster_file("slurm", **changes))[1]
 
 
@@ -195,7 +195,7 @@ def test_downloads_happen_once(cluster_file, tmp_path, tasks_file):
     )
     original = tasks_file.read_bytes()
     for _ in range(2):
-        subprocess.run([sys.executable, *fetch.command(cluster)[1:]], check=True)
+        subprocess.run([sys.executable, *fetch.download_command(cluster)[1:]], check=True)
         tasks_file.write_text("changed")
     assert (tmp_path / "data/a.jsonl").read_bytes() == original
 

@@ -1,4 +1,4 @@
-"""`burnish verl`, on the two lists of AWS's recipe and on single options."""
+"""Tests `burnish verl` on the GRPO and DAPO option lists of AWS's recipe, and on single options."""
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -15,7 +15,7 @@ from burnish.tools.verl.translate import translate
 from tests.support import parts, shared, tiny
 
 ACTOR, ROLLOUT = keys.ACTOR, keys.ROLLOUT
-LEAST = ["actor_rollout_ref.model.path=a/b", "data.train_files=a.parquet"]
+REQUIRED_OPTIONS = ["actor_rollout_ref.model.path=a/b", "data.train_files=a.parquet"]
 
 
 def listed(name):
@@ -84,7 +84,7 @@ def test_the_dapo_list(command, tmp_path):
 
 @pytest.fixture
 def answering_model(tmp_path):
-    """Whole answers are among its tokens, so that by verl's rules it is right now and then."""
+    """A tiny model with whole answers as tokens, so that verl's rewards sometimes accept it."""
     tokenizer = tiny.make_tokenizer()
     tokenizer.add_tokens([f"\n{start} {n}\n" for start in ("####", "Answer:") for n in (1, 2)])
     return tiny.save_model(
@@ -194,7 +194,7 @@ def test_each_list_trains(command, answering_model, tmp_path, name, column, sour
     ids=lambda value: str(value)[:40],
 )
 def test_options(options, expected):
-    assert_has(translated([*LEAST, *options.split()]), expected)
+    assert_has(translated([*REQUIRED_OPTIONS, *options.split()]), expected)
 
 
 @pytest.mark.parametrize(
@@ -212,12 +212,12 @@ def test_options(options, expected):
         (f"{ACTOR}.megatron.tensor_model_parallel_size=3", "a multiple of 3 devices"),
         ("trainer.default_local_dir=${now:%Y}", "Cannot fill in"),
         ("--config-name=mine", "a config of yours"),
-        (f"{ROLLOUT}.temperature=-1", "In Burnish's terms"),
+        (f"{ROLLOUT}.temperature=-1", "The translated config is invalid"),
     ],
 )
-def test_what_is_refused(options, message):
+def test_unsupported_options_are_refused(options, message):
     with pytest.raises(UserError, match=message):
-        translate([*LEAST, *options.split()])
+        translate([*REQUIRED_OPTIONS, *options.split()])
 
 
 @pytest.mark.parametrize(
@@ -256,7 +256,7 @@ def test_passes_become_steps(small_run):
     assert len(burnish.train(run.dir, train={"passes": 2}).metrics) == 1 + 6
 
 
-def test_verls_own_checkpoints_are_not_passed_over(tmp_path):
+def test_a_folder_with_verl_checkpoints_is_refused(tmp_path):
     (tmp_path / "global_step_5").mkdir()
     with pytest.raises(UserError, match="verl's own checkpoints"):
-        translate([*LEAST, f"trainer.default_local_dir={tmp_path}"])
+        translate([*REQUIRED_OPTIONS, f"trainer.default_local_dir={tmp_path}"])

@@ -41,12 +41,13 @@ def constant(response):
 
 
 def by_check(out):
+    """Parse the doctor's output into {check name: (status, text)}."""
     return {line[9:24].strip(): (line[:9].strip(), line[24:]) for line in out.splitlines()}
 
 
 @pytest.fixture
 def doctor(command, small_run, monkeypatch, tmp_path):
-    """Without the two slow checks that no config changes."""
+    """Run `burnish doctor`, skipping the two slow checks that do not depend on the config."""
     for name in ("check_packages", "_tiny_step"):
         monkeypatch.setattr(runner, name, lambda *_: iter([CheckResult("ok", "")]))
     (tmp_path / "own.py").write_text(REWARDS)
@@ -58,7 +59,7 @@ def doctor(command, small_run, monkeypatch, tmp_path):
     return call
 
 
-def test_a_sound_machine_and_config_pass_and_nothing_is_left(command, small_run, tmp_path):
+def test_a_healthy_machine_and_config_pass_and_leave_no_files(command, small_run, tmp_path):
     before = set(tmp_path.rglob("*"))
     status, out, err = command("doctor", *child.arguments(small_run | {"reward": "math"}))
     found = by_check(out)
@@ -76,9 +77,9 @@ def test_packages_that_raise_or_crash_are_named(monkeypatch, tmp_path):
     (tmp_path / "mismatched.py").write_text("raise ImportError('undefined symbol: _ZN3c10')")
     (tmp_path / "crashing.py").write_text("import os; os.kill(os.getpid(), 11)")
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(packages, "_OTHERS", ["crashing", "absent"])
-    monkeypatch.setattr(packages, "_NEEDED", ["json"])
-    monkeypatch.setattr(packages, "_LAST", ["mismatched", "csv"])
+    monkeypatch.setattr(packages, "_OPTIONAL", ["crashing", "absent"])
+    monkeypatch.setattr(packages, "_REQUIRED", ["json"])
+    monkeypatch.setattr(packages, "_REQUIRED_LAST", ["mismatched", "csv"])
     fine, crashed, raised = packages.check_packages()
     assert fine.text.endswith("imports json, csv.")
     assert (crashed.status, "with SIGSEGV" in crashed.text) == ("warning", True)
@@ -94,13 +95,13 @@ def test_the_tiny_step_sees_a_wrong_gradient(monkeypatch):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
-def test_a_gpu_that_torch_does_not_see(monkeypatch, tmp_path):
+def test_a_gpu_driver_without_a_visible_gpu_warns(monkeypatch, tmp_path):
     monkeypatch.setattr(machine, "DRIVERS", {"an AMD": tmp_path})
     warning = list(machine.check_devices())[1]
     assert (warning.status, "an AMD GPU's driver" in warning.text) == ("warning", True)
 
 
-def test_too_little_room(doctor, monkeypatch):
+def test_low_disk_space_fails_and_low_shared_memory_warns(doctor, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
     status, found = doctor({})
     assert (status, found["disk"][0], found["shared memory"][0]) == (2, "FAILED", "warning")
@@ -129,13 +130,13 @@ def test_no_sandbox_is_a_warning(monkeypatch):
         ("format", "skipped", "no reference"),
     ],
 )
-def test_the_reward_on_the_references(doctor, reward, expected, message):
+def test_the_reward_is_checked_against_reference_answers(doctor, reward, expected, message):
     status, found = doctor({"reward": reward})
     assert (status, found["reward"][0]) == (2 * (expected == "FAILED"), expected)
     assert message in found["reward"][1]
 
 
-def test_a_row_may_hold_a_right_response(doctor, tmp_path):
+def test_the_reference_response_column_is_used(doctor, tmp_path):
     rows = [
         {"question": f"{n}?", "answer": n, "reference_response": f"it is {n}"} for n in range(3)
     ]
@@ -153,7 +154,7 @@ def test_a_reference_program_is_run(doctor, tmp_path):
     assert (status, "On 1 of 2 tasks" in text, "line 2" in text) == ("warning", True, True)
 
 
-def test_a_folder_that_holds_another_run(doctor, train):
+def test_an_existing_run_must_be_resumable(doctor, train):
     train()
     assert "resume after step 2" in doctor({"train.steps": 3})[1]["folder"][1]
     status, found = doctor({"train.lr": 0.5})
@@ -173,7 +174,7 @@ def test_a_model_that_does_not_fit_is_never_loaded(doctor, tiny_model, tmp_path)
     assert (status, found["memory"][0], found["parity"][0]) == (2, "FAILED", "skipped")
 
 
-def test_a_sampler_that_disagrees_with_the_learner(doctor, tmp_path):
+def test_a_sampler_learner_mismatch_fails(doctor, tmp_path):
     status, found = doctor({"model": tiny.save_model(tmp_path / "model", **tiny.LONG_ROPE)})
     assert (status, found["parity"][0]) == (2, "FAILED")
     assert "algorithm.correction=token" in found["parity"][1]
@@ -189,6 +190,6 @@ def test_a_sampler_that_disagrees_with_the_learner(doctor, tmp_path):
     ],
     ids=str,
 )
-def test_other_kinds_of_run(doctor, changes):
+def test_other_algorithms_environments_and_layouts_pass(doctor, changes):
     status, found = doctor(changes)
     assert (status, found["parity"][0], found["memory"][0]) == (0, "ok", "ok")

@@ -35,14 +35,16 @@ def evaluate(command):
 
 
 @pytest.fixture
-def asking(tiny_model, tasks_file, tmp_path):
+def eval_arguments(tiny_model, tasks_file, tmp_path):
     (tmp_path / "own.py").write_text(PARITY)
     settings = [f"model={tiny_model()}", f"data={tasks_file}", "reward=own.py:parity"]
     return [*settings, "grading.workers=0", "rollout.max_new_tokens=12"]
 
 
-def test_greedy_responses_are_those_of_stock_generation(evaluate, asking, tiny_model, tmp_path):
-    found = evaluate(*asking, "--responses", "all.parquet")
+def test_greedy_responses_are_those_of_stock_generation(
+    evaluate, eval_arguments, tiny_model, tmp_path
+):
+    found = evaluate(*eval_arguments, "--responses", "all.parquet")
     model, rows, right = stock.load(tiny_model()), read_table(tmp_path / "all.parquet"), []
     for answer, row in enumerate(rows):
         prompt = torch.tensor([row["prompt_ids"]])
@@ -56,43 +58,46 @@ def test_greedy_responses_are_those_of_stock_generation(evaluate, asking, tiny_m
     )
 
 
-def test_pass_and_majority_follow_from_the_rewards(evaluate, asking):
-    found = evaluate(*asking, *SAMPLED)
+def test_pass_and_majority_follow_from_the_rewards(evaluate, eval_arguments):
+    found = evaluate(*eval_arguments, *SAMPLED)
     right = [sum(task["rewards"]) for task in found["by_task"]]
     assert (list(found["pass_at"]), list(found["majority_at"])) == (["1", "2", "4"], ["2", "4"])
     assert found["pass_at"]["4"]["mean"] == fmean(count > 0 for count in right)
     assert found["majority_at"]["4"]["mean"] == fmean((c > 2) + (c == 2) / 2 for c in right)
-    assert evaluate(*asking, *SAMPLED, "--passing", 2)["pass_at"]["4"]["mean"] == 0
+    assert evaluate(*eval_arguments, *SAMPLED, "--passing", 2)["pass_at"]["4"]["mean"] == 0
 
 
-def test_what_is_not_judged_is_left_out_and_counted(evaluate, command, asking):
-    found = evaluate(*asking, *SAMPLED, "reward=own.py:silent")
+def test_unjudged_responses_are_left_out_and_counted(evaluate, command, eval_arguments):
+    found = evaluate(*eval_arguments, *SAMPLED, "reward=own.py:silent")
     assert (found["not_judged"], found["reward"]["tasks"]) == (12, 7)
     assert found["reward"]["mean"] == fmean(fmean(x["rewards"]) for x in found["by_task"][3:])
-    out = command("eval", *asking, "reward=own.py:silent", "--limit", 2)[1]
+    out = command("eval", *eval_arguments, "reward=own.py:silent", "--limit", 2)[1]
     assert "2 not judged and left out" in out
 
 
-def test_each_source_has_its_scores(evaluate, command, asking, tasks_file, tmp_path):
+def test_each_source_has_its_scores(evaluate, command, eval_arguments, tasks_file, tmp_path):
     rows = [{"question": f"{n}?", "answer": n, "data_source": "ab"[n % 2]} for n in range(4)]
     parts.write_jsonl(tmp_path / "more.jsonl", rows)
     both = f"data=[{{path: {tasks_file}, name: sums}}, {{path: more.jsonl, reward: exact}}]"
-    sources = evaluate(*asking, both, "--limit", 6)["sources"]
+    sources = evaluate(*eval_arguments, both, "--limit", 6)["sources"]
     assert {name: x["tasks"] for name, x in sources.items()} == {"sums": 6, "more.jsonl": 4}
     assert sources["more.jsonl"]["reward"]["mean"] == 0 < sources["sums"]["reward"]["mean"]
-    assert list(evaluate(*asking, "data=more.jsonl")["sources"]) == ["a", "b"]
-    assert "\n  sums: 10 tasks" in command("eval", *asking, both)[1]
+    assert list(evaluate(*eval_arguments, "data=more.jsonl")["sources"]) == ["a", "b"]
+    assert "\n  sums: 10 tasks" in command("eval", *eval_arguments, both)[1]
 
 
-def test_two_models_are_compared_task_by_task(evaluate, command, asking, tiny_model):
+def test_two_models_are_compared_task_by_task(evaluate, command, eval_arguments, tiny_model):
     other = tiny_model("qwen2")
-    found = evaluate(*asking, *SAMPLED, "--against", other)
-    assert found["against"]["by_task"] == evaluate(*asking, *SAMPLED, f"model={other}")["by_task"]
+    found = evaluate(*eval_arguments, *SAMPLED, "--against", other)
+    assert (
+        found["against"]["by_task"]
+        == evaluate(*eval_arguments, *SAMPLED, f"model={other}")["by_task"]
+    )
     pairs = zip(found["by_task"], found["against"]["by_task"], strict=True)
     gaps = [fmean(a["rewards"]) - fmean(b["rewards"]) for a, b in pairs]
     assert found["difference"]["mean"] == pytest.approx(fmean(gaps))
     assert found["difference"]["better"] == sum(gap > 0 for gap in gaps) > 0
-    out = command("eval", *asking, "--against", tiny_model())[1]
+    out = command("eval", *eval_arguments, "--against", tiny_model())[1]
     assert "better on 0 of 10 tasks, worse on 0; p = 1" in out
 
 
@@ -117,7 +122,7 @@ def test_a_run_and_its_checkpoints_score_as_they_did_in_training(evaluate, train
 
 
 @pytest.mark.parametrize("name", ["run", "ppo-lora", "shards"])
-def test_stored_checkpoints_of_each_form(evaluate, tmp_path, name):
+def test_format_1_checkpoints_reproduce_their_scores(evaluate, tmp_path, name):
     shutil.copytree(FORMAT_1, tmp_path, dirs_exist_ok=True)
     last = json.loads((tmp_path / name / "metrics.jsonl").read_text().splitlines()[-1])
     found = evaluate(f"{name}/checkpoints/step-000002", "grading.workers=0")
@@ -142,24 +147,24 @@ def test_an_sft_run_needs_tasks(evaluate, command, tiny_model, tasks_file, tmp_p
         (["model.name=null"], "There is no model"),
         (["data=gone.jsonl"], "there is no file at"),
         (["--against", "./gone"], "--against: there is no folder at"),
-        (["--responses", "own.py"], "is in the way"),
+        (["--responses", "own.py"], "already exists"),
         (["--responses", "all.jsonl"], "should end in .parquet"),
         (["--passing", "nan"], "--passing should be a reward"),
     ],
 )
-def test_a_mistake(command, asking, more, message):
-    status, out, err = command("eval", *asking, *more)
+def test_bad_arguments_are_refused_before_generation(command, eval_arguments, more, message):
+    status, out, err = command("eval", *eval_arguments, *more)
     assert (status, out) == (2, "")
     assert message in err.splitlines()[-1]
-    assert "Asking" not in err
+    assert "Evaluating" not in err
 
 
-def test_if_all_pass_so_does_the_majority(evaluate, asking):
-    found = evaluate(*asking, *SAMPLED, "reward=own.py:always", "rollout.max_new_tokens=2")
+def test_if_all_pass_so_does_the_majority(evaluate, eval_arguments):
+    found = evaluate(*eval_arguments, *SAMPLED, "reward=own.py:always", "rollout.max_new_tokens=2")
     assert found["majority_at"]["2"]["mean"] == 1
 
 
-def test_a_reward_replaces_those_of_a_runs_sources(evaluate, train, asking, tasks_file):
+def test_a_reward_replaces_those_of_a_runs_sources(evaluate, train, eval_arguments, tasks_file):
     sources = [{"path": tasks_file, "name": name, "reward": name} for name in ("exact", "gsm8k")]
     run = train({"data.val_fraction": 0.3, "train.steps": 1}, data=sources)
     assert evaluate(run.dir)["settings"]["rewards"] == ["exact", "gsm8k"]

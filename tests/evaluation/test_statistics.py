@@ -1,4 +1,4 @@
-"""Against worked values, tables, and counting every case."""
+"""Tests the statistics against worked examples, published tables and exhaustive enumeration."""
 
 from collections import Counter
 from itertools import combinations, product
@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from burnish.tools.evaluation.statistics import estimate, majority_at, paired, pass_at
+from burnish.tools.evaluation.statistics import compare_paired, estimate_mean, majority_at, pass_at
 
 
 def test_pass_at_k_is_unbiased():
@@ -35,7 +35,7 @@ def test_majority_at_k_is_the_mean_over_all_subsets(votes, k):
     assert majority_at(k, votes, passed) == pytest.approx(counted_majority(k, votes))
 
 
-def test_majority_at_k_of_many_samples_is_near_that():
+def test_majority_at_k_from_random_subsets_is_near_the_exact_value():
     votes = list("aaaaaabbbbbccddd")
     found = majority_at(8, votes, [vote == "a" for vote in votes])
     assert found == pytest.approx(counted_majority(8, votes), abs=0.04)
@@ -46,26 +46,26 @@ def test_majority_at_k_of_many_samples_is_near_that():
     [(81, 263, 0.2553, 0.3662), (15, 148, 0.0624, 0.1605), (0, 20, 0, 0.1611)],
 )
 def test_wilsons_interval(right, tasks, low, high):
-    found = estimate([1] * right + [0] * (tasks - right))
+    found = estimate_mean([1] * right + [0] * (tasks - right))
     assert found == pytest.approx((right / tasks, low, high, tasks), abs=1e-4)
 
 
 @pytest.mark.parametrize(("tasks", "t"), [(2, 12.706), (6, 2.571), (30, 2.045), (100_000, 1.960)])
 def test_students_interval(tasks, t):
-    found = estimate([2, 4] * (tasks // 2))
+    found = estimate_mean([2, 4] * (tasks // 2))
     assert (found.high - found.mean) * (tasks - 1) ** 0.5 == pytest.approx(t, abs=1e-3)
 
 
-def test_intervals_cover_the_truth_although_a_tasks_samples_go_together():
+def test_interval_coverage_with_correlated_samples():
     rng = np.random.default_rng(0)
     trials = [rng.binomial(8, rng.beta(0.6, 1.4, 100)) / 8 for _ in range(200)]
-    covered = [x.low < 0.3 < x.high for x in map(estimate, map(list, trials))]
+    covered = [x.low < 0.3 < x.high for x in map(estimate_mean, map(list, trials))]
     assert 0.91 < fmean(covered) < 0.99
 
 
 def test_mcnemars_test():
     """9 against 1: twice (1 + 10) / 2^10."""
-    found = paired([1] * 9 + [0] + [1] * 30, [0] * 9 + [1] + [1] * 30)
+    found = compare_paired([1] * 9 + [0] + [1] * 30, [0] * 9 + [1] + [1] * 30)
     assert (found.mean, found.better, found.worse, found.p_value) == (0.2, 9, 1, 22 / 1024)
     assert 0 < found.low < 0.2 < found.high
 
@@ -74,23 +74,23 @@ def test_the_paired_t_test():
     """Student's (1908) hours of sleep: the interval is 0.70 to 2.46."""
     first = [0.7, -1.6, -0.2, -1.2, -0.1, 3.4, 3.7, 0.8, 0.0, 2.0]
     second = [1.9, 0.8, 1.1, 0.1, -0.1, 4.4, 5.5, 1.6, 4.6, 3.4]
-    found = paired(second, first)
+    found = compare_paired(second, first)
     assert found[:3] == pytest.approx((1.58, 0.7001, 2.4599), abs=1e-4)
     assert found.p_value == 2 / 2**9  # nine gaps, all of one sign
     gaps = np.arange(20) - 9.5
     gaps += 2.093 * gaps.std(ddof=1) / 20**0.5  # the table's 5% point, at 19 degrees
-    assert paired(list(gaps), [0] * 20).p_value == pytest.approx(0.05, abs=1e-4)
+    assert compare_paired(list(gaps), [0] * 20).p_value == pytest.approx(0.05, abs=1e-4)
 
 
-def test_too_little_to_go_on():
-    assert estimate([5, 5]) == (5, None, None, 2)
-    assert estimate([1] * 28 + [0.75] * 2).low < 0.9
-    assert paired([0.5] * 3, [0.25] * 3) == (0.25, None, None, 3, 3, 0, 0.25)
-    assert paired([0.5, 2], [0.5, 2]).p_value == paired([0, 1], [0, 1]).p_value == 1
+def test_constant_and_nearly_constant_scores():
+    assert estimate_mean([5, 5]) == (5, None, None, 2)
+    assert estimate_mean([1] * 28 + [0.75] * 2).low < 0.9
+    assert compare_paired([0.5] * 3, [0.25] * 3) == (0.25, None, None, 3, 3, 0, 0.25)
+    assert compare_paired([0.5, 2], [0.5, 2]).p_value == compare_paired([0, 1], [0, 1]).p_value == 1
 
 
-def test_wrong_as_minus_one_is_the_same_evidence():
+def test_scoring_wrong_answers_minus_one_gives_the_same_statistics():
     ours, theirs = [1] * 5 + [0] * 25, [1] + [0] * 29
     signed = [[2 * x - 1 for x in scores] for scores in (ours, theirs)]
-    assert paired(*signed).p_value == paired(ours, theirs).p_value == 0.125
-    assert estimate(signed[1]).low == pytest.approx(2 * estimate(theirs).low - 1)
+    assert compare_paired(*signed).p_value == compare_paired(ours, theirs).p_value == 0.125
+    assert estimate_mean(signed[1]).low == pytest.approx(2 * estimate_mean(theirs).low - 1)

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from burnish.runs.tables import read_table, write_groups
-from burnish.tools.report.tokens import pieces_of
+from burnish.tools.report.tokens import decode_spans
 from burnish.tools.report.verdict import verdict
 from tests.support import outcome, parts, runs
 from tests.support.scripted import byte_tokenizer
@@ -16,7 +16,7 @@ FORMAT_1 = Path(__file__).parents[1] / "runs/format-1"
 
 @pytest.fixture
 def report(command):
-    """The page's data, and what the command printed."""
+    """Run `burnish report`, and return the page's data and the printed text."""
 
     def call(*arguments):
         status, out, err = command("report", *arguments)
@@ -27,7 +27,7 @@ def report(command):
     return call
 
 
-def test_it_holds_the_runs_metrics_and_tokens_and_changes_nothing_else(train, report):
+def test_the_report_holds_metrics_and_tokens_and_leaves_the_run_unchanged(train, report):
     run = train()
     before = outcome.snapshot(run.dir)
     (shown,) = report(run.dir)[0]["runs"]
@@ -48,21 +48,21 @@ def test_it_holds_the_runs_metrics_and_tokens_and_changes_nothing_else(train, re
     assert train({"train.steps": 3}).metrics[-1]["step"] == 3
 
 
-def test_the_tokens_of_one_character_are_one_piece():
+def test_the_tokens_of_one_character_form_one_span():
     tokenizer = byte_tokenizer()
     ids = tokenizer.encode("a\u20acb")
     row = {"response_ids": ids, "logprobs": [-1, -1, -2, -3, 0], "response_mask": [1, 1, 1, 1, 0]}
     core = tokenizer.backend_tokenizer
-    assert pieces_of(row | {"response": "a\u20acb"}, core) == [
+    assert decode_spans(row | {"response": "a\u20acb"}, core) == [
         ("a", -1),
         ("\u20ac", -6),
         ("b", None),
     ]
-    assert pieces_of(row | {"response": "another model's"}, core) == [("another model's", None)]
+    assert decode_spans(row | {"response": "another model's"}, core) == [("another model's", None)]
 
 
-def test_a_live_run(train, report, small_run):
-    """From within its grading of step 2, with its lock held and a line half written."""
+def test_a_run_can_be_reported_while_it_trains(train, report, small_run):
+    """Report during the grading of step 2, with the lock held and a metrics line half written."""
     seen, folder = [], Path(small_run["run.dir"])
 
     def reward(response):
@@ -91,7 +91,7 @@ def test_a_long_run_makes_a_small_page(train, report):
     assert (run.dir / "report.html").stat().st_size < 6e6
 
 
-def test_runs_of_one_name_and_their_differences(train, report, tmp_path):
+def test_runs_with_the_same_folder_name_are_told_apart(train, report, tmp_path):
     first, second = (
         train({"run.dir": tmp_path / x / "run", "train.lr": lr}) for x, lr in ("a1", "b0")
     )
@@ -119,7 +119,7 @@ def test_stored_runs_and_a_damaged_table(report, tmp_path):
         (["shards"], "line 2 is damaged"),
     ],
 )
-def test_a_mistake(command, tmp_path, arguments, message):
+def test_bad_arguments_are_refused(command, tmp_path, arguments, message):
     shutil.copytree(FORMAT_1, tmp_path, dirs_exist_ok=True)
     (tmp_path / "shards/metrics.jsonl").write_text('{"step": 0}\n{"step": 1, "loss": "low"}\n')
     status, out, err = command("report", *arguments)
@@ -134,7 +134,7 @@ def test_a_mistake(command, tmp_path, arguments, message):
     ],
     ids=["many", "few"],
 )
-def test_the_verdict_goes_task_by_task(tmp_path, before, after, opening):
+def test_the_verdict_uses_a_paired_test(tmp_path, before, after, opening):
     records, files = [], {step: tmp_path / f"{step}.parquet" for step in (0, 1)}
     for step, scores in enumerate((before, after)):
         write_groups(

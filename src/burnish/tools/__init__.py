@@ -1,1 +1,1 @@
-"""The command line, and the commands other than training."""
+"""The `burnish` command line, and the code behind every command other than `train`."""

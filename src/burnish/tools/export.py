@@ -1,4 +1,4 @@
-"""From a checkpoint to a model, or to an adapter, that stock libraries load."""
+"""`burnish export`: writes a checkpoint as a Hugging Face model or a PEFT adapter."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,33 +15,42 @@ from burnish.runs.identity import changed_inputs, read_identity
 
 
 def export(source: Path, target: Path, as_adapter: bool, base: str | None) -> Path:
-    """`source` is a checkpoint, or a run for its newest intact one. Returns the checkpoint.
+    """Export a checkpoint to the folder `target`, and return the checkpoint's path.
 
-    `base` is where the run's initial model now is, if it has moved.
+    `source` is a checkpoint, or a run folder, which means its newest intact checkpoint. `base` is
+    the new location of the run's initial model, if that has moved.
     """
-    run, step = _locate(source.expanduser().absolute())
+    run, step = _find_checkpoint(source.expanduser().absolute())
     identity = read_identity(run)
     settings = flatten({key: identity.settings[key] for key in ("model", "algorithm")})
     config = validate(expand(settings, str(run / RUN_STAMP), allow_unset=True), whole=False)
-    valued = config.algorithm.name == "reward_model"
-    if as_adapter and (valued or not config.model.lora.rank):
-        why = "is a reward model, whose head is no part of one" if valued else "did not use LoRA"
-        raise UserError(f"There is no adapter to export: {run} {why}. Leave out --adapter.")
+    is_reward_model = config.algorithm.name == "reward_model"
+    if as_adapter and (is_reward_model or not config.model.lora.rank):
+        reason = (
+            "is a reward model, and an adapter cannot hold its head"
+            if is_reward_model
+            else "did not use LoRA"
+        )
+        raise UserError(f"There is no adapter to export: {run} {reason}. Leave out --adapter.")
     checkpoint = by_step(run / CHECKPOINTS)[step]
     if base and not _needs_base(config, checkpoint):
         raise UserError(f"--base would do nothing: the checkpoints of {run} hold a whole model.")
     if target.exists() and not (target.is_dir() and not any(target.iterdir())):
-        raise UserError(f"{target} is in the way. Name a new folder.")
-    _write(config, checkpoint, step, identity.inputs, base, target, as_adapter)
+        raise UserError(
+            f"{target} is in the way: it exists and is not an empty folder. Name a new one."
+        )
+    _load_and_export(config, checkpoint, step, identity.inputs, base, target, as_adapter)
     return checkpoint
 
 
 def _needs_base(config: Config, checkpoint: Path) -> bool:
-    valued = config.algorithm.name == "reward_model"
-    return valued or bool(config.model.lora.rank) or (checkpoint / SHARDS).is_dir()
+    """Return whether the checkpoint can only be loaded on top of the run's initial model."""
+    is_reward_model = config.algorithm.name == "reward_model"
+    return is_reward_model or bool(config.model.lora.rank) or (checkpoint / SHARDS).is_dir()
 
 
-def _locate(source: Path) -> tuple[Path, int]:
+def _find_checkpoint(source: Path) -> tuple[Path, int]:
+    """Return the run folder and the step of the checkpoint that `source` names."""
     run = source if (source / RUN_STAMP).is_file() else source.parent.parent
     steps = by_step(run / CHECKPOINTS) if (run / RUN_STAMP).is_file() else {}
     found = [step for step, path in steps.items() if source in (run, path)]
@@ -53,7 +62,7 @@ def _locate(source: Path) -> tuple[Path, int]:
     return run, found[0]
 
 
-def _write(
+def _load_and_export(
     config: Config,
     checkpoint: Path,
     step: int,
@@ -62,6 +71,10 @@ def _write(
     target: Path,
     as_adapter: bool,
 ) -> None:
+    """Restore the checkpoint on the CPU, and write it to `target` atomically.
+
+    `fingerprints` are the run's input digests, which verify that the initial model is the same.
+    """
     import torch
 
     from burnish.chat.chat_format import ChatFormat
@@ -70,29 +83,29 @@ def _write(
     from burnish.learner.checkpoint import ModelCheckpointer
     from burnish.model import loading, lora, value_head
 
-    settings, valued = config.model, config.algorithm.name == "reward_model"
-    partial = _needs_base(config, checkpoint)
-    if name := base if partial else str(checkpoint):
+    settings, is_reward_model = config.model, config.algorithm.name == "reward_model"
+    needs_base = _needs_base(config, checkpoint)
+    if name := base if needs_base else str(checkpoint):
         settings = settings.model_copy(update={"name": name, "revision": None})
     try:
         module = loading.load_module(settings, torch.device("cpu"))
     except UserError as error:
         raise UserError(
-            f"{error} If the initial model has moved, give --base." if partial else str(error)
+            f"{error} If the initial model has moved, give --base." if needs_base else str(error)
         ) from None
     chat = ChatFormat(
         loading.load_tokenizer(settings), module.generation_config.eos_token_id, None, {}
     )
-    if partial:
+    if needs_base:
         found = fingerprint_model_files(Config(model=settings))
         if changed_inputs(fingerprints, found | {"model.name": loading.fingerprint(module, chat)}):
             raise UserError(
                 f"{settings.name} is not the model that this run started from. Give --base."
             )
     wrapper = lora.add_adapter(module, settings.lora, seed=0) if settings.lora.rank else None
-    if valued:
+    if is_reward_model:
         value_head.add_value_layer(module, bias=False)
-    store = ModelCheckpointer(ModelWeights(module), chat, wrapper, valued)
-    Checkpoints(checkpoint.parent).restore(store, step)
+    checkpointer = ModelCheckpointer(ModelWeights(module), chat, wrapper, is_reward_model)
+    Checkpoints(checkpoint.parent).restore(checkpointer, step)
     with publishing(target.absolute()) as folder:
-        store.export_adapter(folder) if as_adapter else store.export(folder)
+        checkpointer.export_adapter(folder) if as_adapter else checkpointer.export(folder)

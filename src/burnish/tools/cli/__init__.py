@@ -1,1 +1,1 @@
-"""The `burnish` command."""
+"""The `burnish` command line: argument parsing, and the output of the smaller commands."""

@@ -1,4 +1,4 @@
-"""What the commands share: reading a run's settings, and printing results."""
+"""Helpers that the commands share, for parsing config arguments and printing results."""
 
 import sys
 from collections.abc import Iterable
@@ -14,20 +14,21 @@ Arguments = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="[RECIPE | FILE.yaml] [key=value ...]",
-        help="A recipe such as quickstart, or a config file; then settings such as train.steps=20.",
+        help="A recipe (such as quickstart) or a config file, then overrides like train.steps=20.",
         show_default=False,
     ),
 ]
 
 
 def load(arguments: list[str], needs_secrets: bool = True) -> "Config":
+    """Load a config from command-line arguments: an optional source, then key=value overrides."""
     from burnish.config.load import load_config
 
     return load_config(*split(arguments), needs_secrets)
 
 
 def split(arguments: list[str]) -> tuple[str | None, dict[str, Any]]:
-    """The recipe, file or folder, if there is one, and the overrides."""
+    """Split arguments into the config source (recipe, file, folder or None) and the overrides."""
     from burnish.config.load import parse_overrides
 
     names_source = bool(arguments) and "=" not in arguments[0].partition("/")[0]
@@ -43,11 +44,15 @@ def print_file(text: str) -> None:
 
 
 def show(lines: Iterable[str], end: str = "\n") -> None:
-    """They are made as they are printed, with warnings on standard error."""
+    """Print a command's results on stdout, and everything else on stderr.
+
+    Pass a generator, so that its work runs in here. Logs and anything that a reward function prints
+    then go to stderr, and cannot mix with the results.
+    """
     from burnish.plugins.finding import forgetting_imports
     from burnish.telemetry.console import logging_to, plain_console
 
     out = sys.stdout
     with logging_to(plain_console(stderr=True)), forgetting_imports(), redirect_stdout(sys.stderr):
-        for line in lines:  # what a reward prints must not be among them
+        for line in lines:
             print(line, end=end, file=out, flush=True)

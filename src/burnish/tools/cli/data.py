@@ -1,4 +1,4 @@
-"""`burnish data`: what a run would make of some tasks."""
+"""`burnish data`: shows how a run would read, template and truncate a dataset's tasks."""
 
 import json
 from collections.abc import Iterator
@@ -18,49 +18,57 @@ from burnish.launch.inputs import load_tasks
 from burnish.telemetry.console import printable, shortened
 from burnish.types import Task
 
-_EXAMPLES = 3
-_LONGEST_TEXT = 1500
+_MAX_EXAMPLES = 3
+_MAX_CHARACTERS = 1500
 
 
-def as_jsonl(config: Config) -> Iterator[str]:
-    """Every task, with none held out. With a model, overlong ones are treated as a run would."""
-    fitter = _model(config)[1] if _has_model(config) else None
+def format_tasks_as_jsonl(config: Config) -> Iterator[str]:
+    """Yield every task as a JSON line, with none held out.
+
+    If the config names a model, overlong prompts are dropped or truncated as in training.
+    """
+    length_filter = _load_chat_and_filter(config)[1] if _has_model(config) else None
     needs_prompts, shape = not config.env.name, shape_for(config.algorithm.name)
     configs = source_configs(config.data, "data.train")
     for source in [
         DataSource(entry, "data.train", needs_prompts, shape=shape) for entry in configs
     ]:
         tasks: Iterator[Task] = iter(source)
-        if fitter:
-            questions = fitter.questions(fitter.screen(source, "training").source)
-            tasks = (question.task for question in filter(None, map(fitter.fit, questions)))
+        if length_filter:
+            questions = length_filter.questions(length_filter.screen(source, "training").source)
+            tasks = (question.task for question in filter(None, map(length_filter.fit, questions)))
         for task in tasks:
-            prompt = _json(with_system(task.prompt, config.data.system_prompt))
-            answer = repr(task.answer) if isinstance(task.answer, Typed) else _json(task.answer)
+            prompt = _to_json(with_system(task.prompt, config.data.system_prompt))
+            answer = repr(task.answer) if isinstance(task.answer, Typed) else _to_json(task.answer)
             yield f'{{"prompt": {prompt}, "answer": {answer}}}'
 
 
-def describe(config: Config) -> Iterator[str]:
-    """Paragraphs."""
+def describe_tasks(config: Config) -> Iterator[str]:
+    """Yield paragraphs to print: each source's columns and prompt lengths, then some examples."""
     splits = load_tasks(config)
-    chat, fitter = _model(config) if _has_model(config) else (None, None)
+    chat, length_filter = _load_chat_and_filter(config) if _has_model(config) else (None, None)
     trained_on = any(source.overlap(splits.train).any() for source in splits.val)
     val_kind = "evaluation" if trained_on else "held-out"
     for kind, sources in (("training", splits.train), (val_kind, splits.val)):
         for source in filter(len, sources):
             lines = [f"{source.name}: {len(source)} {kind} tasks, {source.shape.describe()}."]
             if kind == "training" or config.data.val:
-                lines += _columns(source)
-            seen = source if len(source) <= MOST_TOKENISED else sample_of(source)
-            lines.append(_lengths(seen, fitter) + ("" if seen is source else " From a sample."))
-            if fitter:
-                fitter.screen(source, kind, optional=not config.data.val and kind != "training")
+                lines += _describe_columns(source)
+            measured = source if len(source) <= MOST_TOKENISED else sample_of(source)
+            lines.append(
+                _describe_lengths(measured, length_filter)
+                + ("" if measured is source else " From a sample.")
+            )
+            if length_filter:
+                length_filter.screen(
+                    source, kind, optional=not config.data.val and kind != "training"
+                )
             yield printable("\n".join(lines))
     for source in splits.train:
-        for task in islice(source, _EXAMPLES):
-            yield printable(_example(task, config, chat, fitter))
+        for task in islice(source, _MAX_EXAMPLES):
+            yield printable(_format_example(task, config, chat, length_filter))
     if not chat:
-        yield "Add model=NAME to see prompts as the model does, and their lengths in tokens."
+        yield "Add model=NAME to see prompts with the chat template, and lengths in tokens."
 
 
 def _has_model(config: Config) -> bool:
@@ -69,8 +77,8 @@ def _has_model(config: Config) -> bool:
     return config.model.name is not None
 
 
-def _model(config: Config) -> tuple[ChatFormat, PromptLengthFilter]:
-    """Its weights are not loaded."""
+def _load_chat_and_filter(config: Config) -> tuple[ChatFormat, PromptLengthFilter]:
+    """Build the model's chat format and prompt length filter, without loading its weights."""
     from burnish.envs.adapter import EnvSpec
     from burnish.launch.prepare_tasks import make_chat, make_fitter
     from burnish.model import loading
@@ -80,20 +88,21 @@ def _model(config: Config) -> tuple[ChatFormat, PromptLengthFilter]:
     return chat, make_fitter(config, architecture, chat)
 
 
-def _columns(source: DataSource) -> list[str]:
+def _describe_columns(source: DataSource) -> list[str]:
     first, unanswered = source.samples()
-    lines = [f"Columns: {shortened(', '.join(first.columns), _LONGEST_TEXT)}"]
+    lines = [f"Columns: {shortened(', '.join(first.columns), _MAX_CHARACTERS)}"]
     if unanswered and source.shape.answer:
         lines.append(f"Some rows have no answer, such as {unanswered.origin}.")
     if repeats := len(source) - len(np.unique(source.digests)):
-        lines.append(f"{repeats} prompts repeat another.")
+        lines.append(f"{repeats} prompts are duplicates.")
     return lines
 
 
-def _lengths(source: DataSource, fitter: PromptLengthFilter | None) -> str:
+def _describe_lengths(source: DataSource, length_filter: PromptLengthFilter | None) -> str:
+    """Summarize prompt lengths, in tokens if there is a tokenizer and otherwise in characters."""
     uncounted = ""
-    if fitter:
-        questions = fitter.questions(source)
+    if length_filter:
+        questions = length_filter.questions(source)
         lengths = [len(q.prompt_ids) for q in questions if not isinstance(q, OversizedQuestion)]
         if oversized := len(source) - len(lengths):
             uncounted = f" {oversized} prompts are too far over the limit to count their tokens."
@@ -102,31 +111,32 @@ def _lengths(source: DataSource, fitter: PromptLengthFilter | None) -> str:
     else:
         prompts = (with_system(task.prompt, None) for task in source)
         lengths = [sum(len(message["content"]) for message in prompt) for prompt in prompts]
-    least, median, high, most = np.percentile(lengths, [0, 50, 95, 100], method="nearest")
+    shortest, median, p95, longest = np.percentile(lengths, [0, 50, 95, 100], method="nearest")
+    unit = "tokens" if length_filter else "characters"
     return (
-        f"Prompt {'tokens' if fitter else 'characters'}: least {least}, median {median}, mean "
-        f"{np.mean(lengths):.1f}, 95th percentile {high}, most {most}.{uncounted}"
+        f"Prompt {unit}: min {shortest}, median {median}, "
+        f"mean {np.mean(lengths):.1f}, 95th percentile {p95}, max {longest}.{uncounted}"
     )
 
 
-def _example(
-    task: Task, config: Config, chat: ChatFormat | None, fitter: PromptLengthFilter | None
+def _format_example(
+    task: Task, config: Config, chat: ChatFormat | None, length_filter: PromptLengthFilter | None
 ) -> str:
     note = ""
-    if chat and fitter:
-        whole = next(fitter.questions([task]))
-        fitted = fitter.fit(whole)
-        if fitted or not isinstance(whole, OversizedQuestion):
-            text = chat.decode((fitted or whole).prompt_ids, special=True)
+    if chat and length_filter:
+        original = next(length_filter.questions([task]))
+        fitted = length_filter.fit(original)
+        if fitted or not isinstance(original, OversizedQuestion):
+            text = chat.decode((fitted or original).prompt_ids, special=True)
         else:
             text = chat.render(chat.opening(task.prompt), task.origin)
-        note = "" if fitted is whole else " (cut)" if fitted else " (dropped)"
+        note = "" if fitted is original else " (truncated)" if fitted else " (dropped)"
     else:
         messages = with_system(task.prompt, config.data.system_prompt)
         text = "\n".join(f"{message['role']}: {message['content']}" for message in messages)
     answer = "none" if task.answer is None else shortened(repr(task.answer), 300)
-    return f"--- {task.origin}{note}\n{shortened(text, _LONGEST_TEXT)}\n--- answer: {answer}"
+    return f"--- {task.origin}{note}\n{shortened(text, _MAX_CHARACTERS)}\n--- answer: {answer}"
 
 
-def _json(value: Any) -> str:
+def _to_json(value: Any) -> str:
     return json.dumps(value, default=str)

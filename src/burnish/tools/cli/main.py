@@ -1,4 +1,4 @@
-"""The commands. Each imports what it needs when it runs, so that `--help` is quick."""
+"""Defines the `burnish` commands. Each imports its code when it runs, so `--help` stays fast."""
 
 import io
 import sys
@@ -28,7 +28,9 @@ app.add_typer(cluster.app, name="cluster")
 File = Annotated[
     str,
     typer.Argument(
-        metavar="FILE", help="Anything that data.train takes, or a config file.", show_default=False
+        metavar="FILE",
+        help="A dataset (anything that data.train accepts), or a config file.",
+        show_default=False,
     ),
 ]
 Settings = Annotated[
@@ -38,7 +40,7 @@ Settings = Annotated[
 
 @app.command()
 def train(arguments: Arguments = None) -> None:
-    """Train a model. The same command again resumes."""
+    """Train a model. Run the same command again to resume."""
     from burnish.launch.start import start
     from burnish.tools.cli.summary import summarize_run
 
@@ -57,15 +59,15 @@ def config(arguments: Arguments = None) -> None:
 def plan(
     arguments: Arguments = None,
     devices: Annotated[
-        int | None, typer.Option(metavar="N", min=1, max=2**16, help="How many there are in all.")
+        int | None, typer.Option(metavar="N", min=1, max=2**16, help="Total number of devices.")
     ] = None,
     memory: Annotated[
         float | None,
-        typer.Option(metavar="GB", help="Of each GPU. Without it, the devices are this machine's."),
+        typer.Option(metavar="GB", help="Memory per GPU. Default: this machine's devices."),
     ] = None,
-    per_node: Annotated[int, typer.Option(metavar="N", min=1, help="GPUs in a node.")] = 8,
+    per_node: Annotated[int, typer.Option(metavar="N", min=1, help="GPUs per node.")] = 8,
 ) -> None:
-    """Show each rank's memory, and suggest a layout. Only the model's config is read."""
+    """Estimate memory per rank, and suggest a parallel layout. No weights are loaded."""
     from burnish.tools.cli.plan import plan
 
     show(plan(load(arguments or [], needs_secrets=False), devices, memory, per_node))
@@ -75,36 +77,42 @@ def plan(
 def data(
     file: File,
     settings: Settings = None,
-    jsonl: Annotated[bool, typer.Option("--jsonl", help="Print every prompt and answer.")] = False,
+    jsonl: Annotated[
+        bool, typer.Option("--jsonl", help="Print every task as a JSON line.")
+    ] = False,
 ) -> None:
-    """Show how tasks are read. With model=NAME, as the model sees them."""
-    from burnish.tools.cli.data import as_jsonl, describe
+    """Preview how a dataset is read. Add model=NAME to apply its chat template and tokenizer."""
+    from burnish.tools.cli.data import describe_tasks, format_tasks_as_jsonl
 
-    config = _load_for(file, settings or [])
-    show(as_jsonl(config) if jsonl else (f"{part}\n" for part in describe(config)))
+    config = _load_data_config(file, settings or [])
+    show(
+        format_tasks_as_jsonl(config) if jsonl else (f"{part}\n" for part in describe_tasks(config))
+    )
 
 
 @app.command()
 def grade(
     file: File,
     settings: Settings = None,
-    jsonl: Annotated[bool, typer.Option("--jsonl", help="Print every row's reward.")] = False,
+    jsonl: Annotated[
+        bool, typer.Option("--jsonl", help="Print every reward as a JSON line.")
+    ] = False,
     response: Annotated[
-        str | None, typer.Option(metavar="COLUMN", help="Where the responses are.")
+        str | None, typer.Option(metavar="COLUMN", help="The column that holds the responses.")
     ] = None,
 ) -> None:
-    """Try a reward on rows that hold a response and an answer. No model is loaded."""
+    """Run a reward function on a file of responses and answers. No model is loaded."""
     from burnish.tools.cli.grade import grade_file
 
-    show(grade_file(_load_for(file, settings or []), response, jsonl))
+    show(grade_file(_load_data_config(file, settings or []), response, jsonl))
 
 
 @app.command()
 def doctor(arguments: Arguments = None) -> None:
-    """Check this machine. Given a config, also try its data, reward, memory and one small step."""
-    from burnish.tools.doctor.runner import examine
+    """Check this machine. With a config, also test its data, reward, memory and one small step."""
+    from burnish.tools.doctor.runner import run_doctor
 
-    show(examine(load(arguments) if arguments else None))
+    show(run_doctor(load(arguments) if arguments else None))
 
 
 @app.command()
@@ -112,13 +120,14 @@ def report(
     runs: Annotated[list[Path], typer.Argument(metavar="RUN [RUN ...]", show_default=False)],
     step: Annotated[
         list[int] | None,
-        typer.Option(metavar="N", min=0, help="Hold this step's responses too. May be repeated."),
+        typer.Option(metavar="N", min=0, help="Also include this step's responses. Repeatable."),
     ] = None,
     output: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="In place of the first run's report.html.")
+        Path | None,
+        typer.Option(metavar="FILE", help="Default: report.html in the first run's folder."),
     ] = None,
 ) -> None:
-    """Write one offline page of curves, diagnoses and responses. A run may still be going."""
+    """Write an offline HTML report of curves, diagnoses and responses. Works during training."""
     from burnish.tools.report.page import write_report
 
     show(write_report(runs, step or [], output))
@@ -130,41 +139,56 @@ def evaluate(
         list[str] | None,
         typer.Argument(
             metavar="[RUN | CHECKPOINT | RECIPE | FILE.yaml] [key=value ...]",
-            help="Such as runs/quickstart, or model=NAME data=test.jsonl reward=math. For pass@k, "
-            "add eval.samples_per_prompt=8 eval.temperature=0.7.",
+            help="What to evaluate, such as runs/quickstart, or model=NAME data=test.jsonl "
+            "reward=math. Decoding is greedy by default. For pass@k, add "
+            "eval.samples_per_prompt=8 eval.temperature=0.7.",
             show_default=False,
         ),
     ] = None,
     against: Annotated[
         str | None,
-        typer.Option(metavar="MODEL", help="Compare with this model, run or checkpoint, by task."),
+        typer.Option(
+            metavar="MODEL", help="A model, run or checkpoint to compare with, task by task."
+        ),
     ] = None,
     limit: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="Ask the first N tasks of each source.")
+        int | None,
+        typer.Option(metavar="N", min=1, help="Use only the first N tasks of each source."),
     ] = None,
     passing: Annotated[
-        float, typer.Option(metavar="REWARD", help="The least reward of a response that passes.")
+        float, typer.Option(metavar="REWARD", help="The minimum reward that counts as a pass.")
     ] = 1.0,
     responses: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write the responses there, as Parquet.")
+        Path | None, typer.Option(metavar="FILE", help="Save the responses to this Parquet file.")
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the scores as JSON.")] = False,
 ) -> None:
-    """Score a model or checkpoint: the mean with its interval, pass@k and majority@k."""
-    from burnish.tools.cli.scores import as_lines
-    from burnish.tools.evaluation.evaluator import EvalOptions, examine
+    """Evaluate a model or checkpoint: mean reward, pass@k and majority@k, with 95% intervals."""
+    from burnish.tools.cli.scores import format_scores
+    from burnish.tools.evaluation.evaluator import EvalOptions, run_evaluation
     from burnish.tools.evaluation.settings import load_eval_config
 
     config = load_eval_config(*split(arguments or []))
     show(
-        as_lines(lambda: examine(config, EvalOptions(against, limit, passing, responses)), as_json)
+        format_scores(
+            lambda: run_evaluation(config, EvalOptions(against, limit, passing, responses)), as_json
+        )
     )
 
 
 @app.command()
 def export(
-    source: Annotated[Path, typer.Argument(metavar="RUN | CHECKPOINT", show_default=False)],
-    target: Annotated[Path, typer.Argument(metavar="FOLDER", show_default=False)],
+    source: Annotated[
+        Path,
+        typer.Argument(
+            metavar="RUN | CHECKPOINT",
+            help="A checkpoint, or a run folder for its newest checkpoint.",
+            show_default=False,
+        ),
+    ],
+    target: Annotated[
+        Path, typer.Argument(metavar="FOLDER", help="A new or empty folder.", show_default=False)
+    ],
     adapter: Annotated[
         bool, typer.Option("--adapter", help="Write only the LoRA adapter.")
     ] = False,
@@ -172,7 +196,7 @@ def export(
         str | None, typer.Option(metavar="MODEL", help="The run's initial model, if it has moved.")
     ] = None,
 ) -> None:
-    """Write a checkpoint, or a run's newest, as a model. Any LoRA adapter is merged in."""
+    """Export a checkpoint as a Hugging Face model, with any LoRA adapter merged in."""
     from burnish.tools.export import export
 
     print(f"Wrote {export(source, target.expanduser(), adapter, base)} to {target}")
@@ -182,10 +206,10 @@ def export(
 def verl(
     options: Settings = None,
     only_print: Annotated[
-        bool, typer.Option("--print", help="Print the same run as a Burnish config.")
+        bool, typer.Option("--print", help="Print the equivalent Burnish config, without training.")
     ] = False,
 ) -> None:
-    """Train with the options of verl.trainer.main_ppo, or of its DAPO recipe."""
+    """Train with the command-line options of verl.trainer.main_ppo, or of verl's DAPO recipe."""
     from burnish.config.load import dump_config
     from burnish.launch.start import start
     from burnish.telemetry.console import logging_to, plain_console
@@ -201,7 +225,9 @@ def verl(
 
 
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what the locale cannot
+    """Run the command line. Exits with 2 after a `UserError`, and 1 after any other error."""
+    # A model's output may contain characters that the locale cannot encode.
+    if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with redacting_errors():
@@ -213,7 +239,8 @@ def main() -> None:
         sys.exit(2 if isinstance(error, UserError) else 1)
 
 
-def _load_for(file: str, settings: list[str]) -> "Config":
+def _load_data_config(file: str, settings: list[str]) -> "Config":
+    """Load a config for `data` or `grade`, whose argument is a dataset or a YAML config file."""
     from burnish.config.load import load_config, parse_overrides
 
     overrides = parse_overrides(settings)

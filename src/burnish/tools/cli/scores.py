@@ -4,68 +4,80 @@ import json
 from collections.abc import Callable, Iterator
 
 from burnish.telemetry.console import printable
-from burnish.tools.evaluation.scores import Figures
+from burnish.tools.evaluation.scores import Scores
 
 
-def as_lines(examine: Callable[[], Figures], as_json: bool) -> Iterator[str]:
-    result = examine()
+def format_scores(evaluate: Callable[[], Scores], as_json: bool) -> Iterator[str]:
+    """Call `evaluate`, and yield its result as JSON or as tables.
+
+    It is called on iteration, so that it runs while `show` redirects logs and stray prints.
+    """
+    result = evaluate()
     yield json.dumps(result) if as_json else printable("\n".join(_describe(result)))
 
 
-def _describe(result: Figures) -> Iterator[str]:
+def _describe(result: Scores) -> Iterator[str]:
     settings = result["settings"]
-    judges = " + ".join(filter(None, [settings["env"], *settings["rewards"]]))
+    graders = " + ".join(filter(None, [settings["env"], *settings["rewards"]]))
     temperature, samples = settings["temperature"], settings["samples_per_prompt"]
-    drawn = f"{samples} for each task at temperature {temperature:g}" if temperature else "greedy"
-    yield f"Responses: {drawn}, of up to {settings['max_new_tokens']} tokens, judged by {judges}."
-    yield f"A reward of {settings['passing']:g} or more passes. In brackets are 95% intervals."
-    for figures in filter(None, [result, result.get("against")]):
+    sampling = (
+        f"{samples} for each task at temperature {temperature:g}" if temperature else "greedy"
+    )
+    max_tokens, passing = settings["max_new_tokens"], settings["passing"]
+    yield f"Responses: {sampling}, of up to {max_tokens} tokens, judged by {graders}."
+    yield f"A reward of {passing:g} or more passes. Brackets show 95% confidence intervals."
+    for scores in filter(None, [result, result.get("against")]):
         yield ""
-        yield from _table(figures["model"], figures)
-        if count := figures["trained_on"]:
+        yield from _format_table(scores["model"], scores)
+        if count := scores["trained_on"]:
             yield f"  This is a training score: the run trained on {count} of these tasks."
-        for name, own in _several(figures):
-            yield from (f"  {line}" for line in _table(name, own))
+        for name, source_scores in _per_source(scores):
+            yield from (f"  {line}" for line in _format_table(name, source_scores))
     rewards = [x for task in result["by_task"] for x in task["rewards"] if x is not None]
-    if 0 < (best := max(rewards, default=0)) < settings["passing"]:
-        yield f"\nNo response passes: the best got {best:.4g}. For a lower bar, give --passing."
+    if 0 < (best := max(rewards, default=0)) < passing:
+        yield f"\nNo response passes: the best got {best:.4g}. Lower the threshold with --passing."
     if "difference" not in result:
         return
     yield ""
     if (difference := result["difference"]) is None:
         yield "No task was judged for both models, so they cannot be compared."
         return
-    yield f"{result['model']} less {result['against']['model']}, task by task"
-    yield f"  {_difference(difference)}"
-    yield from (f"  {name}: {_difference(own)}" for name, own in _several(difference))
+    yield f"{result['model']} minus {result['against']['model']}, task by task"
+    yield f"  {_format_difference(difference)}"
+    yield from (
+        f"  {name}: {_format_difference(source_scores)}"
+        for name, source_scores in _per_source(difference)
+    )
 
 
-def _several(figures: Figures) -> list[tuple[str, Figures]]:
-    return list(figures["sources"].items()) if len(figures["sources"]) > 1 else []
+def _per_source(scores: Scores) -> list[tuple[str, Scores]]:
+    """List each source's scores, or nothing if there is only one source."""
+    return list(scores["sources"].items()) if len(scores["sources"]) > 1 else []
 
 
-def _table(title: str, figures: Figures) -> Iterator[str]:
+def _format_table(title: str, scores: Scores) -> Iterator[str]:
     notes = {
-        f"{figures['length']:.0f} tokens a response": True,
-        f"{figures['truncated']:.0%} cut off": figures["truncated"],
-        f"{figures['not_judged']} not judged and left out": figures["not_judged"],
-        f"{figures['timed_out']} out of time": figures["timed_out"],
+        f"{scores['length']:.0f} tokens per response": True,
+        f"{scores['truncated']:.0%} cut off": scores["truncated"],
+        f"{scores['not_judged']} not judged and left out": scores["not_judged"],
+        f"{scores['timed_out']} timed out": scores["timed_out"],
     }
-    yield f"{title}: {figures['tasks']} tasks, {', '.join(x for x, so in notes.items() if so)}"
-    rows = {"reward": figures["reward"]} if figures["reward"] else {}
+    details = ", ".join(note for note, applies in notes.items() if applies)
+    yield f"{title}: {scores['tasks']} tasks, {details}"
+    rows = {"reward": scores["reward"]} if scores["reward"] else {}
     for name in ("pass", "majority"):
-        rows |= {f"{name}@{k}": row for k, row in figures[f"{name}_at"].items()}
+        rows |= {f"{name}@{k}": row for k, row in scores[f"{name}_at"].items()}
     for name, row in rows.items():
-        fewer = f"  on {row['tasks']} tasks" if row["tasks"] < figures["tasks"] else ""
-        yield f"  {name:13}{_interval(row, '.3f')}{fewer}"
-    yield from (f"  {name:12} {mean:.3f}" for name, mean in figures["extra"].items())
+        fewer = f"  on {row['tasks']} tasks" if row["tasks"] < scores["tasks"] else ""
+        yield f"  {name:13}{_format_interval(row, '.3f')}{fewer}"
+    yield from (f"  {name:12} {mean:.3f}" for name, mean in scores["extra"].items())
 
 
-def _difference(row: Figures) -> str:
+def _format_difference(row: Scores) -> str:
     counts = f"better on {row['better']} of {row['tasks']} tasks, worse on {row['worse']}"
-    return f"{_interval(row, '+.3f')}  {counts}; p = {row['p_value']:.2g}"
+    return f"{_format_interval(row, '+.3f')}  {counts}; p = {row['p_value']:.2g}"
 
 
-def _interval(row: Figures, form: str) -> str:
-    bounds = "" if row["low"] is None else f"  [{row['low']:{form}}, {row['high']:{form}}]"
-    return f"{row['mean']:{form}}{bounds}"
+def _format_interval(row: Scores, spec: str) -> str:
+    bounds = "" if row["low"] is None else f"  [{row['low']:{spec}}, {row['high']:{spec}}]"
+    return f"{row['mean']:{spec}}{bounds}"

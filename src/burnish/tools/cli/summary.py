@@ -1,4 +1,4 @@
-"""What `burnish train` prints at the end: what changed, and where the model is."""
+"""The summary that `burnish train` prints when it finishes."""
 
 import shlex
 from pathlib import Path
@@ -11,28 +11,29 @@ from burnish.telemetry.console import printable, shortened
 from burnish.telemetry.labels import evaluation_label
 from burnish.types import Metrics
 
-_EXAMPLES = 3
-_LONGEST_TEXT = 300
+_MAX_EXAMPLES = 3
+_MAX_CHARACTERS = 300
 
 
 def summarize_run(folder: Path) -> str:
+    """Describe a finished run: example responses and scores before and after, and its paths."""
     history = History(folder / METRICS)
     first, last = history.records[0], history.records[-1]
     tables = list(by_step(folder / EVALS, ".parquet").values())
     paragraphs: list[str] = []
     if len(tables) > 1 and "val/reward" in first and "val/reward" in last:
-        # The first ones, not the best ones: these are a sample, not a showcase.
+        # Show the first tasks and not the best ones, so that the examples are a fair sample.
         before, after = (_first_samples(table) for table in (tables[0], tables[-1]))
-        paragraphs += map(_example, before[:_EXAMPLES], after)
-        paragraphs.append(_scores(first, last))
+        paragraphs += map(_format_example, before[:_MAX_EXAMPLES], after)
+        paragraphs.append(_format_scores(first, last))
     elif "val/loss" in first and "val/loss" in last:
-        paragraphs.append(_losses(first, last))
+        paragraphs.append(_format_losses(first, last))
     if share := last.get("val/trained_on"):
         paragraphs.append(
             f"The model was trained on {100 * share:.3g}% of the evaluation tasks, so these "
             "figures do not show how it does on new ones."
         )
-    places = [f"The model is in {folder / MODEL}"]
+    locations = [f"The model is in {folder / MODEL}"]
     checkpoints = by_step(folder / CHECKPOINTS)
     for step in history.best_steps(1):
         best = next(merit(r) for r in history.records if r["step"] == step)
@@ -42,29 +43,29 @@ def summarize_run(folder: Path) -> str:
                 if "val/reward" in last
                 else f"had a lower loss, {-best:.3f}"
             )
-            places.append(f"Step {step} {score}. It is in {checkpoints[step]}")
-    places.append(f"For its curves and responses: burnish report {shlex.quote(str(folder))}")
-    return printable("\n\n".join([*paragraphs, "\n".join(places)]))
+            locations.append(f"Step {step} {score}. It is in {checkpoints[step]}")
+    locations.append(f"For its curves and responses: burnish report {shlex.quote(str(folder))}")
+    return printable("\n\n".join([*paragraphs, "\n".join(locations)]))
 
 
 def _first_samples(table: Path) -> list[dict[str, Any]]:
-    """Of an episode in several rows, the last."""
+    """Read each task's first response. If its episode has several rows, take the last row."""
     return list({row["group"]: row for row in read_table(table) if row["sample"] == 0}.values())
 
 
-def _example(before: dict[str, Any], after: dict[str, Any]) -> str:
-    answer = f" (answer: {_short(before['answer'])})" if before["answer"] else ""
-    question = _short(before["prompt"]) + answer
-    return f"{question}\n  before {_response(before)}\n  after  {_response(after)}"
+def _format_example(before: dict[str, Any], after: dict[str, Any]) -> str:
+    answer = f" (answer: {_to_short_line(before['answer'])})" if before["answer"] else ""
+    question = _to_short_line(before["prompt"]) + answer
+    return f"{question}\n  before {_format_response(before)}\n  after  {_format_response(after)}"
 
 
-def _response(row: dict[str, Any]) -> str:
+def _format_response(row: dict[str, Any]) -> str:
     reward = "none" if row["reward"] is None else f"{row['reward']:.3g}"
-    cut = " [cut off]" if row["finish"] == "length" else ""
-    return f"(reward {reward}): {_short(row['response'])}{cut}"
+    truncated = " [cut off]" if row["finish"] == "length" else ""
+    return f"(reward {reward}): {_to_short_line(row['response'])}{truncated}"
 
 
-def _scores(first: Metrics, last: Metrics) -> str:
+def _format_scores(first: Metrics, last: Metrics) -> str:
     text = (
         f"{evaluation_label(last).capitalize()} score: {first['val/reward']:.3f} before, "
         f"{last['val/reward']:.3f} after step {last['step']}."
@@ -72,22 +73,25 @@ def _scores(first: Metrics, last: Metrics) -> str:
     before, after = first["val/failed"], last["val/failed"]
     if before or after:
         text += f"\nThat leaves out answers that were not judged: {before} before, {after} after."
-    was, now = first["val/truncated"], last["val/truncated"]
-    if was or now:
-        text += f"\nCut off at a limit: {was:.0%} of the answers before, {now:.0%} after."
-    if last["val/reward"] - first["val/reward"] > 0 and was - now >= 0.25:
+    truncated_before, truncated_after = first["val/truncated"], last["val/truncated"]
+    if truncated_before or truncated_after:
+        text += (
+            f"\nCut off at a length limit: {truncated_before:.0%} of the responses before, "
+            f"{truncated_after:.0%} after."
+        )
+    if last["val/reward"] - first["val/reward"] > 0 and truncated_before - truncated_after >= 0.25:
         text += " Much of the gain may be learning to answer within the limit."
     return text
 
 
-def _losses(first: Metrics, last: Metrics) -> str:
-    kind = evaluation_label(last).capitalize()
+def _format_losses(first: Metrics, last: Metrics) -> str:
+    label = evaluation_label(last).capitalize()
     return "\n".join(
-        f"{kind} {name}: {first[key]:.3f} before, {last[key]:.3f} after step {last['step']}."
+        f"{label} {name}: {first[key]:.3f} before, {last[key]:.3f} after step {last['step']}."
         for name in ("loss", "accuracy")
         if (key := f"val/{name}") in last
     )
 
 
-def _short(text: str) -> str:
-    return shortened(" ".join(text.split()), _LONGEST_TEXT)
+def _to_short_line(text: str) -> str:
+    return shortened(" ".join(text.split()), _MAX_CHARACTERS)

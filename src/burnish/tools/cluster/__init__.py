@@ -1,1 +1,1 @@
-"""`burnish cluster`: from one small file to Ray on Kubernetes or Slurm, and jobs on it."""
+"""`burnish cluster`: starts Ray on Kubernetes or Slurm from one YAML file, and submits jobs."""

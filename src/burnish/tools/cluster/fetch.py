@@ -1,4 +1,8 @@
-"""Run on a cluster, with a cluster file's `download` as JSON: fetch what is not there yet."""
+"""Downloads the models, datasets and files that a cluster file lists under `download`.
+
+It runs on the cluster as `python -m burnish.tools.cluster.fetch STORAGE DOWNLOAD_JSON`. Rendered
+manifests and sbatch scripts contain that module name, so moving this module breaks saved ones.
+"""
 
 import sys
 from pathlib import Path
@@ -8,15 +12,19 @@ from burnish.redaction import public_name, redacting_errors
 from burnish.tools.cluster.file import Cluster, Download
 
 
-def command(cluster: Cluster) -> list[str] | None:
+def download_command(cluster: Cluster) -> list[str] | None:
+    """Return the command that runs this module, or None if there is nothing to download."""
     if cluster.download == Download():
         return None
-    given = (cluster.storage.path, cluster.download.model_dump_json())
-    return ["python3", "-m", "burnish.tools.cluster.fetch", *given]
+    arguments = (cluster.storage.path, cluster.download.model_dump_json())
+    return ["python3", "-m", "burnish.tools.cluster.fetch", *arguments]
 
 
 def fetch(storage: Path, download: Download) -> None:
-    """Models and datasets go to the hub's cache, which HF_HOME puts on the same storage."""
+    """Download whatever is missing from the shared storage.
+
+    Models and datasets go to the Hugging Face cache, which HF_HOME puts on that storage.
+    """
     import fsspec
     from huggingface_hub import snapshot_download
 
@@ -24,8 +32,8 @@ def fetch(storage: Path, download: Download) -> None:
     from burnish.data.sources import DataSource
 
     for model in download.models:
-        pickles = ["*.bin", "*.pt", "*.pth", "*.gguf", "*.onnx", "onnx/*", "original/*"]
-        print(f"{model}: {snapshot_download(model, ignore_patterns=pickles)}")
+        unused_weights = ["*.bin", "*.pt", "*.pth", "*.gguf", "*.onnx", "onnx/*", "original/*"]
+        print(f"{model}: {snapshot_download(model, ignore_patterns=unused_weights)}")
     for location in expand(download.datasets, "`download.datasets`"):
         rows = len(DataSource(SourceConfig(path=location), "download.datasets", needs_prompt=False))
         print(f"{public_name(location)}: {rows} rows")

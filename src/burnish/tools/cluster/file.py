@@ -1,4 +1,4 @@
-"""The cluster file. `docs/clusters.md` says what each key means."""
+"""The schema and loader of the cluster file. docs/clusters.md describes each key."""
 
 import re
 from pathlib import Path, PurePosixPath
@@ -13,49 +13,58 @@ from burnish.errors import UserError
 from burnish.redaction import redact_settings
 
 
-def _matching(pattern: str, what: str) -> AfterValidator:
+def _matching(pattern: str, description: str) -> AfterValidator:
+    """Build a validator that requires a full match. Its error gives `description`."""
+
     def check(value: str) -> str:
         if not re.fullmatch(pattern, value, re.ASCII):
-            raise ValueError(f"should be {what}")
+            raise ValueError(f"should be {description}")
         return value
 
     return AfterValidator(check)
 
 
 def _as_text(value: Any) -> Any:
+    """Accept a YAML integer or boolean as a string. Floats are refused, since they lose digits."""
     if isinstance(value, float):
         raise ValueError("should be in quotes, or 1.10 would become 1.1")
     return str(value).lower() if isinstance(value, bool | int) else value
 
 
-def _below(path: str) -> str:
+def _check_relative_path(path: str) -> str:
     if path.startswith("/") or ".." in PurePosixPath(path).parts:
         raise ValueError("should be a path within `storage.path`, such as data/train.parquet")
     return path
 
 
-Amount = Annotated[Int, Field(ge=0)]
+NonNegativeInt = Annotated[Int, Field(ge=0)]
 Value = Annotated[str, BeforeValidator(_as_text), _matching(r"[^\0]*", "text")]
 Label = Annotated[str, _matching(r"[a-z]([a-z0-9-]{0,33}[a-z0-9])?", "up to 35 of a-z, 0-9 and -")]
 ObjectName = Annotated[str, _matching(r"[a-z0-9][a-z0-9.-]*", "the name of a Kubernetes object")]
 Size = Annotated[str, _matching(r"\d+[MGT]i", "a size such as 512Mi, 64Gi or 1Ti")]
 Variable = Annotated[str, _matching(r"[A-Za-z_]\w*", "the name of an environment variable")]
-# These go into #SBATCH lines and lists of mounts, which have no dependable quoting.
+# These values go into #SBATCH lines and mount lists, which have no reliable quoting.
 Word = Annotated[Value, _matching(r"[\w.,:+@=/&|\[\]*-]+", "one word, with no quote, $ or #")]
-Folder = Annotated[str, _matching(r"(/[\w.+@=-]+)+", "a whole path, of letters, digits and ._+@=-")]
+Folder = Annotated[
+    str, _matching(r"(/[\w.+@=-]+)+", "an absolute path of letters, digits and ._+@=-")
+]
 
 
 class Nodes(Section):
+    """The `nodes` section: the number of worker nodes, and the resources of each."""
+
     count: Count = 1
-    gpus: Amount = 0
+    gpus: NonNegativeInt = 0
     vendor: Literal["nvidia", "amd"] = "nvidia"
     cpus: Count | None = None
     memory: Size | None = None
     shared_memory: Size = "16Gi"
-    efa: Amount = 0
+    efa: NonNegativeInt = 0
 
 
 class Storage(Section):
+    """The `storage` section: the file system that all nodes share."""
+
     path: Folder
     claim: ObjectName | None = None
     storage_class: ObjectName | None = None
@@ -63,18 +72,24 @@ class Storage(Section):
 
 
 class Download(Section):
+    """The `download` section: what to fetch into the shared storage before training."""
+
     models: tuple[Text, ...] = ()
     datasets: tuple[Text, ...] = ()
-    files: dict[Annotated[Text, AfterValidator(_below)], Text] = Field(default={})
+    files: dict[Annotated[Text, AfterValidator(_check_relative_path)], Text] = Field(default={})
 
 
 class HeadNode(Section):
+    """The `kubernetes.head` section: the resources of Ray's head pod."""
+
     cpus: Count = 4
     memory: Size = "32Gi"
     node_selector: dict[Text, Value] = Field(default={})
 
 
 class Toleration(Section):
+    """A Kubernetes toleration, which lets the pods run on tainted nodes."""
+
     key: Text | None = None
     operator: Literal["Exists", "Equal"] = "Equal"
     value: Value | None = None
@@ -82,6 +97,8 @@ class Toleration(Section):
 
 
 class KubernetesSection(Section):
+    """The `kubernetes` section: settings for `kind: kubernetes` only."""
+
     context: Text | None = None
     namespace: ObjectName = "default"
     node_selector: dict[Text, Value] = Field(default={})
@@ -96,6 +113,8 @@ class KubernetesSection(Section):
 
 
 class SlurmSection(Section):
+    """The `slurm` section: settings for `kind: slurm` only."""
+
     options: dict[Annotated[str, _matching(r"[a-z][a-z-]*", "a flag of sbatch")], Word] = Field(
         default={}
     )
@@ -104,6 +123,8 @@ class SlurmSection(Section):
 
 
 class Cluster(Section):
+    """A parsed cluster file."""
+
     format: Literal[1] = 1
     kind: Literal["kubernetes", "slurm", "ray"]
     name: Label = "burnish"
@@ -121,15 +142,15 @@ class Cluster(Section):
 
     @property
     def environment(self) -> dict[str, str]:
-        """Of every node. The user's own values win."""
+        """The environment variables of every node. The user's `env` overrides the defaults."""
         efa = {
             "FI_PROVIDER": "efa",
             "FI_EFA_FORK_SAFE": "1",
-            "FI_EFA_USE_HUGE_PAGE": "0",  # which a container would have to be granted
+            "FI_EFA_USE_HUGE_PAGE": "0",  # A container has no huge pages unless it is granted them.
             "NCCL_SOCKET_IFNAME": "^lo,docker,veth",
         }
-        usual = {"HF_HOME": f"{self.storage.path}/huggingface", "RAY_USAGE_STATS_ENABLED": "0"}
-        return usual | (efa if self.nodes.efa else {}) | self.env
+        defaults = {"HF_HOME": f"{self.storage.path}/huggingface", "RAY_USAGE_STATS_ENABLED": "0"}
+        return defaults | (efa if self.nodes.efa else {}) | self.env
 
 
 SECRET_SOURCES = {
@@ -139,27 +160,31 @@ SECRET_SOURCES = {
 }
 """How a secret reaches the nodes of each kind of cluster without being rendered."""
 
-_PODS = "nodes.shared_memory storage.claim storage.storage_class storage.size"
-_UNREAD = {
+_POD_KEYS = "nodes.shared_memory storage.claim storage.storage_class storage.size"
+_UNUSED_KEYS = {
     "kubernetes": "address slurm",
-    "slurm": f"address kubernetes {_PODS}",
-    "ray": f"image download kubernetes slurm nodes.count nodes.vendor nodes.memory {_PODS} "
+    "slurm": f"address kubernetes {_POD_KEYS}",
+    "ray": f"image download kubernetes slurm nodes.count nodes.vendor nodes.memory {_POD_KEYS} "
     "nodes.efa",
 }
+"""For each kind of cluster, the keys that it would ignore."""
 
 
 def load_cluster(path: Path) -> Cluster:
+    """Read and validate a cluster file. Keys that its `kind` does not use are refused."""
     try:
         tree = parse_yaml(ConfigBudget().read_file(path), str(path))
     except OSError as error:
         raise UserError(f"Cannot read the cluster file {path}: {error.strerror}.") from None
     if not isinstance(tree, dict):
-        raise UserError(f"{path} should hold keys such as `kind:`, as those in deploy/clusters do.")
+        raise UserError(f"{path} should be a YAML mapping with a `kind`. See deploy/clusters.")
     try:
         cluster = Cluster.model_validate(tree)
     except ValidationError as error:
-        raise UserError("\n".join(f"{path}: {_explain(x)}." for x in error.errors())) from None
-    for key in _UNREAD[cluster.kind].split():
+        raise UserError(
+            "\n".join(f"{path}: {_explain_error(x)}." for x in error.errors())
+        ) from None
+    for key in _UNUSED_KEYS[cluster.kind].split():
         section, _, name = key.rpartition(".")
         if name in (tree.get(section, {}) if section else tree):
             raise UserError(f"{path}: `{key}` would do nothing with `kind: {cluster.kind}`.")
@@ -191,12 +216,12 @@ def refuse_secrets(cluster: Cluster, path: Path) -> None:
             )
 
 
-def _explain(problem: Any) -> str:
-    """With no value in it: that may be a secret in the wrong place."""
+def _explain_error(problem: Any) -> str:
+    """Describe a pydantic error without its value, which may be a misplaced secret."""
     key = ".".join(str(part) for part in problem["loc"] if part != "[key]")
     known = {"missing": "is missing", "extra_forbidden": "is not a key of a cluster file"}
     if key == "format":
         return "its `format` should be the number 1. A higher one is for a newer Burnish"
-    said = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
-    said = "should be a section of keys" if problem["type"] == "model_type" else said
-    return f"`{key}` {known.get(problem['type'], said)}"
+    message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    message = "should be a section of keys" if problem["type"] == "model_type" else message
+    return f"`{key}` {known.get(problem['type'], message)}"

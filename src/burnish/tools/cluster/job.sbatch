@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 @{directives}
-# Ray on the allocation, and one Burnish run on Ray.
-# What these warn of may be in a quoted value, or in `slurm.setup`.
+# Starts Ray on the allocated nodes, and trains one Burnish run on it.
+# A quoted value or `slurm.setup` can set off these warnings.
 # shellcheck disable=SC1003,SC1090,SC1091,SC2016,SC2054,SC2317
 @{setup}
 set -euo pipefail
@@ -24,15 +24,15 @@ address_of() {
     getent ahostsv4 "$1" | awk 'NR == 1 { print $1 }' || { echo "$1 has no address." >&2; exit 1; }
 }
 
-step() { # a name, a node, and a command
+step() { # Usage: step NAME NODE COMMAND...
     srun --overlap --job-name="$1" --nodes=1 --ntasks=1 --nodelist="$2" "${inside[@]}" "${@:3}"
 }
 
-# USR1 warns of the time limit or of pre-emption. TERM is a wish to stop.
+# USR1 warns of the time limit or of preemption. TERM is a request to stop.
 asked=""
 stop() {
     asked=${asked:-$1}
-    # A signal to srun would kill the run at once. This one lets it save.
+    # A signal to srun would kill the run at once. Signaling the step lets it save first.
     local number
     number=$(squeue --noheader --steps --jobs="$SLURM_JOB_ID" --format='%i %j' | awk '$2 == "train" { print $1 }')
     if [ -n "$number" ]; then scancel --signal=TERM "$number" || true; else finish 143; fi
@@ -49,16 +49,16 @@ trap 'stop stop' TERM
 
 mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
 head=$(address_of "${nodes[0]}")
-if [ ${#nodes[@]} = 1 ]; then # Ray stays on the loopback only if it expects no other node
+if [ ${#nodes[@]} = 1 ]; then # Ray stays on the loopback only if it expects no other node.
     export RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0
     head=127.0.0.1
-elif [[ $head == 127.* ]]; then # as /etc/hosts often says of a node's own name
+elif [[ $head == 127.* ]]; then # /etc/hosts often maps a node's own name to the loopback.
     head=$(hostname -I | awk '{ print $1 }')
 fi
 port=$((20000 + SLURM_JOB_ID % 10000))
 export RAY_ADDRESS=$head:$port
 
-step prepare "${nodes[0]}" true # or two steps would race to make the container
+step prepare "${nodes[0]}" true # Otherwise two steps would race to create the container.
 if [ ${#download[@]} != 0 ]; then
     step download "${nodes[0]}" "${download[@]}" &
     wait $!
@@ -78,7 +78,7 @@ done
 
 step train "${nodes[0]}" burnish train @{arguments} &
 run=$!
-while kill -0 $run 2> /dev/null; do wait $run || true; done # a signal ends each wait
+while kill -0 $run 2> /dev/null; do wait $run || true; done # A signal interrupts `wait`.
 status=0
 wait $run || status=$?
 finish $status

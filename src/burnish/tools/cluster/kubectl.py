@@ -6,32 +6,36 @@ from typing import Any
 
 from burnish.tools.cluster import programs
 from burnish.tools.cluster.file import Cluster
-from burnish.tools.cluster.manifests import LABEL, Object
+from burnish.tools.cluster.manifests import LABEL, Manifest
 
 
 @dataclass(frozen=True)
 class Kubectl:
+    """Runs kubectl in the context and namespace that the cluster file names."""
+
     cluster: Cluster
 
     @property
     def selector(self) -> str:
-        """The flag for what Burnish has made."""
+        """The flag that selects the objects that Burnish created for this cluster."""
         return f"--selector={LABEL}={self.cluster.name}"
 
-    def serves(self, resource: str) -> bool:
+    def has_resource(self, resource: str) -> bool:
+        """Return whether the API server knows a resource type, such as `rayclusters.ray.io`."""
         group = f"--api-group={resource.partition('.')[2]}"
         return resource in self.call("api-resources", group, "--output=name").split()
 
     def get(self, kind: str, name: str) -> Any:
-        """None if there is none."""
+        """Return an object as a dict, or None if it does not exist."""
         found = self.call("get", kind, name, "--ignore-not-found", "--output=json")
         return json.loads(found or "null")
 
-    def ours(self, kinds: str) -> list[Object]:
+    def list_owned(self, kinds: str) -> list[Manifest]:
+        """List the objects of these comma-separated kinds that Burnish created for this cluster."""
         return json.loads(self.call("get", kinds, self.selector, "--output=json"))["items"]
 
-    def call(self, *arguments: str, given: str = "") -> str:
-        return programs.call(self.command(*arguments), given)
+    def call(self, *arguments: str, stdin: str = "") -> str:
+        return programs.call(self.command(*arguments), stdin)
 
     def command(self, *arguments: str) -> list[str]:
         settings = self.cluster.kubernetes

@@ -1,4 +1,4 @@
-"""A Ray cluster on Kubernetes, through kubectl and the KubeRay operator."""
+"""Runs a Ray cluster on Kubernetes, through kubectl and the KubeRay operator."""
 
 import base64
 import json
@@ -17,35 +17,47 @@ from burnish.errors import BurnishError, UserError
 from burnish.tools.cluster import manifests
 from burnish.tools.cluster.job import JobBundle
 from burnish.tools.cluster.kubectl import Kubectl
-from burnish.tools.cluster.manifests import DASHBOARD_PORT, LABEL, TOKEN_KEY, Object, token_secret
+from burnish.tools.cluster.manifests import (
+    DASHBOARD_PORT,
+    LABEL,
+    TOKEN_KEY,
+    Manifest,
+    token_secret_name,
+)
 from burnish.tools.cluster.rayjobs import JobApi, RayCluster
 
 log = logging.getLogger(__name__)
 
-_HELM = (
+_HELM_INSTALL = (
     "helm install kuberay-operator kuberay-operator --version 1.6.2 "
     "--repo https://ray-project.github.io/kuberay-helm --namespace kuberay --create-namespace"
 )
-_REMOVED = ("rayjobs.ray.io", "rayclusters.ray.io", "jobs.batch", "services", "configmaps")
+_KINDS_TO_DELETE = ("rayjobs.ray.io", "rayclusters.ray.io", "jobs.batch", "services", "configmaps")
 _PATIENCE = 3600
-"""Seconds for a node to come, its image, and the download."""
-_MONITORS = "podmonitors.monitoring.coreos.com"
+"""How many seconds `submit` waits for a node to start, pull its image and finish the download."""
+_POD_MONITORS = "podmonitors.monitoring.coreos.com"
 
 
 class KubeRayCluster(RayCluster):
+    """The backend for `kind: kubernetes`. It reaches Ray's job API by `kubectl port-forward`."""
+
     @property
     def _kubectl(self) -> Kubectl:
         return Kubectl(self.cluster)
 
     def render(self, job: JobBundle | None) -> str:
-        # Through JSON, so that a value that stands twice is not written as a YAML alias.
-        plain = json.loads(json.dumps(manifests.objects(self.cluster, job)))
+        """Return the manifests as a stream of YAML documents."""
+        # A round trip through JSON copies shared objects, which YAML would write as aliases.
+        plain = json.loads(json.dumps(manifests.build_manifests(self.cluster, job)))
         return "---\n".join(map(format_yaml, plain))
 
     def up(self) -> Iterator[str]:
-        cluster, objects = self.cluster, manifests.objects(self.cluster)
-        if not self._kubectl.serves("rayclusters.ray.io"):
-            raise UserError(f"The KubeRay operator is not installed. Install it with:\n  {_HELM}")
+        """Create Ray's token if it is missing, and apply the manifests. Does not wait for pods."""
+        cluster, objects = self.cluster, manifests.build_manifests(self.cluster)
+        if not self._kubectl.has_resource("rayclusters.ray.io"):
+            raise UserError(
+                f"The KubeRay operator is not installed. Install it with:\n  {_HELM_INSTALL}"
+            )
         claim = cluster.storage.claim or ""
         if self._kubectl.get("persistentvolumeclaim", claim):
             objects = [x for x in objects if x["kind"] != "PersistentVolumeClaim"]
@@ -54,84 +66,100 @@ class KubeRayCluster(RayCluster):
                 f"The namespace {cluster.kubernetes.namespace} has no volume claim `{claim}`. "
                 "Name yours in `storage.claim`, or give a `storage.storage_class` to make it."
             )
-        if not self._kubectl.serves(_MONITORS):
+        if not self._kubectl.has_resource(_POD_MONITORS):
             log.warning("There is no Prometheus operator, so the PodMonitor is left out.")
             objects = [x for x in objects if x["kind"] != "PodMonitor"]
         objects = [x for x in objects if self._may_apply(x)]
-        for job in self._downloads("Failed"):  # so that it is tried again
+        for job in self._download_jobs("Failed"):  # Deleting a failed Job lets it run again.
             self._kubectl.call("delete", "jobs.batch", job)
-        ours = self._ray()
-        if not self._kubectl.get("secret", token_secret(cluster)):
+        existing = self._get_ray_cluster()
+        if not self._kubectl.get("secret", token_secret_name(cluster)):
             secret = {
                 "apiVersion": "v1",
                 "kind": "Secret",
-                "metadata": {"name": token_secret(cluster)},
+                "metadata": {"name": token_secret_name(cluster)},
             }
             token = {"stringData": {TOKEN_KEY: secrets.token_hex(32)}}
             yield self._kubectl.call(
-                "create", "--filename=-", given=json.dumps(secret | token)
+                "create", "--filename=-", stdin=json.dumps(secret | token)
             ).strip()
         listed = json.dumps({"apiVersion": "v1", "kind": "List", "items": objects})
-        yield self._kubectl.call("apply", "--validate=strict", "--filename=-", given=listed).strip()
-        if ours and ours["spec"] != self._ray()["spec"]:
-            log.warning("Pods that are running keep their settings, until `down` and `up`.")
+        yield self._kubectl.call("apply", "--validate=strict", "--filename=-", stdin=listed).strip()
+        if existing and existing["spec"] != self._get_ray_cluster()["spec"]:
+            log.warning("Running pods keep their old settings until you run `down` and then `up`.")
 
     def submit(self, job: JobBundle) -> str:
-        """This first waits for what `up` has started."""
-        deadline, told = time.monotonic() + _PATIENCE, None
-        while (awaited := self._awaited()) is not None:
+        """Wait for Ray's head and for the download to be ready, and then submit the job."""
+        deadline, last_logged = time.monotonic() + _PATIENCE, None
+        while (awaited := self._waiting_for()) is not None:
             if time.monotonic() > deadline:
                 raise BurnishError(f"Gave up waiting for {awaited}. See `burnish cluster status`.")
-            if awaited != told:
-                log.info("Waiting for %s.", told := awaited)
+            if awaited != last_logged:
+                log.info("Waiting for %s.", last_logged := awaited)
             time.sleep(5)
         return super().submit(job)
 
     def down(self) -> Iterator[str]:
-        """The volume claim and the Secrets stay."""
-        if not self._kubectl.serves("rayclusters.ray.io"):
+        """Stop the jobs, and delete the cluster's objects except the volume claim and Secrets."""
+        if not self._kubectl.has_resource("rayclusters.ray.io"):
             yield "There is no Ray cluster."
             return
-        if self._head_is_ready(self._ray()):
+        if self._head_is_ready(self._get_ray_cluster()):
             try:
                 yield from self._stop_all()
             except BurnishError as error:
                 log.warning("Any running job ends without saving. %s", error)
-        if self._ray_jobs():
+        if self._describe_ray_jobs():
             log.warning("A RayJob ends without saving. It resumes from its last checkpoint.")
-        kinds = [*_REMOVED, "serviceaccounts", *[_MONITORS] * self._kubectl.serves(_MONITORS)]
+        kinds = [
+            *_KINDS_TO_DELETE,
+            "serviceaccounts",
+            *[_POD_MONITORS] * self._kubectl.has_resource(_POD_MONITORS),
+        ]
         yield self._kubectl.call("delete", ",".join(kinds), self._kubectl.selector).strip()
 
     def status(self) -> Iterator[str]:
-        name, ray = self.cluster.name, self._ray()
+        name, ray = self.cluster.name, self._get_ray_cluster()
         if not ray:
-            yield from self._ray_jobs() or [f"{name} is not up."]
+            yield from self._describe_ray_jobs() or [f"{name} is not up."]
             return
         state = ray.get("status", {})
         ready = state.get("readyWorkerReplicas", 0)
         wanted = ray["spec"]["workerGroupSpecs"][0]["replicas"]
-        word = state.get("state", "starting") if state else "waiting for the KubeRay operator"
+        phase = state.get("state", "starting") if state else "waiting for the KubeRay operator"
         reason = state.get("reason", "")
-        yield f"{name}: {word}, with {ready} of {wanted} workers ready. {reason}".strip()
-        for item in self._kubectl.ours("jobs.batch,pods"):
-            yield f"{item['metadata']['name']}  {_describe(item['status'])}"
+        yield f"{name}: {phase}, with {ready} of {wanted} workers ready. {reason}".strip()
+        for item in self._kubectl.list_owned("jobs.batch,pods"):
+            yield f"{item['metadata']['name']}  {_describe_status(item['status'])}"
         if self._head_is_ready(ray):
             yield from super().status()
 
     def dashboard(self, port: int) -> Iterator[str]:
-        with self._forwarding(str(port)) as (address, forwarder):
-            command = " ".join(self._kubectl.command("get", "secret", token_secret(self.cluster)))
+        with self._port_forward(str(port)) as (address, forwarder):
+            command = " ".join(
+                self._kubectl.command("get", "secret", token_secret_name(self.cluster))
+            )
             yield address
-            log.info("Its token: %s -o jsonpath={.data.%s} | base64 -d", command, TOKEN_KEY)
+            log.info(
+                "To print the dashboard's token: %s -o jsonpath={.data.%s} | base64 -d",
+                command,
+                TOKEN_KEY,
+            )
             forwarder.wait()
 
-    def _ray(self) -> Any:
-        """The RayCluster, if there is one."""
+    def _get_ray_cluster(self) -> Any:
+        """Return the RayCluster object, or None if there is none."""
         kind = "rayclusters.ray.io"
-        return self._kubectl.get(kind, self.cluster.name) if self._kubectl.serves(kind) else None
+        return (
+            self._kubectl.get(kind, self.cluster.name) if self._kubectl.has_resource(kind) else None
+        )
 
-    def _may_apply(self, item: Object) -> bool:
-        """What Burnish did not make, it must not label: `down` would delete it."""
+    def _may_apply(self, item: Manifest) -> bool:
+        """Return whether a manifest can be applied without taking over one of the user's objects.
+
+        Applying it would add Burnish's label, and `down` would then delete the object. The user's
+        service account is used as it is. Any other name collision is an error.
+        """
         kind, name = item["kind"], item["metadata"]["name"]
         found = self._kubectl.get(kind.lower(), name)
         if not found or LABEL in found["metadata"].get("labels", {}):
@@ -141,26 +169,30 @@ class KubeRayCluster(RayCluster):
         log.info("The service account %s is yours, and is used as it is.", name)
         return False
 
-    def _awaited(self) -> str | None:
-        if not (ray := self._ray()):
+    def _waiting_for(self) -> str | None:
+        """Name what a job still has to wait for, or return None if the cluster is ready."""
+        if not (ray := self._get_ray_cluster()):
             raise UserError("The cluster is not up. Start it with `burnish cluster up`.")
-        if failed := self._downloads("Failed"):
+        if failed := self._download_jobs("Failed"):
             command = " ".join(self._kubectl.command("logs", f"job/{failed[0]}"))
             raise BurnishError(f"The download failed: see `{command}`. `up` tries it again.")
         if not self._head_is_ready(ray):
             return "Ray's head"
-        return "the download" if self._downloads("Running") else None
+        return "the download" if self._download_jobs("Running") else None
 
-    def _downloads(self, state: str) -> list[str]:
+    def _download_jobs(self, state: str) -> list[str]:
+        """List the names of the download Jobs that are in this state."""
         return [
             x["metadata"]["name"]
-            for x in self._kubectl.ours("jobs.batch")
-            if _describe(x["status"]) == state
+            for x in self._kubectl.list_owned("jobs.batch")
+            if _describe_status(x["status"]) == state
         ]
 
-    def _ray_jobs(self) -> list[str]:
+    def _describe_ray_jobs(self) -> list[str]:
         jobs = (
-            self._kubectl.ours("rayjobs.ray.io") if self._kubectl.serves("rayjobs.ray.io") else []
+            self._kubectl.list_owned("rayjobs.ray.io")
+            if self._kubectl.has_resource("rayjobs.ray.io")
+            else []
         )
         return [
             f"rayjob/{job['metadata']['name']}  {job.get('status', {}).get('jobStatus', 'PENDING')}"
@@ -169,20 +201,23 @@ class KubeRayCluster(RayCluster):
 
     @property
     def _env(self) -> Mapping[str, str]:
-        return {}  # the pods have it
+        return {}  # The pods already have the cluster's environment.
 
     @contextmanager
     def _api(self) -> Iterator[JobApi]:
-        with self._forwarding("") as (address, _):
-            secret = self._kubectl.get("secret", token_secret(self.cluster))
+        with self._port_forward("") as (address, _):
+            secret = self._kubectl.get("secret", token_secret_name(self.cluster))
             token = base64.b64decode(secret["data"][TOKEN_KEY]).decode().strip() if secret else None
             with JobApi(address, token) as api:
                 yield api
 
     @contextmanager
-    def _forwarding(self, port: str) -> Iterator[tuple[str, subprocess.Popen[str]]]:
-        """From a port on the loopback, or else any free one, to Ray's dashboard."""
-        if not self._head_is_ready(self._ray()):
+    def _port_forward(self, port: str) -> Iterator[tuple[str, subprocess.Popen[str]]]:
+        """Forward a loopback port to Ray's dashboard, and yield its URL and the kubectl process.
+
+        If `port` is empty, any free port is used.
+        """
+        if not self._head_is_ready(self._get_ray_cluster()):
             raise UserError(
                 "The cluster's head is not ready. See `burnish cluster up` and `status`."
             )
@@ -193,7 +228,7 @@ class KubeRayCluster(RayCluster):
                 assert forwarder.stdout
                 if not (found := re.search(r"127\.0\.0\.1:\d+", forwarder.stdout.readline())):
                     raise BurnishError("`kubectl port-forward` could not reach the cluster's head.")
-                # It writes a line for each connection, and would stop once the pipe was full.
+                # kubectl prints a line per connection, and would block if the pipe filled up.
                 threading.Thread(target=forwarder.stdout.read, daemon=True).start()
                 yield f"http://{found[0]}", forwarder
             finally:
@@ -202,12 +237,12 @@ class KubeRayCluster(RayCluster):
     @staticmethod
     def _head_is_ready(ray: Any) -> bool:
         state = ray.get("status", {}) if ray else {}
-        met = [x["type"] for x in state.get("conditions", ()) if x["status"] == "True"]
-        return "HeadPodReady" in met or state.get("state") == "ready"
+        true_conditions = [x["type"] for x in state.get("conditions", ()) if x["status"] == "True"]
+        return "HeadPodReady" in true_conditions or state.get("state") == "ready"
 
 
-def _describe(state: Object) -> str:
-    """A pod or a Job, with why it waits if it does."""
+def _describe_status(state: Manifest) -> str:
+    """Describe the status of a pod or a Job, with the reason if a pod is waiting."""
     conditions = state.get("conditions", ())
     if "phase" not in state:
         return next((x["type"] for x in reversed(conditions) if x["status"] == "True"), "Running")

@@ -1,4 +1,7 @@
-"""A cluster as Kubernetes objects. They are built as data, so no value is ever read as YAML."""
+"""Builds the Kubernetes manifests of a cluster.
+
+They are built as Python data and not from text templates, so no user value is ever parsed as YAML.
+"""
 
 import base64
 import hashlib
@@ -9,34 +12,38 @@ from burnish.tools.cluster import fetch
 from burnish.tools.cluster.file import Cluster
 from burnish.tools.cluster.job import CONFIG_FILE, METRICS_PORT, JobBundle
 
-Object = dict[str, Any]
+Manifest = dict[str, Any]
 
 LABEL = "burnish/cluster"
 TOKEN_KEY = "auth_token"
 DASHBOARD_PORT = 8265
 _RAY_METRICS_PORT = 8080
 _JOB_FOLDER = "/burnish-job"
-_MOST_CONFIG_MAP_BYTES = 180_000
-"""`kubectl apply` keeps a copy, in base64, in an annotation of at most 256 KiB."""
-_GPU = {"nvidia": "nvidia.com/gpu", "amd": "amd.com/gpu"}
+_MAX_CONFIG_MAP_BYTES = 180_000
+"""`kubectl apply` keeps a base64 copy of the files in an annotation of at most 256 KiB."""
+_GPU_RESOURCES = {"nvidia": "nvidia.com/gpu", "amd": "amd.com/gpu"}
 
 
-def token_secret(cluster: Cluster) -> str:
+def token_secret_name(cluster: Cluster) -> str:
+    """Return the name of the Secret that holds Ray's authentication token."""
     return f"{cluster.name}-token"
 
 
-def objects(cluster: Cluster, job: JobBundle | None = None) -> list[Object]:
-    """With a `job`, a RayJob takes the RayCluster's place. It has a cluster while it runs."""
+def build_manifests(cluster: Cluster, job: JobBundle | None = None) -> list[Manifest]:
+    """Build every Kubernetes object that the cluster needs, except Secrets.
+
+    With a `job`, a RayJob replaces the RayCluster. It has a cluster of its own while it runs.
+    """
     ray = (
         _ray_job(cluster, job)
         if job
-        else [_object(cluster, "ray.io/v1", "RayCluster", spec=_ray(cluster))]
+        else [_manifest(cluster, "ray.io/v1", "RayCluster", spec=_ray_cluster_spec(cluster))]
     )
-    around = [_account(cluster), _claim(cluster), _download(cluster)]
-    return [*filter(None, around), *ray, _metrics_service(cluster), _pod_monitor(cluster)]
+    supporting = [_service_account(cluster), _volume_claim(cluster), _download_job(cluster)]
+    return [*filter(None, supporting), *ray, _metrics_service(cluster), _pod_monitor(cluster)]
 
 
-def _object(cluster: Cluster, version: str, kind: str, name: str = "", **body: Any) -> Object:
+def _manifest(cluster: Cluster, version: str, kind: str, name: str = "", **body: Any) -> Manifest:
     metadata = {
         "name": name or cluster.name,
         "namespace": cluster.kubernetes.namespace,
@@ -45,104 +52,122 @@ def _object(cluster: Cluster, version: str, kind: str, name: str = "", **body: A
     return {"apiVersion": version, "kind": kind, "metadata": metadata, **body}
 
 
-def _account(cluster: Cluster) -> Object:
-    account = _object(cluster, "v1", "ServiceAccount")
+def _service_account(cluster: Cluster) -> Manifest:
+    account = _manifest(cluster, "v1", "ServiceAccount")
     if role := cluster.kubernetes.role_arn:
         account["metadata"]["annotations"] = {"eks.amazonaws.com/role-arn": role}
     return account
 
 
-def _claim(cluster: Cluster) -> Object | None:
-    """Only if there is a class to make it from. Otherwise the claim is the user's own."""
+def _volume_claim(cluster: Cluster) -> Manifest | None:
+    """Build the volume claim. Without a storage class the user provides one, so return None."""
     storage = cluster.storage
     spec = {
         "accessModes": ["ReadWriteMany"],
         "storageClassName": storage.storage_class,
         "resources": {"requests": {"storage": storage.size}},
     }
-    made = _object(cluster, "v1", "PersistentVolumeClaim", storage.claim or "", spec=spec)
-    return made if storage.storage_class else None
+    claim = _manifest(cluster, "v1", "PersistentVolumeClaim", storage.claim or "", spec=spec)
+    return claim if storage.storage_class else None
 
 
-def _download(cluster: Cluster) -> Object | None:
-    if not (command := fetch.command(cluster)):
+def _download_job(cluster: Cluster) -> Manifest | None:
+    """Build the Job that downloads models and data, or None if there is nothing to download."""
+    if not (command := fetch.download_command(cluster)):
         return None
     resources = {"requests": {"cpu": "1", "memory": "4Gi"}}
-    own = {"name": "download", "command": list(map(_literal, command)), "resources": resources}
-    pod = _pod(cluster, own, cluster.kubernetes.head.node_selector, in_ray=False)
+    container = {
+        "name": "download",
+        "command": list(map(_escape_variables, command)),
+        "resources": resources,
+    }
+    pod = _pod_template(cluster, container, cluster.kubernetes.head.node_selector, in_ray=False)
     pod["spec"]["restartPolicy"] = "Never"
-    # A Job cannot be changed, so each version has a name of its own.
+    # A Job is immutable, so its name includes a hash of its pod template.
     name = f"{cluster.name}-download-{hashlib.sha256(repr(pod).encode()).hexdigest()[:8]}"
-    return _object(cluster, "batch/v1", "Job", name, spec={"backoffLimit": 4, "template": pod})
+    return _manifest(cluster, "batch/v1", "Job", name, spec={"backoffLimit": 4, "template": pod})
 
 
-def _ray(cluster: Cluster) -> Object:
+def _ray_cluster_spec(cluster: Cluster) -> Manifest:
+    """Build the spec of a RayCluster: one head and a fixed number of workers."""
     nodes, settings = cluster.nodes, cluster.kubernetes
-    devices = {_GPU[nodes.vendor]: nodes.gpus, "vpc.amazonaws.com/efa": nodes.efa}
+    devices = {_GPU_RESOURCES[nodes.vendor]: nodes.gpus, "vpc.amazonaws.com/efa": nodes.efa}
     ports = {"gcs-server": 6379, "dashboard": DASHBOARD_PORT, "training": METRICS_PORT}
 
-    def container(name: str, amounts: dict[str, Any], more: dict[str, int]) -> Object:
-        asked = {kind: amount for kind, amount in amounts.items() if amount}
-        named = (more | {"metrics": _RAY_METRICS_PORT}).items()
+    def container(name: str, amounts: dict[str, Any], extra_ports: dict[str, int]) -> Manifest:
+        requests = {kind: amount for kind, amount in amounts.items() if amount}
+        named = (extra_ports | {"metrics": _RAY_METRICS_PORT}).items()
         return {
             "name": name,
             "ports": [{"name": name, "containerPort": port} for name, port in named],
-            "resources": {"requests": asked, "limits": asked},
+            "resources": {"requests": requests, "limits": requests},
         }
 
     head = container("ray-head", {"cpu": settings.head.cpus, "memory": settings.head.memory}, ports)
     worker = container("ray-worker", {"cpu": nodes.cpus, "memory": nodes.memory} | devices, {})
-    if nodes.efa:  # RDMA pins memory
+    if nodes.efa:  # RDMA needs permission to pin memory.
         worker["securityContext"] = {"capabilities": {"add": ["IPC_LOCK"]}}
-    exporting = {"metrics-export-port": str(_RAY_METRICS_PORT)}
+    metrics_params = {"metrics-export-port": str(_RAY_METRICS_PORT)}
     return {
         "rayVersion": settings.ray_version,
-        "authOptions": {"mode": "token", "secretName": token_secret(cluster)},
+        "authOptions": {"mode": "token", "secretName": token_secret_name(cluster)},
         "headGroupSpec": {
-            # The head has the loop and no model.
-            "rayStartParams": {"num-cpus": "0", "num-gpus": "0", **exporting},
-            "template": _pod(cluster, head, settings.head.node_selector),
+            # The head runs the training loop and holds no model, so it offers Ray no resources.
+            "rayStartParams": {"num-cpus": "0", "num-gpus": "0", **metrics_params},
+            "template": _pod_template(cluster, head, settings.head.node_selector),
         },
         "workerGroupSpecs": [
             {
                 "groupName": "workers",
                 **dict.fromkeys(("replicas", "minReplicas", "maxReplicas"), nodes.count),
-                "rayStartParams": {"num-gpus": str(nodes.gpus), **exporting},
-                "template": _pod(cluster, worker, settings.node_selector),
+                "rayStartParams": {"num-gpus": str(nodes.gpus), **metrics_params},
+                "template": _pod_template(cluster, worker, settings.node_selector),
             }
         ],
     }
 
 
-def _pod(cluster: Cluster, own: Object, selector: dict[str, str], in_ray: bool = True) -> Object:
-    settings, plain = cluster.kubernetes, cluster.environment
-    secrets: dict[str, Object] = {
+def _pod_template(
+    cluster: Cluster, container: Manifest, selector: dict[str, str], in_ray: bool = True
+) -> Manifest:
+    """Wrap a container in a pod template that has the image, environment and shared storage.
+
+    With `in_ray`, the pod also gets Ray's token, shared memory and the cluster's label.
+    """
+    settings, plain_env = cluster.kubernetes, cluster.environment
+    secrets: dict[str, Manifest] = {
         "HF_TOKEN": {"name": settings.hub_secret, "key": "token", "optional": True}
     }
-    volumes: dict[str, tuple[str, Object]] = {
+    volumes: dict[str, tuple[str, Manifest]] = {
         "storage": (
             cluster.storage.path,
             {"persistentVolumeClaim": {"claimName": cluster.storage.claim}},
         )
     }
     if in_ray:
-        plain = plain | {"RAY_AUTH_MODE": "token"}
-        secrets["RAY_AUTH_TOKEN"] = {"name": token_secret(cluster), "key": TOKEN_KEY}
+        plain_env = plain_env | {"RAY_AUTH_MODE": "token"}
+        secrets["RAY_AUTH_TOKEN"] = {"name": token_secret_name(cluster), "key": TOKEN_KEY}
         memory = {"medium": "Memory", "sizeLimit": cluster.nodes.shared_memory}
         volumes["shm"] = ("/dev/shm", {"emptyDir": memory})
-    env: list[Object] = [{"name": name, "value": _literal(x)} for name, x in plain.items()]
+    env: list[Manifest] = [
+        {"name": name, "value": _escape_variables(x)} for name, x in plain_env.items()
+    ]
     env += [
-        {"name": n, "valueFrom": {"secretKeyRef": x}} for n, x in secrets.items() if n not in plain
+        {"name": n, "valueFrom": {"secretKeyRef": x}}
+        for n, x in secrets.items()
+        if n not in plain_env
     ]
     mounts = [{"name": name, "mountPath": path} for name, (path, _) in volumes.items()]
     if settings.secrets:
-        own = own | {"envFrom": [{"secretRef": {"name": name}} for name in settings.secrets]}
+        container = container | {
+            "envFrom": [{"secretRef": {"name": name}} for name in settings.secrets]
+        }
     spec = {
         "serviceAccountName": cluster.name,
         "nodeSelector": selector,
         "tolerations": [x.model_dump(exclude_none=True) for x in settings.tolerations],
         "imagePullSecrets": [{"name": settings.pull_secret}] if settings.pull_secret else None,
-        "containers": [{**own, "image": cluster.image, "env": env, "volumeMounts": mounts}],
+        "containers": [{**container, "image": cluster.image, "env": env, "volumeMounts": mounts}],
         "volumes": [{"name": name, **source} for name, (_, source) in volumes.items()],
     }
     return {
@@ -151,16 +176,19 @@ def _pod(cluster: Cluster, own: Object, selector: dict[str, str], in_ray: bool =
     }
 
 
-def _ray_job(cluster: Cluster, job: JobBundle) -> list[Object]:
-    """The job's files are in a ConfigMap, which is each pod's working directory."""
-    if sum(map(len, job.files.values())) > _MOST_CONFIG_MAP_BYTES:
+def _ray_job(cluster: Cluster, job: JobBundle) -> list[Manifest]:
+    """Build a RayJob, and the ConfigMap of its files, which is each pod's working directory."""
+    if sum(map(len, job.files.values())) > _MAX_CONFIG_MAP_BYTES:
         raise UserError(
             "The job's files do not fit in a ConfigMap. Copy its data into "
             f"{cluster.storage.path}, or use `burnish cluster submit`."
         )
     name, paths = f"{cluster.name}-job", {f"file-{n}": path for n, path in enumerate(job.files)}
     contents = {key: base64.b64encode(job.files[path]).decode() for key, path in paths.items()}
-    ray, items = _ray(cluster), [{"key": key, "path": path} for key, path in paths.items()]
+    ray, items = (
+        _ray_cluster_spec(cluster),
+        [{"key": key, "path": path} for key, path in paths.items()],
+    )
     for group in (ray["headGroupSpec"], *ray["workerGroupSpecs"]):
         pod = group["template"]["spec"]
         pod["volumes"].append({"name": "job", "configMap": {"name": name, "items": items}})
@@ -168,38 +196,39 @@ def _ray_job(cluster: Cluster, job: JobBundle) -> list[Object]:
         pod["containers"][0]["workingDir"] = _JOB_FOLDER
     spec = {
         "entrypoint": f"cd {_JOB_FOLDER} && exec burnish train {CONFIG_FILE}",
-        "submissionMode": "HTTPMode",  # the other modes pass it through a second shell
-        "backoffLimit": 3,  # each try resumes
+        "submissionMode": "HTTPMode",  # The other modes pass the entrypoint through a second shell.
+        "backoffLimit": 3,  # Each retry resumes from the last checkpoint.
         "shutdownAfterJobFinishes": True,
         "ttlSecondsAfterFinished": 60,
         "rayClusterSpec": ray,
     }
     return [
-        _object(cluster, "v1", "ConfigMap", name, binaryData=contents),
-        _object(cluster, "ray.io/v1", "RayJob", name, spec=spec),
+        _manifest(cluster, "v1", "ConfigMap", name, binaryData=contents),
+        _manifest(cluster, "ray.io/v1", "RayJob", name, spec=spec),
     ]
 
 
-def _metrics_service(cluster: Cluster) -> Object:
-    """A fixed name, for collectors that do not read PodMonitors."""
+def _metrics_service(cluster: Cluster) -> Manifest:
+    """Build a Service that gives metrics a fixed address, for collectors without PodMonitors."""
     spec = {
         "selector": {LABEL: cluster.name, "ray.io/node-type": "head"},
         "ports": [{"name": "training", "port": METRICS_PORT}],
     }
-    return _object(cluster, "v1", "Service", f"{cluster.name}-metrics", spec=spec)
+    return _manifest(cluster, "v1", "Service", f"{cluster.name}-metrics", spec=spec)
 
 
-def _pod_monitor(cluster: Cluster) -> Object:
-    token = {"credentials": {"name": token_secret(cluster), "key": TOKEN_KEY}}
+def _pod_monitor(cluster: Cluster) -> Manifest:
+    """Build the PodMonitor that has Prometheus scrape Burnish's and Ray's metrics."""
+    token = {"credentials": {"name": token_secret_name(cluster), "key": TOKEN_KEY}}
     spec = {
         "selector": {"matchLabels": {LABEL: cluster.name}},
         "podMetricsEndpoints": [{"port": "training"}, {"port": "metrics", "authorization": token}],
     }
-    monitor = _object(cluster, "monitoring.coreos.com/v1", "PodMonitor", spec=spec)
+    monitor = _manifest(cluster, "monitoring.coreos.com/v1", "PodMonitor", spec=spec)
     monitor["metadata"]["labels"] |= cluster.kubernetes.monitor_labels
     return monitor
 
 
-def _literal(text: str) -> str:
-    """Kubernetes would fill in `$(NAME)`."""
+def _escape_variables(text: str) -> str:
+    """Escape `$`, because Kubernetes expands `$(NAME)` in commands and environment values."""
     return text.replace("$", "$$")

@@ -1,4 +1,4 @@
-"""Calling kubectl and Slurm's commands. No shell is involved."""
+"""Runs external programs, such as kubectl and sbatch, without a shell."""
 
 import shutil
 import subprocess
@@ -8,17 +8,18 @@ from burnish.errors import BurnishError, UserError
 
 
 def require(program: str) -> None:
+    """Raise `UserError` if a program is not on the PATH."""
     if not shutil.which(program):
-        raise UserError(f"This needs `{program}`, which is not on the path.")
+        raise UserError(f"This command needs `{program}`, which is not on the PATH.")
 
 
-def call(command: Sequence[str], given: str = "") -> str:
-    """Its standard output. `given` is its input."""
+def call(command: Sequence[str], stdin: str = "") -> str:
+    """Run a command, and return its standard output. Raises `BurnishError` if it fails."""
     require(command[0])
-    done = subprocess.run(
-        command, input=given, capture_output=True, encoding="utf-8", errors="replace"
+    process = subprocess.run(
+        command, input=stdin, capture_output=True, encoding="utf-8", errors="replace"
     )
-    if done.returncode:
-        said = "\n".join(done.stderr.strip().splitlines()[-5:])
-        raise BurnishError(f"`{command[0]}` failed: {said}")
-    return done.stdout
+    if process.returncode:
+        last_lines = "\n".join(process.stderr.strip().splitlines()[-5:])
+        raise BurnishError(f"`{command[0]}` failed: {last_lines}")
+    return process.stdout

@@ -1,1 +1,1 @@
-"""`burnish doctor`: what would stop or spoil a run, found before it starts."""
+"""`burnish doctor`: checks the machine and a config for problems before a run starts."""

@@ -1,4 +1,4 @@
-"""A config, tried out: its data, reward, memory and one small step."""
+"""The checks of a config: its data, reward, memory, run folder, disk space and one small step."""
 
 import math
 from collections.abc import Iterator
@@ -17,17 +17,17 @@ from burnish.runs.folder import RunFolder
 from burnish.runs.formats import CHECKPOINTS
 from burnish.runs.ownership import check_ownership
 from burnish.telemetry.symptoms import LARGEST_MISMATCH, drift_remedy
-from burnish.tools.doctor.machine import check_disk, nearest_folder
+from burnish.tools.doctor.machine import check_disk, nearest_existing_folder
 from burnish.tools.doctor.references import check_references
-from burnish.tools.doctor.results import CheckResult, gigabytes
+from burnish.tools.doctor.results import CheckResult, format_size
 from burnish.training.context import Trainer, TrainingContext
 from burnish.types import Metrics
 
 if TYPE_CHECKING:
     from burnish.memory.model_shape import ModelShape
 
-_TOKENS = 64
-_SMALL = {
+_MAX_NEW_TOKENS = 64
+_SMALL_STEP_SETTINGS = {
     "rollout.prompts_per_step": 2,
     "train.steps": 1,
     "train.passes": None,
@@ -43,13 +43,17 @@ _SMALL = {
 
 
 class DryRun:
-    """Its checks are to be made in order, and none after the data's has failed."""
+    """The checks that need a config.
+
+    Call `check_data` first, because it loads what the others use. If it fails, call no others.
+    """
 
     def __init__(self, config: Config) -> None:
         self._config = config
         self._folder = Path(config.run.dir or "").expanduser()
 
-    def data(self) -> Iterator[CheckResult]:
+    def check_data(self) -> Iterator[CheckResult]:
+        """Load the tasks and the user's code, and measure the longest sequence in tokens."""
         from burnish.launch.prepare_tasks import make_chat, prepare_tasks
         from burnish.model import loading
 
@@ -64,85 +68,108 @@ class DryRun:
             loading.load_generation(config.model),
         )
         chat = make_chat(config, tokenizer, generation, inputs.setting)
-        fitted = prepare_tasks(inputs.tasks, config, loading.load_architecture(config.model), chat)
-        self._longest = fitted.longest
+        prepared = prepare_tasks(
+            inputs.tasks, config, loading.load_architecture(config.model), chat
+        )
+        self._max_sequence_length = prepared.longest
         yield CheckResult(
             "ok",
-            f"{sum(map(len, inputs.tasks.train))} training tasks and {len(fitted.val)} held out. A "
-            f"prompt with its response takes up to {fitted.longest} tokens.",
+            f"{sum(map(len, inputs.tasks.train))} training tasks and {len(prepared.val)} held "
+            f"out. A prompt with its response takes up to {prepared.longest} tokens.",
         )
 
-    def reward(self) -> Iterator[CheckResult]:
+    def check_reward(self) -> Iterator[CheckResult]:
+        """Test the reward on the reference answers of each data source."""
         config, tasks = self._config, self._inputs.tasks
         if config.algorithm.offline:
-            yield CheckResult("skipped", f"`{config.algorithm.name}` has none.")
+            yield CheckResult("skipped", f"`{config.algorithm.name}` uses no reward.")
             return
         with Grader(self._inputs.rewards, config.grading) as grader:
             for source in filter(len, (*tasks.train, *(tasks.val if config.data.val else ()))):
                 yield from check_references(source, grader)
 
-    def memory(self) -> Iterator[CheckResult]:
+    def check_memory(self) -> Iterator[CheckResult]:
+        """Compare a process's estimated peak memory with what its device has."""
         from burnish.memory.planner import device_here, estimate_for
 
         config = self._config
         if config.placement.ray or config.train.backend != DEFAULT_BACKEND:
             yield CheckResult(
-                "skipped", "It is known only for the default backend, on this machine."
+                "skipped", "Memory is estimated only for the default backend, without Ray."
             )
             return
         if config.algorithm.offline:
-            config = _changed(config, {"data.max_tokens": self._longest})
+            config = _with_overrides(config, {"data.max_tokens": self._max_sequence_length})
         elif not config.env.interactive:
-            prompt = self._longest - config.rollout.max_new_tokens
-            config = _changed(config, {"data.max_prompt_tokens": max(prompt, 1)})
+            prompt = self._max_sequence_length - config.rollout.max_new_tokens
+            config = _with_overrides(config, {"data.max_prompt_tokens": max(prompt, 1)})
         estimate = estimate_for(config, device_here(config, config.devices))
-        room = f"A process has {gigabytes(estimate.device.memory)}"
+        available = f"A process has {format_size(estimate.device.memory)}"
         if estimate.obstacle:
-            remedy = "`burnish plan` suggests a layout. LoRA, or shorter sequences, need less."
-            yield CheckResult("FAILED", f"{room}, and {estimate.obstacle}. {remedy}")
+            remedy = "`burnish plan` suggests a layout. LoRA or shorter sequences use less memory."
+            yield CheckResult("FAILED", f"{available}, and {estimate.obstacle}. {remedy}")
         else:
-            yield CheckResult("ok", f"{room}, and needs up to about {gigabytes(estimate.peak)}.")
+            yield CheckResult(
+                "ok", f"{available}, and needs up to about {format_size(estimate.peak)}."
+            )
 
-    def folder(self) -> Iterator[CheckResult]:
+    def check_folder(self) -> Iterator[CheckResult]:
+        """Check that this config can start or resume a run in `run.dir`."""
         config = with_steps(self._config, sum(map(len, self._inputs.tasks.train)))
         check_ownership(self._folder)
-        saved = RunFolder(self._folder, _changed(config, {"run.mirror": None})).resume_point.step
-        plan = f"resume after step {saved}" if saved else "start afresh"
+        saved = RunFolder(
+            self._folder, _with_overrides(config, {"run.mirror": None})
+        ).resume_point.step
+        plan = f"resume after step {saved}" if saved else "start from step 0"
         yield CheckResult("ok", f"The run would {plan} in {self._folder}.")
 
-    def disk(self) -> Iterator[CheckResult]:
-        """One more checkpoint than is kept stands while the newest is written."""
-        train, anatomy, algorithm = self._config.train, self._anatomy, self._inputs.algorithm
-        kinds = anatomy.kinds(self._config.parallel)
-        trained = sum(count for kind, count in kinds.items() if kind.trained)
-        each = trained * (12 if train.optimizer == "adamw" else 4)
-        each *= 2 if algorithm and algorithm.needs_critic else 1
+    def check_disk(self) -> Iterator[CheckResult]:
+        """Check that the disk has space for the checkpoints and the final model."""
+        train, model_shape, algorithm = (
+            self._config.train,
+            self._model_shape,
+            self._inputs.algorithm,
+        )
+        counts = model_shape.kinds(self._config.parallel)
+        trained = sum(count for kind, count in counts.items() if kind.trained)
+        # A parameter takes 4 bytes in float32, and AdamW's two moments take 8 more.
+        checkpoint_bytes = trained * (12 if train.optimizer == "adamw" else 4)
+        checkpoint_bytes *= 2 if algorithm and algorithm.needs_critic else 1
         periods = [
             period for period in (train.save_every, train.keep_best and train.eval_every) if period
         ]
         saves = math.inf if train.passes else 1 + sum((train.steps - 1) // x for x in periods)
-        needed = each * min(train.keep_last + train.keep_best + 1, saves) + 4 * anatomy.parameters
-        there = sum(
+        # While a checkpoint is being written, there is one more than the run keeps.
+        needed = (
+            checkpoint_bytes * min(train.keep_last + train.keep_best + 1, saves)
+            + 4 * model_shape.parameters
+        )
+        existing_bytes = sum(
             file.stat().st_size for file in (self._folder / CHECKPOINTS).rglob("*.safetensors")
         )
-        yield from check_disk(self._folder, max(needed - there, each))
+        yield from check_disk(self._folder, max(needed - existing_bytes, checkpoint_bytes))
 
-    def step(self) -> Iterator[CheckResult]:
-        """On the config's own ranks and samplers. Nothing is saved."""
+    def check_parity(self) -> Iterator[CheckResult]:
+        """Train one small step, and compare the sampler's and the learner's probabilities.
+
+        The step uses the config's own ranks and samplers. Nothing is saved.
+        """
         config, metrics = self._config, Metrics()
 
-        def once(job: TrainingContext, steps: Trainer, _: Metrics) -> None:
-            with job.signals.stoppable():
-                metrics.update(steps.learn(steps.gather(1), 1))
+        def run_one_step(context: TrainingContext, trainer: Trainer, _: Metrics) -> None:
+            with context.signals.stoppable():
+                metrics.update(trainer.learn(trainer.gather(1), 1))
 
         rollout = config.rollout
-        with TemporaryDirectory(prefix=".burnish-", dir=nearest_folder(self._folder)) as scratch:
-            small = _SMALL | {
+        with TemporaryDirectory(
+            prefix=".burnish-", dir=nearest_existing_folder(self._folder)
+        ) as scratch:
+            small = _SMALL_STEP_SETTINGS | {
                 "rollout.samples_per_prompt": min(rollout.samples_per_prompt, 4),
-                "rollout.max_new_tokens": min(rollout.max_new_tokens, _TOKENS),
+                "rollout.max_new_tokens": min(rollout.max_new_tokens, _MAX_NEW_TOKENS),
                 "run.dir": scratch,
             }
-            start(_changed(config, small), {}, once)
+            start(_with_overrides(config, small), {}, run_one_step)
         error = metrics.get("mismatch/prob_error")
         if metrics["skipped_updates"]:
             yield CheckResult("FAILED", "The gradient is not finite. Try model.dtype=float32.")
@@ -155,16 +182,16 @@ class DryRun:
             if error <= LARGEST_MISMATCH:
                 yield CheckResult("ok", f"In a small step, {found} on average.")
             else:
-                remedy = drift_remedy(_changed(config, {"rollout.max_lag": 0}))
+                remedy = drift_remedy(_with_overrides(config, {"rollout.max_lag": 0}))
                 yield CheckResult("FAILED", f"On the same weights, {found} on average. {remedy}")
 
     @cached_property
-    def _anatomy(self) -> "ModelShape":
+    def _model_shape(self) -> "ModelShape":
         from burnish.memory.model_shape import ModelShape
 
         return ModelShape(self._config.model)
 
 
-def _changed(config: Config, changes: dict[str, object]) -> Config:
-    """Keys that this leaves idle are not refused."""
+def _with_overrides(config: Config, changes: dict[str, object]) -> Config:
+    """Copy a config with some keys changed, skipping the check for keys that have no effect."""
     return Config.model_validate(nest(flatten(config.model_dump()) | changes))

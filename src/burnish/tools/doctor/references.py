@@ -11,11 +11,11 @@ from burnish.telemetry.console import shortened
 from burnish.tools.doctor.results import CheckResult
 from burnish.types import Grade, RewardInput, Task
 
-_TASKS = 32
-_GIVEN = "reference_response"
-_WRITTEN = (_GIVEN, "canonical_solution", "solution", "code")
-"""Columns that may hold a whole right response."""
-_FORMS = (
+_MAX_TASKS = 32
+_REFERENCE_COLUMN = "reference_response"
+_SOLUTION_COLUMNS = (_REFERENCE_COLUMN, "canonical_solution", "solution", "code")
+"""Columns that may hold a complete correct response."""
+_ANSWER_TEMPLATES = (
     "@",
     "The answer is \\boxed{@}.",
     "#### @",
@@ -29,12 +29,13 @@ _FORMS = (
     "```\n@\n```",
     '{"answer": "@"}',
 )
-_UNHELPFUL = ("I do not know.", "")
+_NON_ANSWERS = ("I do not know.", "")
 
 
-class _Trial(NamedTuple):
+class _GradedPair(NamedTuple):
+    """A correct response and a wrong one in the same format, with their grades."""
+
     responses: tuple[str, str]
-    """A right one, and a wrong one of its form."""
     right: Grade
     wrong: Grade
 
@@ -45,68 +46,92 @@ class _Trial(NamedTuple):
 
 
 def check_references(source: DataSource, grader: Grader) -> Iterator[CheckResult]:
+    """Check that a reward accepts any text, and scores reference answers above wrong ones.
+
+    Uses up to `_MAX_TASKS` evenly spaced tasks. The answer format that the reward expects is
+    unknown, so a task passes if its reference wins in any one of `_ANSWER_TEMPLATES`.
+    """
     rewards = grader.rewards[source.name]
     if not rewards:
         yield CheckResult("skipped", f"{source.name} has no `reward`.")
         return
-    tasks = list(islice(source, 0, None, -(-len(source) // _TASKS)))
-    reads = any(reward.reads_answers(".".join(source.shape.answer or ())) for reward in rewards)
-    known = [task for task in tasks if _pairs(task) and (reads or task.columns.get(_GIVEN))]
-    trials = [list(_trials(task, grader)) for task in known]
-    grades = [grade for task in tasks for grade in _graded(task, _UNHELPFUL, grader)]
-    grades += [grade for some in trials for trial in some for grade in (trial.right, trial.wrong)]
+    tasks = list(islice(source, 0, None, -(-len(source) // _MAX_TASKS)))
+    reads_answers = any(
+        reward.reads_answers(".".join(source.shape.answer or ())) for reward in rewards
+    )
+    with_reference = [
+        task
+        for task in tasks
+        if _response_pairs(task) and (reads_answers or task.columns.get(_REFERENCE_COLUMN))
+    ]
+    graded_pairs = [list(_grade_pairs(task, grader)) for task in with_reference]
+    grades = [grade for task in tasks for grade in _grade_responses(task, _NON_ANSWERS, grader)]
+    grades += [
+        grade for pairs in graded_pairs for pair in pairs for grade in (pair.right, pair.wrong)
+    ]
 
     if faults := [grade.fault for grade in grades if grade.fault]:
         finding = f"Grading failed on {len(faults)} of {len(grades)} texts. {faults[0].message}"
         yield CheckResult(
-            "FAILED", f"{finding} It should give a number to any text, even an empty one."
+            "FAILED", f"{finding} A reward should return a number for any text, even an empty one."
         )
-    elif not known:
-        found = f"The reward of {source.name} runs, but has no reference to be held to."
+    elif not with_reference:
+        found = f"The reward of {source.name} runs, but there is no reference answer to test it on."
         if len({grade.reward for grade in grades}) == 1 and not any(x.builtin for x in rewards):
             yield CheckResult(
-                "warning", f"{found} It gave {grades[0].reward} to all that it was shown."
+                "warning", f"{found} It gave {grades[0].reward} to all the test responses."
             )
         else:
             yield CheckResult("skipped", found)
-    elif missed := [
-        (x, some[0]) for x, some in zip(known, trials, strict=True) if not some[-1].passed
+    elif failures := [
+        (x, pairs[0])
+        for x, pairs in zip(with_reference, graded_pairs, strict=True)
+        if not pairs[-1].passed
     ]:
-        task, ((right, wrong), *given) = missed[0]
+        task, ((right, wrong), *pair_grades) = failures[0]
         yield CheckResult(
-            "FAILED" if len(missed) == len(known) else "warning",
-            f"On {len(missed)} of {len(known)} tasks of {source.name}, the reference earns no more "
-            f"than a wrong answer. On {task.origin}, {shortened(right, 80)!r} gets "
-            f"{given[0].reward}, and {wrong!r} gets {given[1].reward}. Mend `reward` or "
-            "`data.answer_key`. If the reward is right, and wants a form of its own, put a right "
-            f"response in a column `{_GIVEN}`.",
+            "FAILED" if len(failures) == len(with_reference) else "warning",
+            f"On {len(failures)} of {len(with_reference)} tasks of {source.name}, the reference "
+            f"earns no more than a wrong answer. On {task.origin}, {shortened(right, 80)!r} gets "
+            f"{pair_grades[0].reward}, and {wrong!r} gets {pair_grades[1].reward}. "
+            "Fix `reward` or `data.answer_key`. If the reward is correct but expects its own "
+            f"format, put a correct response in a column `{_REFERENCE_COLUMN}`.",
         )
     else:
-        found = f"On {len(known)} tasks of {source.name}"
+        found = f"On {len(with_reference)} tasks of {source.name}"
         yield CheckResult("ok", f"{found}, the reference earns more than a wrong answer.")
 
 
-def _trials(task: Task, grader: Grader) -> Iterator[_Trial]:
-    """Up to the first that passes, or breaks."""
-    for pair in _pairs(task):
-        yield (trial := _Trial(pair, *_graded(task, pair, grader)))
-        if trial.passed or trial.right.fault or trial.wrong.fault:
+def _grade_pairs(task: Task, grader: Grader) -> Iterator[_GradedPair]:
+    """Grade a task's response pairs, stopping after the first that passes or raises an error."""
+    for pair in _response_pairs(task):
+        yield (graded := _GradedPair(pair, *_grade_responses(task, pair, grader)))
+        if graded.passed or graded.right.fault or graded.wrong.fault:
             return
 
 
-def _graded(task: Task, responses: Sequence[str], grader: Grader) -> list[Grade]:
+def _grade_responses(task: Task, responses: Sequence[str], grader: Grader) -> list[Grade]:
     with grader.batch(len(responses)) as batch:
-        for number, response in enumerate(responses):
-            batch.add((0, number), RewardInput(task, response))
+        for index, response in enumerate(responses):
+            batch.add((0, index), RewardInput(task, response))
         return [grade for _, grade in sorted(batch.grades().items())]
 
 
-def _pairs(task: Task) -> list[tuple[str, str]]:
-    written = [x for name in _WRITTEN if isinstance(x := task.columns.get(name), str) and x.strip()]
+def _response_pairs(task: Task) -> list[tuple[str, str]]:
+    """Build (correct, wrong) responses: the row's full solutions, then each answer template."""
+    solutions = [
+        x
+        for name in _SOLUTION_COLUMNS
+        if isinstance(x := task.columns.get(name), str) and x.strip()
+    ]
     answers = [task.answer, *task.answer[:1]] if isinstance(task.answer, list) else [task.answer]
     texts = [
         x if isinstance(x, str) else json.dumps(x, default=str) for x in answers if x is not None
     ]
     wrong = next((x for x in ("9876543", "-10201") if not any(t in x for t in texts)), "none")
-    formed = [(form.replace("@", x), form.replace("@", wrong)) for x in texts for form in _FORMS]
-    return [*((text, wrong) for text in written), *formed]
+    formatted = [
+        (template.replace("@", x), template.replace("@", wrong))
+        for x in texts
+        for template in _ANSWER_TEMPLATES
+    ]
+    return [*((text, wrong) for text in solutions), *formatted]

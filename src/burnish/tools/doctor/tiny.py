@@ -1,4 +1,4 @@
-"""One real step of a tiny random model, held to the gradient that stock `transformers` gives."""
+"""Trains a tiny random model for one step, and compares the gradient with plain `transformers`."""
 
 import string
 import zlib
@@ -31,29 +31,36 @@ _SETTINGS = {
     "model.compile": False,
     "data.train": "builtin:arithmetic-train",
     "data.val_fraction": 0,
-    "reward": f"{__name__}:arbitrary",
+    "reward": f"{__name__}:hash_reward",
     "grading.workers": 0,
     "rollout": {"prompts_per_step": 2, "samples_per_prompt": 4, "max_new_tokens": 8},
     "train": {"steps": 1, "optimizer": "sgd", "lr": 1, "max_grad_norm": None},
 }
 
 
-def arbitrary(response: str) -> float:
+def hash_reward(response: str) -> float:
+    """A deterministic reward in [0, 1) that varies between responses, so advantages are not 0."""
     return zlib.crc32(response.encode()) / 2**32
 
 
 def check_step(device: str) -> Iterator[CheckResult]:
+    """Check Burnish's GRPO gradient on `device` against a reference computed on the CPU.
+
+    The step uses SGD with a learning rate of 1, so the change in the weights is the gradient.
+    """
     with TemporaryDirectory(prefix="burnish-") as scratch, in_full_precision():
-        stock = _save_model(Path(scratch, MODEL))
-        places = {
+        reference_model = _save_model(Path(scratch, MODEL))
+        paths = {
             "model.name": f"{scratch}/{MODEL}",
             "run": {"dir": scratch + "/run", "device": device},
         }
-        run = start(load_config(None, _SETTINGS | places), {})
+        run = start(load_config(None, _SETTINGS | paths), {})
         trained = loading.load_module(ModelConfig(name=str(run / MODEL)), torch.device("cpu"))
-        loss = _grpo_loss(stock, read_table(run / ROLLOUTS / f"{step_name(1)}.parquet"))
-    before, after = (parameters_to_vector(model.parameters()) for model in (stock, trained))
-    expected = parameters_to_vector(torch.autograd.grad(loss, list(stock.parameters())))
+        loss = _grpo_loss(reference_model, read_table(run / ROLLOUTS / f"{step_name(1)}.parquet"))
+    before, after = (
+        parameters_to_vector(model.parameters()) for model in (reference_model, trained)
+    )
+    expected = parameters_to_vector(torch.autograd.grad(loss, list(reference_model.parameters())))
     error = distance(before - after, expected)
     found = f"On {describe(choose_device(device))}, a tiny model's gradient is"
     if error <= _TOLERANCE:
@@ -66,21 +73,22 @@ def check_step(device: str) -> Iterator[CheckResult]:
 
 
 def _save_model(folder: Path) -> LlamaForCausalLM:
-    pieces = ["<end>", *string.printable]
-    core = Tokenizer(models.BPE({piece: n for n, piece in enumerate(pieces)}, []))
-    core.decoder = decoders.Fuse()
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>")
+    """Save a random two-layer Llama with a character-level tokenizer, and return the model."""
+    vocabulary = ["<end>", *string.printable]
+    backend = Tokenizer(models.BPE({token: n for n, token in enumerate(vocabulary)}, []))
+    backend.decoder = decoders.Fuse()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>")
     sizes: dict[str, Any] = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2}
     sizes |= {"num_attention_heads": 2, "num_key_value_heads": 1, "initializer_range": 0.1}
     with torch.random.fork_rng([]):
         torch.manual_seed(0)
-        model = LlamaForCausalLM(LlamaConfig(vocab_size=len(pieces), eos_token_id=0, **sizes))
+        model = LlamaForCausalLM(LlamaConfig(vocab_size=len(vocabulary), eos_token_id=0, **sizes))
     loading.save_model(model, ChatFormat(tokenizer, 0, None, {}), folder)
     return model.eval()
 
 
 def _grpo_loss(model: LlamaForCausalLM, rows: list[dict[str, Any]]) -> Tensor:
-    """One response at a time, with none of Burnish's code."""
+    """Compute the reference GRPO loss, one response at a time, with none of Burnish's code."""
     terms = []
     for _, members in groupby(rows, lambda row: row["group"]):
         group = list(members)

@@ -1,1 +1,1 @@
-"""`burnish eval`: a model's scores on some tasks, with their uncertainty."""
+"""`burnish eval`: scores a model on a set of tasks, with confidence intervals."""

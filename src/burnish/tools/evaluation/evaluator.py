@@ -1,4 +1,4 @@
-"""Putting the same tasks to one model, or to two."""
+"""The entry point of `burnish eval`: runs the same tasks on one model or two, and scores them."""
 
 import logging
 import math
@@ -20,56 +20,72 @@ from burnish.rewards.sources import rewards_by_source
 from burnish.runs.identity import read_identity
 from burnish.runs.tables import write_groups
 from burnish.tools.evaluation.leakage import find_trained_tasks
-from burnish.tools.evaluation.scores import Figures, compare, score
-from burnish.tools.evaluation.settings import run_of
+from burnish.tools.evaluation.scores import Scores, compare_models, score_groups
+from burnish.tools.evaluation.settings import find_run
 from burnish.types import Group
 
 log = logging.getLogger(__name__)
 
 FORMAT = 1
-"""Of the JSON."""
+"""The format version of the `--json` output."""
 
 
 class EvalOptions(NamedTuple):
+    """The command-line flags of `burnish eval`, which docs/evaluation.md describes."""
+
     against: str | None = None
     limit: int | None = None
     passing: float = 1.0
     responses: Path | None = None
 
 
-def examine(config: Config, options: EvalOptions) -> Figures:
-    _check(options)
-    setting = EnvSpec(config.env, {})
-    trained, asked = _tasks(config, setting)
-    first, rest = (trained, asked) if trained else (asked, [])
+def run_evaluation(config: Config, options: EvalOptions) -> Scores:
+    """Generate and grade responses, and return the object that `burnish eval --json` prints."""
+    _check_options(options)
+    env_spec = EnvSpec(config.env, {})
+    train_sources, eval_sources = _load_eval_tasks(config, env_spec)
+    first, rest = (train_sources, eval_sources) if train_sources else (eval_sources, [])
     rewards = rewards_by_source(first, config.reward, {}, rest)
-    for source in asked:
-        setting.check(source.samples()[0])
-    asked = [source.where(np.arange(len(source)) < (options.limit or math.inf)) for source in asked]
+    for source in eval_sources:
+        env_spec.check(source.samples()[0])
+    eval_sources = [
+        source.where(np.arange(len(source)) < (options.limit or math.inf))
+        for source in eval_sources
+    ]
 
-    runs = [run_of(name) for name in (config.model.name, options.against) if name]
-    seen = {run: find_trained_tasks(run, asked) for run in dict.fromkeys(runs) if run}
+    runs = [find_run(name) for name in (config.model.name, options.against) if name]
+    seen = {run: find_trained_tasks(run, eval_sources) for run in dict.fromkeys(runs) if run}
 
-    from burnish.tools.evaluation.generation import ask, prepared  # last, since it imports torch
+    # This imports torch, which is slow, so it comes after the checks of the user's input.
+    from burnish.tools.evaluation.generation import generate_responses, resolve_models
 
-    other = config.model.model_copy(update={"name": options.against, "revision": None})
-    models = [config.model, *([other] if options.against else [])]
+    baseline = config.model.model_copy(update={"name": options.against, "revision": None})
+    models = [config.model, *([baseline] if options.against else [])]
     date = read_identity(runs[0]).template_date if runs[0] else None
-    with pinned_date(date), Grader(rewards, config.grading) as grader, prepared(models) as loadable:
+    with (
+        pinned_date(date),
+        Grader(rewards, config.grading) as grader,
+        resolve_models(models) as loadable,
+    ):
         configs = (config.model_copy(update={"model": model}) for model in loadable)
-        groups: list[Sequence[Group]] = [ask(each, asked, setting, grader) for each in configs]
+        groups: list[Sequence[Group]] = [
+            generate_responses(model_config, eval_sources, env_spec, grader)
+            for model_config in configs
+        ]
     if options.responses:
         write_groups(options.responses.expanduser().absolute(), groups[0])
 
     tree = config_tree(config)
-    ours, *theirs = (
+    model_scores, *baseline_scores = (
         {"model": public_name(str(model.name))}
-        | {"trained_on": _count_trained(some, seen[run] if run else None)}
-        | score(some, options.passing)
-        for model, some, run in zip(models, groups, runs, strict=True)
+        | {"trained_on": _count_trained(model_groups, seen[run] if run else None)}
+        | score_groups(model_groups, options.passing)
+        for model, model_groups, run in zip(models, groups, runs, strict=True)
     )
     settings = {
-        "rewards": list(dict.fromkeys(r.config.name for s in asked for r in rewards[s.name])),
+        "rewards": list(
+            dict.fromkeys(r.config.name for s in eval_sources for r in rewards[s.name])
+        ),
         "env": config.env.name,
         "passing": options.passing,
         "max_new_tokens": config.rollout.max_new_tokens,
@@ -77,38 +93,46 @@ def examine(config: Config, options: EvalOptions) -> Figures:
         **tree["eval"],
         **vars(config.eval_sampling.distribution),
     }
-    comparison = {"against": theirs[0], "difference": compare(*groups)} if theirs else {}
-    return {"format": FORMAT, "settings": settings, **ours, **comparison}
+    comparison = (
+        {"against": baseline_scores[0], "difference": compare_models(*groups)}
+        if baseline_scores
+        else {}
+    )
+    return {"format": FORMAT, "settings": settings, **model_scores, **comparison}
 
 
 def _count_trained(groups: Sequence[Group], seen: set[tuple[str, str]] | None) -> int | None:
+    """Count the tasks that the model was trained on, or return None if that is unknown."""
     return None if seen is None else sum((g.task.source, g.task.origin) in seen for g in groups)
 
 
-def _check(options: EvalOptions) -> None:
+def _check_options(options: EvalOptions) -> None:
     if not math.isfinite(options.passing):
         raise UserError("--passing should be a reward, such as 0.5.")
     if file := options.responses and options.responses.expanduser():
         if file.exists():
-            raise UserError(f"--responses: {file} is in the way. Name a new file.")
+            raise UserError(f"--responses: {file} already exists. Name a new file.")
         if file.suffix != ".parquet":
             raise UserError("--responses writes Parquet, so the name should end in .parquet.")
         if not file.parent.is_dir():
             raise UserError(f"--responses: there is no folder at {file.parent.absolute()}.")
 
 
-def _tasks(config: Config, setting: EnvSpec) -> Splits:
-    """Those under `val` are asked. They are the same in every version of the split."""
-    needs_prompts, columns = not config.env.name, setting.reset_columns()
+def _load_eval_tasks(config: Config, env_spec: EnvSpec) -> Splits:
+    """Load the tasks to evaluate as `val`, and the training tasks, if separate, as `train`.
+
+    The held-out tasks are the same in every version of the split, so no version is needed.
+    """
+    needs_prompts, columns = not config.env.name, env_spec.reset_columns()
     try:
         if config.data.train is None:
             val = load_sources(config.data, "data.val", needs_prompts, env_columns=columns)
             return Splits([], val)
         splits = read_splits(config.data, needs_prompts, env_columns=columns)
     except UserError as error:
-        lost = "there is no file" in str(error) and run_of(config.model.name or "")
+        is_missing_run_file = "there is no file" in str(error) and find_run(config.model.name or "")
         hint = " A run's own paths are relative to the folder that it was started in."
-        raise UserError(f"{error}{hint if lost else ''}") from None
+        raise UserError(f"{error}{hint if is_missing_run_file else ''}") from None
     if not splits.val:
-        log.warning("No task is held out, so these are the tasks of `data.train`.")
+        log.warning("There are no held-out tasks, so the tasks of `data.train` are evaluated.")
     return splits if splits.val else Splits([], splits.train)

@@ -1,4 +1,4 @@
-"""Loading a model, a run or a checkpoint, with no learner, and having it answer."""
+"""Loads a model, run or checkpoint for inference only, and generates graded responses with it."""
 
 import gc
 import logging
@@ -34,27 +34,37 @@ from burnish.types import Deliver, Group, Request, Round, Sampler, Sampling, Tra
 
 log = logging.getLogger(__name__)
 
-_QUIET_SECONDS = 30
+_PROGRESS_INTERVAL_SECONDS = 30
 
 
 @contextmanager
-def prepared(models: Sequence[ModelConfig]) -> Iterator[list[ModelConfig]]:
-    """Each as a whole model. A wrong name is refused before the first is asked anything."""
+def resolve_models(models: Sequence[ModelConfig]) -> Iterator[list[ModelConfig]]:
+    """Yield a copy of each model config whose `name` is a loadable Hugging Face model.
+
+    Every tokenizer is loaded here, so that a wrong name fails before any generation starts.
+    Exported checkpoints are deleted on exit.
+    """
     with TemporaryDirectory(prefix="burnish-") as scratch:
-        whole = [
-            model.model_copy(update={"name": _whole(str(model.name), Path(scratch, str(number)))})
-            for number, model in enumerate(models)
+        resolved = [
+            model.model_copy(
+                update={"name": _resolve_model(str(model.name), Path(scratch, str(index)))}
+            )
+            for index, model in enumerate(models)
         ]
-        for key, model in zip(("`model.name`", "--against"), whole, strict=False):
+        for key, model in zip(("`model.name`", "--against"), resolved, strict=False):
             try:
                 loading.load_tokenizer(model)
             except UserError as error:
                 raise UserError(str(error).replace("`model.name`", key)) from None
-        yield whole
+        yield resolved
 
 
-def _whole(name: str, spare: Path) -> str:
-    """A run stands for its final model, or else for its newest intact checkpoint."""
+def _resolve_model(name: str, export_folder: Path) -> str:
+    """Turn the path of a run or a checkpoint into a model folder. Other names are unchanged.
+
+    A run means its final model, or its newest intact checkpoint if it has not finished. A LoRA or
+    sharded checkpoint is first exported to `export_folder`.
+    """
     path = Path(name).expanduser().absolute()
     if (path / RUN_STAMP).is_file():
         checkpoints = Checkpoints(path / CHECKPOINTS)
@@ -73,44 +83,54 @@ def _whole(name: str, spare: Path) -> str:
     if (path / "config.json").is_file():
         return str(path)
     try:
-        export(path, spare, as_adapter=False, base=None)
+        export(path, export_folder, as_adapter=False, base=None)
     except UserError as error:
         raise UserError(str(error).replace("--base", "--base to `burnish export`")) from None
-    return str(spare)
+    return str(export_folder)
 
 
-def ask(config: Config, sources: list[DataSource], setting: EnvSpec, grader: Grader) -> list[Group]:
-    """With the random numbers of a run's own evaluations."""
-    gc.collect()  # the model that was asked before
-    holding = ModelPlacement(choose_device(config.run.device))
-    with selected(holding.device):
-        module = holding.load(config.model)
+def generate_responses(
+    config: Config, sources: list[DataSource], env_spec: EnvSpec, grader: Grader
+) -> list[Group]:
+    """Load `config.model`, and return one group of graded responses for each task.
+
+    The sampling seed is that of the evaluations during training, so a run's scores are reproduced.
+    """
+    gc.collect()  # Free the previous model before loading this one.
+    placement = ModelPlacement(choose_device(config.run.device))
+    with selected(placement.device):
+        module = placement.load(config.model)
         tokenizer = loading.load_tokenizer(config.model)
-        chat = make_chat(config, tokenizer, module.generation_config, setting)
-        fitted = prepare_tasks(Splits([], sources), config, module.config, chat)
-        if not fitted.val:
-            raise UserError("No held-out prompt fits the limit. Raise it, or shorten them.")
+        chat = make_chat(config, tokenizer, module.generation_config, env_spec)
+        prepared = prepare_tasks(Splits([], sources), config, module.config, chat)
+        if not prepared.val:
+            raise UserError(
+                "Every evaluation prompt is over the token limit. Shorten the prompts, or raise "
+                "`data.max_prompt_tokens` if it is set."
+            )
         announce(config, module.generation_config, chat)
-        network, cache = build_sampler(config, holding, module, fitted.longest)
+        network, cache = build_sampler(config, placement, module, prepared.longest)
         sampling, interactive = config.eval_sampling, config.env.interactive
-        total = len(fitted.val) * sampling.samples
-        log.info("Asking %d tasks, for %d responses.", len(fitted.val), total)
-        sampler = _Counting(BuiltinSampler(network, chat, cache))
-        stage = (
-            EpisodeContext(setting, chat, fitted.longest, config.grading) if interactive else None
+        total = len(prepared.val) * sampling.samples
+        log.info("Evaluating %d tasks, with %d responses in all.", len(prepared.val), total)
+        sampler = _ProgressSampler(BuiltinSampler(network, chat, cache))
+        episode_context = (
+            EpisodeContext(env_spec, chat, prepared.longest, config.grading)
+            if interactive
+            else None
         )
         with keeping_freed_memory():
-            collector = RolloutCollector(sampler, grader, stage)
-            return collector.collect(fitted.val, sampling, (config.run.seed, 0))
+            collector = RolloutCollector(sampler, grader, episode_context)
+            return collector.collect(prepared.val, sampling, (config.run.seed, 0))
 
 
 @dataclass
-class _Counting:
-    """Says now and then how far it has come."""
+class _ProgressSampler:
+    """Wraps a sampler, and periodically logs how many responses have finished."""
 
     sampler: Sampler
     count: int = 0
-    said: float = field(default_factory=time.monotonic)
+    last_logged: float = field(default_factory=time.monotonic)
 
     def load(self, weights: Weights, version: int) -> None:
         self.sampler.load(weights, version)
@@ -119,14 +139,16 @@ class _Counting:
     def session(self, sampling: Sampling, turns: bool = False) -> Iterator[Round]:
         with self.sampler.session(sampling, turns) as sample:
 
-            def counted(requests: Sequence[Request], deliver: Deliver) -> None:
-                def note(place: int, number: int, trajectory: Trajectory) -> None:
-                    deliver(place, number, trajectory)
+            def sample_with_progress(requests: Sequence[Request], deliver: Deliver) -> None:
+                def deliver_and_count(
+                    request_index: int, sample_index: int, trajectory: Trajectory
+                ) -> None:
+                    deliver(request_index, sample_index, trajectory)
                     self.count += 1
-                    if time.monotonic() - self.said > _QUIET_SECONDS:
-                        self.said = time.monotonic()
+                    if time.monotonic() - self.last_logged > _PROGRESS_INTERVAL_SECONDS:
+                        self.last_logged = time.monotonic()
                         log.info("%d %s so far.", self.count, "turns" if turns else "responses")
 
-                sample(requests, note)
+                sample(requests, deliver_and_count)
 
-            yield counted
+            yield sample_with_progress

@@ -1,4 +1,4 @@
-"""An evaluation's config: the part of a run's or a file's that says what is asked, and how."""
+"""Builds the config of `burnish eval` from a run, a recipe or a config file, plus overrides."""
 
 import logging
 from collections.abc import Mapping
@@ -14,22 +14,26 @@ from burnish.runs.formats import CHECKPOINTS, by_step
 
 log = logging.getLogger(__name__)
 
-_READ = (
+_EVAL_KEYS = (
     "model data reward grading env eval run.seed run.device rollout.max_new_tokens rollout.stop "
     "rollout.top_p rollout.top_k rollout.cache_tokens"
 )
-_UNREAD = "model.lora data.max_tokens data.shuffle"
-_ITS_OWN = ("rollout.temperature", "rollout.samples_per_prompt")
+_EXCLUDED_KEYS = "model.lora data.max_tokens data.shuffle"
+_KEYS_WITH_EVAL_VERSION = ("rollout.temperature", "rollout.samples_per_prompt")
 
 
 def load_eval_config(source: str | None, overrides: Mapping[str, Any]) -> Config:
-    """If `source` is a run or a checkpoint, it is the model, and the settings are the run's."""
-    given = _checked(load_settings(None, overrides))
-    run = run_of(source) if source else None
+    """Load the config for an evaluation, keeping only the keys that affect it.
+
+    If `source` is a run or a checkpoint, it is the model to evaluate, and the run's settings apply.
+    A `data=FILE` override means that the whole file is evaluated.
+    """
+    given = _check_overrides(load_settings(None, overrides))
+    run = find_run(source) if source else None
     if run or (source and Path(source, "config.json").expanduser().is_file()):
         given = {"model.name": source, "model.revision": None} | given
         source = str(run) if run else None
-    inherited = _inherited(source)
+    inherited = _load_base_settings(source)
     # A URL that is given again with its secret still names the run's training data.
     if (
         "data.train" in given
@@ -43,18 +47,20 @@ def load_eval_config(source: str | None, overrides: Mapping[str, Any]) -> Config
                 key, [x | {"reward": None} if isinstance(x, dict) else x for x in listed]
             )
     if "data.val" in given and ("reward" in given or isinstance(inherited.get("data.train"), str)):
-        given["data.train"] = None  # it could only matter for its sources' rewards
+        given["data.train"] = None  # Only its sources' rewards could matter, and they do not here.
     settings = load_settings(source, given)
     if not settings.get("reward", True) and not settings.get("env.name"):
         if not settings.get("data.val"):
             raise UserError(
-                f"{source} has no reward, nor tasks to judge. Add data=FILE reward=NAME."
+                f"{source} has no reward and no evaluation tasks. Add data=FILE reward=NAME."
             )
         del settings["reward"]
-    config = complete({key: value for key, value in settings.items() if _is_read(key)}, source)
+    config = complete(
+        {key: value for key, value in settings.items() if _applies_to_eval(key)}, source
+    )
     if config.model.name is None:
         raise UserError("There is no model. Give a run's folder, or model=NAME.")
-    if not source and run_of(config.model.name):
+    if not source and find_run(config.model.name):
         log.warning(
             "model= takes only the weights of %s. For its reward, prompts and limits too, give it "
             "as the first argument.",
@@ -65,14 +71,15 @@ def load_eval_config(source: str | None, overrides: Mapping[str, Any]) -> Config
     return config
 
 
-def run_of(name: str) -> Path | None:
-    """The run that is this folder, or that has it as a checkpoint or as its final model."""
+def find_run(name: str) -> Path | None:
+    """Return the run folder that `name` is, or whose checkpoint or final model it is, or None."""
     path = Path(name).expanduser().absolute()
-    homes = (path, *path.parents[:2]) if path.is_dir() else ()
-    return next((home for home in homes if (home / RUN_STAMP).is_file()), None)
+    candidates = (path, *path.parents[:2]) if path.is_dir() else ()
+    return next((folder for folder in candidates if (folder / RUN_STAMP).is_file()), None)
 
 
-def _inherited(source: str | None) -> Settings:
+def _load_base_settings(source: str | None) -> Settings:
+    """Load the settings of `source`. If it does not exist, add a hint to the error."""
     try:
         return load_settings(source)
     except UserError as error:
@@ -82,16 +89,17 @@ def _inherited(source: str | None) -> Settings:
             raise UserError(f"There is no checkpoint at {source}. That run has {names}.") from None
         if "There is no" in str(error):
             raise UserError(
-                f"{error} Nor is it a run's folder. For a model, write model=NAME."
+                f"{error} It is not a run folder either. For a model, write model=NAME."
             ) from None
         raise
 
 
-def _checked(given: Settings) -> Settings:
+def _check_overrides(given: Settings) -> Settings:
+    """Refuse overrides that an evaluation would ignore, and return the overrides unchanged."""
     for key in given:
-        if key in _ITS_OWN:
+        if key in _KEYS_WITH_EVAL_VERSION:
             raise UserError(f"`{key}` is for training. Set `{key.replace('rollout', 'eval')}`.")
-        if not _is_read(key):
+        if not _applies_to_eval(key):
             raise UserError(
                 f"`{key}` would do nothing in an evaluation, which trains nothing, and runs the "
                 "built-in sampler on one device."
@@ -99,5 +107,5 @@ def _checked(given: Settings) -> Settings:
     return given
 
 
-def _is_read(key: str) -> bool:
-    return among(key, _READ) and not among(key, _UNREAD)
+def _applies_to_eval(key: str) -> bool:
+    return among(key, _EVAL_KEYS) and not among(key, _EXCLUDED_KEYS)

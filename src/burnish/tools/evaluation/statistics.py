@@ -1,4 +1,7 @@
-"""Estimates and their 95% intervals. The task is the unit: its responses are not independent."""
+"""pass@k, majority@k, 95% confidence intervals and paired significance tests.
+
+Each task counts as one observation, because the responses to one task are not independent.
+"""
 
 import math
 from collections.abc import Hashable, Sequence
@@ -10,21 +13,28 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-_LEVEL = 0.95
-_Z = NormalDist().inv_cdf((1 + _LEVEL) / 2)
-_MOST_SUBSETS = 1000
-_MOST_COUNTED = 18
+_CONFIDENCE = 0.95
+_Z = NormalDist().inv_cdf((1 + _CONFIDENCE) / 2)
+_MAX_SUBSETS = 1000
+_MAX_EXACT_DIFFERENCES = 18
 
 
 class Estimate(NamedTuple):
+    """A mean over tasks, with its 95% confidence interval."""
+
     mean: float
     low: float | None
     high: float | None
-    """None where the values show no spread to go by."""
+    """The bounds are None if the values do not vary, so that no interval can be estimated."""
     tasks: int
 
 
 class Difference(NamedTuple):
+    """The mean per-task difference between two models, with its 95% interval and p-value.
+
+    `better` and `worse` count the tasks on which the first model scored higher and lower.
+    """
+
     mean: float
     low: float | None
     high: float | None
@@ -32,19 +42,19 @@ class Difference(NamedTuple):
     better: int
     worse: int
     p_value: float
-    """Two-sided."""
+    """The p-value is two-sided."""
 
 
 def pass_at(k: int, passed: int, samples: int) -> float:
-    """The chance that k of the samples hold one that passed (Chen et al. 2021). It is unbiased."""
+    """Estimate pass@k without bias: the chance that any of k samples passes (Chen et al. 2021)."""
     return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
 
 
 def majority_at(k: int, votes: Sequence[Hashable], passed: Sequence[bool]) -> float:
-    """The chance that the commonest answer among k of the samples passes.
+    """Estimate majority@k: the chance that the most common answer among k samples passes.
 
-    An empty vote is none, and a tie is broken at random. The mean is over all sets of k samples, or
-    over a fixed random choice of them: it is unbiased either way.
+    An empty vote is not counted, and a tie is broken at random. The mean is over all subsets of k
+    samples, or over a fixed random choice of subsets if there are many. Both are unbiased.
     """
     answers = [vote for vote in dict.fromkeys(votes) if vote]
     if not answers or not any(passed):
@@ -52,22 +62,25 @@ def majority_at(k: int, votes: Sequence[Hashable], passed: Sequence[bool]) -> fl
     ballots = np.array([[vote == answer for answer in answers] for vote in votes], float)
     chosen = _subsets(len(votes), k)
     counts, passing = chosen @ ballots, chosen @ (ballots * np.array(passed)[:, None])
-    most = counts.max(axis=1, keepdims=True)
-    leading = counts == most
-    return float(((passing * leading).sum(1) / (most[:, 0] * leading.sum(1)).clip(min=1)).mean())
+    top_count = counts.max(axis=1, keepdims=True)
+    leading = counts == top_count
+    return float(
+        ((passing * leading).sum(1) / (top_count[:, 0] * leading.sum(1)).clip(min=1)).mean()
+    )
 
 
-def estimate(values: Sequence[float]) -> Estimate:
-    """Wilson's interval if each value is right or wrong, and else Student's.
+def estimate_mean(values: Sequence[float]) -> Estimate:
+    """Return the mean of per-task scores, with its confidence interval.
 
-    Shares get a task of 0 and one of 1 more for theirs. Near either end, a few tasks would
-    otherwise seem to leave no doubt.
+    Binary scores get the Wilson interval, and all others Student's t interval. For scores within
+    [0, 1], one extra 0 and one extra 1 enter the interval. Otherwise a few tasks that all score
+    near one end would give an interval that is far too narrow.
     """
     count, mean = len(values), fmean(values)
     if (wrong := _wrong_score(values)) is not None:
         right = values.count(1)
-        spread = _Z * math.sqrt(right * (count - right) / count + _Z**2 / 4)
-        shares = ((right + _Z**2 / 2 + x) / (count + _Z**2) for x in (-spread, spread))
+        half_width = _Z * math.sqrt(right * (count - right) / count + _Z**2 / 4)
+        shares = ((right + _Z**2 / 2 + x) / (count + _Z**2) for x in (-half_width, half_width))
         low, high = (wrong + (1 - wrong) * min(max(share, 0), 1) for share in shares)
     elif all(0 <= value <= 1 for value in values):
         low, high = _student_interval([*values, 0, 1])
@@ -79,43 +92,54 @@ def estimate(values: Sequence[float]) -> Estimate:
     return Estimate(mean, min(low, mean), max(high, mean), count)
 
 
-def paired(ours: Sequence[float], theirs: Sequence[float]) -> Difference:
-    """Agresti and Min's interval if each score is right or wrong, and else Student's."""
-    gaps = [a - b for a, b in zip(ours, theirs, strict=True)]
-    count, mean = len(gaps), fmean(gaps)
-    better, worse = sum(gap > 0 for gap in gaps), sum(gap < 0 for gap in gaps)
+def compare_paired(scores: Sequence[float], baseline: Sequence[float]) -> Difference:
+    """Compare two models' scores on the same tasks, as `scores` minus `baseline`.
+
+    Binary scores get Agresti and Min's interval, and all others Student's t interval.
+    """
+    differences = [a - b for a, b in zip(scores, baseline, strict=True)]
+    count, mean = len(differences), fmean(differences)
+    better, worse = sum(d > 0 for d in differences), sum(d < 0 for d in differences)
     bounds: tuple[float | None, float | None] = (None, None)
-    if (wrong := _wrong_score([*ours, *theirs])) is not None:
-        centre, total = (better - worse) / (count + 2), count + 2
-        spread = _Z * math.sqrt(better + worse + 1 - total * centre**2) / total
-        bounds = (1 - wrong) * max(centre - spread, -1), (1 - wrong) * min(centre + spread, 1)
-    elif len(set(gaps)) > 1:
-        bounds = _student_interval(gaps)
-    return Difference(mean, *bounds, count, better, worse, _chance(gaps))
+    if (wrong := _wrong_score([*scores, *baseline])) is not None:
+        center, total = (better - worse) / (count + 2), count + 2
+        half_width = _Z * math.sqrt(better + worse + 1 - total * center**2) / total
+        bounds = (
+            (1 - wrong) * max(center - half_width, -1),
+            (1 - wrong) * min(center + half_width, 1),
+        )
+    elif len(set(differences)) > 1:
+        bounds = _student_interval(differences)
+    return Difference(mean, *bounds, count, better, worse, _sign_flip_p_value(differences))
 
 
-def _chance(gaps: Sequence[float]) -> float:
-    """That of so large a sum, if each gap's sign were a toss of a coin. For gaps of one size this
-    is McNemar's exact test. For many of several sizes, the paired t-test stands in."""
-    moved = [gap for gap in gaps if gap]
-    if len({round(abs(gap), 12) for gap in moved}) < 2:
-        fewer = min(sum(gap > 0 for gap in moved), sum(gap < 0 for gap in moved))
-        ways = accumulate(range(fewer), lambda c, n: c * (len(moved) - n) // (n + 1), initial=1)
-        return min(1.0, 2 * sum(ways) / 2 ** len(moved))
-    if len(moved) <= _MOST_COUNTED:
-        sums = reduce(lambda so_far, gap: np.r_[so_far + gap, so_far - gap], moved, np.zeros(1))
-        return float((abs(sums) >= abs(sum(moved)) - 1e-9 * sum(map(abs, moved))).mean())
-    return _student(len(gaps) - 1).beyond(abs(fmean(gaps)) / stdev(gaps) * math.sqrt(len(gaps)))
+def _sign_flip_p_value(differences: Sequence[float]) -> float:
+    """Return the two-sided p-value if each difference were equally likely to have either sign.
+
+    For differences of one size, this is McNemar's exact test. For a few of several sizes, it is the
+    exact permutation test. For more, the paired t-test approximates it.
+    """
+    nonzero = [d for d in differences if d]
+    if len({round(abs(d), 12) for d in nonzero}) < 2:
+        fewer = min(sum(d > 0 for d in nonzero), sum(d < 0 for d in nonzero))
+        ways = accumulate(range(fewer), lambda c, n: c * (len(nonzero) - n) // (n + 1), initial=1)
+        return min(1.0, 2 * sum(ways) / 2 ** len(nonzero))
+    if len(nonzero) <= _MAX_EXACT_DIFFERENCES:
+        sums = reduce(lambda so_far, d: np.r_[so_far + d, so_far - d], nonzero, np.zeros(1))
+        return float((abs(sums) >= abs(sum(nonzero)) - 1e-9 * sum(map(abs, nonzero))).mean())
+    return _student(len(differences) - 1).beyond(
+        abs(fmean(differences)) / stdev(differences) * math.sqrt(len(differences))
+    )
 
 
 def _wrong_score(values: Sequence[float]) -> int | None:
-    """If each is 1 for right, or else 0; or else -1."""
+    """Return the score of a wrong answer (0 or -1) if all scores are that or 1, or else None."""
     return next((wrong for wrong in (0, -1) if set(values) <= {wrong, 1}), None)
 
 
 def _student_interval(values: Sequence[float]) -> tuple[float, float]:
-    spread = _student(len(values) - 1).quantile * stdev(values) / math.sqrt(len(values))
-    return fmean(values) - spread, fmean(values) + spread
+    half_width = _student(len(values) - 1).quantile * stdev(values) / math.sqrt(len(values))
+    return fmean(values) - half_width, fmean(values) + half_width
 
 
 class _Student(NamedTuple):
@@ -126,7 +150,7 @@ class _Student(NamedTuple):
 
     @property
     def quantile(self) -> float:
-        return float(np.interp(_LEVEL - 1, -self.tail, self.t))
+        return float(np.interp(_CONFIDENCE - 1, -self.tail, self.t))
 
     def beyond(self, t: float) -> float:
         return float(np.interp(t, self.t, self.tail))
@@ -142,9 +166,9 @@ def _student(freedom: int) -> _Student:
 
 @cache
 def _subsets(samples: int, k: int) -> NDArray[np.float64]:
-    """[subsets, samples], with k ones in each row."""
-    if math.comb(samples, k) <= _MOST_SUBSETS:
+    """Return subsets of k samples as a 0/1 matrix [subsets, samples], with k ones in each row."""
+    if math.comb(samples, k) <= _MAX_SUBSETS:
         every = combinations(range(samples), k)
         return np.array([[n in subset for n in range(samples)] for subset in every], float)
-    first = np.tile(np.arange(samples) < k, (_MOST_SUBSETS, 1))
+    first = np.tile(np.arange(samples) < k, (_MAX_SUBSETS, 1))
     return np.random.default_rng(0).permuted(first, axis=1).astype(float)

@@ -1,1 +1,1 @@
-"""`burnish report`: one offline page that shows what some runs are doing."""
+"""`burnish report`: one offline HTML page with the curves, diagnoses and responses of runs."""

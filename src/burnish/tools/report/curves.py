@@ -9,35 +9,41 @@ import numpy as np
 
 from burnish.types import Metrics
 
-MOST_POINTS = 500
+MAX_POINTS = 500
 
 
 class Curve(NamedTuple):
+    """One metric's values, and the step of each."""
+
     steps: list[int]
     values: list[float]
 
 
-def curves(records: Sequence[Metrics]) -> dict[str, Curve]:
-    """In a long one, a point is the mean of the steps up to it. What is not finite is left out."""
-    found = defaultdict[str, Curve](lambda: Curve([], []))
+def build_curves(records: Sequence[Metrics]) -> dict[str, Curve]:
+    """Build a curve of at most `MAX_POINTS` points for each metric, skipping non-finite values."""
+    curves = defaultdict[str, Curve](lambda: Curve([], []))
     for record in records:
         for name, value in record.items():
             if name != "step" and math.isfinite(value):
-                found[name].steps.append(int(record["step"]))
-                found[name].values.append(value)
-    return {name: _thinned(curve) for name, curve in found.items()}
+                curves[name].steps.append(int(record["step"]))
+                curves[name].values.append(value)
+    return {name: _downsample(curve) for name, curve in curves.items()}
 
 
-def _thinned(curve: Curve) -> Curve:
-    count = min(len(curve.steps), MOST_POINTS)
+def _downsample(curve: Curve) -> Curve:
+    """Average consecutive values into at most `MAX_POINTS` bins, each placed at its last step."""
+    count = min(len(curve.steps), MAX_POINTS)
     edges = np.arange(count + 1) * len(curve.steps) // count
     sizes = np.diff(edges)
     means = np.add.reduceat(np.array(curve.values, float) / sizes.repeat(sizes), edges[:-1])
     return Curve([curve.steps[edge - 1] for edge in edges[1:]], [float(f"{x:.7g}") for x in means])
 
 
-def seconds(records: Sequence[Metrics]) -> dict[str, float]:
-    """By phase. With a lag, the first is only what the learner waited, for samples and grades."""
+def time_by_phase(records: Sequence[Metrics]) -> dict[str, float]:
+    """Sum the run's seconds by phase.
+
+    With asynchronous rollouts, sampling and grading count only while the learner waits for them.
+    """
 
     def total(name: str) -> float:
         return sum(x for record in records if math.isfinite(x := record.get(f"time/{name}", 0)))

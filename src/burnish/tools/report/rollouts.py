@@ -1,5 +1,8 @@
-"""The groups that the page holds. Of a long run they are the first ones of evenly spaced steps, so
-they are a sample and not a showcase."""
+"""Selects the stored responses that the report shows, and decodes them token by token.
+
+For a long run, these are the first groups of evenly spaced steps, so they are a fair sample and not
+the best responses. Nothing is downloaded, and neither torch nor the model's code is imported.
+"""
 
 import json
 import logging
@@ -16,66 +19,76 @@ from tokenizers import Tokenizer
 
 from burnish.errors import first_line
 from burnish.telemetry.console import shortened
-from burnish.tools.report.tokens import TextSpan, pieces_of
+from burnish.tools.report.tokens import TextSpan, decode_spans
 
 log = logging.getLogger(__name__)
 
-Plain = dict[str, Any]
+JsonObject = dict[str, Any]
 
-_FEWEST_TABLES, _MOST_TABLES = 8, 100
-_MOST_RESPONSES = 16
-_MOST_PIECES = 2000
-_LONGEST_TEXT = 8000
+_MIN_TABLES, _MAX_TABLES = 8, 100
+_MAX_RESPONSES = 16
+_MAX_SPANS = 2000
+_MAX_CHARACTERS = 8000
 _CHARACTERS_PER_TOKEN = 10
-"""What a token costs the page, with its log-prob."""
-_ROW = 10
-"""What a response costs it besides, in tokens."""
+"""The approximate size of one token and its log-prob in the page."""
+_ROW_OVERHEAD_TOKENS = 10
+"""The size of a response's other fields, in tokens."""
 
 
 def read_tables(
-    files: Mapping[int, Path], wanted: Collection[int], tokens: int, tokenizer: Tokenizer | None
-) -> list[Plain]:
-    """About so many `tokens` in all, but at least one group of each step that is taken."""
+    files: Mapping[int, Path],
+    requested_steps: Collection[int],
+    token_budget: int,
+    tokenizer: Tokenizer | None,
+) -> list[JsonObject]:
+    """Read groups from evenly spaced steps, up to about `token_budget` tokens in all.
+
+    Each chosen step gives at least one group. Each of `requested_steps` gets a full budget of its
+    own. `files` maps steps to their Parquet files.
+    """
     if not (steps := list(files)):
         return []
     count = min(
-        len(steps), _MOST_TABLES, max(_FEWEST_TABLES, tokens // _tokens_in(files[steps[-1]]))
+        len(steps),
+        _MAX_TABLES,
+        max(_MIN_TABLES, token_budget // _estimate_tokens(files[steps[-1]])),
     )
     spaced = {steps[round(n * (len(steps) - 1) / max(count - 1, 1))] for n in range(count)}
     tables = []
-    for step in sorted(spaced | (files.keys() & set(wanted))):
-        share = tokens if step in wanted else tokens // count
+    for step in sorted(spaced | (files.keys() & set(requested_steps))):
+        share = token_budget if step in requested_steps else token_budget // count
         try:
-            tables.append({"step": step, **_table(files[step], share, tokenizer)})
-        except FileNotFoundError:  # a run that resumes drops its later steps
+            tables.append({"step": step, **_read_table(files[step], share, tokenizer)})
+        except FileNotFoundError:  # A resuming run deletes the steps after its checkpoint.
             continue
         except (pa.ArrowException, OSError, KeyError, TypeError, ValueError) as error:
             log.warning("%s cannot be read, and is left out: %s", files[step], first_line(error))
     return tables
 
 
-def _tokens_in(file: Path) -> int:
-    """About what all of it would cost the page."""
+def _estimate_tokens(file: Path) -> int:
+    """Estimate from Parquet metadata how much of the token budget a whole file would use."""
     with suppress(pa.ArrowException, OSError, ValueError):
-        about = pq.read_metadata(file)
-        parts = [about.row_group(n) for n in range(about.num_row_groups)]
+        metadata = pq.read_metadata(file)
+        parts = [metadata.row_group(n) for n in range(metadata.num_row_groups)]
         columns = (part.column(n) for part in parts for n in range(part.num_columns))
         values = sum(c.num_values for c in columns if c.path_in_schema.startswith("response_ids"))
-        return max(1, values + 2 * _ROW * about.num_rows)
+        return max(1, values + 2 * _ROW_OVERHEAD_TOKENS * metadata.num_rows)
     return 1
 
 
-def _table(file: Path, tokens: int, tokenizer: Tokenizer | None) -> Plain:
-    groups: list[Plain] = []
-    for number, rows in groupby(_rows(file), lambda row: row["group"]):
-        if groups and tokens <= 0:
+def _read_table(file: Path, token_budget: int, tokenizer: Tokenizer | None) -> JsonObject:
+    """Read a file's first groups until the budget is spent. `whole` says if all of them fit."""
+    groups: list[JsonObject] = []
+    for number, rows in groupby(_iter_rows(file), lambda row: row["group"]):
+        if groups and token_budget <= 0:
             return {"groups": groups, "whole": False}
-        groups.append(group := _group(int(number), list(rows), tokenizer))
-        tokens -= len(json.dumps(group, separators=(",", ":"))) // _CHARACTERS_PER_TOKEN
+        groups.append(group := _describe_group(int(number), list(rows), tokenizer))
+        token_budget -= len(json.dumps(group, separators=(",", ":"))) // _CHARACTERS_PER_TOKEN
     return {"groups": groups, "whole": True}
 
 
-def _rows(file: Path) -> Iterator[Plain]:
+def _iter_rows(file: Path) -> Iterator[JsonObject]:
     with pq.ParquetFile(file) as table:
         names = [
             name for name in table.schema_arrow.names if name not in ("prompt_ids", "versions")
@@ -84,45 +97,48 @@ def _rows(file: Path) -> Iterator[Plain]:
             yield from batch.to_pylist()
 
 
-def _group(number: int, rows: Sequence[Plain], tokenizer: Tokenizer | None) -> Plain:
-    """Best first. Of a large group, the best and the worst."""
-    episodes = [list(some) for _, some in groupby(rows, lambda row: row["sample"])]
-    rewards = [_number(first["reward"]) for first, *_ in episodes]
-    ranked = sorted(episodes, key=lambda rows: -(_number(rows[0]["reward"], -math.inf) or 0))
-    half = _MOST_RESPONSES // 2
-    shown = ranked if len(ranked) <= _MOST_RESPONSES else ranked[:half] + ranked[-half:]
+def _describe_group(
+    number: int, rows: Sequence[JsonObject], tokenizer: Tokenizer | None
+) -> JsonObject:
+    """Describe a group, best response first. A large group keeps only its best and worst."""
+    episodes = [list(episode_rows) for _, episode_rows in groupby(rows, lambda row: row["sample"])]
+    rewards = [_round_finite(first["reward"]) for first, *_ in episodes]
+    ranked = sorted(episodes, key=lambda rows: -(_round_finite(rows[0]["reward"], -math.inf) or 0))
+    half = _MAX_RESPONSES // 2
+    shown = ranked if len(ranked) <= _MAX_RESPONSES else ranked[:half] + ranked[-half:]
     return {
         "number": number,
-        "prompt": shortened(_readable(rows[0]["prompt"] or ""), _LONGEST_TEXT),
-        "answer": shortened(rows[0]["answer"] or "", _LONGEST_TEXT),
+        "prompt": shortened(_format_prompt(rows[0]["prompt"] or ""), _MAX_CHARACTERS),
+        "answer": shortened(rows[0]["answer"] or "", _MAX_CHARACTERS),
         "rewards": rewards,
-        "responses": [_response(episode, tokenizer) for episode in shown],
+        "responses": [_describe_response(episode, tokenizer) for episode in shown],
     }
 
 
-def _response(rows: Sequence[Plain], tokenizer: Tokenizer | None) -> Plain:
-    """An episode that its template split has several rows."""
+def _describe_response(rows: Sequence[JsonObject], tokenizer: Tokenizer | None) -> JsonObject:
+    """Describe one episode. It has several rows if the chat template split it into sequences."""
     gap = TextSpan("\n[...]\n", None)
-    pieces = [piece for row in rows for piece in (gap, *pieces_of(row, tokenizer))][1:]
-    if len(pieces) > _MOST_PIECES:
-        pieces = [*pieces[: _MOST_PIECES // 2], gap, *pieces[-_MOST_PIECES // 2 :]]
+    spans = [span for row in rows for span in (gap, *decode_spans(row, tokenizer))][1:]
+    if len(spans) > _MAX_SPANS:
+        spans = [*spans[: _MAX_SPANS // 2], gap, *spans[-_MAX_SPANS // 2 :]]
     return {
         "sample": int(rows[0]["sample"]),
-        "reward": _number(rows[0]["reward"]),
-        "advantage": _number(rows[0]["advantage"]),
+        "reward": _round_finite(rows[0]["reward"]),
+        "advantage": _round_finite(rows[0]["advantage"]),
         "finish": str(rows[0]["finish"]),
         "tokens": sum(sum(row["response_mask"]) for row in rows),
-        "texts": [shortened(piece.text, _LONGEST_TEXT) for piece in pieces],
-        "logprobs": [piece.logprob for piece in pieces],
+        "texts": [shortened(span.text, _MAX_CHARACTERS) for span in spans],
+        "logprobs": [span.logprob for span in spans],
     }
 
 
-def _number(value: float | None, missing: float | None = None) -> float | None:
+def _round_finite(value: float | None, missing: float | None = None) -> float | None:
+    """Round to 6 significant digits, or return `missing` for None, NaN and infinity."""
     return float(f"{value:.6g}") if value is not None and math.isfinite(value) else missing
 
 
-def _readable(prompt: str) -> str:
-    """Messages are stored as JSON."""
+def _format_prompt(prompt: str) -> str:
+    """Turn a prompt that is stored as JSON messages into `role: content` lines."""
     with suppress(ValueError, TypeError, KeyError, RecursionError):
         if prompt.startswith('[{"'):
             return "\n".join(f"{m['role']}: {m['content']}" for m in json.loads(prompt))

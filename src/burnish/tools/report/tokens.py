@@ -13,57 +13,68 @@ from tokenizers.decoders import DecodeStream
 from burnish.config.schema import ModelConfig
 from burnish.runs.formats import CHECKPOINTS, MODEL, by_step
 
-_FILE = "tokenizer.json"
+_TOKENIZER_FILE = "tokenizer.json"
 
 
 class TextSpan(NamedTuple):
+    """The text of one token, or of several that form one character, with their summed log-prob."""
+
     text: str
     logprob: float | None
-    """None for what the model did not sample, and if the tokens cannot be read."""
+    """None if the model did not sample this text, or if the tokens cannot be decoded."""
 
 
 def find_tokenizer(run: Path, model: ModelConfig) -> Tokenizer | None:
-    for file in _files(run, model):
-        with suppress(Exception):  # that library's own, for a file that is gone or damaged
+    """Load the run's tokenizer from the first local file that works, or return None."""
+    for file in _tokenizer_candidates(run, model):
+        with suppress(Exception):  # `tokenizers` raises plain Exception for a bad or missing file.
             return Tokenizer.from_file(str(file))
     return None
 
 
-def _files(run: Path, model: ModelConfig) -> Iterator[Path]:
+def _tokenizer_candidates(run: Path, model: ModelConfig) -> Iterator[Path]:
+    """Yield paths to try: the run's own files, the initial model's folder, then the hub cache."""
     for folder in (run / MODEL, *by_step(run / CHECKPOINTS).values()):
-        yield folder / _FILE
-    # A relative name is of the folder that the run started in, which is likely above it.
+        yield folder / _TOKENIZER_FILE
+    # A relative path starts from where the run was launched, which is probably a parent folder.
     yield from (
-        start / Path(model.name or "").expanduser() / _FILE for start in (Path(), *run.parents)
+        start / Path(model.name or "").expanduser() / _TOKENIZER_FILE
+        for start in (Path(), *run.parents)
     )
     with suppress(ValueError):
         if isinstance(
-            file := try_to_load_from_cache(model.name or "", _FILE, revision=model.revision), str
+            file := try_to_load_from_cache(
+                model.name or "", _TOKENIZER_FILE, revision=model.revision
+            ),
+            str,
         ):
             yield Path(file)
 
 
-def pieces_of(row: Mapping[str, Any], tokenizer: Tokenizer | None) -> list[TextSpan]:
-    """Tokens that make one character together are one piece. If the tokens do not spell the stored
-    text, it is another model's tokenizer, and the text is one piece."""
+def decode_spans(row: Mapping[str, Any], tokenizer: Tokenizer | None) -> list[TextSpan]:
+    """Split a stored response into spans of text with their log-probs.
+
+    If the decoded tokens do not match the stored text, the tokenizer belongs to another model, and
+    the whole text is returned as one span.
+    """
     ids, text = row["response_ids"], row["response"] or ""
-    with suppress(Exception):  # likewise, for tokens that it cannot decode
+    with suppress(Exception):  # `tokenizers` raises plain Exception if it cannot decode.
         if tokenizer and any(text.strip() in tokenizer.decode(ids, x) for x in (False, True)):
-            return list(_decoded(row, tokenizer))
+            return list(_decode_incrementally(row, tokenizer))
     return [TextSpan(text, None)]
 
 
-def _decoded(row: Mapping[str, Any], tokenizer: Tokenizer) -> Iterator[TextSpan]:
+def _decode_incrementally(row: Mapping[str, Any], tokenizer: Tokenizer) -> Iterator[TextSpan]:
     stream, total, sampled = DecodeStream(skip_special_tokens=False), 0.0, False
     columns = (row[name] for name in ("response_ids", "logprobs", "response_mask"))
     for token, logprob, mask in zip(*columns, strict=True):
         total, sampled = total + logprob, sampled or bool(mask)
         if (text := stream.step(tokenizer, token)) is not None:
-            yield TextSpan(text, _rounded(total) if sampled else None)
+            yield TextSpan(text, _round_logprob(total) if sampled else None)
             total, sampled = 0.0, False
     if sampled:
-        yield TextSpan("\N{REPLACEMENT CHARACTER}", _rounded(total))
+        yield TextSpan("\N{REPLACEMENT CHARACTER}", _round_logprob(total))
 
 
-def _rounded(logprob: float) -> float:
+def _round_logprob(logprob: float) -> float:
     return round(logprob, 2) if logprob > -999 else -999.0

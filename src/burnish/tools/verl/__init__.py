@@ -1,1 +1,1 @@
-"""`burnish verl`: the options of `verl.trainer.main_ppo` and of its DAPO recipe, as ours."""
+"""`burnish verl`: translates the options of verl's `main_ppo` and DAPO recipe to a config."""

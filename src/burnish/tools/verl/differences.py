@@ -22,7 +22,7 @@ _LEGACY = (
 """Prefixes of options that earlier releases apply, and that verl 0.9 accepts but never reads."""
 
 
-def check(options: VerlOptions, config: Config) -> None:
+def check_differences(options: VerlOptions, config: Config) -> None:
     """Raise `UserError` with every reason to refuse the run, or else log how it differs."""
     checks = (_check_sampling, _check_objective, _check_training)
     if problems := list(chain.from_iterable(rule(options, config) for rule in checks)):

@@ -1,4 +1,4 @@
-"""What becomes of each of verl's keys. One that is in none of these tables is refused."""
+"""Tables that say how each of verl's keys is handled. A key that is in none of them is refused."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ ACTOR, MODEL, ROLLOUT = (f"actor_rollout_ref.{part}" for part in ("actor", "mode
 
 
 def _under(prefix: str, **values: Any) -> dict[str, Any]:
+    """Prefix each keyword argument's name with `prefix` and a dot."""
     return {f"{prefix}.{name}": value for name, value in values.items()}
 
 
@@ -65,7 +66,7 @@ DEFAULTS: dict[str, Any] = {
     **_under("trainer", resume_mode="auto"),
     "trainer.default_local_dir": "checkpoints/${trainer.project_name}/${trainer.experiment_name}",
 }
-"""The keys that are translated, with the defaults of verl 0.9. Its `logger` also has W&B."""
+"""The translated keys, with verl 0.9's defaults, except that verl's `logger` also lists W&B."""
 
 ALIASES = {
     "reward.custom_reward_function": "custom_reward_function",
@@ -83,7 +84,7 @@ ALIASES = {
     },
     f"{ACTOR}.megatron.optimizer_offload": f"{ACTOR}.fsdp_config.optimizer_offload",
 }
-"""Names for the same thing in other versions of verl. Keys below one are renamed too."""
+"""Other verl versions' names, mapped to the names here. Keys nested under one are renamed too."""
 
 FIXED: dict[str, Any] = {
     "reward_model.enable": False,
@@ -100,7 +101,7 @@ FIXED: dict[str, Any] = {
     **_under(ROLLOUT, response_length="${data.max_response_length}"),
     **_under(f"{ROLLOUT}.multi_turn", enable=False),
 }
-"""Keys that are taken only with this value."""
+"""Keys that are accepted only with this value."""
 
 _BFLOAT16 = ("bfloat16", "bf16")
 RESTRICTED: dict[str, tuple[tuple[Any, ...], str]] = {
@@ -161,4 +162,4 @@ NOT_NEEDED = f"""
     trainer.ray_wait_register_center_timeout trainer.esi_redundant_time ray_kwargs.* ray_init.*
     transfer_queue.* hydra.*
 """.split()
-"""Patterns of keys that tune verl's own machinery."""
+"""Patterns of keys that are ignored, because they only tune verl's internals."""

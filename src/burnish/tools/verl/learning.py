@@ -1,4 +1,4 @@
-"""From verl's options to the settings that say what is learnt."""
+"""Translates the verl options that affect training results, one config section per function."""
 
 import logging
 import math
@@ -34,31 +34,33 @@ _AGGREGATIONS = {
     "seq-mean-token-sum": "sequence_sum",
     "seq-mean-token-sum-norm": "constant",
 }
-_KL = {"kl": "k1", "k1": "k1", "mse": "k2", "k2": "k2", "low_var_kl": "k3", "k3": "k3"}
-_CUTS = {"left": "start", "right": "end", "middle": "middle", "error": None}
+_KL_ESTIMATORS = {"kl": "k1", "k1": "k1", "mse": "k2", "k2": "k2", "low_var_kl": "k3", "k3": "k3"}
+_TRUNCATION_SIDES = {"left": "start", "right": "end", "middle": "middle", "error": None}
 _K3_CLAMP = 10.0
-_ENDLESS_BATCHES = 10
-"""What stands for verl's lack of a limit on dynamic sampling."""
+_DEFAULT_MAX_GEN_BATCHES = 10
+"""The limit on dynamic sampling's batches per step that replaces verl's "no limit"."""
 
 
-def model(options: VerlOptions) -> Settings:
+def translate_model(options: VerlOptions) -> Settings:
+    """Build the `model` section from `actor_rollout_ref.model`."""
     if not options[f"{MODEL}.path"]:
         raise UserError(f"There is no model. Give `{MODEL}.path`.")
     return {
         "name": str(options[f"{MODEL}.path"]),
         "trust_remote_code": options[f"{MODEL}.trust_remote_code"],
-        **_lora(options, MODEL),
+        **_translate_lora(options, MODEL),
     }
 
 
-def data(options: VerlOptions) -> Settings:
+def translate_data(options: VerlOptions) -> Settings:
+    """Build the `data` section: the files, the prompt limit and the handling of long prompts."""
     if not options["data.train_files"]:
         raise UserError("There is no data. Give `data.train_files`.")
-    cut, overlong = options.choice("data.truncation", _CUTS), {"overlong": "error"}
+    side, overlong = options.choice("data.truncation", _TRUNCATION_SIDES), {"overlong": "error"}
     if options["data.filter_overlong_prompts"]:
         overlong = {"overlong": "drop"}
-    elif cut:
-        overlong = {"overlong": "cut", "cut_from": cut}
+    elif side:
+        overlong = {"overlong": "cut", "cut_from": side}
     return {
         "train": options["data.train_files"],
         **(
@@ -72,7 +74,8 @@ def data(options: VerlOptions) -> Settings:
     }
 
 
-def reward(options: VerlOptions) -> Any:
+def translate_reward(options: VerlOptions) -> Any:
+    """Build `reward`: the custom reward function, or else verl's rule for each data source."""
     options.choice(
         "reward_model.reward_manager", dict.fromkeys([None, "naive", "dapo", "batch", "prime"])
     )
@@ -82,8 +85,8 @@ def reward(options: VerlOptions) -> Any:
         raise UserError("`data.reward_fn_key` cannot go with a custom reward. Rename the column.")
     if path:
         extra = options["custom_reward_function.reward_kwargs"]
-        if taken := extra.keys() & {"name", "weight"}:
-            raise UserError(f"`reward_kwargs` cannot hold `{min(taken)}`. Rename that argument.")
+        if reserved := extra.keys() & {"name", "weight"}:
+            raise UserError(f"`reward_kwargs` cannot hold `{min(reserved)}`. Rename that argument.")
         return {
             "name": f"{str(path).removeprefix('file://').removeprefix('pkg://')}:{name}",
             **extra,
@@ -91,22 +94,23 @@ def reward(options: VerlOptions) -> Any:
     return "verl" if column == "data_source" else {"name": "verl", "column": column}
 
 
-def algorithm(options: VerlOptions) -> Settings:
-    found = dict(options.choice("algorithm.adv_estimator", _ESTIMATORS))
+def translate_algorithm(options: VerlOptions) -> Settings:
+    """Build the `algorithm` section: the advantage estimator, policy loss, KL and DAPO options."""
+    settings = dict(options.choice("algorithm.adv_estimator", _ESTIMATORS))
     if options["algorithm.adv_estimator"] == "grpo":
-        found["scale"] = options["algorithm.norm_adv_by_std_in_grpo"]
-        found["name"] = "dapo" if options["algorithm.filter_groups.enable"] else "grpo"
-    if found["name"] in ("ppo", "reinforce_pp"):
-        found["gamma"] = options["algorithm.gamma"]
-    if found["name"] == "ppo":
-        found["lam"] = options["algorithm.lam"]
+        settings["scale"] = options["algorithm.norm_adv_by_std_in_grpo"]
+        settings["name"] = "dapo" if options["algorithm.filter_groups.enable"] else "grpo"
+    if settings["name"] in ("ppo", "reinforce_pp"):
+        settings["gamma"] = options["algorithm.gamma"]
+    if settings["name"] == "ppo":
+        settings["lam"] = options["algorithm.lam"]
     loss = options.choice(f"{ACTOR}.policy_loss.loss_mode", _LOSSES)
     level = "algorithm.rollout_correction.rollout_is"
     if correction := options.choice(level, {None: None, "token": "token", "sequence": "sequence"}):
-        found |= {"correction": correction, "correction_cap": options[f"{level}_threshold"]}
+        settings |= {"correction": correction, "correction_cap": options[f"{level}_threshold"]}
     aggregation = options.choice(f"{ACTOR}.loss_agg_mode", _AGGREGATIONS)
     return {
-        **found,
+        **settings,
         "loss": loss,
         # verl's GSPO loss ignores `loss_agg_mode`.
         "aggregation": "sequence_mean" if loss == "gspo" else aggregation,
@@ -115,33 +119,34 @@ def algorithm(options: VerlOptions) -> Settings:
         "clip_high": _clip_ratio(options, "high"),
         "dual_clip": options[f"{ACTOR}.clip_ratio_c"] if loss == "clipped" else None,
         "entropy_coef": options[f"{ACTOR}.entropy_coeff"],
-        **_kl(options),
-        **_overlong(options),
-        **_dynamic_sampling(options),
+        **_translate_kl(options),
+        **_translate_overlong_penalty(options),
+        **_translate_dynamic_sampling(options),
     }
 
 
-def critic(options: VerlOptions) -> Settings:
+def translate_critic(options: VerlOptions) -> Settings:
+    """Build the `critic` section. Refuses LoRA or optimizer settings that are not the actor's."""
     needed = options["algorithm.adv_estimator"] == "gae"
     if options["critic.enable"] not in (None, needed):
-        raise UserError("`critic.enable`: there is a critic with adv_estimator=gae, and only then.")
+        raise UserError("`critic.enable`: Burnish uses a critic if and only if adv_estimator=gae.")
     if not needed:
         if options["trainer.critic_warmup"]:
             raise UserError("`trainer.critic_warmup` needs algorithm.adv_estimator=gae.")
         return {}
     if options["critic.model.path"] not in (None, options[f"{MODEL}.path"]):
         raise UserError("`critic.model.path` must be the actor's: the critic starts as its copy.")
-    if _lora(options, "critic.model") != _lora(options, MODEL):
+    if _translate_lora(options, "critic.model") != _translate_lora(options, MODEL):
         raise UserError(
             "Burnish's critic uses the actor's LoRA settings, and verl's has its own. Give "
             f"`critic.model` the same `lora_rank`, `lora_alpha` and `target_modules` as `{MODEL}`."
         )
-    actor, own = _optimizer(options, ACTOR), _optimizer(options, "critic")
-    if unlike := [key for key in actor if key != "lr" and actor[key] != own.get(key)]:
-        unlike = list(dict.fromkeys(_VERL_OPTIMIZER_KEYS.get(key, key) for key in unlike))
+    actor, critic = _translate_optimizer(options, ACTOR), _translate_optimizer(options, "critic")
+    if differing := [key for key in actor if key != "lr" and actor[key] != critic.get(key)]:
+        differing = list(dict.fromkeys(_VERL_OPTIMIZER_KEYS.get(key, key) for key in differing))
         raise UserError(
             f"Burnish's critic uses the actor's optimizer settings, and verl's has its own. They "
-            f"differ in {', '.join(unlike)}. Give `critic.optim` the same values as "
+            f"differ in {', '.join(differing)}. Give `critic.optim` the same values as "
             f"`{ACTOR}.optim`; only `lr` may differ."
         )
     return {
@@ -152,7 +157,8 @@ def critic(options: VerlOptions) -> Settings:
     }
 
 
-def rollout(options: VerlOptions) -> Settings:
+def translate_rollout(options: VerlOptions) -> Settings:
+    """Build the `rollout` section: the batch size and the sampling parameters."""
     return {
         "prompts_per_step": options.count("data.train_batch_size"),
         "samples_per_prompt": options.count(f"{ROLLOUT}.n"),
@@ -161,38 +167,40 @@ def rollout(options: VerlOptions) -> Settings:
     }
 
 
-def evaluation(options: VerlOptions) -> Settings:
-    own = f"{ROLLOUT}.val_kwargs"
-    if not options[f"{own}.temperature"]:  # Since verl 0.7, `do_sample` has no effect.
+def translate_evaluation(options: VerlOptions) -> Settings:
+    """Build the `eval` section from `val_kwargs`."""
+    prefix = f"{ROLLOUT}.val_kwargs"
+    if not options[f"{prefix}.temperature"]:  # Since verl 0.7, `do_sample` has no effect.
         return {"temperature": 0.0}
     return {
-        "temperature": options[f"{own}.temperature"],
-        "top_p": options[f"{own}.top_p"],
-        "top_k": max(0, options[f"{own}.top_k"]),
-        "samples_per_prompt": options.count(f"{own}.n"),
+        "temperature": options[f"{prefix}.temperature"],
+        "top_p": options[f"{prefix}.top_p"],
+        "top_k": max(0, options[f"{prefix}.top_k"]),
+        "samples_per_prompt": options.count(f"{prefix}.n"),
     }
 
 
-def train(options: VerlOptions) -> Settings:
+def translate_train(options: VerlOptions) -> Settings:
+    """Build the `train` section: the run's length, the optimizer and the minibatches."""
     key = f"{ACTOR}.ppo_mini_batch_size"
     batch, mini = options.count("data.train_batch_size"), options.count(key)
     mini = mini if key in options.given else min(mini, batch)
     if batch % mini:
         raise UserError(f"`{key}` is {mini}, and must divide `data.train_batch_size`, {batch}.")
     # In the DAPO recipe, an epoch counts generated batches.
-    passes = options.count("trainer.total_epochs") / _rounds_a_batch(options)
+    passes = options.count("trainer.total_epochs") / _rounds_per_gen_batch(options)
     length = {"passes": passes}
     if options["trainer.total_training_steps"] is not None:
         length = {"steps": options.count("trainer.total_training_steps"), "max_passes": passes}
     return {
         **length,
-        **_optimizer(options, ACTOR),
+        **_translate_optimizer(options, ACTOR),
         "minibatches": batch // mini,
         "epochs": options.count(f"{ACTOR}.ppo_epochs"),
     }
 
 
-def _lora(options: VerlOptions, model: str) -> Settings:
+def _translate_lora(options: VerlOptions, model: str) -> Settings:
     rank, targets = options[f"{model}.lora_rank"], options[f"{model}.target_modules"]
     lora = {
         "rank": rank,
@@ -202,18 +210,21 @@ def _lora(options: VerlOptions, model: str) -> Settings:
     return {"lora": lora} if rank else {}
 
 
-def _optimizer(options: VerlOptions, role: str) -> Settings:
+def _translate_optimizer(options: VerlOptions, role: str) -> Settings:
     """Translate the `optim` section of the actor or the critic to keys of `train`."""
     optim = f"{role}.optim"
     lr, floor = options[f"{optim}.lr"], options[f"{optim}.min_lr"]
     floor = floor / lr if floor and lr else options[f"{optim}.min_lr_ratio"]
-    warmup, share = options[f"{optim}.lr_warmup_steps"], options[f"{optim}.lr_warmup_steps_ratio"]
-    if warmup <= 0 < share:
+    warmup, warmup_ratio = (
+        options[f"{optim}.lr_warmup_steps"],
+        options[f"{optim}.lr_warmup_steps_ratio"],
+    )
+    if warmup <= 0 < warmup_ratio:
         if options["trainer.total_training_steps"] is None:
             raise UserError(
                 f"`{optim}.lr_warmup_steps_ratio` needs `trainer.total_training_steps`."
             )
-        warmup = int(share * options.count("trainer.total_training_steps"))
+        warmup = int(warmup_ratio * options.count("trainer.total_training_steps"))
     schedules = {name: name for name in ("constant", "cosine", "linear")}
     schedule = options.choice(f"{optim}.lr_scheduler_type", schedules)
     decay = options[f"{optim}.weight_decay"]
@@ -240,14 +251,14 @@ def _clip_ratio(options: VerlOptions, side: str) -> float:
     return options[key]
 
 
-def _kl(options: VerlOptions) -> Settings:
+def _translate_kl(options: VerlOptions) -> Settings:
     control = "algorithm.kl_ctrl"
     in_loss = options[f"{ACTOR}.use_kl_loss"] and options[f"{ACTOR}.kl_loss_coef"]
     in_reward = options["algorithm.use_kl_in_reward"] and options[f"{control}.kl_coef"]
     if in_loss and in_reward:
         raise UserError("Turn off `use_kl_loss` or `use_kl_in_reward`: Burnish has one KL term.")
     if in_loss:
-        estimator = _kl_estimator(options, f"{ACTOR}.kl_loss_type")
+        estimator = _translate_kl_estimator(options, f"{ACTOR}.kl_loss_type")
         return {"kl_coef": in_loss, "kl_in": "loss", **estimator}
     if not in_reward:
         return {}
@@ -258,47 +269,55 @@ def _kl(options: VerlOptions) -> Settings:
     return {
         "kl_coef": in_reward,
         "kl_in": "reward",
-        **_kl_estimator(options, "algorithm.kl_penalty"),
+        **_translate_kl_estimator(options, "algorithm.kl_penalty"),
         **options.choice(f"{control}.type", {"fixed": {}, "adaptive": adaptive}),
     }
 
 
-def _kl_estimator(options: VerlOptions, key: str) -> Settings:
-    estimator = options.choice(key, _KL)
+def _translate_kl_estimator(options: VerlOptions, key: str) -> Settings:
+    estimator = options.choice(key, _KL_ESTIMATORS)
     return {"kl_estimator": estimator, "kl_clamp": _K3_CLAMP if estimator == "k3" else None}
 
 
-def _overlong(options: VerlOptions) -> Settings:
-    own, manager = "reward_model.overlong_buffer", options["reward_model.reward_manager"]
-    if manager != "dapo" or not (options[f"{own}.enable"] and options[f"{own}.penalty_factor"]):
+def _translate_overlong_penalty(options: VerlOptions) -> Settings:
+    prefix, manager = "reward_model.overlong_buffer", options["reward_model.reward_manager"]
+    if manager != "dapo" or not (
+        options[f"{prefix}.enable"] and options[f"{prefix}.penalty_factor"]
+    ):
         return {"overlong_buffer": None}
     return {
-        "overlong_buffer": options.count(f"{own}.len"),
-        "overlong_penalty": options[f"{own}.penalty_factor"],
+        "overlong_buffer": options.count(f"{prefix}.len"),
+        "overlong_penalty": options[f"{prefix}.penalty_factor"],
     }
 
 
-def _dynamic_sampling(options: VerlOptions) -> Settings:
-    own = "algorithm.filter_groups"
-    if not options[f"{own}.enable"]:
+def _translate_dynamic_sampling(options: VerlOptions) -> Settings:
+    prefix = "algorithm.filter_groups"
+    if not options[f"{prefix}.enable"]:
         if options["data.gen_batch_size"] not in (None, options["data.train_batch_size"]):
-            log.warning("Without `%s`, `data.gen_batch_size` is not used.", own)
+            log.warning("Without `%s`, `data.gen_batch_size` is not used.", prefix)
         return {}
     # Burnish compares rewards before any penalty, and these two come after the overlong one.
-    later = [] if _overlong(options)["overlong_buffer"] else ["seq_reward", "seq_final_reward"]
-    options.choice(f"{own}.metric", dict.fromkeys([None, "acc", "score", "reward", *later]))
-    batches = max(0, options[f"{own}.max_num_gen_batches"]) or _ENDLESS_BATCHES
+    sequence_metrics = (
+        []
+        if _translate_overlong_penalty(options)["overlong_buffer"]
+        else ["seq_reward", "seq_final_reward"]
+    )
+    options.choice(
+        f"{prefix}.metric", dict.fromkeys([None, "acc", "score", "reward", *sequence_metrics])
+    )
+    batches = max(0, options[f"{prefix}.max_num_gen_batches"]) or _DEFAULT_MAX_GEN_BATCHES
     # A built-in rule's `acc` differs within a group exactly when its reward does.
-    by_accuracy = options[f"{own}.metric"] == "acc" and options["custom_reward_function.path"]
+    by_accuracy = options[f"{prefix}.metric"] == "acc" and options["custom_reward_function.path"]
     return {
         "dynamic_sampling": True,
         "dynamic_metric": "acc" if by_accuracy else "reward",
-        "max_rounds": math.ceil(batches * _rounds_a_batch(options)),
+        "max_rounds": math.ceil(batches * _rounds_per_gen_batch(options)),
     }
 
 
-def _rounds_a_batch(options: VerlOptions) -> float:
-    """How many of a step's batches verl generates at once."""
+def _rounds_per_gen_batch(options: VerlOptions) -> float:
+    """Return the size of verl's generation batch, in units of `data.train_batch_size`."""
     batch = options.count("data.train_batch_size")
     filtering = options["algorithm.filter_groups.enable"]
     return options.count("data.gen_batch_size", batch) / batch if filtering else 1

@@ -1,4 +1,4 @@
-"""Reading a Hydra command line."""
+"""Parses and validates verl's Hydra command line."""
 
 import json
 import re
@@ -15,18 +15,25 @@ from burnish.tools.verl.keys import ACTOR, ALIASES, DEFAULTS, FIXED, NOT_NEEDED,
 
 T = TypeVar("T")
 _REFERENCE = re.compile(r"\$\{([^{}]*)\}")
-_KINDS: dict[type, tuple[str, tuple[type, ...]]] = {
+_ACCEPTED_TYPES: dict[type, tuple[str, tuple[type, ...]]] = {
     bool: ("True or False", (bool,)),
     int: ("a whole number", (int,)),
     float: ("a number", (int, float)),
     dict: ("a mapping", (dict,)),
 }
-_OWN_CONFIG = re.compile(r"(\./)?config|d?[ap]po(_megatron)?_trainer(\.yaml)?")
+_VERL_CONFIG_NAME = re.compile(r"(\./)?config|d?[ap]po(_megatron)?_trainer(\.yaml)?")
 _QUOTED_OR_KEY = re.compile(r"""'(\\'|[^'])*'|"(\\"|[^"])*"|(?<=[{,])\s*\w+:(?!/)""")
-_DEEPEST = 8
+_MAX_REFERENCE_DEPTH = 8
 
 
 class VerlOptions:
+    """The options on a verl command line, with verl's defaults for the rest.
+
+    `options[key]` returns the value of a key in `DEFAULTS`. `given` holds those that the command
+    line sets, and `not_needed` names the ignored options that only tune verl's internals. The
+    constructor raises `UserError` for an unknown or unsupported option.
+    """
+
     def __init__(self, arguments: Iterable[str]) -> None:
         self.given: dict[str, Any] = {}
         self.not_needed: list[str] = []
@@ -36,7 +43,7 @@ class VerlOptions:
         """For each translated key, the values that it was given under each of its names."""
         overrides, config_names = _split_config_flags(arguments)
         for argument in overrides:
-            self._take(*_parse(argument))
+            self._add_override(*_parse_override(argument))
         engines = [*config_names, *map(self.written, ("model_engine", f"{ACTOR}.strategy"))]
         named = [str(engine) for engine in engines]
         implied = any(name.startswith(f"{ACTOR}.megatron.") for name in self._all)
@@ -45,29 +52,30 @@ class VerlOptions:
         )
         """Whether verl would train with Megatron, and not FSDP."""
         if self._unknown:
+            lines = "".join(map(_format_unknown_option, self._unknown))
             raise UserError(
                 "Burnish does not know these options, and they may change the result. "
-                f"docs/migrating.md lists those that it does.{''.join(map(_line, self._unknown))}"
+                f"docs/migrating.md lists those that it does.{lines}"
             )
         for key in self._all.keys() & FIXED.keys():
-            if self._filled(self._all[key]) != (only := self._filled(FIXED[key])):
+            if self._interpolate(self._all[key]) != (required := self._interpolate(FIXED[key])):
                 raise UserError(
-                    f"`{key}` can only be {only}: Burnish has nothing for {self._all[key]}."
+                    f"`{key}` can only be {required}: Burnish does not support {self._all[key]}."
                 )
         self._check_restricted()
         self._check_aliases()
 
     def __getitem__(self, key: str) -> Any:
-        usual = DEFAULTS[key]
-        value = self._filled(self.given.get(key, usual))
-        what, kinds = _KINDS.get(type(usual), ("", ()))
-        if kinds and type(value) not in kinds:
-            raise UserError(f"`{key}` should be {what}, and is {value!r}.")
-        return str(value) if isinstance(usual, str) else value
+        default = DEFAULTS[key]
+        value = self._interpolate(self.given.get(key, default))
+        description, types = _ACCEPTED_TYPES.get(type(default), ("", ()))
+        if types and type(value) not in types:
+            raise UserError(f"`{key}` should be {description}, and is {value!r}.")
+        return str(value) if isinstance(default, str) else value
 
     def written(self, key: str) -> Any:
         """Return the command line's value for any key, or None if it has none."""
-        return self._filled(self._all.get(key))
+        return self._interpolate(self._all.get(key))
 
     def is_null(self, key: str) -> bool:
         """Whether the command line sets this key to null."""
@@ -78,20 +86,22 @@ class VerlOptions:
         changed = (key for key in self._names if self[key] != DEFAULTS[key])
         return [name for key in changed for name in self._names[key]]
 
-    def count(self, key: str, otherwise: int = 0) -> int:
-        """`otherwise` stands in for null."""
-        value = otherwise if self[key] is None else self[key]
+    def count(self, key: str, default_value: int = 0) -> int:
+        """Return a key's value, which must be a positive integer. Null gives `default_value`."""
+        value = default_value if self[key] is None else self[key]
         if type(value) is not int or value < 1:
             raise UserError(f"`{key}` should be a whole number above 0, and is {value!r}.")
         return value
 
     def choice(self, key: str, table: Mapping[Any, T]) -> T:
+        """Look a key's value up in `table`, and refuse a value that is not there."""
         if not isinstance(self[key], str | None) or self[key] not in table:
             known = ", ".join(str(name) for name in table if name)
             raise UserError(f"`{key}` is {self[key]!r}, and Burnish has only: {known}.")
         return table[self[key]]
 
-    def _take(self, name: str, value: Any) -> None:
+    def _add_override(self, name: str, value: Any) -> None:
+        """Record one option under its canonical key, as translated, not needed or unknown."""
         old = next((old for old in ALIASES if f"{name}.".startswith(f"{old}.")), None)
         key = ALIASES[old] + name.removeprefix(old) if old else name
         owner, _, entry = key.rpartition(".")
@@ -105,8 +115,8 @@ class VerlOptions:
         elif isinstance(DEFAULTS.get(owner), dict):
             self.given[owner] = {**self[owner], entry: value}
         elif isinstance(value, dict):
-            for inner, each in value.items():
-                self._take(f"{name}.{inner}", each)
+            for inner, inner_value in value.items():
+                self._add_override(f"{name}.{inner}", inner_value)
         elif any(fnmatchcase(key, pattern) for pattern in (*NOT_NEEDED, *RESTRICTED)):
             self.not_needed += [name] * (name not in self.not_needed)
         elif key not in FIXED:
@@ -124,29 +134,31 @@ class VerlOptions:
         """Refuse two values for one setting, because verl's releases disagree on precedence."""
         for key, values in self._names.items():
             if any(
-                self._filled(value) != self._filled(self.given[key]) for value in values.values()
+                self._interpolate(value) != self._interpolate(self.given[key])
+                for value in values.values()
             ):
                 names = " and ".join(f"`{name}`" for name in values)
                 raise UserError(f"{names} are one setting, but have different values. Give one.")
 
-    def _filled(self, value: Any, depth: int = 0, budget: ConfigBudget | None = None) -> Any:
-        """With each `${other.key}` replaced."""
+    def _interpolate(self, value: Any, depth: int = 0, budget: ConfigBudget | None = None) -> Any:
+        """Replace each `${other.key}` in a value, as Hydra does."""
         if not isinstance(value, str):
             return value
         budget = budget or ConfigBudget()
 
-        def other(match: re.Match[str]) -> Any:
+        def resolve(match: re.Match[str]) -> Any:
             known = ChainMap(self.given, self._all, DEFAULTS)
-            if match[1] not in known or depth > _DEEPEST:
+            if match[1] not in known or depth > _MAX_REFERENCE_DEPTH:
                 raise UserError(f"Cannot fill in {match[0]}. Write its value instead.")
             budget.charge(match[0], values=1, characters=len(str(known[match[1]])))
-            return self._filled(known[match[1]], depth + 1, budget)
+            return self._interpolate(known[match[1]], depth + 1, budget)
 
         whole = _REFERENCE.fullmatch(value)
-        return other(whole) if whole else _REFERENCE.sub(lambda match: str(other(match)), value)
+        return resolve(whole) if whole else _REFERENCE.sub(lambda match: str(resolve(match)), value)
 
 
-def _line(unknown: str) -> str:
+def _format_unknown_option(unknown: str) -> str:
+    """Format an unknown option as a line of the error, suggesting a similar key if there is one."""
     section, _, name = unknown.rpartition(".")
     names = [key.rpartition(".")[2] for key in DEFAULTS if key.rpartition(".")[0] == section]
     hints = (f": did you mean `{near}`?" for near in get_close_matches(name, names, 1, 0.85))
@@ -161,14 +173,18 @@ def _split_config_flags(arguments: Iterable[str]) -> tuple[list[str], list[str]]
         flag, equals, value = word.partition("=")
         if flag not in ("--config-name", "--config-path"):
             overrides.append(word)
-        elif _OWN_CONFIG.fullmatch(value := value if equals else next(words, "")):
+        elif _VERL_CONFIG_NAME.fullmatch(value := value if equals else next(words, "")):
             configs.append(value)
         else:
-            raise UserError(f"`{flag} {value}` is a config of yours. Write out what it sets.")
+            raise UserError(
+                f"`{flag} {value}` is a config of yours, which Burnish cannot read. "
+                "Pass its settings as key=value options."
+            )
     return overrides, configs
 
 
-def _parse(argument: str) -> tuple[str, Any]:
+def _parse_override(argument: str) -> tuple[str, Any]:
+    """Parse one `key=value` argument in Hydra's syntax."""
     name, equals, text = argument.lstrip("+").partition("=")
     if not equals or not re.fullmatch(r"[\w.@/]+", name):
         raise UserError(
@@ -183,7 +199,10 @@ def _parse(argument: str) -> tuple[str, Any]:
 
 
 def _as_yaml(match: re.Match[str]) -> str:
-    """In Hydra a backslash escapes only a quote, and a mapping's colon needs no space."""
+    """Rewrite a Hydra quoted string or mapping key as YAML.
+
+    In Hydra a backslash escapes only a quote, and a mapping's colon needs no space after it.
+    """
     quote = match[0][0]
     if quote not in "'\"":
         return f"{match[0]} "

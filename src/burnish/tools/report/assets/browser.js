@@ -1,4 +1,4 @@
-// The groups that the page holds: a list to search, and three ways to look at one.
+// The response browser: a searchable list of groups, and three views of the selected group.
 {
   const PAGE = 100;
   const FILTERS = {
@@ -10,7 +10,7 @@
   };
   const VIEWS = { "The group": wholeGroup, "Best against worst": bestAndWorst, "Early against late": earlyAndLate };
 
-  let groups = []; // of the chosen run and kind, in the order of their steps
+  let groups = []; // The selected run's training or evaluation groups, ordered by step.
   let chosen = null;
   let view = wholeGroup;
 
@@ -77,7 +77,7 @@
   }
 
   function earlyAndLate(group) {
-    // Every evaluation asks its tasks in one order. An environment may give many the same prompt.
+    // An environment may give many tasks the same prompt, so evaluation tasks are also matched by position, which never changes.
     const inPlace = (other) => byId("kind").value !== "evals" || other.number === group.number;
     const visits = groups.filter((other) => other.prompt === group.prompt && other.answer === group.answer && inPlace(other));
     const again = visits[0].step !== visits.at(-1).step;
@@ -142,11 +142,11 @@
     groups = tables.flatMap((table) => table.groups.map((group) => prepare(group, table.step)));
     byId("step").replaceChildren(new Option("All steps", ""), ...tables.map((table) => new Option(`Step ${table.step}`, table.step)));
     const partial = tables.some((table) => !table.whole);
-    const coloured = groups.some((group) => group.responses.some((response) => response.logprobs.some((x) => x !== null)));
+    const colored = groups.some((group) => group.responses.some((response) => response.logprobs.some((x) => x !== null)));
     byId("held").replaceChildren(
       !stored ? "None are stored." : "",
       partial || tables.length < stored ? `The page holds ${partial ? "the first groups of " : ""}${tables.length} of ${counted(stored, "step")}. burnish report --step N adds one. ` : "",
-      groups.length && !coloured ? "Tokens are not coloured: the model's tokenizer.json was not found." : "",
+      groups.length && !colored ? "Tokens are not colored: the model's tokenizer.json was not found." : "",
     );
     showList();
   }

@@ -1,6 +1,6 @@
 // A chart for each metric, with a line for each run.
 {
-  // The third entry says why a chart is empty. One without it is left out then.
+  // Each entry is [metric, title, text to show if there is no data]. Without that text, an empty chart is omitted.
   const LEADING = [
     ["reward/mean", "Training reward", "No reward yet."],
     ["val/reward", "Held-out score", "No evaluation yet. See data.val."],
@@ -58,7 +58,7 @@
       ],
       series: [
         { label: "step", value: (_, step) => step ?? "last" },
-        ...runs.map((run) => ({ label: run.name, stroke: run.colour, width: 1.75, spanGaps: true, value: shown, points: { size: 4, fill: run.colour } })),
+        ...runs.map((run) => ({ label: run.name, stroke: run.color, width: 1.75, spanGaps: true, value: shown, points: { size: 4, fill: run.color } })),
       ],
     };
     const chart = new uPlot(options, uPlot.join(runs.map((run) => run.curves[name])), holder);

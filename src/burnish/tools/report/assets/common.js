@@ -1,8 +1,8 @@
-// What the other scripts share. Every string goes into the page as a text node.
+// Data and helpers for the other scripts. Strings enter the page only as text nodes, never as HTML.
 
 const data = JSON.parse(document.getElementById("data").textContent);
 const PALETTE = ["#2563b0", "#d9730d", "#15803d", "#a21caf", "#b91c1c", "#0e7490", "#6b7280", "#854d0e"];
-data.runs.forEach((run, n) => (run.colour = PALETTE[n % PALETTE.length]));
+data.runs.forEach((run, n) => (run.color = PALETTE[n % PALETTE.length]));
 
 const byId = (id) => document.getElementById(id);
 
@@ -13,9 +13,9 @@ function element(tag, className, ...children) {
   return made;
 }
 
-function swatch(colour) {
+function swatch(color) {
   const made = element("span", "swatch");
-  made.style.background = colour;
+  made.style.background = color;
   return made;
 }
 

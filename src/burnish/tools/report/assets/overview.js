@@ -21,7 +21,7 @@
     return element(
       "div",
       "run",
-      element("h3", "", swatch(run.colour), `${run.name} `, element("span", "note", about)),
+      element("h3", "", swatch(run.color), `${run.name} `, element("span", "note", about)),
       element("p", "verdict", run.verdict, !run.findings.length && element("span", "note", " No diagnosis was raised.")),
       now,
       past.length > 0 && element("details", "", element("summary", "", `Earlier diagnoses: ${past.length}`), past),
@@ -36,14 +36,14 @@
   function phases(run) {
     const entries = Object.entries(run.seconds);
     const total = entries.reduce((sum, [, seconds]) => sum + seconds, 0);
-    const colour = (name) => PHASES[name] ?? "#d9730d";
+    const color = (name) => PHASES[name] ?? "#d9730d";
     const parts = entries.map(([name, seconds]) => {
       const part = element("div");
-      Object.assign(part.style, { flex: String(seconds / total), background: colour(name) });
+      Object.assign(part.style, { flex: String(seconds / total), background: color(name) });
       return part;
     });
     const keys = entries.map(([name, seconds]) =>
-      element("span", "note", swatch(colour(name)), `${name} ${Math.round((100 * seconds) / total)}%, ${duration(seconds)} `),
+      element("span", "note", swatch(color(name)), `${name} ${Math.round((100 * seconds) / total)}%, ${duration(seconds)} `),
     );
     return element("div", "phases", element("h3", "", `${run.name} `, element("span", "note", duration(total))), element("div", "bar", parts), keys);
   }
