@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from burnish.algorithms import aggregations
-from burnish.tools.doctor import machine, packages, runner
-from burnish.tools.doctor.results import CheckResult
+from burnish.tools.doctor import checks, runner
+from burnish.tools.doctor.checks import CheckResult
 from burnish.tools.doctor.tiny import check_step
 from tests.support import child, parts, sandbox, tiny
 
@@ -77,10 +77,10 @@ def test_packages_that_raise_or_crash_are_named(monkeypatch, tmp_path):
     (tmp_path / "mismatched.py").write_text("raise ImportError('undefined symbol: _ZN3c10')")
     (tmp_path / "crashing.py").write_text("import os; os.kill(os.getpid(), 11)")
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(packages, "_OPTIONAL", ["crashing", "absent"])
-    monkeypatch.setattr(packages, "_REQUIRED", ["json"])
-    monkeypatch.setattr(packages, "_REQUIRED_LAST", ["mismatched", "csv"])
-    fine, crashed, raised = packages.check_packages()
+    monkeypatch.setattr(checks, "_OPTIONAL", ["crashing", "absent"])
+    monkeypatch.setattr(checks, "_REQUIRED", ["json"])
+    monkeypatch.setattr(checks, "_REQUIRED_LAST", ["mismatched", "csv"])
+    fine, crashed, raised = checks.check_packages()
     assert fine.text.endswith("imports json, csv.")
     assert (crashed.status, "with SIGSEGV" in crashed.text) == ("warning", True)
     assert (raised.status, "undefined symbol" in raised.text) == ("FAILED", True)
@@ -96,8 +96,8 @@ def test_the_tiny_step_sees_a_wrong_gradient(monkeypatch):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 def test_a_gpu_driver_without_a_visible_gpu_warns(monkeypatch, tmp_path):
-    monkeypatch.setattr(machine, "DRIVERS", {"an AMD": tmp_path})
-    warning = list(machine.check_devices())[1]
+    monkeypatch.setattr(checks, "DRIVERS", {"an AMD": tmp_path})
+    warning = list(checks.check_devices())[1]
     assert (warning.status, "an AMD GPU's driver" in warning.text) == ("warning", True)
 
 
@@ -109,7 +109,7 @@ def test_low_disk_space_fails_and_low_shared_memory_warns(doctor, monkeypatch):
 
 def test_no_sandbox_is_a_warning(monkeypatch):
     monkeypatch.setenv("PATH", "")
-    (result,) = machine.check_sandbox()
+    (result,) = checks.check_sandbox()
     assert (result.status, "`bwrap` is not installed" in result.text) == ("warning", True)
 
 

@@ -17,9 +17,13 @@ from burnish.runs.folder import RunFolder
 from burnish.runs.formats import CHECKPOINTS
 from burnish.runs.ownership import check_ownership
 from burnish.telemetry.symptoms import LARGEST_MISMATCH, drift_remedy
-from burnish.tools.doctor.machine import check_disk, nearest_existing_folder
+from burnish.tools.doctor.checks import (
+    CheckResult,
+    check_disk,
+    format_size,
+    nearest_existing_folder,
+)
 from burnish.tools.doctor.references import check_references
-from burnish.tools.doctor.results import CheckResult, format_size
 from burnish.training.context import Trainer, TrainingContext
 from burnish.types import Metrics
 

@@ -1,4 +1,4 @@
-"""Whether a reward bears any text, and prefers each task's own reference to a wrong answer."""
+"""Checks a reward function against the dataset's own reference answers."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -8,7 +8,7 @@ from typing import NamedTuple
 from burnish.data.sources import DataSource
 from burnish.rewards.grading import Grader
 from burnish.telemetry.console import shortened
-from burnish.tools.doctor.results import CheckResult
+from burnish.tools.doctor.checks import CheckResult
 from burnish.types import Grade, RewardInput, Task
 
 _MAX_TASKS = 32

@@ -9,10 +9,15 @@ from pathlib import Path
 from burnish.config.schema import Config
 from burnish.errors import BurnishError, UserError, first_line
 from burnish.telemetry.console import printable
-from burnish.tools.doctor import machine
+from burnish.tools.doctor.checks import (
+    CheckResult,
+    check_devices,
+    check_disk,
+    check_packages,
+    check_sandbox,
+    check_shared_memory,
+)
 from burnish.tools.doctor.dry_run import DryRun
-from burnish.tools.doctor.packages import check_packages
-from burnish.tools.doctor.results import CheckResult
 
 Check = Callable[[], Iterator[CheckResult]]
 CheckOutput = Generator[str, None, list[str]]
@@ -29,10 +34,10 @@ def run_doctor(config: Config | None) -> Iterator[str]:
         if (yield from _run_checks({"packages": check_packages})):
             raise BurnishError("Nothing else can be checked until those packages import.")
         checks: dict[str, Check] = {
-            "devices": machine.check_devices,
-            "shared memory": machine.check_shared_memory,
-            **({} if config else {"disk": partial(machine.check_disk, Path("runs"))}),
-            "sandbox": machine.check_sandbox,
+            "devices": check_devices,
+            "shared memory": check_shared_memory,
+            **({} if config else {"disk": partial(check_disk, Path("runs"))}),
+            "sandbox": check_sandbox,
             "tiny step": partial(_tiny_step, config),
         }
         machine_failures = yield from _run_checks(checks)

@@ -15,7 +15,7 @@ from torch.nn.utils import parameters_to_vector
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from burnish.chat.chat_format import ChatFormat
-from burnish.checks.parity import distance, in_full_precision
+from burnish.checks.harness import distance, in_full_precision
 from burnish.config.load import load_config
 from burnish.config.schema import ModelConfig
 from burnish.launch.start import start
@@ -23,7 +23,7 @@ from burnish.model import loading
 from burnish.model.device import choose_device, describe
 from burnish.runs.formats import MODEL, ROLLOUTS, step_name
 from burnish.runs.tables import read_table
-from burnish.tools.doctor.results import CheckResult
+from burnish.tools.doctor.checks import CheckResult
 
 _TOLERANCE = 1e-3
 _SETTINGS = {
