@@ -164,8 +164,8 @@ def evaluate(
     as_json: Annotated[bool, typer.Option("--json", help="Print the scores as JSON.")] = False,
 ) -> None:
     """Evaluate a model or checkpoint: mean reward, pass@k and majority@k, with 95% intervals."""
-    from burnish.tools.cli.scores import format_scores
     from burnish.tools.evaluation.evaluator import EvalOptions, run_evaluation
+    from burnish.tools.evaluation.scores import format_scores
     from burnish.tools.evaluation.settings import load_eval_config
 
     config = load_eval_config(*split(arguments or []))

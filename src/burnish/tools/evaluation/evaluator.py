@@ -11,20 +11,23 @@ import numpy as np
 from burnish.chat.templates import pinned_date
 from burnish.config.load import config_tree
 from burnish.config.schema import Config
+from burnish.data import splits
+from burnish.data.sources import DataSource
 from burnish.data.splits import Splits, load_sources, read_splits
 from burnish.envs.adapter import EnvSpec
 from burnish.errors import UserError
+from burnish.launch.inputs import load_tasks
 from burnish.redaction import public_name
 from burnish.rewards.grading import Grader
 from burnish.rewards.sources import rewards_by_source
-from burnish.runs.identity import read_identity
+from burnish.runs.identity import read_config, read_identity
 from burnish.runs.tables import write_groups
-from burnish.tools.evaluation.leakage import find_trained_tasks
 from burnish.tools.evaluation.scores import Scores, compare_models, score_groups
 from burnish.tools.evaluation.settings import find_run
 from burnish.types import Group
 
 log = logging.getLogger(__name__)
+
 
 FORMAT = 1
 """The format version of the `--json` output."""
@@ -128,11 +131,46 @@ def _load_eval_tasks(config: Config, env_spec: EnvSpec) -> Splits:
         if config.data.train is None:
             val = load_sources(config.data, "data.val", needs_prompts, env_columns=columns)
             return Splits([], val)
-        splits = read_splits(config.data, needs_prompts, env_columns=columns)
+        loaded = read_splits(config.data, needs_prompts, env_columns=columns)
     except UserError as error:
         is_missing_run_file = "there is no file" in str(error) and find_run(config.model.name or "")
         hint = " A run's own paths are relative to the folder that it was started in."
         raise UserError(f"{error}{hint if is_missing_run_file else ''}") from None
-    if not splits.val:
+    if not loaded.val:
         log.warning("There are no held-out tasks, so the tasks of `data.train` are evaluated.")
-    return splits if splits.val else Splits([], splits.train)
+    return loaded if loaded.val else Splits([], loaded.train)
+
+
+def find_trained_tasks(run: Path, eval_sources: list[DataSource]) -> set[tuple[str, str]] | None:
+    """Return the source and origin of each task in `eval_sources` whose prompt the run trained on.
+
+    Returns None if the run's data is no longer what it trained on, or cannot be read.
+    """
+    identity, level = read_identity(run), splits.log.level
+    # Messages about the run's training data would seem to be about the evaluation tasks.
+    splits.log.setLevel(logging.ERROR)
+    try:
+        trained = load_tasks(read_config(run), identity.split_version).train
+    except UserError:
+        log.info(
+            "The data of %s cannot be read from here, so its overlap with these tasks is unknown.",
+            run,
+        )
+        return None
+    finally:
+        splits.log.setLevel(level)
+    if splits.fingerprint(trained) != identity.inputs.get("data.train"):
+        log.warning(
+            "The data of %s has changed since training, so it may have trained on these tasks.", run
+        )
+        return None
+    seen = [task for source in eval_sources for task in source.where(source.overlap(trained))]
+    if seen:
+        log.warning(
+            "%d of the %d tasks are in the training data of %s, such as %s.",
+            len(seen),
+            sum(map(len, eval_sources)),
+            run,
+            seen[0].origin,
+        )
+    return {(task.source, task.origin) for task in seen}
