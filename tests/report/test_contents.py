@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from burnish.runs.tables import read_table, write_groups
-from burnish.tools.report.tokens import decode_spans
+from burnish.tools.report.rollouts import decode_spans
 from burnish.tools.report.verdict import verdict
 from tests.support import outcome, parts, runs
 from tests.support.scripted import byte_tokenizer
