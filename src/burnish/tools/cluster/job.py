@@ -1,21 +1,29 @@
 """Builds a job: the run's config as the cluster will see it, and the local files that it needs."""
 
+import glob
+import hashlib
 import os
-from pathlib import PurePosixPath
-from typing import NamedTuple
+import re
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
 
 from burnish.config.keys import flatten, nest
-from burnish.config.load import Settings, config_tree, validate
+from burnish.config.load import SOURCE_KEYS, Settings, config_tree, validate
 from burnish.config.schema import Config
 from burnish.config.syntax import format_yaml
 from burnish.config.variables import redacted_keys
 from burnish.errors import UserError
 from burnish.tools.cluster.file import SECRET_SOURCES, Cluster
-from burnish.tools.cluster.packing import FilePacker
 
 CONFIG_FILE = "burnish-job.yaml"
 METRICS_PORT = 9464
 _NODE_WAIT_SECONDS = 900.0
+
+_MAX_UPLOAD_BYTES = 95 * 2**20
+"""Ray's dashboard accepts uploads of up to 100 MiB."""
+_DATA_SUFFIX = re.compile(r"\.(jsonl?|parquet|[ct]sv)(\.gz)?$")
+_CODE_KEYS = ("env.name", "algorithm.estimator", "algorithm.loss", "algorithm.aggregation")
 
 
 class JobBundle(NamedTuple):
@@ -72,3 +80,139 @@ def _cluster_overrides(cluster: Cluster, config: Config) -> Settings:
             f"The run needs {needed} GPUs, and the cluster has {nodes.count * nodes.gpus}."
         )
     return overrides
+
+
+class FilePacker:
+    """Collects the local files that a config names, so that they can be uploaded with its job.
+
+    A file is packed if it exists on this machine and is outside the shared storage. Each `_pack_`
+    method returns its argument with the paths of packed files rewritten, and other names unchanged.
+    """
+
+    def __init__(self, storage: str) -> None:
+        self._storage, self._bytes = storage, 0
+        self.files: dict[str, bytes] = {}
+
+    def pack(self, settings: Settings) -> Settings:
+        """Fill `files`, and return the settings with local paths replaced by paths in the job."""
+        for key in ("model.name", "algorithm.teacher"):
+            if not settings[key] or not (folder := Path(settings[key]).expanduser()).exists():
+                continue
+            settings = settings | {key: str(folder.absolute())}
+            if self._is_local(folder.absolute()):
+                raise UserError(
+                    f"`{key}` is a folder on this machine. Copy it into {self._storage}, and name "
+                    "it there."
+                )
+        changes = {key: self._pack_code(settings[key]) for key in _CODE_KEYS if settings[key]}
+        changes |= {key: self._pack_plugins(settings[key]) for key in ("reward", "env.tools")}
+        changes |= {key: self._pack_sources(settings[key]) for key in SOURCE_KEYS if settings[key]}
+        return settings | changes | {"env.options": self._pack_options(settings["env.options"])}
+
+    def _pack_sources(self, given: Any) -> Any:
+        if isinstance(given, str):
+            return self._pack_data(given)
+        return [
+            x
+            | {
+                "path": self._pack_data(x["path"]),
+                "reward": x["reward"] and self._pack_plugins(x["reward"]),
+            }
+            for x in given
+        ]
+
+    def _pack_plugins(self, given: Any) -> Any:
+        if isinstance(given, str):
+            return self._pack_code(given)
+        return [
+            self._pack_options(entry) | {"name": self._pack_code(entry["name"])} for entry in given
+        ]
+
+    def _pack_options(self, options: dict[str, Any]) -> dict[str, Any]:
+        """Pack the files that options name, such as a JSON schema.
+
+        Executables are not packed, because they are assumed to be installed on the nodes too.
+        """
+        return {
+            key: self._add(Path(x))
+            if key != "name" and self._is_local_file(x) and not os.access(x, os.X_OK)
+            else x
+            for key, x in options.items()
+        }
+
+    def _pack_data(self, location: str) -> str:
+        """Pack a data file, or all the files that match a glob pattern."""
+        pattern = Path(location).expanduser()
+        matches = glob.glob(str(pattern), recursive=True)  # noqa: PTH207
+        found = [pattern] if self._is_local_file(str(pattern)) else list(map(Path, matches))
+        if not (local := [path for path in found if self._is_local_file(str(path))]):
+            is_remote = pattern.is_absolute() or ":" in location or location.startswith("${")
+            if not is_remote and _DATA_SUFFIX.search(location):
+                raise UserError(f"There is no file at {pattern.absolute()}.")
+            return location
+        root = next(p for p in pattern.parents if not glob.has_magic(str(p)) or p.is_dir())
+        for path in local:
+            self._add(path, root)
+        return str(_path_in_job(root) / pattern.relative_to(root))
+
+    def _pack_code(self, name: str) -> str:
+        """Pack the code of `file.py:name` or `module:name`, with the modules beside it."""
+        module, _, attribute = name.rpartition(":")
+        if module.endswith(".py"):
+            file = Path(module).expanduser()
+            if not file.is_absolute() and not file.is_file():
+                raise UserError(f"There is no file at {file.absolute()}.")
+            if not self._is_local(file):
+                return name
+            self._add_modules(file.parent)
+            return f"{self._add(file)}:{attribute}"
+        top = module.partition(".")[0]
+        if top and (Path(f"{top}.py").is_file() or Path(top).is_dir()):
+            self._add_modules(Path())
+            for file in Path(top).rglob("*.py"):  # A namespace package has no `__init__.py`.
+                self._add(file, Path())
+        return name
+
+    def _add_modules(self, folder: Path) -> None:
+        for file in _importable_files(folder):
+            self._add(file, folder)
+
+    def _add(self, file: Path, root: Path | None = None) -> str:
+        """Pack one file, keeping its path below `root`, and return its path in the job."""
+        root = root or file.parent
+        name = str(_path_in_job(root) / file.relative_to(root))
+        if name not in self.files:
+            self._bytes += file.stat().st_size
+            if self._bytes > _MAX_UPLOAD_BYTES:
+                raise UserError(
+                    f"With {file}, the job's files are over {_MAX_UPLOAD_BYTES >> 20} MiB. "
+                    f"Copy the large ones into {self._storage}, and name them there."
+                )
+            try:
+                self.files[name] = file.read_bytes()
+            except OSError as error:
+                raise UserError(f"Cannot read {file}: {error.strerror}.") from None
+        return name
+
+    def _is_local_file(self, value: Any) -> bool:
+        return isinstance(value, str) and os.path.isfile(value) and self._is_local(Path(value))  # noqa: PTH113
+
+    def _is_local(self, path: Path) -> bool:
+        return path.exists() and not path.is_relative_to(self._storage)
+
+
+def _importable_files(folder: Path) -> Iterator[Path]:
+    """Yield what a script in `folder` could import: the modules and packages in that folder."""
+    yield from filter(Path.is_file, folder.glob("*.py"))
+    for marker in folder.glob("*/__init__.py"):
+        yield from filter(Path.is_file, marker.parent.rglob("*.py"))
+
+
+def _path_in_job(folder: Path) -> PurePosixPath:
+    """Map a local folder to its path in the job's working directory.
+
+    The result is the same at each submission, so that a resumed run sees the same paths.
+    """
+    if not folder.is_absolute() and ".." not in folder.parts:
+        return PurePosixPath(folder)
+    return PurePosixPath("outside", hashlib.sha256(os.fsencode(folder)).hexdigest()[:8])
