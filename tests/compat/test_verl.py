@@ -10,7 +10,7 @@ from burnish import UserError
 from burnish.config.keys import flatten
 from burnish.config.load import config_tree
 from burnish.rewards.builtin.by_source import BySource
-from burnish.tools.verl import keys, placing
+from burnish.tools.verl import keys
 from burnish.tools.verl.translate import translate
 from tests.support import parts, shared, tiny
 
@@ -31,7 +31,7 @@ def assert_has(found, expected):
 
 
 def test_the_grpo_list(monkeypatch):
-    monkeypatch.setattr(placing, "find_spec", lambda name: True)
+    monkeypatch.setattr("burnish.tools.verl.translate.find_spec", lambda name: True)
     expected = {
         "reward": "verl",
         "algorithm.name": "grpo",
