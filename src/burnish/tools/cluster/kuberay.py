@@ -29,7 +29,6 @@ from burnish.tools.cluster.rayjobs import JobApi, RayCluster
 
 log = logging.getLogger(__name__)
 
-
 _HELM_INSTALL = (
     "helm install kuberay-operator kuberay-operator --version 1.6.2 "
     "--repo https://ray-project.github.io/kuberay-helm --namespace kuberay --create-namespace"

@@ -28,7 +28,6 @@ from burnish.types import Group
 
 log = logging.getLogger(__name__)
 
-
 FORMAT = 1
 """The format version of the `--json` output."""
 

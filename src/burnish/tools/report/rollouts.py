@@ -26,7 +26,6 @@ from burnish.telemetry.console import shortened
 
 log = logging.getLogger(__name__)
 
-
 JsonObject = dict[str, Any]
 
 _MIN_TABLES, _MAX_TABLES = 8, 100

@@ -17,7 +17,6 @@ from burnish.tools.verl.options import VerlOptions
 
 log = logging.getLogger(__name__)
 
-
 _LOGGERS = get_args(get_args(MonitorConfig.model_fields["loggers"].annotation)[0])
 _KEEP_ALL_CHECKPOINTS = 1_000_000
 """The default for `train.keep_last`, because verl deletes no checkpoints unless it is asked to."""
