@@ -1,12 +1,13 @@
 """pass@k, majority@k, 95% confidence intervals and paired significance tests.
 
 Each task counts as one observation, because the responses to one task are not independent.
+SciPy is slow to import, so only the functions that use it import it.
 """
 
 import math
 from collections.abc import Hashable, Sequence
 from functools import cache, reduce
-from itertools import accumulate, combinations
+from itertools import combinations
 from statistics import NormalDist, fmean, stdev
 from typing import NamedTuple
 
@@ -76,12 +77,12 @@ def estimate_mean(values: Sequence[float]) -> Estimate:
     [0, 1], one extra 0 and one extra 1 enter the interval. Otherwise a few tasks that all score
     near one end would give an interval that is far too narrow.
     """
+    from scipy import stats
+
     count, mean = len(values), fmean(values)
     if (wrong := _wrong_score(values)) is not None:
-        right = values.count(1)
-        half_width = _Z * math.sqrt(right * (count - right) / count + _Z**2 / 4)
-        shares = ((right + _Z**2 / 2 + x) / (count + _Z**2) for x in (-half_width, half_width))
-        low, high = (wrong + (1 - wrong) * min(max(share, 0), 1) for share in shares)
+        shares = stats.binomtest(values.count(1), count).proportion_ci(_CONFIDENCE, "wilson")
+        low, high = (wrong + (1 - wrong) * float(share) for share in shares)
     elif all(0 <= value <= 1 for value in values):
         low, high = _student_interval([*values, 0, 1])
         low, high = max(low, 0), min(high, 1)
@@ -102,6 +103,7 @@ def compare_paired(scores: Sequence[float], baseline: Sequence[float]) -> Differ
     better, worse = sum(d > 0 for d in differences), sum(d < 0 for d in differences)
     bounds: tuple[float | None, float | None] = (None, None)
     if (wrong := _wrong_score([*scores, *baseline])) is not None:
+        # SciPy has no interval for a difference of paired proportions.
         center, total = (better - worse) / (count + 2), count + 2
         half_width = _Z * math.sqrt(better + worse + 1 - total * center**2) / total
         bounds = (
@@ -119,17 +121,18 @@ def _sign_flip_p_value(differences: Sequence[float]) -> float:
     For differences of one size, this is McNemar's exact test. For a few of several sizes, it is the
     exact permutation test. For more, the paired t-test approximates it.
     """
+    from scipy import stats
+
     nonzero = [d for d in differences if d]
     if len({round(abs(d), 12) for d in nonzero}) < 2:
-        fewer = min(sum(d > 0 for d in nonzero), sum(d < 0 for d in nonzero))
-        ways = accumulate(range(fewer), lambda c, n: c * (len(nonzero) - n) // (n + 1), initial=1)
-        return min(1.0, 2 * sum(ways) / 2 ** len(nonzero))
+        positive = sum(d > 0 for d in nonzero)
+        return float(stats.binomtest(positive, len(nonzero)).pvalue) if nonzero else 1.0
     if len(nonzero) <= _MAX_EXACT_DIFFERENCES:
+        # `stats.permutation_test` gives the same value, but is hundreds of times slower.
         sums = reduce(lambda so_far, d: np.r_[so_far + d, so_far - d], nonzero, np.zeros(1))
         return float((abs(sums) >= abs(sum(nonzero)) - 1e-9 * sum(map(abs, nonzero))).mean())
-    return _student(len(differences) - 1).beyond(
-        abs(fmean(differences)) / stdev(differences) * math.sqrt(len(differences))
-    )
+    t = abs(fmean(differences)) / stdev(differences) * math.sqrt(len(differences))
+    return float(2 * stats.t.sf(t, len(differences) - 1))
 
 
 def _wrong_score(values: Sequence[float]) -> int | None:
@@ -138,30 +141,11 @@ def _wrong_score(values: Sequence[float]) -> int | None:
 
 
 def _student_interval(values: Sequence[float]) -> tuple[float, float]:
-    half_width = _student(len(values) - 1).quantile * stdev(values) / math.sqrt(len(values))
+    from scipy import stats
+
+    quantile = float(stats.t.ppf((1 + _CONFIDENCE) / 2, len(values) - 1))
+    half_width = quantile * stdev(values) / math.sqrt(len(values))
     return fmean(values) - half_width, fmean(values) + half_width
-
-
-class _Student(NamedTuple):
-    """P(|T| > t), at values of t that rise."""
-
-    t: NDArray[np.float64]
-    tail: NDArray[np.float64]
-
-    @property
-    def quantile(self) -> float:
-        return float(np.interp(_CONFIDENCE - 1, -self.tail, self.t))
-
-    def beyond(self, t: float) -> float:
-        return float(np.interp(t, self.t, self.tail))
-
-
-def _student(freedom: int) -> _Student:
-    """With t = sqrt(freedom) tan(a), the density of a goes as cos(a)^(freedom - 1)."""
-    edges = np.linspace(0, np.pi / 2, 200_001)
-    masses = np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1)
-    tail = np.cumsum(masses[::-1])[::-1]
-    return _Student(math.sqrt(freedom) * np.tan(edges[:-1]), tail / tail[0])
 
 
 @cache
