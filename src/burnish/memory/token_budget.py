@@ -39,10 +39,6 @@ class TokenBudget:
     activation_cache: int = 0
     """The rollout's activations that are kept for the update. Their memory is set aside first."""
 
-    @property
-    def tape(self) -> int:
-        return self.activation_cache
-
 
 def measure_token_budget(
     network: Network,
