@@ -1,4 +1,4 @@
-"""Real Megatron-Core, against stock `transformers` and the default backend."""
+"""Tests real Megatron-Core against stock `transformers` and against the default backend."""
 
 import shutil
 from functools import cache
@@ -28,7 +28,7 @@ FAMILIES = {
     "qwen3": {"rope_parameters": YARN, "vocab_size": 49},
     "qwen3_moe": {"num_hidden_layers": 4, "mlp_only_layers": [1], "num_experts": 4},
 }
-"""Between them: scaled RoPE, uneven stages, ties, biases, a padded vocabulary and a dense layer."""
+"""These cover scaled RoPE, uneven stages, ties, biases, vocabulary padding and a dense layer."""
 BOTH = {"tensor": 2, "pipeline": 2}
 SMALL_BATCHES = ONE_SGD_STEP | {"micro_batch_tokens": 60}
 TWO_STEPS = SMALL_BATCHES | {"steps": 2, "lr": 0.05}
@@ -38,7 +38,7 @@ DISTRIBUTED = {"use_distributed_optimizer": True}
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    """Norms and biases are drawn too: at their usual 1 and 0, a swap would not show."""
+    """Norms and biases are randomized too: at their usual 1 and 0, a swap would not show."""
 
     @cache
     def folder(family):
@@ -63,7 +63,7 @@ def assert_same_bits(ours, theirs):
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.representatives("qwen3", "qwen3_moe")
-def test_there_and_back_is_bit_exact(megatron, model, family):
+def test_the_round_trip_through_megatron_is_bit_exact(megatron, model, family):
     run = megatron({"train.steps": 0}, BOTH, model=model(family))
     assert_same_bits(files(run.model_dir), files(model(family)))
 
@@ -76,14 +76,14 @@ def test_there_and_back_is_bit_exact(megatron, model, family):
 def test_log_probs_and_gradient(megatron, train, model, monkeypatch, tmp_path, family, parallel):
     update, scores = RemoteLearner.update, []
 
-    def noting(learner, examples, *given):
+    def record_scores(learner, examples, *given):
         result = update(learner, examples, *given)
         scores.extend(
             zip((t for x in examples for t in x.trajectories), result.scores, strict=True)
         )
         return result
 
-    monkeypatch.setattr(RemoteLearner, "update", noting)
+    monkeypatch.setattr(RemoteLearner, "update", record_scores)
     given = {"model": model(family), "train": SMALL_BATCHES}
     run = megatron({}, parallel, **given)
     assert_step_is_stock(model(family), run)
@@ -142,8 +142,8 @@ def test_checkpoints_pass_between_layouts_and_backends(megatron, train, model, t
     settings |= {"train.weight_decay": 0.5, "train.max_grad_norm": 0.1, "model.dtype": "float32"}
     whole = train(settings | {"train.steps": 4, "run.dir": tmp_path / "whole"})
     train(settings | {"train.steps": 1})
-    spread = {"data": 2, "expert": 2, "tensor": 2, "offload": "parameters"}
-    megatron(settings | {"train.steps": 2}, spread, DISTRIBUTED)
+    layout = {"data": 2, "expert": 2, "tensor": 2, "offload": "parameters"}
+    megatron(settings | {"train.steps": 2}, layout, DISTRIBUTED)
     half = megatron(settings | {"train.steps": 3}, {"data": 2}, DISTRIBUTED)
     export(half.dir, tmp_path / "exported", False, None)
     assert_same_bits(files(tmp_path / "exported"), files(half.model_dir))
@@ -206,7 +206,7 @@ def test_a_gradient_that_is_not_finite_changes_nothing(megatron, model):
         ({"rotary_interleaved": True}, "another model than the sampler"),
         ({"loss_scale": 128}, "only float16 needs it"),
         ({"fp8": "hybrid"}, "needs Transformer Engine's layers"),
-        ({"bucket_size": "big"}, "does not take text"),
+        ({"bucket_size": "big"}, "does not take a string"),
     ],
     ids=str,
 )

@@ -1,4 +1,4 @@
-"""What of the Megatron backend can be checked without Megatron."""
+"""The parts of the Megatron backend that can be tested without Megatron installed."""
 
 import importlib.util
 from pathlib import Path
@@ -18,27 +18,27 @@ from burnish.model.prefix_tree import build_tree
 MEGATRON = {"train.backend": "megatron"}
 
 
-def test_no_code_outside_its_folder_names_it():
-    """But for the translator, which reads verl's keys."""
+def test_no_code_outside_the_backend_mentions_megatron():
+    """The exception is the verl config translator, which reads verl's keys."""
     root = Path(burnish.__file__).parent
     naming = {f.parent for f in root.rglob("*.py") if "megatron" in f.read_text().lower()}
-    assert naming == {root / "backends/megatron", root / "compat/verl"}
+    assert naming == {root / "backends/megatron", root / "tools/verl"}
 
 
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"model.lora.rank": 2}, "has no LoRA"),
-        ({"codec": "quant", "parallel.pipeline": 2}, "has no codecs"),
+        ({"model.lora.rank": 2}, "does not support LoRA"),
+        ({"codec": "quant", "parallel.pipeline": 2}, "does not support codecs"),
         ({"moe.aux_coef": 0.1}, "its own `moe_aux_loss_coeff`"),
-        ({"moe.replay": True}, "has no replay"),
-        ({"parallel.data": 2, "parallel.shards": 1}, "has no HSDP"),
+        ({"moe.replay": True}, "does not support routing replay"),
+        ({"parallel.data": 2, "parallel.shards": 1}, "does not support HSDP"),
         ({"train.backend": "megatrn"}, "should be 'torch' or 'megatron'"),
         ({"train.backend": "torch", "train.backend_options": {"fp8": "e4m3"}}, "would do nothing"),
     ],
     ids=str,
 )
-def test_what_it_lacks_is_refused(train, tmp_path, settings, message):
+def test_unsupported_features_are_refused(train, tmp_path, settings, message):
     with pytest.raises(UserError, match=message):
         train(MEGATRON | settings)
     assert not (tmp_path / "run").exists()
@@ -65,8 +65,8 @@ def test_the_missing_extra_is_named(train):
         train(MEGATRON)
 
 
-def test_the_table_knows_transformer_engines_names():
-    """Its norms are inside the products that follow them, and its experts are numbered weights."""
+def test_the_mapping_knows_transformer_engine_names():
+    """Transformer Engine fuses norms into the next linear layer, and numbers its expert weights."""
     shapes = {
         "self_attention.linear_qkv.layer_norm_weight": (1,),
         "self_attention.linear_qkv.weight": (8, 1),
@@ -75,7 +75,7 @@ def test_the_table_knows_transformer_engines_names():
         "mlp.experts.linear_fc2.weight1": (1, 2),
     }
     counted = iter(range(100))
-    theirs = {
+    parameters = {
         name: nn.Parameter(
             torch.tensor([next(counted) for _ in range(size.numel())]).float().view(size)
         )
@@ -84,9 +84,9 @@ def test_the_table_knows_transformer_engines_names():
     chunk = SimpleNamespace(
         config=SimpleNamespace(num_query_groups=2, tensor_model_parallel_size=1),
         decoder=SimpleNamespace(
-            layers=[SimpleNamespace(layer_number=3, named_parameters=theirs.items)]
+            layers=[SimpleNamespace(layer_number=3, named_parameters=parameters.items)]
         ),
-        named_parameters=theirs.items,
+        named_parameters=parameters.items,
         share_embeddings_and_output_weights=False,
     )
     expected = {
@@ -100,12 +100,12 @@ def test_the_table_knows_transformer_engines_names():
     expected = {f"model.layers.2.{name}": values for name, values in expected.items()}
     lengths = {name: 2 if "experts" in name else len(x) for name, x in expected.items()}
     assert expected == {
-        name: [x for slot in slots for x in slot.view(slot.parameter).flatten().tolist()]
-        for name, slots in weight_mapping.find_slots([chunk], lengths).items()
+        name: [x for mapped in views for x in mapped.view(mapped.parameter).flatten().tolist()]
+        for name, views in weight_mapping.map_parameters([chunk], lengths).items()
     }
 
 
-def test_each_context_rank_takes_an_early_and_a_late_run():
+def test_context_ranks_split_sequences_in_zigzag_order():
     tree = build_tree([(11, 12, 13, 14, 15, 16, 17), (21, 22)], share=False)
     first, second = (packing.pack(tree, ParallelAxis(None, 2, rank), 1) for rank in range(2))
     assert first.bounds == second.bounds == [0, 8, 12]
@@ -113,12 +113,12 @@ def test_each_context_rank_takes_an_early_and_a_late_run():
     assert (second.tokens, second.positions) == ([13, 14, 15, 16, 22, 0], [2, 3, 4, 5, 1, 2])
 
 
-def test_a_shelf_empties_a_buffer_and_keeps_its_views():
+def test_offloading_frees_a_buffer_and_keeps_its_views():
     buffer = torch.arange(4.0)
-    view, shelf = buffer[2:], CpuOffloader([buffer[:1], buffer[1:]])
+    view, offloader = buffer[2:], CpuOffloader([buffer[:1], buffer[1:]])
     assert buffer.untyped_storage().nbytes() == 0
-    with shelf.using(changing=True), shelf.using():
+    with offloader.using(changing=True), offloader.using():
         view += 10
     assert buffer.untyped_storage().nbytes() == 0
-    with shelf.using():
+    with offloader.using():
         assert buffer.tolist() == [0, 1, 12, 13]

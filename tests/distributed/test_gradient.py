@@ -18,22 +18,22 @@ UNEVEN = {"micro_batch_tokens": 40}
 
 
 @pytest.fixture
-def hands(monkeypatch):
-    """How many units each rank was dealt, call by call."""
-    found, deal = [], remote_learner.deal_groups
+def assignments(monkeypatch):
+    """Records the number of examples that each rank was assigned, in each call."""
+    found, balance = [], remote_learner.balance_groups
 
-    def noting(*arguments):
-        dealt = deal(*arguments)
-        found.append(list(map(len, dealt)))
-        return dealt
+    def record(*arguments):
+        assigned = balance(*arguments)
+        found.append(list(map(len, assigned)))
+        return assigned
 
-    monkeypatch.setattr(remote_learner, "balance_groups", noting)
+    monkeypatch.setattr(remote_learner, "balance_groups", record)
     return found
 
 
 @pytest.mark.parametrize(("ranks", "prompts"), [(2, 3), (2, 1), (3, 4), (3, 2), (4, 5), (4, 3)])
 @pytest.mark.representatives("2-1", "3-4", "4-3")
-def test_uneven_work_and_a_rank_with_none(train, tiny_model, hands, ranks, prompts):
+def test_uneven_work_and_a_rank_with_none(train, tiny_model, assignments, ranks, prompts):
     model = tiny_model(tie_word_embeddings=prompts % 2 == 0)
     run = train(
         {"rollout.prompts_per_step": prompts},
@@ -41,8 +41,8 @@ def test_uneven_work_and_a_rank_with_none(train, tiny_model, hands, ranks, promp
         parallel=ranks,
         train=ONE_SGD_STEP | UNEVEN,
     )
-    assert len(set(hands[0])) > 1
-    assert (0 in hands[0]) == (prompts < ranks)
+    assert len(set(assignments[0])) > 1
+    assert (0 in assignments[0]) == (prompts < ranks)
     assert_step_is_stock(model, run)
 
 
@@ -79,15 +79,17 @@ def test_a_model_deeper_than_its_probe(train, tiny_model):
     ("name", "rank"), [("ppo", None), ("grpo", 2), ("ppo", 2)], ids=["ppo", "lora", "both"]
 )
 @pytest.mark.representatives("ppo-2", "lora-4", "both-3")
-def test_ppo_and_lora(both, tiny_model, hands, ranks, name, rank):
+def test_ppo_and_lora(both, tiny_model, assignments, ranks, name, rank):
     """Two steps, since a critic's and an adapter's first gradients reach only their last layers."""
     algorithm = {"name": name, "kl_coef": 0.1, "entropy_coef": 0.01}
     dotted = {"model.lora.rank": rank, "rollout.prompts_per_step": 3 if ranks != 3 else 2}
     dotted |= {"critic.lr": 0.02} if name == "ppo" else {}
     settings = ONE_SGD_STEP | UNEVEN | {"steps": 2, "lr": 0.05}
     alone, spread = both(ranks, dotted, algorithm=algorithm, train=settings)
-    batches = [dealt for dealt in hands if sum(dealt) > 1]  # Not the divergence check's probe.
-    assert any(0 in dealt for dealt in batches) == (ranks > 2)
+    batches = [
+        assigned for assigned in assignments if sum(assigned) > 1
+    ]  # Not the divergence check's probe.
+    assert any(0 in assigned for assigned in batches) == (ranks > 2)
     assert_same_steps(tiny_model(), alone, spread)
 
 

@@ -23,7 +23,7 @@ def test_worked_schedules():
 
 
 @given(st.integers(2, 6), st.integers(1, 3), st.integers(0, 13), st.booleans())
-def test_no_schedule_stands_still_or_mixes_up_messages(stages, virtual, count, learning):
+def test_no_schedule_deadlocks_or_mixes_up_messages(stages, virtual, count, learning):
     count += -count % stages if virtual > 1 else 0
     todo = [schedule(stages, virtual, stage, count, learning) for stage in range(stages)]
     assert all(len(set(x)) == len(x) == count * virtual * (1 + learning) for x in todo)
@@ -53,7 +53,7 @@ def test_uneven_layers():
     assert cut_layers(5, 1) == [range(5)]
 
 
-def test_the_ranks_of_a_hand():
+def test_data_parallel_indices_and_reporting_ranks():
     layout = ParallelConfig(data=2, tensor=2, pipeline=2)
     assert [data_rank_of(rank, layout) for rank in range(8)] == [0, 0, 1, 1, 0, 0, 1, 1]
     assert reporters(layout) == [4, 6]
@@ -89,10 +89,10 @@ def test_an_impossible_layout(train, tiny_model, tmp_path, family, parallel, mes
 def test_a_teacher_that_is_too_shallow(train, tiny_model):
     algorithm = {"name": "distill", "teacher": str(tiny_model())}
     with pytest.raises(
-        UserError, match="for it `parallel.pipeline` is 3, and the model has only 2"
+        UserError, match="for the teacher `parallel.pipeline` is 3, and the model has only 2"
     ):
         train(model=tiny_model(num_hidden_layers=3), algorithm=algorithm, parallel={"pipeline": 3})
 
 
-def test_neighbouring_seats_share_a_node():
+def test_neighboring_worker_slots_share_a_node():
     assert by_node([1, 1, 1, 1, 2], "babaa") == [1, 3, 0, 2, 4]

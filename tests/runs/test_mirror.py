@@ -46,7 +46,7 @@ def test_a_mirror_that_is_ahead_wins(train, url, tmp_path):
     assert train({"run.mirror": url, "train.steps": 4}).metrics == ahead.metrics
 
 
-def test_a_checkpoint_that_was_cut_off_does_not_count(train, url, capfd):
+def test_an_incomplete_upload_does_not_count(train, url, capfd):
     shutil.rmtree(train({"run.mirror": url, "train.save_every": 1}).dir)
     system, root = storage(url)
     system.rm_file(f"{root}/checkpoints/step-000002/checkpoint.json")
@@ -87,7 +87,7 @@ def flip_bit(url, name, tmp_path):
     return (tmp_path / "flipped").read_bytes()
 
 
-def test_each_side_makes_up_for_the_others_damage(train, url, tmp_path, capfd):
+def test_the_folder_and_the_mirror_repair_each_other(train, url, tmp_path, capfd):
     settings = {"run.mirror": url, "train.save_every": 1}
     name, (system, root) = "checkpoints/step-000002/model.safetensors", storage(url)
     folder = train(settings).dir
@@ -138,15 +138,15 @@ def test_a_mirror_cut_down_to_its_model_or_with_a_foreign_run_json_is_refused(tr
     assert (listing(url), system.cat_file(f"{root}/run.json")) == (before, b"{}")
 
 
-def test_an_outage_costs_nothing(train, tmp_path, monkeypatch, capfd):
-    put, url = Mirror._put, str(tmp_path / "mirror")
+def test_a_mirror_outage_does_not_stop_the_run(train, tmp_path, monkeypatch, capfd):
+    put, url = Mirror._upload, str(tmp_path / "mirror")
 
     def failing(mirror, name):
         if any(f"{step}/" in name for step in down):
             raise OSError("no route")
         put(mirror, name)
 
-    monkeypatch.setattr(Mirror, "_put", failing)
+    monkeypatch.setattr(Mirror, "_upload", failing)
     down = ["step-000001", "step-000003"]
     settings = {"run.mirror": url, "train.save_every": 1, "train.steps": 3}
     with pytest.raises(BurnishError, match="cannot write to .*: no route"):

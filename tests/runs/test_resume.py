@@ -10,7 +10,7 @@ from burnish import UserError
 from tests.support import outcome, parts, stock, tiny
 
 
-def test_twelve_steps_are_seven_and_five(train, tmp_path):
+def test_resuming_after_seven_steps_matches_twelve_in_one_run(train, tmp_path):
     settings = {"rollout.prompts_per_step": 2, "algorithm.kl_coef": 0.1, "train.warmup_steps": 9}
     whole = train(settings | {"train.steps": 12, "run.dir": tmp_path / "whole"})
     train(settings | {"train.steps": 7})
@@ -36,7 +36,7 @@ def test_every_family_resumes_exactly(train, tiny_model, tmp_path, family):
     assert outcome.everything(train(model=model).dir) == outcome.everything(whole.dir)
 
 
-def test_the_schedule_and_adams_count_go_on(train, tmp_path):
+def test_the_lr_schedule_and_adam_step_count_resume(train, tmp_path):
     settings, calls = {"train.steps": 10, "train.schedule": "linear"}, []
 
     def reward(response_ids):
@@ -157,7 +157,7 @@ def test_another_lambda_is_another_run(train):
         train(reward=lambda response: -len(response))
 
 
-def test_a_start_that_trained_nothing_binds_nothing(train):
+def test_settings_may_change_if_no_step_was_trained(train):
     with pytest.raises(UserError):
         train(reward=lambda: 1 / 0)
     train({"train.steps": 0, "train.lr": 1})
@@ -177,7 +177,7 @@ def test_keep_last_and_keep_best(train, tmp_path):
     assert stock.weights(run.dir / "checkpoints/step-000008").equal(stock.weights(run.model_dir))
 
 
-def test_a_torn_last_line_of_metrics_is_dropped(train):
+def test_an_incomplete_last_line_of_metrics_is_dropped(train):
     with (train().dir / "metrics.jsonl").open("a") as file:
         file.write('{"step": 3, "lo')
     assert [line["step"] for line in outcome.metrics(train({"train.steps": 3}).dir)] == [0, 1, 2, 3]

@@ -1,1 +1,9 @@
-"""One model on many ranks: sharding it, loading and saving it in parts, and sending it on."""
+"""Running one model on many ranks.
+
+`parallel_dims.py` arranges the ranks, and each kind of parallelism has its own files: tensor,
+vocabulary, pipeline, context, expert and data (FSDP2). The other files place, load, gather and save
+the shards.
+
+A weight is divided twice. Tensor or expert parallelism splits it into *pieces*, and a rank computes
+with one piece. FSDP2 then divides each piece by rows into *shards*, and a rank stores one shard.
+"""

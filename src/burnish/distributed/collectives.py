@@ -1,8 +1,8 @@
-"""A line of ranks, and the collectives along it, through which gradients flow.
+"""Differentiable collective operations along one parallel axis.
 
-The backward pass of each is its exact adjoint. So the ranks together differentiate the sum of all
-their losses, and a weight that several ranks hold has the sum of their gradients. Nothing needs to
-know which activations are the same on every rank.
+The backward pass of each collective is its exact adjoint. So the ranks together differentiate the
+sum of all their losses, and the gradient of a replicated weight is the sum of the replicas'
+gradients. No code needs to track which activations are replicated.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,13 +18,16 @@ _Map = Callable[[Tensor], Tensor]
 
 
 def chunk(length: int, parts: int, index: int) -> slice:
-    """As `torch.chunk`, FSDP2 and DTensor cut: the last parts may be shorter, or empty."""
-    each = -(-length // parts)
-    return slice(min(length, each * index), min(length, each * (index + 1)))
+    """Return the slice that chunk `index` covers when `length` items are split into `parts`.
+
+    This matches `torch.chunk`, FSDP2 and DTensor: the last chunks may be shorter, or empty.
+    """
+    chunk_size = -(-length // parts)
+    return slice(min(length, chunk_size * index), min(length, chunk_size * (index + 1)))
 
 
 def padded(x: Tensor, dim: int, length: int) -> Tensor:
-    """With zeros at the end of `dim`."""
+    """Pad `x` with zeros at the end of dimension `dim`, up to `length`."""
     shape = list(x.shape)
     shape[dim] = length - shape[dim]
     return torch.cat([x, x.new_zeros(shape)], dim) if shape[dim] else x
@@ -32,70 +35,86 @@ def padded(x: Tensor, dim: int, length: int) -> Tensor:
 
 @dataclass(frozen=True)
 class ParallelAxis:
-    """The default is this process alone."""
+    """The process group of one parallel dimension, and this rank's index in it.
+
+    The default has size 1, where every collective returns its input.
+    """
 
     group: dist.ProcessGroup | None = None
     size: int = 1
     index: int = 0
 
     def chunk(self, length: int) -> slice:
+        """Return this rank's slice of `length` items."""
         return chunk(length, self.size, self.index)
 
     def own(self, x: Tensor, dim: int) -> Tensor:
-        """This rank's part, padded so that all parts are equal."""
-        each, own = -(-x.shape[dim] // self.size), self.chunk(x.shape[dim])
-        return padded(x.narrow(dim, own.start, own.stop - own.start), dim, each)
+        """Take this rank's chunk of `x` along `dim`, zero-padded to the same size on all ranks."""
+        chunk_size, own = -(-x.shape[dim] // self.size), self.chunk(x.shape[dim])
+        return padded(x.narrow(dim, own.start, own.stop - own.start), dim, chunk_size)
 
     def sum(self, x: Tensor) -> Tensor:
-        return self._apply(x, self._sum, self._sum)
+        """All-reduce: return the sum of every rank's `x`."""
+        return self._apply(x, self._all_reduce, self._all_reduce)
 
     def gather(self, x: Tensor, dim: int) -> Tensor:
-        """Every rank's `x`, joined along `dim`."""
-        return self._apply(x, partial(self._gather, dim), partial(self._sum_own, dim))
+        """All-gather: concatenate every rank's `x` along `dim`."""
+        return self._apply(x, partial(self._all_gather, dim), partial(self._reduce_scatter, dim))
 
-    def sum_own(self, x: Tensor, dim: int) -> Tensor:
-        """This rank's part of the sum."""
-        return self._apply(x, partial(self._sum_own, dim), partial(self._gather, dim))
+    def reduce_scatter(self, x: Tensor, dim: int) -> Tensor:
+        """Sum every rank's `x`, and return this rank's chunk of the sum along `dim`."""
+        return self._apply(x, partial(self._reduce_scatter, dim), partial(self._all_gather, dim))
 
-    def exchange(
-        self, x: Tensor, sending: Sequence[int] | None = None, arriving: Sequence[int] | None = None
+    def all_to_all(
+        self,
+        x: Tensor,
+        send_counts: Sequence[int] | None = None,
+        receive_counts: Sequence[int] | None = None,
     ) -> Tensor:
-        """All-to-all: so many rows go to each rank and come from each, or else equal parts."""
-        there = partial(self._exchange, sending, arriving)
-        return self._apply(x, there, partial(self._exchange, arriving, sending))
+        """Send rows of `x` to every rank, and concatenate the rows that arrive.
+
+        `send_counts` and `receive_counts` give the number of rows for each rank. By default the
+        rows are divided equally.
+        """
+        forward = partial(self._all_to_all, send_counts, receive_counts)
+        return self._apply(x, forward, partial(self._all_to_all, receive_counts, send_counts))
 
     def everyone(self, value: Any) -> list[Any]:
-        """Each rank's `value`."""
+        """Gather a picklable `value` from every rank, in rank order."""
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value, self.group)
         return values
 
     def _apply(self, x: Tensor, forward: _Map, adjoint: _Map) -> Tensor:
-        return x if self.size == 1 else _Linear.apply(x, forward, adjoint)
+        return x if self.size == 1 else _LinearMap.apply(x, forward, adjoint)
 
-    def _sum(self, x: Tensor) -> Tensor:
+    def _all_reduce(self, x: Tensor) -> Tensor:
         total = x.clone(memory_format=torch.contiguous_format)
         dist.all_reduce(total, group=self.group)
         return total
 
-    def _gather(self, dim: int, x: Tensor) -> Tensor:
+    def _all_gather(self, dim: int, x: Tensor) -> Tensor:
         parts = x.new_empty(self.size, *x.shape).unbind()
         dist.all_gather(list(parts), x.contiguous(), self.group)
         return torch.cat(parts, dim)
 
-    def _sum_own(self, dim: int, x: Tensor) -> Tensor:
-        return self._exchange(None, None, torch.stack(x.chunk(self.size, dim))).sum(0)
+    def _reduce_scatter(self, dim: int, x: Tensor) -> Tensor:
+        return self._all_to_all(None, None, torch.stack(x.chunk(self.size, dim))).sum(0)
 
-    def _exchange(
-        self, sending: Sequence[int] | None, arriving: Sequence[int] | None, x: Tensor
+    def _all_to_all(
+        self, send_counts: Sequence[int] | None, receive_counts: Sequence[int] | None, x: Tensor
     ) -> Tensor:
-        result = x.new_empty(len(x) if arriving is None else sum(arriving), *x.shape[1:])
-        dist.all_to_all_single(result, x.contiguous(), arriving, sending, self.group)
+        result = x.new_empty(
+            len(x) if receive_counts is None else sum(receive_counts), *x.shape[1:]
+        )
+        dist.all_to_all_single(result, x.contiguous(), receive_counts, send_counts, self.group)
         return result
 
 
-class _Linear(torch.autograd.Function):
+class _LinearMap(torch.autograd.Function):
+    """A linear map whose backward pass applies the given adjoint."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, forward: _Map, adjoint: _Map) -> Tensor:
         ctx.adjoint = adjoint

@@ -1,4 +1,4 @@
-"""Tensors that may be DTensors, of which a rank holds a block."""
+"""Helpers that accept both a plain tensor and a sharded DTensor."""
 
 from typing import Any
 
@@ -10,32 +10,33 @@ from burnish.distributed.collectives import chunk
 
 
 def local(tensor: Tensor) -> Tensor:
-    """This rank's part, in the same memory."""
+    """Return this rank's shard as a plain, detached tensor that shares its memory."""
     tensor = tensor.detach()
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def whole(tensor: Tensor) -> Tensor:
-    """All of it. If it is sharded, every rank that has a part must ask."""
+def gather_full_tensor(tensor: Tensor) -> Tensor:
+    """Gather the full tensor. For a DTensor, every rank that holds a shard must call this."""
     if not isinstance(tensor, DTensor):
         return tensor
-    # One axis at a time. Asked for both at once, DTensor does the same and warns of it.
+    # Gather one mesh axis at a time. `full_tensor` alone does the same, but prints a warning.
     return tensor.redistribute(placements=[*tensor.placements[:-1], Replicate()]).full_tensor()
 
 
 @torch.no_grad()
 def fill(tensor: Tensor, saved: Any) -> None:
-    """Overwrite it from `saved`: the whole value, as a tensor or a safetensors slice."""
+    """Overwrite `tensor` with its share of `saved`, a full tensor or a safetensors slice."""
     shape = saved.shape if isinstance(saved, Tensor) else saved.get_shape()
     if list(shape) != list(tensor.shape):
         raise ValueError(f"a weight has the shape {list(shape)}, not {list(tensor.shape)}")
     if not isinstance(tensor, DTensor):
         tensor.copy_(saved[...])
     elif local(tensor).numel():
-        local(tensor).copy_(saved[_block(tensor)])
+        local(tensor).copy_(saved[_local_index(tensor)])
 
 
-def _block(tensor: DTensor) -> tuple[slice, ...]:
+def _local_index(tensor: DTensor) -> tuple[slice, ...]:
+    """Return the index of this rank's shard within the full tensor."""
     mesh, spans = tensor.device_mesh, [range(length) for length in tensor.shape]
     for axis, placement in enumerate(tensor.placements):
         span = spans[dim := placement.dim]  # type: ignore[attr-defined]

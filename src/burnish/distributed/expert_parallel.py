@@ -1,4 +1,4 @@
-"""Expert parallelism: a rank holds some of each layer's experts, and tokens go to them."""
+"""Expert parallelism: each rank holds some of the experts, and tokens are dispatched to them."""
 
 from collections.abc import Callable
 from functools import partial
@@ -12,47 +12,58 @@ from burnish.model import lora, moe_experts
 from burnish.model.device import computing_dtype
 
 Experts = Callable[[Tensor, Tensor, Tensor], Tensor]
-"""From hidden states [n, hidden], and the chosen experts and their weights [n, k]."""
+"""An MoE layer's experts: takes hidden states [n, hidden], expert ids and weights [n, k]."""
 
 
-def cuts(module: PreTrainedModel) -> dict[Tensor, int]:
-    """An adapter's small factors stay whole."""
+def find_split_dims(module: PreTrainedModel) -> dict[Tensor, int]:
+    """Map each expert weight to the dimension that is split. LoRA factors stay replicated."""
     banks = map(lora.base_of, moe_experts.banks(module))
     return {weight: 0 for bank in banks for weight in bank.parameters(recurse=False)}
 
 
-def connect(module: PreTrainedModel, axis: ParallelAxis, alike: ParallelAxis) -> None:
-    """The ranks of `alike` all have the same tokens, and so each sends only its part."""
+def connect(module: PreTrainedModel, axis: ParallelAxis, replicas: ParallelAxis) -> None:
+    """Patch the model's MoE layers in place, so that they dispatch tokens along `axis`.
+
+    The ranks of `replicas` all have the same tokens, so each dispatches only its chunk of them.
+    """
     for bank in moe_experts.banks(module):
         base, run = lora.base_of(bank), bank.forward
         if axis.size > 1:
             run = partial(_dispatch, run, axis, base.num_experts)
             lora.keep_experts(bank, axis.chunk(base.num_experts))
             base.num_experts //= axis.size
-        bank.forward = partial(_share_out, run, alike)
+        bank.forward = partial(_run_on_chunk, run, replicas)
 
 
-def _share_out(run: Experts, alike: ParallelAxis, *given: Tensor, **named: Tensor) -> Tensor:
-    hidden, chosen, weights = (*given, *named.values())
-    own = run(alike.own(hidden, 0), alike.own(chosen, 0), alike.own(weights, 0))
-    return alike.gather(own, 0)[: len(hidden)]
+def _run_on_chunk(run: Experts, replicas: ParallelAxis, *args: Tensor, **kwargs: Tensor) -> Tensor:
+    """Run the experts on this rank's chunk of the replicated tokens, and gather the outputs."""
+    hidden, expert_ids, weights = (*args, *kwargs.values())
+    own = run(replicas.own(hidden, 0), replicas.own(expert_ids, 0), replicas.own(weights, 0))
+    return replicas.gather(own, 0)[: len(hidden)]
 
 
 def _dispatch(
-    run: Experts, axis: ParallelAxis, count: int, hidden: Tensor, chosen: Tensor, weights: Tensor
+    run: Experts,
+    axis: ParallelAxis,
+    num_experts: int,
+    hidden: Tensor,
+    expert_ids: Tensor,
+    weights: Tensor,
 ) -> Tensor:
-    """A row for each choice goes to its expert's rank, and its result comes back."""
-    order = chosen.flatten().argsort(stable=True)
-    leaving = chosen.flatten().bincount(minlength=count)
-    coming = axis.exchange(leaving)  # by rank, then by own expert
-    sending, arriving = torch.stack([leaving, coming]).view(2, axis.size, -1).sum(-1).tolist()
-    rows = hidden.to(computing_dtype(hidden.device))[order // chosen.shape[1]]
-    rows = axis.exchange(rows, sending, arriving)
-    own = (torch.arange(count, device=hidden.device) % (count // axis.size)).repeat_interleave(
-        coming
-    )
-    # With a row of zeros: a rank that gets no token must still take part in the backward pass.
-    rows, own = (torch.cat([x, x.new_zeros(1, *x.shape[1:])]) for x in (rows, own))
-    results = run(rows, own[:, None], rows.new_ones(len(rows), 1))[:-1]
-    back = axis.exchange(results, arriving, sending)[order.argsort()].unflatten(0, chosen.shape)
-    return (back * weights[..., None]).sum(1).to(hidden.dtype)
+    """Send each (token, expert) pair to the expert's rank, and combine the results that return."""
+    order = expert_ids.flatten().argsort(stable=True)
+    sent_per_expert = expert_ids.flatten().bincount(minlength=num_experts)
+    # The received counts are ordered by source rank, then by local expert.
+    received_per_expert = axis.all_to_all(sent_per_expert)
+    counts = torch.stack([sent_per_expert, received_per_expert])
+    send_counts, receive_counts = counts.view(2, axis.size, -1).sum(-1).tolist()
+    rows = hidden.to(computing_dtype(hidden.device))[order // expert_ids.shape[1]]
+    rows = axis.all_to_all(rows, send_counts, receive_counts)
+    local_ids = torch.arange(num_experts, device=hidden.device) % (num_experts // axis.size)
+    local_ids = local_ids.repeat_interleave(received_per_expert)
+    # Append a row of zeros, so that a rank with no tokens still joins the backward collectives.
+    rows, local_ids = (torch.cat([x, x.new_zeros(1, *x.shape[1:])]) for x in (rows, local_ids))
+    results = run(rows, local_ids[:, None], rows.new_ones(len(rows), 1))[:-1]
+    returned = axis.all_to_all(results, receive_counts, send_counts)
+    returned = returned[order.argsort()].unflatten(0, expert_ids.shape)
+    return (returned * weights[..., None]).sum(1).to(hidden.dtype)

@@ -1,9 +1,10 @@
-"""Loading a model so that a rank keeps only its part of each weight.
+"""Loads a model so that each rank keeps only its own shard of each weight.
 
-`from_pretrained` still does the reading, since it knows how files map to parameters. As it sets
-each one, we cut out our part, and point the parameter at the first weight of its kind: every
-layer's `q_proj` at one tensor, and so on. The result has the size of one layer and the embeddings,
-and can still be run, which the checks at start-up need.
+`from_pretrained` still does the reading, because it knows how files map to parameters. As it sets
+each parameter, a hook copies out this rank's shard. The hook then points the parameter at a
+placeholder, the first weight of the same kind: every layer's `q_proj` shares one tensor, and so on.
+The resulting model takes the memory of one layer plus the embeddings, and it can still run, which
+the start-up checks need.
 """
 
 import os
@@ -17,49 +18,60 @@ from torch.nn.modules import module as modules
 
 from burnish.model.loading import spread_of
 
-_ONE_AT_A_TIME = "HF_DEACTIVATE_ASYNC_LOAD"
+_DISABLE_ASYNC_LOAD = "HF_DEACTIVATE_ASYNC_LOAD"
 _LOADED = "_is_hf_initialized"
 
 PartOf = Callable[[str, Tensor], Tensor | None]
-"""From a weight's name and values to what this rank keeps of it, if anything."""
+"""Maps a weight's name and full value to this rank's shard, or to None if it holds none."""
 
 
 class Kept(NamedTuple):
+    """What a rank keeps of one weight after loading it."""
+
     part: Tensor | None
+    """This rank's shard, or None if it holds none."""
     spread: bytes
-    """For the model's fingerprint."""
+    """A sample of the full weight's values, for the model's fingerprint."""
 
 
 @contextmanager
-def keeping_parts(part_of: PartOf, device: torch.device) -> Iterator[dict[Tensor, Kept]]:
-    """Gives what is kept of each parameter that is read within this."""
+def keeping_parts(select_shard: PartOf, device: torch.device) -> Iterator[dict[Tensor, Kept]]:
+    """Shard every parameter that is loaded inside this context.
+
+    Yields a dictionary, keyed by parameter, that is filled during loading. The placeholders are put
+    on `device`.
+    """
     kept: dict[Tensor, Kept] = {}
     parents: dict[nn.Module, tuple[nn.Module, str]] = {}
-    firsts: dict[object, Tensor] = {}
+    placeholders: dict[object, Tensor] = {}
 
-    def note_parent(parent: nn.Module, name: str, child: nn.Module) -> None:
+    def record_parent(parent: nn.Module, name: str, child: nn.Module) -> None:
         parents[child] = parent, name
 
     def path(owner: nn.Module) -> list[str]:
         return [*path(parents[owner][0]), parents[owner][1]] if owner in parents else []
 
-    def cut(owner: nn.Module, name: str, weight: nn.Parameter) -> None:
+    def keep_shard(owner: nn.Module, name: str, weight: nn.Parameter) -> None:
         if weight.is_meta or weight in kept:
             return
         names, values = [*path(owner), name], weight.data
         kind = (*names[-2:], values.shape)
         if getattr(weight, _LOADED, False):
-            part = part_of(".".join(names), values)
-            kept[weight] = Kept(None if part is None else part.clone(), spread_of(values))
-            if kind not in firsts:
-                firsts[kind] = values.to(device, copy=True)  # or it would keep its file mapped
-        if kind in firsts:  # also for one that was left unread, which would be drawn at random
-            weight.data = firsts[kind]
+            shard = select_shard(".".join(names), values)
+            kept[weight] = Kept(None if shard is None else shard.clone(), spread_of(values))
+            if kind not in placeholders:
+                # Copy it, or the placeholder would keep its file memory-mapped.
+                placeholders[kind] = values.to(device, copy=True)
+        # This also covers weights that were not read, which would otherwise be randomly
+        # initialized.
+        if kind in placeholders:
+            weight.data = placeholders[kind]
             setattr(weight, _LOADED, True)
 
-    os.environ[_ONE_AT_A_TIME] = "1"  # else threads read ahead, as far as the whole model
+    # Without this, loader threads read ahead, and may hold the whole model in memory.
+    os.environ[_DISABLE_ASYNC_LOAD] = "1"
     with (
-        modules.register_module_module_registration_hook(note_parent),
-        modules.register_module_parameter_registration_hook(cut),
+        modules.register_module_module_registration_hook(record_parent),
+        modules.register_module_parameter_registration_hook(keep_shard),
     ):
         yield kept

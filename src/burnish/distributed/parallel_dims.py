@@ -1,7 +1,8 @@
-"""Where a rank stands among the learner's.
+"""Arranges the learner's ranks into parallel dimensions, with a process group for each.
 
-Ranks count through tensor, context, expert, the rest of a copy's shards, copies and stages, in that
-order. So the axes with the most traffic lie within a node.
+From the fastest-changing to the slowest, rank numbers run through: tensor, context, expert, the
+remaining FSDP shards, HSDP replicas, and pipeline stages. So the axes with the most traffic stay
+within a node.
 """
 
 from dataclasses import dataclass
@@ -17,67 +18,75 @@ from burnish.config.scale import ParallelConfig
 from burnish.distributed.collectives import ParallelAxis
 from burnish.distributed.pipeline_transfer import StageChannels, open_edges
 
-_STAGE, _COPY, _SHARD, _EXPERT, _CONTEXT, _TENSOR = range(6)
+_STAGE, _REPLICA, _SHARD, _EXPERT, _CONTEXT, _TENSOR = range(6)
 
 
-def arrange(layout: ParallelConfig) -> Tensor:
-    """The ranks' numbers, with a dimension for each axis."""
+def arrange_ranks(layout: ParallelConfig) -> Tensor:
+    """Return all rank numbers, shaped [stage, replica, shard, expert, context, tensor]."""
     shards = layout.shards or layout.data
     sizes = (layout.pipeline, layout.data // shards, shards // layout.expert, layout.expert)
     return torch.arange(layout.ranks).view(*sizes, layout.context, layout.tensor)
 
 
 def data_rank_of(rank: int, layout: ParallelConfig) -> int:
-    """Which of the `parallel.data` shares of an update a rank works on."""
+    """Return the data-parallel index of `rank`: which share of an update it works on."""
     return rank // (layout.context * layout.tensor) % layout.data
 
 
 def reporters(layout: ParallelConfig) -> list[int]:
-    """For each of those shares, the rank that gives its scores and its loss."""
-    return arrange(layout)[-1, ..., 0, 0].flatten().tolist()
+    """List the rank that reports scores and losses for each data-parallel index."""
+    return arrange_ranks(layout)[-1, ..., 0, 0].flatten().tolist()
 
 
 @dataclass(frozen=True, eq=False)
 class ParallelDims:
+    """This rank's process group along each parallel dimension."""
+
     layout: ParallelConfig
     device: torch.device
     world: ParallelAxis
     stages: ParallelAxis
+    """The pipeline stages."""
     ends: ParallelAxis
-    """The first and last stage."""
+    """Only the first and last pipeline stage, which share tied embeddings."""
     copies: ParallelAxis
-    """HSDP's."""
+    """The HSDP replicas."""
     shards: ParallelAxis
-    """FSDP2's, for all weights but the experts'. It takes in `context` and `expert`."""
+    """The FSDP2 group for non-expert weights. It includes the `context` and `expert` axes."""
     expert_shards: ParallelAxis
-    """FSDP2's for the experts. It takes in `context` and `tensor`."""
+    """The FSDP2 group for expert weights. It includes the `context` and `tensor` axes."""
     expert: ParallelAxis
     context: ParallelAxis
     tensor: ParallelAxis
     edges: StageChannels
+    """The point-to-point channels to the neighboring pipeline stages."""
 
     @cached_property
     def sequence(self) -> ParallelAxis:
-        """What divides the tokens between a layer's blocks, within `context`."""
+        """The sequence-parallel axis, which splits a context rank's tokens between blocks."""
         return self.tensor if self.layout.sequence else ParallelAxis()
 
     @property
     def first_of_stage(self) -> bool:
+        """Whether this is the first rank of its pipeline stage."""
         return not (self.copies.index or self.shards.index or self.tensor.index)
 
     def sum_over_stage(self, x: Tensor) -> Tensor:
+        """Sum `x` over all ranks of this pipeline stage."""
         return self.copies.sum(self.shards.sum(self.tensor.sum(x)))
 
 
 def build_parallel_dims(
     layout: ParallelConfig, device: torch.device, timeout: timedelta
 ) -> ParallelDims:
-    """All ranks call this."""
-    ranks = arrange(layout)
+    """Create the process groups for `layout`. All ranks must call this."""
+    ranks = arrange_ranks(layout)
 
     def along(*dims: int, among: Tensor = ranks) -> ParallelAxis:
-        lines = among.movedim(dims, tuple(range(-len(dims), 0))).flatten(-len(dims)).flatten(0, -2)
-        return axis_of(lines, timeout)
+        rank_groups = (
+            among.movedim(dims, tuple(range(-len(dims), 0))).flatten(-len(dims)).flatten(0, -2)
+        )
+        return axis_of(rank_groups, timeout)
 
     rings = ranks.flatten(1).T.tolist()
     return ParallelDims(
@@ -86,7 +95,7 @@ def build_parallel_dims(
         ParallelAxis(dist.group.WORLD, layout.ranks, dist.get_rank()),
         along(_STAGE),
         along(_STAGE, among=ranks[sorted({0, layout.pipeline - 1})]),
-        along(_COPY),
+        along(_REPLICA),
         along(_SHARD, _EXPERT, _CONTEXT),
         along(_SHARD, _CONTEXT, _TENSOR),
         along(_EXPERT),
@@ -96,15 +105,18 @@ def build_parallel_dims(
     )
 
 
-def axis_of(lines: Tensor, timeout: timedelta) -> ParallelAxis:
-    """All ranks call this, and each gets its own row of `lines`."""
-    group, _ = dist.new_subgroups_by_enumeration(lines.tolist(), timeout)
+def axis_of(rank_groups: Tensor, timeout: timedelta) -> ParallelAxis:
+    """Create a process group for each row of `rank_groups`, and return this rank's axis.
+
+    All ranks must call this. A rank that is in no row gets an axis of size 1.
+    """
+    group, _ = dist.new_subgroups_by_enumeration(rank_groups.tolist(), timeout)
     return ParallelAxis(group, group.size(), group.rank()) if group else ParallelAxis()
 
 
 @cache
 def mesh_of(device_type: str, *axes: ParallelAxis) -> DeviceMesh:
-    """Of one axis, or of two that cross at this rank."""
+    """Return a `DeviceMesh` over one axis, or over two axes that cross at this rank."""
     groups = [axis.group for axis in axes if axis.group]
     if len(groups) == 1:
         return DeviceMesh.from_group(groups[0], device_type)

@@ -1,4 +1,4 @@
-"""How a run's processes find each other, and the groups that they form."""
+"""Rendezvous: how a run's processes find each other and form process groups."""
 
 import socket
 import sys
@@ -14,22 +14,27 @@ LOOPBACK = "127.0.0.1"
 LOOPBACK_INTERFACES = dict.fromkeys(
     ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo" if sys.platform == "linux" else "lo0"
 )
-"""Environment variables that make process groups listen only on the loopback."""
+"""Environment variables that make process groups listen only on the loopback interface."""
 
 
 class Rendezvous(NamedTuple):
-    """A file on one machine, where a TCP store would ask DNS for names. Else a host and port."""
+    """The address of the `torch.distributed` store through which processes connect.
+
+    On one machine it is a file, because a TCP store would look up host names in DNS.
+    """
 
     place: str
+    """A host name, or a file path if `port` is None."""
     port: int | None
     seconds: float
-    """After which a wait for another process fails."""
+    """How long to wait for another process before failing."""
 
     @property
     def timeout(self) -> timedelta:
         return timedelta(seconds=self.seconds)
 
     def store(self, name: str) -> dist.Store:
+        """Connect to the store, in a namespace of keys called `name`."""
         store: dist.Store
         if self.port is None:
             store = dist.FileStore(f"{self.place}-{name}", -1)
@@ -40,39 +45,54 @@ class Rendezvous(NamedTuple):
 
 
 def serve_store(address: str, seconds: float) -> tuple[Rendezvous, dist.Store]:
-    """It listens on `address` alone, for as long as the store is held."""
+    """Start a TCP store on a free port. It listens only on `address`.
+
+    The server runs for as long as the caller holds the returned store.
+    """
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     listener = socket.create_server((address, 0), family=family, backlog=4096)
-    meeting = Rendezvous(address, listener.getsockname()[1], seconds)
-    return meeting, dist.TCPStore(
+    rendezvous = Rendezvous(address, listener.getsockname()[1], seconds)
+    return rendezvous, dist.TCPStore(
         address,
         listener.getsockname()[1],
         is_master=True,
-        timeout=meeting.timeout,
+        timeout=rendezvous.timeout,
         wait_for_workers=False,
         master_listen_fd=listener.detach(),
     )
 
 
 def join_ranks(
-    meeting: Rendezvous, name: str, rank: int, ranks: int, device: torch.device
+    rendezvous: Rendezvous, name: str, rank: int, ranks: int, device: torch.device
 ) -> ParallelAxis:
-    """A process does this once: with the learner's other ranks, or with its own sampler's."""
+    """Initialize this process's default process group, and return it as an axis.
+
+    A process calls this once, to join either the learner's ranks or the ranks of one sampler.
+    """
     backend = "gloo" if device.type == "cpu" else "cpu:gloo,cuda:nccl"
     dist.init_process_group(
-        backend, store=meeting.store(name), rank=rank, world_size=ranks, timeout=meeting.timeout
+        backend,
+        store=rendezvous.store(name),
+        rank=rank,
+        world_size=ranks,
+        timeout=rendezvous.timeout,
     )
     return ParallelAxis(dist.group.WORLD, ranks, rank)
 
 
 class WeightChannel:
-    """From one rank to one sampler. Each has its own, so a sampler's death breaks no other."""
+    """A two-process group that sends weights from one learner rank to one sampler.
 
-    def __init__(self, meeting: Rendezvous, name: str, sending: bool, device: torch.device) -> None:
-        store, rank = meeting.store(name), int(not sending)
+    Each sampler has its own channel, so the death of one sampler does not break the others.
+    """
+
+    def __init__(
+        self, rendezvous: Rendezvous, name: str, sending: bool, device: torch.device
+    ) -> None:
+        store, rank = rendezvous.store(name), int(not sending)
         kind = "ProcessGroupGloo" if device.type == "cpu" else "ProcessGroupNCCL"
-        self._group = getattr(dist, kind)(store, rank, 2, meeting.timeout)
+        self._group = getattr(dist, kind)(store, rank, 2, rendezvous.timeout)
 
     def carry(self, tensor: torch.Tensor) -> None:
-        """Both ends call this. It overwrites the sampler's `tensor` with the rank's."""
+        """Copy the learner's `tensor` into the sampler's `tensor`. Both ends must call this."""
         self._group.broadcast(tensor, 0).wait()

@@ -1,6 +1,6 @@
-"""A network for the built-in sampler whose weights are cut over several ranks.
+"""Tensor and expert parallelism for the built-in sampler.
 
-The ranks decode in step. Each ends up with all the logits, and so draws the same tokens.
+The ranks decode in lockstep. Each gathers all the logits, so all sample the same tokens.
 """
 
 from collections.abc import Callable, Iterator
@@ -22,41 +22,46 @@ from burnish.model.head import LogProbHead
 from burnish.model.network import Network
 
 PieceOf = Callable[[str, Tensor], Tensor]
-"""From a weight's name and whole value to this rank's piece, in memory of its own."""
+"""Maps a weight's name and full value to a copy of this rank's piece."""
 
 
 @dataclass(frozen=True)
-class _CutNetwork(Network):
+class _TensorParallelNetwork(Network):
     @contextmanager
     def decoding(self, recording: Recording | None = None) -> Iterator[LogProbHead]:
-        """Fused or merged layers would leave out the hooks that add up the ranks' parts."""
+        """Decode with the unfused layers, since fused ones would skip the all-reduce hooks."""
         layers = hf_internals.linear_layers(self.module)
         with torch.no_grad(), self.computing(), hf_internals.with_cast_weights(layers, self.dtype):
             yield self.head.cast(self.dtype)
 
 
 def layout_of(axis: ParallelAxis) -> ParallelConfig:
-    """The same ranks share both the dense layers and the experts."""
+    """Return the sampler's layout, in which the same ranks split dense layers and experts."""
     return ParallelConfig(tensor=axis.size, expert=axis.size)
 
 
 def cut(
     network: Network, axis: ParallelAxis, shaped: PreTrainedModel | None = None
 ) -> tuple[Network, PieceOf]:
-    """This changes its module, but not the weights. If those are empty, `shaped` has the shapes."""
+    """Parallelize `network` over `axis`. Returns the new network, and a function to split weights.
+
+    This patches the module in place, but leaves its weights for the caller to replace. If those
+    weights are empty, `shaped` must be a model that has their full shapes.
+    """
     module, shaped = network.module, shaped or network.module
-    if not network.shared or network.head.weight is None:
+    if not network.can_split_layers or network.head.weight is None:
         raise UserError(
-            "`parallel.sampler_tensor` needs the shared tier, and a plain output layer."
+            "`parallel.sampler_tensor` needs a model that runs with model.tier=shared and has a "
+            "plain linear output layer. Set parallel.sampler_tensor=1 for this model."
         )
-    places = find_places(shaped, layout_of(axis))
-    named = {name: places[weight] for name, weight in shaped.named_parameters()}
+    placements = find_places(shaped, layout_of(axis))
+    named = {name: placements[weight] for name, weight in shaped.named_parameters()}
     tensor_parallel.connect(module, axis)
-    expert_parallel.connect(module, axis, alike=axis)
+    expert_parallel.connect(module, axis, replicas=axis)
     head = vocab_parallel.connect(module, network.head, axis)
     kernels = replace(network.kernels, capture=None, compiled=False)
 
-    def piece_of(name: str, whole: Tensor) -> Tensor:
-        return named[name].piece(whole, axis).clone(memory_format=torch.contiguous_format)
+    def take_piece(name: str, full: Tensor) -> Tensor:
+        return named[name].piece(full, axis).clone(memory_format=torch.contiguous_format)
 
-    return _CutNetwork(module, head, True, network.dtype, kernels), piece_of
+    return _TensorParallelNetwork(module, head, True, network.dtype, kernels), take_piece

@@ -1,6 +1,7 @@
-"""A checkpoint in parts, by `torch.distributed.checkpoint`. It is read under any layout.
+"""Sharded checkpoints through `torch.distributed.checkpoint`. Any layout can read them back.
 
-Its usual files are pickles. These are safetensors, each with its parts' offsets in its header.
+That library's default files are pickles. These are safetensors files instead, and each header
+records the offsets of its shards.
 """
 
 import math
@@ -19,46 +20,50 @@ from burnish.distributed.collectives import ParallelAxis
 from burnish.distributed.dtensor import local
 
 FILE_BYTES = 2**27
-"""About. The writer makes two more copies of a file in memory."""
+"""The approximate size of one file. The writer holds two extra copies of a file in memory."""
 
 
 def snapshot(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Copies in host memory, which can be written while training goes on."""
+    """Copy tensors to host memory, so that they can be written while training continues."""
     return {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
 
 
 def write(tensors: dict[str, Tensor], folder: Path, group: dist.ProcessGroup | None) -> None:
-    """All the ranks of `group` call this. Training must not use that group meanwhile."""
+    """Write each rank's shards to `folder`.
+
+    All ranks of `group` must call this, and training must not use that group until it returns.
+    """
     sizes = {name: local(tensor).nbytes for name, tensor in tensors.items()}
-    every = ParallelAxis(group, group.size() if group else 1).everyone(sizes)
-    files = _files_of({name: size for own in reversed(every) for name, size in own.items()})
+    all_sizes = ParallelAxis(group, group.size() if group else 1).everyone(sizes)
+    files = _assign_files({name: size for own in reversed(all_sizes) for name, size in own.items()})
     writer = dcp.HuggingFaceStorageWriter(str(folder), files, save_distributed=True)
-    with _plainly():
+    with _unwrap_errors():
         dcp.save(tensors, storage_writer=writer, process_group=group, no_dist=group is None)
 
 
-def _files_of(sizes: Mapping[str, int]) -> dict[str, int]:
+def _assign_files(sizes: Mapping[str, int]) -> dict[str, int]:
+    """Map each tensor's name to a file number, starting a new file about every `FILE_BYTES`."""
     starts = accumulate(sizes.values(), initial=0)
     return {name: 1 + start // FILE_BYTES for name, start in zip(sizes, starts, strict=False)}
 
 
 def read(tensors: dict[str, Tensor], folder: Path) -> None:
-    """Overwrite `tensors`. Each rank reads its own parts, and waits for no other."""
+    """Load the checkpoint into `tensors`. Each rank reads its own shards, with no collectives."""
     reader = dcp.HuggingFaceStorageReader(str(folder))
     found = reader.read_metadata().state_dict_metadata
     for name, tensor in tensors.items():
         stored = found.get(name)
-        parts = stored.chunks if isinstance(stored, TensorStorageMetadata) else []
-        # What no file holds would be left as it was, with no error.
-        if sum(math.prod(part.sizes) for part in parts) != tensor.numel():
+        shards = stored.chunks if isinstance(stored, TensorStorageMetadata) else []
+        # `dcp.load` would silently leave the values of a missing shard unchanged.
+        if sum(math.prod(shard.sizes) for shard in shards) != tensor.numel():
             raise ValueError(f"its shards do not add up to `{name}`")
-    with _plainly():
+    with _unwrap_errors():
         dcp.load(tensors, storage_reader=reader, no_dist=True)
 
 
 @contextmanager
-def _plainly() -> Iterator[None]:
-    """With the first rank's own error, in place of one that `except Exception` would miss."""
+def _unwrap_errors() -> Iterator[None]:
+    """Re-raise the lowest rank's error, since `except Exception` misses `CheckpointException`."""
     warnings.filterwarnings("ignore", "torch.distributed is disabled")
     try:
         yield

@@ -1,4 +1,4 @@
-"""The embedding and the head, with each tensor-parallel rank holding some of the vocabulary."""
+"""Vocabulary parallelism: the embedding and the output head, split over tensor-parallel ranks."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -17,13 +17,14 @@ from burnish.model.value_head import ValueHead
 from burnish.types import Distribution, Scores
 
 
-def cuts(module: PreTrainedModel) -> dict[Tensor, int]:
-    ends = (module.get_input_embeddings(), module.get_output_embeddings())
-    return {weight: 0 for end in ends for weight in end.parameters()}
+def find_split_dims(module: PreTrainedModel) -> dict[Tensor, int]:
+    """Map the weights of the embedding and the output head to the dimension that is split."""
+    layers = (module.get_input_embeddings(), module.get_output_embeddings())
+    return {weight: 0 for layer in layers for weight in layer.parameters()}
 
 
 def connect(module: PreTrainedModel, head: LogProbHead, axis: ParallelAxis) -> LogProbHead:
-    """Gives the head to use from now on."""
+    """Patch the embedding in place, and return the head to use in place of `head`."""
     embedding: Any = module.get_input_embeddings()
     own, pad = axis.chunk(embedding.num_embeddings), embedding.padding_idx
     embedding.padding_idx = pad - own.start if pad in range(own.start, own.stop) else None
@@ -36,27 +37,31 @@ def connect(module: PreTrainedModel, head: LogProbHead, axis: ParallelAxis) -> L
 
 
 def _embed(
-    look_up: Callable[[Tensor], Tensor], own: slice, axis: ParallelAxis, tokens: Tensor
+    lookup: Callable[[Tensor], Tensor], own: slice, axis: ParallelAxis, tokens: Tensor
 ) -> Tensor:
-    places, mine = _within(tokens, own)
-    return axis.sum(look_up(places) * mine[..., None])
+    local_ids, is_local = _to_local_ids(tokens, own)
+    return axis.sum(lookup(local_ids) * is_local[..., None])
 
 
-def _within(tokens: Tensor, own: slice) -> tuple[Tensor, Tensor]:
-    """Their places among this rank's rows, and which of them are there."""
-    mine = (own.start <= tokens) & (tokens < own.stop)
-    return (tokens - own.start) * mine, mine
+def _to_local_ids(tokens: Tensor, own: slice) -> tuple[Tensor, Tensor]:
+    """Return the tokens' indices in this rank's vocabulary slice, and a mask of those in it."""
+    is_local = (own.start <= tokens) & (tokens < own.stop)
+    return (tokens - own.start) * is_local, is_local
 
 
 @dataclass(frozen=True)
 class VocabParallelHead(LogProbHead):
-    """For a score, ranks exchange four numbers a token. Only top-k and top-p need logits too."""
+    """An output head that holds one slice of the vocabulary.
+
+    To score a token, the ranks exchange only four numbers. Only top-k and top-p also need logits.
+    """
 
     axis: ParallelAxis = field(default_factory=ParallelAxis)
     total: int = 0
-    """The whole vocabulary's size."""
+    """The size of the full vocabulary."""
 
     def logits(self, features: Tensor) -> Tensor:
+        """Gather the logits over the full vocabulary, [tokens, vocabulary]."""
         own = padded(super().logits(features), -1, -(-self.total // self.axis.size))
         return self.axis.gather(own, -1)[:, : self.total].contiguous()
 
@@ -68,54 +73,63 @@ class VocabParallelHead(LogProbHead):
         chunk: int | None = None,
         recall: Recall | None = None,
     ) -> Scores:
-        """With z = logits - their maximum: log-prob = z_target - log S0, and entropy = log S0 -
-        S1 / S0, where S0 = sum exp z and S1 = sum z exp z."""
+        """Compute each target's log-prob and the entropy from the ranks' partial softmax sums.
+
+        With z = logits - max(logits), S0 = sum(exp z) and S1 = sum(z exp z), the log-prob is
+        z_target - log S0, and the entropy is log S0 - S1 / S0.
+        """
         parts = []
         for rows in self.chunks(features, chunk):
-            given = (features[rows], targets[rows], distribution.temperature or 1)
-            floor = self._floor(*given, distribution)
-            parts.append(checkpoint(self._sums, *given, floor, use_reentrant=False))
-        tops, s0, s1, picked = self.axis.gather(torch.cat(parts, 1)[:, None], 1)
-        top = tops.detach().amax(0)
-        gaps = tops.detach() - top
+            args = (features[rows], targets[rows], distribution.temperature or 1)
+            cutoff = self._logit_cutoff(*args, distribution)
+            parts.append(checkpoint(self._partial_sums, *args, cutoff, use_reentrant=False))
+        maxima, s0, s1, target_logits = self.axis.gather(torch.cat(parts, 1)[:, None], 1)
+        maximum = maxima.detach().amax(0)
+        gaps = maxima.detach() - maximum
         total, moment = ((x * gaps.exp()).sum(0) for x in (s0, s1 + gaps * s0))
-        return Scores(picked.sum(0) - top - total.log(), total.log() - moment / total)
+        return Scores(target_logits.sum(0) - maximum - total.log(), total.log() - moment / total)
 
     def vocabulary(self, features: Tensor) -> int:
-        """The same on all ranks, so that they cut the same chunks."""
+        """The padded size of a slice. It is equal on all ranks, so they chunk tokens alike."""
         return -(-self.total // self.axis.size)
 
-    def _own(self, features: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-        """This rank's logits, and each target's if it is among them, or else 0."""
+    def _local_logits(
+        self, features: Tensor, targets: Tensor, temperature: float
+    ) -> tuple[Tensor, Tensor]:
+        """Return this rank's logits, and each target's logit (0 if another rank holds it)."""
         assert self.weight is not None
         logits = nn.functional.linear(features, self.weight, self.bias).float() * self.scale
         if self.softcap is not None:
             logits = (logits / self.softcap).tanh() * self.softcap
         logits = logits / temperature
-        places, mine = _within(targets, self.axis.chunk(self.total))
-        return logits, logits.gather(1, places[:, None])[:, 0] * mine
+        local_ids, is_local = _to_local_ids(targets, self.axis.chunk(self.total))
+        return logits, logits.gather(1, local_ids[:, None])[:, 0] * is_local
 
-    def _sums(
-        self, features: Tensor, targets: Tensor, temperature: float, floor: Tensor | None
+    def _partial_sums(
+        self, features: Tensor, targets: Tensor, temperature: float, cutoff: Tensor | None
     ) -> Tensor:
-        logits, picked = self._own(features, targets, temperature)
-        if floor is not None:
-            logits = logits.masked_fill(logits < floor, CUT)
-        top = logits.detach().amax(-1)
-        shifted = logits - top[:, None]
+        """Return [4, tokens]: the maximum, S0, S1 and target logit over this rank's slice."""
+        logits, target_logits = self._local_logits(features, targets, temperature)
+        if cutoff is not None:
+            logits = logits.masked_fill(logits < cutoff, CUT)
+        maximum = logits.detach().amax(-1)
+        shifted = logits - maximum[:, None]
         weights = shifted.exp()
-        return torch.stack([top, weights.sum(-1), (weights * shifted).sum(-1), picked])
+        return torch.stack([maximum, weights.sum(-1), (weights * shifted).sum(-1), target_logits])
 
     @torch.no_grad()
-    def _floor(
+    def _logit_cutoff(
         self, features: Tensor, targets: Tensor, temperature: float, distribution: Distribution
     ) -> Tensor | None:
-        """The lowest logit that top-k and top-p keep. Top-p alone needs every rank's logits."""
+        """Return the lowest logit that top-k and top-p keep, lowered to the target's if needed.
+
+        Top-p without top-k has to gather all the logits.
+        """
         if distribution.top_k is None and distribution.top_p == 1:
             return None
-        logits, picked = self._own(features, targets, temperature)
-        most = min(distribution.top_k or self.total, self.vocabulary(features))
-        best = logits.topk(min(most, logits.shape[1])).values
-        best = nn.functional.pad(best, (0, most - best.shape[1]), value=CUT)
-        floor = lowest_kept(self.axis.gather(best, -1), distribution)
-        return floor.minimum(self.axis.sum(picked)[:, None])
+        logits, target_logits = self._local_logits(features, targets, temperature)
+        top_k = min(distribution.top_k or self.total, self.vocabulary(features))
+        best = logits.topk(min(top_k, logits.shape[1])).values
+        best = nn.functional.pad(best, (0, top_k - best.shape[1]), value=CUT)
+        cutoff = lowest_kept(self.axis.gather(best, -1), distribution)
+        return cutoff.minimum(self.axis.sum(target_logits)[:, None])

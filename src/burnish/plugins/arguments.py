@@ -1,4 +1,4 @@
-"""A user's function takes what it names."""
+"""Calls a user's function with just the arguments that its signature names."""
 
 import copy
 import inspect
@@ -10,13 +10,15 @@ from burnish.errors import UserError, did_you_mean
 
 
 def plain_name(name: str) -> str:
-    """As an argument could be called: " Final Answer" is `final_answer`."""
+    """Normalize a column name to an argument name: " Final Answer" becomes `final_answer`."""
     return re.sub(r"[^\w.]+", "_", name.lower()).strip("_")
 
 
 class Signature:
+    """The parameters of a user's function, matched by name against the values on offer."""
+
     def __init__(self, function: Callable[..., Any], where: str) -> None:
-        """`where` starts a message, as in "The reward `f`"."""
+        """`where` names the function at the start of an error, as in "The reward `f`"."""
         try:
             parameters = inspect.signature(function).parameters.values()
         except ValueError:
@@ -25,20 +27,21 @@ class Signature:
             ) from None
         self._function = function
         self._where = where
-        self._takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        self._has_var_kwargs = any(p.kind is p.VAR_KEYWORD for p in parameters)
         named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-        self._leading = [p.name for p in named if p.kind is p.POSITIONAL_ONLY]
+        self._positional_only = [p.name for p in named if p.kind is p.POSITIONAL_ONLY]
         self.names = [p.name for p in named]
         self.required = [p.name for p in named if p.default is p.empty]
 
     def check_options(self, options: Collection[str]) -> None:
+        """Raise `UserError` if the function does not accept one of the configured `options`."""
         for option in options:
-            if option not in self.names and not self._takes_any:
+            if option not in self.names and not self._has_var_kwargs:
                 hint = did_you_mean(option, self.names) if self.names else ""
                 raise UserError(f"{self._where} has no option `{option}`. {hint}")
 
     def check(self, offered: Collection[str], origin: str) -> None:
-        """Refuse a function that asks for more than the row at `origin` offers."""
+        """Raise `UserError` if a required argument is missing from the data row at `origin`."""
         known = {*offered, *map(plain_name, offered)}
         for name in self.required:
             if name not in known:
@@ -48,12 +51,15 @@ class Signature:
                 )
 
     def call(self, offered: Mapping[str, Any], copies: bool = True) -> Any:
-        """With `copies`, the function is free to change what it gets."""
-        given = {name: offered[name] for name in self.names if name in offered}
-        if len(given) < len(self.names):
+        """Call the function with the values in `offered` that it accepts.
+
+        With `copies`, the values are deep-copied, so the function is free to modify them.
+        """
+        kwargs = {name: offered[name] for name in self.names if name in offered}
+        if len(kwargs) < len(self.names):
             aliases = {plain_name(name): value for name, value in offered.items()}
-            given = {name: aliases[name] for name in self.names if name in aliases} | given
-        given = {**offered, **given} if self._takes_any else given
-        given = copy.deepcopy(given) if copies else given
-        leading = [given.pop(name) for name in self._leading if name in given]
-        return self._function(*leading, **given)
+            kwargs = {name: aliases[name] for name in self.names if name in aliases} | kwargs
+        kwargs = {**offered, **kwargs} if self._has_var_kwargs else kwargs
+        kwargs = copy.deepcopy(kwargs) if copies else kwargs
+        args = [kwargs.pop(name) for name in self._positional_only if name in kwargs]
+        return self._function(*args, **kwargs)

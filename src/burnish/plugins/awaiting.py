@@ -1,4 +1,8 @@
-"""Running users' `async` functions from plain code."""
+"""Runs coroutines from synchronous code, on background event loops.
+
+There are three loops: one for users' coroutines, one for Burnish's own, and one for timeouts. So a
+user's coroutine that blocks cannot stall the other two.
+"""
 
 import asyncio
 import inspect
@@ -13,55 +17,56 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-_making = threading.Lock()
+_loop_lock = threading.Lock()
 _restart: ContextVar[Callable[[float], object]] = ContextVar("restart_timeout")
 
 
 def is_async(function: Callable[..., Any]) -> bool:
+    """Whether `function` is an `async def` function, or an object with an async `__call__`."""
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(
         type(function).__call__
     )
 
 
 def settled(result: Any) -> Any:
-    """`result`, or what it comes to if it must be awaited."""
+    """Return `result`, first awaiting it on the users' event loop if it is awaitable."""
     if not inspect.isawaitable(result):
         return result
-    value, error = _on("users", _outcome(result)).result()
+    value, error = _submit_to("users", _capture_outcome(result)).result()
     if error:
         raise error
     return value
 
 
-def run_apart(work: Coroutine[Any, Any, T]) -> T:
-    """For our own coroutines, on a loop that no user's can block."""
-    return _on("own", work).result()
+def run_apart(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Run one of Burnish's own coroutines to completion, on a loop that user code cannot block."""
+    return _submit_to("own", coroutine).result()
 
 
 def restart_timeout(after: float) -> None:
-    """Give the current call of a `AsyncLimiter` its whole time limit again, starting in `after`
-    seconds."""
+    """Restart the timeout of the current `AsyncLimiter` call, `after` seconds from now."""
     if restart := _restart.get(None):
         restart(after)
 
 
 class AsyncLimiter:
-    """Awaits so many calls at once, each for so long from when its turn comes.
+    """Runs at most `width` coroutines at once, each with a timeout of `seconds`.
 
-    The limits are kept on a loop of their own, since a call that blocks would stop its loop's.
+    Time in the queue does not count. The limits are enforced on a separate event loop, because a
+    coroutine that blocks would also stop the timers of its own loop.
     """
 
     def __init__(self, width: int, seconds: float) -> None:
-        self._turns = asyncio.Semaphore(width)
+        self._semaphore = asyncio.Semaphore(width)
         self._seconds = seconds
 
     def submit(self, make: Callable[[], Coroutine[Any, Any, T]]) -> Future[T]:
-        """The future raises `TimeoutError` if the time runs out."""
-        return _on("limits", self._watch(make))
+        """Queue the coroutine that `make` creates. The future raises `TimeoutError` on timeout."""
+        return _submit_to("limits", self._run_with_limits(make))
 
-    async def _watch(self, make: Callable[[], Coroutine[Any, Any, T]]) -> T:
+    async def _run_with_limits(self, make: Callable[[], Coroutine[Any, Any, T]]) -> T:
         loop = asyncio.get_running_loop()
-        async with self._turns, asyncio.timeout(self._seconds) as limit:
+        async with self._semaphore, asyncio.timeout(self._seconds) as limit:
 
             def reschedule(after: float) -> None:
                 with suppress(RuntimeError):  # The call has already ended or timed out.
@@ -69,26 +74,29 @@ class AsyncLimiter:
 
             # The call's task inherits this context, although it runs on another loop.
             _restart.set(lambda after: loop.call_soon_threadsafe(reschedule, after))
-            return await asyncio.wrap_future(_on("users", make()))
+            return await asyncio.wrap_future(_submit_to("users", make()))
 
 
-async def _outcome(result: Awaitable[T]) -> tuple[T | None, BaseException | None]:
+async def _capture_outcome(result: Awaitable[T]) -> tuple[T | None, BaseException | None]:
     try:
         return await result, None
-    except (Exception, SystemExit) as error:  # a `SystemExit` would end the loop
+    # An uncaught `SystemExit` would stop the event loop.
+    except (Exception, SystemExit) as error:
         return None, error
 
 
-def _on(loop: str, work: Coroutine[Any, Any, T]) -> Future[T]:
-    with _making:
-        return asyncio.run_coroutine_threadsafe(work, _event_loop(loop, os.getpid()))
+def _submit_to(loop: str, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+    """Submit `coroutine` to the background loop named `loop`."""
+    with _loop_lock:
+        return asyncio.run_coroutine_threadsafe(coroutine, _event_loop(loop, os.getpid()))
 
 
 @cache
 def _event_loop(name: str, process: int) -> asyncio.AbstractEventLoop:
-    """One for the whole process, since users' clients and locks bind to the first that they meet.
+    """Return the loop called `name`, starting it on first use. `process` renews it after a fork.
 
-    It has its own thread, because a notebook's is already running a loop.
+    It lasts as long as the process, because users' clients and locks bind to the first loop that
+    they run on. It has its own thread, because a notebook's main thread already runs a loop.
     """
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name=f"burnish-{name}", daemon=True).start()

@@ -1,4 +1,4 @@
-"""Importing what an extra installs, with an error that names the extra."""
+"""Imports optional dependencies, with an error that says which pip extra to install."""
 
 import importlib
 from types import ModuleType
@@ -7,6 +7,7 @@ from burnish.errors import UserError
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import `module`. If it is missing, raise a `UserError` that says `purpose` needs `extra`."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:

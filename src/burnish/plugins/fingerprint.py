@@ -1,10 +1,12 @@
-"""A digest of everything that decides what a user's function, class or callable object returns.
+"""Fingerprints a user's function, class or callable object, to detect a change on resume.
 
-It covers the code and every value that the code can reach: defaults, closures, globals, a partial's
-arguments, an object's attributes, and the same for the user's own helpers. Installed packages are
-known by name only. The digest does not depend on addresses, comments or where a file is.
+The digest covers the code and every value that the code can reach: defaults, closures, globals, a
+partial's arguments, an object's attributes, and the same for the user's own helpers. Installed
+packages are identified by name only. The digest does not depend on memory addresses, comments or
+file locations.
 
 State such as a counter or a cache is covered too, so take the digest before calling the code.
+Digests are stored in `run.json`, so a change to the text that is hashed breaks stored runs.
 """
 
 import dataclasses
@@ -47,12 +49,12 @@ _VALUE_TYPES = frozenset(
     "datetime.date datetime.datetime datetime.time datetime.timedelta decimal.Decimal "
     "fractions.Fraction operator.attrgetter operator.itemgetter torch.dtype".split()
 )
-"""Their `repr` is their value."""
+"""Types whose `repr` fully describes their value."""
 _RECORD_TYPES = frozenset(
     "argparse.Namespace collections.ChainMap collections.UserDict collections.UserList "
     "collections.UserString numpy.vectorize string.Template types.SimpleNamespace".split()
 )
-"""Their attributes are their value."""
+"""Library types whose attributes fully describe their value."""
 _INTERNAL = re.compile(r"__\w+__|_abc_impl")
 _URL_PASSWORD = re.compile(r"(://[^\s/:@]*):[^\s/@]+@")
 
@@ -98,6 +100,7 @@ class _Walker:
         return Fingerprint(_digest(parts), tuple(sorted(by_name)))
 
     def _describe(self, value: Any) -> str:
+        """Return a literal for a simple value, and a cached digest for any other object."""
         if issubclass(type(value), str | PurePath):
             return self._text(str(value))
         if value is None or type(value) in (bool, float, bytes):
@@ -136,6 +139,7 @@ class _Walker:
         return ascii(_URL_PASSWORD.sub(r"\1@", text))
 
     def _parts(self, value: Any) -> list[str]:
+        """List the strings that are hashed to make an object's digest."""
         if isinstance(value, FunctionType):
             return self._function(value)
         if isinstance(value, CodeType):
@@ -241,6 +245,7 @@ class _Walker:
         return self._array(value)
 
     def _array(self, value: Any) -> list[str]:
+        """Describe a torch module, a tensor or an array. A large tensor is only sampled."""
         torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
         if torch and isinstance(value, torch.nn.Module):
             return self._named(value.state_dict())
@@ -259,7 +264,7 @@ class _Walker:
         return []
 
     def _object(self, value: Any) -> list[str]:
-        """An object's attributes. Those of a library's clients, locks and files are left out."""
+        """Describe an object's attributes, except those of a library's clients, locks and files."""
         kind = type(value)
         if isinstance(value, BaseModel):
             return self._named(dict(value))
@@ -277,7 +282,7 @@ class _Walker:
         return self._named(attributes)
 
     def _wrapped(self, value: Any) -> list[str]:
-        """The function inside a library's decorator, such as `functools.cache`."""
+        """Describe the function inside a library's decorator, such as `functools.cache`."""
         wrapped = inspect.getattr_static(value, "__wrapped__", None)
         return [self._describe(wrapped)] if wrapped is not None else []
 
@@ -292,6 +297,7 @@ class _Walker:
         return parts
 
     def _item(self, name: Any, value: Any) -> str:
+        """Describe a named value, hiding it if it looks like a credential."""
         is_text = type(name) is str and type(value) is str
         # A password in the code may be the answer to a guessing game.
         if is_text and is_credential(name, value) and "pass" not in name.lower():
@@ -314,7 +320,7 @@ def _is_array(value: Any) -> bool:
 
 
 def _library_name(kind: type) -> str:
-    """Without its submodule, which an upgrade of the library may change."""
+    """Name a type by its top-level package, since an upgrade may move it between submodules."""
     return f"{str(kind.__module__).partition('.')[0]}.{kind.__qualname__}"
 
 

@@ -1,4 +1,4 @@
-"""How a run records a user's function or class, so that a resume can tell if it is the same."""
+"""Names functions that were passed as Python objects, so that a run can record and compare them."""
 
 import hashlib
 import inspect
@@ -19,7 +19,11 @@ _before_runs: dict[Any, Any] = {}
 
 
 def name_object(function: Plugin) -> str:
-    """A lambda has no name but its code. What a partial binds may be a secret, so is digested."""
+    """Return the `module:name` that stands for `function` in the stored config.
+
+    A lambda has no name, so a digest of its code is used. The arguments of a partial may be
+    secrets, so they are hashed too.
+    """
     core = core_of(function)
     name = f"{core.__module__}:{core.__qualname__}"
     if isinstance(function, partial):
@@ -30,7 +34,7 @@ def name_object(function: Plugin) -> str:
 
 @contextmanager
 def ignoring_own_changes(describe: Callable[[], _Description]) -> Iterator[_Description]:
-    """Yield `describe()`, a function's name or fingerprint, without what earlier runs changed.
+    """Yield `describe()`, a function's name or fingerprint, ignoring changes by earlier runs.
 
     A reward may keep state, such as a counter or a cache. If the run inside this block changes the
     description, the next run in this process gets the original one again.
@@ -40,12 +44,12 @@ def ignoring_own_changes(describe: Callable[[], _Description]) -> Iterator[_Desc
     try:
         yield original
     finally:
-        if (left := describe()) != found:
-            _before_runs[left] = original
+        if (after := describe()) != found:
+            _before_runs[after] = original
 
 
 def code_digest(function: Plugin) -> str:
-    """A short digest of the function's own code. It is part of stored names, so must not change."""
+    """Return a short digest of the function's own code. Runs store it, so it must stay stable."""
     core = core_of(function)
     methods = filter(inspect.isfunction, (getattr(core, name, None) for name in _METHODS))
     parts: list[Any] = list(methods) if inspect.isclass(core) else [core]
@@ -54,7 +58,7 @@ def code_digest(function: Plugin) -> str:
 
 
 def core_of(function: Any) -> Any:
-    """The function inside partials and decorators, or the class of a callable object."""
+    """Return the function inside partials and decorators, or the class of a callable object."""
     while isinstance(function, partial):
         function = function.func
     function = inspect.unwrap(function)
@@ -62,17 +66,17 @@ def core_of(function: Any) -> Any:
 
 
 def _digest(value: Any) -> str:
-    return hashlib.sha256(_essence(value).encode()).hexdigest()[:8]
+    return hashlib.sha256(_stable_repr(value).encode()).hexdigest()[:8]
 
 
-def _essence(value: Any) -> str:
-    """Like `repr`, but the same in every process: no address, and no order of a set."""
+def _stable_repr(value: Any) -> str:
+    """Like `repr`, but the same in every process: without addresses, and with sets sorted."""
     if isinstance(value, CodeType):
-        return _essence((value.co_code, value.co_names, value.co_varnames, value.co_consts))
+        return _stable_repr((value.co_code, value.co_names, value.co_varnames, value.co_consts))
     if isinstance(value, list | tuple):
-        return f"[{','.join(map(_essence, value))}]"
+        return f"[{','.join(map(_stable_repr, value))}]"
     if isinstance(value, dict | set | frozenset):
-        return repr(sorted(map(_essence, value.items() if isinstance(value, dict) else value)))
+        return repr(sorted(map(_stable_repr, value.items() if isinstance(value, dict) else value)))
     return (
         ascii(value)
         if isinstance(value, str | bytes | int | float | None)

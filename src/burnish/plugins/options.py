@@ -1,4 +1,4 @@
-"""Built-ins, whose fields are their options."""
+"""Validates the options of built-in rewards and tools."""
 
 from collections.abc import Mapping
 from typing import Any, Self
@@ -9,11 +9,16 @@ from burnish.errors import UserError, did_you_mean
 
 
 class Builtin(BaseModel):
+    """The base class of built-in rewards and tools. Its pydantic fields are the user's options."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     @classmethod
     def configured(cls, options: Mapping[str, Any], where: str) -> Self:
-        """`where` starts a message, as in "The reward `regex`"."""
+        """Create an instance from `options`, or raise a readable `UserError`.
+
+        `where` names the built-in at the start of the error, as in "The reward `regex`".
+        """
         try:
             return cls.model_validate(options)
         except ValidationError as error:
@@ -30,7 +35,10 @@ class Builtin(BaseModel):
 
 
 def configure(found: Any, options: dict[str, Any], where: str) -> tuple[Any, dict[str, Any]]:
-    """What to call, and the options for each call. A built-in takes its own at the start."""
+    """Return the callable to use for `found`, and the options to pass on each call.
+
+    A built-in takes its options once, at construction. A user's function gets them on every call.
+    """
     if isinstance(found, type) and issubclass(found, Builtin):
         return found.configured(options, where), {}
     return found, options

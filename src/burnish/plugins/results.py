@@ -1,4 +1,4 @@
-"""Numbers from a user's code, which may be of any numeric type."""
+"""Converts numbers that user code returns, which may be of any numeric type, to floats."""
 
 import math
 from collections.abc import Mapping
@@ -8,13 +8,16 @@ from burnish.types import Metrics
 
 
 def finite(value: Any) -> float | None:
+    """Convert `value` to a float. Returns None if it is not a single finite number."""
     try:
         number = float(value) if isinstance(value, SupportsFloat) else math.nan
-    except (TypeError, ValueError, OverflowError, RuntimeError):  # arrays, tensors, huge integers
+    # Arrays, tensors and huge integers raise these.
+    except (TypeError, ValueError, OverflowError, RuntimeError):
         return None
     return number if math.isfinite(number) else None
 
 
 def numbers_in(entries: Mapping[Any, Any]) -> Metrics:
+    """Keep the entries that are finite numbers, as metrics."""
     numbers = {str(name): finite(entry) for name, entry in entries.items()}
     return {name: number for name, number in numbers.items() if number is not None}

@@ -1,4 +1,4 @@
-"""The options of a built-in that runs what the model wrote."""
+"""The sandbox options shared by built-ins that run model-written code."""
 
 from typing import Annotated, Self
 
@@ -11,6 +11,11 @@ from burnish.sandbox.jail import Sandbox
 
 
 class Sandboxed(Builtin):
+    """A built-in that runs code in a sandbox. Creating one checks that the sandbox works.
+
+    The fields are described in `Sandbox` and in docs/sandbox.md.
+    """
+
     seconds: Seconds = 10.0
     memory_mb: Count = 1024
     processes: Count = 16
@@ -20,10 +25,11 @@ class Sandboxed(Builtin):
 
     @property
     def jail(self) -> Sandbox:
+        """The sandbox that these options describe."""
         limits = (self.seconds, self.memory_mb, self.processes, self.output_mb)
         return Sandbox(*limits, self.packages, self.unsafe_no_sandbox)
 
     @model_validator(mode="after")
-    def _can_run(self) -> Self:
+    def _check_sandbox(self) -> Self:
         self.jail.require(f"`{to_snake(type(self).__name__)}`")
         return self

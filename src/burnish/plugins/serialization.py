@@ -1,4 +1,4 @@
-"""Sending a worker a reward that was passed as an object."""
+"""Pickles functions that were passed as Python objects, to send them to worker processes."""
 
 import sys
 import threading
@@ -8,18 +8,18 @@ import cloudpickle
 
 from burnish.plugins.naming import core_of
 
-_ALWAYS_COMPARED = 2**16
-"""In bytes. A larger parcel is compared less and less often."""
+_ALWAYS_COMPARED_BYTES = 2**16
+"""A pickle of up to this size is checked for changes after every call."""
 
-_registering = threading.Lock()
+_registry_lock = threading.Lock()
 
 
 def serialize_function(function: Any) -> bytes:
-    """With the globals that it uses as they are now, which an import would not give."""
+    """Pickle `function` with the current values of its globals, which an import would not give."""
     module = sys.modules.get(core_of(function).__module__)
     file = getattr(module, "__file__", None)
     by_value = file and not any(map(file.startswith, {sys.prefix, sys.base_prefix} - {"/", "/usr"}))
-    with _registering:
+    with _registry_lock:
         if not by_value or module.__name__ in cloudpickle.list_registry_pickle_by_value():  # type: ignore[union-attr]
             return cloudpickle.dumps(function)
         cloudpickle.register_pickle_by_value(module)
@@ -30,18 +30,26 @@ def serialize_function(function: Any) -> bytes:
 
 
 class SerializedFunction:
-    """A worker's copy. If a call changes it, the copy no longer stands for the user's object."""
+    """A worker's unpickled copy of a function, which can detect that a call has modified it.
 
-    def __init__(self, wrapped: bytes) -> None:
-        self.function = cloudpickle.loads(wrapped)
+    A modified copy is no longer equivalent to the user's object.
+    """
+
+    def __init__(self, pickled: bytes) -> None:
+        self.function = cloudpickle.loads(pickled)
         self._state = cloudpickle.dumps(self.function)
         self._calls = 0
 
     def changed(self) -> bool:
+        """Whether the function's state has changed. Call this after each use of the function.
+
+        A large function is compared only after call 1, 2, 4, 8 and so on, to limit the cost.
+        """
         self._calls += 1
-        if len(self._state) > _ALWAYS_COMPARED and self._calls.bit_count() > 1:
+        if len(self._state) > _ALWAYS_COMPARED_BYTES and self._calls.bit_count() > 1:
             return False
         try:
             return cloudpickle.dumps(self.function) != self._state
-        except Exception:  # it now holds what cannot be copied
+        # The function now holds something that cannot be pickled.
+        except Exception:
             return True

@@ -1,4 +1,4 @@
-"""Users' Python files, sent along to processes that may not share this one's disk."""
+"""Sends the user's Python files to worker processes that may not share this file system."""
 
 import importlib.abc
 import importlib.util
@@ -11,58 +11,67 @@ from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
 
-_LARGEST_UNUSED = 2**20
+_MAX_UNIMPORTED_BYTES = 2**20
 
 
 class SourceFile(NamedTuple):
+    """A Python file's original path and its contents."""
+
     file: str
     text: bytes
 
 
 SourceBundle = dict[str, SourceFile]
-"""By the name of a module, or by the `file.py` that a config names."""
+"""Source files, keyed by module name or by the `file.py` path that the config gives."""
 
 received: SourceBundle = {}
+"""The source files that were sent to this process."""
 
 
-def modules_in(folders: Iterable[Path]) -> SourceBundle:
-    """Those loaded from `folders`, and any other directly in one, which a call may yet import."""
+def collect_sources(folders: Iterable[Path]) -> SourceBundle:
+    """Read the modules that were imported from `folders`, and any others directly inside them.
+
+    A function may import those others later, when it is called.
+    """
     found: SourceBundle = {}
-    loaded = {name: file_of(module) for name, module in list(sys.modules.items())}
+    loaded = {name: module_file(module) for name, module in list(sys.modules.items())}
     for folder in set(folders):
         for file in folder.glob("*.py"):
             if (
                 os.access(file, os.R_OK)
                 and file.is_file()
-                and file.stat().st_size <= _LARGEST_UNUSED
+                and file.stat().st_size <= _MAX_UNIMPORTED_BYTES
             ):
                 found[file.stem] = SourceFile(str(file), file.read_bytes())
         for name, file in loaded.items():
-            home = folder.joinpath(*name.split("."))
-            if str(file) in (f"{home}.py", str(home / "__init__.py")):
+            stem = folder.joinpath(*name.split("."))
+            if str(file) in (f"{stem}.py", str(stem / "__init__.py")):
                 found[name] = SourceFile(str(file), file.read_bytes() if file.is_file() else b"")
     return found
 
 
-def file_of(module: object) -> Path:
-    """For a package that is only a folder, where its file would be."""
+def module_file(module: object) -> Path:
+    """Return a module's file. For a namespace package, return where `__init__.py` would be."""
     names = getattr(module, "__dict__", {})
     if file := names.get("__file__"):
         return Path(file)
     folders = names.get("__path__") if names.get("__spec__") else None
-    with suppress(KeyError):  # its parent has been unloaded
+    # The lookup fails if the parent package has been unloaded.
+    with suppress(KeyError):
         return next((Path(folder, "__init__.py") for folder in folders or ()), Path())
     return Path()
 
 
-def receive(shipment: SourceBundle) -> None:
-    """From now on, these can be imported here. What is installed comes first."""
-    if shipment and not received:
+def receive(sources: SourceBundle) -> None:
+    """Make the modules in `sources` importable in this process. Installed modules take priority."""
+    if sources and not received:
         sys.meta_path.append(_Importer())
-    received.update(shipment)
+    received.update(sources)
 
 
 class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """Imports modules from `received`."""
+
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:

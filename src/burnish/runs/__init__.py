@@ -1,1 +1,4 @@
-"""The run folder: everything that a run stores. `docs/runs.md` gives the formats."""
+"""The run folder: checkpoints, metrics, rollout tables, resuming and mirroring.
+
+Start at `RunFolder` in `folder.py`. `docs/runs.md` describes the file formats.
+"""

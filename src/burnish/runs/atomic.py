@@ -1,4 +1,4 @@
-"""Writing so that a kill or a full disk leaves either the old thing or the whole new one."""
+"""Atomic file operations: a kill or a full disk leaves the old version or the complete new one."""
 
 import os
 import re
@@ -15,9 +15,10 @@ _PARTIAL, _DISCARDED = ".partial-", ".discarded-"
 
 @contextmanager
 def publishing(target: Path) -> Iterator[Path]:
-    """Gives a hidden path at which to make a file or folder, then renames that to `target`.
+    """Yield a temporary path to create a file or folder at, then rename it to `target`.
 
-    It replaces a file or an empty folder, and never a folder that holds anything.
+    The contents are synced to disk first. This replaces a file or an empty folder, but never a
+    folder that has contents.
     """
     with scratch(target) as partial:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -30,7 +31,7 @@ def publishing(target: Path) -> Iterator[Path]:
 
 @contextmanager
 def scratch(target: Path) -> Iterator[Path]:
-    """Gives a hidden path beside `target`, and deletes what was made there afterward."""
+    """Yield a hidden path beside `target`, and delete whatever was created there on exit."""
     partial = target.with_name(_PARTIAL + target.name)
     with writing(target):
         try:
@@ -42,24 +43,27 @@ def scratch(target: Path) -> Iterator[Path]:
 
 @contextmanager
 def writing(target: Path) -> Iterator[None]:
+    """Convert any error inside this context to a `BurnishError` about writing `target`."""
     try:
         yield
     except BurnishError:
         raise
-    except Exception as error:  # safetensors, tokenizers and Arrow each report I/O in their own way
+    # safetensors, tokenizers and Arrow each have their own exceptions for I/O errors.
+    except Exception as error:
         raise BurnishError(
-            f"Could not write {target}: {first_line(error)}. What was saved before is whole. If "
-            "the disk is full, make room and try again."
+            f"Could not write {target}: {first_line(error)}. Earlier saves are intact. If the "
+            "disk is full, free some space and try again."
         ) from error
 
 
 def write_text(target: Path, text: str) -> None:
+    """Replace the file `target` atomically."""
     with publishing(target) as partial:
         partial.write_text(text, encoding="utf-8")
 
 
 def discard(target: Path) -> None:
-    """Renames first, so that a half-deleted folder is never taken for a whole one."""
+    """Delete `target`, renaming it first so that a half-deleted folder never looks complete."""
     hidden = target.with_name(_DISCARDED + target.name)
     _delete(hidden)
     target.rename(hidden)
@@ -76,20 +80,20 @@ def set_aside(path: Path, name: str) -> Path:
 
 
 def unused_name(name: str, is_taken: Callable[[str], bool]) -> str:
-    """The first of `name`, `name-2`, `name-3` and so on that is free."""
+    """Return the first of `name`, `name-2`, `name-3` and so on that is free."""
     names = (f"{name}-{number}" if number > 1 else name for number in count(1))
     return next(candidate for candidate in names if not is_taken(candidate))
 
 
-def leftovers(folder: Path, pattern: str) -> list[Path]:
-    """What a killed process left half written or half deleted, for names that match `pattern`."""
+def find_leftovers(folder: Path, pattern: str) -> list[Path]:
+    """List a killed process's half-written or half-deleted files whose names match `pattern`."""
     hidden = re.compile(f"(?:{re.escape(_PARTIAL)}|{re.escape(_DISCARDED)})(?:{pattern})")
     return [path for path in folder.glob(".*") if hidden.fullmatch(path.name)]
 
 
-def sweep(folder: Path, pattern: str) -> None:
-    """Delete the `leftovers` in `folder`."""
-    for path in leftovers(folder, pattern):
+def delete_leftovers(folder: Path, pattern: str) -> None:
+    """Delete everything that `find_leftovers` lists."""
+    for path in find_leftovers(folder, pattern):
         _delete(path)
 
 

@@ -1,4 +1,4 @@
-"""`checkpoints/`: saving, verifying, restoring and pruning."""
+"""Saves, verifies, restores and prunes the checkpoints in a run's `checkpoints/` folder."""
 
 import logging
 from collections.abc import Collection
@@ -22,14 +22,16 @@ log = logging.getLogger(__name__)
 
 
 def verify_checkpoint(path: Path) -> None:
-    """Refuse a checkpoint whose files do not match their checksums."""
+    """Raise `UserError` if the checkpoint's files do not match their checksums."""
     if damage := find_damage(path / CHECKPOINT_MANIFEST):
-        # A newer Burnish may have written it. Its run says so, or else its own manifest does.
+        # A newer Burnish may have written it. If so, reading the format version of its run, or else
+        # of its own manifest, raises a more helpful error.
         stamps = (path.parent.parent / RUN_STAMP, path / CHECKPOINT_MANIFEST)
         if stamp := next(filter(Path.is_file, stamps), None):
             read_stamped(stamp)
         raise UserError(
-            f"The checkpoint {path} is damaged: {damage}. Put it back from a copy, or use another."
+            f"The checkpoint {path} is damaged: {damage}. Restore it from a backup, or use "
+            "another checkpoint."
         )
 
 
@@ -41,14 +43,14 @@ class Checkpoints:
 
     @property
     def latest(self) -> int:
-        """The newest saved step. Step 0 needs no checkpoint: it is the initial model."""
+        """The newest saved step, or 0. Step 0 is the initial model, and needs no checkpoint."""
         return max(by_step(self.folder), default=0)
 
     def path(self, step: int) -> Path:
         return self.folder / step_name(step)
 
     def newest_intact(self) -> int:
-        """The newest step whose checkpoint matches its checksums. There must be a checkpoint."""
+        """Return the newest step whose checksums match. At least one checkpoint must exist."""
         *newer, oldest = reversed(by_step(self.folder))
         for step in newer:
             if not (damage := find_damage(self.path(step) / CHECKPOINT_MANIFEST)):
@@ -60,7 +62,11 @@ class Checkpoints:
         return oldest
 
     def save(self, state: Checkpointable, step: int) -> PendingSave | None:
-        """If the state is written in the background, the result waits for that, and publishes."""
+        """Write the checkpoint of `step` atomically.
+
+        If `state` writes in the background, this returns a function that waits for the write and
+        then completes the checkpoint. Otherwise it returns None.
+        """
         with ExitStack() as stack:
             partial = stack.enter_context(publishing(self.path(step)))
             partial.mkdir()
@@ -86,8 +92,8 @@ class Checkpoints:
             raise
         except Exception as error:
             raise UserError(
-                f"The checkpoint {self.path(step)} cannot be loaded: {first_line(error)}. Put it "
-                "back from a copy, or move it away to resume from the one before."
+                f"The checkpoint {self.path(step)} cannot be loaded: {first_line(error)}. Restore "
+                "it from a backup, or move it away to resume from the previous checkpoint."
             ) from error
 
     def prune(self, keep_last: int, keep: Collection[int]) -> None:
@@ -100,11 +106,11 @@ class Checkpoints:
         for step, path, manifest in list(found)[:-keep_last]:
             if step in keep:
                 continue
-            present, ours = set(list_files(path)), {*manifest.sha256, CHECKPOINT_MANIFEST}
-            if present <= ours or path.is_symlink():
+            present, written = set(list_files(path)), {*manifest.sha256, CHECKPOINT_MANIFEST}
+            if present <= written or path.is_symlink():
                 discard(path)
                 continue
             kept = set_aside(path, f"{path.name}-kept")
-            for name in present & ours:
+            for name in present & written:
                 (kept / name).unlink()
             log.info("The files that were added to %s are now in %s.", path, kept)

@@ -1,4 +1,4 @@
-"""A run folder, held by one process."""
+"""`RunFolder`: the training loop's interface to everything that a run stores."""
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
@@ -28,11 +28,11 @@ log = logging.getLogger(__name__)
 
 
 def identity_to_resume(config: Config) -> Identity | None:
-    """The identity of the run that `config` would continue, from its folder or its mirror.
+    """Read the identity of the run that `config` would resume, from its folder or its mirror.
 
     This takes no lock and changes nothing, so it can be called before the data is read.
     """
-    path = _path_of(config)
+    path = _run_path(config)
     if config.run.mirror:
         mirror = Mirror(config.run.mirror, path)
         if mirror.latest > Checkpoints(path / CHECKPOINTS).latest:
@@ -42,12 +42,15 @@ def identity_to_resume(config: Config) -> Identity | None:
 
 @contextmanager
 def open_folder(config: Config) -> Iterator["RunFolder"]:
-    """The lock is the operating system's, so a killed process leaves none behind."""
-    path = _path_of(config)
+    """Create or open the run folder, and lock it against other processes.
+
+    The operating system holds the lock, so a killed process does not leave a stale one.
+    """
+    path = _run_path(config)
     try:
         path.mkdir(parents=True, exist_ok=True)
         ownership.check_ownership(path)
-        held = FileLock(path / ownership.LOCK).acquire(blocking=False)
+        lock = FileLock(path / ownership.LOCK).acquire(blocking=False)
     except Timeout:
         raise UserError(
             f"{path} is in use by another process. Stop that one, or set `run.dir` to start "
@@ -55,11 +58,11 @@ def open_folder(config: Config) -> Iterator["RunFolder"]:
         ) from None
     except OSError as error:
         raise UserError(f"`run.dir`: cannot use {path} as a folder: {error.strerror}.") from None
-    with held:
+    with lock:
         yield RunFolder(path, config)
 
 
-def _path_of(config: Config) -> Path:
+def _run_path(config: Config) -> Path:
     return Path(config.run.dir or "").expanduser().absolute()
 
 
@@ -77,10 +80,11 @@ def _trained_identity(path: Path) -> Identity | None:
 
 
 class RunFolder:
-    """Opening one checks that `config` may continue what is there, and finds where to resume.
+    """An open run folder. It saves checkpoints, metrics, rollouts and the final model.
 
-    The caller has done `check_ownership`. Only `begin` changes the folder, apart from fetching a
-    checkpoint from its mirror.
+    Creating one checks that `config` may continue the stored run, and finds the step to resume
+    from. The caller must have run `check_ownership`. Nothing in the folder changes before `begin`,
+    except that a checkpoint may be fetched from the mirror.
     """
 
     def __init__(self, path: Path, config: Config) -> None:
@@ -116,14 +120,15 @@ class RunFolder:
                 "cannot be resumed. Choose another place."
             )
         if self._stored and self._stored.reward_broke and not self._has_work_left():
-            # Code that replaced the broken code would never run, yet would get the credit.
+            # No work is left, so replacement code would never run. Do not record it as having
+            # trained the model.
             self._stored = self._stored.model_copy(update={"reward_broke": False})
             identity.check_config(path, self._stored, config)
 
     def begin(
         self, current: Identity, code: Mapping[str, Plugin], state: Checkpointable
     ) -> Metrics:
-        """Go back to the resume point, in `state` and on disk. Returns that step's metrics.
+        """Restore `state` and the folder to the resume point. Returns that step's metrics.
 
         `code` holds the functions and classes whose fingerprints are in `current`.
         """
@@ -146,11 +151,12 @@ class RunFolder:
             self._mirror.prepare_for_resume(step, finished)
         if self.resume_point.damaged:
             quarantine(self.path, self.resume_point)
-        kept = step or -1  # with no checkpoint, the first evaluation is done again too
+        # Without a checkpoint, the evaluation at step 0 is repeated too.
+        last_kept = step or -1
         last = max([step, *(int(record["step"]) for record in self.history.records)])
-        ownership.drop_later_tables(self.path, kept, last)
-        self.history.keep_until(kept)
-        ownership.sweep_run(self.path)
+        ownership.drop_later_tables(self.path, last_kept, last)
+        self.history.keep_until(last_kept)
+        ownership.clean_leftovers(self.path)
         return next((r for r in self.history.records if r["step"] == step), {"step": step})
 
     def write_rollouts(self, step: int, groups: Sequence[Group], advantages: Advantages) -> None:
@@ -161,14 +167,19 @@ class RunFolder:
         write_groups(self.path / EVALS / f"{step_name(step)}.parquet", groups)
 
     def note_broken_reward(self) -> None:
+        """Record that the user's code stopped the run, so that a resume may replace that code."""
         stored = identity.read_identity(self.path)
         identity.write_identity(self.path, stored.model_copy(update={"reward_broke": True}))
 
     def is_best(self, step: int) -> bool:
+        """Whether `step` is among the `train.keep_best` steps with the best validation score."""
         return step in self.history.best_steps(self._config.train.keep_best)
 
     def save(self, state: Checkpointable, step: int) -> None:
-        """Workers' writing, and the mirror's, go on in the background until `settle`."""
+        """Save a checkpoint, prune old ones, and update the mirror.
+
+        Writes by workers and uploads to the mirror continue in the background until `settle`.
+        """
         self.settle()
         finish = None
         if step > self.checkpoints.latest:
@@ -183,7 +194,10 @@ class RunFolder:
             self._finish_saving(None, step, best)
 
     def settle(self, wait: bool = True) -> None:
-        """Raise what went wrong with the last save, if that has ended."""
+        """Wait for the background save, and raise its error if it failed.
+
+        With `wait=False`, a save that is still running is left alone.
+        """
         if self._saving and (wait or self._saving.done()):
             saving, self._saving = self._saving, None
             saving.result()
@@ -200,11 +214,12 @@ class RunFolder:
         if self._mirror:
             train = self._config.train
             best = self.history.best_steps(train.keep_best)
-            self._mirror.push(self.checkpoints.latest, train.keep_last, best)  # if that failed
+            # This repeats the last upload if it failed, and otherwise does nothing.
+            self._mirror.push(self.checkpoints.latest, train.keep_last, best)
             self._mirror.push_model()
 
     def _finish_saving(self, finish: PendingSave | None, step: int, best: list[int]) -> None:
-        """Old checkpoints go only once the new one is whole."""
+        """Complete the new checkpoint, and only then prune the old ones and update the mirror."""
         if finish:
             finish()
         self.checkpoints.prune(self._config.train.keep_last, best)
@@ -215,7 +230,7 @@ class RunFolder:
                 log.warning("%s. Step %d is saved only in %s.", error, step, self.path)
 
     def _check_mirror(self, mirror: Mirror, local_identity: Identity | None) -> Identity | None:
-        """Refuse a mirror of another run. Returns its identity, if it has trained."""
+        """Reject a mirror that belongs to another run. Returns its identity, if it has trained."""
         if mirror_identity := mirror.trained_identity():
             identity.check_config(mirror.url, mirror_identity, self._config)
             if local_identity and identity.changed_inputs(
@@ -236,14 +251,15 @@ class RunFolder:
     ) -> Identity | None:
         """Check the fingerprints, and return the identity to record for now, if any.
 
-        Changed code is recorded only once it has trained a checkpoint. Otherwise a start that was
-        given more steps, and stopped at once, would pass the old weights off as the new code's.
+        Changed code is recorded only after it has trained a checkpoint. Otherwise, a run that is
+        restarted with more steps and stops at once would attribute the old weights to the new code.
         """
         identity.check_inputs(self.path, stored, current)
         finished = self._config.train.steps in (self.resume_point.step, *self.resume_point.damaged)
         changed = identity.check_code(self.path, stored, current, code, finished)
         if stored.reward_broke and identity.changed_settings(stored, self._config):
-            self._unrecorded = current  # the settings name other code, so they wait too
+            # The settings name the replacement code, so recording them is deferred too.
+            self._unrecorded = current
             return None
         if not changed:
             return current
@@ -271,12 +287,13 @@ class RunFolder:
     def _holds_final_model(self, current: Identity, state: Checkpointable) -> bool:
         """Whether `model/` has the last step's weights. The user may have edited its other files.
 
-        `state` is at that step. A model with these weights and no manifest is given one.
+        `state` must be at that step. If the weights match and there is no manifest, one is written.
         """
         step, model = self._config.train.steps, self.path / MODEL
         if not model.is_dir():
             return False
-        if not step:  # a run of no steps may start again with another model
+        # A run of zero steps may be restarted with another model.
+        if not step:
             before = identity.read_identity(self.path)
             other_inputs = identity.changed_inputs(before.inputs, current.inputs)
             if other_inputs or identity.changed_settings(before, self._config):

@@ -1,4 +1,4 @@
-"""The version of what is stored, and the names by which steps are stored."""
+"""The stored format's version number, and the names of the files in a run folder."""
 
 import json
 import re
@@ -8,17 +8,18 @@ from typing import Any
 from burnish.errors import UserError, first_line
 
 FORMAT = 2
-"""Of a run folder and of a checkpoint. Raise it only with a migration from each earlier one."""
+"""The format of run folders and checkpoints. A new version needs migrations from all others."""
 METRICS = "metrics.jsonl"
 ROLLOUTS, EVALS, CHECKPOINTS, MODEL = "rollouts", "evals", "checkpoints", "model"
 SHARDS = "shards"
-"""In a checkpoint that workers wrote, the folder of their parts."""
+"""The subfolder of a checkpoint that holds the shards that workers wrote."""
 DAMAGED = "damaged"
-"""Holds each checkpoint that failed its checksums, with the steps that were then done again."""
+"""The folder for checkpoints that failed their checksums, and the records of redone steps."""
 STEP_PATTERN = r"step-([0-9]{6}|[1-9][0-9]{6,})"
 
 
 def stamped(fields: dict[str, Any]) -> str:
+    """Serialize `fields` as JSON, with the current format version."""
     return json.dumps({"format": FORMAT, **fields}, indent=2) + "\n"
 
 
@@ -31,7 +32,7 @@ def read_stamped(file: Path) -> dict[str, Any]:
 
 
 def parse_stamped(data: bytes, origin: str) -> dict[str, Any]:
-    """Parse the contents of such a file. `origin` names it in errors."""
+    """Parse JSON that has a format version, and reject a newer one. Errors name `origin`."""
     try:
         fields = json.loads(data)
         newer = fields["format"] > FORMAT
@@ -48,16 +49,17 @@ def parse_stamped(data: bytes, origin: str) -> dict[str, Any]:
 
 
 def step_name(step: int) -> str:
+    """Return the name of a step's checkpoint or table, such as `step-000012`."""
     return f"step-{step:06d}"
 
 
 def earlier_model_name(step: int | None) -> str:
-    """Where `model/` goes when the run moves on. `step` is None if the model does not say."""
+    """Return the new name for an outdated `model/`. `step` is None if its step is unknown."""
     return f"{MODEL}-{'earlier' if step is None else step_name(step)}"
 
 
 def by_step(folder: Path, suffix: str = "") -> dict[int, Path]:
-    """The entries of `folder` that are named for a step, in the steps' order."""
+    """Map step numbers to the entries of `folder` that are named after them, in step order."""
     pattern = re.compile(STEP_PATTERN + re.escape(suffix))
     matches = ((pattern.fullmatch(path.name), path) for path in folder.glob("step-*"))
     return dict(sorted((int(match[1]), path) for match, path in matches if match))

@@ -1,4 +1,4 @@
-"""`metrics.jsonl`: one object for each step."""
+"""Reads and writes `metrics.jsonl`, which has one JSON object for each step."""
 
 import json
 import math
@@ -12,48 +12,52 @@ from burnish.types import Metrics
 
 
 class History:
-    """A value that is not finite is stored as null, since JSON has no NaN, and read as NaN."""
+    """A run's metrics, in memory and on disk.
+
+    JSON has no NaN, so a non-finite value is stored as null and read back as NaN.
+    """
 
     def __init__(self, file: Path) -> None:
         self._file = file
         self.records = _read(file) if file.exists() else []
 
     def record(self, metrics: Metrics) -> None:
-        """Add a step's line, or replace it if it is the last. It is on disk when this returns."""
+        """Append a step's metrics, or replace them if that step is the last. Syncs to disk."""
         if self.records and self.records[-1]["step"] == metrics["step"]:
-            if _line(metrics) != _line(self.records[-1]):
+            if _format_line(metrics) != _format_line(self.records[-1]):
                 self._rewrite([*self.records[:-1], metrics])
             return
         with writing(self._file), self._file.open("a", encoding="utf-8") as file:
-            file.write(_line(metrics))
+            file.write(_format_line(metrics))
             file.flush()
             os.fsync(file.fileno())
         self.records.append(metrics)
 
     def keep_until(self, step: int) -> None:
+        """Delete the records of all steps after `step`."""
         self._rewrite([record for record in self.records if record["step"] <= step])
 
     def best_steps(self, count: int) -> list[int]:
-        """The trained steps with the best held-out score. Of equals, the earlier comes first."""
+        """Return the `count` trained steps with the best validation score (earlier wins ties)."""
         scored = [r for r in self.records if r["step"] and math.isfinite(merit(r))]
         return [int(r["step"]) for r in sorted(scored, key=lambda r: -merit(r))[:count]]
 
     def _rewrite(self, records: list[Metrics]) -> None:
-        write_text(self._file, "".join(map(_line, records)))
+        write_text(self._file, "".join(map(_format_line, records)))
         self.records = records
 
 
 def merit(metrics: Metrics) -> float:
-    """Higher is better. NaN if there was no evaluation."""
+    """Return the validation reward, or else minus the validation loss. NaN without either."""
     return metrics.get("val/reward", -metrics.get("val/loss", math.nan))
 
 
-def _line(metrics: Metrics) -> str:
+def _format_line(metrics: Metrics) -> str:
     return json.dumps({k: v if math.isfinite(v) else None for k, v in metrics.items()}) + "\n"
 
 
 def _read(file: Path) -> list[Metrics]:
-    *lines, _torn = file.read_bytes().split(b"\n")
+    *lines, _incomplete = file.read_bytes().split(b"\n")
     records = []
     for number, line in enumerate(lines, start=1):
         try:

@@ -1,6 +1,6 @@
-"""`run.json`: what a run is, and whether a new start continues it.
+"""`run.json`, which identifies a run, and the checks that a restart may resume that run.
 
-It has its own copy of the settings, since users edit `config.yaml` and start from it.
+The file has its own copy of the settings, because users edit `config.yaml` and start from it.
 """
 
 import logging
@@ -23,7 +23,7 @@ from burnish.runs.formats import read_stamped, stamped
 
 log = logging.getLogger(__name__)
 
-_MENDABLE = (
+_REPLACEABLE_CODE_KEYS = (
     "reward",
     "env.name",
     "env.options",
@@ -33,21 +33,22 @@ _MENDABLE = (
     "algorithm.aggregation",
     "algorithm.options",
 )
+"""The settings that may change after the user's code has stopped a run."""
 _INPUT_PARTS = {
     "": "contents",
     "config.json": "settings in config.json",
     "tokenizer": "tokenizer files",
     "code": "Python files",
 }
-_MOST_NAMED_VALUES = 8
-_UNSTABLE_VALUE = (
+_MAX_NAMED_VALUES = 8
+_UNSTABLE_VALUE_HINT = (
     "If a value is new in each process, such as a timestamp or the order of a set, make it stable"
 )
 _REMEDY = "Undo that to resume, or set `run.dir` to start another run."
 
 
 class Identity(BaseModel):
-    """The contents of `run.json`."""
+    """The contents of `run.json`: the settings, and fingerprints of the data, models and code."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -61,7 +62,7 @@ class Identity(BaseModel):
     value_digests: dict[str, dict[str, str]]
     """For each of those, short digests of the named values that it uses, to say which changed."""
     split_version: int
-    """How the held-out tasks were split from the training tasks."""
+    """The version of the algorithm that split the validation tasks from the training tasks."""
     template_date: str | None
     """The date that chat templates see, in ISO format. None if the run has not pinned one yet."""
     reward_broke: bool = False
@@ -79,11 +80,12 @@ class Identity(BaseModel):
 
 
 def read_identity(folder: Path) -> Identity:
-    return identity_from(read_stamped(folder / RUN_STAMP), str(folder / RUN_STAMP))
+    """Read the `run.json` in `folder`."""
+    return parse_identity(read_stamped(folder / RUN_STAMP), str(folder / RUN_STAMP))
 
 
-def identity_from(fields: dict[str, Any], origin: str) -> Identity:
-    """Check the fields of a `run.json` of any format. `origin` names it in errors."""
+def parse_identity(fields: dict[str, Any], origin: str) -> Identity:
+    """Validate the fields of a `run.json` of any format version. Errors name `origin`."""
     fields = migrations.upgrade_identity(fields)
     try:
         return Identity(**{name: value for name, value in fields.items() if name != "format"})
@@ -92,11 +94,12 @@ def identity_from(fields: dict[str, Any], origin: str) -> Identity:
 
 
 def read_config(folder: Path) -> Config:
-    """The settings that it last started with, even if they name Python objects or secrets."""
+    """Read the config that a run last started with, even if it names Python objects or secrets."""
     return validate(flatten(read_identity(folder).settings), whole=False)
 
 
 def write_identity(folder: Path, identity: Identity) -> None:
+    """Write the `run.json` in `folder` atomically."""
     write_text(folder / RUN_STAMP, stamped(dict(identity)))
 
 
@@ -106,16 +109,17 @@ def changed_settings(stored: Identity, config: Config) -> list[Change]:
 
 
 def check_config(folder: Path | str, stored: Identity, config: Config) -> None:
+    """Raise `UserError` if `config` changes a setting that must stay the same on resume."""
     changes = changed_settings(stored, config)
-    if refused := [c for c in changes if not (stored.reward_broke and _is_mending(c))]:
+    if refused := [c for c in changes if not (stored.reward_broke and _replaces_code(c))]:
         listed = "; ".join(change.describe() for change in refused)
         raise UserError(f"{folder} holds a run with other settings: {listed}. {_REMEDY}")
 
 
-def _is_mending(change: Change) -> bool:
-    """Whether it puts other code in place of one that may be broken."""
+def _replaces_code(change: Change) -> bool:
+    """Whether `change` only replaces user code that may have been broken."""
     if change.key not in SOURCE_KEYS:
-        return change.key in _MENDABLE
+        return change.key in _REPLACEABLE_CODE_KEYS
     sides = (change.before, change.after)
     before, after = (
         [s | {"path": "", "reward": ""} for s in x] if isinstance(x, list) else x for x in sides
@@ -161,7 +165,7 @@ def check_code(
         if finished and not stored.reward_broke:
             raise UserError(
                 f"{folder} holds a finished run, and the {subject} since{values}. To train with "
-                f"the change, set `run.dir`. {_UNSTABLE_VALUE}, or open the finished run with "
+                f"the change, set `run.dir`. {_UNSTABLE_VALUE_HINT}, or open the finished run with "
                 f"`burnish.Run({str(folder)!r})`."
             )
         # Only a warning: fixing a reward is the usual reason to start again.
@@ -169,7 +173,7 @@ def check_code(
             "The %s since this run last started%s. The remaining steps use the new one. %s.",
             subject,
             values,
-            _UNSTABLE_VALUE,
+            _UNSTABLE_VALUE_HINT,
         )
     return changed
 
@@ -178,6 +182,6 @@ def _changed_values(stored: Identity, current: Identity, name: str) -> str:
     """List what has changed within the code `name`, for a message. Empty if that is not known."""
     before, after = stored.value_digests.get(name, {}), current.value_digests[name]
     changed = [f"`{key}`" for key, digest in after.items() if before and before.get(key) != digest]
-    if len(changed) > _MOST_NAMED_VALUES:
-        changed[_MOST_NAMED_VALUES:] = ["and more"]
+    if len(changed) > _MAX_NAMED_VALUES:
+        changed[_MAX_NAMED_VALUES:] = ["and more"]
     return f" (changed: {', '.join(changed)})" if changed else ""

@@ -1,4 +1,4 @@
-"""The manifest of a checkpoint or an exported model: its step, and a checksum of each file."""
+"""Manifests, which record the step and file checksums of a checkpoint or an exported model."""
 
 import hashlib
 from collections.abc import Collection
@@ -17,9 +17,11 @@ _THREADS = 8
 
 
 class Manifest(BaseModel):
+    """The contents of `checkpoint.json` or `export.json`."""
+
     step: int
     sha256: dict[str, str | None]
-    """By path within the folder. None if the file was stored without a checksum."""
+    """Checksums by relative path. None for a file that was stored without a checksum."""
 
     @property
     def weights(self) -> dict[str, str | None]:
@@ -28,7 +30,7 @@ class Manifest(BaseModel):
 
 
 def write_manifest(file: Path, step: int) -> None:
-    """Write the manifest of the folder that holds `file`, once all else in it is complete."""
+    """Write the manifest `file` for its folder. All other files there must be complete."""
     checksums = _checksums(file.parent, list_files(file.parent))
     file.write_text(stamped({"step": step, "sha256": checksums}), encoding="utf-8")
 
@@ -42,9 +44,9 @@ def read_manifest(file: Path) -> Manifest | None:
 
 
 def parse_manifest(data: bytes, origin: str, present: Collection[str]) -> Manifest | None:
-    """Parse a manifest whose folder has the files `present`. None if it is damaged.
+    """Parse the manifest of a folder that contains the files `present`. None if it is damaged.
 
-    A newer format is damage too: a newer Burnish would have upgraded `run.json` first.
+    A newer format counts as damage, since a newer Burnish would have upgraded `run.json` first.
     """
     try:
         return Manifest(**migrations.upgrade_manifest(parse_stamped(data, origin), present))
@@ -69,7 +71,7 @@ def find_damage(file: Path, only_weights: bool = False) -> str | None:
 
 
 def list_files(folder: Path) -> list[str]:
-    """The relative paths of all files under `folder`."""
+    """List the relative paths of all files under `folder`, sorted."""
     return sorted(x.relative_to(folder).as_posix() for x in folder.rglob("*") if x.is_file())
 
 

@@ -1,9 +1,9 @@
-"""Reading what earlier versions of Burnish stored. No other module knows of an old format.
+"""Reads the formats that earlier versions of Burnish stored. Only this module knows about them.
 
-Format 1 has no checksums, no pinned date and no fingerprints of a model's files. It knows a
-function only by its own code, and has the first version of the data split. Its `model/` does not
-say which step it holds. A resume rewrites `run.json` in the current format. Existing checkpoints
-are never rewritten.
+Format 1 has no checksums, no pinned date and no fingerprints of a model's files. It fingerprints a
+function only by its own code, and uses the first version of the data split. Its `model/` does not
+record its step. A resume rewrites `run.json` in the current format. Existing checkpoints are never
+rewritten.
 """
 
 import re
@@ -34,8 +34,8 @@ def upgrade_identity(fields: dict[str, Any]) -> dict[str, Any]:
 def upgrade_manifest(fields: dict[str, Any], present: Iterable[str]) -> dict[str, Any]:
     """Convert the fields of a `checkpoint.json`. `present` names the files in its folder."""
     if fields["format"] == 1:
-        ours = filter(_FORMAT_1_CHECKPOINT_FILE.fullmatch, present)
-        return {"sha256": dict.fromkeys(ours)} | fields
+        written = filter(_FORMAT_1_CHECKPOINT_FILE.fullmatch, present)
+        return {"sha256": dict.fromkeys(written)} | fields
     return fields
 
 
@@ -69,7 +69,7 @@ def has_same_weights(model: Path, fresh_export: Path) -> bool:
 
 
 def upgrade_metric_name(name: str) -> str:
-    """Format 1 named a source's metrics after its whole URL, with any password or signature."""
+    """Remove credentials from a metric name. Format 1 used a data source's whole URL in it."""
     return public_name(name) if "://" in name else name
 
 

@@ -1,7 +1,7 @@
-"""A copy of a run folder in other storage.
+"""`run.mirror`: a copy of the run folder in other storage, such as S3.
 
-Object stores cannot rename, so a folder counts as complete only if one file of it is there: a
-checkpoint's manifest, or a model's `config.json`. That file is written last and deleted first.
+Object stores cannot rename, so a folder counts as complete only if its marker file exists: a
+checkpoint's manifest, or a model's `config.json`. The marker is written last and deleted first.
 """
 
 import hashlib
@@ -29,7 +29,7 @@ from burnish.runs.formats import (
     parse_stamped,
     step_name,
 )
-from burnish.runs.identity import Identity, identity_from
+from burnish.runs.identity import Identity, parse_identity
 from burnish.runs.manifests import (
     CHECKPOINT_MANIFEST,
     MODEL_MANIFEST,
@@ -47,123 +47,132 @@ _TABLE = re.compile(rf"{STEP_PATTERN}\.parquet")
 
 
 class Mirror:
-    def __init__(self, url: str, home: Path) -> None:
-        """`home` is the run folder."""
+    """Uploads the local `run_dir` to the fsspec location `url`, and downloads it for a resume."""
+
+    def __init__(self, url: str, run_dir: Path) -> None:
         import fsspec
 
-        self.url, self._home = url, home
+        self.url, self._run_dir = url, run_dir
         if url.startswith(("s3://", "s3a://")):
             import_extra("s3fs", "s3", f"`run.mirror`: {url}")
-        with self._trying("use", UserError):
+        with self._wrap_errors("use", UserError):
             options = {"use_listings_cache": False} if "://" in url else {}
-            self._system, root = fsspec.core.url_to_fs(url, skip_instance_cache=True, **options)
+            self._fs, root = fsspec.core.url_to_fs(url, skip_instance_cache=True, **options)
             self._root = root.rstrip("/")
-            self._refuse_if_taken()
+            self._check_ownership()
             self.latest = max(self.steps(), default=0)
-            """The newest step of which it has a complete checkpoint."""
-            self.has_model = self._system.exists(self._at(f"{MODEL}/{_MODEL_CONFIG}"))
+            """The step of the mirror's newest complete checkpoint, or 0."""
+            self.has_model = self._fs.exists(self._remote_path(f"{MODEL}/{_MODEL_CONFIG}"))
 
     def steps(self) -> list[int]:
-        """The steps of its complete checkpoints, in order."""
-        with self._trying("read", UserError):
-            found = map(_COMPLETE.fullmatch, self._files(CHECKPOINTS))
+        """List the steps of the mirror's complete checkpoints, in order."""
+        with self._wrap_errors("read", UserError):
+            found = map(_COMPLETE.fullmatch, self._list_files(CHECKPOINTS))
             return sorted(int(match[1]) for match in found if match)
 
     def trained_identity(self) -> Identity | None:
-        """Its `run.json`, if it holds anything that a run has trained."""
-        with self._trying("read", UserError):
-            if not self._system.exists(self._at(RUN_STAMP)):
+        """Read the mirror's `run.json`. None if the mirror holds no results of training."""
+        with self._wrap_errors("read", UserError):
+            if not self._fs.exists(self._remote_path(RUN_STAMP)):
                 return None
             origin = f"`run.mirror`: {self.url.rstrip('/')}/{RUN_STAMP}"
-            fields = parse_stamped(self._system.cat_file(self._at(RUN_STAMP)), origin)
-            identity = identity_from(fields, origin)
-            trained = self.latest or (self.has_model and identity.steps) or self._files(ROLLOUTS)
+            fields = parse_stamped(self._fs.cat_file(self._remote_path(RUN_STAMP)), origin)
+            identity = parse_identity(fields, origin)
+            trained = (
+                self.latest or (self.has_model and identity.steps) or self._list_files(ROLLOUTS)
+            )
             return identity if trained else None
 
     def pull_identity(self) -> None:
-        self._get(RUN_STAMP)
-        self._get(RUN_CONFIG)
+        """Download `run.json` and `config.yaml`."""
+        self._download(RUN_STAMP)
+        self._download(RUN_CONFIG)
 
     def pull_history(self) -> None:
-        """Fetch the metrics and the tables."""
+        """Download the metrics, and the rollout and evaluation tables."""
         for kind in (ROLLOUTS, EVALS):
-            with self._trying("read", BurnishError):
-                found = list(filter(None, map(_TABLE.fullmatch, self._files(kind))))
+            with self._wrap_errors("read", BurnishError):
+                found = list(filter(None, map(_TABLE.fullmatch, self._list_files(kind))))
             for match in found:
                 if int(match[1]) <= self.latest:
-                    self._get(f"{kind}/{match[0]}")
-        self._get(METRICS)
+                    self._download(f"{kind}/{match[0]}")
+        self._download(METRICS)
 
     def pull_checkpoint(self, step: int, target: Path) -> None:
-        with self._trying("read", BurnishError):
-            names = {*self._files(_checkpoint(step))}
-            manifest = self._manifest(_checkpoint(step), CHECKPOINT_MANIFEST)
+        """Download the checkpoint of `step` into the folder `target`."""
+        with self._wrap_errors("read", BurnishError):
+            names = {*self._list_files(_checkpoint_dir(step))}
+            manifest = self._read_manifest(_checkpoint_dir(step), CHECKPOINT_MANIFEST)
             # An earlier upload that was interrupted may have left other files.
             if manifest and migrations.lists_every_file(manifest.sha256):
                 names &= {*manifest.sha256, CHECKPOINT_MANIFEST}
             for name in names:
                 (target / name).parent.mkdir(parents=True, exist_ok=True)
-                self._system.get_file(self._at(f"{_checkpoint(step)}/{name}"), str(target / name))
+                self._fs.get_file(
+                    self._remote_path(f"{_checkpoint_dir(step)}/{name}"), str(target / name)
+                )
 
     def prepare_for_resume(self, step: int, finished: bool) -> None:
-        """Prepare for a run that goes on after `step`. This also shows that it is writable.
+        """Prepare the mirror for a run that resumes after `step`, and check that it is writable.
 
-        Its checkpoints of later steps have been found damaged, and are moved out of the way.
+        Checkpoints of later steps were found to be damaged, so they are moved to `damaged/`.
         """
-        with self._trying("write to", UserError):
+        with self._wrap_errors("write to", UserError):
             for later in (number for number in self.steps() if number > step):
-                kept = self._unused(f"{DAMAGED}/{step_name(later)}")
-                self._move(_checkpoint(later), f"{kept}/{_checkpoint(later)}", CHECKPOINT_MANIFEST)
+                kept = self._unused_name(f"{DAMAGED}/{step_name(later)}")
+                self._move(
+                    _checkpoint_dir(later), f"{kept}/{_checkpoint_dir(later)}", CHECKPOINT_MANIFEST
+                )
             self.latest = max(self.steps(), default=0)
-            manifest = self._manifest(MODEL, MODEL_MANIFEST)
+            manifest = self._read_manifest(MODEL, MODEL_MANIFEST)
             # `push_model` checks a model that has no manifest.
             if not finished or (manifest and manifest.step != step):
                 self._set_model_aside()
-            self._put(RUN_STAMP)
+            self._upload(RUN_STAMP)
 
     def push(self, step: int, keep_last: int, keep: Collection[int]) -> None:
-        """Copy the run as far as the checkpoint of `step`, and only then delete old ones."""
+        """Upload the run up to the checkpoint of `step`, and only then delete old checkpoints."""
         if step <= self.latest:
             return
-        with self._trying("write to", BurnishError):
+        with self._wrap_errors("write to", BurnishError):
             for kind in (ROLLOUTS, EVALS):
-                for number, file in by_step(self._home / kind, ".parquet").items():
+                for number, file in by_step(self._run_dir / kind, ".parquet").items():
                     if (self.latest or -1) <= number <= step:
-                        self._put(f"{kind}/{file.name}")
+                        self._upload(f"{kind}/{file.name}")
             for name in (RUN_STAMP, RUN_CONFIG, METRICS):
-                self._put(name)
-            self._put_folder(_checkpoint(step), last=CHECKPOINT_MANIFEST)
+                self._upload(name)
+            self._upload_folder(_checkpoint_dir(step), last=CHECKPOINT_MANIFEST)
             self.latest = step
             self._prune({*self.steps()[-keep_last:], *keep})
 
     def push_model(self) -> None:
-        """Copy `model/`, unless the mirror already has it."""
-        with self._trying("write to", BurnishError):
-            self._put(RUN_STAMP)
-            self._put(METRICS)
-            local = read_manifest(self._home / MODEL / MODEL_MANIFEST)
-            mirrored = self._manifest(MODEL, MODEL_MANIFEST)
+        """Upload `model/`, unless the mirror already has it."""
+        with self._wrap_errors("write to", BurnishError):
+            self._upload(RUN_STAMP)
+            self._upload(METRICS)
+            local = read_manifest(self._run_dir / MODEL / MODEL_MANIFEST)
+            mirrored = self._read_manifest(MODEL, MODEL_MANIFEST)
             if self.has_model and local and not mirrored and self._has_weights(local):
-                self._put(f"{MODEL}/{MODEL_MANIFEST}")
+                self._upload(f"{MODEL}/{MODEL_MANIFEST}")
             elif not self.has_model or mirrored != local:
                 self._set_model_aside()
-                self._put_folder(MODEL, last=_MODEL_CONFIG)
+                self._upload_folder(MODEL, last=_MODEL_CONFIG)
                 self.has_model = True
 
     def _has_weights(self, manifest: Manifest) -> bool:
         """Whether the weight files in the mirror's `model/` match `manifest`."""
 
         def checksum(name: str) -> str:
-            with self._system.open(self._at(f"{MODEL}/{name}"), "rb") as stream:
+            with self._fs.open(self._remote_path(f"{MODEL}/{name}"), "rb") as stream:
                 return hashlib.file_digest(stream, "sha256").hexdigest()
 
-        present = self._files(MODEL)
+        present = self._list_files(MODEL)
         return all(name in present and checksum(name) == x for name, x in manifest.weights.items())
 
-    def _refuse_if_taken(self) -> None:
-        if "file" in self._system.protocol and Path(self._root).resolve() == self._home.resolve():
+    def _check_ownership(self) -> None:
+        if "file" in self._fs.protocol and Path(self._root).resolve() == self._run_dir.resolve():
             raise UserError("`run.mirror` is the run folder itself. Choose another place.")
-        if not self._system.exists(self._at(RUN_STAMP)) and (files := self._files("")):
+        if not self._fs.exists(self._remote_path(RUN_STAMP)) and (files := self._list_files("")):
             raise UserError(
                 f"`run.mirror`: {self.url} is not a Burnish run, and holds {files[0]}. Choose an "
                 "empty place."
@@ -172,86 +181,92 @@ class Mirror:
     def _prune(self, keep: Collection[int]) -> None:
         """Delete the old checkpoints whose steps are not in `keep`, but not a user's files in them.
 
-        An interrupted upload has no manifest, so the newest checkpoint's file names stand in.
+        An interrupted upload has no manifest, so the newest checkpoint's file names are used
+        instead.
         """
-        newest = list_files(self._home / _checkpoint(self.latest))
-        names = {file.partition("/")[0] for file in self._files(CHECKPOINTS)}
+        newest = list_files(self._run_dir / _checkpoint_dir(self.latest))
+        names = {file.partition("/")[0] for file in self._list_files(CHECKPOINTS)}
         for match in filter(None, (re.fullmatch(STEP_PATTERN, name) for name in names)):
             if (step := int(match[1])) < self.latest and step not in keep:
-                manifest = self._manifest(_checkpoint(step), CHECKPOINT_MANIFEST)
+                manifest = self._read_manifest(_checkpoint_dir(step), CHECKPOINT_MANIFEST)
                 written = {*(manifest.sha256 if manifest else newest), CHECKPOINT_MANIFEST}
-                self._delete(_checkpoint(step), written, first=CHECKPOINT_MANIFEST)
+                self._delete(_checkpoint_dir(step), written, first=CHECKPOINT_MANIFEST)
 
     def _set_model_aside(self) -> None:
         if self.has_model:
-            manifest = self._manifest(MODEL, MODEL_MANIFEST)
-            kept = self._unused(earlier_model_name(manifest.step if manifest else None))
+            manifest = self._read_manifest(MODEL, MODEL_MANIFEST)
+            kept = self._unused_name(earlier_model_name(manifest.step if manifest else None))
             self._move(MODEL, kept, _MODEL_CONFIG)
             self.has_model = False
             log.info("In %s, the earlier model is now in %s.", self.url, kept)
 
-    def _manifest(self, folder: str, name: str) -> Manifest | None:
-        if name not in (present := self._files(folder)):
+    def _read_manifest(self, folder: str, name: str) -> Manifest | None:
+        if name not in (present := self._list_files(folder)):
             return None
-        data = self._system.cat_file(self._at(f"{folder}/{name}"))
+        data = self._fs.cat_file(self._remote_path(f"{folder}/{name}"))
         return parse_manifest(data, f"{self.url}/{folder}/{name}", present)
 
-    def _unused(self, name: str) -> str:
-        return unused_name(name, lambda candidate: self._system.exists(self._at(candidate)))
+    def _unused_name(self, name: str) -> str:
+        return unused_name(name, lambda candidate: self._fs.exists(self._remote_path(candidate)))
 
-    def _files(self, folder: str) -> list[str]:
-        """By their paths within `folder`. A key that would lead out of it is none of ours."""
-        start = self._at(folder).rstrip("/") + "/"
-        names = (name.removeprefix(start) for name in self._system.find(start.rstrip("/")))
+    def _list_files(self, folder: str) -> list[str]:
+        """List the files under `folder` by relative path, skipping keys that would escape it."""
+        start = self._remote_path(folder).rstrip("/") + "/"
+        names = (name.removeprefix(start) for name in self._fs.find(start.rstrip("/")))
         paths = (PurePosixPath(name) for name in names if name and not name.endswith("/"))
         return [str(path) for path in paths if not path.is_absolute() and ".." not in path.parts]
 
-    def _put(self, name: str) -> None:
-        if "file" in self._system.protocol:
-            with publishing(Path(self._at(name))) as partial:
-                self._system.put_file(str(self._home / name), str(partial))
-        elif name == METRICS:  # it may grow while it is sent
-            self._system.pipe_file(self._at(name), (self._home / name).read_bytes())
+    def _upload(self, name: str) -> None:
+        if "file" in self._fs.protocol:
+            with publishing(Path(self._remote_path(name))) as partial:
+                self._fs.put_file(str(self._run_dir / name), str(partial))
+        # Read the file first, because it may grow during the upload.
+        elif name == METRICS:
+            self._fs.pipe_file(self._remote_path(name), (self._run_dir / name).read_bytes())
         else:
-            self._system.put_file(str(self._home / name), self._at(name))
+            self._fs.put_file(str(self._run_dir / name), self._remote_path(name))
 
-    def _get(self, name: str) -> None:
-        with publishing(self._home / name) as partial, self._trying("read", BurnishError):
-            self._system.get_file(self._at(name), str(partial))
+    def _download(self, name: str) -> None:
+        with publishing(self._run_dir / name) as partial, self._wrap_errors("read", BurnishError):
+            self._fs.get_file(self._remote_path(name), str(partial))
 
-    def _put_folder(self, folder: str, last: str) -> None:
-        for name in sorted(list_files(self._home / folder), key=last.__eq__):
-            self._put(f"{folder}/{name}")
+    def _upload_folder(self, folder: str, last: str) -> None:
+        for name in sorted(list_files(self._run_dir / folder), key=last.__eq__):
+            self._upload(f"{folder}/{name}")
 
     def _move(self, folder: str, target: str, marker: str) -> None:
-        """`marker` is the file that says that the folder is complete."""
-        if "file" in self._system.protocol:
-            Path(self._at(target)).parent.mkdir(parents=True, exist_ok=True)
-            Path(self._at(folder)).rename(self._at(target))
+        """Move a folder. `marker` is the file whose presence means that the folder is complete."""
+        if "file" in self._fs.protocol:
+            Path(self._remote_path(target)).parent.mkdir(parents=True, exist_ok=True)
+            Path(self._remote_path(folder)).rename(self._remote_path(target))
             return
-        names = sorted(self._files(folder), key=marker.__eq__)
+        names = sorted(self._list_files(folder), key=marker.__eq__)
         for name in names:
-            self._system.cp_file(self._at(f"{folder}/{name}"), self._at(f"{target}/{name}"))
+            self._fs.cp_file(
+                self._remote_path(f"{folder}/{name}"), self._remote_path(f"{target}/{name}")
+            )
         self._delete(folder, names, first=marker)
 
     def _delete(self, folder: str, names: Iterable[str], first: str) -> None:
-        for name in sorted({*self._files(folder)} & {*names}, key=first.__ne__):
-            self._system.rm_file(self._at(f"{folder}/{name}"))
-        if "file" in self._system.protocol and not self._files(folder):
-            self._system.rm(self._at(folder), recursive=True)
+        for name in sorted({*self._list_files(folder)} & {*names}, key=first.__ne__):
+            self._fs.rm_file(self._remote_path(f"{folder}/{name}"))
+        if "file" in self._fs.protocol and not self._list_files(folder):
+            self._fs.rm(self._remote_path(folder), recursive=True)
 
-    def _at(self, name: str) -> str:
+    def _remote_path(self, name: str) -> str:
         return f"{self._root}/{name}"
 
     @contextmanager
-    def _trying(self, verb: str, kind: type[BurnishError]) -> Iterator[None]:
+    def _wrap_errors(self, verb: str, kind: type[BurnishError]) -> Iterator[None]:
+        """Convert any storage error inside this context to a `kind` that names the mirror."""
         try:
             yield
         except UserError:
             raise
-        except Exception as error:  # each kind of storage has its own
+        # Each kind of storage has its own exception types.
+        except Exception as error:
             raise kind(f"`run.mirror`: cannot {verb} {self.url}: {first_line(error)}") from error
 
 
-def _checkpoint(step: int) -> str:
+def _checkpoint_dir(step: int) -> str:
     return f"{CHECKPOINTS}/{step_name(step)}"

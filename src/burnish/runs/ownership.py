@@ -1,4 +1,4 @@
-"""Which files in a run folder are the run's, so that it never deletes or overwrites a user's."""
+"""Tells a run's files from the user's, so that a run never deletes or overwrites the user's."""
 
 import logging
 import os
@@ -8,7 +8,7 @@ from pathlib import Path
 from burnish.config.load import RUN_CONFIG, RUN_STAMP
 from burnish.config.syntax import format_yaml
 from burnish.errors import UserError
-from burnish.runs.atomic import leftovers, set_aside, sweep
+from burnish.runs.atomic import delete_leftovers, find_leftovers, set_aside
 from burnish.runs.formats import (
     CHECKPOINTS,
     EVALS,
@@ -30,13 +30,14 @@ _CONTENTS_PATTERN = "|".join(map(re.escape, _CONTENTS))
 
 
 def check_ownership(run: Path) -> None:
-    """Refuse a folder that is not a run's, if it has files with the names that a run uses."""
+    """Reject a folder that is not a Burnish run but has files that a run would overwrite."""
     if (run / RUN_STAMP).exists():
         read_identity(run)
         return
     taken = [run / name for name in _CONTENTS if os.path.lexists(run / name)]
-    taken += leftovers(run, _CONTENTS_PATTERN)
-    if (run / LOCK).is_file() and (run / LOCK).stat().st_size:  # locking would truncate it
+    taken += find_leftovers(run, _CONTENTS_PATTERN)
+    # Taking the lock would truncate a user's file of that name.
+    if (run / LOCK).is_file() and (run / LOCK).stat().st_size:
         taken.append(run / LOCK)
     if taken:
         raise UserError(
@@ -46,7 +47,7 @@ def check_ownership(run: Path) -> None:
 
 
 def keep_edited_config(run: Path) -> None:
-    """Set `config.yaml` aside if it is not what the run wrote, since a start rewrites it."""
+    """Rename `config.yaml` if the user has edited it, since starting a run rewrites that file."""
     file = run / RUN_CONFIG
     if file.is_file() and file.read_bytes() != format_yaml(read_identity(run).settings).encode():
         log.info("The edited %s is kept as %s.", file, set_aside(file, f"{RUN_CONFIG}.edited").name)
@@ -61,10 +62,10 @@ def set_model_aside(run: Path) -> None:
 
 
 def drop_later_tables(run: Path, kept: int, recorded: int) -> None:
-    """Delete the tables of the steps after `kept`, which will be done again.
+    """Delete the rollout and evaluation tables after step `kept`, since those steps are redone.
 
-    A step writes its tables before its metrics, so the run's own reach at most one step past the
-    last that it `recorded`. Any later table is someone else's, and is only renamed.
+    A step writes its tables before its metrics, so the run's own tables reach at most one step past
+    `recorded`, the last step with metrics. A later table is someone else's, and is only renamed.
     """
     for name in (ROLLOUTS, EVALS):
         for step, file in by_step(run / name, ".parquet").items():
@@ -75,9 +76,9 @@ def drop_later_tables(run: Path, kept: int, recorded: int) -> None:
                 file.unlink()
 
 
-def sweep_run(run: Path) -> None:
+def clean_leftovers(run: Path) -> None:
     """Delete what a killed process left half written or half deleted."""
-    sweep(run, _CONTENTS_PATTERN)
-    sweep(run / CHECKPOINTS, STEP_PATTERN)
+    delete_leftovers(run, _CONTENTS_PATTERN)
+    delete_leftovers(run / CHECKPOINTS, STEP_PATTERN)
     for name in (ROLLOUTS, EVALS):
-        sweep(run / name, rf"{STEP_PATTERN}\.parquet")
+        delete_leftovers(run / name, rf"{STEP_PATTERN}\.parquet")

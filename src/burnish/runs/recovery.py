@@ -1,4 +1,4 @@
-"""Finding the checkpoint to resume from, and keeping what is damaged out of the run's way."""
+"""Finds the checkpoint to resume from, and moves damaged checkpoints aside."""
 
 import logging
 import shutil
@@ -16,6 +16,8 @@ log = logging.getLogger(__name__)
 
 
 class ResumePoint(NamedTuple):
+    """The step that a run resumes from, and the damaged checkpoints that it skips."""
+
     step: int
     """The step of the newest intact checkpoint, or 0 if the run has saved none."""
     damaged: list[int]
@@ -42,7 +44,7 @@ def find_resume_point(run: Path, mirror: Mirror | None) -> ResumePoint:
     if damaged:
         raise UserError(
             f"{problem} The run has no intact checkpoint, so it cannot be resumed, and nothing was "
-            "deleted. Put the checkpoint back from a copy, or set `run.dir` to start another run."
+            "deleted. Restore the checkpoint from a backup, or set `run.dir` to start another run."
         )
     return ResumePoint(0, [])
 
@@ -71,7 +73,10 @@ class _DamagedCopy(UserError):
 
 
 def _fetch(run: Path, mirror: Mirror, step: int, with_history: bool) -> None:
-    """The checkpoint is published last, so a run never has one without its metrics."""
+    """Download a checkpoint from the mirror, and verify it.
+
+    The checkpoint gets its final name last, so a run never has a checkpoint without its metrics.
+    """
     target = run / CHECKPOINTS / step_name(step)
     log.info("Fetching step %d from %s.", step, mirror.url)
     if with_history:

@@ -1,4 +1,4 @@
-"""Rollouts as Parquet tables, one row for each trajectory."""
+"""Stores rollouts as Parquet tables, with one row for each trajectory."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -12,7 +12,7 @@ from burnish.runs.atomic import publishing
 from burnish.types import Group, Trajectory
 
 Advantages = Mapping[tuple[int, int], float]
-"""By group and sample. One that is not trained may be left out."""
+"""Advantages keyed by (group, sample). A sample that is not trained on may be missing."""
 
 _SCHEMA = pa.schema(
     {
@@ -30,20 +30,23 @@ _SCHEMA = pa.schema(
         "finish": pa.string(),
     }
 )
-_NOTHING = Trajectory((), (), (), "", "", "error", 0)
-"""Stands for an episode that crashed before its first reply."""
+_EMPTY_TRAJECTORY = Trajectory((), (), (), "", "", "error", 0)
+"""The placeholder row for an episode that crashed before its first response."""
 
 
 def write_groups(
     file: Path, groups: Sequence[Group], advantages: Advantages | None = None, lagged: bool = False
 ) -> None:
-    """Only if they are `lagged` do tokens' versions get a column."""
+    """Write `groups` to a Parquet file atomically.
+
+    With `lagged`, a `versions` column records the policy version that sampled each token.
+    """
     schema = _SCHEMA.append(pa.field("versions", pa.list_(pa.int32()))) if lagged else _SCHEMA
     rows = [
         {
             "group": number,
             "sample": sample,
-            **_tokens(trajectory),
+            **_token_columns(trajectory),
             "prompt": _as_text(group.task.prompt or trajectory.prompt_text),
             "response": trajectory.text,
             "answer": _as_text(group.task.answer),
@@ -53,26 +56,28 @@ def write_groups(
         }
         for number, group in enumerate(groups)
         for sample, episode in enumerate(group.episodes)
-        for trajectory in episode.trajectories or [_NOTHING]
+        for trajectory in episode.trajectories or [_EMPTY_TRAJECTORY]
     ]
     with publishing(file) as partial:
         pq.write_table(pa.Table.from_pylist(rows, schema), partial, compression="zstd")
 
 
 def read_table(file: Path) -> list[dict[str, Any]]:
+    """Read a Parquet table as one dictionary for each row."""
     return pq.read_table(file).to_pylist()
 
 
-def _tokens(trajectory: Trajectory) -> dict[str, Any]:
+def _token_columns(trajectory: Trajectory) -> dict[str, Any]:
+    """Build the per-token columns. A token that was not sampled has mask and log-prob 0."""
     logprobs = dict(zip(trajectory.sampled, trajectory.logprobs, strict=True))
     versions = dict(zip(trajectory.sampled, trajectory.versions, strict=True))
-    places = range(len(trajectory.response_ids))
+    positions = range(len(trajectory.response_ids))
     return {
         "prompt_ids": trajectory.prompt_ids,
         "response_ids": trajectory.response_ids,
-        "response_mask": [int(place in logprobs) for place in places],
-        "logprobs": [logprobs.get(place, 0.0) for place in places],
-        "versions": [versions.get(place) for place in places],
+        "response_mask": [int(position in logprobs) for position in positions],
+        "logprobs": [logprobs.get(position, 0.0) for position in positions],
+        "versions": [versions.get(position) for position in positions],
     }
 
 

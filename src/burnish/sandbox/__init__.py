@@ -1,1 +1,5 @@
-"""Running Python that a model wrote."""
+"""Runs model-written Python in a bubblewrap sandbox, with limits on time, memory and output.
+
+`jail.py` starts sandboxed processes, `testing.py` grades programs against tests, and
+`forkserver.py` serves repeated calls. `inside/` holds the code that runs in the sandbox.
+"""

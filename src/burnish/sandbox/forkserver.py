@@ -13,7 +13,7 @@ from burnish.sandbox.jail import Sandbox
 
 _STARTUP_SECONDS = 300
 
-# bubblewrap ends with the thread that started it, so threads cannot share a server.
+# bubblewrap exits when the thread that started it does, so threads cannot share a server.
 _thread = threading.local()
 
 
@@ -36,27 +36,29 @@ class ForkServer:
     Use `fork_server` to get an instance.
     """
 
-    def __init__(self, jail: Sandbox, module: str) -> None:
-        self._jail = jail
+    def __init__(self, sandbox: Sandbox, module: str) -> None:
+        self._sandbox = sandbox
         self._clean = True
         self._stack = ExitStack()
         # This also runs when the owning thread or the interpreter exits.
         self.close = weakref.finalize(self, self._stack.close)
-        ours, theirs = socket.socketpair()
-        self._connection = self._stack.enter_context(Connection(ours.detach()))
-        with theirs:
+        host_end, server_end = socket.socketpair()
+        self._connection = self._stack.enter_context(Connection(host_end.detach()))
+        with server_end:
             settings = {
-                "descriptor": theirs.fileno(),
-                "seconds": jail.seconds,
-                "scratch": ["."] if jail.unsafe else ["/tmp", "/dev/shm"],
+                "descriptor": server_end.fileno(),
+                "seconds": sandbox.seconds,
+                "scratch": ["."] if sandbox.unsafe else ["/tmp", "/dev/shm"],
             }
-            self._running = self._stack.enter_context(
-                jail.start(["forking", module], settings, "", [theirs.fileno()], limit_cpu=False)
+            self._process = self._stack.enter_context(
+                sandbox.start(
+                    ["forking", module], settings, "", [server_end.fileno()], limit_cpu=False
+                )
             )
 
     @property
     def usable(self) -> bool:
-        """Whether the server is running, and no earlier call has left a trace in it."""
+        """Whether the server is running, and no earlier call has changed its state."""
         # An idle connection becomes readable only when the server dies.
         return self._clean and not self._connection.poll()
 
@@ -65,7 +67,7 @@ class ForkServer:
         try:
             self._exchange(name, b"", _STARTUP_SECONDS)
         except (EOFError, OSError):
-            errors = self._running.finish(0).errors.strip()
+            errors = self._process.finish(0).errors.strip()
             self.close()
             raise StartupError(errors.rpartition("\n")[2][:300] or "it gave no reply") from None
 
@@ -77,7 +79,7 @@ class ForkServer:
         """
         request = pickle.dumps(arguments)
         try:
-            reply = self._exchange(name, request, self._jail.seconds)
+            reply = self._exchange(name, request, self._sandbox.seconds)
             self._clean = bool(reply[0])
             result = json.loads(reply[1:])
         except (EOFError, ConnectionError, ValueError, RecursionError):
@@ -102,9 +104,9 @@ class ForkServer:
         return reply
 
 
-def fork_server(jail: Sandbox, module: str) -> ForkServer:
+def fork_server(sandbox: Sandbox, module: str) -> ForkServer:
     """Return this thread's server for `module`, and start one if there is none that is usable."""
     servers: dict[tuple[Sandbox, str], ForkServer] = vars(_thread).setdefault("servers", {})
-    if (jail, module) not in servers or not servers[jail, module].usable:
-        servers[jail, module] = ForkServer(jail, module)
-    return servers[jail, module]
+    if (sandbox, module) not in servers or not servers[sandbox, module].usable:
+        servers[sandbox, module] = ForkServer(sandbox, module)
+    return servers[sandbox, module]

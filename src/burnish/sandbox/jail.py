@@ -1,4 +1,4 @@
-"""Starting a program under limits, and seeing how it ended."""
+"""`Sandbox`: starts a Python program under resource limits, and collects its result."""
 
 import json
 import os
@@ -21,7 +21,7 @@ from burnish.sandbox import bubblewrap
 _MEGABYTE = 2**20
 _SCRATCH_BYTES = 64 * _MEGABYTE
 _UNUSED_USERS = range(2**30, 2**30 + 2**24)
-"""The limit on processes is counted by user, so each sandbox takes one of its own."""
+"""The process limit is counted per user, so under root each sandbox gets its own user id."""
 _ENVIRONMENT = {
     "PATH": "/usr/bin:/bin",
     "LANG": "C.UTF-8",
@@ -33,36 +33,43 @@ _ENVIRONMENT = {
 
 
 class ExitResult(NamedTuple):
+    """The exit status and captured output of a sandboxed program."""
+
     status: int | None
-    """None if the time ran out."""
+    """The exit status, or None if the program timed out."""
     output: str
     errors: str
     overflowed: bool
-    """Whether it printed more than it may."""
+    """Whether standard output or standard error reached the size limit."""
 
 
 class SandboxProcess:
-    def __init__(self, process: subprocess.Popen[bytes], files: Sequence[IO[bytes]], most: int):
+    """A running sandboxed program, whose output goes to temporary files."""
+
+    def __init__(
+        self, process: subprocess.Popen[bytes], files: Sequence[IO[bytes]], max_bytes: int
+    ):
         self._process = process
         self._files = files
-        self._most = most
+        self._max_bytes = max_bytes
         self._killed = False
 
     def finish(self, seconds: float) -> ExitResult:
-        """Wait so long for it to end, then end it and all that it started."""
+        """Wait up to `seconds` for the program to exit, then kill it and all its children."""
         # `Popen.wait` with a timeout polls, and would notice the exit up to 50 ms late.
         waiter = threading.Thread(target=self._process.wait, daemon=True)
         waiter.start()
         waiter.join(seconds)
         status = self._process.returncode
         self.kill()
-        output, errors = (os.pread(file.fileno(), self._most, 0) for file in self._files)
-        overflowed = max(len(output), len(errors)) >= self._most
+        output, errors = (os.pread(file.fileno(), self._max_bytes, 0) for file in self._files)
+        overflowed = max(len(output), len(errors)) >= self._max_bytes
         return ExitResult(
             status, output.decode(errors="replace"), errors.decode(errors="replace"), overflowed
         )
 
     def kill(self) -> None:
+        """Kill the program's whole process group. Later calls do nothing."""
         if not self._killed:
             self._killed = True
             with suppress(ProcessLookupError, PermissionError):
@@ -72,32 +79,36 @@ class SandboxProcess:
 
 @dataclass(frozen=True)
 class Sandbox:
+    """A set of resource limits under which Python programs can be run."""
+
     seconds: float
     memory_mb: int
-    """For each process."""
+    """The limit on each process's address space."""
     processes: int
-    """Threads count too."""
+    """The limit on processes and threads together."""
     output_mb: float
-    """For each of standard output, standard error and any file."""
+    """The limit on the size of standard output, of standard error, and of each written file."""
     packages: bool
-    """Whether those that are installed beside Burnish can be imported."""
+    """Whether the program can import the packages that are installed beside Burnish."""
     unsafe: bool
-    """Without bubblewrap."""
+    """Whether to run without bubblewrap, and so without isolation."""
 
     def require(self, where: str) -> None:
-        """Refuse if programs cannot be run this way. `where` starts the message."""
-        if problem := _problem(self):
+        """Run a trial program, and raise `UserError` if it fails. `where` starts the message."""
+        if problem := _find_problem(self):
             remedy = (
                 "Raise its limits."
                 if self.unsafe
-                else "Install bubblewrap 0.7 or newer, and let it make namespaces. Or, to run what "
-                "the model writes with all your own rights, set the option unsafe_no_sandbox=true."
+                else "Install bubblewrap 0.7 or newer, and allow it to create namespaces. Or, to "
+                "run model-written code with all your user's permissions, set the option "
+                "unsafe_no_sandbox=true."
             )
             raise UserError(f"{where} has no sandbox to run code in: {problem}. {remedy}")
 
     def run(self, source: str, stdin: str = "", echo: bool = False) -> ExitResult:
-        with self.start(["script"], {"source": source, "echo": echo}, stdin) as running:
-            return running.finish(self.seconds)
+        """Run the program `source`. With `echo`, print the value of its last expression."""
+        with self.start(["script"], {"source": source, "echo": echo}, stdin) as program:
+            return program.finish(self.seconds)
 
     @contextmanager
     def start(
@@ -108,52 +119,59 @@ class Sandbox:
         descriptors: Sequence[int] = (),
         limit_cpu: bool = True,
     ) -> Iterator[SandboxProcess]:
-        """Load `modules` of `inside`, and call the last one's `main`.
+        """Start a sandbox that loads `modules` from `inside/`, and calls the last one's `main`.
 
-        A server that outlives one call passes `limit_cpu=False`, and limits its children instead.
+        `arguments` are passed to `main` as JSON, and the process inherits the file `descriptors`. A
+        server that outlives one call passes `limit_cpu=False`, and limits its children instead.
         """
-        most = int(self.output_mb * _MEGABYTE)
+        max_bytes = int(self.output_mb * _MEGABYTE)
         with ExitStack() as stack:
-            job, given, *printed = (stack.enter_context(tempfile.TemporaryFile()) for _ in range(4))
-            job.write(json.dumps(self._job(modules, arguments, limit_cpu)).encode())
-            given.write(stdin.encode(errors="replace"))
-            job.seek(0)
-            given.seek(0)
-            home = stack.enter_context(_scratch()) if self.unsafe else "/tmp"
-            python = [bubblewrap.PYTHON, "-SBPc", _source("boot"), str(job.fileno())]
+            spec_file, stdin_file, *output_files = (
+                stack.enter_context(tempfile.TemporaryFile()) for _ in range(4)
+            )
+            spec_file.write(json.dumps(self._build_spec(modules, arguments, limit_cpu)).encode())
+            stdin_file.write(stdin.encode(errors="replace"))
+            spec_file.seek(0)
+            stdin_file.seek(0)
+            home = stack.enter_context(_scratch_dir()) if self.unsafe else "/tmp"
+            python = [bubblewrap.PYTHON, "-SBPc", _source("boot"), str(spec_file.fileno())]
             process = subprocess.Popen(
-                [*self._wrapper(), *python],
-                stdin=given,
-                stdout=printed[0],
-                stderr=printed[1],
-                pass_fds=(job.fileno(), *descriptors),
+                [*self._bwrap_prefix(), *python],
+                stdin=stdin_file,
+                stdout=output_files[0],
+                stderr=output_files[1],
+                pass_fds=(spec_file.fileno(), *descriptors),
                 cwd=home,
                 env=_ENVIRONMENT | {"HOME": home, "TMPDIR": home},
                 start_new_session=True,
             )
-            running = SandboxProcess(process, printed, most)
-            stack.callback(running.kill)
-            yield running
+            program = SandboxProcess(process, output_files, max_bytes)
+            stack.callback(program.kill)
+            yield program
 
     @property
     def _as_root(self) -> bool:
         return not self.unsafe and os.geteuid() == 0
 
     @property
-    def _path(self) -> list[str]:
+    def _import_paths(self) -> list[str]:
         user = [site.getusersitepackages()] if site.ENABLE_USER_SITE else []
         return [*user, *site.getsitepackages()] if self.packages else []
 
-    def _wrapper(self) -> list[str]:
+    def _bwrap_prefix(self) -> list[str]:
         if self.unsafe:
             return []
-        return bubblewrap.command(
-            bubblewrap.find() or "bwrap", _SCRATCH_BYTES, self._path, self._as_root
+        return bubblewrap.build_command(
+            bubblewrap.find_executable() or "bwrap",
+            _SCRATCH_BYTES,
+            self._import_paths,
+            self._as_root,
         )
 
-    def _job(
+    def _build_spec(
         self, modules: Sequence[str], arguments: Mapping[str, Any], limit_cpu: bool
     ) -> dict[str, Any]:
+        """Build the JSON spec that `inside/boot.py` reads."""
         limits = {
             "RLIMIT_AS": self.memory_mb * _MEGABYTE,
             "RLIMIT_FSIZE": int(self.output_mb * _MEGABYTE),
@@ -162,26 +180,27 @@ class Sandbox:
         }
         if limit_cpu:  # This ends the program even if Burnish is killed first.
             limits["RLIMIT_CPU"] = int(self.seconds * self.processes) + 1
-        if not self.unsafe:  # outside a sandbox, all of the user's processes would count
+        # Outside a sandbox, all of the user's other processes would count toward the limit.
+        if not self.unsafe:
             limits["RLIMIT_NPROC"] = self.processes + (not self._as_root)
         return {
-            "user": _spare_user() if self._as_root else None,
+            "user": _pick_unused_user() if self._as_root else None,
             "limits": limits,
-            "path": self._path,
+            "path": self._import_paths,
             "modules": [(f"burnish.sandbox.inside.{name}", _source(name)) for name in modules],
             "arguments": arguments,
         }
 
 
-def _scratch() -> tempfile.TemporaryDirectory[str]:
+def _scratch_dir() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
 
 
-def _spare_user() -> int:
-    """A container may map only the first 65,536 numbers."""
+def _pick_unused_user() -> int:
+    """Pick a random unused user id. A container may map only the first 65,536 ids."""
     mapped = Path("/proc/self/uid_map").read_text().split()
-    whole = mapped[0] == "0" and int(mapped[2]) >= _UNUSED_USERS.stop
-    return secrets.choice(_UNUSED_USERS if whole else range(61184, 65520))
+    fully_mapped = mapped[0] == "0" and int(mapped[2]) >= _UNUSED_USERS.stop
+    return secrets.choice(_UNUSED_USERS if fully_mapped else range(61184, 65520))
 
 
 @cache
@@ -189,11 +208,12 @@ def _source(module: str) -> str:
     return (Path(__file__).with_name("inside") / f"{module}.py").read_text(encoding="utf-8")
 
 
-def _problem(jail: Sandbox) -> str | None:
-    if not jail.unsafe and not bubblewrap.find():
+def _find_problem(sandbox: Sandbox) -> str | None:
+    """Run a trial program. Returns why the sandbox does not work, or None if it does."""
+    if not sandbox.unsafe and not bubblewrap.find_executable():
         return "`bwrap` is not installed"
-    with jail.start(["script"], {"source": "import decimal; 6 * 7", "echo": True}) as running:
-        ending = running.finish(60)
-    if ending.output.strip() == "42":
+    with sandbox.start(["script"], {"source": "import decimal; 6 * 7", "echo": True}) as program:
+        result = program.finish(60)
+    if result.output.strip() == "42":
         return None
-    return f"Python did not start in it ({ending.errors.strip().rpartition(chr(10))[2][:200]})"
+    return f"Python did not start in it ({result.errors.strip().rpartition(chr(10))[2][:200]})"

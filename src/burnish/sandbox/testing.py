@@ -1,4 +1,4 @@
-"""Holding a program to unit tests, or to cases of input and output."""
+"""Grades a program in the sandbox, against unit tests or against input and output cases."""
 
 import os
 import secrets
@@ -13,70 +13,91 @@ Verdict = Literal["passed", "failed", "timed_out"]
 
 
 class BrokenTests(Exception):
-    """The fault is not the program's."""
+    """The task's tests are at fault, and not the program under test."""
 
 
 class Case(NamedTuple):
+    """One test case: the standard input, and the expected standard output."""
+
     input: str
     output: str
 
 
 class UnitTests(NamedTuple):
+    """A task's unit tests, as Python source."""
+
     source: str
     given: str
-    """Code that came with the task, which the tests may use as it was written."""
+    """Starter code from the task. The tests can use it as written, whatever the solution does."""
     entry_point: str | None
+    """The name of the function under test, which is passed to `check` if the tests define that."""
 
 
-def run_cases(jail: Sandbox, program: str, cases: Sequence[Case]) -> Verdict:
-    """The program never sees an expected output. Spaces at the ends of lines do not matter."""
+def run_cases(sandbox: Sandbox, program: str, cases: Sequence[Case]) -> Verdict:
+    """Run `program` on each case, and compare its output, ignoring trailing whitespace.
+
+    The expected output never enters the sandbox.
+    """
     for case in cases:
-        ending = jail.run(program, case.input)
-        if ending.status is None:
+        result = sandbox.run(program, case.input)
+        if result.status is None:
             return "timed_out"
-        if ending.status or ending.overflowed or _lines(ending.output) != _lines(case.output):
+        if result.status or result.overflowed or _lines(result.output) != _lines(case.output):
             return "failed"
     return "passed"
 
 
-def run_unit_tests(jail: Sandbox, chunks: list[str], tests: UnitTests, separate: bool) -> Verdict:
-    """`chunks` are run in turn to make the solution. With `separate`, in a sandbox of its own."""
-    seal = secrets.token_hex(16)
+def run_unit_tests(
+    sandbox: Sandbox, chunks: list[str], tests: UnitTests, separate: bool
+) -> Verdict:
+    """Run `tests` against the solution that results from executing `chunks` in order.
+
+    With `separate`, the solution runs in its own sandbox, so it cannot tamper with the tests. The
+    verdict counts only if it follows a random token that is given to the tests' process.
+    """
+    token = secrets.token_hex(16)
     with ExitStack() as stack:
         verdict = stack.enter_context(tempfile.TemporaryFile())
         arguments: dict[str, Any] = {
             "tests": tests.source,
             "given": tests.given,
             "entry_point": tests.entry_point,
-            "seal": seal,
+            "token": token,
             "verdict": verdict.fileno(),
         }
         started = []
-        with _pipes() as (ours, theirs):
+        with _pipes() as (test_ends, solution_ends):
             if separate:
-                solving = {"chunks": chunks, "ends": theirs}
-                solution = jail.start(["wire", "solution"], solving, descriptors=theirs)
+                solution_arguments = {"chunks": chunks, "ends": solution_ends}
+                solution = sandbox.start(
+                    ["wire", "solution"], solution_arguments, descriptors=solution_ends
+                )
                 started.append(stack.enter_context(solution))
-            arguments |= {"ends": ours} if separate else {"chunks": chunks}
-            descriptors = [verdict.fileno(), *ours]
-            checks = jail.start(["wire", "solution", "checks"], arguments, descriptors=descriptors)
-            ending_of_tests = stack.enter_context(checks).finish
-        ending = ending_of_tests(jail.seconds)
-        overflowed = ending.overflowed or any(other.finish(0).overflowed for other in started)
+            arguments |= {"ends": test_ends} if separate else {"chunks": chunks}
+            descriptors = [verdict.fileno(), *test_ends]
+            checks = sandbox.start(
+                ["wire", "solution", "checks"], arguments, descriptors=descriptors
+            )
+            finish_tests = stack.enter_context(checks).finish
+        result = finish_tests(sandbox.seconds)
+        overflowed = result.overflowed or any(other.finish(0).overflowed for other in started)
         written = os.pread(verdict.fileno(), 1000, 0).decode(errors="replace")
-    if ending.status is None:
+    if result.status is None:
         return "timed_out"
-    word, _, reason = written.partition(f"{seal} ")[2].partition(" ")
-    if word == "broken":
+    outcome, _, reason = written.partition(f"{token} ")[2].partition(" ")
+    if outcome == "broken":
         raise BrokenTests(reason)
-    if word == "unused":
+    if outcome == "unused":
         raise BrokenTests("the tests pass without calling the solution")
-    return "passed" if word == "passed" and not overflowed else "failed"
+    return "passed" if outcome == "passed" and not overflowed else "failed"
 
 
 @contextmanager
 def _pipes() -> Iterator[tuple[list[int], list[int]]]:
-    """Each side's ends, to read and to write. Ours must close for either to see the other die."""
+    """Yield the [read, write] descriptors of the tests' side and of the solution's side.
+
+    They are closed here on exit. Otherwise neither side would notice when the other dies.
+    """
     (first_in, first_out), (second_in, second_out) = os.pipe(), os.pipe()
     try:
         yield [first_in, second_out], [second_in, first_out]

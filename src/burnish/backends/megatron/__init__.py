@@ -1,4 +1,8 @@
-"""Megatron-Core as the learner. Only the ranks import it, so refusals come without that wait."""
+"""The Megatron-Core training backend.
+
+Megatron is slow to import, so only the learner's ranks import it. The driver can then reject an
+unsupported config without that wait.
+"""
 
 import logging
 import warnings
@@ -10,20 +14,23 @@ from burnish.distributed.parallel_dims import ParallelDims
 from burnish.errors import UserError
 from burnish.learner.backend import Backend, ParameterCounts, ResidentMemory
 from burnish.learner.forward_backward import ForwardBackward
-from burnish.learner.optimizer import STATES_PER_PARAMETER, Optimizer
+from burnish.learner.optimizer import Optimizer
 from burnish.learner.sharded_model import ModelPlacement
+from burnish.memory.accounting import STATES_PER_PARAMETER
 from burnish.model.network import Network
 
-_NOISE = "(?s).*(not installed|deprecated|experimental)"
+_IGNORED_WARNINGS = "(?s).*(not installed|deprecated|experimental)"
 
 
 class MegatronBackend(Backend):
+    """Trains with Megatron-Core's model, schedules and optimizer: `train.backend=megatron`."""
+
     def admit(self, policy: PreTrainedModel, teacher: PreTrainedModel | None) -> None:
-        support.admit(self.config, policy, teacher)
+        support.check_supported(self.config, policy, teacher)
         if not self.recomputes and self.config.train.activation_checkpointing is True:
             raise UserError(
                 "train.activation_checkpointing=true would do nothing: `train.backend_options` "
-                "say what is recomputed."
+                "already sets what is recomputed. Remove one of the two settings."
             )
 
     @property
@@ -32,38 +39,48 @@ class MegatronBackend(Backend):
         granularity, method = (options.get(f"recompute_{x}") for x in ("granularity", "method"))
         return granularity is None or (granularity == "full" and method != "block")
 
-    def hold(self, neighbours: int, grid: ParallelDims) -> ModelPlacement:
-        support.require_gpu(grid.device)
-        # Every rank would repeat these. One line at start-up says which layers are in use.
-        warnings.filterwarnings("ignore", _NOISE, module="megatron")
+    def hold(self, neighbors: int, dims: ParallelDims) -> ModelPlacement:
+        support.require_gpu(dims.device)
+        # Every rank would repeat these warnings. One log line at start-up says which layers are in
+        # use.
+        warnings.filterwarnings("ignore", _IGNORED_WARNINGS, module="megatron")
         logging.getLogger("megatron").setLevel(logging.ERROR)
         from burnish.backends.megatron.sharded_model import MegatronPlacement
 
-        return MegatronPlacement(self.config, neighbours, grid)
+        return MegatronPlacement(self.config, neighbors, dims)
 
     def settle(
-        self, holding: ModelPlacement, network: Network
+        self, placement: ModelPlacement, network: Network
     ) -> tuple[ForwardBackward, Optimizer]:
         from burnish.backends.megatron.sharded_model import MegatronPlacement
 
-        assert isinstance(holding, MegatronPlacement)
-        return holding.settle_trained(network)
+        assert isinstance(placement, MegatronPlacement)
+        return placement.settle_trained(network)
 
     def resident(
-        self, holding: ModelPlacement, policy: Network, census: ParameterCounts
+        self, placement: ModelPlacement, policy: Network, counts: ParameterCounts
     ) -> ResidentMemory:
-        """A rank has its piece of the weights and gradients whole. Only the rest is sharded."""
+        """Estimate the memory that stays on a rank's device.
+
+        A rank holds its whole piece of the weights and gradients. Only the master weights and the
+        optimizer state are sharded over data-parallel ranks.
+        """
         from burnish.backends.megatron.sharded_model import MegatronPlacement
 
-        assert isinstance(holding, MegatronPlacement)
-        piece, width = holding.share_of(policy.module), policy.dtype.itemsize / 4
+        assert isinstance(placement, MegatronPlacement)
+        fraction, width = placement.local_fraction(policy.module), policy.dtype.itemsize / 4
         train, offload = self.config.train, self.config.parallel.offload
         states = (width < 1) + STATES_PER_PARAMETER[train.optimizer] * (offload == "none")
-        sharded = states * (1 / holding.shards if holding.distributes else piece)
-        values = census.trained * (piece * (width + 1) + sharded) + census.frozen * piece * width
+        sharded = states * (
+            1 / placement.shards if placement.uses_distributed_optimizer else fraction
+        )
+        values = (
+            counts.trained * (fraction * (width + 1) + sharded) + counts.frozen * fraction * width
+        )
         weights = sum(weight.numel() for weight in policy.module.parameters())
         head = next(policy.module.get_input_embeddings().parameters()).numel()
-        cast = 2 * head / self.config.parallel.tensor / weights * (width < 1)  # scored in float32
+        # The output head is cast to float32 for scoring.
+        cast = 2 * head / self.config.parallel.tensor / weights * (width < 1)
         return ResidentMemory(0 if offload == "parameters" else values, values + cast)
 
 

@@ -1,7 +1,8 @@
-"""Two parts for Megatron's local layers, handed in through its layer spec.
+"""Replacements for the norm and attention of Megatron's local layers, set in the layer spec.
 
-Its own local norm refuses sequence parallelism, and its own local attention refuses packed rows and
-context parallelism. With these, a micro-batch has one form with and without Transformer Engine.
+Megatron's local norm rejects sequence parallelism, and its local attention rejects packed sequences
+and context parallelism. With these replacements, a micro-batch has the same format with and without
+Transformer Engine.
 """
 
 from itertools import pairwise
@@ -10,19 +11,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from burnish.backends.megatron.packing import zigzag
+from burnish.backends.megatron.packing import zigzag_positions
 from burnish.distributed.collectives import ParallelAxis
 
 
 class RMSNorm(nn.RMSNorm):
+    """torch's RMSNorm, with Megatron's constructor and support for sequence parallelism."""
+
     def __init__(self, config: Any, hidden_size: int, eps: float, **_: Any) -> None:
         super().__init__(hidden_size, eps, dtype=config.params_dtype)
-        # Megatron then adds up its gradient over the ranks that share out the tokens.
+        # This flag makes Megatron sum the gradient over the sequence-parallel ranks.
         self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
 
 
 class PackedAttention(nn.Module):
-    """Causal, within each sequence. Context-parallel ranks gather the keys and values."""
+    """Causal attention within each packed sequence. Context-parallel ranks gather all K and V."""
 
     def __init__(self, config: Any, pg_collection: Any, **_: Any) -> None:
         super().__init__()
@@ -32,7 +35,7 @@ class PackedAttention(nn.Module):
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, *_: Any, packed_seq_params: Any, **__: Any
     ) -> Tensor:
-        """From [tokens, heads, width] to [tokens, heads x width]."""
+        """Map [tokens, heads, head dim] inputs to a [tokens, heads x head dim] output."""
         context = self._context
         keys, values = (context.gather(x[None], 0) for x in (key, value))
         bounds, results = (packed_seq_params.cu_seqlens_q // context.size).tolist(), []
@@ -47,7 +50,10 @@ class PackedAttention(nn.Module):
         return torch.cat(results)
 
     def _mask(self, length: int, device: torch.device) -> Tensor | None:
+        """Build the causal mask for the zigzag token order. None without context parallelism."""
         if (ranks := self._context.size) == 1:
             return None
-        positions = torch.tensor([zigzag(length, ranks, n) for n in range(ranks)], device=device)
+        positions = torch.tensor(
+            [zigzag_positions(length, ranks, n) for n in range(ranks)], device=device
+        )
         return positions[self._context.index, :, None] >= positions.flatten()

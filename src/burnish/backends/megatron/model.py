@@ -1,4 +1,4 @@
-"""Megatron's process groups, and a rank's `GPTModel`s: one for each of its virtual stages."""
+"""Sets up Megatron's process groups, and builds one `GPTModel` for each virtual stage."""
 
 import math
 from collections.abc import Iterator
@@ -24,8 +24,11 @@ from burnish.distributed.collectives import ParallelAxis
 from burnish.distributed.parallel_dims import ParallelDims
 
 
-def join(config: Config, grid: ParallelDims) -> ParallelDims:
-    """Megatron orders ranks as the grid does, but for the experts, which take its own axes."""
+def init_process_groups(config: Config, dims: ParallelDims) -> ParallelDims:
+    """Initialize Megatron's process groups, and return `dims` with Megatron's expert axes.
+
+    Megatron orders ranks as `ParallelDims` does along every other axis.
+    """
     layout = config.parallel
     parallel_state.initialize_model_parallel(
         layout.tensor,
@@ -38,55 +41,62 @@ def join(config: Config, grid: ParallelDims) -> ParallelDims:
     )
     model_parallel_cuda_manual_seed(config.run.seed + 1)
     return replace(
-        grid,
+        dims,
         expert=_axis(parallel_state.get_expert_model_parallel_group()),
         expert_shards=_axis(parallel_state.get_expert_data_parallel_group()),
     )
 
 
-def own_layers(config: TransformerConfig) -> list[int]:
-    spans = (
-        (get_transformer_layer_offset(config, turn), get_num_layers_to_build(config, turn))
-        for turn in _turns(config)
+def local_layer_indices(config: TransformerConfig) -> list[int]:
+    """List the indices of the decoder layers on this pipeline stage."""
+    ranges = (
+        (get_transformer_layer_offset(config, vp_stage), get_num_layers_to_build(config, vp_stage))
+        for vp_stage in _vp_stages(config)
     )
-    return [start + n for start, count in spans for n in range(count)]
+    return [start + n for start, count in ranges for n in range(count)]
 
 
-def build(
-    config: TransformerConfig, module: Any, grid: ParallelDims, valued: bool
+def build_chunks(
+    config: TransformerConfig, module: Any, dims: ParallelDims, has_value_head: bool
 ) -> Iterator[GPTModel]:
-    """With random weights. If `valued`, a `score` like the module's stands for the output layer."""
-    embedding, turns = module.get_input_embeddings().weight, _turns(config)
-    for turn in turns:
+    """Build this rank's model chunks with random weights, from the `transformers` `module`.
+
+    With `has_value_head`, a `score` layer like the module's replaces the output layer.
+    """
+    embedding, vp_stages = module.get_input_embeddings().weight, _vp_stages(config)
+    for vp_stage in vp_stages:
         chunk = GPTModel(
             config,
-            _spec(config, turn),
-            -(-len(embedding) // grid.tensor.size) * grid.tensor.size,
+            _block_spec(config, vp_stage),
+            -(-len(embedding) // dims.tensor.size) * dims.tensor.size,
             module.config.max_position_embeddings,
-            pre_process=grid.stages.index == 0 and turn == turns[0],
-            post_process=grid.stages.index == grid.stages.size - 1 and turn == turns[-1],
-            share_embeddings_and_output_weights=not valued and module.lm_head.weight is embedding,
+            pre_process=dims.stages.index == 0 and vp_stage == vp_stages[0],
+            post_process=dims.stages.index == dims.stages.size - 1 and vp_stage == vp_stages[-1],
+            share_embeddings_and_output_weights=not has_value_head
+            and module.lm_head.weight is embedding,
             position_embedding_type="rope",
             pg_collection=ProcessGroupCollection.use_mpu_process_groups(),
-            vp_stage=turn,
+            vp_stage=vp_stage,
         )
-        # Whatever its scaling, RoPE is these frequencies, and a factor that is in `softmax_scale`.
-        chunk.rotary_pos_emb.inv_freq = module.model.rotary_emb.inv_freq.to(grid.device)
-        if valued and chunk.post_process:
+        # Every kind of RoPE scaling reduces to these frequencies and a factor, which is already in
+        # `softmax_scale`.
+        chunk.rotary_pos_emb.inv_freq = module.model.rotary_emb.inv_freq.to(dims.device)
+        if has_value_head and chunk.post_process:
             chunk.output_layer = torch.nn.Identity()
             bias = module.score.bias is not None
             chunk.score = torch.nn.Linear(config.hidden_size, 1, bias, dtype=config.params_dtype)
-        yield chunk.to(grid.device)
+        yield chunk.to(dims.device)
 
 
-def _turns(config: TransformerConfig) -> list[int | None]:
+def _vp_stages(config: TransformerConfig) -> list[int | None]:
+    """List the virtual stage indices. Megatron expects None if there is no interleaving."""
     return [*range(config.virtual_pipeline_model_parallel_size or 0)] or [None]
 
 
-def _spec(config: TransformerConfig, turn: int | None) -> Any:
-    engine = config.transformer_impl != "local"
-    block = get_gpt_decoder_block_spec(config, engine, config.normalization, vp_stage=turn)
-    if not engine:
+def _block_spec(config: TransformerConfig, vp_stage: int | None) -> Any:
+    use_te = config.transformer_impl != "local"
+    block = get_gpt_decoder_block_spec(config, use_te, config.normalization, vp_stage=vp_stage)
+    if not use_te:
         block.layer_norm = RMSNorm
         for layer in (spec.submodules for spec in block.layer_specs):
             attention = layer.self_attention.submodules

@@ -1,4 +1,4 @@
-"""Tensors that wait in host memory while they are not in use."""
+"""CPU offloading for Megatron's parameter, gradient and optimizer buffers."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -10,10 +10,14 @@ from burnish.model.device import release_memory
 
 
 class CpuOffloader:
-    """It empties their storage and fills it again, so Megatron's views of a buffer stay valid."""
+    """Keeps tensors in host memory while they are not in use.
+
+    It resizes their storage to zero and refills it later, so Megatron's views into a buffer stay
+    valid.
+    """
 
     def __init__(self, tensors: Iterable[Tensor] = (), keep_values: bool = True) -> None:
-        """This puts them away."""
+        """Offload `tensors` now. Without `keep_values`, their contents are discarded."""
         found = {x.untyped_storage().data_ptr(): x.untyped_storage() for x in tensors}
         self._storages = [(storage, storage.nbytes()) for storage in found.values()]
         self._copies = [
@@ -21,11 +25,14 @@ class CpuOffloader:
             for x, size in (self._storages if keep_values else ())
         ]
         self._users = 0
-        self._put_away(changed=True)
+        self._offload(changed=True)
 
     @contextmanager
     def using(self, changing: bool = False) -> Iterator[None]:
-        """Within another, this does nothing: the outer one must say if they are `changing`."""
+        """Keep the tensors on the device inside this context. Set `changing` to save writes.
+
+        A nested call does nothing, so the outermost call must set `changing`.
+        """
         if not self._users:
             for storage, size in self._storages:
                 storage.resize_(size)
@@ -37,9 +44,9 @@ class CpuOffloader:
         finally:
             self._users -= 1
             if not self._users:
-                self._put_away(changing)
+                self._offload(changing)
 
-    def _put_away(self, changed: bool) -> None:
+    def _offload(self, changed: bool) -> None:
         for (storage, _), copy in zip(
             self._storages, self._copies if changed else (), strict=False
         ):

@@ -1,4 +1,4 @@
-"""Megatron's gradient buffers and optimizer, with the state in a checkpoint's form."""
+"""Wraps Megatron's gradient buffers and optimizer, and converts its state for checkpoints."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -19,75 +19,83 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class TrainableModels:
-    """A rank's `GPTModel`s as Megatron trains them."""
+    """A rank's model chunks in Megatron's `DistributedDataParallel`, with their optimizer."""
 
-    def __init__(self, chunks: Sequence[Any], settings: MegatronConfigs) -> None:
-        config, buffering = chunks[0].config, settings.data_parallel()
+    def __init__(self, chunks: Sequence[Any], configs: MegatronConfigs) -> None:
+        config, ddp_config = chunks[0].config, configs.data_parallel()
         self.chunks = [
-            DistributedDataParallel(config, buffering, chunk, disable_bucketing=number > 0)
+            DistributedDataParallel(config, ddp_config, chunk, disable_bucketing=number > 0)
             for number, chunk in enumerate(chunks)
         ]
         config.finalize_model_grads_func = finalize_model_grads
-        if buffering.overlap_grad_reduce:
-            pauses = [chunk.no_sync for chunk in self.chunks]
-            config.no_sync_func = pauses if len(pauses) > 1 else pauses[0]
-        self.optimizer = get_megatron_optimizer(settings.optimizer(), self.chunks)
-        self.members = [x for x in self.optimizer.chained_optimizers if not x.is_stub_optimizer]
-        """One for the dense weights, and one for any experts."""
-        self.distributed = settings.distributes
-        self.stepped = dict(self._stepped())
-        """For each parameter, the float32 values that this rank's optimizer steps."""
+        if ddp_config.overlap_grad_reduce:
+            no_syncs = [chunk.no_sync for chunk in self.chunks]
+            config.no_sync_func = no_syncs if len(no_syncs) > 1 else no_syncs[0]
+        self.optimizer = get_megatron_optimizer(configs.optimizer(), self.chunks)
+        self.sub_optimizers = [
+            x for x in self.optimizer.chained_optimizers if not x.is_stub_optimizer
+        ]
+        """The chained optimizers: one for the dense weights, and one for any experts."""
+        self.distributed = configs.uses_distributed_optimizer
+        self.main_slices = dict(self._find_main_slices())
+        """For each parameter, the slice of float32 values that this rank's optimizer updates."""
 
     def masters(self) -> ParameterSlices | None:
-        """Float32 parameters are their own."""
+        """Return the float32 master weights, or None if the parameters are float32 themselves."""
         if self.chunks[0].config.params_dtype == torch.float32:
             return None
         flat = {
-            p: ParameterSlice(x.values.detach().view(-1), x.start) for p, x in self.stepped.items()
+            p: ParameterSlice(x.values.detach().view(-1), x.start)
+            for p, x in self.main_slices.items()
         }
         return ParameterSlices(flat, self.distributed)
 
-    def _stepped(self) -> Iterator[tuple[Tensor, ParameterSlice]]:
+    def _find_main_slices(self) -> Iterator[tuple[Tensor, ParameterSlice]]:
         if not self.distributed:
             for parameter in chain.from_iterable(chunk.parameters() for chunk in self.chunks):
                 yield parameter, ParameterSlice(getattr(parameter, "main_param", parameter))
             return
-        for member in self.members:
-            buckets = (x for buffer in member.gbuf_ranges for x in chain(*buffer.values()))
+        for inner in self.sub_optimizers:
+            buckets = (x for buffer in inner.gbuf_ranges for x in chain(*buffer.values()))
             starts = {p: x["param"].start for b in buckets for p, x in b["param_map"].items()}
-            parameters = chain(*member.model_fp32_groups, *member.model_float16_groups)
-            shards = chain(*member.shard_fp32_groups, *member.shard_fp32_from_float16_groups)
+            parameters = chain(*inner.model_fp32_groups, *inner.model_float16_groups)
+            shards = chain(*inner.shard_fp32_groups, *inner.shard_fp32_from_float16_groups)
             for parameter, shard in zip(parameters, shards, strict=True):
                 yield parameter, ParameterSlice(shard, starts[parameter])
 
 
 class MegatronOptimizer:
-    def __init__(self, training: TrainableModels, weights: MegatronWeights, offload: str) -> None:
-        self._training, self._weights = training, weights
-        self._optimizer, self._config = training.optimizer, training.optimizer.config
+    """Implements the learner's `Optimizer` protocol with Megatron's optimizer."""
+
+    def __init__(self, models: TrainableModels, weights: MegatronWeights, offload: str) -> None:
+        self._models, self._weights = models, weights
+        self._optimizer, self._config = models.optimizer, models.optimizer.config
         self._moments = {
-            kind: {p: torch.zeros_like(span.values) for p, span in training.stepped.items()}
+            kind: {p: torch.zeros_like(main.values) for p, main in models.main_slices.items()}
             for kind in _MOMENTS * (self._config.optimizer == "adam")
         }
-        self._count_steps(0)
-        moments = (x for some in self._moments.values() for x in some.values())
-        self._shelf = CpuOffloader(moments if offload != "none" else ())
-        buffers = (x for c in training.chunks for x in (*c.buffers, *c.expert_parallel_buffers))
+        self._install_state(0)
+        moments = (x for by_parameter in self._moments.values() for x in by_parameter.values())
+        self._moment_offloader = CpuOffloader(moments if offload != "none" else ())
+        buffers = (x for c in models.chunks for x in (*c.buffers, *c.expert_parallel_buffers))
         grads = (x.grad_data for x in buffers if offload == "parameters")
-        self._grads, self._updating = CpuOffloader(grads, keep_values=False), ExitStack()
+        self._grad_offloader, self._updating = CpuOffloader(grads, keep_values=False), ExitStack()
 
     def prepare(self) -> None:
+        """Load any offloaded weights, and zero the gradient buffers for a new update."""
         self._updating.enter_context(self._weights.shelf.using(changing=True))
-        self._updating.enter_context(self._grads.using())
-        for chunk in self._training.chunks:
+        self._updating.enter_context(self._grad_offloader.using())
+        for chunk in self._models.chunks:
             chunk.zero_grad_buffer()
 
     def step(self, lr: float) -> Tensor:
-        with self._updating, self._shelf.using(changing=True):
-            self._weights.count_gradients()
+        """Update the weights, unless the gradient norm is not finite. Returns that norm."""
+        with self._updating, self._moment_offloader.using(changing=True):
+            self._weights.count_gradient_traffic()
             self._optimizer.prepare_grads()
             norm = torch.tensor(float(self._optimizer.get_grad_norm()))
-            if norm.isfinite():  # Megatron checks that only under float16
+            # Megatron itself checks for a non-finite gradient only under float16.
+            if norm.isfinite():
                 for group in self._optimizer.param_groups:
                     decay = self._config.weight_decay * group["wd_mult"]
                     group.update(lr=lr, weight_decay=decay)
@@ -97,35 +105,45 @@ class MegatronOptimizer:
         return norm
 
     def state(self) -> dict[str, Tensor]:
-        with self._shelf.using():
-            return self._named({x: self._weights.parts(self._spans(x)) for x in self._moments})
+        """Copy this rank's shards of the optimizer state, under the names that checkpoints use."""
+        with self._moment_offloader.using():
+            return self._name_state(
+                {x: self._weights.read_shards(self._moment_slices(x)) for x in self._moments}
+            )
 
     @contextmanager
     def overwriting(self) -> Iterator[dict[str, Tensor]]:
-        kinds = {kind: self._weights.blank_parts() for kind in self._moments}
-        yield (named := self._named(kinds))
-        with self._shelf.using(changing=True):
-            for kind, parts in kinds.items():
-                self._weights.write({n: local(x) for n, x in parts.items()}, self._spans(kind))
-        self._count_steps(max((int(x) for n, x in named.items() if n.endswith("/step")), default=0))
+        """Yield empty tensors like those of `state`, and load their contents on exit."""
+        kinds = {kind: self._weights.empty_shards() for kind in self._moments}
+        yield (named := self._name_state(kinds))
+        with self._moment_offloader.using(changing=True):
+            for kind, shards in kinds.items():
+                values = {name: local(shard) for name, shard in shards.items()}
+                self._weights.write_shards(values, self._moment_slices(kind))
+        steps = (int(x) for name, x in named.items() if name.endswith("/step"))
+        self._install_state(max(steps, default=0))
 
-    def _named(self, kinds: dict[str, dict[str, Tensor]]) -> dict[str, Tensor]:
-        named = {f"{name}/{kind}": x for kind, parts in kinds.items() for name, x in parts.items()}
+    def _name_state(self, kinds: dict[str, dict[str, Tensor]]) -> dict[str, Tensor]:
+        named = {f"{name}/{kind}": x for kind, state in kinds.items() for name, x in state.items()}
         names = next(iter(kinds.values()), {})
         return named | {f"{name}/step": torch.tensor(float(self._steps)) for name in names}
 
-    def _spans(self, kind: str) -> ParameterSlices:
-        stepped = self._training.stepped
+    def _moment_slices(self, kind: str) -> ParameterSlices:
+        main_slices = self._models.main_slices
         flat = {
-            p: ParameterSlice(x.view(-1), stepped[p].start) for p, x in self._moments[kind].items()
+            p: ParameterSlice(x.view(-1), main_slices[p].start)
+            for p, x in self._moments[kind].items()
         }
-        return ParameterSlices(flat, self._training.distributed)
+        return ParameterSlices(flat, self._models.distributed)
 
-    def _count_steps(self, steps: int) -> None:
-        """Hand Adam its state. torch's counts steps for each tensor; the fused ones, by group."""
+    def _install_state(self, steps: int) -> None:
+        """Give Adam its moments and its step count.
+
+        torch's Adam keeps a step count for each tensor, and the fused versions keep one per group.
+        """
         self._steps = steps
-        parameters = {span.values: p for p, span in self._training.stepped.items()}
-        for inner in (member.optimizer for member in self._training.members if self._moments):
+        parameters = {main.values: p for p, main in self._models.main_slices.items()}
+        for inner in (x.optimizer for x in self._models.sub_optimizers if self._moments):
             for group in inner.param_groups:
                 for values in group["params"]:
                     state = {kind: x[parameters[values]] for kind, x in self._moments.items()}

@@ -1,4 +1,4 @@
-"""Megatron's three configs: from the model's own, from the run's, and from the user's options."""
+"""Builds Megatron's configs from the model's config, the run's settings and the user's options."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -11,14 +11,14 @@ from megatron.core.optimizer import OptimizerConfig
 from megatron.core.transformer import TransformerConfig
 from transformers import PreTrainedModel
 
-from burnish.backends.megatron.options import check, refusal, typed
+from burnish.backends.megatron.options import check_options, convert_option, option_error
 from burnish.config.schema import Config
 from burnish.distributed.placement import parts_of
 from burnish.errors import UserError, first_line
 from burnish.model import hf_internals, moe_experts
 from burnish.model.device import choose_dtype
 
-_STAGING = {
+_PIPELINE_LAYOUT_OPTIONS = {
     "pipeline_model_parallel_layout",
     "num_layers_in_first_pipeline_stage",
     "num_layers_in_last_pipeline_stage",
@@ -28,27 +28,33 @@ _STAGING = {
 
 
 class MegatronConfigs:
+    """A factory for Megatron's transformer, data-parallel and optimizer configs."""
+
     def __init__(self, config: Config, device: torch.device) -> None:
         self._config, self._device = config, device
         self.options = config.train.backend_options
         self.dtype = choose_dtype(config.model.dtype, device)
-        usual = "transformer_engine" if HAVE_TE and device.type == "cuda" else "local"
-        self._layers = self.options.get("transformer_impl", usual)
-        if self._layers not in ("local", usual):
-            raise refusal("transformer_impl", f"here it can be {' or '.join({'local', usual})}")
-        self.engine = self._layers != "local"
-        """Whether the layers are Transformer Engine's."""
-        check(self.options, self.engine)
-        able = device.type == "cuda" and config.train.optimizer == "adamw"
-        self.distributes = bool(self.options.get("use_distributed_optimizer", able))
+        default = "transformer_engine" if HAVE_TE and device.type == "cuda" else "local"
+        self._implementation = self.options.get("transformer_impl", default)
+        if self._implementation not in ("local", default):
+            raise option_error(
+                "transformer_impl", f"here it can be {' or '.join({'local', default})}"
+            )
+        self.use_te = self._implementation != "local"
+        """Whether the layers come from Transformer Engine."""
+        check_options(self.options, self.use_te)
+        can_distribute = device.type == "cuda" and config.train.optimizer == "adamw"
+        self.uses_distributed_optimizer = bool(
+            self.options.get("use_distributed_optimizer", can_distribute)
+        )
 
     def transformer(self, module: PreTrainedModel) -> TransformerConfig:
-        """A new one for each model: Megatron keeps a model's callbacks in it."""
-        layout, routed = self._config.parallel, bool(moe_experts.banks(module))
+        """Build a `TransformerConfig`. Each model needs its own, since it stores callbacks."""
+        layout, has_experts = self._config.parallel, bool(moe_experts.banks(module))
         fixed = _architecture(module) | self._precision()
         fixed |= {
             "tensor_model_parallel_size": layout.tensor,
-            "sequence_parallel": layout.tensor > 1 and (layout.sequence or routed),
+            "sequence_parallel": layout.tensor > 1 and (layout.sequence or has_experts),
             "pipeline_model_parallel_size": layout.pipeline,
             "virtual_pipeline_model_parallel_size": virtual_stages(self._config),
             "context_parallel_size": layout.context,
@@ -61,26 +67,30 @@ class MegatronConfigs:
             "attention_dropout": 0.0,
         }
         fusions = ("bias_activation_fusion", "apply_rope_fusion", "moe_grouped_gemm")
-        usual: dict[str, Any] = {
-            **dict.fromkeys(fusions, self.engine),
-            "transformer_impl": self._layers,
+        defaults: dict[str, Any] = {
+            **dict.fromkeys(fusions, self.use_te),
+            "transformer_impl": self._implementation,
             "use_cpu_initialization": self._device.type == "cpu",
             "moe_token_dispatcher_type": "alltoall",
             "moe_router_dtype": "fp32",
         }
         if self.options.get("recompute_granularity", "full") == "full":
-            usual |= {"recompute_method": "uniform", "recompute_num_layers": 1}
-        if layout.virtual_stages > 1:  # with two stages, batched messages would cross
-            usual |= {"overlap_p2p_comm": True, "batch_p2p_comm": False}
-        if layout.pipeline > 1 and not _STAGING & self.options.keys():
+            defaults |= {"recompute_method": "uniform", "recompute_num_layers": 1}
+        # With two stages, batched point-to-point messages would be mismatched.
+        if layout.virtual_stages > 1:
+            defaults |= {"overlap_p2p_comm": True, "batch_p2p_comm": False}
+        if layout.pipeline > 1 and not _PIPELINE_LAYOUT_OPTIONS & self.options.keys():
             stages = "|".join("t" * len(part) for part in parts_of(module, layout))
-            usual["pipeline_model_parallel_layout"] = f"E{stages}L"
-        return self._make(TransformerConfig, fixed, usual)
+            defaults["pipeline_model_parallel_layout"] = f"E{stages}L"
+        return self._make(TransformerConfig, fixed, defaults)
 
     def data_parallel(self) -> DistributedDataParallelConfig:
-        usual = {"grad_reduce_in_fp32": True, "use_distributed_optimizer": self.distributes}
+        defaults = {
+            "grad_reduce_in_fp32": True,
+            "use_distributed_optimizer": self.uses_distributed_optimizer,
+        }
         fixed = {"num_distributed_optimizer_instances": 1}
-        return self._make(DistributedDataParallelConfig, fixed, usual)
+        return self._make(DistributedDataParallelConfig, fixed, defaults)
 
     def optimizer(self) -> OptimizerConfig:
         train = self._config.train
@@ -94,46 +104,53 @@ class MegatronConfigs:
             "sgd_momentum": 0.0,
             "clip_grad": train.max_grad_norm or 0.0,
         }
-        if self.distributes and train.optimizer == "sgd":
-            raise refusal("use_distributed_optimizer", "it needs train.optimizer=adamw")
-        return self._make(OptimizerConfig, fixed, {"use_distributed_optimizer": self.distributes})
+        if self.uses_distributed_optimizer and train.optimizer == "sgd":
+            raise option_error("use_distributed_optimizer", "it needs train.optimizer=adamw")
+        return self._make(
+            OptimizerConfig, fixed, {"use_distributed_optimizer": self.uses_distributed_optimizer}
+        )
 
     def _precision(self) -> dict[str, Any]:
         return {"params_dtype": self.dtype, "bf16": self.dtype == torch.bfloat16, "fp16": False}
 
-    def _make(self, kind: Any, fixed: Mapping[str, Any], usual: Mapping[str, Any]) -> Any:
+    def _make(self, kind: Any, fixed: Mapping[str, Any], defaults: Mapping[str, Any]) -> Any:
+        """Build a config. The user's options may override `defaults`, but not `fixed`."""
         fields = {field.name: field for field in dataclasses.fields(kind)}
-        given = {n: typed(fields[n], value) for n, value in self.options.items() if n in fields}
+        given = {
+            n: convert_option(fields[n], value) for n, value in self.options.items() if n in fields
+        }
         for name in given.keys() & fixed.keys():
             if given[name] != fixed[name]:
-                why = (
+                reason = (
                     f"the model, or a key of `parallel`, `train` or `model`, makes it {fixed[name]}"
                 )
-                raise refusal(name, why)
+                raise option_error(name, reason)
         try:
-            return kind(**{**usual, **given, **fixed})
+            return kind(**{**defaults, **given, **fixed})
         except (AssertionError, ValueError, TypeError, ImportError) as error:
             raise UserError(f"Megatron refuses its {kind.__name__}: {first_line(error)}") from None
 
 
 def virtual_stages(config: Config) -> int | None:
+    """Return the number of virtual stages as Megatron takes it: None if there is only one."""
     return config.parallel.virtual_stages if config.parallel.virtual_stages > 1 else None
 
 
 def _architecture(module: PreTrainedModel) -> dict[str, Any]:
-    theirs, layers = module.config, hf_internals.layer_stack(module)
+    """Translate the architecture of a `transformers` model into `TransformerConfig` fields."""
+    hf_config, layers = module.config, hf_internals.layer_stack(module)
     attention: Any = layers[0].self_attn
     found = {
         "num_layers": len(layers),
-        "hidden_size": theirs.hidden_size,
-        "ffn_hidden_size": theirs.intermediate_size,
-        "num_attention_heads": theirs.num_attention_heads,
-        "num_query_groups": theirs.num_key_value_heads,
+        "hidden_size": hf_config.hidden_size,
+        "ffn_hidden_size": hf_config.intermediate_size,
+        "num_attention_heads": hf_config.num_attention_heads,
+        "num_query_groups": hf_config.num_key_value_heads,
         "kv_channels": attention.head_dim,
-        # YaRN multiplies queries and keys alike by this.
+        # YaRN multiplies both queries and keys by `attention_scaling`.
         "softmax_scale": attention.scaling * module.model.rotary_emb.attention_scaling**2,
         "normalization": "RMSNorm",
-        "layernorm_epsilon": theirs.rms_norm_eps,
+        "layernorm_epsilon": hf_config.rms_norm_eps,
         "gated_linear_unit": True,
         "activation_func": torch.nn.functional.silu,
         "add_bias_linear": False,
@@ -144,8 +161,8 @@ def _architecture(module: PreTrainedModel) -> dict[str, Any]:
         return found
     return found | {
         "num_moe_experts": banks[0].num_experts,
-        "moe_ffn_hidden_size": theirs.moe_intermediate_size,
+        "moe_ffn_hidden_size": hf_config.moe_intermediate_size,
         "moe_layer_freq": [len(moe_experts.banks(layer)) for layer in layers],
-        "moe_router_topk": theirs.num_experts_per_tok,
-        "moe_router_pre_softmax": not theirs.norm_topk_prob,
+        "moe_router_topk": hf_config.num_experts_per_tok,
+        "moe_router_pre_softmax": not hf_config.norm_topk_prob,
     }

@@ -1,4 +1,4 @@
-"""A rank's models as Megatron's. Each is read in parts, as under the default backend."""
+"""Converts a rank's models to Megatron's. Each is loaded in shards, as in the default backend."""
 
 import logging
 from collections import Counter
@@ -31,97 +31,124 @@ log = logging.getLogger(__name__)
 
 
 class MegatronPlacement(ShardedPlacement):
-    def __init__(self, config: Config, neighbours: int, grid: ParallelDims) -> None:
-        self._settings = settings = MegatronConfigs(config, grid.device)
-        super().__init__(neighbours, model.join(config, grid))
-        self.distributes, self._traffic = settings.distributes, Counter[Direction]()
+    """Holds one learner rank's models as Megatron `GPTModel` chunks."""
+
+    def __init__(self, config: Config, neighbors: int, dims: ParallelDims) -> None:
+        self._configs = configs = MegatronConfigs(config, dims.device)
+        super().__init__(neighbors, model.init_process_groups(config, dims))
+        self.uses_distributed_optimizer = configs.uses_distributed_optimizer
+        self._traffic = Counter[Direction]()
         log.info(
             "The learner is Megatron-Core %s, with %s layers%s.",
             version("megatron-core"),
-            "Transformer Engine's" if settings.engine else "its local",
-            " and its distributed optimizer" * settings.distributes,
+            "Transformer Engine's" if configs.use_te else "its local",
+            " and its distributed optimizer" * configs.uses_distributed_optimizer,
         )
 
     def check(self, network: Network) -> None:
-        """That is done once it is settled, on its real weights."""
+        """Do nothing: the parity check runs after the conversion, on the real weights."""
 
-    def share_of(self, module: PreTrainedModel) -> float:
-        """Of its parameters, what this rank computes with."""
-        held = self._pieces(module).values()
+    def local_fraction(self, module: PreTrainedModel) -> float:
+        """Return the fraction of the model's parameters that this rank computes with."""
+        held = self._meta_pieces(module).values()
         return sum(x.numel() for x in held) / sum(x.numel() for x in module.parameters())
 
     def settle(self, network: Network) -> MegatronForwardBackward:
+        """Convert a frozen model, such as the reference model, to Megatron."""
         return self._settle(network, trained=False)[0]
 
     def settle_trained(self, network: Network) -> tuple[MegatronForwardBackward, MegatronOptimizer]:
-        passes, training = self._settle(network, trained=True)
-        assert training
-        return passes, MegatronOptimizer(training, passes.weights, self._layout.offload)
+        """Convert a trainable model to Megatron, and create its optimizer."""
+        forward_backward, models = self._settle(network, trained=True)
+        assert models
+        return forward_backward, MegatronOptimizer(
+            models, forward_backward.weights, self._layout.offload
+        )
 
     def take_traffic(self) -> dict[Direction, int]:
-        taken = {way: self._traffic.pop(way, 0) for way in get_args(Direction)}
+        taken = {direction: self._traffic.pop(direction, 0) for direction in get_args(Direction)}
         return taken if self._layout.pipeline > 1 else {}
 
     def _settle(
         self, network: Network, trained: bool
     ) -> tuple[MegatronForwardBackward, TrainableModels | None]:
-        module, grid, settings = network.module, self.grid, self._settings
-        valued, config = isinstance(network.head, ValueHead), settings.transformer(module)
-        chunks = list(model.build(config, module, grid, valued))
-        slots = weight_mapping.find_slots(
-            chunks, {n: len(x) for n, x in self._pieces(module).items()}
+        module, dims, configs = network.module, self.grid, self._configs
+        has_value_head, config = isinstance(network.head, ValueHead), configs.transformer(module)
+        chunks = list(model.build_chunks(config, module, dims, has_value_head))
+        mapping = weight_mapping.map_parameters(
+            chunks, {n: len(x) for n, x in self._meta_pieces(module).items()}
         )
-        training = TrainableModels(chunks, settings) if trained else None
+        models = TrainableModels(chunks, configs) if trained else None
 
-        skeleton, places = hollow(module, module, "meta"), self._places(module)
-        named = {name: places[p] for name, p in module.named_parameters() if places[p].stages}
-        masters = training.masters() if training else None
-        weights = MegatronWeights(skeleton, named, grid, slots, masters)
-        weights.assign(self._take_parts(module, places))
+        skeleton, placements = hollow(module, module, "meta"), self._places(module)
+        named = {
+            name: placements[p] for name, p in module.named_parameters() if placements[p].stages
+        }
+        masters = models.masters() if models else None
+        weights = MegatronWeights(skeleton, named, dims, mapping, masters)
+        weights.assign(self._take_shards(module, placements))
         self._settled[skeleton] = skeleton, weights
         shapes = Network(skeleton, LogProbHead(), False, network.dtype, runs_on=self.device)
-        run = training.chunks if training else chunks
-        passes = MegatronForwardBackward(shapes, weights, grid, run, self._traffic)
-        if not valued:  # a value head starts at 0, and would show nothing
-            # Transformer Engine multiplies float32 in TF32.
-            check_scores(network, passes, settings.dtype == torch.float32 and not settings.engine)
+        runnable = models.chunks if models else chunks
+        forward_backward = MegatronForwardBackward(shapes, weights, dims, runnable, self._traffic)
+        # A value head starts at zero, so a parity check on it would show nothing.
+        if not has_value_head:
+            # Transformer Engine does float32 matrix multiplication in TF32, which is not exact.
+            exact = configs.dtype == torch.float32 and not configs.use_te
+            check_scores(network, forward_backward, exact)
             weights.take_count()
         if self._layout.offload == "parameters":
-            weights.put_away()
-        return passes, training
+            weights.enable_offload()
+        return forward_backward, models
 
-    def _take_parts(
-        self, module: PreTrainedModel, places: dict[Tensor, ParameterPlacement]
+    def _take_shards(
+        self, module: PreTrainedModel, placements: dict[Tensor, ParameterPlacement]
     ) -> dict[str, Tensor]:
-        """Those that were read, and those of a value head."""
-        parts = {
-            name: self._kept.pop(p).part if p in self._kept else self._part(places[p], p.data)
+        """Take this rank's loaded shards. A value head was not loaded, so it is sharded here."""
+        shards = {
+            name: self._kept.pop(p).part if p in self._kept else self._part(placements[p], p.data)
             for name, p in module.named_parameters()
         }
-        return {name: part for name, part in parts.items() if part is not None}
+        return {name: shard for name, shard in shards.items() if shard is not None}
 
-    def _pieces(self, module: PreTrainedModel) -> dict[str, Tensor]:
-        """With only their shapes."""
-        places = self._places(module)
-        held = {n: places[p] for n, p in module.named_parameters() if self._holds(places[p])}
+    def _meta_pieces(self, module: PreTrainedModel) -> dict[str, Tensor]:
+        """Return this rank's piece of each weight that it holds, as a meta tensor."""
+        placements = self._places(module)
+        held = {
+            n: placements[p] for n, p in module.named_parameters() if self._holds(placements[p])
+        }
         return {
-            name: place.piece(torch.empty(place.shape, device="meta"), axes_of(place, self.grid)[0])
-            for name, place in held.items()
+            name: placement.piece(
+                torch.empty(placement.shape, device="meta"), axes_of(placement, self.grid)[0]
+            )
+            for name, placement in held.items()
         }
 
     def _places(self, module: PreTrainedModel) -> dict[Tensor, ParameterPlacement]:
-        """All ranks call this. An output layer that a value head has replaced is on no stage."""
-        layers = self.grid.stages.everyone(model.own_layers(self._settings.transformer(module)))
-        stage_of = {layer: stage for stage, some in enumerate(layers) for layer in some}
-        last, places = len(layers) - 1, dict[Tensor, ParameterPlacement]()
+        """Place the parameters on the stages that Megatron chose. All ranks must call this.
+
+        An output layer that a value head has replaced is on no stage.
+        """
+        layers = self.grid.stages.everyone(
+            model.local_layer_indices(self._configs.transformer(module))
+        )
+        stage_of = {layer: stage for stage, indices in enumerate(layers) for layer in indices}
+        last, placements = len(layers) - 1, dict[Tensor, ParameterPlacement]()
         for name, weight in module.named_parameters(remove_duplicate=False):
-            row, layer = weight_mapping.row_of(name), layer_of(name)
-            place = places.get(weight) or ParameterPlacement(
-                weight.shape, weight.requires_grad, layer, (), row.join == "experts", row.cut
+            rule, layer = weight_mapping.find_rule(name), layer_of(name)
+            placement = placements.get(weight) or ParameterPlacement(
+                weight.shape,
+                weight.requires_grad,
+                layer,
+                (),
+                rule.join == "experts",
+                rule.split_dim,
             )
             end = 0 if name == weight_mapping.EMBEDDING else last
             stages = {end if layer is None else stage_of[layer]}
             if name == weight_mapping.HEAD and hasattr(module, "score"):
                 stages = set()
-            places[weight] = replace(place, stages=tuple(sorted({*place.stages, *stages})))
-        return places
+            placements[weight] = replace(
+                placement, stages=tuple(sorted({*placement.stages, *stages}))
+            )
+        return placements

@@ -1,4 +1,4 @@
-"""What this backend lacks, refused or announced before anything is loaded."""
+"""Checks, before anything is loaded, that the Megatron backend supports the config and model."""
 
 import importlib.util
 import logging
@@ -16,51 +16,56 @@ from burnish.model.positions import rope_switch_length
 log = logging.getLogger(__name__)
 
 FAMILIES = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3", "qwen3_moe": "Qwen3-MoE"}
-_OURS = "train.backend=megatron"
+_SETTING = "train.backend=megatron"
 
 
-def admit(config: Config, policy: PreTrainedModel, teacher: PreTrainedModel | None) -> None:
-    if lack := next(_lacks(config), None):
-        raise UserError(f"{_OURS} has no {lack}. Leave that out, or use train.backend=torch.")
+def check_supported(
+    config: Config, policy: PreTrainedModel, teacher: PreTrainedModel | None
+) -> None:
+    """Reject unsupported features and models, and log how this backend differs from the default."""
+    if feature := next(_unsupported_features(config), None):
+        raise UserError(
+            f"{_SETTING} does not support {feature}. Remove it, or use train.backend=torch."
+        )
     for key, module in {"model.name": policy, "algorithm.teacher": teacher}.items():
-        if module and (misfit := next(_misfits(module), None)):
-            raise UserError(f"`{key}`: {_OURS} cannot run {misfit}. Use train.backend=torch.")
+        if module and (problem := next(_unsupported_architecture(module), None)):
+            raise UserError(f"`{key}`: {_SETTING} cannot run {problem}. Use train.backend=torch.")
     if not (importlib.util.find_spec("megatron") and importlib.util.find_spec("megatron.core")):
         python = "" if sys.version_info >= (3, 12) else "Python 3.12 or newer, and "
         raise UserError(
-            f"{_OURS} needs {python}the extra `megatron`. Run: pip install 'burnish[megatron]'"
+            f"{_SETTING} needs {python}the extra `megatron`. Run: pip install 'burnish[megatron]'"
         )
-    log.info("Megatron's learner shares no prefixes: it runs a prompt once for each response.")
+    log.info("Megatron does not share prefixes, so it computes a prompt once for each response.")
     if moe_experts.banks(policy):
-        log.info("It reports no `moe/` metrics.")
+        log.info("The Megatron backend does not report `moe/` metrics.")
         if config.parallel.tensor > 1 and not config.parallel.sequence:
-            log.info("With experts it needs sequence parallelism, so that is on.")
+            log.info("Sequence parallelism is turned on, since Megatron needs it for MoE models.")
 
 
 def require_gpu(device: torch.device) -> None:
-    """Megatron makes its tensors on the current CUDA device, wherever the model is."""
+    """Reject a CPU run: Megatron always creates its tensors on the current CUDA device."""
     try:
-        theirs = torch.device(torch.cuda.current_device()).type
+        current = torch.device(torch.cuda.current_device()).type
     except (AssertionError, RuntimeError):
-        theirs = None
-    if theirs != device.type:
-        raise UserError(f"{_OURS} runs only on GPUs. On a CPU, use train.backend=torch.")
+        current = None
+    if current != device.type:
+        raise UserError(f"{_SETTING} runs only on GPUs. On a CPU, use train.backend=torch.")
 
 
-def _lacks(config: Config) -> Iterator[str]:
+def _unsupported_features(config: Config) -> Iterator[str]:
     if config.model.lora.rank:
         yield "LoRA (`model.lora.rank`)"
     if config.codec.on:
         yield "codecs (`codec.name`)"
     if config.moe.replay:
-        yield "replay of routes (`moe.replay`)"
+        yield "routing replay (`moe.replay`)"
     if config.moe.aux_coef:
-        yield "`moe.aux_coef`, but its own `moe_aux_loss_coeff` in `train.backend_options`"
+        yield "`moe.aux_coef` (it has its own `moe_aux_loss_coeff` in `train.backend_options`)"
     if config.parallel.shards:
         yield "HSDP (`parallel.shards`)"
 
 
-def _misfits(module: PreTrainedModel) -> Iterator[str]:
+def _unsupported_architecture(module: PreTrainedModel) -> Iterator[str]:
     architecture = module.config
     if architecture.model_type not in FAMILIES:
         yield f"{type(module).__name__}, only {', '.join(FAMILIES.values())}"

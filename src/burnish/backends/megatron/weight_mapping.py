@@ -1,7 +1,7 @@
-"""The one table between the weights of `transformers` and Megatron's, read in both directions.
+"""The mapping between `transformers` weights and Megatron parameters, used in both directions.
 
-A weight of ours lies in *slots*: views into Megatron's parameters. Loading writes to those views
-and sending reads them, so no value is ever computed.
+Each `transformers` weight corresponds to one or more views into Megatron's parameters. Loading
+writes to those views and exporting reads them, so values are only copied, never computed.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,24 +16,26 @@ EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 class MappingRule(NamedTuple):
-    ours: str
-    """Names with spaces between them, if Megatron joins several weights."""
-    theirs: str
-    """Likewise, the names that it goes by in local layers and in Transformer Engine's."""
-    cut: int | None = None
-    """The dimension that `parallel.tensor` cuts, or for `experts`, `parallel.expert`."""
+    """Maps one or more `transformers` weights to the Megatron parameter that holds them."""
+
+    hf_names: str
+    """The `transformers` names, separated by spaces if Megatron fuses several weights."""
+    megatron_names: str
+    """The parameter's names in local layers and in Transformer Engine's, separated by spaces."""
+    split_dim: int | None = None
+    """The dimension that `parallel.tensor` splits, or for experts, `parallel.expert`."""
     join: Literal["rows", "groups", "experts"] = "rows"
-    """One after another; in turns, for each group of heads; or a parameter for each expert."""
+    """How they are stored: concatenated, interleaved by KV head, or one parameter per expert."""
 
 
-ENDS: tuple[MappingRule, ...] = (
+_OUTER_RULES: tuple[MappingRule, ...] = (
     MappingRule(EMBEDDING, "embedding.word_embeddings.weight", 0),
     MappingRule("model.norm.weight", "decoder.final_layernorm.weight"),
     MappingRule(HEAD, "output_layer.weight", 0),
     MappingRule("score.weight", "score.weight"),
     MappingRule("score.bias", "score.bias"),
 )
-LAYER = (
+_LAYER_RULES = (
     MappingRule(
         "input_layernorm.weight",
         "input_layernorm.weight self_attention.linear_qkv.layer_norm_weight",
@@ -59,76 +61,90 @@ LAYER = (
     MappingRule("mlp.gate.weight", "mlp.router.weight"),
     *(
         MappingRule(
-            f"mlp.experts.{ours}",
-            f"mlp.experts.local_experts.{{}}.{theirs}.weight mlp.experts.{theirs}.weight{{}}",
+            f"mlp.experts.{hf_name}",
+            f"mlp.experts.local_experts.{{}}.{megatron_name}.weight "
+            f"mlp.experts.{megatron_name}.weight{{}}",
             0,
             "experts",
         )
-        for ours, theirs in (("gate_up_proj", "linear_fc1"), ("down_proj", "linear_fc2"))
+        for hf_name, megatron_name in (("gate_up_proj", "linear_fc1"), ("down_proj", "linear_fc2"))
     ),
 )
-_ROWS = {name: row for row in (*ENDS, *LAYER) for name in row.ours.split()}
+_RULES = {name: rule for rule in (*_OUTER_RULES, *_LAYER_RULES) for name in rule.hf_names.split()}
 
 
 class MappedParameter(NamedTuple):
+    """The rows of a Megatron parameter that belong to one `transformers` weight."""
+
     parameter: nn.Parameter
     groups: int
     rows: slice
-    """Within each group."""
+    """The rows within each of the parameter's `groups` equal blocks."""
 
     def view(self, values: Tensor) -> Tensor:
-        """`values` are as many as the parameter's."""
+        """View these rows in `values`, which has as many elements as the parameter."""
         return values.view(self.groups, -1, *self.parameter.shape[1:])[:, self.rows]
 
 
-def row_of(name: str) -> MappingRule:
-    within = name.split(".", 3)[3] if name.startswith("model.layers.") else name
-    if within not in _ROWS:
-        raise UserError(f"train.backend=megatron has no place for the weight `{name}`.")
-    return _ROWS[within]
+def find_rule(name: str) -> MappingRule:
+    """Return the rule for the `transformers` weight `name`."""
+    local_name = name.split(".", 3)[3] if name.startswith("model.layers.") else name
+    if local_name not in _RULES:
+        raise UserError(
+            f"train.backend=megatron cannot map the weight `{name}` to a Megatron parameter. Use "
+            "train.backend=torch."
+        )
+    return _RULES[local_name]
 
 
-def find_slots(
+def map_parameters(
     chunks: Sequence[Any], lengths: Mapping[str, int]
 ) -> dict[str, list[MappedParameter]]:
-    """Of a rank's `GPTModel`s. `lengths` are the rows of its piece of each weight that it holds."""
-    slots: dict[str, list[MappedParameter]] = {}
+    """Map each `transformers` weight on this rank to its views into the `GPTModel` chunks.
+
+    `lengths` gives the number of rows in this rank's piece of each weight.
+    """
+    mapping: dict[str, list[MappedParameter]] = {}
     for chunk in chunks:
         groups = chunk.config.num_query_groups // chunk.config.tensor_model_parallel_size
-        parts = [("", chunk, ENDS)]
-        parts += [(f"model.layers.{x.layer_number - 1}.", x, LAYER) for x in chunk.decoder.layers]
-        for prefix, part, rows in parts:
+        parts = [("", chunk, _OUTER_RULES)]
+        parts += [
+            (f"model.layers.{x.layer_number - 1}.", x, _LAYER_RULES) for x in chunk.decoder.layers
+        ]
+        for prefix, part, rules in parts:
             parameters = dict(part.named_parameters())
-            for row in rows:
-                names = [prefix + name for name in row.ours.split()]
+            for rule in rules:
+                names = [prefix + name for name in rule.hf_names.split()]
                 if names == [HEAD] and chunk.share_embeddings_and_output_weights:
                     names = [EMBEDDING]
                 if names[0] in lengths:
                     sizes = [lengths[name] for name in names]
-                    slots |= zip(names, _slots(row, parameters, sizes, groups), strict=False)
-    used = {slot.parameter for some in slots.values() for slot in some}
-    spare = [n for chunk in chunks for n, p in chunk.named_parameters() if p not in used]
-    if odd := [*spare, *(lengths.keys() - slots.keys())]:
+                    mapping |= zip(
+                        names, _apply_rule(rule, parameters, sizes, groups), strict=False
+                    )
+    used = {view.parameter for views in mapping.values() for view in views}
+    unmapped = [n for chunk in chunks for n, p in chunk.named_parameters() if p not in used]
+    if mismatched := [*unmapped, *(lengths.keys() - mapping.keys())]:
         raise UserError(
-            f"Megatron's model and the checkpoint differ in the weight `{odd[0]}`. If an entry of "
-            "`train.backend_options` changes the architecture, leave it out."
+            f"Megatron's model and the checkpoint differ in the weight `{mismatched[0]}`. "
+            "Remove any entry of `train.backend_options` that changes the architecture."
         )
-    return slots
+    return mapping
 
 
-def _slots(
-    row: MappingRule, parameters: Mapping[str, nn.Parameter], sizes: Sequence[int], groups: int
+def _apply_rule(
+    rule: MappingRule, parameters: Mapping[str, nn.Parameter], sizes: Sequence[int], groups: int
 ) -> Iterator[list[MappedParameter]]:
-    """For each of the row's weights, if its parameters are among these."""
-    for name in row.theirs.split():
+    """Yield the views for each of the rule's weights, if `parameters` has its Megatron name."""
+    for name in rule.megatron_names.split():
         if name.format(0) not in parameters:
             continue
-        if row.join == "experts":
+        if rule.join == "experts":
             yield [
                 MappedParameter(parameters[name.format(n)], 1, slice(None)) for n in range(sizes[0])
             ]
             return
-        count = groups if row.join == "groups" else 1
+        count = groups if rule.join == "groups" else 1
         for size, stop in zip(sizes, accumulate(sizes), strict=True):
             yield [
                 MappedParameter(

@@ -1,7 +1,8 @@
-"""Megatron's weights, and what is laid out like them, under the names of `transformers`.
+"""Access to Megatron's weights and optimizer state under their `transformers` names.
 
-A rank's *piece* of a weight is what it computes with. Its *part* is the rows of that piece that the
-default backend would leave with it, and is what goes to a checkpoint. So both read the same files.
+A rank's *piece* of a weight is what it computes with. Its *shard* is the rows of that piece that it
+would store under the default backend. Checkpoints hold shards, so both backends read the same
+files.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -24,46 +25,52 @@ from burnish.distributed.weights import ShardedWeights, axes_of
 
 
 class ParameterSlice(NamedTuple):
-    """What a rank has of a tensor that is laid out like a parameter."""
+    """A rank's contiguous slice of a flattened parameter, or of its optimizer state."""
 
     values: Tensor
-    """Flat."""
+    """The values, flattened. They begin at offset `start` in the parameter."""
     start: int = 0
 
 
 class ParameterSlices(NamedTuple):
-    of: Mapping[Tensor, ParameterSlice]
-    """By parameter."""
+    """One `ParameterSlice` for each parameter of which this rank holds any values."""
+
+    by_parameter: Mapping[Tensor, ParameterSlice]
     distributed: bool = False
-    """Whether data-parallel ranks share them out, so that a rank has some of a few."""
+    """Whether the distributed optimizer has divided the values among data-parallel ranks."""
 
 
-def whole_spans(parameters: Sequence[Tensor]) -> ParameterSlices:
+def _full_slices(parameters: Sequence[Tensor]) -> ParameterSlices:
+    """Wrap each parameter as a slice that covers all of it."""
     return ParameterSlices(
         {parameter: ParameterSlice(parameter.detach().view(-1)) for parameter in parameters}
     )
 
 
 class MegatronWeights(ShardedWeights):
+    """Implements `ShardedWeights` over the parameters of Megatron's model chunks."""
+
     def __init__(
         self,
         skeleton: PreTrainedModel,
-        places: Mapping[str, ParameterPlacement],
-        grid: ParallelDims,
-        slots: Mapping[str, Sequence[MappedParameter]],
+        placements: Mapping[str, ParameterPlacement],
+        dims: ParallelDims,
+        mapping: Mapping[str, Sequence[MappedParameter]],
         masters: ParameterSlices | None,
     ) -> None:
-        """`masters` are the optimizer's float32 values, if the parameters are of another type."""
-        super().__init__(skeleton, places, grid)
-        self._slots = {name: slots[name] for name in places if name in slots}
-        self._computed = whole_spans([slot.parameter for some in slots.values() for slot in some])
-        self._masters = masters or self._computed
+        """`masters` are the optimizer's float32 weights, or None if it keeps no separate copy."""
+        super().__init__(skeleton, placements, dims)
+        self._mapping = {name: mapping[name] for name in placements if name in mapping}
+        self._model_slices = _full_slices(
+            [mapped.parameter for locations in mapping.values() for mapped in locations]
+        )
+        self._masters = masters or self._model_slices
         self.shelf = CpuOffloader()
 
-    def put_away(self) -> None:
-        """From now on, they are on the device only while they are used."""
-        spans = (*self._computed.of.values(), *self._masters.of.values())
-        self.shelf = CpuOffloader(span.values for span in spans)
+    def enable_offload(self) -> None:
+        """Keep the weights in host memory from now on, except while they are in use."""
+        slices = (*self._model_slices.by_parameter.values(), *self._masters.by_parameter.values())
+        self.shelf = CpuOffloader(x.values for x in slices)
 
     def gathered(self, trained: bool = False) -> Iterator[tuple[str, Tensor]]:
         with self.shelf.using():
@@ -71,88 +78,95 @@ class MegatronWeights(ShardedWeights):
 
     def own(self, trained: bool = False) -> dict[str, Tensor]:
         with self.shelf.using():
-            return self.parts(self._masters)
+            return self.read_shards(self._masters)
 
     @contextmanager
     def overwriting(self) -> Iterator[dict[str, Tensor]]:
-        yield (parts := self.blank_parts())
-        self.assign({name: local(part) for name, part in parts.items()})
+        yield (shards := self.empty_shards())
+        self.assign({name: local(shard) for name, shard in shards.items()})
 
-    def assign(self, parts: Mapping[str, Tensor]) -> None:
-        """All ranks call this."""
+    def assign(self, shards: Mapping[str, Tensor]) -> None:
+        """Overwrite the parameters and master weights with `shards`. All ranks must call this."""
         with self.shelf.using(changing=True):
-            self.write(parts, self._computed, self._masters)
+            self.write_shards(shards, self._model_slices, self._masters)
 
-    def count_gradients(self) -> None:
-        """Of an update: those that the two ends of a pipeline add up."""
-        tied = (name for name in self._slots if len(self._places[name].stages) > 1)
-        self._crossed += sum(4 * self._slots[name][0].parameter.numel() for name in tied)
+    def count_gradient_traffic(self) -> None:
+        """Count the bytes of one update's all-reduce of tied gradients between the end stages."""
+        tied = (name for name in self._mapping if len(self._placements[name].stages) > 1)
+        self._bytes_received += sum(4 * self._mapping[name][0].parameter.numel() for name in tied)
 
-    def parts(self, spans: ParameterSlices) -> dict[str, Tensor]:
-        """Copies in host memory, each `placed`. All ranks call this."""
-        found = self.blank_parts()
-        for name, part in found.items():
-            piece = self._piece(name, spans)
-            local(part).copy_(piece[self._axes(name)[1].chunk(len(piece))])
+    def read_shards(self, slices: ParameterSlices) -> dict[str, Tensor]:
+        """Copy this rank's shards from `slices` to host DTensors. All ranks must call this."""
+        found = self.empty_shards()
+        for name, shard in found.items():
+            piece = self._read_piece(name, slices)
+            local(shard).copy_(piece[self._axes(name)[1].chunk(len(piece))])
         return found
 
-    def blank_parts(self) -> dict[str, Tensor]:
+    def empty_shards(self) -> dict[str, Tensor]:
+        """Allocate a zeroed host DTensor for this rank's shard of each weight."""
         found = {}
-        for name in self._slots:
-            piece = self._blank_piece(name)
+        for name in self._mapping:
+            piece = self._meta_piece(name)
             shape = piece[self._axes(name)[1].chunk(len(piece))].shape
             found[name] = self.placed(name, torch.zeros(shape))
         return found
 
-    def write(self, parts: Mapping[str, Tensor], *targets: ParameterSlices) -> None:
-        """The inverse of `parts`, one weight at a time."""
-        for name, slots in self._slots.items():
-            rows = len(self._blank_piece(name))
-            piece = _joined(parts[name].to(self._grid.device), self._axes(name)[1], 0, rows)
-            for slot, values in zip(slots, piece.chunk(len(slots)), strict=True):
-                for span in filter(None, (spans.of.get(slot.parameter) for spans in targets)):
-                    spread = self._spread(slot, span)
-                    slot.view(spread).copy_(values.reshape(slot.view(spread).shape))
-                    span.values.copy_(spread[span.start : span.start + len(span.values)])
+    def write_shards(self, shards: Mapping[str, Tensor], *targets: ParameterSlices) -> None:
+        """Write `shards` into `targets`, one weight at a time. The inverse of `read_shards`."""
+        for name, locations in self._mapping.items():
+            rows = len(self._meta_piece(name))
+            piece = _gather_chunks(shards[name].to(self._dims.device), self._axes(name)[1], 0, rows)
+            for mapped, values in zip(locations, piece.chunk(len(locations)), strict=True):
+                for held in filter(None, (x.by_parameter.get(mapped.parameter) for x in targets)):
+                    expanded = self._expand(mapped, held)
+                    mapped.view(expanded).copy_(values.reshape(mapped.view(expanded).shape))
+                    held.values.copy_(expanded[held.start : held.start + len(held.values)])
 
     def placed(self, name: str, tensor: Tensor) -> Tensor:
-        place, axes = self._places[name], self._axes(name)
-        placements = [Shard(0)] if place.cut is None else [Shard(place.cut), Shard(0)]
-        mesh = mesh_of("cpu", *axes[-len(placements) :])
-        stride = torch.empty(place.shape, device="meta").stride()
-        return DTensor.from_local(tensor, mesh, placements, shape=place.shape, stride=stride)
+        placement, axes = self._placements[name], self._axes(name)
+        sharding = [Shard(0)] if placement.cut is None else [Shard(placement.cut), Shard(0)]
+        mesh = mesh_of("cpu", *axes[-len(sharding) :])
+        stride = torch.empty(placement.shape, device="meta").stride()
+        return DTensor.from_local(tensor, mesh, sharding, shape=placement.shape, stride=stride)
 
-    def _whole(self, name: str, held: Tensor) -> Tensor:
-        piece, place = self._piece(name, self._masters), self._places[name]
-        if place.cut is None:
+    def _gather_weight(self, name: str, held: Tensor) -> Tensor:
+        piece, placement = self._read_piece(name, self._masters), self._placements[name]
+        if placement.cut is None:
             return piece
-        return _joined(piece, self._axes(name)[0], place.cut, place.shape[place.cut])
+        return _gather_chunks(
+            piece, self._axes(name)[0], placement.cut, placement.shape[placement.cut]
+        )
 
-    def _piece(self, name: str, spans: ParameterSlices) -> Tensor:
-        """In float32, and in memory of its own."""
-        slots, shards = self._slots[name], self._axes(name)[1]
-        views = [slot.view(self._spread(slot, spans.of.get(slot.parameter))) for slot in slots]
-        piece = torch.cat([view.flatten() for view in views]).view(self._blank_piece(name).shape)
-        if spans.distributed and shards.size > 1:
-            # One rank has each value and the others 0. As whole numbers, even -0.0 stays itself.
-            dist.all_reduce(piece.view(torch.int32), group=shards.group)
+    def _read_piece(self, name: str, slices: ParameterSlices) -> Tensor:
+        """Assemble this rank's piece of a weight as a new float32 tensor."""
+        locations, shard_axis = self._mapping[name], self._axes(name)[1]
+        views = [
+            mapped.view(self._expand(mapped, slices.by_parameter.get(mapped.parameter)))
+            for mapped in locations
+        ]
+        piece = torch.cat([view.flatten() for view in views]).view(self._meta_piece(name).shape)
+        if slices.distributed and shard_axis.size > 1:
+            # One rank has each value, and the others have 0. Summing the bits as integers preserves
+            # even -0.0.
+            dist.all_reduce(piece.view(torch.int32), group=shard_axis.group)
         return piece
 
-    def _spread(self, slot: MappedParameter, span: ParameterSlice | None) -> Tensor:
-        """As long as the parameter, with 0 where the span has nothing."""
-        values = torch.zeros(slot.parameter.numel(), device=self._grid.device)
-        if span:
-            values[span.start : span.start + len(span.values)] = span.values
+    def _expand(self, mapped: MappedParameter, held: ParameterSlice | None) -> Tensor:
+        """Expand a slice to the length of its parameter, with zeros outside the slice."""
+        values = torch.zeros(mapped.parameter.numel(), device=self._dims.device)
+        if held:
+            values[held.start : held.start + len(held.values)] = held.values
         return values
 
-    def _blank_piece(self, name: str) -> Tensor:
-        place = self._places[name]
-        return place.piece(torch.empty(place.shape, device="meta"), self._axes(name)[0])
+    def _meta_piece(self, name: str) -> Tensor:
+        placement = self._placements[name]
+        return placement.piece(torch.empty(placement.shape, device="meta"), self._axes(name)[0])
 
     def _axes(self, name: str) -> tuple[ParallelAxis, ParallelAxis]:
-        return axes_of(self._places[name], self._grid)
+        return axes_of(self._placements[name], self._dims)
 
 
-def _joined(own: Tensor, axis: ParallelAxis, dim: int, length: int) -> Tensor:
-    """From each rank's chunk, of which the last may be short."""
+def _gather_chunks(own: Tensor, axis: ParallelAxis, dim: int, length: int) -> Tensor:
+    """Gather the ranks' chunks along `dim` into `length` entries. The last chunks may be short."""
     return axis.gather(padded(own, dim, -(-length // axis.size)), dim).narrow(dim, 0, length)

@@ -1,4 +1,4 @@
-"""The first thing to run: it takes on the limits, then calls `main` of the job's last module."""
+"""The first code to run in a sandbox. It applies the limits, then calls a module's `main`."""
 
 import json
 import os
@@ -9,20 +9,22 @@ from types import ModuleType
 
 
 def boot(descriptor: int) -> None:
+    """Carry out the JSON spec in the file `descriptor`, which `Sandbox.start` wrote."""
     with open(descriptor, "rb") as file:
-        job = json.load(file)
-    if user := job["user"]:
+        spec = json.load(file)
+    if user := spec["user"]:
         os.setgroups([])
         os.setgid(user)
         os.setuid(user)
-    for name, most in job["limits"].items():
-        with suppress(ValueError):  # it is lower already
-            resource.setrlimit(getattr(resource, name), (most, most))
-    sys.path += job["path"]
-    for name, source in job["modules"]:
+    for name, limit in spec["limits"].items():
+        # `setrlimit` raises if the limit is already lower.
+        with suppress(ValueError):
+            resource.setrlimit(getattr(resource, name), (limit, limit))
+    sys.path += spec["path"]
+    for name, source in spec["modules"]:
         module = sys.modules[name] = ModuleType(name)
         exec(compile(source, name, "exec"), vars(module))
-    module.main(**job["arguments"])
+    module.main(**spec["arguments"])
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The tests' side of unit tests. Only this writes a verdict, and only once they have all run."""
+"""The tests' side of a unit-test run. Only this writes a verdict, and a pass needs every test."""
 
 import ast
 import builtins
@@ -21,15 +21,19 @@ def main(
     tests: str,
     given: str,
     entry_point: str | None,
-    seal: str,
+    token: str,
     verdict: int,
     ends: list[int] | None = None,
     chunks: list[str] | None = None,
 ) -> None:
-    """The solution is behind `ends`, or else is `chunks`. `given` is the task's own code."""
+    """Run `tests`, and write `token` and the outcome to the file descriptor `verdict`.
+
+    The solution is either another process behind the pipe `ends`, or the source `chunks`, which
+    then run here. `given` is the task's starter code.
+    """
 
     def conclude(word: str, reason: str = "") -> NoReturn:
-        os.write(verdict, f"{seal} {word} {reason}".encode(errors="replace"))
+        os.write(verdict, f"{token} {word} {reason}".encode(errors="replace"))
         os._exit(0)
 
     try:
@@ -38,7 +42,7 @@ def main(
         conclude("broken", f"the tests are not Python: {error}")
     if ends and (feature := _needs_one_process(tree)):
         conclude("broken", f"the tests use {feature}, which needs the option separate=false")
-    called = _called(tree)
+    called = _called_names(tree)
     if (
         not entry_point
         and "check" not in called
@@ -51,13 +55,13 @@ def main(
     with suppress(Exception):
         exec(given, names)
     names.pop(entry_point or "", None)
-    wanted = _wanted(tree, names, entry_point)
+    wanted = _names_from_solution(tree, names, entry_point)
     link = Link(ends, guarded=True, on_loss=lambda: conclude("failed")) if ends else None
     try:
         if link:
             link.send("value", wanted)
-        theirs = link.receive() if link else load(chunks or [])
-        taken = {name: theirs[name] for name in wanted if name in theirs}
+        solution_names = link.receive() if link else load(chunks or [])
+        taken = {name: solution_names[name] for name in wanted if name in solution_names}
         if entry_point and entry_point not in taken:
             conclude("failed")
     except BaseException:
@@ -66,7 +70,7 @@ def main(
     sys.modules["solution"] = ModuleType("solution")
     vars(sys.modules["solution"]).update(taken)
     try:
-        passed = _run(tree, names, entry_point, may_exit=link is not None)
+        passed = _run_tests(tree, names, entry_point, may_exit=link is not None)
     except BaseException as error:
         if isinstance(error, ModuleNotFoundError) and link and error is not link.relayed:
             conclude("broken", f"the tests import `{error.name}`; see the option `packages`")
@@ -74,13 +78,23 @@ def main(
     if link and link.unsendable:
         what = f"the tests pass a `{link.unsendable}`"
         conclude("broken", f"{what}, which needs the option separate=false")
-    if passed and link and not link.asked and all(isinstance(x, Remote) for x in taken.values()):
+    if (
+        passed
+        and link
+        and not link.request_count
+        and all(isinstance(x, Remote) for x in taken.values())
+    ):
         conclude("unused")
     conclude("passed" if passed else "failed")
 
 
-def _wanted(tree: ast.Module, names: dict[str, Any], entry_point: str | None) -> list[str]:
-    """What the tests take from the solution. It may not replace `abs`, or stand in for `math`."""
+def _names_from_solution(
+    tree: ast.Module, names: dict[str, Any], entry_point: str | None
+) -> list[str]:
+    """List the names that the tests take from the solution.
+
+    The solution may not replace a built-in such as `abs`, or a standard module such as `math`.
+    """
     used = {entry_point} if entry_point else set()
     for node in ast.walk(tree):
         if isinstance(node, ast.Name):
@@ -98,7 +112,7 @@ def _wanted(tree: ast.Module, names: dict[str, Any], entry_point: str | None) ->
 
 
 def _needs_one_process(tree: ast.Module) -> str | None:
-    """What would give a wrong verdict across the pipe."""
+    """Name a feature of the tests that would give a wrong verdict across processes, if any."""
     for node in ast.walk(tree):
         word = str(getattr(node, "id", "") or getattr(node, "attr", ""))
         if word in _IN_ONE_PROCESS or isinstance(node, ast.AsyncFunctionDef):
@@ -114,14 +128,16 @@ def _needs_one_process(tree: ast.Module) -> str | None:
     return None
 
 
-def _called(tree: ast.Module) -> set[str]:
+def _called_names(tree: ast.Module) -> set[str]:
     return {getattr(n.func, "id", "") for n in ast.walk(tree) if isinstance(n, ast.Call)}
 
 
-def _run(tree: ast.Module, names: dict[str, Any], entry_point: str | None, may_exit: bool) -> bool:
-    """The file, then what it only defines: `check`, test functions and test cases.
+def _run_tests(
+    tree: ast.Module, names: dict[str, Any], entry_point: str | None, may_exit: bool
+) -> bool:
+    """Execute the test file, then the `check`, test functions and classes that it only defines.
 
-    `may_exit` says that an exit can only be the tests' own.
+    `may_exit` means that a `SystemExit` can only come from the tests, and not from the solution.
     """
     if "unittest" in ast.dump(tree):
         import unittest
@@ -129,10 +145,10 @@ def _run(tree: ast.Module, names: dict[str, Any], entry_point: str | None, may_e
         unittest.main = lambda *_, **__: None  # type: ignore[assignment]
     try:
         exec(compile(tree, "tests.py", "exec", dont_inherit=True), names)
-    except SystemExit as ending:
-        if ending.code or not may_exit:
+    except SystemExit as exit_request:
+        if exit_request.code or not may_exit:
             raise
-    called = _called(tree)
+    called = _called_names(tree)
     for node in tree.body:
         name = getattr(node, "name", "")
         found = names.get(name)
@@ -142,9 +158,9 @@ def _run(tree: ast.Module, names: dict[str, Any], entry_point: str | None, may_e
         elif not inspect.isfunction(found) or name in called:
             continue
         elif name == "check" and entry_point:
-            _finish(found(names[entry_point]))
+            _await_if_needed(found(names[entry_point]))
         elif name.startswith("test"):
-            _finish(found())
+            _await_if_needed(found())
     return True
 
 
@@ -158,11 +174,12 @@ def _run_class(kind: type) -> bool:
             case = kind()
             if setup := getattr(case, "setup_method", None):
                 setup(*[getattr(case, name)][: len(inspect.signature(setup).parameters)])
-            _finish(getattr(case, name)())
+            _await_if_needed(getattr(case, name)())
     return True
 
 
-def _finish(result: Any) -> None:
+def _await_if_needed(result: Any) -> None:
+    """Run `result` if it is the coroutine of an async test."""
     if inspect.iscoroutine(result):
         import asyncio
 

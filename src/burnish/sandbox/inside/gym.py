@@ -8,6 +8,7 @@ from burnish.sandbox.inside.forking import serve
 
 
 def main(**settings: Any) -> None:
+    """Serve calls to the scorers, by task name."""
     serve(_load_scorer, **settings)
 
 

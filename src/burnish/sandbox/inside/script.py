@@ -12,7 +12,7 @@ from typing import Any
 
 
 def main(source: str, echo: bool) -> None:
-    """With `echo`, the value of a last expression is printed, as in a notebook."""
+    """Run `source`. With `echo`, print the value of its last expression, as a notebook does."""
     site.setquit()
     builtins.open = partial(_open, open)
     module = sys.modules["__main__"] = ModuleType("__main__")
@@ -31,7 +31,7 @@ def main(source: str, echo: bool) -> None:
         sys.exit(1)
 
 
-def _open(stock: Any, file: Any, *args: Any, **kwargs: Any) -> Any:
-    """/dev/stdin and /dev/stdout lead through /proc, which is not there."""
+def _open(builtin_open: Any, file: Any, *args: Any, **kwargs: Any) -> Any:
+    """Like `open`, but /dev/stdin and /dev/stdout work although the sandbox has no /proc."""
     number = {"/dev/stdin": 0, "/dev/stdout": 1}.get(file) if isinstance(file, str) else None
-    return stock(file if number is None else os.dup(number), *args, **kwargs)
+    return builtin_open(file if number is None else os.dup(number), *args, **kwargs)

@@ -1,4 +1,4 @@
-"""The solution's side of unit tests."""
+"""The solution's side of a unit-test run. It loads the solution and serves calls to it."""
 
 import os
 import sys
@@ -9,6 +9,7 @@ from burnish.sandbox.inside.wire import Link
 
 
 def load(chunks: list[str]) -> dict[str, Any]:
+    """Execute `chunks` in order as the module `solution`, and return its globals."""
     module = sys.modules["solution"] = ModuleType("solution")
     for chunk in chunks:
         exec(compile(chunk, "solution.py", "exec", dont_inherit=True), vars(module))
@@ -16,6 +17,7 @@ def load(chunks: list[str]) -> dict[str, Any]:
 
 
 def main(chunks: list[str], ends: list[int]) -> None:
+    """Send the tests the names that they request, then serve calls until the pipe closes."""
     link = Link(ends, guarded=False, on_loss=lambda: os._exit(0))
     wanted = link.receive()
     names = load(chunks)

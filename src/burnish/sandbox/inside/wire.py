@@ -1,7 +1,8 @@
-"""Calls between a solution's process and its tests'.
+"""Remote calls between the solution's process and the tests' process.
 
-Plain data is copied, as its built-in type. Anything else stays where it is, and the other side
-gets a `Remote`. So no code of the solution's runs beside the tests, not even an `__eq__`.
+Plain data is copied, and arrives as its built-in type. Any other object stays where it is, and the
+other side gets a `Remote` proxy. So none of the solution's code runs in the tests' process, not
+even an `__eq__`.
 """
 
 import builtins
@@ -17,9 +18,9 @@ from fractions import Fraction
 from typing import Any, NoReturn
 
 _CONTAINERS: dict[str, Any] = {k.__name__: k for k in (list, tuple, set, frozenset, deque)}
-_SPELLED: dict[str, Any] = {kind.__name__: kind for kind in (complex, Decimal, Fraction)}
-_DATED: dict[str, Any] = {kind.__name__: kind for kind in (datetime, date, time)}
-_BUILT: dict[str, Callable[[list[Any]], Any]] = {
+_FROM_STRING: dict[str, Any] = {kind.__name__: kind for kind in (complex, Decimal, Fraction)}
+_FROM_ISO_FORMAT: dict[str, Any] = {kind.__name__: kind for kind in (datetime, date, time)}
+_FROM_PARTS: dict[str, Callable[[list[Any]], Any]] = {
     **_CONTAINERS,
     "dict": dict,
     "counter": lambda pairs: Counter(dict(pairs)),
@@ -29,85 +30,97 @@ _BUILT: dict[str, Callable[[list[Any]], Any]] = {
     "timedelta": lambda parts: timedelta(*parts),
     "named": lambda pairs: namedtuple("Tuple", dict(pairs), rename=True)(*dict(pairs).values()),
 }
-_ALONE = "getattr setattr iter next len getitem setitem delitem bool str repr hash".split()
-_PAIRED = "eq ne lt le gt ge add sub mul truediv".split()
-"""Only between two remotes: against plain data, a solution could answer whatever passes."""
+_OBJECT_OPERATIONS = (
+    "getattr setattr iter next len getitem setitem delitem bool str repr hash".split()
+)
+_BINARY_OPERATIONS = "eq ne lt le gt ge add sub mul truediv".split()
+"""Forwarded only between two proxies. Against plain data, a solution could fake a match."""
 
 
 class Unsendable(BaseException):
-    pass
+    """The tests tried to pass the solution an object that can be neither copied nor proxied."""
 
 
 class Remote:
+    """A proxy for an object in the other process."""
+
     def __init__(self, link: "Link", number: int) -> None:
         vars(self).update(_link=link, _number=number)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        result, changed = self._link.ask("call", self, args, kwargs)
-        for ours, theirs in zip((*args, *kwargs.values()), changed, strict=True):
-            if isinstance(ours, list):
-                ours[:] = theirs
-            elif isinstance(ours, dict | set):
-                ours.clear()
-                ours.update(theirs)
+        """Call the remote object, and copy back its changes to list, dict and set arguments."""
+        result, changed = self._link.request("call", self, args, kwargs)
+        for local, remote in zip((*args, *kwargs.values()), changed, strict=True):
+            if isinstance(local, list):
+                local[:] = remote
+            elif isinstance(local, dict | set):
+                local.clear()
+                local.update(remote)
         return result
 
     def __instancecheck__(self, value: Any) -> bool:
-        return isinstance(value, Remote) and self._link.ask("isinstance", value, self)
+        return isinstance(value, Remote) and self._link.request("isinstance", value, self)
 
     def __contains__(self, item: Any) -> bool:
-        """What can list its items is not taken at its word."""
-        if self._link.ask("hasattr", self, "__iter__"):
+        """Search the items here if the object is iterable, since its own answer could be faked."""
+        if self._link.request("hasattr", self, "__iter__"):
             return item in list(self)
-        return self._link.ask("contains", self, item)
+        return self._link.request("contains", self, item)
 
     def __enter__(self) -> Any:
-        return self._link.ask("getattr", self, "__enter__")()
+        return self._link.request("getattr", self, "__enter__")()
 
     def __exit__(self, *_: object) -> None:
-        """It hears of no exception, so it cannot swallow a failed assertion."""
-        self._link.ask("getattr", self, "__exit__")(None, None, None)
+        """Exit without passing on the exception, so the solution cannot hide a failed assertion."""
+        self._link.request("getattr", self, "__exit__")(None, None, None)
 
     def __getattr__(self, name: str) -> Any:
-        return self._link.ask("getattr", self, name)
+        return self._link.request("getattr", self, name)
 
 
 def _forwarded(name: str) -> Callable[..., Any]:
     def method(self: Remote, *operands: Any) -> Any:
-        if name in _PAIRED and not isinstance(operands[0], Remote):
+        if name in _BINARY_OPERATIONS and not isinstance(operands[0], Remote):
             return NotImplemented
-        return self._link.ask(name, self, *operands)
+        return self._link.request(name, self, *operands)
 
     return method
 
 
-for _name in (*_ALONE, *_PAIRED):
+for _name in (*_OBJECT_OPERATIONS, *_BINARY_OPERATIONS):
     setattr(Remote, f"__{_name}__", _forwarded(_name))
 
 
 class Link:
+    """One end of the connection, which exchanges lines of JSON over a pair of pipes."""
+
     def __init__(self, ends: list[int], guarded: bool, on_loss: Callable[[], NoReturn]) -> None:
-        """The `guarded` side is the tests'. It lends only functions and iterators."""
+        """`guarded` marks the tests' side, which exposes only functions and iterators.
+
+        `on_loss` is called if the other side dies or sends something invalid.
+        """
         self._reader, self._writer = os.fdopen(ends[0], "rb"), os.fdopen(ends[1], "wb")
         self._guarded = guarded
         self._on_loss = on_loss
-        self._lent: dict[int, Any] = {}
-        self._borrowed: dict[int, Any] = {}
-        self.asked = 0
+        self._exported: dict[int, Any] = {}
+        self._proxies: dict[int, Any] = {}
+        self.request_count = 0
         self.unsendable: str | None = None
-        """The type of what the tests tried to send. They may have caught the exception."""
+        """The type that the tests failed to send, recorded in case they caught the exception."""
         self.relayed: BaseException | None = None
         """The last exception that came from the other side."""
 
-    def ask(self, operation: str, *operands: Any) -> Any:
-        self.asked += 1
+    def request(self, operation: str, *operands: Any) -> Any:
+        """Perform `operation` in the other process. Returns its result, or raises its error."""
+        self.request_count += 1
         self.send(operation, operands)
         try:
             return self.receive()
         except StopIteration as error:
             if operation == "next":
                 raise
-            raise RuntimeError("StopIteration") from error  # it would end a `map` of checks
+            # A stray `StopIteration` would silently end a `map` over the checks.
+            raise RuntimeError("StopIteration") from error
 
     def send(self, kind: str, value: Any) -> None:
         line = json.dumps([kind, self._encode(value)]).encode()
@@ -118,11 +131,11 @@ class Link:
             self._on_loss()
 
     def receive(self) -> Any:
-        """The next value. Until it comes, this does what the other side asks."""
+        """Return the next value from the other side, serving its requests in the meantime."""
         while True:
             try:
-                kind, coded = json.loads(self._reader.readline())
-                value = self._decode(coded)
+                kind, encoded = json.loads(self._reader.readline())
+                value = self._decode(encoded)
                 error = value[0](*value[1:]) if kind == "raised" else None
             except Exception:
                 self._on_loss()
@@ -172,7 +185,7 @@ class Link:
             return ["named", *map(self._encode, value._asdict().items())]
         if isinstance(value, timedelta):
             return ["timedelta", value.days, value.seconds, value.microseconds]
-        for name, kind in _DATED.items():
+        for name, kind in _FROM_ISO_FORMAT.items():
             if isinstance(value, kind):
                 return [name, value.isoformat()]
         if isinstance(value, range):
@@ -180,50 +193,49 @@ class Link:
         for name, kind in _CONTAINERS.items():
             if isinstance(value, kind):
                 return [name, *map(self._encode, value)]
-        for name, kind in _SPELLED.items():
+        for name, kind in _FROM_STRING.items():
             if isinstance(value, kind):
                 return [name, str(value)]
         if type(value).__module__ == "numpy" and hasattr(value, "tolist"):
             return self._encode(value.tolist())
-        return self._lend(value)
+        return self._export(value)
 
-    def _lend(self, value: Any) -> list[Any]:
+    def _export(self, value: Any) -> list[Any]:
+        """Encode a reference to a local object, for the other side to make a proxy from."""
         if self._guarded and not (callable(value) or isinstance(value, Iterator)):
             self.unsendable = type(value).__name__
             raise Unsendable
-        self._lent[id(value)] = value
+        self._exported[id(value)] = value
         if isinstance(value, type) and issubclass(value, Exception):
             if value.__module__ == "builtins":
                 return ["error", 0, value.__name__, None]
             base = next(base for base in value.__mro__[1:] if issubclass(base, Exception))
-            return ["error", id(value), value.__name__, self._lend(base)]
+            return ["error", id(value), value.__name__, self._export(base)]
         return ["mine", id(value)]
 
-    def _decode(self, coded: Any) -> Any:
-        if not isinstance(coded, list):
-            return coded
-        tag, *parts = coded
+    def _decode(self, encoded: Any) -> Any:
+        if not isinstance(encoded, list):
+            return encoded
+        tag, *parts = encoded
         if tag == "int":
             return int(parts[0], 16)
         if tag == "bytes":
             return bytes.fromhex(parts[0])
-        if tag in _SPELLED:
-            return _SPELLED[tag](parts[0])
+        if tag in _FROM_STRING:
+            return _FROM_STRING[tag](parts[0])
         if tag == "yours":
-            return self._lent[parts[0]]
+            return self._exported[parts[0]]
         if tag == "mine":
-            return self._borrowed.setdefault(parts[0], Remote(self, parts[0]))
+            return self._proxies.setdefault(parts[0], Remote(self, parts[0]))
         if tag == "error":
             return self._error_class(*parts)
-        if tag in _DATED:
-            return _DATED[tag].fromisoformat(parts[0])
-        return _BUILT[tag]([self._decode(part) for part in parts])
+        if tag in _FROM_ISO_FORMAT:
+            return _FROM_ISO_FORMAT[tag].fromisoformat(parts[0])
+        return _FROM_PARTS[tag]([self._decode(part) for part in parts])
 
     def _error_class(self, number: int, name: str, base: Any) -> type[Exception]:
-        """A class of our own, so that `except` and `assertRaises` work."""
+        """Create a local class for a remote exception, so that `except` and `assertRaises` work."""
         found = getattr(builtins, name) if base is None else self._decode(base)
         if not (isinstance(found, type) and issubclass(found, Exception)):
             raise TypeError(name)
-        return (
-            found if base is None else self._borrowed.setdefault(number, type(name, (found,), {}))
-        )
+        return found if base is None else self._proxies.setdefault(number, type(name, (found,), {}))
