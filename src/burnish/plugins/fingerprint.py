@@ -35,8 +35,7 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
-from burnish.plugins.bytecode import analyze
-from burnish.plugins.own_code import imported_sources, is_own_namespace
+from burnish.plugins.static_analysis import analyze, imported_sources, is_own_namespace
 from burnish.redaction import is_credential, secret_variables
 
 log = logging.getLogger(__name__)

@@ -1,15 +1,54 @@
-"""Telling the user's own modules from installed packages, and reading them without running them."""
+"""Inspects the user's code without running it, for `fingerprint.py`.
+
+It lists the names that a function's bytecode uses, which works without the function's source. It
+also tells the user's own modules from installed packages, and reads the source of the former.
+"""
 
 import ast
+import dis
 import importlib.util
 import site
 import sys
 import sysconfig
 from collections.abc import Iterator, Mapping
-from functools import cache
+from functools import cache, lru_cache
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
-from typing import Any
+from types import CodeType
+from typing import Any, NamedTuple
+
+
+class Usage(NamedTuple):
+    """The names that a code object uses, with the functions and comprehensions nested in it."""
+
+    global_names: set[str]
+    names: set[str]
+    """Every global and attribute name that the code mentions."""
+    imports: list[tuple[str, tuple[str, ...]]]
+    """Each module, with leading dots if it is relative, and the names imported from it."""
+
+
+@lru_cache(maxsize=4096)
+def analyze(code: CodeType) -> Usage:
+    """List the names that `code` uses, and its imports."""
+    usage = Usage(set(), set(), [])
+    for each in _nested(code):
+        instructions = [x for x in dis.get_instructions(each) if x.opname != "EXTENDED_ARG"]
+        usage.names.update(each.co_names)
+        for index, instruction in enumerate(instructions):
+            if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+                usage.global_names.add(instruction.argval)
+            elif instruction.opname == "IMPORT_NAME":
+                level, members = (x.argval for x in instructions[index - 2 : index])
+                usage.imports.append(("." * level + instruction.argval, members or ()))
+    return usage
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested(constant)
 
 
 def is_own_namespace(namespace: Mapping[str, Any]) -> bool:
@@ -23,7 +62,7 @@ def is_own_namespace(namespace: Mapping[str, Any]) -> bool:
 
 
 def imported_sources(name: str, package: str | None, members: tuple[str, ...]) -> dict[str, str]:
-    """The syntax trees of the user's modules that `from name import members` would run.
+    """Dump the syntax trees of the user's modules that `from name import members` would run.
 
     This is for an import inside a function, which the user may have deferred on purpose. The
     result is keyed by module name, and is the same whether or not the import has happened yet.
