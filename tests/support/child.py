@@ -1,5 +1,8 @@
-"""Runs in child processes that a test may kill. They are forked from a server that has already
-imported everything, because the imports take far longer than a tiny run."""
+"""Training runs in child processes that a test may kill.
+
+They are forked from a server that has already imported everything, because the imports take far
+longer than a tiny run.
+"""
 
 import multiprocessing
 import os
@@ -16,7 +19,7 @@ CONTEXT.set_forkserver_preload(
         "pandas",
         "tests.support.parts",
         "transformers.models.llama.modeling_llama",
-        "burnish.backends.megatron.sharded_model",  # passed over if Megatron is not installed
+        "burnish.backends.megatron.sharded_model",  # skipped if Megatron is not installed
         "tests.support.workers",
         "tests.support.ready",
     ]
@@ -37,7 +40,7 @@ def start(settings, log, prepare=None, *prepare_arguments):
 
 
 def run(settings, log, *preparation):
-    """The exit status, which is minus the signal's number if that killed it."""
+    """Train in a child, and return its exit status: minus the signal's number if it was killed."""
     process = start(settings, log, *preparation)
     process.join(120)
     assert process.exitcode is not None

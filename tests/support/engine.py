@@ -43,6 +43,8 @@ class _Paused(Exception):
 
 
 class Engine:
+    """An HTTP server that imitates vLLM or SGLang, and records the routes that were called."""
+
     def __init__(self, kind, folder, host="127.0.0.1", port=0, key=None):
         self.folder, self.key = folder, key
         self.calls, self.failures = [], Counter()
@@ -93,7 +95,7 @@ class Engine:
         threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
 
     def stop(self):
-        """It starts again with the weights that it first had."""
+        """Stop serving. If it is started again, it has its initial weights."""
         self._server.shutdown()
         self._server.server_close()
         self._model, self._cached, self.adapters = _load_model(self.folder), {}, {}
@@ -201,7 +203,7 @@ class Engine:
             self.adapters[adapter] if adapter else self._cached.setdefault((*prompt,), self._model)
         )
         temperature, pauses = options["temperature"], self._pauses
-        cut = {"top_p": options["top_p"], "top_k": max(options["top_k"], 0)}
+        truncation = {"top_p": options["top_p"], "top_k": max(options["top_k"], 0)}
         random, tokens, logprobs = torch.Generator().manual_seed(seed), [], []
         while len(tokens) < limit and not set(tokens) & set(options["stop_token_ids"]):
             self.stalled += self.stalls and bool(tokens)
@@ -210,9 +212,11 @@ class Engine:
             with self._computing, torch.no_grad():
                 if self._pauses != pauses:
                     break
-                every = stock.log_policy(model, prompt, [*tokens, 0], temperature or 1, **cut)[-1]
-            drawn = every.exp().multinomial(1, generator=random) if temperature else every.argmax()
-            tokens.append(int(drawn))
+                every = stock.log_policy(
+                    model, prompt, [*tokens, 0], temperature or 1, **truncation
+                )[-1]
+            token = every.exp().multinomial(1, generator=random) if temperature else every.argmax()
+            tokens.append(int(token))
             logprobs.append(every[tokens[-1]].item())
         return tokens, logprobs
 

@@ -1,4 +1,4 @@
-"""What a run is given besides its model: tasks, rewards and an environment, checked together."""
+"""Loads and cross-checks a run's inputs: its tasks, rewards, environment and algorithm."""
 
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -17,52 +17,54 @@ if TYPE_CHECKING:
 
 
 class RunInputs(NamedTuple):
+    """Everything that a run is given besides its models."""
+
     tasks: Splits
     rewards: dict[str, list[RewardFunction]]
-    """By the name of a source."""
+    """The reward functions of each data source, by its name."""
     setting: EnvSpec
     algorithm: "Algorithm | None"
-    """None for one that samples nothing."""
+    """None for an offline algorithm, which samples nothing."""
     files: SourceBundle
-    """The user's code as it was read, if there are workers to send it to."""
+    """The user's source files as they were read, to send to workers. Empty if there are none."""
 
 
 def load_tasks(
-    config: Config, split_version: int = SPLIT_VERSION, setting: EnvSpec | None = None
+    config: Config, split_version: int = SPLIT_VERSION, env_spec: EnvSpec | None = None
 ) -> Splits:
-    """Load the run's training and held-out tasks. `setting` is its environment, if already made."""
+    """Load the run's training and held-out tasks. Pass `env_spec` if it is already built."""
     data = config.data
     if config.algorithm.teacher and not config.reward and not config.env.name:
         if data.val:
             raise UserError("`data.val` would do nothing: there is no `reward` to score it with.")
         data = data.model_copy(update={"val_fraction": 0})
-    columns = (setting or EnvSpec(config.env, {})).reset_columns() if config.env.name else None
+    columns = (env_spec or EnvSpec(config.env, {})).reset_columns() if config.env.name else None
     shape = shape_for(config.algorithm.name)
     return load_splits(data, not config.env.name, shape, version=split_version, env_columns=columns)
 
 
 def load_inputs(config: Config, given: Given, split_version: int = SPLIT_VERSION) -> RunInputs:
     """Load the tasks and find the user's code, without calling it. `try_out_code` comes next."""
-    setting = EnvSpec(config.env, given)
-    tasks = load_tasks(config, split_version, setting)
+    env_spec = EnvSpec(config.env, given)
+    tasks = load_tasks(config, split_version, env_spec)
     sources = [*tasks.train, *tasks.val]
     rewards = rewards_by_source(tasks.train, config.reward, given, tasks.val)
     for source in sources:
         if config.reward and not rewards[source.name] and not config.env.name:
             raise UserError(f"The source `{source.name}` should name at least one reward.")
     if config.algorithm.offline:
-        return RunInputs(tasks, rewards, setting, None, {})
+        return RunInputs(tasks, rewards, env_spec, None, {})
 
-    from burnish.algorithms.algorithm import Algorithm  # last, since it imports torch
+    from burnish.algorithms.algorithm import Algorithm  # This is last, since it imports torch.
 
     algorithm = Algorithm(config.algorithm, config.critic, given)
     if algorithm.needs_rewards and not config.reward and not config.env.name:
-        raise UserError(f"{algorithm.estimator.where} takes rewards, and there is no `reward`.")
-    return RunInputs(tasks, rewards, setting, algorithm, shipment() if config.has_workers else {})
+        raise UserError(f"{algorithm.estimator.where} needs rewards, but there is no `reward`.")
+    return RunInputs(tasks, rewards, env_spec, algorithm, shipment() if config.has_workers else {})
 
 
 def try_out_code(inputs: RunInputs) -> None:
-    """Refuse an environment or a loss that cannot work. This may change their state."""
+    """Try the environment and the loss once, to fail early. This may change their state."""
     for source in (*inputs.tasks.train, *inputs.tasks.val):
         inputs.setting.check(source.samples()[0])
     if inputs.algorithm:

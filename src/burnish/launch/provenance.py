@@ -1,4 +1,4 @@
-"""What a run's result depends on besides its settings, gathered for `run.json`."""
+"""Fingerprints of the code, data and models that a run's result depends on, for `run.json`."""
 
 import sys
 from collections.abc import Iterator, Mapping
@@ -19,10 +19,10 @@ from burnish.runs.identity import Identity
 
 @dataclass(frozen=True)
 class Provenance:
-    """All of a run's identity that is known before its models are loaded."""
+    """The part of a run's identity that is known before its models are loaded."""
 
     code: dict[str, Plugin]
-    """The user's rewards, environment, tools and parts of the algorithm, by name."""
+    """The user's rewards, environment, tools and algorithm components, by name."""
     code_fingerprints: dict[str, Fingerprint]
     """The fingerprints of that code, and of the files that built-in rewards read."""
     data: dict[str, str]
@@ -47,15 +47,15 @@ def fingerprinting_inputs(
     inputs: RunInputs, split_version: int, template_date: str
 ) -> Iterator[Provenance]:
     """Fingerprint the inputs before the run calls any of them. The run goes inside the block."""
-    setting, tasks = inputs.setting, inputs.tasks
-    tools = dict(zip((x.name for x in setting.config.tools), setting.tools.values(), strict=True))
+    env_spec, tasks = inputs.setting, inputs.tasks
+    tools = dict(zip((x.name for x in env_spec.config.tools), env_spec.tools.values(), strict=True))
     code = {r.config.name: r.function for rewards in inputs.rewards.values() for r in rewards}
     code |= {name: tool.function for name, tool in tools.items()}
-    code |= (
-        {setting.config.name: setting.factory} if setting.config.name and setting.factory else {}
-    )
+    if env_spec.config.name and env_spec.factory:
+        code[env_spec.config.name] = env_spec.factory
     code |= {p.name: p.function for p in inputs.algorithm.parts} if inputs.algorithm else {}
-    code = {name: function for name, function in code.items() if ":" in name}  # not the built-ins
+    # Built-ins, whose names have no colon, are not the user's code.
+    code = {name: function for name, function in code.items() if ":" in name}
     data = {
         "data.train": splits.fingerprint(tasks.train),
         "data.val": splits.fingerprint(tasks.val),
@@ -84,7 +84,7 @@ def fingerprint_model_files(config: Config) -> dict[str, str]:
 
 
 def _fingerprint_reward_files(inputs: RunInputs) -> dict[str, Fingerprint]:
-    """These built-ins name files in their options, and the settings hold only the names."""
+    """Fingerprint the files that built-in rewards read, since the config has only their names."""
     found = {}
     for reward in dict.fromkeys(r for rewards in inputs.rewards.values() for r in rewards):
         name, options = reward.config.name, reward.config.options
@@ -99,6 +99,6 @@ def _fingerprint_reward_files(inputs: RunInputs) -> dict[str, Fingerprint]:
 
 
 def _module_of(function: Plugin) -> str | None:
-    """The module that defines it counts as the user's, even if they have installed it."""
+    """Return the module that defines a user's function. It counts as theirs even if installed."""
     module = str(core_of(function).__module__)
     return None if module.partition(".")[0] in (*sys.stdlib_module_names, "burnish") else module

@@ -1,4 +1,7 @@
-"""The way in for both the command and Python. Quick checks come before torch is imported."""
+"""The entry point of training, for the command and for Python.
+
+The quick checks run before torch is imported, so that a mistake is reported at once.
+"""
 
 from pathlib import Path
 
@@ -19,8 +22,8 @@ from burnish.training import loop
 from burnish.training.context import LoopFunction
 
 
-def start(config: Config, given: Given, drive: LoopFunction = loop.run) -> Path:
-    """Train or resume, and return the run folder."""
+def start(config: Config, given: Given, run_loop: LoopFunction = loop.run) -> Path:
+    """Train or resume, and return the run folder. `given` has the functions passed from Python."""
     if config.model.name is None:
         raise UserError(
             "There is no model. Give one, as in model=HuggingFaceTB/SmolLM2-135M-Instruct, or "
@@ -45,14 +48,14 @@ def start(config: Config, given: Given, drive: LoopFunction = loop.run) -> Path:
             pinned_date(stored.template_date if stored else None) as date,
             fingerprinting_inputs(inputs, split_version, date) as provenance,
         ):
-            try_out_code(inputs)  # only now, since the fingerprints must see its initial state
+            try_out_code(inputs)  # This may change state, so it follows the fingerprints.
             with monitoring(config) as sinks:
                 progress = Progress(console, config.train, sinks)
-                return run(config, inputs, provenance, progress, drive)
+                return run(config, inputs, provenance, progress, run_loop)
 
 
 def with_steps(config: Config, tasks: int) -> Config:
-    """Turn `train.passes` or `train.max_passes` into `train.steps`. A pass has only full steps."""
+    """Turn `train.passes` or `train.max_passes` into `train.steps`. Only full steps count."""
     train = config.train
     if not (passes := train.passes or train.max_passes):
         return config

@@ -1,4 +1,4 @@
-"""An unsharded copy of a model, which holds weights only while it samples or is exported."""
+"""An unsharded copy of a sharded model, for sampling or for export."""
 
 from dataclasses import dataclass
 
@@ -12,18 +12,21 @@ from burnish.types import NamedWeights
 
 @dataclass(frozen=True)
 class InferenceCopy:
+    """A model whose parameters are empty except while it samples or is exported."""
+
     network: Network
     piece_of: PieceOf = lambda name, whole: whole
-    """For a tensor-parallel sampler."""
+    """Selects this rank's shard of a weight, if the sampler is tensor-parallel."""
 
     def fill(self, weights: NamedWeights, device: torch.device | None) -> None:
-        """Every rank must call this. One that gives no `device` keeps nothing."""
+        """Gather the weights. All ranks must call this, and one with no `device` keeps none."""
         own = dict(self.network.module.named_parameters())
         for name, whole in weights:
             if device:
                 own[name].data = self.piece_of(name, whole).to(device)
 
     def empty(self, device: torch.device) -> None:
+        """Free the weights."""
         for weight in self.network.module.parameters():
             weight.data = torch.empty(0, device=device)
         release_memory(device)

@@ -1,7 +1,7 @@
-"""The variables that choose a process's GPUs.
+"""The environment variables that choose a process's GPUs, on CUDA and on ROCm.
 
-ROCR_VISIBLE_DEVICES acts below the other two, whose numbers count within what it leaves. So it is
-never changed. Above it, ROCm reads HIP's variable, or else CUDA's, and vLLM wants the two equal.
+ROCm reads HIP_VISIBLE_DEVICES, or else CUDA_VISIBLE_DEVICES, and vLLM requires the two to be equal.
+Their indices count within the GPUs that ROCR_VISIBLE_DEVICES leaves, so that is never changed.
 """
 
 import os
@@ -13,12 +13,12 @@ _CUDA, _HIP = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"
 
 
 def visible() -> str | None:
-    """This process's, with commas between them. None is all."""
+    """Return this process's visible GPUs, separated by commas, or None if it sees them all."""
     return next((os.environ[name] for name in _variables() if name in os.environ), None)
 
 
 def assigning(gpus: str) -> dict[str, str]:
-    """The environment of a process that is to see only these."""
+    """Return the environment variables that make a process see only these GPUs."""
     return dict.fromkeys(_variables(), gpus)
 
 
@@ -27,7 +27,7 @@ def _variables() -> tuple[str, ...]:
 
 
 def _is_rocm() -> bool:
-    """`torch.version.hip`, without importing torch."""
+    """Read `torch.version.hip` without importing torch, which is slow."""
     spec = find_spec("torch")
     assert spec
     return bool(runpy.run_path(str(Path(spec.origin or "").with_name("version.py")))["hip"])
