@@ -10,6 +10,7 @@ import burnish
 from burnish import UserError
 from burnish.launch.remote_learner import RemoteLearner
 from burnish.tools.export import export
+from burnish.workers.rpc import rpc
 from tests.support import fp8, outcome, stock, workers
 from tests.support.gradient import (
     ONE_SGD_STEP,
@@ -205,7 +206,7 @@ def test_what_a_rank_holds_and_reads(train, tiny_model, monkeypatch, axes):
 
     def measuring(learner, *arguments):
         result = update(learner, *arguments)
-        held.extend(learner.team.each("tests.support.workers:held"))
+        held.extend(learner.ranks.call_all(rpc(workers.held)))
         return result
 
     workers.before_ranks(monkeypatch, workers.note_rank)

@@ -9,10 +9,13 @@ from safetensors.torch import load_file
 
 import burnish
 from burnish import BurnishError, UserError
+from burnish.launch.learner_worker import LearnerWorker
 from burnish.launch.remote_learner import RemoteLearner
 from burnish.tools.export import export
 from burnish.workers.group import WorkerGroup
+from burnish.workers.rpc import WorkerObject
 from tests.support import outcome, stock
+from tests.support.workers import MemoryWatch
 
 pytestmark = [pytest.mark.ranks, pytest.mark.usefixtures("forked", "seats")]
 
@@ -126,17 +129,17 @@ def test_a_write_that_fails_leaves_the_last_checkpoint(train, monkeypatch, tmp_p
 
 def test_no_rank_holds_the_whole_model_while_it_starts(train, tiny_model, monkeypatch):
     model = tiny_model(num_hidden_layers=24, hidden_size=512, intermediate_size=2048)
-    peaks, run_on_ranks = [], WorkerGroup.map
+    peaks, call_per_rank, watch = [], WorkerGroup.call_per_rank, WorkerObject("watch")
 
-    def watched(team, target, *arguments, **options):
-        if not target.endswith(":LearnerWorker"):
-            return run_on_ranks(team, target, *arguments, **options)
-        team.each("tests.support.workers:MemoryWatch", keep="watch")
-        run_on_ranks(team, target, *arguments, **options)
-        peaks.extend(team.each("watch.growth"))
+    def watched(ranks, calls, **options):
+        if calls[0].function is not LearnerWorker:
+            return call_per_rank(ranks, calls, **options)
+        ranks.call_all(watch.create(MemoryWatch))
+        call_per_rank(ranks, calls, **options)
+        peaks.extend(ranks.call_all(watch.rpc(MemoryWatch.growth)))
         raise BurnishError("measured")
 
-    monkeypatch.setattr(WorkerGroup, "map", watched)
+    monkeypatch.setattr(WorkerGroup, "call_per_rank", watched)
     with pytest.raises(BurnishError, match="measured"):
         train(model=model, parallel=4)
     size = (model / "model.safetensors").stat().st_size

@@ -11,7 +11,7 @@ from burnish.weight_sync import buckets
 from tests.support import parts, tiny
 
 
-def test_the_dearest_goes_first_to_whoever_has_least():
+def test_the_costliest_item_goes_to_the_least_loaded_rank():
     assert balance_batches([1, 7, 3, 4, 5], 2) == [[1, 2], [0, 3, 4]]
     assert balance_batches([2], 3) == [[0], [], []]
 
@@ -22,18 +22,18 @@ def test_groups_stay_whole_and_are_balanced_by_tokens():
     assert balance_groups(units, size=2, ranks=2) == [[0, 1], [2, 3, 4, 5, 6, 7]]
 
 
-def test_groups_that_share_a_prompt_are_still_dealt_apart():
+def test_groups_that_share_a_prompt_can_go_to_different_ranks():
     assert balance_groups([[parts.make_trajectory()]] * 4, size=2, ranks=2) == [[0, 1], [2, 3]]
 
 
 @given(st.lists(st.integers(0, 20), min_size=1, max_size=6), st.integers(1, 25))
-def test_any_weights_go_through_any_bucket(sizes, room):
+def test_any_weights_go_through_any_bucket(sizes, capacity):
     sent, wire = [torch.randn(size, 2) for size in sizes], []
-    buckets.pour(sent, torch.empty(room), lambda values: wire.append(values.clone()))
-    assert all(0 < len(values) <= room for values in wire)
+    buckets.send_in_buckets(sent, torch.empty(capacity), lambda values: wire.append(values.clone()))
+    assert all(0 < len(values) <= capacity for values in wire)
     received = [torch.zeros_like(tensor) for tensor in sent]
-    buckets.collect(
-        received, 2 * sum(sizes), torch.empty(room), lambda values: values.copy_(wire.pop(0))
+    buckets.receive_in_buckets(
+        received, 2 * sum(sizes), torch.empty(capacity), lambda values: values.copy_(wire.pop(0))
     )
     assert not wire
     assert all(map(torch.equal, sent, received))

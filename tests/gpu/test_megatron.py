@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from burnish.launch.remote_learner import RemoteLearner
+from burnish.workers.rpc import rpc
 from tests.gpu.device import needs_gpu
 from tests.support import stock
 from tests.support.gradient import ONE_SGD_STEP, assert_step_is_stock
@@ -62,7 +63,7 @@ def test_offloading_frees_the_gpu(megatron, tiny_model, monkeypatch, tmp_path):
 
     def noting(learner, *given):
         result = update(learner, *given)
-        held.extend(learner.team.each("torch.cuda:memory_allocated"))
+        held.extend(learner.ranks.call_all(rpc(torch.cuda.memory_allocated)))
         return result
 
     monkeypatch.setattr(RemoteLearner, "update", noting)

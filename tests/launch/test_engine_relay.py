@@ -8,7 +8,8 @@ import httpx
 import pytest
 
 from burnish.config.schema import Config
-from burnish.inference.engines.relay import WorkerTransport
+from burnish.inference.engines.process import EngineProcess
+from burnish.inference.engines.relay import ENGINE, WorkerTransport
 from burnish.workers.local_launcher import LocalLauncher
 from burnish.workers.pool import WorkerPool, WorkerSlot
 from tests.support import workers
@@ -36,7 +37,7 @@ while True:
 
 
 def test_replies_cancellations_timeouts_and_a_dead_worker(tmp_path):
-    seats, log = [WorkerSlot("Worker", 1)], tmp_path / "engine.log"
+    slots, log = [WorkerSlot("Worker", 1)], tmp_path / "engine.log"
 
     async def logged(text):
         return await asyncio.to_thread(
@@ -60,9 +61,8 @@ def test_replies_cancellations_timeouts_and_a_dead_worker(tmp_path):
                 await http.get("/health")
 
     with closing(
-        WorkerPool(LocalLauncher(Config(run={"device": "cpu"}), seats), seats, 60, {})
-    ) as crew:
-        worker, given = crew.start(0), ([sys.executable, "-c", SERVER], {}, None, log)
-        process = "burnish.inference.engines.process:EngineProcess"
-        worker.call(process, *given, keep="engine").result()
+        WorkerPool(LocalLauncher(Config(run={"device": "cpu"}), slots), slots, 60, {})
+    ) as worker_pool:
+        worker, given = worker_pool.start(0), ([sys.executable, "-c", SERVER], {}, None, log)
+        worker.call(ENGINE.create(EngineProcess, *given)).result()
         asyncio.run(exchange(worker))

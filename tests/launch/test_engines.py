@@ -26,14 +26,14 @@ from tests.support.listeners import listening_addresses
 pytestmark = [pytest.mark.ranks, pytest.mark.usefixtures("forked", "seats")]
 
 BOTH = pytest.mark.parametrize("kind", ["vllm", "sglang"])
-ASK = {"vllm": "/v1/completions", "sglang": "/generate"}
-MOVING = {"train.steps": 3, "train.lr": 0.01, "rollout.temperature": 0.8}
-"""So that a server that was one step behind would be far off."""
+GENERATE_ROUTE = {"vllm": "/v1/completions", "sglang": "/generate"}
+LARGE_STEPS = {"train.steps": 3, "train.lr": 0.01, "rollout.temperature": 0.8}
+"""With these settings, a server that was one step behind would give very different log-probs."""
 
 
 @pytest.fixture
 def serve(tiny_model):
-    """Gives a server, and the settings that attach to all so far."""
+    """Start a stand-in server. Returns it, and the settings that attach to all started so far."""
     started = []
 
     def call(kind, model=None, **options):
@@ -59,10 +59,13 @@ def assert_on_policy(run):
 @BOTH
 def test_the_gradient_is_stock_with_two_replicas(train, serve, tiny_model, kind):
     (first, _), (second, attach) = serve(kind), serve(kind)
-    cut = {"temperature": 0.7} | ({"top_p": 0.9, "top_k": 20} if kind == "vllm" else {})
-    run = train(attach, rollout=cut, train=ONE_SGD_STEP)
-    assert_step_is_stock(tiny_model(), run, **cut)
-    assert sorted(engine.calls.count(ASK[kind]) - 4 for engine in (first, second)) == [4, 8]
+    truncation = {"temperature": 0.7} | ({"top_p": 0.9, "top_k": 20} if kind == "vllm" else {})
+    run = train(attach, rollout=truncation, train=ONE_SGD_STEP)
+    assert_step_is_stock(tiny_model(), run, **truncation)
+    assert sorted(engine.calls.count(GENERATE_ROUTE[kind]) - 4 for engine in (first, second)) == [
+        4,
+        8,
+    ]
     responses = [(*row["response_ids"],) for row in stock.rollouts(run.dir, 1)]
     assert len(set(responses)) > 9
 
@@ -70,25 +73,25 @@ def test_the_gradient_is_stock_with_two_replicas(train, serve, tiny_model, kind)
 @BOTH
 @pytest.mark.parametrize("rank", [None, 2])
 def test_each_steps_weights_arrive_from_two_ranks(train, serve, tiny_model, kind, rank):
-    """The same prompts come at each step, and their cached prefixes must not serve."""
+    """The same prompts come at each step, and their cached prefixes must not be reused."""
     model = tiny_model("qwen3_moe" if rank is None else "llama")
     engine, attach = serve(kind, model)
     settings = {"model": model, "model.lora.rank": rank, "rollout.prompts_per_step": 10}
-    run = train(attach | MOVING | settings | {"rollout.max_new_tokens": 4}, parallel=2)
+    run = train(attach | LARGE_STEPS | settings | {"rollout.max_new_tokens": 4}, parallel=2)
     assert_on_policy(run)
     assert (run.metrics[2]["sync/bytes"] < 20_000) == bool(rank)
     assert not engine.adapters
 
 
 @BOTH
-def test_weights_go_directly(train, serve, tiny_model, monkeypatch, kind):
+def test_direct_weight_transfer(train, serve, tiny_model, monkeypatch, kind):
     if kind == "vllm":
-        monkeypatch.setattr(launch, "_goes_directly", lambda *_: True)  # it asks for GPUs
+        monkeypatch.setattr(launch, "_uses_direct_transfer", lambda *_: True)  # it asks for GPUs
         workers.before_ranks(monkeypatch, fake_vllm.install)
     model = tiny_model("qwen3_moe", intermediate_size=8192, mlp_only_layers=(0,))
     engine, attach = serve(kind, model)
     settings = {"engine.transfer": "direct", "parallel.data": 2, "parallel.bucket_mb": 1}
-    assert_on_policy(train(attach | MOVING | settings, model=model))
+    assert_on_policy(train(attach | LARGE_STEPS | settings, model=model))
     join, receive = {
         "vllm": ("/init_weight_transfer_engine", "/update_weights"),
         "sglang": ("/init_weights_update_group", "/update_weights_from_distributed"),
@@ -107,13 +110,13 @@ def test_auto_is_direct_only_in_our_own_environment(tmp_path, monkeypatch, given
     config = Config(
         rollout={"engine": "sglang"}, placement={"samplers": 1}, engine={"command": given}
     )
-    assert launch._goes_directly(config, on_gpus=True) == direct
+    assert launch._uses_direct_transfer(config, on_gpus=True) == direct
 
 
 def test_the_adapter_of_a_multimodal_checkpoints_text_model_is_applied(train, serve, tmp_path):
     model = multimodal.save_model(tmp_path / "model", "qwen3_5")
     settings = {"model": model, "model.lora.rank": 2, "rollout.max_new_tokens": 4}
-    assert_on_policy(train(serve("vllm", model)[1] | MOVING | settings | {"train.steps": 2}))
+    assert_on_policy(train(serve("vllm", model)[1] | LARGE_STEPS | settings | {"train.steps": 2}))
 
 
 @pytest.mark.parametrize(("skipped", "named"), [("_proj", "down_proj"), ("k_proj", "k_proj")])
@@ -132,7 +135,7 @@ def test_weights_change_between_tokens(train, serve, monkeypatch, kind):
     workers.once_at(
         monkeypatch, RLTrainer, "learn", {1: lambda: workers.eventually(lambda: engine.stalled)}
     )
-    run = train(attach | MOVING | {"rollout.max_lag": 1})
+    run = train(attach | LARGE_STEPS | {"rollout.max_lag": 1})
     mixed = [row for row in stock.rollouts(run.dir, 2) if len(set(row["versions"])) == 2]
     assert mixed
     assert all(row["versions"][:2] == [0, 1] for row in mixed)
@@ -149,7 +152,7 @@ def test_a_server_that_ignores_a_load_is_caught(train, serve):
     engine, attach = serve("vllm")
     engine.ignores_loads = True
     with pytest.raises(UserError, match="gives log-probs that are off by"):
-        train(attach | MOVING | {"train.lr": 0.1})
+        train(attach | LARGE_STEPS | {"train.lr": 0.1})
 
 
 def test_retries_are_bounded(train, serve, tmp_path):
@@ -166,19 +169,19 @@ def test_retries_are_bounded(train, serve, tmp_path):
 
 def test_a_server_that_comes_back_gets_the_weights(train, serve, monkeypatch, tmp_path):
     engine, attach = serve("sglang")
-    calm = train(attach | MOVING | {"run.dir": tmp_path / "calm"})
+    baseline = train(attach | LARGE_STEPS | {"run.dir": tmp_path / "baseline"})
 
     def outage():
         engine.stop()
         threading.Timer(1, engine.start).start()
 
     workers.once_at(monkeypatch, RLTrainer, "_gather", {2: outage})
-    run = train(attach | MOVING | {"engine.retries": 0})
+    run = train(attach | LARGE_STEPS | {"engine.retries": 0})
     assert run.metrics[3]["restarts/samplers"] == 1
-    assert torch.equal(stock.weights(run.model_dir), stock.weights(calm.model_dir))
+    assert torch.equal(stock.weights(run.model_dir), stock.weights(baseline.model_dir))
 
 
-def test_a_key(train, serve, monkeypatch):
+def test_an_api_key(train, serve, monkeypatch):
     attach = serve("vllm", key="open sesame")[1]
     with pytest.raises(UserError, match="401.*`engine.api_key_env`"):
         train(attach)
@@ -198,7 +201,7 @@ def engines():
 
 
 @BOTH
-def test_a_server_of_ours_is_private_and_sleeps_while_the_learner_works(
+def test_a_started_server_is_private_and_sleeps_while_the_learner_works(
     train, command, tmp_path, monkeypatch, kind
 ):
     calls, asleep, started = tmp_path / "calls; $(x)", [], []
@@ -215,7 +218,7 @@ def test_a_server_of_ours_is_private_and_sleeps_while_the_learner_works(
     monkeypatch.setattr(RemoteLearner, "update", lambda *x: (update(*x), look())[0])
     options = {"calls_to": str(calls), "load-format": "auto", "api-key": "sesame-0123456789"}
     settings = {"rollout.engine": kind, "monitor.port": free_port("127.0.0.1")}
-    run = train(MOVING | settings, engine={"command": command, "options": options})
+    run = train(LARGE_STEPS | settings, engine={"command": command, "options": options})
     assert_on_policy(run)
     assert asleep == [True] * 3
     # The engine's routes, its own ranks' group, and the metrics.
@@ -227,7 +230,7 @@ def test_a_server_of_ours_is_private_and_sleeps_while_the_learner_works(
     assert workers.all_gone([process.pid for process in started], seconds=0)
 
 
-def test_a_server_of_ours_is_replaced(train, command, monkeypatch, seats, capfd):
+def test_a_started_server_is_replaced(train, command, monkeypatch, seats, capfd):
     started = []
 
     def kill_its_worker():
@@ -241,7 +244,7 @@ def test_a_server_of_ours_is_replaced(train, command, monkeypatch, seats, capfd)
     workers.once_at(monkeypatch, RLTrainer, "learn", look)
     engine = {"command": command, "retries": 0, "transfer": "direct"}
     placed = {"placement.samplers": 1, "parallel.data": 2}
-    run = train(MOVING | placed | {"rollout.engine": "sglang"}, engine=engine)
+    run = train(LARGE_STEPS | placed | {"rollout.engine": "sglang"}, engine=engine)
     assert_on_policy(run)
     assert {host for host, _ in listening} == {"127.0.0.1"}
     assert len(started) == 2
@@ -261,14 +264,16 @@ def test_a_server_that_does_not_start(train, given, message, tmp_path):
     assert outcome.saved_steps(tmp_path / "run") == []
 
 
-def test_options_go_over_our_flags():
+def test_options_override_our_flags():
     options = {"--dtype": "half", "on": False, "a_b": {"x": 1}, "many": ["q", 2], "eager": True}
     assert as_arguments({"dtype": "float32", "on": True, "off": None}, options) == [
         *("--dtype", "half", "--a-b", '{"x": 1}', "--many", "q", "2", "--eager")
     ]
 
 
-def test_an_fp8_server_behind_cut_weights(train, serve, tiny_model, tmp_path):
+def test_an_fp8_server_gets_weights_from_a_model_parallel_learner(
+    train, serve, tiny_model, tmp_path
+):
     model = fp8.quantise(tiny_model("qwen3_moe", **fp8.SIZES), tmp_path / "fp8")
     parallel = {"tensor": 2, "pipeline": 2}
     run = train(serve("vllm", model)[1] | {"model": model, "train.lr": 0.003}, parallel=parallel)

@@ -1,5 +1,6 @@
 """Workers that die, raise and hang. The `seats` fixture checks that none is left behind."""
 
+import operator
 import os
 import signal
 import time
@@ -12,6 +13,7 @@ from burnish import BurnishError, UserError
 from burnish.inference.partial_rollout import PartialRollout
 from burnish.launch.remote_samplers import DedicatedSampler
 from burnish.training.rl import RLTrainer
+from burnish.workers.rpc import rpc
 from tests.support import child, outcome, stock, workers
 
 pytestmark = [pytest.mark.ranks, pytest.mark.usefixtures("forked", "seats")]
@@ -20,16 +22,16 @@ RUN = {"parallel.data": 2, "train.steps": 5, "train.save_every": 2}
 
 
 @pytest.fixture
-def harm(seats):
+def kill(seats):
     return lambda name, number=signal.SIGKILL: lambda: os.kill(seats[name][-1], number)
 
 
-def assert_same(run, calm):
+def assert_same(run, baseline):
     for step in range(1, 6):
-        ours, theirs = (stock.rollouts(r.dir, step) for r in (run, calm))
+        ours, theirs = (stock.rollouts(r.dir, step) for r in (run, baseline))
         assert [row["response_ids"] for row in ours] == [row["response_ids"] for row in theirs]
     assert [line["step"] for line in run.metrics] == list(range(6))
-    assert stock.distance(stock.weights(run.model_dir), stock.weights(calm.model_dir)) < 1e-5
+    assert stock.distance(stock.weights(run.model_dir), stock.weights(baseline.model_dir)) < 1e-5
 
 
 @pytest.mark.parametrize(
@@ -43,59 +45,59 @@ def assert_same(run, calm):
     ids=["amid a round", "one of two", "before weights come", "hung"],
 )
 def test_a_sampler_is_replaced(
-    train, tmp_path, monkeypatch, harm, seats, samplers, owner, method, call, number
+    train, tmp_path, monkeypatch, kill, seats, samplers, owner, method, call, number
 ):
     settings = RUN | {"placement.samplers": samplers, "placement.timeout": 4}
-    calm = train({"train.steps": 5, "run.dir": tmp_path / "calm"})
-    workers.once_at(monkeypatch, owner, method, {call: harm("Sampler 0", number)})
+    baseline = train({"train.steps": 5, "run.dir": tmp_path / "baseline"})
+    workers.once_at(monkeypatch, owner, method, {call: kill("Sampler 0", number)})
     run = train(settings)
-    assert_same(run, calm)
+    assert_same(run, baseline)
     assert (run.metrics[5]["restarts/samplers"], run.metrics[5]["restarts/learner"]) == (1, 0)
     assert len(seats["Learner rank 0"]) == 1
 
 
-def test_a_sampler_that_dies_while_running_ahead(train, monkeypatch, harm):
-    workers.once_at(monkeypatch, RLTrainer, "learn", {2: harm("Sampler 0")})
+def test_a_sampler_that_dies_while_running_ahead(train, monkeypatch, kill):
+    workers.once_at(monkeypatch, RLTrainer, "learn", {2: kill("Sampler 0")})
     run = train(RUN | {"rollout.max_lag": 1})
     assert run.metrics[5]["restarts/samplers"] == 1
     assert all(line["lag/max"] <= 1 for line in run.metrics[1:])
 
 
-def test_samplers_are_replaced_only_so_often(train, monkeypatch, harm, tmp_path):
-    workers.once_at(monkeypatch, RLTrainer, "gather", dict.fromkeys((2, 4), harm("Sampler 0")))
+def test_sampler_restarts_are_limited(train, monkeypatch, kill, tmp_path):
+    workers.once_at(monkeypatch, RLTrainer, "gather", dict.fromkeys((2, 4), kill("Sampler 0")))
     with pytest.raises(BurnishError, match="(?s)No sampler is left.*SIGKILL.*max_restarts"):
         train(RUN | {"placement.samplers": 1, "placement.max_restarts": 1})
     assert outcome.saved_steps(tmp_path / "run") == [2, 3]
 
 
-def test_weights_that_arrive_changed_are_not_sampled_from(train, monkeypatch, capfd):
-    connect, spoilt = DedicatedSampler.connect, []
+def test_corrupted_weights_are_not_sampled_from(train, monkeypatch, capfd):
+    connect, corrupted = DedicatedSampler.connect, []
 
-    def spoil_the_first(sampler):
+    def corrupt_the_first(sampler):
         connect(sampler)
-        if not spoilt:
-            spoilt.append(sampler.workers[0].call("tests.support.workers:spoil_links").result())
+        if not corrupted:
+            corrupted.append(sampler.workers[0].call(rpc(workers.corrupt_weight_transfer)).result())
 
-    monkeypatch.setattr(DedicatedSampler, "connect", spoil_the_first)
+    monkeypatch.setattr(DedicatedSampler, "connect", corrupt_the_first)
     run = train({"placement.samplers": 1})
-    assert "Sampler 0 has other weights than it was sent" in capfd.readouterr().err
+    assert "Sampler 0 received corrupted weights" in capfd.readouterr().err
     assert run.metrics[1]["mismatch/prob_error"] < 1.001
 
 
 @pytest.mark.parametrize("samplers", [None, 1])
 @pytest.mark.parametrize(("method", "call"), [("learn", 1), ("gather", 4), ("learn", 4)])
 @pytest.mark.representatives("learn-1-None", "gather-4-1", "learn-4-None")
-def test_the_learner_restarts(train, tmp_path, monkeypatch, harm, capfd, samplers, method, call):
-    calm = train({"train.steps": 5, "run.dir": tmp_path / "calm"})
-    workers.once_at(monkeypatch, RLTrainer, method, {call: harm("Learner rank 1")})
+def test_the_learner_restarts(train, tmp_path, monkeypatch, kill, capfd, samplers, method, call):
+    baseline = train({"train.steps": 5, "run.dir": tmp_path / "baseline"})
+    workers.once_at(monkeypatch, RLTrainer, method, {call: kill("Learner rank 1")})
     run = train(RUN | {"placement.samplers": samplers})
-    assert_same(run, calm)
+    assert_same(run, baseline)
     assert run.metrics[5]["restarts/learner"] == 1
-    assert "Learner rank 1 is gone: its process got the signal SIGKILL" in capfd.readouterr().err
+    assert "Learner rank 1 died: its process got the signal SIGKILL" in capfd.readouterr().err
 
 
-def test_the_learner_restarts_only_so_often(train, monkeypatch, harm):
-    workers.once_at(monkeypatch, RLTrainer, "learn", dict.fromkeys((1, 2), harm("Learner rank 0")))
+def test_learner_restarts_are_limited(train, monkeypatch, kill):
+    workers.once_at(monkeypatch, RLTrainer, "learn", dict.fromkeys((1, 2), kill("Learner rank 0")))
     with pytest.raises(BurnishError, match="restarted 1 times"):
         train(RUN | {"placement.max_restarts": 1})
 
@@ -120,7 +122,7 @@ def test_a_rank_that_raises_ends_the_run_with_its_traceback(train, seats):
 
 def test_a_fault_that_is_not_the_users_names_the_rank(train, monkeypatch):
     def sabotage(rl, *_):
-        rl.job.state.policy.team.map("operator:truediv", [(1, 1), (1, 0)])
+        rl.job.state.policy.ranks.call_per_rank([rpc(operator.truediv, 1, n) for n in (1, 0)])
 
     monkeypatch.setattr(RLTrainer, "learn", sabotage)
     with pytest.raises(
@@ -133,12 +135,12 @@ def test_a_rank_that_hangs_ends_the_run_with_its_stack(train):
     def doze():
         time.sleep(1e5)
 
-    with pytest.raises(BurnishError, match="(?s)stood still for 3 s.*rank 1 stood:.*in doze"):
+    with pytest.raises(BurnishError, match="(?s)no progress for 3 s.*Stack of .*rank 1:.*in doze"):
         train(on_rank_1(doze) | {"placement.timeout": 3})
 
 
-def test_a_rank_that_is_frozen_ends_the_run(train, monkeypatch, harm):
-    workers.once_at(monkeypatch, RLTrainer, "learn", {2: harm("Learner rank 1", signal.SIGSTOP)})
+def test_a_rank_that_is_frozen_ends_the_run(train, monkeypatch, kill):
+    workers.once_at(monkeypatch, RLTrainer, "learn", {2: kill("Learner rank 1", signal.SIGSTOP)})
     with pytest.raises(BurnishError, match="Learner rank 1 has not answered"):
         train(RUN | {"placement.timeout": 3})
 

@@ -1,4 +1,4 @@
-"""On a real Ray cluster, whose two nodes have one core and two."""
+"""Runs on a real Ray cluster of two nodes, one with one core and one with two."""
 
 import os
 import shutil
@@ -18,6 +18,7 @@ from burnish.inference.partial_rollout import PartialRollout
 from burnish.launch import distributed
 from burnish.training.rl import RLTrainer
 from burnish.workers.pool import WorkerPool, WorkerSlot
+from burnish.workers.rpc import rpc
 from tests.support import child, stock, workers
 from tests.support.cluster import ADDRESS, HEAD, SECOND, running_cluster
 from tests.support.gradient import ONE_SGD_STEP, assert_step_is_stock
@@ -51,7 +52,7 @@ def on_ray(cluster, tmp_path, monkeypatch):
     (folder / "helpers/hashing.py").write_text(
         "import zlib\ndef crc(x): return zlib.crc32(bytes(x))"
     )
-    workers.once_at(monkeypatch, distributed, "_cluster", {1: lambda: shutil.rmtree(folder)})
+    workers.once_at(monkeypatch, distributed, "_attach_to_ray", {1: lambda: shutil.rmtree(folder)})
     return {
         "placement.ray": ADDRESS,
         "reward": f"{folder}/reward.py:reward",
@@ -70,7 +71,7 @@ def test_both_placements(train, tiny_model, on_ray, cluster, seats, ranks, sampl
 
 def test_a_sampler_a_rank_and_a_node_die(train, on_ray, cluster, seats, tmp_path, monkeypatch):
     settings = {"train.steps": 8, "train.save_every": 2}
-    calm = train(settings | {"run.dir": tmp_path / "calm"})
+    baseline = train(settings | {"run.dir": tmp_path / "baseline"})
     returning = threading.Timer(8, cluster.start, [SECOND])
 
     def kill(name):
@@ -88,10 +89,10 @@ def test_a_sampler_a_rank_and_a_node_die(train, on_ray, cluster, seats, tmp_path
     assert (run.metrics[2]["restarts/samplers"], run.metrics[8]["restarts/learner"]) == (1, 2)
     assert [line["step"] for line in run.metrics] == list(range(9))
     for step in range(1, 9):
-        ours, theirs = (stock.rollouts(r.dir, step) for r in (run, calm))
+        ours, theirs = (stock.rollouts(r.dir, step) for r in (run, baseline))
         for name in ("prompt", "response_ids", "reward"):
             assert [row[name] for row in ours] == [row[name] for row in theirs]
-    assert stock.distance(stock.weights(run.model_dir), stock.weights(calm.model_dir)) < 1e-5
+    assert stock.distance(stock.weights(run.model_dir), stock.weights(baseline.model_dir)) < 1e-5
     for address in (HEAD, SECOND):
         assert not [p for p in cluster.processes(address) if "burnish" in " ".join(p.cmdline()[1:])]
 
@@ -139,12 +140,12 @@ def test_an_engine_is_reached_only_through_its_worker(train, cluster, seats, mon
 def test_workers_on_one_node_use_only_the_loopback(cluster, count, interface):
     from burnish.workers.ray_launcher import RayLauncher, attached
 
-    seats = [WorkerSlot("Worker", 1)] * count
+    slots = [WorkerSlot("Worker", 1)] * count
     with (
         attached(ADDRESS),
-        closing(WorkerPool(RayLauncher(Config(), seats, False), seats, 60, {})) as crew,
+        closing(WorkerPool(RayLauncher(Config(), slots, False), slots, 60, {})) as pool,
     ):
-        assert crew.start(0).call("os:getenv", "NCCL_SOCKET_IFNAME").result() == interface
+        assert pool.start(0).call(rpc(os.getenv, "NCCL_SOCKET_IFNAME")).result() == interface
 
 
 def test_a_request_that_does_not_fit(train, cluster):

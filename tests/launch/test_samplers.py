@@ -1,4 +1,4 @@
-"""Built-in samplers on devices of their own, in step with the learner and running ahead of it."""
+"""Dedicated built-in samplers, with synchronous and asynchronous rollouts."""
 
 import os
 import signal
@@ -12,13 +12,14 @@ from burnish.inference.partial_rollout import PartialRollout
 from burnish.launch.remote_samplers import DedicatedSampler
 from burnish.tools.export import export
 from burnish.training.rl import RLTrainer
+from burnish.workers.rpc import rpc
 from tests.support import outcome, parts, stock, workers
 from tests.support.gradient import ONE_SGD_STEP, TOLERANCE, assert_step_is_stock
 from tests.test_docs import TEXT
 
 pytestmark = [pytest.mark.ranks, pytest.mark.usefixtures("forked", "seats")]
 
-MOVING = {"train.steps": 4, "train.lr": 0.01}
+LARGE_STEPS = {"train.steps": 4, "train.lr": 0.01}
 
 
 def column(run, name, steps=(1, 2, 3, 4)):
@@ -31,9 +32,13 @@ def test_two_samplers_give_the_stock_gradient(train, tiny_model):
 
 @pytest.mark.parametrize(("ranks", "samplers", "rank"), [(2, 1, None), (2, 3, None), (2, 1, 2)])
 def test_weights_arrive_in_buckets(train, tiny_model, tmp_path, ranks, samplers, rank):
-    """The model is of several buckets, and the same prompts come at each step."""
+    """The model fills several buckets, and the same prompts come at each step."""
     model = tiny_model(hidden_size=128, intermediate_size=1024, initializer_range=0.05)
-    settings = MOVING | {"model": model, "model.lora.rank": rank, "rollout.prompts_per_step": 10}
+    settings = LARGE_STEPS | {
+        "model": model,
+        "model.lora.rank": rank,
+        "rollout.prompts_per_step": 10,
+    }
     placed = {"parallel.data": ranks, "parallel.bucket_mb": 1, "placement.samplers": samplers}
     run = train(settings | placed)
     assert all(line["mismatch/prob_error"] < 1.001 for line in run.metrics[1:])
@@ -47,7 +52,7 @@ def test_weights_arrive_in_buckets(train, tiny_model, tmp_path, ranks, samplers,
 
 @pytest.mark.parametrize("lag", [1, 2])
 def test_each_token_has_the_log_prob_of_its_version(train, tiny_model, tmp_path, monkeypatch, lag):
-    connect, slow = DedicatedSampler.connect, "tests.support.workers:slow_down_decoding"
+    connect, slow = DedicatedSampler.connect, rpc(workers.slow_down_decoding)
     monkeypatch.setattr(
         DedicatedSampler, "connect", lambda s: (connect(s), s.workers[0].call(slow).result())
     )
@@ -55,7 +60,7 @@ def test_each_token_has_the_log_prob_of_its_version(train, tiny_model, tmp_path,
         monkeypatch, RLTrainer, "learn", dict.fromkeys(range(6), lambda: time.sleep(0.15))
     )
     keep = {"train.save_every": 1, "train.keep_last": 9, "train.steps": 5}
-    run = train(MOVING | keep | {"rollout.max_lag": lag})
+    run = train(LARGE_STEPS | keep | {"rollout.max_lag": lag})
     models = [stock.load(tiny_model())]
     for step in range(1, 5):
         export(run.dir / f"checkpoints/step-{step:06d}", tmp_path / str(step), False, None)
@@ -116,7 +121,7 @@ def test_the_sampler_waits_for_a_slow_learner(train, monkeypatch):
 
 @pytest.mark.parametrize("name", ["grpo", "remax", "ppo"])
 @pytest.mark.representatives("remax")
-def test_a_resume_asks_what_one_process_would(train, tasks_file, tmp_path, name):
+def test_a_resumed_run_uses_the_prompts_of_a_single_process(train, tasks_file, tmp_path, name):
     settings = {"algorithm": name, "data.val": tasks_file, "train.eval_every": 1}
     alone = train(settings | {"train.steps": 4, "run.dir": tmp_path / "alone"})
     train(settings | {"rollout.max_lag": 1})
@@ -142,7 +147,7 @@ def test_each_metric_is_explained(train):
 
 def test_turns(train):
     env = {"env.name": "tests.support.parts:Echo", "env.max_tokens": 90}
-    run = train(MOVING | env | {"rollout.max_lag": 1, "placement.samplers": 2})
+    run = train(LARGE_STEPS | env | {"rollout.max_lag": 1, "placement.samplers": 2})
     for mask, versions in zip(column(run, "response_mask"), column(run, "versions"), strict=True):
         assert [version is not None for version in versions] == list(map(bool, mask))
     assert run.metrics[1]["mismatch/prob_error"] < 1.001
@@ -169,7 +174,7 @@ def test_a_reward_that_breaks_ahead_stops_the_run_at_its_own_step(train, tmp_pat
 )
 @pytest.mark.representatives("qwen2-*", "qwen3_moe-*placement.samplers*")
 def test_a_tensor_parallel_sampler(train, tiny_model, tmp_path, family, placed):
-    settings = MOVING | {
+    settings = LARGE_STEPS | {
         "model": tiny_model(family),
         "model.lora.rank": placed.get("model.lora.rank"),
     }
@@ -179,12 +184,14 @@ def test_a_tensor_parallel_sampler(train, tiny_model, tmp_path, family, placed):
     assert column(run, "response_ids", [1]) == column(alone, "response_ids", [1])
 
 
-def test_its_ranks_stop_together_and_are_replaced_together(train, tiny_model, seats, monkeypatch):
+def test_a_samplers_ranks_stop_together_and_are_replaced_together(
+    train, tiny_model, seats, monkeypatch
+):
     def kill():
         os.kill(seats["Sampler 0, rank 1"][0], signal.SIGKILL)
 
     workers.once_at(monkeypatch, PartialRollout, "extend", {14: kill})
     settings = {"model": tiny_model("qwen3_moe"), "moe.replay": True, "rollout.max_lag": 1}
-    run = train(MOVING | settings | {"parallel.sampler_tensor": 2, "train.steps": 4})
+    run = train(LARGE_STEPS | settings | {"parallel.sampler_tensor": 2, "train.steps": 4})
     assert run.metrics[-1]["restarts/samplers"] == 1
     assert len(seats["Sampler 0, rank 0"]) == 2

@@ -1,4 +1,4 @@
-"""Workers forked from a server that has imported everything, and ways to watch and harm them."""
+"""Fixtures that fork workers from a preloaded server, and helpers to observe and break them."""
 
 import os
 import threading
@@ -18,20 +18,21 @@ from burnish.workers import local_launcher
 from burnish.workers.group import WorkerGroup
 from burnish.workers.local_main import serve
 from burnish.workers.pool import WorkerPool
+from burnish.workers.rpc import rpc
 from tests.support import child
 
 _noted = {"read": 0}
 
 
-def _serve(theirs, environment):
+def _serve(worker_socket, environment):
     os.setsid()
     os.environ.update(environment)
     torch.set_num_threads(1)
-    serve(theirs.detach())
+    serve(worker_socket.detach())
 
 
-def _fork(theirs, environment):
-    process = child.CONTEXT.Process(target=_serve, args=(theirs, environment))
+def _fork(worker_socket, environment):
+    process = child.CONTEXT.Process(target=_serve, args=(worker_socket, environment))
     process.start()
 
     def wait():
@@ -43,25 +44,26 @@ def _fork(theirs, environment):
 
 @pytest.fixture
 def forked(monkeypatch):
+    """Fork workers instead of spawning them, which skips their slow imports."""
     monkeypatch.setattr(local_launcher, "spawn", _fork)
 
 
 @pytest.fixture
 def seats(monkeypatch):
-    """The process ids that each seat has had, by its name. None may outlive the test."""
+    """Record the process ids of each slot's workers, by name, and check that none is left."""
     found, start = {}, WorkerPool.start
 
-    def noting(crew, seat):
-        worker = start(crew, seat)
+    def recording(worker_pool, slot):
+        worker = start(worker_pool, slot)
 
         def note(call):
             if not call.exception():
                 found.setdefault(worker.name, []).append(call.result())
 
-        worker.call("os:getpid", lane="test").add_done_callback(note)
+        worker.call(rpc(os.getpid), queue="test").add_done_callback(note)
         return worker
 
-    monkeypatch.setattr(WorkerPool, "start", noting)
+    monkeypatch.setattr(WorkerPool, "start", recording)
     yield found
     assert all_gone([pid for pids in found.values() for pid in pids])
 
@@ -84,7 +86,7 @@ def eventually(condition, seconds=60):
 
 
 def once_at(monkeypatch, owner, method, calls):
-    """Before a call of a method, run what `calls` has under that call's number, from 1."""
+    """Run `calls[n]` just before the nth call of a method, counting from 1."""
     original, numbers, lock = getattr(owner, method), iter(range(1, 10**9)), threading.Lock()
 
     def wrapped(*arguments, **options):
@@ -97,35 +99,35 @@ def once_at(monkeypatch, owner, method, calls):
 
 
 def before_ranks(monkeypatch, function):
-    """Each worker calls this function of ours before it becomes a rank."""
-    run_on_ranks = WorkerGroup.map
+    """Make each rank call a module-level function before it builds its `LearnerWorker`."""
+    call_per_rank = WorkerGroup.call_per_rank
 
-    def first(team, target, *arguments, **options):
-        if target.endswith(":LearnerWorker"):
-            team.each(f"{function.__module__}:{function.__name__}")
-        return run_on_ranks(team, target, *arguments, **options)
+    def intercept(ranks, calls, **options):
+        if calls[0].function is LearnerWorker:
+            ranks.call_all(rpc(function))
+        return call_per_rank(ranks, calls, **options)
 
-    monkeypatch.setattr(WorkerGroup, "map", first)
+    monkeypatch.setattr(WorkerGroup, "call_per_rank", intercept)
 
 
 def write_small_files():
-    """For a worker: its part of a checkpoint takes many files, as a large model's does."""
+    """In a worker: split its checkpoint shard into many files, as for a large model."""
     sharded_checkpoint.FILE_BYTES = 20_000
 
 
 class MemoryWatch:
-    """For a worker: the most memory that it gains, leaving out files that are only mapped."""
+    """In a worker: track its peak memory growth, not counting memory-mapped files."""
 
     def __init__(self):
-        self._start = self._most = self._own()
+        self._start = self._peak = self._own()
         threading.Thread(target=self._watch, daemon=True).start()
 
     def growth(self):
-        return self._most - self._start
+        return self._peak - self._start
 
     def _watch(self):
         while not time.sleep(0.002):
-            self._most = max(self._most, self._own())
+            self._peak = max(self._peak, self._own())
 
     def _own(self):
         memory = psutil.Process().memory_info()
@@ -133,15 +135,15 @@ class MemoryWatch:
 
 
 def note_rank():
-    """For a worker, before its rank is made: see `held`."""
-    make, materialise = LearnerWorker.__init__, core_model_loading._materialize_copy
+    """In a worker, before its `LearnerWorker` is built: record what `held` reports."""
+    make, materialize = LearnerWorker.__init__, core_model_loading._materialize_copy
 
     def noting_rank(rank, *arguments):
         make(rank, *arguments)
         _noted["rank"] = rank
 
     def noting_read(*arguments):
-        values = materialise(*arguments)
+        values = materialize(*arguments)
         _noted["read"] += values.numel()
         return values
 
@@ -149,25 +151,25 @@ def note_rank():
 
 
 def held():
-    """How many values its rank has read from files, and has in its weights and its moments."""
+    """In a worker: count the values that it read from files, and holds as weights and moments."""
     tensors = _noted["rank"].models.policy.tensors()
     sizes = {n: local(x).untyped_storage().nbytes() // 4 for n, x in tensors.items() if x.dim()}
     moments = sum(size for name, size in sizes.items() if "/" in name)
     return _noted["read"], sum(sizes.values()) - moments, moments
 
 
-def spoil_links():
-    """For a worker: one value of each bucket is lost on its way."""
+def corrupt_weight_transfer():
+    """In a worker: corrupt one value of each bucket of weights that it receives."""
     carry = WeightChannel.carry
-    WeightChannel.carry = lambda link, values: (carry(link, values), values[:1].zero_())
+    WeightChannel.carry = lambda channel, values: (carry(channel, values), values[:1].zero_())
 
 
 def slow_down_decoding():
-    """For a worker, so that its responses outlast an update."""
+    """In a worker: slow down decoding, so that its responses outlast an update."""
     burst = Generation._burst
     Generation._burst = lambda *arguments: time.sleep(0.1) or burst(*arguments)
 
 
 def forget_sums():
-    """For a worker: tensor-parallel ranks no longer add up their parts."""
+    """In a worker: make tensor-parallel ranks skip the all-reduce of their partial sums."""
     tensor_parallel._add_up = lambda *arguments: arguments[-1]

@@ -1,11 +1,10 @@
-"""A run whose models are in workers. The loop is the same, and stays in this process."""
+"""A run whose models are in workers. The training loop stays in this process, the driver."""
 
 import logging
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from dataclasses import dataclass
-from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -19,20 +18,22 @@ from burnish.distributed.layouts import LayoutConstraints
 from burnish.errors import BurnishError, LearnerLost, UserError, first_line
 from burnish.inference.pool import SamplerPool
 from burnish.inference.replica_registry import SamplerReplica
-from burnish.launch.build_steps import RunComponents, make_steps
+from burnish.launch.build_trainer import RunComponents, build_trainer
 from burnish.launch.codec_setup import with_boundaries
 from burnish.launch.engines import start_engines
 from burnish.launch.inputs import RunInputs
-from burnish.launch.learner_worker import RankSpec
-from burnish.launch.prepare_tasks import PreparedTasks, announce, make_chat, prepare_tasks
-from burnish.launch.provenance import Provenance
-from burnish.launch.remote_learner import RemoteLearner, Transfer
-from burnish.launch.remote_samplers import (
-    ColocatedSampler,
-    DedicatedSampler,
-    send_to_separate,
-    wake_on_ranks,
+from burnish.launch.learner_worker import (
+    ALGORITHM,
+    LEARNER,
+    LearnerWorker,
+    ModelRole,
+    RankSpec,
+    make_algorithm,
 )
+from burnish.launch.prepare_tasks import PreparedTasks, announce, make_chat, prepare_tasks
+from burnish.launch.provenance import Provenance, fingerprint_model_files
+from burnish.launch.remote_learner import RemoteLearner
+from burnish.launch.remote_samplers import ColocatedSampler, DedicatedSampler
 from burnish.model import loading
 from burnish.plugins.extras import import_extra
 from burnish.plugins.serialization import serialize_function
@@ -45,10 +46,15 @@ from burnish.training.context import LoopFunction, TrainingContext
 from burnish.training.signals import SignalHandler
 from burnish.training.state import TrainState
 from burnish.types import Metrics
+from burnish.weight_sync.colocated import ColocatedTransfer
+from burnish.weight_sync.dedicated import DedicatedTransfer
+from burnish.weight_sync.protocol import WeightTransfer
 from burnish.workers.group import WorkerGroup
 from burnish.workers.local_launcher import LocalLauncher
 from burnish.workers.pool import Launcher, WorkerPool, WorkerSlot, worker_slots_for
-from burnish.workers.remote_grading import spread_workers
+from burnish.workers.remote_grading import make_remote_grading_pool
+from burnish.workers.rpc import rpc
+from burnish.workers.rpc_server import RPC_SERVER, RpcServer
 
 log = logging.getLogger(__name__)
 
@@ -58,25 +64,26 @@ def run_distributed(
     inputs: RunInputs,
     provenance: Provenance,
     progress: Progress,
-    drive: LoopFunction,
+    run_loop: LoopFunction,
 ) -> Path:
-    """Train to the end, and return the run folder."""
+    """Train to the end, and return the run folder.
+
+    If a learner rank dies, all workers are replaced, and training resumes from the last checkpoint.
+    """
     architecture = loading.load_architecture(config.model)
-    _admit(config)
-    tokenizer, generation = (
-        loading.load_tokenizer(config.model),
-        loading.load_generation(config.model),
-    )
+    _check_model_supported(config)
+    tokenizer = loading.load_tokenizer(config.model)
+    generation = loading.load_generation(config.model)
     config = with_boundaries(config)
     with open_folder(config) as folder:
         chat = make_chat(config, tokenizer, generation, inputs.setting)
-        fitted = prepare_tasks(inputs.tasks, config, architecture, chat)
+        tasks = prepare_tasks(inputs.tasks, config, architecture, chat)
         announce(config, generation, chat)
-        with _cluster(config), SignalHandler() as signals, progress:
-            run = _Run(config, inputs, provenance, chat, architecture, fitted, progress, signals)
+        with _attach_to_ray(config), SignalHandler() as signals, progress:
+            run = _Run(config, inputs, provenance, chat, architecture, tasks, progress, signals)
             for restarts in count():
                 try:
-                    run.attempt(folder, restarts, drive)
+                    run.attempt(folder, restarts, run_loop)
                     break
                 except LearnerLost as error:
                     if restarts == config.placement.max_restarts:
@@ -89,7 +96,8 @@ def run_distributed(
     return folder.path
 
 
-def _admit(config: Config) -> None:
+def _check_model_supported(config: Config) -> None:
+    """Refuse a model that the backend or the parallel layout cannot run, before workers start."""
     policy, teacher = loading.load_skeleton(config.model), None
     if config.algorithm.teacher and config.sharded:
         teacher = loading.load_skeleton(config.teacher)
@@ -101,168 +109,205 @@ def _admit(config: Config) -> None:
 
 @dataclass(frozen=True)
 class _Run:
+    """The parts of a run that stay the same when its workers are restarted."""
+
     config: Config
     inputs: RunInputs
     provenance: Provenance
     chat: ChatFormat
     architecture: Any
-    fitted: PreparedTasks
+    tasks: PreparedTasks
     progress: Progress
     signals: SignalHandler
 
-    def attempt(self, folder: RunFolder, restarts: int, drive: LoopFunction) -> None:
-        """With new workers, of which none is left when this ends."""
+    def attempt(self, folder: RunFolder, restarts: int, run_loop: LoopFunction) -> None:
+        """Start new workers and train on them. They are all stopped when this ends."""
         config = self.config
         with ExitStack() as stack:
             with self.signals.stoppable():
                 self.progress.doing("starting")
-                fingerprints, state, parts = self._set_up(stack, folder.path, restarts)
-            job = TrainingContext(config, state, folder, self.progress, self.signals)
+                fingerprints, state, components = self._set_up(stack, folder.path, restarts)
+            context = TrainingContext(config, state, folder, self.progress, self.signals)
             identity = self.provenance.identity(config, fingerprints)
             resumed = folder.begin(identity, self.provenance.code, state)
-            drive(job, make_steps(job, self.inputs, self.fitted, parts), resumed)
+            run_loop(context, build_trainer(context, self.inputs, self.tasks, components), resumed)
 
     def _set_up(
         self, stack: ExitStack, folder: Path, restarts: int
     ) -> tuple[Mapping[str, str], TrainState, RunComponents]:
-        config, algorithm, seats = self.config, self.inputs.algorithm, worker_slots_for(self.config)
-        stand_ins = {id(algorithm): "algorithm"} if algorithm else {}
-        crew = WorkerPool(
-            _pool(config, seats, restarts > 0), seats, config.placement.timeout, stand_ins
-        )
-        stack.enter_context(closing(crew))
-        workers = [crew.start(seat) for seat in range(len(seats))]
-        team = WorkerGroup(workers[: config.parallel.ranks], config.sharded)
-        places = team.wait([worker.call("host.place") for worker in workers])
-        machines = [place.machine for place in places]
-        crowd = max(map(machines.count, machines))
-        pool, theirs = crew.pool, _with_whole_paths(config)
-        briefing = RankSpec(theirs, self.fitted.longest, pool.device, pool.meeting, crowd)
-        for file in (folder / LOCK, *_model_files(theirs)):
-            team.wait([w.call("host.require", file) for w in workers])
+        """Start the workers, the learner and the samplers, and return the driver's proxies."""
+        config = self.config
+        worker_pool, ranks, spec = self._start_workers(stack, folder, restarts)
+        builtin, rank_count = config.rollout.engine == "builtin", len(ranks.workers)
+        tensor_ranks = config.parallel.sampler_tensor
+        # Dedicated samplers are created first, so that they load while the learner does.
+        dedicated = [
+            DedicatedSampler(worker_pool, range(first, first + tensor_ranks), ranks, spec)
+            for first in range(rank_count, len(worker_pool.slots), tensor_ranks)
+            if builtin
+        ]
+        fingerprints, roles, dtype = self._start_learner(ranks, spec)
 
-        builtin = config.rollout.engine == "builtin"
-        peers = config.parallel.sampler_tensor
-        apart = range(len(team.workers), len(seats), peers) if builtin else ()
-        separate = [DedicatedSampler(crew, range(n, n + peers), team, briefing) for n in apart]
-        given = (theirs, self.inputs.files, _parcels(self.inputs))
-        team.each(
-            "burnish.launch.learner_worker:make_algorithm", *given, keep="algorithm", patient=True
-        )
-        ranks = [(briefing, rank, algorithm) for rank in range(len(team.workers))]
-        team.map("burnish.launch.learner_worker:LearnerWorker", ranks, keep="rank", patient=True)
-        fingerprints, roles, dtype = team.each("rank.describe")[0]
-        # On a cluster, only the workers may have the weights.
-        digesting = workers[0].call(
-            "burnish.launch.provenance:fingerprint_model_files", theirs, patient=True
-        )
-        fingerprints |= team.wait([digesting])[0]
-
-        servers: Sequence[SamplerReplica]
-        transfer: Transfer
+        replicas: Sequence[SamplerReplica]
+        transfer: WeightTransfer
         if not builtin:
-            ends = self.chat.end_tokens
-            servers, transfer = start_engines(stack, crew, team, briefing, ends, folder, dtype)
-        elif separate:
-            for sampler in separate:
+            replicas, transfer = start_engines(
+                stack, worker_pool, ranks, spec, self.chat.end_tokens, folder, dtype
+            )
+        elif dedicated:
+            for sampler in dedicated:
                 sampler.connect()
-            servers, transfer = separate, partial(send_to_separate, team)
+            replicas, transfer = dedicated, DedicatedTransfer(ranks)
         else:
-            servers = [
-                ColocatedSampler(team, range(n, n + peers))
-                for n in range(0, len(team.workers), peers)
+            replicas = [
+                ColocatedSampler(ranks, range(first, first + tensor_ranks))
+                for first in range(0, rank_count, tensor_ranks)
             ]
-            transfer = partial(wake_on_ranks, team)
-        fleet = SamplerPool(servers, self.chat, config.placement.max_restarts)
-        stack.enter_context(closing(fleet))
+            transfer = ColocatedTransfer(ranks)
+        sampler_pool = SamplerPool(replicas, self.chat, config.placement.max_restarts)
+        stack.enter_context(closing(sampler_pool))
 
-        size = 1 if config.algorithm.offline else config.rollout.samples_per_prompt
-        make_room = (lambda: None) if config.separate_samplers else fleet.sleep
-        models = {
-            role: RemoteLearner(team, config.parallel, role, size, make_room, transfer)
+        group_size = 1 if config.algorithm.offline else config.rollout.samples_per_prompt
+        sleep_samplers = (lambda: None) if config.separate_samplers else sampler_pool.sleep
+        models: dict[str, RemoteLearner] = {
+            role: RemoteLearner(ranks, config.parallel, role, group_size, sleep_samplers, transfer)
             for role in roles
         }
         state = TrainState(models["policy"], models.get("critic"), config.algorithm.kl_coef)
         scorers = Scorers(*map(models.get, ("reference", "critic", "teacher", "policy")))
-        shipped = self.inputs.files
-        graders = spread_workers(crew, config.grading, shipped) if config.placement.ray else None
-        grader = stack.enter_context(Grader(self.inputs.rewards, config.grading, graders))
-        gauges = _Gauges(config, team, fleet, restarts)
-        parts = RunComponents(self.chat, self.architecture, fleet, scorers, grader, gauges)
-        return fingerprints, state, parts
+        grading_pool = None
+        if config.placement.ray:
+            grading_pool = make_remote_grading_pool(worker_pool, config.grading, self.inputs.files)
+        grader = stack.enter_context(Grader(self.inputs.rewards, config.grading, grading_pool))
+        metrics = _DistributedStepMetrics(config, ranks, sampler_pool, restarts)
+        components = RunComponents(
+            self.chat, self.architecture, sampler_pool, scorers, grader, metrics
+        )
+        return fingerprints, state, components
+
+    def _start_workers(
+        self, stack: ExitStack, folder: Path, restarts: int
+    ) -> tuple[WorkerPool, WorkerGroup, RankSpec]:
+        """Start a worker in every slot, and check that each sees the run's and models' folders."""
+        config, algorithm, slots = self.config, self.inputs.algorithm, worker_slots_for(self.config)
+        # Each loss refers to the algorithm, so the ranks use their own instead of receiving it.
+        substitutes = {id(algorithm): ALGORITHM} if algorithm else {}
+        launcher = _make_launcher(config, slots, restarts > 0)
+        worker_pool = WorkerPool(launcher, slots, config.placement.timeout, substitutes)
+        stack.enter_context(closing(worker_pool))
+        workers = [worker_pool.start(slot) for slot in range(len(slots))]
+        ranks = WorkerGroup(workers[: config.parallel.ranks], config.sharded)
+        locations = ranks.wait([w.call(RPC_SERVER.rpc(RpcServer.location)) for w in workers])
+        machines = [location.machine for location in locations]
+        spec = RankSpec(
+            _with_absolute_paths(config),
+            self.tasks.longest,
+            launcher.device,
+            launcher.rendezvous,
+            max(map(machines.count, machines)),
+        )
+        for file in (folder / LOCK, *_model_files(spec.config)):
+            ranks.wait([w.call(RPC_SERVER.rpc(RpcServer.require_file, file)) for w in workers])
+        return worker_pool, ranks, spec
+
+    def _start_learner(
+        self, ranks: WorkerGroup, spec: RankSpec
+    ) -> tuple[Mapping[str, str], list[ModelRole], str]:
+        """Load the models on every rank. Returns their fingerprints, roles and compute dtype."""
+        inputs = self.inputs
+        functions = _serialize_given_functions(inputs)
+        ranks.call_all(
+            ALGORITHM.create(make_algorithm, spec.config, inputs.files, functions), may_stall=True
+        )
+        creations = [
+            LEARNER.create(LearnerWorker, spec, rank, inputs.algorithm)
+            for rank in range(len(ranks.workers))
+        ]
+        ranks.call_per_rank(creations, may_stall=True)
+        fingerprints, roles, dtype = ranks.call_all(LEARNER.rpc(LearnerWorker.describe))[0]
+        # On a cluster, the workers may be the only ones to have the weight files.
+        of_files = ranks.workers[0].call(rpc(fingerprint_model_files, spec.config), may_stall=True)
+        return {**fingerprints, **ranks.wait([of_files])[0]}, roles, dtype
 
 
 @dataclass(frozen=True)
-class _Gauges:
+class _DistributedStepMetrics:
+    """Collects a step's metrics from the sampler pool and from the ranks."""
+
     config: Config
-    team: WorkerGroup
-    fleet: SamplerPool
+    ranks: WorkerGroup
+    sampler_pool: SamplerPool
     restarts: int
 
     def begin(self, step: int) -> None:
-        if self._on_ranks:
-            self.team.each("rank.begin", step)
+        if self._ranks_have_metrics:
+            self.ranks.call_all(LEARNER.rpc(LearnerWorker.begin, step))
 
     def report(self) -> Metrics:
-        sampling = {} if self.config.algorithm.offline else self.fleet.report()
-        reports = self.team.each("rank.report") if self._on_ranks else []
-        traffic, tally = (sums([report[n] for report in reports]) for n in range(2))
+        sampling = {} if self.config.algorithm.offline else self.sampler_pool.report()
+        report = LEARNER.rpc(LearnerWorker.report)
+        reports = self.ranks.call_all(report) if self._ranks_have_metrics else []
+        traffic = sums([traffic for traffic, _ in reports])
+        codec_stats = sums([stats for _, stats in reports])
         return {
             **sampling,
             "restarts/learner": self.restarts,
             **{name: int(count) for name, count in traffic.items()},
-            **codec_metrics(self.config.codec, tally),
+            **codec_metrics(self.config.codec, codec_stats),
         }
 
     @property
-    def _on_ranks(self) -> bool:
+    def _ranks_have_metrics(self) -> bool:
         return self.config.parallel.pipeline > 1 or self.config.codec.on
 
 
-def _cluster(config: Config) -> AbstractContextManager[None]:
+def _attach_to_ray(config: Config) -> AbstractContextManager[None]:
+    """Connect to the Ray cluster within the block, if the run uses one."""
     if not config.placement.ray:
         return nullcontext()
-    os.environ.setdefault("RAY_SCHEDULER_EVENTS", "0")  # they would go to standard output
+    os.environ.setdefault("RAY_SCHEDULER_EVENTS", "0")  # They would go to standard output.
     import_extra("ray", "ray", "`placement.ray`")
     from burnish.workers.ray_launcher import attached
 
     return attached(config.placement.ray)
 
 
-def _pool(config: Config, seats: list[WorkerSlot], again: bool) -> Launcher:
+def _make_launcher(config: Config, slots: list[WorkerSlot], restarting: bool) -> Launcher:
     if not config.placement.ray:
-        return LocalLauncher(config, seats)
+        return LocalLauncher(config, slots)
     from burnish.workers.ray_launcher import RayLauncher
 
-    return RayLauncher(config, seats, again)
+    return RayLauncher(config, slots, restarting)
 
 
-def _with_whole_paths(config: Config) -> Config:
-    """A worker on a cluster has another working directory."""
+def _with_absolute_paths(config: Config) -> Config:
+    """Make the models' folders absolute, since a Ray worker has another working directory."""
 
-    def whole(name: str | None) -> str | None:
+    def absolute(name: str | None) -> str | None:
         folder = Path(name or "").expanduser()
         return str(folder.absolute()) if name and folder.is_dir() else name
 
-    model = config.model.model_copy(update={"name": whole(config.model.name)})
-    algorithm = config.algorithm.model_copy(update={"teacher": whole(config.algorithm.teacher)})
+    model = config.model.model_copy(update={"name": absolute(config.model.name)})
+    algorithm = config.algorithm.model_copy(update={"teacher": absolute(config.algorithm.teacher)})
     return config.model_copy(update={"model": model, "algorithm": algorithm})
 
 
 def _model_files(config: Config) -> list[Path]:
+    """Return the `config.json` of each model that is a local folder."""
     folders = (Path(name) for name in (config.model.name, config.algorithm.teacher) if name)
     return [folder / "config.json" for folder in folders if (folder / "config.json").is_file()]
 
 
-def _parcels(inputs: RunInputs) -> dict[str, bytes]:
-    """The parts of the algorithm that were passed from Python."""
-    parcels: dict[str, bytes] = {}
-    for part in inputs.algorithm.parts if inputs.algorithm else ():
+def _serialize_given_functions(inputs: RunInputs) -> dict[str, bytes]:
+    """Pickle the algorithm's functions that were passed as Python objects."""
+    serialized: dict[str, bytes] = {}
+    for component in inputs.algorithm.parts if inputs.algorithm else ():
         try:
-            parcels |= {part.name: serialize_function(part.function)} if part.is_given else {}
+            if component.is_given:
+                serialized[component.name] = serialize_function(component.function)
         except Exception as error:
             raise UserError(
-                f"{part.where} cannot be copied to the workers ({first_line(error)}). Put it in a "
-                "file, and name it as file.py:function."
+                f"{component.where} cannot be copied to the workers ({first_line(error)}). Put it "
+                "in a file, and name it as file.py:function."
             ) from None
-    return parcels
+    return serialized

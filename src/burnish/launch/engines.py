@@ -1,49 +1,54 @@
-"""Starting or attaching to vLLM or SGLang servers, and keeping their weights the learner's."""
+"""Starts vLLM or SGLang servers for a run, or attaches to running ones."""
 
 import importlib.util
 import logging
 import sys
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 from burnish.config.schema import Config
+from burnish.distributed.parallel_dims import reporters
 from burnish.distributed.rendezvous import LOOPBACK, LOOPBACK_INTERFACES
 from burnish.errors import SamplerLost, UserError
-from burnish.inference.engines.process import find_program
+from burnish.inference.engines.process import EngineProcess, find_program
 from burnish.inference.engines.protocol import EngineLaunchSpec, EngineProtocol, as_arguments
-from burnish.inference.engines.relay import WorkerTransport
+from burnish.inference.engines.relay import ENGINE, WorkerTransport
 from burnish.inference.engines.server import EngineServer
 from burnish.inference.engines.sglang import Sglang
 from burnish.inference.engines.vllm import Vllm
-from burnish.launch.learner_worker import RankSpec
-from burnish.types import TokenIds
-from burnish.weight_sync.direct_transfer import DirectTransfer
-from burnish.weight_sync.engine_sync import EngineWeights
+from burnish.launch.learner_worker import LEARNER, LearnerWorker, RankSpec
+from burnish.types import Scores, TokenIds, Trajectory
+from burnish.weight_sync.vllm_sglang import EngineTransfer
+from burnish.weight_sync.vllm_sglang_direct import DirectTransfer
 from burnish.workers.gpus import assigning
 from burnish.workers.group import WorkerGroup
+from burnish.workers.handle import WorkerError, WorkerHandle
 from burnish.workers.pool import WorkerPool
-from burnish.workers.worker import WorkerError, WorkerRaised
+from burnish.workers.rpc import RpcCall
+from burnish.workers.rpc_server import RPC_SERVER, RpcServer
 
 log = logging.getLogger(__name__)
 
-_DIALECTS: dict[str, EngineProtocol] = {"vllm": Vllm(), "sglang": Sglang()}
+R = TypeVar("R")
+
+_PROTOCOLS: dict[str, EngineProtocol] = {"vllm": Vllm(), "sglang": Sglang()}
 _ATTACH_SECONDS = 5
 _STOP_SECONDS = 20
-_SHORTEST_CONTEXT = 16
+_MIN_CONTEXT_TOKENS = 16
 
 
 @dataclass
-class _Owner:
-    """A server's process is started by the worker in its seat, so it is on that seat's node."""
+class _WorkerEngineOwner:
+    """An `EngineOwner` that has the worker in a slot start the engine, on that slot's node."""
 
-    crew: WorkerPool
-    seat: int
+    worker_pool: WorkerPool
+    slot: int
     gpus: str | None
-    """If they are not just its seat's."""
+    """The GPUs that it shares with learner ranks. None if it has a slot of its own."""
     command: Sequence[str]
     environment: Mapping[str, str]
     rendezvous_variable: str | None
@@ -52,81 +57,102 @@ class _Owner:
 
     def start(self) -> tuple[str, WorkerTransport]:
         self.stop()
-        if self.crew.workers[self.seat].failure and self.gpus is None:
-            self.crew.start(self.seat)
+        if self._worker.failure and self.gpus is None:
+            self.worker_pool.start(self.slot)
         environment = {**self.environment, **(assigning(self.gpus) if self.gpus else {})}
-        given = (self.command, environment, self.rendezvous_variable, self.log)
-        self._call("burnish.inference.engines.process:EngineProcess", *given, keep="engine")
+        self._call(
+            ENGINE.create(
+                EngineProcess, self.command, environment, self.rendezvous_variable, self.log
+            )
+        )
         self.started = True
-        return self._call("engine.url"), WorkerTransport(self.crew.workers[self.seat])
+        return self._call(ENGINE.rpc(EngineProcess.url)), WorkerTransport(self._worker)
 
     def node_address(self) -> str:
-        return self._call("host.place").address
+        return self._call(RPC_SERVER.rpc(RpcServer.location)).address
 
     def why_ended(self) -> str | None:
-        return self._call("engine.why_ended")
+        return self._call(ENGINE.rpc(EngineProcess.why_ended))
 
     def stop(self) -> None:
         if self.started:
             self.started = False
             with suppress(WorkerError, TimeoutError):
-                self.crew.workers[self.seat].call("engine.stop", lane="engine").result(
-                    _STOP_SECONDS
-                )
+                stopping = self._worker.call(ENGINE.rpc(EngineProcess.stop), queue="engine")
+                stopping.result(_STOP_SECONDS)
 
-    def _call(self, target: str, *arguments: Any, **options: Any) -> Any:
+    @property
+    def _worker(self) -> WorkerHandle:
+        return self.worker_pool.workers[self.slot]
+
+    def _call(self, call: RpcCall[R]) -> R:
         try:
-            worker = self.crew.workers[self.seat]
-            return worker.call(target, *arguments, lane="engine", **options).result()
+            return self._worker.call(call, queue="engine").result()
         except WorkerError as error:
-            ours = error.failure.as_ours() if isinstance(error, WorkerRaised) else None
-            raise ours or SamplerLost(str(error)) from None
+            raise error.as_burnish_error() or SamplerLost(str(error)) from None
 
 
 def start_engines(
     stack: ExitStack,
-    crew: WorkerPool,
-    team: WorkerGroup,
-    briefing: RankSpec,
+    worker_pool: WorkerPool,
+    ranks: WorkerGroup,
+    spec: RankSpec,
     end_tokens: TokenIds,
     folder: Path,
     dtype: str,
-) -> tuple[list[EngineServer], EngineWeights]:
-    """They are stopped when `stack` closes."""
-    config, on_gpus = briefing.config, briefing.device != "cpu"
-    dialect, shared = _DIALECTS[config.rollout.engine], not config.separate_samplers
-    direct = _goes_directly(config, on_gpus)
-    homes: dict[str, _Owner | str] = {f"{dialect.title} at {u}": u for u in config.engine.urls}
-    if not homes:
+) -> tuple[list[EngineServer], EngineTransfer]:
+    """Start the servers, or attach to `engine.urls`. Returns them, and their weight transfer.
+
+    The servers that this starts are stopped when `stack` closes.
+    """
+    config, on_gpus = spec.config, spec.device != "cpu"
+    protocol, colocated = _PROTOCOLS[config.rollout.engine], not config.separate_samplers
+    direct = _uses_direct_transfer(config, on_gpus)
+    # For each server's name, either its owner, or the URL to attach to.
+    owners: dict[str, _WorkerEngineOwner | str] = {
+        f"{protocol.title} at {url}": url for url in config.engine.urls
+    }
+    if not owners:
         model = config.model
         launch = EngineLaunchSpec(
             str(model.name),
             model.revision,
             model.trust_remote_code,
             dtype,
-            max(briefing.longest, _SHORTEST_CONTEXT),
+            max(spec.max_length, _MIN_CONTEXT_TOKENS),
             model.lora,
             config.engine.gpus if on_gpus else 0,
-            shared and on_gpus,
+            colocated and on_gpus,
             direct,
         )
-        arguments = as_arguments(dialect.flags(launch), config.engine.options)
-        command = [*(config.engine.command or dialect.command), *arguments]
-        environment = {**dialect.environment, **_engine_interfaces(direct, on_gpus)}
-        start = (command, environment, dialect.rendezvous_variable(command))
-        for number, (seat, gpus) in enumerate(_seats(config, crew, team).items()):
-            owner = _Owner(crew, seat, gpus, *start, folder / f"logs/engine-{number}.log")
+        arguments = as_arguments(protocol.flags(launch), config.engine.options)
+        command = [*(config.engine.command or protocol.command), *arguments]
+        environment = {**protocol.environment, **_engine_interfaces(direct, on_gpus)}
+        start = (command, environment, protocol.rendezvous_variable(command))
+        for number, (slot, gpus) in enumerate(_engine_slots(config, worker_pool, ranks).items()):
+            log_file = folder / f"logs/engine-{number}.log"
+            owner = _WorkerEngineOwner(worker_pool, slot, gpus, *start, log_file)
             stack.callback(owner.stop)
-            homes[f"{dialect.title} server {number}"] = owner
-        log.info("Starting %s. Its output is in %s.", dialect.title, folder / "logs")
+            owners[f"{protocol.title} server {number}"] = owner
+        log.info("Starting %s. Its output is in %s.", protocol.title, folder / "logs")
 
-    def sender_address(server: EngineServer) -> str:
-        home, address = homes[server.name], team.each("host.place")[0].address
-        return LOOPBACK if isinstance(home, _Owner) and home.node_address() == address else address
+    def rank_zero_address(server: EngineServer) -> str:
+        owner = owners[server.name]
+        address = ranks.call_all(RPC_SERVER.rpc(RpcServer.location))[0].address
+        same_node = isinstance(owner, _WorkerEngineOwner) and owner.node_address() == address
+        return LOOPBACK if same_node else address
 
-    transfer = DirectTransfer(team, sender_address) if direct else None
-    servers = [EngineServer(n, dialect, config, end_tokens, x, shared) for n, x in homes.items()]
-    weights = stack.enter_context(closing(EngineWeights(team, config, folder, transfer, dtype)))
+    def score(probe: Sequence[Trajectory]) -> list[Scores]:
+        scores = ranks.call_all(LEARNER.rpc(LearnerWorker.score, "policy", probe))
+        return scores[reporters(config.parallel)[0]]
+
+    direct_transfer = DirectTransfer(ranks, rank_zero_address) if direct else None
+    servers = [
+        EngineServer(name, protocol, config, end_tokens, owner, colocated)
+        for name, owner in owners.items()
+    ]
+    transfer = EngineTransfer(ranks, config, folder, direct_transfer, dtype, score)
+    stack.callback(transfer.close)
     threads = ThreadPoolExecutor(len(servers), "burnish-engines")
     for server in servers:
         stack.callback(server.close)
@@ -137,30 +163,35 @@ def start_engines(
         raise UserError(str(error)) from None
     finally:
         threads.shutdown(wait=False)
-    return servers, weights
+    return servers, transfer
 
 
-def _seats(config: Config, crew: WorkerPool, team: WorkerGroup) -> dict[int, str | None]:
-    """Where servers start. One that shares the learner's GPUs may take several ranks'."""
-    ranks, size = len(team.workers), config.engine.gpus
+def _engine_slots(
+    config: Config, worker_pool: WorkerPool, ranks: WorkerGroup
+) -> dict[int, str | None]:
+    """Map the slot that starts each server to the learner GPUs that the server shares, if any.
+
+    A colocated server takes the GPUs of `engine.gpus` neighboring ranks.
+    """
+    rank_count, size = len(ranks.workers), config.engine.gpus
     if config.separate_samplers:
-        return dict.fromkeys(range(ranks, len(crew.seats)))
-    places, seats = team.each("host.place"), dict[int, str | None]()
-    for first in range(0, ranks, size):
-        some = places[first : first + size]
-        if len({place.address for place in some}) > 1:
+        return dict.fromkeys(range(rank_count, len(worker_pool.slots)))
+    locations, slots = ranks.call_all(RPC_SERVER.rpc(RpcServer.location)), dict[int, str | None]()
+    for first in range(0, rank_count, size):
+        shared = locations[first : first + size]
+        if len({location.address for location in shared}) > 1:
             raise UserError(
                 f"Ranks {first} to {first + size - 1} are on different nodes, so one server cannot "
                 "share their GPUs. Lower `engine.gpus`, or set `placement.samplers`."
             )
-        seats[first] = ",".join(place.gpus for place in some if place.gpus)
-    return seats
+        slots[first] = ",".join(location.gpus for location in shared if location.gpus)
+    return slots
 
 
 def _engine_interfaces(direct: bool, on_gpus: bool) -> dict[str, str]:
     """Keep an engine's process groups on the loopback, since all its ranks are on one node.
 
-    The backend of a direct transfer must reach the first rank, so it keeps the worker's setting.
+    The backend of a direct transfer must reach rank 0, so it keeps the worker's setting.
     """
     interfaces = dict(LOOPBACK_INTERFACES)
     if direct:
@@ -176,14 +207,18 @@ def _is_in_this_environment(command: Sequence[str]) -> bool:
     return program is not None and Path(program).absolute().parent == Path(sys.executable).parent
 
 
-def _goes_directly(config: Config, on_gpus: bool) -> bool:
+def _uses_direct_transfer(config: Config, on_gpus: bool) -> bool:
+    """Resolve `engine.transfer`: True for a direct broadcast, and False for storage."""
     engine = config.engine
-    able = config.rollout.engine != "vllm" or (on_gpus and bool(importlib.util.find_spec("vllm")))
-    if engine.transfer == "direct" and not able:
+    possible = config.rollout.engine != "vllm" or (
+        on_gpus and bool(importlib.util.find_spec("vllm"))
+    )
+    if engine.transfer == "direct" and not possible:
         raise UserError(
-            "engine.transfer=direct needs GPUs, and vLLM installed beside Burnish. Use auto."
+            "engine.transfer=direct needs GPUs, and vLLM installed in the same Python environment "
+            "as Burnish. Set engine.transfer=auto."
         )
-    suited = on_gpus and config.separate_samplers and not (engine.urls or config.model.lora.rank)
+    suitable = on_gpus and config.separate_samplers and not (engine.urls or config.model.lora.rank)
     if engine.transfer == "auto":
-        return able and bool(suited) and _is_in_this_environment(engine.command)
+        return possible and bool(suitable) and _is_in_this_environment(engine.command)
     return engine.transfer == "direct"

@@ -1,9 +1,8 @@
-"""What a worker holds as a rank of the learner: the objects that a run in one process has."""
+"""One rank of the learner, inside a worker. It holds the same models as a single-process run."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -15,144 +14,160 @@ from burnish.codecs.coder import CodecStats
 from burnish.config.schema import Config
 from burnish.distributed import sharded_checkpoint
 from burnish.distributed.parallel_dims import axis_of, build_parallel_dims
-from burnish.distributed.rendezvous import Rendezvous, WeightChannel, join_ranks
+from burnish.distributed.rendezvous import Rendezvous, join_ranks
 from burnish.inference.sampler_server import SamplerServer
 from burnish.launch.build_models import build_models, load_models
 from burnish.learner.sharded_model import ModelPlacement
 from burnish.learner.torch_learner import TorchLearner
 from burnish.memory.allocator import keep_freed_memory, return_freed_memory
 from burnish.model import loading
-from burnish.model.device import choose_device, choose_dtype, release_memory
+from burnish.model.device import choose_device, choose_dtype
 from burnish.plugins import shipping
 from burnish.plugins.serialization import SerializedFunction
 from burnish.runs.atomic import writing
 from burnish.runs.formats import SHARDS
-from burnish.types import Metrics
-from burnish.weight_sync import broadcast, buckets, engine_format
-from burnish.weight_sync.direct_transfer import WeightSender
+from burnish.types import Example, Loss, Metrics, Scores, Trajectory, Update
+from burnish.weight_sync.colocated import COLOCATED_RECEIVER, ColocatedReceiver
+from burnish.weight_sync.dedicated import BUCKET_SENDER, BucketSender
+from burnish.weight_sync.engine_format import EngineWeightFormat
+from burnish.weight_sync.vllm_sglang import STORAGE_WRITER, StorageWriter
+from burnish.weight_sync.vllm_sglang_direct import DIRECT_SENDER, DirectSender
+from burnish.workers.rpc import WorkerObject
+
+ModelRole = Literal["policy", "reference", "critic", "teacher"]
+"""Names one of a rank's `Models`."""
+
+ALGORITHM: WorkerObject[Algorithm | None] = WorkerObject("algorithm")
+LEARNER: "WorkerObject[LearnerWorker]" = WorkerObject("learner")
+SAMPLER_SERVER: WorkerObject[SamplerServer] = WorkerObject("sampler_server")
+"""The built-in sampler, in a learner rank or in a dedicated sampler's worker."""
 
 
 class RankSpec(NamedTuple):
+    """What a learner rank or a sampler worker needs in order to start."""
+
     config: Config
-    longest: int
+    max_length: int
+    """The most tokens in a prompt and its response."""
     device: str
-    meeting: Rendezvous
-    neighbours: int
+    rendezvous: Rendezvous
+    workers_per_node: int
+    """On the node that has the most. Workers on a CPU share their node's memory."""
 
 
 def make_algorithm(
-    config: Config, shipment: shipping.SourceBundle, parcels: Mapping[str, bytes]
+    config: Config, user_code: shipping.SourceBundle, serialized: Mapping[str, bytes]
 ) -> Algorithm | None:
-    """`parcels` are the parts that were passed from Python."""
-    shipping.receive(shipment)
-    given = {name: SerializedFunction(parcel).function for name, parcel in parcels.items()}
+    """Build a worker's own `Algorithm`. `serialized` has the functions passed from Python."""
+    shipping.receive(user_code)
+    given = {name: SerializedFunction(data).function for name, data in serialized.items()}
     if config.algorithm.offline:
         return None
     algorithm = Algorithm(config.algorithm, config.critic, given)
-    algorithm.loss_check.run_on_made_up_episodes()  # once it passes, real updates skip the check
+    algorithm.loss_check.run_on_made_up_episodes()  # Once it passes, real updates skip the check.
     return algorithm
 
 
 class LearnerWorker:
-    def __init__(self, briefing: RankSpec, number: int, algorithm: Algorithm | None) -> None:
-        self._config = config = briefing.config
-        self._first, self._meeting = number == 0, briefing.meeting
-        self._device = device = choose_device(briefing.device)
+    """Loads this rank's share of the models, and runs the calls that `RemoteLearner` sends."""
+
+    def __init__(self, spec: RankSpec, rank: int, algorithm: Algorithm | None) -> None:
+        config = spec.config
+        self._is_rank_zero = rank == 0
+        self._device = device = choose_device(spec.device)
         self._dtype = choose_dtype(config.model.dtype, device)
-        holding, self._saving_group = ModelPlacement(device, briefing.neighbours), None
-        layout, timeout, peers = config.parallel, briefing.meeting.timeout, None
+        placement, self._saving_group = ModelPlacement(device, spec.workers_per_node), None
+        layout, timeout, peers = config.parallel, spec.rendezvous.timeout, None
         if config.sharded:
             return_freed_memory()
-            join_ranks(briefing.meeting, "ranks", number, layout.ranks, device)
-            grid = build_parallel_dims(layout, device, timeout)
-            holding = find_backend(config).hold(briefing.neighbours, grid)
+            join_ranks(spec.rendezvous, "ranks", rank, layout.ranks, device)
+            dims = build_parallel_dims(layout, device, timeout)
+            placement = find_backend(config).hold(spec.workers_per_node, dims)
             self._saving_group = dist.new_group(backend="gloo", timeout=timeout)
             if config.samples_on_ranks and layout.sampler_tensor > 1:
                 peers = axis_of(torch.arange(layout.ranks).view(-1, layout.sampler_tensor), timeout)
-        loaded = load_models(config, holding, loading.load_tokenizer(config.model))
-        self._holding, self._fingerprints = holding, loaded.fingerprints
-        self.models = build_models(config, holding, loaded, algorithm, briefing.longest, peers)
-        self.serving = SamplerServer(self.models.sampler) if self.models.sampler else None
-        self._links: dict[str, WeightChannel] = {}
-        self._snapshots: dict[str, dict[str, Tensor]] = {}
+        loaded = load_models(config, placement, loading.load_tokenizer(config.model))
+        self._placement, self._fingerprints = placement, loaded.fingerprints
+        self.models = build_models(config, placement, loaded, algorithm, spec.max_length, peers)
+        self._server = SamplerServer(self.models.sampler) if self.models.sampler else None
+        self._snapshots: dict[ModelRole, dict[str, Tensor]] = {}
+        self._register_weight_sync(spec)
         if not config.sharded:
             keep_freed_memory()
 
-    def describe(self) -> tuple[Mapping[str, str], list[str], str]:
-        """The models' fingerprints, the names of those that there are, and what they compute in."""
-        roles = [x for x in ("policy", "reference", "critic", "teacher") if getattr(self.models, x)]
+    def describe(self) -> tuple[Mapping[str, str], list[ModelRole], str]:
+        """Return the models' fingerprints, the roles that this run has, and the compute dtype."""
+        every: list[ModelRole] = ["policy", "reference", "critic", "teacher"]
+        roles = [role for role in every if getattr(self.models, role)]
         return self._fingerprints, roles, str(self._dtype).removeprefix("torch.")
 
+    def score(self, role: ModelRole, trajectories: Sequence[Trajectory]) -> list[Scores]:
+        return getattr(self.models, role).score(trajectories)
+
+    def update(self, role: ModelRole, examples: Sequence[Example], loss: Loss, lr: float) -> Update:
+        return self._learner(role).update(examples, loss, lr)
+
+    def largest_weight(self, role: ModelRole) -> float:
+        return self._learner(role).largest_weight()
+
+    def restore(self, role: ModelRole, folder: Path) -> None:
+        self._learner(role).restore(folder)
+
     def begin(self, step: int) -> None:
-        self._holding.take_traffic()  # an evaluation's traffic is left out
+        """Start measuring a step."""
+        self._placement.take_traffic()  # This discards the traffic of an evaluation.
         self.models.begin(step)
 
     def report(self) -> tuple[Metrics, CodecStats]:
-        """What has crossed between this rank and other stages in the step, and its codec's sums."""
-        sent = {f"pipeline/bytes_{way}": n for way, n in self._holding.take_traffic().items()}
+        """Return the step's traffic between this rank and other stages, and its codec's sums."""
+        sent = {f"pipeline/bytes_{way}": n for way, n in self._placement.take_traffic().items()}
         each = (learner.store.weights.take_count() for learner in self.models.learners)
         totals = {"pipeline/bytes_sent": sum(sent.values()), "pipeline/weight_bytes": sum(each)}
         return {**totals, **sent} if sent else {}, self.models.tally()
 
-    def snapshot(self, role: str) -> None:
-        if self.serving:  # a session that was cut off has stand-ins for some of the layers
-            self.serving.end_session()
-        learner: TorchLearner = getattr(self.models, role)
-        self._snapshots[role] = sharded_checkpoint.snapshot(learner.tensors())
+    def snapshot(self, role: ModelRole) -> None:
+        """Copy a model's training state, so that training can go on while it is written."""
+        if self._server:  # An interrupted sampling session leaves some of the layers replaced.
+            self._server.end_session()
+        self._snapshots[role] = sharded_checkpoint.snapshot(self._learner(role).tensors())
 
-    def write_snapshot(self, role: str, folder: Path) -> None:
-        """Not on the main lane."""
+    def write_snapshot(self, role: ModelRole, folder: Path) -> None:
+        """Write this rank's checkpoint shards. This runs in the background, in its own queue."""
         with writing(folder):
             sharded_checkpoint.write(self._snapshots.pop(role), folder / SHARDS, self._saving_group)
 
     def export(self, folder: Path) -> None:
-        """The first rank gathers the whole model, in host memory."""
-        policy, twins = self.models.policy, self.models.twins
-        if twins:
-            twins.whole.fill(policy.weights(), torch.device("cpu") if self._first else None)
-        if self._first:
+        """Write the policy for `from_pretrained`. Rank 0 gathers all of it in host memory."""
+        policy, copies = self.models.policy, self.models.twins
+        if copies:
+            copies.whole.fill(policy.weights(), torch.device("cpu") if self._is_rank_zero else None)
+        if self._is_rank_zero:
             with writing(folder):
-                (twins or policy).store.export(folder)
-        if twins:
-            twins.whole.empty(self._device)
+                (copies or policy).store.export(folder)
+        if copies:
+            copies.whole.empty(self._device)
 
-    def wake(self) -> None:
-        """Let this rank's own sampler have the policy's weights."""
-        self.sleep()
-        if twins := self.models.twins:
-            twins.sampled.fill(self.models.policy.weights(), self._device)
+    def _learner(self, role: ModelRole) -> TorchLearner:
+        return getattr(self.models, role)
 
-    def sleep(self) -> None:
-        assert self.serving
-        self.serving.end_session()
-        if twins := self.models.twins:
-            twins.sampled.empty(self._device)
-
-    def connect(self, name: str) -> None:
-        self._links[name] = WeightChannel(self._meeting, name, True, self._device)
-
-    def send(self, names: Sequence[str]) -> tuple[buckets.TransferReceipt, dict[str, str]]:
-        """Over those of these links that are this rank's."""
-        links = {name: self._links[name] for name in names if name in self._links}
-        megabytes = self._config.parallel.bucket_mb
-        return broadcast.send_over(links, self.models.policy.store, megabytes, self._device)
-
-    def publish(self, folder: Path) -> None:
-        with writing(folder):
-            engine_format.write_published(
-                self.models.policy.store, self._form, folder if self._first else None
+    def _register_weight_sync(self, spec: RankSpec) -> None:
+        """Set up this rank's side of the weight transfer that the run's samplers use."""
+        config, device, is_rank_zero = spec.config, self._device, self._is_rank_zero
+        policy, bucket_mb = self.models.policy, config.parallel.bucket_mb
+        checkpointer = policy.store
+        if config.rollout.engine != "builtin":
+            form = EngineWeightFormat(
+                self._dtype, bucket_mb, loading.load_quantisation(config.model)
             )
-        release_memory(self._device)  # an engine may be about to wake on this device
-
-    @cached_property
-    def sender(self) -> WeightSender:
-        store = self.models.policy.store
-        return WeightSender(self._config, store, self._form, self._device, self._first)
-
-    @cached_property
-    def _form(self) -> engine_format.EngineWeightFormat:
-        """An engine that starts from an FP8 checkpoint takes only that form."""
-        quantisation = loading.load_quantisation(self._config.model)
-        return engine_format.EngineWeightFormat(
-            self._dtype, self._config.parallel.bucket_mb, quantisation
-        )
+            STORAGE_WRITER.register(StorageWriter(checkpointer, form, device, is_rank_zero))
+            DIRECT_SENDER.register(DirectSender(config, checkpointer, form, device, is_rank_zero))
+        elif self._server:
+            copy = self.models.twins.sampled if self.models.twins else None
+            SAMPLER_SERVER.register(self._server)
+            COLOCATED_RECEIVER.register(
+                ColocatedReceiver(self._server, policy.weights, copy, device)
+            )
+        else:
+            BUCKET_SENDER.register(
+                BucketSender(checkpointer.weights, spec.rendezvous, bucket_mb, device)
+            )

@@ -1,4 +1,4 @@
-"""A whole run in this process, as plain objects."""
+"""A run in a single process, where the learner and the sampler share one model."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -7,7 +7,7 @@ from burnish.algorithms.advantages import Scorers
 from burnish.codecs.coder import codec_metrics
 from burnish.config.schema import Config
 from burnish.launch.build_models import Models, build_models, load_models
-from burnish.launch.build_steps import RunComponents, make_steps
+from burnish.launch.build_trainer import RunComponents, build_trainer
 from burnish.launch.codec_setup import with_boundaries
 from burnish.launch.inputs import RunInputs
 from burnish.launch.prepare_tasks import announce, prepare_tasks
@@ -30,37 +30,40 @@ def run_locally(
     inputs: RunInputs,
     provenance: Provenance,
     progress: Progress,
-    drive: LoopFunction,
+    run_loop: LoopFunction,
 ) -> Path:
     """Train to the end, and return the run folder."""
-    holding = ModelPlacement(choose_device(config.run.device))
+    placement = ModelPlacement(choose_device(config.run.device))
     tokenizer = loading.load_tokenizer(config.model)
     config = with_boundaries(config)
-    with open_folder(config) as folder, selected(holding.device):
-        loaded = load_models(config, holding, tokenizer, inputs.setting)
+    with open_folder(config) as folder, selected(placement.device):
+        loaded = load_models(config, placement, tokenizer, inputs.setting)
         module, chat = loaded.module, loaded.chat
-        fitted = prepare_tasks(inputs.tasks, config, module.config, chat)
+        tasks = prepare_tasks(inputs.tasks, config, module.config, chat)
         announce(config, module.generation_config, chat)
-        models = build_models(config, holding, loaded, inputs.algorithm, fitted.longest)
+        models = build_models(config, placement, loaded, inputs.algorithm, tasks.longest)
         state = TrainState(models.policy, models.critic, config.algorithm.kl_coef)
         scorers = Scorers(models.reference, models.critic, models.teacher, models.policy)
         assert models.sampler
 
         grader = Grader(inputs.rewards, config.grading)
         with keeping_freed_memory(), SignalHandler() as signals, progress, grader:
-            job = TrainingContext(config, state, folder, progress, signals)
-            parts = RunComponents(
-                chat, module.config, models.sampler, scorers, grader, _Gauges(config, models)
+            context = TrainingContext(config, state, folder, progress, signals)
+            metrics = _LocalStepMetrics(config, models)
+            components = RunComponents(
+                chat, module.config, models.sampler, scorers, grader, metrics
             )
-            steps = make_steps(job, inputs, fitted, parts)
+            trainer = build_trainer(context, inputs, tasks, components)
             identity = provenance.identity(
                 config, loaded.fingerprints | fingerprint_model_files(config)
             )
-            drive(job, steps, folder.begin(identity, provenance.code, state))
+            run_loop(context, trainer, folder.begin(identity, provenance.code, state))
     return folder.path
 
 
-class _Gauges(NamedTuple):
+class _LocalStepMetrics(NamedTuple):
+    """The metrics of a step in one process, which are only those of the codec."""
+
     config: Config
     models: Models
 

@@ -1,4 +1,4 @@
-"""How a run's settings and tasks fit its model: what is refused, dropped or pointed out."""
+"""Tokenizes a run's tasks, enforces the length limits, and warns about surprising settings."""
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -19,10 +19,12 @@ from burnish.types import Question, Task, TokenIds, Trajectory
 log = logging.getLogger(__name__)
 
 _SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "suppress_tokens")
-_FALLBACK_LIMIT = TokenLimit(2**18, "Burnish's own, for a model that states no context length")
+_FALLBACK_LIMIT = TokenLimit(2**18, "the default, as the model states no context length")
 
 
 class PreparedTasks(NamedTuple):
+    """The training and held-out tasks that fit the length limits."""
+
     train: TaskSampler
     val: list[Question]
     longest: int
@@ -30,18 +32,18 @@ class PreparedTasks(NamedTuple):
 
 
 def make_chat(
-    config: Config, tokenizer: Any, generation: Any, setting: EnvSpec | None = None
+    config: Config, tokenizer: Any, generation: Any, env_spec: EnvSpec | None = None
 ) -> ChatFormat:
-    """`generation` is the model's generation config, if that is known."""
-    tools = [tool.schema for tool in setting.tools.values()] if setting else []
+    """Build the run's chat format. `generation` is the model's generation config, if known."""
+    tools = [tool.schema for tool in env_spec.tools.values()] if env_spec else []
     data, ends = config.data, generation.eos_token_id if generation else None
     return ChatFormat(tokenizer, ends, data.system_prompt, data.template_kwargs, tools)
 
 
-def responses_of(
+def make_response_encoder(
     config: Config, architecture: Any, chat: ChatFormat
 ) -> Callable[[Task], list[list[Trajectory]]]:
-    """For an algorithm that samples nothing."""
+    """Return the function that tokenizes a task's given responses, for an offline algorithm."""
     if config.algorithm.name != "reward_model":
         return partial(offline_responses.as_replies, chat)
     pad = getattr(architecture.get_text_config(), "pad_token_id", None)
@@ -49,35 +51,33 @@ def responses_of(
 
 
 def make_fitter(config: Config, architecture: Any, chat: ChatFormat) -> PromptLengthFilter:
-    size = architecture.get_text_config().vocab_size
+    """Build the filter that drops, truncates or refuses prompts that are too long."""
+    vocab_size = architecture.get_text_config().vocab_size
+    responses, offline = make_response_encoder(config, architecture, chat), config.algorithm.offline
 
-    responses = responses_of(config, architecture, chat)
-
-    def longest(task: Task) -> TokenIds:
-        """Where responses are given, the limit is on the whole."""
+    def longest_sequence(task: Task) -> TokenIds:
+        """For an offline algorithm, the limit applies to the prompt and the response together."""
         every = (t for response in responses(task) for t in response)
         return max((t.prompt_ids + t.response_ids for t in every), key=len)
 
     def encode(tasks: Sequence[Task]) -> list[TokenIds]:
-        prompts = list(map(longest, tasks)) if config.algorithm.offline else chat.encode(tasks)
+        prompts = list(map(longest_sequence, tasks)) if offline else chat.encode(tasks)
         for task, ids in zip(tasks, prompts, strict=True):
-            if max(ids, default=0) >= size:
+            if max(ids, default=0) >= vocab_size:
                 raise UserError(
-                    f"{task.origin}: the prompt has token {max(ids)}, but the model knows only "
-                    f"{size}. Its tokenizer does not belong to its weights."
+                    f"{task.origin}: the prompt has token {max(ids)}, but the model's vocabulary "
+                    f"has only {vocab_size}. Use the tokenizer that belongs to these weights."
                 )
         return prompts
 
-    limit = _prompt_limit(config, _context(config, architecture)) or _FALLBACK_LIMIT
-    return PromptLengthFilter(
-        make_encoder(chat, encode, config.algorithm.offline), limit, config.data
-    )
+    limit = _prompt_limit(config, _context_limit(config, architecture)) or _FALLBACK_LIMIT
+    return PromptLengthFilter(make_encoder(chat, encode, offline), limit, config.data)
 
 
 def make_encoder(
     chat: ChatFormat, encode: Callable[[Sequence[Task]], list[TokenIds]], offline: bool = False
 ) -> Encoder:
-    """If `offline`, a task's responses and tools are tokenized with its prompt."""
+    """Build the length filter's tokenizer. If `offline`, it includes responses and tools too."""
 
     def render(task: Task) -> Iterator[str]:
         opening = chat.opening(task.prompt)
@@ -88,9 +88,9 @@ def make_encoder(
         for response in task.answer:
             yield chat.render([*opening, *response], task.origin, generate=False)
             # A template may show a turn's reasoning only while that turn is the last.
-            for place, turn in enumerate(response[:-1], start=1):
+            for index, turn in enumerate(response[:-1], start=1):
                 if turn["role"] == "assistant" and len(str(turn)) > LONG_TEXT:
-                    yield chat.render([*opening, *response[:place]], task.origin, generate=False)
+                    yield chat.render([*opening, *response[:index]], task.origin, generate=False)
 
     def size(task: Task) -> int:
         return len(
@@ -103,22 +103,31 @@ def make_encoder(
 def prepare_tasks(
     tasks: Splits, config: Config, architecture: Any, chat: ChatFormat
 ) -> PreparedTasks:
-    """The tasks that the model can be asked."""
-    fitter = make_fitter(config, architecture, chat)
-    train = [fitter.screen(source, "training") for source in tasks.train if len(source)]
-    val = [fitter.screen(source, "held-out", optional=not config.data.val) for source in tasks.val]
-    longest = max(found.longest for found in (*train, *val))
+    """Apply the length limits to every data source, and find the longest possible sequence."""
+    length_filter = make_fitter(config, architecture, chat)
+    train = [length_filter.screen(source, "training") for source in tasks.train if len(source)]
+    val = [
+        length_filter.screen(source, "held-out", optional=not config.data.val)
+        for source in tasks.val
+    ]
+    longest = max(kept.longest for kept in (*train, *val))
     longest += 0 if config.algorithm.offline else config.rollout.max_new_tokens
-    context = _context(config, architecture)
+    context = _context_limit(config, architecture)
     seed = config.run.seed if config.data.shuffle else None
     return PreparedTasks(
-        TaskSampler([found.source for found in train], fitter, seed),
-        [q for found in val for q in map(fitter.fit, fitter.questions(found.source)) if q],
+        TaskSampler([kept.source for kept in train], length_filter, seed),
+        [
+            q
+            for kept in val
+            for q in map(length_filter.fit, length_filter.questions(kept.source))
+            if q
+        ],
         context.tokens if context and config.env.interactive else longest,
     )
 
 
-def _context(config: Config, architecture: Any) -> TokenLimit | None:
+def _context_limit(config: Config, architecture: Any) -> TokenLimit | None:
+    """Return the tightest limit on a whole sequence, if there is one."""
     limits = (
         [TokenLimit(config.env.max_tokens, "`env.max_tokens`")] if config.env.interactive else []
     )
@@ -128,10 +137,11 @@ def _context(config: Config, architecture: Any) -> TokenLimit | None:
 
 
 def _prompt_limit(config: Config, context: TokenLimit | None) -> TokenLimit | None:
+    """Return the tightest limit on a prompt, leaving room in the context for the response."""
     new, limits = config.rollout.max_new_tokens, []
     if config.algorithm.offline:
-        most = config.data.max_tokens
-        limits = [TokenLimit(most, "`data.max_tokens`")] if most else []
+        max_tokens = config.data.max_tokens
+        limits = [TokenLimit(max_tokens, "`data.max_tokens`")] if max_tokens else []
         return min(filter(None, [context, *limits]), default=None)
     if config.data.max_prompt_tokens is not None:
         limits.append(TokenLimit(config.data.max_prompt_tokens, "`data.max_prompt_tokens`"))
@@ -147,7 +157,7 @@ def _prompt_limit(config: Config, context: TokenLimit | None) -> TokenLimit | No
 
 
 def announce(config: Config, generation: Any, chat: ChatFormat) -> None:
-    """Say what a user might otherwise assume wrongly."""
+    """Log the consequences of the model and the config that a user might not expect."""
     if not chat.tokenizer.chat_template:
         if config.data.template_kwargs:
             raise UserError("`data.template_kwargs` is set, but the model has no chat template.")
@@ -155,14 +165,16 @@ def announce(config: Config, generation: Any, chat: ChatFormat) -> None:
     if config.algorithm.offline:
         return
     if config.critic.warmup_steps >= config.train.steps > 0:
-        log.warning("All the steps are `critic.warmup_steps`, so the model itself will not change.")
+        log.warning("`critic.warmup_steps` covers every step, so the model itself will not change.")
     if config.algorithm.kl_estimator == "k1" and config.algorithm.kl_in == "loss":
         log.warning(
-            "In the loss, k1's gradient is 0 on average, so it holds nothing. Use k2 or k3."
+            "The k1 KL estimator has an expected gradient of 0 in the loss, so it does not "
+            "constrain the policy. Set `algorithm.kl_estimator` to k2 or k3."
         )
     if chat.tools and not chat.knows_tools:
         log.info(
-            "The chat template has no form for tools that Burnish reads, so it lists them itself."
+            "The chat template has no tool-call format that Burnish can parse, so Burnish "
+            "describes the tools in the prompt itself."
         )
     if not chat.end_tokens and not config.rollout.stop:
         log.warning("The model names no end token, so no response will stop. Set `rollout.stop`.")
@@ -175,5 +187,6 @@ def announce(config: Config, generation: Any, chat: ChatFormat) -> None:
         log.info("Sampling follows `rollout`, not the model's own %s.", ", ".join(ignored))
     if config.rollout.temperature == 0 or config.rollout.top_k == 1:
         log.warning(
-            "Sampling is greedy, so a group's responses are all the same and teach nothing."
+            "Sampling is greedy, so a group's responses are identical, and there is nothing to "
+            "learn from. Raise `rollout.temperature` or `rollout.top_k`."
         )

@@ -1,107 +1,104 @@
-"""A model on the learner's ranks, as a `Learner` for the loop."""
+"""The driver's proxy for a model on the learner's ranks. To the loop it is a plain `Learner`."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 from burnish.config.scale import ParallelConfig
 from burnish.distributed.load_balance import balance_groups
 from burnish.distributed.parallel_dims import data_rank_of, reporters
-from burnish.inference.pool import SyncResult
-from burnish.inference.replica_registry import SamplerReplica
+from burnish.launch.learner_worker import LEARNER, LearnerWorker, ModelRole
 from burnish.telemetry.metrics import sums
 from burnish.types import Example, Loss, PendingSave, Scores, Trajectory, Update
+from burnish.weight_sync.protocol import RemoteWeights, WeightTransfer
 from burnish.workers.group import WorkerGroup
+from burnish.workers.rpc import RpcCall
 
-Transfer = Callable[[Sequence[Any]], SyncResult]
-"""Takes servers of the kind that it was made for."""
+R = TypeVar("R")
 
 
 @dataclass
 class RemoteLearner:
-    team: WorkerGroup
+    """Splits each batch across the data-parallel ranks, and merges their results."""
+
+    ranks: WorkerGroup
     layout: ParallelConfig
-    role: str
-    """Which of a rank's `Models` it is."""
+    role: ModelRole
     group_size: int
-    make_room: Callable[[], None] = lambda: None
-    """Called before a pass, for samplers that share the devices."""
-    transfer: Transfer | None = None
-    changes: int = 0
+    """The samples of one prompt. They stay on one rank, where they share its prefix."""
+    sleep_samplers: Callable[[], None]
+    """Frees the memory of samplers that share the learner's devices. Called before each pass."""
+    transfer: WeightTransfer
+    _changes: int = 0
+    """How many times the weights have been updated or restored."""
 
     def score(self, trajectories: Sequence[Trajectory]) -> list[Scores]:
-        self.make_room()
+        self.sleep_samplers()
         units = [[trajectory] for trajectory in trajectories]
-        hands = balance_groups(units, self.group_size, self.layout.data)
-        parts = self._on_ranks("score", [([trajectories[n] for n in hand],) for hand in hands])
-        return _in_order(units, hands, [parts[rank] for rank in reporters(self.layout)])
+        assignment = balance_groups(units, self.group_size, self.layout.data)
+        batches = [[trajectories[n] for n in indices] for indices in assignment]
+        results = self._call_per_data_rank(
+            [LEARNER.rpc(LearnerWorker.score, self.role, batch) for batch in batches]
+        )
+        return _restore_order(units, assignment, [results[n] for n in reporters(self.layout)])
 
     def update(self, examples: Sequence[Example], loss: Loss, lr: float) -> Update:
-        self.make_room()
-        self.changes += 1
+        self.sleep_samplers()
+        self._changes += 1
         units = [example.trajectories for example in examples]
-        hands = balance_groups(units, self.group_size, self.layout.data)
-        shares = [([examples[n] for n in hand], loss, lr) for hand in hands]
-        parts: list[Update] = self._on_ranks("update", shares)
-        metrics = sums([part.metrics for part in parts])
-        metrics["grad_norm"] = parts[0].metrics["grad_norm"]  # each has that of the whole
-        scores = _in_order(units, hands, [parts[rank].scores for rank in reporters(self.layout)])
-        return Update(metrics, scores, parts[0].applied)
+        assignment = balance_groups(units, self.group_size, self.layout.data)
+        batches = [[examples[n] for n in indices] for indices in assignment]
+        updates = self._call_per_data_rank(
+            [LEARNER.rpc(LearnerWorker.update, self.role, batch, loss, lr) for batch in batches]
+        )
+        metrics = sums([update.metrics for update in updates])
+        metrics["grad_norm"] = updates[0].metrics["grad_norm"]  # Every rank has the global norm.
+        scores = [updates[rank].scores for rank in reporters(self.layout)]
+        return Update(metrics, _restore_order(units, assignment, scores), updates[0].applied)
 
-    def weights(self) -> "_Weights":
-        return _Weights(self, self.changes)
+    def weights(self) -> RemoteWeights:
+        changes = self._changes
+        return RemoteWeights(self.ranks, self.transfer, lambda: self._changes == changes)
 
     def largest_weight(self) -> float:
-        self.make_room()
-        return max(self.team.each(f"rank.models.{self.role}.largest_weight"))
+        self.sleep_samplers()
+        return max(self.ranks.call_all(LEARNER.rpc(LearnerWorker.largest_weight, self.role)))
 
     def save(self, folder: Path) -> PendingSave:
-        self.team.each("rank.snapshot", self.role)
-        given = ("rank.write_snapshot", self.role, folder)
-        calls = [worker.call(*given, lane="saving") for worker in self.team.workers]
+        self.ranks.call_all(LEARNER.rpc(LearnerWorker.snapshot, self.role))
+        write = LEARNER.rpc(LearnerWorker.write_snapshot, self.role, folder)
+        futures = [worker.call(write, queue="saving") for worker in self.ranks.workers]
 
         def finish() -> None:
-            self.team.wait(calls)
+            self.ranks.wait(futures)
 
         return finish
 
     def restore(self, folder: Path) -> None:
-        self.changes += 1
-        self.team.each(f"rank.models.{self.role}.restore", folder, patient=True)
+        self._changes += 1
+        self.ranks.call_all(LEARNER.rpc(LearnerWorker.restore, self.role, folder), may_stall=True)
 
     def export(self, folder: Path) -> None:
-        self.make_room()
-        self.team.each("rank.export", folder, patient=True)
+        self.sleep_samplers()
+        self.ranks.call_all(LEARNER.rpc(LearnerWorker.export, folder), may_stall=True)
 
-    def _on_ranks(self, method: str, shares: Sequence[Sequence[Any]]) -> list[Any]:
-        given = [shares[data_rank_of(rank, self.layout)] for rank in range(self.layout.ranks)]
-        return self.team.map(f"rank.models.{self.role}.{method}", given)
-
-
-@dataclass(frozen=True)
-class _Weights:
-    learner: RemoteLearner
-    changes: int
-
-    def send(self, servers: Sequence[SamplerReplica]) -> SyncResult | None:
-        learner = self.learner
-        assert learner.transfer
-        if learner.changes != self.changes:  # so as not to wait for an update to end
-            return None
-        with learner.team.lock:
-            return learner.transfer(servers) if learner.changes == self.changes else None
+    def _call_per_data_rank(self, calls: Sequence[RpcCall[R]]) -> list[R]:
+        """Run `calls[n]` on every rank whose data-parallel index is n. Returns all the results."""
+        indices = [data_rank_of(rank, self.layout) for rank in range(self.layout.ranks)]
+        return self.ranks.call_per_rank([calls[index] for index in indices])
 
 
-def _in_order(
+def _restore_order(
     units: Sequence[Sequence[Trajectory]],
-    hands: Sequence[Sequence[int]],
+    assignment: Sequence[Sequence[int]],
     results: Sequence[Sequence[Scores]],
 ) -> list[Scores]:
-    found = {
-        number: list(islice(scores, len(units[number])))
-        for hand, scores in zip(hands, map(iter, results), strict=True)
-        for number in hand
+    """Return the scores in the order of `units`. `results[n]` covers those of `assignment[n]`."""
+    by_unit = {
+        index: list(islice(scores, len(units[index])))
+        for indices, scores in zip(assignment, map(iter, results), strict=True)
+        for index in indices
     }
-    return [scores for number in range(len(units)) for scores in found[number]]
+    return [scores for index in range(len(units)) for scores in by_unit[index]]

@@ -1,31 +1,37 @@
-"""The built-in sampler in workers, as servers of a fleet, and how weights reach them."""
+"""The driver's proxies for built-in samplers in workers. Each is a replica of a `SamplerPool`."""
 
-import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, FIRST_EXCEPTION, Future, wait
-from functools import partial
 from itertools import count
-from typing import Any
+from typing import Any, TypeVar
 
 from burnish.errors import BurnishError, SamplerLost
 from burnish.inference.partial_rollout import ResponseChunk
-from burnish.inference.pool import SyncResult
-from burnish.launch.learner_worker import RankSpec
+from burnish.inference.sampler_server import SamplerServer
+from burnish.launch.learner_worker import SAMPLER_SERVER, RankSpec
+from burnish.launch.sampler_worker import start_sampler_worker
 from burnish.types import Request, Sampling
+from burnish.weight_sync.colocated import COLOCATED_RECEIVER, ColocatedReceiver
+from burnish.weight_sync.dedicated import (
+    BUCKET_RECEIVER,
+    BUCKET_SENDER,
+    BucketReceiver,
+    BucketSender,
+)
 from burnish.workers.group import WorkerGroup
+from burnish.workers.handle import WorkerError, WorkerHandle
 from burnish.workers.pool import WorkerPool
-from burnish.workers.worker import WorkerError, WorkerHandle, WorkerRaised
+from burnish.workers.rpc import RpcCall, rpc
 
-Calls = Sequence[Future[Any]]
-"""One to each of a sampler's workers."""
+R = TypeVar("R")
 
 
-class _InWorkers:
+class _RemoteSampler:
+    """Forwards generation to the `SamplerServer` in each worker of one replica."""
+
     workers: Sequence[WorkerHandle]
-    """Several if it is tensor-parallel. The first speaks for them."""
-    _serving: str
-    """Where its workers hold it."""
-    _numbers = count()
+    """Several if the sampler is tensor-parallel. The first one returns the responses."""
+    _ids = count()
 
     def generate(
         self,
@@ -35,137 +41,105 @@ class _InWorkers:
         emit: Callable[[ResponseChunk], None],
         stop: Future[None],
     ) -> None:
-        first, number = self.workers[0], next(self._numbers)
-        runs = self.each(f"{self._serving}.generate", number, requests, sampling, turns)
-        stop.add_done_callback(
-            lambda _: runs[0].done() or first.call(f"{self._serving}.stop", number, lane="stopping")
+        """Generate in the main queue, while other queues fetch the responses or stop it early."""
+        first, number = self.workers[0], next(self._ids)
+        runs = self.call_all(
+            SAMPLER_SERVER.rpc(SamplerServer.generate, number, requests, sampling, turns)
         )
-        pieces: list[ResponseChunk | None] = []
-        while None not in pieces:
-            taking = first.call(f"{self._serving}.take", lane="taking")
-            while not taking.done():  # it would wait for ever for another that has failed
-                running = [run for run in runs[1:] if not run.done()]
+        stop_call = SAMPLER_SERVER.rpc(SamplerServer.stop, number)
+        stop.add_done_callback(lambda _: runs[0].done() or first.call(stop_call, queue="stopping"))
+        chunks: list[ResponseChunk | None] = []
+        while None not in chunks:
+            taking = first.call(SAMPLER_SERVER.rpc(SamplerServer.take), queue="taking")
+            while not taking.done():  # The first rank would wait forever for one that has failed.
+                running: list[Future[Any]] = [run for run in runs[1:] if not run.done()]
                 if any(run.exception() for run in runs[1:] if run not in running):
-                    self.results(runs)
+                    self.wait(runs)
                 wait([taking, *running], return_when=FIRST_COMPLETED)
-            (pieces,) = self.results([taking])
-            for piece in filter(None, pieces):
-                emit(piece)
-        self.results(runs)
+            (chunks,) = self.wait([taking])
+            for chunk in filter(None, chunks):
+                emit(chunk)
+        self.wait(runs)
 
     def end_session(self) -> None:
-        self.results(self.each(f"{self._serving}.end_session"))
+        self.wait(self.call_all(SAMPLER_SERVER.rpc(SamplerServer.end_session)))
 
-    def each(self, target: str, *arguments: Any) -> Calls:
-        return [worker.call(target, *arguments) for worker in self.workers]
+    def call_all(self, call: RpcCall[R]) -> list[Future[R]]:
+        """Send a call to each of the replica's workers, without waiting."""
+        return [worker.call(call) for worker in self.workers]
 
-    def results(self, calls: Calls) -> list[Any]:
-        done, _ = wait(calls, return_when=FIRST_EXCEPTION)
-        for worker, call in zip(self.workers, calls, strict=False):
-            if call in done and isinstance(error := call.exception(), WorkerError):
-                raise self._failure(worker, calls, error) from None
-        return [call.result() for call in calls]
+    def wait(self, futures: Sequence[Future[R]]) -> list[R]:
+        """Return the workers' results, or raise at the first failure."""
+        done, _ = wait(futures, return_when=FIRST_EXCEPTION)
+        for worker, future in zip(self.workers, futures, strict=False):
+            if future in done and isinstance(error := future.exception(), WorkerError):
+                raise self._error_for(worker, futures, error) from None
+        return [future.result() for future in futures]
 
-    def _failure(self, worker: WorkerHandle, calls: Calls, error: WorkerError) -> BurnishError:
-        """Our own errors stay what they are: they would come again from another sampler."""
-        return _ours(error) or SamplerLost(f"{error}\n{worker.pulse.stack}".strip())
+    def _error_for(
+        self, worker: WorkerHandle, futures: Sequence[Future[Any]], error: WorkerError
+    ) -> BurnishError:
+        """Report the sampler as lost, except for a `BurnishError`, which would only recur."""
+        return error.as_burnish_error() or SamplerLost(f"{error}\n{worker.heartbeat.stack}".strip())
 
 
-def _ours(error: WorkerError) -> BurnishError | None:
-    return error.failure.as_ours() if isinstance(error, WorkerRaised) else None
+class ColocatedSampler(_RemoteSampler):
+    """A replica inside some of the learner's ranks. If it dies, the learner has died too."""
 
-
-class ColocatedSampler(_InWorkers):
-    """It shares its ranks' processes, so it is lost only with the learner."""
-
-    _serving = "rank.serving"
-
-    def __init__(self, team: WorkerGroup, ranks: range) -> None:
-        self._team, self.workers = team, [team.workers[rank] for rank in ranks]
+    def __init__(self, ranks: WorkerGroup, indices: range) -> None:
+        self._ranks, self.workers = ranks, [ranks.workers[index] for index in indices]
 
     def sleep(self) -> None:
-        self.results(self.each("rank.sleep"))
+        self.wait(self.call_all(COLOCATED_RECEIVER.rpc(ColocatedReceiver.sleep)))
 
     def replace(self) -> None:
         raise NotImplementedError("the whole learner is restarted")
 
-    def _failure(self, worker: WorkerHandle, calls: Calls, error: WorkerError) -> BurnishError:
-        """With several ranks, the others are left waiting, and could not save."""
-        return (_ours(error) if len(self.workers) == 1 else None) or self._team.failure(calls)
+    def _error_for(
+        self, worker: WorkerHandle, futures: Sequence[Future[Any]], error: WorkerError
+    ) -> BurnishError:
+        """With several ranks any failure is fatal: the others are blocked, and could not save."""
+        recoverable = error.as_burnish_error() if len(self.workers) == 1 else None
+        return recoverable or self._ranks.record_failure(futures)
 
 
-def wake_on_ranks(team: WorkerGroup, servers: Sequence[ColocatedSampler]) -> SyncResult:
-    team.each("rank.wake")
-    return SyncResult(0, {})
-
-
-class DedicatedSampler(_InWorkers):
-    _serving = "sampler.serving"
+class DedicatedSampler(_RemoteSampler):
+    """A replica in workers of its own, which can be replaced while the learner keeps running."""
 
     def __init__(
-        self, crew: WorkerPool, seats: range, team: WorkerGroup, briefing: RankSpec
+        self, worker_pool: WorkerPool, slots: range, ranks: WorkerGroup, spec: RankSpec
     ) -> None:
-        """This starts it loading. `connect` waits for that, and needs the learner to be there."""
-        self._crew, self._seats, self._briefing = crew, seats, briefing
-        self._team, self.ranks = team, [seat % len(team.workers) for seat in seats]
-        """For each of its workers, the rank that sends to it."""
-        self.links: list[str] = []
-        self._load([crew.workers[seat] for seat in seats])
+        """Start loading the model in the background. Call `connect` once the learner is built."""
+        self._worker_pool, self._slots, self._ranks, self._spec = worker_pool, slots, ranks, spec
+        self.source_ranks = [slot % len(ranks.workers) for slot in slots]
+        """For each of its workers, the learner rank that sends it weights."""
+        self.channels: list[str] = []
+        self._start_loading([worker_pool.workers[slot] for slot in slots])
 
     def connect(self) -> None:
-        self.results(self._loading)
-        self.links = [f"link-{next(self._numbers)}" for _ in self.workers]
-        for worker, rank, link in zip(self.workers, self.ranks, self.links, strict=True):
-            # On a lane of its own, where the rank is left waiting if this sampler dies now.
-            theirs = self._team.workers[rank].call("rank.connect", link, lane=link)
-            ours = worker.call("sampler.connect", link)
-            wait([theirs, ours], return_when=FIRST_EXCEPTION)
-            if ours.done():
-                self.results([ours])
-            self._team.wait([theirs])
+        """Wait for the model to load, and open a weight channel from a rank to each worker."""
+        self.wait(self._loading)
+        self.channels = [f"link-{next(self._ids)}" for _ in self.workers]
+        for worker, rank, name in zip(self.workers, self.source_ranks, self.channels, strict=True):
+            # The rank uses a new queue, which stays blocked if this sampler dies now.
+            connect_sender = BUCKET_SENDER.rpc(BucketSender.connect, name)
+            sender = self._ranks.workers[rank].call(connect_sender, queue=name)
+            receiver = worker.call(BUCKET_RECEIVER.rpc(BucketReceiver.connect, name))
+            wait([sender, receiver], return_when=FIRST_EXCEPTION)
+            if receiver.done():
+                self.wait([receiver])
+            self._ranks.wait([sender])
 
     def sleep(self) -> None:
-        """Its devices are its own."""
+        """Do nothing, since it shares no device with the learner."""
 
     def replace(self) -> None:
-        self._load([self._crew.start(seat) for seat in self._seats])
+        self._start_loading([self._worker_pool.start(slot) for slot in self._slots])
         self.connect()
 
-    def _load(self, workers: Sequence[WorkerHandle]) -> None:
-        self.workers, name = workers, f"sampler-{next(self._numbers)}"
-        given = ("burnish.launch.sampler_worker:SamplerWorker", self._briefing, name)
+    def _start_loading(self, workers: Sequence[WorkerHandle]) -> None:
+        self.workers, name = workers, f"sampler-{next(self._ids)}"
         self._loading = [
-            worker.call(*given, rank, keep="sampler", patient=True)
+            worker.call(rpc(start_sampler_worker, self._spec, name, rank), may_stall=True)
             for rank, worker in enumerate(workers)
         ]
-
-
-def send_to_separate(team: WorkerGroup, servers: Sequence[DedicatedSampler]) -> SyncResult:
-    """Both ends add up the bits of each weight, and the sums must agree."""
-    receiving = [server.each("sampler.receive") for server in servers]
-    for server, calls in zip(servers, receiving, strict=True):
-        for worker, call in zip(server.workers, calls, strict=True):
-            call.add_done_callback(partial(_kill_if_failed, worker))
-    # Patient, or a rank would count as hung along with a sampler that it is waiting for.
-    # NCCL would not notice that the other end is gone, so one that is known to be gets nothing.
-    living = [server for server in servers if not any(w.failure for w in server.workers)]
-    sent = team.each("rank.send", [x for server in living for x in server.links], patient=True)
-    broken = {link: why for _, some in sent for link, why in some.items()}
-    lost: dict[Any, SamplerLost] = {}
-    for server, calls in zip(servers, receiving, strict=True):
-        name = server.workers[0].name
-        try:
-            for link, call in zip(server.links, calls, strict=True):
-                if link in broken and not call.done():
-                    raise SamplerLost(f"{name} took no weights: {broken[link]}")
-            if server.results(calls) != [sent[rank][0] for rank in server.ranks]:
-                raise SamplerLost(f"{name} has other weights than it was sent.")
-        except SamplerLost as error:
-            lost[server] = error
-    return SyncResult(sent[0][0].size, lost)
-
-
-def _kill_if_failed(worker: WorkerHandle, call: Future[Any]) -> None:
-    """That frees the rank that is sending to it."""
-    if call.exception():
-        threading.Thread(target=worker.kill, daemon=True).start()

@@ -1,29 +1,20 @@
-"""Weights as one stream of values, through a buffer of bounded size."""
+"""Streaming many tensors through one fixed-size buffer (a bucket), and checksums for them."""
 
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-Carry = Callable[[Tensor], None]
-
-
-class TransferReceipt(NamedTuple):
-    """What one end of a stream has had."""
-
-    size: int
-    """In bytes."""
-    checksums: dict[str, int]
-
 
 def make_bucket(values: int, megabytes: int, device: torch.device) -> Tensor:
-    """For a stream of so many float32 `values`."""
+    """Allocate a float32 bucket of `megabytes`, or less if the stream has fewer `values`."""
     return torch.empty(min(values, megabytes * 2**18), device=device)
 
 
-def pour(tensors: Iterable[Tensor], bucket: Tensor, carry: Carry) -> None:
-    """`carry` gets the bucket each time that it is full, and then what is left."""
+def send_in_buckets(
+    tensors: Iterable[Tensor], bucket: Tensor, send: Callable[[Tensor], None]
+) -> None:
+    """Flatten `tensors` into the bucket. Call `send` whenever it is full, and on the remainder."""
     filled = 0
     for tensor in tensors:
         rest = tensor.flatten()
@@ -31,30 +22,35 @@ def pour(tensors: Iterable[Tensor], bucket: Tensor, carry: Carry) -> None:
             bucket[filled : filled + count] = rest[:count]
             rest, filled = rest[count:], filled + count
             if filled == len(bucket):
-                carry(bucket)
+                send(bucket)
                 filled = 0
     if filled:
-        carry(bucket[:filled])
+        send(bucket[:filled])
 
 
 @torch.no_grad()
-def collect(tensors: Iterable[Tensor], due: int, bucket: Tensor, carry: Carry) -> None:
-    """The other end of `pour`: overwrite `tensors`, which have `due` values in all, with what
-    `carry` puts in the bucket. Each is whole before the next is asked for."""
-    held = bucket[:0]
+def receive_in_buckets(
+    tensors: Iterable[Tensor], values: int, bucket: Tensor, receive: Callable[[Tensor], None]
+) -> None:
+    """Overwrite `tensors`, which have `values` elements in all, with a `send_in_buckets` stream.
+
+    `receive` fills the part of the bucket that it is given. Each tensor is complete before the next
+    is taken from `tensors`.
+    """
+    unread, remaining = bucket[:0], values
     for tensor in tensors:
         rest = tensor.view(-1)
         while len(rest):
-            if not len(held):
-                held = bucket[:due]
-                carry(held)
-                due -= len(held)
-            count = min(len(rest), len(held))
-            rest[:count] = held[:count]
-            rest, held = rest[count:], held[count:]
+            if not len(unread):
+                unread = bucket[:remaining]
+                receive(unread)
+                remaining -= len(unread)
+            count = min(len(rest), len(unread))
+            rest[:count] = unread[:count]
+            rest, unread = rest[count:], unread[count:]
 
 
 def checksum(tensor: Tensor) -> Tensor:
-    """Of the bits, in whole numbers, so that it is the same on any device."""
+    """Sum a float32 tensor's bits as integers, which gives the same result on any device."""
     rows = tensor.detach().view(torch.int32).sum(-1, dtype=torch.int32).flatten()
     return (rows * torch.arange(1, len(rows) + 1, device=rows.device)).sum()

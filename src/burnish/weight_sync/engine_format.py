@@ -1,4 +1,4 @@
-"""The policy in the form that an engine loads. Every rank helps to gather it."""
+"""Gathering the policy's weights with the names, dtype and files that vLLM and SGLang load."""
 
 import copy
 import json
@@ -18,72 +18,81 @@ from burnish.model.weight_files import layer_of
 
 
 class EngineWeightFormat(NamedTuple):
-    """How an engine takes weights."""
+    """The form in which an engine receives weights."""
 
     dtype: torch.dtype
     megabytes: int
+    """The size of one bucket, or of one file."""
     quantisation: Quantisation | None
+    """Set for an FP8 checkpoint, because an engine that starts from one accepts only FP8."""
 
 
-def as_published(
-    store: ModelCheckpointer, form: EngineWeightFormat, empty: bool = False
+def gather_engine_weights(
+    checkpointer: ModelCheckpointer, weight_format: EngineWeightFormat, shapes_only: bool = False
 ) -> Iterator[dict[str, Tensor]]:
-    """The whole model as engines name it, in pieces of `megabytes`, or of a layer if that is more.
+    """Yield the whole model under its checkpoint's names, in buckets of whole layers.
 
-    If `empty`, they have only shapes, and one rank may ask alone.
+    A bucket ends once it reaches `megabytes`. All ranks must iterate together, unless `shapes_only`
+    is set, which yields tensors on the meta device and needs no communication.
     """
-    weights, piece = store.weights, dict[str, Tensor]()
-    blanks = ((name, torch.empty(x, device="meta")) for name, x in weights.shapes().items())
-    gathered = blanks if empty else weights.gathered()
-    prefix = multimodal.source_of(store.module).prefix
-    dtype = torch.float32 if form.quantisation else form.dtype
+    weights, bucket = checkpointer.weights, dict[str, Tensor]()
+    placeholders = ((name, torch.empty(x, device="meta")) for name, x in weights.shapes().items())
+    gathered = placeholders if shapes_only else weights.gathered()
+    prefix = multimodal.source_of(checkpointer.module).prefix
+    dtype = torch.float32 if weight_format.quantisation else weight_format.dtype
 
     def rename(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         return {
-            prefix + n: x for n, x in hf_internals.names_in_files(store.module, tensors).items()
+            prefix + n: x
+            for n, x in hf_internals.names_in_files(checkpointer.module, tensors).items()
         }
 
-    # A layer stays in one piece, since several of its tensors may make one in a file.
-    constants = {n: x.to("meta") if empty else x for n, x in weights.constants.items()}
-    piece |= rename(constants) if constants else {}
+    # A layer stays in one bucket, since several of its tensors may be fused into one in a file.
+    constants = {n: x.to("meta") if shapes_only else x for n, x in weights.constants.items()}
+    bucket |= rename(constants) if constants else {}
     for _, names in groupby(
         weights.shapes(), lambda name: (layer_of(name) is None and name, layer_of(name))
     ):
         layer = {name: x.detach().to(dtype) for name, x in islice(gathered, len(list(names)))}
         layer = rename(layer)
-        piece |= form.quantisation.apply(layer, form.dtype) if form.quantisation else layer
-        if sum(weight.nbytes for weight in piece.values()) >= form.megabytes * 2**20:
-            yield piece
-            piece = {}
-    if piece:
-        yield piece
+        if weight_format.quantisation:
+            layer = weight_format.quantisation.apply(layer, weight_format.dtype)
+        bucket |= layer
+        if sum(weight.nbytes for weight in bucket.values()) >= weight_format.megabytes * 2**20:
+            yield bucket
+            bucket = {}
+    if bucket:
+        yield bucket
 
 
 def write_published(
-    store: ModelCheckpointer, form: EngineWeightFormat, folder: Path | None
+    checkpointer: ModelCheckpointer, weight_format: EngineWeightFormat, folder: Path | None
 ) -> None:
-    """The model, or its adapter, for an engine to load. A rank with no `folder` only helps."""
-    source = multimodal.source_of(store.module)
-    if store.adapter:
-        weights = {name: x.detach() for name, x in store.weights.gathered(trained=True)}
+    """Write the model, or only its LoRA adapter, as a folder that an engine can load.
+
+    All ranks must call this. One whose `folder` is None only helps to gather the weights.
+    """
+    source = multimodal.source_of(checkpointer.module)
+    if checkpointer.adapter:
+        weights = {name: x.detach() for name, x in checkpointer.weights.gathered(trained=True)}
         if folder:
-            lora.save_adapter(store.adapter, folder, weights)
-            lora.rename_saved_weights(folder, *multimodal.decoder_prefixes(store.module))
+            lora.save_adapter(checkpointer.adapter, folder, weights)
+            lora.rename_saved_weights(folder, *multimodal.decoder_prefixes(checkpointer.module))
         return
     index: dict[str, Any] = {"metadata": {}, "weight_map": {}}
-    for number, piece in enumerate(as_published(store, form), start=1):
+    for number, bucket in enumerate(gather_engine_weights(checkpointer, weight_format), start=1):
         if folder:
             folder.mkdir(parents=True, exist_ok=True)
             file = f"model-{number:05d}.safetensors"
-            apart = {
-                name: weight.to("cpu", copy=True).contiguous() for name, weight in piece.items()
+            copies = {
+                name: weight.to("cpu", copy=True).contiguous() for name, weight in bucket.items()
             }
-            save_file(apart, folder / file, {"format": "pt"})
-            index["weight_map"] |= dict.fromkeys(piece, file)
+            save_file(copies, folder / file, {"format": "pt"})
+            index["weight_map"] |= dict.fromkeys(bucket, file)
     if folder:
-        config = copy.deepcopy(source.config or store.module.config)
-        if form.quantisation:
-            config.quantization_config = dict(form.quantisation.settings)
+        config = copy.deepcopy(source.config or checkpointer.module.config)
+        if weight_format.quantisation:
+            config.quantization_config = dict(weight_format.quantisation.settings)
         config.to_json_file(folder / "config.json")
         source.write_processor_files(folder)
         (folder / "model.safetensors.index.json").write_text(json.dumps(index), encoding="utf-8")

@@ -1,84 +1,98 @@
-"""The learner's ranks, which are called together and fail together."""
+"""The learner's ranks as one group of workers, which are called together and fail together."""
 
 import re
 import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, FIRST_EXCEPTION, Future, wait
-from typing import Any
+from typing import Any, TypeVar
 
 from burnish.errors import BurnishError, LearnerFailed, LearnerLost, UserError
-from burnish.workers.worker import WorkerDied, WorkerHandle, WorkerHung, WorkerRaised
+from burnish.workers.handle import WorkerDied, WorkerError, WorkerHandle, WorkerHung, WorkerRaised
+from burnish.workers.rpc import RpcCall
 
-_KNOCK_ON = re.compile(r"Dist\w*Error|gloo|NCCL|Connection (closed|reset)", re.IGNORECASE)
-"""What a rank raises because another has gone."""
-_CAUSE_SECONDS = 60
-"""How long Ray may take to notice a lost node."""
+R = TypeVar("R")
+
+_SECONDARY_ERROR = re.compile(r"Dist\w*Error|gloo|NCCL|Connection (closed|reset)", re.IGNORECASE)
+"""Matches the errors that a rank raises only because another rank has died."""
+_ROOT_CAUSE_SECONDS = 60
+"""How long to wait for the original failure. Ray may take this long to notice a lost node."""
 
 
 class WorkerGroup:
+    """Calls all ranks at once, and reports the root cause when any of them fails.
+
+    After a failure the ranks are out of step, so every later call raises the same error. The one
+    exception is a `BurnishError` from a model that is not `sharded`, which leaves the rank usable.
+    """
+
     def __init__(self, workers: Sequence[WorkerHandle], sharded: bool) -> None:
         self.workers = workers
         self.lock = threading.RLock()
-        """Held over a call, so that all ranks get their calls in one order."""
+        """Held during a call, so that all ranks receive their calls in the same order."""
         self._sharded = sharded
-        self._broken: BurnishError | None = None
+        self._fatal_error: BurnishError | None = None
 
-    def each(self, target: str, *arguments: Any, **options: Any) -> list[Any]:
-        """Every rank's result of one call."""
-        return self.map(target, [arguments] * len(self.workers), **options)
+    def call_all(self, call: RpcCall[R], *, may_stall: bool = False) -> list[R]:
+        """Run the same call on every rank, and return each rank's result."""
+        return self.call_per_rank([call] * len(self.workers), may_stall=may_stall)
 
-    def map(self, target: str, arguments: Sequence[Sequence[Any]], **options: Any) -> list[Any]:
-        """The same, with its own arguments for each rank."""
+    def call_per_rank(self, calls: Sequence[RpcCall[R]], *, may_stall: bool = False) -> list[R]:
+        """Run `calls[n]` on rank n, and return each rank's result."""
         with self.lock:
-            if self._broken:
-                raise self._broken
-            pairs = zip(self.workers, arguments, strict=True)
-            return self.wait([worker.call(target, *own, **options) for worker, own in pairs])
+            if self._fatal_error:
+                raise self._fatal_error
+            pairs = zip(self.workers, calls, strict=True)
+            return self.wait([worker.call(call, may_stall=may_stall) for worker, call in pairs])
 
-    def wait(self, calls: Sequence[Future[Any]]) -> list[Any]:
-        """At the first failure this stops waiting: the others may be waiting for that rank."""
-        done, _ = wait(calls, return_when=FIRST_EXCEPTION)
-        if not any(call.exception() for call in done):
-            return [call.result() for call in calls]
-        raise self.failure(calls) from None
+    def wait(self, futures: Sequence[Future[R]]) -> list[R]:
+        """Return the results, or raise at the first failure, since the rest may never finish."""
+        done, _ = wait(futures, return_when=FIRST_EXCEPTION)
+        if not any(future.exception() for future in done):
+            return [future.result() for future in futures]
+        raise self.record_failure(futures) from None
 
-    def failure(self, calls: Sequence[Future[Any]]) -> BurnishError:
-        """What to report, given that one of `calls` has failed."""
-        cause = self._cause(calls)
-        ours = cause.failure.as_ours() if isinstance(cause, WorkerRaised) else None
+    def record_failure(self, futures: Sequence[Future[Any]]) -> BurnishError:
+        """Return the error to report after one of `futures` has failed, and keep it if it is fatal.
+
+        It is `LearnerLost`, which restarts the learner, only if a process or a connection was lost.
+        """
+        cause = self._find_root_cause(futures)
+        ours = cause.as_burnish_error() if isinstance(cause, WorkerError) else None
         if ours and not self._sharded:
             return ours
         if ours:
-            self._broken = (UserError if isinstance(ours, UserError) else LearnerFailed)(str(ours))
+            kind = UserError if isinstance(ours, UserError) else LearnerFailed
+            self._fatal_error = kind(str(ours))
         elif isinstance(cause, WorkerHung):
-            self._broken = LearnerFailed("\n".join([str(cause), *self._stacks()]))
+            self._fatal_error = LearnerFailed("\n".join([str(cause), *self._format_stacks()]))
         else:
-            lost = isinstance(cause, WorkerDied) or _is_knock_on(cause)
-            self._broken = (LearnerLost if lost else LearnerFailed)(str(cause))
-        return self._broken
+            lost = isinstance(cause, WorkerDied) or _is_secondary(cause)
+            self._fatal_error = (LearnerLost if lost else LearnerFailed)(str(cause))
+        return self._fatal_error
 
-    def _cause(self, calls: Sequence[Future[Any]]) -> BaseException:
-        deadline = time.monotonic() + _CAUSE_SECONDS
+    def _find_root_cause(self, futures: Sequence[Future[Any]]) -> BaseException:
+        """Prefer an original failure to the connection errors that it causes on other ranks."""
+        deadline = time.monotonic() + _ROOT_CAUSE_SECONDS
         while True:
-            unfinished = [call for call in calls if not call.done()]
-            failures = [worker.failure for worker in self.workers]
-            failures += [call.exception() for call in calls if call.done()]  # type: ignore[misc]
-            cause = min(filter(None, failures), key=_is_knock_on)
-            if not (_is_knock_on(cause) and unfinished and time.monotonic() < deadline):
+            unfinished = [future for future in futures if not future.done()]
+            failures: list[BaseException | None] = [worker.failure for worker in self.workers]
+            failures += [future.exception() for future in futures if future.done()]
+            cause = min(filter(None, failures), key=_is_secondary)
+            if not (_is_secondary(cause) and unfinished and time.monotonic() < deadline):
                 return cause
             wait(unfinished, timeout=1, return_when=FIRST_COMPLETED)
 
-    def _stacks(self) -> list[str]:
-        """Ranks that wait for the one that hung stand still too. They are in torch.distributed."""
+    def _format_stacks(self) -> list[str]:
+        """Show every stalled rank, since those that wait in torch.distributed look hung too."""
         names: dict[str, list[str]] = {}
         for worker in self.workers:
-            if worker.pulse.stack:
-                names.setdefault(worker.pulse.stack, []).append(worker.name)
-        return [f"Where {', '.join(who).lower()} stood:\n{stack}" for stack, who in names.items()]
+            if worker.heartbeat.stack:
+                names.setdefault(worker.heartbeat.stack, []).append(worker.name)
+        return [f"Stack of {', '.join(who).lower()}:\n{stack}" for stack, who in names.items()]
 
 
-def _is_knock_on(error: BaseException) -> bool:
+def _is_secondary(error: BaseException) -> bool:
     if not isinstance(error, WorkerRaised) or not error.failure.traceback:
         return False
-    return bool(_KNOCK_ON.search(f"{error.failure.kind} {error.failure.message}"))
+    return bool(_SECONDARY_ERROR.search(f"{error.failure.kind} {error.failure.message}"))

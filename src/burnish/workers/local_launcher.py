@@ -1,4 +1,4 @@
-"""Workers as processes on this machine. They talk over socket pairs and the loopback."""
+"""Starts workers as local processes. They communicate over socket pairs and the loopback."""
 
 import json
 import os
@@ -22,24 +22,28 @@ from burnish.errors import UserError
 from burnish.model.device import choose_device
 from burnish.plugins.clock import cores
 from burnish.workers import gpus
-from burnish.workers.pool import WorkerSlot, environment_for
+from burnish.workers.pool import WorkerSlot, worker_environment
 
-_START = (
+_BOOTSTRAP = (
     "import json, sys; sys.path[:], descriptor = json.loads(sys.argv.pop()); "
     "from burnish.workers.local_main import serve; serve(descriptor)"
 )
 
 
-def spawn(theirs: socket.socket, environment: Mapping[str, str]) -> tuple[int, Callable[[], int]]:
-    """Its process id, and what waits for its exit status.
+def spawn(
+    worker_socket: socket.socket, environment: Mapping[str, str]
+) -> tuple[int, Callable[[], int]]:
+    """Start a worker. Returns its process id, and a function that waits for its exit status.
 
-    It leads a session: Ctrl-C does not reach it, and what it starts can be killed with it.
+    The worker leads a new session, so Ctrl-C does not reach it, and its children can be killed
+    with it.
     """
+    argument = json.dumps([list(map(str, sys.path)), worker_socket.fileno()])
     process = subprocess.Popen(
-        [sys.executable, "-uPc", _START, json.dumps([list(map(str, sys.path)), theirs.fileno()])],
+        [sys.executable, "-uPc", _BOOTSTRAP, argument],
         stdin=subprocess.DEVNULL,
-        stdout=2,  # standard output is for results
-        pass_fds=[theirs.fileno()],
+        stdout=2,  # Standard output is reserved for the command's results.
+        pass_fds=[worker_socket.fileno()],
         env=environment,
         start_new_session=True,
     )
@@ -47,77 +51,83 @@ def spawn(theirs: socket.socket, environment: Mapping[str, str]) -> tuple[int, C
 
 
 class _Process:
+    """A `Channel` to a child process. Calls are numbered, since replies come in any order."""
+
     def __init__(self, environment: Mapping[str, str]) -> None:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            self._pid, self._wait = spawn(theirs, environment)
-        self._connection = Connection(ours.detach())
+        driver_socket, worker_socket = socket.socketpair()
+        with worker_socket:
+            self._pid, self._wait = spawn(worker_socket, environment)
+        self._connection = Connection(driver_socket.detach())
         self._numbers = count()
-        self._waiting: dict[int, Future[bytes]] = {}
-        self._outbox = ThreadPoolExecutor(1, "burnish-sending")  # a stopped process takes nothing
+        self._pending: dict[int, Future[bytes]] = {}
+        # Sending to a frozen process blocks, so it happens on a separate thread.
+        self._outbox = ThreadPoolExecutor(1, "burnish-sending")
         self._lock = threading.Lock()
-        self._end: str | None = None
+        self._exit_reason: str | None = None
         threading.Thread(target=self._listen, name="burnish-listening", daemon=True).start()
 
-    def send(self, lane: str, call: bytes) -> Future[bytes]:
-        answer: Future[bytes] = Future()
+    def send(self, queue: str, message: bytes) -> Future[bytes]:
+        future: Future[bytes] = Future()
         with self._lock:
-            if self._end:
-                answer.set_exception(EOFError(self._end))
+            if self._exit_reason:
+                future.set_exception(EOFError(self._exit_reason))
             else:
-                self._waiting[number := next(self._numbers)] = answer
-                self._outbox.submit(self._connection.send, (number, lane, call))
-        return answer
+                self._pending[number := next(self._numbers)] = future
+                self._outbox.submit(self._connection.send, (number, queue, message))
+        return future
 
     def kill(self) -> None:
         with self._lock:
-            if not self._end:
-                for kill in (os.killpg, os.kill):  # it may not lead its session yet
+            if not self._exit_reason:
+                for kill in (os.killpg, os.kill):  # It may not lead its session yet.
                     with suppress(ProcessLookupError, PermissionError):
                         kill(self._pid, signal.SIGKILL)
                 status = self._wait()
-                self._end = f"its process ended with status {status}"
+                self._exit_reason = f"its process ended with status {status}"
                 if status < 0:
-                    self._end = f"its process got the signal {signal.Signals(-status).name}"
+                    self._exit_reason = f"its process got the signal {signal.Signals(-status).name}"
                 self._outbox.shutdown(wait=False, cancel_futures=True)
 
     def _listen(self) -> None:
         with suppress(EOFError, OSError):
             while True:
                 number, reply = self._connection.recv()
-                self._waiting.pop(number).set_result(reply)
+                self._pending.pop(number).set_result(reply)
         self.kill()
-        for answer in self._waiting.values():
-            answer.set_exception(EOFError(self._end))
+        for future in self._pending.values():
+            future.set_exception(EOFError(self._exit_reason))
 
 
 class LocalLauncher:
-    def __init__(self, config: Config, seats: Sequence[WorkerSlot]) -> None:
+    """A `Launcher` that divides this machine's cores and GPUs among the slots."""
+
+    def __init__(self, config: Config, slots: Sequence[WorkerSlot]) -> None:
         self.device = choose_device(config.run.device).type
-        self.cpus = config.placement.cpus or max(1, cores() // len(seats))
-        self._gpus = _gpus_for(seats) if self.device == "cuda" else [""] * len(seats)
+        self.cpus = config.placement.cpus or max(1, cores() // len(slots))
+        self._gpus = _assign_gpus(slots) if self.device == "cuda" else [""] * len(slots)
         self._folder = TemporaryDirectory(prefix="burnish-")
-        # Longer than the watch on each worker, whose report says more.
-        self.meeting = Rendezvous(
+        # This outlasts the heartbeat's timeout, because that gives the more useful error.
+        self.rendezvous = Rendezvous(
             f"{self._folder.name}/store", None, 2 * config.placement.timeout + 30
         )
 
-    def open(self, seat: int) -> _Process:
-        own = {**environment_for(self.cpus), **gpus.assigning(self._gpus[seat])}
-        return _Process({**os.environ, **LOOPBACK_INTERFACES, **own})
+    def open(self, slot: int) -> _Process:
+        overrides = {**worker_environment(self.cpus), **gpus.assigning(self._gpus[slot])}
+        return _Process({**os.environ, **LOOPBACK_INTERFACES, **overrides})
 
     def close(self) -> None:
         self._folder.cleanup()
 
 
-def _gpus_for(seats: Sequence[WorkerSlot]) -> list[str]:
-    found, edges = torch.cuda.device_count(), [0, *accumulate(seat.gpus for seat in seats)]
-    if edges[-1] > found:
+def _assign_gpus(slots: Sequence[WorkerSlot]) -> list[str]:
+    """Give each slot its own GPUs, as a comma-separated list."""
+    found, offsets = torch.cuda.device_count(), [0, *accumulate(slot.gpus for slot in slots)]
+    if offsets[-1] > found:
         raise UserError(
-            f"The learner's ranks and the samplers need {edges[-1]} GPUs, and there are {found}. "
-            "Ask for fewer in `parallel`; or let them share, with rollout.max_lag=0 and "
-            "placement.samplers=null; or attach to a cluster with `placement.ray`."
+            f"The learner's ranks and the samplers need {offsets[-1]} GPUs, and there are {found}. "
+            "Use fewer ranks in `parallel`; or let the samplers share the learner's GPUs, with "
+            "rollout.max_lag=0 and placement.samplers=null; or use a cluster with `placement.ray`."
         )
-    named = gpus.visible()
-    names = named.split(",") if named else list(map(str, range(found)))
-    return [",".join(names[start:stop]) for start, stop in pairwise(edges)]
+    visible = gpus.visible()
+    names = visible.split(",") if visible else list(map(str, range(found)))
+    return [",".join(names[start:stop]) for start, stop in pairwise(offsets)]

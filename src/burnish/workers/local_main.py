@@ -1,4 +1,4 @@
-"""The main thread of a worker on this machine. It lives for as long as its socket is open."""
+"""The entry point of a local worker. It is apart from the launcher, so that it imports little."""
 
 import os
 import signal
@@ -12,15 +12,16 @@ from burnish.workers.rpc_server import RpcServer
 
 
 def serve(descriptor: int) -> None:
+    """Run the calls that arrive on a socket. When it closes, kill this worker's process group."""
     os.set_inheritable(descriptor, False)
-    host, connection, sending = RpcServer("127.0.0.1"), Connection(descriptor), threading.Lock()
+    server, connection, lock = RpcServer("127.0.0.1"), Connection(descriptor), threading.Lock()
 
-    def answer(number: int, reply: Future[bytes]) -> None:
-        with sending, suppress(OSError):
+    def send_reply(number: int, reply: Future[bytes]) -> None:
+        with lock, suppress(OSError):
             connection.send((number, reply.result()))
 
     with suppress(EOFError, OSError):
         while True:
-            number, lane, call = connection.recv()
-            host.submit(lane, call).add_done_callback(partial(answer, number))
-    os.killpg(os.getpid(), signal.SIGKILL)  # a lane may be waiting for a rank that is gone
+            number, queue, message = connection.recv()
+            server.submit(queue, message).add_done_callback(partial(send_reply, number))
+    os.killpg(os.getpid(), signal.SIGKILL)  # A queue may be blocked on a rank that has died.

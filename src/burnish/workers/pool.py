@@ -1,95 +1,102 @@
-"""A run's workers, each in a seat that stays when its worker is replaced."""
+"""All of a run's workers. Each runs in a slot, which stays when its worker is replaced."""
 
 import logging
 import threading
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple, Protocol
 
 from burnish.config.schema import Config
 from burnish.distributed.rendezvous import Rendezvous
-from burnish.workers.worker import Channel, WorkerHandle
+from burnish.workers.handle import Channel, WorkerHandle
+from burnish.workers.rpc import Substitutes
 
 log = logging.getLogger(__name__)
 
 
 class WorkerSlot(NamedTuple):
+    """The name of one worker, and the resources to reserve for it."""
+
     name: str
     gpus: int
-    """If the run is on GPUs."""
+    """Ignored if the run is on CPUs."""
 
 
 def worker_slots_for(config: Config) -> list[WorkerSlot]:
-    """The learner's ranks, then any samplers that Burnish starts on devices of their own."""
-    samplers = config.started_samplers
-    peers = config.parallel.sampler_tensor
-    parts = [f", rank {rank}" for rank in range(peers)] if peers > 1 else [""]
+    """List a slot for each learner rank, then for each rank of each dedicated sampler."""
+    tensor_ranks = config.parallel.sampler_tensor
+    suffixes = [f", rank {rank}" for rank in range(tensor_ranks)] if tensor_ranks > 1 else [""]
     return [
         *(WorkerSlot(f"Learner rank {n}", 1) for n in range(config.parallel.ranks)),
         *(
-            WorkerSlot(f"Sampler {n}{x}", config.engine.gpus)
-            for n in range(samplers)
-            for x in parts
+            WorkerSlot(f"Sampler {n}{suffix}", config.engine.gpus)
+            for n in range(config.started_samplers)
+            for suffix in suffixes
         ),
     ]
 
 
-def by_node(wants: Sequence[object], nodes: Sequence[str]) -> list[int]:
-    """Which place each seat takes, where place n meets `wants[n]` on `nodes[n]`.
+def by_node(bundles: Sequence[object], nodes: Sequence[str]) -> list[int]:
+    """Assign resource bundles to slots, so that neighboring slots share a node.
 
-    Neighbouring seats talk the most, so they get places on one node, the fullest node first.
+    Slot n asked for `bundles[n]`, and that bundle was reserved on `nodes[n]`. Equal bundles can be
+    swapped. Neighboring slots communicate the most, so the nodes are filled one at a time, starting
+    with the one that has the most bundles. Returns the index of each slot's bundle.
     """
-    crowds = Counter(nodes)
-    free = sorted(range(len(nodes)), key=lambda place: (-crowds[nodes[place]], nodes[place]))
-    return [free.pop([wants[place] for place in free].index(want)) for want in wants]
+    counts = Counter(nodes)
+    free = sorted(range(len(nodes)), key=lambda index: (-counts[nodes[index]], nodes[index]))
+    return [free.pop([bundles[index] for index in free].index(wanted)) for wanted in bundles]
 
 
-def environment_for(cpus: int) -> dict[str, str]:
-    """What must be set before a worker starts."""
-    # A model's work is not on the main thread, and the allocator's settings hold for one arena.
+def worker_environment(cpus: int) -> dict[str, str]:
+    """Return the environment variables that must be set before a worker starts."""
+    # The model runs outside the main thread, and our malloc settings apply to only one arena.
     return {"OMP_NUM_THREADS": str(cpus), "MALLOC_ARENA_MAX": "1"}
 
 
 class Launcher(Protocol):
-    """Where seats are. Making one reserves them, or says why it cannot."""
+    """Starts worker processes. Its constructor reserves all the slots, or says why it cannot."""
 
     device: str
     cpus: int
-    """For each seat."""
-    meeting: Rendezvous
+    """The cores of each slot."""
+    rendezvous: Rendezvous
 
-    def open(self, seat: int) -> Channel:
-        """Start a process there."""
+    def open(self, slot: int) -> Channel:
+        """Start a process in a slot."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Release the slots."""
 
 
 class WorkerPool:
+    """Starts, replaces and stops a run's workers, and shows their log messages."""
+
     def __init__(
         self,
-        pool: Launcher,
-        seats: Sequence[WorkerSlot],
-        seconds: float,
-        stand_ins: Mapping[int, str],
+        launcher: Launcher,
+        slots: Sequence[WorkerSlot],
+        timeout: float,
+        substitutes: Substitutes,
     ) -> None:
-        self.pool, self.seats = pool, seats
+        self.launcher, self.slots = launcher, slots
         self.workers: dict[int, WorkerHandle] = {}
-        self._seconds, self._stand_ins = seconds, stand_ins
-        self._warned_by: dict[str, int] = {}
+        self._timeout, self._substitutes = timeout, substitutes
+        self._first_slot_to_log: dict[str, int] = {}
         self._lock = threading.Lock()
         self._closed = False
 
-    def start(self, seat: int) -> WorkerHandle:
-        """In place of any that is there."""
-        if seat in self.workers:
-            self.workers[seat].kill()
-        name, channel = self.seats[seat].name, self.pool.open(seat)
+    def start(self, slot: int) -> WorkerHandle:
+        """Start a worker in a slot, after killing any worker that is there."""
+        if slot in self.workers:
+            self.workers[slot].kill()
+        name, channel = self.slots[slot].name, self.launcher.open(slot)
         worker = WorkerHandle(
-            name, channel, self._seconds, partial(self._log, seat), self._stand_ins
+            name, channel, self._timeout, partial(self._log, slot), self._substitutes
         )
         with self._lock:
-            self.workers[seat] = worker
+            self.workers[slot] = worker
             if self._closed:
                 worker.kill()
         return worker
@@ -99,10 +106,10 @@ class WorkerPool:
             self._closed = True
         for worker in self.workers.values():
             worker.kill()
-        self.pool.close()
+        self.launcher.close()
 
-    def _log(self, seat: int, level: int, message: str) -> None:
-        """The first rank speaks for all, and a warning that many give is shown once."""
-        heard = seat == 0 or level >= logging.WARNING
-        if heard and self._warned_by.setdefault(message, seat) == seat:
+    def _log(self, slot: int, level: int, message: str) -> None:
+        """Show all of rank 0's messages and others' warnings, each text from one worker only."""
+        shown = slot == 0 or level >= logging.WARNING
+        if shown and self._first_slot_to_log.setdefault(message, slot) == slot:
             log.log(level, "%s", message)

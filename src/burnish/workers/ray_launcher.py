@@ -1,4 +1,4 @@
-"""Workers as actors in one placement group of a running Ray cluster. Nothing here starts Ray."""
+"""Starts workers as actors in one placement group of a running Ray cluster. It never starts Ray."""
 
 import logging
 import os
@@ -15,23 +15,23 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from burnish.config.schema import Config
 from burnish.distributed.rendezvous import LOOPBACK, LOOPBACK_INTERFACES, serve_store
 from burnish.errors import BurnishError, UserError, first_line
-from burnish.workers.pool import WorkerSlot, by_node, environment_for
+from burnish.workers.pool import WorkerSlot, by_node, worker_environment
 from burnish.workers.ray_actor import WorkerActor
 
 log = logging.getLogger(__name__)
 
-_PASSED_ON = ("HF_TOKEN", "HF_HUB_OFFLINE")
+_FORWARDED_VARIABLES = ("HF_TOKEN", "HF_HUB_OFFLINE")
 _OTHER_CALLS = 1000
 """How many calls an actor accepts at once, besides those that it forwards to its engine."""
 
 
 @contextmanager
 def attached(address: str) -> Iterator[None]:
-    """If the user's own program has attached already, that is left as it is."""
+    """Connect to Ray within the block. A connection that the user already made is left open."""
     if ray.is_initialized():
         yield
         return
-    if address != "auto":  # Ray would try for many minutes
+    if address != "auto":  # Probe first, since Ray would retry for many minutes.
         host, _, port = address.rpartition(":")
         try:
             socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
@@ -50,82 +50,89 @@ def attached(address: str) -> Iterator[None]:
 
 
 class _Channel:
+    """A `Channel` to a `WorkerActor`."""
+
     def __init__(self, actor: Any) -> None:
         self._actor = actor
 
-    def send(self, lane: str, call: bytes) -> Future[bytes]:
-        return self._actor.call.remote(lane, call).future()
+    def send(self, queue: str, message: bytes) -> Future[bytes]:
+        return self._actor.call.remote(queue, message).future()
 
     def kill(self) -> None:
-        if ray.is_initialized():  # else the call would start a cluster
+        if ray.is_initialized():  # Otherwise `ray.kill` would start a cluster.
             ray.kill(self._actor)
 
 
 class RayLauncher:
-    def __init__(self, config: Config, seats: Sequence[WorkerSlot], again: bool) -> None:
-        """If the run is starting `again`, a lost node has longer to come back."""
+    """A `Launcher` that reserves one bundle of a placement group for each slot."""
+
+    def __init__(self, config: Config, slots: Sequence[WorkerSlot], restarting: bool) -> None:
+        """A run that is `restarting` waits longer for resources, so a lost node can come back."""
         placement, device = config.placement, config.run.device
         on_gpus = bool(ray.cluster_resources().get("GPU")) if device == "auto" else device != "cpu"
         self.device = "cuda" if on_gpus else "cpu"
         self.cpus = placement.cpus or 1
         self._closed = False
         self._max_calls = config.engine.concurrency + _OTHER_CALLS
-        self._bundles = [{"CPU": self.cpus} | ({"GPU": s.gpus} if on_gpus else {}) for s in seats]
+        self._bundles = [{"CPU": self.cpus} | ({"GPU": s.gpus} if on_gpus else {}) for s in slots]
         self._group = ray.util.placement_group(self._bundles, strategy="PACK")
         try:
-            key = "timeout" if again else "wait"
-            self._wait_for_room(getattr(placement, key), key, BurnishError if again else UserError)
+            key = "timeout" if restarting else "wait"
+            kind = BurnishError if restarting else UserError
+            self._wait_for_resources(getattr(placement, key), key, kind)
             nodes = ray.util.placement_group_table(self._group)["bundles_to_node_id"]
-            self._places = by_node(self._bundles, [nodes[n] for n in range(len(seats))])
+            self._bundle_indices = by_node(self._bundles, [nodes[n] for n in range(len(slots))])
             used = set(nodes.values())
             sends_elsewhere = config.engine.urls and config.engine.transfer == "direct"
             self._interfaces = LOOPBACK_INTERFACES if len(used) == 1 and not sends_elsewhere else {}
             all_here = used == {ray.get_runtime_context().get_node_id()}
             address = LOOPBACK if all_here else ray.util.get_node_ip_address()
-            self.meeting, self._store = serve_store(address, 2 * placement.timeout + 30)
+            self.rendezvous, self._store = serve_store(address, 2 * placement.timeout + 30)
         except BaseException:
             self.close()
             raise
 
-    def open(self, seat: int) -> _Channel:
-        """If the seat's node is lost, the actor starts when Ray has found another."""
+    def open(self, slot: int) -> _Channel:
+        """Start an actor. If the slot's node was lost, it starts once Ray has found another."""
         if self._closed:
             raise BurnishError("The run has stopped.")
-        bundle = self._bundles[seat]
-        passed = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
+        bundle = self._bundles[slot]
+        passed = {name: os.environ[name] for name in _FORWARDED_VARIABLES if name in os.environ}
         options = ray.remote(WorkerActor).options(
             num_cpus=bundle["CPU"],
             num_gpus=bundle.get("GPU", 0),
-            scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, self._places[seat]),
-            runtime_env={"env_vars": environment_for(self.cpus) | self._interfaces | passed},
+            scheduling_strategy=PlacementGroupSchedulingStrategy(
+                self._group, self._bundle_indices[slot]
+            ),
+            runtime_env={"env_vars": worker_environment(self.cpus) | self._interfaces | passed},
             max_concurrency=self._max_calls,
         )
         return _Channel(options.remote(ray.util.get_node_ip_address))
 
     def close(self) -> None:
         self._closed = True
-        with suppress(Exception):  # the cluster may be gone
+        with suppress(Exception):  # The cluster may be gone.
             ray.util.remove_placement_group(self._group)
 
-    def _wait_for_room(self, seconds: float, key: str, kind: type[BurnishError]) -> None:
-        deadline, told = time.monotonic() + seconds, False
+    def _wait_for_resources(self, seconds: float, key: str, kind: type[BurnishError]) -> None:
+        deadline, logged = time.monotonic() + seconds, False
         while not self._group.wait(2):
             if time.monotonic() > deadline:
                 raise kind(
-                    f"Ray found no room in {seconds:g} s (`placement.{key}`). {self._shortfall()} "
-                    "Ask for less with `parallel`, `placement.samplers` or `placement.cpus`, "
-                    "or add nodes."
+                    f"Ray could not reserve the run's resources in {seconds:g} s "
+                    f"(`placement.{key}`). {self._describe_resources()} Lower `parallel`, "
+                    "`placement.samplers` or `placement.cpus`, or add nodes."
                 )
-            if not told:
-                log.info(
-                    "Waiting up to %g s for room on the cluster. %s", seconds, self._shortfall()
-                )
-            told = True
+            if not logged:
+                log.info("Waiting up to %g s for Ray. %s", seconds, self._describe_resources())
+            logged = True
 
-    def _shortfall(self) -> str:
-        def amounts(found: Sequence[Mapping[str, float]], most: Any = sum) -> str:
+    def _describe_resources(self) -> str:
+        """Compare the resources that the run needs with those that the cluster has."""
+
+        def amounts(found: Sequence[Mapping[str, float]], combine: Any = sum) -> str:
             kinds = self._bundles[0]
-            return " and ".join(f"{most([x.get(k, 0) for x in found]):g} {k}" for k in kinds)
+            return " and ".join(f"{combine([x.get(k, 0) for x in found]):g} {k}" for k in kinds)
 
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         return (

@@ -1,66 +1,74 @@
-"""Reward processes on a cluster: each worker starts some beside itself, and passes orders on."""
+"""Grading on a cluster: each worker starts reward processes on its node, and forwards to them."""
 
 import threading
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from itertools import count
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakSet
 
 from burnish.config.schema import GradingConfig
 from burnish.errors import BurnishError, LearnerLost
-from burnish.plugins.shipping import SourceBundle
+from burnish.plugins import shipping
 from burnish.rewards.grading import MOST_WORKERS
-from burnish.rewards.process_pool import GradingPool, Outcome
+from burnish.rewards.process_pool import GradingPool, Outcome, grade_here
 from burnish.rewards.worker import GradingRequest
+from burnish.workers.handle import WorkerError, WorkerHandle, WorkerRaised
 from burnish.workers.pool import WorkerPool
-from burnish.workers.worker import WorkerError, WorkerHandle, WorkerRaised
+from burnish.workers.rpc import rpc
+
+R = TypeVar("R")
 
 
-def spread_workers(
-    crew: WorkerPool, config: GradingConfig, shipment: SourceBundle
+def make_remote_grading_pool(
+    worker_pool: WorkerPool, config: GradingConfig, user_code: shipping.SourceBundle
 ) -> GradingPool | None:
-    usual = len(crew.seats) * min(crew.pool.cpus, MOST_WORKERS)
-    number = usual if config.workers == "auto" else config.workers
-    return GradingPool(number, _OnCrew(crew, config.timeout, shipment)) if number else None
+    """Build a grading pool that spreads over all workers. None if `grading.workers` is 0."""
+    default = len(worker_pool.slots) * min(worker_pool.launcher.cpus, MOST_WORKERS)
+    size = default if config.workers == "auto" else config.workers
+    if not size:
+        return None
+    return GradingPool(size, _RemoteGrading(worker_pool, config.timeout, user_code))
 
 
-class _OnCrew:
-    def __init__(self, crew: WorkerPool, seconds: float, shipment: SourceBundle) -> None:
-        self._crew, self._seconds = crew, seconds
-        self._shipment = shipment
-        self._equipped: WeakSet[WorkerHandle] = WeakSet()
-        self._numbers, self._thread = count(), threading.local()
+class _RemoteGrading:
+    """A `GradingBackend` that gives each grading thread its own queue on one of the workers."""
+
+    def __init__(
+        self, worker_pool: WorkerPool, timeout: float, user_code: shipping.SourceBundle
+    ) -> None:
+        self._worker_pool, self._timeout, self._user_code = worker_pool, timeout, user_code
+        self._has_user_code: WeakSet[WorkerHandle] = WeakSet()
+        self._thread_numbers, self._thread = count(), threading.local()
         self._closed: Future[Any] = Future()
 
-    def grade(self, order: GradingRequest) -> Outcome:
-        """If a worker is lost, that is not the response's fault, so the next one is asked."""
+    def grade(self, request: GradingRequest) -> Outcome:
+        """Grade on this thread's worker. If it is lost, try the next rather than fail the grade."""
         if not hasattr(self._thread, "number"):
-            self._thread.number = next(self._numbers)
-        number, seats = self._thread.number, len(self._crew.seats)
-        for seat in range(number, number + seats):
-            worker = self._crew.workers[seat % seats]
-            if not worker.started and seat % seats:  # a replacement may be waiting for a node
+            self._thread.number = next(self._thread_numbers)
+        number, slots = self._thread.number, len(self._worker_pool.slots)
+        for slot in range(number, number + slots):
+            worker = self._worker_pool.workers[slot % slots]
+            if not worker.started and slot % slots:  # A replacement may be waiting for a node.
                 continue
             try:
-                return self._ask(worker, f"grading-{number}", order)
+                return self._grade_on(worker, f"grading-{number}", request)
             except WorkerRaised as error:
                 raise BurnishError(str(error)) from None
             except WorkerError:
                 continue
-        raise LearnerLost(str(self._crew.workers[0].failure))
+        raise LearnerLost(str(self._worker_pool.workers[0].failure))
 
     def close(self) -> None:
         self._closed.set_result(None)
 
-    def _ask(self, worker: WorkerHandle, lane: str, order: GradingRequest) -> Outcome:
-        if worker not in self._equipped:
-            self._wait(worker.call("burnish.plugins.shipping:receive", self._shipment, lane=lane))
-            self._equipped.add(worker)
-        target = "burnish.rewards.process_pool:grade_here"
-        return self._wait(worker.call(target, order, self._seconds, lane=lane))
+    def _grade_on(self, worker: WorkerHandle, queue: str, request: GradingRequest) -> Outcome:
+        if worker not in self._has_user_code:
+            self._wait(worker.call(rpc(shipping.receive, self._user_code), queue=queue))
+            self._has_user_code.add(worker)
+        return self._wait(worker.call(rpc(grade_here, request, self._timeout), queue=queue))
 
-    def _wait(self, call: Future[Outcome]) -> Outcome:
-        wait([call, self._closed], return_when=FIRST_COMPLETED)
-        if not call.done():
+    def _wait(self, future: Future[R]) -> R:
+        wait([future, self._closed], return_when=FIRST_COMPLETED)
+        if not future.done():
             raise BurnishError("Grading has stopped.")
-        return call.result()
+        return future.result()

@@ -1,13 +1,16 @@
-"""HTTP requests to an engine that listens on the loopback of a worker's node."""
+"""Relays HTTP requests through a worker, to an engine that listens on its node's loopback."""
 
 import asyncio
 from itertools import count
 
 import httpx
 
-from burnish.inference.engines.process import ForwardedRequest
-from burnish.workers.rpc_server import ASYNC
-from burnish.workers.worker import WorkerError, WorkerHandle, WorkerRaised
+from burnish.inference.engines.process import EngineProcess, ForwardedRequest
+from burnish.workers.handle import WorkerError, WorkerHandle, WorkerRaised
+from burnish.workers.rpc import WorkerObject
+
+ENGINE: WorkerObject[EngineProcess] = WorkerObject("engine")
+"""The engine process that a worker has started."""
 
 
 class WorkerTransport(httpx.AsyncBaseTransport):
@@ -26,11 +29,11 @@ class WorkerTransport(httpx.AsyncBaseTransport):
             request.content,
             request.extensions["timeout"],
         )
-        call = self._worker.call("engine.request", number, forwarded, lane=ASYNC)
+        call = self._worker.call_async(ENGINE.rpc(EngineProcess.request, number, forwarded))
         try:
             status, content = await asyncio.wrap_future(call)
         except asyncio.CancelledError:
-            self._worker.call("engine.cancel", number, lane=ASYNC)
+            self._worker.call_async(ENGINE.rpc(EngineProcess.cancel, number))
             raise
         except WorkerRaised as error:
             timed_out = error.failure.kind == httpx.ReadTimeout.__name__

@@ -1,0 +1,172 @@
+"""Weight sync to built-in samplers that have their own workers and devices.
+
+Each sampler worker is connected to one learner rank by a `WeightChannel`. All ranks gather the
+trained weights (only the adapter, under LoRA), and each streams them in buckets over its channels.
+Both ends checksum every weight. A sampler whose checksums differ is reported as lost.
+"""
+
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from burnish.distributed.rendezvous import Rendezvous, WeightChannel
+from burnish.distributed.sampler_parallel import PieceOf
+from burnish.distributed.weights import ModelWeights
+from burnish.errors import SamplerLost, first_line
+from burnish.inference.pool import SyncResult
+from burnish.inference.sampler_server import SamplerServer
+from burnish.weight_sync.buckets import checksum, make_bucket, receive_in_buckets, send_in_buckets
+from burnish.workers.group import WorkerGroup
+from burnish.workers.handle import WorkerHandle
+from burnish.workers.rpc import RpcCall, WorkerObject
+
+R = TypeVar("R")
+
+BUCKET_SENDER: "WorkerObject[BucketSender]" = WorkerObject("bucket_sender")
+BUCKET_RECEIVER: "WorkerObject[BucketReceiver]" = WorkerObject("bucket_receiver")
+
+
+class TransferReceipt(NamedTuple):
+    """What one end of a transfer sent or received. The two ends' receipts must be equal."""
+
+    size: int
+    """In bytes."""
+    checksums: dict[str, int]
+
+
+class ConnectedSampler(Protocol):
+    """What the transfer needs from a `DedicatedSampler`."""
+
+    workers: Sequence[WorkerHandle]
+    channels: list[str]
+    """The name of each worker's channel."""
+    source_ranks: list[int]
+    """The learner rank at the other end of each channel."""
+
+    def call_all(self, call: RpcCall[R]) -> list[Future[R]]: ...
+
+    def wait(self, futures: Sequence[Future[R]]) -> list[R]: ...
+
+
+@dataclass(frozen=True)
+class DedicatedTransfer:
+    """The driver's side: it starts both ends, and compares their receipts."""
+
+    ranks: WorkerGroup
+
+    def send(self, replicas: Sequence[ConnectedSampler]) -> SyncResult:
+        receive = BUCKET_RECEIVER.rpc(BucketReceiver.receive)
+        receiving = [replica.call_all(receive) for replica in replicas]
+        for replica, futures in zip(replicas, receiving, strict=True):
+            for worker, future in zip(replica.workers, futures, strict=True):
+                future.add_done_callback(partial(_kill_if_failed, worker))
+        # NCCL would not notice that the other end has died, so skip samplers known to be dead.
+        alive = [replica for replica in replicas if not any(w.failure for w in replica.workers)]
+        channels = [channel for replica in alive for channel in replica.channels]
+        # Without `may_stall`, a rank that waits for a hung sampler would count as hung too.
+        sent = self.ranks.call_all(BUCKET_SENDER.rpc(BucketSender.send, channels), may_stall=True)
+        receipts = [receipt for receipt, _ in sent]
+        broken = {channel: why for _, errors in sent for channel, why in errors.items()}
+        lost: dict[Any, SamplerLost] = {}
+        for replica, futures in zip(replicas, receiving, strict=True):
+            name = replica.workers[0].name
+            try:
+                for channel, future in zip(replica.channels, futures, strict=True):
+                    if channel in broken and not future.done():
+                        raise SamplerLost(f"{name} did not receive the weights: {broken[channel]}")
+                if replica.wait(futures) != [receipts[rank] for rank in replica.source_ranks]:
+                    raise SamplerLost(f"{name} received corrupted weights: the checksums differ.")
+            except SamplerLost as error:
+                lost[replica] = error
+        return SyncResult(receipts[0].size, lost)
+
+
+def _kill_if_failed(worker: WorkerHandle, future: Future[Any]) -> None:
+    """Kill a worker that failed to receive, which unblocks the rank that is sending to it."""
+    if future.exception():
+        threading.Thread(target=worker.kill, daemon=True).start()
+
+
+@dataclass
+class BucketSender:
+    """A learner rank's side. Every rank takes part in the gather, even one with no channel."""
+
+    weights: ModelWeights
+    rendezvous: Rendezvous
+    bucket_mb: int
+    device: torch.device
+    _channels: dict[str, WeightChannel] = field(default_factory=dict)
+
+    def connect(self, name: str) -> None:
+        """Open a channel, and wait for the sampler's worker to open its end."""
+        self._channels[name] = WeightChannel(self.rendezvous, name, True, self.device)
+
+    def send(self, names: Sequence[str]) -> tuple[TransferReceipt, dict[str, str]]:
+        """Send over those of the named channels that are this rank's.
+
+        Returns the receipt, and the error of each channel that broke.
+        """
+        channels = {name: self._channels[name] for name in names if name in self._channels}
+        sums, broken = {}, dict[str, str]()
+
+        def gather() -> Iterator[Tensor]:
+            for name, weight in self.weights.gathered(trained=True):
+                if channels:
+                    sums[name] = checksum(weight)
+                    yield weight.detach()
+
+        def send_bucket(values: Tensor) -> None:
+            for name in channels.keys() - broken.keys():
+                try:
+                    channels[name].carry(values)
+                except RuntimeError as error:  # The other ranks still need this one to gather.
+                    broken[name] = first_line(error)
+
+        count = sum(shape.numel() for shape in self.weights.shapes(trained=True).values())
+        bucket = make_bucket(count if channels else 0, self.bucket_mb, self.device)
+        send_in_buckets(gather(), bucket, send_bucket)
+        return TransferReceipt(4 * count, {name: int(x) for name, x in sums.items()}), broken
+
+
+@dataclass
+class BucketReceiver:
+    """A sampler worker's side. It receives each weight whole, and keeps its own shard."""
+
+    server: SamplerServer
+    shapes: dict[str, torch.Size]
+    """The unsharded shapes of the trained weights, in the order in which they are sent."""
+    parameters: dict[str, Tensor]
+    """The sampler's tensors that these overwrite."""
+    shard_of: PieceOf | None
+    """None unless the sampler is tensor-parallel."""
+    rendezvous: Rendezvous
+    bucket_mb: int
+    device: torch.device
+
+    def connect(self, name: str) -> None:
+        """Open the channel, and wait for the learner rank to open its end."""
+        self._channel = WeightChannel(self.rendezvous, name, False, self.device)
+
+    def receive(self) -> TransferReceipt:
+        """Drop the sampler's caches, and overwrite its weights with those that arrive."""
+        self.server.end_session()
+        sums, shard_of, parameters = {}, self.shard_of, self.parameters
+
+        def destinations() -> Iterator[Tensor]:
+            for name, shape in self.shapes.items():
+                whole = torch.empty(shape, device=self.device) if shard_of else parameters[name]
+                yield whole
+                sums[name] = int(checksum(whole))
+                if shard_of:
+                    parameters[name].copy_(shard_of(name, whole))
+
+        count = sum(shape.numel() for shape in self.shapes.values())
+        bucket = make_bucket(count, self.bucket_mb, self.device)
+        receive_in_buckets(destinations(), count, bucket, self._channel.carry)
+        return TransferReceipt(4 * count, sums)

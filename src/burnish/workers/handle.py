@@ -1,0 +1,149 @@
+"""The driver's handle on one worker: it sends calls, and notices if the worker dies or hangs."""
+
+import pickle
+import threading
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from functools import partial
+from typing import Any, Protocol, TypeVar, cast
+
+from burnish.errors import BurnishError, first_line
+from burnish.workers.rpc import RpcCall, RpcFailure, RpcReply, Substitutes, dumps
+from burnish.workers.rpc_server import ASYNC_QUEUE, MAIN_QUEUE, RPC_SERVER, Heartbeat, RpcServer
+
+R = TypeVar("R")
+
+_MAX_HEARTBEAT_INTERVAL = 2.0
+_MIN_STARTUP_SECONDS = 60.0
+
+
+class Channel(Protocol):
+    """The connection to one worker process. Each launcher has its own kind."""
+
+    def send(self, queue: str, message: bytes) -> Future[bytes]:
+        """Send a pickled call. The future gives the reply, and fails only if the process ends."""
+
+    def kill(self) -> None:
+        """End the process, and every process that it started."""
+
+
+class WorkerError(Exception):
+    """A remote call gave no result."""
+
+    def as_burnish_error(self) -> BurnishError | None:
+        """Return the `BurnishError` that the call raised, or None if it failed in another way."""
+        return None
+
+
+class WorkerDied(WorkerError):
+    """The worker's process has ended."""
+
+
+class WorkerHung(WorkerError):
+    """The worker made no progress, or sent no heartbeat, within the timeout."""
+
+
+class WorkerRaised(WorkerError):
+    """The call raised an exception. The worker itself keeps running."""
+
+    def __init__(self, name: str, failure: RpcFailure) -> None:
+        cause = failure.message.strip().partition("\n")[0]
+        super().__init__(f"{name} raised {failure.kind}: {cause}\n{failure.traceback}")
+        self.failure = failure
+
+    def as_burnish_error(self) -> BurnishError | None:
+        return self.failure.as_burnish_error()
+
+
+class WorkerHandle:
+    """Sends calls to one worker, and polls its heartbeat in a background thread.
+
+    The worker counts as hung once it makes no progress, or does not answer, for `timeout` seconds.
+    After it has died or hung, `failure` is set, and all pending and later calls fail with that.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        channel: Channel,
+        timeout: float,
+        log: Callable[[int, str], None],
+        substitutes: Substitutes,
+    ) -> None:
+        self.name = name
+        self.started = False
+        self.heartbeat = Heartbeat(0.0, "")
+        self.failure: WorkerError | None = None
+        self._channel, self._timeout, self._log = channel, timeout, log
+        self._substitutes = substitutes
+        self._pending: set[Future[Any]] = set()
+        self._lock = threading.Lock()
+        self._ended = threading.Event()
+        threading.Thread(target=self._watch, name="burnish-watch", daemon=True).start()
+
+    def call(
+        self, call: RpcCall[R], *, queue: str = MAIN_QUEUE, may_stall: bool = False
+    ) -> Future[R]:
+        """Send a call without waiting for it. The future fails only with a `WorkerError`.
+
+        Calls in one `queue` run in order. Set `may_stall` for a call that can block for a long
+        time without having hung, such as a download.
+        """
+        result: Future[R] = Future()
+        result.set_running_or_notify_cancel()  # A call that has been sent cannot be canceled.
+        message = dumps((call, may_stall), self._substitutes)
+        with self._lock:
+            if self.failure:
+                result.set_exception(self.failure)
+                return result
+            self._pending.add(result)
+        self._channel.send(queue, message).add_done_callback(partial(self._on_reply, result))
+        return result
+
+    def call_async(self, call: RpcCall[Coroutine[Any, Any, R]]) -> Future[R]:
+        """Send a call of an `async` function. The worker runs such calls concurrently."""
+        return cast(Future[R], self.call(call, queue=ASYNC_QUEUE))
+
+    def kill(self) -> None:
+        self._fail(WorkerDied(f"{self.name} was stopped."))
+        self._channel.kill()
+
+    def _on_reply(self, result: Future[Any], received: Future[bytes]) -> None:
+        try:
+            reply: RpcReply = pickle.loads(received.result())
+        except BaseException as error:
+            self._fail(WorkerDied(f"{self.name} died: {first_line(error).rstrip('.')}."))
+            return
+        self.started = True
+        for level, message in reply.log_records:
+            self._log(level, message)
+        with self._lock:
+            if result not in self._pending:
+                return
+            self._pending.remove(result)
+        if reply.failure:
+            result.set_exception(WorkerRaised(self.name, reply.failure))
+        else:
+            result.set_result(reply.value)
+
+    def _fail(self, failure: WorkerError) -> None:
+        with self._lock:
+            self.failure = self.failure or failure
+            pending, self._pending = self._pending, set()
+        self._ended.set()
+        for result in pending:
+            result.set_exception(self.failure)
+
+    def _watch(self) -> None:
+        timeout, limit = self._timeout, f"for {self._timeout:g} s (`placement.timeout`)"
+        poll = RPC_SERVER.rpc(RpcServer.heartbeat)
+        while not self._ended.wait(min(timeout / 5, _MAX_HEARTBEAT_INTERVAL)):
+            seconds = timeout if self.started else max(timeout, _MIN_STARTUP_SECONDS)
+            try:
+                self.heartbeat = self.call(poll, queue="heartbeat").result(seconds)
+            except TimeoutError:
+                self._fail(WorkerHung(f"{self.name} has not answered {limit}."))
+            except WorkerError:
+                return
+            if self.heartbeat.stalled_seconds > timeout:
+                self._fail(WorkerHung(f"{self.name} hung: it made no progress {limit}."))
