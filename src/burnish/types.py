@@ -10,10 +10,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, Protocol, TypeVar
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+    from burnish.errors import SamplerLost
 
 TokenIds = tuple[int, ...]
 Routes = tuple[bytes, ...]
@@ -25,8 +27,6 @@ Finish = Literal["stop", "length", "error"]
 """Why a response ended: an end token or stop string, a limit, or a crashed episode."""
 Metrics = dict[str, float]
 NamedWeights = Iterable[tuple[str, "Tensor"]]
-Weights = Any
-"""From a run's learner to its sampler: `NamedWeights` in one process, else a way to fetch them."""
 PendingSave = Callable[[], None]
 """A function that blocks until a background checkpoint write has finished."""
 
@@ -318,6 +318,34 @@ Deliver = Callable[[int, int, Trajectory], None]
 """A callback for a finished response. Takes the request's index, the sample's, and the response."""
 Round = Callable[[Sequence[Request], Deliver], None]
 """A function that generates responses to requests, and delivers each one as soon as it ends."""
+
+
+Replica = TypeVar("Replica")
+"""One copy of the sampler in another process, such as a vLLM server."""
+
+
+@dataclass(frozen=True)
+class SyncResult(Generic[Replica]):
+    """The outcome of sending the learner's weights to some replicas."""
+
+    size: int
+    """The bytes sent to each replica."""
+    lost: Mapping[Replica, SamplerLost]
+    """The replicas that failed during the transfer, with their errors."""
+
+
+class WeightSource(Protocol):
+    """One version of the weights of a learner in workers, which can be sent to sampler replicas."""
+
+    def send(self, replicas: Sequence[Replica]) -> SyncResult[Replica] | None:
+        """Load the weights into the replicas, verify them, and clear the replicas' caches.
+
+        Returns None if the learner no longer has this version.
+        """
+
+
+Weights = NamedWeights | WeightSource
+"""What a learner gives its sampler: the tensors in one process, and a `WeightSource` otherwise."""
 
 
 class Sampler(Protocol):

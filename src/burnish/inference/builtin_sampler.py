@@ -4,7 +4,7 @@ In a single-process run it uses the learner's own weights, so no weight sync is 
 does the continuous batching, `generation` has the decode loop, and `model.kv_cache` has the cache.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cache
@@ -25,7 +25,7 @@ from burnish.model.decoder import Decoder, decoders
 from burnish.model.device import release_memory
 from burnish.model.kv_cache import PAGE, CacheCapacity
 from burnish.model.network import Network
-from burnish.types import Deliver, NamedWeights, Request, Round, Sampling, Trajectory
+from burnish.types import Deliver, Request, Round, Sampling, Trajectory, Weights
 
 
 class BuiltinSampler:
@@ -59,8 +59,9 @@ class BuiltinSampler:
         """Polled between tokens. True ends the round, and delivers its responses unfinished."""
 
     @torch.no_grad()
-    def load(self, weights: NamedWeights, version: int) -> None:
+    def load(self, weights: Weights, version: int) -> None:
         """Copy in a new version of the weights, skipping tensors that are already shared."""
+        assert isinstance(weights, Iterable), "the learner must be in this process"
         own = dict(self.network.module.named_parameters())
         for name, tensor in weights:
             if own[name] is not tensor:

@@ -4,11 +4,11 @@ import queue
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import cache, partial
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from burnish.chat.chat_format import ChatFormat
 from burnish.distributed.load_balance import balance_batches
@@ -20,29 +20,19 @@ from burnish.inference.partial_rollout import (
     start_rollouts,
 )
 from burnish.inference.replica_registry import ReplicaRegistry, SamplerReplica
-from burnish.types import Deliver, Metrics, Request, Round, Sampling, TokenIds
+from burnish.types import (
+    Deliver,
+    Metrics,
+    Request,
+    Round,
+    Sampling,
+    TokenIds,
+    Weights,
+    WeightSource,
+)
 
 _WAIT_SECONDS = 0.1
 _THREAD_NAME = "burnish-sampler-pool"
-
-
-class SyncResult(NamedTuple):
-    """The outcome of sending the learner's weights to some replicas."""
-
-    size: int
-    """The bytes sent to each replica."""
-    lost: Mapping[SamplerReplica, SamplerLost]
-    """The replicas that failed during the transfer, with their errors."""
-
-
-class WeightSource(Protocol):
-    """One version of the learner's weights, which can be sent to sampler replicas."""
-
-    def send(self, servers: Sequence[SamplerReplica]) -> SyncResult | None:
-        """Load the weights into the replicas, verify them, and clear the replicas' caches.
-
-        Returns None if the learner no longer has this version.
-        """
 
 
 class _Session(NamedTuple):
@@ -78,8 +68,9 @@ class SamplerPool:
         self._metrics: defaultdict[str, float] = defaultdict(float)
         self._idle_since: float | None = time.perf_counter()
 
-    def load(self, weights: WeightSource, version: int) -> None:
+    def load(self, weights: Weights, version: int) -> None:
         """Send a new version of the weights to all replicas, interrupting any generation."""
+        assert not isinstance(weights, Iterable), "replicas get their weights from workers"
         if version == self._version and self._loaded:
             self._source = weights
             return

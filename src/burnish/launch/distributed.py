@@ -149,7 +149,7 @@ class _Run:
         fingerprints, roles, dtype = self._start_learner(ranks, spec)
 
         replicas: Sequence[SamplerReplica]
-        transfer: WeightTransfer
+        transfer: WeightTransfer[Any]
         if not builtin:
             replicas, transfer = start_engines(
                 stack, worker_pool, ranks, spec, self.chat.end_tokens, folder, dtype

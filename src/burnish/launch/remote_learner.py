@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from burnish.config.scale import ParallelConfig
 from burnish.distributed.load_balance import balance_groups
@@ -30,7 +30,7 @@ class RemoteLearner:
     """The samples of one prompt. They stay on one rank, where they share its prefix."""
     sleep_samplers: Callable[[], None]
     """Frees the memory of samplers that share the learner's devices. Called before each pass."""
-    transfer: WeightTransfer
+    transfer: WeightTransfer[Any]
     _changes: int = 0
     """How many times the weights have been updated or restored."""
 

@@ -9,10 +9,9 @@ from dataclasses import dataclass
 
 import torch
 
-from burnish.inference.pool import SyncResult
 from burnish.inference.replica_registry import SamplerReplica
 from burnish.inference.sampler_server import SamplerServer
-from burnish.types import NamedWeights
+from burnish.types import NamedWeights, SyncResult
 from burnish.weight_sync.inference_copy import InferenceCopy
 from burnish.workers.group import WorkerGroup
 from burnish.workers.rpc import WorkerObject
@@ -26,7 +25,7 @@ class ColocatedTransfer:
 
     ranks: WorkerGroup
 
-    def send(self, replicas: Sequence[SamplerReplica]) -> SyncResult:
+    def send(self, replicas: Sequence[SamplerReplica]) -> SyncResult[SamplerReplica]:
         self.ranks.call_all(COLOCATED_RECEIVER.rpc(ColocatedReceiver.wake))
         return SyncResult(0, {})
 

@@ -19,8 +19,8 @@ from burnish.distributed.rendezvous import Rendezvous, WeightChannel
 from burnish.distributed.sampler_parallel import PieceOf
 from burnish.distributed.weights import ModelWeights
 from burnish.errors import SamplerLost, first_line
-from burnish.inference.pool import SyncResult
 from burnish.inference.sampler_server import SamplerServer
+from burnish.types import SyncResult
 from burnish.weight_sync.buckets import checksum, make_bucket, receive_in_buckets, send_in_buckets
 from burnish.workers.group import WorkerGroup
 from burnish.workers.handle import WorkerHandle
@@ -60,7 +60,7 @@ class DedicatedTransfer:
 
     ranks: WorkerGroup
 
-    def send(self, replicas: Sequence[ConnectedSampler]) -> SyncResult:
+    def send(self, replicas: Sequence[ConnectedSampler]) -> SyncResult[ConnectedSampler]:
         receive = BUCKET_RECEIVER.rpc(BucketReceiver.receive)
         receiving = [replica.call_all(receive) for replica in replicas]
         for replica, futures in zip(replicas, receiving, strict=True):
@@ -73,7 +73,7 @@ class DedicatedTransfer:
         sent = self.ranks.call_all(BUCKET_SENDER.rpc(BucketSender.send, channels), may_stall=True)
         receipts = [receipt for receipt, _ in sent]
         broken = {channel: why for _, errors in sent for channel, why in errors.items()}
-        lost: dict[Any, SamplerLost] = {}
+        lost: dict[ConnectedSampler, SamplerLost] = {}
         for replica, futures in zip(replicas, receiving, strict=True):
             name = replica.workers[0].name
             try:

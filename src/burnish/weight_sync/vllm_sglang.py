@@ -12,7 +12,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
-from typing import Any, TypeVar
+from typing import TypeVar
 from uuid import uuid4
 
 import torch
@@ -23,13 +23,12 @@ from burnish.config.schema import Config
 from burnish.errors import SamplerLost, UserError
 from burnish.inference.engines.server import EngineServer
 from burnish.inference.partial_rollout import ResponseChunk
-from burnish.inference.pool import SyncResult
 from burnish.learner.checkpoint import ModelCheckpointer
 from burnish.model import loading
 from burnish.model.device import release_memory
 from burnish.model.lora import WEIGHTS_FILE
 from burnish.runs.atomic import writing
-from burnish.types import Distribution, Request, Sampling, Scores, Trajectory
+from burnish.types import Distribution, Request, Sampling, Scores, SyncResult, Trajectory
 from burnish.weight_sync.engine_format import EngineWeightFormat, write_published
 from burnish.weight_sync.vllm_sglang_direct import DirectTransfer
 from burnish.workers.group import WorkerGroup
@@ -72,8 +71,8 @@ class EngineTransfer:
         self._tolerance = _TOLERANCE["bfloat16" if unknown_dtype else dtype]
         self.close()  # An interrupted run may have left files behind.
 
-    def send(self, replicas: Sequence[EngineServer]) -> SyncResult:
-        lost: dict[Any, SamplerLost] = {}
+    def send(self, replicas: Sequence[EngineServer]) -> SyncResult[EngineServer]:
+        lost: dict[EngineServer, SamplerLost] = {}
         if self._direct:
             size = self._direct.size
             for server in replicas:
@@ -92,7 +91,7 @@ class EngineTransfer:
         shutil.rmtree(self._root, ignore_errors=True)
 
     def _send_through_storage(
-        self, servers: Sequence[EngineServer], lost: dict[Any, SamplerLost]
+        self, servers: Sequence[EngineServer], lost: dict[EngineServer, SamplerLost]
     ) -> int:
         """Write a new folder, load it, and delete those that no server uses. Returns its bytes."""
         folder = self._root / f"burnish-{uuid4().hex[:12]}"
@@ -212,7 +211,9 @@ def _sample_probe(
 
 
 def _on_each(
-    servers: Sequence[EngineServer], call: Callable[[EngineServer], T], lost: dict[Any, SamplerLost]
+    servers: Sequence[EngineServer],
+    call: Callable[[EngineServer], T],
+    lost: dict[EngineServer, SamplerLost],
 ) -> dict[EngineServer, T]:
     """Run `call` concurrently on the servers that are not `lost`, and add those that fail to it."""
     results = {}
