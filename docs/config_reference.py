@@ -1,4 +1,4 @@
-"""Prints docs/config.md with its table of keys made anew from the schema. Run by `make docs`."""
+"""Prints docs/config.md with its table of keys regenerated from the schema. Run by `make docs`."""
 
 from pathlib import Path
 from typing import Literal, get_args, get_origin

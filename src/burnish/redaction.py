@@ -24,7 +24,7 @@ REDACTED = "<redacted-secret>"
 
 
 class _NameKind(IntEnum):
-    """Which values are secret under a name. A later kind covers more of them."""
+    """How strongly a name suggests a secret. A higher kind treats more values as secret."""
 
     ORDINARY = 0
     SUSPECT_IF_RANDOM = 1
@@ -105,7 +105,7 @@ _FLAG = re.compile(r"--?[A-Za-z][\w-]*")
 _remembered: set[str] = set()
 
 _Replace = Callable[[str], str]
-"""Gives the text to put in place of one secret."""
+"""Returns the text to put in place of one secret."""
 _Recognize = Callable[[str, object], bool]
 """Either `is_secret` or `is_credential`."""
 
@@ -276,6 +276,7 @@ def _strip_urls(text: str, recognize: _Recognize) -> str:
 
 
 def _placeholder(secret: str) -> str:
+    """Return `REDACTED`, unless the secret only refers to variables and so reveals nothing."""
     return secret if _ONLY_VARIABLES.fullmatch(secret) else REDACTED
 
 
@@ -296,7 +297,10 @@ def _replace_known(text: str, known: Mapping[str, str]) -> str:
 def _replace_in_text(
     text: str, replace: _Replace, recognize: _Recognize, prose: bool = False
 ) -> str:
-    """In `prose`, such as a prompt, `password=...` is taken to be part of the wording."""
+    """Replace the secrets that patterns recognize in a string.
+
+    In `prose`, such as a prompt, `password=...` is treated as ordinary text.
+    """
 
     def substitute(match: re.Match[str]) -> str:
         group = "secret" if match["secret"] else "unescaped"
@@ -316,8 +320,10 @@ def _replace_in_text(
 
 
 def _replace_in_settings(settings: Any, replace: _Replace, recognize: _Recognize) -> Any:
+    """Replace the secrets in nested settings, recognizing them by their names and values."""
+
     def visit(value: Any, name: str) -> Any:
-        """`name` is the key or flag that `value` belongs to."""
+        """Redact `value`, which belongs to the key or flag `name`."""
         if isinstance(value, Mapping):
             # The entries under a key such as `credentials` are at least as secret as that key.
             outer = name if _name_kind(name) > _NameKind.SUSPECT_IF_RANDOM else ""

@@ -1,3 +1,5 @@
+"""Loading configs from recipes, YAML files and overrides, and the errors for bad ones."""
+
 import io
 import sys
 
@@ -68,7 +70,7 @@ def test_text_in_an_override_stays_as_typed(text):
 
 
 @pytest.mark.parametrize("text", ["no", "010", "12:30", "2026-01-02"])
-def test_yaml_1_1s_surprises_are_text(from_text, text):
+def test_yaml_1_1_booleans_octals_and_dates_are_text(from_text, text):
     assert from_text(f"run: {{dir: {text}}}").run.dir == text
 
 
@@ -95,7 +97,7 @@ def test_a_bare_value_sets_a_sections_first_key_and_keeps_the_rest(from_text):
     assert (config.model.name, config.model.dtype, config.data.train) == ("b", "float32", "d.jsonl")
 
 
-def test_inheritance_in_order_from_recipes_and_neighbouring_files(from_text, tmp_path):
+def test_inheritance_in_order_from_recipes_and_neighboring_files(from_text, tmp_path):
     (tmp_path / "base").mkdir()
     (tmp_path / "base/deep.yaml").write_text("run: {seed: 7}\ntrain: {lr: 5}")
     (tmp_path / "base/near.yaml").write_text(
@@ -188,11 +190,11 @@ def test_a_bad_override_is_named(argument, message):
     ("arguments", "message"),
     [
         ("parallel=2 run.device=cuda:1", "CUDA_VISIBLE_DEVICES"),
-        ("rollout.engine=sglang rollout.top_p=0.9", "from before that cut"),
+        ("rollout.engine=sglang rollout.top_p=0.9", "from before that filtering"),
         ("rollout.engine=vllm engine.gpus=2", "must divide the number of the learner's ranks"),
         (
             "parallel=6 parallel.expert=4",
-            "is 6. The nearest that work: lower it to 3, or raise .* 8",
+            "is 6. Lower `parallel.expert` to 3, or raise .* 8",
         ),
         ("parallel=4 parallel.shards=2 parallel.expert=4", "must divide `parallel.shards`"),
         ("parallel.sampler_tensor=2", "devices of their own"),
@@ -205,12 +207,12 @@ def test_a_bad_override_is_named(argument, message):
         ("rollout.max_lag=1 rollout.reuse_tokens=5", "both sample and train"),
     ],
 )
-def test_placements_that_cannot_be(arguments, message):
+def test_an_impossible_layout_or_placement_is_refused(arguments, message):
     with pytest.raises(UserError, match=message):
         from_arguments(*arguments.split())
 
 
-def test_a_lag_brings_a_correction_unless_one_is_chosen():
+def test_max_lag_defaults_to_token_correction():
     assert from_arguments("rollout.max_lag=1").algorithm.correction == "token"
     chosen = from_arguments("rollout.max_lag=1", "algorithm.correction=none")
     assert chosen.algorithm.correction == "none"

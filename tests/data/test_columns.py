@@ -1,3 +1,5 @@
+"""Detecting the prompt and answer columns, and filling prompt templates."""
+
 import json
 
 import pytest
@@ -45,7 +47,7 @@ def read(tmp_path):
         ({"prompt": "q", "reward_model": None, "answer": 1}, "q", 1),
     ],
 )
-def test_the_usual_shapes(read, row, prompt, answer):
+def test_common_row_formats_are_detected(read, row, prompt, answer):
     assert read(row) == [(prompt, answer)]
 
 

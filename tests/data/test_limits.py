@@ -314,16 +314,16 @@ def test_an_oversized_row_is_never_tokenized_whole(
 @pytest.mark.parametrize("spare", [0, -1])
 def test_counting_in_pieces_leaves_the_limit_exact(monkeypatch, spare):
     monkeypatch.setattr(lengths, "LONG_TEXT", 1000)
-    monkeypatch.setattr(lengths, "_PIECE", 250)
+    monkeypatch.setattr(lengths, "_CHUNK_CHARACTERS", 250)
     chat, task = parts.make_chat(), parts.make_task("a</s>b<user>" * 200)
     (ids,) = chat.encode([task])
-    fitter = PromptLengthFilter(
+    length_filter = PromptLengthFilter(
         make_encoder(chat, chat.encode), TokenLimit(len(ids) + spare, ""), DataConfig()
     )
-    (question,) = fitter.questions([task])
-    assert (question.prompt_ids, fitter.fits(question)) == (ids, not spare)
+    (question,) = length_filter.questions([task])
+    assert (question.prompt_ids, length_filter.fits(question)) == (ids, not spare)
 
-    cutting = replace(fitter, config=DataConfig(overlong="cut"))
+    cutting = replace(length_filter, config=DataConfig(overlong="cut"))
     longer = next(cutting.questions([parts.make_task("x" * 20_000)]))
     assert not longer.prompt_ids
     assert len(cutting.fit(longer).prompt_ids) == len(ids) + spare

@@ -79,7 +79,7 @@ def test_prompts_are_compared_before_and_after_their_template(write, caplog):
     assert "3 of the 6 training tasks have the same prompt as a held-out task" in caplog.text
 
 
-def test_the_cut_is_the_released_one_and_its_prompts_leave_every_source(write):
+def test_the_split_matches_the_release_and_its_prompts_leave_every_source(write):
     texts = [f"q{n}" for n in range(40)]
     spaced = [chat(f"{text} ") for text in texts]
     config = DataConfig(train=[write("a", texts), write("b", spaced)])
@@ -135,7 +135,7 @@ def sft_config(write, trained, held):
     return DataConfig(train=train, val=val)
 
 
-def test_conversations_that_only_open_alike_are_all_trained_on(write):
+def test_conversations_that_share_only_their_opening_are_all_trained_on(write):
     rows = [chat("hi" if n % 10 else f"yo {n}", "hello", f"{n} + 1?", "x") for n in range(210)]
     (train,), (val,) = load_splits(
         sft_config(write, rows[:200], rows[200:]), shape=shape_for("sft")

@@ -1,3 +1,5 @@
+"""The prompt length filter, and the order in which tasks are sampled."""
+
 from collections import Counter
 
 import numpy as np
@@ -9,7 +11,7 @@ from burnish import UserError
 from burnish.config.schema import DataConfig
 from burnish.data import lengths
 from burnish.data.lengths import PromptLengthFilter, TokenLimit
-from burnish.data.questions import TaskSampler, interleave, task_at
+from burnish.data.questions import TaskSampler, interleave, task_index
 from burnish.launch.prepare_tasks import make_encoder
 from tests.support import parts, stock
 from tests.support.tasks import splits
@@ -22,7 +24,7 @@ def make_source(tmp_path, texts):
     return splits(file, val_fraction=0).train[0]
 
 
-def make_fitter(tokens, **settings):
+def make_filter(tokens, **settings):
     chat = parts.make_chat()
     encoder = make_encoder(chat, chat.encode)
     return PromptLengthFilter(encoder, TokenLimit(tokens, "`the.key`"), DataConfig(**settings))
@@ -31,30 +33,30 @@ def make_fitter(tokens, **settings):
 def test_overlong_prompts_are_dropped_and_counted_or_refused(tmp_path, caplog):
     texts = ["a" * (tokens - WRAPPING) for tokens in (15, 16, 17)]
     source = make_source(tmp_path, texts)
-    kept, longest = make_fitter(16).screen(source, "training")
+    kept, longest = make_filter(16).screen(source, "training")
     assert ([task.prompt for task in kept], longest) == (texts[:2], 16)
     assert "1 of 3 training prompts are over the limit of 16 tokens (`the.key`)" in caplog.text
     with pytest.raises(UserError, match="a.jsonl, line 3 with 17"):
-        make_fitter(16, overlong="error").screen(source, "training")
+        make_filter(16, overlong="error").screen(source, "training")
     with pytest.raises(UserError, match="That leaves none"):
-        make_fitter(14).screen(source, "training")
-    assert not make_fitter(14).screen(source, "held-out", optional=True).source
+        make_filter(14).screen(source, "training")
+    assert not make_filter(14).screen(source, "held-out", optional=True).source
 
 
 @pytest.mark.parametrize(("part", "kept"), [("start", "efgh"), ("middle", "abgh"), ("end", "abcd")])
-def test_a_cut_prompt_keeps_its_template(tmp_path, part, kept):
-    fitter = make_fitter(4 + WRAPPING, overlong="cut", cut_from=part)
-    source = fitter.screen(make_source(tmp_path, ["abcdefgh", "xyz"]), "training").source
-    asked = TaskSampler([source], fitter, None).ask(1, 2).questions
+def test_a_truncated_prompt_keeps_its_template(tmp_path, part, kept):
+    length_filter = make_filter(4 + WRAPPING, overlong="cut", cut_from=part)
+    source = length_filter.screen(make_source(tmp_path, ["abcdefgh", "xyz"]), "training").source
+    asked = TaskSampler([source], length_filter, None).ask(1, 2).questions
     texts = [parts.make_chat().decode(question.prompt_ids, special=True) for question in asked]
     assert texts == [f"<s><user>{text}</s><assistant>" for text in (kept, "xyz")]
 
 
-def test_a_large_source_is_sampled_and_its_overlong_prompts_give_way(
+def test_a_large_source_is_sampled_and_its_overlong_prompts_are_replaced(
     train, tmp_path, monkeypatch, capsys
 ):
     monkeypatch.setattr(lengths, "MOST_TOKENISED", 10)
-    monkeypatch.setattr(lengths, "_SAMPLE", 10)
+    monkeypatch.setattr(lengths, "_SAMPLE_SIZE", 10)
     make_source(tmp_path, [f"{n}" + "a" * 30 * (n % 2) for n in range(100)])
     settings = {"data.max_prompt_tokens": 16, "data.shuffle": False, "data.val_fraction": 0}
     run = train(settings, data=tmp_path / "a.jsonl")
@@ -69,9 +71,9 @@ def test_a_large_source_is_sampled_and_its_overlong_prompts_give_way(
         )
 
 
-def test_each_pass_asks_each_task_once_in_a_new_order():
+def test_each_epoch_has_each_task_once_in_a_new_order():
     def asked(seed):
-        return [task_at(turn, 10, seed) for turn in range(30)]
+        return [task_index(turn, 10, seed) for turn in range(30)]
 
     passes = [asked(0)[start : start + 10] for start in (0, 10, 20)]
     assert passes == [list(np.random.default_rng([0, n]).permutation(10)) for n in range(3)]
@@ -82,7 +84,7 @@ def test_each_pass_asks_each_task_once_in_a_new_order():
 @given(
     st.lists(st.sampled_from([0.01, 0.3, 1, 2.5, 40]), min_size=1, max_size=5), st.integers(0, 300)
 )
-def test_sources_take_turns_by_weight_wherever_a_run_resumes(weights, start):
+def test_sources_are_interleaved_by_weight_wherever_a_run_resumes(weights, start):
     turns = interleave(weights, 0, start + 7)
     assert interleave(weights, start, 7) == turns[start:]
     counts = Counter(lane for lane, _ in turns)

@@ -1,3 +1,5 @@
+"""Reading each file format, and the errors for damaged or ambiguous files."""
+
 import csv
 import gzip
 import io
@@ -21,9 +23,9 @@ TASKS = [('caf\u00e9; "1, 2"\n\u20ac?', "2.50"), ("2+2?", "004"), ("none?", "NA"
 ROWS = [{"question": question, "answer": answer} for question, answer in TASKS]
 
 
-def table(rows=ROWS, **dialect):
+def table(rows=ROWS, **csv_options):
     text = io.StringIO()
-    writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n", **dialect)
+    writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n", **csv_options)
     writer.writeheader()
     writer.writerows(rows)
     return text.getvalue()
@@ -84,7 +86,7 @@ def test_another_encoding_is_asked_for_not_guessed(tmp_path):
     assert pairs(tmp_path / "a.csv", encoding="cp1251") == [(word, None)]
 
 
-def test_answers_stay_as_typed_whatever_their_neighbours_are(tmp_path):
+def test_answers_stay_as_typed_whatever_the_other_rows_hold(tmp_path):
     typed = ["2.50", "7", "1e3", "0.12345678901234567890123", "123456789012345678901234567890"]
     text = "".join(f'{{"prompt": "p", "answer": {x}}}\n' for x in [*typed, '"07"', "NaN", "null"])
     (tmp_path / "a.jsonl").write_text(text)
@@ -186,7 +188,7 @@ def test_a_parquet_row_over_the_limit(tmp_path):
 
 
 @pytest.mark.parametrize(("name", "message"), [("gone*.jsonl", "no file at"), ("", "a folder")])
-def test_what_is_no_file(tmp_path, name, message):
+def test_a_location_that_is_not_a_readable_file(tmp_path, name, message):
     with pytest.raises(UserError, match=f"`data.train`: .*{message}"):
         load(tmp_path / name)
 

@@ -1,4 +1,4 @@
-"""Against SeaweedFS."""
+"""Reading tasks from S3, against a local SeaweedFS server."""
 
 import gzip
 import io

@@ -1,3 +1,5 @@
+"""The held-out split, data fingerprints, and lists of sources."""
+
 import hashlib
 import json
 
@@ -17,7 +19,7 @@ def numbered(path, numbers, **more):
     return parts.write_jsonl(path, [{"prompt": f"q{n}", **more} for n in numbers])
 
 
-def test_a_cut_keeps_repeats_of_a_prompt_on_one_side_in_every_source(tmp_path):
+def test_the_split_keeps_repeats_of_a_prompt_on_one_side_in_every_source(tmp_path):
     file = numbered(tmp_path / "a.jsonl", [*range(100)] * 2)
     train, val = map(prompts, splits(file))
     assert (len(train), len(val)) == (190, 10)

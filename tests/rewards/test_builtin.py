@@ -1,3 +1,5 @@
+"""The built-in rewards that have no test file of their own."""
+
 import json
 
 import pytest
@@ -32,7 +34,7 @@ def test_gsm8k_keeps_verls_rules(response, strict, flexible):
     assert score(make_reward("gsm8k", method="flexible"), response, 1200) == flexible
 
 
-def test_gsm8k_can_reward_the_form_alone():
+def test_gsm8k_format_score():
     reward = make_reward("gsm8k", format_score=0.1)
     assert [score(reward, text, "7") for text in ("#### 7", "#### 8", "7")] == [1, 0.1, 0]
 
@@ -123,7 +125,7 @@ def test_a_choice_is_found(response):
         "<think>B",
     ],
 )
-def test_what_is_no_choice(response):
+def test_a_response_that_picks_no_choice_gets_zero(response):
     assert score("choice", response, "B") == 0
 
 
@@ -199,7 +201,7 @@ def test_a_reward_model_scores_as_stock_transformers_does(tmp_path, labels, labe
 
 
 def test_a_language_model_is_not_taken_for_a_reward_model(tiny_model):
-    with pytest.raises(UserError, match="is no reward model"):
+    with pytest.raises(UserError, match="is not a reward model"):
         make_reward("reward_model", model=str(tiny_model()))
 
 

@@ -1,3 +1,5 @@
+"""The `code` reward, in the real sandbox."""
+
 import json
 
 import pytest
@@ -153,7 +155,7 @@ def test_broken_tests_are_a_failure_not_a_verdict(code, tests, message):
         ("1", "class Test:\n    def setup_method(s): s.x = 1\n    def test(s): assert f() == s.x"),
     ],
 )
-def test_more_values_and_habits_of_tests(code, value, tests):
+def test_other_value_types_and_test_idioms(code, value, tests):
     start = "```python\nimport collections, contextlib, datetime\ndef f(): return"
     responses = (f"{start} {x}\n```\nExample:\n```python\nprint(f())\n```" for x in (value, "2"))
     assert [score(code, response, tests=tests) for response in responses] == [1, 0]

@@ -1,3 +1,5 @@
+"""Users' reward functions: how they are found, what they receive and what they may return."""
+
 import asyncio
 import functools
 import sys
@@ -34,7 +36,7 @@ def find_reward(name):
     return RewardFunction(RewardConfig(name=name), {}).function
 
 
-def test_a_function_takes_what_it_names():
+def test_a_function_gets_the_arguments_that_it_names():
     got = {}
     grade(lambda answer, /, level, *, response, extra=5: got.update(locals()))
     assert [got[name] for name in ("answer", "level", "response", "extra")] == ["7", 3, "said", 5]
@@ -120,7 +122,7 @@ def test_parts_with_one_name_keep_their_metrics_apart():
     assert result.metrics == {"a.py:f": 1, "b.py:f": 2}
 
 
-def test_the_next_run_gets_its_own_neighbours(tmp_path):
+def test_the_next_run_imports_its_own_sibling_modules(tmp_path):
     for value in (1, 2):
         folder = tmp_path / str(value)
         folder.mkdir()
@@ -138,7 +140,7 @@ def test_what_a_function_needs_is_checked_before_any_work():
         make_reward(lambda answer: 0).check(TASK, parts.make_task(answer=None))
 
 
-def test_a_file_may_have_any_name_and_import_its_neighbours(tmp_path):
+def test_a_file_may_have_any_name_and_import_sibling_modules(tmp_path):
     (tmp_path / "its_helper.py").write_text("VALUE = 3")
     (tmp_path / "math.py").write_text(
         "import math, dataclasses, its_helper\n"
@@ -193,7 +195,7 @@ def test_a_column_is_found_whatever_its_case_and_spaces():
     assert grade_all([reward], [RewardInput(task, "")]) == [Grade(7.0)]
 
 
-def test_options_are_arguments_and_a_misspelt_one_is_refused():
+def test_options_are_arguments_and_a_misspelled_one_is_refused():
     assert grade_all([make_reward(lambda bonus: bonus, bonus=3)], [ATTEMPT]) == [Grade(3.0)]
     with pytest.raises(UserError, match="no option `bonnus`.*`bonus`"):
         make_reward(lambda bonus=1: bonus, bonnus=3)

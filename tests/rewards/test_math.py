@@ -1,3 +1,5 @@
+"""The `math` reward: extracting the final answer, and comparing it with the reference."""
+
 import asyncio
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -282,7 +284,7 @@ def test_the_committed_answer_is_found(response, answer):
 
 
 @pytest.mark.parametrize(("response", "answer"), NOT_FOUND, ids=short)
-def test_what_is_not_committed_to_earns_nothing(response, answer):
+def test_a_hedged_or_retracted_answer_gets_zero(response, answer):
     assert not is_right(response, answer)
 
 
@@ -321,7 +323,7 @@ def test_a_think_block_that_the_template_opened_must_be_closed():
     assert is_right(r"maybe 9</think>\boxed{14}", 14, prompt_text=prompt)
 
 
-def test_of_a_response_that_was_cut_off_only_a_whole_answer_counts():
+def test_a_truncated_response_needs_a_complete_answer():
     assert not is_right("The answer is 1", 1, finish="length")
     assert not is_right("There is 1 left, and", 1, finish="length")
     assert is_right("#### 1\nLet me check", 1, finish="length")
@@ -333,7 +335,7 @@ def test_of_a_response_that_was_cut_off_only_a_whole_answer_counts():
     ["", None, ["1", "2"], "words " * 500, "She has 9 * 2 = 18 eggs left over."],
     ids=short,
 )
-def test_a_reference_that_is_no_answer_is_a_failure_not_a_zero(answer):
+def test_an_unusable_reference_is_a_failure_not_a_zero(answer):
     with pytest.raises(ValueError, match="the answer"):
         is_right("37", answer)
 
@@ -377,7 +379,9 @@ def test_any_response_gets_a_verdict(response, answer):
 
 
 @given(st.fractions(max_denominator=50), st.sampled_from(FRAMES), WORKING, st.booleans())
-def test_a_number_is_right_in_any_frame_and_its_neighbour_is_not(number, frame, working, latex):
+def test_a_number_is_right_in_any_phrasing_and_the_next_number_is_not(
+    number, frame, working, latex
+):
     sign, top, bottom = "-" * (number < 0), abs(number.numerator), number.denominator
     written = rf"{sign}\frac{{{top}}}{{{bottom}}}" if latex else f"{sign}{top:,}"
     value = number if latex else Fraction(number.numerator)
@@ -392,7 +396,7 @@ def test_a_number_is_right_in_any_frame_and_its_neighbour_is_not(number, frame, 
     st.sampled_from(FRAMES),
     st.sampled_from([", ", " or ", " and "]),
 )
-def test_no_guess_of_a_list_is_right(guesses, frame, link):
+def test_listing_several_guesses_is_never_right(guesses, frame, link):
     in_one = frame % link.join(map(str, guesses))
     in_boxes = link.join(rf"\boxed{{{guess}}}" for guess in guesses)
     assert not any(is_right(text, guess) for text in (in_one, in_boxes) for guess in guesses)

@@ -37,7 +37,7 @@ def eventually(condition):
         time.sleep(0.02)
 
 
-def test_math_in_a_worker_where_loading_sympy_is_not_the_answers_time():
+def test_importing_sympy_does_not_count_toward_the_timeout():
     responses = [r"\boxed{9^{9^{9^{9}}}}"] * 3 + [r"\boxed{7}", r"\boxed{\sqrt{49}}"]
     assert rewards("math", responses, timeout=1) == [0, 0, 0, 1, 1]
     assert rewards("math", [r"\boxed{0.75}"], r"\frac{3}{4}") == [1]
@@ -69,7 +69,7 @@ def test_time_in_the_queue_is_not_counted():
 
 
 @pytest.mark.parametrize("timeout_reward", [-1, None])
-def test_what_running_out_of_time_earns(timeout_reward):
+def test_the_reward_for_a_timeout(timeout_reward):
     settings = {"timeout": 0.1, "timeout_reward": timeout_reward}
     assert rewards(lambda: time.sleep(600), [""], **settings) == [timeout_reward]
 
@@ -85,7 +85,7 @@ def test_a_worker_that_dies_is_a_failure_and_is_replaced():
     assert "in fragile" in raised.fault.traceback
 
 
-def test_of_a_group_only_the_response_that_hangs_pays():
+def test_only_the_response_that_hangs_a_batched_reward_times_out():
     def batched(completions, **_):
         time.sleep(600 * ("hang" in completions))
         return [1] * len(completions)
@@ -99,7 +99,7 @@ def test_a_worker_sees_globals_as_they_are_now(monkeypatch):
     assert rewards(lambda: os.getpid(), [""]) != [os.getpid()]
 
 
-def test_a_function_that_keeps_state_or_cannot_be_copied_runs_here(caplog):
+def test_a_stateful_or_unpicklable_function_runs_in_the_main_process(caplog):
     seen, lock = [], threading.Lock()
     assert rewards(lambda response: seen.append(response) or len(seen), "abc") == [1, 2, 3]
     assert seen == list("abc")

@@ -1,4 +1,4 @@
-"""Rewards, called as a run calls them."""
+"""Helpers that call rewards the way a run does."""
 
 from burnish.config.entries import RewardConfig
 from burnish.config.schema import GradingConfig
@@ -14,7 +14,7 @@ def make_reward(function, name="m:f", **entries):
 
 
 def grade_all(rewards, attempts, **settings):
-    """They are one group. There are no workers unless `settings` asks for some."""
+    """Grade `attempts` as one group, in this process unless `settings` asks for workers."""
     config = GradingConfig(**{"workers": 0} | settings)
     with (
         Grader({attempts[0].task.source: rewards}, config) as grader,
@@ -31,7 +31,7 @@ def attempt(response, answer=None, finish="stop", prompt_text="", **columns):
 
 
 def score(reward, *arguments, **columns):
-    """The reward of one response, which must not be a failure."""
+    """Return the reward of one response, and assert that grading did not fail."""
     reward = make_reward(reward) if isinstance(reward, str) else reward
     (grade,) = grade_all([reward], [attempt(*arguments, **columns)])
     assert grade.fault is None

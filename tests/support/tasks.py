@@ -1,4 +1,4 @@
-"""Tasks from a file, as a run reads them."""
+"""Helpers that load tasks from a file the way a run does."""
 
 from burnish.config.schema import DataConfig
 from burnish.data.splits import load_splits

@@ -1,1 +1,5 @@
-"""Typed settings: the schema, and how files, recipes and overrides fill it."""
+"""The config: its typed schema, and how recipes, YAML files and overrides are loaded into it.
+
+Start with `schema.py` for the keys and `load.py` for the loading. `rules.py` checks combinations of
+keys, and `resume.py` decides which keys may change when a run resumes.
+"""

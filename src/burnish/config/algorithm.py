@@ -1,14 +1,15 @@
-"""The `algorithm` and `critic` sections. An algorithm is a preset of the former's keys."""
+"""The `algorithm` and `critic` sections. Each named algorithm is a preset of `algorithm` keys."""
 
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, model_validator
 
-from burnish.config.entries import storable
-from burnish.config.fields import Count, Float, Int, Section, Share, Text
+from burnish.config.entries import check_json_options
+from burnish.config.fields import Count, Float, Int, Section, Text, UnitInterval
 from burnish.errors import did_you_mean
 
 OFFLINE = ("sft", "dpo", "reward_model")
+"""The algorithms that train on responses from the dataset, and sample nothing."""
 PRESETS: dict[str, dict[str, Any]] = {
     "grpo": {},
     "dapo": {
@@ -27,99 +28,116 @@ PRESETS: dict[str, dict[str, Any]] = {
     "distill": {"estimator": "teacher"},
     **{name: {} for name in OFFLINE},
 }
-"""Where each differs from the defaults."""
+"""For each algorithm, the keys in which it differs from the defaults, which are GRPO's."""
 
 
-def _one_of(*names: str, or_own: bool = True) -> AfterValidator:
+def _one_of(*names: str, allow_custom: bool = True) -> AfterValidator:
+    """Make a validator that accepts `names` and, if `allow_custom`, any `file.py:function`."""
+
     def check(value: str) -> str:
-        if value not in names and not (or_own and ":" in value):
-            own = " Name your own as file.py:function" if or_own else ""
-            raise ValueError(f"there is no such one. {did_you_mean(value, names)}{own}".rstrip("."))
+        if value not in names and not (allow_custom and ":" in value):
+            hint = " To use your own, write file.py:function" if allow_custom else ""
+            raise ValueError(
+                f"there is no such one. {did_you_mean(value, names)}{hint}".rstrip(".")
+            )
         return value
 
     return AfterValidator(check)
 
 
-NotNegative = Annotated[Float, Field(ge=0)]
+NonNegative = Annotated[Float, Field(ge=0)]
 Positive = Annotated[Float, Field(gt=0)]
 AboveOne = Annotated[Float, Field(gt=1)]
 
 
 class AlgorithmConfig(Section):
-    name: Annotated[str, _one_of(*PRESETS, or_own=False)] = "grpo"
+    """The `algorithm` section: the advantage estimator, the loss, and their hyperparameters."""
+
+    name: Annotated[str, _one_of(*PRESETS, allow_custom=False)] = "grpo"
     """A preset of the keys below: `grpo`, `dapo`, `dr_grpo`, `gspo`, `cispo`, `rloo`,
-    `reinforce_pp`, `remax`, `ppo` or `distill`. Or, with no sampling, `sft`, `dpo` or
-    `reward_model`."""
+    `reinforce_pp`, `remax`, `ppo` or `distill`. Or an offline algorithm, which samples nothing:
+    `sft`, `dpo` or `reward_model`."""
     estimator: Annotated[str, _one_of("group", "returns", "greedy", "gae", "teacher")] = "group"
-    """From rewards to advantages: `group`, `returns`, `greedy`, `gae`, `teacher` or
+    """The advantage estimator: `group`, `returns`, `greedy`, `gae`, `teacher` or
     `file.py:function`."""
     loss: Annotated[str, _one_of("clipped", "gspo", "cispo")] = "clipped"
-    """Each token's loss: `clipped`, `gspo`, `cispo` or `file.py:function`."""
+    """The per-token policy loss: `clipped`, `gspo`, `cispo` or `file.py:function`."""
     aggregation: Annotated[
         str, _one_of("token_mean", "sequence_mean", "sequence_sum", "constant")
     ] = "token_mean"
-    """Each token's weight: `token_mean`, `sequence_mean`, `sequence_sum`, `constant` or
-    `file.py:function`."""
-    options: Annotated[dict[str, Any], AfterValidator(storable)] = Field(default={})
-    """Arguments for your own estimator, loss or aggregation."""
+    """How per-token losses are weighted in the total: `token_mean`, `sequence_mean`,
+    `sequence_sum`, `constant` or `file.py:function`."""
+    options: Annotated[dict[str, Any], AfterValidator(check_json_options)] = Field(default={})
+    """Keyword arguments for your own estimator, loss or aggregation."""
     leave_one_out: bool = False
-    """The `group` estimator's baseline is the mean of the other responses."""
+    """In the `group` estimator, use the mean reward of the group's other responses as the baseline,
+    as RLOO does."""
     scale: bool = True
-    """The `group` estimator divides by the group's standard deviation."""
-    gamma: Share = 1.0
-    """The discount for each token, in `returns`, `greedy` and `gae`."""
-    lam: Share = 1.0
-    """GAE's lambda. Lower trusts the critic more."""
+    """In the `group` estimator, divide advantages by the standard deviation of the group's
+    rewards."""
+    gamma: UnitInterval = 1.0
+    """The per-token discount factor, in `returns`, `greedy` and `gae`."""
+    lam: UnitInterval = 1.0
+    """GAE's lambda. A lower value relies more on the critic."""
     whiten: bool = False
-    """Give the advantages of a step's tokens a mean of 0 and a standard deviation of 1."""
-    clip_low: Share = 0.2
-    """The probability ratio is clipped below at 1 minus this."""
-    clip_high: NotNegative = 0.2
-    """The probability ratio is clipped above at 1 plus this."""
+    """Normalize the advantages of a step's tokens to a mean of 0 and a standard deviation of 1."""
+    clip_low: UnitInterval = 0.2
+    """The lower clip range: the probability ratio is clipped at 1 - `clip_low`."""
+    clip_high: NonNegative = 0.2
+    """The upper clip range: the probability ratio is clipped at 1 + `clip_high`."""
     dual_clip: AboveOne | None = None
-    """Where the advantage is negative, the ratio is also clipped above at this."""
-    kl_coef: NotNegative = 0.0
-    """The weight of the KL divergence from the initial model. Above 0, and without LoRA, a second
-    copy is loaded."""
+    """Dual-clip PPO: where the advantage is negative, the ratio is also capped at this value."""
+    kl_coef: NonNegative = 0.0
+    """The weight of the KL penalty against the reference model, which is the initial model. Above
+    0, a second copy of the model is loaded, unless you train with LoRA."""
     kl_in: Literal["loss", "reward"] = "loss"
-    """Where it is paid."""
+    """Whether the KL penalty is added to the loss or subtracted from the reward."""
     kl_estimator: Literal["auto", "k1", "k2", "k3"] = "auto"
-    """`auto` is k3 in the loss, and k1 in the reward."""
+    """The per-token KL estimator. `auto` is k3 in the loss, and k1 in the reward."""
     kl_clamp: Positive | None = None
-    """Each token's KL estimate is clamped to plus or minus this. verl clamps k3 at 10."""
+    """Clamp each token's KL estimate to plus or minus this value. verl clamps k3 at 10."""
     kl_target: Positive | None = None
-    """If set, the weight starts at `algorithm.kl_coef`, and adapts to hold the metric `kl` here."""
+    """Adaptive KL control: the weight starts at `algorithm.kl_coef`, and adapts to keep the metric
+    `kl` near this value."""
     kl_horizon: Count = 10_000
-    """Over this many responses, the weight adapts by about a fifth at most."""
-    entropy_coef: NotNegative = 0.0
-    """The weight of a bonus for the policy's entropy."""
+    """The horizon of adaptive KL control: over this many responses, the weight changes by at most
+    about 20%."""
+    entropy_coef: NonNegative = 0.0
+    """The weight of the entropy bonus."""
     mask_truncated: bool = False
-    """Do not train responses that a limit ended. They still count in their group's baseline."""
+    """Mask truncated responses out of the loss. Their rewards still count in their group's
+    baseline."""
     overlong_buffer: Count | Literal["auto"] | None = None
-    """A penalty rises from 0 in so many tokens before the limit. `auto` is a fifth of it."""
+    """DAPO's soft overlong penalty: it rises from 0 over this many tokens before the length limit.
+    `auto` is a fifth of the limit."""
     overlong_penalty: Positive = 1.0
-    """That penalty at the limit."""
+    """The size of the overlong penalty at the length limit."""
     dynamic_sampling: bool = False
-    """Put flat groups aside, and sample more tasks until the step is full."""
+    """DAPO's dynamic sampling: set aside groups whose rewards are all equal, and sample more tasks
+    until the batch is full."""
     dynamic_metric: Literal["reward", "acc"] = "reward"
-    """What must differ within a group for dynamic sampling to keep it. `acc` is the reward's metric
-    of that name, or the reward itself if it has no such metric."""
+    """The value that must vary within a group for dynamic sampling to keep the group. `acc` is the
+    reward's metric of that name, or the reward itself if it has no such metric."""
     max_rounds: Count = 10
-    """The most times that it samples `rollout.prompts_per_step` tasks in a step."""
+    """The maximum number of batches of `rollout.prompts_per_step` tasks that dynamic sampling
+    generates in one step."""
     correction: Literal["none", "token", "sequence"] = "none"
-    """Weigh the loss by the learner's probability over the sampler's, of each token or response."""
+    """Importance sampling correction: weight the loss by the learner's probability divided by the
+    sampler's, per token or per response."""
     correction_mode: Literal["truncate", "mask"] = "truncate"
-    """A weight over the cap is the cap; or one over the cap, or under its inverse, is 0."""
+    """`truncate` clamps an importance weight to the cap. `mask` sets it to 0 if it is above the cap
+    or below 1 / cap."""
     correction_cap: AboveOne = 2.0
-    """That cap."""
+    """The cap on importance weights."""
     teacher: Text | None = None
-    """For `distill`: a model id or folder, with the same tokenizer."""
+    """For `distill`: the teacher's model id or folder. It must have the same tokenizer as the
+    model."""
     beta: Positive = 0.1
-    """For `dpo`: how tightly the policy is held to the initial model."""
+    """For `dpo`: DPO's beta. A higher value keeps the policy closer to the reference model."""
 
     @model_validator(mode="before")
     @classmethod
-    def _over_its_preset(cls, given: Any) -> Any:
+    def _apply_preset(cls, given: Any) -> Any:
         return PRESETS.get(str(given.get("name")), {}) | given if isinstance(given, dict) else given
 
     @property
@@ -128,14 +146,17 @@ class AlgorithmConfig(Section):
 
     @property
     def anchored(self) -> bool:
-        """Whether it needs the initial model, as a reference."""
+        """Whether the algorithm needs a reference model, which is the initial policy."""
         return self.kl_coef > 0 or self.name == "dpo"
 
 
 class CriticConfig(Section):
-    lr: NotNegative = 1e-5
-    """The peak learning rate. Its schedule and optimizer are those of `train`."""
+    """The `critic` section: PPO's value model."""
+
+    lr: NonNegative = 1e-5
+    """The critic's peak learning rate. It uses the schedule and optimizer of `train`."""
     warmup_steps: Annotated[Int, Field(ge=0)] = 0
-    """Steps at the start in which only the critic is trained."""
+    """The number of initial steps in which only the critic is trained."""
     value_clip: Positive | None = 0.2
-    """Within a step, a value gains nothing by moving further than this. Null turns that off."""
+    """PPO's value clipping: how far a prediction may move within a step before it stops lowering
+    the loss. Null turns clipping off."""

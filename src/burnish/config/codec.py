@@ -1,10 +1,10 @@
-"""The section that compresses what crosses between layers. Unlike a layout, it changes results."""
+"""The `codec` section of the config."""
 
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from burnish.config.fields import Beta, Count, Section, Share
+from burnish.config.fields import BelowOne, Count, Section, UnitInterval
 
 OPTIONS = {
     "mask": ("p", "p_by_boundary", "exact_k", "antithetic", "rescale"),
@@ -12,53 +12,65 @@ OPTIONS = {
     "frlr": ("rank", "k", "unbiased", "q_cadence"),
     "quant": ("bits", "block"),
 }
-"""The keys that only some codecs read."""
+"""For each codec, the keys that it reads besides those that all codecs share."""
 
 
-def _rising(layers: tuple[int, ...]) -> tuple[int, ...]:
+def _check_ascending(layers: tuple[int, ...]) -> tuple[int, ...]:
     if list(layers) != sorted(set(layers)):
-        raise ValueError("should be in rising order, with no layer twice")
+        raise ValueError("should be in ascending order, with no layer twice")
     return layers
 
 
-def _listed(value: Any) -> Any:
+def _wrap_number(value: Any) -> Any:
     return [value] if isinstance(value, int | float) else value
 
 
 class CodecConfig(Section):
+    """Lossy compression of the activations and gradients that pass between pipeline stages.
+
+    Unlike a parallel layout, a codec changes the results of training. `docs/codecs.md` has the
+    formulas.
+    """
+
     name: Literal["none", "mask", "powersgd", "frlr", "quant"] = "none"
-    """What compresses the hidden states between pipeline stages, and their gradients."""
-    p: Beta = 0.95
-    """`mask`: the share of each token's channels that is dropped."""
-    layers: Annotated[tuple[Count, ...], BeforeValidator(_listed), AfterValidator(_rising)] = ()
-    """The boundaries to code, each named by the layer that it comes before, counting from 0. Within
-    a stage, or in one process, the codec is simulated. When empty, those between the stages."""
-    p_by_boundary: Annotated[tuple[Beta, ...], BeforeValidator(_listed)] = ()
-    """`mask`: in place of `codec.p`, one for each boundary."""
+    """The codec that compresses the hidden states between pipeline stages, and their gradients."""
+    p: BelowOne = 0.95
+    """For `mask`: the fraction of each token's channels that is dropped."""
+    layers: Annotated[
+        tuple[Count, ...], BeforeValidator(_wrap_number), AfterValidator(_check_ascending)
+    ] = ()
+    """The boundaries to compress, each given as the index (from 0) of the layer after it. Within a
+    stage, or in one process, the codec is simulated. When empty, the boundaries between pipeline
+    stages."""
+    p_by_boundary: Annotated[tuple[BelowOne, ...], BeforeValidator(_wrap_number)] = ()
+    """For `mask`: one value of p for each boundary, instead of `codec.p`."""
     exact_k: bool = True
-    """`mask`: keep exactly round((1 - p) H) of H channels. When false, each is kept by chance."""
+    """For `mask`: keep exactly round((1 - p) H) of the H channels. When false, each channel is kept
+    with probability 1 - p."""
     antithetic: bool = False
-    """`mask`: steps 2n and 2n + 1 keep channels that are as different as they can be."""
+    """For `mask`: make the masks of steps 2n and 2n + 1 overlap as little as possible."""
     rescale: Literal["constant", "none", "rms_match"] = "constant"
-    """`mask`: the gain on what is kept. `constant` is unbiased; `rms_match` restores each token's
-    length."""
+    """For `mask`: how the kept channels are scaled. `constant` is unbiased. `rms_match` restores
+    each token's norm."""
     rank: Count = 32
-    """`powersgd` and `frlr`: the columns of the basis Q."""
+    """For `powersgd` and `frlr`: the rank of the projection, which is the number of columns of its
+    basis Q."""
     q_cadence: Count = 1
-    """`powersgd` and `frlr`: Q is renewed after so many steps."""
+    """For `powersgd` and `frlr`: steps between updates of the basis Q."""
     k: Count = 44
-    """`frlr`: the channels of the residual that are kept."""
+    """For `frlr`: how many channels of the projection's residual are kept."""
     unbiased: bool = False
-    """`frlr`: the residual's gain is always H/k, and not capped at what restores its length."""
+    """For `frlr`: always scale the kept residual by H/k. When false, the scale is capped at the one
+    that restores the residual's norm."""
     bits: Literal[8, 4] = 8
-    """`quant`: for each value."""
+    """For `quant`: bits per value."""
     block: Count = 64
-    """`quant`: so many channels share a scale."""
+    """For `quant`: how many channels share one scale."""
     dense_every: Annotated[Count, Field(ge=2)] | None = None
-    """Each step whose number is a multiple of this is not coded."""
-    probe: Share = 0.01
-    """The share of a step's tokens that is also scored uncoded, to measure the mismatch and the
-    KL. It is at least one prompt with 16 tokens, unless this is 0."""
+    """Do not compress the steps whose number is a multiple of this."""
+    probe: UnitInterval = 0.01
+    """The fraction of a step's tokens that is also scored without compression, to measure the
+    mismatch and the KL. The probe is at least one prompt with 16 tokens, unless this is 0."""
 
     @property
     def on(self) -> bool:
@@ -69,10 +81,13 @@ class CodecConfig(Section):
         return self.name in ("powersgd", "frlr")
 
     def codes(self, step: int) -> bool:
+        """Return whether this training step is compressed."""
         return self.on and not (self.dense_every and step % self.dense_every == 0)
 
     def p_at(self, layer: int) -> float:
+        """Return the mask's drop fraction at the boundary before `layer`."""
         return self.p_by_boundary[self.layers.index(layer)] if self.p_by_boundary else self.p
 
     def kept_at(self, layer: int, width: int) -> int:
+        """Return how many of `width` channels the mask keeps at the boundary before `layer`."""
         return round((1 - self.p_at(layer)) * width)

@@ -1,4 +1,4 @@
-"""The entries of settings that are lists: rewards, tools and sources of data."""
+"""The items of the config's lists: rewards, tools and data sources."""
 
 import json
 import os
@@ -7,10 +7,11 @@ from typing import Annotated, Any, Self
 
 from pydantic import ConfigDict, Field, TypeAdapter, WrapValidator, model_validator
 
-from burnish.config.fields import Float, Listed, Location, Section, Text
+from burnish.config.fields import Float, Location, OneOrMany, Section, Text
 
 
-def storable(options: dict[str, Any]) -> dict[str, Any]:
+def check_json_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Return `options`, or raise `ValueError` if one cannot be stored with the run as JSON."""
     for name, value in options.items():
         try:
             json.dumps(value, allow_nan=False)
@@ -23,7 +24,7 @@ def storable(options: dict[str, Any]) -> dict[str, Any]:
 
 
 class PluginConfig(Section):
-    """A name. Any entry that is not a field is an option of what it names."""
+    """A reward or tool: its `name`, and any other entries, which are passed to it as options."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -35,8 +36,8 @@ class PluginConfig(Section):
         return {"name": value} if isinstance(value, str) else value
 
     @model_validator(mode="after")
-    def _storable(self) -> Self:
-        storable(self.options)
+    def _check_options(self) -> Self:
+        check_json_options(self.options)
         return self
 
     @property
@@ -45,14 +46,16 @@ class PluginConfig(Section):
 
 
 class RewardConfig(PluginConfig):
+    """One reward function, and its weight in the total reward."""
+
     weight: Float = 1.0
 
 
-Rewards = Annotated[tuple[RewardConfig, ...], Listed]
+Rewards = Annotated[tuple[RewardConfig, ...], OneOrMany]
 
 
 class SourceConfig(Section):
-    """One of several sources. What is null here comes from `data` and `reward`."""
+    """One source in `data.train` or `data.val`. Null fields inherit from `data` and `reward`."""
 
     path: Location
     name: Text | None = None
@@ -69,17 +72,17 @@ class SourceConfig(Section):
         return {"path": value} if isinstance(value, str | os.PathLike) else value
 
 
-_ONE: TypeAdapter[Any] = TypeAdapter(Location | None)
-_SEVERAL: TypeAdapter[Any] = TypeAdapter(tuple[SourceConfig, ...])
+_SINGLE_SOURCE: TypeAdapter[Any] = TypeAdapter(Location | None)
+_SOURCE_LIST: TypeAdapter[Any] = TypeAdapter(tuple[SourceConfig, ...])
 
 
-def _one_or_several(value: Any, _: Callable[[Any], Any]) -> Any:
-    """Each form gets only its own complaints."""
+def _validate_sources(value: Any, _: Callable[[Any], Any]) -> Any:
+    """Validate one location or a list of sources, reporting only the errors of the form given."""
     if not isinstance(value, dict | list | tuple):
-        return _ONE.validate_python(value)
+        return _SINGLE_SOURCE.validate_python(value)
     if not value:
         raise ValueError("should name at least one source")
-    return _SEVERAL.validate_python([value] if isinstance(value, dict) else value)
+    return _SOURCE_LIST.validate_python([value] if isinstance(value, dict) else value)
 
 
-Sources = Annotated[str | tuple[SourceConfig, ...] | None, WrapValidator(_one_or_several)]
+Sources = Annotated[str | tuple[SourceConfig, ...] | None, WrapValidator(_validate_sources)]

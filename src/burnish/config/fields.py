@@ -1,4 +1,4 @@
-"""The types that settings are made of."""
+"""The value types and the base class that the config's sections are declared with."""
 
 import os
 from typing import Annotated, Any
@@ -6,30 +6,35 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 
-def _number(value: Any) -> Any:
+def _reject_bool(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("should be a number")
     return value
 
 
-def _path(value: Any) -> Any:
+def _path_to_text(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-Listed = BeforeValidator(lambda value: [value] if isinstance(value, str | dict) else value)
-"""One item may stand for a list of it."""
+OneOrMany = BeforeValidator(lambda value: [value] if isinstance(value, str | dict) else value)
+"""Lets the user write a single item where a list is expected."""
 
-Int = Annotated[int, BeforeValidator(_number)]
-Float = Annotated[float, BeforeValidator(_number)]
+Int = Annotated[int, BeforeValidator(_reject_bool)]
+Float = Annotated[float, BeforeValidator(_reject_bool)]
 Count = Annotated[Int, Field(ge=1)]
 Text = Annotated[str, Field(min_length=1)]
-Share = Annotated[Float, Field(ge=0, le=1)]
-Beta = Annotated[Float, Field(ge=0, lt=1)]
+UnitInterval = Annotated[Float, Field(ge=0, le=1)]
+BelowOne = Annotated[Float, Field(ge=0, lt=1)]
 Seconds = Annotated[Float, Field(gt=0, le=1e6)]
-Location = Annotated[Text, BeforeValidator(_path)]
+Location = Annotated[Text, BeforeValidator(_path_to_text)]
 
 
 class Section(BaseModel):
+    """A group of config keys. It is immutable, and rejects unknown keys, NaN and infinity.
+
+    The docstring under each field is that key's description in `docs/config.md`.
+    """
+
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
     )

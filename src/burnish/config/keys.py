@@ -1,4 +1,4 @@
-"""The schema seen as dotted keys, such as `train.lr`."""
+"""The config as flat dotted keys, such as `train.lr`, and conversion to and from nested dicts."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -18,14 +18,16 @@ def _walk(section: type[Section], prefix: str = "") -> Iterator[tuple[str, Field
 
 
 KEYS = dict(_walk(Config))
+"""Every dotted key with its pydantic field, in the schema's order."""
 
 
 def keys_under(section: str) -> list[str]:
+    """Return the dotted keys inside a section. The list is empty if `section` is not a section."""
     return [key for key in KEYS if key.startswith(f"{section}.")]
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested sections as dotted keys. A key whose value is itself a mapping keeps it whole."""
+    """Convert nested sections to dotted keys. A key that takes a mapping keeps it as its value."""
     flat: dict[str, Any] = {}
     for name, value in tree.items():
         key = f"{prefix}{name}"
@@ -37,7 +39,7 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
-    """The inverse of `flatten`."""
+    """Convert dotted keys to nested sections. This is the inverse of `flatten`."""
     tree: dict[str, Any] = {}
     for key, value in flat.items():
         *sections, name = key.split(".")

@@ -1,4 +1,4 @@
-"""Limits on the size of a config, which keep reading one quick whatever it holds."""
+"""Limits on a config's size, so that loading stays fast even with YAML aliases that explode."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,11 +14,11 @@ MAX_CHARACTERS = 500_000
 
 
 class ConfigTooLarge(UserError):
-    """A config is over one of the limits."""
+    """A config exceeds one of the size limits."""
 
 
 class ConfigBudget:
-    """Counts what one config has used. A file shares its budget with those that it inherits."""
+    """Counts a config's size against the limits. A file and those it inherits share one budget."""
 
     def __init__(self) -> None:
         self._files = self._bytes = self._values = self._characters = 0
@@ -42,7 +42,7 @@ class ConfigBudget:
         return contents
 
     def charge(self, origin: str, depth: int = 0, values: int = 0, characters: int = 0) -> None:
-        """Count values and characters that lie within `depth` lists or mappings."""
+        """Add values and characters at nesting level `depth`. Raises `ConfigTooLarge`."""
         self._values += values
         self._characters += characters
         if depth > MAX_DEPTH:
@@ -61,7 +61,7 @@ class ConfigBudget:
                 )
 
     def charge_tree(self, tree: Any, origin: str, depth: int = 0) -> None:
-        """Count nested values. A value that is referred to twice is counted twice."""
+        """Add all the values in a nested structure. One that appears twice is counted twice."""
         self.charge(origin, depth, 1, len(tree) if isinstance(tree, str | bytes) else 0)
         if isinstance(tree, Mapping):
             for key, item in tree.items():

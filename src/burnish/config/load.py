@@ -1,4 +1,8 @@
-"""From a recipe or file and its overrides to one checked `Config`, and back to YAML."""
+"""Loading a `Config` from a recipe or YAML file plus overrides, and writing one back as YAML.
+
+`load_config` is the entry point. It merges the layers into flat dotted settings (`load_settings`),
+then fills in the defaults and validates the result (`complete`).
+"""
 
 import os
 import re
@@ -24,7 +28,7 @@ SOURCE_KEYS = ("data.train", "data.val")
 
 _REWARD_OPTION = "reward."
 
-_KNOWN_ELSEWHERE_AS = {
+_OTHER_FRAMEWORK_KEYS = {
     "lr": "train.lr",
     "learning_rate": "train.lr",
     "max_steps": "train.steps",
@@ -38,9 +42,10 @@ _KNOWN_ELSEWHERE_AS = {
     "every": "train.eval_every",
     "output_dir": "run.dir",
 }
+"""Key names from TRL and verl with their Burnish equivalents, for "Did you mean" hints."""
 
 Settings = dict[str, Any]
-"""Values by dotted key, not yet checked."""
+"""Config values by dotted key, before validation."""
 
 
 def load_config(
@@ -48,7 +53,7 @@ def load_config(
     overrides: Mapping[str, Any] | None = None,
     needs_secrets: bool = True,
 ) -> Config:
-    """The recipe or file `source` over the defaults, and `overrides` (nested or dotted) on top.
+    """Load the recipe or file `source`, apply `overrides` (nested or dotted), and validate.
 
     Without `needs_secrets`, the config may keep the placeholders of a stored run's secrets.
     """
@@ -56,14 +61,14 @@ def load_config(
 
 
 def load_settings(source: str | None, overrides: Mapping[str, Any] | None = None) -> Settings:
-    """Only what they say."""
+    """Merge the recipe or file `source` with `overrides`, without defaults or validation."""
     check_limits(overrides or {})
     remember_secrets(overrides)
     settings: Settings = {}
     if source:
         try:
-            path = _locate(source, Path())
-            settings = _read(path, (), ConfigBudget())
+            path = _find_config_file(source, Path())
+            settings = _read_with_defaults(path, (), ConfigBudget())
         except OSError as error:
             raise UserError(f"Cannot read the config {error.filename}: {error.strerror}.") from None
         if _is_run_config(path):
@@ -72,10 +77,10 @@ def load_settings(source: str | None, overrides: Mapping[str, Any] | None = None
 
 
 def complete(settings: Settings, source: str | None, needs_secrets: bool = True) -> Config:
-    """With the defaults that depend on other settings."""
+    """Fill in the defaults that depend on other settings, and return the validated config."""
     settings = dict(settings)
-    unrewarded = settings.get("algorithm.name") in (*OFFLINE, "distill")
-    if unrewarded or settings.get("env.name"):
+    needs_no_reward = settings.get("algorithm.name") in (*OFFLINE, "distill")
+    if needs_no_reward or settings.get("env.name"):
         settings.setdefault("reward", [])
     if settings.get("env.name"):
         settings["data.train"] = settings.get("data.train") or "builtin:seeds"
@@ -92,7 +97,7 @@ def complete(settings: Settings, source: str | None, needs_secrets: bool = True)
 
 
 def parse_overrides(arguments: Iterable[str]) -> Settings:
-    """Read `key=value` arguments. A key that takes text gets it as typed; the rest are YAML."""
+    """Parse `key=value` arguments. A string key gets its value as typed, and others get YAML."""
     settings: Settings = {}
     budget = ConfigBudget()
     for argument in arguments:
@@ -104,7 +109,7 @@ def parse_overrides(arguments: Iterable[str]) -> Settings:
             )
         origin = f"`{name}`"  # not the value, which may be a secret
         if name.startswith(_REWARD_OPTION):
-            value = _option_value(text, origin, budget)
+            value = _parse_option_value(text, origin, budget)
         else:
             value = text if _is_literal(name, text) else parse_yaml(text, origin, budget)
         settings = _overlay(settings, {name: expand(value, origin, budget)})
@@ -112,11 +117,14 @@ def parse_overrides(arguments: Iterable[str]) -> Settings:
 
 
 def validate(settings: Mapping[str, Any], whole: bool = True) -> Config:
-    """If these are the `whole` of a run's settings, they must also make sense together."""
+    """Build a `Config` from dotted settings, or raise a `UserError` that names each bad key.
+
+    With `whole`, these are all of a run's settings, so the rules between keys are checked too.
+    """
     try:
         config = Config.model_validate(nest(settings))
     except ValidationError as error:
-        raise UserError(_explain(error, settings)) from None
+        raise UserError(_describe_errors(error, settings)) from None
     if whole:
         check_config(config)
     return config
@@ -138,6 +146,7 @@ def stored_config_tree(config: Config) -> dict[str, Any]:
 
 
 def dump_config(config: Config) -> str:
+    """Return `config` as YAML, with placeholders for its secrets."""
     return format_yaml(config_tree(config))
 
 
@@ -153,7 +162,8 @@ def _is_run_config(path: Path) -> bool:
     return path.name == RUN_CONFIG and path.with_name(RUN_STAMP).exists()
 
 
-def _locate(source: str, base: Path) -> Path:
+def _find_config_file(source: str, base: Path) -> Path:
+    """Resolve a recipe name, or a file or run folder relative to `base`, to a YAML file."""
     recipes = {path.stem: path for path in RECIPES.glob("*.yaml")}
     path = base / Path(source).expanduser()
     if source in recipes:
@@ -167,9 +177,11 @@ def _locate(source: str, base: Path) -> Path:
     raise UserError(f"There is no recipe or file named `{source}`. {did_you_mean(source, recipes)}")
 
 
-def _read(path: Path, heirs: tuple[Path, ...], budget: ConfigBudget) -> Settings:
-    """A file's settings, over those of the files and recipes that its `defaults` lists."""
-    if path.resolve() in heirs:
+def _read_with_defaults(
+    path: Path, descendants: tuple[Path, ...], budget: ConfigBudget
+) -> Settings:
+    """Read a file's settings, merged over those of the files and recipes in its `defaults`."""
+    if path.resolve() in descendants:
         raise UserError(f"{path} inherits from itself through `defaults`.")
     tree = parse_yaml(budget.read_file(path), str(path), budget)
     if not isinstance(tree, dict | None):
@@ -179,7 +191,9 @@ def _read(path: Path, heirs: tuple[Path, ...], budget: ConfigBudget) -> Settings
     parents = tree.pop("defaults", None) or []
     settings: Settings = {}
     for parent in parents if isinstance(parents, list) else [parents]:
-        inherited = _read(_locate(str(parent), path.parent), (*heirs, path.resolve()), budget)
+        inherited = _read_with_defaults(
+            _find_config_file(str(parent), path.parent), (*descendants, path.resolve()), budget
+        )
         settings = _overlay(settings, inherited)
     try:
         return _overlay(settings, tree)
@@ -188,9 +202,10 @@ def _read(path: Path, heirs: tuple[Path, ...], budget: ConfigBudget) -> Settings
 
 
 def _overlay(base: Settings, layer: Mapping[str, Any]) -> Settings:
+    """Return `base` with the nested or dotted settings of `layer` applied on top."""
     changes = flatten(layer)
     settings = _without_preset(base, changes.get("algorithm.name") or changes.get("algorithm"))
-    # Each gives the run's length, so a later layer's replaces an earlier one's.
+    # Both keys set the run's length, so either one replaces the other from an earlier layer.
     if "train.steps" in changes:
         settings.pop("train.passes", None)
     elif changes.get("train.passes"):
@@ -200,7 +215,8 @@ def _overlay(base: Settings, layer: Mapping[str, Any]) -> Settings:
             value = os.fspath(value)
         owner, _, entry = key.rpartition(".")
         if section := keys_under(key):
-            if value is not None:  # a section with nothing under it reads as null
+            # A bare value sets the section's first key. YAML reads an empty section as null.
+            if value is not None:
                 settings[section[0]] = value
         elif _is_mapping(key) and isinstance(value, Mapping):
             settings[key] = {**(settings.get(key) or {}), **value}
@@ -209,23 +225,26 @@ def _overlay(base: Settings, layer: Mapping[str, Any]) -> Settings:
         elif key in KEYS or owner == "reward":
             settings[key] = value
         else:
-            raise UserError(f"`{key}` is not a setting. {_suggest(key)}")
+            raise UserError(f"`{key}` is not a setting. {_suggest_key(key)}")
     return settings
 
 
 def _without_preset(settings: Settings, name: Any) -> Settings:
-    """A resolved config spells its algorithm out. That must not outlive a change of its name."""
+    """Drop the old algorithm's preset values when a later layer changes the algorithm to `name`.
+
+    A stored or printed config lists every `algorithm` key, and those would override the new preset.
+    """
     old = settings.get("algorithm.name")
     if name is None or name == old or not isinstance(old, str) or old not in PRESETS:
         return dict(settings)
     preset = flatten({"algorithm": AlgorithmConfig(name=old).model_dump()})
-    if not settings.keys() >= preset.keys():  # these keys were chosen
+    if not settings.keys() >= preset.keys():  # The user wrote these keys, so keep them.
         return dict(settings)
     return {k: v for k, v in settings.items() if k not in preset or preset[k] != v}
 
 
 def _with_reward_options(settings: Settings) -> Settings:
-    """Move each `reward.NAME` into the reward."""
+    """Move each `reward.NAME` setting into the options of the only reward."""
     keys = [key for key in settings if key.startswith(_REWARD_OPTION)]
     if not keys:
         return settings
@@ -233,16 +252,20 @@ def _with_reward_options(settings: Settings) -> Settings:
     parts = reward if isinstance(reward, list | tuple) else [reward]
     if len(parts) != 1 or not isinstance(parts[0], str | Mapping):
         raise UserError(
-            f"`{keys[0]}` needs there to be one reward. Put the option in its reward's entry, as "
-            "in 'reward=[math, {name: length, limit: 200}]'."
+            f"`{keys[0]}` works only with a single reward. Put the option in its reward's entry, "
+            "as in 'reward=[math, {name: length, limit: 200}]'."
         )
     entry = {"name": parts[0]} if isinstance(parts[0], str) else dict(parts[0])
     entry |= {key.removeprefix(_REWARD_OPTION): settings[key] for key in keys}
     return {key: value for key, value in settings.items() if key not in keys} | {"reward": entry}
 
 
-def _option_value(text: str, origin: str, budget: ConfigBudget) -> Any:
-    """An option's type is not known here. What is not plainly YAML is text, as typed."""
+def _parse_option_value(text: str, origin: str, budget: ConfigBudget) -> Any:
+    """Parse the value of a reward option, whose type is not known here.
+
+    A number, boolean, null, or YAML list or mapping in brackets is parsed. Anything else stays a
+    string, as typed.
+    """
     try:
         value = parse_yaml(text, origin, budget)
     except ConfigTooLarge:
@@ -258,7 +281,7 @@ def _is_mapping(key: str) -> bool:
 
 
 def _is_literal(name: str, text: str) -> bool:
-    """Whether the value in `name=text` is meant as the text itself."""
+    """Return whether the value in `name=text` is a string to keep as typed, and not YAML."""
     field = KEYS.get(next(iter(keys_under(name)), name))
     if field is None or text in ("null", "~"):
         return False
@@ -272,10 +295,10 @@ def _is_literal(name: str, text: str) -> bool:
     return True
 
 
-def _suggest(key: str) -> str:
+def _suggest_key(key: str) -> str:
     section, _, name = key.rpartition(".")
-    if name in _KNOWN_ELSEWHERE_AS:
-        return f"Did you mean `{_KNOWN_ELSEWHERE_AS[name]}`?"
+    if name in _OTHER_FRAMEWORK_KEYS:
+        return f"Did you mean `{_OTHER_FRAMEWORK_KEYS[name]}`?"
     if elsewhere := [known for known in KEYS if known.endswith(f".{name}")]:
         return f"Did you mean {' or '.join(f'`{known}`' for known in elsewhere)}?"
     sections = {known.partition(".")[0] for known in KEYS}
@@ -292,22 +315,22 @@ def _default_folder(source: str | None, settings: Settings) -> str:
     return f"runs/{Path(public_name(str(model))).name}-{re.sub(r'[*?<>|&]', '_', tasks)}"
 
 
-def _explain(error: ValidationError, settings: Mapping[str, Any]) -> str:
-    """One line for each key that is wrong. A key of several types has a complaint for each."""
-    complaints: dict[str, list[str]] = {}
+def _describe_errors(error: ValidationError, settings: Mapping[str, Any]) -> str:
+    """Format pydantic's errors as one line per key. A union type has one message per member."""
+    messages: dict[str, list[str]] = {}
     for problem in error.errors():
         place = ".".join(map(str, problem["loc"]))
         key = next((key for key in settings if f"{place}.".startswith(f"{key}.")), "")
-        complaint = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
-        complaint = complaint.replace("valid tuple", "list")
+        message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+        message = message.replace("valid tuple", "list")
         if problem["type"] in ("missing", "extra_forbidden"):
             verb = "lacks" if problem["type"] == "missing" else "cannot have"
-            complaint = f"{verb} the entry `{problem['loc'][-1]}`"
-        complaints.setdefault(key, []).append(complaint.partition(", unable to")[0])
+            message = f"{verb} the entry `{problem['loc'][-1]}`"
+        messages.setdefault(key, []).append(message.partition(", unable to")[0])
     shown = redact_settings(settings)
     return "\n".join(
         f"`{key}` is {shown[key]!r}, but {', or '.join(found)}.".replace("?.", "?")
         if key
         else f"{found[0]}."
-        for key, found in complaints.items()
+        for key, found in messages.items()
     )

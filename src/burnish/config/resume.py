@@ -1,4 +1,4 @@
-"""Which settings give a run its meaning, and so cannot change when it is resumed."""
+"""Checking that a resumed run's config has changed only in the keys that are allowed to."""
 
 import hashlib
 import json
@@ -53,9 +53,11 @@ FREE_KEYS = frozenset(
         *keys_under("monitor"),
     }
 )
+"""The keys that may change when a run resumes."""
 
 LOCATION_KEYS = frozenset({"model.name", "model.revision", "algorithm.teacher"})
-"""Files may move, data too. Their contents must stay the same, which fingerprints check."""
+"""The keys that locate files. These may change, like the paths of data sources, because
+fingerprints check that the contents are the same."""
 
 
 class Change(NamedTuple):
@@ -66,6 +68,7 @@ class Change(NamedTuple):
     after: Any
 
     def describe(self) -> str:
+        """Describe the change for an error message."""
         if self.before != self.after:
             return f"`{self.key}` was {self.before!r}, and is now {self.after!r}"
         return (
@@ -116,7 +119,9 @@ def changes_of_meaning(
 
 def _comparable(tree: Mapping[str, Any]) -> dict[str, Any]:
     """Return the settings by dotted key, without anything that may change on a resume."""
-    return {key: _meaning(key, value) for key, value in flatten(mask_credentials(tree)).items()}
+    return {
+        key: _comparable_value(key, value) for key, value in flatten(mask_credentials(tree)).items()
+    }
 
 
 def _digest(value: Any, salt: str) -> str:
@@ -125,7 +130,8 @@ def _digest(value: Any, salt: str) -> str:
     return f"{salt}:{hashlib.scrypt(text, salt=salt.encode(), n=2**14, r=8, p=1, dklen=16).hex()}"
 
 
-def _meaning(key: str, value: Any) -> Any:
+def _comparable_value(key: str, value: Any) -> Any:
+    """Return a setting's value without the parts that may change on a resume."""
     if key not in SOURCE_KEYS:
         return None if key in FREE_KEYS | LOCATION_KEYS else value
     sources = value if isinstance(value, list) else [{}]

@@ -1,4 +1,8 @@
-"""Settings that are each valid, and make no sense together. An option is honoured or refused."""
+"""Checks across config keys: conflicting values, and keys that would have no effect.
+
+A key that would be ignored is an error, so that a user never relies on an option that is not
+applied.
+"""
 
 from collections.abc import Iterator
 from itertools import chain
@@ -10,7 +14,7 @@ from burnish.config.keys import flatten
 from burnish.config.schema import DEFAULT_BACKEND, Config
 from burnish.errors import UserError
 
-_READS = {
+_ESTIMATORS_BY_KEY = {
     "algorithm.leave_one_out": ("group",),
     "algorithm.scale": ("group",),
     "algorithm.gamma": ("returns", "greedy", "gae"),
@@ -18,120 +22,128 @@ _READS = {
     "algorithm.teacher": ("teacher",),
     "critic": ("gae",),
 }
-"""Which of the built-in estimators read each key."""
+"""For each key or section, the built-in estimators that read it."""
 
 
-class _Idle(NamedTuple):
+class _Unused(NamedTuple):
+    """Keys that have no effect in this config, so setting one is an error."""
+
     keys: str
-    """Keys or sections, with spaces between them."""
-    why: str
-    but: str = ""
+    """Keys or sections, separated by spaces."""
+    reason: str
+    """Completes the sentence "`key` would do nothing ..."."""
+    exceptions: str = ""
 
 
 def check_config(config: Config) -> None:
-    usual = flatten(Config(algorithm=AlgorithmConfig(name=config.algorithm.name)).model_dump())
-    changed = [key for key, value in flatten(config.model_dump()).items() if value != usual[key]]
-    for idle in _idle(config):
+    """Raise `UserError` for the first key that has no effect or conflicts with another."""
+    defaults = flatten(Config(algorithm=AlgorithmConfig(name=config.algorithm.name)).model_dump())
+    changed = [key for key, value in flatten(config.model_dump()).items() if value != defaults[key]]
+    for unused in _unused_keys(config):
         for key in changed:
-            if among(key, idle.keys) and not among(key, idle.but):
-                raise UserError(f"`{key}` would do nothing {idle.why}.")
-    problems = chain(_conflicts(config), _conflicts_of_scale(config), _conflicts_of_codec(config))
+            if among(key, unused.keys) and not among(key, unused.exceptions):
+                raise UserError(f"`{key}` would do nothing {unused.reason}.")
+    problems = chain(_conflicts(config), _scale_conflicts(config), _codec_conflicts(config))
     if problem := next(problems, None):
         raise UserError(f"{problem}.")
 
 
 def among(key: str, names: str) -> bool:
-    """`names` are keys or sections, with spaces between them."""
+    """Return whether `key` is, or is inside, one of the space-separated keys or sections."""
     return any(f"{key}.".startswith(f"{name}.") for name in names.split())
 
 
-def _idle(config: Config) -> Iterator[_Idle]:
+def _unused_keys(config: Config) -> Iterator[_Unused]:
     algorithm = config.algorithm
     if not config.model.lora.rank:
-        yield _Idle("model.lora", "without a `model.lora.rank`")
+        yield _Unused("model.lora", "without a `model.lora.rank`")
     if config.data.overlong != "cut":
-        yield _Idle("data.cut_from", "without data.overlong=cut")
+        yield _Unused("data.cut_from", "without data.overlong=cut")
     if config.train.schedule == "constant":
-        yield _Idle("train.min_lr_ratio", "without a `train.schedule` of linear or cosine")
+        yield _Unused("train.min_lr_ratio", "without a `train.schedule` of linear or cosine")
     if config.train.backend == DEFAULT_BACKEND:
-        yield _Idle("train.backend_options", "without another `train.backend`")
+        yield _Unused("train.backend_options", "without another `train.backend`")
     if config.train.passes:
-        yield _Idle("train.steps train.max_passes", "with a `train.passes`")
+        yield _Unused("train.steps train.max_passes", "with a `train.passes`")
     if not config.train.warmup_steps:
-        yield _Idle("train.warmup_from_zero", "without `train.warmup_steps`")
+        yield _Unused("train.warmup_from_zero", "without `train.warmup_steps`")
     if not config.train.weight_decay:
-        yield _Idle("train.weight_decay_on", "without a `train.weight_decay`")
+        yield _Unused("train.weight_decay_on", "without a `train.weight_decay`")
     if config.train.backend != DEFAULT_BACKEND:
-        yield _Idle("train.weight_decay_on", f"with train.backend={config.train.backend}")
+        yield _Unused("train.weight_decay_on", f"with train.backend={config.train.backend}")
     if not config.eval.temperature:
-        yield _Idle("eval.top_p eval.top_k", "without an `eval.temperature` above 0")
+        yield _Unused("eval.top_p eval.top_k", "without an `eval.temperature` above 0")
     if not config.monitor.port:
-        yield _Idle("monitor.host", "without a `monitor.port`")
+        yield _Unused("monitor.host", "without a `monitor.port`")
     if algorithm.name != "dpo":
-        yield _Idle(
+        yield _Unused(
             "algorithm.beta", "outside `dpo`. In RL, the KL's weight is `algorithm.kl_coef`"
         )
-    yield from _idle_in_scale(config)
-    yield from _idle_in_codec(config.codec)
+    yield from _unused_scale_keys(config)
+    yield from _unused_codec_keys(config.codec)
     if algorithm.offline:
-        why = f"in `{algorithm.name}`, which samples nothing"
-        yield _Idle("data.max_prompt_tokens", f"{why}. Its limit is `data.max_tokens`")
-        yield _Idle(
-            "train.epochs train.minibatches", f"{why}. For more passes, raise `train.steps`"
+        reason = f"in `{algorithm.name}`, which samples nothing"
+        yield _Unused("data.max_prompt_tokens", f"{reason}. Its limit is `data.max_tokens`")
+        yield _Unused(
+            "train.epochs train.minibatches", f"{reason}. For more passes, raise `train.steps`"
         )
-        but = "algorithm.beta rollout.prompts_per_step"
-        yield _Idle("algorithm critic env eval grading rollout placement.samplers", why, but)
-        yield _Idle("codec.probe moe.replay parallel.sampler_tensor", why)
+        exceptions = "algorithm.beta rollout.prompts_per_step"
+        yield _Unused(
+            "algorithm critic env eval grading rollout placement.samplers", reason, exceptions
+        )
+        yield _Unused("codec.probe moe.replay parallel.sampler_tensor", reason)
         return
-    yield _Idle("data.max_tokens", "in RL. Its limit is `data.max_prompt_tokens`")
+    yield _Unused("data.max_tokens", "in RL. Its limit is `data.max_prompt_tokens`")
     if not config.env.name:
-        yield _Idle("env.options", "without an `env.name`")
+        yield _Unused("env.options", "without an `env.name`")
     if not config.env.interactive:
-        yield _Idle("env", "without an `env.name` or `env.tools`")
-    yield from _idle_in_rl(algorithm)
+        yield _Unused("env", "without an `env.name` or `env.tools`")
+    yield from _unused_rl_keys(algorithm)
 
 
-def _idle_in_scale(config: Config) -> Iterator[_Idle]:
+def _unused_scale_keys(config: Config) -> Iterator[_Unused]:
     if config.rollout.engine == "builtin":
-        yield _Idle("engine", "without a `rollout.engine` of vllm or sglang")
+        yield _Unused("engine", "without a `rollout.engine` of vllm or sglang")
     else:
-        yield _Idle("rollout.cache_tokens", "with an engine. Use its own flags in `engine.options`")
-        yield _Idle("parallel.sampler_tensor", "with an engine. Use `engine.gpus`")
+        yield _Unused("rollout.cache_tokens", "with an engine. Set its flags in `engine.options`")
+        yield _Unused("parallel.sampler_tensor", "with an engine. Use `engine.gpus`")
     if config.parallel.tensor == 1:
-        yield _Idle("parallel.sequence", "without a `parallel.tensor` above 1")
+        yield _Unused("parallel.sequence", "without a `parallel.tensor` above 1")
     if config.parallel.pipeline == 1:
-        yield _Idle("parallel.virtual_stages", "without a `parallel.pipeline` above 1")
+        yield _Unused("parallel.virtual_stages", "without a `parallel.pipeline` above 1")
     if config.engine.urls:
         keys = "engine.command engine.options placement.samplers"
-        yield _Idle(keys, "with `engine.urls`, whose servers are already running")
+        yield _Unused(keys, "with `engine.urls`, whose servers are already running")
         if config.engine.transfer != "direct":
-            yield _Idle("engine.gpus", "with `engine.urls`, unless engine.transfer=direct")
+            yield _Unused("engine.gpus", "with `engine.urls`, unless engine.transfer=direct")
     else:
-        yield _Idle("engine.api_key_env", "without `engine.urls`")
+        yield _Unused("engine.api_key_env", "without `engine.urls`")
     if not config.placement.ray:
-        yield _Idle("placement.wait", "without a `placement.ray`")
+        yield _Unused("placement.wait", "without a `placement.ray`")
     if not config.has_workers:
-        yield _Idle("placement", "in a run of one process")
+        yield _Unused("placement", "in a run of one process")
     if config.samples_on_ranks:
-        yield _Idle("parallel.bucket_mb", "unless the samplers have devices of their own")
+        yield _Unused("parallel.bucket_mb", "unless the samplers have devices of their own")
 
 
-def _idle_in_codec(codec: CodecConfig) -> Iterator[_Idle]:
+def _unused_codec_keys(codec: CodecConfig) -> Iterator[_Unused]:
     if not codec.on:
-        yield _Idle("codec", "without a `codec.name`")
+        yield _Unused("codec", "without a `codec.name`")
         return
     own = " ".join(f"codec.{key}" for key in OPTIONS[codec.name])
     every = " ".join(f"codec.{key}" for keys in OPTIONS.values() for key in keys)
-    yield _Idle(every, f"with codec={codec.name}, which reads {own.replace(' ', ', ')}", own)
+    yield _Unused(every, f"with codec={codec.name}, which reads {own.replace(' ', ', ')}", own)
     if codec.p_by_boundary:
-        yield _Idle("codec.p", "with `codec.p_by_boundary`")
+        yield _Unused("codec.p", "with `codec.p_by_boundary`")
 
 
-def _idle_in_rl(algorithm: AlgorithmConfig) -> Iterator[_Idle]:
+def _unused_rl_keys(algorithm: AlgorithmConfig) -> Iterator[_Unused]:
     estimator = algorithm.estimator
-    for key, readers in _READS.items():
+    for key, readers in _ESTIMATORS_BY_KEY.items():
         if estimator not in readers and ":" not in estimator:
-            yield _Idle(key, f"with the estimator `{estimator}`, only with {' or '.join(readers)}")
+            yield _Unused(
+                key, f"with the estimator `{estimator}`, only with {' or '.join(readers)}"
+            )
     needs: dict[str, tuple[Any, str]] = {
         "kl_in kl_estimator kl_clamp kl_target": (
             algorithm.kl_coef,
@@ -149,15 +161,17 @@ def _idle_in_rl(algorithm: AlgorithmConfig) -> Iterator[_Idle]:
         ),
         "options": (
             ":" in estimator + algorithm.loss + algorithm.aggregation,
-            "a part of your own",
+            "a custom estimator, loss or aggregation",
         ),
     }
     for names, (met, what) in needs.items():
         if not met:
-            yield _Idle(" ".join(f"algorithm.{name}" for name in names.split()), f"without {what}")
+            yield _Unused(
+                " ".join(f"algorithm.{name}" for name in names.split()), f"without {what}"
+            )
     if estimator == "teacher":
         keys = "algorithm.kl_in algorithm.overlong_buffer algorithm.dynamic_sampling"
-        yield _Idle(keys, "with a teacher, since rewards are then not learnt from")
+        yield _Unused(keys, "with a teacher, because distillation does not learn from rewards")
 
 
 def _conflicts(config: Config) -> Iterator[str]:
@@ -175,8 +189,8 @@ def _conflicts(config: Config) -> Iterator[str]:
         algorithm.estimator == "group" or algorithm.dynamic_sampling
     ):
         yield (
-            f"`rollout.samples_per_prompt` must be 2 or more: `{algorithm.name}`, as it is set up, "
-            "compares the responses to one prompt"
+            "`rollout.samples_per_prompt` must be 2 or more: with these settings, "
+            f"`{algorithm.name}` compares the responses to one prompt with each other"
         )
     if config.train.minibatches > rollout.prompts_per_step:
         yield (
@@ -193,37 +207,40 @@ def _conflicts(config: Config) -> Iterator[str]:
     if algorithm.dual_clip and algorithm.dual_clip <= 1 + algorithm.clip_high:
         yield "`algorithm.dual_clip` must be above 1 + `algorithm.clip_high`"
     limit = "env.max_tokens" if config.env.interactive else "rollout.max_new_tokens"
-    buffer, most = algorithm.overlong_buffer, flatten(config.model_dump())[limit]
-    if isinstance(buffer, int) and buffer > most:
-        yield f"`algorithm.overlong_buffer` must not exceed `{limit}`, which is {most}"
+    buffer, max_tokens = algorithm.overlong_buffer, flatten(config.model_dump())[limit]
+    if isinstance(buffer, int) and buffer > max_tokens:
+        yield f"`algorithm.overlong_buffer` must not exceed `{limit}`, which is {max_tokens}"
     if algorithm.teacher and (rollout.top_p < 1 or rollout.top_k):
         yield (
             "A teacher cannot be used with `rollout.top_p` or `rollout.top_k`: the two models "
             "would keep different tokens, and their log-probs could not be compared"
         )
     if rollout.temperature == 0 and algorithm.estimator == "greedy":
-        yield "The estimator `greedy` needs a `rollout.temperature` above 0, or nothing differs"
+        yield (
+            "The estimator `greedy` needs a `rollout.temperature` above 0, or nothing differs "
+            "between the sampled responses and the greedy baseline"
+        )
 
 
-def _conflicts_of_scale(config: Config) -> Iterator[str]:
+def _scale_conflicts(config: Config) -> Iterator[str]:
     parallel, rollout, engine = config.parallel, config.rollout, config.engine
     ranks = "the number of the learner's ranks"
     yield from _must_divide(
         "parallel.shards", parallel.shards or 1, "`parallel.data`", parallel.data
     )
-    among = "`parallel.shards`" if parallel.shards else "`parallel.data`"
+    shard_key = "`parallel.shards`" if parallel.shards else "`parallel.data`"
     yield from _must_divide(
-        "parallel.expert", parallel.expert, among, parallel.shards or parallel.data
+        "parallel.expert", parallel.expert, shard_key, parallel.shards or parallel.data
     )
     if not config.separate_samplers:
-        while_shared = ". Or give the samplers devices of their own, with `placement.samplers`"
+        alternative = ". Or give the samplers devices of their own, with `placement.samplers`"
         sizes = {"parallel.sampler_tensor": parallel.sampler_tensor, "engine.gpus": engine.gpus}
         for key, size in sizes.items():
-            yield from (x + while_shared for x in _must_divide(key, size, ranks, parallel.ranks))
+            yield from (x + alternative for x in _must_divide(key, size, ranks, parallel.ranks))
     if config.model.tier == "plain" and parallel.needs_shared_tier:
-        yield "`parallel.tensor`, `pipeline` and `context` cannot go with model.tier=plain"
+        yield "Tensor, pipeline and context parallelism cannot be used with model.tier=plain"
     if config.moe.replay and rollout.engine != "builtin":
-        yield "`moe.replay` needs rollout.engine=builtin, which tells its routes"
+        yield "`moe.replay` needs rollout.engine=builtin, the only one that records MoE routing"
     if config.has_workers and ":" in config.run.device:
         yield (
             f"`run.device` cannot be {config.run.device} in a run of several processes. Use cuda, "
@@ -233,18 +250,19 @@ def _conflicts_of_scale(config: Config) -> Iterator[str]:
         yield "`rollout.reuse_tokens` needs one process to both sample and train. Set it to null"
     if rollout.engine == "sglang" and (rollout.top_p < 1 or rollout.top_k):
         yield (
-            "SGLang cannot be used with `rollout.top_p` or `rollout.top_k`: it gives log-probs "
-            "from before that cut, which are not those that it sampled by"
+            "SGLang cannot be used with `rollout.top_p` or `rollout.top_k`: it returns log-probs "
+            "from before that filtering, which differ from the distribution that it sampled from"
         )
     if engine.transfer == "direct" and (config.model.lora.rank or not config.separate_samplers):
         yield (
-            "engine.transfer=direct is for servers with GPUs of their own, without LoRA. Use auto"
+            "engine.transfer=direct needs servers with GPUs of their own, and no LoRA. Set "
+            "engine.transfer=auto"
         )
     if len(set(engine.urls)) < len(engine.urls):
         yield "`engine.urls` names a server twice"
 
 
-def _conflicts_of_codec(config: Config) -> Iterator[str]:
+def _codec_conflicts(config: Config) -> Iterator[str]:
     codec, parallel = config.codec, config.parallel
     if not codec.on:
         return
@@ -260,7 +278,10 @@ def _conflicts_of_codec(config: Config) -> Iterator[str]:
             f"{len(codec.p_by_boundary)}"
         )
     if config.rollout.reuse_tokens:
-        yield "`rollout.reuse_tokens` cannot be used with a codec: no rollout is coded"
+        yield (
+            "`rollout.reuse_tokens` cannot be used with a codec: no rollout is coded, so its "
+            "activations differ from the learner's. Set it to null"
+        )
     if config.moe.replay:
         yield "`moe.replay` cannot be used with a codec: the sampler routed by uncoded states"
     if codec.name != "quant" and (config.rollout.top_p < 1 or config.rollout.top_k):
@@ -277,15 +298,16 @@ def _conflicts_of_codec(config: Config) -> Iterator[str]:
         )
     if config.rollout.max_lag and not corrected:
         yield (
-            "`rollout.max_lag` with a codec needs an `algorithm.correction`: the ratio is to coded "
-            "log-probs, so it cannot also make up for the lag"
+            "`rollout.max_lag` with a codec needs an `algorithm.correction`: the PPO ratio uses "
+            "log-probs from the compressed model, so it cannot also correct for stale rollouts"
         )
 
 
-def _must_divide(key: str, value: int, what: str, whole: int) -> Iterator[str]:
-    if whole % value:
-        below = next(n for n in range(min(value, whole), 0, -1) if whole % n == 0)
+def _must_divide(key: str, value: int, total_name: str, total: int) -> Iterator[str]:
+    """Yield an error that suggests the nearest valid sizes, unless `value` divides `total`."""
+    if total % value:
+        below = next(n for n in range(min(value, total), 0, -1) if total % n == 0)
         yield (
-            f"`{key}` must divide {what}, which is {whole}. The nearest that work: lower it to "
-            f"{below}, or raise that to {whole + -whole % value}"
+            f"`{key}` must divide {total_name}, which is {total}. Lower `{key}` to {below}, or "
+            f"raise {total_name} to {total + -total % value}"
         )

@@ -1,4 +1,7 @@
-"""Every setting, with its type, default and meaning. `docs/config.md` is generated from this."""
+"""The config schema: every key with its type, default and description.
+
+The fields' docstrings are the user's reference, because `docs/config.md` is generated from them.
+"""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -7,8 +10,18 @@ from pydantic import AfterValidator, Field
 
 from burnish.config.algorithm import AlgorithmConfig, CriticConfig
 from burnish.config.codec import CodecConfig
-from burnish.config.entries import PluginConfig, RewardConfig, Rewards, Sources, storable
-from burnish.config.fields import Beta, Count, Float, Int, Listed, Seconds, Section, Share, Text
+from burnish.config.entries import PluginConfig, RewardConfig, Rewards, Sources, check_json_options
+from burnish.config.fields import (
+    BelowOne,
+    Count,
+    Float,
+    Int,
+    OneOrMany,
+    Seconds,
+    Section,
+    Text,
+    UnitInterval,
+)
 from burnish.config.monitor import MonitorConfig
 from burnish.config.scale import EngineConfig, ParallelConfig, PlacementConfig
 from burnish.types import Distribution, Sampling
@@ -16,7 +29,7 @@ from burnish.types import Distribution, Sampling
 DEFAULT_BACKEND = "torch"
 
 
-def _backend(name: str) -> str:
+def _check_backend(name: str) -> str:
     others = Path(__file__).parents[1].glob("backends/*/__init__.py")
     if name not in (known := [DEFAULT_BACKEND, *sorted(file.parent.name for file in others)]):
         raise ValueError(f"should be {' or '.join(map(repr, known))}")
@@ -24,139 +37,163 @@ def _backend(name: str) -> str:
 
 
 class LoraConfig(Section):
+    """The `model.lora` section: train a LoRA adapter instead of all the weights."""
+
     rank: Count | None = None
-    """Train a LoRA adapter of this rank, and freeze the model. When null, all of it is trained."""
+    """Train a LoRA adapter of this rank, and freeze the base model. When null, all weights are
+    trained."""
     alpha: Count | None = None
-    """The adapter is scaled by this over the rank. When null, it is twice the rank."""
-    targets: Annotated[tuple[Text, ...], Listed] = ()
+    """The adapter's output is scaled by alpha / rank. When null, alpha is twice the rank."""
+    targets: Annotated[tuple[Text, ...], OneOrMany] = ()
     """The names of the layers to adapt, such as `[q_proj, v_proj]`. When empty, every linear layer
-    but the output."""
+    except the LM head."""
 
 
 class ModelConfig(Section):
+    """The `model` section: which model to train, and how its forward pass runs."""
+
     name: Text | None = None
     """A Hugging Face model id, or a folder. Required."""
     revision: Text | None = None
-    """The branch, tag or commit of a model on the hub."""
+    """The branch, tag or commit of a model on the Hugging Face Hub."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """What to compute in. `auto` is bfloat16 on a GPU that has it, else float32. The weights and
-    the optimizer's state are always float32."""
+    """The compute dtype. `auto` is bfloat16 on a GPU that supports it, and float32 otherwise. The
+    master weights and the optimizer state are always float32."""
     tier: Literal["auto", "shared", "plain"] = "auto"
-    """`auto` shares prefixes if the model passes the parity check. `shared` refuses a model that
-    fails it; `plain` always runs the stock forward pass."""
+    """Which forward pass to use. `shared` is the packed path, which computes a shared prefix once,
+    and refuses a model that fails the parity check. `plain` is the stock `transformers` forward
+    pass. `auto` is `shared` if the model passes the check, and `plain` otherwise."""
     kernels: Literal["auto", "plain"] = "auto"
-    """`auto` uses each of the device's fast kernels that passes its check at start-up. `plain`
-    uses only PyTorch's operators, compiles nothing, and reuses nothing from the rollout."""
+    """`auto` uses each fast kernel that passes its check on this device at start-up. `plain` uses
+    only PyTorch's operators, compiles nothing, and does not reuse the rollout's activations."""
     compile: bool = True
-    """Count `torch.compile` among a GPU's fast kernels. It adds to the time that a start takes."""
+    """Use `torch.compile` as one of the fast kernels on a GPU. It makes start-up slower."""
     trust_remote_code: bool = False
-    """Allow Python code that comes with the model to run."""
+    """Allow the Python code in the model's repository to run."""
     lora: LoraConfig = LoraConfig()
 
 
 class DataConfig(Section):
+    """The `data` section: where the tasks come from, and how rows become prompts."""
+
     train: Sources = None
-    """The tasks: a file, a glob, a URL, a dataset id or a generated set; or a list of those, or of
-    `{path: ..., weight: ..., reward: ...}`. Required, unless there is an `env.name`."""
+    """The training tasks: a file, a glob, a URL, a dataset id or a generated set; or a list of
+    those, or of `{path: ..., weight: ..., reward: ...}`. Required, unless `env.name` is set."""
     val: Sources = None
-    """Held-out tasks, in the same forms. Training rows with the same prompt are left out. When
-    null, they are cut from `data.train`."""
+    """The held-out tasks, in the same forms. Training rows with the same prompt are removed. When
+    null, the held-out tasks are split off from `data.train`."""
     val_fraction: Annotated[Float, Field(ge=0, lt=1)] = 0.05
-    """The share of distinct prompts to cut when there is no `data.val`: rounded down, and at most
-    256 of each source."""
+    """The fraction of distinct prompts to hold out when there is no `data.val`. The count is
+    rounded down, and is at most 256 for each source."""
     prompt_key: Text | None = None
-    """The prompt's column. A dot reaches inside one. When null, it is detected."""
+    """The column that holds the prompt. `a.b` is the field `b` inside the column `a`. When null,
+    the column is detected."""
     answer_key: Text | None = None
-    """The reference answer's column, likewise."""
+    """The column that holds the reference answer, in the same form. When null, it is detected."""
     prompt_template: Text | None = None
-    """Text that makes the prompt from a row: `{prompt}` and `{COLUMN}` are filled in."""
+    """A template that builds the prompt from a row: `{prompt}` and `{COLUMN}` are filled in."""
     encoding: Text | None = None
-    """Of text files, such as `cp1251`. When null: UTF-8, UTF-16, UTF-32 or Windows-1252."""
+    """The encoding of text files, such as `cp1251`. When null, it is detected among UTF-8, UTF-16,
+    UTF-32 and Windows-1252."""
     system_prompt: str | None = None
-    """Put before each prompt that has no system message of its own."""
+    """A system message for each prompt that has none of its own."""
     template_kwargs: dict[str, Any] = {}
     """Variables for the chat template, such as `{enable_thinking: false}`."""
     max_prompt_tokens: Count | None = None
-    """The longest prompt, after the template. Whatever this says, a prompt must leave room for
-    `rollout.max_new_tokens` in the model's context."""
+    """The maximum prompt length in tokens, after the chat template. A prompt must also leave space
+    for `rollout.max_new_tokens` in the model's context window."""
     max_tokens: Count | None = None
-    """In `sft`, `dpo` and `reward_model`: the longest prompt with its response. The model's
-    context caps it."""
+    """In `sft`, `dpo` and `reward_model`: the maximum length of a prompt plus its response, in
+    tokens. The model's context window caps it."""
     overlong: Literal["drop", "error", "cut"] = "drop"
-    """A longer prompt is dropped and counted, refuses the run, or is cut to fit."""
+    """What to do with a prompt over the limit: drop and count it, stop with an error, or truncate
+    it (`cut`)."""
     cut_from: Literal["middle", "start", "end"] = "middle"
-    """Which part of its longest message a cut prompt loses."""
+    """Which part of a prompt's longest message is removed by truncation."""
     shuffle: bool = True
-    """Take the tasks in a new order on each pass."""
+    """Shuffle the tasks again for each pass over the data."""
 
 
 class GradingConfig(Section):
-    max_error_rate: Share = 0.5
-    """Save and stop when a reward or the environment breaks on more than this share of the
-    episodes of a step or an evaluation."""
+    """The `grading` section: how reward functions are run, and what a failure or timeout costs."""
+
+    max_error_rate: UnitInterval = 0.5
+    """Save and stop when a reward or the environment fails on more than this fraction of the
+    episodes in a step or an evaluation."""
     workers: Annotated[Int, Field(ge=0)] | Literal["auto"] = "auto"
-    """Processes that run plain rewards. `auto` is one for each core, up to 8. On Ray, it is that
-    for the cores of each learner rank and sampler. With 0 they run in the training thread, where a
-    breakpoint works and there is no time limit."""
+    """The number of processes that run reward functions that are not `async`. `auto` is one per
+    core, up to 8. On Ray, that rule applies to the cores of each learner rank and sampler. With 0,
+    rewards run in the training thread, where breakpoints work and there is no time limit."""
     timeout: Seconds = 30.0
-    """Seconds for one call of a reward. Waiting for a worker does not count."""
+    """The time limit for one call of a reward, in seconds. Time spent waiting for a free worker
+    does not count."""
     timeout_reward: Float | Literal["auto"] | None = "auto"
-    """The reward of a response that uses up that time, or of an episode that uses up `env.timeout`.
-    `auto` is 0 or the lowest reward in its group, whichever is lower, and never gives a positive
-    advantage. With null, a timeout counts as a failure."""
+    """The reward for a response that exceeds `grading.timeout`, or an episode that exceeds
+    `env.timeout`. `auto` is 0 or the lowest reward in its group, whichever is lower, so it never
+    gives a positive advantage. With null, a timeout counts as a failure."""
     concurrency: Count = 64
-    """The most calls of `async` rewards that are awaited at once."""
+    """The maximum number of concurrent calls of `async` rewards."""
 
 
 class EnvConfig(Section):
+    """The `env` section: the environment and tools of multi-turn episodes, and their limits."""
+
     name: Text | None = None
     """The environment: `guess`, `file.py:Class` or `module:Class`."""
-    options: Annotated[dict[str, Any], AfterValidator(storable)] = {}
-    """Arguments of its constructor."""
-    tools: Annotated[tuple[PluginConfig, ...], Listed] = ()
-    """What the model may call: `calculator`, `python`, `file.py:function` or `module:function`;
-    or a list of those, or of `{name: ..., OPTION: ...}`."""
+    options: Annotated[dict[str, Any], AfterValidator(check_json_options)] = {}
+    """Keyword arguments for the environment's constructor."""
+    tools: Annotated[tuple[PluginConfig, ...], OneOrMany] = ()
+    """The tools that the model may call: `calculator`, `python`, `file.py:function` or
+    `module:function`; or a list of those, or of `{name: ..., OPTION: ...}`."""
     max_turns: Count = 8
-    """The most replies in an episode."""
+    """The maximum number of assistant turns in an episode."""
     max_tokens: Count = 4096
-    """The longest episode, with its prompt and observations. The model's context caps it."""
+    """The maximum episode length in tokens, including the prompt and observations. The model's
+    context window caps it."""
     max_observation_tokens: Count = 1024
-    """A longer observation loses its middle."""
+    """A longer observation is truncated in the middle."""
     timeout: Seconds = 60.0
-    """Seconds that an episode may spend in its environment and tools, in all."""
+    """The total time that an episode may spend in its environment and tools, in seconds."""
     concurrency: Count = 256
-    """The most episodes that run at once."""
+    """The maximum number of episodes that run at once."""
 
     @property
     def interactive(self) -> bool:
+        """Whether episodes can have several turns, because there is an environment or a tool."""
         return bool(self.name or self.tools)
 
 
 class RolloutConfig(Section):
+    """The `rollout` section: the batch size, the sampling parameters and the inference engine."""
+
     prompts_per_step: Count = 8
-    """Tasks in a step, or rows in `sft`, `dpo` and `reward_model`."""
+    """The batch size: tasks per step, or rows per step in `sft`, `dpo` and `reward_model`."""
     samples_per_prompt: Count = 8
-    """Responses to each task: the size of a group."""
+    """The group size: responses sampled for each task."""
     max_new_tokens: Count = 256
-    """The longest response, or turn of an episode, its end token included."""
+    """The maximum length of a response, or of one turn of an episode, including the EOS token."""
     temperature: Annotated[Float, Field(ge=0)] = 1.0
-    """Logits are divided by this. 0 takes the likeliest token."""
+    """The sampling temperature. 0 is greedy decoding."""
     top_p: Annotated[Float, Field(gt=0, le=1)] = 1.0
-    """Keep the fewest likeliest tokens that hold this much probability."""
+    """Nucleus sampling: keep the smallest set of most probable tokens that has this total
+    probability."""
     top_k: Count | None = None
-    """Keep this many likeliest tokens, before `top_p` applies."""
-    stop: Annotated[tuple[Text, ...], Listed] = ()
-    """Strings that end a response. The response keeps the token that completes one."""
+    """Top-k sampling: keep only this many of the most probable tokens. It applies before
+    `top_p`."""
+    stop: Annotated[tuple[Text, ...], OneOrMany] = ()
+    """Stop strings. The response keeps the token that completes one."""
     cache_tokens: Count | None = None
-    """The most tokens that the KV cache holds. When null, it follows the device's memory."""
+    """The size of the KV cache, in tokens. When null, it is derived from the device's memory."""
     reuse_tokens: Annotated[Int, Field(ge=0)] | None = None
-    """The most tokens whose matrix products the sampler keeps for the update, in float32 on a CPU.
-    When null, it follows the memory, up to 4 GiB. It changes only the gradient's last bits."""
+    """The maximum number of tokens whose activations (matmul outputs) the sampler keeps for the
+    update to reuse, in float32 on a CPU. When null, it is derived from the memory, up to 4 GiB.
+    Reuse changes only the last bits of the gradient."""
     engine: Literal["builtin", "vllm", "sglang"] = "builtin"
-    """The sampler. The section `engine` is for the last two."""
+    """The inference engine that samples. The `engine` section configures vLLM and SGLang."""
     max_lag: Annotated[Int, Field(ge=0, le=64)] = 0
-    """How many steps older than the learner's a token's weights may be. Above 0, sampling and
-    grading overlap with training, and `algorithm.correction` is `token` unless it is set."""
+    """The maximum staleness: how many steps the weights that sampled a token may be behind the
+    learner's. Above 0, sampling and grading run asynchronously with training, and
+    `algorithm.correction` defaults to `token`."""
 
     @property
     def distribution(self) -> Distribution:
@@ -164,98 +201,115 @@ class RolloutConfig(Section):
 
 
 class TrainConfig(Section):
+    """The `train` section: the run's length, the optimizer, batching and checkpoints."""
+
     steps: Annotated[Int, Field(ge=0)] = 100
-    """Rounds of sampling, grading and updating."""
+    """The number of training steps. Each one samples, grades and updates."""
     passes: Annotated[Float, Field(gt=0)] | None = None
-    """In place of `train.steps`: as many steps as go through the tasks so many times."""
+    """Instead of `train.steps`: the run's length in passes over the training tasks (dataset
+    epochs)."""
     max_passes: Annotated[Float, Field(gt=0)] | None = None
     """End the run after this many passes over the tasks, if that comes before `train.steps`."""
     lr: Annotated[Float, Field(ge=0)] = 1e-6
     """The peak learning rate."""
     warmup_steps: Annotated[Int, Field(ge=0)] = 0
-    """Steps over which the rate rises in a line to its peak."""
+    """The number of steps of linear learning-rate warm-up."""
     warmup_from_zero: bool = False
-    """The first warm-up step has a rate of 0, as in verl, and the peak comes one step later."""
+    """Give the first warm-up step a learning rate of 0, as verl does. The peak then comes one step
+    later."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """How the rate falls after the warm-up."""
-    min_lr_ratio: Share = 0.0
-    """Where the fall ends, as a share of the peak."""
+    """The learning-rate schedule after the warm-up."""
+    min_lr_ratio: UnitInterval = 0.0
+    """The final learning rate of the schedule, as a fraction of the peak."""
     optimizer: Literal["adamw", "sgd"] = "adamw"
-    """`sgd` is plain: it has no momentum."""
-    betas: tuple[Beta, Beta] = (0.9, 0.999)
+    """The optimizer. `sgd` has no momentum."""
+    betas: tuple[BelowOne, BelowOne] = (0.9, 0.999)
     """AdamW's decay rates for its two moments."""
     eps: Annotated[Float, Field(gt=0)] = 1e-8
     """AdamW's epsilon."""
     weight_decay: Annotated[Float, Field(ge=0)] = 0.0
     """The weight decay of the parameters that `train.weight_decay_on` selects."""
     weight_decay_on: Literal["matrices", "all"] = "matrices"
-    """`matrices` leaves out biases and norms. `all` includes them, as verl's FSDP backend does."""
+    """Which parameters get weight decay. `matrices` excludes biases and norms. `all` includes them,
+    as verl's FSDP backend does."""
     max_grad_norm: Annotated[Float, Field(gt=0)] | None = 1.0
-    """Longer gradients are scaled down to this norm. Null turns that off."""
+    """Clip the gradient to this global norm. Null turns clipping off."""
     minibatches: Count = 1
-    """A step's groups are divided among this many optimizer updates."""
+    """Split a step's groups into this many minibatches, with one optimizer update for each."""
     epochs: Count = 1
-    """Passes over a step's minibatches."""
+    """PPO epochs: the number of passes over a step's minibatches."""
     micro_batch_tokens: Count | Literal["auto"] = "auto"
-    """Tokens in one forward pass, a shared prefix counted once. A longer sequence goes alone.
-    The gradient does not depend on it."""
+    """The maximum number of tokens in one forward pass, with a shared prefix counted once. A longer
+    sequence gets a micro-batch of its own. The gradient does not depend on this value."""
     activation_checkpointing: bool | Literal["auto"] = "auto"
-    """Compute activations again in the backward pass. `auto` does so for a micro-batch whose
-    activations would not fit in memory."""
+    """Recompute activations in the backward pass (gradient checkpointing). `auto` does so only for
+    a micro-batch whose activations would not fit in memory."""
     eval_every: Annotated[Int, Field(ge=0)] | None = 10
-    """Steps between evaluations. With 0 or null, there is one before training and one after."""
+    """Steps between evaluations. With 0 or null, the model is evaluated only before and after
+    training."""
     save_every: Annotated[Int, Field(ge=0)] | None = 10
     """Steps between checkpoints. The last step is always saved, and so is a stopped run."""
     keep_last: Count = 2
-    """How many of the newest checkpoints stay."""
+    """How many of the latest checkpoints to keep."""
     keep_best: Annotated[Int, Field(ge=0)] = 1
-    """How many checkpoints with the highest `val/reward`, or lowest `val/loss`, stay as well. An
-    evaluation that ranks among them is saved, whatever `save_every` says."""
-    backend: Annotated[str, AfterValidator(_backend)] = DEFAULT_BACKEND
-    """What runs the learner's passes: `torch`, or [another backend](backends.md)."""
-    backend_options: Annotated[dict[str, Any], AfterValidator(storable)] = {}
-    """That backend's own settings, by its names for them."""
+    """How many of the best checkpoints to keep as well, by highest `val/reward` or lowest
+    `val/loss`. A step whose evaluation ranks among them is saved regardless of `save_every`."""
+    backend: Annotated[str, AfterValidator(_check_backend)] = DEFAULT_BACKEND
+    """The training backend that runs the forward and backward passes: `torch`, or [another
+    backend](backends.md)."""
+    backend_options: Annotated[dict[str, Any], AfterValidator(check_json_options)] = {}
+    """Options for that backend, under the backend's own names."""
 
 
 class EvalConfig(Section):
+    """The `eval` section: how responses to the held-out tasks are sampled."""
+
     temperature: Annotated[Float, Field(ge=0)] = 0.0
-    """0 takes the likeliest token."""
+    """The sampling temperature for evaluation. 0 is greedy decoding."""
     top_p: Annotated[Float, Field(gt=0, le=1)] | None = None
-    """When null, that of `rollout`."""
+    """Nucleus sampling for evaluation. When null, `rollout.top_p`."""
     top_k: Annotated[Int, Field(ge=0)] | None = None
-    """When null, that of `rollout`. 0 keeps all."""
+    """Top-k sampling for evaluation. When null, `rollout.top_k`. 0 turns it off."""
     samples_per_prompt: Count = 1
-    """Responses to each held-out task."""
+    """Responses sampled for each held-out task."""
 
 
 class MoeConfig(Section):
+    """The `moe` section: options for mixture-of-experts models."""
+
     aux_coef: Annotated[Float, Field(ge=0)] = 0.0
-    """The weight of the loss that evens out the experts' load. It costs one more forward pass."""
+    """The weight of the auxiliary load-balancing loss. It costs one more forward pass."""
     replay: bool = False
-    """The learner sends each token to the experts that the sampler sent it to."""
+    """Routing replay: the learner routes each token to the experts that the sampler chose for
+    it."""
 
 
 class RunConfig(Section):
+    """The `run` section: the run folder, the seed and the device."""
+
     dir: Text | None = None
-    """The run folder. When null: `runs/` and the name of the recipe or config file, or else of
-    the model and the data."""
+    """The run folder. When null, a folder in `runs/` that is named after the recipe or config file,
+    or else after the model and the data."""
     seed: Annotated[Int, Field(ge=0)] = 0
-    """Seeds the order of the tasks, and the sampling."""
+    """The seed for shuffling the tasks and for sampling."""
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
-    """`cpu`, `cuda` or `cuda:N`; ROCm devices go by `cuda` too. `auto` takes a GPU if there is
+    """`cpu`, `cuda` or `cuda:N`. ROCm devices are also called `cuda`. `auto` uses a GPU if there is
     one."""
     mirror: Text | None = None
     """A URL such as `s3://bucket/run`, or a folder. The run is copied there at each checkpoint, and
-    resumed from there if that copy is ahead."""
+    resumes from that copy if the copy is further along."""
 
 
 class Config(Section):
+    """A run's complete config, with one attribute for each top-level section."""
+
     model: ModelConfig = ModelConfig()
     data: DataConfig = DataConfig()
     reward: Rewards = (RewardConfig(name="math"),)
-    """A built-in name, `file.py:function` or `module:function`; or a list of those, or of
-    `{name: ..., weight: ..., OPTION: ...}`, whose weighted sum is the reward. With an `env.name`
-    there is none by default, and any is added to the environment's own. `distill` needs none."""
+    """A built-in name, `file.py:function` or `module:function`; or a list of those, or of `{name:
+    ..., weight: ..., OPTION: ...}`, whose weighted sum is the reward. With an `env.name`, the
+    default is no reward, and any that you give is added to the environment's own. `distill` needs
+    none."""
     grading: GradingConfig = GradingConfig()
     env: EnvConfig = EnvConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
@@ -273,11 +327,13 @@ class Config(Section):
 
     @property
     def teacher(self) -> ModelConfig:
+        """The model settings with which the distillation teacher is loaded."""
         trust = self.model.trust_remote_code
         return ModelConfig(name=self.algorithm.teacher, trust_remote_code=trust)
 
     @property
     def eval_sampling(self) -> Sampling:
+        """The sampling parameters for evaluation. What `eval` leaves unset comes from `rollout`."""
         own, rollout = self.eval, self.rollout
         top_k = rollout.top_k if own.top_k is None else own.top_k or None
         distribution = Distribution(own.temperature, own.top_p or rollout.top_p, top_k)
@@ -285,37 +341,40 @@ class Config(Section):
 
     @property
     def ratio_is_to_sampler(self) -> bool:
-        """Whether the clipped ratio must also correct for the lag, because nothing else does."""
+        """Whether the PPO ratio's old log-probs are the sampler's, and not the learner's.
+
+        With stale rollouts and no importance correction, only this ratio can correct for the lag.
+        """
         return self.rollout.max_lag > 0 and self.algorithm.correction == "none"
 
     @property
     def separate_samplers(self) -> int:
-        """How many there are besides the learner's ranks. With none, the ranks' devices sample."""
+        """The number of samplers with their own devices. With 0, the learner's devices sample."""
         return len(self.engine.urls) or self.placement.samplers or min(self.rollout.max_lag, 1)
 
     @property
     def started_samplers(self) -> int:
-        """Those of them that the run starts, and so needs devices for."""
+        """The number of separate samplers that the run starts, and so needs devices for."""
         return 0 if self.engine.urls else self.separate_samplers
 
     @property
     def devices(self) -> int:
-        """For the learner's ranks and those samplers."""
+        """The number of devices needed for the learner's ranks and the started samplers."""
         each = self.parallel.sampler_tensor * self.engine.gpus
         return self.parallel.ranks + self.started_samplers * each
 
     @property
     def samples_on_ranks(self) -> bool:
-        """Whether the built-in sampler is in the learner's own processes."""
+        """Whether the built-in sampler runs inside the learner's own processes."""
         return self.rollout.engine == "builtin" and not self.separate_samplers
 
     @property
     def sharded(self) -> bool:
-        """Whether the learner's weights are in another form than a sampler's."""
+        """Whether the learner's weights must be gathered or converted before sampling."""
         layout, other = self.parallel, self.train.backend != DEFAULT_BACKEND
         return layout.ranks > 1 or layout.offload == "parameters" or other
 
     @property
     def has_workers(self) -> bool:
-        """Whether the models are in other processes than the loop."""
+        """Whether the models live in worker processes, apart from the training loop."""
         return self.sharded or not self.samples_on_ranks or bool(self.placement.ray)

@@ -9,7 +9,7 @@ import yaml
 from burnish.config.limits import MAX_DEPTH, ConfigBudget
 from burnish.errors import UserError
 
-_SCALARS = {
+_SCALAR_PATTERNS = {
     "null": r"~|null|Null|NULL|",
     "bool": r"true|True|TRUE|false|False|FALSE",
     "int": r"[-+]?(0|[1-9][0-9_]*)",
@@ -27,9 +27,10 @@ class _Size(NamedTuple):
 
 
 class _Loader(yaml.SafeLoader):
-    """Reads `1e-6` as a number and `no`, `010` and `12:30` as text, as YAML 1.1 does not.
+    """A safe loader with this module's scalar rules, which also rejects duplicate keys.
 
-    It checks the limits while it parses, because merge keys are copied when values are built.
+    It checks the size limits while it composes nodes. Checking afterward would be too late, because
+    constructing the values copies every merge key.
     """
 
     yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012
@@ -88,10 +89,10 @@ class _Loader(yaml.SafeLoader):
 
 
 class _Dumper(yaml.SafeDumper):
-    """Quotes text that either `_Loader` or a stock reader would take for something else."""
+    """A dumper that quotes any string that `_Loader` or stock PyYAML would read as another type."""
 
 
-for _tag, _pattern in _SCALARS.items():
+for _tag, _pattern in _SCALAR_PATTERNS.items():
     for _class in (_Loader, _Dumper):
         _class.add_implicit_resolver(
             f"tag:yaml.org,2002:{_tag}", re.compile(f"({_pattern})$"), None
@@ -101,7 +102,7 @@ _Dumper.add_implicit_resolver("tag:yaml.org,2002:bool", re.compile("([yYnN]|0o[0
 
 
 def _represent_text(dumper: yaml.SafeDumper, text: str) -> yaml.Node:
-    """Only double quotes keep every kind of line break as it is."""
+    """Double-quote a string with unprintable characters. No other style keeps every line break."""
     return dumper.represent_scalar(
         "tag:yaml.org,2002:str", text, None if text.isprintable() else '"'
     )
@@ -122,4 +123,5 @@ def parse_yaml(text: str | bytes, origin: str, budget: ConfigBudget | None = Non
 
 
 def format_yaml(tree: Any) -> str:
+    """Format plain values as YAML that `parse_yaml` and other readers load unchanged."""
     return yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=100)

@@ -1,4 +1,4 @@
-"""Filling in `${VAR}` when a config is read, and putting it back for secrets when it is written."""
+"""Expanding `${VAR}` when a config is read, and restoring it for secrets when one is written."""
 
 import os
 import re
@@ -24,18 +24,21 @@ _VARIABLE = re.compile(
     r"\$\$\{|\$\{(?P<name>[A-Za-z_]\w*)((:-(?P<default>[^}]*+))?\}|(?P<unclosed>:-.*))", re.DOTALL
 )
 _UNFILLED = re.compile("\ue000(\\w+)\ue000")
-"""Stands for a variable that has not been filled in. The marks are private-use characters."""
+"""Matches the marker for a variable that is not filled in yet: its name between two private-use
+characters."""
 _for_another_machine = ContextVar("for_another_machine", default=False)
 
 
 class _Template(NamedTuple):
+    """A string as the user wrote it, with its `${VAR}` references."""
+
     text: str
     variables: dict[str, str]
     """The values that were filled in."""
 
 
 _templates: dict[str, _Template] = {}
-"""What each expanded string was written as, by the expanded string."""
+"""Maps each expanded string to its template, so that `with_placeholders` can restore it."""
 
 
 def expand(
@@ -130,8 +133,8 @@ def fill_placeholders(stored: Any, variables: Mapping[str, str]) -> Any:
 def require_secrets(settings: Mapping[str, Any]) -> None:
     """Refuse dotted settings that hold a placeholder for a secret, and say how to give it again."""
     problems = []
-    for key, place, text in _strings(settings):
-        within = f" (at `{place}`)" if place else ""
+    for key, path, text in _strings(settings):
+        within = f" (at `{path}`)" if path else ""
         if REDACTED in text:
             problems.append(
                 f"`{key}`{within} held a secret, which was not stored. Give it again as {key}=..., "
@@ -151,7 +154,7 @@ def redacted_keys(settings: Mapping[str, Any]) -> list[str]:
 
 
 def restores_secrets(stored: Any, given: Any) -> bool:
-    """Whether the data sources `given` are those `stored`, with their lost secrets given again."""
+    """Return whether the sources `given` are those `stored`, with redacted secrets filled in."""
 
     def paths(sources: Any) -> list[str]:
         listed = sources if isinstance(sources, list) else [sources]
@@ -166,17 +169,21 @@ def _escape(text: str) -> str:
 
 
 def _strings(settings: Mapping[str, Any]) -> Iterator[tuple[str, str, str]]:
-    """Yield each string with the narrowest key that an override can set, and its place in that."""
+    """Yield (key, path, text) for each string in the settings.
 
-    def walk(key: str, place: str, value: Any) -> Iterator[tuple[str, str, str]]:
+    `key` is the narrowest key that an override can set, and `path` locates the string inside its
+    value.
+    """
+
+    def walk(key: str, path: str, value: Any) -> Iterator[tuple[str, str, str]]:
         if isinstance(value, str):
-            yield key, place.lstrip("."), value
+            yield key, path.lstrip("."), value
         elif isinstance(value, Mapping):
             for name, item in value.items():
-                yield from walk(key, f"{place}.{name}", item)
+                yield from walk(key, f"{path}.{name}", item)
         elif isinstance(value, list | tuple):
             for number, item in enumerate(value):
-                yield from walk(key, f"{place}[{number}]", item)
+                yield from walk(key, f"{path}[{number}]", item)
 
     for key, value in settings.items():
         if key == "reward" and isinstance(value, list | tuple) and len(value) == 1:

@@ -1,4 +1,4 @@
-"""From rows to tasks: which column is the prompt, and which the answer."""
+"""Detecting a dataset's prompt and answer columns, and reading them from each row."""
 
 import json
 import re
@@ -7,21 +7,27 @@ from contextlib import suppress
 from typing import Any, ClassVar
 
 from burnish.config.entries import SourceConfig
-from burnish.data.prompts import fields_of, fill, is_blank, read_prompt
+from burnish.data.prompts import fill_template, is_blank, read_prompt, template_fields
 from burnish.data.readers.rows import Hints, Row
 from burnish.errors import UserError, did_you_mean
 from burnish.plugins.arguments import plain_name
 from burnish.types import Message, Prompt
 
-_PROMPTS = ("prompt", "question", "problem", "messages", "conversations")
-_WORKED = re.compile(r"(?:^|\s)#### *(-?\$?[\d.][\d.,/]*)\s*$")
+_PROMPT_COLUMNS = ("prompt", "question", "problem", "messages", "conversations")
+_GSM8K_ANSWER = re.compile(r"(?:^|\s)#### *(-?\$?[\d.][\d.,/]*)\s*$")
 
 Column = tuple[str, ...]
-"""A column's name, then any names inside its value."""
+"""The path to a value in a row: the column's name, then the names of any nested fields."""
 
 
 class RowFormat:
-    ANSWERS: ClassVar[tuple[str, ...]] = (
+    """Reads (prompt, reference answer) from the rows of an RL dataset.
+
+    `prompt` and `answer` are the columns that were configured or detected, or None. The subclasses
+    in `responses.py` read SFT and preference data.
+    """
+
+    ANSWER_COLUMNS: ClassVar[tuple[str, ...]] = (
         "reward_model.ground_truth",
         "answer",
         "final_answer",
@@ -29,35 +35,41 @@ class RowFormat:
         "ground_truth",
         "solution",
     )
-    ANCHORS: ClassVar[tuple[str, ...]] = ()
-    """Names besides the prompt's by which a header can be known."""
+    """The column names that are tried for the answer, in order."""
+    HEADER_COLUMNS: ClassVar[tuple[str, ...]] = ()
+    """Column names, besides the prompt's, that identify a file's header row."""
 
     @classmethod
     def hints(cls, config: SourceConfig, anchors: Sequence[str]) -> Hints:
-        prompts = [config.prompt_key] if config.prompt_key else _PROMPTS
-        fields = fields_of(config.prompt_template or "")
-        first = {*map(plain_name, (*prompts, *fields, *anchors, *cls.ANCHORS))}
-        first |= {name.partition(".")[0] for name in first}
-        second = {*map(plain_name, [config.answer_key] if config.answer_key else cls.ANSWERS)}
+        """Return what a reader needs to find a file's header. `anchors` are expected columns."""
+        prompts = [config.prompt_key] if config.prompt_key else _PROMPT_COLUMNS
+        fields = template_fields(config.prompt_template or "")
+        prompt_names = {*map(plain_name, (*prompts, *fields, *anchors, *cls.HEADER_COLUMNS))}
+        prompt_names |= {name.partition(".")[0] for name in prompt_names}
+        answer_names = {
+            *map(plain_name, [config.answer_key] if config.answer_key else cls.ANSWER_COLUMNS)
+        }
         return Hints(
             config.encoding,
-            is_prompt=lambda name: plain_name(name) in first,
-            is_answer=lambda name: plain_name(name) in second,
+            is_prompt=lambda name: plain_name(name) in prompt_names,
+            is_answer=lambda name: plain_name(name) in answer_names,
         )
 
     def __init__(self, config: SourceConfig, sample: Sequence[Row], needs_prompt: bool) -> None:
-        """Each row of `sample` has all the columns."""
+        """Detect the columns from `sample`, in which every row has all the columns."""
         self._path, self._sample = config.path, sample
         self._needs_prompt = needs_prompt
-        self.prompt = self._choose(config.prompt_key, _PROMPTS, "data.prompt_key")
-        self.answer = self._choose(config.answer_key, self.ANSWERS, "data.answer_key")
+        self.prompt = self._choose_column(config.prompt_key, _PROMPT_COLUMNS, "data.prompt_key")
+        self.answer = self._choose_column(config.answer_key, self.ANSWER_COLUMNS, "data.answer_key")
         self._template = config.prompt_template
-        self._fields = {name: self._field(name) for name in fields_of(self._template or "")}
+        self._fields = {
+            name: self._template_column(name) for name in template_fields(self._template or "")
+        }
         if self._template and not self._fields:
             raise UserError("`data.prompt_template` should hold {prompt}, or a column in braces.")
         if self.prompt is None and not self._template and needs_prompt:
             raise UserError(
-                f"{self._path} has no column named {' or '.join(_PROMPTS[:4])}. Set "
+                f"{self._path} has no column named {' or '.join(_PROMPT_COLUMNS[:4])}. Set "
                 f"`data.prompt_key` to one of: {', '.join(sample[0]):.300}."
             )
 
@@ -67,6 +79,7 @@ class RowFormat:
         return f"prompts in `{'.'.join(self.prompt)}`" if self.prompt else "no column of prompts"
 
     def describe(self) -> str:
+        """Say where the prompts and answers come from, for the log."""
         prompt = self.describe_prompts()
         if self.answer:
             return f"{prompt}, answers in `{'.'.join(self.answer)}`"
@@ -76,9 +89,9 @@ class RowFormat:
         return f"{prompt}, no answers"
 
     def read(self, row: Row) -> tuple[Prompt, Any]:
-        """The prompt and the answer. Raises `ValueError`, which says what is wrong."""
+        """Return a row's prompt and answer. Raises `ValueError` with the reason for a bad row."""
         answer = value_at(row, self.answer) if self.answer else None
-        prompt = self.own_prompt(row)
+        prompt = self.raw_prompt(row)
         if isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
             if self.answer or len(prompt) == 1 or prompt[-2]["role"] == "assistant":
                 raise ValueError(
@@ -86,9 +99,9 @@ class RowFormat:
                 )
             answer = prompt.pop()["content"]
         if isinstance(answer, str) and "####" in answer:
-            worked = _WORKED.search(answer[-200:])
-            answer = worked[1] if worked else answer
-        return self.templated(prompt, row), None if is_blank(answer) else answer
+            marked = _GSM8K_ANSWER.search(answer[-200:])
+            answer = marked[1] if marked else answer
+        return self.apply_template(prompt, row), None if is_blank(answer) else answer
 
     def alternate_prompts(self, row: Row, prompt: Prompt, answer: Any) -> Sequence[Prompt]:
         """Return the other forms that this row's prompt may have in another source.
@@ -109,11 +122,11 @@ class RowFormat:
 
     def _untemplated_text(self, row: Row, prompt: Prompt) -> str:
         """Return the text that `{prompt}` stood for when the template made `prompt`."""
-        own = self.own_prompt(row)
+        own = self.raw_prompt(row)
         return own if isinstance(own, str) else own[len(prompt) - 1]["content"]
 
-    def own_prompt(self, row: Row) -> Prompt:
-        """What its column holds, if that is used."""
+    def raw_prompt(self, row: Row) -> Prompt:
+        """Return the prompt column's value before templating, or "" if that column is unused."""
         if not self.prompt or (self._template and self.prompt not in self._fields.values()):
             return ""
         value = value_at(row, self.prompt)
@@ -122,8 +135,8 @@ class RowFormat:
         except ValueError as error:
             raise ValueError(f"`{'.'.join(self.prompt)}` {error}") from None
 
-    def templated(self, prompt: Prompt, row: Row) -> Prompt:
-        """Of messages, it is the last that is rewritten."""
+    def apply_template(self, prompt: Prompt, row: Row) -> Prompt:
+        """Apply `data.prompt_template` to a text prompt, or to the last message of a chat."""
         if not self._template:
             return prompt
         text = prompt if isinstance(prompt, str) else prompt[-1]["content"]
@@ -135,12 +148,12 @@ class RowFormat:
                 raise ValueError(f"`{name}` is empty, and `data.prompt_template` uses it")
             return value
 
-        filled = fill(self._template, value_of)
+        filled = fill_template(self._template, value_of)
         return (
             filled if isinstance(prompt, str) else [*prompt[:-1], prompt[-1] | {"content": filled}]
         )
 
-    def _field(self, name: str) -> Column:
+    def _template_column(self, name: str) -> Column:
         key = "data.prompt_template"
         column = self.prompt if name == "prompt" and self.prompt else self.find(name, key)
         if column is None:
@@ -155,9 +168,12 @@ class RowFormat:
             )
         return column
 
-    def _choose(self, given: str | None, usual: Sequence[str], key: str) -> Column | None:
+    def _choose_column(
+        self, given: str | None, candidates: Sequence[str], key: str
+    ) -> Column | None:
+        """Return the column `given`, or else the first of `candidates` that has any value."""
         if given is None:
-            found = [column for name in usual if (column := self.find(name, key))]
+            found = [column for name in candidates if (column := self.find(name, key))]
             return next(filter(self._is_filled, found), next(iter(found), None))
         if (column := self.find(given, key)) is None:
             hint = did_you_mean(given, self._sample[0])
@@ -165,14 +181,19 @@ class RowFormat:
         return column
 
     def find(self, name: str, key: str) -> Column | None:
-        """Whatever its case and spaces. `key` is the setting that would settle a doubt."""
+        """Find a column by name or dotted path, ignoring case and spaces.
+
+        If several columns match, the error tells the user to name one in the setting `key`.
+        """
         for top, *inside in dict.fromkeys([(name,), tuple(name.split("."))]):
-            alike = [column for column in self._sample[0] if plain_name(column) == plain_name(top)]
-            if len(alike) > 1 and top not in alike:
-                listed = " and ".join(f"`{column}`" for column in alike)
+            matches = [
+                column for column in self._sample[0] if plain_name(column) == plain_name(top)
+            ]
+            if len(matches) > 1 and top not in matches:
+                listed = " and ".join(f"`{column}`" for column in matches)
                 raise UserError(f"{self._path} has the columns {listed}. Name one in `{key}`.")
-            if alike:
-                column = (top if top in alike else alike[0], *inside)
+            if matches:
+                column = (top if top in matches else matches[0], *inside)
                 return column if not inside or self._is_filled(column) else None
         return None
 
@@ -181,6 +202,7 @@ class RowFormat:
 
 
 def value_at(row: Mapping[str, Any], column: Column) -> Any:
+    """Return a row's value at a column path, or None if a nested field is missing."""
     value = row[column[0]]
     for name in column[1:]:
         if isinstance(value, str):  # a table's cell may hold JSON

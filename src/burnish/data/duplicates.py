@@ -1,4 +1,4 @@
-"""Finding the rows of different sources that hold the same prompt."""
+"""Detecting rows of different sources that have the same prompt, to keep held-out data clean."""
 
 import re
 import unicodedata
@@ -91,7 +91,7 @@ class PromptIndex:
         inputs = None
         if self._has_env:
             inputs = _normalize_columns({**columns, "answer": answer}, self._env_columns)
-            if not inputs and not prompt:  # the environment draws its own tasks
+            if not inputs and not prompt:  # The environment generates its own tasks.
                 inputs = _normalize_columns(columns, None)
         for conversation, context in _hash_prompts(prompt, later_turns):
             self._rows.append(row)
@@ -116,15 +116,15 @@ class PromptIndex:
         if not held_out:
             chosen &= np.asarray(other._is_last, bool)
         theirs = np.asarray(other._conversations)[chosen]
-        shared = _is_among(ours, theirs)
+        shared = _is_in(ours, theirs)
         if held_out:
             shared &= np.asarray(self._is_last, bool)
         if self._context_varies() or other._context_varies():
             their_contexts = np.asarray(other._contexts)[chosen]
             shared &= (
                 (our_contexts == 0)
-                | _is_among(ours, theirs[their_contexts == 0])
-                | _is_among(ours ^ our_contexts, theirs ^ their_contexts)
+                | _is_in(ours, theirs[their_contexts == 0])
+                | _is_in(ours ^ our_contexts, theirs ^ their_contexts)
             )
         return np.asarray(self._rows)[shared]
 
@@ -144,9 +144,9 @@ def _hash_prompts(prompt: Prompt, later_turns: Sequence[Message]) -> Iterator[tu
     system = 0
     if isinstance(prompt, str):
         conversation, prompt = hash(normalize_text(prompt)), []
-    for place, message in enumerate([*prompt, *later_turns]):
+    for position, message in enumerate([*prompt, *later_turns]):
         role, text = message["role"], normalize_text(message["content"])
-        if role == "assistant" and place >= len(prompt):
+        if role == "assistant" and position >= len(prompt):
             yield (system, 0) if conversation is None else (conversation, system)
         if role not in _SYSTEM_ROLES:
             if role != "user":
@@ -169,6 +169,7 @@ def _normalize_columns(
 
 
 def _canonical(value: Any) -> str:
+    """Format a value as text that is the same whichever file format it was read from."""
     if isinstance(value, str):
         return normalize_text(value)
     if isinstance(value, float) and value.is_integer():
@@ -181,8 +182,8 @@ def _canonical(value: Any) -> str:
     return str(value)
 
 
-def _is_among(values: NDArray[np.int64], others: NDArray[np.int64]) -> NDArray[np.bool_]:
-    """As `np.isin`, but without sorting `values`, which may be millions long."""
+def _is_in(values: NDArray[np.int64], others: NDArray[np.int64]) -> NDArray[np.bool_]:
+    """Compute `np.isin` without sorting `values`, which may have millions of entries."""
     if not len(others):
         return np.zeros(len(values), bool)
     others = np.sort(others)

@@ -1,4 +1,4 @@
-"""Tasks as tokens: which fit the limit, and what becomes of the others."""
+"""Tokenizing prompts, and dropping or truncating those that are over the token limit."""
 
 import logging
 from bisect import bisect_left
@@ -17,29 +17,35 @@ from burnish.types import Question, Task, TokenIds
 log = logging.getLogger(__name__)
 
 MOST_TOKENISED = 20_000
-"""A larger source is only sampled at the start, since tokenising it would take minutes."""
-_SAMPLE, _LONGEST_SAMPLE = 2000, 50
+"""Only a sample of a larger training source is checked at start-up, because tokenizing all of it
+would take minutes."""
+_SAMPLE_SIZE, _LONGEST_SAMPLE_SIZE = 2000, 50
 LONG_TEXT = 2**16
-"""A text of more characters is tokenized whole only after a count in pieces finds that it may fit.
-A tokenizer takes over 100 bytes of memory for each character."""
-_PIECE = 2**14
+"""A text with more characters than this is first counted in chunks, and is tokenized whole only if
+it may fit. A tokenizer needs over 100 bytes of memory per character."""
+_CHUNK_CHARACTERS = 2**14
 _MAX_CHARACTERS_PER_TOKEN = 32
 _SPLIT_MARGIN_TOKENS = 64
-"""Splitting a text can add tokens at the split, so this many are taken off each piece's count."""
+"""Splitting a text can add tokens at the split, so this many are subtracted from each chunk's
+count."""
 _BATCH_TASKS, _BATCH_CHARACTERS = 512, 2**18
 
 
 class TokenLimit(NamedTuple):
+    """The maximum length of a prompt, in tokens."""
+
     tokens: int
     source: str
-    """What set it, for messages."""
+    """Where the limit comes from, for messages."""
 
 
 class FilteredSource(NamedTuple):
+    """A data source after the length check."""
+
     source: DataSource
-    """Without the tasks that were found not to fit."""
+    """The source without the tasks that were found to be too long."""
     longest: int
-    """In tokens."""
+    """The longest prompt's length in tokens. It is an estimate if only a sample was checked."""
 
 
 class OversizedQuestion(Question):
@@ -47,24 +53,26 @@ class OversizedQuestion(Question):
 
 
 class Encoder(NamedTuple):
-    """How a model turns tasks into tokens."""
+    """The functions with which a model's tokenizer and chat template turn tasks into tokens."""
 
     encode: Callable[[Sequence[Task]], list[TokenIds]]
     render: Callable[[Task], Iterable[str]]
-    """Gives texts that `encode` would tokenize, each of which must be within the limit."""
+    """Returns the texts that `encode` would tokenize. Each of them must be within the limit."""
     count_tokens: Callable[[str], int]
     size: Callable[[Task], int]
-    """Gives about how many characters `encode` reads, without rendering them."""
+    """Returns about how many characters `encode` would read, without rendering them."""
 
 
 @dataclass(frozen=True)
 class PromptLengthFilter:
+    """Tokenizes tasks, and applies the `data.overlong` policy to those over the token limit."""
+
     encoder: Encoder
     limit: TokenLimit
     config: DataConfig
 
     def questions(self, tasks: Iterable[Task]) -> Iterator[Question]:
-        """Tokenize each task without cutting it, unless it is an `OversizedQuestion`."""
+        """Tokenize tasks in batches, without truncation. A huge one gives `OversizedQuestion`."""
         batch: list[Task] = []
         characters = 0
         for task in tasks:
@@ -83,7 +91,7 @@ class PromptLengthFilter:
         yield from self._encode(batch)
 
     def fit(self, question: Question) -> Question | None:
-        """`question`, cut if it must be and may be. None if it is too long all the same."""
+        """Return `question`, truncated if that is needed and allowed, or None if it cannot fit."""
         if self.fits(question):
             return question
         if self.config.overlong != "cut":
@@ -91,37 +99,49 @@ class PromptLengthFilter:
         prompt = question.task.prompt
         size = len(prompt) if isinstance(prompt, str) else max(len(m["content"]) for m in prompt)
         kept = bisect_left(
-            range(1, size), True, key=lambda n: not self.fits(self._cut(question, n))
+            range(1, size), True, key=lambda n: not self.fits(self._truncate(question, n))
         )
-        return self._cut(question, kept) if kept else None
+        return self._truncate(question, kept) if kept else None
 
     def fits(self, question: Question) -> bool:
         oversized = isinstance(question, OversizedQuestion)
         return not oversized and len(question.prompt_ids) <= self.limit.tokens
 
     def screen(self, source: DataSource, kind: str, optional: bool = False) -> FilteredSource:
-        """`kind` says which tasks these are, for messages. If `optional`, none need fit."""
-        whole = len(source) <= MOST_TOKENISED or kind != "training"
-        whole |= self.config.overlong == "error"
-        seen = source if whole else sample_of(source)
-        kept, over, longest = [], [], 0
-        for question in self.questions(seen):
-            fitted = self.fit(question) if whole or self.fits(question) else None
+        """Check a source's prompt lengths at start-up, and drop and report the overlong ones.
+
+        `kind` is "training" or "held-out". A large training source is only sampled and is returned
+        whole; `TaskSampler` skips its overlong prompts later. It is an error if no prompt fits,
+        unless `optional`.
+        """
+        check_all = len(source) <= MOST_TOKENISED or kind != "training"
+        check_all |= self.config.overlong == "error"
+        checked = source if check_all else sample_of(source)
+        kept, overlong, longest = [], [], 0
+        for question in self.questions(checked):
+            fitted = self.fit(question) if check_all or self.fits(question) else None
             kept.append(fitted is not None)
             longest = max(longest, len(fitted.prompt_ids) if fitted else 0)
             if not self.fits(question):
-                over.append((question.task.origin, len(question.prompt_ids)))
-        if not whole:
-            tops = source.where(source.sizes >= np.sort(source.sizes)[-_LONGEST_SAMPLE])
-            most, questions = self.limit.tokens, self.questions(islice(tops, _SAMPLE))
-            longest = max(
-                min(2 * len(q.prompt_ids), most) if self.fits(q) else most for q in questions
+                overlong.append((question.task.origin, len(question.prompt_ids)))
+        if not check_all:
+            longest_prompts = source.where(
+                source.sizes >= np.sort(source.sizes)[-_LONGEST_SAMPLE_SIZE]
             )
-        if over:
-            counted = f"{len(seen)}" if whole else f"a sample of {len(seen)}"
-            usable = any(kept) or optional or (not whole and self.config.overlong == "cut")
-            self._report(f"{len(over)} of {counted} {kind} prompts", *over[0], usable)
-        return FilteredSource(source.where(np.array(kept)) if whole else source, longest)
+            limit, questions = (
+                self.limit.tokens,
+                self.questions(islice(longest_prompts, _SAMPLE_SIZE)),
+            )
+            longest = max(
+                min(2 * len(q.prompt_ids), limit) if self.fits(q) else limit for q in questions
+            )
+        if overlong:
+            counted = f"{len(checked)}" if check_all else f"a sample of {len(checked)}"
+            usable = any(kept) or optional or (not check_all and self.config.overlong == "cut")
+            self._report_overlong(
+                f"{len(overlong)} of {counted} {kind} prompts", *overlong[0], usable
+            )
+        return FilteredSource(source.where(np.array(kept)) if check_all else source, longest)
 
     def _encode(self, tasks: list[Task]) -> Iterator[Question]:
         for task, ids in zip(tasks, self.encoder.encode(tasks), strict=True):
@@ -129,8 +149,8 @@ class PromptLengthFilter:
                 raise UserError(f"{task.origin}: the prompt has no tokens. Remove the row.")
             yield Question(task, ids)
 
-    def _report(self, which: str, origin: str, tokens: int, usable: bool) -> None:
-        """`tokens` is 0 for a task that was too long to tokenize."""
+    def _report_overlong(self, which: str, origin: str, tokens: int, usable: bool) -> None:
+        """Warn or raise about overlong prompts. `tokens` is 0 if one was too long to tokenize."""
         finding = (
             f"{which} are over the limit of {self.limit.tokens} tokens ({self.limit.source}), such "
             f"as {origin} with {tokens or 'too many to count'}."
@@ -141,11 +161,13 @@ class PromptLengthFilter:
             raise UserError(f"{finding} Raise the limit, or set `data.overlong` to drop or cut.")
         cut = self.config.overlong == "cut"
         log.warning(
-            "%s They are %s.", finding, "cut, or failing that dropped" if cut else "dropped"
+            "%s They are %s.",
+            finding,
+            "truncated, or dropped if they still do not fit" if cut else "dropped",
         )
 
-    def _cut(self, question: Question, kept: int) -> Question:
-        """With `kept` characters of its longest message. The chat template stays whole."""
+    def _truncate(self, question: Question, kept: int) -> Question:
+        """Keep `kept` characters of the longest message. The chat template is never truncated."""
 
         def shortened(text: str) -> str:
             first = {"start": 0, "middle": (kept + 1) // 2, "end": kept}[self.config.cut_from]
@@ -163,16 +185,20 @@ class PromptLengthFilter:
 
 
 def is_oversized(text: str, max_tokens: int, count_tokens: Callable[[str], int]) -> bool:
-    """Count `text`'s tokens a piece at a time, and stop once it is surely over `max_tokens`."""
+    """Count `text`'s tokens in chunks, and return True as soon as it surely exceeds the limit."""
     if len(text) > max(LONG_TEXT, _MAX_CHARACTERS_PER_TOKEN * max_tokens):
         return True
-    pieces = (text[start : start + _PIECE] for start in range(0, len(text), _PIECE))
-    totals = accumulate(count_tokens(piece) - _SPLIT_MARGIN_TOKENS for piece in pieces)
+    chunks = (
+        text[start : start + _CHUNK_CHARACTERS] for start in range(0, len(text), _CHUNK_CHARACTERS)
+    )
+    totals = accumulate(count_tokens(chunk) - _SPLIT_MARGIN_TOKENS for chunk in chunks)
     return any(total > max_tokens for total in totals)
 
 
 def sample_of(source: DataSource) -> DataSource:
-    """The same one at each start."""
+    """Return a random sample of a source's tasks, which is the same on every start."""
     chosen = np.zeros(len(source), bool)
-    chosen[np.random.default_rng(0).choice(len(source), min(_SAMPLE, len(source)), False)] = True
+    chosen[np.random.default_rng(0).choice(len(source), min(_SAMPLE_SIZE, len(source)), False)] = (
+        True
+    )
     return source.where(chosen)

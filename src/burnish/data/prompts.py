@@ -1,4 +1,4 @@
-"""From what a cell holds to a prompt."""
+"""Parsing a dataset cell into a prompt (text or chat messages), and filling prompt templates."""
 
 import json
 import re
@@ -8,15 +8,18 @@ from typing import Any
 from burnish.types import Message, Prompt
 
 _NUMBERS = (int, float)
-_USUAL = ("user", "system", "assistant")
-_ROLES = {"human": "user", "gpt": "assistant"}
+_STANDARD_ROLES = ("user", "system", "assistant")
+_ROLE_ALIASES = {"human": "user", "gpt": "assistant"}
 _MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*(["'])(?:role|content|from)\1\s*:""")
 _FIELD = re.compile(r"\{\{([\w. ]*)\}\}|(\\[a-zA-Z]+|[\^_])?\{([^\W\d][\w. ]*)(:letters)?\}")
-_SHAPES = "should be text, or a list of messages with a role and content as text"
+_WRONG_TYPE = "should be text, or a list of messages with a role and content as text"
 
 
 def read_prompt(value: Any) -> Prompt:
-    """Raises `ValueError`, with what is wrong as the rest of a sentence about the column."""
+    """Parse a cell as a prompt: text, a number, messages, or messages encoded as JSON text.
+
+    Raises `ValueError` with a message that completes a sentence starting with the column's name.
+    """
     if isinstance(value, str) and value.strip():
         if not _MESSAGES_AS_TEXT.match(value):
             return value
@@ -28,21 +31,26 @@ def read_prompt(value: Any) -> Prompt:
         raise ValueError("is empty. Fill it in, or remove the row")
     if isinstance(value, _NUMBERS) and not isinstance(value, bool):
         return str(value)
-    messages = [_message(item) for item in (value if isinstance(value, list) else [value])]
+    messages = [_read_message(item) for item in (value if isinstance(value, list) else [value])]
     if not messages[-1]["content"].strip() and not any(m["content"].strip() for m in messages):
         raise ValueError("is empty. Fill it in, or remove the row")
     return messages
 
 
 def is_blank(value: Any) -> bool:
-    """pandas writes a missing value as NaN."""
+    """Return whether a cell is empty: None, whitespace, or NaN, which is pandas' missing value."""
     return not value.strip() if isinstance(value, str) else value is None or value != value
 
 
-def _message(item: Any) -> Message:
+def _read_message(item: Any) -> Message:
+    """Convert an OpenAI-style or ShareGPT-style message to one with a role and text content."""
     if not isinstance(item, dict):
-        raise ValueError(_SHAPES)
-    if len(item) == 2 and item.get("role") in _USUAL and isinstance(item.get("content"), str):
+        raise ValueError(_WRONG_TYPE)
+    if (
+        len(item) == 2
+        and item.get("role") in _STANDARD_ROLES
+        and isinstance(item.get("content"), str)
+    ):
         return item
     # Parquet gives each message every field that any has, and templates test for their presence.
     message = {name: value for name, value in item.items() if value is not None}
@@ -57,14 +65,18 @@ def _message(item: Any) -> Message:
     if role is None and "0" in item:
         raise ValueError('holds a whole column. From pandas, save with orient="records"')
     if not (isinstance(role, str) and isinstance(content, str)):
-        raise ValueError(_SHAPES)
+        raise ValueError(_WRONG_TYPE)
     role = role.strip().lower()
-    message["role"], message["content"] = _ROLES.get(role, role), content
+    message["role"], message["content"] = _ROLE_ALIASES.get(role, role), content
     return message
 
 
-def fill(template: str, value_of: Callable[[str], Any]) -> str:
-    r"""Put each `{name}`'s value in its place. Braces after a command, as in `\boxed{x}`, stay."""
+def fill_template(template: str, value_of: Callable[[str], Any]) -> str:
+    r"""Replace each `{name}` in a prompt template with `value_of(name)`.
+
+    `{{name}}` gives a literal `{name}`, and LaTeX arguments such as `\boxed{x}` are left alone. A
+    list becomes one item per line, labeled "A. ", "B. " and so on with `{name:letters}`.
+    """
 
     def replacement(match: re.Match[str]) -> str:
         escaped, command, name, letters = match.groups()
@@ -74,8 +86,8 @@ def fill(template: str, value_of: Callable[[str], Any]) -> str:
             return match[0]
         value = value_of(name)
         if isinstance(value, list):
-            marks = (f"{chr(ord('A') + n)}. " if letters else "" for n in range(len(value)))
-            value = "\n".join(f"{mark}{item}" for mark, item in zip(marks, value, strict=True))
+            labels = (f"{chr(ord('A') + n)}. " if letters else "" for n in range(len(value)))
+            value = "\n".join(f"{label}{item}" for label, item in zip(labels, value, strict=True))
         elif isinstance(value, dict):
             value = json.dumps(value, ensure_ascii=False, default=str)
         return f"{command or ''}{value}"
@@ -83,7 +95,8 @@ def fill(template: str, value_of: Callable[[str], Any]) -> str:
     return _FIELD.sub(replacement, template)
 
 
-def fields_of(template: str) -> list[str]:
+def template_fields(template: str) -> list[str]:
+    """Return the names of the fields that a prompt template uses."""
     names: list[str] = []
-    fill(template, names.append)
+    fill_template(template, names.append)
     return names

@@ -1,4 +1,7 @@
-"""Which tasks a step asks. That depends on the step alone, so a resume has no place to restore."""
+"""Choosing the tasks of each training step.
+
+The choice depends only on the seed and the step number, so a checkpoint needs no data loader state.
+"""
 
 import heapq
 from collections.abc import Sequence
@@ -14,75 +17,95 @@ from burnish.data.sources import DataSource
 from burnish.errors import UserError
 from burnish.types import Question, Task
 
-_MOST_SKIPPED = 10_000
+_MAX_SKIPPED_PER_TASK = 10_000
 
 
 class TaskBatch(NamedTuple):
+    """The tokenized tasks of one step."""
+
     questions: list[Question]
     skipped: int
-    """Overlong prompts that came up, and gave their places to others."""
+    """How many overlong prompts were replaced by other tasks."""
 
 
 class TaskSampler:
-    """A *lane* is walked one pass after another. Each weighted source is one; else all are one."""
+    """Picks each step's training tasks, mixing the sources by weight.
+
+    Tasks come from queues that repeat endlessly, with a new shuffle for each epoch. If any source
+    has a weight, each source is its own queue. Otherwise all the sources form one queue.
+    """
 
     def __init__(
-        self, sources: Sequence[DataSource], fitter: PromptLengthFilter, seed: int | None
+        self, sources: Sequence[DataSource], length_filter: PromptLengthFilter, seed: int | None
     ) -> None:
         """With no `seed`, tasks are not shuffled."""
         weighted = any(source.config.weight for source in sources)
-        self._lanes = [[source] for source in sources] if weighted else [list(sources)]
+        self._queues = [[source] for source in sources] if weighted else [list(sources)]
         self._weights = [source.config.weight or 1 for source in sources] if weighted else [1]
-        self._fitter = fitter
+        self._length_filter = length_filter
         self._seed = seed
 
     def ask(self, step: int, count: int) -> TaskBatch:
-        """Steps count from 1."""
+        """Return the `count` tasks of `step`, which counts from 1.
+
+        An overlong prompt is replaced by a random task from the same queue.
+        """
         questions, skipped = [], 0
-        for lane, turn in interleave(self._weights, (step - 1) * count, count):
-            total = sum(map(len, self._lanes[lane]))
-            index = task_at(turn, total, self._seed, lane)
-            stand_ins = np.random.default_rng([self._seed or 0, lane, turn])
-            while not (question := self._question(lane, index)):
-                index, skipped = int(stand_ins.integers(total)), skipped + 1
-                if skipped > _MOST_SKIPPED * count:
-                    raise UserError("Hardly any prompt fits the limit. Raise it, or shorten them.")
+        for queue, position in interleave(self._weights, (step - 1) * count, count):
+            total = sum(map(len, self._queues[queue]))
+            index = task_index(position, total, self._seed, queue)
+            replacements = np.random.default_rng([self._seed or 0, queue, position])
+            while not (question := self._tokenize(queue, index)):
+                index, skipped = int(replacements.integers(total)), skipped + 1
+                if skipped > _MAX_SKIPPED_PER_TASK * count:
+                    raise UserError(
+                        "Almost every training prompt is over the token limit. Raise the limit, "
+                        "or shorten the prompts."
+                    )
             questions.append(question)
         return TaskBatch(questions, skipped)
 
-    def _question(self, lane: int, index: int) -> Question | None:
-        return self._fitter.fit(next(self._fitter.questions([_task(self._lanes[lane], index)])))
+    def _tokenize(self, queue: int, index: int) -> Question | None:
+        """Tokenize a queue's task, or return None if it does not fit the token limit."""
+        task = _task_in(self._queues[queue], index)
+        return self._length_filter.fit(next(self._length_filter.questions([task])))
 
 
-def _task(sources: Sequence[DataSource], index: int) -> Task:
+def _task_in(sources: Sequence[DataSource], index: int) -> Task:
+    """Return the task at `index` in the concatenation of `sources`."""
     first, *rest = sources
-    return first[index] if index < len(first) else _task(rest, index - len(first))
+    return first[index] if index < len(first) else _task_in(rest, index - len(first))
 
 
 def interleave(weights: Sequence[float], start: int, count: int) -> list[tuple[int, int]]:
-    """For `count` places from `start`: whose turn it is, and how many turns that one has had.
+    """Merge weighted queues, and return `count` entries of the merged order from index `start`.
 
-    Turn k of a lane of weight w falls at the time (k + 1/2) / w. So any stretch of places is shared
-    in close to the weights' proportions.
+    Each entry is (queue, position in that queue). This is weighted fair queuing: item k of a queue
+    with weight w is due at time (k + 1/2) / w, so every interval is divided almost in proportion to
+    the weights.
     """
     shares = [Fraction(str(weight)) for weight in weights]
-    safe = [max(0, int(start * share / sum(shares)) - len(shares)) for share in shares]
-    due = [((turn + Fraction(1, 2)) / shares[lane], lane, turn) for lane, turn in enumerate(safe)]
+    # Skip the items that are certainly due before `start`, so the cost does not grow with the step.
+    consumed = [max(0, int(start * share / sum(shares)) - len(shares)) for share in shares]
+    due = [
+        ((position + Fraction(1, 2)) / shares[queue], queue, position)
+        for queue, position in enumerate(consumed)
+    ]
     heapq.heapify(due)
-    turns = []
-    for _ in range(start + count - sum(safe)):
-        time, lane, turn = due[0]
-        turns.append((lane, turn))
-        heapq.heapreplace(due, (time + 1 / shares[lane], lane, turn + 1))
-    return turns[len(turns) - count :]
+    schedule = []
+    for _ in range(start + count - sum(consumed)):
+        time, queue, position = due[0]
+        schedule.append((queue, position))
+        heapq.heapreplace(due, (time + 1 / shares[queue], queue, position + 1))
+    return schedule[len(schedule) - count :]
 
 
-def task_at(turn: int, total: int, seed: int | None, lane: int = 0) -> int:
-    """Which of a lane's `total` tasks has its `turn`. Each pass has an order of its own."""
-    epoch, place = divmod(turn, total)
-    return place if seed is None else int(_shuffled(total, seed, epoch, lane)[place])
+def task_index(position: int, total: int, seed: int | None, queue: int = 0) -> int:
+    """Return which of a queue's `total` tasks is at `position`. Each epoch has its own shuffle."""
+    epoch, offset = divmod(position, total)
+    return offset if seed is None else int(_shuffled(total, seed, epoch, queue)[offset])
 
 
 @lru_cache(maxsize=16)
-def _shuffled(total: int, seed: int, epoch: int, lane: int) -> NDArray[np.uint32]:
-    return np.random.default_rng([seed, epoch, lane]).permutation(total).astype(np.uint32)
+def _shuffled(total: int, seed: int, epoch: int, queue: int) -> NDArray[np.uint32]:
+    return np.random.default_rng([seed, epoch, queue]).permutation(total).astype(np.uint32)

@@ -1,4 +1,7 @@
-"""Rows that hold responses to learn from. A task's answer is then a list of them, as messages."""
+"""Row formats for offline training: SFT demonstrations and preference pairs.
+
+In these formats, a task's `answer` is a list of responses, and each response is a list of messages.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,47 +15,51 @@ from burnish.plugins.arguments import plain_name
 from burnish.types import Message, Prompt
 
 
-class Demonstrations(RowFormat):
-    """A conversation, all of whose assistant turns are learnt; or a prompt and its response."""
+class SftFormat(RowFormat):
+    """SFT rows: a prompt and a response, or a conversation. Every assistant turn is trained."""
 
-    ANSWERS = ("completion", "response", "output", "solution", "answer")
+    ANSWER_COLUMNS = ("completion", "response", "output", "solution", "answer")
 
     def describe(self) -> str:
         where = f"`{'.'.join(self.answer)}`" if self.answer else "the assistant's turns"
         return f"{self.describe_prompts()}, responses in {where}"
 
     def read(self, row: Row) -> tuple[Prompt, Any]:
-        prompt = self.own_prompt(row)
+        prompt = self.raw_prompt(row)
         if isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
             given = self.answer and plain_name(self.answer[0]) not in ("solution", "answer")
             if given and self.answer and not is_blank(value_at(row, self.answer)):
                 raise ValueError(
                     f"the prompt ends with the assistant's turn, and there is `{self.answer[0]}` "
-                    "too. Keep only the one that is to be learnt"
+                    "too. Keep only the one to train on"
                 )
             first = next(n for n, message in enumerate(prompt) if message["role"] == "assistant")
             prompt, response = prompt[:first], prompt[first:]
             if not prompt:
                 raise ValueError("the conversation starts with the assistant's turn")
         elif self.answer:
-            response = _response(value_at(row, self.answer), ".".join(self.answer))
+            response = _read_response(value_at(row, self.answer), ".".join(self.answer))
         else:
             raise ValueError(
                 "there is no response to learn. End the messages with the assistant's turn, or "
                 "add a `completion` column"
             )
-        return self.templated(prompt, row), [response]
+        return self.apply_template(prompt, row), [response]
 
     def later_turns(self, answer: Any) -> Sequence[Message]:
         response: list[Message] = answer[0]
         return response[:-1]
 
 
-class Preferences(RowFormat):
-    """`chosen` and `rejected`: responses to a prompt, or conversations that start alike."""
+class PreferenceFormat(RowFormat):
+    """Preference rows, with `chosen` and `rejected` columns.
 
-    ANSWERS = ("chosen",)
-    ANCHORS = ("chosen",)
+    Each column holds a response to the row's prompt, or a whole conversation. For conversations,
+    the prompt is the messages that both start with.
+    """
+
+    ANSWER_COLUMNS = ("chosen",)
+    HEADER_COLUMNS = ("chosen",)
 
     def __init__(self, config: SourceConfig, sample: list[Row], needs_prompt: bool) -> None:
         super().__init__(config, sample, needs_prompt=False)
@@ -62,24 +69,25 @@ class Preferences(RowFormat):
                 f"{config.path} needs the columns `chosen` and `rejected`. It has: "
                 f"{', '.join(sample[0]):.300}."
             )
-        self._sides = (self.answer, rejected)
+        self._pair_columns = (self.answer, rejected)
 
     def describe(self) -> str:
-        return (
-            f"{self.describe_prompts()}, pairs in {' and '.join(f'`{s[0]}`' for s in self._sides)}"
-        )
+        columns = " and ".join(f"`{column[0]}`" for column in self._pair_columns)
+        return f"{self.describe_prompts()}, pairs in {columns}"
 
     def read(self, row: Row) -> tuple[Prompt, Any]:
-        chosen, rejected = (_response(value_at(row, side), side[0]) for side in self._sides)
+        chosen, rejected = (
+            _read_response(value_at(row, column), column[0]) for column in self._pair_columns
+        )
         if chosen[0]["role"] == "assistant" and rejected[0]["role"] == "assistant":
-            prompt = self.templated(self.own_prompt(row), row)
+            prompt = self.apply_template(self.raw_prompt(row), row)
         else:
             pairs = zip(chosen[:-1], rejected[:-1], strict=False)
-            alike = next(
+            shared = next(
                 (n for n, (a, b) in enumerate(pairs) if a != b), min(len(chosen), len(rejected)) - 1
             )
-            prompt = self.templated(chosen[:alike], row) if alike else ""
-            chosen, rejected = chosen[alike:], rejected[alike:]
+            prompt = self.apply_template(chosen[:shared], row) if shared else ""
+            chosen, rejected = chosen[shared:], rejected[shared:]
         if not prompt or {chosen[0]["role"], rejected[0]["role"]} != {"assistant"}:
             raise ValueError(
                 "the pair has no prompt in common. Give a `prompt` column, or conversations that "
@@ -88,13 +96,16 @@ class Preferences(RowFormat):
         return prompt, [chosen, rejected]
 
     def _untemplated_text(self, row: Row, prompt: Prompt) -> str:
-        chosen, rejected = (_response(value_at(row, side), side[0]) for side in self._sides)
+        chosen, rejected = (
+            _read_response(value_at(row, column), column[0]) for column in self._pair_columns
+        )
         if chosen[0]["role"] == "assistant" and rejected[0]["role"] == "assistant":
             return super()._untemplated_text(row, prompt)
         return chosen[len(prompt) - 1]["content"]
 
 
-def _response(value: Any, name: str) -> list[Message]:
+def _read_response(value: Any, name: str) -> list[Message]:
+    """Read the column `name` as messages that end with an assistant turn."""
     try:
         found = read_prompt(None if is_blank(value) else value)
     except ValueError as error:
@@ -106,6 +117,7 @@ def _response(value: Any, name: str) -> list[Message]:
 
 
 def shape_for(algorithm: str) -> type[RowFormat]:
-    return {"sft": Demonstrations, "dpo": Preferences, "reward_model": Preferences}.get(
+    """Return the row format that an algorithm trains on."""
+    return {"sft": SftFormat, "dpo": PreferenceFormat, "reward_model": PreferenceFormat}.get(
         algorithm, RowFormat
     )

@@ -1,4 +1,4 @@
-"""One source of tasks. Every row is checked at the start, and becomes a task when asked for."""
+"""`DataSource`: one dataset as a sequence of tasks."""
 
 import copy
 import hashlib
@@ -22,12 +22,18 @@ from burnish.redaction import REDACTED, public_name
 from burnish.types import Task
 
 _INHERITED = ("prompt_key", "answer_key", "prompt_template", "encoding")
-_MARK = secrets.token_hex(8)
+_SEPARATOR = secrets.token_hex(8)
 
 _canonical = json.JSONEncoder(sort_keys=True, default=str, check_circular=False).encode
 
 
 class DataSource:
+    """The tasks of one entry of `data.train` or `data.val`.
+
+    Every row is validated on loading, but stays compressed, and becomes a `Task` only when it is
+    accessed.
+    """
+
     def __init__(
         self,
         config: SourceConfig,
@@ -37,10 +43,11 @@ class DataSource:
         shape: type[RowFormat] = RowFormat,
         env_columns: Collection[str] | None = None,
     ) -> None:
-        """`key` is the setting that names it. `anchors` are columns that it is known to have.
+        """Read and validate all rows.
 
-        Without `needs_prompt`, an environment makes the prompt from `env_columns`, or from any
-        column if that is None.
+        `key` is the config key that names the source, for errors. `anchors` are columns that it is
+        known to have, which help to find the header. Without `needs_prompt`, an environment makes
+        the prompt from `env_columns`, or from any column if that is None.
         """
         self.config = config
         self.name = config.name or public_name(config.path)
@@ -51,8 +58,9 @@ class DataSource:
         self._unanswered: int | None = None
         self._index = PromptIndex(not needs_prompt, env_columns)
         self._trained_on = np.zeros(len(self._table), bool)
-        self.digests, self.sizes = self._survey(needs_prompt)
-        """Of each prompt: the start of its hash, and about how many characters it has."""
+        self.digests, self.sizes = self._scan_rows(needs_prompt)
+        """For each task: the first 8 bytes of its prompt's SHA-256, and the prompt's approximate
+        length in characters."""
         self._rows: NDArray[Any] = np.arange(len(self._table), dtype=np.uint32)
 
     def __len__(self) -> int:
@@ -65,11 +73,11 @@ class DataSource:
         return (self._task(int(row)) for row in self._rows)
 
     def where(self, kept: NDArray[np.bool_]) -> Self:
-        """Some of its tasks."""
-        part = copy.copy(self)
-        part._rows = self._rows[kept]
-        part.digests, part.sizes = self.digests[kept], self.sizes[kept]
-        return part
+        """Return a view of the tasks for which the mask `kept` is true."""
+        subset = copy.copy(self)
+        subset._rows = self._rows[kept]
+        subset.digests, subset.sizes = self.digests[kept], self.sizes[kept]
+        return subset
 
     def overlap(self, train: Sequence["DataSource"]) -> NDArray[np.bool_]:
         """Return, for each of these evaluation tasks, whether `train` trains on its prompt."""
@@ -87,12 +95,12 @@ class DataSource:
         return marked
 
     def samples(self) -> tuple[Task, Task | None]:
-        """The first task of the whole source, and the first that has no answer."""
+        """Return the unfiltered source's first task, and its first task with no answer, if any."""
         return self._task(0), None if self._unanswered is None else self._task(self._unanswered)
 
     def contents(self) -> Iterator[bytes]:
-        """Its rows as JSON with sorted keys, with nothing between them."""
-        return (b"".join(_texts(rows)) for rows in self._table.take(self._rows))
+        """Yield the rows as concatenated JSON with sorted keys, for fingerprinting."""
+        return (b"".join(_encode_json(rows)) for rows in self._table.take(self._rows))
 
     def _shared_with(self, others: Sequence["DataSource"], held_out: bool) -> NDArray[np.bool_]:
         shared = np.zeros(len(self._table), bool)
@@ -106,7 +114,8 @@ class DataSource:
             *self.shape.read(values), values, origin, self.name, bool(self._trained_on[row])
         )
 
-    def _survey(self, by_prompt: bool) -> tuple[NDArray[np.uint64], NDArray[np.uint32]]:
+    def _scan_rows(self, by_prompt: bool) -> tuple[NDArray[np.uint64], NDArray[np.uint32]]:
+        """Validate each row and index its prompt. Returns the prompts' digests and sizes."""
         digests, sizes, read = bytearray(), array("I"), self.shape.read
         add, alternates = self._index.add, self.shape.alternate_prompts
         # With an environment, the index also compares a row's columns. Blank out the prompt's
@@ -127,35 +136,38 @@ class DataSource:
                 add(row, prompt, answer, columns, later_turns)
                 for alternate in alternates(values, prompt, answer):
                     add(row, alternate, answer, columns, later_turns)
-                prompts.append(prompt if by_prompt else values)  # an environment may use any
-            texts = _texts(prompts)
+                prompts.append(prompt if by_prompt else values)  # An environment reads any column.
+            texts = _encode_json(prompts)
             digests += b"".join([hashlib.sha256(text).digest()[:8] for text in texts])
             sizes.extend(map(len, texts))
         return np.frombuffer(digests, ">u8").astype(np.uint64), np.frombuffer(sizes, np.uint32)
 
 
 def source_configs(data: DataConfig, key: str) -> list[SourceConfig]:
-    """Those of `data.train` or `data.val`, each with what it inherits."""
+    """Return the sources of `data.train` or `data.val`, with the defaults from `data` applied."""
     given = getattr(data, key.removeprefix("data.")) or ()
     configs = [SourceConfig(path=given)] if isinstance(given, str) else given
     if any(REDACTED in config.path for config in configs):
         raise UserError(f"`{key}` had a secret in its URL, which runs do not store. Give it again.")
     names = [config.name or public_name(config.path) for config in configs]
-    if twice := [name for name in names if names.count(name) > 1]:
-        raise UserError(f"`{key}` lists `{twice[0]}` twice. Give each a `name`.")
+    if duplicates := [name for name in names if names.count(name) > 1]:
+        raise UserError(f"`{key}` lists `{duplicates[0]}` twice. Give each a `name`.")
     if key == "data.val" and any(config.weight for config in configs):
-        raise UserError("`data.val` takes no `weight`: every held-out task is asked.")
+        raise UserError("`data.val` takes no `weight`: every held-out task is evaluated.")
     return [
         config.model_copy(update={f: getattr(config, f) or getattr(data, f) for f in _INHERITED})
         for config in configs
     ]
 
 
-def _texts(values: Sequence[Any]) -> list[bytes]:
-    """Each as JSON. One call for them all, with marks between, is far faster than one for each."""
-    marked = [_MARK] * (2 * len(values) - 1)
-    marked[::2] = values
+def _encode_json(values: Sequence[Any]) -> list[bytes]:
+    """Encode each value as JSON.
+
+    Encoding one list and splitting it at a random separator is much faster than one call per value.
+    """
+    separated = [_SEPARATOR] * (2 * len(values) - 1)
+    separated[::2] = values
     try:
-        return _canonical(marked)[1:-1].encode().split(f', "{_MARK}", '.encode())
+        return _canonical(separated)[1:-1].encode().split(f', "{_SEPARATOR}", '.encode())
     except TypeError:  # keys that JSON cannot have, or that do not sort
         return [ascii(value).encode() for value in values]

@@ -1,4 +1,4 @@
-"""The training and held-out tasks that a config names."""
+"""Loading the training and held-out sets, and keeping held-out prompts out of training."""
 
 import hashlib
 import logging
@@ -18,10 +18,12 @@ log = logging.getLogger(__name__)
 SPLIT_VERSION = 2
 """A run records this, and keeps its split when it resumes. Version 1 removes no overlap."""
 
-_MOST_CUT = 256
+_MAX_HELD_OUT_PER_SOURCE = 256
 
 
 class Splits(NamedTuple):
+    """A run's training and held-out data sources."""
+
     train: list[DataSource]
     val: list[DataSource]
 
@@ -52,13 +54,13 @@ def read_splits(
     shape: type[RowFormat] = RowFormat,
     env_columns: Collection[str] | None = None,
 ) -> Splits:
-    """Read the sources, and cut held-out tasks if none are given. The two sides may overlap."""
+    """Read the sources, splitting off held-out tasks if none are given. The sets may overlap."""
     if config.train is None:
         raise UserError("There is no data. Give a file of tasks, as in data=train.jsonl.")
     train, val = (
         load_sources(config, key, needs_prompts, shape, env_columns) for key in SOURCE_KEYS
     )
-    return Splits(train, val) if val else _cut(train, config.val_fraction)
+    return Splits(train, val) if val else _hold_out(train, config.val_fraction)
 
 
 def load_sources(
@@ -68,6 +70,7 @@ def load_sources(
     shape: type[RowFormat] = RowFormat,
     env_columns: Collection[str] | None = None,
 ) -> list[DataSource]:
+    """Load the sources that `key` (`data.train` or `data.val`) names, and log what each holds."""
     sources = [
         DataSource(entry, key, needs_prompts, shape=shape, env_columns=env_columns)
         for entry in source_configs(config, key)
@@ -80,7 +83,7 @@ def load_sources(
 
 
 def fingerprint(sources: Sequence[DataSource]) -> str:
-    """Of what the rows hold, whatever files they came from."""
+    """Return a SHA-256 of the rows' contents, which does not depend on their files or paths."""
     digest = hashlib.sha256()
     for source in sources:
         for text in source.contents():
@@ -88,11 +91,17 @@ def fingerprint(sources: Sequence[DataSource]) -> str:
     return digest.hexdigest()
 
 
-def _cut(sources: list[DataSource], fraction: float) -> Splits:
-    """By the prompts' hashes, so repeats of a prompt stay together and no seed moves the cut."""
+def _hold_out(sources: list[DataSource], fraction: float) -> Splits:
+    """Split off the `fraction` of each source's distinct prompts that has the lowest hashes.
+
+    Using hashes keeps all copies of a prompt on one side, and makes the split independent of the
+    seed.
+    """
     ordered = (np.sort(source.digests) for source in sources)
     distinct = (digests[np.r_[True, digests[1:] != digests[:-1]]] for digests in ordered)
-    held = np.concatenate([x[: min(int(len(x) * fraction), _MOST_CUT)] for x in distinct])
+    held = np.concatenate(
+        [x[: min(int(len(x) * fraction), _MAX_HELD_OUT_PER_SOURCE)] for x in distinct]
+    )
     splits = Splits([], [])
     for source in sources:
         is_held = source.digests <= held.max(initial=0)

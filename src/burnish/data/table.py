@@ -1,4 +1,7 @@
-"""A source's rows, held compressed. As Python objects they would be many times the file's size."""
+"""Compressed in-memory storage for a dataset's rows.
+
+As Python objects, the rows would take many times the size of their file.
+"""
 
 import pickle
 from array import array
@@ -21,87 +24,97 @@ _CODEC = pa.Codec("zstd", compression_level=1)
 
 
 class RowTable:
-    """Only what this process made from parsed rows is pickled, and it never leaves memory."""
+    """Rows in zstd-compressed blocks, with random access by index.
+
+    Unpickling is safe here: this process pickles the rows that it parsed, and the bytes never leave
+    its memory.
+    """
 
     def __init__(self, parts: Iterable[FileRows]) -> None:
         self.columns: dict[str, None] = {}
-        """Every name that a row has, in the order of their first use."""
-        self._filled: dict[str, Row] = {}
+        """Every column name, in order of first appearance. The dict is an ordered set."""
+        self._examples: dict[str, Row] = {}
         """For each column, the first row in which it has a value."""
-        self._renamed: dict[str, str] = {}
+        self._first_spelling: dict[str, str] = {}
         self._blocks: list[tuple[bytes, int]] = []
-        self._edges = [0]
+        self._block_starts = [0]
         """The index of each block's first row, and then the count of stored rows."""
-        self._numbers = array("I")
-        self._starts: list[int] = []
-        self._labels: list[str] = []
-        self._opened: tuple[int, list[Row]] = (-1, [])
+        self._line_numbers = array("I")
+        self._file_starts: list[int] = []
+        self._file_labels: list[str] = []
+        self._cached_block: tuple[int, list[Row]] = (-1, [])
         block: list[Row] = []
-        held = 0
+        block_bytes = 0
         for label, rows in parts:
-            self._starts.append(len(self._numbers))
-            self._labels.append(label)
+            self._file_starts.append(len(self._line_numbers))
+            self._file_labels.append(label)
             for number, row, size in rows:
-                self._numbers.append(number)
+                self._line_numbers.append(number)
                 block.append(row)
-                held += size
-                if len(block) == _BLOCK_ROWS or held > _BLOCK_BYTES:
+                block_bytes += size
+                if len(block) == _BLOCK_ROWS or block_bytes > _BLOCK_BYTES:
                     self._store(block)
-                    block, held = [], 0
+                    block, block_bytes = [], 0
         if block:
             self._store(block)
 
     def __len__(self) -> int:
-        return len(self._numbers)
+        return len(self._line_numbers)
 
     def __getitem__(self, index: int) -> Row:
-        number = bisect_right(self._edges, index) - 1
-        return self.block(number)[index - self._edges[number]]
+        number = bisect_right(self._block_starts, index) - 1
+        return self.block(number)[index - self._block_starts[number]]
 
     def take(self, indices: NDArray[Any]) -> Iterator[list[Row]]:
         """Yield the rows at the ascending `indices`, a block at a time."""
-        for number, run in enumerate(np.split(indices, np.searchsorted(indices, self._edges[1:]))):
+        runs = np.split(indices, np.searchsorted(indices, self._block_starts[1:]))
+        for number, run in enumerate(runs):
             if len(run):
                 block = self.block(number)
-                yield [block[place] for place in (run - self._edges[number]).tolist()]
+                yield [block[offset] for offset in (run - self._block_starts[number]).tolist()]
 
     def origin(self, index: int) -> str:
-        return f"{self._labels[bisect_right(self._starts, index) - 1]} {self._numbers[index]}"
+        """Return where a row came from, for messages, such as "train.jsonl, line 7"."""
+        label = self._file_labels[bisect_right(self._file_starts, index) - 1]
+        return f"{label} {self._line_numbers[index]}"
 
     def sample(self) -> list[Row]:
-        """The first rows, and enough others that each column with any value shows one."""
-        return [*self.block(0), *(self.columns | row for row in self._filled.values())]
+        """Return the first block of rows, plus an example row for each column that has a value."""
+        return [*self.block(0), *(self.columns | row for row in self._examples.values())]
 
     def blocks(self) -> Iterator[list[Row]]:
         return map(self.block, range(len(self._blocks)))
 
     def block(self, number: int) -> list[Row]:
-        """A column that a row lacks is None there, as it would be in a Parquet file."""
-        if self._opened[0] != number:
+        """Decompress a block of rows. A column that a row lacks is None, as in a Parquet file."""
+        if self._cached_block[0] != number:
             rows = pickle.loads(_CODEC.decompress(*self._blocks[number]))
             width = len(self.columns)
-            self._opened = number, [r if len(r) == width else self.columns | r for r in rows]
-        return self._opened[1]
+            self._cached_block = number, [r if len(r) == width else self.columns | r for r in rows]
+        return self._cached_block[1]
 
     def _store(self, rows: list[Row]) -> None:
         if not set().union(*rows) <= self.columns.keys():
-            for place, row in enumerate(rows):
-                rows[place] = self._respelled(row)
+            for offset, row in enumerate(rows):
+                rows[offset] = self._unify_names(row)
                 if len(self.columns) > MAX_COLUMNS:
-                    raise too_wide(self.origin(self._edges[-1] + place))
-        for name in self.columns.keys() - self._filled.keys():
+                    raise too_wide(self.origin(self._block_starts[-1] + offset))
+        for name in self.columns.keys() - self._examples.keys():
             if example := next((row for row in rows if row.get(name) is not None), None):
-                self._filled[name] = example
+                self._examples[name] = example
         data = pickle.dumps(rows, pickle.HIGHEST_PROTOCOL)
         self._blocks.append((_CODEC.compress(data, asbytes=True), len(data)))
-        self._edges.append(self._edges[-1] + len(rows))
+        self._block_starts.append(self._block_starts[-1] + len(rows))
 
-    def _respelled(self, row: Row) -> Row:
-        """`Question` in one row or file is `question` in another, unless one row has both."""
+    def _unify_names(self, row: Row) -> Row:
+        """Rename a row's columns to their first spelling, as with `Question` and `question`.
+
+        The two names stay separate if one row has both.
+        """
         result = {}
         for name, value in row.items():
             if name not in self.columns:
-                first = self._renamed.setdefault(plain_name(name), name)
+                first = self._first_spelling.setdefault(plain_name(name), name)
                 name = name if first in row or first in result else first
                 self.columns.setdefault(name)
             result[name] = value

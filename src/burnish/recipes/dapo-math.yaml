@@ -1,6 +1,6 @@
-# DAPO (Yu et al. 2025) on its own maths problems, with verl's scoring, scaled down to one GPU. It
+# DAPO (Yu et al. 2025) on its own math problems, with verl's scoring, scaled down to one GPU. It
 # needs the extra `datasets`.
-# Status: not run as it stands, only on a tiny model with stand-in rows.
+# Status: not run as written, only on a tiny model with placeholder data.
 model: Qwen/Qwen2.5-1.5B-Instruct
 
 data:

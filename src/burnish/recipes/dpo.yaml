@@ -1,6 +1,6 @@
-# DPO (Rafailov et al. 2023) on UltraFeedback's preferences (Cui et al. 2023), with an adapter, so
-# that the reference is no second copy. It needs the extra `datasets`.
-# Status: not run as it stands, only on a tiny model with stand-in rows.
+# DPO (Rafailov et al. 2023) on UltraFeedback's preferences (Cui et al. 2023), with LoRA, so
+# that the reference model needs no second copy. It needs the extra `datasets`.
+# Status: not run as written, only on a tiny model with placeholder data.
 model:
   name: HuggingFaceTB/SmolLM2-360M-Instruct
   lora: {rank: 16}

@@ -1,6 +1,7 @@
-# GRPO on GSM8K (Cobbe et al. 2021), at a size that a laptop's CPU can take, in hours. A model this
-# small solves few of the problems, so most groups are flat. It needs the extra `datasets`.
-# Status: not run as it stands, only on a tiny model with stand-in rows.
+# GRPO on GSM8K (Cobbe et al. 2021), sized to run on a laptop's CPU in hours. A model this
+# small solves few of the problems, so most groups have zero advantage. It needs the extra
+# `datasets`.
+# Status: not run as written, only on a tiny model with placeholder data.
 model: HuggingFaceTB/SmolLM2-360M-Instruct
 
 data:

@@ -1,6 +1,6 @@
-# GRPO on GSM8K (Cobbe et al. 2021) with Qwen3-8B, meant for one 80 GB GPU. It trains an adapter,
-# since all of the weights with AdamW take 131 GB. It needs the extra `datasets`.
-# Status: not run as it stands, only on a tiny model with stand-in rows.
+# GRPO on GSM8K (Cobbe et al. 2021) with Qwen3-8B, meant for one 80 GB GPU. It trains with LoRA,
+# since full fine-tuning with AdamW takes 131 GB. It needs the extra `datasets`.
+# Status: not run as written, only on a tiny model with placeholder data.
 model:
   name: Qwen/Qwen3-8B
   lora: {rank: 32}

@@ -1,4 +1,4 @@
-# GSPO on Qwen3-235B-A22B, on Ray: 16 nodes of 8 GPUs with 80 GB each to learn, and 4 more to sample.
+# GSPO on Qwen3-235B-A22B, on Ray: 16 nodes of 8 GPUs with 80 GB each to train, and 4 to sample.
 # It needs the extras `ray` and `datasets`, vLLM, and a `run.dir` that all the nodes share.
 # Status: not run. It passes `burnish plan qwen3-235b-a22b --devices 160 --memory 80`.
 model: Qwen/Qwen3-235B-A22B
@@ -12,7 +12,7 @@ reward: dapo_math
 grading:
   timeout_reward: -1
 
-# A ratio for the whole response is steadier than one for each token when experts change.
+# A sequence-level ratio is more stable than a token-level one when expert routing changes.
 algorithm: gspo
 
 rollout:

@@ -27,7 +27,7 @@ train:
   weight_decay: 0.1
   minibatches: 8
 
-# Each node holds one copy, so only gradients go between nodes.
+# HSDP: each node holds one sharded copy of the weights, so only gradients cross between nodes.
 parallel:
   data: 16
   shards: 4

@@ -1,5 +1,5 @@
 # Supervised training on the quick start's problems: the model learns to reply as in "4 + 2 = 6".
-# `sft-then-grpo` goes on from its result.
+# `sft-then-grpo` continues from its result.
 # Status: run on a CPU.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 

@@ -1,4 +1,4 @@
-"""Requests to an OpenAI-compatible chat endpoint, through the `openai` client."""
+"""A client for OpenAI-compatible chat endpoints, with the retry policy of the `judge` reward."""
 
 import logging
 import ssl

@@ -1,4 +1,4 @@
-"""Right, wrong and failed: how grades add up, and when there are too many failures."""
+"""Combining the grades of several rewards, and handling timeouts and grading failures."""
 
 import logging
 from collections import defaultdict
@@ -13,26 +13,30 @@ from burnish.types import Episode, Fault, Grade, Group
 log = logging.getLogger(__name__)
 
 
-def combine(parts: Mapping[RewardFunction, Grade]) -> Grade:
-    """The weighted sum. With several parts, each is a metric too."""
-    short = [reward.config.name.rpartition(":")[2] for reward in parts]
-    whole = [reward.config.name for reward in parts]
+def combine_rewards(parts: Mapping[RewardFunction, Grade]) -> Grade:
+    """Return the weighted sum of a response's rewards. With several, each is also a metric."""
+    short_names = [reward.config.name.rpartition(":")[2] for reward in parts]
+    full_names = [reward.config.name for reward in parts]
     terms = []
     for number, (reward, part) in enumerate(parts.items()):
         if part.reward is None:
             if part.fault or not reward.convention.abstains:
                 terms.append(part)
             continue
-        name = short[number] if short.count(short[number]) == 1 else whole[number]
-        if whole.count(whole[number]) > 1:
-            name += f"#{whole[: number + 1].count(whole[number])}"
+        name = (
+            short_names[number]
+            if short_names.count(short_names[number]) == 1
+            else full_names[number]
+        )
+        if full_names.count(full_names[number]) > 1:
+            name += f"#{full_names[: number + 1].count(full_names[number])}"
         metrics = {**part.metrics, name: part.reward} if len(parts) > 1 else part.metrics
         terms.append(replace(part, reward=reward.config.weight * part.reward, metrics=metrics))
     return add(terms)
 
 
 def add(terms: Sequence[Grade]) -> Grade:
-    """If one term has no reward then neither has the whole."""
+    """Sum grades and merge their metrics. If any term has no reward, the sum has none."""
     rewards = [term.reward for term in terms if term.reward is not None]
     return Grade(
         sum(rewards) if terms and len(rewards) == len(terms) else None,
@@ -44,7 +48,10 @@ def add(terms: Sequence[Grade]) -> Grade:
 
 
 def out_of_time(config: GradingConfig, subject: str) -> Grade:
-    """`subject` starts a message, as in "On tasks.jsonl, line 1, the reward `f`"."""
+    """Return the grade for a timeout, as `grading.timeout_reward` defines it.
+
+    `subject` starts the error message, as in "On tasks.jsonl, line 1, the reward `f`".
+    """
     fault = Fault(f"{subject} ran out of time.") if config.timeout_reward is None else None
     reward = 0.0 if config.timeout_reward == "auto" else config.timeout_reward
     return Grade(reward, fault=fault, timed_out=True)
@@ -77,6 +84,10 @@ def lower_timeout_rewards(groups: Sequence[Group]) -> list[Group]:
 
 
 def check_failures(grades: Sequence[Grade], max_error_rate: float, remedy: str) -> None:
+    """Warn about failed grades, or raise `BrokenReward` if they exceed `max_error_rate`.
+
+    `remedy` is the advice that the error ends with.
+    """
     if faults := [grade.fault for grade in grades if grade.fault]:
         first = faults[0]
         finding = f"Grading failed on {len(faults)} of {len(grades)} responses. {first.message}"
@@ -88,5 +99,7 @@ def check_failures(grades: Sequence[Grade], max_error_rate: float, remedy: str) 
         log.warning("%s They are left out.", finding)
     elif all(grade.reward is None for grade in grades):
         log.warning("The reward returned None for all %d responses.", len(grades))
-    if late := sum(grade.timed_out and not grade.fault for grade in grades):
-        log.warning("%d of %d responses ran out of time, and count as wrong.", late, len(grades))
+    if timed_out_count := sum(grade.timed_out and not grade.fault for grade in grades):
+        log.warning(
+            "%d of %d responses ran out of time, and count as wrong.", timed_out_count, len(grades)
+        )

@@ -1,4 +1,4 @@
-"""A pool of processes that grade, each under a time limit."""
+"""A pool of worker processes that run reward functions under a time limit."""
 
 import json
 import os
@@ -22,71 +22,81 @@ from burnish.rewards.reward_function import RewardFunction
 from burnish.rewards.worker import GradingRequest, NeedsMainProcess, RewardSpec
 from burnish.types import Grade, RewardInput
 
-_START = (
+_WORKER_SCRIPT = (
     "import json, sys; sys.path[:], *given = json.loads(sys.argv.pop()); "
     "from burnish.rewards.worker import serve; serve(*given)"
 )
-_PATIENCE = 1.0
-"""Seconds between looks at a worker. Its connection outlives it, if a reward has forked."""
+_POLL_SECONDS = 1.0
+"""How often to check that a worker is alive. Waiting for its socket to close is not enough, because
+a process that the reward forked keeps the socket open."""
 
 
 class ProcessEnded(NamedTuple):
-    """The process that had an order is gone."""
+    """The result of a request whose worker process died or was killed."""
 
     status: int | None
-    """None if it was killed, because its time ran out."""
+    """The exit status, or None if the process was killed for exceeding the time limit."""
 
 
 Outcome = list[Grade] | NeedsMainProcess | ProcessEnded
 
 
-class _Died(Exception):
-    pass
+class _ProcessDied(Exception):
+    """A worker process exited while it had a request."""
 
 
 class _Worker:
-    """In a session of its own: Ctrl-C does not reach it, and what it starts is killed with it."""
+    """A handle to one worker process.
+
+    The process has its own session, so Ctrl-C does not reach it, and its children are killed with
+    it.
+    """
 
     def __init__(self) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
             given = json.dumps([list(map(str, sys.path)), theirs.fileno(), os.getpid()])
             self._process = subprocess.Popen(
-                [sys.executable, "-uPc", _START, given],
+                [sys.executable, "-uPc", _WORKER_SCRIPT, given],
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # standard output is for results
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
         self.connection = Connection(ours.detach())
-        self._known: set[int] = set()
+        self._loaded_keys: set[int] = set()
         self._killed = False
 
-    def ask(self, order: GradingRequest, seconds: float) -> list[Grade] | NeedsMainProcess:
-        """Raises `TimeoutError` or `_Died`, after which the worker is of no more use."""
+    def call(self, request: GradingRequest, seconds: float) -> list[Grade] | NeedsMainProcess:
+        """Send a request and wait for the reply.
+
+        After a `TimeoutError` or `_ProcessDied`, the worker must not be used again.
+        """
         clock = Clock(seconds)
         try:
-            if not self._known:
+            if not self._loaded_keys:
                 self.connection.send(shipping.received)
-            self.connection.send(order._replace(recipe=None) if order.key in self._known else order)
-            self._known.add(order.key)
+            self.connection.send(
+                request._replace(spec=None) if request.key in self._loaded_keys else request
+            )
+            self._loaded_keys.add(request.key)
             while True:
-                wait = min(max(clock.left, 0), _PATIENCE) if clock.running else _PATIENCE
+                wait = min(max(clock.left, 0), _POLL_SECONDS) if clock.running else _POLL_SECONDS
                 if self.connection.poll(wait):
                     reply = self.connection.recv()
                     if not isinstance(reply, bool):
                         return reply
                     clock.run(reply)
                 elif self._process.poll() is not None:
-                    raise _Died
+                    raise _ProcessDied
                 elif clock.running and clock.left <= 0:
                     break
         except (EOFError, OSError):
-            raise _Died from None
+            raise _ProcessDied from None
         raise TimeoutError
 
     def kill(self) -> int:
-        """Returns its exit status."""
+        """Kill the process and its children, and return its exit status."""
         if not self._killed:
             self._killed = True
             with suppress(ProcessLookupError, PermissionError):
@@ -95,16 +105,17 @@ class _Worker:
 
 
 class GradingBackend(Protocol):
-    """Where orders are carried out. Each thread that calls is served by a process of its own."""
+    """Runs grading requests, locally or on a cluster. Each calling thread gets its own process."""
 
-    def grade(self, order: GradingRequest) -> Outcome: ...
+    def grade(self, request: GradingRequest) -> Outcome:
+        """Run one request, and block until it finishes, times out or crashes."""
 
     def close(self) -> None:
-        """This ends any call that is under way."""
+        """Stop grading. This also ends any call in progress."""
 
 
 class LocalGradingProcesses:
-    """On this machine. They start when there is work for them."""
+    """A `GradingBackend` whose processes run on this machine, and start on first use."""
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
@@ -112,11 +123,11 @@ class LocalGradingProcesses:
         self._lock = threading.Lock()
         self._closed = False
 
-    def grade(self, order: GradingRequest) -> Outcome:
+    def grade(self, request: GradingRequest) -> Outcome:
         worker = self._worker()
         try:
-            return worker.ask(order, self._seconds)
-        except (TimeoutError, _Died) as error:
+            return worker.call(request, self._seconds)
+        except (TimeoutError, _ProcessDied) as error:
             with self._lock:
                 del self._by_thread[threading.get_ident()]
                 status = worker.kill()
@@ -137,56 +148,55 @@ class LocalGradingProcesses:
             return self._by_thread[threading.get_ident()]
 
 
-def grade_here(order: GradingRequest, seconds: float) -> Outcome:
-    """For an order from another machine. The processes end when this one does."""
-    return _processes(seconds).grade(order)
+def grade_here(request: GradingRequest, seconds: float) -> Outcome:
+    """Run a request from another machine in a local worker, which exits with this process."""
+    return _shared_processes(seconds).grade(request)
 
 
-_processes = cache(LocalGradingProcesses)
+_shared_processes = cache(LocalGradingProcesses)
 
 
 class GradingPool:
-    """So many calls of rewards at once, with a thread to attend to each."""
+    """Runs up to `count` reward calls at once, with one thread waiting on each."""
 
-    def __init__(self, count: int, graders: GradingBackend) -> None:
-        self._graders = graders
+    def __init__(self, count: int, backend: GradingBackend) -> None:
+        self._backend = backend
         self._threads = ThreadPoolExecutor(count, "burnish-grading")
-        self._recipes: dict[RewardFunction, RewardSpec | NeedsMainProcess] = {}
+        self._specs: dict[RewardFunction, RewardSpec | NeedsMainProcess] = {}
 
     def submit(
-        self, reward: RewardFunction, attempts: Sequence[RewardInput]
+        self, reward: RewardFunction, inputs: Sequence[RewardInput]
     ) -> Future[list[Grade] | NeedsMainProcess]:
-        """A grade that ran out of time has `timed_out` and no reward."""
-        if reward not in self._recipes:
+        """Queue one call of a reward. A call that times out gives `timed_out` and no reward."""
+        if reward not in self._specs:
             try:
-                parcel = serialize_function(reward.function) if reward.is_given else None
-                self._recipes[reward] = RewardSpec(reward.config, parcel)
+                serialized = serialize_function(reward.function) if reward.is_given else None
+                self._specs[reward] = RewardSpec(reward.config, serialized)
             except Exception as error:
-                self._recipes[reward] = NeedsMainProcess(
-                    f"it cannot be copied ({first_line(error)})"
-                )
-        return self._threads.submit(self._grade, reward, attempts)
+                self._specs[reward] = NeedsMainProcess(f"it cannot be copied ({first_line(error)})")
+        return self._threads.submit(self._grade, reward, inputs)
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
-        self._graders.close()
+        self._backend.close()
         self._threads.shutdown()
 
     def _grade(
-        self, reward: RewardFunction, attempts: Sequence[RewardInput]
+        self, reward: RewardFunction, inputs: Sequence[RewardInput]
     ) -> list[Grade] | NeedsMainProcess:
-        recipe = self._recipes[reward]
-        if isinstance(recipe, NeedsMainProcess):
-            return recipe
-        result = self._graders.grade(GradingRequest(id(reward), recipe, attempts))
+        spec = self._specs[reward]
+        if isinstance(spec, NeedsMainProcess):
+            return spec
+        result = self._backend.grade(GradingRequest(id(reward), spec, inputs))
         if isinstance(result, NeedsMainProcess):
-            self._recipes[reward] = result
+            self._specs[reward] = result
         if not isinstance(result, ProcessEnded):
             return result
-        if len(attempts) > 1:  # only the response that is to blame should pay
-            singly = [self._grade(reward, [attempt]) for attempt in attempts]
-            unsuited = next((r for r in singly if isinstance(r, NeedsMainProcess)), None)
-            return unsuited or [grades[0] for grades in singly if isinstance(grades, list)]
+        # Retry a batch one response at a time, so that only the one at fault is penalized.
+        if len(inputs) > 1:
+            retried = [self._grade(reward, [item]) for item in inputs]
+            needs_main = next((r for r in retried if isinstance(r, NeedsMainProcess)), None)
+            return needs_main or [grades[0] for grades in retried if isinstance(grades, list)]
         if result.status is None:
             return [Grade(None, timed_out=True)]
-        return reward.broken(f"ended its process, with status {result.status}", attempts)
+        return reward.failed_grades(f"ended its process, with status {result.status}", inputs)

@@ -1,4 +1,4 @@
-"""Which rewards judge the tasks of which source."""
+"""Choosing the reward functions for each data source."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -11,11 +11,13 @@ from burnish.types import Task
 
 
 class TaskSource(Protocol):
+    """The part of a `DataSource` that is needed to choose and check its rewards."""
+
     name: str
     config: SourceConfig
 
     def samples(self) -> tuple[Task, Task | None]:
-        """Its first task, and the first that has no answer."""
+        """Return the first task, and the first task with no answer, if any."""
 
 
 def rewards_by_source(
@@ -24,14 +26,18 @@ def rewards_by_source(
     given: Given,
     held_out: Sequence[TaskSource] = (),
 ) -> dict[str, list[RewardFunction]]:
-    """Each is checked against its tasks. A held-out source shares those of its namesake."""
-    made: dict[str, RewardFunction] = {}
+    """Build each source's reward functions, check them against its tasks, and key them by name.
+
+    A source without a `reward` of its own uses `default`. A held-out source uses the rewards of the
+    training source with the same name.
+    """
+    functions: dict[str, RewardFunction] = {}
     chosen: dict[str, Sequence[RewardConfig]] = {}
     rewards: dict[str, list[RewardFunction]] = {}
     for source in (*sources, *held_out):
         own = source.config.reward
         if source in held_out and own is None and source.name not in chosen:
-            own = _inherited(source, [chosen[trained.name] for trained in sources], default)
+            own = _inherit_rewards(source, [chosen[trained.name] for trained in sources], default)
         if source.name not in chosen:
             chosen[source.name] = default if own is None else own
             if any(chosen[source.name].count(part) > 1 for part in chosen[source.name]):
@@ -43,17 +49,17 @@ def rewards_by_source(
             )
         rewards[source.name] = []
         for part in chosen[source.name]:
-            if (key := part.model_dump_json()) not in made:
-                made[key] = RewardFunction(part, given)
-            made[key].check(*source.samples())
-            rewards[source.name].append(made[key])
+            if (key := part.model_dump_json()) not in functions:
+                functions[key] = RewardFunction(part, given)
+            functions[key].check(*source.samples())
+            rewards[source.name].append(functions[key])
     return rewards
 
 
-def _inherited(
+def _inherit_rewards(
     source: TaskSource, trained: list[Sequence[RewardConfig]], default: Sequence[RewardConfig]
 ) -> tuple[RewardConfig, ...]:
-    """A held-out source is never judged by a reward that nothing is trained on."""
+    """Choose rewards for a held-out source that names none. They must be used in training too."""
     if default in trained or all(parts == trained[0] for parts in trained):
         return tuple(default if default in trained else trained[0])
     raise UserError(

@@ -1,4 +1,4 @@
-"""The process that runs plain rewards. `workers.py` starts it, and kills it when time runs out."""
+"""The main loop of a reward worker process, which `process_pool.py` starts and may kill."""
 
 import ctypes
 import os
@@ -21,28 +21,38 @@ _PR_SET_PDEATHSIG = 1
 
 
 class RewardSpec(NamedTuple):
+    """What a worker needs to load a reward."""
+
     config: RewardConfig
-    parcel: bytes | None
+    serialized: bytes | None
+    """The pickled function, if it was passed as an object and cannot be imported by name."""
 
 
 class GradingRequest(NamedTuple):
-    """The replies are booleans, which start and stop the clock, and then grades or
-    `NeedsMainProcess`."""
+    """A request to a worker to call one reward once.
+
+    The worker replies with booleans that start and stop the timeout clock, and then with a list of
+    grades or `NeedsMainProcess`.
+    """
 
     key: int
-    recipe: RewardSpec | None
-    """A worker gets it only with its first order for `key`."""
-    attempts: Sequence[RewardInput]
+    """Identifies the reward, which the worker loads only once."""
+    spec: RewardSpec | None
+    """It is sent only with a worker's first request for `key`."""
+    inputs: Sequence[RewardInput]
 
 
 class NeedsMainProcess(NamedTuple):
-    """The reward has to run in the training process."""
+    """The reply that a reward cannot run in a worker, and must run in the training process."""
 
     reason: str
 
 
 def serve(descriptor: int, parent: int) -> None:
-    if sys.platform == "linux":  # a thread could not do this while a reward holds the interpreter
+    """Answer grading requests on the socket `descriptor` until it closes or `parent` exits."""
+    # Have the kernel kill this process with its parent. A watchdog thread could not do that while
+    # a reward holds the GIL.
+    if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
         return
@@ -52,29 +62,29 @@ def serve(descriptor: int, parent: int) -> None:
     loaded: dict[int, tuple[RewardFunction, SerializedFunction | None] | NeedsMainProcess] = {}
     while True:
         try:
-            order: GradingRequest = connection.recv()
+            request: GradingRequest = connection.recv()
         except EOFError:
             return
-        if order.recipe:
-            loaded[order.key] = _load(order.recipe)
-        found = loaded[order.key]
+        if request.spec:
+            loaded[request.key] = _load(request.spec)
+        found = loaded[request.key]
         if isinstance(found, NeedsMainProcess):
             connection.send(found)
             continue
-        reward, parcel = found
+        reward, serialized = found
         with on_the_clock(connection.send):
-            grades: list[Grade] = settled(reward.grade(order.attempts))
-        changed = parcel and parcel.changed()
+            grades: list[Grade] = settled(reward.grade(request.inputs))
+        changed = serialized and serialized.changed()
         connection.send(NeedsMainProcess("it keeps state from call to call") if changed else grades)
 
 
 def _load(
-    recipe: RewardSpec,
+    spec: RewardSpec,
 ) -> tuple[RewardFunction, SerializedFunction | None] | NeedsMainProcess:
     try:
-        parcel = SerializedFunction(recipe.parcel) if recipe.parcel else None
+        serialized = SerializedFunction(spec.serialized) if spec.serialized else None
         return RewardFunction(
-            recipe.config, {recipe.config.name: parcel.function} if parcel else {}
-        ), parcel
+            spec.config, {spec.config.name: serialized.function} if serialized else {}
+        ), serialized
     except Exception as error:
         return NeedsMainProcess(f"a worker cannot load it ({first_line(error)})")

@@ -1,1 +1,1 @@
-"""From a location to its rows, one at a time. `opening.py` is the way in."""
+"""Streaming readers for each dataset format. The entry point is `opening.read_parts`."""

@@ -1,4 +1,4 @@
-"""The quick start's tasks: one-step arithmetic word problems."""
+"""Generates the quick start's dataset of one-step arithmetic word problems."""
 
 import random
 from itertools import product

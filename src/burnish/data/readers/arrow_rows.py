@@ -1,4 +1,4 @@
-"""Rows from tables in Arrow's form."""
+"""Converts Arrow record batches to rows, within the limits on row size and nesting."""
 
 from collections.abc import Iterable, Iterator
 from itertools import count, pairwise, repeat

@@ -1,4 +1,4 @@
-"""CSV and TSV, as spreadsheets save them. Every cell is text, as it was typed."""
+"""Reads CSV and TSV files, as spreadsheets save them. Every cell stays a string."""
 
 import csv
 import logging

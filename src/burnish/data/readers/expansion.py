@@ -1,4 +1,4 @@
-"""The limit on what compressed or encoded files may expand to, and streams that keep to it."""
+"""Limits how far compressed or encoded files may expand, to stop decompression bombs."""
 
 import io
 import shutil

@@ -1,4 +1,4 @@
-"""The files that a path, glob or URL names, each read as its format demands."""
+"""Finds the files that a path, glob or URL names, and picks the reader for each one's format."""
 
 import glob
 import gzip

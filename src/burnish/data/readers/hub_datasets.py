@@ -1,4 +1,4 @@
-"""Hugging Face datasets. Their files are measured before the `datasets` library unpacks them."""
+"""Reads Hugging Face datasets, checking their files' sizes before `datasets` unpacks them."""
 
 import io
 import lzma

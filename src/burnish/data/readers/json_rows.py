@@ -1,4 +1,4 @@
-"""JSON: an object on each line, objects one after another, or an array, which may be wrapped."""
+"""Reads JSON rows: JSON Lines, concatenated objects, or an array that an object may wrap."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""From what `data.train` or `data.val` names, to its rows."""
+"""Opens a location from `data.train` or `data.val`: files, a Hub dataset or a generated set."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator

@@ -1,4 +1,4 @@
-"""Parquet files. Their decoded size is measured before any row is decoded."""
+"""Reads Parquet files, checking their decoded size before any row is decoded."""
 
 from collections.abc import Iterator
 from typing import IO, NamedTuple

@@ -1,4 +1,4 @@
-"""What every reader gives, and the limits that all of them keep."""
+"""The row types that all readers yield, and the size limits that they all enforce."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Self

@@ -1,4 +1,4 @@
-"""From bytes to lines of text."""
+"""Decodes a text file into lines, detecting its encoding if none is given."""
 
 import codecs
 import io

@@ -1,8 +1,8 @@
-"""The rewards that go by a short name. Each is imported only when it is used."""
+"""The built-in rewards. Each one's module is imported only when a config names it."""
 
 BUILTIN = {
-    name: f"{__name__}.{place}"
-    for name, place in {
+    name: f"{__name__}.{target}"
+    for name, target in {
         "math": "answers:Math",
         "exact": "answers:Exact",
         "choice": "choice:Choice",
@@ -20,3 +20,4 @@ BUILTIN = {
         "reasoning_gym": "gym:ReasoningGym",
     }.items()
 }
+"""Maps each name that a config may use to the `module:Class` that implements it."""

@@ -1,4 +1,4 @@
-"""`verl`: the rule that verl applies to each row, chosen by its `data_source`."""
+"""The `verl` reward, which picks a scoring rule for each row by its `data_source`, as verl does."""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -22,10 +22,13 @@ _RULES: dict[Callable[[], BuiltinReward], str] = {
     Math: "numina_*",
     Code: "codecontests apps codeforces taco",
 }
-"""The last two are Burnish's own graders, in place of the ones that verl takes from PRIME."""
+"""Each reward, with the space-separated `data_source` patterns that it grades. `Math` and `Code`
+are Burnish's own graders, and replace the ones that verl takes from PRIME."""
 
 
 class BySource(BuiltinReward):
+    """The `verl` reward: the equivalent of verl's `default_compute_score`."""
+
     column: str = "data_source"
 
     def check(self, task: Task) -> None:

@@ -1,4 +1,4 @@
-"""The reward for a question of multiple choice."""
+"""The `choice` reward, for multiple-choice questions."""
 
 import re
 from typing import Any, Literal
@@ -6,7 +6,7 @@ from typing import Any, Literal
 from burnish.chat.thinking import after_thinking
 from burnish.rewards.builtin.base import BuiltinReward
 from burnish.rewards.math.extraction import ANSWER_MARKERS, committed_answer, find_claims
-from burnish.rewards.math.latex import respell
+from burnish.rewards.math.latex import normalize_symbols
 from burnish.types import Grade, Task
 
 _LETTERS = "ABCDEFGHIJ"
@@ -39,18 +39,20 @@ _REJECTS = re.compile(
 
 
 class Choice(BuiltinReward):
+    """The `choice` reward: 1 if the response picks the reference's letter, from A to J."""
+
     first: Literal[0, 1] | None = None
-    """The number that stands for A, where references are numbers."""
+    """The number that stands for A, if the reference answers are numbers."""
 
     def check(self, task: Task) -> None:
-        self._letter(task.answer)
+        self._reference_letter(task.answer)
 
     def __call__(self, response: str, answer: Any, finish: str, prompt_text: str) -> Grade:
-        letter, text = self._letter(answer), after_thinking(response, prompt_text)
-        chosen = None if text is None else _chosen(text.strip(), finish != "stop")
+        letter, text = self._reference_letter(answer), after_thinking(response, prompt_text)
+        chosen = None if text is None else _extract_choice(text.strip(), finish != "stop")
         return Grade(float(chosen == letter), extracted=chosen or "")
 
-    def _letter(self, answer: Any) -> str:
+    def _reference_letter(self, answer: Any) -> str:
         text = str(answer).strip(" ().").upper()
         if text.isdecimal() and self.first is None:
             raise ValueError(f"its answer is {text}: set the option `first` to A's number, 0 or 1")
@@ -61,10 +63,10 @@ class Choice(BuiltinReward):
         return text
 
 
-def _chosen(text: str, cut_off: bool) -> str | None:
+def _extract_choice(text: str, truncated: bool) -> str | None:
     """Return the letter in the marked answer or, without one, at the response's start or end."""
-    text = respell(text)
-    if claims := find_claims(text, cut_off, numeric=False, markers=_MARKER):
+    text = normalize_symbols(text)
+    if claims := find_claims(text, truncated, numeric=False, markers=_MARKER):
         committed = committed_answer(text, claims)
         if committed is None or re.fullmatch(r"(?:\W*[A-J]\W*,)+\W*[A-J]\W*", committed):
             return None
@@ -72,7 +74,7 @@ def _chosen(text: str, cut_off: bool) -> str | None:
         if leading := _LEADING.match(marked):
             return None if _lists_options(marked) else leading[1].upper()
         return _named_letter(_sentences(marked)[0])
-    if cut_off:
+    if truncated:
         return None
     if (leading := _LEADING.match(text)) and not _lists_options(text):
         return leading[1].upper()

@@ -1,4 +1,4 @@
-"""The reward for a program that passes its task's tests."""
+"""The `code` reward, which runs a response's program against its task's tests in the sandbox."""
 
 import json
 import re
@@ -20,23 +20,27 @@ _PYTHON = ("python", "python3", "py", "")
 
 
 class Code(Sandboxed, BuiltinReward):
+    """The `code` reward: 1 if the program passes all the unit tests or stdin/stdout cases."""
+
     separate: bool = True
     """Whether unit tests and the solution run in different sandboxes."""
 
     def check(self, task: Task) -> None:
-        _tests(task.columns, task.answer)
+        _read_tests(task.columns, task.answer)
 
     def __call__(
         self, response: str, prompt_text: str, columns: Mapping[str, Any], answer: Any = None
     ) -> Grade:
-        tests = _tests(columns, answer)
+        tests = _read_tests(columns, answer)
         entry_point = tests.entry_point if isinstance(tests, UnitTests) else None
-        program = _program(after_thinking(response, prompt_text) or "", entry_point)
+        program = _extract_program(after_thinking(response, prompt_text) or "", entry_point)
         if not program.strip():
             return Grade(0.0, extracted="")
-        with off_the_clock():  # each run has a limit of its own
+        with off_the_clock():  # The sandbox has its own time limit for each run.
             if isinstance(tests, UnitTests):
-                verdict = run_unit_tests(self.jail, _chunks(program, tests), tests, self.separate)
+                verdict = run_unit_tests(
+                    self.jail, _source_chunks(program, tests), tests, self.separate
+                )
             else:
                 verdict = run_cases(self.jail, program, tests)
         return Grade(
@@ -44,12 +48,17 @@ class Code(Sandboxed, BuiltinReward):
         )
 
 
-def _program(text: str, entry_point: str | None) -> str:
-    """The last block of Python that defines the entry point; or the last; or all of the text."""
+def _extract_program(text: str, entry_point: str | None) -> str:
+    """Return the program in a response.
+
+    This is the last Python block that defines the entry point, or else the last Python block, or
+    else all of the text.
+    """
     blocks = [(kind, code) for kind, code in fenced_blocks(text) if kind in _PYTHON]
     marked = [code for kind, code in blocks if kind] or [code for _, code in blocks]
     defining = [code for code in marked if entry_point and _defines(code, entry_point)]
-    marked = [code for code in marked if _DOES_WORK.search(code)] or marked  # not an example of use
+    # Prefer a block that implements something to one that only shows an example call.
+    marked = [code for code in marked if _DOES_WORK.search(code)] or marked
     if defining or (marked and not entry_point):
         return textwrap.dedent((defining or marked)[-1])
     return marked[-1] if marked else text
@@ -60,8 +69,11 @@ def _defines(code: str, name: str) -> bool:
     return re.search(pattern, code, re.MULTILINE) is not None
 
 
-def _chunks(program: str, tests: UnitTests) -> list[str]:
-    """A program that starts indented is the body of the function that the task's code begins."""
+def _source_chunks(program: str, tests: UnitTests) -> list[str]:
+    """Return the pieces of source to run in order: the task's starter code, then the program.
+
+    A program that starts indented completes the starter code's function, as in HumanEval.
+    """
     if tests.given and program.lstrip("\r\n")[:1] in " \t":
         if _is_python(whole := f"{tests.given.rstrip()}\n{program}"):
             return [whole]
@@ -77,7 +89,8 @@ def _is_python(text: str) -> bool:
     return True
 
 
-def _tests(columns: Mapping[str, Any], answer: Any) -> UnitTests | list[Case]:
+def _read_tests(columns: Mapping[str, Any], answer: Any) -> UnitTests | list[Case]:
+    """Read a row's unit tests or stdin/stdout cases. Raises `ValueError` if it has neither."""
     row = {plain_name(name): value for name, value in columns.items()}
     found = next((row[name] for name in _TEST_COLUMNS if row.get(name)), answer)
     if isinstance(found, str) and found.lstrip().startswith(("[", "{")):
@@ -85,7 +98,7 @@ def _tests(columns: Mapping[str, Any], answer: Any) -> UnitTests | list[Case]:
     if isinstance(found, list) and found and all(isinstance(line, str) for line in found):
         found = "\n".join(found)
     if not isinstance(found, str):
-        return _cases(found)
+        return _read_cases(found)
     if not re.search(r"assert|raise|fail", found):
         raise ValueError(f"its tests assert nothing: {found!r:.60}")
     setup = [*(row.get("test_imports") or []), row.get("test_setup_code") or ""]
@@ -97,7 +110,7 @@ def _tests(columns: Mapping[str, Any], answer: Any) -> UnitTests | list[Case]:
     return UnitTests("\n".join([*setup, found]), str(prompt) if is_code else "", entry_point)
 
 
-def _cases(found: Any) -> list[Case]:
+def _read_cases(found: Any) -> list[Case]:
     if isinstance(found, dict) and found.get("fn_name"):
         raise ValueError("its cases call a function (`fn_name`): write them as assertions")
     try:

@@ -1,4 +1,4 @@
-"""Rewards for a response's form, whatever it says."""
+"""The `json_schema`, `format` and `length` rewards, which grade a response's form only."""
 
 import json
 import re
@@ -9,19 +9,21 @@ from typing import Annotated, Any, Literal, NoReturn, Self
 from pydantic import Field, field_validator, model_validator
 
 from burnish.chat.thinking import after_thinking, whole_reply
-from burnish.config.fields import Count, Listed, Text
+from burnish.config.fields import Count, OneOrMany, Text
 from burnish.errors import first_line
 from burnish.rewards.builtin.base import BuiltinReward, fenced_blocks
 from burnish.types import Task
 
 
 class JsonSchema(BuiltinReward):
+    """The `json_schema` reward: 1 if the response is JSON that is valid under a schema."""
+
     given: Any = Field(None, alias="schema")
-    """A schema, or its file. When null: the row's `schema` column, or else its answer."""
+    """A schema, or the path of one. When null, the row's `schema` column, or else its answer."""
 
     @field_validator("given")
     @classmethod
-    def _read(cls, given: Any) -> Any:
+    def _load_schema(cls, given: Any) -> Any:
         try:
             schema = Path(given).expanduser().read_bytes() if isinstance(given, str) else given
         except OSError as error:
@@ -38,7 +40,9 @@ class JsonSchema(BuiltinReward):
         text = after_thinking(response, prompt_text) or ""
         blocks = fenced_blocks(text)
         try:
-            value = json.loads(blocks[0][1] if len(blocks) == 1 else text, parse_constant=_refuse)
+            value = json.loads(
+                blocks[0][1] if len(blocks) == 1 else text, parse_constant=_reject_constant
+            )
         except (ValueError, RecursionError):
             return False
         try:
@@ -51,31 +55,33 @@ class JsonSchema(BuiltinReward):
 
 
 class Format(BuiltinReward):
-    tags: Annotated[tuple[Text, ...], Listed, Field(min_length=1)] = ("think", "answer")
+    """The `format` reward: 1 if the response is exactly the `tags` blocks, in order, none empty."""
+
+    tags: Annotated[tuple[Text, ...], OneOrMany, Field(min_length=1)] = ("think", "answer")
 
     def __call__(self, response: str, finish: str, prompt_text: str) -> bool:
-        """Whether it is these blocks and no more, once each, in order, and none empty."""
-        marks = [mark for tag in self.tags for mark in (f"<{tag}>", f"</{tag}>")]
-        pattern = f"({'|'.join(map(re.escape, marks))})"
+        delimiters = [delimiter for tag in self.tags for delimiter in (f"<{tag}>", f"</{tag}>")]
+        pattern = f"({'|'.join(map(re.escape, delimiters))})"
         parts = re.split(pattern, whole_reply(response, prompt_text))
         outside, inside = parts[::4], parts[2::4]
-        whole = parts[1::2] == marks and all(map(str.strip, inside))
-        return finish == "stop" and whole and not "".join(outside).strip()
+        well_formed = parts[1::2] == delimiters and all(map(str.strip, inside))
+        return finish == "stop" and well_formed and not "".join(outside).strip()
 
 
 class Length(BuiltinReward):
+    """The `length` reward: 0 up to a length of `free`, then falling linearly to -1 at `limit`."""
+
     limit: Count
     free: Annotated[int, Field(ge=0)] = 0
     unit: Literal["tokens", "words", "characters"] = "tokens"
 
     @model_validator(mode="after")
-    def _in_order(self) -> Self:
+    def _check_range(self) -> Self:
         if self.free >= self.limit:
             raise ValueError("`free` should be under `limit`")
         return self
 
     def __call__(self, response: str, response_ids: list[int]) -> float:
-        """0 up to `free`, then falling in a line to -1 at `limit`."""
         if self.unit == "tokens" and response and not response_ids:
             raise ValueError("there are no tokens to count: set the option `unit` to `words`")
         units = {
@@ -99,8 +105,9 @@ def _validator(schema: Any) -> Any:
         kind.check_schema(schema)
     except (ValueError, jsonschema.SchemaError) as error:
         raise ValueError(f"the schema is not valid ({first_line(error)})") from None
-    return kind(schema, registry=referencing.Registry())  # with none, it would fetch a $ref's URL
+    # Without an explicit registry, jsonschema would fetch the URL of a $ref.
+    return kind(schema, registry=referencing.Registry())
 
 
-def _refuse(constant: str) -> NoReturn:
+def _reject_constant(constant: str) -> NoReturn:
     raise ValueError(f"{constant} is not JSON")

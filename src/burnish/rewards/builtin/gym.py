@@ -22,8 +22,11 @@ from burnish.types import Grade, Task
 
 
 class ReasoningGym(Sandboxed, BuiltinReward):
+    """The `reasoning_gym` reward: 1 if the task's scorer gives the answer a full score."""
+
     partial: bool = False
-    """Whether a score under 1 counts. Many scorers give some to any text that holds the answer."""
+    """Whether to give partial credit. It is off by default, because many scorers give some credit
+    to any text that contains the answer."""
     seconds: Seconds = 30.0
     packages: Literal[True] = True
 

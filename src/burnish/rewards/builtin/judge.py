@@ -1,4 +1,4 @@
-"""A language model as the judge, behind an OpenAI-style chat endpoint."""
+"""The `judge` reward: LLM-as-a-judge, through an OpenAI-compatible chat endpoint."""
 
 import logging
 import os
@@ -36,44 +36,47 @@ _SCORE = re.compile(r"(?:.*\bscore)?\W*?(-?\d+(?:\.\d+)?)(?: ?/ ?\d+)?\W*", re.I
 
 
 class Judge(BuiltinReward):
+    """The `judge` reward: the score on the last line of a judge model's reply, over `scale`."""
+
     url: Text
     model: Text
     api_key_env: Text | None = None
-    """The environment variable that holds the key, which so stays out of the config."""
+    """The environment variable that holds the API key, so that the key stays out of the config."""
     template: Text = _TEMPLATE
     scale: Annotated[float, Field(gt=0)] = 1.0
     """The highest score."""
     retries: Annotated[int, Field(ge=0)] | None = None
-    """The most retries for one response. When null, 3 after errors, and any number after a 429."""
+    """The maximum retries for one response. When null, 3 after errors, and unlimited after a
+    429."""
     rate_limit_wait: Seconds = 600.0
-    """The longest that one response waits for a rate limit."""
+    """The maximum time that one response waits for a rate limit, in seconds."""
     request: dict[str, Any] = {}  # noqa: RUF012
-    """More fields of the request's body."""
+    """Extra fields for the request's body."""
     _rejects_temperature: bool = False
 
     @field_validator("url")
     @classmethod
-    def _is_an_address(cls, url: str) -> str:
+    def _check_url(cls, url: str) -> str:
         if not re.fullmatch(r"https?://[^/@?\s]+(/[^?\s]*)?", url):
             raise ValueError("should be like http://localhost:8000/v1, with no key or password")
         return url.rstrip("/").removesuffix("/chat/completions")
 
     @field_validator("api_key_env")
     @classmethod
-    def _is_set(cls, name: str | None) -> str | None:
+    def _check_key_is_set(cls, name: str | None) -> str | None:
         if name and not os.environ.get(name):
             raise ValueError("should name an environment variable that is set")
         return name
 
     @field_validator("template")
     @classmethod
-    def _shows_the_response(cls, template: str) -> str:
+    def _check_template(cls, template: str) -> str:
         if "{response}" not in template:
             raise ValueError("should hold {response}")
         return template
 
     def check(self, task: Task) -> None:
-        self._question(task.prompt, "", task.answer)
+        self._judge_prompt(task.prompt, "", task.answer)
 
     async def __call__(
         self, prompt: Prompt, response: str, prompt_text: str, answer: Any = None
@@ -81,15 +84,15 @@ class Judge(BuiltinReward):
         text = after_thinking(response, prompt_text)
         if text is None:
             return 0.0
-        reply = await self._ask(self._question(prompt, text, answer))
-        # Only the last line: an earlier one may quote a score that the response gave itself.
+        reply = await self._query(self._judge_prompt(prompt, text, answer))
+        # Read only the last line, because an earlier one may quote a score from the response.
         last = (after_thinking(reply) or "").strip().rpartition("\n")[2]
         score = _SCORE.fullmatch(last[-200:])
         if score is None or not 0 <= float(score[1]) <= self.scale:
             raise ValueError(f"the judge ended with {last!r:.80}, not a score up to {self.scale:g}")
         return float(score[1]) / self.scale
 
-    def _question(self, prompt: Prompt, response: str, answer: Any) -> str:
+    def _judge_prompt(self, prompt: Prompt, response: str, answer: Any) -> str:
         if answer is None and "{answer}" in self.template:
             raise ValueError("it has no answer: give one, or a `template` without {answer}")
         if not isinstance(prompt, str):
@@ -97,9 +100,9 @@ class Judge(BuiltinReward):
         values = {"prompt": prompt, "response": response, "answer": str(answer)}
         return re.sub(r"\{(prompt|response|answer)\}", lambda m: values[m[1]], self.template)
 
-    async def _ask(self, question: str) -> str:
+    async def _query(self, judge_prompt: str) -> str:
         """Ask at temperature 0, unless `request` sets another or the model does not allow it."""
-        messages = [{"role": "user", "content": question}]
+        messages = [{"role": "user", "content": judge_prompt}]
         body = {"model": self.model, "messages": messages, **self.request}
         if "temperature" in body or self._rejects_temperature:
             return await self._complete(body)

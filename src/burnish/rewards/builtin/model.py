@@ -1,4 +1,4 @@
-"""A Hugging Face reward model, or any classifier of text."""
+"""The `reward_model` reward, which scores responses with a Hugging Face sequence classifier."""
 
 from typing import Any, ClassVar
 
@@ -12,6 +12,8 @@ from burnish.types import Message, Prompt
 
 
 class RewardModel(BuiltinReward):
+    """The `reward_model` reward: the model's single logit, or the probability of `label`."""
+
     in_process: ClassVar[bool] = True
 
     model: Text
@@ -41,11 +43,11 @@ class RewardModel(BuiltinReward):
                 **options,
             )
             self._module = module.to(self.device).eval()
-        except Exception as error:  # the hub, safetensors and torch each have their own
+        except Exception as error:  # The hub, safetensors and torch raise unrelated types.
             raise UserError(f"`reward`: cannot load {self.model}: {first_line(error)}") from error
-        if missing := report["missing_keys"]:  # it would give random rewards
+        if missing := report["missing_keys"]:  # Uninitialized weights give random rewards.
             raise UserError(
-                f"`reward`: {self.model} is no reward model. It lacks `{min(missing)}`."
+                f"`reward`: {self.model} is not a reward model. It lacks `{min(missing)}`."
             )
         labels = list(module.config.id2label.values())
         if self.label not in (labels if len(labels) > 1 else [None]):
@@ -56,13 +58,13 @@ class RewardModel(BuiltinReward):
         import torch
 
         tokenizer, module = self._tokenizer, self._module
-        asked = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        found = classifier_inputs(tokenizer, asked, conversation).items()
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        found = classifier_inputs(tokenizer, messages, conversation).items()
         inputs = {name: torch.tensor([values], device=module.device) for name, values in found}
         context = getattr(module.config, "max_position_embeddings", None) or float("inf")
-        length, most = inputs["input_ids"].shape[1], min(context, tokenizer.model_max_length)
-        if length > most:
-            raise ValueError(f"the text has {length} tokens, and the reward model reads {most}")
+        length, limit = inputs["input_ids"].shape[1], min(context, tokenizer.model_max_length)
+        if length > limit:
+            raise ValueError(f"the text has {length} tokens, and the reward model reads {limit}")
         with torch.no_grad():
             logits = module(**inputs).logits[0].float()
         if self.label is None:

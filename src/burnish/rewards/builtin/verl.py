@@ -1,6 +1,7 @@
-"""verl's scoring rules for GSM8K, MATH and DAPO's maths, so that scores can be set beside its own.
+"""verl's scoring rules for GSM8K, MATH and DAPO-Math, so that scores are comparable with verl's.
 
-They compare text, and keep its blind spots: `18.0` is not `18`, and thinking is not set aside.
+They compare strings, and keep verl's limitations: `18.0` does not equal `18`, and the thinking is
+searched for an answer too.
 """
 
 import re
@@ -10,7 +11,7 @@ from burnish.rewards.builtin.base import BuiltinReward
 from burnish.types import Grade
 
 _TAIL = 300
-"""Only so many characters are read, from the end."""
+"""verl reads only this many characters from the end of a response."""
 _BOX_TAIL = 100
 
 # Minerva's clean-up (Lewkowycz et al. 2022, appendix D.1), in the order in which verl applies it.
@@ -61,9 +62,11 @@ _MATH_REWRITTEN = {
 
 
 class Gsm8k(BuiltinReward):
+    """The `gsm8k` reward: 1 if the number after `####` is right (`flexible`: the last number)."""
+
     method: Literal["strict", "flexible"] = "strict"
     format_score: float = 0.0
-    """For a wrong number, in the right place."""
+    """The reward for a wrong number in the right format."""
 
     def __call__(self, response: str, answer: Any) -> Grade:
         tail = response[-_TAIL:]
@@ -80,33 +83,41 @@ class Gsm8k(BuiltinReward):
 
 
 class DapoMath(BuiltinReward):
+    """The `dapo_math` reward: 1 if the last `Answer:` line is right, and -1 otherwise."""
+
     strict_box: bool = False
+    """Whether to compare the last box's exact content instead."""
 
     def __call__(self, response: str, answer: Any) -> Grade:
         if self.strict_box:
             given, expected = _last_box(response[-_BOX_TAIL:]), str(answer)
         else:
             found = re.findall(r"answer\s*:\s*(.+)", response[-_TAIL:], re.IGNORECASE)
-            given, expected = _cleaned(found[-1]) if found else None, _cleaned(str(answer))
+            given, expected = (
+                _normalize_minerva(found[-1]) if found else None,
+                _normalize_minerva(str(answer)),
+            )
         right = given == expected
         return Grade(1.0 if right else -1.0, {"acc": float(right)}, extracted=given or "")
 
 
 class BoxedMath(BuiltinReward):
+    """The `boxed_math` reward: 1 if the last box matches, after MATH's normalization."""
+
     def __call__(self, response: str, answer: Any) -> Grade:
         _, bare, rest = response.rpartition("\\boxed ")
         found = rest.partition("$")[0] if bare else _last_box(response)
-        given = None if found is None else _tidied(found)
-        return Grade(float(given == _tidied(str(answer))), extracted=given or "")
+        given = None if found is None else _normalize_hendrycks(found)
+        return Grade(float(given == _normalize_hendrycks(str(answer))), extracted=given or "")
 
 
-def _tidied(text: str) -> str:
+def _normalize_hendrycks(text: str) -> str:
     for pattern, new in _MATH_REWRITTEN.items():
         text = re.sub(pattern, new, text)
     return text
 
 
-def _cleaned(answer: str) -> str:
+def _normalize_minerva(answer: str) -> str:
     text = answer.rpartition("=")[2]
     for old, new in _REPLACED.items():
         text = text.replace(old, new)
@@ -119,8 +130,8 @@ def _cleaned(answer: str) -> str:
 def _last_box(text: str) -> str | None:
     _, box, rest = text.rpartition("\\boxed{")
     depth = 1
-    for place, character in enumerate(rest if box else ""):
+    for index, character in enumerate(rest if box else ""):
         depth += (character == "{") - (character == "}")
         if not depth:
-            return rest[:place]
+            return rest[:index]
     return None

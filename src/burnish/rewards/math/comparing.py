@@ -1,16 +1,16 @@
-"""Whether two short answers are the same: as numbers, as words, or else as expressions."""
+"""Comparing two short answers: as numbers, as words, or else as symbolic expressions."""
 
 import re
 from collections.abc import Callable
 from functools import cache
 
 from burnish.plugins.clock import off_the_clock
-from burnish.rewards.math.latex import bare, unworded
+from burnish.rewards.math.latex import strip_markup, unwrap_text
 from burnish.rewards.math.named import pair_values
 from burnish.rewards.math.quantities import Quantity, read_quantity, same_quantity
 
-LONGEST_ANSWER = 1000
-"""In characters."""
+MAX_ANSWER_LENGTH = 1000
+"""A longer answer, in characters, is always wrong."""
 
 _APPROXIMATED = re.compile(r"(?<=[\d}i]) ?\\approx ?-?[\d.,]+$")
 _IN_A_BASE = re.compile(r"([0-9A-F.]+)(?:_\{?(\d+)\}?)?")
@@ -31,9 +31,10 @@ _TRAILING_UNIT = re.compile(
 
 
 def same_answer(given: str, expected: str) -> bool:
-    if len(given) > LONGEST_ANSWER:
+    """Return whether the extracted answer `given` is equivalent to `expected`."""
+    if len(given) > MAX_ANSWER_LENGTH:
         return False
-    pairs = pair_values(_APPROXIMATED.sub("", bare(given)), bare(expected))
+    pairs = pair_values(_APPROXIMATED.sub("", strip_markup(given)), strip_markup(expected))
     return bool(pairs) and all(_same_value(*map(_without_working, pair)) for pair in pairs)
 
 
@@ -42,47 +43,52 @@ def _same_value(given: str, expected: str) -> bool:
         return False
     if any((base := _IN_A_BASE.fullmatch(text)) and base[2] for text in (given, expected)):
         return _same_digits(given, expected)
-    ours, theirs = quantity(given), quantity(expected)
-    if ours and theirs:
-        return same_quantity(ours, theirs)
-    labelled = _LABELLED.fullmatch(unworded(given))
-    if letter := _choice(expected):
-        return letter == (labelled[1] if labelled else _choice(given))
-    if labelled and theirs and (ours := quantity(labelled[2])):
-        return same_quantity(ours, theirs)
-    if _spelling(given) == _spelling(expected):
+    actual, reference = parse_quantity(given), parse_quantity(expected)
+    if actual and reference:
+        return same_quantity(actual, reference)
+    labelled = _LABELLED.fullmatch(unwrap_text(given))
+    if letter := _choice_letter(expected):
+        return letter == (labelled[1] if labelled else _choice_letter(given))
+    if labelled and reference and (actual := parse_quantity(labelled[2])):
+        return same_quantity(actual, reference)
+    if _normalize_words(given) == _normalize_words(expected):
         return True
-    (given, our_unit), (expected, their_unit) = _split_unit(given), _split_unit(expected)
-    if not (our_unit and their_unit and same_quantity(our_unit, their_unit)):
+    (given, actual_unit), (expected, reference_unit) = _split_unit(given), _split_unit(expected)
+    if not (actual_unit and reference_unit and same_quantity(actual_unit, reference_unit)):
         return False
     given, expected = _as_expression(given), _as_expression(expected)
     if _WORD.search(_VARIABLES.sub("", f"{given} {expected}")) or not _same_form(given, expected):
         return False
-    return _symbolic()(_cased(given), _cased(expected))
+    return _load_symbolic()(_protect_capitals(given), _protect_capitals(expected))
 
 
 def _same_digits(given: str, expected: str) -> bool:
-    """Of numbers in some base, as `52_8`. The reference's base may be left out."""
-    ours, theirs = _IN_A_BASE.fullmatch(given), _IN_A_BASE.fullmatch(expected)
-    return bool(ours and theirs and ours[1] == theirs[1] and ours[2] in (None, theirs[2] or "10"))
+    """Compare numbers written in a base, such as `52_8`. The response may omit the base."""
+    actual, reference = _IN_A_BASE.fullmatch(given), _IN_A_BASE.fullmatch(expected)
+    return bool(
+        actual
+        and reference
+        and actual[1] == reference[1]
+        and actual[2] in (None, reference[2] or "10")
+    )
 
 
-def _cased(expression: str) -> str:
-    """math-verify would take R for r."""
+def _protect_capitals(expression: str) -> str:
+    """Rename capital variables, because math-verify would treat `R` and `r` as equal."""
     return _CAPITAL.sub(lambda m: f" {m[1].lower()}_{{99}} " if m[1] else m[0], expression)
 
 
-def quantity(answer: str) -> Quantity | None:
-    """Of an answer that is already `bare`."""
-    plain = unworded(answer)
-    return read_quantity(plain, worded=plain != answer and not answer.startswith("\\text"))
+def parse_quantity(answer: str) -> Quantity | None:
+    """Parse an answer as a number with a unit, or return None. Apply `strip_markup` first."""
+    plain = unwrap_text(answer)
+    return read_quantity(plain, in_text_command=plain != answer and not answer.startswith("\\text"))
 
 
 def _without_working(answer: str) -> str:
     """Remove arithmetic that leads up to the value, as in `5 + 7 = 12`."""
     while worked := _WORKED.match(answer):
-        left, rest = quantity(worked[0].rstrip("= ")), answer[worked.end() :]
-        right = quantity(rest.partition("=")[0].strip())
+        left, rest = parse_quantity(worked[0].rstrip("= ")), answer[worked.end() :]
+        right = parse_quantity(rest.partition("=")[0].strip())
         if not right and re.search(r"(?<![\\a-z])[a-z]", rest):  # 0 = x + 1
             break
         if left and right and not same_quantity(left, right):  # 7 = 5
@@ -91,32 +97,36 @@ def _without_working(answer: str) -> str:
     return answer
 
 
-def _choice(answer: str) -> str | None:
-    match = _CHOICE.fullmatch(unworded(answer))
+def _choice_letter(answer: str) -> str | None:
+    match = _CHOICE.fullmatch(unwrap_text(answer))
     return match and (match[1] or match[2]).upper()
 
 
-def _spelling(answer: str) -> str:
-    """Words are the same in any case. Variables are not."""
-    text = unworded(answer)
+def _normalize_words(answer: str) -> str:
+    """Normalize an answer for string comparison. Case is ignored in words, not in variables."""
+    text = unwrap_text(answer)
     if _WORD.search(text):
         text = re.sub(r"(?<=[a-z])\.", "", text.casefold())
     return re.sub(r"(?<!\d) | (?!\d)", "", text)
 
 
 def _split_unit(answer: str) -> tuple[str, Quantity | None]:
-    """The answer before its unit, and 1 of that unit: None if it is no unit."""
+    """Split off a trailing unit. Returns the rest, and a quantity of 1 in that unit.
+
+    The quantity has no unit if there is no suffix, and is None if the suffix is not a valid unit.
+    """
     unit = _TRAILING_UNIT.search(answer)
     if unit is None or re.fullmatch(r"\\\w+\{ ?[ie] ?\}", unit[1]):
         return answer, read_quantity("1")
-    one = read_quantity(f"1 {unworded(unit[1])}", worded=unit[1][0] != "(")
+    one = read_quantity(f"1 {unwrap_text(unit[1])}", in_text_command=unit[1][0] != "(")
     if one is None and unit[1][0] == "(":  # It is a factor, as in `2 (ab)`.
         return answer, read_quantity("1")
     return answer[: unit.start()], one if one and one.value == 1 else None
 
 
 def _as_expression(answer: str) -> str:
-    text = _FUNCTION.sub(r"\\\1 ", _CONNECTIVE.sub(", ", unworded(answer)))
+    """Rewrite an answer as LaTeX that math-verify parses correctly."""
+    text = _FUNCTION.sub(r"\\\1 ", _CONNECTIVE.sub(", ", unwrap_text(answer)))
     text = text.replace("\\$", "").replace("**", "^").replace("<=", r"\le ").replace(">=", r"\ge ")
     text = re.sub(r"(?<=[ x-z])!=", r"\\ne ", text)  # In `5!=120` it is a factorial.
     number = read_quantity(text)
@@ -126,26 +136,26 @@ def _as_expression(answer: str) -> str:
 
 
 def _same_form(given: str, expected: str) -> bool:
-    """Rules out what math-verify overlooks: an equation for a value, and a set for a pair."""
+    """Reject mismatches that math-verify accepts: an equation for a value, or a set for a tuple."""
     if ("=" in given) != ("=" in expected) and not re.search(r"[<>]|\\[lg]e", given + expected):
         return False
     if re.search(r"(?<![_^])\d \d|\\approx", given) or ":" in given + expected:  # 2:15 is not 4:30
         return False
-    forms = {_brackets(given), _brackets(expected)}
+    forms = {_bracket_kind(given), _bracket_kind(expected)}
     return forms != {"ordered", "unordered"}
 
 
-def _brackets(answer: str) -> str | None:
+def _bracket_kind(answer: str) -> str | None:
     if "," not in answer or re.search(r"[<>]|\\[lg]e", answer):
         return None
     return "ordered" if answer[0] in "([" or answer.startswith("\\langle") else "unordered"
 
 
 @cache
-def _symbolic() -> Callable[[str, str], bool]:
-    """SymPy takes a second to load, which plain numbers never pay."""
+def _load_symbolic() -> Callable[[str, str], bool]:
+    """Import the symbolic comparison on first use, since SymPy takes a second to load."""
     with off_the_clock():
         from burnish.rewards.math.symbolic import same_expression
 
-        same_expression(r"\frac{\sqrt{8}}{2} + x", r"x + \sqrt{2}")  # its parser starts slowly too
+        same_expression(r"\frac{\sqrt{8}}{2} + x", r"x + \sqrt{2}")  # Warm up the parser too.
     return same_expression

@@ -1,12 +1,12 @@
-"""The final answer that a response commits to."""
+"""Extracting the final answer from a response. A hedged or retracted answer does not count."""
 
 import re
 from itertools import pairwise
 from typing import NamedTuple
 
 from burnish.rewards.math import prose
-from burnish.rewards.math.comparing import LONGEST_ANSWER, quantity
-from burnish.rewards.math.latex import bare, closing_brace, respell, unworded
+from burnish.rewards.math.comparing import MAX_ANSWER_LENGTH, parse_quantity
+from burnish.rewards.math.latex import closing_brace, normalize_symbols, strip_markup, unwrap_text
 
 ANSWER_MARKERS = (
     r"(?P<box>\\(?:boxed|fbox|framebox)(?![a-z])\s*)"
@@ -46,17 +46,20 @@ _CLOSING_CHECK = re.compile(
 )
 _BEFORE_A_PART = re.compile(r"(?:(?<![\w-])-|[\^/]\{?|\\(?:frac|sqrt)\{|\}\{)$")
 _AFTER_A_PART = re.compile(r"\^(?!\\circ)|/\d| ?\\(?:sqrt|pi)\b")
-_MOST_MARKERS = 200
+_MAX_MARKERS = 200
 
 
 class Claim(NamedTuple):
-    """Something marked as the answer. Its text is None if it is unfinished or is a denial."""
+    """A span that the response marks as its answer, with a box, a tag, `####` or a phrase.
+
+    `text` is None if the span is unfinished or denies an answer.
+    """
 
     text: str | None
     marker: re.Match[str]
     end: int
     closed: bool = True
-    """Whether it is known to be whole, even in a response that was cut off."""
+    """Whether the claim is known to be complete, so that it counts even in a truncated response."""
 
     @property
     def start(self) -> int:
@@ -68,50 +71,54 @@ class Claim(NamedTuple):
         return self.marker.lastgroup is None
 
 
-def final_answer(text: str, cut_off: bool, numeric: bool) -> str | None:
-    """`text` is what follows the thinking. `numeric` says that a plain number is expected."""
-    text = respell(text)
-    if claims := find_claims(text, cut_off, numeric):
+def final_answer(text: str, truncated: bool, numeric: bool) -> str | None:
+    """Return a response's final answer, or None if it commits to none.
+
+    `text` is the part after any thinking. `numeric` says that a plain number is expected. A
+    `truncated` response counts only if it has a complete, marked answer.
+    """
+    text = normalize_symbols(text)
+    if claims := find_claims(text, truncated, numeric):
         return committed_answer(text, claims)
-    return None if cut_off else _unmarked(text, numeric)
+    return None if truncated else _unmarked_answer(text, numeric)
 
 
 def marked_answer(solution: str) -> str | None:
-    """Of a reference, which is taken at its word."""
-    text = respell(solution)
-    claims = [claim for claim in find_claims(text, cut_off=False, numeric=False) if claim.text]
+    """Return the marked answer of a reference solution, without checking it for hedging."""
+    text = normalize_symbols(solution)
+    claims = [claim for claim in find_claims(text, truncated=False, numeric=False) if claim.text]
     if not claims:
         return None
     return committed_answer(text[: claims[-1].end], claims) or claims[-1].text
 
 
 def find_claims(
-    text: str, cut_off: bool, numeric: bool, markers: re.Pattern[str] = _MARKER
+    text: str, truncated: bool, numeric: bool, markers: re.Pattern[str] = _MARKER
 ) -> list[Claim]:
     """Return the marked answers in order, leaving out remarks about an earlier answer.
 
-    The caller must first normalize the LaTeX in `text` with `latex.respell`.
+    The caller must first normalize the LaTeX in `text` with `latex.normalize_symbols`.
     """
     claims: list[Claim] = []
-    place = 0
-    for count in range(_MOST_MARKERS + 1):
-        if not (marker := markers.search(text, place)):
+    position = 0
+    for count in range(_MAX_MARKERS + 1):
+        if not (marker := markers.search(text, position)):
             break
         claim: Claim | None
-        if count == _MOST_MARKERS:
+        if count == _MAX_MARKERS:
             claim = Claim(None, marker, len(text))
         elif marker["box"]:
-            claim = _box(text, marker)
+            claim = _boxed_claim(text, marker)
         elif marker["tag"]:
-            claim = _tag(text, marker, numeric)
+            claim = _tagged_claim(text, marker, numeric)
         else:
-            claim = _phrase(text, marker, numeric)
+            claim = _phrase_claim(text, marker, numeric)
         if claim and not (claims and _is_remark(text, claims[-1], claim)):
             claims.append(claim)
-            place = claim.end
+            position = claim.end
         else:
-            place = marker.end()
-    return [claim for claim in claims if claim.closed or not cut_off]
+            position = marker.end()
+    return [claim for claim in claims if claim.closed or not truncated]
 
 
 def _is_remark(text: str, earlier: Claim, claim: Claim) -> bool:
@@ -141,8 +148,8 @@ def _is_description(claim: Claim) -> bool:
     return words[0].islower() and words[0] not in ("yes", "no", "true", "false")
 
 
-def _box(text: str, marker: re.Match[str]) -> Claim | None:
-    """None for an empty one, which only echoes the prompt."""
+def _boxed_claim(text: str, marker: re.Match[str]) -> Claim | None:
+    """Read the box at `marker`. Returns None for an empty box, which only echoes the prompt."""
     start = marker.end()
     if text.startswith("{", start) and (end := closing_brace(text, start + 1)):
         inside, before = text[start + 1 : end], text[max(0, marker.start() - 8) : marker.start()]
@@ -154,17 +161,20 @@ def _box(text: str, marker: re.Match[str]) -> Claim | None:
     return Claim(None, marker, len(text))
 
 
-def _tag(text: str, marker: re.Match[str], numeric: bool) -> Claim:
+def _tagged_claim(text: str, marker: re.Match[str], numeric: bool) -> Claim:
     end = text.find("</answer>", marker.end())
     if end < 0:
         return Claim(None, marker, len(text))
     inside = text[marker.end() : end].replace("<answer>", "")
-    found = final_answer(f"Answer: {inside}", cut_off=False, numeric=numeric)
+    found = final_answer(f"Answer: {inside}", truncated=False, numeric=numeric)
     return Claim(found, marker, end + len("</answer>"))
 
 
-def _phrase(text: str, marker: re.Match[str], numeric: bool) -> Claim | None:
-    """None where the marker introduces no answer: a heading, or "the answer is correct"."""
+def _phrase_claim(text: str, marker: re.Match[str], numeric: bool) -> Claim | None:
+    """Read the answer after `####` or a phrase such as "the answer is".
+
+    Returns None if the marker introduces no answer, as in a heading or "the answer is correct".
+    """
     titled = marker["hashes"] and _HEADING.match(text, marker.end())
     if titled and (numeric or "\n" in text[marker.end() :].strip()):
         return None
@@ -187,7 +197,11 @@ def _phrase(text: str, marker: re.Match[str], numeric: bool) -> Claim | None:
 
 
 def committed_answer(text: str, claims: list[Claim]) -> str | None:
-    """Claims side by side are one answer, a list. A later one otherwise replaces an earlier."""
+    """Return the answer that the claims add up to, or None if the response hedges.
+
+    Adjacent claims are joined into one list answer. Otherwise, the last claim replaces the earlier
+    ones.
+    """
     last = claims[-1]
     if last.text is None or prose.is_doubted(text, last.start, last.end):
         return None
@@ -206,13 +220,14 @@ def committed_answer(text: str, claims: list[Claim]) -> str | None:
 
 
 def normal_form(answer: str) -> str:
-    """Equal for one answer that is stated twice. A number is a fraction in its lowest terms."""
-    text = bare(answer[:LONGEST_ANSWER])
-    number = quantity(text.rpartition("=")[2].strip())
-    return str(number.value) if number else unworded(text).replace(" ", "")
+    """Normalize an answer so that restatements of it are equal. Numbers become fractions."""
+    text = strip_markup(answer[:MAX_ANSWER_LENGTH])
+    number = parse_quantity(text.rpartition("=")[2].strip())
+    return str(number.value) if number else unwrap_text(text).replace(" ", "")
 
 
-def _unmarked(text: str, numeric: bool) -> str | None:
+def _unmarked_answer(text: str, numeric: bool) -> str | None:
+    """Return the last number, formula or phrase of a response that marks no answer."""
     if (check := _CLOSING_CHECK.search(text.rstrip())) and not _CORRECTION.search(check[0]):
         text = text[: check.start()]
     formula = prose.closing_formula(text) if "$" in text or "\\" in text else None

@@ -1,4 +1,4 @@
-"""LaTeX as text: matching braces, and the many spellings of one thing."""
+"""String-level LaTeX helpers: matching braces, normalizing symbols and removing markup."""
 
 import re
 
@@ -58,12 +58,12 @@ _SPELLINGS = [
     )
 ]
 _STYLED = re.compile(r"\\(?:boxed|fbox|mathbf|boldsymbol|bm|mathit|underline)\s*\{")
-_WORDS = re.compile(r"\\(?:text(?:bf|it|rm|normal)?|mathrm|mbox)\s*\{")
-_MARKS = re.compile(r"(?<!\\)\$|(?<!\\)\\[()\[\]]|`")
+_TEXT_COMMAND = re.compile(r"\\(?:text(?:bf|it|rm|normal)?|mathrm|mbox)\s*\{")
+_MATH_DELIMITERS = re.compile(r"(?<!\\)\$|(?<!\\)\\[()\[\]]|`")
 
 
 def closing_brace(text: str, start: int) -> int | None:
-    """The place of the brace that closes the one just before `start`."""
+    """Return the index of the brace that closes the one just before `start`, or None."""
     depth = 1
     for token in _BRACE.finditer(text, start):
         depth += (token[0] == "{") - (token[0] == "}")
@@ -72,8 +72,8 @@ def closing_brace(text: str, start: int) -> int | None:
     return None
 
 
-def respell(text: str) -> str:
-    """With one spelling for each symbol, and none of the commands that only add space."""
+def normalize_symbols(text: str) -> str:
+    """Rewrite each Unicode or LaTeX symbol in one standard form, and remove spacing commands."""
     text = text.translate(_CHARACTERS) if "~" in text or not text.isascii() else text
     if any(sign in text for sign in ("\\", "^", "sqrt", "\u221a")):
         for pattern, plain in _SPELLINGS:
@@ -81,15 +81,15 @@ def respell(text: str) -> str:
     return text
 
 
-def bare(answer: str) -> str:
-    """A short answer without its dollar signs, boxes, emphasis and full stop."""
-    text = _MARKS.sub(" ", _unwrap(respell(answer), _STYLED, ""))
+def strip_markup(answer: str) -> str:
+    """Remove math delimiters, boxes, emphasis and the final period from a short answer."""
+    text = _MATH_DELIMITERS.sub(" ", _unwrap(normalize_symbols(answer), _STYLED, ""))
     return " ".join(text.split()).strip("*_ ").removesuffix(".").strip("* ")
 
 
-def unworded(answer: str) -> str:
-    r"""With each `\text{...}` replaced by what it holds."""
-    return " ".join(_unwrap(answer, _WORDS, " ").split())
+def unwrap_text(answer: str) -> str:
+    r"""Replace each `\text{...}` or similar command with its content."""
+    return " ".join(_unwrap(answer, _TEXT_COMMAND, " ").split())
 
 
 def _unwrap(text: str, command: re.Pattern[str], before: str) -> str:

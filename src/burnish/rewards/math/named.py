@@ -1,9 +1,9 @@
-"""Answers that name their values, such as `|PQ| = 6` and `x = 3, y = 8`."""
+"""Matching up answers that assign values to names, such as `|PQ| = 6` and `x = 3, y = 8`."""
 
 import re
 from string import ascii_lowercase
 
-from burnish.rewards.math.latex import unworded
+from burnish.rewards.math.latex import unwrap_text
 
 _SEPARATOR = re.compile(r"[({\[]|[)}\]]|(,? (?:and|or) |,? ?\\text\{ ?(?:and|or) ?\}|[,;])")
 _EQUALS = re.compile(r"=|\\in\b")
@@ -25,24 +25,27 @@ def pair_values(given: str, expected: str) -> list[tuple[str, str]]:
     The list is empty if the answers have different numbers of values.
     """
     # A response may say `m + n = 25` for 25, but the reference `x + y = 5` is a line.
-    ours, theirs = _assignments(given, allow_sums=True), _assignments(expected, allow_sums=False)
-    if ours and ours.keys() == theirs.keys():
-        return [(ours[name], theirs[name]) for name in ours]
-    if ours and theirs:
-        if _is_one_variable(ours | theirs) and (len(ours) == 1) != (len(theirs) == 1):
-            return [(", ".join(ours.values()), ", ".join(theirs.values()))]
-        if list(ours) == [f"({','.join(theirs)})"]:
-            return _pair_in_order(next(iter(ours.values())), theirs)
-        if list(theirs) == [f"({','.join(_in_order(ours))})"]:
-            return pair_values(given, *theirs.values())
-    elif theirs and "=" not in given:
-        if _is_one_variable(theirs) and not (len(theirs) > 1 and given.startswith("(")):
-            return [(given, ", ".join(theirs.values()))]
-        return _pair_in_order(given, theirs)
-    elif ours and "=" not in expected and not _UNSOLVED.search(given):
-        if _is_one_variable(ours) and not (len(ours) > 1 and expected.startswith("(")):
-            return [(", ".join(ours.values()), expected)]
-        return [pair[::-1] for pair in _pair_in_order(expected, _in_order(ours))]
+    actual, reference = (
+        _assignments(given, allow_sums=True),
+        _assignments(expected, allow_sums=False),
+    )
+    if actual and actual.keys() == reference.keys():
+        return [(actual[name], reference[name]) for name in actual]
+    if actual and reference:
+        if _is_one_variable(actual | reference) and (len(actual) == 1) != (len(reference) == 1):
+            return [(", ".join(actual.values()), ", ".join(reference.values()))]
+        if list(actual) == [f"({','.join(reference)})"]:
+            return _pair_in_order(next(iter(actual.values())), reference)
+        if list(reference) == [f"({','.join(_in_order(actual))})"]:
+            return pair_values(given, *reference.values())
+    elif reference and "=" not in given:
+        if _is_one_variable(reference) and not (len(reference) > 1 and given.startswith("(")):
+            return [(given, ", ".join(reference.values()))]
+        return _pair_in_order(given, reference)
+    elif actual and "=" not in expected and not _UNSOLVED.search(given):
+        if _is_one_variable(actual) and not (len(actual) > 1 and expected.startswith("(")):
+            return [(", ".join(actual.values()), expected)]
+        return [pair[::-1] for pair in _pair_in_order(expected, _in_order(actual))]
     return [(given, expected)]
 
 
@@ -55,7 +58,7 @@ def _assignments(answer: str, allow_sums: bool) -> dict[str, str]:
         if name and not right:  # As in `x = 2, 3` or `x = 1,000`.
             found[name] += separator + part
         elif right and _is_name(left, allow_sums):
-            name = re.sub(r"[{} ]", "", _SEGMENT.sub(r"\1\2", unworded(left)))
+            name = re.sub(r"[{} ]", "", _SEGMENT.sub(r"\1\2", unwrap_text(left)))
             found[name] = f"{found[name]}, {right[0]}" if name in found else right[0]
         else:
             return {}

@@ -1,4 +1,4 @@
-"""The answer in running text: the one that opens a phrase, or the one that closes a passage."""
+"""Finding an answer in ordinary sentences: after "the answer is", or at the end of a response."""
 
 import re
 
@@ -35,7 +35,7 @@ _FILLER = re.compile(
 _OPERATOR = r"[-+*/^<>]|\\(?:times|cdot|div|pm|mp|[lgn]eq?)\b"
 _HEDGE = r"or|maybe|perhaps|possibly"
 _VALUE = r"[-$*(]*(?:\d|\\(?:frac|sqrt|boxed|\())"
-# What stands beside a value that is denied, only a part of the answer, or one of several guesses.
+# The text around a value that is denied, is only part of the answer, or is one of several guesses.
 _BEFORE_A_PART = re.compile(
     rf"(?:(?:\bnot|n't|\bnever|\bcannot|\bnor)(?: be| equal| equal to)?|\b(?:{_HEDGE})"
     r"|(?:more|less|greater|fewer|other) than|\bat (?:least|most)|\bnegative|\bminus|root of"
@@ -70,7 +70,7 @@ _TAKEN_BACK = re.compile(
     r"|(?:or|but|though) it (?:could|might|may)(?: also)? be \W*\d)",
     re.IGNORECASE,
 )
-# What, after a number and perhaps its noun, makes it only the start of the answer.
+# Text after a number (and perhaps its noun) which shows that the answer continues.
 _GOES_ON = re.compile(
     r"(?! (?:because|since|as|for|after|in|with|when|so|if)\b)"
     r"(?: [a-z]+)?(?:(?: and)? \d+ [a-z]| and a (?:half|quarter|third)"
@@ -85,17 +85,17 @@ _CIRCUMSTANCE = re.compile(
 _BOLD = re.compile(r"\*\*([^*\n]*\d[^*\n]*)\*\*")
 _NEAR = 60
 _FAR = 2000
-_MOST_NUMBERS = 50
+_MAX_NUMBERS = 50
 
 
 def is_doubted(text: str, start: int, end: int) -> bool:
-    """Whether what stands around `text[start:end]` denies it, or offers another value too."""
+    """Return whether the text around `text[start:end]` denies it or offers another value."""
     before, after = text[max(0, start - _NEAR) : start], text[end : end + _NEAR]
     return bool(_DENIED.search(before) or _DOUBTED.match(after) or _TAKEN_BACK.search(text, end))
 
 
 def opening_answer(text: str, start: int) -> tuple[str, int] | None:
-    """The answer that follows "the answer is" at `start`, and where it ends."""
+    """Return the answer that begins at `start`, after "the answer is", and its end index."""
     start = _skip(_FILLER, text, start)
     if formula := FORMULA.match(text, start):
         end = formula.end()
@@ -127,12 +127,15 @@ def opening_answer(text: str, start: int) -> tuple[str, int] | None:
 
 
 def closing_number(text: str) -> str | None:
-    """The number that the last sentence with any is about, if it stands alone."""
+    """Return the main number of the last sentence that has one.
+
+    Returns None if that number is hedged, or is only part of an expression.
+    """
     found = _NUMBER.finditer(text, max(0, text.rfind(" ", 0, -_FAR)))
-    numbers = [number for number in found if not number["word"]][-_MOST_NUMBERS:]
+    numbers = [number for number in found if not number["word"]][-_MAX_NUMBERS:]
     if not numbers:
         return None
-    last = _subject(text, numbers)
+    last = _main_number(text, numbers)
     end = _skip(_UNIT, text, last.end())
     before = re.sub(r"\*\*|__", "", text[max(0, last.start() - _NEAR) : last.start()])
     if _BEFORE_A_PART.search(before) or _AFTER_A_PART.match(text, last.end()):
@@ -142,8 +145,12 @@ def closing_number(text: str) -> str | None:
     return text[last.start() : end]
 
 
-def _subject(text: str, numbers: list[re.Match[str]]) -> re.Match[str]:
-    """The last, unless another of its sentence is bold, or it only says when: "540 in 1 week"."""
+def _main_number(text: str, numbers: list[re.Match[str]]) -> re.Match[str]:
+    """Pick the answer among the numbers of the last sentence.
+
+    It is the last number, unless exactly one is bold, or the last is a circumstance, like the 1 in
+    "540 in 1 week".
+    """
     ends = [
         stop.end() for stop in _SENTENCE_END.finditer(text, numbers[0].end(), numbers[-1].start())
     ]
@@ -161,7 +168,7 @@ def _subject(text: str, numbers: list[re.Match[str]]) -> re.Match[str]:
 
 
 def is_working(text: str, start: int, end: int) -> bool:
-    """Whether the "answer" at `text[start:end]` is the first step of one, and more steps follow."""
+    """Return whether `text[start:end]` is only the first step of a solution that continues."""
     numbered = re.match(r"\W*1[.)] +\**[^\W\d]", text[start : end + 10]) and "\n" in text[start:end]
     computed = "=" in text[start:end] or re.match(r" [a-z]+ (?:are|is|were|was)\b", text[end:])
     later = _SENTENCE_END.search(text, end)
@@ -173,7 +180,7 @@ def is_working(text: str, start: int, end: int) -> bool:
 
 
 def closing_formula(text: str) -> str | None:
-    """The last formula in `text`, if no number follows it."""
+    """Return the last formula in `text`, unless a number follows it or it is hedged."""
     found: list[re.Match[str] | None] = [*FORMULA.finditer(text, max(0, len(text) - 4000))]
     before, last = [None, None, *found][-2:]
     if last is None or re.search(r"\d", text[last.end() :]) or is_doubted(text, *last.span()):
@@ -183,7 +190,7 @@ def closing_formula(text: str) -> str | None:
 
 
 def closing_phrase(text: str) -> str:
-    """What follows the last "is" of `text`, or all of it."""
+    """Return what follows the last "is", "are", "equals" or "get" in `text`, or all of it."""
     return re.split(r"\b(?:is|are|equals|get)\b:?", text.strip())[-1]
 
 

@@ -1,4 +1,4 @@
-"""Plain numbers with their units, read and compared exactly."""
+"""Parsing numbers with units, and comparing them exactly as fractions."""
 
 import re
 from fractions import Fraction
@@ -18,7 +18,7 @@ _ORDINAL_WORDS = (
 ).split()
 WORD_VALUES = {word: n for words in (NUMBER_WORDS, _ORDINAL_WORDS) for n, word in enumerate(words)}
 
-_LARGEST_POWER = 400
+_MAX_EXPONENT = 400
 _NUMBER = re.compile(
     rf"""(?P<sign>[-+]?)\ ?(?:{CURRENCY}\ ?)?(?P<late_sign>-?)
     (?: (?:(?P<whole>[0-9]+)\ ?)?
@@ -36,7 +36,7 @@ _ORDINAL_SUFFIX = re.compile(r"^ ?(?:st|nd|rd|th)\b")
 # A unit in brackets, as in `23 (kg)`. With no space it needs four letters, as `2(ab)` is a product.
 _BRACKETED = re.compile(r"(?: |(?=.[a-z]{4}))[(\[] ?(.+?) ?[)\]]$")
 _UNIT = re.compile(rf"(?:%|\^\\circ|''?|{CURRENCY})?(?: ?/? ?{_UNIT_WORD}(?![^\W\d_])){{0,4}}")
-# After a number, these change its value or take it back.
+# These words are not units: after a number, they change its value or retract it.
 _NO_UNITS = frozenset(
     "or and to not no nor plus minus over divided squared cubed factorial root sqrt pi sin cos tan "
     "log ln half halves third thirds quarters fourths fifths tenths hundredths maybe perhaps "
@@ -71,20 +71,23 @@ _SHORT_NAMES = {name: short for short, names in _UNIT_NAMES.items() for name in 
 
 
 class Quantity(NamedTuple):
+    """An exact number, and the sorted, normalized words of its unit (empty for none)."""
+
     value: Fraction
     unit: tuple[str, ...]
 
 
-def read_quantity(text: str, worded: bool = False) -> Quantity | None:
-    r"""`text` as one number and its unit, if it is no more than that.
+def read_quantity(text: str, in_text_command: bool = False) -> Quantity | None:
+    r"""Parse `text` as one number with an optional unit. Returns None if it is anything else.
 
-    `worded` says that its letters stood in `\text{}`. Else the x of `2x` and `2 x` is a variable.
+    `in_text_command` says that its letters were inside `\text{}`, and so are a unit. Otherwise the
+    x in `2x` and `2 x` is a variable.
     """
     match = _NUMBER.fullmatch(str(WORD_VALUES.get(text.lower(), text)))
     if match is None or (value := _value(match)) is None:
         return None
     rest = _BRACKETED.sub(r" \1", _ORDINAL_SUFFIX.sub("", match["rest"].rstrip()))
-    if not _UNIT.fullmatch(rest.lstrip()) or not (worded or _reads_as_a_unit(rest)):
+    if not _UNIT.fullmatch(rest.lstrip()) or not (in_text_command or _reads_as_a_unit(rest)):
         return None
     words = re.findall(r"\^\\circ|\^-?\d|[%/$]|'+|[^\W\d_]+", re.sub("[{}]", "", rest).lower())
     while words and words[0].removesuffix("s") in SCALES:
@@ -95,14 +98,14 @@ def read_quantity(text: str, worded: bool = False) -> Quantity | None:
 
 
 def same_quantity(given: Quantity, expected: Quantity) -> bool:
-    """A unit may be left out, but not changed. 50% is both 50 and 0.5."""
+    """Compare two quantities. A unit may be omitted but not changed, and 50% equals 50 and 0.5."""
     if given.unit and expected.unit:
         # "12 red apples" are "12 apples", but 12 cm^2 are not 12 cm.
         differing = set(given.unit) ^ set(expected.unit)
         alike = set(given.unit) & set(expected.unit) and not differing & _UNIT_NAMES.keys()
         return given.value == expected.value and bool(alike)
-    shares = [q.value / 100 if q.unit == ("%",) else q.value for q in (given, expected)]
-    return given.value == expected.value or shares[0] == shares[1]
+    fractions = [q.value / 100 if q.unit == ("%",) else q.value for q in (given, expected)]
+    return given.value == expected.value or fractions[0] == fractions[1]
 
 
 def _reads_as_a_unit(rest: str) -> bool:
@@ -124,12 +127,12 @@ def _short_name(word: str) -> str:
 def _value(match: re.Match[str]) -> Fraction | None:
     top = match["top"] or match["top2"] or match["spaced"] or match["digits"]
     bottom = match["bottom"] or match["bottom2"] or "1"
-    over, under = (Fraction(re.sub("[, ]", "", part)) for part in (top, bottom))
+    numerator, denominator = (Fraction(re.sub("[, ]", "", part)) for part in (top, bottom))
     power = int((match["power"] or match["power2"] or "0").strip("{} "))
     whole = match["whole"] or match["whole2"]
-    if not under or abs(power) > _LARGEST_POWER or (whole and not 0 < over < under):
+    if not denominator or abs(power) > _MAX_EXPONENT or (whole and not 0 < numerator < denominator):
         return None
     if match["sign"] and match["late_sign"]:
         return None
-    size = int(whole or 0) + over / under * Fraction(10) ** power
+    size = int(whole or 0) + numerator / denominator * Fraction(10) ** power
     return -size if "-" in (match["sign"], match["late_sign"]) else size

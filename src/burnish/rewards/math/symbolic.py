@@ -1,8 +1,8 @@
-"""Comparing expressions through math-verify, less the ways in which it accepts wrong answers.
+"""Comparing expressions with math-verify, plus checks against its false positives.
 
-It rounds decimals, takes any tiny difference for none, and lets a set stand for an ordered pair.
-Its own time limits are off, since they need the main thread. Instead, what is too large to evaluate
-is not evaluated, and a worker's time limit covers the rest.
+math-verify rounds decimals, ignores tiny differences, and accepts a set for an ordered pair. Its
+timeouts are off, because they need the main thread. Instead, expressions that are too large are not
+evaluated, and the worker's time limit covers the rest.
 
 A response must never reach `eval`. The LaTeX parser builds expressions without it, unlike
 math-verify's plain-text parser, which is not used. But SymPy evaluates an infinite sum by printing
@@ -30,23 +30,24 @@ _FREE_TEXT = re.compile(r"\\(?:text|mbox|variable)")
 """The commands whose argument the parser takes, unchanged, as the name of a symbol."""
 _REPEATING = re.compile(r"(\d*)\.(\d*)\\overline\{(\d+)\}")
 _DECIMAL = re.compile(r"(\d*)\.(\d+)")
-_LARGEST_ARGUMENT = 5000
-"""Of an exponent or a factorial."""
-_LARGEST_LOGARITHM = 50_000
+_MAX_ARGUMENT = 5000
+"""The largest exponent, or argument of a factorial, that is evaluated."""
+_MAX_LOGARITHM = 50_000
 _DIGITS = 60
 
 
 def same_expression(given: str, expected: str) -> bool:
-    ours, theirs = _parse(given), _parse(expected)
-    if ours is None or theirs is None:
+    """Return whether two LaTeX expressions are equivalent. One that does not parse is wrong."""
+    actual, reference = _parse(given), _parse(expected)
+    if actual is None or reference is None:
         return False
     try:
-        if not (_is_tractable(ours) and _is_tractable(theirs)):
-            return sympy.srepr(ours) == sympy.srepr(theirs)
-        agreed = verify(theirs, ours, timeout_seconds=None, allow_set_relation_comp=True)
-        return agreed and _same_values(ours, theirs)
+        if not (_is_tractable(actual) and _is_tractable(reference)):
+            return sympy.srepr(actual) == sympy.srepr(reference)
+        agreed = verify(reference, actual, timeout_seconds=None, allow_set_relation_comp=True)
+        return agreed and _same_values(actual, reference)
     except (ArithmeticError, TypeError, ValueError, AttributeError, RecursionError):
-        return False  # how SymPy declines a nonsensical expression
+        return False  # SymPy raises these for an expression that makes no sense.
 
 
 @lru_cache(maxsize=4096)
@@ -71,7 +72,10 @@ def _as_fraction(match: re.Match[str]) -> str:
 
 
 def _is_tractable(value: Any) -> bool:
-    """Inner parts come first, so each argument that is measured here is safe to evaluate."""
+    """Return whether an expression is small enough to evaluate.
+
+    The traversal is bottom-up, so each argument is known to be safe before it is evaluated.
+    """
     for part in sympy.postorder_traversal(value.as_immutable() if _is_matrix(value) else value):
         if isinstance(part, sympy.Pow):
             growing = [part.exp]
@@ -79,21 +83,21 @@ def _is_tractable(value: Any) -> bool:
             growing = [part.args[-1]]
         else:
             continue
-        if any(x.is_number and abs(x.evalf(5)) > _LARGEST_ARGUMENT for x in growing):
+        if any(x.is_number and abs(x.evalf(5)) > _MAX_ARGUMENT for x in growing):
             return False
         size: Any = abs(part.evalf(5)) if part.is_number else 0
-        if size and size.is_finite and abs(sympy.log(size)) > _LARGEST_LOGARITHM:
+        if size and size.is_finite and abs(sympy.log(size)) > _MAX_LOGARITHM:
             return False
     return True
 
 
-def _same_values(ours: Any, theirs: Any) -> bool:
+def _same_values(actual: Any, reference: Any) -> bool:
     """Whether each expression in one has its equal in the other, to 40 significant digits."""
-    if isinstance(ours, sympy.Rel) and isinstance(theirs, sympy.Rel):
+    if isinstance(actual, sympy.Rel) and isinstance(reference, sympy.Rel):
         # Either may be rearranged or scaled, so their ratio need only be constant.
-        ratio = (ours.lhs - ours.rhs) / (theirs.lhs - theirs.rhs)
+        ratio = (actual.lhs - actual.rhs) / (reference.lhs - reference.rhs)
         return _close(ratio, ratio.subs({x: 2 * x + 1 for x in ratio.free_symbols}))
-    left, right = list(_expressions(ours)), list(_expressions(theirs))
+    left, right = list(_expressions(actual)), list(_expressions(reference))
     if not left or not right:
         return True
     matches = [[_close(a, b) for b in right] for a in left]
