@@ -1,4 +1,10 @@
-"""Reading and writing YAML, without the surprises of YAML 1.1 and within the config limits."""
+"""Reading and writing the config's YAML, with strict scalar rules and within the size limits.
+
+The rules are close to YAML 1.2, but stored configs depend on the differences, so no library fits.
+PyYAML follows YAML 1.1: it reads `1e-6` as a string, `no` as false, `010` as 8 and `12:30` as 750.
+ruamel.yaml follows 1.2, but reads `010`, `0o10`, `0x10` and `.inf` as numbers and `2026-01-02` as a
+date. Here those are all strings. Neither library limits how far aliases expand.
+"""
 
 import re
 from itertools import chain
