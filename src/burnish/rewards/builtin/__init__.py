@@ -1,4 +1,13 @@
-"""The built-in rewards. Each one's module is imported only when a config names it."""
+"""The built-in rewards: their names and their base class.
+
+Each reward's module is imported only when a config names it.
+"""
+
+import re
+from typing import ClassVar
+
+from burnish.plugins.options import Builtin
+from burnish.types import Task
 
 BUILTIN = {
     name: f"{__name__}.{target}"
@@ -21,3 +30,26 @@ BUILTIN = {
     }.items()
 }
 """Maps each name that a config may use to the `module:Class` that implements it."""
+
+_FENCE = re.compile(r"(?<!`)`{3,}+ ?([\w+-]*+)[ \t]*+(?:\r?\n|$)")
+
+
+class BuiltinReward(Builtin):
+    """The base class of built-in rewards. Its pydantic fields are the reward's options.
+
+    `__call__` is treated like a user's reward function: it gets the arguments that it names.
+    """
+
+    in_process: ClassVar[bool] = False
+    """Whether it must run in the training process, because it is too large to copy to each
+    worker."""
+
+    def check(self, task: Task) -> None:
+        """Raise `ValueError` at start-up if tasks like this one cannot be graded."""
+
+
+def fenced_blocks(text: str) -> list[tuple[str, str]]:
+    """Return (language, content) for each closed Markdown code block in `text`."""
+    fences = list(_FENCE.finditer(text))
+    pairs = zip(fences[::2], fences[1::2], strict=False)
+    return [(start[1].lower(), text[start.end() : end.start()]) for start, end in pairs]

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import field_validator
 
 from burnish.chat.thinking import after_thinking
-from burnish.rewards.builtin.base import BuiltinReward
+from burnish.rewards.builtin import BuiltinReward
 from burnish.rewards.math.extraction import normal_form
 from burnish.rewards.math.verdict import check_answer, is_right
 from burnish.types import Grade, Task

@@ -7,8 +7,8 @@ from functools import cache
 from typing import Any
 
 from burnish.plugins.arguments import Signature
+from burnish.rewards.builtin import BuiltinReward
 from burnish.rewards.builtin.answers import Math
-from burnish.rewards.builtin.base import BuiltinReward
 from burnish.rewards.builtin.code import Code
 from burnish.rewards.builtin.verl import BoxedMath, DapoMath, Gsm8k
 from burnish.types import Task

@@ -4,7 +4,7 @@ import re
 from typing import Any, Literal
 
 from burnish.chat.thinking import after_thinking
-from burnish.rewards.builtin.base import BuiltinReward
+from burnish.rewards.builtin import BuiltinReward
 from burnish.rewards.math.extraction import ANSWER_MARKERS, committed_answer, find_claims
 from burnish.rewards.math.latex import normalize_symbols
 from burnish.types import Grade, Task

@@ -10,7 +10,7 @@ from burnish.chat.thinking import after_thinking
 from burnish.plugins.arguments import plain_name
 from burnish.plugins.clock import off_the_clock
 from burnish.plugins.sandboxed import Sandboxed
-from burnish.rewards.builtin.base import BuiltinReward, fenced_blocks
+from burnish.rewards.builtin import BuiltinReward, fenced_blocks
 from burnish.sandbox.testing import Case, UnitTests, run_cases, run_unit_tests
 from burnish.types import Grade, Task
 

@@ -11,7 +11,7 @@ from pydantic import Field, field_validator, model_validator
 from burnish.chat.thinking import after_thinking, whole_reply
 from burnish.config.fields import Count, OneOrMany, Text
 from burnish.errors import first_line
-from burnish.rewards.builtin.base import BuiltinReward, fenced_blocks
+from burnish.rewards.builtin import BuiltinReward, fenced_blocks
 from burnish.types import Task
 
 

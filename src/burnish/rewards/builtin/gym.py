@@ -10,7 +10,7 @@ from burnish.config.fields import Seconds
 from burnish.plugins.clock import off_the_clock
 from burnish.plugins.extras import import_extra
 from burnish.plugins.sandboxed import Sandboxed
-from burnish.rewards.builtin.base import BuiltinReward
+from burnish.rewards.builtin import BuiltinReward
 from burnish.sandbox.forkserver import (
     CallAborted,
     CallFailed,

@@ -9,7 +9,7 @@ from pydantic import Field, field_validator
 
 from burnish.chat.thinking import after_thinking
 from burnish.config.fields import Seconds, Text
-from burnish.rewards.builtin.base import BuiltinReward
+from burnish.rewards.builtin import BuiltinReward
 from burnish.rewards.chat_endpoint import EndpointError, complete_chat
 from burnish.types import Prompt, Task
 

@@ -7,7 +7,7 @@ from pydantic import PrivateAttr
 from burnish.chat.classifier_input import classifier_inputs
 from burnish.config.fields import Text
 from burnish.errors import UserError, first_line
-from burnish.rewards.builtin.base import BuiltinReward
+from burnish.rewards.builtin import BuiltinReward
 from burnish.types import Message, Prompt
 
 

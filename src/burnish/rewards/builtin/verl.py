@@ -7,7 +7,7 @@ searched for an answer too.
 import re
 from typing import Any, Literal
 
-from burnish.rewards.builtin.base import BuiltinReward
+from burnish.rewards.builtin import BuiltinReward
 from burnish.types import Grade
 
 _TAIL = 300
