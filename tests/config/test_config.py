@@ -3,11 +3,14 @@
 import io
 import sys
 
+import numpy as np
 import pytest
+import torch
 import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
+import burnish
 from burnish import UserError
 from burnish.config.keys import KEYS, flatten
 from burnish.config.load import RECIPES, config_tree, dump_config, load_config, parse_overrides
@@ -210,6 +213,48 @@ def test_a_bad_override_is_named(argument, message):
 def test_an_impossible_layout_or_placement_is_refused(arguments, message):
     with pytest.raises(UserError, match=message):
         from_arguments(*arguments.split())
+
+
+ROWS = [{"prompt": f"What is {n} + 1?", f"column {n}": n + 1} for n in range(1000)]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (
+            {"model": torch.nn.Sequential(*(torch.nn.Linear(1, 1) for _ in range(100)))},
+            "`model.name` is an object of type `Sequential`, .* model id or a folder",
+        ),
+        ({"model": "m", "data": ROWS}, r"`data.train` is \[\{'prompt'.*\.\.\., but .* Give a file"),
+        ({"model": "m", "data": np.arange(900)}, "of type `ndarray`, .* Give a file"),
+        ({"train": {"steps": "x" * 9000}}, r"is 'x+\.\.\., but should be a valid integer"),
+        ({"rollout": {"stop": list(range(900))}}, "but should be a valid string.$"),
+        ({"x" * 9000: 1}, r"`x+\.\.\.` is not a setting"),
+    ],
+)
+def test_an_error_never_prints_a_large_value(settings, message):
+    with pytest.raises(UserError, match=message) as raised:
+        burnish.train(**settings)
+    assert len(str(raised.value)) < 500
+
+
+def test_shortening_a_value_does_not_expose_part_of_a_secret(monkeypatch):
+    monkeypatch.setenv("JUDGE_API_KEY", "a-very-secret-value")
+    with pytest.raises(UserError) as raised:
+        load_config(None, {"train.steps": [{"x" * 185 + "a-very-secret-value": 1}]})
+    assert "a-very" not in str(raised.value)
+
+
+def test_a_long_changed_value_is_shown_where_it_differs():
+    old, new = (
+        load_config(None, {"data.system_prompt": f"{'Be brief. ' * 500}{word}{'!' * 5000}"})
+        for word in ("Add", "Subtract")
+    )
+    (change,) = changes_of_meaning(config_tree(old), new)
+    message = change.describe()
+    assert "brief. Add!" in message
+    assert "brief. Subtract!" in message
+    assert len(message) < 500
 
 
 def test_max_lag_defaults_to_token_correction():

@@ -1,16 +1,22 @@
-"""Limits on a config's size, so that loading stays fast even with YAML aliases that explode."""
+"""Limits on a config's size, and on how much of a value an error message shows.
+
+The size limits keep loading fast, even with YAML aliases that expand exponentially.
+"""
 
 from collections.abc import Mapping
+from numbers import Number
 from pathlib import Path
 from typing import Any
 
 from burnish.errors import UserError
+from burnish.redaction import redact
 
 MAX_BYTES = 2 * 2**20
 MAX_FILES = 64
 MAX_DEPTH = 32
 MAX_VALUES = 20_000
 MAX_CHARACTERS = 500_000
+MAX_SHOWN_CHARACTERS = 200
 
 
 class ConfigTooLarge(UserError):
@@ -77,3 +83,18 @@ def check_limits(settings: Mapping[str, Any]) -> None:
     budget = ConfigBudget()
     for key, value in settings.items():
         budget.charge_tree(value, f"`{key}`", depth=1)
+
+
+def shorten(text: str, start: int = 0) -> str:
+    """Return one short line of `text`, from index `start`, for an error message."""
+    # Redact first, because a secret that is split in two would no longer be recognized.
+    text = redact(text)
+    shown = text[start : start + MAX_SHOWN_CHARACTERS].partition("\n")[0]
+    return f"{'...' if start else ''}{shown}{'...' if start + len(shown) < len(text) else ''}"
+
+
+def describe_value(value: Any) -> str:
+    """Format a value for an error message. An object such as a model shows only its type."""
+    if isinstance(value, str | Number | list | tuple | dict | None):
+        return shorten(repr(value))
+    return f"an object of type `{type(value).__name__}`"

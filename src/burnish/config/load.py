@@ -14,7 +14,13 @@ from pydantic import TypeAdapter, ValidationError
 
 from burnish.config.algorithm import OFFLINE, PRESETS, AlgorithmConfig
 from burnish.config.keys import KEYS, flatten, keys_under, nest
-from burnish.config.limits import ConfigBudget, ConfigTooLarge, check_limits
+from burnish.config.limits import (
+    ConfigBudget,
+    ConfigTooLarge,
+    check_limits,
+    describe_value,
+    shorten,
+)
 from burnish.config.rules import check_config
 from burnish.config.schema import Config
 from burnish.config.syntax import format_yaml, parse_yaml
@@ -44,6 +50,17 @@ _OTHER_FRAMEWORK_KEYS = {
 }
 """Key names from TRL and verl with their Burnish equivalents, for "Did you mean" hints."""
 
+_MODEL_HINT = (
+    "Give a Hugging Face model id or a folder. Save a loaded model with `save_pretrained`."
+)
+_DATA_HINT = "Give a file, a URL or a dataset id. Save rows that are in memory as JSONL or Parquet."
+_LOCATION_HINTS = {
+    **dict.fromkeys(("model.name", "algorithm.teacher"), _MODEL_HINT),
+    **dict.fromkeys(SOURCE_KEYS, _DATA_HINT),
+}
+"""Advice for a key that takes a location, when it is given the model or the data itself."""
+_MAX_MESSAGES_PER_KEY = 3
+
 Settings = dict[str, Any]
 """Config values by dotted key, before validation."""
 
@@ -70,9 +87,10 @@ def load_settings(source: str | None, overrides: Mapping[str, Any] | None = None
             path = _find_config_file(source, Path())
             settings = _read_with_defaults(path, (), ConfigBudget())
         except OSError as error:
-            raise UserError(f"Cannot read the config {error.filename}: {error.strerror}.") from None
+            name = shorten(str(error.filename))
+            raise UserError(f"Cannot read the config {name}: {error.strerror}.") from None
         if _is_run_config(path):
-            settings["run.dir"] = str(path.parent)  # wherever the run has been moved or copied to
+            settings["run.dir"] = str(path.parent)  # The run may have been moved or copied.
     return _overlay(settings, overrides or {})
 
 
@@ -87,12 +105,12 @@ def complete(settings: Settings, source: str | None, needs_secrets: bool = True)
     settings = _with_reward_options(settings)
     if needs_secrets:
         require_secrets(settings)
-    if settings.get("run.dir") is None:
-        settings["run.dir"] = _default_folder(source, settings)
     if validate(settings, whole=False).rollout.max_lag:
         settings.setdefault("algorithm.correction", "token")
+    if settings.get("run.dir") is None:
+        settings["run.dir"] = _default_folder(source, settings)
     config = validate(settings)
-    check_limits(config.model_dump())  # so that the run's config.yaml can be read again
+    check_limits(config.model_dump())  # Otherwise the run's config.yaml could not be read back.
     return config
 
 
@@ -104,10 +122,10 @@ def parse_overrides(arguments: Iterable[str]) -> Settings:
         name, equals, text = argument.partition("=")
         if not equals:
             raise UserError(
-                f"`{argument}` is not a setting. Give at most one recipe or file, and then "
-                "settings as key=value, such as train.steps=20."
+                f"`{shorten(argument)}` is not a setting. Give at most one recipe or file, and "
+                "then settings as key=value, such as train.steps=20."
             )
-        origin = f"`{name}`"  # not the value, which may be a secret
+        origin = f"`{name}`"  # Errors leave out the value, which may be a secret.
         if name.startswith(_REWARD_OPTION):
             value = _parse_option_value(text, origin, budget)
         else:
@@ -174,7 +192,8 @@ def _find_config_file(source: str, base: Path) -> Path:
         return path / RUN_CONFIG
     if path.suffix or os.sep in source:
         raise UserError(f"There is no config file at {path.absolute()}.")
-    raise UserError(f"There is no recipe or file named `{source}`. {did_you_mean(source, recipes)}")
+    hint = did_you_mean(source, recipes)
+    raise UserError(f"There is no recipe or file named `{shorten(source)}`. {hint}")
 
 
 def _read_with_defaults(
@@ -225,7 +244,7 @@ def _overlay(base: Settings, layer: Mapping[str, Any]) -> Settings:
         elif key in KEYS or owner == "reward":
             settings[key] = value
         else:
-            raise UserError(f"`{key}` is not a setting. {_suggest_key(key)}")
+            raise UserError(f"`{shorten(key)}` is not a setting. {_suggest_key(key)}")
     return settings
 
 
@@ -318,6 +337,7 @@ def _default_folder(source: str | None, settings: Settings) -> str:
 def _describe_errors(error: ValidationError, settings: Mapping[str, Any]) -> str:
     """Format pydantic's errors as one line per key. A union type has one message per member."""
     messages: dict[str, list[str]] = {}
+    hints: dict[str, str] = {}
     for problem in error.errors():
         place = ".".join(map(str, problem["loc"]))
         key = next((key for key in settings if f"{place}.".startswith(f"{key}.")), "")
@@ -325,12 +345,16 @@ def _describe_errors(error: ValidationError, settings: Mapping[str, Any]) -> str
         message = message.replace("valid tuple", "list")
         if problem["type"] in ("missing", "extra_forbidden"):
             verb = "lacks" if problem["type"] == "missing" else "cannot have"
-            message = f"{verb} the entry `{problem['loc'][-1]}`"
+            message = f"{verb} the entry `{shorten(str(problem['loc'][-1]))}`"
+        not_a_location = problem["type"] in ("string_type", "model_type") or place.endswith(".path")
+        if not_a_location and key in _LOCATION_HINTS:
+            hints[key] = f" {_LOCATION_HINTS[key]}"
         messages.setdefault(key, []).append(message.partition(", unable to")[0])
     shown = redact_settings(settings)
-    return "\n".join(
-        f"`{key}` is {shown[key]!r}, but {', or '.join(found)}.".replace("?.", "?")
-        if key
-        else f"{found[0]}."
-        for key, found in messages.items()
-    )
+    lines = []
+    for key, found in messages.items():
+        # A list of rows repeats the same messages for every row.
+        reasons = ", or ".join(list(dict.fromkeys(found))[:_MAX_MESSAGES_PER_KEY])
+        line = f"`{key}` is {describe_value(shown[key])}, but {reasons}." if key else f"{found[0]}."
+        lines.append(line.replace("?.", "?") + hints.get(key, ""))
+    return "\n".join(lines)

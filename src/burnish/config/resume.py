@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from burnish.config.keys import flatten, keys_under
+from burnish.config.limits import MAX_SHOWN_CHARACTERS, shorten
 from burnish.config.load import (
     SOURCE_KEYS,
     config_tree,
@@ -68,9 +69,13 @@ class Change(NamedTuple):
     after: Any
 
     def describe(self) -> str:
-        """Describe the change for an error message."""
+        """Describe the change for an error message. Long values are shown where they differ."""
         if self.before != self.after:
-            return f"`{self.key}` was {self.before!r}, and is now {self.after!r}"
+            before, after = repr(self.before), repr(self.after)
+            same = len(os.path.commonprefix([before, after]))
+            is_long = max(len(before), len(after)) > MAX_SHOWN_CHARACTERS
+            start = max(0, same - MAX_SHOWN_CHARACTERS // 4) if is_long else 0
+            return f"`{self.key}` was {shorten(before, start)}, and is now {shorten(after, start)}"
         return (
             f"`{self.key}` has changed in a value that is hidden because it may be a secret (if "
             "that is a key which you rotate, write it as ${NAME}, with a name such as "
