@@ -1,8 +1,8 @@
-"""Compiles each Triton kernel for a GPU that is not here, and prints what came of it as JSON.
+"""Compiles each Triton kernel for a given GPU target without a GPU, and prints results as JSON.
 
     python -m tests.gpu.compile_kernels cuda 90 32
 
-The kernels get the arguments that the product gives them. Nothing is launched.
+The kernels get the arguments that Burnish gives them in a run. Nothing is launched.
 """
 
 import json
@@ -50,9 +50,9 @@ def call_each_kernel():
 
         cache = KVCache(CacheCapacity(1, 8, 20, 20, 8))
         cache.add_layer(*inputs[1:])
-        cache.place_prompt(0, 20)
-        seats = cache.seat([SequencePosition(0, n, 1) for n in range(8)], 1)
-        TritonDecodeLayout(cache, seats).attend(*case.inputs(8), case.layer)
+        cache.allocate_prompt(0, 20)
+        metadata = cache.allocate_batch([SequencePosition(0, n, 1) for n in range(8)], 1)
+        TritonDecodeLayout(cache, metadata).attend(*case.inputs(8), case.layer)
 
         head = FusedHead(torch.ones(151936, 2, requires_grad=True), softcap=shape.get("softcap"))
         with torch.autocast("cpu", torch.bfloat16, case.dtype == torch.bfloat16):

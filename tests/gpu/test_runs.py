@@ -1,4 +1,4 @@
-"""Whole runs on the GPU's fast paths, held to the gradient of stock `transformers` on the CPU."""
+"""Whole runs with the GPU kernels, compared with the gradient of stock `transformers` on a CPU."""
 
 from functools import partial
 
@@ -26,11 +26,11 @@ SMALL = {
 
 @pytest.fixture
 def train(train, monkeypatch):
-    """Without a GPU, its candidates are tried on the CPU, where a "graph" runs its pass again."""
+    """Without a GPU, try the GPU kernels on the CPU, with a fake graph that reruns its pass."""
 
     def choose(network, longest, compiling):
         candidates = kernels.gpu_candidates(network, longest, compiling, lambda: lambda work: work)
-        return kernels.admit(network, list(candidates))
+        return kernels.enable_passing(network, list(candidates))
 
     torch.compiler.reset()
     if ON_GPU:
@@ -88,7 +88,7 @@ def test_the_defaults_are_bfloat16_on_every_fast_path(train, tiny_model, capsys)
 
 
 @needs_gpu
-def test_the_samplers_memory_is_handed_back():
+def test_the_samplers_memory_is_released():
     module = tiny.make_module(head_dim=128).to(DEVICE)
     sampler = make_sampler(choose_kernels(choose_tier(module, "auto", 500), 500, False), 10**6)
     sampler.sample(requests(), sampling())  # libraries take their workspaces

@@ -8,7 +8,7 @@ import torch
 
 from burnish.types import Distribution
 from tests.gpu.device import DEVICE, HALF, ON_GPU
-from tests.model.test_head import whole
+from tests.model.test_head import reference_scores
 from tests.support import stock
 from tests.support.attention import VARIANTS, Case
 
@@ -57,7 +57,7 @@ def test_blocks_that_cannot_see_each_other_are_not_visited():
 
     layout = TritonTreeLayout(build_tree([(0,) * 128 + (n,) * 128 for n in (1, 2, 3)]), DEVICE)
     counts = [
-        _plan_visits(layout.sight(Case(rule).layer.rule), 64).key_blocks[:, 0].tolist()
+        _plan_visits(layout.visibility(Case(rule).layer.rule), 64).key_blocks[:, 0].tolist()
         for rule in ("causal", "window")
     ]
     assert counts == [[1, 2, 3, 4, 3, 4, 3, 4], [1, 2, 2, 2, 2, 2, 2, 2]]
@@ -75,7 +75,7 @@ def test_the_head(vocabulary, softcap, bias, used):
     targets = torch.randint(vocabulary, (20,), device=DEVICE)
     ours = FusedHead(weight, added, 0.5, softcap).score(features, targets, Distribution(0.7), 7)
     exact = (*(x.double() for x in leaves), None)[:3]
-    theirs = whole(*exact, targets, 0.5, softcap, 0.7)
+    theirs = reference_scores(*exact, targets, 0.5, softcap, 0.7)
     upstream = torch.randn(2, 20, device=DEVICE)
     gradients = (
         torch.autograd.grad(sum((side[n] * upstream[n]).sum() for n in used), leaves)

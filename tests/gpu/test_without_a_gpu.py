@@ -1,4 +1,4 @@
-"""What stands in for a GPU: its compilers, and a rehearsal of its benchmark."""
+"""GPU checks that need no GPU: the kernels compile, and the GPU benchmark runs on a CPU."""
 
 import json
 import os

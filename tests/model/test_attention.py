@@ -1,3 +1,5 @@
+"""Prefix tree attention in plain PyTorch, against the reference and through whole models."""
+
 import pytest
 import torch
 

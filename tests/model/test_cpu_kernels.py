@@ -1,4 +1,4 @@
-"""The C kernels, at each width of vector that they can be built for."""
+"""The C kernels, at each SIMD width that they can be built for."""
 
 from dataclasses import replace
 
@@ -8,7 +8,7 @@ import torch
 from burnish.checks.parity import choose_tier
 from burnish.kernels.cpu import library, llama
 from burnish.kernels.cpu.llama import fused_layers
-from burnish.kernels.cpu.operators import CpuDecodeLayout, Panels
+from burnish.kernels.cpu.operators import CpuDecodeLayout, PanelMatmul
 from burnish.kernels.cpu.tree import CpuTreeLayout
 from burnish.model.network import Kernels
 from burnish.model.prefix_tree import build_tree
@@ -26,22 +26,22 @@ def _lanes(request, monkeypatch):
 
 
 @pytest.mark.parametrize(("depth", "width"), [(1, 1), (7, 33), (600, 64), (256, 50)])
-def test_a_product_of_any_shape_whatever_its_other_rows(depth, width):
+def test_matmul_takes_any_shape_and_its_rows_are_independent(depth, width):
     torch.manual_seed(0)
     x, weight, bias = torch.randn(200, depth), torch.randn(width, depth), torch.randn(width)
-    product = Panels(weight, bias)
+    product = PanelMatmul(weight, bias)
     whole = product(x)
     assert stock.distance(whole, x.double() @ weight.double().T + bias) < 1e-6
     for rows in (*range(15), 97):
-        room = torch.full((rows + 1, width), 7.0)
-        product(x[:rows], room[:rows])
-        assert torch.equal(room[:rows], whole[:rows])
-        assert (room[rows] == 7).all()
+        buffer = torch.full((rows + 1, width), 7.0)
+        product(x[:rows], buffer[:rows])
+        assert torch.equal(buffer[:rows], whole[:rows])
+        assert (buffer[rows] == 7).all()
     assert torch.equal(product(x.T.contiguous().T[None])[0], whole)
 
 
-def test_a_product_refuses_what_c_would_misread():
-    product = Panels(torch.ones(3, 4), None)
+def test_matmul_rejects_a_wrong_dtype_or_width():
+    product = PanelMatmul(torch.ones(3, 4), None)
     with pytest.raises(TypeError, match="float32"):
         product(torch.ones(2, 4, dtype=torch.bfloat16))
     with pytest.raises(ValueError, match="4 features, not 5"):
@@ -57,7 +57,7 @@ def test_attention(rule, variant):
     case.check_tree(CpuTreeLayout, 130, 40, 70)
 
 
-def test_threads_share_the_work_and_repeat_it_bit_for_bit():
+def test_multithreaded_kernels_are_correct_and_deterministic():
     torch.set_num_threads(3)
     case = Case("causal", dim=32, value_dim=32)
     case.check_decoding(CpuDecodeLayout)
@@ -95,7 +95,7 @@ def test_a_fused_layer_gives_the_stock_logprobs(family, changes):
             vector.data += 0.3 * torch.randn_like(vector)
         return made
 
-    kernels = Kernels(CpuTreeLayout, CpuDecodeLayout, Panels, fused_layers)
+    kernels = Kernels(CpuTreeLayout, CpuDecodeLayout, PanelMatmul, fused_layers)
     network, model, calls = (
         replace(choose_tier(module(), "shared", 64), kernels=kernels),
         module(),
@@ -109,8 +109,8 @@ def test_a_fused_layer_gives_the_stock_logprobs(family, changes):
     assert len(calls) == 1  # the prefill
 
 
-def test_a_layer_of_another_form_is_not_fused():
+def test_only_llama_style_layers_are_fused():
     others = [tiny.make_module(hidden_act="gelu"), tiny.make_module("granite")]
     wrapped = tiny.make_module()
     wrapped.model.layers[0].mlp.up_proj = torch.nn.Sequential(wrapped.model.layers[0].mlp.up_proj)
-    assert [len(llama.forms(module)) for module in (*others, wrapped)] == [0, 0, 1]
+    assert [len(llama.find_fusable_layers(module)) for module in (*others, wrapped)] == [0, 0, 1]

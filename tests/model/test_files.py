@@ -1,4 +1,4 @@
-"""What a model's own files say, through whole runs."""
+"""How the files of a model affect loading, sampling and export, tested through whole runs."""
 
 import json
 import shutil
@@ -57,7 +57,7 @@ def test_pickled_weights_are_refused(train, model):
         train(model=model)
 
 
-def test_a_missing_weight_is_not_made_up(train, model):
+def test_a_missing_weight_is_an_error(train, model):
     weights = load_file(model / "model.safetensors")
     del weights["model.norm.weight"]
     save_file(weights, model / "model.safetensors", {"format": "pt"})
@@ -85,7 +85,7 @@ def test_the_models_own_code_runs_only_when_trusted(train, model, tmp_path):
         (lambda m: [file.unlink() for file in m.glob("tokenizer*")], "no tokenizer files"),
         (
             lambda m: edit(m / "config.json", quantization_config={"quant_method": "fp8"}),
-            "quantised",
+            "quantized",
         ),
     ],
 )

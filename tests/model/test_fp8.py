@@ -1,4 +1,4 @@
-"""Block-quantised FP8 checkpoints, against blocks that are worked out one at a time."""
+"""Block-quantized FP8 checkpoints, against a reference that converts one block at a time."""
 
 import json
 
@@ -11,7 +11,7 @@ from burnish.config.schema import ModelConfig
 from burnish.distributed.weights import ModelWeights
 from burnish.learner.checkpoint import ModelCheckpointer
 from burnish.model import loading
-from burnish.model.fp8 import quantise
+from burnish.model.fp8 import quantize
 from burnish.weight_sync import engine_format
 from tests.support import fp8, parts, stock
 from tests.support.gradient import ONE_SGD_STEP, assert_step_is_stock
@@ -22,7 +22,7 @@ SCALE = f"{WEIGHT}_scale_inv"
 
 
 @pytest.fixture
-def quantised(tiny_model, tmp_path):
+def quantized(tiny_model, tmp_path):
     return lambda family: fp8.quantise(tiny_model(family, **fp8.SIZES), tmp_path / "fp8")
 
 
@@ -31,8 +31,8 @@ def load(folder):
 
 
 @FAMILIES
-def test_it_is_sampled_from_and_trained(train, quantised, tmp_path, family):
-    model = quantised(family)
+def test_an_fp8_checkpoint_is_dequantized_and_trained(train, quantized, tmp_path, family):
+    model = quantized(family)
     plain = fp8.dequantise(model, tmp_path / "plain")
     assert torch.equal(stock.flat(load(model).parameters()), stock.weights(plain))
     run = train(model=model, train=ONE_SGD_STEP)
@@ -43,8 +43,8 @@ def test_it_is_sampled_from_and_trained(train, quantised, tmp_path, family):
 
 
 @FAMILIES
-def test_a_server_gets_the_checkpoints_own_form(quantised, tmp_path, family):
-    model = quantised(family)
+def test_an_engine_gets_weights_in_the_checkpoints_format(quantized, tmp_path, family):
+    model = quantized(family)
     store = ModelCheckpointer(ModelWeights(load(model)), parts.make_chat())
     form = engine_format.EngineWeightFormat(
         torch.float32, 1, loading.load_quantisation(ModelConfig(name=str(model)))
@@ -61,12 +61,15 @@ def test_a_server_gets_the_checkpoints_own_form(quantised, tmp_path, family):
     )
 
 
-def test_worked_blocks():
+def test_quantize_on_a_worked_example():
     weight = torch.tensor([[896.0, 1.0, 0.0], [-448.0, 3.0, 0.0], [7.0, 0.0, -1344.0]])
-    values, scale = quantise(weight, (2, 2), torch.float32, powers=False)
+    values, scale = quantize(weight, (2, 2), torch.float32, power_of_two=False)
     assert scale.tolist() == [[2, 1], [1 / 64, 3]]
     assert values.float().tolist() == [[448, 0.5, 0], [-224, 1.5, 0], [448, 0, -448]]
-    assert quantise(weight, (2, 2), torch.float32, powers=True)[1].tolist() == [[2, 1], [1 / 64, 4]]
+    assert quantize(weight, (2, 2), torch.float32, power_of_two=True)[1].tolist() == [
+        [2, 1],
+        [1 / 64, 4],
+    ]
 
 
 @pytest.mark.parametrize(
@@ -81,17 +84,17 @@ def test_worked_blocks():
         (lambda t: t[SCALE][0].fill_(torch.nan), f"`{SCALE}` has a scale that is negative, or not"),
     ],
 )
-def test_a_weight_and_a_scale_that_do_not_fit(quantised, damage, message):
-    model = quantised("qwen3")
+def test_a_mismatched_weight_and_scale_are_an_error(quantized, damage, message):
+    model = quantized("qwen3")
     damage(tensors := {name: x.clone() for name, x in fp8.tensors(model).items()})
     save_file(tensors, model / "model.safetensors")
     with pytest.raises(UserError, match=message):
         load(model)
 
 
-def test_fp8_weights_with_no_word_of_it_in_the_config(quantised):
-    """Read as they are, they would be hundreds of times too large."""
-    file = quantised("qwen3") / "config.json"
+def test_fp8_weights_without_a_quantization_config_are_an_error(quantized):
+    """Without their scales, the weights would be hundreds of times too large."""
+    file = quantized("qwen3") / "config.json"
     config = json.loads(file.read_text())
     del config["quantization_config"]
     file.write_text(json.dumps(config))

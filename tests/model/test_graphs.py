@@ -1,4 +1,4 @@
-"""The graph path's bookkeeping, on a stand-in. `tests/gpu` runs the real graphs on a GPU."""
+"""The CUDA graph bookkeeping, with a fake capture on a CPU. `tests/gpu` runs real graphs."""
 
 from dataclasses import replace
 

@@ -1,3 +1,5 @@
+"""The chunked log-prob head, against worked examples and against autograd on the full logits."""
+
 import math
 
 import pytest
@@ -23,7 +25,7 @@ PROBS = [0.5, 0.3, 0.15, 0.05]
         ([math.log(p) for p in PROBS], Distribution(top_k=2, top_p=0.6), 0),
     ],
 )
-def test_token_0_has_the_worked_logprob_on_both_sides(logits, distribution, expected):
+def test_sampler_and_learner_give_the_worked_logprob(logits, distribution, expected):
     row = torch.tensor([logits], dtype=torch.float32)
     learner = LogProbHead().score(row, torch.tensor([0]), distribution)
     sampler = make_policy_(LogProbHead().logits(row), distribution).logprobs[0, 0]
@@ -38,7 +40,9 @@ def test_a_sampled_token_that_has_left_the_nucleus_keeps_a_finite_logprob():
     assert scores.logprob.item() == pytest.approx(math.log(0.15 / 0.95))
 
 
-def whole(features, weight, bias, targets, scale=1.0, softcap=None, temperature=1.0, top_k=None):
+def reference_scores(
+    features, weight, bias, targets, scale=1.0, softcap=None, temperature=1.0, top_k=None
+):
     logits = scale * torch.nn.functional.linear(features, weight, bias)
     logits = (softcap * torch.tanh(logits / softcap) if softcap else logits) / temperature
     if top_k:
@@ -50,7 +54,7 @@ def whole(features, weight, bias, targets, scale=1.0, softcap=None, temperature=
 @pytest.mark.parametrize("chunk", [1, 7, None])
 @pytest.mark.parametrize("used", [(0,), (1,), (0, 1)], ids=["logprob", "entropy", "both"])
 @pytest.mark.parametrize("top_k", [None, 5])
-def test_values_and_gradients_are_autograds(chunk, used, top_k):
+def test_values_and_gradients_match_autograd(chunk, used, top_k):
     torch.manual_seed(0)
     leaves = [torch.randn(*shape, requires_grad=True) for shape in [(20, 6), (30, 6), (30,)]]
     features, weight, bias = leaves
@@ -58,7 +62,7 @@ def test_values_and_gradients_are_autograds(chunk, used, top_k):
     ours = LogProbHead(weight, bias, 0.5, 3.0).score(
         features, targets, Distribution(0.7, top_k=top_k), chunk
     )
-    theirs = whole(*leaves, targets, 0.5, 3.0, 0.7, top_k)
+    theirs = reference_scores(*leaves, targets, 0.5, 3.0, 0.7, top_k)
     upstream = torch.randn(2, 20)
     gradients = (
         torch.autograd.grad(sum((side[n] * upstream[n]).sum() for n in used), leaves)
@@ -82,7 +86,7 @@ def test_full_logits_are_never_held():
 
     # In float64: over so many tokens, plain float32 autograd is the less exact of the two.
     for rows in torch.arange(2048).split(32):
-        theirs = whole(features[rows].double(), weight.double(), None, targets[rows])
+        theirs = reference_scores(features[rows].double(), weight.double(), None, targets[rows])
         assert stock.distance(ours.logprob[rows], theirs[0]) < 1e-5
         assert stock.distance(ours.entropy[rows], theirs[1]) < 1e-5
         (theirs[0].sum() + theirs[1].sum()).backward()

@@ -1,3 +1,5 @@
+"""The parity check, which chooses between the packed path and the plain path."""
+
 import logging
 
 import pytest
@@ -21,25 +23,25 @@ DYNAMIC = {
         ("lfm2", {"initializer_range": 0.002}, "carry state"),
         ("qwen3_5", {}, "carry state"),
         ("bloom", {}, "attention interface"),
-        ("llama4_tuned", {}, "place in the row"),
+        ("llama4_tuned", {}, "index in the packed row"),
         ("llama", DYNAMIC, "RoPE depends on the input's length"),
     ],
 )
 def test_one_line_says_which_tier_and_why(caplog, family, changes, why):
     with caplog.at_level(logging.INFO, "burnish"):
-        assert not parts.make_network(family, **changes).shared
+        assert not parts.make_network(family, **changes).packs_sequences
     (line,) = [r.getMessage() for r in caplog.records if r.name.startswith("burnish")]
     assert "plain tier" in line
     assert why in line
 
 
-def test_asking_for_the_shared_tier_is_honoured_or_refused():
-    assert parts.make_network("llama", "shared").shared
+def test_an_explicit_shared_tier_is_used_or_refused():
+    assert parts.make_network("llama", "shared").packs_sequences
     with pytest.raises(UserError, match="`model.tier` is shared.*carry state"):
         parts.make_network("lfm2", "shared")
 
 
-def test_a_model_that_ignores_its_positions_fails_on_the_numbers(caplog):
+def test_a_model_that_ignores_position_ids_fails_the_logit_comparison(caplog):
     module = tiny.make_module()
     rotary = module.model.rotary_emb
     stock_forward = rotary.forward
@@ -50,12 +52,12 @@ def test_a_model_that_ignores_its_positions_fails_on_the_numbers(caplog):
 
     rotary.forward = by_row
     with caplog.at_level(logging.INFO, "burnish"):
-        assert not choose_tier(module, "auto", 64).shared
+        assert not choose_tier(module, "auto", 64).packs_sequences
     assert "logits in training are off by" in caplog.text
 
 
-def test_dynamic_rope_shares_until_it_would_switch():
-    assert choose_tier(tiny.make_module(**DYNAMIC), "auto", longest=16).shared
+def test_dynamic_rope_is_packed_up_to_its_switch_length():
+    assert choose_tier(tiny.make_module(**DYNAMIC), "auto", longest=16).packs_sequences
 
 
 def test_dynamic_rope_forgets_a_longer_sequence():

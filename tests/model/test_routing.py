@@ -20,7 +20,7 @@ MIXED = {
 
 
 def router_logits(model, rows):
-    """Of each router, over all the tokens that are run."""
+    """Return each router's logits over all the tokens that training runs."""
     inputs = (torch.tensor([row["prompt_ids"] + row["response_ids"][:-1]]) for row in rows)
     each = (
         model.model(x, use_cache=False, output_router_logits=True).router_logits for x in inputs
@@ -81,12 +81,12 @@ def test_replay_over_turns(train, tiny_model, tier):
 def test_a_changed_router_still_uses_the_recorded_experts(train, tiny_model, monkeypatch):
     folder, update = tiny_model("qwen3_moe", **MIXED), TorchLearner.update
 
-    def turn_routers(model):
+    def negate_routers(model):
         for layer in model.model.layers[1:]:
             layer.mlp.gate.weight.data.neg_()
 
     def changed(learner, *arguments):
-        turn_routers(learner.store.module)
+        negate_routers(learner.store.module)
         return update(learner, *arguments)
 
     monkeypatch.setattr(TorchLearner, "update", changed)
@@ -95,7 +95,7 @@ def test_a_changed_router_still_uses_the_recorded_experts(train, tiny_model, mon
     assert run.metrics[1]["moe/rerouted"] > 0.9
 
     before, after, recorded, total = stock.load(folder), stock.load(folder), {}, 0
-    turn_routers(after)
+    negate_routers(after)
     for n in (1, 2):
         before.model.layers[n].mlp.gate.register_forward_hook(
             lambda _, __, out, n=n: recorded.update({n: out[2]})
@@ -129,6 +129,6 @@ def test_a_router_computes_in_float32():
         ("phimoe", {"replay": True}, "not choose by top-k"),
     ],
 )
-def test_settings_that_a_model_cannot_honour(train, tiny_model, family, moe, message):
+def test_unsupported_moe_settings_are_refused(train, tiny_model, family, moe, message):
     with pytest.raises(UserError, match=message):
         train(model=tiny_model(family), moe=moe)

@@ -1,3 +1,5 @@
+"""The start-up check that enables a fast kernel only if it matches plain PyTorch."""
+
 import logging
 from dataclasses import replace
 
@@ -5,11 +7,12 @@ import pytest
 import torch
 
 from burnish.checks import kernels
-from burnish.checks.kernels import KernelCandidate, admit, choose_kernels
+from burnish.checks.kernels import KernelCandidate, choose_kernels, enable_passing
 from burnish.checks.parity import choose_tier
 from burnish.checks.probes import decoding, training
 from burnish.kernels.cpu import library
 from burnish.model import hf_internals
+from burnish.model.attention import AttentionMaskRule
 from burnish.model.network import Kernels
 from burnish.model.paged_attention import DecodeLayout
 from burnish.model.tree_attention import TreeLayout
@@ -63,7 +66,7 @@ def test_a_kernel_that_differs_or_fails_is_left_out_with_a_warning(caplog, kerne
     network = replace(parts.make_network(), dtype=dtype)
     before = dict(network.module.named_parameters())
     with caplog.at_level(logging.WARNING):
-        chosen = admit(network, [candidate(**kernels), candidate(tree_layout=Fine)])
+        chosen = enable_passing(network, [candidate(**kernels), candidate(tree_layout=Fine)])
     assert chosen.kernels == Kernels(tree_layout=Fine)
     (warning,) = caplog.messages
     assert why in warning
@@ -82,7 +85,7 @@ def test_the_c_kernels_pass_on_each_family(caplog, family):
 
 
 @needs_gcc
-def test_the_trials_keep_within_a_short_context():
+def test_the_probes_fit_in_a_short_context():
     network = choose_tier(tiny.make_module("gpt2", max_position_embeddings=12), "auto", 12)
     kernels = choose_kernels(network, 12, False).kernels
     assert Kernels.tree_layout is not kernels.tree_layout
@@ -93,19 +96,22 @@ def test_the_trials_keep_within_a_short_context():
 def test_a_wrong_gradient_of_one_weight_fails_the_check(name):
     network = parts.make_network("gpt_oss")
 
-    def spoiling(faster):
+    def corrupting(faster):
         with network.module.get_parameter(name).register_hook(
             lambda grad: grad * (1 + 0.1 * (faster.kernels != Kernels()))
         ):
             return training(faster)
 
-    assert admit(network, [candidate(tree_layout=Fine)._replace(trials=(spoiling,))]) is network
+    assert (
+        enable_passing(network, [candidate(tree_layout=Fine)._replace(probes=(corrupting,))])
+        is network
+    )
 
 
 @needs_gcc
-def test_a_pattern_that_only_long_rows_show_keeps_the_kernels_out(caplog, monkeypatch):
+def test_a_mask_that_is_not_a_window_at_long_lengths_disables_the_kernels(caplog, monkeypatch):
     def with_first_token_and_window(**_):
-        return hf_internals.Rule(lambda q, k: (k <= q) & ((k == 0) | (k > q - 300)), causal=False)
+        return AttentionMaskRule(lambda q, k: (k <= q) & ((k == 0) | (k > q - 300)), causal=False)
 
     network = parts.make_network()
     monkeypatch.setitem(

@@ -1,4 +1,4 @@
-"""Reusing the sampler's products. `tests/training/test_gradient.py` holds the result to stock."""
+"""Reuse of the sampler's activations. `tests/training/test_gradient.py` checks the gradient."""
 
 import pytest
 import torch
@@ -27,7 +27,7 @@ def test_nearly_all_products_are_reused(train, tiny_model, monkeypatch, family, 
 @pytest.mark.parametrize(
     ("tokens", "least", "most"), [(1, 0.001, 0.02), (30, 0.1, 0.4), (80, 0.2, 0.8)]
 )
-def test_a_tape_that_is_too_short_changes_no_gradient(train, tiny_model, tokens, least, most):
+def test_a_cache_that_is_too_small_changes_no_gradient(train, tiny_model, tokens, least, most):
     run = train({"rollout.reuse_tokens": tokens}, train=ONE_SGD_STEP)
     assert least <= run.metrics[1]["reused_products"] <= most
     assert_step_is_stock(tiny_model(), run)
@@ -45,12 +45,12 @@ def test_it_can_be_turned_off_and_is_refused_where_it_cannot_run(train, tmp_path
 
 
 def test_a_fault_in_the_sampler_reaches_no_gradient_and_shows(train, tiny_model, monkeypatch):
-    def spoil(*_):
+    def corrupt(*_):
         read = DecodeLayout.read
         for kind in (DecodeLayout, CpuDecodeLayout):
             monkeypatch.setattr(kind, "read", lambda *given: 1.05 * read(*given))
 
-    monkeypatch.setattr("burnish.launch.build_models.choose_kernels", lambda n, *_: spoil() or n)
+    monkeypatch.setattr("burnish.launch.build_models.choose_kernels", lambda n, *_: corrupt() or n)
     run = train(train=ONE_SGD_STEP)
     assert run.metrics[1]["mismatch/prob_error"] > 1.01
     assert run.metrics[1]["reused_products"] < 0.7

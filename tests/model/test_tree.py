@@ -1,3 +1,5 @@
+"""Packing sequences into a prefix tree."""
+
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -30,13 +32,13 @@ def test_each_token_sees_exactly_its_own_sequence_so_far(rows, share):
     for row, path in zip(rows, tree.paths, strict=True):
         assert tuple(tree.tokens[i] for i in path) == row
         assert [tree.positions[i] for i in path] == list(range(len(row)))
-        for depth, place in enumerate(path):
-            seen = [k for s, reach in blocks for k in range(s.start, s.stop) if k <= place < reach]
+        for depth, index in enumerate(path):
+            seen = [k for s, reach in blocks for k in range(s.start, s.stop) if k <= index < reach]
             assert seen == path[: depth + 1]
 
 
 @given(sequences)
-def test_each_distinct_prefix_stands_once(rows):
+def test_each_distinct_prefix_is_stored_once(rows):
     prefixes = {row[: n + 1] for row in rows for n in range(len(row))}
     assert len(build_tree(rows).tokens) == len(prefixes)
     assert len(build_tree(rows, share=False).tokens) == sum(map(len, rows))

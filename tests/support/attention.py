@@ -1,4 +1,4 @@
-"""Attention by its definition, and checks that hold any layout to it."""
+"""A reference implementation of attention, and checks that compare any layout with it."""
 
 import torch
 
@@ -23,24 +23,24 @@ VARIANTS = {
 }
 
 
-def by_the_book(query, key, value, layer):
-    """One sequence, in float64, with the whole matrix of scores."""
+def reference_attention(query, key, value, layer):
+    """Compute attention over one sequence in float64, with the full score matrix."""
     query = query.double()
-    sharers = query.shape[1] // key.shape[1]
-    key, value = (x.double().repeat_interleave(sharers, dim=1) for x in (key, value))
+    group_size = query.shape[1] // key.shape[1]
+    key, value = (x.double().repeat_interleave(group_size, dim=1) for x in (key, value))
     scores = query @ key.mT * layer.scoring.scale
     if cap := layer.scoring.softcap:
         scores = cap * torch.tanh(scores / cap)
-    places = torch.arange(query.shape[2], device=query.device)
-    scores = scores.masked_fill(~layer.rule.sees(places[:, None], places), -torch.inf)
+    positions = torch.arange(query.shape[2], device=query.device)
+    scores = scores.masked_fill(~layer.rule.sees(positions[:, None], positions), -torch.inf)
     if layer.sinks is None:
         return scores.softmax(-1) @ value
-    sinks = layer.sinks.double()[None, :, None, None].expand(1, -1, len(places), 1)
+    sinks = layer.sinks.double()[None, :, None, None].expand(1, -1, len(positions), 1)
     return torch.cat([scores, sinks], -1).softmax(-1)[..., :-1] @ value
 
 
 class Case:
-    """Random inputs of four heads on two KV heads. The tolerance follows from the dtype."""
+    """An attention layer with four heads and two KV heads, and a tolerance that suits its dtype."""
 
     def __init__(
         self, rule, dim=8, value_dim=8, softcap=None, sinks=False, device="cpu", dtype=torch.float32
@@ -55,15 +55,17 @@ class Case:
     def inputs(self, tokens):
         return [torch.randn(1, h, tokens, d).to(self.device, self.dtype) for h, d in self.shapes]
 
-    def check_tree(self, kind, system, question, response):
-        """Forward and backward, on a tree of three levels, a prefix of it, and a stranger."""
+    def check_tree(self, layout_class, system, question, response):
+        """Check forward and backward on a three-level tree, a prefix of it and an unrelated row."""
         prompts = [(0,) * system + (q,) * question for q in (1, 2)]
         rows = [prompt + (r,) * (response - r) for prompt in prompts for r in (3, 4)]
         tree = build_tree([*rows, rows[0][:-1], (9, 9)])
         inputs = [x.requires_grad_() for x in self.inputs(len(tree.tokens))]
-        packed = kind(tree, self.device).attend(*inputs, self.layer)
+        packed = layout_class(tree, self.device).attend(*inputs, self.layer)
         ours = torch.cat([packed[:, :, path] for path in tree.paths], 2)
-        each = [by_the_book(*(x[:, :, path] for x in inputs), self.layer) for path in tree.paths]
+        each = [
+            reference_attention(*(x[:, :, path] for x in inputs), self.layer) for path in tree.paths
+        ]
         theirs = torch.cat(each, 2)
         assert stock.distance(ours, theirs) < self.tolerance
 
@@ -74,38 +76,40 @@ class Case:
             assert stock.distance(got, expected) < self.tolerance
 
     @torch.no_grad()
-    def check_decoding(self, kind, padded=None, checked=(1, 17, 23)):
-        """Rows that start and end at different times, in a cache whose unused places are NaN.
+    def check_decoding(self, layout_class, padded=None, checked=(1, 17, 23)):
+        """Check rows that start and end at different steps. Unused cache entries are NaN.
 
-        `kind` runs on the passes `checked`. The others only leave their keys and values.
+        `layout_class` attends in the steps `checked`. The other steps only write to the cache.
         """
         lengths = {2: 70, 0: 5, 1: 32}
         spans = {(2, 0): (1, 23), (0, 0): (1, 4), (2, 1): (1, 17), (1, 3): (6, 23), (2, 4): (9, 23)}
         cache = KVCache(CacheCapacity(3, 5, 70, 23, 3))
         cache.add_layer(*self.inputs(1)[1:])
-        for store in cache.layers[0]:
-            store.fill_(torch.nan)
+        for cached in cache.layers[0]:
+            cached.fill_(torch.nan)
         tree = build_tree([(slot,) * length for slot, length in lengths.items()])
-        given = self.inputs(len(tree.tokens))
+        prompt_inputs = self.inputs(len(tree.tokens))
         prefill = PrefillLayout(cache, tree, list(lengths), TreeLayout(tree, self.device))
-        prefill.attend(*given, self.layer)
+        prefill.attend(*prompt_inputs, self.layer)
         paths = dict(zip(lengths, tree.paths, strict=True))
-        seen = {row: [x[:, :, paths[row[0]]] for x in given] for row in spans}
+        seen = {row: [x[:, :, paths[row[0]]] for x in prompt_inputs] for row in spans}
 
         for now in range(1, max(checked) + 1):
-            cursors = [
+            sequences = [
                 SequencePosition(*row, now - a + 1)
                 for row, (a, b) in spans.items()
                 if a <= now <= b
             ]
-            seats = DecodeMetadata(*(x.to(self.device) for x in cache.seat(cursors, 1, padded)))
-            layout, new = kind(cache, seats), self.inputs(len(seats.lengths))
+            metadata = DecodeMetadata(
+                *(x.to(self.device) for x in cache.allocate_batch(sequences, 1, padded))
+            )
+            layout, new = layout_class(cache, metadata), self.inputs(len(metadata.lengths))
             if now not in checked:
                 layout.read = lambda query, *_: query
             out = layout.attend(*new, self.layer)
-            for n, row in enumerate(cursor[:2] for cursor in cursors):
+            for n, row in enumerate(sequence[:2] for sequence in sequences):
                 pairs = zip(seen[row], new, strict=True)
                 seen[row] = [torch.cat([old, x[:, :, n : n + 1]], 2) for old, x in pairs]
                 if now in checked:
-                    expected = by_the_book(*seen[row], self.layer)[:, :, -1]
+                    expected = reference_attention(*seen[row], self.layer)[:, :, -1]
                     assert stock.distance(out[:, :, n], expected) < self.tolerance

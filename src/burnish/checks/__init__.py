@@ -1,1 +1,5 @@
-"""Start-up checks that compare a fast or parallel path with the plain one."""
+"""Start-up checks, which compare a fast or parallel path with a reference on short probe inputs.
+
+`parity` chooses the packed or the plain path, `kernels` chooses the fast kernels (using `probes`),
+and `parallel_layout` verifies model parallelism. `harness` holds what they share.
+"""

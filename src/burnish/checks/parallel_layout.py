@@ -1,4 +1,4 @@
-"""The check at start-up: a layout is used only if it gives the whole model's scores on a probe."""
+"""The layout check: model parallelism is used only if it reproduces the unsharded log-probs."""
 
 from dataclasses import replace
 
@@ -25,41 +25,50 @@ from burnish.types import Scores
 
 @torch.no_grad()
 @in_full_precision()
-def check_layout(whole: Network, spare: Network, grid: ParallelDims) -> None:
-    """`spare` is a copy of `whole`, which this cuts up."""
-    if why := _find_fault(whole, spare, grid):
+def check_layout(reference: Network, spare: Network, dims: ParallelDims) -> None:
+    """Raise `UserError` unless the model gives the same scores when it is sharded over `dims`.
+
+    All ranks must call this. `spare` is a copy of the unsharded `reference`, and is sharded in
+    place.
+    """
+    if why := _find_fault(reference, spare, dims):
+        name = type(reference.module).__name__
         raise UserError(
-            f"{type(whole.module).__name__} cannot be trained with {grid.layout.describe()}: "
+            f"{name} cannot be trained with {dims.layout.describe()}: "
             f"{why}. Use `parallel.data` alone."
         )
 
 
-def _find_fault(whole: Network, spare: Network, grid: ParallelDims) -> str | None:
-    if grid.layout.needs_shared_tier and not whole.shared:
+def _find_fault(reference: Network, spare: Network, dims: ParallelDims) -> str | None:
+    if dims.layout.needs_shared_tier and not reference.can_split_layers:
         return "that needs the shared tier"
-    if grid.layout.needs_shared_tier and whole.head.weight is None:
+    if dims.layout.needs_shared_tier and reference.head.weight is None:
         return "its output layer is not a plain linear one"
-    tree = build_tree(probe_sequences(whole.module), whole.shared)
+    tree = build_tree(probe_sequences(reference.module), reference.packs_sequences)
     batch = MicroBatch(tree, list(range(len(tree.tokens))), tree.tokens[::-1])
-    expected = batch.score(replace(whole, dtype=torch.float32))
+    expected = batch.score(replace(reference, dtype=torch.float32))
 
     def compare() -> None:
-        found = _score_in_pieces(replace(spare, dtype=torch.float32), batch, grid)
-        error = max(distance(*pair) for pair in zip(found, expected, strict=True))
+        actual = _score_sharded(replace(spare, dtype=torch.float32), batch, dims)
+        error = max(distance(*pair) for pair in zip(actual, expected, strict=True))
         require_small_error("log-probs on a probe", error)
 
     return find_failure(compare)
 
 
-def _score_in_pieces(network: Network, batch: MicroBatch, grid: ParallelDims) -> Scores:
-    """Each stage checks a boundary on its own, after the first layer."""
-    places = find_places(network.module, grid.layout.model_copy(update={"pipeline": 1}))
-    network = pipeline_stage.connect(network, grid)
-    for weight, place in places.items():
-        weight.data = place.piece(weight.data, axes_of(place, grid)[0]).contiguous()
-    if not grid.layout.needs_shared_tier:
+def _score_sharded(network: Network, batch: MicroBatch, dims: ParallelDims) -> Scores:
+    """Shard `network` in place and score `batch`.
+
+    With pipeline parallelism, each stage runs all layers by itself, with one stage boundary after
+    the first layer.
+    """
+    placements = find_places(network.module, dims.layout.model_copy(update={"pipeline": 1}))
+    network = pipeline_stage.connect(network, dims)
+    for weight, placement in placements.items():
+        weight.data = placement.piece(weight.data, axes_of(placement, dims)[0]).contiguous()
+    if not dims.layout.needs_shared_tier:
         return batch.score(network)
     depth, hidden = len(hf_internals.layer_stack(network.module)), None
-    if first := int(grid.stages.size > 1):
-        hidden = pipeline_stage.PipelineStage(grid).run(network, batch, range(first), None)
-    return pipeline_stage.PipelineStage(grid).run(network, batch, range(first, depth), hidden)
+    if first := int(dims.stages.size > 1):
+        hidden = pipeline_stage.PipelineStage(dims).run(network, batch, range(first), None)
+    return pipeline_stage.PipelineStage(dims).run(network, batch, range(first, depth), hidden)

@@ -1,4 +1,4 @@
-"""The check at load: a tier is used only if it gives the stock model's logits on a probe."""
+"""The parity check: a model runs on the packed path only if that reproduces its stock logits."""
 
 import logging
 from dataclasses import replace
@@ -33,27 +33,34 @@ __all__ = ["choose_tier", "distance", "in_full_precision", "probe_sequences"]
 
 @in_full_precision()
 def choose_tier(module: PreTrainedModel, wanted: str, longest: int) -> Network:
-    """`module` on the best tier that is right for it, for sequences of up to `longest` tokens.
+    """Wrap `module` in a `Network` on the fastest path that passes the parity check.
 
-    It must come with eager attention, which is the definition that both tiers are held to.
+    `wanted` is the setting `model.tier`, and `longest` is the run's maximum sequence length. The
+    module must be loaded with eager attention, which is the reference for both paths.
     """
     probe = probe_sequences(module)
-    plain = Network(module, hf_internals.measure_head(module), shared=False)
+    plain = Network(module, hf_internals.measure_head(module), packs_sequences=False)
     with torch.no_grad():
         stock = torch.stack([module(plain.ids([row]), use_cache=False).logits[0] for row in probe])
     if not stock.isfinite().all():
-        raise UserError(f"The model {module.name_or_path} gives logits that are not finite.")
+        raise UserError(
+            f"The model {module.name_or_path} gives logits that are not finite (NaN or infinite). "
+            "Check its weights."
+        )
 
     name = type(module).__name__
     reason = "`model.tier` is plain"
     if wanted != "plain":
-        shared = replace(plain, shared=True)
-        if (failure := find_failure(lambda: _check_tier(shared, probe, stock, longest))) is None:
+        packed = replace(plain, packs_sequences=True)
+        if (failure := find_failure(lambda: _check_tier(packed, probe, stock, longest))) is None:
             log.info("%s runs on the shared tier: it passed the parity check.", name)
-            return shared
+            return packed
         reason = failure
     if wanted == "shared":
-        raise UserError(f"`model.tier` is shared, but {name} cannot be: {reason}. Use auto.")
+        raise UserError(
+            f"`model.tier` is shared, but {name} failed the parity check for that tier: {reason}. "
+            "Use model.tier=auto."
+        )
     if failure := find_failure(lambda: _check_tier(plain, probe, stock, longest)):
         raise UserError(f"{name} is not supported: even with its stock forward pass, {failure}.")
     log.info("%s runs on the plain tier, which is slower: %s.", name, reason)
@@ -61,7 +68,8 @@ def choose_tier(module: PreTrainedModel, wanted: str, longest: int) -> Network:
 
 
 def _check_tier(network: Network, probe: list[TokenIds], stock: Tensor, longest: int) -> None:
-    if network.shared:
+    """Switch the module to the attention of the network's path, and check that path."""
+    if network.packs_sequences:
         _check_positions(network.module, longest)
         hf_internals.set_attention(network.module, hf_internals.OUR_ATTENTION)
     else:
@@ -71,7 +79,7 @@ def _check_tier(network: Network, probe: list[TokenIds], stock: Tensor, longest:
 
 
 def _check_positions(module: PreTrainedModel, longest: int) -> None:
-    """Faults that only long inputs show, and so no short probe."""
+    """Check the config for problems that only long inputs have, which a short probe would miss."""
     switch = rope_switch_length(module)
     if switch is not None and longest > switch:
         raise CheckFailed(
@@ -79,20 +87,22 @@ def _check_positions(module: PreTrainedModel, longest: int) -> None:
             "sampler and learner will differ"
         )
     if scales_by_row_index(module):
-        raise CheckFailed("it scales attention by a token's place in the row")
+        raise CheckFailed("it scales attention by a token's index in the packed row")
 
 
 def _check_training(network: Network, probe: list[TokenIds], stock: Tensor) -> None:
-    tree = build_tree(probe, share=network.shared)
+    """Check the logits of the training pass, and that packed sequences are independent."""
+    tree = build_tree(probe, share=network.packs_sequences)
     embedded: list[Tensor] = []
 
-    def watch(_: nn.Module, inputs: object, output: Tensor) -> None:
+    def capture(_: nn.Module, inputs: object, output: Tensor) -> None:
         embedded.append(output)
 
-    with torch.enable_grad(), network.module.get_input_embeddings().register_forward_hook(watch):
+    with torch.enable_grad(), network.module.get_input_embeddings().register_forward_hook(capture):
         features = network.features(tree)
-        if network.shared:
-            # A leak through a small weight could hide in any tolerance, but not from a gradient.
+        if network.packs_sequences:
+            # A leak between sequences through a small weight could stay within any tolerance. So
+            # test that the gradient at the other sequences' tokens is exactly zero.
             last = max(tree.paths, key=max)
             (grad,) = torch.autograd.grad(features[last[-1]].square().sum(), embedded[0])
             if grad[0].index_fill(0, network.ids(last), 0).any():
@@ -102,17 +112,19 @@ def _check_training(network: Network, probe: list[TokenIds], stock: Tensor) -> N
 
 
 def _check_decoding(network: Network, probe: list[TokenIds], stock: Tensor) -> None:
-    slots = [0, 0, 1] if network.shared else [0, 0]
+    """Check the logits of a prefill and of each decode step."""
+    slots = [0, 0, 1] if network.has_paged_cache else [0, 0]
     with open_decoder(network, CacheCapacity(2, 3, PROMPT_LENGTH, RESPONSE_LENGTH, 2)) as decoder:
         first = decoder.prefill({slot: probe[n][:PROMPT_LENGTH] for n, slot in enumerate(slots)})
         _compare("prefill", first[slots], stock[: len(slots), PROMPT_LENGTH - 1])
         for length in range(1, RESPONSE_LENGTH + 1):
-            place = PROMPT_LENGTH + length - 1
-            alive = list(range(length == RESPONSE_LENGTH, len(slots)))  # the first ends early
+            position = PROMPT_LENGTH + length - 1
+            # The first sequence ends one step early.
+            alive = list(range(length == RESPONSE_LENGTH, len(slots)))
             decoder.seat([SequencePosition(slots[n], n, length) for n in alive], steps=1)
-            logits = decoder.step(network.ids([probe[n][place] for n in alive]))
-            _compare("decoding", logits, stock[alive, place])
+            logits = decoder.step(network.ids([probe[n][position] for n in alive]))
+            _compare("decoding", logits, stock[alive, position])
 
 
-def _compare(phase: str, ours: Tensor, stock: Tensor) -> None:
-    require_small_error(f"logits in {phase}", distance(ours, stock))
+def _compare(phase: str, logits: Tensor, stock: Tensor) -> None:
+    require_small_error(f"logits in {phase}", distance(logits, stock))

@@ -1,1 +1,5 @@
-"""Faster stand-ins for plain PyTorch paths. `checks/kernels.py` decides which of them run."""
+"""Optional fast kernels: C in `cpu/`, and Triton in `gpu/`.
+
+Each replaces a plain PyTorch implementation in `model/`. `checks/kernels.py` enables those that
+give the same results.
+"""

@@ -1,6 +1,7 @@
-"""The seam for kernels that attend over a whole packed tree in one call.
+"""The base class of the flash attention kernels, which process a whole prefix tree in one call.
 
-In depth-first order, query q sees key k if k <= q < reach[k], and k's position is in q's window.
+In the tree's depth-first order, query q attends to key k if k <= q < reach[k], and the position of
+k is inside the window of q.
 """
 
 from typing import Any, NamedTuple
@@ -15,15 +16,17 @@ from burnish.model.tree_attention import TreeLayout, sink_gradient
 
 
 class VisibilityRanges(NamedTuple):
-    """Who sees whom. Each [tokens], int32."""
+    """A prefix tree's attention mask in compact form. Each field is [tokens], int32."""
 
     positions: Tensor
     reach: Tensor
+    """The end of the range of queries that can attend to each key."""
     earliest: Tensor
+    """The first position that each query attends to."""
 
 
 class AttentionInputs(NamedTuple):
-    """Each contiguous [tokens, heads or kv heads, dim]."""
+    """Queries, keys and values, or their gradients: contiguous [tokens, heads or kv heads, dim]."""
 
     query: Tensor
     key: Tensor
@@ -31,25 +34,30 @@ class AttentionInputs(NamedTuple):
 
 
 class FlashLayout(TreeLayout):
+    """Connects a flash attention kernel to autograd. Subclasses define `forward` and `backward`."""
+
     def __init__(self, tree: PrefixTree, device: torch.device) -> None:
         super().__init__(tree, device)
         self._reach = send(torch.tensor(tree.token_reaches(), dtype=torch.int32), device)
-        self._sights: dict[AttentionMaskRule, VisibilityRanges] = {}
+        self._visibility: dict[AttentionMaskRule, VisibilityRanges] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: AttentionSpec) -> Tensor:
         by_token = (x[0].transpose(0, 1).contiguous() for x in (query, key, value))
         return _Attention.apply(*by_token, layer.sinks, layer, self).transpose(0, 1)[None]
 
-    def sight(self, rule: AttentionMaskRule) -> VisibilityRanges:
-        if rule not in self._sights:
+    def visibility(self, rule: AttentionMaskRule) -> VisibilityRanges:
+        """Return the tree's mask under `rule`, in the form that the kernels take."""
+        if rule not in self._visibility:
             earliest = rule.earliest(self.positions, len(self.positions))
-            self._sights[rule] = VisibilityRanges(self.positions.int(), self._reach, earliest.int())
-        return self._sights[rule]
+            self._visibility[rule] = VisibilityRanges(
+                self.positions.int(), self._reach, earliest.int()
+            )
+        return self._visibility[rule]
 
     def forward(
         self, inputs: AttentionInputs, layer: AttentionSpec, out: Tensor, lse: Tensor
     ) -> None:
-        """Fill `out` [tokens, heads, value dim], and `lse` [heads, tokens]."""
+        """Fill `out` [tokens, heads, value dim] and the log-sum-exp `lse` [heads, tokens]."""
         raise NotImplementedError
 
     def backward(
@@ -59,9 +67,9 @@ class FlashLayout(TreeLayout):
         out: Tensor,
         lse: Tensor,
         grad: Tensor,
-        pull: Tensor,
+        delta: Tensor,
     ) -> AttentionInputs:
-        """The gradients of the inputs. Fills `pull` [heads, tokens] with each grad . out."""
+        """Return the inputs' gradients, and fill `delta` [heads, tokens] with each grad . out."""
         raise NotImplementedError
 
 
@@ -88,6 +96,6 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         *inputs, sinks, out, lse = ctx.saved_tensors
         layer, layout = ctx.plan
-        pull = torch.empty_like(lse)
-        grads = layout.backward(AttentionInputs(*inputs), layer, out, lse, grad.contiguous(), pull)
-        return *grads, None if sinks is None else sink_gradient(sinks, lse, pull), None, None
+        delta = torch.empty_like(lse)
+        grads = layout.backward(AttentionInputs(*inputs), layer, out, lse, grad.contiguous(), delta)
+        return *grads, None if sinks is None else sink_gradient(sinks, lse, delta), None, None

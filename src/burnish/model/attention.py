@@ -1,7 +1,11 @@
-"""Attention of some queries to some of their keys, in parts that merge exactly.
+"""The interface to our attention, and the blockwise attention that implements it in PyTorch.
 
-A part is an output with the log-sum-exp of its scores. Shapes: queries [batch, heads, q, dim],
-keys and values [batch, kv heads, k, dim]; a mask is added to the scores, as [batch, 1, q, k].
+`hf_internals` routes each attention layer of a model to an `AttentionLayout`. A layout splits the
+keys into blocks and attends to each. A block's result is a `PartialAttention`, an output with the
+log-sum-exp of its scores, and such results merge exactly, as in FlashAttention.
+
+Shapes: queries are [batch, heads, q, dim], and keys and values [batch, kv heads, k, dim]. A mask is
+[batch, 1, q, k] and is added to the scores.
 """
 
 from collections.abc import Callable
@@ -11,13 +15,16 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-# Not -inf: a query that sees none of a part's keys must give that part no weight, and no NaN.
-_HIDDEN = -1e30
+# This is finite so that a block in which a query sees no key gets a weight of 0 rather than NaN.
+_MASKED_SCORE = -1e30
 
 
 @dataclass(frozen=True)
 class ScoreTransform:
-    """score = softcap * tanh(scale * q.k / softcap), or scale * q.k with no cap."""
+    """How dot products become attention scores.
+
+    score = softcap * tanh(scale * q.k / softcap), or scale * q.k if there is no softcap.
+    """
 
     scale: float
     softcap: float | None
@@ -25,17 +32,18 @@ class ScoreTransform:
 
 @dataclass(frozen=True)
 class AttentionMaskRule:
-    """The model's own word on which positions of one sequence see which: windows, chunks."""
+    """A layer's mask within one sequence, as a function: causal, sliding window or chunked."""
 
     sees: Callable[[Tensor, Tensor], Tensor]
-    """From positions of queries and of keys, which broadcast together, to a boolean mask."""
+    """Maps query positions and key positions, which broadcast together, to a boolean mask."""
     causal: bool
-    """Known to be `key <= query` and no more, so that it need not be evaluated."""
+    """True if the rule is known to be exactly `key <= query`, so that it need not be evaluated."""
 
     def earliest(self, positions: Tensor, longest: int) -> Tensor:
-        """The first position that each of `positions` sees, if it sees all from there to itself.
+        """Return the first position that each of `positions` attends to. Kernels take this form.
 
-        Kernels take a rule in this form. Found by bisection, for positions under `longest`.
+        It uses bisection, and so assumes that each position sees one contiguous window that ends at
+        itself. All positions must be less than `longest`.
         """
         if self.causal:
             return torch.zeros_like(positions)
@@ -48,21 +56,24 @@ class AttentionMaskRule:
 
 @dataclass(frozen=True)
 class AttentionSpec:
-    """How one attention layer attends."""
+    """One attention layer's settings: its score transform, its mask and its sinks."""
 
     scoring: ScoreTransform
     rule: AttentionMaskRule
     sinks: Tensor | None
+    """[heads]. An attention sink is an extra score that takes softmax weight and has no value."""
 
 
 class AttentionLayout(Protocol):
-    """Knows, for one forward pass, which sequence each token of the row belongs to."""
+    """Computes attention for one forward pass, knowing which sequence each token belongs to."""
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: AttentionSpec) -> Tensor:
-        """From [1, heads or kv heads, tokens, dim], after RoPE, to [1, heads, tokens, dim]."""
+        """Map [1, heads or kv heads, tokens, dim], after RoPE, to [1, heads, tokens, dim]."""
 
 
 class PartialAttention(NamedTuple):
+    """The attention output over a subset of the keys, and the log-sum-exp of their scores."""
+
     out: Tensor
     """[batch, heads, q, value dim]"""
     lse: Tensor
@@ -70,7 +81,7 @@ class PartialAttention(NamedTuple):
 
 
 def empty_part(query: Tensor, value: Tensor, sinks: Tensor | None) -> PartialAttention:
-    """Attention to no key yet. A head's sink is a score that takes weight and has no value."""
+    """Return the attention over no keys, to merge blocks into. It holds only the sinks."""
     rows = query.shape[:-1]
     lse = query.new_full(rows, -torch.inf, dtype=torch.float32)
     if sinks is not None:
@@ -79,24 +90,26 @@ def empty_part(query: Tensor, value: Tensor, sinks: Tensor | None) -> PartialAtt
 
 
 def merge_into(total: PartialAttention, part: PartialAttention) -> None:
-    """Make `total` the attention to its own keys and to those of `part`."""
-    share = torch.sigmoid(part.lse - total.lse)
-    total.out.lerp_(part.out.float(), share.unsqueeze(-1))
+    """Merge `part` into `total` in place, so that `total` covers the keys of both."""
+    weight = torch.sigmoid(part.lse - total.lse)
+    total.out.lerp_(part.out.float(), weight.unsqueeze(-1))
     torch.logaddexp(total.lse, part.lse, out=total.lse)
 
 
 def has_flash(query: Tensor, value: Tensor, scoring: ScoreTransform) -> bool:
-    """Whether there is a kernel for these that never holds the matrix of scores."""
+    """Return whether PyTorch's CPU flash attention, which stores no score matrix, applies."""
     return query.is_cpu and scoring.softcap is None and query.shape[-1] == value.shape[-1]
 
 
 def make_mask(visible: Tensor, like: Tensor) -> Tensor:
-    return torch.where(visible, 0.0, _HIDDEN).to(like.dtype)
+    """Convert a boolean mask to an additive one with the dtype of `like`."""
+    return torch.where(visible, 0.0, _MASKED_SCORE).to(like.dtype)
 
 
 def attend(
     query: Tensor, key: Tensor, value: Tensor, scoring: ScoreTransform, mask: Tensor
 ) -> PartialAttention:
+    """Attend to one block of keys under an additive `mask`."""
     if has_flash(query, value, scoring):
         return PartialAttention(*_flash(query, key, value, attn_mask=mask, scale=scoring.scale))
     with torch.autocast(query.device.type, enabled=False):
@@ -114,7 +127,10 @@ def attend_backward(
     scoring: ScoreTransform,
     mask: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """One part's share of the gradients of query, key and value. `total` is the merged result."""
+    """Return one block's contribution to the gradients of query, key and value.
+
+    `total` is the forward result after all blocks were merged.
+    """
     grad, out, lse = (_by_kv_head(x, key) for x in (grad, total.out, total.lse.unsqueeze(-1)))
     with torch.autocast(query.device.type, enabled=False):
         scores = _scores(query, key, scoring)
@@ -133,7 +149,10 @@ def attend_backward(
 def attend_causal(
     query: Tensor, key: Tensor, value: Tensor, scoring: ScoreTransform
 ) -> PartialAttention:
-    """Query i sees keys 0 to i, so queries past the last key see all. Needs `has_flash`."""
+    """Attend to one block of keys with a causal mask. Requires `has_flash`.
+
+    Query i sees keys 0 to i, so the queries after the last key see the whole block.
+    """
     return PartialAttention(*_flash(query, key, value, is_causal=True, scale=scoring.scale))
 
 
@@ -145,7 +164,7 @@ def attend_causal_backward(
     total: PartialAttention,
     scoring: ScoreTransform,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`attend_backward`, for a part that came from `attend_causal`."""
+    """The same as `attend_backward`, for a block that `attend_causal` computed."""
     return _flash_backward(grad, query, key, value, *total, 0.0, True, scale=scoring.scale)
 
 
@@ -154,7 +173,7 @@ _flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_bac
 
 
 def _by_kv_head(x: Tensor, key: Tensor) -> Tensor:
-    """[batch, heads, ...] as float32 [batch, kv heads, heads that share one, ...]"""
+    """Reshape [batch, heads, ...] to float32 [batch, kv heads, heads per kv head, ...]."""
     return x.float().unflatten(1, (key.shape[1], -1))
 
 

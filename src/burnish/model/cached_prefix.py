@@ -1,4 +1,8 @@
-"""Carrying a sequence's keys and values from one turn to the next."""
+"""Reuse of a sequence's KV cache from one turn of a multi-turn episode to the next.
+
+When a turn ends, its keys and values are copied out of the paged cache. The next turn's prefill
+then runs only the tokens that were added since.
+"""
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, count, pairwise
@@ -16,11 +20,11 @@ _SCORES_PER_TILE = 2**20
 
 
 class CachedPrefix(NamedTuple):
-    """A copy, outside the cache's pages, for all of a sequence but its last token."""
+    """A copy of the keys and values of a finished sequence, except for its last token."""
 
     layers: list[LayerCache]
-    mark: int = -1
-    """Of its last token, if it was recorded."""
+    node: int = -1
+    """The node of its last cached token in the activation cache, or -1 if it has none."""
 
     @property
     def length(self) -> int:
@@ -28,14 +32,16 @@ class CachedPrefix(NamedTuple):
 
 
 class Continuation(NamedTuple):
+    """A new prompt for a cache slot, which starts with a cached prefix."""
+
     slot: int
     past: CachedPrefix
     tokens: TokenIds
-    """Those of the new prompt that follow the past."""
+    """The prompt's tokens after the cached prefix."""
 
 
 class ResumeLayout:
-    """Runs only what follows each past, and leaves the whole of each prompt in its slot."""
+    """Prefills only the tokens after each cached prefix, and caches each whole prompt."""
 
     def __init__(self, cache: KVCache, prompts: Sequence[Continuation], device: torch.device):
         self._cache = cache
@@ -43,10 +49,10 @@ class ResumeLayout:
         self._calls = count()
         wholes = [prompt.past.length + len(prompt.tokens) for prompt in prompts]
         self.edges = [0, *accumulate(len(prompt.tokens) for prompt in prompts)]
-        """Between the prompts' runs of the row."""
+        """The boundaries between the prompts' new tokens in the packed row."""
         pairs = list(zip(prompts, wholes, strict=True))
         self.positions = torch.cat([torch.arange(p.past.length, n) for p, n in pairs]).to(device)
-        places = [place for p, n in pairs for place in cache.place_prompt(p.slot, n)]
+        places = [place for p, n in pairs for place in cache.allocate_prompt(p.slot, n)]
         self._places = self.positions.new_tensor(places).split(wholes)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: AttentionSpec) -> Tensor:
@@ -65,14 +71,16 @@ class ResumeLayout:
 
 
 def _attend_last(query: Tensor, whole: LayerCache, layer: AttentionSpec) -> Iterator[Tensor]:
-    """`query` is of the last tokens of a sequence. It goes in tiles of bounded size."""
+    """Attend from the last tokens of a sequence to all of it, in tiles of bounded size."""
     length = whole.keys.shape[1]
     positions = torch.arange(length, device=query.device)
     keys, values = (x[None].to(query.dtype) for x in whole)
     height = max(1, _SCORES_PER_TILE // length)
     tiles = zip(query.split(height, 2), positions[-query.shape[2] :].split(height), strict=True)
-    for tile, asking in tiles:
-        mask = attention.make_mask(layer.rule.sees(asking[:, None], positions)[None, None], tile)
+    for tile, query_positions in tiles:
+        mask = attention.make_mask(
+            layer.rule.sees(query_positions[:, None], positions)[None, None], tile
+        )
         total = attention.empty_part(tile, values, layer.sinks)
         attention.merge_into(total, attention.attend(tile, keys, values, layer.scoring, mask))
         yield total.out

@@ -1,4 +1,4 @@
-"""Decoding passes as CUDA graphs: one launch a token, where eager PyTorch makes thousands."""
+"""CUDA graphs for decoding: one launch per step, where eager PyTorch makes thousands."""
 
 import warnings
 from collections.abc import Callable
@@ -16,22 +16,26 @@ Replay = Callable[[], Tensor]
 
 
 class Capture(Protocol):
+    """Records a function as a graph. Tests use an implementation that needs no GPU."""
+
     def __call__(self, work: Callable[[], Tensor]) -> Replay:
-        """Record the operations of `work` without doing them. A replay does them, on the same
-        tensors, and gives the same tensor as its result."""
+        """Record the operations of `work` without running them, and return a replay function.
+
+        Each replay runs them on the same input tensors, and returns the same output tensor.
+        """
 
 
 class CudaCapture:
-    """Its graphs never run at once, so they share their memory."""
+    """Captures real CUDA graphs. They never run concurrently, so they share one memory pool."""
 
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()
 
     def __call__(self, work: Callable[[], Tensor]) -> Replay:
         graph = torch.cuda.CUDAGraph()
-        # `torch.cuda.graph` leaves its own stream current when a capture fails; this undoes that.
-        usual = torch.cuda.stream(torch.cuda.current_stream())
-        with usual, torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
+        # If a capture fails, `torch.cuda.graph` leaves its own stream current. Restore ours.
+        previous = torch.cuda.stream(torch.cuda.current_stream())
+        with previous, torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
             result = work()
 
         def replay() -> Tensor:
@@ -41,33 +45,36 @@ class CudaCapture:
         return replay
 
 
-def never_waiting(work: Callable[[], Tensor]) -> Replay:
-    """A `Capture` that only runs `work` again, and raises where the host would wait for the GPU.
+def forbid_host_sync(work: Callable[[], Tensor]) -> Replay:
+    """A `Capture` that runs `work` eagerly, and raises an error if the host syncs with the GPU.
 
-    Such a wait fails a real capture, from which torch's allocator does not always recover.
+    Try it before a real capture. A sync would fail that capture, and PyTorch's allocator does not
+    always recover from such a failure.
     """
 
     def replay() -> Tensor:
-        usual = torch.cuda.get_sync_debug_mode()
-        with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+        previous = torch.cuda.get_sync_debug_mode()
+        with warnings.catch_warnings(action="ignore"):  # It warns that the mode is a prototype.
             torch.cuda.set_sync_debug_mode("error")
         try:
             return work()
         finally:
-            torch.cuda.set_sync_debug_mode(usual)
+            torch.cuda.set_sync_debug_mode(previous)
 
     return replay
 
 
 @dataclass
 class _Bucket:
+    """The static input tensors and the graph for one padded batch size."""
+
     tokens: Tensor
-    seats: DecodeMetadata
+    metadata: DecodeMetadata
     replay: Replay | None = None
 
 
 class Graphs:
-    """A graph for each size of batch that comes up. It reads its inputs from fixed tensors."""
+    """Runs decode steps as CUDA graphs, capturing one for each padded batch size on first use."""
 
     def __init__(self, capture: Capture, device: torch.device) -> None:
         self._capture = capture
@@ -77,29 +84,30 @@ class Graphs:
 
     @staticmethod
     def bucket(rows: int) -> int:
-        """8, 16, then multiples of 32."""
+        """Round a batch size up to 8, 16 or a multiple of 32."""
         step = 8 if rows <= 16 else _BUCKET_STEP
         return -(-rows // step) * step
 
-    def seat(self, seats: DecodeMetadata) -> None:
-        """`seats` are padded to a bucket's size."""
-        self._rows = len(seats.lengths)
+    def set_batch(self, metadata: DecodeMetadata) -> None:
+        """Copy `metadata`, which must be padded to a bucket size, into that graph's inputs."""
+        self._rows = len(metadata.lengths)
         if bucket := self._buckets.get(self._rows):
-            for fixed, table in zip(bucket.seats, seats, strict=True):
-                fixed.copy_(table)
+            for static, table in zip(bucket.metadata, metadata, strict=True):
+                static.copy_(table)
         else:
             tokens = torch.zeros(self._rows, dtype=torch.long, device=self._device)
             self._buckets[self._rows] = _Bucket(
-                tokens, DecodeMetadata(*(x.to(self._device) for x in seats))
+                tokens, DecodeMetadata(*(x.to(self._device) for x in metadata))
             )
 
     def run(self, work: Callable[[Tensor, DecodeMetadata], Tensor], tokens: Tensor) -> Tensor:
-        """`work(tokens, seats)`, which must be the same function each time."""
+        """Return `work(tokens, metadata)`, by replay. `work` must be the same in every call."""
         bucket = self._buckets[self._rows]
         bucket.tokens[: len(tokens)] = tokens
         if bucket.replay is not None:
             return bucket.replay()[: len(tokens)]
-        # A size's first pass is eager, since kernels cannot be compiled or loaded in a capture.
-        result = work(bucket.tokens, bucket.seats)
-        bucket.replay = self._capture(lambda: work(bucket.tokens, bucket.seats))
+        # The first step at each size is eager, because kernels cannot be compiled or loaded during
+        # a capture.
+        result = work(bucket.tokens, bucket.metadata)
+        bucket.replay = self._capture(lambda: work(bucket.tokens, bucket.metadata))
         return result[: len(tokens)]

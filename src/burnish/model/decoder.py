@@ -1,4 +1,8 @@
-"""Running a model a token at a time, on either tier."""
+"""The built-in sampler's model runner: prefill prompts, then decode one token per step.
+
+`SharedDecoder` uses our paged KV cache, and `PlainDecoder` uses the stock `transformers` cache.
+`RecordedDecoder` wraps a decoder to fill the activation cache.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -25,35 +29,39 @@ from burnish.types import TokenIds
 
 
 class Decoder(Protocol):
+    """Runs the forward passes of generation, and owns their KV cache."""
+
     def prefill(self, prompts: Mapping[int, TokenIds]) -> Tensor:
-        """Put prompts in free slots, in one pass. Returns the logits that follow each."""
+        """Prefill prompts into free cache slots in one pass. Returns their next-token logits."""
 
     def seat(self, cursors: Sequence[SequencePosition], steps: int) -> None:
-        """Name the sequences of the next `steps` passes. One that is left out has ended."""
+        """Set the batch for the next `steps` decode steps. Sequences left out have ended."""
 
     def step(self, tokens: Tensor) -> Tensor:
-        """From each seated sequence's newest token, to logits that last until the next pass."""
+        """Decode each sequence's newest token. The logits are valid until the next pass."""
 
     def past(self, cursor: SequencePosition) -> CachedPrefix:
-        """Of a sequence that has just ended. Only on the shared tier."""
+        """Copy the KV cache of a sequence that has just ended. Requires the paged cache."""
 
     def resume(self, prompts: Sequence[Continuation]) -> Tensor:
-        """As `prefill`, for prompts that start with a past."""
+        """The same as `prefill`, for prompts that start with a cached prefix."""
 
 
 @contextmanager
 def decoders(
     network: Network, recording: Recording | None = None
 ) -> Iterator[Callable[[CacheCapacity], Decoder]]:
-    """Gives what makes a decoder. The weights must not change within this.
+    """Prepare `network` for decoding, and yield a function that creates decoders.
 
-    Only the shared tier can be recorded.
+    The weights must not change within this context. A `recording` requires the paged cache.
     """
     with network.decoding(recording) as head:
         ready = replace(network, head=head)
 
         def make(capacity: CacheCapacity) -> Decoder:
-            decoder = SharedDecoder(ready, capacity) if network.shared else PlainDecoder(ready)
+            decoder = (
+                SharedDecoder(ready, capacity) if network.has_paged_cache else PlainDecoder(ready)
+            )
             return RecordedDecoder(decoder, recording) if recording else decoder
 
         yield make
@@ -61,17 +69,20 @@ def decoders(
 
 @contextmanager
 def open_decoder(network: Network, capacity: CacheCapacity) -> Iterator[Decoder]:
+    """Prepare `network` for decoding, and yield a single decoder."""
     with decoders(network) as make:
         yield make(capacity)
 
 
 class SharedDecoder:
+    """The decoder of the packed path: continuous batching over the paged KV cache."""
+
     def __init__(self, network: Network, capacity: CacheCapacity) -> None:
         self._network = network
         self.cache = KVCache(capacity)
         capture = network.kernels.capture
         self._graphs = Graphs(capture(), network.device) if capture else None
-        self._seats: DecodeMetadata
+        self._metadata: DecodeMetadata
 
     def prefill(self, prompts: Mapping[int, TokenIds]) -> Tensor:
         network = self._network
@@ -83,23 +94,23 @@ class SharedDecoder:
     def seat(self, cursors: Sequence[SequencePosition], steps: int) -> None:
         if self._graphs:
             rows = self._graphs.bucket(len(cursors))
-            self._graphs.seat(self.cache.seat(cursors, steps, padded=rows))
+            self._graphs.set_batch(self.cache.allocate_batch(cursors, steps, padded=rows))
         else:
-            seats = self.cache.seat(cursors, steps)
-            self._seats = DecodeMetadata(*(table.to(self._network.device) for table in seats))
+            metadata = self.cache.allocate_batch(cursors, steps)
+            self._metadata = DecodeMetadata(*(table.to(self._network.device) for table in metadata))
 
     def step(self, tokens: Tensor) -> Tensor:
         if self._graphs:
             features = self._graphs.run(self._pass, tokens)
         else:
-            features = self._pass(tokens, self._seats)
+            features = self._pass(tokens, self._metadata)
         return self._network.head.logits(features)
 
     def past(self, cursor: SequencePosition) -> CachedPrefix:
-        places = self._network.ids(self.cache.places_of(cursor))
+        indices = self._network.ids(self.cache.cache_indices(cursor))
         layers = self.cache.layers
         return CachedPrefix(
-            [LayerCache(*(x.index_select(1, places) for x in layer)) for layer in layers]
+            [LayerCache(*(x.index_select(1, indices) for x in layer)) for layer in layers]
         )
 
     def resume(self, prompts: Sequence[Continuation]) -> Tensor:
@@ -109,16 +120,19 @@ class SharedDecoder:
         features = network.run_packed(tokens, layout.positions, layout)
         return network.head.logits(features[[edge - 1 for edge in layout.edges[1:]]])
 
-    def _pass(self, tokens: Tensor, seats: DecodeMetadata) -> Tensor:
-        """Reads and writes only tensors on the device, so that it can be captured as a graph."""
-        layout = self._network.kernels.decode_layout(self.cache, seats)
+    def _pass(self, tokens: Tensor, metadata: DecodeMetadata) -> Tensor:
+        """Run one decode step. It uses only device tensors, so a CUDA graph can capture it."""
+        layout = self._network.kernels.decode_layout(self.cache, metadata)
         features = self._network.run_packed(tokens, layout.positions, layout)
-        seats.lengths.add_(1)
+        metadata.lengths.add_(1)
         return features
 
 
 class PlainDecoder:
-    """The stock cache. It has one slot, whose samples start together and so need no padding."""
+    """The decoder of the plain path, which uses the stock cache.
+
+    It holds one prompt at a time. That prompt's samples start together, so they need no padding.
+    """
 
     def __init__(self, network: Network) -> None:
         self._network = network
@@ -128,7 +142,7 @@ class PlainDecoder:
 
     def prefill(self, prompts: Mapping[int, TokenIds]) -> Tensor:
         (prompt,) = prompts.values()
-        features, self._cache = self._network.run_stock(prompt, use_cache=True)
+        features, self._cache = self._network.run_unpacked(prompt, use_cache=True)
         self._samples, self._position = [], len(prompt)
         return self._network.head.logits(features[-1:])
 
@@ -161,7 +175,7 @@ class PlainDecoder:
 
 
 class RecordedDecoder:
-    """Tells a recording which tokens each of a decoder's passes is over."""
+    """Wraps a decoder, and tells a `Recording` which tokens each forward pass runs."""
 
     def __init__(self, inner: Decoder, recording: Recording) -> None:
         self._inner = inner
@@ -183,16 +197,16 @@ class RecordedDecoder:
 
     def step(self, tokens: Tensor) -> Tensor:
         runs = zip(self._newest.values(), tokens[:, None].tolist(), strict=True)
-        marks = self._recording.expect_runs(list(runs))
-        self._newest = dict(zip(self._newest, marks, strict=True))
+        nodes = self._recording.expect_runs(list(runs))
+        self._newest = dict(zip(self._newest, nodes, strict=True))
         return self._inner.step(tokens)
 
     def past(self, cursor: SequencePosition) -> CachedPrefix:
-        seated = cursor.length > 1
-        mark = self._newest[cursor[:2]] if seated else self._prompt_ends[cursor.slot]
-        return self._inner.past(cursor)._replace(mark=mark)
+        has_decoded = cursor.length > 1
+        node = self._newest[cursor[:2]] if has_decoded else self._prompt_ends[cursor.slot]
+        return self._inner.past(cursor)._replace(node=node)
 
     def resume(self, prompts: Sequence[Continuation]) -> Tensor:
-        ends = self._recording.expect_runs([(p.past.mark, p.tokens) for p in prompts])
+        ends = self._recording.expect_runs([(p.past.node, p.tokens) for p in prompts])
         self._prompt_ends.update(zip((prompt.slot for prompt in prompts), ends, strict=True))
         return self._inner.resume(prompts)

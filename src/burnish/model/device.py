@@ -1,4 +1,4 @@
-"""The hardware: which device, what to compute in, and how much memory there is."""
+"""Choosing the device and the compute dtype, and measuring the device's memory."""
 
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -13,7 +13,7 @@ _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.lim
 
 
 def choose_device(name: str) -> torch.device:
-    """torch presents ROCm devices as `cuda`, so one path serves both."""
+    """Resolve `run.device`. PyTorch calls ROCm devices `cuda` too, so one path serves both."""
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     device = torch.device(("cuda" if gpus else "cpu") if name == "auto" else name)
     if device.type == "cuda" and (device.index or 0) >= gpus:
@@ -25,41 +25,48 @@ def choose_device(name: str) -> torch.device:
 
 
 def choose_dtype(name: str, device: torch.device) -> torch.dtype:
+    """Resolve `model.dtype`. `auto` is bfloat16 on a GPU that supports it, and else float32."""
     if device.type == "cpu":
         return torch.bfloat16 if name == "bfloat16" else torch.float32
     with torch.cuda.device(device):
         native = torch.cuda.is_bf16_supported(including_emulation=False)
     if name == "bfloat16" and not native:
-        raise UserError("`model.dtype` is bfloat16, which this GPU lacks. Use model.dtype=auto.")
+        raise UserError(
+            "`model.dtype` is bfloat16, but this GPU does not support it. Use model.dtype=auto."
+        )
     return torch.bfloat16 if native and name != "float32" else torch.float32
 
 
 def computing_dtype(device: torch.device) -> torch.dtype:
-    """What products are computed in, here and now."""
+    """Return the dtype of matmuls on `device` under the current autocast state."""
     cast = torch.is_autocast_enabled(device.type)
     return torch.get_autocast_dtype(device.type) if cast else torch.float32
 
 
 def selected(device: torch.device) -> AbstractContextManager[object]:
-    """Triton and CUDA graphs work on the current device, whichever holds their tensors."""
+    """Return a context that makes `device` the current CUDA device.
+
+    Triton kernels and CUDA graphs run on the current device, wherever their tensors are.
+    """
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
 def send(values: Tensor, device: torch.device) -> Tensor:
-    """On `device`. A copy from pinned memory does not wait for the work that is queued there."""
+    """Copy a CPU tensor to `device`, through pinned memory so as not to wait for queued work."""
     return values.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else values
 
 
 def release_memory(device: torch.device) -> None:
-    """Between sampling and training, whose blocks are of sizes that do not suit each other."""
+    """Empty the CUDA cache. Sampling and training allocate blocks that the other cannot reuse."""
     if device.type == "cuda":
         torch.cuda.empty_cache()
 
 
 def available_memory(device: torch.device) -> int:
-    """In bytes. On a GPU, what is free or ours already.
+    """Return the memory that this process can plan to use on `device`, in bytes.
 
-    On a CPU, all of it: sizes derived from it must be the same after a resume.
+    On a GPU, that is the free memory plus what we have reserved. On a CPU it is the total memory or
+    the cgroup's limit, because sizes derived from it must be the same after a resume.
     """
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
@@ -68,6 +75,7 @@ def available_memory(device: torch.device) -> int:
 
 
 def describe(device: torch.device) -> str:
+    """Return the device's name for log messages."""
     if device.type == "cuda":
         return f"{torch.cuda.get_device_name(device)} ({'ROCm' if torch.version.hip else 'CUDA'})"
     threads = torch.get_num_threads()

@@ -1,4 +1,4 @@
-"""Digests of the files that decide what a model computes, wherever the model is stored."""
+"""SHA-256 digests of the files that determine a model's behavior, independent of their path."""
 
 import hashlib
 import json
@@ -30,9 +30,10 @@ _THREADS = 8
 
 
 def fingerprint_files(name: str, revision: str | None) -> dict[str, str]:
-    """Digest a model that has been loaded, by part: its config, tokenizer, weights and own code.
+    """Return one digest each for a model's config, tokenizer, weights and custom code.
 
-    The layout of JSON files, and how the weights are split into files, make no difference.
+    The model must have been loaded before, because nothing is downloaded. The formatting of its
+    config files and the way that its weights are split into files do not affect the result.
     """
     name = os.path.expanduser(name)  # noqa: PTH111  # `Path` would drop a leading ./
     find = partial(
@@ -43,7 +44,7 @@ def fingerprint_files(name: str, revision: str | None) -> dict[str, str]:
         _raise_exceptions_for_missing_entries=False,
         _raise_exceptions_for_connection_errors=False,
     )
-    if not (found := find("config.json")):  # a reward model may be a PEFT adapter
+    if not (found := find("config.json")):  # A reward model may be a PEFT adapter.
         adapter = Path(str(find("adapter_config.json")))
         base = json.loads(adapter.read_bytes())["base_model_name_or_path"]
         digest = _files_digest([adapter, adapter.with_name("adapter_model.safetensors")])
@@ -51,7 +52,7 @@ def fingerprint_files(name: str, revision: str | None) -> dict[str, str]:
     config = Path(found)
     folder = config.parent
     settings = json.loads(config.read_bytes())
-    # Not every Python file: a local folder may hold unrelated scripts.
+    # Only these Python files count, because a local folder may hold unrelated scripts.
     patterns = ("model*.py", "configuration*.py", "tokenization*.py")
     code = [file for x in patterns if "auto_map" in settings for file in sorted(folder.glob(x))]
     fast = (folder / "tokenizer.json").is_file()

@@ -1,7 +1,7 @@
-"""Block-quantised FP8 checkpoints, as DeepSeek and Qwen publish them.
+"""Block-quantized FP8 checkpoints, as DeepSeek and Qwen publish them.
 
-`X.weight` is float8 e4m3. `X.weight_scale_inv` has a number for each block of it, counted from the
-top left, so the last blocks may be smaller. The weight is their product.
+`X.weight` is float8 e4m3, and `X.weight_scale_inv` has one scale for each block of it. Blocks start
+at the top left, so the last ones may be smaller. The real weight is value * scale.
 """
 
 from collections.abc import Iterator, Mapping
@@ -12,33 +12,35 @@ import torch
 from torch import Tensor
 
 SCALE = "_scale_inv"
-_FORM = "F8_E4M3"
-_LARGEST = torch.finfo(torch.float8_e4m3fn).max
+_FP8 = "F8_E4M3"
+_FP8_MAX = torch.finfo(torch.float8_e4m3fn).max
 
 
 @dataclass(frozen=True)
 class Quantisation:
+    """How a checkpoint is quantized, so that trained weights can be converted to its format."""
+
     settings: Mapping[str, Any]
     """The model's `quantization_config`."""
     scale_types: Mapping[str, torch.dtype]
-    """By the names in the files of the weights that are quantised."""
+    """The dtype of each quantized weight's scale, by the weight's name in the checkpoint."""
 
     def apply(self, weights: Mapping[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
-        """Float32 `weights` in the checkpoint's own form. Those that it left alone are cast."""
-        block, made = block_of(self.settings), {}
-        powers = self.settings.get("scale_fmt") == "ue8m0"
+        """Quantize the float32 `weights` as the checkpoint does. Cast the others to `dtype`."""
+        block, converted = get_block_shape(self.settings), {}
+        power_of_two = self.settings.get("scale_fmt") == "ue8m0"
         for name, weight in weights.items():
             if name in self.scale_types:
                 assert block
-                pair = quantise(weight, block, self.scale_types[name], powers)
-                made[name], made[name + SCALE] = pair
+                pair = quantize(weight, block, self.scale_types[name], power_of_two)
+                converted[name], converted[name + SCALE] = pair
             else:
-                made[name] = weight.to(dtype)
-        return made
+                converted[name] = weight.to(dtype)
+        return converted
 
 
-def block_of(settings: Any) -> tuple[int, int] | None:
-    """From a `quantization_config`. None if it is of another kind."""
+def get_block_shape(settings: Any) -> tuple[int, int] | None:
+    """Return the block shape of a `quantization_config`, or None if it is not blockwise FP8."""
     if not isinstance(settings, Mapping) or settings.get("quant_method") != "fp8":
         return None
     match settings.get("weight_block_size"), settings.get("activation_scheme", "dynamic"):
@@ -47,61 +49,70 @@ def block_of(settings: Any) -> tuple[int, int] | None:
     return None
 
 
-def quantise(
-    weight: Tensor, block: tuple[int, int], scale_type: torch.dtype, powers: bool
+def quantize(
+    weight: Tensor, block: tuple[int, int], scale_type: torch.dtype, power_of_two: bool
 ) -> tuple[Tensor, Tensor]:
-    """Each block's largest value becomes FP8's. With `powers`, scales are powers of two."""
+    """Return the FP8 values and the scales. Each block's largest magnitude maps to FP8's maximum.
+
+    With `power_of_two`, the scales are rounded up to powers of two.
+    """
     (rows, columns), (height, width) = weight.shape[-2:], block
-    sizes = torch.nn.functional.pad(weight.abs(), (0, -columns % width, 0, -rows % height))
-    largest = sizes.unflatten(-1, (-1, width)).unflatten(-3, (-1, height)).amax((-1, -3))
-    scale = torch.where(largest > 0, largest / _LARGEST, 1)
-    scale = (scale.log2().ceil().exp2() if powers else scale).to(scale_type)
-    values = (weight / _spread(scale, weight.shape, block)).clamp(-_LARGEST, _LARGEST)
+    magnitudes = torch.nn.functional.pad(weight.abs(), (0, -columns % width, 0, -rows % height))
+    largest = magnitudes.unflatten(-1, (-1, width)).unflatten(-3, (-1, height)).amax((-1, -3))
+    scale = torch.where(largest > 0, largest / _FP8_MAX, 1)
+    scale = (scale.log2().ceil().exp2() if power_of_two else scale).to(scale_type)
+    values = (weight / _expand_scale(scale, weight.shape, block)).clamp(-_FP8_MAX, _FP8_MAX)
     return values.to(torch.float8_e4m3fn), scale
 
 
-def dequantised(stored: Mapping[str, Any], block: tuple[int, int]) -> dict[str, Any]:
-    """From safetensors slices, to the same without the scales. Each is read when asked for."""
-    pairs = dict(_pairs(stored, block))
+def dequantize_lazily(stored: Mapping[str, Any], block: tuple[int, int]) -> dict[str, Any]:
+    """Wrap safetensors slices so that FP8 weights read as float32, lazily. Scales are left out."""
+    scales = dict(_find_scales(stored, block))
     return {
-        name: _Product(weight, pairs[name], block) if name in pairs else weight
+        name: _DequantizedSlice(weight, scales[name], block) if name in scales else weight
         for name, weight in stored.items()
         if not name.endswith(SCALE)
     }
 
 
-def describe(stored: Mapping[str, Any], settings: Mapping[str, Any]) -> Quantisation:
-    block = block_of(settings)
+def read_quantization(stored: Mapping[str, Any], settings: Mapping[str, Any]) -> Quantisation:
+    """Read from a checkpoint's safetensors slices which weights are quantized, and how."""
+    block = get_block_shape(settings)
     assert block
-    return Quantisation(settings, {name: x[:0].dtype for name, (_, x) in _pairs(stored, block)})
+    return Quantisation(
+        settings, {name: x[:0].dtype for name, (_, x) in _find_scales(stored, block)}
+    )
 
 
-def _pairs(
+def _find_scales(
     stored: Mapping[str, Any], block: tuple[int, int]
 ) -> Iterator[tuple[str, tuple[str, Any]]]:
-    """Each quantised weight's name, with its scale's name and slice."""
+    """Validate the quantized weights, and yield (weight name, (scale name, scale)) for each."""
     for name, weight in stored.items():
         if name.endswith(SCALE):
             if name.removesuffix(SCALE) not in stored:
                 raise ValueError(f"The scale `{name}` has no weight.")
             continue
-        scale, form, shape = stored.get(name + SCALE), weight.get_dtype(), weight.get_shape()
+        scale, dtype, shape = stored.get(name + SCALE), weight.get_dtype(), weight.get_shape()
         if scale is None:
-            if form.startswith("F8"):
+            if dtype.startswith("F8"):
                 raise ValueError(f"`{name}` is FP8, and there is no `{name}{SCALE}`.")
             continue
-        if form != _FORM or len(shape) < 2:
-            raise ValueError(f"`{name}` has a scale, but is {form} {shape}, not an {_FORM} matrix.")
-        due = [*shape[:-2], *(-(-n // size) for n, size in zip(shape[-2:], block, strict=True))]
-        if scale.get_shape() != due or not scale.get_dtype().startswith(("F", "BF")):
+        if dtype != _FP8 or len(shape) < 2:
+            raise ValueError(f"`{name}` has a scale, but is {dtype} {shape}, not an {_FP8} matrix.")
+        blocks = (-(-n // size) for n, size in zip(shape[-2:], block, strict=True))
+        expected = [*shape[:-2], *blocks]
+        if scale.get_shape() != expected or not scale.get_dtype().startswith(("F", "BF")):
             raise ValueError(
-                f"`{name}` is {shape}, so in blocks of {list(block)} its scale should be {due} "
-                f"floats. `{name}{SCALE}` is {scale.get_dtype()} {scale.get_shape()}."
+                f"`{name}` is {shape}, so in blocks of {list(block)} its scale should be "
+                f"{expected} floats. `{name}{SCALE}` is {scale.get_dtype()} {scale.get_shape()}."
             )
         yield name, (name + SCALE, scale)
 
 
-class _Product:
+class _DequantizedSlice:
+    """Acts as a safetensors slice, and dequantizes its weight when it is indexed."""
+
     def __init__(self, weight: Any, scale: tuple[str, Any], block: tuple[int, int]) -> None:
         self._weight, (self._name, self._scale), self._block = weight, scale, block
 
@@ -111,13 +122,14 @@ class _Product:
     def get_dtype(self) -> str:
         return "F32"
 
-    def __getitem__(self, where: Any) -> Tensor:
+    def __getitem__(self, index: Any) -> Tensor:
         weight, scale = self._weight[...].float(), self._scale[...].float()
         if not (scale.isfinite() & (scale >= 0)).all():
             raise ValueError(f"`{self._name}` has a scale that is negative, or not finite.")
-        return weight.mul_(_spread(scale, weight.shape, self._block))[where]
+        return weight.mul_(_expand_scale(scale, weight.shape, self._block))[index]
 
 
-def _spread(scale: Tensor, shape: torch.Size, block: tuple[int, int]) -> Tensor:
-    each = scale.float().repeat_interleave(block[0], -2).repeat_interleave(block[1], -1)
-    return each[..., : shape[-2], : shape[-1]]
+def _expand_scale(scale: Tensor, shape: torch.Size, block: tuple[int, int]) -> Tensor:
+    """Repeat each block's scale over its block, to the weight's `shape`."""
+    expanded = scale.float().repeat_interleave(block[0], -2).repeat_interleave(block[1], -1)
+    return expanded[..., : shape[-2], : shape[-1]]

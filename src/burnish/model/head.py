@@ -1,4 +1,4 @@
-"""Log-probs and entropies from the last hidden states, a few rows of logits at a time."""
+"""The LM head: log-probs and entropies from hidden states, without storing all the logits."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -12,20 +12,24 @@ from burnish.model.distribution import make_policy_
 from burnish.types import Distribution, Scores
 
 LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**27}
-"""A chunk is one matrix product."""
+"""The maximum number of logits that one matmul computes, by device type."""
 _LOGITS_PER_BLOCK = {"cpu": 2**19, "cuda": 2**27}
-"""A block goes through the softmax's many passes, so on a CPU it stays in the cache."""
+"""A chunk's softmax runs in blocks of this size, so that its many passes fit in a CPU's cache."""
 
 Recall = Callable[[slice, Tensor, Tensor], Tensor]
-"""Stands in for `LogProbHead.multiply`. It first takes the place of the features among all the
-rows."""
+"""Replaces `LogProbHead.multiply` with a lookup in the activation cache.
+
+Its arguments are the chunk's slice of all rows, the chunk's features, and the output buffer.
+"""
 
 
 @dataclass(frozen=True)
 class LogProbHead:
-    """logits = softcap * tanh(z / softcap), or z with no cap; z = scale * (features W' + bias).
+    """A model's output layer, which turns features (the last hidden states) into log-probs.
 
-    With no weight, the features are the logits: the model has a head of some other form.
+    With z = scale * (features W' + bias), the logits are softcap * tanh(z / softcap), or z if there
+    is no softcap. If the model's head has another form, `weight` is None and the features are the
+    model's own logits.
     """
 
     weight: Tensor | None = None
@@ -33,20 +37,20 @@ class LogProbHead:
     scale: float = 1.0
     softcap: float | None = None
     product: Callable[[Tensor], Tensor] | None = None
-    """For decoding: a faster way to features W' + bias."""
+    """A faster function for features W' + bias, used in decoding."""
 
     def cast(self, dtype: torch.dtype) -> Self:
-        """For decoding, until the weights next change."""
+        """Return a head with its weight in `dtype`, for decoding until the weights next change."""
         return self if self.weight is None else replace(self, weight=self.weight.to(dtype))
 
     def multiply(self, features: Tensor, out: Tensor | None = None) -> Tensor:
-        """features W' + bias in float32, in `out` or else in a new tensor."""
+        """Return features W' + bias in float32, written to `out` if it is given."""
         if self.weight is None:
             return features.to(torch.float32, copy=True) if out is None else out.copy_(features)
         return matmul.linear(features, self.weight, self.bias, out).float()
 
-    def finish_(self, product: Tensor) -> Tensor:
-        """From what `multiply` gives to the logits, in place."""
+    def scale_and_cap_(self, product: Tensor) -> Tensor:
+        """Apply the scale and the softcap in place, which turns `multiply`'s result into logits."""
         if self.scale != 1:
             product *= self.scale
         if self.softcap is not None:
@@ -54,8 +58,8 @@ class LogProbHead:
         return product
 
     def logits(self, features: Tensor) -> Tensor:
-        """A new float32 tensor [n, vocabulary], from features [n, hidden]."""
-        return self.finish_((self.product or self.multiply)(features))
+        """Return new float32 logits [n, vocabulary] for features [n, hidden]."""
+        return self.scale_and_cap_((self.product or self.multiply)(features))
 
     def score(
         self,
@@ -65,44 +69,55 @@ class LogProbHead:
         chunk: int | None = None,
         recall: Recall | None = None,
     ) -> Scores:
-        """Each target's log-prob and each row's entropy, both differentiable.
+        """Return each target's log-prob and each row's entropy, both differentiable.
 
-        Logits exist for `chunk` rows at a time, and are made again in the backward pass.
+        Logits are computed for `chunk` rows at a time, and recomputed in the backward pass.
         """
         plan = _Plan(self, distribution, self.chunks(features, chunk), recall)
         return Scores(*_Score.apply(features, self.weight, self.bias, targets, plan))
 
     def vocabulary(self, features: Tensor) -> int:
+        """Return the number of logits in a row."""
         return features.shape[1] if self.weight is None else len(self.weight)
 
     def chunks(self, features: Tensor, size: int | None) -> list[slice]:
-        most = LOGITS_PER_CHUNK[features.device.type] // self.vocabulary(features)
-        return _cut(slice(0, len(features)), size or most)
+        """Split the rows of `features` into slices of `size` rows, or of the device's default."""
+        default_size = LOGITS_PER_CHUNK[features.device.type] // self.vocabulary(features)
+        return _split_rows(slice(0, len(features)), size or default_size)
 
 
-def _cut(rows: slice, size: int) -> list[slice]:
+def _split_rows(rows: slice, size: int) -> list[slice]:
     size = max(1, size)
     return [slice(n, min(n + size, rows.stop)) for n in range(rows.start, rows.stop, size)]
 
 
 class _Plan(NamedTuple):
+    """The arguments of one `score` call that its forward and backward passes both need."""
+
     head: LogProbHead
     distribution: Distribution
     chunks: list[slice]
     recall: Recall | None
 
-    def multiplied(self, features: Tensor) -> Iterator[tuple[slice, Tensor]]:
-        """Each chunk with its product, all in one buffer: glibc would seldom reuse a freed one."""
+    def chunk_products(self, features: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        """Yield each chunk with its matmul result.
+
+        The chunks share one buffer, because glibc would seldom reuse a freed one.
+        """
         shape = (self.chunks[0].stop, self.head.vocabulary(features))
         buffer = features.new_empty(shape, dtype=torch.float32)
         for rows in self.chunks:
-            given = (features[rows], buffer[: rows.stop - rows.start])
-            yield rows, self.recall(rows, *given) if self.recall else self.head.multiply(*given)
+            args = (features[rows], buffer[: rows.stop - rows.start])
+            yield rows, self.recall(rows, *args) if self.recall else self.head.multiply(*args)
 
     def blocks(self, chunk: slice, product: Tensor) -> Iterator[tuple[slice, Tensor]]:
-        """Each block of a chunk with its logits, which lie in `product`."""
+        """Yield each block of a chunk with its logits, which are computed in place in `product`."""
         size = max(1, _LOGITS_PER_BLOCK[product.device.type] // product.shape[1])
-        return zip(_cut(chunk, size), map(self.head.finish_, product.split(size)), strict=True)
+        return zip(
+            _split_rows(chunk, size),
+            map(self.head.scale_and_cap_, product.split(size)),
+            strict=True,
+        )
 
 
 class _Score(torch.autograd.Function):
@@ -116,7 +131,7 @@ class _Score(torch.autograd.Function):
         plan: _Plan,
     ) -> tuple[Tensor, Tensor]:
         logprob, entropy = (targets.new_empty(len(targets), dtype=torch.float32) for _ in range(2))
-        for chunk, product in plan.multiplied(features):
+        for chunk, product in plan.chunk_products(features):
             for rows, logits in plan.blocks(chunk, product):
                 policy = make_policy_(logits, plan.distribution, targets[rows])
                 logprob[rows] = policy.logprobs.gather(1, targets[rows, None])[:, 0]
@@ -130,26 +145,29 @@ class _Score(torch.autograd.Function):
 
     @staticmethod
     def backward(
-        ctx: Any, of_logprob: Tensor | None, of_entropy: Tensor | None
+        ctx: Any, grad_logprob: Tensor | None, grad_entropy: Tensor | None
     ) -> tuple[Tensor | None, ...]:
         features, targets, entropy = ctx.saved_tensors
         plan, head = ctx.plan, ctx.plan.head
-        if of_logprob is None:
-            of_logprob = torch.zeros_like(entropy)
-        of_features = torch.empty_like(features)
-        of_weight = torch.zeros_like(head.weight) if ctx.needs_input_grad[1] else None
-        of_bias = torch.zeros_like(head.bias) if ctx.needs_input_grad[2] else None
+        if grad_logprob is None:
+            grad_logprob = torch.zeros_like(entropy)
+        grad_features = torch.empty_like(features)
+        grad_weight = torch.zeros_like(head.weight) if ctx.needs_input_grad[1] else None
+        grad_bias = torch.zeros_like(head.bias) if ctx.needs_input_grad[2] else None
         with torch.autocast(*ctx.autocast):
-            for chunk, grad in plan.multiplied(features):
+            for chunk, grad in plan.chunk_products(features):
                 for rows, logits in plan.blocks(chunk, grad):
-                    pushes = (of_logprob[rows], None if of_entropy is None else of_entropy[rows])
-                    _to_gradient_(logits, plan, targets[rows], entropy[rows], *pushes)
-                of_features[chunk] = grad if head.weight is None else grad @ head.weight
-                if of_weight is not None:
-                    _add_product(of_weight, grad.T, features[chunk])
-                if of_bias is not None:
-                    of_bias += grad.sum(0)
-        return of_features, of_weight, of_bias, None, None
+                    upstream = (
+                        grad_logprob[rows],
+                        None if grad_entropy is None else grad_entropy[rows],
+                    )
+                    _to_gradient_(logits, plan, targets[rows], entropy[rows], *upstream)
+                grad_features[chunk] = grad if head.weight is None else grad @ head.weight
+                if grad_weight is not None:
+                    _add_product(grad_weight, grad.T, features[chunk])
+                if grad_bias is not None:
+                    grad_bias += grad.sum(0)
+        return grad_features, grad_weight, grad_bias, None, None
 
 
 def _to_gradient_(
@@ -157,23 +175,24 @@ def _to_gradient_(
     plan: _Plan,
     targets: Tensor,
     entropy: Tensor,
-    of_logprob: Tensor,
-    of_entropy: Tensor | None,
+    grad_logprob: Tensor,
+    grad_entropy: Tensor | None,
 ) -> None:
-    """Overwrite `logits` with the gradient at the head's product.
+    """Overwrite `logits` with the gradient with respect to features W' + bias.
 
-    At the logits after temperature, d logprob = onehot - p and d entropy = -p (log p + entropy).
+    With respect to the logits after temperature, d logprob = onehot - p and d entropy = -p (log p +
+    entropy).
     """
     cap, slope = plan.head.softcap, plan.head.scale / (plan.distribution.temperature or 1)
     cap_slope = None if cap is None else 1 - (logits / cap).square()
     policy = make_policy_(logits, plan.distribution, targets)
-    push = slope * of_logprob[:, None]
-    if of_entropy is None:
-        torch.mul(policy.probs, -push, out=logits)
+    logprob_term = slope * grad_logprob[:, None]
+    if grad_entropy is None:
+        torch.mul(policy.probs, -logprob_term, out=logits)
     else:
-        spread = policy.logprobs.add_(entropy[:, None]).mul_(-slope * of_entropy[:, None])
-        torch.mul(policy.probs, spread.sub_(push), out=logits)
-    logits.scatter_add_(1, targets[:, None], push)
+        entropy_term = policy.logprobs.add_(entropy[:, None]).mul_(-slope * grad_entropy[:, None])
+        torch.mul(policy.probs, entropy_term.sub_(logprob_term), out=logits)
+    logits.scatter_add_(1, targets[:, None], logprob_term)
     if cap_slope is not None:
         logits *= cap_slope
 

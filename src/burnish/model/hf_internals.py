@@ -1,4 +1,7 @@
-"""What depends on the insides of all `transformers` models. Nothing here is per-family."""
+"""The hooks into `transformers` models: attention, the output layer and the decoder layers.
+
+Everything here relies on conventions that all model families follow. None of it is per family.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -22,8 +25,9 @@ from burnish.model.attention import (
 from burnish.model.head import LogProbHead
 
 Forwards = dict[nn.Module, Callable[..., Any]]
+"""Replacement `forward` functions, by module."""
 Within = Callable[[nn.Module], AbstractContextManager[object]]
-"""The context in which a decoder layer runs, and runs again if it is recomputed."""
+"""Returns the context in which a decoder layer runs, also when it is recomputed."""
 
 OUR_ATTENTION = "burnish"
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
@@ -43,7 +47,10 @@ def _attention(
     s_aux: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    """The layout comes as an argument: a global would be stale when a layer is recomputed."""
+    """The attention function that we register with `transformers`. It calls the pass's layout.
+
+    The layout is an argument, because a global would be stale when a layer is recomputed.
+    """
     scoring = ScoreTransform(query.shape[-1] ** -0.5 if scaling is None else scaling, softcap)
     # Under autocast, RoPE leaves queries and keys in float32 and values in bfloat16.
     query, key = query.to(value.dtype), key.to(value.dtype)
@@ -52,9 +59,9 @@ def _attention(
 
 
 def _mask(*, mask_function: Any, **_: Any) -> AttentionMaskRule:
-    """Hands the model's mask function on to `_attention`, in place of a mask.
+    """The mask builder that we register. It passes the model's mask function to `_attention`.
 
-    The `sliding_window` argument that layers also pass is not to be trusted: some leave it out.
+    Layers also pass a `sliding_window` argument, but it is unreliable because some leave it out.
     """
 
     def sees(queries: Tensor, keys: Tensor) -> Tensor:
@@ -69,10 +76,11 @@ AttentionMaskInterface.register(OUR_ATTENTION, _mask)
 
 
 def packed_inputs(tokens: Tensor, positions: Tensor, layout: AttentionLayout) -> dict[str, Any]:
+    """Return the model's keyword arguments for one packed row of tokens."""
     return {
         "input_ids": tokens[None],
         "position_ids": positions[None],
-        # With no mask, `transformers` would guess at sequence boundaries from the positions.
+        # Without a mask, `transformers` would infer sequence boundaries from the positions.
         "attention_mask": torch.ones_like(tokens, dtype=torch.bool)[None],
         "use_cache": False,
         "burnish_layout": layout,
@@ -82,27 +90,31 @@ def packed_inputs(tokens: Tensor, positions: Tensor, layout: AttentionLayout) ->
 def run_to_head(
     module: PreTrainedModel, head: LogProbHead, inputs: Mapping[str, Any]
 ) -> tuple[Tensor, dict[str, Any]]:
-    """The features that `head` takes, [batch, tokens, hidden], and the stock cache by its name.
+    """Run the model up to its output layer.
 
-    The model's own output layer is given no rows, so it computes no logits.
+    Returns the features [batch, tokens, hidden], and the stock KV cache keyed by its argument name.
+    The model's own output layer receives zero rows, so it computes no logits.
     """
-    taken: list[Tensor] = []
+    captured: list[Tensor] = []
 
-    def divert(_: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
-        taken.append(arguments[0])
+    def capture_input(_: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
+        captured.append(arguments[0])
         return arguments[0][:, :0]
 
     if head.weight is None:
         output = module(**inputs)
-        taken.append(output.logits)
+        captured.append(output.logits)
     else:
-        with module.get_output_embeddings().register_forward_pre_hook(divert):
+        with module.get_output_embeddings().register_forward_pre_hook(capture_input):
             output = module(**inputs)
-    return taken[0], {name: output[name] for name in _CACHE_NAMES if name in output.keys()}  # noqa: SIM118
+    return captured[0], {name: output[name] for name in _CACHE_NAMES if name in output.keys()}  # noqa: SIM118
 
 
 def measure_head(module: PreTrainedModel) -> LogProbHead:
-    """Find what the model does to its output layer's result, by feeding it known values."""
+    """Build the model's `LogProbHead`, measuring its logit scale and softcap with known inputs.
+
+    If the model does anything else to its logits, the head has no weight and uses the stock logits.
+    """
     layer = module.get_output_embeddings()
     if type(layer) is not nn.Linear:
         return LogProbHead()
@@ -123,31 +135,33 @@ def measure_head(module: PreTrainedModel) -> LogProbHead:
 
 
 def set_attention(module: PreTrainedModel, name: str) -> None:
+    """Select an attention implementation. Raises `NotImplementedError` if it is fixed."""
     if not module._can_set_attn_implementation():
         raise NotImplementedError("it does not use the attention interface")
     module.set_attn_implementation(name)
 
 
 def use_stock_attention(module: PreTrainedModel) -> None:
-    """The stock kernel that holds no matrix of scores, unless it would ignore a cap on them."""
+    """Select SDPA attention, unless the model lacks it or has a softcap, which SDPA ignores."""
     if module._can_set_attn_implementation():
         capped = getattr(module.config.get_text_config(), "attn_logit_softcapping", None)
         set_attention(module, "sdpa" if module._supports_sdpa and not capped else "eager")
 
 
 def decoder_layers(module: PreTrainedModel) -> list[nn.Module]:
+    """Return all transformer layers, including those of any vision or audio tower."""
     return [layer for layer in module.modules() if isinstance(layer, GradientCheckpointingLayer)]
 
 
 def layer_stack(module: PreTrainedModel) -> nn.ModuleList:
-    """The list that its forward pass goes through."""
+    """Return the list of decoder layers that the model's forward pass iterates over."""
     lists = (m for m in module.modules() if isinstance(m, nn.ModuleList))
     stacks = (m for m in lists if any(isinstance(x, GradientCheckpointingLayer) for x in m))
     return max(stacks, key=len, default=nn.ModuleList())
 
 
 def first_of_each_kind(module: PreTrainedModel) -> set[int]:
-    """The numbers of the layers that differ from all before them, in attention or in weights."""
+    """Return the indices of the first layers with each attention type and set of weight shapes."""
     types = getattr(module.config.get_text_config(), "layer_types", None) or []
     kinds = [
         (types[n : n + 1], [(name, p.shape) for name, p in layer.named_parameters()])
@@ -158,7 +172,7 @@ def first_of_each_kind(module: PreTrainedModel) -> set[int]:
 
 @contextmanager
 def first_layers_only(module: PreTrainedModel) -> Iterator[None]:
-    """Within this, the model ends as soon as it has had two layers, and one of each kind."""
+    """Temporarily truncate the model to its first layers: at least two, and one of each kind."""
     stack, kept = layer_stack(module), max(1, *first_of_each_kind(module), 0) + 1
     rest = list(stack)[kept:]
     del stack[kept:]
@@ -169,23 +183,23 @@ def first_layers_only(module: PreTrainedModel) -> Iterator[None]:
 
 
 def names_in_files(module: PreTrainedModel, weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Some of its weights as `save_pretrained` would write them, which is how engines read them."""
+    """Convert `weights` to the names and layout of `save_pretrained`, which engines expect."""
     return revert_weight_conversion(module, weights)
 
 
 def linear_layers(module: PreTrainedModel, head: LogProbHead | None = None) -> list[nn.Linear]:
-    """The output layer is among them only if `head` is given, and is made of it."""
-    left_out = None if head and head.weight is not None else module.get_output_embeddings()
-    return [m for m in module.modules() if type(m) is nn.Linear and m is not left_out]
+    """Return the `nn.Linear` layers. The output layer is included only if `head` has a weight."""
+    excluded = None if head and head.weight is not None else module.get_output_embeddings()
+    return [m for m in module.modules() if type(m) is nn.Linear and m is not excluded]
 
 
 @contextmanager
 def running_layers(
     module: PreTrainedModel, recompute: bool, compiled: bool = False, within: Within | None = None
 ) -> Iterator[None]:
-    """Within this, decoder layers run compiled, or keep only their inputs for the backward pass.
+    """Within this context, run decoder layers with activation checkpointing, compiled, or wrapped.
 
-    The switch in `transformers` needs training mode, which would also turn dropout on.
+    The gradient checkpointing of `transformers` needs training mode, which would enable dropout.
     """
 
     def forward(layer: nn.Module) -> Callable[..., Any]:
@@ -196,31 +210,31 @@ def running_layers(
     layers = decoder_layers(module) if recompute or compiled or within else []
     with ExitStack() as stack:
         if compiled:
-            # Training, scoring and decoding are each a variant of every wrapper in `transformers`.
+            # Training, scoring and decoding each recompile every wrapper in `transformers`.
             stack.enter_context(torch._dynamo.config.patch(recompile_limit=64))
             stack.enter_context(torch._functorch.config.patch(backward_pass_autocast="off"))
-        stack.enter_context(running({layer: forward(layer) for layer in layers}))
+        stack.enter_context(override_forwards({layer: forward(layer) for layer in layers}))
         yield
 
 
 def _run_within(
-    context: Callable[[], Any], run: Callable[..., Any], *given: Any, **named: Any
+    context: Callable[[], Any], run: Callable[..., Any], *args: Any, **kwargs: Any
 ) -> Any:
     with context():
-        return run(*given, **named)
+        return run(*args, **kwargs)
 
 
 @cache
 def _compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """One compilation serves all the layers of a class, and rows of any length."""
+    """Compile a layer class's `forward` once, for all its instances and all sequence lengths."""
     return torch.compile(forward, dynamic=True)
 
 
 @contextmanager
 def with_cast_weights(layers: Sequence[nn.Linear], dtype: torch.dtype) -> Iterator[None]:
-    """Within this, the layers hold copies of their weights in `dtype`.
+    """Temporarily replace the layers' weights with copies in `dtype`.
 
-    Autocast would keep such copies too, but in a compiled layer it casts again in each pass.
+    Autocast caches such copies too, but in a compiled layer it casts again in every pass.
     """
     masters = [layer.weight for layer in layers]
     try:
@@ -233,8 +247,8 @@ def with_cast_weights(layers: Sequence[nn.Linear], dtype: torch.dtype) -> Iterat
 
 
 @contextmanager
-def running(forwards: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
-    """Within this, each of these modules runs the given function as its `forward`."""
+def override_forwards(forwards: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
+    """Temporarily replace each module's `forward` with the given function."""
     try:
         for layer, forward in forwards.items():
             vars(layer)["forward"] = forward

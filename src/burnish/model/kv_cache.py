@@ -1,7 +1,8 @@
-"""The paged KV cache, and the tables that tell a decoding pass where each sequence's keys lie.
+"""The paged KV cache: its page allocator, and the page tables for a decode step.
 
-A prompt's keys stand once, in the pages of its *slot*. A running response has a *row* of the
-batch, and takes pages as it grows. Nothing moves when one ends: its pages are free again.
+Each prompt is stored once, in the pages of a *slot*. Each running response is a *row* of the batch,
+and gets more pages as it grows. When a response ends, its pages are freed and no data moves. A
+*cache index* is a token's index in a layer's tensors: page * PAGE + offset.
 """
 
 import heapq
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 
 PAGE = 16
-"""In tokens."""
+"""The number of tokens in a page (the block size, in vLLM's terms)."""
 
 
 def pages_for(tokens: int) -> int:
@@ -21,12 +22,16 @@ def pages_for(tokens: int) -> int:
 
 
 class CacheCapacity(NamedTuple):
+    """The limits that a KV cache is sized for."""
+
     slots: int
+    """The maximum number of prompts in the cache at once."""
     rows: int
+    """The maximum number of running responses."""
     prompt_tokens: int
     new_tokens: int
-    lanes: int
-    """The most rows that continue one slot."""
+    rows_per_slot: int
+    """The maximum number of running responses to one prompt."""
 
     @property
     def pages(self) -> int:
@@ -39,116 +44,126 @@ class SequencePosition(NamedTuple):
     slot: int
     sample: int
     length: int
-    """The length of its response, with the newest token, which the model has not seen yet."""
+    """The response's length, including the newest token, which the model has not seen yet."""
 
 
 class LayerCache(NamedTuple):
-    """One layer's cache. Each [kv heads, pages * PAGE, dim]; unused places hold anything."""
+    """One layer's keys and values, each [kv heads, pages * PAGE, dim]. It is not initialized."""
 
     keys: Tensor
     values: Tensor
 
 
 class DecodeMetadata(NamedTuple):
-    """A batch of running sequences, as tensors. Page tables are padded with page 0."""
+    """The tensors that describe a decode step's batch. Page tables are padded with page 0."""
 
     slots: Tensor
-    """[rows]: for each row, a number into the three tables that follow."""
+    """[rows]: each row's index into the next three tables."""
     prompt_lengths: Tensor
     prompt_pages: Tensor
+    """[slots, pages]: the prompts' page tables."""
     members: Tensor
-    """[slots, lanes]: the rows that continue each slot, then -1."""
+    """[slots, rows per slot]: the rows that continue each prompt, padded with -1."""
     lengths: Tensor
-    """[rows]: as in `SequencePosition`."""
+    """[rows]: each row's `SequencePosition.length`."""
     row_pages: Tensor
+    """[rows, pages]: the responses' page tables."""
 
 
-def locate(pages: Tensor, places: Tensor) -> Tensor:
-    """From page tables [n, pages] and places in those sequences [n, k], to places in a store."""
-    return pages.gather(1, places // PAGE) * PAGE + places % PAGE
+def to_cache_indices(pages: Tensor, offsets: Tensor) -> Tensor:
+    """Map token offsets [n, k] within n sequences to cache indices, by page tables [n, pages]."""
+    return pages.gather(1, offsets // PAGE) * PAGE + offsets % PAGE
 
 
 class KVCache:
-    """Page 0 is never given out: rows that only pad a batch write there."""
+    """The key and value tensors of all layers, and the allocator of their pages.
+
+    Page 0 is never allocated, because rows that only pad a batch write to it.
+    """
 
     def __init__(self, capacity: CacheCapacity) -> None:
         self.capacity = capacity
         self.layers: list[LayerCache] = []
-        # The lowest first, so that on a CPU the memory of pages never needed stays untouched.
-        self._free = list(range(1, capacity.pages + 1))
+        # This heap gives out the lowest page first, so that on a CPU unneeded pages use no memory.
+        self._free_list = list(range(1, capacity.pages + 1))
         self._prompts: dict[Hashable, list[int]] = {}
         self._rows: dict[Hashable, list[int]] = {}
         self._prompt_lengths: dict[int, int] = {}
 
     def add_layer(self, key: Tensor, value: Tensor) -> None:
-        """Make room for one more layer, whose keys and values are like these."""
-        places = (self.capacity.pages + 1) * PAGE
+        """Allocate one more layer's cache, with the heads, size and dtype of `key` and `value`."""
+        size = (self.capacity.pages + 1) * PAGE
         self.layers.append(
-            LayerCache(*(x.new_empty(x.shape[1], places, x.shape[3]) for x in (key, value)))
+            LayerCache(*(x.new_empty(x.shape[1], size, x.shape[3]) for x in (key, value)))
         )
 
-    def place_prompt(self, slot: int, length: int) -> list[int]:
-        """Give `slot` to a new prompt. Returns where in a store each of its tokens goes."""
-        self._release(self._prompts, slot)
+    def allocate_prompt(self, slot: int, length: int) -> list[int]:
+        """Allocate pages for a new prompt in `slot`, and return its tokens' cache indices."""
+        self._free_pages(self._prompts, slot)
         self._prompt_lengths[slot] = length
-        return _places(self._hold(self._prompts, slot, length), length)
+        return _cache_indices(self._allocate(self._prompts, slot, length), length)
 
-    def places_of(self, cursor: SequencePosition) -> list[int]:
-        """Where in a store a seated sequence lies, as far as the model has seen it."""
+    def cache_indices(self, sequence: SequencePosition) -> list[int]:
+        """Return the cache indices of a sequence's prompt and of its response's cached tokens."""
         runs = (
-            (self._prompts[cursor.slot], self._prompt_lengths[cursor.slot]),
-            (self._rows.get(cursor[:2], []), cursor.length - 1),
+            (self._prompts[sequence.slot], self._prompt_lengths[sequence.slot]),
+            (self._rows.get(sequence[:2], []), sequence.length - 1),
         )
-        return [place for pages, length in runs for place in _places(pages, length)]
+        return [index for pages, length in runs for index in _cache_indices(pages, length)]
 
-    def seat(
-        self, cursors: Sequence[SequencePosition], steps: int, padded: int | None = None
+    def allocate_batch(
+        self, sequences: Sequence[SequencePosition], steps: int, padded: int | None = None
     ) -> DecodeMetadata:
-        """Hold pages for `steps` more passes over `cursors`, and free those of all other rows.
+        """Allocate pages for `steps` decode steps of `sequences`, and return their page tables.
 
-        With `padded`, the tables have that many rows and shapes that depend on nothing else.
+        The pages of all other responses are freed. With `padded`, the tables have that many rows,
+        and their shapes depend only on the capacity, as CUDA graphs require.
         """
-        for ended in self._rows.keys() - {cursor[:2] for cursor in cursors}:
-            self._release(self._rows, ended)
-        row_pages = [self._hold(self._rows, c[:2], c.length + steps - 1) for c in cursors]
+        for ended in self._rows.keys() - {sequence[:2] for sequence in sequences}:
+            self._free_pages(self._rows, ended)
+        row_pages = [self._allocate(self._rows, s[:2], s.length + steps - 1) for s in sequences]
         members: dict[int, list[int]] = {}
-        for row, cursor in enumerate(cursors):
-            members.setdefault(cursor.slot, []).append(row)
-        numbers = {slot: number for number, slot in enumerate(members)}
+        for row, sequence in enumerate(sequences):
+            members.setdefault(sequence.slot, []).append(row)
+        slot_indices = {slot: index for index, slot in enumerate(members)}
         prompt_pages = [self._prompts[slot] for slot in members]
 
         if padded is None:
-            rows, slots = len(cursors), len(members)
+            rows, slots = len(sequences), len(members)
             widths = [max(map(len, x)) for x in (prompt_pages, members.values(), row_pages)]
         else:
-            most = self.capacity
-            rows, slots = padded, min(padded, most.slots)
-            widths = [pages_for(most.prompt_tokens), most.lanes, pages_for(most.new_tokens)]
+            cap = self.capacity
+            rows, slots = padded, min(padded, cap.slots)
+            widths = [pages_for(cap.prompt_tokens), cap.rows_per_slot, pages_for(cap.new_tokens)]
         return DecodeMetadata(
-            slots=_table([[numbers[cursor.slot] for cursor in cursors]], 1, rows)[0],
+            slots=_table([[slot_indices[sequence.slot] for sequence in sequences]], 1, rows)[0],
             prompt_lengths=_table([[self._prompt_lengths[slot] for slot in members]], 1, slots)[0],
             prompt_pages=_table(prompt_pages, slots, widths[0]),
             members=_table(list(members.values()), slots, widths[1], fill=-1),
-            lengths=_table([[cursor.length for cursor in cursors]], 1, rows, fill=1)[0],
+            lengths=_table([[sequence.length for sequence in sequences]], 1, rows, fill=1)[0],
             row_pages=_table(row_pages, rows, widths[2]),
         )
 
-    def _hold(self, owners: dict[Hashable, list[int]], owner: Hashable, tokens: int) -> list[int]:
+    def _allocate(
+        self, owners: dict[Hashable, list[int]], owner: Hashable, tokens: int
+    ) -> list[int]:
+        """Extend the page list of `owner` until it can hold `tokens` tokens, and return it."""
         pages = owners.setdefault(owner, [])
-        pages += [heapq.heappop(self._free) for _ in range(pages_for(tokens) - len(pages))]
+        pages += [heapq.heappop(self._free_list) for _ in range(pages_for(tokens) - len(pages))]
         return pages
 
-    def _release(self, owners: dict[Hashable, list[int]], owner: Hashable) -> None:
+    def _free_pages(self, owners: dict[Hashable, list[int]], owner: Hashable) -> None:
         for page in owners.pop(owner, []):
-            heapq.heappush(self._free, page)
+            heapq.heappush(self._free_list, page)
 
 
-def _places(pages: list[int], length: int) -> list[int]:
-    return [pages[place // PAGE] * PAGE + place % PAGE for place in range(length)]
+def _cache_indices(pages: list[int], length: int) -> list[int]:
+    return [pages[offset // PAGE] * PAGE + offset % PAGE for offset in range(length)]
 
 
 def _table(lines: Sequence[list[int]], height: int, width: int, fill: int = 0) -> Tensor:
+    """Stack lists of different lengths into a [height, width] tensor, padded with `fill`."""
     table = np.full((height, width), fill, np.int64)
-    for number, line in enumerate(lines):
-        table[number, : len(line)] = line
+    for index, line in enumerate(lines):
+        table[index, : len(line)] = line
     return torch.from_numpy(table)

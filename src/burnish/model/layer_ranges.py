@@ -1,6 +1,7 @@
-"""Running only some of a stock model's layers, through its own forward pass.
+"""Running a range of a model's decoder layers, as a pipeline stage does.
 
-That pass still makes the masks and RoPE's tables, so no family needs code of its own.
+The model's own forward pass still builds the masks and the RoPE tables, so no model family needs
+code of its own.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -14,7 +15,7 @@ from burnish.model import hf_internals
 
 
 class _Skipped(nn.Module):
-    """Stands in a layer's place, so that not even its hooks run."""
+    """An identity layer that replaces a skipped one, so that not even that layer's hooks run."""
 
     def __init__(self, layer: nn.Module) -> None:
         super().__init__()
@@ -27,12 +28,15 @@ class _Skipped(nn.Module):
         return hidden
 
 
-class _Reached(Exception):
-    pass
+class _StopForward(Exception):
+    """Raised by a hook to end the forward pass early."""
 
 
 def without_embedding(inputs: Mapping[str, Any], hidden: Tensor) -> dict[str, Any]:
-    """For a pass that starts after the first layer. Only these embeddings' shape is read."""
+    """Replace the token ids in `inputs` with dummy embeddings, for a pass that skips layer 0.
+
+    Only the shape of those embeddings is used.
+    """
     blank = hidden.new_zeros(()).expand(*inputs["input_ids"].shape, hidden.shape[-1])
     return {**inputs, "input_ids": None, "inputs_embeds": blank}
 
@@ -41,32 +45,32 @@ def without_embedding(inputs: Mapping[str, Any], hidden: Tensor) -> dict[str, An
 def starting_at(
     module: PreTrainedModel, first: int, enter: Callable[[Tensor], Tensor]
 ) -> Iterator[None]:
-    """Within this, layer `first` is the first to run, on what `enter` makes of the embeddings."""
+    """Temporarily skip the layers before `first`, whose input becomes `enter(embeddings)`."""
     stack = hf_internals.layer_stack(module)
     earlier = list(stack)[:first]
     try:
-        for number, layer in enumerate(earlier):
-            stack[number] = _Skipped(layer)
+        for index, layer in enumerate(earlier):
+            stack[index] = _Skipped(layer)
         with stack[first].register_forward_pre_hook(
-            lambda _, given: (enter(given[0]), *given[1:]), prepend=True
+            lambda _, args: (enter(args[0]), *args[1:]), prepend=True
         ):
             yield
     finally:
-        for number, layer in enumerate(earlier):
-            stack[number] = layer
+        for index, layer in enumerate(earlier):
+            stack[index] = layer
 
 
 def run_until(module: PreTrainedModel, stop: int, inputs: Mapping[str, Any]) -> Tensor:
-    """The hidden states that would enter layer `stop`."""
-    taken: list[Tensor] = []
+    """Run the model up to layer `stop`, and return the hidden states that would enter it."""
+    captured: list[Tensor] = []
 
-    def take(_: nn.Module, __: object, output: Tensor) -> None:
-        taken.append(output)
-        raise _Reached
+    def capture(_: nn.Module, __: object, output: Tensor) -> None:
+        captured.append(output)
+        raise _StopForward
 
     try:
-        with hf_internals.layer_stack(module)[stop - 1].register_forward_hook(take):
+        with hf_internals.layer_stack(module)[stop - 1].register_forward_hook(capture):
             module(**inputs)
-    except _Reached:
+    except _StopForward:
         pass
-    return taken.pop()
+    return captured.pop()

@@ -1,4 +1,4 @@
-"""Reading and writing a model's files. Weights are safetensors only, so nothing is unpickled."""
+"""Loading and saving Hugging Face models. Weights must be safetensors, so nothing is unpickled."""
 
 import copy
 import hashlib
@@ -18,17 +18,18 @@ from burnish.errors import UserError, first_line
 from burnish.model import fp8, multimodal, weight_files
 
 _VALUES_PER_TENSOR = 256
-_QUANTISATION = "quantization_config"
+_QUANTIZATION_KEY = "quantization_config"
 
 
 def load_architecture(config: ModelConfig) -> Any:
-    with _reading(config) as (name, options):
+    """Load the model's `transformers` config. Raises `UserError` if the model cannot be trained."""
+    with _pretrained_args(config) as (name, options):
         architecture = AutoConfig.from_pretrained(name, **options)
-        settings = getattr(architecture, _QUANTISATION, None)
-        if settings and not fp8.block_of(settings):
+        settings = getattr(architecture, _QUANTIZATION_KEY, None)
+        if settings and not fp8.get_block_shape(settings):
             raise UserError(
-                f"The model {name} is quantised, and not as FP8 in blocks with dynamic "
-                "activations. Train its unquantised version."
+                f"The model {name} is quantized in an unsupported format. Only blockwise FP8 with "
+                "dynamic activations is supported. Train its unquantized version."
             )
         if "SequenceClassification" in str(architecture.architectures):
             raise UserError(f"The model {name} is a classifier. Start from a language model.")
@@ -38,23 +39,24 @@ def load_architecture(config: ModelConfig) -> Any:
 
 
 def load_tokenizer(config: ModelConfig) -> Any:
-    load_architecture(config)  # it refuses some models, with better words than would follow
-    with _reading(config) as (name, options):
+    """Load the model's tokenizer. Raises `UserError` if it has none."""
+    load_architecture(config)  # It rejects unsupported models with a clearer message.
+    with _pretrained_args(config) as (name, options):
         try:
             tokenizer = AutoTokenizer.from_pretrained(name, **options)
         except ValueError as error:
             if "backend tokenizer" not in str(error):
                 raise
             tokenizer = None
-    # For some families, `transformers` makes up an empty tokenizer rather than fail.
+    # For some families, `transformers` returns an empty tokenizer if the files are missing.
     if tokenizer is None or not tokenizer.encode("a 1", add_special_tokens=False):
         raise UserError(f"The model {name} has no tokenizer files. Save its tokenizer beside it.")
     return tokenizer
 
 
 def load_generation(config: ModelConfig) -> Any:
-    """The generation config that the loaded model would have."""
-    with _reading(config) as (name, options):
+    """Load the model's generation config without loading its weights."""
+    with _pretrained_args(config) as (name, options):
         try:
             return transformers.GenerationConfig.from_pretrained(name, revision=options["revision"])
         except OSError:
@@ -62,10 +64,10 @@ def load_generation(config: ModelConfig) -> Any:
 
 
 def load_skeleton(config: ModelConfig) -> PreTrainedModel:
-    """With only the shapes of its weights. No file but its config is read."""
+    """Build the model on the meta device, with shapes but no weights. Only its config is read."""
     architecture = load_architecture(config)
-    vars(architecture).pop(_QUANTISATION, None)
-    with _reading(config), torch.device("meta"):
+    vars(architecture).pop(_QUANTIZATION_KEY, None)
+    with _pretrained_args(config), torch.device("meta"):
         return AutoModelForCausalLM.from_config(
             architecture,
             dtype=torch.float32,
@@ -75,27 +77,32 @@ def load_skeleton(config: ModelConfig) -> PreTrainedModel:
 
 
 def load_quantisation(config: ModelConfig) -> fp8.Quantisation | None:
-    settings = getattr(load_architecture(config), _QUANTISATION, None)
-    with _reading(config) as (name, _):
-        return settings and fp8.describe(weight_files.open_tensors(name, config.revision), settings)
+    """Return how the model's checkpoint is quantized, or None if it is not."""
+    settings = getattr(load_architecture(config), _QUANTIZATION_KEY, None)
+    with _pretrained_args(config) as (name, _):
+        return settings and fp8.read_quantization(
+            weight_files.open_tensors(name, config.revision), settings
+        )
 
 
 def load_module(
-    config: ModelConfig, device: torch.device, unread: Collection[int] = ()
+    config: ModelConfig, device: torch.device, skipped_layers: Collection[int] = ()
 ) -> PreTrainedModel:
-    """In float32, whatever the files hold: bfloat16 weights would swallow small updates.
+    """Load the model in float32 whatever its files hold, as bfloat16 would lose small updates.
 
-    The matrices of the layers `unread` are left as `transformers` makes them.
+    The matrices of the layers whose indices are in `skipped_layers` are not read, and keep the
+    initial values that `transformers` gives them.
     """
-    # Otherwise a model that has only pickled weights is sent off to a conversion service.
+    # Without this, `transformers` asks a Hub service to convert a model that has only pickled
+    # weights.
     os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
     architecture = load_architecture(config)
-    block = fp8.block_of(getattr(architecture, _QUANTISATION, None))
-    with _reading(config) as (name, options):
-        if block or unread:
+    block = fp8.get_block_shape(getattr(architecture, _QUANTIZATION_KEY, None))
+    with _pretrained_args(config) as (name, options):
+        if block or skipped_layers:
             tensors = weight_files.open_tensors(name, config.revision)
-            tensors = fp8.dequantised(tensors, block) if block else tensors
-            module = _from_tensors(load_skeleton(config), tensors, unread)
+            tensors = fp8.dequantize_lazily(tensors, block) if block else tensors
+            module = _from_tensors(load_skeleton(config), tensors, skipped_layers)
             module.generation_config = load_generation(config)
         else:
             module = _from_pretrained(AutoModelForCausalLM, name, **options)
@@ -105,31 +112,36 @@ def load_module(
 
 @torch.no_grad()
 def reload_weights(module: PreTrainedModel, folder: Path) -> None:
-    """Overwrite `module` in place."""
+    """Overwrite the weights of `module` in place with those saved in `folder`."""
     module.load_state_dict(load_like(module, folder).state_dict())
 
 
 def load_like(
-    module: PreTrainedModel, folder: Path, unread: Collection[int] = ()
+    module: PreTrainedModel, folder: Path, skipped_layers: Collection[int] = ()
 ) -> PreTrainedModel:
-    """Another of its kind. `from_pretrained` knows how names in files map to its own."""
-    with _quietly():
-        if unread:
-            return _from_tensors(module, weight_files.open_tensors(str(folder), None), unread)
+    """Load the weights in `folder` into a new model with the class and config of `module`.
+
+    It uses `from_pretrained`, which knows how names in checkpoints map to names in memory.
+    """
+    with _no_progress_bars():
+        if skipped_layers:
+            return _from_tensors(
+                module, weight_files.open_tensors(str(folder), None), skipped_layers
+            )
         return _from_pretrained(type(module), folder, config=copy.deepcopy(module.config))
 
 
 def save_model(module: PreTrainedModel, chat: ChatFormat, folder: Path) -> None:
-    """The model as `from_pretrained` loads it, set to stop where it was trained to stop."""
+    """Save the model and its tokenizer, with the end tokens of training as its EOS tokens."""
     original = module.generation_config
     generation = copy.deepcopy(original)
     if chat.end_tokens and chat.end_tokens != (original.eos_token_id,):
         generation.eos_token_id = list(chat.end_tokens)
-    # `save_pretrained` refuses settings that many published models have, such as a temperature
-    # without `do_sample`. So it gets blank ones, and the real ones are written over them.
+    # `save_pretrained` rejects generation settings that many published models have, such as a
+    # temperature without `do_sample`. So save default settings, and then overwrite the file.
     module.generation_config = transformers.GenerationConfig()
     try:
-        with _quietly():
+        with _no_progress_bars():
             module.save_pretrained(folder)
     finally:
         module.generation_config = original
@@ -138,25 +150,29 @@ def save_model(module: PreTrainedModel, chat: ChatFormat, folder: Path) -> None:
 
 
 def save_classifier(module: PreTrainedModel, chat: ChatFormat, folder: Path) -> None:
-    with _quietly():
+    """Save a reward model and its tokenizer."""
+    with _no_progress_bars():
         module.save_pretrained(folder)
     chat.tokenizer.save_pretrained(folder)
 
 
 def spread_of(weight: torch.Tensor) -> bytes:
-    """Some values from all over it."""
+    """Return a few hundred evenly spaced values of `weight` as bytes, for `fingerprint`."""
     values = weight.detach().flatten()[:: max(1, weight.numel() // _VALUES_PER_TENSOR)]
     return values.cpu().numpy().tobytes()
 
 
 def fingerprint(
-    module: PreTrainedModel, chat: ChatFormat, spreads: Iterable[bytes] | None = None
+    module: PreTrainedModel, chat: ChatFormat, weight_samples: Iterable[bytes] | None = None
 ) -> str:
-    """Tells models apart, by their text's format and by values spread over each weight.
+    """Return a cheap hash that identifies a loaded model by its tokenizer and sampled weights.
 
-    Not by the weights' names or order, which a new `transformers` may change.
+    `weight_samples` replaces the samples from `module`, for a model that is sharded. The weights'
+    names and order are ignored, because a new version of `transformers` may change them.
     """
-    values = sorted(map(spread_of, module.parameters()) if spreads is None else spreads)
+    values = sorted(
+        map(spread_of, module.parameters()) if weight_samples is None else weight_samples
+    )
     text = (
         chat.tokenizer.chat_template,
         chat.declared_ends,
@@ -166,30 +182,31 @@ def fingerprint(
 
 
 def _from_tensors(
-    like: PreTrainedModel, tensors: dict[str, Any], unread: Collection[int]
+    like: PreTrainedModel, tensors: dict[str, Any], skipped_layers: Collection[int]
 ) -> PreTrainedModel:
-    # Vectors are read all the same. Some are buffers, which a rank's sampler needs.
+    """Build a model with the class and config of `like` from safetensors slices."""
+    # Vectors are read even in skipped layers, because some are buffers that a rank's sampler needs.
     read = {
         n: x
         for n, x in tensors.items()
-        if len(x.get_shape()) < 2 or weight_files.layer_of(n) not in unread
+        if len(x.get_shape()) < 2 or weight_files.layer_of(n) not in skipped_layers
     }
     logging = transformers.utils.logging
-    usual = logging.get_verbosity()
-    logging.set_verbosity_error()  # or it lists what is left out
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()  # Otherwise it logs every skipped weight.
     try:
         config = copy.deepcopy(like.config)
-        module = _from_pretrained(type(like), None, unread, config=config, state_dict=read)
+        module = _from_pretrained(type(like), None, skipped_layers, config=config, state_dict=read)
     finally:
-        logging.set_verbosity(usual)
+        logging.set_verbosity(verbosity)
     module.name_or_path = module.config.name_or_path = like.config.name_or_path
     return module
 
 
 def _from_pretrained(
-    kind: Any, name: str | Path | None, unread: Collection[int] = (), **options: Any
+    model_class: Any, name: str | Path | None, skipped_layers: Collection[int] = (), **options: Any
 ) -> PreTrainedModel:
-    module, report = kind.from_pretrained(
+    module, report = model_class.from_pretrained(
         name,
         dtype=torch.float32,
         attn_implementation="eager",
@@ -197,37 +214,42 @@ def _from_pretrained(
         output_loading_info=True,
         **options,
     )
-    # `transformers` has filled them with random values.
+    # `transformers` silently fills missing weights with random values.
     if missing := [
-        key for key in report["missing_keys"] if weight_files.layer_of(key) not in unread
+        key for key in report["missing_keys"] if weight_files.layer_of(key) not in skipped_layers
     ]:
         raise ValueError(f"Its files lack {len(missing)} of its weights, such as `{min(missing)}`.")
     if scales := [key for key in report["unexpected_keys"] if key.endswith(fp8.SCALE)]:
-        raise ValueError(f"It has FP8 scales, such as `{min(scales)}`, but no `{_QUANTISATION}`.")
+        raise ValueError(
+            f"It has FP8 scales, such as `{min(scales)}`, but no `{_QUANTIZATION_KEY}`."
+        )
     return module
 
 
 @contextmanager
-def _reading(config: ModelConfig) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Gives the arguments of `from_pretrained`, and turns its failures into short messages."""
+def _pretrained_args(config: ModelConfig) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield the arguments for `from_pretrained`, and turn its errors into short `UserError`s."""
     name = os.path.expanduser(config.name or "")  # noqa: PTH111  # `Path` would drop a leading ./
     local = Path(name).is_dir()
     if not local and (name.startswith((".", os.sep)) or name.count("/") > 1 or Path(name).exists()):
         raise UserError(f"`model.name`: there is no folder at {Path(name).absolute()}.")
     if local and not Path(name, "config.json").is_file():
         if any(Path(name, file).exists() for file in ("adapter_config.json", "checkpoint.json")):
-            raise UserError(f"`model.name`: {name} is no whole model. `burnish export` makes one.")
-        raise UserError(f"`model.name`: the folder {name} holds no config.json, so it is no model.")
+            raise UserError(
+                f"`model.name`: {name} is an adapter or a training checkpoint, not a full model. "
+                "Convert it with `burnish export`."
+            )
+        raise UserError(f"`model.name`: the folder {name} holds no config.json. Check the path.")
     try:
-        with _quietly():
+        with _no_progress_bars():
             yield name, {"revision": config.revision, "trust_remote_code": config.trust_remote_code}
     except (UserError, MemoryError):
         raise
-    except Exception as error:  # the hub, JSON, safetensors and tokenizers each have their own
-        raise UserError(f"`model.name`: cannot load {name}. {_why(error, local)}") from error
+    except Exception as error:  # The Hub, JSON, safetensors and tokenizers raise their own types.
+        raise UserError(f"`model.name`: cannot load {name}. {_explain(error, local)}") from error
 
 
-def _why(error: Exception, local: bool) -> str:
+def _explain(error: Exception, local: bool) -> str:
     if "trust_remote_code" in str(error):
         return "It comes with Python code. If you trust that, set model.trust_remote_code=true."
     if "model.safetensors" in str(error) and isinstance(error, OSError):
@@ -241,8 +263,8 @@ def _why(error: Exception, local: bool) -> str:
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
-    """Without the bars that `transformers` draws for weights. Downloads keep theirs."""
+def _no_progress_bars() -> Iterator[None]:
+    """Hide the progress bars that `transformers` shows for weights. Downloads keep theirs."""
     logging = transformers.utils.logging
     previous = logging.set_tqdm_hook(
         lambda make, args, kwargs: make(*args, **kwargs | {"disable": True})

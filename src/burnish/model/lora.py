@@ -1,4 +1,4 @@
-"""LoRA, through PEFT. It puts its layers into the model in place, so that is still what we run."""
+"""LoRA through PEFT, which inserts its layers in place, so we keep running the same module."""
 
 import copy
 import re
@@ -23,11 +23,14 @@ _PREFIX = "base_model.model."
 
 
 def add_adapter(module: PreTrainedModel, config: LoraConfig, seed: int) -> Any:
-    """Freezes the rest. Returns PEFT's wrapper, which can switch the adapter off, and save it."""
+    """Add a LoRA adapter to `module`, and freeze all other weights.
+
+    Returns PEFT's wrapper, which can disable the adapter and save it.
+    """
     import peft
 
     assert config.rank
-    # Some are a kind of linear layer that returns more than its product.
+    # Some MoE routers subclass `nn.Linear` and return more than one tensor, so LoRA must skip them.
     routers = [
         n
         for n, m in module.named_modules()
@@ -42,11 +45,12 @@ def add_adapter(module: PreTrainedModel, config: LoraConfig, seed: int) -> Any:
         target_modules=list(config.targets) or "all-linear",
         exclude_modules=rf"({excluded})(\..+)?" if towers else routers or None,
     )
-    ends = (module.get_input_embeddings(), module.get_output_embeddings())
+    embeddings = (module.get_input_embeddings(), module.get_output_embeddings())
     names = [name for name, _ in (*module.named_modules(), *module.named_parameters())]
     try:
         with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "fan_in_fan_out")  # which it then sets right
+            # PEFT corrects this setting itself.
+            warnings.filterwarnings("ignore", "fan_in_fan_out")
             torch.manual_seed(seed)
             wrapper: Any = peft.get_peft_model(module, settings)
     except ValueError as error:
@@ -57,7 +61,7 @@ def add_adapter(module: PreTrainedModel, config: LoraConfig, seed: int) -> Any:
     for target in config.targets:
         if not any(f".{name}".endswith(f".{target}") for name in names):
             raise UserError(f"`model.lora.targets`: the model has no layer called `{target}`.")
-    if (module.get_input_embeddings(), module.get_output_embeddings()) != ends:
+    if (module.get_input_embeddings(), module.get_output_embeddings()) != embeddings:
         raise UserError("`model.lora.targets` cannot hold the embedding or the output layer.")
     if towers:
         # Engines read the saved targets, and refuse those that only a tower has.
@@ -71,11 +75,14 @@ def add_adapter(module: PreTrainedModel, config: LoraConfig, seed: int) -> Any:
 
 
 def save_adapter(wrapper: Any, folder: Path, weights: Mapping[str, Tensor] | None = None) -> None:
-    """With `weights`, by their names in the wrapped model, in place of its own."""
+    """Save the adapter in PEFT's format.
+
+    If given, `weights` are saved instead of its own, keyed by their names in the wrapped model.
+    """
     state = {f"{_PREFIX}{name}": x for name, x in weights.items()} if weights else None
-    # To know whether to save the embeddings, it would ask the hub.
+    # Unless it is told whether to save the embeddings, PEFT contacts the Hub to decide.
     wrapper.save_pretrained(folder, save_embedding_layers=False, state_dict=state)
-    (folder / "README.md").unlink(missing_ok=True)  # a blank model card
+    (folder / "README.md").unlink(missing_ok=True)  # PEFT writes a blank model card.
 
 
 def rename_saved_weights(folder: Path, old_prefix: str, new_prefix: str) -> None:
@@ -95,14 +102,14 @@ def read_adapter(module: PreTrainedModel, folder: Path, names: Iterable[str]) ->
     towers = tuple(f"{_PREFIX}{name}." for name in multimodal.non_text_modules(module))
     stored = load_file(folder / WEIGHTS_FILE)
     saved = {name: weight for name, weight in stored.items() if not name.startswith(towers)}
-    own = {_PREFIX + name.replace(".default.", "."): name for name in names}
-    if saved.keys() != own.keys():
-        raise ValueError(f"its adapter differs in `{min(saved.keys() ^ own.keys())}`")
-    return {name: saved[key] for key, name in own.items()}
+    names_by_key = {_PREFIX + name.replace(".default.", "."): name for name in names}
+    if saved.keys() != names_by_key.keys():
+        raise ValueError(f"its adapter differs in `{min(saved.keys() ^ names_by_key.keys())}`")
+    return {name: saved[key] for key, name in names_by_key.items()}
 
 
 def merged(wrapper: Any) -> PreTrainedModel:
-    """A copy on the CPU, with the adapter added into its weights."""
+    """Return a copy of the model on the CPU, with the adapter merged into its weights."""
     memo = {
         id(p): nn.Parameter(p.detach().to("cpu", copy=True), False) for p in wrapper.parameters()
     }
@@ -111,9 +118,9 @@ def merged(wrapper: Any) -> PreTrainedModel:
 
 @contextmanager
 def with_merged_layers(module: nn.Module) -> Iterator[None]:
-    """Within this, a plain layer with the same result stands in for each of PEFT's linear ones.
+    """Temporarily replace each LoRA linear layer with an `nn.Linear` that has the merged weight.
 
-    Only for float32: in bfloat16, the sum would swallow a small adapter.
+    Use it only in float32. In bfloat16, rounding the sum would lose a small adapter.
     """
     adapted: list[tuple[nn.Module, str, Any]] = [
         (parent, name, child)
@@ -134,26 +141,26 @@ def with_merged_layers(module: nn.Module) -> Iterator[None]:
 
 
 def base_of(layer: Any) -> Any:
-    """The model's own layer, whether or not PEFT has wrapped it."""
+    """Return the original layer inside any PEFT wrappers, or `layer` itself if it has none."""
     return base_of(layer.base_layer) if hasattr(layer, "base_layer") else layer
 
 
 def factors(layer: Any, which: str) -> list[Tensor]:
-    """The weights of its adapter's `A` or `B`, if it has one."""
+    """Return the layer's LoRA `A` or `B` weights, as `which` says. Empty if it has no adapter."""
     return list(getattr(layer, f"lora_{which}", nn.Module()).parameters())
 
 
-def keep_experts(bank: Any, own: slice) -> None:
-    """Let a bank's adapters add only to these experts, which are all that it will have."""
-    while hasattr(bank, "base_layer"):
+def keep_experts(experts: Any, local: slice) -> None:
+    """Restrict the adapters of a fused experts module to the experts that this rank holds."""
+    while hasattr(experts, "base_layer"):
         for method in ("get_delta_factors", "get_delta_weight"):
-            if hasattr(bank, method):
-                setattr(bank, method, partial(_of_experts, getattr(bank, method), own))
-        bank = bank.base_layer
+            if hasattr(experts, method):
+                setattr(experts, method, partial(_slice_experts, getattr(experts, method), local))
+        experts = experts.base_layer
 
 
-def _of_experts(method: Callable[..., Any], own: slice, *given: Any) -> Any:
-    result = method(*given)
+def _slice_experts(method: Callable[..., Any], local: slice, *args: Any) -> Any:
+    result = method(*args)
     if isinstance(result, Tensor):
-        return result[own]
-    return tuple(x[own] if isinstance(x, Tensor) else x for x in result)
+        return result[local]
+    return tuple(x[local] if isinstance(x, Tensor) else x for x in result)

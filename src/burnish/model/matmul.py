@@ -1,8 +1,9 @@
-"""Faster float32 matrix products on x86 processors, for passes that need no gradient.
+"""Faster float32 matmuls on x86 CPUs through oneDNN, for passes that need no gradient.
 
-With few rows, as in decoding, the default library spends most of a product on rearranging the
-weight. oneDNN can keep a weight rearranged. The choice follows from the hardware alone, not from
-a timing: it changes the last bits of a result, and a resumed run must get the same ones.
+With few rows, as in decoding, the default library spends most of a matmul on packing the weight
+into its blocked layout. oneDNN can keep a weight prepacked. The choice depends only on the hardware
+and never on a timing, because it changes the last bits of the results, and a resumed run must
+reproduce them.
 """
 
 from functools import cache
@@ -15,8 +16,10 @@ _TYPICAL_ROWS = 16
 
 
 class PackedMatmul(Protocol):
+    """A linear layer's matmul, bound to a prepacked copy of its weight."""
+
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
-        """x W' + bias, for one weight and bias. If given, the contiguous `out` holds the result."""
+        """Return x W' + bias, written to the contiguous `out` if it is given."""
 
 
 @cache
@@ -25,25 +28,25 @@ def _has_onednn() -> bool:
     return x86 and torch.backends.mkldnn.is_available()
 
 
-def _suits(weight: Tensor) -> bool:
+def _can_use_onednn(weight: Tensor) -> bool:
     plain_float32 = weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     return weight.is_cpu and plain_float32 and not torch.is_grad_enabled() and _has_onednn()
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None = None) -> Tensor:
-    """With `out`, which takes the result, x is a matrix."""
+    """Return x W' + bias. If `out` is given, x must be 2-D and the result is written to `out`."""
     if out is not None and not torch.is_autocast_enabled(x.device.type):
         torch.mm(x, weight.T, out=out)
         return out if bias is None else out.add_(bias)
-    if _suits(weight):
+    if _can_use_onednn(weight):
         return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
     y = nn.functional.linear(x, weight, bias)
     return y if out is None else out.copy_(y)
 
 
-def rearranged(weight: Tensor, bias: Tensor | None) -> PackedMatmul:
-    """`linear`, from a copy of the weight as it is now where that is faster."""
-    if _suits(weight):
+def prepack(weight: Tensor, bias: Tensor | None) -> PackedMatmul:
+    """Bind `linear` to a weight and a bias. The weight is copied and prepacked if that helps."""
+    if _can_use_onednn(weight):
         weight = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
 
     def product(x: Tensor, out: Tensor | None = None) -> Tensor:

@@ -1,7 +1,7 @@
-"""The parts of a mixture of experts, in the form that `transformers` gives most families.
+"""Finding the experts and routers of a mixture-of-experts (MoE) model, and wrapping its routers.
 
-A block has a *bank*, whose weights have a row for each expert, and beside it a *router*, which
-gives logits [n, experts], and the weights and numbers of the chosen experts [n, k].
+In most `transformers` families, an MoE block has a fused experts module (a *bank*), whose weights
+have one row per expert, and a router beside it.
 """
 
 from collections.abc import Callable
@@ -15,20 +15,25 @@ from burnish.model.lora import base_of
 
 
 class Routed(NamedTuple):
+    """A router's logits [n, experts], and its chosen experts' weights and indices [n, top_k]."""
+
     logits: Tensor
     weights: Tensor
     chosen: Tensor
 
 
 Listener = Callable[["Switch", Callable[[], Routed]], Routed]
-"""Takes a router's place for a pass. It is given what runs the router."""
+"""Intercepts a router's call. Its second argument runs the real router."""
 
 
 class Switch:
-    """A router's `forward`. It computes in float32, since rounding there changes the experts."""
+    """Replaces a router's `forward`, to run it in float32 and to let a `Listener` intercept it.
+
+    In bfloat16, rounding would change which experts are chosen.
+    """
 
     def __init__(self, router: nn.Module, number: int, experts: int, top_k: int) -> None:
-        """`number` counts the model's routers."""
+        """`number` is the router's index among the model's routers."""
         self._router, self.number, self.experts, self.top_k = router, number, experts, top_k
         self.listener: Listener | None = None
 
@@ -42,23 +47,24 @@ class Switch:
 
 
 def banks(module: nn.Module) -> list[Any]:
-    """With any adapter's wrappers around them."""
+    """Return the fused experts module of each MoE block, inside any LoRA wrappers that it has."""
     return [bank for _, bank in _blocks(module)]
 
 
 def routers(module: nn.Module) -> list[nn.Module]:
-    """Those that have a `Switch`, likewise."""
+    """Return the routers that we have wrapped, inside any LoRA wrappers that they have."""
     children = (child for block, _ in _blocks(module) for child in block.children())
     return [child for child in children if isinstance(base_of(child).forward, Switch)]
 
 
 def switches(module: nn.Module) -> list[Switch]:
+    """Return the wrappers that replace the routers' `forward`, in layer order."""
     return [base_of(router).forward for router in routers(module)]
 
 
 @torch.no_grad()
 def add_switches(module: PreTrainedModel) -> None:
-    """To all its routers, or to none if one has another form."""
+    """Wrap the `forward` of all routers, or of none if any router has an unknown form."""
     probe = torch.zeros(2, module.config.get_text_config().hidden_size, device=module.device)
     found = {}
     for number, (block, bank) in enumerate(_blocks(module)):
@@ -79,6 +85,7 @@ def add_switches(module: PreTrainedModel) -> None:
 
 
 def _blocks(module: nn.Module) -> list[tuple[nn.Module, nn.Module]]:
+    """Return each MoE block with its fused experts module."""
     return [
         (block, child)
         for block in module.modules()

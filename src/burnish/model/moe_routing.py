@@ -1,6 +1,6 @@
-"""Watching and steering the routers of a mixture of experts: load, the auxiliary loss, and replay.
+"""MoE routing during training: expert load metrics, the load-balancing loss, and routing replay.
 
-A token counts once for each sequence that it is in, so sharing a prefix changes nothing.
+A token counts once for each sequence that contains it, so prefix sharing changes no result.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -24,29 +24,33 @@ from burnish.model.network import Watch
 from burnish.model.prefix_tree import PrefixTree
 from burnish.types import Metrics, Routes
 
-_FREE = -1
-"""In place of an expert's number: the router chooses."""
+_NOT_FORCED = -1
+"""Marks an entry of a replayed route that is not recorded, so that the router chooses freely."""
 
 
 @contextmanager
 def listening(switches: Sequence[Switch], listener: Listener) -> Iterator[None]:
+    """Temporarily let `listener` intercept the calls of these routers."""
     try:
-        for switch in switches:
-            switch.listener = listener
+        for wrapper in switches:
+            wrapper.listener = listener
         yield
     finally:
-        for switch in switches:
-            switch.listener = None
+        for wrapper in switches:
+            wrapper.listener = None
 
 
 def as_routes(chosen: Sequence[Tensor]) -> list[bytes]:
-    """From each router's choices [n, k], to each token's."""
+    """Convert each router's chosen experts [n, top_k] to one int16 byte string per token."""
     return [row.tobytes() for row in torch.stack(list(chosen), 1).short().cpu().numpy()]
 
 
 @dataclass(frozen=True)
 class Routers:
-    """Of a whole model, though a pipeline stage has only some."""
+    """The number and shape of the whole model's routers, and the `moe` settings.
+
+    A pipeline stage holds only some of these routers.
+    """
 
     count: int
     experts: int
@@ -56,57 +60,64 @@ class Routers:
 
 
 def find_routers(module: PreTrainedModel, settings: MoeConfig) -> Routers | None:
-    """Of a module that has its switches."""
+    """Describe the wrapped routers of `module`, or return None if it has none.
+
+    Raises `UserError` if the `moe` settings cannot be applied to this model.
+    """
     switches, name = moe_experts.switches(module), type(module).__name__
     if not switches:
         if settings != MoeConfig():
             raise UserError(f"`moe` would do nothing: {name} has no routers that Burnish knows.")
         return None
     first, width = switches[0], module.config.get_text_config().hidden_size
-    if settings.replay and not _obeys(first, torch.ones(1, width, device=module.device)):
+    if settings.replay and not _supports_replay(first, torch.ones(1, width, device=module.device)):
         raise UserError(f"`moe.replay`: the routers of {name} do not choose by top-k. Turn it off.")
     return Routers(len(switches), first.experts, first.top_k, settings.aux_coef, settings.replay)
 
 
 @torch.no_grad()
-def _obeys(switch: Switch, hidden: Tensor) -> bool:
-    wanted = (switch(hidden).chosen + 1) % switch.experts
-    with _Forcing(wanted, switch.experts):
-        return switch(hidden).chosen.equal(wanted)
+def _supports_replay(wrapper: Switch, hidden: Tensor) -> bool:
+    """Return whether the router chooses by top-k, so that its choice can be overridden."""
+    wanted = (wrapper(hidden).chosen + 1) % wrapper.experts
+    with _ForcedTopK(wanted, wrapper.experts):
+        return wrapper(hidden).chosen.equal(wanted)
 
 
 class RouterStats:
-    """What the routers did in one update."""
+    """Collects expert loads over one update, and applies the auxiliary loss and routing replay."""
 
-    def __init__(self, routers: Routers, device: torch.device, share: float) -> None:
-        """Each token counts as `share`, since so many ranks see it."""
-        self.routers, self._device, self._share = routers, device, share
+    def __init__(self, routers: Routers, device: torch.device, token_weight: float) -> None:
+        """Each token counts as `token_weight`, which is 1 / the number of ranks that see it."""
+        self.routers, self._device, self._token_weight = routers, device, token_weight
         self.sums = torch.zeros(routers.count, routers.experts + 2, device=device).double()
-        """For each router: its experts' tokens, its auxiliary loss, and the tokens that replay
-        sent elsewhere."""
-        self._slopes: Tensor | None = None
+        """One row per router: each expert's token count, the auxiliary loss, and the number of
+        tokens whose experts replay changed."""
+        self._aux_weights: Tensor | None = None
         self._scale = 1.0
 
     def balance(self, totals: Tensor, scale: float) -> None:
-        """Add the auxiliary loss to the passes to come. `totals` are all ranks' `sums` from a pass
-        over the same tokens, and `scale` multiplies the gradient.
+        """Enable the load-balancing auxiliary loss for the following passes.
 
-        The loss is the mean over routers of E sum_e f_e P_e, where f_e is the share of all tokens
-        that go to expert e, and P_e is the mean of its softmax probability (Fedus et al. 2022).
+        `totals` is the sum over ranks of `sums`, from an earlier pass over the same tokens. `scale`
+        multiplies the gradient.
+
+        The loss is the mean over routers of E sum_e f_e P_e, where f_e is the fraction of all
+        tokens that go to expert e, and P_e is its mean softmax probability (Fedus et al. 2022).
         """
         routers, counts = self.routers, totals[:, :-2]
         tokens = (counts.sum(1, keepdim=True) / routers.top_k).clamp_min(1)
-        self._slopes = (routers.experts * counts / tokens**2 / routers.count).float()
+        self._aux_weights = (routers.experts * counts / tokens**2 / routers.count).float()
         self._scale = scale * routers.aux_coef
 
     def metrics(self, totals: Tensor) -> Metrics:
+        """Return the `moe/` metrics from `totals`, the sum over ranks of `sums`."""
         counts, aux, rerouted = totals[:, :-2], totals[:, -2].sum(), totals[:, -1].sum()
         if not counts.any():
             return {}
         found = {
             "moe/load_max": (counts.amax(1) / counts.mean(1)).max(),
             "moe/idle_experts": (counts == 0).double().mean(),
-            **({"moe/aux_loss": aux} if self._slopes is not None else {}),
+            **({"moe/aux_loss": aux} if self._aux_weights is not None else {}),
             **(
                 {"moe/rerouted": rerouted * self.routers.top_k / counts.sum()}
                 if self.routers.replay
@@ -116,28 +127,42 @@ class RouterStats:
         return {name: value.item() for name, value in found.items()}
 
     def watch(self, tree: PrefixTree, routes: Sequence[Routes]) -> Watch:
-        """For a micro-batch. `routes` are those of its first sequences; any others are filler."""
-        paths = tree.paths[: len(routes)]
-        places = torch.tensor([place for path in paths for place in path], dtype=torch.long)
-        counts = send(places.bincount(minlength=len(tree.tokens)) * self._share, self._device)
-        forced = self._forced(len(tree.tokens), paths, routes) if any(routes) else None
-        seen: set[tuple[int, int]] = set()  # a recomputed layer comes again
+        """Return the per-layer context that intercepts the routers during one micro-batch.
 
-        def route(rows: slice, switch: Switch, run: Callable[[], Routed]) -> Routed:
-            wanted = None if forced is None else _rows(forced[:, switch.number], rows, _FREE)
-            with _Forcing(wanted, switch.experts) as forcing:
+        `routes` belong to the tree's first sequences. Any further sequences are padding.
+        """
+        paths = tree.paths[: len(routes)]
+        indices = torch.tensor([index for path in paths for index in path], dtype=torch.long)
+        counts = send(
+            indices.bincount(minlength=len(tree.tokens)) * self._token_weight, self._device
+        )
+        forced = self._replay_table(len(tree.tokens), paths, routes) if any(routes) else None
+        seen: set[tuple[int, int]] = set()  # A recomputed layer must not be counted twice.
+
+        def route(rows: slice, wrapper: Switch, run: Callable[[], Routed]) -> Routed:
+            wanted = (
+                None
+                if forced is None
+                else _slice_padded(forced[:, wrapper.number], rows, _NOT_FORCED)
+            )
+            with _ForcedTopK(wanted, wrapper.experts) as forcing:
                 routed = run()
-            weights, first = _rows(counts, rows, 0), (switch.number, rows.start) not in seen
-            seen.add((switch.number, rows.start))
+            weights = _slice_padded(counts, rows, 0)
+            first = (wrapper.number, rows.start) not in seen
+            seen.add((wrapper.number, rows.start))
             aux = weights.new_zeros(())
-            if self._slopes is not None:
-                aux = routed.logits.softmax(-1) @ self._slopes[switch.number] @ weights
-                routed = routed._replace(weights=_WithLoss.apply(routed.weights, aux, self._scale))
+            if self._aux_weights is not None:
+                aux = routed.logits.softmax(-1) @ self._aux_weights[wrapper.number] @ weights
+                routed = routed._replace(
+                    weights=_AttachLoss.apply(routed.weights, aux, self._scale)
+                )
             if first:
-                sums, each = self.sums[switch.number], weights.double()
-                sums.index_add_(0, routed.chosen.flatten(), each.repeat_interleave(switch.top_k))
+                sums, token_counts = self.sums[wrapper.number], weights.double()
+                sums.index_add_(
+                    0, routed.chosen.flatten(), token_counts.repeat_interleave(wrapper.top_k)
+                )
                 sums[-2] += aux.detach()
-                sums[-1] += (each * forcing.changed).sum()
+                sums[-1] += (token_counts * forcing.changed).sum()
             return routed
 
         def watch(layer: nn.Module, rows: slice) -> Any:
@@ -145,32 +170,39 @@ class RouterStats:
 
         return watch
 
-    def _forced(self, tokens: int, paths: Sequence[list[int]], routes: Sequence[Routes]) -> Tensor:
-        """[tokens, routers, k]. A shared token takes the route that its last sequence has."""
-        table = np.full((tokens, self.routers.count * self.routers.top_k), _FREE, np.int16)
+    def _replay_table(
+        self, tokens: int, paths: Sequence[list[int]], routes: Sequence[Routes]
+    ) -> Tensor:
+        """Return the experts to replay, [tokens, routers, top_k].
+
+        A token that several sequences share takes its route from the last of them.
+        """
+        table = np.full((tokens, self.routers.count * self.routers.top_k), _NOT_FORCED, np.int16)
         for path, route in zip(paths, routes, strict=True):
             if route:
                 table[path] = np.frombuffer(b"".join(route), np.int16).reshape(len(path), -1)
         return send(torch.from_numpy(table), self._device).view(tokens, self.routers.count, -1)
 
 
-def _rows(table: Tensor, rows: slice, padding: int) -> Tensor:
-    """Under context parallelism, the last ranks' rows may lie past the end."""
+def _slice_padded(table: Tensor, rows: slice, padding: int) -> Tensor:
+    """Return `table[rows]`, padded. With context parallelism, the last ranks may overrun it."""
     own = table[rows]
     return torch.cat(
         [own, own.new_full((rows.stop - rows.start - len(own), *own.shape[1:]), padding)]
     )
 
 
-class _Forcing(TorchFunctionMode):
-    """Within this, a router's top-k gives `wanted`, with their own scores. So it makes their
-    weights by its own formula, and they still have a gradient."""
+class _ForcedTopK(TorchFunctionMode):
+    """Makes a router's `topk` call return the `wanted` experts, with their actual scores.
+
+    The router then computes their weights by its own formula, so the weights keep their gradient.
+    """
 
     def __init__(self, wanted: Tensor | None, experts: int) -> None:
         super().__init__()
         self._wanted, self._experts = wanted, experts
         self.changed: Tensor | int = 0
-        """For each token, whether the router would have chosen others."""
+        """For each token, whether the router would have chosen other experts."""
 
     def __torch_function__(
         self,
@@ -183,16 +215,16 @@ class _Forcing(TorchFunctionMode):
         if wanted is None or func not in (torch.topk, Tensor.topk):
             return result
         if result.indices.shape != wanted.shape or args[0].shape[-1] != self._experts:
-            return result  # it is choosing groups of experts
-        chosen = torch.where(wanted == _FREE, result.indices, wanted)
+            return result  # This call chooses groups of experts, not experts.
+        chosen = torch.where(wanted == _NOT_FORCED, result.indices, wanted)
         self.changed = (chosen.sort().values != result.indices.sort().values).any(-1)
         return type(result)((args[0].gather(-1, chosen), chosen))
 
 
-class _WithLoss(torch.autograd.Function):
-    """Passes `x` on. When a gradient comes back to it, `loss` is differentiated too.
+class _AttachLoss(torch.autograd.Function):
+    """An identity on `x` that also backpropagates `scale * loss` when the gradient of `x` arrives.
 
-    That works on any pipeline stage, and in a layer that is recomputed.
+    This works on any pipeline stage, and in a layer that is recomputed.
     """
 
     @staticmethod

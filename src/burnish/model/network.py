@@ -1,4 +1,9 @@
-"""A loaded model, and the two ways to run it over a tree of sequences."""
+"""`Network`: a loaded model with its log-prob head and kernels, and its forward pass.
+
+A network runs on one of two paths, which the setting `model.tier` calls tiers. The packed path
+("shared") runs a whole prefix tree as one row, with our attention and KV cache. The plain path runs
+the stock forward pass on one sequence at a time. `checks/parity.py` chooses between them.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -23,63 +28,71 @@ from burnish.model.prefix_tree import PrefixTree
 from burnish.model.tree_attention import TreeLayout
 
 Watch = Callable[[nn.Module, slice], AbstractContextManager[object]]
-"""The context for a decoder layer, given the places in the row of the tokens that it runs on."""
+"""Takes a decoder layer and its tokens' slice of the row. Returns a context to run it in."""
 
 
 def watching(watch: Watch | None, rows: slice) -> hf_internals.Within | None:
+    """Bind `watch` to a slice of the row, in the form that `hf_internals.running_layers` takes."""
     return (lambda layer: watch(layer, rows)) if watch else None
 
 
 @dataclass(frozen=True)
 class Kernels:
-    """What does the work. The defaults are plain PyTorch, which the others are checked against."""
+    """The implementations that a network uses for attention, matmuls and decoding.
+
+    The defaults are plain PyTorch. `checks/kernels.py` compares faster ones with them.
+    """
 
     tree_layout: type[TreeLayout] = TreeLayout
     decode_layout: type[DecodeLayout] = DecodeLayout
-    rearrange: Callable[[Tensor, Tensor | None], PackedMatmul] = matmul.rearranged
-    """From a weight and a bias, to their product in float32 decoding on a CPU."""
+    prepack: Callable[[Tensor, Tensor | None], PackedMatmul] = matmul.prepack
+    """Prepacks a weight and a bias into a matmul, for float32 decoding on a CPU."""
     fuse: (
         Callable[[PreTrainedModel, Mapping[nn.Linear, PackedMatmul], Recording | None], Forwards]
         | None
     ) = None
-    """From those products, to stand-ins for whole decoder layers."""
+    """Builds fused replacements for whole decoder layers from the prepacked matmuls."""
     capture: Callable[[], Capture] | None = None
+    """Creates the recorder of CUDA graphs. If None, decoding runs eagerly."""
     compiled: bool = False
     """Whether the decoder layers go through `torch.compile`."""
 
 
 @dataclass(frozen=True)
 class Network:
-    """The module stays in evaluation mode: dropout would make learner and sampler disagree."""
+    """A `transformers` model, together with the head, dtype and kernels that it runs with.
+
+    The module stays in eval mode, because dropout would make the learner and the sampler disagree.
+    """
 
     module: PreTrainedModel
     head: LogProbHead
-    shared: bool
-    """The tier. Shared: our attention and cache. Plain: the stock ones, one sequence a row."""
+    packs_sequences: bool
+    """Whether many sequences run in one row, as a prefix tree under our attention."""
     dtype: torch.dtype = torch.float32
-    """What is computed in. The parameters are float32 whatever this is."""
+    """The compute dtype. The parameters are always float32."""
     kernels: Kernels = Kernels()
     runs_on: torch.device | None = None
-    """Set if the parameters may rest elsewhere."""
+    """The compute device. Set it if the parameters may be stored on another one."""
 
     @property
     def tier(self) -> Literal["shared", "plain"]:
-        return "shared" if self.shared else "plain"
+        """The path's name in `model.tier` and in messages."""
+        return "shared" if self.packs_sequences else "plain"
 
     @property
-    def packs_sequences(self) -> bool:
-        """Whether many sequences can run in one row, as a prefix tree under our attention."""
-        return self.tier == "shared"
+    def shared(self) -> bool:
+        return self.packs_sequences
 
     @property
     def has_paged_cache(self) -> bool:
         """Whether decoding uses our paged KV cache, so that a batch can mix different prompts."""
-        return self.tier == "shared"
+        return self.packs_sequences
 
     @property
     def can_split_layers(self) -> bool:
         """Whether the decoder layers can be run a range at a time, or sharded across ranks."""
-        return self.tier == "shared"
+        return self.packs_sequences
 
     @property
     def device(self) -> torch.device:
@@ -90,20 +103,28 @@ class Network:
         return self.device.type == "cpu" and self.dtype == torch.float32
 
     def computing(self) -> torch.autocast:
-        """The context for forward passes. It keeps cast weights, so leave it before an update."""
+        """Return the autocast context for forward passes.
+
+        Autocast caches the weights that it casts, so exit the context before an optimizer step.
+        """
         return torch.autocast(self.device.type, torch.bfloat16, self.dtype == torch.bfloat16)
 
     @contextmanager
     def decoding(self, recording: Recording | None = None) -> Iterator[LogProbHead]:
-        """The context and the head for a decoder. Copies of weights fill the gradients' place."""
-        # Inference mode makes each of the many small operations cheaper. But a plain-tier model
-        # may keep a tensor that training then needs, and on a GPU graphs save more.
-        light = self.shared and self.float32_on_cpu
-        with torch.inference_mode() if light else torch.no_grad(), self.computing():
+        """Prepare the weights for fast decoding, and yield the head to decode with.
+
+        This holds prepacked or cast copies of the weights, in the memory that gradients use during
+        training. With `recording`, the linear layers save their outputs in it.
+        """
+        # Inference mode makes each of the many small operations cheaper. It is not used on the
+        # plain path, where a model may cache a tensor that training needs later, or on a GPU, where
+        # CUDA graphs save more.
+        inference_only = self.has_paged_cache and self.float32_on_cpu
+        with torch.inference_mode() if inference_only else torch.no_grad(), self.computing():
             if self.float32_on_cpu and not self.kernels.compiled:
                 with lora.with_merged_layers(self.module):
-                    forwards, head = self._rearranged(recording)
-                    with hf_internals.running(forwards):
+                    forwards, head = self._prepack_weights(recording)
+                    with hf_internals.override_forwards(forwards):
                         yield head
             else:
                 with hf_internals.with_cast_weights(
@@ -111,19 +132,21 @@ class Network:
                 ):
                     yield self.head.cast(self.dtype)
 
-    def _rearranged(self, recording: Recording | None) -> tuple[Forwards, LogProbHead]:
-        made = {
-            m: self.kernels.rearrange(m.weight, m.bias)
+    def _prepack_weights(self, recording: Recording | None) -> tuple[Forwards, LogProbHead]:
+        """Return the layers' replacement `forward` functions and the head, on prepacked weights."""
+        matmuls = {
+            m: self.kernels.prepack(m.weight, m.bias)
             for m in hf_internals.linear_layers(self.module, self.head)
         }
         forwards: Forwards = {
-            m: recording.recorded(m, p) if recording else p for m, p in made.items()
+            m: recording.recorded(m, p) if recording else p for m, p in matmuls.items()
         }
         head = replace(self.head, product=forwards.pop(self.module.get_output_embeddings(), None))
-        fused = self.kernels.fuse(self.module, made, recording) if self.kernels.fuse else {}
+        fused = self.kernels.fuse(self.module, matmuls, recording) if self.kernels.fuse else {}
         return forwards | fused, head
 
     def ids(self, values: Sequence[Any]) -> Tensor:
+        """Return `values` as an int64 tensor on the network's device."""
         return send(torch.tensor(values, dtype=torch.long), self.device)
 
     def tree_layout(self, tree: PrefixTree) -> TreeLayout:
@@ -132,14 +155,18 @@ class Network:
     def features(
         self, tree: PrefixTree, recompute: bool = False, watch: Watch | None = None
     ) -> Tensor:
-        """What the head takes, [tokens, hidden]. On the plain tier the tree shares nothing."""
-        if self.shared:
+        """Run the model over `tree`, and return the head's input, [tokens, hidden].
+
+        With `recompute`, the decoder layers use activation checkpointing. Unless the network packs
+        sequences, the tree must have been built with `share=False`.
+        """
+        if self.packs_sequences:
             layout, within = self.tree_layout(tree), watching(watch, slice(0, len(tree.tokens)))
             tokens = self.ids(tree.tokens)
             return self.run_packed(tokens, layout.positions, layout, recompute, within)
         rows = (slice(start, stop) for start, stop, _ in tree.segments)
-        runs = ((tree.tokens[row], False, recompute, watching(watch, row)) for row in rows)
-        return torch.cat([self.run_stock(*given)[0] for given in runs])
+        calls = ((tree.tokens[row], False, recompute, watching(watch, row)) for row in rows)
+        return torch.cat([self.run_unpacked(*args)[0] for args in calls])
 
     def run_packed(
         self,
@@ -149,20 +176,25 @@ class Network:
         recompute: bool = False,
         within: hf_internals.Within | None = None,
     ) -> Tensor:
+        """Run one packed row of tokens with the attention `layout`. Returns [tokens, hidden]."""
         inputs = hf_internals.packed_inputs(tokens, positions, layout)
         with hf_internals.running_layers(self.module, recompute, self.kernels.compiled, within):
             return hf_internals.run_to_head(self.module, self.head, inputs)[0][0]
 
-    def run_stock(
+    def run_unpacked(
         self,
         tokens: Sequence[int],
         use_cache: bool,
         recompute: bool = False,
         within: hf_internals.Within | None = None,
     ) -> tuple[Tensor, dict[str, Any]]:
-        """The features of one sequence from its start, and the stock cache by its name."""
+        """Run one sequence from its start with the stock attention.
+
+        Returns the features [tokens, hidden], and the stock KV cache keyed by its argument name.
+        """
         if rope_switch_length(self.module) is not None:
-            # Dynamic RoPE remembers its longest input, until a short one resets it.
+            # Dynamic RoPE keeps the frequencies of its longest input until a short input resets
+            # them.
             with torch.no_grad():
                 self.module(input_ids=self.ids([tokens[:1]]), use_cache=False)
         inputs = {"input_ids": self.ids([tokens]), "use_cache": use_cache}

@@ -1,4 +1,4 @@
-"""What a model's config says of positions: how many it has, and what depends on their number."""
+"""What a model's config says about positions: its context length and its RoPE scaling."""
 
 from typing import Any
 
@@ -6,20 +6,23 @@ from transformers import PreTrainedModel
 
 
 def context_length(architecture: Any) -> int | None:
-    """The longest sequence that the model is made for, if it has a limit."""
+    """Return the model's context length, including RoPE scaling, or None if it has no limit."""
     stated = getattr(architecture.get_text_config(), "max_position_embeddings", None)
     if not stated:
         return None
-    stretched = (
+    scaled = (
         (rope.get("original_max_position_embeddings") or stated) * (rope.get("factor") or 1)
         for rope in _ropes(architecture)
         if rope["rope_type"] in ("dynamic", "yarn")
     )
-    return int(max([stated, *stretched]))
+    return int(max([stated, *scaled]))
 
 
 def rope_switch_length(module: PreTrainedModel) -> int | None:
-    """The length past which RoPE's frequencies depend on how long the whole input is."""
+    """Return the length above which RoPE's frequencies depend on the input's length, or None.
+
+    Only dynamic RoPE and LongRoPE have such a length.
+    """
     stated = getattr(module.config.get_text_config(), "max_position_embeddings", 0)
     lengths = [
         rope["original_max_position_embeddings"] if rope["rope_type"] == "longrope" else stated
@@ -30,11 +33,14 @@ def rope_switch_length(module: PreTrainedModel) -> int | None:
 
 
 def scales_by_row_index(module: PreTrainedModel) -> bool:
-    """Whether queries are scaled by their place in the row, which only long rows would show."""
+    """Return whether the model scales queries by their index in the row, as Llama 4 can.
+
+    Packing would change that index, and only long rows would reveal the error.
+    """
     return bool(getattr(module.config.get_text_config(), "attn_temperature_tuning", False))
 
 
 def _ropes(architecture: Any) -> list[dict[str, Any]]:
-    """RoPE's parameters: one set, or one for each kind of layer."""
+    """Return the RoPE parameters: one set, or one for each layer type."""
     found = getattr(architecture.get_text_config(), "rope_parameters", None) or {}
     return [r for r in (found, *found.values()) if isinstance(r, dict) and "rope_type" in r]

@@ -1,4 +1,4 @@
-"""Packing: many sequences as one row of tokens, in which a shared prefix stands once."""
+"""The prefix tree: many sequences packed into one row of tokens, with each shared prefix once."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from burnish.types import TokenIds
 
 
 class Segment(NamedTuple):
-    """A run of the row's tokens that continues segment number `parent`, or starts a sequence."""
+    """A node of the tree: the slice [start, stop) of the row, and its parent segment's index."""
 
     start: int
     stop: int
@@ -18,17 +18,23 @@ class Segment(NamedTuple):
 
 @dataclass(frozen=True)
 class PrefixTree:
-    """Segments lie in depth-first order: all that continue one come directly after it."""
+    """A radix tree of token sequences, flattened into one row.
+
+    The segments are in depth-first order, so a segment's descendants directly follow it.
+    """
 
     tokens: list[int]
     positions: list[int]
-    """Each token's place in its own sequence."""
+    """Each token's position in its own sequence."""
     segments: list[Segment]
     paths: list[list[int]]
-    """For each sequence, the places of its tokens in the row."""
+    """For each sequence, the indices of its tokens in the row."""
 
     def reaches(self) -> list[int]:
-        """For each segment, the end of the run of tokens that can see it."""
+        """Return each segment's reach: the end of its subtree in the row.
+
+        The tokens that attend to a segment lie between its start and its reach.
+        """
         reach = [segment.stop for segment in self.segments]
         for index, segment in reversed(list(enumerate(self.segments))):
             if segment.parent is not None:
@@ -36,36 +42,36 @@ class PrefixTree:
         return reach
 
     def token_reaches(self) -> list[int]:
-        """The same for each token."""
+        """Return, for each token, the reach of its segment."""
         pairs = zip(self.segments, self.reaches(), strict=True)
         return [reach for (start, stop, _), reach in pairs for _ in range(start, stop)]
 
 
 def common_prefix(first: TokenIds, second: TokenIds, known: int = 0) -> int:
-    """How many tokens two sequences start with in common, given that it is `known` or more."""
+    """Return the length of two sequences' common prefix, which is at least `known`."""
     shorter = min(len(first), len(second))
     return next((i for i in range(known, shorter) if first[i] != second[i]), shorter)
 
 
 def build_tree(sequences: Sequence[TokenIds], share: bool = True) -> PrefixTree:
-    """The radix tree of `sequences`. Without `share`, each is a segment of its own."""
+    """Pack `sequences` into a prefix tree. Without `share`, each is a separate segment."""
     tree = PrefixTree([], [], [], [[] for _ in sequences])
-    numbers = range(len(sequences))
-    roots = [sorted(numbers, key=sequences.__getitem__)] if share else [[n] for n in numbers]
-    # Each entry: sequences in sorted order that agree on their first `depth` tokens.
+    indices = range(len(sequences))
+    roots = [sorted(indices, key=sequences.__getitem__)] if share else [[n] for n in indices]
+    # An entry is (sorted sequences that share their first `depth` tokens, depth, parent segment).
     stack: list[tuple[list[int], int, int | None]] = [(root, 0, None) for root in reversed(roots)]
     while stack:
         members, depth, parent = stack.pop()
         first = sequences[members[0]]
         end = common_prefix(first, sequences[members[-1]], depth)
         if end > depth:
-            places = range(len(tree.tokens), len(tree.tokens) + end - depth)
+            span = range(len(tree.tokens), len(tree.tokens) + end - depth)
             tree.tokens.extend(first[depth:end])
             tree.positions.extend(range(depth, end))
-            tree.segments.append(Segment(places.start, places.stop, parent))
+            tree.segments.append(Segment(span.start, span.stop, parent))
             parent = len(tree.segments) - 1
             for member in members:
-                tree.paths[member].extend(places)
+                tree.paths[member].extend(span)
         longer = [(sequences[n][end], n) for n in members if len(sequences[n]) > end]
         branches = [[n for _, n in branch] for _, branch in groupby(longer, lambda pair: pair[0])]
         stack.extend((branch, end, parent) for branch in reversed(branches))

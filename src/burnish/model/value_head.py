@@ -1,4 +1,4 @@
-"""A language model with a value head in place of its output layer: a critic, or a reward model."""
+"""Critics and reward models: a language model with a scalar head in place of its LM head."""
 
 import copy
 from dataclasses import dataclass, replace
@@ -14,13 +14,15 @@ from burnish.model.network import Network
 from burnish.types import Scores
 
 _NAME = "score"
-"""As the classifiers of `transformers` call theirs."""
+"""The name that the sequence classifiers of `transformers` give their head."""
 
 
 @dataclass(frozen=True)
 class ValueHead(LogProbHead):
+    """A head that outputs one value per token, in the `logprob` field of its scores."""
+
     def score(self, features: Tensor, *_: Any, **__: Any) -> Scores:
-        """In float32 even under autocast: a margin is a small difference of two values."""
+        """Compute values in float32 even under autocast, as reward margins are small."""
         assert self.weight is not None
         values = (features.float() * self.weight).sum(-1)
         values = values if self.bias is None else values + self.bias
@@ -28,7 +30,10 @@ class ValueHead(LogProbHead):
 
 
 def add_value_layer(module: PreTrainedModel, bias: bool) -> nn.Linear:
-    """It starts at 0, so that a critic adds no noise before it has learnt anything."""
+    """Add a linear value layer to `module`, and freeze the LM head unless it is tied.
+
+    The layer starts at zero, so that a critic adds no noise before it has learned anything.
+    """
     output = module.get_output_embeddings()
     layer = nn.utils.skip_init(nn.Linear, output.in_features, 1, bias, device=module.device)
     for parameter in layer.parameters():
@@ -40,45 +45,48 @@ def add_value_layer(module: PreTrainedModel, bias: bool) -> nn.Linear:
 
 
 def with_value_head(network: Network, bias: bool) -> Network:
-    """This changes the network's module."""
+    """Return `network` with a new value head. This modifies its module in place."""
     if network.head.weight is None:
-        raise UserError("This model's output layer is of a kind that a value head cannot replace.")
+        raise UserError(
+            f"Cannot add a value head to {type(network.module).__name__}, because its output layer "
+            "is not a plain linear layer. Use a model of another family."
+        )
     layer = add_value_layer(network.module, bias)
     return replace(network, head=ValueHead(layer.weight, layer.bias))
 
 
 def critic_of(policy: Network) -> Network:
-    """A copy, which shares whatever the policy has frozen."""
+    """Return a copy of `policy` with a value head. The two share any frozen weights."""
     frozen = {id(p): p for p in policy.module.parameters() if not p.requires_grad}
     return with_value_head(copy.deepcopy(policy, frozen), bias=True)
 
 
 def head_layer(network: Network) -> nn.Linear:
-    """The layer whose parameters the network's head holds."""
+    """Return the layer that owns the parameters of the network's head."""
     module = network.module
-    valued = isinstance(network.head, ValueHead)
-    return getattr(module, _NAME) if valued else module.get_output_embeddings()
+    has_value_head = isinstance(network.head, ValueHead)
+    return getattr(module, _NAME) if has_value_head else module.get_output_embeddings()
 
 
 def as_classifier(module: PreTrainedModel) -> PreTrainedModel:
-    """A reward model as the stock class for one, holding the same tensors."""
+    """Wrap a reward model in its stock sequence classification class, sharing its tensors."""
     config = copy.deepcopy(module.config)
     config.num_labels = 1
     try:
         with torch.device("meta"):
-            made = AutoModelForSequenceClassification.from_config(
+            classifier = AutoModelForSequenceClassification.from_config(
                 config, attn_implementation="eager"
             )
     except ValueError:
-        made = None
-    if made is None or {name for name, _ in made.named_children()} != {
-        made.base_model_prefix,
+        classifier = None
+    if classifier is None or {name for name, _ in classifier.named_children()} != {
+        classifier.base_model_prefix,
         _NAME,
     }:
         raise UserError(
             f"`reward_model`: transformers has no plain classifier for {type(module).__name__}, so "
             "nothing could load the result. Start from a model of another family."
         )
-    setattr(made, made.base_model_prefix, module.base_model)
-    setattr(made, _NAME, getattr(module, _NAME))
-    return made
+    setattr(classifier, classifier.base_model_prefix, module.base_model)
+    setattr(classifier, _NAME, getattr(module, _NAME))
+    return classifier

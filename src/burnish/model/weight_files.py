@@ -1,4 +1,4 @@
-"""A model's tensors as they lie in its files, unread."""
+"""Lazy access to the tensors in a model's safetensors files."""
 
 import json
 import re
@@ -11,7 +11,7 @@ from transformers.utils.hub import cached_file
 
 
 def open_tensors(name: str, revision: str | None) -> dict[str, Any]:
-    """Safetensors slices, from a folder or the hub."""
+    """Return a lazy safetensors slice for each tensor of a model in a folder or on the Hub."""
 
     def fetch(file: str, needed: bool = True) -> Any:
         return cached_file(
@@ -26,6 +26,9 @@ def open_tensors(name: str, revision: str | None) -> dict[str, Any]:
 
 
 def layer_of(name: str) -> int | None:
-    """In files and in memory alike, the first number in a weight's name is its layer's."""
+    """Return the layer index in a weight's name, or None. It is the name's first number.
+
+    This holds for names in checkpoints and for names in memory.
+    """
     found = re.search(r"(?:^|\.)(\d+)\.", name)
     return int(found[1]) if found else None

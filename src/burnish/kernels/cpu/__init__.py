@@ -1,1 +1,1 @@
-"""Float32 kernels in C, built with the system's gcc if there is one."""
+"""Float32 CPU kernels in C, compiled at start-up if the system has gcc."""

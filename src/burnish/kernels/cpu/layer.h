@@ -1,5 +1,5 @@
-/* A whole decoder layer of Llama's form in one call. The weights push Python out of the
- * processor's caches, so each of a stock layer's 80 small operations would start cold. */
+/* One decode step of a Llama-style decoder layer, fused into one call. Reading the weights evicts
+ * Python from the CPU caches, so each of a stock layer's 80 small operations would start cold. */
 #pragma once
 #include "paged.h"
 #include "product.h"
@@ -28,7 +28,7 @@ static void normalise(Norm norm, float *y, const float *x, int64_t lines, int64_
     }
 }
 
-/* One head of a query or key: its norm, if it has one, and RoPE on its two halves. */
+/* Applies the optional QK norm and then RoPE to one head of a query or a key. */
 static void rotate(Norm norm, float *y, const float *x, const float *cos, const float *sin,
                    int64_t dim) {
     float normed[dim];
@@ -43,8 +43,8 @@ static void add(float *y, const float *x, const float *change, int64_t count) {
     for (int64_t n = 0; n < count; n++) y[n] = x[n] + change[n];
 }
 
-/* From input[rows][hidden] to result[rows][hidden]. Each product is left in its `products`.
- * `first` and `second` are scratch, each with room for any of those. */
+/* Maps input[rows][hidden] to result[rows][hidden], and leaves each linear layer's output in
+ * `products`. `first` and `second` are scratch buffers, each as large as the largest of those. */
 void layer(const Weights *w, const Batch *b, const Attention *a, float *const products[LINEARS],
            float *result, const float *input, const float *cos, const float *sin, float *first,
            float *second) {

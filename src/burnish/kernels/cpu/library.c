@@ -1,3 +1,3 @@
-/* All the kernels, as the one file that library.py builds. */
+/* The translation unit that library.py compiles. It includes all the kernels. */
 #include "layer.h"
 #include "tree.h"

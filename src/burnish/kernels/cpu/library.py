@@ -1,4 +1,4 @@
-"""Building the C files, and their structs as Python sees them."""
+"""Compiles and loads the C kernels, and declares their structs for `ctypes`."""
 
 import ctypes
 import platform
@@ -23,10 +23,14 @@ def _fields(kind: type, names: str) -> list[tuple[str, type]]:
 
 
 class CLinear(Structure):
+    """Mirrors `Linear` in product.h."""
+
     _fields_ = _fields(c_void_p, "panels bias") + _fields(c_int64, "depth width")
 
 
 class CBatch(Structure):
+    """Mirrors `Batch` in paged.h."""
+
     _fields_ = (
         *_fields(c_void_p, "slots prompt_lengths prompt_pages lengths row_pages newest"),
         *_fields(c_int64, "prompt_width row_width rows threads"),
@@ -34,6 +38,8 @@ class CBatch(Structure):
 
 
 class CAttention(Structure):
+    """Mirrors `Attention` in paged.h."""
+
     _fields_ = (
         *_fields(c_void_p, "keys values sinks earliest"),
         *_fields(c_int64, "heads kv_heads places dim value_dim"),
@@ -42,14 +48,20 @@ class CAttention(Structure):
 
 
 class CNorm(Structure):
+    """Mirrors `Norm` in layer.h."""
+
     _fields_ = (("gain", c_void_p), ("eps", c_float))
 
 
 class CLayerWeights(Structure):
+    """Mirrors `Weights` in layer.h."""
+
     _fields_ = (("linears", CLinear * 7), ("norms", CNorm * 4))
 
 
 class CTree(Structure):
+    """Mirrors `Tree` in tree.h."""
+
     _fields_ = (
         *_fields(c_void_p, "query key value sinks out lse positions reach earliest"),
         *_fields(c_int64, "tokens heads kv_heads dim value_dim threads"),
@@ -58,22 +70,31 @@ class CTree(Structure):
 
 
 def can_build() -> bool:
-    """Only with gcc, whose OpenMP is torch's own on Linux: two pools of threads would fight."""
+    """Return whether this is Linux with gcc.
+
+    There, gcc and PyTorch use the same OpenMP runtime. Another compiler would add a second thread
+    pool that competes with PyTorch's.
+    """
     return platform.system() == "Linux" and shutil.which("gcc") is not None
 
 
 def library() -> ctypes.CDLL:
+    """Return the compiled kernels, building them on the first call."""
     return _build(FLAGS)
 
 
 def panel_width() -> int:
-    """The columns that the kernels take at once. It follows the processor's vectors."""
+    """Return how many columns the kernels process at once, which depends on the SIMD width."""
     return c_int64.in_dll(library(), "panel_width").value
 
 
 @cache
 def _build(flags: tuple[str, ...]) -> ctypes.CDLL:
-    """Anew in each process, in a second or two, so no copy is stale or another machine's."""
+    """Compile and load the library.
+
+    Each process spends a second or two on this, so that it never loads a stale build, or one made
+    for another CPU.
+    """
     source = str(Path(__file__).with_name("library.c"))
     with tempfile.TemporaryDirectory() as folder:
         target = str(Path(folder, "kernels.so"))
@@ -95,7 +116,11 @@ def _build(flags: tuple[str, ...]) -> ctypes.CDLL:
 
 
 def address(x: Tensor | None) -> int | None:
-    """For C, which would read any other tensor as garbage, or past its end. Keep `x` alive."""
+    """Return a tensor's data pointer for C. The caller must keep the tensor alive.
+
+    It must be contiguous float32 on the CPU. C would misread any other tensor, or read past its
+    end.
+    """
     if x is None:
         return None
     if x.dtype is not torch.float32 or not x.is_cpu or not x.is_contiguous():

@@ -1,30 +1,31 @@
-/* Attention of one new token a row to the paged cache: `DecodeLayout.read`. */
+/* Paged attention for a decode step: the C version of `DecodeLayout.read`. */
 #pragma once
 #include "common.h"
 
-enum { LINE = 16 }; /* floats in a line of the processor's cache */
+enum { LINE = 16 }; /* The number of floats in a CPU cache line. */
 
-typedef struct { /* the tables of `Seats`, and where each row's newest token goes in a store */
+typedef struct { /* The tables of `DecodeMetadata`, and each row's newest cache index. */
     const int64_t *slots, *prompt_lengths, *prompt_pages, *lengths, *row_pages, *newest;
     int64_t prompt_width, row_width, rows, threads;
 } Batch;
 
 typedef struct {
-    float *keys, *values;    /* `Stores`: [kv_heads][places][dim or value_dim] */
+    float *keys, *values;    /* `LayerCache`: [kv_heads][places][dim or value_dim] */
     const float *sinks;      /* or NULL */
     const int64_t *earliest; /* the first position that each row sees */
     int64_t heads, kv_heads, places, dim, value_dim;
     float scale, softcap; /* a softcap of 0 is none */
 } Attention;
 
-typedef struct { /* one query so far: its result is out / weight, with weights exp(score - top) */
+typedef struct { /* One query's online softmax: `top` is its maximum score so far, `weight` is
+                  * the sum of exp(score - top), and its output is out / weight. */
     const float *query;
     float *out, top, weight;
 } Reader;
 
 typedef float quad __attribute__((vector_size(16), aligned(4), may_alias));
 
-/* The dot products of `query` with four keys in a row. */
+/* Returns the dot products of `query` with four consecutive keys. */
 INLINE quad four_dots(const float *query, const float *keys, int64_t dim) {
     union { vec all; quad parts[LANES / 4]; } sums[4] = {0};
     int64_t d = 0;
@@ -43,7 +44,7 @@ INLINE quad four_dots(const float *query, const float *keys, int64_t dim) {
     return dots;
 }
 
-/* One page, of which places `from` to `to` count. The others may hold anything. */
+/* Attends to the entries [from, to) of one page. The other entries may be uninitialized. */
 static void read_page(const Attention *a, Reader *reader, const float *keys, const float *values,
                       int64_t from, int64_t to) {
     float scores[PAGE], top = reader->top, weight = 0;
@@ -71,7 +72,7 @@ static void read_page(const Attention *a, Reader *reader, const float *keys, con
         for (int64_t e = d; e < dim; e++) reader->out[e] += scores[n] * values[n * dim + e];
 }
 
-/* Places `from` to `to` of the sequence whose page table is `pages`, for a KV head's readers. */
+/* Attends from all queries of one KV head to the tokens [from, to) of the page table `pages`. */
 static void read_pages(const Attention *a, Reader *readers, int64_t kv_head, const int64_t *pages,
                        int64_t from, int64_t to) {
     int64_t sharers = a->heads / a->kv_heads, dim = a->dim, value_dim = a->value_dim;
@@ -89,10 +90,10 @@ static void read_pages(const Attention *a, Reader *readers, int64_t kv_head, con
     }
 }
 
-/* From query[rows][heads][dim] to out[rows][heads][value_dim]. */
+/* Computes attention from query[rows][heads][dim] into out[rows][heads][value_dim]. */
 void attend(const Batch *b, const Attention *a, float *out, const float *query) {
     int64_t sharers = a->heads / a->kv_heads;
-    /* A slot's rows come one after another, and find its keys in the processor's cache. */
+    /* Rows with the same prompt are consecutive, so they find its keys in the CPU cache. */
 #pragma omp parallel for collapse(2) schedule(guided) num_threads(b->threads)
     for (int64_t kv_head = 0; kv_head < a->kv_heads; kv_head++)
         for (int64_t row = 0; row < b->rows; row++) {

@@ -1,11 +1,11 @@
-/* With few rows, a product is bound by reading the weights. BLAS libraries wait for each block
- * and then compute on it; this computes on one block while the next is on its way. */
+/* A matmul for few rows, where reading the weights is the bottleneck. BLAS libraries load each
+ * block and then compute on it. This kernel prefetches the next block while it computes. */
 #pragma once
 #include "tile.h"
 
 enum {
-    BLOCK = 96,  /* rows that share one reading of the weights */
-    DEPTH = 256, /* terms of a sum that are taken at once, from the first-level cache */
+    BLOCK = 96,  /* The number of rows that share one pass over the weights. */
+    DEPTH = 256, /* The number of input features per step, so that they stay in the L1 cache. */
 };
 
 typedef struct {
@@ -19,7 +19,7 @@ void product(const Linear *linear, float *y, const float *x, int64_t rows, int64
     int64_t depth = linear->depth, width = linear->width;
 #pragma omp parallel num_threads(threads)
     for (int64_t row = 0; row < rows; row += BLOCK) {
-        /* Guided: a thread that is slowed down does not keep the others waiting. */
+        /* With a guided schedule, a slow thread does not keep the others waiting. */
 #pragma omp for schedule(guided) nowait
         for (int64_t column = 0; column < width; column += PANEL) {
             int64_t height = min(BLOCK, rows - row), used = min(PANEL, width - column);
@@ -35,7 +35,7 @@ void product(const Linear *linear, float *y, const float *x, int64_t rows, int64
                       min(DEPTH, depth - k), 1, panel + k + DEPTH);
             for (int64_t r = 0; r < height; r++) {
                 float *line = y + (row + r) * width + column;
-                if (used == PANEL) memcpy(line, sums[r], sizeof sums[r]); /* as whole vectors */
+                if (used == PANEL) memcpy(line, sums[r], sizeof sums[r]); /* a fixed-size copy */
                 else memcpy(line, sums[r], used * sizeof(float));
             }
         }

@@ -1,11 +1,11 @@
-/* The innermost loop of every product: a few rows by one panel of columns, summed in registers. */
+/* The matmul microkernel: a few rows times one panel of columns, accumulated in registers. */
 #pragma once
 #include "common.h"
 
 enum { PANEL = 2 * LANES, TILE = 6 };
 const int64_t panel_width = PANEL;
 
-typedef struct { /* element (row, k) is at[row * row_step + k * k_step] */
+typedef struct { /* A strided left operand. Element (row, k) is at[row * row_step + k * k_step] */
     const float *at;
     int64_t row_step, k_step;
 } Left;
@@ -27,7 +27,8 @@ INLINE void tile(int rows, float (*sums)[PANEL], Left x, const float (*w)[PANEL]
     }
 }
 
-/* sums[rows] += x w[depth]. If `fetching`, the tiles share out fetching as much from `ahead`. */
+/* Computes sums[rows] += x w[depth]. If `fetching`, it also prefetches a block of the size of `w`
+ * from `ahead`, with each tile fetching a part. */
 INLINE void tiles(int64_t rows, float (*sums)[PANEL], Left x, const float (*w)[PANEL],
                   int64_t depth, int fetching, const void *ahead) {
     int64_t count = (rows + TILE - 1) / TILE, pace = (sizeof *w + count - 1) / count;

@@ -1,21 +1,23 @@
-/* Flash attention over a packed tree: `FlashLayout`. A task is one head of a panel of queries.
- * The queries lie across a vector's lanes, so a softmax over keys never crosses lanes. */
+/* Flash attention over a prefix tree, for `CpuTreeLayout`. A task is one head of PANEL queries.
+ * Each query has its own SIMD lane, so the softmax over keys needs no reduction across lanes.
+ * In the backward pass, `of_x` is the gradient of x, `pull` is FlashAttention's delta (grad . out),
+ * `shares` are the attention probabilities, and `slopes` are the gradients of the scores. */
 #pragma once
 #include "tile.h"
 
-enum { KEYS = 48 }; /* taken at once */
+enum { KEYS = 48 }; /* The number of keys per step. */
 #define EACH_QUERY(i) _Pragma("omp simd") for (int i = 0; i < PANEL; i++)
 
 typedef struct {
-    const float *query, *key, *value, *sinks; /* `Inputs`, and the sinks or NULL */
+    const float *query, *key, *value, *sinks; /* `AttentionInputs`, and the sinks or NULL */
     float *out, *lse;
-    const int32_t *positions, *reach, *earliest; /* `Sight` */
+    const int32_t *positions, *reach, *earliest; /* `VisibilityRanges` */
     int64_t tokens, heads, kv_heads, dim, value_dim, threads;
     float scale;
 } Tree;
 
 typedef struct {
-    int32_t first, count, head, kv_head, earliest[PANEL], least; /* least: of the earliest */
+    int32_t first, count, head, kv_head, earliest[PANEL], least; /* least = min(earliest) */
 } Task;
 
 static void multiply(int64_t rows, float (*sums)[PANEL], Left x, float (*w)[PANEL], int64_t depth) {
@@ -33,17 +35,17 @@ static Task make_task(const Tree *t, int64_t panel, int64_t head) {
     return task;
 }
 
-/* Moves `key` to the next run of keys that any of the queries may see, and gives its length. */
+/* Advances `key` to the next range of keys that some query may see, and returns its length. */
 static int next_keys(const Tree *t, const Task *task, int *key) {
     int end = task->first + task->count, count = 0;
 #define SEEN(k) (t->reach[k] > task->first && t->positions[k] >= task->least)
-    while (*key < end && !SEEN(*key)) /* if out of reach, so is all that continues it */
+    while (*key < end && !SEEN(*key)) /* If a key is out of reach, so is its whole subtree. */
         *key = t->reach[*key] <= task->first ? t->reach[*key] : *key + 1;
     while (count < KEYS && *key + count < end && SEEN(*key + count)) count++;
     return count;
 }
 
-/* The task's lines of x[tokens][heads][dim], times `scale`, as columns. */
+/* Copies the task's vectors from x[tokens][heads][dim] into columns, multiplied by `scale`. */
 static void take_columns(const Tree *t, const Task *task, float (*columns)[PANEL], const float *x,
                          int64_t dim, float scale) {
     memset(columns, 0, dim * sizeof *columns);
@@ -59,7 +61,7 @@ static void put_columns(const Tree *t, const Task *task, float *x, float (*colum
             x[((task->first + i) * t->heads + task->head) * dim + d] = columns[d][i] * scales[i];
 }
 
-/* Keys or values from `key` on, as a matrix [keys][dim] or, `turned`, as [dim][keys]. */
+/* Views the keys or values from `key` on as [keys][dim], or as [dim][keys] if `turned`. */
 INLINE Left of_keys(const Tree *t, const Task *task, const float *x, int64_t dim, int key,
                     int turned) {
     int64_t step = t->kv_heads * dim;
@@ -105,14 +107,14 @@ void tree_forward(const Tree *t) {
     }
 }
 
-/* Columns [dim][queries] as panels of lines: [dim / PANEL][queries][PANEL], padded with zeros. */
+/* Transposes columns [dim][queries] to [dim / PANEL][queries][PANEL], padded with zeros. */
 static void to_panels(float (*lines)[PANEL], float (*columns)[PANEL], int64_t dim) {
     for (int64_t d = 0; d < panels(dim) * PANEL; d++)
         for (int i = 0; i < PANEL; i++)
             lines[d - d % PANEL + i][d % PANEL] = d < dim ? columns[d][i] : 0;
 }
 
-/* Adds into `of_key` and `of_value`, which are one KV head's: [dim / PANEL][tokens][PANEL]. */
+/* Accumulates into one KV head's `of_key` and `of_value`, each [dim / PANEL][tokens][PANEL]. */
 static void task_backward(const Tree *t, Task task, const float *grad, float *pull, float *of_query,
                           float (*of_key)[PANEL], float (*of_value)[PANEL]) {
     int64_t dim = t->dim, value_dim = t->value_dim;
@@ -153,8 +155,8 @@ static void task_backward(const Tree *t, Task task, const float *grad, float *pu
     put_columns(t, &task, of_query, of_q, dim, scales);
 }
 
-/* The queries are dealt into `hands`. Each has its own sums for each KV head, so no two threads
- * add to one: `of_key` and `of_value` start as zeros, and are [hands][kv_heads][...]. */
+/* The queries are split into `hands` groups. Each has its own accumulators for each KV head, so
+ * threads never share one. `of_key` and `of_value` are [hands][kv_heads][...], and start at 0. */
 void tree_backward(const Tree *t, int64_t hands, const float *grad, float *pull, float *of_query,
                    float (*of_key)[PANEL], float (*of_value)[PANEL]) {
     int64_t sharers = t->heads / t->kv_heads;

@@ -1,1 +1,1 @@
-"""Triton kernels, for CUDA and ROCm alike. Importing any of them needs Triton."""
+"""Triton kernels for CUDA and ROCm GPUs. Importing any of these modules requires Triton."""

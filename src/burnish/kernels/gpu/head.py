@@ -1,6 +1,6 @@
-"""The log-prob head, with all that follows the matrix product fused into one reading of it.
+"""The fused log-prob head: one Triton kernel computes log-prob and entropy from the logits.
 
-The product comes out in float32. In bfloat16, a logit near 20 would be rounded to an eighth.
+The matmul outputs float32, because bfloat16 would round a logit near 20 to a multiple of 1/8.
 """
 
 from dataclasses import dataclass
@@ -21,7 +21,10 @@ _BLOCK = 4096
 
 @dataclass(frozen=True)
 class FusedHead(LogProbHead):
-    """For a head that has a weight. Top-p and top-k need a ranking, and take the plain path."""
+    """A `LogProbHead` in Triton. It requires a head with a weight.
+
+    Top-k and top-p need sorted logits, so with either of them `score` uses plain PyTorch.
+    """
 
     def multiply(self, features: Tensor, out: Tensor | None = None) -> Tensor:
         assert self.weight is not None
@@ -52,9 +55,9 @@ class FusedHead(LogProbHead):
 
 
 def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    """In float32, from two matrices of one dtype."""
+    """Return left @ right + bias in float32, from two matrices of the same dtype."""
     with torch.autocast(left.device.type, enabled=False):
-        if left.is_cpu or left.dtype == torch.float32:  # a CPU's `mm` takes no `out_dtype`
+        if left.is_cpu or left.dtype == torch.float32:  # On a CPU, `mm` has no `out_dtype`.
             product = left.float() @ right.float()
         else:
             product = torch.mm(left, right, out_dtype=torch.float32)
@@ -107,7 +110,11 @@ def _forward(
     products, targets, logprob, entropy, lse, sharpness,
     SCALE: tl.constexpr, CAP: tl.constexpr, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr,
 ):
-    """With z the logits and w = exp(z - top): entropy = log(sum w) - sum w (z - top) / sum w."""
+    """Compute one row's log-prob, entropy and log-sum-exp with an online softmax.
+
+    `sharpness` is 1 / temperature. With z the logits, top their maximum and w = exp(z - top),
+    entropy = log(sum w) - sum w (z - top) / sum w.
+    """
     row = tl.program_id(0)
     products += row.to(tl.int64) * VOCABULARY
     picked = capped(tl.load(products + tl.load(targets + row)) * SCALE, CAP) * sharpness
@@ -130,7 +137,11 @@ def _backward(
     products, grad, targets, entropy, lse, of_logprob, of_entropy, sharpness,
     SCALE: tl.constexpr, CAP: tl.constexpr, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr,
 ):
-    """d logprob / dz = onehot - p, and d entropy / dz = -p (log p + entropy)."""
+    """Write one row's gradient with respect to `products`, the output of the matmul.
+
+    `of_x` is the gradient of x. With z the logits, d logprob / dz = onehot - p and d entropy / dz =
+    -p (log p + entropy).
+    """
     row = tl.program_id(0)
     start = row.to(tl.int64) * VOCABULARY
     target, spread, total = tl.load(targets + row), tl.load(entropy + row), tl.load(lse + row)

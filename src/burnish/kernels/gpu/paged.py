@@ -1,7 +1,7 @@
-"""Attention of one new token a row to the paged cache.
+"""Paged attention for a decode step, in Triton.
 
-One kernel, launched twice. First each row reads its own pages. Then all the rows of a slot read
-its prompt together, as one tile of queries, so the prompt comes from memory once.
+One kernel is launched twice. First, each row attends to its response's pages. Then all rows that
+share a prompt attend to it as one tile of queries, so the prompt is read from memory only once.
 """
 
 import torch
@@ -24,17 +24,20 @@ from burnish.model.paged_attention import DecodeLayout
 
 
 class TritonDecodeLayout(DecodeLayout):
-    def read(self, query: Tensor, stores: LayerCache, layer: AttentionSpec) -> Tensor:
-        seats, query = self.seats, query.contiguous()
-        (_, rows, heads, _), (kv_heads, places, value_dim) = query.shape, stores.values.shape
+    """A `DecodeLayout` that reads the KV cache with the Triton kernel."""
+
+    def read(self, query: Tensor, layer_cache: LayerCache, layer: AttentionSpec) -> Tensor:
+        metadata, query = self.metadata, query.contiguous()
+        (_, rows, heads, _), (kv_heads, places, value_dim) = query.shape, layer_cache.values.shape
         out = query.new_empty(1, rows, heads, value_dim, dtype=torch.float32)
         lse = out.new_empty(rows, heads)
-        common = (query, *stores, out, lse, self.positions, self.earliest(layer.rule))
+        common = (query, *layer_cache, out, lse, self.positions, self.earliest(layer.rule))
         constants = shape_constants(query, kv_heads, value_dim, layer.scoring)
-        own = (seats.row_pages, seats.lengths, None, layer.sinks)
-        shared = (seats.prompt_pages, seats.prompt_lengths, seats.members, None)
-        # Heights that no batch changes, so that the check at start-up has seen what will run.
-        launches = ((own, 1, 16), (shared, seats.members.shape[1], constants["BLOCK"]))
+        response = (metadata.row_pages, metadata.lengths, None, layer.sinks)
+        prompt = (metadata.prompt_pages, metadata.prompt_lengths, metadata.members, None)
+        # The tile heights do not depend on the batch, so the start-up check tests the same compiled
+        # kernels that run later.
+        launches = ((response, 1, 16), (prompt, metadata.members.shape[1], constants["BLOCK"]))
         for tables, lanes, height in launches:
             (groups, width), queries = tables[0].shape, lanes * heads // kv_heads
             _read[groups, kv_heads, triton.cdiv(queries, height)](
@@ -52,7 +55,11 @@ def _read(
     DIM: tl.constexpr, V_DIM: tl.constexpr, PAD: tl.constexpr, V_PAD: tl.constexpr,
     PAGE: tl.constexpr, HEIGHT: tl.constexpr, BLOCK: tl.constexpr,
 ):
-    """A group is a slot, whose `members` go on from `result`; or with no `members`, a row."""
+    """Attend from one tile of queries to the pages of one group, for one KV head.
+
+    Without `members`, a group is one row and its response. With `members` [slots, lanes], a group
+    is a prompt and its rows, and the softmax continues from `result` and `lse`.
+    """
     group, kv_head = tl.program_id(0), tl.program_id(1)
     numbers = tl.program_id(2) * HEIGHT + tl.arange(0, HEIGHT)
     sharers: tl.constexpr = HEADS // KV_HEADS

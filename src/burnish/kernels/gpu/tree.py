@@ -1,7 +1,9 @@
-"""Flash attention over a packed tree, forward and backward.
+"""Flash attention over a prefix tree in Triton, forward and backward.
 
-The row is cut into blocks whatever its segments are, and each block of queries visits only the
-blocks of keys that it can see. No prefix is copied, and no sum is atomic.
+The row is split into fixed-size blocks regardless of its segments, and each block of queries visits
+only the key blocks that it can see. No prefix is copied, and no atomic add is used.
+
+In the kernels, `of_x` is the gradient of x, and `pull` is FlashAttention's delta, grad . out.
 """
 
 from typing import Any, NamedTuple
@@ -26,13 +28,18 @@ from burnish.model.prefix_tree import PrefixTree
 
 
 class Visits(NamedTuple):
-    """Both [blocks, 1 + blocks]: for each block, how many others it visits, then which."""
+    """The block-sparse mask: the key blocks that each query block visits, and the reverse.
+
+    Both are [blocks, 1 + blocks]. Each row holds a count, followed by that many block indices.
+    """
 
     key_blocks: Tensor
     query_blocks: Tensor
 
 
 class TritonTreeLayout(FlashLayout):
+    """Prefix tree attention with the Triton kernels."""
+
     def __init__(self, tree: PrefixTree, device: torch.device) -> None:
         super().__init__(tree, device)
         self._visits: dict[tuple[AttentionMaskRule, int], Visits] = {}
@@ -40,9 +47,9 @@ class TritonTreeLayout(FlashLayout):
     def forward(
         self, inputs: AttentionInputs, layer: AttentionSpec, out: Tensor, lse: Tensor
     ) -> None:
-        sight, visits, constants = self._prepare(inputs, layer)
+        visibility, visits, constants = self._prepare(inputs, layer)
         _forward[len(visits.key_blocks), len(lse)](
-            *inputs, layer.sinks, out, lse, *sight, visits.key_blocks, len(out), **constants
+            *inputs, layer.sinks, out, lse, *visibility, visits.key_blocks, len(out), **constants
         )
 
     def backward(
@@ -52,11 +59,11 @@ class TritonTreeLayout(FlashLayout):
         out: Tensor,
         lse: Tensor,
         grad: Tensor,
-        pull: Tensor,
+        delta: Tensor,
     ) -> AttentionInputs:
-        sight, visits, constants = self._prepare(inputs, layer)
+        visibility, visits, constants = self._prepare(inputs, layer)
         grads, blocks = AttentionInputs(*map(torch.empty_like, inputs)), len(visits.key_blocks)
-        common = (*inputs, grad, lse, pull, *sight)
+        common = (*inputs, grad, lse, delta, *visibility)
         _backward_queries[blocks, len(lse)](
             *common, out, grads.query, visits.key_blocks, len(out), **constants
         )
@@ -68,25 +75,29 @@ class TritonTreeLayout(FlashLayout):
     def _prepare(
         self, inputs: AttentionInputs, layer: AttentionSpec
     ) -> tuple[VisibilityRanges, Visits, dict[str, Any]]:
-        sight = self.sight(layer.rule)
+        visibility = self.visibility(layer.rule)
         _, kv_heads, value_dim = inputs.value.shape
         constants = shape_constants(inputs.query, kv_heads, value_dim, layer.scoring)
-        kind = (layer.rule, constants["BLOCK"])
-        if kind not in self._visits:
-            self._visits[kind] = _plan_visits(sight, constants["BLOCK"])
-        return sight, self._visits[kind], constants
+        plan_key = (layer.rule, constants["BLOCK"])
+        if plan_key not in self._visits:
+            self._visits[plan_key] = _plan_visits(visibility, constants["BLOCK"])
+        return visibility, self._visits[plan_key], constants
 
 
-def _plan_visits(sight: VisibilityRanges, block: int) -> Visits:
-    tokens, device = len(sight.reach), sight.reach.device
+def _plan_visits(visibility: VisibilityRanges, block: int) -> Visits:
+    """Find the pairs of blocks in which some query may attend to some key."""
+    tokens, device = len(visibility.reach), visibility.reach.device
     firsts = torch.arange(0, tokens, block, device=device)
     inside = (firsts[:, None] + torch.arange(block, device=device)).clamp_max(tokens - 1)
-    sees = (firsts <= firsts[:, None]) & (firsts[:, None] < sight.reach[inside].amax(1))
-    sees &= sight.earliest[inside].amin(1, keepdim=True) <= sight.positions[inside].amax(1)
+    sees = (firsts <= firsts[:, None]) & (firsts[:, None] < visibility.reach[inside].amax(1))
+    sees &= visibility.earliest[inside].amin(1, keepdim=True) <= visibility.positions[inside].amax(
+        1
+    )
     return Visits(_listed(sees), _listed(sees.T))
 
 
 def _listed(chosen: Tensor) -> Tensor:
+    """Convert each row of a boolean matrix to its count of true entries, then their indices."""
     order = chosen.int().argsort(dim=1, descending=True, stable=True)
     return torch.cat([chosen.sum(1, keepdim=True), order], 1).int().contiguous()
 
@@ -94,13 +105,14 @@ def _listed(chosen: Tensor) -> Tensor:
 # fmt: off
 @triton.jit
 def _lines(tensor, places, head, tokens, HEADS: tl.constexpr, DIM: tl.constexpr, PAD: tl.constexpr):
+    """Load one head's vectors for the token indices `places` from [tokens, HEADS, DIM]."""
     starts = tensor + (places.to(tl.int64) * HEADS + head) * DIM
     return load_lines(starts, places < tokens, DIM, PAD)
 
 
 @triton.jit
 def _visible(queries, keys, positions, reach, earliest, tokens):
-    """`queries` and `keys` are places in the row, shaped to broadcast together."""
+    """Return the attention mask. `queries` and `keys` are token indices that broadcast together."""
     in_path = (keys <= queries) & (queries < tl.load(reach + keys, keys < tokens, other=0))
     first = tl.load(earliest + queries, queries < tokens, other=0)
     return in_path & (first <= tl.load(positions + keys, keys < tokens, other=0))
@@ -108,7 +120,10 @@ def _visible(queries, keys, positions, reach, earliest, tokens):
 
 @triton.jit
 def _slopes(scores, visible, lse, pull, pushes, SCALE: tl.constexpr, CAP: tl.constexpr):
-    """The attention's weights, and the gradient at q.k. `pushes` is the gradient at the weights."""
+    """Return the attention probabilities and the gradient of q.k.
+
+    `pushes` is the gradient of the probabilities.
+    """
     shares = tl.exp(tl.where(visible, scores - lse, HIDDEN))
     slopes = shares * (pushes - pull) * SCALE
     if CAP is not None:
@@ -123,6 +138,7 @@ def _forward(
     DIM: tl.constexpr, V_DIM: tl.constexpr, PAD: tl.constexpr, V_PAD: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
+    """Compute the output and the log-sum-exp for one block of queries and one head."""
     block, head = tl.program_id(0), tl.program_id(1)
     kv_head = head // (HEADS // KV_HEADS)
     queries = block * BLOCK + tl.arange(0, BLOCK)
@@ -155,7 +171,7 @@ def _backward_queries(
     DIM: tl.constexpr, V_DIM: tl.constexpr, PAD: tl.constexpr, V_PAD: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """Also fills `pull` with each query's grad . result, for `_backward_keys`."""
+    """Compute the gradient of one block of queries, and fill `pull` for `_backward_keys`."""
     block, head = tl.program_id(0), tl.program_id(1)
     kv_head = head // (HEADS // KV_HEADS)
     queries = block * BLOCK + tl.arange(0, BLOCK)
@@ -188,7 +204,7 @@ def _backward_keys(
     DIM: tl.constexpr, V_DIM: tl.constexpr, PAD: tl.constexpr, V_PAD: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """Its tiles are [keys, queries]."""
+    """Compute the gradients of one block of keys and values. Its tiles are [keys, queries]."""
     block, kv_head = tl.program_id(0), tl.program_id(1)
     keys = block * BLOCK + tl.arange(0, BLOCK)
     k = _lines(key, keys, kv_head, tokens, KV_HEADS, DIM, PAD)
