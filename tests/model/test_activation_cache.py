@@ -64,21 +64,21 @@ def test_a_fault_in_the_sampler_reaches_no_gradient_and_shows(train, tiny_model,
 
 @pytest.mark.parametrize("change", [1.001, -1.0, torch.nan])
 def test_weights_that_changed_since_the_recording_are_noticed(change):
-    network, model, tape = parts.make_network(), tiny.make_module(), ActivationCache(500)
-    sampler = BuiltinSampler(network, parts.make_chat(ends=ENDS), 1000, tape)
+    network, model, cache = parts.make_network(), tiny.make_module(), ActivationCache(500)
+    sampler = BuiltinSampler(network, parts.make_chat(ends=ENDS), 1000, cache)
     (group,) = sampler.sample(requests()[:1], Sampling(Distribution(), 4, 12, trained=True))
     for module in (network.module, model):
         module.model.layers[1].mlp.up_proj.weight.data.mul_(change)
-    for t, scores in zip(group, parts.make_learner(network, tape=tape).score(group), strict=True):
+    for t, scores in zip(group, parts.make_learner(network, tape=cache).score(group), strict=True):
         expected = stock.logprobs(model, t.prompt_ids, t.response_ids)
         torch.testing.assert_close(scores.logprob, expected, rtol=1e-5, atol=1e-5, equal_nan=True)
-    assert 0.5 < tape.recording.tally.metrics()["reused_products"] < 0.9
+    assert 0.5 < cache.recording.tally.metrics()["reused_products"] < 0.9
 
 
 def test_a_recording_serves_one_update_and_none_is_made_for_an_evaluation():
-    network, tape = parts.make_network(), ActivationCache(500)
-    sampler = BuiltinSampler(network, parts.make_chat(ends=ENDS), 1000, tape)
-    learner = parts.make_learner(network, tape=tape)
+    network, cache = parts.make_network(), ActivationCache(500)
+    sampler = BuiltinSampler(network, parts.make_chat(ends=ENDS), 1000, cache)
+    learner = parts.make_learner(network, tape=cache)
     for trained in (False, True):
         (group,) = sampler.sample(requests()[:1], Sampling(Distribution(), 2, 9, trained=trained))
         examples = make_examples([t.response_ids for t in group], [1, -1], group[0].prompt_ids)

@@ -25,9 +25,7 @@ class PrefillLayout:
         self._layer_index = count()
         self.positions = inner.positions
         paths = zip(slots, tree.paths, strict=True)
-        targets = [
-            index for slot, path in paths for index in cache.allocate_prompt(slot, len(path))
-        ]
+        targets = [i for slot, path in paths for i in cache.allocate_prompt(slot, len(path))]
         self._targets = self.positions.new_tensor(targets)
         self._sources = self.positions.new_tensor([i for path in tree.paths for i in path])
 
@@ -68,10 +66,8 @@ class DecodeLayout:
     def earliest(self, rule: AttentionMaskRule) -> Tensor:
         """Return the first position that each row attends to, which is how kernels take a mask."""
         if rule not in self._earliest:
-            longest = (
-                self.metadata.prompt_pages.shape[1] + self.metadata.row_pages.shape[1]
-            ) * PAGE
-            self._earliest[rule] = rule.earliest(self.positions, longest)
+            pages = self.metadata.prompt_pages.shape[1] + self.metadata.row_pages.shape[1]
+            self._earliest[rule] = rule.earliest(self.positions, pages * PAGE)
         return self._earliest[rule]
 
     def read(self, query: Tensor, layer_cache: LayerCache, layer: AttentionSpec) -> Tensor:
