@@ -163,7 +163,7 @@ def evaluate(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the scores as JSON.")] = False,
 ) -> None:
-    """Evaluate a model or checkpoint: mean reward, pass@k and majority@k, with 95% intervals."""
+    """Evaluate a model or checkpoint. Reports mean reward, pass@k and majority@k."""
     from burnish.tools.evaluation.evaluator import EvalOptions, run_evaluation
     from burnish.tools.evaluation.scores import format_scores
     from burnish.tools.evaluation.settings import load_eval_config
@@ -196,7 +196,7 @@ def export(
         str | None, typer.Option(metavar="MODEL", help="The run's initial model, if it has moved.")
     ] = None,
 ) -> None:
-    """Export a checkpoint as a Hugging Face model, with any LoRA adapter merged in."""
+    """Export a checkpoint as a Hugging Face model. Any LoRA adapter is merged in."""
     from burnish.tools.export import export
 
     print(f"Wrote {export(source, target.expanduser(), adapter, base)} to {target}")
@@ -209,7 +209,7 @@ def verl(
         bool, typer.Option("--print", help="Print the equivalent Burnish config, without training.")
     ] = False,
 ) -> None:
-    """Train with the command-line options of verl.trainer.main_ppo, or of verl's DAPO recipe."""
+    """Train with verl's command-line options. Accepts those of main_ppo and the DAPO recipe."""
     from burnish.config.load import dump_config
     from burnish.launch.start import start
     from burnish.telemetry.console import logging_to, plain_console
