@@ -55,7 +55,7 @@ def test_a_truncated_prompt_keeps_its_template(tmp_path, part, kept):
 def test_a_large_source_is_sampled_and_its_overlong_prompts_are_replaced(
     train, tmp_path, monkeypatch, capsys
 ):
-    monkeypatch.setattr(lengths, "MOST_TOKENISED", 10)
+    monkeypatch.setattr(lengths, "MAX_TOKENIZED_TASKS", 10)
     monkeypatch.setattr(lengths, "_SAMPLE_SIZE", 10)
     make_source(tmp_path, [f"{n}" + "a" * 30 * (n % 2) for n in range(100)])
     settings = {"data.max_prompt_tokens": 16, "data.shuffle": False, "data.val_fraction": 0}

@@ -41,14 +41,14 @@ def check_config(config: Config) -> None:
     changed = [key for key, value in flatten(config.model_dump()).items() if value != defaults[key]]
     for unused in _unused_keys(config):
         for key in changed:
-            if among(key, unused.keys) and not among(key, unused.exceptions):
+            if is_under(key, unused.keys) and not is_under(key, unused.exceptions):
                 raise UserError(f"`{key}` would do nothing {unused.reason}.")
     problems = chain(_conflicts(config), _scale_conflicts(config), _codec_conflicts(config))
     if problem := next(problems, None):
         raise UserError(f"{problem}.")
 
 
-def among(key: str, names: str) -> bool:
+def is_under(key: str, names: str) -> bool:
     """Return whether `key` is, or is inside, one of the space-separated keys or sections."""
     return any(f"{key}.".startswith(f"{name}.") for name in names.split())
 

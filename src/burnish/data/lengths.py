@@ -16,7 +16,7 @@ from burnish.types import Question, Task, TokenIds
 
 log = logging.getLogger(__name__)
 
-MOST_TOKENISED = 20_000
+MAX_TOKENIZED_TASKS = 20_000
 """Only a sample of a larger training source is checked at start-up, because tokenizing all of it
 would take minutes."""
 _SAMPLE_SIZE, _LONGEST_SAMPLE_SIZE = 2000, 50
@@ -114,7 +114,7 @@ class PromptLengthFilter:
         whole; `TaskSampler` skips its overlong prompts later. It is an error if no prompt fits,
         unless `optional`.
         """
-        check_all = len(source) <= MOST_TOKENISED or kind != "training"
+        check_all = len(source) <= MAX_TOKENIZED_TASKS or kind != "training"
         check_all |= self.config.overlong == "error"
         checked = source if check_all else sample_of(source)
         kept, overlong, longest = [], [], 0

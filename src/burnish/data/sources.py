@@ -40,7 +40,7 @@ class DataSource:
         key: str,
         needs_prompt: bool,
         anchors: Sequence[str] = (),
-        shape: type[RowFormat] = RowFormat,
+        row_format: type[RowFormat] = RowFormat,
         env_columns: Collection[str] | None = None,
     ) -> None:
         """Read and validate all rows.
@@ -51,10 +51,10 @@ class DataSource:
         """
         self.config = config
         self.name = config.name or public_name(config.path)
-        self._table = RowTable(read_parts(config.path, key, shape.hints(config, anchors)))
+        self._table = RowTable(read_parts(config.path, key, row_format.hints(config, anchors)))
         if not self._table:
             raise UserError(f"`{key}`: {config.path} has no rows.")
-        self.shape = shape(config, self._table.sample(), needs_prompt)
+        self.row_format = row_format(config, self._table.sample(), needs_prompt)
         self._unanswered: int | None = None
         self._index = PromptIndex(not needs_prompt, env_columns)
         self._trained_on = np.zeros(len(self._table), bool)
@@ -111,16 +111,16 @@ class DataSource:
     def _task(self, row: int) -> Task:
         values, origin = self._table[row], self._table.origin(row)
         return Task(
-            *self.shape.read(values), values, origin, self.name, bool(self._trained_on[row])
+            *self.row_format.read(values), values, origin, self.name, bool(self._trained_on[row])
         )
 
     def _scan_rows(self, by_prompt: bool) -> tuple[NDArray[np.uint64], NDArray[np.uint32]]:
         """Validate each row and index its prompt. Returns the prompts' digests and sizes."""
-        digests, sizes, read = bytearray(), array("I"), self.shape.read
-        add, alternates = self._index.add, self.shape.alternate_prompts
+        digests, sizes, read = bytearray(), array("I"), self.row_format.read
+        add, alternates = self._index.add, self.row_format.alternate_prompts
         # With an environment, the index also compares a row's columns. Blank out the prompt's
         # column there, or the same prompt as text and as messages would count as two tasks.
-        column = self.shape.prompt or ()
+        column = self.row_format.prompt or ()
         hidden = dict.fromkeys(column) if len(column) == 1 else {}
         for block in self._table.blocks():
             prompts: list[Any] = []
@@ -132,7 +132,7 @@ class DataSource:
                 if answer is None and self._unanswered is None:
                     self._unanswered = row
                 columns = values if by_prompt else values | hidden
-                later_turns = self.shape.later_turns(answer)
+                later_turns = self.row_format.later_turns(answer)
                 add(row, prompt, answer, columns, later_turns)
                 for alternate in alternates(values, prompt, answer):
                     add(row, alternate, answer, columns, later_turns)

@@ -31,7 +31,7 @@ class Splits(NamedTuple):
 def load_splits(
     config: DataConfig,
     needs_prompts: bool = True,
-    shape: type[RowFormat] = RowFormat,
+    row_format: type[RowFormat] = RowFormat,
     *,
     version: int = SPLIT_VERSION,
     env_columns: Collection[str] | None = None,
@@ -41,7 +41,7 @@ def load_splits(
     An evaluation task whose prompt stays in training has `Task.trained_on`. Without
     `needs_prompts`, an environment makes the prompts from `env_columns`.
     """
-    train, val = read_splits(config, needs_prompts, shape, env_columns)
+    train, val = read_splits(config, needs_prompts, row_format, env_columns)
     if version > 1:
         repeated = _find_same_set(train, val) if config.val else []
         train = _remove_overlap(train, [x for x in val if x not in repeated], repeated)
@@ -51,14 +51,14 @@ def load_splits(
 def read_splits(
     config: DataConfig,
     needs_prompts: bool = True,
-    shape: type[RowFormat] = RowFormat,
+    row_format: type[RowFormat] = RowFormat,
     env_columns: Collection[str] | None = None,
 ) -> Splits:
     """Read the sources, splitting off held-out tasks if none are given. The sets may overlap."""
     if config.train is None:
         raise UserError("There is no data. Give a file of tasks, as in data=train.jsonl.")
     train, val = (
-        load_sources(config, key, needs_prompts, shape, env_columns) for key in SOURCE_KEYS
+        load_sources(config, key, needs_prompts, row_format, env_columns) for key in SOURCE_KEYS
     )
     return Splits(train, val) if val else _hold_out(train, config.val_fraction)
 
@@ -67,16 +67,16 @@ def load_sources(
     config: DataConfig,
     key: str,
     needs_prompts: bool,
-    shape: type[RowFormat] = RowFormat,
+    row_format: type[RowFormat] = RowFormat,
     env_columns: Collection[str] | None = None,
 ) -> list[DataSource]:
     """Load the sources that `key` (`data.train` or `data.val`) names, and log what each holds."""
     sources = [
-        DataSource(entry, key, needs_prompts, shape=shape, env_columns=env_columns)
+        DataSource(entry, key, needs_prompts, row_format=row_format, env_columns=env_columns)
         for entry in source_configs(config, key)
     ]
     for source in sources:
-        log.info("%s: %d tasks, %s.", source.name, len(source), source.shape.describe())
+        log.info("%s: %d tasks, %s.", source.name, len(source), source.row_format.describe())
         if needs_prompts and len(source) > 2 and source.digests.min() == source.digests.max():
             log.warning("All prompts of %s are the same. See `data.prompt_key`.", source.name)
     return sources

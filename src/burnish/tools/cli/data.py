@@ -9,7 +9,12 @@ import numpy as np
 
 from burnish.chat.chat_format import ChatFormat, with_system
 from burnish.config.schema import Config
-from burnish.data.lengths import MOST_TOKENISED, OversizedQuestion, PromptLengthFilter, sample_of
+from burnish.data.lengths import (
+    MAX_TOKENIZED_TASKS,
+    OversizedQuestion,
+    PromptLengthFilter,
+    sample_of,
+)
 from burnish.data.readers.rows import Typed
 from burnish.data.responses import shape_for
 from burnish.data.sources import DataSource, source_configs
@@ -28,10 +33,10 @@ def format_tasks_as_jsonl(config: Config) -> Iterator[str]:
     If the config names a model, overlong prompts are dropped or truncated as in training.
     """
     length_filter = _load_chat_and_filter(config)[1] if _has_model(config) else None
-    needs_prompts, shape = not config.env.name, shape_for(config.algorithm.name)
+    needs_prompts, row_format = not config.env.name, shape_for(config.algorithm.name)
     configs = source_configs(config.data, "data.train")
     for source in [
-        DataSource(entry, "data.train", needs_prompts, shape=shape) for entry in configs
+        DataSource(entry, "data.train", needs_prompts, row_format=row_format) for entry in configs
     ]:
         tasks: Iterator[Task] = iter(source)
         if length_filter:
@@ -51,10 +56,10 @@ def describe_tasks(config: Config) -> Iterator[str]:
     val_kind = "evaluation" if trained_on else "held-out"
     for kind, sources in (("training", splits.train), (val_kind, splits.val)):
         for source in filter(len, sources):
-            lines = [f"{source.name}: {len(source)} {kind} tasks, {source.shape.describe()}."]
+            lines = [f"{source.name}: {len(source)} {kind} tasks, {source.row_format.describe()}."]
             if kind == "training" or config.data.val:
                 lines += _describe_columns(source)
-            measured = source if len(source) <= MOST_TOKENISED else sample_of(source)
+            measured = source if len(source) <= MAX_TOKENIZED_TASKS else sample_of(source)
             lines.append(
                 _describe_lengths(measured, length_filter)
                 + ("" if measured is source else " From a sample.")
@@ -91,7 +96,7 @@ def _load_chat_and_filter(config: Config) -> tuple[ChatFormat, PromptLengthFilte
 def _describe_columns(source: DataSource) -> list[str]:
     first, unanswered = source.samples()
     lines = [f"Columns: {shortened(', '.join(first.columns), _MAX_CHARACTERS)}"]
-    if unanswered and source.shape.answer:
+    if unanswered and source.row_format.answer:
         lines.append(f"Some rows have no answer, such as {unanswered.origin}.")
     if repeats := len(source) - len(np.unique(source.digests)):
         lines.append(f"{repeats} prompts are duplicates.")

@@ -55,7 +55,9 @@ def grade_file(config: Config, response_key: str | None, jsonl: bool) -> Iterato
 
 
 def _find_response_column(source: DataSource, names: Sequence[str]) -> Column:
-    column = next(filter(None, (source.shape.find(name, "--response") for name in names)), None)
+    column = next(
+        filter(None, (source.row_format.find(name, "--response") for name in names)), None
+    )
     if column is None:
         listed = ", ".join(source.samples()[0].columns)
         raise UserError(

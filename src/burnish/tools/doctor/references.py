@@ -57,7 +57,7 @@ def check_references(source: DataSource, grader: Grader) -> Iterator[CheckResult
         return
     tasks = list(islice(source, 0, None, -(-len(source) // _MAX_TASKS)))
     reads_answers = any(
-        reward.reads_answers(".".join(source.shape.answer or ())) for reward in rewards
+        reward.reads_answers(".".join(source.row_format.answer or ())) for reward in rewards
     )
     with_reference = [
         task

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from burnish.config.load import RUN_STAMP, SOURCE_KEYS, Settings, complete, load_settings
-from burnish.config.rules import among
+from burnish.config.rules import is_under
 from burnish.config.schema import Config
 from burnish.config.variables import restores_secrets
 from burnish.errors import UserError
@@ -108,4 +108,4 @@ def _check_overrides(given: Settings) -> Settings:
 
 
 def _applies_to_eval(key: str) -> bool:
-    return among(key, _EVAL_KEYS) and not among(key, _EXCLUDED_KEYS)
+    return is_under(key, _EVAL_KEYS) and not is_under(key, _EXCLUDED_KEYS)
