@@ -1,4 +1,4 @@
-"""The Python interface."""
+"""The public Python API: `burnish.train` and the `Run` that it returns."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -8,11 +8,11 @@ from typing import Any
 from burnish.envs.env import Env
 from burnish.errors import UserError
 
-_TAKE_OBJECTS = ("reward", "env", "tools", "name", "estimator", "loss", "aggregation")
+_KEYS_ACCEPTING_OBJECTS = ("reward", "env", "tools", "name", "estimator", "loss", "aggregation")
 
 
 class Run:
-    """A finished run, by its folder."""
+    """A training run's folder, with access to its final model and its metrics."""
 
     def __init__(self, dir: str | os.PathLike[str]) -> None:
         from burnish.config.load import RUN_STAMP
@@ -21,14 +21,14 @@ class Run:
         self.dir = Path(dir)
         if not (self.dir / RUN_STAMP).is_file():
             raise UserError(f"There is no run folder at {self.dir.absolute()}.")
-        read_identity(self.dir)  # refuses a format that is newer than ours
+        read_identity(self.dir)  # This rejects a run stored in a newer format.
 
     def __repr__(self) -> str:
         return f"Run({str(self.dir)!r})"
 
     @property
     def model_dir(self) -> Path:
-        """The final weights and tokenizer, for `from_pretrained`. Absent until it finishes."""
+        """The final weights and tokenizer, for `from_pretrained`. Absent until the run ends."""
         from burnish.runs.formats import MODEL
 
         return self.dir / MODEL
@@ -49,19 +49,20 @@ def train(config: str | os.PathLike[str] | None = None, **settings: Any) -> Run:
 
     `config` is a recipe's name or a YAML file. Each keyword is a section of the config, as a dict
     or as the value of its first key, and overrides `config`. Wherever a reward, an environment, a
-    tool or a part of the algorithm is named, the function or class itself will do.
+    tool or a part of the algorithm is expected, you can pass the function or class itself.
 
     Raises `UserError` for a mistake in the settings, data, model or reward, and `BurnishError`
-    when the run cannot go on for another reason.
+    when the run cannot continue for another reason.
     """
-    # Imported here so that `import burnish` and `burnish --help` stay quick.
+    # Imported here so that `import burnish` and `burnish --help` stay fast.
     from burnish.config.limits import check_limits
     from burnish.config.load import load_config
     from burnish.launch.start import start
     from burnish.redaction import redacting_errors
 
     with redacting_errors():
-        check_limits(settings)  # first, since `_by_name` would not end on a dict that holds itself
+        # This comes first, because `_by_name` would recurse forever on a dict that contains itself.
+        check_limits(settings)
         given: dict[str, Callable[..., Any]] = {}
         settings = _by_name(settings, given)
         source = None if config is None else os.fspath(config)
@@ -69,7 +70,7 @@ def train(config: str | os.PathLike[str] | None = None, **settings: Any) -> Run:
 
 
 def _by_name(value: Any, given: dict[str, Callable[..., Any]], key: str = "") -> Any:
-    """`value` with each function or class in it replaced by a name, under which `given` gets it."""
+    """Replace each function or class in `value` with a name, and add it to `given` by that name."""
     from burnish.plugins.naming import name_object
 
     if isinstance(value, list | tuple):
@@ -78,7 +79,7 @@ def _by_name(value: Any, given: dict[str, Callable[..., Any]], key: str = "") ->
         return {name: _by_name(part, given, str(name)) for name, part in value.items()}
     if isinstance(value, Env):
         raise UserError("`env`: pass the class, not an instance. Each episode gets one of its own.")
-    if not callable(value) or key.rpartition(".")[2] not in _TAKE_OBJECTS:
+    if not callable(value) or key.rpartition(".")[2] not in _KEYS_ACCEPTING_OBJECTS:
         return value
     name = name_object(value)
     if given.get(name, value) is not value:  # two closures from one factory

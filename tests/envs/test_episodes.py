@@ -129,7 +129,7 @@ def test_a_crashed_episode_is_counted_and_too_many_stop_the_run(caplog):
     [
         (("text", 1, True), "should return a burnish.Step"),
         (Step(reward=float("nan"), done=True), "should be a finite number"),
-        (Step(), "is not done, and says nothing"),
+        (Step(), "needs an `observation`"),
         (Step(5), "text or a list of messages"),
     ],
 )
@@ -182,7 +182,7 @@ def test_episodes_run_together_each_in_a_thread_of_its_own_and_are_closed(width)
         (Env, "has no `step` method"),
         (Echo(), "pass the class"),
         ({"name": "guess", "options": {"higest": 3}}, "no option `higest`"),
-        ({"name": "guess", "options": {"highest": 1}}, "cannot be made: ValueError"),
+        ({"name": "guess", "options": {"highest": 1}}, "cannot be created: ValueError"),
         ("guess", "in `reset`, takes `seed`, which is not a column"),
         ({"max_turns": 2}, "without an `env.name` or `env.tools`"),
     ],

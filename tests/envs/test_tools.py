@@ -130,7 +130,10 @@ def test_a_tool_that_cannot_be_described_is_refused():
     def opaque(file: Tool):
         pass
 
-    for tool, message in ((opaque, "a type that JSON lacks"), (lambda: 1, "Define it with `def`")):
+    for tool, message in (
+        (opaque, "type with no JSON schema"),
+        (lambda: 1, "Define it with `def`"),
+    ):
         with pytest.raises(UserError, match=message):
             play(env={"tools": tool})
 

@@ -90,7 +90,7 @@ def test_each_logger_gets_each_step_of_a_resumed_run(train, tmp_path, monkeypatc
     for steps in (1, 2):
         secret = {"data.template_kwargs": {"api_key": "hushed"}}
         done = train({"train.steps": steps, "monitor.loggers": list(loggers.LOGGERS), **secret})
-    assert "goes on without" not in (errors := capfd.readouterr().err), errors
+    assert "continues without" not in (errors := capfd.readouterr().err), errors
     expected = pytest.approx({step: done.metrics[step]["reward/mean"] for step in (1, 2)})
     events = EventAccumulator(str(done.dir / "logs/tensorboard")).Reload()
     assert {x.step: x.value for x in events.Scalars("reward/mean")} == expected
@@ -110,7 +110,11 @@ def test_each_logger_gets_each_step_of_a_resumed_run(train, tmp_path, monkeypatc
 
 @pytest.mark.parametrize(
     ("fault", "warning"),
-    [("opening", "goes on without"), ("writing", "missed a step"), ("hanging", "has not taken")],
+    [
+        ("opening", "continues without"),
+        ("writing", "failed to log"),
+        ("hanging", "Timed out sending"),
+    ],
 )
 def test_a_logger_cannot_stop_a_run(train, monkeypatch, capfd, fault, warning):
     released = threading.Event()
@@ -122,7 +126,7 @@ def test_a_logger_cannot_stop_a_run(train, monkeypatch, capfd, fault, warning):
         yield lambda step, metrics: released.wait() if fault == "hanging" else time.sleep(-1)
 
     monkeypatch.setitem(loggers.LOGGERS, "wandb", broken)
-    monkeypatch.setattr(monitor, "_CLOSING_SECONDS", 0.5 if fault == "hanging" else 30)
+    monkeypatch.setattr(monitor, "_CLOSE_TIMEOUT_SECONDS", 0.5 if fault == "hanging" else 30)
     assert len(train({"monitor.loggers": "wandb"}).metrics) == 3
     released.set()
     assert capfd.readouterr().err.count(warning) == 1

@@ -43,7 +43,7 @@ def skewed(monkeypatch):
 
     def wrong(*arguments):
         tokens, logprobs = choose(*arguments)
-        return generation.Choice(tokens, logprobs + (tokens % 3 - 1) * 0.6)
+        return generation.SampledTokens(tokens, logprobs + (tokens % 3 - 1) * 0.6)
 
     monkeypatch.setattr(generation, "choose", wrong)
 

@@ -19,7 +19,7 @@ CASES = {
 
 @pytest.fixture(scope="module")
 def teacher(tmp_path_factory):
-    """Whatever it reads, `a` is its likeliest token by far."""
+    """Whatever it reads, `a` is its most likely token by far."""
     folder = tiny.save_model(tmp_path_factory.mktemp("teacher"), "phi")
     module = tiny.make_module("phi")
     with torch.no_grad():
@@ -53,10 +53,10 @@ def test_it_learns(gain, case):
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.representatives("grpo", "ppo", "distill", "lora")
 def test_it_does_not_with_the_sign_flipped(gain, monkeypatch, case):
-    assess = rl.assess
+    original = rl.compute_advantages
 
     def flipped(*arguments):
-        assessed, metrics = assess(*arguments)
+        assessed, metrics = original(*arguments)
         for item in assessed:
             item.advantage = -item.advantage
         return assessed, metrics

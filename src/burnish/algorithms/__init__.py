@@ -1,1 +1,1 @@
-"""The mathematics of learning, as pure functions. Nothing here knows of a model."""
+"""The math of each algorithm: advantages, losses, KL and loss aggregation. No model code."""

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from burnish.algorithms.algorithm import Algorithm
-from burnish.algorithms.estimators import whitened
+from burnish.algorithms.estimators import whiten
 from burnish.algorithms.kl import estimate_kl
-from burnish.errors import BrokenPart
+from burnish.errors import BrokenComponent
 from burnish.types import Episode, Group, Metrics, Scorer
 
 
 class Scorers(NamedTuple):
-    """Each is given only if its pass is needed."""
+    """The models that score a step's rollouts. Each is None unless the algorithm needs it."""
 
     reference: Scorer | None = None
     critic: Scorer | None = None
@@ -27,7 +27,7 @@ class Scorers(NamedTuple):
 
 @dataclass
 class ScoredEpisode:
-    """An episode to learn from. Each tensor has a value for each token that it sampled."""
+    """An episode with its advantages and log-probs. Each tensor is [sampled tokens]."""
 
     group: int
     sample: int
@@ -35,12 +35,12 @@ class ScoredEpisode:
     sampler_logprob: Tensor
     old_logprob: Tensor
     advantage: Tensor
-    """In float64. The rest are float32."""
+    """In float64. The other tensors are float32."""
     reference_logprob: Tensor | None = None
     teacher_logprob: Tensor | None = None
     value: Tensor | None = None
     target: Tensor | None = None
-    """What the critic should have said: its value, plus the advantage before whitening."""
+    """The critic's regression target: its value plus the advantage before whitening."""
 
 
 def compute_advantages(
@@ -56,11 +56,11 @@ def compute_advantages(
     An episode with no reward is left out entirely. A masked one still counts in its group's
     baseline. With `cap_timeouts`, no token of an episode that timed out has a positive advantage.
     """
-    config, items = algorithm.config, list(_usable(groups, algorithm))
+    config, items = algorithm.config, list(_usable_episodes(groups, algorithm))
 
-    def score_old_policy(some: Sequence[ScoredEpisode]) -> None:
+    def score_old_policy(subset: Sequence[ScoredEpisode]) -> None:
         # Rounding depends on how sequences are packed, so pack them as the updates will.
-        for minibatch in split_minibatches(some, len(groups), minibatches):
+        for minibatch in split_minibatches(subset, len(groups), minibatches):
             _score(minibatch, "old_logprob", scorers.learner)
 
     _score(items, "teacher_logprob", scorers.teacher)
@@ -69,12 +69,12 @@ def compute_advantages(
         _score(items, "reference_logprob", scorers.reference)
         score_old_policy(items)
     for number, members in groupby(items, lambda item: item.group):
-        _estimate(list(members), groups[number], algorithm, kl_coef)
-    metrics = _metrics(items, algorithm)
+        _estimate_group(list(members), groups[number], algorithm, kl_coef)
+    metrics = _kl_metrics(items, algorithm)
 
     items = [x for x in items if not (config.mask_truncated and x.episode.finish == "length")]
     if config.whiten and items:
-        for item, advantage in zip(items, whitened([x.advantage for x in items]), strict=True):
+        for item, advantage in zip(items, whiten([x.advantage for x in items]), strict=True):
             item.advantage = advantage
     if cap_timeouts and algorithm.needs_rewards:
         # Even with the lowest reward, a critic, a KL term or a length penalty may favor it.
@@ -97,21 +97,24 @@ def split_minibatches(
 
 
 def is_trained(item: ScoredEpisode, algorithm: Algorithm) -> bool:
+    """Return whether the episode can have a gradient, and so must run through the learner."""
     return not algorithm.skips_flat or bool(item.advantage.any())
 
 
-def _usable(groups: Sequence[Group], algorithm: Algorithm) -> Iterator[ScoredEpisode]:
+def _usable_episodes(groups: Sequence[Group], algorithm: Algorithm) -> Iterator[ScoredEpisode]:
+    """Yield the episodes that have the rewards that the estimator needs, with zero advantages."""
     for number, group in enumerate(groups):
         if algorithm.needs_greedy and group.greedy_reward is None:
             continue
         for sample, episode in enumerate(group.episodes):
-            judged = episode.grade.reward is not None or not algorithm.needs_rewards
-            if judged and episode.finish != "error":
+            graded = episode.grade.reward is not None or not algorithm.needs_rewards
+            if graded and episode.finish != "error":
                 sampled = torch.tensor([x for t in episode.trajectories for x in t.logprobs])
                 yield ScoredEpisode(number, sample, episode, sampled, sampled, sampled.double() * 0)
 
 
 def _score(items: Sequence[ScoredEpisode], field: str, scorer: Scorer | None) -> None:
+    """Run `scorer` on the episodes, and store its per-token output in their attribute `field`."""
     if scorer and items:
         scores = iter(scorer.score([t for item in items for t in item.episode.trajectories]))
         for item in items:
@@ -120,9 +123,10 @@ def _score(items: Sequence[ScoredEpisode], field: str, scorer: Scorer | None) ->
             )
 
 
-def _estimate(
+def _estimate_group(
     members: list[ScoredEpisode], group: Group, algorithm: Algorithm, kl_coef: float
 ) -> None:
+    """Call the estimator on one group, and store each episode's advantage and value target."""
     token_rewards = []
     for item in members:
         rewards = torch.zeros_like(item.advantage)
@@ -148,25 +152,30 @@ def _estimate(
             "greedy_reward": group.greedy_reward,
         }
     )
-    for item, advantage in zip(members, _checked(result, members, algorithm), strict=True):
+    for item, advantage in zip(
+        members, _validate_advantages(result, members, algorithm), strict=True
+    ):
         item.advantage = advantage
         if item.value is not None:
             item.target = (item.value + advantage).float()
 
 
-def _checked(result: Any, members: list[ScoredEpisode], algorithm: Algorithm) -> list[Tensor]:
+def _validate_advantages(
+    result: Any, members: list[ScoredEpisode], algorithm: Algorithm
+) -> list[Tensor]:
+    """Check an estimator's result, and expand it to one advantage for each token."""
     try:
         advantages = [
             torch.as_tensor(advantage, dtype=torch.float64).detach().expand_as(item.advantage)
             for advantage, item in zip(result, members, strict=True)
         ]
     except (TypeError, ValueError, RuntimeError):
-        raise BrokenPart(
+        raise BrokenComponent(
             f"{algorithm.estimator.where} should return one advantage for each of the group's "
             f"{len(members)} responses: a number, or a tensor with a value for each token."
         ) from None
     if not algorithm.estimator.is_builtin and not torch.cat(advantages).isfinite().all():
-        raise BrokenPart(
+        raise BrokenComponent(
             f"{algorithm.estimator.where} returned an advantage that is not finite, for the "
             f"rewards {[item.episode.grade.reward for item in members]}."
         )
@@ -177,11 +186,11 @@ def _kl(item: ScoredEpisode, reference: Tensor, algorithm: Algorithm) -> Tensor:
     return estimate_kl(item.old_logprob, reference, algorithm.config).double()
 
 
-def _metrics(items: Sequence[ScoredEpisode], algorithm: Algorithm) -> Metrics:
-    gaps = {
+def _kl_metrics(items: Sequence[ScoredEpisode], algorithm: Algorithm) -> Metrics:
+    per_token = {
         "kl": [_kl(x, q, algorithm) for x in items if (q := x.reference_logprob) is not None],
         "teacher_kl": [
             x.sampler_logprob - q for x in items if (q := x.teacher_logprob) is not None
         ],
     }
-    return {name: torch.cat(found).mean().item() for name, found in gaps.items() if found}
+    return {name: torch.cat(found).mean().item() for name, found in per_token.items() if found}

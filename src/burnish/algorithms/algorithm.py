@@ -1,31 +1,41 @@
-"""An RL algorithm as its three functions. What they name decides what a step computes for them."""
+"""Resolves an RL algorithm into three functions: advantage estimator, loss and aggregation.
+
+Built-in and user-defined functions are called alike, with the arguments that they name. Those names
+also decide what a step computes: an estimator that takes `values` gets a critic, for example.
+"""
 
 from collections.abc import Mapping
 from typing import Any
 
 from burnish.algorithms.loss_check import IndependenceCheck
 from burnish.config.algorithm import AlgorithmConfig, CriticConfig
-from burnish.errors import BrokenPart, UserError, did_you_mean, is_shortage
+from burnish.errors import BrokenComponent, UserError, did_you_mean, is_shortage
 from burnish.plugins.arguments import Signature
 from burnish.plugins.faults import fault_of
 from burnish.plugins.finding import Given, find
 
-_OFFERED = {
+_AVAILABLE_ARGUMENTS = {
     "estimator": (
         "rewards task_rewards token_rewards logprobs values greedy_reward teacher_logprobs"
     ),
     "loss": "logprob old_logprob advantage entropy episode_mean",
     "aggregation": "lengths longest",
 }
-_READS = {
+_CONFIG_ONLY_KEYS = {
     "estimator": ("leave_one_out", "scale", "gamma", "lam"),
     "loss": ("clip_low", "clip_high", "dual_clip"),
 }
-"""Keys that only reach a part through `config`."""
+"""Config keys that have an effect only if the function takes `config`."""
 _MODULES = {"estimator": "estimators", "loss": "losses", "aggregation": "aggregations"}
 
 
 class AlgorithmComponent:
+    """An estimator, loss or aggregation function, with its signature checked against the config.
+
+    `is_given` is true if it was passed as a Python object. `where` names it in error messages, and
+    `names` holds its parameter names.
+    """
+
     def __init__(self, kind: str, config: AlgorithmConfig, given: Given) -> None:
         self.name: str = getattr(config, kind)
         self.is_builtin = ":" not in self.name
@@ -37,48 +47,52 @@ class AlgorithmComponent:
         )
         self._signature = Signature(self.function, self.where)
         self.names = self._signature.names
-        self._always = {**({} if self.is_builtin else config.options), "config": config}
-        offered = [*_OFFERED[kind].split(), *self._always]
+        self._fixed_arguments = {**({} if self.is_builtin else config.options), "config": config}
+        available = [*_AVAILABLE_ARGUMENTS[kind].split(), *self._fixed_arguments]
         for name in self._signature.required:
-            if name not in offered:
+            if name not in available:
                 raise UserError(
-                    f"{self.where} takes `{name}`, which is not offered, nor in "
-                    f"`algorithm.options`. {did_you_mean(name, offered)}"
+                    f"{self.where} takes `{name}`, which is neither an argument that Burnish "
+                    f"provides nor in `algorithm.options`. {did_you_mean(name, available)}"
                 )
         preset = AlgorithmConfig(name=config.name)
-        for key in () if "config" in self.names else _READS.get(kind, ()):
+        for key in () if "config" in self.names else _CONFIG_ONLY_KEYS.get(kind, ()):
             if getattr(config, key) != getattr(preset, key):
                 raise UserError(
                     f"`algorithm.{key}` would do nothing. {self.where} takes no `config`."
                 )
 
-    def __call__(self, offered: Mapping[str, Any]) -> Any:
+    def __call__(self, available: Mapping[str, Any]) -> Any:
+        """Call the function with the arguments that it names, out of those `available`."""
         try:
-            return self._signature.call({**self._always, **offered}, copies=False)
+            return self._signature.call({**self._fixed_arguments, **available}, copies=False)
         except Exception as error:
             if self.is_builtin or is_shortage(error):
                 raise
             fault = fault_of(error, self.where)
-            raise BrokenPart(f"{fault.message}\n{fault.traceback}") from error
+            raise BrokenComponent(f"{fault.message}\n{fault.traceback}") from error
 
 
 class Algorithm:
+    """An RL algorithm's estimator, loss and aggregation, and the inputs that they need."""
+
     def __init__(self, config: AlgorithmConfig, critic: CriticConfig, given: Given) -> None:
         self.config = config
         self.estimator, self.loss, self.aggregation = (
-            AlgorithmComponent(k, config, given) for k in _OFFERED
+            AlgorithmComponent(k, config, given) for k in _AVAILABLE_ARGUMENTS
         )
         self.parts = (self.estimator, self.loss, self.aggregation)
-        taken = {name for part in self.parts if not part.is_builtin for name in part.names}
-        if idle := config.options.keys() - taken:
-            raise UserError(f"`algorithm.options`: none of your functions takes `{min(idle)}`.")
+        accepted = {name for part in self.parts if not part.is_builtin for name in part.names}
+        if unused := config.options.keys() - accepted:
+            raise UserError(f"`algorithm.options`: none of your functions takes `{min(unused)}`.")
         if self.needs_teacher != bool(config.teacher):
             raise UserError(
-                "`algorithm.teacher` goes with an estimator that takes `teacher_logprobs`."
+                "Set `algorithm.teacher` if, and only if, the estimator takes `teacher_logprobs`."
             )
         if self.kl_in_reward and not {"rewards", "token_rewards"} & {*self.estimator.names}:
             raise UserError(
-                f"{self.estimator.where} would not see a KL in the reward. Put it in the loss."
+                f"{self.estimator.where} would not see a KL in the reward, because it takes "
+                "neither `rewards` nor `token_rewards`. Set algorithm.kl_in=loss."
             )
         if not self.needs_rewards and (config.dynamic_sampling or config.overlong_buffer):
             raise UserError(
@@ -115,5 +129,5 @@ class Algorithm:
 
     @property
     def skips_flat(self) -> bool:
-        """Whether an episode with no advantage is known to have no gradient."""
+        """Whether an episode with zero advantage has no gradient, so that it can be skipped."""
         return self.loss.is_builtin and not self.kl_in_loss and not self.config.entropy_coef

@@ -13,61 +13,64 @@ from burnish.config.algorithm import AlgorithmConfig
 
 
 def group(rewards: Tensor, task_rewards: Tensor, config: AlgorithmConfig) -> Tensor:
-    """GRPO's (r - mean) / (sample std + 1e-6), exactly 0 when the rewards are all the same.
+    """GRPO's advantage: (r - mean) / (sample std + 1e-6), and exactly 0 if all rewards are equal.
 
-    RLOO takes the mean of the others. The std is always of the whole group: that of the others
-    may be 0, and would blow up the one response that differs. Any KL in the rewards is not
-    scaled, since in a flat group that would blow it up too.
+    RLOO uses the mean of the other responses. The std is always that of the whole group, because
+    the others' may be 0, which would blow up the one response that differs. `rewards` is
+    `task_rewards` minus any KL penalty. The penalty is not scaled, because in a flat group it would
+    blow up too.
     """
 
-    def centred(values: Tensor) -> Tensor:
+    def center(values: Tensor) -> Tensor:
         if values.min() == values.max():
             return torch.zeros_like(values)
         return (values - values.mean()) * (len(values) / (len(values) - config.leave_one_out))
 
-    spread = task_rewards.std() + 1e-6 if config.scale and len(rewards) > 1 else 1
-    return centred(task_rewards) / spread + centred(rewards - task_rewards)
+    std = task_rewards.std() + 1e-6 if config.scale and len(rewards) > 1 else 1
+    return center(task_rewards) / std + center(rewards - task_rewards)
 
 
 def returns(token_rewards: list[Tensor], config: AlgorithmConfig) -> list[Tensor]:
-    """REINFORCE++: all that is still to be earned. Whitening then gives it a baseline."""
-    return [discounted(rewards, config.gamma) for rewards in token_rewards]
+    """REINFORCE++'s advantage: the discounted reward-to-go. Whitening then supplies a baseline."""
+    return [discounted_sum(rewards, config.gamma) for rewards in token_rewards]
 
 
 def greedy(
     token_rewards: list[Tensor], greedy_reward: float, config: AlgorithmConfig
 ) -> list[Tensor]:
-    """ReMax: that return, less the reward of the greedy response to the same prompt."""
-    return [discounted(rewards, config.gamma) - greedy_reward for rewards in token_rewards]
+    """ReMax's advantage: the reward-to-go minus the reward of the greedy response to the prompt."""
+    return [discounted_sum(rewards, config.gamma) - greedy_reward for rewards in token_rewards]
 
 
 def gae(token_rewards: list[Tensor], values: list[Tensor], config: AlgorithmConfig) -> list[Tensor]:
-    """A_t = sum over k of (gamma lambda)^k d_(t+k), where d_t = r_t + gamma V_(t+1) - V_t.
+    """Generalized advantage estimation, for PPO.
 
-    The value after an episode's last token is 0, even if a limit ended it.
+        A_t = sum over k of (gamma lambda)^k d_(t+k), where d_t = r_t + gamma V_(t+1) - V_t
+
+    The value after an episode's last token is 0, even if the episode was truncated.
     """
-    following = (torch.nn.functional.pad(value[1:], (0, 1)) for value in values)
+    next_values = (torch.nn.functional.pad(value[1:], (0, 1)) for value in values)
     return [
-        discounted(rewards + config.gamma * after - value, config.gamma * config.lam)
-        for rewards, value, after in zip(token_rewards, values, following, strict=True)
+        discounted_sum(rewards + config.gamma * next_value - value, config.gamma * config.lam)
+        for rewards, value, next_value in zip(token_rewards, values, next_values, strict=True)
     ]
 
 
 def teacher(logprobs: list[Tensor], teacher_logprobs: list[Tensor]) -> list[Tensor]:
-    """On-policy distillation: log teacher - log student, which lowers each token's reverse KL."""
-    return [theirs - ours for ours, theirs in zip(logprobs, teacher_logprobs, strict=True)]
+    """On-policy distillation's advantage: log teacher - log student, to lower the reverse KL."""
+    return [q - p for p, q in zip(logprobs, teacher_logprobs, strict=True)]
 
 
-def discounted(values: Tensor, factor: float) -> Tensor:
-    """y_t = values_t + factor * y_(t+1)"""
+def discounted_sum(values: Tensor, factor: float) -> Tensor:
+    """Return the discounted suffix sums: y_t = values_t + factor * y_(t+1)."""
     sums = accumulate(reversed(values.tolist()), lambda later, value: value + factor * later)
     return values.new_tensor([*sums][::-1])
 
 
-def whitened(advantages: list[Tensor]) -> list[Tensor]:
-    """To a mean of 0 and a sample std of 1, over all their tokens."""
-    every = torch.cat(advantages)
-    if every.min() == every.max():
+def whiten(advantages: list[Tensor]) -> list[Tensor]:
+    """Normalize the advantages to a mean of 0 and a sample std of 1, over all their tokens."""
+    tokens = torch.cat(advantages)
+    if tokens.min() == tokens.max():
         return [torch.zeros_like(advantage) for advantage in advantages]
-    mean, spread = every.mean(), (every.var() + 1e-8).sqrt()
-    return [(advantage - mean) / spread for advantage in advantages]
+    mean, std = tokens.mean(), (tokens.var() + 1e-8).sqrt()
+    return [(advantage - mean) / std for advantage in advantages]

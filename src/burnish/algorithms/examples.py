@@ -1,4 +1,4 @@
-"""From assessed episodes to what one update of the policy trains on."""
+"""Turns episodes with advantages into the training examples of one policy update."""
 
 import math
 from collections.abc import Sequence
@@ -7,32 +7,33 @@ import torch
 
 from burnish.algorithms.advantages import ScoredEpisode, is_trained
 from burnish.algorithms.algorithm import Algorithm
-from burnish.errors import BrokenPart
+from burnish.errors import BrokenComponent
 from burnish.types import Example, LossInputs
 
 
 def make_examples(
-    assessed: Sequence[ScoredEpisode], algorithm: Algorithm, longest: int
+    episodes: Sequence[ScoredEpisode], algorithm: Algorithm, longest: int
 ) -> list[Example]:
-    """An episode that has no gradient is not run, but still counts in the others' weights.
+    """Give each token its loss weight, and build an example for each episode that has a gradient.
 
-    `longest` is the limit on an episode's tokens.
+    An episode with no gradient is left out, but still counts in the others' weights. `longest` is
+    the maximum episode length in tokens.
     """
-    if not assessed:
+    if not episodes:
         return []
-    lengths = torch.tensor([item.episode.tokens for item in assessed], dtype=torch.float64)
+    lengths = torch.tensor([item.episode.tokens for item in episodes], dtype=torch.float64)
     result = algorithm.aggregation({"lengths": lengths, "longest": longest})
     try:
         weights = torch.as_tensor(result).expand_as(lengths).tolist()
     except (TypeError, ValueError, RuntimeError):
         weights = [math.nan]
     if not all(map(math.isfinite, weights)):
-        raise BrokenPart(
+        raise BrokenComponent(
             f"{algorithm.aggregation.where} should return one weight for each of `lengths`, all "
             "finite."
         )
     examples = []
-    for item, weight in zip(assessed, weights, strict=True):
+    for item, weight in zip(episodes, weights, strict=True):
         sampled, reference = item.sampler_logprob, item.reference_logprob
         if is_trained(item, algorithm):
             signals = LossInputs(

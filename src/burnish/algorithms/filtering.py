@@ -5,9 +5,9 @@ from burnish.types import Group
 
 
 def is_flat(group: Group, metric: str) -> bool:
-    """Whether all graded episodes have the same `metric`.
+    """Return whether all graded episodes have the same `metric`, so dynamic sampling drops them.
 
-    As in verl, a reward that returns only a number stands for any metric.
+    As in verl, a reward function that returns only a number supplies that number for any metric.
     """
     if metric == "reward":
         return group.flat

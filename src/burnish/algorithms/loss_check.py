@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from burnish.errors import BrokenPart
+from burnish.errors import BrokenComponent
 from burnish.types import ExampleSegments
 
 EpisodeInputs = dict[str, Tensor]
@@ -30,7 +30,7 @@ _MAX_RANDOM_SCALE_CHANGE = 2.0
 
 @dataclass
 class IndependenceCheck:
-    """Refuses a loss whose gradient on one episode depends on the others in its micro-batch."""
+    """Rejects a loss whose gradient on one episode depends on the others in its micro-batch."""
 
     loss: Callable[[Mapping[str, Any]], Any]
     description: str
@@ -38,6 +38,7 @@ class IndependenceCheck:
     """Whether the loss has passed on some input. It stays false if the loss raised on all."""
 
     def run_on_made_up_episodes(self) -> None:
+        """Check the loss on synthetic episodes, which needs no model."""
         if not self.done:
             for scale in _LOG_RATIO_SCALES:
                 self._run(_make_episodes(scale))
@@ -53,7 +54,7 @@ class IndependenceCheck:
         if together is None:
             return  # If the loss is simply broken, the update reports that.
         if not self._is_independent(episodes, together):
-            raise BrokenPart(
+            raise BrokenComponent(
                 f"{self.description} mixes episodes: its gradient on one episode changes with the "
                 "other episodes in the micro-batch, so the result would depend on "
                 "`train.micro_batch_tokens`. Do not take a mean, quantile, count or other "
@@ -91,7 +92,7 @@ class IndependenceCheck:
                 if not isinstance(values, Tensor) or values.shape != (sum(lengths),):
                     return None
                 gradients = torch.autograd.grad(values.sum(), variables, materialize_grads=True)
-        except (BrokenPart, RuntimeError, MemoryError):
+        except (BrokenComponent, RuntimeError, MemoryError):
             return None
         return list(torch.stack(gradients).split(lengths, dim=1))
 

@@ -1,4 +1,4 @@
-"""The learning rate, as a function of the step alone: there is no state to restore."""
+"""The learning rate schedule. It depends only on the step, so it has no state to checkpoint."""
 
 import math
 
@@ -6,16 +6,16 @@ from burnish.config.schema import TrainConfig
 
 
 def learning_rate(config: TrainConfig, step: int) -> float:
-    """The rate of all the updates of `step`, counted from 1.
+    """Return the learning rate for all the updates of `step`, which counts from 1.
 
-    The warm-up's last step has the peak rate, and so has the decay's first. The decay would
-    reach its floor one step after the last, so no step is wasted on a rate of 0. With
-    `warmup_from_zero`, the warm-up starts at 0, and only the decay's first step has the peak rate.
+    The last warmup step and the first decay step both use the peak rate. The decay would reach its
+    floor one step after the last, so no step is wasted on a rate of 0. With `warmup_from_zero`, the
+    warmup starts at 0, and only the first decay step uses the peak rate.
     """
     if step <= config.warmup_steps:
         return config.lr * (step - 1 if config.warmup_from_zero else step) / config.warmup_steps
     if config.schedule == "constant":
         return config.lr
-    gone = (step - 1 - config.warmup_steps) / (config.steps - config.warmup_steps)
-    left = 1 - gone if config.schedule == "linear" else (1 + math.cos(math.pi * gone)) / 2
-    return config.lr * (config.min_lr_ratio + (1 - config.min_lr_ratio) * left)
+    progress = (step - 1 - config.warmup_steps) / (config.steps - config.warmup_steps)
+    decay = 1 - progress if config.schedule == "linear" else (1 + math.cos(math.pi * progress)) / 2
+    return config.lr * (config.min_lr_ratio + (1 - config.min_lr_ratio) * decay)

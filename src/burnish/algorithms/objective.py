@@ -1,4 +1,4 @@
-"""The policy's whole loss on a micro-batch: the algorithm's own, and the terms that any may add."""
+"""The policy's full objective: the algorithm's loss, plus importance, KL and entropy terms."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,7 @@ from burnish.algorithms.algorithm import Algorithm
 from burnish.algorithms.kl import estimate_kl, k3
 from burnish.algorithms.losses import exp
 from burnish.config.algorithm import AlgorithmConfig
-from burnish.errors import BrokenPart
+from burnish.errors import BrokenComponent
 from burnish.types import ExampleSegments, LossInputs, LossTerms, Scores
 
 
@@ -21,10 +21,13 @@ def policy_loss(
     kl_coef: float,
     tokens: int,
 ) -> LossTerms:
-    """The sum over tokens of weight * (correction * loss + kl_coef * kl - entropy_coef * entropy).
+    """Compute the policy's weighted loss and its metrics on one micro-batch.
 
-    The ratio is to the policy that sampled. While the weights are `fresh`, that is the policy
-    itself, and the ratio is exactly 1. Metrics are means over the update's `tokens`.
+        sum of weight * (correction * loss + kl_coef * kl - entropy_coef * entropy)
+
+    The probability ratio is relative to the policy that sampled. `fresh` means that the weights
+    have not changed since then, so the ratio is exactly 1. Metrics are divided by `tokens`, the
+    token count of the whole update, so that they add up to means.
     """
     config, logprob = algorithm.config, scores.logprob
     old_logprob = logprob.detach() if fresh else signals.old_logprob
@@ -38,7 +41,7 @@ def policy_loss(
     result = algorithm.loss({**inputs, "episode_mean": episodes.means})
     loss, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
     if not isinstance(loss, Tensor) or loss.shape != logprob.shape or not loss.requires_grad:
-        raise BrokenPart(
+        raise BrokenComponent(
             f"{algorithm.loss.where} should return a tensor with one value for each token, which "
             "depends on `logprob`. Do not sum it: the aggregation does that."
         )
@@ -46,7 +49,7 @@ def policy_loss(
         isinstance(x, int | float) or (isinstance(x, Tensor) and x.shape in ((), loss.shape))
         for x in metrics.values()
     ):
-        raise BrokenPart(
+        raise BrokenComponent(
             f"{algorithm.loss.where} should give its metrics as a dict of numbers, or of tensors "
             "with one value for each token."
         )
@@ -54,7 +57,7 @@ def policy_loss(
     metrics = {f"{prefix}{name}": value for name, value in metrics.items()}
     metrics["update_kl"] = k3(old_logprob, logprob)
     if config.correction != "none":
-        weight, metrics["correction/capped"] = correction(
+        weight, metrics["correction/capped"] = importance_weights(
             old_logprob - signals.sampler_logprob, episodes, config
         )
         loss = loss * weight
@@ -67,12 +70,15 @@ def policy_loss(
     return LossTerms((signals.weight * loss).sum(), {name: x / tokens for name, x in sums.items()})
 
 
-def correction(
+def importance_weights(
     log_ratio: Tensor, episodes: ExampleSegments, config: AlgorithmConfig
 ) -> tuple[Tensor, Tensor]:
-    """Each token's importance weight, from log(learner / sampler), and where the cap acted."""
-    whole = config.correction == "sequence"
-    weight = exp(episodes.spread(episodes.sums(log_ratio)) if whole else log_ratio)
+    """Return each token's importance sampling weight, and a mask of where the cap applied.
+
+    `log_ratio` is log(learner probability / sampler probability) for each token.
+    """
+    per_sequence = config.correction == "sequence"
+    weight = exp(episodes.spread(episodes.sums(log_ratio)) if per_sequence else log_ratio)
     cap = config.correction_cap
     if config.correction_mode == "truncate":
         return weight.clamp_max(cap), weight > cap

@@ -1,4 +1,4 @@
-"""The objectives that learn from given responses: SFT, DPO and a reward model's."""
+"""The examples and losses of the offline algorithms: SFT, DPO and reward modeling."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,17 +14,23 @@ Pair = tuple[Sequence[Trajectory], Sequence[Trajectory]]
 
 
 class SftSignals(NamedTuple):
+    """The SFT loss's input: each token's weight, [tokens]."""
+
     weight: Tensor
 
 
 class PairSignals(NamedTuple):
+    """The per-token inputs of the preference loss. Both [tokens]."""
+
     sign: Tensor
     """1 on the chosen response, and -1 on the rejected one."""
     reference: Tensor
+    """The reference model's log-probs, or zeros if there is no reference model."""
 
 
 def sft_examples(demonstrations: Sequence[Sequence[Trajectory]]) -> list[Example]:
-    sizes = list(map(_size, demonstrations))
+    """Build one example for each demonstration, with weights that give a mean over all tokens."""
+    sizes = list(map(_count_tokens, demonstrations))
     return [
         Example(trajectories, SftSignals(torch.full((size,), 1 / sum(sizes))))
         for trajectories, size in zip(demonstrations, sizes, strict=True)
@@ -32,36 +38,40 @@ def sft_examples(demonstrations: Sequence[Sequence[Trajectory]]) -> list[Example
 
 
 def sft_loss(scores: Scores, signals: SftSignals, _: ExampleSegments) -> LossTerms:
-    """The mean of -log p over the assistant's tokens."""
+    """The cross-entropy loss: the mean of -log p over the assistant's tokens."""
     entropy = (signals.weight * scores.entropy).sum()
     return LossTerms(-(signals.weight * scores.logprob).sum(), {"entropy": entropy})
 
 
 def pair_examples(pairs: Sequence[Pair], reference: Scorer | None) -> list[Example]:
-    """A pair is one example, so it stays in one micro-batch, where its prompt stands once."""
-    every = [t for pair in pairs for side in pair for t in side]
-    anchors = iter(reference.score(every)) if reference else None
+    """Build one example per pair, so that it stays in one micro-batch and shares its prompt."""
+    trajectories = [t for pair in pairs for side in pair for t in side]
+    reference_scores = iter(reference.score(trajectories)) if reference else None
     examples = []
     for chosen, rejected in pairs:
         both = [*chosen, *rejected]
-        sign = torch.cat([torch.ones(_size(chosen)), -torch.ones(_size(rejected))])
-        anchor = torch.cat([next(anchors).logprob for _ in both]) if anchors else sign * 0
-        examples.append(Example(both, PairSignals(sign, anchor)))
+        sign = torch.cat([torch.ones(_count_tokens(chosen)), -torch.ones(_count_tokens(rejected))])
+        logprob = (
+            torch.cat([next(reference_scores).logprob for _ in both])
+            if reference_scores
+            else sign * 0
+        )
+        examples.append(Example(both, PairSignals(sign, logprob)))
     return examples
 
 
 def pair_loss(
-    scores: Scores, signals: PairSignals, runs: ExampleSegments, *, beta: float, pairs: int
+    scores: Scores, signals: PairSignals, segments: ExampleSegments, *, beta: float, pairs: int
 ) -> LossTerms:
-    """Bradley and Terry's -log sigmoid(r(chosen) - r(rejected)), as a mean over the `pairs`.
+    """The Bradley-Terry loss, -log sigmoid(r(chosen) - r(rejected)), averaged over `pairs`.
 
     In DPO, r is beta times the sum of log(p / reference). A reward model scores one token of each
     response, and its value there is r.
     """
-    margin = beta * runs.sums(signals.sign * (scores.logprob - signals.reference))
+    margin = beta * segments.sums(signals.sign * (scores.logprob - signals.reference))
     metrics = {"accuracy": (margin > 0).sum() / pairs, "margin": margin.sum() / pairs}
     return LossTerms(-logsigmoid(margin).sum() / pairs, metrics)
 
 
-def _size(trajectories: Sequence[Trajectory]) -> int:
+def _count_tokens(trajectories: Sequence[Trajectory]) -> int:
     return sum(len(trajectory.sampled) for trajectory in trajectories)

@@ -1,4 +1,4 @@
-"""Between text and tokens, in the way that the model's own files prescribe."""
+"""Converts between chat messages and token ids, with the model's tokenizer and chat template."""
 
 import os
 import re
@@ -21,6 +21,7 @@ _ASKED = {"role": "user", "content": "?"}
 
 
 def with_system(prompt: Prompt, system_prompt: str | None) -> list[Message]:
+    """Return the prompt as messages, with `system_prompt` first unless it has its own."""
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     if system_prompt is None or messages[0]["role"] == "system":
         return messages
@@ -29,6 +30,8 @@ def with_system(prompt: Prompt, system_prompt: str | None) -> list[Message]:
 
 @dataclass(frozen=True)
 class ChatFormat:
+    """A model's tokenizer and chat template, with the run's system prompt and tools."""
+
     tokenizer: Any
     declared_ends: int | Iterable[int] | None
     """The `eos_token_id` of the model's generation config."""

@@ -1,4 +1,4 @@
-"""What a reward model reads: the same when it is trained and when it judges."""
+"""Tokenizes a reward model's input, in the same way for training and for grading."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from burnish.chat.templates import apply_template
 def classifier_inputs(
     tokenizer: Any, prompt: list[dict[str, Any]], response: list[dict[str, Any]]
 ) -> dict[str, list[int]]:
-    """Through the chat template, or as a pair of texts if there is none."""
+    """Tokenize with the chat template, or as a text pair if the tokenizer has none."""
     if tokenizer.chat_template:
         text = apply_template(tokenizer, [*prompt, *response])
         return dict(tokenizer(text, add_special_tokens=False, verbose=False))

@@ -1,14 +1,14 @@
-"""Reasoning models think aloud first. Only what follows that is their answer."""
+"""Separates a reasoning model's `<think>` block from the answer that follows it."""
 
 OPEN, CLOSE = "<think>", "</think>"
 
 
 def whole_reply(response: str, prompt_text: str) -> str:
-    """`response`, with the start of its think block if the chat template wrote that."""
+    """Return `response`, with `<think>` prepended if the chat template opened the block."""
     return OPEN + response if prompt_text.rstrip().endswith(OPEN) else response
 
 
 def after_thinking(response: str, prompt_text: str = "") -> str | None:
-    """None if a think block is still open."""
+    """Return the text after the think block, or None if the block is never closed."""
     text = whole_reply(response, prompt_text).rpartition(CLOSE)[2]
     return None if OPEN in text else text

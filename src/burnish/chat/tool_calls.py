@@ -1,4 +1,4 @@
-"""Tool calls in a model's text, in the forms that chat templates teach."""
+"""The tool-call parser: finds calls in a model's text, in the formats of common chat templates."""
 
 import json
 import re
@@ -15,6 +15,8 @@ _loads = json.JSONDecoder(strict=False).decode  # code comes with raw line break
 
 
 class ToolCall(NamedTuple):
+    """One parsed tool call."""
+
     name: str
     arguments: dict[str, Any]
     problem: str | None = None
@@ -24,7 +26,7 @@ class ToolCall(NamedTuple):
 
 
 def find_calls(text: str) -> list[ToolCall]:
-    """Hermes and Qwen's tags, Mistral's marker, or Llama's bare object."""
+    """Parse Hermes or Qwen `<tool_call>` tags, Mistral's `[TOOL_CALLS]`, or Llama's bare JSON."""
     if "<tool_call>" in text:
         return [call for body in _TAGGED.findall(text) for call in _read(body)]
     if "[TOOL_CALLS]" in text:
@@ -36,7 +38,7 @@ def find_calls(text: str) -> list[ToolCall]:
 
 
 def describe_tools(schemas: Sequence[dict[str, Any]]) -> str:
-    """For the system prompt, where a chat template has no form of its own that we read."""
+    """Describe the tools for the system prompt, for templates with no supported tool format."""
     listed = "\n".join(json.dumps(schema["function"], ensure_ascii=False) for schema in schemas)
     return (
         f"You can use these tools:\n<tools>\n{listed}\n</tools>\nTo use one, write:\n"

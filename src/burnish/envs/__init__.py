@@ -1,1 +1,1 @@
-"""Environments and tools: what answers the model between its turns."""
+"""Environments and tools, which respond to the model between its turns in an episode."""

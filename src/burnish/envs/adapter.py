@@ -1,4 +1,4 @@
-"""An episode's other side: its environment and tools, which answer each of the model's replies."""
+"""Connects an episode to the user's environment and tools, which respond to each model reply."""
 
 import inspect
 import json
@@ -22,12 +22,11 @@ from burnish.types import Message, Metrics, Task
 
 BUILTIN = {"guess": "burnish.envs.guess:Guess"}
 
-_MOST_CALLS = 16
-"""In one reply."""
+_MAX_CALLS_PER_REPLY = 16
 
 
 class EnvSpec:
-    """What `env` names, from which each episode's world is made."""
+    """The environment class and the tools that the `env` config section names, loaded once."""
 
     def __init__(self, config: EnvConfig, given: Given) -> None:
         self.config = config
@@ -39,14 +38,15 @@ class EnvSpec:
         self.tools: dict[str, Tool] = {}
         for tool in (Tool(entry, given) for entry in config.tools):
             if self.tools.setdefault(tool.name, tool) is not tool:
-                raise UserError(f"`env.tools`: two are called `{tool.name}`. Rename one.")
+                raise UserError(f"`env.tools`: two tools are named `{tool.name}`. Rename one.")
 
     def make_env(self) -> Any:
+        """Create an environment for one episode. Returns None if there are only tools."""
         return self.factory and Signature(self.factory, self.where).call(self.config.options)
 
     def reset_columns(self) -> list[str] | None:
         """Return the names that the environment's `reset` takes, or None if it may use any."""
-        if not isinstance(self.factory, type):  # a function may return any class
+        if not isinstance(self.factory, type):  # A function may return any class.
             return None
         reset = getattr(self.factory, "reset", None)
         parameters = inspect.signature(reset).parameters.values() if reset else ()
@@ -55,13 +55,13 @@ class EnvSpec:
         return [p.name for p in parameters if p.name not in ("self", "prompt")]
 
     def check(self, task: Task) -> None:
-        """Refuse, before any work, an environment that cannot start on tasks like this one."""
+        """Raise `UserError` at start-up if the environment cannot run on tasks like this one."""
         try:
             env = self.make_env()
         except Exception as error:
             raise UserError(
-                f"{self.where} cannot be made: {type(error).__name__}: {first_line(error)}. Its "
-                "arguments come from `env.options`."
+                f"{self.where} cannot be created: {type(error).__name__}: {first_line(error)}. "
+                "Its arguments come from `env.options`."
             ) from error
         if not self.factory:
             return
@@ -72,47 +72,59 @@ class EnvSpec:
         except TypeError:
             raise UserError(f"{self.where} should have `step(self, response)`.") from None
         if hasattr(env, "reset"):
-            Signature(env.reset, f"{self.where}, in `reset`,").check(_offer(task), task.origin)
-        with suppress(Exception):  # it may only close what `reset` opens
+            Signature(env.reset, f"{self.where}, in `reset`,").check(
+                _reset_arguments(task), task.origin
+            )
+        with suppress(Exception):  # `close` may fail because `reset` was not called.
             settled(env.close())
 
 
 @dataclass(frozen=True)
 class EnvResponse:
+    """The response of the environment or the tools to one model reply."""
+
     messages: list[Message] = field(default_factory=list)
-    """What the model is told. There are none if the episode is over."""
+    """The observations for the model. Empty if the episode is over."""
     reward: float | None = 0.0
     metrics: Metrics = field(default_factory=dict)
     calls: int = 0
     errors: int = 0
-    """Of the calls."""
+    """How many of the tool calls failed."""
     done: bool = False
 
 
 class EnvAdapter:
-    """Its methods run the user's code, so they may raise anything, or never return."""
+    """One episode's environment and tools.
 
-    def __init__(self, setting: EnvSpec, task: Task) -> None:
-        self._setting = setting
+    Its methods run the user's code, so they may raise any exception or never return.
+    """
+
+    def __init__(self, env_spec: EnvSpec, task: Task) -> None:
+        self._spec = env_spec
         self._task = task
         self._env: Any = None
 
     def open(self) -> list[Message]:
-        """The prompt."""
-        self._env = self._setting.make_env()
-        opening = None
+        """Create and reset the environment, and return the episode's prompt."""
+        self._env = self._spec.make_env()
+        prompt = None
         if hasattr(self._env, "reset"):
-            reset = Signature(self._env.reset, self._setting.where)
-            opening = settled(reset.call(_offer(self._task)))
-        return _messages(opening or self._task.prompt, "`reset` and the row give no prompt")
+            reset = Signature(self._env.reset, self._spec.where)
+            prompt = settled(reset.call(_reset_arguments(self._task)))
+        return _to_messages(
+            prompt or self._task.prompt, "neither `reset` nor the row gives a prompt"
+        )
 
-    def react(self, text: str, marked: str, prompt_text: str, last: bool) -> EnvResponse:
-        """`marked` is `text` with its special tokens. After the `last` reply, no tool is run."""
-        said = after_thinking(marked, prompt_text) if self._setting.tools else None
-        if calls := find_calls(said or ""):
+    def react(self, text: str, raw_text: str, prompt_text: str, last: bool) -> EnvResponse:
+        """Run the tool calls in a reply, or step the environment if the reply has none.
+
+        `raw_text` is `text` with its special tokens. No tool is run after the `last` reply.
+        """
+        answer = after_thinking(raw_text, prompt_text) if self._spec.tools else None
+        if calls := find_calls(answer or ""):
             if last:
                 return EnvResponse()
-            results = [self._run(call, number) for number, call in enumerate(calls)]
+            results = [self._run_tool(call, number) for number, call in enumerate(calls)]
             errors = sum(failed for _, failed in results)
             return EnvResponse([message for message, _ in results], calls=len(calls), errors=errors)
         if self._env is None:
@@ -123,21 +135,20 @@ class EnvAdapter:
         reward = finite(step.reward)
         if reward is None and step.reward is not None:
             raise TypeError(f"a step's reward should be a finite number, not {step.reward!r:.60}")
-        told = (
-            [] if step.done else _messages(step.observation, "a step is not done, and says nothing")
-        )
-        return EnvResponse(told, reward, numbers_in(step.metrics or {}), done=bool(step.done))
+        empty_error = "a step with `done=False` needs an `observation`"
+        messages = [] if step.done else _to_messages(step.observation, empty_error)
+        return EnvResponse(messages, reward, numbers_in(step.metrics or {}), done=bool(step.done))
 
     def close(self) -> None:
         if hasattr(self._env, "close"):
             settled(self._env.close())
 
-    def _run(self, call: ToolCall, number: int) -> tuple[Message, bool]:
-        """A tool's error is for the model to read, and to learn from."""
-        tools, failed = self._setting.tools, False
+    def _run_tool(self, call: ToolCall, number: int) -> tuple[Message, bool]:
+        """Return a tool's result and whether it failed. The model sees errors, to learn from."""
+        tools, failed = self._spec.tools, False
         try:
-            if number >= _MOST_CALLS:
-                raise ValueError(f"a reply may make at most {_MOST_CALLS} calls")
+            if number >= _MAX_CALLS_PER_REPLY:
+                raise ValueError(f"a reply may make at most {_MAX_CALLS_PER_REPLY} calls")
             if call.problem:
                 raise ValueError(call.problem)
             if call.name not in tools:
@@ -145,33 +156,39 @@ class EnvAdapter:
                     f"there is no tool `{call.name}`. {did_you_mean(call.name, tools)}"
                 )
             tool = tools[call.name]
-            content = tool.call(_typed(call, tool) if call.all_text else call.arguments)
+            content = tool.call(
+                _parse_text_arguments(call, tool) if call.all_text else call.arguments
+            )
         except (Exception, SystemExit) as error:
             content, failed = redact(f"{type(error).__name__}: {error}"), True
         return {"role": "tool", "name": call.name, "content": content}, failed
 
 
-def _offer(task: Task) -> dict[str, Any]:
+def _reset_arguments(task: Task) -> dict[str, Any]:
     return {**task.columns, "columns": task.columns, "prompt": task.prompt, "answer": task.answer}
 
 
-def _typed(call: ToolCall, tool: Tool) -> Mapping[str, Any]:
-    kinds: Any = tool.schema["function"]
+def _parse_text_arguments(call: ToolCall, tool: Tool) -> Mapping[str, Any]:
+    """Decode the non-string arguments of a call whose format writes every value as text."""
+    function: Any = tool.schema["function"]
     arguments = dict(call.arguments)
-    for name, kind in kinds["parameters"]["properties"].items():
-        if name in arguments and "string" not in (k.get("type") for k in kind.get("anyOf", [kind])):
+    for name, schema in function["parameters"]["properties"].items():
+        types = (option.get("type") for option in schema.get("anyOf", [schema]))
+        if name in arguments and "string" not in types:
             with suppress(ValueError):
                 arguments[name] = json.loads(arguments[name])
     return arguments
 
 
-def _messages(value: Any, if_empty: str) -> list[Message]:
+def _to_messages(value: Any, empty_error: str) -> list[Message]:
     if value is None or value == [] or value == "":
-        raise ValueError(if_empty)
+        raise ValueError(empty_error)
     messages = [{"role": "user", "content": value}] if isinstance(value, str) else value
     if not isinstance(messages, list) or not all(
         isinstance(m, dict) and isinstance(m.get("role"), str) and isinstance(m.get("content"), str)
         for m in messages
     ):
-        raise TypeError(f"the model can be told text or a list of messages, not {value!r:.60}")
+        raise TypeError(
+            f"a prompt or observation should be text or a list of messages, not {value!r:.60}"
+        )
     return [dict(message) for message in messages]

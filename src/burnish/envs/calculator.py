@@ -1,4 +1,7 @@
-"""A tool for arithmetic. It walks an expression's syntax, and runs no code."""
+"""The built-in `calculator` tool. It evaluates an expression's syntax tree, and runs no code.
+
+The model reads the docstring of `calculator` and the error messages, so editing them changes runs.
+"""
 
 import ast
 import math
@@ -8,8 +11,8 @@ from decimal import Context
 from fractions import Fraction
 from typing import Any
 
-_LONGEST = 1000
-_MOST_BITS = 10_000
+_MAX_CHARACTERS = 1000
+_MAX_BITS = 10_000
 _CONSTANTS = {"pi": math.pi, "e": math.e}
 
 
@@ -19,11 +22,11 @@ def calculator(expression: str) -> str:
     Args:
         expression: Such as (3 + 4) * 2^10 / sqrt(5).
     """
-    if len(expression) > _LONGEST:
-        raise ValueError(f"the expression is over {_LONGEST} characters")
+    if len(expression) > _MAX_CHARACTERS:
+        raise ValueError(f"the expression is over {_MAX_CHARACTERS} characters")
     text = expression.replace("^", "**").replace("\u00d7", "*").replace("\u00f7", "/")
     try:
-        value = _value(ast.parse(text.strip().rstrip("= "), mode="eval").body)
+        value = _evaluate(ast.parse(text.strip().rstrip("= "), mode="eval").body)
     except (SyntaxError, RecursionError, MemoryError):
         raise ValueError("that is not an arithmetic expression") from None
     except ZeroDivisionError:
@@ -33,34 +36,34 @@ def calculator(expression: str) -> str:
     return f"{Context(prec=15).divide(value.numerator, value.denominator):.15g}"
 
 
-def _value(node: ast.expr) -> Fraction:
-    """Fractions keep 0.1 + 0.2 at 0.3."""
+def _evaluate(node: ast.expr) -> Fraction:
+    """Evaluate a node with exact fractions, so that 0.1 + 0.2 is 0.3."""
     match node:
         case ast.Constant(value=int() | float() as number) if not isinstance(number, bool):
             result: Any = number
         case ast.Name(id=name) if name in _CONSTANTS:
             result = _CONSTANTS[name]
         case ast.UnaryOp(op=ast.USub() | ast.UAdd() as sign, operand=operand):
-            result = -_value(operand) if isinstance(sign, ast.USub) else _value(operand)
+            result = -_evaluate(operand) if isinstance(sign, ast.USub) else _evaluate(operand)
         case ast.BinOp(left=left, op=sign, right=right) if type(sign) in _OPERATORS:
-            result = _OPERATORS[type(sign)](_value(left), _value(right))
+            result = _OPERATORS[type(sign)](_evaluate(left), _evaluate(right))
         case ast.Call(func=ast.Name(id=name), args=args, keywords=[]) if name in _FUNCTIONS:
-            result = _FUNCTIONS[name](*(_plain(_value(argument)) for argument in args))
+            result = _FUNCTIONS[name](*(_to_int_if_whole(_evaluate(argument)) for argument in args))
         case _:
             raise ValueError(f"use numbers, + - * / // % ^, and {', '.join(_FUNCTIONS)}")
     if isinstance(result, complex):
         raise ValueError("the result is not a real number")
     exact = Fraction(repr(result)) if isinstance(result, float) else Fraction(result)
-    _require_small(_bits(exact))
+    _require_small(_bit_length(exact))
     return exact
 
 
-def _plain(value: Fraction) -> Fraction | int:
+def _to_int_if_whole(value: Fraction) -> Fraction | int:
     return value.numerator if value.denominator == 1 else value
 
 
 def _power(base: Fraction, exponent: Fraction) -> Any:
-    if _bits(base) * abs(exponent) <= _MOST_BITS or abs(base) in (0, 1):
+    if _bit_length(base) * abs(exponent) <= _MAX_BITS or abs(base) in (0, 1):
         return base**exponent
     try:
         return float(base) ** float(exponent)
@@ -78,12 +81,12 @@ def _round(number: Fraction, places: int = 0) -> Fraction:
     return round(Fraction(number), places)
 
 
-def _bits(value: Fraction) -> int:
+def _bit_length(value: Fraction) -> int:
     return max(value.numerator.bit_length(), value.denominator.bit_length())
 
 
 def _require_small(bits: float | Fraction) -> None:
-    if bits > _MOST_BITS:
+    if bits > _MAX_BITS:
         raise ValueError("the result has too many digits")
 
 

@@ -1,4 +1,4 @@
-"""What a user's environment is. Both names are public."""
+"""The public interface for user-defined environments: `Env` and `Step`."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -7,35 +7,38 @@ from typing import TYPE_CHECKING, Any
 
 @dataclass(frozen=True)
 class Step:
-    """An environment's answer to one reply."""
+    """An environment's response to one model reply."""
 
     observation: str | list[dict[str, Any]] | None = None
-    """What the model is told next: the user's text, or messages. Not needed when `done`."""
+    """What the model sees next: a user message's text, or messages. Not needed when `done`."""
     reward: float | None = 0.0
-    """An episode's reward is the sum of its steps'. With None, it cannot be judged."""
+    """An episode's reward is the sum over its steps. None means that it cannot be graded."""
     done: bool = False
     metrics: Mapping[str, float] = field(default_factory=dict)
-    """Of each name, an episode reports its last value."""
+    """Extra metrics. An episode reports the last value of each."""
 
 
 class Env:
-    """One episode. Each gets an instance and a thread of its own. Any method may be `async`."""
+    """The base class of environments. Each episode gets its own instance and its own thread.
 
-    if TYPE_CHECKING:  # a subclass chooses their arguments, and whether they are awaited
+    Any method may be `async`.
+    """
+
+    if TYPE_CHECKING:  # A subclass chooses the arguments, and whether the methods are async.
         reset: Callable[..., Any]
         step: Callable[..., Any]
         close: Callable[..., Any]
     else:
 
         def reset(self):
-            """Takes what it names of `prompt`, `answer` and the row's columns.
+            """Start an episode. Return the prompt, as text or messages, or None for the row's own.
 
-            Returns the prompt, as text or messages, or None for the row's own.
+            It may take any of `prompt`, `answer` and the row's columns as parameters.
             """
 
         def step(self, response):
-            """From the model's reply, to a `Step`."""
+            """Respond to the model's reply with a `Step`."""
             raise NotImplementedError
 
         def close(self):
-            """Called when the episode has ended, however it ended."""
+            """Release resources. This is called however the episode ended."""

@@ -1,4 +1,4 @@
-"""A game of several turns: find a number, from hints of higher and lower."""
+"""The built-in `guess` environment: a multi-turn game of finding a number from hints."""
 
 import random
 import re
@@ -7,7 +7,10 @@ from burnish.envs.env import Env, Step
 
 
 class Guess(Env):
-    """With the defaults, halving always wins, and a player who ignores the hints wins 3 in 7."""
+    """Guess a number from hints of "higher" and "lower".
+
+    With the defaults, binary search always wins, and a player who ignores the hints wins 3 in 7.
+    """
 
     def __init__(self, highest: int = 7, guesses: int = 3) -> None:
         if highest < 2 or guesses < 1:

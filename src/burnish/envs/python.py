@@ -1,15 +1,20 @@
-"""A tool that runs Python in the sandbox."""
+"""The built-in `python` tool, which runs the model's code in the sandbox.
+
+The model reads the docstring of `__call__` and the error messages, so editing them changes runs.
+"""
 
 import threading
 
 from burnish.plugins.clock import cores, off_the_clock
 from burnish.plugins.sandboxed import Sandboxed
 
-_turns = threading.Semaphore(cores())
-"""More programs than cores would only run each other out of time."""
+_cpu_slots = threading.Semaphore(cores())
+"""Limits programs to one per core. More would slow each other down until they time out."""
 
 
 class Python(Sandboxed):
+    """Runs each program in a fresh sandbox, and returns its output."""
+
     def __call__(self, code: str) -> str:
         """Run a Python program, and see what it prints. Nothing is kept from an earlier call.
 
@@ -17,16 +22,16 @@ class Python(Sandboxed):
             code: The program.
         """
         with off_the_clock():
-            _turns.acquire()
+            _cpu_slots.acquire()
         try:
-            ending = self.jail.run(code, echo=True)
+            result = self.jail.run(code, echo=True)
         finally:
-            _turns.release()
-        if ending.status is None:
+            _cpu_slots.release()
+        if result.status is None:
             raise TimeoutError(f"the program ran for over {self.seconds:g} seconds")
-        if ending.overflowed:
+        if result.overflowed:
             raise RuntimeError("the program printed too much")
-        printed = (ending.output + ending.errors).rstrip()
-        if ending.status:
-            raise RuntimeError(f"the program ended with status {ending.status}\n{printed}".rstrip())
+        printed = (result.output + result.errors).rstrip()
+        if result.status:
+            raise RuntimeError(f"the program ended with status {result.status}\n{printed}".rstrip())
         return printed or "It printed nothing."

@@ -1,4 +1,4 @@
-"""A thread for one episode, so that its environment may block, and can be given up on."""
+"""A thread for each episode, so that its environment can block and can be abandoned on timeout."""
 
 import threading
 from collections.abc import Callable
@@ -10,16 +10,19 @@ from burnish.plugins.clock import Clock, on_the_clock
 
 T = TypeVar("T")
 
-_PATIENCE = 0.1
-"""Seconds between looks at a clock that is not running."""
+_POLL_SECONDS = 0.1
+"""How often to check the episode's clock, which may be paused."""
 
 
-class OutOfTime(Exception):
-    pass
+class EpisodeTimeout(Exception):
+    """The episode's calls have used up their time limit."""
 
 
 class EpisodeThread:
-    """All its calls share `seconds`. It is a daemon, since a thread that hangs cannot be killed."""
+    """Runs one episode's calls in order, with a time limit of `seconds` for all of them together.
+
+    It is a daemon thread, because a thread that hangs cannot be killed.
+    """
 
     def __init__(self, seconds: float) -> None:
         self._clock = Clock(seconds)
@@ -32,14 +35,17 @@ class EpisodeThread:
         return future
 
     def wait_for(self, future: Future[Any]) -> None:
-        """Raises `OutOfTime` by the time that the calls took, whenever this is asked."""
+        """Wait for a call. Raises `EpisodeTimeout` if the calls have exceeded the time limit.
+
+        Only the time that the calls took counts, so it does not matter when this is called.
+        """
         while not future.done() and self._clock.left > 0:
-            wait([future], min(self._clock.left, _PATIENCE))
+            wait([future], min(self._clock.left, _POLL_SECONDS))
         if self._clock.left <= 0:
-            raise OutOfTime
+            raise EpisodeTimeout
 
     def stop(self) -> None:
-        """After the calls that it has been given."""
+        """End the thread after the calls that have already been submitted."""
         self._calls.put(None)
 
     def _serve(self) -> None:

@@ -1,4 +1,4 @@
-"""A typed function as a tool: its description for the model, and calling it as the model asks."""
+"""Turns a typed Python function into a tool: builds its JSON schema, and validates calls to it."""
 
 import inspect
 import json
@@ -28,6 +28,8 @@ _ARGUMENT = re.compile(r"^( +)(\w+)(?: \(.*?\))?: *(.*(?:\n\1 .*)*)", re.MULTILI
 
 
 class Tool:
+    """A function that the model can call. Its `schema` comes from its type hints and docstring."""
+
     def __init__(self, config: PluginConfig, given: Given) -> None:
         where = f"The tool `{config.name}`"
         found = find(config.name, "env.tools", given, BUILTIN)
@@ -39,18 +41,24 @@ class Tool:
             raise UserError(f"{where} has no name for the model to call. Define it with `def`.")
         core = core.__call__ if isinstance(core, type) else core
         description, *sections = _SECTION.split(inspect.getdoc(core) or "")
-        notes = {name: " ".join(n.split()) for _, name, n in _ARGUMENT.findall("".join(sections))}
+        descriptions = {
+            name: " ".join(n.split()) for _, name, n in _ARGUMENT.findall("".join(sections))
+        }
         try:
-            self._arguments = self._model(typing.get_type_hints(core, include_extras=True), notes)
-            parameters = _untitled(self._arguments.model_json_schema())
+            self._arguments = self._make_arguments_model(
+                typing.get_type_hints(core, include_extras=True), descriptions
+            )
+            parameters = _remove_titles(self._arguments.model_json_schema())
         except (NameError, PydanticUserError) as error:
-            raise UserError(f"{where} has a type that JSON lacks: {first_line(error)}") from None
+            raise UserError(
+                f"{where} has a parameter type with no JSON schema: {first_line(error)}"
+            ) from None
         parameters.pop("additionalProperties")
         described = {"name": self.name, "description": " ".join(description.split())}
         self.schema = {"type": "function", "function": described | {"parameters": parameters}}
 
     def call(self, arguments: Mapping[str, Any]) -> str:
-        """Raises what the function does, or `ValueError` for arguments that do not fit."""
+        """Run the function, and return its result as text. Invalid arguments raise `ValueError`."""
         try:
             checked = self._arguments.model_validate(arguments)
         except ValidationError as error:
@@ -65,8 +73,13 @@ class Tool:
             else json.dumps(result, ensure_ascii=False, default=str)
         )
 
-    def _model(self, types: Mapping[str, Any], notes: Mapping[str, str]) -> Any:
-        """The model cannot set what the user has bound, by an option or by a partial."""
+    def _make_arguments_model(
+        self, types: Mapping[str, Any], descriptions: Mapping[str, str]
+    ) -> Any:
+        """Build the pydantic model of the arguments that the language model may set.
+
+        Arguments that the user has bound, with an option or a `partial`, are left out.
+        """
         bound = {
             *self._options,
             *(self.function.keywords if isinstance(self.function, partial) else ()),
@@ -80,8 +93,10 @@ class Tool:
                 parameter.VAR_KEYWORD,
             ):
                 default = ... if parameter.default is parameter.empty else parameter.default
-                note: dict[str, Any] = {"description": notes[name]} if name in notes else {}
-                # By an alias, since pydantic keeps some names for itself.
+                note: dict[str, Any] = (
+                    {"description": descriptions[name]} if name in descriptions else {}
+                )
+                # Use an alias, because pydantic reserves some field names.
                 fields[f"field{len(fields)}"] = (
                     types.get(name, Any),
                     Field(default, alias=name, **note),
@@ -90,10 +105,12 @@ class Tool:
         return create_model(self.name, __config__=settings, **fields)
 
 
-def _untitled(schema: Any) -> Any:
-    """Titles repeat the names, and would cost tokens in every prompt."""
+def _remove_titles(schema: Any) -> Any:
+    """Remove pydantic's titles, which repeat the names and would cost tokens in every prompt."""
     if isinstance(schema, list):
-        return list(map(_untitled, schema))
+        return list(map(_remove_titles, schema))
     if not isinstance(schema, dict):
         return schema
-    return {k: _untitled(v) for k, v in schema.items() if k != "title" or not isinstance(v, str)}
+    return {
+        k: _remove_titles(v) for k, v in schema.items() if k != "title" or not isinstance(v, str)
+    }

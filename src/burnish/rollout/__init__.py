@@ -1,1 +1,1 @@
-"""Rollouts: sampling and grading a set of questions."""
+"""Rollout collection: sampling single-turn or multi-turn episodes, and grading them."""

@@ -1,4 +1,4 @@
-"""One episode of several turns, from its opening to its end."""
+"""Runs one multi-turn episode: passes replies to its environment, and tracks limits and rewards."""
 
 import logging
 from collections import Counter
@@ -12,7 +12,7 @@ from burnish.chat.chat_format import ChatFormat
 from burnish.config.schema import GradingConfig
 from burnish.data.lengths import LONG_TEXT, is_oversized
 from burnish.envs.adapter import EnvAdapter, EnvResponse, EnvSpec
-from burnish.envs.thread import EpisodeThread, OutOfTime
+from burnish.envs.thread import EpisodeThread, EpisodeTimeout
 from burnish.plugins.faults import fault_of
 from burnish.rewards.outcomes import add, out_of_time
 from burnish.rollout.transcript import Transcript
@@ -27,23 +27,23 @@ _COUNTS = ("turns", "tool_calls", "tool_errors", "crashed", "split")
 class EpisodeContext:
     """What all episodes of a run share."""
 
-    setting: EnvSpec
+    env_spec: EnvSpec
     chat: ChatFormat
     longest: int
-    """An episode, in tokens."""
+    """The maximum length of an episode, in tokens."""
     grading: GradingConfig
 
 
 class EpisodeRunner:
-    """Its world works in the background, from each reply until `advance` is called."""
+    """One running episode. Its environment works in the background from `reply` to `advance`."""
 
-    def __init__(self, stage: EpisodeContext, task: Task) -> None:
-        self._stage = stage
+    def __init__(self, context: EpisodeContext, task: Task) -> None:
+        self._context = context
         self._task = task
         self._subject = f"On {task.origin}, the episode"
-        self._world = EnvAdapter(stage.setting, task)
-        self._thread = EpisodeThread(stage.setting.config.timeout)
-        self._pending: Future[Any] = self._thread.submit(self._world.open)
+        self._env = EnvAdapter(context.env_spec, task)
+        self._thread = EpisodeThread(context.env_spec.config.timeout)
+        self._pending: Future[Any] = self._thread.submit(self._env.open)
         self._closing: Future[None] | None = None
         self._history: list[Message] = []
         self._steps: list[Grade] = []
@@ -54,25 +54,25 @@ class EpisodeRunner:
         self.finish: Finish | None = None
 
     @property
-    def room(self) -> int:
-        """For the next reply, in tokens."""
-        return self._stage.longest - (len(self.transcript.context) if self.transcript else 0)
+    def tokens_left(self) -> int:
+        """The most tokens that the next reply may have."""
+        return self._context.longest - (len(self.transcript.context) if self.transcript else 0)
 
     def reply(self, reply: Trajectory) -> None:
         assert self.transcript
         self.transcript.add_reply(reply)
         self._counts["turns"] += 1
-        marked = self._stage.chat.reply_text(reply.response_ids, special=True)
-        react = partial(self._world.react, reply.text, marked, reply.prompt_text, self._is_last)
+        marked = self._context.chat.reply_text(reply.response_ids, special=True)
+        react = partial(self._env.react, reply.text, marked, reply.prompt_text, self._is_last)
         self._pending = self._thread.submit(react)
 
     def advance(self) -> None:
-        """Wait for the world. Then there is either a `finish`, or a context for the next reply."""
+        """Wait for the environment. Then `finish` is set, or the next reply's context is ready."""
         try:
             self._thread.wait_for(self._pending)
-        except OutOfTime:
+        except EpisodeTimeout:
             if self.transcript:
-                self._end("length", out_of_time(self._stage.grading, self._subject))
+                self._end("length", out_of_time(self._context.grading, self._subject))
             else:
                 self._crash(Fault(f"{self._subject} did not start within `env.timeout`."))
             return
@@ -84,7 +84,7 @@ class EpisodeRunner:
                 self._follow(self._pending.result(), self.transcript)
             else:
                 self._begin(self._pending.result())
-        except Exception as error:  # the template's, on what the world said
+        except Exception as error:  # the template's, on what the environment returned
             self._crash(fault_of(error, self._subject))
 
     def attempt(self) -> RewardInput | None:
@@ -106,19 +106,19 @@ class EpisodeRunner:
     def episode(self, graded: Grade | None) -> Episode:
         assert self.finish
         trajectories = self.transcript.trajectories if self.transcript else []
-        terms = [*(self._steps if self._stage.setting.factory else []), *filter(None, [graded])]
+        terms = [*(self._steps if self._context.env_spec.factory else []), *filter(None, [graded])]
         self._counts["split"] = len(trajectories) > 1
         counts = {name: float(self._counts[name]) for name in _COUNTS}
         return Episode(trajectories, self._verdict or add(terms), self.finish, counts)
 
     def close(self) -> Future[None]:
         if self._closing is None:
-            self._closing = self._thread.submit(self._world.close)
+            self._closing = self._thread.submit(self._env.close)
             self._thread.stop()
         return self._closing
 
     def wait_until_closed(self) -> None:
-        with suppress(OutOfTime):
+        with suppress(EpisodeTimeout):
             self._thread.wait_for(self.close())
             if (error := self.close().exception()) and self.finish != "error":
                 log.warning("%s", fault_of(error, f"{self._subject}'s `close`").message)
@@ -127,22 +127,22 @@ class EpisodeRunner:
     def _is_last(self) -> bool:
         assert self.transcript
         cut_off = self.transcript.replies[-1].finish == "length"
-        return cut_off or self._counts["turns"] >= self._stage.setting.config.max_turns
+        return cut_off or self._counts["turns"] >= self._context.env_spec.config.max_turns
 
     def _begin(self, prompt: list[Message]) -> None:
         if prompt != [{"role": "user", "content": self._task.prompt}]:
             self._task = replace(self._task, prompt=_simplest(prompt, self._task))
         if not self._is_oversized(prompt):
-            self.transcript = Transcript(self._stage.chat, prompt, self._task.origin)
-        if not self.transcript or self.room < 1:
+            self.transcript = Transcript(self._context.chat, prompt, self._task.origin)
+        if not self.transcript or self.tokens_left < 1:
             self._crash(Fault(f"{self._subject} has a prompt that fills `env.max_tokens`."))
 
     def _is_oversized(self, prompt: list[Message]) -> bool:
         """Check whether a long prompt is over the episode's limit, without tokenizing it whole."""
-        chat = self._stage.chat
+        chat = self._context.chat
         text = chat.render(chat.opening(prompt), self._task.origin)
         return len(text) > LONG_TEXT and is_oversized(
-            text, self._stage.longest, lambda piece: len(chat.tokenize([piece], False)[0])
+            text, self._context.longest, lambda piece: len(chat.tokenize([piece], False)[0])
         )
 
     def _follow(self, reaction: EnvResponse, transcript: Transcript) -> None:
@@ -152,8 +152,8 @@ class EpisodeRunner:
         if reaction.done or self._is_last:
             self._end(reply.finish if reaction.done else "length")
             return
-        transcript.observe(reaction.messages, self._stage.setting.config.max_observation_tokens)
-        if self.room < 1:
+        transcript.observe(reaction.messages, self._context.env_spec.config.max_observation_tokens)
+        if self.tokens_left < 1:
             self._end("length")
         else:
             self._history += [{"role": "assistant", "content": reply.text}, *reaction.messages]

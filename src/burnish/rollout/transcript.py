@@ -1,4 +1,8 @@
-"""An episode's tokens. What the model sampled is kept as it was sampled, and never tokenised."""
+"""Builds a multi-turn episode's token sequence from replies and observations.
+
+Sampled tokens are kept exactly as they were sampled, and are not tokenized again unless the chat
+template rewrites the history.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,6 +15,8 @@ _GAP = "\n[...]\n"
 
 
 class Transcript:
+    """An episode's conversation so far, as messages and as trajectories."""
+
     def __init__(self, chat: ChatFormat, prompt: list[Message], origin: str) -> None:
         self._chat = chat
         self._origin = origin

@@ -1,7 +1,7 @@
-"""Many episodes at once, in rounds of one turn each.
+"""Runs many multi-turn episodes together, in rounds of one turn each.
 
-Rounds make the batches, and so a run, the same however long each environment takes. An environment
-starts on a reply as soon as that ends, while the round's other replies are still being sampled.
+Rounds keep the batches, and so the run, independent of how long each environment takes. An
+environment starts on a reply as soon as it ends, while the round's other replies are being sampled.
 """
 
 from collections import defaultdict
@@ -15,58 +15,59 @@ from burnish.types import Request, Round, Task, TokenIds, Trajectory
 
 
 def run_episodes(
-    stage: EpisodeContext,
+    shared: EpisodeContext,
     tasks: Mapping[SampleKey, Task],
     sample: Round,
     stream: tuple[int, ...],
     batch: GradingBatch,
 ) -> dict[SampleKey, EpisodeRunner]:
-    """Each goes to `batch` when it ends."""
-    plays: dict[SampleKey, EpisodeRunner] = {}
-    keys, width = list(tasks), stage.setting.config.concurrency
+    """Run one episode for each of `tasks`, and submit each to `batch` for grading when it ends."""
+    runners: dict[SampleKey, EpisodeRunner] = {}
+    keys, width = list(tasks), shared.env_spec.config.concurrency
     for start in range(0, len(keys), width):
         with ExitStack() as stack:
             wave = {}
             for key in keys[start : start + width]:
-                wave[key] = EpisodeRunner(stage, tasks[key])
+                wave[key] = EpisodeRunner(shared, tasks[key])
                 stack.callback(wave[key].close)
-            _play(wave, sample, stream, batch)
-        for play in wave.values():
-            play.wait_until_closed()
-        plays |= wave
-    return plays
+            _run_turns(wave, sample, stream, batch)
+        for runner in wave.values():
+            runner.wait_until_closed()
+        runners |= wave
+    return runners
 
 
-def _play(
+def _run_turns(
     live: dict[SampleKey, EpisodeRunner],
     sample: Round,
     stream: tuple[int, ...],
     batch: GradingBatch,
 ) -> None:
     for turn in count():
-        for key, play in live.items():
-            play.advance()
-            if attempt := play.attempt():
+        for key, runner in live.items():
+            runner.advance()
+            if attempt := runner.attempt():
                 batch.add(key, attempt)
-        live = {key: play for key, play in live.items() if not play.finish}
+        live = {key: runner for key, runner in live.items() if not runner.finish}
         if not live:
             return
-        _round(live, sample, stream, turn)
+        _sample_turn(live, sample, stream, turn)
 
 
-def _round(
+def _sample_turn(
     live: dict[SampleKey, EpisodeRunner], sample: Round, stream: tuple[int, ...], turn: int
 ) -> None:
     """Episodes of a group that are at the same context share one request, and so one prefill."""
     alike: defaultdict[tuple[int, TokenIds, int, int], list[int]] = defaultdict(list)
-    for (group, number), play in live.items():
-        assert play.transcript
-        alike[group, play.transcript.context, play.transcript.continues, play.room].append(number)
+    for (group, number), runner in live.items():
+        transcript = runner.transcript
+        assert transcript
+        alike[group, transcript.context, transcript.continues, runner.tokens_left].append(number)
     groups = [group for group, *_ in alike]
-    later = (turn,) if turn else ()  # a first turn draws what a lone response would
+    later = (turn,) if turn else ()  # The first turn is seeded like a single-turn response.
     requests = [
-        Request(context, (*stream, group, *later), tuple(numbers), room, continues)
-        for (group, context, continues, room), numbers in alike.items()
+        Request(context, (*stream, group, *later), tuple(numbers), tokens_left, continues)
+        for (group, context, continues, tokens_left), numbers in alike.items()
     ]
 
     def deliver(place: int, number: int, reply: Trajectory) -> None:

@@ -1,1 +1,1 @@
-"""What a run tells its user: metrics and progress."""
+"""What a run reports: metrics, progress output, experiment trackers and diagnoses."""

@@ -1,4 +1,4 @@
-"""Standard error: where progress and warnings go."""
+"""Console output: the log handler for progress and warnings, and helpers to print text safely."""
 
 import logging
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from burnish.redaction import redact
 
 
 class _Handler(logging.Handler):
-    """Prints above the live display, if there is one."""
+    """Prints log records to a rich console, above the progress bar if there is one."""
 
     def __init__(self, console: Console) -> None:
         super().__init__()
@@ -32,7 +32,7 @@ def _redact_record(record: logging.LogRecord) -> bool:
 
 
 def plain_console(stderr: bool) -> Console:
-    """Prints text as it is: brackets and colons in users' text are not markup."""
+    """Return a console with markup disabled, so brackets and colons in users' text print as is."""
     return Console(
         stderr=stderr,
         markup=False,
@@ -44,19 +44,24 @@ def plain_console(stderr: bool) -> Console:
 
 
 def printable(text: str) -> str:
-    """With control characters spelt out, so that no text can drive the terminal."""
+    """Escape control characters, so that untrusted text cannot control the terminal."""
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 
-def shortened(text: str, most: int) -> str:
-    return text if len(text) <= most else f"{text[: most // 2]} ... {text[-most // 2 :]}"
+def shortened(text: str, max_length: int) -> str:
+    """Replace the middle of `text` with an ellipsis if it is over `max_length` characters."""
+    return (
+        text
+        if len(text) <= max_length
+        else f"{text[: max_length // 2]} ... {text[-max_length // 2 :]}"
+    )
 
 
 @contextmanager
 def logging_to(console: Console) -> Iterator[None]:
-    """Shows the `burnish` logger's messages, from INFO up unless its level has been set.
+    """Show the `burnish` logger's messages on `console`, from INFO up unless its level is set.
 
-    Within another of these, it takes that one's place and keeps its filters. Secrets are
+    When nested, the inner handler replaces the outer one and keeps its filters. Secrets are
     redacted, also for any handler that the user has added to that logger.
     """
     logger, handler = logging.getLogger("burnish"), _Handler(console)

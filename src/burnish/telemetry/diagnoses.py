@@ -1,4 +1,7 @@
-"""Following a run's symptoms from step to step. A live run and its report get the same findings."""
+"""Tracks a run's symptoms across steps, so that each is reported once.
+
+A live run and its report both use this, and so get the same findings.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,17 +10,18 @@ from burnish.config.schema import Config
 from burnish.telemetry.symptoms import RULES, RunHistory, Symptom, overfitting
 from burnish.types import Metrics
 
-_QUIET_STEPS = 50
-"""A symptom that comes back sooner than this is the same finding."""
+_MERGE_WINDOW_STEPS = 50
+"""A symptom that returns within this many steps counts as the same finding."""
 
 
 @dataclass
 class Finding:
+    """A symptom, with the first and last steps at which it was seen."""
+
     symptom: Symptom
-    """As it last was."""
+    """The symptom as it was most recently seen."""
     first: int
     last: int
-    """The steps at which it showed."""
     ongoing: bool = True
 
     def __str__(self) -> str:
@@ -26,36 +30,38 @@ class Finding:
 
 
 class DiagnosisTracker:
+    """Applies the rules in `symptoms.py` to each step's metrics, and collects the findings."""
+
     def __init__(self, config: Config) -> None:
         self.findings: list[Finding] = []
-        self._past = RunHistory(config)
-        self._newest: dict[str, Finding] = {}
+        self._history = RunHistory(config)
+        self._latest_by_rule: dict[str, Finding] = {}
 
     def catch_up(self, records: Sequence[Metrics]) -> list[Finding]:
-        """Takes all of a run's records so far. Gives what is new since last time, and still so."""
+        """Process the unseen `records` of the run so far. Returns new findings that still hold."""
         known = len(self.findings)
-        for record in records[len(self._past.records) :]:
+        for record in records[len(self._history.records) :]:
             self._add(record)
         return [finding for finding in self.findings[known:] if finding.ongoing]
 
     def _add(self, record: Metrics) -> None:
-        self._past.add(record)
+        self._history.add(record)
         step = int(record["step"])
         for rule in RULES:
-            if rule is overfitting and "val/reward" not in record:  # it stands as it was
-                continue
-            symptom, finding = rule(self._past), self._newest.get(rule.__name__)
-            alike = finding and symptom and finding.symptom.title == symptom.title
+            if rule is overfitting and "val/reward" not in record:
+                continue  # Without a new evaluation, the finding stays as it was.
+            symptom, finding = rule(self._history), self._latest_by_rule.get(rule.__name__)
+            same_title = finding and symptom and finding.symptom.title == symptom.title
             if (
                 finding
                 and symptom
-                and alike
-                and (finding.ongoing or step - finding.last <= _QUIET_STEPS)
+                and same_title
+                and (finding.ongoing or step - finding.last <= _MERGE_WINDOW_STEPS)
             ):
                 finding.symptom, finding.last, finding.ongoing = symptom, step, True
                 continue
             if finding:
                 finding.ongoing = False
             if symptom:
-                self._newest[rule.__name__] = Finding(symptom, step, step)
-                self.findings.append(self._newest[rule.__name__])
+                self._latest_by_rule[rule.__name__] = Finding(symptom, step, step)
+                self.findings.append(self._latest_by_rule[rule.__name__])

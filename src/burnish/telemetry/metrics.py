@@ -1,4 +1,4 @@
-"""Summaries of rollouts. `docs/metrics.md` says what each metric means."""
+"""Computes metrics from rollouts. `docs/metrics.md` says what each metric means."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -10,21 +10,23 @@ from burnish.types import Group, Metrics, Scores, Task, Trajectory
 
 
 def training_metrics(groups: Sequence[Group], by_source: bool) -> Metrics:
-    compared = len(groups[0].episodes) > 1
+    """Summarize a step's rollouts. With `by_source`, add each data source's mean reward."""
+    has_groups = len(groups[0].episodes) > 1
     return {
         **_reward_metrics(groups, "reward/mean", "reward", by_source),
-        **({"reward/flat_groups": fmean(group.flat for group in groups)} if compared else {}),
+        **({"reward/flat_groups": fmean(group.flat for group in groups)} if has_groups else {}),
         **_response_metrics(groups, prefix="response"),
         "tokens/generated": sum(episode.tokens for group in groups for episode in group.episodes),
     }
 
 
 def evaluation_metrics(groups: Sequence[Group], by_source: bool) -> Metrics:
+    """Summarize an evaluation's rollouts as `val/` metrics."""
     rewards = _reward_metrics(groups, "val/reward", "val", by_source)
     tasks = [fmean(group.judged) for group in groups if group.judged]
-    spread = {"val/stderr": stdev(tasks) / len(tasks) ** 0.5} if len(tasks) > 1 else {}
+    stderr = {"val/stderr": stdev(tasks) / len(tasks) ** 0.5} if len(tasks) > 1 else {}
     trained_on = trained_on_metrics([group.task for group in groups])
-    return rewards | spread | _response_metrics(groups, prefix="val") | trained_on
+    return rewards | stderr | _response_metrics(groups, prefix="val") | trained_on
 
 
 def trained_on_metrics(tasks: Sequence[Task]) -> Metrics:
@@ -34,7 +36,10 @@ def trained_on_metrics(tasks: Sequence[Task]) -> Metrics:
 
 
 def policy_metrics(trajectories: Sequence[Trajectory], scores: Sequence[Scores]) -> Metrics:
-    """From the learner's `scores`, taken with the weights that sampled the `trajectories`."""
+    """Compute the entropy, and the mismatch between the sampler's and the learner's log-probs.
+
+    `scores` are the learner's, computed with the same weights that sampled the `trajectories`.
+    """
     if not trajectories:
         return {}
     sampled = torch.tensor([logprob for t in trajectories for logprob in t.logprobs])
@@ -49,19 +54,20 @@ def policy_metrics(trajectories: Sequence[Trajectory], scores: Sequence[Scores])
 
 
 def lag_metrics(groups: Sequence[Group], step: int) -> Metrics:
-    """How many steps behind the learner's weights were those that sampled each token."""
-    every = (t for group in groups for episode in group.episodes for t in episode.trajectories)
-    lags = [step - 1 - version for t in every for version in t.versions]
+    """Measure staleness: how many steps behind the learner each token's sampling weights were."""
+    trajectories = (t for group in groups for e in group.episodes for t in e.trajectories)
+    lags = [step - 1 - version for t in trajectories for version in t.versions]
     return {"lag/mean": fmean(lags), "lag/max": max(lags)} if lags else {}
 
 
 def mean_reward(groups: Sequence[Group]) -> float:
+    """Return the mean reward of the graded episodes, or NaN if there are none."""
     judged = [reward for group in groups for reward in group.judged]
     return fmean(judged) if judged else float("nan")
 
 
 def means(records: Sequence[Metrics]) -> Metrics:
-    """Each name's mean over the records that have it."""
+    """Average each metric over the records that have it."""
     values = defaultdict(list)
     for record in records:
         for name, value in record.items():
@@ -70,24 +76,27 @@ def means(records: Sequence[Metrics]) -> Metrics:
 
 
 def sums(records: Sequence[Metrics]) -> Metrics:
+    """Sum each metric over the records."""
     names = dict.fromkeys(name for record in records for name in record)
     return {name: sum(record.get(name, 0.0) for record in records) for name in names}
 
 
-def _reward_metrics(groups: Sequence[Group], mean: str, prefix: str, by_source: bool) -> Metrics:
-    """The user's own names have levels to themselves, so they cannot hide one of ours."""
+def _reward_metrics(
+    groups: Sequence[Group], mean_name: str, prefix: str, by_source: bool
+) -> Metrics:
+    """Summarize rewards. User-chosen names go under `source/` and `extra/`, to avoid clashes."""
     episodes = [episode for group in groups for episode in group.episodes]
     grades = [episode.grade for episode in episodes]
     unanswered = fmean(e.grade.extracted == "" and e.finish == "stop" for e in episodes)
-    told = any(grade.extracted is not None for grade in grades)
+    extracts_answers = any(grade.extracted is not None for grade in grades)
     judged = [(g.task.source, reward) for g in groups for reward in g.judged]
     extras = means([dict(grade.metrics) for grade in grades])
     sources = means([{source: reward} for source, reward in judged if by_source])
     return {
-        mean: mean_reward(groups),
+        mean_name: mean_reward(groups),
         f"{prefix}/failed": len(grades) - len(judged),
         f"{prefix}/timed_out": sum(grade.timed_out for grade in grades),
-        **({f"{prefix}/no_answer": unanswered} if told else {}),
+        **({f"{prefix}/no_answer": unanswered} if extracts_answers else {}),
         **{f"{prefix}/source/{name}": value for name, value in sources.items()},
         **{f"{prefix}/extra/{name}": value for name, value in extras.items()},
     }

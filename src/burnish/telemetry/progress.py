@@ -1,4 +1,4 @@
-"""A line for each step, and on a terminal a live bar below them."""
+"""Progress output: a log line for each step and, on a terminal, a live progress bar."""
 
 import logging
 import math
@@ -20,8 +20,9 @@ log = logging.getLogger(__name__)
 
 
 class Progress:
+    """Shows each step's main metrics and the time left, and forwards all metrics to `sinks`."""
+
     def __init__(self, console: Console, config: TrainConfig, sinks: Sequence[Sink] = ()) -> None:
-        """`sinks` are handed each step's metrics too."""
         self._config, self._sinks = config, sinks
         self._step_seconds: deque[float] = deque(maxlen=5)
         self._eval_seconds = 0.0
@@ -47,24 +48,25 @@ class Progress:
         if not self._bar.disable:
             self._bar.stop()
 
-    def doing(self, what: str) -> None:
-        self._bar.update(self._task, description=what)
+    def doing(self, phase: str) -> None:
+        """Show the current phase, such as "sampling", next to the progress bar."""
+        self._bar.update(self._task, description=phase)
 
     def report(self, metrics: Metrics) -> None:
         for sink in self._sinks:
             sink(metrics)
-        step, figures = int(metrics["step"]), dict[str, str]()
+        step, fields = int(metrics["step"]), dict[str, str]()
         self._eval_seconds = metrics.get("time/eval", self._eval_seconds)
         if "time/step" in metrics:
             self._step_seconds.append(metrics["time/step"])
-        figures |= _figures(metrics)
+        fields |= _format_headline_metrics(metrics)
         if "time/step" in metrics:
             tokens = metrics.get("tokens/generated") or metrics.get("tokens/trained", 0)
-            figures["speed"] = f"{tokens / metrics['time/step']:.0f} tokens/s"
-            figures["left"] = f"{timedelta(seconds=round(self._seconds_left(step)))} left"
-        if figures:
-            log.info("step %d/%d  %s", step, self._config.steps, "  ".join(figures.values()))
-        self._latest |= figures
+            fields["speed"] = f"{tokens / metrics['time/step']:.0f} tokens/s"
+            fields["left"] = f"{timedelta(seconds=round(self._seconds_left(step)))} left"
+        if fields:
+            log.info("step %d/%d  %s", step, self._config.steps, "  ".join(fields.values()))
+        self._latest |= fields
         self._bar.update(self._task, completed=step, summary="  ".join(self._latest.values()))
 
     def _seconds_left(self, step: int) -> float:
@@ -75,8 +77,8 @@ class Progress:
         return (steps - step) * fmean(self._step_seconds) + evaluations * self._eval_seconds
 
 
-def _figures(metrics: Metrics) -> dict[str, str]:
-    """Those that say whether it is learning."""
+def _format_headline_metrics(metrics: Metrics) -> dict[str, str]:
+    """Format the metrics that show whether the model is learning, by label."""
     kind = evaluation_label(metrics)
     score = kind if kind == "held-out" else f"{kind} score"
     names = {"reward/mean": "reward", "teacher_kl": "teacher KL", "val/reward": score}
@@ -85,19 +87,19 @@ def _figures(metrics: Metrics) -> dict[str, str]:
     if "teacher_kl" in metrics and math.isnan(metrics["reward/mean"]):
         del names["reward/mean"]
     return {
-        label: f"{label} {metrics[name]:.3f}{_caveat(metrics, name.partition('/')[0])}"
+        label: f"{label} {metrics[name]:.3f}{_format_caveats(metrics, name.partition('/')[0])}"
         for name, label in names.items()
         if name in metrics
     }
 
 
-def _caveat(metrics: Metrics, prefix: str) -> str:
-    """What a mean reward would otherwise hide."""
+def _format_caveats(metrics: Metrics, prefix: str) -> str:
+    """Describe what a mean reward hides: ungraded responses, timeouts and flat groups."""
     notes = []
     if failed := metrics.get(f"{prefix}/failed"):
         notes.append(f"{failed:.0f} not judged")
-    if late := metrics.get(f"{prefix}/timed_out"):
-        notes.append(f"{late:.0f} out of time")
+    if timed_out := metrics.get(f"{prefix}/timed_out"):
+        notes.append(f"{timed_out:.0f} out of time")
     if metrics.get(f"{prefix}/flat_groups") == 1:
         notes.append("every group flat")
     return f" ({', '.join(notes)})" if notes else ""

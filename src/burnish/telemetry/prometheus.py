@@ -1,4 +1,4 @@
-"""A run's newest metrics, as gauges for Prometheus to scrape."""
+"""Serves a run's latest metrics as Prometheus gauges."""
 
 import logging
 import re
@@ -22,24 +22,25 @@ class _Gauges(Collector):
         self.report({})
 
     def report(self, metrics: Metrics) -> None:
-        """A metric that this step lacks, such as an evaluation's, keeps its last value."""
+        """Update the gauges. A metric that this step lacks keeps its last value."""
         self._latest = {**self._latest, **metrics, "progress_timestamp_seconds": time.time()}
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         families: dict[str, GaugeMetricFamily] = {}
         for name, value in self._latest.items():
-            # A third level may be the user's own text, so it becomes a label.
+            # A name's third part may be arbitrary text from the user, so it becomes a label.
             parts = name.split("/", 2)
-            ours = re.sub(r"\W", "_", "_".join(["burnish", *parts[:2]]))
+            metric_name = re.sub(r"\W", "_", "_".join(["burnish", *parts[:2]]))
             labels = ["run", "name"][: 1 + len(parts[2:])]
-            family = GaugeMetricFamily(ours, "/".join(parts[:2]), labels=labels)
+            family = GaugeMetricFamily(metric_name, "/".join(parts[:2]), labels=labels)
             number = float("nan") if value is None else value
-            families.setdefault(ours, family).add_metric([self._run, *parts[2:]], number)
+            families.setdefault(metric_name, family).add_metric([self._run, *parts[2:]], number)
         return iter(families.values())
 
 
 @contextmanager
-def serving(config: Config, run: str) -> Iterator[Callable[[Metrics], None]]:
+def serve_metrics(config: Config, run: str) -> Iterator[Callable[[Metrics], None]]:
+    """Serve on `monitor.port`, and yield the function that takes each step's metrics."""
     monitor, rollout = config.monitor, config.rollout
     responses = rollout.prompts_per_step * rollout.samples_per_prompt
     gauges = _Gauges(run, {"steps": config.train.steps, "responses_per_step": responses})

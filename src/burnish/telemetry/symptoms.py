@@ -1,7 +1,7 @@
-"""What can be wrong with a run that is not learning, how its metrics show it, and the remedy.
+"""Rules that diagnose a run that is not learning from its metrics, and suggest a fix.
 
-Each function looks at the run so far, up to its newest step. `docs/troubleshooting.md` gives the
-thresholds, which are rules of thumb.
+Each rule looks at the run up to its latest step, and returns a `Symptom` or None. The thresholds
+are heuristics, which `docs/troubleshooting.md` lists.
 """
 
 import math
@@ -14,16 +14,19 @@ from burnish.config.schema import Config
 from burnish.telemetry.labels import evaluation_label
 from burnish.types import Metrics
 
-STEPS = 3
-"""A symptom must last this long."""
+MIN_STEPS = 3
+"""A symptom is reported only after this many consecutive steps."""
 LARGEST_MISMATCH = 1.05
-_LEAST_GROUPS = 12
+"""The highest acceptable value of the metric `mismatch/prob_error`."""
+_MIN_GROUPS = 12
 _TREND_STEPS = 20
-_USUAL_STDERR = 0.035
-"""For a run that did not record its own: that of 200 tasks at 50%."""
+_DEFAULT_STDERR = 0.035
+"""The standard error assumed if a run recorded none: that of 200 tasks at 50% accuracy."""
 
 
 class Symptom(NamedTuple):
+    """A diagnosis, as it is shown to the user."""
+
     title: str
     evidence: str
     remedy: str
@@ -31,12 +34,14 @@ class Symptom(NamedTuple):
 
 @dataclass
 class RunHistory:
+    """A run's metrics so far, with the running statistics that the rules need."""
+
     config: Config
     records: list[Metrics] = field(default_factory=list)
     highest_entropy: float = 0.0
     evaluations: int = 0
     best: int | None = None
-    """The place of the record with the highest held-out score."""
+    """The index of the record with the highest validation reward."""
 
     def add(self, record: Metrics) -> None:
         self.records.append(record)
@@ -49,150 +54,174 @@ class RunHistory:
 
     @property
     def entropy(self) -> float:
-        """Of late. NaN if that is not known."""
+        """The median entropy of the recent steps, or NaN if it is unknown."""
         return median(self.recent("entropy") or [math.nan])
 
     @property
-    def narrowed(self) -> bool:
+    def entropy_dropped(self) -> bool:
         return self.entropy < self.highest_entropy / 4
 
-    def recent(self, name: str, steps: int = STEPS) -> list[float]:
-        """Empty unless all those steps have it."""
+    def recent(self, name: str, steps: int = MIN_STEPS) -> list[float]:
+        """Return a metric's values in the last `steps` steps, or nothing if any step lacks it."""
         values = [record[name] for record in self.records[-steps:] if name in record]
         return values if len(values) == steps else []
 
 
-def flat_groups(past: RunHistory) -> Symptom | None:
-    config = past.config
-    enough = math.ceil(_LEAST_GROUPS / config.rollout.prompts_per_step)
-    steps = max(STEPS, min(enough, config.train.steps))
-    shares, rewards = (past.recent(name, steps) for name in ("reward/flat_groups", "reward/mean"))
-    if config.algorithm.estimator != "group" or not shares or fmean(shares) < 0.95:
+def flat_groups(history: RunHistory) -> Symptom | None:
+    """Detect that nearly all groups have equal rewards, and so no advantage, and infer why."""
+    config = history.config
+    enough = math.ceil(_MIN_GROUPS / config.rollout.prompts_per_step)
+    steps = max(MIN_STEPS, min(enough, config.train.steps))
+    fractions, rewards = (
+        history.recent(name, steps) for name in ("reward/flat_groups", "reward/mean")
+    )
+    if config.algorithm.estimator != "group" or not fractions or fmean(fractions) < 0.95:
         return None
-    if not math.isfinite(mean := fmean(rewards)) or _unjudged(past):  # `no_answer` says so
+    if not math.isfinite(mean := fmean(rewards)) or _ungraded_fractions(
+        history
+    ):  # See `no_answer`.
         return None
     evidence = (
-        f"In {fmean(shares):.0%} of the groups of {steps} steps, every response got the same "
+        f"In {fmean(fractions):.0%} of the groups of {steps} steps, every response got the same "
         f"reward, so there was nothing to learn from. The mean reward was {mean:.3g}."
     )
-    full = sum(part.weight for part in config.reward if part.name != "length") or 1
-    if past.narrowed and mean < 0.75 * full:
+    max_reward = sum(part.weight for part in config.reward if part.name != "length") or 1
+    if history.entropy_dropped and mean < 0.75 * max_reward:
         remedy = (
-            "Entropy has fallen far, so the tasks are hardly to blame. Start again with a lower "
+            f"Entropy fell from {history.highest_entropy:.3g} to {history.entropy:.2g}, so the "
+            "likely cause is that the samples in a group are too similar. Start again with a lower "
             "`train.lr`, or a higher `algorithm.entropy_coef`."
         )
         return Symptom("The model has stopped exploring", evidence, remedy)
-    if mean <= 0.25 * full:
+    if mean <= 0.25 * max_reward:
         remedy = (
             "Check the reward with `burnish doctor`. Then raise `rollout.samples_per_prompt`, put "
             "easier tasks in `data.train`, or start from a stronger `model`."
         )
         return Symptom("The tasks are too hard", evidence, remedy)
-    if mean >= 0.75 * full:
-        remedy = (
-            "Read some rollouts, in case the reward is gamed. Put harder tasks in `data.train`."
-        )
+    if mean >= 0.75 * max_reward:
+        remedy = "Read some rollouts to check for reward hacking. Put harder tasks in `data.train`."
         return Symptom("The tasks are too easy", evidence, remedy)
-    remedy = "Raise `rollout.temperature` or `rollout.samples_per_prompt`, or make `reward` finer."
+    remedy = (
+        "Raise `rollout.temperature` or `rollout.samples_per_prompt`, or use a more fine-grained "
+        "`reward`."
+    )
     return Symptom("A task's responses all score alike", evidence, remedy)
 
 
-def truncation(past: RunHistory) -> Symptom | None:
-    shares, config = past.recent("response/truncated"), past.config
-    if not shares or min(shares) <= 0.5 or shares[-1] < shares[0] - 0.15:  # it may mend itself
+def truncation(history: RunHistory) -> Symptom | None:
+    """Detect that most responses hit a length limit."""
+    fractions, config = history.recent("response/truncated"), history.config
+    # If the fraction is falling fast, the model is already learning to stop.
+    if not fractions or min(fractions) <= 0.5 or fractions[-1] < fractions[0] - 0.15:
         return None
     limit = f"`rollout.max_new_tokens`, which is {config.rollout.max_new_tokens}"
     more = ", or `env.max_turns` or `env.max_tokens`" * config.env.interactive
     return Symptom(
         "Most responses are cut off",
-        f"A limit ended {fmean(shares):.0%} of the responses of {STEPS} steps.",
+        f"In the last {MIN_STEPS} steps, {fmean(fractions):.0%} of responses were truncated.",
         f"Raise {limit}{more}. If the model does not know when to stop, set `rollout.stop`.",
     )
 
 
-def _unjudged(past: RunHistory) -> list[float]:
-    """The share of each recent step's responses, if that was always over half."""
-    rollout, failed = past.config.rollout, past.recent("reward/failed")
+def _ungraded_fractions(history: RunHistory) -> list[float]:
+    """Return each recent step's fraction of responses with no reward, if all are over half."""
+    rollout, failed = history.config.rollout, history.recent("reward/failed")
     each_round = rollout.prompts_per_step * rollout.samples_per_prompt
-    rounds = past.recent("sampling/rounds") or [1] * len(failed)
-    shares = [count / (n * each_round) for count, n in zip(failed, rounds, strict=True)]
-    return shares if min(shares, default=0) > 0.5 else []
+    rounds = history.recent("sampling/rounds") or [1] * len(failed)
+    fractions = [count / (n * each_round) for count, n in zip(failed, rounds, strict=True)]
+    return fractions if min(fractions, default=0) > 0.5 else []
 
 
-def no_answer(past: RunHistory) -> Symptom | None:
-    if (unjudged := _unjudged(past)) and (past.config.reward or past.config.env.name):
+def no_answer(history: RunHistory) -> Symptom | None:
+    """Detect that the reward function cannot grade most responses, or finds no answer in them."""
+    if (ungraded := _ungraded_fractions(history)) and (
+        history.config.reward or history.config.env.name
+    ):
         return Symptom(
             "The grader finds no answer",
-            f"It gave no reward, not even 0, to {fmean(unjudged):.0%} of the responses of {STEPS} "
-            "steps. Those are left out, so nothing discourages them.",
-            "Have `reward` return 0 for a response with no answer, and ask for the form that it "
-            "reads in `data.prompt_template`.",
+            f"In the last {MIN_STEPS} steps, {fmean(ungraded):.0%} of responses got no reward, not "
+            "even 0. They are left out of training, so nothing discourages them.",
+            "Make the reward function return 0 for a response with no answer, and ask for the "
+            "answer format that it expects in `data.prompt_template`.",
         )
-    shares, cut = past.recent("reward/no_answer"), past.recent("response/truncated")
-    if not shares or any(x <= max(0.2, (1 - y) / 2) for x, y in zip(shares, cut, strict=True)):
+    fractions, truncated = history.recent("reward/no_answer"), history.recent("response/truncated")
+    if not fractions or any(
+        x <= max(0.2, (1 - y) / 2) for x, y in zip(fractions, truncated, strict=True)
+    ):
         return None
-    if shares[-1] < shares[0] - 0.15:
+    if fractions[-1] < fractions[0] - 0.15:
         return None
     return Symptom(
         "The grader finds no answer",
-        f"It found none in {fmean(shares) / (1 - fmean(cut)):.0%} of the finished responses of "
-        f"{STEPS} steps.",
-        "Ask for the form that it reads, in `data.prompt_template` or `data.system_prompt`, or "
-        "choose a `reward` that reads what the model writes.",
+        f"It found none in {fmean(fractions) / (1 - fmean(truncated)):.0%} of the finished "
+        f"responses of the last {MIN_STEPS} steps.",
+        "Ask for the answer format that it expects, in `data.prompt_template` or "
+        "`data.system_prompt`, or choose a `reward` that can parse what the model writes.",
     )
 
 
-def entropy_collapse(past: RunHistory) -> Symptom | None:
-    if not (past.narrowed and past.entropy < 0.05):
+def entropy_collapse(history: RunHistory) -> Symptom | None:
+    """Detect that entropy has fallen from its peak to nearly zero."""
+    if not (history.entropy_dropped and history.entropy < 0.05):
         return None
     return Symptom(
         "Entropy has collapsed",
-        f"It fell from {past.highest_entropy:.3g} to {past.entropy:.2g} nats a token, so the "
-        "model tries hardly anything new.",
-        f"Lower `train.lr`, which is {past.config.train.lr:g}, or raise `algorithm.entropy_coef` "
-        "or `algorithm.kl_coef`.",
+        f"It fell from {history.highest_entropy:.3g} to {history.entropy:.2g} nats per token, "
+        "so the model's output is almost deterministic.",
+        f"Lower `train.lr`, which is {history.config.train.lr:g}, or raise "
+        "`algorithm.entropy_coef` or `algorithm.kl_coef`.",
     )
 
 
-def drift(past: RunHistory) -> Symptom | None:
-    errors, config = past.recent("mismatch/prob_error"), past.config
+def drift(history: RunHistory) -> Symptom | None:
+    """Detect a persistent mismatch between the sampler's and the learner's probabilities."""
+    errors, config = history.recent("mismatch/prob_error"), history.config
     if not errors or any(error <= LARGEST_MISMATCH for error in errors):
         return None
-    least = min(math.inf if math.isnan(error) else error for error in errors)
+    smallest = min(math.inf if math.isnan(error) else error for error in errors)
     return Symptom(
         "The sampler and the learner are drifting apart",
-        f"In each of {STEPS} steps, their probabilities of a token differed on average by a factor "
-        f"of {least:.3g} or more. That biases the gradient.",
+        f"In each of the last {MIN_STEPS} steps, their token probabilities differed on average by "
+        f"a factor of {smallest:.3g} or more. That biases the gradient.",
         drift_remedy(config),
     )
 
 
 def drift_remedy(config: Config) -> str:
+    """Suggest the settings that could reduce the sampler-learner mismatch under this config."""
     if config.rollout.max_lag:
-        return "Lower `rollout.max_lag` or `train.lr`: the sampler's weights are older."
+        return "Lower `rollout.max_lag` or `train.lr`: the sampler's weights are stale."
     remedies = {
         "model.dtype=float32": config.model.dtype != "float32",
         "rollout.engine=builtin": config.rollout.engine != "builtin",
         "model.kernels=plain": config.model.kernels != "plain",
         "algorithm.correction=token": config.algorithm.correction == "none",
     }
-    return f"Try {', or '.join(x for x, open_ in remedies.items() if open_) or 'another model'}."
+    return (
+        f"Try {', or '.join(x for x, applies in remedies.items() if applies) or 'another model'}."
+    )
 
 
-def overfitting(past: RunHistory) -> Symptom | None:
-    """The held-out score is below its best by more than chance would explain. The training reward
-    has risen since the start, and has not fallen since that best."""
-    records, now = past.records, past.records[-1]
-    if past.best is None or "val/reward" not in now:
+def overfitting(history: RunHistory) -> Symptom | None:
+    """Detect that the validation score falls while the training reward rises.
+
+    The score must be below its best by more than chance explains. The training reward must have
+    risen since the start, and not fallen since that best score.
+    """
+    records, now = history.records, history.records[-1]
+    if history.best is None or "val/reward" not in now:
         return None
-    best, steps = records[past.best], min((len(records) - 1 - past.best) // 2, _TREND_STEPS)
-    train = past.config.train
-    looks = max(past.evaluations, 1 + train.steps // (train.eval_every or train.steps or 1))
-    if not steps or not best["val/reward"] - now["val/reward"] > chance_gap(best, now, looks):
+    best, steps = records[history.best], min((len(records) - 1 - history.best) // 2, _TREND_STEPS)
+    train = history.config.train
+    evaluations = max(
+        history.evaluations, 1 + train.steps // (train.eval_every or train.steps or 1)
+    )
+    if not steps or not best["val/reward"] - now["val/reward"] > chance_gap(best, now, evaluations):
         return None
     early, then, late = (
         [record.get("reward/mean", math.nan) for record in records[first : first + steps]]
-        for first in (1, past.best + 1, len(records) - steps)
+        for first in (1, history.best + 1, len(records) - steps)
     )
     if not math.isfinite(sum(early + then + late)):
         return None
@@ -205,17 +234,20 @@ def overfitting(past: RunHistory) -> Symptom | None:
         f"The reward has gone from {fmean(early):.3g} to {fmean(late):.3g}, and since step "
         f"{best['step']} the {kind} score from {best['val/reward']:.3g} to "
         f"{now['val/reward']:.3g}.",
-        "Read some rollouts, in case the reward is gamed. Put more varied tasks in `data.train`, "
+        "Read some rollouts to check for reward hacking. Put more varied tasks in `data.train`, "
         "raise `algorithm.kl_coef`, or lower `train.lr` or `train.steps`.",
     )
 
 
 def chance_gap(first: Metrics, second: Metrics, among: int = 2) -> float:
-    """What chance would put between some two of so many evaluations, in one run of twenty."""
-    errors = (record.get("val/stderr", _USUAL_STDERR) for record in (first, second))
+    """Return the smallest significant difference between two evaluations' scores.
+
+    The level is 5%, with a Bonferroni correction for choosing the pair from `among` evaluations.
+    """
+    errors = (record.get("val/stderr", _DEFAULT_STDERR) for record in (first, second))
     return -NormalDist().inv_cdf(0.025 / math.comb(among, 2)) * math.hypot(*errors)
 
 
 Rule = Callable[[RunHistory], Symptom | None]
 RULES: tuple[Rule, ...] = (truncation, no_answer, flat_groups, entropy_collapse, drift, overfitting)
-"""Causes come before their effects."""
+"""The rules in reporting order, with causes before their effects."""

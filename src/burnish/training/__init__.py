@@ -1,1 +1,1 @@
-"""The loops that drive samplers and learners, wherever those are."""
+"""The training loop, and the RL and offline steps that it runs. Start with `rl.py`."""

@@ -1,4 +1,4 @@
-"""What the loop is given."""
+"""What the training loop works with: the run's context, and the `Trainer` protocol."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,6 +16,8 @@ from burnish.types import Metrics
 
 @dataclass(frozen=True)
 class TrainingContext:
+    """The objects that all steps of a run share."""
+
     config: Config
     state: TrainState
     folder: RunFolder
@@ -23,22 +25,25 @@ class TrainingContext:
     signals: SignalHandler
 
     @cached_property
-    def watch(self) -> DiagnosisTracker:
+    def diagnoses(self) -> DiagnosisTracker:
         return DiagnosisTracker(self.config)
 
 
 class Trainer(Protocol):
-    """What a step is: `rl.py` has one kind, and `offline.py` the other."""
+    """One kind of training step: `RLTrainer` in `rl.py`, or `OfflineTrainer` in `offline.py`."""
 
     def gather(self, step: int) -> Any:
-        """What to learn from. This changes nothing, so it can be abandoned."""
+        """Return the step's training data. This changes no state, so it can be interrupted."""
 
-    def learn(self, gathered: Any, step: int) -> Metrics:
-        """If this raises `OutOfMemory` or `BrokenPart`, it has changed nothing either."""
+    def learn(self, batch: Any, step: int) -> Metrics:
+        """Train on the batch, and return the step's metrics.
+
+        If this raises `OutOfMemory` or `BrokenComponent`, no state has changed.
+        """
 
     def evaluate(self, step: int) -> Metrics:
-        """Empty if there is nothing held out."""
+        """Return the metrics on the validation set, or nothing if there is no such set."""
 
 
 LoopFunction = Callable[[TrainingContext, Trainer, Metrics], None]
-"""What is done with a run once it is set up: `loop.run`, or a trial of one step."""
+"""Drives a run once it is set up: `loop.run`, or the doctor's one-step dry run."""

@@ -1,7 +1,7 @@
-"""The one loop: gather, learn, evaluate, save.
+"""The training loop that all algorithms share: collect a batch, update, evaluate, save.
 
-A step is a function of the `State` and of its own number. So a checkpoint holds nothing else, and
-a resumed run repeats the original bit for bit.
+A step depends only on the `TrainState` and the step number. A checkpoint therefore holds nothing
+else, and a resumed run repeats the original bit for bit.
 """
 
 import logging
@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from burnish.errors import (
-    BrokenPart,
+    BrokenComponent,
     BrokenReward,
     BurnishError,
     Diverged,
@@ -23,107 +23,122 @@ from burnish.types import Metrics
 
 log = logging.getLogger(__name__)
 
-_MOST_SKIPPED_STEPS = 3
+_MAX_SKIPPED_STEPS = 3
 
-Kinds = type[BaseException] | tuple[type[BaseException], ...]
+_ExceptionTypes = type[BaseException] | tuple[type[BaseException], ...]
 
 
-def run(job: TrainingContext, steps: Trainer, resumed: Metrics) -> None:
-    """`resumed` holds the metrics of the step that the state is at."""
+def run(context: TrainingContext, trainer: Trainer, resumed: Metrics) -> None:
+    """Train to the last step, then export the model.
+
+    `resumed` holds the metrics of the step that the state was restored to (step 0 in a new run).
+    """
     try:
-        _train(job, steps, resumed)
+        _train(context, trainer, resumed)
     except BaseException:
-        with suppress(BurnishError):  # the first failure is the one to report
-            job.folder.settle()
+        with suppress(BurnishError):  # Report the first error, not this one.
+            context.folder.settle()
         raise
-    job.folder.export(job.state)
+    context.folder.export(context.state)
 
 
-def _train(job: TrainingContext, steps: Trainer, resumed: Metrics) -> None:
-    metrics = _close_step(job, steps, resumed)  # its evaluation may be still to do
-    for step in range(int(resumed["step"]) + 1, job.config.train.steps + 1):
+def _train(context: TrainingContext, trainer: Trainer, resumed: Metrics) -> None:
+    metrics = _finish_step(context, trainer, resumed)  # It may not be evaluated yet.
+    for step in range(int(resumed["step"]) + 1, context.config.train.steps + 1):
         started = time.perf_counter()
-        with _saved_on(BaseException, job, metrics), job.signals.stoppable():
-            _check_progress(job)
-            gathered = steps.gather(step)
-        sampled = time.perf_counter()
-        with _saved_on((OutOfMemory, BrokenPart), job, metrics):
-            metrics = {"step": step} | steps.learn(gathered, step)
+        with _checkpoint_on_error(BaseException, context, metrics), context.signals.stoppable():
+            _check_skipped_steps(context)
+            batch = trainer.gather(step)
+        collected = time.perf_counter()
+        with _checkpoint_on_error((OutOfMemory, BrokenComponent), context, metrics):
+            metrics = {"step": step} | trainer.learn(batch, step)
         ended = time.perf_counter()
 
         metrics["time/step"] = ended - started
-        metrics["time/rollout"] = sampled - started
-        metrics["time/update"] = ended - sampled
-        metrics = _close_step(job, steps, metrics)
+        metrics["time/rollout"] = collected - started
+        metrics["time/update"] = ended - collected
+        metrics = _finish_step(context, trainer, metrics)
 
 
-def _close_step(job: TrainingContext, steps: Trainer, metrics: Metrics) -> Metrics:
-    """Evaluate, record, then save: a checkpoint's step always has its line of metrics."""
-    step, train = int(metrics["step"]), job.config.train
+def _finish_step(context: TrainingContext, trainer: Trainer, metrics: Metrics) -> Metrics:
+    """Evaluate if due, record the metrics, and save if due.
+
+    Recording comes before saving, so that a checkpoint's step always has its line of metrics.
+    """
+    step, train = int(metrics["step"]), context.config.train
     last = step == train.steps
-    due = step == 0 or last or _every(train.eval_every, step)
-    saving = last or _every(train.save_every, step)
-    if step and (due or saving):  # an evaluated step is saved if it is the best
-        with _saved_on(OutOfMemory, job, metrics):
-            check_weights(job.state, step)
-    if due and "time/eval" not in metrics:
+    evaluating = step == 0 or last or _is_due(train.eval_every, step)
+    saving = last or _is_due(train.save_every, step)
+    if step and (evaluating or saving):  # An evaluated step is saved if it is the best.
+        with _checkpoint_on_error(OutOfMemory, context, metrics):
+            check_weights(context.state, step)
+    if evaluating and "time/eval" not in metrics:
         started = time.perf_counter()
-        with _saved_on(BaseException, job, metrics), job.signals.stoppable():
-            if scores := steps.evaluate(step):
+        with _checkpoint_on_error(BaseException, context, metrics), context.signals.stoppable():
+            if scores := trainer.evaluate(step):
                 check_evaluation(scores, step)
                 metrics = metrics | scores | {"time/eval": time.perf_counter() - started}
-    job.folder.history.record(metrics)
-    job.progress.report(metrics)
-    for finding in job.watch.catch_up(job.folder.history.records):
+    context.folder.history.record(metrics)
+    context.progress.report(metrics)
+    for finding in context.diagnoses.catch_up(context.folder.history.records):
         log.warning("%s", finding)
-    job.folder.settle(wait=False)
-    if saving or job.folder.is_best(step):
-        _save(job, step)
+    context.folder.settle(wait=False)
+    if saving or context.folder.is_best(step):
+        _save(context, step)
     return metrics
 
 
 @contextmanager
-def _saved_on(kind: Kinds, job: TrainingContext, metrics: Metrics) -> Iterator[None]:
-    """For work that, if it ends in `kind`, leaves the weights as the step of `metrics` did."""
+def _checkpoint_on_error(
+    types: _ExceptionTypes, context: TrainingContext, metrics: Metrics
+) -> Iterator[None]:
+    """Save a checkpoint of the step of `metrics` if the block raises one of `types`.
+
+    Use it only around work that leaves the weights unchanged when it raises such an error.
+    """
     try:
         yield
-    except kind as error:
+    except types as error:
         if (step := int(metrics["step"])) and not isinstance(error, Diverged | LearnerFailed):
-            _check_weights_if_possible(job, step)
-            job.folder.history.record(metrics)
-            _save(job, step)
-            job.folder.settle()
-            if isinstance(error, BrokenReward | BrokenPart):
-                job.folder.note_broken_reward()
+            _check_weights_if_possible(context, step)
+            context.folder.history.record(metrics)
+            _save(context, step)
+            context.folder.settle()
+            if isinstance(error, BrokenReward | BrokenComponent):
+                context.folder.note_broken_reward()
             log.info("Stopped, with step %d saved. Start the same run again to resume.", step)
         raise
 
 
-def _check_weights_if_possible(job: TrainingContext, step: int) -> None:
-    """Whatever is stopping the run may also break the check, which must not prevent the save."""
+def _check_weights_if_possible(context: TrainingContext, step: int) -> None:
+    """Check for divergence, but ignore a failure of the check itself.
+
+    Whatever is stopping the run may also break the check, and that must not prevent the save.
+    """
     try:
-        check_weights(job.state, step)
+        check_weights(context.state, step)
     except Diverged:
         raise
     except Exception as error:
         log.debug("The weights of step %d could not be checked: %s", step, error)
 
 
-def _save(job: TrainingContext, step: int) -> None:
-    job.progress.doing("saving")
-    job.folder.save(job.state, step)
+def _save(context: TrainingContext, step: int) -> None:
+    context.progress.doing("saving")
+    context.folder.save(context.state, step)
 
 
-def _check_progress(job: TrainingContext) -> None:
-    """One gradient that is not finite may be bad luck. A run of them will not mend itself."""
-    recent = job.folder.history.records[-_MOST_SKIPPED_STEPS:]
-    updates = job.config.train.minibatches * job.config.train.epochs
+def _check_skipped_steps(context: TrainingContext) -> None:
+    """Stop if all recent updates were skipped. One bad gradient may be chance; many are not."""
+    recent = context.folder.history.records[-_MAX_SKIPPED_STEPS:]
+    updates = context.config.train.minibatches * context.config.train.epochs
     if all(record.get("skipped_updates", 0) >= updates for record in recent):
         raise BurnishError(
-            f"No gradient has been finite for {_MOST_SKIPPED_STEPS} steps; none reached the "
-            "weights. Start a new run with a lower `train.lr`, or with model.dtype=float32."
+            f"No gradient has been finite for {_MAX_SKIPPED_STEPS} steps (NaN or inf), so every "
+            "update was skipped. Start a new run with a lower `train.lr`, or with "
+            "model.dtype=float32."
         )
 
 
-def _every(period: int | None, step: int) -> bool:
+def _is_due(period: int | None, step: int) -> bool:
     return bool(period and step % period == 0)

@@ -1,4 +1,4 @@
-"""A step that learns from given responses: one update, on the next rows of the data."""
+"""The training step for SFT, DPO and reward models: one update on the next rows of the data."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -28,60 +28,65 @@ from burnish.types import (
 
 @dataclass(frozen=True)
 class OfflineTrainer:
-    job: TrainingContext
+    """Trains on responses that come from the dataset, with no sampling."""
+
+    context: TrainingContext
     train: TaskSampler
     val: Sequence[Question]
     responses: Callable[[Task], Any]
-    """A task's one or two responses, each as trajectories."""
+    """Returns a task's response (SFT) or its chosen and rejected ones, each as trajectories."""
     reference: Scorer | None
-    gauges: StepMetrics
+    step_metrics: StepMetrics
 
     def gather(self, step: int) -> tuple[list[Example], Loss, int]:
-        self.job.progress.doing("reading")
-        self.gauges.begin(step)
-        questions, skipped = self.train.ask(step, self.job.config.rollout.prompts_per_step)
-        return *self._objective(
-            questions, step if self.job.config.codec.codes(step) else 0
-        ), skipped
+        """Return the step's examples, their loss function, and the number of rows skipped."""
+        self.context.progress.doing("reading")
+        self.step_metrics.begin(step)
+        questions, skipped = self.train.ask(step, self.context.config.rollout.prompts_per_step)
+        coded_step = step if self.context.config.codec.codes(step) else 0
+        examples, loss = self._make_examples_and_loss(questions, coded_step)
+        return examples, loss, skipped
 
-    def learn(self, gathered: tuple[list[Example], Loss, int], step: int) -> Metrics:
-        self.job.progress.doing("updating")
-        examples, loss, skipped = gathered
-        lr = learning_rate(self.job.config.train, step)
-        update = self.job.state.policy.update(examples, loss, lr)
+    def learn(self, batch: tuple[list[Example], Loss, int], step: int) -> Metrics:
+        self.context.progress.doing("updating")
+        examples, loss, skipped = batch
+        lr = learning_rate(self.context.config.train, step)
+        update = self.context.state.policy.update(examples, loss, lr)
         return {
             **update.metrics,
             "tokens/trained": sum(len(t.response_ids) for e in examples for t in e.trajectories),
             **({"data/skipped": skipped} if skipped else {}),
             "lr": lr,
             "skipped_updates": int(not update.applied),
-            **self.gauges.report(),
+            **self.step_metrics.report(),
         }
 
     def evaluate(self, step: int) -> Metrics:
+        """Compute the training loss and its metrics on the validation set."""
         if not self.val:
             return {}
-        self.job.progress.doing("evaluating")
-        examples, loss = self._objective(self.val)
-        scores = self.job.state.policy.score([t for e in examples for t in e.trajectories])
+        self.context.progress.doing("evaluating")
+        examples, loss = self._make_examples_and_loss(self.val)
+        scores = self.context.state.policy.score([t for e in examples for t in e.trajectories])
         signals = [example.signals for example in examples]
         terms = loss(
             Scores(*map(torch.cat, zip(*scores, strict=True))),
             type(signals[0])(*map(torch.cat, zip(*signals, strict=True))),
             ExampleSegments([len(each[0]) for each in signals]),
         )
-        figures = {"loss": terms.loss, **terms.metrics}
+        metrics = {"loss": terms.loss, **terms.metrics}
         trained_on = trained_on_metrics([question.task for question in self.val])
-        return {f"val/{name}": value.item() for name, value in figures.items()} | trained_on
+        return {f"val/{name}": value.item() for name, value in metrics.items()} | trained_on
 
-    def _objective(
+    def _make_examples_and_loss(
         self, questions: Sequence[Question], coded_step: int = 0
     ) -> tuple[list[Example], Loss]:
-        config = self.job.config.algorithm
-        given: list[Any] = [self.responses(question.task) for question in questions]
-        given[:] = stamped(given, coded_step) if coded_step else given
+        """Tokenize the rows and choose the loss. `coded_step` is the step if a codec applies."""
+        config = self.context.config.algorithm
+        responses: list[Any] = [self.responses(question.task) for question in questions]
+        responses[:] = stamped(responses, coded_step) if coded_step else responses
         if config.name == "sft":
-            return offline.sft_examples([only for (only,) in given]), offline.sft_loss
+            return offline.sft_examples([only for (only,) in responses]), offline.sft_loss
         beta = config.beta if config.name == "dpo" else 1.0
-        loss = partial(offline.pair_loss, beta=beta, pairs=len(given))
-        return offline.pair_examples(given, self.reference), loss
+        loss = partial(offline.pair_loss, beta=beta, pairs=len(responses))
+        return offline.pair_examples(responses, self.reference), loss

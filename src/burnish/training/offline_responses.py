@@ -1,4 +1,4 @@
-"""Responses that were given, not sampled, as trajectories."""
+"""Tokenizes a dataset's responses into trajectories, for SFT, DPO and reward models."""
 
 import json
 from dataclasses import replace
@@ -12,17 +12,18 @@ from burnish.types import Message, Task, TokenIds, Trajectory
 
 
 def as_replies(chat: ChatFormat, task: Task) -> list[list[Trajectory]]:
-    """For each of the task's responses. Only the assistant's tokens count, with its end token.
+    """Tokenize each of the task's responses for SFT or DPO.
 
-    Each turn is in the context that the template would give it when it is the last. Where that
-    continues the turns before it, they are one trajectory.
+    Only the assistant's tokens are trained, including its end token. Each turn gets the context
+    that the template would give it as the last turn. If that context extends the previous turns,
+    they share one trajectory.
     """
     opening = chat.opening(task.prompt)
     if tools := task.columns.get("tools"):
-        bare, chat = chat, _with_tools(chat, tools, task.origin)
-        if chat.render(opening, task.origin) == bare.render(opening, task.origin):
+        without_tools, chat = chat, _with_tools(chat, tools, task.origin)
+        if chat.render(opening, task.origin) == without_tools.render(opening, task.origin):
             raise UserError(f"{task.origin}: the chat template does not show the row's `tools`.")
-    return [_turns(chat, opening, response, task.origin) for response in task.answer]
+    return [_tokenize_turns(chat, opening, response, task.origin) for response in task.answer]
 
 
 def _with_tools(chat: ChatFormat, tools: Any, origin: str) -> ChatFormat:
@@ -34,64 +35,68 @@ def _with_tools(chat: ChatFormat, tools: Any, origin: str) -> ChatFormat:
 
 
 def as_verdicts(chat: ChatFormat, task: Task, pad: int | None) -> list[list[Trajectory]]:
-    """For each response, one that scores just what follows the token that a classifier reads.
+    """Tokenize each of the task's responses for a reward model.
 
-    That is the last token, short of any that equal the `pad` token.
+    A classifier reads its score at the last token that is not `pad`. So each trajectory has the
+    whole text as its prompt, and one dummy response token, which is scored from that position.
     """
-    opening, made = chat.opening(task.prompt), []
+    opening, trajectories = chat.opening(task.prompt), []
     for response in task.answer:
-        chat.render([*opening, *response], task.origin)  # for its message, if it refuses them
+        # Render only to get a clear error if the template rejects these messages.
+        chat.render([*opening, *response], task.origin)
         ids = classifier_inputs(chat.tokenizer, opening, response)["input_ids"]
         while len(ids) > 1 and ids[-1] == pad:
             ids.pop()
-        made.append([_trajectory(tuple(ids), (0,), frozenset())])
-    return made
+        trajectories.append([_make_trajectory(tuple(ids), (0,), frozenset())])
+    return trajectories
 
 
-def _turns(
+def _tokenize_turns(
     chat: ChatFormat, opening: list[Message], response: list[Message], origin: str
 ) -> list[Trajectory]:
-    made: list[Trajectory] = []
+    trajectories: list[Trajectory] = []
     for number, message in enumerate(response):
         if message["role"] != "assistant" or message.get("weight") == 0:
             continue
         context, whole = chat.tokenize(
-            _texts(chat, [*opening, *response[:number]], message, origin)
+            _render_turn(chat, [*opening, *response[:number]], message, origin)
         )
         start = max(1, common_prefix(context, whole))
-        ends = [place for place in range(start, len(whole)) if whole[place] in chat.end_tokens]
+        ends = [
+            position for position in range(start, len(whole)) if whole[position] in chat.end_tokens
+        ]
         whole = whole[: ends[-1] + 1] if ends else whole + chat.end_tokens[:1]
         if len(whole) <= start:
             raise UserError(f"{origin}: the chat template leaves out the assistant's turn.")
-        last = made[-1] if made else None
+        last = trajectories[-1] if trajectories else None
         done = last.prompt_ids + last.response_ids if last else ()
         if last and len(done) <= start and whole[: len(done)] == done:
             first = len(last.prompt_ids)
             observed = last.observed.union(range(len(done) - first, start - first))
-            made[-1] = _trajectory(whole[:first], whole[first:], observed)
+            trajectories[-1] = _make_trajectory(whole[:first], whole[first:], observed)
         else:
-            made.append(_trajectory(whole[:start], whole[start:], frozenset()))
-    if not made:
-        raise UserError(f"{origin}: every turn of the assistant's has a `weight` of 0.")
-    return made
+            trajectories.append(_make_trajectory(whole[:start], whole[start:], frozenset()))
+    if not trajectories:
+        raise UserError(f"{origin}: every assistant turn has a `weight` of 0.")
+    return trajectories
 
 
-def _texts(chat: ChatFormat, before: list[Message], turn: Message, origin: str) -> list[str]:
-    """Up to where the turn would be sampled, and to its end."""
+def _render_turn(chat: ChatFormat, before: list[Message], turn: Message, origin: str) -> list[str]:
+    """Render the conversation twice: up to where `turn` would be sampled, and to its end."""
     context = chat.render(before, origin)
 
-    def through(turn: Message) -> str:
+    def render_with(turn: Message) -> str:
         if not chat.tokenizer.chat_template:
             return context + turn["content"]
         return chat.render([*before, turn], origin, generate=False)
 
     plain = {name: value for name, value in turn.items() if name != "tool_calls"}
-    if turn.get("tool_calls") and through(turn) == through(plain):
+    if turn.get("tool_calls") and render_with(turn) == render_with(plain):
         raise UserError(
             f"{origin}: the chat template does not show `tool_calls`. Write them in the content."
         )
-    return [context, through(turn)]
+    return [context, render_with(turn)]
 
 
-def _trajectory(prompt: TokenIds, response: TokenIds, observed: frozenset[int]) -> Trajectory:
+def _make_trajectory(prompt: TokenIds, response: TokenIds, observed: frozenset[int]) -> Trajectory:
     return Trajectory(prompt, response, (), "", "", "stop", 0, observed)

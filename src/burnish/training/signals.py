@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM, held back until stopping is safe."""
+"""Defers Ctrl-C and SIGTERM until it is safe to stop training."""
 
 import os
 import signal
@@ -9,28 +9,29 @@ from typing import Any, Self
 
 
 class _Terminated(BaseException):
-    """Not yet a `SystemExit`, which from a reward function would count as that function's fault."""
+    """Raised on SIGTERM. A `SystemExit` inside a reward function would count as its failure."""
 
 
-_displaced: dict[int, Any] = {}
-"""The handlers that ours stand in for."""
+_previous_handlers: dict[int, Any] = {}
+"""The signal handlers that ours replaced, by signal number."""
 
 
 def _restore_handlers() -> None:
-    while _displaced:
-        number, handler = _displaced.popitem()
+    while _previous_handlers:
+        number, handler = _previous_handlers.popitem()
         signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
 
-# A reward may fork a worker, and expects SIGTERM to end it at once.
+# A reward function may fork a worker, and expects SIGTERM to end that worker immediately.
 os.register_at_fork(after_in_child=_restore_handlers)
 
 
 class SignalHandler:
-    """Within this, a signal takes effect only inside `stoppable`, or on leaving.
+    """A context in which a signal takes effect only inside `stoppable`, or on exit.
 
-    Ctrl-C ends as `KeyboardInterrupt`, and SIGTERM as `SystemExit(143)`. A second Ctrl-C takes
-    effect at once. Outside the main thread, where Python takes no signals, this does nothing.
+    Ctrl-C raises `KeyboardInterrupt`, and SIGTERM raises `SystemExit(143)`. A second Ctrl-C takes
+    effect immediately. Outside the main thread, where Python delivers no signals, this does
+    nothing.
     """
 
     def __init__(self) -> None:
@@ -40,7 +41,7 @@ class SignalHandler:
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
-                _displaced[number] = signal.signal(number, self._receive)
+                _previous_handlers[number] = signal.signal(number, self._receive)
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -53,19 +54,19 @@ class SignalHandler:
 
     @contextmanager
     def stoppable(self) -> Iterator[None]:
-        """For work that can be thrown away."""
+        """Let signals interrupt the block. Use it only for work that can be discarded."""
         try:
             self._stoppable = True
             self._raise_if_received()
             yield
-            self._raise_if_received()  # a bare `except` in a reward may have swallowed it
+            self._raise_if_received()  # A bare `except` in a reward may have swallowed it.
         finally:
             self._stoppable = False
 
     def _receive(self, number: int, _: object) -> None:
-        insists = number == self._received == signal.SIGINT
+        is_second_interrupt = number == self._received == signal.SIGINT
         self._received = number
-        if self._stoppable or insists:
+        if self._stoppable or is_second_interrupt:
             self._stoppable = False
             self._raise_if_received()
 

@@ -1,4 +1,4 @@
-"""All that one step hands to the next, and so all that a checkpoint holds."""
+"""The state that one training step passes to the next, which is all that a checkpoint holds."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -6,37 +6,41 @@ from pathlib import Path
 from burnish.runs.formats import read_stamped, stamped
 from burnish.types import Learner, PendingSave
 
-_CRITIC, _LOOP = "critic", "loop.json"
+_CRITIC_FOLDER, _LOOP_FILE = "critic", "loop.json"
 
 
 @dataclass
 class TrainState:
+    """The policy, the critic if there is one, and the loop's own counters."""
+
     policy: Learner
     critic: Learner | None = None
     kl_coef: float = 0.0
+    """The current KL coefficient, which changes if `algorithm.kl_target` is set."""
     refills: int = 0
-    """How many more rounds than one a step dynamic sampling has asked, which moves the data on."""
+    """The extra rounds of tasks that dynamic sampling has used so far. They advance the data."""
 
     def save(self, folder: Path) -> PendingSave | None:
-        writing = [self.policy.save(folder)]
+        """Write a checkpoint. Returns a function to wait on if it continues in the background."""
+        pending = [self.policy.save(folder)]
         if self.critic:
-            (folder / _CRITIC).mkdir()
-            writing.append(self.critic.save(folder / _CRITIC))
+            (folder / _CRITIC_FOLDER).mkdir()
+            pending.append(self.critic.save(folder / _CRITIC_FOLDER))
         fields = {"kl_coef": self.kl_coef, "refills": self.refills}
-        (folder / _LOOP).write_text(stamped(fields), encoding="utf-8")
+        (folder / _LOOP_FILE).write_text(stamped(fields), encoding="utf-8")
 
         def finish() -> None:
-            for wait in filter(None, writing):
+            for wait in filter(None, pending):
                 wait()
 
-        return finish if any(writing) else None
+        return finish if any(pending) else None
 
     def restore(self, folder: Path) -> None:
         self.policy.restore(folder)
         if self.critic:
-            self.critic.restore(folder / _CRITIC)
-        if (folder / _LOOP).exists():  # a checkpoint of plain GRPO need not have it
-            fields = read_stamped(folder / _LOOP)
+            self.critic.restore(folder / _CRITIC_FOLDER)
+        if (folder / _LOOP_FILE).exists():  # A plain GRPO checkpoint may lack this file.
+            fields = read_stamped(folder / _LOOP_FILE)
             self.kl_coef, self.refills = float(fields["kl_coef"]), int(fields["refills"])
 
     def export(self, folder: Path) -> None:
