@@ -26,7 +26,12 @@ _CONFIG_ONLY_KEYS = {
     "loss": ("clip_low", "clip_high", "dual_clip"),
 }
 """Config keys that have an effect only if the function takes `config`."""
-_MODULES = {"estimator": "estimators", "loss": "losses", "aggregation": "aggregations"}
+_BUILTIN_PATHS = {
+    "estimator": "burnish.algorithms.advantages:{}_advantages",
+    "loss": "burnish.algorithms.losses:{}",
+    "aggregation": "burnish.algorithms.aggregations:{}",
+}
+"""Where to find a built-in function, given its name in the config."""
 
 
 class AlgorithmComponent:
@@ -41,7 +46,7 @@ class AlgorithmComponent:
         self.is_builtin = ":" not in self.name
         self.is_given = self.name in given
         self.where = f"The {kind} `{self.name}`"
-        builtin = {self.name: f"burnish.algorithms.{_MODULES[kind]}:{self.name}"}
+        builtin = {self.name: _BUILTIN_PATHS[kind].format(self.name)}
         self.function = find(
             self.name, f"algorithm.{kind}", given, builtin if self.is_builtin else {}
         )
