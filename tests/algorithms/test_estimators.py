@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from burnish.algorithms.advantages import Scorers, compute_advantages
+from burnish.algorithms.dapo import overlong_penalty
 from burnish.algorithms.examples import make_examples
 from burnish.algorithms.kl import adapt_kl_coef
-from burnish.algorithms.overlong import overlong_penalty
 from burnish.config.algorithm import AlgorithmConfig
 from burnish.types import Episode, Grade, Group, Scores
 from tests.support.parts import make_algorithm, make_group, make_task, make_trajectory

@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 from burnish.algorithms.advantages import Scorers, compute_advantages
 from burnish.algorithms.algorithm import Algorithm
-from burnish.algorithms.filtering import is_flat
+from burnish.algorithms.dapo import apply_overlong_penalty, is_flat
 from burnish.algorithms.kl import adapt_kl_coef
-from burnish.algorithms.overlong import apply_overlong_penalty
 from burnish.codecs.step_hook import probe, stamped_groups
 from burnish.data.questions import TaskSampler
 from burnish.errors import UserError
