@@ -1,4 +1,4 @@
-"""Rollouts that run ahead of the learner, by a bounded number of steps."""
+"""Asynchronous rollouts: collects the batches of future steps while the learner trains."""
 
 import threading
 from collections.abc import Callable
@@ -7,40 +7,54 @@ from typing import Generic, NamedTuple, TypeVar
 
 T = TypeVar("T")
 
-Gather = Callable[[int, T | None, Callable[[], None]], T]
-"""Takes a step; the step before's result, if that is known; and what to call once the next step
-may begin sampling."""
+Collect = Callable[[int, T | None], T]
+"""Collects one step's batch. Takes the step, and the previous step's batch if that is ready."""
 
 
-class _Started(NamedTuple, Generic[T]):
-    result: Future[T]
-    made_way: threading.Event
+class _PendingStep(NamedTuple, Generic[T]):
+    batch: Future[T]
+    sampler_released: threading.Event
 
 
 class RolloutBuffer(Generic[T]):
-    """Step n + lag begins only when step n is asked for, by which time the sampler has the weights
-    of step n - 1. That is both the bound on staleness and the back-pressure."""
+    """Collects batches up to `lag` steps ahead of the learner, each on its own thread.
+
+    Step n + lag starts only when step n is requested, and by then the sampler has the weights of
+    step n - 1. This both bounds staleness and provides back-pressure. Steps use the sampler in
+    order: each waits until the previous one has finished or has called `release_sampler`.
+    """
 
     def __init__(self, lag: int, last_step: int) -> None:
         self._lag, self._last_step = lag, last_step
-        self._started: dict[int, _Started[T]] = {}
+        self._pending: dict[int, _PendingStep[T]] = {}
 
-    def take(self, step: int, gather: Gather[T]) -> T:
-        """A failure is raised at the step that it belongs to."""
+    def take(self, step: int, collect: Collect[T]) -> T:
+        """Start the steps up to `step + lag`, and wait for the batch of `step`.
+
+        An error in a background step is raised only when that step is taken.
+        """
         for number in range(step, min(step + self._lag, self._last_step) + 1):
-            if number not in self._started:
-                self._started[number] = own = _Started[T](Future(), threading.Event())
-                given = (gather, number, self._started.get(number - 1), own)
-                threading.Thread(target=_run, args=given, name="burnish-ahead", daemon=True).start()
-        return self._started.pop(step).result.result()
+            if number not in self._pending:
+                self._pending[number] = current = _PendingStep[T](Future(), threading.Event())
+                args = (collect, number, self._pending.get(number - 1), current)
+                threading.Thread(target=_run, args=args, name="burnish-ahead", daemon=True).start()
+        batch = self._pending[step].batch.result()
+        del self._pending[step]
+        return batch
+
+    def release_sampler(self, step: int) -> None:
+        """Let the next step start sampling while `step` is still being graded."""
+        self._pending[step].sampler_released.set()
 
 
-def _run(gather: Gather[T], step: int, before: _Started[T] | None, own: _Started[T]) -> None:
+def _run(
+    collect: Collect[T], step: int, previous: _PendingStep[T] | None, current: _PendingStep[T]
+) -> None:
     try:
-        if before:
-            before.made_way.wait()
-        known = before.result.result() if before and before.result.done() else None
-        own.result.set_result(gather(step, known, own.made_way.set))
+        if previous:
+            previous.sampler_released.wait()
+        previous_batch = previous.batch.result() if previous and previous.batch.done() else None
+        current.batch.set_result(collect(step, previous_batch))
     except BaseException as error:
-        own.result.set_exception(error)
-    own.made_way.set()
+        current.batch.set_exception(error)
+    current.sampler_released.set()

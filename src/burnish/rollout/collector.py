@@ -1,8 +1,10 @@
-"""From questions to graded groups."""
+"""Collects rollouts: samples responses to a list of tasks, and grades them into groups."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 from burnish.errors import BrokenReward
 from burnish.rewards.grading import Grader, GradingBatch, SampleKey
@@ -21,87 +23,110 @@ from burnish.types import (
     Trajectory,
 )
 
-_Ungraded = Callable[[Grade | None], Episode]
+_EpisodeBuilder = Callable[[Grade | None], Episode]
+"""Completes a sampled episode, given the grade from its reward functions."""
 
-_REMEDY = "Mend it and start the same run again, or raise `grading.max_error_rate`."
+_REMEDY = "Fix it and start the same run again, or raise `grading.max_error_rate`."
+
+
+class UngradedRollouts(NamedTuple):
+    """Episodes that have been sampled, and whose grading may still be running."""
+
+    questions: Sequence[Question]
+    sampling: Sampling
+    episodes: dict[SampleKey, _EpisodeBuilder]
+    grading: GradingBatch
 
 
 @dataclass(frozen=True)
 class RolloutCollector:
+    """Samples and grades episodes. Each response is submitted for grading as soon as it ends."""
+
     sampler: Sampler
     grader: Grader
-    stage: EpisodeContext | None = None
-    """Only with an environment or tools."""
+    episode_context: EpisodeContext | None = None
+    """Set only for multi-turn episodes, with an environment or tools."""
 
     def collect(
-        self,
-        questions: Sequence[Question],
-        sampling: Sampling,
-        stream: tuple[int, ...],
-        sampled: Callable[[], None] = lambda: None,
+        self, questions: Sequence[Question], sampling: Sampling, stream: tuple[int, ...]
     ) -> list[Group]:
-        """A response's random numbers depend on `stream`, its question's place, and its own.
+        """Sample and grade one group of episodes for each question."""
+        with self.sample(questions, sampling, stream) as rollouts:
+            return self.grade(rollouts)
 
-        `sampled` is called when the sampler is free again, and only grading is left.
+    @contextmanager
+    def sample(
+        self, questions: Sequence[Question], sampling: Sampling, stream: tuple[int, ...]
+    ) -> Iterator[UngradedRollouts]:
+        """Sample all the episodes. Inside the block the sampler is free, and `grade` comes next.
+
+        A response's random seed is `stream`, its question's index and its own index. Leaving the
+        block cancels any grading that is still pending.
         """
-        play = partial(self._in_turns, self.stage) if self.stage else self._at_once
+        context = self.episode_context
+        run = partial(self._sample_multi_turn, context) if context else self._sample_single_turn
         with self.grader.batch(sampling.samples) as batch:
-            ungraded = play(questions, sampling, stream, batch)
-            sampled()
-            found = batch.grades()
-        episodes = {key: graded(found.get(key)) for key, graded in ungraded.items()}
+            episodes = run(questions, sampling, stream, batch)
+            yield UngradedRollouts(questions, sampling, episodes, batch)
+
+    def grade(self, rollouts: UngradedRollouts) -> list[Group]:
+        """Wait for the rewards and build the groups. Raises `BrokenReward` if too many failed."""
+        questions, sampling, builders, batch = rollouts
+        results = batch.grades()
+        episodes = {key: build(results.get(key)) for key, build in builders.items()}
         grades = [episode.grade for _, episode in sorted(episodes.items())]
         if any(self.grader.rewards.values()) or any(grade.fault for grade in grades):
             check_failures(grades, self.grader.config.max_error_rate, _REMEDY)
         if sampling.trained and all(grade.timed_out for grade in grades):
             raise BrokenReward(
-                f"All {len(grades)} responses of the step ran out of time, so they are hardly to "
-                "blame. Mend what hangs, or raise `grading.timeout` or `env.timeout`."
+                f"All {len(grades)} responses of the step ran out of time. The reward function or "
+                "the environment probably hangs. Fix it, or raise `grading.timeout` or "
+                "`env.timeout`."
             )
         groups = [
-            Group(question.task, [episodes[place, sample] for sample in range(sampling.samples)])
-            for place, question in enumerate(questions)
+            Group(question.task, [episodes[index, sample] for sample in range(sampling.samples)])
+            for index, question in enumerate(questions)
         ]
         if self.grader.config.timeout_reward == "auto":
             return lower_timeout_rewards(groups)
         return groups
 
-    def _at_once(
+    def _sample_single_turn(
         self,
         questions: Sequence[Question],
         sampling: Sampling,
         stream: tuple[int, ...],
         batch: GradingBatch,
-    ) -> dict[SampleKey, _Ungraded]:
-        requests = [Request(q.prompt_ids, (*stream, place)) for place, q in enumerate(questions)]
+    ) -> dict[SampleKey, _EpisodeBuilder]:
+        requests = [Request(q.prompt_ids, (*stream, index)) for index, q in enumerate(questions)]
         sampled: dict[SampleKey, Trajectory] = {}
 
-        def deliver(place: int, sample: int, t: Trajectory) -> None:
-            sampled[place, sample] = t
-            task = questions[place].task
+        def deliver(index: int, sample: int, t: Trajectory) -> None:
+            sampled[index, sample] = t
+            task = questions[index].task
             attempt = RewardInput(
                 task, t.text, t.response_ids, t.finish, t.prompt_text, (), t.version
             )
-            batch.add((place, sample), attempt)
+            batch.add((index, sample), attempt)
 
         with self.sampler.session(sampling) as sample:
             sample(requests, deliver)
-        return {key: partial(_lone_reply, t) for key, t in sampled.items()}
+        return {key: partial(_single_turn_episode, t) for key, t in sampled.items()}
 
-    def _in_turns(
+    def _sample_multi_turn(
         self,
-        stage: EpisodeContext,
+        episode_context: EpisodeContext,
         questions: Sequence[Question],
         sampling: Sampling,
         stream: tuple[int, ...],
         batch: GradingBatch,
-    ) -> dict[SampleKey, _Ungraded]:
+    ) -> dict[SampleKey, _EpisodeBuilder]:
         numbers = range(sampling.samples)
-        tasks = {(place, n): q.task for place, q in enumerate(questions) for n in numbers}
+        tasks = {(index, n): q.task for index, q in enumerate(questions) for n in numbers}
         with self.sampler.session(sampling, turns=True) as sample:
-            plays = run_episodes(stage, tasks, sample, stream, batch)
-        return {key: play.episode for key, play in plays.items()}
+            runners = run_episodes(episode_context, tasks, sample, stream, batch)
+        return {key: runner.episode for key, runner in runners.items()}
 
 
-def _lone_reply(trajectory: Trajectory, grade: Grade | None) -> Episode:
+def _single_turn_episode(trajectory: Trajectory, grade: Grade | None) -> Episode:
     return Episode([trajectory], grade or Grade(None), trajectory.finish)

@@ -1,8 +1,12 @@
-"""A step of reinforcement learning, whatever the algorithm: sample, grade, assess, update."""
+"""One step of reinforcement learning, for every RL algorithm.
+
+`RLTrainer` reads in the order in which a step runs: collect rollouts, compute advantages, update
+the weights, and record the results. `loop.py` calls it once for each step.
+"""
 
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -24,164 +28,176 @@ log = logging.getLogger(__name__)
 
 
 class RolloutBatch(NamedTuple):
+    """The graded rollouts of one step."""
+
     groups: list[Group]
-    """To learn from."""
+    """The groups to train on."""
     refills: int
-    """`State.refills`, once this step is learnt."""
+    """The value of `TrainState.refills` after this step."""
     metrics: Metrics
-    """Of all that was sampled."""
-
-
-@dataclass
-class _Noted:
-    """A callback that remembers when it was last called."""
-
-    action: Callable[[], None]
-    when: float = 0.0
-
-    def __call__(self) -> None:
-        self.when = time.perf_counter()
-        self.action()
+    """Metrics of everything that was sampled, including groups that dynamic sampling dropped."""
 
 
 @dataclass(frozen=True)
 class RLTrainer:
-    job: TrainingContext
+    """Collects rollouts from the policy, and trains the policy on them."""
+
+    context: TrainingContext
     algorithm: Algorithm
     train: TaskSampler
     val: Sequence[Question]
     sampling: Sampling
     collector: RolloutCollector
     scorers: Scorers
-    gauges: StepMetrics
-    longest: int
-    """The limit on a response's tokens, or with `env` on an episode's."""
-    ahead: RolloutBuffer[RolloutBatch] | None = None
-    """With a `rollout.max_lag`."""
+    step_metrics: StepMetrics
+    max_tokens: int
+    """The maximum length of a response or, with an environment or tools, of an episode."""
+    buffer: RolloutBuffer[RolloutBatch] | None = None
+    """Set only for asynchronous rollouts, when `rollout.max_lag` is above 0."""
 
     def gather(self, step: int) -> RolloutBatch:
-        self._sample_as_of(step - 1, "sampling")
-        if not self.ahead:
-            return self._gather(step, None, lambda: None)
+        """Send the latest weights to the sampler, and return the step's graded rollouts."""
+        self.context.progress.doing("sampling")
+        self._sync_weights(version=step - 1)
+        if not self.buffer:
+            return self._gather(step, None)
         started = time.perf_counter()
-        rollout = self.ahead.take(step, self._gather)
-        rollout.metrics["time/learner_idle"] = time.perf_counter() - started
-        rollout.metrics.update(lag_metrics(rollout.groups, step))
-        return rollout
+        batch = self.buffer.take(step, self._gather)
+        batch.metrics["time/learner_idle"] = time.perf_counter() - started
+        batch.metrics.update(lag_metrics(batch.groups, step))
+        return batch
 
-    def _gather(
-        self, step: int, before: RolloutBatch | None, make_way: Callable[[], None]
-    ) -> RolloutBatch:
-        """One round of tasks. With dynamic sampling, more until enough groups are not flat."""
-        config, refills = self.job.config, (before or self.job.state).refills
+    def _gather(self, step: int, previous: RolloutBatch | None) -> RolloutBatch:
+        """Sample and grade one round of tasks or, with dynamic sampling, until the batch is full.
+
+        With a buffer this runs ahead of the train state, so `previous` (the previous step's batch)
+        says how far dynamic sampling has advanced the data.
+        """
+        config, refills = self.context.config, (previous or self.context.state).refills
         wanted, dynamic = config.rollout.prompts_per_step, config.algorithm.dynamic_sampling
-        # The next step's tasks depend on how many rounds this one takes.
-        sampled = _Noted((lambda: None) if dynamic else make_way)
-        every: list[Group] = []
-        skipped, grading = 0, 0.0
+        sampled: list[Group] = []
+        skipped, grading_seconds = 0, 0.0
         for refill in range(config.algorithm.max_rounds if dynamic else 1):
-            asked = self.train.ask(step + refills + refill, wanted)
+            questions, skipped_now = self.train.ask(step + refills + refill, wanted)
+            skipped += skipped_now
             stream = (config.run.seed, step, refill, 0) if refill else (config.run.seed, step)
-            every += self._roll_out(asked.questions, stream, sampled)
-            grading += time.perf_counter() - sampled.when
-            skipped += asked.skipped
+            greedy_rewards = self._collect_greedy_rewards(questions, stream)
+            with self.collector.sample(questions, self.sampling, stream) as rollouts:
+                grading_started = time.perf_counter()
+                # With dynamic sampling the next step must wait, because its tasks depend on how
+                # many rounds this step takes.
+                if self.buffer and not dynamic:
+                    self.buffer.release_sampler(step)
+                groups = self.collector.grade(rollouts)
+            grading_seconds += time.perf_counter() - grading_started
+            for group, greedy_reward in zip(groups, greedy_rewards, strict=True):
+                sampled.append(replace(group, greedy_reward=greedy_reward))
             metric = config.algorithm.dynamic_metric
-            kept = [group for group in every if not (dynamic and is_flat(group, metric))][:wanted]
+            kept = [group for group in sampled if not (dynamic and is_flat(group, metric))][:wanted]
             if len(kept) == wanted:
                 break
         else:
-            self._report_shortfall(step, len(kept), every)
-        metrics = training_metrics(every, self._by_source) | {"time/grading": grading}
+            self._report_shortfall(step, len(kept), sampled)
+        metrics = training_metrics(sampled, self._by_source) | {"time/grading": grading_seconds}
         metrics |= {"data/skipped": skipped} if skipped else {}
         metrics |= {"sampling/rounds": refill + 1, "sampling/kept": len(kept)} if dynamic else {}
         return RolloutBatch(kept, refills + refill, metrics)
 
-    def learn(self, gathered: RolloutBatch, step: int) -> Metrics:
-        self.job.progress.doing("updating")
-        self.gauges.begin(step)
-        config, state = self.algorithm.config, self.job.state
-        groups, metrics = gathered.groups, gathered.metrics
-        if config.overlong_buffer and groups:
-            groups = [apply_overlong_penalty(group, self.longest, config) for group in groups]
-            metrics["reward/overlong"] = mean_reward(groups) - mean_reward(gathered.groups)
-        codec, probed = self.job.config.codec, {}
-        if codec.codes(step):
-            probed = probe(groups, codec.probe, state.policy, self.scorers.reference)
-            groups = stamped_groups(groups, step)
-        scorers = self.scorers if self._needs_old_logprobs else self.scorers._replace(learner=None)
-        minibatches = self.job.config.train.minibatches
-        cap_timeouts = self.job.config.grading.timeout_reward == "auto"
-        assessed, estimates = compute_advantages(
-            groups, self.algorithm, scorers, state.kl_coef, minibatches, cap_timeouts
-        )
-        optimizer = StepUpdater(self.job, self.algorithm, self.longest, step)
-        metrics |= estimates | optimizer.run(groups, assessed) | probed
+    def learn(self, batch: RolloutBatch, step: int) -> Metrics:
+        """Compute advantages, update the policy and any critic, and record the rollouts."""
+        self.context.progress.doing("updating")
+        self.step_metrics.begin(step)
+        config, state = self.context.config, self.context.state
+        groups, metrics = batch.groups, batch.metrics
 
-        if config.kl_target:
+        # 1. Apply the length penalty, and prepare the trajectories for any codec.
+        if config.algorithm.overlong_buffer and groups:
+            groups = [apply_overlong_penalty(g, self.max_tokens, config.algorithm) for g in groups]
+            metrics["reward/overlong"] = mean_reward(groups) - mean_reward(batch.groups)
+        codec_metrics: Metrics = {}
+        if config.codec.codes(step):
+            codec_metrics = probe(groups, config.codec.probe, state.policy, self.scorers.reference)
+            groups = stamped_groups(groups, step)
+
+        # 2. Compute advantages.
+        scorers = self.scorers if self._needs_old_logprobs else self.scorers._replace(learner=None)
+        cap_timeouts = config.grading.timeout_reward == "auto"
+        episodes, kl_metrics = compute_advantages(
+            groups, self.algorithm, scorers, state.kl_coef, config.train.minibatches, cap_timeouts
+        )
+
+        # 3. Update the weights, then the rest of the train state.
+        updater = StepUpdater(self.context, self.algorithm, self.max_tokens, step)
+        metrics |= kl_metrics | updater.run(groups, episodes) | codec_metrics
+        if kl_target := config.algorithm.kl_target:
             metrics["kl_coef"] = state.kl_coef
-            frozen = step <= self.job.config.critic.warmup_steps
-            kl = config.kl_target if frozen else metrics.get("kl", config.kl_target)
-            state.kl_coef = adapt_kl_coef(state.kl_coef, kl, len(assessed), config)
-        state.refills = gathered.refills
-        advantages = {(x.group, x.sample): x.advantage.mean().item() for x in assessed}
-        self.job.folder.write_rollouts(step, groups, advantages)
-        return metrics | self.gauges.report()
+            policy_frozen = step <= config.critic.warmup_steps
+            kl = kl_target if policy_frozen else metrics.get("kl", kl_target)
+            state.kl_coef = adapt_kl_coef(state.kl_coef, kl, len(episodes), config.algorithm)
+        state.refills = batch.refills
+
+        # 4. Record the rollouts.
+        advantages = {(x.group, x.sample): x.advantage.mean().item() for x in episodes}
+        self.context.folder.write_rollouts(step, groups, advantages)
+        return metrics | self.step_metrics.report()
 
     def evaluate(self, step: int) -> Metrics:
-        """Every evaluation draws the same random numbers: those of step 0, which trains nothing."""
+        """Sample and grade the validation tasks with the weights after `step`.
+
+        Every evaluation uses the same random seed: that of step 0, which trains nothing.
+        """
         if not self.val:
             return {}
-        self._sample_as_of(step, "evaluating")
-        config = self.job.config
+        self.context.progress.doing("evaluating")
+        self._sync_weights(version=step)
+        config = self.context.config
         groups = self.collector.collect(self.val, config.eval_sampling, stream=(config.run.seed, 0))
-        self.job.folder.write_evaluation(step, groups)
+        self.context.folder.write_evaluation(step, groups)
         return evaluation_metrics(groups, self._by_source)
 
-    def _sample_as_of(self, step: int, doing: str) -> None:
-        self.job.progress.doing(doing)
-        self.collector.sampler.load(self.job.state.policy.weights(), version=step)
+    def _sync_weights(self, version: int) -> None:
+        self.collector.sampler.load(self.context.state.policy.weights(), version=version)
 
-    def _roll_out(
-        self, questions: Sequence[Question], stream: tuple[int, ...], sampled: Callable[[], None]
-    ) -> list[Group]:
-        collect = self.collector.collect
+    def _collect_greedy_rewards(
+        self, questions: Sequence[Question], stream: tuple[int, ...]
+    ) -> list[float | None]:
+        """Return the reward of each task's greedy response (ReMax), or Nones if none is needed."""
         if not self.algorithm.needs_greedy:
-            return collect(questions, self.sampling, stream, sampled)
-        likeliest = replace(self.sampling.distribution, temperature=0)
-        once = replace(self.sampling, distribution=likeliest, samples=1, trained=False)
-        greedy = collect(questions, once, stream)
-        pairs = zip(collect(questions, self.sampling, stream, sampled), greedy, strict=True)
-        return [replace(group, greedy_reward=other.rewards[0]) for group, other in pairs]
+            return [None] * len(questions)
+        greedy = replace(self.sampling.distribution, temperature=0)
+        sampling = replace(self.sampling, distribution=greedy, samples=1, trained=False)
+        return [group.rewards[0] for group in self.collector.collect(questions, sampling, stream)]
 
-    def _report_shortfall(self, step: int, kept: int, every: Sequence[Group]) -> None:
+    def _report_shortfall(self, step: int, kept: int, sampled: Sequence[Group]) -> None:
+        """Warn that dynamic sampling could not fill the batch. An empty first batch is an error."""
         metric = self.algorithm.config.dynamic_metric
         compared = "rewards" if metric == "reward" else f"`{metric}`"
-        finding = (
+        message = (
             f"Dynamic sampling found {kept or 'no'} groups with differing {compared} in "
-            f"{len(every)} tasks (`algorithm.max_rounds`). The mean reward was "
-            f"{mean_reward(every):.3g}, so the tasks may be too hard or too easy."
+            f"{len(sampled)} tasks (`algorithm.max_rounds`). The mean reward was "
+            f"{mean_reward(sampled):.3g}, so the tasks may be too hard or too easy."
         )
         if not kept and step == 1:
             raise UserError(
-                f"{finding} Try the reward with `burnish grade`, change the tasks, or raise "
+                f"{message} Try the reward with `burnish grade`, change the tasks, or raise "
                 "`rollout.samples_per_prompt`."
             )
-        log.warning("Step %d: %s", step, finding)
+        log.warning("Step %d: %s", step, message)
 
     @property
     def _needs_old_logprobs(self) -> bool:
-        """Whether the learner must score the rollouts before it updates.
+        """Whether the learner must compute its own log-probs of the rollouts before it updates.
 
-        The sampler's log-probs differ from the learner's by rounding, which would be taken for a
-        change of policy. A single update needs no extra pass, since its ratio is exactly 1.
+        The sampler's log-probs differ from the learner's by rounding, which the ratio would treat
+        as a change of policy. A single update needs no extra pass, because its ratio is exactly 1.
         """
-        config = self.job.config
+        config = self.context.config
         if config.ratio_is_to_sampler:
             return False
         return config.train.minibatches * config.train.epochs > 1 or self.algorithm.kl_in_reward
 
     @property
     def _by_source(self) -> bool:
-        """Whether there are several, so that each has its own metric."""
-        lists = (self.job.config.data.train, self.job.config.data.val)
+        """Whether there are several data sources, so that each gets its own reward metric."""
+        lists = (self.context.config.data.train, self.context.config.data.val)
         return any(isinstance(sources, tuple) and len(sources) > 1 for sources in lists)
