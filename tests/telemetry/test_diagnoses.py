@@ -1,6 +1,7 @@
 """Each diagnosis is provoked by a real run, and is given live and in the report alike."""
 
 import math
+import re
 
 import numpy as np
 import pytest
@@ -133,6 +134,44 @@ def test_flat_groups_after_a_fall_in_entropy_are_not_blamed_on_the_tasks():
     records = [flat | {"step": n, "entropy": 0.1 if n else 1} for n in range(3)]
     (finding,) = DiagnosisTracker(load_config()).catch_up(records)
     assert str(finding).startswith("The model has stopped exploring")
+
+
+COLLAPSE = [{"step": n, "entropy": 0.01 if n else 1} for n in range(4)]
+DRIFT = [{"step": n, "mismatch/prob_error": 2} for n in range(3)]
+CODED = {"codec.layers": [1]}
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"algorithm": "sft"}, []),
+        ({"algorithm": "grpo"}, ["entropy_coef", "kl_coef"]),
+        ({"algorithm": "ppo"}, ["entropy_coef", "kl_coef"]),
+        ({"algorithm": "distill", "algorithm.teacher": "t"}, ["entropy_coef", "kl_coef"]),
+        ({"algorithm": "rloo", "algorithm.estimator": "own.py:f"}, ["entropy_coef"]),
+    ],
+)
+def test_advice_on_entropy_is_valid_for_the_algorithm(settings, expected):
+    (finding,) = DiagnosisTracker(load_config(None, settings)).catch_up(COLLAPSE)
+    keys = re.findall(r"`([\w.]+)`", finding.symptom.remedy)
+    assert keys == ["train.lr", *(f"algorithm.{name}" for name in expected)]
+    load_config(None, settings | dict.fromkeys(keys, 0.01))
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, ["model.dtype", "model.kernels", "algorithm.correction"]),
+        (CODED | {"codec": "quant"}, ["model.dtype", "model.kernels", "algorithm.correction"]),
+        (CODED | {"codec": "mask"}, ["model.dtype", "model.kernels"]),
+        ({"rollout.reuse_tokens": 1000}, ["model.dtype", "algorithm.correction"]),
+    ],
+)
+def test_advice_on_drift_is_valid_for_the_config(settings, expected):
+    (finding,) = DiagnosisTracker(load_config(None, settings)).catch_up(DRIFT)
+    changes = dict(re.findall(r"([\w.]+)=(\w+)", finding.symptom.remedy))
+    assert list(changes) == expected
+    load_config(None, settings | changes)
 
 
 def test_a_mismatch_too_large_to_store_is_drift():

@@ -165,13 +165,27 @@ def entropy_collapse(history: RunHistory) -> Symptom | None:
     """Detect that entropy has fallen from its peak to nearly zero."""
     if not (history.entropy_dropped and history.entropy < 0.05):
         return None
+    config = history.config
+    if config.algorithm.offline:
+        alternative = "train for fewer steps: the model may be memorizing the data"
+    else:
+        alternative = "raise `algorithm.entropy_coef`"
+        alternative += " or `algorithm.kl_coef`" if _accepts_kl_coef(config) else ""
     return Symptom(
         "Entropy has collapsed",
         f"It fell from {history.highest_entropy:.3g} to {history.entropy:.2g} nats per token, "
         "so the model's output is almost deterministic.",
-        f"Lower `train.lr`, which is {history.config.train.lr:g}, or raise "
-        "`algorithm.entropy_coef` or `algorithm.kl_coef`.",
+        f"Lower `train.lr`, which is {config.train.lr:g}, or {alternative}.",
     )
+
+
+def _accepts_kl_coef(config: Config) -> bool:
+    """Return whether a KL penalty is sure to be valid in this RL run.
+
+    A KL in the reward is rejected if the estimator takes no `rewards`, as a user's own may not.
+    """
+    estimator = config.algorithm.estimator
+    return config.algorithm.kl_in == "loss" or not (estimator == "teacher" or ":" in estimator)
 
 
 def drift(history: RunHistory) -> Symptom | None:
@@ -192,11 +206,14 @@ def drift_remedy(config: Config) -> str:
     """Suggest the settings that could reduce the sampler-learner mismatch under this config."""
     if config.rollout.max_lag:
         return "Lower `rollout.max_lag` or `train.lr`: the sampler's weights are stale."
+    # Reusing rollout activations needs the fast kernels, and only `quant` allows a correction.
+    can_change_kernels = not config.rollout.reuse_tokens
+    can_correct = not config.codec.on or config.codec.name == "quant"
     remedies = {
         "model.dtype=float32": config.model.dtype != "float32",
-        "rollout.engine=builtin": config.rollout.engine != "builtin",
-        "model.kernels=plain": config.model.kernels != "plain",
-        "algorithm.correction=token": config.algorithm.correction == "none",
+        "rollout.engine=builtin with no `engine` section": config.rollout.engine != "builtin",
+        "model.kernels=plain": config.model.kernels != "plain" and can_change_kernels,
+        "algorithm.correction=token": config.algorithm.correction == "none" and can_correct,
     }
     return (
         f"Try {', or '.join(x for x, applies in remedies.items() if applies) or 'another model'}."
@@ -229,13 +246,14 @@ def overfitting(history: RunHistory) -> Symptom | None:
     if fmean(late) <= fmean(early) + max(noise, 0.05) or fmean(late) < fmean(then) - noise:
         return None
     kind = evaluation_label(now)
+    raise_kl = "raise `algorithm.kl_coef`, " if _accepts_kl_coef(history.config) else ""
     return Symptom(
         f"Training reward rises while the {kind} score falls",
         f"The reward has gone from {fmean(early):.3g} to {fmean(late):.3g}, and since step "
         f"{best['step']} the {kind} score from {best['val/reward']:.3g} to "
         f"{now['val/reward']:.3g}.",
         "Read some rollouts to check for reward hacking. Put more varied tasks in `data.train`, "
-        "raise `algorithm.kl_coef`, or lower `train.lr` or `train.steps`.",
+        f"{raise_kl}lower `train.lr`, or train for fewer steps.",
     )
 
 
