@@ -65,6 +65,11 @@ def train(config: str | os.PathLike[str] | None = None, **settings: Any) -> Run:
         check_limits(settings)
         given: dict[str, Callable[..., Any]] = {}
         settings = _by_name(settings, given)
+        if not isinstance(config, str | os.PathLike | None):
+            raise UserError(
+                f"`config` should be a recipe's name or a YAML file, not a {type(config).__name__}."
+                ' Pass settings as keywords, as in model="NAME_OR_FOLDER".'
+            )
         source = None if config is None else os.fspath(config)
         return Run(start(load_config(source, settings), given))
 

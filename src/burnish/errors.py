@@ -5,6 +5,8 @@ from collections.abc import Iterable
 
 from burnish.redaction import redact
 
+_MAX_QUOTED_CHARACTERS = 600
+
 
 class BurnishError(Exception):
     """The run cannot continue. The message gives the full reason, with secrets redacted."""
@@ -53,8 +55,15 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    """Return the first line of an exception's message, redacted, to quote in our own message."""
-    return redact(str(error)).strip().partition("\n")[0] or type(error).__name__
+    """Return the first line of an exception's message, redacted, to quote in our own message.
+
+    A long line, which may hold a whole dataset, loses its middle.
+    """
+    line = redact(str(error)).strip().partition("\n")[0] or type(error).__name__
+    if len(line) <= _MAX_QUOTED_CHARACTERS:
+        return line
+    half = _MAX_QUOTED_CHARACTERS // 2
+    return f"{line[:half]} ... {line[-half:]}"
 
 
 def is_shortage(error: BaseException) -> bool:
