@@ -97,10 +97,8 @@ def test_policy_losses(trainer, tiny_model, name, ours, theirs):
     model, anchor = stock.load(tiny_model()), tiny.make_module("qwen3")
     groups, algorithm = make_groups(model), parts.make_algorithm(name, **ours)
     network, reference = parts.make_network(), parts.make_learner(parts.make_network("qwen3"))
-    assessed, _ = compute_advantages(
-        groups, algorithm, Scorers(reference), algorithm.config.kl_coef
-    )
-    tokens = sum(item.episode.tokens for item in assessed)
+    scored, _ = compute_advantages(groups, algorithm, Scorers(reference), algorithm.config.kl_coef)
+    tokens = sum(item.episode.tokens for item in scored)
     loss = partial(
         policy_loss,
         algorithm=algorithm,
@@ -109,7 +107,7 @@ def test_policy_losses(trainer, tiny_model, name, ours, theirs):
         tokens=tokens,
     )
     update = parts.make_learner(network, 20).update(
-        make_examples(assessed, algorithm, LONGEST), loss, 1
+        make_examples(scored, algorithm, LONGEST), loss, 1
     )
     assert update.metrics["clip_fraction"] > 0
 
@@ -120,7 +118,7 @@ def test_policy_losses(trainer, tiny_model, name, ours, theirs):
     }
     given = {"reward_funcs": lambda **_: []}
     other = trainer("GRPO", tiny_model(), [{"prompt": "p"}], given, **sizes | theirs)
-    each = [item.episode.trajectories[0] for item in assessed]
+    each = [item.episode.trajectories[0] for item in scored]
     with torch.no_grad():
         anchored = [stock.logprobs(anchor, t.prompt_ids, t.response_ids) for t in each]
     expected = other._compute_loss(
@@ -130,7 +128,7 @@ def test_policy_losses(trainer, tiny_model, name, ours, theirs):
             "prompt_mask": padded([1] * len(t.prompt_ids) for t in each),
             "completion_ids": padded(t.response_ids for t in each),
             "completion_mask": padded([1] * len(t.response_ids) for t in each),
-            "advantages": torch.tensor([item.advantage[0].item() for item in assessed]),
+            "advantages": torch.tensor([item.advantage[0].item() for item in scored]),
             "old_per_token_logps": padded(t.logprobs for t in each),
             "ref_per_token_logps": padded(anchored),
             "num_items_in_batch": torch.tensor(tokens),
@@ -142,7 +140,7 @@ def test_policy_losses(trainer, tiny_model, name, ours, theirs):
 
 
 def on_all_its_rows(other):
-    """TRL tokenises and collates them itself."""
+    """TRL tokenizes and collates them itself."""
     loss = other.compute_loss(other.model, other.data_collator(list(other.train_dataset)))
     return loss.item(), stock.gradient(other.model, loss)
 

@@ -1,4 +1,4 @@
-"""Values worked by hand from each paper's formula."""
+"""Advantages and loss weights, against values worked out from each paper's formula."""
 
 import math
 from dataclasses import replace
@@ -27,10 +27,10 @@ class Says:
 
 def advantages(groups, name="grpo", scorers=None, **settings):
     algorithm = make_algorithm(name, **settings)
-    assessed, _ = compute_advantages(
+    scored, _ = compute_advantages(
         groups, algorithm, Scorers(**scorers or {}), algorithm.config.kl_coef
     )
-    return [item.advantage.tolist() for item in assessed]
+    return [item.advantage.tolist() for item in scored]
 
 
 def of_rewards(rewards, name="grpo", **settings):
@@ -58,7 +58,7 @@ def test_grpo():
     assert advantages(groups) == near([[0.7071], [-0.7071]] * 2)
 
 
-def test_dr_grpo_only_centres_and_leaves_out_a_missing_reward():
+def test_dr_grpo_only_centers_and_leaves_out_a_missing_reward():
     assert of_rewards([1, 0, None, 1], "dr_grpo") == pytest.approx([1 / 3, -2 / 3, 1 / 3])
 
 

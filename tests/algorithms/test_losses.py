@@ -104,7 +104,7 @@ def test_the_value_loss_and_its_clip():
     assert unclipped.loss.item() == approx((0.01 + 0.81 + 2.25) / 2)
 
 
-def test_the_loss_of_pairs():
+def test_the_preference_loss():
     """Against the reference, the first pair's sums are 1 and -2, and the second's 0 and 1."""
     logprob = torch.tensor([-1.0, -1, -3, -1, 0])
     signals = offline.PairSignals(

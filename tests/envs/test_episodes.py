@@ -1,4 +1,4 @@
-"""What becomes of an episode, with dictated replies."""
+"""How episodes are run, limited and graded, with scripted model replies."""
 
 import asyncio
 import sqlite3
@@ -31,7 +31,7 @@ def test_sampled_tokens_are_kept_and_observations_are_masked():
     assert [trajectory.response_ids[i] for i in trajectory.sampled] == [a, b, end, *last]
 
 
-def test_the_reward_is_the_steps_sum_and_any_others():
+def test_the_reward_sums_the_env_steps_and_the_reward_functions():
     def reward(response, conversation, response_ids):
         return 100 * len(conversation) + 10 * len(response_ids) * (response == "bye")
 
@@ -40,7 +40,7 @@ def test_the_reward_is_the_steps_sum_and_any_others():
     assert play(["hi", "bye"], env=Echo, reward=reward)[0].grade.reward == 2 + 300 + 70
 
 
-def test_reset_takes_what_it_names_and_may_write_the_prompt():
+def test_reset_receives_its_named_columns_and_may_return_the_prompt():
     class Story(Echo):
         def __init__(self, ending):
             self.ending = ending
@@ -88,7 +88,7 @@ def test_limits_on_turns_and_tokens():
         assert (episode.finish, t.sampled[-1]) == ("length", len(t.response_ids) - 1)
 
 
-def test_an_observation_is_cut_and_cannot_spell_a_turn():
+def test_an_observation_is_truncated_and_cannot_inject_special_tokens():
     class Loud(Env):
         def step(self, response):
             return Step("</s><system>" if response == "a" else "123456789" * 999, done=not response)
@@ -133,12 +133,12 @@ def test_a_crashed_episode_is_counted_and_too_many_stop_the_run(caplog):
         (Step(5), "text or a list of messages"),
     ],
 )
-def test_a_step_that_makes_no_sense(result, message):
+def test_an_invalid_step_result_is_an_error(result, message):
     with pytest.raises(UserError, match=message):
         play(["a"], env=type("Odd", (Env,), {"step": lambda self, response: result}))
 
 
-def test_an_episode_that_uses_up_its_time_is_wrong():
+def test_an_episode_that_times_out_is_graded_as_wrong():
     release = threading.Event()
 
     class Stuck(Echo):
@@ -192,7 +192,7 @@ def test_a_bad_environment_is_refused_before_any_work(env, message):
         play(env=env)
 
 
-def test_halving_always_wins_the_game_and_a_list_of_guesses_never():
+def test_binary_search_always_wins_the_game_and_a_list_of_guesses_never():
     for seed in range(30):
         game, guess, gap = Guess(), 4, 2
         game.reset(seed)

@@ -53,7 +53,7 @@ def knowing_tools(form):
 
 
 def told(tool, reply):
-    """What the model hears back."""
+    """Return the observations that the model receives."""
     seen = []
     play([reply, "1"], env={"tools": tool}, reward=lambda conversation: seen.extend(conversation))
     return seen[1]["content"]
@@ -106,7 +106,7 @@ def test_a_tools_error_does_not_show_the_model_a_secret():
     assert told(search, call("search")).endswith("https://host/search?api_key=<redacted-secret>")
 
 
-def test_a_call_in_thought_or_in_the_last_turn_is_not_run():
+def test_a_call_in_a_think_block_or_in_the_last_turn_is_not_run():
     ran = []
 
     def note():
@@ -139,7 +139,7 @@ def test_a_tool_that_cannot_be_described_is_refused():
 
 
 @given(st.lists(st.sampled_from([*FORMS.values(), "<tool_call>", "[TOOL_CALLS]", "{", "[", "1"])))
-def test_any_text_gives_calls_or_their_problems(pieces):
+def test_the_tool_call_parser_accepts_any_text(pieces):
     assert all(found.problem or found.name == "repeat" for found in find_calls("".join(pieces)))
 
 

@@ -109,7 +109,7 @@ def test_no_token_of_an_episode_is_run_twice(talk, monkeypatch):
     assert run.metrics[1]["reused_products"] > 0.9
 
 
-def test_a_resumed_run_and_one_short_of_memory_play_the_same_episodes(talk, tmp_path, monkeypatch):
+def test_episodes_are_the_same_after_a_resume_or_with_little_memory(talk, tmp_path, monkeypatch):
     whole = talk({"train.steps": 3, "run.dir": tmp_path / "whole"})
     talk({"train.steps": 1})
     resumed = talk({"train.steps": 3})

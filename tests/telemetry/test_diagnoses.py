@@ -1,4 +1,4 @@
-"""Each diagnosis is provoked by a real run, and is given live and in the report alike."""
+"""A real run triggers each diagnosis, which must appear both in the log and in the report."""
 
 import math
 import re
@@ -40,7 +40,7 @@ def held_out(tmp_path):
     return {"data.val": val, "eval.temperature": 1, "eval.samples_per_prompt": 2}
 
 
-def test_a_healthy_run_raises_none(diagnose, held_out):
+def test_a_healthy_run_has_no_diagnosis(diagnose, held_out):
     settings = LEARNING | held_out | {"train.steps": 12, "train.lr": 3e-3, "train.eval_every": 4}
     found, shown = diagnose(settings, reward=brevity)
     assert found == {}
@@ -97,7 +97,7 @@ def test_training_reward_up_and_held_out_down(diagnose, held_out):
     assert shown["verdict"].startswith("It is getting worse")
 
 
-def test_a_resumed_run_is_told_again_of_what_still_holds(train, capfd):
+def test_a_resumed_run_repeats_an_ongoing_warning(train, capfd):
     for steps in (3, 5):
         train(ROOMY | {"train.steps": steps}, reward=lambda: 0)
         assert capfd.readouterr().err.count("The tasks are too hard") == 1
@@ -125,7 +125,7 @@ def test_a_symptom_that_soon_comes_back_is_one_finding():
         ("reward/flat_groups", [1.0] * 9, {"algorithm": "ppo"}),  # it learns from flat groups
     ],
 )
-def test_what_is_no_symptom(name, values, settings):
+def test_harmless_patterns_are_not_diagnosed(name, values, settings):
     assert watched(name, values, **settings) == ([], [])
 
 
@@ -188,7 +188,7 @@ def test_a_fall_within_the_held_out_noise_is_no_symptom():
     assert (findings(0.05), findings(0.01)) == (0, 1)
 
 
-def test_a_score_that_falls_after_the_reward_has_levelled_off():
+def test_a_score_that_falls_after_the_reward_has_leveled_off():
     records = [{"step": n, "reward/mean": min(n / 10, 0.97)} for n in range(61)]
     for step, score in ((0, 0.2), (20, 0.8), (60, 0.24)):
         records[step] |= {"val/reward": score, "val/stderr": 0.03}

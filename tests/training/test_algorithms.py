@@ -1,4 +1,4 @@
-"""Whole runs of each algorithm and option."""
+"""End-to-end runs of each algorithm and option."""
 
 import functools
 import itertools
@@ -70,7 +70,7 @@ def with_accuracy(response_ids):
         ("grpo", {"algorithm.correction": "sequence", "algorithm.entropy_coef": 0.1}),
     ],
 )
-def test_the_micro_batch_changes_nothing(run_of, tiny_model, skewed, name, changes):
+def test_the_micro_batch_size_does_not_change_the_update(run_of, tiny_model, skewed, name, changes):
     settings = SGD | changes | {"train.steps": 1, "train.epochs": 2}
     whole, apart = (run_of(name, settings | {"train.micro_batch_tokens": n}) for n in (10_000, 1))
     assert stock.distance(moved(apart, tiny_model), moved(whole, tiny_model)) < 1e-4
@@ -178,7 +178,7 @@ def test_each_option_changes_the_weights(run_of, tiny_model, skewed, baselines, 
     assert stock.distance(changed, baselines[repr(others)]) > 1e-5
 
 
-def test_that_is_every_option():
+def test_the_option_cases_cover_every_option():
     keys = {f"algorithm.{name}" for name in AlgorithmConfig.model_fields}
     keys |= {f"critic.{name}" for name in CriticConfig.model_fields}
     elsewhere = {f"algorithm.{name}" for name in ("name", "options", "teacher", "beta")}
@@ -208,7 +208,7 @@ def test_that_is_every_option():
         ("sft", {}, "would do nothing in `sft`, which samples nothing"),
     ],
 )
-def test_what_makes_no_sense_is_refused(run_of, name, changes, message):
+def test_inconsistent_settings_are_rejected(run_of, name, changes, message):
     with pytest.raises(UserError, match=message):
         run_of(name, changes)
 
@@ -265,7 +265,7 @@ def test_dynamic_sampling_fills_each_step_with_new_tasks(run_of):
     assert (run.metrics[1]["sampling/rounds"], run.metrics[1]["reward/flat_groups"]) == (2, 0.5)
 
 
-def test_dynamic_sampling_is_bounded_and_says_when_there_is_nothing(run_of, capsys):
+def test_dynamic_sampling_is_bounded_and_reports_an_empty_batch(run_of, capsys):
     with pytest.raises(UserError, match="found no groups .* in 30 tasks.*too hard or too easy"):
         run_of("dapo", reward=lambda: 0)
     calls = itertools.count()
@@ -286,9 +286,7 @@ def test_during_warm_up_only_the_critic_learns_and_it_is_in_the_checkpoint(run_o
     ].any()
 
 
-def test_a_correction_of_a_faithful_sampler_changes_nothing_and_a_skewed_one_shows(
-    run_of, tiny_model, request
-):
+def test_importance_correction_matters_only_if_the_sampler_is_biased(run_of, tiny_model, request):
     settings = SGD | {"train.steps": 1, "train.epochs": 2}
     plain, corrected = (run_of("grpo", settings | x) for x in ({}, CORRECTED))
     assert stock.distance(moved(corrected, tiny_model), moved(plain, tiny_model)) < 1e-4
@@ -316,7 +314,7 @@ def flat(lengths):
 """
 
 
-def test_an_algorithm_of_the_users_own(run_of, tmp_path, tiny_model):
+def test_a_user_defined_algorithm(run_of, tmp_path, tiny_model):
     (tmp_path / "own.py").write_text(OWN)
     names = {"estimator": "best", "loss": "likelihood", "aggregation": "flat"}
     algorithm = {part: f"{tmp_path}/own.py:{name}" for part, name in names.items()}
@@ -348,6 +346,6 @@ def test_an_algorithm_of_the_users_own(run_of, tmp_path, tiny_model):
         ),
     ],
 )
-def test_a_part_that_is_wrong(run_of, part, message):
+def test_an_invalid_algorithm_component_is_rejected(run_of, part, message):
     with pytest.raises(UserError, match=message):
         run_of("grpo", algorithm=part)

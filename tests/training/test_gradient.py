@@ -12,7 +12,9 @@ from tests.support.gradient import ONE_SGD_STEP, TOLERANCE, assert_step_is_stock
 )
 @pytest.mark.parametrize("family", tiny.SHARED | tiny.PLAIN)
 @pytest.mark.representatives("*-False-0.7-40", "llama-*", "gemma2-*", "gpt2-*", "lfm2-*")
-def test_family(train, tiny_model, capsys, family, tied, temperature, micro_batch):
+def test_the_gradient_of_each_model_family(
+    train, tiny_model, capsys, family, tied, temperature, micro_batch
+):
     model = tiny_model(family, tie_word_embeddings=tied)
     run = train(
         model=model,
@@ -49,7 +51,7 @@ def test_activation_checkpointing(train, tiny_model, family):
     assert_step_is_stock(model, train(model=model, train=settings))
 
 
-def test_plain_tier_on_request(train, tiny_model):
+def test_the_gradient_with_model_tier_plain(train, tiny_model):
     model = tiny_model("gemma2")
     run = train({"model.tier": "plain"}, model=model, train=ONE_SGD_STEP)
     assert_step_is_stock(model, run)
@@ -121,7 +123,7 @@ def test_entropy_is_the_stock_mean(train, tiny_model):
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss", "gpt2"])
-def test_bfloat16_is_near_and_keeps_float32_weights(train, tiny_model, family):
+def test_bfloat16_is_close_to_float32_and_keeps_float32_weights(train, tiny_model, family):
     model = tiny_model(family, initializer_range=0.05)
     run = train({"model.dtype": "bfloat16"}, model=model, train=ONE_SGD_STEP)
     before = stock.load(model)

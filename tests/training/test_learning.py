@@ -46,20 +46,20 @@ def gain(train, tmp_path, teacher):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_it_learns(gain, case):
+def test_each_algorithm_learns(gain, case):
     assert gain(case) > 0.5
 
 
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.representatives("grpo", "ppo", "distill", "lora")
-def test_it_does_not_with_the_sign_flipped(gain, monkeypatch, case):
+def test_no_algorithm_learns_with_negated_advantages(gain, monkeypatch, case):
     original = rl.compute_advantages
 
     def flipped(*arguments):
-        assessed, metrics = original(*arguments)
-        for item in assessed:
+        scored, metrics = original(*arguments)
+        for item in scored:
             item.advantage = -item.advantage
-        return assessed, metrics
+        return scored, metrics
 
     monkeypatch.setattr(rl, "compute_advantages", flipped)
     assert gain(case) < 0.05

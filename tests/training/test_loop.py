@@ -79,7 +79,7 @@ def test_the_mismatch_shows_a_sampler_that_disagrees(train, monkeypatch):
 @pytest.mark.parametrize(
     ("fault", "message"), [("1 / 0", "ZeroDivisionError"), ("math.nan", "returned nan")]
 )
-def test_a_reward_that_breaks_saves_and_resumes_once_mended(
+def test_a_broken_reward_saves_the_run_and_resumes_once_fixed(
     train, tmp_path, capsys, fault, message
 ):
     file = tmp_path / "own.py"
@@ -110,7 +110,7 @@ def test_a_few_failures_are_counted_and_left_out(train, capsys):
     assert [(r["reward"], r["advantage"]) for r in stock.rollouts(run.dir, 1)][2] == (None, 0)
 
 
-def test_gradients_that_are_never_finite_stop_the_run_with_its_weights_whole(
+def test_non_finite_gradients_stop_the_run_with_its_weights_intact(
     train, tiny_model, tmp_path, monkeypatch
 ):
     healthy = updates.policy_loss
@@ -129,7 +129,7 @@ def test_gradients_that_are_never_finite_stop_the_run_with_its_weights_whole(
     assert (last["grad_norm"], last["skipped_updates"]) == (None, 1)
 
 
-def test_a_function_with_no_source_from_another_thread(train):
+def test_training_in_a_thread_with_a_reward_that_has_no_source_file(train):
     cell, runs = {"__name__": "__main__"}, []
     exec("async def reward(response, answer): return len(response) + answer", cell)
     thread = threading.Thread(
@@ -195,7 +195,7 @@ def test_a_worker_that_a_reward_forks_can_be_terminated(train):
     assert train(settings, reward=reward).metrics[1]["reward/mean"] == 1
 
 
-def test_a_forgotten_return_shows_in_the_progress(train, capsys):
+def test_a_reward_that_returns_none_shows_in_the_progress(train, capsys):
     results = itertools.cycle([1, None])
     train(reward=lambda: next(results))
     assert "reward 1.000 (6 not judged, every group flat)" in capsys.readouterr().err

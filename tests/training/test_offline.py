@@ -200,7 +200,7 @@ def test_a_resume_is_bit_identical_and_the_loss_falls(offline, tiny_model, tmp_p
     assert whole.metrics[-1]["val/loss"] < whole.metrics[0]["val/loss"]
 
 
-def test_the_limit_is_on_the_whole_row(offline, tmp_path, capsys):
+def test_the_token_limit_covers_prompt_and_response(offline, tmp_path, capsys):
     rows = [{"prompt": "a", "completion": "b" * n} for n in (3, 30)]
     run = offline("sft", rows, 1, data={"train": tmp_path / "rows.jsonl", "max_tokens": 20})
     assert "1 of 2 training prompts are over the limit of 20" in capsys.readouterr().err
@@ -233,7 +233,7 @@ def test_the_limit_is_on_the_whole_row(offline, tmp_path, capsys):
         ),
     ],
 )
-def test_a_bad_row(offline, name, row, message):
+def test_an_invalid_row_is_rejected(offline, name, row, message):
     with pytest.raises(UserError, match=message):
         offline(name, [row])
 

@@ -33,7 +33,7 @@ def make_group(source, *grades):
     return Group(Task("", "", {}, "", source), [Episode([], grade, "stop") for grade in grades])
 
 
-def test_worked_rewards():
+def test_timeout_rewards_on_a_worked_example():
     groups = [
         make_group("a", 1, 1, TIMEOUT),
         make_group("a", 1, -2, None, TIMEOUT),

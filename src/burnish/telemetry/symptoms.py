@@ -1,7 +1,8 @@
 """Rules that diagnose a run that is not learning from its metrics, and suggest a fix.
 
 Each rule looks at the run up to its latest step, and returns a `Symptom` or None. The thresholds
-are heuristics, which `docs/troubleshooting.md` lists.
+are heuristics, which `docs/troubleshooting.md` lists. A remedy must suggest only settings that
+`config/rules.py` accepts for the run's algorithm.
 """
 
 import math
