@@ -120,7 +120,7 @@ def test_policy_losses(trainer, tiny_model, name, ours, theirs):
     other = trainer("GRPO", tiny_model(), [{"prompt": "p"}], given, **sizes | theirs)
     each = [item.episode.trajectories[0] for item in scored]
     with torch.no_grad():
-        anchored = [stock.logprobs(anchor, t.prompt_ids, t.response_ids) for t in each]
+        ref_logprobs = [stock.logprobs(anchor, t.prompt_ids, t.response_ids) for t in each]
     expected = other._compute_loss(
         other.model,
         {
@@ -130,7 +130,7 @@ def test_policy_losses(trainer, tiny_model, name, ours, theirs):
             "completion_mask": padded([1] * len(t.response_ids) for t in each),
             "advantages": torch.tensor([item.advantage[0].item() for item in scored]),
             "old_per_token_logps": padded(t.logprobs for t in each),
-            "ref_per_token_logps": padded(anchored),
+            "ref_per_token_logps": padded(ref_logprobs),
             "num_items_in_batch": torch.tensor(tokens),
         },
     )
