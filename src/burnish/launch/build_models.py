@@ -52,7 +52,7 @@ class LoadedModels(NamedTuple):
 class InferenceCopies(NamedTuple):
     """Copies of a sharded policy that are filled with its weights only to sample or to export."""
 
-    whole: InferenceCopy
+    unsharded: InferenceCopy
     """The unsharded copy."""
     store: ModelCheckpointer
     """Exports the unsharded copy."""
@@ -69,7 +69,7 @@ class Models(NamedTuple):
     teacher: TorchScorer | None
     sampler: BuiltinSampler | None
     """Runs on the policy's weights or on an inference copy. None if the samplers are remote."""
-    twins: InferenceCopies | None
+    inference_copies: InferenceCopies | None
     """None unless the policy is sharded."""
     codecs: list[CodecState]
     """The policy's codec state, then the critic's. Empty without a codec."""
@@ -159,12 +159,14 @@ def build_models(
     )
 
     codec = make_codec_state(config, network, placement)
-    reference = critic = critic_codec = sampler = twins = teacher_scorer = None
+    reference = critic = critic_codec = sampler = inference_copies = teacher_scorer = None
     if needs_reference and not peft_model:
-        forward_backward = placement.settle(placement.copy(network))
+        forward_backward = placement.prepare_model(placement.copy(network))
         reference = TorchScorer(forward_backward, distribution, budget, codec=codec)
     if needs_critic:
-        forward_backward, optimizer = backend.settle(placement, placement.make_critic(network))
+        forward_backward, optimizer = backend.prepare_trainable(
+            placement, placement.make_critic(network)
+        )
         checkpointer = ModelCheckpointer(forward_backward.weights, chat, has_value_head=True)
         critic_codec = make_codec_state(config, network, placement)
         critic = TorchLearner(
@@ -174,14 +176,14 @@ def build_models(
         network = value_head.with_value_head(network, bias=False)
         value_head.as_classifier(module)  # Fail early if this family cannot be exported.
     if config.sharded:
-        twins = _make_inference_copies(network, peft_model, chat, has_value_head, peers)
+        inference_copies = _make_inference_copies(network, peft_model, chat, has_value_head, peers)
     if config.samples_on_ranks:
-        sampled = twins.sampled.network if twins else network
+        sampled = inference_copies.sampled.network if inference_copies else network
         cache_tokens = config.rollout.cache_tokens or token_budget.cache
         sampler = BuiltinSampler(
             sampled, chat, cache_tokens, activation_cache, config.moe.replay, peers
         )
-    forward_backward, optimizer = backend.settle(placement, network)
+    forward_backward, optimizer = backend.prepare_trainable(placement, network)
     if needs_reference and peft_model:  # The reference is the policy with its adapter disabled.
         no_adapter = peft_model.disable_adapter
         reference = TorchScorer(
@@ -201,9 +203,9 @@ def build_models(
         codec,
     )
     if teacher_network:
-        teacher_scorer = TorchScorer(placement.settle(teacher_network), distribution, budget)
+        teacher_scorer = TorchScorer(placement.prepare_model(teacher_network), distribution, budget)
     codecs = [state for state in (codec, critic_codec) if state]
-    return Models(policy, reference, critic, teacher_scorer, sampler, twins, codecs)
+    return Models(policy, reference, critic, teacher_scorer, sampler, inference_copies, codecs)
 
 
 def _make_inference_copies(
@@ -214,14 +216,14 @@ def _make_inference_copies(
     peers: ParallelAxis | None,
 ) -> InferenceCopies:
     empty, empty_peft_model = hollow((network, peft_model), network.module)
-    whole = InferenceCopy(empty)
+    unsharded = InferenceCopy(empty)
     checkpointer = ModelCheckpointer(
         ModelWeights(empty.module), chat, empty_peft_model, has_value_head
     )
     if not peers:
-        return InferenceCopies(whole, checkpointer, whole)
+        return InferenceCopies(unsharded, checkpointer, unsharded)
     sharded = sampler_parallel.cut(hollow(network, network.module), peers, network.module)
-    return InferenceCopies(whole, checkpointer, InferenceCopy(*sharded))
+    return InferenceCopies(unsharded, checkpointer, InferenceCopy(*sharded))
 
 
 def build_sampler(

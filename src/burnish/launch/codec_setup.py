@@ -52,7 +52,7 @@ def make_codec_state(
             "shared tier, as a pipeline does. Set codec=none."
         )
     shape = _shape_of(network.module)
-    return CodecState(config.codec, config.run.seed, shape, network.device, placement.grid)
+    return CodecState(config.codec, config.run.seed, shape, network.device, placement.dims)
 
 
 def _shape_of(module: PreTrainedModel) -> tuple[int, int]:

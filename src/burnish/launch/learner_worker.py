@@ -82,7 +82,7 @@ class LearnerWorker:
             return_freed_memory()
             join_ranks(spec.rendezvous, "ranks", rank, layout.ranks, device)
             dims = build_parallel_dims(layout, device, timeout)
-            placement = find_backend(config).hold(spec.workers_per_node, dims)
+            placement = find_backend(config).create_placement(spec.workers_per_node, dims)
             self._saving_group = dist.new_group(backend="gloo", timeout=timeout)
             if config.samples_on_ranks and layout.sampler_tensor > 1:
                 peers = axis_of(torch.arange(layout.ranks).view(-1, layout.sampler_tensor), timeout)
@@ -138,14 +138,16 @@ class LearnerWorker:
 
     def export(self, folder: Path) -> None:
         """Write the policy for `from_pretrained`. Rank 0 gathers all of it in host memory."""
-        policy, copies = self.models.policy, self.models.twins
+        policy, copies = self.models.policy, self.models.inference_copies
         if copies:
-            copies.whole.fill(policy.weights(), torch.device("cpu") if self._is_rank_zero else None)
+            copies.unsharded.fill(
+                policy.weights(), torch.device("cpu") if self._is_rank_zero else None
+            )
         if self._is_rank_zero:
             with writing(folder):
                 (copies or policy).store.export(folder)
         if copies:
-            copies.whole.empty(self._device)
+            copies.unsharded.empty(self._device)
 
     def _learner(self, role: ModelRole) -> TorchLearner:
         return getattr(self.models, role)
@@ -162,7 +164,7 @@ class LearnerWorker:
             STORAGE_WRITER.register(StorageWriter(checkpointer, form, device, is_rank_zero))
             DIRECT_SENDER.register(DirectSender(config, checkpointer, form, device, is_rank_zero))
         elif self._server:
-            copy = self.models.twins.sampled if self.models.twins else None
+            copy = self.models.inference_copies.sampled if self.models.inference_copies else None
             SAMPLER_SERVER.register(self._server)
             COLOCATED_RECEIVER.register(
                 ColocatedReceiver(self._server, policy.weights, copy, device)

@@ -29,7 +29,7 @@ def start_sampler_worker(spec: RankSpec, name: str, rank: int) -> None:
     network, cache_tokens = build_sampler(config, placement, module, spec.max_length)
     shapes, shard_of = ModelWeights(module).shapes(trained=True), None
     if isinstance(placement, SamplerPlacement):
-        network, shard_of = placement.cut(network)
+        network, shard_of = placement.shard(network)
     parameters = ModelWeights(module).own(trained=True)
     sampler = BuiltinSampler(network, chat, cache_tokens, None, config.moe.replay, peers)
     server, bucket_mb = SamplerServer(sampler), config.parallel.bucket_mb

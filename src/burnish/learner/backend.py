@@ -52,15 +52,15 @@ class Backend:
         The models are skeletons: they have shapes, but no weights.
         """
 
-    def hold(self, neighbours: int, dims: ParallelDims) -> ModelPlacement:
+    def create_placement(self, neighbours: int, dims: ParallelDims) -> ModelPlacement:
         """Create the object that loads and shards this rank's models. All ranks must call this."""
         return ShardedPlacement(neighbours, dims)
 
-    def settle(
+    def prepare_trainable(
         self, placement: ModelPlacement, network: Network
     ) -> tuple[ForwardBackward, Optimizer]:
         """Prepare a model that will be trained: shard it if needed, and create its optimizer."""
-        forward_backward, config = placement.settle(network), self.config
+        forward_backward, config = placement.prepare_model(network), self.config
         offload = config.parallel.offload == "optimizer"
         return forward_backward, TorchOptimizer(forward_backward, config.train, offload)
 

@@ -10,8 +10,6 @@ from burnish.config.schema import TrainConfig
 from burnish.distributed.dtensor import local
 from burnish.learner.forward_backward import ForwardBackward
 
-STATES_PER_PARAMETER = {"adamw": 2, "sgd": 0}
-
 
 class Optimizer(Protocol):
     """What the learner needs from a backend's optimizer."""

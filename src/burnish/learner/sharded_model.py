@@ -2,7 +2,8 @@
 
 A sharded model is set up in two phases. `load` reads it, and sets this rank's shard of each weight
 aside. The module itself gets placeholder weights (see `distributed/loading.py`), which are enough
-for the start-up checks. `settle` then splits the module across ranks and fills in the real shards.
+for the start-up checks. `prepare_model` then splits the module across ranks, and fills in the real
+shards.
 """
 
 import copy
@@ -41,10 +42,10 @@ class ModelPlacement:
 
     shards = 1
     """About how many ranks share one copy of the weights."""
-    grid: ParallelDims | None = None
+    dims: ParallelDims | None = None
 
     def __init__(self, device: torch.device, neighbours: int = 1) -> None:
-        """`neighbours` counts the processes with models on this machine, including this one."""
+        """`neighbors` counts the processes with models on this machine, including this one."""
         self.device = device
         self.neighbours = neighbours
 
@@ -75,7 +76,7 @@ class ModelPlacement:
         """Copy the policy, with a value head in place of its language-model head."""
         return value_head.critic_of(policy)
 
-    def settle(self, network: Network) -> ForwardBackward:
+    def prepare_model(self, network: Network) -> ForwardBackward:
         """Make a model ready to run, sharding it if needed. It cannot be copied afterward."""
         return ForwardBackward(network)
 
@@ -96,13 +97,13 @@ class _ShardLoadingPlacement(ModelPlacement):
     ) -> None:
         super().__init__(device, neighbours)
         self._layout, self._world = layout, world
-        self._kept: dict[Tensor, Kept] = {}
+        self._loaded_shards: dict[Tensor, Kept] = {}
 
     def load(self, settings: ModelConfig) -> PreTrainedModel:
-        part_of, unread = self._plan_reading(loading.load_skeleton(settings))
-        with keeping_parts(part_of, self.device) as kept:
+        select_shard, unread = self._plan_reading(loading.load_skeleton(settings))
+        with keeping_parts(select_shard, self.device) as loaded:
             module = loading.load_module(settings, self.device, unread)
-        self._kept |= kept
+        self._loaded_shards |= loaded
         return module
 
     def probing(self, module: PreTrainedModel) -> AbstractContextManager[object]:
@@ -116,42 +117,50 @@ class _ShardLoadingPlacement(ModelPlacement):
     def copy(self, network: Network) -> Network:
         other = _copy_sharing_weights(network)
         pairs = zip(network.module.parameters(), other.module.parameters(), strict=True)
-        self._kept |= {theirs: self._kept[ours] for ours, theirs in pairs if ours in self._kept}
+        self._loaded_shards |= {
+            theirs: self._loaded_shards[ours]
+            for ours, theirs in pairs
+            if ours in self._loaded_shards
+        }
         return other
 
-    def _part(self, place: ParameterPlacement, full_weight: Tensor) -> Tensor | None:
+    def _local_shard(self, place: ParameterPlacement, full_weight: Tensor) -> Tensor | None:
         """Return this rank's shard of a weight, or None if the weight is on another stage."""
         raise NotImplementedError
 
-    def _holds(self, place: ParameterPlacement) -> bool:
+    def _is_on_this_stage(self, place: ParameterPlacement) -> bool:
         return True
 
-    def _places(self, module: PreTrainedModel) -> dict[Tensor, ParameterPlacement]:
+    def _find_placements(self, module: PreTrainedModel) -> dict[Tensor, ParameterPlacement]:
         return find_places(module, self._layout)
 
     def _plan_reading(self, skeleton: PreTrainedModel) -> tuple[PartOf, set[int]]:
         """Return a function that selects each weight's shard, and the layers to skip reading."""
-        places = self._places(skeleton)
+        places = self._find_placements(skeleton)
         named = {name: places[p] for name, p in skeleton.named_parameters(remove_duplicate=False)}
-        others = {place.layer for place in places.values() if not self._holds(place)}
+        others = {place.layer for place in places.values() if not self._is_on_this_stage(place)}
         unread = {n for n in others if n is not None} - hf_internals.first_of_each_kind(skeleton)
-        return lambda name, full_weight: self._part(named[name], full_weight), unread
+        return lambda name, full_weight: self._local_shard(named[name], full_weight), unread
 
 
 class ShardedPlacement(_ShardLoadingPlacement):
     """One learner rank's shards, under FSDP2 and any other kinds of parallelism."""
 
-    grid: ParallelDims
+    dims: ParallelDims
 
     def __init__(self, neighbours: int, dims: ParallelDims) -> None:
         super().__init__(dims.device, neighbours, dims.layout, dims.world)
-        self.shards, self.grid = dims.world.size // dims.copies.size, dims
-        self._settled: dict[PreTrainedModel, tuple[PreTrainedModel, ModelWeights]] = {}
+        self.shards, self.dims = dims.world.size // dims.copies.size, dims
+        self._prepared: dict[PreTrainedModel, tuple[PreTrainedModel, ModelWeights]] = {}
         """For each sharded module: a skeleton with the unsharded shapes, and its weights."""
 
     def fingerprint(self, module: PreTrainedModel, chat: ChatFormat) -> str:
-        read = {n: self._kept[p].spread for n, p in module.named_parameters() if p in self._kept}
-        spreads = {n: x for some in self.grid.stages.everyone(read) for n, x in some.items()}
+        read = {
+            n: self._loaded_shards[p].spread
+            for n, p in module.named_parameters()
+            if p in self._loaded_shards
+        }
+        spreads = {n: x for some in self.dims.stages.everyone(read) for n, x in some.items()}
         return loading.fingerprint(module, chat, spreads.values())
 
     def check(self, network: Network) -> None:
@@ -162,54 +171,60 @@ class ShardedPlacement(_ShardLoadingPlacement):
             )
         if self._layout.cuts_model:
             with self.probing(network.module):
-                check_layout(network, _copy_sharing_weights(network), self.grid)
+                check_layout(network, _copy_sharing_weights(network), self.dims)
 
     def make_critic(self, policy: Network) -> Network:
         return value_head.with_value_head(self.copy(policy), bias=True)
 
-    def settle(self, network: Network) -> ForwardBackward:
-        module, dims = network.module, self.grid
-        skeleton, places = hollow(module, module, "meta"), self._places(module)
+    def prepare_model(self, network: Network) -> ForwardBackward:
+        module, dims = network.module, self.dims
+        skeleton, places = hollow(module, module, "meta"), self._find_placements(module)
         named = {name: places[weight] for name, weight in module.named_parameters()}
-        kept = {n: self._kept.pop(p) for n, p in module.named_parameters() if p in self._kept}
+        loaded = {
+            n: self._loaded_shards.pop(p)
+            for n, p in module.named_parameters()
+            if p in self._loaded_shards
+        }
         network = pipeline_stage.connect(replace(network, runs_on=self.device), dims)
         weights = ShardedWeights(module, named, dims)
-        self._settled[module] = skeleton, weights
-        on_other_stages = {weight for weight, place in places.items() if not self._holds(place)}
+        self._prepared[module] = skeleton, weights
+        on_other_stages = {
+            weight for weight, place in places.items() if not self._is_on_this_stage(place)
+        }
         _remove_weights(module, on_other_stages)
         for name, weight in module.named_parameters():
             piece = named[name].piece(weight.data, axes_of(named[name], dims)[0])
             # A placeholder needs only the right shape, since its values are filled in below.
             # Weights that were not read from files (an adapter, a value head) are already real.
             placeholder = weight.data.flatten()[: piece.numel()].view(piece.shape)
-            weight.data = placeholder if name in kept else piece.contiguous()
+            weight.data = placeholder if name in loaded else piece.contiguous()
         forward_backward = FsdpForwardBackward(network, weights, dims)
         for name, weight in module.named_parameters():
-            if name in kept:
-                local(weight).copy_(kept.pop(name).part)  # type: ignore[arg-type]
+            if name in loaded:
+                local(weight).copy_(loaded.pop(name).part)  # type: ignore[arg-type]
         forward_backward.warm_up()
         return forward_backward
 
     def reload(self, module: PreTrainedModel, folder: Path) -> None:
-        skeleton, weights = self._settled[module]
-        part_of, unread = self._plan_reading(skeleton)
-        with keeping_parts(part_of, torch.device("cpu")) as kept:
+        skeleton, weights = self._prepared[module]
+        select_shard, unread = self._plan_reading(skeleton)
+        with keeping_parts(select_shard, torch.device("cpu")) as loaded:
             saved = dict(loading.load_like(skeleton, folder, unread).named_parameters())
         with weights.overwriting() as own:
             for name, weight in own.items():
-                local(weight).copy_(kept[saved[name]].part)  # type: ignore[arg-type]
+                local(weight).copy_(loaded[saved[name]].part)  # type: ignore[arg-type]
 
     def take_traffic(self) -> dict[Direction, int]:
-        channels = self.grid.edges.outgoing
+        channels = self.dims.edges.outgoing
         return {direction: channel.pop_bytes_sent() for direction, channel in channels.items()}
 
-    def _holds(self, place: ParameterPlacement) -> bool:
-        return self.grid.stages.index in place.stages
+    def _is_on_this_stage(self, place: ParameterPlacement) -> bool:
+        return self.dims.stages.index in place.stages
 
-    def _part(self, place: ParameterPlacement, full_weight: Tensor) -> Tensor | None:
-        model_axis, fsdp_axis = axes_of(place, self.grid)
+    def _local_shard(self, place: ParameterPlacement, full_weight: Tensor) -> Tensor | None:
+        model_axis, fsdp_axis = axes_of(place, self.dims)
         piece = place.piece(full_weight, model_axis)
-        return piece[fsdp_axis.chunk(len(piece))] if self._holds(place) else None
+        return piece[fsdp_axis.chunk(len(piece))] if self._is_on_this_stage(place) else None
 
 
 class SamplerPlacement(_ShardLoadingPlacement):
@@ -219,18 +234,18 @@ class SamplerPlacement(_ShardLoadingPlacement):
         super().__init__(device, neighbours, sampler_parallel.layout_of(axis), axis)
         self.shards = axis.size
 
-    def cut(self, network: Network) -> tuple[Network, sampler_parallel.PieceOf]:
+    def shard(self, network: Network) -> tuple[Network, sampler_parallel.PieceOf]:
         """Replace the placeholder weights with this rank's shards.
 
         Returns the sharded network, and a function that selects a shard from a full weight.
         """
-        sharded, piece_of = sampler_parallel.cut(network, self._world)
+        sharded, select_piece = sampler_parallel.cut(network, self._world)
         for name, weight in network.module.named_parameters():
-            part = self._kept.pop(weight).part if weight in self._kept else None
-            weight.data = piece_of(name, weight.data) if part is None else part.to(self.device)
-        return sharded, piece_of
+            part = self._loaded_shards.pop(weight).part if weight in self._loaded_shards else None
+            weight.data = select_piece(name, weight.data) if part is None else part.to(self.device)
+        return sharded, select_piece
 
-    def _part(self, place: ParameterPlacement, full_weight: Tensor) -> Tensor:
+    def _local_shard(self, place: ParameterPlacement, full_weight: Tensor) -> Tensor:
         return place.piece(full_weight, self._world).contiguous()
 
 

@@ -39,7 +39,7 @@ class MegatronBackend(Backend):
         granularity, method = (options.get(f"recompute_{x}") for x in ("granularity", "method"))
         return granularity is None or (granularity == "full" and method != "block")
 
-    def hold(self, neighbors: int, dims: ParallelDims) -> ModelPlacement:
+    def create_placement(self, neighbors: int, dims: ParallelDims) -> ModelPlacement:
         support.require_gpu(dims.device)
         # Every rank would repeat these warnings. One log line at start-up says which layers are in
         # use.
@@ -49,13 +49,13 @@ class MegatronBackend(Backend):
 
         return MegatronPlacement(self.config, neighbors, dims)
 
-    def settle(
+    def prepare_trainable(
         self, placement: ModelPlacement, network: Network
     ) -> tuple[ForwardBackward, Optimizer]:
         from burnish.backends.megatron.sharded_model import MegatronPlacement
 
         assert isinstance(placement, MegatronPlacement)
-        return placement.settle_trained(network)
+        return placement.prepare_trainable(network)
 
     def resident(
         self, placement: ModelPlacement, policy: Network, counts: ParameterCounts

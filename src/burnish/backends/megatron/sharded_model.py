@@ -53,13 +53,15 @@ class MegatronPlacement(ShardedPlacement):
         held = self._meta_pieces(module).values()
         return sum(x.numel() for x in held) / sum(x.numel() for x in module.parameters())
 
-    def settle(self, network: Network) -> MegatronForwardBackward:
+    def prepare_model(self, network: Network) -> MegatronForwardBackward:
         """Convert a frozen model, such as the reference model, to Megatron."""
-        return self._settle(network, trained=False)[0]
+        return self._convert(network, trained=False)[0]
 
-    def settle_trained(self, network: Network) -> tuple[MegatronForwardBackward, MegatronOptimizer]:
+    def prepare_trainable(
+        self, network: Network
+    ) -> tuple[MegatronForwardBackward, MegatronOptimizer]:
         """Convert a trainable model to Megatron, and create its optimizer."""
-        forward_backward, models = self._settle(network, trained=True)
+        forward_backward, models = self._convert(network, trained=True)
         assert models
         return forward_backward, MegatronOptimizer(
             models, forward_backward.weights, self._layout.offload
@@ -69,10 +71,10 @@ class MegatronPlacement(ShardedPlacement):
         taken = {direction: self._traffic.pop(direction, 0) for direction in get_args(Direction)}
         return taken if self._layout.pipeline > 1 else {}
 
-    def _settle(
+    def _convert(
         self, network: Network, trained: bool
     ) -> tuple[MegatronForwardBackward, TrainableModels | None]:
-        module, dims, configs = network.module, self.grid, self._configs
+        module, dims, configs = network.module, self.dims, self._configs
         has_value_head, config = isinstance(network.head, ValueHead), configs.transformer(module)
         chunks = list(model.build_chunks(config, module, dims, has_value_head))
         mapping = weight_mapping.map_parameters(
@@ -80,14 +82,14 @@ class MegatronPlacement(ShardedPlacement):
         )
         models = TrainableModels(chunks, configs) if trained else None
 
-        skeleton, placements = hollow(module, module, "meta"), self._places(module)
+        skeleton, placements = hollow(module, module, "meta"), self._find_placements(module)
         named = {
             name: placements[p] for name, p in module.named_parameters() if placements[p].stages
         }
         masters = models.masters() if models else None
         weights = MegatronWeights(skeleton, named, dims, mapping, masters)
         weights.assign(self._take_shards(module, placements))
-        self._settled[skeleton] = skeleton, weights
+        self._prepared[skeleton] = skeleton, weights
         shapes = Network(skeleton, LogProbHead(), False, network.dtype, runs_on=self.device)
         runnable = models.chunks if models else chunks
         forward_backward = MegatronForwardBackward(shapes, weights, dims, runnable, self._traffic)
@@ -106,30 +108,34 @@ class MegatronPlacement(ShardedPlacement):
     ) -> dict[str, Tensor]:
         """Take this rank's loaded shards. A value head was not loaded, so it is sharded here."""
         shards = {
-            name: self._kept.pop(p).part if p in self._kept else self._part(placements[p], p.data)
+            name: self._loaded_shards.pop(p).part
+            if p in self._loaded_shards
+            else self._local_shard(placements[p], p.data)
             for name, p in module.named_parameters()
         }
         return {name: shard for name, shard in shards.items() if shard is not None}
 
     def _meta_pieces(self, module: PreTrainedModel) -> dict[str, Tensor]:
         """Return this rank's piece of each weight that it holds, as a meta tensor."""
-        placements = self._places(module)
+        placements = self._find_placements(module)
         held = {
-            n: placements[p] for n, p in module.named_parameters() if self._holds(placements[p])
+            n: placements[p]
+            for n, p in module.named_parameters()
+            if self._is_on_this_stage(placements[p])
         }
         return {
             name: placement.piece(
-                torch.empty(placement.shape, device="meta"), axes_of(placement, self.grid)[0]
+                torch.empty(placement.shape, device="meta"), axes_of(placement, self.dims)[0]
             )
             for name, placement in held.items()
         }
 
-    def _places(self, module: PreTrainedModel) -> dict[Tensor, ParameterPlacement]:
+    def _find_placements(self, module: PreTrainedModel) -> dict[Tensor, ParameterPlacement]:
         """Place the parameters on the stages that Megatron chose. All ranks must call this.
 
         An output layer that a value head has replaced is on no stage.
         """
-        layers = self.grid.stages.everyone(
+        layers = self.dims.stages.everyone(
             model.local_layer_indices(self._configs.transformer(module))
         )
         stage_of = {layer: stage for stage, indices in enumerate(layers) for layer in indices}
