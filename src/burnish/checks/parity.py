@@ -28,8 +28,6 @@ from burnish.types import TokenIds
 
 log = logging.getLogger(__name__)
 
-__all__ = ["choose_tier", "distance", "in_full_precision", "probe_sequences"]
-
 
 @in_full_precision()
 def choose_tier(module: PreTrainedModel, wanted: str, longest: int) -> Network:

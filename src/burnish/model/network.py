@@ -81,10 +81,6 @@ class Network:
         return "shared" if self.packs_sequences else "plain"
 
     @property
-    def shared(self) -> bool:
-        return self.packs_sequences
-
-    @property
     def has_paged_cache(self) -> bool:
         """Whether decoding uses our paged KV cache, so that a batch can mix different prompts."""
         return self.packs_sequences

@@ -1,5 +1,0 @@
-"""Moved to `attention.py`."""
-
-from burnish.model.attention import AttentionLayout, AttentionSpec
-
-__all__ = ["AttentionLayout", "AttentionSpec"]
