@@ -84,7 +84,7 @@ class Models(NamedTuple):
         for codec in self.codecs:
             codec.begin_step(step)
 
-    def tally(self) -> CodecStats:
+    def codec_stats(self) -> CodecStats:
         """Return the statistics of the policy's codec in the current step."""
         return self.codecs[0].step_stats() if self.codecs else {}
 

@@ -101,7 +101,7 @@ def _check_model_supported(config: Config) -> None:
     policy, teacher = loading.load_skeleton(config.model), None
     if config.algorithm.teacher and config.sharded:
         teacher = loading.load_skeleton(config.teacher)
-    find_backend(config).admit(policy, teacher)
+    find_backend(config).check_supported(policy, teacher)
     LayoutConstraints(policy).refuse_if_impossible(config.parallel)
     if teacher and config.parallel.cuts_model:
         LayoutConstraints(teacher).refuse_for_teacher(config.parallel)

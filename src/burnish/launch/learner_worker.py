@@ -123,7 +123,7 @@ class LearnerWorker:
         sent = {f"pipeline/bytes_{way}": n for way, n in self._placement.take_traffic().items()}
         each = (learner.store.weights.take_count() for learner in self.models.learners)
         totals = {"pipeline/bytes_sent": sum(sent.values()), "pipeline/weight_bytes": sum(each)}
-        return {**totals, **sent} if sent else {}, self.models.tally()
+        return {**totals, **sent} if sent else {}, self.models.codec_stats()
 
     def snapshot(self, role: ModelRole) -> None:
         """Copy a model's training state, so that training can go on while it is written."""

@@ -71,4 +71,4 @@ class _LocalStepMetrics(NamedTuple):
         self.models.begin(step)
 
     def report(self) -> Metrics:
-        return codec_metrics(self.config.codec, self.models.tally())
+        return codec_metrics(self.config.codec, self.models.codec_stats())

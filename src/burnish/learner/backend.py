@@ -46,7 +46,7 @@ class Backend:
         """Whether activation checkpointing covers every layer. Micro-batch sizes depend on this."""
         return True
 
-    def admit(self, policy: PreTrainedModel, teacher: PreTrainedModel | None) -> None:
+    def check_supported(self, policy: PreTrainedModel, teacher: PreTrainedModel | None) -> None:
         """Reject or log what this backend does not support, before any worker starts.
 
         The models are skeletons: they have shapes, but no weights.

@@ -25,7 +25,7 @@ _IGNORED_WARNINGS = "(?s).*(not installed|deprecated|experimental)"
 class MegatronBackend(Backend):
     """Trains with Megatron-Core's model, schedules and optimizer: `train.backend=megatron`."""
 
-    def admit(self, policy: PreTrainedModel, teacher: PreTrainedModel | None) -> None:
+    def check_supported(self, policy: PreTrainedModel, teacher: PreTrainedModel | None) -> None:
         support.check_supported(self.config, policy, teacher)
         if not self.recomputes and self.config.train.activation_checkpointing is True:
             raise UserError(
