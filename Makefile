@@ -12,7 +12,7 @@ test: .venv/.has-test
 
 # Every case of each matrix. The other targets run only each matrix's representatives.
 test-all:
-	PYTEST_ADDOPTS="--exhaustive $$PYTEST_ADDOPTS" $(MAKE) test test-ranks test-megatron
+	PYTEST_ADDOPTS="--exhaustive $$PYTEST_ADDOPTS" $(MAKE) test test-ranks test-megatron test-gpu
 
 test-ranks: .venv/.has-test
 	$(BIN)/pytest -m ranks -n 2

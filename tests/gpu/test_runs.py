@@ -47,6 +47,7 @@ def passed(capsys):
 
 
 @pytest.mark.parametrize("family", ["gemma2", "gpt_oss"])
+@pytest.mark.representatives("*" if ON_GPU else "gpt_oss")
 def test_one_step_in_float32_is_stock(train, tiny_model, capsys, family):
     settings = {"model.dtype": "float32", "model.compile": False}
     run = train(settings, model=tiny_model(family), train=ONE_SGD_STEP)

@@ -32,6 +32,7 @@ def run(*words, **variables):
 @pytest.mark.parametrize(
     ("target", "shared_kib"), [("cuda 90 32", 227), ("hip gfx942 64", 64)], ids=["sm_90", "gfx942"]
 )
+@pytest.mark.representatives("sm_90")
 def test_each_kernel_compiles_and_fits_in_shared_memory(tmp_path, target, shared_kib):
     printed = run("tests.gpu.compile_kernels", *target.split(), TRITON_CACHE_DIR=str(tmp_path))
     built = json.loads(printed)

@@ -61,6 +61,7 @@ def on_ray(cluster, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(("ranks", "samplers"), [(3, None), (2, 1)], ids=["shared", "separate"])
+@pytest.mark.representatives("shared")
 def test_both_placements(train, tiny_model, on_ray, cluster, seats, ranks, samplers):
     placed = {"parallel.data": ranks, "placement.samplers": samplers}
     run = train(on_ray | placed, train=ONE_SGD_STEP)
@@ -94,7 +95,7 @@ def test_a_sampler_a_rank_and_a_node_die(train, on_ray, cluster, seats, tmp_path
             assert [row[name] for row in ours] == [row[name] for row in theirs]
     assert stock.distance(stock.weights(run.model_dir), stock.weights(baseline.model_dir)) < 1e-5
     for address in (HEAD, SECOND):
-        assert not [p for p in cluster.processes(address) if "burnish" in " ".join(p.cmdline()[1:])]
+        assert not [line for line in cluster.arguments(address) if "burnish" in line]
 
 
 def test_a_rank_that_is_stopped_while_it_samples_saves_its_adapter(train, cluster, monkeypatch):

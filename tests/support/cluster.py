@@ -62,6 +62,12 @@ class Cluster:
         root = psutil.Process(self._nodes[address].pid)
         return [root, *root.children(recursive=True)]
 
+    def arguments(self, address):
+        """The command-line arguments of each process that is still running on a node."""
+        for process in self.processes(address):
+            with suppress(psutil.NoSuchProcess):  # A zombie raises a subclass of this.
+                yield " ".join(process.cmdline()[1:])
+
     def kill(self, address):
         """As a power cut would."""
         processes = self.processes(address)
@@ -89,6 +95,7 @@ def quiet_ray():
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "RAY_worker_niceness": "0",  # At the default of 15, other tests starve the workers.
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": os.urandom(16).hex(),
         }.items():
