@@ -23,7 +23,7 @@ from docs import config_reference
 from tests.support import parts
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 TEXT = "\n".join(page.read_text(encoding="utf-8") for page in PAGES)
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -70,6 +70,14 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in [
             re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings
         ]
+
+
+def test_the_source_files_that_the_docs_name_exist():
+    package = ROOT / "src/burnish"
+    folders = "|".join(path.name for path in package.iterdir() if path.is_dir())
+    named = re.findall(rf"`((?:{folders})/[\w/]*\.py)`", TEXT)
+    assert len(named) > 40
+    assert [path for path in named if not (package / path).is_file()] == []
 
 
 @pytest.mark.parametrize("text", blocks("yaml"), ids=lambda text: text.split()[0])

@@ -49,4 +49,4 @@ def pytest_terminal_summary(terminalreporter):
         terminalreporter.section(title, yellow=True)
         for test, cases in sorted(skipped.items()):
             terminalreporter.line(test if cases == 1 else f"{test} ({cases} cases)")
-        terminalreporter.line('See "Tests" in docs/architecture.md for where the data comes from.')
+        terminalreporter.line('See "Tests" in CONTRIBUTING.md for where the data comes from.')
