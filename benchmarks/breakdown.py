@@ -32,7 +32,7 @@ _OPERATORS = {
     "aten::addmm_": "matrix products",
     "aten::index_select": "looking up and checking the rollout's products",
     "mkldnn::_linear_pointwise": "looking up and checking the rollout's products",
-    "_Recalled": "looking up and checking the rollout's products",
+    "_CachedLinear": "looking up and checking the rollout's products",
 }
 _MIN_SECONDS = 0.2
 
@@ -46,7 +46,11 @@ def main() -> None:
     phases: dict[str, Counter[str]] = {"Rollout": Counter(), "Update": Counter()}
     job = gsm8k_job(WORKLOADS[options.workload], options.gsm8k, 1 + options.steps)
     with (
-        mock.patch.object(RLTrainer, "_gather", _profiled(RLTrainer._gather, phases["Rollout"])),
+        mock.patch.object(
+            RLTrainer,
+            "_collect_rollouts",
+            _profiled(RLTrainer._collect_rollouts, phases["Rollout"]),
+        ),
         mock.patch.object(TorchLearner, "update", _profiled(TorchLearner.update, phases["Update"])),
         tempfile.TemporaryDirectory() as folder,
     ):

@@ -72,7 +72,7 @@ def measure(
     codec: Mapping[str, Any], megabits: Sequence[float | None], intermediate: int = 8960
 ) -> list[tuple[Update, Update]]:
     """Return a compressed update and a dense one for each link rate. None means unlimited."""
-    found, learn = [], RLTrainer.learn
+    found, learn = [], RLTrainer.update
 
     def timed(loop: RLTrainer, gathered: Any, step: int) -> dict[str, float]:
         link.limit(megabits[(step - 1) // 2])
@@ -86,7 +86,7 @@ def measure(
     with (
         tempfile.TemporaryDirectory() as folder,
         linked_workers() as link,
-        mock.patch.object(RLTrainer, "learn", timed),
+        mock.patch.object(RLTrainer, "update", timed),
     ):
         data = Path(folder, "prompts.jsonl")
         rows = ({"prompt": f"{n} birds fly off. How many?"} for n in range(10, 74))

@@ -21,7 +21,7 @@ import burnish
 from benchmarks.processes import in_new_process
 from burnish.config.load import load_config, parse_overrides
 from burnish.memory.estimate import DeviceSpec
-from burnish.memory.planner import estimate_for
+from burnish.memory.planner import build_memory_model
 from burnish.model.device import available_memory
 
 _LAYOUTS = (
@@ -87,7 +87,7 @@ def compare(layout: str) -> Peaks:
         burnish.train(**settings | {"data.train": data, "run.dir": Path(folder, "run")})
     done.set()
     device = DeviceSpec("cpu", available_memory(torch.device("cpu")) / config.parallel.ranks)
-    return Peaks(max(peaks.values()), estimate_for(config, device).peak)
+    return Peaks(max(peaks.values()), build_memory_model(config, device).peak)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ import yaml
 import burnish
 from burnish import redaction
 from burnish.config.load import config_tree, dump_config, load_config, parse_overrides
-from burnish.config.resume import changes_of_meaning, secret_digests
+from burnish.config.resume import find_forbidden_changes, secret_digests
 from burnish.config.syntax import format_yaml
 from burnish.redaction import REDACTED
 from burnish.tools.cluster.fetch import fetch
@@ -211,7 +211,7 @@ def test_only_secrets_may_change_on_resume(monkeypatch, before, after, same):
     monkeypatch.setenv("SOME_KEY", "hushed-0123456789")
     old, new = load(f"reward.{before}"), load(f"reward.{after}")
     for stored in (config_tree(old), old.model_dump(mode="json")):  # the second is in clear
-        assert (changes_of_meaning(stored, new, secret_digests(old)) == []) == same
+        assert (find_forbidden_changes(stored, new, secret_digests(old)) == []) == same
 
 
 @pytest.mark.parametrize(
@@ -229,14 +229,16 @@ def test_a_variable_that_changes_between_starts(monkeypatch, name, before, after
     stored, digests = config_tree(old), secret_digests(old)
     assert "hushed" not in json.dumps(stored)
     monkeypatch.setenv(name, after)
-    assert (changes_of_meaning(stored, load(f"reward.option=${{{name}}}"), digests) == []) == same
+    assert (
+        find_forbidden_changes(stored, load(f"reward.option=${{{name}}}"), digests) == []
+    ) == same
 
 
 def test_a_format_1_placeholder_for_an_ordinary_variable(monkeypatch):
     monkeypatch.setenv("TOKEN_DATA_ROOT", "/data/tokenized")
     stored = {"data": {"system_prompt": "Read ${TOKEN_DATA_ROOT}."}}
-    assert changes_of_meaning(stored, load("data.system_prompt=Read /data/tokenized.")) == []
-    assert changes_of_meaning(stored, load("data.system_prompt=Read /other.")) != []
+    assert find_forbidden_changes(stored, load("data.system_prompt=Read /data/tokenized.")) == []
+    assert find_forbidden_changes(stored, load("data.system_prompt=Read /other.")) != []
 
 
 @pytest.mark.parametrize("name", ["humaneval-plus", "set-a1b2c3d4e5f6"])

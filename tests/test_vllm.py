@@ -69,7 +69,7 @@ def test_weights_change_between_tokens(train, on_vllm, monkeypatch):
         seen = len(chunks)
         workers.eventually(lambda: len(chunks) > seen, 5)
 
-    workers.once_at(monkeypatch, RLTrainer, "learn", dict.fromkeys(range(5), wait))
+    workers.once_at(monkeypatch, RLTrainer, "update", dict.fromkeys(range(5), wait))
     settings = {"rollout.max_lag": 1, "rollout.max_new_tokens": 200, "rollout.temperature": 0.3}
     run = train(on_vllm | settings | {"train.steps": 6, "train.lr": 0})
     rows = [row for step in range(1, 7) for row in stock.rollouts(run.dir, step)]

@@ -66,7 +66,7 @@ def first_line(error: BaseException) -> str:
     return f"{line[:half]} ... {line[-half:]}"
 
 
-def is_shortage(error: BaseException) -> bool:
+def is_out_of_memory(error: BaseException) -> bool:
     """Return whether `error` means that memory ran out.
 
     The CPU allocator and some CUDA libraries raise a plain `RuntimeError`, so its text is checked.

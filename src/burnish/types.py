@@ -18,12 +18,12 @@ if TYPE_CHECKING:
     from burnish.errors import SamplerLost
 
 TokenIds = tuple[int, ...]
-Routes = tuple[bytes, ...]
+ExpertRoutes = tuple[bytes, ...]
 """The MoE experts chosen for each token that the model ran: int16 [routers, k] per token."""
 Message = dict[str, Any]
 """One chat message, with a `role` and a `content`."""
 Prompt = str | list[Message]
-Finish = Literal["stop", "length", "error"]
+FinishReason = Literal["stop", "length", "error"]
 """Why a response ended: an end token or stop string, a limit, or a crashed episode."""
 Metrics = dict[str, float]
 NamedWeights = Iterable[tuple[str, "Tensor"]]
@@ -127,14 +127,14 @@ class Trajectory:
     prompt_text: str
     """The prompt as the model saw it, after the chat template."""
     text: str
-    finish: Finish
+    finish: FinishReason
     version: int
     """The number of training steps behind the weights that sampled the first token."""
     observed: frozenset[int] = frozenset()
     """The positions in `response_ids` of observation tokens, which the model did not sample."""
     later_versions: tuple[int, ...] = ()
     """The weight version of each sampled token. Empty if they all equal `version`."""
-    routes: Routes = ()
+    routes: ExpertRoutes = ()
     """Expert routes for every token but the response's last. Set only with `moe.replay`."""
     stamp: CodecStamp | None = None
     """Set if the learner's passes over this trajectory go through a codec."""
@@ -159,7 +159,7 @@ class RewardInput:
     """The last reply."""
     response_ids: TokenIds = ()
     """Every token that the model sampled."""
-    finish: Finish = "stop"
+    finish: FinishReason = "stop"
     prompt_text: str = ""
     """What the model saw before the last reply."""
     history: Sequence[Message] = ()
@@ -200,7 +200,7 @@ class Episode:
     trajectories: Sequence[Trajectory]
     """Usually one. Several if the chat template rewrote history; none after a crash at start."""
     grade: Grade
-    finish: Finish
+    finish: FinishReason
     counts: Mapping[str, float] = field(default_factory=dict)
     """Counts of turns and tool calls. Empty in a run with no environment or tools."""
 
@@ -314,9 +314,9 @@ class Update:
     """False if the update was skipped because the gradient was not finite."""
 
 
-Deliver = Callable[[int, int, Trajectory], None]
+ResponseCallback = Callable[[int, int, Trajectory], None]
 """A callback for a finished response. Takes the request's index, the sample's, and the response."""
-Round = Callable[[Sequence[Request], Deliver], None]
+SampleFunction = Callable[[Sequence[Request], ResponseCallback], None]
 """A function that generates responses to requests, and delivers each one as soon as it ends."""
 
 
@@ -351,7 +351,9 @@ Weights = NamedWeights | WeightSource
 class Sampler(Protocol):
     """An inference engine that generates rollouts, in this process or elsewhere."""
 
-    def session(self, sampling: Sampling, turns: bool = False) -> AbstractContextManager[Round]:
+    def session(
+        self, sampling: Sampling, turns: bool = False
+    ) -> AbstractContextManager[SampleFunction]:
         """Open a sampling session, which yields the function that samples one round of requests.
 
         With `turns`, later rounds continue the sequences of earlier ones.

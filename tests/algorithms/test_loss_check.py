@@ -12,7 +12,7 @@ from burnish.config.algorithm import AlgorithmConfig, CriticConfig
 
 def make_algorithm(loss):
     algorithm = Algorithm(AlgorithmConfig(loss="mine:loss"), CriticConfig(), {"mine:loss": loss})
-    algorithm.loss_check.run_on_made_up_episodes()
+    algorithm.loss_check.run_on_synthetic_episodes()
     return algorithm
 
 

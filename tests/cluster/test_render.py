@@ -215,4 +215,4 @@ def test_the_variables_that_choose_gpus(monkeypatch, build, given, seen, assigne
     monkeypatch.setattr(gpus, "_is_rocm", lambda: "rocm" in build)
     monkeypatch.setattr(gpus.os, "environ", {f"{k}_VISIBLE_DEVICES": x for k, x in given.items()})
     assert gpus.visible() == seen
-    assert gpus.assigning("0") == {f"{name}_VISIBLE_DEVICES": "0" for name in assigned}
+    assert gpus.environment_for_gpus("0") == {f"{name}_VISIBLE_DEVICES": "0" for name in assigned}

@@ -14,7 +14,7 @@ import burnish
 from burnish import UserError
 from burnish.config.keys import KEYS, flatten
 from burnish.config.load import RECIPES, config_tree, dump_config, load_config, parse_overrides
-from burnish.config.resume import FREE_KEYS, LOCATION_KEYS, changes_of_meaning
+from burnish.config.resume import FREE_KEYS, LOCATION_KEYS, find_forbidden_changes
 
 
 def from_arguments(*arguments, source=None):
@@ -132,7 +132,7 @@ def test_a_secret_is_written_by_its_name(from_text, monkeypatch):
     config = from_arguments("data.system_prompt=use ${JUDGE_API_KEY}", "run.dir=r")
     assert "very-secret" not in dump_config(config)
     assert from_text(dump_config(config)) == config
-    assert changes_of_meaning(config_tree(config), config) == []
+    assert find_forbidden_changes(config_tree(config), config) == []
 
 
 @given(text=st.text(st.sampled_from("${}:-\\'\"#\n 1e.noé\x85"), max_size=12))
@@ -141,7 +141,7 @@ def test_a_printed_config_loads_back(tmp_path_factory, text):
     file = tmp_path_factory.getbasetemp() / "printed.yaml"
     file.write_text(dump_config(config), encoding="utf-8")
     assert load_config(str(file)) == config
-    assert changes_of_meaning(config_tree(config), config) == []
+    assert find_forbidden_changes(config_tree(config), config) == []
 
 
 @pytest.mark.parametrize(
@@ -250,7 +250,7 @@ def test_a_long_changed_value_is_shown_where_it_differs():
         load_config(None, {"data.system_prompt": f"{'Be brief. ' * 500}{word}{'!' * 5000}"})
         for word in ("Add", "Subtract")
     )
-    (change,) = changes_of_meaning(config_tree(old), new)
+    (change,) = find_forbidden_changes(config_tree(old), new)
     message = change.describe()
     assert "brief. Add!" in message
     assert "brief. Subtract!" in message
@@ -299,5 +299,5 @@ def test_each_recipe_loads(recipe):
 
 
 def test_a_key_that_is_newer_than_a_run_takes_its_default():
-    assert changes_of_meaning({"train": {"lr": 1e-6}}, load_config()) == []
+    assert find_forbidden_changes({"train": {"lr": 1e-6}}, load_config()) == []
     assert set(KEYS) >= FREE_KEYS | LOCATION_KEYS

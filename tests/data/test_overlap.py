@@ -7,7 +7,7 @@ import pytest
 
 from burnish import Env, Step, UserError
 from burnish.config.schema import DataConfig, EnvConfig
-from burnish.data.responses import shape_for
+from burnish.data.responses import row_format_for
 from burnish.data.splits import load_splits
 from burnish.envs.adapter import EnvSpec
 from burnish.tools.report.contents import contents
@@ -123,7 +123,7 @@ def test_the_split_matches_the_release_and_its_prompts_leave_every_source(write)
 def test_rows_with_responses_are_compared_by_prompt(write, algorithm, trained, held):
     other = {name: chat("other", name) for name in trained}
     config = DataConfig(train=write("a", [trained, other]), val=write("b", [held]))
-    (train,), _ = load_splits(config, row_format=shape_for(algorithm))
+    (train,), _ = load_splits(config, row_format=row_format_for(algorithm))
     assert [task.columns for task in train] == [other]
 
 
@@ -138,7 +138,7 @@ def sft_config(write, trained, held):
 def test_conversations_that_share_only_their_opening_are_all_trained_on(write):
     rows = [chat("hi" if n % 10 else f"yo {n}", "hello", f"{n} + 1?", "x") for n in range(210)]
     (train,), (val,) = load_splits(
-        sft_config(write, rows[:200], rows[200:]), row_format=shape_for("sft")
+        sft_config(write, rows[:200], rows[200:]), row_format=row_format_for("sft")
     )
     assert (len(train), [task.trained_on for task in val]) == (200, [False] * 10)
 
@@ -156,9 +156,9 @@ def test_conversations_that_share_only_their_opening_are_all_trained_on(write):
 )
 def test_a_held_out_conversation_is_compared_with_each_trained_turn(write, held, leaked):
     config = sft_config(write, [chat("q", "a", "r", "b", "s", "c"), chat("other", "a")], [held])
-    (train,), _ = load_splits(config, row_format=shape_for("sft"))
+    (train,), _ = load_splits(config, row_format=row_format_for("sft"))
     assert len(train) == 2 - leaked
-    (train,), (val,) = load_splits(config, row_format=shape_for("sft"), version=1)
+    (train,), (val,) = load_splits(config, row_format=row_format_for("sft"), version=1)
     assert (len(train), val[0].trained_on) == (2, leaked)
 
 

@@ -33,21 +33,23 @@ def make_filter(tokens, **settings):
 def test_overlong_prompts_are_dropped_and_counted_or_refused(tmp_path, caplog):
     texts = ["a" * (tokens - WRAPPING) for tokens in (15, 16, 17)]
     source = make_source(tmp_path, texts)
-    kept, longest = make_filter(16).screen(source, "training")
+    kept, longest = make_filter(16).filter_source(source, "training")
     assert ([task.prompt for task in kept], longest) == (texts[:2], 16)
     assert "1 of 3 training prompts are over the limit of 16 tokens (`the.key`)" in caplog.text
     with pytest.raises(UserError, match="a.jsonl, line 3 with 17"):
-        make_filter(16, overlong="error").screen(source, "training")
+        make_filter(16, overlong="error").filter_source(source, "training")
     with pytest.raises(UserError, match="That leaves none"):
-        make_filter(14).screen(source, "training")
-    assert not make_filter(14).screen(source, "held-out", optional=True).source
+        make_filter(14).filter_source(source, "training")
+    assert not make_filter(14).filter_source(source, "held-out", optional=True).source
 
 
 @pytest.mark.parametrize(("part", "kept"), [("start", "efgh"), ("middle", "abgh"), ("end", "abcd")])
 def test_a_truncated_prompt_keeps_its_template(tmp_path, part, kept):
     length_filter = make_filter(4 + WRAPPING, overlong="cut", cut_from=part)
-    source = length_filter.screen(make_source(tmp_path, ["abcdefgh", "xyz"]), "training").source
-    asked = TaskSampler([source], length_filter, None).ask(1, 2).questions
+    source = length_filter.filter_source(
+        make_source(tmp_path, ["abcdefgh", "xyz"]), "training"
+    ).source
+    asked = TaskSampler([source], length_filter, None).batch_at(1, 2).questions
     texts = [parts.make_chat().decode(question.prompt_ids, special=True) for question in asked]
     assert texts == [f"<s><user>{text}</s><assistant>" for text in (kept, "xyz")]
 

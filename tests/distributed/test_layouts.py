@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from burnish import UserError
 from burnish.config.load import load_config, parse_overrides
 from burnish.config.scale import ParallelConfig
-from burnish.distributed.parallel_dims import data_rank_of, reporters
-from burnish.distributed.pipeline_schedule import cut_layers, head_start, schedule
-from burnish.workers.pool import by_node
+from burnish.distributed.parallel_dims import data_rank_of, reporting_ranks
+from burnish.distributed.pipeline_schedule import partition_layers, schedule, warmup_forwards
+from burnish.workers.pool import assign_bundles_by_node
 
 
 def short(actions):
@@ -42,21 +42,21 @@ def test_no_schedule_deadlocks_or_mixes_up_messages(stages, virtual, count, lear
             if part != end:
                 wires.setdefault((way, (stage + step) % stages), []).append((part + step, number))
             (held[stage].add if step == 1 else held[stage].remove)((part, number))
-            assert not learning or len(held[stage]) <= head_start(stages, virtual, stage) + 1
+            assert not learning or len(held[stage]) <= warmup_forwards(stages, virtual, stage) + 1
             moved = actions.pop(0)
         assert moved
 
 
 def test_uneven_layers():
-    assert list(map(len, cut_layers(94, 8))) == [11, 12, 12, 12, 12, 12, 12, 11]
-    assert cut_layers(3, 2) == [range(2), range(2, 3)]
-    assert cut_layers(5, 1) == [range(5)]
+    assert list(map(len, partition_layers(94, 8))) == [11, 12, 12, 12, 12, 12, 12, 11]
+    assert partition_layers(3, 2) == [range(2), range(2, 3)]
+    assert partition_layers(5, 1) == [range(5)]
 
 
 def test_data_parallel_indices_and_reporting_ranks():
     layout = ParallelConfig(data=2, tensor=2, pipeline=2)
     assert [data_rank_of(rank, layout) for rank in range(8)] == [0, 0, 1, 1, 0, 0, 1, 1]
-    assert reporters(layout) == [4, 6]
+    assert reporting_ranks(layout) == [4, 6]
 
 
 @pytest.mark.parametrize(
@@ -95,4 +95,4 @@ def test_a_teacher_that_is_too_shallow(train, tiny_model):
 
 
 def test_neighboring_worker_slots_share_a_node():
-    assert by_node([1, 1, 1, 1, 2], "babaa") == [1, 3, 0, 2, 4]
+    assert assign_bundles_by_node([1, 1, 1, 1, 2], "babaa") == [1, 3, 0, 2, 4]

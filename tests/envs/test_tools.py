@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from transformers.utils import get_json_schema
 
 from burnish import UserError
-from burnish.chat.tool_calls import find_calls
+from burnish.chat.tool_calls import parse_tool_calls
 from burnish.config.entries import PluginConfig
 from burnish.envs.calculator import calculator
 from burnish.envs.tools import Tool
@@ -140,7 +140,9 @@ def test_a_tool_that_cannot_be_described_is_refused():
 
 @given(st.lists(st.sampled_from([*FORMS.values(), "<tool_call>", "[TOOL_CALLS]", "{", "[", "1"])))
 def test_the_tool_call_parser_accepts_any_text(pieces):
-    assert all(found.problem or found.name == "repeat" for found in find_calls("".join(pieces)))
+    assert all(
+        found.problem or found.name == "repeat" for found in parse_tool_calls("".join(pieces))
+    )
 
 
 @pytest.mark.parametrize(

@@ -131,9 +131,11 @@ def test_an_adapter_that_is_not_applied_is_caught_while_it_is_tiny(train, serve,
 @BOTH
 def test_weights_change_between_tokens(train, serve, monkeypatch, kind):
     engine, attach = serve(kind)
-    workers.once_at(monkeypatch, RLTrainer, "_gather", {2: lambda: setattr(engine, "stalls", True)})
     workers.once_at(
-        monkeypatch, RLTrainer, "learn", {1: lambda: workers.eventually(lambda: engine.stalled)}
+        monkeypatch, RLTrainer, "_collect_rollouts", {2: lambda: setattr(engine, "stalls", True)}
+    )
+    workers.once_at(
+        monkeypatch, RLTrainer, "update", {1: lambda: workers.eventually(lambda: engine.stalled)}
     )
     run = train(attach | LARGE_STEPS | {"rollout.max_lag": 1})
     mixed = [row for row in stock.rollouts(run.dir, 2) if len(set(row["versions"])) == 2]
@@ -175,7 +177,7 @@ def test_a_server_that_comes_back_gets_the_weights(train, serve, monkeypatch, tm
         engine.stop()
         threading.Timer(1, engine.start).start()
 
-    workers.once_at(monkeypatch, RLTrainer, "_gather", {2: outage})
+    workers.once_at(monkeypatch, RLTrainer, "_collect_rollouts", {2: outage})
     run = train(attach | LARGE_STEPS | {"engine.retries": 0})
     assert run.metrics[3]["restarts/samplers"] == 1
     assert torch.equal(stock.weights(run.model_dir), stock.weights(baseline.model_dir))
@@ -238,10 +240,10 @@ def test_a_started_server_is_replaced(train, command, monkeypatch, seats, capfd)
         os.kill(seats["Sampler 0"][0], signal.SIGKILL)
         assert workers.all_gone([process.pid for process in started])
 
-    workers.once_at(monkeypatch, RLTrainer, "_gather", {2: kill_its_worker})
+    workers.once_at(monkeypatch, RLTrainer, "_collect_rollouts", {2: kill_its_worker})
     listening, earlier = set(), listening_addresses(os.getpid())
     look = {3: lambda: listening.update(listening_addresses(os.getpid()) - earlier)}
-    workers.once_at(monkeypatch, RLTrainer, "learn", look)
+    workers.once_at(monkeypatch, RLTrainer, "update", look)
     engine = {"command": command, "retries": 0, "transfer": "direct"}
     placed = {"placement.samplers": 1, "parallel.data": 2}
     run = train(LARGE_STEPS | placed | {"rollout.engine": "sglang"}, engine=engine)

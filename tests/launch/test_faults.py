@@ -38,9 +38,9 @@ def assert_same(run, baseline):
     ("samplers", "owner", "method", "call", "number"),
     [
         (1, PartialRollout, "extend", 14, signal.SIGKILL),
-        (2, RLTrainer, "_gather", 2, signal.SIGKILL),
-        (1, RLTrainer, "gather", 3, signal.SIGKILL),
-        (1, RLTrainer, "gather", 3, signal.SIGSTOP),
+        (2, RLTrainer, "_collect_rollouts", 2, signal.SIGKILL),
+        (1, RLTrainer, "collect_batch", 3, signal.SIGKILL),
+        (1, RLTrainer, "collect_batch", 3, signal.SIGSTOP),
     ],
     ids=["amid a round", "one of two", "before weights come", "hung"],
 )
@@ -57,14 +57,16 @@ def test_a_sampler_is_replaced(
 
 
 def test_a_sampler_that_dies_while_running_ahead(train, monkeypatch, kill):
-    workers.once_at(monkeypatch, RLTrainer, "learn", {2: kill("Sampler 0")})
+    workers.once_at(monkeypatch, RLTrainer, "update", {2: kill("Sampler 0")})
     run = train(RUN | {"rollout.max_lag": 1})
     assert run.metrics[5]["restarts/samplers"] == 1
     assert all(line["lag/max"] <= 1 for line in run.metrics[1:])
 
 
 def test_sampler_restarts_are_limited(train, monkeypatch, kill, tmp_path):
-    workers.once_at(monkeypatch, RLTrainer, "gather", dict.fromkeys((2, 4), kill("Sampler 0")))
+    workers.once_at(
+        monkeypatch, RLTrainer, "collect_batch", dict.fromkeys((2, 4), kill("Sampler 0"))
+    )
     with pytest.raises(BurnishError, match="(?s)No sampler is left.*SIGKILL.*max_restarts"):
         train(RUN | {"placement.samplers": 1, "placement.max_restarts": 1})
     assert outcome.saved_steps(tmp_path / "run") == [2, 3]
@@ -85,8 +87,8 @@ def test_corrupted_weights_are_not_sampled_from(train, monkeypatch, capfd):
 
 
 @pytest.mark.parametrize("samplers", [None, 1])
-@pytest.mark.parametrize(("method", "call"), [("learn", 1), ("gather", 4), ("learn", 4)])
-@pytest.mark.representatives("learn-1-None", "gather-4-1", "learn-4-None")
+@pytest.mark.parametrize(("method", "call"), [("update", 1), ("collect_batch", 4), ("update", 4)])
+@pytest.mark.representatives("update-1-None", "collect_batch-4-1", "update-4-None")
 def test_the_learner_restarts(train, tmp_path, monkeypatch, kill, capfd, samplers, method, call):
     baseline = train({"train.steps": 5, "run.dir": tmp_path / "baseline"})
     workers.once_at(monkeypatch, RLTrainer, method, {call: kill("Learner rank 1")})
@@ -97,7 +99,7 @@ def test_the_learner_restarts(train, tmp_path, monkeypatch, kill, capfd, sampler
 
 
 def test_learner_restarts_are_limited(train, monkeypatch, kill):
-    workers.once_at(monkeypatch, RLTrainer, "learn", dict.fromkeys((1, 2), kill("Learner rank 0")))
+    workers.once_at(monkeypatch, RLTrainer, "update", dict.fromkeys((1, 2), kill("Learner rank 0")))
     with pytest.raises(BurnishError, match="restarted 1 times"):
         train(RUN | {"placement.max_restarts": 1})
 
@@ -124,7 +126,7 @@ def test_a_fault_that_is_not_the_users_names_the_rank(train, monkeypatch):
     def sabotage(rl, *_):
         rl.job.state.policy.ranks.call_per_rank([rpc(operator.truediv, 1, n) for n in (1, 0)])
 
-    monkeypatch.setattr(RLTrainer, "learn", sabotage)
+    monkeypatch.setattr(RLTrainer, "update", sabotage)
     with pytest.raises(
         BurnishError, match="(?s)^Learner rank 1 raised ZeroDivisionError.*Traceback"
     ):
@@ -140,7 +142,7 @@ def test_a_rank_that_hangs_ends_the_run_with_its_stack(train):
 
 
 def test_a_rank_that_is_frozen_ends_the_run(train, monkeypatch, kill):
-    workers.once_at(monkeypatch, RLTrainer, "learn", {2: kill("Learner rank 1", signal.SIGSTOP)})
+    workers.once_at(monkeypatch, RLTrainer, "update", {2: kill("Learner rank 1", signal.SIGSTOP)})
     with pytest.raises(BurnishError, match="Learner rank 1 has not answered"):
         train(RUN | {"placement.timeout": 3})
 

@@ -82,8 +82,10 @@ def test_a_sampler_a_rank_and_a_node_die(train, on_ray, cluster, seats, tmp_path
         cluster.kill(SECOND)
         returning.start()
 
-    workers.once_at(monkeypatch, RLTrainer, "_gather", {2: kill("Sampler 0"), 8: cut_the_power})
-    workers.once_at(monkeypatch, RLTrainer, "learn", {4: kill("Learner rank 1")})
+    workers.once_at(
+        monkeypatch, RLTrainer, "_collect_rollouts", {2: kill("Sampler 0"), 8: cut_the_power}
+    )
+    workers.once_at(monkeypatch, RLTrainer, "update", {4: kill("Learner rank 1")})
     run = train(on_ray | settings | {"parallel.data": 2, "placement.samplers": 1})
     returning.join()
 
@@ -122,7 +124,7 @@ def test_an_engine_is_reached_only_through_its_worker(train, cluster, seats, mon
 
     rays_own = set()
     workers.once_at(monkeypatch, distributed, "start_engines", {1: note_rays_own})
-    workers.once_at(monkeypatch, RLTrainer, "learn", {2: look})
+    workers.once_at(monkeypatch, RLTrainer, "update", {2: look})
     root = Path(__file__).parents[2]
     start = f"import runpy, sys; sys.path.append({str(root)!r}); "
     start += "runpy.run_module('tests.support.engine', run_name='__main__')"

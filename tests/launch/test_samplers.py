@@ -57,7 +57,7 @@ def test_each_token_has_the_log_prob_of_its_version(train, tiny_model, tmp_path,
         DedicatedSampler, "connect", lambda s: (connect(s), s.workers[0].call(slow).result())
     )
     workers.once_at(
-        monkeypatch, RLTrainer, "learn", dict.fromkeys(range(6), lambda: time.sleep(0.15))
+        monkeypatch, RLTrainer, "update", dict.fromkeys(range(6), lambda: time.sleep(0.15))
     )
     keep = {"train.save_every": 1, "train.keep_last": 9, "train.steps": 5}
     run = train(LARGE_STEPS | keep | {"rollout.max_lag": lag})
@@ -85,7 +85,7 @@ def test_each_token_has_the_log_prob_of_its_version(train, tiny_model, tmp_path,
 @pytest.mark.parametrize("correction", ["token", "none"])
 def test_stale_tokens_are_weighted(train, tiny_model, tmp_path, monkeypatch, correction):
     """The learner waits, so that step 2 is sampled by the initial weights alone."""
-    workers.once_at(monkeypatch, RLTrainer, "learn", {1: lambda: time.sleep(1.5)})
+    workers.once_at(monkeypatch, RLTrainer, "update", {1: lambda: time.sleep(1.5)})
     settings = ONE_SGD_STEP | {"steps": 2, "lr": 0.05, "save_every": 1}
     chosen = {"algorithm.correction": "none"} if correction == "none" else {}
     run = train({"rollout.max_lag": 1} | chosen, train=settings)
@@ -107,12 +107,12 @@ def test_stale_tokens_are_weighted(train, tiny_model, tmp_path, monkeypatch, cor
 
 
 def test_the_sampler_waits_for_a_slow_learner(train, monkeypatch):
-    gathered, seen, gather = [], [], RLTrainer._gather
+    gathered, seen, gather = [], [], RLTrainer._collect_rollouts
     monkeypatch.setattr(
-        RLTrainer, "_gather", lambda rl, n, *x: gathered.append(n) or gather(rl, n, *x)
+        RLTrainer, "_collect_rollouts", lambda rl, n, *x: gathered.append(n) or gather(rl, n, *x)
     )
     workers.once_at(
-        monkeypatch, RLTrainer, "learn", {1: lambda: (time.sleep(2), seen.extend(gathered))}
+        monkeypatch, RLTrainer, "update", {1: lambda: (time.sleep(2), seen.extend(gathered))}
     )
     run = train({"rollout.max_lag": 2, "train.steps": 6})
     assert (seen, gathered) == ([1, 2, 3], [1, 2, 3, 4, 5, 6])

@@ -14,7 +14,7 @@ from burnish.config.schema import ModelConfig
 from burnish.distributed.weights import ModelWeights
 from burnish.learner.checkpoint import ModelCheckpointer
 from burnish.model import loading, lora
-from burnish.weight_sync.engine_format import EngineWeightFormat, write_published
+from burnish.weight_sync.engine_format import EngineWeightFormat, write_engine_weights
 from tests.support import multimodal, parts, stock
 
 TOKENS = torch.arange(6, 20)[None]
@@ -39,7 +39,9 @@ def assert_has_processor_files(folder):
 @pytest.mark.parametrize("family", ["qwen3_5", "llama4", "gemma3"])
 def test_an_engine_gets_full_weights_under_the_checkpoints_names(checkpoint, tmp_path, family):
     source = checkpoint(family)
-    write_published(make_checkpointer(source), EngineWeightFormat(torch.float32, 1, None), tmp_path)
+    write_engine_weights(
+        make_checkpointer(source), EngineWeightFormat(torch.float32, 1, None), tmp_path
+    )
     sent = {n: x for file in tmp_path.glob("*.safetensors") for n, x in load_file(file).items()}
     stored = load_file(source / "model.safetensors")
     assert {name for name in stored if "language_model" in name} <= sent.keys()
@@ -52,7 +54,7 @@ def test_an_engine_gets_full_weights_under_the_checkpoints_names(checkpoint, tmp
 def test_an_engines_adapter_names_layers_of_the_checkpoint(checkpoint, tmp_path, family):
     source = checkpoint(family)
     checkpointer = make_checkpointer(source, rank=2)
-    write_published(checkpointer, EngineWeightFormat(torch.float32, 1, None), tmp_path)
+    write_engine_weights(checkpointer, EngineWeightFormat(torch.float32, 1, None), tmp_path)
     sent = load_file(tmp_path / "adapter_model.safetensors")
     layers = {name.removeprefix("base_model.model.").partition(".lora_")[0] for name in sent}
     assert len(sent) == len(checkpointer.trainable_weights())

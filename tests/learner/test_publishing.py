@@ -5,14 +5,14 @@ from safetensors.torch import load_file
 
 from burnish.distributed.weights import ModelWeights
 from burnish.learner.checkpoint import ModelCheckpointer
-from burnish.weight_sync.engine_format import EngineWeightFormat, write_published
+from burnish.weight_sync.engine_format import EngineWeightFormat, write_engine_weights
 from tests.support import parts, stock
 
 
 def test_an_engine_gets_a_routers_bias_too(tiny_model, tmp_path):
     folder = tiny_model("deepseek_v3")
     checkpointer = ModelCheckpointer(ModelWeights(stock.load(folder)), parts.make_chat())
-    write_published(checkpointer, EngineWeightFormat(torch.float32, 1, None), tmp_path)
+    write_engine_weights(checkpointer, EngineWeightFormat(torch.float32, 1, None), tmp_path)
     found = {
         name: x for file in tmp_path.glob("*.safetensors") for name, x in load_file(file).items()
     }

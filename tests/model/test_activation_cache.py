@@ -72,7 +72,7 @@ def test_weights_that_changed_since_the_recording_are_noticed(change):
     for t, scores in zip(group, parts.make_learner(network, tape=cache).score(group), strict=True):
         expected = stock.logprobs(model, t.prompt_ids, t.response_ids)
         torch.testing.assert_close(scores.logprob, expected, rtol=1e-5, atol=1e-5, equal_nan=True)
-    assert 0.5 < cache.recording.tally.metrics()["reused_products"] < 0.9
+    assert 0.5 < cache.recording.stats.metrics()["reused_products"] < 0.9
 
 
 def test_a_recording_serves_one_update_and_none_is_made_for_an_evaluation():

@@ -47,9 +47,9 @@ def test_an_engine_gets_weights_in_the_checkpoints_format(quantized, tmp_path, f
     model = quantized(family)
     store = ModelCheckpointer(ModelWeights(load(model)), parts.make_chat())
     form = engine_format.EngineWeightFormat(
-        torch.float32, 1, loading.load_quantisation(ModelConfig(name=str(model)))
+        torch.float32, 1, loading.load_quantization(ModelConfig(name=str(model)))
     )
-    engine_format.write_published(store, form, tmp_path / "sent")
+    engine_format.write_engine_weights(store, form, tmp_path / "sent")
     ours, theirs = fp8.tensors(tmp_path / "sent"), fp8.tensors(model)
     assert {n: (x.dtype, x.shape) for n, x in ours.items()} == {
         n: (x.dtype, x.shape) for n, x in theirs.items()

@@ -117,7 +117,7 @@ def test_a_router_computes_in_float32():
     module = tiny.make_module("qwen3_moe")
     router, hidden = module.model.layers[0].mlp.gate, torch.randn(5, 32)
     exact = router(hidden)[0]
-    moe_experts.add_switches(module)
+    moe_experts.wrap_routers(module)
     with torch.autocast("cpu", torch.bfloat16):
         assert torch.equal(router(hidden)[0], exact)
 

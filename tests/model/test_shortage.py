@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from burnish import BurnishError
-from burnish.errors import is_shortage
+from burnish.errors import is_out_of_memory
 from tests.inference.test_builtin import ids, make_sampler, requests, sampling
 from tests.learner.test_learner import GRPO, make_examples, sgd_step
 from tests.support import parts, stock
@@ -22,8 +22,8 @@ def raise_oom_if(when):
 def test_the_cpus_allocation_error_is_recognized_as_oom():
     with pytest.raises(RuntimeError) as raised:
         torch.empty(2**60, dtype=torch.uint8)
-    assert is_shortage(raised.value)
-    assert not is_shortage(RuntimeError("shapes cannot be multiplied"))
+    assert is_out_of_memory(raised.value)
+    assert not is_out_of_memory(RuntimeError("shapes cannot be multiplied"))
 
 
 def test_an_update_splits_until_it_fits_and_the_gradient_is_the_same(caplog):

@@ -10,7 +10,7 @@ import torch
 
 from burnish import UserError
 from burnish.config.entries import RewardConfig
-from burnish.plugins.finding import forgetting_imports
+from burnish.plugins.finding import isolated_imports
 from burnish.plugins.naming import name_object
 from burnish.rewards.reward_function import RewardFunction
 from burnish.types import Grade, RewardInput
@@ -23,7 +23,7 @@ ATTEMPT = RewardInput(TASK, "said", (10, 11))
 
 @pytest.fixture(autouse=True)
 def _forget_imports():
-    with forgetting_imports():
+    with isolated_imports():
         yield
 
 
@@ -128,7 +128,7 @@ def test_the_next_run_imports_its_own_sibling_modules(tmp_path):
         folder.mkdir()
         (folder / "neighbour.py").write_text(f"VALUE = {value}")
         (folder / "own.py").write_text("import neighbour\ndef f(): return neighbour.VALUE")
-        with forgetting_imports():
+        with isolated_imports():
             assert find_reward(f"{folder}/own.py:f")() == value
         assert str(folder) not in sys.path
 

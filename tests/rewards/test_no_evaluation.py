@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from burnish.chat.tool_calls import find_calls
+from burnish.chat.tool_calls import parse_tool_calls
 from burnish.envs.calculator import calculator
 from burnish.rewards.builtin import BUILTIN
 from burnish.rewards.math.extraction import normal_form
@@ -104,5 +104,5 @@ def test_the_calculator_and_tool_calls_do_not_evaluate_their_text(marker):
             f"[TOOL_CALLS]f[ARGS]{program}",
             f'<|python_tag|>{{"name": "f", "parameters": {program}}}',
         ):
-            find_calls(text)
+            parse_tool_calls(text)
     assert not marker.exists()

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from burnish import Env, Step
-from burnish.model.decoder import SharedDecoder
+from burnish.model.decoder import PagedDecoder
 from burnish.model.network import Network
 from tests.support import parts, stock, tiny
 
@@ -115,14 +115,14 @@ def test_episodes_are_the_same_after_a_resume_or_with_little_memory(talk, tmp_pa
     resumed = talk({"train.steps": 3})
     assert torch.equal(stock.weights(resumed.model_dir), stock.weights(whole.model_dir))
 
-    past, calls = SharedDecoder.past, iter(range(10**6))
+    past, calls = PagedDecoder.past, iter(range(10**6))
 
     def failing(self, cursor):
         if next(calls) in (15, 25):
             raise torch.OutOfMemoryError
         return past(self, cursor)
 
-    monkeypatch.setattr(SharedDecoder, "past", failing)
+    monkeypatch.setattr(PagedDecoder, "past", failing)
     short = talk({"train.steps": 1, "run.dir": tmp_path / "short"})
     assert next(calls) > 25
     tokens = [[row["response_ids"] for row in stock.rollouts(r.dir, 1)] for r in (short, whole)]

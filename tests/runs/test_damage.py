@@ -91,7 +91,7 @@ def test_a_restart_falls_back_from_a_damaged_shard(train, tmp_path, monkeypatch,
         outcome.flip_bit(max(saved.glob("step-000002/shards/*.safetensors")))
         os.kill(seats["Learner rank 1"][-1], signal.SIGKILL)
 
-    workers.once_at(monkeypatch, RLTrainer, "learn", {3: harm})
+    workers.once_at(monkeypatch, RLTrainer, "update", {3: harm})
     run = train(settings, parallel=2)
     assert [line.get("restarts/learner") for line in run.metrics] == [None, 0, 1, 1]
     assert (run.dir / "damaged/step-000002/checkpoints/step-000002/shards").is_dir()

@@ -54,12 +54,12 @@ def test_an_offline_run_that_diverges_fails(command, tiny_model, tmp_path, name,
 def test_diverged_weights_do_not_displace_a_good_checkpoint(
     train, tmp_path, monkeypatch, interrupted
 ):
-    def gather(steps, step, original=RLTrainer.gather):
+    def gather(steps, step, original=RLTrainer.collect_batch):
         if step == 4:
             raise KeyboardInterrupt
         return original(steps, step)
 
-    monkeypatch.setattr(RLTrainer, "gather", gather)
+    monkeypatch.setattr(RLTrainer, "collect_batch", gather)
     monkeypatch.setattr(updates, "learning_rate", lambda _, step: 1e30 if step == 3 else 1e-3)
     with pytest.raises(BurnishError, match="Training diverged: after step 3"):
         train({"train.steps": 5, "train.keep_last": 1, "train.save_every": 1 + interrupted})

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from burnish import Env, Step, UserError
 from burnish.model.fingerprint import fingerprint_files
-from burnish.plugins.finding import find, forgetting_imports
+from burnish.plugins.finding import find, isolated_imports
 from burnish.plugins.fingerprint import fingerprint
 from burnish.plugins.naming import ignoring_own_changes
 from tests.support import outcome, parts
@@ -177,7 +177,7 @@ def test_helper_modules_are_fingerprinted_wherever_they_are(tmp_path, program):
         (folder / "own/constants.py").write_text(constants)
         (folder / "own/helper.py").write_text("from . import constants\ng = lambda: constants.K")
         (folder / "reward.py").write_text(program)
-        with forgetting_imports():
+        with isolated_imports():
             before = fingerprint(function := find(f"{folder}/reward.py:f", "reward", {}, {}))
             function("")
             assert fingerprint(function) == before
@@ -242,7 +242,7 @@ def test_state_that_the_start_up_checks_change_is_no_change(train):
 def test_a_change_that_never_trained_does_not_take_over_the_result(train, monkeypatch):
     train({"train.steps": 1}, reward=signed(1))
     with monkeypatch.context() as patch:
-        patch.setattr("burnish.training.rl.RLTrainer.gather", lambda *_: sys.exit())
+        patch.setattr("burnish.training.rl.RLTrainer.collect_batch", lambda *_: sys.exit())
         with pytest.raises(SystemExit):
             train(reward=signed(-1))
     with pytest.raises(UserError, match="a finished run"):

@@ -23,13 +23,13 @@ def test_an_extended_run_that_stops_has_no_stale_model(train, monkeypatch):
     train({"train.steps": 1})
     assert outcome.contents(run.model_dir) == old
 
-    def gather(steps, step, original=RLTrainer.gather):
+    def gather(steps, step, original=RLTrainer.collect_batch):
         assert not run.model_dir.exists()  # so a kill could not leave it stale either
         if step == 3:
             raise KeyboardInterrupt
         return original(steps, step)
 
-    monkeypatch.setattr(RLTrainer, "gather", gather)
+    monkeypatch.setattr(RLTrainer, "collect_batch", gather)
     with pytest.raises(KeyboardInterrupt):
         train({"train.steps": 5, "train.keep_last": 1})
     assert not run.model_dir.exists()

@@ -57,7 +57,7 @@ def test_prometheus_scrapes_a_live_run(train, tasks_file, tmp_path, monkeypatch)
         with pytest.raises(ConnectionRefusedError):
             socket.create_connection(("127.0.0.2", 9464))
 
-    once_at(monkeypatch, RLTrainer, "gather", {3: look})
+    once_at(monkeypatch, RLTrainer, "collect_batch", {3: look})
     with serving(
         tmp_path,
         "prometheus",

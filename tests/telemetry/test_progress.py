@@ -14,7 +14,7 @@ def shown(terminal):
     )
     with logging_to(console), Progress(console, TrainConfig(steps=25, eval_every=10)) as progress:
         progress.report({"step": 0, "val/reward": 0.25, "time/eval": 20})
-        progress.doing("sampling")
+        progress.set_phase("sampling")
         progress.report({"step": 1, "reward/mean": 0.5, "tokens/generated": 900, "time/step": 10})
     return output.getvalue()
 

@@ -12,7 +12,7 @@ from burnish.algorithms.critic import ValueSignals, value_loss
 from burnish.config.algorithm import OFFLINE, PRESETS, AlgorithmConfig, CriticConfig
 from burnish.config.load import dump_config, load_config
 from burnish.inference import generation
-from burnish.model.value_head import critic_of
+from burnish.model.value_head import build_critic
 from burnish.types import Example
 from tests.rollout.test_turns import Chat
 from tests.support import outcome, parts, stock, tiny
@@ -83,7 +83,7 @@ def test_the_micro_batch_size_does_not_change_the_update(run_of, tiny_model, ske
 
 @pytest.mark.parametrize("micro_batch", [1, 100])
 def test_the_critics_loss_is_a_token_mean_for_any_split(micro_batch):
-    learner = parts.make_learner(critic_of(parts.make_network()), micro_batch)
+    learner = parts.make_learner(build_critic(parts.make_network()), micro_batch)
     examples = [
         Example(
             [parts.make_trajectory(response=[9] * n)],

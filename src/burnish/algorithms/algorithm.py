@@ -9,10 +9,10 @@ from typing import Any
 
 from burnish.algorithms.loss_check import IndependenceCheck
 from burnish.config.algorithm import AlgorithmConfig, CriticConfig
-from burnish.errors import BrokenComponent, UserError, did_you_mean, is_shortage
+from burnish.errors import BrokenComponent, UserError, did_you_mean, is_out_of_memory
 from burnish.plugins.arguments import Signature
-from burnish.plugins.faults import fault_of
-from burnish.plugins.finding import Given, find
+from burnish.plugins.faults import describe_fault
+from burnish.plugins.finding import PassedObjects, find
 
 _AVAILABLE_ARGUMENTS = {
     "estimator": (
@@ -41,7 +41,7 @@ class AlgorithmComponent:
     `names` holds its parameter names.
     """
 
-    def __init__(self, kind: str, config: AlgorithmConfig, given: Given) -> None:
+    def __init__(self, kind: str, config: AlgorithmConfig, given: PassedObjects) -> None:
         self.name: str = getattr(config, kind)
         self.is_builtin = ":" not in self.name
         self.is_given = self.name in given
@@ -72,16 +72,16 @@ class AlgorithmComponent:
         try:
             return self._signature.call({**self._fixed_arguments, **available}, copies=False)
         except Exception as error:
-            if self.is_builtin or is_shortage(error):
+            if self.is_builtin or is_out_of_memory(error):
                 raise
-            fault = fault_of(error, self.where)
+            fault = describe_fault(error, self.where)
             raise BrokenComponent(f"{fault.message}\n{fault.traceback}") from error
 
 
 class Algorithm:
     """An RL algorithm's estimator, loss and aggregation, and the inputs that they need."""
 
-    def __init__(self, config: AlgorithmConfig, critic: CriticConfig, given: Given) -> None:
+    def __init__(self, config: AlgorithmConfig, critic: CriticConfig, given: PassedObjects) -> None:
         self.config = config
         self.estimator, self.loss, self.aggregation = (
             AlgorithmComponent(k, config, given) for k in _AVAILABLE_ARGUMENTS

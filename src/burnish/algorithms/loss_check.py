@@ -37,7 +37,7 @@ class IndependenceCheck:
     done: bool = False
     """Whether the loss has passed on some input. It stays false if the loss raised on all."""
 
-    def run_on_made_up_episodes(self) -> None:
+    def run_on_synthetic_episodes(self) -> None:
         """Check the loss on synthetic episodes, which needs no model."""
         if not self.done:
             for scale in _LOG_RATIO_SCALES:

@@ -11,7 +11,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from burnish.chat.templates import apply_template
-from burnish.chat.tool_calls import describe_tools, find_calls
+from burnish.chat.tool_calls import describe_tools, parse_tool_calls
 from burnish.errors import UserError, first_line
 from burnish.types import Message, Prompt, Task, TokenIds
 
@@ -20,7 +20,7 @@ _PROBE = "Burnished"
 _ASKED = {"role": "user", "content": "?"}
 
 
-def with_system(prompt: Prompt, system_prompt: str | None) -> list[Message]:
+def with_system_prompt(prompt: Prompt, system_prompt: str | None) -> list[Message]:
     """Return the prompt as messages, with `system_prompt` first unless it has its own."""
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     if system_prompt is None or messages[0]["role"] == "system":
@@ -33,7 +33,7 @@ class ChatFormat:
     """A model's tokenizer and chat template, with the run's system prompt and tools."""
 
     tokenizer: Any
-    declared_ends: int | Iterable[int] | None
+    declared_eos_ids: int | Iterable[int] | None
     """The `eos_token_id` of the model's generation config."""
     system_prompt: str | None
     template_kwargs: Mapping[str, Any]
@@ -43,13 +43,13 @@ class ChatFormat:
     @cached_property
     def end_tokens(self) -> TokenIds:
         """Models name their end in up to three places, and often not the same one in each."""
-        ends = self.declared_ends
+        ends = self.declared_eos_ids
         declared = list(ends) if isinstance(ends, Iterable) else [ends]
         found = [*declared, self.tokenizer.eos_token_id, self._end_of_turn()]
         return tuple(dict.fromkeys(token for token in found if token is not None))
 
     @cached_property
-    def knows_tools(self) -> bool:
+    def supports_tools(self) -> bool:
         """Whether the template lists tools, shows their results, and writes calls that we read."""
         if not self.tools or not self.tokenizer.chat_template:
             return False
@@ -67,7 +67,7 @@ class ChatFormat:
         written = called[len(os.path.commonprefix([start, called])) :]
         for end in self.end_tokens:
             written = written.partition(self.decode([end], special=True))[0]
-        readable = [call.name for call in find_calls(written)] == [name]
+        readable = [call.name for call in parse_tool_calls(written)] == [name]
         return name in start and readable and "Polished" in told
 
     def encode(self, tasks: Sequence[Task]) -> list[TokenIds]:
@@ -92,8 +92,8 @@ class ChatFormat:
 
     def opening(self, prompt: Prompt) -> list[Message]:
         """With the system prompt, and the tools if the template will not list them."""
-        first, *rest = messages = with_system(prompt, self.system_prompt)
-        if not self.tools or self.knows_tools:
+        first, *rest = messages = with_system_prompt(prompt, self.system_prompt)
+        if not self.tools or self.supports_tools:
             return messages
         listed = describe_tools(self.tools)
         if first["role"] != "system" and self._takes_system:
@@ -103,7 +103,7 @@ class ChatFormat:
     def told(self, observations: Sequence[Message]) -> list[Message]:
         """As the template takes them. What spells a special token is broken, so it stays text."""
         safe = [m | {"content": self._special.sub(_broken, m["content"])} for m in observations]
-        if self.knows_tools:
+        if self.supports_tools:
             return [{"tool_call_id": _PROBE} | m if m["role"] == "tool" else m for m in safe]
         messages: list[Message] = []
         for from_tool, run in groupby(safe, lambda message: message["role"] == "tool"):
@@ -119,7 +119,7 @@ class ChatFormat:
         if not self.tokenizer.chat_template:
             return "\n\n".join(message["content"] for message in messages)
         try:
-            tools = {"tools": list(self.tools)} if self.knows_tools else {}
+            tools = {"tools": list(self.tools)} if self.supports_tools else {}
             return self._apply_template(messages, generate, **tools)
         except _REFUSALS as error:
             roles = ", ".join(message["role"] for message in messages)

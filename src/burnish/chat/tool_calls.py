@@ -25,7 +25,7 @@ class ToolCall(NamedTuple):
     """Whether its form has no types, so that a value may be JSON in disguise."""
 
 
-def find_calls(text: str) -> list[ToolCall]:
+def parse_tool_calls(text: str) -> list[ToolCall]:
     """Parse Hermes or Qwen `<tool_call>` tags, Mistral's `[TOOL_CALLS]`, or Llama's bare JSON."""
     if "<tool_call>" in text:
         return [call for body in _TAGGED.findall(text) for call in _read(body)]

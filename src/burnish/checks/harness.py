@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from burnish.errors import first_line, is_shortage
+from burnish.errors import first_line, is_out_of_memory
 from burnish.types import TokenIds
 
 TOLERANCE = 1e-4
@@ -27,7 +27,7 @@ def find_failure(check: Callable[[], None]) -> str | None:
     except (CheckFailed, NotImplementedError) as failure:
         return str(failure)
     except Exception as error:  # An unsupported architecture can raise any kind of error.
-        if is_shortage(error):
+        if is_out_of_memory(error):
             raise
         return f"the probe raised {type(error).__name__} ({first_line(error)})"
     return None

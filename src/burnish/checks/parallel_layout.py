@@ -14,8 +14,8 @@ from burnish.checks.harness import (
 from burnish.distributed import pipeline_stage
 from burnish.distributed.micro_batch import MicroBatch
 from burnish.distributed.parallel_dims import ParallelDims
-from burnish.distributed.placement import find_places
-from burnish.distributed.weights import axes_of
+from burnish.distributed.placement import find_placements
+from burnish.distributed.weights import sharding_axes
 from burnish.errors import UserError
 from burnish.model import hf_internals
 from burnish.model.network import Network
@@ -40,9 +40,9 @@ def check_layout(reference: Network, spare: Network, dims: ParallelDims) -> None
 
 
 def _find_fault(reference: Network, spare: Network, dims: ParallelDims) -> str | None:
-    if dims.layout.needs_shared_tier and not reference.can_split_layers:
+    if dims.layout.needs_packed_path and not reference.can_split_layers:
         return "that needs the shared tier"
-    if dims.layout.needs_shared_tier and reference.head.weight is None:
+    if dims.layout.needs_packed_path and reference.head.weight is None:
         return "its output layer is not a plain linear one"
     tree = build_tree(probe_sequences(reference.module), reference.packs_sequences)
     batch = MicroBatch(tree, list(range(len(tree.tokens))), tree.tokens[::-1])
@@ -62,11 +62,11 @@ def _score_sharded(network: Network, batch: MicroBatch, dims: ParallelDims) -> S
     With pipeline parallelism, each stage runs all layers by itself, with one stage boundary after
     the first layer.
     """
-    placements = find_places(network.module, dims.layout.model_copy(update={"pipeline": 1}))
+    placements = find_placements(network.module, dims.layout.model_copy(update={"pipeline": 1}))
     network = pipeline_stage.connect(network, dims)
     for weight, placement in placements.items():
-        weight.data = placement.piece(weight.data, axes_of(placement, dims)[0]).contiguous()
-    if not dims.layout.needs_shared_tier:
+        weight.data = placement.piece(weight.data, sharding_axes(placement, dims)[0]).contiguous()
+    if not dims.layout.needs_packed_path:
         return batch.score(network)
     depth, hidden = len(hf_internals.layer_stack(network.module)), None
     if first := int(dims.stages.size > 1):

@@ -38,7 +38,7 @@ def training(network: Network) -> list[Tensor]:
     ]
     groups = [[p for p in group if p.requires_grad] for group in groups]
     with torch.enable_grad():
-        with network.computing():
+        with network.autocast_context():
             targets = network.ids(tree.tokens[::-1])
             scores = head.score(network.features(tree), targets, Distribution(0.9))
         total = scores.logprob.sum() + scores.entropy.sum()

@@ -145,7 +145,7 @@ class CodecState:
         if layer in self._owned_bases:
             changed = basis.refresh()
             # All ranks take the first rank's Q, since machines may round the QR differently.
-            first = dims is None or dims.first_of_stage
+            first = dims is None or dims.is_first_in_stage
             basis.q.copy_(self._sum_over_stage(basis.q * first))
             self._stats["refreshes"] += first and changed
         if dims and layer not in self._downstream:

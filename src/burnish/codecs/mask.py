@@ -87,7 +87,7 @@ class MaskCodec(BoundaryCodec):
 def make_mask_codec(config: CodecConfig, key: RandomStreamKey, width: int) -> MaskCodec:
     """Create the mask and the gain that `config` describes, for the tokens of `key`."""
     randoms = antithetic_randoms(key, width) if config.antithetic else key.random_ints(range(width))
-    p, k = config.p_at(key.layer), config.kept_at(key.layer, width)
+    p, k = config.p_at(key.layer), config.kept_channels_at(key.layer, width)
     if config.exact_k:
         mask, gain = top_k_mask(k, randoms), width / k
     else:

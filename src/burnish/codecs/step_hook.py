@@ -50,7 +50,7 @@ def stamped(tasks: Sequence[Responses], step: int) -> list[Responses]:
     return list(map(stamp_group, tasks))
 
 
-def stamped_groups(groups: Sequence[Group], step: int) -> list[Group]:
+def stamp_groups(groups: Sequence[Group], step: int) -> list[Group]:
     """Return the groups with a `CodecStamp` on every trajectory."""
     result = stamped([[episode.trajectories for episode in g.episodes] for g in groups], step)
     return [
@@ -99,7 +99,7 @@ def probe(
     return result | {"codec/probe_tokens": sum(len(t.logprobs) for t in chosen)}
 
 
-def as_coded(measured: Metrics) -> Metrics:
+def rename_coded_metrics(measured: Metrics) -> Metrics:
     """Move a compressed pass's `policy_metrics` under `codec/`, as they describe the codec."""
     names = {"entropy": "codec/entropy", "mismatch/kl": "codec/sampler_kl"}
     return {names[name]: value for name, value in measured.items() if name in names}

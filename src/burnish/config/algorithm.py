@@ -145,7 +145,7 @@ class AlgorithmConfig(Section):
         return self.name in OFFLINE
 
     @property
-    def anchored(self) -> bool:
+    def needs_reference(self) -> bool:
         """Whether the algorithm needs a reference model, which is the initial policy."""
         return self.kl_coef > 0 or self.name == "dpo"
 

@@ -88,6 +88,6 @@ class CodecConfig(Section):
         """Return the mask's drop fraction at the boundary before `layer`."""
         return self.p_by_boundary[self.layers.index(layer)] if self.p_by_boundary else self.p
 
-    def kept_at(self, layer: int, width: int) -> int:
+    def kept_channels_at(self, layer: int, width: int) -> int:
         """Return how many of `width` channels the mask keeps at the boundary before `layer`."""
         return round((1 - self.p_at(layer)) * width)

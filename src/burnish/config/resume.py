@@ -86,7 +86,7 @@ class Change(NamedTuple):
 def secret_digests(config: Config) -> dict[str, str]:
     """Return a salted digest of each setting whose placeholders hide more than credentials.
 
-    A run stores them so that `changes_of_meaning` notices a change of a suspected secret, or of
+    A run stores them so that `find_forbidden_changes` notices a change of a suspected secret, or of
     the host in a `${DATABASE_URL}`.
     """
     shown = _comparable(fill_placeholders(config_tree(config), {}))
@@ -94,7 +94,7 @@ def secret_digests(config: Config) -> dict[str, str]:
     return {k: _digest(v, os.urandom(16).hex()) for k, v in actual.items() if v != shown[k]}
 
 
-def changes_of_meaning(
+def find_forbidden_changes(
     stored: Mapping[str, Any], config: Config, digests: Mapping[str, str] | None = None
 ) -> list[Change]:
     """Return how `config` differs from a run's settings, in the keys that may not change.

@@ -237,7 +237,7 @@ def _scale_conflicts(config: Config) -> Iterator[str]:
         sizes = {"parallel.sampler_tensor": parallel.sampler_tensor, "engine.gpus": engine.gpus}
         for key, size in sizes.items():
             yield from (x + alternative for x in _must_divide(key, size, ranks, parallel.ranks))
-    if config.model.tier == "plain" and parallel.needs_shared_tier:
+    if config.model.tier == "plain" and parallel.needs_packed_path:
         yield "Tensor, pipeline and context parallelism cannot be used with model.tier=plain"
     if config.moe.replay and rollout.engine != "builtin":
         yield "`moe.replay` needs rollout.engine=builtin, the only one that records MoE routing"

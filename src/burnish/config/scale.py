@@ -67,14 +67,14 @@ class ParallelConfig(Section):
         return self.data * self.tensor * self.pipeline * self.context
 
     @property
-    def needs_shared_tier(self) -> bool:
+    def needs_packed_path(self) -> bool:
         """Whether tensor, pipeline or context parallelism is on. Each needs the packed path."""
         return self.ranks > self.data
 
     @property
-    def cuts_model(self) -> bool:
+    def is_model_parallel(self) -> bool:
         """Whether any model parallelism is on, so that a rank computes only part of each pass."""
-        return self.needs_shared_tier or self.expert > 1
+        return self.needs_packed_path or self.expert > 1
 
     def describe(self, over: "ParallelConfig | None" = None) -> str:
         """Format this layout as command-line overrides, which also undo what `over` sets."""

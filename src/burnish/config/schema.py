@@ -340,7 +340,7 @@ class Config(Section):
         return Sampling(distribution, own.samples_per_prompt, rollout.max_new_tokens, rollout.stop)
 
     @property
-    def ratio_is_to_sampler(self) -> bool:
+    def ratio_uses_sampler_logprobs(self) -> bool:
         """Whether the PPO ratio's old log-probs are the sampler's, and not the learner's.
 
         With stale rollouts and no importance correction, only this ratio can correct for the lag.

@@ -10,7 +10,7 @@ from burnish.config.entries import SourceConfig
 from burnish.data.prompts import fill_template, is_blank, read_prompt, template_fields
 from burnish.data.readers.rows import Hints, Row
 from burnish.errors import UserError, did_you_mean
-from burnish.plugins.arguments import plain_name
+from burnish.plugins.arguments import to_argument_name
 from burnish.types import Message, Prompt
 
 _PROMPT_COLUMNS = ("prompt", "question", "problem", "messages", "conversations")
@@ -44,15 +44,15 @@ class RowFormat:
         """Return what a reader needs to find a file's header. `anchors` are expected columns."""
         prompts = [config.prompt_key] if config.prompt_key else _PROMPT_COLUMNS
         fields = template_fields(config.prompt_template or "")
-        prompt_names = {*map(plain_name, (*prompts, *fields, *anchors, *cls.HEADER_COLUMNS))}
+        prompt_names = {*map(to_argument_name, (*prompts, *fields, *anchors, *cls.HEADER_COLUMNS))}
         prompt_names |= {name.partition(".")[0] for name in prompt_names}
         answer_names = {
-            *map(plain_name, [config.answer_key] if config.answer_key else cls.ANSWER_COLUMNS)
+            *map(to_argument_name, [config.answer_key] if config.answer_key else cls.ANSWER_COLUMNS)
         }
         return Hints(
             config.encoding,
-            is_prompt=lambda name: plain_name(name) in prompt_names,
-            is_answer=lambda name: plain_name(name) in answer_names,
+            is_prompt=lambda name: to_argument_name(name) in prompt_names,
+            is_answer=lambda name: to_argument_name(name) in answer_names,
         )
 
     def __init__(self, config: SourceConfig, sample: Sequence[Row], needs_prompt: bool) -> None:
@@ -187,7 +187,9 @@ class RowFormat:
         """
         for top, *inside in dict.fromkeys([(name,), tuple(name.split("."))]):
             matches = [
-                column for column in self._sample[0] if plain_name(column) == plain_name(top)
+                column
+                for column in self._sample[0]
+                if to_argument_name(column) == to_argument_name(top)
             ]
             if len(matches) > 1 and top not in matches:
                 listed = " and ".join(f"`{column}`" for column in matches)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from burnish.data.prompts import is_blank
-from burnish.plugins.arguments import plain_name
+from burnish.plugins.arguments import to_argument_name
 from burnish.types import Message, Prompt
 
 _SYSTEM_ROLES = ("system", "developer")
@@ -162,9 +162,10 @@ def _normalize_columns(
 ) -> frozenset[tuple[str, str]]:
     """Return the filled columns among `names`, as text, so that a CSV's seed equals a JSON one."""
     return frozenset(
-        (plain_name(name), _canonical(value))
+        (to_argument_name(name), _canonical(value))
         for name, value in columns.items()
-        if (names is None or name in names or plain_name(name) in names) and not is_blank(value)
+        if (names is None or name in names or to_argument_name(name) in names)
+        and not is_blank(value)
     )
 
 

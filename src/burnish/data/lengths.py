@@ -107,7 +107,9 @@ class PromptLengthFilter:
         oversized = isinstance(question, OversizedQuestion)
         return not oversized and len(question.prompt_ids) <= self.limit.tokens
 
-    def screen(self, source: DataSource, kind: str, optional: bool = False) -> FilteredSource:
+    def filter_source(
+        self, source: DataSource, kind: str, optional: bool = False
+    ) -> FilteredSource:
         """Check a source's prompt lengths at start-up, and drop and report the overlong ones.
 
         `kind` is "training" or "held-out". A large training source is only sampled and is returned
@@ -116,7 +118,7 @@ class PromptLengthFilter:
         """
         check_all = len(source) <= MAX_TOKENIZED_TASKS or kind != "training"
         check_all |= self.config.overlong == "error"
-        checked = source if check_all else sample_of(source)
+        checked = source if check_all else sample_source(source)
         kept, overlong, longest = [], [], 0
         for question in self.questions(checked):
             fitted = self.fit(question) if check_all or self.fits(question) else None
@@ -195,7 +197,7 @@ def is_oversized(text: str, max_tokens: int, count_tokens: Callable[[str], int])
     return any(total > max_tokens for total in totals)
 
 
-def sample_of(source: DataSource) -> DataSource:
+def sample_source(source: DataSource) -> DataSource:
     """Return a random sample of a source's tasks, which is the same on every start."""
     chosen = np.zeros(len(source), bool)
     chosen[np.random.default_rng(0).choice(len(source), min(_SAMPLE_SIZE, len(source)), False)] = (

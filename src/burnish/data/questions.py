@@ -45,7 +45,7 @@ class TaskSampler:
         self._length_filter = length_filter
         self._seed = seed
 
-    def ask(self, step: int, count: int) -> TaskBatch:
+    def batch_at(self, step: int, count: int) -> TaskBatch:
         """Return the `count` tasks of `step`, which counts from 1.
 
         An overlong prompt is replaced by a random task from the same queue.

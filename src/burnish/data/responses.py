@@ -11,7 +11,7 @@ from burnish.data.columns import RowFormat, value_at
 from burnish.data.prompts import is_blank, read_prompt
 from burnish.data.readers.rows import Row
 from burnish.errors import UserError
-from burnish.plugins.arguments import plain_name
+from burnish.plugins.arguments import to_argument_name
 from burnish.types import Message, Prompt
 
 
@@ -27,7 +27,7 @@ class SftFormat(RowFormat):
     def read(self, row: Row) -> tuple[Prompt, Any]:
         prompt = self.raw_prompt(row)
         if isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
-            given = self.answer and plain_name(self.answer[0]) not in ("solution", "answer")
+            given = self.answer and to_argument_name(self.answer[0]) not in ("solution", "answer")
             if given and self.answer and not is_blank(value_at(row, self.answer)):
                 raise ValueError(
                     f"the prompt ends with the assistant's turn, and there is `{self.answer[0]}` "
@@ -116,7 +116,7 @@ def _read_response(value: Any, name: str) -> list[Message]:
     return messages
 
 
-def shape_for(algorithm: str) -> type[RowFormat]:
+def row_format_for(algorithm: str) -> type[RowFormat]:
     """Return the row format that an algorithm trains on."""
     return {"sft": SftFormat, "dpo": PreferenceFormat, "reward_model": PreferenceFormat}.get(
         algorithm, RowFormat

@@ -14,7 +14,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from burnish.data.readers.rows import MAX_COLUMNS, FileRows, Row, too_wide
-from burnish.plugins.arguments import plain_name
+from burnish.plugins.arguments import to_argument_name
 
 _BLOCK_ROWS = 256
 _BLOCK_BYTES = 2**22
@@ -114,7 +114,7 @@ class RowTable:
         result = {}
         for name, value in row.items():
             if name not in self.columns:
-                first = self._first_spelling.setdefault(plain_name(name), name)
+                first = self._first_spelling.setdefault(to_argument_name(name), name)
                 name = name if first in row or first in result else first
                 self.columns.setdefault(name)
             result[name] = value

@@ -79,7 +79,7 @@ class ParallelAxis:
         forward = partial(self._all_to_all, send_counts, receive_counts)
         return self._apply(x, forward, partial(self._all_to_all, receive_counts, send_counts))
 
-    def everyone(self, value: Any) -> list[Any]:
+    def gather_objects(self, value: Any) -> list[Any]:
         """Gather a picklable `value` from every rank, in rank order."""
         values = [value] * self.size
         if self.size > 1:

@@ -18,7 +18,7 @@ from torch.distributed.fsdp import (
 )
 
 from burnish.distributed.collectives import ParallelAxis
-from burnish.distributed.parallel_dims import ParallelDims, mesh_of
+from burnish.distributed.parallel_dims import ParallelDims, get_device_mesh
 from burnish.model import hf_internals, moe_experts
 from burnish.model.network import Network
 
@@ -41,7 +41,7 @@ def apply_fsdp(network: Network, dims: ParallelDims) -> Any:
     def shard(unit: nn.Module, axis: ParallelAxis, dtype: torch.dtype | None) -> Any:
         # FSDP2 casts the weights, since autocast would keep all cast copies until backward.
         precision = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
-        mesh = mesh_of(device_type, axis)
+        mesh = get_device_mesh(device_type, axis)
         return fully_shard(unit, mesh=mesh, mp_policy=precision, offload_policy=offload)
 
     for bank in moe_experts.banks(module) if layout.tensor > 1 or layout.expert > 1 else ():

@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from burnish.distributed.collectives import ParallelAxis
 from burnish.model import lora, moe_experts
-from burnish.model.device import computing_dtype
+from burnish.model.device import current_compute_dtype
 
 Experts = Callable[[Tensor, Tensor, Tensor], Tensor]
 """An MoE layer's experts: takes hidden states [n, hidden], expert ids and weights [n, k]."""
@@ -17,7 +17,7 @@ Experts = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 def find_split_dims(module: PreTrainedModel) -> dict[Tensor, int]:
     """Map each expert weight to the dimension that is split. LoRA factors stay replicated."""
-    banks = map(lora.base_of, moe_experts.banks(module))
+    banks = map(lora.get_base_layer, moe_experts.banks(module))
     return {weight: 0 for bank in banks for weight in bank.parameters(recurse=False)}
 
 
@@ -27,7 +27,7 @@ def connect(module: PreTrainedModel, axis: ParallelAxis, replicas: ParallelAxis)
     The ranks of `replicas` all have the same tokens, so each dispatches only its chunk of them.
     """
     for bank in moe_experts.banks(module):
-        base, run = lora.base_of(bank), bank.forward
+        base, run = lora.get_base_layer(bank), bank.forward
         if axis.size > 1:
             run = partial(_dispatch, run, axis, base.num_experts)
             lora.keep_experts(bank, axis.chunk(base.num_experts))
@@ -57,7 +57,7 @@ def _dispatch(
     received_per_expert = axis.all_to_all(sent_per_expert)
     counts = torch.stack([sent_per_expert, received_per_expert])
     send_counts, receive_counts = counts.view(2, axis.size, -1).sum(-1).tolist()
-    rows = hidden.to(computing_dtype(hidden.device))[order // expert_ids.shape[1]]
+    rows = hidden.to(current_compute_dtype(hidden.device))[order // expert_ids.shape[1]]
     rows = axis.all_to_all(rows, send_counts, receive_counts)
     local_ids = torch.arange(num_experts, device=hidden.device) % (num_experts // axis.size)
     local_ids = local_ids.repeat_interleave(received_per_expert)

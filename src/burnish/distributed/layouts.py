@@ -28,7 +28,7 @@ class LayoutConstraints:
         """Return the first reason why the model cannot use `layout`, or None if it can."""
         return next(self._find_errors(layout), None)
 
-    def refuse_if_impossible(self, layout: ParallelConfig) -> None:
+    def validate_layout(self, layout: ParallelConfig) -> None:
         """Raise `UserError` if the model cannot use `layout`, and list the nearest valid ones."""
         if reason := self.obstacle(layout):
             nearest = sorted(self.like(layout), key=lambda other: _distance(layout, other))
@@ -37,7 +37,7 @@ class LayoutConstraints:
             )
             raise UserError(f"{reason}. The nearest layouts on as many ranks that work:{lines}")
 
-    def refuse_for_teacher(self, layout: ParallelConfig) -> None:
+    def validate_for_teacher(self, layout: ParallelConfig) -> None:
         """Validate `layout` for a teacher, which is sharded like the policy but never samples."""
         if reason := self.obstacle(layout.model_copy(update={"sampler_tensor": 1})):
             raise UserError(

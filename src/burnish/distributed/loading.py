@@ -16,16 +16,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as modules
 
-from burnish.model.loading import spread_of
+from burnish.model.loading import sample_weight_values
 
 _DISABLE_ASYNC_LOAD = "HF_DEACTIVATE_ASYNC_LOAD"
 _LOADED = "_is_hf_initialized"
 
-PartOf = Callable[[str, Tensor], Tensor | None]
+ShardSelector = Callable[[str, Tensor], Tensor | None]
 """Maps a weight's name and full value to this rank's shard, or to None if it holds none."""
 
 
-class Kept(NamedTuple):
+class LoadedShard(NamedTuple):
     """What a rank keeps of one weight after loading it."""
 
     part: Tensor | None
@@ -35,13 +35,15 @@ class Kept(NamedTuple):
 
 
 @contextmanager
-def keeping_parts(select_shard: PartOf, device: torch.device) -> Iterator[dict[Tensor, Kept]]:
+def keep_local_shards(
+    select_shard: ShardSelector, device: torch.device
+) -> Iterator[dict[Tensor, LoadedShard]]:
     """Shard every parameter that is loaded inside this context.
 
     Yields a dictionary, keyed by parameter, that is filled during loading. The placeholders are put
     on `device`.
     """
-    kept: dict[Tensor, Kept] = {}
+    kept: dict[Tensor, LoadedShard] = {}
     parents: dict[nn.Module, tuple[nn.Module, str]] = {}
     placeholders: dict[object, Tensor] = {}
 
@@ -58,7 +60,9 @@ def keeping_parts(select_shard: PartOf, device: torch.device) -> Iterator[dict[T
         kind = (*names[-2:], values.shape)
         if getattr(weight, _LOADED, False):
             shard = select_shard(".".join(names), values)
-            kept[weight] = Kept(None if shard is None else shard.clone(), spread_of(values))
+            kept[weight] = LoadedShard(
+                None if shard is None else shard.clone(), sample_weight_values(values)
+            )
             if kind not in placeholders:
                 # Copy it, or the placeholder would keep its file memory-mapped.
                 placeholders[kind] = values.to(device, copy=True)

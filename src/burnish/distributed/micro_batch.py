@@ -10,8 +10,8 @@ from transformers import PreTrainedModel
 
 from burnish.distributed.pipeline_transfer import BoundaryCodec
 from burnish.model import hf_internals
-from burnish.model.head import Recall
-from burnish.model.network import Network, Watch
+from burnish.model.head import HeadLookup
+from burnish.model.network import LayerContext, Network
 from burnish.model.prefix_tree import PrefixTree
 from burnish.types import Distribution, Scores
 
@@ -52,9 +52,9 @@ class MicroBatch:
     """Whether to use activation checkpointing."""
     indices: Sequence[int] = ()
     """Which of the caller's examples it holds, for the loss function. Empty for a dummy."""
-    recall: Recall | None = None
+    recall: HeadLookup | None = None
     """Looks up the logits that were already computed during sampling."""
-    watch: Watch | None = None
+    watch: LayerContext | None = None
     """A context around each decoder layer, which records or replays MoE routing."""
     boundary_hook: BoundaryHook | None = None
     """Set if hidden states are to be compressed between layers."""
@@ -73,7 +73,7 @@ class MicroBatch:
     def score(self, network: Network) -> Scores:
         """Run the forward pass, on a network without pipeline, tensor or context parallelism."""
         sources, targets = network.ids(self.sources), network.ids(self.targets)
-        with network.computing(), self.with_codecs(network):
+        with network.autocast_context(), self.with_codecs(network):
             features = network.features(self.tree, self.recompute, self.watch)
             chosen = features.index_select(0, sources)
             return network.head.score(chosen, targets, self.distribution, recall=self.recall)

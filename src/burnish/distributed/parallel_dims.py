@@ -16,7 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from burnish.config.scale import ParallelConfig
 from burnish.distributed.collectives import ParallelAxis
-from burnish.distributed.pipeline_transfer import StageChannels, open_edges
+from burnish.distributed.pipeline_transfer import StageChannels, open_stage_channels
 
 _STAGE, _REPLICA, _SHARD, _EXPERT, _CONTEXT, _TENSOR = range(6)
 
@@ -33,7 +33,7 @@ def data_rank_of(rank: int, layout: ParallelConfig) -> int:
     return rank // (layout.context * layout.tensor) % layout.data
 
 
-def reporters(layout: ParallelConfig) -> list[int]:
+def reporting_ranks(layout: ParallelConfig) -> list[int]:
     """List the rank that reports scores and losses for each data-parallel index."""
     return arrange_ranks(layout)[-1, ..., 0, 0].flatten().tolist()
 
@@ -67,7 +67,7 @@ class ParallelDims:
         return self.tensor if self.layout.sequence else ParallelAxis()
 
     @property
-    def first_of_stage(self) -> bool:
+    def is_first_in_stage(self) -> bool:
         """Whether this is the first rank of its pipeline stage."""
         return not (self.copies.index or self.shards.index or self.tensor.index)
 
@@ -86,7 +86,7 @@ def build_parallel_dims(
         rank_groups = (
             among.movedim(dims, tuple(range(-len(dims), 0))).flatten(-len(dims)).flatten(0, -2)
         )
-        return axis_of(rank_groups, timeout)
+        return build_axis(rank_groups, timeout)
 
     rings = ranks.flatten(1).T.tolist()
     return ParallelDims(
@@ -101,11 +101,11 @@ def build_parallel_dims(
         along(_EXPERT),
         along(_CONTEXT),
         along(_TENSOR),
-        open_edges(rings, layout.virtual_stages > 1, device, timeout),
+        open_stage_channels(rings, layout.virtual_stages > 1, device, timeout),
     )
 
 
-def axis_of(rank_groups: Tensor, timeout: timedelta) -> ParallelAxis:
+def build_axis(rank_groups: Tensor, timeout: timedelta) -> ParallelAxis:
     """Create a process group for each row of `rank_groups`, and return this rank's axis.
 
     All ranks must call this. A rank that is in no row gets an axis of size 1.
@@ -115,7 +115,7 @@ def axis_of(rank_groups: Tensor, timeout: timedelta) -> ParallelAxis:
 
 
 @cache
-def mesh_of(device_type: str, *axes: ParallelAxis) -> DeviceMesh:
+def get_device_mesh(device_type: str, *axes: ParallelAxis) -> DeviceMesh:
     """Return a `DeviceMesh` over one axis, or over two axes that cross at this rank."""
     groups = [axis.group for axis in axes if axis.group]
     if len(groups) == 1:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from burnish.distributed.micro_batch import MicroBatch, MicroBatchLoss, detach_scores
 from burnish.distributed.parallel_dims import ParallelDims
-from burnish.distributed.pipeline_schedule import PipelineAction, head_start, schedule
+from burnish.distributed.pipeline_schedule import PipelineAction, schedule, warmup_forwards
 from burnish.distributed.pipeline_transfer import BoundaryCodec, Direction
 from burnish.types import Scores
 
@@ -35,7 +35,7 @@ class Pipeline:
         stages, virtual = self.dims.stages, self.dims.layout.virtual_stages
         training = torch.is_grad_enabled()
         actions = schedule(stages.size, virtual, stages.index, len(micro_batches), training)
-        window = head_start(stages.size, virtual, 0) + 1
+        window = warmup_forwards(stages.size, virtual, 0) + 1
         run = _ScheduleRun(self, micro_batches, loss_fn, window)
         receives = map(run.post_receive, actions)
         # On gloo, post each receive one action early, so that it overlaps with computation. On a

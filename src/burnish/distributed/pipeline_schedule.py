@@ -20,7 +20,7 @@ class PipelineAction(NamedTuple):
     micro_batch: int
 
 
-def cut_layers(layers: int, chunks: int) -> list[range]:
+def partition_layers(layers: int, chunks: int) -> list[range]:
     """Split the layers into consecutive chunks of nearly equal size.
 
     Extra layers go to the middle chunks first, since the ends also hold the embedding and the head.
@@ -32,7 +32,7 @@ def cut_layers(layers: int, chunks: int) -> list[range]:
 
 def stage_of_layers(layers: int, layout: ParallelConfig) -> list[int]:
     """Return the pipeline stage that holds each layer."""
-    chunks = cut_layers(layers, layout.pipeline * layout.virtual_stages)
+    chunks = partition_layers(layers, layout.pipeline * layout.virtual_stages)
     return [number % layout.pipeline for number, chunk in enumerate(chunks) for _ in chunk]
 
 
@@ -56,12 +56,12 @@ def schedule(
     backward = [
         PipelineAction("backward", (virtual - 1 - turn) * stages + stage, n) for turn, n in turns
     ]
-    warmup = min(len(turns), head_start(stages, virtual, stage))
+    warmup = min(len(turns), warmup_forwards(stages, virtual, stage))
     steady = (x for pair in zip(forward[warmup:], backward, strict=False) for x in pair)
     return [*forward[:warmup], *steady, *backward[len(turns) - warmup :]]
 
 
-def head_start(stages: int, virtual: int, stage: int) -> int:
+def warmup_forwards(stages: int, virtual: int, stage: int) -> int:
     """Return how many forward passes a stage runs before it alternates forward and backward.
 
     The stage holds the activations of one more micro-batch than this.

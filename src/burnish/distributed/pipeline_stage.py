@@ -11,7 +11,7 @@ from burnish.distributed.micro_batch import MicroBatch
 from burnish.distributed.parallel_dims import ParallelDims
 from burnish.model import hf_internals, layer_ranges
 from burnish.model.attention import AttentionLayout
-from burnish.model.network import Network, watching
+from burnish.model.network import Network, bind_layer_context
 from burnish.model.prefix_tree import PrefixTree
 
 
@@ -63,12 +63,12 @@ class PipelineStage:
         def first_input(embedded: Tensor) -> Tensor:
             return sequence.own(embedded, 1) if hidden is None else hidden[None]
 
-        within = watching(batch.watch, self.local_rows(tree))
+        within = bind_layer_context(batch.watch, self.local_rows(tree))
         running = hf_internals.running_layers(
             module, batch.recompute, network.kernels.compiled, within
         )
         with (
-            network.computing(),
+            network.autocast_context(),
             running,
             batch.with_codecs(network, layers, self.local_rows(tree)),
             layer_ranges.starting_at(module, layers.start, first_input),

@@ -87,7 +87,7 @@ class StageChannels(NamedTuple):
     incoming: dict[Direction, StageChannel]
 
 
-def open_edges(
+def open_stage_channels(
     rings: Sequence[Sequence[int]], closed: bool, device: torch.device, timeout: timedelta
 ) -> StageChannels:
     """Connect adjacent stages in both directions. All ranks must call this.

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from burnish.config.scale import ParallelConfig
 from burnish.distributed import expert_parallel, tensor_parallel, vocab_parallel
 from burnish.distributed.collectives import ParallelAxis
-from burnish.distributed.pipeline_schedule import cut_layers, stage_of_layers
+from burnish.distributed.pipeline_schedule import partition_layers, stage_of_layers
 from burnish.model import hf_internals, moe_experts
 
 
@@ -44,7 +44,7 @@ class ParameterPlacement:
         return values.narrow(self.cut, own.start, own.stop - own.start)
 
 
-def find_places(
+def find_placements(
     module: PreTrainedModel, layout: ParallelConfig
 ) -> dict[Tensor, ParameterPlacement]:
     """Compute the placement of every parameter, in the order of `module.parameters()`."""
@@ -86,8 +86,8 @@ def find_places(
     }
 
 
-def parts_of(module: PreTrainedModel, layout: ParallelConfig) -> list[range]:
+def stage_layer_ranges(module: PreTrainedModel, layout: ParallelConfig) -> list[range]:
     """Return the range of layers in each virtual pipeline stage, in model order."""
-    return cut_layers(
+    return partition_layers(
         len(hf_internals.layer_stack(module)), layout.pipeline * layout.virtual_stages
     )

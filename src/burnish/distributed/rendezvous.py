@@ -44,7 +44,7 @@ class Rendezvous(NamedTuple):
         return dist.PrefixStore(name, store)
 
 
-def serve_store(address: str, seconds: float) -> tuple[Rendezvous, dist.Store]:
+def start_tcp_store(address: str, seconds: float) -> tuple[Rendezvous, dist.Store]:
     """Start a TCP store on a free port. It listens only on `address`.
 
     The server runs for as long as the caller holds the returned store.
@@ -62,7 +62,7 @@ def serve_store(address: str, seconds: float) -> tuple[Rendezvous, dist.Store]:
     )
 
 
-def join_ranks(
+def join_process_group(
     rendezvous: Rendezvous, name: str, rank: int, ranks: int, device: torch.device
 ) -> ParallelAxis:
     """Initialize this process's default process group, and return it as an axis.

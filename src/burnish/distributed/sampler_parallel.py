@@ -14,14 +14,14 @@ from transformers import PreTrainedModel
 from burnish.config.scale import ParallelConfig
 from burnish.distributed import expert_parallel, tensor_parallel, vocab_parallel
 from burnish.distributed.collectives import ParallelAxis
-from burnish.distributed.placement import find_places
+from burnish.distributed.placement import find_placements
 from burnish.errors import UserError
 from burnish.model import hf_internals
 from burnish.model.activation_cache import Recording
 from burnish.model.head import LogProbHead
 from burnish.model.network import Network
 
-PieceOf = Callable[[str, Tensor], Tensor]
+PieceSelector = Callable[[str, Tensor], Tensor]
 """Maps a weight's name and full value to a copy of this rank's piece."""
 
 
@@ -31,18 +31,22 @@ class _TensorParallelNetwork(Network):
     def decoding(self, recording: Recording | None = None) -> Iterator[LogProbHead]:
         """Decode with the unfused layers, since fused ones would skip the all-reduce hooks."""
         layers = hf_internals.linear_layers(self.module)
-        with torch.no_grad(), self.computing(), hf_internals.with_cast_weights(layers, self.dtype):
+        with (
+            torch.no_grad(),
+            self.autocast_context(),
+            hf_internals.with_cast_weights(layers, self.dtype),
+        ):
             yield self.head.cast(self.dtype)
 
 
-def layout_of(axis: ParallelAxis) -> ParallelConfig:
+def sampler_layout(axis: ParallelAxis) -> ParallelConfig:
     """Return the sampler's layout, in which the same ranks split dense layers and experts."""
     return ParallelConfig(tensor=axis.size, expert=axis.size)
 
 
 def cut(
     network: Network, axis: ParallelAxis, shaped: PreTrainedModel | None = None
-) -> tuple[Network, PieceOf]:
+) -> tuple[Network, PieceSelector]:
     """Parallelize `network` over `axis`. Returns the new network, and a function to split weights.
 
     This patches the module in place, but leaves its weights for the caller to replace. If those
@@ -54,7 +58,7 @@ def cut(
             "`parallel.sampler_tensor` needs a model that runs with model.tier=shared and has a "
             "plain linear output layer. Set parallel.sampler_tensor=1 for this model."
         )
-    placements = find_places(shaped, layout_of(axis))
+    placements = find_placements(shaped, sampler_layout(axis))
     named = {name: placements[weight] for name, weight in shaped.named_parameters()}
     tensor_parallel.connect(module, axis)
     expert_parallel.connect(module, axis, replicas=axis)

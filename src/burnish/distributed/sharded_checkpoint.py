@@ -34,7 +34,7 @@ def write(tensors: dict[str, Tensor], folder: Path, group: dist.ProcessGroup | N
     All ranks of `group` must call this, and training must not use that group until it returns.
     """
     sizes = {name: local(tensor).nbytes for name, tensor in tensors.items()}
-    all_sizes = ParallelAxis(group, group.size() if group else 1).everyone(sizes)
+    all_sizes = ParallelAxis(group, group.size() if group else 1).gather_objects(sizes)
     files = _assign_files({name: size for own in reversed(all_sizes) for name, size in own.items()})
     writer = dcp.HuggingFaceStorageWriter(str(folder), files, save_distributed=True)
     with _unwrap_errors():

@@ -45,7 +45,7 @@ def find_split_dims(module: PreTrainedModel) -> dict[Tensor, int]:
     found: dict[Tensor, int] = {}
     for name, style in _planned_styles(module).items():
         dim, layer = _SPLIT_DIMS[style], _get_submodule(module, name)
-        base = lora.base_of(layer)
+        base = lora.get_base_layer(layer)
         weights = [base.weight, *lora.factors(layer, "BA"[dim])]
         weights += [base.bias] if dim == 0 and base.bias is not None else []
         found |= dict.fromkeys(weights, dim)
@@ -76,7 +76,7 @@ def _add_up(axis: ParallelAxis, sequence: bool, layer: nn.Module, _: object, out
     """Sum the ranks' partial outputs of a row-wise layer."""
     total = axis.reduce_scatter(out, -2) if sequence else axis.sum(out)
     # Every rank has added the bias, so remove all but one copy.
-    bias = lora.base_of(layer).bias
+    bias = lora.get_base_layer(layer).bias
     return total if bias is None else total - (axis.size - 1) * bias.to(total.dtype)
 
 

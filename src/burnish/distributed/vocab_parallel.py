@@ -11,8 +11,8 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from burnish.distributed.collectives import ParallelAxis, padded
-from burnish.model.distribution import CUT, lowest_kept
-from burnish.model.head import LogProbHead, Recall
+from burnish.model.distribution import FILTERED_LOGIT, find_cutoff_logit
+from burnish.model.head import HeadLookup, LogProbHead
 from burnish.model.value_head import ValueHead
 from burnish.types import Distribution, Scores
 
@@ -71,7 +71,7 @@ class VocabParallelHead(LogProbHead):
         targets: Tensor,
         distribution: Distribution,
         chunk: int | None = None,
-        recall: Recall | None = None,
+        recall: HeadLookup | None = None,
     ) -> Scores:
         """Compute each target's log-prob and the entropy from the ranks' partial softmax sums.
 
@@ -111,7 +111,7 @@ class VocabParallelHead(LogProbHead):
         """Return [4, tokens]: the maximum, S0, S1 and target logit over this rank's slice."""
         logits, target_logits = self._local_logits(features, targets, temperature)
         if cutoff is not None:
-            logits = logits.masked_fill(logits < cutoff, CUT)
+            logits = logits.masked_fill(logits < cutoff, FILTERED_LOGIT)
         maximum = logits.detach().amax(-1)
         shifted = logits - maximum[:, None]
         weights = shifted.exp()
@@ -130,6 +130,6 @@ class VocabParallelHead(LogProbHead):
         logits, target_logits = self._local_logits(features, targets, temperature)
         top_k = min(distribution.top_k or self.total, self.vocabulary(features))
         best = logits.topk(min(top_k, logits.shape[1])).values
-        best = nn.functional.pad(best, (0, top_k - best.shape[1]), value=CUT)
-        cutoff = lowest_kept(self.axis.gather(best, -1), distribution)
+        best = nn.functional.pad(best, (0, top_k - best.shape[1]), value=FILTERED_LOGIT)
+        cutoff = find_cutoff_logit(self.axis.gather(best, -1), distribution)
         return cutoff.minimum(self.axis.sum(target_logits)[:, None])

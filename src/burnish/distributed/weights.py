@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 from burnish.distributed.collectives import ParallelAxis
 from burnish.distributed.dtensor import gather_full_tensor, local
-from burnish.distributed.parallel_dims import ParallelDims, mesh_of
+from burnish.distributed.parallel_dims import ParallelDims, get_device_mesh
 from burnish.distributed.placement import ParameterPlacement
 
 
@@ -97,7 +97,7 @@ class ShardedWeights(ModelWeights):
         placement = self._placements[name]
         if placement.cut is None or not isinstance(tensor, DTensor):
             return tensor.detach()
-        mesh = mesh_of(tensor.device.type, *axes_of(placement, self._dims))
+        mesh = get_device_mesh(tensor.device.type, *sharding_axes(placement, self._dims))
         stride = torch.empty(placement.shape, device="meta").stride()
         sharding = (Shard(placement.cut), Shard(0))
         return DTensor.from_local(
@@ -137,11 +137,13 @@ class ShardedWeights(ModelWeights):
         return [
             dims.copies,
             stages,
-            axes_of(placement, dims)[0] if placement.cut is None else ParallelAxis(),
+            sharding_axes(placement, dims)[0] if placement.cut is None else ParallelAxis(),
         ]
 
 
-def axes_of(placement: ParameterPlacement, dims: ParallelDims) -> tuple[ParallelAxis, ParallelAxis]:
+def sharding_axes(
+    placement: ParameterPlacement, dims: ParallelDims
+) -> tuple[ParallelAxis, ParallelAxis]:
     """Return the axis that splits a weight into pieces, and the axis that shards each piece."""
     return (dims.expert, dims.expert_shards) if placement.routed else (dims.tensor, dims.shards)
 

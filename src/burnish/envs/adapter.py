@@ -8,15 +8,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from burnish.chat.thinking import after_thinking
-from burnish.chat.tool_calls import ToolCall, find_calls
+from burnish.chat.tool_calls import ToolCall, parse_tool_calls
 from burnish.config.schema import EnvConfig
 from burnish.envs.env import Env, Step
 from burnish.envs.tools import Tool
 from burnish.errors import UserError, did_you_mean, first_line
 from burnish.plugins.arguments import Signature
-from burnish.plugins.awaiting import settled
-from burnish.plugins.finding import Given, Plugin, find
-from burnish.plugins.results import finite, numbers_in
+from burnish.plugins.awaiting import await_if_needed
+from burnish.plugins.finding import PassedObjects, Plugin, find
+from burnish.plugins.results import extract_metrics, finite
 from burnish.redaction import redact
 from burnish.types import Message, Metrics, Task
 
@@ -28,7 +28,7 @@ _MAX_CALLS_PER_REPLY = 16
 class EnvSpec:
     """The environment class and the tools that the `env` config section names, loaded once."""
 
-    def __init__(self, config: EnvConfig, given: Given) -> None:
+    def __init__(self, config: EnvConfig, given: PassedObjects) -> None:
         self.config = config
         self.where = f"The environment `{config.name}`"
         self.factory: Plugin | None = None
@@ -76,7 +76,7 @@ class EnvSpec:
                 _reset_arguments(task), task.origin
             )
         with suppress(Exception):  # `close` may fail because `reset` was not called.
-            settled(env.close())
+            await_if_needed(env.close())
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,7 @@ class EnvAdapter:
         prompt = None
         if hasattr(self._env, "reset"):
             reset = Signature(self._env.reset, self._spec.where)
-            prompt = settled(reset.call(_reset_arguments(self._task)))
+            prompt = await_if_needed(reset.call(_reset_arguments(self._task)))
         return _to_messages(
             prompt or self._task.prompt, "neither `reset` nor the row gives a prompt"
         )
@@ -121,7 +121,7 @@ class EnvAdapter:
         `raw_text` is `text` with its special tokens. No tool is run after the `last` reply.
         """
         answer = after_thinking(raw_text, prompt_text) if self._spec.tools else None
-        if calls := find_calls(answer or ""):
+        if calls := parse_tool_calls(answer or ""):
             if last:
                 return EnvResponse()
             results = [self._run_tool(call, number) for number, call in enumerate(calls)]
@@ -129,7 +129,7 @@ class EnvAdapter:
             return EnvResponse([message for message, _ in results], calls=len(calls), errors=errors)
         if self._env is None:
             return EnvResponse(done=True)
-        step = settled(self._env.step(text))
+        step = await_if_needed(self._env.step(text))
         if not isinstance(step, Step):
             raise TypeError(f"`step` should return a burnish.Step, not {step!r:.60}")
         reward = finite(step.reward)
@@ -137,11 +137,13 @@ class EnvAdapter:
             raise TypeError(f"a step's reward should be a finite number, not {step.reward!r:.60}")
         empty_error = "a step with `done=False` needs an `observation`"
         messages = [] if step.done else _to_messages(step.observation, empty_error)
-        return EnvResponse(messages, reward, numbers_in(step.metrics or {}), done=bool(step.done))
+        return EnvResponse(
+            messages, reward, extract_metrics(step.metrics or {}), done=bool(step.done)
+        )
 
     def close(self) -> None:
         if hasattr(self._env, "close"):
-            settled(self._env.close())
+            await_if_needed(self._env.close())
 
     def _run_tool(self, call: ToolCall, number: int) -> tuple[Message, bool]:
         """Return a tool's result and whether it failed. The model sees errors, to learn from."""

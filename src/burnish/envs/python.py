@@ -5,7 +5,7 @@ The model reads the docstring of `__call__` and the error messages, so editing t
 
 import threading
 
-from burnish.plugins.clock import cores, off_the_clock
+from burnish.plugins.clock import cores, pause_timeout
 from burnish.plugins.sandboxed import Sandboxed
 
 _cpu_slots = threading.Semaphore(cores())
@@ -21,7 +21,7 @@ class Python(Sandboxed):
         Args:
             code: The program.
         """
-        with off_the_clock():
+        with pause_timeout():
             _cpu_slots.acquire()
         try:
             result = self.jail.run(code, echo=True)

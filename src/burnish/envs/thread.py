@@ -6,7 +6,7 @@ from concurrent.futures import Future, wait
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from burnish.plugins.clock import Clock, on_the_clock
+from burnish.plugins.clock import Clock, track_timeout
 
 T = TypeVar("T")
 
@@ -51,7 +51,7 @@ class EpisodeThread:
     def _serve(self) -> None:
         for call, future in iter(self._calls.get, None):
             try:
-                with on_the_clock(self._clock.run):
+                with track_timeout(self._clock.run):
                     result = call()
             except BaseException as error:
                 future.set_exception(error)

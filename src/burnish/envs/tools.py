@@ -13,9 +13,9 @@ from pydantic import ConfigDict, Field, PydanticUserError, ValidationError, crea
 from burnish.config.entries import PluginConfig
 from burnish.errors import UserError, first_line
 from burnish.plugins.arguments import Signature
-from burnish.plugins.awaiting import settled
-from burnish.plugins.finding import Given, find
-from burnish.plugins.naming import core_of
+from burnish.plugins.awaiting import await_if_needed
+from burnish.plugins.finding import PassedObjects, find
+from burnish.plugins.naming import unwrap_callable
 from burnish.plugins.options import configure
 
 BUILTIN = {
@@ -30,12 +30,12 @@ _ARGUMENT = re.compile(r"^( +)(\w+)(?: \(.*?\))?: *(.*(?:\n\1 .*)*)", re.MULTILI
 class Tool:
     """A function that the model can call. Its `schema` comes from its type hints and docstring."""
 
-    def __init__(self, config: PluginConfig, given: Given) -> None:
+    def __init__(self, config: PluginConfig, given: PassedObjects) -> None:
         where = f"The tool `{config.name}`"
         found = find(config.name, "env.tools", given, BUILTIN)
         self.function, self._options = configure(found, config.options, where)
         Signature(self.function, where).check_options(self._options)
-        core = core_of(self.function)
+        core = unwrap_callable(self.function)
         self.name = config.name if config.name in BUILTIN else core.__name__
         if not self.name.isidentifier():
             raise UserError(f"{where} has no name for the model to call. Define it with `def`.")
@@ -66,7 +66,7 @@ class Tool:
             raise ValueError("; ".join(problems)) from None
         fields = self._arguments.model_fields.items()
         named = {str(field.alias): getattr(checked, name) for name, field in fields}
-        result = settled(self.function(**named, **self._options))
+        result = await_if_needed(self.function(**named, **self._options))
         return (
             result
             if isinstance(result, str)

@@ -25,7 +25,7 @@ from burnish.model.decoder import Decoder, decoders
 from burnish.model.device import release_memory
 from burnish.model.kv_cache import PAGE, CacheCapacity
 from burnish.model.network import Network
-from burnish.types import Deliver, Request, Round, Sampling, Trajectory, Weights
+from burnish.types import Request, ResponseCallback, SampleFunction, Sampling, Trajectory, Weights
 
 
 class BuiltinSampler:
@@ -69,7 +69,7 @@ class BuiltinSampler:
         self.version = version
 
     @contextmanager
-    def session(self, sampling: Sampling, turns: bool = False) -> Iterator[Round]:
+    def session(self, sampling: Sampling, turns: bool = False) -> Iterator[SampleFunction]:
         """Yield a function that samples a round of requests. With `turns`, it caches prefixes."""
         release_memory(self.network.device)
         session = _Session(
@@ -100,7 +100,7 @@ class _Session:
         self._stack = ExitStack()
         self._open: tuple[Callable[[CacheCapacity], Decoder], PrefixCache] | None = None
 
-    def round(self, requests: Sequence[Request], deliver: Deliver) -> None:
+    def round(self, requests: Sequence[Request], deliver: ResponseCallback) -> None:
         sampler = self._sampler
         delivered = set()
 
@@ -135,7 +135,9 @@ class _Session:
         capacity = self._capacity(requests)
         decoder, recorder = make_decoder(capacity), None
         if sampler.record_routing and sampling.trained:
-            decoder = recorder = RoutingRecorder(decoder, moe_experts.switches(network.module))
+            decoder = recorder = RoutingRecorder(
+                decoder, moe_experts.router_wrappers(network.module)
+            )
         generation = Generation(
             network, decoder, sampler.chat, sampling, prefix_cache, sampler.should_stop
         )
@@ -159,7 +161,7 @@ class _Session:
                 "A rank of the sampler ran out of memory. Start the same run again with a "
                 f"`rollout.cache_tokens` under {sampler.cache_tokens}."
             )
-        if sampler.activation_cache.give_up():
+        if sampler.activation_cache.disable_to_free_memory():
             return "rollout.reuse_tokens=0"
         used = min(sampler.cache_tokens, failed.pages * PAGE * (1 + self._cache_prefixes))
         if failed.rows == 1 and not (self._cache_prefixes and used > failed.prompt_tokens):

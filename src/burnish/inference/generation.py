@@ -14,7 +14,7 @@ from burnish.inference.sampling import SampledTokens, choose
 from burnish.inference.scheduler import Response, Scheduler, prefill_batches
 from burnish.model.decoder import Decoder
 from burnish.model.network import Network
-from burnish.types import Finish, Request, Sampling
+from burnish.types import FinishReason, Request, Sampling
 
 _BURST = 16
 """With CUDA graphs, the number of decode steps between host synchronizations. A response that ends
@@ -98,7 +98,7 @@ class Generation:
 
 def check_finish(
     tokens: list[int], chat: ChatFormat, stop: Sequence[str], limit: int
-) -> Finish | None:
+) -> FinishReason | None:
     """Return the finish reason if the response ends at its last token, and otherwise None."""
     if tokens[-1] in chat.end_tokens:
         return "stop"

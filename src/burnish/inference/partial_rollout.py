@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from burnish.chat.chat_format import ChatFormat
 from burnish.inference.generation import check_finish
-from burnish.types import Finish, Request, Routes, Sampling, Trajectory
+from burnish.types import ExpertRoutes, FinishReason, Request, Sampling, Trajectory
 
 _RESUMED = 2**31
 """Added to the RNG key of a resumed response, so that it differs from all other keys."""
@@ -23,7 +23,7 @@ class ResponseChunk(NamedTuple):
     sample: int
     tokens: Sequence[int]
     logprobs: Sequence[float]
-    routes: Routes = ()
+    routes: ExpertRoutes = ()
 
 
 @dataclass
@@ -36,8 +36,8 @@ class PartialRollout:
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
-    finish: Finish | None = None
-    routes: Routes = ()
+    finish: FinishReason | None = None
+    routes: ExpertRoutes = ()
 
     def extend(
         self, chunk: ResponseChunk, version: int, chat: ChatFormat, sampling: Sampling

@@ -21,10 +21,10 @@ from burnish.inference.partial_rollout import (
 )
 from burnish.inference.replica_registry import ReplicaRegistry, SamplerReplica
 from burnish.types import (
-    Deliver,
     Metrics,
     Request,
-    Round,
+    ResponseCallback,
+    SampleFunction,
     Sampling,
     TokenIds,
     Weights,
@@ -85,7 +85,7 @@ class SamplerPool:
             self._loaded.clear()
 
     @contextmanager
-    def session(self, sampling: Sampling, turns: bool = False) -> Iterator[Round]:
+    def session(self, sampling: Sampling, turns: bool = False) -> Iterator[SampleFunction]:
         """Yield a function that samples a round of requests. Only one session runs at a time."""
         with self._session_lock:
             yield partial(self._run_round, _Session(sampling, turns, {}))
@@ -109,7 +109,9 @@ class SamplerPool:
             self._stop_generation()
             self._state_changed.notify_all()
 
-    def _run_round(self, session: _Session, requests: Sequence[Request], deliver: Deliver) -> None:
+    def _run_round(
+        self, session: _Session, requests: Sequence[Request], deliver: ResponseCallback
+    ) -> None:
         """Run generation intervals until every response to `requests` has been delivered."""
         pending = {i: start_rollouts(r, session.sampling) for i, r in enumerate(requests)}
 

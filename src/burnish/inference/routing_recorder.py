@@ -7,22 +7,22 @@ from torch import Tensor
 from burnish.model.cached_prefix import CachedPrefix, Continuation
 from burnish.model.decoder import Decoder
 from burnish.model.kv_cache import SequencePosition
-from burnish.model.moe_experts import Routed, Switch
-from burnish.model.moe_routing import as_routes, listening
+from burnish.model.moe_experts import RouterOutput, RouterWrapper
+from burnish.model.moe_routing import encode_routes, listening
 from burnish.model.prefix_tree import build_tree
-from burnish.types import Routes, TokenIds
+from burnish.types import ExpertRoutes, TokenIds
 
 
 class RoutingRecorder:
     """Wraps a `Decoder`, and records the MoE routing decisions of each of its forward passes."""
 
-    def __init__(self, inner: Decoder, switches: Sequence[Switch]) -> None:
-        self._inner, self._switches = inner, switches
+    def __init__(self, inner: Decoder, router_wrappers: Sequence[RouterWrapper]) -> None:
+        self._inner, self._router_wrappers = inner, router_wrappers
         self._prompts: dict[int, list[bytes]] = {}
         self._responses: dict[tuple[int, int], list[bytes]] = {}
         self._running: Sequence[SequencePosition] = ()
 
-    def pop_routes(self, position: SequencePosition) -> Routes:
+    def pop_routes(self, position: SequencePosition) -> ExpertRoutes:
         """Return the routes of a sequence's prompt and response, and forget the response's."""
         return (*self._prompts[position.slot], *self._responses.pop(position[:2], ()))
 
@@ -52,10 +52,10 @@ class RoutingRecorder:
         """Run a forward pass. Returns its logits, and each token's encoded route."""
         chosen = {}
 
-        def record_choice(switch: Switch, run: Callable[[], Routed]) -> Routed:
+        def record_choice(switch: RouterWrapper, run: Callable[[], RouterOutput]) -> RouterOutput:
             routed = run()
             chosen[switch] = routed.chosen
             return routed
 
-        with listening(self._switches, record_choice):
-            return forward(), as_routes([chosen[switch] for switch in self._switches])
+        with listening(self._router_wrappers, record_choice):
+            return forward(), encode_routes([chosen[switch] for switch in self._router_wrappers])

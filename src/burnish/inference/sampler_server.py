@@ -8,7 +8,7 @@ import torch
 
 from burnish.inference.builtin_sampler import BuiltinSampler
 from burnish.inference.partial_rollout import ResponseChunk
-from burnish.types import Request, Round, Sampling, Trajectory
+from burnish.types import Request, SampleFunction, Sampling, Trajectory
 
 
 class SamplerServer:
@@ -20,7 +20,7 @@ class SamplerServer:
     def __init__(self, sampler: BuiltinSampler) -> None:
         self.sampler = sampler
         self._stack = ExitStack()
-        self._session: tuple[Sampling, bool, Round] | None = None
+        self._session: tuple[Sampling, bool, SampleFunction] | None = None
         self._chunks: queue.SimpleQueue[ResponseChunk | None] = queue.SimpleQueue()
         self._last_stopped_id = -1
 

@@ -14,7 +14,7 @@ import numpy as np
 from burnish.inference.sampling import make_rng
 from burnish.model.kv_cache import PAGE, CacheCapacity, SequencePosition
 from burnish.model.prefix_tree import common_prefix
-from burnish.types import Finish, Request, Routes, Sampling, TokenIds
+from burnish.types import ExpertRoutes, FinishReason, Request, Sampling, TokenIds
 
 _MAX_ROWS = 256
 """Each running sequence has a row of logits, which the cache's budget does not cover."""
@@ -32,8 +32,8 @@ class Response:
     limit: int
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
-    finish: Finish | None = None
-    routes: Routes = ()
+    finish: FinishReason | None = None
+    routes: ExpertRoutes = ()
 
     @property
     def cursor(self) -> SequencePosition:

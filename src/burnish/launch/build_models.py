@@ -20,11 +20,11 @@ from burnish.envs.adapter import EnvSpec
 from burnish.errors import UserError
 from burnish.inference.builtin_sampler import BuiltinSampler
 from burnish.launch.codec_setup import make_codec_state
-from burnish.launch.memory_budget import count_parameters, measure_learner
+from burnish.launch.memory_budget import count_parameters, measure_learner_budget
 from burnish.launch.prepare_tasks import make_chat
 from burnish.learner.checkpoint import ModelCheckpointer
 from burnish.learner.scorer import TorchScorer
-from burnish.learner.sharded_model import ModelPlacement, hollow
+from burnish.learner.sharded_model import ModelPlacement, copy_without_weights
 from burnish.learner.torch_learner import TorchLearner
 from burnish.memory.micro_batch_budget import MicroBatchBudget
 from burnish.memory.token_budget import measure_token_budget
@@ -142,9 +142,9 @@ def build_models(
     teacher_network = None
     if teacher:
         teacher_network, _ = _prepare_network(config, placement, teacher, longest, trained=False)
-    needs_reference = config.algorithm.anchored
+    needs_reference = config.algorithm.needs_reference
     needs_critic = bool(algorithm and algorithm.needs_critic)
-    token_budget = measure_learner(
+    token_budget = measure_learner_budget(
         config, placement, network, teacher, needs_reference, needs_critic, longest
     )
     layout, routers = config.parallel, find_routers(module, config.moe)
@@ -215,14 +215,16 @@ def _make_inference_copies(
     has_value_head: bool,
     peers: ParallelAxis | None,
 ) -> InferenceCopies:
-    empty, empty_peft_model = hollow((network, peft_model), network.module)
+    empty, empty_peft_model = copy_without_weights((network, peft_model), network.module)
     unsharded = InferenceCopy(empty)
     checkpointer = ModelCheckpointer(
         ModelWeights(empty.module), chat, empty_peft_model, has_value_head
     )
     if not peers:
         return InferenceCopies(unsharded, checkpointer, unsharded)
-    sharded = sampler_parallel.cut(hollow(network, network.module), peers, network.module)
+    sharded = sampler_parallel.cut(
+        copy_without_weights(network, network.module), peers, network.module
+    )
     return InferenceCopies(unsharded, checkpointer, InferenceCopy(*sharded))
 
 
@@ -233,10 +235,11 @@ def build_sampler(
     network, _ = _prepare_network(config, placement, module, longest, trained=True)
     share = 1 / placement.shards
     token_budget = measure_token_budget(
-        network, share, casts=share, neighbours=placement.neighbours, probing=placement.probing
+        network, share, casts=share, neighbors=placement.neighbors, probing=placement.probing
     )
     cache_tokens = (
-        config.rollout.cache_tokens or placement.agree(token_budget).cache * placement.shards
+        config.rollout.cache_tokens
+        or placement.min_across_ranks(token_budget).cache * placement.shards
     )
     return network, cache_tokens
 
@@ -275,7 +278,7 @@ def _prepare_network(
     tier = settings.tier if trained else "auto"
     with placement.probing(module):
         network = replace(choose_tier(module, tier, longest), dtype=dtype)
-    moe_experts.add_switches(module)
+    moe_experts.wrap_routers(module)
     if trained:
         log.info(
             "Running on %s, in %s.", describe(module.device), str(dtype).removeprefix("torch.")

@@ -39,7 +39,9 @@ def build_trainer(
             context, tasks.train, tasks.val, responses, scorers.reference, components.step_metrics
         )
     rollout, train, interactive = config.rollout, config.train, config.env.interactive
-    episode_context = EpisodeContext(inputs.setting, components.chat, tasks.longest, config.grading)
+    episode_context = EpisodeContext(
+        inputs.env_spec, components.chat, tasks.longest, config.grading
+    )
     samples, max_new_tokens = rollout.samples_per_prompt, rollout.max_new_tokens
     return RLTrainer(
         context,

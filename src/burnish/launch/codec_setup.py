@@ -9,7 +9,7 @@ from burnish.codecs.coder import CodecState, make_boundary_codec
 from burnish.codecs.random_stream import RandomStreamKey
 from burnish.config.codec import OPTIONS, CodecConfig
 from burnish.config.schema import Config
-from burnish.distributed.placement import parts_of
+from burnish.distributed.placement import stage_layer_ranges
 from burnish.errors import UserError
 from burnish.learner.sharded_model import ModelPlacement
 from burnish.model import hf_internals, loading
@@ -18,7 +18,7 @@ from burnish.model.network import Network
 log = logging.getLogger(__name__)
 
 
-def with_boundaries(config: Config) -> Config:
+def resolve_codec_layers(config: Config) -> Config:
     """Return the config with `codec.layers` filled in, by default with the stage boundaries.
 
     The run stores the result, so it keeps its boundaries when it resumes under another layout.
@@ -26,7 +26,9 @@ def with_boundaries(config: Config) -> Config:
     if not config.codec.on:
         return config
     skeleton = loading.load_skeleton(config.model)
-    stage_boundaries = tuple(part.start for part in parts_of(skeleton, config.parallel)[1:])
+    stage_boundaries = tuple(
+        part.start for part in stage_layer_ranges(skeleton, config.parallel)[1:]
+    )
     codec = config.codec.model_copy(update={"layers": config.codec.layers or stage_boundaries})
     _check_fits_model(codec, *_shape_of(skeleton))
     _log_codec(codec, _shape_of(skeleton)[1], stage_boundaries)
@@ -69,7 +71,9 @@ def _check_fits_model(codec: CodecConfig, depth: int, width: int) -> None:
     for key in ("rank", "k"):
         if key in OPTIONS[codec.name] and getattr(codec, key) > width:
             raise UserError(f"`codec.{key}` must not exceed the model's hidden size, {width}.")
-    if codec.name == "mask" and not all(codec.kept_at(layer, width) for layer in codec.layers):
+    if codec.name == "mask" and not all(
+        codec.kept_channels_at(layer, width) for layer in codec.layers
+    ):
         raise UserError(
             f"`codec.{'p_by_boundary' if codec.p_by_boundary else 'p'}` would keep none of the "
             f"model's {width} channels. Lower it to {1 - 1 / width:.4f} or less."

@@ -19,7 +19,7 @@ from burnish.errors import BurnishError, LearnerLost, UserError, first_line
 from burnish.inference.pool import SamplerPool
 from burnish.inference.replica_registry import SamplerReplica
 from burnish.launch.build_trainer import RunComponents, build_trainer
-from burnish.launch.codec_setup import with_boundaries
+from burnish.launch.codec_setup import resolve_codec_layers
 from burnish.launch.engines import start_engines
 from burnish.launch.inputs import RunInputs
 from burnish.launch.learner_worker import (
@@ -30,7 +30,12 @@ from burnish.launch.learner_worker import (
     RankSpec,
     make_algorithm,
 )
-from burnish.launch.prepare_tasks import PreparedTasks, announce, make_chat, prepare_tasks
+from burnish.launch.prepare_tasks import (
+    PreparedTasks,
+    log_config_warnings,
+    make_chat,
+    prepare_tasks,
+)
 from burnish.launch.provenance import Provenance, fingerprint_model_files
 from burnish.launch.remote_learner import RemoteLearner
 from burnish.launch.remote_samplers import ColocatedSampler, DedicatedSampler
@@ -74,11 +79,11 @@ def run_distributed(
     _check_model_supported(config)
     tokenizer = loading.load_tokenizer(config.model)
     generation = loading.load_generation(config.model)
-    config = with_boundaries(config)
+    config = resolve_codec_layers(config)
     with open_folder(config) as folder:
-        chat = make_chat(config, tokenizer, generation, inputs.setting)
+        chat = make_chat(config, tokenizer, generation, inputs.env_spec)
         tasks = prepare_tasks(inputs.tasks, config, architecture, chat)
-        announce(config, generation, chat)
+        log_config_warnings(config, generation, chat)
         with _attach_to_ray(config), SignalHandler() as signals, progress:
             run = _Run(config, inputs, provenance, chat, architecture, tasks, progress, signals)
             for restarts in count():
@@ -102,9 +107,9 @@ def _check_model_supported(config: Config) -> None:
     if config.algorithm.teacher and config.sharded:
         teacher = loading.load_skeleton(config.teacher)
     find_backend(config).check_supported(policy, teacher)
-    LayoutConstraints(policy).refuse_if_impossible(config.parallel)
-    if teacher and config.parallel.cuts_model:
-        LayoutConstraints(teacher).refuse_for_teacher(config.parallel)
+    LayoutConstraints(policy).validate_layout(config.parallel)
+    if teacher and config.parallel.is_model_parallel:
+        LayoutConstraints(teacher).validate_for_teacher(config.parallel)
 
 
 @dataclass(frozen=True)
@@ -125,7 +130,7 @@ class _Run:
         config = self.config
         with ExitStack() as stack:
             with self.signals.stoppable():
-                self.progress.doing("starting")
+                self.progress.set_phase("starting")
                 fingerprints, state, components = self._set_up(stack, folder.path, restarts)
             context = TrainingContext(config, state, folder, self.progress, self.signals)
             identity = self.provenance.identity(config, fingerprints)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from burnish.config.schema import Config
-from burnish.distributed.parallel_dims import reporters
+from burnish.distributed.parallel_dims import reporting_ranks
 from burnish.distributed.rendezvous import LOOPBACK, LOOPBACK_INTERFACES
 from burnish.errors import SamplerLost, UserError
 from burnish.inference.engines.process import EngineProcess, find_program
@@ -24,7 +24,7 @@ from burnish.launch.learner_worker import LEARNER, LearnerWorker, RankSpec
 from burnish.types import Scores, TokenIds, Trajectory
 from burnish.weight_sync.vllm_sglang import EngineTransfer
 from burnish.weight_sync.vllm_sglang_direct import DirectTransfer
-from burnish.workers.gpus import assigning
+from burnish.workers.gpus import environment_for_gpus
 from burnish.workers.group import WorkerGroup
 from burnish.workers.handle import WorkerError, WorkerHandle
 from burnish.workers.pool import WorkerPool
@@ -59,7 +59,7 @@ class _WorkerEngineOwner:
         self.stop()
         if self._worker.failure and self.gpus is None:
             self.worker_pool.start(self.slot)
-        environment = {**self.environment, **(assigning(self.gpus) if self.gpus else {})}
+        environment = {**self.environment, **(environment_for_gpus(self.gpus) if self.gpus else {})}
         self._call(
             ENGINE.create(
                 EngineProcess, self.command, environment, self.rendezvous_variable, self.log
@@ -144,7 +144,7 @@ def start_engines(
 
     def score(probe: Sequence[Trajectory]) -> list[Scores]:
         scores = ranks.call_all(LEARNER.rpc(LearnerWorker.score, "policy", probe))
-        return scores[reporters(config.parallel)[0]]
+        return scores[reporting_ranks(config.parallel)[0]]
 
     direct_transfer = DirectTransfer(ranks, rank_zero_address) if direct else None
     servers = [

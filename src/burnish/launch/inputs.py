@@ -3,11 +3,11 @@
 from typing import TYPE_CHECKING, NamedTuple
 
 from burnish.config.schema import Config
-from burnish.data.responses import shape_for
+from burnish.data.responses import row_format_for
 from burnish.data.splits import SPLIT_VERSION, Splits, load_splits
 from burnish.envs.adapter import EnvSpec
 from burnish.errors import UserError
-from burnish.plugins.finding import Given, shipment
+from burnish.plugins.finding import PassedObjects, shipment
 from burnish.plugins.shipping import SourceBundle
 from burnish.rewards.reward_function import RewardFunction
 from burnish.rewards.sources import rewards_by_source
@@ -22,7 +22,7 @@ class RunInputs(NamedTuple):
     tasks: Splits
     rewards: dict[str, list[RewardFunction]]
     """The reward functions of each data source, by its name."""
-    setting: EnvSpec
+    env_spec: EnvSpec
     algorithm: "Algorithm | None"
     """None for an offline algorithm, which samples nothing."""
     files: SourceBundle
@@ -39,11 +39,13 @@ def load_tasks(
             raise UserError("`data.val` would do nothing: there is no `reward` to score it with.")
         data = data.model_copy(update={"val_fraction": 0})
     columns = (env_spec or EnvSpec(config.env, {})).reset_columns() if config.env.name else None
-    shape = shape_for(config.algorithm.name)
+    shape = row_format_for(config.algorithm.name)
     return load_splits(data, not config.env.name, shape, version=split_version, env_columns=columns)
 
 
-def load_inputs(config: Config, given: Given, split_version: int = SPLIT_VERSION) -> RunInputs:
+def load_inputs(
+    config: Config, given: PassedObjects, split_version: int = SPLIT_VERSION
+) -> RunInputs:
     """Load the tasks and find the user's code, without calling it. `try_out_code` comes next."""
     env_spec = EnvSpec(config.env, given)
     tasks = load_tasks(config, split_version, env_spec)
@@ -66,6 +68,6 @@ def load_inputs(config: Config, given: Given, split_version: int = SPLIT_VERSION
 def try_out_code(inputs: RunInputs) -> None:
     """Try the environment and the loss once, to fail early. This may change their state."""
     for source in (*inputs.tasks.train, *inputs.tasks.val):
-        inputs.setting.check(source.samples()[0])
+        inputs.env_spec.check(source.samples()[0])
     if inputs.algorithm:
-        inputs.algorithm.loss_check.run_on_made_up_episodes()
+        inputs.algorithm.loss_check.run_on_synthetic_episodes()

@@ -13,8 +13,8 @@ from burnish.backends import find_backend
 from burnish.codecs.coder import CodecStats
 from burnish.config.schema import Config
 from burnish.distributed import sharded_checkpoint
-from burnish.distributed.parallel_dims import axis_of, build_parallel_dims
-from burnish.distributed.rendezvous import Rendezvous, join_ranks
+from burnish.distributed.parallel_dims import build_axis, build_parallel_dims
+from burnish.distributed.rendezvous import Rendezvous, join_process_group
 from burnish.inference.sampler_server import SamplerServer
 from burnish.launch.build_models import build_models, load_models
 from burnish.learner.sharded_model import ModelPlacement
@@ -64,7 +64,7 @@ def make_algorithm(
     if config.algorithm.offline:
         return None
     algorithm = Algorithm(config.algorithm, config.critic, given)
-    algorithm.loss_check.run_on_made_up_episodes()  # Once it passes, real updates skip the check.
+    algorithm.loss_check.run_on_synthetic_episodes()  # Once it passes, real updates skip the check.
     return algorithm
 
 
@@ -80,12 +80,14 @@ class LearnerWorker:
         layout, timeout, peers = config.parallel, spec.rendezvous.timeout, None
         if config.sharded:
             return_freed_memory()
-            join_ranks(spec.rendezvous, "ranks", rank, layout.ranks, device)
+            join_process_group(spec.rendezvous, "ranks", rank, layout.ranks, device)
             dims = build_parallel_dims(layout, device, timeout)
             placement = find_backend(config).create_placement(spec.workers_per_node, dims)
             self._saving_group = dist.new_group(backend="gloo", timeout=timeout)
             if config.samples_on_ranks and layout.sampler_tensor > 1:
-                peers = axis_of(torch.arange(layout.ranks).view(-1, layout.sampler_tensor), timeout)
+                peers = build_axis(
+                    torch.arange(layout.ranks).view(-1, layout.sampler_tensor), timeout
+                )
         loaded = load_models(config, placement, loading.load_tokenizer(config.model))
         self._placement, self._fingerprints = placement, loaded.fingerprints
         self.models = build_models(config, placement, loaded, algorithm, spec.max_length, peers)
@@ -115,12 +117,14 @@ class LearnerWorker:
 
     def begin(self, step: int) -> None:
         """Start measuring a step."""
-        self._placement.take_traffic()  # This discards the traffic of an evaluation.
+        self._placement.pop_pipeline_bytes()  # This discards the traffic of an evaluation.
         self.models.begin(step)
 
     def report(self) -> tuple[Metrics, CodecStats]:
         """Return the step's traffic between this rank and other stages, and its codec's sums."""
-        sent = {f"pipeline/bytes_{way}": n for way, n in self._placement.take_traffic().items()}
+        sent = {
+            f"pipeline/bytes_{way}": n for way, n in self._placement.pop_pipeline_bytes().items()
+        }
         each = (learner.store.weights.take_count() for learner in self.models.learners)
         totals = {"pipeline/bytes_sent": sum(sent.values()), "pipeline/weight_bytes": sum(each)}
         return {**totals, **sent} if sent else {}, self.models.codec_stats()
@@ -159,7 +163,7 @@ class LearnerWorker:
         checkpointer = policy.store
         if config.rollout.engine != "builtin":
             form = EngineWeightFormat(
-                self._dtype, bucket_mb, loading.load_quantisation(config.model)
+                self._dtype, bucket_mb, loading.load_quantization(config.model)
             )
             STORAGE_WRITER.register(StorageWriter(checkpointer, form, device, is_rank_zero))
             DIRECT_SENDER.register(DirectSender(config, checkpointer, form, device, is_rank_zero))

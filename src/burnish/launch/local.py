@@ -8,14 +8,14 @@ from burnish.codecs.coder import codec_metrics
 from burnish.config.schema import Config
 from burnish.launch.build_models import Models, build_models, load_models
 from burnish.launch.build_trainer import RunComponents, build_trainer
-from burnish.launch.codec_setup import with_boundaries
+from burnish.launch.codec_setup import resolve_codec_layers
 from burnish.launch.inputs import RunInputs
-from burnish.launch.prepare_tasks import announce, prepare_tasks
+from burnish.launch.prepare_tasks import log_config_warnings, prepare_tasks
 from burnish.launch.provenance import Provenance, fingerprint_model_files
 from burnish.learner.sharded_model import ModelPlacement
 from burnish.memory.allocator import keeping_freed_memory
 from burnish.model import loading
-from burnish.model.device import choose_device, selected
+from burnish.model.device import choose_device, use_device
 from burnish.rewards.grading import Grader
 from burnish.runs.folder import open_folder
 from burnish.telemetry.progress import Progress
@@ -35,12 +35,12 @@ def run_locally(
     """Train to the end, and return the run folder."""
     placement = ModelPlacement(choose_device(config.run.device))
     tokenizer = loading.load_tokenizer(config.model)
-    config = with_boundaries(config)
-    with open_folder(config) as folder, selected(placement.device):
-        loaded = load_models(config, placement, tokenizer, inputs.setting)
+    config = resolve_codec_layers(config)
+    with open_folder(config) as folder, use_device(placement.device):
+        loaded = load_models(config, placement, tokenizer, inputs.env_spec)
         module, chat = loaded.module, loaded.chat
         tasks = prepare_tasks(inputs.tasks, config, module.config, chat)
-        announce(config, module.generation_config, chat)
+        log_config_warnings(config, module.generation_config, chat)
         models = build_models(config, placement, loaded, inputs.algorithm, tasks.longest)
         state = TrainState(models.policy, models.critic, config.algorithm.kl_coef)
         scorers = Scorers(models.reference, models.critic, models.teacher, models.policy)

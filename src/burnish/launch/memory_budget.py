@@ -7,7 +7,7 @@ from torch import nn
 
 from burnish.backends import find_backend
 from burnish.config.schema import Config
-from burnish.distributed.pipeline_schedule import head_start
+from burnish.distributed.pipeline_schedule import warmup_forwards
 from burnish.errors import UserError
 from burnish.learner.backend import ParameterCounts
 from burnish.learner.sharded_model import ModelPlacement
@@ -16,7 +16,7 @@ from burnish.memory.token_budget import TokenBudget, measure_token_budget
 from burnish.model.network import Network
 
 
-def measure_learner(
+def measure_learner_budget(
     config: Config,
     placement: ModelPlacement,
     policy: Network,
@@ -37,7 +37,7 @@ def measure_learner(
     sampling, training = find_backend(config).resident(placement, policy, counts)
 
     measure = partial(
-        measure_token_budget, policy, neighbours=placement.neighbours, probing=placement.probing
+        measure_token_budget, policy, neighbors=placement.neighbors, probing=placement.probing
     )
     if config.samples_on_ranks and not config.sharded:
         reusable = _max_reusable_tokens(config, policy, longest)
@@ -50,10 +50,10 @@ def measure_learner(
     # the tokens. A pipeline splits the layers, but its first stage keeps as many micro-batches in
     # flight as there are stages, which cancels that saving.
     token_ranks = layout.context * (layout.tensor if layout.sequence else 1)
-    in_flight = 1 + head_start(layout.pipeline, layout.virtual_stages, 0)
+    in_flight = 1 + warmup_forwards(layout.pipeline, layout.virtual_stages, 0)
     gain = token_ranks * layout.pipeline * layout.virtual_stages / in_flight
     sizes = (int(gain * tokens) for tokens in (budget.activations, budget.recomputed_activations))
-    return placement.agree(TokenBudget(budget.cache, *sizes))
+    return placement.min_across_ranks(TokenBudget(budget.cache, *sizes))
 
 
 def count_parameters(module: nn.Module, trained_only: bool = False) -> int:

@@ -45,12 +45,12 @@ def make_response_encoder(
 ) -> Callable[[Task], list[list[Trajectory]]]:
     """Return the function that tokenizes a task's given responses, for an offline algorithm."""
     if config.algorithm.name != "reward_model":
-        return partial(offline_responses.as_replies, chat)
+        return partial(offline_responses.tokenize_replies, chat)
     pad = getattr(architecture.get_text_config(), "pad_token_id", None)
-    return partial(offline_responses.as_verdicts, chat, pad=pad)
+    return partial(offline_responses.tokenize_for_classifier, chat, pad=pad)
 
 
-def make_fitter(config: Config, architecture: Any, chat: ChatFormat) -> PromptLengthFilter:
+def make_length_filter(config: Config, architecture: Any, chat: ChatFormat) -> PromptLengthFilter:
     """Build the filter that drops, truncates or refuses prompts that are too long."""
     vocab_size = architecture.get_text_config().vocab_size
     responses, offline = make_response_encoder(config, architecture, chat), config.algorithm.offline
@@ -104,10 +104,12 @@ def prepare_tasks(
     tasks: Splits, config: Config, architecture: Any, chat: ChatFormat
 ) -> PreparedTasks:
     """Apply the length limits to every data source, and find the longest possible sequence."""
-    length_filter = make_fitter(config, architecture, chat)
-    train = [length_filter.screen(source, "training") for source in tasks.train if len(source)]
+    length_filter = make_length_filter(config, architecture, chat)
+    train = [
+        length_filter.filter_source(source, "training") for source in tasks.train if len(source)
+    ]
     val = [
-        length_filter.screen(source, "held-out", optional=not config.data.val)
+        length_filter.filter_source(source, "held-out", optional=not config.data.val)
         for source in tasks.val
     ]
     longest = max(kept.longest for kept in (*train, *val))
@@ -156,7 +158,7 @@ def _prompt_limit(config: Config, context: TokenLimit | None) -> TokenLimit | No
     return min(limits, default=None)
 
 
-def announce(config: Config, generation: Any, chat: ChatFormat) -> None:
+def log_config_warnings(config: Config, generation: Any, chat: ChatFormat) -> None:
     """Log the consequences of the model and the config that a user might not expect."""
     if not chat.tokenizer.chat_template:
         if config.data.template_kwargs:
@@ -171,7 +173,7 @@ def announce(config: Config, generation: Any, chat: ChatFormat) -> None:
             "The k1 KL estimator has an expected gradient of 0 in the loss, so it does not "
             "constrain the policy. Set `algorithm.kl_estimator` to k2 or k3."
         )
-    if chat.tools and not chat.knows_tools:
+    if chat.tools and not chat.supports_tools:
         log.info(
             "The chat template has no tool-call format that Burnish can parse, so Burnish "
             "describes the tools in the prompt itself."

@@ -13,7 +13,7 @@ from burnish.data import splits
 from burnish.launch.inputs import RunInputs
 from burnish.plugins.finding import Plugin
 from burnish.plugins.fingerprint import Fingerprint, fingerprint
-from burnish.plugins.naming import core_of, ignoring_own_changes, name_object
+from burnish.plugins.naming import ignoring_own_changes, name_object, unwrap_callable
 from burnish.runs.identity import Identity
 
 
@@ -47,7 +47,7 @@ def fingerprinting_inputs(
     inputs: RunInputs, split_version: int, template_date: str
 ) -> Iterator[Provenance]:
     """Fingerprint the inputs before the run calls any of them. The run goes inside the block."""
-    env_spec, tasks = inputs.setting, inputs.tasks
+    env_spec, tasks = inputs.env_spec, inputs.tasks
     tools = dict(zip((x.name for x in env_spec.config.tools), env_spec.tools.values(), strict=True))
     code = {r.config.name: r.function for rewards in inputs.rewards.values() for r in rewards}
     code |= {name: tool.function for name, tool in tools.items()}
@@ -100,5 +100,5 @@ def _fingerprint_reward_files(inputs: RunInputs) -> dict[str, Fingerprint]:
 
 def _module_of(function: Plugin) -> str | None:
     """Return the module that defines a user's function. It counts as theirs even if installed."""
-    module = str(core_of(function).__module__)
+    module = str(unwrap_callable(function).__module__)
     return None if module.partition(".")[0] in (*sys.stdlib_module_names, "burnish") else module

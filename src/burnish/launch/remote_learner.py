@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from burnish.config.scale import ParallelConfig
 from burnish.distributed.load_balance import balance_groups
-from burnish.distributed.parallel_dims import data_rank_of, reporters
+from burnish.distributed.parallel_dims import data_rank_of, reporting_ranks
 from burnish.launch.learner_worker import LEARNER, LearnerWorker, ModelRole
 from burnish.telemetry.metrics import sums
 from burnish.types import Example, Loss, PendingSave, Scores, Trajectory, Update
@@ -42,7 +42,7 @@ class RemoteLearner:
         results = self._call_per_data_rank(
             [LEARNER.rpc(LearnerWorker.score, self.role, batch) for batch in batches]
         )
-        return _restore_order(units, assignment, [results[n] for n in reporters(self.layout)])
+        return _restore_order(units, assignment, [results[n] for n in reporting_ranks(self.layout)])
 
     def update(self, examples: Sequence[Example], loss: Loss, lr: float) -> Update:
         self.sleep_samplers()
@@ -55,7 +55,7 @@ class RemoteLearner:
         )
         metrics = sums([update.metrics for update in updates])
         metrics["grad_norm"] = updates[0].metrics["grad_norm"]  # Every rank has the global norm.
-        scores = [updates[rank].scores for rank in reporters(self.layout)]
+        scores = [updates[rank].scores for rank in reporting_ranks(self.layout)]
         return Update(metrics, _restore_order(units, assignment, scores), updates[0].applied)
 
     def weights(self) -> RemoteWeights:

@@ -1,6 +1,6 @@
 """A dedicated built-in sampler, or one tensor-parallel rank of it, inside a worker."""
 
-from burnish.distributed.rendezvous import join_ranks
+from burnish.distributed.rendezvous import join_process_group
 from burnish.distributed.weights import ModelWeights
 from burnish.inference.builtin_sampler import BuiltinSampler
 from burnish.inference.sampler_server import SamplerServer
@@ -22,7 +22,7 @@ def start_sampler_worker(spec: RankSpec, name: str, rank: int) -> None:
     config, device = spec.config, choose_device(spec.device)
     placement, peers = ModelPlacement(device, spec.workers_per_node), None
     if (ranks := config.parallel.sampler_tensor) > 1:
-        peers = join_ranks(spec.rendezvous, name, rank, ranks, device)
+        peers = join_process_group(spec.rendezvous, name, rank, ranks, device)
         placement = SamplerPlacement(device, spec.workers_per_node, peers)
     module = placement.load(config.model)
     chat = make_chat(config, loading.load_tokenizer(config.model), module.generation_config)

@@ -11,7 +11,7 @@ from burnish.data.splits import SPLIT_VERSION
 from burnish.errors import UserError
 from burnish.launch.inputs import load_inputs, try_out_code
 from burnish.launch.provenance import fingerprinting_inputs
-from burnish.plugins.finding import Given, forgetting_imports
+from burnish.plugins.finding import PassedObjects, isolated_imports
 from burnish.runs.checkpoints import verify_checkpoint
 from burnish.runs.folder import identity_to_resume
 from burnish.runs.manifests import CHECKPOINT_MANIFEST
@@ -22,7 +22,7 @@ from burnish.training import loop
 from burnish.training.context import LoopFunction
 
 
-def start(config: Config, given: Given, run_loop: LoopFunction = loop.run) -> Path:
+def start(config: Config, given: PassedObjects, run_loop: LoopFunction = loop.run) -> Path:
     """Train or resume, and return the run folder. `given` has the functions passed from Python."""
     if config.model.name is None:
         raise UserError(
@@ -30,7 +30,7 @@ def start(config: Config, given: Given, run_loop: LoopFunction = loop.run) -> Pa
             "try `burnish train quickstart`."
         )
     console = plain_console(stderr=True)
-    with logging_to(console), forgetting_imports():
+    with logging_to(console), isolated_imports():
         for name in filter(None, (config.model.name, config.algorithm.teacher)):
             if (Path(name).expanduser() / CHECKPOINT_MANIFEST).is_file():
                 verify_checkpoint(Path(name).expanduser())

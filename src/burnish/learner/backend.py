@@ -14,7 +14,7 @@ from burnish.learner.forward_backward import ForwardBackward
 from burnish.learner.optimizer import Optimizer, TorchOptimizer
 from burnish.learner.sharded_model import ModelPlacement, ShardedPlacement
 from burnish.memory.accounting import effective_offload, optimizer_states_on_device
-from burnish.memory.parameter_counts import count_kinds, gathered_bytes, pieces_on
+from burnish.memory.parameter_counts import count_by_class, count_on_stage, gathered_bytes
 from burnish.model.network import Network
 
 
@@ -52,9 +52,9 @@ class Backend:
         The models are skeletons: they have shapes, but no weights.
         """
 
-    def create_placement(self, neighbours: int, dims: ParallelDims) -> ModelPlacement:
+    def create_placement(self, neighbors: int, dims: ParallelDims) -> ModelPlacement:
         """Create the object that loads and shards this rank's models. All ranks must call this."""
-        return ShardedPlacement(neighbours, dims)
+        return ShardedPlacement(neighbors, dims)
 
     def prepare_trainable(
         self, placement: ModelPlacement, network: Network
@@ -79,7 +79,7 @@ class Backend:
     def _gathered_fraction(self, policy: Network) -> float:
         """The most that FSDP2 keeps all-gathered on any stage, relative to the float32 policy."""
         layout = self.config.parallel
-        kinds = count_kinds(policy.module, layout)
-        stages = (pieces_on(kinds, layout, stage) for stage in range(layout.pipeline))
+        kinds = count_by_class(policy.module, layout)
+        stages = (count_on_stage(kinds, layout, stage) for stage in range(layout.pipeline))
         peak = max(gathered_bytes(x, policy.dtype.itemsize) for x in stages)
         return peak / sum(4 * weight.numel() for weight in policy.module.parameters())

@@ -16,11 +16,11 @@ from burnish.distributed.micro_batch import (
     MicroBatchSize,
     detach_scores,
 )
-from burnish.distributed.parallel_dims import ParallelDims, reporters
+from burnish.distributed.parallel_dims import ParallelDims, reporting_ranks
 from burnish.distributed.pipeline_parallel import Pipeline
 from burnish.distributed.pipeline_stage import PipelineStage
 from burnish.distributed.pipeline_transfer import BoundaryCodec
-from burnish.distributed.placement import parts_of
+from burnish.distributed.placement import stage_layer_ranges
 from burnish.distributed.weights import ModelWeights
 from burnish.model import value_head
 from burnish.model.network import Network
@@ -87,10 +87,10 @@ class ParallelForwardBackward(ForwardBackward):
     def __init__(self, network: Network, weights: ModelWeights, dims: ParallelDims) -> None:
         super().__init__(network, weights)
         self._dims, self.world, self.num_stages = dims, dims.world, dims.layout.pipeline
-        self.is_reporter = dims.world.index in reporters(dims.layout)
+        self.is_reporter = dims.world.index in reporting_ranks(dims.layout)
 
     def align_sizes(self, sizes: Sequence[MicroBatchSize]) -> list[MicroBatchSize]:
-        per_pass = zip_longest(*self.world.everyone(sizes), fillvalue=MicroBatchSize(0, 0))
+        per_pass = zip_longest(*self.world.gather_objects(sizes), fillvalue=MicroBatchSize(0, 0))
         largest = [MicroBatchSize(*map(max, zip(*sizes, strict=True))) for sizes in per_pass]
         if self._dims.layout.virtual_stages > 1:  # Interleaving needs a multiple of the stages.
             largest += [MicroBatchSize(1, 1)] * (-len(largest) % self.num_stages)
@@ -107,7 +107,7 @@ class FsdpForwardBackward(ParallelForwardBackward):
         self.aux_loss_scale = dims.shards.size  # FSDP2 divides gradients by this.
         self.loss_scale = self.aux_loss_scale / (layout.context * layout.tensor)
         self.token_weight = dims.sequence.size / layout.tensor
-        self._chunks = parts_of(network.module, layout)
+        self._chunks = stage_layer_ranges(network.module, layout)
         self._root = apply_fsdp(network, dims)
         self.network = self._with_current_head()  # This releases the unsharded head weight.
 
@@ -130,7 +130,7 @@ class FsdpForwardBackward(ParallelForwardBackward):
         return results
 
     def forward(self, batch: MicroBatch) -> Scores:
-        if self._dims.layout.needs_shared_tier:
+        if self._dims.layout.needs_packed_path:
             return self._forward_chunk(batch, self._chunks[0], None)
         return self._root(lambda: batch.score(self._with_current_head()))
 

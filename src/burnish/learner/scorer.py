@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from burnish.distributed.micro_batch import BoundaryHook, MicroBatch, MicroBatchLoss, MicroBatchSize
-from burnish.errors import OutOfMemory, is_shortage
+from burnish.errors import OutOfMemory, is_out_of_memory
 from burnish.learner.batching import MicroBatchPlan, PackedBatch, pack, split
 from burnish.learner.forward_backward import ForwardBackward
 from burnish.memory.micro_batch_budget import MicroBatchBudget
 from burnish.memory.oom_retry import retry_on_oom
 from burnish.model.activation_cache import ActivationCache
-from burnish.model.head import Recall
-from burnish.model.moe_routing import Routers, RouterStats
+from burnish.model.head import HeadLookup
+from burnish.model.moe_routing import RouterStats, RoutingSpec
 from burnish.model.prefix_tree import PrefixTree
 from burnish.types import CodecStamp, Distribution, Scores, Trajectory
 
@@ -59,7 +59,7 @@ class TorchScorer:
         budget: MicroBatchBudget,
         activation_cache: ActivationCache | None = None,
         score_context: Callable[[], AbstractContextManager[object]] = nullcontext,
-        routers: Routers | None = None,
+        routers: RoutingSpec | None = None,
         codec: CodecHook | None = None,
     ) -> None:
         """Set up scoring on the model that `forward_backward` runs.
@@ -94,7 +94,7 @@ class TorchScorer:
         try:
             return work()
         except (RuntimeError, MemoryError) as error:
-            if not is_shortage(error):
+            if not is_out_of_memory(error):
                 raise
             size = len(self._current_batch.tree.tokens) if self._current_batch else 0
             raise OutOfMemory(
@@ -106,7 +106,7 @@ class TorchScorer:
     def _reduce_memory(self) -> str | None:
         """Make the next attempt need less memory. Returns the equivalent setting, or None."""
         self._network.module.zero_grad()
-        if self._activation_cache.give_up():
+        if self._activation_cache.disable_to_free_memory():
             return "rollout.reuse_tokens=0"
         if (failed := self._current_batch) is None:
             return None
@@ -170,7 +170,7 @@ class TorchScorer:
         token_weight = self._forward_backward.token_weight
         return self._codec.for_micro_batch(stamp.step, batch.tree, batch.samples, token_weight)
 
-    def _reusing_activations(self, batch: PackedBatch) -> AbstractContextManager[Recall | None]:
+    def _reusing_activations(self, batch: PackedBatch) -> AbstractContextManager[HeadLookup | None]:
         recording = self._activation_cache.recording
         return recording.replaying(batch.tree, batch.sources) if recording else nullcontext()
 

@@ -23,11 +23,11 @@ from burnish.config.schema import ModelConfig
 from burnish.distributed import pipeline_stage, sampler_parallel
 from burnish.distributed.collectives import ParallelAxis
 from burnish.distributed.dtensor import local
-from burnish.distributed.loading import Kept, PartOf, keeping_parts
+from burnish.distributed.loading import LoadedShard, ShardSelector, keep_local_shards
 from burnish.distributed.parallel_dims import ParallelDims
 from burnish.distributed.pipeline_transfer import Direction
-from burnish.distributed.placement import ParameterPlacement, find_places
-from burnish.distributed.weights import ModelWeights, ShardedWeights, axes_of
+from burnish.distributed.placement import ParameterPlacement, find_placements
+from burnish.distributed.weights import ModelWeights, ShardedWeights, sharding_axes
 from burnish.errors import BurnishError
 from burnish.learner.forward_backward import ForwardBackward, FsdpForwardBackward
 from burnish.memory.token_budget import TokenBudget
@@ -44,10 +44,10 @@ class ModelPlacement:
     """About how many ranks share one copy of the weights."""
     dims: ParallelDims | None = None
 
-    def __init__(self, device: torch.device, neighbours: int = 1) -> None:
+    def __init__(self, device: torch.device, neighbors: int = 1) -> None:
         """`neighbors` counts the processes with models on this machine, including this one."""
         self.device = device
-        self.neighbours = neighbours
+        self.neighbors = neighbors
 
     def load(self, settings: ModelConfig) -> PreTrainedModel:
         """Read a model from its files."""
@@ -64,7 +64,7 @@ class ModelPlacement:
     def check(self, network: Network) -> None:
         """Reject a model that would give wrong results under the parallel layout."""
 
-    def agree(self, token_budget: TokenBudget) -> TokenBudget:
+    def min_across_ranks(self, token_budget: TokenBudget) -> TokenBudget:
         """Return the smallest budget of any rank, so that all ranks split their work alike."""
         return token_budget
 
@@ -74,7 +74,7 @@ class ModelPlacement:
 
     def make_critic(self, policy: Network) -> Network:
         """Copy the policy, with a value head in place of its language-model head."""
-        return value_head.critic_of(policy)
+        return value_head.build_critic(policy)
 
     def prepare_model(self, network: Network) -> ForwardBackward:
         """Make a model ready to run, sharding it if needed. It cannot be copied afterward."""
@@ -84,7 +84,7 @@ class ModelPlacement:
         """Overwrite the weights of a model that is in use, from a Hugging Face model folder."""
         loading.reload_weights(module, folder)
 
-    def take_traffic(self) -> dict[Direction, int]:
+    def pop_pipeline_bytes(self) -> dict[Direction, int]:
         """Return the bytes sent to other pipeline stages since the last call."""
         return {}
 
@@ -93,15 +93,15 @@ class _ShardLoadingPlacement(ModelPlacement):
     """The base class of placements that load only this rank's shard of each weight."""
 
     def __init__(
-        self, device: torch.device, neighbours: int, layout: ParallelConfig, world: ParallelAxis
+        self, device: torch.device, neighbors: int, layout: ParallelConfig, world: ParallelAxis
     ) -> None:
-        super().__init__(device, neighbours)
+        super().__init__(device, neighbors)
         self._layout, self._world = layout, world
-        self._loaded_shards: dict[Tensor, Kept] = {}
+        self._loaded_shards: dict[Tensor, LoadedShard] = {}
 
     def load(self, settings: ModelConfig) -> PreTrainedModel:
         select_shard, unread = self._plan_reading(loading.load_skeleton(settings))
-        with keeping_parts(select_shard, self.device) as loaded:
+        with keep_local_shards(select_shard, self.device) as loaded:
             module = loading.load_module(settings, self.device, unread)
         self._loaded_shards |= loaded
         return module
@@ -110,8 +110,8 @@ class _ShardLoadingPlacement(ModelPlacement):
         """Run only the first layers: a full pass would make a cast or repacked copy of each."""
         return hf_internals.first_layers_only(module)
 
-    def agree(self, token_budget: TokenBudget) -> TokenBudget:
-        budgets = [vars(budget) for budget in self._world.everyone(token_budget)]
+    def min_across_ranks(self, token_budget: TokenBudget) -> TokenBudget:
+        budgets = [vars(budget) for budget in self._world.gather_objects(token_budget)]
         return TokenBudget(**{name: min(x[name] for x in budgets) for name in budgets[0]})
 
     def copy(self, network: Network) -> Network:
@@ -132,14 +132,14 @@ class _ShardLoadingPlacement(ModelPlacement):
         return True
 
     def _find_placements(self, module: PreTrainedModel) -> dict[Tensor, ParameterPlacement]:
-        return find_places(module, self._layout)
+        return find_placements(module, self._layout)
 
-    def _plan_reading(self, skeleton: PreTrainedModel) -> tuple[PartOf, set[int]]:
+    def _plan_reading(self, skeleton: PreTrainedModel) -> tuple[ShardSelector, set[int]]:
         """Return a function that selects each weight's shard, and the layers to skip reading."""
         places = self._find_placements(skeleton)
         named = {name: places[p] for name, p in skeleton.named_parameters(remove_duplicate=False)}
         others = {place.layer for place in places.values() if not self._is_on_this_stage(place)}
-        unread = {n for n in others if n is not None} - hf_internals.first_of_each_kind(skeleton)
+        unread = {n for n in others if n is not None} - hf_internals.find_distinct_layers(skeleton)
         return lambda name, full_weight: self._local_shard(named[name], full_weight), unread
 
 
@@ -148,8 +148,8 @@ class ShardedPlacement(_ShardLoadingPlacement):
 
     dims: ParallelDims
 
-    def __init__(self, neighbours: int, dims: ParallelDims) -> None:
-        super().__init__(dims.device, neighbours, dims.layout, dims.world)
+    def __init__(self, neighbors: int, dims: ParallelDims) -> None:
+        super().__init__(dims.device, neighbors, dims.layout, dims.world)
         self.shards, self.dims = dims.world.size // dims.copies.size, dims
         self._prepared: dict[PreTrainedModel, tuple[PreTrainedModel, ModelWeights]] = {}
         """For each sharded module: a skeleton with the unsharded shapes, and its weights."""
@@ -160,16 +160,16 @@ class ShardedPlacement(_ShardLoadingPlacement):
             for n, p in module.named_parameters()
             if p in self._loaded_shards
         }
-        spreads = {n: x for some in self.dims.stages.everyone(read) for n, x in some.items()}
+        spreads = {n: x for some in self.dims.stages.gather_objects(read) for n, x in some.items()}
         return loading.fingerprint(module, chat, spreads.values())
 
     def check(self, network: Network) -> None:
-        if len(set(self._world.everyone(network.tier))) > 1:
+        if len(set(self._world.gather_objects(network.tier))) > 1:
             raise BurnishError(
                 "The start-up parity check passed on some ranks and failed on others. "
                 "Set model.tier=plain."
             )
-        if self._layout.cuts_model:
+        if self._layout.is_model_parallel:
             with self.probing(network.module):
                 check_layout(network, _copy_sharing_weights(network), self.dims)
 
@@ -178,7 +178,10 @@ class ShardedPlacement(_ShardLoadingPlacement):
 
     def prepare_model(self, network: Network) -> ForwardBackward:
         module, dims = network.module, self.dims
-        skeleton, places = hollow(module, module, "meta"), self._find_placements(module)
+        skeleton, places = (
+            copy_without_weights(module, module, "meta"),
+            self._find_placements(module),
+        )
         named = {name: places[weight] for name, weight in module.named_parameters()}
         loaded = {
             n: self._loaded_shards.pop(p)
@@ -193,7 +196,7 @@ class ShardedPlacement(_ShardLoadingPlacement):
         }
         _remove_weights(module, on_other_stages)
         for name, weight in module.named_parameters():
-            piece = named[name].piece(weight.data, axes_of(named[name], dims)[0])
+            piece = named[name].piece(weight.data, sharding_axes(named[name], dims)[0])
             # A placeholder needs only the right shape, since its values are filled in below.
             # Weights that were not read from files (an adapter, a value head) are already real.
             placeholder = weight.data.flatten()[: piece.numel()].view(piece.shape)
@@ -208,13 +211,13 @@ class ShardedPlacement(_ShardLoadingPlacement):
     def reload(self, module: PreTrainedModel, folder: Path) -> None:
         skeleton, weights = self._prepared[module]
         select_shard, unread = self._plan_reading(skeleton)
-        with keeping_parts(select_shard, torch.device("cpu")) as loaded:
+        with keep_local_shards(select_shard, torch.device("cpu")) as loaded:
             saved = dict(loading.load_like(skeleton, folder, unread).named_parameters())
         with weights.overwriting() as own:
             for name, weight in own.items():
                 local(weight).copy_(loaded[saved[name]].part)  # type: ignore[arg-type]
 
-    def take_traffic(self) -> dict[Direction, int]:
+    def pop_pipeline_bytes(self) -> dict[Direction, int]:
         channels = self.dims.edges.outgoing
         return {direction: channel.pop_bytes_sent() for direction, channel in channels.items()}
 
@@ -222,7 +225,7 @@ class ShardedPlacement(_ShardLoadingPlacement):
         return self.dims.stages.index in place.stages
 
     def _local_shard(self, place: ParameterPlacement, full_weight: Tensor) -> Tensor | None:
-        model_axis, fsdp_axis = axes_of(place, self.dims)
+        model_axis, fsdp_axis = sharding_axes(place, self.dims)
         piece = place.piece(full_weight, model_axis)
         return piece[fsdp_axis.chunk(len(piece))] if self._is_on_this_stage(place) else None
 
@@ -230,11 +233,11 @@ class ShardedPlacement(_ShardLoadingPlacement):
 class SamplerPlacement(_ShardLoadingPlacement):
     """One rank's shards in a tensor-parallel sampler that has its own devices."""
 
-    def __init__(self, device: torch.device, neighbours: int, axis: ParallelAxis) -> None:
-        super().__init__(device, neighbours, sampler_parallel.layout_of(axis), axis)
+    def __init__(self, device: torch.device, neighbors: int, axis: ParallelAxis) -> None:
+        super().__init__(device, neighbors, sampler_parallel.sampler_layout(axis), axis)
         self.shards = axis.size
 
-    def shard(self, network: Network) -> tuple[Network, sampler_parallel.PieceOf]:
+    def shard(self, network: Network) -> tuple[Network, sampler_parallel.PieceSelector]:
         """Replace the placeholder weights with this rank's shards.
 
         Returns the sharded network, and a function that selects a shard from a full weight.
@@ -249,7 +252,7 @@ class SamplerPlacement(_ShardLoadingPlacement):
         return place.piece(full_weight, self._world).contiguous()
 
 
-def hollow(holder: T, module: nn.Module, device: str | None = None) -> T:
+def copy_without_weights(holder: T, module: nn.Module, device: str | None = None) -> T:
     """Deep-copy `holder`, an object that contains `module`, without copying the weights.
 
     The copy's parameters are empty. With `device="meta"`, they keep their shapes.

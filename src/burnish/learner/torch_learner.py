@@ -11,7 +11,7 @@ from torch import Tensor
 
 from burnish.distributed.dtensor import local
 from burnish.distributed.micro_batch import MicroBatch
-from burnish.errors import BurnishError, is_shortage
+from burnish.errors import BurnishError, is_out_of_memory
 from burnish.learner.checkpoint import ModelCheckpointer, load_optimizer_state, save_checkpoint
 from burnish.learner.forward_backward import ForwardBackward
 from burnish.learner.optimizer import Optimizer
@@ -19,7 +19,7 @@ from burnish.learner.scorer import CodecHook, TorchScorer, Units
 from burnish.memory.micro_batch_budget import MicroBatchBudget
 from burnish.model.activation_cache import ActivationCache
 from burnish.model.device import send
-from burnish.model.moe_routing import Routers, RouterStats
+from burnish.model.moe_routing import RouterStats, RoutingSpec
 from burnish.types import (
     Distribution,
     Example,
@@ -43,7 +43,7 @@ class TorchLearner(TorchScorer):
         checkpointer: ModelCheckpointer,
         optimizer: Optimizer,
         activation_cache: ActivationCache | None = None,
-        routers: Routers | None = None,
+        routers: RoutingSpec | None = None,
         codec: CodecHook | None = None,
     ) -> None:
         super().__init__(
@@ -61,12 +61,12 @@ class TorchLearner(TorchScorer):
         if self._codec:
             self._codec.finish_update()
         if self._activation_cache.recording:
-            metrics |= self._activation_cache.recording.tally.metrics()
+            metrics |= self._activation_cache.recording.stats.metrics()
         self._activation_cache.recording = None  # It is stale once the weights change.
         try:
             norm = self._optimizer.step(lr)
         except (RuntimeError, MemoryError) as error:
-            if not is_shortage(error):
+            if not is_out_of_memory(error):
                 raise
             raise BurnishError(
                 "The device ran out of memory in the optimizer step, while its weights were "

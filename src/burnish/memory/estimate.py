@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from burnish.config.scale import ParallelConfig
 from burnish.config.schema import Config
-from burnish.distributed.pipeline_schedule import cut_layers, head_start
+from burnish.distributed.pipeline_schedule import partition_layers, warmup_forwards
 from burnish.distributed.sharded_checkpoint import FILE_BYTES
 from burnish.memory import accounting
 from burnish.memory.accounting import STATES_PER_PARAMETER
@@ -15,8 +15,8 @@ from burnish.memory.model_shape import ModelShape
 from burnish.memory.parameter_counts import (
     ParameterClass,
     count_by_layer,
+    count_on_stage,
     gathered_bytes,
-    pieces_on,
 )
 from burnish.memory.token_budget import TokenBudget
 from burnish.model.head import LOGITS_PER_CHUNK
@@ -158,14 +158,14 @@ class MemoryModel:
         critic = not config.algorithm.offline and config.algorithm.estimator == "gae"
         teacher = sum(self._stored_counts(self.teacher, stage).values()) if self.teacher else 0
         weights = accounting.count_weights(
-            config, total, trained, teacher, config.algorithm.anchored, critic
+            config, total, trained, teacher, config.algorithm.needs_reference, critic
         )
         states = accounting.optimizer_states_on_device(config, self.device.kind)
         return 4 * weights, 4 * trained * states * (1 + critic), 4 * trained
 
     def _local_counts(self, model: ModelShape, stage: int) -> dict[ParameterClass, float]:
         """Count the parameters that a rank computes with."""
-        return pieces_on(model.kinds(self.config.parallel), self.config.parallel, stage)
+        return count_on_stage(model.kinds(self.config.parallel), self.config.parallel, stage)
 
     def _stored_counts(self, model: ModelShape, stage: int) -> dict[ParameterClass, float]:
         """Count the parameters that a rank stores, after FSDP2 has sharded them."""
@@ -198,8 +198,8 @@ class MemoryModel:
         layout, (residual, inner) = self.config.parallel, self.model.activations
         sequence_ranks = layout.tensor if layout.sequence else 1
         layer = 4 * residual / sequence_ranks + self._dtype_bytes * inner / layout.tensor
-        parts = cut_layers(self.model.layers, layout.pipeline * layout.virtual_stages)
-        in_flight = 1 + head_start(layout.pipeline, layout.virtual_stages, stage)
+        parts = partition_layers(self.model.layers, layout.pipeline * layout.virtual_stages)
+        in_flight = 1 + warmup_forwards(layout.pipeline, layout.virtual_stages, stage)
         depth = in_flight * max(map(len, parts[stage :: layout.pipeline]))
         each = 4 * self.model.hidden_size / sequence_ranks if recomputed else layer
         return accounting.peak_activation_bytes(depth * each, layer, recomputed) / layout.context

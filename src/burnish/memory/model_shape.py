@@ -9,7 +9,7 @@ import torch
 from burnish.config.scale import ParallelConfig
 from burnish.config.schema import LoraConfig, ModelConfig
 from burnish.distributed.layouts import LayoutConstraints
-from burnish.memory.parameter_counts import ParameterClass, count_kinds
+from burnish.memory.parameter_counts import ParameterClass, count_by_class
 from burnish.model import hf_internals, loading, lora, moe_experts
 from burnish.model.positions import context_length
 
@@ -55,7 +55,7 @@ class ModelShape:
         """Count the parameters in each `ParameterClass` under this parallel layout."""
         key = (layout.tensor > 1, layout.expert > 1, layout.pipeline, layout.virtual_stages)
         if key not in self._kinds:
-            self._kinds[key] = count_kinds(self._module, layout)
+            self._kinds[key] = count_by_class(self._module, layout)
         return self._kinds[key]
 
     @cached_property

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import torch
 
-from burnish.errors import OutOfMemory, is_shortage
+from burnish.errors import OutOfMemory, is_out_of_memory
 from burnish.model.device import release_memory
 
 log = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ def retry_on_oom(
         try:
             return work()
         except (RuntimeError, MemoryError) as error:
-            if not is_shortage(error):
+            if not is_out_of_memory(error):
                 raise
             if (setting := shrink()) is None:
                 raise OutOfMemory(

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from transformers import PreTrainedModel
 
 from burnish.config.scale import ParallelConfig
-from burnish.distributed.placement import find_places
+from burnish.distributed.placement import find_placements
 
 
 class ParameterClass(NamedTuple):
@@ -24,16 +24,16 @@ class ParameterClass(NamedTuple):
     """Whether tensor or expert parallelism splits them."""
 
 
-def count_kinds(module: PreTrainedModel, layout: ParallelConfig) -> Counter[ParameterClass]:
+def count_by_class(module: PreTrainedModel, layout: ParallelConfig) -> Counter[ParameterClass]:
     """Count the model's parameters (elements, not tensors) in each class."""
     totals = Counter[ParameterClass]()
-    for x in find_places(module, layout).values():
+    for x in find_placements(module, layout).values():
         kind = ParameterClass(x.layer, x.stages, x.trained, x.routed, x.cut is not None)
         totals[kind] += x.shape.numel()
     return totals
 
 
-def pieces_on(
+def count_on_stage(
     kinds: Mapping[ParameterClass, int], layout: ParallelConfig, stage: int
 ) -> dict[ParameterClass, float]:
     """Count the parameters that one rank of a pipeline stage computes with, before FSDP2 shards."""

@@ -18,7 +18,7 @@ from burnish.model.device import available_memory, choose_device
 _OFFLOADS = get_args(ParallelConfig.model_fields["offload"].annotation)
 
 
-def estimate_for(config: Config, device: DeviceSpec) -> MemoryModel:
+def build_memory_model(config: Config, device: DeviceSpec) -> MemoryModel:
     """Build the memory model of a run on devices like `device`, without loading any weights."""
     if config.model.name is None:
         raise UserError("There is no model. Give one, as in model=Qwen/Qwen3-8B.")
@@ -28,7 +28,7 @@ def estimate_for(config: Config, device: DeviceSpec) -> MemoryModel:
     return MemoryModel(config, ModelShape(config.model), teacher, device)
 
 
-def device_here(config: Config, count: int) -> DeviceSpec:
+def detect_device(config: Config, count: int) -> DeviceSpec:
     """Describe one of `count` devices on this machine. CPU processes divide the host's memory."""
     device = choose_device(config.run.device)
     return DeviceSpec(
@@ -77,7 +77,7 @@ def _candidate_layouts(
             ParallelConfig(data=ranks, sequence=True, sampler_tensor=sampler_tensor)
         ):
             within_node = layout.tensor * layout.context <= per_node and layout.expert <= per_node
-            supported = not (plain and layout.needs_shared_tier) and not (
+            supported = not (plain and layout.needs_packed_path) and not (
                 teacher_layouts and teacher_layouts.obstacle(layout)
             )
             if within_node and supported and layout.sampler_tensor == sampler_tensor:

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from burnish.errors import UserError
 from burnish.memory import accounting
 from burnish.model import hf_internals
-from burnish.model.decoder import SharedDecoder
+from burnish.model.decoder import PagedDecoder
 from burnish.model.device import available_memory
 from burnish.model.kv_cache import CacheCapacity
 from burnish.model.network import Network
@@ -46,7 +46,7 @@ def measure_token_budget(
     step_tokens: int = 0,
     reuse_tokens: int | None = None,
     casts: float = 1,
-    neighbours: int = 1,
+    neighbors: int = 1,
     probing: Callable[[PreTrainedModel], AbstractContextManager[object]] = nullcontext,
 ) -> TokenBudget:
     """Measure the memory that a token takes in `network`, and return how many fit on its device.
@@ -64,7 +64,7 @@ def measure_token_budget(
     parameters = sum(parameter.numel() for parameter in network.module.parameters())
     cast = casts * accounting.cast_bytes_per_parameter(network.dtype.itemsize)
     resident, total = parameters * (4 * copies + cast), available_memory(network.device)
-    total //= neighbours if network.device.type == "cpu" else 1
+    total //= neighbors if network.device.type == "cpu" else 1
     usable = accounting.usable_bytes(total, network.device.type)
     if resident > usable:
         log.warning(
@@ -128,7 +128,7 @@ def _saved_bytes(network: Network, tokens: int, recompute: bool) -> int:
         storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
 
     hooks = torch.autograd.graph.saved_tensors_hooks(record, lambda _: torch.empty(0))
-    with torch.enable_grad(), network.computing(), hooks:
+    with torch.enable_grad(), network.autocast_context(), hooks:
         network.features(build_tree([(1,) * tokens]), recompute)
     return sum(storage.nbytes() for storage in storages.values())
 
@@ -140,7 +140,7 @@ def _kv_cache_bytes(network: Network) -> int:
         # This is an estimate: a key and a value of the full hidden size in every layer.
         config = network.module.config.get_text_config()
         return 2 * config.hidden_size * config.num_hidden_layers * network.dtype.itemsize
-    decoder = SharedDecoder(network, CacheCapacity(1, 1, 1, 1, 1))
-    with network.computing():
+    decoder = PagedDecoder(network, CacheCapacity(1, 1, 1, 1, 1))
+    with network.autocast_context():
         decoder.prefill({0: (1,)})
     return sum(store[:, 0].nbytes for layer in decoder.cache.layers for store in layer)

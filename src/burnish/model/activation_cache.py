@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from burnish.model import hf_internals, matmul
-from burnish.model.head import LogProbHead, Recall
+from burnish.model.head import HeadLookup, LogProbHead
 from burnish.model.matmul import PackedMatmul
 from burnish.model.prefix_tree import PrefixTree
 from burnish.types import Metrics
@@ -91,7 +91,7 @@ class LayerActivations:
 
     def forward(self, rows: Tensor, x: Tensor) -> Tensor:
         """Replace the layer's `forward`: a cache lookup, with the usual backward pass."""
-        y = _Recalled.apply(x.flatten(0, -2), self.weight, self.bias, self, rows)
+        y = _CachedLinear.apply(x.flatten(0, -2), self.weight, self.bias, self, rows)
         return y.unflatten(0, x.shape[:-1])
 
 
@@ -100,7 +100,7 @@ def _random_vectors(width: int) -> Tensor:
     return torch.randn(_CHECK_VECTORS, width, generator=torch.Generator().manual_seed(0))
 
 
-class _Recalled(torch.autograd.Function):
+class _CachedLinear(torch.autograd.Function):
     """A linear layer whose forward pass reads the cache. Its gradients are computed as usual."""
 
     @staticmethod
@@ -148,9 +148,9 @@ class Recording:
     """
 
     def __init__(self, buffers: Mapping[nn.Linear, Tensor], head: nn.Module, capacity: int) -> None:
-        self.tally = ReuseStats()
+        self.stats = ReuseStats()
         self._layers = {
-            layer: LayerActivations(layer, buffer, self.tally) for layer, buffer in buffers.items()
+            layer: LayerActivations(layer, buffer, self.stats) for layer, buffer in buffers.items()
         }
         self._head = self._layers.pop(head, None)  # type: ignore[call-overload]
         self._capacity = capacity
@@ -210,7 +210,7 @@ class Recording:
         return self._expect_logits(ends)
 
     @contextmanager
-    def replaying(self, tree: PrefixTree, sources: Sequence[int]) -> Iterator[Recall | None]:
+    def replaying(self, tree: PrefixTree, sources: Sequence[int]) -> Iterator[HeadLookup | None]:
         """Make the linear layers look up the tokens of `tree` in the cache, within this context.
 
         Yields the same kind of lookup for the head, whose inputs are the tokens at the indices
@@ -257,7 +257,7 @@ class ActivationCache:
         self.recording = Recording(self._buffers, module.get_output_embeddings(), self.tokens)
         return self.recording
 
-    def give_up(self) -> bool:
+    def disable_to_free_memory(self) -> bool:
         """Disable the cache to free memory. Returns False if it was disabled already."""
         capacity, self.tokens, self.recording, self._buffers = self.tokens, 0, None, {}
         return capacity > 0

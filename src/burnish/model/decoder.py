@@ -1,6 +1,6 @@
 """The built-in sampler's model runner: prefill prompts, then decode one token per step.
 
-`SharedDecoder` uses our paged KV cache, and `PlainDecoder` uses the stock `transformers` cache.
+`PagedDecoder` uses our paged KV cache, and `PlainDecoder` uses the stock `transformers` cache.
 `RecordedDecoder` wraps a decoder to fill the activation cache.
 """
 
@@ -60,7 +60,7 @@ def decoders(
 
         def make(capacity: CacheCapacity) -> Decoder:
             decoder = (
-                SharedDecoder(ready, capacity) if network.has_paged_cache else PlainDecoder(ready)
+                PagedDecoder(ready, capacity) if network.has_paged_cache else PlainDecoder(ready)
             )
             return RecordedDecoder(decoder, recording) if recording else decoder
 
@@ -74,7 +74,7 @@ def open_decoder(network: Network, capacity: CacheCapacity) -> Iterator[Decoder]
         yield make(capacity)
 
 
-class SharedDecoder:
+class PagedDecoder:
     """The decoder of the packed path: continuous batching over the paged KV cache."""
 
     def __init__(self, network: Network, capacity: CacheCapacity) -> None:

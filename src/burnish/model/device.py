@@ -37,13 +37,13 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native and name != "float32" else torch.float32
 
 
-def computing_dtype(device: torch.device) -> torch.dtype:
+def current_compute_dtype(device: torch.device) -> torch.dtype:
     """Return the dtype of matmuls on `device` under the current autocast state."""
     cast = torch.is_autocast_enabled(device.type)
     return torch.get_autocast_dtype(device.type) if cast else torch.float32
 
 
-def selected(device: torch.device) -> AbstractContextManager[object]:
+def use_device(device: torch.device) -> AbstractContextManager[object]:
     """Return a context that makes `device` the current CUDA device.
 
     Triton kernels and CUDA graphs run on the current device, wherever their tensors are.

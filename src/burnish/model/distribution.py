@@ -7,7 +7,7 @@ from torch import Tensor
 from burnish.types import Distribution
 
 # The logit of a filtered token. It is finite so that the token adds 0 to the entropy, not NaN.
-CUT = -1e20
+FILTERED_LOGIT = -1e20
 
 
 class Policy(NamedTuple):
@@ -28,17 +28,17 @@ def make_policy_(logits: Tensor, distribution: Distribution, keep: Tensor | None
     if distribution.temperature not in (0, 1):
         logits /= distribution.temperature
     if distribution.top_k is not None or distribution.top_p < 1:
-        cutoff = lowest_kept(logits, distribution)
+        cutoff = find_cutoff_logit(logits, distribution)
         if keep is not None:
             cutoff = cutoff.minimum(logits.gather(1, keep[:, None]))
-        logits.masked_fill_(logits < cutoff, CUT)
+        logits.masked_fill_(logits < cutoff, FILTERED_LOGIT)
     # `log_softmax` is less exact on a CPU: its running sum loses the many small terms.
     probs = logits.sub_(logits.amax(-1, keepdim=True)).exp()
     total = probs.sum(-1, keepdim=True)
     return Policy(probs.div_(total), logits.sub_(total.log()))
 
 
-def lowest_kept(logits: Tensor, distribution: Distribution) -> Tensor:
+def find_cutoff_logit(logits: Tensor, distribution: Distribution) -> Tensor:
     """Return the smallest logit that top-k and top-p keep in each row, [n, 1]."""
     vocabulary = logits.shape[-1]
     ranked = logits.topk(min(distribution.top_k or vocabulary, vocabulary)).values

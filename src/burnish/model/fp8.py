@@ -17,7 +17,7 @@ _FP8_MAX = torch.finfo(torch.float8_e4m3fn).max
 
 
 @dataclass(frozen=True)
-class Quantisation:
+class Quantization:
     """How a checkpoint is quantized, so that trained weights can be converted to its format."""
 
     settings: Mapping[str, Any]
@@ -75,11 +75,11 @@ def dequantize_lazily(stored: Mapping[str, Any], block: tuple[int, int]) -> dict
     }
 
 
-def read_quantization(stored: Mapping[str, Any], settings: Mapping[str, Any]) -> Quantisation:
+def read_quantization(stored: Mapping[str, Any], settings: Mapping[str, Any]) -> Quantization:
     """Read from a checkpoint's safetensors slices which weights are quantized, and how."""
     block = get_block_shape(settings)
     assert block
-    return Quantisation(
+    return Quantization(
         settings, {name: x[:0].dtype for name, (_, x) in _find_scales(stored, block)}
     )
 

@@ -16,7 +16,7 @@ LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**27}
 _LOGITS_PER_BLOCK = {"cpu": 2**19, "cuda": 2**27}
 """A chunk's softmax runs in blocks of this size, so that its many passes fit in a CPU's cache."""
 
-Recall = Callable[[slice, Tensor, Tensor], Tensor]
+HeadLookup = Callable[[slice, Tensor, Tensor], Tensor]
 """Replaces `LogProbHead.multiply` with a lookup in the activation cache.
 
 Its arguments are the chunk's slice of all rows, the chunk's features, and the output buffer.
@@ -67,7 +67,7 @@ class LogProbHead:
         targets: Tensor,
         distribution: Distribution,
         chunk: int | None = None,
-        recall: Recall | None = None,
+        recall: HeadLookup | None = None,
     ) -> Scores:
         """Return each target's log-prob and each row's entropy, both differentiable.
 
@@ -97,7 +97,7 @@ class _Plan(NamedTuple):
     head: LogProbHead
     distribution: Distribution
     chunks: list[slice]
-    recall: Recall | None
+    recall: HeadLookup | None
 
     def chunk_products(self, features: Tensor) -> Iterator[tuple[slice, Tensor]]:
         """Yield each chunk with its matmul result.

@@ -160,7 +160,7 @@ def layer_stack(module: PreTrainedModel) -> nn.ModuleList:
     return max(stacks, key=len, default=nn.ModuleList())
 
 
-def first_of_each_kind(module: PreTrainedModel) -> set[int]:
+def find_distinct_layers(module: PreTrainedModel) -> set[int]:
     """Return the indices of the first layers with each attention type and set of weight shapes."""
     types = getattr(module.config.get_text_config(), "layer_types", None) or []
     kinds = [
@@ -173,7 +173,7 @@ def first_of_each_kind(module: PreTrainedModel) -> set[int]:
 @contextmanager
 def first_layers_only(module: PreTrainedModel) -> Iterator[None]:
     """Temporarily truncate the model to its first layers: at least two, and one of each kind."""
-    stack, kept = layer_stack(module), max(1, *first_of_each_kind(module), 0) + 1
+    stack, kept = layer_stack(module), max(1, *find_distinct_layers(module), 0) + 1
     rest = list(stack)[kept:]
     del stack[kept:]
     try:
@@ -182,7 +182,7 @@ def first_layers_only(module: PreTrainedModel) -> Iterator[None]:
         stack.extend(rest)
 
 
-def names_in_files(module: PreTrainedModel, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+def to_checkpoint_names(module: PreTrainedModel, weights: dict[str, Tensor]) -> dict[str, Tensor]:
     """Convert `weights` to the names and layout of `save_pretrained`, which engines expect."""
     return revert_weight_conversion(module, weights)
 

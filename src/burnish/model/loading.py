@@ -76,7 +76,7 @@ def load_skeleton(config: ModelConfig) -> PreTrainedModel:
         )
 
 
-def load_quantisation(config: ModelConfig) -> fp8.Quantisation | None:
+def load_quantization(config: ModelConfig) -> fp8.Quantization | None:
     """Return how the model's checkpoint is quantized, or None if it is not."""
     settings = getattr(load_architecture(config), _QUANTIZATION_KEY, None)
     with _pretrained_args(config) as (name, _):
@@ -156,7 +156,7 @@ def save_classifier(module: PreTrainedModel, chat: ChatFormat, folder: Path) -> 
     chat.tokenizer.save_pretrained(folder)
 
 
-def spread_of(weight: torch.Tensor) -> bytes:
+def sample_weight_values(weight: torch.Tensor) -> bytes:
     """Return a few hundred evenly spaced values of `weight` as bytes, for `fingerprint`."""
     values = weight.detach().flatten()[:: max(1, weight.numel() // _VALUES_PER_TENSOR)]
     return values.cpu().numpy().tobytes()
@@ -171,11 +171,11 @@ def fingerprint(
     names and order are ignored, because a new version of `transformers` may change them.
     """
     values = sorted(
-        map(spread_of, module.parameters()) if weight_samples is None else weight_samples
+        map(sample_weight_values, module.parameters()) if weight_samples is None else weight_samples
     )
     text = (
         chat.tokenizer.chat_template,
-        chat.declared_ends,
+        chat.declared_eos_ids,
         sorted(chat.tokenizer.get_vocab().items()),
     )
     return hashlib.sha256(b"".join([ascii(text).encode(), *values])).hexdigest()
@@ -189,7 +189,7 @@ def _from_tensors(
     read = {
         n: x
         for n, x in tensors.items()
-        if len(x.get_shape()) < 2 or weight_files.layer_of(n) not in skipped_layers
+        if len(x.get_shape()) < 2 or weight_files.get_layer_index(n) not in skipped_layers
     }
     logging = transformers.utils.logging
     verbosity = logging.get_verbosity()
@@ -216,7 +216,9 @@ def _from_pretrained(
     )
     # `transformers` silently fills missing weights with random values.
     if missing := [
-        key for key in report["missing_keys"] if weight_files.layer_of(key) not in skipped_layers
+        key
+        for key in report["missing_keys"]
+        if weight_files.get_layer_index(key) not in skipped_layers
     ]:
         raise ValueError(f"Its files lack {len(missing)} of its weights, such as `{min(missing)}`.")
     if scales := [key for key in report["unexpected_keys"] if key.endswith(fp8.SCALE)]:

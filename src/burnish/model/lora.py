@@ -140,9 +140,9 @@ def with_merged_layers(module: nn.Module) -> Iterator[None]:
             setattr(parent, name, layer)
 
 
-def base_of(layer: Any) -> Any:
+def get_base_layer(layer: Any) -> Any:
     """Return the original layer inside any PEFT wrappers, or `layer` itself if it has none."""
-    return base_of(layer.base_layer) if hasattr(layer, "base_layer") else layer
+    return get_base_layer(layer.base_layer) if hasattr(layer, "base_layer") else layer
 
 
 def factors(layer: Any, which: str) -> list[Tensor]:

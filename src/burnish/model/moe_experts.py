@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from burnish.model.lora import base_of
+from burnish.model.lora import get_base_layer
 
 
-class Routed(NamedTuple):
+class RouterOutput(NamedTuple):
     """A router's logits [n, experts], and its chosen experts' weights and indices [n, top_k]."""
 
     logits: Tensor
@@ -22,11 +22,11 @@ class Routed(NamedTuple):
     chosen: Tensor
 
 
-Listener = Callable[["Switch", Callable[[], Routed]], Routed]
+Listener = Callable[["RouterWrapper", Callable[[], RouterOutput]], RouterOutput]
 """Intercepts a router's call. Its second argument runs the real router."""
 
 
-class Switch:
+class RouterWrapper:
     """Replaces a router's `forward`, to run it in float32 and to let a `Listener` intercept it.
 
     In bfloat16, rounding would change which experts are chosen.
@@ -38,9 +38,9 @@ class Switch:
         self.listener: Listener | None = None
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def __call__(self, hidden: Tensor) -> Routed:
-        def run() -> Routed:
-            return Routed(*type(self._router).forward(self._router, hidden.float()))
+    def __call__(self, hidden: Tensor) -> RouterOutput:
+        def run() -> RouterOutput:
+            return RouterOutput(*type(self._router).forward(self._router, hidden.float()))
 
         with torch.autocast(hidden.device.type, enabled=False):
             return self.listener(self, run) if self.listener else run()
@@ -54,32 +54,32 @@ def banks(module: nn.Module) -> list[Any]:
 def routers(module: nn.Module) -> list[nn.Module]:
     """Return the routers that we have wrapped, inside any LoRA wrappers that they have."""
     children = (child for block, _ in _blocks(module) for child in block.children())
-    return [child for child in children if isinstance(base_of(child).forward, Switch)]
+    return [child for child in children if isinstance(get_base_layer(child).forward, RouterWrapper)]
 
 
-def switches(module: nn.Module) -> list[Switch]:
+def router_wrappers(module: nn.Module) -> list[RouterWrapper]:
     """Return the wrappers that replace the routers' `forward`, in layer order."""
-    return [base_of(router).forward for router in routers(module)]
+    return [get_base_layer(router).forward for router in routers(module)]
 
 
 @torch.no_grad()
-def add_switches(module: PreTrainedModel) -> None:
+def wrap_routers(module: PreTrainedModel) -> None:
     """Wrap the `forward` of all routers, or of none if any router has an unknown form."""
     probe = torch.zeros(2, module.config.get_text_config().hidden_size, device=module.device)
     found = {}
     for number, (block, bank) in enumerate(_blocks(module)):
         router = getattr(block, "gate", None) or getattr(block, "router", None)
         result = router(probe) if router and type(router) is not nn.Linear else None
-        if not router or not isinstance(result, tuple) or len(result) != len(Routed._fields):
+        if not router or not isinstance(result, tuple) or len(result) != len(RouterOutput._fields):
             return
-        (logits, weights, chosen), count = result, base_of(bank).num_experts
+        (logits, weights, chosen), count = result, get_base_layer(bank).num_experts
         if (
             logits.shape != (2, count)
             or weights.shape != chosen.shape
             or chosen.is_floating_point()
         ):
             return
-        found[router] = Switch(router, number, count, chosen.shape[1])
+        found[router] = RouterWrapper(router, number, count, chosen.shape[1])
     for router, switch in found.items():
         router.forward = switch
 
@@ -89,7 +89,8 @@ def _blocks(module: nn.Module) -> list[tuple[nn.Module, nn.Module]]:
     return [
         (block, child)
         for block in module.modules()
-        if base_of(block) is block
+        if get_base_layer(block) is block
         for child in block.children()
-        if hasattr(base_of(child), "_apply_gate") and hasattr(base_of(child), "num_experts")
+        if hasattr(get_base_layer(child), "_apply_gate")
+        and hasattr(get_base_layer(child), "num_experts")
     ]

@@ -19,34 +19,34 @@ from burnish.config.schema import MoeConfig
 from burnish.errors import UserError
 from burnish.model import moe_experts
 from burnish.model.device import send
-from burnish.model.moe_experts import Listener, Routed, Switch
-from burnish.model.network import Watch
+from burnish.model.moe_experts import Listener, RouterOutput, RouterWrapper
+from burnish.model.network import LayerContext
 from burnish.model.prefix_tree import PrefixTree
-from burnish.types import Metrics, Routes
+from burnish.types import ExpertRoutes, Metrics
 
 _NOT_FORCED = -1
 """Marks an entry of a replayed route that is not recorded, so that the router chooses freely."""
 
 
 @contextmanager
-def listening(switches: Sequence[Switch], listener: Listener) -> Iterator[None]:
+def listening(router_wrappers: Sequence[RouterWrapper], listener: Listener) -> Iterator[None]:
     """Temporarily let `listener` intercept the calls of these routers."""
     try:
-        for wrapper in switches:
+        for wrapper in router_wrappers:
             wrapper.listener = listener
         yield
     finally:
-        for wrapper in switches:
+        for wrapper in router_wrappers:
             wrapper.listener = None
 
 
-def as_routes(chosen: Sequence[Tensor]) -> list[bytes]:
+def encode_routes(chosen: Sequence[Tensor]) -> list[bytes]:
     """Convert each router's chosen experts [n, top_k] to one int16 byte string per token."""
     return [row.tobytes() for row in torch.stack(list(chosen), 1).short().cpu().numpy()]
 
 
 @dataclass(frozen=True)
-class Routers:
+class RoutingSpec:
     """The number and shape of the whole model's routers, and the `moe` settings.
 
     A pipeline stage holds only some of these routers.
@@ -59,24 +59,26 @@ class Routers:
     replay: bool = False
 
 
-def find_routers(module: PreTrainedModel, settings: MoeConfig) -> Routers | None:
+def find_routers(module: PreTrainedModel, settings: MoeConfig) -> RoutingSpec | None:
     """Describe the wrapped routers of `module`, or return None if it has none.
 
     Raises `UserError` if the `moe` settings cannot be applied to this model.
     """
-    switches, name = moe_experts.switches(module), type(module).__name__
-    if not switches:
+    router_wrappers, name = moe_experts.router_wrappers(module), type(module).__name__
+    if not router_wrappers:
         if settings != MoeConfig():
             raise UserError(f"`moe` would do nothing: {name} has no routers that Burnish knows.")
         return None
-    first, width = switches[0], module.config.get_text_config().hidden_size
+    first, width = router_wrappers[0], module.config.get_text_config().hidden_size
     if settings.replay and not _supports_replay(first, torch.ones(1, width, device=module.device)):
         raise UserError(f"`moe.replay`: the routers of {name} do not choose by top-k. Turn it off.")
-    return Routers(len(switches), first.experts, first.top_k, settings.aux_coef, settings.replay)
+    return RoutingSpec(
+        len(router_wrappers), first.experts, first.top_k, settings.aux_coef, settings.replay
+    )
 
 
 @torch.no_grad()
-def _supports_replay(wrapper: Switch, hidden: Tensor) -> bool:
+def _supports_replay(wrapper: RouterWrapper, hidden: Tensor) -> bool:
     """Return whether the router chooses by top-k, so that its choice can be overridden."""
     wanted = (wrapper(hidden).chosen + 1) % wrapper.experts
     with _ForcedTopK(wanted, wrapper.experts):
@@ -86,7 +88,7 @@ def _supports_replay(wrapper: Switch, hidden: Tensor) -> bool:
 class RouterStats:
     """Collects expert loads over one update, and applies the auxiliary loss and routing replay."""
 
-    def __init__(self, routers: Routers, device: torch.device, token_weight: float) -> None:
+    def __init__(self, routers: RoutingSpec, device: torch.device, token_weight: float) -> None:
         """Each token counts as `token_weight`, which is 1 / the number of ranks that see it."""
         self.routers, self._device, self._token_weight = routers, device, token_weight
         self.sums = torch.zeros(routers.count, routers.experts + 2, device=device).double()
@@ -126,7 +128,7 @@ class RouterStats:
         }
         return {name: value.item() for name, value in found.items()}
 
-    def watch(self, tree: PrefixTree, routes: Sequence[Routes]) -> Watch:
+    def watch(self, tree: PrefixTree, routes: Sequence[ExpertRoutes]) -> LayerContext:
         """Return the per-layer context that intercepts the routers during one micro-batch.
 
         `routes` belong to the tree's first sequences. Any further sequences are padding.
@@ -139,7 +141,9 @@ class RouterStats:
         forced = self._replay_table(len(tree.tokens), paths, routes) if any(routes) else None
         seen: set[tuple[int, int]] = set()  # A recomputed layer must not be counted twice.
 
-        def route(rows: slice, wrapper: Switch, run: Callable[[], Routed]) -> Routed:
+        def route(
+            rows: slice, wrapper: RouterWrapper, run: Callable[[], RouterOutput]
+        ) -> RouterOutput:
             wanted = (
                 None
                 if forced is None
@@ -166,12 +170,12 @@ class RouterStats:
             return routed
 
         def watch(layer: nn.Module, rows: slice) -> Any:
-            return listening(moe_experts.switches(layer), partial(route, rows))
+            return listening(moe_experts.router_wrappers(layer), partial(route, rows))
 
         return watch
 
     def _replay_table(
-        self, tokens: int, paths: Sequence[list[int]], routes: Sequence[Routes]
+        self, tokens: int, paths: Sequence[list[int]], routes: Sequence[ExpertRoutes]
     ) -> Tensor:
         """Return the experts to replay, [tokens, routers, top_k].
 

@@ -114,7 +114,7 @@ def _embedding_names(module: PreTrainedModel) -> tuple[str, str]:
     """Return the name of the input embedding in memory, and as `save_pretrained` writes it."""
     embedding = module.get_input_embeddings()
     name = next(f"{name}.weight" for name, m in module.named_modules() if m is embedding)
-    (saved,) = hf_internals.names_in_files(module, {name: torch.empty(0)})
+    (saved,) = hf_internals.to_checkpoint_names(module, {name: torch.empty(0)})
     return name, saved
 
 

@@ -27,11 +27,11 @@ from burnish.model.positions import rope_switch_length
 from burnish.model.prefix_tree import PrefixTree
 from burnish.model.tree_attention import TreeLayout
 
-Watch = Callable[[nn.Module, slice], AbstractContextManager[object]]
+LayerContext = Callable[[nn.Module, slice], AbstractContextManager[object]]
 """Takes a decoder layer and its tokens' slice of the row. Returns a context to run it in."""
 
 
-def watching(watch: Watch | None, rows: slice) -> hf_internals.Within | None:
+def bind_layer_context(watch: LayerContext | None, rows: slice) -> hf_internals.Within | None:
     """Bind `watch` to a slice of the row, in the form that `hf_internals.running_layers` takes."""
     return (lambda layer: watch(layer, rows)) if watch else None
 
@@ -98,7 +98,7 @@ class Network:
     def float32_on_cpu(self) -> bool:
         return self.device.type == "cpu" and self.dtype == torch.float32
 
-    def computing(self) -> torch.autocast:
+    def autocast_context(self) -> torch.autocast:
         """Return the autocast context for forward passes.
 
         Autocast caches the weights that it casts, so exit the context before an optimizer step.
@@ -116,7 +116,7 @@ class Network:
         # plain path, where a model may cache a tensor that training needs later, or on a GPU, where
         # CUDA graphs save more.
         inference_only = self.has_paged_cache and self.float32_on_cpu
-        with torch.inference_mode() if inference_only else torch.no_grad(), self.computing():
+        with torch.inference_mode() if inference_only else torch.no_grad(), self.autocast_context():
             if self.float32_on_cpu and not self.kernels.compiled:
                 with lora.with_merged_layers(self.module):
                     forwards, head = self._prepack_weights(recording)
@@ -149,7 +149,7 @@ class Network:
         return self.kernels.tree_layout(tree, self.device)
 
     def features(
-        self, tree: PrefixTree, recompute: bool = False, watch: Watch | None = None
+        self, tree: PrefixTree, recompute: bool = False, watch: LayerContext | None = None
     ) -> Tensor:
         """Run the model over `tree`, and return the head's input, [tokens, hidden].
 
@@ -157,11 +157,16 @@ class Network:
         sequences, the tree must have been built with `share=False`.
         """
         if self.packs_sequences:
-            layout, within = self.tree_layout(tree), watching(watch, slice(0, len(tree.tokens)))
+            layout, within = (
+                self.tree_layout(tree),
+                bind_layer_context(watch, slice(0, len(tree.tokens))),
+            )
             tokens = self.ids(tree.tokens)
             return self.run_packed(tokens, layout.positions, layout, recompute, within)
         rows = (slice(start, stop) for start, stop, _ in tree.segments)
-        calls = ((tree.tokens[row], False, recompute, watching(watch, row)) for row in rows)
+        calls = (
+            (tree.tokens[row], False, recompute, bind_layer_context(watch, row)) for row in rows
+        )
         return torch.cat([self.run_unpacked(*args)[0] for args in calls])
 
     def run_packed(

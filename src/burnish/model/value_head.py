@@ -55,7 +55,7 @@ def with_value_head(network: Network, bias: bool) -> Network:
     return replace(network, head=ValueHead(layer.weight, layer.bias))
 
 
-def critic_of(policy: Network) -> Network:
+def build_critic(policy: Network) -> Network:
     """Return a copy of `policy` with a value head. The two share any frozen weights."""
     frozen = {id(p): p for p in policy.module.parameters() if not p.requires_grad}
     return with_value_head(copy.deepcopy(policy, frozen), bias=True)

@@ -25,7 +25,7 @@ def open_tensors(name: str, revision: str | None) -> dict[str, Any]:
     return {key: file.get_slice(key) for file in opened for key in file.keys()}  # noqa: SIM118
 
 
-def layer_of(name: str) -> int | None:
+def get_layer_index(name: str) -> int | None:
     """Return the layer index in a weight's name, or None. It is the name's first number.
 
     This holds for names in checkpoints and for names in memory.

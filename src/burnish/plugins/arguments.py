@@ -9,7 +9,7 @@ from typing import Any
 from burnish.errors import UserError, did_you_mean
 
 
-def plain_name(name: str) -> str:
+def to_argument_name(name: str) -> str:
     """Normalize a column name to an argument name: " Final Answer" becomes `final_answer`."""
     return re.sub(r"[^\w.]+", "_", name.lower()).strip("_")
 
@@ -42,7 +42,7 @@ class Signature:
 
     def check(self, offered: Collection[str], origin: str) -> None:
         """Raise `UserError` if a required argument is missing from the data row at `origin`."""
-        known = {*offered, *map(plain_name, offered)}
+        known = {*offered, *map(to_argument_name, offered)}
         for name in self.required:
             if name not in known:
                 raise UserError(
@@ -57,7 +57,7 @@ class Signature:
         """
         kwargs = {name: offered[name] for name in self.names if name in offered}
         if len(kwargs) < len(self.names):
-            aliases = {plain_name(name): value for name, value in offered.items()}
+            aliases = {to_argument_name(name): value for name, value in offered.items()}
             kwargs = {name: aliases[name] for name in self.names if name in aliases} | kwargs
         kwargs = {**offered, **kwargs} if self._has_var_kwargs else kwargs
         kwargs = copy.deepcopy(kwargs) if copies else kwargs

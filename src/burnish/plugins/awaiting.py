@@ -28,7 +28,7 @@ def is_async(function: Callable[..., Any]) -> bool:
     )
 
 
-def settled(result: Any) -> Any:
+def await_if_needed(result: Any) -> Any:
     """Return `result`, first awaiting it on the users' event loop if it is awaitable."""
     if not inspect.isawaitable(result):
         return result
@@ -38,7 +38,7 @@ def settled(result: Any) -> Any:
     return value
 
 
-def run_apart(coroutine: Coroutine[Any, Any, T]) -> T:
+def run_coroutine(coroutine: Coroutine[Any, Any, T]) -> T:
     """Run one of Burnish's own coroutines to completion, on a loop that user code cannot block."""
     return _submit_to("own", coroutine).result()
 

@@ -31,7 +31,7 @@ class Clock:
 
 
 @contextmanager
-def on_the_clock(set_running: Callable[[bool], None]) -> Iterator[None]:
+def track_timeout(set_running: Callable[[bool], None]) -> Iterator[None]:
     """Count the time inside this context against the current thread's timeout.
 
     `set_running` is called with True each time that the clock starts, and False when it stops.
@@ -46,7 +46,7 @@ def on_the_clock(set_running: Callable[[bool], None]) -> Iterator[None]:
 
 
 @contextmanager
-def off_the_clock() -> Iterator[None]:
+def pause_timeout() -> Iterator[None]:
     """Pause the current thread's timeout inside this context, if it has one."""
     set_running, _thread.set_running = getattr(_thread, "set_running", None), None
     if set_running:

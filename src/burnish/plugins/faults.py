@@ -11,7 +11,7 @@ _PACKAGE_DIR = str(Path(__file__).parents[1])
 _MAX_FRAMES = 12
 
 
-def fault_of(error: BaseException, subject: str) -> Fault:
+def describe_fault(error: BaseException, subject: str) -> Fault:
     """Describe `error`, leaving out Burnish's own frames. The traceback's secrets are redacted.
 
     `subject` starts the message, as in "On tasks.jsonl, line 1, the reward `f`".

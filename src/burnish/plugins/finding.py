@@ -22,7 +22,7 @@ from burnish.plugins.shipping import (
 
 Plugin = Callable[..., Any]
 """A user's or built-in function, class or callable object."""
-Given = Mapping[str, Plugin]
+PassedObjects = Mapping[str, Plugin]
 """The objects that were passed from Python, keyed by the names that `name_object` gave them."""
 
 
@@ -30,7 +30,7 @@ class _AddedFolder(str):
     """Marks an entry of `sys.path` that this module added, so that it can be removed later."""
 
 
-def find(name: str, key: str, given: Given, builtin: Mapping[str, str]) -> Plugin:
+def find(name: str, key: str, given: PassedObjects, builtin: Mapping[str, str]) -> Plugin:
     """Resolve `name`: an object in `given`, a built-in, `file.py:name`, or `module:name`.
 
     `key` is the config key that holds `name`, for errors. `builtin` maps short names to
@@ -64,7 +64,7 @@ def find(name: str, key: str, given: Given, builtin: Mapping[str, str]) -> Plugi
 
 
 @contextmanager
-def forgetting_imports() -> Iterator[None]:
+def isolated_imports() -> Iterator[None]:
     """On exit, undo the changes that `find` made to `sys.path` and `sys.modules`.
 
     The next run in this process may import a fixed helper module, or another with the same name.

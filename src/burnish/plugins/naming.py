@@ -24,7 +24,7 @@ def name_object(function: Plugin) -> str:
     A lambda has no name, so a digest of its code is used. The arguments of a partial may be
     secrets, so they are hashed too.
     """
-    core = core_of(function)
+    core = unwrap_callable(function)
     name = f"{core.__module__}:{core.__qualname__}"
     if isinstance(function, partial):
         name += f"<partial {_digest((function.args, function.keywords))}>"
@@ -50,14 +50,14 @@ def ignoring_own_changes(describe: Callable[[], _Description]) -> Iterator[_Desc
 
 def code_digest(function: Plugin) -> str:
     """Return a short digest of the function's own code. Runs store it, so it must stay stable."""
-    core = core_of(function)
+    core = unwrap_callable(function)
     methods = filter(inspect.isfunction, (getattr(core, name, None) for name in _METHODS))
     parts: list[Any] = list(methods) if inspect.isclass(core) else [core]
     fields = ("__code__", "__defaults__", "__kwdefaults__")
     return _digest([getattr(part, name, None) for part in parts for name in fields])
 
 
-def core_of(function: Any) -> Any:
+def unwrap_callable(function: Any) -> Any:
     """Return the function inside partials and decorators, or the class of a callable object."""
     while isinstance(function, partial):
         function = function.func

@@ -17,7 +17,7 @@ def finite(value: Any) -> float | None:
     return number if math.isfinite(number) else None
 
 
-def numbers_in(entries: Mapping[Any, Any]) -> Metrics:
+def extract_metrics(entries: Mapping[Any, Any]) -> Metrics:
     """Keep the entries that are finite numbers, as metrics."""
     numbers = {str(name): finite(entry) for name, entry in entries.items()}
     return {name: number for name, number in numbers.items() if number is not None}

@@ -6,7 +6,7 @@ from typing import Any
 
 import cloudpickle
 
-from burnish.plugins.naming import core_of
+from burnish.plugins.naming import unwrap_callable
 
 _ALWAYS_COMPARED_BYTES = 2**16
 """A pickle of up to this size is checked for changes after every call."""
@@ -16,7 +16,7 @@ _registry_lock = threading.Lock()
 
 def serialize_function(function: Any) -> bytes:
     """Pickle `function` with the current values of its globals, which an import would not give."""
-    module = sys.modules.get(core_of(function).__module__)
+    module = sys.modules.get(unwrap_callable(function).__module__)
     file = getattr(module, "__file__", None)
     by_value = file and not any(map(file.startswith, {sys.prefix, sys.base_prefix} - {"/", "/usr"}))
     with _registry_lock:

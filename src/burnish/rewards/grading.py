@@ -14,7 +14,7 @@ from typing import Any, Self
 from burnish.config.schema import GradingConfig
 from burnish.plugins.awaiting import AsyncLimiter, is_async
 from burnish.plugins.clock import cores
-from burnish.rewards.outcomes import combine_rewards, out_of_time
+from burnish.rewards.outcomes import combine_rewards, timeout_grade
 from burnish.rewards.process_pool import GradingPool, LocalGradingProcesses
 from burnish.rewards.reward_function import RewardFunction
 from burnish.rewards.worker import NeedsMainProcess
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 SampleKey = tuple[int, int]
 """(index of the group, index of the sample within that group)"""
 
-MOST_WORKERS = 8
+MAX_AUTO_WORKERS = 8
 """The most worker processes that `grading.workers=auto` starts."""
 
 
@@ -54,7 +54,7 @@ class Grader:
         """`rewards` maps source names to their rewards. By default, `workers` are local."""
         self.rewards = rewards
         self.config = config
-        count = min(cores(), MOST_WORKERS) if config.workers == "auto" else config.workers
+        count = min(cores(), MAX_AUTO_WORKERS) if config.workers == "auto" else config.workers
         self._workers = workers or (
             GradingPool(count, LocalGradingProcesses(config.timeout)) if count else None
         )
@@ -128,7 +128,7 @@ class Grader:
             return call.reward.failed_grades(problem, inputs)
         subject = f"the reward `{call.reward.config.name}`"
         return [
-            out_of_time(self.config, f"On {item.task.origin}, {subject}")
+            timeout_grade(self.config, f"On {item.task.origin}, {subject}")
             if grade.timed_out
             else grade
             for grade, item in zip(grades or [], inputs, strict=True)

@@ -47,7 +47,7 @@ def add(terms: Sequence[Grade]) -> Grade:
     )
 
 
-def out_of_time(config: GradingConfig, subject: str) -> Grade:
+def timeout_grade(config: GradingConfig, subject: str) -> Grade:
     """Return the grade for a timeout, as `grading.timeout_reward` defines it.
 
     `subject` starts the error message, as in "On tasks.jsonl, line 1, the reward `f`".

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 from burnish.config.entries import RewardConfig
 from burnish.errors import UserError
-from burnish.plugins.arguments import Signature, plain_name
-from burnish.plugins.faults import fault_of
-from burnish.plugins.finding import Given, find
+from burnish.plugins.arguments import Signature, to_argument_name
+from burnish.plugins.faults import describe_fault
+from burnish.plugins.finding import PassedObjects, find
 from burnish.plugins.options import configure
-from burnish.plugins.results import finite, numbers_in
+from burnish.plugins.results import extract_metrics, finite
 from burnish.rewards.builtin import BUILTIN, BuiltinReward
 from burnish.types import Fault, Grade, Message, Metrics, RewardInput, Task
 
@@ -26,7 +26,7 @@ class RewardFunction:
     An exception or an invalid return value becomes a `Grade` with a `fault`, and is never raised.
     """
 
-    def __init__(self, config: RewardConfig, given: Given) -> None:
+    def __init__(self, config: RewardConfig, given: PassedObjects) -> None:
         self.config = config
         self.is_given = config.name in given
         """Whether it was passed as a Python object, so that a worker cannot import it by name."""
@@ -45,7 +45,7 @@ class RewardFunction:
         """Return whether the reward checks responses against the reference answer in `column`."""
         if self.builtin:
             return self.config.name not in _NOT_ANSWER_CHECKERS
-        return bool({*_ANSWER_NAMES, plain_name(column)} & {*self._signature.names})
+        return bool({*_ANSWER_NAMES, to_argument_name(column)} & {*self._signature.names})
 
     def check(self, task: Task, unanswered: Task | None) -> None:
         """Raise `UserError` before training if the function needs something that a source lacks.
@@ -91,7 +91,9 @@ class RewardFunction:
             return self._exception_grades(error, inputs)
 
     def _exception_grades(self, error: BaseException, inputs: Sequence[RewardInput]) -> list[Grade]:
-        return [Grade(None, fault=fault_of(error, self._message_prefix(item))) for item in inputs]
+        return [
+            Grade(None, fault=describe_fault(error, self._message_prefix(item))) for item in inputs
+        ]
 
     def _message_prefix(self, item: RewardInput) -> str:
         return f"On {item.task.origin}, the reward `{self.config.name}`"
@@ -123,7 +125,7 @@ class RewardFunction:
                 f"returned {value!r:.60}, not a finite number or None", [item]
             )[0]
         return Grade(
-            reward, numbers_in({**logged, **entries}), extracted=_extracted_answer(entries)
+            reward, extract_metrics({**logged, **entries}), extracted=_extracted_answer(entries)
         )
 
 

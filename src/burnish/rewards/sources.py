@@ -5,7 +5,7 @@ from typing import Protocol
 
 from burnish.config.entries import RewardConfig, SourceConfig
 from burnish.errors import UserError
-from burnish.plugins.finding import Given
+from burnish.plugins.finding import PassedObjects
 from burnish.rewards.reward_function import RewardFunction
 from burnish.types import Task
 
@@ -23,7 +23,7 @@ class TaskSource(Protocol):
 def rewards_by_source(
     sources: Sequence[TaskSource],
     default: Sequence[RewardConfig],
-    given: Given,
+    given: PassedObjects,
     held_out: Sequence[TaskSource] = (),
 ) -> dict[str, list[RewardFunction]]:
     """Build each source's reward functions, check them against its tasks, and key them by name.

@@ -11,8 +11,8 @@ from typing import NamedTuple
 from burnish.config.entries import RewardConfig
 from burnish.errors import first_line
 from burnish.plugins import shipping
-from burnish.plugins.awaiting import settled
-from burnish.plugins.clock import on_the_clock
+from burnish.plugins.awaiting import await_if_needed
+from burnish.plugins.clock import track_timeout
 from burnish.plugins.serialization import SerializedFunction
 from burnish.rewards.reward_function import RewardFunction
 from burnish.types import Grade, RewardInput
@@ -72,8 +72,8 @@ def serve(descriptor: int, parent: int) -> None:
             connection.send(found)
             continue
         reward, serialized = found
-        with on_the_clock(connection.send):
-            grades: list[Grade] = settled(reward.grade(request.inputs))
+        with track_timeout(connection.send):
+            grades: list[Grade] = await_if_needed(reward.grade(request.inputs))
         changed = serialized and serialized.changed()
         connection.send(NeedsMainProcess("it keeps state from call to call") if changed else grades)
 

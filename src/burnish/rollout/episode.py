@@ -13,10 +13,19 @@ from burnish.config.schema import GradingConfig
 from burnish.data.lengths import LONG_TEXT, is_oversized
 from burnish.envs.adapter import EnvAdapter, EnvResponse, EnvSpec
 from burnish.envs.thread import EpisodeThread, EpisodeTimeout
-from burnish.plugins.faults import fault_of
-from burnish.rewards.outcomes import add, out_of_time
+from burnish.plugins.faults import describe_fault
+from burnish.rewards.outcomes import add, timeout_grade
 from burnish.rollout.transcript import Transcript
-from burnish.types import Episode, Fault, Finish, Grade, Message, RewardInput, Task, Trajectory
+from burnish.types import (
+    Episode,
+    Fault,
+    FinishReason,
+    Grade,
+    Message,
+    RewardInput,
+    Task,
+    Trajectory,
+)
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +60,7 @@ class EpisodeRunner:
         self._verdict: Grade | None = None
         """Set if it ended in a way that leaves nothing to grade."""
         self.transcript: Transcript | None = None
-        self.finish: Finish | None = None
+        self.finish: FinishReason | None = None
 
     @property
     def tokens_left(self) -> int:
@@ -72,12 +81,12 @@ class EpisodeRunner:
             self._thread.wait_for(self._pending)
         except EpisodeTimeout:
             if self.transcript:
-                self._end("length", out_of_time(self._context.grading, self._subject))
+                self._end("length", timeout_grade(self._context.grading, self._subject))
             else:
                 self._crash(Fault(f"{self._subject} did not start within `env.timeout`."))
             return
         if error := self._pending.exception():
-            self._crash(fault_of(error, self._subject))
+            self._crash(describe_fault(error, self._subject))
             return
         try:
             if self.transcript:
@@ -85,7 +94,7 @@ class EpisodeRunner:
             else:
                 self._begin(self._pending.result())
         except Exception as error:  # the template's, on what the environment returned
-            self._crash(fault_of(error, self._subject))
+            self._crash(describe_fault(error, self._subject))
 
     def attempt(self) -> RewardInput | None:
         """What the rewards are to see, once it has ended."""
@@ -121,7 +130,7 @@ class EpisodeRunner:
         with suppress(EpisodeTimeout):
             self._thread.wait_for(self.close())
             if (error := self.close().exception()) and self.finish != "error":
-                log.warning("%s", fault_of(error, f"{self._subject}'s `close`").message)
+                log.warning("%s", describe_fault(error, f"{self._subject}'s `close`").message)
 
     @property
     def _is_last(self) -> bool:
@@ -162,7 +171,7 @@ class EpisodeRunner:
         self._counts["crashed"] = 1
         self._end("error", Grade(None, fault=fault))
 
-    def _end(self, finish: Finish, verdict: Grade | None = None) -> None:
+    def _end(self, finish: FinishReason, verdict: Grade | None = None) -> None:
         self.finish, self._verdict = finish, verdict
         self.close()
 

@@ -11,13 +11,13 @@ from itertools import count
 
 from burnish.rewards.grading import GradingBatch, SampleKey
 from burnish.rollout.episode import EpisodeContext, EpisodeRunner
-from burnish.types import Request, Round, Task, TokenIds, Trajectory
+from burnish.types import Request, SampleFunction, Task, TokenIds, Trajectory
 
 
 def run_episodes(
     shared: EpisodeContext,
     tasks: Mapping[SampleKey, Task],
-    sample: Round,
+    sample: SampleFunction,
     stream: tuple[int, ...],
     batch: GradingBatch,
 ) -> dict[SampleKey, EpisodeRunner]:
@@ -39,7 +39,7 @@ def run_episodes(
 
 def _run_turns(
     live: dict[SampleKey, EpisodeRunner],
-    sample: Round,
+    sample: SampleFunction,
     stream: tuple[int, ...],
     batch: GradingBatch,
 ) -> None:
@@ -55,7 +55,7 @@ def _run_turns(
 
 
 def _sample_turn(
-    live: dict[SampleKey, EpisodeRunner], sample: Round, stream: tuple[int, ...], turn: int
+    live: dict[SampleKey, EpisodeRunner], sample: SampleFunction, stream: tuple[int, ...], turn: int
 ) -> None:
     """Episodes of a group that are at the same context share one request, and so one prefill."""
     alike: defaultdict[tuple[int, TokenIds, int, int], list[int]] = defaultdict(list)

@@ -14,7 +14,7 @@ _PARTIAL, _DISCARDED = ".partial-", ".discarded-"
 
 
 @contextmanager
-def publishing(target: Path) -> Iterator[Path]:
+def atomic_output(target: Path) -> Iterator[Path]:
     """Yield a temporary path to create a file or folder at, then rename it to `target`.
 
     The contents are synced to disk first. This replaces a file or an empty folder, but never a
@@ -58,7 +58,7 @@ def writing(target: Path) -> Iterator[None]:
 
 def write_text(target: Path, text: str) -> None:
     """Replace the file `target` atomically."""
-    with publishing(target) as partial:
+    with atomic_output(target) as partial:
         partial.write_text(text, encoding="utf-8")
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from burnish.config.load import RUN_STAMP
 from burnish.errors import LearnerLost, UserError, first_line
-from burnish.runs.atomic import discard, publishing, set_aside
-from burnish.runs.formats import by_step, read_stamped, step_name
+from burnish.runs.atomic import atomic_output, discard, set_aside
+from burnish.runs.formats import list_by_step, read_stamped, step_name
 from burnish.runs.manifests import (
     CHECKPOINT_MANIFEST,
     find_damage,
@@ -44,14 +44,14 @@ class Checkpoints:
     @property
     def latest(self) -> int:
         """The newest saved step, or 0. Step 0 is the initial model, and needs no checkpoint."""
-        return max(by_step(self.folder), default=0)
+        return max(list_by_step(self.folder), default=0)
 
     def path(self, step: int) -> Path:
         return self.folder / step_name(step)
 
     def newest_intact(self) -> int:
         """Return the newest step whose checksums match. At least one checkpoint must exist."""
-        *newer, oldest = reversed(by_step(self.folder))
+        *newer, oldest = reversed(list_by_step(self.folder))
         for step in newer:
             if not (damage := find_damage(self.path(step) / CHECKPOINT_MANIFEST)):
                 return step
@@ -68,7 +68,7 @@ class Checkpoints:
         then completes the checkpoint. Otherwise it returns None.
         """
         with ExitStack() as stack:
-            partial = stack.enter_context(publishing(self.path(step)))
+            partial = stack.enter_context(atomic_output(self.path(step)))
             partial.mkdir()
             wait = state.save(partial)
             unpublished = stack.pop_all()
@@ -100,7 +100,7 @@ class Checkpoints:
         """Delete old checkpoints. Only files that a manifest lists are ever deleted."""
         found = (
             (step, path, manifest)
-            for step, path in by_step(self.folder).items()
+            for step, path in list_by_step(self.folder).items()
             if (manifest := read_manifest(path / CHECKPOINT_MANIFEST))
         )
         for step, path, manifest in list(found)[:-keep_last]:

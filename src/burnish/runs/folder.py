@@ -13,7 +13,7 @@ from burnish.config.schema import Config
 from burnish.errors import BurnishError, UserError
 from burnish.plugins.finding import Plugin
 from burnish.runs import identity, migrations, ownership
-from burnish.runs.atomic import publishing, scratch, write_text
+from burnish.runs.atomic import atomic_output, scratch, write_text
 from burnish.runs.checkpoints import Checkpoints
 from burnish.runs.formats import CHECKPOINTS, EVALS, METRICS, MODEL, ROLLOUTS, step_name
 from burnish.runs.history import History
@@ -166,7 +166,7 @@ class RunFolder:
     def write_evaluation(self, step: int, groups: Sequence[Group]) -> None:
         write_groups(self.path / EVALS / f"{step_name(step)}.parquet", groups)
 
-    def note_broken_reward(self) -> None:
+    def record_code_failure(self) -> None:
         """Record that the user's code stopped the run, so that a resume may replace that code."""
         stored = identity.read_identity(self.path)
         identity.write_identity(self.path, stored.model_copy(update={"reward_broke": True}))
@@ -208,7 +208,7 @@ class RunFolder:
         self._record_changed_code()
         if not self._has_final_model:
             ownership.set_model_aside(self.path)
-            with publishing(self.path / MODEL) as partial:
+            with atomic_output(self.path / MODEL) as partial:
                 state.export(partial)
                 write_manifest(partial / MODEL_MANIFEST, self._config.train.steps)
         if self._mirror:

@@ -58,7 +58,7 @@ def earlier_model_name(step: int | None) -> str:
     return f"{MODEL}-{'earlier' if step is None else step_name(step)}"
 
 
-def by_step(folder: Path, suffix: str = "") -> dict[int, Path]:
+def list_by_step(folder: Path, suffix: str = "") -> dict[int, Path]:
     """Map step numbers to the entries of `folder` that are named after them, in step order."""
     pattern = re.compile(STEP_PATTERN + re.escape(suffix))
     matches = ((pattern.fullmatch(path.name), path) for path in folder.glob("step-*"))

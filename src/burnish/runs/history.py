@@ -39,15 +39,15 @@ class History:
 
     def best_steps(self, count: int) -> list[int]:
         """Return the `count` trained steps with the best validation score (earlier wins ties)."""
-        scored = [r for r in self.records if r["step"] and math.isfinite(merit(r))]
-        return [int(r["step"]) for r in sorted(scored, key=lambda r: -merit(r))[:count]]
+        scored = [r for r in self.records if r["step"] and math.isfinite(validation_score(r))]
+        return [int(r["step"]) for r in sorted(scored, key=lambda r: -validation_score(r))[:count]]
 
     def _rewrite(self, records: list[Metrics]) -> None:
         write_text(self._file, "".join(map(_format_line, records)))
         self.records = records
 
 
-def merit(metrics: Metrics) -> float:
+def validation_score(metrics: Metrics) -> float:
     """Return the validation reward, or else minus the validation loss. NaN without either."""
     return metrics.get("val/reward", -metrics.get("val/loss", math.nan))
 

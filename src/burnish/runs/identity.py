@@ -13,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
 
 from burnish.config.keys import flatten
 from burnish.config.load import RUN_STAMP, SOURCE_KEYS, validate
-from burnish.config.resume import Change, changes_of_meaning
+from burnish.config.resume import Change, find_forbidden_changes
 from burnish.config.schema import Config
 from burnish.errors import UserError
 from burnish.plugins.finding import Plugin
@@ -105,7 +105,7 @@ def write_identity(folder: Path, identity: Identity) -> None:
 
 def changed_settings(stored: Identity, config: Config) -> list[Change]:
     """List how `config` differs from a run's settings, in the keys that may not change."""
-    return changes_of_meaning(stored.settings, config, stored.secret_digests)
+    return find_forbidden_changes(stored.settings, config, stored.secret_digests)
 
 
 def check_config(folder: Path | str, stored: Identity, config: Config) -> None:

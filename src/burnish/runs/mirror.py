@@ -15,7 +15,7 @@ from burnish.config.load import RUN_CONFIG, RUN_STAMP
 from burnish.errors import BurnishError, UserError, first_line
 from burnish.plugins.extras import import_extra
 from burnish.runs import migrations
-from burnish.runs.atomic import publishing, unused_name
+from burnish.runs.atomic import atomic_output, unused_name
 from burnish.runs.formats import (
     CHECKPOINTS,
     DAMAGED,
@@ -24,8 +24,8 @@ from burnish.runs.formats import (
     MODEL,
     ROLLOUTS,
     STEP_PATTERN,
-    by_step,
     earlier_model_name,
+    list_by_step,
     parse_stamped,
     step_name,
 )
@@ -136,7 +136,7 @@ class Mirror:
             return
         with self._wrap_errors("write to", BurnishError):
             for kind in (ROLLOUTS, EVALS):
-                for number, file in by_step(self._run_dir / kind, ".parquet").items():
+                for number, file in list_by_step(self._run_dir / kind, ".parquet").items():
                     if (self.latest or -1) <= number <= step:
                         self._upload(f"{kind}/{file.name}")
             for name in (RUN_STAMP, RUN_CONFIG, METRICS):
@@ -218,7 +218,7 @@ class Mirror:
 
     def _upload(self, name: str) -> None:
         if "file" in self._fs.protocol:
-            with publishing(Path(self._remote_path(name))) as partial:
+            with atomic_output(Path(self._remote_path(name))) as partial:
                 self._fs.put_file(str(self._run_dir / name), str(partial))
         # Read the file first, because it may grow during the upload.
         elif name == METRICS:
@@ -227,7 +227,10 @@ class Mirror:
             self._fs.put_file(str(self._run_dir / name), self._remote_path(name))
 
     def _download(self, name: str) -> None:
-        with publishing(self._run_dir / name) as partial, self._wrap_errors("read", BurnishError):
+        with (
+            atomic_output(self._run_dir / name) as partial,
+            self._wrap_errors("read", BurnishError),
+        ):
             self._fs.get_file(self._remote_path(name), str(partial))
 
     def _upload_folder(self, folder: str, last: str) -> None:

@@ -16,8 +16,8 @@ from burnish.runs.formats import (
     MODEL,
     ROLLOUTS,
     STEP_PATTERN,
-    by_step,
     earlier_model_name,
+    list_by_step,
 )
 from burnish.runs.identity import read_identity
 from burnish.runs.manifests import MODEL_MANIFEST, read_manifest
@@ -68,7 +68,7 @@ def drop_later_tables(run: Path, kept: int, recorded: int) -> None:
     `recorded`, the last step with metrics. A later table is someone else's, and is only renamed.
     """
     for name in (ROLLOUTS, EVALS):
-        for step, file in by_step(run / name, ".parquet").items():
+        for step, file in list_by_step(run / name, ".parquet").items():
             if step > recorded + 1 or not file.is_file():
                 log.warning("%s is not this run's. It is renamed to end in .kept.", file)
                 set_aside(file, f"{file.name}.kept")

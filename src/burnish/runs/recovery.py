@@ -6,8 +6,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 from burnish.errors import UserError
-from burnish.runs.atomic import publishing, unused_name, writing
-from burnish.runs.formats import CHECKPOINTS, DAMAGED, EVALS, METRICS, ROLLOUTS, by_step, step_name
+from burnish.runs.atomic import atomic_output, unused_name, writing
+from burnish.runs.formats import (
+    CHECKPOINTS,
+    DAMAGED,
+    EVALS,
+    METRICS,
+    ROLLOUTS,
+    list_by_step,
+    step_name,
+)
 from burnish.runs.manifests import CHECKPOINT_MANIFEST, find_damage
 from burnish.runs.mirror import Mirror
 from burnish.runs.ownership import keep_edited_config
@@ -26,7 +34,7 @@ class ResumePoint(NamedTuple):
 
 def find_resume_point(run: Path, mirror: Mirror | None) -> ResumePoint:
     """Find the newest intact checkpoint. If only the mirror has it, it is fetched."""
-    local = by_step(run / CHECKPOINTS)
+    local = list_by_step(run / CHECKPOINTS)
     remote = mirror.steps() if mirror else []
     damaged: list[int] = []
     for step in sorted({*local, *remote}, reverse=True):
@@ -56,7 +64,7 @@ def quarantine(run: Path, point: ResumePoint) -> None:
         if (run / METRICS).exists():
             shutil.copyfile(run / METRICS, folder / METRICS)
         for name, suffix in ((ROLLOUTS, ".parquet"), (EVALS, ".parquet"), (CHECKPOINTS, "")):
-            for step, path in by_step(run / name, suffix).items():
+            for step, path in list_by_step(run / name, suffix).items():
                 if step > point.step:
                     (folder / name).mkdir(exist_ok=True)
                     shutil.move(path, folder / name)
@@ -82,7 +90,7 @@ def _fetch(run: Path, mirror: Mirror, step: int, with_history: bool) -> None:
     if with_history:
         keep_edited_config(run)
         mirror.pull_identity()
-    with publishing(target) as partial:
+    with atomic_output(target) as partial:
         mirror.pull_checkpoint(step, partial)
         if damage := find_damage(partial / CHECKPOINT_MANIFEST):
             raise _DamagedCopy(

@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from burnish.runs.atomic import publishing
+from burnish.runs.atomic import atomic_output
 from burnish.types import Group, Trajectory
 
 Advantages = Mapping[tuple[int, int], float]
@@ -58,7 +58,7 @@ def write_groups(
         for sample, episode in enumerate(group.episodes)
         for trajectory in episode.trajectories or [_EMPTY_TRAJECTORY]
     ]
-    with publishing(file) as partial:
+    with atomic_output(file) as partial:
         pq.write_table(pa.Table.from_pylist(rows, schema), partial, compression="zstd")
 
 

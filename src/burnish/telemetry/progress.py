@@ -48,7 +48,7 @@ class Progress:
         if not self._bar.disable:
             self._bar.stop()
 
-    def doing(self, phase: str) -> None:
+    def set_phase(self, phase: str) -> None:
         """Show the current phase, such as "sampling", next to the progress bar."""
         self._bar.update(self._task, description=phase)
 

@@ -17,7 +17,7 @@ from burnish.types import Metrics
 
 MIN_STEPS = 3
 """A symptom is reported only after this many consecutive steps."""
-LARGEST_MISMATCH = 1.05
+MAX_PROB_ERROR = 1.05
 """The highest acceptable value of the metric `mismatch/prob_error`."""
 _MIN_GROUPS = 12
 _TREND_STEPS = 20
@@ -192,7 +192,7 @@ def _accepts_kl_coef(config: Config) -> bool:
 def drift(history: RunHistory) -> Symptom | None:
     """Detect a persistent mismatch between the sampler's and the learner's probabilities."""
     errors, config = history.recent("mismatch/prob_error"), history.config
-    if not errors or any(error <= LARGEST_MISMATCH for error in errors):
+    if not errors or any(error <= MAX_PROB_ERROR for error in errors):
         return None
     smallest = min(math.inf if math.isnan(error) else error for error in errors)
     return Symptom(
@@ -235,7 +235,9 @@ def overfitting(history: RunHistory) -> Symptom | None:
     evaluations = max(
         history.evaluations, 1 + train.steps // (train.eval_every or train.steps or 1)
     )
-    if not steps or not best["val/reward"] - now["val/reward"] > chance_gap(best, now, evaluations):
+    if not steps or not best["val/reward"] - now["val/reward"] > min_significant_gap(
+        best, now, evaluations
+    ):
         return None
     early, then, late = (
         [record.get("reward/mean", math.nan) for record in records[first : first + steps]]
@@ -258,7 +260,7 @@ def overfitting(history: RunHistory) -> Symptom | None:
     )
 
 
-def chance_gap(first: Metrics, second: Metrics, among: int = 2) -> float:
+def min_significant_gap(first: Metrics, second: Metrics, among: int = 2) -> float:
     """Return the smallest significant difference between two evaluations' scores.
 
     The level is 5%, with a Bonferroni correction for choosing the pair from `among` evaluations.

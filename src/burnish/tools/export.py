@@ -8,9 +8,9 @@ from burnish.config.load import RUN_STAMP, validate
 from burnish.config.schema import Config
 from burnish.config.variables import expand
 from burnish.errors import UserError
-from burnish.runs.atomic import publishing
+from burnish.runs.atomic import atomic_output
 from burnish.runs.checkpoints import Checkpoints, verify_checkpoint
-from burnish.runs.formats import CHECKPOINTS, SHARDS, by_step
+from burnish.runs.formats import CHECKPOINTS, SHARDS, list_by_step
 from burnish.runs.identity import changed_inputs, read_identity
 
 
@@ -32,7 +32,7 @@ def export(source: Path, target: Path, as_adapter: bool, base: str | None) -> Pa
             else "did not use LoRA"
         )
         raise UserError(f"There is no adapter to export: {run} {reason}. Leave out --adapter.")
-    checkpoint = by_step(run / CHECKPOINTS)[step]
+    checkpoint = list_by_step(run / CHECKPOINTS)[step]
     if base and not _needs_base(config, checkpoint):
         raise UserError(f"--base would do nothing: the checkpoints of {run} hold a whole model.")
     if target.exists() and not (target.is_dir() and not any(target.iterdir())):
@@ -52,7 +52,7 @@ def _needs_base(config: Config, checkpoint: Path) -> bool:
 def _find_checkpoint(source: Path) -> tuple[Path, int]:
     """Return the run folder and the step of the checkpoint that `source` names."""
     run = source if (source / RUN_STAMP).is_file() else source.parent.parent
-    steps = by_step(run / CHECKPOINTS) if (run / RUN_STAMP).is_file() else {}
+    steps = list_by_step(run / CHECKPOINTS) if (run / RUN_STAMP).is_file() else {}
     found = [step for step, path in steps.items() if source in (run, path)]
     if not found:
         raise UserError(f"{source} is neither a run with a checkpoint, nor a checkpoint in a run.")
@@ -107,5 +107,5 @@ def _load_and_export(
         value_head.add_value_layer(module, bias=False)
     checkpointer = ModelCheckpointer(ModelWeights(module), chat, wrapper, is_reward_model)
     Checkpoints(checkpoint.parent).restore(checkpointer, step)
-    with publishing(target.absolute()) as folder:
+    with atomic_output(target.absolute()) as folder:
         checkpointer.export_adapter(folder) if as_adapter else checkpointer.export(folder)

@@ -32,10 +32,10 @@ class TrainingContext:
 class Trainer(Protocol):
     """One kind of training step: `RLTrainer` in `rl.py`, or `OfflineTrainer` in `offline.py`."""
 
-    def gather(self, step: int) -> Any:
+    def collect_batch(self, step: int) -> Any:
         """Return the step's training data. This changes no state, so it can be interrupted."""
 
-    def learn(self, batch: Any, step: int) -> Metrics:
+    def update(self, batch: Any, step: int) -> Metrics:
         """Train on the batch, and return the step's metrics.
 
         If this raises `OutOfMemory` or `BrokenComponent`, no state has changed.

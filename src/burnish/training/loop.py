@@ -52,10 +52,10 @@ def _train(context: TrainingContext, trainer: Trainer, resumed: Metrics) -> None
         started = time.perf_counter()
         with _checkpoint_on_error(BaseException, context, metrics), context.signals.stoppable():
             _check_skipped_steps(context)
-            batch = trainer.gather(step)
+            batch = trainer.collect_batch(step)
         collected = time.perf_counter()
         with _checkpoint_on_error((OutOfMemory, BrokenComponent), context, metrics):
-            metrics = {"step": step} | trainer.learn(batch, step)
+            metrics = {"step": step} | trainer.update(batch, step)
         ended = time.perf_counter()
 
         metrics["time/step"] = ended - started
@@ -109,7 +109,7 @@ def _checkpoint_on_error(
             _save(context, step)
             context.folder.settle()
             if isinstance(error, BrokenReward | BrokenComponent):
-                context.folder.note_broken_reward()
+                context.folder.record_code_failure()
             log.info("Stopped, with step %d saved. Start the same run again to resume.", step)
         raise
 
@@ -128,7 +128,7 @@ def _check_weights_if_possible(context: TrainingContext, step: int) -> None:
 
 
 def _save(context: TrainingContext, step: int) -> None:
-    context.progress.doing("saving")
+    context.progress.set_phase("saving")
     context.folder.save(context.state, step)
 
 

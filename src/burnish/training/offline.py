@@ -38,17 +38,17 @@ class OfflineTrainer:
     reference: Scorer | None
     step_metrics: StepMetrics
 
-    def gather(self, step: int) -> tuple[list[Example], Loss, int]:
+    def collect_batch(self, step: int) -> tuple[list[Example], Loss, int]:
         """Return the step's examples, their loss function, and the number of rows skipped."""
-        self.context.progress.doing("reading")
+        self.context.progress.set_phase("reading")
         self.step_metrics.begin(step)
-        questions, skipped = self.train.ask(step, self.context.config.rollout.prompts_per_step)
+        questions, skipped = self.train.batch_at(step, self.context.config.rollout.prompts_per_step)
         coded_step = step if self.context.config.codec.codes(step) else 0
         examples, loss = self._make_examples_and_loss(questions, coded_step)
         return examples, loss, skipped
 
-    def learn(self, batch: tuple[list[Example], Loss, int], step: int) -> Metrics:
-        self.context.progress.doing("updating")
+    def update(self, batch: tuple[list[Example], Loss, int], step: int) -> Metrics:
+        self.context.progress.set_phase("updating")
         examples, loss, skipped = batch
         lr = learning_rate(self.context.config.train, step)
         update = self.context.state.policy.update(examples, loss, lr)
@@ -65,7 +65,7 @@ class OfflineTrainer:
         """Compute the training loss and its metrics on the validation set."""
         if not self.val:
             return {}
-        self.context.progress.doing("evaluating")
+        self.context.progress.set_phase("evaluating")
         examples, loss = self._make_examples_and_loss(self.val)
         scores = self.context.state.policy.score([t for e in examples for t in e.trajectories])
         signals = [example.signals for example in examples]

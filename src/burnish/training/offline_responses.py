@@ -11,7 +11,7 @@ from burnish.model.prefix_tree import common_prefix
 from burnish.types import Message, Task, TokenIds, Trajectory
 
 
-def as_replies(chat: ChatFormat, task: Task) -> list[list[Trajectory]]:
+def tokenize_replies(chat: ChatFormat, task: Task) -> list[list[Trajectory]]:
     """Tokenize each of the task's responses for SFT or DPO.
 
     Only the assistant's tokens are trained, including its end token. Each turn gets the context
@@ -34,7 +34,9 @@ def _with_tools(chat: ChatFormat, tools: Any, origin: str) -> ChatFormat:
     return replace(chat, template_kwargs={**chat.template_kwargs, "tools": schemas})
 
 
-def as_verdicts(chat: ChatFormat, task: Task, pad: int | None) -> list[list[Trajectory]]:
+def tokenize_for_classifier(
+    chat: ChatFormat, task: Task, pad: int | None
+) -> list[list[Trajectory]]:
     """Tokenize each of the task's responses for a reward model.
 
     A classifier reads its score at the last token that is not `pad`. So each trajectory has the

@@ -14,7 +14,7 @@ from burnish.algorithms.advantages import Scorers, compute_advantages
 from burnish.algorithms.algorithm import Algorithm
 from burnish.algorithms.dapo import apply_overlong_penalty, is_flat
 from burnish.algorithms.kl import adapt_kl_coef
-from burnish.codecs.step_hook import probe, stamped_groups
+from burnish.codecs.step_hook import probe, stamp_groups
 from burnish.data.questions import TaskSampler
 from burnish.errors import UserError
 from burnish.rollout.buffer import RolloutBuffer
@@ -55,19 +55,19 @@ class RLTrainer:
     buffer: RolloutBuffer[RolloutBatch] | None = None
     """Set only for asynchronous rollouts, when `rollout.max_lag` is above 0."""
 
-    def gather(self, step: int) -> RolloutBatch:
+    def collect_batch(self, step: int) -> RolloutBatch:
         """Send the latest weights to the sampler, and return the step's graded rollouts."""
-        self.context.progress.doing("sampling")
+        self.context.progress.set_phase("sampling")
         self._sync_weights(version=step - 1)
         if not self.buffer:
-            return self._gather(step, None)
+            return self._collect_rollouts(step, None)
         started = time.perf_counter()
-        batch = self.buffer.take(step, self._gather)
+        batch = self.buffer.take(step, self._collect_rollouts)
         batch.metrics["time/learner_idle"] = time.perf_counter() - started
         batch.metrics.update(lag_metrics(batch.groups, step))
         return batch
 
-    def _gather(self, step: int, previous: RolloutBatch | None) -> RolloutBatch:
+    def _collect_rollouts(self, step: int, previous: RolloutBatch | None) -> RolloutBatch:
         """Sample and grade one round of tasks or, with dynamic sampling, until the batch is full.
 
         With a buffer this runs ahead of the train state, so `previous` (the previous step's batch)
@@ -78,7 +78,7 @@ class RLTrainer:
         sampled: list[Group] = []
         skipped, grading_seconds = 0, 0.0
         for refill in range(config.algorithm.max_rounds if dynamic else 1):
-            questions, skipped_now = self.train.ask(step + refills + refill, wanted)
+            questions, skipped_now = self.train.batch_at(step + refills + refill, wanted)
             skipped += skipped_now
             stream = (config.run.seed, step, refill, 0) if refill else (config.run.seed, step)
             greedy_rewards = self._collect_greedy_rewards(questions, stream)
@@ -103,9 +103,9 @@ class RLTrainer:
         metrics |= {"sampling/rounds": refill + 1, "sampling/kept": len(kept)} if dynamic else {}
         return RolloutBatch(kept, refills + refill, metrics)
 
-    def learn(self, batch: RolloutBatch, step: int) -> Metrics:
+    def update(self, batch: RolloutBatch, step: int) -> Metrics:
         """Compute advantages, update the policy and any critic, and record the rollouts."""
-        self.context.progress.doing("updating")
+        self.context.progress.set_phase("updating")
         self.step_metrics.begin(step)
         config, state = self.context.config, self.context.state
         groups, metrics = batch.groups, batch.metrics
@@ -117,7 +117,7 @@ class RLTrainer:
         codec_metrics: Metrics = {}
         if config.codec.codes(step):
             codec_metrics = probe(groups, config.codec.probe, state.policy, self.scorers.reference)
-            groups = stamped_groups(groups, step)
+            groups = stamp_groups(groups, step)
 
         # 2. Compute advantages.
         scorers = self.scorers if self._needs_old_logprobs else self.scorers._replace(learner=None)
@@ -148,7 +148,7 @@ class RLTrainer:
         """
         if not self.val:
             return {}
-        self.context.progress.doing("evaluating")
+        self.context.progress.set_phase("evaluating")
         self._sync_weights(version=step)
         config = self.context.config
         groups = self.collector.collect(self.val, config.eval_sampling, stream=(config.run.seed, 0))
@@ -192,7 +192,7 @@ class RLTrainer:
         as a change of policy. A single update needs no extra pass, because its ratio is exactly 1.
         """
         config = self.context.config
-        if config.ratio_is_to_sampler:
+        if config.ratio_uses_sampler_logprobs:
             return False
         return config.train.minibatches * config.train.epochs > 1 or self.algorithm.kl_in_reward
 

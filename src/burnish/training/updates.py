@@ -10,7 +10,7 @@ from burnish.algorithms.critic import explained_variance, value_examples, value_
 from burnish.algorithms.examples import make_examples
 from burnish.algorithms.lr_schedule import learning_rate
 from burnish.algorithms.objective import policy_loss
-from burnish.codecs.step_hook import as_coded
+from burnish.codecs.step_hook import rename_coded_metrics
 from burnish.errors import BrokenComponent, BurnishError, OutOfMemory, UserError
 from burnish.telemetry.metrics import means, policy_metrics
 from burnish.training.context import TrainingContext
@@ -68,7 +68,7 @@ class StepUpdater:
 
         lr = learning_rate(config.train, self._step)
         loss = partial(policy_loss, algorithm=self._algorithm, kl_coef=state.kl_coef)
-        fresh = not config.ratio_is_to_sampler
+        fresh = not config.ratio_uses_sampler_logprobs
         updates = [
             self._update(
                 state.policy, examples, partial(loss, fresh=fresh and not n, tokens=tokens), lr
@@ -81,7 +81,7 @@ class StepUpdater:
         measured = policy_metrics(to_compare, updates[0].scores if scores is None else scores)
         return {
             **means([defaults | update.metrics for update in updates] or [defaults]),
-            **(as_coded(measured) if coded else measured),
+            **(rename_coded_metrics(measured) if coded else measured),
             "lr": lr if updates else 0.0,
         }
 

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from burnish.distributed.rendezvous import Rendezvous, WeightChannel
-from burnish.distributed.sampler_parallel import PieceOf
+from burnish.distributed.sampler_parallel import PieceSelector
 from burnish.distributed.weights import ModelWeights
 from burnish.errors import SamplerLost, first_line
 from burnish.inference.sampler_server import SamplerServer
@@ -143,7 +143,7 @@ class BucketReceiver:
     """The unsharded shapes of the trained weights, in the order in which they are sent."""
     parameters: dict[str, Tensor]
     """The sampler's tensors that these overwrite."""
-    shard_of: PieceOf | None
+    shard_of: PieceSelector | None
     """None unless the sampler is tensor-parallel."""
     rendezvous: Rendezvous
     bucket_mb: int

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from burnish.learner.checkpoint import ModelCheckpointer
 from burnish.model import hf_internals, lora, multimodal
-from burnish.model.fp8 import Quantisation
-from burnish.model.weight_files import layer_of
+from burnish.model.fp8 import Quantization
+from burnish.model.weight_files import get_layer_index
 
 
 class EngineWeightFormat(NamedTuple):
@@ -23,7 +23,7 @@ class EngineWeightFormat(NamedTuple):
     dtype: torch.dtype
     megabytes: int
     """The size of one bucket, or of one file."""
-    quantisation: Quantisation | None
+    quantisation: Quantization | None
     """Set for an FP8 checkpoint, because an engine that starts from one accepts only FP8."""
 
 
@@ -44,14 +44,15 @@ def gather_engine_weights(
     def rename(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         return {
             prefix + n: x
-            for n, x in hf_internals.names_in_files(checkpointer.module, tensors).items()
+            for n, x in hf_internals.to_checkpoint_names(checkpointer.module, tensors).items()
         }
 
     # A layer stays in one bucket, since several of its tensors may be fused into one in a file.
     constants = {n: x.to("meta") if shapes_only else x for n, x in weights.constants.items()}
     bucket |= rename(constants) if constants else {}
     for _, names in groupby(
-        weights.shapes(), lambda name: (layer_of(name) is None and name, layer_of(name))
+        weights.shapes(),
+        lambda name: (get_layer_index(name) is None and name, get_layer_index(name)),
     ):
         layer = {name: x.detach().to(dtype) for name, x in islice(gathered, len(list(names)))}
         layer = rename(layer)
@@ -65,7 +66,7 @@ def gather_engine_weights(
         yield bucket
 
 
-def write_published(
+def write_engine_weights(
     checkpointer: ModelCheckpointer, weight_format: EngineWeightFormat, folder: Path | None
 ) -> None:
     """Write the model, or only its LoRA adapter, as a folder that an engine can load.

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from burnish.distributed.sampler_parallel import PieceOf
+from burnish.distributed.sampler_parallel import PieceSelector
 from burnish.model.device import release_memory
 from burnish.model.network import Network
 from burnish.types import NamedWeights
@@ -15,7 +15,7 @@ class InferenceCopy:
     """A model whose parameters are empty except while it samples or is exported."""
 
     network: Network
-    piece_of: PieceOf = lambda name, whole: whole
+    piece_of: PieceSelector = lambda name, whole: whole
     """Selects this rank's shard of a weight, if the sampler is tensor-parallel."""
 
     def fill(self, weights: NamedWeights, device: torch.device | None) -> None:

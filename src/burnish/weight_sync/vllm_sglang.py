@@ -29,7 +29,7 @@ from burnish.model.device import release_memory
 from burnish.model.lora import WEIGHTS_FILE
 from burnish.runs.atomic import writing
 from burnish.types import Distribution, Request, Sampling, Scores, SyncResult, Trajectory
-from burnish.weight_sync.engine_format import EngineWeightFormat, write_published
+from burnish.weight_sync.engine_format import EngineWeightFormat, write_engine_weights
 from burnish.weight_sync.vllm_sglang_direct import DirectTransfer
 from burnish.workers.group import WorkerGroup
 from burnish.workers.rpc import WorkerObject
@@ -66,7 +66,7 @@ class EngineTransfer:
         self._adapter_check = _AdapterCheck()
         # With any of these settings, the engine may compute in another dtype than the learner.
         unknown_dtype = (
-            config.engine.urls or config.engine.options or loading.load_quantisation(config.model)
+            config.engine.urls or config.engine.options or loading.load_quantization(config.model)
         )
         self._tolerance = _TOLERANCE["bfloat16" if unknown_dtype else dtype]
         self.close()  # An interrupted run may have left files behind.
@@ -137,7 +137,7 @@ class StorageWriter:
     def write(self, folder: Path) -> None:
         with writing(folder):
             target = folder if self.is_rank_zero else None
-            write_published(self.checkpointer, self.weight_format, target)
+            write_engine_weights(self.checkpointer, self.weight_format, target)
         release_memory(self.device)  # An engine may be about to wake up on this device.
 
 

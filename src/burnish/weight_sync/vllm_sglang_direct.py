@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from burnish.config.schema import Config
-from burnish.distributed.rendezvous import serve_store
+from burnish.distributed.rendezvous import start_tcp_store
 from burnish.errors import SamplerLost
 from burnish.inference.engines.process import free_port
 from burnish.inference.engines.protocol import HttpRequest, TensorSpec, TransferGroup
@@ -46,7 +46,7 @@ class DirectTransfer:
 
     def send(self, server: EngineServer) -> None:
         """Pause one server, broadcast the weights to it, and resume it."""
-        protocol = server.dialect
+        protocol = server.protocol
         with server.loading():
             group = self._group_with(server)
             server.client.post(protocol.begin_update)
@@ -66,7 +66,7 @@ class DirectTransfer:
             address = self._address_for(server)
             group = self._ranks.call_all(DIRECT_SENDER.rpc(DirectSender.open_group, address))[0]
             assert group
-            posts = [server.dialect.join_group(group)]
+            posts = [server.protocol.join_group(group)]
             self._call_while_posting(DIRECT_SENDER.rpc(DirectSender.connect, group), server, posts)
             self._groups[key] = group
         return self._groups[key]
@@ -174,7 +174,7 @@ class _SglangBroadcaster:
 
     def __init__(self, config: Config, address: str, device: torch.device) -> None:
         # The `tcp://` rendezvous of torch would listen on every interface.
-        rendezvous, self._store = serve_store(address, config.placement.timeout)
+        rendezvous, self._store = start_tcp_store(address, config.placement.timeout)
         assert rendezvous.port
         backend = "gloo" if device.type == "cpu" else "nccl"
         self.group = TransferGroup(address, rendezvous.port, 1 + config.engine.gpus, backend)

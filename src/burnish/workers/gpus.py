@@ -17,7 +17,7 @@ def visible() -> str | None:
     return next((os.environ[name] for name in _variables() if name in os.environ), None)
 
 
-def assigning(gpus: str) -> dict[str, str]:
+def environment_for_gpus(gpus: str) -> dict[str, str]:
     """Return the environment variables that make a process see only these GPUs."""
     return dict.fromkeys(_variables(), gpus)
 

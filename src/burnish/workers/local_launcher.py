@@ -112,7 +112,7 @@ class LocalLauncher:
         )
 
     def open(self, slot: int) -> _Process:
-        overrides = {**worker_environment(self.cpus), **gpus.assigning(self._gpus[slot])}
+        overrides = {**worker_environment(self.cpus), **gpus.environment_for_gpus(self._gpus[slot])}
         return _Process({**os.environ, **LOOPBACK_INTERFACES, **overrides})
 
     def close(self) -> None:

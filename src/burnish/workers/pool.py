@@ -37,7 +37,7 @@ def worker_slots_for(config: Config) -> list[WorkerSlot]:
     ]
 
 
-def by_node(bundles: Sequence[object], nodes: Sequence[str]) -> list[int]:
+def assign_bundles_by_node(bundles: Sequence[object], nodes: Sequence[str]) -> list[int]:
     """Assign resource bundles to slots, so that neighboring slots share a node.
 
     Slot n asked for `bundles[n]`, and that bundle was reserved on `nodes[n]`. Equal bundles can be

@@ -19,7 +19,7 @@ class WorkerActor:
         # Ray forwards both streams to the driver, whose standard output is reserved for results.
         os.dup2(2, 1)
         if (own := gpus.visible()) is not None:  # On ROCm, Ray sets only HIP's variable.
-            os.environ.update(gpus.assigning(own))
+            os.environ.update(gpus.environment_for_gpus(own))
         address = find_address()
         if interface := _interface_of(address):  # Otherwise gloo resolves the host name.
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)

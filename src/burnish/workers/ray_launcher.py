@@ -13,9 +13,9 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from burnish.config.schema import Config
-from burnish.distributed.rendezvous import LOOPBACK, LOOPBACK_INTERFACES, serve_store
+from burnish.distributed.rendezvous import LOOPBACK, LOOPBACK_INTERFACES, start_tcp_store
 from burnish.errors import BurnishError, UserError, first_line
-from burnish.workers.pool import WorkerSlot, by_node, worker_environment
+from burnish.workers.pool import WorkerSlot, assign_bundles_by_node, worker_environment
 from burnish.workers.ray_actor import WorkerActor
 
 log = logging.getLogger(__name__)
@@ -81,13 +81,15 @@ class RayLauncher:
             kind = BurnishError if restarting else UserError
             self._wait_for_resources(getattr(placement, key), key, kind)
             nodes = ray.util.placement_group_table(self._group)["bundles_to_node_id"]
-            self._bundle_indices = by_node(self._bundles, [nodes[n] for n in range(len(slots))])
+            self._bundle_indices = assign_bundles_by_node(
+                self._bundles, [nodes[n] for n in range(len(slots))]
+            )
             used = set(nodes.values())
             sends_elsewhere = config.engine.urls and config.engine.transfer == "direct"
             self._interfaces = LOOPBACK_INTERFACES if len(used) == 1 and not sends_elsewhere else {}
             all_here = used == {ray.get_runtime_context().get_node_id()}
             address = LOOPBACK if all_here else ray.util.get_node_ip_address()
-            self.rendezvous, self._store = serve_store(address, 2 * placement.timeout + 30)
+            self.rendezvous, self._store = start_tcp_store(address, 2 * placement.timeout + 30)
         except BaseException:
             self.close()
             raise

@@ -9,7 +9,7 @@ from weakref import WeakSet
 from burnish.config.schema import GradingConfig
 from burnish.errors import BurnishError, LearnerLost
 from burnish.plugins import shipping
-from burnish.rewards.grading import MOST_WORKERS
+from burnish.rewards.grading import MAX_AUTO_WORKERS
 from burnish.rewards.process_pool import GradingPool, Outcome, grade_here
 from burnish.rewards.worker import GradingRequest
 from burnish.workers.handle import WorkerError, WorkerHandle, WorkerRaised
@@ -23,7 +23,7 @@ def make_remote_grading_pool(
     worker_pool: WorkerPool, config: GradingConfig, user_code: shipping.SourceBundle
 ) -> GradingPool | None:
     """Build a grading pool that spreads over all workers. None if `grading.workers` is 0."""
-    default = len(worker_pool.slots) * min(worker_pool.launcher.cpus, MOST_WORKERS)
+    default = len(worker_pool.slots) * min(worker_pool.launcher.cpus, MAX_AUTO_WORKERS)
     size = default if config.workers == "auto" else config.workers
     if not size:
         return None

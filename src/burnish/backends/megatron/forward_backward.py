@@ -66,7 +66,7 @@ class MegatronForwardBackward(ParallelForwardBackward):
         layout = self._dims.layout
         self.loss_scale = len(work) * layout.data / layout.tensor
         results: list[Scores] = []
-        with self.weights.shelf.using():
+        with self.weights.offloader.using():
             get_forward_backward_func()(
                 forward_step_func=partial(self._forward_step, loss_fn, results),
                 data_iterator=iterators,
@@ -144,7 +144,7 @@ class MegatronForwardBackward(ParallelForwardBackward):
         # Score one dummy token too, so that a rank without scored tokens has a backward pass.
         rows = ids([*(packed.rows[batch.sources[n]] for n in own), 0])
         targets = ids([*(batch.targets[n] for n in own), 0])
-        with self.network.computing():
+        with self.network.autocast_context():
             features = hidden[:, 0].index_select(0, rows).float()
             scores = torch.stack(self._head(model).score(features, targets, batch.distribution))
         scattered = scores.new_zeros(2, count + 1).index_copy(1, ids([*own, count]), scores)

@@ -83,7 +83,7 @@ class MegatronOptimizer:
 
     def prepare(self) -> None:
         """Load any offloaded weights, and zero the gradient buffers for a new update."""
-        self._updating.enter_context(self._weights.shelf.using(changing=True))
+        self._updating.enter_context(self._weights.offloader.using(changing=True))
         self._updating.enter_context(self._grad_offloader.using())
         for chunk in self._models.chunks:
             chunk.zero_grad_buffer()

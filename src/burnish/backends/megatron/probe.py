@@ -43,7 +43,7 @@ def check_scores(stock: Network, forward_backward: ForwardBackward, exact: bool)
     # Subtract the mean log-prob. It is near -log(vocabulary size), and would hide any error.
     mean = expected.logprob.mean()
     local_errors = [distance(x.logprob - mean, expected.logprob - mean) for x in results[:1]]
-    errors = chain.from_iterable(forward_backward.world.everyone(local_errors))
+    errors = chain.from_iterable(forward_backward.world.gather_objects(local_errors))
     tolerance = _FLOAT32_TOLERANCE if exact else _LOW_PRECISION_TOLERANCE
     if wrong := [error for error in errors if not error <= tolerance]:
         raise UserError(

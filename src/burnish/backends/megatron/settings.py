@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 
 from burnish.backends.megatron.options import check_options, convert_option, option_error
 from burnish.config.schema import Config
-from burnish.distributed.placement import parts_of
+from burnish.distributed.placement import stage_layer_ranges
 from burnish.errors import UserError, first_line
 from burnish.model import hf_internals, moe_experts
 from burnish.model.device import choose_dtype
@@ -80,7 +80,7 @@ class MegatronConfigs:
         if layout.virtual_stages > 1:
             defaults |= {"overlap_p2p_comm": True, "batch_p2p_comm": False}
         if layout.pipeline > 1 and not _PIPELINE_LAYOUT_OPTIONS & self.options.keys():
-            stages = "|".join("t" * len(part) for part in parts_of(module, layout))
+            stages = "|".join("t" * len(part) for part in stage_layer_ranges(module, layout))
             defaults["pipeline_model_parallel_layout"] = f"E{stages}L"
         return self._make(TransformerConfig, fixed, defaults)
 

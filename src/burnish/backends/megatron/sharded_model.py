@@ -20,12 +20,12 @@ from burnish.config.schema import Config
 from burnish.distributed.parallel_dims import ParallelDims
 from burnish.distributed.pipeline_transfer import Direction
 from burnish.distributed.placement import ParameterPlacement
-from burnish.distributed.weights import axes_of
-from burnish.learner.sharded_model import ShardedPlacement, hollow
+from burnish.distributed.weights import sharding_axes
+from burnish.learner.sharded_model import ShardedPlacement, copy_without_weights
 from burnish.model.head import LogProbHead
 from burnish.model.network import Network
 from burnish.model.value_head import ValueHead
-from burnish.model.weight_files import layer_of
+from burnish.model.weight_files import get_layer_index
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +67,7 @@ class MegatronPlacement(ShardedPlacement):
             models, forward_backward.weights, self._layout.offload
         )
 
-    def take_traffic(self) -> dict[Direction, int]:
+    def pop_pipeline_bytes(self) -> dict[Direction, int]:
         taken = {direction: self._traffic.pop(direction, 0) for direction in get_args(Direction)}
         return taken if self._layout.pipeline > 1 else {}
 
@@ -82,7 +82,10 @@ class MegatronPlacement(ShardedPlacement):
         )
         models = TrainableModels(chunks, configs) if trained else None
 
-        skeleton, placements = hollow(module, module, "meta"), self._find_placements(module)
+        skeleton, placements = (
+            copy_without_weights(module, module, "meta"),
+            self._find_placements(module),
+        )
         named = {
             name: placements[p] for name, p in module.named_parameters() if placements[p].stages
         }
@@ -125,7 +128,7 @@ class MegatronPlacement(ShardedPlacement):
         }
         return {
             name: placement.piece(
-                torch.empty(placement.shape, device="meta"), axes_of(placement, self.dims)[0]
+                torch.empty(placement.shape, device="meta"), sharding_axes(placement, self.dims)[0]
             )
             for name, placement in held.items()
         }
@@ -135,13 +138,13 @@ class MegatronPlacement(ShardedPlacement):
 
         An output layer that a value head has replaced is on no stage.
         """
-        layers = self.dims.stages.everyone(
+        layers = self.dims.stages.gather_objects(
             model.local_layer_indices(self._configs.transformer(module))
         )
         stage_of = {layer: stage for stage, indices in enumerate(layers) for layer in indices}
         last, placements = len(layers) - 1, dict[Tensor, ParameterPlacement]()
         for name, weight in module.named_parameters(remove_duplicate=False):
-            rule, layer = weight_mapping.find_rule(name), layer_of(name)
+            rule, layer = weight_mapping.find_rule(name), get_layer_index(name)
             placement = placements.get(weight) or ParameterPlacement(
                 weight.shape,
                 weight.requires_grad,

@@ -19,9 +19,9 @@ from burnish.backends.megatron.offload import CpuOffloader
 from burnish.backends.megatron.weight_mapping import MappedParameter
 from burnish.distributed.collectives import ParallelAxis, padded
 from burnish.distributed.dtensor import local
-from burnish.distributed.parallel_dims import ParallelDims, mesh_of
+from burnish.distributed.parallel_dims import ParallelDims, get_device_mesh
 from burnish.distributed.placement import ParameterPlacement
-from burnish.distributed.weights import ShardedWeights, axes_of
+from burnish.distributed.weights import ShardedWeights, sharding_axes
 
 
 class ParameterSlice(NamedTuple):
@@ -65,19 +65,19 @@ class MegatronWeights(ShardedWeights):
             [mapped.parameter for locations in mapping.values() for mapped in locations]
         )
         self._masters = masters or self._model_slices
-        self.shelf = CpuOffloader()
+        self.offloader = CpuOffloader()
 
     def enable_offload(self) -> None:
         """Keep the weights in host memory from now on, except while they are in use."""
         slices = (*self._model_slices.by_parameter.values(), *self._masters.by_parameter.values())
-        self.shelf = CpuOffloader(x.values for x in slices)
+        self.offloader = CpuOffloader(x.values for x in slices)
 
     def gathered(self, trained: bool = False) -> Iterator[tuple[str, Tensor]]:
-        with self.shelf.using():
+        with self.offloader.using():
             yield from super().gathered(trained)
 
     def own(self, trained: bool = False) -> dict[str, Tensor]:
-        with self.shelf.using():
+        with self.offloader.using():
             return self.read_shards(self._masters)
 
     @contextmanager
@@ -87,7 +87,7 @@ class MegatronWeights(ShardedWeights):
 
     def assign(self, shards: Mapping[str, Tensor]) -> None:
         """Overwrite the parameters and master weights with `shards`. All ranks must call this."""
-        with self.shelf.using(changing=True):
+        with self.offloader.using(changing=True):
             self.write_shards(shards, self._model_slices, self._masters)
 
     def count_gradient_traffic(self) -> None:
@@ -126,7 +126,7 @@ class MegatronWeights(ShardedWeights):
     def placed(self, name: str, tensor: Tensor) -> Tensor:
         placement, axes = self._placements[name], self._axes(name)
         sharding = [Shard(0)] if placement.cut is None else [Shard(placement.cut), Shard(0)]
-        mesh = mesh_of("cpu", *axes[-len(sharding) :])
+        mesh = get_device_mesh("cpu", *axes[-len(sharding) :])
         stride = torch.empty(placement.shape, device="meta").stride()
         return DTensor.from_local(tensor, mesh, sharding, shape=placement.shape, stride=stride)
 
@@ -164,7 +164,7 @@ class MegatronWeights(ShardedWeights):
         return placement.piece(torch.empty(placement.shape, device="meta"), self._axes(name)[0])
 
     def _axes(self, name: str) -> tuple[ParallelAxis, ParallelAxis]:
-        return axes_of(self._placements[name], self._dims)
+        return sharding_axes(self._placements[name], self._dims)
 
 
 def _gather_chunks(own: Tensor, axis: ParallelAxis, dim: int, length: int) -> Tensor:

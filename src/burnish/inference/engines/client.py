@@ -12,7 +12,7 @@ import httpx
 from burnish.config.schema import Config
 from burnish.errors import SamplerLost, UserError, first_line
 from burnish.inference.engines.protocol import HttpRequest
-from burnish.plugins.awaiting import run_apart
+from burnish.plugins.awaiting import run_coroutine
 
 _FIRST_BACKOFF_SECONDS = 0.25
 _RETRYABLE_CLIENT_ERRORS = (408, 429)
@@ -37,7 +37,7 @@ class EngineClient:
             async with self.open_http() as http:
                 return await self.send(http, request)
 
-        return run_apart(send_one())
+        return run_coroutine(send_one())
 
     def is_up(self) -> bool:
         """Return whether the server passes its health check."""
@@ -47,7 +47,7 @@ class EngineClient:
                 return (await http.get("/health", timeout=30)).is_success
 
         try:
-            return run_apart(check())
+            return run_coroutine(check())
         except httpx.TransportError:
             return False
 

@@ -17,7 +17,7 @@ from burnish.inference.engines.client import EngineClient
 from burnish.inference.engines.protocol import EngineProtocol, GenerationRequest
 from burnish.inference.partial_rollout import ResponseChunk
 from burnish.inference.sampling import make_rng
-from burnish.plugins.awaiting import run_apart
+from burnish.plugins.awaiting import run_coroutine
 from burnish.types import Request, Sampling, TokenIds
 
 _POLL_SECONDS = 0.02
@@ -51,7 +51,7 @@ class EngineServer:
 
         If it `sleeps`, the server releases its memory while the learner trains.
         """
-        self.name, self.dialect = name, protocol
+        self.name, self.protocol = name, protocol
         self._config, self._end_tokens, self._sleeps = config, end_tokens, sleeps
         self._owner_or_url = owner_or_url
         self._adapter: str | None = None
@@ -82,7 +82,7 @@ class EngineServer:
         self._closed = True
         if isinstance(self._owner_or_url, str) and self._adapter:
             with suppress(BurnishError):
-                self.client.post(self.dialect.unload_adapter(self._adapter))
+                self.client.post(self.protocol.unload_adapter(self._adapter))
 
     def generate(
         self,
@@ -92,31 +92,31 @@ class EngineServer:
         emit: Callable[[ResponseChunk], None],
         stop: Future[None],
     ) -> None:
-        run_apart(self._generate(requests, sampling, emit, stop))
+        run_coroutine(self._generate(requests, sampling, emit, stop))
 
     def end_session(self) -> None:
         """Do nothing: the engine's own prefix cache serves later turns until the weights change."""
 
     def sleep(self) -> None:
         if self._sleeps and not self._asleep:
-            self.client.post(self.dialect.sleep)
+            self.client.post(self.protocol.sleep)
             self._asleep = True
 
     @contextmanager
     def loading(self) -> Iterator[None]:
         """Wake and pause the server for a weight update. Then reset its prefix cache and resume."""
         if self._asleep:
-            self.client.post(self.dialect.wake)
+            self.client.post(self.protocol.wake)
             self._asleep = False
-        self.client.post(self.dialect.pause)
+        self.client.post(self.protocol.pause)
         try:
             yield
-            self.client.post(self.dialect.reset_cache)
+            self.client.post(self.protocol.reset_cache)
         except BaseException:
             with suppress(BurnishError):
-                self.client.post(self.dialect.resume)
+                self.client.post(self.protocol.resume)
             raise
-        self.client.post(self.dialect.resume)
+        self.client.post(self.protocol.resume)
 
     def load(self, folder: Path) -> None:
         """Load the weights or the LoRA adapter in `folder`.
@@ -125,13 +125,13 @@ class EngineServer:
         """
         with self.loading():
             if not self._config.model.lora.rank:
-                self.client.post(self.dialect.load_weights(folder))
+                self.client.post(self.protocol.load_weights(folder))
                 return
-            self.client.post(self.dialect.load_adapter(folder.name, folder))
+            self.client.post(self.protocol.load_adapter(folder.name, folder))
             old, self._adapter = self._adapter, folder.name
             if old:
                 with suppress(UserError):  # A restarted server does not have the old adapter.
-                    self.client.post(self.dialect.unload_adapter(old))
+                    self.client.post(self.protocol.unload_adapter(old))
 
     async def _generate(
         self,
@@ -152,7 +152,7 @@ class EngineServer:
             )
             async with concurrency:
                 if not stop.done():
-                    reply = await self.client.send(http, self.dialect.generate(generation))
+                    reply = await self.client.send(http, self.protocol.generate(generation))
                     emit(self._parse_chunk(index, sample, reply, stop.done()))
 
         async with self.client.open_http() as http:
@@ -168,19 +168,19 @@ class EngineServer:
                         if error:
                             raise error
                 if waiting:
-                    await self.client.send(http, self.dialect.pause)
+                    await self.client.send(http, self.protocol.pause)
                     await asyncio.wait(waiting, timeout=_ABORT_WAIT_SECONDS)
             finally:
                 for task in waiting:
                     task.cancel()
                 await asyncio.gather(*waiting, return_exceptions=True)
             if waiting:
-                await self.client.send(http, self.dialect.resume)
+                await self.client.send(http, self.protocol.resume)
 
     def _parse_chunk(self, index: int, sample: int, reply: object, stopped: bool) -> ResponseChunk:
         """Parse and validate a reply. It may have no tokens only if generation was `stopped`."""
         try:
-            tokens, logprobs = self.dialect.parse_response(reply)
+            tokens, logprobs = self.protocol.parse_response(reply)
             valid = len(tokens) == len(logprobs) and (tokens or stopped)
             chunk = ResponseChunk(index, sample, list(map(int, tokens)), list(map(float, logprobs)))
         except (KeyError, IndexError, TypeError, ValueError, AttributeError):

@@ -12,8 +12,8 @@ import triton.language as tl
 from torch import Tensor
 
 from burnish.kernels.gpu.tiles import HIDDEN, capped
-from burnish.model.device import computing_dtype
-from burnish.model.head import LogProbHead, Recall
+from burnish.model.device import current_compute_dtype
+from burnish.model.head import HeadLookup, LogProbHead
 from burnish.types import Distribution, Scores
 
 _BLOCK = 4096
@@ -28,7 +28,7 @@ class FusedHead(LogProbHead):
 
     def multiply(self, features: Tensor, out: Tensor | None = None) -> Tensor:
         assert self.weight is not None
-        dtype = computing_dtype(features.device)
+        dtype = current_compute_dtype(features.device)
         product = _product(features.to(dtype), self.weight.to(dtype).T, self.bias)
         return product if out is None else out.copy_(product)
 
@@ -38,7 +38,7 @@ class FusedHead(LogProbHead):
         targets: Tensor,
         distribution: Distribution,
         chunk: int | None = None,
-        recall: Recall | None = None,
+        recall: HeadLookup | None = None,
     ) -> Scores:
         if distribution.top_k is not None or distribution.top_p < 1:
             return super().score(features, targets, distribution, chunk, recall)
@@ -70,7 +70,7 @@ class _Score(torch.autograd.Function):
         ctx: Any, features: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, plan: Any
     ) -> tuple[Tensor, Tensor]:
         chunks, sharpness, constants = ctx.plan = plan
-        dtype = computing_dtype(features.device)
+        dtype = current_compute_dtype(features.device)
         features, weight = features.to(dtype), weight.to(dtype)
         results = [targets.new_empty(len(targets), dtype=torch.float32) for _ in range(3)]
         for rows in chunks:

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from burnish.chat.thinking import after_thinking
-from burnish.plugins.arguments import plain_name
-from burnish.plugins.clock import off_the_clock
+from burnish.plugins.arguments import to_argument_name
+from burnish.plugins.clock import pause_timeout
 from burnish.plugins.sandboxed import Sandboxed
 from burnish.rewards.builtin import BuiltinReward, fenced_blocks
 from burnish.sandbox.testing import Case, UnitTests, run_cases, run_unit_tests
@@ -36,7 +36,7 @@ class Code(Sandboxed, BuiltinReward):
         program = _extract_program(after_thinking(response, prompt_text) or "", entry_point)
         if not program.strip():
             return Grade(0.0, extracted="")
-        with off_the_clock():  # The sandbox has its own time limit for each run.
+        with pause_timeout():  # The sandbox has its own time limit for each run.
             if isinstance(tests, UnitTests):
                 verdict = run_unit_tests(
                     self.jail, _source_chunks(program, tests), tests, self.separate
@@ -91,7 +91,7 @@ def _is_python(text: str) -> bool:
 
 def _read_tests(columns: Mapping[str, Any], answer: Any) -> UnitTests | list[Case]:
     """Read a row's unit tests or stdin/stdout cases. Raises `ValueError` if it has neither."""
-    row = {plain_name(name): value for name, value in columns.items()}
+    row = {to_argument_name(name): value for name, value in columns.items()}
     found = next((row[name] for name in _TEST_COLUMNS if row.get(name)), answer)
     if isinstance(found, str) and found.lstrip().startswith(("[", "{")):
         found = json.loads(found)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from burnish.chat.thinking import after_thinking
 from burnish.config.fields import Seconds
-from burnish.plugins.clock import off_the_clock
+from burnish.plugins.clock import pause_timeout
 from burnish.plugins.extras import import_extra
 from burnish.plugins.sandboxed import Sandboxed
 from burnish.rewards.builtin import BuiltinReward
@@ -73,7 +73,7 @@ class ReasoningGym(Sandboxed, BuiltinReward):
             ) from None
 
     def _server_for(self, name: str) -> ForkServer:
-        with off_the_clock():
+        with pause_timeout():
             server = fork_server(self.jail, "gym")
             try:
                 server.prepare(name)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from functools import cache
 
-from burnish.plugins.clock import off_the_clock
+from burnish.plugins.clock import pause_timeout
 from burnish.rewards.math.latex import strip_markup, unwrap_text
 from burnish.rewards.math.named import pair_values
 from burnish.rewards.math.quantities import Quantity, read_quantity, same_quantity
@@ -154,7 +154,7 @@ def _bracket_kind(answer: str) -> str | None:
 @cache
 def _load_symbolic() -> Callable[[str, str], bool]:
     """Import the symbolic comparison on first use, since SymPy takes a second to load."""
-    with off_the_clock():
+    with pause_timeout():
         from burnish.rewards.math.symbolic import same_expression
 
         same_expression(r"\frac{\sqrt{8}}{2} + x", r"x + \sqrt{2}")  # Warm up the parser too.

@@ -49,10 +49,10 @@ def show(lines: Iterable[str], end: str = "\n") -> None:
     Pass a generator, so that its work runs in here. Logs and anything that a reward function prints
     then go to stderr, and cannot mix with the results.
     """
-    from burnish.plugins.finding import forgetting_imports
+    from burnish.plugins.finding import isolated_imports
     from burnish.telemetry.console import logging_to, plain_console
 
     out = sys.stdout
-    with logging_to(plain_console(stderr=True)), forgetting_imports(), redirect_stdout(sys.stderr):
+    with logging_to(plain_console(stderr=True)), isolated_imports(), redirect_stdout(sys.stderr):
         for line in lines:
             print(line, end=end, file=out, flush=True)

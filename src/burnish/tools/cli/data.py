@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from burnish.chat.chat_format import ChatFormat, with_system
+from burnish.chat.chat_format import ChatFormat, with_system_prompt
 from burnish.config.schema import Config
 from burnish.data.lengths import (
     MAX_TOKENIZED_TASKS,
     OversizedQuestion,
     PromptLengthFilter,
-    sample_of,
+    sample_source,
 )
 from burnish.data.readers.rows import Typed
-from burnish.data.responses import shape_for
+from burnish.data.responses import row_format_for
 from burnish.data.sources import DataSource, source_configs
 from burnish.errors import UserError
 from burnish.launch.inputs import load_tasks
@@ -33,17 +33,19 @@ def format_tasks_as_jsonl(config: Config) -> Iterator[str]:
     If the config names a model, overlong prompts are dropped or truncated as in training.
     """
     length_filter = _load_chat_and_filter(config)[1] if _has_model(config) else None
-    needs_prompts, row_format = not config.env.name, shape_for(config.algorithm.name)
+    needs_prompts, row_format = not config.env.name, row_format_for(config.algorithm.name)
     configs = source_configs(config.data, "data.train")
     for source in [
         DataSource(entry, "data.train", needs_prompts, row_format=row_format) for entry in configs
     ]:
         tasks: Iterator[Task] = iter(source)
         if length_filter:
-            questions = length_filter.questions(length_filter.screen(source, "training").source)
+            questions = length_filter.questions(
+                length_filter.filter_source(source, "training").source
+            )
             tasks = (question.task for question in filter(None, map(length_filter.fit, questions)))
         for task in tasks:
-            prompt = _to_json(with_system(task.prompt, config.data.system_prompt))
+            prompt = _to_json(with_system_prompt(task.prompt, config.data.system_prompt))
             answer = repr(task.answer) if isinstance(task.answer, Typed) else _to_json(task.answer)
             yield f'{{"prompt": {prompt}, "answer": {answer}}}'
 
@@ -59,13 +61,13 @@ def describe_tasks(config: Config) -> Iterator[str]:
             lines = [f"{source.name}: {len(source)} {kind} tasks, {source.row_format.describe()}."]
             if kind == "training" or config.data.val:
                 lines += _describe_columns(source)
-            measured = source if len(source) <= MAX_TOKENIZED_TASKS else sample_of(source)
+            measured = source if len(source) <= MAX_TOKENIZED_TASKS else sample_source(source)
             lines.append(
                 _describe_lengths(measured, length_filter)
                 + ("" if measured is source else " From a sample.")
             )
             if length_filter:
-                length_filter.screen(
+                length_filter.filter_source(
                     source, kind, optional=not config.data.val and kind != "training"
                 )
             yield printable("\n".join(lines))
@@ -85,12 +87,12 @@ def _has_model(config: Config) -> bool:
 def _load_chat_and_filter(config: Config) -> tuple[ChatFormat, PromptLengthFilter]:
     """Build the model's chat format and prompt length filter, without loading its weights."""
     from burnish.envs.adapter import EnvSpec
-    from burnish.launch.prepare_tasks import make_chat, make_fitter
+    from burnish.launch.prepare_tasks import make_chat, make_length_filter
     from burnish.model import loading
 
     architecture = loading.load_architecture(config.model)
     chat = make_chat(config, loading.load_tokenizer(config.model), None, EnvSpec(config.env, {}))
-    return chat, make_fitter(config, architecture, chat)
+    return chat, make_length_filter(config, architecture, chat)
 
 
 def _describe_columns(source: DataSource) -> list[str]:
@@ -114,7 +116,7 @@ def _describe_lengths(source: DataSource, length_filter: PromptLengthFilter | No
         if not lengths:
             return uncounted.strip()
     else:
-        prompts = (with_system(task.prompt, None) for task in source)
+        prompts = (with_system_prompt(task.prompt, None) for task in source)
         lengths = [sum(len(message["content"]) for message in prompt) for prompt in prompts]
     shortest, median, p95, longest = np.percentile(lengths, [0, 50, 95, 100], method="nearest")
     unit = "tokens" if length_filter else "characters"
@@ -137,7 +139,7 @@ def _format_example(
             text = chat.render(chat.opening(task.prompt), task.origin)
         note = "" if fitted is original else " (truncated)" if fitted else " (dropped)"
     else:
-        messages = with_system(task.prompt, config.data.system_prompt)
+        messages = with_system_prompt(task.prompt, config.data.system_prompt)
         text = "\n".join(f"{message['role']}: {message['content']}" for message in messages)
     answer = "none" if task.answer is None else shortened(repr(task.answer), 300)
     return f"--- {task.origin}{note}\n{shortened(text, _MAX_CHARACTERS)}\n--- answer: {answer}"

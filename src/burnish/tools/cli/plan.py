@@ -8,7 +8,7 @@ from burnish.config.scale import ParallelConfig
 from burnish.config.schema import Config
 from burnish.errors import UserError
 from burnish.memory.estimate import DeviceSpec, MemoryEstimate, MemoryModel
-from burnish.memory.planner import device_here, estimate_for, suggest_layout
+from burnish.memory.planner import build_memory_model, detect_device, suggest_layout
 from burnish.model.device import choose_device
 
 
@@ -20,15 +20,15 @@ def plan(
     With `gigabytes`, it plans for GPUs of that size. Otherwise it uses this machine's devices.
     """
     count = devices or _count_devices(config, gigabytes)
-    estimate = estimate_for(config, _device_spec(config, count, gigabytes))
+    estimate = build_memory_model(config, _device_spec(config, count, gigabytes))
     model, device, user_set_layout = (
         estimate.model,
         estimate.device,
         config.parallel != ParallelConfig(),
     )
-    model.layouts.refuse_if_impossible(config.parallel)
+    model.layouts.validate_layout(config.parallel)
     if estimate.teacher:
-        estimate.teacher.layouts.refuse_for_teacher(config.parallel)
+        estimate.teacher.layouts.validate_for_teacher(config.parallel)
     nouns = ("process", "processes") if device.kind == "cpu" else ("GPU", "GPUs")
     hardware = (
         f"{count} {nouns[count > 1]} with {device.memory / 1e9:.1f} GB{' each' * (count > 1)}"
@@ -60,7 +60,7 @@ def _device_spec(config: Config, count: int, gigabytes: float | None) -> DeviceS
         if not 0 < gigabytes < 1e6:
             raise UserError("--memory must be the memory of one GPU in GB, such as 80.")
         return DeviceSpec("cuda", gigabytes * 1e9)
-    return device_here(config, count)
+    return detect_device(config, count)
 
 
 def _describe(estimate: MemoryModel) -> Iterator[str]:

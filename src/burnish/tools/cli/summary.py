@@ -4,8 +4,8 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from burnish.runs.formats import CHECKPOINTS, EVALS, METRICS, MODEL, by_step
-from burnish.runs.history import History, merit
+from burnish.runs.formats import CHECKPOINTS, EVALS, METRICS, MODEL, list_by_step
+from burnish.runs.history import History, validation_score
 from burnish.runs.tables import read_table
 from burnish.telemetry.console import printable, shortened
 from burnish.telemetry.labels import evaluation_label
@@ -19,7 +19,7 @@ def summarize_run(folder: Path) -> str:
     """Describe a finished run: example responses and scores before and after, and its paths."""
     history = History(folder / METRICS)
     first, last = history.records[0], history.records[-1]
-    tables = list(by_step(folder / EVALS, ".parquet").values())
+    tables = list(list_by_step(folder / EVALS, ".parquet").values())
     paragraphs: list[str] = []
     if len(tables) > 1 and "val/reward" in first and "val/reward" in last:
         # Show the first tasks and not the best ones, so that the examples are a fair sample.
@@ -34,10 +34,10 @@ def summarize_run(folder: Path) -> str:
             "figures do not show how it does on new ones."
         )
     locations = [f"The model is in {folder / MODEL}"]
-    checkpoints = by_step(folder / CHECKPOINTS)
+    checkpoints = list_by_step(folder / CHECKPOINTS)
     for step in history.best_steps(1):
-        best = next(merit(r) for r in history.records if r["step"] == step)
-        if step in checkpoints and best > merit(last):
+        best = next(validation_score(r) for r in history.records if r["step"] == step)
+        if step in checkpoints and best > validation_score(last):
             score = (
                 f"scored higher, {best:.3f}"
                 if "val/reward" in last

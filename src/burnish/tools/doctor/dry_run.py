@@ -16,7 +16,7 @@ from burnish.rewards.grading import Grader
 from burnish.runs.folder import RunFolder
 from burnish.runs.formats import CHECKPOINTS
 from burnish.runs.ownership import check_ownership
-from burnish.telemetry.symptoms import LARGEST_MISMATCH, drift_remedy
+from burnish.telemetry.symptoms import MAX_PROB_ERROR, drift_remedy
 from burnish.tools.doctor.checks import (
     CheckResult,
     check_disk,
@@ -71,7 +71,7 @@ class DryRun:
             loading.load_tokenizer(config.model),
             loading.load_generation(config.model),
         )
-        chat = make_chat(config, tokenizer, generation, inputs.setting)
+        chat = make_chat(config, tokenizer, generation, inputs.env_spec)
         prepared = prepare_tasks(
             inputs.tasks, config, loading.load_architecture(config.model), chat
         )
@@ -94,7 +94,7 @@ class DryRun:
 
     def check_memory(self) -> Iterator[CheckResult]:
         """Compare a process's estimated peak memory with what its device has."""
-        from burnish.memory.planner import device_here, estimate_for
+        from burnish.memory.planner import build_memory_model, detect_device
 
         config = self._config
         if config.placement.ray or config.train.backend != DEFAULT_BACKEND:
@@ -107,7 +107,7 @@ class DryRun:
         elif not config.env.interactive:
             prompt = self._max_sequence_length - config.rollout.max_new_tokens
             config = _with_overrides(config, {"data.max_prompt_tokens": max(prompt, 1)})
-        estimate = estimate_for(config, device_here(config, config.devices))
+        estimate = build_memory_model(config, detect_device(config, config.devices))
         available = f"A process has {format_size(estimate.device.memory)}"
         if estimate.obstacle:
             remedy = "`burnish plan` suggests a layout. LoRA or shorter sequences use less memory."
@@ -162,7 +162,7 @@ class DryRun:
 
         def run_one_step(context: TrainingContext, trainer: Trainer, _: Metrics) -> None:
             with context.signals.stoppable():
-                metrics.update(trainer.learn(trainer.gather(1), 1))
+                metrics.update(trainer.update(trainer.collect_batch(1), 1))
 
         rollout = config.rollout
         with TemporaryDirectory(
@@ -183,7 +183,7 @@ class DryRun:
             found = (
                 f"the sampler's and the learner's probabilities differ by a factor of {error:.4f}"
             )
-            if error <= LARGEST_MISMATCH:
+            if error <= MAX_PROB_ERROR:
                 yield CheckResult("ok", f"In a small step, {found} on average.")
             else:
                 remedy = drift_remedy(_with_overrides(config, {"rollout.max_lag": 0}))

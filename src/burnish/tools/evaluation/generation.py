@@ -17,11 +17,11 @@ from burnish.envs.adapter import EnvSpec
 from burnish.errors import UserError
 from burnish.inference.builtin_sampler import BuiltinSampler
 from burnish.launch.build_models import build_sampler
-from burnish.launch.prepare_tasks import announce, make_chat, prepare_tasks
+from burnish.launch.prepare_tasks import log_config_warnings, make_chat, prepare_tasks
 from burnish.learner.sharded_model import ModelPlacement
 from burnish.memory.allocator import keeping_freed_memory
 from burnish.model import loading
-from burnish.model.device import choose_device, selected
+from burnish.model.device import choose_device, use_device
 from burnish.rewards.grading import Grader
 from burnish.rollout.collector import RolloutCollector
 from burnish.rollout.episode import EpisodeContext
@@ -30,7 +30,16 @@ from burnish.runs.formats import CHECKPOINTS, MODEL
 from burnish.runs.identity import read_config
 from burnish.runs.manifests import CHECKPOINT_MANIFEST
 from burnish.tools.export import export
-from burnish.types import Deliver, Group, Request, Round, Sampler, Sampling, Trajectory, Weights
+from burnish.types import (
+    Group,
+    Request,
+    ResponseCallback,
+    SampleFunction,
+    Sampler,
+    Sampling,
+    Trajectory,
+    Weights,
+)
 
 log = logging.getLogger(__name__)
 
@@ -98,7 +107,7 @@ def generate_responses(
     """
     gc.collect()  # Free the previous model before loading this one.
     placement = ModelPlacement(choose_device(config.run.device))
-    with selected(placement.device):
+    with use_device(placement.device):
         module = placement.load(config.model)
         tokenizer = loading.load_tokenizer(config.model)
         chat = make_chat(config, tokenizer, module.generation_config, env_spec)
@@ -108,7 +117,7 @@ def generate_responses(
                 "Every evaluation prompt is over the token limit. Shorten the prompts, or raise "
                 "`data.max_prompt_tokens` if it is set."
             )
-        announce(config, module.generation_config, chat)
+        log_config_warnings(config, module.generation_config, chat)
         network, cache = build_sampler(config, placement, module, prepared.longest)
         sampling, interactive = config.eval_sampling, config.env.interactive
         total = len(prepared.val) * sampling.samples
@@ -136,10 +145,12 @@ class _ProgressSampler:
         self.sampler.load(weights, version)
 
     @contextmanager
-    def session(self, sampling: Sampling, turns: bool = False) -> Iterator[Round]:
+    def session(self, sampling: Sampling, turns: bool = False) -> Iterator[SampleFunction]:
         with self.sampler.session(sampling, turns) as sample:
 
-            def sample_with_progress(requests: Sequence[Request], deliver: Deliver) -> None:
+            def sample_with_progress(
+                requests: Sequence[Request], deliver: ResponseCallback
+            ) -> None:
                 def deliver_and_count(
                     request_index: int, sample_index: int, trajectory: Trajectory
                 ) -> None:

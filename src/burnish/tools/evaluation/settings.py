@@ -10,7 +10,7 @@ from burnish.config.rules import is_under
 from burnish.config.schema import Config
 from burnish.config.variables import restores_secrets
 from burnish.errors import UserError
-from burnish.runs.formats import CHECKPOINTS, by_step
+from burnish.runs.formats import CHECKPOINTS, list_by_step
 
 log = logging.getLogger(__name__)
 
@@ -84,7 +84,7 @@ def _load_base_settings(source: str | None) -> Settings:
         return load_settings(source)
     except UserError as error:
         folder = Path(source or "").expanduser().parent
-        if kept := folder.name == CHECKPOINTS and by_step(folder):
+        if kept := folder.name == CHECKPOINTS and list_by_step(folder):
             names = ", ".join(path.name for path in kept.values())
             raise UserError(f"There is no checkpoint at {source}. That run has {names}.") from None
         if "There is no" in str(error):

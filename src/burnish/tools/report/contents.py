@@ -14,7 +14,7 @@ from burnish.config.load import RUN_STAMP, stored_config_tree
 from burnish.config.schema import Config
 from burnish.errors import UserError
 from burnish.redaction import public_name
-from burnish.runs.formats import EVALS, METRICS, ROLLOUTS, by_step
+from burnish.runs.formats import EVALS, METRICS, ROLLOUTS, list_by_step
 from burnish.runs.history import History
 from burnish.runs.identity import read_config
 from burnish.telemetry.diagnoses import DiagnosisTracker
@@ -41,7 +41,7 @@ def contents(folders: Sequence[Path], steps: Collection[int]) -> JsonObject:
         n
         for folder in folders
         for name in _TOKEN_BUDGETS
-        for n in by_step(folder / name, ".parquet")
+        for n in list_by_step(folder / name, ".parquet")
     }
     if missing := set(steps) - stored:
         raise UserError(f"--step: no responses of step {min(missing)} are stored.")
@@ -65,7 +65,7 @@ def _describe_run(
     records = [{names[name]: value for name, value in record.items()} for record in records]
     tracker.catch_up(records)
     tokenizer = find_tokenizer(folder, config.model)
-    files = {name: by_step(folder / name, ".parquet") for name in _TOKEN_BUDGETS}
+    files = {name: list_by_step(folder / name, ".parquet") for name in _TOKEN_BUDGETS}
     return {
         "model": config.model.name and public_name(config.model.name),
         "algorithm": config.algorithm.name,

@@ -21,7 +21,7 @@ from tokenizers.decoders import DecodeStream
 
 from burnish.config.schema import ModelConfig
 from burnish.errors import first_line
-from burnish.runs.formats import CHECKPOINTS, MODEL, by_step
+from burnish.runs.formats import CHECKPOINTS, MODEL, list_by_step
 from burnish.telemetry.console import shortened
 
 log = logging.getLogger(__name__)
@@ -168,7 +168,7 @@ def find_tokenizer(run: Path, model: ModelConfig) -> Tokenizer | None:
 
 def _tokenizer_candidates(run: Path, model: ModelConfig) -> Iterator[Path]:
     """Yield paths to try: the run's own files, the initial model's folder, then the hub cache."""
-    for folder in (run / MODEL, *by_step(run / CHECKPOINTS).values()):
+    for folder in (run / MODEL, *list_by_step(run / CHECKPOINTS).values()):
         yield folder / _TOKENIZER_FILE
     # A relative path starts from where the run was launched, which is probably a parent folder.
     yield from (

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from burnish.telemetry.labels import evaluation_label
-from burnish.telemetry.symptoms import chance_gap
+from burnish.telemetry.symptoms import min_significant_gap
 from burnish.tools.evaluation.statistics import compare_paired
 from burnish.types import Metrics
 
@@ -74,7 +74,7 @@ def _is_significantly_higher(
         _mean_reward_by_task(evals.get(int(record["step"]))) for record in (high, low)
     )
     if not (tasks := high_scores.keys() & low_scores.keys()):
-        return gap > chance_gap(high, low, eval_count)
+        return gap > min_significant_gap(high, low, eval_count)
     difference = compare_paired(
         *([scores[task] for task in tasks] for scores in (high_scores, low_scores))
     )
