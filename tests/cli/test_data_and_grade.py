@@ -86,7 +86,10 @@ def test_grade_keeps_failures_apart_and_a_rewards_prints_out_of_the_results(
         ),
         (["data", "tasks.jsonl", "data.max_prompt_tokens=5"], "needs a tokenizer"),
         (["data", "gone.csv"], "there is no file at"),
-        (["grade", "tasks.jsonl", "reward=[math, exact]", "reward.weight=2"], "to be one reward"),
+        (
+            ["grade", "tasks.jsonl", "reward=[math, exact]", "reward.weight=2"],
+            "only with a single reward",
+        ),
     ],
 )
 def test_bad_arguments_are_refused(command, tasks_file, arguments, message):

@@ -32,6 +32,7 @@ def ids(groups):
 @pytest.mark.parametrize(
     "family", ["llama", "gemma2", "gpt_oss", "deepseek_v3", "llama4", "qwen3_5"]
 )
+@pytest.mark.representatives("gemma2", "deepseek_v3", "qwen3_5")
 def test_any_cache_budget_gives_the_same_tokens_and_the_stock_logprobs(family):
     network, model = parts.make_network(family), tiny.make_module(family)
     unconstrained = ids(make_sampler(network).sample(requests(), sampling()))

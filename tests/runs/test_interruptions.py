@@ -167,6 +167,9 @@ def signal_at_call(method, call, number):
         pytest.param("save", 1, [2], id="saving step 2"),
     ],
 )
+@pytest.mark.representatives(
+    "the first*-2", "sampling*-15", "evaluating*-2", "between*-15", "saving*-2"
+)
 def test_a_signal_saves_and_stops(settings, folder, log, number, method, call, saved):
     expected = undisturbed(settings, log)
     assert child.run(settings, log, signal_at_call, method, call, number) == 128 + number

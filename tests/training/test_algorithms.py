@@ -70,6 +70,7 @@ def with_accuracy(response_ids):
         ("grpo", {"algorithm.correction": "sequence", "algorithm.entropy_coef": 0.1}),
     ],
 )
+@pytest.mark.representatives("dapo-*", "gspo-*", "cispo-*", "ppo-*", "grpo-*12")
 def test_the_micro_batch_size_does_not_change_the_update(run_of, tiny_model, skewed, name, changes):
     settings = SGD | changes | {"train.steps": 1, "train.epochs": 2}
     whole, apart = (run_of(name, settings | {"train.micro_batch_tokens": n}) for n in (10_000, 1))
@@ -189,7 +190,7 @@ def test_the_option_cases_cover_every_option():
     ("name", "changes", "message"),
     [
         ("dappo", {}, "Did you mean `dapo`"),
-        ("grpo", {"algorithm.loss": "ppo"}, "no such one.*file.py:function"),
+        ("grpo", {"algorithm.loss": "ppo"}, "name is unknown.*file.py:function"),
         ("grpo", {"algorithm.lam": 0.9}, "nothing with the estimator `group`, only with gae"),
         ("grpo", {"critic.lr": 1e-3}, "`critic.lr` would do nothing"),
         ("ppo", {"algorithm.leave_one_out": True}, "only with group"),

@@ -46,6 +46,7 @@ def gain(train, tmp_path, teacher):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.representatives("grpo", "dapo", "reinforce_pp", "remax", "ppo", "distill", "lora")
 def test_each_algorithm_learns(gain, case):
     assert gain(case) > 0.5
 

@@ -185,6 +185,7 @@ def test_a_reward_model_does_not_depend_on_the_micro_batch(offline):
 
 @pytest.mark.parametrize("rank", [None, 2])
 @pytest.mark.parametrize("name", ["sft", "dpo", "reward_model"])
+@pytest.mark.representatives("sft-None", "dpo-2", "reward_model-None")
 def test_a_resume_is_bit_identical_and_the_loss_falls(offline, tiny_model, tmp_path, name, rank):
     rows = [row | {"completion": row["chosen"]} for row in PAIRS]
     model = {"name": str(tiny_model()), "lora": {"rank": rank}}

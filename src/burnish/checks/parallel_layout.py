@@ -50,8 +50,8 @@ def _find_fault(reference: Network, spare: Network, dims: ParallelDims) -> str |
 
     def compare() -> None:
         actual = _score_sharded(replace(spare, dtype=torch.float32), batch, dims)
-        error = max(distance(*pair) for pair in zip(actual, expected, strict=True))
-        require_small_error("log-probs on a probe", error)
+        require_small_error("log-probs on a probe", distance(actual.logprob, expected.logprob))
+        require_small_error("entropies on a probe", distance(actual.entropy, expected.entropy))
 
     return find_failure(compare)
 

@@ -38,7 +38,7 @@ def _one_of(*names: str, allow_custom: bool = True) -> AfterValidator:
         if value not in names and not (allow_custom and ":" in value):
             hint = " To use your own, write file.py:function" if allow_custom else ""
             raise ValueError(
-                f"there is no such one. {did_you_mean(value, names)}{hint}".rstrip(".")
+                f"that name is unknown. {did_you_mean(value, names)}{hint}".rstrip(".")
             )
         return value
 

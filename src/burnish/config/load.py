@@ -249,7 +249,7 @@ def _overlay(base: Settings, layer: Mapping[str, Any]) -> Settings:
 
 
 def _without_preset(settings: Settings, name: Any) -> Settings:
-    """Drop the old algorithm's preset values when a later layer changes the algorithm to `name`.
+    """Drop the old algorithm's preset values when an override changes the algorithm to `name`.
 
     A stored or printed config lists every `algorithm` key, and those would override the new preset.
     """

@@ -129,7 +129,7 @@ class PagedDecoder:
 
 
 class PlainDecoder:
-    """The decoder of the plain path, which uses the stock cache.
+    """The decoder of the plain tier, which uses the stock cache.
 
     It holds one prompt at a time. That prompt's samples start together, so they need no padding.
     """

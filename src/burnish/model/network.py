@@ -1,7 +1,7 @@
 """`Network`: a loaded model with its log-prob head and kernels, and its forward pass.
 
 A network runs on one of two paths, which the setting `model.tier` calls tiers. The packed path
-("shared") runs a whole prefix tree as one row, with our attention and KV cache. The plain path runs
+("shared") runs a whole prefix tree as one row, with our attention and KV cache. The plain tier runs
 the stock forward pass on one sequence at a time. `checks/parity.py` chooses between them.
 """
 
@@ -113,7 +113,7 @@ class Network:
         training. With `recording`, the linear layers save their outputs in it.
         """
         # Inference mode makes each of the many small operations cheaper. It is not used on the
-        # plain path, where a model may cache a tensor that training needs later, or on a GPU, where
+        # plain tier, where a model may cache a tensor that training needs later, or on a GPU, where
         # CUDA graphs save more.
         inference_only = self.has_paged_cache and self.float32_on_cpu
         with torch.inference_mode() if inference_only else torch.no_grad(), self.autocast_context():
