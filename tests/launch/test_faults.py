@@ -124,7 +124,7 @@ def test_a_rank_that_raises_ends_the_run_with_its_traceback(train, seats):
 
 def test_a_fault_that_is_not_the_users_names_the_rank(train, monkeypatch):
     def sabotage(rl, *_):
-        rl.job.state.policy.ranks.call_per_rank([rpc(operator.truediv, 1, n) for n in (1, 0)])
+        rl.context.state.policy.ranks.call_per_rank([rpc(operator.truediv, 1, n) for n in (1, 0)])
 
     monkeypatch.setattr(RLTrainer, "update", sabotage)
     with pytest.raises(
