@@ -55,8 +55,8 @@ lint: .venv/.has-lint
 	$(BIN)/lint-imports
 
 docs: .venv/.has-core
-	$(BIN)/python docs/config_reference.py > docs/config.md.new
-	mv docs/config.md.new docs/config.md
+	$(BIN)/python docs/config_reference.py > docs/reference/config.md.new
+	mv docs/reference/config.md.new docs/reference/config.md
 
 bench: .venv/.has-bench
 	$(BIN)/python -m benchmarks.speed $(ARGS)

@@ -1,1 +1,2 @@
-"""Benchmarks of speed, memory and learning. `docs/performance.md` has the method and results."""
+"""Benchmarks of speed, memory and learning. `docs/reference/performance.md` has the method and
+results."""

@@ -1,6 +1,6 @@
 """Compare GRPO, DAPO, RLOO and PPO on the quick start's task. Prints a table and saves a plot.
 
-python -m benchmarks.algorithms docs/algorithms.svg
+python -m benchmarks.algorithms docs/images/algorithms.svg
 """
 
 import sys

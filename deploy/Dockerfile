@@ -1,4 +1,4 @@
-# Build from the repository's root. docs/install.md has the commands. Status: never built.
+# Build from the repository's root. docs/getting-started/install.md has the commands. Status: never built.
 ARG CUDA_VERSION=13.0.2
 ARG ROCM_VERSION=7.2
 ARG UBUNTU_VERSION=24.04

@@ -1,4 +1,4 @@
-"""Prints docs/config.md with its table of keys regenerated from the schema. Run by `make docs`."""
+"""Prints the config reference with its table of keys regenerated. Run by `make docs`."""
 
 from pathlib import Path
 from typing import Literal, get_args, get_origin
@@ -9,7 +9,7 @@ from burnish.config.load import config_tree
 from burnish.config.schema import KEYS, Config, flatten
 from burnish.runs.identity import FREE_KEYS
 
-PAGE = Path(__file__).with_name("config.md")
+PAGE = Path(__file__).parent / "reference/config.md"
 MARK = "<!-- `make docs` writes what follows from src/burnish/config/schema.py. -->\n"
 
 

@@ -1,4 +1,4 @@
-"""Makes docs/report.png from a report: python -m docs.screenshot path/to/report.html"""
+"""Makes docs/images/report.png from a report: python -m docs.screenshot path/to/report.html"""
 
 import sys
 from pathlib import Path
@@ -10,4 +10,4 @@ if __name__ == "__main__":
         page = browser.new_page(viewport={"width": 1400, "height": 1320})
         page.goto(Path(sys.argv[1]).absolute().as_uri())
         page.select_option("#step", "2")
-        page.screenshot(path=Path(__file__).with_name("report.png"))
+        page.screenshot(path=Path(__file__).parent / "images/report.png")

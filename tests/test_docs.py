@@ -26,7 +26,7 @@ from docs import config_reference
 from tests.support import parts
 
 ROOT = Path(__file__).parents[1]
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
 TEXT = "\n".join(page.read_text(encoding="utf-8") for page in PAGES)
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -41,7 +41,9 @@ def test_the_config_reference_is_current():
 
 
 def test_the_api_page_lists_the_public_names():
-    listed = re.findall(r"^## `burnish\.(\w+)`", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
+    listed = re.findall(
+        r"^## `burnish\.(\w+)`", (ROOT / "docs/reference/api.md").read_text(), re.MULTILINE
+    )
     assert sorted(listed) == sorted(burnish.__all__)
 
 
@@ -143,7 +145,7 @@ def test_each_command_is_shown():
 
 def test_the_quick_starts_page_runs_on_a_tiny_model(tiny_model, tmp_path, command):
     """Its `burnish` commands run in this process, which has imported torch. Bash runs the rest."""
-    script = "".join(blocks("sh", (ROOT / "docs/quickstart.md").read_text()))
+    script = "".join(blocks("sh", (ROOT / "docs/getting-started/quickstart.md").read_text()))
     script = script.replace(MODEL, str(tiny_model())).replace("steps: 8", "steps: 2")
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     printed = ""

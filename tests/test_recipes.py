@@ -11,7 +11,7 @@ from tests.support import parts, sandbox
 from tests.training.test_offline import talk
 
 NAMES = sorted(path.stem for path in RECIPES.glob("*.yaml"))
-MANUAL = (Path(__file__).parents[1] / "docs/recipes.md").read_text(encoding="utf-8")
+MANUAL = (Path(__file__).parents[1] / "docs/getting-started/recipes.md").read_text(encoding="utf-8")
 STAND_INS = {
     "gsm8k": {"question": "1+1?", "answer": "1+1=2\n#### 2"},
     "DAPO": {"prompt": talk("1+1?"), "reward_model": {"ground_truth": "2"}},

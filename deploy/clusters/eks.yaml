@@ -1,4 +1,4 @@
-# Four p5en.48xlarge on EKS, with EFA and FSx for Lustre. docs/clusters.md explains each key.
+# Four p5en.48xlarge on EKS, with EFA and FSx for Lustre. docs/guides/clusters.md explains each key.
 # Status: accepted by a Kubernetes API server; not run on EKS.
 format: 1
 kind: kubernetes

@@ -241,7 +241,7 @@ def test_an_engine_samples_from_the_latest_weights(tiny_model, tmp_path, request
 
 def test_the_docs_examples_run(tiny_model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    page = (Path(__file__).parents[2] / "docs/policy.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/guides/policy.md").read_text()
     code, names = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {}
     exec(code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(tiny_model())), names)
     assert names["policy"].step == 3

@@ -2,8 +2,8 @@
 
 `algorithm.estimator=NAME` selects the function `NAME_advantages`. It maps one group's rewards to
 each episode's advantage, as a number or as one value for each sampled token. Like a user's
-estimator, it receives the arguments that it names; `docs/algorithms.md` lists them. DAPO's group
-filter and length penalty, which act on the rewards first, are at the end.
+estimator, it receives the arguments that it names; `docs/reference/algorithms.md` lists them.
+DAPO's group filter and length penalty, which act on the rewards first, are at the end.
 """
 
 import math

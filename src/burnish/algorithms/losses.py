@@ -1,9 +1,9 @@
 """The terms of the policy loss: PPO's clipped loss, GSPO, CISPO, KL estimators and aggregations.
 
 A loss returns a loss and metrics for each token. Like a user's loss, it receives the arguments that
-it names; `docs/algorithms.md` lists them. A KL estimator estimates KL(p || q) at each token from
-the policy p, for the reference model q. An aggregation (verl's `loss_agg_mode`) maps the episode
-lengths to the weight of each episode's tokens, before the update is split in any way.
+it names; `docs/reference/algorithms.md` lists them. A KL estimator estimates KL(p || q) at each
+token from the policy p, for the reference model q. An aggregation (verl's `loss_agg_mode`) maps the
+episode lengths to the weight of each episode's tokens, before the update is split in any way.
 """
 
 from collections.abc import Callable

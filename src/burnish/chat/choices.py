@@ -29,7 +29,7 @@ class MultipleChoiceTask(Task):
 
 
 def parse_choices(value: Any) -> Choices:
-    """Parse a cell of options, in one of the forms that `docs/dataset-formats.md` lists.
+    """Parse a cell of options, in one of the forms that `docs/reference/dataset-formats.md` lists.
 
     An empty list or mapping gives no options. Raises `ValueError` with a message that completes a
     sentence about the column.

@@ -26,7 +26,8 @@ def _wrap_number(value: Any) -> Any:
 
 
 class CodecConfig(Section):
-    """The `codec` section: lossy compression between pipeline stages (see `docs/codecs.md`)."""
+    """The `codec` section: lossy compression between pipeline stages (see
+    `docs/concepts/codecs.md`)."""
 
     name: Literal["none", "mask", "powersgd", "frlr", "quant"] = "none"
     """The codec that compresses the hidden states between pipeline stages, and their gradients."""

@@ -53,7 +53,7 @@ ChoiceAnswerKind = Literal["label", "text", "from_0", "from_1"]
 class Section(pydantic.BaseModel):
     """A group of config keys. It is immutable, and rejects unknown keys, NaN and infinity.
 
-    The docstring under each field is that key's description in `docs/config.md`.
+    The docstring under each field is that key's description in `docs/reference/config.md`.
     """
 
     model_config = ConfigDict(

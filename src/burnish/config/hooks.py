@@ -26,8 +26,9 @@ class CallbacksConfig(Section):
     """The `callbacks` section: functions that the training loop calls."""
 
     on_step_end: _Callbacks = ()
-    """[Callbacks](hooks.md#callbacks) to call after each step's updates: `file.py:function` or
-    `module:function`; or a list of those, or of `{name: ..., OPTION: ...}`."""
+    """[Callbacks](../guides/hooks.md#callbacks) to call after each step's updates:
+    `file.py:function` or `module:function`; or a list of those, or of `{name: ..., OPTION:
+    ...}`."""
     on_evaluate: _Callbacks = ()
     """Callbacks to call after each evaluation, in the same forms."""
     on_save: _Callbacks = ()
@@ -43,7 +44,7 @@ class TaskSamplerConfig(Section):
     """The `task_sampler` section: a function that chooses each step's training tasks."""
 
     name: Text | None = None
-    """The [task sampler](hooks.md#task-sampler): `file.py:function` or `module:function`. When
-    null, the run makes passes over the tasks."""
+    """The [task sampler](../guides/hooks.md#task-sampler): `file.py:function` or `module:function`.
+    When null, the run makes passes over the tasks."""
     options: JsonOptions = Field(default={})
     """Keyword arguments for that function."""

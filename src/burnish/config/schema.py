@@ -1,7 +1,8 @@
 """The config schema: every key with its type, default and description.
 
-The fields' docstrings are the user's reference, because `docs/config.md` is generated from them.
-The functions at the end convert between nested sections and dotted keys, such as `train.lr`.
+The fields' docstrings are the user's reference, because `docs/reference/config.md` is generated
+from them. The functions at the end convert between nested sections and dotted keys, such as
+`train.lr`.
 """
 
 from collections.abc import Iterator, Mapping
@@ -226,15 +227,16 @@ class TrainConfig(Section):
     """Start the warm-up at a learning rate of 0, as verl does, and so peak one step later."""
     schedule: Annotated[str, builtin_or_named("constant", "linear", "cosine")] = "constant"
     """The learning-rate schedule after the warm-up: `constant`, `linear` or `cosine`. Or [your own
-    function or PyTorch scheduler](hooks.md#learning-rate-schedules), as `file.py:name` or
+    function or PyTorch scheduler](../guides/hooks.md#learning-rate-schedules), as `file.py:name` or
     `module:name`."""
     schedule_options: JsonOptions = {}
     """Keyword arguments for your own schedule."""
     min_lr_ratio: UnitInterval = 0.0
     """The final learning rate of the schedule, as a fraction of the peak."""
     optimizer: Annotated[str, builtin_or_named("adamw", "sgd", "muon")] = "adamw"
-    """`adamw`, `sgd` (with no momentum) or `muon`. Or [any PyTorch optimizer](hooks.md#optimizers),
-    as `module:name` or `file.py:name`, such as `torch.optim:RMSprop`."""
+    """`adamw`, `sgd` (with no momentum) or `muon`. Or [any PyTorch
+    optimizer](../guides/hooks.md#optimizers), as `module:name` or `file.py:name`, such as
+    `torch.optim:RMSprop`."""
     optimizer_options: JsonOptions = {}
     """Keyword arguments for `torch.optim.Muon`, or for your own optimizer."""
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.999)
@@ -268,7 +270,8 @@ class TrainConfig(Section):
     """How many of the best checkpoints to keep as well, by highest `val/reward` or lowest
     `val/loss`. A step whose evaluation ranks among them is saved regardless of `save_every`."""
     backend: Annotated[str, AfterValidator(_check_backend)] = DEFAULT_BACKEND
-    """What runs the forward and backward passes: `torch`, or [another backend](backends.md)."""
+    """What runs the forward and backward passes: `torch`, or [another
+    backend](../concepts/backends.md)."""
     backend_options: JsonOptions = {}
     """Options for that backend, under the backend's own names."""
 
@@ -338,8 +341,9 @@ class RunConfig(Section):
     """A URL such as `s3://bucket/run`, or a folder. The run is copied there at each checkpoint, and
     resumes from that copy if the copy is further along."""
     fork_from: Text | None = None
-    """A run or one of its checkpoints to [fork](runs.md#forks). The new run continues with its
-    settings, weights, optimizer state, step and place in the data, and may change the settings."""
+    """A run or one of its checkpoints to [fork](../concepts/runs.md#forks). The new run continues
+    with its settings, weights, optimizer state, step and place in the data, and may change the
+    settings."""
 
 
 class Config(Section):

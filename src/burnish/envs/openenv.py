@@ -32,7 +32,8 @@ _RETRY_SECONDS = 0.05
 
 
 class OpenEnvOptions(Builtin):
-    """The `env.options` of an OpenEnv environment. They are described in docs/ecosystem.md."""
+    """The `env.options` of an OpenEnv environment. They are described in
+    docs/guides/ecosystem.md."""
 
     action_field: Text | None = None
     observation_fields: ColumnNames = ()

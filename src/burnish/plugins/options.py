@@ -19,7 +19,7 @@ class Builtin(BaseModel):
 class Sandboxed(Builtin):
     """A built-in that runs code in a sandbox. Creating one checks that the sandbox works.
 
-    The fields are described in `Sandbox` and in docs/sandbox.md.
+    The fields are described in `Sandbox` and in docs/concepts/sandbox.md.
     """
 
     seconds: Seconds = 10.0

@@ -1,8 +1,8 @@
 """Diagnoses a run that is not learning from its metrics, both live and for its report.
 
 Each rule looks at the run up to its latest step, and returns a `Symptom` or None. The thresholds
-are heuristics, which `docs/troubleshooting.md` lists. A remedy must suggest only settings that
-`config/rules.py` accepts for the run's algorithm.
+are heuristics, which `docs/guides/troubleshooting.md` lists. A remedy must suggest only settings
+that `config/rules.py` accepts for the run's algorithm.
 """
 
 import math

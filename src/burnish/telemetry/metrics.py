@@ -1,4 +1,4 @@
-"""Computes metrics from rollouts. `docs/metrics.md` says what each metric means."""
+"""Computes metrics from rollouts. `docs/reference/metrics.md` says what each metric means."""
 
 import math
 from collections import defaultdict

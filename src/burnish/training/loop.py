@@ -1,7 +1,7 @@
 """The training loop that all algorithms share: collect a batch, update, evaluate, save.
 
 A step depends only on the `TrainState` and the step number. A checkpoint therefore holds nothing
-else, and a resumed run repeats the original (docs/runs.md says when that is bit for bit).
+else, and a resumed run repeats the original (docs/concepts/runs.md says when that is bit for bit).
 """
 
 import logging

@@ -112,7 +112,7 @@ class EngineTransfer:
             raise UserError(
                 f"After loading the learner's weights, {server.name} gives log-probs that are off "
                 f"by {gap:.3g} on average. It may serve another model, have ignored the load, or "
-                "give log-probs from before the temperature. See docs/engines.md."
+                "give log-probs from before the temperature. See docs/guides/engines.md."
             )
 
 

@@ -29,7 +29,7 @@ _ABORT_WAIT_SECONDS = 1.0
 _FIRST_BACKOFF_SECONDS = 0.25
 _RETRYABLE_CLIENT_ERRORS = (408, 429)
 _KEY_HINT = " Set `engine.api_key_env` to the environment variable that holds its API key."
-_ROUTE_HINT = " Is `rollout.engine` its kind, and was it started as docs/engines.md says?"
+_ROUTE_HINT = " Is `rollout.engine` its kind, and was it started as docs/guides/engines.md says?"
 _HINTS = {401: _KEY_HINT, 403: _KEY_HINT, 404: _ROUTE_HINT}
 _ssl_context = cache(httpx.create_ssl_context)  # Creating one is slow.
 

@@ -1,4 +1,4 @@
-"""The schema and loader of the cluster file. docs/clusters.md describes each key."""
+"""The schema and loader of the cluster file. docs/guides/clusters.md describes each key."""
 
 import re
 from operator import attrgetter

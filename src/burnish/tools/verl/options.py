@@ -213,7 +213,7 @@ class VerlOptions:
             lines = "".join(map(_format_unknown_option, self._unknown))
             raise UserError(
                 "Burnish does not know these options, and they may change the result. "
-                f"docs/migrating.md lists those that it does.{lines}"
+                f"docs/getting-started/migrating.md lists those that it does.{lines}"
             )
         self._check_values()
 

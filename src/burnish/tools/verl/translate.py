@@ -45,7 +45,7 @@ def translate(arguments: Iterable[str]) -> Config:
     try:
         config = load_config(None, settings)
     except UserError as error:
-        hint = "docs/migrating.md maps its keys to verl's."
+        hint = "docs/getting-started/migrating.md maps its keys to verl's."
         raise UserError(f"The translated config is invalid. {hint} {error}") from None
     checks = (_check_sampling, _check_objective, _check_training)
     if lines := "".join(f"\n  {problem}" for check in checks for problem in check(options, config)):
