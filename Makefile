@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 LOOPBACK_ONLY := bwrap --dev-bind / / --unshare-net --die-with-parent
 
-.PHONY: quickstart test test-all test-ranks test-hub test-gpu test-megatron test-trl test-browser test-install test-servers test-agents test-vllm lint docs bench bench-gpu gpu-kit
+.PHONY: quickstart test test-all test-models test-ranks test-hub test-gpu test-megatron test-trl test-browser test-install test-servers test-agents test-vllm lint docs bench bench-gpu gpu-kit
 
 quickstart: .venv/.has-core
 	$(BIN)/burnish train quickstart
@@ -12,10 +12,13 @@ test: .venv/.has-test
 
 # Every case of each matrix. The other targets run only each matrix's representatives.
 test-all:
-	PYTEST_ADDOPTS="--exhaustive $$PYTEST_ADDOPTS" $(MAKE) test test-ranks test-megatron test-gpu
+	PYTEST_ADDOPTS="--exhaustive $$PYTEST_ADDOPTS" $(MAKE) test test-models test-ranks test-megatron test-gpu
 
 test-ranks: .venv/.has-test
 	$(BIN)/pytest -m ranks -n 2
+
+test-models: .venv/.has-test
+	$(BIN)/pytest -m models -n 2
 
 test-hub: .venv/.has-test
 	$(BIN)/pytest -m hub tests/test_pretrained.py tests/test_packaging.py

@@ -5,8 +5,9 @@ from typing import Literal, get_args, get_origin
 
 import yaml
 
+from burnish.config.keys import KEYS, flatten
 from burnish.config.load import config_tree
-from burnish.config.schema import KEYS, Config, flatten
+from burnish.config.schema import Config
 from burnish.runs.identity import FREE_KEYS
 
 PAGE = Path(__file__).parent / "reference/config.md"

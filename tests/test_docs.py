@@ -11,8 +11,8 @@ import pytest
 from typer.main import get_command
 
 import burnish
+from burnish.config.keys import KEYS
 from burnish.config.load import load_config, parse_overrides
-from burnish.config.schema import KEYS
 from burnish.tools.cli.main import app, parse_config, split_arguments
 from burnish.tools.cluster.file import load_cluster
 from burnish.tools.cluster.job import make_job

@@ -14,7 +14,7 @@ from burnish.config.schema import GradingConfig
 from burnish.rewards.grading import Grader
 from burnish.rewards.reward_function import RewardFunction
 from burnish.rollout.collector import RolloutCollector
-from burnish.types import Distribution, Question, Sampling
+from burnish.types import Distribution, Sampling, TokenizedTask
 from tests.support import parts, scripted, tiny
 
 SPECIAL = ["<|channel|>", "<|message|>", "<|end|>", "<|start|>", "[THINK]", "[/THINK]"]
@@ -38,7 +38,7 @@ def grade(chat, reply, reward, task):
     function = RewardFunction(RewardConfig(name=name), passed)
     with Grader({"": [function]}, GradingConfig(workers=0)) as grader:
         collector = RolloutCollector(scripted.Sampler(chat, [[reply]]), grader, chat)
-        question = Question(task, chat.encode([task])[0])
+        question = TokenizedTask(task, chat.encode([task])[0])
         return collector.collect([question], Sampling(Distribution(), 1, 999), (0,))[0].episodes[0]
 
 

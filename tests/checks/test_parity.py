@@ -58,7 +58,7 @@ def test_a_model_that_ignores_position_ids_fails_the_logit_comparison(caplog):
 
 
 def test_dynamic_rope_is_packed_up_to_its_switch_length():
-    assert choose_tier(tiny.make_module(**DYNAMIC), "auto", longest=16).packs_sequences
+    assert choose_tier(tiny.make_module(**DYNAMIC), "auto", max_seq_len=16).packs_sequences
 
 
 def test_dynamic_rope_forgets_a_longer_sequence():

@@ -7,8 +7,8 @@ import yaml
 
 import burnish
 from burnish import UserError
+from burnish.config.keys import flatten
 from burnish.config.load import config_tree
-from burnish.config.schema import flatten
 from burnish.rewards.builtin.verl import BySource
 from burnish.tools.verl.options import ACTOR, ROLLOUT
 from burnish.tools.verl.translate import translate

@@ -17,7 +17,7 @@ from burnish.algorithms.algorithm import Algorithm
 from burnish.algorithms.losses import estimate_kl
 from burnish.algorithms.objective import make_examples, policy_loss
 from burnish.config.algorithm import AlgorithmConfig
-from burnish.config.schema import flatten
+from burnish.config.keys import flatten
 from burnish.launch.start import with_steps
 from burnish.learner.optimizer import learning_rate
 from burnish.tools.verl.options import ACTOR, MODEL, ROLLOUT

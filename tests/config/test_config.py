@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 import burnish
 from burnish import UserError
+from burnish.config.keys import KEYS, flatten
 from burnish.config.load import RECIPES, config_tree, dump_config, load_config, parse_overrides
-from burnish.config.schema import KEYS, flatten
 from burnish.config.syntax import format_yaml
 from burnish.runs.identity import FREE_KEYS, LOCATION_KEYS, find_forbidden_changes
 

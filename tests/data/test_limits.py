@@ -376,10 +376,10 @@ def test_counting_in_pieces_leaves_the_limit_exact(monkeypatch, spare):
     length_filter = PromptLengthFilter(
         make_encoder(chat, chat.encode), TokenLimit(len(ids) + spare, ""), DataConfig()
     )
-    (question,) = length_filter.questions([task])
+    (question,) = length_filter.tokenize([task])
     assert (question.prompt_ids, length_filter.fits(question)) == (ids, not spare)
 
     cutting = replace(length_filter, config=DataConfig(overlong="cut"))
-    longer = next(cutting.questions([parts.make_task("x" * 20_000)]))
+    longer = next(cutting.tokenize([parts.make_task("x" * 20_000)]))
     assert not longer.prompt_ids
     assert len(cutting.fit(longer).prompt_ids) == len(ids) + spare

@@ -84,7 +84,7 @@ def test_graphs_are_captured_again_only_after_a_tensor_that_they_read_has_moved(
 
 def test_the_samplers_weights_are_kept_if_a_micro_batch_can_spare_their_memory():
     budget = TokenBudget(9, activations=2000, recomputed_activations=16000, spare_bytes=100)
-    kept = budget.keep_sampler_weights_if_room(75, longest=4000, checkpointing="auto")
+    kept = budget.keep_sampler_weights_if_room(75, max_seq_len=4000, checkpointing="auto")
     assert kept == TokenBudget(9, 500, 4000, spare_bytes=25, keeps_sampler_weights=True)
     for case in [(75, 4001, "auto"), (75, 10, False), (90, 10, True), (200, 10, True)]:
         assert budget.keep_sampler_weights_if_room(*case) == budget

@@ -41,7 +41,7 @@ def write_jsonl(path, rows):
 
 
 def make_network(family="llama", tier="auto", **changes):
-    return choose_tier(tiny.make_module(family, **changes), tier, longest=64)
+    return choose_tier(tiny.make_module(family, **changes), tier, max_seq_len=64)
 
 
 def make_chat(tokenizer=None, ends=(), system_prompt=None, **template_kwargs):

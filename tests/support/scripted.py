@@ -13,7 +13,7 @@ from burnish.launch.episodes import load_episode_spec, open_episodes
 from burnish.rewards.grading import Grader
 from burnish.rewards.reward_function import RewardFunction
 from burnish.rollout.collector import RolloutCollector
-from burnish.types import Distribution, Question, Sampling, Trajectory
+from burnish.types import Distribution, Sampling, TokenizedTask, Trajectory
 from tests.support import parts, tiny
 
 
@@ -63,5 +63,5 @@ def play(*scripts, tokenizer=None, task=None, template_kwargs=None, **settings):
     ):
         collector = RolloutCollector(Sampler(chat, scripts), grader, chat, episodes)
         sampling = Sampling(Distribution(), len(scripts), 999)
-        (group,) = collector.collect([Question(task, ())], sampling, (0,))
+        (group,) = collector.collect([TokenizedTask(task, ())], sampling, (0,))
     return group.episodes

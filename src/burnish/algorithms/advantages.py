@@ -19,7 +19,8 @@ from burnish.algorithms.algorithm import Algorithm, task_arguments
 from burnish.algorithms.losses import estimate_kl
 from burnish.config.algorithm import AlgorithmConfig
 from burnish.errors import BrokenComponent, UserError
-from burnish.types import Episode, Group, Metrics, Scorer
+from burnish.protocols import Scorer
+from burnish.types import Episode, Group, Metrics
 
 
 def group_advantages(rewards: Tensor, task_rewards: Tensor, config: AlgorithmConfig) -> Tensor:

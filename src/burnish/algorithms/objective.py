@@ -13,7 +13,8 @@ from burnish.algorithms.loss_check import BATCH_INPUTS
 from burnish.algorithms.losses import estimate_kl, exp, k3
 from burnish.config.algorithm import AlgorithmConfig
 from burnish.errors import BrokenComponent
-from burnish.types import Example, ExampleSegments, LossInputs, LossTerms, Scorer, Scores
+from burnish.protocols import Scorer
+from burnish.types import Example, ExampleSegments, LossInputs, LossTerms, Scores
 
 
 def prepare_step_inputs(

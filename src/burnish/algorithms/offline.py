@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from burnish.types import Example, ExampleSegments, LossTerms, Scorer, Scores, Trajectory
+from burnish.protocols import Scorer
+from burnish.types import Example, ExampleSegments, LossTerms, Scores, Trajectory
 
 Pair = tuple[Sequence[Trajectory], Sequence[Trajectory]]
 """A preference pair: the trajectories of the chosen response, and those of the rejected one."""

@@ -61,19 +61,20 @@ class KernelCandidate(NamedTuple):
     """The kernel to try if this one fails."""
 
 
-def choose_kernels(network: Network, longest: int, compiling: bool) -> Network:
+def choose_kernels(network: Network, max_seq_len: int, compiling: bool) -> Network:
     """Return `network` with each fast kernel of its device that passes its check.
 
-    `longest` is the run's maximum sequence length. `compiling` says whether to try `torch.compile`.
+    `max_seq_len` is the run's maximum sequence length. `compiling` says whether to try
+    `torch.compile`.
     """
     if network.device.type == "cuda":
-        return enable_passing(network, gpu_candidates(network, longest, compiling))
+        return enable_passing(network, gpu_candidates(network, max_seq_len, compiling))
     if not (network.packs_sequences and network.float32_on_cpu):
         return network
     if not can_build():
         log.info("Running on PyTorch's kernels. On Linux with gcc, there are faster ones.")
         return network
-    use = partial(_with_attention, longest=longest)
+    use = partial(_with_attention, max_seq_len=max_seq_len)
     tree_attention = partial(use, tree_layout=CpuTreeLayout)
     decoding = partial(use, prepack=PanelMatmul, paged_layout=CpuPagedLayout, fuse=fused_layers)
     candidates = [
@@ -91,7 +92,10 @@ def with_cpu_training(network: Network) -> Network:
 
 
 def gpu_candidates(
-    network: Network, longest: int, compiling: bool, capture: Callable[[], Capture] = CudaCapture
+    network: Network,
+    max_seq_len: int,
+    compiling: bool,
+    capture: Callable[[], Capture] = CudaCapture,
 ) -> Iterator[KernelCandidate]:
     """Yield the GPU kernels, in the order in which they are tried.
 
@@ -101,17 +105,17 @@ def gpu_candidates(
     def tree_attention(network: Network) -> Network:
         from burnish.kernels.gpu.attention import TritonTreeLayout
 
-        return _with_attention(network, longest, tree_layout=TritonTreeLayout)
+        return _with_attention(network, max_seq_len, tree_layout=TritonTreeLayout)
 
     def flex_attention(network: Network) -> Network:
         from burnish.kernels.flex import FlexTreeLayout
 
-        return _with_attention(network, longest, tree_layout=FlexTreeLayout)
+        return _with_attention(network, max_seq_len, tree_layout=FlexTreeLayout)
 
     def paged_attention(network: Network) -> Network:
         from burnish.kernels.gpu.paged_attention import TritonPagedLayout
 
-        return _with_attention(network, longest, paged_layout=TritonPagedLayout)
+        return _with_attention(network, max_seq_len, paged_layout=TritonPagedLayout)
 
     def head(network: Network) -> Network:
         from burnish.kernels.gpu.head import FusedHead
@@ -247,11 +251,11 @@ def probe_decoding(network: Network) -> list[Tensor]:
 
 
 @torch.no_grad()
-def _with_attention(network: Network, longest: int, **kernels: Any) -> Network:
+def _with_attention(network: Network, max_seq_len: int, **kernels: Any) -> Network:
     """Return `network` with these attention kernels, or raise if they cannot express its masks.
 
     The kernels assume that a position attends to one window that ends at itself. A short probe
-    cannot show that, so the masks are evaluated at the length `longest`.
+    cannot show that, so the masks are evaluated at the length `max_seq_len`.
     """
     rules: set[AttentionMaskRule] = set()
 
@@ -262,10 +266,10 @@ def _with_attention(network: Network, longest: int, **kernels: Any) -> Network:
 
     layout = RuleCollector(build_tree([(1, 1)]), network.device)
     network.run_packed(network.ids([1, 1]), layout.positions, layout)
-    keys = torch.arange(longest, device=network.device)
-    queries = keys.flip(0)[:: max(1, longest // _POSITIONS_CHECKED), None]
+    keys = torch.arange(max_seq_len, device=network.device)
+    queries = keys.flip(0)[:: max(1, max_seq_len // _POSITIONS_CHECKED), None]
     for rule in rules:
-        window = (rule.earliest(queries, longest) <= keys) & (keys <= queries)
+        window = (rule.earliest(queries, max_seq_len) <= keys) & (keys <= queries)
         if not torch.equal(rule.sees(queries, keys), window):
             raise NotImplementedError("the model's attention has a pattern other than a window")
     return network.with_kernels(**kernels)
@@ -274,12 +278,12 @@ def _with_attention(network: Network, longest: int, **kernels: Any) -> Network:
 def _make_tokens(network: Network, *lengths: int) -> list[TokenIds]:
     """Return fixed token sequences of these `lengths`, scaled down for a short model context."""
     vocabulary = network.module.config.get_text_config().vocab_size
-    longest = lengths[0] + lengths[1]
-    context = min(longest, context_length(network.module.config) or longest)
+    max_seq_len = lengths[0] + lengths[1]
+    context = min(max_seq_len, context_length(network.module.config) or max_seq_len)
     return [
         tuple(
             (11 * run + 7 * position + position**2) % vocabulary
-            for position in range(length * context // longest)
+            for position in range(length * context // max_seq_len)
         )
         for run, length in enumerate(lengths)
     ]

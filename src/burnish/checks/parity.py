@@ -28,11 +28,11 @@ log = logging.getLogger(__name__)
 
 
 @in_full_precision()
-def choose_tier(module: PreTrainedModel, wanted: str, longest: int) -> Network:
+def choose_tier(module: PreTrainedModel, wanted: str, max_seq_len: int) -> Network:
     """Wrap `module` in a `Network` that packs sequences, unless that changes its logits.
 
-    `wanted` is the setting `model.tier`, and `longest` is the run's maximum sequence length. The
-    module must be loaded with eager attention, which is the reference.
+    `wanted` is the setting `model.tier`, and `max_seq_len` is the run's maximum sequence length.
+    The module must be loaded with eager attention, which is the reference.
     """
     probe = probe_sequences(module)
     plain = Network(module, hf_internals.measure_head(module), packs_sequences=False)
@@ -48,7 +48,9 @@ def choose_tier(module: PreTrainedModel, wanted: str, longest: int) -> Network:
     reason = "`model.tier` is plain"
     if wanted != "plain":
         packed = replace(plain, packs_sequences=True)
-        if (failure := find_failure(lambda: _check_tier(packed, probe, stock, longest))) is None:
+        if (
+            failure := find_failure(lambda: _check_tier(packed, probe, stock, max_seq_len))
+        ) is None:
             log.info("%s runs on the shared tier: it passed the parity check.", name)
             return packed
         reason = failure
@@ -57,7 +59,7 @@ def choose_tier(module: PreTrainedModel, wanted: str, longest: int) -> Network:
             f"`model.tier` is shared, but {name} failed the parity check for that tier: {reason}. "
             "Use model.tier=auto."
         )
-    if failure := find_failure(lambda: _check_tier(plain, probe, stock, longest)):
+    if failure := find_failure(lambda: _check_tier(plain, probe, stock, max_seq_len)):
         raise UserError(f"{name} is not supported: even with its stock forward pass, {failure}.")
     log.info("%s runs on the plain tier, which is slower: %s.", name, reason)
     return plain
@@ -76,10 +78,10 @@ def check_float16_range(network: Network) -> None:
         )
 
 
-def _check_tier(network: Network, probe: list[TokenIds], stock: Tensor, longest: int) -> None:
+def _check_tier(network: Network, probe: list[TokenIds], stock: Tensor, max_seq_len: int) -> None:
     """Set the module's attention for `network`, and compare its logits with the `stock` ones."""
     if network.packs_sequences:
-        _check_positions(network.module, longest)
+        _check_positions(network.module, max_seq_len)
         hf_internals.set_attention(network.module, hf_internals.OUR_ATTENTION)
     else:
         hf_internals.use_stock_attention(network.module)
@@ -87,10 +89,10 @@ def _check_tier(network: Network, probe: list[TokenIds], stock: Tensor, longest:
     _check_decoding(network, probe, stock)
 
 
-def _check_positions(module: PreTrainedModel, longest: int) -> None:
+def _check_positions(module: PreTrainedModel, max_seq_len: int) -> None:
     """Raise if the model's position handling breaks on long packed inputs, which probes miss."""
     switch = rope_switch_length(module)
-    if switch is not None and longest > switch:
+    if switch is not None and max_seq_len > switch:
         raise CheckFailed(
             f"past {switch} tokens its RoPE depends on the input's length, so on such sequences "
             "sampler and learner will differ"

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from burnish.config.schema import Config, flatten, nest
+from burnish.config.keys import flatten, nest
+from burnish.config.schema import Config
 from burnish.config.variables import expand
 from burnish.errors import UserError
 from burnish.redaction import remember_secrets

@@ -19,8 +19,9 @@ from pydantic import TypeAdapter, ValidationError
 from burnish.config import syntax
 from burnish.config.algorithm import OFFLINE, PRESETS, AlgorithmConfig
 from burnish.config.fork import inherit_settings
+from burnish.config.keys import KEYS, flatten, keys_under, nest, takes_mapping
 from burnish.config.rules import check_config, find_unused_keys
-from burnish.config.schema import KEYS, Config, flatten, keys_under, nest, takes_mapping
+from burnish.config.schema import Config
 from burnish.config.syntax import ConfigBudget, check_limits, format_yaml, parse_yaml, shorten
 from burnish.config.variables import expand, require_secrets, with_placeholders
 from burnish.errors import UserError, did_you_mean

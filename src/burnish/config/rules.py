@@ -9,7 +9,8 @@ from itertools import chain
 
 from burnish.config.algorithm import AlgorithmConfig
 from burnish.config.codec import OPTIONS
-from burnish.config.schema import DEFAULT_BACKEND, KEYS, Config, flatten
+from burnish.config.keys import KEYS, flatten
+from burnish.config.schema import DEFAULT_BACKEND, Config
 from burnish.errors import UserError
 
 _ESTIMATORS_BY_KEY = {

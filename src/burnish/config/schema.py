@@ -1,17 +1,13 @@
 """The config schema: every key with its type, default and description.
 
 The fields' docstrings are the user's reference, because `docs/reference/config.md` is generated
-from them. The functions at the end convert between nested sections and dotted keys, such as
-`train.lr`.
+from them.
 """
 
-from collections.abc import Iterator, Mapping
-from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
-from pydantic.fields import FieldInfo
 
 from burnish.config.agent import AgentConfig
 from burnish.config.algorithm import AlgorithmConfig, CriticConfig
@@ -454,50 +450,3 @@ class Config(Section):
     def has_workers(self) -> bool:
         """Whether the models live in worker processes, apart from the training loop."""
         return self.sharded or not self.samples_on_ranks or bool(self.placement.ray)
-
-
-def _walk(section: type[Section], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
-    for name, field in section.model_fields.items():
-        if isinstance(field.default, Section):
-            yield from _walk(type(field.default), f"{prefix}{name}.")
-        else:
-            yield prefix + name, field
-
-
-KEYS = dict(_walk(Config))
-"""Every dotted key with its pydantic field, in the schema's order."""
-
-
-@cache
-def keys_under(section: str) -> tuple[str, ...]:
-    """Return the dotted keys inside a section. There are none if `section` is not a section."""
-    return tuple(key for key in KEYS if key.startswith(f"{section}."))
-
-
-def takes_mapping(key: str) -> bool:
-    """Return whether `key` is a setting whose value is a mapping, such as `env.options`."""
-    return key in KEYS and isinstance(KEYS[key].default, dict)
-
-
-def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Convert nested sections to dotted keys. A key that takes a mapping keeps it as its value."""
-    flat: dict[str, Any] = {}
-    for name, value in tree.items():
-        key = f"{prefix}{name}"
-        if isinstance(value, Mapping) and keys_under(key):
-            flat |= flatten(value, f"{key}.")
-        else:
-            flat[key] = value
-    return flat
-
-
-def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
-    """Convert dotted keys to nested sections. This is the inverse of `flatten`."""
-    tree: dict[str, Any] = {}
-    for key, value in flat.items():
-        *sections, name = key.split(".")
-        node = tree
-        for section in sections:
-            node = node.setdefault(section, {})
-        node[name] = value
-    return tree

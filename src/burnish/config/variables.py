@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from burnish import redaction
-from burnish.config.schema import takes_mapping
+from burnish.config.keys import takes_mapping
 from burnish.config.syntax import ConfigBudget
 from burnish.errors import UserError
 from burnish.redaction import REDACTED, map_text, redact_settings

@@ -13,7 +13,7 @@ from burnish.config.schema import DataConfig
 from burnish.data.prompts import as_messages
 from burnish.data.sources import DataSource
 from burnish.errors import UserError
-from burnish.types import Question, Task, TokenIds
+from burnish.types import Task, TokenIds, TokenizedTask
 
 log = logging.getLogger(__name__)
 
@@ -45,11 +45,11 @@ class FilteredSource(NamedTuple):
 
     source: DataSource
     """The source without the tasks that were found to be too long."""
-    longest: int
+    max_prompt_len: int
     """The longest prompt's length in tokens. It is an estimate if only a sample was checked."""
 
 
-class OversizedQuestion(Question):
+class OversizedTask(TokenizedTask):
     """A task that is so far over the limit that it was not tokenized. It has no `prompt_ids`."""
 
 
@@ -72,8 +72,8 @@ class PromptLengthFilter:
     limit: TokenLimit
     config: DataConfig
 
-    def questions(self, tasks: Iterable[Task]) -> Iterator[Question]:
-        """Tokenize tasks in batches, without truncation. A huge one gives `OversizedQuestion`."""
+    def tokenize(self, tasks: Iterable[Task]) -> Iterator[TokenizedTask]:
+        """Tokenize tasks in batches, without truncation. A huge one gives `OversizedTask`."""
         batch: list[Task] = []
         characters = 0
         for task in tasks:
@@ -81,7 +81,7 @@ class PromptLengthFilter:
             texts = self.encoder.render(task) if size > LONG_TEXT else ()
             if any(is_oversized(x, self.limit.tokens, self.encoder.count_tokens) for x in texts):
                 yield from self._encode(batch)
-                yield OversizedQuestion(task, ())
+                yield OversizedTask(task, ())
                 batch, characters = [], 0
                 continue
             batch.append(task)
@@ -91,21 +91,21 @@ class PromptLengthFilter:
                 batch, characters = [], 0
         yield from self._encode(batch)
 
-    def fit(self, question: Question) -> Question | None:
-        """Return `question`, truncated if that is needed and allowed, or None if it cannot fit."""
-        if self.fits(question):
-            return question
+    def fit(self, tokenized: TokenizedTask) -> TokenizedTask | None:
+        """Return `tokenized`, truncated if that is needed and allowed, or None if it cannot fit."""
+        if self.fits(tokenized):
+            return tokenized
         if self.config.overlong != "cut":
             return None
-        size = max(map(len, _texts(question.task)))
+        size = max(map(len, _texts(tokenized.task)))
         kept = bisect_left(
-            range(1, size), True, key=lambda n: not self.fits(self._truncate(question, n))
+            range(1, size), True, key=lambda n: not self.fits(self._truncate(tokenized, n))
         )
-        return self._truncate(question, kept) if kept else None
+        return self._truncate(tokenized, kept) if kept else None
 
-    def fits(self, question: Question) -> bool:
-        oversized = isinstance(question, OversizedQuestion)
-        return not oversized and len(question.prompt_ids) <= self.limit.tokens
+    def fits(self, tokenized: TokenizedTask) -> bool:
+        oversized = isinstance(tokenized, OversizedTask)
+        return not oversized and len(tokenized.prompt_ids) <= self.limit.tokens
 
     def filter_source(
         self, source: DataSource, kind: str, optional: bool = False
@@ -119,18 +119,19 @@ class PromptLengthFilter:
         check_all = len(source) <= MAX_TOKENIZED_TASKS or kind != "training"
         check_all |= self.config.overlong == "error"
         checked = source if check_all else sample_source(source)
-        kept, overlong, longest = [], [], 0
-        for question in self.questions(checked):
-            fitted = self.fit(question) if check_all or self.fits(question) else None
+        kept, overlong, max_prompt_len = [], [], 0
+        for tokenized in self.tokenize(checked):
+            fitted = self.fit(tokenized) if check_all or self.fits(tokenized) else None
             kept.append(fitted is not None)
-            longest = max(longest, len(fitted.prompt_ids) if fitted else 0)
-            if not self.fits(question):
-                overlong.append((question.task.origin, len(question.prompt_ids)))
+            max_prompt_len = max(max_prompt_len, len(fitted.prompt_ids) if fitted else 0)
+            if not self.fits(tokenized):
+                overlong.append((tokenized.task.origin, len(tokenized.prompt_ids)))
         if not check_all:
             largest = source.where(source.sizes >= np.sort(source.sizes)[-_LONGEST_SAMPLE_SIZE])
-            limit, questions = self.limit.tokens, self.questions(islice(largest, _SAMPLE_SIZE))
-            longest = max(
-                min(2 * len(q.prompt_ids), limit) if self.fits(q) else limit for q in questions
+            limit, tokenized_tasks = self.limit.tokens, self.tokenize(islice(largest, _SAMPLE_SIZE))
+            max_prompt_len = max(
+                min(2 * len(q.prompt_ids), limit) if self.fits(q) else limit
+                for q in tokenized_tasks
             )
         if overlong:
             counted = f"{len(checked)}" if check_all else f"a sample of {len(checked)}"
@@ -138,13 +139,13 @@ class PromptLengthFilter:
             self._report_overlong(
                 f"{len(overlong)} of {counted} {kind} prompts", *overlong[0], usable
             )
-        return FilteredSource(source.where(np.array(kept)) if check_all else source, longest)
+        return FilteredSource(source.where(np.array(kept)) if check_all else source, max_prompt_len)
 
-    def _encode(self, tasks: list[Task]) -> Iterator[Question]:
+    def _encode(self, tasks: list[Task]) -> Iterator[TokenizedTask]:
         for task, ids in zip(tasks, self.encoder.encode(tasks), strict=True):
             if task.prompt and not ids:
                 raise UserError(f"{task.origin}: the prompt has no tokens. Remove the row.")
-            yield Question(task, ids)
+            yield TokenizedTask(task, ids)
 
     def _report_overlong(self, which: str, origin: str, tokens: int, usable: bool) -> None:
         """Warn or raise about overlong prompts. `tokens` is 0 if one was too long to tokenize."""
@@ -160,9 +161,9 @@ class PromptLengthFilter:
         outcome = "truncated, or dropped if they still do not fit" if truncates else "dropped"
         log.warning("%s They are %s.", finding, outcome)
 
-    def _truncate(self, question: Question, kept: int) -> Question:
+    def _truncate(self, tokenized: TokenizedTask, kept: int) -> TokenizedTask:
         """Keep `kept` characters of the longest message. The chat template is never truncated."""
-        task, prompt = question.task, question.task.prompt
+        task, prompt = tokenized.task, tokenized.task.prompt
         texts = _texts(task)
         index = texts.index(text := max(texts, key=len))
         head = {"start": 0, "middle": (kept + 1) // 2, "end": kept}[self.config.cut_from]
@@ -174,7 +175,7 @@ class PromptLengthFilter:
         else:
             messages = [m | {"content": text} if n == index else m for n, m in enumerate(prompt)]
             task = replace(task, prompt=messages)
-        return next(self.questions([task]))
+        return next(self.tokenize([task]))
 
 
 def _texts(task: Task) -> list[str]:

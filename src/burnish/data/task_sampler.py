@@ -19,7 +19,7 @@ from burnish.data.lengths import PromptLengthFilter
 from burnish.data.position import DataPosition, decode_mask, encode_mask
 from burnish.data.sources import DataSource
 from burnish.errors import UserError
-from burnish.types import Question, Task
+from burnish.types import Task, TokenizedTask
 
 _MAX_SKIPPED_PER_TASK = 10_000
 
@@ -27,7 +27,7 @@ _MAX_SKIPPED_PER_TASK = 10_000
 class TaskBatch(NamedTuple):
     """The tokenized tasks of one step."""
 
-    questions: list[Question]
+    tasks: list[TokenizedTask]
     skipped: int
     """How many overlong prompts were replaced by other tasks."""
 
@@ -86,13 +86,13 @@ class TaskSampler:
 
         `refills` is how many extra batches dynamic sampling has read before this one.
         """
-        questions, skipped = [], 0
+        tasks, skipped = [], 0
         for queue, position in self._slots(step + refills, count):
             index = int(self._rest_of_epoch(queue, position)[1][0])
-            question, _, misses = self._fit(queue, position, index)
-            questions.append(question)
+            tokenized, _, misses = self._fit(queue, position, index)
+            tasks.append(tokenized)
             skipped += misses
-        return TaskBatch(questions, skipped)
+        return TaskBatch(tasks, skipped)
 
     def finish_step(self, step: int, rewards: Sequence[list[float | None]]) -> None:
         """Note that `step` has been trained on. `rewards` are those of its tasks, in order."""
@@ -107,17 +107,17 @@ class TaskSampler:
         """Return the queue, and the position in it, of each task of batch `number`, from 1."""
         return interleave(self._weights, self._offset(number, count), count)
 
-    def _fit(self, queue: int, position: int, index: int) -> tuple[Question, int, int]:
+    def _fit(self, queue: int, position: int, index: int) -> tuple[TokenizedTask, int, int]:
         """Tokenize a queue's task. An overlong one is replaced by a random task of that queue.
 
-        Returns the question, its index, and how many tasks were skipped.
+        Returns the task, its index, and how many tasks were skipped.
         """
         sources, length_filter = self._queues[queue], self._length_filter
         replacements = np.random.default_rng([self._seed or 0, queue, position])
         for skipped in range(_MAX_SKIPPED_PER_TASK):
-            tokenized = next(length_filter.questions([task_in(sources, index)]))
-            if question := length_filter.fit(tokenized):
-                return question, index, skipped
+            tokenized = next(length_filter.tokenize([task_in(sources, index)]))
+            if fitted := length_filter.fit(tokenized):
+                return fitted, index, skipped
             index = int(replacements.integers(sum(map(len, sources))))
         raise UserError(
             "Almost every training prompt is over the token limit. Raise the limit, or shorten "

@@ -13,7 +13,8 @@ from burnish.inference.engine import Engine
 from burnish.inference.partial_rollout import PartialRollout
 from burnish.inference.request_queue import EngineCommand, RequestQueue, apply_commands
 from burnish.plugins.awaiting import own_event_loop
-from burnish.types import Metrics, Request, Trajectory, Weights
+from burnish.protocols import Weights
+from burnish.types import Metrics, Request, Trajectory
 
 
 class BuiltinSampler:

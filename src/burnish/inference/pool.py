@@ -15,7 +15,8 @@ from burnish.inference.partial_rollout import PartialRollout
 from burnish.inference.replicas import ReplicaRegistry, SamplerReplica, call_each
 from burnish.inference.stats import EngineStats
 from burnish.plugins.awaiting import own_event_loop, run_coroutine
-from burnish.types import Metrics, Request, Trajectory, Weights, WeightSource
+from burnish.protocols import Weights, WeightSource
+from burnish.types import Metrics, Request, Trajectory
 
 _POLL_SECONDS = 0.1
 """How often a request looks for a replica, while all of them are being replaced."""

@@ -10,7 +10,8 @@ from typing import Protocol, TypeVar
 from burnish.errors import BurnishError, SamplerLost
 from burnish.inference.partial_rollout import ResponseChunk
 from burnish.inference.stats import EngineStats
-from burnish.types import Replica, Request
+from burnish.protocols import Replica
+from burnish.types import Request
 
 log = logging.getLogger(__name__)
 

@@ -69,7 +69,7 @@ def run_distributed(run: PreparedRun) -> Path:
         chat = make_chat(config, tokenizer, generation, inputs.env_spec)
         tasks = prepare_tasks(inputs.tasks, config, architecture, chat)
         log_config_warnings(config, generation, chat)
-        setup = WorkerSetup(config, chat, tasks.longest, inputs, inputs.hooks.optimizer)
+        setup = WorkerSetup(config, chat, tasks.max_seq_len, inputs, inputs.hooks.optimizer)
         with attach_to_ray(config), SignalHandler() as signals, run.progress:
             for restarts in count():
                 try:

@@ -23,7 +23,8 @@ from burnish.inference.engines.server import EngineServer
 from burnish.inference.engines.sglang import Sglang
 from burnish.inference.engines.vllm import Vllm
 from burnish.launch.worker_roles import MODELS, RankSpec
-from burnish.types import Learner, Scores, TokenIds, Trajectory
+from burnish.protocols import Learner
+from burnish.types import Scores, TokenIds, Trajectory
 from burnish.weight_sync import WeightTransfer
 from burnish.weight_sync.vllm_ipc import IpcTransfer
 from burnish.weight_sync.vllm_sglang import EngineTransfer

@@ -5,9 +5,10 @@ import re
 import shutil
 from pathlib import Path
 
+from burnish.config.keys import flatten
 from burnish.config.load import RUN_STAMP, Overrides, Settings, complete, load_settings, validate
 from burnish.config.peft_settings import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_adapter_settings
-from burnish.config.schema import Config, flatten
+from burnish.config.schema import Config
 from burnish.config.variables import expand
 from burnish.errors import UserError
 from burnish.runs.checkpoints import CHECKPOINT_MANIFEST, verify_checkpoint

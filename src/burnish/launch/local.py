@@ -29,7 +29,7 @@ def run_locally(run: PreparedRun) -> Path:
         tasks = prepare_tasks(inputs.tasks, config, module.config, chat)
         log_config_warnings(config, module.generation_config, chat)
         algorithm, given = inputs.algorithm, inputs.hooks.given_optimizer
-        models = build_models(config, placement, loaded, algorithm, tasks.longest, given=given)
+        models = build_models(config, placement, loaded, algorithm, tasks.max_seq_len, given=given)
         assert models.engine
 
         grader, by_role = Grader(inputs.rewards, config.grading), models._asdict()

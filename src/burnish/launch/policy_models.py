@@ -28,7 +28,7 @@ from burnish.model.device import choose_device, use_device
 from burnish.model.hf_internals import context_length
 from burnish.plugins.finding import PassedObjects, isolated_imports
 from burnish.plugins.serialization import name_object
-from burnish.types import Sampler, Scorer
+from burnish.protocols import Sampler, Scorer
 from burnish.workers.rpc import rpc
 
 _DEFAULT_PROMPT_TOKENS = 2048

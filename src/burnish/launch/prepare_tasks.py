@@ -15,7 +15,7 @@ from burnish.errors import UserError
 from burnish.launch.episodes import EpisodeSpec
 from burnish.model.hf_internals import context_length
 from burnish.training import offline_responses
-from burnish.types import Question, Task, TokenIds, Trajectory
+from burnish.types import Task, TokenIds, TokenizedTask, Trajectory
 
 log = logging.getLogger(__name__)
 
@@ -27,8 +27,8 @@ class PreparedTasks(NamedTuple):
     """The training and held-out tasks that fit the length limits."""
 
     train: TaskSampler
-    val: list[Question]
-    longest: int
+    val: list[TokenizedTask]
+    max_seq_len: int
     """The most tokens in a prompt and all that follows it."""
 
 
@@ -111,8 +111,8 @@ def prepare_tasks(
         length_filter.filter_source(source, val_kind, optional=not config.data.val)
         for source in tasks.val
     ]
-    longest = max(kept.longest for kept in (*train, *val))
-    longest += 0 if config.algorithm.offline else config.rollout.max_new_tokens
+    max_seq_len = max(kept.max_prompt_len for kept in (*train, *val))
+    max_seq_len += 0 if config.algorithm.offline else config.rollout.max_new_tokens
     context = _context_limit(config, architecture)
     seed = config.run.seed if config.data.shuffle else None
     return PreparedTasks(
@@ -120,10 +120,10 @@ def prepare_tasks(
         [
             q
             for kept in val
-            for q in map(length_filter.fit, length_filter.questions(kept.source))
+            for q in map(length_filter.fit, length_filter.tokenize(kept.source))
             if q
         ],
-        context.tokens if context and config.interactive else longest,
+        context.tokens if context and config.interactive else max_seq_len,
     )
 
 

@@ -21,19 +21,9 @@ from burnish.launch.worker_roles import (
     start_sampler_worker,
 )
 from burnish.learner.torch_learner import TorchLearner
+from burnish.protocols import Learner, PendingSave, Replica, SyncResult
 from burnish.telemetry.metrics import sums
-from burnish.types import (
-    Example,
-    Learner,
-    Loss,
-    Metrics,
-    PendingSave,
-    Replica,
-    Scores,
-    SyncResult,
-    Trajectory,
-    Update,
-)
+from burnish.types import Example, Loss, Metrics, Scores, Trajectory, Update
 from burnish.weight_sync import WeightTransfer
 from burnish.weight_sync.colocated import COLOCATED_RECEIVER, ColocatedReceiver
 from burnish.weight_sync.dedicated import DedicatedTransfer

@@ -15,6 +15,7 @@ from burnish.launch.fork import continue_data, restore_parent
 from burnish.launch.inputs import RunInputs
 from burnish.launch.prepare_tasks import PreparedTasks, make_response_encoder
 from burnish.launch.provenance import Provenance
+from burnish.protocols import Sampler, StepMetrics
 from burnish.rewards.grading import Grader
 from burnish.rollout.buffer import RolloutBuffer
 from burnish.rollout.collector import RolloutCollector
@@ -27,7 +28,7 @@ from burnish.training.custom_task_sampler import CustomTaskSampler
 from burnish.training.offline import OfflineTrainer
 from burnish.training.rl import RLTrainer
 from burnish.training.signals import SignalHandler
-from burnish.types import Metrics, Sampler, Sampling, StepMetrics
+from burnish.types import Metrics, Sampling
 
 
 class RunComponents(NamedTuple):
@@ -90,8 +91,8 @@ class PreparedRun(NamedTuple):
             hooks.callbacks,
             self.lr_factors,
         )
-        chat, longest = components.chat, components.tasks.longest
-        with open_episodes(config, self.inputs.env_spec, chat, longest) as episodes:
+        chat, max_seq_len = components.chat, components.tasks.max_seq_len
+        with open_episodes(config, self.inputs.env_spec, chat, max_seq_len) as episodes:
             trainer = self._build_trainer(context, components, scorers, episodes)
             self.run_loop(context, trainer, self._restore(folder, state, components))
 
@@ -131,6 +132,6 @@ class PreparedRun(NamedTuple):
             Sampling(rollout.distribution, samples, max_new_tokens, rollout.stop, trained=True),
             RolloutCollector(sampler, grader, chat, episodes, config.train.steps),
             scorers,
-            tasks.longest if episodes else max_new_tokens,
+            tasks.max_seq_len if episodes else max_new_tokens,
             RolloutBuffer(rollout.max_lag, config.train.steps) if rollout.max_lag else None,
         )

@@ -29,9 +29,10 @@ from burnish.model.cast_weights import choose_storage_dtypes
 from burnish.model.device import choose_device, choose_dtype, release_memory
 from burnish.plugins import finding
 from burnish.plugins.serialization import SerializedFunction
+from burnish.protocols import Learner
 from burnish.runs.atomic import writing
 from burnish.runs.formats import SHARDS
-from burnish.types import Learner, Metrics
+from burnish.types import Metrics
 from burnish.weight_sync.channel import WEIGHT_CHANNELS, WeightChannels
 from burnish.weight_sync.colocated import COLOCATED_RECEIVER, ColocatedReceiver
 from burnish.weight_sync.dedicated import (

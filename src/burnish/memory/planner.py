@@ -74,7 +74,7 @@ class MemoryModel:
     def dedicated_sampler_bytes(self) -> float:
         """Return the minimum memory per device of a sampler that has devices of its own."""
         base = _BASE_BYTES[self.device.kind]
-        return base + self._sampler_weight_bytes() + self._kv_cache_bytes(self.longest)
+        return base + self._sampler_weight_bytes() + self._kv_cache_bytes(self.max_seq_len)
 
     @property
     def peak(self) -> float:
@@ -93,7 +93,7 @@ class MemoryModel:
             is_vllm = config.rollout.engine == "vllm"
             flag = "gpu-memory-utilization" if is_vllm else "mem-fraction-static"
             share = config.engine.options.get(flag, 0.5)
-            needed = self._sampler_weight_bytes() + self._kv_cache_bytes(self.longest)
+            needed = self._sampler_weight_bytes() + self._kv_cache_bytes(self.max_seq_len)
             if isinstance(share, float) and needed > share * self.device.memory:
                 has = f"{share:.0%} of each GPU (see `engine.gpus`)"
                 return f"the engine needs {needed / 1e9:.1f} GB, and has {has}"
@@ -136,9 +136,9 @@ class MemoryModel:
         """
         group_size = self.config.rollout.samples_per_prompt
         if self.model.is_plain_tier:  # It samples one group at a time, and shares nothing.
-            return min(group_size, MAX_RUNNING, self.cache_tokens // self.longest)
-        shared_pages = min(self._max_prompt, self.longest - 1) // PAGE
-        own_pages = pages_for(self.longest) - shared_pages
+            return min(group_size, MAX_RUNNING, self.cache_tokens // self.max_seq_len)
+        shared_pages = min(self._max_prompt, self.max_seq_len - 1) // PAGE
+        own_pages = pages_for(self.max_seq_len) - shared_pages
         groups, rest = divmod(self.cache_tokens // PAGE, shared_pages + group_size * own_pages)
         return min(MAX_RUNNING, groups * group_size + max(0, rest - shared_pages) // own_pages)
 
@@ -166,7 +166,8 @@ class MemoryModel:
             remedy = "use devices with more memory"
         return (
             f"Sampling would be too slow: the KV cache holds {running} "
-            f"sequence{'s' * (running != 1)} of {self.longest} tokens at once, and it should hold "
+            f"sequence{'s' * (running != 1)} of {self.max_seq_len} tokens at once, "
+            "and it should hold "
             f"at least {wanted}. Lower `{limit}`, or {remedy}."
         )
 
@@ -177,7 +178,7 @@ class MemoryModel:
         return data.max_prompt_tokens or data.max_tokens or _DEFAULT_PROMPT_TOKENS
 
     @cached_property
-    def longest(self) -> int:
+    def max_seq_len(self) -> int:
         """The length of the longest prompt plus response."""
         config = self.config
         new = 0 if config.algorithm.offline else config.rollout.max_new_tokens
@@ -191,7 +192,7 @@ class MemoryModel:
         settings = (train.micro_batch_tokens, train.activation_checkpointing, self._token_budget)
         budget = MicroBatchBudget(*settings, self.device.kind, layout.context, layout.pipeline)
         update = self._step_tokens(layout.data * train.minibatches)
-        tokens = max(self.longest, min(update, budget.max_tokens(self._max_prompt, update)))
+        tokens = max(self.max_seq_len, min(update, budget.max_tokens(self._max_prompt, update)))
         return tokens, budget.should_recompute(tokens)
 
     @cached_property
@@ -205,7 +206,7 @@ class MemoryModel:
         if not (has_graphs and accounting.may_keep_sampler_weights(config)):
             return budget
         size, checkpointing = self._sampler_copy_bytes, config.train.activation_checkpointing
-        return budget.keep_sampler_weights_if_room(size, self.longest, checkpointing)
+        return budget.keep_sampler_weights_if_room(size, self.max_seq_len, checkpointing)
 
     @property
     def _sampler_copy_bytes(self) -> float:
@@ -336,7 +337,7 @@ class MemoryModel:
             available = self._kv_cache_bytes(self.cache_tokens)
         else:
             available = self._spare_bytes(stage) + self._cast_bytes - weights
-        return weights + min(wanted, max(available, self._kv_cache_bytes(self.longest)))
+        return weights + min(wanted, max(available, self._kv_cache_bytes(self.max_seq_len)))
 
     def _sampler_weight_bytes(self, prepacked: bool = True) -> float:
         """Size the weights on one device of a sampler, with any copies that it makes to decode.
@@ -378,9 +379,9 @@ class MemoryModel:
 
     def _step_tokens(self, parts: int) -> int:
         """Return the tokens in one of `parts` equal parts of a step. A prompt counts once."""
-        rollout, response = self.config.rollout, max(0, self.longest - self._max_prompt)
+        rollout, response = self.config.rollout, max(0, self.max_seq_len - self._max_prompt)
         others = 0 if self.config.algorithm.offline else (rollout.samples_per_prompt - 1) * response
-        return -(-rollout.prompts_per_step // parts) * (self.longest + others)
+        return -(-rollout.prompts_per_step // parts) * (self.max_seq_len + others)
 
     @property
     def _cast_bytes(self) -> int:

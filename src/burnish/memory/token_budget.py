@@ -50,12 +50,12 @@ class TokenBudget:
     """Whether the sampler's copy of the weights stays in memory during training."""
 
     def keep_sampler_weights_if_room(
-        self, size: float, longest: int, checkpointing: bool | Literal["auto"]
+        self, size: float, max_seq_len: int, checkpointing: bool | Literal["auto"]
     ) -> Self:
         """Take `size` bytes for the sampler's weights from the micro-batch, if it can spare them.
 
         CUDA graphs hold the addresses of those weights, so keeping them avoids another capture.
-        There is room if a micro-batch still holds the `longest` sequence, and a useful minimum.
+        There is room if a micro-batch still holds the `max_seq_len` sequence, and a useful minimum.
         """
         share_left = 1 - size / self.spare_bytes
         smaller = replace(
@@ -66,7 +66,7 @@ class TokenBudget:
             keeps_sampler_weights=True,
         )
         fits = smaller.activations if checkpointing is False else smaller.recomputed_activations
-        return smaller if fits >= max(longest, _MIN_USEFUL_TOKENS) else self
+        return smaller if fits >= max(max_seq_len, _MIN_USEFUL_TOKENS) else self
 
 
 @dataclass(frozen=True)

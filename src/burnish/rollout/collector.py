@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 from burnish.chat.chat_format import ChatFormat
 from burnish.errors import BrokenReward
 from burnish.plugins.awaiting import own_event_loop, run_coroutine, wait_for_any
+from burnish.protocols import Sampler
 from burnish.rewards.grading import (
     Grader,
     GradingBatch,
@@ -28,12 +29,11 @@ from burnish.types import (
     Episode,
     Grade,
     Group,
-    Question,
     Request,
     RewardInput,
-    Sampler,
     Sampling,
     TokenIds,
+    TokenizedTask,
     Trajectory,
 )
 
@@ -48,14 +48,14 @@ _REMEDY = "Fix it and start the same run again, or raise `grading.max_error_rate
 class GroupRequest(NamedTuple):
     """A task to sample a group of episodes for."""
 
-    question: Question
+    tokenized: TokenizedTask
     seed: tuple[int, ...]
     """A reply's random seed is (*seed, *key, sample), with its key within the episode."""
 
 
-def seed_groups(questions: Iterable[Question], stream: tuple[int, ...]) -> list[GroupRequest]:
-    """Give each question a seed: `stream`, followed by the question's index."""
-    return [GroupRequest(question, (*stream, index)) for index, question in enumerate(questions)]
+def seed_groups(tasks: Iterable[TokenizedTask], stream: tuple[int, ...]) -> list[GroupRequest]:
+    """Give each task a seed: `stream`, followed by the task's index."""
+    return [GroupRequest(tokenized, (*stream, index)) for index, tokenized in enumerate(tasks)]
 
 
 @dataclass(frozen=True)
@@ -71,11 +71,11 @@ class RolloutCollector:
     """The run's number of training steps, for rewards that follow a schedule."""
 
     def collect(
-        self, questions: Sequence[Question], sampling: Sampling, stream: tuple[int, ...]
+        self, tasks: Sequence[TokenizedTask], sampling: Sampling, stream: tuple[int, ...]
     ) -> list[Group]:
-        """Sample and grade one group of episodes for each question."""
+        """Sample and grade one group of episodes for each task."""
         with self.open(sampling) as rollout:
-            rollout.start(seed_groups(questions, stream))
+            rollout.start(seed_groups(tasks, stream))
             return rollout.finish()
 
     @contextmanager
@@ -176,8 +176,8 @@ class Rollout:
         return builders
 
     async def _run_single_turn(self, key: SampleKey) -> _EpisodeBuilder:
-        question = self.requests[key[0]].question
-        task, t = question.task, await self._generate(key, question.prompt_ids)
+        tokenized = self.requests[key[0]].tokenized
+        task, t = tokenized.task, await self._generate(key, tokenized.prompt_ids)
         reply = self._collector.chat.parse_reply(t.response_ids, t.prompt_text, task.tools)
         t = replace(t, text=reply.text)
         ids, lengths = t.response_ids, (len(t.response_ids),)
@@ -191,7 +191,7 @@ class Rollout:
         )
 
     async def _run_episode(self, factory: EpisodeFactory, key: SampleKey) -> _EpisodeBuilder:
-        runner = factory.new_episode(self.requests[key[0]].question.task)
+        runner = factory.new_episode(self.requests[key[0]].tokenized.task)
         with self.timer.track("environment"):
             await runner.run(partial(self._generate, key), partial(self._submit, key))
         return runner.episode
@@ -226,7 +226,7 @@ class Rollout:
                 replace(build(grades.get(key)), reward_input=self._reward_inputs.get(key))
                 for key, build in keyed
             ]
-            self._graded[index] = Group(self.requests[index].question.task, episodes)
+            self._graded[index] = Group(self.requests[index].tokenized.task, episodes)
 
     def _check(self, groups: Sequence[Group], warn: bool) -> None:
         """Raise `BrokenReward` if too many grades failed or timed out. Fewer get a warning."""

@@ -4,7 +4,8 @@ import asyncio
 from collections.abc import Sequence
 
 from burnish.plugins.awaiting import own_event_loop
-from burnish.types import Request, Sampler, Trajectory
+from burnish.protocols import Sampler
+from burnish.types import Request, Trajectory
 
 
 def sample_all(sampler: Sampler, requests: Sequence[Request]) -> list[Trajectory]:

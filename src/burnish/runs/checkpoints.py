@@ -15,6 +15,7 @@ from pydantic import BaseModel, ValidationError
 
 from burnish.config.load import RUN_STAMP
 from burnish.errors import LearnerLost, UserError, first_line
+from burnish.protocols import Checkpointable, PendingSave, Restorable
 from burnish.runs import migrations
 from burnish.runs.atomic import atomic_output, discard, set_aside
 from burnish.runs.formats import (
@@ -25,7 +26,6 @@ from burnish.runs.formats import (
     stamped,
     step_name,
 )
-from burnish.types import Checkpointable, PendingSave, Restorable
 
 log = logging.getLogger(__name__)
 

@@ -12,6 +12,7 @@ from burnish.config.load import RUN_CONFIG, RUN_STAMP, format_config_tree
 from burnish.config.schema import Config
 from burnish.errors import BurnishError, UserError
 from burnish.plugins.finding import Plugin
+from burnish.protocols import Checkpointable, PendingSave
 from burnish.runs import checkpoints, identity, migrations, recovery
 from burnish.runs.atomic import atomic_output, scratch, write_text
 from burnish.runs.checkpoints import MODEL_MANIFEST, Checkpoints
@@ -20,7 +21,7 @@ from burnish.runs.history import History
 from burnish.runs.identity import Fork, Identity, changed_inputs
 from burnish.runs.mirror import Mirror
 from burnish.runs.tables import Advantages, write_groups
-from burnish.types import Checkpointable, Group, Metrics, PendingSave
+from burnish.types import Group, Metrics
 
 log = logging.getLogger(__name__)
 

@@ -5,9 +5,10 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
+from burnish.config.keys import flatten
 from burnish.config.load import validate
 from burnish.config.rules import is_under
-from burnish.config.schema import Config, flatten
+from burnish.config.schema import Config
 from burnish.config.variables import fill_placeholders
 from burnish.errors import UserError
 from burnish.runs.checkpoints import find_checkpoint

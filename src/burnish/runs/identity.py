@@ -16,9 +16,10 @@ from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
 
 from burnish.config import load
 from burnish.config.codec import OPTIONS
+from burnish.config.keys import flatten, keys_under
 from burnish.config.load import RUN_STAMP, SOURCE_KEYS, config_tree, unredacted_tree
 from burnish.config.rules import is_under
-from burnish.config.schema import Config, flatten, keys_under
+from burnish.config.schema import Config
 from burnish.config.syntax import MAX_SHOWN_CHARACTERS, shorten
 from burnish.config.variables import fill_placeholders
 from burnish.errors import UserError

@@ -21,8 +21,9 @@ from prometheus_client import CollectorRegistry, start_http_server
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from burnish.config.keys import flatten
 from burnish.config.load import config_tree
-from burnish.config.schema import Config, flatten
+from burnish.config.schema import Config
 from burnish.errors import first_line, import_extra
 from burnish.redaction import redact
 from burnish.types import Metrics

@@ -3,8 +3,9 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from burnish.config.keys import flatten
 from burnish.config.load import RUN_STAMP, validate
-from burnish.config.schema import Config, ModelConfig, flatten
+from burnish.config.schema import Config, ModelConfig
 from burnish.config.variables import expand
 from burnish.errors import UserError
 from burnish.runs.atomic import atomic_output

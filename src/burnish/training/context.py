@@ -7,12 +7,13 @@ from typing import Any, Protocol
 
 from burnish.config.schema import Config
 from burnish.data.task_sampler import TaskSampler
+from burnish.protocols import Learner, PendingSave, StepMetrics
 from burnish.runs.folder import RunFolder
 from burnish.runs.formats import CRITIC, read_stamped, stamped
 from burnish.telemetry.progress import Progress
 from burnish.training.callbacks import Callbacks
 from burnish.training.signals import SignalHandler
-from burnish.types import Group, Learner, Metrics, PendingSave, StepMetrics, Trajectory
+from burnish.types import Group, Metrics, Trajectory
 
 _LOOP_FILE = "loop.json"
 

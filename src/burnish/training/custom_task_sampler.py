@@ -102,15 +102,15 @@ class CustomTaskSampler(TaskSampler):
         slots, picks = self._slots(step + refills, count), self._open_steps[step].picks
         counts = sorted(Counter(queue for queue, _ in slots).items())
         indices = {queue: self._ask(step, queue, share) for queue, share in counts}
-        questions, skipped = [], 0
+        tasks, skipped = [], 0
         for queue, position in slots:
             chosen = next(indices[queue])
-            question, index, misses = self._fit(queue, position, chosen)
+            tokenized, index, misses = self._fit(queue, position, chosen)
             picks += [_Pick(queue, chosen, fits=False)] if misses else []
             picks.append(_Pick(queue, index, fits=True))
-            questions.append(question)
+            tasks.append(tokenized)
             skipped += misses
-        return TaskBatch(questions, skipped)
+        return TaskBatch(tasks, skipped)
 
     def finish_step(self, step: int, rewards: Sequence[list[float | None]]) -> None:
         states, picks = self._open_steps[step]

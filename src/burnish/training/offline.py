@@ -8,9 +8,10 @@ from typing import Any
 import torch
 
 from burnish.algorithms import offline
+from burnish.protocols import Scorer
 from burnish.telemetry.metrics import trained_on_metrics
 from burnish.training.context import TrainingContext
-from burnish.types import Example, ExampleSegments, Loss, Metrics, Question, Scorer, Scores, Task
+from burnish.types import Example, ExampleSegments, Loss, Metrics, Scores, Task, TokenizedTask
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,7 @@ class OfflineTrainer:
     """Trains on responses that come from the dataset, with no sampling."""
 
     context: TrainingContext
-    val: Sequence[Question]
+    val: Sequence[TokenizedTask]
     responses: Callable[[Task], Any]
     """Returns a task's response (SFT) or its chosen and rejected ones, each as trajectories."""
     reference: Scorer | None
@@ -28,8 +29,8 @@ class OfflineTrainer:
         self.context.progress.set_phase("reading")
         self.context.step_metrics.begin(step)
         count = self.context.config.rollout.prompts_per_step
-        questions, skipped = self.context.state.tasks.batch_at(step, count)
-        responses = [self.responses(question.task) for question in questions]
+        tokenized_tasks, skipped = self.context.state.tasks.batch_at(step, count)
+        responses = [self.responses(tokenized.task) for tokenized in tokenized_tasks]
         responses = self.context.hook.prepare_responses(responses, step)
         return *self._make_examples_and_loss(responses), skipped
 
@@ -62,7 +63,7 @@ class OfflineTrainer:
             ExampleSegments([len(each[0]) for each in signals]),
         )
         metrics = {"loss": terms.loss, **terms.metrics}
-        trained_on = trained_on_metrics([question.task for question in self.val])
+        trained_on = trained_on_metrics([tokenized.task for tokenized in self.val])
         return {f"val/{name}": value.item() for name, value in metrics.items()} | trained_on
 
     def _make_examples_and_loss(self, responses: list[Any]) -> tuple[list[Example], Loss]:

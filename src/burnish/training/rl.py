@@ -25,6 +25,7 @@ from burnish.algorithms.critic import explained_variance, value_examples, value_
 from burnish.algorithms.losses import adapt_kl_coef
 from burnish.algorithms.objective import make_examples, policy_loss, prepare_step_inputs
 from burnish.errors import BrokenComponent, BurnishError, OutOfMemory, UserError
+from burnish.protocols import Learner
 from burnish.rollout.buffer import RolloutBuffer
 from burnish.rollout.collector import GroupRequest, RolloutCollector, seed_groups
 from burnish.rollout.dynamic_sampling import GroupRefill
@@ -37,7 +38,7 @@ from burnish.telemetry.metrics import (
     training_metrics,
 )
 from burnish.training.context import TrainingContext
-from burnish.types import Example, Group, Learner, Loss, Metrics, Question, Sampling, Update
+from burnish.types import Example, Group, Loss, Metrics, Sampling, TokenizedTask, Update
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +64,7 @@ class RLTrainer:
 
     context: TrainingContext
     algorithm: Algorithm
-    val: Sequence[Question]
+    val: Sequence[TokenizedTask]
     sampling: Sampling
     collector: RolloutCollector
     scorers: Scorers
@@ -100,10 +101,10 @@ class RLTrainer:
 
         def read_tasks() -> Iterator[GroupRequest]:
             for extra in range(config.algorithm.max_rounds):
-                questions, skipped_now = task_sampler.batch_at(step, wanted, refills + extra)
+                tasks, skipped_now = task_sampler.batch_at(step, wanted, refills + extra)
                 skipped.append(skipped_now)
                 stream = (config.run.seed, step, extra, 0) if extra else (config.run.seed, step)
-                yield from seed_groups(questions, stream)
+                yield from seed_groups(tasks, stream)
 
         def is_dropped(group: Group) -> bool:
             return dynamic and is_flat(group, config.algorithm.dynamic_metric)

@@ -16,7 +16,7 @@ sampler shares the learner's parameters, so nothing is copied. With workers, the
 from collections.abc import Sequence
 from typing import Protocol
 
-from burnish.types import Replica, SyncResult
+from burnish.protocols import Replica, SyncResult
 
 
 class WeightTransfer(Protocol[Replica]):

@@ -16,7 +16,8 @@ from burnish.inference.sampler_server import SamplerServer
 from burnish.model.cast_weights import choose_storage_dtypes
 from burnish.model.device import release_memory
 from burnish.model.network import Network
-from burnish.types import NamedWeights, SyncResult
+from burnish.protocols import SyncResult
+from burnish.types import NamedWeights
 from burnish.workers.handle import WorkerGroup
 from burnish.workers.rpc import WorkerObject
 

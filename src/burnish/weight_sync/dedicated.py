@@ -21,7 +21,7 @@ from burnish.distributed.sampler_parallel import PieceSelector
 from burnish.distributed.weights import ModelWeights
 from burnish.errors import SamplerLost
 from burnish.inference.sampler_server import RemoteSampler, SamplerServer
-from burnish.types import SyncResult
+from burnish.protocols import SyncResult
 from burnish.weight_sync.channel import (
     WeightChannel,
     WeightChannels,

@@ -22,7 +22,7 @@ from burnish.inference.replicas import call_each
 from burnish.learner.checkpoint import ModelCheckpointer
 from burnish.memory.cuda_allocator import shareable_allocations
 from burnish.model.device import release_memory
-from burnish.types import SyncResult
+from burnish.protocols import SyncResult
 from burnish.weight_sync.engine_format import EngineWeightFormat, gather_engine_weights
 from burnish.workers.handle import WorkerGroup
 from burnish.workers.rpc import WorkerObject

@@ -28,8 +28,9 @@ from burnish.learner.checkpoint import ModelCheckpointer
 from burnish.model import loading
 from burnish.model.device import release_memory
 from burnish.plugins.awaiting import run_coroutine
+from burnish.protocols import SyncResult
 from burnish.runs.atomic import writing
-from burnish.types import Distribution, Request, Sampling, Scores, SyncResult, Trajectory
+from burnish.types import Distribution, Request, Sampling, Scores, Trajectory
 from burnish.weight_sync import WeightTransfer
 from burnish.weight_sync.engine_format import EngineWeightFormat, write_engine_weights
 from burnish.workers.handle import WorkerGroup

@@ -22,7 +22,7 @@ from burnish.inference.engines.process import free_port
 from burnish.inference.engines.protocol import HttpRequest, TensorSpec, TransferGroup
 from burnish.inference.engines.server import EngineServer
 from burnish.learner.checkpoint import ModelCheckpointer
-from burnish.types import SyncResult
+from burnish.protocols import SyncResult
 from burnish.weight_sync.channel import (
     BroadcastGroup,
     WeightChannels,

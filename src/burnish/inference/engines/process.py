@@ -107,7 +107,7 @@ class EngineProcess:
         if task := self._requests.get(request_id):
             task.cancel()
 
-    def why_ended(self) -> str | None:
+    def exit_reason(self) -> str | None:
         """Return the engine's exit status and last log lines, or None if it is still running."""
         if (status := self._supervisor.poll()) is None:
             return None
@@ -151,8 +151,8 @@ class ManagedEngine:
         self._started = True
         return WorkerTransport(self._worker)
 
-    def why_ended(self) -> str | None:
-        return self.call(ENGINE.rpc(EngineProcess.why_ended))
+    def exit_reason(self) -> str | None:
+        return self.call(ENGINE.rpc(EngineProcess.exit_reason))
 
     def stop(self) -> None:
         if self._started:

@@ -64,8 +64,8 @@ class EngineServer:
             self._transport = self.managed.start()
         deadline = time.monotonic() + seconds
         while not run_coroutine(self._is_healthy()):
-            if self.managed and (why := self.managed.why_ended()):
-                raise SamplerLost(f"{self.name} did not start: {why}")
+            if self.managed and (reason := self.managed.exit_reason()):
+                raise SamplerLost(f"{self.name} did not start: {reason}")
             if self._closed or time.monotonic() > deadline:
                 raise SamplerLost(f"{self.name} did not answer within {seconds:g} s.")
             time.sleep(0.25)

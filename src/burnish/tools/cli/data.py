@@ -14,7 +14,7 @@ from burnish.chat.choices import MultipleChoiceTask
 from burnish.config.schema import Config
 from burnish.data.lengths import (
     MAX_TOKENIZED_TASKS,
-    OversizedQuestion,
+    OversizedTask,
     PromptLengthFilter,
     sample_source,
 )
@@ -46,8 +46,11 @@ def format_tasks_as_jsonl(config: Config) -> Iterator[str]:
         tasks: Iterator[Task] = iter(source)
         if length_filter:
             kept = length_filter.filter_source(source, "training").source
-            questions = length_filter.questions(kept)
-            tasks = (question.task for question in filter(None, map(length_filter.fit, questions)))
+            tokenized_tasks = length_filter.tokenize(kept)
+            tasks = (
+                tokenized.task
+                for tokenized in filter(None, map(length_filter.fit, tokenized_tasks))
+            )
         for task in tasks:
             prompt = _to_json(_messages(task, config.data.system_prompt))
             answer = (
@@ -128,8 +131,8 @@ def _describe_lengths(source: DataSource, length_filter: PromptLengthFilter | No
     """Summarize prompt lengths, in tokens if there is a tokenizer and otherwise in characters."""
     uncounted = ""
     if length_filter:
-        questions = length_filter.questions(source)
-        lengths = [len(q.prompt_ids) for q in questions if not isinstance(q, OversizedQuestion)]
+        tokenized_tasks = length_filter.tokenize(source)
+        lengths = [len(q.prompt_ids) for q in tokenized_tasks if not isinstance(q, OversizedTask)]
         if oversized := len(source) - len(lengths):
             uncounted = f" {oversized} prompts are too far over the limit to count their tokens."
         if not lengths:
@@ -150,9 +153,9 @@ def _format_example(
 ) -> str:
     note = ""
     if chat and length_filter:
-        original = next(length_filter.questions([task]))
+        original = next(length_filter.tokenize([task]))
         fitted = length_filter.fit(original)
-        if fitted or not isinstance(original, OversizedQuestion):
+        if fitted or not isinstance(original, OversizedTask):
             text = chat.decode((fitted or original).prompt_ids, special=True)
         else:
             text = chat.render(chat.conversation(task))

@@ -64,7 +64,7 @@ def _describe(estimate: MemoryModel) -> Iterator[str]:
     config, (tokens, recomputed) = estimate.config, estimate.micro_batch
     yield config.parallel.describe()
     note = ", with activations recomputed" if recomputed else ""
-    yield f"Sequences of {estimate.longest} tokens, in micro-batches of {tokens}{note}.\n"
+    yield f"Sequences of {estimate.max_seq_len} tokens, in micro-batches of {tokens}{note}.\n"
     titles = [name.capitalize() for name in MemoryEstimate._fields]
     yield "  ".join(["GB on a rank", *titles])
     for number, stage in enumerate(estimate.stages()):

@@ -8,8 +8,9 @@ from itertools import chain
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
+from burnish.config.keys import flatten, keys_under, nest
 from burnish.config.load import SOURCE_KEYS, Settings, config_tree, validate
-from burnish.config.schema import Config, flatten, keys_under, nest
+from burnish.config.schema import Config
 from burnish.config.syntax import format_yaml
 from burnish.config.variables import redacted_keys
 from burnish.data.readers.hub_datasets import is_saved_dataset

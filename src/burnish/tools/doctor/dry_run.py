@@ -8,7 +8,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
-from burnish.config.schema import DEFAULT_BACKEND, Config, flatten, nest
+from burnish.config.keys import flatten, nest
+from burnish.config.schema import DEFAULT_BACKEND, Config
 from burnish.data.sources import DataSource
 from burnish.errors import UserError
 from burnish.launch.inputs import load_inputs, try_out_code
@@ -86,7 +87,7 @@ class DryRun:
         tokenizer, generation = loading.load_tokenizer(model), loading.load_generation(model)
         chat = make_chat(config, tokenizer, generation, inputs.env_spec)
         prepared = prepare_tasks(inputs.tasks, config, loading.load_architecture(model), chat)
-        self._task_count, self._max_tokens = sum(map(len, inputs.tasks.train)), prepared.longest
+        self._task_count, self._max_tokens = sum(map(len, inputs.tasks.train)), prepared.max_seq_len
         tasks = f"{self._task_count} training tasks and {len(prepared.val)} held out."
         length = f"A prompt with its response takes up to {self._max_tokens} tokens."
         yield CheckResult("ok", f"{tasks} {length}")

@@ -21,7 +21,7 @@ from burnish.model.device import choose_device, choose_dtype, use_device
 from burnish.model.loading import load_tokenizer
 from burnish.rewards.grading import Grader
 from burnish.rollout.collector import RolloutCollector
-from burnish.types import Question, Request, Trajectory
+from burnish.types import Request, TokenizedTask, Trajectory
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ _INTERVAL_SECONDS = 30
 @contextmanager
 def open_collector(
     config: Config, sources: list[DataSource], kind: str, env_spec: EpisodeSpec, grader: Grader
-) -> Iterator[tuple[RolloutCollector, list[Question]]]:
+) -> Iterator[tuple[RolloutCollector, list[TokenizedTask]]]:
     """Load `config.model`. Yields a collector of its responses, and the tasks that fit its limits.
 
     `kind` describes the prompts in messages, such as "evaluation".
@@ -49,10 +49,10 @@ def open_collector(
                 "`data.max_prompt_tokens` if it is set."
             )
         log_config_warnings(config, module.generation_config, chat)
-        network, cache = build_sampler(config, placement, module, prepared.longest)
+        network, cache = build_sampler(config, placement, module, prepared.max_seq_len)
         sampler = _ProgressSampler(Engine(network, chat, cache))
         with (
-            open_episodes(config, env_spec, chat, prepared.longest) as episodes,
+            open_episodes(config, env_spec, chat, prepared.max_seq_len) as episodes,
             keeping_freed_memory(),
         ):
             yield RolloutCollector(sampler, grader, chat, episodes), prepared.val

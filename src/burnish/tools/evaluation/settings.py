@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from burnish.config.keys import flatten
 from burnish.config.load import (
     RUN_STAMP,
     SOURCE_KEYS,
@@ -15,7 +16,7 @@ from burnish.config.load import (
     validate,
 )
 from burnish.config.rules import is_under
-from burnish.config.schema import Config, ModelConfig, flatten
+from burnish.config.schema import Config, ModelConfig
 from burnish.config.variables import restores_secrets
 from burnish.errors import UserError
 from burnish.runs.formats import CHECKPOINTS, list_by_step

@@ -16,9 +16,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from burnish.chat.templates import pinned_date
+from burnish.config.keys import flatten
 from burnish.config.load import config_tree
 from burnish.config.rules import is_under
-from burnish.config.schema import Config, flatten
+from burnish.config.schema import Config
 from burnish.data import splits
 from burnish.data.sources import DataSource
 from burnish.errors import UserError
@@ -35,7 +36,7 @@ from burnish.telemetry.console import printable
 from burnish.tools.evaluation.settings import find_run
 from burnish.tools.generation.journal import Journal, Row, open_journal
 from burnish.tools.saved_models import resolve_model
-from burnish.types import Group, Message, Question, Sampling, ToolSchema
+from burnish.types import Group, Message, Sampling, TokenizedTask, ToolSchema
 
 log = logging.getLogger(__name__)
 
@@ -138,10 +139,10 @@ def _describe_job(config: Config, loaded: Config, sources: list[DataSource]) -> 
 
 
 def _sample(
-    config: Config, collector: RolloutCollector, questions: Sequence[Question], journal: Journal
+    config: Config, collector: RolloutCollector, tasks: Sequence[TokenizedTask], journal: Journal
 ) -> None:
     """Sample and grade the tasks that the journal lacks, and add each as soon as it is finished."""
-    rollout, requests = config.rollout, seed_groups(questions, (config.run.seed, 0))
+    rollout, requests = config.rollout, seed_groups(tasks, (config.run.seed, 0))
     samples = rollout.samples_per_prompt
     sampling = Sampling(rollout.distribution, samples, rollout.max_new_tokens, rollout.stop)
     todo = [index for index in range(len(requests)) if index not in journal.done]

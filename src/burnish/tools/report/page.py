@@ -16,8 +16,9 @@ from string import Template
 
 import numpy as np
 
+from burnish.config.keys import flatten
 from burnish.config.load import RUN_STAMP, stored_config_tree
-from burnish.config.schema import Config, flatten
+from burnish.config.schema import Config
 from burnish.errors import UserError
 from burnish.redaction import public_name
 from burnish.runs.atomic import write_text

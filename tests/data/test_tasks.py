@@ -49,7 +49,7 @@ def test_a_truncated_prompt_keeps_its_template(tmp_path, part, kept):
     source = length_filter.filter_source(
         make_source(tmp_path, ["abcdefgh", "xyz"]), "training"
     ).source
-    asked = TaskSampler([source], length_filter, None).batch_at(1, 2).questions
+    asked = TaskSampler([source], length_filter, None).batch_at(1, 2).tasks
     texts = [parts.make_chat().decode(question.prompt_ids, special=True) for question in asked]
     assert texts == [f"<s><user>{text}</s><assistant>" for text in (kept, "xyz")]
 
