@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 
 TokenIds = tuple[int, ...]
+"""A sequence of tokens. Those that stand for an image are `ImageToken`s (see `images.py`)."""
 ExpertRoutes = tuple[bytes, ...]
 """The MoE experts chosen for each token that the model ran: int16 [routers, k] per token."""
 ToolSchema = dict[str, Any]

@@ -40,6 +40,7 @@ def check_config(config: Config) -> None:
         _optimizer_conflicts,
         _scale_conflicts,
         _codec_conflicts,
+        _vision_conflicts,
     )
     if problem := next(chain.from_iterable(check(config) for check in checks), None):
         raise UserError(f"{problem}.")
@@ -75,6 +76,40 @@ def find_quantization_conflicts(config: Config) -> Iterator[str]:
             "`model.quantize` needs a learner and samplers of one rank each, with "
             f"train.backend={DEFAULT_BACKEND} and without parallel.offload=parameters: quantized "
             "weights cannot be sharded"
+        )
+
+
+def with_images(config: Config) -> Config:
+    """Resolve `model.vision` for a run that has images. Raises `UserError` if it cannot use them."""
+    if config.model.vision == "auto":
+        model = config.model.model_copy(update={"vision": "frozen"})
+        config = config.model_copy(update={"model": model})
+    for problem in _vision_conflicts(config):
+        raise UserError(f"{problem}.")
+    return config
+
+
+def find_image_conflicts(config: Config) -> Iterator[str]:
+    """Yield an error for each setting that images cannot be used with."""
+    parallel = config.parallel
+    for axis in ("tensor", "pipeline", "context", "expert", "sampler_tensor"):
+        if getattr(parallel, axis) > 1:
+            yield f"`parallel.{axis}` cannot be used with images. Use `parallel.data`"
+    if config.train.backend != DEFAULT_BACKEND:
+        yield f"train.backend={config.train.backend} cannot be used with images"
+    if config.codec.on:
+        yield "A `codec` cannot be used with images"
+    if config.model.tier == "plain":
+        yield "model.tier=plain cannot be used with images"
+
+
+def _vision_conflicts(config: Config) -> Iterator[str]:
+    if config.model.vision != "auto":
+        yield from find_image_conflicts(config)
+    if config.model.vision == "trained" and config.model.lora.rank:
+        yield (
+            "model.vision=trained cannot be used with LoRA, which trains only an adapter on the "
+            "text model"
         )
 
 

@@ -98,6 +98,13 @@ class ModelConfig(Section):
     only PyTorch's operators, compiles nothing, and does not reuse the rollout's activations."""
     compile: bool = True
     """Use `torch.compile` as one of the fast kernels on a GPU. It makes start-up slower."""
+    vision: Literal["auto", "frozen", "trained"] = "auto"
+    """Whether the run has images, and whether it trains the vision tower and its projector. `auto`
+    is `frozen` if the data has images. If only an environment or an agent supplies them, set
+    `frozen`, so that the start-up checks cover images."""
+    processor_kwargs: JsonOptions = {}
+    """Changes to the settings of the model's image processor, such as `{do_image_splitting: false}`
+    for SmolVLM or `{max_pixels: 200704}` for Qwen3-VL. Exported models include them."""
     trust_remote_code: bool = False
     """Allow the Python code in the model's repository to run."""
     lora: LoraConfig = LoraConfig()
@@ -400,8 +407,12 @@ class Config(Section):
     @property
     def teacher(self) -> ModelConfig:
         """The model settings with which the distillation teacher is loaded."""
-        trust = self.model.trust_remote_code
-        return ModelConfig(name=self.algorithm.teacher, trust_remote_code=trust)
+        return ModelConfig(
+            name=self.algorithm.teacher,
+            vision="auto" if self.model.vision == "auto" else "frozen",
+            processor_kwargs=self.model.processor_kwargs,
+            trust_remote_code=self.model.trust_remote_code,
+        )
 
     @property
     def eval_sampling(self) -> Sampling:

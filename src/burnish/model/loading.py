@@ -13,6 +13,7 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
 from burnish.chat.chat_format import ChatFormat
+from burnish.chat.image_processor import ImageProcessor
 from burnish.config.load import RUN_STAMP
 from burnish.config.peft_settings import ADAPTER_CONFIG
 from burnish.config.schema import ModelConfig
@@ -104,6 +105,15 @@ def _replace_chat_template(tokenizer: Any, source: str, trust_remote_code: bool)
         raise UserError(f"`model.chat_template`: {source} has no Jinja chat template.")
     if template != tokenizer.chat_template:  # The model's own parser is for its own template.
         tokenizer.chat_template, tokenizer.response_template = template, response_template
+
+
+def load_image_processor(config: ModelConfig) -> ImageProcessor | None:
+    """Return the model's image processor, or None if the model takes no images."""
+    architecture = load_architecture(config)
+    if not multimodal.takes_images(architecture):
+        return None
+    with _pretrained_args(config) as (name, options):
+        return ImageProcessor(name, options, config.processor_kwargs, architecture.image_token_id)
 
 
 def load_generation(config: ModelConfig) -> Any:

@@ -41,6 +41,12 @@ class SourceCheckpoint(NamedTuple):
             (folder / name).write_bytes(content)
 
 
+def takes_images(architecture: Any) -> bool:
+    """Return whether a `transformers` config is that of a vision-language model."""
+    names = ("vision_config", "image_token_id")
+    return all(getattr(architecture, name, None) is not None for name in names)
+
+
 def remember_source(module: PreTrainedModel, config: Any, name: str, revision: str | None) -> None:
     """Attach a `SourceCheckpoint` to `module`, which was loaded from the checkpoint `name`."""
     source = SourceCheckpoint(dict(_read_processor_files(name, revision)))

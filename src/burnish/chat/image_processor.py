@@ -1,0 +1,70 @@
+"""`ImageProcessor`: turns one image into its tokens' text and the vision tower's inputs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from burnish.errors import UserError, first_line
+from burnish.images import Image
+
+
+@dataclass(frozen=True, eq=False)
+class ImageProcessor:
+    """A model's `transformers` processor. It is loaded on first use, so text never needs it."""
+
+    name: str
+    options: Mapping[str, Any]
+    """The arguments of `from_pretrained` that locate the files, such as `revision`."""
+    settings: Mapping[str, Any]
+    """`model.processor_kwargs`: changes to the image processor's saved settings."""
+    placeholder: int
+    """The id of the token whose embedding the model replaces with an image's features."""
+
+    @cached_property
+    def processor(self) -> Any:
+        from transformers import AutoProcessor
+
+        try:
+            processor = AutoProcessor.from_pretrained(self.name, **self.options)
+            known = processor.image_processor.to_dict().keys()
+        except ImportError as error:
+            raise UserError(
+                f"Images need more packages: pip install 'burnish[vision]'. {first_line(error)}"
+            ) from error
+        except Exception as error:  # The Hub, JSON and tokenizers raise their own types.
+            raise UserError(
+                f"Cannot load the image processor of {self.name}: {first_line(error)}"
+            ) from error
+        stock = processor.image_processor
+        known |= stock.valid_kwargs.__annotations__.keys()
+        if unknown := self.settings.keys() - known:
+            raise UserError(
+                f"`model.processor_kwargs`: {type(stock).__name__} has no setting `{min(unknown)}`."
+            )
+        if self.settings:
+            processor.image_processor = type(stock).from_dict(stock.to_dict() | {**self.settings})
+        return processor
+
+    @property
+    def marker(self) -> str:
+        """The text that the chat template writes for an image, and that `expand` replaces."""
+        return str(self.processor.image_token)
+
+    def inputs(self, image: Image) -> Mapping[str, Any]:
+        """Return the model's arguments, as tensors, for a sequence that is only this image."""
+        return self.processor(
+            text=[self.marker],
+            images=[[image.to_pil()]],
+            add_special_tokens=False,
+            return_tensors="pt",
+        )
+
+    def expand(self, image: Image) -> tuple[str, int]:
+        """Return the text that the processor puts in place of `marker`, and its placeholders' count.
+
+        Both depend only on the image's width and height.
+        """
+        ids = self.inputs(image)["input_ids"][0].tolist()
+        text = self.processor.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+        return text, ids.count(self.placeholder)

@@ -1,0 +1,77 @@
+"""Images, and the tokens that stand for them in a sequence.
+
+An image travels inside the token ids, as `ImageToken`s in place of the model's placeholder. Their
+values come from the image's hash. So the prefix tree, the prefix cache and everything else that
+compares, slices or joins token ids keeps two images apart without knowing about them.
+"""
+
+import hashlib
+import io
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Self
+
+
+@dataclass(frozen=True)
+class Image:
+    """The contents of an image file, such as a PNG or a JPEG."""
+
+    data: bytes = field(repr=False)
+
+    @cached_property
+    def digest(self) -> str:
+        """A 128-bit hash of the contents, in hexadecimal."""
+        return hashlib.sha256(self.data).hexdigest()[:32]
+
+    def to_pil(self) -> Any:
+        """Decode the image as `transformers` loads one: upright, and in RGB."""
+        from PIL import Image, ImageOps
+
+        return ImageOps.exif_transpose(Image.open(io.BytesIO(self.data))).convert("RGB")
+
+    def tokens(self, placeholder: int, count: int) -> tuple["ImageToken", ...]:
+        """Return the tokens that replace the image's `count` placeholders, in order."""
+        return tuple(ImageToken(self, index, count, placeholder) for index in range(count))
+
+
+class ImageToken(int):
+    """A token whose embedding is row `index` of an image's `count` features.
+
+    Its value is negative and exceeds 64 bits. A tokenizer or a tensor therefore rejects it, so an
+    image is never lost silently. Convert it with `plain_ids` for those.
+    """
+
+    image: Image
+    index: int
+    count: int
+    placeholder: int
+    """The id that the model's processor puts here: the `image_token_id` of the model's config."""
+
+    def __new__(cls, image: Image, index: int, count: int, placeholder: int) -> Self:
+        token = super().__new__(cls, index - int(f"1{image.digest}00000000", 16))
+        token.image, token.index, token.count, token.placeholder = image, index, count, placeholder
+        return token
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ImageToken, (self.image, self.index, self.count, self.placeholder)
+
+    def __repr__(self) -> str:
+        return f"<image {self.image.digest[:8]}: {self.index}>"
+
+
+def has_images(tokens: Sequence[int]) -> bool:
+    """Return whether any of `tokens` is an `ImageToken`."""
+    return min(tokens, default=0) < 0
+
+
+def plain_ids(tokens: Sequence[int]) -> Sequence[int]:
+    """Return `tokens` as ids of the vocabulary, with the placeholder for each `ImageToken`."""
+    if not has_images(tokens):
+        return tokens
+    return tuple(t.placeholder if isinstance(t, ImageToken) else t for t in tokens)
+
+
+def images_in(tokens: Iterable[int]) -> list[Image]:
+    """Return the images that start in `tokens`, in order, including any repeats."""
+    return [t.image for t in tokens if isinstance(t, ImageToken) and t.index == 0]
