@@ -17,8 +17,8 @@ test-all:
 test-ranks: .venv/.has-test
 	$(BIN)/pytest -m ranks -n 2
 
-test-models: .venv/.has-test
-	$(BIN)/pytest -m models -n 2
+test-models: .venv/py312/.ready
+	.venv/py312/bin/pytest -m models -n 2 tests/families
 
 test-hub: .venv/.has-test
 	$(BIN)/pytest -m hub tests/test_pretrained.py tests/test_packaging.py
@@ -26,8 +26,8 @@ test-hub: .venv/.has-test
 test-gpu: .venv/.has-test-gpu
 	$(BIN)/pytest -m gpu tests/gpu
 
-test-megatron: .venv/megatron/.ready
-	.venv/megatron/bin/pytest -m megatron -n 2 tests/backends
+test-megatron: .venv/py312/.ready
+	.venv/py312/bin/pytest -m megatron -n 2 tests/backends
 
 test-trl: .venv/.has-test-trl
 	$(BIN)/pytest -m trl tests/test_trl.py tests/chat
@@ -74,15 +74,16 @@ gpu-kit: .venv/.has-test
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-# Megatron needs Python 3.12. conda-forge has that, and a build of torch without CUDA's gigabytes.
-.venv/megatron/bin/python:
+# Megatron needs Python 3.12, and most image processors need torchvision. conda-forge has both, with
+# a build of torch without CUDA's gigabytes.
+.venv/py312/bin/python:
 	if command -v micromamba; then \
-	    micromamba create --yes --quiet --prefix "$(CURDIR)/.venv/megatron" --channel conda-forge \
-	        python=3.12 pip "pytorch-cpu=$$(sed -n 's/^torch==//p' constraints.txt)"; \
-	else python3.12 -m venv .venv/megatron; fi
+	    micromamba create --yes --quiet --prefix "$(CURDIR)/.venv/py312" --channel conda-forge \
+	        python=3.12 pip "torchvision=*=cpu*" "pytorch-cpu=$$(sed -n 's/^torch==//p' constraints.txt)"; \
+	else python3.12 -m venv .venv/py312; fi
 
-.venv/megatron/.ready: pyproject.toml constraints.txt | .venv/megatron/bin/python
-	.venv/megatron/bin/python -m pip install -c constraints.txt -e '.[test-megatron]'
+.venv/py312/.ready: pyproject.toml constraints.txt | .venv/py312/bin/python
+	.venv/py312/bin/python -m pip install -c constraints.txt -e '.[test-megatron,vision]'
 	touch $@
 
 # One stamp for each extra of pyproject.toml; `core` is the package alone.
