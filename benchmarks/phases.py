@@ -93,7 +93,8 @@ def training_rates(load: Load, device: torch.device) -> tuple[float, float]:
     prompts = shapes.random_rows(load.shape, load.prompts, load.prompt_tokens) * SAMPLES_PER_PROMPT
     responses = shapes.random_rows(load.shape, len(prompts), load.new_tokens, seed=1)
     pairs, ones = list(zip(prompts, responses, strict=True)), torch.ones(load.new_tokens)
-    signals = LossInputs(ones / (len(pairs) * load.new_tokens), ones, -ones, -ones, -ones, ones)
+    weight = ones / (len(pairs) * load.new_tokens)
+    signals = LossInputs(weight, ones, -ones, -ones, -ones, ones, weight)
     logprobs = (-1.0,) * load.new_tokens
     examples = [
         Example([Trajectory(*pair, logprobs, "", "", "length", 0)], signals) for pair in pairs

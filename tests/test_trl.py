@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 import burnish
 from burnish.algorithms.advantages import Scorers, compute_advantages
 from burnish.algorithms.objective import make_examples, policy_loss
+from burnish.types import Grade
 from tests.support import parts, stock, tiny
 from tests.training.test_offline import PAIRS, SGD, talk
 
@@ -23,6 +24,7 @@ REWARDS = [[1, 0, 0.5, 0], [1, 1, 1, 1], [0, 2, 0, 0]]
 def trainer(tmp_path):
     import trl
     from datasets import Dataset
+    from trl.experimental import gmpo
 
     def make(kind, folder, rows, given=None, **settings):
         usual = {
@@ -31,8 +33,9 @@ def trainer(tmp_path):
             "gradient_checkpointing": False,
             "report_to": "none",
         }
-        config = getattr(trl, f"{kind}Config")(str(tmp_path / "trl"), **usual | settings)
-        made = getattr(trl, f"{kind}Trainer")(
+        module = gmpo if kind == "GMPO" else trl
+        config = getattr(module, f"{kind}Config")(str(tmp_path / "trl"), **usual | settings)
+        made = getattr(module, f"{kind}Trainer")(
             stock.load(folder),
             args=config,
             train_dataset=Dataset.from_list(rows),
@@ -90,6 +93,8 @@ def make_groups(model):
             },
         ),
         ("cispo", {}, {"loss_type": "cispo", "epsilon_high": 5}),
+        ("sapo", {}, {"loss_type": "sapo"}),
+        ("gmpo", {}, {}),
     ],
 )
 def test_policy_losses(trainer, tiny_model, name, ours, theirs):
@@ -108,7 +113,7 @@ def test_policy_losses(trainer, tiny_model, name, ours, theirs):
     update = parts.make_learner(network, 20).update(
         make_examples(scored, algorithm, LONGEST), loss, 1
     )
-    assert update.metrics["clip_fraction"] > 0
+    assert name == "sapo" or update.metrics["clip_fraction"] > 0
 
     sizes = {
         "num_generations": 4,
@@ -116,7 +121,8 @@ def test_policy_losses(trainer, tiny_model, name, ours, theirs):
         "max_completion_length": LONGEST,
     }
     given = {"reward_funcs": lambda **_: []}
-    other = trainer("GRPO", tiny_model(), [{"prompt": "p"}], given, **sizes | theirs)
+    kind = "GMPO" if name == "gmpo" else "GRPO"
+    other = trainer(kind, tiny_model(), [{"prompt": "p"}], given, **sizes | theirs)
     each = [item.episode.trajectories[0] for item in scored]
     with torch.no_grad():
         ref_logprobs = [stock.logprobs(anchor, t.prompt_ids, t.response_ids) for t in each]
@@ -136,6 +142,36 @@ def test_policy_losses(trainer, tiny_model, name, ours, theirs):
     taken = stock.weights(tiny_model()) - stock.flat(network.module.parameters())
     assert update.metrics["loss"] == pytest.approx(expected.item(), rel=1e-4)
     assert stock.distance(taken, stock.gradient(other.model, expected)) < 1e-4
+
+
+def test_gdpo_advantages(trainer, tiny_model):
+    """TRL adds 1e-4 to each std, so the scores are large enough for that not to matter."""
+    scores = {"a": [100, 0, 50, 0, 100, 100, 100, 100], "b": [0, 300, None, 100, 0, 0, 200, 0]}
+    weights = {"a": 2.0, "b": 0.5}
+    given = {"reward_funcs": [lambda name=name, **_: scores[name] for name in scores]}
+    other = trainer(
+        "GRPO",
+        tiny_model(),
+        [{"prompt": "p"}],
+        given,
+        num_generations=4,
+        per_device_train_batch_size=8,
+        max_completion_length=2,
+        multi_objective_aggregation="normalize_then_sum",
+        reward_weights=[*weights.values()],
+    )
+    expected = other._generate_and_score_completions([{"prompt": "p"}] * 8)["advantages"]
+
+    grades = (
+        Grade(0.0, scores={name: scores[name][n] for name in scores}, weights=weights)
+        for n in range(8)
+    )
+    groups = [
+        replace(group, episodes=[replace(x, grade=next(grades)) for x in group.episodes])
+        for group in make_groups(stock.load(tiny_model()))[:2]
+    ]
+    scored, _ = compute_advantages(groups, parts.make_algorithm("gdpo"), Scorers(), 0)
+    assert [x.advantage[0].item() for x in scored] == pytest.approx(expected.tolist(), rel=1e-4)
 
 
 def on_all_its_rows(other):

@@ -241,6 +241,8 @@ class Grade:
     """The unweighted score from each reward function, environment or agent, by its name."""
     timeout_cause: str = field(default="", compare=False)
     """If it timed out: a sentence that says where, for messages."""
+    weights: Mapping[str, float] = field(default_factory=dict, compare=False)
+    """The weight of each of `scores` in `reward`. It is 1 for a name that is missing here."""
 
 
 @dataclass(frozen=True)
@@ -304,6 +306,8 @@ class LossInputs(NamedTuple):
     reference_logprob: Tensor
     old_entropy: Tensor
     """Like `reference_logprob`, this is a placeholder unless the loss needs it."""
+    regularizer_weight: Tensor
+    """The token's weight in the KL term and the entropy bonus."""
 
 
 @dataclass(frozen=True)

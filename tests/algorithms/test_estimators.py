@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from burnish.algorithms.advantages import Scorers, compute_advantages, overlong_penalty
+from burnish.algorithms.correction import mean_importance_weight
 from burnish.algorithms.losses import adapt_kl_coef
 from burnish.algorithms.objective import make_examples
 from burnish.config.algorithm import AlgorithmConfig
@@ -55,6 +56,36 @@ def test_grpo():
     assert of_rewards([1, 0, 1, 0]) == pytest.approx([0.866, -0.866] * 2, abs=1e-4)
     groups = [make_group(sized(1, 1), rewards) for rewards in ([1, 0], [11, 10])]
     assert advantages(groups) == near([[0.7071], [-0.7071]] * 2)
+
+
+@pytest.mark.parametrize(("by", "factor"), [("mixed_groups", 6 / 2), ("nonzero_rewards", 6 / 3)])
+def test_gpg_rescales_for_the_responses_that_have_no_gradient(by, factor):
+    groups = [make_group(sized(1, 1), rewards) for rewards in ([1, 0], [1, 1], [0, 0])]
+    assert advantages(groups, "gpg", rescale_by=by) == [[factor / 2], [-factor / 2], *[[0]] * 4]
+
+
+def test_gdpo_normalizes_each_reward_and_then_the_responses():
+    """The two rewards' advantages are (-1, 0, 1) and (0.7071, 0, -0.7071), whatever their scale."""
+    grades = [
+        Grade(0, {"m": m}, scores={"a": a, "b": b}, weights={"b": 3})
+        for a, b, m in [(0, 0.01, 0), (100, None, 0), (200, 0, 3)]
+    ]
+    group = make_group(sized(1, 1, 2), [0] * 3)
+    episodes = [replace(x, grade=grade) for x, grade in zip(group.episodes, grades, strict=True)]
+    groups, first = [replace(group, episodes=episodes)], -1 + 3 * 0.5**0.5 / (1 + 2**0.5 * 1e-4)
+    assert advantages(groups, "gdpo", whiten=False) == near([[first], [0], [-first] * 2])
+    assert advantages(groups, "gdpo") == near([[1], [0], [-1] * 2])
+    by_metric = advantages(groups, "gdpo", whiten=False, reward_weights={"m": 3**0.5, "a": 1})
+    assert by_metric == near([[-2], [-1], [3] * 2])
+
+
+@pytest.mark.parametrize(("level", "mean"), [("token", (1.5 + 1.5 + 1.8) / 3), ("sequence", 1.75)])
+def test_the_mean_importance_weight_is_taken_after_the_cap(level, mean):
+    trajectories = [replace(t, logprobs=(math.log(0.1),) * len(t.logprobs)) for t in sized(1, 2)]
+    algorithm = make_algorithm("grpo", correction=level, correction_normalize=True)
+    scored, _ = compute_advantages([make_group(trajectories, [0, 0])], algorithm, Scorers(), 0)
+    policy = Says(math.log(0.15), math.log(0.18))
+    assert mean_importance_weight(scored, policy, algorithm.config) == pytest.approx(mean)
 
 
 def test_dr_grpo_only_centers_and_leaves_out_a_missing_reward():

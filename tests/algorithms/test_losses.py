@@ -22,7 +22,7 @@ def worked(ratios, advantages, name="grpo", lengths=None, sampler=None, **settin
     algorithm = make_algorithm(name, **settings)
     terms = policy_loss(
         Scores(logprob, 3 * logprob),
-        LossInputs(ones, ones * torch.tensor(advantages), sampled, old, old, ones),
+        LossInputs(ones, ones * torch.tensor(advantages), sampled, old, old, ones, ones),
         ExampleSegments(lengths or [len(ratios)]),
         algorithm=algorithm,
         fresh=False,
@@ -62,6 +62,44 @@ def test_cispo_clips_the_weight_and_keeps_the_gradient():
     assert metrics["clip_fraction"] == approx(1 / 3)
 
 
+def test_sapo_gates_each_token_softly():
+    """The gradient is -4 s (1 - s) r A, where s = sigmoid(tau (r - 1)). At r = 1 it is PPO's."""
+    ratios = [1, 1 + math.log(3), 1 + math.log(3) / 2]  # The sigmoids are 1/2, 3/4 and 3/4.
+    loss, grad, _ = worked(ratios, [2, 1, -1], "sapo", tau_neg=2)
+    assert loss == approx(-4 * 0.5 * 2 - 4 * 0.75 + 2 * 0.75)
+    assert grad == approx([-2, -0.75 * ratios[1], 0.75 * ratios[2]], rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("settings", "gradient", "masked"),
+    [
+        # The probabilities move by 0.1, 0.2, 0.2, -0.09, -0.09 and -0.05.
+        ({"clip_low": 0.08}, [-2, 0, 3, 0, -0.1, 0.5], 2),
+        ({"dual_clip": 1.5}, [-1.5, 0, 1.5, 0.1, -0.1, 0.5], 1),
+        # The binary KLs are 0.0367, 0.1163, 0.1163, 0.1445, 0.1445 and 0.0207.
+        ({"loss": "dppo_kl", "clip_low": 0.14, "clip_high": 0.12}, [-2, -3, 3, 0, -0.1, 0.5], 1),
+        ({"loss": "dppo_kl", "clip_low": 0.15, "clip_high": 0.036}, [0, 0, 3, 0.1, -0.1, 0.5], 2),
+    ],
+)
+def test_dppo_masks_by_the_divergence_and_not_the_ratio(settings, gradient, masked):
+    _, grad, metrics = worked([2, 3, 3, 0.1, 0.1, 0.5], [1, 1, -1, -1, 1, -1], "dppo", **settings)
+    assert (grad, metrics["clip_fraction"]) == (approx(gradient), approx(masked / 6))
+
+
+def test_gmpo_clips_each_token_before_the_geometric_mean():
+    ratios = [math.exp(x) for x in (1, -1, 1, -1)]
+    loss, grad, metrics = worked(ratios, [1, 1, -1, -1], "gmpo", lengths=[2, 2])
+    first, second = math.exp((0.4 - 1) / 2), math.exp((1 - 0.4) / 2)
+    assert loss == approx(-2 * first + 2 * second)
+    assert grad == approx([0, -first, second, 0])
+    assert metrics["clip_fraction"] == 0.5
+
+
+def test_gpg_has_no_ratio():
+    loss, grad, _ = worked([5, 0.1], [2, -1], "gpg")
+    assert (loss, grad) == (approx(-2 * math.log(0.5) + math.log(0.01)), [-2, 1])
+
+
 def test_the_three_estimates_of_kl():
     p, q = torch.tensor([0.5, 0.2]).log(), torch.tensor([0.25, 0.2]).log()
     assert losses.k1(p, q).tolist() == approx([math.log(2), 0])
@@ -91,6 +129,33 @@ def test_importance_correction(level, mode, weights, capped):
     settings = {"correction": level, "correction_mode": mode, "sampler": [3, 0.4, 1.5, 1.5]}
     _, grad, metrics = worked([1] * 4, [-1] * 4, lengths=[2, 2], **settings)
     assert (grad, metrics["correction/capped"]) == (approx(weights, rel=1e-5), capped)
+
+
+@pytest.mark.parametrize(
+    ("rejection", "kept"),
+    [
+        ({"token_k1": 2}, [0, 0, 1, 1]),
+        ({"token_k1": [0.3, 2]}, [0, 1, 1, 1]),
+        ({"seq_sum_k1": 2}, [1, 1, 0, 0]),  # The products are 1.2 and 2.25.
+        ({"seq_mean_k1": 1.4}, [1, 1, 0, 0]),
+        ({"seq_mean_k1": 1.6}, [1, 1, 1, 1]),
+        ({"token_k2": 0.5}, [0, 1, 1, 1]),  # k2 is 0.603, 0.420, 0.082 and 0.082.
+        ({"seq_max_k2": 0.55}, [0, 0, 1, 1]),
+        ({"seq_mean_k3": 0.6}, [0, 0, 1, 1]),  # k3 is 0.901, 0.316, 0.095 and 0.095.
+        ({"seq_mean_k3": 0.62}, [1, 1, 1, 1]),
+        ({"token_k3": 0.5, "seq_sum_k1": 2}, [0, 1, 0, 0]),
+    ],
+)
+def test_a_rejected_token_has_no_loss_and_no_entropy_bonus(rejection, kept):
+    settings = {"rejection": rejection, "sampler": [3, 0.4, 1.5, 1.5], "entropy_coef": 0.1}
+    _, grad, metrics = worked([1] * 4, [-1] * 4, lengths=[2, 2], **settings)
+    assert grad == approx([0.7 * x for x in kept])
+    assert metrics["correction/rejected"] == 1 - sum(kept) / 4
+
+
+def test_in_bypass_mode_corrections_compare_the_current_policy_with_the_sampler():
+    settings = {"bypass_mode": True, "correction": "token", "rejection": {"token_k1": 4}}
+    assert worked([1.5, 3, 5], [-1] * 3, "gpg", **settings)[1] == approx([1.5, 2, 0])
 
 
 def test_the_value_loss_and_its_clip():

@@ -28,7 +28,7 @@ def make_examples(responses, advantages, prompt=(7, 8, 9)):
             LossInputs(
                 *(
                     torch.full((len(response),), x)
-                    for x in (weight, float(advantage), -1.0, -1.0, -1.0, 0.0)
+                    for x in (weight, float(advantage), -1.0, -1.0, -1.0, 0.0, weight)
                 )
             ),
         )

@@ -19,6 +19,11 @@ from tests.support import outcome, parts, stock, tiny
 
 RL = [name for name in PRESETS if name not in OFFLINE]
 SGD = {"train.optimizer": "sgd", "train.lr": 0.3, "train.max_grad_norm": None}
+BYPASS = {
+    "algorithm.bypass_mode": True,
+    "algorithm.correction": "sequence",
+    "algorithm.correction_normalize": True,
+}
 ADAPTIVE = {"algorithm.kl_coef": 0.1, "algorithm.kl_target": 1e-3, "algorithm.kl_horizon": 20}
 
 
@@ -29,9 +34,10 @@ def run_of(train, tmp_path, tiny_model):
 
     def call(name, changes=None, **sections):
         settings = {"algorithm.name": name, "run.dir": tmp_path / str(next(folders))}
-        if name == "distill":
-            settings["algorithm.teacher"] = str(tiny_model("qwen3"))
-        return train(settings | (changes or {}), **sections)
+        settings |= changes or {}
+        if settings["algorithm.name"] == "distill":
+            settings.setdefault("algorithm.teacher", str(tiny_model("qwen3")))
+        return train(settings, **sections)
 
     return call
 
@@ -68,9 +74,10 @@ def with_accuracy(response_ids):
         ("gspo", {"algorithm.clip_low": 0.2, "algorithm.clip_high": 0.2, "env": Chat}),
         ("ppo", {"algorithm.kl_coef": 0.1, "critic.lr": 0.1, "env": Chat, "model.lora.rank": 2}),
         ("grpo", {"algorithm.correction": "sequence", "algorithm.entropy_coef": 0.1}),
+        ("gpg", BYPASS | {"algorithm.rejection": {"seq_mean_k3": 0.15}}),
     ],
 )
-@pytest.mark.representatives("dapo-*", "gspo-*", "cispo-*", "ppo-*", "grpo-*12")
+@pytest.mark.representatives("dapo-*", "gspo-*", "cispo-*", "gmpo-*", "gpg-*", "ppo-*", "grpo-*17")
 def test_the_micro_batch_size_does_not_change_the_update(run_of, tiny_model, skewed, name, changes):
     settings = SGD | changes | {"train.steps": 1, "train.epochs": 2}
     whole, apart = (run_of(name, settings | {"train.micro_batch_tokens": n}) for n in (10_000, 1))
@@ -130,6 +137,16 @@ OPTIONS = [
     ("algorithm.leave_one_out", True, {}),
     ("algorithm.scale", False, {}),
     ("algorithm.whiten", True, {}),
+    ("algorithm.whiten_over", "responses", {"algorithm.whiten": True}),
+    ("algorithm.rescale_by", "mixed_groups", {"reward": coarse}),
+    ("algorithm.reward_weights", {"acc": 1}, {"reward": with_accuracy, "algorithm.name": "gdpo"}),
+    ("algorithm.tau_pos", 5, {"algorithm.name": "sapo"}),
+    ("algorithm.tau_neg", 5, {"algorithm.name": "sapo"}),
+    ("algorithm.regularizer_aggregation", "sequence_sum", KL),
+    ("algorithm.correction_normalize", True, CORRECTED),
+    ("algorithm.rejection", {"token_k1": 1.5}, {}),
+    ("algorithm.bypass_mode", True, {}),
+    ("algorithm.teacher_clamp", 0.01, {"algorithm.name": "distill"}),
     ("algorithm.clip_low", 0.01, {}),
     ("algorithm.clip_high", 0.01, {}),
     ("algorithm.dual_clip", 1.3, {}),
@@ -180,6 +197,15 @@ def test_each_option_changes_the_weights(run_of, tiny_model, skewed, baselines, 
     assert stock.distance(changed, baselines[repr(others)]) > 1e-5
 
 
+def test_gdpo_takes_each_rewards_weight(run_of):
+    def rewards(weight):
+        return [{"name": parts.hash_reward, "weight": weight}, {"name": coarse}]
+
+    given = {"algorithm.reward_weights": {"hash_reward": -2, "coarse": 1}, "reward": rewards(1)}
+    runs = [run_of("gdpo", x | {"train.steps": 1}) for x in (given, {"reward": rewards(-2)})]
+    assert torch.equal(*(stock.weights(run.model_dir) for run in runs))
+
+
 def test_the_option_cases_cover_every_option():
     keys = {f"algorithm.{name}" for name in AlgorithmConfig.model_fields}
     keys |= {f"critic.{name}" for name in CriticConfig.model_fields}
@@ -190,7 +216,7 @@ def test_the_option_cases_cover_every_option():
 @pytest.mark.parametrize(
     ("name", "changes", "message"),
     [
-        ("dappo", {}, "Did you mean `dapo`"),
+        ("dapoo", {}, "Did you mean `dapo`"),
         ("grpo", {"algorithm.loss": "ppo"}, "name is unknown.*file.py:function"),
         ("grpo", {"algorithm.lam": 0.9}, "nothing with the estimator `group`, only with gae"),
         ("grpo", {"critic.lr": 1e-3}, "`critic.lr` would do nothing"),
@@ -201,6 +227,13 @@ def test_the_option_cases_cover_every_option():
         ("grpo", {"algorithm.overlong_buffer": 13}, "must not exceed `rollout.max_new_tokens`"),
         ("grpo", {"algorithm.dual_clip": 1.1}, "must be above 1 \\+"),
         ("cispo", {"algorithm.dual_clip": 9}, "nothing with the loss `cispo`"),
+        ("sapo", {"algorithm.clip_high": 0.3}, "nothing with the loss `sapo`"),
+        ("grpo", {"algorithm.rejection": {"seq_max_k1": 2}}, "`seq_max_k1` is unknown"),
+        ("grpo", {"algorithm.rejection": {"token_k1": 0.5}}, "above 1, or .lower, upper"),
+        ("grpo", {"algorithm.reward_weights": {"acc": 1}}, "takes no `reward_scores`"),
+        ("gdpo", {"algorithm.reward_weights": {"acc": 1}}, "names `acc`, but this step has only"),
+        ("gdpo", {"algorithm.overlong_buffer": 4}, "would not see the overlong penalty"),
+        ("dppo", {"algorithm.correction": "token"}, "apply that ratio twice"),
         ("rloo", {"rollout.samples_per_prompt": 1}, "must be 2 or more"),
         ("remax", {"rollout.temperature": 0}, "nothing differs"),
         ("distill", {"algorithm.teacher": None}, "`algorithm.teacher`"),

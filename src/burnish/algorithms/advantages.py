@@ -20,7 +20,7 @@ from burnish.algorithms.losses import estimate_kl
 from burnish.config.algorithm import AlgorithmConfig
 from burnish.errors import BrokenComponent, UserError
 from burnish.protocols import Scorer
-from burnish.types import Episode, Group, Metrics
+from burnish.types import Episode, Grade, Group, Metrics
 
 
 def group_advantages(rewards: Tensor, task_rewards: Tensor, config: AlgorithmConfig) -> Tensor:
@@ -39,6 +39,24 @@ def group_advantages(rewards: Tensor, task_rewards: Tensor, config: AlgorithmCon
 
     std = task_rewards.std() + 1e-6 if config.scale and len(rewards) > 1 else 1
     return center(task_rewards) / std + center(rewards - task_rewards)
+
+
+def gdpo_advantages(
+    logprobs: list[Tensor],
+    reward_scores: dict[str, Tensor],
+    reward_weights: dict[str, float],
+    config: AlgorithmConfig,
+) -> Tensor:
+    """GDPO's advantage: the weighted sum of each reward's own group advantage.
+
+    A score that an episode lacks (NaN) is left out of that reward's mean and std, and adds 0.
+    """
+    total = torch.zeros(len(logprobs), dtype=torch.float64)
+    for name, scores in reward_scores.items():
+        if (known := ~scores.isnan()).any():
+            present = scores[known]
+            total[known] += reward_weights[name] * group_advantages(present, present, config)
+    return total
 
 
 def returns_advantages(token_rewards: list[Tensor], config: AlgorithmConfig) -> list[Tensor]:
@@ -69,9 +87,12 @@ def gae_advantages(
     ]
 
 
-def teacher_advantages(logprobs: list[Tensor], teacher_logprobs: list[Tensor]) -> list[Tensor]:
+def teacher_advantages(
+    logprobs: list[Tensor], teacher_logprobs: list[Tensor], config: AlgorithmConfig
+) -> list[Tensor]:
     """On-policy distillation's advantage: the teacher's log-prob minus the student's."""
-    return [q - p for p, q in zip(logprobs, teacher_logprobs, strict=True)]
+    limit = config.teacher_clamp or math.inf
+    return [(q - p).clamp(-limit, limit) for p, q in zip(logprobs, teacher_logprobs, strict=True)]
 
 
 def discounted_sum(values: Tensor, factor: float) -> Tensor:
@@ -80,12 +101,12 @@ def discounted_sum(values: Tensor, factor: float) -> Tensor:
     return values.new_tensor([*sums][::-1])
 
 
-def whiten(advantages: list[Tensor]) -> list[Tensor]:
-    """Normalize the advantages to a mean of 0 and a sample std of 1, over all their tokens."""
-    tokens = torch.cat(advantages)
-    if tokens.min() == tokens.max():
+def whiten(advantages: list[Tensor], over: str) -> list[Tensor]:
+    """Normalize advantages to a mean of 0 and a sample std of 1, over "tokens" or "responses"."""
+    values = torch.cat(advantages if over == "tokens" else [x.mean()[None] for x in advantages])
+    if values.min() == values.max():
         return [torch.zeros_like(advantage) for advantage in advantages]
-    mean, std = tokens.mean(), (tokens.var() + 1e-8).sqrt()
+    mean, std = values.mean(), (values.var() + 1e-8).sqrt()
     return [(advantage - mean) / std for advantage in advantages]
 
 
@@ -152,11 +173,17 @@ def compute_advantages(
     for number, members in groupby(items, lambda item: item.group):
         _estimate_group(list(members), groups[number], algorithm, kl_coef, step)
     metrics = _kl_metrics(items, algorithm)
+    _check_reward_weights(items, config)
 
     items = [x for x in items if not (config.mask_truncated and x.episode.finish == "length")]
     if config.whiten and items:
-        for item, advantage in zip(items, whiten([x.advantage for x in items]), strict=True):
+        whitened = whiten([item.advantage for item in items], config.whiten_over)
+        for item, advantage in zip(items, whitened, strict=True):
             item.advantage = advantage
+    if config.rescale_by != "none":
+        factor = _gpg_factor(items, groups, config)
+        for item in items:
+            item.advantage = factor * item.advantage
     if cap_timeouts and algorithm.needs_rewards:
         # Even with the lowest reward, a critic, a KL term or a length penalty may favor it.
         for item in items:
@@ -168,6 +195,29 @@ def compute_advantages(
             score_episodes(trained, scorers.reference, "reference_logprob")
         score_old_policy(trained)
     return items, metrics
+
+
+def _gpg_factor(
+    items: Sequence[ScoredEpisode], groups: Sequence[Group], config: AlgorithmConfig
+) -> float:
+    """Return GPG's correction for the episodes that only dilute the gradient: all over the rest."""
+    if config.rescale_by == "mixed_groups":
+        useful = sum(not groups[item.group].flat for item in items)
+    else:
+        useful = sum(bool(item.episode.grade.reward) for item in items)
+    return len(items) / max(1, useful)
+
+
+def _check_reward_weights(items: Sequence[ScoredEpisode], config: AlgorithmConfig) -> None:
+    """Refuse a name in `algorithm.reward_weights` for which no episode of the step has a value."""
+    grades = [item.episode.grade for item in items if not item.episode.grade.timed_out]
+    if config.reward_weights and grades:
+        names = {name for grade in grades for name in (*grade.scores, *grade.metrics)}
+        if missing := config.reward_weights.keys() - names:
+            raise UserError(
+                f"`algorithm.reward_weights` names `{min(missing)}`, but this step has only these "
+                f"rewards and metrics: {', '.join(sorted(names))}."
+            )
 
 
 def split_minibatches(
@@ -236,6 +286,7 @@ def _estimate_group(
     result = algorithm.estimator(
         {
             **({} if is_builtin else task_arguments(group.task) | _episode_arguments(episodes)),
+            **_reward_arguments([episode.grade for episode in episodes], algorithm.config),
             "step": step,
             "rewards": torch.stack(totals),
             "task_rewards": torch.tensor(task_rewards, dtype=torch.float64),
@@ -266,22 +317,28 @@ def _move_dense_rewards(rewards: Tensor, episode: Episode, algorithm: Algorithm)
     rewards[-1] -= dense[:-1].sum()
 
 
+def _reward_arguments(grades: Sequence[Grade], config: AlgorithmConfig) -> dict[str, Any]:
+    """Build the estimator's arguments that hold each reward's own scores and its weight."""
+
+    def scores(name: str) -> Tensor:
+        found = (grade.scores.get(name, grade.metrics.get(name)) for grade in grades)
+        return torch.tensor([math.nan if x is None else x for x in found], dtype=torch.float64)
+
+    own = {name: grade.weights.get(name, 1.0) for grade in grades for name in grade.scores}
+    weights = config.reward_weights or own
+    return {"reward_scores": {name: scores(name) for name in weights}, "reward_weights": weights}
+
+
 def _episode_arguments(episodes: Sequence[Episode]) -> dict[str, Any]:
-    """Build the estimator's arguments that describe the episodes' tokens and separate rewards."""
+    """Build the estimator's arguments that describe the episodes' tokens."""
 
     def sampled_ids(episode: Episode) -> Tensor:
         return torch.tensor([t.response_ids[n] for t in episode.trajectories for n in t.sampled])
 
-    def scores(name: str) -> Tensor:
-        found = (episode.grade.scores.get(name) for episode in episodes)
-        return torch.tensor([math.nan if x is None else x for x in found], dtype=torch.float64)
-
-    names = dict.fromkeys(name for episode in episodes for name in episode.grade.scores)
     return {
         "prompt_ids": [torch.tensor(episode.trajectories[0].prompt_ids) for episode in episodes],
         "response_ids": list(map(sampled_ids, episodes)),
         "turn_lengths": [list(episode.turn_lengths) for episode in episodes],
-        "reward_scores": {name: scores(name) for name in names},
     }
 
 

@@ -17,7 +17,7 @@ from burnish.types import Task
 _AVAILABLE_ARGUMENTS = {
     "estimator": (
         "rewards task_rewards token_rewards logprobs values greedy_reward teacher_logprobs "
-        "reward_scores prompt_ids response_ids turn_lengths step"
+        "reward_scores reward_weights prompt_ids response_ids turn_lengths step"
     ),
     "loss": (
         "logprob old_logprob ref_logprob advantage entropy old_entropy episode_mean step "
@@ -26,8 +26,8 @@ _AVAILABLE_ARGUMENTS = {
     "aggregation": "lengths longest",
 }
 _CONFIG_ONLY_KEYS = {
-    "estimator": ("leave_one_out", "scale", "gamma", "lam"),
-    "loss": ("clip_low", "clip_high", "dual_clip"),
+    "estimator": ("leave_one_out", "scale", "gamma", "lam", "teacher_clamp"),
+    "loss": ("clip_low", "clip_high", "dual_clip", "tau_pos", "tau_neg"),
 }
 """The `algorithm` keys that work only if the estimator or loss has a `config` parameter."""
 _BUILTIN_PATHS = {
@@ -45,6 +45,10 @@ class Algorithm:
         self.config = config
         self.parts = [AlgorithmComponent(kind, config, given) for kind in _AVAILABLE_ARGUMENTS]
         self.estimator, self.loss, self.aggregation = self.parts
+        self.regularizer_aggregation = self.aggregation
+        if name := config.regularizer_aggregation:
+            with_other = config.model_copy(update={"aggregation": name})
+            self.regularizer_aggregation = AlgorithmComponent("aggregation", with_other, given)
         self.loss_check = IndependenceCheck(self.loss, self.loss.where, done=self.loss.is_builtin)
 
         inputs = set(self.estimator.names)
@@ -80,6 +84,22 @@ class Algorithm:
             raise UserError(
                 f"{self.estimator.where} takes no rewards, so `algorithm.dynamic_sampling` should "
                 "be false, and `algorithm.overlong_buffer` null."
+            )
+        if config.reward_weights and "reward_scores" not in inputs:
+            raise UserError(
+                f"`algorithm.reward_weights` would do nothing. {self.estimator.where} takes no "
+                "`reward_scores`."
+            )
+        if config.overlong_buffer and self.estimator.name == "gdpo":
+            raise UserError(
+                "The estimator `gdpo` would not see the overlong penalty, because it reads each "
+                "reward's own score. Use the `length` reward instead of it."
+            )
+        if config.bypass_mode and config.correction != "none" and "old_logprob" in self.loss.names:
+            raise UserError(
+                f"{self.loss.where} takes its ratio against the sampler in bypass mode, so "
+                "`algorithm.correction` would apply that ratio twice. Remove it, or set "
+                "algorithm.bypass_mode=false."
             )
         if not self.needs_critic and critic.model_dump() != CriticConfig().model_dump():
             raise UserError("`critic` would do nothing: the estimator does not take `values`.")

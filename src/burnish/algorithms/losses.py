@@ -1,4 +1,4 @@
-"""The terms of the policy loss: PPO's clipped loss, GSPO, CISPO, KL estimators and aggregations.
+"""The terms of the policy loss: each algorithm's per-token loss, KL estimators and aggregations.
 
 A loss returns a loss and metrics for each token. Like a user's loss, it receives the arguments that
 it names; `docs/reference/algorithms.md` lists them. A KL estimator estimates KL(p || q) at each
@@ -61,8 +61,75 @@ def cispo(
     ratio = exp(logprob - old_logprob).detach()
     low, high = ratio < 1 - config.clip_low, ratio > 1 + config.clip_high
     weight = ratio.clamp(1 - config.clip_low, 1 + config.clip_high)
-    metrics = {"clip_fraction": low | high, "clip_fraction/low": low, "clip_fraction/high": high}
-    return -weight * advantage * logprob, metrics
+    return -weight * advantage * logprob, _clip_metrics(low, high)
+
+
+def sapo(
+    logprob: Tensor, old_logprob: Tensor, advantage: Tensor, config: AlgorithmConfig
+) -> Tensor:
+    """SAPO's loss, in which a soft gate replaces the clip: -(4 / tau) sigmoid(tau (r - 1)) A."""
+    tau = torch.where(advantage > 0, config.tau_pos, config.tau_neg)
+    return -4 / tau * (tau * (exp(logprob - old_logprob) - 1)).sigmoid() * advantage
+
+
+def dppo_tv(
+    logprob: Tensor, old_logprob: Tensor, advantage: Tensor, config: AlgorithmConfig
+) -> LossAndMetrics:
+    """DPPO's loss with the binary total variation |p - old p| as its divergence."""
+    divergence = (logprob.detach().exp() - old_logprob.exp()).abs()
+    return _dppo(divergence, logprob, old_logprob, advantage, config)
+
+
+def dppo_kl(
+    logprob: Tensor, old_logprob: Tensor, advantage: Tensor, config: AlgorithmConfig
+) -> LossAndMetrics:
+    """DPPO's loss with the binary KL(old || current), over the sampled token and all the rest."""
+    new = logprob.detach()
+    rest, old_rest = (-x.expm1() + 1e-8 for x in (new, old_logprob))
+    divergence = old_logprob.exp() * (old_logprob - new) + old_rest * (old_rest / rest).log()
+    return _dppo(divergence, logprob, old_logprob, advantage, config)
+
+
+def _dppo(
+    divergence: Tensor,
+    logprob: Tensor,
+    old_logprob: Tensor,
+    advantage: Tensor,
+    config: AlgorithmConfig,
+) -> LossAndMetrics:
+    """DPPO's loss: -detach(r) A logprob, or 0 where the update would add to a large divergence."""
+    ratio = exp(logprob - old_logprob).detach()
+    low = (divergence > config.clip_low) & (ratio < 1) & (advantage < 0)
+    high = (divergence > config.clip_high) & (ratio > 1) & (advantage > 0)
+    weight = ratio.clamp_max(config.dual_clip) if config.dual_clip else ratio
+    return -weight.masked_fill(low | high, 0) * advantage * logprob, _clip_metrics(low, high)
+
+
+def gmpo(
+    logprob: Tensor,
+    old_logprob: Tensor,
+    advantage: Tensor,
+    episode_mean: Callable[[Tensor], Tensor],
+    config: AlgorithmConfig,
+) -> LossAndMetrics:
+    """GMPO's loss: -A times the geometric mean of the episode's ratios, each clipped first.
+
+    As in PPO, a ratio is clipped only on the side that the advantage pushes it toward.
+    """
+    log_ratio = logprob - old_logprob
+    low = (log_ratio < -config.clip_low) & (advantage < 0)
+    high = (log_ratio > config.clip_high) & (advantage > 0)
+    bounded = log_ratio.masked_fill(low, -config.clip_low).masked_fill(high, config.clip_high)
+    return -exp(episode_mean(bounded)) * advantage, _clip_metrics(low, high)
+
+
+def reinforce(logprob: Tensor, advantage: Tensor) -> Tensor:
+    """The plain policy gradient loss, as in GPG: -A logprob, with no ratio and no clip."""
+    return -advantage * logprob
+
+
+def _clip_metrics(low: Tensor, high: Tensor) -> dict[str, Tensor]:
+    return {"clip_fraction": low | high, "clip_fraction/low": low, "clip_fraction/high": high}
 
 
 def exp(log_ratio: Tensor) -> Tensor:

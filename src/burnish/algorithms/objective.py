@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from burnish.algorithms.advantages import ScoredEpisode, is_trained, score_episodes
-from burnish.algorithms.algorithm import Algorithm
+from burnish.algorithms.algorithm import Algorithm, AlgorithmComponent
+from burnish.algorithms.correction import find_rejected, importance_weights
 from burnish.algorithms.loss_check import BATCH_INPUTS
-from burnish.algorithms.losses import estimate_kl, exp, k3
-from burnish.config.algorithm import AlgorithmConfig
+from burnish.algorithms.losses import estimate_kl, k3
 from burnish.errors import BrokenComponent
 from burnish.protocols import Scorer
 from burnish.types import Example, ExampleSegments, LossInputs, LossTerms, Scores
@@ -44,22 +44,21 @@ def make_examples(
     if not episodes:
         return []
     lengths = torch.tensor([item.episode.tokens for item in episodes], dtype=torch.float64)
-    result = algorithm.aggregation({"lengths": lengths, "longest": max_tokens})
-    try:
-        weights = torch.as_tensor(result).expand_as(lengths).tolist()
-    except (TypeError, ValueError, RuntimeError):
-        weights = [math.nan]
-    if not all(map(math.isfinite, weights)):
-        raise BrokenComponent(
-            f"{algorithm.aggregation.where} should return one weight for each of `lengths`, all "
-            "finite."
+    weights = _episode_weights(algorithm.aggregation, lengths, max_tokens)
+    regularizer_weights = weights
+    if algorithm.config.regularizer_aggregation:
+        regularizer_weights = _episode_weights(
+            algorithm.regularizer_aggregation, lengths, max_tokens
         )
     examples = []
-    for item, weight in zip(episodes, weights, strict=True):
+    for item, weight, regularizer_weight in zip(
+        episodes, weights, regularizer_weights, strict=True
+    ):
         sampled, reference = item.sampler_logprob, item.reference_logprob
         if is_trained(item, algorithm):
             signals = LossInputs(
                 weight=torch.full_like(sampled, weight),
+                regularizer_weight=torch.full_like(sampled, regularizer_weight),
                 advantage=item.advantage.float(),
                 sampler_logprob=sampled,
                 old_logprob=item.old_logprob,
@@ -68,6 +67,20 @@ def make_examples(
             )
             examples.append(Example(item.episode.trajectories, signals))
     return examples
+
+
+def _episode_weights(aggregation: AlgorithmComponent, lengths: Tensor, longest: int) -> list[float]:
+    """Call an aggregation, and check that it gives each episode a finite per-token weight."""
+    result = aggregation({"lengths": lengths, "longest": longest})
+    try:
+        weights: list[float] = torch.as_tensor(result).expand_as(lengths).tolist()
+    except (TypeError, ValueError, RuntimeError):
+        weights = [math.nan]
+    if not all(map(math.isfinite, weights)):
+        raise BrokenComponent(
+            f"{aggregation.where} should return one weight for each of `lengths`, all finite."
+        )
+    return weights
 
 
 def policy_loss(
@@ -80,15 +93,17 @@ def policy_loss(
     kl_coef: float,
     tokens: int,
     step_inputs: Mapping[str, Any] | None = None,
+    mean_correction: float = 1.0,
 ) -> LossTerms:
     """Compute the policy's weighted loss and its metrics on one micro-batch.
 
-        sum of weight * (correction * loss + kl_coef * kl - entropy_coef * entropy)
+        sum of weight * correction * loss + regularizer weight * (kl_coef kl - entropy_coef entropy)
 
-    The probability ratio is relative to the policy that sampled. `fresh` means that the weights
-    have not changed since then, so the ratio is exactly 1. Metrics are divided by `tokens`, the
-    token count of the whole update, so that they add up to means. `step_inputs` come from
-    `prepare_step_inputs`.
+    The sum leaves out rejected tokens. The probability ratio is relative to the policy that
+    sampled. `fresh` means that the weights have not changed since then, so the ratio is exactly 1.
+    Metrics are divided by `tokens`, the token count of the whole update, so that they add up to
+    means. `step_inputs` come from `prepare_step_inputs`, and `mean_correction` from
+    `mean_importance_weight`.
     """
     config, logprob = algorithm.config, scores.logprob
     old_logprob = logprob.detach() if fresh else signals.old_logprob
@@ -125,31 +140,18 @@ def policy_loss(
     prefix = "" if algorithm.loss.is_builtin else "loss/extra/"
     metrics = {f"{prefix}{name}": value for name, value in metrics.items()}
     metrics["update_kl"] = k3(old_logprob, logprob)
+    mismatch = (logprob.detach() if config.bypass_mode else old_logprob) - signals.sampler_logprob
     if config.correction != "none":
-        weight, metrics["correction/capped"] = _importance_weights(
-            old_logprob - signals.sampler_logprob, episodes, config
-        )
-        loss = loss * weight
+        weight, metrics["correction/capped"] = importance_weights(mismatch, episodes, config)
+        loss = loss * weight / mean_correction
+    loss = signals.weight * loss
     if algorithm.kl_in_loss:
         metrics["kl"] = estimate_kl(logprob, signals.reference_logprob, config)
-        loss = loss + kl_coef * metrics["kl"]
+        loss = loss + signals.regularizer_weight * kl_coef * metrics["kl"]
     if config.entropy_coef:
-        loss = loss - config.entropy_coef * scores.entropy
+        loss = loss - signals.regularizer_weight * config.entropy_coef * scores.entropy
+    if config.rejection:
+        metrics["correction/rejected"] = rejected = find_rejected(mismatch, episodes, config)
+        loss = loss.masked_fill(rejected, 0)
     sums = {name: torch.as_tensor(x).detach().expand_as(loss).sum() for name, x in metrics.items()}
-    return LossTerms((signals.weight * loss).sum(), {name: x / tokens for name, x in sums.items()})
-
-
-def _importance_weights(
-    log_ratio: Tensor, episodes: ExampleSegments, config: AlgorithmConfig
-) -> tuple[Tensor, Tensor]:
-    """Return each token's importance sampling weight, and a mask of where the cap applied.
-
-    `log_ratio` is log(learner probability / sampler probability) for each token.
-    """
-    per_sequence = config.correction == "sequence"
-    weight = exp(episodes.spread(episodes.sums(log_ratio)) if per_sequence else log_ratio)
-    cap = config.correction_cap
-    if config.correction_mode == "truncate":
-        return weight.clamp_max(cap), weight > cap
-    outside = (weight > cap) | (weight < 1 / cap)
-    return weight.masked_fill(outside, 0), outside
+    return LossTerms(loss.sum(), {name: x / tokens for name, x in sums.items()})

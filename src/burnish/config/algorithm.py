@@ -1,6 +1,6 @@
 """The `algorithm` and `critic` sections. Each named algorithm is a preset of `algorithm` keys."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import AfterValidator, Field, model_validator
 
@@ -32,6 +32,18 @@ PRESETS: dict[str, dict[str, Any]] = {
     "dr_grpo": {"scale": False, "aggregation": "constant"},
     "gspo": {"loss": "gspo", "aggregation": "sequence_mean", "clip_low": 3e-4, "clip_high": 4e-4},
     "cispo": {"loss": "cispo", "clip_low": 1.0, "clip_high": 4.0},
+    "sapo": {"loss": "sapo", "aggregation": "sequence_mean"},
+    "dppo": {
+        "loss": "dppo_tv",
+        "clip_low": 0.15,
+        "clip_high": 0.15,
+        "bypass_mode": True,
+        "scale": False,
+        "aggregation": "constant",
+    },
+    "gmpo": {"loss": "gmpo", "aggregation": "sequence_mean", "clip_low": 0.4, "clip_high": 0.4},
+    "gpg": {"loss": "reinforce", "scale": False, "rescale_by": "mixed_groups"},
+    "gdpo": {"estimator": "gdpo", "whiten": True, "whiten_over": "responses"},
     "rloo": {"leave_one_out": True, "scale": False, "kl_in": "reward"},
     "reinforce_pp": {"estimator": "returns", "whiten": True, "kl_in": "reward"},
     "remax": {"estimator": "greedy", "kl_in": "reward"},
@@ -40,7 +52,24 @@ PRESETS: dict[str, dict[str, Any]] = {
     **{name: {} for name in OFFLINE},
 }
 """For each algorithm, the keys in which it differs from the defaults, which are GRPO's."""
-_AGGREGATIONS = ("token_mean", "sequence_mean", "sequence_sum", "constant")
+LOSS_KEYS = {
+    "clipped": ("clip_low", "clip_high", "dual_clip"),
+    "gspo": ("clip_low", "clip_high", "dual_clip"),
+    "cispo": ("clip_low", "clip_high"),
+    "sapo": ("tau_pos", "tau_neg"),
+    "dppo_tv": ("clip_low", "clip_high", "dual_clip"),
+    "dppo_kl": ("clip_low", "clip_high", "dual_clip"),
+    "gmpo": ("clip_low", "clip_high"),
+    "reinforce": (),
+}
+"""Each built-in loss, with the `algorithm` keys that it reads."""
+_ESTIMATORS = ("group", "gdpo", "returns", "greedy", "gae", "teacher")
+_BuiltinAggregation = Literal["token_mean", "sequence_mean", "sequence_sum", "constant"]
+_REJECTION_CRITERIA = (
+    *(f"{scope}_k{n}" for scope in ("token", "seq_sum", "seq_mean") for n in (1, 2, 3)),
+    "seq_max_k2",
+    "seq_max_k3",
+)
 
 
 def _one_of(*names: str, allow_custom: bool = True) -> AfterValidator:
@@ -56,27 +85,53 @@ def _one_of(*names: str, allow_custom: bool = True) -> AfterValidator:
     return AfterValidator(check)
 
 
+def _check_rejection(limits: dict[str, Any]) -> dict[str, Any]:
+    """Return the value of `algorithm.rejection`, or raise `ValueError` if an entry is invalid."""
+    for name, limit in limits.items():
+        if name not in _REJECTION_CRITERIA:
+            hint = did_you_mean(name, _REJECTION_CRITERIA)
+            raise ValueError(f"the criterion `{name}` is unknown. {hint}".rstrip("."))
+        if not name.endswith("k1"):
+            if isinstance(limit, list):
+                raise ValueError(f"`{name}` takes one number, its upper limit")
+        elif not (
+            len(limit) == 2 and limit[0] < limit[1] if isinstance(limit, list) else limit > 1
+        ):
+            raise ValueError(f"`{name}` limits a ratio. Give a number above 1, or [lower, upper]")
+    return limits
+
+
+RejectionLimits = Annotated[dict[str, Positive | list[Positive]], AfterValidator(_check_rejection)]
+
+
 class AlgorithmConfig(Section):
     """The `algorithm` section: the advantage estimator, the loss, and their hyperparameters."""
 
     name: Annotated[str, _one_of(*PRESETS, allow_custom=False)] = "grpo"
-    """A preset of the keys below: `grpo`, `dapo`, `dr_grpo`, `gspo`, `cispo`, `rloo`,
-    `reinforce_pp`, `remax`, `ppo` or `distill`. Or an offline algorithm, which samples nothing:
-    `sft`, `dpo` or `reward_model`."""
-    estimator: Annotated[str, _one_of("group", "returns", "greedy", "gae", "teacher")] = "group"
-    """The advantage estimator: `group`, `returns`, `greedy`, `gae`, `teacher` or
+    """A preset of the keys below: `grpo`, `dapo`, `dr_grpo`, `gspo`, `cispo`, `sapo`, `dppo`,
+    `gmpo`, `gpg`, `gdpo`, `rloo`, `reinforce_pp`, `remax`, `ppo` or `distill`. Or an offline
+    algorithm, which samples nothing: `sft`, `dpo` or `reward_model`."""
+    estimator: Annotated[str, _one_of(*_ESTIMATORS)] = "group"
+    """The advantage estimator: `group`, `gdpo`, `returns`, `greedy`, `gae`, `teacher` or
     `file.py:function`."""
-    loss: Annotated[str, _one_of("clipped", "gspo", "cispo")] = "clipped"
-    """The per-token policy loss: `clipped`, `gspo`, `cispo` or `file.py:function`."""
-    aggregation: Annotated[str, _one_of(*_AGGREGATIONS)] = "token_mean"
+    loss: Annotated[str, _one_of(*LOSS_KEYS)] = "clipped"
+    """The per-token policy loss: `clipped`, `gspo`, `cispo`, `sapo`, `dppo_tv`, `dppo_kl`, `gmpo`,
+    `reinforce` or `file.py:function`."""
+    aggregation: Annotated[str, _one_of(*get_args(_BuiltinAggregation))] = "token_mean"
     """How per-token losses are weighted in the total: `token_mean`, `sequence_mean`,
     `sequence_sum`, `constant` or `file.py:function`."""
+    regularizer_aggregation: _BuiltinAggregation | None = None
+    """Another aggregation for the KL term and the entropy bonus in the loss. When null, they use
+    `algorithm.aggregation`."""
     options: JsonOptions = Field(default={})
     """Keyword arguments for your own estimator, loss or aggregation."""
     leave_one_out: bool = False
-    """In the `group` estimator, the baseline is the mean reward of the other responses (RLOO)."""
+    """In `group` and `gdpo`, the baseline is the mean reward of the other responses (RLOO)."""
     scale: bool = True
-    """In the `group` estimator, divide advantages by the standard deviation of group rewards."""
+    """In `group` and `gdpo`, divide advantages by the standard deviation of the group's rewards."""
+    reward_weights: dict[str, Float] = Field(default={})
+    """For `gdpo`: the rewards, or the metrics of a reward, to normalize separately, each with its
+    weight. When empty, each reward with its own `weight`."""
     gamma: UnitInterval = 1.0
     """The per-token discount factor, in `returns`, `greedy` and `gae`."""
     lam: UnitInterval = 1.0
@@ -87,12 +142,24 @@ class AlgorithmConfig(Section):
     the built-in estimators, and `turn` for your own."""
     whiten: bool = False
     """Normalize the advantages of a step's tokens to a mean of 0 and a standard deviation of 1."""
+    whiten_over: Literal["tokens", "responses"] = "tokens"
+    """Whether each token or each response counts once in that mean and standard deviation."""
+    rescale_by: Literal["none", "mixed_groups", "nonzero_rewards"] = "none"
+    """GPG's correction: divide the advantages by the fraction of the step's responses that are in
+    groups with differing rewards, as in the paper, or whose reward is not 0, as in verl."""
     clip_low: UnitInterval = 0.2
-    """The lower clip range: the probability ratio is clipped at 1 - `clip_low`."""
+    """The lower clip range: the probability ratio is clipped at 1 - `clip_low`. In `gmpo` it
+    limits the log-ratio, and in DPPO the divergence where the advantage is negative."""
     clip_high: NonNegative = 0.2
-    """The upper clip range: the probability ratio is clipped at 1 + `clip_high`."""
+    """The upper clip range: the probability ratio is clipped at 1 + `clip_high`. In `gmpo` it
+    limits the log-ratio, and in DPPO the divergence where the advantage is positive."""
     dual_clip: AboveOne | None = None
-    """Dual-clip PPO: where the advantage is negative, the ratio is also capped at this value."""
+    """Dual-clip PPO: where the advantage is negative, the ratio is also capped at this value. In
+    DPPO, it caps the ratio for either sign."""
+    tau_pos: Positive = 1.0
+    """For `sapo`: the temperature of the soft gate where the advantage is positive."""
+    tau_neg: Positive = 1.05
+    """For `sapo`: the temperature where the advantage is negative. A higher one gates sooner."""
     kl_coef: NonNegative = 0.0
     """The weight of the KL penalty against the reference model, which is the initial model. Above
     0, a second copy of the model is loaded, unless you train with LoRA."""
@@ -134,8 +201,20 @@ class AlgorithmConfig(Section):
     or below 1 / cap."""
     correction_cap: AboveOne = 2.0
     """The cap on importance weights."""
+    correction_normalize: bool = False
+    """Divide the importance weights by their mean over the step, or over each update in bypass
+    mode. It costs one more forward pass."""
+    rejection: RejectionLimits = Field(default={})
+    """Rejection sampling: leave out the tokens or responses on which the sampler and the learner
+    differ too much. It maps [criteria](algorithms.md#rejection-sampling) to their limits, as in
+    `{seq_mean_k3: 0.01}`."""
+    bypass_mode: bool = False
+    """Take the probability ratio against the sampler's log-probs, and not against the learner's
+    at the start of the step. Corrections then compare the current policy with the sampler."""
     teacher: Text | None = None
     """For `distill`: the teacher's model id or folder. It must share the model's tokenizer."""
+    teacher_clamp: Positive | None = None
+    """For `distill`: clamp each token's advantage to plus or minus this value."""
     beta: Positive = 0.1
     """For `dpo`: DPO's beta. A higher value keeps the policy closer to the reference model."""
 

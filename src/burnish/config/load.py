@@ -144,7 +144,7 @@ def complete(settings: Settings, source: str | None, needs_secrets: bool = True)
     if needs_secrets:
         require_secrets(settings)
     given = validate(settings, whole=False)
-    if given.rollout.max_lag:
+    if given.rollout.max_lag and not given.algorithm.bypass_mode:
         settings.setdefault("algorithm.correction", "token")
     if given.has_agent:  # Agents also call the model to plan, retry and summarize.
         settings.setdefault("env.max_turns", 32)
@@ -336,7 +336,8 @@ def _without_preset(settings: Settings, name: Any) -> Settings:
     if name is None or name == old or not isinstance(old, str) or old not in PRESETS:
         return dict(settings)
     preset = flatten({"algorithm": AlgorithmConfig(name=old).model_dump()})
-    if not settings.keys() >= preset.keys():  # The user wrote these keys, so keep them.
+    # No algorithm reads both of these keys, so without both, the user wrote the settings.
+    if not settings.keys() >= {"algorithm.beta", "algorithm.max_rounds"}:
         return dict(settings)
     return {k: v for k, v in settings.items() if k not in preset or preset[k] != v}
 

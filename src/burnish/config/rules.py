@@ -7,18 +7,19 @@ applied.
 from collections.abc import Iterator
 from itertools import chain
 
-from burnish.config.algorithm import AlgorithmConfig
+from burnish.config.algorithm import LOSS_KEYS, AlgorithmConfig
 from burnish.config.codec import OPTIONS
 from burnish.config.keys import KEYS, flatten
 from burnish.config.schema import DEFAULT_BACKEND, Config
 from burnish.errors import UserError
 
 _ESTIMATORS_BY_KEY = {
-    "algorithm.leave_one_out": ("group",),
-    "algorithm.scale": ("group",),
+    "algorithm.leave_one_out": ("group", "gdpo"),
+    "algorithm.scale": ("group", "gdpo"),
     "algorithm.gamma": ("returns", "greedy", "gae"),
     "algorithm.lam": ("gae",),
     "algorithm.teacher": ("teacher",),
+    "algorithm.teacher_clamp": ("teacher",),
     "critic": ("gae",),
 }
 """For each key or section, the built-in estimators that read it."""
@@ -215,6 +216,11 @@ def _unused_rl_keys(config: Config) -> list[_Unused]:
     for key, readers in _ESTIMATORS_BY_KEY.items():
         reason = f"with the estimator `{estimator}`, only with {' or '.join(readers)}"
         rules.append((estimator not in readers and ":" not in estimator, key, reason))
+    if algorithm.loss in LOSS_KEYS:
+        unread = {*chain.from_iterable(LOSS_KEYS.values())} - {*LOSS_KEYS[algorithm.loss]}
+        keys = " ".join(f"algorithm.{name}" for name in unread)
+        rules.append((True, keys, f"with the loss `{algorithm.loss}`"))
+    regularized = algorithm.entropy_coef or (algorithm.kl_coef and algorithm.kl_in == "loss")
     custom = ":" in estimator + algorithm.loss + algorithm.aggregation
     corrected, dynamic = algorithm.correction != "none", algorithm.dynamic_sampling
     kl_keys = "kl_in kl_estimator kl_clamp kl_target"
@@ -223,13 +229,21 @@ def _unused_rl_keys(config: Config) -> list[_Unused]:
         (algorithm.kl_target, "kl_horizon", "an `algorithm.kl_target`"),
         (algorithm.overlong_buffer, "overlong_penalty", "an `algorithm.overlong_buffer`"),
         (dynamic, "max_rounds dynamic_metric", "algorithm.dynamic_sampling=true"),
-        (corrected, "correction_mode correction_cap", "an `algorithm.correction`"),
+        (
+            corrected,
+            "correction_mode correction_cap correction_normalize",
+            "an `algorithm.correction`",
+        ),
+        (algorithm.whiten, "whiten_over", "algorithm.whiten=true"),
+        (regularized, "regularizer_aggregation", "a KL term in the loss or an entropy bonus"),
         (config.env.name, "step_rewards", "an `env.name`"),
         (custom, "options", "a custom estimator, loss or aggregation"),
     ):
         keys = " ".join(f"algorithm.{name}" for name in names.split())
         rules.append((not is_set, keys, f"without {required}"))
-    keys = "algorithm.kl_in algorithm.overlong_buffer algorithm.dynamic_sampling"
+    keys = (
+        "algorithm.kl_in algorithm.overlong_buffer algorithm.dynamic_sampling algorithm.rescale_by"
+    )
     reason = "with a teacher, because distillation does not learn from rewards"
     return [*rules, (estimator == "teacher", keys, reason)]
 
@@ -245,7 +259,7 @@ def _conflicts(config: Config) -> Iterator[str]:
         if algorithm.estimator != "teacher":
             yield "`reward` should name at least one reward"
         yield "The estimator `teacher` needs an `algorithm.teacher`: a model to learn from"
-    compares_responses = algorithm.estimator == "group" or algorithm.dynamic_sampling
+    compares_responses = algorithm.estimator in ("group", "gdpo") or algorithm.dynamic_sampling
     if rollout.samples_per_prompt < 2 and compares_responses:
         yield (
             "`rollout.samples_per_prompt` must be 2 or more: with these settings, "
@@ -261,8 +275,16 @@ def _conflicts(config: Config) -> Iterator[str]:
             "`eval.samples_per_prompt` above 1 needs an `eval.temperature` above 0: greedy "
             "responses are all the same"
         )
-    if algorithm.dual_clip and algorithm.loss == "cispo":
-        yield "`algorithm.dual_clip` would do nothing with the loss `cispo`. Set it to null"
+    if algorithm.dual_clip and "dual_clip" not in LOSS_KEYS.get(algorithm.loss, ["dual_clip"]):
+        yield (
+            f"`algorithm.dual_clip` would do nothing with the loss `{algorithm.loss}`. Set it to "
+            "null"
+        )
+    if algorithm.rejection and config.ratio_uses_sampler_logprobs and not algorithm.bypass_mode:
+        yield (
+            "`algorithm.rejection` with a `rollout.max_lag` needs an `algorithm.correction` or "
+            "algorithm.bypass_mode=true, so that it has the learner's log-probs to compare"
+        )
     if algorithm.dual_clip and algorithm.dual_clip <= 1 + algorithm.clip_high:
         yield "`algorithm.dual_clip` must be above 1 + `algorithm.clip_high`"
     limit, max_tokens = "rollout.max_new_tokens", rollout.max_new_tokens
@@ -357,6 +379,16 @@ def _codec_conflicts(config: Config) -> Iterator[str]:
         yield (
             f"codec={codec.name} cannot be used with `rollout.top_p` or `rollout.top_k`: with "
             "compression, the learner would keep other tokens than the sampler did"
+        )
+    if config.algorithm.bypass_mode:
+        yield (
+            "`algorithm.bypass_mode` cannot be used with a codec: the probability ratio would "
+            "measure the codec's error. Set it to false"
+        )
+    if codec.name != "quant" and config.algorithm.rejection:
+        yield (
+            f"`algorithm.rejection` cannot be used with codec={codec.name}: it would reject tokens "
+            "for the codec's error. Only `quant` allows it"
         )
     corrected = config.algorithm.correction != "none"
     if codec.name != "quant" and (corrected or config.rollout.max_lag):

@@ -206,7 +206,7 @@ class RolloutConfig(Section):
     max_lag: Annotated[Int, Field(ge=0, le=64)] = 0
     """The maximum staleness: how many steps the weights that sampled a token may be behind the
     learner's. Above 0, sampling and grading run asynchronously with training, and
-    `algorithm.correction` defaults to `token`."""
+    `algorithm.correction` defaults to `token`, except in `algorithm.bypass_mode`."""
 
     @property
     def distribution(self) -> Distribution:
@@ -428,7 +428,8 @@ class Config(Section):
 
         With stale rollouts and no importance correction, only this ratio can correct for the lag.
         """
-        return self.rollout.max_lag > 0 and self.algorithm.correction == "none"
+        uncorrected_lag = self.rollout.max_lag > 0 and self.algorithm.correction == "none"
+        return self.algorithm.bypass_mode or uncorrected_lag
 
     @property
     def separate_samplers(self) -> int:

@@ -193,13 +193,13 @@ def _combine_rewards(parts: Mapping[RewardFunction, Grade]) -> Grade:
     """Return the weighted sum of a response's rewards. With several, each is also a metric."""
     short_names = [reward.config.name.rpartition(":")[2] for reward in parts]
     full_names = [reward.config.name for reward in parts]
-    terms, scores = [], {}
+    terms, scores, weights = [], {}, {}
     for number, (reward, part) in enumerate(parts.items()):
         short, full = short_names[number], full_names[number]
         name = short if short_names.count(short) == 1 else full
         if full_names.count(full) > 1:
             name += f"#{full_names[: number + 1].count(full)}"
-        scores[name] = part.reward
+        scores[name], weights[name] = part.reward, reward.config.weight
         if part.reward is None:
             if part.fault or not reward.convention.abstains:
                 terms.append(part)
@@ -210,7 +210,7 @@ def _combine_rewards(parts: Mapping[RewardFunction, Grade]) -> Grade:
         terms.append(
             replace(part, reward=weight * part.reward, metrics=metrics, token_rewards=tokens)
         )
-    return replace(sum_grades(terms), scores=scores)
+    return replace(sum_grades(terms), scores=scores, weights=weights)
 
 
 def sum_grades(terms: Sequence[Grade]) -> Grade:
@@ -225,6 +225,7 @@ def sum_grades(terms: Sequence[Grade]) -> Grade:
         add_token_rewards([term.token_rewards for term in terms]),
         {name: score for term in terms for name, score in term.scores.items()},
         next((term.timeout_cause for term in terms if term.timed_out), ""),
+        {name: weight for term in terms for name, weight in term.weights.items()},
     )
 
 

@@ -133,7 +133,11 @@ def _flat_groups(history: _RunHistory) -> Symptom | None:
     enough = math.ceil(_MIN_GROUPS / config.rollout.prompts_per_step)
     steps = max(_MIN_STEPS, min(enough, config.train.steps))
     fractions = history.recent("reward/flat_groups", steps)
-    if config.algorithm.estimator != "group" or not fractions or fmean(fractions) < 0.95:
+    if (
+        config.algorithm.estimator not in ("group", "gdpo")
+        or not fractions
+        or fmean(fractions) < 0.95
+    ):
         return None
     mean = fmean(history.recent("reward/mean", steps))
     if not math.isfinite(mean) or _ungraded_fractions(history):  # `_no_answer` reports that.
@@ -239,7 +243,9 @@ def _accepts_kl_coef(config: Config) -> bool:
     A KL in the reward is rejected if the estimator takes no `rewards`, as a user's own may not.
     """
     estimator = config.algorithm.estimator
-    return config.algorithm.kl_in == "loss" or not (estimator == "teacher" or ":" in estimator)
+    return config.algorithm.kl_in == "loss" or not (
+        estimator in ("teacher", "gdpo") or ":" in estimator
+    )
 
 
 def _drift(history: _RunHistory) -> Symptom | None:
@@ -263,6 +269,7 @@ def drift_remedy(config: Config) -> str:
     # Reusing rollout activations needs the fast kernels, and only `quant` allows a correction.
     can_change_kernels = not config.rollout.reuse_tokens
     can_correct = not config.codec.on or config.codec.name == "quant"
+    can_correct &= not config.algorithm.bypass_mode
     remedies = {
         "model.dtype=float32": config.model.dtype != "float32",
         "rollout.engine=builtin with no `engine` section": config.rollout.engine != "builtin",

@@ -21,6 +21,7 @@ from burnish.algorithms.advantages import (
     split_minibatches,
 )
 from burnish.algorithms.algorithm import Algorithm
+from burnish.algorithms.correction import mean_importance_weight
 from burnish.algorithms.critic import explained_variance, value_examples, value_loss
 from burnish.algorithms.losses import adapt_kl_coef
 from burnish.algorithms.objective import make_examples, policy_loss, prepare_step_inputs
@@ -203,6 +204,11 @@ class RLTrainer:
         lr = self.context.learning_rate(step, config.train.lr)
         for _ in range(config.train.epochs):
             for minibatch, examples in zip(minibatches, batches, strict=True):
+                if config.algorithm.bypass_mode or not updates:  # Otherwise the weights are fixed.
+                    weighted = minibatch if config.algorithm.bypass_mode else episodes
+                    mean_correction = mean_importance_weight(
+                        weighted, state.policy, config.algorithm
+                    )
                 loss = partial(
                     policy_loss,
                     algorithm=self.algorithm,
@@ -210,6 +216,7 @@ class RLTrainer:
                     fresh=not updates and not config.ratio_uses_sampler_logprobs,
                     tokens=sum(x.episode.tokens for x in minibatch),
                     step_inputs=step_inputs,
+                    mean_correction=mean_correction,
                 )
                 _run_update(state.policy, examples, loss, lr, updates)
         # An update with nothing to train on reports no clip fractions. It counts as 0 in the mean.
