@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 LOOPBACK_ONLY := bwrap --dev-bind / / --unshare-net --die-with-parent
 
-.PHONY: quickstart test test-all test-models test-ranks test-hub test-gpu test-megatron test-trl test-browser test-install test-servers test-agents test-vllm lint docs bench bench-gpu gpu-kit
+.PHONY: quickstart test test-all test-models test-ranks test-hub test-gpu test-megatron test-trl test-browser test-install test-servers test-agents test-vllm test-docs lint docs site bench bench-gpu gpu-kit
 
 quickstart: .venv/.has-core
 	$(BIN)/burnish train quickstart
@@ -35,6 +35,9 @@ test-trl: .venv/.has-test-trl
 test-browser: .venv/.has-test
 	$(LOOPBACK_ONLY) $(BIN)/pytest -m browser tests/report
 
+test-docs: site .venv/.has-test
+	$(BIN)/pytest -m docs -n 2
+
 test-install: .venv/.has-test
 	$(BIN)/pytest -m install tests/test_packaging.py
 
@@ -60,6 +63,10 @@ lint: .venv/.has-lint
 docs: .venv/.has-core
 	$(BIN)/python docs/config_reference.py > docs/reference/config.md.new
 	mv docs/reference/config.md.new docs/reference/config.md
+
+# Writes build/site. A broken link or anchor, or a page that is not in the navigation, fails it.
+site: .venv/.has-docs
+	$(BIN)/mkdocs build
 
 bench: .venv/.has-bench
 	$(BIN)/python -m benchmarks.speed $(ARGS)

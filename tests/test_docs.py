@@ -1,10 +1,12 @@
-"""The manual against the product."""
+"""The manual against the product: each example is run, or parsed if it needs more than a CPU."""
 
+import json
 import os
 import re
 import shlex
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -23,7 +25,9 @@ from burnish.tools.evaluation.settings import (
 )
 from burnish.tools.verl.translate import translate
 from docs import config_reference
-from tests.support import parts
+from tests.support import parts, sandbox, stock
+
+pytestmark = pytest.mark.docs
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
@@ -35,15 +39,17 @@ def blocks(language, text=TEXT):
     return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
 
 
+def read(page):
+    return (ROOT / f"docs/{page}.md").read_text(encoding="utf-8")
+
+
 def test_the_config_reference_is_current():
     assert config_reference.PAGE.read_text(encoding="utf-8") == config_reference.page() + "\n"
     assert all(field.description for field in KEYS.values())
 
 
 def test_the_api_page_lists_the_public_names():
-    listed = re.findall(
-        r"^## `burnish\.(\w+)`", (ROOT / "docs/reference/api.md").read_text(), re.MULTILINE
-    )
+    listed = re.findall(r"^::: burnish\.(\w+)$", read("reference/api"), re.MULTILINE)
     assert sorted(listed) == sorted(burnish.__all__)
 
 
@@ -140,12 +146,73 @@ def test_commands_parse(line, tmp_path, monkeypatch):
 
 
 def test_each_command_is_shown():
-    assert {line.split()[0] for line in COMMANDS} == set(get_command(app).commands)
+    usages = re.findall(r"^burnish (\w+)", blocks("sh", read("reference/config"))[0], re.MULTILINE)
+    assert set(usages) == {line.split()[0] for line in COMMANDS} == set(get_command(app).commands)
+
+
+def test_other_commands_parse_and_name_what_exists():
+    scripts = [script for script in blocks("sh") if "[key=value ...]" not in script]
+    for script in scripts:
+        assert subprocess.run(["bash", "-n"], input=script, text=True).returncode == 0, script
+    shell = "".join(scripts)
+
+    extras = ",".join(re.findall(r"(?:burnish|'\.)\[([\w,-]+)\]", TEXT)).split(",")
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert set(extras) <= project["optional-dependencies"].keys()
+    targets = re.findall(r"(?:^|`)make ([\w-]+)", TEXT, re.MULTILINE)
+    phony = re.search(r"^\.PHONY:(.*)", (ROOT / "Makefile").read_text(), re.MULTILINE)[1]
+    assert {"quickstart"} <= set(targets) <= set(phony.split())
+
+    dockerfile = (ROOT / "deploy/Dockerfile").read_text()
+    for stage in re.findall(r"docker build .*--target (\w+)", shell):
+        assert f" AS {stage}\n" in dockerfile
+    for argument in re.findall(r"--build-arg (\w+)", shell):
+        assert f"ARG {argument}" in dockerfile
+
+    common = (ROOT / "benchmarks/workloads.py").read_text()
+    for name, arguments in re.findall(r"python -m benchmarks\.(\w+)(.*)", shell):
+        source = (ROOT / f"benchmarks/{name}.py").read_text()
+        source += common if "parse_options(" in source else ""
+        assert all(f'"{flag}"' in source for flag in re.findall(r" (--[\w-]+)", arguments)), name
+
+
+def test_the_layouts_page_shows_the_real_output(command):
+    page = read("reference/dataset-formats")
+    write, show = blocks("sh", page)[0].splitlines()
+    subprocess.run(["bash", "-ec", write], check=True)
+    _, output, errors = command(*shlex.split(show)[1:])
+    for part in blocks("text", page)[0].split("...\n"):
+        assert " ".join(part.split()) in " ".join((output + errors).split())
+
+
+def test_the_example_rows_train(tiny_model, tmp_path):
+    for algorithm, rows in zip(["sft", "dpo"], blocks("json", read("guides/offline")), strict=True):
+        for number, row in enumerate(rows.splitlines()):
+            folder = tmp_path / f"{algorithm}-{number}"
+            file = parts.write_jsonl(tmp_path / f"{folder.name}.jsonl", [json.loads(row)])
+            run = burnish.train(
+                model=str(tiny_model()),
+                data=file,
+                algorithm=algorithm,
+                train={"steps": 1},
+                run={"dir": folder},
+            )
+            assert run.metrics[-1]["grad_norm"] > 0
+
+
+@sandbox.needed
+def test_the_example_code_tasks_are_graded(command, tmp_path):
+    (rows,) = blocks("json", read("reference/builtin-rewards"))
+    programs = ["def add(a, b): return a + b", "print(sum(map(int, input().split())))"]
+    solved = zip(map(json.loads, rows.splitlines()), programs, strict=True)
+    file = parts.write_jsonl(tmp_path / "a.jsonl", [row | {"response": x} for row, x in solved])
+    _, output, errors = command("grade", file, "reward=code", "--jsonl")
+    assert [json.loads(line)["reward"] for line in output.splitlines()] == [1, 1], errors
 
 
 def test_the_quick_starts_page_runs_on_a_tiny_model(tiny_model, tmp_path, command):
     """Its `burnish` commands run in this process, which has imported torch. Bash runs the rest."""
-    script = "".join(blocks("sh", (ROOT / "docs/getting-started/quickstart.md").read_text()))
+    script = "".join(blocks("sh", read("getting-started/quickstart")))
     script = script.replace(MODEL, str(tiny_model())).replace("steps: 8", "steps: 2")
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     printed = ""
@@ -190,3 +257,37 @@ def test_python_runs_on_a_tiny_model(code, tiny_model, tmp_path, monkeypatch):
     code = code.replace(MODEL, str(tiny_model(max_position_embeddings=2048)))
     exec(code.replace('"steps": 20', '"steps": 2'), names)
     assert len(names["run"].metrics) == (2 if '"steps": 1,' in code else 3)
+
+
+FUNCTIONS = {
+    "concise": "reward",
+    "no_repeats": "reward",
+    "calls_the_right_tool": "reward",
+    "slower_embeddings": "train.optimizer",
+    "high_entropy_only": "algorithm.loss",
+}
+"""The functions that the manual shows without a run, and the key that takes each."""
+
+
+@pytest.mark.parametrize(("name", "key"), FUNCTIONS.items())
+def test_a_function_that_is_shown_alone_trains(name, key, train):
+    names = {}
+    exec(next(code for code in blocks("python") if f"def {name}(" in code), names)
+    last = train({key: names[name], "train.steps": 1}).metrics[-1]
+    assert (last["reward/failed"], last["skipped_updates"]) == (0, 0)
+
+
+def test_the_own_loop_page_runs_on_a_tiny_model(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    code, names = "\n".join(blocks("python", read("guides/policy"))), {}
+    exec(code.replace(MODEL, str(tiny_model())), names)
+    assert names["policy"].step == 3
+    assert stock.distance(stock.weights("runs/brief"), stock.weights(tiny_model())) > 0
+
+
+def test_each_python_example_is_tested():
+    """The client on the serving page is run in `tests/endpoint/test_serve.py`."""
+    whole_pages = blocks("python", read("guides/policy") + read("guides/serving"))
+    signs = ["burnish.train", "# algorithms/", *(f"def {name}(" for name in FUNCTIONS)]
+    others = [code for code in blocks("python") if code not in whole_pages]
+    assert [code for code in others if not any(sign in code for sign in signs)] == []

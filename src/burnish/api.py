@@ -31,13 +31,14 @@ _KEYS_ACCEPTING_OBJECTS = (
 
 
 class Run:
-    """A training run's folder, with access to its models, metrics and responses."""
+    """A run's models, metrics and responses. `Run(dir)` opens a finished or a running run."""
 
     def __init__(self, dir: str | os.PathLike[str]) -> None:
         from burnish.config.load import RUN_STAMP
         from burnish.runs.identity import read_identity
 
         self.dir = Path(dir)
+        """The run folder, as a `Path`."""
         if not (self.dir / RUN_STAMP).is_file():
             raise UserError(f"There is no run folder at {self.dir.absolute()}.")
         read_identity(self.dir)  # This rejects a run stored in a newer format.
@@ -54,7 +55,7 @@ class Run:
 
     @property
     def metrics(self) -> list[dict[str, float]]:
-        """The lines of `metrics.jsonl`: entry n is step n."""
+        """The lines of `metrics.jsonl` as dicts. Entry n is step n. A null is read as NaN."""
         from burnish.runs.formats import METRICS
         from burnish.runs.history import History
 
@@ -69,13 +70,20 @@ class Run:
 
     @property
     def best_checkpoint(self) -> Path | None:
-        """The kept checkpoint with the best held-out score. None if none has a score."""
+        """The kept checkpoint with the highest `val/reward` or the lowest `val/loss`.
+
+        The earlier one wins a tie. It is None if no kept checkpoint was evaluated.
+        """
         from burnish.runs.results import best_checkpoint
 
         return best_checkpoint(self.dir)
 
     def rollouts(self, steps: int | Iterable[int] | None = None) -> "pa.Table":
-        """Read the training responses of `steps`, or of all, as one table with a `step` column."""
+        """Read the training responses of one step, several steps or, by default, all of them.
+
+        The result is a `pyarrow.Table` with `step` and the stored columns. Call `to_pandas()` or
+        `to_pylist()` on it. Asking for a step that is not stored is an error.
+        """
         from burnish.runs.formats import ROLLOUTS
         from burnish.runs.results import read_responses
 
@@ -94,14 +102,27 @@ def train(config: str | os.PathLike[str] | None = None, **settings: Any) -> Run:
 
         burnish.train(model="...", data="train.jsonl", reward=my_function, train={"steps": 20})
 
-    `config` is a recipe's name or a YAML file. Each keyword is a section of the config, as a dict
-    or as the value of its first key, and overrides `config`. Wherever a reward, an environment, an
-    agent, a tool, a part of the algorithm or a hook is expected, you can pass the function or class
-    itself. For data, you can pass a `datasets.Dataset`, a pandas DataFrame or a list of dicts.
-    `model` also takes a loaded `transformers` or PEFT model, which is copied and stays unchanged.
+    Training runs in the calling process, and rewards that are not `async` run in worker processes.
+    A script needs no `if __name__ == "__main__"` for them. Progress goes to standard error through
+    the `burnish` logger. For less output, set that logger's level to `WARNING`.
 
-    Raises `UserError` for a mistake in the settings, data, model or reward, and `BurnishError`
-    when the run cannot continue for another reason.
+    Args:
+        config: A recipe's name or a YAML file.
+        **settings: Sections of the config, which override `config`. Each is a dict, or the value of
+            the section's first key. `${VAR}` is not expanded in them.
+
+            For a reward, an environment, an agent, a tool, a hook or a part of the algorithm, you
+            can pass the function or class itself. It may be a lambda, a closure, or defined in a
+            notebook. For data, you can pass a `datasets.Dataset`, a pandas DataFrame or a list of
+            dicts. `model` also takes a loaded `transformers` or PEFT model, a tokenizer and a
+            `LoraConfig`. A loaded model is copied, and stays unchanged.
+
+    Raises:
+        UserError: There is a mistake in the settings, data, model, reward or environment.
+        BurnishError: The run cannot continue for another reason.
+        KeyboardInterrupt: After Ctrl-C or a notebook's interrupt, once the run has been saved.
+        SystemExit: With the status 143 after SIGTERM, once the run has been saved. Signals are
+            handled only if you call `train` from the main thread.
     """
     # Imported here so that `import burnish` and `burnish --help` stay fast.
     from burnish.config.syntax import check_limits

@@ -18,7 +18,7 @@ class BurnishError(Exception):
 
 
 class UserError(BurnishError):
-    """A mistake in the config, data, model or reward. The message says how to fix it."""
+    """A mistake in the config, data, model, reward or environment. The message gives the fix."""
 
 
 class BrokenReward(UserError):

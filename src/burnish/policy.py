@@ -35,10 +35,11 @@ class Sample:
     """A prompt and one response to it. To train on your own tokens, give the first two fields."""
 
     prompt_ids: Sequence[int]
+    """The prompt's tokens, after any chat template."""
     response_ids: Sequence[int]
     """The tokens that are scored and trained on, including any end token."""
     logprobs: Sequence[float] = ()
-    """The sampler's log-prob of each response token."""
+    """The sampler's log-prob of each response token, at `temperature`."""
     text: str = ""
     """The response, as a reward function would receive it."""
     finish: FinishReason = "stop"
@@ -193,7 +194,7 @@ class Policy:
     def save(self, folder: str | os.PathLike[str], *, optimizer: bool = True) -> Path:
         """Write the model to a new folder, for `from_pretrained`, and return that folder.
 
-        Any LoRA adapter is merged in. With `optimizer`, the subfolder `checkpoint` holds all that
+        Any LoRA adapter is merged in. With `optimizer`, the subfolder `checkpoint` holds what
         `load` needs to resume. That is the only place where the adapter itself is saved.
         """
         from burnish.runs.atomic import atomic_output
@@ -252,7 +253,7 @@ class Policy:
             self._step, self._prompts_sampled = manifest.step, int(fields["prompts_sampled"])
 
     def close(self) -> None:
-        """Stop any workers, and release the model. Nothing is saved."""
+        """Stop any workers and release the model, without saving. Leaving `with` does the same."""
         self._models = None
         self._release()
 

@@ -1,11 +1,9 @@
 """`burnish.Policy`: its gradient against stock `transformers`, its sampling and its errors."""
 
 import gc
-import re
 import subprocess
 import sys
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -237,12 +235,3 @@ def test_an_engine_samples_from_the_latest_weights(tiny_model, tmp_path, request
             assert stock.distance(sampled, stock.flat(policy.logprobs(samples))) < 1e-4
             policy.forward_backward(samples, cross_entropy)
             policy.optim_step(0.01)
-
-
-def test_the_docs_examples_run(tiny_model, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    page = (Path(__file__).parents[2] / "docs/guides/policy.md").read_text()
-    code, names = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {}
-    exec(code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(tiny_model())), names)
-    assert names["policy"].step == 3
-    assert stock.distance(stock.weights("runs/brief"), stock.weights(tiny_model())) > 0

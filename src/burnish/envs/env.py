@@ -14,6 +14,7 @@ class Step:
     reward: float | None = 0.0
     """An episode's reward is the sum over its steps. None means that it cannot be graded."""
     done: bool = False
+    """Whether the episode ends with this step."""
     metrics: Mapping[str, float] = field(default_factory=dict)
     """Extra metrics. An episode reports the last value of each."""
 
