@@ -75,3 +75,9 @@ def plain_ids(tokens: Sequence[int]) -> Sequence[int]:
 def images_in(tokens: Iterable[int]) -> list[Image]:
     """Return the images that start in `tokens`, in order, including any repeats."""
     return [t.image for t in tokens if isinstance(t, ImageToken) and t.index == 0]
+
+
+def find_image_ends(tokens: Sequence[int]) -> list[int]:
+    """Return the position of each image's last token."""
+    numbered = enumerate(tokens if has_images(tokens) else ())
+    return [n for n, t in numbered if isinstance(t, ImageToken) and t.index == t.count - 1]

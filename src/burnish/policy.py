@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from burnish.errors import UserError, first_line
+from burnish.images import ImageToken, plain_ids
 from burnish.redaction import redacting_errors
 from burnish.types import FinishReason, Request, Sampling, Task, TokenIds, Trajectory
 
@@ -319,12 +320,12 @@ def _encode_prompt(models: PolicyModels, prompt: Any, name: str) -> TokenIds:
 
 def _check_token_ids(models: PolicyModels, tokens: Any, name: str) -> TokenIds:
     try:
-        ids = tuple(map(operator.index, tokens))
+        ids = tuple(t if isinstance(t, ImageToken) else operator.index(t) for t in tokens)
     except TypeError:
         raise UserError(f"`{name}` should be a list of token ids.") from None
     if not ids:
         raise UserError(f"`{name}` has no tokens.")
-    if min(ids) < 0 or max(ids) >= models.vocab_size:
+    if min(plain_ids(ids)) < 0 or max(ids) >= models.vocab_size:
         raise UserError(
             f"`{name}` has a token id outside the model's vocabulary, which is 0 to "
             f"{models.vocab_size - 1}."

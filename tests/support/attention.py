@@ -105,7 +105,9 @@ class Case:
                 scheduler.add(SequenceState(10 * now + n, request))
             batch = scheduler.schedule()
             metadata = build_metadata(batch.spans, [(s, t) for t, s in batch.copies.items()])
-            rows = [x for span in batch.spans for x in inputs_of(span.tokens, *span[-2:])]
+            rows = [
+                x for span in batch.spans for x in inputs_of(span.tokens, span.start, span.stop)
+            ]
             if padded and batch.only_decodes:
                 metadata = metadata.padded(padded, 16)
                 rows += [self.inputs(1)] * (padded - len(rows))

@@ -14,6 +14,8 @@ _TOKENS = {
     "image_token": "<image>",
     "video_token": "<|video|>",
     "audio_token": "<audio>",
+    "boa_token": "<boa>",
+    "eoa_token": "<eoa>",
     "boi_token": "<boi>",
     "eoi_token": "<eoi>",
     "fake_image_token": "<fake_token_around_image>",
@@ -127,3 +129,46 @@ def save_model(folder, family="idefics3"):
     module.save_pretrained(folder)
     make_processor(family).save_pretrained(folder)
     return folder
+
+
+class Stock:
+    """The independent answers: the stock model, fed by the stock processor."""
+
+    def __init__(self, folder):
+        options = {"dtype": torch.float32, "attn_implementation": "eager"}
+        self.model = hf.AutoModelForImageTextToText.from_pretrained(folder, **options).eval()
+        self.processor = hf.AutoProcessor.from_pretrained(folder)
+
+    def inputs(self, parts):
+        """The processor's output for a user's message, whose parts are texts and `Image`s."""
+        images = [x.to_pil() for x in parts if isinstance(x, Image)]
+        content = [
+            {"type": "text", "text": x} if isinstance(x, str) else {"type": "image"} for x in parts
+        ]
+        messages = [{"role": "user", "content": content}]
+        text = self.processor.apply_chat_template(messages, add_generation_prompt=True)
+        return self.processor(text=[text], images=[images] if images else None, return_tensors="pt")
+
+    def prompt_ids(self, parts):
+        """The processor's ids, with `ImageToken`s in place of the placeholders."""
+        own = (
+            token
+            for x in parts
+            if isinstance(x, Image)
+            for token in x.tokens(
+                PLACEHOLDER, int((self.inputs([x]).input_ids == PLACEHOLDER).sum())
+            )
+        )
+        ids = self.inputs(parts).input_ids[0].tolist()
+        return tuple(next(own) if token == PLACEHOLDER else token for token in ids)
+
+    def logprobs(self, parts, response):
+        """The log-probs of a response, which must have no placeholder."""
+        inputs, ids = dict(self.inputs(parts)), torch.tensor([response])
+        after = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        after |= dict.fromkeys(("token_type_ids", "mm_token_type_ids"), torch.zeros_like(ids))
+        inputs |= {
+            name: torch.cat([inputs[name], after[name]], 1) for name in after.keys() & inputs
+        }
+        logits = self.model(**inputs, use_cache=False).logits[0, -len(response) - 1 : -1]
+        return logits.log_softmax(-1).gather(1, ids.T)[:, 0]

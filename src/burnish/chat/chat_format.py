@@ -9,6 +9,7 @@ from burnish.chat.renderer import Conversation, Renderer
 from burnish.chat.template_features import TemplateFeatures
 from burnish.chat.thinking import CLOSE, OPEN, whole_reply
 from burnish.chat.tool_calls import ParsedCall, with_tagged_calls
+from burnish.images import plain_ids
 from burnish.types import Message, Prompt, Task, TokenIds, ToolCall, ToolSchema
 
 
@@ -111,7 +112,7 @@ class ChatFormat:
 
     def decode(self, tokens: Sequence[int], special: bool = False) -> str:
         return self.tokenizer.decode(
-            tokens, skip_special_tokens=not special, clean_up_tokenization_spaces=False
+            plain_ids(tokens), skip_special_tokens=not special, clean_up_tokenization_spaces=False
         )
 
     def reply_text(self, tokens: Sequence[int], special: bool = False) -> str:

@@ -51,17 +51,17 @@ class ImageProcessor:
         """The text that the chat template writes for an image, and that `expand` replaces."""
         return str(self.processor.image_token)
 
-    def inputs(self, image: Image) -> Mapping[str, Any]:
-        """Return the model's arguments, as tensors, for a sequence that is only this image."""
+    def inputs(self, image: Image, before: str = "", after: str = "") -> Mapping[str, Any]:
+        """Return the model's arguments, as tensors, for this image between two texts."""
         return self.processor(
-            text=[self.marker],
+            text=[before + self.marker + after],
             images=[[image.to_pil()]],
             add_special_tokens=False,
             return_tensors="pt",
         )
 
     def expand(self, image: Image) -> tuple[str, int]:
-        """Return the text that the processor puts in place of `marker`, and its placeholders' count.
+        """Return the text that replaces `marker`, and the number of placeholders in it.
 
         Both depend only on the image's width and height.
         """

@@ -81,7 +81,7 @@ def find_quantization_conflicts(config: Config) -> Iterator[str]:
 
 
 def with_images(config: Config) -> Config:
-    """Resolve `model.vision` for a run that has images. Raises `UserError` if it cannot use them."""
+    """Resolve `model.vision` for a run with images. Raises `UserError` if it cannot use them."""
     if config.model.vision == "auto":
         model = config.model.model_copy(update={"vision": "frozen"})
         config = config.model_copy(update={"model": model})

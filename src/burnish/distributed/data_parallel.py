@@ -25,7 +25,8 @@ def apply_fsdp(network: Network, dims: ParallelDims) -> Any:
     """Shard the model in place with FSDP2. Returns the root module, which runs all forward passes.
 
     Each decoder layer is all-gathered only while it runs. The embeddings, the final norm and the
-    head belong to the root, and stay gathered for a whole pass.
+    head belong to the root, and stay gathered for a whole pass. In a run with images, so does the
+    vision tower, because the ranks run it for different numbers of images.
     """
     module, layout, device_type = network.module, dims.layout, dims.device.type
     # This warning is about changing a layer's output in place, which nothing here does.
@@ -44,7 +45,7 @@ def apply_fsdp(network: Network, dims: ParallelDims) -> Any:
         shard(experts, dims.expert_shards, network.dtype)
     for unit in _find_float32_units(module, device_type) if network.dtype != torch.float32 else ():
         shard(unit, dims.shards, None)
-    for layer in reversed(hf_internals.decoder_layers(module)):
+    for layer in reversed(hf_internals.decoder_layers(module, not network.image_encoder)):
         if any(True for _ in layer.parameters()):
             shard(layer, dims.shards, network.dtype)
     root = shard(_FsdpRoot(module), dims.shards, None)

@@ -1,13 +1,17 @@
 """The engine's model runner: runs scheduled batches over the paged KV cache."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import cast
 
 from torch import Tensor
 
+from burnish.images import ImageToken, plain_ids
 from burnish.inference.block_manager import BlockManager
 from burnish.inference.sequence import ScheduledBatch, SequenceState
 from burnish.model.cuda_graphs import DecodeGraphs
-from burnish.model.kv_cache import PAGE, BatchMetadata, KVCache, build_metadata, slot_of
+from burnish.model.image_inputs import ImageInputs, ImageRun, find_runs
+from burnish.model.kv_cache import PAGE, BatchMetadata, KVCache, TokenSpan, build_metadata, slot_of
 from burnish.model.moe import record_routes
 from burnish.model.network import Network
 from burnish.types import ExpertRoutes
@@ -63,8 +67,11 @@ class ModelRunner:
         network, rows = self._network, sorted(set(batch.logit_rows))
         self._grow_cache()
         network.hook.before_sampling_pass(batch.spans, rows)
-        tokens = network.ids([t for x in batch.spans for t in x.tokens[x.start : x.stop]])
+        tokens = network.ids(
+            plain_ids([t for x in batch.spans for t in x.tokens[x.start : x.stop]])
+        )
         metadata = build_metadata(batch.spans, [(s, t) for t, s in batch.copies.items()])
+        images = self._encode_images(batch.spans, metadata.rope_shifts)
         if self._graphs and batch.only_decodes:
             if not self._addresses_checked:
                 module, layout = network.module, network.kernels.paged_layout
@@ -74,7 +81,7 @@ class ModelRunner:
             self._graphs.set_batch(metadata)
             return self.decode_next(tokens)
         with record_routes(network.module, self._record_routing) as routes:
-            features = self._forward(tokens, metadata.to(network.device))
+            features = self._forward(tokens, metadata.to(network.device), images)
         if routes:
             slots = [slot_of(x.pages, n) for x in batch.spans for n in range(x.start, x.stop)]
             self._routes.update(zip(slots, routes, strict=True))
@@ -104,9 +111,26 @@ class ModelRunner:
             self._cache.resize(min(2 * blocks.highest_page, blocks.capacity))
             self._addresses_checked = False
 
-    def _forward(self, tokens: Tensor, metadata: BatchMetadata) -> Tensor:
+    def _encode_images(self, spans: Sequence[TokenSpan], rope_shifts: Tensor) -> ImageInputs | None:
+        """Encode the images in a pass's tokens, and add all images' shifts to `rope_shifts`."""
+        network, row = self._network, 0
+        runs: list[ImageRun] = []
+        for span in spans:
+            if span.image_ends:
+                runs += find_runs(span.tokens[span.start : span.stop], row, span.start)
+            for end in (end for end in span.image_ends if end + 1 < span.stop):
+                image = cast(ImageToken, span.tokens[end]).image
+                if shift := network.require_image_encoder().rope_shift(network.module, image):
+                    rope_shifts[row + max(0, end + 1 - span.start) : row + span.size] += shift
+            row += span.size
+        return network.encode_images(runs)
+
+    def _forward(
+        self, tokens: Tensor, metadata: BatchMetadata, images: ImageInputs | None = None
+    ) -> Tensor:
         layout = self._network.kernels.paged_layout(self._cache, metadata)
-        return self._network.run_packed(tokens, layout.positions, layout)
+        positions = layout.positions + metadata.rope_shifts
+        return self._network.run_packed(tokens, positions, layout, images=images)
 
     def _decode_and_advance(self, tokens: Tensor, metadata: BatchMetadata) -> Tensor:
         """Run one decode step. It uses only device tensors, so a CUDA graph can capture it."""

@@ -9,6 +9,7 @@ import heapq
 from bisect import insort
 from itertools import accumulate
 
+from burnish.images import ImageToken
 from burnish.inference.block_manager import BlockManager
 from burnish.inference.sequence import ScheduledBatch, SequenceState
 from burnish.inference.stats import EngineStats
@@ -156,9 +157,13 @@ class Scheduler:
     def _schedule_tokens(self, sequence: SequenceState, plan: _Plan) -> None:
         """Add as many of a sequence's remaining tokens to the pass as its budget allows."""
         tokens, start = sequence.tokens, sequence.computed
-        sequence.computed = stop = min(len(tokens), start + plan.tokens_left)
-        plan.tokens_left -= stop - start
-        plan.spans.append(TokenSpan(sequence.id, tokens, sequence.pages, start, stop))
+        stop = min(len(tokens), start + plan.tokens_left)
+        # An image's tokens may attend to each other in both directions, so a chunk takes them all.
+        while stop < len(tokens) and isinstance(tokens[stop], ImageToken):
+            stop += 1
+        sequence.computed, plan.tokens_left = stop, max(0, plan.tokens_left - (stop - start))
+        span = TokenSpan(sequence.id, tokens, sequence.pages, start, stop, sequence.image_ends)
+        plan.spans.append(span)
         if stop == len(tokens):
             plan.sampled[sequence.id] = [sequence]
         if start < (prompt_length := len(sequence.request.prompt_ids)):

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from burnish.images import find_image_ends
 from burnish.inference.sampling import TokenRng
 from burnish.model.kv_cache import TokenSpan
 from burnish.types import FinishReason, Request
@@ -14,6 +15,7 @@ class SequenceState:
         self.id, self.request = request_id, request
         self.tokens = list(request.prompt_ids)
         """The prompt, and then the sampled tokens."""
+        self.image_ends = find_image_ends(request.prompt_ids)
         self.logprobs: list[float] = []
         self.finish: FinishReason | None = None
         self.rng = TokenRng(request.seed, request.resumed_after)
@@ -57,6 +59,8 @@ class ScheduledBatch:
 
     @property
     def only_decodes(self) -> bool:
-        """Whether each row is one sequence's newest token, as a CUDA graph requires."""
+        """Whether each row is one sequence's newest text token, as a CUDA graph requires."""
         rows = sum(span.size for span in self.spans)
+        if any(span.start in span.image_ends for span in self.spans):
+            return False
         return rows == len(self.spans) and self.logit_rows == list(range(rows)) and not self.copies

@@ -10,10 +10,12 @@ from transformers import PreTrainedModel
 
 from burnish.algorithms.algorithm import Algorithm
 from burnish.chat.chat_format import ChatFormat
+from burnish.checks.images import with_image_encoder
 from burnish.checks.kernels import choose_kernels
 from burnish.checks.parity import check_float16_range, choose_tier
 from burnish.codecs.boundary_hook import CodecState
-from burnish.config.schema import Config
+from burnish.config.rules import find_image_conflicts
+from burnish.config.schema import Config, ModelConfig
 from burnish.distributed import sampler_parallel
 from burnish.distributed.collectives import ParallelAxis
 from burnish.distributed.pipeline_parallel import micro_batches_in_flight
@@ -33,7 +35,7 @@ from burnish.learner.torch_learner import TorchLearner
 from burnish.memory import accounting
 from burnish.memory.accounting import ParameterCounts
 from burnish.memory.token_budget import MicroBatchBudget, TokenBudget, measure_token_budget
-from burnish.model import frozen, hf_internals, loading, lora, moe, value_head
+from burnish.model import frozen, hf_internals, loading, lora, moe, multimodal, value_head
 from burnish.model.device import choose_dtype, describe
 from burnish.model.hidden_matrices import find_hidden_matrices
 from burnish.model.network import Network
@@ -291,6 +293,7 @@ def _prepare_network(
         network = replace(choose_tier(module, tier, max_length), dtype=dtype)
         if dtype == torch.float16:
             check_float16_range(network)
+        network = _add_image_encoder(config, network, settings if trained else config.teacher)
     moe.wrap_routers(module)
     if trained:
         dtype_name = str(dtype).removeprefix("torch.")
@@ -308,8 +311,21 @@ def _prepare_network(
         with placement.probe_context(module):
             network = choose_kernels(network, max_length, compiling)
     if peft_model and settings.lora.adapter:
-        load_initial_adapter(module, settings.lora.adapter)
+        load_initial_adapter(module, settings.lora.adapter, settings.vision != "auto")
     return network, peft_model
+
+
+def _add_image_encoder(config: Config, network: Network, settings: ModelConfig) -> Network:
+    """Let a network take images. If the run is not known to have any, only where that is free."""
+    has_images, module = settings.vision != "auto", network.module
+    if has_images and not network.packs_sequences:
+        raise UserError(f"{type(module).__name__} cannot take images on the plain tier.")
+    is_free = network.packs_sequences and not (config.sharded or any(find_image_conflicts(config)))
+    if multimodal.takes_images(module.config) and (has_images or is_free):
+        processor = loading.load_image_processor(settings)
+        assert processor
+        return with_image_encoder(network, processor, check=has_images)
+    return network
 
 
 def _measure_budget(

@@ -15,7 +15,7 @@ from burnish.distributed.parallel_dims import ParallelDims, reporting_ranks
 from burnish.distributed.pipeline_parallel import Pipeline, PipelineStage
 from burnish.distributed.placement import stage_layer_ranges
 from burnish.distributed.weights import ModelWeights
-from burnish.model import value_head
+from burnish.model import multimodal, value_head
 from burnish.model.network import Network
 from burnish.types import Scores
 
@@ -131,7 +131,15 @@ class FsdpForwardBackward(ParallelForwardBackward):
     def forward(self, batch: MicroBatch) -> Scores:
         if self._dims.layout.needs_packed_path:
             return self._run_chunk(batch, self._chunks[0], None)
-        return self._root(lambda: batch.score(self._with_current_head()))
+        return self._root(lambda: self._score(batch))
+
+    def _score(self, batch: MicroBatch) -> Scores:
+        scores = batch.score(network := self._with_current_head())
+        # All ranks must reduce the same gradients, so use a trained tower even without an image.
+        towers = multimodal.tower_parameters(network.module) if network.image_encoder else []
+        if used := [weight.flatten()[0] for weight in towers if weight.requires_grad]:
+            return scores._replace(logprob=scores.logprob + 0 * torch.stack(used).sum())
+        return scores
 
     def _run_chunk(self, batch: MicroBatch, layers: range, hidden: Tensor | None) -> Any:
         return self._root(lambda: self._stage.run(self._with_current_head(), batch, layers, hidden))

@@ -11,12 +11,16 @@ from transformers import PreTrainedModel
 from burnish.distributed.weights import ModelWeights, local
 from burnish.errors import UserError, first_line
 from burnish.learner.checkpoint import restore_adapter
+from burnish.model import lora
 
 
-def load_initial_adapter(module: PreTrainedModel, folder: str) -> None:
+def load_initial_adapter(module: PreTrainedModel, folder: str, has_images: bool) -> None:
     """Overwrite the new adapter of `module`, which is not yet sharded, with the one in `folder`."""
     try:
-        restore_adapter(ModelWeights(module), Path(folder).expanduser())
+        path = Path(folder).expanduser()
+        restore_adapter(ModelWeights(module), path)
+        if has_images and lora.adapts_towers(module, path):
+            raise ValueError("it also adapts the vision tower, which LoRA leaves alone here")
     except (OSError, ValueError, SafetensorError) as error:
         raise UserError(
             f"`model.lora.adapter`: cannot load {folder} onto {module.name_or_path}: "

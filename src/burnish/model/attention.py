@@ -8,6 +8,7 @@ Shapes: queries are [batch, heads, q, dim], and keys and values [batch, kv heads
 [batch, 1, q, k] and is added to the scores.
 """
 
+from bisect import bisect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -212,6 +213,7 @@ class TreeLayout:
 
     def __init__(self, tree: PrefixTree, device: torch.device) -> None:
         self.positions = send(torch.tensor(tree.positions), device)
+        self._segments = tree.segments
         self._segment_blocks = [
             _Block(slice(segment.start, reach), slice(segment.start, segment.stop), masked=False)
             for segment, reach in zip(tree.segments, tree.reaches(), strict=True)
@@ -224,6 +226,15 @@ class TreeLayout:
             self._plans[plan_key] = list(self._plan(*plan_key))
         passes = (partial(f, self._plans[plan_key]) for f in (self._forward, self._backward))
         return AttentionFunction.apply(*passes, layer, layer.sinks, query, key, value)
+
+    def read_prefix(self, row: int, length: int, key: Tensor, value: Tensor) -> list[Tensor]:
+        """Return the keys and the values of the `length` tokens of a sequence that end at `row`."""
+        segment = self._segments[bisect(self._segments, row, key=lambda x: x.start) - 1]
+        parts = [slice(segment.start, row + 1)]
+        while segment.parent is not None:
+            segment = self._segments[segment.parent]
+            parts.insert(0, slice(segment.start, segment.stop))
+        return [torch.cat([x[:, :, part] for part in parts], 2) for x in (key, value)]
 
     def _plan(self, rule: AttentionMaskRule, flash: bool) -> Iterator[_Block]:
         """Yield attention blocks: one per segment if flash attention applies, or else tiles."""

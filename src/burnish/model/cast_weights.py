@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from burnish.model import lora, moe
+from burnish.model import lora, moe, multimodal
 
 _ROUTER_NAMES = {"gate", "router"}
 
@@ -34,7 +34,8 @@ def find_cast_weights(module: PreTrainedModel, sharded: bool) -> set[Tensor]:
     weights = {weight for weight, types in find_layer_types(module).items() if types == {nn.Linear}}
     for experts in moe.expert_modules(module) if sharded else ():
         weights.update(lora.get_base_layer(experts).parameters(recurse=False))
-    return weights
+    # A frozen tower is exported as it was loaded, so it must not be rounded.
+    return weights.difference(multimodal.tower_parameters(module))
 
 
 def choose_storage_dtypes(

@@ -154,14 +154,32 @@ def use_stock_attention(module: PreTrainedModel) -> None:
         set_attention(module, "sdpa" if module._supports_sdpa and not capped else "eager")
 
 
-def decoder_layers(module: PreTrainedModel) -> list[nn.Module]:
-    """Return all transformer layers, including those of any vision or audio tower."""
-    return [layer for layer in module.modules() if isinstance(layer, GradientCheckpointingLayer)]
+@contextmanager
+def stock_text_attention(module: PreTrainedModel) -> Iterator[None]:
+    """Temporarily give the text model eager attention, which is the reference, in place of ours."""
+    set_attention(text_model(module), "eager")
+    try:
+        yield
+    finally:
+        set_attention(text_model(module), OUR_ATTENTION)
+
+
+def text_model(module: PreTrainedModel) -> PreTrainedModel:
+    """Return the part of a multimodal model that has the text config, or else the whole model."""
+    config_class = type(module.config.get_text_config())
+    models = (m for m in module.modules() if isinstance(m, PreTrainedModel))
+    return next((m for m in models if type(m.config) is config_class), module)
+
+
+def decoder_layers(module: PreTrainedModel, with_towers: bool = False) -> list[nn.Module]:
+    """Return the text model's layers and, `with_towers`, those of any vision or audio tower."""
+    parts = (module if with_towers else text_model(module)).modules()
+    return [layer for layer in parts if isinstance(layer, GradientCheckpointingLayer)]
 
 
 def layer_stack(module: PreTrainedModel) -> nn.ModuleList:
     """Return the list of decoder layers that the model's forward pass iterates over."""
-    lists = (m for m in module.modules() if isinstance(m, nn.ModuleList))
+    lists = (m for m in text_model(module).modules() if isinstance(m, nn.ModuleList))
     stacks = (m for m in lists if any(isinstance(x, GradientCheckpointingLayer) for x in m))
     return max(stacks, key=len, default=nn.ModuleList())
 
@@ -226,9 +244,14 @@ def to_checkpoint_names(module: PreTrainedModel, weights: dict[str, Tensor]) -> 
 
 
 def linear_layers(module: PreTrainedModel, head: LogProbHead | None = None) -> list[nn.Linear]:
-    """Return the `nn.Linear` layers. The output layer is included only if `head` has a weight."""
+    """Return the text model's `nn.Linear` layers, with the output layer if `head` has a weight."""
     excluded = None if head and head.weight is not None else module.get_output_embeddings()
-    return [m for m in module.modules() if type(m) is nn.Linear and m is not excluded]
+    return [m for m in _text_modules(module) if type(m) is nn.Linear and m is not excluded]
+
+
+def _text_modules(module: PreTrainedModel) -> list[Any]:
+    """Return the modules of the text model, and the output layer."""
+    return list(dict.fromkeys([*text_model(module).modules(), module.get_output_embeddings()]))
 
 
 @contextmanager
@@ -281,7 +304,7 @@ def with_cast_weights(
             copies[weight] = torch.empty_like(weight, dtype=dtype)
         return weight if weight.dtype == dtype else copies[weight].copy_(weight)
 
-    layers = [m for m in module.modules() if type(m) in (nn.Linear, Conv1D)]
+    layers = [m for m in _text_modules(module) if type(m) in (nn.Linear, Conv1D)]
     skipped: Forwards = {}
     if head.weight is not None:  # Then `run_to_head` gives the stock output layer no rows.
         output, width = module.get_output_embeddings(), len(head.weight)
@@ -369,6 +392,20 @@ def run_until(module: PreTrainedModel, stop: int, inputs: Mapping[str, Any]) -> 
     with suppress(_StopForward), layer_stack(module)[stop - 1].register_forward_hook(capture):
         module(**inputs)
     return captured.pop()
+
+
+def run_to_text_model(module: PreTrainedModel, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """Run a multimodal model until it calls its text model, and return that call's arguments."""
+    captured: dict[str, Any] = {}
+
+    def capture(_: nn.Module, __: object, arguments: dict[str, Any]) -> None:
+        captured.update(arguments)
+        raise _StopForward
+
+    hook = text_model(module).register_forward_pre_hook(capture, with_kwargs=True)
+    with suppress(_StopForward), hook:
+        module(**inputs)
+    return captured
 
 
 def context_length(architecture: Any) -> int | None:

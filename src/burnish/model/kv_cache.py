@@ -43,6 +43,8 @@ class TokenSpan(NamedTuple):
     pages: Sequence[int]
     start: int
     stop: int
+    image_ends: Sequence[int] = ()
+    """The position of the last token of each image in the sequence."""
 
     @property
     def size(self) -> int:
@@ -130,18 +132,23 @@ class BatchMetadata:
     """Prefixes that several of those rows share, and which their `decode` blocks leave out."""
     prefill: QueryBlocks
     """One block for each sequence that runs several tokens."""
+    rope_shifts: Tensor
+    """[rows]: what earlier images add to each token's position in RoPE. It is 0 without M-RoPE."""
 
     @property
     def tensors(self) -> list[Tensor]:
         blocks = (self.decode, self.shared, self.prefill)
-        own = [self.positions, self.sequences, self.page_tables, self.copies]
+        own = [self.positions, self.sequences, self.page_tables, self.copies, self.rope_shifts]
         return own + [x.table for x in blocks]
 
     def to(self, device: torch.device) -> "BatchMetadata":
-        positions, sequences, page_tables, copies, *tables = (x.to(device) for x in self.tensors)
+        moved = (x.to(device) for x in self.tensors)
+        positions, sequences, page_tables, copies, rope_shifts, *tables = moved
         pairs = zip((self.decode, self.shared, self.prefill), tables, strict=True)
-        blocks = (x._replace(table=table) for x, table in pairs)
-        return BatchMetadata(positions, sequences, page_tables, copies, *blocks)
+        decode, shared, prefill = (x._replace(table=table) for x, table in pairs)
+        return BatchMetadata(
+            positions, sequences, page_tables, copies, decode, shared, prefill, rope_shifts
+        )
 
     def padded(self, rows: int, pages: int) -> "BatchMetadata":
         """Pad a batch that only decodes to shapes that depend on `rows` and `pages` alone."""
@@ -157,6 +164,7 @@ class BatchMetadata:
         return replace(
             self,
             positions=pad(self.positions, rows),
+            rope_shifts=pad(self.rope_shifts, rows),
             sequences=torch.arange(rows),
             page_tables=pad(self.page_tables, rows, pages),
             decode=QueryBlocks(decode, 1, pages * PAGE),
@@ -192,6 +200,7 @@ def build_metadata(spans: Sequence[TokenSpan], copies: Sequence[tuple[int, int]]
         decode=_make_blocks(own[:decoding]),
         shared=_make_blocks(shared),
         prefill=_make_blocks(own[decoding:]),
+        rope_shifts=torch.zeros(len(positions), dtype=torch.long),
     )
 
 

@@ -39,6 +39,12 @@ def load_architecture(config: ModelConfig) -> Any:
             raise UserError(f"The model {name} is a classifier. Start from a language model.")
         if architecture.is_encoder_decoder:
             raise UserError(f"The model {name} has an encoder. Use a causal language model.")
+        wants_images = config.vision != "auto" or config.processor_kwargs
+        if wants_images and not multimodal.takes_images(architecture):
+            raise UserError(
+                f"The model {name} takes no images. Use a vision-language model, or remove the "
+                "images, `model.vision` and `model.processor_kwargs`."
+            )
     return architecture
 
 
@@ -130,12 +136,23 @@ def load_skeleton(config: ModelConfig) -> PreTrainedModel:
     architecture = load_architecture(config)
     vars(architecture).pop(_QUANTIZATION_KEY, None)
     with _pretrained_args(config), torch.device("meta"):
-        return AutoModelForCausalLM.from_config(
+        module = choose_auto_class(architecture, config.vision != "auto").from_config(
             architecture,
             dtype=torch.float32,
             attn_implementation="eager",
             trust_remote_code=config.trust_remote_code,
         )
+    multimodal.freeze_towers(module, config.vision == "trained")
+    return module
+
+
+def choose_auto_class(architecture: Any, has_images: bool) -> Any:
+    """Return the `AutoModel` class for a config. For text alone, it may leave the towers out."""
+    kind = type(architecture)
+    is_causal = kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and (has_images or not is_causal):
+        return transformers.AutoModelForImageTextToText
+    return AutoModelForCausalLM
 
 
 def load_quantization(config: ModelConfig) -> fp8.Quantization | None:
@@ -169,8 +186,11 @@ def load_module(
             module = _from_tensors(load_skeleton(config), tensors, skipped_layers)
             module.generation_config = load_generation(config)
         else:
-            module = _from_pretrained(AutoModelForCausalLM, name, **options)
-        multimodal.remember_source(module, architecture, name, config.revision)
+            auto_class = choose_auto_class(architecture, config.vision != "auto")
+            module = _from_pretrained(auto_class, name, **options)
+        processor = load_image_processor(config)
+        multimodal.remember_source(module, architecture, name, config.revision, processor)
+    multimodal.freeze_towers(module, config.vision == "trained")
     return module.to(device).eval()
 
 

@@ -119,13 +119,25 @@ def read_adapter(module: PreTrainedModel, folder: Path, names: Iterable[str]) ->
     Weights for a vision or audio tower are skipped, since they have no effect on text. PEFT's own
     reader goes by the layers that a module has, and a pipeline stage has only some.
     """
-    towers = tuple(f"{WEIGHT_PREFIX}{name}." for name in multimodal.non_text_modules(module))
-    stored = load_file(folder / ADAPTER_WEIGHTS)
+    towers, stored = _tower_prefixes(module), load_file(folder / ADAPTER_WEIGHTS)
     saved = {name: weight for name, weight in stored.items() if not name.startswith(towers)}
     names_by_key = {WEIGHT_PREFIX + name.replace(".default.", "."): name for name in names}
     if saved.keys() != names_by_key.keys():
         raise ValueError(f"its adapter differs in `{min(saved.keys() ^ names_by_key.keys())}`")
     return {name: saved[key] for key, name in names_by_key.items()}
+
+
+def adapts_towers(module: PreTrainedModel, folder: Path) -> bool:
+    """Return whether the adapter in `folder` changes a tower. A `lora_B` of zeros does not."""
+    towers, file = _tower_prefixes(module), folder / ADAPTER_WEIGHTS
+    stored = load_file(file) if file.is_file() else {}  # A sharded checkpoint has no such file.
+    return any(
+        x.any() for name, x in stored.items() if name.startswith(towers) and "lora_B" in name
+    )
+
+
+def _tower_prefixes(module: PreTrainedModel) -> tuple[str, ...]:
+    return tuple(f"{WEIGHT_PREFIX}{name}." for name in multimodal.non_text_modules(module))
 
 
 def get_base_layer(layer: Any) -> Any:

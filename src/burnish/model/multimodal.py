@@ -1,8 +1,8 @@
-"""Multimodal checkpoints, of which only the text model is trained.
+"""Multimodal checkpoints: their towers, and the files of their processors.
 
-`transformers` loads some of them whole (Gemma 3 and 4) and others as their text model alone
-(Qwen3.5 and Llama 4). Exports and engines need what that leaves out, so `remember_source` records
-it on the loaded model.
+In a run without images, `transformers` loads some of them as their text model alone (Qwen3.5 and
+Llama 4). Exports and engines need what that leaves out, so `remember_source` records it on the
+loaded model.
 """
 
 import json
@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel, utils
 from transformers.utils import hub
 
+from burnish.chat.image_processor import ImageProcessor
 from burnish.model import hf_internals, weight_files
 
 _PROCESSOR_FILES = (
@@ -25,6 +26,8 @@ _PROCESSOR_FILES = (
     hub.LEGACY_PROCESSOR_CHAT_TEMPLATE_FILE,
 )
 _ATTRIBUTE = "burnish_source"
+VALUE_HEAD = "score"
+"""The name that the sequence classifiers of `transformers` give their head."""
 
 
 class SourceCheckpoint(NamedTuple):
@@ -47,9 +50,20 @@ def takes_images(architecture: Any) -> bool:
     return all(getattr(architecture, name, None) is not None for name in names)
 
 
-def remember_source(module: PreTrainedModel, config: Any, name: str, revision: str | None) -> None:
+def remember_source(
+    module: PreTrainedModel,
+    config: Any,
+    name: str,
+    revision: str | None,
+    processor: ImageProcessor | None,
+) -> None:
     """Attach a `SourceCheckpoint` to `module`, which was loaded from the checkpoint `name`."""
-    source = SourceCheckpoint(dict(_read_processor_files(name, revision)))
+    files = dict(_read_processor_files(name, revision))
+    if processor and processor.settings:
+        changed = processor.processor
+        files[utils.PROCESSOR_NAME] = changed.to_json_string().encode()
+        files[utils.IMAGE_PROCESSOR_NAME] = changed.image_processor.to_json_string().encode()
+    source = SourceCheckpoint(files)
     if type(module.config) is not type(config) and config.get_text_config() is not config:
         (_, saved), stored = _embedding_names(module), weight_files.open_tensors(name, revision)
         prefixes = [key.removesuffix(saved) for key in stored if key.endswith(saved)]
@@ -75,16 +89,32 @@ def decoder_prefixes(module: PreTrainedModel) -> tuple[str, str]:
     return in_memory, source.prefix + in_files
 
 
+def find_towers(module: PreTrainedModel) -> list[PreTrainedModel]:
+    """Return the model's vision and audio towers, without their projectors."""
+    config_classes = {
+        type(getattr(module.config, f"{x}_config", None)) for x in ("vision", "audio")
+    }
+    models = (m for m in module.modules() if isinstance(m, PreTrainedModel))
+    return [m for m in models if type(m.config) in config_classes]
+
+
+def tower_parameters(module: PreTrainedModel) -> list[Tensor]:
+    """Return the parameters of the vision and audio towers, and of their projectors."""
+    return [x for name in non_text_modules(module) for x in module.get_submodule(name).parameters()]
+
+
+def freeze_towers(module: PreTrainedModel, train_vision: bool) -> None:
+    """Freeze the towers and their projectors. With `train_vision`, only those for audio."""
+    for name in non_text_modules(module):
+        if not train_vision or "audio" in name:
+            module.get_submodule(name).requires_grad_(False)
+
+
 def non_text_modules(module: PreTrainedModel) -> list[str]:
     """Name the vision and audio towers and projectors, which text input never runs through."""
-    config = module.config
-    text_config = config.get_text_config()
-    tower_configs = {type(getattr(config, f"{kind}_config", None)) for kind in ("vision", "audio")}
-    models = [m for m in module.modules() if isinstance(m, PreTrainedModel)]
-    text_model = next((m for m in models if type(m.config) is type(text_config)), module)
-    towers = [m for m in models if type(m.config) in tower_configs]
-    used = set(text_model.modules()).difference(*(tower.modules() for tower in towers))
-    used.add(module.get_output_embeddings())
+    used = {*hf_internals.text_model(module).modules()}
+    used.difference_update(*(tower.modules() for tower in find_towers(module)))
+    used.update([module.get_output_embeddings(), getattr(module, VALUE_HEAD, module)])
 
     def find_unused(parent: nn.Module, prefix: str) -> Iterator[str]:
         for name, child in parent.named_children():

@@ -14,12 +14,16 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from burnish.errors import UserError
+from burnish.images import has_images, plain_ids
 from burnish.model import hf_internals, matmul
 from burnish.model.attention import AttentionLayout, TreeLayout
 from burnish.model.cuda_graphs import Capture
 from burnish.model.device import send
 from burnish.model.head import HeadLookup, LogProbHead
 from burnish.model.hf_internals import Forwards, rope_switch_length
+from burnish.model.image_encoder import ImageEncoder
+from burnish.model.image_inputs import ImageInputs, ImageRun, find_tree_runs
 from burnish.model.kv_cache import TokenSpan
 from burnish.model.matmul import PackedMatmul
 from burnish.model.paged_attention import PagedLayout
@@ -98,6 +102,8 @@ class Network:
     runs_on: torch.device | None = None
     """The compute device. Set it if the parameters may be stored on another one."""
     hook: PassHook = field(default_factory=PassHook)
+    image_encoder: ImageEncoder | None = None
+    """None if this network cannot take images."""
 
     @property
     def tier(self) -> Literal["shared", "plain"]:
@@ -189,6 +195,26 @@ class Network:
     def tree_layout(self, tree: PrefixTree) -> TreeLayout:
         return self.kernels.tree_layout(tree, self.device)
 
+    def require_image_encoder(self) -> ImageEncoder:
+        """Return the image encoder. Raises `UserError` if there is none."""
+        if not self.image_encoder:
+            raise UserError(
+                f"A prompt has an image, but {type(self.module).__name__} was loaded for text "
+                "alone. If it is a vision-language model, set model.vision=frozen."
+            )
+        return self.image_encoder
+
+    def encode_images(
+        self, runs: Sequence[ImageRun], recompute: bool = False
+    ) -> ImageInputs | None:
+        """Encode the images of one forward pass. Returns None if it has none."""
+        if not runs:
+            return None
+        images = (run.first.image for run in runs)
+        return ImageInputs(
+            runs, self.require_image_encoder().encode(self.module, images, recompute)
+        )
+
     def bind_layer_context(
         self, context: LayerContext | None, rows: slice
     ) -> hf_internals.Within | None:
@@ -218,11 +244,14 @@ class Network:
         With `recompute`, the decoder layers use activation checkpointing. Unless the network packs
         sequences, the tree must have been built with `share=False`.
         """
+        images = self.encode_images(find_tree_runs(tree), recompute)
         if self.packs_sequences:
             layout = self.tree_layout(tree)
             within = self.bind_layer_context(context, slice(0, len(tree.tokens)))
-            tokens = self.ids(tree.tokens)
-            return self.run_packed(tokens, layout.positions, layout, recompute, within)
+            tokens, positions = self.ids(plain_ids(tree.tokens)), layout.positions
+            if images:
+                positions = positions + self.ids(images.tree_rope_shifts(tree))
+            return self.run_packed(tokens, positions, layout, recompute, within, images=images)
         features = []
         for start, stop, _ in tree.segments:
             within = self.bind_layer_context(context, slice(start, stop))
@@ -236,10 +265,14 @@ class Network:
         layout: AttentionLayout,
         recompute: bool = False,
         within: hf_internals.Within | None = None,
+        images: ImageInputs | None = None,
     ) -> Tensor:
         """Run one packed row of tokens with the attention `layout`. Returns [tokens, hidden]."""
         inputs = hf_internals.packed_inputs(tokens, positions, layout)
-        with hf_internals.running_layers(self.module, recompute, self.kernels.compiled, within):
+        with (
+            hf_internals.running_layers(self.module, recompute, self.kernels.compiled, within),
+            images.inserted_into(self.module) if images else nullcontext(),
+        ):
             return hf_internals.run_to_head(self.module, self.head, inputs)[0][0]
 
     def run_unpacked(
@@ -253,6 +286,8 @@ class Network:
 
         Returns the features [tokens, hidden], and the stock KV cache keyed by its argument name.
         """
+        if has_images(tokens):
+            self.require_image_encoder()  # The plain tier has none.
         if rope_switch_length(self.module) is not None:
             # Dynamic RoPE keeps the frequencies of its longest input until it runs a short one.
             with torch.no_grad():

@@ -84,6 +84,16 @@ class PagedLayout:
             parts += _attend_last(query[:, rows].transpose(1, 2), layer_cache.read(slots), layer)
         return torch.cat(parts)[None].to(query.dtype)
 
+    def read_prefix(self, row: int, length: int, key: Tensor, value: Tensor) -> list[Tensor]:
+        """Like `TreeLayout.read_prefix`, from the cache of the layer that has just attended."""
+        positions = torch.arange(length, device=key.device)
+        slots = self._slots_of(self.metadata.sequences[row, None], positions)
+        return [x[None] for x in self.load(self.cache.layers[self.layer_index], slots)]
+
+    def load(self, layer_cache: LayerCache, slots: Tensor) -> LayerCache:
+        """Return the keys and values in `slots`."""
+        return layer_cache.read(slots)
+
     def _decode(self, query: Tensor, layer_cache: LayerCache, layer: AttentionSpec) -> Tensor:
         """Attend from the decoding rows, mapping [rows, heads, dim] to [rows, heads, value dim]."""
         # The query heads of one KV head are treated as its queries: [rows, kv heads, group, dim].

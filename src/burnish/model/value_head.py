@@ -11,11 +11,9 @@ from transformers import AutoModelForSequenceClassification, PreTrainedModel
 
 from burnish.errors import UserError
 from burnish.model.head import LogProbHead
+from burnish.model.multimodal import VALUE_HEAD
 from burnish.model.network import Network
 from burnish.types import Scores
-
-_NAME = "score"
-"""The name that the sequence classifiers of `transformers` give their head."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +39,7 @@ def add_value_layer(module: PreTrainedModel, bias: bool) -> nn.Linear:
         nn.init.zeros_(parameter)
     if output.weight is not module.get_input_embeddings().weight:
         output.requires_grad_(False)
-    module.add_module(_NAME, layer)
+    module.add_module(VALUE_HEAD, layer)
     return layer
 
 
@@ -66,7 +64,7 @@ def head_layer(network: Network) -> nn.Linear:
     """Return the layer that owns the parameters of the network's head."""
     module = network.module
     has_value_head = isinstance(network.head, ValueHead)
-    return getattr(module, _NAME) if has_value_head else module.get_output_embeddings()
+    return getattr(module, VALUE_HEAD) if has_value_head else module.get_output_embeddings()
 
 
 def as_classifier(module: PreTrainedModel) -> PreTrainedModel:
@@ -77,11 +75,11 @@ def as_classifier(module: PreTrainedModel) -> PreTrainedModel:
     with suppress(ValueError), torch.device("meta"):
         classifier = build(config, attn_implementation="eager")
     children = {name for name, _ in classifier.named_children()} if classifier else None
-    if classifier is None or children != {classifier.base_model_prefix, _NAME}:
+    if classifier is None or children != {classifier.base_model_prefix, VALUE_HEAD}:
         raise UserError(
             f"`reward_model`: transformers has no plain classifier for {type(module).__name__}, so "
             "nothing could load the result. Start from a model of another family."
         )
     setattr(classifier, classifier.base_model_prefix, module.base_model)
-    setattr(classifier, _NAME, getattr(module, _NAME))
+    setattr(classifier, VALUE_HEAD, getattr(module, VALUE_HEAD))
     return classifier

@@ -14,7 +14,7 @@ from burnish.kernels.cpu.library import (
 )
 from burnish.kernels.flash import FlashLayout, empty_result
 from burnish.model.attention import AttentionInputs, AttentionSpec, PartialAttention, TreeLayout
-from burnish.model.kv_cache import BatchMetadata, KVCache, LayerCache
+from burnish.model.kv_cache import PAGE, BatchMetadata, KVCache, LayerCache
 from burnish.model.paged_attention import PagedLayout
 
 
@@ -69,6 +69,11 @@ class CpuPagedLayout(PagedLayout):
         shape = (*layer_cache.keys.shape, layer_cache.values.shape[2])
         attention = CAttention(*map(address, layer_cache), None, None, 0, *shape)
         library().write_cache(self.batch, attention, *map(address, by_row))
+
+    def load(self, layer_cache: LayerCache, slots: Tensor) -> LayerCache:
+        keys, values = layer_cache
+        by_page = keys.view(len(keys), -1, keys.shape[2], PAGE).mT
+        return LayerCache(by_page[:, slots // PAGE, slots % PAGE], values.index_select(1, slots))
 
     def read(self, query: Tensor, layer_cache: LayerCache, layer: AttentionSpec) -> Tensor:
         query = query.contiguous()

@@ -1,0 +1,72 @@
+"""The parity check for images: the packed path must reproduce the logits of `transformers`."""
+
+import io
+import logging
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from burnish.chat.image_processor import ImageProcessor
+from burnish.checks.decoding import decode_logits
+from burnish.checks.harness import distance, find_failure, in_full_precision, require_small_error
+from burnish.errors import UserError
+from burnish.images import Image
+from burnish.model import hf_internals, multimodal
+from burnish.model.image_encoder import ImageEncoder
+from burnish.model.network import Network
+from burnish.model.prefix_tree import build_tree
+
+log = logging.getLogger(__name__)
+
+_PROBE_SHAPE = (64, 160, 3)
+"""It is not square, so that swapped axes show, and a processor that makes tiles makes few."""
+_BEFORE, _AFTER = "a 1", " b 2 c 3 d"
+_DECODE_STEPS = 2
+
+
+def with_image_encoder(network: Network, processor: ImageProcessor, check: bool) -> Network:
+    """Return `network`, which packs sequences, with an encoder for images.
+
+    With `check`, raises `UserError` unless it reproduces the stock logits after an image.
+    """
+    for tower in multimodal.find_towers(network.module):
+        hf_internals.use_stock_attention(tower)
+    if check:
+        name = type(network.module).__name__
+        _ = processor.processor  # An error in loading it explains itself.
+        exact = replace(network, dtype=torch.float32, image_encoder=ImageEncoder(processor))
+        if failure := find_failure(lambda: _check_logits(exact, processor)):
+            raise UserError(f"{name} cannot take images: it failed the parity check, as {failure}.")
+        log.info("%s passed the parity check with an image.", name)
+    return replace(network, image_encoder=ImageEncoder(processor))
+
+
+def make_probe_image() -> Image:
+    """Return a small image of fixed random pixels."""
+    import PIL.Image
+
+    pixels = np.random.default_rng(0).integers(0, 256, _PROBE_SHAPE, dtype=np.uint8)
+    PIL.Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
+    return Image(file.getvalue())
+
+
+@torch.no_grad()
+@in_full_precision()
+def _check_logits(network: Network, processor: ImageProcessor) -> None:
+    """Compare the last logits of a sequence with an image, in training, prefill and decoding."""
+    module, image = network.module, make_probe_image()
+    inputs = processor.inputs(image, _BEFORE, _AFTER)
+    with hf_internals.stock_text_attention(module):
+        arguments = {name: x.to(network.device) for name, x in inputs.items()}
+        stock = module(**arguments, use_cache=False, logits_to_keep=_DECODE_STEPS + 1).logits[0]
+    ids = inputs["input_ids"][0].tolist()
+    own = iter(image.tokens(processor.placeholder, ids.count(processor.placeholder)))
+    tokens = tuple(next(own) if token == processor.placeholder else token for token in ids)
+
+    prompt, continuation = tokens[:-_DECODE_STEPS], tokens[-_DECODE_STEPS:]
+    tree = build_tree([tokens, prompt[:-1] + continuation])
+    trained = network.head.logits(network.features(tree)[tree.paths[0][-len(stock) :]])
+    require_small_error("logits in training", distance(trained, stock))
+    (decoded,) = decode_logits(network, [(prompt, continuation)])
+    require_small_error("logits in decoding", distance(decoded, stock))

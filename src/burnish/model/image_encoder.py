@@ -1,0 +1,111 @@
+"""Runs the vision tower on one image at a time, and caches its features.
+
+An image is encoded by the model's stock forward pass over a sequence of only that image, which is
+stopped where it calls the text model. The arguments of that call show all that the family does with
+an image: its embeddings, its DeepStack features, its M-RoPE positions and its attention mask.
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any, NamedTuple, Self
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
+
+from burnish.chat.image_processor import ImageProcessor
+from burnish.images import Image
+from burnish.model import hf_internals, multimodal
+from burnish.model.device import send
+
+CACHE_BYTES = 2**30
+"""The most host memory that cached features take in one process."""
+
+
+class EncodedImage(NamedTuple):
+    """What the text model receives for one image's tokens."""
+
+    features: Tensor
+    """[levels, tokens, hidden]: the embeddings, then what DeepStack adds after the first layers."""
+    rope_offsets: Tensor | None
+    """With M-RoPE, [axes, tokens]: each token's position on each axis, minus its 1-D position."""
+    rope_shift: int
+    """What the image adds to the positions of all later tokens. With M-RoPE, it is negative."""
+    bidirectional_layers: frozenset[str]
+    """The types of layers in which the image's tokens also attend to its later tokens."""
+
+
+class ImageEncoder:
+    """Encodes images with a model's vision tower, through a least-recently-used cache.
+
+    The cache's key includes a sample of the tower's weights. So the sampler, the learner, the
+    reference and the critic of a process can share one encoder. With a frozen tower, they also
+    share its features.
+    """
+
+    def __init__(self, processor: ImageProcessor) -> None:
+        self.processor = processor
+        self._cache: OrderedDict[tuple[bytes, str], EncodedImage] = OrderedDict()
+        self._cached_bytes = 0
+        self._rope_shifts: WeakKeyDictionary[Image, int] = WeakKeyDictionary()
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def encode(
+        self, module: PreTrainedModel, images: Iterable[Image], recompute: bool = False
+    ) -> dict[Image, EncodedImage]:
+        """Encode each distinct image once. With `recompute`, a trained tower is checkpointed."""
+        run, weights = partial(self._run_tower, module), multimodal.tower_parameters(module)
+        distinct = dict.fromkeys(images)
+        if torch.is_grad_enabled() and any(weight.requires_grad for weight in weights):
+            run = partial(checkpoint, run, use_reentrant=False) if recompute else run
+            return {image: run(image) for image in distinct}
+        sample = torch.stack([weight.detach().flatten()[-1].float() for weight in weights])
+        version, found = sample.cpu().numpy().tobytes(), {}
+        for image in distinct:
+            if (key := (version, image.digest)) not in self._cache:
+                # The learner could not use a tensor that was made in the sampler's inference mode.
+                with torch.inference_mode(False), torch.no_grad():
+                    encoded = run(image)
+                self._cache[key] = encoded._replace(features=encoded.features.cpu())
+                self._cached_bytes += encoded.features.nbytes
+            self._cache.move_to_end(key)
+            found[image] = self._cache[key]
+            self._rope_shifts[image] = found[image].rope_shift
+        while self._cached_bytes > CACHE_BYTES:
+            self._cached_bytes -= self._cache.popitem(last=False)[1].features.nbytes
+        return found
+
+    def rope_shift(self, module: PreTrainedModel, image: Image) -> int:
+        """Return an image's `rope_shift`. It is remembered even if the features were evicted."""
+        shift = self._rope_shifts.get(image)
+        return self.encode(module, [image])[image].rope_shift if shift is None else shift
+
+    def _run_tower(self, module: PreTrainedModel, image: Image) -> EncodedImage:
+        inputs, device = self.processor.inputs(image), module.device
+        rows = (inputs["input_ids"][0] == self.processor.placeholder).nonzero()[:, 0]
+        arguments = hf_internals.run_to_text_model(
+            module, {name: send(x, device) for name, x in inputs.items()} | {"use_cache": False}
+        )
+        embeddings = arguments["inputs_embeds"][0].index_select(0, send(rows, device))
+        deepstack = arguments.get("deepstack_visual_embeds") or ()
+        features = torch.stack([embeddings, *(x.to(embeddings.dtype) for x in deepstack)])
+        offsets, shift, positions = None, 0, arguments.get("position_ids")
+        if positions is not None and positions.dim() == 3:
+            positions = positions[:, 0].cpu()
+            offsets, shift = (
+                positions[:, rows] - rows,
+                int(positions.max()) + 1 - positions.shape[1],
+            )
+        layers = _find_bidirectional_layers(arguments["attention_mask"], send(rows[:1], device))
+        return EncodedImage(features, offsets, shift, layers)
+
+
+def _find_bidirectional_layers(masks: Any, first_row: Tensor) -> frozenset[str]:
+    """Return the layer types whose mask lets an image's first token see the next token."""
+    by_type = masks if isinstance(masks, Mapping) else {}
+    return frozenset(kind for kind, rule in by_type.items() if rule.sees(first_row, first_row + 1))
