@@ -10,7 +10,7 @@ from burnish import UserError
 from burnish.config.keys import flatten
 from burnish.config.load import config_tree
 from burnish.rewards.builtin.verl import BySource
-from burnish.tools.verl.options import ACTOR, ROLLOUT
+from burnish.tools.verl.keys import ACTOR, ROLLOUT
 from burnish.tools.verl.translate import translate
 from tests.support import parts, shared, tiny
 
@@ -52,6 +52,17 @@ def test_the_grpo_list(monkeypatch):
         "run.dir": "/fsx/verl/ckpts/GRPO/GRPO-Qwen3-8B",
     }
     assert_has(translated(listed("grpo")), expected)
+
+
+def test_engine_kwargs_become_flags(monkeypatch):
+    monkeypatch.setattr("burnish.tools.verl.translate.find_spec", lambda name: True)
+    options = f"""{ROLLOUT}.name=vllm +{ROLLOUT}.engine_kwargs.sglang.kv_cache_dtype=fp8
+        +{ROLLOUT}.engine_kwargs.vllm.compilation_config.cudagraph_mode=FULL
+        +{ROLLOUT}.engine_kwargs.vllm.compilation_config.cudagraph_capture_sizes=[4,8]"""
+    assert translated([*REQUIRED_OPTIONS, *options.split()])["engine.options"] == {
+        "compilation_config": {"cudagraph_mode": "FULL", "cudagraph_capture_sizes": [4, 8]},
+        "gpu-memory-utilization": 0.5,
+    }
 
 
 def test_the_dapo_list(command, tmp_path):
@@ -202,7 +213,7 @@ def test_options(options, expected):
         ("a.b=1 c.d=2", "\n  a.b\n  c.d"),
         ("algorithm.use_pf_ppo=True", "can only be False"),
         ("algorithm.adv_estimatr=grpo", "did you mean `adv_estimator`"),
-        (f"{ACTOR}.policy_loss.clip_cov_ratio=0.1", "may change the result"),
+        (f"{ACTOR}.policy_loss.loss_mode=clip_cov", "Burnish has only: vanilla"),
         ("algorithm.adv_estimator=opo", "Burnish has only: gae, grpo"),
         (f"algorithm.use_kl_in_reward=True {ACTOR}.use_kl_loss=True", "one KL term"),
         (f"{ACTOR}.ppo_mini_batch_size=100", "must divide `data.train_batch_size`"),
@@ -230,6 +241,10 @@ def test_unsupported_options_are_refused(options, message):
         ("lighteval/MATH", r"\boxed{\left(\sqrt3, .5\right)\text{ cm}}", r"(\sqrt{3},0.5)", 1),
         ("lighteval/MATH", r"$\boxed 3/4$", r"\frac{3}{4}", 1),
         ("lighteval/MATH", r"\boxed{0.25}", r"\frac{1}{4}", 0),
+        ("hiyouga/geometry3k", r"<think>a</think> \boxed{\frac{1}{2}}", "0.5", 1),
+        ("hiyouga/geometry3k", r"\boxed{0.5}", "0.5", 0.9),
+        ("hiyouga/geometry3k", r"<think>a</think> \boxed{2} or 0.5", "0.5", 0.1),
+        ("hiyouga/geometry3k", "The answer is 0.5", "0.5", 0),
         ("numina_olympiads", r"\boxed{0.25}", r"\frac{1}{4}", 1),
     ],
 )

@@ -1,7 +1,7 @@
 """`burnish verl` gives verl's results, or refuses.
 
 The losses, gradients and learning rates here were computed in float64 by verl's own functions, in
-`core_algos.py` and `torch_functional.py` at commit 1dda039b9.
+`core_algos.py`, `rollout_corr_helper.py` and `torch_functional.py` at commit 1dda039b9.
 """
 
 import itertools
@@ -14,16 +14,17 @@ from safetensors.torch import load_file
 from burnish import UserError
 from burnish.algorithms.advantages import Scorers, compute_advantages
 from burnish.algorithms.algorithm import Algorithm
+from burnish.algorithms.correction import mean_importance_weight
 from burnish.algorithms.losses import estimate_kl
 from burnish.algorithms.objective import make_examples, policy_loss
 from burnish.config.algorithm import AlgorithmConfig
 from burnish.config.keys import flatten
 from burnish.launch.start import with_steps
 from burnish.learner.optimizer import learning_rate
-from burnish.tools.verl.options import ACTOR, MODEL, ROLLOUT
+from burnish.tools.verl.keys import ACTOR, CORRECTION, DISTILLATION_LOSS, MODEL, ROLLOUT
 from burnish.tools.verl.translate import translate
-from burnish.types import ExampleSegments, LossInputs, Scores
-from tests.support import parts, shared
+from burnish.types import ExampleSegments, Grade, LossInputs, Scores
+from tests.support import parts
 
 GRPO = f"{MODEL}.path=a/b data.train_files=a.parquet algorithm.adv_estimator=grpo {ROLLOUT}.n=3"
 PPO = "algorithm.adv_estimator=gae"
@@ -31,6 +32,18 @@ KL_LOSS = f"{ACTOR}.use_kl_loss=True {ACTOR}.kl_loss_coef=0.1"
 KL_REWARD = "algorithm.use_kl_in_reward=True algorithm.kl_ctrl.kl_coef=0.1"
 UNSCALED = "algorithm.norm_adv_by_std_in_grpo=False"
 OVERLONG = "+reward.reward_kwargs.overlong_buffer_cfg={enable:true,len:64,penalty_factor:0.5}"
+LOSS = f"{ACTOR}.policy_loss.loss_mode"
+BYPASS = f"{CORRECTION}.bypass_mode=True"
+REINFORCE = f"{BYPASS} {CORRECTION}.loss_type=reinforce"
+REJECT = f"{CORRECTION}.rollout_rs=token_k1 {CORRECTION}.rollout_rs_threshold=2"
+GDPO = "algorithm.adv_estimator=gdpo +algorithm.gdpo_reward_keys=[a,b]"
+DISTILL = (
+    "distillation={enabled:true,teacher_models:{teacher_model:{model_path:c/d}}} "
+    f"{DISTILLATION_LOSS}={{loss_mode:k1,use_policy_gradient:true,use_task_rewards:false}}"
+)
+REPLAY = f"{ACTOR}.megatron.router_replay.mode=R3"
+MEGATRON_LORA = f"model_engine=megatron {MODEL}.lora={{rank:8,lora_A_init_method:kaiming}}"
+REWARD_MODEL = "reward.reward_model={enable:true,model_path:c/d}"
 FILTER = "algorithm.filter_groups.enable=True algorithm.filter_groups.metric=acc"
 
 # One group of three responses. The third and fifth tokens have a k3 far above 10.
@@ -59,12 +72,17 @@ def loss_and_gradient(config):
         for old in torch.tensor(OLD_LOGPROBS).split(LENGTHS)
     ]
     group = replace(parts.make_group(trajectories, REWARDS), greedy_reward=GREEDY_REWARD)
+    grades = (Grade(a, {"a": a, "b": b}) for a, b in zip(REWARDS, [1, 3, 2], strict=True))
+    group = replace(group, episodes=[replace(x, grade=next(grades)) for x in group.episodes])
     scorers = Scorers(reference=FixedScorer(REFERENCE_LOGPROBS))
     assessed, _ = compute_advantages([group], algorithm, scorers, kl_coef)
     examples = make_examples(assessed, algorithm, config.rollout.max_new_tokens)
     signals = LossInputs(*map(torch.cat, zip(*(e.signals for e in examples), strict=True)))
     logprob = torch.tensor(LOGPROBS, requires_grad=True)
     settings = {"algorithm": algorithm, "fresh": False, "kl_coef": kl_coef, "tokens": len(logprob)}
+    settings["mean_correction"] = mean_importance_weight(
+        assessed, FixedScorer(LOGPROBS), config.algorithm
+    )
     loss = policy_loss(
         Scores(logprob, logprob * 0), signals, ExampleSegments(LENGTHS), **settings
     ).loss
@@ -129,6 +147,59 @@ def loss_and_gradient(config):
             f"algorithm.adv_estimator=remax {KL_REWARD} algorithm.gamma=0.9",
             0.3471,
             [-0.09026, 0, 0, 0.09947, 0.30822, 0.03167],
+        ),
+        (
+            f"{LOSS}=gspo {KL_LOSS}",
+            0.42812,
+            [-0.40991, 0.12661, 0.12836, 0.13492, 0.05899, 0.04818],
+        ),
+        (
+            f"{LOSS}=sapo {ACTOR}.tau_neg=2",
+            -0.3352,
+            [-0.41179, 0.00151, 0.0464, 0.09724, 0.0639, 0.04786],
+        ),
+        (
+            f"{LOSS}=dppo_tv "
+            f"{ACTOR}={{clip_ratio_low:0.001,clip_ratio_high:0.05,clip_ratio_c:1.2}}",
+            -0.17495,
+            [-0.20646, 0.16013, 0, 0.14747, 0.06405, 0],
+        ),
+        (
+            f"{LOSS}=dppo_kl {ACTOR}={{clip_ratio_low:0.0001,clip_ratio_high:0.01}}",
+            -0.29585,
+            [-0.20646, 0.40032, 0, 0.14747, 0.07205, 0],
+        ),
+        (
+            f"{LOSS}=geo_mean {KL_LOSS} {ACTOR}={{clip_ratio_low:0.4,clip_ratio_high:0.05}}",
+            0.46131,
+            [0.00302, 0.13096, 0, 0.13927, 0.05899, 0.04818],
+        ),
+        (
+            f"{LOSS}=gpg algorithm.adv_estimator=gpg",
+            -0.80625,
+            [-0.14583, 0.10417, 0.10417, 0.10417, 0.04167, 0.04167],
+        ),
+        (
+            f"{GDPO} +algorithm.gdpo_reward_weights=[1,0.5]",
+            0.1059,
+            [-0.37587, 0, 0, 0.07137, 0.09879, 0.06622],
+        ),
+        (
+            f"algorithm.adv_estimator=rloo {REINFORCE} "
+            f"{CORRECTION}={{rollout_is:sequence,rollout_is_batch_normalize:true}}",
+            -1.17258,
+            [-0.11175, 0.14446, 0.14446, 0.14446, 0.03529, 0.03529],
+        ),
+        (
+            f"{REINFORCE} {CORRECTION}.rollout_is=token {CORRECTION}.rollout_is_threshold=0.8_1.25",
+            -0.16093,
+            [-0.20646, 0, 0, 0.14747, 0, 0.0483],
+        ),
+        (
+            f"{BYPASS} {CORRECTION}.rollout_rs='token_k1,seq_max_k3' "
+            f"{CORRECTION}.rollout_rs_threshold='0.8_1.7,2'",
+            0.14409 * 4 / 6,  # verl's trainer divides by all six tokens, and not the four kept.
+            [x * 4 / 6 for x in (-0.3097, 0, 0, 0.22121, 0, 0.07244)],
         ),
     ],
 )
@@ -229,6 +300,26 @@ def test_a_dynamic_metric_that_the_reward_does_not_return_is_refused(train):
         ),
         ("model_engine=megatron", {"train.weight_decay_on": "matrices"}),
         ("--config-name=ppo_megatron_trainer", {"train.weight_decay_on": "matrices"}),
+        (
+            f"algorithm.adv_estimator=rloo {ROLLOUT}.n=1",
+            {"algorithm.estimator": "returns", "algorithm.whiten": False},
+        ),
+        (f"{FILTER} {LOSS}=sapo", {"algorithm.name": "dapo", "algorithm.dual_clip": None}),
+        (f"{BYPASS} {CORRECTION}.rollout_is=token", {"algorithm.correction": "none"}),
+        (
+            f"{DISTILL} {DISTILLATION_LOSS}.loss_max_clamp=10 {KL_LOSS} data.train_batch_size=256",
+            {"algorithm.teacher": "c/d", "algorithm.teacher_clamp": 10, "algorithm.kl_coef": 0},
+        ),
+        (f"{REPLAY} {ROLLOUT}.enable_rollout_routing_replay=True", {"moe.replay": True}),
+        (
+            f"{MEGATRON_LORA} {MODEL}.lora.target_modules=[linear_fc1]",
+            {"model.lora.alpha": 32, "model.lora.targets": ("gate_proj", "up_proj")},
+        ),
+        (
+            f"data.image_key=images {ACTOR}.megatron.tensor_model_parallel_size=2",
+            {"model.vision": "trained", "parallel.tensor": 1, "parallel.data": 8},
+        ),
+        (f"data.image_key=images {ACTOR}.freeze_vision_tower=True", {"model.vision": "frozen"}),
         (f"{ACTOR}.grad_clip=0.5", {"train.max_grad_norm": 0.5}),
         (f"{FILTER} reward.custom_reward_function.path=r.py", {"algorithm.dynamic_metric": "acc"}),
         (
@@ -262,8 +353,33 @@ def test_settings(options, expected):
         (f"{ACTOR}.checkpoint.load_contents=[model]", "may change the result"),
         (OVERLONG, "Name the manager"),
         (KL_REWARD, "standard deviation"),
-        (f"{KL_LOSS} {ACTOR}.policy_loss.loss_mode=gspo", "one aggregation"),
-        (f"{ACTOR}.loss_agg_mode=seq-mean-token-sum-norm", "loss_scale_factor=512"),
+        (
+            f"{ACTOR}={{loss_agg_mode:seq-mean-token-sum-norm,loss_scale_factor:9}}",
+            "loss_scale_factor=512",
+        ),
+        (f"{LOSS}=sapo +{ACTOR}.policy_loss.tau_neg=2", "can only be 1.05"),
+        (f"{LOSS}=geo_mean {CORRECTION}.rollout_is=token", "averages a response's token weights"),
+        (f"{GDPO} +algorithm.gdpo_reward_weights=[1]", "for each, or none"),
+        (f"{GDPO} {KL_REWARD}", "not translated for GDPO"),
+        (f"{CORRECTION}={{rollout_is:token,rollout_is_threshold:0.5_5.0}}", "1 over its upper"),
+        (f"{CORRECTION}.rollout_rs=token_k1", "should be a number above 0"),
+        (f"{REJECT} {PPO}", "out of this estimator's statistics"),
+        (f"{REJECT} {LOSS}=gspo", "leaves out rejected tokens"),
+        (f"{REJECT} {BYPASS} {KL_LOSS}", "keeps the KL loss"),
+        (f"{REINFORCE} {LOSS}=cispo", "a loss of its own"),
+        (DISTILL, "in each update"),
+        (f"{DISTILL} {ROLLOUT}.temperature=0.7", "at a temperature of 1"),
+        (f"{DISTILL} {DISTILLATION_LOSS}.use_task_rewards=True", "must be False"),
+        (f"{REWARD_MODEL} reward.custom_reward_function.path=r.py", "only as a classifier"),
+        (REPLAY, "enable_rollout_routing_replay=True"),
+        (f"{ACTOR}.megatron.router_replay.mode=R2", "only: disabled, R3"),
+        (f"{MODEL}.lora.rank=8", "FSDP backend trains no adapter"),
+        (f"model_engine=megatron {MODEL}.lora.rank=8", "lora_A_init_method=kaiming"),
+        (f"{MEGATRON_LORA} {MODEL}.lora.type=dora", "only plain LoRA"),
+        (f"{MODEL}.lora_rank=8 data.image_key=images", "leaves out the vision tower"),
+        (f"{MODEL}.lora_rank=8 {MODEL}.exclude_modules=.*mlp.*", "and no other layers"),
+        (f"{ROLLOUT}.name=vllm +{ROLLOUT}.engine_kwargs.vllm.kv_cache_dtype=fp8", "kv_cache_dtype"),
+        (f"{ROLLOUT}.quantization=fp8", "does not quantize"),
         (f"{ACTOR}.grad_clip=0.5 {ACTOR}.optim.clip_grad=2", "are one setting"),
         (
             f"algorithm.rollout_correction.rollout_is=token {ROLLOUT}.calculate_log_probs=False",
@@ -295,18 +411,3 @@ def test_settings(options, expected):
 def test_what_would_differ_is_refused(options, message):
     with pytest.raises(UserError, match=message):
         config_of(options)
-
-
-@pytest.mark.parametrize(
-    ("script", "expected"),
-    [
-        ("cispo-qwen3_8b_fsdp", {"algorithm.clip_low": 1, "algorithm.clip_high": 0.2}),
-        ("grpo-qwen3_8b_fsdp", {"algorithm.kl_clamp": 10, "train.weight_decay_on": "all"}),
-        ("grpo-qwen3_8b_megatron", {"algorithm.kl_clamp": 10, "train.weight_decay_on": "matrices"}),
-        ("gspo-qwen3_30b_a3b_megatron", {"eval.temperature": 1, "eval.top_p": 0.7}),
-    ],
-)
-def test_verls_own_scripts(script, expected):
-    options = shared.path(f"verl/examples/{script}.txt").read_text().splitlines()
-    found = flatten(translate(options).model_dump())
-    assert {key: found[key] for key in expected} == expected

@@ -218,6 +218,7 @@ def _unused_rl_keys(config: Config) -> list[_Unused]:
         rules.append((estimator not in readers and ":" not in estimator, key, reason))
     if algorithm.loss in LOSS_KEYS:
         unread = {*chain.from_iterable(LOSS_KEYS.values())} - {*LOSS_KEYS[algorithm.loss]}
+        unread.discard("dual_clip")  # A preset may set it, so `_conflicts` checks its value.
         keys = " ".join(f"algorithm.{name}" for name in unread)
         rules.append((True, keys, f"with the loss `{algorithm.loss}`"))
     regularized = algorithm.entropy_coef or (algorithm.kl_coef and algorithm.kl_in == "loss")

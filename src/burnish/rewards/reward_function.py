@@ -81,7 +81,10 @@ class RewardFunction:
 
     def _arguments(self, inputs: Sequence[RewardInput], logged: Metrics) -> dict[str, Any]:
         internal = {"reward_input": inputs[0]} if self.builtin else {}
-        return self.convention.build_arguments(inputs, logged) | self._options | internal
+        arguments, options = self.convention.build_arguments(inputs, logged), self._options
+        if self.convention.build_arguments is _verl_arguments and "extra_info" in options:
+            options = options | {"extra_info": {**arguments["extra_info"], **options["extra_info"]}}
+        return arguments | options | internal
 
     async def _await_result(
         self, result: Awaitable[Any], inputs: Sequence[RewardInput], logged: Metrics

@@ -7,6 +7,7 @@ searched for an answer too. The `verl` reward picks a rule for each row by its `
 import logging
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import cache
 from typing import Any, ClassVar, Literal
@@ -118,6 +119,19 @@ class BoxedMath(BuiltinReward):
         return Grade(float(given == _normalize_hendrycks(str(answer))), extracted=given or "")
 
 
+class Geometry3k(Math):
+    """verl's rule for Geometry3K: 0.9 for a right last box, and 0.1 for thinking before a box."""
+
+    def __call__(self, response: str, answer: Any, finish: str, prompt_text: str) -> Grade:
+        found = _last_box(response)
+        grade = super().__call__(f"\\boxed{{{found}}}" if found else "", answer, "stop", "")
+        _, _, after_thinking = response.partition("</think>")
+        formatted = (
+            response.startswith("<think>") and "}" in after_thinking.partition("\\boxed{")[2]
+        )
+        return replace(grade, reward=0.9 * (grade.reward or 0) + 0.1 * formatted)
+
+
 def _normalize_hendrycks(text: str) -> str:
     for pattern, new in _MATH_REWRITTEN.items():
         text = re.sub(pattern, new, text)
@@ -150,11 +164,12 @@ _RULES: dict[Callable[[], BuiltinReward], str] = {
     Gsm8k: "openai/gsm8k",
     BoxedMath: "lighteval/MATH DigitalLearningGmbH/MATH-lighteval HuggingFaceH4/MATH-500",
     DapoMath: "math_dapo math math_dapo_reasoning aime*",
+    Geometry3k: "hiyouga/geometry3k",
     Math: "numina_*",
     Code: "codecontests apps codeforces taco",
 }
 """Each reward, with the space-separated `data_source` patterns that it grades. `Math` and `Code`
-are Burnish's own graders, and replace the ones that verl takes from PRIME."""
+are Burnish's own graders, and replace the ones that verl takes from PRIME and MathRuler."""
 
 
 class BySource(BuiltinReward):
@@ -168,7 +183,7 @@ class BySource(BuiltinReward):
         rule = self._rule(task.columns)
         rule.check(task)
         if isinstance(rule, Math | Code):
-            source, own = task.columns[self.column], type(rule).__name__.lower()
+            source, own = task.columns[self.column], "math" if isinstance(rule, Math) else "code"
             log.warning(
                 "`%s` is graded by Burnish's `%s`, so scores may differ from verl's.", source, own
             )

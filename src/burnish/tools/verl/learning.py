@@ -1,23 +1,14 @@
-"""Translates the verl options that affect training results, one config section per function."""
+"""Translates verl's options for the data, rewards, critic and optimizer, one section at a time."""
 
-import logging
-import math
 from typing import Any
 
 from burnish.config.load import Settings
 from burnish.errors import UserError
-from burnish.tools.verl.options import ACTOR, MODEL, OVERLONG, ROLLOUT, VerlOptions
+from burnish.tools.verl.algorithm import rounds_per_gen_batch, translate_algorithm
+from burnish.tools.verl.keys import ACTOR, MODEL, ROLLOUT
+from burnish.tools.verl.model import translate_lora
+from burnish.tools.verl.options import VerlOptions
 
-log = logging.getLogger(__name__)
-
-_ESTIMATORS: dict[str, Settings] = {
-    "gae": {"name": "ppo"},
-    "grpo": {"name": "grpo"},
-    "rloo": {"name": "rloo"},
-    "remax": {"name": "remax"},
-    "reinforce_plus_plus": {"name": "reinforce_pp"},
-    "reinforce_plus_plus_baseline": {"name": "grpo", "scale": False, "whiten": True},
-}
 _VERL_OPTIMIZER_KEYS = {
     "warmup_steps": "lr_warmup_steps",
     "warmup_from_zero": "lr_warmup_steps",
@@ -26,27 +17,16 @@ _VERL_OPTIMIZER_KEYS = {
     "max_grad_norm": "clip_grad",
 }
 """verl's name for each key of `train` that it names differently."""
-_LOSSES = {"vanilla": "clipped", "gspo": "gspo", "cispo": "cispo"}
-_AGGREGATIONS = {
-    "token-mean": "token_mean",
-    "seq-mean-token-mean": "sequence_mean",
-    "seq-mean-token-sum": "sequence_sum",
-    "seq-mean-token-sum-norm": "constant",
-}
-_KL_ESTIMATORS = {"kl": "k1", "k1": "k1", "mse": "k2", "k2": "k2", "low_var_kl": "k3", "k3": "k3"}
+_REWARD_MANAGERS = ("naive", "dapo", "gdpo", "batch", "prime")
 _TRUNCATION_SIDES = {"left": "start", "right": "end", "middle": "middle", "error": None}
-_K3_CLAMP = 10.0
-_DEFAULT_MAX_GEN_BATCHES = 10
-"""The limit on dynamic sampling's batches per step that replaces verl's "no limit"."""
 
 
 def translate_learning(options: VerlOptions) -> Settings:
-    """Build the config sections that decide what the model learns."""
+    """Build the config sections that decide what the model learns, other than `model` itself."""
     return {
-        "model": _translate_model(options),
         "data": _translate_data(options),
         "reward": _translate_reward(options),
-        "algorithm": _translate_algorithm(options),
+        "algorithm": translate_algorithm(options),
         "critic": _translate_critic(options),
         "rollout.prompts_per_step": options.count("data.train_batch_size"),
         "rollout.samples_per_prompt": options.count(f"{ROLLOUT}.n"),
@@ -54,16 +34,6 @@ def translate_learning(options: VerlOptions) -> Settings:
         "rollout.temperature": options[f"{ROLLOUT}.temperature"],
         "eval": _translate_evaluation(options),
         "train": _translate_train(options),
-    }
-
-
-def _translate_model(options: VerlOptions) -> Settings:
-    if not options[f"{MODEL}.path"]:
-        raise UserError(f"There is no model. Give `{MODEL}.path`.")
-    return {
-        "name": str(options[f"{MODEL}.path"]),
-        "trust_remote_code": options[f"{MODEL}.trust_remote_code"],
-        **_translate_lora(options, MODEL),
     }
 
 
@@ -83,14 +53,25 @@ def _translate_data(options: VerlOptions) -> Settings:
         "max_prompt_tokens": options.count("data.max_prompt_length"),
         "template_kwargs": options["data.apply_chat_template_kwargs"],
         "shuffle": options["data.shuffle"],
+        **({"image_key": key} if (key := options["data.image_key"]) != "images" else {}),
         **overlong,
     }
 
 
 def _translate_reward(options: VerlOptions) -> Any:
-    """Build `reward`: the custom reward function, or else verl's rule for each data source."""
-    options.one_of("reward_model.reward_manager", None, "naive", "dapo", "batch", "prime")
+    """Build `reward`: a reward model, a custom function, or verl's rule for each data source."""
+    manager = options.one_of("reward_model.reward_manager", None, *_REWARD_MANAGERS)
     path, name = (options[f"custom_reward_function.{key}"] for key in ("path", "name"))
+    if options["reward_model.enable"]:
+        if path or manager == "dapo":
+            raise UserError(
+                "A reward model is translated only as a classifier that gives the whole reward. "
+                "Remove the custom reward function and the `dapo` reward manager. For a generative "
+                "reward model, see docs/guides/judge.md."
+            )
+        if not options["reward_model.model_path"]:
+            raise UserError("There is no reward model. Give `reward.reward_model.model_path`.")
+        return {"name": "reward_model", "model": str(options["reward_model.model_path"])}
     column = options["data.reward_fn_key"]
     if path and column != "data_source":
         raise UserError("`data.reward_fn_key` cannot go with a custom reward. Rename the column.")
@@ -98,44 +79,16 @@ def _translate_reward(options: VerlOptions) -> Any:
         extra = options["custom_reward_function.reward_kwargs"]
         if reserved := extra.keys() & {"name", "weight"}:
             raise UserError(f"`reward_kwargs` cannot hold `{min(reserved)}`. Rename that argument.")
+        if manager == "gdpo":
+            extra = {"extra_info": {"experiment_name": options["trainer.experiment_name"]}, **extra}
         module = str(path).removeprefix("file://").removeprefix("pkg://")
         return {"name": f"{module}:{name}", **extra}
     return "verl" if column == "data_source" else {"name": "verl", "column": column}
 
 
-def _translate_algorithm(options: VerlOptions) -> Settings:
-    settings = dict(options.choice("algorithm.adv_estimator", _ESTIMATORS))
-    if options["algorithm.adv_estimator"] == "grpo":
-        settings["scale"] = options["algorithm.norm_adv_by_std_in_grpo"]
-        settings["name"] = "dapo" if options["algorithm.filter_groups.enable"] else "grpo"
-    if settings["name"] in ("ppo", "reinforce_pp"):
-        settings["gamma"] = options["algorithm.gamma"]
-    if settings["name"] == "ppo":
-        settings["lam"] = options["algorithm.lam"]
-    loss = options.choice(f"{ACTOR}.policy_loss.loss_mode", _LOSSES)
-    level = "algorithm.rollout_correction.rollout_is"
-    if correction := options.one_of(level, None, "token", "sequence"):
-        settings |= {"correction": correction, "correction_cap": options[f"{level}_threshold"]}
-    aggregation = options.choice(f"{ACTOR}.loss_agg_mode", _AGGREGATIONS)
-    return {
-        **settings,
-        "loss": loss,
-        # verl's GSPO loss ignores `loss_agg_mode`.
-        "aggregation": "sequence_mean" if loss == "gspo" else aggregation,
-        # A ratio is never negative, so every lower clip from 1 up has the same effect.
-        "clip_low": min(1.0, _clip_ratio(options, "low")),
-        "clip_high": _clip_ratio(options, "high"),
-        "dual_clip": options[f"{ACTOR}.clip_ratio_c"] if loss == "clipped" else None,
-        "entropy_coef": options[f"{ACTOR}.entropy_coeff"],
-        **_translate_kl(options),
-        **_translate_overlong_penalty(options),
-        **_translate_dynamic_sampling(options),
-    }
-
-
 def _translate_critic(options: VerlOptions) -> Settings:
     """Build the `critic` section. Its LoRA and optimizer settings must match the actor's."""
-    needed = options["algorithm.adv_estimator"] == "gae"
+    needed = options["algorithm.adv_estimator"] == "gae" and not options["distillation.enabled"]
     if options["critic.enable"] not in (None, needed):
         raise UserError("`critic.enable`: Burnish uses a critic if and only if adv_estimator=gae.")
     if not needed:
@@ -144,7 +97,7 @@ def _translate_critic(options: VerlOptions) -> Settings:
         return {}
     if options["critic.model.path"] not in (None, options[f"{MODEL}.path"]):
         raise UserError("`critic.model.path` must be the actor's: the critic starts as its copy.")
-    if _translate_lora(options, "critic.model") != _translate_lora(options, MODEL):
+    if translate_lora(options, "critic.model") != translate_lora(options, MODEL):
         raise UserError(
             "Burnish's critic uses the actor's LoRA settings, and verl's has its own. Give "
             f"`critic.model` the same `lora_rank`, `lora_alpha` and `target_modules` as `{MODEL}`."
@@ -184,7 +137,7 @@ def _translate_train(options: VerlOptions) -> Settings:
     if batch % mini:
         raise UserError(f"`{key}` is {mini}, and must divide `data.train_batch_size`, {batch}.")
     # In the DAPO recipe, an epoch counts generated batches.
-    passes = options.count("trainer.total_epochs") / _rounds_per_gen_batch(options)
+    passes = options.count("trainer.total_epochs") / rounds_per_gen_batch(options)
     length = {"passes": passes}
     if options["trainer.total_training_steps"] is not None:
         length = {"steps": options.count("trainer.total_training_steps"), "max_passes": passes}
@@ -194,13 +147,6 @@ def _translate_train(options: VerlOptions) -> Settings:
         "minibatches": batch // mini,
         "epochs": options.count(f"{ACTOR}.ppo_epochs"),
     }
-
-
-def _translate_lora(options: VerlOptions, model: str) -> Settings:
-    rank, targets = options[f"{model}.lora_rank"], options[f"{model}.target_modules"]
-    targets = [] if targets in (None, "all-linear") else targets
-    lora = {"rank": rank, "alpha": options[f"{model}.lora_alpha"], "targets": targets}
-    return {"lora": lora} if rank else {}
 
 
 def _translate_optimizer(options: VerlOptions, role: str) -> Settings:
@@ -226,65 +172,3 @@ def _translate_optimizer(options: VerlOptions, role: str) -> Settings:
         **({"weight_decay_on": "all"} if decay and not options.megatron else {}),
         "max_grad_norm": options[f"{optim}.clip_grad"],
     }
-
-
-def _clip_ratio(options: VerlOptions, side: str) -> float:
-    """Return PPO's "low" or "high" clip range. As in verl, `clip_ratio` applies if it is null."""
-    key, shared = f"{ACTOR}.clip_ratio_{side}", options[f"{ACTOR}.clip_ratio"]
-    if options.is_null(key):
-        return shared
-    if key not in options.given and shared != options[key]:
-        log.warning("As in verl, `clip_ratio` has no effect unless `clip_ratio_%s` is null.", side)
-    return options[key]
-
-
-def _translate_kl(options: VerlOptions) -> Settings:
-    control = "algorithm.kl_ctrl"
-    in_loss = options[f"{ACTOR}.use_kl_loss"] and options[f"{ACTOR}.kl_loss_coef"]
-    in_reward = options["algorithm.use_kl_in_reward"] and options[f"{control}.kl_coef"]
-    if in_loss and in_reward:
-        raise UserError("Turn off `use_kl_loss` or `use_kl_in_reward`: Burnish has one KL term.")
-    if not (in_loss or in_reward):
-        return {}
-    estimator_key = f"{ACTOR}.kl_loss_type" if in_loss else "algorithm.kl_penalty"
-    estimator = options.choice(estimator_key, _KL_ESTIMATORS)
-    settings = {"kl_estimator": estimator, "kl_clamp": _K3_CLAMP if estimator == "k3" else None}
-    if in_reward and options.one_of(f"{control}.type", "fixed", "adaptive") == "adaptive":
-        settings["kl_target"] = options[f"{control}.target_kl"]
-        settings["kl_horizon"] = options[f"{control}.horizon"]
-    return {"kl_coef": in_loss or in_reward, "kl_in": "loss" if in_loss else "reward", **settings}
-
-
-def _translate_overlong_penalty(options: VerlOptions) -> Settings:
-    is_dapo = options["reward_model.reward_manager"] == "dapo"
-    penalty = is_dapo and options[f"{OVERLONG}.enable"] and options[f"{OVERLONG}.penalty_factor"]
-    if not penalty:
-        return {"overlong_buffer": None}
-    return {"overlong_buffer": options.count(f"{OVERLONG}.len"), "overlong_penalty": penalty}
-
-
-def _translate_dynamic_sampling(options: VerlOptions) -> Settings:
-    prefix = "algorithm.filter_groups"
-    if not options[f"{prefix}.enable"]:
-        if options["data.gen_batch_size"] not in (None, options["data.train_batch_size"]):
-            log.warning("Without `%s`, `data.gen_batch_size` is not used.", prefix)
-        return {}
-    # Burnish filters on rewards before any penalty, but verl's `seq_` metrics include the penalty.
-    penalized = _translate_overlong_penalty(options)["overlong_buffer"]
-    sequence_metrics = [] if penalized else ["seq_reward", "seq_final_reward"]
-    metric = options.one_of(f"{prefix}.metric", None, "acc", "score", "reward", *sequence_metrics)
-    batches = max(0, options[f"{prefix}.max_num_gen_batches"]) or _DEFAULT_MAX_GEN_BATCHES
-    # A built-in rule's `acc` differs within a group exactly when its reward does.
-    by_accuracy = metric == "acc" and options["custom_reward_function.path"]
-    return {
-        "dynamic_sampling": True,
-        "dynamic_metric": "acc" if by_accuracy else "reward",
-        "max_rounds": math.ceil(batches * _rounds_per_gen_batch(options)),
-    }
-
-
-def _rounds_per_gen_batch(options: VerlOptions) -> float:
-    """Return the size of verl's generation batch, in units of `data.train_batch_size`."""
-    batch = options.count("data.train_batch_size")
-    filtering = options["algorithm.filter_groups.enable"]
-    return options.count("data.gen_batch_size", batch) / batch if filtering else 1

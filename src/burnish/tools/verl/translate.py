@@ -5,7 +5,7 @@ A run whose objective would not be verl's is refused, and smaller differences ar
 
 import logging
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from importlib.util import find_spec
 from pathlib import Path
 from typing import get_args
@@ -13,8 +13,11 @@ from typing import get_args
 from burnish.config.load import Settings, load_config
 from burnish.config.schema import Config, MonitorConfig
 from burnish.errors import UserError
+from burnish.tools.verl.differences import find_conflicts, find_remaining_differences
+from burnish.tools.verl.keys import ACTOR, ENGINE_TUNING_FLAGS, OVERLONG, ROLLOUT
 from burnish.tools.verl.learning import translate_learning
-from burnish.tools.verl.options import ACTOR, MODEL, OVERLONG, ROLLOUT, VerlOptions
+from burnish.tools.verl.model import has_images, replays_routing, translate_model
+from burnish.tools.verl.options import VerlOptions
 
 log = logging.getLogger(__name__)
 
@@ -22,14 +25,6 @@ _LOGGERS = get_args(get_args(MonitorConfig.model_fields["loggers"].annotation)[0
 _KEEP_ALL_CHECKPOINTS = 1_000_000
 """The default for `train.keep_last`, because verl deletes no checkpoints unless it is asked to."""
 _MEMORY_FLAGS = {"vllm": "gpu-memory-utilization", "sglang": "mem-fraction-static"}
-_LEGACY = (
-    f"{ACTOR}.grad_clip",
-    "critic.grad_clip",
-    "data.reward_fn_key",
-    "custom_reward_function.",
-    "reward_model.",
-)
-"""Prefixes of options that earlier releases apply, and that verl 0.9 accepts but never reads."""
 
 
 def translate(arguments: Iterable[str]) -> Config:
@@ -38,19 +33,19 @@ def translate(arguments: Iterable[str]) -> Config:
     Raises `UserError` for an option that is unknown, or that Burnish cannot reproduce.
     """
     options = VerlOptions(arguments)
-    settings = translate_learning(options) | _translate_placement(options)
-    settings |= _translate_trainer(options)
+    images = has_images(options)
+    settings = translate_model(options, images) | translate_learning(options)
+    settings |= _translate_placement(options, images) | _translate_trainer(options)
     if ignored := ", ".join(options.not_needed):
-        log.info("Not needed, since they only tune verl's internals: %s.", ignored)
+        log.info("Not needed, since they do not change verl's result: %s.", ignored)
     try:
         config = load_config(None, settings)
     except UserError as error:
         hint = "docs/getting-started/migrating.md maps its keys to verl's."
         raise UserError(f"The translated config is invalid. {hint} {error}") from None
-    checks = (_check_sampling, _check_objective, _check_training)
-    if lines := "".join(f"\n  {problem}" for check in checks for problem in check(options, config)):
+    if lines := "".join(f"\n  {problem}" for problem in find_conflicts(options, config)):
         raise UserError(f"Burnish would not train as verl does with these options.{lines}")
-    for difference in _remaining_differences(options, config):
+    for difference in find_remaining_differences(options, config):
         log.warning("Difference from verl: %s", difference)
     if options[f"{OVERLONG}.enable"] and options["reward_model.reward_manager"] != "dapo":
         log.warning("As in verl, only the `dapo` reward manager applies the overlong penalty.")
@@ -71,7 +66,7 @@ def _translate_trainer(options: VerlOptions) -> Settings:
             f"{folder} holds verl's own checkpoints, which cannot be resumed here. Merge one into "
             "a Hugging Face folder to start from, and set another `trainer.default_local_dir`."
         )
-    requested = options["trainer.logger"]
+    requested = options["trainer.logger"] or []
     requested = requested if isinstance(requested, list) else [requested]
     if unsupported := [name for name in requested if name not in (*_LOGGERS, "console", "file")]:
         log.warning("Burnish cannot log to %s.", ", ".join(map(str, unsupported)))
@@ -86,12 +81,16 @@ def _translate_trainer(options: VerlOptions) -> Settings:
     }
 
 
-def _translate_placement(options: VerlOptions) -> Settings:
+def _translate_placement(options: VerlOptions, images: bool) -> Settings:
     """Translate the node, parallelism and inference engine options."""
     nodes, gpus_per_node = options.count("trainer.nnodes"), options.count("trainer.n_gpus_per_node")
-    settings = {"parallel": _translate_parallelism(options, nodes * gpus_per_node)}
+    devices = nodes * gpus_per_node
+    parallel = _translate_parallelism(options, devices)
+    if images and (parallel["data"] < devices or parallel["expert"] > 1):
+        log.warning("Images need plain FSDP, so all %d devices are data-parallel.", devices)
+        parallel = {"data": devices, "offload": parallel["offload"]}
     placement = {"placement.ray": "auto"} if nodes > 1 else {}
-    return settings | placement | _translate_engine(options, gpus_per_node)
+    return {"parallel": parallel} | placement | _translate_engine(options, gpus_per_node)
 
 
 def _translate_parallelism(options: VerlOptions, devices: int) -> Settings:
@@ -140,12 +139,22 @@ def _translate_engine(options: VerlOptions, gpus_per_node: int) -> Settings:
     name = options[f"{ROLLOUT}.name"]
     if name in (None, "hf"):
         return {}
-    if name not in list(_MEMORY_FLAGS) or not find_spec(name):
-        reason = "is not installed" if name in list(_MEMORY_FLAGS) else "is not supported"
+    if name not in list(ENGINE_TUNING_FLAGS):
+        log.warning("The engine %s is not supported, so the built-in sampler is used.", name)
+        return {}
+    key = f"{ROLLOUT}.engine_kwargs.{name}"
+    flags = {str(k).replace("-", "_"): v for k, v in options[key].items() if v is not None}
+    if unknown := flags.keys() - ENGINE_TUNING_FLAGS[name]:
+        raise UserError(
+            f"`{key}.{min(unknown)}` may change the result. Remove it. To pass it to the engine "
+            "anyway, add it to `engine.options` in the config that --print gives."
+        )
+    if replays_routing(options) or not find_spec(name):
+        reason = "cannot record MoE routing" if replays_routing(options) else "is not installed"
         log.warning("The engine %s %s, so the built-in sampler is used.", name, reason)
         return {}
     gpus = _fit_to_devices(options, f"{ROLLOUT}.tensor_model_parallel_size", gpus_per_node)
-    flags = {_MEMORY_FLAGS[name]: options[f"{ROLLOUT}.gpu_memory_utilization"]}
+    flags[_MEMORY_FLAGS[name]] = options[f"{ROLLOUT}.gpu_memory_utilization"]
     return {"rollout.engine": name, "engine.gpus": gpus, "engine.options": flags}
 
 
@@ -155,110 +164,3 @@ def _fit_to_devices(options: VerlOptions, key: str, devices: int) -> int:
     if size != options[key] and key in options.given:
         log.warning("`%s` is lowered to %d, to divide %d device(s).", key, size, devices)
     return size
-
-
-def _check_sampling(options: VerlOptions, config: Config) -> Iterator[str]:
-    top_p, top_k = options[f"{ROLLOUT}.top_p"], options[f"{ROLLOUT}.top_k"]
-    for name, truncates in (("top_p", top_p != 1), ("top_k", top_k > 0)):
-        if truncates:
-            yield (
-                f"`{ROLLOUT}.{name}`: verl trains on log-probs over the whole vocabulary, and "
-                "Burnish renormalizes them over the tokens that sampling keeps. Remove it. For "
-                f"Burnish's objective, then set `rollout.{name}` in the config that --print gives."
-            )
-    if config.eval.temperature and options.written(f"{ROLLOUT}.val_kwargs.do_sample") is False:
-        yield (
-            f"`{ROLLOUT}.val_kwargs` has do_sample=False and a temperature above 0. verl 0.6 "
-            "decodes greedily then, and later releases sample. Set temperature=0 or do_sample=True."
-        )
-    needed = options["data.max_prompt_length"] + config.rollout.max_new_tokens
-    context = options.written(f"{ROLLOUT}.max_model_len")
-    if isinstance(context, int) and context < needed:
-        yield (
-            f"`{ROLLOUT}.max_model_len` is {context}, so verl would shorten the responses to long "
-            f"prompts. Raise it to {needed}, or lower `data.max_response_length`."
-        )
-
-
-def _check_objective(options: VerlOptions, config: Config) -> Iterator[str]:
-    algorithm, mode = config.algorithm, options[f"{ACTOR}.loss_agg_mode"]
-    kl_in_loss = algorithm.kl_coef and algorithm.kl_in == "loss"
-    kl_in_reward = algorithm.kl_coef and algorithm.kl_in == "reward"
-    regularized = kl_in_loss or algorithm.entropy_coef
-    if algorithm.loss == "gspo" and regularized and mode != "seq-mean-token-mean":
-        yield (
-            f"verl averages GSPO's loss by sequence, but its KL and entropy terms by {mode}. "
-            f"Burnish uses one aggregation. Set `{ACTOR}.loss_agg_mode=seq-mean-token-mean`."
-        )
-    limit = config.rollout.max_new_tokens
-    if algorithm.aggregation == "constant" and options[f"{ACTOR}.loss_scale_factor"] != limit:
-        yield (
-            f"With {mode}, Burnish divides by `data.max_response_length`. verl divides by "
-            "`loss_scale_factor`, or else by each micro-batch's longest response. Set "
-            f"`{ACTOR}.loss_scale_factor={limit}`."
-        )
-    if kl_in_reward and algorithm.estimator == "group" and algorithm.scale:
-        yield (
-            "verl divides a KL in GRPO's reward by the group's standard deviation, and Burnish "
-            f"does not. Use `{ACTOR}.use_kl_loss` in place of `algorithm.use_kl_in_reward`, or set "
-            "`algorithm.norm_adv_by_std_in_grpo=False`."
-        )
-    responses = config.rollout.prompts_per_step * config.rollout.samples_per_prompt
-    if algorithm.kl_target and algorithm.kl_horizon < responses:
-        yield f"`algorithm.kl_ctrl.horizon` must be at least a step's {responses} responses."
-    lacks_logprobs = options.written(f"{ROLLOUT}.calculate_log_probs") is False
-    if algorithm.correction != "none" and lacks_logprobs:
-        yield (
-            "verl cannot apply `algorithm.rollout_correction.rollout_is` with "
-            f"`{ROLLOUT}.calculate_log_probs=False`. Remove one of them."
-        )
-    penalty = options[f"{OVERLONG}.enable"] and options[f"{OVERLONG}.penalty_factor"]
-    if penalty and options["reward_model.reward_manager"] is None:
-        yield (
-            "The overlong penalty needs `reward.reward_manager.name=dapo`. verl's `main_ppo` "
-            "defaults to the `naive` manager, which ignores the penalty. Name the manager."
-        )
-
-
-def _check_training(options: VerlOptions, config: Config) -> Iterator[str]:
-    train = config.train
-    if options.megatron and config.model.lora.rank:
-        yield f"verl's Megatron backend trains no adapter for `{MODEL}.lora_rank`. Use FSDP."
-    if config.algorithm.estimator != "gae":
-        return
-    if options["critic.loss_agg_mode"] != "token-mean":
-        yield (
-            "Burnish's value loss is a token mean, and verl's follows the actor's `loss_agg_mode`. "
-            "Set `critic.loss_agg_mode=token-mean`."
-        )
-    if config.critic.warmup_steps and (train.warmup_steps or train.schedule != "constant"):
-        yield (
-            "verl starts the actor's learning rate schedule after `trainer.critic_warmup`, and "
-            "Burnish at the first step. Remove the critic's warm-up, or use a constant rate."
-        )
-    if config.critic.warmup_steps and config.algorithm.kl_target:
-        yield (
-            "verl adapts the KL coefficient during `trainer.critic_warmup`, and Burnish does not. "
-            "Remove the critic's warm-up, or set `algorithm.kl_ctrl.type=fixed`."
-        )
-
-
-def _remaining_differences(options: VerlOptions, config: Config) -> Iterator[str]:
-    algorithm = config.algorithm
-    if legacy := [name for name in options.changed_names() if name.startswith(_LEGACY)]:
-        names = ", ".join(legacy)
-        yield f"verl 0.9 ignores {names}. Burnish applies them, as earlier verl releases do."
-    if config.data.overlong == "cut":
-        yield (
-            f"an overlong prompt loses the {config.data.cut_from} of its longest message. verl 0.9 "
-            "drops its first tokens, chat template included, whatever `data.truncation` is."
-        )
-    if algorithm.dynamic_sampling:
-        yield (
-            f"dynamic sampling ends after {algorithm.max_rounds} batches of "
-            "`data.train_batch_size` prompts, and the step then trains on the groups that it has."
-        )
-    if algorithm.kl_target:
-        yield "the KL controller reads the mean over tokens, not the mean of the responses' means."
-    if algorithm.estimator == "gae":
-        yield "the critic's value head starts at zero, not at random values."
