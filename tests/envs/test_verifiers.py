@@ -91,3 +91,11 @@ def test_the_librarys_reasoning_gym_environment_grades_its_own_tasks():
 def test_what_is_refused_at_start_up(name, options, message):
     with pytest.raises(UserError, match=message):
         play(["a"], env={"name": name, "options": options})
+
+
+def test_a_reward_functions_exception_is_a_failure_and_not_a_zero():
+    task = make_task("twice 4?", "8", info={"points": 7})
+    graded, failed = play(["8"], ["raise"], env={"name": CLASSIC}, task=task)
+    assert graded.grade.reward == 7.5
+    assert (failed.grade.reward, failed.finish) == (None, "error")
+    assert "the judge is down" in str(failed.grade.fault)

@@ -14,6 +14,8 @@ def length(completion) -> float:
 
 
 def correct(completion, answer, info) -> float:
+    if completion[-1]["content"] == "raise":
+        raise ConnectionError("the judge is down")
     return info["points"] * (completion[-1]["content"] == answer)
 
 

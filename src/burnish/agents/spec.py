@@ -3,6 +3,7 @@
 import os
 import urllib.request
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from burnish.agents.command import CommandAgent
@@ -13,6 +14,7 @@ from burnish.plugins.calling import Signature
 from burnish.plugins.finding import PassedObjects, Plugin, find
 from burnish.types import Task
 
+_SCRIPT_SUFFIXES = (".py", ".js", ".mjs", ".ts", ".sh")
 _ENDPOINT_ARGUMENTS = ("base_url", "api_key", "model")
 
 
@@ -51,6 +53,13 @@ class AgentSpec:
     def user_code(self) -> dict[str, Plugin]:
         """The agent's function by its name in the config, to fingerprint. A program has none."""
         return {self._agent.name: self.function} if self._agent.name else {}
+
+    @property
+    def scripts(self) -> list[Path]:
+        """The source files that `agent.command` names. Any other file there may be an output."""
+        words = [word for word in self._agent.command if word.endswith(_SCRIPT_SUFFIXES)]
+        # `Path.is_file` raises for a word that is too long to be a name, such as inline code.
+        return [Path(word) for word in filter(os.path.isfile, words)]
 
     @property
     def needs_prompts(self) -> bool:

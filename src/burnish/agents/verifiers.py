@@ -1,7 +1,9 @@
 """Runs a verifiers environment as an agent: its own loop calls the endpoint, and it grades."""
 
 import json
+import logging
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -13,6 +15,20 @@ from burnish.types import Prompt
 
 _POLICY_ERRORS = ("EmptyModelResponseError", "ToolError", "ToolParseError", "ToolCallError")
 """The errors that the model's own reply causes. The rubric's reward then stands."""
+
+_rubric_errors: ContextVar[list[str]] = ContextVar("rubric_errors")
+"""The exceptions of the current episode's reward functions."""
+
+
+class _RubricErrorHandler(logging.Handler):
+    """Records a reward function's exception, which the library only logs and then scores as 0."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.ERROR:
+            _rubric_errors.get([]).append(record.getMessage())
+
+
+_RUBRIC_ERROR_HANDLER = _RubricErrorHandler()
 
 
 class RolloutError(Exception):
@@ -31,6 +47,7 @@ def load_agent(env_id: str, options: Mapping[str, Any]) -> Callable[..., Any]:
             f"The environment `verifiers:{env_id}` has a reward that compares a group's episodes. "
             "Only rewards of single episodes are supported."
         )
+    logging.getLogger("verifiers.legacy.rubrics.rubric").addHandler(_RUBRIC_ERROR_HANDLER)
     # The episodes share its connections. A reply may wait long for the sampler.
     return partial(_run_classic, environment, openai.AsyncOpenAI(api_key="unused", timeout=None))
 
@@ -50,6 +67,8 @@ async def _run_classic(
     messages = with_system_prompt(prompt, environment.system_prompt)
     row = {"example_id": 0, "answer": "" if answer is None else answer, **columns}
     chat = OpenAIChatCompletionsClient(client.with_options(base_url=base_url, api_key=api_key))
+    rubric_errors: list[str] = []
+    _rubric_errors.set(rubric_errors)
     output = await environment.run_rollout(
         row | {"prompt": messages}, chat, model, environment.sampling_args
     )
@@ -58,6 +77,9 @@ async def _run_classic(
     is_limited = error and TURN_LIMIT in error["error_chain_repr"]
     if error and not is_limited and error["error"] not in _POLICY_ERRORS:
         raise RolloutError(error["error_chain_repr"])
+    # After an error that the model caused, a rubric may find no reply to grade. Its 0 then stands.
+    if rubric_errors and not error:
+        raise RolloutError("; ".join(rubric_errors))
     return {**output["metrics"], "reward": output["reward"]}
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from burnish.agents.spec import AgentSpec
 from burnish.config.load import config_tree
 from burnish.config.schema import Config
 from burnish.data import splits
@@ -25,7 +26,7 @@ class Provenance:
     code: dict[str, Plugin]
     """The user's rewards, environment, tools, algorithm components and hooks, by name."""
     code_fingerprints: dict[str, Fingerprint]
-    """The fingerprints of that code, and of the files that built-in rewards read."""
+    """The fingerprints of that code, an agent's scripts, and the files that rewards read."""
     data: dict[str, str]
     split_version: int
     template_date: str
@@ -63,6 +64,8 @@ def fingerprinting_inputs(
     }
     with ExitStack() as stack:
         fingerprints = _fingerprint_reward_files(inputs)
+        scripts = env_spec.scripts if isinstance(env_spec, AgentSpec) else []
+        fingerprints |= {str(script): fingerprint(script.read_bytes()) for script in scripts}
         # Of a server's tools, only the schemas that the model reads can be compared.
         served = [x for x in env_spec.tools.values() if not isinstance(x, Tool)]
         fingerprints |= {f"tool {x.name}": fingerprint(x.schema) for x in served}
