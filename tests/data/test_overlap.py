@@ -11,7 +11,7 @@ from burnish.data.row_formats import row_format_for
 from burnish.data.splits import load_splits
 from burnish.envs.adapter import EnvSpec
 from burnish.runs.migrations import row_migration
-from burnish.tools.report.page import contents
+from burnish.tools.report.data import read_report
 from tests.support import parts, stock
 from tests.support.tasks import splits
 
@@ -270,7 +270,7 @@ def test_the_same_set_for_both_gives_a_training_score(command, tiny_model, write
     assert "trained on 100% of the evaluation tasks" in out
     assert "held-out" not in out.lower()
 
-    (shown,) = contents([tmp_path / "run"], [])["runs"]
+    (shown,) = read_report([tmp_path / "run"], [])["runs"]
     assert "the training score went from" in shown["verdict"]
     assert shown["curves"]["val/trained_on"][1] == [1, 1]
     assert "This is a training score: the run trained on 3 of" in command("eval", "run")[1]

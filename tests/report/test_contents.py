@@ -7,8 +7,8 @@ import pytest
 
 from burnish.config.schema import ModelConfig
 from burnish.runs.tables import read_table, write_groups
-from burnish.tools.report.rollouts import decode_spans, find_tokenizer
-from burnish.tools.report.verdict import verdict
+from burnish.tools.report.tokens import decode_spans, find_tokenizer
+from burnish.tools.report.verdict import describe_progress
 from tests.support import outcome, parts, runs
 from tests.support.scripted import byte_tokenizer
 
@@ -33,7 +33,7 @@ def test_the_report_holds_metrics_and_tokens_and_leaves_the_run_unchanged(train,
     before = outcome.snapshot(run.dir)
     (shown,) = report(run.dir)[0]["runs"]
     assert outcome.snapshot(run.dir).keys() - before.keys() == {run.dir / "report.html"}
-    steps, values = shown["curves"]["entropy"]
+    steps, values, _ = shown["curves"]["entropy"]
     assert (steps, values) == ([1, 2], pytest.approx([x["entropy"] for x in run.metrics[1:]]))
     spent = sum(line["time/step"] for line in run.metrics[1:])
     assert sum(shown["seconds"].values()) == pytest.approx(spent)
@@ -114,6 +114,7 @@ def test_a_run_can_be_reported_while_it_trains(train, report, small_run):
     assert train(reward=reward).metrics[-1]["step"] == 2
     (table,) = seen[0]["tables"]["rollouts"]
     assert (seen[0]["step"], seen[0]["steps"]) == (1, 2)
+    assert seen[0]["status"]["state"] == "running"
     assert table["groups"][0]["responses"][0]["logprobs"][0] < 0  # by the initial model's tokenizer
 
 
@@ -121,8 +122,8 @@ def test_a_long_run_makes_a_small_page(train, report):
     run = train()
     runs.lengthen(run.dir, steps=20_000, tables=2000)
     (shown,) = report(run.dir, "--step", 777)[0]["runs"]
-    steps, values = shown["curves"]["reward/mean"]
-    assert (len(steps), steps[-1], values[-1]) == (500, 20_000, pytest.approx(0.6318, abs=1e-4))
+    steps, values, _ = shown["curves"]["reward/mean"]
+    assert (len(steps), steps[-1], values[-1]) == (313, 20_000, pytest.approx(0.6318, abs=1e-4))
     held = {table["step"]: table for table in shown["tables"]["rollouts"]}
     assert {1, 777, 2000} < held.keys()
     assert len(held[777]["groups"]) == 450
@@ -140,11 +141,21 @@ def test_runs_with_the_same_folder_name_are_told_apart(train, report, tmp_path):
     assert not (second.dir / "report.html").exists()
 
 
+def test_an_old_run_is_not_called_killed_or_the_same_without_evidence(report, tmp_path):
+    old = shutil.copytree(FORMAT_1 / "run", tmp_path / "old")
+    shutil.rmtree(old / "model")
+    data, printed = report(old, FORMAT_1.with_name("format-2") / "run")
+    assert "old (not running), at step 2" in printed
+    assert "code of reward.py:length" in data["uncompared"]
+    assert not [row for row in data["settings"] if row["key"].startswith(("code", "contents"))]
+
+
 def test_stored_runs_and_a_damaged_table(report, tmp_path):
     shutil.copytree(FORMAT_1, tmp_path, dirs_exist_ok=True)
     (tmp_path / "run/rollouts/step-000002.parquet").write_bytes(b"PAR1")
     data, printed = report("run", "ppo-lora", "shards", "--output", "all.html")
     assert [len(run["tables"]["rollouts"]) for run in data["runs"]] == [1, 2, 2]
+    assert {run["status"]["state"] for run in data["runs"]} == {"finished"}
     assert "step-000002.parquet cannot be read, and is left out" in printed
 
 
@@ -154,6 +165,8 @@ def test_stored_runs_and_a_damaged_table(report, tmp_path):
         (["gone"], "There is no run at"),
         (["run", "--step", "9"], "no responses of step 9"),
         (["run", "--output", "run/metrics.jsonl"], "ends in .html"),
+        (["run", "--watch", "--output", "a.html"], "--output would do nothing"),
+        (["run", "--port", "0"], "--port would do nothing"),
         (["shards"], "line 2 is damaged"),
     ],
 )
@@ -179,4 +192,4 @@ def test_the_verdict_uses_a_paired_test(tmp_path, before, after, opening):
             files[step], [parts.make_group([parts.make_trajectory()], [x]) for x in scores]
         )
         records.append({"step": step, "val/reward": sum(scores) / len(scores)})
-    assert verdict(records, files).startswith(opening)
+    assert describe_progress(records, files).startswith(opening)

@@ -1,13 +1,12 @@
 """The page in a real browser, with no network."""
 
 import json
-import shutil
 
 import pytest
 
 from burnish.runs.tables import read_table
 from tests.support import forking_agent, parts, runs, tiny
-from tests.support.browser import chromium
+from tests.support.browser import texts
 
 pytestmark = pytest.mark.browser
 
@@ -15,33 +14,6 @@ PAINTED = """(canvas, [r, g, b]) => {
     const pixels = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height).data;
     return pixels.some((x, n) => n % 4 == 0 && x == r && pixels[n + 1] == g && pixels[n + 2] == b);
 }"""
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as launched:
-        yield launched
-
-
-@pytest.fixture
-def visit(browser, command):
-    page, problems = browser.new_page(), []
-    page.on("pageerror", lambda error: problems.append(error))
-    page.on("console", lambda message: problems.append(message.text))
-    page.on("request", lambda x: x.url.endswith("/report.html") or problems.append(x.url))
-
-    def call(*folders):
-        assert command("report", *folders)[0] == 0
-        page.goto((folders[0] / "report.html").as_uri())
-        return page
-
-    yield call
-    page.close()
-    assert problems == []
-
-
-def texts(page, selector):
-    return page.locator(selector).all_text_contents()
 
 
 def test_two_runs_side_by_side(train, visit, tasks_file, tmp_path):
@@ -66,9 +38,8 @@ def test_two_runs_side_by_side(train, visit, tasks_file, tmp_path):
     page.locator('[data-metric="grad_norm"] canvas').wait_for()
 
 
-def test_the_time_bar_shows_waits_and_the_sampler(train, visit, tmp_path):
-    run = train()
-    folders = [run.dir, shutil.copytree(run.dir, tmp_path / "lagged")]
+def test_the_time_bar_shows_waits_and_the_sampler(copy_run, visit):
+    folders = [copy_run(), copy_run("lagged")]
     runs.write_agent_metrics(folders[0])
     runs.write_agent_metrics(folders[1], {"time/rollout": 1, "time/learner_idle": 1})
     page = visit(*folders)
@@ -100,10 +71,10 @@ def test_the_browser_of_responses(train, visit, tasks_file):
         [0.75 * (1 - 2.71828**x) for x in rows[0]["logprobs"]], abs=0.011
     )
 
-    page.click("text=Best against worst")
+    page.click("text=Best and worst")
     assert texts(page, "#group b") == [f"reward {row['reward']:.3g}" for row in (rows[0], rows[-1])]
-    page.click("text=Early against late")
-    assert "only one step" in page.text_content("#group")
+    page.click("text=Early and late")
+    assert "at only one step" in page.text_content("#group")
     page.select_option("#kind", "evals")
     assert [x[:6] for x in texts(page, "#group option:checked")] == ["Step 0", "Step 2"]
     page.select_option("#step", "1")
@@ -133,12 +104,12 @@ def test_users_text_stays_text(train, visit, tmp_path):
     assert (page.evaluate("window.ran"), page.locator("img").count()) == (None, 0)
 
 
-def test_a_long_run_shows_a_page_of_groups_at_a_time(train, visit):
-    run = train()
-    runs.lengthen(run.dir, steps=20_000, tables=500)
-    page = visit(run.dir)
-    assert " of 500 steps" in page.text_content("#held")
-    page.click("#groups >> text=More")
+def test_a_long_run_shows_a_page_of_groups_at_a_time(copy_run, visit):
+    runs.lengthen(folder := copy_run(), steps=20_000, tables=500)
+    page = visit(folder)
+    assert texts(page, '[data-metric="reward/mean"] .u-value') == ["last", "0.6318 (mean of 32)"]
+    assert " of 500 steps" in page.text_content("#coverage")
+    page.click("#groups >> text=Show more")
     assert page.locator("#groups button").count() == 201
 
 
@@ -148,7 +119,7 @@ def test_runs_with_no_steps_or_no_responses(train, visit, command, tiny_model, t
     assert command("train", f"model={tiny_model()}", *settings)[0] == 0
     page = visit(tmp_path / "sft", train({"train.steps": 0}).dir)
     assert page.locator('#charts [data-metric="loss"] canvas').count() == 1
-    assert page.text_content("#held") == "None are stored."
+    assert page.text_content("#coverage") == "This run has stored none."
 
 
 def test_an_agents_calls_and_branches(train, visit):
@@ -162,5 +133,5 @@ def test_an_agents_calls_and_branches(train, visit):
         "Branch 4 of 4: 2 calls",
     ]
     assert headings[1].endswith("tokens of branch 1")
-    given = "".join(texts(card, ".given"))
+    given = "".join(texts(card, ".observation"))
     assert [given.count(text) for text in ("what is", "go on", "o far")] == [1, 1, 1]

@@ -9,7 +9,7 @@ import burnish
 from burnish import UserError
 from burnish.config.load import load_config, parse_overrides
 from burnish.launch import local
-from burnish.tools.report.page import contents
+from burnish.tools.report.data import read_report
 from tests.support import outcome, parts
 
 TWICE = {"train.steps": 4}
@@ -99,8 +99,8 @@ def test_a_fork_applies_its_changes_and_outlives_its_parent(train, fork, tmp_pat
     assert max(map(len, run.rollouts()["response_ids"].to_pylist())) == 3
 
     alone, (_, beside) = (
-        contents([run.dir], [])["runs"][0],
-        contents([parent.dir, run.dir], [])["runs"],
+        read_report([run.dir], [])["runs"][0],
+        read_report([parent.dir, run.dir], [])["runs"],
     )
     assert (alone["curves"]["lr"][0], beside["curves"]["lr"][0]) == ([1, 2, 3], [2, 3])
     assert f"from {run.metrics[2]['val/reward']:.3g} to" in alone["verdict"]

@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 import burnish
+from burnish.runs.status import read_status
 from tests.support import child, outcome, parts, stock
 
 
@@ -117,6 +118,7 @@ def test_killed_after_each_file_of_a_save(settings, folder, log):
             == -signal.SIGKILL
         )
         assert outcome.saved_steps(folder) == saved
+        assert read_status(folder).state == "killed"
     assert child.run(settings, log) == 0
     assert outcome.everything(folder) == expected
 
@@ -174,6 +176,7 @@ def test_a_signal_saves_and_stops(settings, folder, log, number, method, call, s
     expected = uninterrupted(settings, log)
     assert child.run(settings, log, signal_at_call, method, call, number) == 128 + number
     assert outcome.saved_steps(folder) == saved
+    assert read_status(folder).cause == ("Ctrl-C" if number == signal.SIGINT else "SIGTERM")
     assert "Traceback" not in log.read_text()
     assert not saved or f"Stopped, with step {saved[0]} saved" in log.read_text()
     burnish.train(**settings)

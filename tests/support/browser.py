@@ -16,3 +16,7 @@ def chromium():
     assert program, "Install Chromium, or name it in CHROMIUM."
     with sync_playwright() as driver:
         yield driver.chromium.launch(executable_path=program, args=_FLAGS)
+
+
+def texts(page, selector):
+    return page.locator(selector).all_text_contents()

@@ -29,7 +29,8 @@ def lengthen(folder, steps, tables):
     many = [row | {"group": row["group"] + 3 * n} for n in range(150) for row in rows]
     pq.write_table(pa.Table.from_pylist(many, pq.read_schema(table)), table)
     for step in range(3, tables + 1):
-        (folder / f"rollouts/step-{step:06d}.parquet").hardlink_to(table)
+        (link := folder / f"rollouts/step-{step:06d}.parquet").unlink(missing_ok=True)
+        link.hardlink_to(table)
 
 
 def write_agent_metrics(folder, changes=None):

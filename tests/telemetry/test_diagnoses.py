@@ -9,8 +9,8 @@ import pytest
 from burnish.config.load import load_config
 from burnish.config.schema import Config
 from burnish.telemetry.diagnoses import DiagnosisTracker
-from burnish.tools.report.page import contents
-from burnish.tools.report.verdict import verdict
+from burnish.tools.report.data import read_report
+from burnish.tools.report.verdict import describe_progress
 from tests.support import parts, tiny
 
 LONG_RESPONSES = {"rollout.max_new_tokens": 40, "rollout.prompts_per_step": 4, "train.steps": 4}
@@ -30,7 +30,7 @@ def diagnose(train, capfd):
     def call(settings, **sections):
         run = train(settings, **sections)
         live = capfd.readouterr().err
-        (shown,) = contents([run.dir], [])["runs"]
+        (shown,) = read_report([run.dir], [])["runs"]
         for finding in shown["findings"]:
             assert live.count(f"warning: {finding['title']}. ") == 1
         return {x["title"]: f"{x['evidence']} {x['remedy']}" for x in shown["findings"]}, shown
@@ -58,7 +58,7 @@ def test_a_healthy_run_has_no_diagnosis(diagnose, held_out):
         (lambda: 0, "The tasks are too hard", "`rollout.samples_per_prompt`"),
         (lambda: -1, "The tasks are too hard", "`rollout.samples_per_prompt`"),
         (lambda: 1, "The tasks are too easy", "`data.train`"),
-        (lambda: 0.5, "A task's responses all score alike", "`rollout.temperature`"),
+        (lambda: 0.5, "All responses to a task get the same reward", "`rollout.temperature`"),
         (lambda: None, "The grader finds no answer", "return 0"),
     ],
 )
@@ -102,7 +102,7 @@ def test_truncation(diagnose):
 @pytest.mark.parametrize("reward", ["gsm8k", lambda: {"reward": 0, "extracted": None}])
 def test_no_answer(diagnose, reward):
     found, _ = diagnose(LONG_RESPONSES, reward=reward)
-    assert "none in 100% of the finished" in found["The grader finds no answer"]
+    assert "no answer in 100% of the finished" in found["The grader finds no answer"]
     assert "`data.prompt_template`" in found["The grader finds no answer"]
 
 
@@ -223,8 +223,29 @@ def test_a_score_that_falls_after_the_reward_has_leveled_off():
     for step, score in ((0, 0.2), (20, 0.8), (60, 0.24)):
         records[step] |= {"val/reward": score, "val/stderr": 0.03}
     (finding,) = DiagnosisTracker(load_config()).catch_up(records)
-    assert "since step 20 the held-out score from 0.8 to 0.24" in str(finding)
-    assert verdict(records, {}).startswith("It learned, and then got worse")
+    assert "since step 20 the held-out score has fallen from 0.8 to 0.24" in str(finding)
+    assert describe_progress(records, {}).startswith("It learned, and then got worse")
+
+
+RISING = "The evaluation loss is rising"
+
+
+@pytest.mark.parametrize(
+    ("training", "held_out", "extra", "titles", "opening"),
+    [
+        ([2, 1, 0.5], [2, 1.5, 1.8], {}, ["The model is overfitting"], "It is overfitting"),
+        ([2, 3, 4], [2, 3, 4], {}, [RISING], "It is getting worse"),
+        ([2, 1, 0.5], [2, 1, 3], {"val/trained_on": 1}, [RISING], "It is getting worse"),
+        ([2, 1, 0.5], [2, 1.5, 1.51], {}, [], "It is learning"),
+        ([2, 1, 0.5], [2, 2.01, 2.02], {}, [], "No clear change"),
+    ],
+)
+def test_a_rising_held_out_loss(training, held_out, extra, titles, opening):
+    pairs = enumerate(zip(training, held_out, strict=True))
+    records = [{"step": n, "loss": a, "val/loss": b} | extra for n, (a, b) in pairs]
+    findings = DiagnosisTracker(load_config(None, {"algorithm": "sft"})).catch_up(records)
+    assert [finding.symptom.title for finding in findings] == titles
+    assert describe_progress(records, {}).startswith(opening)
 
 
 def test_long_healthy_runs_are_seldom_said_to_overfit():

@@ -13,7 +13,7 @@ from burnish.config.schema import Config
 from burnish.errors import BurnishError, UserError
 from burnish.plugins.finding import Plugin
 from burnish.protocols import Checkpointable, PendingSave
-from burnish.runs import checkpoints, identity, migrations, recovery
+from burnish.runs import checkpoints, identity, migrations, recovery, status
 from burnish.runs.atomic import atomic_output, scratch, write_text
 from burnish.runs.checkpoints import MODEL_MANIFEST, Checkpoints
 from burnish.runs.formats import CHECKPOINTS, EVALS, METRICS, MODEL, ROLLOUTS, STOPPED, step_name
@@ -24,6 +24,9 @@ from burnish.runs.tables import Advantages, write_groups
 from burnish.types import Group, Metrics
 
 log = logging.getLogger(__name__)
+
+_LOCK_WAIT_SECONDS = 0.5
+"""A report takes the lock for an instant to see if the run is alive, so a start waits for it."""
 
 
 class RunFolder:
@@ -137,6 +140,7 @@ class RunFolder:
             recovery.set_model_aside(self.path)
         if recorded:
             self._record(recorded)
+        status.record_start(self.path)
         if self._mirror:
             self._mirror.prepare_for_resume(step, finished)
         if self.resume_point.damaged:
@@ -312,7 +316,7 @@ def identity_to_resume(config: Config) -> Identity | None:
 
 @contextmanager
 def open_folder(config: Config) -> Iterator[RunFolder]:
-    """Create or open the run folder, and lock it against other processes.
+    """Create or open the run folder, lock it against other processes, and record how it ends.
 
     The operating system holds the lock, so a killed process does not leave a stale one.
     """
@@ -320,7 +324,7 @@ def open_folder(config: Config) -> Iterator[RunFolder]:
     try:
         path.mkdir(parents=True, exist_ok=True)
         recovery.check_ownership(path)
-        lock = FileLock(path / recovery.LOCK).acquire(blocking=False)
+        lock = FileLock(path / recovery.LOCK).acquire(timeout=_LOCK_WAIT_SECONDS)
     except Timeout:
         raise UserError(
             f"{path} is in use by another process. Stop that one, or set `run.dir` to start "
@@ -328,7 +332,7 @@ def open_folder(config: Config) -> Iterator[RunFolder]:
         ) from None
     except OSError as error:
         raise UserError(f"`run.dir`: cannot use {path} as a folder: {error.strerror}.") from None
-    with lock:
+    with lock, status.recording_end(path):
         yield RunFolder(path, config)
 
 

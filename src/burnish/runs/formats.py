@@ -10,6 +10,7 @@ from burnish.errors import UserError, first_line
 FORMAT = 2
 """The format of run folders and checkpoints. A new version needs migrations from all others."""
 METRICS = "metrics.jsonl"
+STATUS = "run_status.json"
 STOPPED = "stopped"
 """The metric that marks the step at which a callback ended the run."""
 ROLLOUTS, EVALS, CHECKPOINTS, MODEL = "rollouts", "evals", "checkpoints", "model"

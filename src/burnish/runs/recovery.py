@@ -21,7 +21,7 @@ from burnish.runs.mirror import Mirror
 log = logging.getLogger(__name__)
 
 LOCK = ".lock"
-_CONTENTS = (RUN_CONFIG, METRICS, ROLLOUTS, EVALS, CHECKPOINTS, MODEL)
+_CONTENTS = (RUN_CONFIG, METRICS, formats.STATUS, ROLLOUTS, EVALS, CHECKPOINTS, MODEL)
 _CONTENTS_PATTERN = "|".join(map(re.escape, _CONTENTS))
 
 

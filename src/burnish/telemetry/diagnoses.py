@@ -25,6 +25,8 @@ _MERGE_WINDOW_STEPS = 50
 """A symptom that returns within this many steps counts as the same finding."""
 _DEFAULT_STDERR = 0.035
 """The standard error assumed if a run recorded none: that of 200 tasks at 50% accuracy."""
+_LOSS_TOLERANCE, _MIN_LOSS_CHANGE = 0.02, 0.002
+"""A smaller relative or absolute change in the validation loss counts as no change."""
 
 
 class Symptom(NamedTuple):
@@ -69,17 +71,13 @@ class DiagnosisTracker:
         self._history.add(record)
         step = int(record["step"])
         # Causes are reported before their effects.
-        for rule in (
-            _truncation,
-            _no_answer,
-            _flat_groups,
-            _entropy_collapse,
-            _drift,
-            _small_cache,
-            _overfitting,
-        ):
-            if rule is _overfitting and "val/reward" not in record:
-                continue  # Without a new evaluation, the finding stays as it was.
+        rules = [_truncation, _no_answer, _flat_groups, _entropy_collapse, _drift, _small_cache]
+        # Without a new evaluation, a finding about evaluations stays as it was.
+        if "val/reward" in record:
+            rules.append(_falling_score)
+        if "val/loss" in record:
+            rules.append(_rising_loss)
+        for rule in rules:
             symptom, finding = rule(self._history), self._latest_by_rule.get(rule.__name__)
             if finding:
                 is_recent = finding.ongoing or step - finding.last <= _MERGE_WINDOW_STEPS
@@ -102,6 +100,8 @@ class _RunHistory:
     evaluations: int = 0
     best: int | None = None
     """The index of the record with the highest validation reward."""
+    lowest_loss: Metrics | None = None
+    """The record with the lowest validation loss."""
 
     def add(self, record: Metrics) -> None:
         self.records.append(record)
@@ -111,6 +111,9 @@ class _RunHistory:
         best = -math.inf if self.best is None else self.records[self.best]["val/reward"]
         if record.get("val/reward", math.nan) >= best:
             self.best = len(self.records) - 1
+        lowest = self.lowest_loss["val/loss"] if self.lowest_loss else math.inf
+        if record.get("val/loss", math.nan) < lowest:
+            self.lowest_loss = record
 
     @property
     def entropy(self) -> float:
@@ -167,7 +170,7 @@ def _flat_groups(history: _RunHistory) -> Symptom | None:
         "Raise `rollout.temperature` or `rollout.samples_per_prompt`, or use a more fine-grained "
         "`reward`."
     )
-    return Symptom("A task's responses all score alike", evidence, remedy)
+    return Symptom("All responses to a task get the same reward", evidence, remedy)
 
 
 def _truncation(history: _RunHistory) -> Symptom | None:
@@ -212,8 +215,8 @@ def _no_answer(history: _RunHistory) -> Symptom | None:
         return None
     return Symptom(
         "The grader finds no answer",
-        f"It found none in {fmean(fractions) / (1 - fmean(truncated)):.0%} of the finished "
-        f"responses of the last {_MIN_STEPS} steps.",
+        f"The reward function found no answer in {fmean(fractions) / (1 - fmean(truncated)):.0%} "
+        f"of the finished responses of the last {_MIN_STEPS} steps.",
         "Ask for the answer format that it expects, in `data.prompt_template` or "
         "`data.system_prompt`, or choose a `reward` that can parse what the model writes.",
     )
@@ -231,7 +234,7 @@ def _entropy_collapse(history: _RunHistory) -> Symptom | None:
         alternative += " or `algorithm.kl_coef`" if _accepts_kl_coef(config) else ""
     return Symptom(
         "Entropy has collapsed",
-        f"It fell from {history.highest_entropy:.3g} to {history.entropy:.2g} nats per token, "
+        f"Entropy fell from {history.highest_entropy:.3g} to {history.entropy:.2g} nats per token, "
         "so the model's output is almost deterministic.",
         f"Lower `train.lr`, which is {config.train.lr:g}, or {alternative}.",
     )
@@ -305,7 +308,7 @@ def _small_cache(history: _RunHistory) -> Symptom | None:
     )
 
 
-def _overfitting(history: _RunHistory) -> Symptom | None:
+def _falling_score(history: _RunHistory) -> Symptom | None:
     """Detect that the validation score falls while the training reward rises.
 
     The score must be below its best by more than chance explains. The training reward must have
@@ -333,12 +336,48 @@ def _overfitting(history: _RunHistory) -> Symptom | None:
     raise_kl = "raise `algorithm.kl_coef`, " if _accepts_kl_coef(history.config) else ""
     return Symptom(
         f"Training reward rises while the {kind} score falls",
-        f"The reward has gone from {fmean(early):.3g} to {fmean(late):.3g}, and since step "
-        f"{best['step']} the {kind} score from {best['val/reward']:.3g} to "
+        f"The training reward rose from {fmean(early):.3g} to {fmean(late):.3g}, but since step "
+        f"{best['step']} the {kind} score has fallen from {best['val/reward']:.3g} to "
         f"{now['val/reward']:.3g}.",
         "Read some rollouts to check for reward hacking. Put more varied tasks in `data.train`, "
         f"{raise_kl}lower `train.lr`, or train for fewer steps.",
     )
+
+
+def _rising_loss(history: _RunHistory) -> Symptom | None:
+    """Detect that the validation loss of an offline algorithm has risen above its lowest value."""
+    best, now = history.lowest_loss, history.records[-1]
+    if not best or not is_clearly_higher_loss(now["val/loss"], best["val/loss"]):
+        return None
+    evidence = (
+        f"Since step {best['step']}, the {evaluation_label(now)} loss has risen from "
+        f"{best['val/loss']:.3g} to {now['val/loss']:.3g}"
+    )
+    lower_lr = f"`train.lr`, which is {history.config.train.lr:g}"
+    if not is_overfitting(history.records, now):
+        remedy = f"Lower {lower_lr}. If the rise continues, check that the two data sets are alike."
+        return Symptom("The evaluation loss is rising", f"{evidence}.", remedy)
+    remedy = f"Train for fewer steps, add more data, or lower {lower_lr}."
+    if history.config.train.keep_best and best is not history.records[0]:
+        remedy += " `burnish export --best` exports the checkpoint with the lowest held-out loss."
+    return Symptom("The model is overfitting", f"{evidence}, while the training loss fell.", remedy)
+
+
+def is_clearly_higher_loss(loss: float, other: float) -> bool:
+    """Return whether one validation loss exceeds another by enough to matter."""
+    return loss - other > max(_LOSS_TOLERANCE * other, _MIN_LOSS_CHANGE)
+
+
+def is_overfitting(records: Sequence[Metrics], evaluation: Metrics) -> bool:
+    """Return whether overfitting explains a rise in the validation loss of `evaluation`.
+
+    It does if the tasks are held out, and the training loss has fallen and is below that loss.
+    """
+    losses = [record["loss"] for record in records if math.isfinite(record.get("loss", math.nan))]
+    if not losses or evaluation.get("val/trained_on"):
+        return False
+    fifth = max(1, len(losses) // 5)
+    return fmean(losses[-fifth:]) < min(fmean(losses[:fifth]), evaluation["val/loss"])
 
 
 def min_significant_gap(first: Metrics, second: Metrics, among: int = 2) -> float:

@@ -160,11 +160,23 @@ def report(
     output: Annotated[
         Path | None, Option(metavar="FILE", help="Default: report.html in the first run's folder.")
     ] = None,
+    watch: Annotated[
+        bool, Option("--watch", help="Serve a page on 127.0.0.1 that follows the runs.")
+    ] = False,
+    port: Annotated[
+        int | None, Option(min=0, max=65535, help="The port for --watch. Default: a free one.")
+    ] = None,
 ) -> None:
-    """Write an offline HTML report of curves, diagnoses and responses. Works during training."""
+    """Write an HTML report of curves, diagnoses and responses, or follow a run with --watch."""
     from burnish.tools.report.page import write_report
+    from burnish.tools.report.watch import watch_runs
 
-    _show(write_report(runs, step or [], output))
+    if watch and output:
+        raise UserError("--output would do nothing with --watch, which writes no file.")
+    if port is not None and not watch:
+        raise UserError("--port would do nothing without --watch.")
+    steps = step or []
+    _show(watch_runs(runs, steps, port or 0) if watch else write_report(runs, steps, output))
 
 
 @app.command(name="eval")

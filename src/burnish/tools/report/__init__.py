@@ -1,1 +1,5 @@
-"""`burnish report`: one offline HTML page with the curves, diagnoses and responses of runs."""
+"""`burnish report`: one HTML page with the status, curves, diagnoses and responses of runs."""
+
+from typing import Any
+
+JsonObject = dict[str, Any]

@@ -1,7 +1,7 @@
-"""Selects the stored responses that the report shows, and decodes them token by token.
+"""Selects the stored responses that the report shows, and builds their JSON.
 
 For a long run, these are the first groups of evenly spaced steps, so they are a fair sample and not
-the best responses. Nothing is downloaded, and neither torch nor the model's code is imported.
+the best responses.
 """
 
 import json
@@ -9,76 +9,173 @@ import logging
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import groupby
 from os.path import commonprefix
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from huggingface_hub import try_to_load_from_cache
 from tokenizers import Tokenizer
-from tokenizers.decoders import DecodeStream
 
-from burnish.config.schema import ModelConfig
+from burnish.config.schema import Config
 from burnish.errors import first_line
-from burnish.runs.formats import CHECKPOINTS, MODEL, list_by_step
 from burnish.telemetry.console import shortened
+from burnish.tools.report import JsonObject
+from burnish.tools.report.tasks import MAX_CHARACTERS, describe_task, digest_json
+from burnish.tools.report.tokens import TextSpan, decode_spans
 
 log = logging.getLogger(__name__)
 
-JsonObject = dict[str, Any]
-
-_MIN_TABLES, _MAX_TABLES = 8, 100
-_MAX_RESPONSES = 16
+_MIN_TABLES, _MAX_TABLES = 12, 100
+_MAX_GRADED, _MAX_UNGRADED = 16, 4
 _MAX_SPANS, _MIN_BRANCH_SPANS = 2000, 100
-_MAX_CHARACTERS = 8000
 _CHARACTERS_PER_TOKEN = 10
 """The approximate size of one token and its log-prob in the page."""
 _ROW_OVERHEAD_TOKENS = 10
 """The size of a response's other fields, in tokens."""
-_TOKENIZER_FILE = "tokenizer.json"
+_READ_ERRORS = (pa.ArrowException, OSError, KeyError, TypeError, ValueError, AttributeError)
+
+_Rows = Sequence[JsonObject]
 
 
-class TextSpan(NamedTuple):
-    """The text of one token, or of several that form one character, with their summed log-prob."""
+@dataclass(frozen=True)
+class TableReader:
+    """Reads one run's tables of rollouts or evaluations."""
 
-    text: str
-    logprob: float | None
-    """None if the model did not sample this text, or if the tokens cannot be decoded."""
+    config: Config
+    tokenizer: Tokenizer | None
+
+    def read_tables(
+        self,
+        files: Mapping[int, Path],
+        requested_steps: Collection[int],
+        token_budget: int,
+        is_evaluation: bool,
+    ) -> list[JsonObject]:
+        """Read responses from evenly spaced steps, up to about `token_budget` tokens in all.
+
+        Each chosen step gives at least one group (a prompt's responses). Each of `requested_steps`
+        gets a full budget of its own. `files` maps steps to their Parquet files.
+        """
+        if not files:
+            return []
+        affordable = token_budget // _estimate_tokens(files[max(files)])
+        spaced = _choose_steps(list(files), min(max(affordable, _MIN_TABLES), _MAX_TABLES))
+        tables = []
+        for step in sorted(spaced | (files.keys() & set(requested_steps))):
+            share = token_budget if step in requested_steps else token_budget // len(spaced)
+            try:
+                tables.append({"step": step, **self._read_table(files[step], share, is_evaluation)})
+            except FileNotFoundError:  # A resuming run deletes the steps after its checkpoint.
+                continue
+            except _READ_ERRORS as error:
+                reason = first_line(error)
+                log.warning("%s cannot be read, and is left out: %s", files[step], reason)
+        return tables
+
+    def _read_table(self, file: Path, token_budget: int, is_evaluation: bool) -> JsonObject:
+        """Read a table's first groups, up to `token_budget`. `whole` says if they all fit."""
+        groups: list[JsonObject] = []
+        for _, rows in groupby(_iter_rows(file), lambda row: row["group"]):
+            if groups and token_budget <= 0:
+                return {"groups": groups, "whole": False}
+            groups.append(group := self._describe_group(list(rows)))
+            group["task"] = self._identify_task(group, is_evaluation)
+            token_budget -= len(json.dumps(group, separators=(",", ":"))) // _CHARACTERS_PER_TOKEN
+        return {"groups": groups, "whole": True}
+
+    def _identify_task(self, group: JsonObject, is_evaluation: bool) -> str | None:
+        """Return an id that is equal only for groups of the same task, or None if it is unknown."""
+        if is_evaluation:  # All of a run's evaluations have the same tasks in the same order.
+            return f"{group['number']}"
+        if group["task"] or self.config.interactive:
+            return group["task"]
+        # An older table lacks the data row. With no environment, the prompt and answer suffice.
+        return digest_json([group["prompt"], group["answer"]])
+
+    def _describe_group(self, rows: _Rows) -> JsonObject:
+        """Build the JSON of a task's responses, from best to worst and then the ungraded ones.
+
+        Of a large group only the best and the worst are kept, but the statistics cover them all.
+        """
+        episodes = [list(branches) for _, branches in groupby(rows, lambda row: row["sample"])]
+        graded = [x for x in episodes if _round_finite(x[0]["reward"]) is not None]
+        ungraded = [x for x in episodes if _round_finite(x[0]["reward"]) is None]
+        graded.sort(key=lambda episode: -episode[0]["reward"])
+        rewards = [episode[0]["reward"] for episode in graded]
+        del graded[_MAX_GRADED // 2 : -_MAX_GRADED // 2]
+        return {
+            "number": int(rows[0]["group"]),
+            **describe_task(rows),
+            "size": len(episodes),
+            "ungraded": len(ungraded),
+            "mean": _round_finite(sum(x / len(rewards) for x in rewards)) if rewards else None,
+            "flat": len(set(rewards)) < 2,
+            "finishes": sorted({str(row["finish"]) for row in rows}),
+            "responses": list(map(self._describe_response, graded + ungraded[:_MAX_UNGRADED])),
+        }
+
+    def _describe_response(self, rows: _Rows) -> JsonObject:
+        """Build the JSON of one episode, from one row for each of its branches.
+
+        `headings` maps the index of a span to a line of ours that the page shows before it.
+        """
+        has_agent, tokenizer = self.config.has_agent, self.tokenizer
+        spans: list[TextSpan] = []
+        headings: dict[int, str] = {}
+        half = max(_MAX_SPANS // len(rows), _MIN_BRANCH_SPANS) // 2
+        for number, row in enumerate(rows):
+            branch = decode_spans(row, tokenizer)
+            if branch and (has_agent or len(rows) > 1):
+                headings[len(spans)], shared = _describe_branch(rows, number, has_agent)
+                # An agent writes its own prompts, and a later branch has a rewritten history.
+                if tokenizer and (has_agent or number) and branch[0].logprob is not None:
+                    prompt = tokenizer.decode(row["prompt_ids"][shared:], False)
+                    branch.insert(0, TextSpan(prompt, None))
+            if (omitted := len(branch) - 2 * half) > 0:
+                headings[len(spans) + half] = f"The report leaves out {omitted} tokens here."
+                del branch[half:-half]
+            spans += branch
+        versions = {x for row in rows for x in row.get("versions") or () if x is not None}
+        return {
+            "sample": int(rows[0]["sample"]),
+            "reward": _round_finite(rows[0]["reward"]),
+            "advantage": _round_finite(rows[0]["advantage"]),
+            "finish": str(rows[0]["finish"]),
+            "tokens": sum(sum(row["response_mask"]) for row in rows),
+            "texts": [shortened(span.text, MAX_CHARACTERS) for span in spans],
+            "logprobs": [span.logprob for span in spans],
+            **({"headings": headings} if headings else {}),
+            **({"versions": [min(versions), max(versions)]} if versions else {}),
+        }
 
 
-_GAP = TextSpan("\n[...]\n", None)
+def _choose_steps(steps: Sequence[int], limit: int) -> set[int]:
+    """Choose at most `limit` steps: the first, the last, and the multiples of a power of two.
 
-
-def read_tables(
-    files: Mapping[int, Path],
-    requested_steps: Collection[int],
-    token_budget: int,
-    tokenizer: Tokenizer | None,
-    has_agent: bool = False,
-) -> list[JsonObject]:
-    """Read responses from evenly spaced steps, up to about `token_budget` tokens in all.
-
-    Each chosen step gives at least one group (a prompt's responses). Each of `requested_steps` gets
-    a full budget of its own. `files` maps steps to their Parquet files. With `has_agent`, each
-    episode also shows its first prompt, because the agent wrote that.
+    Runs of different lengths then show the same steps, and so does one run as it grows.
     """
-    if not (steps := list(files)):
-        return []
-    affordable = max(_MIN_TABLES, token_budget // _estimate_tokens(files[steps[-1]]))
-    count = min(len(steps), _MAX_TABLES, affordable)
-    spaced = {steps[round(n * (len(steps) - 1) / max(count - 1, 1))] for n in range(count)}
-    tables = []
-    for step in sorted(spaced | (files.keys() & set(requested_steps))):
-        share = token_budget if step in requested_steps else token_budget // count
-        try:
-            tables.append({"step": step, **_read_table(files[step], share, tokenizer, has_agent)})
-        except FileNotFoundError:  # A resuming run deletes the steps after its checkpoint.
-            continue
-        except (pa.ArrowException, OSError, KeyError, TypeError, ValueError) as error:
-            log.warning("%s cannot be read, and is left out: %s", files[step], first_line(error))
-    return tables
+    stride = 1
+    while len(chosen := {steps[0], steps[-1], *(x for x in steps if x % stride == 0)}) > limit:
+        stride *= 2
+    return chosen
+
+
+def _describe_branch(rows: _Rows, number: int, has_agent: bool) -> tuple[str, int]:
+    """Return a branch's heading, and how many tokens of its prompt an earlier branch has shown."""
+    row = rows[number]
+    part, reply = ("branch", "call") if has_agent else ("part", "turn")
+    replies = sum(is_sampled for is_sampled, _ in groupby(row["response_mask"]))
+    heading = f"{part.capitalize()} {number + 1} of {len(rows)}: " if len(rows) > 1 else ""
+    heading += f"1 {reply}" if replies == 1 else f"{replies} {reply}s"
+    overlaps = [
+        len(commonprefix([row["prompt_ids"], other["prompt_ids"] + other["response_ids"]]))
+        for other in rows[:number]
+    ]
+    if shared := max(overlaps, default=0):
+        heading += f", after the first {shared} tokens of {part} {overlaps.index(shared) + 1}"
+    return heading, shared
 
 
 def _estimate_tokens(file: Path) -> int:
@@ -92,141 +189,12 @@ def _estimate_tokens(file: Path) -> int:
     return 1
 
 
-def _read_table(
-    file: Path, token_budget: int, tokenizer: Tokenizer | None, has_agent: bool
-) -> JsonObject:
-    """Read a rollout file's first groups, up to `token_budget`. `whole` says if they all fit."""
-    groups: list[JsonObject] = []
-    for _, rows in groupby(_iter_rows(file), lambda row: row["group"]):
-        if groups and token_budget <= 0:
-            return {"groups": groups, "whole": False}
-        groups.append(group := _describe_group(list(rows), tokenizer, has_agent))
-        token_budget -= len(json.dumps(group, separators=(",", ":"))) // _CHARACTERS_PER_TOKEN
-    return {"groups": groups, "whole": True}
-
-
 def _iter_rows(file: Path) -> Iterator[JsonObject]:
     with pq.ParquetFile(file) as table:
-        names = [x for x in table.schema_arrow.names if x != "versions"]
-        for batch in table.iter_batches(16, columns=names):
+        for batch in table.iter_batches(16):
             yield from batch.to_pylist()
 
 
-def _describe_group(
-    rows: Sequence[JsonObject], tokenizer: Tokenizer | None, has_agent: bool
-) -> JsonObject:
-    """Build the JSON of a prompt's responses, best first. Of many, only the best and worst stay."""
-    episodes = [list(episode_rows) for _, episode_rows in groupby(rows, lambda row: row["sample"])]
-    rewards = [_round_finite(first["reward"]) for first, *_ in episodes]
-    ranked = sorted(episodes, key=lambda rows: -(_round_finite(rows[0]["reward"], -math.inf) or 0))
-    half = _MAX_RESPONSES // 2
-    shown = ranked if len(ranked) <= _MAX_RESPONSES else ranked[:half] + ranked[-half:]
-    return {
-        "number": int(rows[0]["group"]),
-        "prompt": shortened(_format_prompt(rows[0]["prompt"] or ""), _MAX_CHARACTERS),
-        "answer": shortened(rows[0]["answer"] or "", _MAX_CHARACTERS),
-        "rewards": rewards,
-        "responses": [_describe_response(episode, tokenizer, has_agent) for episode in shown],
-    }
-
-
-def _describe_response(
-    rows: Sequence[JsonObject], tokenizer: Tokenizer | None, has_agent: bool
-) -> JsonObject:
-    """Build the JSON of one episode, from one row for each of its branches."""
-    spans: list[TextSpan] = []
-    headings: dict[int, str] = {}
-    for number, row in enumerate(rows):
-        own = decode_spans(row, tokenizer)
-        if has_agent or len(rows) > 1:
-            headings[len(spans)], shared = _describe_branch(rows, number)
-            if tokenizer and (has_agent or number) and own[0].logprob is not None:
-                own.insert(0, TextSpan(tokenizer.decode(row["prompt_ids"][shared:], False), None))
-        half = max(_MAX_SPANS // len(rows), _MIN_BRANCH_SPANS) // 2
-        spans += own if len(own) <= 2 * half else [*own[:half], _GAP, *own[-half:]]
-    return {
-        "sample": int(rows[0]["sample"]),
-        "reward": _round_finite(rows[0]["reward"]),
-        "advantage": _round_finite(rows[0]["advantage"]),
-        "finish": str(rows[0]["finish"]),
-        "tokens": sum(sum(row["response_mask"]) for row in rows),
-        "texts": [shortened(span.text, _MAX_CHARACTERS) for span in spans],
-        "logprobs": [span.logprob for span in spans],
-        **({"headings": headings} if headings else {}),
-    }
-
-
-def _describe_branch(rows: Sequence[JsonObject], number: int) -> tuple[str, int]:
-    """Return a branch's heading, and how much of its prompt an earlier branch has shown."""
-    row = rows[number]
-    calls = sum(is_sampled for is_sampled, _ in groupby(row["response_mask"]))
-    heading = f"Branch {number + 1} of {len(rows)}: " if len(rows) > 1 else ""
-    heading += "1 call" if calls == 1 else f"{calls} calls"
-    overlaps = [
-        len(commonprefix([row["prompt_ids"], other["prompt_ids"] + other["response_ids"]]))
-        for other in rows[:number]
-    ]
-    if shared := max(overlaps, default=0):
-        heading += f", after the first {shared} tokens of branch {overlaps.index(shared) + 1}"
-    return heading, shared
-
-
-def _round_finite(value: float | None, missing: float | None = None) -> float | None:
-    """Round to 6 significant digits, or return `missing` for None, NaN and infinity."""
-    return float(f"{value:.6g}") if value is not None and math.isfinite(value) else missing
-
-
-def _format_prompt(prompt: str) -> str:
-    """Turn a prompt that is stored as JSON messages into `role: content` lines."""
-    with suppress(ValueError, TypeError, KeyError, RecursionError):
-        if prompt.startswith('[{"'):
-            return "\n".join(f"{m['role']}: {m['content']}" for m in json.loads(prompt))
-    return prompt
-
-
-def find_tokenizer(run: Path, model: ModelConfig) -> Tokenizer | None:
-    """Load a tokenizer from the run, the initial model's folder or the hub cache, if one has it."""
-    for folder in _tokenizer_folders(run, model.name or "", model.revision):
-        with suppress(Exception):  # `tokenizers` raises plain Exception for a bad or missing file.
-            return Tokenizer.from_file(str(folder / _TOKENIZER_FILE))
-    return None
-
-
-def _tokenizer_folders(run: Path, name: str, revision: str | None) -> Iterator[Path]:
-    yield from (run / MODEL, *list_by_step(run / CHECKPOINTS).values())
-    with suppress(RuntimeError):  # In `~alice/model`, that user may not exist on this machine.
-        # A relative path starts from where the run was launched, which is probably a parent folder.
-        yield from (start / Path(name).expanduser() for start in (Path(), *run.parents))
-    with suppress(ValueError):  # The name may not be a valid model id.
-        file = try_to_load_from_cache(name, _TOKENIZER_FILE, revision=revision)
-        if isinstance(file, str):
-            yield Path(file).parent
-
-
-def decode_spans(row: Mapping[str, Any], tokenizer: Tokenizer | None) -> list[TextSpan]:
-    """Split a stored response into spans of text with their log-probs.
-
-    If the decoded tokens do not match the stored text, the tokenizer belongs to another model, and
-    the whole text is returned as one span.
-    """
-    ids, text = row["response_ids"], row["response"] or ""
-    with suppress(Exception):  # `tokenizers` raises plain Exception if it cannot decode.
-        if tokenizer and any(text.strip() in tokenizer.decode(ids, x) for x in (False, True)):
-            return list(_decode_incrementally(row, tokenizer))
-    return [TextSpan(text, None)]
-
-
-def _decode_incrementally(row: Mapping[str, Any], tokenizer: Tokenizer) -> Iterator[TextSpan]:
-    stream, total, sampled = DecodeStream(skip_special_tokens=False), 0.0, False
-    columns = (row[name] for name in ("response_ids", "logprobs", "response_mask"))
-    for token, logprob, mask in zip(*columns, strict=True):
-        total, sampled = total + logprob, sampled or bool(mask)
-        if (text := stream.step(tokenizer, token)) is not None:
-            yield TextSpan(text, _round_logprob(total) if sampled else None)
-            total, sampled = 0.0, False
-    if sampled:
-        yield TextSpan("\N{REPLACEMENT CHARACTER}", _round_logprob(total))
-
-
-def _round_logprob(logprob: float) -> float:
-    return round(logprob, 2) if logprob > -999 else -999.0
+def _round_finite(value: float | None) -> float | None:
+    """Round to 6 significant digits. Returns None for None, NaN and infinity."""
+    return float(f"{value:.6g}") if value is not None and math.isfinite(value) else None

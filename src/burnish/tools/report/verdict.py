@@ -1,6 +1,7 @@
-"""Decides whether a run is learning, and says so in one sentence."""
+"""Writes the sentences that head a run: how it ended, and whether it is learning."""
 
 import math
+import socket
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
@@ -8,15 +9,47 @@ from statistics import fmean
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from burnish.runs.formats import STOPPED
+from burnish.runs.status import RunStatus
 from burnish.telemetry.console import evaluation_label
-from burnish.telemetry.diagnoses import min_significant_gap
+from burnish.telemetry.diagnoses import is_clearly_higher_loss, is_overfitting, min_significant_gap
 from burnish.tools.evaluation.statistics import compare_paired
+from burnish.tools.report import JsonObject
 from burnish.types import Metrics
 
 _SIGNIFICANCE = 0.05
+_RESUME = "Run the same command again to resume it."
 
 
-def verdict(records: Sequence[Metrics], evals: Mapping[int, Path]) -> str:
+def describe_status(status: RunStatus, records: Sequence[Metrics]) -> JsonObject:
+    """Return the run's state, a short label for it, and an explanation, which may be empty."""
+    label, explanation = str(status.state), ""
+    match status.state:
+        case "finished" if records and STOPPED in records[-1]:
+            explanation = "A callback stopped the run."
+        case "interrupted":
+            explanation = f"The run was stopped by {status.cause}. {_RESUME}"
+        case "diverged":
+            explanation = str(status.cause)
+        case "failed":
+            label, explanation = "crashed", f"The run stopped with an error: {status.cause}"
+        case "killed":
+            explanation = (
+                "The process ended without recording why. The usual causes are SIGKILL from the "
+                f"out-of-memory killer or a job's time limit, and a lost machine. {_RESUME}"
+            )
+            if status.host != socket.gethostname():
+                explanation += (
+                    f" It ran on {status.host}, and may still be running there if this folder is a "
+                    "copy, or if its file system does not share locks."
+                )
+        case "unknown":
+            label = "not running"
+            explanation = "The run has not finished, and the folder does not record why it stopped."
+    return {"state": status.state, "label": label, "explanation": explanation}
+
+
+def describe_progress(records: Sequence[Metrics], evals: Mapping[int, Path]) -> str:
     """Summarize a run's progress by its evaluation score, evaluation loss or training reward.
 
     `evals` maps each step to the Parquet file of its evaluation responses.
@@ -28,17 +61,29 @@ def verdict(records: Sequence[Metrics], evals: Mapping[int, Path]) -> str:
     if len(scored) > 1:
         return _verdict_from_evals(scored, evals)
     if len(losses) > 1:
-        before, after = losses[0]["val/loss"], losses[-1]["val/loss"]
-        label, step = evaluation_label(*losses), losses[-1]["step"]
-        return f"The {label} loss went from {before:.3g} to {after:.3g} by step {step}."
+        return _verdict_from_losses(losses, records)
     if len(rewarded) > 1:
         rewards, fifth = [r["reward/mean"] for r in rewarded], max(1, len(rewarded) // 5)
         early, late = fmean(rewards[:fifth]), fmean(rewards[-fifth:])
         return (
-            f"The training reward went from {early:.3g} to {late:.3g}. It takes two evaluations to "
-            "say whether that carries over to held-out tasks."
+            f"The training reward went from {early:.3g} to {late:.3g}. Two evaluations are needed "
+            "to tell whether that carries over to held-out tasks."
         )
     return "There are too few rewards or evaluations to tell whether it is learning."
+
+
+def _verdict_from_losses(evaluations: Sequence[Metrics], records: Sequence[Metrics]) -> str:
+    first, last = evaluations[0], evaluations[-1]
+    best = min(evaluations, key=lambda record: record["val/loss"])
+    start, lowest, end = (record["val/loss"] for record in (first, best, last))
+    subject = f"the {evaluation_label(*evaluations)} loss went from {start:.3g} to"
+    if is_clearly_higher_loss(end, lowest):
+        opening = "It is overfitting" if is_overfitting(records, last) else "It is getting worse"
+        if best is not first:
+            subject += f" {lowest:.3g} at step {best['step']}, and then rose to"
+    else:
+        opening = "It is learning" if is_clearly_higher_loss(start, end) else "No clear change"
+    return f"{opening}: {subject} {end:.3g} by step {last['step']}."
 
 
 def _verdict_from_evals(scored: Sequence[Metrics], evals: Mapping[int, Path]) -> str:

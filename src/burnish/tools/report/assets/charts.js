@@ -1,88 +1,150 @@
-// A chart for each metric, with a line for each run.
-{
-  // Each entry is [metric, title, text to show if there is no data]. Without that text, an empty chart is omitted.
-  const LEADING = [
-    ["reward/mean", "Training reward", "No reward yet."],
-    ["val/reward", "Held-out score", "No evaluation yet. See data.val."],
-    ["response/length", "Response length, in tokens", "No response yet."],
-    ["entropy", "Entropy, in nats", "No step yet."],
-    ["kl", "KL from the initial model", "Measured only with an algorithm.kl_coef above 0."],
-    ["mismatch/prob_error", "Sampler-learner mismatch", "No step yet."],
-    ["reward/flat_groups", "Share of groups that are flat"],
-    ["response/truncated", "Share of responses cut off"],
-    ["teacher_kl", "KL from the teacher"],
-  ];
-  const OFFLINE = [
-    ["loss", "Training loss", "No step yet."],
-    ["val/loss", "Held-out loss"],
-    ["accuracy", "Training accuracy"],
-    ["val/accuracy", "Held-out accuracy"],
-  ];
-  const HEIGHT = 150;
+// A chart for each metric, with a line for each run. A live update changes a chart's data and keeps its zoom.
 
-  const having = (name) => data.runs.filter((run) => Object.hasOwn(run.curves, name));
+// Each entry is [metric, title, text to show if there is no data]. Without that text, an empty chart is omitted.
+const RL_CHARTS = [
+  ["reward/mean", "Training reward", "There is no reward yet."],
+  ["val/reward", "Held-out score", "There is no evaluation yet. It needs held-out tasks (data.val)."],
+  ["response/length", "Response length, in tokens", "There are no responses yet."],
+  ["entropy", "Entropy, in nats", "No step has finished yet."],
+  ["kl", "KL from the initial model", "This is measured only if algorithm.kl_coef is above 0."],
+  ["mismatch/prob_error", "Sampler-learner mismatch", "No step has finished yet."],
+  ["reward/flat_groups", "Share of groups with equal rewards"],
+  ["response/truncated", "Share of responses truncated"],
+  ["teacher_kl", "KL from the teacher"],
+];
+const OFFLINE_CHARTS = [
+  ["loss", "Training loss", "No step has finished yet."],
+  ["val/loss", "Held-out loss"],
+  ["accuracy", "Training accuracy"],
+  ["val/accuracy", "Held-out accuracy"],
+];
+const CHART_HEIGHT = 150;
+const SNAP_PIXELS = 4;
+const MAX_MARKED_POINTS = 40;
+const STEP_TICKS = [0, 1, 2, 3, 4, 5, 6].flatMap((power) => [1, 2, 5].map((digit) => digit * 10 ** power));
 
-  // A run that trains on its evaluation tasks has no held-out figures.
-  function relabeled(name, title) {
-    const trained = having(name).filter((run) => having("val/trained_on").includes(run));
-    if (!title.startsWith("Held-out ") || !trained.length) return title;
-    const figure = title.slice("Held-out ".length);
-    if (trained.length === having(name).length) return `Training ${figure}, on the evaluation tasks`;
-    return `${title} (training ${figure} for ${trained.map((run) => run.name).join(", ")})`;
+const hasMetric = (run, metric) => Object.hasOwn(run.curves, metric);
+
+function curveOf(run, metric) {
+  const [steps, values, counts] = hasMetric(run, metric) ? run.curves[metric] : [[], [], []];
+  return { steps, values, counts };
+}
+
+class MetricChart {
+  constructor(metric) {
+    this.metric = metric;
+    this.heading = element("h3");
+    this.body = element("div");
+    this.card = element("div", "chart", this.heading, this.body);
+    this.card.title = this.card.dataset.metric = metric;
   }
 
-  function range(name, least, most) {
-    if (name === "mismatch/prob_error") return [1, Math.max(1.01, most + (most - 1) / 10)];
-    const margin = (most - least) / 12 || Math.abs(most) / 10 || 0.1;
-    return [least >= 0 ? Math.max(0, least - margin) : least - margin, most + margin];
+  // All charts share one axis of `steps`, so the cursor can rest where this metric has no value.
+  update(runs, steps, title, emptyText) {
+    this.curves = runs.map((run) => curveOf(run, this.metric));
+    setChildren(this.heading, chartTitle(runs, this.metric, title));
+    if (!this.plot && !runs.some((run) => hasMetric(run, this.metric))) {
+      setChildren(this.body, element("div", "empty", emptyText));
+      return;
+    }
+    const columns = this.curves.map((curve) => {
+      const valueAt = new Map(curve.steps.map((step, index) => [step, curve.values[index]]));
+      return steps.map((step) => valueAt.get(step) ?? null);
+    });
+    if (this.plot) this.setData([steps, ...columns]);
+    else this.createPlot(runs, [steps, ...columns]);
   }
 
-  function draw(card, name, runs) {
-    const holder = card.appendChild(element("div"));
+  setData(data) {
+    const { min, max } = this.plot.scales.x;
+    const isZoomed = min > this.plot.data[0][0] || max < this.plot.data[0].at(-1);
+    this.plot.setData(data, !isZoomed);
+    if (isZoomed) this.plot.setScale("x", { min, max });
+  }
+
+  createPlot(runs, data) {
     const axis = { stroke: "#626b7a", font: "11px system-ui", grid: { stroke: "#eceef2", width: 1 }, ticks: { show: false } };
-    const shown = (_, value, series) => {
-      const run = runs[series - 1];
-      return figure(value ?? run.curves[name][1].at(-1), 4);
-    };
+    const size = () => ({ width: this.body.clientWidth, height: CHART_HEIGHT });
+    const lines = runs.map((run, index) => ({
+      label: run.name,
+      stroke: runColor(index),
+      width: 1.75,
+      spanGaps: true,
+      value: (plot, _value, _series, position) => this.legendText(this.curves[index], plot.data[0][position]),
+      points: { size: 4, fill: runColor(index), show: () => this.curves[index].steps.length <= MAX_MARKED_POINTS },
+    }));
     const options = {
-      width: holder.clientWidth,
-      height: HEIGHT,
-      cursor: { sync: { key: "steps" }, y: false },
+      ...size(),
+      cursor: { sync: { key: "steps" }, y: false, dataIdx: (plot, _series, position) => snapToValue(plot, position) },
       scales: {
-        x: { time: false, range: (_, least, most) => (least === most ? [least - 1, most + 1] : [least, most]) },
-        y: { range: (_, least, most) => (least === null ? [0, 1] : range(name, least, most)) },
+        x: { time: false, range: (_plot, min, max) => (min === max ? [min - 1, max + 1] : [min, max]) },
+        y: { range: (_plot, min, max) => valueRange(this.metric, min, max) },
       },
       axes: [
-        { ...axis, size: 22, incrs: [0, 1, 2, 3, 4, 5, 6].flatMap((n) => [1, 2, 5].map((x) => x * 10 ** n)) },
-        { ...axis, size: 52, space: 24, values: (_, ticks) => ticks.map((tick) => figure(tick, 5)) },
+        { ...axis, size: 22, incrs: STEP_TICKS },
+        { ...axis, size: 52, space: 24, values: (_plot, ticks) => ticks.map((tick) => formatNumber(tick, 5)) },
       ],
-      series: [
-        { label: "step", value: (_, step) => step ?? "last" },
-        ...runs.map((run) => ({ label: run.name, stroke: run.color, width: 1.75, spanGaps: true, value: shown, points: { size: 4, fill: run.color } })),
-      ],
+      series: [{ label: "step", value: (_plot, step) => step ?? "last" }, ...lines],
     };
-    const chart = new uPlot(options, uPlot.join(runs.map((run) => run.curves[name])), holder);
-    new ResizeObserver(() => holder.clientWidth && chart.setSize({ width: holder.clientWidth, height: HEIGHT })).observe(holder);
+    setChildren(this.body);
+    this.plot = new uPlot(options, data, this.body);
+    new ResizeObserver(() => this.body.clientWidth && this.plot.setSize(size())).observe(this.body);
   }
 
-  function fill(grid, charts) {
-    const cards = charts.map(([name, title]) => {
-      const card = element("div", "chart", element("h3", "", relabeled(name, title)));
-      card.title = card.dataset.metric = name;
-      return grid.appendChild(card);
-    });
-    charts.forEach(([name, , why], n) => (having(name).length ? draw(cards[n], name, having(name)) : cards[n].append(element("div", "empty", why))));
+  // Returns the curve's value at `step`, or its last value if the cursor is not on a chart.
+  legendText({ steps, values, counts }, step = steps.at(-1)) {
+    const index = steps.indexOf(step);
+    return formatNumber(values[index], 4) + (counts[index] > 1 ? ` (mean of ${counts[index]})` : "");
   }
+}
 
-  const offline = data.runs.map((run) => ["sft", "dpo", "reward_model"].includes(run.algorithm));
-  const wanted = [...(offline.includes(false) ? LEADING : []), ...(offline.includes(true) ? OFFLINE : [])];
-  const leading = wanted.filter(([name, , why]) => why || having(name).length);
-  const others = [...new Set(data.runs.flatMap((run) => Object.keys(run.curves)))].filter((name) => !leading.some(([other]) => other === name));
+// Returns the nearest position within a few pixels that has a value. A sparse metric of a long run would be hard to point at otherwise.
+function snapToValue(plot, position) {
+  const [steps, ...columns] = plot.data;
+  const distance = (index) => Math.abs(plot.valToPos(steps[index], "x") - plot.valToPos(steps[position], "x"));
+  for (let offset = 0; ; offset++) {
+    const near = [position - offset, position + offset].filter((index) => index in steps && distance(index) <= SNAP_PIXELS);
+    if (!near.length) return position;
+    const found = near.find((index) => columns.some((column) => column[index] !== null));
+    if (found !== undefined) return found;
+  }
+}
 
-  fill(byId("charts"), leading);
-  byId("more").addEventListener("toggle", () => fill(byId("more-charts"), others.sort().map((name) => [name, name])), { once: true });
-  byId("curves-note").append(
-    "Drag to zoom, and double-click to go back.",
-    data.runs.some((run) => run.thinned) ? " In a long run, a point is the mean of the steps since the last." : "",
-  );
+function valueRange(metric, min, max) {
+  if (min === null) return [0, 1];
+  if (metric === "mismatch/prob_error") return [1, Math.max(1.01, max + (max - 1) / 10)];
+  const margin = (max - min) / 12 || Math.abs(max) / 10 || 0.1;
+  return [min >= 0 ? Math.max(0, min - margin) : min - margin, max + margin];
+}
+
+// A run that trains on its evaluation tasks has no held-out figures, so the title must not say that it does.
+function chartTitle(runs, metric, title) {
+  const plotted = runs.filter((run) => hasMetric(run, metric));
+  const trainedOn = plotted.filter((run) => hasMetric(run, "val/trained_on"));
+  if (!title.startsWith("Held-out ") || !trainedOn.length) return title;
+  const quantity = title.slice("Held-out ".length);
+  if (trainedOn.length === plotted.length) return `Training ${quantity}, on the evaluation tasks`;
+  return `${title} (training ${quantity} for ${trainedOn.map((run) => run.name).join(", ")})`;
+}
+
+const chartsByMetric = new Map();
+
+function fillChartGrid(grid, entries, runs, steps) {
+  for (const [metric] of entries) if (!chartsByMetric.has(metric)) chartsByMetric.set(metric, new MetricChart(metric));
+  const metrics = entries.map(([metric]) => metric);
+  // A chart takes its width from its card, so the cards must be in the page first.
+  renderIfChanged(grid, metrics, () => metrics.map((metric) => chartsByMetric.get(metric).card));
+  for (const [metric, title, emptyText] of entries) chartsByMetric.get(metric).update(runs, steps, title, emptyText);
+}
+
+function renderCharts({ runs }) {
+  const metrics = new Set(runs.flatMap((run) => Object.keys(run.curves)));
+  const steps = [...new Set(runs.flatMap((run) => Object.values(run.curves).flatMap(([own]) => own)))].sort((a, b) => a - b);
+  const candidates = [...(runs.some((run) => !run.offline) ? RL_CHARTS : []), ...(runs.some((run) => run.offline) ? OFFLINE_CHARTS : [])];
+  const main = candidates.filter(([metric, , emptyText]) => emptyText || metrics.has(metric));
+  const others = [...metrics].filter((metric) => !main.some(([other]) => other === metric)).sort();
+  const renderOthers = () => byId("more").open && fillChartGrid(byId("more-charts"), others.map((metric) => [metric, metric]), runs, steps);
+  fillChartGrid(byId("charts"), main, runs, steps);
+  renderOthers();
+  byId("more").ontoggle = renderOthers;
 }

@@ -1,92 +1,104 @@
-// Each run's verdict and diagnoses, where its time went, and its settings.
-{
-  const PHASES = {
-    updating: "#2563b0",
-    evaluating: "#9aa3b2",
-    "waiting for environments": "#eac54f",
-    "waiting for grades": "#a21caf",
-    "sending weights": "#15803d",
-  };
-  const percent = (share) => `${Math.round(100 * share)}%`;
-  const SAMPLER_FIGURES = {
-    batch_size: (size) => `mean batch size ${figure(size)}`,
-    occupancy: (share) => `occupancy ${percent(share)}`,
-    prefix_hits: (share) => `prefix cache hits ${percent(share)}`,
-    preemptions: (count) => counted(count, "preemption"),
-    cache_usage: (share) => `peak KV cache usage ${percent(share)}`,
-  };
+// The static sections: each run's status, verdict and diagnoses, where its time went, and its settings.
 
-  const withKeys = (text) => text.split("`").map((part, n) => (n % 2 ? element("code", "", part) : part));
+const PHASE_COLORS = {
+  updating: "#2563b0",
+  evaluating: "#9aa3b2",
+  "waiting for environments": "#eac54f",
+  "waiting for grades": "#a21caf",
+  "sending weights": "#15803d",
+};
+const formatPercent = (share) => `${Math.round(100 * share)}%`;
+const SAMPLER_METRICS = {
+  batch_size: (size) => `mean batch size ${formatNumber(size)}`,
+  occupancy: (share) => `occupancy ${formatPercent(share)}`,
+  prefix_hits: (share) => `prefix cache hits ${formatPercent(share)}`,
+  preemptions: (count) => plural(count, "preemption"),
+  cache_usage: (share) => `peak KV cache usage ${formatPercent(share)}`,
+};
 
-  function finding(found) {
-    const steps = found.first === found.last ? `step ${found.first}` : `steps ${found.first} to ${found.last}`;
-    return element(
-      "div",
-      found.ongoing ? "finding ongoing" : "finding",
-      element("h3", "", `${found.title} `, element("span", "note", found.ongoing ? `since step ${found.first}` : `${steps}, and no longer`)),
-      element("p", "", withKeys(`${found.evidence} ${found.remedy}`)),
-    );
-  }
-
-  function card(run) {
-    const origin = run.fork ? `, forked from ${run.fork.parent} at step ${run.fork.step}` : "";
-    const about = `${run.algorithm} on ${run.model}${origin}, step ${run.step} of ${run.steps}`;
-    const now = run.findings.filter((found) => found.ongoing).map(finding);
-    const past = run.findings.filter((found) => !found.ongoing).map(finding);
-    return element(
-      "div",
-      "run",
-      element("h3", "", swatch(run.color), `${run.name} `, element("span", "note", about)),
-      element("p", "verdict", run.verdict, !run.findings.length && element("span", "note", " No diagnosis was raised.")),
-      now,
-      past.length > 0 && element("details", "", element("summary", "", `Earlier diagnoses: ${past.length}`), past),
-    );
-  }
-
-  function duration(seconds) {
-    if (seconds < 120) return `${figure(seconds, 2)} s`;
-    return seconds < 7200 ? `${figure(seconds / 60, 2)} min` : `${figure(seconds / 3600)} h`;
-  }
-
-  function phases(run) {
-    const entries = Object.entries(run.seconds);
-    const total = entries.reduce((sum, [, seconds]) => sum + seconds, 0);
-    const color = (name) => PHASES[name] ?? "#d9730d";
-    const parts = entries.map(([name, seconds]) => {
-      const part = element("div");
-      Object.assign(part.style, { flex: String(seconds / total), background: color(name) });
-      return part;
-    });
-    const keys = entries.map(([name, seconds]) =>
-      element("span", "note", swatch(color(name)), `${name} ${percent(seconds / total)}, ${duration(seconds)} `),
-    );
-    const line = (title, items) => items.length > 0 && element("p", "note", `${title}: ${items.join(", ")}.`);
-    return element(
-      "div",
-      "phases",
-      element("h3", "", `${run.name} `, element("span", "note", duration(total))),
-      element("div", "bar", parts),
-      keys,
-      line("In the background", Object.entries(run.background_seconds).map(([name, seconds]) => `${name} ${duration(seconds)}`)),
-      line("Sampler", Object.entries(run.sampler).map(([name, value]) => SAMPLER_FIGURES[name](value))),
-    );
-  }
-
-  function table(title, rows, names) {
-    const row = (tag, cells) => element("tr", "", cells.map((cell) => element(tag, "", cell)));
-    const body = rows.map(({ key, values }) => row("td", [element("code", "", key), ...values.slice(0, names.length)]));
-    return rows.length ? element("p", "", element("table", "settings", row("th", [title, ...names]), body)) : "";
-  }
-
-  const names = data.runs.map((run) => run.name);
-  const [differing, shared] = [true, false].map((so) => data.settings.filter((row) => row.differs === so));
+function renderOverview(report) {
+  const names = report.runs.map((run) => run.name);
+  const wasOpen = [...byId("runs").children].map((card) => card.querySelector("details")?.open);
   document.title = `${names.join(", ")}: Burnish report`;
-  byId("written").append(`Written ${data.written}`);
-  byId("runs").append(...data.runs.map(card));
-  byId("phases").append(...data.runs.map(phases));
-  byId("settings").append(
-    table("Differences", differing, names),
-    names.length > 1 && !differing.length ? element("p", "", "The runs have the same settings.") : "",
-    table("Not the default", shared, [names.length > 1 ? "In all the runs" : ""]),
+  setChildren(byId("runs"), report.runs.map((run, index) => runCard(run, index, wasOpen[index])));
+  setChildren(byId("phases"), report.runs.map(timeBar));
+  renderIfChanged(byId("settings-tables"), [report.settings, report.uncompared], () => settingsTables(report, names));
+}
+
+// Shows the text between backticks as code.
+const withInlineCode = (text) => text.split("`").map((part, index) => (index % 2 ? element("code", "", part) : part));
+
+function findingBox(finding) {
+  const steps = finding.first === finding.last ? `at step ${finding.first}` : `from step ${finding.first} to ${finding.last}`;
+  return element(
+    "div",
+    finding.ongoing ? "finding ongoing" : "finding",
+    element("h3", "", `${finding.title} `, note(finding.ongoing ? `since step ${finding.first}` : `${steps}, but no longer`)),
+    element("p", "", withInlineCode(`${finding.evidence} ${finding.remedy}`)),
   );
+}
+
+function runCard(run, index, showsEarlierFindings) {
+  const { state, label, explanation } = run.status;
+  const origin = run.fork ? `, forked from ${run.fork.parent} at step ${run.fork.step}` : "";
+  const summary = `${run.algorithm} on ${run.model}${origin}, step ${run.step} of ${run.steps}`;
+  const ongoing = run.findings.filter((finding) => finding.ongoing).map(findingBox);
+  const earlier = run.findings.filter((finding) => !finding.ongoing).map(findingBox);
+  const details = element("details", "", element("summary", "", `Earlier diagnoses: ${earlier.length}`), earlier);
+  details.open = Boolean(showsEarlierFindings);
+  return element(
+    "div",
+    `run ${state}`,
+    element("h3", "", swatch(runColor(index)), `${run.name} `, element("span", "status", label), " ", note(summary)),
+    explanation && element("p", "ending", withInlineCode(explanation)),
+    element("p", "verdict", run.verdict, !run.findings.length && note(" No diagnosis applies.")),
+    ongoing,
+    earlier.length > 0 && details,
+  );
+}
+
+function formatDuration(seconds) {
+  if (seconds < 120) return `${formatNumber(seconds, 2)} s`;
+  return seconds < 7200 ? `${formatNumber(seconds / 60, 2)} min` : `${formatNumber(seconds / 3600)} h`;
+}
+
+function timeBar(run) {
+  const phases = Object.entries(run.seconds);
+  const total = phases.reduce((sum, [, seconds]) => sum + seconds, 0);
+  const color = (phase) => PHASE_COLORS[phase] ?? "#d9730d";
+  const segments = phases.map(([phase, seconds]) => {
+    const segment = element("div");
+    Object.assign(segment.style, { flex: String(seconds / total), background: color(phase) });
+    return segment;
+  });
+  const legend = phases.map(([phase, seconds]) => note(swatch(color(phase)), `${phase} ${formatPercent(seconds / total)}, ${formatDuration(seconds)}`));
+  const line = (title, items) => items.length > 0 && element("p", "note", `${title}: ${items.join(", ")}.`);
+  return element(
+    "div",
+    "phases",
+    element("h3", "", `${run.name} `, note(formatDuration(total))),
+    element("div", "bar", segments),
+    element("div", "legend", legend),
+    line("In the background", Object.entries(run.background_seconds).map(([phase, seconds]) => `${phase} ${formatDuration(seconds)}`)),
+    line("Sampler", Object.entries(run.sampler).map(([name, value]) => SAMPLER_METRICS[name](value))),
+  );
+}
+
+function settingsTable(title, rows, columns) {
+  const tableRow = (tag, cells) => element("tr", "", cells.map((cell) => element(tag, "", cell)));
+  const body = rows.map(({ key, values }) => tableRow("td", [element("code", "", key), ...values.slice(0, columns.length)]));
+  return rows.length > 0 && element("div", "scrolls", element("table", "settings", tableRow("th", [title, ...columns]), body));
+}
+
+function settingsTables({ settings, uncompared }, names) {
+  const differing = settings.filter((row) => row.differs);
+  const shared = settings.filter((row) => !row.differs);
+  const noDifference = uncompared.length
+    ? `No difference was found, but these could not be compared: ${uncompared.join("; ")}.`
+    : "The runs have the same settings, data, initial model and reward code.";
+  return [
+    settingsTable("Differences", differing, names),
+    names.length > 1 && !differing.length && element("p", "", noDifference),
+    settingsTable("Changed from the default", shared, [names.length > 1 ? "In all the runs" : ""]),
+  ];
 }

@@ -1,0 +1,112 @@
+"""Reads run folders into the JSON object that the report's page displays.
+
+Nothing here writes to a folder, so the runs may still be training.
+"""
+
+from collections.abc import Collection, Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+
+from burnish.config.load import RUN_STAMP
+from burnish.config.schema import Config
+from burnish.errors import UserError
+from burnish.redaction import public_name
+from burnish.runs.formats import EVALS, ROLLOUTS, list_by_step
+from burnish.runs.identity import Identity, read_config, read_identity
+from burnish.runs.results import read_history
+from burnish.runs.status import read_status
+from burnish.telemetry.diagnoses import DiagnosisTracker
+from burnish.tools.report import JsonObject
+from burnish.tools.report.curves import build_curves
+from burnish.tools.report.differences import compare_fingerprints, list_settings
+from burnish.tools.report.rollouts import TableReader
+from burnish.tools.report.tasks import add_previews
+from burnish.tools.report.timing import describe_time
+from burnish.tools.report.tokens import find_tokenizer
+from burnish.tools.report.verdict import describe_progress, describe_status
+
+_TOKEN_BUDGETS = {ROLLOUTS: 400_000, EVALS: 200_000}
+"""How many tokens of responses the page holds, over all runs. Together they take about 6 MB."""
+
+
+def find_runs(runs: Sequence[Path], steps: Collection[int]) -> list[Path]:
+    """Resolve the command's arguments to distinct run folders, which must have all the `steps`."""
+    folders = list(dict.fromkeys(run.expanduser().resolve() for run in runs))
+    for folder in folders:
+        if not (folder / RUN_STAMP).is_file():
+            raise UserError(
+                f"There is no run at {folder}. A run's folder has a {RUN_STAMP}, which is written "
+                "once the model has loaded."
+            )
+    tables = (folder / name for folder in folders for name in _TOKEN_BUDGETS)
+    stored = {step for table in tables for step in list_by_step(table, ".parquet")}
+    if missing := set(steps) - stored:
+        raise UserError(f"--step: no responses of step {min(missing)} are stored.")
+    return folders
+
+
+def read_report(folders: Sequence[Path], steps: Collection[int]) -> JsonObject:
+    """Read all the data of the report. The responses of `steps` are always included."""
+    configs, identities = list(map(read_config, folders)), list(map(read_identity, folders))
+    runs = [
+        {"name": name, **_read_run(folder, config, identity, steps, folders)}
+        for name, folder, config, identity in zip(
+            _short_names(folders), folders, configs, identities, strict=True
+        )
+    ]
+    differences, uncompared = compare_fingerprints(identities)
+    return {
+        "runs": runs,
+        "settings": list_settings(configs) + differences,
+        "uncompared": uncompared,
+        "written": datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC"),
+    }
+
+
+def _read_run(
+    folder: Path, config: Config, identity: Identity, steps: Collection[int], runs: Collection[Path]
+) -> JsonObject:
+    """Build the report's JSON for one of the `runs`, which share its space for responses."""
+    status = read_status(folder)  # This is first, so that a run that has ended shows all its steps.
+    history, fork = read_history(folder), identity.fork
+    # An older run may have a source's whole URL in the name of a metric.
+    names = {name: public_name(name) for name in set().union(*history.records)}
+    history.records = [{names[name]: x for name, x in record.items()} for record in history.records]
+    records = history.own_records
+    # If a fork's parent has a line of its own, the fork's line branches off from that one.
+    plotted = records if fork and Path(fork.parent) in runs else history.records
+    diagnoses = DiagnosisTracker(config)
+    diagnoses.catch_up(records)
+
+    files = {name: list_by_step(folder / name, ".parquet") for name in _TOKEN_BUDGETS}
+    reader = TableReader(config, find_tokenizer(folder, config.model))
+    tables = {
+        name: reader.read_tables(files[name], steps, budget // len(runs), name == EVALS)
+        for name, budget in _TOKEN_BUDGETS.items()
+    }
+    add_previews([group for kind in tables.values() for table in kind for group in table["groups"]])
+    return {
+        "model": config.model.name and public_name(config.model.name),
+        "algorithm": config.algorithm.name,
+        "offline": config.algorithm.offline,
+        "fork": fork and {"parent": Path(fork.parent).name, "step": fork.step},
+        "step": int(records[-1]["step"]) if records else 0,
+        "steps": config.train.steps,
+        "status": describe_status(status, records),
+        "verdict": describe_progress(records, files[EVALS]),
+        "findings": [
+            {**x.symptom._asdict(), "first": x.first, "last": x.last, "ongoing": x.ongoing}
+            for x in diagnoses.findings
+        ],
+        "curves": build_curves(plotted),
+        **describe_time(records),
+        "stored": {name: len(by_step) for name, by_step in files.items()},
+        "tables": tables,
+    }
+
+
+def _short_names(folders: Sequence[Path]) -> list[str]:
+    """Name each run by as few of its last path components as make all the names different."""
+    depths = range(1, max(len(folder.parts) for folder in folders) + 1)
+    candidates = ([str(Path(*folder.parts[-depth:])) for folder in folders] for depth in depths)
+    return next(names for names in candidates if len(set(names)) == len(names))

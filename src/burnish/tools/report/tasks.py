@@ -1,0 +1,84 @@
+"""Describes the task of a stored group: its identity, its prompt, and a preview for the list."""
+
+import hashlib
+import json
+import re
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import dropwhile
+from typing import Any
+
+from burnish.redaction import redact_settings
+from burnish.telemetry.console import shortened
+from burnish.tools.report import JsonObject
+
+MAX_CHARACTERS = 8000
+"""The longest prompt, answer or undecoded response that the page holds in full."""
+_PREVIEW_CHARACTERS = 160
+_SENTENCE_END = re.compile(r"(?<=[.?!:])\s+|\n+")
+
+
+def describe_task(rows: Sequence[JsonObject]) -> JsonObject:
+    """Build the JSON of the task that a group's rows share.
+
+    `task` is a digest of the whole data row, because an environment may give one prompt to many
+    tasks, which differ only in a column such as `seed`. It is None if the table lacks that row.
+    """
+    stored = json.loads(rows[0].get("task") or "{}")
+    messages = _read_messages(rows)
+    questions = [text for role, text in messages if role == "user"] or [messages[-1][1]]
+    prompt = "\n".join(f"{role}: {text}" if role else text for role, text in messages)
+    # A row with no prompt of its own is recognizable only by its other columns.
+    columns = {} if stored.get("prompt") else redact_settings(stored.get("columns", {}))
+    listed = (f"{name}: {json.dumps(x, ensure_ascii=False)}" for name, x in columns.items())
+    return {
+        # The source is a path, which may differ between two runs of the same data.
+        "task": digest_json(stored | {"source": None}) if stored else None,
+        "prompt": shortened(prompt, MAX_CHARACTERS),
+        "answer": shortened(rows[0]["answer"] or "", MAX_CHARACTERS),
+        "columns": shortened(", ".join(listed), _PREVIEW_CHARACTERS),
+        "preview": shortened(questions[-1], MAX_CHARACTERS),
+    }
+
+
+def digest_json(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _read_messages(rows: Sequence[JsonObject]) -> list[tuple[str, str]]:
+    """Return the role and text of each message of the prompt. A text prompt has the role ""."""
+    # If an environment wrote the prompt, it is stored with the rewards' input.
+    inputs = (json.loads(row.get("reward_input") or "null") for row in rows)
+    prompt = next((fields.get("prompt") for fields in inputs if fields), None)
+    prompt = prompt or next((row["prompt"] for row in rows if row["prompt"]), "")
+    with suppress(ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        is_json = isinstance(prompt, str) and prompt.startswith('[{"')
+        if isinstance(messages := json.loads(prompt) if is_json else prompt, list):
+            return [(str(m["role"]), _message_text(m)) for m in messages]
+    return [("", str(prompt))]
+
+
+def _message_text(message: JsonObject) -> str:
+    content = message.get("content") or ""
+    if isinstance(content, list):
+        content = "".join(part.get("text") or f"[{part['type']}]" for part in content)
+    calls = message.get("tool_calls")
+    return f"{content}{json.dumps(calls, ensure_ascii=False) if calls else ''}"
+
+
+def add_previews(groups: Sequence[JsonObject]) -> None:
+    """Shorten each group's `preview` from the whole last user message to the question in it.
+
+    A template puts the same instructions or examples around every question. So a long message
+    loses the sentences at its start and end that many of the run's other messages have too.
+    """
+    sentences = {x["preview"]: _SENTENCE_END.split(x["preview"].strip()) for x in groups}
+    counts = Counter(sentence for each in sentences.values() for sentence in set(each))
+    common = {sentence for sentence, n in counts.items() if n > max(1, len(sentences) / 5)}
+    for group in groups:
+        kept = whole = sentences[group["preview"]]
+        if len(group["preview"]) > _PREVIEW_CHARACTERS:
+            for _ in ("start", "end"):
+                kept = [*dropwhile(common.__contains__, kept)][::-1]
+        group["preview"] = shortened(" ".join(kept or whole), _PREVIEW_CHARACTERS)

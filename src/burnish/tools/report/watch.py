@@ -1,0 +1,86 @@
+"""`burnish report --watch`: serves the page on the loopback, with data that follows the runs.
+
+The server has two routes, the page and its data, and reads no path from a request. Both lie under a
+random prefix, because other users of the machine can reach its loopback.
+"""
+
+import os
+import secrets
+import socket
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+
+import uvicorn
+from starlette.applications import Starlette
+from starlette.middleware import Middleware
+from starlette.middleware.trustedhost import TrustedHostMiddleware
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, PlainTextResponse, Response
+from starlette.routing import Route
+
+from burnish.config.load import RUN_STAMP
+from burnish.errors import BurnishError, UserError, first_line
+from burnish.runs.formats import METRICS
+from burnish.runs.status import read_status
+from burnish.tools.report.data import find_runs, read_report
+from burnish.tools.report.page import encode_report, render_page
+from burnish.tools.report.tasks import digest_json
+
+_HOST = "127.0.0.1"
+_HEADERS = {
+    "Cache-Control": "no-store",
+    "X-Content-Type-Options": "nosniff",
+    "X-Frame-Options": "DENY",
+}
+
+
+def watch_runs(runs: Sequence[Path], steps: Collection[int], port: int) -> Iterator[str]:
+    """Yield a line with the page's URL, and then serve it until Ctrl-C. Port 0 is any free one."""
+    folders, prefix = find_runs(runs, steps), f"/{secrets.token_hex(16)}/"
+    try:
+        listener = socket.create_server((_HOST, port))
+    except OSError as error:
+        reason = os.strerror(error.errno or 0)
+        raise UserError(f"Cannot listen on port {port}: {reason}. Give another --port.") from None
+    app = _make_app(folders, steps, prefix)
+    config = uvicorn.Config(app, ws="none", lifespan="off", proxy_headers=False, log_level="error")
+    with listener, suppress(KeyboardInterrupt):
+        yield f"The report is at http://{_HOST}:{listener.getsockname()[1]}{prefix} until Ctrl-C."
+        uvicorn.Server(config).run([listener])
+
+
+def _make_app(folders: Sequence[Path], steps: Collection[int], prefix: str) -> Starlette:
+    @lru_cache(maxsize=1)
+    def read_json(version: str) -> str:
+        """Read the runs once for each version, however many pages are open."""
+        return encode_report(read_report(folders, steps))
+
+    def get_page(request: Request) -> Response:
+        return HTMLResponse(render_page(None), headers=_HEADERS)
+
+    def get_data(request: Request) -> Response:
+        version = f'"{digest_json(list(map(_read_version, folders)))}"'
+        headers = _HEADERS | {"ETag": version}
+        if request.headers.get("If-None-Match") == version:
+            return Response(status_code=304, headers=headers)
+        try:
+            return Response(read_json(version), media_type="application/json", headers=headers)
+        except (BurnishError, OSError) as error:
+            return PlainTextResponse(first_line(error), 503, _HEADERS)
+
+    # In DNS rebinding, a website points its own name at the loopback. The Host header reveals that.
+    hosts = Middleware(TrustedHostMiddleware, allowed_hosts=[_HOST, "localhost"])
+    routes = [Route(prefix, get_page), Route(f"{prefix}data.json", get_data)]
+    return Starlette(routes=routes, middleware=[hosts])
+
+
+def _read_version(run: Path) -> list[str]:
+    """Return values that change when the run does. A step writes its metrics after its tables."""
+    version = [read_status(run).model_dump_json()]
+    for name in (RUN_STAMP, METRICS):
+        with suppress(OSError):
+            stat = (run / name).stat()
+            version.append(f"{stat.st_mtime_ns} {stat.st_size}")
+    return version
