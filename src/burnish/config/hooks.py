@@ -44,7 +44,8 @@ class TaskSamplerConfig(Section):
     """The `task_sampler` section: a function that chooses each step's training tasks."""
 
     name: Text | None = None
-    """The [task sampler](../guides/hooks.md#task-sampler): `file.py:function` or `module:function`.
-    When null, the run makes passes over the tasks."""
+    """[`curriculum`](../guides/curriculum.md), or [your own task
+    sampler](../guides/hooks.md#task-sampler) as `file.py:function` or `module:function`. When null,
+    the run makes passes over the tasks."""
     options: JsonOptions = Field(default={})
-    """Keyword arguments for that function."""
+    """Keyword arguments for that function. The curriculum takes `explore` and `group_by`."""

@@ -42,6 +42,7 @@ def check_config(config: Config) -> None:
         _scale_conflicts,
         _codec_conflicts,
         _vision_conflicts,
+        _curriculum_conflicts,
     )
     if problem := next(chain.from_iterable(check(config) for check in checks), None):
         raise UserError(f"{problem}.")
@@ -303,6 +304,24 @@ def _conflicts(config: Config) -> Iterator[str]:
             "The estimator `greedy` needs a `rollout.temperature` above 0, or nothing differs "
             "between the sampled responses and the greedy baseline"
         )
+
+
+def _curriculum_conflicts(config: Config) -> Iterator[str]:
+    rollout, algorithm = config.rollout, config.algorithm
+    has_rewards = not algorithm.offline and (config.has_rewards or config.has_episode_reward)
+    if rollout.screening_samples and rollout.screening_samples >= rollout.samples_per_prompt:
+        yield "`rollout.screening_samples` must be less than `rollout.samples_per_prompt`"
+    if rollout.screening_samples and algorithm.estimator == "teacher":
+        yield "`rollout.screening_samples` cannot be used in distillation, which ignores rewards"
+    if config.task_sampler.name == "curriculum":
+        if not has_rewards or rollout.samples_per_prompt < 2:
+            yield (
+                "task_sampler=curriculum compares the rewards in each group, so it needs an RL "
+                "algorithm with a reward, and a `rollout.samples_per_prompt` of 2 or more"
+            )
+        explore = config.task_sampler.options.get("explore", 1)
+        if not (isinstance(explore, int | float) and 0 < explore <= 1):
+            yield "`task_sampler.options.explore` must be a number above 0, and at most 1"
 
 
 def _optimizer_conflicts(config: Config) -> Iterator[str]:

@@ -185,6 +185,9 @@ class RolloutConfig(Section):
     """The batch size: tasks per step, or rows per step in `sft`, `dpo` and `reward_model`."""
     samples_per_prompt: Count = 8
     """The group size: responses sampled for each task."""
+    screening_samples: Annotated[Int, Field(ge=2)] | None = None
+    """[Adaptive group sizes](../guides/curriculum.md#adaptive-group-sizes): sample this many
+    responses to a task first, and the rest of its group only if their rewards differ."""
     max_new_tokens: Count = 256
     """The maximum length of a response, or of one turn of an episode, including the EOS token."""
     temperature: NonNegative = 1.0

@@ -19,7 +19,7 @@ from burnish.data.lengths import PromptLengthFilter
 from burnish.data.position import DataPosition, decode_mask, encode_mask
 from burnish.data.sources import DataSource
 from burnish.errors import UserError
-from burnish.types import Task, TokenizedTask
+from burnish.types import Metrics, Task, TokenizedTask
 
 _MAX_SKIPPED_PER_TASK = 10_000
 
@@ -94,8 +94,12 @@ class TaskSampler:
             skipped += misses
         return TaskBatch(tasks, skipped)
 
-    def finish_step(self, step: int, rewards: Sequence[list[float | None]]) -> None:
-        """Note that `step` has been trained on. `rewards` are those of its tasks, in order."""
+    def finish_step(self, step: int, rewards: Sequence[list[float | None]]) -> Metrics:
+        """Note that `step` has been trained on, and return the sampler's metrics for it.
+
+        `rewards` are those of the step's tasks, in order.
+        """
+        return {}
 
     def save(self, folder: Path) -> None:
         """Write the state after the last finished step into a checkpoint. This class has none."""

@@ -40,6 +40,7 @@ _ACCEPTED_KEYS = (
     "train.activation_checkpointing"
 )
 _REASONS = {
+    "rollout.screening_samples": "your loop decides how many responses it samples",
     "rollout.max_lag": "your loop decides when it samples",
     "train.backend train.backend_options": "only the torch backend accumulates over several calls",
     "train.schedule train.warmup_steps": "pass each step's learning rate to `optim_step`",

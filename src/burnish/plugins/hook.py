@@ -19,13 +19,15 @@ class Hook:
         options: Mapping[str, Any],
         given: PassedObjects,
         arguments: Collection[str],
+        builtin: Mapping[str, str] | None = None,
     ) -> None:
         """Find the function that the config's `key` names, and check that it can be called.
 
         `arguments` are the names of the values that it may take, besides its `options`.
+        `builtin` maps the short names of built-in functions to `module:name`.
         """
         self.name, self.is_given, self._options = name, name in given, options
-        self.function = find(name, key, given, {})
+        self.function = find(name, key, given, builtin or {})
         self.where = f"`{key}`: `{name}`"
         self.signature = Signature(self.function, self.where)
         self.signature.check_options(options)

@@ -157,6 +157,14 @@ class GradingBatch:
             self._start(inputs, batched=True)
         return self.futures([group])
 
+    def reopen_group(self, group: int) -> None:
+        """Accept more responses for a graded group. Batched rewards will grade all of it again."""
+        for call in self._calls.pop(group, []):
+            if call.reward.convention.batched:
+                self._partial_groups[group] |= call.inputs
+            else:
+                self._calls[group].append(call)
+
     def futures(self, groups: Iterable[int] | None = None) -> list[Future[Any]]:
         """Return the calls that run in the background for these groups, or else for all."""
         return [call.result for call in self._calls_of(groups) if isinstance(call.result, Future)]

@@ -23,6 +23,7 @@ from burnish.rewards.grading import (
     check_failures,
     lower_timeout_rewards,
 )
+from burnish.rollout.dynamic_sampling import Screening
 from burnish.rollout.episode import EpisodeFactory
 from burnish.rollout.timer import RolloutTimer
 from burnish.types import (
@@ -79,11 +80,13 @@ class RolloutCollector:
             return rollout.finish()
 
     @contextmanager
-    def open(self, sampling: Sampling, priority: int = 0) -> Iterator["Rollout"]:
+    def open(
+        self, sampling: Sampling, priority: int = 0, screening: Screening | None = None
+    ) -> Iterator["Rollout"]:
         """Yield a rollout to start groups in. Leaving the block cancels whatever still runs."""
         with self.grader.batch(sampling.samples) as grading, ExitStack() as session:
             session.enter_context(self.sampler.session())
-            rollout = Rollout(self, sampling, priority, grading, end_session=session.close)
+            rollout = Rollout(self, sampling, priority, screening, grading, session.close)
             try:
                 yield rollout
             finally:
@@ -98,14 +101,17 @@ class Rollout:
         collector: RolloutCollector,
         sampling: Sampling,
         priority: int,
+        screening: Screening | None,
         grading: GradingBatch,
         end_session: Callable[[], None],
     ) -> None:
         self.timer = RolloutTimer()
         self.requests: list[GroupRequest] = []
         self._collector, self._sampling, self._priority = collector, sampling, priority
-        self._grading, self._end_session = grading, end_session
+        self._screening, self._grading, self._end_session = screening, grading, end_session
         self._running: dict[int, Future[list[_EpisodeBuilder]]] = {}
+        self._screened: dict[int, list[_EpisodeBuilder]] = {}
+        """The first episodes of each group whose other episodes are running."""
         self._graded: dict[int, Group] = {}
         self._reward_inputs: dict[SampleKey, RewardInput] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -114,7 +120,9 @@ class Rollout:
         """Start these groups, without waiting for them."""
         first = len(self.requests)
         self.requests += requests
-        self._running |= run_coroutine(self._start_groups(range(first, len(self.requests))))
+        size = self._screening.samples if self._screening else self._sampling.samples
+        indices = range(first, len(self.requests))
+        self._running |= run_coroutine(self._start_groups(indices, range(size)))
 
     def as_graded(self) -> Iterator[tuple[int, Group]]:
         """Yield each group with its index as soon as it is graded, until none is running."""
@@ -123,6 +131,7 @@ class Rollout:
             self._collector.sampler.wait(self._running.values())
             done = [index for index, future in self._running.items() if future.done()]
             self._grade(done)
+            done = [index for index in done if index in self._graded]
             # A broken reward should stop the run now, and not after many more groups.
             if initial.intersection(done) and initial <= self._graded.keys():
                 self._check([self._graded[index] for index in sorted(initial)], warn=False)
@@ -131,6 +140,8 @@ class Rollout:
 
     def finish(self) -> list[Group]:
         """Wait for all groups, and return them in order. Too many failed grades raise an error."""
+        if self._screening:  # A group may need more episodes once it is graded.
+            list(self.as_graded())
         for future in self._running.values():
             self._collector.sampler.wait([future])
             future.result()
@@ -151,12 +162,14 @@ class Rollout:
 
         run_coroutine(cancel_tasks())
 
-    async def _start_groups(self, indices: range) -> dict[int, Future[list[_EpisodeBuilder]]]:
+    async def _start_groups(
+        self, indices: Iterable[int], samples: range
+    ) -> dict[int, Future[list[_EpisodeBuilder]]]:
         """Start all episodes in one turn of the event loop, so their requests arrive together."""
         factory, futures = self._collector.episodes, {}
         run = partial(self._run_episode, factory) if factory else self._run_single_turn
         for index in indices:
-            episodes = [self._spawn(run((index, n))) for n in range(self._sampling.samples)]
+            episodes = [self._spawn(run((index, n))) for n in samples]
             waiting = self._wait_for_group(index, episodes)
             futures[index] = asyncio.run_coroutine_threadsafe(waiting, own_event_loop())
         return futures
@@ -217,8 +230,11 @@ class Rollout:
             return await self._collector.sampler.generate(request)
 
     def _grade(self, indices: Sequence[int]) -> None:
-        """Build the groups at `indices`, whose episodes and background rewards have ended."""
-        builders = {index: self._running.pop(index).result() for index in indices}
+        """Build the groups at `indices`, whose episodes and background rewards have ended.
+
+        A group that passes its screening is not built yet. The rest of its episodes start instead.
+        """
+        builders = {n: self._screened.pop(n, []) + self._running.pop(n).result() for n in indices}
         grades = self._grading.grades(indices)
         for index in indices:
             keyed = [((index, n), build) for n, build in enumerate(builders[index])]
@@ -226,7 +242,14 @@ class Rollout:
                 replace(build(grades.get(key)), reward_input=self._reward_inputs.get(key))
                 for key, build in keyed
             ]
-            self._graded[index] = Group(self.requests[index].tokenized.task, episodes)
+            group = Group(self.requests[index].tokenized.task, episodes)
+            if self._screening and self._screening.should_complete(*self._lower_timeouts([group])):
+                self._screened[index] = builders[index]
+                self._grading.reopen_group(index)
+                rest = range(len(episodes), self._sampling.samples)
+                self._running |= run_coroutine(self._start_groups([index], rest))
+            else:
+                self._graded[index] = group
 
     def _check(self, groups: Sequence[Group], warn: bool) -> None:
         """Raise `BrokenReward` if too many grades failed or timed out. Fewer get a warning."""

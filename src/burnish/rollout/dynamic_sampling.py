@@ -1,6 +1,21 @@
-"""Decides how many groups dynamic sampling starts, as the earlier ones are graded."""
+"""Decides what more to sample as groups are graded: the rest of a group, or further groups."""
 
 import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from burnish.types import Group
+
+
+class Screening(NamedTuple):
+    """Adaptive group sizes: a group is completed only if its first `samples` episodes differ."""
+
+    samples: int
+    is_flat: Callable[[Group], bool]
+
+    def should_complete(self, group: Group) -> bool:
+        """Return whether `group` has only its first episodes so far, and these differ."""
+        return len(group.episodes) == self.samples and not self.is_flat(group)
 
 
 class GroupRefill:

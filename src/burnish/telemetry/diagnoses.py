@@ -191,7 +191,8 @@ def _truncation(history: _RunHistory) -> Symptom | None:
 def _ungraded_fractions(history: _RunHistory) -> list[float]:
     """Return each recent step's fraction of responses with no reward, if all are over half."""
     rollout, failed = history.config.rollout, history.recent("reward/failed")
-    each_round = rollout.prompts_per_step * rollout.samples_per_prompt
+    group_size = rollout.screening_samples or rollout.samples_per_prompt
+    each_round = rollout.prompts_per_step * group_size
     rounds = history.recent("sampling/rounds") or [1] * len(failed)
     fractions = [count / (n * each_round) for count, n in zip(failed, rounds, strict=True)]
     return fractions if min(fractions, default=0) > 0.5 else []

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from statistics import fmean, stdev
 
 import torch
@@ -10,15 +11,24 @@ import torch
 from burnish.types import Group, Metrics, Scores, Task, Trajectory
 
 
-def training_metrics(groups: Sequence[Group], by_source: bool) -> Metrics:
-    """Summarize a step's rollouts. With `by_source`, add each data source's mean reward."""
+def training_metrics(
+    sampled: Sequence[Group], by_source: bool, screening_samples: int | None = None
+) -> Metrics:
+    """Summarize a step's rollouts. With `by_source`, add each data source's mean reward.
+
+    With screening, a group's size depends on its rewards, so a mean over all episodes would be
+    biased. Only the screening samples are then summarized, but all tokens are counted.
+    """
+    episodes = [episode for group in sampled for episode in group.episodes]
+    groups = [replace(group, episodes=group.episodes[:screening_samples]) for group in sampled]
     has_groups = len(groups[0].episodes) > 1
     return {
         "reward/mean": mean_reward(groups),
         **_reward_metrics(groups, "reward", by_source),
         **({"reward/flat_groups": fmean(group.flat for group in groups)} if has_groups else {}),
         **_response_metrics(groups, prefix="response"),
-        "tokens/generated": sum(episode.tokens for group in groups for episode in group.episodes),
+        "tokens/generated": sum(episode.tokens for episode in episodes),
+        **({"sampling/group_size": len(episodes) / len(groups)} if screening_samples else {}),
     }
 
 

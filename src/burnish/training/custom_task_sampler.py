@@ -26,19 +26,21 @@ from burnish.plugins.finding import PassedObjects
 from burnish.plugins.hook import Hook
 from burnish.runs.formats import read_stamped, stamped
 from burnish.runs.nested_state import join_state, split_state
+from burnish.types import Metrics
 
 log = logging.getLogger(__name__)
 
-_ARGUMENTS = ("tasks", "count", "step", "rng", "state", "chosen")
+_ARGUMENTS = ("tasks", "count", "step", "rng", "state", "chosen", "log_metric")
+_BUILTIN = {"curriculum": "burnish.training.curriculum:choose_by_variance"}
 _STATE_FILE, _ARRAYS_FILE = "task_sampler.json", "task_sampler-{}.safetensors"
 
 
 def load_task_sampler(config: Config, given: PassedObjects) -> Hook | None:
-    """Find the user's task sampler, if the config names one."""
+    """Find the user's or the built-in task sampler, if the config names one."""
     if not (name := config.task_sampler.name):
         return None
     arguments = _ARGUMENTS if config.algorithm.offline else (*_ARGUMENTS, "results")
-    return Hook("task_sampler", name, config.task_sampler.options, given, arguments)
+    return Hook("task_sampler", name, config.task_sampler.options, given, arguments, _BUILTIN)
 
 
 class _Result(TypedDict):
@@ -78,6 +80,8 @@ class _Step(NamedTuple):
 
     states: list[_SamplerState]
     picks: list[_Pick]
+    metrics: Metrics
+    """The values that the function has logged."""
 
 
 class CustomTaskSampler(TaskSampler):
@@ -98,7 +102,8 @@ class CustomTaskSampler(TaskSampler):
         """Return more tasks for `step`. All calls for one step must precede those for the next."""
         if step not in self._open_steps:
             previous = self._open_steps.get(step - 1)
-            self._open_steps[step] = _Step([*(previous.states if previous else self._states)], [])
+            states = previous.states if previous else self._states
+            self._open_steps[step] = _Step([*states], [], {})
         slots, picks = self._slots(step + refills, count), self._open_steps[step].picks
         counts = sorted(Counter(queue for queue, _ in slots).items())
         indices = {queue: self._ask(step, queue, share) for queue, share in counts}
@@ -112,8 +117,8 @@ class CustomTaskSampler(TaskSampler):
             skipped += misses
         return TaskBatch(tasks, skipped)
 
-    def finish_step(self, step: int, rewards: Sequence[list[float | None]]) -> None:
-        states, picks = self._open_steps[step]
+    def finish_step(self, step: int, rewards: Sequence[list[float | None]]) -> Metrics:
+        states, picks, metrics = self._open_steps[step]
         results = [
             [result for result in pending if result["step"] > state.seen]
             for pending, state in zip(self._results, states, strict=True)
@@ -126,6 +131,7 @@ class CustomTaskSampler(TaskSampler):
         # Later steps read these from other threads, so they are replaced and never modified.
         self._states, self._results = states, results
         del self._open_steps[step]
+        return metrics
 
     def save(self, folder: Path) -> None:
         queues = [
@@ -157,7 +163,7 @@ class CustomTaskSampler(TaskSampler):
 
     def _ask(self, step: int, queue: int, count: int) -> Iterator[int]:
         """Call the function for `count` tasks of a queue, and keep the state that it leaves."""
-        states, picks = self._open_steps[step]
+        states, picks, metrics = self._open_steps[step]
         encoded, arrays, seen = states[queue]
         state = join_state(encoded, {name: x.copy() for name, x in load(arrays).items()})
         # With a lag, later steps may have finished too, but that depends on timing.
@@ -175,6 +181,7 @@ class CustomTaskSampler(TaskSampler):
             rng=np.random.default_rng([self._seed or 0, step, queue, len(picks)]),
             state=state,
             chosen=[pick.position for pick in picks if pick.queue == queue],
+            log_metric=lambda name, value: metrics.update({f"task_sampler/{name}": float(value)}),
             **({"results": results} if self._has_results else {}),
         )
         indices = self._read_indices(returned, count, len(tasks))

@@ -39,9 +39,9 @@ class OfflineTrainer:
         examples, loss, skipped = batch
         lr = self.context.learning_rate(step, self.context.config.train.lr)
         update = self.context.state.policy.update(examples, loss, lr)
-        self.context.state.tasks.finish_step(step, [])
         metrics = {
             **update.metrics,
+            **self.context.state.tasks.finish_step(step, []),
             "tokens/trained": sum(len(t.response_ids) for e in examples for t in e.trajectories),
             **({"data/skipped": skipped} if skipped else {}),
             "lr": lr,

@@ -29,7 +29,7 @@ from burnish.errors import BrokenComponent, BurnishError, OutOfMemory, UserError
 from burnish.protocols import Learner
 from burnish.rollout.buffer import RolloutBuffer
 from burnish.rollout.collector import GroupRequest, RolloutCollector, seed_groups
-from burnish.rollout.dynamic_sampling import GroupRefill
+from burnish.rollout.dynamic_sampling import GroupRefill, Screening
 from burnish.telemetry.metrics import (
     evaluation_metrics,
     lag_metrics,
@@ -111,7 +111,9 @@ class RLTrainer:
             return dynamic and is_flat(group, config.algorithm.dynamic_metric)
 
         tasks = read_tasks()
-        with self.collector.open(self.sampling, priority=step) as rollout:
+        with self.collector.open(
+            self.sampling, priority=step, screening=self._screening
+        ) as rollout:
             rollout.start(islice(tasks, wanted))
             if dynamic:
                 refill = GroupRefill(wanted)
@@ -127,7 +129,7 @@ class RLTrainer:
         if len(kept) < wanted:
             self._report_shortfall(step, len(kept), sampled)
 
-        metrics = training_metrics(sampled, self._by_source)
+        metrics = training_metrics(sampled, self._by_source, config.rollout.screening_samples)
         metrics["time/grading"] = rollout.timer.grading_seconds
         if config.interactive:
             metrics["time/env_wait"] = rollout.timer.env_wait_seconds
@@ -174,7 +176,7 @@ class RLTrainer:
             kl = kl_target if policy_frozen else metrics.get("kl", kl_target)
             state.kl_coef = adapt_kl_coef(state.kl_coef, kl, len(episodes), config.algorithm)
         state.refills = batch.refills
-        state.tasks.finish_step(step, batch.rewards)
+        metrics |= state.tasks.finish_step(step, batch.rewards)
 
         # 4. Record the rollouts.
         advantages = {(x.group, x.sample): x.advantage.mean().item() for x in episodes}
@@ -300,6 +302,14 @@ class RLTrainer:
         if config.ratio_uses_sampler_logprobs:
             return False
         return config.train.minibatches * config.train.epochs > 1 or self.algorithm.kl_in_reward
+
+    @property
+    def _screening(self) -> Screening | None:
+        """The rule for adaptive group sizes, if the run has them."""
+        config = self.context.config
+        if not (samples := config.rollout.screening_samples):
+            return None
+        return Screening(samples, partial(is_flat, metric=config.algorithm.dynamic_metric))
 
     @property
     def _by_source(self) -> bool:

@@ -28,6 +28,7 @@ from burnish.types import Grade, Metrics, RewardInput, Task
 _MAX_NEW_TOKENS = 64
 _SMALL_STEP_SETTINGS = {
     "rollout.prompts_per_step": 2,
+    "rollout.screening_samples": None,
     "train.steps": 1,
     "train.passes": None,
     "train.schedule": "constant",
