@@ -66,6 +66,7 @@ nav:
       - Training methods:
           - guides/lora.md
           - guides/offline.md
+          - guides/curriculum.md
           - guides/hooks.md
           - guides/policy.md
       - Hardware:

@@ -393,7 +393,8 @@ def _max_reusable_tokens(config: Config, network: Network, max_length: int) -> i
     if supported and not model.lora.rank and not config.algorithm.offline and not config.codec.on:
         dynamic = config.algorithm.dynamic_sampling
         # If timing decides the batches, reuse would carry their rounding into the gradient.
-        is_repeatable = is_batch_invariant(network) or not (config.interactive or dynamic)
+        is_staggered = config.interactive or dynamic or rollout.screening_samples
+        is_repeatable = is_batch_invariant(network) or not is_staggered
         if not is_repeatable and rollout.reuse_tokens is None:
             return 0
         each = max_length if config.interactive else rollout.max_new_tokens
