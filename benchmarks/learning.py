@@ -1,35 +1,61 @@
 """Train a recipe with three seeds, and report the held-out reward and the total time.
 
-python -m benchmarks.learning quickstart [key=value ...]
+    python -m benchmarks.learning quickstart [key=value ...]
+
+In brackets are 95% intervals over the held-out tasks. That of the gain is paired by task.
 """
 
+import argparse
 import subprocess
 import sys
 import tempfile
 import time
 
 import burnish
+from burnish.tools.evaluation.statistics import compare_paired, estimate_mean
 
 SEEDS = (0, 1, 2)
+COLUMNS = (
+    "Seed | Held-out before | After | Gain | Cut off before | After | Largest mismatch | Seconds"
+)
+
+
+def format_interval(mean: float, low: float, high: float) -> str:
+    return f"{mean:.1%} [{100 * low:.0f}, {100 * high:.0f}]"
+
+
+def held_out_rewards(run: burnish.Run, step: int) -> list[float]:
+    """Return each held-out task's mean reward after `step`, in the order of the tasks."""
+    table = run.evaluations(step).group_by("group").aggregate([("reward", "mean")])
+    return list(table.sort_by("group")["reward_mean"].to_pylist())
+
+
+def describe_run(run: burnish.Run) -> list[str]:
+    """Return the table's cells for a finished run, between its seed and its time."""
+    first, *steps = run.metrics
+    before, after = held_out_rewards(run, 0), held_out_rewards(run, len(steps))
+    estimates = estimate_mean(before), estimate_mean(after), compare_paired(after, before)
+    return [
+        *(format_interval(*estimate[:3]) for estimate in estimates),
+        *(f"{metrics['val/truncated']:.0%}" for metrics in (first, steps[-1])),
+        f"{max(metrics['mismatch/prob_error'] for metrics in steps):.6f}",
+    ]
 
 
 def main() -> None:
-    print(
-        "| Seed | Held-out before | After | Cut off before | After | Largest mismatch | Seconds |"
-    )
-    print("|---|---|---|---|---|---|---|", flush=True)
-    for seed in SEEDS:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("settings", nargs="+", help="a recipe, and any overrides")
+    parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS)
+    options = parser.parse_args()
+    print(f"| {COLUMNS} |\n{'|---' * 8}|", flush=True)
+    for seed in options.seeds:
         with tempfile.TemporaryDirectory() as folder:
-            command = ["burnish", "train", *sys.argv[1:], f"run.seed={seed}", f"run.dir={folder}"]
+            command = ["train", *options.settings, f"run.seed={seed}", f"run.dir={folder}"]
             started = time.perf_counter()
-            subprocess.run([sys.executable, "-m", *command], check=True, stdout=sys.stderr)
+            subprocess.run([sys.executable, "-m", "burnish", *command], check=True, stdout=2)
             seconds = time.perf_counter() - started
-            first, *steps = burnish.Run(folder).metrics
-        shares = [
-            f"{m[k]:.0%}" for k in ("val/reward", "val/truncated") for m in (first, steps[-1])
-        ]
-        mismatch = max(m["mismatch/prob_error"] for m in steps)
-        print(f"| {seed} | {' | '.join(shares)} | {mismatch:.6f} | {seconds:.0f} |", flush=True)
+            cells = describe_run(burnish.Run(folder))
+        print(f"| {seed} | {' | '.join(cells)} | {seconds:.0f} |", flush=True)
 
 
 if __name__ == "__main__":

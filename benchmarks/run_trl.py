@@ -18,6 +18,17 @@ from burnish.memory.malloc import keeping_freed_memory
 # Small pages and prefill chunks let a request reuse the prefix of the one just before it.
 _CONTINUOUS_BATCHING = {"page_size": 16, "num_blocks": 2048, "max_batch_tokens": 256}
 _WARM_UP_CHARACTERS, _WARM_UP_TOKENS = 16, 4
+COMMON_SETTINGS: dict[str, Any] = {
+    "gradient_checkpointing": False,
+    "pad_to_multiple_of": None,
+    "lr_scheduler_type": "constant",
+    "beta": 0.0,
+    "save_strategy": "no",
+    "logging_strategy": "no",
+    "report_to": "none",
+    "disable_tqdm": True,
+}
+"""The settings of `GRPOConfig` that all benchmarks share."""
 
 
 class StepTimer(TrainerCallback):
@@ -70,21 +81,14 @@ def run(job: Job, folder: str, short_warm_up: bool = False) -> list[Step]:
         use_transformers_continuous_batching=workload.trl_requests > 0,
         transformers_continuous_batching_config=_CONTINUOUS_BATCHING
         | {"max_requests_per_batch": workload.trl_requests},
-        gradient_checkpointing=False,
-        pad_to_multiple_of=None,
         per_device_train_batch_size=micro_batch,
         gradient_accumulation_steps=workload.prompts_per_step * SAMPLES_PER_PROMPT // micro_batch,
         num_generations=SAMPLES_PER_PROMPT,
         max_completion_length=workload.max_new_tokens,
         max_steps=job.steps,
         learning_rate=LEARNING_RATE,
-        lr_scheduler_type="constant",
-        beta=0.0,
         shuffle_dataset=False,
-        save_strategy="no",
-        logging_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
+        **COMMON_SETTINGS,
     )
     prompts = job.conversations
     if short_warm_up:

@@ -51,6 +51,17 @@ def test_the_arithmetic_is_right_and_no_held_out_sum_is_trained_on():
     assert not sums[0] & sums[1]
 
 
+def test_the_comparison_tasks_are_right_and_share_no_list():
+    found = splits("builtin:compare-train", val="builtin:compare-test")
+    lists = set()
+    for task in (task for (tasks,) in found for task in tasks):
+        asked, listed = task.prompt[-1]["content"].removesuffix("?").split(": ")
+        numbers = sorted(listed.split(", "))
+        assert task.answer == numbers[{"Which is smallest": 0, "Which is largest": 5}[asked]]
+        lists.add(tuple(numbers))
+    assert len(lists) == 2200
+
+
 def test_each_source_has_its_weight_its_reward_and_its_metrics(train, tmp_path):
     (tmp_path / "b.csv").write_text("text\n" + "".join(f"b{n}\n" for n in range(40)))
     first = {"path": numbered(tmp_path / "a.jsonl", range(20)), "name": "a", "weight": 3}

@@ -31,6 +31,8 @@ _BUILTIN: dict[str, Callable[[], list[Row]]] = {
     "builtin:arithmetic-train": lambda: _arithmetic_rows("train"),
     "builtin:arithmetic-test": lambda: _arithmetic_rows("test"),
     "builtin:arithmetic-worked": lambda: _worked_rows(),
+    "builtin:compare-train": lambda: _comparison_rows()[200:],
+    "builtin:compare-test": lambda: _comparison_rows()[:200],
     "builtin:seeds": lambda: [{"seed": seed} for seed in range(2000)],
 }
 
@@ -61,6 +63,25 @@ def _gym_rows(name: str, options: Mapping[str, str], key: str) -> list[Row]:
         return list(gym.create_dataset(name, **defaults | given))
     except Exception as error:
         raise UserError(f"`{key}`: cannot make gym:{name}: {first_line(error)}") from None
+
+
+def _comparison_rows() -> list[Row]:
+    """Return questions for the largest or the smallest of six numbers, after two solved ones."""
+    rng = random.Random(0)
+    examples = [
+        {"role": "system", "content": "Answer briefly."},
+        {"role": "user", "content": "Which is largest: 41, 73, 28?"},
+        {"role": "assistant", "content": "Answer: 73"},
+        {"role": "user", "content": "Which is smallest: 60, 85, 37?"},
+        {"role": "assistant", "content": "Answer: 37"},
+    ]
+    rows: list[Row] = []
+    for word, pick in [("largest", max), ("smallest", min)] * 1100:
+        numbers = rng.sample(range(10, 100), 6)
+        question = f"Which is {word}: {', '.join(map(str, numbers))}?"
+        prompt = [*examples, {"role": "user", "content": question}]
+        rows.append({"prompt": prompt, "answer": str(pick(numbers))})
+    return rows
 
 
 def _worked_rows() -> list[Row]:
