@@ -62,11 +62,11 @@ def find_rejected(log_ratio: Tensor, episodes: ExampleSegments, config: Algorith
         scope, _, estimator = criterion.rpartition("_")
         value = estimates[estimator]
         if scope != "token":
-            reduce = {"seq_sum": Tensor.sum, "seq_mean": Tensor.mean, "seq_max": Tensor.amax}[scope]
+            reduce = getattr(torch, scope.removeprefix("seq_"))  # It is sum, mean or max.
             value = episodes.spread(torch.stack([reduce(x) for x in value.split(episodes.lengths)]))
-        if estimator == "k1":
-            low, high = limit if isinstance(limit, list) else (1 / limit, limit)
+        low, high = limit if isinstance(limit, list) else (1 / limit, limit)
+        if estimator == "k1":  # Its limits are on the ratio, and not on its logarithm.
             rejected |= (value < math.log(low)) | (value > math.log(high))
         else:
-            rejected |= value > limit
+            rejected |= value > high
     return rejected

@@ -4,7 +4,8 @@
 model: Qwen/Qwen3-8B
 
 data:
-  train: BytedTsinghua-SIA/DAPO-Math-17k
+  # The dataset holds 100 copies of its 17,917 problems, one after another.
+  train: BytedTsinghua-SIA/DAPO-Math-17k?split=train[:17917]
   val_fraction: 0
   max_prompt_tokens: 1024
 
