@@ -20,9 +20,6 @@ DYNAMIC = {
 @pytest.mark.parametrize(
     ("family", "changes", "why"),
     [
-        ("lfm2", {}, "carry state"),
-        ("lfm2", {"initializer_range": 0.002}, "carry state"),
-        ("qwen3_5", {}, "carry state"),
         ("bloom", {}, "attention interface"),
         ("llama4_tuned", {}, "index in the packed row"),
         ("llama", DYNAMIC, "RoPE depends on the input's length"),
@@ -38,8 +35,8 @@ def test_one_line_says_which_tier_and_why(caplog, family, changes, why):
 
 def test_an_explicit_shared_tier_is_used_or_refused():
     assert parts.make_network("llama", "shared").packs_sequences
-    with pytest.raises(UserError, match="`model.tier` is shared.*carry state"):
-        parts.make_network("lfm2", "shared")
+    with pytest.raises(UserError, match="`model.tier` is shared.*attention interface"):
+        parts.make_network("bloom", "shared")
 
 
 def test_a_model_that_ignores_position_ids_fails_the_logit_comparison(caplog):

@@ -227,8 +227,9 @@ def test_a_rank_reads_and_stores_only_its_share_of_the_weights(
 @pytest.mark.parametrize(
     ("family", "parallel", "message"),
     [
-        ("lfm2", {"context": 2}, "with parallel.context=2: that needs the shared tier"),
-        ("lfm2", {"sampler_tensor": 2, "data": 2}, "sampler_tensor"),
+        ("bloom", {"context": 2}, "with parallel.context=2: that needs the shared tier"),
+        ("bloom", {"sampler_tensor": 2, "data": 2}, "sampler_tensor"),
+        ("qwen3_5", {"context": 2}, "`parallel.context` cannot be 2: a hybrid"),
     ],
 )
 def test_a_layout_that_the_model_does_not_support_is_refused(

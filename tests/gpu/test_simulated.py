@@ -150,12 +150,21 @@ def test_experts_multiply_in_bfloat16(on_gpu, tiny_model, monkeypatch, family, s
 
 @pytest.mark.parametrize(
     ("family", "settings"),
-    [("qwen3_moe", {"moe.replay": True}), ("lfm2", {})],
+    [("qwen3_moe", {"moe.replay": True}), ("bloom", {})],
     ids=["moe", "plain"],
 )
 def test_other_models_take_the_stock_step(on_gpu, tiny_model, family, settings):
     run, _, _ = on_gpu(FLOAT32 | settings, model=tiny_model(family), train=ONE_SGD_STEP)
     assert_step_is_stock(tiny_model(family), run)
+
+
+def test_a_hybrid_decodes_in_cuda_graphs_and_takes_the_stock_step(on_gpu, tiny_model):
+    model, system_prompt = tiny_model("qwen3_5"), {"data.system_prompt": "add the two numbers."}
+    run, gpu, printed = on_gpu(FLOAT32 | system_prompt, model=model, train=ONE_SGD_STEP)
+    assert "on the shared tier" in printed
+    assert "failed its check" not in printed
+    assert gpu.replays > 3
+    assert_step_is_stock(model, run)
 
 
 @pytest.mark.parametrize(

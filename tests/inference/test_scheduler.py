@@ -6,19 +6,25 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from burnish.inference.hybrid_scheduler import HybridScheduler
 from burnish.inference.scheduler import Scheduler
 from burnish.inference.sequence import SequenceState
 from burnish.inference.stats import EngineStats
 from burnish.model.kv_cache import PAGE, slot_of
+from burnish.model.state_cache import NO_STATE
 from burnish.types import Distribution, Request, Sampling
 
 
 class Simulation:
     """An engine without a model. Each slot of its cache holds the prefix that was run there."""
 
-    def __init__(self, cache_tokens=1000, batch_tokens=64, max_steps=1, seed=0):
+    def __init__(self, cache_tokens=1000, batch_tokens=64, max_steps=1, seed=0, state_slots=0):
         self.stats, self.rng = EngineStats(), random.Random(seed)
-        self.scheduler = Scheduler(cache_tokens, batch_tokens, self.stats, max_steps)
+        options = (cache_tokens, batch_tokens, self.stats, max_steps)
+        self.scheduler = (
+            HybridScheduler(*options, state_slots) if state_slots else Scheduler(*options)
+        )
+        self.states = {NO_STATE: ()} if state_slots else None
         self.batch_tokens = batch_tokens
         self.slots, self.unfinished, self.finished, self.added = {}, {}, [], 0
 
@@ -45,10 +51,13 @@ class Simulation:
         for sequence, row in zip(batch.sampled, batch.logit_rows, strict=True):
             span, position = rows[row]
             assert span.tokens[: position + 1] == sequence.tokens
+        state_slots = self.run_mixers(batch) if self.states else {}
         for step in range(batch.steps):
             for sequence in batch.sampled:
                 if step:
                     self.write(sequence, len(sequence.tokens) - 1)
+                    if self.states:
+                        self.states[state_slots[sequence.id]] = tuple(sequence.tokens)
                 sequence.tokens.append(self.rng.randrange(2))
                 sequence.logprobs.append(0.0)
         self.scheduler.finish_pass(batch)
@@ -65,6 +74,24 @@ class Simulation:
     def write(self, sequence, position):
         self.slots[slot_of(sequence.pages, position)] = tuple(sequence.tokens[: position + 1])
 
+    def run_mixers(self, batch):
+        """Check that each run starts from the right state. Returns each request's last slot."""
+        spans, read = {span.request_id: span for span in batch.spans}, set()
+        for run in batch.state_runs:
+            tokens = tuple(spans[run.request_id].tokens)
+            assert self.states[run.source] == tokens[: run.start]
+            self.states[run.target] = tokens[: run.stop]
+            # The runner reorders the runs of different requests, so none may overwrite a source.
+            assert all(reader == run.request_id for reader, slot in read if slot == run.target)
+            read.add((run.request_id, run.source))
+        self.states |= {target: self.states[source] for source, target in batch.state_copies}
+        assert sum(run.stop - run.start for run in batch.state_runs) == sum(
+            span.size for span in batch.spans
+        )
+        assert self.states[NO_STATE] == ()
+        assert max(self.states) <= self.scheduler.states.capacity
+        return {run.request_id: run.target for run in batch.state_runs}
+
     def assert_cached(self, sequence, length):
         """Check that no prefix that the sequence would attend to is stale."""
         for n in range(length):
@@ -80,10 +107,16 @@ class Simulation:
 
 
 @settings(max_examples=60)
-@given(st.integers(0, 10**6), st.integers(1, 400), st.integers(4, 90), st.sampled_from([1, 5]))
-def test_random_arrivals_aborts_and_evictions(seed, cache_tokens, batch_tokens, max_steps):
-    engine, rng = Simulation(cache_tokens, batch_tokens, max_steps, seed), random.Random(seed)
-    known = [[0]]
+@given(
+    st.integers(0, 10**6),
+    st.integers(1, 400),
+    st.integers(4, 90),
+    st.sampled_from([1, 5]),
+    st.sampled_from([0, 0, 4, 30]),
+)
+def test_random_arrivals_aborts_and_evictions(seed, cache_tokens, batch_tokens, max_steps, states):
+    engine = Simulation(cache_tokens, batch_tokens, max_steps, seed, states)
+    rng, known = random.Random(seed), [[0]]
     for _ in range(60):
         if rng.random() < 0.25:  # A group arrives. It may continue or fork any earlier sequence.
             earlier = rng.choice(known)
@@ -111,6 +144,8 @@ def test_random_arrivals_aborts_and_evictions(seed, cache_tokens, batch_tokens, 
         engine.remove(sequence)
     blocks = engine.scheduler.blocks
     assert sorted(blocks.allocate(blocks.capacity)) == list(range(1, blocks.capacity + 1))
+    slots = [engine.scheduler.states.allocate() for _ in range(states)]
+    assert sorted(slots) == list(range(1, states + 1))
 
 
 def test_a_group_shares_its_prompts_pages_and_takes_more_as_it_grows():

@@ -43,6 +43,7 @@ def trained(model):
             (family, {})
             for family in ("llama", "gpt2", "qwen3_moe", "phimoe", "llama4", "gemma2", "lfm2")
         ),
+        *((family, {}) for family in ("qwen3_5", "qwen3_5_moe", "qwen3_next", "nemotron_h")),
         ("llama", {"train.activation_checkpointing": True, "model.kernels": "plain"}),
     ],
 )

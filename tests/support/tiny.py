@@ -42,6 +42,43 @@ _LLAMA4 = {
     "no_rope_layers": [1, 0],
 }
 
+_DELTA_NET = {
+    "head_dim": 16,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+_SHARED_EXPERT = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 16,
+    "shared_expert_intermediate_size": 16,
+}
+
+HYBRID = {
+    "qwen3_5": ("qwen3_5_text", _DELTA_NET),
+    "qwen3_5_moe": ("qwen3_5_moe_text", _DELTA_NET | _SHARED_EXPERT),
+    "qwen3_next": ("qwen3_next", _DELTA_NET | _SHARED_EXPERT),
+    "lfm2": ("lfm2", {"layer_types": ["conv", "full_attention"]}),
+    "nemotron_h": (
+        "nemotron_h",
+        {
+            "num_hidden_layers": 4,
+            "layers_block_type": ["linear_attention", "moe", "full_attention", "mlp"],
+            "head_dim": 8,
+            "mamba_num_heads": 4,
+            "mamba_head_dim": 8,
+            "ssm_state_size": 8,
+            "n_groups": 2,
+            "chunk_size": 16,
+            "n_routed_experts": 4,
+            "moe_intermediate_size": 16,
+            "moe_shared_expert_intermediate_size": 16,
+        },
+    ),
+}
 # Windows, chunks and caps are small enough to bite on the tests' short sequences.
 SHARED = {
     "llama": ("llama", {"attention_dropout": 0.5}),
@@ -87,20 +124,9 @@ SHARED = {
     "phi3": ("phi3", {}),
     "phimoe": ("phimoe", {**_EXPERTS, "sliding_window": 5}),
     "llama4": ("llama4_text", {**_LLAMA4, "attn_temperature_tuning": False}),
+    **HYBRID,
 }
 PLAIN = {
-    "qwen3_5": (
-        "qwen3_5_text",
-        {
-            "head_dim": 16,
-            "layer_types": ["linear_attention", "full_attention"],
-            "linear_key_head_dim": 8,
-            "linear_value_head_dim": 8,
-            "linear_num_key_heads": 2,
-            "linear_num_value_heads": 4,
-        },
-    ),
-    "lfm2": ("lfm2", {"layer_types": ["conv", "full_attention"]}),
     "llama4_tuned": ("llama4_text", {**_LLAMA4, "attn_temperature_tuning": True}),
     "bloom": ("bloom", {}),
 }

@@ -139,7 +139,7 @@ def gpu_candidates(
         flex = KernelCandidate("FlexAttention", flex_attention, (probe_training, probe_scoring))
         yield KernelCandidate("tree attention", tree_attention, both, fallback=flex)
         yield KernelCandidate("paged attention", paged_attention, (probe_decoding,))
-        if compiling:
+        if compiling and not network.is_hybrid:  # Each pass gives its mixers a new `forward`.
             yield KernelCandidate("torch.compile", lambda n: n.with_kernels(compiled=True), both)
         yield KernelCandidate("CUDA graphs", graphs, (probe_decoding,))
 

@@ -17,6 +17,7 @@ from burnish.checks.harness import (
     probe_sequences,
     require_small_error,
 )
+from burnish.checks.mixers import check_mixers
 from burnish.errors import UserError
 from burnish.model import hf_internals
 from burnish.model.hf_internals import rope_switch_length, scales_by_row_index
@@ -83,6 +84,7 @@ def _check_tier(network: Network, probe: list[TokenIds], stock: Tensor, max_seq_
     if network.packs_sequences:
         _check_positions(network.module, max_seq_len)
         hf_internals.set_attention(network.module, hf_internals.OUR_ATTENTION)
+        check_mixers(network.module)
     else:
         hf_internals.use_stock_attention(network.module)
     _check_training(network, probe, stock)

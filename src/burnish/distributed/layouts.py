@@ -10,10 +10,11 @@ from transformers import PreTrainedModel
 from burnish.config.scale import ParallelConfig
 from burnish.distributed import tensor_parallel
 from burnish.errors import UserError
-from burnish.model import hf_internals, moe
+from burnish.model import hf_internals, mixers, moe
 
 _AXES = ("data", "tensor", "pipeline", "virtual_stages", "context", "expert", "sampler_tensor")
 _MAX_SUGGESTIONS = 3
+_HYBRID_NEEDS_ALL_TOKENS = "a hybrid model's recurrent layers need a whole sequence on one rank"
 
 
 class LayoutConstraints:
@@ -22,10 +23,13 @@ class LayoutConstraints:
     def __init__(self, skeleton: PreTrainedModel) -> None:
         self._layers = len(hf_internals.layer_stack(skeleton))
         self._experts = math.gcd(*(layer.num_experts for layer in moe.expert_modules(skeleton)))
+        self._is_hybrid = bool(mixers.find_mixers(skeleton))
         self._tensor_error = cache(partial(tensor_parallel.find_split_error, skeleton))
 
     def find_error(self, layout: ParallelConfig) -> str | None:
         """Return the first reason why the model cannot use `layout`, or None if it can."""
+        if self._is_hybrid and layout.context > 1:
+            return f"`parallel.context` cannot be {layout.context}: {_HYBRID_NEEDS_ALL_TOKENS}"
         if reason := self._tensor_error(layout.tensor):
             return f"`parallel.tensor` cannot be {layout.tensor}: {reason}"
         if reason := self._sampler_error(layout.sampler_tensor):

@@ -91,7 +91,7 @@ class PipelineStage:
         def first_input(embedded: Tensor) -> Tensor:
             return sequence.own(embedded, 1) if hidden is None else hidden[None]
 
-        within = network.bind_layer_context(batch.layer_context, rows)
+        within = network.bind_mixers(tree, network.bind_layer_context(batch.layer_context, rows))
         with (
             network.autocast_context(),
             hf_internals.running_layers(module, batch.recompute, network.kernels.compiled, within),

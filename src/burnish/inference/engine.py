@@ -16,6 +16,7 @@ from torch import Tensor
 from burnish.chat.chat_format import ChatFormat
 from burnish.distributed.collectives import ParallelAxis
 from burnish.errors import Diverged, OutOfMemory
+from burnish.inference.hybrid_scheduler import HybridScheduler
 from burnish.inference.model_runner import DecodeState, ModelRunner
 from burnish.inference.partial_rollout import ResponseChunk, check_finish
 from burnish.inference.plain_tier import PlainRunner, PlainScheduler
@@ -23,6 +24,7 @@ from burnish.inference.sampling import SampledTokens, sample_tokens
 from burnish.inference.scheduler import Scheduler
 from burnish.inference.sequence import ScheduledBatch, SequenceState
 from burnish.inference.stats import EngineStats
+from burnish.memory.cache_size import CacheSize
 from burnish.memory.oom_retry import retry_on_oom
 from burnish.model.device import release_memory
 from burnish.model.kv_cache import PAGE
@@ -54,14 +56,18 @@ class EngineCore(NamedTuple):
     ) -> "EngineCore":
         """Start with an empty cache. `network` must come from `Network.decoding`."""
         if not network.has_paged_cache:
-            runner = PlainRunner(network, record_routing)
-            return cls(network, PlainScheduler(cache_tokens, stats), runner)
+            plain = PlainRunner(network, record_routing)
+            return cls(network, PlainScheduler(cache_tokens, stats), plain)
         batch_tokens = min(_BATCH_TOKENS[network.device.type], max(cache_tokens, PAGE))
         max_steps = _STEPS_PER_SYNC if network.kernels.capture else 1
+        if network.is_hybrid:
+            slots = CacheSize.of(network.module, network.dtype).state_slots(cache_tokens)
+            hybrid = HybridScheduler(cache_tokens, batch_tokens, stats, max_steps, slots)
+            runner = ModelRunner(network, hybrid.blocks, record_routing, state, hybrid.states)
+            return cls(network, hybrid, runner)
         scheduler = Scheduler(cache_tokens, batch_tokens, stats, max_steps)
-        return cls(
-            network, scheduler, ModelRunner(network, scheduler.blocks, record_routing, state)
-        )
+        runner = ModelRunner(network, scheduler.blocks, record_routing, state)
+        return cls(network, scheduler, runner)
 
 
 class Engine:

@@ -1,19 +1,23 @@
 """The engine's model runner: runs scheduled batches over the paged KV cache."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import cast
 
+import torch
 from torch import Tensor
 
 from burnish.images import ImageToken, plain_ids
 from burnish.inference.block_manager import BlockManager
 from burnish.inference.sequence import ScheduledBatch, SequenceState
+from burnish.inference.state_manager import StateManager
 from burnish.model.cuda_graphs import DecodeGraphs
 from burnish.model.image_inputs import ImageInputs, ImageRun, find_runs
 from burnish.model.kv_cache import PAGE, BatchMetadata, KVCache, TokenSpan, build_metadata, slot_of
+from burnish.model.mixers import MixerLayout
 from burnish.model.moe import record_routes
 from burnish.model.network import Network
+from burnish.model.state_cache import CachedMixerLayout, StateCache
 from burnish.types import ExpertRoutes
 
 
@@ -47,8 +51,15 @@ class ModelRunner:
     """Runs the model on the scheduler's batches, and sizes the KV cache's tensors."""
 
     def __init__(
-        self, network: Network, blocks: BlockManager, record_routing: bool, state: DecodeState
+        self,
+        network: Network,
+        blocks: BlockManager,
+        record_routing: bool,
+        state: DecodeState,
+        state_slots: StateManager | None = None,
     ) -> None:
+        """`state_slots` is the allocator of a hybrid model's mixer states."""
+        self._state_slots, self._mixer_states = state_slots, StateCache()
         self._network, self._blocks, self._record_routing = network, blocks, record_routing
         if network.kernels.capture and not state.graphs:
             state.graphs = DecodeGraphs(network.kernels.capture, network.device)
@@ -75,13 +86,17 @@ class ModelRunner:
         if self._graphs and batch.only_decodes:
             if not self._addresses_checked:
                 module, layout = network.module, network.kernels.paged_layout
-                cached = layout.captured_tensors(self._cache)
+                cached = layout.captured_tensors(self._cache) + self._mixer_states.tensors
                 self._graphs.bind([*module.parameters(), *module.buffers(), *cached])
                 self._addresses_checked = True
+            if slots_by_request := {run.request_id: run.target for run in batch.state_runs}:
+                state_slots = [slots_by_request[span.request_id] for span in batch.spans]
+                metadata = replace(metadata, state_slots=torch.tensor(state_slots))
             self._graphs.set_batch(metadata)
             return self.decode_next(tokens)
         with record_routes(network.module, self._record_routing) as routes:
-            features = self._forward(tokens, metadata.to(network.device), images)
+            mixers = self._plan_mixers(batch)
+            features = self._forward(tokens, metadata.to(network.device), mixers, images)
         if routes:
             slots = [slot_of(x.pages, n) for x in batch.spans for n in range(x.start, x.stop)]
             self._routes.update(zip(slots, routes, strict=True))
@@ -110,6 +125,15 @@ class ModelRunner:
         if blocks.highest_page > self._cache.pages:
             self._cache.resize(min(2 * blocks.highest_page, blocks.capacity))
             self._addresses_checked = False
+        if (slots := self._state_slots) and slots.highest_slot > self._mixer_states.slots:
+            self._mixer_states.grow(min(2 * slots.highest_slot, slots.capacity))
+            self._addresses_checked = False
+
+    def _plan_mixers(self, batch: ScheduledBatch) -> MixerLayout | None:
+        if not self._state_slots:
+            return None
+        plan = (batch.spans, batch.state_runs, batch.state_copies)
+        return CachedMixerLayout.for_runs(self._mixer_states, *plan, self._network.device)
 
     def _encode_images(self, spans: Sequence[TokenSpan], rope_shifts: Tensor) -> ImageInputs | None:
         """Encode the images in a pass's tokens, and add all images' shifts to `rope_shifts`."""
@@ -126,14 +150,22 @@ class ModelRunner:
         return network.encode_images(runs)
 
     def _forward(
-        self, tokens: Tensor, metadata: BatchMetadata, images: ImageInputs | None = None
+        self,
+        tokens: Tensor,
+        metadata: BatchMetadata,
+        mixers: MixerLayout | None,
+        images: ImageInputs | None = None,
     ) -> Tensor:
         layout = self._network.kernels.paged_layout(self._cache, metadata)
         positions = layout.positions + metadata.rope_shifts
-        return self._network.run_packed(tokens, positions, layout, images=images)
+        within = mixers.around_layers(None) if mixers else None
+        return self._network.run_packed(tokens, positions, layout, within=within, images=images)
 
     def _decode_and_advance(self, tokens: Tensor, metadata: BatchMetadata) -> Tensor:
         """Run one decode step. It uses only device tensors, so a CUDA graph can capture it."""
-        features = self._forward(tokens, metadata)
+        mixers = None
+        if self._state_slots:
+            mixers = CachedMixerLayout.for_decoding(self._mixer_states, metadata.state_slots)
+        features = self._forward(tokens, metadata, mixers)
         metadata.positions.add_(1)
         return features

@@ -14,16 +14,19 @@ from burnish.inference.block_manager import BlockManager
 from burnish.inference.sequence import ScheduledBatch, SequenceState
 from burnish.inference.stats import EngineStats
 from burnish.model.kv_cache import MAX_RUNNING, PAGE, TokenSpan, order_spans, pages_for, slot_of
+from burnish.model.state_cache import StateRun
 from burnish.types import TokenIds
 
 
-class _Plan:
+class BatchPlan:
     """A batch that is being scheduled."""
 
     def __init__(self, tokens: int) -> None:
         self.tokens_left = tokens
         self.spans: list[TokenSpan] = []
         self.copies: dict[int, int] = {}
+        self.state_runs: list[StateRun] = []
+        self.state_copies: list[tuple[int, int]] = []
         self.sampled: dict[int, list[SequenceState]] = {}
         """For each request whose last token runs, the sequences that sample from its logits."""
         self.completed_prefills: dict[TokenIds, SequenceState] = {}
@@ -31,6 +34,7 @@ class _Plan:
 
     def to_batch(self) -> ScheduledBatch:
         batch = ScheduledBatch(order_spans(self.spans), copies=self.copies)
+        batch.state_runs, batch.state_copies = self.state_runs, self.state_copies
         for span, end in zip(batch.spans, accumulate(x.size for x in batch.spans), strict=True):
             sequences = self.sampled.get(span.request_id, [])
             batch.sampled += sequences
@@ -80,7 +84,7 @@ class Scheduler:
     def schedule(self) -> ScheduledBatch:
         """Plan the next pass. At least one sequence must be running or waiting."""
         self._grow_or_preempt()
-        plan = _Plan(self._batch_tokens)
+        plan = BatchPlan(self._batch_tokens)
         # At most one running sequence is still being prefilled. It gets what the others leave.
         for sequence in sorted(self.running, key=lambda x: len(x.tokens) - x.computed):
             self._schedule_tokens(sequence, plan)
@@ -125,13 +129,17 @@ class Scheduler:
         self.blocks.release(sequence.pages)
         sequence.pages = []
 
-    def _admit(self, sequence: SequenceState, plan: _Plan) -> bool:
+    def _match(self, tokens: list[int]) -> tuple[int, list[int]]:
+        """Return the length of the longest prefix that can be reused, and its page table."""
+        return self.blocks.prefix_cache.match(tokens)
+
+    def _admit(self, sequence: SequenceState, plan: BatchPlan) -> bool:
         """Start a waiting sequence from its longest cached prefix, or return False."""
         tokens = sequence.tokens
         if same_prompt := plan.completed_prefills.get(tuple(tokens)):
             cached, pages = len(tokens), same_prompt.pages
         elif plan.tokens_left:  # The last token always runs, because its logits are needed.
-            cached, pages = self.blocks.prefix_cache.match(tokens[:-1])
+            cached, pages = self._match(tokens[:-1])
         else:
             return False
         whole_pages = cached // PAGE
@@ -154,7 +162,7 @@ class Scheduler:
             self._schedule_tokens(sequence, plan)
         return True
 
-    def _schedule_tokens(self, sequence: SequenceState, plan: _Plan) -> None:
+    def _schedule_tokens(self, sequence: SequenceState, plan: BatchPlan) -> None:
         """Add as many of a sequence's remaining tokens to the pass as its budget allows."""
         tokens, start = sequence.tokens, sequence.computed
         stop = min(len(tokens), start + plan.tokens_left)

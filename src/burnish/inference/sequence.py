@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from burnish.images import find_image_ends
 from burnish.inference.sampling import TokenRng
 from burnish.model.kv_cache import TokenSpan
+from burnish.model.state_cache import StateRun
 from burnish.types import FinishReason, Request
 
 
@@ -54,6 +55,10 @@ class ScheduledBatch:
     """The row whose logits each of those samples from. Requests with one prompt share a row."""
     copies: dict[int, int] = field(default_factory=dict)
     """Cached tokens to copy, as a map from the target slot to the source slot."""
+    state_runs: list[StateRun] = field(default_factory=list)
+    """For a hybrid model: the spans, cut where a snapshot of the mixers' state is taken."""
+    state_copies: list[tuple[int, int]] = field(default_factory=list)
+    """Mixer states to copy after those runs, as (source, target) slots."""
     steps: int = 1
     """How many tokens to decode for each sequence before scheduling again."""
 
@@ -63,4 +68,6 @@ class ScheduledBatch:
         rows = sum(span.size for span in self.spans)
         if any(span.start in span.image_ends for span in self.spans):
             return False
-        return rows == len(self.spans) and self.logit_rows == list(range(rows)) and not self.copies
+        if self.copies or any(run.source != run.target for run in self.state_runs):
+            return False
+        return rows == len(self.spans) and self.logit_rows == list(range(rows))

@@ -1,7 +1,7 @@
 """The sizes of a model that memory estimates need, computed without loading its weights."""
 
 from collections import Counter
-from functools import cache, cached_property, partial
+from functools import cache, partial
 
 import torch
 from torch import nn
@@ -12,7 +12,8 @@ from burnish.config.schema import LoraConfig, ModelConfig
 from burnish.distributed.layouts import LayoutConstraints
 from burnish.memory import accounting
 from burnish.memory.accounting import ParameterClass
-from burnish.model import frozen, hf_internals, loading, lora, moe
+from burnish.memory.cache_size import CacheSize
+from burnish.model import frozen, hf_internals, loading, lora, mixers, moe
 from burnish.model.cast_weights import find_cast_weights
 from burnish.model.hidden_matrices import find_hidden_matrices
 
@@ -49,6 +50,8 @@ class ModelShape:
         """The trainable parameters that Muon would update."""
         self.sampler_bytes = cache(partial(accounting.sampler_bytes, module))
         """Sizes a sampler's own weights, given the compute dtype and if the learner is sharded."""
+        self.cache_size = cache(partial(CacheSize.of, module))
+        """Sizes the KV cache and any mixer states, given the compute dtype."""
         self._cast_weights = find_cast_weights(module, sharded=True)
         self._kinds: dict[object, Counter[ParameterClass]] = {}
 
@@ -58,14 +61,6 @@ class ModelShape:
         if key not in self._kinds:
             self._kinds[key] = accounting.count_by_class(self._module, layout, self._cast_weights)
         return self._kinds[key]
-
-    @cached_property
-    def kv_values(self) -> int:
-        """The values per token in the KV cache, over all layers."""
-        config, heads = self._config, getattr(self._config, "num_attention_heads", 1)
-        head_dim = getattr(config, "head_dim", None) or self.hidden_size // heads
-        key, value = (getattr(config, f"{x}_head_dim", head_dim) for x in ("qk", "v"))
-        return self.layers * (getattr(config, "num_key_value_heads", None) or heads) * (key + value)
 
     def _count_inner_activations(self) -> float:
         stack = hf_internals.layer_stack(self._module)
@@ -85,7 +80,9 @@ def _cannot_run_packed(module: PreTrainedModel) -> bool:
         hf_internals.set_attention(module, "eager")
     except NotImplementedError:  # Its attention cannot be replaced by ours.
         return True
-    # Linear attention, state-space layers and convolutions carry state from token to token.
+    if mixers.find_mixers(module):
+        return False
+    # Other layers that carry state from token to token would pass it between packed sequences.
     kinds = getattr(module.config.get_text_config(), "layer_types", None) or ()
     return (
         any("attention" not in kind or "linear" in kind for kind in kinds)

@@ -13,6 +13,7 @@ from burnish.distributed.sharded_checkpoint import FILE_BYTES
 from burnish.errors import UserError
 from burnish.memory import accounting
 from burnish.memory.accounting import ParameterClass, count_by_layer
+from burnish.memory.cache_size import CacheSize, max_running_states
 from burnish.memory.model_shape import ModelShape
 from burnish.memory.token_budget import MicroBatchBudget, TokenBudget
 from burnish.model.device import available_memory, choose_device
@@ -126,7 +127,7 @@ class MemoryModel:
             spare = min(self._spare_bytes(n, weights) for n in range(config.parallel.pipeline))
         else:
             spare = self._spare_bytes(0, self._activation_cache_bytes())
-        return int(spare / self._kv_cache_bytes(1))
+        return self._cache_size.tokens_within(spare * self._sampler_ranks)
 
     @property
     def running_sequences(self) -> int:
@@ -140,7 +141,9 @@ class MemoryModel:
         shared_pages = min(self._max_prompt, self.max_seq_len - 1) // PAGE
         own_pages = pages_for(self.max_seq_len) - shared_pages
         groups, rest = divmod(self.cache_tokens // PAGE, shared_pages + group_size * own_pages)
-        return min(MAX_RUNNING, groups * group_size + max(0, rest - shared_pages) // own_pages)
+        slots = self._cache_size.state_slots(self.cache_tokens)
+        limit = min(MAX_RUNNING, max_running_states(slots)) if slots else MAX_RUNNING
+        return min(limit, groups * group_size + max(0, rest - shared_pages) // own_pages)
 
     @property
     def sampling_error(self) -> str | None:
@@ -356,7 +359,11 @@ class MemoryModel:
         return (4 * (total - saved) + second * (total - compact)) / ranks
 
     def _kv_cache_bytes(self, tokens: int) -> float:
-        return self._dtype_bytes * self.model.kv_values * tokens / self._sampler_ranks
+        return self._cache_size.total_bytes(tokens) / self._sampler_ranks
+
+    @property
+    def _cache_size(self) -> CacheSize:
+        return self.model.cache_size(self._dtype)
 
     def _activation_cache_bytes(self) -> float:
         config, each = self.config, 4 * self.model.linear_outputs

@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 
 from burnish.errors import UserError
 from burnish.memory import accounting
+from burnish.memory.cache_size import CacheSize
 from burnish.model import frozen, hf_internals
 from burnish.model.device import available_memory
 from burnish.model.kv_cache import KVCache, TokenSpan, build_metadata
@@ -21,7 +22,7 @@ from burnish.model.prefix_tree import build_tree
 
 log = logging.getLogger(__name__)
 
-_PROBE_TOKENS = 8
+_PROBE_TOKENS, _MIXER_CHUNK = 8, 64
 _SATURATING_TOKENS = {"cpu": 2048, "cuda": 16384}
 """The micro-batch size to aim for. Matrix multiplications reach full speed well below it."""
 _MIN_USEFUL_TOKENS = 2048
@@ -171,6 +172,8 @@ def measure_token_budget(
     stored = accounting.peak_activation_bytes(saved, one_layer, recompute=False)
     recomputed = accounting.peak_activation_bytes(checkpoints, one_layer, recompute=True)
     cache, activations, with_recompute = (int(spare / x) for x in (kv_bytes, stored, recomputed))
+    if network.is_hybrid and network.has_paged_cache:
+        cache = CacheSize.of(network.module, network.dtype).tokens_within(spare)
     return TokenBudget(cache, activations, with_recompute, reused, spare)
 
 
@@ -183,8 +186,11 @@ def _activation_bytes(network: Network, recompute: bool) -> float:
 
     Autograd saves weights too. Taking the difference between two lengths cancels those out.
     """
-    short, long = (_saved_bytes(network, n * _PROBE_TOKENS, recompute) for n in (1, 2))
-    return max(1, long - short) / _PROBE_TOKENS
+    tokens = _PROBE_TOKENS
+    if network.is_hybrid:  # A mixer pads its input to whole chunks.
+        tokens = getattr(network.module.config.get_text_config(), "chunk_size", _MIXER_CHUNK)
+    short, long = (_saved_bytes(network, n * tokens, recompute) for n in (1, 2))
+    return max(1, long - short) / tokens
 
 
 def _saved_bytes(network: Network, tokens: int, recompute: bool) -> int:
@@ -211,4 +217,4 @@ def _kv_cache_bytes(network: Network) -> int:
     layout = PagedLayout(cache, metadata.to(network.device))
     with network.autocast_context():
         network.run_packed(network.ids([1]), layout.positions, layout)
-    return sum(tensor[:, 0].nbytes for layer in cache.layers for tensor in layer)
+    return max(1, sum(tensor[:, 0].nbytes for layer in cache.layers for tensor in layer))

@@ -35,7 +35,8 @@ Within = Callable[[nn.Module], AbstractContextManager[object]]
 OUR_ATTENTION = "burnish"
 LOADED = "_is_hf_initialized"
 """The attribute with which `from_pretrained` marks a parameter that has its values."""
-_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+"""The names that models and versions of `transformers` give to the cache argument."""
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -81,13 +82,17 @@ AttentionInterface.register(OUR_ATTENTION, _attention)
 AttentionMaskInterface.register(OUR_ATTENTION, _mask)
 
 
-def packed_inputs(tokens: Tensor, positions: Tensor, layout: AttentionLayout) -> dict[str, Any]:
+def packed_inputs(
+    tokens: Tensor, positions: Tensor, layout: AttentionLayout, is_hybrid: bool = False
+) -> dict[str, Any]:
     """Return the model's keyword arguments for one packed row of tokens."""
+    mask = torch.ones_like(tokens, dtype=torch.bool)
     return {
         "input_ids": tokens[None],
         "position_ids": positions[None],
-        # Without a mask, `transformers` would infer sequence boundaries from the positions.
-        "attention_mask": torch.ones_like(tokens, dtype=torch.bool)[None],
+        # Without a mask, `transformers` would infer sequence boundaries from the positions. A
+        # hybrid model would look for padding in a 2-D mask, which waits for the GPU.
+        "attention_mask": mask if is_hybrid else mask[None],
         "use_cache": False,
         "burnish_layout": layout,
     }
@@ -113,7 +118,7 @@ def run_to_head(
     else:
         with module.get_output_embeddings().register_forward_pre_hook(capture_input):
             output = module(**inputs)
-    return captured[0], {name: output[name] for name in _CACHE_NAMES if name in output.keys()}  # noqa: SIM118
+    return captured[0], {name: output[name] for name in CACHE_NAMES if name in output.keys()}  # noqa: SIM118
 
 
 def measure_head(module: PreTrainedModel) -> LogProbHead:

@@ -123,6 +123,8 @@ class BatchMetadata:
     """[rows]: each token's index into `page_tables`."""
     page_tables: Tensor
     """[sequences, pages], padded with page 0."""
+    state_slots: Tensor
+    """[sequences]: the slot of each one's mixer state, if a CUDA graph decodes a hybrid model."""
     copies: Tensor
     """[2, n]: source and target slots, which each layer copies after writing its new tokens. A
     sequence that branches off in the middle of a page gets the start of that page in this way."""
@@ -138,16 +140,16 @@ class BatchMetadata:
     @property
     def tensors(self) -> list[Tensor]:
         blocks = (self.decode, self.shared, self.prefill)
-        own = [self.positions, self.sequences, self.page_tables, self.copies, self.rope_shifts]
-        return own + [x.table for x in blocks]
+        own = [self.positions, self.sequences, self.page_tables, self.state_slots, self.copies]
+        return [*own, self.rope_shifts, *(x.table for x in blocks)]
 
     def to(self, device: torch.device) -> "BatchMetadata":
         moved = (x.to(device) for x in self.tensors)
-        positions, sequences, page_tables, copies, rope_shifts, *tables = moved
+        positions, sequences, page_tables, state_slots, copies, shifts, *tables = moved
         pairs = zip((self.decode, self.shared, self.prefill), tables, strict=True)
         decode, shared, prefill = (x._replace(table=table) for x, table in pairs)
         return BatchMetadata(
-            positions, sequences, page_tables, copies, decode, shared, prefill, rope_shifts
+            positions, sequences, page_tables, state_slots, copies, decode, shared, prefill, shifts
         )
 
     def padded(self, rows: int, pages: int) -> "BatchMetadata":
@@ -167,6 +169,7 @@ class BatchMetadata:
             rope_shifts=pad(self.rope_shifts, rows),
             sequences=torch.arange(rows),
             page_tables=pad(self.page_tables, rows, pages),
+            state_slots=pad(self.state_slots, rows if len(self.state_slots) else 0),
             decode=QueryBlocks(decode, 1, pages * PAGE),
             shared=QueryBlocks(shared, min(rows, _MAX_SHARING_ROWS), pages * PAGE),
         )
@@ -196,6 +199,7 @@ def build_metadata(spans: Sequence[TokenSpan], copies: Sequence[tuple[int, int]]
         positions=torch.tensor(positions),
         sequences=torch.from_numpy(np.repeat(np.arange(len(spans), dtype=np.int64), sizes)),
         page_tables=torch.from_numpy(page_tables),
+        state_slots=torch.zeros(0, dtype=torch.long),
         copies=torch.tensor(copies, dtype=torch.long).view(-1, 2).T.contiguous(),
         decode=_make_blocks(own[:decoding]),
         shared=_make_blocks(shared),

@@ -8,6 +8,7 @@ the stock forward pass on one sequence at a time. `checks/parity.py` chooses bet
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Literal
 
 import torch
@@ -26,8 +27,10 @@ from burnish.model.image_encoder import ImageEncoder
 from burnish.model.image_inputs import ImageInputs, ImageRun, find_tree_runs
 from burnish.model.kv_cache import TokenSpan
 from burnish.model.matmul import PackedMatmul
+from burnish.model.mixers import find_mixers
 from burnish.model.paged_attention import PagedLayout
 from burnish.model.prefix_tree import PrefixTree
+from burnish.model.tree_mixers import TreeMixerLayout
 from burnish.types import Metrics
 
 LayerContext = Callable[[nn.Module, slice], AbstractContextManager[object]]
@@ -119,6 +122,11 @@ class Network:
     def can_split_layers(self) -> bool:
         """Whether the decoder layers can be run a range at a time, or sharded across ranks."""
         return self.packs_sequences
+
+    @cached_property
+    def is_hybrid(self) -> bool:
+        """Whether some layers have a mixer with a recurrent or convolution state (`mixers.py`)."""
+        return bool(find_mixers(self.module))
 
     @property
     def device(self) -> torch.device:
@@ -236,6 +244,14 @@ class Network:
 
         return within
 
+    def bind_mixers(
+        self, tree: PrefixTree, within: hf_internals.Within | None
+    ) -> hf_internals.Within | None:
+        """Extend the layers' context `within`, so that any mixers follow the branches of `tree`."""
+        if not self.is_hybrid:
+            return within
+        return TreeMixerLayout(tree, self.device).around_layers(within)
+
     def features(
         self, tree: PrefixTree, recompute: bool = False, context: LayerContext | None = None
     ) -> Tensor:
@@ -248,6 +264,7 @@ class Network:
         if self.packs_sequences:
             layout = self.tree_layout(tree)
             within = self.bind_layer_context(context, slice(0, len(tree.tokens)))
+            within = self.bind_mixers(tree, within)
             tokens, positions = self.ids(plain_ids(tree.tokens)), layout.positions
             if images:
                 positions = positions + self.ids(images.tree_rope_shifts(tree))
@@ -268,7 +285,7 @@ class Network:
         images: ImageInputs | None = None,
     ) -> Tensor:
         """Run one packed row of tokens with the attention `layout`. Returns [tokens, hidden]."""
-        inputs = hf_internals.packed_inputs(tokens, positions, layout)
+        inputs = hf_internals.packed_inputs(tokens, positions, layout, self.is_hybrid)
         with (
             hf_internals.running_layers(self.module, recompute, self.kernels.compiled, within),
             images.inserted_into(self.module) if images else nullcontext(),

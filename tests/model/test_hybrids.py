@@ -1,0 +1,154 @@
+"""Hybrid models on the shared tier, against stock `transformers`."""
+
+import logging
+import random
+
+import pytest
+import torch
+
+from burnish.checks.parity import choose_tier
+from burnish.inference.engine import Engine
+from burnish.memory.cache_size import CacheSize
+from burnish.model import mixers
+from burnish.model.prefix_tree import build_tree
+from burnish.types import Request
+from tests.support import parts, stock, tiny
+from tests.support.gradient import ONE_SGD_STEP, assert_close, assert_step_is_stock
+from tests.support.sampler import assert_stock_logprobs, ids, make_sampler, requests, sampling
+
+pytestmark = pytest.mark.models
+
+ENDLESS = parts.make_chat(tiny.make_tokenizer(template=None, eos_token=None))
+SYSTEM_PROMPT = {"data.system_prompt": "add the two numbers, and say the sum."}
+
+
+def tokens(length, seed):
+    return tuple(random.Random(seed).choices(range(6, 46), k=length))
+
+
+def make_module(family):
+    """Slow the decay of the recurrent state, or a wrong state would be forgotten unseen."""
+    module = tiny.make_module(family)
+    for mixer in mixers.find_mixers(module):
+        if hasattr(mixer, "A_log"):
+            mixer.A_log.data.fill_(-4)
+    return module
+
+
+def count_tokens_run(network):
+    counts = []
+    network.module.get_input_embeddings().register_forward_hook(
+        lambda _, x, y: counts.append(x[0].numel())
+    )
+    return counts
+
+
+@pytest.mark.parametrize("family", tiny.HYBRID)
+@pytest.mark.parametrize("recompute", [False, True])
+def test_the_gradient_flows_through_each_parents_state(family, recompute):
+    root, left, right = tokens(70, 0), tokens(20, 1), tokens(20, 2)
+    sequences = [
+        *(root + branch + tokens(n, n) for branch in (left, right) for n in (1, 9, 150)),
+        root + left,  # It ends at an inner node.
+        *((*root, *left, 1, end) for end in (2, 3)),  # They share one more token.
+        *((3, 4, *tokens(n, n)) for n in (2, 30)),
+        (5,),
+    ]
+    network, model = choose_tier(make_module(family), "shared", 512), make_module(family)
+    tree = build_tree(sequences)
+    logits = network.head.logits(network.features(tree, recompute))
+    ours = torch.cat([logits[path] for path in tree.paths])
+    theirs = torch.cat([model(torch.tensor([x]), use_cache=False).logits[0] for x in sequences])
+    assert stock.distance(ours, theirs) < 1e-5
+    pairs = ((network.module, ours), (model, theirs))
+    assert_close(model, *(stock.gradient(module, x.sin().mean()) for module, x in pairs))
+
+
+@pytest.mark.parametrize("family", tiny.HYBRID)
+def test_a_whole_step_and_its_export(train, tiny_model, capsys, family):
+    run = train(SYSTEM_PROMPT, model=tiny_model(family), train=ONE_SGD_STEP)
+    printed = capsys.readouterr().err
+    assert "on the shared tier" in printed
+    assert "failed its check" not in printed
+    assert_step_is_stock(tiny_model(family), run)
+
+
+@pytest.mark.parametrize("family", tiny.HYBRID)
+def test_forks_and_preemption_give_the_tokens_of_the_stock_cache(family):
+    prompts = requests([tokens(40, 0) + tokens(n, n) for n in (1, 5, 30)] + [(7,)])
+    plain = make_sampler(choose_tier(make_module(family), "plain", 512), chat=ENDLESS)
+    expected = ids(plain.sample(prompts, sampling(3, 26)))
+    network = choose_tier(make_module(family), "shared", 512)
+    for budget in (10_000, 150):
+        sampler = make_sampler(network, budget, chat=ENDLESS)
+        groups = sampler.sample(prompts, sampling(3, 26))
+        assert (sampler.pop_metrics()["sampler/preemptions"] > 0) == (budget == 150)
+        assert ids(groups) == expected
+        assert_stock_logprobs(make_module(family), groups)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "lfm2", "nemotron_h"])
+def test_a_system_prompt_and_each_turn_are_prefilled_once(family):
+    network, model = choose_tier(make_module(family), "shared", 1024), make_module(family)
+    run, engine = count_tokens_run(network), Engine(network, ENDLESS, 10_000)
+    histories = {n: (*tokens(600, 0), n + 6, *tokens(20, n)) for n in range(3)}
+    for turn in range(3):
+        for n, prompt in histories.items():
+            request = Request(prompt, sampling(new=4), (turn, n), concurrent_episodes=3)
+            engine.add_request(3 * turn + n, request)
+        ended = {}
+        while engine.has_unfinished:
+            ended |= engine.step()
+        for n, prompt in histories.items():
+            reply = ended[3 * turn + n]
+            expected = stock.logprobs(model, prompt, tuple(reply.tokens))
+            assert stock.distance(torch.tensor(reply.logprobs), expected) < 1e-5
+            histories[n] = (*prompt, *reply.tokens, 8, 9)
+    assert max(run) == 512
+    assert sum(run) == 600 + sum(len(history) - 600 - 3 for history in histories.values())
+
+
+@pytest.mark.parametrize("family", tiny.HYBRID)
+def test_the_predicted_cache_sizes_are_the_real_ones(family):
+    network = parts.make_network(family)
+    engine = Engine(network, ENDLESS, 1000)
+    engine.add_request(0, Request((7, 8), sampling(), ()))
+    engine.step()
+    runner = engine._core.runner
+    token = sum(x[:, 0].nbytes for layer in runner._cache.layers for x in layer)
+    state = sum(x[0].nbytes for x in runner._mixer_states.tensors)
+    size = CacheSize.of(network.module, torch.float32)
+    assert size == CacheSize(token, state)
+    for spare in (10 * state, 100 * state, 10_000 * state):
+        assert spare - state - token < size.total_bytes(size.tokens_within(spare)) <= spare
+
+
+def ignore_the_state(monkeypatch):
+    monkeypatch.setattr(mixers.MixerCall, "__call__", lambda self, _: CALL(self, ()))
+
+
+def detach_the_state(monkeypatch):
+    detached = lambda self, initial: CALL(self, tuple(x.detach() for x in initial))  # noqa: E731
+    monkeypatch.setattr(mixers.MixerCall, "__call__", detached)
+
+
+def miss_the_mixers(monkeypatch):
+    monkeypatch.setattr(mixers, "mixers_of", lambda layer: [])
+
+
+CALL = mixers.MixerCall.__call__
+
+
+@pytest.mark.parametrize(
+    ("fault", "why"),
+    [
+        (ignore_the_state, "outputs on a prefix tree are off"),
+        (detach_the_state, "gradients on a prefix tree are off"),
+        (miss_the_mixers, "carry state from one packed sequence to the next"),
+    ],
+)
+def test_the_parity_check_rejects_a_wrong_state(monkeypatch, caplog, fault, why):
+    fault(monkeypatch)
+    with caplog.at_level(logging.INFO, "burnish"):
+        assert not parts.make_network("lfm2", initializer_range=0.002).packs_sequences
+    assert why in caplog.text
