@@ -7,7 +7,14 @@ from pathlib import Path
 
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerFast, Qwen3Config
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    PreTrainedModel,
+    PreTrainedTokenizerFast,
+    Qwen3_5TextConfig,
+    Qwen3Config,
+)
 
 _QWEN3 = {"vocab_size": 151936, "head_dim": 128, "num_key_value_heads": 8}
 SHAPES = {
@@ -45,6 +52,20 @@ SHAPES = {
         "num_attention_heads": 2,
     },
 }
+HYBRID_SHAPE = {
+    "hidden_size": 512,
+    "intermediate_size": 1792,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 1,
+    "head_dim": 256,
+    "linear_num_key_heads": 8,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "tie_word_embeddings": True,
+}
+"""A narrow Qwen3.5, with heads of the usual size. Three of every four layers are linear."""
 
 
 @dataclass(frozen=True)
@@ -82,6 +103,17 @@ def save(shape: str, device: torch.device, folder: Path) -> None:
     """Save a random model and its tokenizer in Hugging Face format."""
     make_module(shape, device).save_pretrained(folder)
     make_tokenizer(shape).save_pretrained(folder)
+
+
+def save_hybrid(tokenizer_name: str, folder: Path) -> int:
+    """Save a random model of `HYBRID_SHAPE` with a real tokenizer. Returns its parameter count."""
+    tokenizer = AutoTokenizer.from_pretrained(tokenizer_name)
+    shape = HYBRID_SHAPE | {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id}
+    torch.manual_seed(0)
+    module = AutoModelForCausalLM.from_config(Qwen3_5TextConfig(**shape))
+    module.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return module.num_parameters()
 
 
 def save_with_lengths(shape: str, lengths: ResponseLengths, folder: Path) -> None:
