@@ -229,7 +229,8 @@ def test_a_rank_reads_and_stores_only_its_share_of_the_weights(
     [
         ("bloom", {"context": 2}, "with parallel.context=2: that needs the shared tier"),
         ("bloom", {"sampler_tensor": 2, "data": 2}, "sampler_tensor"),
-        ("qwen3_5", {"context": 2}, "`parallel.context` cannot be 2: a hybrid"),
+        ("qwen3_5", {"context": 2}, "`parallel.context` does not work with a hybrid"),
+        ("lfm2", {"tensor": 2, "sequence": True}, "`parallel.sequence` does not work with a"),
     ],
 )
 def test_a_layout_that_the_model_does_not_support_is_refused(

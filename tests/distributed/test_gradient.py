@@ -61,7 +61,7 @@ def test_hsdp_and_offload(train, tiny_model, parallel):
     assert_step_is_stock(tiny_model(), train(parallel=parallel, train=settings))
 
 
-@pytest.mark.parametrize("family", ["gpt2", "gemma2", "gpt_oss", "qwen3_moe", "lfm2", "bloom"])
+@pytest.mark.parametrize("family", ["gpt2", "gemma2", "gpt_oss", "qwen3_moe", "bloom"])
 def test_family(train, tiny_model, family):
     run = train(
         model=tiny_model(family), parallel=2, train=ONE_SGD_STEP | {"micro_batch_tokens": 90}

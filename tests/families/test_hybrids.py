@@ -6,6 +6,7 @@ import random
 import pytest
 import torch
 
+from burnish import UserError
 from burnish.checks.parity import choose_tier
 from burnish.inference.engine import Engine
 from burnish.memory.cache_size import CacheSize
@@ -121,6 +122,11 @@ def test_the_predicted_cache_sizes_are_the_real_ones(family):
     assert size == CacheSize(token, state)
     for spare in (10 * state, 100 * state, 10_000 * state):
         assert spare - state - token < size.total_bytes(size.tokens_within(spare)) <= spare
+
+
+def test_lora_cannot_target_the_convolution(train, tiny_model):
+    with pytest.raises(UserError, match="cannot hold the convolution"):
+        train({"model.lora": {"rank": 32, "targets": ["conv.conv"]}}, model=str(tiny_model("lfm2")))
 
 
 def ignore_the_state(monkeypatch):

@@ -36,9 +36,9 @@ def count_tokens_run(network):
 
 
 @pytest.mark.parametrize(
-    "family", ["llama", "gemma2", "gpt_oss", "deepseek_v3", "llama4", "qwen3_5"]
+    "family", ["llama", "gemma2", "gpt_oss", "deepseek_v3", "llama4", "qwen3_5", "bloom"]
 )
-@pytest.mark.representatives("gemma2", "deepseek_v3", "qwen3_5")
+@pytest.mark.representatives("gemma2", "deepseek_v3", "qwen3_5", "bloom")
 def test_any_cache_budget_gives_the_same_tokens_and_the_stock_logprobs(family):
     network, model = parts.make_network(family), tiny.make_module(family)
     unconstrained = ids(make_sampler(network).sample(requests(), sampling()))

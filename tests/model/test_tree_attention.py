@@ -17,7 +17,7 @@ def test_forward_and_backward(monkeypatch, rule, variant, lengths):
     Case(rule, **VARIANTS[variant]).check_tree(TreeLayout, *lengths)
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "lfm2"])
+@pytest.mark.parametrize("family", ["llama", "mistral", "lfm2", "bloom"])
 def test_packed_sequences_do_not_see_each_other(family):
     learner = parts.make_learner(parts.make_network(family))
     b = parts.make_trajectory((20, 21, 22), (30, 31, 32, 33))

@@ -72,7 +72,10 @@ def assert_stock_gradient(folder, run):
         ("llama", {"model.kernels": "plain", "train.micro_batch_tokens": 1}),
         ("llama", {"rollout.cache_tokens": 400, "env.max_tokens": 400, "env.concurrency": 5}),
         ("llama", {"rollout.stop": ["a", "b"], "rollout.reuse_tokens": 300}),
-        *((family, {}) for family in ("gemma2", "gpt_oss", "deepseek_v3", "llama4", "lfm2")),
+        *(
+            (family, {})
+            for family in ("gemma2", "gpt_oss", "deepseek_v3", "llama4", "lfm2", "bloom")
+        ),
     ],
 )
 def test_only_sampled_tokens_are_trained(talk, tiny_model, family, changes):

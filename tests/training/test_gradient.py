@@ -11,7 +11,7 @@ from tests.support.gradient import ONE_SGD_STEP, TOLERANCE, assert_step_is_stock
     ("tied", "temperature", "micro_batch"), [(True, 1.0, "auto"), (False, 0.7, 40)]
 )
 @pytest.mark.parametrize("family", tiny.SHARED | tiny.PLAIN)
-@pytest.mark.representatives("*-False-0.7-40", "llama-*", "gemma2-*", "gpt2-*", "lfm2-*")
+@pytest.mark.representatives("*-False-0.7-40", "llama-*", "gemma2-*", "gpt2-*")
 def test_the_gradient_of_each_model_family(
     train, tiny_model, capsys, family, tied, temperature, micro_batch
 ):
@@ -44,7 +44,7 @@ def test_top_p_and_top_k(train, tiny_model, cut):
     assert_step_is_stock(tiny_model(), train(rollout=cut, train=ONE_SGD_STEP), **cut)
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss", "gpt2", "lfm2"])
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss", "gpt2", "lfm2", "bloom"])
 def test_activation_checkpointing(train, tiny_model, family):
     settings = ONE_SGD_STEP | {"activation_checkpointing": True, "micro_batch_tokens": 60}
     model = tiny_model(family)

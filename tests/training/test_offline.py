@@ -52,7 +52,9 @@ def assert_gradient(run, folder, model, loss):
     assert run.metrics[1]["loss"] == pytest.approx(loss.item(), rel=1e-5)
 
 
-@pytest.mark.parametrize(("family", "micro_batch"), [("llama", 1), ("llama", 1000), ("lfm2", 1000)])
+@pytest.mark.parametrize(
+    ("family", "micro_batch"), [("llama", 1), ("llama", 1000), ("bloom", 1000)]
+)
 def test_sft_trains_each_assistant_turn_and_nothing_else(offline, tiny_model, family, micro_batch):
     rows = [{"messages": talk("hi", "one", "and?", "two")}, {"messages": talk("hi", "other")}]
     folder = tiny_model(family)

@@ -14,7 +14,6 @@ from burnish.model import hf_internals, mixers, moe
 
 _AXES = ("data", "tensor", "pipeline", "virtual_stages", "context", "expert", "sampler_tensor")
 _MAX_SUGGESTIONS = 3
-_HYBRID_NEEDS_ALL_TOKENS = "a hybrid model's recurrent layers need a whole sequence on one rank"
 
 
 class LayoutConstraints:
@@ -28,8 +27,12 @@ class LayoutConstraints:
 
     def find_error(self, layout: ParallelConfig) -> str | None:
         """Return the first reason why the model cannot use `layout`, or None if it can."""
-        if self._is_hybrid and layout.context > 1:
-            return f"`parallel.context` cannot be {layout.context}: {_HYBRID_NEEDS_ALL_TOKENS}"
+        if self._is_hybrid and (layout.context > 1 or layout.sequence):
+            key = "context" if layout.context > 1 else "sequence"
+            return (
+                f"`parallel.{key}` does not work with a hybrid model, whose recurrent layers need "
+                "all of a sequence's tokens on one rank"
+            )
         if reason := self._tensor_error(layout.tensor):
             return f"`parallel.tensor` cannot be {layout.tensor}: {reason}"
         if reason := self._sampler_error(layout.sampler_tensor):
@@ -72,7 +75,7 @@ class LayoutConstraints:
                 sizes = (data, tensor, stages, virtual, context, expert, sampler_tensor)
                 changes = {
                     "shards": shards if shards < data else None,
-                    "sequence": layout.sequence and tensor > 1,
+                    "sequence": layout.sequence and tensor > 1 and not self._is_hybrid,
                 }
                 other = layout.model_copy(update=dict(zip(_AXES, sizes, strict=True)) | changes)
                 if not self.find_error(other):

@@ -17,7 +17,7 @@ from transformers import PreTrainedModel
 from burnish.config.peft_settings import ADAPTER_CONFIG, ADAPTER_WEIGHTS, WEIGHT_PREFIX
 from burnish.config.schema import LoraConfig
 from burnish.errors import UserError, first_line
-from burnish.model import multimodal
+from burnish.model import mixers, multimodal
 from burnish.model.frozen_layers import FrozenLayer, hiding_values
 
 
@@ -33,15 +33,19 @@ def add_adapter(module: PreTrainedModel, config: LoraConfig, seed: int) -> Any:
     linears = {name: m for name, m in module.named_modules() if isinstance(m, nn.Linear)}
     subclasses = {name: m for name, m in linears.items() if type(m) is not nn.Linear}
     routers = [name for name, m in subclasses.items() if not isinstance(m, FrozenLayer)]
+    # By default, leave out the output projections of state-space layers, which PEFT refuses.
+    own_mixers = mixers.find_mixers(module)
+    refused = [getattr(x, "out_proj", None) for x in own_mixers if hasattr(x, "ssm_state_size")]
+    skipped = routers + [name for name, m in linears.items() if m in refused and not config.targets]
     towers = multimodal.non_text_modules(module)
-    excluded = "|".join(re.escape(name) for name in (*routers, *towers))
+    excluded = "|".join(re.escape(name) for name in (*skipped, *towers))
     settings = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=config.rank,
         lora_alpha=config.alpha or 2 * config.rank,  # type: ignore[arg-type]
         use_rslora=config.rslora,
         target_modules=list(config.targets) or "all-linear",
-        exclude_modules=rf"({excluded})(\..+)?" if towers else routers or None,
+        exclude_modules=rf"({excluded})(\..+)?" if towers else skipped or None,
     )
     embeddings = (module.get_input_embeddings(), module.get_output_embeddings())
     names = [name for name, _ in (*module.named_modules(), *module.named_parameters())]
@@ -62,6 +66,8 @@ def add_adapter(module: PreTrainedModel, config: LoraConfig, seed: int) -> Any:
             raise UserError(f"`model.lora.targets`: the model has no layer called `{target}`.")
     if (module.get_input_embeddings(), module.get_output_embeddings()) != embeddings:
         raise UserError("`model.lora.targets` cannot hold the embedding or the output layer.")
+    if mixers.find_mixers(module) != own_mixers:  # A mixer reads its convolution's weight directly.
+        raise UserError("`model.lora.targets` cannot hold the convolution of a recurrent layer.")
     if config.rslora and fused:
         raise UserError(
             "`model.lora.rslora` would scale fused MoE experts unlike the other layers, since PEFT "

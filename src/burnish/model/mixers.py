@@ -10,7 +10,7 @@ Nothing here is written for one family. `checks/parity.py` verifies it on the lo
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any
@@ -39,7 +39,7 @@ def mixers_of(layer: nn.Module) -> list[nn.Module]:
         for child in layer.children()
         if hasattr(child, "layer_idx")
         and any(isinstance(x, nn.Conv1d) for x in child.children())
-        and _cache_argument(type(child))
+        and _cache_argument(type(child).forward)
     ]
 
 
@@ -58,9 +58,10 @@ def state_bytes(module: PreTrainedModel, dtype: torch.dtype) -> int:
 
 
 @cache
-def _cache_argument(mixer_class: Any) -> str | None:
-    parameters = inspect.signature(mixer_class.forward).parameters
-    return next((name for name in hf_internals.CACHE_NAMES if name in parameters), None)
+def _cache_argument(forward: Callable[..., Any]) -> str:
+    """Return the name of a `forward` method's cache argument, or "" if it has none."""
+    parameters = inspect.signature(forward).parameters
+    return next((name for name in hf_internals.CACHE_NAMES if name in parameters), "")
 
 
 class _FunctionalCacheLayer(LinearAttentionLayer):
@@ -213,7 +214,8 @@ class MixerCall:
         If the segments have one token, the mixer may overwrite `initial`, and has no gradient.
         """
         mixer, layer = self._mixer, _FunctionalCacheLayer(initial)
-        cache = {_cache_argument(type(mixer)): Cache(layers=[layer] * (mixer.layer_idx + 1))}
+        forward = type(mixer).forward  # The instance's own is `MixerLayout.mix`.
+        cache = {_cache_argument(forward): Cache(layers=[layer] * (mixer.layer_idx + 1))}
         with self._projections.for_batch(self._index):
-            self.output = type(mixer).forward(mixer, self._projections.inputs[self._index], **cache)
+            self.output = forward(mixer, self._projections.inputs[self._index], **cache)
         return layer.state
