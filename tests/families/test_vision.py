@@ -22,7 +22,6 @@ MESSAGES = [
 ]
 """Two images under one question, one image under two questions, two in one prompt, and none."""
 SGD = {"optimizer": "sgd", "lr": 1.0, "max_grad_norm": None}
-FAMILIES = [family for family in vision.FAMILIES if family != "qwen3_5"]
 
 
 @pytest.fixture(scope="module")
@@ -79,13 +78,13 @@ def assert_step_is_stock(folder, export, tower, **settings):
 
 
 @pytest.mark.parametrize("tower", ["frozen", "trained"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", vision.FAMILIES)
 def test_step(checkpoint, tmp_path, family, tower):
     train = {"activation_checkpointing": tower == "trained"}
     assert_step_is_stock(checkpoint(family), tmp_path, tower, train=train)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", vision.FAMILIES)
 @pytest.mark.usefixtures("forked", "worker_pids")
 def test_step_on_two_ranks(checkpoint, tmp_path, family):
     """The ranks have different numbers of images and of micro-batches."""
