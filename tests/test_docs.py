@@ -4,9 +4,12 @@ import json
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
+import textwrap
 import tomllib
+from contextlib import chdir
 from pathlib import Path
 
 import pytest
@@ -143,6 +146,65 @@ def test_commands_parse(line, tmp_path, monkeypatch):
         assert parse_config(arguments).model.name
     else:
         assert name in ("doctor", "export", "report")
+
+
+SMALL = ["rollout.prompts_per_step=2", "rollout.max_new_tokens=4", "grading.workers=0"]
+ONLY_PARSED = re.compile(r"parallel\.|s3://|--watch|nf4|^(serve|doctor|plan)")
+"""What needs several processes or a server, or is slow and has tests of its own."""
+
+
+@pytest.fixture(scope="module")
+def workspace(tiny_model, tmp_path_factory):
+    """The files that the pages' commands name. A tiny model's folder has the real models' names."""
+    folder = tmp_path_factory.mktemp("workspace")
+    for name in (MODEL, MODEL.replace("135M", "360M")):
+        shutil.copytree(tiny_model(max_position_embeddings=2048), folder / name)
+    task = {"question": "17 + 9?", "answer": "26"}
+    files = {
+        "test": task,
+        "prompts": task,
+        "tickets": task | {"system": "billing"},
+        "responses": task | {"response": "26", "tests": [{"input": "", "output": "26"}]},
+        "chats": json.loads(blocks("json", read("guides/offline"))[0].splitlines()[0]),
+        "pairs": json.loads(blocks("json", read("guides/offline"))[1]),
+    }
+    for name, row in files.items():
+        parts.write_jsonl(folder / f"{name}.jsonl", [row])
+    (folder / "tasks.csv").write_text("question,answer\n17 + 9?,26\n")
+    (folder / "rewards.py").write_text(blocks("python", read("guides/rewards"))[0])
+    with chdir(folder):
+        burnish.train("quickstart", **parse_overrides(SMALL))
+    return folder
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        "concepts/chat",
+        "concepts/runs",
+        "guides/data",
+        "guides/evaluation",
+        "guides/generation",
+        "guides/lora",
+        "guides/offline",
+        "guides/rewards",
+        pytest.param("reference/builtin-rewards", marks=sandbox.needed),
+    ],
+)
+def test_a_pages_commands_run_in_order_on_a_tiny_model(page, workspace, tmp_path, command):
+    shutil.copytree(workspace, tmp_path, dirs_exist_ok=True)
+    lines = re.findall(r"^burnish (.*)", "".join(blocks("sh", read(page))), re.MULTILINE)
+    for number, line in enumerate(x for x in lines if not ONLY_PARSED.search(x)):
+        words = shlex.split(line, comments=True)
+        if words[0] == "train" and "run.dir=" not in line:
+            words += [f"run.dir=runs/{number}", *["train.steps=1"] * ("passes" not in line)]
+        if words[0] == "train" and "sft" not in line:
+            words += [x for x in SMALL if x.partition("=")[0] not in line]
+        if words[0] == "generate":  # A random model is never right, and rarely stops.
+            (tmp_path / words[words.index("--output") + 1]).unlink(missing_ok=True)
+            words += ["--keep-unfinished", "--limit=2", *["--passing=0"] * ("--correct" in line)]
+        status, output, errors = command(*words)
+        assert status == 0, line + output + errors
 
 
 def test_each_command_is_shown():
@@ -283,6 +345,13 @@ def test_the_own_loop_page_runs_on_a_tiny_model(tiny_model, tmp_path, monkeypatc
     exec(code.replace(MODEL, str(tiny_model())), names)
     assert names["policy"].step == 3
     assert stock.distance(stock.weights("runs/brief"), stock.weights(tiny_model())) > 0
+
+
+def test_the_example_in_the_policys_docstring_runs(tiny_model):
+    code = textwrap.dedent(burnish.Policy.__doc__.split("\n\n")[1])
+    names = {"burnish": burnish}
+    exec(code.replace(MODEL, str(tiny_model(max_position_embeddings=2048))), names)
+    assert names["policy"].step == 1
 
 
 def test_each_python_example_is_tested():
