@@ -21,6 +21,8 @@ theme:
     - {media: "(prefers-color-scheme: light)", scheme: default}
     - {media: "(prefers-color-scheme: dark)", scheme: slate}
 
+extra_css: [site.css]
+
 hooks:
   - docs/repository_links.py
 
@@ -32,9 +34,10 @@ plugins:
           paths: [src]
           options:
             filters: ["!^_"]
+            heading_level: 3
             members_order: source
-            merge_init_into_class: true
             separate_signature: true
+            show_labels: false
             show_root_toc_entry: false
             show_signature_annotations: true
             show_source: false

@@ -1,4 +1,4 @@
-"""Prints the config reference with its table of keys regenerated. Run by `make docs`."""
+"""Prints the config reference with its tables of keys regenerated. Run by `make docs`."""
 
 from pathlib import Path
 from typing import Literal, get_args, get_origin
@@ -16,8 +16,10 @@ MARK = "<!-- `make docs` writes what follows from src/burnish/config/schema.py. 
 
 def page() -> str:
     defaults = flatten(config_tree(Config()))
-    rows = ["", "| Key | Default | Meaning |", "|---|---|---|"]
+    rows = []
     for key, field in KEYS.items():
+        if (heading := f"### `{key.partition('.')[0]}`") not in rows:
+            rows += ["", heading, "", "| Key | Default | Meaning |", "|---|---|---|"]
         default = yaml.safe_dump(defaults[key], default_flow_style=True).partition("\n")[0]
         meaning = " ".join((field.description or "").split())
         choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()

@@ -31,7 +31,7 @@ _KEYS_ACCEPTING_OBJECTS = (
 
 
 class Run:
-    """A run's models, metrics and responses. `Run(dir)` opens a finished or a running run."""
+    """A run's models, metrics and responses. `Run(dir)` opens any run, finished or not."""
 
     def __init__(self, dir: str | os.PathLike[str]) -> None:
         from burnish.config.load import RUN_STAMP

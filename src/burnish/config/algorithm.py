@@ -137,9 +137,9 @@ class AlgorithmConfig(Section):
     lam: UnitInterval = 1.0
     """GAE's lambda. A lower value relies more on the critic."""
     step_rewards: Literal["auto", "turn", "end"] = "auto"
-    """Where an environment's step rewards fall, for an estimator that takes `token_rewards`: each
-    on the last token of its `turn`, or their sum at the `end` of the episode. `auto` is `end` for
-    the built-in estimators, and `turn` for your own."""
+    """Which tokens get an environment's step rewards, for an estimator that takes `token_rewards`.
+    `turn` gives each reward to the last token of its turn. `end` gives their sum to the last token
+    of the episode. `auto` is `end` for the built-in estimators, and `turn` for your own."""
     whiten: bool = False
     """Normalize the advantages of a step's tokens to a mean of 0 and a standard deviation of 1."""
     whiten_over: Literal["tokens", "responses"] = "tokens"

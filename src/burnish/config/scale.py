@@ -34,8 +34,8 @@ class ParallelConfig(Section):
     gradients and optimizer state. The learner has data x tensor x pipeline x context processes,
     each with one device."""
     shards: Count | None = None
-    """How many data-parallel ranks shard one copy of the weights. Fewer than `parallel.data` is
-    HSDP. When null, all of them."""
+    """How many data-parallel ranks shard one copy of the weights. A value below `parallel.data`
+    gives hybrid sharding (HSDP). When null, all the ranks shard one copy."""
     offload: Literal["none", "optimizer", "parameters"] = "none"
     """CPU offloading. `optimizer` keeps the optimizer state in host memory between updates.
     `parameters` also offloads the weights and gradients, and runs the optimizer on the CPU."""
@@ -97,7 +97,7 @@ class PlacementConfig(Section):
     """CPU cores for each learner rank and sampler. When null, they split this machine's cores, or
     request one each from Ray."""
     wait: Seconds = 60.0
-    """Seconds to wait at start-up for Ray to have the resources free."""
+    """Seconds to wait at start-up for Ray to reserve the CPUs and GPUs."""
     timeout: Seconds = 600.0
     """Seconds after which a stuck worker counts as hung. It is also how long a lost node or server
     may take to come back, and how long an engine may take to start."""
@@ -120,8 +120,8 @@ class EngineConfig(Section):
     """The tensor-parallel size of each server."""
     transfer: Literal["auto", "storage", "direct"] = "auto"
     """How weights are synced to a server: through files in the run folder (`storage`), or from GPU
-    to GPU (`direct`). `auto` is `direct` for servers that Burnish starts from its own Python
-    environment, without LoRA, except for an SGLang that shares the learner's GPUs."""
+    to GPU (`direct`). `auto` is `direct` if Burnish starts the servers from its own Python
+    environment. It is always `storage` with LoRA, and for SGLang on the learner's GPUs."""
     concurrency: Count = 256
     """The maximum number of responses requested from one server at once."""
     retries: Annotated[Int, Field(ge=0)] = 3

@@ -65,8 +65,9 @@ class LoraConfig(Section):
     """The names of the layers to adapt, such as `[q_proj, v_proj]`. When empty or `all-linear`,
     every linear layer except the LM head."""
     adapter: Text | None = None
-    """The folder of a PEFT adapter or a LoRA checkpoint to continue, which sets the other keys of
-    `model.lora`. Giving that folder as `model` sets this key, and finds the base model too."""
+    """The folder of a PEFT adapter or a LoRA checkpoint to train further. The other keys of
+    `model.lora` are read from it. If you give that folder as `model`, Burnish sets this key and
+    finds the base model."""
 
 
 class ModelConfig(Section):
@@ -90,9 +91,10 @@ class ModelConfig(Section):
     """Store the frozen linear layers under a LoRA adapter in 4 bits (QLoRA). It needs the pip extra
     `bitsandbytes`, an unsharded learner and the built-in sampler."""
     tier: Literal["auto", "shared", "plain"] = "auto"
-    """Which forward pass to use. `shared` is the packed path, which computes a shared prefix once,
-    and refuses a model that fails the parity check. `plain` is the stock `transformers` forward
-    pass. `auto` is `shared` if the model passes the check, and `plain` otherwise."""
+    """Which [forward pass](models.md#tiers) to use. `shared` packs sequences and computes a shared
+    prefix once. It refuses a model whose results differ from those of `transformers` in a start-up
+    check. `plain` is the stock `transformers` forward pass. `auto` is `shared` if the model passes
+    that check, and `plain` otherwise."""
     kernels: Literal["auto", "plain"] = "auto"
     """`auto` uses each fast kernel that passes its check on this device at start-up. `plain` uses
     only PyTorch's operators, compiles nothing, and does not reuse the rollout's activations."""
@@ -118,8 +120,8 @@ class DataConfig(Section):
     those, or of `{path: ..., weight: ..., reward: ...}`. Required, unless there is an
     `env.name` or an agent."""
     val: Sources = None
-    """The held-out tasks, in the same forms. Training rows with the same prompt are removed. When
-    null, the held-out tasks are split off from `data.train`."""
+    """The held-out tasks, in the same forms. Training rows that have a held-out prompt are
+    removed. When null, the held-out tasks are split off from `data.train`."""
     val_fraction: BelowOne = 0.05
     """The fraction of distinct prompts to hold out when there is no `data.val`. The count is
     rounded down, and is at most 256 for each source."""
@@ -131,7 +133,7 @@ class DataConfig(Section):
     prompt_template: Text | None = None
     """A template that builds the prompt from a row: `{prompt}` and `{COLUMN}` are filled in."""
     hidden_columns: ColumnNames = ()
-    """Columns that are never added to the prompt, although they have a name such as `system`,
+    """Columns that are never added to the prompt, even if they have a name such as `system`,
     `tools`, `choices` or `input`. Rewards and environments still receive them."""
     choice_answers: ChoiceAnswerKind | None = None
     """How a multiple-choice answer names its choice: by its label, by its text, or by an index from
@@ -276,8 +278,7 @@ class TrainConfig(Section):
     """How many of the best checkpoints to keep as well, by highest `val/reward` or lowest
     `val/loss`. A step whose evaluation ranks among them is saved regardless of `save_every`."""
     backend: Annotated[str, AfterValidator(_check_backend)] = DEFAULT_BACKEND
-    """What runs the forward and backward passes: `torch`, or [another
-    backend](../concepts/backends.md)."""
+    """The training backend: `torch` or [`megatron`](../concepts/backends.md)."""
     backend_options: JsonOptions = {}
     """Options for that backend, under the backend's own names."""
 
@@ -348,7 +349,7 @@ class RunConfig(Section):
     resumes from that copy if the copy is further along."""
     fork_from: Text | None = None
     """A run or one of its checkpoints to [fork](../concepts/runs.md#forks). The new run continues
-    with its settings, weights, optimizer state, step and place in the data, and may change the
+    with its settings, weights, optimizer state, step and position in the data. You can change the
     settings."""
 
 
