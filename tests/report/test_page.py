@@ -122,9 +122,37 @@ def test_runs_with_no_steps_or_no_responses(train, visit, command, tiny_model, t
     assert page.text_content("#coverage") == "This run has stored none."
 
 
+def test_a_fork_with_split_and_crashed_episodes(train, visit, tmp_path):
+    class Fragile(parts.Echo):
+        def reset(self, prompt, answer):
+            assert answer != 3
+            return super().reset(prompt)
+
+    forgetful = tiny.TEMPLATE.replace("m.content", "m.content[(m.role == 'assistant') | int :]")
+    model = tiny.save_model(tmp_path / "model", tokenizer=tiny.make_tokenizer(forgetful))
+    settings = {"model": model, "reward": [], "data.shuffle": False, "rollout.max_new_tokens": 40}
+    parent = train(settings | {"train.steps": 1}, env=Fragile)
+    fork = train(settings | {"run.fork_from": parent.dir, "run.dir": tmp_path / "f"}, env=Fragile)
+    page = visit(fork.dir, parent.dir)
+    assert "forked from run at step 1" in texts(page, ".run h3")[0]
+    seconds = float(texts(page, ".phases h3 .note")[0].removesuffix(" s"))
+    assert seconds == pytest.approx(fork.metrics[2]["time/step"], rel=0.06)
+    page.select_option("#filter", "Rewards differ")
+    assert any(heading.startswith("Part 2 of 3: 1 turn") for heading in texts(page, ".branch"))
+    page.select_option("#filter", "Some crashed")
+    assert page.text_content("#count") == "1 of 3 groups"
+    assert ["crashed" in text for text in texts(page, ".response")] == [True] * 4
+
+
 def test_an_agents_calls_and_branches(train, visit):
     run = train(forking_agent.SETTINGS | {"train.steps": 1, "rollout.prompts_per_step": 1})
-    card = visit(run.dir).locator("#group .response").first
+    # One episode crashed before its first call.
+    crashed = {"response": "", "finish": "error", "reward": None}
+    crashed |= {name: [] for name in ("response_ids", "response_mask", "logprobs")}
+    runs.rewrite(run.dir / "rollouts/step-000001.parquet", lambda x: {} if x["sample"] else crashed)
+    page = visit(run.dir)
+    assert "0 tokens, crashed" in texts(page, ".response")[-1]
+    card = page.locator("#group .response").first
     headings = texts(card, ".branch")
     assert [heading.split(",")[0] for heading in headings] == [
         "Branch 1 of 4: 3 calls",

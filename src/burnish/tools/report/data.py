@@ -99,7 +99,7 @@ def _read_run(
             for x in diagnoses.findings
         ],
         "curves": build_curves(plotted),
-        **describe_time(records),
+        **describe_time(records, identity.first_step),
         "stored": {name: len(by_step) for name, by_step in files.items()},
         "tables": tables,
     }

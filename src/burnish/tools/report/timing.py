@@ -8,8 +8,12 @@ from burnish.tools.report import JsonObject
 from burnish.types import Metrics
 
 
-def describe_time(records: Sequence[Metrics]) -> JsonObject:
+def describe_time(records: Sequence[Metrics], first_step: int) -> JsonObject:
     """Build the JSON for a run's part of the section "Where the time went"."""
+    # A fork evaluates its `first_step`, but its parent trained that step.
+    records = [
+        x if x["step"] > first_step else {"time/eval": x.get("time/eval", 0)} for x in records
+    ]
     return {
         "seconds": _time_by_phase(records),
         "background_seconds": _rollout_waits(records) if _is_asynchronous(records) else {},

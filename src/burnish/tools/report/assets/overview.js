@@ -51,7 +51,7 @@ function runCard(run, index, showsEarlierFindings) {
     `run ${state}`,
     element("h3", "", swatch(runColor(index)), `${run.name} `, element("span", "status", label), " ", note(summary)),
     explanation && element("p", "ending", withInlineCode(explanation)),
-    element("p", "verdict", run.verdict, !run.findings.length && note(" No diagnosis applies.")),
+    element("p", "verdict", run.verdict, !run.findings.length && !explanation && note(" No diagnosis applies.")),
     ongoing,
     earlier.length > 0 && details,
   );
