@@ -70,6 +70,7 @@ nav:
           - guides/lora.md
           - guides/offline.md
           - guides/curriculum.md
+          - guides/custom-algorithm.md
           - guides/hooks.md
           - guides/policy.md
       - Hardware:

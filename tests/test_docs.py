@@ -326,6 +326,8 @@ FUNCTIONS = {
     "no_repeats": "reward",
     "calls_the_right_tool": "reward",
     "slower_embeddings": "train.optimizer",
+    "length_weighted_baseline": "algorithm.estimator",
+    "square_root_mean": "algorithm.aggregation",
     "high_entropy_only": "algorithm.loss",
 }
 """The functions that the manual shows without a run, and the key that takes each."""

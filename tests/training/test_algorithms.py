@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from pathlib import Path
 
 import pytest
 import torch
@@ -204,6 +205,11 @@ def test_gdpo_takes_each_rewards_weight(run_of):
     given = {"algorithm.reward_weights": {"hash_reward": -2, "coarse": 1}, "reward": rewards(1)}
     runs = [run_of("gdpo", x | {"train.steps": 1}) for x in (given, {"reward": rewards(-2)})]
     assert torch.equal(*(stock.weights(run.model_dir) for run in runs))
+
+
+def test_a_config_stored_before_a_key_was_added_takes_another_preset():
+    stored = Path(__file__).parents[1] / "runs/format-2/run/config.yaml"
+    assert load_config(str(stored), {"algorithm.name": "gmpo"}).algorithm.loss == "gmpo"
 
 
 def test_the_option_cases_cover_every_option():

@@ -193,7 +193,7 @@ def find_remaining_differences(options: VerlOptions, config: Config) -> Iterator
         yield "importance weights are normalized over each update, and not each micro-batch."
     if options.megatron and config.model.lora.rank:
         yield (
-            "each projection and each expert has its own LoRA adapter. Megatron has one for the "
+            "LoRA adapts the layers of the `transformers` model. Megatron has one adapter for the "
             "fused query, key and value, and one for the fused gate and up projection."
         )
     if options["reward_model.enable"]:
