@@ -62,6 +62,7 @@ nav:
           - guides/data.md
           - guides/rewards.md
           - guides/judge.md
+          - guides/vision.md
       - Agents and environments:
           - guides/agents.md
           - guides/environments.md

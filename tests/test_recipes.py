@@ -9,7 +9,7 @@ import yaml
 
 import burnish
 from burnish.config.load import RECIPES, load_config
-from tests.support import sandbox
+from tests.support import sandbox, vision
 from tests.training.test_offline import talk
 
 NAMES = sorted(path.stem for path in RECIPES.glob("*.yaml"))
@@ -86,6 +86,10 @@ def test_a_recipe(name, tiny_model, tmp_path, stand_in_hub):
     settings |= {"train.steps": 1, "rollout.prompts_per_step": 4, "data.val_fraction": 0}
     if "/" in str(config.data.val):
         del settings["data.val"], settings["data.val_fraction"]
+    if name == "vision":
+        small = {"size": {"longest_edge": 8}, "max_image_size": {"longest_edge": 8}}
+        settings["model"] = vision.save_model(tmp_path / "model")
+        settings["model.processor_kwargs"] = small | {"image_seq_len": 4}
     if not config.algorithm.offline:
         settings |= {"rollout.max_new_tokens": 8, "grading.workers": 0}
     if config.has_workers:  # `tests/cli/test_plan.py` has their layouts

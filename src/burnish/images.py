@@ -12,6 +12,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Self
 
+FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
+"""The formats that are read. Pillow knows more, but it runs Ghostscript for one of those."""
+_ORIENTATION, _QUARTER_TURNS = 0x0112, (5, 6, 7, 8)
+
 
 @dataclass(frozen=True)
 class Image:
@@ -24,11 +28,32 @@ class Image:
         """A 128-bit hash of the contents, in hexadecimal."""
         return hashlib.sha256(self.data).hexdigest()[:32]
 
+    @cached_property
+    def size(self) -> tuple[int, int]:
+        """The width and height of the picture that `to_pil` gives."""
+        with open_file(self.data) as file:
+            # Pillow gives a TIFF's size after its rotation, and any other's before.
+            is_turned = file.getexif().get(_ORIENTATION) in _QUARTER_TURNS and file.format != "TIFF"
+            return file.size[::-1] if is_turned else file.size
+
+    def __repr__(self) -> str:
+        return f"<image {self.digest}>"
+
     def to_pil(self) -> Any:
-        """Decode the image as `transformers` loads one: upright, and in RGB."""
+        """Decode the image as a viewer shows it: upright, on a white background, in 8-bit RGB."""
         from PIL import Image, ImageOps
 
-        return ImageOps.exif_transpose(Image.open(io.BytesIO(self.data))).convert("RGB")
+        picture: Any = ImageOps.exif_transpose(open_file(self.data))
+        if picture.mode.startswith("I;16") or (
+            picture.mode == "I" and picture.getextrema()[1] > 255
+        ):
+            picture = picture.convert("I").point(
+                lambda value: value / 257 + 0.5
+            )  # `convert` clips.
+        elif picture.has_transparency_data:
+            white = Image.new("RGBA", picture.size, "white")
+            picture = Image.alpha_composite(white, picture.convert("RGBA"))
+        return picture.convert("RGB")
 
     def tokens(self, placeholder: int, count: int) -> tuple["ImageToken", ...]:
         """Return the tokens that replace the image's `count` placeholders, in order."""
@@ -58,6 +83,19 @@ class ImageToken(int):
 
     def __repr__(self) -> str:
         return f"<image {self.image.digest[:8]}: {self.index}>"
+
+
+def open_file(data: bytes) -> Any:
+    """Read the header of an image file, and return it as a PIL image that is not decoded yet."""
+    from PIL import Image
+
+    return Image.open(io.BytesIO(data), formats=FORMATS)
+
+
+def is_as_stored(file: Any) -> bool:
+    """Return whether an opened file needs no rotation, background or other color mode."""
+    is_upright = file.getexif().get(_ORIENTATION, 1) == 1
+    return is_upright and file.mode in ("RGB", "L") and not file.has_transparency_data
 
 
 def has_images(tokens: Sequence[int]) -> bool:

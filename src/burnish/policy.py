@@ -303,6 +303,7 @@ def _reporting() -> Iterator[None]:
 
 def _encode_prompt(models: PolicyModels, prompt: Any, name: str) -> TokenIds:
     """Apply the chat template to text or messages. Anything else must be token ids."""
+    from burnish.chat.image_parts import list_images, load_images
     from burnish.chat.messages import parse_messages
 
     is_chat = isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping)
@@ -310,11 +311,12 @@ def _encode_prompt(models: PolicyModels, prompt: Any, name: str) -> TokenIds:
         raise UserError(f"`{name}` is a dict, but should be text, a list of messages or token ids.")
     if is_chat:
         try:
-            prompt = parse_messages([*prompt])
+            prompt = load_images(parse_messages([*prompt]), Path())
         except ValueError as error:
             raise UserError(f"`{name}` {error}.") from None
     if is_chat or isinstance(prompt, str):
-        (prompt,) = models.chat.encode([Task(prompt, None, {}, name)])
+        images = tuple(list_images(prompt)) if is_chat else ()
+        (prompt,) = models.chat.encode([Task(prompt, None, {}, name, images=images)])
     return _check_token_ids(models, prompt, name)
 
 

@@ -19,6 +19,8 @@ from typing import (
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from burnish.images import Image
+
 
 TokenIds = tuple[int, ...]
 """A sequence of tokens. Those that stand for an image are `ImageToken`s (see `images.py`)."""
@@ -51,6 +53,8 @@ class Message(TypedDict):
     role: str
     """Usually "system", "user", "assistant" or "tool"."""
     content: str
+    images: NotRequired[list[Any]]
+    """An image for each `IMAGE_MARK` in the content. They are `Image`s once they are loaded."""
     reasoning_content: NotRequired[str]
     tool_calls: NotRequired[list[ToolCall]]
     name: NotRequired[str]
@@ -80,6 +84,8 @@ class Task:
     """The row's `system` column. It is None if the prompt starts with a system message."""
     tools: tuple[ToolSchema, ...] = ()
     """The tools that the row offers to the model."""
+    images: tuple[Image, ...] = ()
+    """The prompt's images. Unless its messages hold them, they come before the user's text."""
 
 
 @dataclass(frozen=True)

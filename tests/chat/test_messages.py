@@ -108,10 +108,10 @@ def test_parquets_padding_is_removed_from_a_tools_result(in_part):
 @pytest.mark.parametrize(
     ("given", "cause"),
     [
-        (reply([{"type": "image_url", "image_url": "x"}]), "not text.*`image_url`"),
+        (reply([{"type": "image_url", "image_url": "x"}]), "image in the assistant's turn"),
         (reply([{"type": "redacted_thinking", "data": "x"}]), "`redacted_thinking`"),
         (reply("a", audio={"id": "1"}), "not text"),
-        (RESULT | {"content": [text("a"), {"type": "image"}]}, "not text"),
+        (RESULT | {"content": [text("a"), {"type": "audio"}]}, "not text.*`audio`"),
         (reply(tool_calls=[{"name": "f", "arguments": '{"a": '}]), "`f`.*should be a JSON object"),
         (reply(tool_calls=[{"arguments": {}}]), "names no function"),
         ({"from": "function_call", "value": "tide(Hull)"}, "`function_call` turn that is not"),

@@ -85,7 +85,7 @@ def test_columns_can_be_named_and_a_missing_one_is_none(read, tmp_path):
         ({"prompt": [USER | {"content": ""}]}, "is empty"),
         ({"prompt": True}, "should be text, or a list of messages"),
         ({"prompt": [{"role": "user"}]}, "should be text, or a list of messages"),
-        ({"prompt": [USER | {"content": [{"type": "image"}]}]}, "not text, such as an image"),
+        ({"prompt": [USER | {"content": [{"type": "image"}]}]}, "0 images for 1"),
         ({"prompt": str([USER])[:-1]}, "`prompt` is not valid JSON"),
         ({"prompt": [USER, REPLY], "answer": 1}, "ends with the assistant's turn"),
         ({"Answer": 1, "ANSWER": 2, "prompt": "q"}, "columns `Answer` and `ANSWER`"),

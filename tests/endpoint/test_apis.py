@@ -16,7 +16,9 @@ from openai.types import chat as chat_types
 from openai.types import responses as response_types
 from pydantic import TypeAdapter
 
+from burnish.chat.image_files import to_data_url
 from burnish.endpoint.protocol import PROMPT_TOO_LONG, ChatResult, RequestError
+from tests.support import vision
 from tests.support.agents import ADD
 from tests.support.endpoint import PROMPT_IDS, ScriptedSession, make_choice, opened
 
@@ -260,6 +262,22 @@ def test_what_cannot_be_honored_is_refused_by_name(serve, post):
             assert response.status_code == 400, fields
             assert response.json()["error"]["message"].startswith(f"`{next(iter(fields))}")
     assert session.requests == []
+
+
+def test_images_arrive_as_data_and_are_never_opened_by_name(serve, post, tmp_path):
+    image, access = vision.make_image(0), serve(session := ScriptedSession(*["a</s>"] * 3))
+    (file := tmp_path / "a.png").write_bytes(image.data)
+    for url in (to_data_url(image), str(file), file.as_uri(), f"{access.base_url}/a.png"):
+        is_data = url.startswith("data:")
+        source = {"type": "base64", "data": url.partition(",")[2]} if is_data else {"url": url}
+        for api, part in [
+            (CHAT, {"type": "image_url", "image_url": {"url": url, "detail": "auto"}}),
+            (RESPONSES, {"type": "input_image", "image_url": url}),
+            (MESSAGES, {"type": "image", "source": source}),
+        ]:
+            response = post(access, api.route, {api.history: with_part(part)})
+            assert response.is_success if is_data else "never opened" in response.text
+    assert [request.messages[0]["images"] for request in session.requests] == [[image]] * 3
 
 
 @pytest.mark.parametrize("stream", [False, True])

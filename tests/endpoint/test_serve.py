@@ -12,11 +12,12 @@ import openai
 import pytest
 import torch
 
+from burnish.chat.image_files import to_data_url
 from burnish.config.schema import RolloutConfig
 from burnish.endpoint.protocol import ChatRequest
 from burnish.inference.engine import Engine
 from burnish.tools import serve, serving_session
-from tests.support import parts, stock, tiny
+from tests.support import parts, stock, tiny, vision
 from tests.support.endpoint import byte_chat
 
 USER = {"role": "user", "content": "what is 2+2?"}
@@ -144,3 +145,19 @@ def test_the_manuals_client_gets_a_reply(serving, tiny_model, monkeypatch):
 
     serving(use, tiny_model(), "rollout.max_new_tokens=4")
     assert names["reply"].usage.completion_tokens > 0
+
+
+def test_an_image_is_served(serving, tmp_path):
+    image, folder = vision.make_image(0), vision.save_model(tmp_path / "model")
+    part = {"type": "image_url", "image_url": {"url": to_data_url(image)}}
+    request = {"messages": [{"role": "user", "content": [part, "what?"]}], "temperature": 1}
+    request |= {"model": "m", "max_tokens": 1, "seed": 0, "logprobs": True}
+
+    def use(client):
+        reply = client.chat.completions.create(**request, extra_body={"return_token_ids": True})
+        reference, (choice,) = vision.Stock(folder), reply.choices
+        assert reply.prompt_token_ids == reference.inputs([image, "what?"]).input_ids[0].tolist()
+        expected = reference.logprobs([image, "what?"], choice.token_ids).item()
+        assert choice.logprobs.content[0].logprob == pytest.approx(expected, abs=1e-4)
+
+    serving(use, folder)

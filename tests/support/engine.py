@@ -10,6 +10,7 @@ engine's command line, and opens the listening sockets that the engine's own ran
 import argparse
 import base64
 import copy
+import io
 import json
 import os
 import pickle
@@ -18,13 +19,16 @@ import tempfile
 import threading
 import time
 from collections import Counter
+from functools import cached_property, partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qs, urlsplit
 
+import PIL.Image
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
+from transformers import AutoProcessor
 
 from tests.support import fake_vllm, fp8, stock
 
@@ -39,6 +43,12 @@ _loading = threading.Lock()
 def _load_model(folder):
     with _loading:  # `from_pretrained` patches classes while it runs
         return fp8.load(folder) if fp8.is_quantised(folder) else stock.load(folder)
+
+
+def _run_with_images(model, inputs, ids, use_cache):
+    """Call Gemma 3 on a processor's output for a prompt, with `ids` in place of its tokens."""
+    kinds = (ids == model.config.image_token_id).long()
+    return model(ids, inputs["pixel_values"], token_type_ids=kinds, use_cache=use_cache)
 
 
 class _Paused(Exception):
@@ -64,6 +74,18 @@ class Engine:
         self._routes = self._vllm_routes() if kind == "vllm" else self._sglang_routes()
         self._address, self._uds = (host, port), uds
         self.start()
+
+    @cached_property
+    def processor(self):
+        return AutoProcessor.from_pretrained(self.folder)
+
+    def _expand(self, prompt, urls):
+        """Return a prompt's tokens once its images' markers are expanded, and their inputs."""
+        assert all(url.startswith("data:image/") for url in urls)
+        images = [PIL.Image.open(io.BytesIO(base64.b64decode(url.split(",")[1]))) for url in urls]
+        with self._computing:
+            inputs = self.processor([images], self.processor.decode(prompt), return_tensors="pt")
+        return inputs["input_ids"][0].tolist(), inputs
 
     def start(self):
         engine = self
@@ -136,6 +158,17 @@ class Engine:
             tokens, logprobs = self._sample(*given, body)
             return {"choices": [{"token_ids": tokens, "logprobs": {"token_logprobs": logprobs}}]}
 
+        def generate(token_ids, content_parts, sampling_params, return_token_ids, model=None):
+            assert sampling_params.keys() <= set(_VLLM.split()) - {"model", "prompt"}
+            assert (sampling_params["logprobs"], return_token_ids) == (0, True)
+            urls = [part["url"] for part in content_parts if part["type"] == "image_url"]
+            prompt, images = self._expand(token_ids, urls)
+            limit, seed = sampling_params["max_tokens"], sampling_params["seed"]
+            tokens, logprobs = self._sample(model, prompt, limit, seed, sampling_params, images)
+            content = [{"token_id": t, "logprob": x} for t, x in zip(tokens, logprobs, strict=True)]
+            choice = {"token_ids": tokens, "logprobs": {"content": content}}
+            return {"choices": [choice], "prompt_token_ids": prompt}
+
         def call_workers(method, kwargs):
             assert method == "reload_weights"
             self._load(_load_model(kwargs["weights_path"]))
@@ -171,6 +204,7 @@ class Engine:
             "/update_weights": receive,
             "/finish_weight_update": self._end_update,
             "/v1/completions": complete,
+            "/inference/v1/generate": generate,
             "/pause": self._pause,
             "/resume": self._running.set,
             "/collective_rpc": call_workers,
@@ -182,13 +216,14 @@ class Engine:
         }
 
     def _sglang_routes(self):
-        def generate(input_ids, sampling_params, return_logprob, lora_path=None):
+        def generate(input_ids, sampling_params, return_logprob, lora_path=None, image_data=()):
             assert return_logprob
             assert sampling_params.keys() <= set(_SGLANG.split())
             limit, seed = sampling_params["max_new_tokens"], sampling_params["sampling_seed"]
-            tokens, logprobs = self._sample(lora_path, input_ids, limit, seed, sampling_params)
+            ids, images = self._expand(input_ids, image_data) if image_data else (input_ids, None)
+            tokens, logprobs = self._sample(lora_path, ids, limit, seed, sampling_params, images)
             entries = [[x, token, None] for token, x in zip(tokens, logprobs, strict=True)]
-            return {"meta_info": {"output_token_logprobs": entries}}
+            return {"meta_info": {"output_token_logprobs": entries, "prompt_tokens": len(ids)}}
 
         def join(master_address, master_port, rank_offset, world_size, group_name, backend):
             url = f"tcp://{master_address}:{master_port}"
@@ -218,13 +253,15 @@ class Engine:
             "/end_weight_update": self._end_update,
         }
 
-    def _sample(self, adapter, prompt, limit, seed, options):
+    def _sample(self, adapter, prompt, limit, seed, options, images=None):
         self._running.wait()
         assert not self._asleep
         assert limit > 0
         model = (
             self.adapters[adapter] if adapter else self._cached.setdefault((*prompt,), self._model)
         )
+        unsampled = [model.config.image_token_id] if images else []  # The stock model would raise.
+        model = partial(_run_with_images, model, images) if images else model
         temperature, pauses = options["temperature"], self._pauses
         truncation = {"top_p": options["top_p"], "top_k": max(options["top_k"], 0)}
         random, tokens, logprobs = torch.Generator().manual_seed(seed), [], []
@@ -238,6 +275,7 @@ class Engine:
                 every = stock.log_policy(
                     model, prompt, [*tokens, 0], temperature or 1, **truncation
                 )[-1]
+            every[unsampled] = -torch.inf
             token = every.exp().multinomial(1, generator=random) if temperature else every.argmax()
             tokens.append(int(token))
             logprobs.append(every[tokens[-1]].item())

@@ -100,7 +100,7 @@ class CallTree:
 
 def _encode(value: Any) -> bytes:
     """Serialize a JSON value so that the order of keys, and 2.0 against 2, make no difference."""
-    text = json.dumps(value, sort_keys=True)
+    text = json.dumps(value, sort_keys=True, default=lambda image: image.digest)
     return json.dumps(json.loads(text, parse_float=_parse_number)).encode()
 
 

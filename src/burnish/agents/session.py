@@ -19,6 +19,7 @@ from burnish.config.schema import Config
 from burnish.endpoint.protocol import PROMPT_TOO_LONG, ChatRequest, ChatResult, Choice, RequestError
 from burnish.endpoint.replies import build_choice
 from burnish.errors import UserError
+from burnish.images import images_in, plain_ids
 from burnish.plugins.awaiting import Clock
 from burnish.rollout.context import TokenContext, is_surely_too_long
 from burnish.rollout.episode import Generate
@@ -128,7 +129,9 @@ class AgentSession:
         self._settings.report_ignored_sampling(request)
         # A reply's random stream depends on its prompt, and on how often that has been sampled. So
         # it does not matter in which order concurrent requests arrive.
-        digest = hashlib.sha256(np.array(context.tokens, "<u4").tobytes()).digest()
+        ids = np.array(plain_ids(context.tokens), "<u4").tobytes()
+        images = "".join(image.digest for image in images_in(context.tokens))
+        digest = hashlib.sha256(ids + images.encode()).digest()
         first = self._samples_by_prompt[digest]
         self._samples_by_prompt[digest] += request.n
         seeds = [(int.from_bytes(digest[:7]), first + n) for n in range(request.n)]

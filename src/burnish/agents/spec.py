@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from burnish.agents.command import CommandAgent
+from burnish.chat.image_parts import image_arguments, to_openai_prompt
 from burnish.config.schema import Config
 from burnish.envs.tools import Tool
 from burnish.errors import UserError
@@ -100,7 +101,11 @@ class AgentSpec:
         return self._signature.call(self._arguments(task, base_url, api_key, model))
 
     def _arguments(self, task: Task, base_url: str, api_key: str, model: str) -> dict[str, Any]:
-        row = {"columns": task.columns, "prompt": task.prompt, "answer": task.answer}
+        images = image_arguments(task, self._signature.names)
+        # An agent that takes the images themselves puts them beside a text prompt as it likes.
+        is_text = isinstance(task.prompt, str) and (images or not task.images)
+        prompt = task.prompt if is_text else to_openai_prompt(task.prompt, task.images)
+        row = {"columns": task.columns, "prompt": prompt, "answer": task.answer, **images}
         endpoint = dict(zip(_ENDPOINT_ARGUMENTS, (base_url, api_key, model), strict=True))
         return {**task.columns, **row, **self._agent.options, **endpoint}
 

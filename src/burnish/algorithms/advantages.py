@@ -19,6 +19,7 @@ from burnish.algorithms.algorithm import Algorithm, task_arguments
 from burnish.algorithms.losses import estimate_kl
 from burnish.config.algorithm import AlgorithmConfig
 from burnish.errors import BrokenComponent, UserError
+from burnish.images import plain_ids
 from burnish.protocols import Scorer
 from burnish.types import Episode, Grade, Group, Metrics
 
@@ -336,7 +337,7 @@ def _episode_arguments(episodes: Sequence[Episode]) -> dict[str, Any]:
         return torch.tensor([t.response_ids[n] for t in episode.trajectories for n in t.sampled])
 
     return {
-        "prompt_ids": [torch.tensor(episode.trajectories[0].prompt_ids) for episode in episodes],
+        "prompt_ids": [torch.tensor(plain_ids(x.trajectories[0].prompt_ids)) for x in episodes],
         "response_ids": list(map(sampled_ids, episodes)),
         "turn_lengths": [list(episode.turn_lengths) for episode in episodes],
     }

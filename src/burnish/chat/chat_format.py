@@ -5,11 +5,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from burnish.chat.image_parts import prepend_images
+from burnish.chat.image_processor import ImageProcessor
+from burnish.chat.image_tokenizer import ImageTokenizer
 from burnish.chat.renderer import Conversation, Renderer
-from burnish.chat.template_features import TemplateFeatures
+from burnish.chat.template_features import TemplateFeatures, escape_tokens
 from burnish.chat.thinking import CLOSE, OPEN, whole_reply
 from burnish.chat.tool_calls import ParsedCall, with_tagged_calls
-from burnish.images import plain_ids
+from burnish.images import Image, plain_ids
 from burnish.types import Message, Prompt, Task, TokenIds, ToolCall, ToolSchema
 
 
@@ -52,6 +55,8 @@ class ChatFormat:
     tools: Sequence[ToolSchema] = ()
     offline: bool = False
     """Whether the replies come from the data, as in SFT, and are never sampled."""
+    image_processor: ImageProcessor | None = None
+    """None if the model takes only text."""
 
     @cached_property
     def features(self) -> TemplateFeatures:
@@ -59,7 +64,12 @@ class ChatFormat:
 
     @cached_property
     def renderer(self) -> Renderer:
-        return Renderer(self.features, self.offline)
+        return Renderer(self.features, self.offline, self.image_processor)
+
+    @cached_property
+    def image_tokenizer(self) -> ImageTokenizer:
+        assert self.image_processor  # The renderer refuses images for any other model.
+        return ImageTokenizer(self.tokenizer, self.image_processor)
 
     @cached_property
     def end_tokens(self) -> TokenIds:
@@ -75,7 +85,9 @@ class ChatFormat:
         """Return all that the model sees of a task. An environment may supply another `prompt`."""
         system = self.system_prompt if task.system is None else task.system
         messages = with_system_prompt(task.prompt if prompt is None else prompt, system)
-        return Conversation(messages, self.tools_for(task), task.origin)
+        return Conversation(
+            prepend_images(messages, task.images), self.tools_for(task), task.origin
+        )
 
     def tools_for(self, task: Task) -> list[ToolSchema]:
         """Return the run's tools, and those of the task's row that have other names."""
@@ -88,7 +100,25 @@ class ChatFormat:
 
     def encode(self, tasks: Sequence[Task]) -> list[TokenIds]:
         """Tokenize each task's prompt, up to where the response begins."""
-        return self.tokenize([self.render(self.conversation(task)) for task in tasks])
+        conversations = list(map(self.conversation, tasks))
+        texts = list(map(self.render, conversations))
+        if not any(task.images for task in tasks):
+            return self.tokenize(texts)
+        return list(map(self.tokenize_conversation, conversations, texts))
+
+    def tokenize_conversation(self, conversation: Conversation, text: str) -> TokenIds:
+        """Tokenize the rendered `text` of a conversation or of its start, with its images."""
+        images = self.renderer.list_images(conversation)
+        return self.tokenize_with_images(text, images, conversation.origin)
+
+    def tokenize_with_images(
+        self, text: str, images: Sequence[Image], origin: str, from_start: bool = True
+    ) -> TokenIds:
+        """Tokenize rendered text as `tokenize` does, with an image's tokens for each marker."""
+        if not images:
+            return self.tokenize([text], from_start)[0]
+        (start,) = self.tokenize([""], from_start)
+        return start + self.image_tokenizer.encode(text, images, origin)
 
     def encode_for_classifier(self, task: Task, response: Sequence[Message]) -> dict[str, Any]:
         """Tokenize a reward model's input, in the same way for training and for grading."""
@@ -147,9 +177,7 @@ class ChatFormat:
 
     def escape_special_tokens(self, text: str) -> str:
         """Put a zero-width space into each special token that `text` spells, so it stays text."""
-        return self.features.special_tokens.sub(
-            lambda match: f"{match[0][0]}\u200b{match[0][1:]}" if match[0][1:] else match[0], text
-        )
+        return escape_tokens(text, self.features.special_tokens)
 
     @cached_property
     def _hidden_tokens(self) -> frozenset[int]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from burnish.errors import UserError, first_line
+from burnish.errors import UserError, first_line, import_extra
 from burnish.images import Image
 
 
@@ -25,6 +25,7 @@ class ImageProcessor:
     def processor(self) -> Any:
         from transformers import AutoProcessor
 
+        import_extra("PIL", "vision", "An image")
         try:
             processor = AutoProcessor.from_pretrained(self.name, **self.options)
             known = processor.image_processor.to_dict().keys()
@@ -38,12 +39,16 @@ class ImageProcessor:
             ) from error
         stock = processor.image_processor
         known |= stock.valid_kwargs.__annotations__.keys()
-        if unknown := self.settings.keys() - known:
+        settings = dict(self.settings)
+        # The processor itself has a few settings, such as SmolVLM's number of tokens for a tile.
+        for name in (settings.keys() - known) & processor.to_dict().keys():
+            setattr(processor, name, settings.pop(name))
+        if unknown := settings.keys() - known:
             raise UserError(
                 f"`model.processor_kwargs`: {type(stock).__name__} has no setting `{min(unknown)}`."
             )
-        if self.settings:
-            processor.image_processor = type(stock).from_dict(stock.to_dict() | {**self.settings})
+        if settings:
+            processor.image_processor = type(stock).from_dict(stock.to_dict() | settings)
         return processor
 
     @property

@@ -8,6 +8,8 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, cast
 
+from burnish.chat.image_files import find_source
+from burnish.chat.image_parts import IMAGE_MARK, place_images, without_marks
 from burnish.chat.literals import is_blank, parse_literal
 from burnish.chat.thinking import CLOSE
 from burnish.types import Message, ToolCall, ToolSchema
@@ -25,12 +27,12 @@ ROLES = frozenset((*_STANDARD_ROLES, "tool", *_ROLE_ALIASES, *_CALL_ROLES))
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _ARGUMENT_FIELDS = ("arguments", "input", "args", "parameters")
 _PARAMETER_FIELDS = ("parameters", "input_schema", "inputSchema")
-_MEDIA_FIELDS = ("audio", "image", "images")
+_IMAGE_PARTS = ("image", "image_url", "input_image")
 _CONTENT_PARTS = (
     "text input_text image image_url input_image audio input_audio document file input_file"
 ).split()
 _NOT_MESSAGES = "should be text, or a list of messages with a role and content as text"
-_NOT_TEXT = "has a part that is not text, such as an image"
+_NOT_TEXT = "has a part that is not text or an image"
 
 
 def parse_messages(value: Any, tools: Sequence[ToolSchema] = ()) -> list[Message]:
@@ -92,8 +94,10 @@ def _parse_message(fields: dict[str, Any], tools: Sequence[ToolSchema]) -> Itera
 
     Fields that are not known here are kept, because a chat template may read them.
     """
-    if any(fields.get(name) for name in _MEDIA_FIELDS):
+    if fields.get("audio"):
         raise ValueError(_NOT_TEXT)
+    attached = [fields.pop(name, None) or [] for name in ("image", "images")]
+    images = [find_source(x) for xs in attached for x in (xs if isinstance(xs, list) else [xs])]
     content, refusal = fields.pop("content", None), fields.pop("refusal", None)
     thoughts = [_to_text(fields.pop(name)) for name in _REASONING_FIELDS if name in fields]
     calls = [
@@ -101,10 +105,10 @@ def _parse_message(fields: dict[str, Any], tools: Sequence[ToolSchema]) -> Itera
         *_as_list(fields.pop("function_call", None)),
     ]
     if fields["role"] == "tool":
-        content = _result_text(content)
-    elif content is None and not (calls or refusal or any(thoughts)):
+        content = _result_content(content)
+    elif content is None and not (calls or refusal or images or any(thoughts)):
         raise ValueError(_NOT_MESSAGES)
-    texts, has_results = [], False
+    parts, has_results = [], False
     for part in content if isinstance(content, list) else [content]:
         match part:
             case {"type": "thinking" | "reasoning"}:
@@ -114,13 +118,20 @@ def _parse_message(fields: dict[str, Any], tools: Sequence[ToolSchema]) -> Itera
                 calls.append(part)
             case {"type": "tool_result"}:
                 has_results = True
-                result = Message(role="tool", content=_result_text(part.get("content"), part))
+                found = _read_parts(_result_content(part.get("content"), part))
+                result = cast(Message, {"role": "tool", **found})
                 if part.get("tool_use_id"):
                     result["tool_call_id"] = part["tool_use_id"]
                 yield result
             case _:
-                texts.append(_to_text(part))
-    fields["content"] = _join_parts([*texts, _to_text(refusal)])
+                parts.append(part)
+    fields |= _read_parts([*parts, refusal])
+    if images and "images" not in fields and fields["content"].count(IMAGE_MARK) == len(images):
+        fields["images"] = images  # The message has been normalized before.
+    elif images:
+        fields |= place_images([cast(Message, fields)], images)[0]
+    if "images" in fields and fields["role"] == "assistant":
+        raise ValueError("has an image in the assistant's turn, but the model writes only text")
     # Some servers log the same reasoning under two names.
     if reasoning := "\n\n".join(dict.fromkeys(x for x in thoughts if x.strip())):
         fields["reasoning_content"] = reasoning
@@ -162,6 +173,22 @@ def _parse_call(item: Any, tools: Sequence[ToolSchema]) -> ToolCall:
     return call
 
 
+def _read_parts(content: Any) -> dict[str, Any]:
+    """Return the `content` of a message with these parts, and its `images` if it has any."""
+    runs: list[list[Any]] = [[]]
+    images = []
+    for part in content if isinstance(content, list) else [content]:
+        # Qwen's examples leave out the part's type.
+        if isinstance(part, dict) and (part.get("type") in _IMAGE_PARTS or part.get("image")):
+            images.append(find_source(part))
+            runs.append([])
+        else:
+            runs[-1].append(part)
+    if not images:
+        return {"content": _to_text(runs[0])}
+    return {"content": IMAGE_MARK.join(map(without_marks, map(_to_text, runs))), "images": images}
+
+
 def _to_text(content: Any) -> str:
     """Return the text of a string, a text part, or a list of those."""
     match content:
@@ -186,15 +213,15 @@ def _join_parts(texts: Iterable[str]) -> str:
     return "".join(joined)
 
 
-def _result_text(content: Any, holder: Any = None) -> str:
-    """Return a tool's result as text. Data other than content parts is written as JSON.
+def _result_content(content: Any, holder: Any = None) -> Any:
+    """Return a tool's result as text or content parts. Any other data is written as JSON.
 
     `holder` is the `tool_result` part that the result is in, if any.
     """
     parts = content if isinstance(content, list) else []
     has_parts = any(isinstance(x, dict) and x.get("type") in _CONTENT_PARTS for x in parts)
     if has_parts or isinstance(content, str | None):
-        return _to_text(content)
+        return content
     if any(map(_is_padded_part, (holder, content, *parts))):
         content = _remove_padding(content, {})
     return json.dumps(content, ensure_ascii=False, default=str)

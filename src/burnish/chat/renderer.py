@@ -9,18 +9,27 @@ import re
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby, takewhile
+from itertools import groupby, repeat, takewhile
 from os.path import commonprefix
 from typing import Any, Self
 
-from burnish.chat.template_features import CallStyle, TemplateFeatures, with_content_parts
+from burnish.chat.image_parts import IMAGE_MARK, list_images, split_content, without_marks
+from burnish.chat.image_processor import ImageProcessor
+from burnish.chat.template_features import (
+    CallStyle,
+    TemplateFeatures,
+    escape_tokens,
+    with_content_parts,
+)
 from burnish.chat.templates import REFUSALS, THINKING_SWITCHES, apply_template
 from burnish.chat.thinking import CLOSE, OPEN
 from burnish.chat.tool_calls import ParsedCall, describe_tools, with_tagged_calls
 from burnish.errors import UserError, first_line
+from burnish.images import Image
 from burnish.types import Message, ToolSchema
 
 _SENTINEL = "Burnished7placeholder"
+_SPACE = re.compile(r"[\s\u200b]+")
 _EMPTY_FUNCTION = {"description": "", "parameters": {"type": "object", "properties": {}}}
 
 
@@ -47,6 +56,7 @@ class Renderer:
     offline: bool
     """Whether the replies come from the data. The template's tool format is then used even if the
     parser cannot read it."""
+    image_processor: ImageProcessor | None = None
 
     @property
     def has_native_tools(self) -> bool:
@@ -60,9 +70,14 @@ class Renderer:
         Raises `UserError` if the template refuses the messages or leaves one out. Earlier
         assistant turns are exempt, because templates shorten them on purpose.
         """
+        images = list_images(conversation.messages)
+        marker = self._find_image_marker(conversation) if images else ""
         text, position = self._apply(conversation, generate), 0
+        if images and text.count(marker) != len(images):
+            roles = dict.fromkeys(f"`{m['role']}`" for m in conversation.messages if "images" in m)
+            raise _omission(conversation, f"an image in a {' or '.join(roles)} message")
         for index, message in enumerate(conversation.messages):
-            if message["role"] == "assistant":
+            if message["role"] == "assistant" or "images" in message:
                 continue
             if (found := text.find(message["content"].strip(), position)) >= 0:
                 position = found
@@ -74,6 +89,11 @@ class Renderer:
                 raise _omission(conversation, f"message {index + 1} (`{message['role']}`)")
         return text
 
+    def list_images(self, conversation: Conversation) -> list[Image]:
+        """Return the conversation's images, in the order of their markers in its text."""
+        has_images = list_images(conversation.messages)
+        return has_images and list_images(self.arrange_parallel_calls(conversation.messages))
+
     def render_reply(self, conversation: Conversation, turn: Message) -> tuple[str, str]:
         """Return the prompt for an assistant's turn, and the turn as the model would generate it.
 
@@ -81,9 +101,7 @@ class Renderer:
         """
         prompt = self.render(conversation)
         if not self.features.tokenizer.chat_template:
-            return prompt, self._adapt(replace(conversation, messages=[turn], tools=()))[0][
-                "content"
-            ]
+            return prompt, self._apply(replace(conversation, messages=[turn], tools=()), False)
         whole = self._apply(conversation.followed_by(turn), generate=False)
         if not whole.startswith(prompt) and conversation.thinking is None:
             # Several templates write a reply that has no reasoning as if thinking were off.
@@ -177,9 +195,16 @@ class Renderer:
         return None
 
     def _apply(self, conversation: Conversation, generate: bool) -> str:
-        features, messages = self.features, self._adapt(conversation)
+        features, has_images = self.features, bool(list_images(conversation.messages))
+        if self.image_processor:
+            conversation = self._escape_images(conversation, has_images)
+        messages = self._adapt(conversation)
         if not features.tokenizer.chat_template:
-            return "\n\n".join(message["content"] for message in messages)
+            text = "\n\n".join(message["content"] for message in messages)
+            marker = self._find_image_marker(conversation) if has_images else IMAGE_MARK
+            return text.replace(IMAGE_MARK, marker)
+        if has_images:
+            messages = list(map(_with_image_parts, messages))
         options = dict(features.variables)
         if conversation.thinking is not None:
             options = dict.fromkeys(THINKING_SWITCHES, conversation.thinking) | options
@@ -199,6 +224,24 @@ class Renderer:
                 f"({roles:.200}): {first_line(error)}. Change the messages, `data.system_prompt`, "
                 "`data.template_kwargs` or `model.chat_template`."
             ) from None
+
+    def _find_image_marker(self, conversation: Conversation) -> str:
+        if self.image_processor is None:
+            raise UserError(
+                f"{conversation.origin} has an image, but the model takes only text. Use a "
+                "vision-language model."
+            )
+        return self.image_processor.marker
+
+    def _escape_images(self, conversation: Conversation, has_images: bool) -> Conversation:
+        """Keep any text that spells an image's token or mark from being taken for an image."""
+        messages, tools = escape_tokens(
+            [list(conversation.messages), list(conversation.tools)], self.features.image_tokens
+        )
+        for message in messages:
+            if has_images and "images" not in message:
+                message["content"] = without_marks(message["content"])
+        return replace(conversation, messages=messages, tools=tools)
 
     def _adapt(self, conversation: Conversation) -> list[Any]:
         """Convert the messages to the forms that this template shows."""
@@ -273,6 +316,14 @@ def _fallback_calls(messages: Sequence[Message]) -> Iterator[Message]:
             yield _without(message, "tool_calls") | {"content": content}
 
 
+def _with_image_parts(message: Message) -> Any:
+    """Give the template a message's images as parts of its content, as a processor does."""
+    if IMAGE_MARK not in message["content"]:
+        return message
+    parts = split_content(message["content"], repeat({"type": "image"}))
+    return {**_without(message, "images"), "content": parts}
+
+
 def _without(message: Message, field: str) -> Message:
     rest: Any = {name: value for name, value in message.items() if name != field}
     return rest
@@ -280,7 +331,7 @@ def _without(message: Message, field: str) -> Message:
 
 def _contains(text: str, part: str) -> bool:
     """Whether `part` is in `text`, apart from white space, which templates often change."""
-    return part in text or "".join(part.split()) in "".join(text.split())
+    return part in text or _SPACE.sub("", part) in _SPACE.sub("", text)
 
 
 def _omission(conversation: Conversation, part: str) -> UserError:

@@ -17,6 +17,7 @@ from burnish.chat.tool_calls import CALL_FORMATS, TAGGED_JSON, ParsedCall
 _TEXT, _REASONING, _RESULT = "Burnished", "Pondered", "Polished"
 _USER = {"role": "user", "content": "?"}
 _REPLY = {"role": "assistant", "content": _TEXT}
+_IMAGE_TOKEN_NAMES = re.compile(r"(?i)image|img|vision|video|row_\d")
 _CALL = ParsedCall("NAME", {"ARGUMENT": "VALUE"})
 _PARAMETERS = {"type": "object", "properties": {"ARGUMENT": {"type": "string", "description": "."}}}
 _FUNCTION = {"name": _CALL.name, "description": ".", "parameters": _PARAMETERS}
@@ -187,6 +188,20 @@ class TemplateFeatures:
         return re.compile("|".join(map(re.escape, spellings)) or "(?!)")
 
     @cached_property
+    def image_tokens(self) -> re.Pattern[str]:
+        """A pattern that matches the spelling of any special token that is part of an image."""
+        shown, plain = (
+            self._apply([_USER | {"content": [*parts, {"type": "text", "text": _TEXT}]}], True)
+            for parts in ([{"type": "image"}], [])
+        )
+        spellings = (
+            x
+            for x in (t.content for t in self.tokenizer.added_tokens_decoder.values() if t.special)
+            if _IMAGE_TOKEN_NAMES.search(x) or shown.count(x) > plain.count(x)
+        )
+        return re.compile("|".join(map(re.escape, spellings)) or "(?!)")
+
+    @cached_property
     def _source(self) -> str:
         template = self.tokenizer.chat_template or ""
         return "".join(template.values()) if isinstance(template, dict) else template
@@ -231,5 +246,16 @@ class TemplateFeatures:
             return ""
 
 
+def escape_tokens(value: Any, tokens: re.Pattern[str]) -> Any:
+    """Put a zero-width space into each of `tokens` that the text in a JSON value spells."""
+    if isinstance(value, str):
+        return tokens.sub(lambda x: f"{x[0][0]}\u200b{x[0][1:]}" if x[0][1:] else x[0], value)
+    if isinstance(value, dict):
+        return {name: escape_tokens(item, tokens) for name, item in value.items()}
+    return [escape_tokens(x, tokens) for x in value] if isinstance(value, list) else value
+
+
 def with_content_parts(message: Mapping[str, Any]) -> dict[str, Any]:
+    if isinstance(message["content"], list):
+        return dict(message)
     return {**message, "content": [{"type": "text", "text": message["content"]}]}

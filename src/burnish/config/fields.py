@@ -101,6 +101,7 @@ class SourceConfig(Section):
     reward: Rewards | None = None
     prompt_key: Text | None = None
     answer_key: Text | None = None
+    image_key: Text | None = None
     prompt_template: Text | None = None
     encoding: Text | None = None
     hidden_columns: ColumnNames | None = None

@@ -103,6 +103,13 @@ def find_image_conflicts(config: Config) -> Iterator[str]:
         yield "A `codec` cannot be used with images"
     if config.model.tier == "plain":
         yield "model.tier=plain cannot be used with images"
+    if config.algorithm.name == "reward_model":
+        yield "algorithm=reward_model cannot be used with images"
+    if config.rollout.engine == "sglang" and config.model.vision == "trained":
+        yield (
+            "model.vision=trained cannot be used with SGLang, which keeps the features of the "
+            "images that it has seen when its weights change"
+        )
 
 
 def _vision_conflicts(config: Config) -> Iterator[str]:

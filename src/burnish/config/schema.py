@@ -130,6 +130,9 @@ class DataConfig(Section):
     the column is detected."""
     answer_key: Text | None = None
     """The column that holds the reference answer, in the same form. When null, it is detected."""
+    image_key: Text | None = None
+    """The column that holds a row's [image or images](../guides/vision.md). When null, it is
+    `image` or `images`."""
     prompt_template: Text | None = None
     """A template that builds the prompt from a row: `{prompt}` and `{COLUMN}` are filled in."""
     hidden_columns: ColumnNames = ()

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from burnish.chat.image_parts import IMAGE_MARK
 from burnish.chat.literals import is_blank
 from burnish.data.columns import takes_column
 from burnish.data.prompts import Tools, as_messages
@@ -155,6 +156,8 @@ def _hash_prompts(prompt: Prompt, later_turns: Sequence[Message]) -> list[tuple[
         conversation, prompt = hash(normalize_text(prompt)), []
     for position, message in enumerate([*prompt, *later_turns] if later_turns else prompt):
         role, text = message["role"], normalize_text(message["content"])
+        if "images" in message:  # These are their digests.
+            text = f"{normalize_text(text.replace(IMAGE_MARK, ' '))}\1{message['images']}"
         if role == "assistant" and position >= len(prompt):
             hashes.append((system, 0) if conversation is None else (conversation, system))
         if role not in _SYSTEM_ROLES:

@@ -7,6 +7,7 @@ from typing import Literal
 
 from burnish.config.syntax import parse_yaml
 from burnish.data.readers.rows import Row
+from burnish.data.shapes import shape_rows
 from burnish.data.verifiers_tasks import read_tasks
 from burnish.errors import UserError, did_you_mean, first_line, import_extra
 
@@ -33,6 +34,8 @@ _BUILTIN: dict[str, Callable[[], list[Row]]] = {
     "builtin:arithmetic-worked": lambda: _worked_rows(),
     "builtin:compare-train": lambda: _comparison_rows()[200:],
     "builtin:compare-test": lambda: _comparison_rows()[:200],
+    "builtin:shapes-train": lambda: shape_rows("train"),
+    "builtin:shapes-test": lambda: shape_rows("test"),
     "builtin:seeds": lambda: [{"seed": seed} for seed in range(2000)],
 }
 

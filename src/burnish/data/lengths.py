@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from burnish.chat.image_parts import IMAGE_MARK
 from burnish.config.schema import DataConfig
 from burnish.data.prompts import as_messages
 from burnish.data.sources import DataSource
@@ -30,6 +31,8 @@ _SPLIT_MARGIN_TOKENS = 64
 """Splitting a text can add tokens at the split, so this many are subtracted from each chunk's
 count."""
 _BATCH_TASKS, _BATCH_CHARACTERS = 512, 2**18
+_IMAGE_BYTES_PER_CHARACTER = 256
+"""So a batch holds about 64 MiB of image files at most."""
 
 
 class TokenLimit(NamedTuple):
@@ -85,7 +88,7 @@ class PromptLengthFilter:
                 batch, characters = [], 0
                 continue
             batch.append(task)
-            characters += size
+            characters += size + sum(len(x.data) for x in task.images) // _IMAGE_BYTES_PER_CHARACTER
             if len(batch) == _BATCH_TASKS or characters > _BATCH_CHARACTERS:
                 yield from self._encode(batch)
                 batch, characters = [], 0
@@ -162,12 +165,16 @@ class PromptLengthFilter:
         log.warning("%s They are %s.", finding, outcome)
 
     def _truncate(self, tokenized: TokenizedTask, kept: int) -> TokenizedTask:
-        """Keep `kept` characters of the longest message. The chat template is never truncated."""
+        """Keep `kept` characters of the longest message. The template and images stay whole."""
         task, prompt = tokenized.task, tokenized.task.prompt
         texts = _texts(task)
         index = texts.index(text := max(texts, key=len))
         head = {"start": 0, "middle": (kept + 1) // 2, "end": kept}[self.config.cut_from]
-        text = text[:head] + text[len(text) - (kept - head) :]
+        tail = len(text) - (kept - head)
+        has_images = index < len(texts) - 1 and "images" in as_messages(prompt)[index]
+        text = (
+            text[:head] + IMAGE_MARK * text.count(IMAGE_MARK, head, tail) * has_images + text[tail:]
+        )
         if index == len(texts) - 1:
             task = replace(task, system=text)
         elif isinstance(prompt, str):

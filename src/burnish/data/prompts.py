@@ -20,6 +20,7 @@ from burnish.data.columns import (
     read_column,
     value_at,
 )
+from burnish.data.image_columns import find_image_columns, holds_images
 from burnish.data.readers.rows import Row
 from burnish.errors import UserError, did_you_mean
 from burnish.plugins.calling import to_argument_name
@@ -58,6 +59,10 @@ _CONFIGURED_PROMPT = (
     "`data.prompt_key` or `data.prompt_template` decides the prompt. To show it, remove those "
     "settings, or name it in the template"
 )
+_UNKNOWN_IMAGES = (
+    "only `image` and `images` are read as images. To show it, name it in `data.image_key`. If "
+    "not, list it in `data.hidden_columns`"
+)
 _UNKNOWN_LAYOUT = (
     "these rows are in no layout that shows it. If it is a part of the task, name it in "
     "`data.prompt_template`. If not, list it in `data.hidden_columns`"
@@ -93,8 +98,15 @@ class PromptBuilder:
             for name in template_fields(self._template or "")
         }
         """The column of each field in the template."""
-        if self._template and not self.fields:
+        # An environment that takes an image's column gets the image, and the model still sees it.
+        visible = ColumnFinder(columns.path, columns.sample).skipping(config.hidden_columns or ())
+        self.image_columns = find_image_columns(visible, config.image_key) if reads_layouts else []
+        if self._template and not self.fields and (prompt or not self.image_columns):
             raise UserError("`data.prompt_template` should hold {prompt}, or a column in braces.")
+        if named := [name for name, column in self.fields.items() if column in self.image_columns]:
+            raise UserError(
+                f"`data.prompt_template`: {{{named[0]}}} is not text. Write <image> in its place."
+            )
         used = {column for column in self.fields.values() or [prompt] if column}
         copies = [x for x in _possible_task_columns(columns) if _is_answer_copy(columns, x, answer)]
         columns = columns.skipping(column[0] for column in (*copies, answer) if column)
@@ -118,7 +130,8 @@ class PromptBuilder:
             # MBPP's editions differ in the tests of one task.
             tests = columns.find_all("test_list")
             self.identifying_columns = [c for c in self.text_columns if c not in tests]
-        self.shown = [*self.text_columns, *filter(None, (self._system, self._tools))]
+        others = (*self.image_columns, self._system, self._tools)
+        self.shown = [*self.text_columns, *filter(None, others)]
         self.adds_nothing = not (self._template or self._additions or self._system or self._tools)
         """Whether the model sees only the prompt's column, unchanged."""
         if reads_layouts:
@@ -135,6 +148,10 @@ class PromptBuilder:
             and _is_missing_from_prompts(columns.sample, prompt, column, additions.get(column))
         }
         """For each column that may be a part of the task but is not shown, the reason why."""
+        if reads_layouts and not self.image_columns and config.image_key is None:
+            unread = [(name,) for name, value in columns.sample[0].items() if holds_images(value)]
+            known = [*self.shown, *((name,) for name in columns.skipped)]
+            self.left_out |= {column: _UNKNOWN_IMAGES for column in unread if column not in known}
 
     def read_tools(self, row: Row) -> Tools:
         tools: Tools = _read_added_column(row, self._tools, parse_tools) if self._tools else ()

@@ -190,6 +190,10 @@ class RowFormat:
         values = (own if c == self.prompt else value_at(row, c) for c in columns)
         return with_last_text(prompt, "\n".join(str(x) for x in values if x is not None))
 
+    def responses(self, answer: Any) -> list[list[Message]]:
+        """Return the responses that a row's `answer` holds, if the algorithm learns from any."""
+        return []
+
     def later_turns(self, answer: Any) -> Sequence[Message]:
         """Return the turns that lie between a row's prompt and its last trained response."""
         return ()
@@ -275,6 +279,8 @@ class RowFormat:
     def _describe_prompts(self) -> str:
         if fields := self.builder.fields:
             return f"prompts from a template of {', '.join(f'`{name}`' for name in fields)}"
+        if self._config.prompt_template:
+            return "one prompt for all images"
         return f"prompts in `{'.'.join(self.prompt)}`" if self.prompt else "no column of prompts"
 
     def _model_columns(self) -> list[Column]:
@@ -303,6 +309,9 @@ class SftFormat(RowFormat):
     def describe(self) -> str:
         where = f"`{'.'.join(self.answer)}`" if self.answer else "the assistant's turns"
         return f"{self._describe_prompts()}, responses in {where}"
+
+    def responses(self, answer: Any) -> list[list[Message]]:
+        return answer
 
     def later_turns(self, answer: Any) -> Sequence[Message]:
         response: list[Message] = answer[0]
@@ -361,6 +370,9 @@ class PreferenceFormat(RowFormat):
         columns = " and ".join(f"`{column[0]}`" for column in self._pair)
         return f"{self._describe_prompts()}, pairs in {columns}"
 
+    def responses(self, answer: Any) -> list[list[Message]]:
+        return answer
+
     def _check_columns(self) -> None:
         rejected = self.columns.find_for_setting("data.train", None, _REJECTED_COLUMNS)
         if self.answer is None or rejected is None:
@@ -374,7 +386,8 @@ class PreferenceFormat(RowFormat):
         chosen, rejected = (read_column(row, c, self._read_pair_column, tools) for c in self._pair)
         if chosen[0]["role"] == "assistant" and rejected[0]["role"] == "assistant":
             prompt = self._read_prompt_column(row, tools)
-            has_prompt = bool(prompt) or any(c != self.prompt for c in self.builder.text_columns)
+            has_prompt = bool(prompt or (self._config.prompt_template and not self.builder.fields))
+            has_prompt |= any(c != self.prompt for c in self.builder.text_columns)
         else:
             last = min(len(chosen), len(rejected)) - 1
             shared = next((n for n in range(last) if chosen[n] != rejected[n]), last)

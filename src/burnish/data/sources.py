@@ -5,42 +5,61 @@ import hashlib
 import json
 import secrets
 from array import array
-from collections.abc import Collection, Iterator, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count
+from pathlib import Path
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from burnish.chat.choices import MultipleChoiceTask
+from burnish.chat.image_files import load_image, read_image
+from burnish.chat.image_parts import list_images, prepend_images
 from burnish.config.fields import SourceConfig
 from burnish.config.schema import DataConfig
 from burnish.data.duplicates import PromptIndex, with_system_and_tools
-from burnish.data.prompts import last_text
+from burnish.data.image_columns import attach_images
+from burnish.data.prompts import Tools, as_messages, last_text
 from burnish.data.readers.opening import read_source
+from burnish.data.readers.rows import Row
 from burnish.data.row_formats import RowFormat, RowMigration
 from burnish.data.table import RowTable
 from burnish.errors import UserError
 from burnish.redaction import REDACTED, public_name
-from burnish.types import Task
+from burnish.types import Prompt, Task
 
 _INHERITED = (
     "prompt_key",
     "answer_key",
+    "image_key",
     "prompt_template",
     "encoding",
     "hidden_columns",
     "choice_answers",
 )
 _SEPARATOR = secrets.token_hex(8)
+_DECODING_THREADS = 8
+_PIXELS_PER_CHARACTER = 200
+"""To estimate a prompt's length: a token is about 4 characters, or 28 x 28 pixels."""
 
 _canonical = json.JSONEncoder(sort_keys=True, default=str, check_circular=False).encode
+
+
+class _ParsedRow(NamedTuple):
+    prompt: Prompt
+    answer: Any
+    system: str | None
+    tools: Tools
+    images: Sequence[Any] = ()
 
 
 class DataSource:
     """The tasks of one entry of `data.train` or `data.val`.
 
     Every row is validated on loading, but stays compressed, and becomes a `Task` only when it is
-    accessed.
+    accessed. An image's file is read again then, so only the tasks in use hold images.
     """
 
     def __init__(
@@ -74,6 +93,9 @@ class DataSource:
         self._unanswered: int | None = None
         self._index = PromptIndex(not needs_prompt, env_columns)
         self._trained_on = np.zeros(len(self._table), bool)
+        self._image_columns = self.row_format.builder.image_columns
+        self._image_digests: dict[int, str] = {}
+        """The digests of a row's images, joined, for each row that has any."""
         self.digests, self.sizes = self._scan_rows(needs_prompt)
         """For each task: the first 8 bytes of its whole prompt's SHA-256, and that prompt's
         approximate length in characters."""
@@ -114,9 +136,17 @@ class DataSource:
         """Return the unfiltered source's first task, and its first task with no answer, if any."""
         return self._task(0), None if self._unanswered is None else self._task(self._unanswered)
 
+    def find_images(self) -> str | None:
+        """Return the origin of the unfiltered source's first row with an image, if any has one."""
+        return self._table.origin(min(self._image_digests)) if self._image_digests else None
+
     def contents(self) -> Iterator[bytes]:
         """Yield the rows as concatenated JSON with sorted keys, for fingerprinting."""
-        return (b"".join(_encode_json(rows)) for rows in self._table.take(self._rows))
+        numbers = iter(self._rows)
+        for rows in self._table.take(self._rows):
+            if self._image_digests:
+                rows = [self._with_digests(int(next(numbers)), values) for values in rows]
+            yield b"".join(_encode_json(rows))
 
     def _shared_with(self, others: Sequence["DataSource"], held_out: bool) -> NDArray[np.bool_]:
         shared = np.zeros(len(self._table), bool)
@@ -126,17 +156,79 @@ class DataSource:
 
     def _task(self, row: int) -> Task:
         values, origin = self._table[row], self._table.origin(row)
-        prompt, answer, system, tools = self.row_format.read(values)
+        parsed = _ParsedRow(*self.row_format.read(values))
+        if row in self._image_digests:
+            parsed = self._load_images(row, values, parsed, read_image)
+            for name, *inside in self._image_columns if parsed.images else ():
+                own = list(parsed.images) if isinstance(values[name], list) else parsed.images[0]
+                values = values if inside else values | {name: own}
+        prompt, answer, system, tools, images = parsed
         trained_on = bool(self._trained_on[row])
-        task = Task(prompt, answer, values, origin, self.name, trained_on, system, tools)
+        task = Task(
+            prompt, answer, values, origin, self.name, trained_on, system, tools, (*images,)
+        )
         choice_answers = self.row_format.choice_answers
         if choice_answers and (letter := choice_answers.letter(values, last_text(prompt))):
             return MultipleChoiceTask(**vars(task), answer_letter=letter)
         return self._migration.upgrade_task(task) if self._migration else task
 
+    def _load_images(
+        self, row: int, values: Row, parsed: _ParsedRow, load: Callable[[Any, Path], Any]
+    ) -> _ParsedRow:
+        """Return a row with the result of `load` for each of its images."""
+        folder, responses = self._table.folder(row), self.row_format.responses(parsed.answer)
+        try:
+            prompt, responses, images = attach_images(
+                values, self._image_columns, parsed.prompt, responses, lambda x: load(x, folder)
+            )
+        except ValueError as error:
+            raise UserError(f"{self._table.origin(row)}: {error}.") from None
+        return parsed._replace(prompt=prompt, answer=responses or parsed.answer, images=images)
+
+    def _check_images(self, row: int, values: Row, parsed: _ParsedRow) -> tuple[_ParsedRow, int]:
+        """Validate a row's images. Returns it with their digests, and their number of pixels."""
+        digests, pixels = [], []
+
+        def check(value: Any, folder: Path) -> str:
+            image = load_image(value, folder)
+            digests.append(image.digest)
+            pixels.append(image.size[0] * image.size[1])
+            return image.digest
+
+        parsed = self._load_images(row, values, parsed, check)
+        if parsed.images:
+            parsed = parsed._replace(
+                prompt=prepend_images(as_messages(parsed.prompt), parsed.images)
+            )
+        if digests:
+            self._image_digests[row] = "".join(digests)
+        return parsed, sum(pixels)
+
+    def _with_digests(self, row: int, values: Row) -> Row:
+        """Replace a row's images by their digests, so that their paths do not matter."""
+        if row not in self._image_digests:
+            return values
+        names = [name for name, *inside in self._image_columns if not inside]
+        return values | dict.fromkeys(names or ["images"], self._image_digests[row])
+
+    def _read_block(self, first: int, block: list[Row]) -> list[tuple[_ParsedRow, int]]:
+        """Parse and validate the rows from number `first`. Each comes with its number of pixels."""
+        rows, has_images = [], bool(self._image_columns)
+        for row, values in enumerate(block, first):
+            try:
+                rows.append(parsed := _ParsedRow(*self.row_format.read(values)))
+            except ValueError as error:
+                raise UserError(f"{self._table.origin(row)}: {error}.") from None
+            has_images |= not isinstance(parsed.prompt, str) and bool(list_images(parsed.prompt))
+            has_images |= any(map(list_images, self.row_format.responses(parsed.answer)))
+        if not has_images or self._migration:
+            return [(parsed, 0) for parsed in rows]
+        with ThreadPoolExecutor(_DECODING_THREADS) as threads:
+            return list(threads.map(self._check_images, count(first), block, rows))
+
     def _scan_rows(self, by_prompt: bool) -> tuple[NDArray[np.uint64], NDArray[np.uint32]]:
         """Validate each row and index its prompt. Returns the prompts' digests and sizes."""
-        digests, sizes, read = bytearray(), array("I"), self.row_format.read
+        digests, sizes = bytearray(), array("I")
         add, builder = self._index.add, self.row_format.builder
         # Another source may have the same columns, but put other text around them.
         has_fixed_text = bool(builder.fields) or len(builder.text_columns) > 1
@@ -146,13 +238,14 @@ class DataSource:
         hidden = dict.fromkeys(column) if len(column) == 1 else {}
         for block in self._table.blocks():
             prompts: list[Any] = []
-            for row, values in enumerate(block, start=len(sizes)):
-                try:
-                    prompt, answer, system, tools = read(values)
-                except ValueError as error:
-                    raise UserError(f"{self._table.origin(row)}: {error}.") from None
+            parsed, pixels = zip(*self._read_block(len(sizes), block), strict=True)
+            for row, values, (prompt, answer, system, tools, _) in zip(
+                count(len(sizes)), block, parsed
+            ):
                 if answer is None and self._unanswered is None:
                     self._unanswered = row
+                if not by_prompt:
+                    values = self._with_digests(row, values)
                 columns = values if by_prompt else values | hidden
                 later_turns = self.row_format.later_turns(answer)
                 if has_fixed_text:
@@ -170,7 +263,9 @@ class DataSource:
                 prompts.append(prompt if by_prompt else values)  # An environment reads any column.
             texts = _encode_json(prompts)
             digests += b"".join([hashlib.sha256(text).digest()[:8] for text in texts])
-            sizes.extend(map(len, texts))
+            sizes.extend(
+                len(x) + n // _PIXELS_PER_CHARACTER for x, n in zip(texts, pixels, strict=True)
+            )
         return np.frombuffer(digests, ">u8").astype(np.uint64), np.frombuffer(sizes, np.uint32)
 
 

@@ -15,7 +15,7 @@ from burnish.errors import UserError
 
 log = logging.getLogger(__name__)
 
-SPLIT_VERSION = 3
+SPLIT_VERSION = 4
 """A run records this, and keeps its split when it resumes: see `runs.migrations.row_migration`."""
 
 _MAX_HELD_OUT_PER_SOURCE = 256

@@ -7,6 +7,7 @@ import pickle
 from array import array
 from bisect import bisect_right
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -47,6 +48,7 @@ class RowTable:
         self._line_numbers = array("I")
         self._file_starts: list[int] = []
         self._file_labels: list[str] = []
+        self._working_directory = Path.cwd()
         self._cached_block: tuple[int, list[Row]] = (-1, [])
         block: list[Row] = []
         block_bytes = 0
@@ -84,6 +86,10 @@ class RowTable:
         """Return where a row came from, for messages, such as "train.jsonl, line 7"."""
         label = self._file_labels[bisect_right(self._file_starts, index) - 1]
         return f"{label} {self._line_numbers[index]}"
+
+    def folder(self, index: int) -> Path:
+        """Return the folder of a row's file. For rows from Python, it is the working directory."""
+        return self._working_directory / Path(self.origin(index)).parent
 
     def sample(self) -> list[Row]:
         """Return the first block of rows, plus an example row for each column that has a value."""

@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, NamedTuple, Self, cast
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import PydanticSerializationError, to_json
 
+from burnish.chat.image_parts import load_images
 from burnish.chat.messages import parse_messages, parse_tools
 from burnish.endpoint.protocol import RequestError
 from burnish.types import Message, ToolSchema
@@ -99,7 +100,7 @@ def read_messages(messages: list[Json], name: str) -> list[Message]:
             to_json([m.get("tool_calls") for m in kept])
         except PydanticSerializationError:  # No tokenizer would take it.
             raise ValueError("has a tool call with a lone surrogate in its arguments") from None
-    return cast(list[Message], kept)
+        return load_images(cast(list[Message], kept), folder=None)
 
 
 def read_tools(tools: list[Json], choice: Any) -> tuple[ToolSchema, ...]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
+from burnish.images import plain_ids
 from burnish.types import Message, TokenIds, ToolSchema, Trajectory
 
 
@@ -53,7 +54,7 @@ class ChatResult:
 
     @property
     def prompt_ids(self) -> TokenIds:
-        return self.choices[0].trajectory.prompt_ids
+        return tuple(plain_ids(self.choices[0].trajectory.prompt_ids))
 
     @property
     def sampled_tokens(self) -> int:

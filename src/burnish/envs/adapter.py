@@ -10,17 +10,20 @@ from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from pathlib import Path, PurePath
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from burnish.chat.chat_format import Reply
+from burnish.chat.image_files import is_image_object
+from burnish.chat.image_parts import image_arguments, load_images
 from burnish.chat.messages import parse_messages
 from burnish.chat.tool_calls import ParsedCall
 from burnish.config.env import OPENENV_PREFIX, EnvConfig, McpServerConfig
 from burnish.envs.env import Env, Step
 from burnish.envs.mcp_tools import McpServer, McpTool
 from burnish.envs.openenv import ActionTool, OpenEnvServer, OpenEnvSession
-from burnish.envs.tools import ServerLost, Tool
+from burnish.envs.tools import ServerLost, Tool, to_parts
 from burnish.errors import UserError, did_you_mean, first_line
 from burnish.plugins.awaiting import (
     Clock,
@@ -114,9 +117,8 @@ class EnvSpec:
         except TypeError:
             raise UserError(f"{self.where} should have `step(self, response)`.") from None
         if hasattr(env, "reset"):
-            Signature(env.reset, f"{self.where}, in `reset`,").check(
-                _reset_arguments(task), task.origin
-            )
+            reset = Signature(env.reset, f"{self.where}, in `reset`,")
+            reset.check(_reset_arguments(task, reset), task.origin)
         with suppress(Exception):  # `close` may fail because `reset` was not called.
             await_if_needed(env.close())
 
@@ -152,7 +154,7 @@ class EnvAdapter:
         prompt = None
         if hasattr(self._env, "reset"):
             reset = Signature(self._env.reset, self._spec.where)
-            prompt = await_if_needed(reset.call(_reset_arguments(self._task)))
+            prompt = await_if_needed(reset.call(_reset_arguments(self._task, reset)))
         return _to_messages(
             prompt or self._task.prompt, "neither `reset` nor the row gives a prompt"
         )
@@ -208,8 +210,11 @@ class EnvAdapter:
             raise
         except (Exception, SystemExit) as error:
             step, failed = Step(redact(f"{type(error).__name__}: {error}")), True
-        message: Message = {"role": "tool", "name": call.name, "content": str(step.observation)}
-        return EnvResponse([message], step.reward, calls=1, errors=failed, done=step.done)
+        content = step.observation if isinstance(step.observation, list) else str(step.observation)
+        messages = parse_messages({"role": "tool", "name": call.name, "content": content})
+        return EnvResponse(
+            load_images(messages, None), step.reward, calls=1, errors=failed, done=step.done
+        )
 
 
 def _run_until_done(runs: Sequence[Callable[[], EnvResponse]]) -> list[EnvResponse]:
@@ -234,8 +239,9 @@ def _merge(results: list[EnvResponse]) -> EnvResponse:
     )
 
 
-def _reset_arguments(task: Task) -> dict[str, Any]:
-    return {**task.columns, "columns": task.columns, "prompt": task.prompt, "answer": task.answer}
+def _reset_arguments(task: Task, reset: Signature) -> dict[str, Any]:
+    row = {"columns": task.columns, "prompt": task.prompt, "answer": task.answer}
+    return {**task.columns, **row, **image_arguments(task, reset.names)}
 
 
 def _to_messages(value: Any, empty_error: str) -> list[Message]:
@@ -243,11 +249,13 @@ def _to_messages(value: Any, empty_error: str) -> list[Message]:
         raise ValueError(empty_error)
     if isinstance(value, str):
         return [{"role": "user", "content": value}]
-    expected = "a prompt or observation should be text or a list of messages"
+    if parts := to_parts(value, lambda x: isinstance(x, bytes | PurePath) or is_image_object(x)):
+        value = [{"role": "user", "content": parts}]
+    expected = "a prompt or observation should be text, an image or a list of messages"
     if not isinstance(value, list):
         raise TypeError(f"{expected}, not {value!r:.60}")
     try:
-        return [message.copy() for message in parse_messages(value)]
+        return [message.copy() for message in load_images(parse_messages(value), Path())]
     except ValueError as error:
         raise TypeError(f"{expected}. {value!r:.60} {error}") from None
 

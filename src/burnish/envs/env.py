@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 class Step:
     """An environment's response to one model reply."""
 
-    observation: str | list[dict[str, Any]] | None = None
-    """What the model sees next: a user message's text, or messages. Not needed when `done`."""
+    observation: Any = None
+    """What the model sees next: text, an image, a list of both, or messages. Not needed when
+    `done`. An image is a PIL image, a file's bytes or a `Path`."""
     reward: float | None = 0.0
     """An episode's reward is the sum over its steps. None means that it cannot be graded."""
     done: bool = False

@@ -10,6 +10,7 @@ from typing import Any
 
 from pydantic import ConfigDict, Field, PydanticUserError, ValidationError, create_model
 
+from burnish.chat.image_files import is_image_object
 from burnish.config.fields import PluginConfig
 from burnish.envs.schemas import (
     ArgumentValidator,
@@ -61,9 +62,13 @@ class Tool:
             self._describe_from_schema(schema, where)
         self.name: str = self.schema["function"]["name"]
 
-    def call(self, arguments: Mapping[str, Any]) -> str:
-        """Run the function, and return its result as text. Invalid arguments raise `ValueError`."""
-        return to_text(await_if_needed(self.function(**self._validate(arguments), **self._options)))
+    def call(self, arguments: Mapping[str, Any]) -> str | list[dict[str, Any]]:
+        """Run the function, and return its result as text, or as parts if it has images.
+
+        Invalid arguments raise `ValueError`.
+        """
+        result = await_if_needed(self.function(**self._validate(arguments), **self._options))
+        return to_parts(result, is_image_object) or to_text(result)
 
     def _describe_from_schema(self, schema: Any, where: str) -> None:
         self.schema = parse_tool_schema(schema, where)
@@ -135,6 +140,15 @@ def to_text(result: Any) -> str:
     return (
         result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
     )
+
+
+def to_parts(value: Any, is_image: Callable[[Any], bool]) -> list[dict[str, Any]]:
+    """Return an image, or a list of images and texts, as a message's parts. Otherwise, none."""
+    items = value if isinstance(value, list | tuple) else [value]
+    return [
+        {"type": "image", "image": x} if is_image(x) else {"type": "text", "text": to_text(x)}
+        for x in (items if any(map(is_image, items)) else ())
+    ]
 
 
 def _convert_arguments(model: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:

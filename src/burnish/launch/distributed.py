@@ -163,7 +163,7 @@ class WorkerSetup:
         transfer: WeightTransfer[Any]
         if not builtin:
             replicas, transfer = start_engines(
-                stack, worker_pool, ranks, spec, self.chat.end_tokens, folder, dtype
+                stack, worker_pool, ranks, spec, self.chat, folder, dtype
             )
         elif dedicated:
             for sampler in dedicated:

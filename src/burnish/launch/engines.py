@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
+from burnish.chat.chat_format import ChatFormat
 from burnish.config.schema import Config
 from burnish.distributed.parallel_dims import reporting_ranks
 from burnish.distributed.rendezvous import LOOPBACK_INTERFACES
@@ -24,7 +25,7 @@ from burnish.inference.engines.sglang import Sglang
 from burnish.inference.engines.vllm import Vllm
 from burnish.launch.worker_roles import MODELS, RankSpec
 from burnish.protocols import Learner
-from burnish.types import Scores, TokenIds, Trajectory
+from burnish.types import Scores, Trajectory
 from burnish.weight_sync import WeightTransfer
 from burnish.weight_sync.vllm_ipc import IpcTransfer
 from burnish.weight_sync.vllm_sglang import EngineTransfer
@@ -46,7 +47,7 @@ def start_engines(
     worker_pool: WorkerPool,
     ranks: WorkerGroup,
     spec: RankSpec,
-    end_tokens: TokenIds,
+    chat: ChatFormat,
     folder: Path,
     dtype: str,
 ) -> tuple[list[EngineServer], EngineTransfer]:
@@ -80,7 +81,7 @@ def start_engines(
         return scores[reporting_ranks(config.parallel)[0]]
 
     servers = [
-        EngineServer(f"{protocol.title} {name}", protocol, config, end_tokens, engine)
+        EngineServer(f"{protocol.title} {name}", protocol, config, chat, engine)
         for name, engine in engines.items()
     ]
     direct: dict[TransferKind, WeightTransfer[EngineServer]] = {

@@ -61,7 +61,9 @@ def continue_data(
     try:
         with _quiet_data_messages():
             tasks, env_spec = _load_parent_tasks(parent, inputs, current)
-            old_chat = make_chat(parent.config, chat.tokenizer, None, env_spec)
+            # The parent's initial model may be gone, so its chat format is built on this one.
+            old_config = parent.config.model_copy(update={"model": config.model})
+            old_chat = make_chat(old_config, chat.tokenizer, None, env_spec)
             old_chat = replace(old_chat, declared_eos_ids=chat.declared_eos_ids)
             sampler = prepare_tasks(tasks, parent.config, architecture, old_chat).train
     except UserError as error:

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from burnish.config.rules import with_images
 from burnish.config.schema import Config
 from burnish.data.row_formats import row_format_for
 from burnish.data.sources import DataSource
@@ -13,6 +14,7 @@ from burnish.errors import UserError
 from burnish.launch.episodes import EpisodeSpec, load_episode_spec, needs_prompts
 from burnish.launch.hooks import Hooks, load_hooks
 from burnish.plugins.finding import PassedObjects, Plugin, SourceBundle, collect_user_sources
+from burnish.redaction import public_name
 from burnish.rewards.reward_function import RewardFunction, columns_read, rewards_by_source
 from burnish.runs.migrations import row_migration
 
@@ -41,6 +43,8 @@ def load_tasks(
 ) -> Splits:
     """Load the run's training and held-out tasks. Pass `env_spec` if it is already built."""
     data, env_spec = config.data, env_spec or load_episode_spec(config, {})
+    if split_version < 4:  # The run started before image columns were read.
+        data = data.model_copy(update={"image_key": ""})
     if config.algorithm.teacher and not config.reward and not config.has_episode_reward:
         if data.val:
             raise UserError("`data.val` would do nothing: there is no `reward` to score it with.")
@@ -95,6 +99,21 @@ def load_inputs(
         raise UserError(f"{algorithm.estimator.where} needs rewards, but there is no `reward`.")
     files = collect_user_sources() if config.has_workers else {}
     return RunInputs(tasks, rewards, env_spec, algorithm, files, hooks)
+
+
+def resolve_vision(config: Config, sources: Iterable[DataSource]) -> Config:
+    """Resolve `model.vision` if `sources` have images. Refuse a model that takes only text."""
+    if not (origin := next(filter(None, (source.find_images() for source in sources)), None)):
+        return config
+
+    from burnish.model.loading import load_image_processor  # This imports torch.
+
+    if load_image_processor(config.model) is None:
+        raise UserError(
+            f"{origin} has an image, but {public_name(str(config.model.name))} takes only text. "
+            "Use a vision-language model, or list the image's column in `data.hidden_columns`."
+        )
+    return with_images(config)
 
 
 def check_choice_answers(

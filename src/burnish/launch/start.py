@@ -11,7 +11,7 @@ from burnish.data.splits import SPLIT_VERSION
 from burnish.envs.mcp_tools import closing_mcp_servers
 from burnish.errors import UserError
 from burnish.launch.initial_model import keep_initial_adapter
-from burnish.launch.inputs import load_inputs, try_out_code
+from burnish.launch.inputs import load_inputs, resolve_vision, try_out_code
 from burnish.launch.provenance import fingerprinting_inputs
 from burnish.plugins.finding import PassedObjects, isolated_imports
 from burnish.runs.checkpoints import CHECKPOINT_MANIFEST, verify_checkpoint
@@ -44,6 +44,7 @@ def start(config: Config, given: PassedObjects, run_loop: LoopFunction = loop.ru
         split_version = earlier.split_version if earlier and keeps_split else SPLIT_VERSION
         config = keep_initial_adapter(config)
         inputs = load_inputs(config, given, split_version)
+        config = resolve_vision(config, [*inputs.tasks.train, *inputs.tasks.val])
         config = with_steps(config, sum(map(len, inputs.tasks.train)))
         if parent:
             check_fork(parent, config, bool(inputs.algorithm and inputs.algorithm.needs_critic))

@@ -59,6 +59,9 @@ def load_tokenizer(config: ModelConfig) -> Any:
         )
     if config.chat_template:
         _replace_chat_template(tokenizer, config.chat_template, config.trust_remote_code)
+    elif config.vision != "auto" and not config.tokenizer and (own := load_image_processor(config)):
+        # In older checkpoints, only the processor has a template that shows images.
+        tokenizer.chat_template = own.processor.chat_template or tokenizer.chat_template
     return tokenizer
 
 

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Collection, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple, Protocol
 
+from burnish.chat.image_parts import image_arguments
 from burnish.config.fields import RewardConfig, SourceConfig
 from burnish.errors import UserError
 from burnish.plugins.calling import Signature, describe_fault, to_argument_name
@@ -82,6 +83,8 @@ class RewardFunction:
     def _arguments(self, inputs: Sequence[RewardInput], logged: Metrics) -> dict[str, Any]:
         internal = {"reward_input": inputs[0]} if self.builtin else {}
         arguments, options = self.convention.build_arguments(inputs, logged), self._options
+        for name, value in image_arguments(inputs[0].task, self._signature.names).items():
+            arguments[name] = [value] * len(inputs) if self.convention.batched else value
         if self.convention.build_arguments is _verl_arguments and "extra_info" in options:
             options = options | {"extra_info": {**arguments["extra_info"], **options["extra_info"]}}
         return arguments | options | internal

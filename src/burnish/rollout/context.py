@@ -30,7 +30,7 @@ class TokenContext:
     def start(cls, chat: ChatFormat, conversation: Conversation) -> "TokenContext":
         """Render and tokenize a whole conversation."""
         text = chat.render(conversation)
-        return cls(chat, conversation, text, chat.tokenize([text])[0])
+        return cls(chat, conversation, text, chat.tokenize_conversation(conversation, text))
 
     def after(self, reply: Trajectory, turn: Message, later: Sequence[Message]) -> "TokenContext":
         """Append a reply that was sampled from this context, as `turn`, and the `later` ones."""
@@ -41,10 +41,11 @@ class TokenContext:
         else:
             added = f"\n\n{chat.render(Conversation(later, (), conversation.origin))}\n\n"
         if added is None:
-            return TokenContext(chat, conversation, text, chat.tokenize([text])[0])
+            return self.start(chat, conversation)
         # This includes the token that closes the turn, since some tokenizers add a space at the
         # start of a text.
-        (tokens,) = chat.tokenize([added], from_start=False)
+        images = chat.renderer.list_images(replace(conversation, messages=[turn, *later]))
+        tokens = chat.tokenize_with_images(added, images, conversation.origin, from_start=False)
         sampled = reply.prompt_ids + reply.response_ids
         if sampled[-1] in chat.end_tokens and tokens[:1] == sampled[-1:]:
             tokens = tokens[1:]

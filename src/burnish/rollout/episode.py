@@ -11,6 +11,7 @@ from functools import cached_property, partial
 from typing import Protocol, TypeVar
 
 from burnish.chat.chat_format import ChatFormat, Reply
+from burnish.chat.image_parts import list_images
 from burnish.config.schema import GradingConfig
 from burnish.envs.adapter import EnvAdapter, EnvResponse, EnvSpec, EpisodeThread, EpisodeTimeout
 from burnish.plugins.awaiting import wait_for_any
@@ -219,12 +220,13 @@ class EpisodeRunner:
 
     def _begin(self, prompt: list[Message]) -> None:
         if prompt != [{"role": "user", "content": self._task.prompt}]:
-            self._task = replace(self._task, prompt=_as_given(prompt, self._task))
+            images = tuple(list_images(prompt)) or self._task.images
+            self._task = replace(self._task, prompt=_as_given(prompt, self._task), images=images)
         chat = self._context.chat
         conversation = chat.conversation(self._task, prompt)
         text = chat.render(conversation)
         if not is_surely_too_long(chat, text, self._context.max_tokens):
-            tokens = chat.tokenize([text])[0]
+            tokens = chat.tokenize_conversation(conversation, text)
             self._transcript = Transcript(TokenContext(chat, conversation, text, tokens))
         if not self._transcript or self._tokens_left < 1:
             self._crash(Fault(f"{self._subject} has a prompt that fills `env.max_tokens`."))
@@ -254,4 +256,4 @@ class EpisodeRunner:
 def _as_given(prompt: list[Message], task: Task) -> str | list[Message]:
     """Return the prompt as text if it is a task's one user message, and otherwise as messages."""
     is_text = len(prompt) == 1 and prompt[0]["role"] == "user" and isinstance(task.prompt, str)
-    return prompt[0]["content"] if is_text else prompt
+    return prompt[0]["content"] if is_text and "images" not in prompt[0] else prompt

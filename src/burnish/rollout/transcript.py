@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from burnish.chat.chat_format import Reply
+from burnish.chat.image_parts import IMAGE_MARK
 from burnish.rollout.context import TokenContext, extend_trajectory
 from burnish.types import Message, Trajectory
 
@@ -32,11 +33,17 @@ class Transcript:
 
     def observe(self, turn: Message, observations: Sequence[Message], max_tokens: int) -> None:
         """Add the last reply, as `turn`, and what follows it. `max_tokens` is for each message."""
-        escape = self._chat.escape_special_tokens
-        observations = [
-            m | {"content": escape(self._truncate(m["content"], max_tokens))} for m in observations
-        ]
+        observations = [m | {"content": self._fit_content(m, max_tokens)} for m in observations]
         self.context = self.context.after(self.replies[-1], turn, observations)
+
+    def _fit_content(self, message: Message, max_tokens: int) -> str:
+        """Truncate and escape a message's text. The texts between its images share the limit."""
+        texts = (
+            message["content"].split(IMAGE_MARK) if "images" in message else [message["content"]]
+        )
+        share = max(1, max_tokens // max(1, sum(map(bool, texts))))
+        escape = self._chat.escape_special_tokens
+        return IMAGE_MARK.join(escape(self._truncate(text, share)) for text in texts)
 
     def _truncate(self, text: str, max_tokens: int) -> str:
         """Keep the start and the end of a text that is over the limit."""

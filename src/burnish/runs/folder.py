@@ -16,7 +16,16 @@ from burnish.protocols import Checkpointable, PendingSave
 from burnish.runs import checkpoints, identity, migrations, recovery, status
 from burnish.runs.atomic import atomic_output, scratch, write_text
 from burnish.runs.checkpoints import MODEL_MANIFEST, Checkpoints
-from burnish.runs.formats import CHECKPOINTS, EVALS, METRICS, MODEL, ROLLOUTS, STOPPED, step_name
+from burnish.runs.formats import (
+    CHECKPOINTS,
+    EVALS,
+    IMAGES,
+    METRICS,
+    MODEL,
+    ROLLOUTS,
+    STOPPED,
+    step_name,
+)
 from burnish.runs.history import History
 from burnish.runs.identity import Fork, Identity, changed_inputs
 from burnish.runs.mirror import Mirror
@@ -155,10 +164,11 @@ class RunFolder:
 
     def write_rollouts(self, step: int, groups: Sequence[Group], advantages: Advantages) -> None:
         file = self.path / ROLLOUTS / f"{step_name(step)}.parquet"
-        write_groups(file, groups, advantages, lagged=self._config.rollout.max_lag > 0)
+        write_groups(file, groups, advantages, self._config.rollout.max_lag > 0, self.path / IMAGES)
 
     def write_evaluation(self, step: int, groups: Sequence[Group]) -> None:
-        write_groups(self.path / EVALS / f"{step_name(step)}.parquet", groups)
+        file = self.path / EVALS / f"{step_name(step)}.parquet"
+        write_groups(file, groups, image_folder=self.path / IMAGES)
 
     def record_code_failure(self) -> None:
         """Record that the user's code stopped the run, so that a resume may replace that code."""

@@ -16,8 +16,18 @@ from burnish.errors import BurnishError, UserError, first_line, import_extra
 from burnish.runs import checkpoints, formats, migrations
 from burnish.runs.atomic import atomic_output, unused_name
 from burnish.runs.checkpoints import CHECKPOINT_MANIFEST, MODEL_MANIFEST, Manifest, list_files
-from burnish.runs.formats import CHECKPOINTS, DAMAGED, EVALS, METRICS, MODEL, ROLLOUTS, step_name
+from burnish.runs.formats import (
+    CHECKPOINTS,
+    DAMAGED,
+    EVALS,
+    IMAGES,
+    METRICS,
+    MODEL,
+    ROLLOUTS,
+    step_name,
+)
 from burnish.runs.identity import Identity, parse_identity
+from burnish.runs.thumbnails import find_new_thumbnails
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +74,11 @@ class Mirror:
             self._fs.get_file(self._path(name), str(partial))
 
     def pull_history(self) -> None:
-        """Download the metrics, and the rollout and evaluation tables."""
+        """Download the metrics, and the rollout and evaluation tables with their images."""
+        with self._wrap_errors("read"):
+            images = find_new_thumbnails(self._list_files(IMAGES), self._list_local_images())
+        for name in images:
+            self.download(f"{IMAGES}/{name}")
         for kind in (ROLLOUTS, EVALS):
             with self._wrap_errors("read"):
                 steps = [step for step in self._list_steps(kind, ".parquet") if step <= self.latest]
@@ -107,6 +121,9 @@ class Mirror:
         if step <= self.latest:
             return
         with self._wrap_errors("write to"):
+            if images := self._list_local_images():
+                for name in find_new_thumbnails(images, self._list_files(IMAGES)):
+                    self._upload(f"{IMAGES}/{name}")
             for kind in (ROLLOUTS, EVALS):
                 for number, file in formats.list_by_step(self._run_dir / kind, ".parquet").items():
                     if (self.latest or -1) <= number <= step:
@@ -133,6 +150,9 @@ class Mirror:
                 self._set_model_aside()
                 self._upload_folder(MODEL, last=_MODEL_CONFIG)
                 self.has_model = True
+
+    def _list_local_images(self) -> list[str]:
+        return [file.name for file in (self._run_dir / IMAGES).glob("*")]
 
     def _has_weights(self, manifest: Manifest) -> bool:
         """Whether the weight files in the mirror's `model/` match `manifest`."""

@@ -18,6 +18,8 @@ def encode_task(task: Task) -> str:
     """Serialize a task. Columns that JSON cannot hold, such as images, are left out."""
     fields = {name: getattr(task, name) for name in _TASK_FIELDS if hasattr(task, name)}
     columns = {name: value for name, value in task.columns.items() if _is_json(value)}
+    if task.images:  # Its messages may hold them as text.
+        columns = {name: x for name, x in columns.items() if ";base64," not in json.dumps(x)}
     return json.dumps(fields | {"columns": columns}, default=str)
 
 

@@ -8,8 +8,10 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from burnish.images import has_images, images_in, plain_ids
 from burnish.runs.atomic import atomic_output
 from burnish.runs.reward_inputs import encode_reward_input, encode_task
+from burnish.runs.thumbnails import write_thumbnails
 from burnish.types import Episode, Group, Trajectory
 
 Advantages = Mapping[tuple[int, int], float]
@@ -39,14 +41,19 @@ _EMPTY_TRAJECTORY = Trajectory((), (), (), "", "", "error", 0)
 
 
 def write_groups(
-    file: Path, groups: Sequence[Group], advantages: Advantages | None = None, lagged: bool = False
+    file: Path,
+    groups: Sequence[Group],
+    advantages: Advantages | None = None,
+    lagged: bool = False,
+    image_folder: Path | None = None,
 ) -> None:
     """Write `groups` to a Parquet file atomically.
 
-    With `lagged`, a `versions` column records the policy version that sampled each token.
+    With `lagged`, a `versions` column records the policy version that sampled each token. If
+    there are images, an `images` column has their digests, and `image_folder` their thumbnails.
     """
     schema = _SCHEMA.append(pa.field("versions", pa.list_(pa.int32()))) if lagged else _SCHEMA
-    rows = [
+    rows: list[dict[str, Any]] = [
         {
             "group": number,
             "sample": sample,
@@ -66,6 +73,11 @@ def write_groups(
         for sample, episode in enumerate(group.episodes)
         for branch, trajectory in enumerate(episode.trajectories or [_EMPTY_TRAJECTORY])
     ]
+    if images := {image.digest: image for row in rows for image in row["images"]}:
+        schema = schema.append(pa.field("images", pa.list_(pa.string())))
+        rows = [row | {"images": [image.digest for image in row["images"]]} for row in rows]
+    if image_folder:
+        write_thumbnails(image_folder, images.values())
     with atomic_output(file) as partial:
         pq.write_table(pa.Table.from_pylist(rows, schema), partial, compression="zstd")
 
@@ -80,9 +92,11 @@ def _token_columns(trajectory: Trajectory) -> dict[str, Any]:
     logprobs = dict(zip(trajectory.sampled, trajectory.logprobs, strict=True))
     versions = dict(zip(trajectory.sampled, trajectory.versions, strict=True))
     positions = range(len(trajectory.response_ids))
+    tokens = trajectory.prompt_ids + trajectory.response_ids
     return {
-        "prompt_ids": trajectory.prompt_ids,
-        "response_ids": trajectory.response_ids,
+        "prompt_ids": plain_ids(trajectory.prompt_ids),
+        "response_ids": plain_ids(trajectory.response_ids),
+        "images": images_in(tokens) if has_images(tokens) else [],
         "response_mask": [int(position in logprobs) for position in positions],
         "logprobs": [logprobs.get(position, 0.0) for position in positions],
         "versions": [versions.get(position) for position in positions],

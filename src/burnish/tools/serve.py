@@ -74,7 +74,9 @@ def _load_session(
 ) -> ServingSession:
     model = resolve_model(config.model, "`burnish serve`", export_folder)
     module = placement.load_frozen(model, choose_dtype(model.dtype, placement.device))
-    chat = make_chat(config, load_tokenizer(model), module.generation_config)
+    chat = make_chat(
+        config.model_copy(update={"model": model}), load_tokenizer(model), module.generation_config
+    )
     context = context_length(module.config)
     if context and max_length and max_length > context:
         raise UserError(f"--max-model-len is {max_length}, but the model's context is {context}.")

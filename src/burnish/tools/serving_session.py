@@ -60,11 +60,11 @@ class ServingSession:
 
     def _tokenize(self, request: ChatRequest) -> TokenIds:
         try:
-            text = self._chat.render(build_conversation(self._chat, request))
+            text = self._chat.render(conversation := build_conversation(self._chat, request))
+            is_oversized = is_surely_too_long(self._chat, text, self.max_length)
+            prompt = () if is_oversized else self._chat.tokenize_conversation(conversation, text)
         except UserError as error:
             raise RequestError(str(error), param="messages") from None
-        is_oversized = is_surely_too_long(self._chat, text, self.max_length)
-        prompt = () if is_oversized else self._chat.tokenize([text])[0]
         if is_oversized or len(prompt) >= self.max_length:
             problem = f"The prompt leaves no room for a reply in {self.max_length} tokens."
             raise RequestError(problem, code=PROMPT_TOO_LONG, param="messages")

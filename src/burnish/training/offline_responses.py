@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 from burnish.chat.chat_format import ChatFormat
+from burnish.chat.renderer import Conversation
 from burnish.errors import UserError
 from burnish.model.prefix_tree import common_prefix
 from burnish.types import Message, Task, TokenIds, Trajectory
@@ -34,7 +36,8 @@ def tokenize_replies(chat: ChatFormat, task: Task) -> list[list[Trajectory]]:
     Only the assistant's tokens are trained, including its end token. A turn whose prompt extends
     the previous turns shares their trajectory.
     """
-    return [_tokenize_turns(chat, turns, task.origin) for turns in render_turns(chat, task)]
+    conversations = (chat.conversation(task).followed_by(*response) for response in task.answer)
+    return list(map(partial(_tokenize_turns, chat), conversations, render_turns(chat, task)))
 
 
 def tokenize_for_classifier(
@@ -55,11 +58,14 @@ def tokenize_for_classifier(
 
 
 def _tokenize_turns(
-    chat: ChatFormat, turns: Iterator[tuple[str, str]], origin: str
+    chat: ChatFormat, conversation: Conversation, turns: Iterator[tuple[str, str]]
 ) -> list[Trajectory]:
     trajectories: list[Trajectory] = []
+    origin, images = conversation.origin, chat.renderer.list_images(conversation)
     for prompt, reply in turns:
-        context, whole = chat.tokenize([prompt, prompt + reply])
+        context, whole = (
+            chat.tokenize_with_images(text, images, origin) for text in (prompt, prompt + reply)
+        )
         start = max(1, common_prefix(context, whole))
         ends = [index for index in range(start, len(whole)) if whole[index] in chat.end_tokens]
         whole = whole[: ends[-1] + 1] if ends else whole + chat.end_tokens[:1]

@@ -4,6 +4,7 @@ The standard library parses each row. Only the brackets around the rows are scan
 large array is never held whole, and each row has a line number.
 """
 
+import base64
 import json
 import re
 from collections import Counter
@@ -17,6 +18,7 @@ from typing import Any
 
 import numpy as np
 
+from burnish.chat.image_files import is_image_object, load_image
 from burnish.data.readers import limits
 from burnish.data.readers.rows import LiteralFloat, ReaderOptions, Row, Rows
 from burnish.errors import UserError, first_line
@@ -47,7 +49,7 @@ def read_objects(objects: Iterable[Any], name: str) -> Rows:
         try:
             value = json.loads(text := _encode(row))
         except (TypeError, ValueError, RecursionError) as error:
-            advice = "A row may hold text, numbers, lists and dicts."
+            advice = "A row may hold text, numbers, images, lists and dicts."
             raise UserError(f"{name}, row {number}: {first_line(error)}. {advice}") from None
         yield _checked(value, text, f"{name}, row", number)
 
@@ -241,6 +243,11 @@ def _to_plain(value: Any) -> Any:
         return float(str(value)) if isinstance(value, np.floating) else value.tolist()
     if isinstance(value, date | time | timedelta | Decimal | PurePath):
         return str(value)
+    if isinstance(value, bytes) or is_image_object(value):
+        try:
+            return f"data:;base64,{base64.b64encode(load_image(value, None).data).decode()}"
+        except ValueError as error:
+            raise TypeError(f"a value of type `{type(value).__name__}` {error}") from None
     raise TypeError(f"cannot read a value of type `{type(value).__name__}`")
 
 

@@ -39,11 +39,14 @@ class GenerationRequest(NamedTuple):
     """A request for one response, before it is translated to an engine's JSON fields."""
 
     prompt_ids: TokenIds
+    """It has one marker for each of `images`, which the engine expands."""
     limit: int
     seed: int
     sampling: Sampling
     end_tokens: TokenIds
     adapter: str | None
+    images: Sequence[str] = ()
+    """The prompt's images, as data URLs."""
 
 
 class TransferGroup(NamedTuple):
@@ -103,6 +106,9 @@ class EngineProtocol(Protocol):
 
     def parse_response(self, reply: Any) -> tuple[Sequence[int], Sequence[float]]:
         """Extract the sampled tokens and their log-probs from the reply to `generate`."""
+
+    def has_prompt(self, reply: Any, prompt_ids: Sequence[int]) -> bool:
+        """Return whether the reply to a request with images shows that they became these tokens."""
 
     def load_weights(self, folder: Path) -> HttpRequest: ...
 

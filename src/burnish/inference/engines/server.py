@@ -6,21 +6,24 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
 import httpx
 
+from burnish.chat.chat_format import ChatFormat
+from burnish.chat.image_files import to_data_url
 from burnish.config.schema import Config
 from burnish.errors import BurnishError, Diverged, SamplerLost, UserError, first_line
+from burnish.images import has_images, images_in, plain_ids
 from burnish.inference.engines.process import CONNECTION_LIMITS, ManagedEngine
 from burnish.inference.engines.protocol import EngineProtocol, GenerationRequest, HttpRequest
 from burnish.inference.partial_rollout import ResponseChunk
 from burnish.inference.sampling import make_rng
 from burnish.inference.stats import EngineStats
 from burnish.plugins.awaiting import run_coroutine
-from burnish.types import Request, TokenIds
+from burnish.types import Request
 
 _RESUMED = 2**31
 """Added to the seed of a resumed response, so that it differs from all other seeds."""
@@ -32,6 +35,7 @@ _KEY_HINT = " Set `engine.api_key_env` to the environment variable that holds it
 _ROUTE_HINT = " Is `rollout.engine` its kind, and was it started as docs/guides/engines.md says?"
 _HINTS = {401: _KEY_HINT, 403: _KEY_HINT, 404: _ROUTE_HINT}
 _ssl_context = cache(httpx.create_ssl_context)  # Creating one is slow.
+_to_recent_data_url = lru_cache(16)(to_data_url)  # A group's requests have the same images.
 
 
 class EngineServer:
@@ -42,14 +46,14 @@ class EngineServer:
         name: str,
         protocol: EngineProtocol,
         config: Config,
-        end_tokens: TokenIds,
+        chat: ChatFormat,
         engine: ManagedEngine | str,
     ) -> None:
         """`engine` is a server for Burnish to start, or the URL of a running one."""
         self.name, self.protocol = name, protocol
         self.managed = None if isinstance(engine, str) else engine
         self.starts, self.stats = 0, EngineStats()
-        self._config, self._end_tokens = config, end_tokens
+        self._config, self._chat = config, chat
         # A managed engine has a placeholder host, because its worker forwards each request.
         self._url = engine if isinstance(engine, str) else "http://engine"
         self._transport: httpx.AsyncBaseTransport | None = None
@@ -166,16 +170,34 @@ class EngineServer:
         seed = int(make_rng((*request.seed, *resumed)).integers(2**31))
         prompt, limit, sampling = request.prompt_ids, request.max_tokens, request.sampling
         generation = GenerationRequest(
-            prompt, limit, seed, sampling, self._end_tokens, self._adapter
+            prompt, limit, seed, sampling, self._chat.end_tokens, self._adapter
         )
         async with self._concurrency:
             try:
+                if not self._aborting and has_images(prompt):
+                    return await self._sample_with_images(generation)
                 if not self._aborting:
                     return self._parse_chunk(await self._post(self.protocol.generate(generation)))
             except BurnishError:
                 if not self._aborting:  # A paused server may refuse what was already sent.
                     raise
         return ResponseChunk()
+
+    async def _sample_with_images(self, generation: GenerationRequest) -> ResponseChunk:
+        """Send the images beside the prompt, and check that the engine expands them as we do."""
+        prompt = generation.prompt_ids
+        generation = generation._replace(
+            prompt_ids=tuple(self._chat.image_tokenizer.collapse(prompt)),
+            images=list(map(_to_recent_data_url, images_in(prompt))),
+        )
+        chunk = self._parse_chunk(reply := await self._post(self.protocol.generate(generation)))
+        if not self.protocol.has_prompt(reply, plain_ids(prompt)):
+            raise UserError(
+                f"{self.name} turns a prompt with images into other tokens than the model's "
+                "processor does. Give the server the same `model.processor_kwargs`, or use "
+                "rollout.engine=builtin."
+            )
+        return chunk
 
     def _cancel_running(self) -> None:
         for task in self._running:

@@ -48,6 +48,9 @@ class Sglang:
             # Without a backup, frozen weights would be lost when the engine sleeps.
             "enable-weights-cpu-backup": launch.sleeps,
             "mem-fraction-static": 0.5 if launch.sleeps else None,
+            "mm-process-config": {"image": model.processor_kwargs}
+            if model.processor_kwargs
+            else None,
             "enable-lora": bool(rank),
             "max-lora-rank": rank,
             "lora-target-modules": rank and (list(dict.fromkeys(layer_types)) or "all"),
@@ -70,6 +73,7 @@ class Sglang:
         body = {
             **({"lora_path": request.adapter} if request.adapter else {}),
             "input_ids": request.prompt_ids,
+            **({"image_data": request.images} if request.images else {}),
             "sampling_params": parameters,
             "return_logprob": True,
         }
@@ -78,6 +82,9 @@ class Sglang:
     def parse_response(self, reply: Any) -> tuple[Sequence[int], Sequence[float]]:
         sampled = reply["meta_info"].get("output_token_logprobs") or []
         return [entry[1] for entry in sampled], [entry[0] for entry in sampled]
+
+    def has_prompt(self, reply: Any, prompt_ids: Sequence[int]) -> bool:
+        return reply["meta_info"].get("prompt_tokens") == len(prompt_ids)
 
     def load_weights(self, folder: Path) -> HttpRequest:
         return HttpRequest("/update_weights_from_disk", {"model_path": str(folder)})

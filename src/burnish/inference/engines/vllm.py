@@ -66,14 +66,14 @@ class Vllm:
             "gpu-memory-utilization": 0.5 if launch.sleeps else None,
             "enable-lora": bool(rank),
             "max-lora-rank": rank and next((r for r in _LORA_RANKS if r >= rank), rank),
+            "enable-scale-out": model.vision != "auto",  # Only its route takes tokens with images.
+            "mm-processor-kwargs": model.processor_kwargs or None,
             "weight-transfer-config": _TRANSFER_CONFIGS.get(launch.transfer),
         }
 
     def generate(self, request: GenerationRequest) -> HttpRequest:
         distribution = request.sampling.distribution
-        body = {
-            **({"model": request.adapter} if request.adapter else {}),
-            "prompt": request.prompt_ids,
+        parameters = {
             "max_tokens": request.limit,
             "seed": request.seed,
             "temperature": distribution.temperature,
@@ -85,14 +85,30 @@ class Vllm:
             "stop_token_ids": request.end_tokens,
             "skip_special_tokens": False,
             "logprobs": 0,
-            "return_token_ids": True,
         }
-        return HttpRequest("/v1/completions", body)
+        body = {**({"model": request.adapter} if request.adapter else {}), "return_token_ids": True}
+        if not request.images:
+            return HttpRequest(
+                "/v1/completions", {**body, "prompt": request.prompt_ids, **parameters}
+            )
+        prompt = {
+            "token_ids": request.prompt_ids,
+            "content_parts": [{"type": "image_url", "url": url} for url in request.images],
+        }
+        return HttpRequest(
+            "/inference/v1/generate", {**body, **prompt, "sampling_params": parameters}
+        )
 
     def parse_response(self, reply: Any) -> tuple[Sequence[int], Sequence[float]]:
         (choice,) = reply["choices"]
         tokens = choice["token_ids"] or []
-        return tokens, choice["logprobs"]["token_logprobs"] if tokens else []
+        logprobs = choice["logprobs"] if tokens else {"token_logprobs": []}
+        if "content" in logprobs:  # The route for images has an object for each token.
+            return tokens, [entry["logprob"] for entry in logprobs["content"]]
+        return tokens, logprobs["token_logprobs"]
+
+    def has_prompt(self, reply: Any, prompt_ids: Sequence[int]) -> bool:
+        return reply.get("prompt_token_ids") == list(prompt_ids)
 
     def load_weights(self, folder: Path) -> HttpRequest:
         body = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}

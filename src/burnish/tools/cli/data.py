@@ -4,6 +4,7 @@ import json
 import sys
 from collections.abc import Iterator
 from contextlib import redirect_stdout
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 
 from burnish.chat.chat_format import ChatFormat, with_system_prompt
 from burnish.chat.choices import MultipleChoiceTask
+from burnish.chat.image_parts import IMAGE_MARK, prepend_images, to_openai_messages
 from burnish.config.schema import Config
 from burnish.data.lengths import (
     MAX_TOKENIZED_TASKS,
@@ -24,7 +26,7 @@ from burnish.data.sources import DataSource, source_configs
 from burnish.data.splits import load_sources
 from burnish.errors import UserError
 from burnish.launch.episodes import EpisodeSpec, load_episode_spec, needs_prompts
-from burnish.launch.inputs import describe_columns, load_tasks
+from burnish.launch.inputs import describe_columns, load_tasks, resolve_vision
 from burnish.plugins.finding import find
 from burnish.rewards.builtin import BUILTIN
 from burnish.telemetry.console import printable, shortened
@@ -39,10 +41,12 @@ def format_tasks_as_jsonl(config: Config) -> Iterator[str]:
 
     If the config names a model, overlong prompts are dropped or truncated as in training.
     """
-    length_filter = _load_chat_and_filter(config)[1] if _has_model(config) else None
+    has_model = _has_model(config)
     env_spec, row_format = load_episode_spec(config, {}), row_format_for(config.algorithm.name)
     prompted, env_columns = needs_prompts(config, env_spec), env_spec.columns_taken()
-    for source in load_sources(config.data, "data.train", prompted, row_format, env_columns):
+    sources = load_sources(config.data, "data.train", prompted, row_format, env_columns)
+    length_filter = _load_chat_and_filter(config, sources)[1] if has_model else None
+    for source in sources:
         tasks: Iterator[Task] = iter(source)
         if length_filter:
             kept = length_filter.filter_source(source, "training").source
@@ -52,7 +56,9 @@ def format_tasks_as_jsonl(config: Config) -> Iterator[str]:
                 for tokenized in filter(None, map(length_filter.fit, tokenized_tasks))
             )
         for task in tasks:
-            prompt = _to_json(_messages(task, config.data.system_prompt))
+            prompt = _to_json(to_openai_messages(_messages(task, config.data.system_prompt)))
+            if config.algorithm.offline:
+                task = replace(task, answer=list(map(to_openai_messages, task.answer)))
             answer = (
                 repr(task.answer)
                 if isinstance(task.answer, LiteralFloat)
@@ -66,7 +72,9 @@ def describe_tasks(config: Config) -> Iterator[str]:
     """Yield paragraphs to print: each source's columns and prompt lengths, then some examples."""
     env_spec = load_episode_spec(config, {})
     splits = load_tasks(config, env_spec=env_spec)
-    chat, length_filter = _load_chat_and_filter(config) if _has_model(config) else (None, None)
+    chat, length_filter = None, None
+    if _has_model(config):
+        chat, length_filter = _load_chat_and_filter(config, [*splits.train, *splits.val])
     trained_on = any(source.trained_on_mask(splits.train).any() for source in splits.val)
     val_kind = "evaluation" if trained_on else "held-out"
     for kind, sources in (("training", splits.train), (val_kind, splits.val)):
@@ -97,11 +105,14 @@ def _has_model(config: Config) -> bool:
     return config.model.name is not None
 
 
-def _load_chat_and_filter(config: Config) -> tuple[ChatFormat, PromptLengthFilter]:
+def _load_chat_and_filter(
+    config: Config, sources: list[DataSource]
+) -> tuple[ChatFormat, PromptLengthFilter]:
     """Build the model's chat format and prompt length filter, without loading its weights."""
     from burnish.launch.prepare_tasks import make_chat, make_length_filter
     from burnish.model import loading
 
+    config = resolve_vision(config, sources)
     architecture = loading.load_architecture(config.model)
     chat = make_chat(
         config, loading.load_tokenizer(config.model), None, load_episode_spec(config, {})
@@ -187,13 +198,18 @@ def _format_responses(responses: list[list[Message]]) -> str:
 
 
 def _messages(task: Task, system_prompt: str | None) -> list[Message]:
-    return with_system_prompt(task.prompt, task.system or system_prompt)
+    return prepend_images(
+        with_system_prompt(task.prompt, task.system or system_prompt), task.images
+    )
 
 
 def _format_message(message: Message) -> str:
     calls = "".join(_to_json(call["function"]) for call in message.get("tool_calls", ()))
     reasoning = f"(reasoning: {x}) " if (x := message.get("reasoning_content")) else ""
-    return f"{message['role']}: {reasoning}{message['content']}{calls}"
+    content = message["content"]
+    for image in message.get("images", ()):
+        content = content.replace(IMAGE_MARK, "[image of {} x {} pixels]".format(*image.size), 1)
+    return f"{message['role']}: {reasoning}{content}{calls}"
 
 
 def _to_json(value: Any) -> str:

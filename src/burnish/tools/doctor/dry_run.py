@@ -12,7 +12,7 @@ from burnish.config.keys import flatten, nest
 from burnish.config.schema import DEFAULT_BACKEND, Config
 from burnish.data.sources import DataSource
 from burnish.errors import UserError
-from burnish.launch.inputs import load_inputs, try_out_code
+from burnish.launch.inputs import load_inputs, resolve_vision, try_out_code
 from burnish.launch.start import start, with_steps
 from burnish.rewards.grading import Grader
 from burnish.runs.folder import RunFolder
@@ -83,6 +83,7 @@ class DryRun:
         if config.model.name is None:
             raise UserError("There is no model. Give one, as in model=NAME.")
         self._inputs = inputs = load_inputs(config, {})
+        self._config = config = resolve_vision(config, [*inputs.tasks.train, *inputs.tasks.val])
         try_out_code(inputs)
         model = config.model
         tokenizer, generation = loading.load_tokenizer(model), loading.load_generation(model)

@@ -14,6 +14,7 @@ from burnish.inference.builtin_sampler import BuiltinSampler
 from burnish.inference.engine import Engine
 from burnish.launch.build_models import build_sampler
 from burnish.launch.episodes import EpisodeSpec, open_episodes
+from burnish.launch.inputs import resolve_vision
 from burnish.launch.prepare_tasks import log_config_warnings, make_chat, prepare_tasks
 from burnish.learner.sharded_model import ModelPlacement
 from burnish.memory.malloc import keeping_freed_memory
@@ -36,6 +37,7 @@ def open_collector(
 
     `kind` describes the prompts in messages, such as "evaluation".
     """
+    config = resolve_vision(config, sources)
     gc.collect()  # Free any previous model before loading this one.
     placement = ModelPlacement(choose_device(config.run.device))
     with use_device(placement.device):

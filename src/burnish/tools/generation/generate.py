@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from burnish.chat.image_parts import to_openai_messages
 from burnish.chat.templates import pinned_date
 from burnish.config.keys import flatten
 from burnish.config.load import config_tree
@@ -169,7 +170,9 @@ def _make_rows(group: Group, tools: list[ToolSchema]) -> list[Row]:
     """
     return [
         {
-            "messages": _mask_given_turns(episode.messages, int(episode.counts.get("turns", 1))),
+            "messages": to_openai_messages(
+                _mask_given_turns(episode.messages, int(episode.counts.get("turns", 1)))
+            ),
             **({"tools": tools} if tools else {}),
             "reward": episode.grade.reward,
             "finish": episode.finish,

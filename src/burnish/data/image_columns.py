@@ -1,0 +1,76 @@
+"""Finds a dataset's images, in columns or in messages, and puts them into its tasks."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from burnish.chat.image_files import find_source, is_url, looks_like_image
+from burnish.chat.image_parts import has_places, list_images, map_images, place_images
+from burnish.chat.literals import is_blank, parse_literal
+from burnish.data.columns import Column, ColumnFinder, read_column
+from burnish.data.readers.rows import Row
+from burnish.types import Message, Prompt
+
+_IMAGE_COLUMNS = ("image", "images")
+
+
+def find_image_columns(columns: ColumnFinder, image_key: str | None) -> list[Column]:
+    """Return the column that `data.image_key` names, or else those of the usual names."""
+    if image_key is not None:
+        named = image_key and columns.find_for_setting("data.image_key", image_key, ())
+        return [named] if named else []
+
+    def fits(value: Any) -> bool:
+        return holds_images(value) or any(map(is_url, _list_values(value)))
+
+    return list(filter(None, (columns.find_by_content([name], fits) for name in _IMAGE_COLUMNS)))
+
+
+def holds_images(value: Any) -> bool:
+    """Return whether a cell holds an image, or a list of images."""
+    with suppress(ValueError):
+        return any(map(looks_like_image, _list_values(value)))
+    return isinstance(value, dict | list)  # An image with its own size is refused when it is read.
+
+
+def attach_images(
+    row: Row,
+    columns: Sequence[Column],
+    prompt: Prompt,
+    responses: Sequence[list[Message]],
+    load: Callable[[Any], Any],
+) -> tuple[Prompt, list[list[Message]], list[Any]]:
+    """Return a row's prompt and responses with their images loaded, and the prompt's images.
+
+    A prompt that does not say where its images go is unchanged, so a text prompt stays text.
+    `load` is called once for each of the images in `columns`. Raises `ValueError`.
+    """
+    images = [
+        image
+        for column in columns
+        for image in read_column(row, column, lambda cell: list(map(load, _list_values(cell))))
+    ]
+
+    def load_parts(messages: Sequence[Message]) -> list[Message]:
+        return map_images(messages, lambda value: None if value is None else load(value))
+
+    try:
+        start = load_parts(
+            [Message(role="user", content=prompt)] if isinstance(prompt, str) else prompt
+        )
+        whole = [[*start, *load_parts(response)] for response in responses or [[]]]
+        if not any(map(has_places if columns else list_images, whole)):
+            return prompt, list(responses), images
+        whole = [place_images(messages, images) for messages in whole]
+    except ValueError as error:
+        raise ValueError(f"the row {error}") from None
+    start, placed = whole[0][: len(start)], [messages[len(start) :] for messages in whole]
+    return start, placed[: len(responses)], list_images(start)
+
+
+def _list_values(cell: Any) -> list[Any]:
+    """Return each image of a cell. In a CSV file, a list of paths is written as text."""
+    if isinstance(cell, str) and cell.lstrip().startswith(("['", '["', "[]", "[{")):
+        cell = parse_literal(cell)
+    values = cell if isinstance(cell, list) else [cell]
+    return [value for value in values if not is_blank(find_source(value))]
