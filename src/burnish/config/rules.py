@@ -329,6 +329,8 @@ def _curriculum_conflicts(config: Config) -> Iterator[str]:
         explore = config.task_sampler.options.get("explore", 1)
         if not (isinstance(explore, int | float) and 0 < explore <= 1):
             yield "`task_sampler.options.explore` must be a number above 0, and at most 1"
+        if not isinstance(config.task_sampler.options.get("group_by"), str | None):
+            yield "`task_sampler.options.group_by` must be the name of one column"
 
 
 def _optimizer_conflicts(config: Config) -> Iterator[str]:

@@ -154,18 +154,22 @@ class RowFormat:
         return f"{prompts}, no answers"
 
     def describe_columns(
-        self, by_reward: Collection[str] | None, by_env: Collection[str] | None
+        self,
+        by_reward: Collection[str] | None,
+        by_env: Collection[str] | None,
+        by_curriculum: Collection[str] = (),
     ) -> list[str]:
         """Say which columns the model sees, which only other code sees, and which are unused.
 
-        The arguments are the parameter names of the rewards and of the environment. Each is None
-        if that code takes `columns` or `**kwargs`.
+        The first two arguments are the parameter names of the rewards and of the environment. Each
+        is None if that code takes `columns` or `**kwargs`.
         """
         remaining, lines = self.columns.names, []
         for reader, taken in (
             ("The model sees", [column[0] for column in self._model_columns()]),
             ("The environment sees", self._columns_taken_by(by_env)),
             ("Only the reward sees", self._columns_taken_by(by_reward)),
+            ("The curriculum groups by", by_curriculum),
             ("Nothing uses", self.columns.names),
         ):
             if names := [name for name in remaining if takes_column(taken, name)]:

@@ -59,7 +59,7 @@ def load_tasks(
 
 
 def describe_columns(
-    source: DataSource, rewards: Iterable[Plugin], env_spec: EpisodeSpec
+    source: DataSource, rewards: Iterable[Plugin], env_spec: EpisodeSpec, config: Config
 ) -> list[str]:
     """Say which of a source's columns the model, the environment and the `rewards` see."""
     read = list(map(columns_read, rewards))
@@ -67,7 +67,9 @@ def describe_columns(
     by_env = (
         () if isinstance(env_spec, EnvSpec) and not env_spec.factory else env_spec.columns_taken()
     )
-    return source.row_format.describe_columns(by_reward, by_env)
+    sampler = config.task_sampler
+    group_by = sampler.options.get("group_by") if sampler.name == "curriculum" else None
+    return source.row_format.describe_columns(by_reward, by_env, [group_by] if group_by else [])
 
 
 def load_inputs(
@@ -84,7 +86,8 @@ def load_inputs(
             raise UserError(f"The source `{source.name}` should name at least one reward.")
     for source in sources if config.data.val else tasks.train:
         functions = [reward.function for reward in rewards[source.name]]
-        log.info("%s: %s", source.name, " ".join(describe_columns(source, functions, env_spec)))
+        lines = describe_columns(source, functions, env_spec, config)
+        log.info("%s: %s", source.name, " ".join(lines))
     hooks = load_hooks(config, given)
     if config.algorithm.offline:
         files = collect_user_sources() if config.has_workers else {}

@@ -127,7 +127,7 @@ def _describe_rows(source: DataSource, config: Config, env_spec: EpisodeSpec) ->
     try:
         with redirect_stdout(sys.stderr):  # The user's module may print as it is imported.
             rewards = [find(entry.name, "reward", {}, BUILTIN) for entry in own or config.reward]
-        lines = describe_columns(source, rewards, env_spec)
+        lines = describe_columns(source, rewards, env_spec, config)
     except UserError as error:
         lines = [f"What uses each column is unknown. {error}"]
     _, unanswered = source.samples()
