@@ -13,6 +13,7 @@ from burnish.errors import UserError, first_line
 log = logging.getLogger(__name__)
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+ALL_LINEAR = "all-linear"
 WEIGHT_PREFIX = "base_model.model."
 """What PEFT puts before a layer's name in an adapter's file."""
 
@@ -38,7 +39,8 @@ _CAUSES = {
     **dict.fromkeys(("modules_to_save", "trainable_token_indices"), _ONLY_FACTORS),
     **dict.fromkeys(("bias", "lora_bias"), _ONLY_FACTORS),
     **dict.fromkeys(("rank_pattern", "alpha_pattern"), _ONE_SCALE),
-    **dict.fromkeys(("target_modules", "target_parameters", *_SELECTORS), _NAME_LAYERS),
+    **dict.fromkeys(("target_modules", *_SELECTORS), _NAME_LAYERS),
+    "target_parameters": "the only parameters that can be named are the matrices of fused experts",
 }
 
 
@@ -51,7 +53,10 @@ def translate_peft_config(options: Mapping[str, Any], subject: str, remedy: str)
         kind = getattr(kind, "value", kind)
         raise UserError(f"{subject} is of the type {kind}, and only LoRA can be trained.")
     targets = options.get("target_modules") or ()
-    is_regex = isinstance(targets, str) and targets != "all-linear"
+    is_regex = isinstance(targets, str) and targets != ALL_LINEAR
+    matrices = options.get("target_parameters") or ()
+    if all(name.endswith("_proj") for name in matrices):
+        options = {**options, "target_parameters": None}
     for name, value in options.items():
         is_set = value is not None if name == "layers_to_transform" else bool(value)
         if name in _DEFAULTS:
@@ -59,11 +64,14 @@ def translate_peft_config(options: Mapping[str, Any], subject: str, remedy: str)
         if is_set and (name not in _ACCEPTED or (name == "target_modules" and is_regex)):
             cause = _CAUSES.get(name, "only plain LoRA and rsLoRA are trained")
             raise UserError(f"{subject} has {name}={value!r:.100}, but {cause}. {remedy}")
+    # Without its module's name, `down_proj` could mean a linear layer.
+    experts = {name if "." in name else f"experts.{name}" for name in matrices}
+    layers = {targets} if isinstance(targets, str) else set(targets)
     return {
         "model.lora.rank": options.get("r", 8),
         "model.lora.alpha": options.get("lora_alpha", 8),
         "model.lora.rslora": bool(options.get("use_rslora")),
-        "model.lora.targets": [] if isinstance(targets, str) else sorted(targets),
+        "model.lora.targets": sorted(layers | experts),
     }
 
 
@@ -84,6 +92,8 @@ def translate_adapter(
         options |= dict.fromkeys(("target_parameters", "rank_pattern", "alpha_pattern"))
     elif not isinstance(targets, str) and selectors == [None, None]:
         layers = {x for x in targets if any(f".{name}".endswith(f".{x}") for name in layers)}
+    else:  # `target_parameters` says which experts are adapted.
+        layers = {x for x in layers if not x.removesuffix(".base_layer").endswith(".experts")}
     if options.get("init_lora_weights") in _INITIALIZATIONS_KEEPING_BASE:
         options |= {"init_lora_weights": True, "eva_config": None}
     if dropout := options.pop("lora_dropout", None):

@@ -47,9 +47,7 @@ def _check_backend(name: str) -> str:
 
 
 def _expand_all_linear(targets: tuple[str, ...]) -> tuple[str, ...]:
-    if "all-linear" in targets and len(targets) > 1:
-        raise ValueError("`all-linear` cannot be combined with the names of layers")
-    return () if "all-linear" in targets else targets
+    return () if targets == ("all-linear",) else targets
 
 
 class LoraConfig(Section):
@@ -63,7 +61,7 @@ class LoraConfig(Section):
     """Scale by alpha / sqrt(rank) instead (rank-stabilized LoRA)."""
     targets: Annotated[tuple[Text, ...], OneOrMany, AfterValidator(_expand_all_linear)] = ()
     """The names of the layers to adapt, such as `[q_proj, v_proj]`. When empty or `all-linear`,
-    every linear layer except the LM head."""
+    every linear layer except the LM head. `[all-linear, experts]` adds all fused MoE experts."""
     adapter: Text | None = None
     """The folder of a PEFT adapter or a LoRA checkpoint to train further. The other keys of
     `model.lora` are read from it. If you give that folder as `model`, Burnish sets this key and

@@ -104,7 +104,7 @@ def run_distributed(run: PreparedRun) -> Path:
 
 
 def check_model_supported(config: Config) -> None:
-    """Refuse a model that the backend or the parallel layout cannot run, before workers start."""
+    """Refuse a model that the backend, the layout or the engine cannot run, before workers start."""
     policy, teacher = loading.load_skeleton(config.model), None
     if config.algorithm.teacher and config.sharded:
         teacher = loading.load_skeleton(config.teacher)
@@ -112,6 +112,8 @@ def check_model_supported(config: Config) -> None:
     LayoutConstraints(policy).validate_layout(config.parallel)
     if teacher and config.parallel.is_model_parallel:
         LayoutConstraints(teacher).validate_for_teacher(config.parallel)
+    if config.rollout.engine != "builtin":
+        loading.load_quantization(config.model)
 
 
 class StartedWorkers(NamedTuple):

@@ -1,7 +1,7 @@
-"""Block-quantized FP8 checkpoints, as DeepSeek and Qwen publish them.
+"""Blockwise FP8 quantization, as DeepSeek and Qwen use it.
 
-`X.weight` is float8 e4m3, and `X.weight_scale_inv` has one scale for each block of it. Blocks start
-at the top left, so the last ones may be smaller. The real weight is value * scale.
+A weight is float8 e4m3, and has one scale for each block of it. Blocks start at the top left, so
+the last ones may be smaller. The real weight is value * scale.
 """
 
 from collections.abc import Mapping
@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 SCALE = "_scale_inv"
-_FP8 = "F8_E4M3"
 _FP8_MAX = torch.finfo(torch.float8_e4m3fn).max
 
 
@@ -66,67 +65,12 @@ def quantize(
     return values.to(torch.float8_e4m3fn), scale
 
 
-def dequantize_lazily(stored: Mapping[str, Any], block: tuple[int, int]) -> dict[str, Any]:
-    """Wrap safetensors slices so that FP8 weights read as float32, lazily. Scales are left out."""
-    scales = _find_scales(stored, block)
-    return {
-        name: _DequantizedSlice(name, weight, scales[name], block) if name in scales else weight
-        for name, weight in stored.items()
-        if not name.endswith(SCALE)
-    }
+def dequantize(values: Tensor, scale: Tensor, block: tuple[int, int]) -> Tensor:
+    """Return the float32 weight for FP8 `values` and their blocks' scales.
 
-
-def read_quantization(stored: Mapping[str, Any], settings: Mapping[str, Any]) -> Quantization:
-    """Read from a checkpoint's safetensors slices which weights are quantized, and how."""
-    block = get_block_shape(settings)
-    assert block
-    scale_types = {name: scale[:0].dtype for name, scale in _find_scales(stored, block).items()}
-    return Quantization(settings, scale_types)
-
-
-def _find_scales(stored: Mapping[str, Any], block: tuple[int, int]) -> dict[str, Any]:
-    """Validate the quantized weights, and return each one's scale by the weight's name."""
-    scales = {}
-    for name, weight in stored.items():
-        if name.endswith(SCALE):
-            if name.removesuffix(SCALE) not in stored:
-                raise ValueError(f"The scale `{name}` has no weight.")
-            continue
-        scale, dtype, shape = stored.get(name + SCALE), weight.get_dtype(), weight.get_shape()
-        if scale is None:
-            if dtype.startswith("F8"):
-                raise ValueError(f"`{name}` is FP8, and there is no `{name}{SCALE}`.")
-            continue
-        if dtype != _FP8 or len(shape) < 2:
-            raise ValueError(f"`{name}` has a scale, but is {dtype} {shape}, not an {_FP8} matrix.")
-        blocks = (-(-n // size) for n, size in zip(shape[-2:], block, strict=True))
-        expected = [*shape[:-2], *blocks]
-        if scale.get_shape() != expected or not scale.get_dtype().startswith(("F", "BF")):
-            raise ValueError(
-                f"`{name}` is {shape}, so in blocks of {list(block)} its scale should be "
-                f"{expected} floats. `{name}{SCALE}` is {scale.get_dtype()} {scale.get_shape()}."
-            )
-        scales[name] = scale
-    return scales
-
-
-class _DequantizedSlice:
-    """Acts as a safetensors slice, and dequantizes its weight when it is indexed."""
-
-    def __init__(self, name: str, weight: Any, scale: Any, block: tuple[int, int]) -> None:
-        self._name, self._weight, self._scale, self._block = name, weight, scale, block
-
-    def get_shape(self) -> list[int]:
-        return self._weight.get_shape()
-
-    def get_dtype(self) -> str:
-        return "F32"
-
-    def __getitem__(self, index: Any) -> Tensor:
-        weight, scale = self._weight[...].float(), self._scale[...].float()
-        if not (scale.isfinite() & (scale >= 0)).all():
-            raise ValueError(f"`{self._name}{SCALE}` has a scale that is negative, or not finite.")
-        return weight.mul_(_expand_scale(scale, weight.shape, self._block))[index]
+    `transformers` infers the block from the scale's shape, which is wrong if the last is smaller.
+    """
+    return values.float().mul_(_expand_scale(scale, values.shape, block))
 
 
 def _expand_scale(scale: Tensor, shape: torch.Size, block: tuple[int, int]) -> Tensor:

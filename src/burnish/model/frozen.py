@@ -138,7 +138,7 @@ def _choose_quantized(module: PreTrainedModel, settings: ModelConfig) -> set[Ten
     weights: set[Tensor] = {layer.weight for layer in hf_internals.linear_layers(module)}
     weights.difference_update(*(tower.parameters() for tower in towers))
     if getattr(loading.load_architecture(settings), "quantization_config", None):
-        cause = "its files are FP8, and quantizing twice would add the two errors"
+        cause = "its files are quantized, and quantizing twice would add the two errors"
     elif any("expert" in name and x.dim() > 2 for name, x in module.named_parameters()):
         cause = "its MoE experts are fused into 3-D tensors, and only linear layers are quantized"
     elif not weights:

@@ -18,7 +18,7 @@ from burnish.config.load import RUN_STAMP
 from burnish.config.peft_settings import ADAPTER_CONFIG
 from burnish.config.schema import ModelConfig
 from burnish.errors import UserError, first_line
-from burnish.model import fp8, multimodal, weight_files
+from burnish.model import fp8, multimodal, quantized_files, weight_files
 from burnish.runs.formats import CHECKPOINTS, MODEL, list_by_step
 
 _VALUES_PER_TENSOR = 256
@@ -30,10 +30,11 @@ def load_architecture(config: ModelConfig) -> Any:
     with _pretrained_args(config) as (name, options):
         architecture = AutoConfig.from_pretrained(name, **options)
         settings = getattr(architecture, _QUANTIZATION_KEY, None)
-        if settings and not fp8.get_block_shape(settings):
+        if settings and not quantized_files.is_supported(settings):
             raise UserError(
-                f"The model {name} is quantized in an unsupported format. Only blockwise FP8 with "
-                "dynamic activations is supported. Train its unquantized version."
+                f"The model {name} is quantized in an unsupported format. Only MXFP4, and "
+                "blockwise FP8 with dynamic activations, are supported. "
+                "Train its unquantized version."
             )
         if "SequenceClassification" in str(architecture.architectures):
             raise UserError(f"The model {name} is a classifier. Start from a language model.")
@@ -137,7 +138,8 @@ def load_generation(config: ModelConfig) -> Any:
 def load_skeleton(config: ModelConfig) -> PreTrainedModel:
     """Build the model on the meta device, with shapes but no weights. Only its config is read."""
     architecture = load_architecture(config)
-    vars(architecture).pop(_QUANTIZATION_KEY, None)
+    for key in quantized_files.CONFIG_KEYS:
+        vars(architecture).pop(key, None)
     with _pretrained_args(config), torch.device("meta"):
         module = choose_auto_class(architecture, config.vision != "auto").from_config(
             architecture,
@@ -159,11 +161,14 @@ def choose_auto_class(architecture: Any, has_images: bool) -> Any:
 
 
 def load_quantization(config: ModelConfig) -> fp8.Quantization | None:
-    """Return how the model's checkpoint is quantized, or None if it is not."""
+    """Return how the model's weights are quantized for an engine, or None if they are not.
+
+    Raises `UserError` if an engine that has loaded the checkpoint could not be updated.
+    """
     settings = getattr(load_architecture(config), _QUANTIZATION_KEY, None)
     with _pretrained_args(config) as (name, _):
-        return settings and fp8.read_quantization(
-            weight_files.open_tensors(name, config.revision), settings
+        return settings and quantized_files.read_quantization(
+            weight_files.open_tensors(name, config.revision), settings, bool(config.lora.rank)
         )
 
 
@@ -182,9 +187,9 @@ def load_module(
     # weights.
     os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
     architecture = load_architecture(config)
-    block = fp8.get_block_shape(getattr(architecture, _QUANTIZATION_KEY, None))
+    quantized = getattr(architecture, _QUANTIZATION_KEY, None)
     with _pretrained_args(config) as (name, options):
-        if block or skipped_layers or streaming:
+        if quantized or skipped_layers or streaming:
             tensors = _open_dequantized(config, streaming)
             module = _from_tensors(load_skeleton(config), tensors, skipped_layers)
             module.generation_config = load_generation(config)
@@ -297,11 +302,11 @@ def _save_pretrained(module: PreTrainedModel, folder: Path, with_weights: bool) 
 
 
 def _open_dequantized(config: ModelConfig, streaming: bool) -> dict[str, Any]:
-    """Return a lazy slice for each of the model's tensors. FP8 weights read as float32."""
-    block = fp8.get_block_shape(getattr(load_architecture(config), _QUANTIZATION_KEY, None))
+    """Return a lazy slice for each of the model's tensors. Quantized ones read as float32."""
+    settings = getattr(load_architecture(config), _QUANTIZATION_KEY, None)
     with _pretrained_args(config) as (name, _):
         tensors = weight_files.open_tensors(name, config.revision, streaming)
-        return fp8.dequantize_lazily(tensors, block) if block else tensors
+        return quantized_files.dequantize_lazily(tensors, settings) if settings else tensors
 
 
 def _from_tensors(
@@ -344,9 +349,10 @@ def _from_pretrained(
         if weight_files.get_layer_index(key) not in skipped_layers
     ]:
         raise ValueError(f"Its files lack {len(missing)} of its weights, such as `{min(missing)}`.")
-    if scales := [key for key in report["unexpected_keys"] if key.endswith(fp8.SCALE)]:
+    if scales := quantized_files.find_unused_scales(report["unexpected_keys"], module.state_dict()):
         raise ValueError(
-            f"It has FP8 scales, such as `{min(scales)}`, but no `{_QUANTIZATION_KEY}`."
+            f"It has scales, such as `{min(scales)}`, but no `{_QUANTIZATION_KEY}` or no quantized "
+            "weights for them."
         )
     return module
 

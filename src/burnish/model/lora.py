@@ -14,10 +14,10 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from burnish.config.peft_settings import ADAPTER_CONFIG, ADAPTER_WEIGHTS, WEIGHT_PREFIX
+from burnish.config.peft_settings import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ALL_LINEAR, WEIGHT_PREFIX
 from burnish.config.schema import LoraConfig
 from burnish.errors import UserError, first_line
-from burnish.model import mixers, multimodal
+from burnish.model import experts, mixers, multimodal
 from burnish.model.frozen_layers import FrozenLayer, hiding_values
 
 
@@ -29,14 +29,15 @@ def add_adapter(module: PreTrainedModel, config: LoraConfig, seed: int) -> Any:
     import peft
 
     assert config.rank
-    # Some MoE routers subclass `nn.Linear` and return more than one tensor, so LoRA must skip them.
+    # A subclass of `nn.Linear`, such as a router or a grouped projection, computes something else.
     linears = {name: m for name, m in module.named_modules() if isinstance(m, nn.Linear)}
     subclasses = {name: m for name, m in linears.items() if type(m) is not nn.Linear}
-    routers = [name for name, m in subclasses.items() if not isinstance(m, FrozenLayer)]
+    special = [name for name, m in subclasses.items() if not isinstance(m, FrozenLayer)]
+    layers, matrices = _split_targets(module, config.targets or (ALL_LINEAR,))
     # By default, leave out the output projections of state-space layers, which PEFT refuses.
-    own_mixers = mixers.find_mixers(module)
+    own_mixers, all_linear = mixers.find_mixers(module), ALL_LINEAR in layers
     refused = [getattr(x, "out_proj", None) for x in own_mixers if hasattr(x, "ssm_state_size")]
-    skipped = routers + [name for name, m in linears.items() if m in refused and not config.targets]
+    skipped = special + [name for name, m in linears.items() if m in refused and all_linear]
     towers = multimodal.non_text_modules(module)
     excluded = "|".join(re.escape(name) for name in (*skipped, *towers))
     settings = peft.LoraConfig(
@@ -44,7 +45,8 @@ def add_adapter(module: PreTrainedModel, config: LoraConfig, seed: int) -> Any:
         r=config.rank,
         lora_alpha=config.alpha or 2 * config.rank,  # type: ignore[arg-type]
         use_rslora=config.rslora,
-        target_modules=list(config.targets) or "all-linear",
+        target_modules=ALL_LINEAR if all_linear else layers,
+        target_parameters=matrices or None,
         exclude_modules=rf"({excluded})(\..+)?" if towers else skipped or None,
     )
     embeddings = (module.get_input_embeddings(), module.get_output_embeddings())
@@ -61,9 +63,11 @@ def add_adapter(module: PreTrainedModel, config: LoraConfig, seed: int) -> Any:
         ) from None
     # PEFT takes these two names for the fused experts' `gate_up_proj`, and doubles its rank.
     fused = ("gate_proj", "up_proj") if wrapper.peft_config["default"].rank_pattern else ()
-    for target in config.targets:
-        if not _matches_any(target, [*names, *fused]):
+    for target in layers:
+        if not _matches_any(target, [*names, *fused, ALL_LINEAR]):
             raise UserError(f"`model.lora.targets`: the model has no layer called `{target}`.")
+        if _matches_any(target, special):
+            raise UserError(f"`model.lora.targets`: `{target}` is not a plain linear layer.")
     if (module.get_input_embeddings(), module.get_output_embeddings()) != embeddings:
         raise UserError("`model.lora.targets` cannot hold the embedding or the output layer.")
     if mixers.find_mixers(module) != own_mixers:  # A mixer reads its convolution's weight directly.
@@ -78,6 +82,29 @@ def add_adapter(module: PreTrainedModel, config: LoraConfig, seed: int) -> Any:
         adapted, saved = wrapper.base_model.targeted_module_names, wrapper.peft_config["default"]
         saved.target_modules = {x for x in saved.target_modules if _matches_any(x, adapted)}
     return wrapper.eval()
+
+
+def _split_targets(module: nn.Module, targets: Iterable[str]) -> tuple[list[str], list[str]]:
+    """Divide `model.lora.targets` into PEFT's `target_modules` and `target_parameters`.
+
+    A target may name fused experts, or one of their matrices. If it names a layer too, as
+    `down_proj` does in a model with shared experts, it means the layer.
+    """
+    others = [name for name, layer in module.named_modules() if not experts.is_fused(layer)]
+    names, layers, matrices = experts.find_matrices(module), [], set()
+    for target in targets:
+        spellings = (target, *{f"{target}.{name.rpartition('.')[2]}" for name in names})
+        found = {x for x in spellings if _matches_any(x, names)}
+        if found and not _matches_any(target, others):
+            matrices |= found
+        else:
+            layers.append(target)
+    if ALL_LINEAR in layers and (extra := [x for x in layers if x != ALL_LINEAR]):
+        raise UserError(
+            f"`model.lora.targets`: `{ALL_LINEAR}` can be combined only with fused MoE experts, "
+            f"and the model has none that are called `{extra[0]}`."
+        )
+    return layers, sorted(matrices)
 
 
 def _matches_any(target: str, names: Iterable[str]) -> bool:
@@ -156,13 +183,12 @@ def factors(layer: Any, which: str) -> list[Tensor]:
     return list(getattr(layer, f"lora_{which}", nn.Module()).parameters())
 
 
-def keep_experts(experts: Any, local: slice) -> None:
+def keep_experts(layer: Any, local: slice) -> None:
     """Restrict the adapters of a fused experts module to the experts that this rank holds."""
-    while hasattr(experts, "base_layer"):
+    while hasattr(layer, "base_layer"):
         for method in ("get_delta_factors", "get_delta_weight"):
-            if hasattr(experts, method):
-                setattr(experts, method, partial(_slice_experts, getattr(experts, method), local))
-        experts = experts.base_layer
+            setattr(layer, method, partial(_slice_experts, getattr(layer, method), local))
+        layer = layer.base_layer
 
 
 def _slice_experts(method: Callable[..., Any], local: slice, *args: Any) -> Any:

@@ -6,6 +6,7 @@ have one row per expert. We wrap each router. `record_routes` records its choice
 contains it, so prefix sharing changes no result.
 """
 
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from transformers import PreTrainedModel
 from burnish.config.schema import MoeConfig
 from burnish.errors import UserError
 from burnish.model.device import send
+from burnish.model.experts import is_fused
 from burnish.model.lora import get_base_layer
 from burnish.model.network import LayerContext
 from burnish.model.prefix_tree import PrefixTree
@@ -81,11 +83,17 @@ def _router_wrappers(module: nn.Module) -> list[RouterWrapper]:
 
 @torch.no_grad()
 def wrap_routers(module: PreTrainedModel) -> None:
-    """Wrap the `forward` of all routers, or of none if any router has an unknown form."""
+    """Wrap the `forward` of all routers, or of none if any router has an unknown form.
+
+    Hash routers, which look the experts up by token id, are left as they are: they make no choice
+    that could be balanced or replayed.
+    """
     probe = torch.zeros(2, module.config.get_text_config().hidden_size, device=module.device)
-    found = {}
-    for number, (block, experts) in enumerate(_blocks(module)):
+    found: dict[nn.Module, RouterWrapper] = {}
+    for block, experts in _blocks(module):
         router = getattr(block, "gate", None) or getattr(block, "router", None)
+        if router and "input_ids" in inspect.signature(router.forward).parameters:
+            continue
         result = router(probe) if router and type(router) is not nn.Linear else None
         if not router or not isinstance(result, tuple) or len(result) != len(RouterOutput._fields):
             return
@@ -93,7 +101,7 @@ def wrap_routers(module: PreTrainedModel) -> None:
         has_shapes = logits.shape == (2, count) and weights.shape == chosen.shape
         if not has_shapes or chosen.is_floating_point():
             return
-        found[router] = RouterWrapper(router, number, count, chosen.shape[1])
+        found[router] = RouterWrapper(router, len(found), count, chosen.shape[1])
     for router, wrapper in found.items():
         router.forward = wrapper
 
@@ -105,8 +113,7 @@ def _blocks(module: nn.Module) -> list[tuple[nn.Module, nn.Module]]:
         for block in module.modules()
         if get_base_layer(block) is block
         for child in block.children()
-        if hasattr(get_base_layer(child), "_apply_gate")
-        and hasattr(get_base_layer(child), "num_experts")
+        if is_fused(get_base_layer(child))
     ]
 
 

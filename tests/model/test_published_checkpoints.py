@@ -1,0 +1,158 @@
+"""DeepSeek-V4 and gpt-oss in the formats in which they are published, against stock models."""
+
+import json
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from safetensors.torch import save_file
+
+from burnish import UserError
+from burnish.config.schema import ModelConfig
+from burnish.model import loading
+from burnish.tools.export import export
+from tests.learner.test_lora import SGD, TOKENS, adapted, trained
+from tests.support import fp8, published, stock
+from tests.support.gradient import ONE_SGD_STEP, assert_same_steps, assert_step_is_stock
+
+FAMILIES = pytest.mark.parametrize("family", ["deepseek_v4", "gpt_oss"])
+EXPERT_LORA = {"model.lora.rank": 2, "model.lora.targets": ["all-linear", "experts"]}
+EXPERT_PARALLEL = {"data": 2, "expert": 2}
+
+
+@pytest.fixture
+def save(tmp_path):
+    """Gives a family's quantized folder, and one with the same values unquantized."""
+    return lambda family: published.SAVERS[family](tmp_path / family)
+
+
+@pytest.fixture
+def ranks(rank_device, forked, worker_pids):
+    """Sets up a test of several ranks."""
+
+
+def load(folder, **options):
+    return loading.load_module(ModelConfig(name=str(folder)), torch.device("cpu"), **options)
+
+
+def assert_unquantized(folder):
+    config = json.loads((folder / "config.json").read_text())
+    assert not {"quantization_config", "expert_dtype"} & config.keys()
+    assert {x.dtype for x in fp8.tensors(folder).values()} <= {torch.float32, torch.int64}
+
+
+@pytest.mark.models
+@pytest.mark.parametrize("family", published.SAVERS)
+def test_the_loaded_weights_are_the_worked_values(save, family):
+    model, plain = save(family)
+    expected = stock.load(plain).state_dict()
+    for streaming in (False, True):
+        found = load(model, streaming=streaming).state_dict()
+        torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+@pytest.mark.models
+@FAMILIES
+def test_a_step_is_stock_and_the_run_resumes(train, save, family):
+    model, plain = save(family)
+    settings = {"model": model, "moe.replay": True}
+    run = train(settings, train=ONE_SGD_STEP)
+    assert_step_is_stock(plain, run)
+    assert_unquantized(run.model_dir)
+    # DeepSeek-V4 then has more compressed entries than its indexer may choose.
+    assert min(len(row["prompt_ids"]) for row in stock.rollouts(run.dir, 1)) > 12
+    run = train(settings, train=ONE_SGD_STEP | {"steps": 2, "lr": 1.0})
+    assert run.metrics[2]["mismatch/prob_error"] < 1.001
+
+
+@pytest.mark.ranks
+@FAMILIES
+def test_a_step_with_expert_parallelism_is_stock(ranks, train, save, family):
+    model, plain = save(family)
+    settings = ONE_SGD_STEP | {"micro_batch_tokens": 60, "activation_checkpointing": True}
+    run = train(model=model, parallel=EXPERT_PARALLEL, train=settings)
+    assert_step_is_stock(plain, run)
+    assert_unquantized(run.model_dir)
+
+
+@pytest.mark.models
+@FAMILIES
+def test_lora_on_the_experts_is_pefts_across_a_resume(train, save, tmp_path, family):
+    model, plain = save(family)
+    train(EXPERT_LORA | SGD | {"train.steps": 1}, model=model)
+    run = train(EXPERT_LORA | SGD, model=model)
+    first, second = (adapted(plain, run.dir / f"checkpoints/step-00000{n}") for n in (1, 2))
+    loss = stock.grpo_loss(first, stock.rollouts(run.dir, 2))
+    expected = stock.flat(torch.autograd.grad(loss, trained(first), materialize_grads=True))
+    taken = (stock.flat(trained(first)) - stock.flat(trained(second))) / 0.1
+    assert stock.distance(taken, expected) < 1e-4
+    assert run.metrics[2]["mismatch/prob_error"] < 1.0001
+
+    export(run.dir, tmp_path / "adapter", True, None)
+    merged, base = stock.load(run.model_dir), stock.load(plain).state_dict()
+    by_peft = adapted(plain, tmp_path / "adapter").merge_and_unload()
+    torch.testing.assert_close(merged.state_dict(), by_peft.state_dict())
+    assert not any(x.equal(base[name]) for name, x in merged.named_parameters() if x.dim() == 3)
+    assert_unquantized(run.model_dir)
+
+
+@pytest.mark.ranks
+@FAMILIES
+def test_lora_on_the_experts_with_expert_parallelism(ranks, both, save, family):
+    model, plain = save(family)
+    steps = ONE_SGD_STEP | {"steps": 2, "lr": 0.05}
+    assert_same_steps(plain, *both(EXPERT_PARALLEL, EXPERT_LORA, model=model, train=steps))
+
+
+@pytest.mark.models
+@pytest.mark.parametrize("modules", ["all-linear", ["q_proj"], []], ids=str)
+def test_an_adapter_with_target_parameters_is_continued(train, save, tmp_path, modules):
+    _, plain = save("gpt_oss")
+    matrices = ["1.mlp.experts.gate_up_proj", "down_proj"]
+    options = {"target_modules": modules, "target_parameters": matrices}
+    model = get_peft_model(stock.load(plain), LoraConfig(r=2, init_lora_weights=False, **options))
+    model.save_pretrained(tmp_path / "adapter")
+    run = train({"train.steps": 1, "train.lr": 1e-9}, model=tmp_path / "adapter")
+    logits = stock.load(run.model_dir)(TOKENS).logits
+    assert stock.distance(logits, model(TOKENS).logits) < 1e-5
+
+
+@pytest.mark.models
+@pytest.mark.parametrize(
+    ("family", "settings", "message"),
+    [
+        ("gpt_oss", {"rollout.engine": "vllm"}, "MXFP4 checkpoint cannot be sent trained"),
+        ("deepseek_v4_base", {"rollout.engine": "vllm"}, "DeepSeek-V4's format"),
+        ("gpt_oss", EXPERT_LORA | {"model.quantize": "nf4"}, "quantizing twice"),
+        ("deepseek_v4", {"parallel.tensor": 2}, "`parallel.tensor` cannot be 2"),
+        ("deepseek_v4", {"parallel.pipeline": 2}, "needs the shared tier"),
+        ("deepseek_v4", EXPERT_LORA | {"model.lora.targets": ["o_a_proj", "q_a_proj"]}, "plain"),
+        ("gpt_oss", EXPERT_LORA | {"model.lora.targets": ["all-linear", "q_proj"]}, "only with"),
+    ],
+    ids=str,
+)
+def test_what_cannot_work_is_refused(train, save, family, settings, message):
+    with pytest.raises(UserError, match=message):
+        train(settings, model=save(family)[0])
+
+
+W1, BLOCKS = "layers.1.ffn.experts.0.w1", "model.layers.0.mlp.experts.down_proj"
+
+
+@pytest.mark.models
+@pytest.mark.parametrize(
+    ("family", "damage", "message"),
+    [
+        ("deepseek_v4", lambda t: t.pop(f"{W1}.scale"), "is FP4, and there is no scale"),
+        ("deepseek_v4", lambda t: t[f"{W1}.scale"].resize_(16, 5), r"should be \[32, 5\]"),
+        ("deepseek_v4", lambda t: t.pop("layers.0.ffn.gate.tid2eid"), "lack 1 of its weights"),
+        ("gpt_oss", lambda t: t.pop(f"{BLOCKS}_blocks"), "has no weight"),
+        ("gpt_oss", lambda t: t[f"{BLOCKS}_scales"][0].fill_(255), "not finite"),
+    ],
+)
+def test_a_damaged_checkpoint_is_an_error(save, family, damage, message):
+    model, _ = save(family)
+    damage(tensors := {name: x.clone() for name, x in fp8.tensors(model).items()})
+    save_file(tensors, model / "model.safetensors")
+    with pytest.raises(UserError, match=message):
+        load(model)
