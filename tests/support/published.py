@@ -1,4 +1,4 @@
-"""Tiny random checkpoints with the names, shapes and dtypes of DeepSeek-V4's and gpt-oss's releases.
+"""Tiny random checkpoints with the names, shapes and dtypes of DeepSeek-V4's and gpt-oss's.
 
 Each is written twice: quantized, and with the values that its bits stand for. Those are worked out
 here from the formats' definitions, without `transformers` or Burnish.
@@ -109,7 +109,9 @@ def _deepseek_v4_layer(kind, hashed):
     for owner, rate, width, head in compressors.get(kind, [("attn", 8, 16, 16)]):
         layer[f"{owner}.compressor.ape"] = ("f32", rate, width)
         layer[f"{owner}.compressor.norm.weight"] = ("norm", head)
-        layer |= {f"{owner}.compressor.{x}.weight": ("bf16", width, WIDTH) for x in ("wkv", "wgate")}
+        layer |= {
+            f"{owner}.compressor.{x}.weight": ("bf16", width, WIDTH) for x in ("wkv", "wgate")
+        }
     if kind == 4:
         layer["attn.indexer.wq_b.weight"] = ("fp8", 192, 16)
         layer["attn.indexer.weights_proj.weight"] = ("bf16", 24, WIDTH)
@@ -166,7 +168,12 @@ def save_gpt_oss(folder):
             stored[f"{name}_blocks"] = packed.view(experts, outputs, inputs // 32, 16)
             plain[name] = values.mT.contiguous()
     config = module.config.to_diff_dict()
-    kept = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
+    kept = [
+        "model.layers.*.self_attn",
+        "model.layers.*.mlp.router",
+        "model.embed_tokens",
+        "lm_head",
+    ]
     settings = {"quant_method": "mxfp4", "modules_to_not_convert": kept}
     return (
         _write(folder / "quantized", config | {"quantization_config": settings}, stored),

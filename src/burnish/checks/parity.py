@@ -101,6 +101,8 @@ def _check_positions(module: PreTrainedModel, max_seq_len: int) -> None:
         )
     if scales_by_row_index(module):
         raise CheckFailed("it scales attention by a token's index in the packed row")
+    if hf_internals.compresses_keys(module):
+        raise CheckFailed("its compressed attention cannot be packed")
 
 
 def _check_training(network: Network, probe: list[TokenIds], stock: Tensor) -> None:

@@ -24,6 +24,7 @@ class LayoutConstraints:
         self._experts = math.gcd(*(layer.num_experts for layer in moe.expert_modules(skeleton)))
         self._is_hybrid = bool(mixers.find_mixers(skeleton))
         self._tensor_error = cache(partial(tensor_parallel.find_split_error, skeleton))
+        self._never_packs = hf_internals.compresses_keys(skeleton)
 
     def find_error(self, layout: ParallelConfig) -> str | None:
         """Return the first reason why the model cannot use `layout`, or None if it can."""
@@ -37,6 +38,11 @@ class LayoutConstraints:
             return f"`parallel.tensor` cannot be {layout.tensor}: {reason}"
         if reason := self._sampler_error(layout.sampler_tensor):
             return f"`parallel.sampler_tensor` cannot be {layout.sampler_tensor}: {reason}"
+        if self._never_packs and layout.needs_packed_path:
+            return (
+                "The model's compressed attention runs on the plain tier, where only "
+                "`parallel.data` and `parallel.expert` work"
+            )
         if (parts := layout.pipeline * layout.virtual_stages) > max(1, self._layers):
             times = " x `parallel.virtual_stages`" if layout.virtual_stages > 1 else ""
             keys = f"`parallel.pipeline`{times}"

@@ -236,6 +236,7 @@ def build_sampler(
         network,
         neighbors=placement.neighbors,
         probe_context=placement.probe_context,
+        max_seq_len=max_length,
     )
     if isinstance(placement, SamplerPlacement):
         token_budget = measure(_sampler_copies(config, network), cast_copies=0)
@@ -302,6 +303,8 @@ def _prepare_network(
         peft_model = lora.add_adapter(module, settings.lora, config.run.seed)
         share = module.num_parameters(only_trainable=True) / frozen.count_weights(module).total
         log.info("LoRA trains %.2f%% of the parameters.", 100 * share)
+        if not (settings.lora.targets or lora.find_adapted_experts(module)) and moe.routers(module):
+            log.info('To adapt the experts too, set "model.lora.targets=[all-linear, experts]".')
     placement.check(network)
     if settings.kernels == "auto":
         # The kernel check runs unsharded layers, so it cannot verify compiled collectives.
@@ -350,6 +353,7 @@ def _measure_budget(
         policy,
         neighbors=placement.neighbors,
         probe_context=placement.probe_context,
+        max_seq_len=max_length,
     )
     if config.samples_on_ranks and not config.sharded:
         reusable = _max_reusable_tokens(config, policy, max_length)

@@ -33,6 +33,7 @@ from burnish.launch.worker_roles import (
     make_algorithm,
 )
 from burnish.model import loading
+from burnish.model.quantized_files import check_engine_support
 from burnish.plugins.hook import Hook
 from burnish.plugins.serialization import serialize_function
 from burnish.rewards.grading import Grader
@@ -104,7 +105,7 @@ def run_distributed(run: PreparedRun) -> Path:
 
 
 def check_model_supported(config: Config) -> None:
-    """Refuse a model that the backend, the layout or the engine cannot run, before workers start."""
+    """Refuse a model that the backend, layout or engine cannot run, before workers start."""
     policy, teacher = loading.load_skeleton(config.model), None
     if config.algorithm.teacher and config.sharded:
         teacher = loading.load_skeleton(config.teacher)
@@ -113,7 +114,7 @@ def check_model_supported(config: Config) -> None:
     if teacher and config.parallel.is_model_parallel:
         LayoutConstraints(teacher).validate_for_teacher(config.parallel)
     if config.rollout.engine != "builtin":
-        loading.load_quantization(config.model)
+        check_engine_support(loading.load_architecture(config.model), bool(config.model.lora.rank))
 
 
 class StartedWorkers(NamedTuple):

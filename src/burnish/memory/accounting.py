@@ -126,6 +126,20 @@ def default_activation_cache_bytes(spare: float) -> float:
     return min(spare / 3, _MAX_ACTIVATION_CACHE_BYTES)
 
 
+def attention_score_bytes(module: PreTrainedModel, dtype: torch.dtype, max_seq_len: int) -> int:
+    """Return the attention probabilities that a layer on the plain tier saves for each token.
+
+    Only eager attention saves them. They grow with the sequence, so a short probe misses them.
+    """
+    if module._supports_sdpa:
+        return 0
+    config = module.config.get_text_config()
+    rates = getattr(config, "compress_rates", None) or {}
+    keys = max_seq_len + max((max_seq_len // rate for rate in rates.values()), default=0)
+    # The softmax keeps its float32 output, and the product with the values keeps a copy.
+    return (4 + dtype.itemsize) * getattr(config, "num_attention_heads", 0) * keys
+
+
 def peak_activation_bytes(saved: float, one_layer: float, recompute: bool) -> float:
     """Return a token's activation bytes at the peak of the backward pass.
 

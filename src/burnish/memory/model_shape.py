@@ -15,7 +15,9 @@ from burnish.memory.accounting import ParameterClass
 from burnish.memory.cache_size import CacheSize
 from burnish.model import frozen, hf_internals, loading, lora, mixers, moe
 from burnish.model.cast_weights import find_cast_weights
+from burnish.model.experts import find_matrices
 from burnish.model.hidden_matrices import find_hidden_matrices
+from burnish.model.quantized_files import bytes_per_expert_value
 
 _GATING_FACTOR = 1.25
 """Scales what the linear layers save, because the activation function saves one more tensor."""
@@ -34,6 +36,8 @@ class ModelShape:
         """Returns how the weights are stored when they are frozen, given the compute dtype."""
         self.layers = max(1, len(hf_internals.layer_stack(module)))
         self.hidden_size: int = self._config.hidden_size
+        self.residual_width: int = self.hidden_size * getattr(self._config, "hc_mult", 1)
+        """The values per token between layers. Hyper-connections carry several residual streams."""
         self.vocabulary: int = self._config.vocab_size
         self.is_plain_tier = settings.tier == "plain" or _cannot_run_packed(module)
         """Whether the model is known to run on the plain tier, without the parity check."""
@@ -43,9 +47,15 @@ class ModelShape:
         """The values per token that a rollout keeps for the update (`rollout.reuse_tokens`)."""
         self.inner_activations = self._count_inner_activations()
         """The values per token that a layer's attention and MLP save for the backward pass."""
+        self._quantization = getattr(loading.load_architecture(settings), "quantization_config", {})
+        self._expert_values = sum(module.get_parameter(x).numel() for x in find_matrices(module))
         if settings.lora != LoraConfig():
             with torch.device("meta"):
                 lora.add_adapter(module, settings.lora, seed=0)
+        adapted = lora.find_adapted_experts(module)
+        sizes = (sum(x.numel() for x in layer.get_base_layer().parameters()) for layer in adapted)
+        self.merged_expert_values = max(sizes, default=0)
+        """The values of one layer's experts, if LoRA adds its adapter to a copy of them."""
         self.hidden_matrices = sum(x.numel() for x in find_hidden_matrices(module))
         """The trainable parameters that Muon would update."""
         self.sampler_bytes = cache(partial(accounting.sampler_bytes, module))
@@ -54,6 +64,18 @@ class ModelShape:
         """Sizes the KV cache and any mixer states, given the compute dtype."""
         self._cast_weights = find_cast_weights(module, sharded=True)
         self._kinds: dict[object, Counter[ParameterClass]] = {}
+
+    def engine_bytes(self, dtype: torch.dtype) -> float:
+        """Size the weights in vLLM or SGLang, which keep a checkpoint's experts quantized."""
+        if not self._quantization:
+            return dtype.itemsize * self.parameters
+        in_experts = self._expert_values * bytes_per_expert_value(self._quantization)
+        return in_experts + dtype.itemsize * (self.parameters - self._expert_values)
+
+    def attention_score_bytes(self, dtype: torch.dtype, max_seq_len: int) -> int:
+        """Return what a layer's eager attention saves for each token, or 0 if it is not used."""
+        scores = accounting.attention_score_bytes(self._module, dtype, max_seq_len)
+        return scores * self.is_plain_tier
 
     def kinds(self, layout: ParallelConfig) -> Counter[ParameterClass]:
         """Count the parameters in each `ParameterClass` under this parallel layout."""
@@ -88,4 +110,5 @@ def _cannot_run_packed(module: PreTrainedModel) -> bool:
         any("attention" not in kind or "linear" in kind for kind in kinds)
         or any(isinstance(x, nn.Conv1d) for x in hf_internals.layer_stack(module).modules())
         or hf_internals.scales_by_row_index(module)
+        or hf_internals.compresses_keys(module)
     )

@@ -20,7 +20,9 @@ from burnish.model.device import available_memory, choose_device
 from burnish.model.frozen import WeightCounts
 from burnish.model.head import LOGITS_PER_CHUNK
 from burnish.model.kv_cache import MAX_RUNNING, PAGE, pages_for
+from burnish.model.loading import load_architecture
 from burnish.model.merged_weights import SHARD_BYTES
+from burnish.model.quantized_files import check_engine_support
 
 _NORM_STATES = 6
 """The number of hidden states that a layer's two norms save for the backward pass."""
@@ -304,7 +306,10 @@ class MemoryModel:
         # Without sharding, the embedding and the head each get a full gradient, and they are added.
         unsharded = 4 * count_by_layer(counts, trained=True)[None] + self._cast_bytes
         kept = self._sampler_copy_bytes * self._token_budget.keeps_sampler_weights
-        return logits + kept + (self._gathered_bytes(stage) or unsharded)
+        # LoRA on fused experts makes a merged copy of one layer's experts, and its gradient.
+        merged = 2 * self.model.merged_expert_values / self.config.parallel.expert
+        merged *= self._dtype_bytes if self.config.sharded else 4
+        return logits + kept + merged + (self._gathered_bytes(stage) or unsharded)
 
     def _gathered_bytes(self, stage: int) -> int:
         counts = self._local_counts(self.model, stage)
@@ -318,13 +323,14 @@ class MemoryModel:
     def _activation_bytes(self, stage: int, recomputed: bool) -> float:
         """Return a rank's peak activation bytes per token of a micro-batch."""
         layout, inner = self.config.parallel, self.model.inner_activations
-        residual = _NORM_STATES * self.model.hidden_size
+        residual = _NORM_STATES * self.model.residual_width
         sequence_ranks = layout.tensor if layout.sequence else 1
         layer = 4 * residual / sequence_ranks + self._dtype_bytes * inner / layout.tensor
+        layer += self.model.attention_score_bytes(self._dtype, self.max_seq_len)
         parts = partition_layers(self.model.layers, layout.pipeline * layout.virtual_stages)
         in_flight = micro_batches_in_flight(layout, stage)
         depth = in_flight * max(map(len, parts[stage :: layout.pipeline]))
-        each = 4 * self.model.hidden_size / sequence_ranks if recomputed else layer
+        each = 4 * self.model.residual_width / sequence_ranks if recomputed else layer
         return accounting.peak_activation_bytes(depth * each, layer, recomputed) / layout.context
 
     def _sampling_bytes(self, stage: int) -> float:
@@ -349,7 +355,7 @@ class MemoryModel:
         """
         config, ranks = self.config, self._sampler_ranks
         if config.rollout.engine != "builtin":
-            return self._dtype_bytes * self.model.parameters / ranks
+            return self.model.engine_bytes(self._dtype) / ranks
         if accounting.sampler_stores_casts(config, self._dtype):
             return self.model.sampler_bytes(self._dtype, config.sharded) / ranks
         second = accounting.cast_bytes_per_parameter(self._dtype_bytes)
@@ -428,6 +434,8 @@ def build_memory_model(config: Config, device: DeviceSpec) -> MemoryModel:
             "`burnish plan` cannot know the size of your optimizer's state. Plan with "
             "train.optimizer=adamw, which keeps two values for each weight, or with sgd."
         )
+    if config.rollout.engine != "builtin":
+        check_engine_support(load_architecture(config.model), bool(config.model.lora.rank))
     teacher = ModelShape(config.teacher) if config.algorithm.teacher else None
     return MemoryModel(config, ModelShape(config.model), teacher, device)
 

@@ -125,6 +125,7 @@ def measure_token_budget(
     cast_copies: float = 1,
     neighbors: int = 1,
     probe_context: Callable[[PreTrainedModel], AbstractContextManager[object]] = nullcontext,
+    max_seq_len: int = 0,
 ) -> TokenBudget:
     """Measure the memory that a token takes in `network`, and return how many fit on its device.
 
@@ -136,6 +137,7 @@ def measure_token_budget(
         neighbors: The processes that share this machine's memory. It is ignored on a GPU.
         probe_context: A context for the measuring passes. It may remove layers, and the results
             are then scaled up to the full depth.
+        max_seq_len: The run's longest sequence, on which the memory of eager attention depends.
     """
     network = replace(network, kernels=replace(network.kernels, compiled=False, capture=None))
     cast = cast_copies * accounting.cast_bytes_per_parameter(network.dtype.itemsize)
@@ -168,6 +170,9 @@ def measure_token_budget(
         scale = layers / _count_layers(network)
         saved, checkpoints = (scale * _activation_bytes(network, x) for x in (False, True))
         kv_bytes = _kv_cache_bytes(network) * (scale if network.has_paged_cache else 1)
+    if not network.packs_sequences:
+        scores = accounting.attention_score_bytes(network.module, network.dtype, max_seq_len)
+        saved += layers * scores
     one_layer = saved / layers
     stored = accounting.peak_activation_bytes(saved, one_layer, recompute=False)
     recomputed = accounting.peak_activation_bytes(checkpoints, one_layer, recompute=True)

@@ -18,14 +18,16 @@ _MATRICES = ("gate_up_proj", "up_proj", "down_proj")
 
 
 def is_fused(layer: nn.Module) -> bool:
-    """Return whether `layer` holds all of an MoE block's experts, stacked in each of its weights."""
+    """Return whether `layer` holds all of an MoE block's experts, stacked in each weight."""
     return hasattr(layer, "_apply_gate") and hasattr(layer, "num_experts")
 
 
 def find_matrices(module: nn.Module) -> list[str]:
     """Return the names of the fused experts' matrices, such as `layers.0.mlp.experts.down_proj`."""
     layers = ((path, layer) for path, layer in module.named_modules() if is_fused(layer))
-    return [f"{path}.{name}" for path, layer in layers for name in _MATRICES if hasattr(layer, name)]
+    return [
+        f"{path}.{name}" for path, layer in layers for name in _MATRICES if hasattr(layer, name)
+    ]
 
 
 class _CastExperts:

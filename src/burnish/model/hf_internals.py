@@ -448,6 +448,15 @@ def scales_by_row_index(module: PreTrainedModel) -> bool:
     return bool(getattr(module.config.get_text_config(), "attn_temperature_tuning", False))
 
 
+def compresses_keys(module: PreTrainedModel) -> bool:
+    """Return whether attention pools runs of tokens into one key, as DeepSeek-V4's does.
+
+    In a packed row, those runs would cross from one sequence into the next.
+    """
+    kinds = getattr(module.config.get_text_config(), "layer_types", None) or ()
+    return any("compressed" in kind for kind in kinds)
+
+
 def _ropes(architecture: Any) -> list[dict[str, Any]]:
     """Return the RoPE parameters: one set, or one for each layer type."""
     found = getattr(architecture.get_text_config(), "rope_parameters", None) or {}

@@ -161,14 +161,11 @@ def choose_auto_class(architecture: Any, has_images: bool) -> Any:
 
 
 def load_quantization(config: ModelConfig) -> fp8.Quantization | None:
-    """Return how the model's weights are quantized for an engine, or None if they are not.
-
-    Raises `UserError` if an engine that has loaded the checkpoint could not be updated.
-    """
+    """Return how the model's checkpoint is quantized, or None if it is not."""
     settings = getattr(load_architecture(config), _QUANTIZATION_KEY, None)
     with _pretrained_args(config) as (name, _):
         return settings and quantized_files.read_quantization(
-            weight_files.open_tensors(name, config.revision), settings, bool(config.lora.rank)
+            weight_files.open_tensors(name, config.revision), settings
         )
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from burnish.config.peft_settings import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ALL_LINEAR, WEIGHT_PREFIX
@@ -81,7 +82,28 @@ def add_adapter(module: PreTrainedModel, config: LoraConfig, seed: int) -> Any:
         # Engines read the saved targets, and refuse those that only a tower has.
         adapted, saved = wrapper.base_model.targeted_module_names, wrapper.peft_config["default"]
         saved.target_modules = {x for x in saved.target_modules if _matches_any(x, adapted)}
+    for layer in find_adapted_experts(module):
+        layer.forward = partial(_run_recomputed, layer)
     return wrapper.eval()
+
+
+def find_adapted_experts(module: nn.Module) -> list[Any]:
+    """Return the outermost LoRA wrapper of each fused experts module that has one."""
+    wrappers = [layer for layer in module.modules() if hasattr(layer, "base_layer")]
+    inner = {layer.base_layer for layer in wrappers}
+    return [x for x in wrappers if x not in inner and experts.is_fused(get_base_layer(x))]
+
+
+def _run_recomputed(layer: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
+    """Run adapted experts under activation checkpointing.
+
+    PEFT adds the adapter to a copy of the experts' weights. Autograd would otherwise keep those
+    copies for all layers, and they are nearly as large as the model.
+    """
+    run = partial(type(layer).forward, layer, **kwargs)
+    if not torch.is_grad_enabled():
+        return run(*args)
+    return checkpoint(run, *args, use_reentrant=False, preserve_rng_state=False)
 
 
 def _split_targets(module: nn.Module, targets: Iterable[str]) -> tuple[list[str], list[str]]:

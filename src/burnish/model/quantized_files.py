@@ -24,6 +24,11 @@ CONFIG_KEYS = ("quantization_config", "expert_dtype")
 """The keys of a model's config that describe its quantization."""
 _MXFP4_GROUP = 32
 _MXFP4_GROUPS_PER_CHUNK = 2**20
+_FP8_SCALE_TYPES = ("F32", "BF16", "F16", "F8_E8M0")
+_OTHER_NAMES = (
+    "An engine expects the weight names of DeepSeek-V4's format, and `transformers` does not "
+    "restore them all. Set rollout.engine=builtin."
+)
 
 
 def is_mxfp4(settings: Any) -> bool:
@@ -59,23 +64,26 @@ def dequantize_lazily(stored: Mapping[str, Any], settings: Any) -> dict[str, Any
     return tensors
 
 
-def read_quantization(stored: Mapping[str, Any], settings: Any, lora: bool) -> fp8.Quantization:
-    """Return how to quantize trained weights for an engine that has loaded this checkpoint.
+def check_engine_support(architecture: Any, lora: bool) -> None:
+    """Raise `UserError` if vLLM or SGLang could not be updated after it has loaded this model.
 
-    With `lora`, the engine keeps its own weights. Raises `UserError` if it cannot be updated.
+    With `lora`, the engine keeps its own weights, and is sent only the adapter.
     """
-    tensors = dequantize_lazily(stored, settings)
-    pairs = {name: x for name, x in tensors.items() if isinstance(x, _DequantizedSlice)}
-    if is_mxfp4(settings) and not lora:
+    if is_mxfp4(getattr(architecture, "quantization_config", None)) and not lora:
         raise UserError(
             "An engine that has loaded an MXFP4 checkpoint cannot be sent trained weights, because "
             "4 bits would lose the updates. Set `model.lora.rank`, or rollout.engine=builtin."
         )
+    if architecture.model_type == "deepseek_v4":
+        raise UserError(_OTHER_NAMES)
+
+
+def read_quantization(stored: Mapping[str, Any], settings: Any) -> fp8.Quantization:
+    """Return how to quantize trained weights for an engine that has loaded this checkpoint."""
+    tensors = dequantize_lazily(stored, settings)
+    pairs = {name: x for name, x in tensors.items() if isinstance(x, _DequantizedSlice)}
     if any(x.scale_name.endswith(".scale") for x in pairs.values()):
-        raise UserError(
-            "An engine that has loaded a checkpoint in DeepSeek-V4's format cannot be sent trained "
-            "weights or an adapter. Set rollout.engine=builtin."
-        )
+        raise UserError(_OTHER_NAMES)
     return fp8.Quantization(settings, {name: x.scale[:0].dtype for name, x in pairs.items()})
 
 
@@ -136,7 +144,9 @@ def _pair_fp8(
     if dtype != "F8_E4M3" or len(shape) < 2:
         raise ValueError(f"`{name}` has a scale, but is {dtype} {shape}, not an F8_E4M3 matrix.")
     blocks = (-(-n // size) for n, size in zip(shape[-2:], block, strict=True))
-    _check_scale(name, scale_name, stored, [*shape[:-2], *blocks], ("F32", "BF16", "F16", "F8_E8M0"))
+    _check_scale(
+        name, scale_name, stored, [*shape[:-2], *blocks], ("F32", "BF16", "F16", "F8_E8M0")
+    )
     return _DequantizedSlice(values, scale, scale_name, shape, partial(fp8.dequantize, block=block))
 
 
@@ -161,8 +171,9 @@ def _check_scale(
     values, scale = stored[name], stored[scale_name]
     if scale.get_shape() != shape or scale.get_dtype() not in dtypes:
         raise ValueError(
-            f"`{name}` is {values.get_dtype()} {values.get_shape()}, so its scale should be {shape} "
-            f"in {' or '.join(dtypes)}. `{scale_name}` is {scale.get_dtype()} {scale.get_shape()}."
+            f"`{name}` is {values.get_dtype()} {values.get_shape()}, so its scale should be "
+            f"{shape} in {' or '.join(dtypes)}. `{scale_name}` is {scale.get_dtype()} "
+            f"{scale.get_shape()}."
         )
 
 

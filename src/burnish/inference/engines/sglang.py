@@ -34,7 +34,9 @@ class Sglang:
 
     def flags(self, launch: EngineLaunchSpec) -> dict[str, Any]:
         model, rank = launch.model, launch.model.lora.rank
-        layer_types = (target.rpartition(".")[2] for target in model.lora.targets)
+        layer_types = [target.rpartition(".")[2] for target in model.lora.targets]
+        if {"all-linear", "experts"} & {*layer_types}:  # SGLang knows neither name.
+            layer_types = []
         return {
             "model-path": model.name,
             "revision": model.revision,

@@ -6,13 +6,20 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import save_file
+from transformers import AutoConfig
 
 from burnish import UserError
+from burnish.checks.parity import choose_tier
+from burnish.config import schema
+from burnish.config.load import load_config
 from burnish.config.schema import ModelConfig
-from burnish.model import loading
+from burnish.memory import token_budget
+from burnish.memory.model_shape import ModelShape
+from burnish.memory.planner import DeviceSpec, build_memory_model
+from burnish.model import loading, lora
 from burnish.tools.export import export
 from tests.learner.test_lora import SGD, TOKENS, adapted, trained
-from tests.support import fp8, published, stock
+from tests.support import fp8, published, stock, tiny
 from tests.support.gradient import ONE_SGD_STEP, assert_same_steps, assert_step_is_stock
 
 FAMILIES = pytest.mark.parametrize("family", ["deepseek_v4", "gpt_oss"])
@@ -61,7 +68,7 @@ def test_a_step_is_stock_and_the_run_resumes(train, save, family):
     assert_unquantized(run.model_dir)
     # DeepSeek-V4 then has more compressed entries than its indexer may choose.
     assert min(len(row["prompt_ids"]) for row in stock.rollouts(run.dir, 1)) > 12
-    run = train(settings, train=ONE_SGD_STEP | {"steps": 2, "lr": 1.0})
+    run = train(settings, train=ONE_SGD_STEP | {"steps": 2})
     assert run.metrics[2]["mismatch/prob_error"] < 1.001
 
 
@@ -98,10 +105,76 @@ def test_lora_on_the_experts_is_pefts_across_a_resume(train, save, tmp_path, fam
 
 @pytest.mark.ranks
 @FAMILIES
+@pytest.mark.representatives("gpt_oss")
 def test_lora_on_the_experts_with_expert_parallelism(ranks, both, save, family):
     model, plain = save(family)
     steps = ONE_SGD_STEP | {"steps": 2, "lr": 0.05}
     assert_same_steps(plain, *both(EXPERT_PARALLEL, EXPERT_LORA, model=model, train=steps))
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize(
+    ("family", "placed"),
+    [
+        ("gpt_oss", {"placement.samplers": 1}),
+        ("gpt_oss", {"parallel.pipeline": 2}),
+        ("gpt_oss", {"parallel.context": 2}),
+        ("deepseek_v4", {"placement.samplers": 1}),
+        ("deepseek_v4", {"parallel.data": 2}),
+    ],
+    ids=str,
+)
+@pytest.mark.representatives("gpt_oss-*samplers*")
+def test_a_samplers_copy_gets_the_experts_adapter(ranks, train, save, family, placed):
+    model, plain = save(family)
+    run = train(EXPERT_LORA | SGD | placed | {"model.lora.targets": ["experts"]}, model=model)
+    assert run.metrics[2]["mismatch/prob_error"] < 1.0001
+    row = stock.rollouts(run.dir, 2)[0]
+    initial = stock.logprobs(stock.load(plain), row["prompt_ids"], row["response_ids"])
+    assert (initial - torch.tensor(row["logprobs"])).abs().max() > 1e-3
+
+
+@pytest.mark.models
+def test_the_backward_pass_keeps_no_merged_copy_of_the_experts():
+    module, shapes = tiny.make_module("gpt_oss"), []
+    lora.add_adapter(module, schema.LoraConfig(rank=2, targets=["all-linear", "experts"]), seed=0)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: shapes.append(x.shape), lambda _: None):
+        module(TOKENS)
+    assert shapes
+    assert not {(4, 32, 96), (32, 96), (4, 48, 32), (48, 32)} & set(shapes)
+
+
+@pytest.mark.models
+def test_the_planner_sizes_the_published_models(tmp_path):
+    def shape(family, **changes):
+        AutoConfig.for_model(family, **changes).save_pretrained(tmp_path / family)
+        return ModelShape(ModelConfig(name=str(tmp_path / family)))
+
+    mxfp4 = {"quantization_config": {"quant_method": "mxfp4"}}
+    gpt_oss = shape("gpt_oss", num_hidden_layers=24, num_local_experts=32, **mxfp4)
+    # This is the `total_size` in the index of gpt-oss-20b's files.
+    assert gpt_oss.engine_bytes(torch.bfloat16) == 13_761_264_768
+    flash = shape("deepseek_v4", quantization_config=fp8.SETTINGS, expert_dtype="fp4")
+    assert (round(flash.parameters / 1e9), flash.is_plain_tier) == (284, True)
+
+
+@pytest.mark.models
+def test_the_memory_estimates_cover_eager_attention(save, small_run):
+    """On a long sequence, most of what DeepSeek-V4 saves is its attention probabilities."""
+    model, _ = save("deepseek_v4")
+    config = load_config(None, small_run | {"model": str(model), "data.max_prompt_tokens": 500})
+    planned = build_memory_model(config, DeviceSpec("cpu", 1e10))
+    network, length = choose_tier(load(model), "plain", 512), planned.max_seq_len
+    saved = token_budget._saved_bytes(network, length, recompute=False)
+    peak = saved / length * 4 / 3  # The backward pass works on one more of the three layers.
+    budget = token_budget.measure_token_budget(network, 1, max_seq_len=length)
+    print(
+        peak,
+        planned._activation_bytes(0, recomputed=False),
+        budget.spare_bytes / budget.activations,
+    )
+    assert planned._activation_bytes(0, recomputed=False) == pytest.approx(peak, rel=0.25)
+    assert budget.spare_bytes / budget.activations == pytest.approx(peak, rel=0.25)
 
 
 @pytest.mark.models
@@ -125,7 +198,7 @@ def test_an_adapter_with_target_parameters_is_continued(train, save, tmp_path, m
         ("deepseek_v4_base", {"rollout.engine": "vllm"}, "DeepSeek-V4's format"),
         ("gpt_oss", EXPERT_LORA | {"model.quantize": "nf4"}, "quantizing twice"),
         ("deepseek_v4", {"parallel.tensor": 2}, "`parallel.tensor` cannot be 2"),
-        ("deepseek_v4", {"parallel.pipeline": 2}, "needs the shared tier"),
+        ("deepseek_v4", {"parallel.pipeline": 2}, "only `parallel.data` and `parallel.expert`"),
         ("deepseek_v4", EXPERT_LORA | {"model.lora.targets": ["o_a_proj", "q_a_proj"]}, "plain"),
         ("gpt_oss", EXPERT_LORA | {"model.lora.targets": ["all-linear", "q_proj"]}, "only with"),
     ],
