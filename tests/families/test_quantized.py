@@ -168,11 +168,6 @@ def test_the_memory_estimates_cover_eager_attention(save, small_run):
     saved = token_budget._saved_bytes(network, length, recompute=False)
     peak = saved / length * 4 / 3  # The backward pass works on one more of the three layers.
     budget = token_budget.measure_token_budget(network, 1, max_seq_len=length)
-    print(
-        peak,
-        planned._activation_bytes(0, recomputed=False),
-        budget.spare_bytes / budget.activations,
-    )
     assert planned._activation_bytes(0, recomputed=False) == pytest.approx(peak, rel=0.25)
     assert budget.spare_bytes / budget.activations == pytest.approx(peak, rel=0.25)
 

@@ -91,7 +91,7 @@ def test_what_cannot_be_quantized_is_refused(train, tiny_model, family, changes,
 
 def test_fp8_files_and_a_missing_extra_are_refused(train, tiny_model, tmp_path, monkeypatch):
     fp8.quantise(tiny_model(), tmp_path / "fp8")
-    with pytest.raises(UserError, match="its files are FP8"):
+    with pytest.raises(UserError, match="its files are quantized"):
         train(QLORA, model=str(tmp_path / "fp8"))
     monkeypatch.setitem(sys.modules, "bitsandbytes", None)
     with pytest.raises(UserError, match=r"pip install 'burnish\[bitsandbytes\]'"):

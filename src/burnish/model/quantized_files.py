@@ -144,9 +144,7 @@ def _pair_fp8(
     if dtype != "F8_E4M3" or len(shape) < 2:
         raise ValueError(f"`{name}` has a scale, but is {dtype} {shape}, not an F8_E4M3 matrix.")
     blocks = (-(-n // size) for n, size in zip(shape[-2:], block, strict=True))
-    _check_scale(
-        name, scale_name, stored, [*shape[:-2], *blocks], ("F32", "BF16", "F16", "F8_E8M0")
-    )
+    _check_scale(name, scale_name, stored, [*shape[:-2], *blocks], _FP8_SCALE_TYPES)
     return _DequantizedSlice(values, scale, scale_name, shape, partial(fp8.dequantize, block=block))
 
 
