@@ -75,6 +75,7 @@ nav:
           - guides/hooks.md
           - guides/policy.md
       - Hardware:
+          - guides/one-gpu.md
           - guides/scaling.md
           - guides/large-models.md
           - guides/engines.md

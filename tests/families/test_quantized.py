@@ -127,7 +127,8 @@ def test_lora_on_the_experts_with_expert_parallelism(ranks, both, save, family):
 @pytest.mark.representatives("gpt_oss-*samplers*")
 def test_a_samplers_copy_gets_the_experts_adapter(ranks, train, save, family, placed):
     model, plain = save(family)
-    run = train(EXPERT_LORA | SGD | placed | {"model.lora.targets": ["experts"]}, model=model)
+    settings = EXPERT_LORA | SGD | placed | {"model.lora.targets": ["experts"], "train.lr": 3}
+    run = train(settings, model=model)
     assert run.metrics[2]["mismatch/prob_error"] < 1.0001
     row = stock.rollouts(run.dir, 2)[0]
     initial = stock.logprobs(stock.load(plain), row["prompt_ids"], row["response_ids"])
