@@ -122,7 +122,8 @@ def test_commands_parse(line, tmp_path, monkeypatch):
     name, given = parsed(words)
     arguments = [*(given.get("arguments") or [])]
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "larger.yaml").write_text("{model: m, data: d}")
+    for file in ("larger.yaml", "qlora.yaml"):
+        (tmp_path / file).write_text("{model: m, data: d}")
     if name == "verl":
         assert translate(given["options"]).model.name
     elif words[0] == "cluster":

@@ -16,7 +16,7 @@ from burnish.config.schema import ModelConfig
 from burnish.memory import token_budget
 from burnish.memory.model_shape import ModelShape
 from burnish.memory.planner import DeviceSpec, build_memory_model
-from burnish.model import loading, lora
+from burnish.model import in_memory, loading, lora
 from burnish.tools.export import export
 from tests.learner.test_lora import SGD, TOKENS, adapted, trained
 from tests.support import fp8, published, stock, tiny
@@ -171,6 +171,22 @@ def test_the_memory_estimates_cover_eager_attention(save, small_run):
     budget = token_budget.measure_token_budget(network, 1, max_seq_len=length)
     assert planned._activation_bytes(0, recomputed=False) == pytest.approx(peak, rel=0.25)
     assert budget.spare_bytes / budget.activations == pytest.approx(peak, rel=0.25)
+
+
+@pytest.mark.models
+@pytest.mark.parametrize(
+    ("family", "modules"),
+    [("gpt_oss", "all-linear"), ("gpt_oss", []), ("qwen3_moe", "all-linear"), ("qwen3_moe", [])],
+    ids=str,
+)
+def test_a_lora_config_adapts_the_same_weights_as_in_peft(tiny_model, tmp_path, family, modules):
+    options = {"r": 2, "target_modules": modules, "target_parameters": ["experts.down_proj"]}
+    settings = {"model.name": str(tiny_model(family)), "model.lora.rank": LoraConfig(**options)}
+    settings |= in_memory.save_model_objects(settings, tmp_path)
+    ours = tiny.make_module(family)
+    lora.add_adapter(ours, schema.LoraConfig(rank=2, targets=settings["model.lora.targets"]), 0)
+    theirs = get_peft_model(tiny.make_module(family), LoraConfig(**options))
+    assert [x.shape for x in trained(ours)] == [x.shape for x in trained(theirs)]
 
 
 @pytest.mark.models

@@ -54,12 +54,13 @@ def save_model_objects(settings: Settings, store: Path) -> Settings:
 def _translate_lora_config(config: Any, settings: Settings) -> Settings:
     remedy = "Leave that option out."
     found = peft_settings.translate_peft_config(vars(config), "`model.lora`", remedy)
-    if not config.target_modules:  # PEFT then has a default for each family, not all layers.
+    if config.target_modules is None or not found["model.lora.targets"]:
+        # PEFT then has a default for each family, not all layers.
         family = loading.load_architecture(_locate(settings)).model_type
         targets = peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.get(family)
         if not targets:
             raise UserError(f"`model.lora` needs `target_modules`: PEFT has none for {family}.")
-        found["model.lora.targets"] = sorted(targets)
+        found["model.lora.targets"] = sorted({*targets, *found["model.lora.targets"]})
     return found
 
 

@@ -67,7 +67,7 @@ def add_adapter(module: PreTrainedModel, config: LoraConfig, seed: int) -> Any:
     for target in layers:
         if not _matches_any(target, [*names, *fused, ALL_LINEAR]):
             raise UserError(f"`model.lora.targets`: the model has no layer called `{target}`.")
-        if _matches_any(target, special):
+        if _matches_any(target, special) and not _matches_any(target, linears.keys() - special):
             raise UserError(f"`model.lora.targets`: `{target}` is not a plain linear layer.")
     if (module.get_input_embeddings(), module.get_output_embeddings()) != embeddings:
         raise UserError("`model.lora.targets` cannot hold the embedding or the output layer.")
