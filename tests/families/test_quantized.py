@@ -13,6 +13,8 @@ from burnish.checks.parity import choose_tier
 from burnish.config import schema
 from burnish.config.load import load_config
 from burnish.config.schema import ModelConfig
+from burnish.learner.forward_backward import ForwardBackward
+from burnish.learner.optimizer import TorchOptimizer
 from burnish.memory import token_budget
 from burnish.memory.model_shape import ModelShape
 from burnish.memory.planner import DeviceSpec, build_memory_model
@@ -80,6 +82,17 @@ def test_a_step_with_expert_parallelism_is_stock(ranks, train, save, family):
     run = train(model=model, parallel=EXPERT_PARALLEL, train=settings)
     assert_step_is_stock(plain, run)
     assert_unquantized(run.model_dir)
+
+
+@pytest.mark.models
+def test_weight_decay_leaves_the_indexer_out(save):
+    module = load(save("deepseek_v4")[0])
+    before = {name: x.clone() for name, x in module.named_parameters() if x.dim() > 1}
+    passes = ForwardBackward(choose_tier(module, "plain", 32))
+    # The gradients are zero here, as the indexer's are in a sharded run.
+    TorchOptimizer(passes, schema.TrainConfig(weight_decay=0.1), False).step(lr=0.1)
+    kept = {name for name, x in before.items() if x.equal(module.get_parameter(name))}
+    assert kept == {name for name in before if ".indexer." in name} != set()
 
 
 @pytest.mark.models

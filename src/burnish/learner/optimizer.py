@@ -105,6 +105,8 @@ class TorchOptimizer:
         in_muon = set(hidden)
         rest = [x for x in self._trained.values() if x not in in_muon]
         decayed = {x for x in rest if x.dim() > 1 or config.weight_decay_on == "all"}
+        # A sparse attention's indexer gets no gradient, so decay would only erase it.
+        decayed -= {x for name, x in self._trained.items() if ".indexer." in name}
         groups = [
             group | {"weight_decay": config.weight_decay * decays}
             for decays in (True, False)
