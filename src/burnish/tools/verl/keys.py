@@ -131,14 +131,21 @@ FIXED: dict[str, Any] = {
 }
 """Keys that are accepted only with the one value that is listed for each."""
 
-_PLAIN_LORA: dict[str, Any] = {"type": "lora", "dropout": 0, "lora_B_init_method": "zero"}
-_PLAIN_LORA |= {"exclude_modules": [], "dtype": None, "adapter_path": None}
-_PLAIN_SCHEDULE: dict[str, Any] = {
+_PLAIN_LORA: dict[str, Any] = {
+    "type": "lora",
+    "dropout": 0,
+    "lora_B_init_method": "zero",
+    "exclude_modules": [],
+    "dtype": None,
+    "adapter_path": None,
+}
+_PLAIN_SCHEDULE = {
     "num_cycles": 0.5,
     "zero_indexed_step": True,
     "lr_warmup_init": 0,
+    "lr_decay_steps": None,
+    "weight_decay_incr_style": "constant",
 }
-_PLAIN_SCHEDULE |= {"lr_decay_steps": None, "weight_decay_incr_style": "constant"}
 _MODEL_OVERRIDES = (
     "hf_config_path tokenizer_path custom_chat_template external_lib lora_adapter_path"
 )
