@@ -40,6 +40,8 @@ def _tensors(*values):
 
 
 def _tag_of(tensor):
+    while torch._C._functorch.is_batchedtensor(tensor):  # Under `vmap`, it has no storage itself.
+        tensor = torch._C._functorch.get_unwrapped(tensor)
     with torch._C.DisableTorchFunction():
         return getattr(tensor.untyped_storage(), "simulated_device", tensor.device.type)
 

@@ -12,7 +12,7 @@ from burnish.model.paged_attention import PagedLayout
 from burnish.tools.doctor.checks import check_devices, find_triton_compiler_problem
 from tests.gpu.device import ON_GPU
 from tests.gpu.simulation import DeviceError, simulate_gpu
-from tests.support import forking_agent, outcome, parts, stock
+from tests.support import forking_agent, outcome, parts, stock, vision
 from tests.support.gradient import ONE_SGD_STEP, assert_step_is_stock
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(ON_GPU, reason="there is a real one")]
@@ -98,6 +98,34 @@ def test_a_policy_takes_a_step(on_gpu, tiny_model):
 
     (before, after), gpu, _ = on_gpu({}, job=own_loop)
     assert (after > before, gpu.replays > 3) == (True, True)
+
+
+@pytest.mark.parametrize(
+    ("family", "tower", "dtype"),
+    [("gemma3", "trained", "float32"), ("idefics3", "frozen", "bfloat16")],
+)
+def test_a_policy_with_images_has_the_stock_logprobs(on_gpu, tmp_path, family, tower, dtype):
+    folder, message = vision.save_model(tmp_path, family), [vision.make_image(0), "what is it?"]
+    reference = vision.Stock(folder)
+    prompt = reference.prompt_ids(message)
+
+    def own_loop(settings):
+        model = {"name": str(folder), "vision": tower, "dtype": dtype}
+        with burnish.Policy(model, **settings) as policy:
+            (samples,) = policy.sample([prompt])
+            scored = policy.logprobs(samples)
+            policy.forward_backward(samples, lambda logprob: -logprob)
+            return samples, scored, policy.optim_step()["grad_norm"]
+
+    (samples, scored, norm), gpu, printed = on_gpu({}, job=own_loop)
+    assert "passed the parity check with an image" in printed
+    assert (norm > 0, gpu.replays > 3) == (True, True)
+    tolerance = 1e-4 if dtype == "float32" else 0.2
+    for sample, logprobs in zip(samples, scored, strict=True):
+        assert logprobs.tolist() == pytest.approx(sample.logprobs, abs=tolerance)
+        if vision.PLACEHOLDER not in sample.response_ids:
+            expected = reference.logprobs(message, sample.response_ids).tolist()
+            assert sample.logprobs == pytest.approx(expected, abs=tolerance)
 
 
 @pytest.mark.parametrize("has_room", [True, False])

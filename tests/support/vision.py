@@ -114,12 +114,14 @@ def make_processor(family):
     return hf.Qwen3VLProcessor(images, video_processor=hf.Qwen3VLVideoProcessor(), **common)
 
 
-def save_model(folder, family="idefics3"):
+def save_model(folder, family="idefics3", layers=2, tower_layers=None):
     """Save a model of one of `FAMILIES`, with its processor. Responses end at many lengths."""
     text, others = _CONFIGS[family]
-    text = tiny._COMMON | {"vocab_size": len(VOCABULARY)} | text
+    text = tiny._COMMON | {"vocab_size": len(VOCABULARY), "num_hidden_layers": layers} | text
     config = hf.AutoConfig.for_model(family, text_config=text, **others)
     config.image_token_id = PLACEHOLDER
+    if tower_layers:
+        config.vision_config.num_hidden_layers = tower_layers
     torch.manual_seed(0)
     module = hf.AutoModelForImageTextToText.from_config(config)
     for name, weight in module.named_parameters():

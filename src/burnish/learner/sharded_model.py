@@ -44,7 +44,7 @@ from burnish.memory import accounting
 from burnish.memory.accounting import ParameterCounts
 from burnish.memory.malloc import return_freed_memory
 from burnish.memory.token_budget import TokenBudget
-from burnish.model import frozen, hf_internals, loading, value_head
+from burnish.model import frozen, hf_internals, loading, multimodal, value_head
 from burnish.model.cast_weights import choose_storage_dtypes, find_cast_weights
 from burnish.model.device import choose_dtype
 from burnish.model.network import Network
@@ -225,6 +225,8 @@ class _ShardLoadingPlacement(ModelPlacement):
         named = {name: places[p] for name, p in skeleton.named_parameters(remove_duplicate=False)}
         others = {place.layer for place in places.values() if not self._is_on_this_stage(place)}
         unread = {n for n in others if n is not None} - hf_internals.find_distinct_layers(skeleton)
+        if multimodal.find_towers(skeleton):  # In the files, their layers have the same indices.
+            unread = set()
         return lambda name, full_weight: self._local_shard(named[name], full_weight), unread
 
 

@@ -55,15 +55,13 @@ class ImageEncoder:
     def __deepcopy__(self, memo: object) -> Self:
         return self
 
-    def encode(
-        self, module: PreTrainedModel, images: Iterable[Image], recompute: bool = False
-    ) -> dict[Image, EncodedImage]:
-        """Encode each distinct image once. With `recompute`, a trained tower is checkpointed."""
+    def encode(self, module: PreTrainedModel, images: Iterable[Image]) -> dict[Image, EncodedImage]:
+        """Encode each distinct image once. The cache is used unless the tower needs a gradient."""
         run, weights = partial(self._run_tower, module), multimodal.tower_parameters(module)
         distinct = dict.fromkeys(images)
         if torch.is_grad_enabled() and any(weight.requires_grad for weight in weights):
-            run = partial(checkpoint, run, use_reentrant=False) if recompute else run
-            return {image: run(image) for image in distinct}
+            # The token budget does not count a tower's activations, so they are always recomputed.
+            return {image: checkpoint(run, image, use_reentrant=False) for image in distinct}
         sample = torch.stack([weight.detach().flatten()[-1].float() for weight in weights])
         version, found = sample.cpu().numpy().tobytes(), {}
         for image in distinct:

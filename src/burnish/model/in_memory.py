@@ -8,7 +8,7 @@ import copy
 import json
 import math
 from collections.abc import Callable, Mapping
-from functools import partial
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -19,7 +19,6 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers import (
-    AutoModelForCausalLM,
     PreTrainedModel,
     PreTrainedTokenizerBase,
     ProcessorMixin,
@@ -29,7 +28,7 @@ from burnish.config import peft_settings
 from burnish.config.load import Settings, validate
 from burnish.config.schema import ModelConfig
 from burnish.errors import UserError
-from burnish.model import loading, weight_files
+from burnish.model import loading, multimodal, weight_files
 from burnish.runs.atomic import writing
 
 _SUBJECT = "The loaded model"
@@ -90,13 +89,21 @@ def _save_model(model: Any, settings: Settings, store: Path) -> Settings:
     origin = _locate(settings | {"model.name": module.name_or_path or None})
     origin = origin.model_copy(update={"revision": getattr(module.config, "_commit_hash", None)})
     rebuilt = _rebuild(module, base, origin.trust_remote_code)
+    multimodal.freeze_towers(rebuilt, settings.get("model.vision") == "trained")
     if has_adapter or not (settings.get("model.lora.rank") or settings.get("model.lora.adapter")):
         fixed = {name for name, x in rebuilt.named_parameters() if not x.requires_grad}
         _check_frozen_weights(module, has_adapter, fixed)
     name = Path(module.name_or_path).name or module.config.model_type
-    write = partial(
-        loading.write_pretrained, rebuilt, module.generation_config, _find_tokenizer(origin)
-    )
+    tokenizer = _find_tokenizer(origin)
+    processor_files = {}
+    if multimodal.takes_images(module.config):
+        with suppress(OSError):  # A model that did not come from files can still train on text.
+            processor_files = loading.load_processor_files(origin)
+
+    def write(folder: Path) -> None:
+        loading.write_pretrained(rebuilt, module.generation_config, tokenizer, folder)
+        multimodal.SourceCheckpoint(processor_files).write_processor_files(folder)
+
     changes: Settings = {"model.name": store_folder(store, name, write), "model.tokenizer": None}
     if adapter:
         changes["model.lora.adapter"] = store_folder(store, "adapter", adapter)
@@ -120,9 +127,10 @@ def _find_tokenizer(origin: ModelConfig) -> Any:
 
 def _rebuild(module: Any, weights: Mapping[str, Tensor], trust_remote_code: bool) -> Any:
     """Build a stock model around `weights`, as it will be loaded. It shares their memory."""
+    auto_class = loading.choose_auto_class(module.config, multimodal.takes_images(module.config))
     try:
         with torch.device("meta"):
-            stock = AutoModelForCausalLM.from_config(
+            stock = auto_class.from_config(
                 copy.deepcopy(module.config),
                 attn_implementation="eager",
                 trust_remote_code=trust_remote_code,
@@ -132,7 +140,7 @@ def _rebuild(module: Any, weights: Mapping[str, Tensor], trust_remote_code: bool
         stock.load_state_dict(weights, assign=True)
     except (ValueError, RuntimeError) as error:
         raise UserError(
-            f"{_SUBJECT} cannot be rebuilt by `AutoModelForCausalLM` from its config and weights. "
+            f"{_SUBJECT} cannot be rebuilt by `{auto_class.__name__}` from its config and weights. "
             f"{' '.join(str(error).split()):.400}"
         ) from None
     return stock

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+from transformers.utils import IMAGE_PROCESSOR_NAME, PROCESSOR_NAME
 
 from burnish.chat.chat_format import ChatFormat
 from burnish.chat.image_processor import ImageProcessor
@@ -122,8 +123,28 @@ def load_image_processor(config: ModelConfig) -> ImageProcessor | None:
     architecture = load_architecture(config)
     if not multimodal.takes_images(architecture):
         return None
-    with _pretrained_args(config) as (name, options):
-        return ImageProcessor(name, options, config.processor_kwargs, architecture.image_token_id)
+    name, revision = _locate_processor(config)
+    options = {"revision": revision, "trust_remote_code": config.trust_remote_code}
+    return ImageProcessor(name, options, config.processor_kwargs, architecture.image_token_id)
+
+
+def load_processor_files(config: ModelConfig) -> dict[str, bytes]:
+    """Return the processor's files for an export, with `model.processor_kwargs` applied."""
+    files = dict(multimodal.read_processor_files(*_locate_processor(config)))
+    if config.processor_kwargs and (images := load_image_processor(config)):
+        files[PROCESSOR_NAME] = images.processor.to_json_string().encode()
+        files[IMAGE_PROCESSOR_NAME] = images.processor.image_processor.to_json_string().encode()
+    return files
+
+
+def _locate_processor(config: ModelConfig) -> tuple[str, str | None]:
+    """Return the processor's id or folder, and its revision. `model.tokenizer` may hold one."""
+    folder = Path(config.tokenizer or "").expanduser()
+    if config.tokenizer and any(
+        (folder / x).is_file() for x in (PROCESSOR_NAME, IMAGE_PROCESSOR_NAME)
+    ):
+        return str(folder), None
+    return os.path.expanduser(config.name or ""), config.revision  # noqa: PTH111
 
 
 def load_generation(config: ModelConfig) -> Any:
@@ -193,8 +214,8 @@ def load_module(
         else:
             auto_class = choose_auto_class(architecture, config.vision != "auto")
             module = _from_pretrained(auto_class, name, **options)
-        processor = load_image_processor(config)
-        multimodal.remember_source(module, architecture, name, config.revision, processor)
+        files = load_processor_files(config)
+        multimodal.remember_source(module, architecture, name, config.revision, files)
     multimodal.freeze_towers(module, config.vision == "trained")
     return module.to(device).eval()
 

@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, utils
 from transformers.utils import hub
 
-from burnish.chat.image_processor import ImageProcessor
 from burnish.model import hf_internals, weight_files
 
 _PROCESSOR_FILES = (
@@ -55,15 +54,10 @@ def remember_source(
     config: Any,
     name: str,
     revision: str | None,
-    processor: ImageProcessor | None,
+    processor_files: Mapping[str, bytes],
 ) -> None:
     """Attach a `SourceCheckpoint` to `module`, which was loaded from the checkpoint `name`."""
-    files = dict(_read_processor_files(name, revision))
-    if processor and processor.settings:
-        changed = processor.processor
-        files[utils.PROCESSOR_NAME] = changed.to_json_string().encode()
-        files[utils.IMAGE_PROCESSOR_NAME] = changed.image_processor.to_json_string().encode()
-    source = SourceCheckpoint(files)
+    source = SourceCheckpoint(processor_files)
     if type(module.config) is not type(config) and config.get_text_config() is not config:
         (_, saved), stored = _embedding_names(module), weight_files.open_tensors(name, revision)
         prefixes = [key.removesuffix(saved) for key in stored if key.endswith(saved)]
@@ -126,7 +120,7 @@ def non_text_modules(module: PreTrainedModel) -> list[str]:
     return list(find_unused(module, ""))
 
 
-def _read_processor_files(name: str, revision: str | None) -> Iterator[tuple[str, bytes]]:
+def read_processor_files(name: str, revision: str | None) -> Iterator[tuple[str, bytes]]:
     """Read the processor's settings, and the Python files of any custom classes that they name."""
 
     def read(files: Iterable[str]) -> Iterator[tuple[str, bytes]]:

@@ -212,16 +212,12 @@ class Network:
             )
         return self.image_encoder
 
-    def encode_images(
-        self, runs: Sequence[ImageRun], recompute: bool = False
-    ) -> ImageInputs | None:
+    def encode_images(self, runs: Sequence[ImageRun]) -> ImageInputs | None:
         """Encode the images of one forward pass. Returns None if it has none."""
         if not runs:
             return None
         images = (run.first.image for run in runs)
-        return ImageInputs(
-            runs, self.require_image_encoder().encode(self.module, images, recompute)
-        )
+        return ImageInputs(runs, self.require_image_encoder().encode(self.module, images))
 
     def bind_layer_context(
         self, context: LayerContext | None, rows: slice
@@ -260,7 +256,7 @@ class Network:
         With `recompute`, the decoder layers use activation checkpointing. Unless the network packs
         sequences, the tree must have been built with `share=False`.
         """
-        images = self.encode_images(find_tree_runs(tree), recompute)
+        images = self.encode_images(find_tree_runs(tree))
         if self.packs_sequences:
             layout = self.tree_layout(tree)
             within = self.bind_layer_context(context, slice(0, len(tree.tokens)))

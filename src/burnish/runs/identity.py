@@ -55,7 +55,7 @@ _REPLACEABLE_CODE_KEYS = (
     "task_sampler.name task_sampler.options"
 ).split()
 """The settings that may change after the user's code has stopped a run."""
-_CHECKPOINT_KEYS = "model.lora model.quantize train.optimizer train.optimizer_options"
+_CHECKPOINT_KEYS = "model.lora model.quantize model.vision train.optimizer train.optimizer_options"
 """The keys and sections that a checkpoint's tensors depend on, which not even a fork may change."""
 _INPUT_PARTS = {
     "": "contents",
