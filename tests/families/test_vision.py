@@ -173,6 +173,15 @@ def test_lora_on_a_loaded_model_exports_its_tower_and_changed_processor(
     assert all("text_model.layers" in name for name in changed)
 
 
+def test_a_teacher_sees_the_images(checkpoint, train):
+    """A model that is its own teacher has nothing to learn, unless one of the two misses them."""
+    folder = str(checkpoint("qwen3_vl"))
+    rows = [{"prompt": "what is it?", "image": x.data} for x in (WIDE, OTHER, TALL)]
+    algorithm = {"name": "distill", "teacher": folder}
+    run = train({"train.steps": 1}, model=folder, data=rows, reward=[], algorithm=algorithm)
+    assert run.metrics[1]["grad_norm"] < 1e-4
+
+
 def test_the_parity_check_refuses_a_model_whose_images_it_gets_wrong(checkpoint, monkeypatch):
     monkeypatch.setattr(image_encoder, "_find_bidirectional_layers", lambda *_: frozenset())
     with pytest.raises(UserError, match="cannot take images: it failed the parity check"):

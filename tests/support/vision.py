@@ -41,6 +41,10 @@ _QWEN_IDS = {
     "vision_end_token_id": VOCABULARY.index("<eoi>"),
 }
 _IDEFICS = {"vision_config": _SIGLIP, "scale_factor": 2, "pad_token_id": tiny.END}
+_QWEN3_5_TEXT = tiny.SHARED["qwen3_5"][1] | {
+    "rope_parameters": _MROPE | {"mrope_section": [2, 1, 1], "partial_rotary_factor": 0.5}
+}
+_QWEN_EXPERTS = {"moe_intermediate_size": 16, "num_experts": 4, "num_experts_per_tok": 2}
 _CONFIGS = {
     "idefics3": ({"model_type": "llama"}, _IDEFICS),
     "smolvlm": ({"model_type": "llama"}, _IDEFICS),
@@ -48,9 +52,9 @@ _CONFIGS = {
         {"head_dim": 16, "rope_parameters": _MROPE | {"mrope_section": [4, 2, 2]}},
         {"vision_config": _QWEN_TOWER | {"depth": 2, "deepstack_visual_indexes": [0]}} | _QWEN_IDS,
     ),
-    "qwen3_5": (
-        (tiny.SHARED | tiny.PLAIN)["qwen3_5"][1]
-        | {"rope_parameters": _MROPE | {"mrope_section": [2, 1, 1], "partial_rotary_factor": 0.5}},
+    "qwen3_5": (_QWEN3_5_TEXT, {"vision_config": _QWEN_TOWER} | _QWEN_IDS),
+    "qwen3_5_moe": (
+        _QWEN3_5_TEXT | _QWEN_EXPERTS | {"shared_expert_intermediate_size": 16},
         {"vision_config": _QWEN_TOWER} | _QWEN_IDS,
     ),
     "gemma3": (
@@ -59,7 +63,9 @@ _CONFIGS = {
     ),
     "gemma4": (
         multimodal._GEMMA4_TEXT
-        | {"vocab_size_per_layer_input": len(VOCABULARY), "use_bidirectional_attention": "vision"},
+        | {"vocab_size_per_layer_input": len(VOCABULARY), "use_bidirectional_attention": "vision"}
+        | {"num_hidden_layers": 4, "num_kv_shared_layers": 2}
+        | {"layer_types": ["sliding_attention", "full_attention"] * 2},
         {
             "vision_config": multimodal._TOWERS["gemma4"]["vision_config"]
             | {"patch_size": 2, "pooling_kernel_size": 2, "position_embedding_size": 64},
@@ -83,8 +89,10 @@ def make_image(seed, width=12, height=8):
 
 
 def make_processor(family):
-    marker = {"gemma3": "<boi>", "qwen3_vl": "<boi><image><eoi>", "qwen3_5": "<boi><image><eoi>"}
-    template = _TEMPLATE.replace("MARKER", marker.get(family, "<image>"))
+    marker = (
+        "<boi><image><eoi>" if "qwen" in family else "<boi>" if family == "gemma3" else "<image>"
+    )
+    template = _TEMPLATE.replace("MARKER", marker)
     tokenizer = tiny.make_tokenizer(template, extra_special_tokens=_TOKENS)
     tokenizer.add_tokens(_TILES, special_tokens=True)
     assert tokenizer.convert_tokens_to_ids(VOCABULARY) == list(range(len(VOCABULARY)))

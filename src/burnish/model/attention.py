@@ -12,7 +12,7 @@ from bisect import bisect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor
@@ -35,6 +35,12 @@ class AttentionMaskRule:
     """Maps query positions and key positions, which broadcast together, to a boolean mask."""
     causal: bool
     """True if the rule is known to be exactly `key <= query`, so that it need not be evaluated."""
+
+    def __getitem__(self, index: tuple[slice, ...]) -> Self:
+        """Allow slices that keep the whole mask. Gemma 4 takes one for its KV-sharing layers."""
+        if any(part not in (slice(None), slice(0, None)) for part in index):
+            raise NotImplementedError("it takes a part of its attention mask")
+        return self
 
     def earliest(self, positions: Tensor, length: int) -> Tensor:
         """Return the start of the attention window of each of `positions`, for the fast kernels.
