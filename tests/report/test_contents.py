@@ -7,6 +7,7 @@ import pytest
 
 from burnish.config.schema import ModelConfig
 from burnish.runs.tables import read_table, write_groups
+from burnish.tools.report.images import embed_images
 from burnish.tools.report.tokens import decode_spans, find_tokenizer
 from burnish.tools.report.verdict import describe_progress
 from tests.support import outcome, parts, runs
@@ -128,6 +129,22 @@ def test_a_long_run_makes_a_small_page(train, report):
     assert {1, 777, 2000} < held.keys()
     assert len(held[777]["groups"]) == 450
     assert (run.dir / "report.html").stat().st_size < 6e6
+
+
+def test_images_fill_a_budget_and_are_only_the_runs_thumbnails(tmp_path):
+    (folder := tmp_path / "images").mkdir()
+    first, second, asked, not_jpeg, missing = (letter * 32 for letter in "abcde")
+    for name in (first, second, asked, "../outside"):
+        (folder / f"{name}.jpg").write_bytes(b"\xff\xd8\xff" * 1000)
+    (folder / f"{not_jpeg}.jpg").write_text("text")
+
+    def table(step, *images):
+        groups = [{"number": n, "images": x, "responses": []} for n, x in enumerate(images)]
+        return {"step": step, "groups": groups}
+
+    tables = [table(1, ["../outside", not_jpeg, missing, first], [second]), table(2, [], [asked])]
+    assert list(embed_images(folder, tables, [], 99_000)) == [first, second, asked]
+    assert list(embed_images(folder, tables, [2], 9000)) == [asked, first]
 
 
 def test_runs_with_the_same_folder_name_are_told_apart(train, report, tmp_path):

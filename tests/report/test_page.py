@@ -1,11 +1,13 @@
 """The page in a real browser, with no network."""
 
 import json
+import shutil
 
 import pytest
 
+import burnish
 from burnish.runs.tables import read_table
-from tests.support import forking_agent, parts, runs, tiny
+from tests.support import forking_agent, parts, runs, tiny, vision
 from tests.support.browser import texts
 
 pytestmark = pytest.mark.browser
@@ -142,6 +144,34 @@ def test_a_fork_with_split_and_crashed_episodes(train, visit, tmp_path):
     page.select_option("#filter", "Some crashed")
     assert page.text_content("#count") == "1 of 3 groups"
     assert ["crashed" in text for text in texts(page, ".response")] == [True] * 4
+
+
+def test_images_are_shown_and_tell_tasks_apart(train, visit, tmp_path):
+    class Slides(burnish.Env):
+        def step(self, response):
+            return burnish.Step(["next ", vision.make_image(9, 8, 16).to_pil()], len(response))
+
+    widths = (12, 14)
+    rows = [{"question": "what?", "image": vision.make_image(0, width).data} for width in widths]
+    run = train(
+        {"model": vision.save_model(tmp_path / "model", "idefics3"), "data": rows, "reward": []},
+        env={"name": Slides, "max_turns": 2, "max_tokens": 300},
+        **{"rollout.max_new_tokens": 60, "rollout.prompts_per_step": 2, "data.shuffle": False},
+    )
+    page = visit(run.dir)
+
+    def image_widths(selector):
+        script = "all => Promise.all(all.map(x => x.decode().then(() => x.naturalWidth)))"
+        return page.locator(f"{selector} img").evaluate_all(script)
+
+    assert image_widths("#groups") == [*widths, *widths]
+    assert (image_widths("#group > .images"), {*image_widths(".response")}) == ([12], {8})
+    assert any("[<image> 4 times]" in text for text in texts(page, "#group .observation"))
+    page.click("text=Early and late")
+    assert [x[:6] for x in texts(page, "#group select >> nth=0 >> option")] == ["Step 1", "Step 2"]
+
+    shutil.rmtree(run.dir / "images")
+    assert visit(run.dir).text_content("#group > .images") == "This image is not in the page."
 
 
 def test_an_agents_calls_and_branches(train, visit):

@@ -15,11 +15,12 @@ _INPUT_FIELDS = ("prompt_text", "history", "message", "step", "turn_lengths")
 
 
 def encode_task(task: Task) -> str:
-    """Serialize a task. Columns that JSON cannot hold, such as images, are left out."""
+    """Serialize a task. Its images become digests. Columns that JSON cannot hold are left out."""
     fields = {name: getattr(task, name) for name in _TASK_FIELDS if hasattr(task, name)}
     columns = {name: value for name, value in task.columns.items() if _is_json(value)}
     if task.images:  # Its messages may hold them as text.
         columns = {name: x for name, x in columns.items() if ";base64," not in json.dumps(x)}
+        fields["images"] = [image.digest for image in task.images]
     return json.dumps(fields | {"columns": columns}, default=str)
 
 
@@ -48,6 +49,7 @@ def read_group(rows: list[Mapping[str, Any]], origin: str) -> list[RewardInput]:
     """
     try:
         fields = json.loads(rows[0]["task"])
+        fields.pop("images", None)  # The run stores only thumbnails, which a reward cannot use.
         task = (MultipleChoiceTask if "answer_letter" in fields else Task)(origin=origin, **fields)
         return [_read_episode(list(x), task) for _, x in groupby(rows, lambda row: row["sample"])]
     except (TypeError, ValueError, KeyError, AttributeError) as error:

@@ -5,7 +5,6 @@ The engine runs in the main thread, where signals stop it, and the endpoint on t
 
 import asyncio
 import os
-import socket
 from concurrent.futures import Future
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -25,11 +24,11 @@ from burnish.plugins.awaiting import own_event_loop
 from burnish.redaction import public_name
 from burnish.runs.identity import read_identity
 from burnish.tools.evaluation.settings import find_run
+from burnish.tools.loopback import listen_on_loopback
 from burnish.tools.saved_models import resolve_model
 from burnish.tools.serving_session import ObservableEngine, ServingSession
 from burnish.training.signals import SignalHandler
 
-_HOST = "127.0.0.1"
 _KEY_VARIABLE = "BURNISH_API_KEY"
 _FALLBACK_CONTEXT = 32768
 """The context length of a model that does not state one."""
@@ -38,7 +37,7 @@ _STORED_BYTES = 256 * 2**20
 
 def run_server(config: Config, port: int, max_length: int | None) -> None:
     """Serve `config.model` until Ctrl-C or SIGTERM. `max_length` lowers its context length."""
-    _check_port(port)
+    listen_on_loopback(port).close()  # If the port is taken, fail before the model is loaded.
     run = find_run(str(config.model.name))
     placement = ModelPlacement(choose_device(config.run.device))
     with (
@@ -58,15 +57,6 @@ def run_server(config: Config, port: int, max_length: int | None) -> None:
         finally:
             stop.set_result(None)
             listening.result()
-
-
-def _check_port(port: int) -> None:
-    """Fail before the model is loaded, if the port cannot be used."""
-    try:
-        socket.create_server((_HOST, port)).close()
-    except OSError as error:
-        reason = os.strerror(error.errno or 0)
-        raise UserError(f"Cannot listen on port {port}: {reason}. Give another --port.") from None
 
 
 def _load_session(

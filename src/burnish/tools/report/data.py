@@ -11,7 +11,7 @@ from burnish.config.load import RUN_STAMP
 from burnish.config.schema import Config
 from burnish.errors import UserError
 from burnish.redaction import public_name
-from burnish.runs.formats import EVALS, ROLLOUTS, list_by_step
+from burnish.runs.formats import EVALS, IMAGES, ROLLOUTS, list_by_step
 from burnish.runs.identity import Identity, read_config, read_identity
 from burnish.runs.results import read_history
 from burnish.runs.status import read_status
@@ -19,6 +19,7 @@ from burnish.telemetry.diagnoses import DiagnosisTracker
 from burnish.tools.report import JsonObject
 from burnish.tools.report.curves import build_curves
 from burnish.tools.report.differences import compare_fingerprints, list_settings
+from burnish.tools.report.images import embed_images
 from burnish.tools.report.rollouts import TableReader
 from burnish.tools.report.tasks import add_previews
 from burnish.tools.report.timing import describe_time
@@ -27,6 +28,7 @@ from burnish.tools.report.verdict import describe_progress, describe_status
 
 _TOKEN_BUDGETS = {ROLLOUTS: 400_000, EVALS: 200_000}
 """How many tokens of responses the page holds, over all runs. Together they take about 6 MB."""
+_IMAGE_BUDGET_BYTES = 6_000_000
 
 
 def find_runs(runs: Sequence[Path], steps: Collection[int]) -> list[Path]:
@@ -84,7 +86,8 @@ def _read_run(
         name: reader.read_tables(files[name], steps, budget // len(runs), name == EVALS)
         for name, budget in _TOKEN_BUDGETS.items()
     }
-    add_previews([group for kind in tables.values() for table in kind for group in table["groups"]])
+    all_tables = [*tables[EVALS], *tables[ROLLOUTS]]
+    add_previews([group for table in all_tables for group in table["groups"]])
     return {
         "model": config.model.name and public_name(config.model.name),
         "algorithm": config.algorithm.name,
@@ -102,6 +105,9 @@ def _read_run(
         **describe_time(records, identity.first_step),
         "stored": {name: len(by_step) for name, by_step in files.items()},
         "tables": tables,
+        "images": embed_images(
+            folder / IMAGES, all_tables, steps, _IMAGE_BUDGET_BYTES // len(runs)
+        ),
     }
 
 

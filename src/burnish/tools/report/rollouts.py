@@ -23,7 +23,7 @@ from burnish.errors import first_line
 from burnish.telemetry.console import shortened
 from burnish.tools.report import JsonObject
 from burnish.tools.report.tasks import MAX_CHARACTERS, describe_task, digest_json
-from burnish.tools.report.tokens import TextSpan, decode_spans
+from burnish.tools.report.tokens import TextSpan, decode_spans, join_observations
 
 log = logging.getLogger(__name__)
 
@@ -87,12 +87,12 @@ class TableReader:
 
     def _identify_task(self, group: JsonObject, is_evaluation: bool) -> str | None:
         """Return an id that is equal only for groups of the same task, or None if it is unknown."""
-        if is_evaluation:  # All of a run's evaluations have the same tasks in the same order.
-            return f"{group['number']}"
-        if group["task"] or self.config.interactive:
-            return group["task"]
-        # An older table lacks the data row. With no environment, the prompt and answer suffice.
-        return digest_json([group["prompt"], group["answer"]])
+        # All of a run's evaluations have the same data rows in the same order.
+        data_row = group["number"] if is_evaluation else group["task"]
+        if data_row is None and self.config.interactive:
+            return None  # An older table lacks the row, and many rows may share this prompt.
+        # An environment may write another prompt for the same row.
+        return digest_json([data_row, group["prompt"], group["answer"], group["images"]])
 
     def _describe_group(self, rows: _Rows) -> JsonObject:
         """Build the JSON of a task's responses, from best to worst and then the ungraded ones.
@@ -105,18 +105,19 @@ class TableReader:
         graded.sort(key=lambda episode: -episode[0]["reward"])
         rewards = [episode[0]["reward"] for episode in graded]
         del graded[_MAX_GRADED // 2 : -_MAX_GRADED // 2]
+        task, shown = describe_task(rows), graded + ungraded[:_MAX_UNGRADED]
         return {
             "number": int(rows[0]["group"]),
-            **describe_task(rows),
+            **task,
             "size": len(episodes),
             "ungraded": len(ungraded),
             "mean": _round_finite(sum(x / len(rewards) for x in rewards)) if rewards else None,
             "flat": len(set(rewards)) < 2,
             "finishes": sorted({str(row["finish"]) for row in rows}),
-            "responses": list(map(self._describe_response, graded + ungraded[:_MAX_UNGRADED])),
+            "responses": [self._describe_response(episode, task["images"]) for episode in shown],
         }
 
-    def _describe_response(self, rows: _Rows) -> JsonObject:
+    def _describe_response(self, rows: _Rows, prompt_images: Collection[str]) -> JsonObject:
         """Build the JSON of one episode, from one row for each of its branches.
 
         `headings` maps the index of a span to a line of ours that the page shows before it.
@@ -133,11 +134,16 @@ class TableReader:
                 if tokenizer and (has_agent or number) and branch[0].logprob is not None:
                     prompt = tokenizer.decode(row["prompt_ids"][shared:], False)
                     branch.insert(0, TextSpan(prompt, None))
+            branch = join_observations(branch)
             if (omitted := len(branch) - 2 * half) > 0:
-                headings[len(spans) + half] = f"The report leaves out {omitted} tokens here."
+                headings[len(spans) + half] = (
+                    f"This page leaves out about {omitted} sampled tokens here."
+                )
                 del branch[half:-half]
             spans += branch
         versions = {x for row in rows for x in row.get("versions") or () if x is not None}
+        seen = dict.fromkeys(str(digest) for row in rows for digest in row.get("images") or ())
+        images = [digest for digest in seen if digest not in prompt_images]
         return {
             "sample": int(rows[0]["sample"]),
             "reward": _round_finite(rows[0]["reward"]),
@@ -147,6 +153,7 @@ class TableReader:
             "texts": [shortened(span.text, MAX_CHARACTERS) for span in spans],
             "logprobs": [span.logprob for span in spans],
             **({"headings": headings} if headings else {}),
+            **({"images": images} if images else {}),
             **({"versions": [min(versions), max(versions)]} if versions else {}),
         }
 

@@ -9,6 +9,7 @@ from contextlib import suppress
 from itertools import dropwhile
 from typing import Any
 
+from burnish.chat.image_parts import IMAGE_MARK
 from burnish.redaction import redact_settings
 from burnish.telemetry.console import shortened
 from burnish.tools.report import JsonObject
@@ -22,8 +23,8 @@ _SENTENCE_END = re.compile(r"(?<=[.?!:])\s+|\n+")
 def describe_task(rows: Sequence[JsonObject]) -> JsonObject:
     """Build the JSON of the task that a group's rows share.
 
-    `task` is a digest of the whole data row, because an environment may give one prompt to many
-    tasks, which differ only in a column such as `seed`. It is None if the table lacks that row.
+    `task` is a digest of the whole data row and its images, because many tasks may share a prompt
+    and differ only in an image or an environment's `seed`. It is None if the table lacks that row.
     """
     stored = json.loads(rows[0].get("task") or "{}")
     messages = _read_messages(rows)
@@ -32,13 +33,17 @@ def describe_task(rows: Sequence[JsonObject]) -> JsonObject:
     # A row with no prompt of its own is recognizable only by its other columns.
     columns = {} if stored.get("prompt") else redact_settings(stored.get("columns", {}))
     listed = (f"{name}: {json.dumps(x, ensure_ascii=False)}" for name, x in columns.items())
+    # A prompt that marks its images may have them from an environment, and not from the data row.
+    seen: list[str] = next((row["images"] for row in rows if row.get("images")), [])
+    images = seen[: prompt.count(IMAGE_MARK)] or stored.get("images", [])
     return {
         # The source is a path, which may differ between two runs of the same data.
         "task": digest_json(stored | {"source": None}) if stored else None,
-        "prompt": shortened(prompt, MAX_CHARACTERS),
+        "prompt": shortened(prompt.replace(IMAGE_MARK, "[image]"), MAX_CHARACTERS),
         "answer": shortened(rows[0]["answer"] or "", MAX_CHARACTERS),
         "columns": shortened(", ".join(listed), _PREVIEW_CHARACTERS),
-        "preview": shortened(questions[-1], MAX_CHARACTERS),
+        "preview": shortened(questions[-1].replace(IMAGE_MARK, ""), MAX_CHARACTERS),
+        "images": list(map(str, images)),
     }
 
 
@@ -60,10 +65,7 @@ def _read_messages(rows: Sequence[JsonObject]) -> list[tuple[str, str]]:
 
 
 def _message_text(message: JsonObject) -> str:
-    content = message.get("content") or ""
-    if isinstance(content, list):
-        content = "".join(part.get("text") or f"[{part['type']}]" for part in content)
-    calls = message.get("tool_calls")
+    content, calls = message["content"] or "", message.get("tool_calls")
     return f"{content}{json.dumps(calls, ensure_ascii=False) if calls else ''}"
 
 

@@ -3,8 +3,10 @@
 Nothing is downloaded, and neither torch nor the model's code is imported.
 """
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +18,7 @@ from burnish.config.schema import ModelConfig
 from burnish.runs.formats import CHECKPOINTS, MODEL, list_by_step
 
 _TOKENIZER_FILE = "tokenizer.json"
+_REPEATED_PLACEHOLDER = re.compile(r"(<[^<>\s]{1,40}>|\[IMG\])\1{3,}")
 
 
 class TextSpan(NamedTuple):
@@ -56,6 +59,22 @@ def decode_spans(row: Mapping[str, Any], tokenizer: Tokenizer | None) -> list[Te
         if tokenizer and any(text.strip() in tokenizer.decode(ids, x) for x in (False, True)):
             return list(_decode_incrementally(row, tokenizer))
     return [TextSpan(text, None)]
+
+
+def join_observations(spans: Iterable[TextSpan]) -> list[TextSpan]:
+    """Join each stretch of unsampled spans into one, and abbreviate its images' placeholders."""
+
+    def abbreviate(match: re.Match[str]) -> str:
+        return f"[{match[1]} {len(match[0]) // len(match[1])} times]"
+
+    joined: list[TextSpan] = []
+    for is_observation, stretch in groupby(spans, lambda span: span.logprob is None):
+        if is_observation:
+            text = "".join(span.text for span in stretch)
+            joined.append(TextSpan(_REPEATED_PLACEHOLDER.sub(abbreviate, text), None))
+        else:
+            joined += stretch
+    return joined
 
 
 def _decode_incrementally(row: Mapping[str, Any], tokenizer: Tokenizer) -> Iterator[TextSpan]:

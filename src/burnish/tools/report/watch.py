@@ -4,9 +4,7 @@ The server has two routes, the page and its data, and reads no path from a reque
 random prefix, because other users of the machine can reach its loopback.
 """
 
-import os
 import secrets
-import socket
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
@@ -21,14 +19,14 @@ from starlette.responses import HTMLResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
 from burnish.config.load import RUN_STAMP
-from burnish.errors import BurnishError, UserError, first_line
+from burnish.errors import BurnishError, first_line
 from burnish.runs.formats import METRICS
 from burnish.runs.status import read_status
+from burnish.tools.loopback import HOST, listen_on_loopback
 from burnish.tools.report.data import find_runs, read_report
 from burnish.tools.report.page import encode_report, render_page
 from burnish.tools.report.tasks import digest_json
 
-_HOST = "127.0.0.1"
 _HEADERS = {
     "Cache-Control": "no-store",
     "X-Content-Type-Options": "nosniff",
@@ -39,15 +37,11 @@ _HEADERS = {
 def watch_runs(runs: Sequence[Path], steps: Collection[int], port: int) -> Iterator[str]:
     """Yield a line with the page's URL, and then serve it until Ctrl-C. Port 0 is any free one."""
     folders, prefix = find_runs(runs, steps), f"/{secrets.token_hex(16)}/"
-    try:
-        listener = socket.create_server((_HOST, port))
-    except OSError as error:
-        reason = os.strerror(error.errno or 0)
-        raise UserError(f"Cannot listen on port {port}: {reason}. Give another --port.") from None
+    listener = listen_on_loopback(port)
     app = _make_app(folders, steps, prefix)
     config = uvicorn.Config(app, ws="none", lifespan="off", proxy_headers=False, log_level="error")
     with listener, suppress(KeyboardInterrupt):
-        yield f"The report is at http://{_HOST}:{listener.getsockname()[1]}{prefix} until Ctrl-C."
+        yield f"The report is at http://{HOST}:{listener.getsockname()[1]}{prefix} until Ctrl-C."
         uvicorn.Server(config).run([listener])
 
 
@@ -71,7 +65,7 @@ def _make_app(folders: Sequence[Path], steps: Collection[int], prefix: str) -> S
             return PlainTextResponse(first_line(error), 503, _HEADERS)
 
     # In DNS rebinding, a website points its own name at the loopback. The Host header reveals that.
-    hosts = Middleware(TrustedHostMiddleware, allowed_hosts=[_HOST, "localhost"])
+    hosts = Middleware(TrustedHostMiddleware, allowed_hosts=[HOST, "localhost"])
     routes = [Route(prefix, get_page), Route(f"{prefix}data.json", get_data)]
     return Starlette(routes=routes, middleware=[hosts])
 

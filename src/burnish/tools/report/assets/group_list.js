@@ -81,7 +81,7 @@ class GroupList {
     const steps = this.tables.map((table) => table.step);
     const distance = (step) => Math.abs(step - this.wantedStep);
     const step = this.wantedStep === null || !steps.length ? "" : steps.reduce((a, b) => (distance(b) < distance(a) ? b : a));
-    this.groups = this.tables.flatMap((table) => table.groups.map((group) => ({ ...group, step: table.step })));
+    this.groups = this.tables.flatMap((table) => table.groups.map((group) => ({ ...group, step: table.step, imageUrls: this.run.images })));
     renderIfChanged(byId("step"), steps, () => [new Option("All steps", ""), steps.map((each) => new Option(`Step ${each}`, each))]);
     byId("step").value = step;
     setChildren(byId("coverage"), this.describeCoverage(step));
@@ -140,6 +140,7 @@ class GroupList {
     const entry = element(
       "button",
       "",
+      Object.hasOwn(group.imageUrls, group.images[0]) && imageRow(group.images.slice(0, 1), group.imageUrls),
       element("div", "note", facts.filter(Boolean).join(", ")),
       element("div", "question", highlight(group.preview)),
       group.columns && element("div", "note", highlight(group.columns)),
@@ -164,7 +165,7 @@ class GroupList {
   renderSelected() {
     const { selected, view } = this;
     const shown = GROUP_VIEWS[view] === earlyAndLateView ? this.visits : [selected].filter(Boolean);
-    const inputs = [view, byId("search").value, shown.map((group) => ({ ...group, preview: null }))];
+    const inputs = [view, byId("search").value, shown.map((group) => ({ ...group, preview: null, imageUrls: null }))];
     for (const button of byId("views").children) button.ariaPressed = button.textContent === view;
     for (const entry of byId("groups").children) entry.ariaPressed = Boolean(selected) && entry.group === selected;
     setChildren(byId("color-legend"), colorLegend(shown));

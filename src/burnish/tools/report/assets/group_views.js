@@ -29,6 +29,16 @@ function highlightPieces(texts) {
 
 const highlight = (text) => highlightPieces([text])[0];
 
+// Shows the images of a prompt or an episode. `urls` holds those that fit in the page.
+function imageRow(digests, urls) {
+  const images = (digests ?? []).map((digest) =>
+    Object.hasOwn(urls, digest)
+      ? Object.assign(element("img"), { src: urls[digest], alt: "An image that the model saw" })
+      : note("This image is not in the page."),
+  );
+  return images.length > 0 && element("div", "images", images);
+}
+
 function tokenSpans(response) {
   const isDecoded = hasLogprobs(response);
   return highlightPieces(response.texts).map((nodes, index) => {
@@ -58,6 +68,7 @@ function responseCard(response, group) {
     `response ${gap > 0 ? "above" : gap < 0 ? "below" : ""}`,
     element("div", "note", reward, `, ${facts.filter(Boolean).join(", ")}`),
     element("div", "text", tokenSpans(response)),
+    imageRow(response.images, group.imageUrls),
   );
 }
 
@@ -69,13 +80,10 @@ function responseCards(group) {
 
 function taskBox(group) {
   const field = (label, text) => text && element("div", "", note(`${label}: `), highlight(text));
-  return element(
-    "div",
-    "prompt",
-    element("div", "", highlight(group.prompt)),
-    field("Answer", group.answer),
-    field("Data row", group.columns),
-  );
+  return [
+    imageRow(group.images, group.imageUrls),
+    element("div", "prompt", element("div", "", highlight(group.prompt)), field("Answer", group.answer), field("Data row", group.columns)),
+  ];
 }
 
 function colorLegend(groups) {
