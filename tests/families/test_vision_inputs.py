@@ -95,6 +95,15 @@ def test_tokens_are_the_stock_processors(checkpoint, family):
     assert vision.PLACEHOLDER not in tokens + tokenize(chat, user(spelled))
 
 
+def test_an_images_newlines_may_share_a_token_with_the_text(checkpoint):
+    _, chat = open_chat(checkpoint("gemma3"))
+    chat.tokenizer.add_tokens(["\n" * count for count in (2, 3, 4)])
+    tokens = tokenize(chat, user("a\n", WIDE, TALL, "\n\nb"))
+    assert chat.tokenizer.encode("\n" * 3)[0] in tokens
+    expected = chat.tokenizer.encode("<s><user>a\n<boi><boi>\n\nb</s><assistant>")
+    assert chat.image_tokenizer.collapse(tokens) == expected
+
+
 def test_truncation_keeps_each_image_whole(tiny_model, tasks_file):
     row = {"prompt": "a" * 99 + "<image>" + "b" * 99, "images": [f"{WIDE.digest}.png"]}
     expected = vision.Stock(tiny_model()).prompt_ids(["aaa", WIDE, "bb"])

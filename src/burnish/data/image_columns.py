@@ -7,7 +7,7 @@ from typing import Any
 from burnish.chat.image_files import find_source, is_url, looks_like_image
 from burnish.chat.image_parts import has_places, list_images, map_images, place_images
 from burnish.chat.literals import is_blank, parse_literal
-from burnish.data.columns import Column, ColumnFinder, read_column
+from burnish.data.columns import HIDING_ADVICE, Column, ColumnFinder, read_column
 from burnish.data.readers.rows import Row
 from burnish.types import Message, Prompt
 
@@ -45,11 +45,14 @@ def attach_images(
     A prompt that does not say where its images go is unchanged, so a text prompt stays text.
     `load` is called once for each of the images in `columns`. Raises `ValueError`.
     """
-    images = [
-        image
-        for column in columns
-        for image in read_column(row, column, lambda cell: list(map(load, _list_values(cell))))
-    ]
+    try:
+        images = [
+            image
+            for column in columns
+            for image in read_column(row, column, lambda cell: list(map(load, _list_values(cell))))
+        ]
+    except ValueError as error:
+        raise ValueError(f"{error}. {HIDING_ADVICE}") from None
 
     def load_parts(messages: Sequence[Message]) -> list[Message]:
         return map_images(messages, lambda value: None if value is None else load(value))
