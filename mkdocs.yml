@@ -93,6 +93,7 @@ nav:
       - concepts/chat.md
       - concepts/sandbox.md
       - concepts/kernels.md
+      - concepts/hybrid-models.md
       - concepts/backends.md
       - concepts/codecs.md
       - concepts/architecture.md

@@ -49,7 +49,7 @@ def count_tokens_run(network):
 def test_the_gradient_flows_through_each_parents_state(family, recompute):
     root, left, right = tokens(70, 0), tokens(20, 1), tokens(20, 2)
     sequences = [
-        *(root + branch + tokens(n, n) for branch in (left, right) for n in (1, 9, 150)),
+        *(root + branch + tokens(n, n) for branch in (left, right) for n in (1, 9, 257)),
         root + left,  # It ends at an inner node.
         *((*root, *left, 1, end) for end in (2, 3)),  # They share one more token.
         *((3, 4, *tokens(n, n)) for n in (2, 30)),

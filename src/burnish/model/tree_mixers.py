@@ -15,6 +15,9 @@ from burnish.model.prefix_tree import PrefixTree
 MIN_SHARED_TOKENS = 16
 """A shorter prefix gets no state of its own, and is run again as the start of each child. The
 mixers' kernels work in chunks of 64 tokens or more, so that is cheaper than another call."""
+_MAX_CPU_TOKENS = 256
+"""On a CPU, a longer run is cut into pieces. The mixers' PyTorch code loops over chunks, and the
+time of its backward pass grows with the square of their number."""
 _MIN_TOKENS = 2
 """On a single token, a mixer would take its decoding path, which has no gradient."""
 _MAX_PADDING = 0.25
@@ -26,6 +29,7 @@ class _Run(NamedTuple):
 
     rows: list[int]
     parent: int | None
+    """An index into the inner runs."""
     depth: int
 
 
@@ -37,7 +41,8 @@ class TreeMixerLayout(MixerLayout):
     """
 
     def __init__(self, tree: PrefixTree, device: torch.device) -> None:
-        self._inner, leaves = _find_runs(tree)
+        limit = _MAX_CPU_TOKENS if device.type == "cpu" else len(tree.tokens)
+        self._inner, leaves = _find_runs(tree, limit)
         by_shape: dict[tuple[int, int], list[int]] = defaultdict(list)
         for index, run in enumerate(self._inner):
             by_shape[run.depth, len(run.rows)].append(index)
@@ -57,8 +62,8 @@ class TreeMixerLayout(MixerLayout):
                 states.update(zip(self._inner_batches[index], by_run, strict=True))
 
 
-def _find_runs(tree: PrefixTree) -> tuple[list[_Run], list[_Run]]:
-    """Return the inner runs, which the `parent` fields index, and the leaves."""
+def _find_runs(tree: PrefixTree, limit: int) -> tuple[list[_Run], list[_Run]]:
+    """Cut the tree into runs of at most `limit` tokens: the inner ones, and the leaves."""
     inner: list[_Run] = []
     leaves: list[_Run] = []
     parents = {segment.parent for segment in tree.segments}
@@ -67,6 +72,9 @@ def _find_runs(tree: PrefixTree) -> tuple[list[_Run], list[_Run]]:
     for index, (start, stop, parent) in enumerate(tree.segments):
         beginning = beginnings[parent]
         run = beginning._replace(rows=[*beginning.rows, *range(start, stop)])
+        while len(run.rows) > limit:
+            inner.append(run._replace(rows=run.rows[:limit]))
+            run = _Run(run.rows[limit:], len(inner) - 1, run.depth + 1)
         if index not in parents:
             leaves.append(run)
         elif len(run.rows) < MIN_SHARED_TOKENS:
