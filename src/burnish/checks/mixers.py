@@ -7,7 +7,11 @@ from transformers import PreTrainedModel
 from burnish.checks.harness import distance, require_small_error
 from burnish.model.mixers import find_mixers
 from burnish.model.prefix_tree import build_tree
-from burnish.model.tree_mixers import MIN_SHARED_TOKENS, TreeMixerLayout
+from burnish.model.tree_mixers import TreeMixerLayout
+
+_SHARED_TOKENS = 4
+"""The length of each shared segment. No sequence may exceed 16 tokens, because beyond those
+flash-linear-attention rounds to TF32 whatever the settings, which could exceed the tolerance."""
 
 
 def check_mixers(module: PreTrainedModel) -> None:
@@ -22,7 +26,7 @@ def check_mixers(module: PreTrainedModel) -> None:
 
 @torch.enable_grad()
 def _check_mixer(mixer: nn.Module, width: int, device: torch.device) -> None:
-    first, second = (0,) * MIN_SHARED_TOKENS, (1,) * MIN_SHARED_TOKENS
+    first, second = (0,) * _SHARED_TOKENS, (1,) * _SHARED_TOKENS
     tree = build_tree([(*first, *second, 2), (*first, *second, 3, 3, 3), (*first, 4, 4), second])
     values = torch.randn(2, len(tree.tokens), width, generator=torch.Generator().manual_seed(0))
     hidden, weights = values.to(device).unbind()
@@ -34,7 +38,7 @@ def _check_mixer(mixer: nn.Module, width: int, device: torch.device) -> None:
         (grad,) = torch.autograd.grad(output, hidden, weights[torch.cat(paths)])
         return output.detach(), grad
 
-    packed = TreeMixerLayout(tree, device).mix(mixer, hidden[None])[0]
+    packed = TreeMixerLayout(tree, device, _SHARED_TOKENS).mix(mixer, hidden[None])[0]
     actual = with_gradient([packed[path] for path in paths])
     expected = with_gradient([mixer(hidden[path][None])[0] for path in paths])
     for what, *pair in zip(("outputs", "gradients"), actual, expected, strict=True):

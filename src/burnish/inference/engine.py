@@ -53,15 +53,19 @@ class EngineCore(NamedTuple):
         stats: EngineStats,
         state: DecodeState,
         record_routing: bool = False,
+        ranks: int = 1,
     ) -> "EngineCore":
-        """Start with an empty cache. `network` must come from `Network.decoding`."""
+        """Start with an empty cache. `network` must come from `Network.decoding`.
+
+        `ranks` is the size of the sampler's tensor-parallel axis.
+        """
         if not network.has_paged_cache:
             plain = PlainRunner(network, record_routing)
             return cls(network, PlainScheduler(cache_tokens, stats), plain)
         batch_tokens = min(_BATCH_TOKENS[network.device.type], max(cache_tokens, PAGE))
         max_steps = _STEPS_PER_SYNC if network.kernels.capture else 1
         if network.is_hybrid:
-            slots = CacheSize.of(network.module, network.dtype).state_slots(cache_tokens)
+            slots = CacheSize.of(network.module, network.dtype, ranks).state_slots(cache_tokens)
             hybrid = HybridScheduler(cache_tokens, batch_tokens, stats, max_steps, slots)
             runner = ModelRunner(network, hybrid.blocks, record_routing, state, hybrid.states)
             return cls(network, hybrid, runner)
@@ -174,7 +178,12 @@ class Engine:
             network = network.hook.for_rollout(network)
         network = self._decoding.enter_context(network.decoding(self._state.weight_copies))
         self._core = EngineCore.create(
-            network, self.cache_tokens, self.stats, self._state, self._record_routing
+            network,
+            self.cache_tokens,
+            self.stats,
+            self._state,
+            self._record_routing,
+            self.peers.size,
         )
         for sequence in self._sequences.values():
             sequence.reset_rng()

@@ -71,7 +71,11 @@ class ModelRunner:
 
     @property
     def allocated_tokens(self) -> int:
-        return self._cache.pages * PAGE
+        """How much of the token budget the KV cache or, if that is more, the mixer states take."""
+        pages = self._cache.pages
+        if slots := self._state_slots:
+            pages = max(pages, self._blocks.capacity * self._mixer_states.slots // slots.capacity)
+        return pages * PAGE
 
     def run(self, batch: ScheduledBatch) -> Tensor:
         """Run one forward pass. Returns the next-token logits of `batch.sampled`."""

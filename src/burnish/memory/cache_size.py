@@ -23,8 +23,11 @@ class CacheSize:
     state_bytes: int = 0
 
     @classmethod
-    def of(cls, module: PreTrainedModel, dtype: torch.dtype) -> Self:
-        """Compute both from the model's shape. It needs none of the weights."""
+    def of(cls, module: PreTrainedModel, dtype: torch.dtype, ranks: int = 1) -> Self:
+        """Compute both from the model's shape, for one of `ranks` tensor-parallel ranks.
+
+        Those split the KV cache, but each holds the whole of every state.
+        """
         config = module.config.get_text_config()
         heads = getattr(config, "num_attention_heads", 1)
         head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
@@ -35,7 +38,7 @@ class CacheSize:
             kinds = getattr(config, "layer_types", None) or ()
             without_kv = ("linear_attention", "conv", "mamba", "mlp", "moe")
             layers -= sum(kind in without_kv for kind in kinds)
-        return cls(dtype.itemsize * max(1, layers) * per_layer, state_bytes)
+        return cls(dtype.itemsize * max(1, layers) * per_layer / ranks, state_bytes)
 
     def state_slots(self, tokens: int) -> int:
         """Return how many mixer states the sampler keeps beside a KV cache of `tokens`."""
@@ -50,7 +53,7 @@ class CacheSize:
     def tokens_within(self, size: float) -> int:
         """Return the most tokens for which `total_bytes` is at most `size`."""
         states = min(max(size / 2, _MIN_SLOTS * self.state_bytes), _MAX_SLOTS * self.state_bytes)
-        return int((size - states) / self.token_bytes)
+        return int(max(size - states, 0) / self.token_bytes)
 
 
 def max_running_states(slots: int) -> int:

@@ -61,7 +61,7 @@ class ModelShape:
         self.sampler_bytes = cache(partial(accounting.sampler_bytes, module))
         """Sizes a sampler's own weights, given the compute dtype and if the learner is sharded."""
         self.cache_size = cache(partial(CacheSize.of, module))
-        """Sizes the KV cache and any mixer states, given the compute dtype."""
+        """Sizes the KV cache and any mixer states, given the compute dtype and the ranks."""
         self._cast_weights = find_cast_weights(module, sharded=True)
         self._kinds: dict[object, Counter[ParameterClass]] = {}
 

@@ -129,7 +129,7 @@ class MemoryModel:
             spare = min(self._spare_bytes(n, weights) for n in range(config.parallel.pipeline))
         else:
             spare = self._spare_bytes(0, self._activation_cache_bytes())
-        return self._cache_size.tokens_within(spare * self._sampler_ranks)
+        return self._cache_size.tokens_within(spare)
 
     @property
     def running_sequences(self) -> int:
@@ -341,7 +341,10 @@ class MemoryModel:
         weights = self._sampler_weight_bytes()
         if config.samples_on_ranks and not config.sharded:  # It shares the learner's weights.
             weights -= 4 * (self._policy_counts.total - self._policy_counts.saved)
-        wanted = self._kv_cache_bytes(self._step_tokens(self._samplers))
+        size, rollout = self._cache_size, config.rollout
+        sequences = -(-rollout.prompts_per_step // self._samplers) * rollout.samples_per_prompt
+        states = 2 * min(sequences, MAX_RUNNING)  # As many snapshots as running sequences.
+        wanted = size.token_bytes * self._step_tokens(self._samplers) + states * size.state_bytes
         if self.has_builtin_sampler:
             available = self._kv_cache_bytes(self.cache_tokens)
         else:
@@ -365,11 +368,11 @@ class MemoryModel:
         return (4 * (total - saved) + second * (total - compact)) / ranks
 
     def _kv_cache_bytes(self, tokens: int) -> float:
-        return self._cache_size.total_bytes(tokens) / self._sampler_ranks
+        return self._cache_size.total_bytes(tokens)
 
     @property
     def _cache_size(self) -> CacheSize:
-        return self.model.cache_size(self._dtype)
+        return self.model.cache_size(self._dtype, self._sampler_ranks)
 
     def _activation_cache_bytes(self) -> float:
         config, each = self.config, 4 * self.model.linear_outputs

@@ -40,9 +40,11 @@ class TreeMixerLayout(MixerLayout):
     needed, so leaves of similar lengths are padded at their ends and batched, whatever their depth.
     """
 
-    def __init__(self, tree: PrefixTree, device: torch.device) -> None:
+    def __init__(
+        self, tree: PrefixTree, device: torch.device, min_shared: int = MIN_SHARED_TOKENS
+    ) -> None:
         limit = _MAX_CPU_TOKENS if device.type == "cpu" else len(tree.tokens)
-        self._inner, leaves = _find_runs(tree, limit)
+        self._inner, leaves = _find_runs(tree, min_shared, limit)
         by_shape: dict[tuple[int, int], list[int]] = defaultdict(list)
         for index, run in enumerate(self._inner):
             by_shape[run.depth, len(run.rows)].append(index)
@@ -62,7 +64,7 @@ class TreeMixerLayout(MixerLayout):
                 states.update(zip(self._inner_batches[index], by_run, strict=True))
 
 
-def _find_runs(tree: PrefixTree, limit: int) -> tuple[list[_Run], list[_Run]]:
+def _find_runs(tree: PrefixTree, min_shared: int, limit: int) -> tuple[list[_Run], list[_Run]]:
     """Cut the tree into runs of at most `limit` tokens: the inner ones, and the leaves."""
     inner: list[_Run] = []
     leaves: list[_Run] = []
@@ -77,7 +79,7 @@ def _find_runs(tree: PrefixTree, limit: int) -> tuple[list[_Run], list[_Run]]:
             run = _Run(run.rows[limit:], len(inner) - 1, run.depth + 1)
         if index not in parents:
             leaves.append(run)
-        elif len(run.rows) < MIN_SHARED_TOKENS:
+        elif len(run.rows) < min_shared:
             beginnings[index] = run
         else:
             beginnings[index] = _Run([], len(inner), run.depth + 1)
