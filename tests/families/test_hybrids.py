@@ -15,7 +15,15 @@ from burnish.model.prefix_tree import build_tree
 from burnish.types import Request
 from tests.support import parts, stock, tiny
 from tests.support.gradient import ONE_SGD_STEP, assert_close, assert_step_is_stock
-from tests.support.sampler import assert_stock_logprobs, ids, make_sampler, requests, sampling
+from tests.support.sampler import (
+    assert_stock_logprobs,
+    count_tokens_run,
+    ids,
+    make_sampler,
+    requests,
+    run_to_end,
+    sampling,
+)
 
 pytestmark = pytest.mark.models
 
@@ -34,14 +42,6 @@ def make_module(family):
         if hasattr(mixer, "A_log"):
             mixer.A_log.data.fill_(-4)
     return module
-
-
-def count_tokens_run(network):
-    counts = []
-    network.module.get_input_embeddings().register_forward_hook(
-        lambda _, x, y: counts.append(x[0].numel())
-    )
-    return counts
 
 
 @pytest.mark.parametrize("family", tiny.HYBRID)
@@ -97,9 +97,7 @@ def test_a_system_prompt_and_each_turn_are_prefilled_once(family):
         for n, prompt in histories.items():
             request = Request(prompt, sampling(new=4), (turn, n), concurrent_episodes=3)
             engine.add_request(3 * turn + n, request)
-        ended = {}
-        while engine.has_unfinished:
-            ended |= engine.step()
+        ended = run_to_end(engine)
         for n, prompt in histories.items():
             reply = ended[3 * turn + n]
             expected = stock.logprobs(model, prompt, tuple(reply.tokens))

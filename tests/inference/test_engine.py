@@ -12,27 +12,13 @@ from tests.support.sampler import (
     ENDS,
     PROMPTS,
     assert_stock_logprobs,
+    count_tokens_run,
     ids,
     make_sampler,
     requests,
+    run_to_end,
     sampling,
 )
-
-
-def run_to_end(engine):
-    ended = {}
-    while engine.has_unfinished:
-        ended |= engine.step()
-    return ended
-
-
-def count_tokens_run(network):
-    """Return a list that gets the number of tokens in each forward pass."""
-    counts = []
-    network.module.get_input_embeddings().register_forward_hook(
-        lambda _, x, y: counts.append(x[0].numel())
-    )
-    return counts
 
 
 @pytest.mark.parametrize(

@@ -44,6 +44,22 @@ def sampling(samples=5, new=14, stop=(), trained=False, **distribution):
     return Sampling(Distribution(**distribution), samples, new, stop, trained)
 
 
+def run_to_end(engine):
+    ended = {}
+    while engine.has_unfinished:
+        ended |= engine.step()
+    return ended
+
+
+def count_tokens_run(network):
+    """Return a list that gets the number of tokens in each forward pass."""
+    counts = []
+    network.module.get_input_embeddings().register_forward_hook(
+        lambda _, x, y: counts.append(x[0].numel())
+    )
+    return counts
+
+
 def ids(groups):
     return [[trajectory.response_ids for trajectory in group] for group in groups]
 
