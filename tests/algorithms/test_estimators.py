@@ -79,6 +79,40 @@ def test_gdpo_normalizes_each_reward_and_then_the_responses():
     assert by_metric == near([[-2], [-1], [3] * 2])
 
 
+@pytest.mark.parametrize(
+    ("others", "weight", "timed_out", "cap", "expected"),
+    [
+        ([1, 0], 1, None, True, [2 / 3, -1 / 3, -1 / 3]),
+        ([1, 1], 1, None, False, [1 / 3, 1 / 3, -2 / 3]),
+        ([-1, -2], 1, 0, True, [2 / 3, -1 / 3, -1 / 3]),
+        ([1, 2], -1, 0, True, [2 / 3, -1 / 3, -1 / 3]),
+        ([1, 0], 1, 0.5, False, [0.5, -0.5, 0]),
+    ],
+)
+def test_in_gdpo_a_timeout_is_no_better_than_a_wrong_answer(
+    others, weight, timed_out, cap, expected
+):
+    grades = [Grade(x, scores={"a": x}) for x in others]
+    grades.append(Grade(0, timed_out=True, scores={"a": timed_out}))
+    group = make_group(sized(1, 1, 1), [0] * 3)
+    episodes = [replace(x, grade=grade) for x, grade in zip(group.episodes, grades, strict=True)]
+    algorithm = make_algorithm("gdpo", whiten=False, scale=False, reward_weights={"a": weight})
+    groups = [replace(group, episodes=episodes)]
+    scored, _ = compute_advantages(groups, algorithm, Scorers(), 0, cap_timeouts=cap)
+    assert [item.advantage.item() for item in scored] == pytest.approx(expected)
+
+
+def test_whitening_leaves_a_flat_group_without_a_gradient_if_the_mean_is_zero():
+    groups = [make_group(sized(1, 1, 1), rewards) for rewards in ([1, 0, 0], [1, 1, 1])]
+    assert advantages(groups, whiten=True, whiten_over="responses")[3:] == [[0]] * 3
+
+
+def test_gpg_does_not_rescale_a_kl_penalty_if_all_groups_are_flat():
+    groups, settings = [make_group(sized(1, 2), [1, 1])], {"kl_coef": 1, "kl_in": "reward"}
+    scorers = {"learner": Says(-1.0, -1.0), "reference": Says(-2.0, -2.0)}
+    assert advantages(groups, "gpg", scorers, **settings) == [[0.5], [-0.5] * 2]
+
+
 @pytest.mark.parametrize(("level", "mean"), [("token", (1.5 + 1.5 + 1.8) / 3), ("sequence", 1.75)])
 def test_the_mean_importance_weight_is_taken_after_the_cap(level, mean):
     trajectories = [replace(t, logprobs=(math.log(0.1),) * len(t.logprobs)) for t in sized(1, 2)]

@@ -239,6 +239,12 @@ def test_the_option_cases_cover_every_option():
         ("grpo", {"algorithm.reward_weights": {"acc": 1}}, "takes no `reward_scores`"),
         ("gdpo", {"algorithm.reward_weights": {"acc": 1}}, "names `acc`, but this step has only"),
         ("gdpo", {"algorithm.overlong_buffer": 4}, "would not see the overlong penalty"),
+        (
+            "grpo",
+            {"algorithm.estimator": lambda reward_scores: 0, "algorithm.overlong_buffer": 4},
+            "would not see the overlong penalty",
+        ),
+        ("gpg", {"rollout.max_lag": 1, "algorithm.correction": "none"}, "nothing would correct"),
         ("dppo", {"algorithm.correction": "token"}, "apply that ratio twice"),
         ("rloo", {"rollout.samples_per_prompt": 1}, "must be 2 or more"),
         ("remax", {"rollout.temperature": 0}, "nothing differs"),

@@ -108,6 +108,8 @@ def whiten(advantages: list[Tensor], over: str) -> list[Tensor]:
     if values.min() == values.max():
         return [torch.zeros_like(advantage) for advantage in advantages]
     mean, std = values.mean(), (values.var() + 1e-8).sqrt()
+    if mean.abs() < 1e-12 * std:  # This rounding error would cost each flat group a backward pass.
+        mean = torch.zeros_like(mean)
     return [(advantage - mean) / std for advantage in advantages]
 
 
@@ -172,7 +174,7 @@ def compute_advantages(
         score_episodes(items, scorers.reference, "reference_logprob")
         score_old_policy(items)
     for number, members in groupby(items, lambda item: item.group):
-        _estimate_group(list(members), groups[number], algorithm, kl_coef, step)
+        _estimate_group(list(members), groups[number], algorithm, kl_coef, step, cap_timeouts)
     metrics = _kl_metrics(items, algorithm)
     _check_reward_weights(items, config)
 
@@ -201,12 +203,12 @@ def compute_advantages(
 def _gpg_factor(
     items: Sequence[ScoredEpisode], groups: Sequence[Group], config: AlgorithmConfig
 ) -> float:
-    """Return GPG's correction for the episodes that only dilute the gradient: all over the rest."""
+    """Return GPG's correction: the number of episodes, divided by that of the useful ones."""
     if config.rescale_by == "mixed_groups":
         useful = sum(not groups[item.group].flat for item in items)
     else:
         useful = sum(bool(item.episode.grade.reward) for item in items)
-    return len(items) / max(1, useful)
+    return len(items) / useful if useful else 1.0
 
 
 def _check_reward_weights(items: Sequence[ScoredEpisode], config: AlgorithmConfig) -> None:
@@ -265,7 +267,12 @@ def score_episodes(
 
 
 def _estimate_group(
-    members: list[ScoredEpisode], group: Group, algorithm: Algorithm, kl_coef: float, step: int
+    members: list[ScoredEpisode],
+    group: Group,
+    algorithm: Algorithm,
+    kl_coef: float,
+    step: int,
+    cap_timeouts: bool,
 ) -> None:
     """Call the estimator on one group, and store each episode's advantage and value target."""
     task_rewards = [item.episode.grade.reward or 0 for item in members]
@@ -287,7 +294,9 @@ def _estimate_group(
     result = algorithm.estimator(
         {
             **({} if is_builtin else task_arguments(group.task) | _episode_arguments(episodes)),
-            **_reward_arguments([episode.grade for episode in episodes], algorithm.config),
+            **_reward_arguments(
+                [episode.grade for episode in episodes], algorithm.config, cap_timeouts
+            ),
             "step": step,
             "rewards": torch.stack(totals),
             "task_rewards": torch.tensor(task_rewards, dtype=torch.float64),
@@ -318,15 +327,28 @@ def _move_dense_rewards(rewards: Tensor, episode: Episode, algorithm: Algorithm)
     rewards[-1] -= dense[:-1].sum()
 
 
-def _reward_arguments(grades: Sequence[Grade], config: AlgorithmConfig) -> dict[str, Any]:
-    """Build the estimator's arguments that hold each reward's own scores and its weight."""
+def _reward_arguments(
+    grades: Sequence[Grade], config: AlgorithmConfig, cap_timeouts: bool
+) -> dict[str, Any]:
+    """Build the estimator's arguments that hold each reward's own scores and its weight.
 
-    def scores(name: str) -> Tensor:
-        found = (grade.scores.get(name, grade.metrics.get(name)) for grade in grades)
-        return torch.tensor([math.nan if x is None else x for x in found], dtype=torch.float64)
-
+    A timeout must not score better than a wrong answer. So a score that it lacks, or with
+    `cap_timeouts` any of its scores, becomes the group's worst. A missing one counts as 0 in that.
+    """
     own = {name: grade.weights.get(name, 1.0) for grade in grades for name in grade.scores}
     weights = config.reward_weights or own
+
+    def scores(name: str) -> Tensor:
+        found = [grade.scores.get(name, grade.metrics.get(name)) for grade in grades]
+        in_time = [
+            x for x, g in zip(found, grades, strict=True) if x is not None and not g.timed_out
+        ]
+        worst = max if weights[name] < 0 else min
+        for n, grade in enumerate(grades):
+            if grade.timed_out and in_time and (cap_timeouts or found[n] is None):
+                found[n] = worst(found[n] or 0, *in_time)
+        return torch.tensor([math.nan if x is None else x for x in found], dtype=torch.float64)
+
     return {"reward_scores": {name: scores(name) for name in weights}, "reward_weights": weights}
 
 

@@ -54,9 +54,8 @@ class Algorithm:
         inputs = set(self.estimator.names)
         self.needs_critic = "values" in inputs
         self.needs_greedy = "greedy_reward" in inputs
-        self.needs_rewards = bool(
-            inputs & {"rewards", "task_rewards", "token_rewards", "reward_scores"}
-        )
+        takes_totals = bool(inputs & {"rewards", "task_rewards", "token_rewards"})
+        self.needs_rewards = takes_totals or "reward_scores" in inputs
         loss_inputs = {BATCH_INPUTS.get(name, name) for name in self.loss.names}
         self.needs_reference = "ref_logprob" in loss_inputs
         self.needs_old_entropy = "old_entropy" in loss_inputs
@@ -90,10 +89,10 @@ class Algorithm:
                 f"`algorithm.reward_weights` would do nothing. {self.estimator.where} takes no "
                 "`reward_scores`."
             )
-        if config.overlong_buffer and self.estimator.name == "gdpo":
+        if config.overlong_buffer and not takes_totals:
             raise UserError(
-                "The estimator `gdpo` would not see the overlong penalty, because it reads each "
-                "reward's own score. Use the `length` reward instead of it."
+                f"{self.estimator.where} would not see the overlong penalty, because it reads only "
+                "each reward's own score. Use the `length` reward instead of the penalty."
             )
         if config.bypass_mode and config.correction != "none" and "old_logprob" in self.loss.names:
             raise UserError(

@@ -294,6 +294,11 @@ def _conflicts(config: Config) -> Iterator[str]:
             "`algorithm.rejection` with a `rollout.max_lag` needs an `algorithm.correction` or "
             "algorithm.bypass_mode=true, so that it has the learner's log-probs to compare"
         )
+    if rollout.max_lag and algorithm.loss == "reinforce" and algorithm.correction == "none":
+        yield (
+            "The loss `reinforce` has no probability ratio, so nothing would correct for "
+            "`rollout.max_lag`. Set algorithm.correction=token"
+        )
     if algorithm.dual_clip and algorithm.dual_clip <= 1 + algorithm.clip_high:
         yield "`algorithm.dual_clip` must be above 1 + `algorithm.clip_high`"
     limit, max_tokens = "rollout.max_new_tokens", rollout.max_new_tokens
