@@ -341,6 +341,11 @@ def test_settings(options, expected):
         (f"{ROLLOUT}.top_k=20", "rollout.top_k`: verl trains on log-probs over the whole"),
         (f"{ROLLOUT}.val_kwargs={{temperature:1,do_sample:false}}", "do_sample=False"),
         (f"{ROLLOUT}.max_model_len=600", "Raise it to 1024"),
+        (f"{BYPASS} {CORRECTION}.loss_type=reinforce trainer.use_v1=True", "bypass mode ignores"),
+        (
+            f"{CORRECTION}={{rollout_rs:token_k1,rollout_rs_threshold:2}} trainer.use_v1=False",
+            "token mean leaves out",
+        ),
         (f"{ACTOR}.fsdp_config.qat.enable=True", "quantization-aware"),
         (f"{ACTOR}.fsdp_config={{qat:{{enable:true}}}}", "quantization-aware"),
         (f"{ACTOR}.qat.enable=True", "quantization-aware"),

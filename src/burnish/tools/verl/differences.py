@@ -98,6 +98,12 @@ def _check_correction(options: VerlOptions, config: Config) -> Iterator[str]:
             f"With these options, `{CORRECTION}.bypass_mode` has a loss of its own in verl. Turn "
             "it off, or use loss_mode=vanilla."
         )
+    use_v1 = options.written("trainer.use_v1")
+    if algorithm.bypass_mode and replaces_loss and use_v1:
+        yield (
+            "With `trainer.use_v1=True`, verl's bypass mode ignores `loss_type`, `rollout_is` and "
+            "`rollout_rs`. Remove those, or set `trainer.use_v1=False`."
+        )
     if algorithm.loss == "gmpo" and algorithm.correction == "token":
         yield "verl's GMPO loss averages a response's token weights. Use `rollout_is=sequence`."
     if not algorithm.rejection:
@@ -107,8 +113,15 @@ def _check_correction(options: VerlOptions, config: Config) -> Iterator[str]:
             "verl leaves the tokens that `rollout_rs` rejects out of this estimator's statistics, "
             "and Burnish does not. Use grpo, rloo or gpg, or remove `rollout_rs`."
         )
-    by_sequence = "sequence_mean" in (algorithm.aggregation, algorithm.regularizer_aggregation)
-    if by_sequence and any(name.startswith("token") for name in algorithm.rejection):
+    aggregations = (algorithm.aggregation, algorithm.regularizer_aggregation)
+    if use_v1 is False and "token_mean" in aggregations and not algorithm.bypass_mode:
+        yield (
+            "With `trainer.use_v1=False`, verl's token mean leaves out the tokens that "
+            "`rollout_rs` rejects, and Burnish's counts them. Remove one of those options."
+        )
+    if "sequence_mean" in aggregations and any(
+        name.startswith("token") for name in algorithm.rejection
+    ):
         yield (
             "verl's mean within a response leaves out rejected tokens, and Burnish's counts them. "
             "Use a `seq_` criterion in `rollout_rs`."
@@ -184,7 +197,8 @@ def find_remaining_differences(options: VerlOptions, config: Config) -> Iterator
         )
     if algorithm.loss == "gmpo":
         yield "GMPO's loss is a mean over the update. verl 0.9 adds up its micro-batches' means."
-    if algorithm.bypass_mode and (algorithm.loss == "reinforce" or algorithm.rejection):
+    replaces_loss = options[f"{CORRECTION}.loss_type"] == "reinforce" or algorithm.rejection
+    if algorithm.bypass_mode and replaces_loss and options.written("trainer.use_v1") is None:
         yield (
             "bypass mode applies `loss_type`, `rollout_is` and `rollout_rs`, as verl documents. "
             "verl 0.9 does so only with trainer.use_v1=False."
