@@ -9,7 +9,7 @@ import burnish
 from burnish import UserError
 from burnish.config.keys import flatten
 from burnish.config.load import dump_config
-from burnish.tools.verl.keys import ACTOR, MODEL, ROLLOUT, TEACHER
+from burnish.tools.verl.keys import ACTOR, MEGATRON_LORA_TARGETS, MODEL, ROLLOUT, TEACHER
 from burnish.tools.verl.translate import translate
 from tests.support import shared, tiny
 
@@ -17,6 +17,7 @@ REFUSED = {
     "grpo-qwen3_5_397b_megatron": "no z-loss",
     "grpo-qwen3_vl_30b_a3b_megatron": "no z-loss",
     "on_policy_distillation-qwen3_8b_megatron": "forward_kl_topk",
+    "tuning-lora-qwen3_30b_a3b_megatron": "canonical_lora",
 }
 REWARD = """
 def compute_score(data_source, solution_str, ground_truth, extra_info):
@@ -31,7 +32,7 @@ def options_of(script):
     return shared.path(f"verl/examples/{script}.txt").read_text().splitlines()
 
 
-def test_all_but_three_scripts_translate():
+def test_all_but_four_scripts_translate():
     scripts = {path.stem for path in shared.path("verl/examples").glob("*.txt")}
     assert len(scripts) == 40
     for script in scripts - REFUSED.keys():
@@ -86,7 +87,7 @@ def test_the_data_decides_whether_the_vision_tower_is_trained(tmp_path, column, 
     ],
 )
 def test_a_script_trains_a_step(script, tiny_model, tmp_path):
-    """Only the models, the data, the reward, the sizes and the devices are changed."""
+    """Only the models, data, reward, sizes, devices and the type of LoRA are changed."""
     rows = [
         {
             "prompt": [{"role": "user", "content": f"what is {n}?"}],
@@ -109,6 +110,9 @@ def test_a_script_trains_a_step(script, tiny_model, tmp_path):
         changes += [f"{ACTOR}.megatron.{axis}_parallel_size=1" for axis in axes]
     if script.startswith("ppo"):
         changes += [f"critic.model.path={model}"]
+    if "lora" in script:
+        targets = ",".join(MEGATRON_LORA_TARGETS)
+        changes += [f"{MODEL}.lora={{type:canonical_lora,target_modules:[{targets}]}}"]
     if "distill" in script:
         changes += [f"{TEACHER}.model_path={tiny_model('qwen3')}"]
     if "skywork" in script:

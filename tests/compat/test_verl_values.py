@@ -312,7 +312,8 @@ def test_a_dynamic_metric_that_the_reward_does_not_return_is_refused(train):
         ),
         (f"{REPLAY} {ROLLOUT}.enable_rollout_routing_replay=True", {"moe.replay": True}),
         (
-            f"{MEGATRON_LORA} {MODEL}.lora.target_modules=[linear_fc1]",
+            f"{MEGATRON_LORA} {MODEL}.lora.type=canonical_lora "
+            f"{MODEL}.lora.target_modules=[linear_fc1_gate,linear_fc1_up]",
             {"model.lora.alpha": 32, "model.lora.targets": ("gate_proj", "up_proj")},
         ),
         (
@@ -380,7 +381,11 @@ def test_settings(options, expected):
         (f"{ACTOR}.megatron.router_replay.mode=R2", "only: disabled, R3"),
         (f"{MODEL}.lora.rank=8", "FSDP backend trains no adapter"),
         (f"model_engine=megatron {MODEL}.lora.rank=8", "lora_A_init_method=kaiming"),
-        (f"{MEGATRON_LORA} {MODEL}.lora.type=dora", "only plain LoRA"),
+        (f"{MEGATRON_LORA} {MODEL}.lora.dropout=0.1", "only plain LoRA"),
+        (
+            f"{MEGATRON_LORA} {MODEL}.lora={{type:dora,target_modules:[linear_proj]}}",
+            "type=canonical_lora",
+        ),
         (f"{MODEL}.lora_rank=8 data.image_key=images", "leaves out the vision tower"),
         (f"{MODEL}.lora_rank=8 {MODEL}.exclude_modules=.*mlp.*", "and no other layers"),
         (f"{ROLLOUT}.name=vllm +{ROLLOUT}.engine_kwargs.vllm.kv_cache_dtype=fp8", "kv_cache_dtype"),

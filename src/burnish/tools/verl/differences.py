@@ -205,10 +205,10 @@ def find_remaining_differences(options: VerlOptions, config: Config) -> Iterator
         )
     if algorithm.bypass_mode and algorithm.correction_normalize:
         yield "importance weights are normalized over each update, and not each micro-batch."
-    if options.megatron and config.model.lora.rank:
+    if options.megatron and {"gate_proj", "up_proj", "down_proj"} & {*config.model.lora.targets}:
         yield (
-            "LoRA adapts the layers of the `transformers` model. Megatron has one adapter for the "
-            "fused query, key and value, and one for the fused gate and up projection."
+            "in an MoE model, each expert has its own LoRA adapter. In Megatron, the experts on "
+            "one rank share an adapter."
         )
     if options["reward_model.enable"]:
         yield "the reward model runs in the training process, on the CPU unless it has a `device`."

@@ -9,12 +9,15 @@ MEGATRON_LORA = f"{MODEL}.lora"
 TEACHER = "distillation.teacher_models.teacher_model"
 DISTILLATION_LOSS = "distillation.distillation_loss"
 MEGATRON_LORA_TARGETS = {
-    "linear_qkv": ["q_proj", "k_proj", "v_proj"],
-    "linear_proj": ["o_proj"],
-    "linear_fc1": ["gate_proj", "up_proj"],
-    "linear_fc2": ["down_proj"],
+    "linear_q": "q_proj",
+    "linear_k": "k_proj",
+    "linear_v": "v_proj",
+    "linear_proj": "o_proj",
+    "linear_fc1_gate": "gate_proj",
+    "linear_fc1_up": "up_proj",
+    "linear_fc2": "down_proj",
 }
-"""The layers that Megatron adapts by default, each with its names in `transformers`."""
+"""The layers of Megatron's canonical LoRA, each with its name in `transformers`."""
 
 
 def _under(prefix: str, **values: Any) -> dict[str, Any]:
@@ -42,8 +45,8 @@ DEFAULTS: dict[str, Any] = {
     **_under("data", reward_fn_key="data_source", apply_chat_template_kwargs={}, seed=None),
     **_under("data", image_key="images", mm_processor_kwargs={}),
     **_under(MODEL, path=None, trust_remote_code=False, exclude_modules=None, **_LORA),
-    **_under(MEGATRON_LORA, rank=0, alpha=32, target_modules=[*MEGATRON_LORA_TARGETS]),
-    **_under(MEGATRON_LORA, lora_A_init_method="xavier"),
+    **_under(MEGATRON_LORA, rank=0, alpha=32, type="lora", lora_A_init_method="xavier"),
+    f"{MEGATRON_LORA}.target_modules": ["linear_qkv", "linear_proj", "linear_fc1", "linear_fc2"],
     **_under(ACTOR, ppo_mini_batch_size=256, ppo_epochs=1, entropy_coeff=0.0),
     **_under(ACTOR, clip_ratio=0.2, clip_ratio_low=0.2, clip_ratio_high=0.2, clip_ratio_c=3.0),
     **_under(ACTOR, use_kl_loss=False, kl_loss_coef=0.001, kl_loss_type="low_var_kl"),
@@ -132,7 +135,6 @@ FIXED: dict[str, Any] = {
 """Keys that are accepted only with the one value that is listed for each."""
 
 _PLAIN_LORA: dict[str, Any] = {
-    "type": "lora",
     "dropout": 0,
     "lora_B_init_method": "zero",
     "exclude_modules": [],
@@ -166,6 +168,7 @@ RESTRICTED: dict[str, tuple[tuple[Any, ...], str]] = {
     "*sandbox_fusion.url": ((), "Burnish runs code in its own sandbox"),
     "skip.*.enable": ((False,), "Burnish samples in every step"),
     "critic.model.lora.rank": ((0,), "LoRA for a Megatron critic is not translated"),
+    "critic.model.lora.type": (("lora",), "LoRA for a Megatron critic is not translated"),
     **{
         f"*model.lora.{name}": ((value,), "Burnish has only plain LoRA, with PEFT's defaults")
         for name, value in _PLAIN_LORA.items()

@@ -82,14 +82,17 @@ def _translate_megatron_lora(options: VerlOptions) -> Settings:
             f"`{MEGATRON_LORA}.lora_A_init_method=kaiming`."
         )
     names = list(map(str, options[f"{MEGATRON_LORA}.target_modules"]))
-    if not names or {*names} - MEGATRON_LORA_TARGETS.keys():
-        known = ", ".join(MEGATRON_LORA_TARGETS)
-        raise UserError(f"`{MEGATRON_LORA}.target_modules` must list some or all of: {known}.")
+    is_canonical = options[f"{MEGATRON_LORA}.type"] == "canonical_lora"
+    if not (is_canonical and names and {*names} <= MEGATRON_LORA_TARGETS.keys()):
+        raise UserError(
+            "Burnish has one LoRA adapter for each projection, and by default Megatron has one for "
+            f"the fused query, key and value. Set `{MEGATRON_LORA}.type=canonical_lora`, and set "
+            f"its `target_modules` to some or all of [{','.join(MEGATRON_LORA_TARGETS)}]."
+        )
     if options[f"{MODEL}.exclude_modules"]:
         raise UserError(f"verl's Megatron backend ignores `{MODEL}.exclude_modules`. Remove it.")
-    targets = [target for name in names for target in MEGATRON_LORA_TARGETS[name]]
     lora = {key: options[f"{MEGATRON_LORA}.{key}"] for key in ("rank", "alpha")}
-    return {"lora": lora | {"targets": [] if MEGATRON_LORA_TARGETS.keys() == {*names} else targets}}
+    return {"lora": lora | {"targets": [MEGATRON_LORA_TARGETS[name] for name in names]}}
 
 
 def replays_routing(options: VerlOptions) -> bool:
