@@ -92,6 +92,7 @@ def policy_loss(
     fresh: bool,
     kl_coef: float,
     tokens: int,
+    trained_tokens: int | None = None,
     step_inputs: Mapping[str, Any] | None = None,
     mean_correction: float = 1.0,
 ) -> LossTerms:
@@ -101,9 +102,12 @@ def policy_loss(
 
     The sum leaves out rejected tokens. The probability ratio is relative to the policy that
     sampled. `fresh` means that the weights have not changed since then, so the ratio is exactly 1.
-    Metrics are divided by `tokens`, the token count of the whole update, so that they add up to
-    means. `step_inputs` come from `prepare_step_inputs`, and `mean_correction` from
+    `step_inputs` come from `prepare_step_inputs`, and `mean_correction` from
     `mean_importance_weight`.
+
+    Metrics are divided by a token count of the whole update, so that they add up to means. Only
+    `trained_tokens` of its `tokens` are measured, since episodes with no gradient are skipped. Clip
+    fractions still count all tokens, because a token with no advantage is never clipped.
     """
     config, logprob = algorithm.config, scores.logprob
     old_logprob = logprob.detach() if fresh else signals.old_logprob
@@ -154,4 +158,6 @@ def policy_loss(
         metrics["correction/rejected"] = rejected = find_rejected(mismatch, episodes, config)
         loss = loss.masked_fill(rejected, 0)
     sums = {name: torch.as_tensor(x).detach().expand_as(loss).sum() for name, x in metrics.items()}
-    return LossTerms(loss.sum(), {name: x / tokens for name, x in sums.items()})
+    measured = trained_tokens or tokens
+    means = {name: x / (tokens if "clip" in name else measured) for name, x in sums.items()}
+    return LossTerms(loss.sum(), means)

@@ -217,6 +217,7 @@ class RLTrainer:
                     kl_coef=state.kl_coef,
                     fresh=not updates and not config.ratio_uses_sampler_logprobs,
                     tokens=sum(x.episode.tokens for x in minibatch),
+                    trained_tokens=sum(len(x.signals.weight) for x in examples),
                     step_inputs=step_inputs,
                     mean_correction=mean_correction,
                 )
