@@ -102,12 +102,12 @@ def test_mistakes_are_reported_before_serving(command, tiny_model):
             assert (status, message in errors) == (2, True), errors
 
 
-def test_what_is_streamed_early_is_a_prefix_of_the_reply(monkeypatch):
+@pytest.mark.parametrize("opening", ["<think>\n", ""])
+def test_what_is_streamed_early_is_a_prefix_of_the_reply(monkeypatch, opening):
     """The engine shows one more token at each update, of a reply whose parts all span tokens."""
     chat, words = byte_chat(), "é😀 and some more words"
-    tokens = chat.tokenizer.encode(
-        f"<think>\n{words}\n</think>\n\n{words} Observation follows now:"
-    )
+    reply = f"{opening}{words}\n</think>\n\n{words} "
+    tokens = chat.tokenizer.encode(f"{reply}Observation follows now:")
     shown, reports, last_shown = iter(range(1, len(tokens) + 1)), [], asyncio.Event()
 
     class Dictated(serving_session.ObservableEngine):
@@ -127,11 +127,12 @@ def test_what_is_streamed_early_is_a_prefix_of_the_reply(monkeypatch):
     session.sampler.generate = generate
     request = ChatRequest([USER], stop=("Observation follows now:",), on_progress=reports.append)
     (final,) = asyncio.run(session.complete(request)).choices
-    for field in ("reasoning_content", "content"):
+    expected = {"reasoning_content": words, "content": words} if opening else {"content": reply}
+    assert final.message == {"role": "assistant", **expected}
+    for field, whole in expected.items():
         texts = {x.choices[0].message.get(field, "") for x in reports}
-        assert final.message[field] == words
         assert len(texts) > 2
-        assert all(words.startswith(text) for text in texts)
+        assert all(whole.startswith(text) for text in texts)
 
 
 @pytest.mark.docs

@@ -13,11 +13,17 @@ from burnish.types import Message, Trajectory
 
 
 def build_choice(
-    chat: ChatFormat, trajectory: Trajectory, reply: Reply, stop: Sequence[str], call_id_seed: str
+    chat: ChatFormat,
+    trajectory: Trajectory,
+    reply: Reply,
+    stop: Sequence[str],
+    call_id_seed: str,
+    is_live: bool = False,
 ) -> Choice:
     """Separate a reply's reasoning, content and tool calls, and cut its text at a stop string.
 
     `reply` is the parsed `trajectory`. The same `call_id_seed` gives the calls the same ids.
+    `is_live` means that the text is streamed as it is sampled, so none of it can change fields.
     """
     text = chat.reply_text(trajectory.response_ids, special=True)
     stop_string = None
@@ -26,7 +32,10 @@ def build_choice(
         text = text[:start]
 
     calls = [call for call in reply.calls if _is_valid(call)]
-    reasoning, content = _split_text(chat, text, trajectory.prompt_text, calls)
+    if is_live and _closes_unopened_block(chat, whole_reply(text, trajectory.prompt_text)):
+        reasoning, content = "", text
+    else:
+        reasoning, content = _split_text(chat, text, trajectory.prompt_text, calls)
     if calls:  # Otherwise no call was taken out of the content.
         malformed = (_as_text(call) for call in reply.calls if not _is_valid(call))
         content = "\n".join(filter(None, [content, *malformed]))
@@ -48,6 +57,13 @@ def build_choice(
         stop_string,
         lambda token: chat.decode([token], special=True),
     )
+
+
+def _closes_unopened_block(chat: ChatFormat, text: str) -> bool:
+    """Return whether a `</think>` follows text that no `<think>` has marked as reasoning."""
+    before, close, _ = text.partition(CLOSE)
+    is_think = chat.features.parser.reasoning_format.is_think
+    return bool(is_think and close and before.strip() and OPEN not in before)
 
 
 def _split_text(

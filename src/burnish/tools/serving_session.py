@@ -2,7 +2,7 @@
 
 import asyncio
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from burnish.agents.prompts import build_conversation
@@ -13,7 +13,7 @@ from burnish.errors import UserError
 from burnish.inference.builtin_sampler import BuiltinSampler
 from burnish.inference.engine import Engine
 from burnish.rollout.context import is_surely_too_long
-from burnish.types import Distribution, Request, Sampling, TokenIds, Trajectory
+from burnish.types import Distribution, Request, Sampling, TokenIds, ToolSchema, Trajectory
 
 _MIN_TEMPERATURE = 1e-4
 """A lower one means greedy decoding, since dividing the logits by it may overflow."""
@@ -51,12 +51,15 @@ class ServingSession:
             Request(prompt, sampling, (seed, n), room, concurrent_episodes=_CACHED_CONVERSATIONS)
             for n in range(request.n)
         ]
+        # Text cannot be told from a tool call until the reply has ended.
+        report = request.on_progress if request.n == 1 and not request.tools else None
         async with asyncio.TaskGroup() as group:
             replies = [group.create_task(self.sampler.generate(x)) for x in requests]
-            # Text cannot be told from a tool call until the reply has ended.
-            if request.on_progress and request.n == 1 and not request.tools:
-                await self._report_progress(requests[0], replies[0], request.on_progress)
-        return ChatResult([self._parse(x.result(), request, sampling.stop) for x in replies])
+            if report:
+                await self._report_progress(requests[0], replies[0], report)
+        return ChatResult(
+            [self._parse(x.result(), request.tools, sampling.stop, bool(report)) for x in replies]
+        )
 
     def _tokenize(self, request: ChatRequest) -> TokenIds:
         try:
@@ -84,10 +87,16 @@ class ServingSession:
         max_tokens = request.max_tokens or defaults.max_new_tokens
         return Sampling(distribution, request.n, max_tokens, (*request.stop, *defaults.stop))
 
-    def _parse(self, trajectory: Trajectory, request: ChatRequest, stop: tuple[str, ...]) -> Choice:
+    def _parse(
+        self,
+        trajectory: Trajectory,
+        tools: Sequence[ToolSchema],
+        stop: Sequence[str],
+        is_live: bool,
+    ) -> Choice:
         tokens, prompt_text = trajectory.response_ids, trajectory.prompt_text
-        reply = self._chat.parse_reply(tokens, prompt_text, request.tools)
-        return build_choice(self._chat, trajectory, reply, stop, secrets.token_hex())
+        reply = self._chat.parse_reply(tokens, prompt_text, tools)
+        return build_choice(self._chat, trajectory, reply, stop, secrets.token_hex(), is_live)
 
     async def _report_progress(
         self,
@@ -108,7 +117,7 @@ class ServingSession:
                     partial = Trajectory(
                         request.prompt_ids, tokens, (), prompt_text, "", "length", 0
                     )
-                    choice = self._parse(partial, ChatRequest(()), stop)
+                    choice = self._parse(partial, (), stop, is_live=True)
                     report(ChatResult([_hold_back(choice, held)]))
                 interval = max(_STREAM_SECONDS, self._streams * _SECONDS_PER_STREAM)
                 await asyncio.wait([reply], timeout=interval)
