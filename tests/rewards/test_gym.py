@@ -6,6 +6,7 @@ import reasoning_gym
 from burnish import UserError
 from burnish.config.schema import DataConfig
 from burnish.data.splits import load_splits
+from burnish.rewards.builtin import gym as gym_reward
 from burnish.types import RewardInput, Task
 from tests.support import sandbox
 from tests.support.grading import attempt, grade_all, make_reward, score
@@ -53,13 +54,14 @@ def score_row(reward, response, row):
 def test_scores_are_the_librarys(gym, name):
     row = example(name)
     right = row["answer"] or row["metadata"].get("example_correct_answer")
-    answers = [str(right), f"It is {right}", str(example(name, seed=1)["answer"])]
+    answers = [str(right), f"It equals {right}", str(example(name, seed=1)["answer"])]
     scorer = reasoning_gym.get_score_answer_fn(name)
     assert [score_row(gym, a, row) for a in answers] == [scorer(a, row) for a in answers]
 
 
 @pytest.mark.parametrize("name", EVALUATING)
-def test_an_answer_cannot_write_a_file_on_the_host(gym, name, tmp_path):
+def test_an_answer_cannot_write_a_file_on_the_host(gym, name, tmp_path, monkeypatch):
+    monkeypatch.setattr(gym_reward, "_ANSWER_TOKENS", {})  # The sandbox alone must prevent it.
     row, marker = example(name), tmp_path / "marker"
     answer = f"open({str(marker)!r}, 'w').close()"
     assert score_row(gym, answer, row) < 1
@@ -68,7 +70,33 @@ def test_an_answer_cannot_write_a_file_on_the_host(gym, name, tmp_path):
     assert marker.exists()
 
 
-def test_an_answer_cannot_change_the_scores_of_later_ones(gym):
+@pytest.mark.parametrize(
+    ("name", "answer"),
+    [
+        ("simple_integration", "integrate({integrand})"),
+        ("intermediate_integration", "integrate({integrand})"),
+        ("polynomial_multiplication", "expand({polynomial_expr})"),
+        ("n_queens", "[x.split() for x in entry['metadata']['valid_answers'][0].splitlines()]"),
+        ("spiral_matrix", "oracle_answer.split()"),
+        ("string_insertion", "oracle_answer"),
+    ],
+)
+def test_an_answer_cannot_have_the_scorer_solve_the_task(gym, name, answer):
+    row = example(name)
+    answer = answer.format(**row["metadata"])
+    assert reasoning_gym.get_score_answer_fn(name)(answer, row) > 0
+    assert score_row(gym, answer, row) == 0
+
+
+@pytest.mark.parametrize("name", EVALUATING)
+def test_the_librarys_own_answers_are_allowed(name):
+    for row in reasoning_gym.create_dataset(name, size=6, seed=0):
+        is_unevaluated = "Integral" in row["answer"]  # That would pass for any integrand.
+        assert bool(gym_reward._ANSWER_TOKENS[name].sub("", row["answer"])) == is_unevaluated
+
+
+def test_an_answer_cannot_change_the_scores_of_later_ones(gym, monkeypatch):
+    monkeypatch.setattr(gym_reward, "_ANSWER_TOKENS", {})  # The sandbox alone must prevent it.
     row = example("countdown")
     module = "__import__('sys').modules['reasoning_gym.games.countdown']"
     for answer in (f"setattr({module}, 'parse_expr', None)", "__import__('os')._exit(0)"):

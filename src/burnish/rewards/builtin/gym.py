@@ -20,6 +20,21 @@ from burnish.sandbox.forkserver import (
 )
 from burnish.types import Grade, Task
 
+_FUNCTIONS = "a?(?:sin|cos|tan|cot|sec|csc)h?|exp|log|ln|sqrt|[Aa]bs|pi|Rational"
+_MATH_TOKEN = re.compile(
+    rf"(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?|(?:{_FUNCTIONS}|[A-Za-z])\b|[-+*/%^!(),\s]", re.ASCII
+)
+_GRID_TOKEN = re.compile(r"""[A-Z_\d\s,'"()[\]]""", re.ASCII)
+_ANSWER_TOKENS = {
+    **dict.fromkeys(("countdown", "puzzle24", "polynomial_multiplication"), _MATH_TOKEN),
+    **dict.fromkeys(("simple_integration", "intermediate_integration"), _MATH_TOKEN),
+    **dict.fromkeys(("binary_matrix", "spiral_matrix"), _GRID_TOKEN),
+    **dict.fromkeys(("n_queens", "string_insertion"), _GRID_TOKEN),
+}
+"""What an answer may consist of, for each scorer that evaluates it as Python. These tokens cannot
+name an attribute, a built-in, a variable of the scorer, or a SymPy function that solves the task."""
+_INVALID_ANSWER = "?"
+
 
 class ReasoningGym(Sandboxed, BuiltinReward):
     """The `reasoning_gym` reward: 1 if the task's scorer gives the answer a full score."""
@@ -53,6 +68,8 @@ class ReasoningGym(Sandboxed, BuiltinReward):
 
     def _score(self, name: str, given: str, columns: Mapping[str, Any]) -> float:
         """Return the library's score, or 0 if the answer made the scorer raise or exit."""
+        if (tokens := _ANSWER_TOKENS.get(name)) and tokens.sub("", given):
+            given = _INVALID_ANSWER
         try:
             score = self._server_for(name).call(name, given, dict(columns))
         except CallAborted:
