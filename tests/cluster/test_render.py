@@ -72,6 +72,7 @@ def test_shell_and_yaml_syntax_in_values_is_escaped_in_a_ray_job(render, cluster
     assert "RayCluster" not in found
     job = found["RayJob"]["spec"]
     assert job["entrypoint"] == "cd /burnish-job && exec burnish train burnish-job.yaml"
+    assert int(yaml.safe_load(job["runtimeEnvYAML"])["env_vars"]["RAY_JOB_STOP_WAIT_TIME_S"]) > 3
     env = worker_of(job["rayClusterSpec"])["containers"][0]["env"]
     assert {"name": "NOTE", "value": HOSTILE.replace("$", "$$")} in env
     items = job["rayClusterSpec"]["headGroupSpec"]["template"]["spec"]["volumes"][-1]["configMap"][

@@ -94,13 +94,12 @@ class KubeRayCluster(RayCluster):
         if not self._kubectl.has_resource(_RAY_CLUSTERS):
             yield "There is no Ray cluster."
             return
-        if _head_is_ready(self._get_ray_cluster()):
-            try:
+        try:
+            yield from self._stop_ray_jobs()
+            if _head_is_ready(self._get_ray_cluster()):
                 yield from self._stop_all()
-            except BurnishError as error:
-                log.warning("Any running job ends without saving. %s", error)
-        if self._describe_ray_jobs():
-            log.warning("A RayJob ends without saving. It resumes from its last checkpoint.")
+        except BurnishError as error:
+            log.warning("Any running job ends without saving. %s", error)
         kinds = [_RAY_JOBS, _RAY_CLUSTERS, _JOBS, "services", "configmaps", "serviceaccounts"]
         kinds += [_POD_MONITORS] if self._kubectl.has_resource(_POD_MONITORS) else []
         yield self._kubectl.call("delete", ",".join(kinds), self._kubectl.selector)
@@ -165,27 +164,42 @@ class KubeRayCluster(RayCluster):
         jobs = self._kubectl.list_owned(_JOBS)
         return [job["metadata"]["name"] for job in jobs if _describe_status(job["status"]) == state]
 
+    def _list_ray_jobs(self) -> list[Manifest]:
+        return self._kubectl.list_owned(_RAY_JOBS) if self._kubectl.has_resource(_RAY_JOBS) else []
+
+    def _stop_ray_jobs(self) -> Iterator[str]:
+        """Stop each running RayJob through its own cluster's head, and wait while it saves."""
+        for state in (job.get("status", {}) for job in self._list_ray_jobs()):
+            if state.get("jobStatus") == "RUNNING":
+                with self._api(service=state["dashboardURL"].partition(".")[0]) as api:
+                    yield api.stop(state["jobId"])
+
     def _describe_ray_jobs(self) -> list[str]:
-        jobs = self._kubectl.list_owned(_RAY_JOBS) if self._kubectl.has_resource(_RAY_JOBS) else []
         return [
             f"rayjob/{job['metadata']['name']}  {job.get('status', {}).get('jobStatus', 'PENDING')}"
-            for job in jobs
+            for job in self._list_ray_jobs()
         ]
 
     @contextmanager
-    def _api(self) -> Iterator[JobApi]:
-        with self._port_forward() as (address, _):
+    def _api(self, service: str = "") -> Iterator[JobApi]:
+        with self._port_forward(service=service) as (address, _):
             secret = self._kubectl.get("secret", self._token_name)
             token = base64.b64decode(secret["data"][TOKEN_KEY]).decode().strip() if secret else None
             with JobApi(address, token) as api:
                 yield api
 
     @contextmanager
-    def _port_forward(self, port: str = "") -> Iterator[tuple[str, subprocess.Popen[str]]]:
-        """Forward `port`, or any free one, to Ray's dashboard. Yields its URL and the process."""
-        if not _head_is_ready(self._get_ray_cluster()):
+    def _port_forward(
+        self, port: str = "", service: str = ""
+    ) -> Iterator[tuple[str, subprocess.Popen[str]]]:
+        """Forward `port`, or any free one, to Ray's dashboard. Yields its URL and the process.
+
+        `service` names the head's Service, if it is that of a RayJob's own cluster.
+        """
+        if not service and not _head_is_ready(self._get_ray_cluster()):
             raise UserError("Ray's head is not ready. See `burnish cluster up` and `status`.")
-        service, ports = f"service/{self.cluster.name}-head-svc", f"{port}:{DASHBOARD_PORT}"
+        service = "service/" + (service or f"{self.cluster.name}-head-svc")
+        ports = f"{port}:{DASHBOARD_PORT}"
         command = self._kubectl.command("port-forward", "--address=127.0.0.1", service, ports)
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as forwarder:
             try:

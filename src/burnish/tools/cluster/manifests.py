@@ -5,12 +5,14 @@ They are built as Python data and not from text templates, so no user value is e
 
 import base64
 import hashlib
+import json
 from typing import Any
 
 from burnish.errors import UserError
 from burnish.tools.cluster.fetch import download_command
 from burnish.tools.cluster.file import Cluster
 from burnish.tools.cluster.job import CONFIG_FILE, METRICS_PORT, JobBundle
+from burnish.tools.cluster.rayjobs import job_environment
 
 Manifest = dict[str, Any]
 
@@ -173,6 +175,7 @@ def _ray_job(cluster: Cluster, job: JobBundle, ray: Manifest) -> list[Manifest]:
         pod["containers"][0]["workingDir"] = _JOB_FOLDER
     spec = {
         "entrypoint": f"cd {_JOB_FOLDER} && exec burnish train {CONFIG_FILE}",
+        "runtimeEnvYAML": json.dumps({"env_vars": job_environment(cluster)}),
         "submissionMode": "HTTPMode",  # The other modes pass the entrypoint through a second shell.
         "backoffLimit": 3,  # Each retry resumes from the last checkpoint.
         "shutdownAfterJobFinishes": True,

@@ -72,8 +72,7 @@ class RayCluster:
 
     def submit(self, job: JobBundle) -> str:
         """Upload the job's files and start it, unless its run folder is in use. Returns its id."""
-        # By default Ray kills a job three seconds after asking it to stop, too soon to save.
-        env = {"RAY_JOB_STOP_WAIT_TIME_S": str(self.cluster.grace), "PYTHONUNBUFFERED": "1"}
+        env = job_environment(self.cluster)
         if self.cluster.kind == "ray":  # Pods already have the cluster's environment.
             env |= self.cluster.env
         with self._api() as api:
@@ -115,11 +114,11 @@ class RayCluster:
             if len(active) > 1:
                 names = ", ".join(job.id for job in active)
                 raise UserError(f"Several jobs are running. Name one of: {names}.")
-            yield api.stop(active[0] if active else api.find(name))
+            yield api.stop((active[0] if active else api.find(name)).id)
 
     def _stop_all(self) -> Iterator[str]:
         with self._api() as api:
-            yield from map(api.stop, api.active_jobs())
+            yield from (api.stop(job.id) for job in api.active_jobs())
 
     def _api(self) -> AbstractContextManager["JobApi"]:
         return JobApi(self.cluster.address, _read_local_token())
@@ -178,13 +177,19 @@ class JobApi(httpx.Client):
         self.call("GET", f"/api/packages/gcs/{package}")
         return f"gcs://{package}"
 
-    def stop(self, job: RayJob) -> str:
+    def stop(self, job_id: str) -> str:
         """Stop a job, wait while it saves a checkpoint, and return a line with its final status."""
-        route = f"/api/jobs/{job.id}"
+        route = f"/api/jobs/{job_id}"
         self.call("POST", f"{route}/stop")
         while (status := self.call("GET", route)["status"]) in _ACTIVE_STATES:
             time.sleep(_POLL_SECONDS)
-        return f"{job.id}  {status}"
+        return f"{job_id}  {status}"
+
+
+def job_environment(cluster: Cluster) -> dict[str, str]:
+    """Return the environment variables that every Ray job needs."""
+    # By default Ray kills a job three seconds after asking it to stop, too soon to save.
+    return {"RAY_JOB_STOP_WAIT_TIME_S": str(cluster.grace), "PYTHONUNBUFFERED": "1"}
 
 
 def _read_local_token() -> str | None:
