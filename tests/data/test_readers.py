@@ -97,12 +97,21 @@ def test_a_repeated_header_is_skipped_with_a_warning(tmp_path, caplog):
     assert "line 3 repeats the header" in caplog.text
 
 
-def test_another_encoding_is_asked_for_not_guessed(tmp_path):
-    word = "\u0441\u043a\u043e\u043b\u044c\u043a\u043e"
-    (tmp_path / "a.csv").write_bytes(f"question\n{word}".encode("cp1251"))
-    with pytest.raises(UserError, match="line 2: not valid UTF-8.*`data.encoding"):
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1251", "\u0441\u043a\u043e\u043b\u044c\u043a\u043e"),
+        ("cp1250", "Ile jab\u0142ek zosta\u0142o?"),
+        ("cp1254", "Ka\u00e7 elmas\u0131 kald\u0131?"),
+        ("gbk", "\u8fd8\u5269\u51e0\u4e2a\u82f9\u679c"),
+    ],
+)
+def test_another_encoding_is_asked_for_not_guessed(tmp_path, encoding, text):
+    english = "How many apples are left?\n" * 300
+    (tmp_path / "a.csv").write_bytes(f"question\n{english}{text}".encode(encoding))
+    with pytest.raises(UserError, match="line 302: not valid UTF-8.*`data.encoding"):
         load(tmp_path / "a.csv")
-    assert pairs(tmp_path / "a.csv", encoding="cp1251") == [(word, None)]
+    assert pairs(tmp_path / "a.csv", encoding=encoding)[-1] == (text, None)
 
 
 @pytest.mark.parametrize(
@@ -120,6 +129,10 @@ def test_a_stray_byte_is_refused_and_garbles_nothing(tmp_path):
     (tmp_path / "a.csv").write_bytes(
         b"question\ncaf\xe9\n" + "5 \u00d7 3 caf\u00e9\n".encode() * 200
     )
+    with pytest.raises(UserError, match="line 2: not valid UTF-8.*`data.encoding"):
+        load(tmp_path / "a.csv")
+    french = "question\nH\u00e9l\u00e8ne a d\u00e9j\u00e0 mang\u00e9 apr\u00e8s l'\u00e9cole\n"
+    (tmp_path / "a.csv").write_bytes(french.encode("cp1252") + "caf\u00e9".encode())
     with pytest.raises(UserError, match="line 3 is UTF-8, but the rest is not.*`data.encoding"):
         load(tmp_path / "a.csv")
 
@@ -316,7 +329,7 @@ GOOD = b'{"prompt": "a"}\n'
         ("a.json", b'{"data": [{"prompt": "a"} {"prompt": "b"}]}', "line 1: .*Expecting ','"),
         ("a.json", b'{"prompt": "a"\n"answer": "b"}', "line 2: .*Expecting ','"),
         ("a.json", b'{"train": [{"prompt": "a"}], "test": [{"prompt": "b"}]}', "both hold rows"),
-        ("a.jsonl", b'{"prompt": "\xc3\xa9"}\n{"prompt": "\xe9"}', "line 1 is UTF-8, but"),
+        ("a.jsonl", b'{"prompt": "\xc3\xa9"}\n{"prompt": "\xe9"}', "line 2: not valid UTF-8"),
         ("a.json", b'{"prompt": "Solve:", "data": [{"prompt": "a"}]}', "`data` may be the list"),
         ("a.json", b'{"prompt": "a",\n"prompt": "b"}', "line 2: .*expected a new name"),
         ("a.jsonl", b'{"prompt": "\\ud83d"}', "line 1: a character is not valid"),

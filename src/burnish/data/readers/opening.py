@@ -35,8 +35,10 @@ _SPLIT_WORDS = "train(?:ing)?|test(?:ing)?|validation|valid|val|dev|eval(?:uatio
 _SPLIT_NAME = re.compile(rf"(?<![a-z])(?:{_SPLIT_WORDS})(?:_[a-z]+)*(?![a-z])")
 _SAMPLE_BYTES = 2**20
 _ENCODINGS = "utf-8 utf-8-sig utf-16 utf-16-be utf-16-le utf-32 utf-32-be utf-32-le cp1252".split()
-_REFUSED_ENCODINGS = ("cp1251", "gb18030", "cp932", "cp949")
-"""Without these as candidates, chardet would take Cyrillic and East Asian text for cp1252."""
+_OTHER_CODE_PAGES = (
+    "cp874 cp932 cp949 cp1250 cp1251 cp1253 cp1254 cp1255 cp1256 cp1257 cp1258 gb18030 big5hkscs"
+).split()
+"""Without these as candidates, chardet would take text in any of them for cp1252."""
 _RECODE = "Save the file as UTF-8, or name its encoding, as in `data.encoding=cp1252`."
 _OLD_EXCEL = b"\xd0\xcf\x11\xe0"
 
@@ -183,10 +185,16 @@ def _detect_encoding(sample: bytes) -> str:
     """Return chardet's answer if it is one of `_ENCODINGS`, and otherwise UTF-8."""
     if sample[:_SAMPLE_BYTES].isascii() and b"\0" not in sample:
         return "utf-8"  # This saves loading 35 MB of chardet's models.
-    candidates = (*_ENCODINGS, *_REFUSED_ENCODINGS)
+    if b"\0" not in sample:  # ASCII words would outweigh the few that tell code pages apart.
+        sample = b" ".join(dict.fromkeys(word for word in sample.split() if not word.isascii()))
+    candidates = (*_ENCODINGS, *_OTHER_CODE_PAGES)
     found = chardet.detect(
         sample, max_bytes=len(sample), include_encodings=candidates, compat_names=False
     )["encoding"]
+    if found in _OTHER_CODE_PAGES and sample.decode(found, "replace") == sample.decode(
+        "cp1252", "replace"
+    ):
+        return "cp1252"  # Code pages share many letters, and this text has no others.
     return found if found in _ENCODINGS else "utf-8"
 
 
