@@ -37,13 +37,45 @@ def test_a_run_resumes_from_its_mirror_alone(train, url, tmp_path, tasks_file):
     assert outcome.everything(run.dir) == outcome.everything(whole.dir)
     here = [str(f.relative_to(run.dir)) for f in run.dir.rglob("*") if f.is_file()]
     earlier = [name.replace("model/", "model-step-000002/") for name in here if "model/" in name]
-    assert listing(url) == sorted({*here, *earlier} - {".lock"})
+    assert listing(url) == sorted({*here, *earlier, "burnish-owner"} - {".lock", "run_status.json"})
 
 
 def test_a_run_resumes_from_a_mirror_that_is_ahead(train, url, tmp_path):
     train({"run.mirror": url})
     ahead = train({"run.mirror": url, "train.steps": 4, "run.dir": tmp_path / "elsewhere"})
     assert train({"run.mirror": url, "train.steps": 4}).metrics == ahead.metrics
+
+
+def test_a_later_start_takes_the_mirror_over(train, url, tmp_path, monkeypatch, capfd):
+    settings, push, later = {"run.mirror": url, "train.save_every": 1}, Mirror.push, []
+
+    def push_after_another_start(mirror, step, *others):
+        if step == 2 and not later:
+            Mirror(url, tmp_path / "run").prepare_for_resume(1, finished=False)
+            later.extend(listing(url))
+        push(mirror, step, *others)
+
+    monkeypatch.setattr(Mirror, "push", push_after_another_start)
+    with pytest.raises(BurnishError, match="a command that started later has taken it over"):
+        train(settings)
+    assert "Step 2 is saved only in" in capfd.readouterr().err
+    assert listing(url) == later
+    train(settings)
+    assert "model/config.json" in listing(url)
+
+
+def test_a_mirror_holds_the_loaded_model_and_the_adapter_of_a_run(train, url, tiny_model, tmp_path):
+    model = {"name": stock.load(tiny_model()), "lora": {"rank": 2}}
+    parent = train({"train.steps": 1, "run.dir": tmp_path / "old/parent"}, model=model)
+
+    def continued(folder, steps, mirror=url):
+        settings = {"run.dir": tmp_path / folder, "train.steps": steps, "run.mirror": mirror}
+        return train(settings, model=parent.dir / "checkpoints/step-000001")
+
+    expected = stock.weights(continued("old/whole", 2, mirror=None).model_dir)
+    continued("old/child", 1)
+    shutil.rmtree(tmp_path / "old")
+    assert stock.weights(continued("new/child", 2).model_dir).equal(expected)
 
 
 def test_an_incomplete_upload_does_not_count(train, url, capfd):

@@ -3,6 +3,8 @@
 import hashlib
 import re
 import shutil
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from burnish.config.keys import flatten
@@ -12,8 +14,9 @@ from burnish.config.schema import Config
 from burnish.config.variables import expand
 from burnish.errors import UserError
 from burnish.runs.checkpoints import CHECKPOINT_MANIFEST, verify_checkpoint
-from burnish.runs.formats import SHARDS, STEP_PATTERN
+from burnish.runs.formats import LOADED_MODELS, SHARDS, STEP_PATTERN
 from burnish.runs.identity import read_config
+from burnish.runs.mirror import Mirror, find_loaded_models, name_loaded_model
 
 _KEYS_ACCEPTING_OBJECTS = ("model.name", "model.tokenizer", "model.lora.rank")
 _INHERITED_KEYS = ("model.tokenizer", "model.chat_template", "model.quantize")
@@ -63,13 +66,34 @@ def keep_initial_adapter(config: Config) -> Config:
     return config.model_copy(update={"model": model})
 
 
+def fetch_loaded_models(config: Config) -> Config:
+    """Download from the mirror any folder in `loaded-models/` that this machine does not have."""
+    missing = [folder for folder in find_loaded_models(config.model) if not folder.exists()]
+    if not (missing and config.run.mirror):
+        return config
+    mirror = Mirror(config.run.mirror, Path(str(config.run.dir)).expanduser())
+    moved: dict[str | None, str] = {}
+    for folder in missing:
+        target = _locate_store(config.run.dir).parent / name_loaded_model(folder)
+        if not target.exists():
+            mirror.pull_loaded_model(target)
+        moved[str(folder)] = str(target)
+    model, adapter = config.model, config.model.lora.adapter
+    changes = {
+        "name": moved.get(model.name, model.name),
+        "tokenizer": moved.get(model.tokenizer, model.tokenizer),
+        "lora": model.lora.model_copy(update={"adapter": moved.get(adapter, adapter)}),
+    }
+    return config.model_copy(update={"model": model.model_copy(update=changes)})
+
+
 def get_adapter_structure(config: Config) -> Settings:
     """Return the `model` settings that an adapter's weights only make sense with."""
     return _validate_structure(_dump_model(config)) | {"model.quantize": config.model.quantize}
 
 
 def _locate_store(run_dir: object) -> Path:
-    return Path(str(run_dir or "runs/run")).expanduser().absolute().parent / "loaded-models"
+    return Path(str(run_dir or "runs/run")).expanduser().absolute().parent / LOADED_MODELS
 
 
 def _name_copy(checkpoint: Path) -> str:
@@ -84,22 +108,30 @@ def _with_kept_adapter(settings: Settings) -> Settings | None:
         source = Path(str(settings.get(key))).expanduser()
         if not re.fullmatch(STEP_PATTERN, source.name) or source.exists():
             continue
-        for run in _list_candidate_runs(settings):
-            config = read_config(run)
+        for origin, config in _read_candidate_runs(settings):
             if Path(config.model.lora.adapter or "").name == _name_copy(source):
-                stored = expand(_dump_model(config), str(run / RUN_STAMP))
+                stored = expand(_dump_model(config), origin)
                 merged = settings | {x: settings.get(x) or stored[x] for x in _KEPT_KEYS}
                 return merged | _validate_structure(merged) | {key: stored[key]}
     return None
 
 
-def _list_candidate_runs(settings: Settings) -> list[Path]:
-    """List the runs that `settings` may resume or fork. A default `run.dir` is not known yet."""
+def _read_candidate_runs(settings: Settings) -> Iterator[tuple[str, Config]]:
+    """Yield the origin and config of each run that `settings` may resume or fork.
+
+    A default `run.dir` is not known yet, so it may be any folder in `runs/`.
+    """
     own, parent = settings.get("run.dir"), settings.get("run.fork_from")
     folders = [Path(str(own)).expanduser()] if own else sorted(Path("runs").glob("*"))
     if parent:  # It names a run, or a checkpoint in one.
         folders += [path := Path(str(parent)).expanduser(), path.parent.parent]
-    return [folder for folder in folders if (folder / RUN_STAMP).is_file()]
+    for folder in folders:
+        if (folder / RUN_STAMP).is_file():
+            yield str(folder / RUN_STAMP), read_config(folder)
+    if url := settings.get("run.mirror"):
+        with suppress(UserError):  # A machine that submits a job may have no access to the mirror.
+            if mirrored := Mirror(str(url), Path(str(own)).expanduser()).trained_identity():
+                yield str(url), validate(flatten(mirrored.settings), whole=False)
 
 
 def _dump_model(config: Config) -> Settings:

@@ -10,7 +10,7 @@ from burnish.config.schema import Config
 from burnish.data.splits import SPLIT_VERSION
 from burnish.envs.mcp_tools import closing_mcp_servers
 from burnish.errors import UserError
-from burnish.launch.initial_model import keep_initial_adapter
+from burnish.launch.initial_model import fetch_loaded_models, keep_initial_adapter
 from burnish.launch.inputs import load_inputs, resolve_vision, try_out_code
 from burnish.launch.provenance import fingerprinting_inputs
 from burnish.plugins.finding import PassedObjects, isolated_imports
@@ -42,7 +42,7 @@ def start(config: Config, given: PassedObjects, run_loop: LoopFunction = loop.ru
         earlier = parent.identity if parent else stored
         keeps_split = parent is None or reads_same_data(parent, config)
         split_version = earlier.split_version if earlier and keeps_split else SPLIT_VERSION
-        config = keep_initial_adapter(config)
+        config = keep_initial_adapter(fetch_loaded_models(config))
         inputs = load_inputs(config, given, split_version)
         config = resolve_vision(config, [*inputs.tasks.train, *inputs.tasks.val])
         config = with_steps(config, sum(map(len, inputs.tasks.train)))

@@ -28,7 +28,7 @@ from burnish.runs.formats import (
 )
 from burnish.runs.history import History
 from burnish.runs.identity import Fork, Identity, changed_inputs
-from burnish.runs.mirror import Mirror
+from burnish.runs.mirror import Mirror, find_loaded_models
 from burnish.runs.tables import Advantages, write_groups
 from burnish.types import Group, Metrics
 
@@ -51,7 +51,7 @@ class RunFolder:
         if local_identity := _trained_identity(path):
             identity.check_config(path, local_identity, config)
         url = config.run.mirror or ""
-        self._mirror = Mirror(url, path) if url else None
+        self._mirror = Mirror(url, path, find_loaded_models(config.model)) if url else None
         mirror_identity = self._mirror.trained_identity() if self._mirror else None
         if mirror_identity:
             identity.check_config(url, mirror_identity, config)

@@ -22,6 +22,8 @@ SHARDS = "shards"
 """The subfolder of a checkpoint that holds the shards that workers wrote."""
 DAMAGED = "damaged"
 """The folder for checkpoints that failed their checksums, and the records of redone steps."""
+LOADED_MODELS = "loaded-models"
+"""The folder, beside a run's own, for copies of the models and adapters that it starts from."""
 STEP_PATTERN = r"step-([0-9]{6}|[1-9][0-9]{6,})"
 TABLE_PATTERN = rf"{STEP_PATTERN}\.parquet"
 

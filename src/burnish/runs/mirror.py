@@ -2,16 +2,21 @@
 
 Object stores cannot rename, so a folder counts as complete only if its marker file exists: a
 checkpoint's manifest, or a model's `config.json`. The marker is written last and deleted first.
+
+Nor can they lock, and a lock would outlive a preempted node. So each start writes a new owner
+token, and a command stops writing when it finds that the token is no longer its own.
 """
 
 import hashlib
 import logging
 import re
+import secrets
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 
 from burnish.config.load import RUN_CONFIG, RUN_STAMP
+from burnish.config.schema import ModelConfig
 from burnish.errors import BurnishError, UserError, first_line, import_extra
 from burnish.runs import checkpoints, formats, migrations
 from burnish.runs.atomic import atomic_output, unused_name
@@ -21,6 +26,7 @@ from burnish.runs.formats import (
     DAMAGED,
     EVALS,
     IMAGES,
+    LOADED_MODELS,
     METRICS,
     MODEL,
     ROLLOUTS,
@@ -32,15 +38,20 @@ from burnish.runs.thumbnails import find_new_thumbnails
 log = logging.getLogger(__name__)
 
 _MODEL_CONFIG = "config.json"
+_OWNER = "burnish-owner"
 
 
 class Mirror:
-    """Uploads the local `run_dir` to the fsspec location `url`, and downloads it for a resume."""
+    """Uploads the local `run_dir` to the fsspec location `url`, and downloads it for a resume.
 
-    def __init__(self, url: str, run_dir: Path) -> None:
+    `loaded_models` are the folders in `loaded-models/` that the run starts from.
+    """
+
+    def __init__(self, url: str, run_dir: Path, loaded_models: Collection[Path] = ()) -> None:
         import fsspec
 
         self.url, self._run_dir = url, run_dir
+        self._loaded_models, self._token = loaded_models, secrets.token_hex().encode()
         if url.startswith(("s3://", "s3a://")):
             import_extra("s3fs", "s3", f"`run.mirror`: {url}")
         with self._wrap_errors("use", UserError):
@@ -95,16 +106,27 @@ class Mirror:
             # An earlier upload that was interrupted may have left other files.
             if manifest and migrations.lists_every_file(manifest.sha256):
                 names &= {*manifest.sha256, CHECKPOINT_MANIFEST}
-            for name in names:
-                (target / name).parent.mkdir(parents=True, exist_ok=True)
-                self._fs.get_file(self._path(folder, name), str(target / name))
+            self._download_files(folder, names, target)
+
+    def pull_loaded_model(self, target: Path) -> None:
+        """Download the folder `target` of `loaded-models/` atomically, if the mirror has it."""
+        folder = name_loaded_model(target)
+        with self._wrap_errors("read", UserError):
+            names = self._list_files(folder)
+        if names:
+            log.info("Fetching %s from %s.", folder, self.url)
+            with atomic_output(target) as partial, self._wrap_errors("read", UserError):
+                self._download_files(folder, names, partial)
 
     def prepare_for_resume(self, step: int, finished: bool) -> None:
-        """Prepare the mirror for a run that resumes after `step`, and check that it is writable.
+        """Take over the mirror for a run that resumes after `step`, and check that it is writable.
 
         Checkpoints of later steps were found to be damaged, so they are moved to `damaged/`.
         """
         with self._wrap_errors("write to", UserError):
+            if "file" in self._fs.protocol:
+                self._fs.makedirs(self._root, exist_ok=True)
+            self._fs.pipe_file(self._path(_OWNER), self._token)
             for later in (number for number in self.steps() if number > step):
                 kept = unused_name(f"{DAMAGED}/{step_name(later)}", self._exists)
                 folder = _checkpoint_dir(later)
@@ -121,6 +143,7 @@ class Mirror:
         if step <= self.latest:
             return
         with self._wrap_errors("write to"):
+            self._push_loaded_models()
             if images := self._list_local_images():
                 for name in find_new_thumbnails(images, self._list_files(IMAGES)):
                     self._upload(f"{IMAGES}/{name}")
@@ -151,6 +174,18 @@ class Mirror:
                 self._upload_folder(MODEL, last=_MODEL_CONFIG)
                 self.has_model = True
 
+    def _push_loaded_models(self) -> None:
+        """Upload the files that the mirror lacks. These folders never change."""
+        for source in self._loaded_models:
+            folder = name_loaded_model(source)
+            for name in sorted({*list_files(source)} - {*self._list_files(folder)}):
+                self._put(source / name, f"{folder}/{name}")
+
+    def _download_files(self, folder: str, names: Iterable[str], target: Path) -> None:
+        for name in names:
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
+            self._fs.get_file(self._path(folder, name), str(target / name))
+
     def _list_local_images(self) -> list[str]:
         return [file.name for file in (self._run_dir / IMAGES).glob("*")]
 
@@ -167,11 +202,17 @@ class Mirror:
     def _check_ownership(self) -> None:
         if "file" in self._fs.protocol and Path(self._root).resolve() == self._run_dir.resolve():
             raise UserError("`run.mirror` is the run folder itself. Choose another place.")
-        if not self._exists(RUN_STAMP) and (files := self._list_files("")):
+        if self._exists(RUN_STAMP):
+            return
+        if files := [name for name in self._list_files("") if name != _OWNER]:
             raise UserError(
                 f"`run.mirror`: {self.url} is not a Burnish run, and holds {files[0]}. Choose an "
                 "empty place."
             )
+
+    def _check_token(self) -> None:
+        if self._fs.cat_file(self._path(_OWNER)) != self._token:
+            raise PermissionError("a command that started later has taken it over")
 
     def _prune(self, keep: Collection[int]) -> None:
         """Delete old checkpoints, except the steps in `keep`. Files that a user added stay.
@@ -218,14 +259,18 @@ class Mirror:
         return [str(path) for path in paths if not path.is_absolute() and ".." not in path.parts]
 
     def _upload(self, name: str) -> None:
+        self._put(self._run_dir / name, name)
+
+    def _put(self, source: Path, name: str) -> None:
+        self._check_token()
         if "file" in self._fs.protocol:
             with atomic_output(Path(self._path(name))) as partial:
-                self._fs.put_file(str(self._run_dir / name), str(partial))
+                self._fs.put_file(str(source), str(partial))
         # Read the file first, because it may grow during the upload.
         elif name == METRICS:
-            self._fs.pipe_file(self._path(name), (self._run_dir / name).read_bytes())
+            self._fs.pipe_file(self._path(name), source.read_bytes())
         else:
-            self._fs.put_file(str(self._run_dir / name), self._path(name))
+            self._fs.put_file(str(source), self._path(name))
 
     def _upload_folder(self, folder: str, last: str) -> None:
         for name in sorted(list_files(self._run_dir / folder), key=last.__eq__):
@@ -233,6 +278,7 @@ class Mirror:
 
     def _move(self, folder: str, target: str, marker: str) -> None:
         """Move a folder. `marker` is the file whose presence means that the folder is complete."""
+        self._check_token()
         if "file" in self._fs.protocol:
             Path(self._path(target)).parent.mkdir(parents=True, exist_ok=True)
             Path(self._path(folder)).rename(self._path(target))
@@ -243,6 +289,7 @@ class Mirror:
         self._delete(folder, names, first=marker)
 
     def _delete(self, folder: str, names: Iterable[str], first: str) -> None:
+        self._check_token()
         for name in sorted({*self._list_files(folder)} & {*names}, key=first.__ne__):
             self._fs.rm_file(self._path(folder, name))
         if "file" in self._fs.protocol and not self._list_files(folder):
@@ -261,6 +308,17 @@ class Mirror:
         # Each kind of storage has its own exception types.
         except Exception as error:
             raise kind(f"`run.mirror`: cannot {verb} {self.url}: {first_line(error)}") from error
+
+
+def find_loaded_models(model: ModelConfig) -> list[Path]:
+    """List the folders that `model` names and that have the form `loaded-models/DIGEST/NAME`."""
+    paths = map(Path, filter(None, (model.name, model.tokenizer, model.lora.adapter)))
+    return [path for path in paths if path.parent.parent.name == LOADED_MODELS]
+
+
+def name_loaded_model(folder: Path) -> str:
+    """Return the place of such a folder in a mirror, which is also its place beside a run."""
+    return "/".join(folder.parts[-3:])
 
 
 def _checkpoint_dir(step: int) -> str:
