@@ -17,6 +17,7 @@ from burnish.inference.engines.process import free_port
 from burnish.inference.engines.protocol import as_arguments
 from burnish.launch import engines as launch
 from burnish.launch.proxies import RemoteLearner
+from burnish.redaction import REDACTED
 from burnish.training.rl import RLTrainer
 from tests.support import fake_vllm, fp8, multimodal, outcome, stock, workers
 from tests.support.engine import Engine
@@ -47,7 +48,7 @@ def serve(tiny_model):
 
 @pytest.fixture
 def command(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)
     return [sys.executable, "-m", "tests.support.engine"]
 
 
@@ -281,11 +282,12 @@ def test_a_started_server_is_private_and_sleeps_while_the_learner_works(
     run = train(LARGE_STEPS | settings, engine={"command": command, "options": options})
     assert_on_policy(run)
     assert asleep == [True] * 3
-    # The engine's routes, its own ranks' group, and the metrics.
-    assert [host for host, _ in listening] == ["127.0.0.1"] * 3
+    # The engine's own ranks' group, the metrics, and SGLang's routes. vLLM's have no port.
+    assert [host for host, _ in listening] == ["127.0.0.1"] * (2 if kind == "vllm" else 3)
     log = (run.dir / "logs/engine-0.log").read_text()
     assert "--load-format auto --dtype float32" in log
     assert "sesame" not in log
+    assert f"its key is {None if kind == 'vllm' else REDACTED}" in log
     assert started
     assert workers.all_gone([process.pid for process in started], seconds=0)
 

@@ -27,6 +27,7 @@ from urllib.parse import parse_qs, urlsplit
 import PIL.Image
 import torch
 import torch.distributed as dist
+import yaml
 from safetensors.torch import load_file
 from transformers import AutoProcessor
 
@@ -346,16 +347,17 @@ def _join_own_ranks(kind, host):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(allow_abbrev=False)
-    for flag in ("model", "model-path", "host", "port", "uds", "calls-to"):
+    for flag in ("model", "model-path", "host", "port", "uds", "config", "calls-to"):
         parser.add_argument(f"--{flag}")
     given, others = parser.parse_known_args()
     print("started with", *others, flush=True)
     torch.set_num_threads(1)
     kind = "vllm" if given.model else "sglang"
     _join_own_ranks(kind, given.host)
-    served = Engine(
-        kind, given.model or given.model_path, given.host, int(given.port), uds=given.uds
-    )
+    key = given.config and yaml.safe_load(Path(given.config).read_text())["api-key"]
+    print("its key is", key, flush=True)  # SGLang logs its settings.
+    folder = given.model or given.model_path
+    served = Engine(kind, folder, given.host, int(given.port), key, given.uds)
     while not time.sleep(0.05):
         if given.calls_to:
             Path(given.calls_to).write_text(" ".join(served.calls))

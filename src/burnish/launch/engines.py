@@ -65,13 +65,15 @@ def start_engines(
         launch = EngineLaunchSpec(config.model, dtype, max_length, size, sleeps, kind)
         arguments = as_arguments(protocol.flags(launch), config.engine.options)
         command = [*(config.engine.command or protocol.command), *arguments]
-        variable, ipc = protocol.rendezvous_variable(command), kind == "ipc"
+        variable, protection = protocol.rendezvous_variable(command), protocol.protection(command)
         common = {**protocol.environment, **_engine_interfaces(kind == "broadcast", on_gpus)}
-        common |= Vllm.ipc_environment if ipc else {}  # Such a server gets a private socket.
+        common |= Vllm.ipc_environment if kind == "ipc" else {}
         for number, (slot, gpus) in enumerate(_engine_slots(config, worker_pool, ranks).items()):
             environment = common | (environment_for_gpus(gpus) if gpus else {})
             log_file = folder / f"logs/engine-{number}.log"
-            create = ENGINE.create(EngineProcess, command, environment, variable, log_file, ipc)
+            create = ENGINE.create(
+                EngineProcess, command, environment, variable, log_file, protection
+            )
             engines[f"server {number}"] = own = ManagedEngine(worker_pool, slot, separate, create)
             stack.callback(own.stop)
         log.info("Starting %s. Its output is in %s.", protocol.title, folder / "logs")

@@ -1,11 +1,14 @@
 """Runs a vLLM or SGLang server as a subprocess of a worker. It ends when the worker does.
 
-An engine's routes let any caller replace the weights, so it listens only on the loopback interface
-or on a private socket, and its worker forwards the run's requests to it.
+An engine's routes let any caller replace the weights, and other users of a machine can reach its
+loopback interface. So an engine has a private socket or a key, and its worker forwards the run's
+requests to it.
 """
 
 import asyncio
+import json
 import os
+import secrets
 import shutil
 import socket
 import subprocess
@@ -23,6 +26,7 @@ import httpx
 
 from burnish.distributed.rendezvous import LOOPBACK
 from burnish.errors import SamplerLost, UserError
+from burnish.inference.engines.protocol import Protection
 from burnish.redaction import redact, remember_secrets
 from burnish.workers.handle import WorkerError, WorkerHandle, WorkerRaised
 from burnish.workers.pool import WorkerPool
@@ -48,15 +52,12 @@ class EngineProcess:
         environment: Mapping[str, str],
         rendezvous_variable: str | None,
         log: Path,
-        private: bool = False,
+        protection: Protection | None = None,
     ) -> None:
-        """Start the engine on a free loopback port.
+        """Start the engine on a free loopback port, or on a Unix socket if `protection` says so.
 
         `rendezvous_variable` names an environment variable to point at a private file, through
         which the engine's ranks then find each other without opening a port.
-
-        With `private`, which only vLLM supports, it listens on a Unix socket instead. Other users
-        of the machine can reach a loopback port, but not that.
         """
         if not (program := find_program(command[0])):
             raise UserError(
@@ -67,7 +68,7 @@ class EngineProcess:
         port = free_port(LOOPBACK)
         url, self._log = f"http://{LOOPBACK}:{port}", log
         self._scratch = TemporaryDirectory(prefix="burnish-")
-        uds = f"{self._scratch.name}/http" if private else None
+        uds = f"{self._scratch.name}/http" if protection == "socket" else None
         transport = httpx.AsyncHTTPTransport(verify=False, limits=CONNECTION_LIMITS, uds=uds)
         self._http = httpx.AsyncClient(base_url=url, transport=transport, trust_env=False)
         self._requests: dict[int, asyncio.Task[Any]] = {}
@@ -77,6 +78,7 @@ class EngineProcess:
         log.parent.mkdir(exist_ok=True)
         full_command = [program, *command[1:], "--host", LOOPBACK, "--port", str(port)]
         full_command += ["--uds", uds] if uds else []
+        full_command += self._create_key() if protection == "key" else []
         self._supervisor = subprocess.Popen(
             [sys.executable, "-I", _SUPERVISOR_SCRIPT, *full_command],
             stdin=subprocess.PIPE,
@@ -123,6 +125,15 @@ class EngineProcess:
         self._supervisor.wait()
         self._log_thread.join(_LOG_SECONDS)
         self._scratch.cleanup()
+
+    def _create_key(self) -> list[str]:
+        """Make an API key, and return SGLang's arguments for it, which other users can read."""
+        key, file = secrets.token_urlsafe(), Path(self._scratch.name, "key.yaml")
+        settings = {"api-key": f"burnish-{key}"}
+        file.write_text(json.dumps(settings), encoding="utf-8")
+        remember_secrets(settings)
+        self._http.headers["Authorization"] = f"Bearer {settings['api-key']}"
+        return ["--config", str(file)]
 
     def _write_log(self) -> None:
         assert self._supervisor.stdout

@@ -10,6 +10,8 @@ from torch import Tensor
 from burnish.config.schema import ModelConfig
 from burnish.types import Sampling, TokenIds
 
+Protection = Literal["socket", "key"]
+"""A Unix socket in a private folder in place of a port, or an API key in a private file."""
 TransferKind = Literal["storage", "broadcast", "ipc"]
 """How an engine gets new weights: from files, from rank 0 over NCCL, or through CUDA IPC."""
 
@@ -97,6 +99,9 @@ class EngineProtocol(Protocol):
 
     def rendezvous_variable(self, arguments: Sequence[str]) -> str | None:
         """Name the environment variable, if any, that makes the engine rendezvous in a file."""
+
+    def protection(self, arguments: Sequence[str]) -> Protection | None:
+        """Say how to keep the machine's other users from calling an engine with these arguments."""
 
     def flags(self, launch: EngineLaunchSpec) -> dict[str, Any]:
         """Return the command-line flags, by name without the leading dashes."""

@@ -8,6 +8,7 @@ from burnish.inference.engines.protocol import (
     EngineLaunchSpec,
     GenerationRequest,
     HttpRequest,
+    Protection,
     TensorSpec,
     TransferGroup,
 )
@@ -31,6 +32,12 @@ class Sglang:
         # Its data-parallel replicas each need a rendezvous, so they could not share one file.
         replicated = any(x.startswith(("--dp", "--data-parallel")) for x in arguments)
         return None if replicated else "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"
+
+    def protection(self, arguments: Sequence[str]) -> Protection | None:
+        # It cannot listen on a Unix socket. It takes one config file, and no key with several
+        # tokenizer workers.
+        conflicts = ("--config", "--tokenizer-worker-num")
+        return None if any(x.startswith(conflicts) for x in arguments) else "key"
 
     def flags(self, launch: EngineLaunchSpec) -> dict[str, Any]:
         model, rank = launch.model, launch.model.lora.rank

@@ -13,6 +13,7 @@ from burnish.inference.engines.protocol import (
     EngineLaunchSpec,
     GenerationRequest,
     HttpRequest,
+    Protection,
     TensorSpec,
     TransferGroup,
 )
@@ -48,6 +49,9 @@ class Vllm:
 
     def rendezvous_variable(self, arguments: Sequence[str]) -> str | None:
         return None  # Its ranks already use a file.
+
+    def protection(self, arguments: Sequence[str]) -> Protection | None:
+        return "socket"  # Its API key does not cover the routes that load weights.
 
     def flags(self, launch: EngineLaunchSpec) -> dict[str, Any]:
         model, rank = launch.model, launch.model.lora.rank
