@@ -32,7 +32,7 @@ _ANSWER_TOKENS = {
     **dict.fromkeys(("n_queens", "string_insertion"), _GRID_TOKEN),
 }
 """What an answer may consist of, for each scorer that evaluates it as Python. These tokens cannot
-name an attribute, a built-in, a variable of the scorer, or a SymPy function that solves the task."""
+name an attribute, a built-in, a scorer's variable, or a SymPy function that solves the task."""
 _INVALID_ANSWER = "?"
 
 
