@@ -3,6 +3,7 @@
 import asyncio
 import os
 import time
+from collections import Counter
 from pathlib import Path
 
 from mcp.server.fastmcp import Context, FastMCP, Image
@@ -10,6 +11,7 @@ from mcp.server.fastmcp import Context, FastMCP, Image
 
 def make_server():
     server, meeting = FastMCP("test", log_level="CRITICAL"), asyncio.Barrier(2)
+    calls = Counter()
 
     @server.tool()
     def add(a: int, b: int, context: Context) -> str:
@@ -22,6 +24,11 @@ def make_server():
     async def meet() -> str:
         await meeting.wait()
         return "met"
+
+    @server.tool()
+    def count(context: Context) -> int:
+        calls[context.session] += 1
+        return calls[context.session]
 
     @server.tool()
     def draw():

@@ -4,17 +4,20 @@ import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from burnish import UserError
+from burnish.chat.tool_calls import ParsedCall
 from burnish.config.load import load_config
 from burnish.envs import mcp_tools
-from burnish.envs.adapter import EnvSpec
+from burnish.envs.adapter import EnvAdapter, EnvSpec
 from burnish.envs.tools import ServerLost
 from tests.envs.support import call, observations, save_calling_model, saved_rollouts, serving_app
 from tests.support.outcome import snapshot
+from tests.support.parts import make_task
 
 pytestmark = pytest.mark.agents
 
@@ -54,7 +57,7 @@ def test_a_step_trains_on_the_servers_results(transport, request, train, tmp_pat
     def reward(conversation):
         return sum(message["content"] == "sum 5 for a key of 14" for message in conversation)
 
-    entry = request.getfixturevalue(transport) | {"allowed_tools": "add"}
+    entry = request.getfixturevalue(transport) | {"allowed_tools": "add", "shared": True}
     model = save_calling_model(tmp_path / "model", call("add", a=2, b=3))
     run = train(
         {"train.steps": 1}, model=model, reward=reward, env={"tools": entry, "max_turns": 2}
@@ -75,6 +78,23 @@ def test_calls_run_at_once_and_the_model_sees_errors_and_notes(http):
     assert "there is no tool `die`" in seen[4]
     assert episode.counts["tool_errors"] == 2
     assert '"description": "Add two numbers."' in episode.trajectories[0].prompt_text
+
+
+@pytest.mark.parametrize(
+    ("transport", "shared", "counts"),
+    [("stdio", False, "1212"), ("http", False, "1212"), ("http", True, "1234")],
+)
+def test_each_episode_has_its_own_session(transport, shared, counts, request, tmp_path):
+    env = {"tools": request.getfixturevalue(transport) | {"shared": shared}}
+    spec, seen = EnvSpec(load_config(None, {"env": env}).env, {}), ""
+    for _ in range(2):
+        episode = EnvAdapter(spec, make_task())
+        for _ in range(2):
+            reply = SimpleNamespace(calls=[ParsedCall("count", {})])
+            seen += episode.react(reply, last=False).messages[0]["content"]
+        episode.close()
+    assert seen == counts
+    assert not any(map(psutil.pid_exists, started(tmp_path)[1:]))  # The first listed the tools.
 
 
 def test_a_server_that_dies_or_hangs_is_replaced(stdio, tmp_path, monkeypatch):

@@ -45,6 +45,17 @@ def test_a_step_trains_on_an_environments_own_tasks_and_rubric(train):
     assert changed.train == changed.val == f'{CLASSIC}?options={{"kind":"length","size":9}}'
 
 
+def test_a_finished_run_notices_an_edited_package(train, tmp_path, monkeypatch):
+    (package := tmp_path / "edited_env").mkdir()
+    (package / "__init__.py").write_text("from verifiers_classic import load_environment")
+    monkeypatch.syspath_prepend(tmp_path)
+    env = {"name": "verifiers:edited-env", "options": {"kind": "length", "size": 3}}
+    train({"train.steps": 1, "reward": []}, env=env, data={})
+    (package / "rubric.py").write_text("POINTS = 2")
+    with pytest.raises(UserError, match="code of `edited-env`.* has changed"):
+        train({"train.steps": 1, "reward": []}, env=env, data={})
+
+
 def test_a_step_trains_on_a_taskset_through_its_harness(train):
     settings = {"train.steps": 1, "reward": [], "rollout.samples_per_prompt": 2}
     run = train(settings, env={"name": TASKSET, "options": LOCAL}, data={})

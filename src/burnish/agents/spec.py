@@ -9,6 +9,7 @@ from typing import Any
 from burnish.agents.command import CommandAgent
 from burnish.chat.image_parts import image_arguments, to_openai_prompt
 from burnish.config.schema import Config
+from burnish.data.verifiers_tasks import read_package_source
 from burnish.envs.tools import Tool
 from burnish.errors import UserError
 from burnish.plugins.calling import Signature
@@ -28,6 +29,7 @@ class AgentSpec:
         self.tools: Mapping[str, Tool] = {}
         """An agent runs its own tools."""
         self.function: Plugin
+        self._package = ""
         if agent.command:
             self.where = "`agent.command`"
             self.function = CommandAgent(agent, prints_reward=config.agent_gives_reward)
@@ -43,7 +45,8 @@ class AgentSpec:
             from burnish.agents.verifiers import load_agent
 
             self.where = f"The environment `{config.env.name}`"
-            self.function = load_agent(str(config.env.name).partition(":")[2], config.env.options)
+            self._package = str(config.env.name).partition(":")[2]
+            self.function = load_agent(self._package, config.env.options)
         self._signature = Signature(self.function, self.where)
         self._signature.check_options(agent.options)
         has_only_seeds = config.data.train == "builtin:seeds" and not config.data.prompt_template
@@ -56,11 +59,14 @@ class AgentSpec:
         return {self._agent.name: self.function} if self._agent.name else {}
 
     @property
-    def scripts(self) -> list[Path]:
-        """The source files that `agent.command` names. Any other file there may be an output."""
+    def sources(self) -> dict[str, bytes]:
+        """The code of a verifiers package, or of the scripts in `agent.command`, to fingerprint."""
+        if self._package:
+            return {self._package: read_package_source(self._package)}
+        # Any other file that the command names may be an output.
         words = [word for word in self._agent.command if word.endswith(_SCRIPT_SUFFIXES)]
         # `Path.is_file` raises for a word that is too long to be a name, such as inline code.
-        return [Path(word) for word in filter(os.path.isfile, words)]
+        return {str(x): x.read_bytes() for x in map(Path, filter(os.path.isfile, words))}
 
     @property
     def needs_prompts(self) -> bool:

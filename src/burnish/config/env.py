@@ -32,6 +32,8 @@ class McpServerConfig(Section):
     """Environment variables for a command."""
     concurrency: Count = 64
     """The maximum number of calls that the server is sent at once."""
+    shared: bool = False
+    """Whether all episodes use one session. That is faster, but they share the server's state."""
 
     @property
     def url(self) -> str | None:

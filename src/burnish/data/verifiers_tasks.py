@@ -10,6 +10,7 @@ import json
 import signal
 from collections.abc import Mapping
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
@@ -24,6 +25,17 @@ _MAX_ENDLESS_TASKS = 2000
 def load_environment(env_id: str, options: Mapping[str, Any]) -> Any:
     """Load the installed environment `env_id`. Its tasks and its agent share one instance."""
     return _load(env_id, json.dumps(options, sort_keys=True))
+
+
+def read_package_source(env_id: str) -> bytes:
+    """Return the contents of an installed environment's Python files, to fingerprint."""
+    name = _module_name(env_id)
+    find = importlib.util.find_spec
+    spec = find(name) or find(f"verifiers.v1.tasksets.{name}")
+    assert spec
+    folders = map(Path, spec.submodule_search_locations or ())
+    files = sorted(file for folder in folders for file in folder.rglob("*.py"))
+    return b"\0".join(file.read_bytes() for file in files or [Path(str(spec.origin))])
 
 
 def is_taskset(environment: Any) -> bool:
@@ -49,6 +61,10 @@ def read_tasks(env_id: str, query: Mapping[str, str], key: str) -> list[Row]:
     return list(rows)
 
 
+def _module_name(env_id: str) -> str:
+    return env_id.rpartition("/")[2].partition("@")[0].replace("-", "_")
+
+
 def _taskset_rows(taskset: Any) -> list[Row]:
     tasks = taskset.head(_MAX_ENDLESS_TASKS) if taskset.INFINITE else taskset
     return [{"prompt": x.data.prompt_text, TASK_COLUMN: x.data.model_dump_json()} for x in tasks]
@@ -58,7 +74,7 @@ def _taskset_rows(taskset: Any) -> list[Row]:
 def _load(env_id: str, options: str) -> Any:
     where = f"The environment `verifiers:{env_id}`"
     verifiers = import_extra("verifiers", "verifiers", where)
-    name = env_id.rpartition("/")[2].partition("@")[0].replace("-", "_")
+    name = _module_name(env_id)
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
         module = importlib.import_module(name) if importlib.util.find_spec(name) else None

@@ -48,6 +48,10 @@ class EnvSpec:
         self.config = config
         self.where = f"The environment `{public_name(config.name or '')}`"
         self.factory: Plugin | None = None
+        self.sources: dict[str, bytes] = {}
+        """The source files to fingerprint besides `user_code`, which only an agent has."""
+        self.needs_prompts = not config.name
+        """Whether each row must have a prompt, because no environment writes its own."""
         self._openenv: OpenEnvServer | None = None
         if config.name and config.name.startswith(OPENENV_PREFIX):
             self._openenv = OpenEnvServer(config, self.where)
@@ -59,6 +63,7 @@ class EnvSpec:
             McpServer(x, config.timeout) if isinstance(x, McpServerConfig) else Tool(x, given)
             for x in config.tools
         ]
+        self.mcp_servers = [x for x in self._tool_sources if isinstance(x, McpServer)]
 
     @cached_property
     def tools(self) -> dict[str, Tool | McpTool | ActionTool]:
@@ -187,6 +192,8 @@ class EnvAdapter:
         )
 
     def close(self) -> None:
+        for server in self._spec.mcp_servers:
+            server.end_session(self)
         if hasattr(self._env, "close"):
             await_if_needed(self._env.close())
 
@@ -204,6 +211,8 @@ class EnvAdapter:
                 )
             if isinstance(tool := tools[call.name], ActionTool):
                 step, failed = self._env.call_tool(tool, call.arguments)
+            elif isinstance(tool, McpTool):
+                step = Step(tool.call(call.arguments, episode=self))
             else:
                 step = Step(tool.call(call.arguments))
         except ServerLost:

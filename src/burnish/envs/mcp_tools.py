@@ -1,8 +1,9 @@
 """The tools of an MCP server, which is reached over stdio or streamable HTTP.
 
-All episodes share one connection. It is opened on first use, opened again if the server dies or
-hangs, and closed at the end of `closing_mcp_servers` or of the process. Results are read in their
-wire format, which is the same in versions 1 and 2 of the `mcp` library.
+Each episode has its own session, unless the server is `shared`. A session is opened on first use,
+and again if the server dies or hangs. It is closed at the end of its episode, or else at the end of
+`closing_mcp_servers` or of the process. Results are read in their wire format, which is the same in
+versions 1 and 2 of the `mcp` library.
 """
 
 import asyncio
@@ -54,8 +55,9 @@ class McpTool:
     schema: ToolSchema
     server: "McpServer"
 
-    def call(self, arguments: Mapping[str, Any]) -> str:
-        result = self.server.request(lambda session: session.call_tool(self.name, dict(arguments)))
+    def call(self, arguments: Mapping[str, Any], episode: object = None) -> str:
+        """Call the tool in the session of `episode`, which may be any hashable object."""
+        result = self.server.request(methodcaller("call_tool", self.name, dict(arguments)), episode)
         if result.get("isError"):
             raise ToolError(format_result(result))
         return format_result(result)
@@ -84,7 +86,8 @@ class McpServer:
         self._where = f"The MCP server `{public_name(name)}`"
         self._config, self._seconds = config, seconds
         self._slots = threading.Semaphore(config.concurrency)
-        self._connections: list[_Connection] = []
+        self._connections: dict[object, list[_Connection]] = {}
+        """The connections of each episode, or of None if shared. Only the last may be open."""
         self._closed = False
         if cleanups := _cleanups.get(None):
             cleanups.callback(lambda: run_coroutine(self._close()))
@@ -112,14 +115,20 @@ class McpServer:
             tools.append(McpTool(name, schema, self))
         return tools
 
-    def request(self, send: _Request) -> dict[str, Any]:
+    def request(self, send: _Request, episode: object = None) -> dict[str, Any]:
         """Send a request and return its result. Raises `ServerLost` if the server is gone."""
         with ExitStack() as stack:
             with pause_timeout():  # A queue, or a server's start, is not the episode's time.
                 stack.enter_context(self._slots)
-                connection = run_coroutine(self._connect())
+                connection = run_coroutine(self._connect(None if self._config.shared else episode))
             result = run_coroutine(self._send(connection, send))
         return result.model_dump(mode="json", by_alias=True)
+
+    def end_session(self, episode: object) -> None:
+        """Close an episode's session, and wait for the end of any process that it had."""
+        if episode in self._connections:
+            with pause_timeout():
+                run_coroutine(self._disconnect(episode))
 
     def _list_pages(self) -> Iterator[dict[str, Any]]:
         from mcp.types import PaginatedRequestParams
@@ -132,13 +141,14 @@ class McpServer:
                 return
             params = PaginatedRequestParams(cursor=page["nextCursor"])
 
-    async def _connect(self) -> "_Connection":
-        """Return the open connection, or else make a new one."""
+    async def _connect(self, episode: object) -> "_Connection":
+        """Return the episode's open connection, or else make a new one."""
         if self._closed:
             raise ServerLost(f"{self._where} has been closed.")
-        if not (self._connections and self._connections[-1].is_open):
-            self._connections.append(_Connection(self._config))
-        connection = self._connections[-1]
+        connections = self._connections.setdefault(episode, [])
+        if not (connections and connections[-1].is_open):
+            connections.append(_Connection(self._config))
+        connection = connections[-1]
         try:
             await connection.wait_until_ready()
         except Exception as error:
@@ -156,9 +166,14 @@ class McpServer:
 
     async def _close(self) -> None:
         self._closed = True
-        for connection in self._connections:
+        await asyncio.gather(*map(self._disconnect, self._connections))
+
+    async def _disconnect(self, episode: object) -> None:
+        connections = self._connections.get(episode, [])
+        for connection in connections:
             connection.close()
-        await asyncio.gather(*(x.task for x in self._connections), return_exceptions=True)
+        await asyncio.gather(*(x.task for x in connections), return_exceptions=True)
+        self._connections.pop(episode, None)
 
 
 class _Connection:

@@ -17,11 +17,6 @@ def load_episode_spec(config: Config, given: PassedObjects) -> EpisodeSpec:
     return AgentSpec(config, given) if config.has_agent else EnvSpec(config.env, given)
 
 
-def needs_prompts(config: Config, spec: EpisodeSpec) -> bool:
-    """Whether each row must have a prompt, because no environment or agent writes its own."""
-    return spec.needs_prompts if isinstance(spec, AgentSpec) else not config.env.name
-
-
 def open_episodes(
     config: Config, spec: EpisodeSpec, chat: ChatFormat, max_tokens: int
 ) -> AbstractContextManager[EpisodeFactory | None]:

@@ -11,7 +11,7 @@ from burnish.data.sources import DataSource
 from burnish.data.splits import SPLIT_VERSION, Splits, load_splits
 from burnish.envs.adapter import EnvSpec
 from burnish.errors import UserError
-from burnish.launch.episodes import EpisodeSpec, load_episode_spec, needs_prompts
+from burnish.launch.episodes import EpisodeSpec, load_episode_spec
 from burnish.launch.hooks import Hooks, load_hooks
 from burnish.plugins.finding import PassedObjects, Plugin, SourceBundle, collect_user_sources
 from burnish.redaction import public_name
@@ -51,7 +51,7 @@ def load_tasks(
         data = data.model_copy(update={"val_fraction": 0})
     return load_splits(
         data,
-        needs_prompts(config, env_spec),
+        env_spec.needs_prompts,
         row_format_for(config.algorithm.name),
         env_columns=env_spec.columns_taken(),
         migration=row_migration(split_version, config.algorithm),

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from burnish.agents.spec import AgentSpec
 from burnish.config.load import config_tree
 from burnish.config.schema import Config
 from burnish.data import splits
@@ -64,8 +63,7 @@ def fingerprinting_inputs(
     }
     with ExitStack() as stack:
         fingerprints = _fingerprint_reward_files(inputs)
-        scripts = env_spec.scripts if isinstance(env_spec, AgentSpec) else []
-        fingerprints |= {str(script): fingerprint(script.read_bytes()) for script in scripts}
+        fingerprints |= {name: fingerprint(text) for name, text in env_spec.sources.items()}
         # Of a server's tools, only the schemas that the model reads can be compared.
         served = [x for x in env_spec.tools.values() if not isinstance(x, Tool)]
         fingerprints |= {f"tool {x.name}": fingerprint(x.schema) for x in served}

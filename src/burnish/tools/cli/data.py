@@ -25,7 +25,7 @@ from burnish.data.row_formats import row_format_for
 from burnish.data.sources import DataSource, source_configs
 from burnish.data.splits import load_sources
 from burnish.errors import UserError
-from burnish.launch.episodes import EpisodeSpec, load_episode_spec, needs_prompts
+from burnish.launch.episodes import EpisodeSpec, load_episode_spec
 from burnish.launch.inputs import describe_columns, load_tasks, resolve_vision
 from burnish.plugins.finding import find
 from burnish.rewards.builtin import BUILTIN
@@ -43,7 +43,7 @@ def format_tasks_as_jsonl(config: Config) -> Iterator[str]:
     """
     has_model = _has_model(config)
     env_spec, row_format = load_episode_spec(config, {}), row_format_for(config.algorithm.name)
-    prompted, env_columns = needs_prompts(config, env_spec), env_spec.columns_taken()
+    prompted, env_columns = env_spec.needs_prompts, env_spec.columns_taken()
     sources = load_sources(config.data, "data.train", prompted, row_format, env_columns)
     length_filter = _load_chat_and_filter(config, sources)[1] if has_model else None
     for source in sources:

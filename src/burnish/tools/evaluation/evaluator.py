@@ -20,7 +20,7 @@ from burnish.data import splits
 from burnish.data.sources import DataSource
 from burnish.data.splits import Splits, load_sources, read_splits
 from burnish.errors import UserError
-from burnish.launch.episodes import EpisodeSpec, load_episode_spec, needs_prompts
+from burnish.launch.episodes import EpisodeSpec, load_episode_spec
 from burnish.launch.inputs import check_choice_answers, load_tasks
 from burnish.redaction import public_name
 from burnish.rewards.grading import Grader
@@ -113,7 +113,7 @@ def _load_eval_tasks(config: Config, env_spec: EpisodeSpec) -> Splits:
 
     For a run from an older Burnish, the held-out tasks are read by that version's rules.
     """
-    prompted, columns = needs_prompts(config, env_spec), env_spec.columns_taken()
+    prompted, columns = env_spec.needs_prompts, env_spec.columns_taken()
     run, migration = find_run(config.model.name or ""), None
     if run and read_config(run).data.val == config.data.val:
         migration = row_migration(read_identity(run).split_version, config.algorithm)

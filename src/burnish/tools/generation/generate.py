@@ -24,7 +24,7 @@ from burnish.config.schema import Config
 from burnish.data import splits
 from burnish.data.sources import DataSource
 from burnish.errors import UserError
-from burnish.launch.episodes import EpisodeSpec, load_episode_spec, needs_prompts
+from burnish.launch.episodes import EpisodeSpec, load_episode_spec
 from burnish.launch.inputs import check_choice_answers
 from burnish.launch.provenance import fingerprint_model_files
 from burnish.rewards.grading import Grader
@@ -114,7 +114,7 @@ def _check_output(output: Path) -> None:
 
 def _load_sources(config: Config, env_spec: EpisodeSpec) -> list[DataSource]:
     """Load the training tasks. Responses to held-out ones must not become training data."""
-    prompted, columns = needs_prompts(config, env_spec), env_spec.columns_taken()
+    prompted, columns = env_spec.needs_prompts, env_spec.columns_taken()
     run, migration = find_run(str(config.model.name)), None
     own = read_config(run).data if run else None
     if run and own and (own.train, own.val) == (config.data.train, config.data.val):
