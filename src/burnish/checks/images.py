@@ -9,7 +9,13 @@ import torch
 
 from burnish.chat.image_processor import ImageProcessor
 from burnish.checks.decoding import decode_logits
-from burnish.checks.harness import distance, find_failure, in_full_precision, require_small_error
+from burnish.checks.harness import (
+    TOLERANCE,
+    distance,
+    find_failure,
+    in_full_precision,
+    require_small_error,
+)
 from burnish.errors import UserError
 from burnish.images import Image
 from burnish.model import hf_internals, multimodal
@@ -23,6 +29,8 @@ _PROBE_SHAPE = (64, 160, 3)
 """It is not square, so that swapped axes show, and a processor that makes tiles makes few."""
 _BEFORE, _AFTER = "a 1", " b 2 c 3 d"
 _DECODE_STEPS = 2
+_TF32_TOLERANCE = 5e-3
+"""Beyond 16 tokens, flash-linear-attention rounds to TF32 (10 bits) whatever the settings."""
 
 
 def with_image_encoder(network: Network, processor: ImageProcessor, check: bool) -> Network:
@@ -64,9 +72,12 @@ def _check_logits(network: Network, processor: ImageProcessor) -> None:
     own = iter(image.tokens(processor.placeholder, ids.count(processor.placeholder)))
     tokens = tuple(next(own) if token == processor.placeholder else token for token in ids)
 
+    tolerance = (
+        _TF32_TOLERANCE if network.is_hybrid and network.device.type == "cuda" else TOLERANCE
+    )
     prompt, continuation = tokens[:-_DECODE_STEPS], tokens[-_DECODE_STEPS:]
     tree = build_tree([tokens, prompt[:-1] + continuation])
     trained = network.head.logits(network.features(tree)[tree.paths[0][-len(stock) :]])
-    require_small_error("logits in training", distance(trained, stock))
+    require_small_error("logits in training", distance(trained, stock), tolerance)
     (decoded,) = decode_logits(network, [(prompt, continuation)])
-    require_small_error("logits in decoding", distance(decoded, stock))
+    require_small_error("logits in decoding", distance(decoded, stock), tolerance)
