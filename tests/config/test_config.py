@@ -101,6 +101,11 @@ def test_a_bare_value_sets_a_sections_first_key_and_keeps_the_rest(from_text):
     assert (config.model.name, config.model.dtype, config.data.train) == ("b", "float32", "d.jsonl")
 
 
+def test_a_null_override_resets_a_section(from_text):
+    config = from_text("model: {name: a, lora: {rank: 4, alpha: 8}}", "model.lora=null")
+    assert (config.model.name, config.model.lora.rank, config.model.lora.alpha) == ("a", None, None)
+
+
 def test_inheritance_in_order_from_recipes_and_neighboring_files(from_text, tmp_path):
     (tmp_path / "base").mkdir()
     (tmp_path / "base/deep.yaml").write_text("run: {seed: 7}\ntrain: {lr: 5}")

@@ -83,8 +83,8 @@ def load_config(
 def load_settings(source: str | None, overrides: Overrides | None = None) -> Settings:
     """Merge the recipe or file `source` with `overrides`, without defaults or validation.
 
-    For a fork, both are laid over the settings of its parent, and an override that sets a section
-    to null resets that section to its defaults.
+    For a fork, both are laid over the settings of its parent. An override that sets a section to
+    null resets that section to its defaults.
     """
     check_limits(overrides or {})
     remember_secrets(overrides)
@@ -100,13 +100,12 @@ def load_settings(source: str | None, overrides: Overrides | None = None) -> Set
         if is_resume := _is_run_config(path):
             settings["run.dir"] = str(path.parent)  # The run may have been moved or copied.
     stored_parent = settings.get("run.fork_from") if is_resume else None
-    given = _overlay(settings, overrides or {})
-    parent = given.get("run.fork_from")
-    if not isinstance(parent, str) or parent in ("", stored_parent):
-        return given
     nulls = (name for name, value in flatten(overrides or {}).items() if value is None)
     reset = {key for name in nulls for key in keys_under(name)} - {"run.dir", "run.fork_from"}
     given = _overlay(_without(settings, reset), overrides or {})
+    parent = given.get("run.fork_from")
+    if not isinstance(parent, str) or parent in ("", stored_parent):
+        return given
     inherited = _without(inherit_settings(given, RUN_STAMP), reset)
     return _without_unused(_overlay(inherited, given), inherited.keys() - given.keys())
 
@@ -199,7 +198,7 @@ def parse_overrides(arguments: Iterable[str]) -> Settings:
         else:
             value = text if _is_literal(name, text) else parse_yaml(text, origin, budget)
         settings = _overlay(settings, {name: expand(value, origin, budget)})
-        if value is None and keys_under(name):  # A fork resets this section.
+        if value is None and keys_under(name):  # `load_settings` resets this section.
             settings[name] = None
     return settings
 
