@@ -136,6 +136,8 @@ def test_the_next_run_imports_its_own_sibling_modules(tmp_path):
 def test_what_a_function_needs_is_checked_before_any_work():
     with pytest.raises(UserError, match="takes `levle`.*Did you mean `level`"):
         make_reward(lambda levle: 0).check(TASK, None)
+    with pytest.raises(UserError, match="takes `completion`.*Did you mean `response`"):
+        make_reward(lambda completion: 0).check(parts.make_task(solution="a"), None)
     with pytest.raises(UserError, match="needs an answer, and tasks.jsonl, line 1 has none"):
         make_reward(lambda answer: 0).check(TASK, parts.make_task(answer=None))
 

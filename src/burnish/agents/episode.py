@@ -126,7 +126,7 @@ class AgentEpisode:
     def _check_result(self, result: Any) -> str | None:
         """Say what is wrong with the type of the agent's result, if anything."""
         if isinstance(result, str | None):
-            remedy = "Name one, or return a number"
+            remedy = "Set `reward`, or return a score that your own code computed"
             gives_reward = self._config.agent_gives_reward
             return f"but there is no `reward` to grade it. {remedy}" if gives_reward else None
         if isinstance(result, Mapping):

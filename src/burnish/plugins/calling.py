@@ -15,6 +15,8 @@ from burnish.types import Fault, Metrics
 
 _PACKAGE_DIR = str(Path(__file__).parents[1])
 _MAX_FRAMES = 12
+_SYNONYMS = {"completion": "response"}
+"""Argument names from other libraries with their Burnish equivalents, for "Did you mean" hints."""
 
 
 class Signature:
@@ -46,9 +48,10 @@ class Signature:
         known = {*offered, *map(to_argument_name, offered)}
         for name in self.required:
             if name not in known:
+                meant = _SYNONYMS[name] if _SYNONYMS.get(name) in known else name
                 raise UserError(
                     f"{self._where} takes `{name}`, which is not a column of {origin}. "
-                    f"{did_you_mean(name, offered)}"
+                    f"{did_you_mean(meant, offered)}"
                 )
 
     def call(self, offered: Mapping[str, Any], copies: bool = True) -> Any:
