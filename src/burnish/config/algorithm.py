@@ -145,21 +145,23 @@ class AlgorithmConfig(Section):
     whiten_over: Literal["tokens", "responses"] = "tokens"
     """Whether each token or each response counts once in that mean and standard deviation."""
     rescale_by: Literal["none", "mixed_groups", "nonzero_rewards"] = "none"
-    """GPG's correction: divide the advantages by the fraction of the step's responses that are in
-    groups with differing rewards, as in the paper, or whose reward is not 0, as in verl."""
+    """GPG's correction: divide the advantages by the fraction of the step's responses that count.
+    `mixed_groups` counts those in groups with differing rewards, as the paper does.
+    `nonzero_rewards` counts those whose reward is not 0, as verl does."""
     clip_low: UnitInterval = 0.2
     """The lower clip range: the probability ratio is clipped at 1 - `clip_low`. In `gmpo` it
-    limits the log-ratio, and in DPPO the divergence where the advantage is negative."""
+    limits the log-ratio. In DPPO it limits the divergence of tokens with a negative advantage."""
     clip_high: NonNegative = 0.2
     """The upper clip range: the probability ratio is clipped at 1 + `clip_high`. In `gmpo` it
-    limits the log-ratio, and in DPPO the divergence where the advantage is positive."""
+    limits the log-ratio. In DPPO it limits the divergence of tokens with a positive advantage."""
     dual_clip: AboveOne | None = None
     """Dual-clip PPO: where the advantage is negative, the ratio is also capped at this value. In
     DPPO, it caps the ratio for either sign."""
     tau_pos: Positive = 1.0
     """For `sapo`: the temperature of the soft gate where the advantage is positive."""
     tau_neg: Positive = 1.05
-    """For `sapo`: the temperature where the advantage is negative. A higher one gates sooner."""
+    """For `sapo`: the temperature where the advantage is negative. With a higher one, the gradient
+    fades faster as the ratio moves away from 1."""
     kl_coef: NonNegative = 0.0
     """The weight of the KL penalty against the reference model, which is the initial model. Above
     0, a second copy of the model is loaded, unless you train with LoRA."""
@@ -209,8 +211,8 @@ class AlgorithmConfig(Section):
     differ too much. It maps [criteria](algorithms.md#rejection-sampling) to their limits, as in
     `{seq_mean_k3: 0.01}`."""
     bypass_mode: bool = False
-    """Take the probability ratio against the sampler's log-probs, and not against the learner's
-    at the start of the step. Corrections then compare the current policy with the sampler."""
+    """Use the sampler's log-probs as the old log-probs in the ratio, instead of the learner's from
+    the start of the step. Corrections then compare the current policy with the sampler."""
     teacher: Text | None = None
     """For `distill`: the teacher's model id or folder. It must share the model's tokenizer."""
     teacher_clamp: Positive | None = None

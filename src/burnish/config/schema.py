@@ -203,7 +203,7 @@ class RolloutConfig(Section):
     """Stop strings. The response keeps the token that completes one."""
     cache_tokens: Count | None = None
     """The size of the KV cache, in tokens. When null, it is derived from the device's memory. A
-    hybrid model's recurrent states may take as much memory again."""
+    hybrid model's recurrent states may take the same amount of memory in addition."""
     reuse_tokens: Annotated[Int, Field(ge=0)] | None = None
     """The maximum number of tokens whose activations (matmul outputs) the sampler keeps for the
     update to reuse, in float32 on a CPU. When null, it is derived from the memory, up to 4 GiB.
