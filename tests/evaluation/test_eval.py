@@ -161,6 +161,11 @@ def test_bad_arguments_are_refused_before_generation(command, eval_arguments, mo
     assert "Evaluating" not in err
 
 
+def test_a_null_override_resets_a_section_of_the_source():
+    assert load_eval_config("guess", {}).env.name == "guess"
+    assert load_eval_config("guess", {"env": None, "data": "tasks.jsonl"}).env.name is None
+
+
 def test_if_all_pass_so_does_the_majority(evaluate, eval_arguments):
     found = evaluate(*eval_arguments, *SAMPLED, "reward=own.py:always", "rollout.max_new_tokens=2")
     assert found["majority_at"]["2"]["mean"] == 1

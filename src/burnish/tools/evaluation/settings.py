@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from burnish.config.keys import flatten
+from burnish.config.keys import flatten, keys_under
 from burnish.config.load import (
     RUN_STAMP,
     SOURCE_KEYS,
@@ -49,7 +49,7 @@ def load_eval_config(source: str | None, overrides: Mapping[str, Any]) -> Config
     If `source` is a run or a checkpoint, it is the model to evaluate, and the run's settings apply.
     A `data=FILE` override means that the whole file is evaluated.
     """
-    given = load_settings(None, overrides)
+    given = _read_overrides(overrides)
     _check_overrides(given)
     source, given = _separate_model(source, given)
     inherited = _load_base_settings(source)
@@ -90,7 +90,7 @@ def load_generate_config(
 
     The rewards of `source` apply only with `needs_reward`. Of `data=FILE`, nothing is held out.
     """
-    given = load_settings(None, overrides)
+    given = _read_overrides(overrides)
     for key in given:
         if not _applies_to_generation(key):
             raise UserError(
@@ -130,7 +130,7 @@ def load_generate_config(
 
 def load_serve_config(source: str, overrides: Mapping[str, Any]) -> Config:
     """Load the config for serving `source`. A run's or a checkpoint's own settings apply."""
-    given = load_settings(None, overrides)
+    given = _read_overrides(overrides)
     for key in given:
         if not _applies_to_serving(key) or key == "model.name":
             raise UserError(
@@ -142,6 +142,12 @@ def load_serve_config(source: str, overrides: Mapping[str, Any]) -> Config:
     settings = load_settings(str(run) if run else None, _name_model(source) | given)
     settings.setdefault("rollout.max_new_tokens", _SERVE_MAX_NEW_TOKENS)
     return complete({key: x for key, x in settings.items() if _applies_to_serving(key)}, None)
+
+
+def _read_overrides(overrides: Mapping[str, Any]) -> Settings:
+    """Flatten `overrides`, keeping each null section, which resets that section of the source."""
+    nulls = {key: None for key, x in flatten(overrides).items() if x is None and keys_under(key)}
+    return nulls | load_settings(None, overrides)
 
 
 def configure_baseline(model: ModelConfig, name: str) -> ModelConfig:
