@@ -8,6 +8,7 @@ import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForImageTextToText
 
 from burnish.config.schema import LoraConfig as LoraSettings
 from burnish.config.schema import ModelConfig
@@ -90,6 +91,23 @@ def test_exports_and_checkpoints_keep_the_processor_files(
     assert command("export", run.dir, "exported")[0] == 0
     for folder in (run.model_dir, run.dir / "checkpoints/step-000001", tmp_path / "exported"):
         assert_has_processor_files(folder)
+
+
+@pytest.mark.parametrize(("family", "rank"), [("qwen3_5", None), ("llama4", None), ("qwen3_5", 2)])
+def test_an_export_has_the_tower_that_was_not_loaded(checkpoint, tmp_path, family, rank):
+    source = shutil.copytree(checkpoint(family), tmp_path / "source")
+    checkpointer, export = make_checkpointer(source, rank), tmp_path / "export"
+    expected = AutoModelForImageTextToText.from_pretrained(checkpoint(family))
+    shutil.rmtree(source)
+    for model in (expected, checkpointer.module):
+        model.get_output_embeddings().weight.data *= 2
+    checkpointer.export(export)
+    loaded = AutoModelForImageTextToText.from_pretrained(export)
+    torch.testing.assert_close(loaded.state_dict(), expected.state_dict(), rtol=0, atol=0)
+    if not rank:  # A full checkpoint is such an export.
+        resumed = make_checkpointer(checkpoint(family))
+        resumed.restore(export)
+        torch.testing.assert_close(resumed.module.state_dict(), checkpointer.module.state_dict())
 
 
 def test_an_adapter_with_vision_tower_weights_is_restored(checkpoint, tmp_path):

@@ -72,8 +72,10 @@ class ModelCheckpointer:
 
         If `weights` are given, they are written in place of the module's own.
         """
-        module = self.module
-        if weights is None and (self.adapter or find_frozen_layers(module)):
+        module, source = self.module, multimodal.source_of(self.module)
+        if self.has_value_head or not source.read_towers:  # Only the module itself is exported.
+            source = multimodal.SourceCheckpoint(source.processor_files)
+        if weights is None and (self.adapter or find_frozen_layers(module) or source.read_towers):
             weights = module.named_parameters()
         if self.has_value_head:
             module = value_head.as_classifier(module)
@@ -81,8 +83,10 @@ class ModelCheckpointer:
         else:
             loading.save_model(module, self.chat, folder, with_weights=weights is None)
         if weights is not None:
-            write_merged_weights(self.module, module, weights, folder)
-        multimodal.source_of(self.module).write_processor_files(folder)
+            write_merged_weights(self.module, module, weights, folder, source)
+        if source.read_towers:
+            source.write_config(folder)
+        source.write_processor_files(folder)
 
     def export_sharded(self, source: ModelWeights, folder: Path | None) -> None:
         """Export a sharded model, of which this checkpointer's module is an empty copy.

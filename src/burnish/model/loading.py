@@ -215,7 +215,9 @@ def load_module(
             auto_class = choose_auto_class(architecture, config.vision != "auto")
             module = _from_pretrained(auto_class, name, **options)
         files = load_processor_files(config)
-        multimodal.remember_source(module, architecture, name, config.revision, files)
+        multimodal.remember_source(
+            module, architecture, lambda: _open_dequantized(config, False), files
+        )
     multimodal.freeze_towers(module, config.vision == "trained")
     return module.to(device).eval()
 

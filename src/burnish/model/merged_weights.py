@@ -13,6 +13,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from burnish.model import hf_internals
 from burnish.model.frozen_layers import Nf4Linear, find_frozen_layers
+from burnish.model.multimodal import SourceCheckpoint
 from burnish.model.rounded_weights import find_rounded_weights
 from burnish.model.weight_files import get_layer_index
 from burnish.types import NamedWeights
@@ -23,13 +24,18 @@ SHARD_BYTES = 2**28
 
 @torch.no_grad()
 def write_merged_weights(
-    module: PreTrainedModel, exported: PreTrainedModel, weights: NamedWeights, folder: Path
+    module: PreTrainedModel,
+    exported: PreTrainedModel,
+    weights: NamedWeights,
+    folder: Path,
+    source: SourceCheckpoint,
 ) -> None:
     """Write the weight files of `exported`, which is `module` or a classifier with its layers.
 
     `weights` yields the values of the parameters of `module`, which itself needs to hold only its
     adapter and buffers. An NF4 weight is dequantized, since that is what the adapter was trained
-    on. If storage has rounded a weight, the original is read from the model's files again.
+    on. If storage has rounded a weight, the original is read from the model's files again. The
+    towers of `source` are added, and its prefix is put before the other weights' names.
     """
     layers, adapters = find_frozen_layers(module), _find_adapters(module)
     scales = {layer.scales for layer in layers.values() if isinstance(layer, Nf4Linear)}
@@ -39,7 +45,7 @@ def write_merged_weights(
             unwritten.setdefault(weight, _without_adapter(name))  # A tied one is saved once.
     named = module.named_parameters(remove_duplicate=False)
     parameters = {_without_adapter(name): weight for name, weight in named}
-    rounded, writer = find_rounded_weights(module), _ShardWriter(exported, folder)
+    rounded, writer = find_rounded_weights(module), _ShardWriter(exported, folder, source)
 
     def write(weight: Tensor, values: Tensor) -> None:
         if weight in unwritten:
@@ -79,8 +85,8 @@ def _find_adapters(module: PreTrainedModel) -> dict[Tensor, list[Any]]:
 class _ShardWriter:
     """Writes weights to safetensors shards, under the names that `save_pretrained` gives them."""
 
-    def __init__(self, module: PreTrainedModel, folder: Path) -> None:
-        self._module, self._folder = module, folder
+    def __init__(self, module: PreTrainedModel, folder: Path, source: SourceCheckpoint) -> None:
+        self._module, self._folder, self._source = module, folder, source
         self._pending: dict[str, Tensor] = {}
         self._layer: int | None = None
         self._files: dict[str, str] = {}
@@ -95,7 +101,9 @@ class _ShardWriter:
         self._pending[name], self._layer = weight.detach(), layer
 
     def finish(self) -> None:
-        if not self._shards:
+        if self._source.read_towers:
+            self._save(dict(self._source.read_towers()), "model-towers.safetensors")
+        if not self._files:
             self._write_shard(SAFE_WEIGHTS_NAME)
             return
         self._write_shard()
@@ -106,8 +114,11 @@ class _ShardWriter:
         self._shards += 1
         file = file or f"model-{self._shards:05d}.safetensors"
         tensors = hf_internals.to_checkpoint_names(self._module, self._pending)
+        self._save({self._source.prefix + name: x for name, x in tensors.items()}, file)
+        self._pending = {}
+
+    def _save(self, tensors: dict[str, Tensor], file: str) -> None:
         tensors = {name: x.contiguous() for name, x in tensors.items()}
         save_file(tensors, self._folder / file, {"format": "pt"})
         self._files |= dict.fromkeys(tensors, file)
         self._total_bytes += sum(x.nbytes for x in tensors.values())
-        self._pending = {}

@@ -5,8 +5,9 @@ Llama 4). Exports and engines need what that leaves out, so `remember_source` re
 loaded model.
 """
 
+import copy
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, utils
 from transformers.utils import hub
 
-from burnish.model import hf_internals, weight_files
+from burnish.model import hf_internals, quantized_files, weight_files
 
 _PROCESSOR_FILES = (
     utils.PROCESSOR_NAME,
@@ -37,6 +38,17 @@ class SourceCheckpoint(NamedTuple):
     """The multimodal config, if the model is only its text part."""
     prefix: str = ""
     """What the checkpoint puts before the names that `save_pretrained` gives the weights."""
+    read_towers: Callable[[], Iterator[tuple[str, Tensor]]] | None = None
+    """Reads the tensors that the text model leaves out, if any, under the checkpoint's names."""
+
+    def write_config(self, folder: Path) -> None:
+        """Write the multimodal config, for weights in float32."""
+        config = copy.deepcopy(self.config)
+        for part in (config, *filter(None, (getattr(config, x) for x in config.sub_configs))):
+            part.dtype = torch.float32
+            for key in quantized_files.CONFIG_KEYS:
+                vars(part).pop(key, None)
+        config.save_pretrained(folder)
 
     def write_processor_files(self, folder: Path) -> None:
         for name, content in self.processor_files.items():
@@ -52,16 +64,24 @@ def takes_images(architecture: Any) -> bool:
 def remember_source(
     module: PreTrainedModel,
     config: Any,
-    name: str,
-    revision: str | None,
+    open_tensors: Callable[[], dict[str, Any]],
     processor_files: Mapping[str, bytes],
 ) -> None:
-    """Attach a `SourceCheckpoint` to `module`, which was loaded from the checkpoint `name`."""
+    """Attach a `SourceCheckpoint` to `module`, given its checkpoint's config and tensors."""
     source = SourceCheckpoint(processor_files)
     if type(module.config) is not type(config) and config.get_text_config() is not config:
-        (_, saved), stored = _embedding_names(module), weight_files.open_tensors(name, revision)
+        (_, saved), stored = _embedding_names(module), open_tensors()
         prefixes = [key.removesuffix(saved) for key in stored if key.endswith(saved)]
-        source = source._replace(config=config, prefix=min(prefixes, key=len, default=""))
+        prefix = min(prefixes, key=len, default="")
+        text_parts = (prefix + saved.rsplit(".", 2)[0], f"{prefix}lm_head.", "mtp.")
+        # The slices keep their files open, so the checkpoint may be deleted before an export.
+        towers = {n: x for n, x in stored.items() if not n.startswith(text_parts)}
+
+        def read_towers() -> Iterator[tuple[str, Tensor]]:
+            return ((name, stored_slice[...].float()) for name, stored_slice in towers.items())
+
+        reader = read_towers if towers and prefixes else None
+        source = SourceCheckpoint(processor_files, config, prefix, reader)
     setattr(module, _ATTRIBUTE, source)
 
 
