@@ -110,7 +110,7 @@ def test_what_is_streamed_early_is_a_prefix_of_the_reply(monkeypatch, opening):
     tokens = chat.tokenizer.encode(f"{reply}Observation follows now:")
     shown, reports, last_shown = iter(range(1, len(tokens) + 1)), [], asyncio.Event()
 
-    class Dictated(serving_session.ObservableEngine):
+    class Dictated(Engine):
         def tokens_so_far(self, request):
             if (count := next(shown, len(tokens))) == len(tokens):
                 last_shown.set()

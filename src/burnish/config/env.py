@@ -17,6 +17,7 @@ from burnish.config.fields import (
 )
 
 OPENENV_PREFIX = "openenv:"
+VERIFIERS_PREFIX = "verifiers:"
 
 
 class McpServerConfig(Section):

@@ -18,6 +18,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from burnish.config import syntax
 from burnish.config.algorithm import OFFLINE, PRESETS, AlgorithmConfig
+from burnish.config.env import VERIFIERS_PREFIX
 from burnish.config.fork import inherit_settings
 from burnish.config.keys import KEYS, flatten, keys_under, nest, takes_mapping
 from burnish.config.rules import check_config, find_unused_keys
@@ -135,7 +136,7 @@ def complete(settings: Settings, source: str | None, needs_secrets: bool = True)
     needs_no_reward = settings.get("algorithm.name") in (*OFFLINE, "distill")
     if needs_no_reward or episode_owner(settings):
         settings.setdefault("reward", [])
-    if str(settings.get("env.name")).startswith("verifiers:"):
+    if str(settings.get("env.name")).startswith(VERIFIERS_PREFIX):
         settings |= _verifiers_sources(settings)
     if episode_owner(settings):
         settings["data.train"] = settings.get("data.train") or "builtin:seeds"

@@ -12,7 +12,7 @@ from pydantic import AfterValidator, Field
 from burnish.config.agent import AgentConfig
 from burnish.config.algorithm import AlgorithmConfig, CriticConfig
 from burnish.config.codec import CodecConfig
-from burnish.config.env import EnvConfig
+from burnish.config.env import VERIFIERS_PREFIX, EnvConfig
 from burnish.config.fields import (
     BelowOne,
     ChoiceAnswerKind,
@@ -386,7 +386,7 @@ class Config(Section):
     @property
     def has_agent(self) -> bool:
         """Whether the episodes are played by code that calls the model through the endpoint."""
-        is_verifiers = (self.env.name or "").startswith("verifiers:")
+        is_verifiers = (self.env.name or "").startswith(VERIFIERS_PREFIX)
         return bool(self.agent.name or self.agent.command) or is_verifiers
 
     @property

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from itertools import product
 from typing import Literal
 
+from burnish.config.env import VERIFIERS_PREFIX
 from burnish.config.syntax import parse_yaml
 from burnish.data.readers.rows import Row
 from burnish.data.shapes import shape_rows
@@ -42,8 +43,8 @@ _BUILTIN: dict[str, Callable[[], list[Row]]] = {
 
 def generate_rows(name: str, options: Mapping[str, str], key: str) -> list[Row]:
     """Generate the set `name`, given with its prefix. `key` is the setting that names it."""
-    if name.startswith("verifiers:"):
-        return read_tasks(name.removeprefix("verifiers:"), options, key)
+    if name.startswith(VERIFIERS_PREFIX):
+        return read_tasks(name.removeprefix(VERIFIERS_PREFIX), options, key)
     if name.startswith("gym:"):
         return _gym_rows(name.removeprefix("gym:"), options, key)
     if name not in _BUILTIN:

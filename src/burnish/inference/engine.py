@@ -29,7 +29,7 @@ from burnish.memory.oom_retry import retry_on_oom
 from burnish.model.device import release_memory
 from burnish.model.kv_cache import PAGE
 from burnish.model.network import Network
-from burnish.types import Request
+from burnish.types import Request, TokenIds
 
 _BATCH_TOKENS = {"cpu": 512, "cuda": 8192}
 """The most tokens in one forward pass, by device type. A longer prompt is prefilled in chunks."""
@@ -107,6 +107,11 @@ class Engine:
     @property
     def has_unfinished(self) -> bool:
         return bool(self._sequences)
+
+    def tokens_so_far(self, request: Request) -> TokenIds:
+        """Return the tokens of an unfinished response. Any thread may call this."""
+        sequences = list(self._sequences.values())
+        return next((tuple(x.response) for x in sequences if x.request is request), ())
 
     def add_request(self, request_id: int, request: Request) -> None:
         """Queue a request. Among those of one priority, a lower `request_id` goes first."""

@@ -13,6 +13,7 @@ from burnish.chat.templates import pinned_date
 from burnish.config.schema import Config
 from burnish.endpoint.server import Endpoint
 from burnish.errors import UserError
+from burnish.inference.engine import Engine
 from burnish.launch.build_models import build_sampler
 from burnish.launch.prepare_tasks import make_chat
 from burnish.learner.sharded_model import ModelPlacement
@@ -26,7 +27,7 @@ from burnish.runs.identity import read_identity
 from burnish.tools.evaluation.settings import find_run
 from burnish.tools.loopback import listen_on_loopback
 from burnish.tools.saved_models import resolve_model
-from burnish.tools.serving_session import ObservableEngine, ServingSession
+from burnish.tools.serving_session import ServingSession
 from burnish.training.signals import SignalHandler
 
 _KEY_VARIABLE = "BURNISH_API_KEY"
@@ -74,7 +75,7 @@ def _load_session(
     network, cache_tokens = build_sampler(config, placement, module, max_length)
     return ServingSession(
         public_name(str(config.model.name)),
-        ObservableEngine(network, chat, cache_tokens),
+        Engine(network, chat, cache_tokens),
         config.rollout,
         min(max_length, cache_tokens),
     )

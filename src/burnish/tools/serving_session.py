@@ -24,19 +24,11 @@ _HELD_CHARACTERS = 16
 """The end of an unfinished text is not streamed, since it may become a marker like `</think>`."""
 
 
-class ObservableEngine(Engine):
-    """An engine whose unfinished responses another thread can read."""
-
-    def tokens_so_far(self, request: Request) -> TokenIds:
-        sequences = list(self._sequences.values())
-        return next((tuple(x.response) for x in sequences if x.request is request), ())
-
-
 class ServingSession:
     """Answers any number of clients. `defaults` apply to what a request leaves out."""
 
     def __init__(
-        self, model: str, engine: ObservableEngine, defaults: RolloutConfig, max_length: int
+        self, model: str, engine: Engine, defaults: RolloutConfig, max_length: int
     ) -> None:
         self.model, self.max_length, self.sampler = model, max_length, BuiltinSampler(engine)
         self._engine, self._chat, self._defaults = engine, engine.chat, defaults

@@ -15,6 +15,7 @@ from urllib.parse import unquote
 
 import chardet
 
+from burnish.config.env import VERIFIERS_PREFIX
 from burnish.data import generated, in_memory
 from burnish.data.readers import limits
 from burnish.data.readers.arrow_rows import parquet_batches, read_batches
@@ -48,7 +49,7 @@ def read_source(location: str, key: str, hints: ReaderOptions) -> Rows:
     name, _, query = location.partition("?")
     options = dict(pair.partition("=")[::2] for pair in query.split("&") if pair)
     label = public_name(location)
-    if location.startswith(("builtin:", "gym:", "verifiers:")):
+    if location.startswith(("builtin:", "gym:", VERIFIERS_PREFIX)):
         rows = generated.generate_rows(name, options, key)
         return zip(repeat(f"{label}, task"), count(1), rows, repeat(0))
     if re.match(r"memory:(?!//)", location):
