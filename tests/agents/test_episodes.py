@@ -182,6 +182,21 @@ def test_replies_that_the_runs_limit_cuts_off_are_counted():
     assert (episode.grade.reward, episode.counts["truncated_turns"]) == (1, 1)
 
 
+def test_a_token_that_the_model_has_no_embedding_for_is_refused():
+    tokenizer = scripted.byte_tokenizer()
+    vocab_size = len(tokenizer)
+    tokenizer.add_tokens(["extra"])
+
+    def agent(base_url, api_key):
+        ask = connect(base_url, api_key)
+        with pytest.raises(openai.BadRequestError, match="not in the model's vocabulary"):
+            ask(user("extra"))
+        return len(ask(user("hi")).message.content)
+
+    (episode,) = play(["yes"], agent=agent, tokenizer=tokenizer, vocab_size=vocab_size)
+    assert episode.grade.reward == 3
+
+
 def crashes(base_url, api_key):
     connect(base_url, api_key)(user("hi"))
     raise KeyError("lost")

@@ -48,7 +48,7 @@ class Sampler:
         return Trajectory(request.prompt_ids, ids, (-1.0,) * len(ids), *texts, finish, 0)
 
 
-def play(*scripts, tokenizer=None, task=None, template_kwargs=None, **settings):
+def play(*scripts, tokenizer=None, task=None, template_kwargs=None, vocab_size=2**20, **settings):
     """The episodes of one group. `settings` are those of `burnish.train`."""
     given = {}
     config = load_config(None, _by_name({"grading.workers": 0} | settings, given))
@@ -59,7 +59,7 @@ def play(*scripts, tokenizer=None, task=None, template_kwargs=None, **settings):
     rewards = {"": [RewardFunction(part, given) for part in config.reward]}
     with (
         Grader(rewards, config.grading) as grader,
-        open_episodes(config, env_spec, chat, config.env.max_tokens) as episodes,
+        open_episodes(config, env_spec, chat, config.env.max_tokens, vocab_size) as episodes,
     ):
         collector = RolloutCollector(Sampler(chat, scripts), grader, chat, episodes)
         sampling = Sampling(Distribution(), len(scripts), 999)

@@ -2,8 +2,8 @@
 
 from burnish.chat.chat_format import ChatFormat, with_system_prompt
 from burnish.chat.renderer import Conversation
-from burnish.endpoint.protocol import ChatRequest
-from burnish.types import Message
+from burnish.endpoint.protocol import ChatRequest, RequestError
+from burnish.types import Message, TokenIds
 
 
 def build_conversation(
@@ -23,3 +23,10 @@ def build_conversation(
     system = chat.system_prompt if system_prompt is None else system_prompt
     messages = with_system_prompt(list(map(escape, request.messages)), system)
     return Conversation(messages, request.tools, "The request", request.thinking)
+
+
+def check_vocabulary(prompt: TokenIds, vocab_size: int) -> None:
+    """Refuse a prompt that the model cannot read. A tokenizer may have tokens with no embedding."""
+    if not prompt or max(prompt) >= vocab_size:
+        problem = "The prompt is empty, or has a token that is not in the model's vocabulary."
+        raise RequestError(problem, param="messages")

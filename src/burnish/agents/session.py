@@ -13,7 +13,7 @@ from functools import partial
 import numpy as np
 
 from burnish.agents.call_tree import CallTree, SampledReply
-from burnish.agents.prompts import build_conversation
+from burnish.agents.prompts import build_conversation, check_vocabulary
 from burnish.chat.chat_format import ChatFormat
 from burnish.config.schema import Config
 from burnish.endpoint.protocol import PROMPT_TOO_LONG, ChatRequest, ChatResult, Choice, RequestError
@@ -39,6 +39,7 @@ class SessionSettings:
     chat: ChatFormat
     max_tokens: int
     """The maximum length of a request's prompt and reply together."""
+    vocab_size: int
     _has_reported: bool = False
 
     def report_ignored_sampling(self, request: ChatRequest) -> None:
@@ -148,6 +149,7 @@ class AgentSession:
                 context, parent = self.tree.tokenize(conversation)
             except UserError as error:
                 raise RequestError(str(error), param="messages") from None
+            check_vocabulary(context.tokens, self._settings.vocab_size)
             if len(context.tokens) < max_tokens:
                 return context, parent
         raise self._refuse(

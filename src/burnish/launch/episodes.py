@@ -18,7 +18,7 @@ def load_episode_spec(config: Config, given: PassedObjects) -> EpisodeSpec:
 
 
 def open_episodes(
-    config: Config, spec: EpisodeSpec, chat: ChatFormat, max_tokens: int
+    config: Config, spec: EpisodeSpec, chat: ChatFormat, max_tokens: int, vocab_size: int
 ) -> AbstractContextManager[EpisodeFactory | None]:
     """Return the context in which episodes can run. It gives None for single-turn tasks."""
     if isinstance(spec, AgentSpec):
@@ -26,6 +26,6 @@ def open_episodes(
         from burnish.agents.episode import open_agent_endpoint
         from burnish.agents.session import SessionSettings
 
-        return open_agent_endpoint(spec, SessionSettings(config, chat, max_tokens))
+        return open_agent_endpoint(spec, SessionSettings(config, chat, max_tokens, vocab_size))
     episodes = EnvEpisodes(spec, chat, max_tokens, config.grading)
     return nullcontext(episodes if config.interactive else None)

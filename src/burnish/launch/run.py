@@ -92,7 +92,8 @@ class PreparedRun(NamedTuple):
             self.lr_factors,
         )
         chat, max_seq_len = components.chat, components.tasks.max_seq_len
-        with open_episodes(config, self.inputs.env_spec, chat, max_seq_len) as episodes:
+        vocab_size = components.architecture.get_text_config().vocab_size
+        with open_episodes(config, self.inputs.env_spec, chat, max_seq_len, vocab_size) as episodes:
             trainer = self._build_trainer(context, components, scorers, episodes)
             self.run_loop(context, trainer, self._restore(folder, state, components))
 

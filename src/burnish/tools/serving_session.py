@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from burnish.agents.prompts import build_conversation
+from burnish.agents.prompts import build_conversation, check_vocabulary
 from burnish.config.schema import RolloutConfig
 from burnish.endpoint.protocol import PROMPT_TOO_LONG, ChatRequest, ChatResult, Choice, RequestError
 from burnish.endpoint.replies import build_choice
@@ -63,9 +63,7 @@ class ServingSession:
         if is_oversized or len(prompt) >= self.max_length:
             problem = f"The prompt leaves no room for a reply in {self.max_length} tokens."
             raise RequestError(problem, code=PROMPT_TOO_LONG, param="messages")
-        if not prompt or max(prompt) >= self._vocabulary:
-            problem = "The prompt is empty, or has a token that is not in the model's vocabulary."
-            raise RequestError(problem, param="messages")
+        check_vocabulary(prompt, self._vocabulary)
         return prompt
 
     def _sampling(self, request: ChatRequest) -> Sampling:

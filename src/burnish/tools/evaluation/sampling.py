@@ -53,8 +53,9 @@ def open_collector(
         log_config_warnings(config, module.generation_config, chat)
         network, cache = build_sampler(config, placement, module, prepared.max_seq_len)
         sampler = _ProgressSampler(Engine(network, chat, cache))
+        vocab_size = module.config.get_text_config().vocab_size
         with (
-            open_episodes(config, env_spec, chat, prepared.max_seq_len) as episodes,
+            open_episodes(config, env_spec, chat, prepared.max_seq_len, vocab_size) as episodes,
             keeping_freed_memory(),
         ):
             yield RolloutCollector(sampler, grader, chat, episodes), prepared.val
