@@ -32,6 +32,7 @@ def test_no_code_outside_the_backend_mentions_megatron():
         ({"model.lora.rank": 2}, "does not support LoRA"),
         ({"codec": "quant", "parallel.pipeline": 2}, "does not support codecs"),
         ({"moe.aux_coef": 0.1}, "its own `moe_aux_loss_coeff`"),
+        ({"moe.z_coef": 0.1}, "its own `moe_z_loss_coeff`"),
         ({"moe.replay": True}, "does not support routing replay"),
         ({"parallel.data": 2, "parallel.shards": 1}, "does not support HSDP"),
         ({"train.backend": "megatrn"}, "should be 'torch' or 'megatron'"),

@@ -14,8 +14,7 @@ from burnish.tools.verl.translate import translate
 from tests.support import shared, tiny
 
 REFUSED = {
-    "grpo-qwen3_5_397b_megatron": "no z-loss",
-    "grpo-qwen3_vl_30b_a3b_megatron": "no z-loss",
+    "grpo-qwen3_vl_30b_a3b_megatron": "z-loss depends on the model's family",
     "on_policy_distillation-qwen3_8b_megatron": "forward_kl_topk",
     "tuning-lora-qwen3_30b_a3b_megatron": "canonical_lora",
 }
@@ -32,7 +31,7 @@ def options_of(script):
     return shared.path(f"verl/examples/{script}.txt").read_text().splitlines()
 
 
-def test_all_but_four_scripts_translate():
+def test_all_but_three_scripts_translate():
     scripts = {path.stem for path in shared.path("verl/examples").glob("*.txt")}
     assert len(scripts) == 40
     for script in scripts - REFUSED.keys():
@@ -48,6 +47,7 @@ def test_all_but_four_scripts_translate():
         ("cispo-qwen3_8b_fsdp", {"algorithm.clip_low": 1, "algorithm.clip_high": 0.2}),
         ("grpo-qwen3_8b_fsdp", {"algorithm.kl_clamp": 10, "train.weight_decay_on": "all"}),
         ("grpo-qwen3_8b_megatron", {"algorithm.kl_clamp": 10, "train.weight_decay_on": "matrices"}),
+        ("grpo-qwen3_5_397b_megatron", {"moe.z_coef": 0.001, "moe.aux_coef": 0}),
         ("gspo-qwen3_30b_a3b_megatron", {"eval.temperature": 1, "eval.top_p": 0.7}),
         ("tuning-lora-qwen2_5_vl_7b_fsdp", {"model.vision": "frozen", "model.lora.rank": 64}),
     ],
@@ -55,6 +55,13 @@ def test_all_but_four_scripts_translate():
 def test_a_scripts_settings(script, expected):
     found = flatten(translate(options_of(script)).model_dump())
     assert {key: found[key] for key in expected} == expected
+
+
+def test_the_router_losses_differences_are_stated(caplog):
+    script = options_of("grpo-qwen3_vl_30b_a3b_megatron")
+    assert translate([*script, f"{ACTOR}.megatron.context_parallel_size=1"]).moe.z_coef == 0.001
+    assert "verl averages its micro-batches' means" in caplog.text
+    assert "`moe_aux_loss_coeff` adds no loss" in caplog.text
 
 
 @pytest.mark.parametrize(("column", "vision"), [("images", "trained"), ("other", "auto")])
@@ -74,6 +81,7 @@ def test_the_data_decides_whether_the_vision_tower_is_trained(tmp_path, column, 
         "gmpo-qwen3_8b_fsdp",
         "gpg-qwen3_8b_megatron",
         "grpo-mistral_nemo_12b_skyworkrm_fsdp",
+        "grpo-qwen3_5_397b_megatron",
         "gspo-qwen3_8b_fsdp",
         "on_policy_distillation-qwen3_8b_fsdp",
         "ppo-qwen3_8b_megatron",
@@ -99,7 +107,7 @@ def test_a_script_trains_a_step(script, tiny_model, tmp_path):
     ]
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "rows.parquet")
     (tmp_path / "reward.py").write_text(REWARD)
-    model = tiny_model("qwen3_moe") if "a3b" in script else tiny_model()
+    model = tiny_model("qwen3_moe") if "a3b" in script or "397b" in script else tiny_model()
     changes = f"""{MODEL}.path={model} data.train_files={tmp_path}/rows.parquet data.val_files=null
         data.train_batch_size=4 {ACTOR}.ppo_mini_batch_size={4 if "distill" in script else 2}
         data.max_prompt_length=32 data.max_response_length=8 trainer.total_training_steps=1
@@ -130,3 +138,4 @@ def test_a_script_trains_a_step(script, tiny_model, tmp_path):
     step = run.metrics[1]
     assert (step["grad_norm"] > 0, step["reward/failed"], step["skipped_updates"]) == (True, 0, 0)
     assert bool(step.get("reward/extra/named")) == script.startswith("gdpo")
+    assert bool(step.get("moe/z_loss")) == ("397b" in script)

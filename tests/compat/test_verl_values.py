@@ -21,7 +21,14 @@ from burnish.config.algorithm import AlgorithmConfig
 from burnish.config.keys import flatten
 from burnish.launch.start import with_steps
 from burnish.learner.optimizer import learning_rate
-from burnish.tools.verl.keys import ACTOR, CORRECTION, DISTILLATION_LOSS, MODEL, ROLLOUT
+from burnish.tools.verl.keys import (
+    ACTOR,
+    CORRECTION,
+    DISTILLATION_LOSS,
+    MODEL,
+    ROLLOUT,
+    TRANSFORMER,
+)
 from burnish.tools.verl.translate import translate
 from burnish.types import ExampleSegments, Grade, LossInputs, Scores
 from tests.support import parts
@@ -42,6 +49,7 @@ DISTILL = (
     f"{DISTILLATION_LOSS}={{loss_mode:k1,use_policy_gradient:true,use_task_rewards:false}}"
 )
 REPLAY = f"{ACTOR}.megatron.router_replay.mode=R3"
+Z_LOSS, AUX_LOSS = (f"+{TRANSFORMER}.moe_{name}_loss_coeff=0.01" for name in ("z", "aux"))
 MEGATRON_LORA = f"model_engine=megatron {MODEL}.lora={{rank:8,lora_A_init_method:kaiming}}"
 REWARD_MODEL = "reward.reward_model={enable:true,model_path:c/d}"
 FILTER = "algorithm.filter_groups.enable=True algorithm.filter_groups.metric=acc"
@@ -379,6 +387,12 @@ def test_settings(options, expected):
         (f"{REWARD_MODEL} reward.custom_reward_function.path=r.py", "only as a classifier"),
         (REPLAY, "enable_rollout_routing_replay=True"),
         (f"{ACTOR}.megatron.router_replay.mode=R2", "only: disabled, R3"),
+        (f"{ACTOR}.strategy=fsdp2 {Z_LOSS}", "FSDP backend ignores"),
+        (Z_LOSS, "skips the responses whose advantage is 0"),
+        (f"{Z_LOSS} {KL_LOSS} {ACTOR}.megatron.dynamic_context_parallel=True", "0.18 divides"),
+        (Z_LOSS.replace(ACTOR, "critic"), "critic has no losses"),
+        (f"{AUX_LOSS} {ACTOR}.megatron.vanilla_mbridge=True", "does not say Qwen"),
+        (f"{AUX_LOSS} +{TRANSFORMER}.moe_router_load_balancing_type=aux_loss", "not Megatron's"),
         (f"{MODEL}.lora.rank=8", "FSDP backend trains no adapter"),
         (f"model_engine=megatron {MODEL}.lora.rank=8", "lora_A_init_method=kaiming"),
         (f"{MEGATRON_LORA} {MODEL}.lora.dropout=0.1", "only plain LoRA"),

@@ -29,6 +29,7 @@ MODELS = {
 TWO_STEPS = ONE_SGD_STEP | {"steps": 2, "lr": 0.05, "micro_batch_tokens": 40}
 """In step 1, the KL has no gradient, and a critic or an adapter trains only its last layer."""
 TERMS = {"kl_coef": 0.5, "entropy_coef": 0.05}
+ROUTER_LOSSES = {"aux_coef": 0.5, "z_coef": 0.1}
 
 
 def layout(*axes):
@@ -60,7 +61,7 @@ def model(tiny_model):
     "moe-context-expert",
 )
 def test_each_axis_and_each_pair(both, model, kind, axes):
-    moe = {"aux_coef": 0.5} if kind == "moe" else {}
+    moe = ROUTER_LOSSES if kind == "moe" else {}
     runs = both(layout(*axes), model=model(kind), algorithm=TERMS, train=TWO_STEPS, moe=moe)
     assert runs[0].metrics[2]["kl"] > 1e-4
     assert_same_steps(model(kind), *runs)
@@ -120,7 +121,7 @@ def test_a_stage_with_nothing_to_train(both, model):
 
 
 def test_experts_with_an_adapter_replay_and_sequence_parallelism(both, model):
-    given = {"model": model("moe"), "moe": {"aux_coef": 0.5, "replay": True}, "train": TWO_STEPS}
+    given = {"model": model("moe"), "moe": ROUTER_LOSSES | {"replay": True}, "train": TWO_STEPS}
     runs = both(SEQUENCE | layout("expert"), {"model.lora.rank": 2}, **given)
     assert_same_steps(model("moe"), *runs)
 

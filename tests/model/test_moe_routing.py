@@ -1,8 +1,9 @@
-"""A mixture of experts in one process: its auxiliary loss, its load, and replayed routes."""
+"""A mixture of experts in one process: its auxiliary losses, its load, and replayed routes."""
 
 import pytest
 import torch
 from transformers.models.qwen3_moe.modeling_qwen3_moe import load_balancing_loss_func
+from transformers.models.switch_transformers.modeling_switch_transformers import router_z_loss_func
 
 from burnish import UserError
 from burnish.learner.torch_learner import TorchLearner
@@ -34,17 +35,20 @@ def router_logits(model, rows):
         {},
         {"train.micro_batch_tokens": 30, "train.activation_checkpointing": True},
         {"model.tier": "plain", "train.micro_batch_tokens": 60},
+        {"moe.aux_coef": 0},
     ],
-    ids=["whole", "split", "plain"],
+    ids=["whole", "split", "plain", "z-loss alone"],
 )
-def test_the_auxiliary_loss_is_over_the_whole_update(train, tiny_model, settings):
+def test_the_auxiliary_losses_are_over_the_whole_update(train, tiny_model, settings):
     folder = tiny_model("qwen3_moe", **MIXED)
     dotted = {f"train.{key}": value for key, value in ONE_SGD_STEP.items()}
-    run = train(settings | dotted | {"model": folder, "moe.aux_coef": 3.0})
+    settings = {"moe.aux_coef": 3.0, "moe.z_coef": 0.5} | settings
+    run = train(settings | dotted | {"model": folder})
     model, rows = stock.load(folder), stock.rollouts(run.dir, 1)
     logits = router_logits(model, rows)
     aux = sum(load_balancing_loss_func((layer,), 4, 2) for layer in logits) / 2
-    loss = stock.grpo_loss(model, rows) + 3 * aux
+    z = sum(router_z_loss_func(layer[None]) for layer in logits)
+    loss = stock.grpo_loss(model, rows) + settings["moe.aux_coef"] * aux + 0.5 * z
     taken = stock.flat(model.parameters()) - stock.weights(run.model_dir)
     assert_close(model, taken, stock.gradient(model, loss))
 
@@ -52,7 +56,9 @@ def test_the_auxiliary_loss_is_over_the_whole_update(train, tiny_model, settings
         [x.topk(2).indices.flatten().bincount(minlength=4) for x in logits]
     ).float()
     metrics = run.metrics[1]
-    assert metrics["moe/aux_loss"] == pytest.approx(aux.item(), 1e-5)
+    if settings["moe.aux_coef"]:
+        assert metrics["moe/aux_loss"] == pytest.approx(aux.item(), 1e-5)
+    assert metrics["moe/z_loss"] == pytest.approx(z.item(), 1e-5)
     assert metrics["loss"] == pytest.approx(loss.item(), 1e-5)
     assert metrics["moe/load_max"] == pytest.approx((counts.amax(1) / counts.mean(1)).max().item())
     assert metrics["moe/idle_experts"] == (counts == 0).float().mean()

@@ -316,6 +316,9 @@ class MoeConfig(Section):
 
     aux_coef: NonNegative = 0.0
     """The weight of the auxiliary load-balancing loss. It costs one more forward pass."""
+    z_coef: NonNegative = 0.0
+    """The weight of the router z-loss, which keeps the routers' logits small. The loss is summed
+    over layers."""
     replay: bool = False
     """Routing replay: the learner routes each token to the experts that the sampler chose."""
 

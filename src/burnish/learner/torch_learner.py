@@ -18,7 +18,7 @@ from burnish.errors import BurnishError, OutOfMemory, is_out_of_memory
 from burnish.learner.checkpoint import ModelCheckpointer, load_optimizer_state
 from burnish.learner.loss_scaling import choose_loss_scales
 from burnish.learner.optimizer import Optimizer
-from burnish.learner.scorer import TorchScorer
+from burnish.learner.scorer import TorchScorer, Units
 from burnish.memory.oom_retry import retry_on_oom
 from burnish.model.device import send
 from burnish.model.moe import RouterStats
@@ -135,22 +135,31 @@ class TorchLearner(TorchScorer):
             return result.loss * (scale * forward_backward.loss_scale)
 
         units = [example.trajectories for example in examples]
-        router_stats = self._new_router_stats()
-        if router_stats and router_stats.routers.aux_coef:
-            # The MoE auxiliary loss needs each expert's token count over the whole update.
-            counts = RouterStats(router_stats.routers, device, forward_backward.token_weight)
-            with torch.no_grad():
-                self._run_micro_batches(units, counts)
-            totals = forward_backward.world.sum(counts.sums)
-            router_stats.balance(totals, scale * forward_backward.aux_loss_scale)
+        if router_stats := self._new_router_stats():
+            self._enable_router_losses(router_stats, units, scale * forward_backward.aux_loss_scale)
         scores = self._run_micro_batches(units, router_stats, compute_loss)
         metrics = {name: sum((x.item() for x in xs), 0.0) for name, xs in terms.items()}
         if router_stats:
             moe = router_stats.metrics(forward_backward.world.sum(router_stats.sums))
             if forward_backward.world.index == 0:  # Metrics are later summed over ranks.
                 metrics["loss"] += router_stats.routers.aux_coef * moe.get("moe/aux_loss", 0)
+                metrics["loss"] += router_stats.routers.z_coef * moe.get("moe/z_loss", 0)
                 metrics |= moe
         return metrics, scores
+
+    def _enable_router_losses(self, stats: RouterStats, units: Units, scale: float) -> None:
+        """Give the MoE router losses the token counts of the whole update, on all ranks."""
+        forward_backward, device = self.forward_backward, self.network.device
+        if stats.routers.aux_coef:
+            counts = RouterStats(stats.routers, device, forward_backward.token_weight)
+            with torch.no_grad():
+                self._run_micro_batches(units, counts)
+            stats.balance(forward_backward.world.sum(counts.sums), scale)
+        if stats.routers.z_coef:
+            # A trajectory's last token is not an input. Ranks that share examples count them once.
+            own = sum(len(x.prompt_ids) + len(x.response_ids[:-1]) for unit in units for x in unit)
+            tokens = torch.tensor(own if forward_backward.is_reporter else 0, device=device)
+            stats.enable_z_loss(int(forward_backward.world.sum(tokens)), scale)
 
     def weights(self) -> NamedWeights:
         """Iterate over the unsharded weights. All ranks must iterate together."""

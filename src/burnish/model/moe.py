@@ -1,4 +1,4 @@
-"""Mixture-of-experts (MoE) routing: load metrics, the load-balancing loss, and routing replay.
+"""Mixture-of-experts (MoE) routing: load metrics, the auxiliary losses, and routing replay.
 
 In most `transformers` families, an MoE block has a router and a fused experts module, whose weights
 have one row per expert. We wrap each router. `record_routes` records its choices in sampling, and
@@ -162,6 +162,7 @@ class RoutingSpec:
     experts: int
     top_k: int
     aux_coef: float
+    z_coef: float
     replay: bool
 
 
@@ -178,7 +179,7 @@ def find_routers(module: PreTrainedModel, settings: MoeConfig) -> RoutingSpec | 
     first, count, width = wrappers[0], len(wrappers), module.config.get_text_config().hidden_size
     if settings.replay and not _supports_replay(first, torch.ones(1, width, device=module.device)):
         raise UserError(f"`moe.replay`: the routers of {name} do not choose by top-k. Turn it off.")
-    return RoutingSpec(count, first.experts, first.top_k, settings.aux_coef, settings.replay)
+    return RoutingSpec(count, first.experts, first.top_k, **settings.model_dump())
 
 
 @torch.no_grad()
@@ -190,16 +191,17 @@ def _supports_replay(wrapper: RouterWrapper, hidden: Tensor) -> bool:
 
 
 class RouterStats:
-    """Collects expert loads over one update, and applies the auxiliary loss and routing replay."""
+    """Collects expert loads over one update, and applies the router losses and routing replay."""
 
     def __init__(self, routers: RoutingSpec, device: torch.device, token_weight: float) -> None:
         """Each token counts as `token_weight`, which is 1 / the number of ranks that see it."""
         self.routers, self._device, self._token_weight = routers, device, token_weight
-        self.sums = torch.zeros(routers.count, routers.experts + 2, device=device).double()
-        """One row per router: each expert's token count, the auxiliary loss, and the number of
-        tokens whose experts replay changed."""
+        self.sums = torch.zeros(routers.count, routers.experts + 3, device=device).double()
+        """One row per router: each expert's token count, the load-balancing loss, the z-loss, and
+        the number of tokens whose experts replay changed."""
         self._aux_weights: Tensor | None = None
-        self._scale = 1.0
+        self._z_weight = 0.0
+        self._aux_scale = self._z_scale = 1.0
 
     def balance(self, totals: Tensor, scale: float) -> None:
         """Enable the load-balancing auxiliary loss for the following passes.
@@ -210,14 +212,22 @@ class RouterStats:
         The loss is the mean over routers of E sum_e f_e P_e, where f_e is the fraction of all
         tokens that go to expert e, and P_e is its mean softmax probability (Fedus et al. 2022).
         """
-        routers, counts = self.routers, totals[:, :-2]
+        routers, counts = self.routers, totals[:, :-3]
         tokens = (counts.sum(1, keepdim=True) / routers.top_k).clamp_min(1)
         self._aux_weights = (routers.experts * counts / tokens**2 / routers.count).float()
-        self._scale = scale * routers.aux_coef
+        self._aux_scale = scale * routers.aux_coef
+
+    def enable_z_loss(self, tokens: int, scale: float) -> None:
+        """Enable the router z-loss for the following passes, which cover `tokens` on all ranks.
+
+        The loss is the sum over routers of the mean over tokens of logsumexp(logits)^2 (Zoph et
+        al. 2022). `scale` multiplies the gradient.
+        """
+        self._z_weight, self._z_scale = 1 / max(1, tokens), scale * self.routers.z_coef
 
     def metrics(self, totals: Tensor) -> Metrics:
         """Return the `moe/` metrics from `totals`, the sum over ranks of `sums`."""
-        counts, aux, rerouted = totals[:, :-2], totals[:, -2].sum(), totals[:, -1].sum()
+        counts, (aux, z, rerouted) = totals[:, :-3], totals[:, -3:].sum(0)
         if not counts.any():
             return {}
         found = {
@@ -226,6 +236,8 @@ class RouterStats:
         }
         if self._aux_weights is not None:
             found["moe/aux_loss"] = aux
+        if self._z_weight:
+            found["moe/z_loss"] = z
         if self.routers.replay:
             found["moe/rerouted"] = rerouted * self.routers.top_k / counts.sum()
         return {name: value.item() for name, value in found.items()}
@@ -248,15 +260,19 @@ class RouterStats:
             with _ForcedTopK(wanted, wrapper.experts) as forcing:
                 logits, weights, chosen = wrapper.run(hidden)
             token_counts = _slice_padded(counts, rows, 0)
-            aux = token_counts.new_zeros(())
+            aux = z = token_counts.new_zeros(())
             if self._aux_weights is not None:
                 aux = logits.softmax(-1) @ self._aux_weights[n] @ token_counts
-                weights = _AttachLoss.apply(weights, aux, self._scale)
+                weights = _AttachLoss.apply(weights, aux, self._aux_scale)
+            if self._z_weight:
+                z = logits.logsumexp(-1).square() @ token_counts * self._z_weight
+                weights = _AttachLoss.apply(weights, z, self._z_scale)
             if (n, rows.start) not in seen:
                 seen.add((n, rows.start))
                 sums, token_counts = self.sums[n], token_counts.double()
                 sums.index_add_(0, chosen.flatten(), token_counts.repeat_interleave(wrapper.top_k))
-                sums[-2] += aux.detach()
+                sums[-3] += aux.detach()
+                sums[-2] += z.detach()
                 sums[-1] += (token_counts * forcing.changed).sum()
             return RouterOutput(logits, weights, chosen)
 

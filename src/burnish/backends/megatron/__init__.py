@@ -87,6 +87,8 @@ def _unsupported_features(config: Config) -> Iterator[str]:
         yield "routing replay (`moe.replay`)"
     if config.moe.aux_coef:
         yield "`moe.aux_coef` (it has its own `moe_aux_loss_coeff` in `train.backend_options`)"
+    if config.moe.z_coef:
+        yield "`moe.z_coef` (it has its own `moe_z_loss_coeff` in `train.backend_options`)"
     if config.parallel.shards:
         yield "HSDP (`parallel.shards`)"
 

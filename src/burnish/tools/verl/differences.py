@@ -1,9 +1,10 @@
 """Compares a translated config with verl's options, for what would train differently."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
 from burnish.config.schema import Config
-from burnish.tools.verl.keys import ACTOR, CORRECTION, OVERLONG, ROLLOUT
+from burnish.tools.verl.keys import ACTOR, CORRECTION, OVERLONG, ROLLOUT, TRANSFORMER
 from burnish.tools.verl.options import VerlOptions
 
 _LEGACY = (
@@ -22,6 +23,7 @@ def find_conflicts(options: VerlOptions, config: Config) -> Iterator[str]:
     """Yield a reason to refuse each combination of options whose result would not be verl's."""
     for check in (_check_sampling, _check_objective, _check_correction, _check_critic):
         yield from check(options, config)
+    yield from _check_router_losses(options, config)
     if config.algorithm.teacher:
         yield from _check_distillation(config)
 
@@ -149,6 +151,39 @@ def _check_distillation(config: Config) -> Iterator[str]:
         )
 
 
+def _check_router_losses(options: VerlOptions, config: Config) -> Iterator[str]:
+    megatron, algorithm = f"{ACTOR}.megatron", config.algorithm
+    aux_key, z_key = (f"{TRANSFORMER}.moe_{name}_loss_coeff" for name in ("aux", "z"))
+    if not options.megatron:
+        for key in (key for key in (aux_key, z_key) if options[key]):
+            yield f"verl's FSDP backend ignores `{key}`. Remove it."
+        return
+    # verl turns load balancing off in Megatron-Bridge. The legacy mbridge decides for each family.
+    is_qwen = "qwen" in Path(str(config.model.name)).name.lower()
+    if options[aux_key] and options.written(f"{megatron}.vanilla_mbridge") and not is_qwen:
+        yield (
+            f"With `{megatron}.vanilla_mbridge=True`, the model's family decides whether verl "
+            f"applies `{aux_key}`. It does for GLM-4 MoE, with a loss that Burnish does not have, "
+            "and not for Qwen. This model's name does not say Qwen, so remove one of those options."
+        )
+    if not config.moe.z_coef:
+        return
+    context = options.count(f"{megatron}.context_parallel_size")
+    if context > 1 or options.written(f"{megatron}.dynamic_context_parallel"):
+        yield (
+            "With context parallelism, verl's z-loss depends on the model's family and on "
+            "Megatron's version: for Qwen3-VL and Qwen3.5, Megatron-Core 0.18 divides it by the "
+            "tensor and context sizes, and 0.19 does not. For the undivided loss, set "
+            f"`{megatron}.context_parallel_size=1`, without `dynamic_context_parallel`."
+        )
+    if not (algorithm.entropy_coef or (algorithm.kl_coef and algorithm.kl_in == "loss")):
+        yield (
+            "Without a KL loss or an entropy bonus, Burnish skips the responses whose advantage is "
+            f"0, and verl's z-loss includes them. Remove `{z_key}`. For a z-loss over the other "
+            "responses, then set `moe.z_coef` in the config that --print gives."
+        )
+
+
 def _check_critic(options: VerlOptions, config: Config) -> Iterator[str]:
     train = config.train
     if config.algorithm.estimator != "gae":
@@ -209,6 +244,17 @@ def find_remaining_differences(options: VerlOptions, config: Config) -> Iterator
         yield (
             "in an MoE model, each expert has its own LoRA adapter. In Megatron, the experts on "
             "one rank share an adapter."
+        )
+    if config.moe.z_coef:
+        yield (
+            "the router z-loss is a mean over the update's input tokens. verl averages its "
+            "micro-batches' means, which also count each response's last token and any padding. "
+            "With use_remove_padding=False, that padding can be a large part of a micro-batch."
+        )
+    if options[f"{TRANSFORMER}.moe_aux_loss_coeff"]:
+        yield (
+            "`moe_aux_loss_coeff` adds no loss. verl 0.9 accepts it, but runs Megatron with load "
+            "balancing off. For Burnish's own load-balancing loss, set `moe.aux_coef`."
         )
     if options["reward_model.enable"]:
         yield "the reward model runs in the training process, on the CPU unless it has a `device`."

@@ -6,6 +6,7 @@ ACTOR, MODEL, ROLLOUT = (f"actor_rollout_ref.{part}" for part in ("actor", "mode
 OVERLONG = "reward_model.overlong_buffer"
 CORRECTION = "algorithm.rollout_correction"
 MEGATRON_LORA = f"{MODEL}.lora"
+TRANSFORMER = f"{ACTOR}.megatron.override_transformer_config"
 TEACHER = "distillation.teacher_models.teacher_model"
 DISTILLATION_LOSS = "distillation.distillation_loss"
 MEGATRON_LORA_TARGETS = {
@@ -62,6 +63,7 @@ DEFAULTS: dict[str, Any] = {
     **_under(f"{ACTOR}.megatron", sequence_parallel=True),
     **_under(f"{ACTOR}.megatron", context_parallel_size=1, expert_model_parallel_size=1),
     **_under(f"{ACTOR}.megatron.router_replay", mode="disabled"),
+    **_under(TRANSFORMER, moe_aux_loss_coeff=0.0, moe_z_loss_coeff=0.0),
     **_under(ROLLOUT, enable_rollout_routing_replay=False),
     **_under(f"{ROLLOUT}.engine_kwargs", vllm={}, sglang={}),
     **_under(ROLLOUT, name=None, n=1, temperature=1.0, top_p=1.0, top_k=-1),
@@ -157,9 +159,9 @@ RESTRICTED: dict[str, tuple[tuple[Any, ...], str]] = {
     "*.mtp.enable*": ((False,), "Burnish has no multi-token prediction"),
     "*.quantization": ((), "Burnish does not quantize a sampler, a teacher or a reward model"),
     "*.router_replay.re*_file": ((), "Burnish replays only the routing of the current rollouts"),
-    "*.moe_z_loss_coeff": ((0,), "Burnish has no z-loss for MoE routers"),
-    "*.moe_aux_loss_coeff": (
-        (0,),
+    "critic.*.moe_*_loss_coeff": ((0,), "Burnish's critic has no losses for its MoE routers"),
+    "*.moe_router_load_balancing_type": (
+        ("none",),
         "Burnish's load-balancing loss, `moe.aux_coef`, is not Megatron's",
     ),
     "*.optim.optimizer": (("AdamW", "adam"), "only AdamW is translated"),
@@ -228,6 +230,7 @@ NOT_NEEDED = f"""
     *.override_transformer_config.moe_shared_expert_overlap *.override_ddp_config.overlap_*
     *.override_optimizer_config.*offload* *.override_optimizer_config.overlap_*
     *.use_precision_aware_optimizer *.use_checkpoint_opt_param_scheduler
+    actor_rollout_ref.ref.*.moe_*_loss_coeff
     *.override_transformer_config.attention_backend *.override_config.attn_implementation
     {" ".join(f"{server}.{name}" for server in _SERVERS for name in _SERVER_TUNING)}
     {ROLLOUT}.mode {ROLLOUT}.calculate_log_probs {ROLLOUT}.agent.num_workers {ROLLOUT}.trace.*

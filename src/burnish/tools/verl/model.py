@@ -1,4 +1,4 @@
-"""Translates verl's options for the model: its path, LoRA, the vision tower and routing replay."""
+"""Translates verl's options for the model: its path, LoRA, the vision tower and MoE routing."""
 
 import logging
 import re
@@ -9,7 +9,14 @@ import pyarrow.parquet as pq
 
 from burnish.config.load import Settings
 from burnish.errors import UserError
-from burnish.tools.verl.keys import ACTOR, MEGATRON_LORA, MEGATRON_LORA_TARGETS, MODEL, ROLLOUT
+from burnish.tools.verl.keys import (
+    ACTOR,
+    MEGATRON_LORA,
+    MEGATRON_LORA_TARGETS,
+    MODEL,
+    ROLLOUT,
+    TRANSFORMER,
+)
 from burnish.tools.verl.options import VerlOptions
 
 log = logging.getLogger(__name__)
@@ -56,7 +63,10 @@ def translate_model(options: VerlOptions, images: bool) -> Settings:
     if images:
         model["vision"] = "frozen" if lora or options[f"{ACTOR}.freeze_vision_tower"] else "trained"
         model["processor_kwargs"] = options["data.mm_processor_kwargs"]
-    return {"model": model, "moe.replay": replays_routing(options)}
+    # Megatron sums its z-loss over layers, as Burnish does. `moe_aux_loss_coeff` weights a loss
+    # that verl turns off, and `differences.py` refuses the cases in which it may be on.
+    moe = {"z_coef": options[f"{TRANSFORMER}.moe_z_loss_coeff"], "replay": replays_routing(options)}
+    return {"model": model, "moe": moe}
 
 
 def translate_lora(options: VerlOptions, model: str) -> Settings:
