@@ -276,13 +276,17 @@ def _with_attention(network: Network, max_seq_len: int, **kernels: Any) -> Netwo
 
 
 def _make_tokens(network: Network, *lengths: int) -> list[TokenIds]:
-    """Return fixed token sequences of these `lengths`, scaled down for a short model context."""
+    """Return fixed token sequences of these `lengths`, scaled down for a short model context.
+
+    None has token 0. After it, SmolVLM's gradient is so ill-conditioned that rounding the
+    embeddings differently moves plain PyTorch's own result by more than the tolerance.
+    """
     vocabulary = network.module.config.get_text_config().vocab_size
     max_seq_len = lengths[0] + lengths[1]
     context = min(max_seq_len, context_length(network.module.config) or max_seq_len)
     return [
         tuple(
-            (11 * run + 7 * position + position**2) % vocabulary
+            (11 * run + 7 * position + position**2) % vocabulary or 1
             for position in range(length * context // max_seq_len)
         )
         for run, length in enumerate(lengths)
