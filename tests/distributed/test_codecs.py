@@ -94,6 +94,7 @@ def test_forward_is_the_formula_and_backward_is_its_autograd(settings, step):
         ({"name": "mask"}, 4 * 77, 4 * 77),
         ({"name": "mask", "rescale": "rms_match"}, 4 * 78, 4 * 77),
         ({"name": "powersgd"}, 4 * 32, 4 * 32),
+        ({"name": "ternary"}, 4 + 4 * 4 + 308, 4 + 4 * 4 + 308),
         ({"name": "quant"}, 1536 + 4 * 24, 1536 + 4 * 24),
         ({"name": "quant", "bits": 4}, 768 + 4 * 24, 768 + 4 * 24),
     ],
@@ -187,6 +188,40 @@ def test_which_codecs_are_unbiased(settings, unbiased):
 def test_full_rank_recovers_h(settings):
     for arrived in round_trip(noise(9, 16), **settings)[:2]:
         torch.testing.assert_close(arrived, noise(9, 16))
+
+
+def test_ternary_matches_its_formula_with_an_explicit_rotation():
+    h, angles = noise(6, 23) * torch.arange(23.0), torch.arange(23.0) * 2 * torch.pi / 23
+    angles = angles[:, None] * torch.arange(23.0)
+    hartley = (angles.cos() + angles.sin()) / 23**0.5
+    found = round_trip(h, name="ternary", outliers=2)[:2]
+    for arrived, channels in zip(found, (range(23), range(23, 46)), strict=True):
+        for row, key, result in zip(h, listed(key_of(6)), arrived, strict=True):
+            signs = torch.tensor([1 if u >= 2**52 else -1 for u in formulas.draws(key, channels)])
+            is_outlier = row.abs() >= row.abs().sort().values[-2]
+            z = hartley @ (signs * row * ~is_outlier)
+            q = z.sign() * (z.abs() > 0.612 * z.norm() / 23**0.5)
+            rest = signs * (hartley @ q) * (z @ z) / (z @ q)
+            expected = torch.where(is_outlier, row.bfloat16().float(), rest)
+            torch.testing.assert_close(result, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1.0, 1e30])
+def test_a_huge_channel_does_not_add_to_the_ternary_error(scale):
+    """Three optimal levels keep 81% of a normal variance, so the error's variance is 19/81."""
+    h = noise(200, 576)
+    h[:, 7] = 1e4
+    error = round_trip(h * scale, name="ternary", outliers=1)[0] / scale - h
+    assert (error[:, 7].abs() < 1e4 / 256).all()
+    assert error[:, 8:].square().mean() == pytest.approx(19 / 81, abs=0.01)
+
+
+def test_ternary_keeps_zeros_and_does_not_hide_a_nan():
+    h = torch.zeros(3, 16)
+    h[1, 3], h[2] = torch.inf, torch.nan
+    arrived = round_trip(h, name="ternary")[0]
+    assert not arrived[0].any()
+    assert arrived.isfinite().all(1).tolist() == [True, False, False]
 
 
 @pytest.mark.parametrize("bits", [8, 4])

@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from burnish.distributed.pipeline_transfer import Direction
+
 RANDOM_RANGE = 2**53
 """The exclusive upper bound of the random integers."""
 
@@ -32,6 +34,11 @@ class RandomStreamKey(NamedTuple):
         for part in parts:
             state = _mix(state ^ part)
         return _logical_shift(state, 11)
+
+    def random_ints_for(self, direction: Direction, width: int) -> Tensor:
+        """Return the numbers of channels 0 to H - 1 forward, and of H to 2H - 1 backward."""
+        first = width * (direction == "backward")
+        return self.random_ints(range(first, first + width))
 
 
 def _mix(z: Tensor) -> Tensor:

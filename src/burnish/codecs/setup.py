@@ -44,7 +44,7 @@ def _check_fits_model(codec: CodecConfig, depth: int, width: int) -> None:
             f"`codec.layers` has {codec.layers[-1]}, but the model has {depth} layers. A boundary "
             f"is named by the layer that it comes before: from 1 to {depth - 1}."
         )
-    for key in ("rank", "k"):
+    for key in ("rank", "k", "outliers"):
         if key in OPTIONS[codec.name] and getattr(codec, key) > width:
             raise UserError(f"`codec.{key}` must not exceed the model's hidden size, {width}.")
     if codec.name == "mask" and not all(codec.kept_channels_at(n, width) for n in codec.layers):
@@ -83,7 +83,8 @@ def _bytes_per_token(codec: CodecConfig, layer: int, width: int) -> tuple[int, i
 def _describe_payload(codec: CodecConfig, layer: int, width: int) -> str:
     size_varies = codec.name == "mask" and not codec.exact_k
     forward, backward = _bytes_per_token(codec, layer, width)
-    values = f"{forward // 4} of {width} values" if codec.name != "quant" else f"{width} values"
+    rounds_all = codec.name in ("quant", "ternary")
+    values = f"{width} values" if rounds_all else f"{forward // 4} of {width} values"
     dropped = f"p={codec.p_at(layer)}, " if codec.name == "mask" else ""
     basis = f"; Q is {4 * width * codec.rank} bytes" if codec.low_rank else ""
     return (
