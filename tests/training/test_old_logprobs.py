@@ -27,12 +27,12 @@ def test_the_kl_in_the_reward_is_zero_before_any_update(train):
     assert {row["advantage"] for row in stock.rollouts(run.dir, 1)} == {0}
 
 
-def test_update_kl_is_a_mean_over_the_trained_tokens(train, tiny_model):
+def test_update_kl_is_a_mean_over_the_trained_tokens(train, tiny_model, tmp_path):
     def reward(response_ids, answer):
         return 1 if answer == 0 else parts.hash_reward(response_ids)
 
     def run(epochs):
-        settings = {"data.shuffle": False, "run.dir": f"epochs-{epochs}"}
+        settings = {"data.shuffle": False, "run.dir": tmp_path / f"epochs-{epochs}"}
         return train(settings, reward=reward, train=ONE_SGD_STEP | {"lr": 0.1, "epochs": epochs})
 
     once, twice = run(1), run(2)
