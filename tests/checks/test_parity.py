@@ -5,6 +5,7 @@ import os
 
 import pytest
 import torch
+import transformers
 
 from burnish import UserError
 from burnish.checks.parity import choose_tier
@@ -103,6 +104,14 @@ def test_libraries_that_default_to_tf32_are_checked_without_it(monkeypatch):
     assert choose_tier(module, "auto", 64).packs_sequences
     assert torch.backends.cudnn.allow_tf32
     assert "TRITON_F32_DEFAULT" not in os.environ
+
+
+def test_a_model_whose_stock_cache_is_wrong_is_refused_with_the_version(monkeypatch):
+    monkeypatch.setattr(transformers.Cache, "reorder_cache", lambda *_: None)
+    with pytest.raises(
+        UserError, match=f"not supported with transformers {transformers.__version__}"
+    ):
+        parts.make_network("bloom")
 
 
 def test_weights_that_are_not_finite_are_refused():

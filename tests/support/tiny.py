@@ -156,7 +156,15 @@ def make_module(family="llama", seed=0, **changes):
     changes = {k: list(v) if isinstance(v, tuple) else v for k, v in changes.items()}
     config = AutoConfig.for_model(model_type, **_COMMON | settings | changes)
     torch.manual_seed(seed)
-    return AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    return slow_decay(AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval())
+
+
+def slow_decay(module):
+    """Make any recurrent state last, or a wrong one would be forgotten before a test saw it."""
+    for name, weight in module.named_parameters():
+        if name.endswith("A_log"):
+            weight.data.fill_(-4)
+    return module
 
 
 def save_model(folder, family="llama", tokenizer=None, **changes):

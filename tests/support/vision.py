@@ -131,7 +131,7 @@ def save_model(folder, family="idefics3", layers=2, tower_layers=None):
     if tower_layers:
         config.vision_config.num_hidden_layers = tower_layers
     torch.manual_seed(0)
-    module = hf.AutoModelForImageTextToText.from_config(config)
+    module = tiny.slow_decay(hf.AutoModelForImageTextToText.from_config(config))
     for name, weight in module.named_parameters():
         if "mm_input_projection" in name:  # Gemma 3 starts with a projector of zeros.
             weight.data.normal_(std=0.2)

@@ -4,6 +4,7 @@ import logging
 from dataclasses import replace
 
 import torch
+import transformers
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
@@ -49,9 +50,8 @@ def choose_tier(module: PreTrainedModel, wanted: str, max_seq_len: int) -> Netwo
     reason = "`model.tier` is plain"
     if wanted != "plain":
         packed = replace(plain, packs_sequences=True)
-        if (
-            failure := find_failure(lambda: _check_tier(packed, probe, stock, max_seq_len))
-        ) is None:
+        failure = find_failure(lambda: _check_tier(packed, probe, stock, max_seq_len))
+        if failure is None:
             log.info("%s runs on the shared tier: it passed the parity check.", name)
             return packed
         reason = failure
@@ -61,7 +61,10 @@ def choose_tier(module: PreTrainedModel, wanted: str, max_seq_len: int) -> Netwo
             "Use model.tier=auto."
         )
     if failure := find_failure(lambda: _check_tier(plain, probe, stock, max_seq_len)):
-        raise UserError(f"{name} is not supported: even with its stock forward pass, {failure}.")
+        raise UserError(
+            f"{name} is not supported with transformers {transformers.__version__}: even with its "
+            f"stock forward pass, {failure}. A newer version may have fixed this model."
+        )
     log.info("%s runs on the plain tier, which is slower: %s.", name, reason)
     return plain
 

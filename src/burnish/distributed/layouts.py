@@ -21,6 +21,7 @@ class LayoutConstraints:
 
     def __init__(self, skeleton: PreTrainedModel) -> None:
         self._layers = len(hf_internals.layer_stack(skeleton))
+        self._heads: int = getattr(skeleton.config.get_text_config(), "num_attention_heads", 1)
         self._experts = math.gcd(*(layer.num_experts for layer in moe.expert_modules(skeleton)))
         self._is_hybrid = bool(mixers.find_mixers(skeleton))
         self._tensor_error = cache(partial(tensor_parallel.find_split_error, skeleton))
@@ -86,6 +87,10 @@ class LayoutConstraints:
                 other = layout.model_copy(update=dict(zip(_AXES, sizes, strict=True)) | changes)
                 if not self.find_error(other):
                     yield other
+
+    def max_sampler_ranks(self) -> int:
+        """Return the largest `parallel.sampler_tensor` that the model allows."""
+        return max(n for n in divisors(self._heads) if not self._sampler_error(n))
 
     def _sampler_error(self, ranks: int) -> str | None:
         uneven = f"it must divide the model's {self._experts} experts"

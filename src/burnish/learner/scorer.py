@@ -15,6 +15,7 @@ from burnish.errors import OutOfMemory
 from burnish.learner.forward_backward import ForwardBackward, MicroBatchSize
 from burnish.memory.oom_retry import retry_on_oom
 from burnish.memory.token_budget import MicroBatchBudget
+from burnish.model.mixers import chunk_tokens
 from burnish.model.moe import RouterStats, RoutingSpec
 from burnish.model.network import Network
 from burnish.model.prefix_tree import build_tree, common_prefix
@@ -92,6 +93,7 @@ class TorchScorer:
         """Pack micro-batches one at a time, then dummy ones while other ranks still have work."""
         packed, token_weight = self.network.packs_sequences, self.forward_backward.token_weight
         sizes = [MicroBatchSize(sum(len(units[n]) for n in x.indices), x.tokens) for x in plans]
+        chunk = chunk_tokens(self.network.module)
         for plan, largest in zip_longest(plans, self.forward_backward.align_sizes(sizes)):
             indices = plan.indices if plan else []
             real = [trajectory for n in indices for trajectory in units[n]]
@@ -102,7 +104,8 @@ class TorchScorer:
             tree, batch.distribution, batch.indices = batch.tree, self.distribution, indices
             self._running = len(tree.tokens), len(indices) > 1
             # All ranks must decide alike, since a recomputed layer repeats its collectives.
-            recompute = self.budget.should_recompute(largest.tokens)
+            # A hybrid model's mixers pad even the shortest response to a whole chunk.
+            recompute = self.budget.should_recompute(max(largest.tokens, largest.sequences * chunk))
             batch.recompute = recompute and torch.is_grad_enabled()
             if router_stats:
                 batch.layer_context = router_stats.layer_context(

@@ -171,9 +171,8 @@ class MemoryModel:
             remedy = "use devices with more memory"
         return (
             f"Sampling would be too slow: the KV cache holds {running} "
-            f"sequence{'s' * (running != 1)} of {self.max_seq_len} tokens at once, "
-            "and it should hold "
-            f"at least {wanted}. Lower `{limit}`, or {remedy}."
+            f"sequence{'s' * (running != 1)} of {self.max_seq_len} tokens at once, and it "
+            f"should hold at least {wanted}. Lower `{limit}`, or {remedy}."
         )
 
     @cached_property

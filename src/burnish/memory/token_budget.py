@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from burnish.errors import UserError
 from burnish.memory import accounting
 from burnish.memory.cache_size import CacheSize
-from burnish.model import frozen, hf_internals
+from burnish.model import frozen, hf_internals, mixers
 from burnish.model.device import available_memory
 from burnish.model.kv_cache import KVCache, TokenSpan, build_metadata
 from burnish.model.network import Network
@@ -22,7 +22,7 @@ from burnish.model.prefix_tree import build_tree
 
 log = logging.getLogger(__name__)
 
-_PROBE_TOKENS, _MIXER_CHUNK = 8, 64
+_PROBE_TOKENS = 8
 _SATURATING_TOKENS = {"cpu": 2048, "cuda": 16384}
 """The micro-batch size to aim for. Matrix multiplications reach full speed well below it."""
 _MIN_USEFUL_TOKENS = 2048
@@ -191,9 +191,7 @@ def _activation_bytes(network: Network, recompute: bool) -> float:
 
     Autograd saves weights too. Taking the difference between two lengths cancels those out.
     """
-    tokens = _PROBE_TOKENS
-    if network.is_hybrid:  # A mixer pads its input to whole chunks.
-        tokens = getattr(network.module.config.get_text_config(), "chunk_size", _MIXER_CHUNK)
+    tokens = max(_PROBE_TOKENS, mixers.chunk_tokens(network.module))
     short, long = (_saved_bytes(network, n * tokens, recompute) for n in (1, 2))
     return max(1, long - short) / tokens
 

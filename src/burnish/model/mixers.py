@@ -25,6 +25,8 @@ from burnish.model.device import send
 
 MixerState = tuple[Tensor, ...]
 """A batch's last inputs to the convolution, then any recurrent state. Both are [batch, ...]."""
+_DEFAULT_CHUNK = 64
+"""The chunk size of linear attention, which `transformers` does not store on the mixer."""
 
 
 def find_mixers(module: PreTrainedModel) -> list[nn.Module]:
@@ -55,6 +57,12 @@ def state_bytes(module: PreTrainedModel, dtype: torch.dtype) -> int:
         for sizes in (("value_dim", "head_k_dim"), ("intermediate_size", "ssm_state_size")):
             total += 4 * getattr(mixer, sizes[0], 0) * getattr(mixer, sizes[1], 0)
     return total
+
+
+def chunk_tokens(module: PreTrainedModel) -> int:
+    """Return the multiple to which the mixers pad each segment, or 1 if none is recurrent."""
+    recurrent = (mixer for mixer in find_mixers(module) if hasattr(mixer, "A_log"))
+    return max((getattr(mixer, "chunk_size", _DEFAULT_CHUNK) for mixer in recurrent), default=1)
 
 
 @cache

@@ -46,9 +46,10 @@ def plan(
     best = suggest_layout(estimate, count, per_node)
     shown = best if best and config.parallel == ParallelConfig() else estimate
     yield from _describe(shown)
-    advice = "No layout fits. Use more devices, LoRA, vLLM or SGLang, or shorter sequences."
     if best:
         advice = f"Suggested: {best.config.parallel.describe(over=config.parallel)}"
+    else:
+        advice = _advise_without_layout(estimate)
     if (needed := shown.config.devices) > count:
         raise UserError(f"This layout needs {needed} devices, and there are {count}. {advice}")
     if shown.fit_error:
@@ -57,6 +58,21 @@ def plan(
         helps = best and not best.sampling_error
         raise UserError(f"{shown.sampling_error} {advice}" if helps else shown.sampling_error)
     yield f"\nIt fits. {advice}" if best else "\nIt fits."
+
+
+def _advise_without_layout(estimate: MemoryModel) -> str:
+    """Say what to change if no layout fits."""
+    model = estimate.model
+    if estimate.has_builtin_sampler and not estimate.config.model.quantize:
+        ranks = model.layouts.max_sampler_ranks()
+        if (weights := 2 * model.parameters / ranks) > estimate.device.memory:
+            return (
+                "No layout fits, and more devices would not help: `parallel.sampler_tensor` can be "
+                f"at most {ranks} for this model, so the built-in sampler needs over "
+                f"{weights / 1e9:.0f} GB on a device. Use vLLM or SGLang, unless they are refused "
+                "for this model. SFT and DPO need no sampler."
+            )
+    return "No layout fits. Use more devices, LoRA, vLLM or SGLang, or shorter sequences."
 
 
 def _describe(estimate: MemoryModel) -> Iterator[str]:
