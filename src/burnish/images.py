@@ -44,12 +44,10 @@ class Image:
         from PIL import Image, ImageOps
 
         picture: Any = ImageOps.exif_transpose(open_file(self.data))
-        if picture.mode.startswith("I;16") or (
-            picture.mode == "I" and picture.getextrema()[1] > 255
-        ):
-            picture = picture.convert("I").point(
-                lambda value: value / 257 + 0.5
-            )  # `convert` clips.
+        is_deep = picture.mode == "I" and picture.getextrema()[1] > 255
+        if is_deep or picture.mode.startswith("I;16"):
+            # Scale 16-bit samples down, since `convert` would clip them.
+            picture = picture.convert("I").point(lambda value: value / 257 + 0.5)
         elif picture.has_transparency_data:
             white = Image.new("RGBA", picture.size, "white")
             picture = Image.alpha_composite(white, picture.convert("RGBA"))

@@ -147,6 +147,16 @@ def test_an_image_is_part_of_a_tasks_identity(tmp_path):
     assert fingerprint(load(write("moved", FIRST, SECOND)).train) != fingerprint(splits.train)
 
 
+def test_a_file_that_changes_after_loading_is_refused(tmp_path):
+    (file := tmp_path / "a.png").write_bytes(FIRST.data)
+    rows = [{"prompt": "a", "image": "a.png"}]
+    (source,) = load(parts.write_jsonl(tmp_path / "a.jsonl", rows)).train
+    for data in (SECOND.data, b"half written"):
+        file.write_bytes(data)
+        with pytest.raises(UserError, match=r"line 1: the image a\.png has changed"):
+            source[0]
+
+
 def test_which_columns_are_images(tmp_path, caplog):
     (tmp_path / "a.png").write_bytes(FIRST.data)
 

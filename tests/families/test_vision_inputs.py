@@ -4,6 +4,7 @@ import json
 from functools import cache
 
 import httpx
+import numpy as np
 import pytest
 
 import burnish
@@ -169,10 +170,23 @@ def test_an_environments_images_are_observed_and_not_trained(train):
     assert run.metrics[1]["mismatch/prob_error"] < 1.0001
 
 
-def test_a_tools_image_is_shown_if_the_template_allows(tiny_model):
+def test_an_array_as_an_observation_is_refused_with_the_cause():
+    class Frames(Slides):
+        def reset(self):
+            return np.asarray(TALL.to_pil())
+
+    env = EnvAdapter(EnvSpec(EnvConfig(name="frames"), {"frames": Frames}), parts.make_task())
+    with pytest.raises(TypeError, match="should be text, a PIL image or a list"):
+        env.open()
+
+
+@pytest.mark.parametrize(
+    "result", [["here", TALL.to_pil()], {"photos": [TALL.to_pil()], "zoom": 2}], ids=type
+)
+def test_a_tools_image_is_shown_if_the_template_allows(tiny_model, result):
     def look():
         """Take a photo."""
-        return ["here", TALL.to_pil()]
+        return result
 
     env = EnvAdapter(EnvSpec(EnvConfig(tools="look"), {"look": look}), parts.make_task())
     reply = Reply({}, {}, [ParsedCall("look", {})])

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from burnish.plugins.finding import isolated_imports
 from burnish.plugins.serialization import name_object
 from burnish.rewards.reward_function import RewardFunction
 from burnish.types import Grade, RewardInput
-from tests.support import parts
+from tests.support import parts, vision
 from tests.support.grading import grade_all, make_reward
 
 TASK = parts.make_task([{"role": "user", "content": "q"}], "7", level=3, response="a column")
@@ -42,6 +43,15 @@ def test_a_function_gets_the_arguments_that_it_names():
     assert [got[name] for name in ("answer", "level", "response", "extra")] == ["7", 3, "said", 5]
     grade(lambda **everything: got.update(everything))
     assert (got["prompt"], got["finish"], got["response_ids"]) == (TASK.prompt, "stop", [10, 11])
+
+
+def test_a_batched_function_gets_each_episodes_own_image():
+    def reward(completions, image):
+        return [x.width if x else 0 for x in image]
+
+    images = [(), (vision.make_image(0, width=3),), (vision.make_image(0, width=5),)]
+    attempts = [RewardInput(replace(TASK, images=x), "said") for x in images]
+    assert [x.reward for x in grade_all([make_reward(reward)], attempts)] == [0, 3, 5]
 
 
 def test_a_function_cannot_change_the_task():

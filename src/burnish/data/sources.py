@@ -7,6 +7,7 @@ import secrets
 from array import array
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -27,6 +28,7 @@ from burnish.data.readers.rows import Row
 from burnish.data.row_formats import RowFormat, RowMigration
 from burnish.data.table import RowTable
 from burnish.errors import UserError
+from burnish.images import Image
 from burnish.redaction import REDACTED, public_name
 from burnish.types import Prompt, Task
 
@@ -158,7 +160,7 @@ class DataSource:
         values, origin = self._table[row], self._table.origin(row)
         parsed = _ParsedRow(*self.row_format.read(values))
         if row in self._image_digests:
-            parsed = self._load_images(row, values, parsed, read_image)
+            parsed = self._load_images(row, values, parsed, partial(self._read_unchanged, row))
             for name, *inside in self._image_columns if parsed.images else ():
                 own = list(parsed.images) if isinstance(values[name], list) else parsed.images[0]
                 values = values if inside else values | {name: own}
@@ -171,6 +173,16 @@ class DataSource:
         if choice_answers and (letter := choice_answers.letter(values, last_text(prompt))):
             return MultipleChoiceTask(**vars(task), answer_letter=letter)
         return self._migration.upgrade_task(task) if self._migration else task
+
+    def _read_unchanged(self, row: int, value: Any, folder: Path) -> Image:
+        """Read one of a row's images again. It must be one that was validated at start-up."""
+        image = read_image(value, folder)
+        if image.digest not in self._image_digests[row]:
+            raise UserError(
+                f"{self._table.origin(row)}: the image {value!s:.300} has changed since the data "
+                "was loaded. Restore the file, and run the same command again."
+            )
+        return image
 
     def _load_images(
         self, row: int, values: Row, parsed: _ParsedRow, load: Callable[[Any, Path], Any]

@@ -160,9 +160,8 @@ class EnvAdapter:
         if hasattr(self._env, "reset"):
             reset = Signature(self._env.reset, self._spec.where)
             prompt = await_if_needed(reset.call(_reset_arguments(self._task, reset)))
-        return _to_messages(
-            prompt or self._task.prompt, "neither `reset` nor the row gives a prompt"
-        )
+        prompt = self._task.prompt if _is_empty(prompt) else prompt
+        return _to_messages(prompt, "neither `reset` nor the row gives a prompt")
 
     def react(self, reply: Reply, last: bool) -> EnvResponse:
         """Run a reply's tool calls concurrently, or step the environment if it has none.
@@ -253,14 +252,18 @@ def _reset_arguments(task: Task, reset: Signature) -> dict[str, Any]:
     return {**task.columns, **row, **image_arguments(task, reset.names)}
 
 
+def _is_empty(value: Any) -> bool:
+    return not hasattr(value, "__array__") and not value  # An array has no truth value.
+
+
 def _to_messages(value: Any, empty_error: str) -> list[Message]:
-    if value is None or value == [] or value == "":
+    if _is_empty(value):
         raise ValueError(empty_error)
     if isinstance(value, str):
         return [{"role": "user", "content": value}]
     if parts := to_parts(value, lambda x: isinstance(x, bytes | PurePath) or is_image_object(x)):
         value = [{"role": "user", "content": parts}]
-    expected = "a prompt or observation should be text, an image or a list of messages"
+    expected = "a prompt or observation should be text, a PIL image or a list of messages"
     if not isinstance(value, list):
         raise TypeError(f"{expected}, not {value!r:.60}")
     try:

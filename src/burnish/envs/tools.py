@@ -11,6 +11,7 @@ from typing import Any
 from pydantic import ConfigDict, Field, PydanticUserError, ValidationError, create_model
 
 from burnish.chat.image_files import is_image_object
+from burnish.chat.image_parts import IMAGE_MARK, split_content
 from burnish.config.fields import PluginConfig
 from burnish.envs.schemas import (
     ArgumentValidator,
@@ -68,7 +69,8 @@ class Tool:
         Invalid arguments raise `ValueError`.
         """
         result = await_if_needed(self.function(**self._validate(arguments), **self._options))
-        return to_parts(result, is_image_object) or to_text(result)
+        parts = to_parts(result, is_image_object) or _to_json_parts(result)
+        return parts if any("image" in part for part in parts) else parts[0]["text"]
 
     def _describe_from_schema(self, schema: Any, where: str) -> None:
         self.schema = parse_tool_schema(schema, where)
@@ -135,20 +137,34 @@ class Tool:
         return create_model(tool, __config__=settings, **fields)
 
 
-def to_text(result: Any) -> str:
+def to_text(result: Any, convert: Callable[[Any], str] = str) -> str:
     """Return a result as the model sees it: text as it is, and anything else as JSON."""
-    return (
-        result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
-    )
+    if isinstance(result, str):
+        return result
+    return json.dumps(result, ensure_ascii=False, default=convert)
 
 
 def to_parts(value: Any, is_image: Callable[[Any], bool]) -> list[dict[str, Any]]:
     """Return an image, or a list of images and texts, as a message's parts. Otherwise, none."""
     items = value if isinstance(value, list | tuple) else [value]
-    return [
-        {"type": "image", "image": x} if is_image(x) else {"type": "text", "text": to_text(x)}
-        for x in (items if any(map(is_image, items)) else ())
-    ]
+    parts = []
+    for item in items if any(map(is_image, items)) else ():
+        parts += [{"type": "image", "image": item}] if is_image(item) else _to_json_parts(item)
+    return parts
+
+
+def _to_json_parts(value: Any) -> list[dict[str, Any]]:
+    """Return the text of `to_text` as parts, with any image in a dict or list at its place."""
+    images = []
+
+    def convert(item: Any) -> str:
+        if not is_image_object(item):
+            return str(item)
+        images.append({"type": "image", "image": item})
+        return IMAGE_MARK
+
+    text = to_text(value, convert)
+    return split_content(text, images) if images else [{"type": "text", "text": text}]
 
 
 def _convert_arguments(model: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:

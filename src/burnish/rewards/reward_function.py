@@ -83,8 +83,12 @@ class RewardFunction:
     def _arguments(self, inputs: Sequence[RewardInput], logged: Metrics) -> dict[str, Any]:
         internal = {"reward_input": inputs[0]} if self.builtin else {}
         arguments, options = self.convention.build_arguments(inputs, logged), self._options
-        for name, value in image_arguments(inputs[0].task, self._signature.names).items():
-            arguments[name] = [value] * len(inputs) if self.convention.batched else value
+        # An environment may give each episode of a group its own images.
+        tasks = {item.task.images: item.task for item in inputs}
+        decoded = {key: image_arguments(task, self._signature.names) for key, task in tasks.items()}
+        for name in set[str]().union(*decoded.values()):
+            values = [decoded[item.task.images].get(name) for item in inputs]
+            arguments[name] = values if self.convention.batched else values[0]
         if self.convention.build_arguments is _verl_arguments and "extra_info" in options:
             options = options | {"extra_info": {**arguments["extra_info"], **options["extra_info"]}}
         return arguments | options | internal
