@@ -130,8 +130,29 @@ def test_a_run_trains_saves_its_images_and_resumes(train, tiny_model, tmp_path):
     for folder in (run.dir, resumed.dir):
         assert {file.name for file in (folder / "images").iterdir()} == {f"{x}.jpg" for x in IMAGES}
     (tmp_path / f"{WIDE.digest}.png").write_bytes(vision.make_image(9).data)
-    with pytest.raises(burnish.UserError, match="data"):
+    with pytest.raises(burnish.UserError, match="`data.train` have changed"):
         train(settings | {"train.steps": 4})
+
+
+def test_a_fork_cannot_add_images(train, tmp_path):
+    parent = train({"train.steps": 1}, data=[{"prompt": "a"}, {"prompt": "b"}, {"prompt": "c"}])
+    with pytest.raises(burnish.UserError, match="the data has images, and that run loaded"):
+        train({"run.fork_from": parent.dir, "run.dir": tmp_path / "fork"})
+
+
+@pytest.mark.parametrize("replaced", [False, True])
+def test_an_older_checkpoints_export_has_the_template_of_its_run(tmp_path, replaced):
+    """Only its processor's template shows images, and a processor prefers that template's file."""
+    folder = vision.save_model(tmp_path / "model")
+    template = (folder / "chat_template.jinja").read_text()
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": template}))
+    (folder / "chat_template.jinja").write_text(tiny.TEMPLATE)
+    model = {"name": str(folder), "vision": "frozen"}
+    if replaced:
+        model["chat_template"] = template = template.replace("<s>", "<s>look ")
+    with burnish.Policy(model) as policy:
+        export = policy.save(tmp_path / "export", optimizer=False)
+    assert vision.Stock(export).processor.chat_template == template
 
 
 def test_sft_and_dpo_score_their_responses_given_the_image(train, tiny_model, tmp_path):

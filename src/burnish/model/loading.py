@@ -12,6 +12,7 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 from transformers.utils import IMAGE_PROCESSOR_NAME, PROCESSOR_NAME
+from transformers.utils.hub import LEGACY_PROCESSOR_CHAT_TEMPLATE_FILE
 
 from burnish.chat.chat_format import ChatFormat
 from burnish.chat.image_processor import ImageProcessor
@@ -131,6 +132,9 @@ def load_image_processor(config: ModelConfig) -> ImageProcessor | None:
 def load_processor_files(config: ModelConfig) -> dict[str, bytes]:
     """Return the processor's files for an export, with `model.processor_kwargs` applied."""
     files = dict(multimodal.read_processor_files(*_locate_processor(config)))
+    if config.chat_template or config.vision != "auto":
+        # A processor would prefer this file to the run's template, which the tokenizer saves.
+        files.pop(LEGACY_PROCESSOR_CHAT_TEMPLATE_FILE, None)
     if config.processor_kwargs and (images := load_image_processor(config)):
         files[PROCESSOR_NAME] = images.processor.to_json_string().encode()
         files[IMAGE_PROCESSOR_NAME] = images.processor.image_processor.to_json_string().encode()

@@ -69,7 +69,7 @@ def find_parent(config: Config) -> Parent:
 
 
 def check_fork(parent: Parent, config: Config, needs_critic: bool) -> None:
-    """Refuse a fork that has no step to train, or that needs a critic which its parent lacks."""
+    """Refuse a fork that has no step to train, or that adds a critic or images."""
     if config.train.steps <= parent.step:
         raise UserError(
             f"`train.steps` is {config.train.steps}, but the fork starts after step {parent.step} "
@@ -79,6 +79,11 @@ def check_fork(parent: Parent, config: Config, needs_critic: bool) -> None:
         raise UserError(
             f"Cannot fork {parent.run}: the estimator `{config.algorithm.estimator}` needs a "
             f"critic, and that run has none. Choose another `algorithm`. {START_AFRESH}"
+        )
+    if config.model.vision != parent.config.model.vision:
+        raise UserError(
+            f"Cannot fork {parent.run}: the data has images, and that run loaded its model for "
+            f"text alone. Use data without images. {START_AFRESH}"
         )
     log.info("Forking %s after step %d.", parent.run, parent.step)
     for change in parent.changes:
