@@ -130,7 +130,7 @@ def test_a_crashed_episode_is_counted_and_too_many_stop_the_run(caplog):
         (("text", 1, True), "should return a burnish.Step"),
         (Step(reward=float("nan"), done=True), "should be a finite number"),
         (Step(), "needs an `observation`"),
-        (Step(5), "text, an image or a list of messages"),
+        (Step(5), "text, a PIL image or a list of messages"),
     ],
 )
 def test_an_invalid_step_result_is_an_error(result, message):

@@ -253,7 +253,7 @@ def _reset_arguments(task: Task, reset: Signature) -> dict[str, Any]:
 
 
 def _is_empty(value: Any) -> bool:
-    return not hasattr(value, "__array__") and not value  # An array has no truth value.
+    return not getattr(value, "ndim", 0) and not value  # An array has no truth value.
 
 
 def _to_messages(value: Any, empty_error: str) -> list[Message]:
