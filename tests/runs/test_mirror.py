@@ -7,6 +7,7 @@ import fsspec
 import pytest
 
 from burnish import BurnishError, UserError
+from burnish.runs.folder import RunFolder
 from burnish.runs.mirror import Mirror
 from tests.support import outcome, parts, stock
 
@@ -62,6 +63,16 @@ def test_a_later_start_takes_the_mirror_over(train, url, tmp_path, monkeypatch, 
     assert listing(url) == later
     train(settings)
     assert "model/config.json" in listing(url)
+
+
+def test_a_restart_of_the_learner_does_not_take_the_mirror_back(train, url, tmp_path, monkeypatch):
+    folders = []
+    monkeypatch.setattr(RunFolder, "export", lambda folder, _: folders.append(folder))
+    train({"run.mirror": url, "train.steps": 1})
+    restarted = folders[0].reopen()
+    Mirror(url, tmp_path / "run").prepare_for_resume(1, finished=False)
+    with pytest.raises(UserError, match="a command that started later has taken it over"):
+        restarted.reopen()
 
 
 def test_a_mirror_holds_the_loaded_model_and_the_adapter_of_a_run(train, url, tiny_model, tmp_path):

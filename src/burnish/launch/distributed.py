@@ -37,7 +37,6 @@ from burnish.model.quantized_files import check_engine_support
 from burnish.plugins.hook import Hook
 from burnish.plugins.serialization import serialize_function
 from burnish.rewards.grading import Grader
-from burnish.runs.folder import RunFolder
 from burnish.runs.recovery import LOCK
 from burnish.training.signals import SignalHandler
 from burnish.types import Metrics
@@ -100,7 +99,7 @@ def run_distributed(run: PreparedRun) -> Path:
                             "(`placement.max_restarts`). The same command resumes the run."
                         ) from None
                     log.warning("%s\nThe learner restarts from the last checkpoint.", error)
-                folder = RunFolder(folder.path, config)
+                folder = folder.reopen()
     return folder.path
 
 

@@ -46,12 +46,13 @@ class RunFolder:
     except that a checkpoint may be fetched from the mirror.
     """
 
-    def __init__(self, path: Path, config: Config) -> None:
+    def __init__(self, path: Path, config: Config, mirror_token: bytes = b"") -> None:
         self.path, self._config = path, config
         if local_identity := _trained_identity(path):
             identity.check_config(path, local_identity, config)
         url = config.run.mirror or ""
-        self._mirror = Mirror(url, path, find_loaded_models(config.model)) if url else None
+        loaded_models = find_loaded_models(config.model)
+        self._mirror = Mirror(url, path, loaded_models, mirror_token) if url else None
         mirror_identity = self._mirror.trained_identity() if self._mirror else None
         if mirror_identity:
             identity.check_config(url, mirror_identity, config)
@@ -99,6 +100,10 @@ class RunFolder:
         """The step at which the run ends: `train.steps`, unless a callback has stopped it."""
         stopped = (int(record["step"]) for record in self.history.records[-1:] if STOPPED in record)
         return next(stopped, self._config.train.steps)
+
+    def reopen(self) -> "RunFolder":
+        """Open the folder again when the learner restarts, unless its mirror was taken over."""
+        return RunFolder(self.path, self._config, self._mirror.token if self._mirror else b"")
 
     def check_inputs(self, current: Identity, code: Mapping[str, Plugin]) -> None:
         """Refuse other data, or a finished run's changed code, before any model has been loaded."""

@@ -3,8 +3,8 @@
 Object stores cannot rename, so a folder counts as complete only if its marker file exists: a
 checkpoint's manifest, or a model's `config.json`. The marker is written last and deleted first.
 
-Nor can they lock, and a lock would outlive a preempted node. So each start writes a new owner
-token, and a command stops writing when it finds that the token is no longer its own.
+Object stores have no locks either, and a lock would outlive a preempted node. So each command
+writes its own owner token once, and stops writing when it finds another token there.
 """
 
 import hashlib
@@ -44,21 +44,26 @@ _OWNER = "burnish-owner"
 class Mirror:
     """Uploads the local `run_dir` to the fsspec location `url`, and downloads it for a resume.
 
-    `loaded_models` are the folders in `loaded-models/` that the run starts from.
+    `loaded_models` are the folders in `loaded-models/` that the run starts from. `token` is the
+    owner token that this command has already written, if it opens the mirror a second time.
     """
 
-    def __init__(self, url: str, run_dir: Path, loaded_models: Collection[Path] = ()) -> None:
+    def __init__(
+        self, url: str, run_dir: Path, loaded_models: Collection[Path] = (), token: bytes = b""
+    ) -> None:
         import fsspec
 
         self.url, self._run_dir = url, run_dir
-        self._loaded_models, self._token = loaded_models, secrets.token_hex().encode()
+        self._loaded_models, self.token = loaded_models, token
         if url.startswith(("s3://", "s3a://")):
             import_extra("s3fs", "s3", f"`run.mirror`: {url}")
         with self._wrap_errors("use", UserError):
             options = {"use_listings_cache": False} if "://" in url else {}
             self._fs, root = fsspec.core.url_to_fs(url, skip_instance_cache=True, **options)
             self._root = root.rstrip("/")
-            self._check_ownership()
+            self._check_location()
+            if token:
+                self._check_token()
             self.latest = max(self.steps(), default=0)
             """The step of the mirror's newest complete checkpoint, or 0."""
             self.has_model = self._exists(f"{MODEL}/{_MODEL_CONFIG}")
@@ -126,7 +131,9 @@ class Mirror:
         with self._wrap_errors("write to", UserError):
             if "file" in self._fs.protocol:
                 self._fs.makedirs(self._root, exist_ok=True)
-            self._fs.pipe_file(self._path(_OWNER), self._token)
+            if not self.token:
+                self.token = secrets.token_hex().encode()
+                self._fs.pipe_file(self._path(_OWNER), self.token)
             for later in (number for number in self.steps() if number > step):
                 kept = unused_name(f"{DAMAGED}/{step_name(later)}", self._exists)
                 folder = _checkpoint_dir(later)
@@ -199,7 +206,8 @@ class Mirror:
         present = self._list_files(MODEL)
         return all(name in present and checksum(name) == x for name, x in manifest.weights.items())
 
-    def _check_ownership(self) -> None:
+    def _check_location(self) -> None:
+        """Refuse a location that is the run folder itself, or that holds something else."""
         if "file" in self._fs.protocol and Path(self._root).resolve() == self._run_dir.resolve():
             raise UserError("`run.mirror` is the run folder itself. Choose another place.")
         if self._exists(RUN_STAMP):
@@ -211,7 +219,7 @@ class Mirror:
             )
 
     def _check_token(self) -> None:
-        if self._fs.cat_file(self._path(_OWNER)) != self._token:
+        if self._fs.cat_file(self._path(_OWNER)) != self.token:
             raise PermissionError("a command that started later has taken it over")
 
     def _prune(self, keep: Collection[int]) -> None:
