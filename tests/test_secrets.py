@@ -247,6 +247,17 @@ def test_a_stored_digest_that_covers_a_source_encoding_still_matches():
     assert find_forbidden_changes(stored, config(secret="word-2"), digests) != []
 
 
+def test_a_stored_digest_of_an_mcp_server_matches_whether_or_not_it_is_shared():
+    def config(key="k3Jx9Qw7Lm2Zp8Rt", **settings):
+        return load_config(None, {"env.tools": [{"mcp": "serve", "env": {"TOOL": key}} | settings]})
+
+    digests = {"env.tools": "60a66f03439139ab8a9917fae1c94faa:2b77f76e41f8d26d4d041f8622161c4f"}
+    stored = config_tree(config())
+    for same in (config(), config(shared=True)):
+        assert find_forbidden_changes(stored, same, digests) == []
+    assert find_forbidden_changes(stored, config("p8Rt5Vb1k3Jx9Qw7"), digests) != []
+
+
 def test_a_format_1_placeholder_for_an_ordinary_variable(monkeypatch):
     monkeypatch.setenv("TOKEN_DATA_ROOT", "/data/tokenized")
     stored = {"data": {"system_prompt": "Read ${TOKEN_DATA_ROOT}."}}
