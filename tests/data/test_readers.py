@@ -125,14 +125,18 @@ def test_utf_8_is_never_taken_for_another_encoding(tmp_path, monkeypatch, prompt
         assert pairs(tmp_path / "a.csv") == [(prompt, None)] * 3
 
 
+@pytest.mark.parametrize(
+    "text", ["\u00a35 or \u00a312?", "Chlo\u00eb and Zo\u00eb", "195\u00b0 1\u00bd"]
+)
+def test_symbols_and_rare_letters_do_not_get_windows_1252_refused(tmp_path, text):
+    (tmp_path / "a.csv").write_text(f"question\n{text}", encoding="cp1252")
+    assert pairs(tmp_path / "a.csv") == [(text, None)]
+
+
 def test_a_stray_byte_is_refused_and_garbles_nothing(tmp_path):
     (tmp_path / "a.csv").write_bytes(
         b"question\ncaf\xe9\n" + "5 \u00d7 3 caf\u00e9\n".encode() * 200
     )
-    with pytest.raises(UserError, match="line 2: not valid UTF-8.*`data.encoding"):
-        load(tmp_path / "a.csv")
-    french = "question\nH\u00e9l\u00e8ne a d\u00e9j\u00e0 mang\u00e9 apr\u00e8s l'\u00e9cole\n"
-    (tmp_path / "a.csv").write_bytes(french.encode("cp1252") + "caf\u00e9".encode())
     with pytest.raises(UserError, match="line 3 is UTF-8, but the rest is not.*`data.encoding"):
         load(tmp_path / "a.csv")
 
@@ -329,7 +333,7 @@ GOOD = b'{"prompt": "a"}\n'
         ("a.json", b'{"data": [{"prompt": "a"} {"prompt": "b"}]}', "line 1: .*Expecting ','"),
         ("a.json", b'{"prompt": "a"\n"answer": "b"}', "line 2: .*Expecting ','"),
         ("a.json", b'{"train": [{"prompt": "a"}], "test": [{"prompt": "b"}]}', "both hold rows"),
-        ("a.jsonl", b'{"prompt": "\xc3\xa9"}\n{"prompt": "\xe9"}', "line 2: not valid UTF-8"),
+        ("a.jsonl", b'{"prompt": "\xc3\xa9"}\n{"prompt": "\xe9"}', "line 1 is UTF-8, but"),
         ("a.json", b'{"prompt": "Solve:", "data": [{"prompt": "a"}]}', "`data` may be the list"),
         ("a.json", b'{"prompt": "a",\n"prompt": "b"}', "line 2: .*expected a new name"),
         ("a.jsonl", b'{"prompt": "\\ud83d"}', "line 1: a character is not valid"),
