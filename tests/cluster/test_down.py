@@ -25,13 +25,16 @@ def test_a_ray_job_is_deleted_only_after_it_has_stopped(command, tmp_path, monke
             print(method, route, file=file)
         return method == "GET" and {"status": next(states)}
 
-    jobs = json.dumps({"items": [{"status": STATUS}, {"status": {"jobStatus": "SUCCEEDED"}}, {}]})
+    unreachable = STATUS | {"jobId": "job-0", "dashboardURL": "lost-head-svc.ml.svc:8265"}
+    statuses = (unreachable, STATUS, {"jobStatus": "SUCCEEDED"})
+    jobs = json.dumps({"items": [*({"status": x} for x in statuses), {}]})
     (tmp_path / "kubectl").write_text(KUBECTL.format(jobs=jobs, log=log))
     (tmp_path / "kubectl").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
     monkeypatch.setattr(rayjobs.JobApi, "call", call)
     monkeypatch.setattr(rayjobs, "_POLL_SECONDS", 0)
     status, out, errors = command("cluster", "down", EXAMPLES / "clusters/eks.yaml")
-    assert (status, out.strip(), errors) == (0, "job-1  STOPPED", "")
+    assert (status, out.strip()) == (0, "job-1  STOPPED")
+    assert "The job job-0 ends without saving" in errors
     polls = ["GET /api/jobs/job-1"] * 2
     assert log.read_text().splitlines() == ["POST /api/jobs/job-1/stop", *polls, "delete"]

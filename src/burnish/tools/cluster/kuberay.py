@@ -94,12 +94,12 @@ class KubeRayCluster(RayCluster):
         if not self._kubectl.has_resource(_RAY_CLUSTERS):
             yield "There is no Ray cluster."
             return
-        try:
-            yield from self._stop_ray_jobs()
-            if _head_is_ready(self._get_ray_cluster()):
+        yield from self._stop_ray_jobs()
+        if _head_is_ready(self._get_ray_cluster()):
+            try:
                 yield from self._stop_all()
-        except BurnishError as error:
-            log.warning("Any running job ends without saving. %s", error)
+            except BurnishError as error:
+                log.warning("Any running job ends without saving. %s", error)
         kinds = [_RAY_JOBS, _RAY_CLUSTERS, _JOBS, "services", "configmaps", "serviceaccounts"]
         kinds += [_POD_MONITORS] if self._kubectl.has_resource(_POD_MONITORS) else []
         yield self._kubectl.call("delete", ",".join(kinds), self._kubectl.selector)
@@ -170,9 +170,13 @@ class KubeRayCluster(RayCluster):
     def _stop_ray_jobs(self) -> Iterator[str]:
         """Stop each running RayJob through its own cluster's head, and wait while it saves."""
         for state in (job.get("status", {}) for job in self._list_ray_jobs()):
-            if state.get("jobStatus") == "RUNNING":
+            if state.get("jobStatus") != "RUNNING":
+                continue
+            try:
                 with self._api(service=state["dashboardURL"].partition(".")[0]) as api:
                     yield api.stop(state["jobId"])
+            except BurnishError as error:  # The other jobs can still save.
+                log.warning("The job %s ends without saving. %s", state["jobId"], error)
 
     def _describe_ray_jobs(self) -> list[str]:
         return [
