@@ -167,6 +167,14 @@ def test_an_old_run_is_not_called_killed_or_the_same_without_evidence(report, tm
     assert not [row for row in data["settings"] if row["key"].startswith(("code", "contents"))]
 
 
+def test_an_extended_run_is_not_finished_because_of_its_earlier_model(report, tmp_path):
+    folder = shutil.copytree(FORMAT_1 / "run", tmp_path / "run")
+    stamp = json.loads((folder / "run.json").read_text())
+    stamp["settings"]["train"]["steps"] = 5
+    (folder / "run.json").write_text(json.dumps(stamp))
+    assert "run (not running), at step 2 of 5" in report(folder)[1]
+
+
 def test_stored_runs_and_a_damaged_table(report, tmp_path):
     shutil.copytree(FORMAT_1, tmp_path, dirs_exist_ok=True)
     (tmp_path / "run/rollouts/step-000002.parquet").write_bytes(b"PAR1")

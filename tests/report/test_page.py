@@ -54,6 +54,19 @@ def test_the_time_bar_shows_waits_and_the_sampler(copy_run, visit):
     assert texts(page, ".phases p") == [sampler, background, sampler]
 
 
+@pytest.mark.usefixtures("forked")
+def test_a_run_with_a_lag_names_the_weights_that_sampled(train, visit):
+    run = train({"rollout.max_lag": 1, "train.steps": 3, "rollout.max_new_tokens": 40})
+    rows = [x for x in read_table(run.dir / "rollouts/step-000003.parquet") if x["group"] == 0]
+    page = visit(run.dir)
+    page.select_option("#step", "3")
+    assert texts(page, ".status") == ["finished"]
+    assert "waiting for samples" in page.text_content(".phases .legend")
+    shown = [text.partition("weights of step ")[2] for text in texts(page, ".response > .note")]
+    rows.sort(key=lambda row: -row["reward"])
+    assert shown == [" to ".join(map(str, sorted({*row["versions"]}))) for row in rows]
+
+
 def test_the_browser_of_responses(train, visit, tasks_file):
     run = train({"data.val": tasks_file, "data.shuffle": False, "train.eval_every": 1})
     page = visit(run.dir)
@@ -121,7 +134,7 @@ def test_runs_with_no_steps_or_no_responses(train, visit, command, tiny_model, t
     assert command("train", f"model={tiny_model()}", *settings)[0] == 0
     page = visit(tmp_path / "sft", train({"train.steps": 0}).dir)
     assert page.locator('#charts [data-metric="loss"] canvas').count() == 1
-    assert page.text_content("#coverage") == "This run has stored none."
+    assert page.text_content("#coverage") == "This run has stored no responses of this kind."
 
 
 def test_a_fork_with_split_and_crashed_episodes(train, visit, tmp_path):
@@ -143,6 +156,8 @@ def test_a_fork_with_split_and_crashed_episodes(train, visit, tmp_path):
     assert any(heading.startswith("Part 2 of 3: 1 turn") for heading in texts(page, ".branch"))
     page.select_option("#filter", "Some crashed")
     assert page.text_content("#count") == "1 of 3 groups"
+    assert texts(page, "#groups .note") == ["step 2, not graded"]
+    assert "advantage" not in page.text_content("#group")
     assert ["crashed" in text for text in texts(page, ".response")] == [True] * 4
 
 

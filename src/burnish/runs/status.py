@@ -1,7 +1,7 @@
 """`run_status.json`, which records how a run ended.
 
-A killed process cannot record anything, so its file still says `running`. The folder's lock tells
-it from a live one, because the operating system releases the lock of a dead process.
+A killed process cannot record anything, so its file still says `running`. The folder's lock shows
+whether the process is alive, because the operating system releases the lock of a dead process.
 """
 
 import fcntl
@@ -40,9 +40,9 @@ def record_start(run: Path) -> None:
 
 @contextmanager
 def recording_end(run: Path) -> Iterator[None]:
-    """Record how the block ends, if it calls `record_start`. Hold the folder's lock around it.
+    """Record how the `with` block ends. The caller must hold the folder's lock.
 
-    A start that is refused has not changed the run, so it leaves the earlier record in place.
+    A start that fails before `record_start` has not changed the run, so the earlier record stays.
     """
     before, ending = _read(run), RunStatus(state="finished")
     try:

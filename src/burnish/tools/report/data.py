@@ -69,7 +69,7 @@ def _read_run(
     folder: Path, config: Config, identity: Identity, steps: Collection[int], runs: Collection[Path]
 ) -> JsonObject:
     """Build the report's JSON for one of the `runs`, which share its space for responses."""
-    status = read_status(folder)  # This is first, so that a run that has ended shows all its steps.
+    status = read_status(folder)  # Read first, so that a run that ends now shows all its steps.
     history, fork = read_history(folder), identity.fork
     # An older run may have a source's whole URL in the name of a metric.
     names = {name: public_name(name) for name in set().union(*history.records)}
@@ -95,7 +95,7 @@ def _read_run(
         "fork": fork and {"parent": Path(fork.parent).name, "step": fork.step},
         "step": int(records[-1]["step"]) if records else 0,
         "steps": config.train.steps,
-        "status": describe_status(status, records),
+        "status": describe_status(status, records, config.train.steps),
         "verdict": describe_progress(records, files[EVALS]),
         "findings": [
             {**x.symptom._asdict(), "first": x.first, "last": x.last, "ongoing": x.ongoing}

@@ -35,7 +35,7 @@ def compare_fingerprints(runs: Sequence[Identity]) -> tuple[list[JsonObject], li
     rows, uncompared = [], []
     for key in dict.fromkeys(key for fingerprints in per_run for key in fingerprints):
         digests = [fingerprints.get(key) for fingerprints in per_run]
-        # Format 1 has shorter fingerprints of code, which say nothing about the current ones.
+        # Format 1 has shorter fingerprints of code, which cannot be compared with current ones.
         length = max(len(digest or "") for digest in digests)
         comparable = [digest if digest and len(digest) == length else None for digest in digests]
         versions = list(dict.fromkeys(filter(None, comparable)))
@@ -51,9 +51,9 @@ def compare_fingerprints(runs: Sequence[Identity]) -> tuple[list[JsonObject], li
 
 
 def _fingerprints(run: Identity) -> dict[str, str]:
-    """Return the digests of all that a run read besides its settings, by a name for the reader."""
+    """Return the fingerprints of a run's data, models and code, keyed by their row labels."""
     return {
         **{f"contents of {name}": digest for name, digest in run.inputs.items()},
         **{f"code of {public_name(name)}": x for name, x in run.code_fingerprints.items()},
-        "method of the held-out split": str(run.split_version),
+        "algorithm that split off the held-out tasks": str(run.split_version),
     }

@@ -120,7 +120,7 @@ class TableReader:
     def _describe_response(self, rows: _Rows, prompt_images: Collection[str]) -> JsonObject:
         """Build the JSON of one episode, from one row for each of its branches.
 
-        `headings` maps the index of a span to a line of ours that the page shows before it.
+        `headings` maps the index of a span to a note that the page shows before that span.
         """
         has_agent, tokenizer = self.config.has_agent, self.tokenizer
         spans: list[TextSpan] = []

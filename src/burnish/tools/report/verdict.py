@@ -1,4 +1,4 @@
-"""Writes the sentences that head a run: how it ended, and whether it is learning."""
+"""Writes each run's summary at the top of the page: how it ended, and whether it is learning."""
 
 import math
 import socket
@@ -21,8 +21,12 @@ _SIGNIFICANCE = 0.05
 _RESUME = "Run the same command again to resume it."
 
 
-def describe_status(status: RunStatus, records: Sequence[Metrics]) -> JsonObject:
+def describe_status(status: RunStatus, records: Sequence[Metrics], steps: int) -> JsonObject:
     """Return the run's state, a short label for it, and an explanation, which may be empty."""
+    has_steps_left = records and records[-1]["step"] < steps and STOPPED not in records[-1]
+    if status.state == "finished" and has_steps_left:
+        # A run that was extended, as from its mirror, may still have the shorter run's `model/`.
+        status = RunStatus(state="unknown")
     label, explanation = str(status.state), ""
     match status.state:
         case "finished" if records and STOPPED in records[-1]:
@@ -100,7 +104,7 @@ def _verdict_from_evals(scored: Sequence[Metrics], evals: Mapping[int, Path]) ->
         return f"It is learning: {change}."
     if _is_significantly_higher(first, last, evals, 2):
         return f"It is getting worse: {change}."
-    return f"No clear change: {change}, which is within its noise."
+    return f"No clear change: {change}, which may be chance."
 
 
 def _is_significantly_higher(

@@ -93,7 +93,7 @@ class GroupList {
     const stored = this.run.stored[byId("kind").value];
     const isPartial = tables.some((table) => !table.whole);
     const sentences = [
-      !stored && "This run has stored none.",
+      !stored && "This run has stored no responses of this kind.",
       step !== "" && step !== this.wantedStep && `Step ${this.wantedStep} is not available here, so the nearest is shown.`,
       (isPartial || tables.length < stored) &&
         `This page holds ${isPartial ? "the first groups of " : ""}${tables.length} of ${plural(stored, "step")}. To add a step, run burnish report --step N.`,
@@ -136,7 +136,7 @@ class GroupList {
   }
 
   listEntry(group) {
-    const facts = [`step ${group.step}`, `mean reward ${formatNumber(group.mean, 2)}`, group.flat && group.size - group.ungraded > 1 && "all equal"];
+    const facts = [`step ${group.step}`, group.mean === null ? "not graded" : `mean reward ${formatNumber(group.mean, 2)}`, group.flat && group.size - group.ungraded > 1 && "all rewards equal"];
     const entry = element(
       "button",
       "",

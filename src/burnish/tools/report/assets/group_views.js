@@ -56,11 +56,11 @@ function tokenSpans(response) {
 function responseCard(response, group) {
   const gap = response.reward === null || group.flat ? 0 : response.reward - group.mean;
   const facts = [
-    response.advantage !== null && `advantage ${formatNumber(response.advantage, 2)}`,
+    response.reward !== null && response.advantage !== null && `advantage ${formatNumber(response.advantage, 2)}`,
     plural(response.tokens, "token"),
     FINISH_LABELS[response.finish],
     `sample ${response.sample}`,
-    response.versions && `weights of step ${[...new Set(response.versions)].join(" to ")}`,
+    response.versions && `sampled by the weights of step ${[...new Set(response.versions)].join(" to ")}`,
   ];
   const reward = element("b", "", response.reward === null ? "not graded" : `reward ${formatNumber(response.reward)}`);
   return element(
@@ -108,7 +108,7 @@ function bestAndWorstView(group) {
 // `visits` are the groups of the same task, in step order. `pickedSteps` stores the reader's choice for each side.
 function earlyAndLateView(group, visits, pickedSteps) {
   if (visits[0].step === visits.at(-1).step) {
-    const reason = group.task === null ? "This run's tables do not identify its training tasks." : "This page holds this task at only one step.";
+    const reason = group.task === null ? "This run is from an earlier version of Burnish, which did not record which task a group belongs to." : "This page holds this task at only one step.";
     return [taskBox(group), remark(`${reason} To follow one task over time, choose Evaluation: every evaluation has the same tasks.`), responseCards(group)];
   }
   const sides = [0, visits.length - 1].map((defaultIndex, side) => {
