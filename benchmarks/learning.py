@@ -12,6 +12,7 @@ import tempfile
 import time
 
 import burnish
+from benchmarks.plots import plot_runs
 from burnish.tools.evaluation.statistics import compare_paired, estimate_mean
 
 SEEDS = (0, 1, 2)
@@ -46,7 +47,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("settings", nargs="+", help="a recipe, and any overrides")
     parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS)
+    parser.add_argument("--plot", metavar="FILE", help="also save the learning curves")
     options = parser.parse_args()
+    curves = {}
     print(f"| {COLUMNS} |\n{'|---' * 8}|", flush=True)
     for seed in options.seeds:
         with tempfile.TemporaryDirectory() as folder:
@@ -54,8 +57,11 @@ def main() -> None:
             started = time.perf_counter()
             subprocess.run([sys.executable, "-m", "burnish", *command], check=True, stdout=2)
             seconds = time.perf_counter() - started
-            cells = describe_run(burnish.Run(folder))
+            run = burnish.Run(folder)
+            cells, curves[f"Seed {seed}"] = describe_run(run), run.metrics
         print(f"| {seed} | {' | '.join(cells)} | {seconds:.0f} |", flush=True)
+    if options.plot:
+        plot_runs(curves, options.plot)
 
 
 if __name__ == "__main__":

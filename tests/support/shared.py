@@ -1,13 +1,14 @@
-"""Public data that is read in place, beside the checkout. A test that lacks it is skipped."""
+"""Public data that is read in place, outside the checkout. A test that lacks it is skipped."""
 
 import gzip
 import json
+import os
 from pathlib import Path
 
 import pytest
 
-FOLDER = Path(__file__).parents[3] / "shared/data"
-SKIP_REASON = "../shared/data is missing"
+FOLDER = Path(os.environ.get("BURNISH_TEST_DATA") or Path(__file__).parents[3] / "shared/data")
+SKIP_REASON = "the folder of public data (BURNISH_TEST_DATA) is missing"
 
 
 def path(name):
