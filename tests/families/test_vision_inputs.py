@@ -1,6 +1,7 @@
 """Images from rows, environments, tools and requests, against the stock processors and models."""
 
 import json
+import shutil
 from functools import cache
 
 import httpx
@@ -132,6 +133,17 @@ def test_a_run_trains_saves_its_images_and_resumes(train, tiny_model, tmp_path):
     (tmp_path / f"{WIDE.digest}.png").write_bytes(vision.make_image(9).data)
     with pytest.raises(burnish.UserError, match="`data.train` have changed"):
         train(settings | {"train.steps": 4})
+
+
+def test_a_resume_with_other_processor_files_is_refused(train, tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model(), tmp_path / "model")
+    train({"model": str(folder), "train.steps": 1})
+    file = folder / "processor_config.json"
+    settings = json.loads(file.read_text())
+    settings["image_processor"]["do_normalize"] = False
+    file.write_text(json.dumps(settings))
+    with pytest.raises(burnish.UserError, match="the processor files of `model.name` have changed"):
+        train({"model": str(folder)})
 
 
 def test_a_fork_cannot_add_images(train, tmp_path):

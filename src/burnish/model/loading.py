@@ -124,14 +124,14 @@ def load_image_processor(config: ModelConfig) -> ImageProcessor | None:
     architecture = load_architecture(config)
     if not multimodal.takes_images(architecture):
         return None
-    name, revision = _locate_processor(config)
+    name, revision = locate_processor(config)
     options = {"revision": revision, "trust_remote_code": config.trust_remote_code}
     return ImageProcessor(name, options, config.processor_kwargs, architecture.image_token_id)
 
 
 def load_processor_files(config: ModelConfig) -> dict[str, bytes]:
     """Return the processor's files for an export, with `model.processor_kwargs` applied."""
-    files = dict(multimodal.read_processor_files(*_locate_processor(config)))
+    files = dict(multimodal.read_processor_files(*locate_processor(config)))
     if config.chat_template or config.vision != "auto":
         # A processor would prefer this file to the run's template, which the tokenizer saves.
         files.pop(LEGACY_PROCESSOR_CHAT_TEMPLATE_FILE, None)
@@ -141,7 +141,7 @@ def load_processor_files(config: ModelConfig) -> dict[str, bytes]:
     return files
 
 
-def _locate_processor(config: ModelConfig) -> tuple[str, str | None]:
+def locate_processor(config: ModelConfig) -> tuple[str, str | None]:
     """Return the processor's id or folder, and its revision. `model.tokenizer` may hold one."""
     folder = Path(config.tokenizer or "").expanduser()
     if config.tokenizer and any(

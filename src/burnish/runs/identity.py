@@ -61,6 +61,7 @@ _INPUT_PARTS = {
     "": "contents",
     "config.json": "settings in config.json",
     "tokenizer": "tokenizer files",
+    "processor": "processor files",
     "code": "Python files",
 }
 _MAX_NAMED_VALUES = 8
