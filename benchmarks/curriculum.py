@@ -3,7 +3,7 @@
     python -m benchmarks.curriculum
 
 The training set has four kinds of question in equal parts. One is that of the recipe `reasoning`,
-one is far easier, and two are far too hard. The held-out tasks are the first of that recipe's.
+and three are far too hard for the model. The held-out tasks are the first of that recipe's.
 The runs are kept in `--dir`, so the same command resumes them.
 """
 
@@ -33,11 +33,11 @@ def make_mixed_rows() -> list[dict[str, Any]]:
     rows = []
     for index, row in enumerate(generate_rows("builtin:compare-train", {}, "data.train")):
         *examples, last = row["prompt"]
-        asked, listed = last["content"].split(": ")
+        listed = last["content"].split(": ")[1]
         numbers = list(map(int, re.findall(r"\d+", listed)))
         kind, question, answer = [
-            ("six", last["content"], row["answer"]),
-            ("one", f"{asked}: {numbers[0]}?", numbers[0]),
+            ("compare", last["content"], row["answer"]),
+            ("square", f"What is {100 + numbers[0]} squared?", (100 + numbers[0]) ** 2),
             ("sum", f"What is the sum: {listed}", sum(numbers)),
             ("product", f"What is {numbers[0]} * {numbers[1]}?", math.prod(numbers[:2])),
         ][index // 2 % 4]
@@ -58,6 +58,7 @@ def train_to_target(method: str, seed: int, options: argparse.Namespace) -> burn
     return burnish.train(
         "reasoning",
         data={"train": make_mixed_rows(), "val": held_out},
+        rollout={"prompts_per_step": 16},
         train={
             "steps": options.steps,
             "schedule": "constant",
@@ -77,8 +78,8 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS)
     parser.add_argument("--target", type=float, default=0.65)
     parser.add_argument("--held-out", type=int, default=64, help="the number of held-out tasks")
-    parser.add_argument("--eval-every", type=int, default=4)
-    parser.add_argument("--steps", type=int, default=80, help="give up after this many")
+    parser.add_argument("--eval-every", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=36, help="give up after this many")
     parser.add_argument("--dir", type=Path, default=Path("runs/curriculum"))
     options = parser.parse_args()
     print("| Method | Seed | Held-out before | After | Steps | Flat groups | Tokens generated |")
