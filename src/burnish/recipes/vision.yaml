@@ -25,8 +25,7 @@ rollout:
   max_new_tokens: 4
 
 train:
-  steps: 12
+  steps: 5
   lr: 2e-5
-  eval_every: 0
   schedule: linear
   min_lr_ratio: 0.2
