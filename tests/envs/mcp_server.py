@@ -8,6 +8,8 @@ from pathlib import Path
 
 from mcp.server.fastmcp import Context, FastMCP, Image
 
+DOT = b"P6 1 1 255 \xff\x00\x00"
+
 
 def make_server():
     server, meeting = FastMCP("test", log_level="CRITICAL"), asyncio.Barrier(2)
@@ -32,7 +34,7 @@ def make_server():
 
     @server.tool()
     def draw():
-        return ["a dot", Image(data=b"\x89PNG", format="png")]
+        return ["a dot", Image(data=DOT, format="ppm")]
 
     @server.tool()
     def die():

@@ -69,11 +69,19 @@ def test_a_step_trains_on_the_servers_results(transport, request, train, tmp_pat
     assert not any(SECRET.encode() in data for data in snapshot(run.dir).values())
 
 
+def test_a_servers_images_reach_the_conversation_if_they_are_asked_for(http):
+    spec = EnvSpec(load_config(None, {"env": {"tools": http | {"images": True}}}).env, {})
+    reply = SimpleNamespace(calls=[ParsedCall("draw", {})])
+    (message,) = EnvAdapter(spec, make_task()).react(reply, last=False).messages
+    assert message["content"].startswith("a dot")
+    assert [image.to_pil().getpixel((0, 0)) for image in message["images"]] == [(255, 0, 0)]
+
+
 def test_calls_run_at_once_and_the_model_sees_errors_and_notes(http):
     reply = call("meet") * 2 + call("draw") + call("add", a="x", b=1) + call("die")
     entry = http | {"allowed_tools": ["meet", "draw", "add"]}
     episode, seen = observations(reply, "done", env={"tools": entry, "timeout": 20})
-    assert seen[:3] == ["met", "met", "a dot\n[image/png content is not shown]"]
+    assert seen[:3] == ["met", "met", "a dot\n[image/ppm content is not shown]"]
     assert "should be a valid integer" in seen[3]
     assert "there is no tool `die`" in seen[4]
     assert episode.counts["tool_errors"] == 2

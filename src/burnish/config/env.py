@@ -35,6 +35,8 @@ class McpServerConfig(Section):
     """The maximum number of calls that the server is sent at once."""
     shared: bool = False
     """Whether all episodes use one session. That is faster, but they share the server's state."""
+    images: bool = False
+    """Whether the model sees the images in the tools' results. Otherwise a note replaces each."""
 
     @property
     def url(self) -> str | None:

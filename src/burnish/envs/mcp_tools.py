@@ -54,13 +54,28 @@ class McpTool:
     name: str
     schema: ToolSchema
     server: "McpServer"
+    shows_images: bool
 
-    def call(self, arguments: Mapping[str, Any], episode: object = None) -> str:
-        """Call the tool in the session of `episode`, which may be any hashable object."""
+    def call(
+        self, arguments: Mapping[str, Any], episode: object = None
+    ) -> str | list[dict[str, Any]]:
+        """Call the tool in the session of `episode`, which may be any hashable object.
+
+        Returns the result as text, or as a message's parts if it has images to show.
+        """
         result = self.server.request(methodcaller("call_tool", self.name, dict(arguments)), episode)
         if result.get("isError"):
             raise ToolError(format_result(result))
+        blocks = result.get("content") or ()
+        if self.shows_images and any(block["type"] == "image" for block in blocks):
+            return list(map(_to_part, blocks))
         return format_result(result)
+
+
+def _to_part(block: Mapping[str, Any]) -> dict[str, Any]:
+    if block["type"] == "image":
+        return {"type": "image", "image": f"data:{block['mimeType']};base64,{block['data']}"}
+    return {"type": "text", "text": format_result({"content": [block]})}
 
 
 def format_result(result: Mapping[str, Any]) -> str:
@@ -112,7 +127,7 @@ class McpServer:
         for name in dict.fromkeys(config.allowed_tools or sorted(listed)):
             parameters = remove_titles(listed[name]["inputSchema"])
             schema = make_tool_schema(name, listed[name].get("description"), parameters)
-            tools.append(McpTool(name, schema, self))
+            tools.append(McpTool(name, schema, self, config.images))
         return tools
 
     def request(self, send: _Request, episode: object = None) -> dict[str, Any]:

@@ -214,7 +214,7 @@ def _comparable(tree: Mapping[str, Any]) -> dict[str, Any]:
     flat: dict[str, Any] = flatten(mask_credentials(tree))
     flat |= dict.fromkeys(FREE_KEYS | LOCATION_KEYS)
     flat["model.lora.adapter"] = bool(flat.get("model.lora.adapter"))  # It may move, but not go.
-    # An MCP server's `shared` may change, and the digests of earlier runs do not cover it.
+    # An MCP server's `shared` may change when a run resumes.
     flat["env.tools"] = [
         {k: v for k, v in tool.items() if k != "shared"} if isinstance(tool, dict) else tool
         for tool in flat["env.tools"]
