@@ -36,11 +36,10 @@ def test_only_a_right_answer_gets_a_reward(name):
     config = DataConfig(train=f"gym:{name}?size=5", val=f"gym:{name}?size=5")
     (tasks,), (held_out,) = load_splits(config)
     assert not {task.prompt for task in tasks} & {task.prompt for task in held_out}
-    reward = make_reward("reasoning_gym")
-    for task in tasks:
-        texts = (task.answer, f"So <answer>{task.answer}</answer>", f"0 or {task.answer}", "")
-        grades = grade_all([reward], [RewardInput(task, text) for text in texts])
-        assert [grade.reward for grade in grades] == [1, 1, 0, 0]
+    forms = ("{}", "So <answer>{}</answer>", "0 or {}", "")
+    inputs = [RewardInput(task, form.format(task.answer)) for task in tasks for form in forms]
+    grades = grade_all([make_reward("reasoning_gym")], inputs)
+    assert [grade.reward for grade in grades] == [1, 1, 0, 0] * 5
 
 
 def score_row(reward, response, row):

@@ -280,7 +280,7 @@ class TrainConfig(Section):
     """How many of the best checkpoints to keep as well, by highest `val/reward` or lowest
     `val/loss`. A step whose evaluation ranks among them is saved regardless of `save_every`."""
     backend: Annotated[str, AfterValidator(_check_backend)] = DEFAULT_BACKEND
-    """The training backend: `torch` or [`megatron`](../concepts/backends.md)."""
+    """The training backend: `torch`, or [another backend](../concepts/backends.md)."""
     backend_options: JsonOptions = {}
     """Options for that backend, under the backend's own names."""
 

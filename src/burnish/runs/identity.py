@@ -214,9 +214,12 @@ def _comparable(tree: Mapping[str, Any]) -> dict[str, Any]:
     flat: dict[str, Any] = flatten(mask_credentials(tree))
     flat |= dict.fromkeys(FREE_KEYS | LOCATION_KEYS)
     flat["model.lora.adapter"] = bool(flat.get("model.lora.adapter"))  # It may move, but not go.
-    # An MCP server's `shared` may change when a run resumes.
+    # An MCP server's `shared` may change when a run resumes. Its switches count only if they are
+    # on, so that a new one does not change stored digests.
     flat["env.tools"] = [
-        {k: v for k, v in tool.items() if k != "shared"} if isinstance(tool, dict) else tool
+        {k: v for k, v in tool.items() if k != "shared" and v is not False}
+        if isinstance(tool, dict) and "mcp" in tool
+        else tool
         for tool in flat["env.tools"]
     ]
     for key in SOURCE_KEYS:
