@@ -41,7 +41,9 @@ def check_quick_start(folder):
     trained = burnish.Run(folder / "runs/quickstart")
     assert trained.metrics[-1]["val/reward"] - trained.metrics[0]["val/reward"] >= 0.4
     assert all(metrics["mismatch/prob_error"] < 1.001 for metrics in trained.metrics[1:])
-    verdict, _ = run(folder, "env/bin/burnish", "report", trained.dir).splitlines()  # no diagnosis
+    # Any diagnosis would be a fourth line.
+    status, verdict, _ = run(folder, "env/bin/burnish", "report", trained.dir).splitlines()
+    assert "(finished)" in status
     assert "It is learning" in verdict
 
     chat = [{"role": "user", "content": printed.partition(" (answer: ")[0]}]
