@@ -1,6 +1,5 @@
 """Codecs: lossy compression of the hidden states and gradients sent between pipeline stages.
 
 They attach through two hooks: `boundary_hook` compresses tensors inside the learner, and
-`step_hook` prepares each step. docs/concepts/codecs.md has the formulas of `mask`, `lowrank` and
-`quant`.
+`step_hook` prepares each step. docs/concepts/codecs.md has each codec's formula.
 """

@@ -32,7 +32,7 @@ class QuantizationCodec(BoundaryCodec):
     def encode(self, values: Tensor, direction: Direction) -> Tensor:
         blocks = padded(values, 1, self._num_blocks * self._block_size)
         scales = blocks.unflatten(1, (self._num_blocks, -1)).abs().amax(2) / self._max_level
-        randoms = self._key.random_ints_for(direction, self.width)
+        randoms = self._key.random_ints_for_direction(direction, self.width)
         noise = (randoms // (RANDOM_RANGE >> _FRACTION_BITS)) / 2**_FRACTION_BITS
         # A NaN or an infinity is not hidden by this: it still arrives through its block's scale.
         levels = (values / self._per_channel(scales)).nan_to_num_().add_(noise).floor_()

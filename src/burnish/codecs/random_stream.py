@@ -35,7 +35,7 @@ class RandomStreamKey(NamedTuple):
             state = _mix(state ^ part)
         return _logical_shift(state, 11)
 
-    def random_ints_for(self, direction: Direction, width: int) -> Tensor:
+    def random_ints_for_direction(self, direction: Direction, width: int) -> Tensor:
         """Return the numbers of channels 0 to H - 1 forward, and of H to 2H - 1 backward."""
         first = width * (direction == "backward")
         return self.random_ints(range(first, first + width))

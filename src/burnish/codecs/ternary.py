@@ -63,11 +63,11 @@ class TernaryCodec(BoundaryCodec):
 
     def _sizes(self) -> list[int]:
         """Return the payload's bytes of scales, outliers, their channels, and packed digits."""
-        per_token = 4, 2 * self._outliers, 2 * self._outliers, self._digit_bytes
-        return [self.rows * size for size in per_token]
+        bytes_per_token = 4, 2 * self._outliers, 2 * self._outliers, self._digit_bytes
+        return [self.rows * size for size in bytes_per_token]
 
     def _signs(self, direction: Direction) -> Tensor:
-        randoms = self._key.random_ints_for(direction, self.width)
+        randoms = self._key.random_ints_for_direction(direction, self.width)
         return torch.where(randoms < RANDOM_RANGE // 2, -1.0, 1.0)
 
 

@@ -16,7 +16,7 @@ from burnish.launch.hooks import Hooks, load_hooks
 from burnish.plugins.finding import PassedObjects, Plugin, SourceBundle, collect_user_sources
 from burnish.redaction import public_name
 from burnish.rewards.reward_function import RewardFunction, columns_read, rewards_by_source
-from burnish.runs.migrations import row_migration
+from burnish.runs.migrations import migrate_data_config, row_migration
 
 if TYPE_CHECKING:
     from burnish.algorithms.algorithm import Algorithm
@@ -43,14 +43,12 @@ def load_tasks(
 ) -> Splits:
     """Load the run's training and held-out tasks. Pass `env_spec` if it is already built."""
     data, env_spec = config.data, env_spec or load_episode_spec(config, {})
-    if split_version < 4:  # The run started before image columns were read.
-        data = data.model_copy(update={"image_key": ""})
     if config.algorithm.teacher and not config.reward and not config.has_episode_reward:
         if data.val:
             raise UserError("`data.val` would do nothing: there is no `reward` to score it with.")
         data = data.model_copy(update={"val_fraction": 0})
     return load_splits(
-        data,
+        migrate_data_config(data, split_version),
         env_spec.needs_prompts,
         row_format_for(config.algorithm.name),
         env_columns=env_spec.columns_taken(),

@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 from burnish.chat.literals import is_blank
 from burnish.chat.messages import parse_messages, parse_tools
 from burnish.config.algorithm import AlgorithmConfig
+from burnish.config.schema import DataConfig
 from burnish.plugins.finding import Plugin
 from burnish.plugins.serialization import code_digest
 from burnish.redaction import public_name
@@ -88,6 +89,11 @@ def upgrade_metric_name(name: str) -> str:
 def matches_old_fingerprint(stored: str, function: Plugin | None) -> bool:
     """Whether `stored` is the fingerprint that format 1 would have made of `function`."""
     return function is not None and stored == code_digest(function)
+
+
+def migrate_data_config(data: DataConfig, split_version: int) -> DataConfig:
+    """Return `data` as a run of this `split_version` reads it. Before 4, no column held images."""
+    return data.model_copy(update={"image_key": ""}) if split_version < 4 else data
 
 
 def row_migration(split_version: int, algorithm: AlgorithmConfig) -> "_OldRowReading | None":
