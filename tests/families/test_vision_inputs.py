@@ -146,6 +146,15 @@ def test_a_resume_with_other_processor_files_is_refused(train, tiny_model, tmp_p
         train({"model": str(folder)})
 
 
+@pytest.mark.parametrize(("split_version", "count"), [(1, 0), (2, 0), (3, 0), (4, 1)])
+def test_a_run_from_before_images_still_ignores_an_image_column(tmp_path, split_version, count):
+    (tmp_path / "wide.png").write_bytes(WIDE.data)
+    file = parts.write_jsonl(tmp_path / "old.jsonl", [{"prompt": "a", "image": "wide.png"}])
+    config = load_config(None, {"data.train": str(file), "data.val_fraction": 0})
+    (task,) = load_tasks(config, split_version).train[0]
+    assert len(task.images) == count
+
+
 def test_a_fork_cannot_add_images(train, tmp_path):
     parent = train({"train.steps": 1}, data=[{"prompt": "a"}, {"prompt": "b"}, {"prompt": "c"}])
     with pytest.raises(burnish.UserError, match="the data has images, and that run loaded"):
