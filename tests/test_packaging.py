@@ -1,19 +1,18 @@
-"""The quick start, from an installed copy, outside the checkout."""
+"""The quick start and the agent examples, from an installed copy, outside the checkout."""
 
 import os
 import subprocess
 import sys
 import sysconfig
 import venv
-from pathlib import Path
 from zipfile import ZipFile
 
 import pytest
 from transformers import pipeline
 
 import burnish
-
-ROOT = Path(__file__).parents[1]
+from tests.manual.pages import ROOT, blocks, read
+from tests.support import parts
 
 
 def run(folder, *command):
@@ -53,6 +52,28 @@ def check_quick_start(folder):
     assert str(trained.model_dir) in printed
 
 
+def check_agent_recipe(folder):
+    run(folder, "env/bin/burnish", "train", "agent", "train.steps=1")
+    before, step = burnish.Run(folder / "runs/agent").metrics
+    assert before["val/reward"] > 0
+    assert step["mismatch/prob_error"] < 1.001
+    assert step["reward/failed"] == 0
+    assert step["response/turns"] > 1  # The agent asks again only after it has used its calculator.
+
+
+def check_agent_guide(folder):
+    rows = [{"question": f"What is {n} + 2?", "answer": str(n + 2)} for n in range(8)]
+    parts.write_jsonl(folder / "tasks.jsonl", rows)
+    script = blocks("python", read("guides/agents"))[0].replace('"steps": 20', '"steps": 1')
+    (folder / "example.py").write_text(f"{script}print(run.dir)")
+    trained = burnish.Run(folder / run(folder, "env/bin/python", "example.py").strip())
+    _, step = trained.metrics
+    assert step["grad_norm"] > 0
+    assert step["mismatch/prob_error"] < 1.001
+    assert step["reward/failed"] == 0
+    assert all("only the result" in row["response"] for row in trained.rollouts().to_pylist())
+
+
 @pytest.mark.hub
 def test_the_wheel_holds_every_file_of_the_package(wheel):
     files = (x for x in (ROOT / "src").rglob("*") if x.is_file() and "__pycache__" not in x.parts)
@@ -75,3 +96,5 @@ def test_in_a_new_environment(wheel, tmp_path, source):
     install(tmp_path, "--constraint", ROOT / "constraints.txt", given)
     assert "Nothing failed" in run(tmp_path, "env/bin/burnish", "doctor")
     check_quick_start(tmp_path)
+    check_agent_recipe(tmp_path)
+    check_agent_guide(tmp_path)
