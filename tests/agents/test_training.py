@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from burnish import UserError
+from burnish.tools.doctor import checks
 from tests.rollout.test_turns import ONE_SGD_STEP, assert_stock_gradient
 from tests.support import parts, stock
 from tests.support.forking_agent import BRANCHES, SETTINGS
@@ -51,7 +52,8 @@ def test_a_finished_run_is_refused_after_its_program_has_changed(train, tmp_path
 
 
 @pytest.mark.agents
-def test_eval_and_doctor_run_the_agent(command, tiny_model, tmp_path):
+def test_eval_and_doctor_run_the_agent(command, tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(checks, "check_packages", list)  # It is slow, and reads no config.
     rows = [{"prompt": f"say {n}"} for n in range(2)]
     data = parts.write_jsonl(tmp_path / "rows.jsonl", rows)
     settings = [f"model={tiny_model()}", f"data={data}", f"agent={SETTINGS['agent']}"]

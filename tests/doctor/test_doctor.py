@@ -1,6 +1,7 @@
 import shutil
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
@@ -59,7 +60,12 @@ def doctor(command, small_run, monkeypatch, tmp_path):
     return call
 
 
-def test_a_healthy_machine_and_config_pass_and_leave_no_files(command, small_run, tmp_path):
+def test_a_healthy_machine_and_config_pass_and_leave_no_files(
+    command, small_run, tmp_path, monkeypatch
+):
+    """Importing every package in a new process is slow, so only `make test-docs` does that."""
+    for name, modules in {"_REQUIRED": ["numpy"], "_OPTIONAL": [], "_REQUIRED_LAST": []}.items():
+        monkeypatch.setattr(checks, name, modules)
     before = set(tmp_path.rglob("*"))
     status, out, err = command("doctor", *child.arguments(small_run | {"reward": "math"}))
     found = by_check(out)
@@ -67,7 +73,7 @@ def test_a_healthy_machine_and_config_pass_and_leave_no_files(command, small_run
     for name in ("packages", "tiny step", "data", "reward", "memory", "folder", "disk", "parity"):
         assert found[name][0] == "ok"
     assert {"devices", "shared memory", "sandbox"} < found.keys()
-    assert f"torch {torch.__version__}" in found["packages"][1]
+    assert f"numpy {np.__version__}" in found["packages"][1]
     assert "factor of 1.0000" in found["parity"][1]
     assert err.count("too few tasks") == 1
     assert set(tmp_path.rglob("*")) == before

@@ -85,6 +85,7 @@ def copy_each_state(folder, copies):
 
 def test_every_state_that_a_kill_could_leave_resumes(settings, folder, log, tmp_path, train):
     settings |= {"train.steps": 2, "train.save_every": 1, "rollout.max_new_tokens": 4}
+    settings |= {"model.kernels": "plain"}  # Each of some fifty resumes would check the others.
     assert child.run(settings, log, copy_each_state, folder, tmp_path / "copies") == 0
     expected, resumed_from = outcome.everything(folder), set()
     for copy in (tmp_path / "copies").iterdir():
