@@ -1,14 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
 LOOPBACK_ONLY := bwrap --dev-bind / / --unshare-net --die-with-parent
+# Agent libraries send traces and check for updates by default.
+QUIET_AGENTS := OPENAI_AGENTS_DISABLE_TRACING=1 PYDANTIC_AI_NO_VERSION_CHECK=1 \
+    GRADIO_ANALYTICS_ENABLED=False FASTMCP_CHECK_FOR_UPDATES=off HF_HUB_OFFLINE=1
 
 .PHONY: quickstart test test-all test-models test-ranks test-hub test-gpu test-megatron test-trl test-browser test-install test-servers test-agents test-vllm test-docs lint docs site bench bench-gpu gpu-kit
 
 quickstart: .venv/.has-core
 	$(BIN)/burnish train quickstart
 
+# By default, idle OpenMP threads spin. On busy cores, that makes tests with two threads very slow.
 test: .venv/.has-test
-	$(BIN)/pytest -n 2
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2
 
 # Every case of each matrix. The other targets run only each matrix's representatives.
 test-all:
@@ -35,8 +39,8 @@ test-trl: .venv/.has-test-trl
 test-browser: .venv/.has-test
 	$(LOOPBACK_ONLY) $(BIN)/pytest -m browser tests/report
 
-test-docs: site .venv/.has-test
-	$(BIN)/pytest -m docs -n 2
+test-docs: site .venv/.has-test-agents
+	$(QUIET_AGENTS) $(LOOPBACK_ONLY) $(BIN)/pytest -m docs -n 2 --dist loadgroup tests/manual tests/test_docs.py $(ARGS)
 
 test-install: .venv/.has-test
 	$(BIN)/pytest -m install tests/test_packaging.py
@@ -45,10 +49,8 @@ test-install: .venv/.has-test
 test-servers: .venv/.has-test
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(LOOPBACK_ONLY) $(BIN)/pytest -m server $(ARGS)
 
-# These libraries send traces and check for updates by default. Bubblewrap leaves them no way out.
 test-agents: .venv/.has-test-agents
-	OPENAI_AGENTS_DISABLE_TRACING=1 PYDANTIC_AI_NO_VERSION_CHECK=1 GRADIO_ANALYTICS_ENABLED=False \
-	    FASTMCP_CHECK_FOR_UPDATES=off HF_HUB_OFFLINE=1 $(LOOPBACK_ONLY) $(BIN)/pytest -m agents $(ARGS)
+	$(QUIET_AGENTS) $(LOOPBACK_ONLY) $(BIN)/pytest -m agents $(ARGS)
 
 # VLLM is the `vllm` program of an environment of its own, in a build that runs on a CPU.
 test-vllm: .venv/.has-test

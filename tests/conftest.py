@@ -18,6 +18,7 @@ from burnish.tools.cli.main import main
 from tests.support import parts, tiny
 
 pytest_plugins = [
+    "tests.support.hub",
     "tests.support.s3",
     "tests.support.selection",
     "tests.support.workers",
@@ -42,6 +43,17 @@ def pytest_collection_finish():
 def _one_thread(request):
     """On tiny models more threads only wait for each other, and on a busy machine for long."""
     torch.set_num_threads(THREADS if request.node.get_closest_marker("hub") else 1)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _no_fsync():
+    """A tiny run flushes dozens of files to the disk, which matters only after a power cut.
+
+    Child processes still flush.
+    """
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", os.fstat)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -3,7 +3,6 @@
 import re
 
 import pytest
-from transformers import AutoConfig
 
 from burnish.config.load import load_config
 from burnish.config.schema import ModelConfig
@@ -11,41 +10,17 @@ from burnish.launch import build_models
 from burnish.memory import token_budget
 from burnish.memory.model_shape import ModelShape
 from burnish.memory.planner import DeviceSpec, build_memory_model
-from tests.support import tiny
+from tests.support import hub, tiny
 
 KV_BYTES = 36 * 2 * 8 * 128 * 2
 """The bytes of one token in the KV cache of Qwen3-8B."""
-_QWEN3 = {
-    "hidden_size": 4096,
-    "intermediate_size": 12288,
-    "head_dim": 128,
-    "vocab_size": 151936,
-    "max_position_embeddings": 40960,
-    "tie_word_embeddings": False,
-    "dtype": "bfloat16",
-}
-SHAPES = {
-    "8b": ("qwen3", {"num_hidden_layers": 36, "num_attention_heads": 32, "num_key_value_heads": 8}),
-    "235b": (
-        "qwen3_moe",
-        {
-            "num_hidden_layers": 94,
-            "num_attention_heads": 64,
-            "num_key_value_heads": 4,
-            "num_experts": 128,
-            "num_experts_per_tok": 8,
-            "moe_intermediate_size": 1536,
-        },
-    ),
-}
+MODELS = {"8b": "Qwen/Qwen3-8B", "235b": "Qwen/Qwen3-235B-A22B"}
 
 
 @pytest.fixture
 def plan(command, tmp_path):
     def call(size, arguments, memory=80):
-        AutoConfig.for_model(SHAPES[size][0], **_QWEN3 | SHAPES[size][1]).save_pretrained(
-            tmp_path / size
-        )
+        hub.save_config(MODELS[size], tmp_path / size)
         return command("plan", *arguments.split(), f"model={size}", "--memory", memory)
 
     return call
@@ -80,13 +55,17 @@ def test_with_no_layout_it_shows_the_one_that_it_suggests(plan):
 
 
 def test_a_suggested_layout_fits(plan):
-    suggested = plan(
-        "235b", "--devices 512 rollout.engine=vllm engine.gpus=1 algorithm.kl_coef=0.1"
-    )
-    assert suggested[0] == 2  # no GPU holds the engine's copy
     given = "--devices 136 rollout.engine=vllm engine.gpus=8 placement.samplers=1"
     layout = plan("235b", given)[1].rpartition("Suggested: ")[2]
     assert plan("235b", f"{given} {layout}")[0] == 0
+
+
+def test_no_layout_fits_if_an_engine_has_too_few_gpus_for_its_weights(plan):
+    """The 16 GB of weights exceed an engine's half of one GPU, but not of two."""
+    given = "--devices 4 parallel.data=4 rollout.engine=vllm model.lora.rank=8 engine.gpus="
+    status, _, errors = plan("8b", f"{given}1", memory=24)
+    assert (status, "No layout fits" in errors) == (2, True)
+    assert plan("8b", f"{given}2", memory=24)[0] == 0
 
 
 def test_lora_needs_little_optimizer_memory(plan):
@@ -225,5 +204,5 @@ def test_a_shared_engine_must_fit_in_its_share(plan):
 
 
 def test_micro_batches_on_a_small_gpu_leave_room_for_the_fixed_overhead(plan, monkeypatch):
-    monkeypatch.setitem(SHAPES["8b"][1], "num_hidden_layers", 4)
+    monkeypatch.setitem(hub.CONFIGS[MODELS["8b"]], "num_hidden_layers", 4)
     assert plan("8b", "model.lora.rank=16 --devices 1", memory=15.8)[0] == 0

@@ -6,7 +6,6 @@ import re
 import signal
 import socket
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 
 import openai
 import pytest
@@ -133,19 +132,6 @@ def test_what_is_streamed_early_is_a_prefix_of_the_reply(monkeypatch, opening):
         texts = {x.choices[0].message.get(field, "") for x in reports}
         assert len(texts) > 2
         assert all(whole.startswith(text) for text in texts)
-
-
-@pytest.mark.docs
-def test_the_manuals_client_gets_a_reply(serving, tiny_model, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs/guides/serving.md").read_text()
-    code, names = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {}
-
-    def use(client):
-        monkeypatch.setenv("BURNISH_API_KEY", client.api_key)
-        exec(code.replace("http://127.0.0.1:8000/v1", str(client.base_url)), names)
-
-    serving(use, tiny_model(), "rollout.max_new_tokens=4")
-    assert names["reply"].usage.completion_tokens > 0
 
 
 def test_an_image_is_served(serving, tmp_path):

@@ -51,11 +51,11 @@ def saved_rollouts(run):
 
 
 @contextmanager
-def serving_app(app):
+def serving_app(app, port=0):
     """Serve an ASGI app from a thread, and yield its URL."""
     require_loopback_only()
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=1))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
+    with socket.create_server(("127.0.0.1", port)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         try:

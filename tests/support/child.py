@@ -32,8 +32,13 @@ def arguments(settings):
 
 def start(settings, log, prepare=None, *prepare_arguments):
     """Start `burnish train`, after `prepare` has run in the child. All output goes to `log`."""
+    return start_command(["train", *arguments(settings)], log, prepare, *prepare_arguments)
+
+
+def start_command(words, log, prepare=None, *prepare_arguments):
+    """Like `start`, for any command of `burnish`."""
     process = CONTEXT.Process(
-        target=_main, args=(settings, log, prepare, prepare_arguments), daemon=True
+        target=_main, args=(words, log, prepare, prepare_arguments), daemon=True
     )
     process.start()
     return process
@@ -47,7 +52,7 @@ def run(settings, log, *preparation):
     return process.exitcode
 
 
-def _main(settings, log, prepare, prepare_arguments):
+def _main(words, log, prepare, prepare_arguments):
     from burnish.tools.cli.main import main
 
     torch.set_num_threads(1)  # as in the parent, whose results are compared bit for bit
@@ -56,5 +61,5 @@ def _main(settings, log, prepare, prepare_arguments):
     os.dup2(descriptor, 2)
     if prepare:
         prepare(*prepare_arguments)
-    sys.argv = ["burnish", "train", *arguments(settings)]
+    sys.argv = ["burnish", *words]
     main()

@@ -11,7 +11,7 @@ EXAMPLES = Path(__file__).parents[2] / "deploy"
 
 
 def require_loopback_only():
-    assert [name for _, name in socket.if_nameindex()] == ["lo"], "use `make test-servers`"
+    assert [name for _, name in socket.if_nameindex()] == ["lo"], "use this test's `make` target"
 
 
 @contextmanager
