@@ -35,10 +35,11 @@ from burnish.learner.torch_learner import TorchLearner
 from burnish.memory import accounting
 from burnish.memory.accounting import ParameterCounts
 from burnish.memory.token_budget import MicroBatchBudget, TokenBudget, measure_token_budget
-from burnish.model import frozen, hf_internals, loading, lora, moe, multimodal, value_head
+from burnish.model import frozen, hf_internals, loading, lora, moe, value_head
 from burnish.model.device import choose_dtype, describe
 from burnish.model.hidden_matrices import find_hidden_matrices
 from burnish.model.network import Network
+from burnish.model.processors import load_image_processor
 from burnish.plugins.finding import PassedObjects
 from burnish.types import Metrics
 from burnish.weight_sync.colocated import InferenceCopy
@@ -324,9 +325,7 @@ def _add_image_encoder(config: Config, network: Network, settings: ModelConfig) 
     if has_images and not network.packs_sequences:
         raise UserError(f"{type(module).__name__} cannot take images on the plain tier.")
     is_free = network.packs_sequences and not (config.sharded or any(find_image_conflicts(config)))
-    if multimodal.takes_images(module.config) and (has_images or is_free):
-        processor = loading.load_image_processor(settings)
-        assert processor
+    if (has_images or is_free) and (processor := load_image_processor(settings, module.config)):
         return with_image_encoder(network, processor, check=has_images)
     return network
 

@@ -107,9 +107,9 @@ def resolve_vision(config: Config, sources: Iterable[DataSource]) -> Config:
     if not (origin := next(filter(None, (source.find_images() for source in sources)), None)):
         return config
 
-    from burnish.model.loading import load_image_processor  # This imports torch.
+    from burnish.model import loading, multimodal  # These import torch.
 
-    if load_image_processor(config.model) is None:
+    if not multimodal.takes_images(loading.load_architecture(config.model)):
         raise UserError(
             f"{origin} has an image, but {public_name(str(config.model.name))} takes only text. "
             "Use a vision-language model, or list the image's column in `data.hidden_columns`."

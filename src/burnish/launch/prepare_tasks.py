@@ -14,7 +14,8 @@ from burnish.data.task_sampler import TaskSampler
 from burnish.errors import UserError
 from burnish.launch.episodes import EpisodeSpec
 from burnish.model.hf_internals import context_length
-from burnish.model.loading import load_image_processor
+from burnish.model.loading import load_architecture
+from burnish.model.processors import load_image_processor
 from burnish.training import offline_responses
 from burnish.types import Task, TokenIds, TokenizedTask, Trajectory
 
@@ -40,7 +41,7 @@ def make_chat(
     tools = [tool.schema for tool in env_spec.tools.values()] if env_spec else []
     data, ends = config.data, generation.eos_token_id if generation else None
     offline = config.algorithm.offline
-    images = load_image_processor(config.model)
+    images = load_image_processor(config.model, load_architecture(config.model))
     return ChatFormat(
         tokenizer, ends, data.system_prompt, data.template_kwargs, tools, offline, images
     )

@@ -77,8 +77,7 @@ def fingerprinting_inputs(
 
 def fingerprint_model_files(config: Config) -> dict[str, str]:
     """Fingerprint the files of the model and any teacher, in a process that has loaded them."""
-    from burnish.model import multimodal
-    from burnish.model.loading import locate_processor
+    from burnish.model.processors import read_processor_files
     from burnish.model.weight_files import fingerprint_adapter, fingerprint_files
 
     models = {"model.name": config.model}
@@ -93,7 +92,7 @@ def fingerprint_model_files(config: Config) -> dict[str, str]:
     if adapter := config.model.lora.adapter:
         found["model.lora.adapter"] = fingerprint_adapter(Path(adapter).expanduser())
     if config.model.vision != "auto":  # Only then does the processor decide what the model sees.
-        files = multimodal.read_processor_files(*locate_processor(config.model))
+        files = read_processor_files(config.model)
         found["model.name/processor"] = fingerprint(sorted(files)).digest
     return found
 

@@ -18,17 +18,13 @@ import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers import (
-    PreTrainedModel,
-    PreTrainedTokenizerBase,
-    ProcessorMixin,
-)
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
 from burnish.config import peft_settings
 from burnish.config.load import Settings, validate
 from burnish.config.schema import ModelConfig
 from burnish.errors import UserError
-from burnish.model import loading, multimodal, weight_files
+from burnish.model import loading, multimodal, processors, weight_files
 from burnish.runs.atomic import writing
 
 _SUBJECT = "The loaded model"
@@ -98,7 +94,7 @@ def _save_model(model: Any, settings: Settings, store: Path) -> Settings:
     processor_files = {}
     if multimodal.takes_images(module.config):
         with suppress(OSError):  # A model that did not come from files can still train on text.
-            processor_files = loading.load_processor_files(origin)
+            processor_files = processors.make_export_files(origin, module.config)
 
     def write(folder: Path) -> None:
         loading.write_pretrained(rebuilt, module.generation_config, tokenizer, folder)

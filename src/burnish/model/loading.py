@@ -11,16 +11,14 @@ from typing import Any
 import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
-from transformers.utils import IMAGE_PROCESSOR_NAME, PROCESSOR_NAME
-from transformers.utils.hub import LEGACY_PROCESSOR_CHAT_TEMPLATE_FILE
 
 from burnish.chat.chat_format import ChatFormat
-from burnish.chat.image_processor import ImageProcessor
 from burnish.config.load import RUN_STAMP
 from burnish.config.peft_settings import ADAPTER_CONFIG
 from burnish.config.schema import ModelConfig
 from burnish.errors import UserError, first_line
-from burnish.model import fp8, multimodal, quantized_files, weight_files
+from burnish.model import fp8, multimodal, processors, quantized_files, weight_files
+from burnish.runs.checkpoints import CHECKPOINT_MANIFEST
 from burnish.runs.formats import CHECKPOINTS, MODEL, list_by_step
 
 _VALUES_PER_TENSOR = 256
@@ -60,11 +58,12 @@ def load_tokenizer(config: ModelConfig) -> Any:
             f"`model.tokenizer`: {config.tokenizer} has {tokenizer.vocab_size} tokens, which is "
             f"more than {config.name} has embeddings for."
         )
+    images = processors.load_image_processor(config, architecture)
     if config.chat_template:
         _replace_chat_template(tokenizer, config.chat_template, config.trust_remote_code)
-    elif config.vision != "auto" and not config.tokenizer and (own := load_image_processor(config)):
+    elif config.vision != "auto" and not config.tokenizer and images:
         # In older checkpoints, only the processor has a template that shows images.
-        tokenizer.chat_template = own.processor.chat_template or tokenizer.chat_template
+        tokenizer.chat_template = images.processor.chat_template or tokenizer.chat_template
     return tokenizer
 
 
@@ -117,38 +116,6 @@ def _replace_chat_template(tokenizer: Any, source: str, trust_remote_code: bool)
         raise UserError(f"`model.chat_template`: {source} has no Jinja chat template.")
     if template != tokenizer.chat_template:  # The model's own parser is for its own template.
         tokenizer.chat_template, tokenizer.response_template = template, response_template
-
-
-def load_image_processor(config: ModelConfig) -> ImageProcessor | None:
-    """Return the model's image processor, or None if the model takes no images."""
-    architecture = load_architecture(config)
-    if not multimodal.takes_images(architecture):
-        return None
-    name, revision = locate_processor(config)
-    options = {"revision": revision, "trust_remote_code": config.trust_remote_code}
-    return ImageProcessor(name, options, config.processor_kwargs, architecture.image_token_id)
-
-
-def load_processor_files(config: ModelConfig) -> dict[str, bytes]:
-    """Return the processor's files for an export, with `model.processor_kwargs` applied."""
-    files = dict(multimodal.read_processor_files(*locate_processor(config)))
-    if config.chat_template or config.vision != "auto":
-        # A processor would prefer this file to the run's template, which the tokenizer saves.
-        files.pop(LEGACY_PROCESSOR_CHAT_TEMPLATE_FILE, None)
-    if config.processor_kwargs and (images := load_image_processor(config)):
-        files[PROCESSOR_NAME] = images.processor.to_json_string().encode()
-        files[IMAGE_PROCESSOR_NAME] = images.processor.image_processor.to_json_string().encode()
-    return files
-
-
-def locate_processor(config: ModelConfig) -> tuple[str, str | None]:
-    """Return the processor's id or folder, and its revision. `model.tokenizer` may hold one."""
-    folder = Path(config.tokenizer or "").expanduser()
-    if config.tokenizer and any(
-        (folder / x).is_file() for x in (PROCESSOR_NAME, IMAGE_PROCESSOR_NAME)
-    ):
-        return str(folder), None
-    return os.path.expanduser(config.name or ""), config.revision  # noqa: PTH111
 
 
 def load_generation(config: ModelConfig) -> Any:
@@ -218,7 +185,7 @@ def load_module(
         else:
             auto_class = choose_auto_class(architecture, config.vision != "auto")
             module = _from_pretrained(auto_class, name, **options)
-        files = load_processor_files(config)
+        files = processors.make_export_files(config, architecture)
         multimodal.remember_source(
             module, architecture, lambda: _open_dequantized(config, False), files
         )
@@ -389,7 +356,7 @@ def _pretrained_args(config: ModelConfig) -> Iterator[tuple[str, dict[str, Any]]
     if not local and (name.startswith((".", os.sep)) or name.count("/") > 1 or Path(name).exists()):
         raise UserError(f"`model.name`: there is no folder at {Path(name).absolute()}.")
     # `transformers` would apply the adapter unasked, even if the folder also holds a full model.
-    if Path(name, ADAPTER_CONFIG).is_file() and not Path(name, "checkpoint.json").exists():
+    if Path(name, ADAPTER_CONFIG).is_file() and not Path(name, CHECKPOINT_MANIFEST).exists():
         if any(Path(name).glob("model*.safetensors")):
             raise UserError(
                 f"`model.name`: {name} holds an adapter as well as a full model, so it is unclear "
@@ -400,7 +367,7 @@ def _pretrained_args(config: ModelConfig) -> Iterator[tuple[str, dict[str, Any]]
             "with PEFT's `merge_and_unload()`, and save the result."
         )
     if local and not Path(name, "config.json").is_file():
-        if Path(name, "checkpoint.json").exists():
+        if Path(name, CHECKPOINT_MANIFEST).exists():
             raise UserError(
                 f"`model.name`: {name} is a training checkpoint, not a full model. Convert it "
                 "with `burnish export`."

@@ -1,4 +1,4 @@
-"""Multimodal checkpoints: their towers, and the files of their processors.
+"""Multimodal checkpoints: their towers, and what an export needs of them.
 
 In a run without images, `transformers` loads some of them as their text model alone (Qwen3.5 and
 Llama 4). Exports and engines need what that leaves out, so `remember_source` records it on the
@@ -6,25 +6,16 @@ loaded model.
 """
 
 import copy
-import json
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel, utils
-from transformers.utils import hub
+from transformers import PreTrainedModel
 
-from burnish.model import hf_internals, quantized_files, weight_files
+from burnish.model import hf_internals, quantized_files
 
-_PROCESSOR_FILES = (
-    utils.PROCESSOR_NAME,
-    utils.IMAGE_PROCESSOR_NAME,
-    utils.VIDEO_PROCESSOR_NAME,
-    utils.AUDIO_TOKENIZER_NAME,
-    hub.LEGACY_PROCESSOR_CHAT_TEMPLATE_FILE,
-)
 _ATTRIBUTE = "burnish_source"
 VALUE_HEAD = "score"
 """The name that the sequence classifiers of `transformers` give their head."""
@@ -138,21 +129,6 @@ def non_text_modules(module: PreTrainedModel) -> list[str]:
                 yield from find_unused(child, f"{prefix}{name}.")
 
     return list(find_unused(module, ""))
-
-
-def read_processor_files(name: str, revision: str | None) -> Iterator[tuple[str, bytes]]:
-    """Read the processor's settings, and the Python files of any custom classes that they name."""
-
-    def read(files: Iterable[str]) -> Iterator[tuple[str, bytes]]:
-        for file in files:
-            if path := weight_files.find_file(name, file, revision):
-                yield file, path.read_bytes()
-
-    for file, content in read(_PROCESSOR_FILES):
-        yield file, content
-        classes = json.loads(content).get("auto_map", {}).values()
-        modules = {str(reference).partition(".")[0] for reference in classes}
-        yield from read(f"{module}.py" for module in modules if module.isidentifier())
 
 
 def _embedding_names(module: PreTrainedModel) -> tuple[str, str]:
