@@ -119,6 +119,10 @@ class DataSource:
         subset.digests, subset.sizes = self.digests[kept], self.sizes[kept]
         return subset
 
+    def head(self, limit: int | None) -> Self:
+        """Return a view of the first `limit` tasks, or of all if that is None."""
+        return self.where(np.arange(len(self)) < (limit or len(self)))
+
     def trained_on_mask(self, train: Sequence["DataSource"]) -> NDArray[np.bool_]:
         """Return, for each of these evaluation tasks, whether `train` trains on its prompt."""
         return self._shared_with(train, held_out=True)

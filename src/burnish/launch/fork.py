@@ -1,8 +1,6 @@
 """Starts a fork: takes over its parent's weights, optimizer state and place in the data."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -19,6 +17,7 @@ from burnish.launch.prepare_tasks import make_chat, prepare_tasks
 from burnish.runs.checkpoints import Checkpoints
 from burnish.runs.fork import START_AFRESH, Parent
 from burnish.runs.identity import Fork, Identity, changed_inputs
+from burnish.telemetry.console import log_level
 from burnish.training.context import TrainState
 
 log = logging.getLogger(__name__)
@@ -59,7 +58,8 @@ def continue_data(
     if config.algorithm.offline:  # It never reads extra batches, so it does not count them.
         state.refills = 0
     try:
-        with _quiet_data_messages():
+        # Messages about the parent's data would seem to be about the fork's.
+        with log_level("burnish.data", logging.ERROR):
             tasks, env_spec = _load_parent_tasks(parent, inputs, current)
             # The parent's initial model may be gone, so its chat format is built on this one.
             old_config = parent.config.model_copy(update={"model": config.model})
@@ -141,15 +141,3 @@ def _warn_of_overlap(parent: Parent, old: Splits, new: Splits) -> None:
             parent.run,
             found[0],
         )
-
-
-@contextmanager
-def _quiet_data_messages() -> Iterator[None]:
-    """Hide messages about the parent's data, which would seem to be about the fork's."""
-    logger = logging.getLogger("burnish.data")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)

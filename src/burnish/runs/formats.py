@@ -1,5 +1,6 @@
 """The stored format's version number, and the names of the files in a run folder."""
 
+import hashlib
 import json
 import re
 from pathlib import Path
@@ -55,6 +56,11 @@ def parse_stamped(data: bytes, origin: str) -> dict[str, Any]:
             "Upgrade Burnish."
         )
     return fields
+
+
+def digest_json(value: Any) -> str:
+    """Return a short digest of a JSON value, whatever the order of its keys."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def step_name(step: int) -> str:

@@ -93,7 +93,8 @@ def matches_old_fingerprint(stored: str, function: Plugin | None) -> bool:
 
 def migrate_data_config(data: DataConfig, split_version: int) -> DataConfig:
     """Return `data` as a run of this `split_version` reads it. Before 4, no column held images."""
-    return data.model_copy(update={"image_key": ""}) if split_version < 4 else data
+    ignores_images = split_version < 4 and data.image_key is None
+    return data.model_copy(update={"image_key": ""}) if ignores_images else data
 
 
 def row_migration(split_version: int, algorithm: AlgorithmConfig) -> "_OldRowReading | None":

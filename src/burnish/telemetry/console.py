@@ -57,7 +57,7 @@ def logging_to(console: Console) -> Iterator[None]:
     redacted, also for any handler that the user has added to that logger.
     """
     logger, handler = logging.getLogger("burnish"), _Handler(console)
-    level, propagate = logger.level, logger.propagate
+    propagate = logger.propagate
     outer = [other for other in logger.handlers if isinstance(other, _Handler)]
     for other in outer:
         handler.filters += other.filters
@@ -65,16 +65,27 @@ def logging_to(console: Console) -> Iterator[None]:
     logger.addHandler(handler)
     for each in logger.handlers:
         each.addFilter(_redact_record)
-    logger.setLevel(level or logging.INFO)
     logger.propagate = False
     try:
-        yield
+        with log_level(logger.name, logger.level or logging.INFO):
+            yield
     finally:
         logger.removeHandler(handler)
         for other in outer:
             logger.addHandler(other)
-        logger.setLevel(level)
         logger.propagate = propagate
+
+
+@contextmanager
+def log_level(name: str, level: int) -> Iterator[None]:
+    """Set the level of the logger `name` within this context."""
+    logger = logging.getLogger(name)
+    previous = logger.level
+    logger.setLevel(level)
+    try:
+        yield
+    finally:
+        logger.setLevel(previous)
 
 
 def evaluation_label(*records: Metrics) -> str:

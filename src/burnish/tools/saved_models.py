@@ -1,10 +1,15 @@
 """Finds the weights that a run, a checkpoint or a model's name stands for."""
 
 import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
+from burnish.chat.templates import pinned_date
 from burnish.config.load import RUN_STAMP
-from burnish.config.schema import ModelConfig
+from burnish.config.schema import Config, ModelConfig
+from burnish.data.splits import SPLIT_VERSION
 from burnish.errors import UserError
 from burnish.runs.checkpoints import (
     CHECKPOINT_MANIFEST,
@@ -14,22 +19,54 @@ from burnish.runs.checkpoints import (
     verify_checkpoint,
 )
 from burnish.runs.formats import CHECKPOINTS, MODEL
-from burnish.runs.identity import read_config
+from burnish.runs.identity import read_config, read_identity
 from burnish.tools.export import export
 
 log = logging.getLogger(__name__)
 
 
-def resolve_model(model: ModelConfig, key: str, export_folder: Path) -> ModelConfig:
-    """Return `model` with a `name` that `transformers` can load. Errors cite the setting `key`."""
+def find_run(name: str) -> Path | None:
+    """Return the run folder for the path of a run, a checkpoint or a final model, or else None."""
+    path = Path(name).expanduser().absolute()
+    candidates = (path, *path.parents[:2]) if path.is_dir() else ()
+    return next((folder for folder in candidates if (folder / RUN_STAMP).is_file()), None)
+
+
+def find_split_version(config: Config, *keys: str) -> int:
+    """Return the version of the data split with which to read the tasks of `config`.
+
+    That is the version of the model's run, if these `keys` of `data` are still that run's. A run
+    from an earlier Burnish holds out other tasks than a new run would.
+    """
+    run = find_run(str(config.model.name))
+    if run and all(getattr(read_config(run).data, x) == getattr(config.data, x) for x in keys):
+        return read_identity(run).split_version
+    return SPLIT_VERSION
+
+
+@contextmanager
+def open_saved_models(config: Config, models: Mapping[str, ModelConfig]) -> Iterator[list[Config]]:
+    """Yield `config` with each of `models`, under a `name` that `transformers` can load.
+
+    Errors cite a model by its key. Within the block, chat templates see the date of the run that
+    `config.model` comes from.
+    """
     from burnish.model.loading import load_tokenizer
 
-    model = model.model_copy(update={"name": _find_model_folder(str(model.name), export_folder)})
-    try:
-        load_tokenizer(model)
-    except UserError as error:
-        raise UserError(str(error).replace("`model.name`", key)) from None
-    return model
+    run, configs = find_run(str(config.model.name)), list[Config]()
+    with (
+        pinned_date(read_identity(run).template_date if run else None),
+        TemporaryDirectory(prefix="burnish-") as scratch,
+    ):
+        for key, model in models.items():
+            name = _find_model_folder(str(model.name), Path(scratch, f"model-{len(configs)}"))
+            loadable = model.model_copy(update={"name": name})
+            try:
+                load_tokenizer(loadable)
+            except UserError as error:
+                raise UserError(str(error).replace("`model.name`", key)) from None
+            configs.append(config.model_copy(update={"model": loadable}))
+        yield configs
 
 
 def _find_model_folder(name: str, export_folder: Path) -> str:

@@ -6,27 +6,17 @@ The engine runs in the main thread, where signals stop it, and the endpoint on t
 import asyncio
 import os
 from concurrent.futures import Future
-from pathlib import Path
-from tempfile import TemporaryDirectory
+from contextlib import ExitStack
 
-from burnish.chat.templates import pinned_date
 from burnish.config.schema import Config
 from burnish.endpoint.server import Endpoint
 from burnish.errors import UserError
-from burnish.inference.engine import Engine
-from burnish.launch.build_models import build_sampler
-from burnish.launch.prepare_tasks import make_chat
-from burnish.learner.sharded_model import ModelPlacement
-from burnish.memory.malloc import keeping_freed_memory
-from burnish.model.device import choose_device, choose_dtype, use_device
 from burnish.model.hf_internals import context_length
-from burnish.model.loading import load_tokenizer
 from burnish.plugins.awaiting import own_event_loop
 from burnish.redaction import public_name
-from burnish.runs.identity import read_identity
-from burnish.tools.evaluation.settings import find_run
+from burnish.tools.evaluation.sampling import FrozenPolicy
 from burnish.tools.loopback import listen_on_loopback
-from burnish.tools.saved_models import resolve_model
+from burnish.tools.saved_models import open_saved_models
 from burnish.tools.serving_session import ServingSession
 from burnish.training.signals import SignalHandler
 
@@ -39,17 +29,9 @@ _STORED_BYTES = 256 * 2**20
 def run_server(config: Config, port: int, max_length: int | None) -> None:
     """Serve `config.model` until Ctrl-C or SIGTERM. `max_length` lowers its context length."""
     listen_on_loopback(port).close()  # If the port is taken, fail before the model is loaded.
-    run = find_run(str(config.model.name))
-    placement = ModelPlacement(choose_device(config.run.device))
-    with (
-        SignalHandler() as signals,
-        pinned_date(read_identity(run).template_date if run else None),
-        TemporaryDirectory(prefix="burnish-") as scratch,
-        use_device(placement.device),
-        keeping_freed_memory(),
-    ):
+    with SignalHandler() as signals, ExitStack() as stack:
         with signals.stoppable():
-            session = _load_session(config, placement, Path(scratch, "model"), max_length)
+            session = _open_session(config, max_length, stack)
         stop = Future[None]()
         listening = asyncio.run_coroutine_threadsafe(_listen(session, port, stop), own_event_loop())
         try:
@@ -60,25 +42,16 @@ def run_server(config: Config, port: int, max_length: int | None) -> None:
             listening.result()
 
 
-def _load_session(
-    config: Config, placement: ModelPlacement, export_folder: Path, max_length: int | None
-) -> ServingSession:
-    model = resolve_model(config.model, "`burnish serve`", export_folder)
-    module = placement.load_frozen(model, choose_dtype(model.dtype, placement.device))
-    chat = make_chat(
-        config.model_copy(update={"model": model}), load_tokenizer(model), module.generation_config
-    )
-    context = context_length(module.config)
+def _open_session(config: Config, max_length: int | None, stack: ExitStack) -> ServingSession:
+    (loadable,) = stack.enter_context(open_saved_models(config, {"`burnish serve`": config.model}))
+    policy = FrozenPolicy(loadable)
+    context = context_length(policy.module.config)
     if context and max_length and max_length > context:
         raise UserError(f"--max-model-len is {max_length}, but the model's context is {context}.")
     max_length = max_length or context or _FALLBACK_CONTEXT
-    network, cache_tokens = build_sampler(config, placement, module, max_length)
-    return ServingSession(
-        public_name(str(config.model.name)),
-        Engine(network, chat, cache_tokens),
-        config.rollout,
-        min(max_length, cache_tokens),
-    )
+    engine = stack.enter_context(policy.open_engine(max_length))
+    name = public_name(str(config.model.name))
+    return ServingSession(name, engine, config.rollout, min(max_length, engine.cache_tokens))
 
 
 async def _listen(session: ServingSession, port: int, stop: Future[None]) -> None:

@@ -2,12 +2,12 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from burnish.config.schema import Config
 from burnish.errors import BurnishError, UserError, first_line
-from burnish.telemetry.console import printable
+from burnish.telemetry.console import log_level, printable
 from burnish.tools.doctor import checks
 from burnish.tools.doctor.checks import CheckResult
 from burnish.tools.doctor.dry_run import DryRun
@@ -71,11 +71,9 @@ def _catch_errors(check: Iterator[CheckResult]) -> Iterator[CheckResult]:
         yield CheckResult("FAILED", f"{type(error).__name__}: {first_line(error)}")
 
 
-@contextmanager
-def _warnings_only() -> Iterator[None]:
+def _warnings_only() -> AbstractContextManager[None]:
     """Log only warnings and errors, and each message only once."""
-    logger = logging.getLogger("burnish")
-    level, seen = logger.level, set[str]()
+    seen = set[str]()
 
     def is_new(record: logging.LogRecord) -> bool:
         """Filter out repeated messages, which arise because the checks read the data twice."""
@@ -83,10 +81,6 @@ def _warnings_only() -> Iterator[None]:
         seen.add(record.getMessage())
         return new
 
-    logger.setLevel(logging.WARNING)
-    for handler in logger.handlers:
+    for handler in logging.getLogger("burnish").handlers:
         handler.addFilter(is_new)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
+    return log_level("burnish", logging.WARNING)

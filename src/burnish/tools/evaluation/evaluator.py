@@ -9,11 +9,7 @@ import math
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
-import numpy as np
-
-from burnish.chat.templates import pinned_date
 from burnish.config.load import config_tree
 from burnish.config.schema import Config
 from burnish.data import splits
@@ -26,12 +22,12 @@ from burnish.redaction import public_name
 from burnish.rewards.grading import Grader
 from burnish.rewards.reward_function import rewards_by_source
 from burnish.runs.identity import read_config, read_identity
-from burnish.runs.migrations import row_migration
+from burnish.runs.migrations import migrate_data_config, row_migration
 from burnish.runs.tables import write_groups
-from burnish.telemetry.console import printable
+from burnish.telemetry.console import log_level, printable
 from burnish.tools.evaluation.scores import compare_models, format_scores, score_groups
-from burnish.tools.evaluation.settings import configure_baseline, find_run
-from burnish.tools.saved_models import resolve_model
+from burnish.tools.evaluation.settings import check_new_file, configure_baseline
+from burnish.tools.saved_models import find_run, find_split_version, open_saved_models
 from burnish.types import Group
 
 log = logging.getLogger(__name__)
@@ -49,7 +45,10 @@ def run_evaluation(
 ) -> Iterator[str]:
     """Run `burnish eval` with these flags: generate and grade responses, and yield the output."""
     responses = responses and responses.expanduser()
-    _check_flags(passing, responses)
+    if not math.isfinite(passing):
+        raise UserError("--passing should be a reward, such as 0.5.")
+    if responses:
+        check_new_file("--responses", responses, ".parquet")
     env_spec = load_episode_spec(config, {})
     train_sources, sources = _load_eval_tasks(config, env_spec)
     first, rest = (train_sources, sources) if train_sources else (sources, [])
@@ -57,20 +56,14 @@ def run_evaluation(
     rewards = rewards_by_source(first, config.reward, {}, rest)
     for source in sources:
         env_spec.check(source.samples()[0])
-    sources = [source.where(np.arange(len(source)) < (limit or math.inf)) for source in sources]
+    sources = [source.head(limit) for source in sources]
 
     models = [config.model, *([configure_baseline(config.model, against)] if against else [])]
     runs = [find_run(str(model.name)) for model in models]
     trained = {run: _find_trained_tasks(run, sources) for run in dict.fromkeys(runs) if run}
-    with (
-        pinned_date(read_identity(runs[0]).template_date if runs[0] else None),
-        Grader(rewards, config.grading) as grader,
-        TemporaryDirectory(prefix="burnish-") as scratch,
-    ):
-        # Both models are resolved first, so that a wrong name fails before any generation starts.
-        folders = [Path(scratch, "model"), Path(scratch, "baseline")]
-        loadable = map(resolve_model, models, ("`model.name`", "--against"), folders)
-        configs = [config.model_copy(update={"model": model}) for model in loadable]
+    # Both models are resolved first, so that a wrong name fails before any generation starts.
+    by_key = dict(zip(("`model.name`", "--against"), models, strict=False))
+    with Grader(rewards, config.grading) as grader, open_saved_models(config, by_key) as configs:
         groups = [_generate_responses(x, sources, env_spec, grader) for x in configs]
     if responses:
         write_groups(responses.absolute(), groups[0])
@@ -97,33 +90,23 @@ def run_evaluation(
     yield json.dumps(result) if as_json else printable("\n".join(format_scores(result)))
 
 
-def _check_flags(passing: float, responses: Path | None) -> None:
-    if not math.isfinite(passing):
-        raise UserError("--passing should be a reward, such as 0.5.")
-    if responses and responses.exists():
-        raise UserError(f"--responses: {responses} already exists. Name a new file.")
-    if responses and responses.suffix != ".parquet":
-        raise UserError("--responses writes Parquet, so the name should end in .parquet.")
-    if responses and not responses.parent.is_dir():
-        raise UserError(f"--responses: there is no folder at {responses.parent.absolute()}.")
-
-
 def _load_eval_tasks(config: Config, env_spec: EpisodeSpec) -> Splits:
     """Load the tasks to evaluate as `val`, and the training tasks, if separate, as `train`.
 
     For a run from an older Burnish, the held-out tasks are read by that version's rules.
     """
     prompted, columns = env_spec.needs_prompts, env_spec.columns_taken()
-    run, migration = find_run(config.model.name or ""), None
-    if run and read_config(run).data.val == config.data.val:
-        migration = row_migration(read_identity(run).split_version, config.algorithm)
+    version = find_split_version(config, "val")
+    data, migration = (
+        migrate_data_config(config.data, version),
+        row_migration(version, config.algorithm),
+    )
     try:
-        if config.data.train is None:
-            val = load_sources(config.data, "data.val", prompted, env_columns=columns)
-            return Splits([], val)
-        loaded = read_splits(config.data, prompted, env_columns=columns, migration=migration)
+        if data.train is None:
+            return Splits([], load_sources(data, "data.val", prompted, env_columns=columns))
+        loaded = read_splits(data, prompted, env_columns=columns, migration=migration)
     except UserError as error:
-        is_missing_run_file = "there is no file" in str(error) and run
+        is_missing_run_file = "there is no file" in str(error) and find_run(str(config.model.name))
         hint = " A run's own paths are relative to the folder that it was started in."
         raise UserError(f"{error}{hint if is_missing_run_file else ''}") from None
     if not loaded.val:
@@ -136,16 +119,14 @@ def _find_trained_tasks(run: Path, sources: list[DataSource]) -> set[tuple[str, 
 
     Returns None if the run's data is no longer what it trained on, or cannot be read.
     """
-    identity, level = read_identity(run), splits.log.level
-    # Messages about the run's training data would seem to be about the evaluation tasks.
-    splits.log.setLevel(logging.ERROR)
+    identity = read_identity(run)
     try:
-        trained = load_tasks(read_config(run), identity.split_version).train
+        # Messages about the run's training data would seem to be about the evaluation tasks.
+        with log_level("burnish.data", logging.ERROR):
+            trained = load_tasks(read_config(run), identity.split_version).train
     except UserError:
         log.info("The data of %s cannot be read, so its overlap with these tasks is unknown.", run)
         return None
-    finally:
-        splits.log.setLevel(level)
     if splits.fingerprint(trained) != identity.inputs.get("data.train"):
         changed = f"The data of {run} has changed since it was trained"
         log.warning("%s, so its overlap with these tasks is unknown.", changed)

@@ -1,4 +1,4 @@
-"""Loads a model to sample from, on one device, for `burnish eval` and `burnish generate`."""
+"""Loads a model to sample from, on one device, for `burnish eval`, `generate` and `serve`."""
 
 import gc
 import logging
@@ -29,6 +29,27 @@ log = logging.getLogger(__name__)
 _INTERVAL_SECONDS = 30
 
 
+class FrozenPolicy:
+    """The model of `config`, loaded on one device for sampling alone."""
+
+    def __init__(self, config: Config, env_spec: EpisodeSpec | None = None) -> None:
+        self._config, self._device = config, choose_device(config.run.device)
+        self._placement = ModelPlacement(self._device)
+        dtype = choose_dtype(config.model.dtype, self._device)
+        with use_device(self._device):
+            self.module = self._placement.load_frozen(config.model, dtype)
+        tokenizer = load_tokenizer(config.model)
+        self.chat = make_chat(config, tokenizer, self.module.generation_config, env_spec)
+
+    @contextmanager
+    def open_engine(self, max_length: int) -> Iterator[Engine]:
+        """Yield an engine for prompts that have up to `max_length` tokens with their responses."""
+        with use_device(self._device):
+            network, cache = build_sampler(self._config, self._placement, self.module, max_length)
+            with keeping_freed_memory():
+                yield Engine(network, self.chat, cache)
+
+
 @contextmanager
 def open_collector(
     config: Config, sources: list[DataSource], kind: str, env_spec: EpisodeSpec, grader: Grader
@@ -39,26 +60,21 @@ def open_collector(
     """
     config = resolve_vision(config, sources)
     gc.collect()  # Free any previous model before loading this one.
-    placement = ModelPlacement(choose_device(config.run.device))
-    with use_device(placement.device):
-        dtype = choose_dtype(config.model.dtype, placement.device)
-        module = placement.load_frozen(config.model, dtype)
-        chat = make_chat(config, load_tokenizer(config.model), module.generation_config, env_spec)
-        prepared = prepare_tasks(Splits([], sources), config, module.config, chat, kind)
-        if not prepared.val:
-            raise UserError(
-                f"Every {kind} prompt is over the token limit. Shorten the prompts, or raise "
-                "`data.max_prompt_tokens` if it is set."
-            )
-        log_config_warnings(config, module.generation_config, chat)
-        network, cache = build_sampler(config, placement, module, prepared.max_seq_len)
-        sampler = _ProgressSampler(Engine(network, chat, cache))
-        vocab_size = module.config.get_text_config().vocab_size
-        with (
-            open_episodes(config, env_spec, chat, prepared.max_seq_len, vocab_size) as episodes,
-            keeping_freed_memory(),
-        ):
-            yield RolloutCollector(sampler, grader, chat, episodes), prepared.val
+    policy = FrozenPolicy(config, env_spec)
+    module, chat = policy.module, policy.chat
+    prepared = prepare_tasks(Splits([], sources), config, module.config, chat, kind)
+    if not prepared.val:
+        raise UserError(
+            f"Every {kind} prompt is over the token limit. Shorten the prompts, or raise "
+            "`data.max_prompt_tokens` if it is set."
+        )
+    log_config_warnings(config, module.generation_config, chat)
+    vocab_size = module.config.get_text_config().vocab_size
+    with (
+        policy.open_engine(prepared.max_seq_len) as engine,
+        open_episodes(config, env_spec, chat, prepared.max_seq_len, vocab_size) as episodes,
+    ):
+        yield RolloutCollector(_ProgressSampler(engine), grader, chat, episodes), prepared.val
 
 
 class _ProgressSampler(BuiltinSampler):

@@ -7,7 +7,6 @@ from typing import Any
 
 from burnish.config.keys import flatten, keys_under
 from burnish.config.load import (
-    RUN_STAMP,
     SOURCE_KEYS,
     Settings,
     complete,
@@ -22,6 +21,7 @@ from burnish.errors import UserError
 from burnish.runs.formats import CHECKPOINTS, list_by_step
 from burnish.runs.identity import read_config
 from burnish.tools.export import find_saved_template
+from burnish.tools.saved_models import find_run
 
 log = logging.getLogger(__name__)
 
@@ -165,11 +165,14 @@ def configure_baseline(model: ModelConfig, name: str) -> ModelConfig:
     return model.model_copy(update=changes)
 
 
-def find_run(name: str) -> Path | None:
-    """Return the run folder for the path of a run, a checkpoint or a final model, or else None."""
-    path = Path(name).expanduser().absolute()
-    candidates = (path, *path.parents[:2]) if path.is_dir() else ()
-    return next((folder for folder in candidates if (folder / RUN_STAMP).is_file()), None)
+def check_new_file(flag: str, file: Path, suffix: str) -> None:
+    """Refuse the output file of `flag` unless it is new, ends in `suffix` and can be created."""
+    if file.exists():
+        raise UserError(f"{flag}: {file} already exists. Name a new file.")
+    if file.suffix != suffix:
+        raise UserError(f"{flag}: the file's name should end in {suffix}, which is its format.")
+    if not file.parent.is_dir():
+        raise UserError(f"{flag}: there is no folder at {file.parent.absolute()}.")
 
 
 def _separate_model(source: str | None, given: Settings) -> tuple[str | None, Settings]:

@@ -3,20 +3,15 @@
 Importing torch is slow, so it happens only after the user's input has been checked.
 """
 
-import hashlib
 import json
 import logging
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from burnish.chat.image_parts import to_openai_messages
-from burnish.chat.templates import pinned_date
 from burnish.config.keys import flatten
 from burnish.config.load import config_tree
 from burnish.config.rules import is_under
@@ -31,12 +26,13 @@ from burnish.rewards.grading import Grader
 from burnish.rewards.reward_function import rewards_by_source
 from burnish.rollout.collector import RolloutCollector, seed_groups
 from burnish.runs.atomic import atomic_output
-from burnish.runs.identity import FREE_KEYS, read_config, read_identity
-from burnish.runs.migrations import row_migration
+from burnish.runs.formats import digest_json
+from burnish.runs.identity import FREE_KEYS
+from burnish.runs.migrations import migrate_data_config, row_migration
 from burnish.telemetry.console import printable
-from burnish.tools.evaluation.settings import find_run
+from burnish.tools.evaluation.settings import check_new_file
 from burnish.tools.generation.journal import Journal, Row, open_journal
-from burnish.tools.saved_models import resolve_model
+from burnish.tools.saved_models import find_split_version, open_saved_models
 from burnish.types import Group, Message, Sampling, TokenizedTask, ToolSchema
 
 log = logging.getLogger(__name__)
@@ -75,53 +71,37 @@ def run_generation(
 ) -> Iterator[str]:
     """Run `burnish generate`, or resume it, and yield the lines to print."""
     output = output.expanduser().absolute()
-    _check_output(output)
+    check_new_file("--output", output, ".jsonl")
     env_spec = load_episode_spec(config, {})
     sources = _load_sources(config, env_spec)
     check_choice_answers(sources, [], config)
     rewards = rewards_by_source(sources, config.reward, {})
     for source in sources:
         env_spec.check(source.samples()[0])
-    sources = [source.where(np.arange(len(source)) < (limit or math.inf)) for source in sources]
+    sources = [source.head(limit) for source in sources]
 
     from burnish.tools.evaluation.sampling import open_collector
 
-    run = find_run(str(config.model.name))
     with open_journal(output) as journal:
         with (
-            pinned_date(read_identity(run).template_date if run else None),
             Grader(rewards, config.grading) as grader,
-            TemporaryDirectory(prefix="burnish-") as scratch,
+            open_saved_models(config, {"`model.name`": config.model}) as (loadable,),
+            open_collector(loadable, sources, "input", env_spec, grader) as (collector, tasks),
         ):
-            model = resolve_model(config.model, "`model.name`", Path(scratch, "model"))
-            loadable = config.model_copy(update={"model": model})
-            with open_collector(loadable, sources, "input", env_spec, grader) as (collector, tasks):
-                journal.begin(_describe_job(config, loadable, sources))
-                _sample(config, collector, tasks, journal)
+            journal.begin(_describe_job(config, loadable, sources))
+            _sample(config, collector, tasks, journal)
         summary = _write_output(journal, output, selection)
         journal.path.unlink()
     yield printable(summary)
 
 
-def _check_output(output: Path) -> None:
-    if output.exists():
-        raise UserError(f"--output: {output} already exists. Name a new file.")
-    if output.suffix != ".jsonl":
-        raise UserError("--output is written as JSON Lines, so its name should end in .jsonl.")
-    if not output.parent.is_dir():
-        raise UserError(f"--output: there is no folder at {output.parent}.")
-
-
 def _load_sources(config: Config, env_spec: EpisodeSpec) -> list[DataSource]:
     """Load the training tasks. Responses to held-out ones must not become training data."""
     prompted, columns = env_spec.needs_prompts, env_spec.columns_taken()
-    run, migration = find_run(str(config.model.name)), None
-    own = read_config(run).data if run else None
-    if run and own and (own.train, own.val) == (config.data.train, config.data.val):
-        # A run from an earlier version holds out other tasks than a new run would.
-        old = row_migration(read_identity(run).split_version, config.algorithm)
-        migration = old._replace(removes_overlap=True) if old else None
-    tasks = splits.load_splits(config.data, prompted, env_columns=columns, migration=migration)
+    version = find_split_version(config, "train", "val")
+    data, old = migrate_data_config(config.data, version), row_migration(version, config.algorithm)
+    migration = old._replace(removes_overlap=True) if old else None
+    tasks = splits.load_splits(data, prompted, env_columns=columns, migration=migration)
     return list(filter(len, tasks.train))
 
 
@@ -133,10 +113,7 @@ def _describe_job(config: Config, loaded: Config, sources: list[DataSource]) -> 
         if key not in FREE_KEYS and not is_under(key, "model.name")
     }
     contents = {"model": fingerprint_model_files(loaded), "data": splits.fingerprint(sources)}
-    return {
-        key: hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
-        for key, value in (settings | contents).items()
-    }
+    return {key: digest_json(value) for key, value in (settings | contents).items()}
 
 
 def _sample(

@@ -20,9 +20,10 @@ from tokenizers import Tokenizer
 
 from burnish.config.schema import Config
 from burnish.errors import first_line
+from burnish.runs.formats import digest_json
 from burnish.telemetry.console import shortened
 from burnish.tools.report import JsonObject
-from burnish.tools.report.tasks import MAX_CHARACTERS, describe_task, digest_json
+from burnish.tools.report.tasks import MAX_CHARACTERS, describe_task
 from burnish.tools.report.tokens import TextSpan, decode_spans, join_observations
 
 log = logging.getLogger(__name__)

@@ -1,16 +1,15 @@
 """Describes the task of a stored group: its identity, its prompt, and a preview for the list."""
 
-import hashlib
 import json
 import re
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import dropwhile
-from typing import Any
 
 from burnish.chat.image_parts import IMAGE_MARK
 from burnish.redaction import redact_settings
+from burnish.runs.formats import digest_json
 from burnish.telemetry.console import shortened
 from burnish.tools.report import JsonObject
 
@@ -45,10 +44,6 @@ def describe_task(rows: Sequence[JsonObject]) -> JsonObject:
         "preview": shortened(questions[-1].replace(IMAGE_MARK, ""), MAX_CHARACTERS),
         "images": list(map(str, images)),
     }
-
-
-def digest_json(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def _read_messages(rows: Sequence[JsonObject]) -> list[tuple[str, str]]:

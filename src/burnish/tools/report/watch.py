@@ -20,12 +20,11 @@ from starlette.routing import Route
 
 from burnish.config.load import RUN_STAMP
 from burnish.errors import BurnishError, first_line
-from burnish.runs.formats import METRICS
+from burnish.runs.formats import METRICS, digest_json
 from burnish.runs.status import read_status
 from burnish.tools.loopback import HOST, listen_on_loopback
 from burnish.tools.report.data import find_runs, read_report
 from burnish.tools.report.page import encode_report, render_page
-from burnish.tools.report.tasks import digest_json
 
 _HEADERS = {
     "Cache-Control": "no-store",
