@@ -16,8 +16,6 @@ from burnish.rewards.math.extraction import is_right
 
 LABELED = Path(__file__).parents[1] / "tests/rewards/data/maths.jsonl"
 
-Case = tuple[str, str, bool]
-
 
 def main() -> None:
     published = [

@@ -7,14 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import (
-    TYPE_CHECKING,
-    Any,
-    Literal,
-    NamedTuple,
-    NotRequired,
-    TypedDict,
-)
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NotRequired, TypedDict
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -65,6 +58,11 @@ class Message(TypedDict):
 
 
 Prompt = str | list[Message]
+
+
+def as_messages(prompt: Prompt) -> list[Message]:
+    """Return a prompt as messages. Text becomes one message from the user."""
+    return [Message(role="user", content=prompt)] if isinstance(prompt, str) else prompt
 
 
 @dataclass(frozen=True)

@@ -68,9 +68,9 @@ def make_task(prompt="p", answer="1", **columns):
     return Task(prompt, answer, columns, "tasks.jsonl, line 1")
 
 
-def make_trajectory(prompt=(7, 8, 9), response=(10, 11), text="", logprob=-1.0):
+def make_trajectory(prompt=(7, 8, 9), response=(10, 11), logprob=-1.0):
     return Trajectory(
-        tuple(prompt), tuple(response), (logprob,) * len(response), "<user>", text, "stop", 0
+        tuple(prompt), tuple(response), (logprob,) * len(response), "<user>", "", "stop", 0
     )
 
 

@@ -1,11 +1,10 @@
 """Runs one episode of an agent: gives it a URL and a key, waits for it, and grades its result."""
 
-import asyncio
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import aclosing, contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from itertools import chain, dropwhile, islice
 from typing import Any, SupportsFloat
 
@@ -19,12 +18,12 @@ from burnish.plugins.awaiting import is_async, run_coroutine
 from burnish.plugins.calling import describe_fault
 from burnish.rewards.grading import sum_grades, timeout_grade
 from burnish.rewards.results import to_grade
-from burnish.rollout.episode import COUNTS, Generate
+from burnish.rollout.episode import COUNTS, EpisodeFactory, Generate
 from burnish.types import Episode, Fault, FinishReason, Grade, RewardInput, Task
 
 
 @dataclass(frozen=True)
-class AgentEpisodes:
+class AgentEpisodes(EpisodeFactory):
     """The `EpisodeFactory` of a run with an agent."""
 
     spec: AgentSpec
@@ -34,11 +33,6 @@ class AgentEpisodes:
     @property
     def concurrency(self) -> int:
         return self.settings.config.env.concurrency
-
-    @cached_property
-    def slots(self) -> asyncio.Semaphore:
-        """Enforces `env.concurrency`, also across steps that overlap."""
-        return asyncio.Semaphore(self.concurrency)
 
     def new_episode(self, task: Task) -> "AgentEpisode":
         return AgentEpisode(self, task)

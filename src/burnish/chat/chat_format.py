@@ -13,7 +13,7 @@ from burnish.chat.template_features import TemplateFeatures, escape_tokens
 from burnish.chat.thinking import CLOSE, OPEN, whole_reply
 from burnish.chat.tool_calls import ParsedCall, with_tagged_calls
 from burnish.images import Image, plain_ids
-from burnish.types import Message, Prompt, Task, TokenIds, ToolCall, ToolSchema
+from burnish.types import Message, Prompt, Task, TokenIds, ToolCall, ToolSchema, as_messages
 
 
 class Reply(NamedTuple):
@@ -37,7 +37,7 @@ class Reply(NamedTuple):
 
 def with_system_prompt(prompt: Prompt, system_prompt: str | None) -> list[Message]:
     """Return the prompt as messages, with `system_prompt` first unless it has its own."""
-    messages = [Message(role="user", content=prompt)] if isinstance(prompt, str) else prompt
+    messages = as_messages(prompt)
     if system_prompt is None or messages[0]["role"] == "system":
         return messages
     return [{"role": "system", "content": system_prompt}, *messages]
@@ -158,8 +158,7 @@ class ChatFormat:
         visible = self.decode([t for t in tokens if t not in self._hidden_tokens], special=True)
         unparsed = Message(role="assistant", content=whole_reply(sampled, prompt_text))
         has_think_block = OPEN in unparsed["content"] or CLOSE in sampled
-        is_plain = parser.reasoning_format.is_think and not parser.tokenizer_has_response_template
-        if is_plain and not tools:  # The renderer splits off a `<think>` block when it needs to.
+        if parser.uses_only_think_tags and not tools:  # The renderer splits off such a block.
             return Reply({"role": "assistant", "content": visible}, unparsed)
 
         reasoning, content, calls = parser.parse(tokens, prompt_text, tools)

@@ -7,7 +7,7 @@ from typing import Any
 
 from burnish.chat.image_files import load_image, to_data_url
 from burnish.images import Image
-from burnish.types import Message, Prompt, Task
+from burnish.types import Message, Prompt, Task, as_messages
 
 IMAGE_MARK = "\N{OBJECT REPLACEMENT CHARACTER}"
 _PLACEHOLDER = "<image>"
@@ -92,10 +92,8 @@ def to_openai_messages(messages: Iterable[Message]) -> list[Any]:
 
 def to_openai_prompt(prompt: Prompt, images: Sequence[Image]) -> Any:
     """Return a task's prompt for an OpenAI client. Text with images becomes one message's parts."""
-    if not isinstance(prompt, str):
-        return to_openai_messages(prepend_images(prompt, images))
-    (message,) = to_openai_prompt([Message(role="user", content=prompt)], images)
-    return message["content"]
+    messages = to_openai_messages(prepend_images(as_messages(prompt), images))
+    return messages[0]["content"] if isinstance(prompt, str) else messages
 
 
 def image_arguments(task: Task, parameters: Iterable[str]) -> dict[str, Any]:

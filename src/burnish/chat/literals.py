@@ -1,9 +1,10 @@
-"""Parses the lists and objects that a table's cell holds as text, without evaluating any code."""
+"""Converts lists and objects to and from the text of a table's cell, without evaluating code."""
 
 import ast
 import json
 import re
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 _STRING = re.compile(r"""(?s:'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?)""")
@@ -19,6 +20,13 @@ _MAX_SYNTAX = 2**18
 def is_blank(value: Any) -> bool:
     """Return whether a cell is empty: None, whitespace, or NaN, which is pandas' missing value."""
     return not value.strip() if isinstance(value, str) else value is None or value != value
+
+
+def to_text(value: Any, convert: Callable[[Any], str] = str) -> str:
+    """Return text as it is, and anything else as JSON. `convert` is for what JSON cannot hold."""
+    if isinstance(value, str):
+        return value
+    return json.dumps(value, ensure_ascii=False, default=convert)
 
 
 def parse_literal(text: str) -> Any:

@@ -47,6 +47,11 @@ class ResponseParser:
     def tokenizer_has_response_template(self) -> bool:
         return bool(getattr(self.tokenizer, "response_template", None))
 
+    @property
+    def uses_only_think_tags(self) -> bool:
+        """Whether a reply needs parsing only if it has a `<think>` block or tool calls."""
+        return self.reasoning_format.is_think and not self.tokenizer_has_response_template
+
     def parse(
         self, response: Sequence[int], prompt_text: str, tools: Sequence[ToolSchema]
     ) -> ParsedResponse:

@@ -1,8 +1,10 @@
 """The config of environments and tools, and the limits of multi-turn episodes."""
 
+import json
 import shlex
 from collections.abc import Callable
 from typing import Annotated, Any, Self
+from urllib.parse import quote
 
 from pydantic import Field, WrapValidator, model_validator
 
@@ -15,6 +17,8 @@ from burnish.config.fields import (
     Section,
     Text,
 )
+from burnish.errors import UserError
+from burnish.redaction import map_text, redact_settings
 
 OPENENV_PREFIX = "openenv:"
 VERIFIERS_PREFIX = "verifiers:"
@@ -65,6 +69,17 @@ def _validate_tool(value: Any, _: Callable[[Any], Any]) -> Any:
     return kind.model_validate(value)
 
 
+def comparable_tool(entry: Any) -> Any:
+    """Return the part of a stored entry of `env.tools` that a resume may not change.
+
+    An MCP server's `shared` may change. Its switches count only if they are on, so that adding a
+    new one does not change stored digests.
+    """
+    if not (isinstance(entry, dict) and "mcp" in entry):
+        return entry
+    return {name: x for name, x in entry.items() if name != "shared" and x is not False}
+
+
 ToolConfig = Annotated[PluginConfig | McpServerConfig, WrapValidator(_validate_tool)]
 
 
@@ -95,3 +110,20 @@ class EnvConfig(Section):
     code, in seconds."""
     concurrency: Count = 256
     """The maximum number of episodes that run at once. With `agent.command`, the default is 32."""
+
+    def locate_tasks(self, sources: dict[str, Any]) -> dict[str, Any]:
+        """Default the data `sources` to a verifiers environment's tasks, located with `options`.
+
+        The options decide which tasks there are, so any that a stored location holds are replaced.
+        """
+        if redact_settings(self.options) != self.options:  # Logs and tables show a location.
+            raise UserError(
+                "`env.options` holds a secret. Give a verifiers environment its keys in "
+                "environment variables."
+            )
+        options = quote(json.dumps(self.options, sort_keys=True, separators=(",", ":")), '{}[]":,/')
+        location = f"{self.name}?options={options}" if self.options else self.name
+        return map_text(
+            {"data.train": self.name} | sources,
+            lambda text: location if text.partition("?options=")[0] == self.name else text,
+        )

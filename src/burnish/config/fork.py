@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from burnish.config.keys import flatten, nest
+from burnish.config.keys import KEYS, flatten, nest, without_keys
+from burnish.config.rules import find_unused_keys
 from burnish.config.schema import Config
 from burnish.config.variables import expand
 from burnish.errors import UserError
@@ -34,7 +35,7 @@ def inherit_settings(given: Mapping[str, Any], stamp: str) -> dict[str, Any]:
             raise UserError(
                 f"`{key}` must be outside {parent}, because a fork never writes to its parent."
             )
-    settings = {k: v for k, v in _read_settings(parent / stamp).items() if k not in _NOT_INHERITED}
+    settings = without_keys(_read_settings(parent / stamp), _NOT_INHERITED)
     settings = settings or _read_settings(Path(folder, stamp).expanduser())
     for key in [key for key in settings if key.endswith(".options")]:
         section = key.removesuffix(".options")
@@ -42,6 +43,21 @@ def inherit_settings(given: Mapping[str, Any], stamp: str) -> dict[str, Any]:
         if section != "algorithm" and given.get(f"{section}.name", name) != name:
             del settings[key]  # They are the arguments of the function that is replaced.
     return settings | {"run.dir": folder}
+
+
+def drop_unused(settings: dict[str, Any], inherited: set[str]) -> dict[str, Any]:
+    """Drop the `inherited` keys that have no effect after a fork's own changes."""
+    # The model may still be an object, and the options of a reward are not keys yet.
+    plain = {k: v for k, v in settings.items() if k in KEYS and not k.startswith("model.")}
+    try:
+        config = Config.model_validate(nest(plain))
+    except (ValueError, UserError):  # Validating the whole config reports it.
+        return settings
+    unused = {key for key, _ in find_unused_keys(config)}
+    unused |= {"reward"} if config.algorithm.offline else set()
+    if unused := unused & inherited:  # Without them, further keys may have no effect.
+        return drop_unused(without_keys(settings, unused), inherited - unused)
+    return settings
 
 
 def _read_settings(file: Path) -> dict[str, Any]:

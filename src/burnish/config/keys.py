@@ -1,6 +1,6 @@
 """The schema's dotted keys, such as `train.lr`, and conversion to and from nested sections."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from functools import cache
 from typing import Any
 
@@ -55,3 +55,7 @@ def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
             node = node.setdefault(section, {})
         node[name] = value
     return tree
+
+
+def without_keys(flat: Mapping[str, Any], keys: Container[str]) -> dict[str, Any]:
+    return {key: value for key, value in flat.items() if key not in keys}

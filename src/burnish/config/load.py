@@ -7,26 +7,25 @@ then fills in the defaults and validates the result (`complete`).
 import json
 import os
 import re
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from numbers import Number
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
 from pydantic import TypeAdapter, ValidationError
 
 from burnish.config import syntax
 from burnish.config.algorithm import OFFLINE, PRESETS, AlgorithmConfig
 from burnish.config.env import VERIFIERS_PREFIX
-from burnish.config.fork import inherit_settings
-from burnish.config.keys import KEYS, flatten, keys_under, nest, takes_mapping
-from burnish.config.rules import check_config, find_unused_keys
+from burnish.config.fork import drop_unused, inherit_settings
+from burnish.config.keys import KEYS, flatten, keys_under, nest, takes_mapping, without_keys
+from burnish.config.rules import check_config
 from burnish.config.schema import Config
 from burnish.config.syntax import ConfigBudget, check_limits, format_yaml, parse_yaml, shorten
 from burnish.config.variables import expand, require_secrets, with_placeholders
 from burnish.errors import UserError, did_you_mean
-from burnish.redaction import map_text, public_name, redact_settings, remember_secrets
+from burnish.redaction import public_name, redact_settings, remember_secrets
 
 RECIPES = Path(__file__).parents[1] / "recipes"
 RUN_STAMP, RUN_CONFIG = "run.json", "config.yaml"
@@ -71,14 +70,9 @@ Overrides = Mapping[str, Any]
 """Config values in nested sections, by dotted key, or both."""
 
 
-def load_config(
-    source: str | None = None, overrides: Overrides | None = None, needs_secrets: bool = True
-) -> Config:
-    """Load the recipe or file `source`, apply `overrides`, and validate.
-
-    Without `needs_secrets`, the config may keep the placeholders of a stored run's secrets.
-    """
-    return complete(load_settings(source, overrides), source, needs_secrets)
+def load_config(source: str | None = None, overrides: Overrides | None = None) -> Config:
+    """Load the recipe or file `source`, apply `overrides`, and validate."""
+    return complete(load_settings(source, overrides), source)
 
 
 def load_settings(source: str | None, overrides: Overrides | None = None) -> Settings:
@@ -103,41 +97,28 @@ def load_settings(source: str | None, overrides: Overrides | None = None) -> Set
     stored_parent = settings.get("run.fork_from") if is_resume else None
     nulls = (name for name, value in flatten(overrides or {}).items() if value is None)
     reset = {key for name in nulls for key in keys_under(name)} - {"run.dir", "run.fork_from"}
-    given = _overlay(_without(settings, reset), overrides or {})
+    given = _overlay(without_keys(settings, reset), overrides or {})
     parent = given.get("run.fork_from")
     if not isinstance(parent, str) or parent in ("", stored_parent):
         return given
-    inherited = _without(inherit_settings(given, RUN_STAMP), reset)
-    return _without_unused(_overlay(inherited, given), inherited.keys() - given.keys())
-
-
-def _without(settings: Settings, keys: Container[str]) -> Settings:
-    return {key: value for key, value in settings.items() if key not in keys}
-
-
-def _without_unused(settings: Settings, inherited: set[str]) -> Settings:
-    """Drop the `inherited` keys that have no effect after a fork's own changes."""
-    # The model may still be an object, and the options of a reward are not keys yet.
-    plain = {k: v for k, v in settings.items() if k in KEYS and not k.startswith("model.")}
-    try:
-        config = validate(plain, whole=False)
-    except UserError:  # `complete` reports it.
-        return settings
-    unused = {key for key, _ in find_unused_keys(config)}
-    unused |= {"reward"} if config.algorithm.offline else set()
-    if unused := unused & inherited:  # Without them, further keys may have no effect.
-        return _without_unused(_without(settings, unused), inherited - unused)
-    return settings
+    inherited = without_keys(inherit_settings(given, RUN_STAMP), reset)
+    return drop_unused(_overlay(inherited, given), inherited.keys() - given.keys())
 
 
 def complete(settings: Settings, source: str | None, needs_secrets: bool = True) -> Config:
-    """Fill in the defaults that depend on other settings, and return the validated config."""
+    """Fill in the defaults that depend on other settings, and return the validated config.
+
+    Without `needs_secrets`, the config may keep the placeholders of a stored run's secrets.
+    """
     settings = dict(settings)
     needs_no_reward = settings.get("algorithm.name") in (*OFFLINE, "distill")
     if needs_no_reward or episode_owner(settings):
         settings.setdefault("reward", [])
     if str(settings.get("env.name")).startswith(VERIFIERS_PREFIX):
-        settings |= _verifiers_sources(settings)
+        env = validate({x: settings.get(x) or {} for x in ("env.name", "env.options")}, False).env
+        settings |= env.locate_tasks(
+            {key: settings[key] for key in SOURCE_KEYS if settings.get(key)}
+        )
     if episode_owner(settings):
         settings["data.train"] = settings.get("data.train") or "builtin:seeds"
     settings = _with_reward_options(settings)
@@ -160,26 +141,6 @@ def complete(settings: Settings, source: str | None, needs_secrets: bool = True)
 def episode_owner(settings: Settings) -> Any:
     """Return the environment or the agent that `settings` name, if any."""
     return settings.get("env.name") or settings.get("agent.name") or settings.get("agent.command")
-
-
-def _verifiers_sources(settings: Settings) -> Settings:
-    """Default to a verifiers environment's own tasks, and put `env.options` in their location.
-
-    The options decide which tasks there are, so any that a stored location holds are replaced.
-    """
-    env = validate({key: settings.get(key) or {} for key in ("env.name", "env.options")}, False).env
-    if redact_settings(env.options) != env.options:  # A location is shown in logs and tables.
-        raise UserError(
-            "`env.options` holds a secret. Give a verifiers environment its keys in environment "
-            "variables."
-        )
-    options = quote(json.dumps(env.options, sort_keys=True, separators=(",", ":")), '{}[]":,/')
-    location = f"{env.name}?options={options}" if env.options else env.name
-    sources = {key: settings[key] for key in SOURCE_KEYS if settings.get(key)}
-    return map_text(
-        {"data.train": env.name} | sources,
-        lambda text: location if text.partition("?options=")[0] == env.name else text,
-    )
 
 
 def parse_overrides(arguments: Iterable[str]) -> Settings:
@@ -356,7 +317,7 @@ def _with_reward_options(settings: Settings) -> Settings:
         )
     entry = {"name": parts[0]} if isinstance(parts[0], str) else dict(parts[0])
     entry |= {key.removeprefix(_REWARD_OPTION): settings[key] for key in keys}
-    return {key: value for key, value in settings.items() if key not in keys} | {"reward": entry}
+    return without_keys(settings, keys) | {"reward": entry}
 
 
 def _parse_option_value(text: str, origin: str, budget: ConfigBudget) -> Any:

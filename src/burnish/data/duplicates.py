@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from burnish.chat.image_parts import IMAGE_MARK
 from burnish.chat.literals import is_blank
 from burnish.data.columns import takes_column
-from burnish.data.prompts import Tools, as_messages
+from burnish.data.prompts import Tools
 from burnish.plugins.calling import to_argument_name
-from burnish.types import Message, Prompt
+from burnish.types import Message, Prompt, as_messages
 
 _SYSTEM_ROLES = ("system", "developer")
 _ASCII_SPACES = "\n\t\r\v\f"

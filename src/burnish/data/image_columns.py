@@ -9,7 +9,7 @@ from burnish.chat.image_parts import has_places, list_images, map_images, place_
 from burnish.chat.literals import is_blank, parse_literal
 from burnish.data.columns import HIDING_ADVICE, Column, ColumnFinder, read_column
 from burnish.data.readers.rows import Row
-from burnish.types import Message, Prompt
+from burnish.types import Message, Prompt, as_messages
 
 _IMAGE_COLUMNS = ("image", "images")
 
@@ -58,9 +58,7 @@ def attach_images(
         return map_images(messages, lambda value: None if value is None else load(value))
 
     try:
-        start = load_parts(
-            [Message(role="user", content=prompt)] if isinstance(prompt, str) else prompt
-        )
+        start = load_parts(as_messages(prompt))
         whole = [[*start, *load_parts(response)] for response in responses or [[]]]
         if not any(map(has_places if columns else list_images, whole)):
             return prompt, list(responses), images

@@ -11,10 +11,9 @@ import numpy as np
 
 from burnish.chat.image_parts import IMAGE_MARK
 from burnish.config.schema import DataConfig
-from burnish.data.prompts import as_messages
 from burnish.data.sources import DataSource
 from burnish.errors import UserError
-from burnish.types import Task, TokenIds, TokenizedTask
+from burnish.types import Task, TokenIds, TokenizedTask, as_messages
 
 log = logging.getLogger(__name__)
 

@@ -1,6 +1,5 @@
 """Building a row's prompt from its columns, with `data.prompt_template` or a published layout."""
 
-import json
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -9,7 +8,7 @@ from itertools import groupby
 from typing import Any
 
 from burnish.chat.choices import format_choices, parse_choices, with_choices
-from burnish.chat.literals import is_blank, parse_literal
+from burnish.chat.literals import is_blank, parse_literal, to_text
 from burnish.chat.messages import ROLES, parse_messages, parse_tools
 from burnish.config.fields import SourceConfig
 from burnish.data.columns import (
@@ -24,7 +23,7 @@ from burnish.data.image_columns import find_image_columns, holds_images
 from burnish.data.readers.rows import Row
 from burnish.errors import UserError, did_you_mean
 from burnish.plugins.calling import to_argument_name
-from burnish.types import Message, Prompt, ToolSchema
+from burnish.types import Prompt, ToolSchema, as_messages
 
 Tools = tuple[ToolSchema, ...]
 _Addition = Callable[[Any, Prompt], Prompt]
@@ -249,10 +248,6 @@ def with_last_text(prompt: Prompt, text: str) -> Prompt:
     return text if isinstance(prompt, str) else [*prompt[:-1], prompt[-1] | {"content": text}]
 
 
-def as_messages(prompt: Prompt) -> list[Message]:
-    return [Message(role="user", content=prompt)] if isinstance(prompt, str) else prompt
-
-
 def template_fields(template: str) -> list[str]:
     """Return the names of the fields that a prompt template uses."""
     names: list[str] = []
@@ -375,19 +370,15 @@ def _is_missing_from_prompts(
 
 
 def _append_text(value: Any, prompt: Prompt) -> Prompt:
-    if _contains(prompt, text := _to_text(value)):
+    if _contains(prompt, text := to_text(value)):
         return prompt
     return with_last_text(prompt, "\n\n".join(filter(None, (last_text(prompt), text))))
 
 
 def _prepend_text(value: Any, prompt: Prompt) -> Prompt:
-    if _contains(prompt, text := _to_text(value)):
+    if _contains(prompt, text := to_text(value)):
         return prompt
     return with_last_text(prompt, "\n".join(filter(None, (text, last_text(prompt)))))
-
-
-def _to_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
 def _add_choices(value: Any, prompt: Prompt) -> Prompt:
@@ -453,7 +444,7 @@ def _fill_template(template: str, value_of: Callable[[str, bool], Any]) -> str:
             labels = (f"{chr(ord('A') + n)}. " if letters else "" for n in range(len(value)))
             value = "\n".join(f"{label}{item}" for label, item in zip(labels, value, strict=True))
         elif isinstance(value, dict):
-            value = _to_text(value)
+            value = to_text(value)
         return f"{command or ''}{value}"
 
     return _FIELD.sub(replacement, template)

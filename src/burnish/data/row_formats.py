@@ -16,7 +16,6 @@ from burnish.data.columns import Column, ColumnFinder, read_column, takes_column
 from burnish.data.prompts import (
     PromptBuilder,
     Tools,
-    as_messages,
     find_choice_column,
     is_dialogue,
     last_text,
@@ -29,7 +28,7 @@ from burnish.data.readers.rows import ReaderOptions, Row
 from burnish.data.table import RowTable
 from burnish.errors import UserError
 from burnish.plugins.calling import to_argument_name
-from burnish.types import Message, Prompt, Task
+from burnish.types import Message, Prompt, Task, as_messages
 
 _PROMPT_COLUMNS = ("prompt", "question", "problem", "messages", "conversations")
 _LAYOUT_PROMPTS = ("instruction", "input.messages", "question_stem", "conversation", "input")

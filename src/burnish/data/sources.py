@@ -22,7 +22,7 @@ from burnish.config.fields import SourceConfig
 from burnish.config.schema import DataConfig
 from burnish.data.duplicates import PromptIndex, with_system_and_tools
 from burnish.data.image_columns import attach_images
-from burnish.data.prompts import Tools, as_messages, last_text
+from burnish.data.prompts import Tools, last_text
 from burnish.data.readers.opening import read_source
 from burnish.data.readers.rows import Row
 from burnish.data.row_formats import RowFormat, RowMigration
@@ -30,7 +30,7 @@ from burnish.data.table import RowTable
 from burnish.errors import UserError
 from burnish.images import Image
 from burnish.redaction import REDACTED, public_name
-from burnish.types import Prompt, Task
+from burnish.types import Prompt, Task, as_messages
 
 _INHERITED = (
     "prompt_key",

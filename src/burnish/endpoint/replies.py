@@ -72,8 +72,7 @@ def _split_text(
     """Return the reasoning and the content. If there are `calls`, the content has no call in it."""
     parser = chat.features.parser
     has_think_block = OPEN in whole_reply(text, prompt_text) or CLOSE in text
-    is_plain = parser.reasoning_format.is_think and not parser.tokenizer_has_response_template
-    if is_plain and not calls and not has_think_block:
+    if parser.uses_only_think_tags and not calls and not has_think_block:
         return "", text
     tools = [{"type": "function", "function": {"name": call.name}} for call in calls]
     (tokens,) = chat.tokenize([text], from_start=False)

@@ -25,12 +25,7 @@ from burnish.envs.mcp_tools import McpServer, McpTool
 from burnish.envs.openenv import ActionTool, OpenEnvServer, OpenEnvSession
 from burnish.envs.tools import ServerLost, Tool, to_parts
 from burnish.errors import UserError, did_you_mean, first_line
-from burnish.plugins.awaiting import (
-    Clock,
-    await_if_needed,
-    run_concurrently,
-    track_timeout,
-)
+from burnish.plugins.awaiting import Clock, await_if_needed, run_concurrently, track_timeout
 from burnish.plugins.calling import Signature, extract_metrics, finite
 from burnish.plugins.finding import PassedObjects, Plugin, find
 from burnish.redaction import public_name, redact
@@ -93,8 +88,8 @@ class EnvSpec:
         """Return the names that the environment's `reset` takes, or None if it may use any."""
         if self._openenv:
             return ["seed", *self._openenv.options.columns_taken]
-        if not isinstance(self.factory, type):  # A function may return any class.
-            return None
+        if not isinstance(self.factory, type):
+            return None if self.factory else []  # A function may return any class.
         reset = getattr(self.factory, "reset", None)
         parameters = inspect.signature(reset).parameters.values() if reset else ()
         if any(p.kind is p.VAR_KEYWORD or p.name == "columns" for p in parameters):

@@ -19,10 +19,11 @@ from dataclasses import dataclass
 from operator import methodcaller
 from typing import Any
 
+from burnish.chat.literals import to_text
 from burnish.child_process import with_watchdog
 from burnish.config.env import McpServerConfig
 from burnish.envs.schemas import make_tool_schema, remove_titles
-from burnish.envs.tools import ServerLost, ToolError, to_text
+from burnish.envs.tools import ServerLost, ToolError
 from burnish.errors import UserError, did_you_mean, first_line, import_extra
 from burnish.plugins.awaiting import pause_timeout, run_coroutine
 from burnish.redaction import public_name, redact_settings

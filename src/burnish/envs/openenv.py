@@ -16,12 +16,13 @@ from typing import Any
 
 from pydantic import Field
 
+from burnish.chat.literals import to_text
 from burnish.config.env import OPENENV_PREFIX, EnvConfig
 from burnish.config.fields import ColumnNames, Text
 from burnish.envs.env import Step
 from burnish.envs.mcp_tools import format_result
 from burnish.envs.schemas import ArgumentValidator, make_tool_schema, remove_titles
-from burnish.envs.tools import ServerLost, ToolError, to_text
+from burnish.envs.tools import ServerLost, ToolError
 from burnish.errors import UserError, did_you_mean, first_line, import_extra
 from burnish.plugins.awaiting import pause_timeout, run_coroutine
 from burnish.plugins.options import Builtin, configure

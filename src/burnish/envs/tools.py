@@ -1,7 +1,6 @@
 """Turns a Python function into a tool: builds or checks its JSON schema, and validates calls."""
 
 import inspect
-import json
 import re
 import typing
 from collections.abc import Callable, Mapping
@@ -12,6 +11,7 @@ from pydantic import ConfigDict, Field, PydanticUserError, ValidationError, crea
 
 from burnish.chat.image_files import is_image_object
 from burnish.chat.image_parts import IMAGE_MARK, split_content
+from burnish.chat.literals import to_text
 from burnish.config.fields import PluginConfig
 from burnish.envs.schemas import (
     ArgumentValidator,
@@ -135,13 +135,6 @@ class Tool:
                 )
         settings = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
         return create_model(tool, __config__=settings, **fields)
-
-
-def to_text(result: Any, convert: Callable[[Any], str] = str) -> str:
-    """Return a result as the model sees it: text as it is, and anything else as JSON."""
-    if isinstance(result, str):
-        return result
-    return json.dumps(result, ensure_ascii=False, default=convert)
 
 
 def to_parts(value: Any, is_image: Callable[[Any], bool]) -> list[dict[str, Any]]:

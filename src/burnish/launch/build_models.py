@@ -27,7 +27,6 @@ from burnish.kernels.cpu.llama import is_batch_invariant
 from burnish.launch.episodes import EpisodeSpec
 from burnish.launch.prepare_tasks import make_chat
 from burnish.learner.checkpoint import ModelCheckpointer
-from burnish.learner.custom_optimizer import load_optimizer
 from burnish.learner.initial_adapter import load_initial_adapter, remember_adapter
 from burnish.learner.scorer import TorchScorer
 from burnish.learner.sharded_model import ModelPlacement, SamplerPlacement, copy_without_weights
@@ -40,7 +39,7 @@ from burnish.model.device import choose_dtype, describe
 from burnish.model.hidden_matrices import find_hidden_matrices
 from burnish.model.network import Network
 from burnish.model.processors import load_image_processor
-from burnish.plugins.finding import PassedObjects
+from burnish.plugins.hook import Hook
 from burnish.types import Metrics
 from burnish.weight_sync.colocated import InferenceCopy
 
@@ -126,17 +125,16 @@ def build_models(
     loaded: LoadedModels,
     algorithm: Algorithm | None,
     max_length: int,
+    optimizer_hook: Hook | None,
     peers: ParallelAxis | None = None,
-    given: PassedObjects | None = None,
 ) -> Models:
     """Turn the loaded modules into learners, scorers and a sampler.
 
     Call this before restoring a checkpoint, since the reference and the critic start as copies of
     the policy. `max_length` is the most tokens in a prompt and its response. `peers` are the
-    ranks that share a tensor-parallel sampler with this one. `given` has any optimizer that was
-    passed from Python.
+    ranks that share a tensor-parallel sampler with this one. `optimizer_hook` is the user's own
+    optimizer, if there is one.
     """
-    optimizer_hook = load_optimizer(config, given or {})
     train, distribution = config.train, config.rollout.distribution
     module, teacher, chat, _ = loaded
     _check_settings_fit_models(config, loaded, max_length)
@@ -232,13 +230,7 @@ def build_sampler(
 ) -> tuple[Network, int]:
     """Prepare the model of a sampler that has its own devices, and size its KV cache in tokens."""
     network, _ = _prepare_network(config, placement, module, max_length, trained=True)
-    measure = partial(
-        measure_token_budget,
-        network,
-        neighbors=placement.neighbors,
-        probe_context=placement.probe_context,
-        max_seq_len=max_length,
-    )
+    measure = _bind_measurement(network, placement, max_length)
     if isinstance(placement, SamplerPlacement):
         token_budget = measure(_sampler_copies(config, network), cast_copies=0)
     else:
@@ -247,6 +239,14 @@ def build_sampler(
     if cache_tokens := config.rollout.cache_tokens:
         return network, cache_tokens
     return network, placement.min_across_ranks(token_budget).cache * placement.shards
+
+
+def _bind_measurement(
+    network: Network, placement: ModelPlacement, max_length: int
+) -> partial[TokenBudget]:
+    """Return `measure_token_budget` for a network, with the settings of its placement."""
+    measure = partial(measure_token_budget, network, max_seq_len=max_length)
+    return partial(measure, neighbors=placement.neighbors, probe_context=placement.probe_context)
 
 
 def _sampler_copies(config: Config, network: Network) -> float:
@@ -299,7 +299,8 @@ def _prepare_network(
     moe.wrap_routers(module)
     if trained:
         dtype_name = str(dtype).removeprefix("torch.")
-        log.info("Running on %s, in %s.", describe(module.device), dtype_name)
+        weights = ", with the base weights in 4 bits (NF4)" if settings.quantize else ""
+        log.info("Running on %s, in %s%s.", describe(module.device), dtype_name, weights)
     if trained and settings.lora.rank:
         peft_model = lora.add_adapter(module, settings.lora, config.run.seed)
         share = module.num_parameters(only_trainable=True) / frozen.count_weights(module).total
@@ -347,13 +348,7 @@ def _measure_budget(
     counts = ParameterCounts(total, trained, in_teacher, has_critic, saved, bool(reference), hidden)
     sampling, training = (values / total for values in placement.resident(config, policy, counts))
 
-    measure = partial(
-        measure_token_budget,
-        policy,
-        neighbors=placement.neighbors,
-        probe_context=placement.probe_context,
-        max_seq_len=max_length,
-    )
+    measure = _bind_measurement(policy, placement, max_length)
     if config.samples_on_ranks and not config.sharded:
         reusable = _max_reusable_tokens(config, policy, max_length)
         budget = measure(sampling, reusable, config.rollout.reuse_tokens)

@@ -23,12 +23,6 @@ class Hooks(NamedTuple):
         others = (self.task_sampler, self.schedule, self.optimizer)
         return [*self.callbacks.hooks, *filter(None, others)]
 
-    @property
-    def given_optimizer(self) -> PassedObjects:
-        """The optimizer by its name, if it was passed from Python. The learner needs it."""
-        hook = self.optimizer
-        return {hook.name: hook.function} if hook and hook.is_given else {}
-
 
 def load_hooks(config: Config, given: PassedObjects) -> Hooks:
     """Find the functions that `config` names, without calling them."""

@@ -9,7 +9,6 @@ from burnish.config.schema import Config
 from burnish.data.row_formats import row_format_for
 from burnish.data.sources import DataSource
 from burnish.data.splits import SPLIT_VERSION, Splits, load_splits
-from burnish.envs.adapter import EnvSpec
 from burnish.errors import UserError
 from burnish.launch.episodes import EpisodeSpec, load_episode_spec
 from burnish.launch.hooks import Hooks, load_hooks
@@ -17,6 +16,7 @@ from burnish.plugins.finding import PassedObjects, Plugin, SourceBundle, collect
 from burnish.redaction import public_name
 from burnish.rewards.reward_function import RewardFunction, columns_read, rewards_by_source
 from burnish.runs.migrations import migrate_data_config, row_migration
+from burnish.training.custom_task_sampler import curriculum_columns
 
 if TYPE_CHECKING:
     from burnish.algorithms.algorithm import Algorithm
@@ -62,12 +62,8 @@ def describe_columns(
     """Say which of a source's columns the model, the environment and the `rewards` see."""
     read = list(map(columns_read, rewards))
     by_reward = None if None in read else [name for names in read for name in names or ()]
-    by_env = (
-        () if isinstance(env_spec, EnvSpec) and not env_spec.factory else env_spec.columns_taken()
-    )
-    sampler = config.task_sampler
-    group_by = sampler.options.get("group_by") if sampler.name == "curriculum" else None
-    return source.row_format.describe_columns(by_reward, by_env, [group_by] if group_by else [])
+    by_env, by_curriculum = env_spec.columns_taken(), curriculum_columns(config)
+    return source.row_format.describe_columns(by_reward, by_env, by_curriculum)
 
 
 def load_inputs(

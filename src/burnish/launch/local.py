@@ -28,8 +28,8 @@ def run_locally(run: PreparedRun) -> Path:
         module, chat = loaded.module, loaded.chat
         tasks = prepare_tasks(inputs.tasks, config, module.config, chat)
         log_config_warnings(config, module.generation_config, chat)
-        algorithm, given = inputs.algorithm, inputs.hooks.given_optimizer
-        models = build_models(config, placement, loaded, algorithm, tasks.max_seq_len, given=given)
+        algorithm, optimizer = inputs.algorithm, inputs.hooks.optimizer
+        models = build_models(config, placement, loaded, algorithm, tasks.max_seq_len, optimizer)
         assert models.engine
 
         grader, by_role = Grader(inputs.rewards, config.grading), models._asdict()

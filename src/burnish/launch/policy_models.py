@@ -136,7 +136,7 @@ def open_policy_models(config: Config, given: PassedObjects, stack: ExitStack) -
     with use_device(device):
         enable_expandable_segments(device)
         loaded = load_models(config, placement, tokenizer)
-        models = build_models(config, placement, loaded, None, max_length, given=given)
+        models = build_models(config, placement, loaded, None, max_length, optimizer)
     assert models.engine
     stack.enter_context(keeping_freed_memory())
     local = models.policy, models.reference, BuiltinSampler(models.engine)

@@ -20,6 +20,7 @@ from burnish.inference.engine import Engine
 from burnish.inference.sampler_server import SAMPLER_SERVER, SamplerServer
 from burnish.launch.build_models import build_models, build_sampler, load_models
 from burnish.launch.prepare_tasks import make_chat
+from burnish.learner.custom_optimizer import load_optimizer
 from burnish.learner.sharded_model import ModelPlacement, SamplerPlacement
 from burnish.memory.accounting import sampler_stores_casts
 from burnish.memory.cuda_allocator import enable_expandable_segments
@@ -113,9 +114,9 @@ class LearnerWorker:
                 peers = build_axis(samplers, timeout)
         loaded = load_models(config, placement, loading.load_tokenizer(config.model))
         self._placement, self._fingerprints = placement, loaded.fingerprints
-        given = _deserialize(serialized)
+        optimizer = load_optimizer(config, _deserialize(serialized))
         self.models = build_models(
-            config, placement, loaded, algorithm, spec.max_length, peers, given
+            config, placement, loaded, algorithm, spec.max_length, optimizer, peers
         )
         self._server = SamplerServer(self.models.engine) if self.models.engine else None
         self._snapshots: dict[ModelRole, dict[str, Tensor]] = {}

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -60,18 +61,25 @@ class RunnableEpisode(Protocol):
         """Return the finished episode, given the grade from its reward functions."""
 
 
-class EpisodeFactory(Protocol):
+class EpisodeFactory(ABC):
     """Creates a run's multi-turn episodes."""
 
     @property
+    @abstractmethod
     def concurrency(self) -> int:
         """The most episodes that run at once."""
 
+    @cached_property
+    def slots(self) -> asyncio.Semaphore:
+        """Enforces `env.concurrency`, also across steps that overlap."""
+        return asyncio.Semaphore(self.concurrency)
+
+    @abstractmethod
     def new_episode(self, task: Task) -> RunnableEpisode: ...
 
 
 @dataclass(frozen=True)
-class EnvEpisodes:
+class EnvEpisodes(EpisodeFactory):
     """The `EpisodeFactory` of a run with an environment or tools."""
 
     env_spec: EnvSpec
@@ -83,11 +91,6 @@ class EnvEpisodes:
     @property
     def concurrency(self) -> int:
         return self.env_spec.config.concurrency
-
-    @cached_property
-    def slots(self) -> asyncio.Semaphore:
-        """Enforces `env.concurrency`, also across steps that overlap."""
-        return asyncio.Semaphore(self.concurrency)
 
     def new_episode(self, task: Task) -> "EpisodeRunner":
         return EpisodeRunner(self, task)

@@ -16,6 +16,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
 
 from burnish.config import load
 from burnish.config.codec import OPTIONS
+from burnish.config.env import comparable_tool
 from burnish.config.keys import flatten, keys_under
 from burnish.config.load import RUN_STAMP, SOURCE_KEYS, config_tree, unredacted_tree
 from burnish.config.rules import is_under
@@ -214,14 +215,7 @@ def _comparable(tree: Mapping[str, Any]) -> dict[str, Any]:
     flat: dict[str, Any] = flatten(mask_credentials(tree))
     flat |= dict.fromkeys(FREE_KEYS | LOCATION_KEYS)
     flat["model.lora.adapter"] = bool(flat.get("model.lora.adapter"))  # It may move, but not go.
-    # An MCP server's `shared` may change when a run resumes. Its switches count only if they are
-    # on, so that a new one does not change stored digests.
-    flat["env.tools"] = [
-        {k: v for k, v in tool.items() if k != "shared" and v is not False}
-        if isinstance(tool, dict) and "mcp" in tool
-        else tool
-        for tool in flat["env.tools"]
-    ]
+    flat["env.tools"] = list(map(comparable_tool, flat["env.tools"]))
     for key in SOURCE_KEYS:
         sources = flat[key] if isinstance(flat[key], list) else [{}]
         flat[key] = [{k: v for k, v in x.items() if k != "path" and v is not None} for x in sources]

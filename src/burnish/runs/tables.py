@@ -1,6 +1,5 @@
 """Stores rollouts as Parquet tables, with one row for each trajectory."""
 
-import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from burnish.chat.literals import to_text
 from burnish.images import has_images, images_in, plain_ids
 from burnish.runs.atomic import atomic_output
 from burnish.runs.reward_inputs import encode_reward_input, encode_task
@@ -58,9 +58,9 @@ def write_groups(
             "group": number,
             "sample": sample,
             **_token_columns(trajectory),
-            "prompt": _as_text(group.task.prompt or trajectory.prompt_text),
+            "prompt": to_text(group.task.prompt or trajectory.prompt_text),
             "response": trajectory.text,
-            "answer": _as_text(group.task.answer),
+            "answer": None if group.task.answer is None else to_text(group.task.answer),
             "reward": episode.grade.reward,
             "advantage": None if advantages is None else advantages.get((number, sample), 0.0),
             "finish": episode.finish,
@@ -107,9 +107,3 @@ def _graded_response(episode: Episode) -> str | None:
     """Return the text that the rewards graded. Parquet cannot hold an agent's lone surrogates."""
     item = episode.reward_input
     return item.response.encode(errors="replace").decode() if item else None
-
-
-def _as_text(value: Any) -> str | None:
-    if isinstance(value, str | None):
-        return value
-    return json.dumps(value, ensure_ascii=False, default=str)

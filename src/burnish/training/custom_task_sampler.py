@@ -43,6 +43,13 @@ def load_task_sampler(config: Config, given: PassedObjects) -> Hook | None:
     return Hook("task_sampler", name, config.task_sampler.options, given, arguments, _BUILTIN)
 
 
+def curriculum_columns(config: Config) -> list[str]:
+    """Return the column that the built-in curriculum groups the tasks by, if it has one."""
+    sampler = config.task_sampler
+    column = sampler.options.get("group_by") if sampler.name in _BUILTIN else None
+    return [column] if column else []
+
+
 class _Result(TypedDict):
     """The rewards that one task got in one step. There are none if its prompt was too long."""
 

@@ -3,9 +3,9 @@
 Each function returns rows for the page's table, with one value for each run.
 """
 
-import json
 from collections.abc import Sequence
 
+from burnish.chat.literals import to_text
 from burnish.config.keys import flatten
 from burnish.config.load import stored_config_tree
 from burnish.config.schema import Config
@@ -21,7 +21,7 @@ def list_settings(configs: Sequence[Config]) -> list[JsonObject]:
     for key, default in defaults.items():
         values = [settings[key] for settings in per_run]
         if key != "run.dir" and any(value != default for value in values):
-            texts = [x if isinstance(x, str) else json.dumps(x, ensure_ascii=False) for x in values]
+            texts = list(map(to_text, values))
             rows.append({"key": key, "values": texts, "differs": len(set(texts)) > 1})
     return rows
 
