@@ -41,7 +41,7 @@ class EncodedImage(NamedTuple):
 class ImageEncoder:
     """Encodes images with a model's vision tower, through a least-recently-used cache.
 
-    The cache's key includes a sample of the tower's weights. So the sampler, the learner, the
+    The cache's key includes a checksum of the tower's weights. So the sampler, the learner, the
     reference and the critic of a process can share one encoder. With a frozen tower, they also
     share its features.
     """
@@ -62,8 +62,7 @@ class ImageEncoder:
         if torch.is_grad_enabled() and any(weight.requires_grad for weight in weights):
             # The token budget does not count a tower's activations, so they are always recomputed.
             return {image: checkpoint(run, image, use_reentrant=False) for image in distinct}
-        sample = torch.stack([weight.detach().flatten()[-1].float() for weight in weights])
-        version, found = sample.cpu().numpy().tobytes(), {}
+        version, found = torch.stack(list(map(_checksum, weights))).cpu().numpy().tobytes(), {}
         for image in distinct:
             if (key := (version, image.digest)) not in self._cache:
                 # The learner could not use a tensor that was made in the sampler's inference mode.
@@ -101,6 +100,16 @@ class ImageEncoder:
             )
         layers = _find_bidirectional_layers(arguments["attention_mask"], send(rows[:1], device))
         return EncodedImage(features, offsets, shift, layers)
+
+
+def _checksum(weight: Tensor) -> Tensor:
+    """Sum the bits of a trained weight's values. A frozen weight is recognized by its last value.
+
+    An optimizer may change any few values. PyTorch's version counter cannot be used, since it
+    misses writes through `data`, and differs between equal copies.
+    """
+    values = weight.detach().flatten()[0 if weight.requires_grad else -1 :]
+    return values.float().view(torch.int32).sum(dtype=torch.int32)
 
 
 def _find_bidirectional_layers(masks: Any, first_row: Tensor) -> frozenset[str]:
