@@ -18,6 +18,7 @@ from unittest.mock import patch
 from openai import OpenAI
 
 import burnish
+from benchmarks.tables import Comparison, print_comparisons
 from benchmarks.workloads import LEARNING_RATE, MODEL, hash_reward
 from burnish.agents.call_tree import CallTree
 from burnish.learner import scorer
@@ -29,9 +30,6 @@ _HISTORY = "".join(f"Step {n}: I opened file {n * 37 % 101}, and it was fine. " 
 _FORKS = 4
 _CLIENT = OpenAI(api_key="set for each episode")
 _episode_numbers = count()
-
-Comparison = tuple[str, float, float]
-"""What is compared, the figure, and its baseline."""
 
 
 class FollowUpEnv(burnish.Env):
@@ -77,13 +75,7 @@ def forking_agent(base_url: str, api_key: str, prompt: str) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--only", nargs="+", choices=_BENCHMARKS, default=list(_BENCHMARKS))
-    print("| Measurement | Figure | Baseline | Ratio |\n|---|---|---|---|", flush=True)
-    for name in parser.parse_args().only:
-        for title, figure, baseline in _BENCHMARKS[name]():
-            print(
-                f"| {title} | {figure:.3g} | {baseline:.3g} | {figure / baseline:.2f}x |",
-                flush=True,
-            )
+    print_comparisons(row for name in parser.parse_args().only for row in _BENCHMARKS[name]())
 
 
 def _endpoint() -> Iterator[Comparison]:

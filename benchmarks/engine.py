@@ -16,6 +16,7 @@ from typing import Any
 import burnish
 from benchmarks import shapes
 from benchmarks.environments import WaitOnceEnv
+from benchmarks.tables import Comparison, print_comparisons
 from benchmarks.workloads import LEARNING_RATE, hash_reward
 from burnish.types import Metrics
 
@@ -25,21 +26,14 @@ _PROMPT_TOKENS = 32
 _GROUP_SIZE = 4
 _TURNS = 4
 
-Comparison = tuple[str, float, float]
-"""What is compared, the figure, and its baseline."""
-
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--only", nargs="+", choices=_BENCHMARKS, default=list(_BENCHMARKS))
     options = parser.parse_args()
-    print("| Measurement | Figure | Baseline | Ratio |\n|---|---|---|---|", flush=True)
     with tempfile.TemporaryDirectory() as model:
         shapes.save_with_lengths(_SHAPE, _LENGTHS, Path(model))
-        for name in options.only:
-            for title, figure, baseline in _BENCHMARKS[name](model):
-                cells = f"{figure:.3g} | {baseline:.3g} | {figure / baseline:.2f}x"
-                print(f"| {title} | {cells} |", flush=True)
+        print_comparisons(row for name in options.only for row in _BENCHMARKS[name](model))
 
 
 def _waiting(model: str) -> Iterator[Comparison]:

@@ -8,24 +8,14 @@ Run it on a quiet machine.
 
 import argparse
 import asyncio
-import json
 import statistics
 import tempfile
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-import burnish
 from benchmarks.processes import in_new_process
-from benchmarks.workloads import (
-    LEARNING_RATE,
-    SAMPLES_PER_PROMPT,
-    WORKLOADS,
-    Job,
-    gsm8k_job,
-    hash_reward,
-    parse_options,
-)
+from benchmarks.run_burnish import train
+from benchmarks.workloads import WORKLOADS, Job, gsm8k_job, hash_reward, parse_options
 
 _DEDICATED_SAMPLER = {"placement.samplers": 1}
 _RUNS = {
@@ -61,22 +51,7 @@ def _run(job: Job, wait: float, settings: Mapping[str, Any]) -> list[dict[str, f
         return hash_reward(response)
 
     with tempfile.TemporaryDirectory() as folder:
-        data = Path(folder, "prompts.jsonl")
-        data.write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in job.prompts))
-        run = burnish.train(
-            model=job.model,
-            data={"train": data, "shuffle": False, "val_fraction": 0},
-            reward=reward,
-            grading={"timeout": 600},
-            rollout={
-                "prompts_per_step": job.workload.prompts_per_step,
-                "samples_per_prompt": SAMPLES_PER_PROMPT,
-                "max_new_tokens": job.workload.max_new_tokens,
-            },
-            train={"steps": job.steps, "lr": LEARNING_RATE, "save_every": 0},
-            run={"dir": Path(folder, "run"), "device": job.device},
-            **settings,
-        )
+        run = train(job, folder, {"reward": reward, "grading.timeout": 600, **settings})
         return run.metrics[2:-1]
 
 

@@ -21,18 +21,12 @@ from benchmarks.workloads import (
 )
 
 
-def run(job: Job, folder: str, overrides: Mapping[str, Any] | None = None) -> list[Step]:
-    """Train in `folder`, and return each step's measurements."""
+def train(job: Job, folder: str, settings: Mapping[str, Any]) -> burnish.Run:
+    """Train on the job's prompts in `folder`. `settings` must name a reward or an environment."""
     data = Path(folder, "prompts.jsonl")
     rows = (json.dumps({"prompt": prompt}) + "\n" for prompt in job.conversations)
     data.write_text("".join(rows), encoding="utf-8")
-    settings: dict[str, Any] = {"model.dtype": job.dtype}
-    if job.workload.turns > 1:
-        settings["env"] = {"name": ToolEnv, "options": {"turns": job.workload.turns}}
-        settings["rollout.stop"] = list(TURN_STOPS)
-    else:
-        settings["reward"] = hash_reward
-    finished = burnish.train(
+    return burnish.train(
         model=job.model,
         data={"train": data, "shuffle": False, "val_fraction": 0},
         rollout={
@@ -42,8 +36,19 @@ def run(job: Job, folder: str, overrides: Mapping[str, Any] | None = None) -> li
         },
         train={"steps": job.steps, "lr": LEARNING_RATE, "save_every": 0},
         run={"dir": Path(folder, "run"), "device": job.device},
-        **settings | dict(overrides or {}),
+        **settings,
     )
+
+
+def run(job: Job, folder: str, overrides: Mapping[str, Any] | None = None) -> list[Step]:
+    """Train in `folder`, and return each step's measurements."""
+    settings: dict[str, Any] = {"model.dtype": job.dtype}
+    if job.workload.turns > 1:
+        settings["env"] = {"name": ToolEnv, "options": {"turns": job.workload.turns}}
+        settings["rollout.stop"] = list(TURN_STOPS)
+    else:
+        settings["reward"] = hash_reward
+    finished = train(job, folder, settings | dict(overrides or {}))
     shape = Shape.of(AutoConfig.from_pretrained(job.model))
     return [_step(metrics, finished.dir, shape) for metrics in finished.metrics[1:]]
 

@@ -16,7 +16,7 @@ from burnish.checks.kernels import (
 )
 from burnish.checks.parity import choose_tier
 from burnish.kernels.cpu import library
-from burnish.model import hf_internals
+from burnish.model import hf_attention
 from burnish.model.attention import AttentionMaskRule, TreeLayout
 from burnish.model.network import Kernels
 from burnish.model.paged_attention import PagedLayout
@@ -125,7 +125,7 @@ def test_a_mask_that_is_not_a_window_at_long_lengths_disables_fast_attention(cap
 
     network = parts.make_network()
     monkeypatch.setitem(
-        hf_internals.AttentionMaskInterface._global_mapping, "burnish", with_first_token_and_window
+        hf_attention.AttentionMaskInterface._global_mapping, "burnish", with_first_token_and_window
     )
     short, long = (choose_kernels(network, length, False).kernels for length in (250, 400))
     assert short.tree_layout is not TreeLayout

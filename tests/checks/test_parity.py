@@ -9,7 +9,7 @@ import transformers
 
 from burnish import UserError
 from burnish.checks.parity import choose_tier
-from burnish.model import hf_internals
+from burnish.model import hf_head
 from tests.support import parts, stock, tiny
 
 DYNAMIC = {
@@ -72,7 +72,7 @@ def test_dynamic_rope_forgets_a_longer_sequence():
     [("llama", 1, None), ("cohere", 0.25, None), ("granite", 1 / 3, None), ("gemma2", 1, 2.0)],
 )
 def test_the_head_is_measured(family, scale, softcap):
-    head = hf_internals.measure_head(tiny.make_module(family))
+    head = hf_head.measure_head(tiny.make_module(family))
     assert head.weight is not None
     assert (head.scale, head.softcap) == (pytest.approx(scale), softcap)
 

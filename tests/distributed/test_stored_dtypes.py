@@ -11,7 +11,7 @@ from burnish.launch.proxies import RemoteLearner
 from burnish.learner.checkpoint import ModelCheckpointer
 from burnish.learner.sharded_model import SamplerPlacement, copy_without_weights
 from burnish.memory import accounting
-from burnish.model import hf_internals, moe
+from burnish.model import hf_head, moe
 from burnish.model.network import Network
 from burnish.model.prefix_tree import build_tree
 from burnish.tools.export import export
@@ -30,7 +30,7 @@ def is_cast(name):
 
 def in_bfloat16(module):
     moe.wrap_routers(module)
-    return Network(module, hf_internals.measure_head(module), False, torch.bfloat16)
+    return Network(module, hf_head.measure_head(module), False, torch.bfloat16)
 
 
 def decoding_logits(network):

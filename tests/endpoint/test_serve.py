@@ -134,7 +134,7 @@ def test_what_is_streamed_early_is_a_prefix_of_the_reply(monkeypatch, opening):
         assert all(whole.startswith(text) for text in texts)
 
 
-def test_an_image_is_served(serving, tmp_path):
+def test_a_run_of_a_vision_model_is_served_with_images(serving, train, tmp_path):
     image, folder = vision.make_image(0), vision.save_model(tmp_path / "model")
     part = {"type": "image_url", "image_url": {"url": to_data_url(image)}}
     request = {"messages": [{"role": "user", "content": [part, "what?"]}], "temperature": 1}
@@ -147,4 +147,4 @@ def test_an_image_is_served(serving, tmp_path):
         expected = reference.logprobs([image, "what?"], choice.token_ids).item()
         assert choice.logprobs.content[0].logprob == pytest.approx(expected, abs=1e-4)
 
-    serving(use, folder)
+    serving(use, train({"train.steps": 0}, model=str(folder)).dir)

@@ -110,6 +110,8 @@ def test_a_frozen_tower_runs_once_for_each_image(checkpoint, encoded, capsys):
     folder = checkpoint("idefics3")
     with open_policy(folder, reference=True) as policy:
         assert "checks: tree attention, training, decoding" in capsys.readouterr().err
+        models = policy._models
+        assert models.learner.network.image_encoder.processor is models.chat.image_processor
         encoded.clear()
         samples, expected = sample_and_check(policy, vision.Stock(folder))
         policy.forward_backward(samples, lambda logprob: -logprob)
@@ -117,6 +119,22 @@ def test_a_frozen_tower_runs_once_for_each_image(checkpoint, encoded, capsys):
         initial = policy.logprobs(samples, reference=True)
     torch.testing.assert_close(initial, [*expected], rtol=0, atol=1e-4)
     assert sorted(x.digest for x in encoded) == sorted(x.digest for x in (WIDE, OTHER, TALL))
+
+
+def test_features_follow_an_optimizer_that_changes_few_values(checkpoint, tmp_path):
+    class SparseSGD(torch.optim.SGD):
+        def step(self):
+            for weight in self.param_groups[0]["params"]:
+                if weight.grad is not None:
+                    weight.grad.view(-1)[-1] = 0
+            super().step()
+
+    folder, train = checkpoint("idefics3"), {"optimizer": lambda params, lr: SparseSGD(params, lr)}
+    with open_policy(folder, "trained", train) as policy:
+        samples, _ = sample_and_check(policy, vision.Stock(folder))
+        policy.forward_backward(samples, lambda logprob: -logprob)
+        policy.optim_step(lr=1e-2)
+        sample_and_check(policy, vision.Stock(policy.save(tmp_path, optimizer=False)))
 
 
 @pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])

@@ -1,12 +1,10 @@
 """The built-in sampler on a tiny model, with a blocking call that samples whole groups."""
 
-import asyncio
-
 import torch
 
 from burnish.inference.builtin_sampler import BuiltinSampler
 from burnish.inference.engine import Engine
-from burnish.plugins.awaiting import own_event_loop
+from burnish.rollout.plain_sampling import sample_all
 from burnish.types import Distribution, Request, Sampling
 from tests.support import parts, stock, tiny
 
@@ -17,18 +15,10 @@ PROMPTS = [(1, 3, 7, 8, 9, 20), (1, 3, 7, 30), (21,), (1, 3, tiny.END, *range(6,
 class GroupSampler(BuiltinSampler):
     def sample(self, requests, sampling):
         """Return a group of trajectories for each (prompt, seed), all sampled in one session."""
-
-        def sample_group(prompt, seed):
-            group = (Request(prompt, sampling, (*seed, n)) for n in range(sampling.samples))
-            return asyncio.gather(*map(self.generate, group))
-
-        async def sample_all():
-            return await asyncio.gather(*(sample_group(*request) for request in requests))
-
-        with self.session():
-            future = asyncio.run_coroutine_threadsafe(sample_all(), own_event_loop())
-            self.wait([future])
-            return future.result()
+        size = sampling.samples
+        every = [Request(ids, sampling, (*seed, n)) for ids, seed in requests for n in range(size)]
+        found = sample_all(self, every)
+        return [found[start : start + size] for start in range(0, len(found), size)]
 
 
 def requests(prompts=PROMPTS, step=1):

@@ -2,10 +2,10 @@
 
 import socket
 import subprocess
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
-import psutil
+from burnish.agents.running import kill_process_tree
 
 EXAMPLES = Path(__file__).parents[2] / "deploy"
 
@@ -23,10 +23,7 @@ def serving(folder, *command):
     try:
         yield server
     finally:
-        with suppress(psutil.NoSuchProcess):
-            for process in [*psutil.Process(server.pid).children(recursive=True), server]:
-                with suppress(psutil.NoSuchProcess):
-                    process.kill()
+        kill_process_tree(server.pid)
         server.wait()
 
 

@@ -18,7 +18,7 @@ from burnish.checks.harness import (
 )
 from burnish.errors import UserError
 from burnish.images import Image
-from burnish.model import hf_internals, multimodal
+from burnish.model import hf_attention, multimodal
 from burnish.model.image_encoder import ImageEncoder
 from burnish.model.network import Network
 from burnish.model.prefix_tree import build_tree
@@ -39,7 +39,7 @@ def with_image_encoder(network: Network, processor: ImageProcessor, check: bool)
     With `check`, raises `UserError` unless it reproduces the stock logits after an image.
     """
     for tower in multimodal.find_towers(network.module):
-        hf_internals.use_stock_attention(tower)
+        hf_attention.use_stock_attention(tower)
     if check:
         name = type(network.module).__name__
         _ = processor.processor  # An error in loading it explains itself.
@@ -65,7 +65,7 @@ def _check_logits(network: Network, processor: ImageProcessor) -> None:
     """Compare the last logits of a sequence with an image, in training, prefill and decoding."""
     module, image = network.module, make_probe_image()
     inputs = processor.inputs(image, _BEFORE, _AFTER)
-    with hf_internals.stock_text_attention(module):
+    with hf_attention.stock_text_attention(module):
         arguments = {name: x.to(network.device) for name, x in inputs.items()}
         stock = module(**arguments, use_cache=False, logits_to_keep=_DECODE_STEPS + 1).logits[0]
     ids = inputs["input_ids"][0].tolist()

@@ -31,7 +31,7 @@ from burnish.kernels.cpu.projection import project_rows
 from burnish.model import hf_internals, moe
 from burnish.model.attention import AttentionMaskRule, AttentionSpec, TreeLayout
 from burnish.model.cuda_graphs import Capture, CudaCapture, forbid_host_sync
-from burnish.model.hf_internals import context_length
+from burnish.model.hf_config import context_length
 from burnish.model.kv_cache import PAGE
 from burnish.model.network import Kernels, Network
 from burnish.model.prefix_tree import build_tree

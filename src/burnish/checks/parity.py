@@ -20,8 +20,8 @@ from burnish.checks.harness import (
 )
 from burnish.checks.mixers import check_mixers
 from burnish.errors import UserError
-from burnish.model import hf_internals
-from burnish.model.hf_internals import rope_switch_length, scales_by_row_index
+from burnish.model import hf_attention, hf_config, hf_head
+from burnish.model.hf_config import rope_switch_length, scales_by_row_index
 from burnish.model.network import Network
 from burnish.model.prefix_tree import build_tree
 from burnish.types import TokenIds
@@ -37,7 +37,7 @@ def choose_tier(module: PreTrainedModel, wanted: str, max_seq_len: int) -> Netwo
     The module must be loaded with eager attention, which is the reference.
     """
     probe = probe_sequences(module)
-    plain = Network(module, hf_internals.measure_head(module), packs_sequences=False)
+    plain = Network(module, hf_head.measure_head(module), packs_sequences=False)
     with torch.no_grad():
         stock = torch.stack([module(plain.ids([row]), use_cache=False).logits[0] for row in probe])
     if not stock.isfinite().all():
@@ -86,10 +86,10 @@ def _check_tier(network: Network, probe: list[TokenIds], stock: Tensor, max_seq_
     """Set the module's attention for `network`, and compare its logits with the `stock` ones."""
     if network.packs_sequences:
         _check_positions(network.module, max_seq_len)
-        hf_internals.set_attention(network.module, hf_internals.OUR_ATTENTION)
+        hf_attention.set_attention(network.module, hf_attention.OUR_ATTENTION)
         check_mixers(network.module)
     else:
-        hf_internals.use_stock_attention(network.module)
+        hf_attention.use_stock_attention(network.module)
     _check_training(network, probe, stock)
     _check_decoding(network, probe, stock)
 
@@ -104,7 +104,7 @@ def _check_positions(module: PreTrainedModel, max_seq_len: int) -> None:
         )
     if scales_by_row_index(module):
         raise CheckFailed("it scales attention by a token's index in the packed row")
-    if hf_internals.compresses_keys(module):
+    if hf_config.compresses_keys(module):
         raise CheckFailed("its compressed attention cannot be packed")
 
 

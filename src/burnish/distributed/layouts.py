@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from burnish.config.scale import ParallelConfig
 from burnish.distributed import tensor_parallel
 from burnish.errors import UserError
-from burnish.model import hf_internals, mixers, moe
+from burnish.model import hf_config, hf_internals, mixers, moe
 
 _AXES = ("data", "tensor", "pipeline", "virtual_stages", "context", "expert", "sampler_tensor")
 _MAX_SUGGESTIONS = 3
@@ -25,7 +25,7 @@ class LayoutConstraints:
         self._experts = math.gcd(*(layer.num_experts for layer in moe.expert_modules(skeleton)))
         self._is_hybrid = bool(mixers.find_mixers(skeleton))
         self._tensor_error = cache(partial(tensor_parallel.find_split_error, skeleton))
-        self._never_packs = hf_internals.compresses_keys(skeleton)
+        self._never_packs = hf_config.compresses_keys(skeleton)
 
     def find_error(self, layout: ParallelConfig) -> str | None:
         """Return the first reason why the model cannot use `layout`, or None if it can."""

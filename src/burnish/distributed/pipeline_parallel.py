@@ -20,7 +20,7 @@ from burnish.distributed.micro_batch import MicroBatch, MicroBatchLoss, detach_s
 from burnish.distributed.parallel_dims import ParallelDims
 from burnish.distributed.pipeline_schedule import Action, timetable, warmup_forwards
 from burnish.distributed.pipeline_transfer import BoundaryCodec, Exchange
-from burnish.model import hf_internals
+from burnish.model import hf_attention, hf_head, hf_internals
 from burnish.model.network import Network
 from burnish.model.prefix_tree import PrefixTree
 from burnish.types import Scores
@@ -84,7 +84,7 @@ class PipelineStage:
         tree_layout, rows = network.tree_layout(tree), self.local_rows(tree)
         layout = context_parallel.Ulysses(tree_layout, context) if context.size > 1 else tree_layout
         tokens = context.own(network.ids(tree.tokens), 0)
-        inputs = hf_internals.packed_inputs(tokens, context.own(tree_layout.positions, 0), layout)
+        inputs = hf_attention.packed_inputs(tokens, context.own(tree_layout.positions, 0), layout)
         if hidden is not None:
             inputs = hf_internals.without_embedding(inputs, hidden)
 
@@ -100,7 +100,7 @@ class PipelineStage:
         ):
             if layers.stop < len(hf_internals.layer_stack(module)):
                 return hf_internals.run_until(module, layers.stop, inputs)[0].float()
-            local_features = hf_internals.run_to_head(module, network.head, inputs)[0][0]
+            local_features = hf_head.run_to_head(module, network.head, inputs)[0][0]
             # The context ranks divide the head's work evenly, even if the first holds only prompt
             # tokens. All of them get all the scores, because a loss may depend on a whole response.
             sources = context.own(network.ids(batch.sources), 0)

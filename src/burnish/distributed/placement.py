@@ -17,7 +17,7 @@ from burnish.distributed import expert_parallel, tensor_parallel
 from burnish.distributed.collectives import ParallelAxis
 from burnish.distributed.parallel_dims import ParallelDims
 from burnish.distributed.pipeline_parallel import partition_layers, stage_of_layers
-from burnish.model import hf_internals, moe
+from burnish.model import hf_internals, hf_weights, moe
 from burnish.model.loading import sample_weight_values
 
 ShardSelector = Callable[[str, Tensor], Tensor | None]
@@ -129,7 +129,7 @@ def keep_local_shards(
             return
         values = weight.data
         kind = (*name.split(".")[-2:], values.shape)
-        if hf_internals.is_loaded(weight):
+        if hf_weights.is_loaded(weight):
             shard = select_shard(name, values)
             copied = None if shard is None else shard.clone()
             kept[weight] = LoadedShard(copied, sample_weight_values(values))
@@ -139,7 +139,7 @@ def keep_local_shards(
         # This also covers weights that were not read, which would otherwise get random values.
         if kind in placeholders:
             weight.data = placeholders[kind]
-            setattr(weight, hf_internals.LOADED, True)
+            setattr(weight, hf_weights.LOADED, True)
 
-    with hf_internals.watching_parameters(keep_shard):
+    with hf_weights.watching_parameters(keep_shard):
         yield kept

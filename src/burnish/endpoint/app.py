@@ -14,7 +14,7 @@ from starlette.types import Receive, Scope, Send
 
 from burnish.endpoint.chat_completions import ChatCompletion
 from burnish.endpoint.errors import anthropic_error, openai_error
-from burnish.endpoint.exchange import Exchange
+from burnish.endpoint.exchange import ApiExchange
 from burnish.endpoint.fields import Json
 from burnish.endpoint.messages import AnthropicMessage
 from burnish.endpoint.models import describe_model, list_models
@@ -83,7 +83,7 @@ class App:
         if opened is None or not opened.accepts(request):
             raise _invalid_key()
         model = opened.session.model
-        exchange: Exchange
+        exchange: ApiExchange
         match request.method, path["route"].split("/"):
             case "POST", ["chat", "completions"]:
                 exchange = ChatCompletion(await _read_body(request), model)
@@ -104,7 +104,7 @@ class App:
 
 
 async def _complete(
-    opened: OpenSession, exchange: Exchange, request: Request
+    opened: OpenSession, exchange: ApiExchange, request: Request
 ) -> AsyncGenerator[tuple[ChatResult, bool]]:
     """Yield any partial results and then the final one, each with whether it is the final one.
 
@@ -142,7 +142,7 @@ async def _complete(
 
 
 async def _stream(
-    exchange: Exchange, results: AsyncGenerator[tuple[ChatResult, bool]], send: Send
+    exchange: ApiExchange, results: AsyncGenerator[tuple[ChatResult, bool]], send: Send
 ) -> None:
     """Send server-sent events. An error before the first result is an ordinary HTTP error."""
     result, is_finished = await anext(results)

@@ -11,7 +11,7 @@ from pydantic import BeforeValidator, Field
 
 from burnish.chat.templates import THINKING_SWITCHES
 from burnish.endpoint.errors import openai_error
-from burnish.endpoint.exchange import Exchange, TextField
+from burnish.endpoint.exchange import ApiExchange, TextField
 from burnish.endpoint.fields import (
     UNCONSTRAINED,
     Body,
@@ -74,7 +74,7 @@ class _Body(Body):
         return thinking
 
 
-class ChatCompletion(Exchange):
+class ChatCompletion(ApiExchange):
     """One request to `/v1/chat/completions`."""
 
     def __init__(self, given: Json, model: str) -> None:

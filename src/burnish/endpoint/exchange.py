@@ -1,4 +1,4 @@
-"""`Exchange`: what the server needs from each API, for one request and its response."""
+"""`ApiExchange`: what the server needs from each API, for one request and its response."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
@@ -11,7 +11,7 @@ from burnish.endpoint.protocol import ChatRequest, ChatResult, Choice, RequestEr
 TextField = Literal["reasoning_content", "content"]
 
 
-class Exchange(ABC):
+class ApiExchange(ABC):
     """Translates one request from an API's format, and then writes the response or its stream."""
 
     def __init__(self, request: ChatRequest, is_stream: bool, parallel_calls: bool) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from burnish.endpoint.errors import anthropic_error
-from burnish.endpoint.exchange import Exchange, TextField, texts_of
+from burnish.endpoint.exchange import ApiExchange, TextField, texts_of
 from burnish.endpoint.fields import (
     UNCONSTRAINED,
     Body,
@@ -51,7 +51,7 @@ class _Body(Body):
     output_config: Json = {}
 
 
-class AnthropicMessage(Exchange):
+class AnthropicMessage(ApiExchange):
     """One request to `/v1/messages`."""
 
     def __init__(self, given: Json, model: str) -> None:

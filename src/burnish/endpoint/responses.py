@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from burnish.endpoint.chat_completions import NO_TOP_LOGPROBS, NO_VERBOSITY, OPENAI_IGNORED
-from burnish.endpoint.exchange import Exchange, TextField
+from burnish.endpoint.exchange import ApiExchange, TextField
 from burnish.endpoint.fields import (
     UNCONSTRAINED,
     Body,
@@ -50,7 +50,7 @@ class _Body(Body):
     include: list[str] = []
 
 
-class ModelResponse(Exchange):
+class ModelResponse(ApiExchange):
     """One request to `/v1/responses`. Its output is built by the events that would stream it."""
 
     def __init__(self, given: Json, model: str, store: ResponseStore) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from burnish.inference.sequence import ScheduledBatch, SequenceState
 from burnish.inference.stats import EngineStats
-from burnish.model import hf_internals
+from burnish.model import hf_head
 from burnish.model.kv_cache import MAX_RUNNING
 from burnish.model.moe import record_routes
 from burnish.model.network import Network
@@ -103,5 +103,5 @@ class PlainRunner:
         tokens = network.ids([sequence.tokens[-1:] for sequence in sequences])
         positions = tokens.new_full(tokens.shape, sequences[0].computed)
         inputs = {"input_ids": tokens, "position_ids": positions, "use_cache": True, **self._cache}
-        features, self._cache = hf_internals.run_to_head(network.module, network.head, inputs)
+        features, self._cache = hf_head.run_to_head(network.module, network.head, inputs)
         return network.head.logits(features[:, -1])

@@ -34,7 +34,7 @@ from burnish.learner.torch_learner import TorchLearner
 from burnish.memory import accounting
 from burnish.memory.accounting import ParameterCounts
 from burnish.memory.token_budget import MicroBatchBudget, TokenBudget, measure_token_budget
-from burnish.model import frozen, hf_internals, loading, lora, moe, value_head
+from burnish.model import frozen, hf_config, hf_internals, loading, lora, moe, value_head
 from burnish.model.device import choose_dtype, describe
 from burnish.model.hidden_matrices import find_hidden_matrices
 from burnish.model.network import Network
@@ -268,7 +268,7 @@ def _check_settings_fit_models(config: Config, loaded: LoadedModels, max_length:
             "`train.activation_checkpointing` is true, but this model declares no decoder layers "
             "that can be recomputed. Set it to false."
         )
-    context = hf_internals.context_length(teacher.config) if teacher else None
+    context = hf_config.context_length(teacher.config) if teacher else None
     if context and context < max_length:
         raise UserError(
             f"`algorithm.teacher` reads {context} tokens at most (its context length), but a "

@@ -25,7 +25,7 @@ from burnish.memory.cuda_allocator import enable_expandable_segments
 from burnish.memory.malloc import keeping_freed_memory
 from burnish.model import loading
 from burnish.model.device import choose_device, use_device
-from burnish.model.hf_internals import context_length
+from burnish.model.hf_config import context_length
 from burnish.plugins.finding import PassedObjects, isolated_imports
 from burnish.plugins.serialization import name_object
 from burnish.protocols import Sampler, Scorer

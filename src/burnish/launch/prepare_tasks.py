@@ -13,7 +13,7 @@ from burnish.data.splits import Splits
 from burnish.data.task_sampler import TaskSampler
 from burnish.errors import UserError
 from burnish.launch.episodes import EpisodeSpec
-from burnish.model.hf_internals import context_length
+from burnish.model.hf_config import context_length
 from burnish.model.loading import load_architecture
 from burnish.model.processors import load_image_processor
 from burnish.training import offline_responses

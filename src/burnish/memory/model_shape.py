@@ -13,7 +13,7 @@ from burnish.distributed.layouts import LayoutConstraints
 from burnish.memory import accounting
 from burnish.memory.accounting import ParameterClass
 from burnish.memory.cache_size import CacheSize
-from burnish.model import frozen, hf_internals, loading, lora, mixers, moe
+from burnish.model import frozen, hf_attention, hf_config, hf_internals, loading, lora, mixers, moe
 from burnish.model.cast_weights import find_cast_weights
 from burnish.model.experts import find_matrices
 from burnish.model.hidden_matrices import find_hidden_matrices
@@ -41,7 +41,7 @@ class ModelShape:
         self.vocabulary: int = self._config.vocab_size
         self.is_plain_tier = settings.tier == "plain" or _cannot_run_packed(module)
         """Whether the model is known to run on the plain tier, without the parity check."""
-        self.max_positions = hf_internals.context_length(module.config)
+        self.max_positions = hf_config.context_length(module.config)
         widths = (layer.out_features for layer in hf_internals.linear_layers(module))
         self.linear_outputs: int = sum(widths) + self._config.vocab_size
         """The values per token that a rollout keeps for the update (`rollout.reuse_tokens`)."""
@@ -99,7 +99,7 @@ class ModelShape:
 def _cannot_run_packed(module: PreTrainedModel) -> bool:
     """Whether a model's structure alone shows that it would fail the parity check."""
     try:
-        hf_internals.set_attention(module, "eager")
+        hf_attention.set_attention(module, "eager")
     except NotImplementedError:  # Its attention cannot be replaced by ours.
         return True
     if mixers.find_mixers(module):
@@ -109,6 +109,6 @@ def _cannot_run_packed(module: PreTrainedModel) -> bool:
     return (
         any("attention" not in kind or "linear" in kind for kind in kinds)
         or any(isinstance(x, nn.Conv1d) for x in hf_internals.layer_stack(module).modules())
-        or hf_internals.scales_by_row_index(module)
-        or hf_internals.compresses_keys(module)
+        or hf_config.scales_by_row_index(module)
+        or hf_config.compresses_keys(module)
     )

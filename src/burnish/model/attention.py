@@ -1,6 +1,6 @@
 """Our attention: its interface, and its implementation over a prefix tree in plain PyTorch.
 
-`hf_internals` routes each attention layer of a model to an `AttentionLayout`. A layout splits the
+`hf_attention` routes each attention layer of a model to an `AttentionLayout`. A layout splits the
 keys into blocks and attends to each. A block's result is a `PartialAttention`, an output with the
 log-sum-exp of its scores, and such results merge exactly, as in FlashAttention.
 

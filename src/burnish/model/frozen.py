@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 
 from burnish.config.schema import ModelConfig
 from burnish.errors import UserError, import_extra
-from burnish.model import hf_internals, loading, multimodal
+from burnish.model import hf_internals, hf_weights, loading, multimodal
 from burnish.model.cast_weights import find_layer_types
 from burnish.model.frozen_layers import (
     NF4_BLOCK,
@@ -53,7 +53,7 @@ def load(settings: ModelConfig, device: torch.device, dtype: torch.dtype) -> Pre
         import_extra("bitsandbytes", "bitsandbytes", f"model.quantize={settings.quantize}")
     rounded = RoundedWeights(settings, dtype)
     converter = _Converter(formats, dtype, rounded)
-    with hf_internals.watching_parameters(converter.convert_loaded):
+    with hf_weights.watching_parameters(converter.convert_loaded):
         module = loading.load_module(settings, torch.device("cpu"), streaming=True)
     converter.replace_layers(module)
     rounded.attach(module)
@@ -161,7 +161,7 @@ class _Converter:
         """What the `FrozenLayer` of each converted weight needs to have."""
 
     def convert_loaded(self, name: str, weight: nn.Parameter) -> None:
-        if hf_internals.is_loaded(weight):
+        if hf_weights.is_loaded(weight):
             self.convert(name, weight)
 
     def convert(self, name: str, weight: nn.Parameter) -> None:

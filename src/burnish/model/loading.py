@@ -194,7 +194,7 @@ def load_module(
 
 
 def stream_weights(config: ModelConfig) -> None:
-    """Read the model's weights for `hf_internals.watching_parameters`, and discard the model."""
+    """Read the model's weights for `hf_weights.watching_parameters`, and discard the model."""
     with _no_progress_bars():
         _from_tensors(load_skeleton(config), _open_dequantized(config, streaming=True), ())
 

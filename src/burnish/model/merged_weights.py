@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
-from burnish.model import hf_internals
+from burnish.model import hf_weights
 from burnish.model.frozen_layers import Nf4Linear, find_frozen_layers
 from burnish.model.multimodal import SourceCheckpoint
 from burnish.model.rounded_weights import find_rounded_weights
@@ -113,7 +113,7 @@ class _ShardWriter:
     def _write_shard(self, file: str | None = None) -> None:
         self._shards += 1
         file = file or f"model-{self._shards:05d}.safetensors"
-        tensors = hf_internals.to_checkpoint_names(self._module, self._pending)
+        tensors = hf_weights.to_checkpoint_names(self._module, self._pending)
         self._save({self._source.prefix + name: x for name, x in tensors.items()}, file)
         self._pending = {}
 

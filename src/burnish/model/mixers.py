@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.cache_utils import Cache, LinearAttentionLayer
 
-from burnish.model import hf_internals
+from burnish.model import hf_head, hf_internals
 from burnish.model.device import send
 
 MixerState = tuple[Tensor, ...]
@@ -69,7 +69,7 @@ def chunk_tokens(module: PreTrainedModel) -> int:
 def _cache_argument(forward: Callable[..., Any]) -> str:
     """Return the name of a `forward` method's cache argument, or "" if it has none."""
     parameters = inspect.signature(forward).parameters
-    return next((name for name in hf_internals.CACHE_NAMES if name in parameters), "")
+    return next((name for name in hf_head.CACHE_NAMES if name in parameters), "")
 
 
 class _FunctionalCacheLayer(LinearAttentionLayer):

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from burnish.model import hf_internals, quantized_files
+from burnish.model import hf_internals, hf_weights, quantized_files
 
 _ATTRIBUTE = "burnish_source"
 VALUE_HEAD = "score"
@@ -135,5 +135,5 @@ def _embedding_names(module: PreTrainedModel) -> tuple[str, str]:
     """Return the name of the input embedding in memory, and as `save_pretrained` writes it."""
     embedding = module.get_input_embeddings()
     name = next(f"{name}.weight" for name, m in module.named_modules() if m is embedding)
-    (saved,) = hf_internals.to_checkpoint_names(module, {name: torch.empty(0)})
+    (saved,) = hf_weights.to_checkpoint_names(module, {name: torch.empty(0)})
     return name, saved

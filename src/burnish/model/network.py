@@ -17,12 +17,13 @@ from transformers import PreTrainedModel
 
 from burnish.errors import UserError
 from burnish.images import has_images, plain_ids
-from burnish.model import hf_internals, matmul
+from burnish.model import hf_attention, hf_head, hf_internals, hf_weights, matmul
 from burnish.model.attention import AttentionLayout, TreeLayout
 from burnish.model.cuda_graphs import Capture
 from burnish.model.device import send
 from burnish.model.head import HeadLookup, LogProbHead
-from burnish.model.hf_internals import Forwards, rope_switch_length
+from burnish.model.hf_config import rope_switch_length
+from burnish.model.hf_internals import Forwards
 from burnish.model.image_encoder import ImageEncoder
 from burnish.model.image_inputs import ImageInputs, ImageRun, find_tree_runs
 from burnish.model.kv_cache import TokenSpan
@@ -176,9 +177,7 @@ class Network:
                     stack.enter_context(hf_internals.override_forwards(forwards))
                 else:
                     copies = {} if weight_copies is None else weight_copies
-                    cast = hf_internals.with_cast_weights(
-                        self.module, self.head, self.dtype, copies
-                    )
+                    cast = hf_weights.with_cast_weights(self.module, self.head, self.dtype, copies)
                     head = stack.enter_context(cast)
             yield replace(self, head=head)
 
@@ -281,12 +280,12 @@ class Network:
         images: ImageInputs | None = None,
     ) -> Tensor:
         """Run one packed row of tokens with the attention `layout`. Returns [tokens, hidden]."""
-        inputs = hf_internals.packed_inputs(tokens, positions, layout, self.is_hybrid)
+        inputs = hf_attention.packed_inputs(tokens, positions, layout, self.is_hybrid)
         with (
             hf_internals.running_layers(self.module, recompute, self.kernels.compiled, within),
             images.inserted_into(self.module) if images else nullcontext(),
         ):
-            return hf_internals.run_to_head(self.module, self.head, inputs)[0][0]
+            return hf_head.run_to_head(self.module, self.head, inputs)[0][0]
 
     def run_unpacked(
         self,
@@ -307,5 +306,5 @@ class Network:
                 self.module(input_ids=self.ids([tokens[:1]]), use_cache=False)
         inputs = {"input_ids": self.ids([tokens]), "use_cache": use_cache}
         with hf_internals.running_layers(self.module, recompute, within=within):
-            features, cache = hf_internals.run_to_head(self.module, self.head, inputs)
+            features, cache = hf_head.run_to_head(self.module, self.head, inputs)
         return features[0], cache

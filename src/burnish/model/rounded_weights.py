@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 
 from burnish.config.schema import ModelConfig
 from burnish.errors import UserError
-from burnish.model import hf_internals, loading
+from burnish.model import hf_weights, loading
 
 _ATTRIBUTE = "burnish_rounded"
 
@@ -52,7 +52,7 @@ class RoundedWeights:
         unread = dict(self.checksums)
 
         def read(name: str, weight: nn.Parameter) -> None:
-            if not hf_internals.is_loaded(weight):
+            if not hf_weights.is_loaded(weight):
                 return
             if name in unread and _checksum(weight.data) == unread[name]:
                 del unread[name]
@@ -60,7 +60,7 @@ class RoundedWeights:
             weight.data = weight.new_zeros(()).expand(weight.shape)  # This frees its memory.
 
         if unread:
-            with hf_internals.watching_parameters(read):
+            with hf_weights.watching_parameters(read):
                 loading.stream_weights(self.settings)
         if unread:
             raise UserError(

@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from burnish.config.schema import Config
 from burnish.endpoint.server import Endpoint
 from burnish.errors import UserError
-from burnish.model.hf_internals import context_length
+from burnish.model.hf_config import context_length
 from burnish.plugins.awaiting import own_event_loop
 from burnish.redaction import public_name
 from burnish.tools.evaluation.sampling import FrozenPolicy

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from burnish.learner.checkpoint import ModelCheckpointer
-from burnish.model import hf_internals, lora, multimodal
+from burnish.model import hf_weights, lora, multimodal
 from burnish.model.fp8 import Quantization
 from burnish.model.weight_files import get_layer_index
 
@@ -42,7 +42,7 @@ def gather_engine_weights(
     dtype = torch.float32 if weight_format.quantization else weight_format.dtype
 
     def rename(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        renamed = hf_internals.to_checkpoint_names(checkpointer.module, tensors)
+        renamed = hf_weights.to_checkpoint_names(checkpointer.module, tensors)
         return {prefix + name: tensor for name, tensor in renamed.items()}
 
     def layer_of(name: str) -> int | str:

@@ -18,7 +18,7 @@ from burnish.config.schema import Config
 from burnish.distributed.parallel_dims import ParallelDims
 from burnish.errors import UserError
 from burnish.learner.sharded_model import ShardedPlacement
-from burnish.model import hf_internals, moe
+from burnish.model import hf_config, hf_internals, moe
 
 log = logging.getLogger(__name__)
 
@@ -104,5 +104,5 @@ def _unsupported_architecture(module: PreTrainedModel) -> Iterator[str]:
     attentions = (layer.self_attn for layer in hf_internals.layer_stack(module))
     if any(getattr(attention, "sliding_window", None) for attention in attentions):
         yield "a model with a sliding window"
-    if hf_internals.rope_switch_length(module) is not None:
+    if hf_config.rope_switch_length(module) is not None:
         yield "a model whose RoPE depends on the input's length"

@@ -1,0 +1,98 @@
+"""Registers our attention with `transformers`, and selects the one that a model uses."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers.masking_utils import causal_mask_function
+
+from burnish.model.attention import AttentionLayout, AttentionMaskRule, AttentionSpec
+from burnish.model.hf_internals import text_model
+
+OUR_ATTENTION = "burnish"
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: AttentionMaskRule,
+    *,
+    burnish_layout: AttentionLayout,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    """The attention function that we register with `transformers`. It calls `burnish_layout`.
+
+    The layout is an argument, because a global would be stale when a layer is recomputed.
+    """
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    layer = AttentionSpec(attention_mask, scale, softcap, s_aux)
+    # Under autocast, RoPE leaves queries and keys in float32 and values in bfloat16.
+    query, key = query.to(value.dtype), key.to(value.dtype)
+    out = burnish_layout.attend(query, key, value, layer)
+    return out.transpose(1, 2).contiguous(), None
+
+
+def _mask(*, mask_function: Any, **_: Any) -> AttentionMaskRule:
+    """The mask builder that we register. It passes the model's mask function to `_attention`.
+
+    Layers also pass a `sliding_window` argument, but it is unreliable because some leave it out.
+    """
+
+    def sees(queries: Tensor, keys: Tensor) -> Tensor:
+        first = queries.new_zeros(1)
+        return mask_function(first, first, queries, keys)
+
+    return AttentionMaskRule(sees, causal=mask_function is causal_mask_function)
+
+
+AttentionInterface.register(OUR_ATTENTION, _attention)
+AttentionMaskInterface.register(OUR_ATTENTION, _mask)
+
+
+def packed_inputs(
+    tokens: Tensor, positions: Tensor, layout: AttentionLayout, is_hybrid: bool = False
+) -> dict[str, Any]:
+    """Return the model's keyword arguments for one packed row of tokens."""
+    mask = torch.ones_like(tokens, dtype=torch.bool)
+    return {
+        "input_ids": tokens[None],
+        "position_ids": positions[None],
+        # Without a mask, `transformers` would infer sequence boundaries from the positions. A
+        # hybrid model would look for padding in a 2-D mask, which waits for the GPU.
+        "attention_mask": mask if is_hybrid else mask[None],
+        "use_cache": False,
+        "burnish_layout": layout,
+    }
+
+
+def set_attention(module: PreTrainedModel, name: str) -> None:
+    """Set the attention implementation. Raises `NotImplementedError` if the model cannot."""
+    if not module._can_set_attn_implementation():
+        raise NotImplementedError("it does not use the attention interface")
+    module.set_attn_implementation(name)
+
+
+def use_stock_attention(module: PreTrainedModel) -> None:
+    """Select SDPA attention, unless the model lacks it or has a softcap, which SDPA ignores."""
+    if module._can_set_attn_implementation():
+        capped = getattr(module.config.get_text_config(), "attn_logit_softcapping", None)
+        set_attention(module, "sdpa" if module._supports_sdpa and not capped else "eager")
+
+
+@contextmanager
+def stock_text_attention(module: PreTrainedModel) -> Iterator[None]:
+    """Temporarily give the text model eager attention, which is the reference, in place of ours."""
+    set_attention(text_model(module), "eager")
+    try:
+        yield
+    finally:
+        set_attention(text_model(module), OUR_ATTENTION)

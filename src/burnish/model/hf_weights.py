@@ -1,0 +1,91 @@
+"""Reaches a `transformers` model's weights as they are loaded, cast for decoding, or exported."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as modules
+from transformers import PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.pytorch_utils import Conv1D
+
+from burnish.model import experts
+from burnish.model.environment import environment_variable
+from burnish.model.head import LogProbHead
+from burnish.model.hf_internals import Forwards, override_forwards, text_modules
+
+LOADED = "_is_hf_initialized"
+"""The attribute with which `from_pretrained` marks a parameter that has its values."""
+
+
+@contextmanager
+def watching_parameters(callback: Callable[[str, nn.Parameter], None]) -> Iterator[None]:
+    """Call `callback` with each parameter and its name, as `from_pretrained` sets it in a model.
+
+    It may replace the parameter's data before the next one is read. Meta tensors are left out.
+    """
+    parents: dict[nn.Module, tuple[nn.Module, str]] = {}
+
+    def record_parent(parent: nn.Module, name: str, child: nn.Module) -> None:
+        parents[child] = parent, name
+
+    def path(owner: nn.Module) -> list[str]:
+        return [*path(parents[owner][0]), parents[owner][1]] if owner in parents else []
+
+    def report(owner: nn.Module, name: str, weight: nn.Parameter) -> None:
+        if not weight.is_meta:
+            callback(".".join([*path(owner), name]), weight)
+
+    with (
+        # Without this, loader threads read ahead, and may hold the whole model in memory.
+        environment_variable("HF_DEACTIVATE_ASYNC_LOAD", "1"),
+        modules.register_module_module_registration_hook(record_parent),
+        modules.register_module_parameter_registration_hook(report),
+    ):
+        yield
+
+
+def is_loaded(weight: nn.Parameter) -> bool:
+    """Return whether `from_pretrained` has read the parameter from a file."""
+    return getattr(weight, LOADED, False)
+
+
+def to_checkpoint_names(module: PreTrainedModel, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Convert `weights` to the names and layout of `save_pretrained`, which engines expect."""
+    return revert_weight_conversion(module, weights)
+
+
+@contextmanager
+def with_cast_weights(
+    module: PreTrainedModel, head: LogProbHead, dtype: torch.dtype, copies: dict[Tensor, Tensor]
+) -> Iterator[LogProbHead]:
+    """Temporarily replace the matmuls' weights with copies in `dtype`. Yields the cast head.
+
+    Otherwise they would be cast again in every decoding pass. They are stored in `copies`, by
+    weight, and those that are already there keep their addresses.
+    """
+
+    def cast(weight: Tensor) -> Tensor:
+        if weight.dtype != dtype and weight not in copies:
+            copies[weight] = torch.empty_like(weight, dtype=dtype)
+        return weight if weight.dtype == dtype else copies[weight].copy_(weight)
+
+    layers = [m for m in text_modules(module) if type(m) in (nn.Linear, Conv1D)]
+    skipped: Forwards = {}
+    if head.weight is not None:  # Then `run_to_head` gives the stock output layer no rows.
+        output, width = module.get_output_embeddings(), len(head.weight)
+        layers = [layer for layer in layers if layer is not output]
+        skipped[output] = lambda x: x.new_empty(*x.shape[:-1], width)
+        head = replace(head, weight=cast(head.weight))
+    places = [*((layer, "weight") for layer in layers), *experts.find_cast_matrices(module)]
+    masters = {place: getattr(*place) for place in places}
+    try:
+        for place, master in masters.items():
+            setattr(*place, nn.Parameter(cast(master), requires_grad=False))
+        with override_forwards(skipped):
+            yield head
+    finally:
+        for place, master in masters.items():
+            setattr(*place, master)
