@@ -173,10 +173,8 @@ class AgentSession:
         parent: SampledReply | None,
         seeds: list[tuple[int, int]],
     ) -> list[tuple[SampledReply, Choice]]:
-        position, room = (
-            self.tree.next_position(parent),
-            self._settings.max_tokens - len(context.tokens),
-        )
+        position = self.tree.next_position(parent)
+        room = self._settings.max_tokens - len(context.tokens)
         limit = min(room, request.max_tokens or room)
         try:
             trajectories = await asyncio.gather(

@@ -170,7 +170,7 @@ def compute_advantages(
 
     score_episodes(items, scorers.teacher, "teacher_logprob")
     score_episodes(items, scorers.critic, "value")
-    if algorithm.kl_in_reward:
+    if config.kl_in_reward:
         score_episodes(items, scorers.reference, "reference_logprob")
         score_old_policy(items)
     for number, members in groupby(items, lambda item: item.group):
@@ -193,8 +193,8 @@ def compute_advantages(
             if item.episode.grade.timed_out:
                 item.advantage = item.advantage.clamp_max(0)
     trained = [item for item in items if is_trained(item, algorithm)]
-    if not algorithm.kl_in_reward:
-        if algorithm.kl_in_loss or algorithm.needs_reference:
+    if not config.kl_in_reward:
+        if config.kl_in_loss or algorithm.needs_reference:
             score_episodes(trained, scorers.reference, "reference_logprob")
         score_old_policy(trained)
     return items, metrics
@@ -233,8 +233,8 @@ def split_minibatches(
 
 def is_trained(item: ScoredEpisode, algorithm: Algorithm) -> bool:
     """Return whether the episode can have a gradient, and so must run through the learner."""
-    other_terms = algorithm.kl_in_loss or algorithm.config.entropy_coef
-    return bool(other_terms or not algorithm.loss.is_builtin or item.advantage.any())
+    is_custom = not algorithm.loss.is_builtin
+    return algorithm.config.has_regularizer or is_custom or bool(item.advantage.any())
 
 
 def _usable_episodes(groups: Sequence[Group], algorithm: Algorithm) -> Iterator[ScoredEpisode]:

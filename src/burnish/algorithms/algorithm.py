@@ -9,8 +9,8 @@ from typing import Any
 
 from burnish.algorithms.loss_check import BATCH_INPUTS, IndependenceCheck
 from burnish.config.algorithm import AlgorithmConfig, CriticConfig
-from burnish.errors import BrokenComponent, UserError, did_you_mean, is_out_of_memory
-from burnish.plugins.calling import Signature, describe_fault, to_argument_name
+from burnish.errors import UserError, did_you_mean
+from burnish.plugins.calling import Signature, to_argument_name
 from burnish.plugins.finding import PassedObjects, find
 from burnish.types import Task
 
@@ -59,8 +59,6 @@ class Algorithm:
         loss_inputs = {BATCH_INPUTS.get(name, name) for name in self.loss.names}
         self.needs_reference = "ref_logprob" in loss_inputs
         self.needs_old_entropy = "old_entropy" in loss_inputs
-        self.kl_in_loss = bool(config.kl_coef) and config.kl_in == "loss"
-        self.kl_in_reward = bool(config.kl_coef) and config.kl_in == "reward"
 
         accepted = {name for part in self.parts if not part.is_builtin for name in part.names}
         if unused := config.options.keys() - accepted:
@@ -69,7 +67,7 @@ class Algorithm:
             raise UserError(
                 "Set `algorithm.teacher` if, and only if, the estimator takes `teacher_logprobs`."
             )
-        if self.kl_in_reward and not inputs & {"rewards", "token_rewards"}:
+        if config.kl_in_reward and not inputs & {"rewards", "token_rewards"}:
             raise UserError(
                 f"{self.estimator.where} would not see a KL in the reward, because it takes "
                 "neither `rewards` nor `token_rewards`. Set algorithm.kl_in=loss."
@@ -145,13 +143,10 @@ class AlgorithmComponent:
 
     def __call__(self, available: Mapping[str, Any]) -> Any:
         """Call the function, passing those `available` arguments that its signature lists."""
-        try:
-            return self._signature.call({**available, **self._fixed_arguments}, copies=False)
-        except Exception as error:
-            if self.is_builtin or is_out_of_memory(error):
-                raise
-            fault = describe_fault(error, self.where)
-            raise BrokenComponent(f"{fault.message}\n{fault.traceback}") from error
+        offered = {**available, **self._fixed_arguments}
+        if self.is_builtin:
+            return self._signature.call(offered, copies=False)
+        return self._signature.call_component(offered)
 
 
 def task_arguments(task: Task) -> dict[str, Any]:

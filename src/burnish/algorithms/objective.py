@@ -149,7 +149,7 @@ def policy_loss(
         weight, metrics["correction/capped"] = importance_weights(mismatch, episodes, config)
         loss = loss * weight / mean_correction
     loss = signals.weight * loss
-    if algorithm.kl_in_loss:
+    if config.kl_in_loss:
         metrics["kl"] = estimate_kl(logprob, signals.reference_logprob, config)
         loss = loss + signals.regularizer_weight * kl_coef * metrics["kl"]
     if config.entropy_coef:

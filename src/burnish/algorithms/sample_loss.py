@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from burnish.errors import BrokenComponent, UserError, did_you_mean, first_line, is_out_of_memory
-from burnish.plugins.calling import Signature, describe_fault
+from burnish.errors import BrokenComponent, UserError, did_you_mean, first_line
+from burnish.plugins.calling import Signature
 from burnish.plugins.serialization import SerializedFunction, serialize_function, unwrap_callable
 from burnish.types import Example, ExampleSegments, LossTerms, Scores, Trajectory
 
@@ -76,13 +76,7 @@ class SampleLoss:
             ) from None
 
     def _call_on_sample(self, arguments: dict[str, Tensor]) -> tuple[Tensor, dict[str, Any]]:
-        try:
-            result = self._signature.call(arguments, copies=False)
-        except Exception as error:
-            if is_out_of_memory(error):
-                raise
-            fault = describe_fault(error, self._where)
-            raise BrokenComponent(f"{fault.message}\n{fault.traceback}") from error
+        result = self._signature.call_component(arguments)
         loss, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
         shape = arguments["logprob"].shape
         if not isinstance(loss, Tensor) or loss.shape != shape:

@@ -62,10 +62,8 @@ class ImageTokenizer:
             while token != last:
                 token = remaining.pop()
             # An expansion's outer text, such as Gemma 3's newlines, may share a token with more.
-            before, after = (
-                expansion.partition(placeholder)[0],
-                expansion.rpartition(placeholder)[2],
-            )
+            before = expansion.partition(placeholder)[0]
+            after = expansion.rpartition(placeholder)[2]
             left, right = list[int](), list[int]()
             while len(self._decode(left)) < len(before):
                 left.insert(0, result.pop())

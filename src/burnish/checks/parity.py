@@ -21,7 +21,6 @@ from burnish.checks.harness import (
 from burnish.checks.mixers import check_mixers
 from burnish.errors import UserError
 from burnish.model import hf_attention, hf_config, hf_head
-from burnish.model.hf_config import rope_switch_length, scales_by_row_index
 from burnish.model.network import Network
 from burnish.model.prefix_tree import build_tree
 from burnish.types import TokenIds
@@ -96,13 +95,13 @@ def _check_tier(network: Network, probe: list[TokenIds], stock: Tensor, max_seq_
 
 def _check_positions(module: PreTrainedModel, max_seq_len: int) -> None:
     """Raise if the model's position handling breaks on long packed inputs, which probes miss."""
-    switch = rope_switch_length(module)
+    switch = hf_config.rope_switch_length(module)
     if switch is not None and max_seq_len > switch:
         raise CheckFailed(
             f"past {switch} tokens its RoPE depends on the input's length, so on such sequences "
             "sampler and learner will differ"
         )
-    if scales_by_row_index(module):
+    if hf_config.scales_by_row_index(module):
         raise CheckFailed("it scales attention by a token's index in the packed row")
     if hf_config.compresses_keys(module):
         raise CheckFailed("its compressed attention cannot be packed")

@@ -7,9 +7,9 @@ from pydantic import AfterValidator, Field, model_validator
 from burnish.config.fields import (
     Count,
     Float,
-    Int,
     JsonOptions,
     NonNegative,
+    NonNegativeInt,
     Positive,
     Section,
     Text,
@@ -230,6 +230,19 @@ class AlgorithmConfig(Section):
         return self.name in OFFLINE
 
     @property
+    def kl_in_loss(self) -> bool:
+        return self.kl_coef > 0 and self.kl_in == "loss"
+
+    @property
+    def kl_in_reward(self) -> bool:
+        return self.kl_coef > 0 and self.kl_in == "reward"
+
+    @property
+    def has_regularizer(self) -> bool:
+        """Whether the loss has a KL term or an entropy bonus."""
+        return self.kl_in_loss or self.entropy_coef > 0
+
+    @property
     def places_step_rewards(self) -> bool:
         """Whether each of an environment's step rewards falls on its own turn."""
         return ":" in self.estimator if self.step_rewards == "auto" else self.step_rewards == "turn"
@@ -245,7 +258,7 @@ class CriticConfig(Section):
 
     lr: NonNegative = 1e-5
     """The critic's peak learning rate. It uses the schedule and optimizer of `train`."""
-    warmup_steps: Annotated[Int, Field(ge=0)] = 0
+    warmup_steps: NonNegativeInt = 0
     """The number of initial steps in which only the critic is trained."""
     value_clip: Positive | None = 0.2
     """PPO's value clipping: how far a prediction may move within a step before it stops lowering

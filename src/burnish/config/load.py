@@ -116,9 +116,7 @@ def complete(settings: Settings, source: str | None, needs_secrets: bool = True)
         settings.setdefault("reward", [])
     if str(settings.get("env.name")).startswith(VERIFIERS_PREFIX):
         env = validate({x: settings.get(x) or {} for x in ("env.name", "env.options")}, False).env
-        settings |= env.locate_tasks(
-            {key: settings[key] for key in SOURCE_KEYS if settings.get(key)}
-        )
+        settings |= env.locate_tasks({x: settings[x] for x in SOURCE_KEYS if settings.get(x)})
     if episode_owner(settings):
         settings["data.train"] = settings.get("data.train") or "builtin:seeds"
     settings = _with_reward_options(settings)

@@ -229,7 +229,7 @@ def _unused_rl_keys(config: Config) -> list[_Unused]:
         unread.discard("dual_clip")  # A preset may set it, so `_conflicts` checks its value.
         keys = " ".join(f"algorithm.{name}" for name in unread)
         rules.append((True, keys, f"with the loss `{algorithm.loss}`"))
-    regularized = algorithm.entropy_coef or (algorithm.kl_coef and algorithm.kl_in == "loss")
+    regularized = algorithm.has_regularizer
     custom = ":" in estimator + algorithm.loss + algorithm.aggregation
     corrected, dynamic = algorithm.correction != "none", algorithm.dynamic_sampling
     kl_keys = "kl_in kl_estimator kl_clamp kl_target"

@@ -8,7 +8,15 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from burnish.config.fields import Count, Int, JsonOptions, OneOrMany, Seconds, Section, Text
+from burnish.config.fields import (
+    Count,
+    JsonOptions,
+    NonNegativeInt,
+    OneOrMany,
+    Seconds,
+    Section,
+    Text,
+)
 
 
 def _check_ray_address(value: str) -> str:
@@ -101,7 +109,7 @@ class PlacementConfig(Section):
     timeout: Seconds = 600.0
     """Seconds after which a stuck worker counts as hung. It is also how long a lost node or server
     may take to come back, and how long an engine may take to start."""
-    max_restarts: Annotated[Int, Field(ge=0)] = 3
+    max_restarts: NonNegativeInt = 3
     """How many times the learner is restarted, and each sampler replaced, before the run fails."""
 
 
@@ -124,7 +132,7 @@ class EngineConfig(Section):
     environment. It is always `storage` with LoRA, and for SGLang on the learner's GPUs."""
     concurrency: Count = 256
     """The maximum number of responses requested from one server at once."""
-    retries: Annotated[Int, Field(ge=0)] = 3
+    retries: NonNegativeInt = 3
     """How many times a failed request is retried before its server counts as dead."""
     api_key_env: Text | None = None
     """The environment variable that holds the API key for the servers at `engine.urls`."""

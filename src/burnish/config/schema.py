@@ -22,6 +22,7 @@ from burnish.config.fields import (
     Int,
     JsonOptions,
     NonNegative,
+    NonNegativeInt,
     OneOrMany,
     Positive,
     RewardConfig,
@@ -166,7 +167,7 @@ class GradingConfig(Section):
     max_error_rate: UnitInterval = 0.5
     """Save and stop when a reward or the environment fails on more than this fraction of the
     episodes in a step or an evaluation."""
-    workers: Annotated[Int, Field(ge=0)] | Literal["auto"] = "auto"
+    workers: NonNegativeInt | Literal["auto"] = "auto"
     """The number of processes that run reward functions that are not `async`. `auto` is one per
     core, up to 8. On Ray, that rule applies to the cores of each learner rank and sampler. With 0,
     rewards run in the training thread, where breakpoints work and there is no time limit."""
@@ -204,7 +205,7 @@ class RolloutConfig(Section):
     cache_tokens: Count | None = None
     """The size of the KV cache, in tokens. When null, it is derived from the device's memory. A
     hybrid model's recurrent states may take the same amount of memory in addition."""
-    reuse_tokens: Annotated[Int, Field(ge=0)] | None = None
+    reuse_tokens: NonNegativeInt | None = None
     """The maximum number of tokens whose activations (matmul outputs) the sampler keeps for the
     update to reuse, in float32 on a CPU. When null, it is derived from the memory, up to 4 GiB.
     Reuse changes only the last bits of the gradient."""
@@ -223,7 +224,7 @@ class RolloutConfig(Section):
 class TrainConfig(Section):
     """The `train` section: the run's length, the optimizer, batching and checkpoints."""
 
-    steps: Annotated[Int, Field(ge=0)] = 100
+    steps: NonNegativeInt = 100
     """The number of training steps. Each one samples, grades and updates."""
     passes: Positive | None = None
     """Instead of `train.steps`: the run's length in passes (epochs) over the training tasks."""
@@ -231,7 +232,7 @@ class TrainConfig(Section):
     """End the run after this many passes over the tasks, if that comes before `train.steps`."""
     lr: NonNegative = 1e-6
     """The peak learning rate."""
-    warmup_steps: Annotated[Int, Field(ge=0)] = 0
+    warmup_steps: NonNegativeInt = 0
     """The number of steps of linear learning-rate warm-up."""
     warmup_from_zero: bool = False
     """Start the warm-up at a learning rate of 0, as verl does, and so peak one step later."""
@@ -270,13 +271,13 @@ class TrainConfig(Section):
     activation_checkpointing: bool | Literal["auto"] = "auto"
     """Recompute activations in the backward pass (gradient checkpointing). `auto` does so only for
     a micro-batch whose activations would not fit in memory."""
-    eval_every: Annotated[Int, Field(ge=0)] | None = 10
+    eval_every: NonNegativeInt | None = 10
     """Steps between evaluations. With 0 or null, evaluate only before and after training."""
-    save_every: Annotated[Int, Field(ge=0)] | None = 10
+    save_every: NonNegativeInt | None = 10
     """Steps between checkpoints. The last step is always saved, and so is a stopped run."""
     keep_last: Count = 2
     """How many of the latest checkpoints to keep."""
-    keep_best: Annotated[Int, Field(ge=0)] = 1
+    keep_best: NonNegativeInt = 1
     """How many of the best checkpoints to keep as well, by highest `val/reward` or lowest
     `val/loss`. A step whose evaluation ranks among them is saved regardless of `save_every`."""
     backend: Annotated[str, AfterValidator(_check_backend)] = DEFAULT_BACKEND
@@ -305,7 +306,7 @@ class EvalConfig(Section):
     """The sampling temperature for evaluation. 0 is greedy decoding."""
     top_p: Annotated[Float, Field(gt=0, le=1)] | None = None
     """Nucleus sampling for evaluation. When null, `rollout.top_p`."""
-    top_k: Annotated[Int, Field(ge=0)] | None = None
+    top_k: NonNegativeInt | None = None
     """Top-k sampling for evaluation. When null, `rollout.top_k`. 0 turns it off."""
     samples_per_prompt: Count = 1
     """Responses sampled for each held-out task."""
@@ -345,7 +346,7 @@ class RunConfig(Section):
     dir: Text | None = None
     """The run folder. When null, a folder in `runs/` that is named after the recipe or config file,
     or else after the model and the data. For a fork, its parent's folder with `-fork` added."""
-    seed: Annotated[Int, Field(ge=0)] = 0
+    seed: NonNegativeInt = 0
     """The seed for shuffling the tasks and for sampling."""
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
     """`cpu`, `cuda` or `cuda:N`, also for ROCm devices. `auto` uses a GPU if there is one."""
@@ -356,6 +357,11 @@ class RunConfig(Section):
     """A run or one of its checkpoints to [fork](../concepts/runs.md#forks). The new run continues
     with its settings, weights, optimizer state, step and position in the data. You can change the
     settings."""
+
+    @property
+    def path(self) -> Path:
+        """The run folder's absolute path."""
+        return Path(self.dir or "").expanduser().absolute()
 
 
 class Config(Section):

@@ -105,9 +105,8 @@ class PipelineStage:
             # tokens. All of them get all the scores, because a loss may depend on a whole response.
             sources = context.own(network.ids(batch.sources), 0)
             targets = context.own(network.ids(batch.targets), 0)
-            features = context.gather(sequence.gather(local_features, 0), 0).index_select(
-                0, sources
-            )
+            features = context.gather(sequence.gather(local_features, 0), 0)
+            features = features.index_select(0, sources)
             own = network.head.score(features, targets, batch.distribution)
             return Scores(*(context.gather(column, 0)[: len(batch.targets)] for column in own))
 
@@ -177,10 +176,8 @@ class Pipeline:
         """Start one batch, which has `sends` and the receives of the inputs of `consumers`."""
         receives = {}
         for action in consumers:
-            codec, channel = (
-                self._input_codec(action),
-                self._dims.channels.incoming[action.direction],
-            )
+            codec = self._input_codec(action)
+            channel = self._dims.channels.incoming[action.direction]
             assert codec
             receives[action] = channel.prepare_receive(codec.size(action.direction))
         exchange = Exchange(*sends, *receives.values())

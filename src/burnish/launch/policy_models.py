@@ -125,7 +125,7 @@ def open_policy_models(config: Config, given: PassedObjects, stack: ExitStack) -
     if config.has_workers:
         check_model_supported(config)
         stack.enter_context(attach_to_ray(config))
-        folder = Path(config.run.dir or "").expanduser().absolute()
+        folder = config.run.path
         workers = WorkerSetup(config, chat, max_length, optimizer=optimizer).start(stack, folder)
         remote, cpu = workers.models, torch.device("cpu")
         roles = remote["policy"], remote.get("reference"), workers.sampler

@@ -139,7 +139,7 @@ def measure_token_budget(
             are then scaled up to the full depth.
         max_seq_len: The run's longest sequence, on which the memory of eager attention depends.
     """
-    network = replace(network, kernels=replace(network.kernels, compiled=False, capture=None))
+    network = network.with_kernels(compiled=False, capture=None)
     cast = cast_copies * accounting.cast_bytes_per_parameter(network.dtype.itemsize)
     counts = frozen.count_weights(network.module)
     resident = counts.total * (4 * copies + cast) - counts.compact * cast

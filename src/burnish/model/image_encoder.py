@@ -94,10 +94,8 @@ class ImageEncoder:
         offsets, shift, positions = None, 0, arguments.get("position_ids")
         if positions is not None and positions.dim() == 3:
             positions = positions[:, 0].cpu()
-            offsets, shift = (
-                positions[:, rows] - rows,
-                int(positions.max()) + 1 - positions.shape[1],
-            )
+            offsets = positions[:, rows] - rows
+            shift = int(positions.max()) + 1 - positions.shape[1]
         layers = _find_bidirectional_layers(arguments["attention_mask"], send(rows[:1], device))
         return EncodedImage(features, offsets, shift, layers)
 

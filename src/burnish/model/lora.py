@@ -147,11 +147,8 @@ def save_adapter(wrapper: Any, folder: Path, weights: Mapping[str, Tensor] | Non
 def rename_saved_weights(folder: Path, old_prefix: str, new_prefix: str) -> None:
     """Replace a prefix of the layer names in the adapter that is saved in `folder`."""
     if old_prefix != new_prefix:
-        file, old, new = (
-            folder / ADAPTER_WEIGHTS,
-            WEIGHT_PREFIX + old_prefix,
-            WEIGHT_PREFIX + new_prefix,
-        )
+        file = folder / ADAPTER_WEIGHTS
+        old, new = WEIGHT_PREFIX + old_prefix, WEIGHT_PREFIX + new_prefix
         renamed = {name.replace(old, new, 1): x.clone() for name, x in load_file(file).items()}
         save_file(renamed, file, {"format": "pt"})
 

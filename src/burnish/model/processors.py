@@ -48,9 +48,8 @@ def make_export_files(config: ModelConfig, architecture: Any) -> dict[str, bytes
         files.pop(hub.LEGACY_PROCESSOR_CHAT_TEMPLATE_FILE, None)
     if config.processor_kwargs and (images := load_image_processor(config, architecture)):
         parts = (images.processor, images.processor.image_processor)
-        files.update(
-            zip(_SETTINGS_FILES, (x.to_json_string().encode() for x in parts), strict=True)
-        )
+        for file, part in zip(_SETTINGS_FILES, parts, strict=True):
+            files[file] = part.to_json_string().encode()
     return files
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, SupportsFloat
 
-from burnish.errors import UserError, did_you_mean, first_line
+from burnish.errors import BrokenComponent, UserError, did_you_mean, first_line, is_out_of_memory
 from burnish.redaction import redact
 from burnish.types import Fault, Metrics
 
@@ -67,6 +67,16 @@ class Signature:
         kwargs = copy.deepcopy(kwargs) if copies else kwargs
         args = [kwargs.pop(name) for name in self._positional_only if name in kwargs]
         return self._function(*args, **kwargs)
+
+    def call_component(self, offered: Mapping[str, Any]) -> Any:
+        """Call a user's loss or estimator. Its errors, except OOM, become `BrokenComponent`."""
+        try:
+            return self.call(offered, copies=False)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            fault = describe_fault(error, self._where)
+            raise BrokenComponent(f"{fault.message}\n{fault.traceback}") from error
 
 
 def to_argument_name(name: str) -> str:

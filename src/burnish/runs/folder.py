@@ -321,7 +321,7 @@ def identity_to_resume(config: Config) -> Identity | None:
 
     This takes no lock and changes nothing, so it can be called before the data is read.
     """
-    path = _run_path(config)
+    path = config.run.path
     if config.run.mirror:
         mirror = Mirror(config.run.mirror, path)
         if mirror.latest > Checkpoints(path / CHECKPOINTS).latest:
@@ -335,7 +335,7 @@ def open_folder(config: Config) -> Iterator[RunFolder]:
 
     The operating system holds the lock, so a killed process does not leave a stale one.
     """
-    path = _run_path(config)
+    path = config.run.path
     try:
         path.mkdir(parents=True, exist_ok=True)
         recovery.check_ownership(path)
@@ -349,10 +349,6 @@ def open_folder(config: Config) -> Iterator[RunFolder]:
         raise UserError(f"`run.dir`: cannot use {path} as a folder: {error.strerror}.") from None
     with lock, status.recording_end(path):
         yield RunFolder(path, config)
-
-
-def _run_path(config: Config) -> Path:
-    return Path(config.run.dir or "").expanduser().absolute()
 
 
 def _trained_identity(path: Path) -> Identity | None:

@@ -45,9 +45,8 @@ def run_cases(sandbox: Sandbox, program: str, cases: Sequence[Case], partial: bo
         result = sandbox.run(program, case.input)
         if result.status is None:
             return None
-        if not (result.status or result.overflowed) and _lines(result.output) == _lines(
-            case.output
-        ):
+        ended_normally = not (result.status or result.overflowed)
+        if ended_normally and _lines(result.output) == _lines(case.output):
             passed += 1
         elif not partial:
             return 0.0

@@ -303,9 +303,7 @@ def _small_cache(history: _RunHistory) -> Symptom | None:
     else:
         remedy = "If there is memory to spare, set `rollout.cache_tokens` above its automatic size."
     return Symptom(
-        "The KV cache is too small",
-        f"In the last {_MIN_STEPS} steps, {finding}.",
-        remedy,
+        "The KV cache is too small", f"In the last {_MIN_STEPS} steps, {finding}.", remedy
     )
 
 

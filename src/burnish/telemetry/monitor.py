@@ -52,7 +52,7 @@ class _RunInfo(NamedTuple):
 @contextmanager
 def monitoring(config: Config) -> Iterator[list[Sink]]:
     """Start the configured trackers, and yield a function for each that takes a step's metrics."""
-    monitor, folder = config.monitor, Path(config.run.dir or "").expanduser().absolute()
+    monitor, folder = config.monitor, config.run.path
     project, run = redact(monitor.project), redact(monitor.name or folder.name)
     for name in monitor.loggers:
         if not find_spec(name):  # The import itself is slow, so it is left to the thread.

@@ -95,10 +95,8 @@ class ServingSession:
         report: Callable[[ChatResult], None],
     ) -> None:
         """Report the text of `reply` at intervals, until it is done."""
-        prompt_text, stop = (
-            self._chat.decode(request.prompt_ids, special=True),
-            request.sampling.stop,
-        )
+        prompt_text = self._chat.decode(request.prompt_ids, special=True)
+        stop = request.sampling.stop
         held = max(_HELD_CHARACTERS, *map(len, stop), 0)
         self._streams += 1
         try:

@@ -302,7 +302,7 @@ class RLTrainer:
         config = self.context.config
         if config.ratio_uses_sampler_logprobs:
             return False
-        return config.train.minibatches * config.train.epochs > 1 or self.algorithm.kl_in_reward
+        return config.train.minibatches * config.train.epochs > 1 or config.algorithm.kl_in_reward
 
     @property
     def _screening(self) -> Screening | None:

@@ -92,10 +92,8 @@ class _FusedLayer:
             raise NotImplementedError("the fused layer does not support partial RoPE")
         layer_cache = layout.next_layer_cache(self._no_keys, self._no_keys)
         spec = AttentionSpec(inputs["attention_mask"], self._scale)
-        result, scratch = (
-            hidden.new_empty(hidden.shape),
-            hidden.new_empty(rows, self._scratch_width),
-        )
+        result = hidden.new_empty(hidden.shape)
+        scratch = hidden.new_empty(rows, self._scratch_width)
         tensors = (result, hidden.contiguous(), cos.contiguous(), sin.contiguous(), scratch)
         library().layer(
             self._weights,

@@ -8,11 +8,7 @@ from pydantic import field_validator
 
 from burnish.chat.thinking import after_thinking
 from burnish.rewards.builtin import BuiltinReward
-from burnish.rewards.math.extraction import (
-    check_answer,
-    is_right,
-    normal_form,
-)
+from burnish.rewards.math.extraction import check_answer, is_right, normal_form
 from burnish.types import Grade, Task
 
 

@@ -6,11 +6,7 @@ from typing import Any, Literal
 from burnish.chat.choices import MultipleChoiceTask, whole_number
 from burnish.chat.thinking import after_thinking
 from burnish.rewards.builtin import BuiltinReward
-from burnish.rewards.math.extraction import (
-    ANSWER_MARKERS,
-    committed_answer,
-    find_claims,
-)
+from burnish.rewards.math.extraction import ANSWER_MARKERS, committed_answer, find_claims
 from burnish.rewards.math.latex import normalize_symbols
 from burnish.types import Grade, RewardInput, Task
 

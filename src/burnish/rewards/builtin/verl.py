@@ -101,10 +101,8 @@ class DapoMath(BuiltinReward):
             given, expected = _last_box(response[-_BOX_TAIL:]), str(answer)
         else:
             found = re.findall(r"answer\s*:\s*(.+)", response[-_TAIL:], re.IGNORECASE)
-            given, expected = (
-                _normalize_minerva(found[-1]) if found else None,
-                _normalize_minerva(str(answer)),
-            )
+            given = _normalize_minerva(found[-1]) if found else None
+            expected = _normalize_minerva(str(answer))
         right = given == expected
         return Grade(1.0 if right else -1.0, {"acc": float(right)}, extracted=given or "")
 

@@ -161,14 +161,11 @@ def _run_tests(
 
 def _run_class(kind: type, tally: Tally) -> None:
     if (unittest := sys.modules.get("unittest")) and issubclass(kind, unittest.TestCase):
-        result, suite = (
-            unittest.TestResult(),
-            unittest.defaultTestLoader.loadTestsFromTestCase(kind),
-        )
+        result = unittest.TestResult()
+        suite = unittest.defaultTestLoader.loadTestsFromTestCase(kind)
         suite.run(result)
-        problems = [
-            test for test, _ in result.failures + result.errors
-        ] + result.unexpectedSuccesses
+        problems = [test for test, _ in result.failures + result.errors]
+        problems += result.unexpectedSuccesses
         # Several subtests of one method may fail, and a failed `setUpClass` runs no method.
         failed = len({getattr(test, "test_case", test).id() for test in problems})
         total = suite.countTestCases()

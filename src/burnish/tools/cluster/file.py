@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
 
-from burnish.config.fields import Count, Int, Section, Text
+from burnish.config.fields import Count, NonNegativeInt, Section, Text
 from burnish.config.syntax import ConfigBudget, parse_yaml
 from burnish.errors import UserError
 from burnish.redaction import redact_settings
@@ -53,7 +53,6 @@ def _check_relative_path(path: str) -> str:
     return path
 
 
-NonNegativeInt = Annotated[Int, Field(ge=0)]
 Value = Annotated[str, BeforeValidator(_as_text), _matching(r"[^\0]*", "text")]
 Label = Annotated[str, _matching(r"[a-z]([a-z0-9-]{0,33}[a-z0-9])?", "up to 35 of a-z, 0-9 and -")]
 ObjectName = Annotated[str, _matching(r"[a-z0-9][a-z0-9.-]*", "the name of a Kubernetes object")]

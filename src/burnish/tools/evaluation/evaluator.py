@@ -97,10 +97,8 @@ def _load_eval_tasks(config: Config, env_spec: EpisodeSpec) -> Splits:
     """
     prompted, columns = env_spec.needs_prompts, env_spec.columns_taken()
     version = find_split_version(config, "val")
-    data, migration = (
-        migrate_data_config(config.data, version),
-        row_migration(version, config.algorithm),
-    )
+    data = migrate_data_config(config.data, version)
+    migration = row_migration(version, config.algorithm)
     try:
         if data.train is None:
             return Splits([], load_sources(data, "data.val", prompted, env_columns=columns))

@@ -53,18 +53,17 @@ def _check_sampling(options: VerlOptions, config: Config) -> Iterator[str]:
 
 def _check_objective(options: VerlOptions, config: Config) -> Iterator[str]:
     algorithm, limit = config.algorithm, config.rollout.max_new_tokens
-    kl_in_reward = algorithm.kl_coef and algorithm.kl_in == "reward"
     if _divides_by_limit(config) and options[f"{ACTOR}.loss_scale_factor"] not in (None, limit):
         yield (
             "With seq-mean-token-sum-norm, Burnish divides by `data.max_response_length`. Set "
             f"`{ACTOR}.loss_scale_factor={limit}`."
         )
-    if kl_in_reward and algorithm.name in ("gdpo", "gpg"):
+    if algorithm.kl_in_reward and algorithm.name in ("gdpo", "gpg"):
         yield (
             f"`algorithm.use_kl_in_reward` is not translated for {algorithm.name.upper()}. Use "
             f"`{ACTOR}.use_kl_loss` instead."
         )
-    if kl_in_reward and algorithm.estimator == "group" and algorithm.scale:
+    if algorithm.kl_in_reward and algorithm.estimator == "group" and algorithm.scale:
         yield (
             "verl divides a KL in GRPO's reward by the group's standard deviation, and Burnish "
             f"does not. Use `{ACTOR}.use_kl_loss` in place of `algorithm.use_kl_in_reward`, or set "
@@ -128,8 +127,7 @@ def _check_correction(options: VerlOptions, config: Config) -> Iterator[str]:
             "verl's mean within a response leaves out rejected tokens, and Burnish's counts them. "
             "Use a `seq_` criterion in `rollout_rs`."
         )
-    kl_in_loss = algorithm.kl_coef and algorithm.kl_in == "loss"
-    if algorithm.bypass_mode and (kl_in_loss or algorithm.entropy_coef):
+    if algorithm.bypass_mode and algorithm.has_regularizer:
         yield (
             "In bypass mode, verl keeps the KL loss and entropy bonus of rejected tokens, and "
             "Burnish does not. Remove those terms, or `rollout_rs`."
@@ -176,7 +174,7 @@ def _check_router_losses(options: VerlOptions, config: Config) -> Iterator[str]:
             "tensor and context sizes, and 0.19 does not. For the undivided loss, set "
             f"`{megatron}.context_parallel_size=1`, without `dynamic_context_parallel`."
         )
-    if not (algorithm.entropy_coef or (algorithm.kl_coef and algorithm.kl_in == "loss")):
+    if not algorithm.has_regularizer:
         yield (
             "Without a KL loss or an entropy bonus, Burnish skips the responses whose advantage is "
             f"0, and verl's z-loss includes them. Remove `{z_key}`. For a z-loss over the other "
