@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from burnish.distributed.data_parallel import balance_batches, balance_groups
 from burnish.errors import SamplerLost
 from burnish.memory import cuda_allocator
-from burnish.model import hf_internals
+from burnish.model import hf_layers
 from burnish.weight_sync import dedicated, vllm_ipc
 from burnish.weight_sync.channel import WeightChannel, create_pair_group
 from tests.support import parts, tiny
@@ -137,6 +137,6 @@ def test_the_checksum_detects_one_changed_bit_and_swapped_rows(dtype):
 def test_first_layers_only_keeps_each_kind_of_layer(family, changes, kept):
     module = tiny.make_module(family, num_hidden_layers=6, **changes)
     names = list(module.state_dict())
-    with hf_internals.first_layers_only(module):
-        assert len(hf_internals.decoder_layers(module)) == kept
+    with hf_layers.first_layers_only(module):
+        assert len(hf_layers.decoder_layers(module)) == kept
     assert list(module.state_dict()) == names

@@ -29,12 +29,12 @@ def adapted(base, folder):
     return PeftModel.from_pretrained(load_quantized(base), folder, is_trainable=True).train()
 
 
-def test_the_gradient_the_sampler_and_the_export_are_those_of_stock_qlora(
-    train, tiny_model, caplog
-):
+def test_the_gradient_the_sampler_and_the_export_are_those_of_stock_qlora(train, tiny_model, capfd):
     base = tiny_model("qwen2")
     run = train(QLORA | SGD | {"algorithm.kl_coef": 0.3}, model=str(base))
-    assert "failed its check" not in caplog.text
+    log = capfd.readouterr().err
+    assert "4 bits (NF4)" in log
+    assert "failed its check" not in log
     first, second = (adapted(base, run.dir / f"checkpoints/step-00000{n}") for n in (1, 2))
     rows = stock.rollouts(run.dir, 2)
     loss = stock.grpo_loss(first, rows, load_quantized(base), kl_coef=0.3)

@@ -28,7 +28,7 @@ from burnish.kernels.cpu.llama import fused_layers
 from burnish.kernels.cpu.llama_training import fused_parts
 from burnish.kernels.cpu.operators import CpuPagedLayout, CpuTreeLayout, PanelMatmul
 from burnish.kernels.cpu.projection import project_rows
-from burnish.model import hf_internals, moe
+from burnish.model import hf_layers, moe
 from burnish.model.attention import AttentionMaskRule, AttentionSpec, TreeLayout
 from burnish.model.cuda_graphs import Capture, CudaCapture, forbid_host_sync
 from burnish.model.hf_config import context_length
@@ -197,7 +197,7 @@ def probe_training(network: Network) -> list[Tensor]:
     prompt, first, second, other = _make_tokens(network, 45, 20, 19, 47)
     sequences = [prompt + first, prompt + second, prompt[:3] + other]
     tree = build_tree(sequences, network.packs_sequences)
-    head, first_layer = network.head, hf_internals.decoder_layers(network.module)[:1]
+    head, first_layer = network.head, hf_layers.decoder_layers(network.module)[:1]
     in_layer: list[Tensor] = [p for layer in first_layer for p in layer.parameters()]
     # The groups are compared separately, so that large tensors cannot hide an error in small ones,
     # such as the attention sinks.

@@ -16,7 +16,7 @@ from burnish.distributed.parallel_dims import ParallelDims
 from burnish.distributed.pipeline_parallel import PipelineStage
 from burnish.distributed.placement import find_placements
 from burnish.errors import UserError
-from burnish.model import hf_internals
+from burnish.model import hf_layers
 from burnish.model.network import Network
 from burnish.model.prefix_tree import build_tree
 from burnish.types import Scores
@@ -67,7 +67,7 @@ def _score_sharded(network: Network, batch: MicroBatch, dims: ParallelDims) -> S
         weight.data = placement.local_piece(dims, weight.data).contiguous()
     if not dims.layout.needs_packed_path:
         return batch.score(network)
-    depth, hidden = len(hf_internals.layer_stack(network.module)), None
+    depth, hidden = len(hf_layers.layer_stack(network.module)), None
     if first := int(dims.stages.size > 1):
         hidden = PipelineStage(dims).run(network, batch, range(first), None)
     return PipelineStage(dims).run(network, batch, range(first, depth), hidden)

@@ -34,7 +34,7 @@ from burnish.distributed.pipeline_transfer import (
     as_bytes,
 )
 from burnish.errors import UserError
-from burnish.model import hf_internals
+from burnish.model import hf_layers
 from burnish.model.device import send
 from burnish.model.network import Network
 from burnish.model.prefix_tree import PrefixTree
@@ -43,7 +43,7 @@ from burnish.types import Metrics
 
 def depth_and_width(module: PreTrainedModel) -> tuple[int, int]:
     """Return the model's number of layers and its hidden size."""
-    return len(hf_internals.layer_stack(module)), module.config.get_text_config().hidden_size
+    return len(hf_layers.layer_stack(module)), module.config.get_text_config().hidden_size
 
 
 def make_boundary_codec(
@@ -198,7 +198,7 @@ class MicroBatchCodecs:
         def pre_hook(codec: BoundaryCodec, _: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
             return _SimulatedBoundary.apply(args[0][0].float(), codec)[None], *args[1:]
 
-        stack = hf_internals.layer_stack(module)
+        stack = hf_layers.layer_stack(module)
         with ExitStack() as hooks:
             for layer in layers[1:]:
                 if codec := self.codec_at(layer, rows):

@@ -16,7 +16,7 @@ from transformers import PreTrainedModel
 
 from burnish.distributed.collectives import ParallelAxis
 from burnish.distributed.parallel_dims import ParallelDims, get_device_mesh
-from burnish.model import hf_internals, moe
+from burnish.model import hf_layers, moe
 from burnish.model.network import Network
 from burnish.types import Trajectory
 
@@ -45,7 +45,7 @@ def apply_fsdp(network: Network, dims: ParallelDims) -> Any:
         shard(experts, dims.expert_shards, network.dtype)
     for unit in _find_float32_units(module, device_type) if network.dtype != torch.float32 else ():
         shard(unit, dims.shards, None)
-    for layer in reversed(hf_internals.decoder_layers(module, not network.image_encoder)):
+    for layer in reversed(hf_layers.decoder_layers(module, not network.image_encoder)):
         if any(True for _ in layer.parameters()):
             shard(layer, dims.shards, network.dtype)
     root = shard(_FsdpRoot(module), dims.shards, None)
@@ -60,7 +60,7 @@ def _find_float32_units(module: PreTrainedModel, device_type: str) -> list[nn.Mo
     """Return the parts of the decoder layers whose weights FSDP2 must not cast."""
     units: list[nn.Module] = list(moe.routers(module))
     if device_type == "cpu":  # Its `layer_norm` rejects bfloat16 weights with a float32 input.
-        parts = (part for layer in hf_internals.decoder_layers(module) for part in layer.modules())
+        parts = (part for layer in hf_layers.decoder_layers(module) for part in layer.modules())
         units += [x for x in parts if isinstance(x, nn.LayerNorm) and x.elementwise_affine]
     return units
 

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from burnish.config.scale import ParallelConfig
 from burnish.distributed import tensor_parallel
 from burnish.errors import UserError
-from burnish.model import hf_config, hf_internals, mixers, moe
+from burnish.model import hf_config, hf_layers, mixers, moe
 
 _AXES = ("data", "tensor", "pipeline", "virtual_stages", "context", "expert", "sampler_tensor")
 _MAX_SUGGESTIONS = 3
@@ -20,7 +20,7 @@ class LayoutConstraints:
     """The limits that a model's layers, heads and experts put on the `parallel` settings."""
 
     def __init__(self, skeleton: PreTrainedModel) -> None:
-        self._layers = len(hf_internals.layer_stack(skeleton))
+        self._layers = len(hf_layers.layer_stack(skeleton))
         self._heads: int = getattr(skeleton.config.get_text_config(), "num_attention_heads", 1)
         self._experts = math.gcd(*(layer.num_experts for layer in moe.expert_modules(skeleton)))
         self._is_hybrid = bool(mixers.find_mixers(skeleton))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from burnish.distributed.pipeline_transfer import BoundaryHook
-from burnish.model import hf_internals
+from burnish.model import hf_layers
 from burnish.model.head import HeadLookup
 from burnish.model.network import LayerContext, Network
 from burnish.model.prefix_tree import PrefixTree
@@ -47,7 +47,7 @@ class MicroBatch:
         """Return a context that runs any codec between `layers`, on tokens `rows`. None is all."""
         if not self.boundary_hook:
             return nullcontext()
-        layers = layers or range(len(hf_internals.layer_stack(network.module)))
+        layers = layers or range(len(hf_layers.layer_stack(network.module)))
         rows = rows or slice(0, len(self.tree.tokens))
         return self.boundary_hook.between_layers(network.module, layers, rows)
 

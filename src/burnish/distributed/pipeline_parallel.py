@@ -20,7 +20,7 @@ from burnish.distributed.micro_batch import MicroBatch, MicroBatchLoss, detach_s
 from burnish.distributed.parallel_dims import ParallelDims
 from burnish.distributed.pipeline_schedule import Action, timetable, warmup_forwards
 from burnish.distributed.pipeline_transfer import BoundaryCodec, Exchange
-from burnish.model import hf_attention, hf_head, hf_internals
+from burnish.model import hf_attention, hf_head, hf_layers
 from burnish.model.network import Network
 from burnish.model.prefix_tree import PrefixTree
 from burnish.types import Scores
@@ -86,7 +86,7 @@ class PipelineStage:
         tokens = context.own(network.ids(tree.tokens), 0)
         inputs = hf_attention.packed_inputs(tokens, context.own(tree_layout.positions, 0), layout)
         if hidden is not None:
-            inputs = hf_internals.without_embedding(inputs, hidden)
+            inputs = hf_layers.without_embedding(inputs, hidden)
 
         def first_input(embedded: Tensor) -> Tensor:
             return sequence.own(embedded, 1) if hidden is None else hidden[None]
@@ -94,12 +94,12 @@ class PipelineStage:
         within = network.bind_mixers(tree, network.bind_layer_context(batch.layer_context, rows))
         with (
             network.autocast_context(),
-            hf_internals.running_layers(module, batch.recompute, network.kernels.compiled, within),
+            hf_layers.running_layers(module, batch.recompute, network.kernels.compiled, within),
             batch.compressing(network, layers, rows),
-            hf_internals.starting_at(module, layers.start, first_input),
+            hf_layers.starting_at(module, layers.start, first_input),
         ):
-            if layers.stop < len(hf_internals.layer_stack(module)):
-                return hf_internals.run_until(module, layers.stop, inputs)[0].float()
+            if layers.stop < len(hf_layers.layer_stack(module)):
+                return hf_layers.run_until(module, layers.stop, inputs)[0].float()
             local_features = hf_head.run_to_head(module, network.head, inputs)[0][0]
             # The context ranks divide the head's work evenly, even if the first holds only prompt
             # tokens. All of them get all the scores, because a loss may depend on a whole response.

@@ -17,7 +17,7 @@ from burnish.distributed import expert_parallel, tensor_parallel
 from burnish.distributed.collectives import ParallelAxis
 from burnish.distributed.parallel_dims import ParallelDims
 from burnish.distributed.pipeline_parallel import partition_layers, stage_of_layers
-from burnish.model import hf_internals, hf_weights, moe
+from burnish.model import hf_layers, hf_weights, moe
 from burnish.model.loading import sample_weight_values
 
 ShardSelector = Callable[[str, Tensor], Tensor | None]
@@ -68,7 +68,7 @@ Placements = dict[Tensor, ParameterPlacement]
 
 def find_placements(module: PreTrainedModel, layout: ParallelConfig) -> Placements:
     """Compute how `layout` distributes each parameter, in the order of `module.parameters()`."""
-    stack, every_stage = hf_internals.layer_stack(module), tuple(range(layout.pipeline))
+    stack, every_stage = hf_layers.layer_stack(module), tuple(range(layout.pipeline))
     layers = {weight: n for n, layer in enumerate(stack) for weight in layer.parameters()}
     layer_stages, last = stage_of_layers(len(stack), layout), every_stage[-1]
     stages: dict[Tensor, tuple[int, ...]] = {x: (layer_stages[n],) for x, n in layers.items()}
@@ -96,7 +96,7 @@ def find_placements(module: PreTrainedModel, layout: ParallelConfig) -> Placemen
 
 def stage_layer_ranges(module: PreTrainedModel, layout: ParallelConfig) -> list[range]:
     """Return the range of layers in each virtual pipeline stage, in model order."""
-    layers = len(hf_internals.layer_stack(module))
+    layers = len(hf_layers.layer_stack(module))
     return partition_layers(layers, layout.pipeline * layout.virtual_stages)
 
 

@@ -20,7 +20,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from burnish.model import hf_internals, matmul
+from burnish.model import hf_layers, matmul
 from burnish.model.head import HeadLookup
 from burnish.model.kv_cache import TokenSpan
 from burnish.model.matmul import PackedMatmul, RowProjection
@@ -57,7 +57,7 @@ class _ActivationCache(PassHook):
         if not self._tokens:
             return network
         if not self._buffers:
-            layers = hf_internals.linear_layers(network.module, network.head)
+            layers = hf_layers.linear_layers(network.module, network.head)
             rows = self._tokens + 1
             self._buffers = {m: m.weight.new_empty(rows, m.out_features) for m in layers}
         head = network.module.get_output_embeddings()
@@ -253,7 +253,7 @@ class _Recording(PassHook):
         for cached in self.layers.values():
             cached.project_weights()
         forwards = {m: partial(x.forward, rows) for m, x in self.layers.items() if x is not head}
-        with hf_internals.override_forwards(forwards):
+        with hf_layers.override_forwards(forwards):
             yield (lambda chunk, *args: head.lookup(scored[chunk], *args)) if head else None
 
     def _hash_span(self, span: TokenSpan) -> list[int]:

@@ -34,7 +34,7 @@ from burnish.learner.torch_learner import TorchLearner
 from burnish.memory import accounting
 from burnish.memory.accounting import ParameterCounts
 from burnish.memory.token_budget import MicroBatchBudget, TokenBudget, measure_token_budget
-from burnish.model import frozen, hf_config, hf_internals, loading, lora, moe, value_head
+from burnish.model import frozen, hf_config, hf_layers, loading, lora, moe, value_head
 from burnish.model.device import choose_dtype, describe
 from burnish.model.hidden_matrices import find_hidden_matrices
 from burnish.model.network import Network
@@ -263,7 +263,7 @@ def _check_settings_fit_models(config: Config, loaded: LoadedModels, max_length:
             f"takes {max_length} tokens. Raise it to at least that."
         )
     recompute = config.train.activation_checkpointing is True
-    if recompute and not hf_internals.decoder_layers(loaded.module):
+    if recompute and not hf_layers.decoder_layers(loaded.module):
         raise UserError(
             "`train.activation_checkpointing` is true, but this model declares no decoder layers "
             "that can be recomputed. Set it to false."

@@ -44,7 +44,7 @@ from burnish.memory import accounting
 from burnish.memory.accounting import ParameterCounts
 from burnish.memory.malloc import return_freed_memory
 from burnish.memory.token_budget import TokenBudget
-from burnish.model import frozen, hf_internals, loading, multimodal, value_head
+from burnish.model import frozen, hf_layers, loading, multimodal, value_head
 from burnish.model.cast_weights import choose_storage_dtypes, find_cast_weights
 from burnish.model.device import choose_dtype
 from burnish.model.network import Network
@@ -163,7 +163,7 @@ class _ShardLoadingPlacement(ModelPlacement):
 
     def probe_context(self, module: PreTrainedModel) -> AbstractContextManager[object]:
         """Limit start-up checks to the first layers, as they copy each layer that they run."""
-        return hf_internals.first_layers_only(module)
+        return hf_layers.first_layers_only(module)
 
     def min_across_ranks(self, token_budget: TokenBudget) -> TokenBudget:
         budgets = [vars(budget) for budget in self._world.gather_objects(token_budget)]
@@ -224,7 +224,7 @@ class _ShardLoadingPlacement(ModelPlacement):
         places = self._find_placements(skeleton)
         named = {name: places[p] for name, p in skeleton.named_parameters(remove_duplicate=False)}
         others = {place.layer for place in places.values() if not self._is_on_this_stage(place)}
-        unread = {n for n in others if n is not None} - hf_internals.find_distinct_layers(skeleton)
+        unread = {n for n in others if n is not None} - hf_layers.find_distinct_layers(skeleton)
         if multimodal.find_towers(skeleton):  # In the files, their layers have the same indices.
             unread = set()
         return lambda name, full_weight: self._local_shard(named[name], full_weight), unread
@@ -400,7 +400,7 @@ def _copy_sharing_weights(network: Network) -> Network:
 
 def _remove_weights(module: PreTrainedModel, weights: set[Tensor]) -> None:
     """Remove `weights`. Emptied layers stay in place, so that the others keep their names."""
-    for layer in hf_internals.layer_stack(module):
+    for layer in hf_layers.layer_stack(module):
         if weights.issuperset(layer.parameters()):
             for name, _ in list(layer.named_children()):
                 delattr(layer, name)

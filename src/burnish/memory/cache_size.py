@@ -9,7 +9,7 @@ from typing import Self
 import torch
 from transformers import PreTrainedModel
 
-from burnish.model import hf_internals, mixers
+from burnish.model import hf_layers, mixers
 from burnish.model.kv_cache import MAX_RUNNING
 
 _MIN_SLOTS, _MAX_SLOTS = 4, 2 * MAX_RUNNING
@@ -33,7 +33,7 @@ class CacheSize:
         head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
         key, value = (getattr(config, f"{x}_head_dim", head_dim) for x in ("qk", "v"))
         per_layer = (getattr(config, "num_key_value_heads", None) or heads) * (key + value)
-        layers = len(hf_internals.layer_stack(module))
+        layers = len(hf_layers.layer_stack(module))
         if state_bytes := mixers.state_bytes(module, dtype):
             kinds = getattr(config, "layer_types", None) or ()
             without_kv = ("linear_attention", "conv", "mamba", "mlp", "moe")

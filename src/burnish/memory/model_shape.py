@@ -13,7 +13,7 @@ from burnish.distributed.layouts import LayoutConstraints
 from burnish.memory import accounting
 from burnish.memory.accounting import ParameterClass
 from burnish.memory.cache_size import CacheSize
-from burnish.model import frozen, hf_attention, hf_config, hf_internals, loading, lora, mixers, moe
+from burnish.model import frozen, hf_attention, hf_config, hf_layers, loading, lora, mixers, moe
 from burnish.model.cast_weights import find_cast_weights
 from burnish.model.experts import find_matrices
 from burnish.model.hidden_matrices import find_hidden_matrices
@@ -34,7 +34,7 @@ class ModelShape:
         self.parameters = module.num_parameters()
         self.frozen_counts = cache(partial(frozen.predict_weights, settings))
         """Returns how the weights are stored when they are frozen, given the compute dtype."""
-        self.layers = max(1, len(hf_internals.layer_stack(module)))
+        self.layers = max(1, len(hf_layers.layer_stack(module)))
         self.hidden_size: int = self._config.hidden_size
         self.residual_width: int = self.hidden_size * getattr(self._config, "hc_mult", 1)
         """The values per token between layers. Hyper-connections carry several residual streams."""
@@ -42,7 +42,7 @@ class ModelShape:
         self.is_plain_tier = settings.tier == "plain" or _cannot_run_packed(module)
         """Whether the model is known to run on the plain tier, without the parity check."""
         self.max_positions = hf_config.context_length(module.config)
-        widths = (layer.out_features for layer in hf_internals.linear_layers(module))
+        widths = (layer.out_features for layer in hf_layers.linear_layers(module))
         self.linear_outputs: int = sum(widths) + self._config.vocab_size
         """The values per token that a rollout keeps for the update (`rollout.reuse_tokens`)."""
         self.inner_activations = self._count_inner_activations()
@@ -85,7 +85,7 @@ class ModelShape:
         return self._kinds[key]
 
     def _count_inner_activations(self) -> float:
-        stack = hf_internals.layer_stack(self._module)
+        stack = hf_layers.layer_stack(self._module)
         top_k = getattr(self._config, "num_experts_per_tok", 0)
         dense = [x for name, x in stack.named_parameters() if name.endswith(".weight")]
         inner = _GATING_FACTOR * sum(x.numel() / self.hidden_size for x in dense if x.dim() == 2)
@@ -108,7 +108,7 @@ def _cannot_run_packed(module: PreTrainedModel) -> bool:
     kinds = getattr(module.config.get_text_config(), "layer_types", None) or ()
     return (
         any("attention" not in kind or "linear" in kind for kind in kinds)
-        or any(isinstance(x, nn.Conv1d) for x in hf_internals.layer_stack(module).modules())
+        or any(isinstance(x, nn.Conv1d) for x in hf_layers.layer_stack(module).modules())
         or hf_config.scales_by_row_index(module)
         or hf_config.compresses_keys(module)
     )

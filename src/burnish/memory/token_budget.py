@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from burnish.errors import UserError
 from burnish.memory import accounting
 from burnish.memory.cache_size import CacheSize
-from burnish.model import frozen, hf_internals, mixers
+from burnish.model import frozen, hf_layers, mixers
 from burnish.model.device import available_memory
 from burnish.model.kv_cache import KVCache, TokenSpan, build_metadata
 from burnish.model.network import Network
@@ -153,7 +153,7 @@ def measure_token_budget(
             total / 1e9,
         )
     # The activation cache holds every linear layer's float32 output.
-    linear_layers = hf_internals.linear_layers(network.module, network.head)
+    linear_layers = hf_layers.linear_layers(network.module, network.head)
     reuse_bytes = max(1, sum(4 * layer.out_features for layer in linear_layers))
     unused = max(usable - resident, 0)
     default = int(accounting.default_activation_cache_bytes(unused) / reuse_bytes)
@@ -183,7 +183,7 @@ def measure_token_budget(
 
 
 def _count_layers(network: Network) -> int:
-    return max(1, len(hf_internals.decoder_layers(network.module)))
+    return max(1, len(hf_layers.decoder_layers(network.module)))
 
 
 def _activation_bytes(network: Network, recompute: bool) -> float:

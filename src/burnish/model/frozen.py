@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 
 from burnish.config.schema import ModelConfig
 from burnish.errors import UserError, import_extra
-from burnish.model import hf_internals, hf_weights, loading, multimodal
+from burnish.model import hf_layers, hf_weights, loading, multimodal
 from burnish.model.cast_weights import find_layer_types
 from burnish.model.frozen_layers import (
     NF4_BLOCK,
@@ -135,7 +135,7 @@ def _choose_quantized(module: PreTrainedModel, settings: ModelConfig) -> set[Ten
     Raises `UserError` if most of the model could not be quantized.
     """
     towers = [module.get_submodule(name) for name in multimodal.non_text_modules(module)]
-    weights: set[Tensor] = {layer.weight for layer in hf_internals.linear_layers(module)}
+    weights: set[Tensor] = {layer.weight for layer in hf_layers.linear_layers(module)}
     weights.difference_update(*(tower.parameters() for tower in towers))
     if getattr(loading.load_architecture(settings), "quantization_config", None):
         cause = "its files are quantized, and quantizing twice would add the two errors"

@@ -10,7 +10,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.masking_utils import causal_mask_function
 
 from burnish.model.attention import AttentionLayout, AttentionMaskRule, AttentionSpec
-from burnish.model.hf_internals import text_model
+from burnish.model.hf_layers import text_model
 
 OUR_ATTENTION = "burnish"
 

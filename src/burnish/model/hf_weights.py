@@ -14,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 from burnish.model import experts
 from burnish.model.environment import environment_variable
 from burnish.model.head import LogProbHead
-from burnish.model.hf_internals import Forwards, override_forwards, text_modules
+from burnish.model.hf_layers import Forwards, override_forwards, text_modules
 
 LOADED = "_is_hf_initialized"
 """The attribute with which `from_pretrained` marks a parameter that has its values."""

@@ -18,7 +18,7 @@ from transformers import PreTrainedModel
 
 from burnish.chat.image_processor import ImageProcessor
 from burnish.images import Image
-from burnish.model import hf_internals, multimodal
+from burnish.model import hf_layers, multimodal
 from burnish.model.device import send
 
 CACHE_BYTES = 2**30
@@ -85,7 +85,7 @@ class ImageEncoder:
     def _run_tower(self, module: PreTrainedModel, image: Image) -> EncodedImage:
         inputs, device = self.processor.inputs(image), module.device
         rows = (inputs["input_ids"][0] == self.processor.placeholder).nonzero()[:, 0]
-        arguments = hf_internals.run_to_text_model(
+        arguments = hf_layers.run_to_text_model(
             module, {name: send(x, device) for name, x in inputs.items()} | {"use_cache": False}
         )
         embeddings = arguments["inputs_embeds"][0].index_select(0, send(rows, device))

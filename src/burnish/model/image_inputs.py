@@ -19,7 +19,7 @@ from burnish.errors import UserError
 from burnish.images import Image, ImageToken, has_images
 from burnish.model.attention import AttentionMaskRule, AttentionSpec, TreeLayout
 from burnish.model.device import send
-from burnish.model.hf_internals import text_model
+from burnish.model.hf_layers import text_model
 from burnish.model.image_encoder import EncodedImage
 from burnish.model.paged_attention import PagedLayout
 from burnish.model.prefix_tree import PrefixTree

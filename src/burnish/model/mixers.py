@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.cache_utils import Cache, LinearAttentionLayer
 
-from burnish.model import hf_head, hf_internals
+from burnish.model import hf_head, hf_layers
 from burnish.model.device import send
 
 MixerState = tuple[Tensor, ...]
@@ -31,7 +31,7 @@ _DEFAULT_CHUNK = 64
 
 def find_mixers(module: PreTrainedModel) -> list[nn.Module]:
     """Return the mixers of the model's decoder layers. A model that has any is a hybrid."""
-    return [mixer for layer in hf_internals.layer_stack(module) for mixer in mixers_of(layer)]
+    return [mixer for layer in hf_layers.layer_stack(module) for mixer in mixers_of(layer)]
 
 
 def mixers_of(layer: nn.Module) -> list[nn.Module]:
@@ -144,7 +144,7 @@ class MixerLayout(ABC):
     def run_batches(self, layer_index: int, calls: Sequence["MixerCall"]) -> None:
         """Run a mixer's `calls`, one for each batch, from the right initial states."""
 
-    def around_layers(self, within: hf_internals.Within | None) -> hf_internals.Within:
+    def around_layers(self, within: hf_layers.Within | None) -> hf_layers.Within:
         """Return the context `within`, extended so that a layer's mixers follow this layout."""
 
         @contextmanager
@@ -153,7 +153,7 @@ class MixerLayout(ABC):
             with ExitStack() as stack:
                 if within:
                     stack.enter_context(within(layer))
-                stack.enter_context(hf_internals.override_forwards(forwards))
+                stack.enter_context(hf_layers.override_forwards(forwards))
                 yield
 
         return extended

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from burnish.model import hf_internals, hf_weights, quantized_files
+from burnish.model import hf_layers, hf_weights, quantized_files
 
 _ATTRIBUTE = "burnish_source"
 VALUE_HEAD = "score"
@@ -117,7 +117,7 @@ def freeze_towers(module: PreTrainedModel, train_vision: bool) -> None:
 
 def non_text_modules(module: PreTrainedModel) -> list[str]:
     """Name the vision and audio towers and projectors, which text input never runs through."""
-    used = {*hf_internals.text_model(module).modules()}
+    used = {*hf_layers.text_model(module).modules()}
     used.difference_update(*(tower.modules() for tower in find_towers(module)))
     used.update([module.get_output_embeddings(), getattr(module, VALUE_HEAD, module)])
 

@@ -17,13 +17,13 @@ from transformers import PreTrainedModel
 
 from burnish.errors import UserError
 from burnish.images import has_images, plain_ids
-from burnish.model import hf_attention, hf_head, hf_internals, hf_weights, matmul
+from burnish.model import hf_attention, hf_head, hf_layers, hf_weights, matmul
 from burnish.model.attention import AttentionLayout, TreeLayout
 from burnish.model.cuda_graphs import Capture
 from burnish.model.device import send
 from burnish.model.head import HeadLookup, LogProbHead
 from burnish.model.hf_config import rope_switch_length
-from burnish.model.hf_internals import Forwards
+from burnish.model.hf_layers import Forwards
 from burnish.model.image_encoder import ImageEncoder
 from burnish.model.image_inputs import ImageInputs, ImageRun, find_tree_runs
 from burnish.model.kv_cache import TokenSpan
@@ -174,7 +174,7 @@ class Network:
                 if self._prepacks:
                     stack.enter_context(matmul.with_lora_merged(self.module))
                     forwards, head = self._prepack_weights()
-                    stack.enter_context(hf_internals.override_forwards(forwards))
+                    stack.enter_context(hf_layers.override_forwards(forwards))
                 else:
                     copies = {} if weight_copies is None else weight_copies
                     cast = hf_weights.with_cast_weights(self.module, self.head, self.dtype, copies)
@@ -188,7 +188,7 @@ class Network:
 
     def _prepack_weights(self) -> tuple[Forwards, LogProbHead]:
         """Return the layers' replacement `forward` functions and the head, on prepacked weights."""
-        layers = hf_internals.linear_layers(self.module, self.head)
+        layers = hf_layers.linear_layers(self.module, self.head)
         matmuls = {layer: self.kernels.prepack(layer.weight, layer.bias) for layer in layers}
         forwards: Forwards = dict(matmuls.items())
         head = replace(self.head, product=forwards.pop(self.module.get_output_embeddings(), None))
@@ -220,7 +220,7 @@ class Network:
 
     def bind_layer_context(
         self, context: LayerContext | None, rows: slice
-    ) -> hf_internals.Within | None:
+    ) -> hf_layers.Within | None:
         """Return the context in which the learner runs a decoder layer, or None if it needs none.
 
         That is `context` on the token slice `rows`, with the training kernels switched on.
@@ -232,7 +232,7 @@ class Network:
         @contextmanager
         def within(layer: nn.Module) -> Iterator[None]:
             with (
-                hf_internals.override_forwards(fuse_parts(layer) if fuse_parts else {}),
+                hf_layers.override_forwards(fuse_parts(layer) if fuse_parts else {}),
                 context(layer, rows) if context else nullcontext(),
             ):
                 yield
@@ -240,8 +240,8 @@ class Network:
         return within
 
     def bind_mixers(
-        self, tree: PrefixTree, within: hf_internals.Within | None
-    ) -> hf_internals.Within | None:
+        self, tree: PrefixTree, within: hf_layers.Within | None
+    ) -> hf_layers.Within | None:
         """Extend the layers' context `within`, so that any mixers follow the branches of `tree`."""
         if not self.is_hybrid:
             return within
@@ -276,13 +276,13 @@ class Network:
         positions: Tensor,
         layout: AttentionLayout,
         recompute: bool = False,
-        within: hf_internals.Within | None = None,
+        within: hf_layers.Within | None = None,
         images: ImageInputs | None = None,
     ) -> Tensor:
         """Run one packed row of tokens with the attention `layout`. Returns [tokens, hidden]."""
         inputs = hf_attention.packed_inputs(tokens, positions, layout, self.is_hybrid)
         with (
-            hf_internals.running_layers(self.module, recompute, self.kernels.compiled, within),
+            hf_layers.running_layers(self.module, recompute, self.kernels.compiled, within),
             images.inserted_into(self.module) if images else nullcontext(),
         ):
             return hf_head.run_to_head(self.module, self.head, inputs)[0][0]
@@ -292,7 +292,7 @@ class Network:
         tokens: Sequence[int],
         use_cache: bool,
         recompute: bool = False,
-        within: hf_internals.Within | None = None,
+        within: hf_layers.Within | None = None,
     ) -> tuple[Tensor, dict[str, Any]]:
         """Run one sequence from its start with the stock attention.
 
@@ -305,6 +305,6 @@ class Network:
             with torch.no_grad():
                 self.module(input_ids=self.ids([tokens[:1]]), use_cache=False)
         inputs = {"input_ids": self.ids([tokens]), "use_cache": use_cache}
-        with hf_internals.running_layers(self.module, recompute, within=within):
+        with hf_layers.running_layers(self.module, recompute, within=within):
             features, cache = hf_head.run_to_head(self.module, self.head, inputs)
         return features[0], cache

@@ -18,7 +18,7 @@ from burnish.config.schema import Config
 from burnish.distributed.parallel_dims import ParallelDims
 from burnish.errors import UserError
 from burnish.learner.sharded_model import ShardedPlacement
-from burnish.model import hf_config, hf_internals, moe
+from burnish.model import hf_config, hf_layers, moe
 
 log = logging.getLogger(__name__)
 
@@ -101,7 +101,7 @@ def _unsupported_architecture(module: PreTrainedModel) -> Iterator[str]:
         yield f"a model with the activation {architecture.hidden_act}"
     if any(getattr(architecture, key, False) for key in ("attention_bias", "mlp_bias")):
         yield "a model with `attention_bias` or `mlp_bias`"
-    attentions = (layer.self_attn for layer in hf_internals.layer_stack(module))
+    attentions = (layer.self_attn for layer in hf_layers.layer_stack(module))
     if any(getattr(attention, "sliding_window", None) for attention in attentions):
         yield "a model with a sliding window"
     if hf_config.rope_switch_length(module) is not None:

@@ -16,7 +16,7 @@ from transformers import PreTrainedModel
 from burnish.config.schema import Config
 from burnish.distributed.placement import stage_layer_ranges
 from burnish.errors import UserError, did_you_mean, first_line
-from burnish.model import hf_internals, moe
+from burnish.model import hf_layers, moe
 from burnish.model.device import choose_dtype
 
 _PIPELINE_LAYOUT_OPTIONS = {
@@ -167,7 +167,7 @@ def virtual_stages(config: Config) -> int | None:
 
 def _architecture(module: PreTrainedModel) -> dict[str, Any]:
     """Translate the architecture of a `transformers` model into `TransformerConfig` fields."""
-    hf_config, layers = module.config, hf_internals.layer_stack(module)
+    hf_config, layers = module.config, hf_layers.layer_stack(module)
     attention: Any = layers[0].self_attn
     found = {
         "num_layers": len(layers),

@@ -31,7 +31,7 @@ from burnish.distributed.placement import ParameterPlacement, Placements
 from burnish.errors import UserError
 from burnish.learner.sharded_model import ResidentValues, ShardedPlacement, copy_without_weights
 from burnish.memory.accounting import ParameterCounts
-from burnish.model import hf_internals
+from burnish.model import hf_layers
 from burnish.model.head import LogProbHead
 from burnish.model.network import Kernels, Network
 from burnish.model.prefix_tree import build_tree
@@ -215,7 +215,7 @@ def _stream_weights(
         stack.callback(drop, module)
         for owner in module.modules():
             stack.enter_context(owner.register_forward_pre_hook(fetch))
-        for layer in hf_internals.layer_stack(module):
+        for layer in hf_layers.layer_stack(module):
             stack.enter_context(layer.register_forward_hook(drop))
         yield
     # Exhaust the iterator, so that it can offload the weights again.

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from burnish.kernels.activation_cache import RecordedMatmul
 from burnish.kernels.cpu.library import CLayerWeights, CLinear, CNorm, address, library
 from burnish.kernels.cpu.operators import CpuPagedLayout
-from burnish.model import hf_internals
+from burnish.model import hf_layers
 from burnish.model.attention import AttentionSpec
 from burnish.model.network import Network
 
@@ -19,9 +19,7 @@ _FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 _STOCK_MODULES = {f"transformers.models.{family}.modeling_{family}" for family in _FAMILIES}
 
 
-def fused_layers(
-    module: PreTrainedModel, matmuls: Mapping[nn.Linear, Any]
-) -> hf_internals.Forwards:
+def fused_layers(module: PreTrainedModel, matmuls: Mapping[nn.Linear, Any]) -> hf_layers.Forwards:
     """Return a `forward` that runs in one C call, for each Llama-style layer of `module`.
 
     `matmuls` maps each linear layer to its `PanelMatmul`, which may be in a `RecordedMatmul`.
@@ -33,7 +31,7 @@ def find_fusable_layers(module: PreTrainedModel) -> list[nn.Module]:
     """Return the stock Llama-style layers whose projections are all `nn.Linear`."""
     return [
         layer
-        for layer in hf_internals.decoder_layers(module)
+        for layer in hf_layers.decoder_layers(module)
         if is_stock_llama_layer(layer) and all(type(x) is nn.Linear for x in _projections(layer))
     ]
 
@@ -49,7 +47,7 @@ def is_batch_invariant(network: Network) -> bool:
     That holds if every layer and the head run in the C kernels. PyTorch's own matmuls and
     activation functions round differently for different batch sizes.
     """
-    all_fused = find_fusable_layers(network.module) == hf_internals.decoder_layers(network.module)
+    all_fused = find_fusable_layers(network.module) == hf_layers.decoder_layers(network.module)
     return network.kernels.fuse is fused_layers and all_fused and network.head.weight is not None
 
 

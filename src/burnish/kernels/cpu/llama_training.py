@@ -11,18 +11,18 @@ from torch import Tensor
 
 from burnish.kernels.cpu.elementwise import rms_norm, rope, swiglu
 from burnish.kernels.cpu.llama import is_stock_llama_layer
-from burnish.model import hf_internals
+from burnish.model import hf_layers
 from burnish.model.attention import AttentionSpec
 
 
-def fused_parts(layer: Any) -> hf_internals.Forwards:
+def fused_parts(layer: Any) -> hf_layers.Forwards:
     """Return a `forward` for the attention, the MLP and each norm of a Llama-style layer."""
     if not is_stock_llama_layer(layer):
         return {}
     attention = layer.self_attn
     norms = [layer.input_layernorm, layer.post_attention_layernorm]
     norms += [getattr(attention, name) for name in ("q_norm", "k_norm") if hasattr(attention, name)]
-    forwards: hf_internals.Forwards = {norm: partial(_norm, norm) for norm in norms}
+    forwards: hf_layers.Forwards = {norm: partial(_norm, norm) for norm in norms}
     return forwards | {attention: partial(_attend, attention), layer.mlp: partial(_mlp, layer.mlp)}
 
 
