@@ -19,7 +19,7 @@ _SETTINGS = (
     "name=none",
     "name=quant bits=8",
     "name=quant bits=4",
-    "name=ternary",
+    "name=rotation",
     "name=mask p=0.5",
     "name=mask p=0.75",
     "name=mask p=0.95",

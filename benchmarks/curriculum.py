@@ -58,7 +58,7 @@ def train_to_target(method: str, seed: int, options: argparse.Namespace) -> burn
     return burnish.train(
         "reasoning",
         data={"train": make_mixed_rows(), "val": held_out},
-        rollout={"prompts_per_step": 16},
+        rollout={"prompts_per_step": options.prompts},
         train={
             "steps": options.steps,
             "schedule": "constant",
@@ -67,7 +67,7 @@ def train_to_target(method: str, seed: int, options: argparse.Namespace) -> burn
             "keep_best": 0,
         },
         callbacks={"on_evaluate": stop_at_target},
-        run={"seed": seed, "dir": options.dir / f"{method}-{seed}"},
+        run={"seed": seed, "dir": options.dir / f"{method}-{options.prompts}-{seed}"},
         **METHODS[method],
     )
 
@@ -76,10 +76,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS)
+    parser.add_argument("--prompts", type=int, default=4, help="the number of tasks in a step")
     parser.add_argument("--target", type=float, default=0.65)
-    parser.add_argument("--held-out", type=int, default=64, help="the number of held-out tasks")
-    parser.add_argument("--eval-every", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=36, help="give up after this many")
+    parser.add_argument("--held-out", type=int, default=100, help="the number of held-out tasks")
+    parser.add_argument("--eval-every", type=int, default=4)
+    parser.add_argument("--steps", type=int, default=120, help="give up after this many")
     parser.add_argument("--dir", type=Path, default=Path("runs/curriculum"))
     options = parser.parse_args()
     print("| Method | Seed | Held-out before | After | Steps | Flat groups | Tokens generated |")

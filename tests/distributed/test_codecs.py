@@ -94,7 +94,7 @@ def test_forward_is_the_formula_and_backward_is_its_autograd(settings, step):
         ({"name": "mask"}, 4 * 77, 4 * 77),
         ({"name": "mask", "rescale": "rms_match"}, 4 * 78, 4 * 77),
         ({"name": "powersgd"}, 4 * 32, 4 * 32),
-        ({"name": "ternary"}, 4 + 4 * 4 + 308, 4 + 4 * 4 + 308),
+        ({"name": "rotation"}, 4 + 4 * 4 + 7 * 64, 4 + 7 * 28),
         ({"name": "quant"}, 1536 + 4 * 24, 1536 + 4 * 24),
         ({"name": "quant", "bits": 4}, 768 + 4 * 24, 768 + 4 * 24),
     ],
@@ -190,38 +190,46 @@ def test_full_rank_recovers_h(settings):
         torch.testing.assert_close(arrived, noise(9, 16))
 
 
-def test_ternary_matches_its_formula_with_an_explicit_rotation():
-    h, angles = noise(6, 23) * torch.arange(23.0), torch.arange(23.0) * 2 * torch.pi / 23
-    angles = angles[:, None] * torch.arange(23.0)
-    hartley = (angles.cos() + angles.sin()) / 23**0.5
-    found = round_trip(h, name="ternary", outliers=2)[:2]
-    for arrived, channels in zip(found, (range(23), range(23, 46)), strict=True):
-        for row, key, result in zip(h, listed(key_of(6)), arrived, strict=True):
-            signs = torch.tensor([1 if u >= 2**52 else -1 for u in formulas.draws(key, channels)])
-            is_outlier = row.abs() >= row.abs().sort().values[-2]
-            z = hartley @ (signs * row * ~is_outlier)
-            q = z.sign() * (z.abs() > 0.612 * z.norm() / 23**0.5)
-            rest = signs * (hartley @ q) * (z @ z) / (z @ q)
-            expected = torch.where(is_outlier, row.bfloat16().float(), rest)
-            torch.testing.assert_close(result, expected, rtol=1e-4, atol=1e-4)
+@pytest.mark.parametrize(
+    ("direction", "outliers", "levels"),
+    [(0, 2, [-1.686, -0.843, 0, 0.843, 1.686]), (1, 0, [-0.798, 0.798])],
+    ids=["forward", "backward"],
+)
+def test_rotation_matches_its_formula_with_an_explicit_matrix(direction, outliers, levels):
+    width, levels = 59, torch.tensor(levels)  # In both directions, this takes several words.
+    h, counting = noise(6, width) * torch.arange(width), torch.arange(width, dtype=torch.float64)
+    angles = counting[:, None] * counting * 2 * torch.pi / width
+    hartley = ((angles.cos() + angles.sin()) / width**0.5).float()
+    arrived = round_trip(h, name="rotation", outliers=2)[direction]
+    channels = range(direction * width, (direction + 1) * width)
+    for row, key, result in zip(h, listed(key_of(6)), arrived, strict=True):
+        signs = torch.tensor([1 if u >= 2**52 else -1 for u in formulas.draws(key, channels)])
+        is_outlier = row.abs() > row.abs().sort().values[-1 - outliers]
+        z = hartley @ (signs * row * ~is_outlier)
+        q = levels[(z[:, None] / z.norm() * width**0.5 - levels).abs().argmin(1)]
+        rest = signs * (hartley @ q) * (z @ z) / (z @ q)
+        expected = torch.where(is_outlier, row.bfloat16().float(), rest)
+        torch.testing.assert_close(result, expected, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("scale", [1e-30, 1.0, 1e30])
-def test_a_huge_channel_does_not_add_to_the_ternary_error(scale):
-    """Three optimal levels keep 81% of a normal variance, so the error's variance is 19/81."""
-    h = noise(200, 576)
+def test_the_rotation_error_is_that_of_optimal_levels_even_beside_a_huge_channel(scale):
+    """Max (1960) gives squared errors of d = 0.0822 and 0.3634. Rescaling makes d / (1 - d)."""
+    h, gradient = noise(200, 576), noise(200, 576, seed=1)
     h[:, 7] = 1e4
-    error = round_trip(h * scale, name="ternary", outliers=1)[0] / scale - h
-    assert (error[:, 7].abs() < 1e4 / 256).all()
-    assert error[:, 8:].square().mean() == pytest.approx(19 / 81, abs=0.01)
+    found = round_trip(h * scale, gradient=gradient * scale, name="rotation", outliers=1)
+    forward, backward = found[0] / scale - h, found[1] / scale - gradient
+    assert (forward[:, 7].abs() < 1e4 / 256).all()
+    assert forward[:, 8:].square().mean() == pytest.approx(0.0822 / 0.9178, abs=0.002)
+    assert backward.square().mean() == pytest.approx(0.3634 / 0.6366, abs=0.01)
 
 
-def test_ternary_keeps_zeros_and_does_not_hide_a_nan():
+def test_rotation_keeps_zeros_and_does_not_hide_a_nan():
     h = torch.zeros(3, 16)
     h[1, 3], h[2] = torch.inf, torch.nan
-    arrived = round_trip(h, name="ternary")[0]
-    assert not arrived[0].any()
-    assert arrived.isfinite().all(1).tolist() == [True, False, False]
+    for arrived in round_trip(h, name="rotation")[:2]:
+        assert not arrived[0].any()
+        assert arrived.isfinite().all(1).tolist() == [True, False, False]
 
 
 @pytest.mark.parametrize("bits", [8, 4])

@@ -247,7 +247,7 @@ class TestBetweenStages:
         ("codec", "parallel"),
         [
             (at({"name": "quant", "bits": 4}, 2), {"pipeline": 2}),
-            (at({"name": "ternary"}, 2), {"pipeline": 2}),
+            (at({"name": "rotation"}, 2), {"pipeline": 2}),
             (at({"name": "mask", "p": 0.9, "exact_k": False}, 2), {"pipeline": 2, "context": 2}),
             (at(MASK | {"rescale": "rms_match"}, 1, 2, 3), {"pipeline": 2, "virtual_stages": 2}),
             (at(FRLR, 1, 2, 3), {"pipeline": 2, "virtual_stages": 2, "data": 2}),
@@ -261,7 +261,7 @@ class TestBetweenStages:
         ids=str,
     )
     @pytest.mark.representatives(
-        "*'powersgd'*", "*'ternary'*", "*'mask'*'context'*", "*'frlr'*'virtual_stages'*"
+        "*'powersgd'*", "*'rotation'*", "*'mask'*'context'*", "*'frlr'*'virtual_stages'*"
     )
     def test_a_pipeline_matches_the_simulation_in_one_process(
         self, both, small_run, tiny_model, codec, parallel

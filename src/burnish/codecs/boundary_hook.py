@@ -20,7 +20,7 @@ from burnish.codecs.lowrank import Basis, FrlrCodec, PowerSgdCodec
 from burnish.codecs.mask import make_mask_codec, top_k_mask
 from burnish.codecs.quant import QuantizationCodec
 from burnish.codecs.random_stream import RandomStreamKey
-from burnish.codecs.ternary import TernaryCodec
+from burnish.codecs.rotation import RotationCodec
 from burnish.config.codec import CodecConfig
 from burnish.config.schema import Config
 from burnish.distributed.collectives import padded
@@ -52,8 +52,8 @@ def make_boundary_codec(
     """Create a micro-batch's codec at one layer boundary. `q` is a low-rank codec's basis."""
     if config.name == "quant":
         return QuantizationCodec(key, width, config.bits, config.block)
-    if config.name == "ternary":
-        return TernaryCodec(key, width, config.outliers)
+    if config.name == "rotation":
+        return RotationCodec(key, width, config.outliers)
     if config.name == "mask":
         return make_mask_codec(config, key, width)
     assert q is not None

@@ -83,13 +83,13 @@ def _bytes_per_token(codec: CodecConfig, layer: int, width: int) -> tuple[int, i
 def _describe_payload(codec: CodecConfig, layer: int, width: int) -> str:
     size_varies = codec.name == "mask" and not codec.exact_k
     forward, backward = _bytes_per_token(codec, layer, width)
-    rounds_all = codec.name in ("quant", "ternary")
+    rounds_all = codec.name in ("quant", "rotation")
     values = f"{width} values" if rounds_all else f"{forward // 4} of {width} values"
     dropped = f"p={codec.p_at(layer)}, " if codec.name == "mask" else ""
     basis = f"; Q is {4 * width * codec.rank} bytes" if codec.low_rank else ""
     return (
         f"{dropped}{'about ' * size_varies}{values} a token, in {forward} bytes forward and "
-        f"{backward} back, {forward / (4 * width):.1%} of dense{basis}"
+        f"{backward} back, {(forward + backward) / (8 * width):.1%} of dense{basis}"
     )
 
 

@@ -11,7 +11,7 @@ OPTIONS = {
     "powersgd": ("rank", "q_cadence"),
     "frlr": ("rank", "k", "unbiased", "q_cadence"),
     "quant": ("bits", "block"),
-    "ternary": ("outliers",),
+    "rotation": ("outliers",),
 }
 """For each codec, the keys that it reads besides those that all codecs share."""
 
@@ -29,7 +29,7 @@ def _wrap_number(value: Any) -> Any:
 class CodecConfig(Section):
     """The `codec` section: lossy compression between pipeline stages."""
 
-    name: Literal["none", "mask", "powersgd", "frlr", "quant", "ternary"] = "none"
+    name: Literal["none", "mask", "powersgd", "frlr", "quant", "rotation"] = "none"
     """The codec that compresses the hidden states between pipeline stages, and their gradients."""
     p: BelowOne = 0.95
     """For `mask`: the fraction of each token's channels that is dropped."""
@@ -63,7 +63,7 @@ class CodecConfig(Section):
     block: Count = 64
     """For `quant`: how many channels share one scale."""
     outliers: Count = 4
-    """For `ternary`: how many of each token's largest channels are sent in bfloat16."""
+    """For `rotation`: how many of a hidden state's largest channels are sent in bfloat16."""
     dense_every: Annotated[Count, Field(ge=2)] | None = None
     """Do not compress the steps whose number is a multiple of this."""
     probe: UnitInterval = 0.01

@@ -1,0 +1,115 @@
+"""The `rotation` codec: rounds a random rotation of each token to a few levels.
+
+The method is that of EDEN (Vargaftik et al. 2022), with the outlier channels sent separately.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from burnish.codecs.random_stream import RANDOM_RANGE, RandomStreamKey
+from burnish.distributed.collectives import padded
+from burnish.distributed.pipeline_transfer import BoundaryCodec, Direction, as_bytes
+
+_WORD_BYTES = 7
+"""Levels are packed as the digits of 56-bit words, which an int64 holds with no overflow."""
+
+
+class _Quantizer(NamedTuple):
+    """Evenly spaced levels, centered on 0."""
+
+    levels: int
+    spacing: float
+    """In standard deviations. It gives normal values their least squared error (Max, 1960)."""
+    digits_per_word: int
+
+
+# An error in a hidden state changes the policy that is differentiated, which biases the gradient.
+# An error in a gradient only adds noise, which averages out over the tokens. So most bits go forward.
+_QUANTIZERS: dict[Direction, _Quantizer] = {
+    "forward": _Quantizer(levels=5, spacing=0.843, digits_per_word=24),
+    "backward": _Quantizer(levels=2, spacing=1.596, digits_per_word=56),
+}
+
+
+class RotationCodec(BoundaryCodec):
+    """Sends a hidden state at 2.3 bits a channel, beside its outliers, and a gradient at 1 bit.
+
+    The rotation is a random sign for each channel, followed by the Hartley transform. It makes the
+    values z nearly normal, whatever the channels' sizes were. Their levels q arrive multiplied by
+    |z|^2 / (z . q), so the error is orthogonal to z and does not shrink it.
+    """
+
+    def __init__(self, key: RandomStreamKey, width: int, outliers: int) -> None:
+        super().__init__(len(key.samples), width)
+        self._key = key
+        self._outliers: dict[Direction, int] = {"forward": outliers, "backward": 0}
+
+    def size(self, direction: Direction) -> int:
+        return self.rows * sum(self._bytes_per_token(direction))
+
+    def encode(self, values: Tensor, direction: Direction) -> Tensor:
+        levels, spacing, digits_per_word = _QUANTIZERS[direction]
+        channels = values.abs().topk(self._outliers[direction]).indices
+        outliers = values.gather(1, channels).bfloat16()
+        rotated = _hartley(values.scatter(1, channels, 0) * self._signs(direction))
+        # Dividing by the largest value keeps the squares of tiny gradients from underflowing.
+        largest = rotated.abs().amax(1, keepdim=True)
+        rotated = (rotated / largest).nan_to_num_()
+        mean_square = rotated.square().mean(1, keepdim=True)
+        in_spacings = (rotated / (spacing * mean_square.sqrt())).nan_to_num_()
+        digits = (in_spacings + levels / 2).floor_().clamp_(0, levels - 1)
+        overlap = (rotated * (digits - (levels - 1) / 2)).mean(1, keepdim=True)
+        # A NaN or an infinity is not hidden: it arrives as an outlier, or through `largest`.
+        scales = largest * (mean_square / overlap).nan_to_num_()
+        digits = padded(digits.long(), 1, self._words(direction) * digits_per_word)
+        packed = _to_digits(_to_words(digits, levels, digits_per_word), 256, _WORD_BYTES)
+        return as_bytes(scales, outliers, channels.short(), packed.to(torch.uint8))
+
+    def decode(self, payload: Tensor, direction: Direction) -> Tensor:
+        levels, _, digits_per_word = _QUANTIZERS[direction]
+        sizes = self._bytes_per_token(direction)
+        scales, outliers, channels, packed = (
+            part.view(dtype).view(self.rows, size // dtype.itemsize)
+            for part, size, dtype in zip(
+                payload.split([self.rows * size for size in sizes]),
+                sizes,
+                (torch.float32, torch.bfloat16, torch.int16, torch.uint8),
+                strict=True,
+            )
+        )
+        digits = _to_digits(_to_words(packed.long(), 256, _WORD_BYTES), levels, digits_per_word)
+        rotated = (digits[:, : self.width].float() - (levels - 1) / 2) * scales
+        values = _hartley(rotated) * self._signs(direction)
+        return values.scatter_(1, channels.long(), outliers.float())
+
+    def _bytes_per_token(self, direction: Direction) -> list[int]:
+        """Return the bytes of a token's scale, outliers, their channels, and packed levels."""
+        outliers = self._outliers[direction]
+        return [4, 2 * outliers, 2 * outliers, _WORD_BYTES * self._words(direction)]
+
+    def _words(self, direction: Direction) -> int:
+        return -(-self.width // _QUANTIZERS[direction].digits_per_word)
+
+    def _signs(self, direction: Direction) -> Tensor:
+        randoms = self._key.random_ints_for_direction(direction, self.width)
+        return torch.where(randoms < RANDOM_RANGE // 2, -1.0, 1.0)
+
+
+def _hartley(values: Tensor) -> Tensor:
+    """Apply the Hartley transform to each row. It is orthogonal, and is its own inverse."""
+    spectrum = torch.fft.fft(values, norm="ortho")
+    return spectrum.real - spectrum.imag
+
+
+def _to_words(digits: Tensor, base: int, digits_per_word: int) -> Tensor:
+    """Read each row's digits as whole numbers, with the least significant digit first."""
+    place_values = base ** torch.arange(digits_per_word, device=digits.device)
+    return (digits.unflatten(1, (-1, digits_per_word)) * place_values).sum(2)
+
+
+def _to_digits(words: Tensor, base: int, digits_per_word: int) -> Tensor:
+    """Invert `_to_words`."""
+    place_values = base ** torch.arange(digits_per_word, device=words.device)
+    return (words[:, :, None] // place_values % base).flatten(1)
