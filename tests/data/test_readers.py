@@ -107,9 +107,8 @@ def test_a_repeated_header_is_skipped_with_a_warning(tmp_path, caplog):
     ],
 )
 def test_another_encoding_is_asked_for_not_guessed(tmp_path, encoding, text):
-    english = "How many apples are left?\n" * 300
-    (tmp_path / "a.csv").write_bytes(f"question\n{english}{text}".encode(encoding))
-    with pytest.raises(UserError, match="line 302: not valid UTF-8.*`data.encoding"):
+    (tmp_path / "a.csv").write_bytes(f"question\n{text}".encode(encoding))
+    with pytest.raises(UserError, match="line 2: not valid UTF-8.*`data.encoding"):
         load(tmp_path / "a.csv")
     assert pairs(tmp_path / "a.csv", encoding=encoding)[-1] == (text, None)
 
@@ -137,12 +136,16 @@ def test_a_stray_byte_is_refused_and_garbles_nothing(tmp_path):
     (tmp_path / "a.csv").write_bytes(
         b"question\ncaf\xe9\n" + "5 \u00d7 3 caf\u00e9\n".encode() * 200
     )
+    with pytest.raises(UserError, match="line 2: not valid UTF-8.*`data.encoding"):
+        load(tmp_path / "a.csv")
+    french = "question\nH\u00e9l\u00e8ne a d\u00e9j\u00e0 mang\u00e9 apr\u00e8s l'\u00e9cole\n"
+    (tmp_path / "a.csv").write_bytes(french.encode("cp1252") + "caf\u00e9".encode())
     with pytest.raises(UserError, match="line 3 is UTF-8, but the rest is not.*`data.encoding"):
         load(tmp_path / "a.csv")
 
 
 def test_windows_1252_is_read_with_a_warning_even_if_few_rows_show_it(tmp_path, caplog):
-    text = "question\n" + f"{'How many apples are left? ' * 40}\n" * 600 + "caf\u00e9"
+    text = "question\n" + f"{'What is 12 + 7? ' * 60}\n" * 600 + "caf\u00e9"
     (tmp_path / "a.csv").write_text(text, encoding="cp1252")
     assert load(tmp_path / "a.csv")[-1].prompt == "caf\u00e9"
     assert "read as Windows-1252. See `data.encoding`" in caplog.text
@@ -333,7 +336,7 @@ GOOD = b'{"prompt": "a"}\n'
         ("a.json", b'{"data": [{"prompt": "a"} {"prompt": "b"}]}', "line 1: .*Expecting ','"),
         ("a.json", b'{"prompt": "a"\n"answer": "b"}', "line 2: .*Expecting ','"),
         ("a.json", b'{"train": [{"prompt": "a"}], "test": [{"prompt": "b"}]}', "both hold rows"),
-        ("a.jsonl", b'{"prompt": "\xc3\xa9"}\n{"prompt": "\xe9"}', "line 1 is UTF-8, but"),
+        ("a.jsonl", b'{"prompt": "\xc3\xa9"}\n{"prompt": "\xe9"}', "line 2: not valid UTF-8"),
         ("a.json", b'{"prompt": "Solve:", "data": [{"prompt": "a"}]}', "`data` may be the list"),
         ("a.json", b'{"prompt": "a",\n"prompt": "b"}', "line 2: .*expected a new name"),
         ("a.jsonl", b'{"prompt": "\\ud83d"}', "line 1: a character is not valid"),

@@ -40,8 +40,6 @@ _OTHER_CODE_PAGES = (
     "cp874 cp932 cp949 cp1250 cp1251 cp1253 cp1254 cp1255 cp1256 cp1257 cp1258 gb18030 big5hkscs"
 ).split()
 """Without these as candidates, chardet would take text in any of them for cp1252."""
-_CONFIDENCE_MARGIN = 0.005
-"""Another code page must beat cp1252 by this much. Symbols, as in `£5`, fit all of them alike."""
 _RECODE = "Save the file as UTF-8, or name its encoding, as in `data.encoding=cp1252`."
 _OLD_EXCEL = b"\xd0\xcf\x11\xe0"
 
@@ -188,22 +186,10 @@ def _detect_encoding(sample: bytes) -> str:
     """Return chardet's answer if it is one of `_ENCODINGS`, and otherwise UTF-8."""
     if sample[:_SAMPLE_BYTES].isascii() and b"\0" not in sample:
         return "utf-8"  # This saves loading 35 MB of chardet's models.
-    if b"\0" not in sample:  # ASCII words would outweigh the few that tell code pages apart.
-        sample = b" ".join(dict.fromkeys(word for word in sample.split() if not word.isascii()))
     candidates = (*_ENCODINGS, *_OTHER_CODE_PAGES)
-    ranked = chardet.detect_all(
-        sample,
-        ignore_threshold=True,
-        max_bytes=len(sample),
-        include_encodings=candidates,
-        compat_names=False,
-    )
-    found, confidence = ranked[0]["encoding"], {x["encoding"]: x["confidence"] for x in ranked}
-    if found in _OTHER_CODE_PAGES and "cp1252" in confidence:
-        # Code pages share many letters, so the text may read the same in both.
-        reads_the_same = sample.decode(found, "replace") == sample.decode("cp1252", "replace")
-        if reads_the_same or confidence[found] < confidence["cp1252"] + _CONFIDENCE_MARGIN:
-            return "cp1252"
+    found = chardet.detect(
+        sample, max_bytes=len(sample), include_encodings=candidates, compat_names=False
+    )["encoding"]
     return found if found in _ENCODINGS else "utf-8"
 
 
