@@ -40,7 +40,7 @@ def main() -> None:
         "--only", action="append", help="run only this codec, such as 'name=mask p=0.9'"
     )
     options = parser.parse_args()
-    print("| `codec` | Bytes kept | Error | Gradient norm | Held-out before | After |")
+    print("| `codec` | Bytes kept forward | Error | Gradient norm | Held-out before | After |")
     print("|---|---|---|---|---|---|", flush=True)
     for codec in options.only or _SETTINGS:
         layers = [] if codec == "name=none" else [f"layers={_LAYER}"]
