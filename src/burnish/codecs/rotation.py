@@ -26,7 +26,7 @@ class _Quantizer(NamedTuple):
 
 
 # An error in a hidden state changes the policy that is differentiated, which biases the gradient.
-# An error in a gradient only adds noise, which averages out over the tokens. So most bits go forward.
+# An error in a gradient only adds noise, which averages out over the tokens.
 _QUANTIZERS: dict[Direction, _Quantizer] = {
     "forward": _Quantizer(levels=5, spacing=0.843, digits_per_word=24),
     "backward": _Quantizer(levels=2, spacing=1.596, digits_per_word=56),
