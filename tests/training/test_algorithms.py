@@ -283,6 +283,7 @@ def test_distillation_follows_the_stock_teacher_and_needs_no_reward(run_of, tiny
     gradient = stock.gradient(student, ((ours - theirs).detach() * ours).mean())
     assert stock.distance(-moved(run, tiny_model), gradient) < 1e-4
     assert run.metrics[1]["teacher_kl"] == pytest.approx((ours - theirs).mean().item(), rel=1e-4)
+    assert run.metrics[1]["reward/failed"] == 0
 
 
 def test_a_resolved_config_does_not_pin_the_old_preset_under_a_new_name(tmp_path):

@@ -130,6 +130,8 @@ class RLTrainer:
             self._report_shortfall(step, len(kept), sampled)
 
         metrics = training_metrics(sampled, self._by_source, config.rollout.screening_samples)
+        if not config.has_rewards and not config.has_episode_reward:
+            metrics["reward/failed"] = 0  # Distillation may have no reward, so none has failed.
         metrics["time/grading"] = rollout.timer.grading_seconds
         if config.interactive:
             metrics["time/env_wait"] = rollout.timer.env_wait_seconds
