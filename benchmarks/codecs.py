@@ -29,7 +29,7 @@ _SETTINGS = (
     "name=mask p=0.95 dense_every=4",
     "name=frlr rank=12 k=16 dense_every=4",
 )
-"""Each kind of codec sends about 1/2, 1/4 and 1/20 of SmolLM2-135M's 576 channels."""
+"""`mask` and `frlr` send about 1/2, 1/4 and 1/20 of SmolLM2-135M's 576 channels."""
 
 
 def main() -> None:

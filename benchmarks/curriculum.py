@@ -3,7 +3,7 @@
     python -m benchmarks.curriculum
 
 The training set has four kinds of question in equal parts. One is that of the recipe `reasoning`,
-and three are far too hard for the model. The held-out tasks are the first of that recipe's.
+and three are far too hard for the model. The held-out tasks come from that recipe.
 The runs are kept in `--dir`, so the same command resumes them.
 """
 
@@ -50,8 +50,8 @@ def train_to_target(method: str, seed: int, options: argparse.Namespace) -> burn
     """Train at a constant learning rate, until an evaluation reaches the target."""
     target = options.target
 
-    def stop_at_target(metrics: dict[str, float], stop: Any) -> None:
-        if metrics["val/reward"] >= target:
+    def stop_at_target(step: int, metrics: dict[str, float], stop: Any) -> None:
+        if step > 0 and metrics["val/reward"] >= target:
             stop()
 
     held_out = generate_rows("builtin:compare-test", {}, "data.val")[: options.held_out]
@@ -83,8 +83,8 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=120, help="give up after this many")
     parser.add_argument("--dir", type=Path, default=Path("runs/curriculum"))
     options = parser.parse_args()
-    print("| Method | Seed | Held-out before | After | Steps | Flat groups | Tokens generated |")
-    print("|---|---|---|---|---|---|---|", flush=True)
+    print("| Method | Seed | Held-out before | After | Steps | Flat groups | Tokens | Reached |")
+    print("|---|---|---|---|---|---|---|---|", flush=True)
     for seed in options.seeds:
         for method in options.methods:
             first, *steps = train_to_target(method, seed, options).metrics
@@ -92,7 +92,8 @@ def main() -> None:
             tokens = sum(metrics["tokens/generated"] for metrics in steps)
             scores = f"{first['val/reward']:.0%} | {steps[-1]['val/reward']:.0%}"
             cells = f"{method} | {seed} | {scores} | {len(steps)} | {flat:.0%} | {tokens:,.0f}"
-            print(f"| {cells} |", flush=True)
+            is_reached = steps[-1]["val/reward"] >= options.target
+            print(f"| {cells} | {'Yes' if is_reached else 'No'} |", flush=True)
 
 
 if __name__ == "__main__":

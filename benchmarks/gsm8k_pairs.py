@@ -3,6 +3,7 @@
     python -m benchmarks.gsm8k_pairs path/to/graded_solutions.jsonl > pairs.jsonl
 
 The file holds the four graded model solutions that Cobbe et al. (2021) published for each question.
+The questions are from GSM8K's test set, so do not score a model on that after training on them.
 """
 
 import argparse

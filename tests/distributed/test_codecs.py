@@ -224,6 +224,12 @@ def test_the_rotation_error_is_that_of_optimal_levels_even_beside_a_huge_channel
     assert backward.square().mean() == pytest.approx(0.3634 / 0.6366, abs=0.01)
 
 
+def test_an_outlier_may_be_in_a_channel_past_the_range_of_int16():
+    h = noise(1, 40_000)
+    h[0, 39_999] = 1024
+    assert round_trip(h, name="rotation")[0][0, 39_999] == 1024
+
+
 def test_rotation_keeps_zeros_and_does_not_hide_a_nan():
     h = torch.zeros(3, 16)
     h[1, 3], h[2] = torch.inf, torch.nan

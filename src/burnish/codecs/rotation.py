@@ -34,7 +34,7 @@ _QUANTIZERS: dict[Direction, _Quantizer] = {
 
 
 class RotationCodec(BoundaryCodec):
-    """Sends a hidden state at 2.3 bits a channel, beside its outliers, and a gradient at 1 bit.
+    """Sends a hidden state at 2.3 bits a channel, plus its outliers, and a gradient at 1 bit.
 
     The rotation is a random sign for each channel, followed by the Hartley transform. It makes the
     values z nearly normal, whatever the channels' sizes were. Their levels q arrive multiplied by
@@ -58,11 +58,11 @@ class RotationCodec(BoundaryCodec):
         largest = rotated.abs().amax(1, keepdim=True)
         rotated = (rotated / largest).nan_to_num_()
         mean_square = rotated.square().mean(1, keepdim=True)
-        in_spacings = (rotated / (spacing * mean_square.sqrt())).nan_to_num_()
-        digits = (in_spacings + levels / 2).floor_().clamp_(0, levels - 1)
-        overlap = (rotated * (digits - (levels - 1) / 2)).mean(1, keepdim=True)
+        normalized = (rotated / (spacing * mean_square.sqrt())).nan_to_num_()
+        digits = (normalized + levels / 2).floor_().clamp_(0, levels - 1)
+        mean_product = (rotated * (digits - (levels - 1) / 2)).mean(1, keepdim=True)
         # A NaN or an infinity is not hidden: it arrives as an outlier, or through `largest`.
-        scales = largest * (mean_square / overlap).nan_to_num_()
+        scales = largest * (mean_square / mean_product).nan_to_num_()
         digits = padded(digits.long(), 1, self._words(direction) * digits_per_word)
         packed = _to_digits(_to_words(digits, levels, digits_per_word), 256, _WORD_BYTES)
         return as_bytes(scales, outliers, channels.short(), packed.to(torch.uint8))
@@ -82,7 +82,7 @@ class RotationCodec(BoundaryCodec):
         digits = _to_digits(_to_words(packed.long(), 256, _WORD_BYTES), levels, digits_per_word)
         rotated = (digits[:, : self.width].float() - (levels - 1) / 2) * scales
         values = _hartley(rotated) * self._signs(direction)
-        return values.scatter_(1, channels.long(), outliers.float())
+        return values.scatter_(1, channels.long() % 2**16, outliers.float())  # They are unsigned.
 
     def _bytes_per_token(self, direction: Direction) -> list[int]:
         """Return the bytes of a token's scale, outliers, their channels, and packed levels."""
