@@ -3,6 +3,7 @@
 import copy
 import json
 import shutil
+import weakref
 
 import pytest
 import torch
@@ -90,6 +91,22 @@ def test_the_sampler_uses_the_adapter_and_the_base_weights_stay_unchanged():
             scores.logprob, torch.tensor(trajectory.logprobs), rtol=1e-5, atol=2e-5
         )
     assert all(torch.equal(p, was) for p, was in base.items())
+
+
+def test_decoding_holds_no_merged_copy_beside_the_prepacked_one():
+    network, given, alive = parts.make_network(), [], []
+    lora.add_adapter(network.module, LoraConfig(rank=2), seed=0)
+    own = {id(parameter) for parameter in network.module.parameters()}
+
+    def prepack(weight, bias):
+        if id(weight) not in own:
+            given.append(weakref.ref(weight))
+        alive.append(sum(reference() is not None for reference in given))
+
+    with network.with_kernels(prepack=prepack, fuse=None).decoding():
+        assert len(given) == 7 * network.module.config.num_hidden_layers
+        assert max(alive) == 1
+        assert not any(reference() is not None for reference in given)
 
 
 def test_export_gives_an_adapter_or_a_merged_model_from_any_checkpoint(

@@ -6,7 +6,7 @@ hardware and never on a timing, because it changes the last bits of the results,
 must reproduce them.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any, Protocol
@@ -75,9 +75,11 @@ def prepack(weight: Tensor, bias: Tensor | None) -> PackedMatmul:
 
 
 @contextmanager
-def with_lora_merged(module: nn.Module) -> Iterator[None]:
-    """Temporarily replace each LoRA linear layer with an `nn.Linear` that has the merged weight.
+def with_lora_detached(module: nn.Module) -> Iterator[Callable[[nn.Linear], Tensor]]:
+    """Temporarily replace each LoRA linear layer with its base layer.
 
+    Yields a function that returns a linear layer's weight with its adapter merged, which the
+    caller must run the layer on. Merging one layer at a time avoids an extra copy of the model.
     Use it only in float32. In bfloat16, rounding the sum would lose a small adapter.
     """
     adapted: list[tuple[nn.Module, str, Any]] = [
@@ -86,13 +88,17 @@ def with_lora_merged(module: nn.Module) -> Iterator[None]:
         for name, child in parent.named_children()
         if hasattr(child, "lora_A") and type(child.base_layer) is nn.Linear
     ]
+    adapters = {layer.base_layer: layer for _, _, layer in adapted}
+
+    def merged_weight(layer: nn.Linear) -> Tensor:
+        if layer not in adapters:
+            return layer.weight
+        return layer.weight + adapters[layer].get_delta_weight("default")
+
     try:
         for parent, name, layer in adapted:
-            plain = nn.Linear(layer.in_features, layer.out_features, device="meta")
-            weight = layer.base_layer.weight + layer.get_delta_weight("default")
-            plain.weight, plain.bias = nn.Parameter(weight, False), layer.base_layer.bias
-            setattr(parent, name, plain)
-        yield
+            setattr(parent, name, layer.base_layer)
+        yield merged_weight
     finally:
         for parent, name, layer in adapted:
             setattr(parent, name, layer)

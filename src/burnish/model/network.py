@@ -172,8 +172,8 @@ class Network:
         with ExitStack() as stack:
             with self.inference_context():
                 if self._prepacks:
-                    stack.enter_context(matmul.with_lora_merged(self.module))
-                    forwards, head = self._prepack_weights()
+                    detached = matmul.with_lora_detached(hf_layers.text_model(self.module))
+                    forwards, head = self._prepack_weights(stack.enter_context(detached))
                     stack.enter_context(hf_layers.override_forwards(forwards))
                 else:
                     copies = {} if weight_copies is None else weight_copies
@@ -186,10 +186,12 @@ class Network:
         """Whether decoding runs on prepacked weights and fused layers."""
         return self.float32_on_cpu and not self.kernels.compiled
 
-    def _prepack_weights(self) -> tuple[Forwards, LogProbHead]:
+    def _prepack_weights(
+        self, weight_of: Callable[[nn.Linear], Tensor]
+    ) -> tuple[Forwards, LogProbHead]:
         """Return the layers' replacement `forward` functions and the head, on prepacked weights."""
         layers = hf_layers.linear_layers(self.module, self.head)
-        matmuls = {layer: self.kernels.prepack(layer.weight, layer.bias) for layer in layers}
+        matmuls = {layer: self.kernels.prepack(weight_of(layer), layer.bias) for layer in layers}
         forwards: Forwards = dict(matmuls.items())
         head = replace(self.head, product=forwards.pop(self.module.get_output_embeddings(), None))
         fused = self.kernels.fuse(self.module, matmuls) if self.kernels.fuse else {}
