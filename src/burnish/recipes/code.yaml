@@ -1,7 +1,7 @@
 # GRPO on MBPP's programming problems (Austin et al. 2021), graded by their tests in the sandbox. It
 # needs bubblewrap, and the extra `datasets`. The prompt shows the tests, as MBPP's do, since nothing
 # else names the function. So a model could learn to pass only those: use hidden tests in real runs.
-# Status: not run as written, only on a tiny model with placeholder data.
+# Status: not run as written, only briefly on HumanEval, with a smaller model.
 model: Qwen/Qwen2.5-Coder-0.5B-Instruct
 
 data:

@@ -1,6 +1,6 @@
 # DPO (Rafailov et al. 2023) on UltraFeedback's preferences (Cui et al. 2023), with LoRA, so
 # that the reference model needs no second copy. It needs the extra `datasets`.
-# Status: not run as written, only on a tiny model with placeholder data.
+# Status: not run as written, only briefly on other pairs, with a smaller model.
 model:
   name: HuggingFaceTB/SmolLM2-360M-Instruct
   lora: {rank: 16}

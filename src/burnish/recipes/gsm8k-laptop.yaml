@@ -1,7 +1,7 @@
 # GRPO on GSM8K (Cobbe et al. 2021), sized to run on a laptop's CPU in hours. A model this
 # small solves few of the problems, so most groups have zero advantage. It needs the extra
 # `datasets`.
-# Status: run for four steps on a CPU, from a local copy of the data.
+# Status: run for 12 steps on a CPU, which was too short to show a gain.
 model: HuggingFaceTB/SmolLM2-360M-Instruct
 
 data:

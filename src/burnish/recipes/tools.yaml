@@ -1,6 +1,6 @@
 # GRPO on GSM8K (Cobbe et al. 2021), with a calculator that the model may call. It needs the extra
 # `datasets`.
-# Status: not run as written, only on a tiny model with placeholder data.
+# Status: not run as written, only briefly with another model.
 model: Qwen/Qwen3-0.6B
 
 data:
