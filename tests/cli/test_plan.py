@@ -144,7 +144,9 @@ def test_the_suggested_layout_has_a_practical_cache(plan):
 
 
 @pytest.mark.parametrize(
-    "settings", [{}, {"model.dtype": "bfloat16", "model.lora.rank": 2}], ids=str
+    "settings",
+    [{}, {"model.lora.rank": 2}, {"model.dtype": "bfloat16", "model.lora.rank": 2}],
+    ids=str,
 )
 def test_the_planned_cache_is_the_runs(small_run, train, monkeypatch, settings):
     budgets, measure = [], build_models._measure_budget
@@ -157,6 +159,16 @@ def test_the_planned_cache_is_the_runs(small_run, train, monkeypatch, settings):
     config = load_config(None, small_run | settings)
     planned = build_memory_model(config, DeviceSpec("cpu", 10**9)).cache_tokens
     assert planned == pytest.approx(budgets[0].cache, rel=1e-5)
+
+
+def test_lora_on_a_cpu_leaves_room_for_the_prepacked_weights(small_run):
+    config = load_config(None, small_run | {"model.lora.rank": 2})
+    model = build_memory_model(config, DeviceSpec("cpu", 10**9))
+    weights, adapter = 4 * model.model.parameters, 4 * 2 * 2 * (64 + 48 + 48 + 64 + 3 * 80)
+    token_bytes = 2 * 2 * 2 * 8 * 4  # Layers, keys and values, KV heads, channels and bytes.
+    # The weights are held twice, and the adapter has two moments.
+    cache_bytes = 0.6 * 10**9 - 2 * weights - 3 * adapter
+    assert model.cache_tokens == pytest.approx(cache_bytes / token_bytes, abs=1)
 
 
 def test_qlora_fits_a_24_gb_gpu_and_is_never_sharded(plan):

@@ -187,6 +187,14 @@ def test_the_plan_says_when_more_devices_would_not_help(command, tmp_path):
     assert "at most 2 for this model, so the built-in sampler needs over 80 GB" in message
 
 
+@pytest.mark.parametrize("family", ["qwen3_5", "nemotron_h", "lfm2"])
+def test_the_sampler_decodes_with_the_trained_adapter(train, tiny_model, family):
+    settings = {"model.lora.rank": 4, "train.lr": 0.02, "train.steps": 3}
+    run = train(settings, model=str(tiny_model(family)))
+    assert run.metrics[1]["grad_norm"] > 0
+    assert run.metrics[-1]["mismatch/prob_error"] < 1.0001
+
+
 def test_lora_cannot_target_the_convolution(train, tiny_model):
     with pytest.raises(UserError, match="cannot hold the convolution"):
         train({"model.lora": {"rank": 32, "targets": ["conv.conv"]}}, model=str(tiny_model("lfm2")))

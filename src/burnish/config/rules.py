@@ -320,7 +320,7 @@ def _conflicts(config: Config) -> Iterator[str]:
 
 def _curriculum_conflicts(config: Config) -> Iterator[str]:
     rollout, algorithm = config.rollout, config.algorithm
-    has_rewards = not algorithm.offline and (config.has_rewards or config.has_episode_reward)
+    has_rewards = config.is_graded and not algorithm.offline
     if rollout.screening_samples and rollout.screening_samples >= rollout.samples_per_prompt:
         yield "`rollout.screening_samples` must be less than `rollout.samples_per_prompt`"
     if rollout.screening_samples and algorithm.estimator == "teacher":

@@ -415,6 +415,11 @@ class Config(Section):
         return bool(self.reward) or any(source.reward for source in sources)
 
     @property
+    def is_graded(self) -> bool:
+        """Whether anything can give the episodes a reward. Distillation may do without."""
+        return self.has_rewards or self.has_episode_reward
+
+    @property
     def agent_gives_reward(self) -> bool:
         """Whether an agent must return its own reward, because there is no other to learn from."""
         return not self.has_rewards and not self.algorithm.teacher

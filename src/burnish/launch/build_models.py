@@ -231,11 +231,13 @@ def build_sampler(
     """Prepare the model of a sampler that has its own devices, and size its KV cache in tokens."""
     network, _ = _prepare_network(config, placement, module, max_length, trained=True)
     measure = _bind_measurement(network, placement, max_length)
+    prepacked = _prepacked_bytes(config, network)
     if isinstance(placement, SamplerPlacement):
-        token_budget = measure(_sampler_copies(config, network), cast_copies=0)
+        copies = _sampler_copies(config, network)
+        token_budget = measure(copies, cast_copies=0, decoding_bytes=prepacked)
     else:
         counts = frozen.count_weights(module)
-        token_budget = measure(1 - counts.saved / counts.total)
+        token_budget = measure(1 - counts.saved / counts.total, decoding_bytes=prepacked)
     if cache_tokens := config.rollout.cache_tokens:
         return network, cache_tokens
     return network, placement.min_across_ranks(token_budget).cache * placement.shards
@@ -245,8 +247,22 @@ def _bind_measurement(
     network: Network, placement: ModelPlacement, max_length: int
 ) -> partial[TokenBudget]:
     """Return `measure_token_budget` for a network, with the settings of its placement."""
-    measure = partial(measure_token_budget, network, max_seq_len=max_length)
-    return partial(measure, neighbors=placement.neighbors, probe_context=placement.probe_context)
+    return partial(
+        measure_token_budget,
+        network,
+        neighbors=placement.neighbors,
+        probe_context=placement.probe_context,
+        max_seq_len=max_length,
+    )
+
+
+def _prepacked_bytes(config: Config, network: Network) -> int:
+    """Size the prepacked copy of the weights that the sampler makes, if it makes one."""
+    ranks = config.parallel.sampler_tensor
+    each = accounting.prepacked_bytes_per_parameter(network.dtype, network.device.type, ranks)
+    total, compact, _ = frozen.count_weights(network.module)
+    adapter = network.module.num_parameters(only_trainable=True) if config.model.lora.rank else 0
+    return each * (total - compact - adapter)  # The adapter is merged into the copy.
 
 
 def _sampler_copies(config: Config, network: Network) -> float:
@@ -349,13 +365,17 @@ def _measure_budget(
     sampling, training = (values / total for values in placement.resident(config, policy, counts))
 
     measure = _bind_measurement(policy, placement, max_length)
+    prepacked = 0 if config.algorithm.offline else _prepacked_bytes(config, policy)
     if config.samples_on_ranks and not config.sharded:
         reusable = _max_reusable_tokens(config, policy, max_length)
-        budget = measure(sampling, reusable, config.rollout.reuse_tokens)
+        # The prepacked weights take the memory of the gradients, which LoRA hardly has.
+        extra = max(0, prepacked - 4 * trained)
+        budget = measure(sampling, reusable, config.rollout.reuse_tokens, decoding_bytes=extra)
         return _keep_sampler_weights(config, placement, policy, budget, max_length)
     layout, budget = config.parallel, measure(training, cast_copies=not config.sharded)
     if config.samples_on_ranks and not config.algorithm.offline:
-        cache = measure(sampling + _sampler_copies(config, policy), cast_copies=0).cache
+        copies = sampling + _sampler_copies(config, policy)
+        cache = measure(copies, cast_copies=0, decoding_bytes=prepacked).cache
         budget = replace(budget, cache=cache * layout.sampler_tensor)
     # The measurement was of the whole model on one rank. Context and sequence parallelism split
     # the tokens. A pipeline splits the layers, but its first stage keeps as many micro-batches in

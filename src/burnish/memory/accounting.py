@@ -79,6 +79,14 @@ def cast_bytes_per_parameter(compute_bytes: int) -> int:
     return 0 if compute_bytes == 4 else compute_bytes
 
 
+def prepacked_bytes_per_parameter(dtype: torch.dtype, device_type: str, ranks: int = 1) -> int:
+    """Return the size of a weight's prepacked copy, which a CPU's float32 sampler decodes with.
+
+    `ranks` is the size of the sampler's tensor-parallel axis.
+    """
+    return 4 if dtype == torch.float32 and device_type == "cpu" and ranks == 1 else 0
+
+
 def sampler_stores_casts(config: Config, dtype: torch.dtype) -> bool:
     """Return whether the built-in sampler has its own weights, already cast to the compute dtype.
 

@@ -123,12 +123,14 @@ class MemoryModel:
             return config.rollout.cache_tokens
         if config.separate_samplers:
             usable = accounting.usable_bytes(self.device.memory, self.device.kind)
-            spare = accounting.spare_bytes(usable - self._sampler_weight_bytes(prepacked=False))
+            spare = accounting.spare_bytes(usable - self._sampler_weight_bytes())
         elif config.sharded:
-            weights = self._sampler_weight_bytes(prepacked=False)
+            weights = self._sampler_weight_bytes()
             spare = min(self._spare_bytes(n, weights) for n in range(config.parallel.pipeline))
         else:
-            spare = self._spare_bytes(0, self._activation_cache_bytes())
+            gradients = self._resident_bytes(0)[2]  # The prepacked weights take their memory.
+            extra = max(0, self._prepacked_bytes - gradients)
+            spare = self._spare_bytes(0, self._activation_cache_bytes() + extra)
         return self._cache_size.tokens_within(spare)
 
     @property
@@ -350,21 +352,24 @@ class MemoryModel:
             available = self._spare_bytes(stage) + self._cast_bytes - weights
         return weights + min(wanted, max(available, self._kv_cache_bytes(self.max_seq_len)))
 
-    def _sampler_weight_bytes(self, prepacked: bool = True) -> float:
-        """Size the weights on one device of a sampler, with any copies that it makes to decode.
-
-        Without `prepacked`, it leaves out a CPU's float32 copy, as a run's token budget does.
-        """
+    def _sampler_weight_bytes(self) -> float:
+        """Size the weights on one device of a sampler, with any copies that it makes to decode."""
         config, ranks = self.config, self._sampler_ranks
         if config.rollout.engine != "builtin":
             return self.model.engine_bytes(self._dtype) / ranks
         if accounting.sampler_stores_casts(config, self._dtype):
             return self.model.sampler_bytes(self._dtype, config.sharded) / ranks
-        second = accounting.cast_bytes_per_parameter(self._dtype_bytes)
-        if prepacked and self._dtype_bytes == 4 and ranks == 1 and self.device.kind == "cpu":
-            second = 4
+        cast = accounting.cast_bytes_per_parameter(self._dtype_bytes)
         total, compact, saved = self._policy_counts
-        return (4 * (total - saved) + second * (total - compact)) / ranks
+        return (4 * (total - saved) + cast * (total - compact)) / ranks + self._prepacked_bytes
+
+    @property
+    def _prepacked_bytes(self) -> int:
+        """The size of the prepacked copy of the weights that the built-in sampler makes, if any."""
+        kind, ranks = self.device.kind, self._sampler_ranks
+        total, compact, _ = self._policy_counts
+        each = accounting.prepacked_bytes_per_parameter(self._dtype, kind, ranks)
+        return each * (total - compact)
 
     def _kv_cache_bytes(self, tokens: int) -> float:
         return self._cache_size.total_bytes(tokens)

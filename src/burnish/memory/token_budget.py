@@ -123,6 +123,7 @@ def measure_token_budget(
     step_tokens: int = 0,
     reuse_tokens: int | None = None,
     cast_copies: float = 1,
+    decoding_bytes: float = 0,
     neighbors: int = 1,
     probe_context: Callable[[PreTrainedModel], AbstractContextManager[object]] = nullcontext,
     max_seq_len: int = 0,
@@ -134,6 +135,7 @@ def measure_token_budget(
         step_tokens: The tokens of one step, which is the most that the activation cache can use.
         reuse_tokens: The activation cache's size. By default it gets a third of the spare memory.
         cast_copies: The copies in the compute dtype that a pass makes of each float32 parameter.
+        decoding_bytes: The memory that only sampling needs, besides the KV cache.
         neighbors: The processes that share this machine's memory. It is ignored on a GPU.
         probe_context: A context for the measuring passes. It may remove layers, and the results
             are then scaled up to the full depth.
@@ -145,11 +147,11 @@ def measure_token_budget(
     resident = counts.total * (4 * copies + cast) - counts.compact * cast
     total = available_memory(network.device) // (neighbors if network.device.type == "cpu" else 1)
     usable = accounting.usable_bytes(total, network.device.type)
-    if resident > usable:
+    if resident + decoding_bytes > usable:
         log.warning(
             "Weights, gradients and optimizer states take %.1f GB, and the device has %.1f GB. "
             "The run may run out of memory. Use a smaller model, or more ranks.",
-            resident / 1e9,
+            (resident + decoding_bytes) / 1e9,
             total / 1e9,
         )
     # The activation cache holds every linear layer's float32 output.
@@ -164,6 +166,7 @@ def measure_token_budget(
             f"but only {unused / 1e9:.1f} GB is free. Lower it, or set it to null."
         )
     spare = accounting.spare_bytes(unused - reused * reuse_bytes)
+    for_cache = accounting.spare_bytes(spare - decoding_bytes)
 
     layers = _count_layers(network)
     with probe_context(network.module):
@@ -176,10 +179,10 @@ def measure_token_budget(
     one_layer = saved / layers
     stored = accounting.peak_activation_bytes(saved, one_layer, recompute=False)
     recomputed = accounting.peak_activation_bytes(checkpoints, one_layer, recompute=True)
-    cache, activations, with_recompute = (int(spare / x) for x in (kv_bytes, stored, recomputed))
+    cache = int(for_cache / kv_bytes)
     if network.is_hybrid and network.has_paged_cache:
-        cache = CacheSize.of(network.module, network.dtype).tokens_within(spare)
-    return TokenBudget(cache, activations, with_recompute, reused, spare)
+        cache = CacheSize.of(network.module, network.dtype).tokens_within(for_cache)
+    return TokenBudget(cache, int(spare / stored), int(spare / recomputed), reused, spare)
 
 
 def _count_layers(network: Network) -> int:

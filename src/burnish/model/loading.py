@@ -58,12 +58,13 @@ def load_tokenizer(config: ModelConfig) -> Any:
             f"`model.tokenizer`: {config.tokenizer} has {tokenizer.vocab_size} tokens, which is "
             f"more than {config.name} has embeddings for."
         )
-    images = processors.load_image_processor(config, architecture)
     if config.chat_template:
         _replace_chat_template(tokenizer, config.chat_template, config.trust_remote_code)
-    elif config.vision != "auto" and not config.tokenizer and images:
+    elif config.vision != "auto" and not config.tokenizer:
         # In older checkpoints, only the processor has a template that shows images.
-        tokenizer.chat_template = images.processor.chat_template or tokenizer.chat_template
+        images = processors.load_image_processor(config, architecture)
+        if images and images.processor.chat_template:
+            tokenizer.chat_template = images.processor.chat_template
     return tokenizer
 
 

@@ -201,7 +201,7 @@ def _ungraded_fractions(history: _RunHistory) -> list[float]:
 def _no_answer(history: _RunHistory) -> Symptom | None:
     """Detect that the reward function cannot grade most responses, or finds no answer in them."""
     ungraded = _ungraded_fractions(history)
-    if ungraded and (history.config.reward or history.config.has_episode_reward):
+    if ungraded and history.config.is_graded:
         return Symptom(
             "The grader finds no answer",
             f"In the last {_MIN_STEPS} steps, {fmean(ungraded):.0%} of responses got no reward, "

@@ -10,21 +10,24 @@ import torch
 
 from burnish.types import Group, Metrics, Scores, Task, Trajectory
 
+_UNGRADED_METRICS = {"reward/failed": 0, "reward/timed_out": 0}
+
 
 def training_metrics(
-    sampled: Sequence[Group], by_source: bool, screening_samples: int | None = None
+    sampled: Sequence[Group], by_source: bool, screening_samples: int | None, is_graded: bool
 ) -> Metrics:
     """Summarize a step's rollouts. With `by_source`, add each data source's mean reward.
 
     With screening, a group's size depends on its rewards, so a mean over all episodes would be
-    biased. Only the screening samples are then summarized, but all tokens are counted.
+    biased. Only the screening samples are then summarized, but all tokens are counted. Unless
+    the run `is_graded`, an episode without a reward is not a failure.
     """
     episodes = [episode for group in sampled for episode in group.episodes]
     groups = [replace(group, episodes=group.episodes[:screening_samples]) for group in sampled]
     has_groups = len(groups[0].episodes) > 1
     return {
         "reward/mean": mean_reward(groups),
-        **_reward_metrics(groups, "reward", by_source),
+        **(_reward_metrics(groups, "reward", by_source) if is_graded else _UNGRADED_METRICS),
         **({"reward/flat_groups": fmean(group.flat for group in groups)} if has_groups else {}),
         **_response_metrics(groups, prefix="response"),
         "tokens/generated": sum(episode.tokens for episode in episodes),

@@ -46,7 +46,8 @@ def choose_by_variance(
         candidates = unused
     categories = _read_categories(tasks, candidates.tolist(), group_by)
     if group_by and all(category is None for category in categories):
-        raise ValueError(f"the tasks have no column `{group_by}` to group by")
+        columns = ", ".join(tasks[int(candidates[0])])
+        raise ValueError(f"the tasks have no column `{group_by}` to group by, only {columns}")
     variances = history.estimate(candidates, categories)
     uniform = np.full(len(candidates), 1 / len(candidates))
     preferred = variances / variances.sum() if variances.any() else uniform

@@ -129,9 +129,8 @@ class RLTrainer:
         if len(kept) < wanted:
             self._report_shortfall(step, len(kept), sampled)
 
-        metrics = training_metrics(sampled, self._by_source, config.rollout.screening_samples)
-        if not config.has_rewards and not config.has_episode_reward:
-            metrics["reward/failed"] = 0  # Distillation may have no reward, so none has failed.
+        screening_samples = config.rollout.screening_samples
+        metrics = training_metrics(sampled, self._by_source, screening_samples, config.is_graded)
         metrics["time/grading"] = rollout.timer.grading_seconds
         if config.interactive:
             metrics["time/env_wait"] = rollout.timer.env_wait_seconds
