@@ -89,7 +89,7 @@ def test_each_epoch_has_each_task_once_in_a_new_order():
 def test_sources_are_interleaved_by_weight_wherever_a_run_resumes(weights, start):
     turns = interleave(weights, 0, start + 7)
     assert interleave(weights, start, 7) == turns[start:]
-    counts = Counter(lane for lane, _ in turns)
-    for lane, weight in enumerate(weights):
-        assert [turn for owner, turn in turns if owner == lane] == list(range(counts[lane]))
-        assert abs(counts[lane] - len(turns) * weight / sum(weights)) <= len(weights) / 2
+    counts = Counter(source for source, _ in turns)
+    for source, weight in enumerate(weights):
+        assert [turn for owner, turn in turns if owner == source] == list(range(counts[source]))
+        assert abs(counts[source] - len(turns) * weight / sum(weights)) <= len(weights) / 2

@@ -76,7 +76,7 @@ def test_a_nan_in_a_visible_key_is_not_lost():
     ("family", "changes"),
     [
         ("llama", {"attention_bias": True, "mlp_bias": True, "intermediate_size": 51}),
-        ("qwen2", {}),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),
         ("qwen3", {"rms_norm_eps": 0.1}),
         ("mistral", {}),
     ],
@@ -94,9 +94,10 @@ def test_a_fused_layer_gives_the_stock_logprobs(family, changes):
         module(),
         [],
     )
-    network.module.model.layers[1].mlp.register_forward_hook(lambda *_: calls.append(1))
+    network.module.model.layers[1].mlp.register_forward_hook(lambda *_: calls.append("stock MLP"))
+    network.module.model.register_forward_hook(lambda *_: calls.append("stock pass"))
     assert_stock_logprobs(model, make_sampler(network).sample(requests(), sampling(new=20)))
-    assert not calls
+    assert calls == ["stock pass"]
 
 
 def test_the_sampler_is_batch_invariant():

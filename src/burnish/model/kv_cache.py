@@ -144,6 +144,8 @@ class BatchMetadata:
         return [*own, self.rope_shifts, *(x.table for x in blocks)]
 
     def to(self, device: torch.device) -> "BatchMetadata":
+        if device == self.positions.device:
+            return self
         moved = (x.to(device) for x in self.tensors)
         positions, sequences, page_tables, state_slots, copies, shifts, *tables = moved
         pairs = zip((self.decode, self.shared, self.prefill), tables, strict=True)
