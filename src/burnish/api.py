@@ -126,7 +126,7 @@ def train(config: str | os.PathLike[str] | None = None, **settings: Any) -> Run:
     """
     # Imported here so that `import burnish` and `burnish --help` stay fast.
     from burnish.config.syntax import check_limits
-    from burnish.data.in_memory import providing
+    from burnish.data.in_memory import register_tables
     from burnish.launch.initial_model import load_training_config
     from burnish.launch.start import start
     from burnish.redaction import redacting_errors
@@ -144,7 +144,7 @@ def train(config: str | os.PathLike[str] | None = None, **settings: Any) -> Run:
                 ' Pass settings as keywords, as in model="NAME_OR_FOLDER".'
             )
         source = None if config is None else os.fspath(config)
-        with providing(tables):
+        with register_tables(tables):
             return Run(start(load_training_config(source, settings), given))
 
 

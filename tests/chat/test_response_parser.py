@@ -56,11 +56,18 @@ def grade(chat, reply, reward, task):
         ({"type": "array"}, "['a', None]", ["a", None]),
         ({"type": "object"}, '{"a": null}', {"a": None}),
         ({}, "2.5", 2.5),
+        ({"enum": ["3.10", "3.11"]}, "3.10", "3.10"),
+        ({"const": "1"}, "1", "1"),
+        ({"enum": [1, 2]}, "1", 1),
+        ({"$ref": "#/$defs/Version"}, "3.10", "3.10"),
+        ({"anyOf": [{"$ref": "#/$defs/Version"}, {"type": "null"}]}, "None", None),
     ],
 )
 def test_an_xml_argument_gets_the_type_of_its_schema(schema, text, value):
     xml = f"<tool_call>\n<function=f>\n<parameter=x>\n{text}\n</parameter>\n</function></tool_call>"
-    assert calls(xml, tool(x=schema)) == [("f", {"x": value}, None)]
+    offered = tool(x=schema)
+    offered["function"]["parameters"]["$defs"] = {"Version": {"type": "string"}}
+    assert calls(xml, offered) == [("f", {"x": value}, None)]
 
 
 def test_a_malformed_call_does_not_hide_the_others():

@@ -81,7 +81,7 @@ def test_every_form_of_a_row_gives_the_same_conversation(tmp_path):
     dataset = datasets.Dataset.from_dict(columns).cast_column("img", datasets.Image())
     dataset.to_parquet(tmp_path / "a.parquet")
     objects = [{"prompt": "what?", "image": x} for x in (FIRST.data, FIRST.to_pil(), file)]
-    with in_memory.providing({"memory:train": objects, "memory:val": dataset}):
+    with in_memory.register_tables({"memory:train": objects, "memory:val": dataset}):
         loaded = [
             load(parts.write_jsonl(tmp_path / "data/a.jsonl", rows)),
             load(tmp_path / "data/a.csv"),

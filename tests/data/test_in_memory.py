@@ -12,7 +12,7 @@ import torch
 
 import burnish
 from burnish import UserError
-from burnish.data.in_memory import providing
+from burnish.data.in_memory import register_tables
 from burnish.data.readers import limits
 from burnish.data.splits import fingerprint, read_splits
 from tests.support import parts
@@ -42,7 +42,7 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_each_form_has_the_fingerprint_of_the_same_rows_in_a_file(tmp_path, form):
     expected = fingerprint(splits(parts.write_jsonl(tmp_path / "a.jsonl", ROWS)).train)
-    with providing({"memory:train": FORMS[form](ROWS)}):
+    with register_tables({"memory:train": FORMS[form](ROWS)}):
         assert fingerprint(splits("memory:train").train) == expected
 
 
@@ -50,7 +50,7 @@ def test_a_frames_values_keep_their_own_types():
     frame = pd.DataFrame({"question": ["a", "b"], "answer": [7, "007"]}, index=[5, 3])
     frame["share"] = np.array([0.1, np.nan], np.float32)
     frame["day"] = [datetime.datetime(2024, 2, 1), None]
-    with providing({"memory:train": frame}):
+    with register_tables({"memory:train": frame}):
         rows = [list(task.columns.values()) for task in load("memory:train")]
     assert rows == [["a", 7, 0.1, "2024-02-01 00:00:00"], ["b", "007", None, None]]
 
@@ -70,7 +70,7 @@ def test_a_frames_values_keep_their_own_types():
 )
 def test_bad_rows_are_refused(monkeypatch, data, message):
     monkeypatch.setattr(limits, "LARGEST_ROW", 1000)
-    with providing({"memory:train": data}), pytest.raises(UserError, match=message):
+    with register_tables({"memory:train": data}), pytest.raises(UserError, match=message):
         load("memory:train")
 
 

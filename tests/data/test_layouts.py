@@ -201,6 +201,36 @@ def test_a_configured_system_prompt_is_not_replaced(read, caplog):
     assert "does not see `system`, because `data.system_prompt` is set" in caplog.text
 
 
+@pytest.mark.parametrize(("filled", "empty"), [("[1]", "[]"), ([1], []), ('{"a": 1}', "{}")])
+def test_an_empty_list_is_an_input_unless_it_is_a_placeholder(read, filled, empty):
+    rows = [ALPACA | {"input": value} for value in (filled, empty)]
+    assert read(rows)[1].prompt == f"Add 5.\n\n{empty}"
+    assert read(rows[1:])[0].prompt == "Add 5."
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '[{"from": "NYC", "to": "LA"}]',
+        '[{"from": "alice", "value": "5"}]',
+        '[{"content": "Buy milk", "done": false}]',
+        '[{"role": "engineer", "name": "Ada"}]',
+    ],
+)
+def test_json_that_holds_no_messages_stays_text(read, text):
+    (task,) = read([{"prompt": text, "completion": text}], "sft")
+    assert (task.prompt, task.answer) == (text, [[reply(text)]])
+
+
+def test_a_column_that_a_template_leaves_as_latex_is_reported(read, caplog):
+    row = {"question": "q", "name": "a", "answer": "1"}
+    read([row], prompt_template=r"{prompt} x_{i} \boxed{answer}")
+    assert "LaTeX" not in caplog.text
+    (task,) = read([row], prompt_template="{prompt} in file_{name}")
+    assert task.prompt == "q in file_{name}"
+    assert "does not see `name`, because in `data.prompt_template`" in caplog.text
+
+
 def test_a_row_may_have_no_choices(read):
     empty = ({}, [], None, {"A": None}, {"label": None, "text": None})
     tasks = read([MMLU_PRO, *(MMLU_PRO | {"options": x, "answer": 7} for x in empty)], "sft")
@@ -295,6 +325,7 @@ def rewarded_letters(task, **options):
         (MMLU_PRO, None),
         (AQUA, None),
         (MMLU | {"answer": "elm"}, None),
+        (MMLU | {"choices": ["A. fir", "B. elm"], "answer": "B. elm"}, None),
     ],
 )
 def test_the_choice_reward_agrees_with_the_letters_shown(tmp_path, row, kind):

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from burnish.config.schema import DataConfig
-from burnish.data.in_memory import providing
+from burnish.data.in_memory import register_tables
 from burnish.data.row_formats import SftFormat
 from burnish.data.splits import load_splits
 from burnish.training.offline_responses import tokenize_replies
@@ -105,6 +105,6 @@ def test_every_format_gives_the_same_tokens(tmp_path, seed):
         names = [tool["function"]["name"] for tool in row["tools"]]
         assert [text.count(f'"name": "{name}"') for name in names] == [2] * len(names)
         assert (row.get("system", "") in text, "<unk>" in text) == (True, False)
-    with providing(in_memory):
+    with register_tables(in_memory):
         for path in (*files, *in_memory):
             assert tokens(path) == expected, path

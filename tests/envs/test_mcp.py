@@ -72,7 +72,7 @@ def test_a_step_trains_on_the_servers_results(transport, request, train, tmp_pat
 def test_a_servers_images_reach_the_conversation_if_they_are_asked_for(http):
     spec = EnvSpec(load_config(None, {"env": {"tools": http | {"images": True}}}).env, {})
     reply = SimpleNamespace(calls=[ParsedCall("draw", {})])
-    (message,) = EnvAdapter(spec, make_task()).react(reply, last=False).messages
+    (message,) = EnvAdapter(spec, make_task()).respond(reply, last=False).messages
     assert message["content"].startswith("a dot")
     assert [image.to_pil().getpixel((0, 0)) for image in message["images"]] == [(255, 0, 0)]
 
@@ -99,7 +99,7 @@ def test_each_episode_has_its_own_session(transport, shared, counts, request, tm
         episode = EnvAdapter(spec, make_task())
         for _ in range(2):
             reply = SimpleNamespace(calls=[ParsedCall("count", {})])
-            seen += episode.react(reply, last=False).messages[0]["content"]
+            seen += episode.respond(reply, last=False).messages[0]["content"]
         episode.close()
     assert seen == counts
     assert not any(map(psutil.pid_exists, started(tmp_path)[1:]))  # The first listed the tools.

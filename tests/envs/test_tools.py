@@ -67,6 +67,22 @@ def test_the_schema_is_that_of_stock_transformers():
     assert Tool(PluginConfig(name="m:f"), {"m:f": repeat}).schema == expected
 
 
+def test_the_schema_keeps_the_arguments_own_description_and_default():
+    def translate(title: str, book: dict = {"title": "Dune"}):  # noqa: B006
+        """Translate a title.
+
+        Args:
+            title: In English.
+
+        Returns:
+            title: In French.
+        """
+
+    schema = Tool(PluginConfig(name="m:f"), {"m:f": translate}).schema["function"]["parameters"]
+    assert schema["properties"]["title"] == {"type": "string", "description": "In English."}
+    assert schema["properties"]["book"]["default"] == {"title": "Dune"}
+
+
 PARAMETERS_SCHEMA = {
     "type": "object",
     "properties": {"password": {"type": "string"}, "tries": {"type": "integer", "minimum": 1}},
@@ -213,6 +229,7 @@ def test_a_tool_that_cannot_be_described_is_refused():
         ("2^70 - -1 =", str(2**70 + 1)),
         ("10^20 / 3", "3.33333333333333e+19"),
         ("round((1 + 0.05/365)^3650, 3)", "1.649"),
+        ("7%4 + 7 % -4", "2"),
         ("1 / 3", "0.333333333333333"),
         ("sqrt(16) * max(1, 2.5) // 3 % 2", "1"),
         ("round(pi, 2) + factorial(4)", "27.14"),
@@ -233,11 +250,14 @@ def test_the_calculator(expression, result):
         "'a' * 2",
         "(" * 500,
         "1,000",
+        "200 * 15% + 10",
+        "80 * 25 % - 5",
+        "15% (200)",
     ],
     ids=lambda text: text[:20],
 )
 def test_what_the_calculator_refuses(expression):
-    with pytest.raises(ValueError, match="too many digits|not a|use numbers"):
+    with pytest.raises(ValueError, match="too many digits|not a|use numbers|percentage"):
         calculator(expression)
 
 

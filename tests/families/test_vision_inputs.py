@@ -233,7 +233,7 @@ def test_a_tools_image_is_shown_if_the_template_allows(tiny_model, result):
     env = EnvAdapter(EnvSpec(EnvConfig(tools="look"), {"look": look}), parts.make_task())
     reply = Reply({}, {}, [ParsedCall("look", {})])
     turn = {"role": "assistant", "content": "", "tool_calls": [reply.calls[0].as_tool_call()]}
-    messages = [user("what?"), turn, *env.react(reply, last=False).messages]
+    messages = [user("what?"), turn, *env.respond(reply, last=False).messages]
     (image,) = images_in(tokenize(open_chat(tiny_model())[1], *messages))
     assert image.to_pil() == TALL.to_pil()
     _, blind = open_chat(tiny_model(), **{"model.chat_template": tiny.TEMPLATE})

@@ -97,7 +97,7 @@ def test_a_sharded_policys_copy_gets_new_weights_and_keeps_its_addresses_if_it_m
     old, new = ({name: torch.randn_like(x) for name, x in own.items()} for _ in range(2))
     copy.fill(old.items(), cpu)
     addresses = [x.data_ptr() for x in own.values()]
-    copy.empty(cpu)
+    copy.free(cpu)
     assert {x.numel() > 0 for x in own.values()} == {keep}
     copy.fill(new.items(), cpu)
     assert all(torch.equal(own[x], new[x]) and not torch.equal(old[x], new[x]) for x in own)

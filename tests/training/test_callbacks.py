@@ -83,7 +83,7 @@ def test_a_broken_callback_can_be_fixed_even_at_the_last_step(train, tmp_path, e
     [
         (lambda metric: None, "Did you mean `metrics`"),
         (lambda: True, "take the argument `stop`"),
-        (lambda: {"a": "high"}, "`a`, which is no number"),
+        (lambda: {"a": "high"}, "`a`, which is not a number"),
         ([lambda: {"a": 1}, lambda: {"a": 2}], "already returned"),
         ({"on_evaluate": lambda stop: stop()}, "before its first step"),
     ],

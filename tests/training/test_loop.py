@@ -12,8 +12,10 @@ import pytest
 import torch
 
 import burnish
+from burnish.errors import OutOfMemory
 from burnish.learner.torch_learner import TorchLearner
 from burnish.training import loop, rl
+from burnish.training.signals import SignalHandler
 from tests.support import outcome, parts, stock
 
 
@@ -159,6 +161,32 @@ def test_a_run_restores_signal_handlers_and_torch_settings(train):
 def test_a_cache_too_small_for_one_sequence_is_refused(train):
     with pytest.raises(burnish.UserError, match="`rollout.cache_tokens` is 20"):
         train({"rollout.cache_tokens": 20})
+
+
+def test_running_out_of_memory_between_two_updates_saves_nothing(train, tmp_path, monkeypatch):
+    calls = itertools.count(1)
+
+    def mean_importance_weight(*_):
+        if next(calls) == 4:  # This is before the second update of step 2.
+            raise OutOfMemory("There is no memory.")
+        return 1.0
+
+    monkeypatch.setattr(rl, "mean_importance_weight", mean_importance_weight)
+    with pytest.raises(burnish.BurnishError, match="no memory"):
+        train({"train.steps": 3, "train.minibatches": 2, "algorithm.bypass_mode": True})
+    assert outcome.saved_steps(tmp_path / "run") == []
+
+
+def test_ctrl_c_while_stopping_for_sigterm_still_exits_with_143():
+    def stop_twice(signals):
+        try:
+            with signals.stoppable():
+                signal.raise_signal(signal.SIGTERM)
+        finally:
+            signal.raise_signal(signal.SIGINT)
+
+    with pytest.raises(SystemExit, match="143"), SignalHandler() as signals:
+        stop_twice(signals)
 
 
 @pytest.mark.parametrize(("failing", "saved"), [(5, [2]), (6, [])])

@@ -158,7 +158,8 @@ class ChatFormat:
         visible = self.decode([t for t in tokens if t not in self._hidden_tokens], special=True)
         unparsed = Message(role="assistant", content=whole_reply(sampled, prompt_text))
         has_think_block = OPEN in unparsed["content"] or CLOSE in sampled
-        if parser.uses_only_think_tags and not tools:  # The renderer splits off such a block.
+        if parser.uses_only_think_tags and not tools:
+            # No parsing is needed, because the renderer separates a `<think>` block later.
             return Reply({"role": "assistant", "content": visible}, unparsed)
 
         reasoning, content, calls = parser.parse(tokens, prompt_text, tools)

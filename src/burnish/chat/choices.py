@@ -67,6 +67,10 @@ def find_choice(answer: Any, choices: Choices, kind: str) -> int | None:
         names, wanted = list(choices), [text.strip("().").upper(), str(number)]
     elif kind == "text":
         names, wanted = list(choices.values()), [text] if number is None else [text, str(number)]
+        # The options have lost any leading labels, which the answer may still have.
+        labeled = _LABELED_ITEM.fullmatch(text)
+        if labeled and choices.get(labeled[1].upper()) == labeled[2]:
+            wanted.append(labeled[2])
     else:
         first = int(kind.removeprefix("from_"))
         names, wanted = [str(first + n) for n in range(len(choices))], [str(number)]

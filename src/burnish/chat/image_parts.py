@@ -35,7 +35,7 @@ def without_marks(text: str) -> str:
     return text.replace(IMAGE_MARK, "\N{REPLACEMENT CHARACTER}")
 
 
-def has_places(messages: Sequence[Message]) -> bool:
+def has_image_placeholders(messages: Sequence[Message]) -> bool:
     """Return whether the messages say where images go, with parts or with placeholders."""
     return any("images" in m or _count_placeholders(m) for m in messages)
 
@@ -46,7 +46,7 @@ def place_images(messages: Sequence[Message], images: Sequence[Any]) -> list[Mes
     Without either, they go before the first user message's text. Raises `ValueError` if the
     numbers differ.
     """
-    if not has_places(messages):
+    if not has_image_placeholders(messages):
         return prepend_images(messages, images)
     if not list_images(messages):
         messages = list(map(_placeholders_to_parts, messages))
@@ -73,7 +73,8 @@ def split_content(content: str, image_parts: Iterable[dict[str, Any]]) -> list[d
     """Return content as a list of text parts, with the next of `image_parts` for each mark."""
     remaining, parts = iter(image_parts), list[dict[str, Any]]()
     for index, text in enumerate(content.split(IMAGE_MARK)):
-        parts += islice(remaining, index > 0)
+        if index:
+            parts += islice(remaining, 1)
         parts += [{"type": "text", "text": text}] if text else []
     return parts
 

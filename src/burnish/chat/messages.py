@@ -11,6 +11,7 @@ from typing import Any, cast
 from burnish.chat.image_files import find_source
 from burnish.chat.image_parts import IMAGE_MARK, place_images, without_marks
 from burnish.chat.literals import is_blank, parse_literal
+from burnish.chat.schema_types import declared_types
 from burnish.chat.thinking import CLOSE
 from burnish.types import Message, ToolCall, ToolSchema
 
@@ -228,10 +229,9 @@ def _result_content(content: Any, holder: Any = None) -> Any:
 
 
 def _is_padded_part(value: Any) -> bool:
-    """Return whether an object has the fields of a text part as padding, and so came from Parquet.
+    """Return whether an object has the fields `type` and `text`, with one of them null.
 
-    A Parquet field has one type, so a result can be data only if the other messages' content is
-    text parts. Each result, or the part that holds it, then gets their `type` and `text`.
+    Parquet adds those fields to a tool's result when the other messages hold text parts.
     """
     has_fields = isinstance(value, dict) and value.keys() >= {"type", "text"}
     return has_fields and None in (value["type"], value["text"])
@@ -273,8 +273,8 @@ def _remove_padding(value: Any, schema: Any) -> Any:
             for name, item in value.items()
             if item is not None
             or name in required
-            or _allows_null(properties.get(name))
-            or (name == "default" and _allows_null(value))
+            or "null" in declared_types(properties.get(name))
+            or (name == "default" and "null" in declared_types(value))
         }
     if isinstance(value, list):
         return [_remove_padding(item, schema.get("items")) for item in value]
@@ -282,15 +282,3 @@ def _remove_padding(value: Any, schema: Any) -> Any:
         is_integer = value.is_integer() and schema.get("type") == "integer"
         return int(value) if is_integer else float(value)
     return value
-
-
-def _allows_null(schema: Any) -> bool:
-    """Return whether a JSON schema explicitly lists null among the types or values it accepts."""
-    if not isinstance(schema, dict):
-        return False
-    types, values, any_of, one_of = (
-        found if isinstance(found := schema.get(name, []), list) else [found or ""]
-        for name in ("type", "enum", "anyOf", "oneOf")
-    )
-    is_listed = "null" in types or None in values or schema.get("nullable") is True
-    return is_listed or any(map(_allows_null, [*any_of, *one_of]))

@@ -91,8 +91,8 @@ class Renderer:
 
     def list_images(self, conversation: Conversation) -> list[Image]:
         """Return the conversation's images, in the order of their markers in its text."""
-        has_images = list_images(conversation.messages)
-        return has_images and list_images(self.arrange_parallel_calls(conversation.messages))
+        images = list_images(conversation.messages)
+        return images and list_images(self.arrange_parallel_calls(conversation.messages))
 
     def render_reply(self, conversation: Conversation, turn: Message) -> tuple[str, str]:
         """Return the prompt for an assistant's turn, and the turn as the model would generate it.

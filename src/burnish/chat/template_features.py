@@ -162,7 +162,8 @@ class TemplateFeatures:
         following = [] if self.closes_turns else [_USER]
         after = self._render([_USER, _REPLY, *following], False).partition(_TEXT)[2].lstrip()
         while token := self.special_tokens.match(after):
-            if token[0] not in self.reasoning_format.close:  # Sampling must go on after that.
+            # Skip the token that closes the reasoning, because the answer follows it.
+            if token[0] not in self.reasoning_format.close:
                 return token[0]
             after = after[token.end() :].lstrip()
         return None

@@ -15,6 +15,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from burnish.chat.literals import parse_literal
+from burnish.chat.schema_types import declared_types
 from burnish.types import ToolCall, ToolSchema
 
 CallFormat = dict[str, Any]
@@ -199,10 +200,11 @@ class _JsonConstants(ast.NodeTransformer):
 def _restore_types(name: str, texts: dict[str, str], tools: Sequence[ToolSchema]) -> dict[str, Any]:
     """Decode arguments that a format writes as plain text, according to the tool's schema."""
     function: Any = next((t["function"] for t in tools if t["function"]["name"] == name), {})
-    schemas = function.get("parameters", {}).get("properties") or {}
+    parameters = function.get("parameters", {})
+    schemas = parameters.get("properties") or {}
     arguments: dict[str, Any] = dict(texts)
     for key, text in texts.items():
-        types = _schema_types(schemas.get(key))
+        types = declared_types(schemas.get(key), parameters)
         if "string" not in types:
             # Some templates write values as Python does, such as `None` and `['a']`.
             is_python = text.strip() in ("None", "True", "False") or text.lstrip()[:1] in ("[", "{")
@@ -211,12 +213,3 @@ def _restore_types(name: str, texts: dict[str, str], tools: Sequence[ToolSchema]
         elif "null" in types and text.strip() in ("None", "null"):
             arguments[key] = None
     return arguments
-
-
-def _schema_types(schema: Any) -> list[Any]:
-    if not isinstance(schema, dict):
-        return []
-    declared, options = schema.get("type"), schema.get("anyOf") or schema.get("oneOf") or []
-    types = declared if isinstance(declared, list) else [declared]
-    nullable = ["null"] if schema.get("nullable") else []
-    return [*types, *nullable, *(name for option in options for name in _schema_types(option))]

@@ -74,7 +74,7 @@ def choose_kernels(network: Network, max_seq_len: int, compiling: bool) -> Netwo
     if not can_build():
         log.info("Running on PyTorch's kernels. On Linux with gcc, there are faster ones.")
         return network
-    use = partial(_with_attention, max_seq_len=max_seq_len)
+    use = partial(_with_kernels, max_seq_len=max_seq_len)
     tree_attention = partial(use, tree_layout=CpuTreeLayout)
     decoding = partial(use, prepack=PanelMatmul, paged_layout=CpuPagedLayout, fuse=fused_layers)
     candidates = [
@@ -105,17 +105,17 @@ def gpu_candidates(
     def tree_attention(network: Network) -> Network:
         from burnish.kernels.gpu.attention import TritonTreeLayout
 
-        return _with_attention(network, max_seq_len, tree_layout=TritonTreeLayout)
+        return _with_kernels(network, max_seq_len, tree_layout=TritonTreeLayout)
 
     def flex_attention(network: Network) -> Network:
         from burnish.kernels.flex import FlexTreeLayout
 
-        return _with_attention(network, max_seq_len, tree_layout=FlexTreeLayout)
+        return _with_kernels(network, max_seq_len, tree_layout=FlexTreeLayout)
 
     def paged_attention(network: Network) -> Network:
         from burnish.kernels.gpu.paged_attention import TritonPagedLayout
 
-        return _with_attention(network, max_seq_len, paged_layout=TritonPagedLayout)
+        return _with_kernels(network, max_seq_len, paged_layout=TritonPagedLayout)
 
     def head(network: Network) -> Network:
         from burnish.kernels.gpu.head import FusedHead
@@ -131,7 +131,7 @@ def gpu_candidates(
 
     both = (probe_training, probe_decoding)
     if moe.expert_modules(network.module):
-        # It changes the module in place, so it must come before any reference is computed.
+        # This changes the module in place, so it comes before any reference is computed.
         yield KernelCandidate("grouped experts", use_grouped_experts, ())
     if network.head.weight is not None:
         yield KernelCandidate("fused head", head, both)
@@ -139,7 +139,8 @@ def gpu_candidates(
         flex = KernelCandidate("FlexAttention", flex_attention, (probe_training, probe_scoring))
         yield KernelCandidate("tree attention", tree_attention, both, fallback=flex)
         yield KernelCandidate("paged attention", paged_attention, (probe_decoding,))
-        if compiling and not network.is_hybrid:  # Each pass gives its mixers a new `forward`.
+        # A hybrid model's mixers get a new `forward` in each pass, so it is not compiled.
+        if compiling and not network.is_hybrid:
             yield KernelCandidate("torch.compile", lambda n: n.with_kernels(compiled=True), both)
         yield KernelCandidate("CUDA graphs", graphs, (probe_decoding,))
 
@@ -251,8 +252,8 @@ def probe_decoding(network: Network) -> list[Tensor]:
 
 
 @torch.no_grad()
-def _with_attention(network: Network, max_seq_len: int, **kernels: Any) -> Network:
-    """Return `network` with these attention kernels, or raise if they cannot express its masks.
+def _with_kernels(network: Network, max_seq_len: int, **kernels: Any) -> Network:
+    """Return `network` with these kernels, or raise if they cannot express its masks.
 
     The kernels assume that a position attends to one window that ends at itself. A short probe
     cannot show that, so the masks are evaluated at the length `max_seq_len`.
@@ -282,12 +283,12 @@ def _make_tokens(network: Network, *lengths: int) -> list[TokenIds]:
     embeddings differently moves plain PyTorch's own result by more than the tolerance.
     """
     vocabulary = network.module.config.get_text_config().vocab_size
-    max_seq_len = lengths[0] + lengths[1]
-    context = min(max_seq_len, context_length(network.module.config) or max_seq_len)
+    probe_len = lengths[0] + lengths[1]
+    context = min(probe_len, context_length(network.module.config) or probe_len)
     return [
         tuple(
             (11 * run + 7 * position + position**2) % vocabulary or 1
-            for position in range(length * context // max_seq_len)
+            for position in range(length * context // probe_len)
         )
         for run, length in enumerate(lengths)
     ]

@@ -94,7 +94,7 @@ class CodecStepHook(StepHook):
         return kept | self._probe_metrics
 
     def _probe(self, groups: Sequence[Group]) -> Metrics:
-        """Measure entropy, sampler mismatch and KL uncompressed, on a fraction of the tokens."""
+        """Score a `codec.probe` share of the tokens with no codec, for entropy, mismatch and KL."""
         policy, reference = self._scorers.learner, self._scorers.reference
         chosen = list(_choose_probe_trajectories(groups, self._config.probe))
         if not (chosen and policy):

@@ -63,7 +63,7 @@ class McpServerConfig(Section):
 
 
 def _validate_tool(value: Any, _: Callable[[Any], Any]) -> Any:
-    """Validate an entry of `env.tools`, reporting only the errors of the form given."""
+    """Validate an entry of `env.tools` as an MCP server or a function, so errors name only one."""
     is_server = isinstance(value, dict) and "mcp" in value and "name" not in value
     kind = McpServerConfig if is_server or isinstance(value, McpServerConfig) else PluginConfig
     return kind.model_validate(value)

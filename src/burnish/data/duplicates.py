@@ -42,7 +42,7 @@ def with_system_and_tools(prompt: Prompt, system: str | None, tools: Tools) -> P
 
 
 def normalize_text(text: str) -> str:
-    """Remove the differences in spacing and typography that cannot change what a text asks.
+    """Remove the differences in spacing and typography that seldom change what a text asks.
 
     Case, punctuation, superscripts and the nesting of indented lines can change it, so they stay.
     """

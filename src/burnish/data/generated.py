@@ -97,7 +97,7 @@ def _worked_rows() -> list[Row]:
 
 
 def _arithmetic_rows(split: Literal["train", "test"]) -> list[Row]:
-    """Return one-step word problems. Each sum appears once, so the splits share none."""
+    """Return one-step word problems. No expression is repeated, so the splits share none."""
     rng = random.Random(0)
     pairs = [(a, b) for a, b in product(range(2, 21), range(2, 10)) if b <= a]
     sums = [(a, "+", b, a + b) for a, b in pairs]

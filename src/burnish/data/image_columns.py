@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from burnish.chat.image_files import find_source, is_url, looks_like_image
-from burnish.chat.image_parts import has_places, list_images, map_images, place_images
+from burnish.chat.image_parts import has_image_placeholders, list_images, map_images, place_images
 from burnish.chat.literals import is_blank, parse_literal
 from burnish.data.columns import HIDING_ADVICE, Column, ColumnFinder, read_column
 from burnish.data.readers.rows import Row
@@ -60,7 +60,7 @@ def attach_images(
     try:
         start = load_parts(as_messages(prompt))
         whole = [[*start, *load_parts(response)] for response in responses or [[]]]
-        if not any(map(has_places if columns else list_images, whole)):
+        if not any(map(has_image_placeholders if columns else list_images, whole)):
             return prompt, list(responses), images
         whole = [place_images(messages, images) for messages in whole]
     except ValueError as error:

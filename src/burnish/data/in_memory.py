@@ -15,7 +15,7 @@ _tables: ContextVar[Mapping[str, Any]] = ContextVar("tables")
 
 
 @contextmanager
-def providing(tables: Mapping[str, Any]) -> Iterator[None]:
+def register_tables(tables: Mapping[str, Any]) -> Iterator[None]:
     """Make `tables` readable within the block, each at the location that is its key."""
     token = _tables.set(tables)
     try:

@@ -31,7 +31,7 @@ _SPLIT_MARGIN_TOKENS = 64
 count."""
 _BATCH_TASKS, _BATCH_CHARACTERS = 512, 2**18
 _IMAGE_BYTES_PER_CHARACTER = 256
-"""So a batch holds about 64 MiB of image files at most."""
+"""Images count toward `_BATCH_CHARACTERS` at this rate, which limits a batch to about 64 MiB."""
 
 
 class TokenLimit(NamedTuple):
@@ -131,9 +131,10 @@ class PromptLengthFilter:
         if not check_all:
             largest = source.where(source.sizes >= np.sort(source.sizes)[-_LONGEST_SAMPLE_SIZE])
             limit, tokenized_tasks = self.limit.tokens, self.tokenize(islice(largest, _SAMPLE_SIZE))
+            # An unchecked prompt may have more tokens per character, so allow for twice as many.
             max_prompt_len = max(
-                min(2 * len(q.prompt_ids), limit) if self.fits(q) else limit
-                for q in tokenized_tasks
+                min(2 * len(tokenized.prompt_ids), limit) if self.fits(tokenized) else limit
+                for tokenized in tokenized_tasks
             )
         if overlong:
             counted = f"{len(checked)}" if check_all else f"a sample of {len(checked)}"

@@ -58,6 +58,10 @@ _CONFIGURED_PROMPT = (
     "`data.prompt_key` or `data.prompt_template` decides the prompt. To show it, remove those "
     "settings, or name it in the template"
 )
+_LATEX_FIELD = (
+    "in `data.prompt_template`, its braces follow `_`, `^` or a backslash command, so they are "
+    "read as LaTeX. To show it, put a space before them"
+)
 _UNKNOWN_IMAGES = (
     "only `image` and `images` are read as images. To show it, name it in `data.image_key`. If "
     "not, list it in `data.hidden_columns`"
@@ -118,6 +122,12 @@ class PromptBuilder:
             tools = tools or (prompt[0], "tools")
         is_configured = config.prompt_key or self._template
         self._additions = additions if reads_layouts and not is_configured else {}
+        # Where `input` has lists, an empty one is a task too. Elsewhere it stands for no input.
+        self._shown_if_empty = {
+            column
+            for column in columns.find_all("input")
+            if any(has_content(value_at(row, column)) for row in columns.sample)
+        }
         self._system = system if reads_layouts and not has_system_prompt else None
         self._tools = tools if reads_layouts else None
 
@@ -138,6 +148,9 @@ class PromptBuilder:
             reasons |= dict.fromkeys(additions, _CONFIGURED_PROMPT)
             reasons |= {column: _ANSWER_COPY for column in copies if column != answer}
             reasons |= {system: _CONFIGURED_SYSTEM} if system else {}
+            reasons |= dict.fromkeys(
+                _find_latex_fields(self._template or "", columns), _LATEX_FIELD
+            )
         else:
             reasons = dict.fromkeys(filter(None, (*additions, system, tools)), _EARLIER_RUN)
         self.left_out = {
@@ -171,7 +184,8 @@ class PromptBuilder:
             value_of = partial(self._field_value, last_text(prompt), row)
             prompt = with_last_text(prompt, _fill_template(self._template, value_of))
         for column, add in self._additions.items():
-            if has_content(value_at(row, column)):
+            value = value_at(row, column)
+            if not is_blank(value) if column in self._shown_if_empty else has_content(value):
                 prompt = _read_added_column(row, column, add, prompt)
         system = _read_added_column(row, self._system, _parse_system) if self._system else None
         if isinstance(prompt, list) and prompt[0]["role"] == "system":
@@ -255,13 +269,22 @@ def template_fields(template: str) -> list[str]:
     return names
 
 
+def _find_latex_fields(template: str, columns: ColumnFinder) -> list[Column]:
+    """Return the columns that a template names in braces which it leaves alone as LaTeX."""
+    names = (match[3] for match in _FIELD.finditer(template) if match[2])
+    return [(name,) for name in names if name in columns.names and name not in columns.skipped]
+
+
 def _is_messages_text(text: str) -> bool:
     """Return whether a text is a serialized list of messages, or pandas' text for one message.
 
     A single JSON object is always plain text, since a model may be trained to write one.
     """
     if _MESSAGE_LIST_START.match(text):
-        return True
+        try:
+            return any(map(_resembles_message, parse_literal(text)))
+        except ValueError:  # Damaged messages must be refused, and not trained on as text.
+            return True
     with suppress(ValueError):
         if text.startswith(("[", "{'")) and ("role" in text or "from" in text):
             value = parse_literal(text)
@@ -272,6 +295,14 @@ def _is_messages_text(text: str) -> bool:
                 for item in (value if isinstance(value, list) else [value])
             )
     return False
+
+
+def _resembles_message(item: Any) -> bool:
+    """Return whether a value has a known role, or both a role and content, and so is not data."""
+    if not isinstance(item, dict):
+        return False
+    is_known = str(item.get("role") or item.get("from")).lower() in ROLES
+    return is_known or item.keys() >= {"role", "content"}
 
 
 def _read_added_column(row: Row, column: Column, parse: Callable[..., Any], *arguments: Any) -> Any:

@@ -138,11 +138,11 @@ class DataSource:
         marked._trained_on[self._rows] = trained_on
         return marked
 
-    def samples(self) -> tuple[Task, Task | None]:
+    def example_tasks(self) -> tuple[Task, Task | None]:
         """Return the unfiltered source's first task, and its first task with no answer, if any."""
         return self._task(0), None if self._unanswered is None else self._task(self._unanswered)
 
-    def find_images(self) -> str | None:
+    def first_image_origin(self) -> str | None:
         """Return the origin of the unfiltered source's first row with an image, if any has one."""
         return self._table.origin(min(self._image_digests)) if self._image_digests else None
 
@@ -242,7 +242,7 @@ class DataSource:
         with ThreadPoolExecutor(_DECODING_THREADS) as threads:
             return list(threads.map(self._check_images, count(first), block, rows))
 
-    def _scan_rows(self, by_prompt: bool) -> tuple[NDArray[np.uint64], NDArray[np.uint32]]:
+    def _scan_rows(self, needs_prompt: bool) -> tuple[NDArray[np.uint64], NDArray[np.uint32]]:
         """Validate each row and index its prompt. Returns the prompts' digests and sizes."""
         digests, sizes = bytearray(), array("I")
         add, builder = self._index.add, self.row_format.builder
@@ -260,9 +260,9 @@ class DataSource:
             ):
                 if answer is None and self._unanswered is None:
                     self._unanswered = row
-                if not by_prompt:
+                if not needs_prompt:
                     values = self._with_digests(row, values)
-                columns = values if by_prompt else values | hidden
+                columns = values if needs_prompt else values | hidden
                 later_turns = self.row_format.later_turns(answer)
                 if has_fixed_text:
                     bare = self.row_format.without_fixed_text(values, prompt)
@@ -276,7 +276,9 @@ class DataSource:
                 if system or tools:
                     prompt = with_system_and_tools(prompt, system, tools)
                 add(row, prompt, answer, columns, later_turns)
-                prompts.append(prompt if by_prompt else values)  # An environment reads any column.
+                prompts.append(
+                    prompt if needs_prompt else values
+                )  # An environment reads any column.
             texts = _encode_json(prompts)
             digests += b"".join([hashlib.sha256(text).digest()[:8] for text in texts])
             sizes.extend(

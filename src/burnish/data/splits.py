@@ -136,7 +136,7 @@ def _hold_out(sources: list[DataSource], fraction: float) -> Splits:
 
 
 def _find_same_set(train: list[DataSource], val: list[DataSource]) -> list[DataSource]:
-    """Return the sources, from both sides, that together give the same prompts for both.
+    """Return the train and val sources that hold the same prompts, as when one file is both.
 
     Only the prompts decide this, not the paths or how the rows are divided into files. Sources with
     a prompt that the other side lacks are set aside, until the two sides match.

@@ -158,7 +158,7 @@ class EnvAdapter:
         prompt = self._task.prompt if _is_empty(prompt) else prompt
         return _to_messages(prompt, "neither `reset` nor the row gives a prompt")
 
-    def react(self, reply: Reply, last: bool) -> EnvResponse:
+    def respond(self, reply: Reply, last: bool) -> EnvResponse:
         """Run a reply's tool calls concurrently, or step the environment if it has none.
 
         No tool is run after the `last` reply, unless the reply acts on the environment.
@@ -170,7 +170,8 @@ class EnvAdapter:
             if last:
                 return EnvResponse()
             results = run_concurrently(runs[:_MAX_CALLS_PER_REPLY])
-            return _merge(results + [refuse() for refuse in runs[_MAX_CALLS_PER_REPLY:]])
+            # Each call over the limit returns an error, without running its tool.
+            return _merge(results + [run() for run in runs[_MAX_CALLS_PER_REPLY:]])
         if self._env is None:
             return EnvResponse(done=True)
         step = await_if_needed(self._env.step(reply.text))

@@ -21,6 +21,8 @@ from burnish.plugins.options import Sandboxed
 
 _MAX_CHARACTERS = 1000
 _MAX_BITS = 10_000
+_PERCENTAGE = re.compile(r"\d%(?!\d)|%\s*(\+|-\s)")
+"""Finds a `%` that Python would misread, as it reads `15% + 10` as 15 modulo +10."""
 _CONSTANTS = {"pi": math.pi, "e": math.e}
 
 
@@ -32,6 +34,8 @@ def calculator(expression: str) -> str:
     """
     if len(expression) > _MAX_CHARACTERS:
         raise ValueError(f"the expression is over {_MAX_CHARACTERS} characters")
+    if _PERCENTAGE.search(expression):
+        raise ValueError("% is the remainder of a division. For a percentage, write 15/100")
     text = expression.replace("^", "**").replace("\u00d7", "*").replace("\u00f7", "/")
     try:
         value = _evaluate(ast.parse(text.strip().rstrip("= "), mode="eval").body)

@@ -134,7 +134,8 @@ class McpServer:
     def request(self, send: _Request, episode: object = None) -> dict[str, Any]:
         """Send a request and return its result. Raises `ServerLost` if the server is gone."""
         with ExitStack() as stack:
-            with pause_timeout():  # A queue, or a server's start, is not the episode's time.
+            # Waiting for a slot, or for the server to start, does not count toward the timeout.
+            with pause_timeout():
                 stack.enter_context(self._slots)
                 connection = run_coroutine(self._connect(None if self._config.shared else episode))
             result = run_coroutine(self._send(connection, send))
@@ -193,7 +194,10 @@ class McpServer:
 
 
 class _Connection:
-    """One session with a server. A task holds it, since the library must exit where it entered."""
+    """One session with a server.
+
+    One asyncio task owns it, because `mcp`'s contexts must exit in the task that entered them.
+    """
 
     def __init__(self, config: McpServerConfig) -> None:
         self._session: Any = None

@@ -213,7 +213,7 @@ class OpenEnvSession:
         return [*earlier, {**last, "content": f"{last['content']}\n\n{text}"}]
 
     def step(self, response: str) -> Step:
-        """Send a reply as the action. Where actions are tool calls, a reply ends the episode."""
+        """Send a reply as the action. If actions are tool calls, a reply without one is the end."""
         if not (field := self._server.text_field):
             return Step(done=True)
         try:

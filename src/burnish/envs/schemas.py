@@ -7,6 +7,8 @@ from burnish.errors import UserError, first_line
 from burnish.types import ToolSchema
 
 _MAX_PROBLEMS = 5
+_SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
+_DATA_KEYWORDS = ("default", "const", "enum", "examples")
 
 
 def make_tool_schema(name: str, description: str | None, parameters: Any) -> ToolSchema:
@@ -67,6 +69,10 @@ def remove_titles(schema: Any) -> Any:
         return list(map(remove_titles, schema))
     if not isinstance(schema, dict):
         return schema
-    return {
-        k: remove_titles(v) for k, v in schema.items() if k != "title" or not isinstance(v, str)
-    }
+    cleaned = {}
+    for key, value in schema.items():
+        if key in _SCHEMAS_BY_NAME and isinstance(value, dict):
+            cleaned[key] = {name: remove_titles(each) for name, each in value.items()}
+        elif key != "title":
+            cleaned[key] = value if key in _DATA_KEYWORDS else remove_titles(value)
+    return cleaned

@@ -31,7 +31,7 @@ BUILTIN = {
     "python": "burnish.envs.builtin:Python",
 }
 
-_SECTION = re.compile(r"^(?:Args|Arguments|Returns|Raises):\s*$", re.MULTILINE)
+_SECTION = re.compile(r"^(Args|Arguments|Returns|Raises):\s*$", re.MULTILINE)
 _ARGUMENT = re.compile(r"^( +)(\w+)(?: \(.*?\))?: *(.*(?:\n\1 .*)*)", re.MULTILINE)
 
 
@@ -89,9 +89,9 @@ class Tool:
             raise UserError(f"{where} has no name for the model to call. Define it with `def`.")
         core = core.__call__ if isinstance(core, type) else core
         description, *sections = _SECTION.split(inspect.getdoc(core) or "")
-        descriptions = {
-            name: " ".join(n.split()) for _, name, n in _ARGUMENT.findall("".join(sections))
-        }
+        by_title = dict(zip(sections[::2], sections[1::2], strict=True))
+        arguments = _ARGUMENT.findall(by_title.get("Args") or by_title.get("Arguments", ""))
+        descriptions = {name: " ".join(text.split()) for _, name, text in arguments}
         try:
             model = self._make_arguments_model(
                 name, typing.get_type_hints(core, include_extras=True), descriptions

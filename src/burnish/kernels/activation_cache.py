@@ -35,7 +35,8 @@ _EMPTY_PREFIX = 0
 _TOLERANCE = 2e-5
 """The largest error that is accepted in a cached output, relative to that output's norm."""
 _CHECK_VECTORS = 8
-"""Random vectors per Freivalds' check. With 8, ten times the tolerance passes with chance 3e-7."""
+"""Random vectors per Freivalds' check. With 8, a row whose error is ten times the tolerance passes
+with probability 3e-7."""
 
 
 def with_activation_cache(network: Network, tokens: int) -> Network:

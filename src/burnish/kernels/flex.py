@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
-from burnish.kernels.flash import RangedLayout, VisibilityRanges, count_and_list, find_block_pairs
+from burnish.kernels.flash import RangedLayout, VisibilityRanges, find_block_pairs, to_block_indices
 from burnish.model.attention import AttentionMaskRule, AttentionSpec
 from burnish.model.prefix_tree import PrefixTree
 
@@ -61,7 +61,7 @@ def make_block_mask(visibility: VisibilityRanges) -> BlockMask:
     any_visible, all_visible = find_block_pairs(padded, _BLOCK)
     partly_visible = any_visible & ~all_visible
     tables = (
-        x[None, None] for pairs in (partly_visible, all_visible) for x in count_and_list(pairs)
+        x[None, None] for pairs in (partly_visible, all_visible) for x in to_block_indices(pairs)
     )
     counts, indices, full_counts, full_indices = (x.clone() for x in tables)
     return BlockMask.from_kv_blocks(

@@ -29,7 +29,7 @@ from burnish.types import Scores, Trajectory
 from burnish.weight_sync import WeightTransfer
 from burnish.weight_sync.vllm_ipc import IpcTransfer
 from burnish.weight_sync.vllm_sglang import EngineTransfer
-from burnish.weight_sync.vllm_sglang_direct import DirectTransfer
+from burnish.weight_sync.vllm_sglang_broadcast import DirectTransfer
 from burnish.workers.environment import environment_for_gpus
 from burnish.workers.handle import WorkerGroup
 from burnish.workers.pool import WorkerPool

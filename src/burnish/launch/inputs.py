@@ -91,7 +91,7 @@ def load_inputs(
 
     algorithm = Algorithm(config.algorithm, config.critic, given)
     for source in tasks.train:
-        algorithm.estimator.check_arguments(source.samples()[0])
+        algorithm.estimator.check_arguments(source.example_tasks()[0])
     if algorithm.needs_rewards and not config.reward and not config.has_episode_reward:
         raise UserError(f"{algorithm.estimator.where} needs rewards, but there is no `reward`.")
     files = collect_user_sources() if config.has_workers else {}
@@ -100,7 +100,9 @@ def load_inputs(
 
 def resolve_vision(config: Config, sources: Iterable[DataSource]) -> Config:
     """Resolve `model.vision` if `sources` have images. Refuse a model that takes only text."""
-    if not (origin := next(filter(None, (source.find_images() for source in sources)), None)):
+    if not (
+        origin := next(filter(None, (source.first_image_origin() for source in sources)), None)
+    ):
         return config
 
     from burnish.model import loading, multimodal  # These import torch.
@@ -130,6 +132,6 @@ def check_choice_answers(
 def try_out_code(inputs: RunInputs) -> None:
     """Try the environment and the loss once, to fail early. This may change their state."""
     for source in (*inputs.tasks.train, *inputs.tasks.val):
-        inputs.env_spec.check(source.samples()[0])
+        inputs.env_spec.check(source.example_tasks()[0])
     if inputs.algorithm:
         inputs.algorithm.loss_check.run_on_synthetic_episodes()

@@ -45,7 +45,7 @@ from burnish.weight_sync.dedicated import (
 from burnish.weight_sync.engine_format import EngineWeightFormat
 from burnish.weight_sync.vllm_ipc import IPC_SENDER, IpcSender
 from burnish.weight_sync.vllm_sglang import STORAGE_WRITER, StorageWriter
-from burnish.weight_sync.vllm_sglang_direct import DIRECT_SENDER, DirectSender
+from burnish.weight_sync.vllm_sglang_broadcast import DIRECT_SENDER, DirectSender
 from burnish.workers.rpc import WorkerObject
 
 ModelRole = Literal["policy", "reference", "critic", "teacher"]
@@ -211,14 +211,14 @@ def start_sampler_worker(spec: RankSpec, name: str, rank: int) -> None:
     module = placement.load_policy(config.model)
     chat = make_chat(config, loading.load_tokenizer(config.model), module.generation_config)
     network, cache_tokens = build_sampler(config, placement, module, spec.max_length)
-    shapes, piece_of = ModelWeights(module).shapes(trained=True), None
+    shapes, shard_of = ModelWeights(module).shapes(trained=True), None
     if isinstance(placement, SamplerPlacement):
-        network, piece_of = placement.shard(network)
+        network, shard_of = placement.shard(network)
     parameters = ModelWeights(module).own(trained=True)
     engine = Engine(network, chat, cache_tokens, config.moe.replay, peers)
     server, bucket_mb = SamplerServer(engine), config.parallel.bucket_mb
     SAMPLER_SERVER.register(server)
     BUCKET_RECEIVER.register(
-        BucketReceiver(server, shapes, parameters, piece_of, spec.rendezvous, bucket_mb, device)
+        BucketReceiver(server, shapes, parameters, shard_of, spec.rendezvous, bucket_mb, device)
     )
     keep_freed_memory()

@@ -166,8 +166,8 @@ class Network:
         """Prepare the weights for fast decoding, and yield the network to decode with.
 
         This holds prepacked or cast copies of the weights, in the memory that gradients use during
-        training. The weights must not change within this context. The cast copies are stored
-        in `weight_copies`, by weight. Any that are already there are overwritten in place.
+        training. The weights must not change within this context. `weight_copies` maps each weight
+        to its cast copy. Earlier copies are overwritten in place, so CUDA graphs stay valid.
         """
         with ExitStack() as stack:
             with self.inference_context():

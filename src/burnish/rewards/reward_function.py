@@ -270,7 +270,7 @@ def rewards_by_source(
         for part in chosen[source.name]:
             if (key := part.model_dump_json()) not in functions:
                 functions[key] = RewardFunction(part, given)
-            functions[key].check(*source.samples())
+            functions[key].check(*source.example_tasks())
             rewards[source.name].append(functions[key])
     return rewards
 

@@ -129,8 +129,8 @@ class EpisodeRunner:
                     self._reply = transcript.add_reply(reply)
                     self._messages = [*transcript.context.conversation.messages, self._reply.turn]
                     self._counts["turns"] += 1
-                    react = partial(env.react, self._reply, self._is_last)
-                    await self._call_env(thread, react, partial(self._apply_response, transcript))
+                    respond = partial(env.respond, self._reply, self._is_last)
+                    await self._call_env(thread, respond, partial(self._apply_response, transcript))
             finally:
                 closing = thread.submit(env.close)
                 thread.stop()

@@ -319,7 +319,7 @@ class Mirror:
 
 
 def find_loaded_models(model: ModelConfig) -> list[Path]:
-    """List the folders that `model` names and that have the form `loaded-models/DIGEST/NAME`."""
+    """Return the paths in `model` that are our copies of in-memory models, in `loaded-models/`."""
     paths = map(Path, filter(None, (model.name, model.tokenizer, model.lora.adapter)))
     return [path for path in paths if path.parent.parent.name == LOADED_MODELS]
 

@@ -73,7 +73,9 @@ def _read_metrics(hook: Hook, result: Any, taken: Sequence[str]) -> Metrics:
     for key, value in (result or {}).items():
         # A NumPy or PyTorch scalar has no dimensions.
         if not (isinstance(value, Real) or getattr(value, "ndim", None) == 0):
-            raise BrokenComponent(f"{hook.where} returned the metric `{key}`, which is no number.")
+            raise BrokenComponent(
+                f"{hook.where} returned the metric `{key}`, which is not a number."
+            )
         if (name := f"callback/{key}") in taken:
             raise BrokenComponent(
                 f"{hook.where} returned the metric `{key}`, which a callback has already returned "

@@ -55,7 +55,7 @@ class TrainState:
         if self.critic:
             self.critic.restore(folder / CRITIC)
         self.tasks.restore(folder)
-        if (folder / _LOOP_FILE).exists():  # A plain GRPO checkpoint may lack this file.
+        if (folder / _LOOP_FILE).exists():  # Format 1 has none in a plain GRPO checkpoint.
             fields = read_stamped(folder / _LOOP_FILE)
             self.kl_coef, self.refills = float(fields["kl_coef"]), int(fields["refills"])
 
@@ -107,7 +107,7 @@ class Trainer(Protocol):
     """One kind of training step: `RLTrainer` in `rl.py`, or `OfflineTrainer` in `offline.py`."""
 
     def collect_batch(self, step: int) -> Any:
-        """Return the step's training data. This changes no state, so it can be interrupted."""
+        """Return the step's data. This changes nothing that is saved, so it can be interrupted."""
 
     def update(self, batch: Any, step: int) -> Metrics:
         """Train on the batch, and return the step's metrics.

@@ -16,7 +16,8 @@ _CANDIDATES_PER_TASK = 16
 _TASK_DECAY, _CATEGORY_DECAY = 0.5, 0.9
 """Each new group multiplies the weight of a task's, or a category's, earlier groups by this."""
 _TASK_PRIOR, _CATEGORY_PRIOR = 0.25, 1.0
-"""How many groups the category's estimate counts as for a task, and the overall one for that."""
+"""Pseudo-counts, in groups. They shrink a task's estimate toward its category's, and that toward
+the overall one."""
 
 
 def choose_by_variance(
@@ -77,7 +78,7 @@ class _VarianceHistory:
         return np.greater(self._tasks[1], 0)
 
     def record(self, index: int, category: str | None, rewards: Sequence[float | None]) -> None:
-        """Add one group. With fewer than two graded responses, it has taught nothing."""
+        """Add a group's reward variance, which is 0 with fewer than two graded responses."""
         graded = [reward for reward in rewards if reward is not None]
         group = np.array([np.var(graded, ddof=1) if len(set(graded)) > 1 else 0, 1])
         self._tasks[:, index] = _TASK_DECAY * self._tasks[:, index] + group

@@ -77,8 +77,7 @@ class _SamplerState(NamedTuple):
 
 class _Pick(NamedTuple):
     queue: int
-    position: int
-    """The task's index in its queue."""
+    index_in_queue: int
     fits: bool
 
 
@@ -102,7 +101,7 @@ class CustomTaskSampler(TaskSampler):
         self._states = [_SamplerState.of({}, 0) for _ in self._queues]
         """Each queue's state after the last step that was trained on."""
         self._results: list[list[_Result]] = [[] for _ in self._queues]
-        """Each queue's results that the function had not been given by then."""
+        """Each queue's results that have not yet been passed to the function."""
         self._open_steps: dict[int, _Step] = {}
 
     def batch_at(self, step: int, count: int, refills: int = 0) -> TaskBatch:
@@ -113,7 +112,7 @@ class CustomTaskSampler(TaskSampler):
             self._open_steps[step] = _Step([*states], [], {})
         slots, picks = self._slots(step + refills, count), self._open_steps[step].picks
         counts = sorted(Counter(queue for queue, _ in slots).items())
-        indices = {queue: self._ask(step, queue, share) for queue, share in counts}
+        indices = {queue: self._choose_indices(step, queue, share) for queue, share in counts}
         tasks, skipped = [], 0
         for queue, position in slots:
             chosen = next(indices[queue])
@@ -134,7 +133,7 @@ class CustomTaskSampler(TaskSampler):
         sampled = zip((pick for pick in picks if pick.fits), rewards, strict=False)
         overlong = [pick for pick in picks if self._has_results and not pick.fits]
         for pick, own in [*sampled, *((pick, []) for pick in overlong)]:
-            results[pick.queue].append({"index": pick.position, "step": step, "rewards": own})
+            results[pick.queue].append({"index": pick.index_in_queue, "step": step, "rewards": own})
         # Later steps read these from other threads, so they are replaced and never modified.
         self._states, self._results = states, results
         del self._open_steps[step]
@@ -168,12 +167,12 @@ class CustomTaskSampler(TaskSampler):
         digests = [hashlib.sha256(prompts).hexdigest() for prompts in self._prompt_digests()]
         return {"name": self._hook.name, "tasks": digests}
 
-    def _ask(self, step: int, queue: int, count: int) -> Iterator[int]:
+    def _choose_indices(self, step: int, queue: int, count: int) -> Iterator[int]:
         """Call the function for `count` tasks of a queue, and keep the state that it leaves."""
         states, picks, metrics = self._open_steps[step]
         encoded, arrays, seen = states[queue]
         state = join_state(encoded, {name: x.copy() for name, x in load(arrays).items()})
-        # With a lag, later steps may have finished too, but that depends on timing.
+        # With a lag, later steps may have finished too. Passing those would depend on timing.
         finished = max(seen, step - 1 - self._lag)
         results = [
             result | {"rewards": [*result["rewards"]]}
@@ -187,7 +186,7 @@ class CustomTaskSampler(TaskSampler):
             step=step,
             rng=np.random.default_rng([self._seed or 0, step, queue, len(picks)]),
             state=state,
-            chosen=[pick.position for pick in picks if pick.queue == queue],
+            chosen=[pick.index_in_queue for pick in picks if pick.queue == queue],
             log_metric=lambda name, value: metrics.update({f"task_sampler/{name}": float(value)}),
             **({"results": results} if self._has_results else {}),
         )

@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 _MAX_SKIPPED_STEPS = 3
 _MAX_WEIGHT = 2.0**64
-"""The largest weight allowed. Above it a square overflows, and a norm layer outputs zeros."""
+"""The limit on a parameter's magnitude. A larger one's square overflows in a norm layer."""
 _PROBE = Trajectory((1,), tuple(range(2, 10)), (0.0,) * 8, "", "", "stop", 0)
 
 _ExceptionTypes = type[BaseException] | tuple[type[BaseException], ...]
@@ -58,7 +58,7 @@ class _Loop:
         self._checked_step = context.folder.last_step if finished else 0
 
     def train(self, resumed: Metrics) -> None:
-        metrics = self._finish_step(resumed)  # It may not be evaluated yet.
+        metrics = self._finish_step(resumed)  # It may still need its evaluation and callbacks.
         while (step := int(metrics["step"]) + 1) <= self._folder.last_step:
             started = time.perf_counter()
             with self._save_on_error(BaseException, metrics), self._context.signals.stoppable():
@@ -176,9 +176,12 @@ class _Loop:
         train, trained = self._context.config.train, self._folder.history.own_records[1:]
         updates, recent = train.minibatches * train.epochs, trained[-_MAX_SKIPPED_STEPS:]
         if sum(x.get("skipped_updates", 0) >= updates for x in recent) == _MAX_SKIPPED_STEPS:
+            has_critic = bool(self._context.state.critic)
+            whose = " of the policy, or of the critic," * has_critic
             raise BurnishError(
-                f"No gradient has been finite for {_MAX_SKIPPED_STEPS} steps (NaN or inf), so "
-                "every update was skipped. Start a new run with a lower `train.lr`, or with "
+                f"No gradient{whose} has been finite for {_MAX_SKIPPED_STEPS} steps (NaN or inf), "
+                "so every update was skipped. Start a new run with a lower `train.lr`"
+                f"{' or `critic.lr`' * has_critic}, or with "
                 "model.dtype=float32."
             )
 

@@ -54,7 +54,7 @@ class OfflineTrainer:
         if not self.val:
             return {}
         self.context.progress.set_phase("evaluating")
-        examples, loss = self._make_examples_and_loss([self.responses(q.task) for q in self.val])
+        examples, loss = self._make_examples_and_loss([self.responses(x.task) for x in self.val])
         scores = self.context.state.policy.score([t for e in examples for t in e.trajectories])
         signals = [example.signals for example in examples]
         terms = loss(

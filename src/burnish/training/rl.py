@@ -7,6 +7,7 @@ the weights, and record the results. `loop.py` calls it once for each step.
 import logging
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
@@ -39,7 +40,7 @@ from burnish.telemetry.metrics import (
     training_metrics,
 )
 from burnish.training.context import TrainingContext
-from burnish.types import Example, Group, Loss, Metrics, Sampling, TokenizedTask, Update
+from burnish.types import Group, Metrics, Sampling, TokenizedTask, Update
 
 log = logging.getLogger(__name__)
 
@@ -166,9 +167,11 @@ class RLTrainer:
         policy_frozen = step <= config.critic.warmup_steps
         updates: list[Update] = []
         metrics |= kl_metrics
-        metrics |= self._update_policy(groups, [] if policy_frozen else minibatches, step, updates)
-        if state.critic:
-            metrics |= self._update_critic(state.critic, minibatches, step, updates)
+        with _unsaved_after(updates):
+            for_policy = [] if policy_frozen else minibatches
+            metrics |= self._update_policy(groups, for_policy, step, updates)
+            if state.critic:
+                metrics |= self._update_critic(state.critic, minibatches, step, updates)
         metrics["skipped_updates"] = sum(not update.applied for update in updates)
         if metrics["skipped_updates"]:
             log.warning("Step %d: a gradient was not finite, so its update was skipped.", step)
@@ -198,7 +201,7 @@ class RLTrainer:
         batches = [make_examples(batch, self.algorithm, self.max_tokens) for batch in minibatches]
         # The sampler-learner mismatch can be measured only in the first update, while both have
         # the same weights. If that update has nothing to train on, one group is scored instead,
-        # unless a step hook has stamped it. Such a hook measures the mismatch itself.
+        # unless it goes through a codec (`stamp`), whose hook measures the mismatch itself.
         first = [t for examples in batches[:1] for e in examples for t in e.trajectories]
         sampled = ([t for e in g.episodes for t in e.trajectories if not t.stamp] for g in groups)
         to_compare = first or next(filter(None, sampled), [])
@@ -207,7 +210,8 @@ class RLTrainer:
         lr = self.context.learning_rate(step, config.train.lr)
         for _ in range(config.train.epochs):
             for minibatch, examples in zip(minibatches, batches, strict=True):
-                if config.algorithm.bypass_mode or not updates:  # Otherwise the weights are fixed.
+                # Outside bypass mode, the importance weights do not change between updates.
+                if config.algorithm.bypass_mode or not updates:
                     weighted = minibatch if config.algorithm.bypass_mode else episodes
                     mean_correction = mean_importance_weight(
                         weighted, state.policy, config.algorithm
@@ -222,7 +226,7 @@ class RLTrainer:
                     step_inputs=step_inputs,
                     mean_correction=mean_correction,
                 )
-                _run_update(state.policy, examples, loss, lr, updates)
+                updates.append(state.policy.update(examples, loss, lr))
         # An update with nothing to train on reports no clip fractions. It counts as 0 in the mean.
         clip_names = (name for update in updates for name in update.metrics if "clip" in name)
         defaults = _NO_UPDATE_METRICS | dict.fromkeys(clip_names, 0.0)
@@ -244,8 +248,10 @@ class RLTrainer:
         lr = self.context.learning_rate(step, config.critic.lr)
         loss = partial(value_loss, clip=config.critic.value_clip)
         batches = list(map(value_examples, minibatches))
-        own = [_run_update(critic, x, loss, lr, updates) for x in batches * config.train.epochs]
-        metrics = means([update.metrics for update in own])
+        first = len(updates)
+        for examples in batches * config.train.epochs:
+            updates.append(critic.update(examples, loss, lr))
+        metrics = means([update.metrics for update in updates[first:]])
         metrics["explained_variance"] = explained_variance([e for batch in batches for e in batch])
         return {f"critic/{name}": value for name, value in metrics.items()}
 
@@ -320,16 +326,16 @@ class RLTrainer:
         return any(isinstance(sources, tuple) and len(sources) > 1 for sources in lists)
 
 
-def _run_update(
-    learner: Learner, examples: list[Example], loss: Loss, lr: float, updates: list[Update]
-) -> Update:
-    """Run one optimizer update, and append it to the step's earlier `updates`."""
+@contextmanager
+def _unsaved_after(updates: Sequence[Update]) -> Iterator[None]:
+    """Once there are `updates`, turn the errors on which the loop saves into ones that it does not.
+
+    The weights are then between two steps, so a checkpoint would belong to neither.
+    """
     try:
-        updates.append(learner.update(examples, loss, lr))
+        yield
     except (OutOfMemory, BrokenComponent) as error:
         if updates:
-            # The weights are between two steps. Raise a type that the loop does not save on.
             error_type = UserError if isinstance(error, UserError) else BurnishError
             raise error_type(str(error)) from error
         raise
-    return updates[-1]

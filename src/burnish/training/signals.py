@@ -47,7 +47,7 @@ class SignalHandler:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if threading.current_thread() is threading.main_thread():
             _restore_handlers()
-        if self._received == signal.SIGTERM and kind in (None, _Terminated):
+        if kind is _Terminated or (kind is None and self._received == signal.SIGTERM):
             raise SystemExit(128 + signal.SIGTERM) from None
         if kind is None:
             self._raise_if_received()

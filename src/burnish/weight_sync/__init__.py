@@ -7,7 +7,7 @@ sampler shares the learner's parameters, so nothing is copied. With workers, the
     colocated.py           the built-in sampler, inside the learner's ranks
     dedicated.py           the built-in sampler, in workers with their own devices
     vllm_sglang.py         vLLM or SGLang, through files on shared storage
-    vllm_sglang_direct.py  vLLM or SGLang, by a broadcast from rank 0
+    vllm_sglang_broadcast.py  vLLM or SGLang, by a broadcast from rank 0
     vllm_ipc.py            vLLM on the learner's GPUs, through CUDA IPC
 
 `channel.py` has the broadcasts themselves, which outlive a sampler that dies.

@@ -1,4 +1,4 @@
-"""Broadcasts from a learner rank to one sampler, which the rank survives if the sampler dies.
+"""Broadcasts weights from a learner rank to one sampler, without hanging if the sampler dies.
 
 NCCL does not reliably notice a dead peer: setting up a communicator blocks forever, and a running
 broadcast keeps its GPU waiting. Only the driver knows of the death, so it cancels the channel.

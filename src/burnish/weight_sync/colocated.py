@@ -55,7 +55,7 @@ class ColocatedReceiver:
         """Free the sampler's KV cache, and any weights that it does not keep, for the learner."""
         self.server.end_session()
         if self.copy:
-            self.copy.empty(self.device)
+            self.copy.free(self.device)
 
 
 @dataclass
@@ -63,7 +63,7 @@ class InferenceCopy:
     """A sampler's copy of a sharded model, whose parameters are filled before each rollout."""
 
     network: Network
-    piece_of: PieceSelector = lambda name, whole: whole
+    shard_of: PieceSelector = lambda name, whole: whole
     """Selects this rank's shard of a weight, if the sampler is tensor-parallel."""
     stays_allocated: bool = False
     """Whether the weights are overwritten in place and never freed, so CUDA graphs stay valid."""
@@ -76,14 +76,14 @@ class InferenceCopy:
         own = dict(module.named_parameters())
         dtypes = choose_storage_dtypes(module, self.network.dtype, sharded=True)
         for name, whole in weights:
-            piece = self.piece_of(name, whole)
+            piece = self.shard_of(name, whole)
             if self._is_kept:
                 own[name].data.copy_(piece)
             else:
                 own[name].data = piece.to(device, dtypes[name], copy=self.stays_allocated)
         self._is_kept = self.stays_allocated
 
-    def empty(self, device: torch.device) -> None:
+    def free(self, device: torch.device) -> None:
         """Free the weights, unless they stay allocated."""
         if self._is_kept:
             return

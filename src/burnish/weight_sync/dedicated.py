@@ -51,7 +51,7 @@ class DedicatedTransfer:
     def __init__(self, ranks: WorkerGroup) -> None:
         self._ranks, self._numbers = ranks, count()
         self._channels: dict[RemoteSampler, dict[str, int]] = {}
-        """For each of a replica's workers, its channel's name and the rank at the other end."""
+        """For each replica, a map from channel name to learner rank, in worker order."""
 
     def connect(self, replica: RemoteSampler, slots: Sequence[int]) -> None:
         """Connect each of a sampler's workers, numbered `slots`, to one learner rank."""
@@ -163,7 +163,7 @@ class BucketReceiver:
     """The unsharded shapes of the trained weights, in the order in which they are sent."""
     parameters: dict[str, Tensor]
     """The sampler's trainable parameters, which the received weights overwrite."""
-    piece_of: PieceSelector | None
+    shard_of: PieceSelector | None
     """Selects this worker's slice of a full weight. None unless the sampler is tensor-parallel."""
     rendezvous: Rendezvous
     bucket_mb: int
@@ -178,15 +178,15 @@ class BucketReceiver:
     def receive(self) -> TransferReceipt:
         """Drop the sampler's caches, and overwrite its weights with those that arrive."""
         self.server.end_session()
-        sums, piece_of, parameters = {}, self.piece_of, self.parameters
+        sums, shard_of, parameters = {}, self.shard_of, self.parameters
 
         def destinations() -> Iterator[Tensor]:
             for name, shape in self.shapes.items():
-                whole = parameters[name].new_empty(shape) if piece_of else parameters[name]
+                whole = parameters[name].new_empty(shape) if shard_of else parameters[name]
                 yield whole
                 sums[name] = int(checksum(whole))
-                if piece_of:
-                    parameters[name].copy_(piece_of(name, whole))
+                if shard_of:
+                    parameters[name].copy_(shard_of(name, whole))
 
         total = sum(x.numel() * parameters[name].itemsize for name, x in self.shapes.items())
         bucket = _make_bucket(total, self.bucket_mb, self.device)

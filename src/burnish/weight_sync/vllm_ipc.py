@@ -85,7 +85,7 @@ class IpcTransfer:
 
 
 def _call_with_hint(call: Callable[[EngineServer], None], server: EngineServer) -> None:
-    """Run one step of the transfer on a server. If it fails there, the error names the way out."""
+    """Run one step of the transfer on a server. An error suggests another kind of transfer."""
     try:
         call(server)
     except BurnishError as error:

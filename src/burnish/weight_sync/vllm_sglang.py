@@ -1,7 +1,7 @@
 """Weight sync to vLLM and SGLang servers, and the checks that a load has taken effect.
 
-By default the learner writes the weights to the run folder, and each server loads them from there.
-`vllm_sglang_direct.py` and `vllm_ipc.py` have the faster alternatives.
+With `engine.transfer=storage`, the learner writes the weights to the run folder, and each server
+loads them from there. `vllm_sglang_broadcast.py` and `vllm_ipc.py` have the faster transfers.
 """
 
 import asyncio

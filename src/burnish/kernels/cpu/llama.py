@@ -83,6 +83,7 @@ class _FusedLayer:
         widths = [panels.width for panels in self._panels]
         self.scratch_width = sum(widths) + 2 * max(widths)
         self._no_keys = attention.k_proj.weight.new_empty(1, widths[1] // dim, 0, dim)
+        """An empty tensor that tells the KV cache the shape of this layer's keys and values."""
         norms = [layer.input_layernorm, layer.post_attention_layernorm]
         norms += [getattr(attention, f"{name}_norm", None) for name in "qk"]
         structs = (CNorm(address(n.weight), n.variance_epsilon) if n else CNorm() for n in norms)

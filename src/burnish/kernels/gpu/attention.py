@@ -14,9 +14,9 @@ from torch import Tensor
 from burnish.kernels.flash import (
     FlashLayout,
     VisibilityRanges,
-    count_and_list,
     empty_result,
     find_block_pairs,
+    to_block_indices,
 )
 from burnish.model.attention import (
     AttentionInputs,
@@ -127,7 +127,7 @@ def _multiplies_in_float32() -> bool:
 def _make_block_mask(visibility: VisibilityRanges, block: int) -> _BlockMask:
     """Find the pairs of blocks in which some query may attend to some key."""
     sees, _ = find_block_pairs(visibility, block)
-    return _BlockMask._make(torch.column_stack(count_and_list(x)) for x in (sees, sees.T))
+    return _BlockMask._make(torch.column_stack(to_block_indices(x)) for x in (sees, sees.T))
 
 
 # fmt: off

@@ -130,7 +130,7 @@ def _describe_rows(source: DataSource, config: Config, env_spec: EpisodeSpec) ->
         lines = describe_columns(source, rewards, env_spec, config)
     except UserError as error:
         lines = [f"What uses each column is unknown. {error}"]
-    _, unanswered = source.samples()
+    _, unanswered = source.example_tasks()
     if unanswered and source.row_format.answer:
         lines.append(f"Some rows have no answer, such as {unanswered.origin}.")
     if repeats := len(source) - len(np.unique(source.digests)):

@@ -55,7 +55,7 @@ def run_evaluation(
     check_choice_answers(first, rest, config)
     rewards = rewards_by_source(first, config.reward, {}, rest)
     for source in sources:
-        env_spec.check(source.samples()[0])
+        env_spec.check(source.example_tasks()[0])
     sources = [source.head(limit) for source in sources]
 
     models = [config.model, *([configure_baseline(config.model, against)] if against else [])]

@@ -77,7 +77,7 @@ def run_generation(
     check_choice_answers(sources, [], config)
     rewards = rewards_by_source(sources, config.reward, {})
     for source in sources:
-        env_spec.check(source.samples()[0])
+        env_spec.check(source.example_tasks()[0])
     sources = [source.head(limit) for source in sources]
 
     from burnish.tools.evaluation.sampling import open_collector
