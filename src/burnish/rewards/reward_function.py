@@ -235,7 +235,7 @@ class TaskSource(Protocol):
     name: str
     config: SourceConfig
 
-    def samples(self) -> tuple[Task, Task | None]:
+    def example_tasks(self) -> tuple[Task, Task | None]:
         """Return the first task, and the first task with no answer, if any."""
 
 
