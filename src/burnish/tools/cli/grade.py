@@ -72,7 +72,7 @@ class _SavedSource:
     first: Task
     unanswered: Task | None
 
-    def samples(self) -> tuple[Task, Task | None]:
+    def example_tasks(self) -> tuple[Task, Task | None]:
         return self.first, self.unanswered
 
 
