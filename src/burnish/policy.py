@@ -392,5 +392,5 @@ def _to_trajectories(models: PolicyModels, samples: Sequence[Sample]) -> list[Tr
         prompt = _check_token_ids(models, sample.prompt_ids, f"{name}.prompt_ids")
         response = _check_token_ids(models, sample.response_ids, f"{name}.response_ids")
         _check_length(models, name, len(prompt), len(response))
-        trajectories.append(Trajectory(prompt, response, (0.0,) * len(response), "", "", "stop", 0))
+        trajectories.append(Trajectory.from_tokens(prompt, response))
     return trajectories

@@ -181,6 +181,14 @@ class Trajectory:
     stamp: CodecStamp | None = None
     """Set if the learner's passes over this trajectory go through a codec."""
 
+    @classmethod
+    def from_tokens(
+        cls, prompt_ids: TokenIds, response_ids: TokenIds, logprobs: Sequence[float] | None = None
+    ) -> Trajectory:
+        """Make a trajectory without text, for a learner to score. `logprobs` default to zeros."""
+        known = (0.0,) * len(response_ids) if logprobs is None else tuple(logprobs)
+        return cls(prompt_ids, response_ids, known, "", "", "stop", 0)
+
     @property
     def versions(self) -> tuple[int, ...]:
         """The weight version that sampled each token."""

@@ -25,7 +25,8 @@ _ROLE_ALIASES = {
 _CALL_ROLES = ("function_call", "tool_call")
 ROLES = frozenset((*_STANDARD_ROLES, "tool", *_ROLE_ALIASES, *_CALL_ROLES))
 """Every known spelling of a role. A message with another role is passed on as it is."""
-_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+"""The names that datasets, chat templates and response templates give to a message's reasoning."""
 _ARGUMENT_FIELDS = ("arguments", "input", "args", "parameters")
 _PARAMETER_FIELDS = ("parameters", "input_schema", "inputSchema")
 _IMAGE_PARTS = ("image", "image_url", "input_image")
@@ -100,7 +101,7 @@ def _parse_message(fields: dict[str, Any], tools: Sequence[ToolSchema]) -> Itera
     attached = [fields.pop(name, None) or [] for name in ("image", "images")]
     images = [find_source(x) for xs in attached for x in (xs if isinstance(xs, list) else [xs])]
     content, refusal = fields.pop("content", None), fields.pop("refusal", None)
-    thoughts = [_to_text(fields.pop(name)) for name in _REASONING_FIELDS if name in fields]
+    thoughts = [_to_text(fields.pop(name)) for name in REASONING_FIELDS if name in fields]
     calls = [
         *_as_list(fields.pop("tool_calls", None)),
         *_as_list(fields.pop("function_call", None)),

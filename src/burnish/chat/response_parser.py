@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from burnish.chat.messages import REASONING_FIELDS
 from burnish.chat.thinking import CLOSE, OPEN, ReasoningFormat
 from burnish.chat.tool_calls import (
     CALL_FORMATS,
@@ -17,9 +18,6 @@ from burnish.chat.tool_calls import (
     split_bare_call,
 )
 from burnish.types import ToolSchema
-
-REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
-"""The names that chat templates and response templates give to a message's reasoning."""
 
 _MAX_MARKERS = 500
 """Parsing takes cubic time in the number of markers, and a collapsed policy may repeat one."""

@@ -9,7 +9,8 @@ from itertools import product
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
-from burnish.chat.response_parser import REASONING_FIELDS, ResponseParser
+from burnish.chat.messages import REASONING_FIELDS
+from burnish.chat.response_parser import ResponseParser
 from burnish.chat.templates import REFUSALS, THINKING_SWITCHES, apply_template
 from burnish.chat.thinking import CLOSE, OPEN, REASONING_FORMATS, THINK, ReasoningFormat
 from burnish.chat.tool_calls import CALL_FORMATS, TAGGED_JSON, ParsedCall

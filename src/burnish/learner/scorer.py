@@ -24,7 +24,7 @@ from burnish.types import Distribution, Scores, TokenIds, Trajectory
 Units = Sequence[Sequence[Trajectory]]
 """Sets of trajectories that must stay in one micro-batch, such as the two sides of a DPO pair."""
 
-_FILLER = Trajectory((1,), (1,), (0.0,), "", "", "stop", 0)
+_FILLER = Trajectory.from_tokens((1,), (1,))
 """A dummy trajectory for a rank with no work left, which must still join the collectives."""
 _UNSCORED = replace(_FILLER, logprobs=(), observed=frozenset({0}))
 """A dummy sequence without scored tokens, to give all ranks the same number of sequences."""

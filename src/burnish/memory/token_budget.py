@@ -149,8 +149,9 @@ def measure_token_budget(
     usable = accounting.usable_bytes(total, network.device.type)
     if resident + decoding_bytes > usable:
         log.warning(
-            "Weights, gradients and optimizer states take %.1f GB, and the device has %.1f GB. "
-            "The run may run out of memory. Use a smaller model, or more ranks.",
+            "The weights, their copies, gradients and optimizer states take %.1f GB, and the "
+            "device has %.1f GB. The run may run out of memory. Use a smaller model, or more "
+            "ranks.",
             (resident + decoding_bytes) / 1e9,
             total / 1e9,
         )

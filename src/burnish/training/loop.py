@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 _MAX_SKIPPED_STEPS = 3
 _MAX_WEIGHT = 2.0**64
 """The limit on a parameter's magnitude. A larger one's square overflows in a norm layer."""
-_PROBE = Trajectory((1,), tuple(range(2, 10)), (0.0,) * 8, "", "", "stop", 0)
+_PROBE = Trajectory.from_tokens((1,), tuple(range(2, 10)))
 
 _ExceptionTypes = type[BaseException] | tuple[type[BaseException], ...]
 

@@ -85,4 +85,4 @@ def _tokenize_turns(
 
 
 def _make_trajectory(prompt: TokenIds, response: TokenIds, observed: frozenset[int]) -> Trajectory:
-    return Trajectory(prompt, response, (), "", "", "stop", 0, observed)
+    return replace(Trajectory.from_tokens(prompt, response, logprobs=()), observed=observed)

@@ -101,7 +101,7 @@ class EngineTransfer:
 
     def _probe(self, server: EngineServer) -> list[Trajectory]:
         return [
-            Trajectory(_PROBE_PROMPT, (*chunk.tokens,), (*chunk.logprobs,), "", "", "stop", 0)
+            Trajectory.from_tokens(_PROBE_PROMPT, tuple(chunk.tokens), chunk.logprobs)
             for chunk in _sample_probe(server, self._config.rollout.distribution, _PROBE_SAMPLES)
         ]
 
