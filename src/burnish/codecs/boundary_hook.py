@@ -110,7 +110,10 @@ class CodecState:
     def observe(
         self, layer: int, hidden: Tensor, decoded: Tensor, size: int, counts: Tensor
     ) -> None:
-        """Record the error and byte `size` of compressing `hidden`. `counts` weight its tokens."""
+        """Record the error and the payload `size` of compressing `hidden` before `layer`.
+
+        `counts` has each token's weight. A low-rank codec also adds `hidden` to its basis's sketch.
+        """
         if layer in self._owned_bases:
             self._owned_bases[layer].observe(hidden, counts)
         errors = (decoded - hidden).norm(dim=1) / hidden.norm(dim=1).clamp_min(1e-30)
@@ -132,7 +135,7 @@ class CodecState:
             basis.reduce_sketch(self._sum_over_stage)
 
     def tensors(self) -> dict[str, Tensor]:
-        """Return the tensors to checkpoint. They are not copies, so they can be loaded into."""
+        """Return the tensors to checkpoint. They are not copies: a restore writes into them."""
         result = {f"codec.{layer}.V": basis.sketch for layer, basis in self._owned_bases.items()}
         for layer, basis in self.bases.items():
             result |= {f"codec.{layer}.Q": basis.q, f"codec.{layer}.last": basis.last_refresh}

@@ -93,7 +93,7 @@ class Basis:
         self._local_sketch = torch.zeros_like(self.q)
 
     def observe(self, rows: Tensor, counts: Tensor) -> None:
-        """Accumulate H^T H Q for the power iteration, where H repeats `rows` `counts` times."""
+        """Accumulate H^T H Q for the power iteration. H is `rows`, weighted by `counts`."""
         self._local_sketch.addmm_(rows.T, counts[:, None] * (rows @ self.q))
 
     def discard_local(self) -> None:
@@ -107,7 +107,10 @@ class Basis:
         self.discard_local()
 
     def refresh(self) -> bool:
-        """Set the basis to the orthonormalized `sketch` and clear that. False if it was zero."""
+        """Set the basis to the orthonormalized `sketch`, and reset the sketch.
+
+        If the sketch is zero, this keeps the basis and returns False.
+        """
         if seen := bool(self.sketch.any()):
             self.q.copy_(_orthonormalize(self.sketch.cpu().double(), self._initial_q))
         self.sketch.zero_()
@@ -115,7 +118,7 @@ class Basis:
 
 
 def _orthonormalize(columns: Tensor, fallback: Tensor) -> Tensor:
-    """Orthonormalize `columns`. One that depends on earlier ones is taken from `fallback`."""
+    """Orthonormalize `columns`, replacing any linearly dependent column with `fallback`'s."""
     dependent = _qr(columns)[1] <= _DEPENDENCE_TOLERANCE * columns.norm(dim=0)
     return _qr(torch.where(dependent, fallback, columns))[0]
 

@@ -8,7 +8,10 @@ from burnish.distributed.collectives import padded
 from burnish.distributed.pipeline_transfer import BoundaryCodec, Direction, as_bytes
 
 _FRACTION_BITS = 16
-"""The bits of stochastic rounding noise: what float32 has left beside an 8-bit integer."""
+"""The precision of the stochastic rounding noise, in bits.
+
+A float32 has 24 significant bits, so an 8-bit level plus this noise is still exact.
+"""
 
 
 class QuantizationCodec(BoundaryCodec):
@@ -34,7 +37,7 @@ class QuantizationCodec(BoundaryCodec):
         scales = blocks.unflatten(1, (self._num_blocks, -1)).abs().amax(2) / self._max_level
         randoms = self._key.random_ints_for_direction(direction, self.width)
         noise = (randoms // (RANDOM_RANGE >> _FRACTION_BITS)) / 2**_FRACTION_BITS
-        # A NaN or an infinity is not hidden by this: it still arrives through its block's scale.
+        # `nan_to_num_` does not hide a NaN or an infinity, since its block's scale has it too.
         levels = (values / self._per_channel(scales)).nan_to_num_().add_(noise).floor_()
         codes = (levels.clamp_(-self._max_level, self._max_level) + self._max_level).to(torch.uint8)
         if self._four_bit:

@@ -36,7 +36,10 @@ class RandomStreamKey(NamedTuple):
         return _logical_shift(state, 11)
 
     def random_ints_for_direction(self, direction: Direction, width: int) -> Tensor:
-        """Return the numbers of channels 0 to H - 1 forward, and of H to 2H - 1 backward."""
+        """Return random integers, [rows, width], that are independent in the two directions.
+
+        Forward uses the stream's channels 0 to width - 1, and backward uses the next `width`.
+        """
         first = width * (direction == "backward")
         return self.random_ints(range(first, first + width))
 

@@ -1,4 +1,4 @@
-"""The `rotation` codec: rounds a random rotation of each token to a few levels.
+"""The `rotation` codec: randomly rotates each token's vector, and quantizes it to a few levels.
 
 The method is that of EDEN (Vargaftik et al. 2022), with the outlier channels sent separately.
 """
@@ -13,7 +13,7 @@ from burnish.distributed.collectives import padded
 from burnish.distributed.pipeline_transfer import BoundaryCodec, Direction, as_bytes
 
 _WORD_BYTES = 7
-"""Levels are packed as the digits of 56-bit words, which an int64 holds with no overflow."""
+"""The bytes in one packed word, whose digits are quantized levels. 56 bits fit in an int64."""
 
 
 class _Quantizer(NamedTuple):
@@ -21,7 +21,10 @@ class _Quantizer(NamedTuple):
 
     levels: int
     spacing: float
-    """In standard deviations. It gives normal values their least squared error (Max, 1960)."""
+    """The distance between levels, in standard deviations.
+
+    It minimizes the squared error for normally distributed values (Max, 1960).
+    """
     digits_per_word: int
 
 
@@ -36,9 +39,10 @@ _QUANTIZERS: dict[Direction, _Quantizer] = {
 class RotationCodec(BoundaryCodec):
     """Sends a hidden state at 2.3 bits a channel, plus its outliers, and a gradient at 1 bit.
 
-    The rotation is a random sign for each channel, followed by the Hartley transform. It makes the
-    values z nearly normal, whatever the channels' sizes were. Their levels q arrive multiplied by
-    |z|^2 / (z . q), so the error is orthogonal to z and does not shrink it.
+    The rotation is a random sign for each channel, followed by the Hartley transform. The rotated
+    values z are nearly normally distributed, whatever the channels' sizes were. The receiver gets
+    their quantized levels q times |z|^2 / (z . q), so the error is orthogonal to z and does not
+    shrink it.
     """
 
     def __init__(self, key: RandomStreamKey, width: int, outliers: int) -> None:
@@ -82,7 +86,7 @@ class RotationCodec(BoundaryCodec):
         digits = _to_digits(_to_words(packed.long(), 256, _WORD_BYTES), levels, digits_per_word)
         rotated = (digits[:, : self.width].float() - (levels - 1) / 2) * scales
         values = _hartley(rotated) * self._signs(direction)
-        return values.scatter_(1, channels.long() % 2**16, outliers.float())  # They are unsigned.
+        return values.scatter_(1, channels.long() % 2**16, outliers.float())  # Channels are uint16.
 
     def _bytes_per_token(self, direction: Direction) -> list[int]:
         """Return the bytes of a token's scale, outliers, their channels, and packed levels."""
@@ -104,7 +108,7 @@ def _hartley(values: Tensor) -> Tensor:
 
 
 def _to_words(digits: Tensor, base: int, digits_per_word: int) -> Tensor:
-    """Read each row's digits as whole numbers, with the least significant digit first."""
+    """Pack each run of `digits_per_word` digits into an integer, least significant digit first."""
     place_values = base ** torch.arange(digits_per_word, device=digits.device)
     return (digits.unflatten(1, (-1, digits_per_word)) * place_values).sum(2)
 

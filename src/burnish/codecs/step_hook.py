@@ -23,11 +23,14 @@ from burnish.types import CodecStamp, Group, Metrics, TokenIds, Trajectory
 log = logging.getLogger(__name__)
 
 _MIN_PROBE_TOKENS = 16
-"""The uncompressed sample has at least this many response tokens, if its first prompt has them."""
+"""The fewest response tokens in the probe, unless its first prompt's responses have fewer."""
 _WARN_ABOVE_GROWTH = 1.25
-"""Warn if a codec, which cannot share a prefix across groups, multiplies the tokens by more."""
+"""The factor of growth in a pass's token count above which a warning is logged.
+
+The count grows because a codec cannot share a prefix across groups.
+"""
 _COMPRESSED_NAMES = {"entropy": "codec/entropy", "mismatch/kl": "codec/sampler_kl"}
-"""New names for the metrics that compression distorts, which then describe the codec."""
+"""The `codec/` names under which the metrics that compression distorts are reported."""
 
 
 class CodecStepHook(StepHook):
@@ -94,7 +97,10 @@ class CodecStepHook(StepHook):
         return kept | self._probe_metrics
 
     def _probe(self, groups: Sequence[Group]) -> Metrics:
-        """Score a `codec.probe` share of the tokens with no codec, for entropy, mismatch and KL."""
+        """Measure the entropy, the sampler mismatch and the KL without compression.
+
+        This scores only the fraction `codec.probe` of the step's tokens.
+        """
         policy, reference = self._scorers.learner, self._scorers.reference
         chosen = list(_choose_probe_trajectories(groups, self._config.probe))
         if not (chosen and policy):

@@ -25,8 +25,8 @@ def apply_fsdp(network: Network, dims: ParallelDims) -> Any:
     """Shard the model in place with FSDP2. Returns the root module, which runs all forward passes.
 
     Each decoder layer is all-gathered only while it runs. The embeddings, the final norm and the
-    head belong to the root, and stay gathered for a whole pass. In a run with images, so does the
-    vision tower, because the ranks run it for different numbers of images.
+    head belong to the root, and stay gathered for a whole pass. In a run with images, the vision
+    tower also belongs to the root, because the ranks run it for different numbers of images.
     """
     module, layout, device_type = network.module, dims.layout, dims.device.type
     # This warning is about changing a layer's output in place, which nothing here does.
@@ -59,7 +59,7 @@ def apply_fsdp(network: Network, dims: ParallelDims) -> Any:
 def _find_float32_units(module: PreTrainedModel, device_type: str) -> list[nn.Module]:
     """Return the parts of the decoder layers whose weights FSDP2 must not cast."""
     units: list[nn.Module] = list(moe.routers(module))
-    if device_type == "cpu":  # Its `layer_norm` rejects bfloat16 weights with a float32 input.
+    if device_type == "cpu":  # On a CPU, `layer_norm` rejects bfloat16 weights with float32 input.
         parts = (part for layer in hf_layers.decoder_layers(module) for part in layer.modules())
         units += [x for x in parts if isinstance(x, nn.LayerNorm) and x.elementwise_affine]
     return units

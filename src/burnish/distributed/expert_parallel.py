@@ -24,7 +24,7 @@ def find_split_dims(module: PreTrainedModel) -> dict[Tensor, int]:
 def connect(module: PreTrainedModel, axis: ParallelAxis, replicas: ParallelAxis) -> None:
     """Patch the model's MoE layers in place, so that they dispatch tokens along `axis`.
 
-    The ranks of `replicas` all have the same tokens, so each dispatches only its chunk of them.
+    The ranks of `replicas` all have the same tokens, so each rank dispatches only its own chunk.
     """
     for experts in moe.expert_modules(module):
         base, run = lora.get_base_layer(experts), experts.forward

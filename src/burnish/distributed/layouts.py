@@ -70,7 +70,10 @@ class LayoutConstraints:
             )
 
     def alternatives(self, layout: ParallelConfig) -> Iterator[ParallelConfig]:
-        """Yield every valid layout with `layout`'s world size and, if possible, its other keys."""
+        """Yield every valid layout that has as many ranks as `layout`.
+
+        Settings such as `virtual_stages` and `sampler_tensor` keep their values where possible.
+        """
         ranks, sampler = layout.ranks, layout.sampler_tensor
         sampler_tensor = next(n for n in reversed(divisors(sampler)) if not self._sampler_error(n))
         for tensor, stages, context in product(divisors(ranks), repeat=3):

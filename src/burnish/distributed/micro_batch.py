@@ -44,7 +44,11 @@ class MicroBatch:
     def compressing(
         self, network: Network, layers: range | None = None, rows: slice | None = None
     ) -> AbstractContextManager[None]:
-        """Return a context that runs any codec between `layers`, on tokens `rows`. None is all."""
+        """Return a context in which the batch's codec, if any, compresses hidden states.
+
+        It acts at the boundaries inside `layers`, on the tokens in `rows`. They default to all
+        layers and all tokens.
+        """
         if not self.boundary_hook:
             return nullcontext()
         layers = layers or range(len(hf_layers.layer_stack(network.module)))

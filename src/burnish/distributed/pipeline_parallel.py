@@ -139,8 +139,8 @@ class Pipeline:
         ticks = timetable(stages.size, layout.virtual_stages, stages.index, count, training)
         actions = [tick.action for tick in ticks]
         if self._dims.device.type == "cpu":
-            # Gloo does not keep operations in order, so it is safe to post each receive one tick
-            # early. The transfer then overlaps with computation.
+            # In gloo, a pending receive does not block later operations, so it is safe to post each
+            # receive one tick early. The transfer then overlaps with computation.
             actions.insert(0, None)
         pending: deque[Exchange] = deque()
         for action, receives in zip_longest(actions, (tick.receives for tick in ticks)):
@@ -153,7 +153,11 @@ class Pipeline:
         return self._scores
 
     def _run_action(self, action: Action, loss_fn: MicroBatchLoss | None) -> list[dist.P2POp]:
-        """Run a pass once its input has arrived. Returns the send of its output, if it has one."""
+        """Wait for a forward or backward pass's input, and run the pass.
+
+        Returns the operation that sends its output to the next stage, if there is an output to
+        send.
+        """
         (direction, chunk, index), received, sends = action, None, []
         if codec := self._input_codec(action):
             exchange, payload = self._incoming.pop(action)
@@ -173,7 +177,7 @@ class Pipeline:
         return sends
 
     def _start_exchange(self, sends: list[dist.P2POp], consumers: list[Action]) -> Exchange:
-        """Start one batch, which has `sends` and the receives of the inputs of `consumers`."""
+        """Start `sends` and the receives for the inputs of `consumers`, as one P2P batch."""
         receives = {}
         for action in consumers:
             codec = self._input_codec(action)

@@ -18,17 +18,23 @@ class Action(NamedTuple):
     micro_batch: int
 
     def neighbor(self, distance: int) -> "Action":
-        """Return the pass that takes this one's output (1), or that gives it its input (-1)."""
+        """Return the same micro-batch's next pass (`distance` 1) or previous pass (`distance` -1).
+
+        The next pass takes this action's output, and the previous pass produces its input.
+        """
         step = distance if self.direction == "forward" else -distance
         return self._replace(chunk=self.chunk + step)
 
 
 class Tick(NamedTuple):
-    """A stage runs `action`, if any. Then, in one batch, it sends the output and receives."""
+    """One time step of a stage's schedule: an optional pass, followed by communication.
+
+    After `action`, the stage sends the output and receives inputs in one batch of P2P operations.
+    """
 
     action: Action | None
     receives: list[Action]
-    """The later passes whose inputs arrive in that batch."""
+    """The later passes whose inputs are received in this tick."""
 
 
 def schedule(stages: int, virtual: int, stage: int, count: int, training: bool) -> list[Action]:
@@ -59,11 +65,12 @@ def warmup_forwards(stages: int, virtual: int, stage: int) -> int:
 
 
 def timetable(stages: int, virtual: int, stage: int, count: int, training: bool) -> list[Tick]:
-    """Add the messages to `schedule`, in an order that cannot deadlock.
+    """Return a stage's `schedule` with its receives, in an order that cannot deadlock.
 
-    NCCL runs a communicator's operations in order, and a send does not end until it is received.
-    So this steps through all stages' schedules on one clock, and puts each receive in the same tick
-    as its send. The earliest unfinished tick can then always finish. No rank waits for the clock.
+    NCCL runs a communicator's operations in order, and a send does not end until it is received. So
+    this simulates all stages' schedules on one clock, and puts each receive in the same tick as its
+    send. The earliest unfinished tick can then always finish. The clock only decides the order: the
+    ranks do not synchronize at each tick.
     """
     queues = [deque(schedule(stages, virtual, n, count, training)) for n in range(stages)]
     chunks, arrived, ticks = range(stages * virtual), set[Action](), []

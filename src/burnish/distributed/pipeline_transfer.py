@@ -100,7 +100,7 @@ class StageChannel:
 
 
 class Exchange:
-    """Sends and receives that start as one batch, so that none of them waits behind another."""
+    """A batch of point-to-point sends and receives, started together so none blocks another."""
 
     def __init__(self, *operations: dist.P2POp) -> None:
         self._operations = list(operations)  # They keep their tensors alive.

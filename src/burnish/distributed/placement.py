@@ -116,8 +116,8 @@ def keep_local_shards(
     """Keep only this rank's shard of each parameter that is loaded inside this context.
 
     `from_pretrained` still does the reading, because it knows how files map to parameters. As it
-    sets each one, a hook copies the shard into the yielded dictionary. The hook then points the
-    parameter at a placeholder on `device`, the first weight of the same kind: every layer's
+    sets each parameter, a hook copies the shard into the yielded dictionary. The hook then points
+    the parameter at a placeholder on `device`, the first weight of the same kind: every layer's
     `q_proj` shares one tensor, and so on. The resulting model takes the memory of one layer plus
     the embeddings, and it can still run, which the start-up checks need.
     """

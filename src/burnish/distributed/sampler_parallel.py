@@ -25,7 +25,7 @@ PieceSelector = Callable[[str, Tensor], Tensor]
 class _TensorParallelNetwork(Network):
     @property
     def _prepacks(self) -> bool:
-        """Never, because fused layers would skip the all-reduce hooks."""
+        """Disable weight prepacking, because its fused layers would skip the all-reduce hooks."""
         return False
 
 

@@ -70,7 +70,10 @@ def read(tensors: dict[str, Tensor], folder: Path) -> None:
 
 @contextmanager
 def _unwrap_errors() -> Iterator[None]:
-    """Re-raise the lowest rank's error, since `except Exception` misses `CheckpointException`."""
+    """Replace a `CheckpointException` with the original error of the lowest rank that failed.
+
+    `CheckpointException` is a `BaseException`, so `except Exception` would not catch it.
+    """
     warnings.filterwarnings("ignore", "torch.distributed is disabled")
     try:
         yield

@@ -183,7 +183,10 @@ class VocabParallelHead(LogProbHead):
         return Scores(target_logits.sum(0) - maximum - total.log(), total.log() - moment / total)
 
     def vocabulary(self, features: Tensor) -> int:
-        """Return the padded vocabulary size per rank. All ranks thus chunk their tokens alike."""
+        """Return the padded vocabulary size per rank.
+
+        It is the same on all ranks, so they all divide their tokens into the same chunks.
+        """
         return -(-self.total // self.axis.size)
 
     def _fused_sums(
@@ -202,14 +205,14 @@ class VocabParallelHead(LogProbHead):
         if found is None:
             return None
         logprob, entropy, lse = found
-        zero = lse - lse.detach()  # Its gradient is not zero.
+        zero = lse - lse.detach()  # The value is 0, but it carries the gradient of `lse`.
         s0 = zero.exp()
         return torch.stack([lse.detach(), s0, s0 * (zero - entropy), (logprob + lse) * is_local])
 
     def _plain_sums(
         self, features: Tensor, targets: Tensor, distribution: Distribution, chunk: int | None
     ) -> Tensor:
-        """Return `_partial_sums` for all tokens, computed in chunks that are recomputed later."""
+        """Return `_partial_sums` for all tokens, in chunks that the backward pass recomputes."""
         parts = []
         for rows in self.chunks(features, chunk):
             args = (features[rows], targets[rows], distribution.temperature or 1)

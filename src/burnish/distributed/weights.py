@@ -73,7 +73,10 @@ class ModelWeights:
         return {name: self.placed(name, x) for name, x in self._local_parameters(trained).items()}
 
     def overwriting(self) -> AbstractContextManager[dict[str, Tensor]]:
-        """Yield this rank's trainable weights to load into. The model has the values on exit."""
+        """Return a context that gives this rank's trainable weights, for the caller to overwrite.
+
+        The model has the new values once the context exits.
+        """
         return nullcontext(self.own(trained=True))
 
     def placed(self, name: str, tensor: Tensor) -> Tensor:

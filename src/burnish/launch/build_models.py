@@ -257,7 +257,7 @@ def _bind_measurement(
 
 
 def _prepacked_bytes(config: Config, network: Network) -> int:
-    """Size the prepacked copy of the weights that the sampler makes, if it makes one."""
+    """Return the bytes of the prepacked weights that a float32 CPU sampler decodes with, or 0."""
     ranks = config.parallel.sampler_tensor
     each = accounting.prepacked_bytes_per_parameter(network.dtype, network.device.type, ranks)
     total, compact, _ = frozen.count_weights(network.module)
@@ -266,7 +266,7 @@ def _prepacked_bytes(config: Config, network: Network) -> int:
 
 
 def _sampler_copies(config: Config, network: Network) -> float:
-    """Size one rank's part of a sampler's own weights, in float32 copies of the model."""
+    """Return the size of one rank's sampler weights, as a fraction of the float32 model's size."""
     size = accounting.sampler_bytes(network.module, network.dtype, config.sharded)
     return size / (4 * network.module.num_parameters()) / config.parallel.sampler_tensor
 
@@ -337,7 +337,11 @@ def _prepare_network(
 
 
 def _add_image_encoder(config: Config, network: Network, settings: ModelConfig) -> Network:
-    """Let a network take images. If the run is not known to have any, only where that is free."""
+    """Add an image encoder to the network, if the model has an image processor.
+
+    A run that is not known to have images gets an encoder only if none of its settings conflict
+    with images, and it is unsharded and packs sequences.
+    """
     has_images, module = settings.vision != "auto", network.module
     if has_images and not network.packs_sequences:
         raise UserError(f"{type(module).__name__} cannot take images on the plain tier.")
@@ -368,7 +372,8 @@ def _measure_budget(
     prepacked = 0 if config.algorithm.offline else _prepacked_bytes(config, policy)
     if config.samples_on_ranks and not config.sharded:
         reusable = _max_reusable_tokens(config, policy, max_length)
-        # The prepacked weights take the memory of the gradients, which LoRA hardly has.
+        # The prepacked weights reuse the gradients' memory, so count only the excess. It is large
+        # under LoRA, whose gradients are small.
         extra = max(0, prepacked - 4 * trained)
         budget = measure(sampling, reusable, config.rollout.reuse_tokens, decoding_bytes=extra)
         return _keep_sampler_weights(config, placement, policy, budget, max_length)
@@ -392,7 +397,10 @@ def _measure_budget(
 def _keep_sampler_weights(
     config: Config, placement: ModelPlacement, policy: Network, budget: TokenBudget, max_length: int
 ) -> TokenBudget:
-    """Return `budget` with the sampler's weights in it, if CUDA graphs read them and they fit."""
+    """Reserve part of `budget` to keep the sampler's weights allocated during training.
+
+    This is done only if CUDA graphs read those weights, and there is room for them.
+    """
     if not (policy.kernels.capture and accounting.may_keep_sampler_weights(config)):
         return budget
     if config.sharded:
@@ -410,7 +418,8 @@ def _max_reusable_tokens(config: Config, network: Network, max_length: int) -> i
     supported = network.has_paged_cache and network.float32_on_cpu and model.kernels == "auto"
     if supported and not model.lora.rank and not config.algorithm.offline and not config.codec.on:
         dynamic = config.algorithm.dynamic_sampling
-        # If timing decides the batches, reuse would carry their rounding into the gradient.
+        # If timing decides which requests are sampled together, rounding differs between runs, and
+        # reused activations would make the gradient differ too.
         is_staggered = config.interactive or dynamic or rollout.screening_samples
         is_repeatable = is_batch_invariant(network) or not is_staggered
         if not is_repeatable and rollout.reuse_tokens is None:

@@ -73,7 +73,7 @@ def run_distributed(run: PreparedRun) -> Path:
         with attach_to_ray(config), SignalHandler() as signals, run.progress:
             for restarts in count():
                 try:
-                    with ExitStack() as stack:  # It stops all the workers.
+                    with ExitStack() as stack:  # Closing the stack stops all the workers.
                         with signals.stoppable():
                             run.progress.set_phase("starting")
                             workers = setup.start(stack, folder.path, restarts)
@@ -128,7 +128,7 @@ class StartedWorkers(NamedTuple):
 
 @dataclass(frozen=True)
 class WorkerSetup:
-    """Starts a run's workers, at first and after each restart."""
+    """Starts a run's workers, both at the beginning of the run and after each restart."""
 
     config: Config
     chat: ChatFormat
@@ -265,7 +265,7 @@ def attach_to_ray(config: Config) -> AbstractContextManager[None]:
     """Connect to the Ray cluster within the block, if the run uses one."""
     if not config.placement.ray:
         return nullcontext()
-    os.environ.setdefault("RAY_SCHEDULER_EVENTS", "0")  # They would go to standard output.
+    os.environ.setdefault("RAY_SCHEDULER_EVENTS", "0")  # Ray would print these events to stdout.
     import_extra("ray", "ray", "`placement.ray`")
     from burnish.workers.ray_launcher import attached
 

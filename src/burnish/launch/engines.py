@@ -106,9 +106,10 @@ def start_engines(
 
 
 def _engine_slots(config: Config, worker_pool: WorkerPool, ranks: WorkerGroup) -> dict[int, str]:
-    """Map the index of each worker that starts a server to the learner GPUs it shares, if any.
+    """Choose the workers that start the servers. Returns a map from worker index to GPU list.
 
-    A colocated server takes the GPUs of `engine.gpus` neighboring ranks.
+    A colocated server takes the GPUs of `engine.gpus` neighboring ranks, separated by commas. A
+    server with its own worker has an empty string, and uses that worker's GPUs.
     """
     rank_count, size = len(ranks.workers), config.engine.gpus
     if config.separate_samplers:

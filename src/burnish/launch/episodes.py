@@ -1,4 +1,4 @@
-"""Chooses what plays a run's episodes: an environment with its tools, an agent, or nothing."""
+"""Chooses how a run's episodes are run: in an environment, by an agent, or as single turns."""
 
 from contextlib import AbstractContextManager, nullcontext
 
@@ -13,7 +13,7 @@ EpisodeSpec = EnvSpec | AgentSpec
 
 
 def load_episode_spec(config: Config, given: PassedObjects) -> EpisodeSpec:
-    """Load the run's agent, or else its environment and tools, of which there may be none."""
+    """Load the run's agent if it has one. Otherwise load its environment and tools, if any."""
     return AgentSpec(config, given) if config.has_agent else EnvSpec(config.env, given)
 
 

@@ -1,4 +1,4 @@
-"""Starts a fork: takes over its parent's weights, optimizer state and place in the data."""
+"""Starts a forked run from its parent run's weights, optimizer state and position in the data."""
 
 import logging
 from dataclasses import replace
@@ -50,18 +50,19 @@ def continue_data(
     chat: ChatFormat,
     architecture: Any,
 ) -> Fork:
-    """Find where the fork continues in its data, and warn of what its parent's data implies.
+    """Find the position in its data at which the fork continues. Returns the `Fork` record.
 
-    `state` must hold the parent's checkpoint.
+    This warns if tasks may repeat, or if one run trains on the other's held-out tasks. `state` must
+    hold the parent's checkpoint.
     """
     parent_batches = parent.step + state.refills
-    if config.algorithm.offline:  # It never reads extra batches, so it does not count them.
+    if config.algorithm.offline:  # Offline training has no dynamic sampling to refill batches.
         state.refills = 0
     try:
         # Messages about the parent's data would seem to be about the fork's.
         with log_level("burnish.data", logging.ERROR):
             tasks, env_spec = _load_parent_tasks(parent, inputs, current)
-            # The parent's initial model may be gone, so its chat format is built on this one.
+            # The parent's initial model may be gone, so use the fork's model for its chat format.
             old_config = parent.config.model_copy(update={"model": config.model})
             old_chat = make_chat(old_config, chat.tokenizer, None, env_spec)
             old_chat = replace(old_chat, declared_eos_ids=chat.declared_eos_ids)

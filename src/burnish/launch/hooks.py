@@ -11,7 +11,7 @@ from burnish.training.schedule import load_schedule
 
 
 class Hooks(NamedTuple):
-    """The user's functions in the training loop. Each is None if the built-in one is used."""
+    """The user's functions in the training loop. None means that the built-in one is used."""
 
     callbacks: Callbacks
     task_sampler: Hook | None

@@ -1,4 +1,7 @@
-"""Turns each form that `model=` takes into settings that name files, which any worker can read."""
+"""Resolves `model=` to settings that name files, so that any worker can load the model.
+
+The value may be a model's name or folder, a LoRA adapter, a checkpoint or a Python object.
+"""
 
 import hashlib
 import re
@@ -38,7 +41,11 @@ def load_training_config(
 
 
 def resolve_initial_model(settings: Settings) -> Settings:
-    """Save any model objects in `settings`, and split an adapter into its base and its LoRA."""
+    """Replace any model objects and adapters in `settings` with settings that name files.
+
+    An in-memory model is saved to a folder. An adapter given as `model.name` becomes its base
+    model's name plus the `model.lora` settings.
+    """
     if not all(isinstance(settings.get(key), str | int | None) for key in _KEYS_ACCEPTING_OBJECTS):
         from burnish.model.in_memory import save_model_objects  # This imports torch.
 
@@ -47,7 +54,10 @@ def resolve_initial_model(settings: Settings) -> Settings:
 
 
 def keep_initial_adapter(config: Config) -> Config:
-    """Continue a copy of an adapter that is in a run's checkpoint, since that run may prune it."""
+    """Copy the initial LoRA adapter if it is in a run's checkpoint, and point the config at it.
+
+    The copy is needed because the other run may delete its old checkpoints.
+    """
     lora = config.model.lora
     source = Path(lora.adapter or "").expanduser().resolve()
     stamps = (source / CHECKPOINT_MANIFEST, source.parent.parent / RUN_STAMP)
@@ -88,7 +98,10 @@ def fetch_loaded_models(config: Config) -> Config:
 
 
 def get_adapter_structure(config: Config) -> Settings:
-    """Return the `model` settings that an adapter's weights only make sense with."""
+    """Return the settings that a LoRA adapter's weights depend on.
+
+    They are its rank, scale and targets, and the base model's quantization.
+    """
     return _validate_structure(_dump_model(config)) | {"model.quantize": config.model.quantize}
 
 
@@ -97,13 +110,20 @@ def _locate_store(run_dir: object) -> Path:
 
 
 def _name_copy(checkpoint: Path) -> str:
-    """Name an adapter's copy by its checkpoint's path, by which a resume recognizes it."""
+    """Return the folder name for the copy of a checkpoint's adapter.
+
+    The name depends only on the checkpoint's path, so a resumed run can find the copy again.
+    """
     path = checkpoint.resolve()
     return f"{path.name}-{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
 
 
 def _with_kept_adapter(settings: Settings) -> Settings | None:
-    """Replace a pruned checkpoint with the copy that the run, or a fork's parent, continues."""
+    """If `settings` name a deleted checkpoint, point them at the saved copy of its adapter.
+
+    `keep_initial_adapter` made that copy for the run being resumed, or for a fork's parent. Returns
+    None if the checkpoint still exists, or if there is no such run.
+    """
     for key in ("model.name", "model.lora.adapter"):
         source = Path(str(settings.get(key))).expanduser()
         if not re.fullmatch(STEP_PATTERN, source.name) or source.exists():

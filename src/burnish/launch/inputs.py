@@ -124,7 +124,7 @@ def check_choice_answers(
         namesakes = (x.config.reward for x in (source, *train) if x.name == source.name)
         candidates = (*namesakes, config.reward, *(x.config.reward for x in train))
         for reward in next(filter(None, candidates), ()):
-            kind = f"from_{reward.options.get('first')}"  # This option also says how to read them.
+            kind = f"from_{reward.options.get('first')}"  # `first` says whether 0 or 1 means A.
             if answers and reward.name == "choice" and kind not in answers.fitting_kinds:
                 answers.check()
 

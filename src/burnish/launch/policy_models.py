@@ -61,7 +61,7 @@ class PolicyModels(NamedTuple):
     max_length: int
     """The most tokens in a prompt and its response."""
     checkpoint_settings: Mapping[str, Any]
-    """What a checkpoint's tensors depend on, by config key. `load` compares them."""
+    """The settings that a checkpoint must match, by config key. `Policy.load` compares them."""
 
     @property
     def has_failed(self) -> bool:
@@ -95,7 +95,8 @@ def load_policy_config(
     if callable(optimizer := settings.get("train.optimizer")):
         settings["train.optimizer"] = name = name_object(optimizer)
         given[name] = optimizer
-    # No algorithm runs. This one allows any group size, and a KL term makes it load a reference.
+    # A `Policy` runs no algorithm, but the config needs one. The `returns` estimator allows any
+    # group size, and a nonzero `kl_coef` makes the learner load a reference model.
     algorithm = {"algorithm.estimator": "returns", "algorithm.kl_coef": float(reference)}
     config = complete(resolve_initial_model(settings) | algorithm, None)
     if config.model.name is None:

@@ -31,7 +31,10 @@ class Provenance:
     template_date: str
 
     def identity(self, config: Config, models: Mapping[str, str]) -> Identity:
-        """Build the record that a resume must match: settings and fingerprints, with `models`'."""
+        """Build the record of settings and fingerprints that a resumed run must match.
+
+        `models` has the models' fingerprints, by config key.
+        """
         return Identity(
             settings=config_tree(config),
             secret_digests=secret_digests(config),
@@ -64,7 +67,7 @@ def fingerprinting_inputs(
     with ExitStack() as stack:
         fingerprints = _fingerprint_reward_files(inputs)
         fingerprints |= {name: fingerprint(text) for name, text in env_spec.sources.items()}
-        # Of a server's tools, only the schemas that the model reads can be compared.
+        # An MCP server's code is not available, so fingerprint only its tools' schemas.
         served = [x for x in env_spec.tools.values() if not isinstance(x, Tool)]
         fingerprints |= {f"tool {x.name}": fingerprint(x.schema) for x in served}
         for name, function in code.items():

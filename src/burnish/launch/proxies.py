@@ -168,7 +168,10 @@ class ColocatedSampler(RemoteSampler):
     def _error_for(
         self, worker: WorkerHandle, futures: Sequence[Future[Any]], error: WorkerError
     ) -> BurnishError:
-        """Return the error to raise. With several ranks it is fatal, as the others stay blocked."""
+        """Return the error to raise for a failed call.
+
+        If the sampler has several ranks, any error is fatal, because the other ranks stay blocked.
+        """
         recoverable = error.burnish_error if len(self.workers) == 1 else None
         return recoverable or self._ranks.record_failure(futures)
 

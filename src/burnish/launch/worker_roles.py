@@ -66,7 +66,7 @@ class RankSpec(NamedTuple):
     device: str
     rendezvous: Rendezvous
     workers_per_node: int
-    """On the node that has the most. Workers on a CPU share their node's memory."""
+    """The most workers on any one node. In a CPU run, they share that node's memory."""
 
 
 def make_algorithm(

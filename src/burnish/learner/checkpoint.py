@@ -89,9 +89,9 @@ class ModelCheckpointer:
         source.write_processor_files(folder)
 
     def export_sharded(self, source: ModelWeights, folder: Path | None) -> None:
-        """Export a sharded model, of which this checkpointer's module is an empty copy.
+        """Export the sharded model `source`. This checkpointer's module is an empty copy of it.
 
-        All ranks must call this. One whose `folder` is None only helps to gather the weights.
+        All ranks must call this. A rank whose `folder` is None only helps to gather the weights.
         """
         own = dict(self.module.named_parameters())
         for name, values in source.gathered(trained=True) if self.adapter else ():

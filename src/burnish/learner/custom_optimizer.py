@@ -31,9 +31,12 @@ _ELEMENTWISE = (
     optim.RMSprop,
     optim.SGD,
 )
-"""These update each value on its own, so a shard gets the same result as in the whole weight."""
+"""The optimizers that can run on sharded weights, because they update each value separately."""
 _OTHER = "optimizer/"
-"""The prefix for all state that is not one weight's tensor. `_OTHER_JSON` gives its structure."""
+"""The name prefix of saved optimizer state other than per-weight tensors.
+
+The tensor named `_OTHER_JSON` holds that state's structure and non-tensor values, as JSON.
+"""
 _OTHER_JSON = f"{_OTHER}json"
 
 
@@ -88,7 +91,8 @@ class CustomOptimizer(TorchOptimizer):
                     nested.setdefault(name, {})[key] = value
         if self._is_sharded:  # The optimizers that allow sharding have no other state.
             return tensors
-        # Only options that the optimizer itself has changed are state. A fork may set the rest.
+        # Save only the group options that the optimizer has changed since it was created, so that a
+        # forked run can set the other options.
         changed = [
             {key: group[key] for key, _ in sorted(_describe_options(group) - initial)}
             | {key: value for key, value in group.items() if isinstance(value, Tensor)}
@@ -135,7 +139,10 @@ class CustomOptimizer(TorchOptimizer):
         return isinstance(self._weights, ShardedWeights)
 
     def _allocate(self, stored: dict[str, Tensor]) -> Iterator[tuple[str, str, Tensor]]:
-        """Yield an empty tensor, with its weight's name and its key, for each stored one."""
+        """Allocate the stored optimizer state of this rank's weights, to load a checkpoint into.
+
+        Yields (weight name, state key, empty tensor).
+        """
         shapes = self._weights.shapes(trained=True)
         for stored_name, like in stored.items():
             name, _, key = stored_name.partition("/")
@@ -177,7 +184,7 @@ class CustomOptimizer(TorchOptimizer):
         except Exception as error:
             if is_out_of_memory(error):
                 raise
-            # Some weights may have changed, so this must not be an error that the loop saves on.
+            # Some weights may have changed. The loop saves no checkpoint on a plain `UserError`.
             raise UserError(str(self._hook.failure(error))) from error
 
 
@@ -187,7 +194,7 @@ def _describe_options(group: dict[str, Any]) -> set[tuple[str, str]]:
 
 
 def _without_shared_memory(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Copy the tensors that share their memory with an earlier one, which safetensors refuses."""
+    """Clone each tensor that shares memory with another, since safetensors cannot save those."""
     owners: dict[int, str] = {}
     return {
         name: x if owners.setdefault(x.untyped_storage().data_ptr(), name) == name else x.clone()

@@ -33,7 +33,10 @@ class ForwardBackward:
     can_retry = True
     """Whether a pass can be run again after it ran out of memory."""
     is_reporter = True
-    """Whether this rank returns scores and the loss. Only one does among ranks with equal data."""
+    """Whether this rank returns scores and the loss.
+
+    Among the ranks that get the same examples, exactly one does.
+    """
     world = ParallelAxis()
     num_stages = 1
     loss_scale = 1.0
@@ -124,7 +127,8 @@ class FsdpForwardBackward(ParallelForwardBackward):
             results = pipeline.run(loss_fn)
         else:
             results = super().run(micro_batches, loss_fn)
-        # A backward pass reshards too, but under LoRA a stage without an adapter has none.
+        # A backward pass also reshards, but under LoRA a stage without an adapter runs no backward
+        # pass.
         self._root.reshard()
         return results
 
@@ -135,7 +139,8 @@ class FsdpForwardBackward(ParallelForwardBackward):
 
     def _score(self, batch: MicroBatch) -> Scores:
         scores = batch.score(network := self._with_current_head())
-        # All ranks must reduce the same gradients, so use a trained tower even without an image.
+        # All ranks must reduce the same gradients, so add a trained vision tower's weights to the
+        # autograd graph even if this micro-batch has no image.
         towers = multimodal.tower_parameters(network.module) if network.image_encoder else []
         if used := [weight.flatten()[0] for weight in towers if weight.requires_grad]:
             return scores._replace(logprob=scores.logprob + 0 * torch.stack(used).sum())
@@ -145,7 +150,10 @@ class FsdpForwardBackward(ParallelForwardBackward):
         return self._root(lambda: self._stage.run(self._with_current_head(), batch, layers, hidden))
 
     def _with_current_head(self) -> Network:
-        """Return the network with its head on the current parameters, which FSDP2 swaps."""
+        """Return the network with its head bound to the output layer's current parameters.
+
+        FSDP2 replaces the parameter objects whenever it gathers or reshards them.
+        """
         network = self.network
         if network.head.weight is None:
             return network

@@ -29,7 +29,10 @@ def load_initial_adapter(module: PreTrainedModel, folder: str, has_images: bool)
 
 
 def remember_adapter(weights: ModelWeights) -> Callable[[], AbstractContextManager[None]]:
-    """Copy the adapter to host memory, and return a context in which the model has that copy."""
+    """Copy the LoRA adapter's current weights to host memory, for use as the reference policy.
+
+    Returns a function that makes a context, inside which the model uses the copied weights.
+    """
 
     def swap(values: dict[str, Tensor]) -> None:
         with weights.overwriting() as own:

@@ -1,7 +1,7 @@
 """Loss scaling, which keeps float16 gradients from underflowing (Micikevicius et al. 2018).
 
 It has no state to save. The first scale is a function of the update's loss weights. If a gradient
-overflows, the same update runs again with a lower scale, so no batch is skipped.
+overflows, `TorchLearner.update` runs again with a lower scale instead of skipping the batch.
 """
 
 import math
@@ -20,10 +20,10 @@ The range of float16 is 6e-8 to 65504.
 
 
 def choose_loss_scales(examples: Sequence[Example], world: ParallelAxis) -> list[float]:
-    """Return the loss scales to try in turn, which are the same on all ranks. All must call this.
+    """Return the loss scales to try in turn. All ranks must call this, and get the same result.
 
-    They are powers of two, so scaling rounds nothing. A loss without per-token weights, such as
-    DPO's, is taken to be a mean over its examples.
+    The scales are powers of two, so scaling adds no rounding error. A loss without per-token
+    weights, such as DPO's, is taken to be a mean over its examples.
     """
     weights = [x.signals.weight for x in examples if hasattr(x.signals, "weight")]
     own = [len(examples), sum(map(len, weights)), sum(x.abs().sum().item() for x in weights)]

@@ -201,7 +201,7 @@ def _per_trajectory(
 ) -> list[Scores]:
     """Split each micro-batch's scores by trajectory, on the CPU, in the order of `units`."""
     by_unit: dict[int, list[Scores]] = {}
-    for plan, scores in zip(plans, results, strict=False):  # Any further results are of dummies.
+    for plan, scores in zip(plans, results, strict=False):  # Ignore the dummy micro-batches.
         lengths = [len(trajectory.sampled) for n in plan.indices for trajectory in units[n]]
         pieces = map(Scores, *(column.cpu().split(lengths) for column in scores))
         by_unit |= {n: list(islice(pieces, len(units[n]))) for n in plan.indices}

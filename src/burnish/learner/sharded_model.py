@@ -104,7 +104,7 @@ class ModelPlacement:
         """Reject a model that would give wrong results under the parallel layout."""
 
     def count_saved(self, network: Network) -> float:
-        """Return what storing a model's frozen weights compactly saves, in float32 values."""
+        """Return the memory saved by storing frozen weights in fewer bits, in float32 values."""
         return frozen.count_weights(network.module).saved
 
     def resident(self, config: Config, policy: Network, counts: ParameterCounts) -> ResidentValues:
@@ -176,9 +176,10 @@ class _ShardLoadingPlacement(ModelPlacement):
         sharded: bool,
         before_cast: Callable[[str, Tensor], None] = lambda name, full_weight: None,
     ) -> PreTrainedModel:
-        """Read a model, and set this rank's shards aside in the dtypes of `choose_storage_dtypes`.
+        """Read a model, and keep this rank's shards of its weights in `_loaded_shards`.
 
-        The module's placeholder weights are float32 in any case.
+        The shards have the dtypes that `choose_storage_dtypes` gives. The returned module has only
+        placeholder weights, which are always float32.
         """
         skeleton = loading.load_skeleton(settings)
         select_shard, unread = self._plan_reading(skeleton)
@@ -197,7 +198,7 @@ class _ShardLoadingPlacement(ModelPlacement):
         return module
 
     def _copy_loaded(self, network: Network) -> Network:
-        """Copy a model that is not yet sharded. The two share the shards that were set aside."""
+        """Copy a model that is not yet sharded. The copy shares its entries in `_loaded_shards`."""
         other = _copy_sharing_weights(network)
         pairs = zip(network.module.parameters(), other.module.parameters(), strict=True)
         loaded = self._loaded_shards
@@ -205,7 +206,10 @@ class _ShardLoadingPlacement(ModelPlacement):
         return other
 
     def _take_loaded_shards(self, module: PreTrainedModel) -> dict[str, Any]:
-        """Pop the shards loaded for `module`, by weight name. Other pipeline stages' are None."""
+        """Remove and return the shards that were loaded for `module`, by weight name.
+
+        The value is None for a weight that belongs to another pipeline stage.
+        """
         loaded = self._loaded_shards
         return {n: loaded.pop(p).values for n, p in module.named_parameters() if p in loaded}
 
@@ -225,7 +229,7 @@ class _ShardLoadingPlacement(ModelPlacement):
         named = {name: places[p] for name, p in skeleton.named_parameters(remove_duplicate=False)}
         others = {place.layer for place in places.values() if not self._is_on_this_stage(place)}
         unread = {n for n in others if n is not None} - hf_layers.find_distinct_layers(skeleton)
-        if multimodal.find_towers(skeleton):  # In the files, their layers have the same indices.
+        if multimodal.find_towers(skeleton):  # A tower's layers reuse the decoder's indices.
             unread = set()
         return lambda name, full_weight: self._local_shard(named[name], full_weight), unread
 
@@ -383,7 +387,7 @@ def copy_without_weights(holder: T, module: nn.Module, device: str | None = None
 
 
 def _freeze_cast_weights(module: PreTrainedModel, dtype: torch.dtype) -> None:
-    """Freeze the weights that can be stored in `dtype`, so that `prepare_model` does that."""
+    """Freeze the weights that can be stored in `dtype`, so that `prepare_model` casts them."""
     for weight in find_cast_weights(module, sharded=True) if dtype != torch.float32 else ():
         weight.requires_grad_(False)
 

@@ -50,7 +50,7 @@ class TorchLearner(TorchScorer):
         return Update(metrics, scores, applied)
 
     def accumulate(self, examples: Sequence[Example], loss: Loss, first: bool) -> Metrics:
-        """Add the gradient of `loss` to that of the earlier calls, or start anew if it is `first`.
+        """Accumulate the gradient of `loss` over `examples`. `first` clears any earlier gradient.
 
         This and `step` are the two halves of `update`, for a loop that needs them separately.
         """
@@ -79,7 +79,10 @@ class TorchLearner(TorchScorer):
         scale: float,
         shrink: Callable[[], str | None],
     ) -> tuple[Metrics, list[Scores]]:
-        """Add the gradient of `loss`, which the backward pass computes multiplied by `scale`."""
+        """Accumulate the gradient of `loss`, using `scale` as the loss scale.
+
+        The gradients are unscaled on return. After an OOM, `shrink` is called before each retry.
+        """
         self._scale_gradients(scale)
         accumulate = partial(self._accumulate_gradients, examples, loss, scale)
         with torch.enable_grad(), _deterministic_on_cpu(self.network.device):
@@ -93,7 +96,10 @@ class TorchLearner(TorchScorer):
                 local(weight.grad).mul_(factor)
 
     def _fail_accumulation(self) -> None:
-        """Handle an OOM in a later `accumulate`. A retry would lose the earlier calls' gradient."""
+        """Handle an OOM in an `accumulate` call that is not the first, by raising `OutOfMemory`.
+
+        A retry would lose the gradient of the earlier calls.
+        """
         if setting := self._reduce_memory():
             raise OutOfMemory(
                 "The device ran out of memory while adding to an earlier gradient. Later calls "
@@ -148,7 +154,11 @@ class TorchLearner(TorchScorer):
         return metrics, scores
 
     def _enable_router_losses(self, stats: RouterStats, units: Units, scale: float) -> None:
-        """Give the MoE router losses the token counts of the whole update, on all ranks."""
+        """Enable the MoE load-balancing loss and z-loss, with token counts of the whole update.
+
+        The counts are summed over all ranks. Load balancing needs an extra forward pass to get
+        them.
+        """
         forward_backward, device = self.forward_backward, self.network.device
         if stats.routers.aux_coef:
             counts = RouterStats(stats.routers, device, forward_backward.token_weight)
@@ -166,7 +176,7 @@ class TorchLearner(TorchScorer):
         return self.forward_backward.weights.gathered()
 
     def largest_weight(self) -> float:
-        """Return the largest magnitude among this rank's trainable weights, or inf for a NaN."""
+        """Return the largest absolute value in this rank's trainable weights. inf if any is NaN."""
         shards = (local(weight) for weight in self.checkpointer.trainable_weights().values())
         extremes = [torch.stack(shard.aminmax()).float() for shard in shards if shard.numel()]
         largest = torch.cat(extremes).abs().max().item() if extremes else 0.0

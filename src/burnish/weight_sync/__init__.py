@@ -2,7 +2,7 @@
 
 The loop always calls `sampler.load(learner.weights(), version)`. In a single process the built-in
 sampler shares the learner's parameters, so nothing is copied. With workers, the call reaches one
-`WeightTransfer`. Each of these files holds both the driver's side of one and the workers' side:
+`WeightTransfer`. Each of these files has one transfer, with its driver side and its worker side:
 
     colocated.py           the built-in sampler, inside the learner's ranks
     dedicated.py           the built-in sampler, in workers with their own devices
@@ -10,7 +10,7 @@ sampler shares the learner's parameters, so nothing is copied. With workers, the
     vllm_sglang_broadcast.py  vLLM or SGLang, by a broadcast from rank 0
     vllm_ipc.py            vLLM on the learner's GPUs, through CUDA IPC
 
-`channel.py` has the broadcasts themselves, which outlive a sampler that dies.
+`channel.py` has the broadcasts themselves, which do not hang the learner if a sampler dies.
 """
 
 from collections.abc import Sequence

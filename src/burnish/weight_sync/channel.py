@@ -159,8 +159,9 @@ def create_pair_group(
 def without_nccl_watchdog(device: torch.device) -> Iterator[None]:
     """Create NCCL groups without the watchdog, which would end the process on an error.
 
-    Its only switch is an environment variable, so threads take turns here. That cannot hang,
-    because an NCCL group, unlike a gloo group, does not wait for its peers until it is first used.
+    Only an environment variable turns the watchdog off, so a lock lets in one thread at a time. The
+    lock cannot cause a deadlock, because an NCCL group, unlike a gloo group, does not wait for its
+    peers until it is first used.
     """
     if device.type == "cpu":
         yield

@@ -1,8 +1,8 @@
 """Weight sync to the built-in sampler when it runs inside the learner's ranks.
 
 Sampling and training take turns on each device. If the policy is sharded, each rank gathers a copy
-for its sampler before a rollout. It frees that before the update, unless the memory budget has room
-to keep it for the CUDA graphs. An unsharded policy is not copied.
+for its sampler before a rollout. The copy is freed before the update, unless CUDA graphs use it and
+the memory budget has room to keep it. An unsharded policy is not copied.
 """
 
 from collections.abc import Callable, Sequence
@@ -26,7 +26,11 @@ COLOCATED_RECEIVER: "WorkerObject[ColocatedReceiver]" = WorkerObject("colocated_
 
 @dataclass(frozen=True)
 class ColocatedTransfer:
-    """Directs weight sync to colocated samplers. It wakes them all, as every rank must gather."""
+    """The driver's side of weight sync to samplers that run inside the learner's ranks.
+
+    `send` wakes every sampler, not only `replicas`, since all ranks must gather the weights
+    together.
+    """
 
     ranks: WorkerGroup
 
@@ -52,7 +56,7 @@ class ColocatedReceiver:
             self.copy.fill(self.policy_weights(), self.device)
 
     def sleep(self) -> None:
-        """Free the sampler's KV cache, and any weights that it does not keep, for the learner."""
+        """Free the sampler's KV cache and, unless they stay allocated, its weights."""
         self.server.end_session()
         if self.copy:
             self.copy.free(self.device)
@@ -68,7 +72,7 @@ class InferenceCopy:
     stays_allocated: bool = False
     """Whether the weights are overwritten in place and never freed, so CUDA graphs stay valid."""
     _is_kept: bool = field(default=False, init=False)
-    """Whether they stay allocated, and have been filled once."""
+    """Whether `stays_allocated` is set and the weights have been filled at least once."""
 
     def fill(self, weights: NamedWeights, device: torch.device) -> None:
         """Gather the weights into this copy, in the compute dtype. All ranks must call this."""

@@ -46,7 +46,7 @@ class TransferReceipt(NamedTuple):
 
 
 class DedicatedTransfer:
-    """Directs weight sync from the learner to dedicated samplers, and compares checksums."""
+    """The driver's side of weight sync to dedicated samplers. It also compares the checksums."""
 
     def __init__(self, ranks: WorkerGroup) -> None:
         self._ranks, self._numbers = ranks, count()
@@ -56,7 +56,7 @@ class DedicatedTransfer:
     def connect(self, replica: RemoteSampler, slots: Sequence[int]) -> None:
         """Connect each of a sampler's workers, numbered `slots`, to one learner rank."""
         ranks = self._ranks.workers
-        for name, rank in self._channels.get(replica, {}).items():  # It is a replacement.
+        for name, rank in self._channels.get(replica, {}).items():  # Those of a replaced sampler.
             cancel_channel(ranks[rank], name)
         channels = {f"link-{next(self._numbers)}": slot % len(ranks) for slot in slots}
         self._channels[replica] = channels
@@ -99,7 +99,7 @@ class DedicatedTransfer:
         return SyncResult(receipts[0].size, lost)
 
     def _cancel_on_failure(self, replica: RemoteSampler, futures: Sequence[Future[R]]) -> None:
-        """If the call of one of a replica's workers fails, stop its rank from waiting for it."""
+        """If a sampler worker's call fails, cancel its channel to unblock the learner rank."""
 
         def cancel(name: str, rank: int, future: Future[R]) -> None:
             if future.exception():
@@ -111,7 +111,10 @@ class DedicatedTransfer:
 
 @dataclass
 class BucketSender:
-    """Sends a learner rank's gathered weights to its samplers. A rank without any still gathers."""
+    """Sends the weights from one learner rank to the sampler workers connected to it.
+
+    A rank that has no sampler still takes part in gathering the weights.
+    """
 
     weights: ModelWeights
     dtypes: Mapping[str, torch.dtype]
@@ -156,7 +159,7 @@ class BucketSender:
 
 @dataclass
 class BucketReceiver:
-    """Receives the weights in a sampler worker: each arrives whole, and it keeps its own shard."""
+    """Receives each full weight in a sampler worker, and keeps this worker's shard of it."""
 
     server: SamplerServer
     shapes: dict[str, torch.Size]

@@ -69,7 +69,7 @@ def write_engine_weights(
 ) -> None:
     """Write the model, or only its LoRA adapter, as a folder that an engine can load.
 
-    All ranks must call this. One whose `folder` is None only helps to gather the weights.
+    All ranks must call this. A rank whose `folder` is None only helps to gather the weights.
     """
     source = multimodal.source_of(checkpointer.module)
     if checkpointer.adapter:

@@ -1,8 +1,8 @@
 """Weight sync through CUDA IPC, to vLLM servers that share the learner's GPUs.
 
-All ranks gather one bucket at a time. Each exports handles to its copy, and the vLLM worker on the
-same GPU reads its own shard from there. A server's KV cache stays asleep until the ranks have freed
-the memory that gathering took.
+All ranks gather one bucket at a time. Each rank exports IPC handles to its copy, and the vLLM
+worker on the same GPU reads its own shard from there. A server's KV cache stays released (vLLM's
+sleep mode) until the ranks have freed the memory that gathering took.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -37,12 +37,12 @@ class SharedBucket(NamedTuple):
     size: int
     """In bytes."""
     handles: dict[str, list[IpcHandle]]
-    """One for each tensor, under the UUID of the rank's GPU. Empty if no server is to read it."""
+    """Maps the rank's GPU UUID to an IPC handle per tensor. Empty if no server reads them."""
 
 
 @dataclass(frozen=True)
 class IpcTransfer:
-    """Directs weight sync by CUDA IPC: it passes the ranks' handles on to the servers."""
+    """The driver's side of weight sync by CUDA IPC. It passes the ranks' handles to the servers."""
 
     ranks: WorkerGroup
     gpus_per_server: int
@@ -112,15 +112,15 @@ class IpcSender:
         self._shared: list[Tensor] = []
 
     def begin(self) -> None:
-        release_memory(self.device)  # The engine's weights are about to wake up.
+        release_memory(self.device)  # The engine is about to reallocate its weights.
         self._buckets = gather_engine_weights(self.checkpointer, self.weight_format)
 
     def share_next_bucket(self, is_read: bool) -> SharedBucket | None:
         """Gather the next bucket, if there is one. All ranks must call this.
 
-        Torch keeps a shared tensor's memory until the one reader of its handle lets go of it. So a
-        handle that no server will read must not be made. And vLLM may hold on to a tensor until the
-        update ends, so each is a new copy, and no buffer is reused.
+        IPC handles are made only if a server will read them (`is_read`), because torch keeps a
+        shared tensor's memory until the reader of its handle releases it. Each shared tensor is a
+        new copy and not a reused buffer, because vLLM may hold it until the update ends.
         """
         self._shared = []
         if not (bucket := next(self._buckets, None)):
@@ -129,7 +129,7 @@ class IpcSender:
         return SharedBucket(specs, size, self._export(bucket) if is_read else {})
 
     def finish(self) -> None:
-        """Free all that the transfer took, since the engine's KV cache is about to wake up."""
+        """Free the transfer's GPU memory, since the engine is about to reallocate its KV cache."""
         self._buckets, self._shared = iter(()), []
         torch.cuda.ipc_collect()
         release_memory(self.device)

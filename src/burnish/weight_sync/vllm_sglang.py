@@ -65,7 +65,7 @@ class EngineTransfer:
         self._root = run_folder / _FOLDER
         self._in_use: dict[EngineServer, Path] = {}
         self._checked: defaultdict[tuple[EngineServer, int], set[str]] = defaultdict(set)
-        """Per server start, the layer types (such as `up_proj`) whose LoRA it is known to apply."""
+        """For each (server, start count), the layer types whose LoRA passed `_check_adapter`."""
         # With any of these settings, the engine may compute in another dtype than the learner.
         unknown_dtype = (
             config.engine.urls or config.engine.options or loading.load_quantization(config.model)

@@ -38,7 +38,10 @@ DIRECT_SENDER: "WorkerObject[DirectSender]" = WorkerObject("direct_sender")
 
 
 class DirectTransfer:
-    """Directs weight sync by broadcast: rank 0 sends, and HTTP requests make the engine receive."""
+    """The driver's side of weight sync by broadcast.
+
+    Rank 0 sends the weights, and the driver's HTTP requests make the engine receive them.
+    """
 
     def __init__(self, ranks: WorkerGroup) -> None:
         self._ranks = ranks
@@ -89,7 +92,10 @@ class DirectTransfer:
         server: EngineServer,
         posts: Sequence[HttpRequest],
     ) -> None:
-        """Run `call` on the ranks while sending `posts` to the server: each waits for the other."""
+        """Run `call` on the ranks while another thread sends the requests `posts` to the server.
+
+        They must run concurrently, because the ranks and the server wait for each other.
+        """
 
         def cancel_if_failed(posted: Future[Any]) -> None:
             if posted.exception():

@@ -1,7 +1,7 @@
 """What a worker finds on its node: its GPUs, its network interface and the shared storage.
 
 ROCm reads HIP_VISIBLE_DEVICES, or else CUDA_VISIBLE_DEVICES, and vLLM requires the two to be equal.
-Their indices count within the GPUs that ROCR_VISIBLE_DEVICES leaves, so that is never changed.
+Both index into the GPUs that ROCR_VISIBLE_DEVICES selects, so that variable is never changed.
 """
 
 import ipaddress

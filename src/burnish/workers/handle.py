@@ -224,7 +224,10 @@ class WorkerGroup:
             wait(unfinished, timeout=1, return_when=FIRST_COMPLETED)
 
     def _format_stacks(self) -> list[str]:
-        """Format every stalled rank's stack, as ranks that wait in a collective look hung too."""
+        """Format the stack trace of every stalled rank, grouping the ranks with identical traces.
+
+        All are shown, because a rank that waits in a collective looks like the rank that hung.
+        """
         names: dict[str, list[str]] = {}
         for worker in self.workers:
             if worker.heartbeat.stack:

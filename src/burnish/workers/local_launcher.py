@@ -72,7 +72,8 @@ class LocalLauncher:
         self.cpus = config.placement.cpus or max(1, cores() // len(slots))
         self._gpus = _assign_gpus(slots) if self.device == "cuda" else [""] * len(slots)
         self._folder = TemporaryDirectory(prefix="burnish-")
-        # This outlasts the heartbeat's timeout, because that gives the more useful error.
+        # This timeout is longer than the heartbeat's, so that the heartbeat's clearer error comes
+        # first.
         self.rendezvous = Rendezvous(
             f"{self._folder.name}/store", None, 2 * config.placement.timeout + 30
         )

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 _FORWARDED_VARIABLES = ("HF_TOKEN", "HF_HUB_OFFLINE")
 _OTHER_CALLS = 1000
-"""How many calls an actor accepts at once, besides those that it forwards to its engine."""
+"""How many concurrent calls an actor accepts in addition to `engine.concurrency` requests."""
 
 
 @contextmanager

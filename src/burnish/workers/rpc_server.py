@@ -3,8 +3,8 @@
 Every call names a queue. Each queue has one thread, so its calls run in order, while calls in
 different queues run concurrently.
 
-A worker starts in `serve_parent` or in `WorkerActor`. They are here and not in their launchers, so
-that a worker answers before it has imported torch.
+A worker starts in `serve_parent` or in `WorkerActor`. They are in this module, and not in the
+launchers' modules, so that a worker can answer calls before it has imported torch.
 """
 
 import asyncio
@@ -43,7 +43,7 @@ class Heartbeat(NamedTuple):
     stalled_seconds: float
     """How long the main queue's thread has been in the same innermost Python frame."""
     stack: str
-    """That thread's stack trace. Empty if it has moved since the last heartbeat."""
+    """The main queue thread's stack trace. Empty if it has moved since the last heartbeat."""
 
 
 class WorkerLocation(NamedTuple):

@@ -85,7 +85,8 @@ class MegatronForwardBackward(ParallelForwardBackward):
     ) -> tuple[Tensor, Callable[[Tensor], Any]]:
         """Megatron's `forward_step_func`: returns a chunk's hidden states and a loss function.
 
-        Megatron calls the loss function on the last stage. That also appends to `results`.
+        Megatron calls the loss function on the last stage, where it also appends the micro-batch's
+        scores to `results`.
         """
         (batch, packed), model, config = next(work), unwrap_model(chunk), self._config
         if self._may_recompute:

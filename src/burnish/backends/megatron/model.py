@@ -82,7 +82,8 @@ def build_chunks(
             pg_collection=ProcessGroupCollection.use_mpu_process_groups(),
             vp_stage=vp_stage,
         )
-        # Any RoPE scaling reduces to these frequencies and a factor, which is in `softmax_scale`.
+        # RoPE scaling only changes these frequencies and an attention factor. The factor is already
+        # part of `softmax_scale`.
         chunk.rotary_pos_emb.inv_freq = module.model.rotary_emb.inv_freq.to(dims.device)
         if has_value_head and chunk.post_process:
             chunk.output_layer = torch.nn.Identity()

@@ -42,7 +42,10 @@ from burnish.plugins.hook import Hook
 log = logging.getLogger(__name__)
 
 _FLOAT32_TOLERANCE, _LOW_PRECISION_TOLERANCE = 1e-3, 0.1
-"""Limits on the log-prob error, relative to the log-probs' spread: for float32, and for less."""
+"""The largest log-prob error allowed in float32 and in lower precision.
+
+The error is relative to the log-probs' spread around their mean.
+"""
 
 
 class MegatronPlacement(ShardedPlacement):

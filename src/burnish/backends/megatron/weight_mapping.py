@@ -15,7 +15,10 @@ from burnish.errors import UserError
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _QKV = "self_attn.q_proj.{0} self_attn.k_proj.{0} self_attn.v_proj.{0}"
 _EXPERT = "mlp.experts.local_experts.{{}}.{0}.weight mlp.experts.{0}.weight{{}}"
-"""An expert's two names in Megatron. After formatting, `{}` is left for the expert's number."""
+"""A template for an expert weight's names in Megatron's local and Transformer Engine layers.
+
+After formatting it with the layer's name, `{}` is left for the expert's number.
+"""
 
 
 class _Rule(NamedTuple):

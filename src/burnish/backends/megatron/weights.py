@@ -157,9 +157,10 @@ class CpuOffloader:
 
     @contextmanager
     def using(self, changing: bool = False) -> Iterator[None]:
-        """Keep the tensors on the device inside this context. Set `changing` to save writes.
+        """Keep the tensors on the device inside this context.
 
-        A nested call does nothing, so the outermost call must set `changing`.
+        With `changing`, they are copied back to host memory on exit. Otherwise any changes are
+        lost. A nested call does nothing, so the outermost call must set `changing`.
         """
         if not self._users:
             for storage, size in self._storages:
