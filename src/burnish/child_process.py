@@ -69,7 +69,7 @@ class ChildProcess:
 
     def kill(self) -> int:
         """Kill the process and its children, and return its exit status."""
-        if not self._killed:  # The process id may have been reused since.
+        if not self._killed:  # Kill only once, since the process id may later be reused.
             self._killed = True
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGKILL)

@@ -59,7 +59,7 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
 def first_line(error: BaseException) -> str:
     """Return the first line of an exception's message, redacted, to quote in our own message.
 
-    A long line, which may hold a whole dataset, loses its middle.
+    A long line is truncated in the middle, because it may quote a whole dataset.
     """
     line = redact(str(error)).strip().partition("\n")[0] or type(error).__name__
     if len(line) <= _MAX_QUOTED_CHARACTERS:

@@ -13,7 +13,7 @@ from functools import cached_property
 from typing import Any, Self
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
-"""The formats that are read. Pillow knows more, but it runs Ghostscript for one of those."""
+"""The accepted file formats. Pillow supports more, but it would run Ghostscript to read EPS."""
 _ORIENTATION, _QUARTER_TURNS = 0x0112, (5, 6, 7, 8)
 
 
@@ -32,7 +32,7 @@ class Image:
     def size(self) -> tuple[int, int]:
         """The width and height of the picture that `to_pil` gives."""
         with open_file(self.data) as file:
-            # Pillow gives a TIFF's size after its rotation, and any other's before.
+            # Pillow applies the EXIF rotation to the size of a TIFF, but not of other formats.
             is_turned = file.getexif().get(_ORIENTATION) in _QUARTER_TURNS and file.format != "TIFF"
             return file.size[::-1] if is_turned else file.size
 
@@ -91,7 +91,7 @@ def open_file(data: bytes) -> Any:
 
 
 def is_as_stored(file: Any) -> bool:
-    """Return whether an opened file needs no rotation, background or other color mode."""
+    """Return whether an opened PIL image is already upright, opaque, and RGB or grayscale."""
     is_upright = file.getexif().get(_ORIENTATION, 1) == 1
     return is_upright and file.mode in ("RGB", "L") and not file.has_transparency_data
 

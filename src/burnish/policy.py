@@ -73,9 +73,10 @@ class Policy:
         self._tokenizer = self._models.chat.tokenizer
         self._step = 0
         self._prompts_sampled = 0
-        """Since the last optimizer step. Each prompt's number is part of its random seed."""
+        """The number of prompts sampled since the last optimizer step. It is part of the next
+        prompt's random seed."""
         self._version = 0
-        """How often the weights have changed. Unlike the step, `load` cannot take it back."""
+        """The number of weight changes so far. Unlike the step, `load` never lowers it."""
         self._has_gradient = False
 
     @property
@@ -165,7 +166,7 @@ class Policy:
             try:
                 metrics = models.learner.accumulate(examples, objective, first)
             except BaseException as error:
-                if not first:  # It holds an unknown part of this call's gradient.
+                if not first:  # Part of this call's gradient is mixed into the earlier one.
                     error.add_note("The gradient since the last `optim_step` has been discarded.")
                 raise
             self._has_gradient = True
@@ -185,7 +186,7 @@ class Policy:
                     "There is no gradient. Call `forward_backward` before `optim_step`."
                 )
             self._has_gradient, self._version = False, self._version + 1
-            # This comes first, since workers finish the step even if Ctrl-C ends the wait for them.
+            # Count the step before running it, because workers finish it even after Ctrl-C.
             self._step, self._prompts_sampled = self._step + 1, 0
             metrics = models.learner.step(train.lr)
             if not math.isfinite(metrics["grad_norm"]):
@@ -280,7 +281,7 @@ class Policy:
             raise
 
     def _resolve_sampling(self, **changes: Any) -> Sampling:
-        """Return the `rollout` section's sampling parameters, with those `changes` that are set."""
+        """Return the `rollout` sampling parameters, overridden by `changes` that are not None."""
         from burnish.config.load import validate
 
         own = self._config.rollout
@@ -351,7 +352,7 @@ def _to_sample(models: PolicyModels, x: Trajectory, sampling: Sampling) -> Sampl
 
 
 def _check_temperatures(samples: Sequence[Sample], temperature: float) -> None:
-    """Refuse a sample whose log-probs are from another distribution than the loss's."""
+    """Raise `UserError` if a sample's temperature differs from the training `temperature`."""
     for index, sample in enumerate(samples):
         if sample.temperature not in (None, temperature):
             raise UserError(

@@ -31,7 +31,7 @@ class SyncResult(Generic[Replica]):
 
 
 class WeightSource(Protocol):
-    """One version of the weights of a learner in workers, which can be sent to sampler replicas."""
+    """A handle to one version of a remote learner's weights, for sending to sampler replicas."""
 
     def send(self, replicas: Sequence[Replica]) -> SyncResult[Replica] | None:
         """Load the weights into the replicas, verify them, and clear the replicas' caches.
@@ -41,7 +41,8 @@ class WeightSource(Protocol):
 
 
 Weights = NamedWeights | WeightSource
-"""What a learner gives its sampler: the tensors in one process, and a `WeightSource` otherwise."""
+"""The weights that a learner passes to its sampler. They are the named tensors if both run in one
+process, and otherwise a `WeightSource`."""
 
 
 class Sampler(Protocol):
@@ -54,7 +55,7 @@ class Sampler(Protocol):
         """Sample one response. Any number of calls may be waiting, and are batched together."""
 
     def wait(self, futures: Collection[Future[Any]]) -> None:
-        """Block until one of `futures` is done. An engine in this process runs meanwhile."""
+        """Block until one of `futures` is done. An in-process engine generates during this call."""
 
     def pop_metrics(self) -> Metrics:
         """Return the built-in engine's metrics since the last call."""
@@ -67,7 +68,10 @@ class StepMetrics(Protocol):
     """Collects the learner's and the sampler's own metrics for a step, wherever they run."""
 
     def begin(self, step: int) -> None:
-        """Start a step, before the learner's first pass. A codec may change its basis Q here."""
+        """Mark the start of a step, before the learner's first forward pass.
+
+        A low-rank codec may update its projection basis here.
+        """
 
     def report(self) -> Metrics:
         """Return the metrics of the step that has just ended."""

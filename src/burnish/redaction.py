@@ -71,7 +71,8 @@ _USERINFO = re.compile(
 _QUERY = re.compile(r"(?<=[?&])(?P<name>[\w.-]+)=(?P<secret>[^\s&#'\"`]*[^\s&#'\"`.,:;)\]])")
 _SIGNATURE = re.compile(r"(x-(amz|goog)-)?(sig|signature|credential)", re.IGNORECASE)
 _PARAMETER_ALIASES = {"code": "key", "token": "secret"}
-"""URL parameters that are treated like a more secret name. Azure Functions calls its key `code`."""
+"""Maps a URL parameter to the option name whose stricter rule decides if its value is a secret.
+`code` is here because Azure Functions uses that name for its key."""
 _SIGNING_PARAMETER = re.compile(
     r"x-(amz|goog)-.*|awsaccesskeyid|googleaccessid|expires|policy|key-pair-id"
     r"|s(v|s|rt|r|p|t|e|pr|ip|i|dd|es|koid|ktid|kt|ke|ks|kv|aoid|uoid|cid)",
@@ -201,8 +202,8 @@ def strip_credentials(text: str) -> str:
 def redacting_errors() -> Iterator[None]:
     """Remove secrets from an exception that leaves this block, and from its causes.
 
-    If a cause holds a secret, the chain becomes a redacted note. The exception keeps its type,
-    unless its message does not come from its arguments.
+    If a cause holds a secret, the chain of causes is replaced by a redacted note. If redacting the
+    exception's `args` does not clean its message, a `RuntimeError` is raised in its place.
     """
     try:
         yield
@@ -276,7 +277,7 @@ def _strip_urls(text: str, recognize: _Recognize) -> str:
 
 
 def _placeholder(secret: str) -> str:
-    """Return the text to show for a secret: `REDACTED`, or unchanged text like `Bearer ${KEY}`."""
+    """Return `REDACTED`, or `secret` itself if it only names a variable, as in `Bearer ${KEY}`."""
     return secret if _ONLY_VARIABLES.fullmatch(secret) else REDACTED
 
 

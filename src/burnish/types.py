@@ -134,9 +134,11 @@ class Request:
     priority: int = 0
     """When the built-in engine is full, requests with a lower number go first."""
     concurrent_episodes: int = 0
-    """If a later turn may continue this request: how many episodes the cache should keep."""
+    """The number of multi-turn episodes whose tokens the prefix cache should keep between turns. It
+    is 0 if no later turn will continue this request."""
     resumed_after: int = 0
-    """If this resumes an interrupted response: how many of the prompt's tokens belong to that."""
+    """When this request resumes an interrupted response, the number of tokens already sampled. They
+    are at the end of `prompt_ids`."""
 
     @property
     def max_tokens(self) -> int:
@@ -171,7 +173,7 @@ class Trajectory:
     text: str
     finish: FinishReason
     version: int
-    """The number of training steps behind the weights that sampled the first token."""
+    """The weight version that sampled the first token: the training steps completed by then."""
     observed: frozenset[int] = frozenset()
     """The positions in `response_ids` of observation tokens, which the model did not sample."""
     later_versions: tuple[int, ...] = ()
@@ -248,11 +250,12 @@ class Grade:
     same answer vote together in majority@k.
     """
     token_rewards: tuple[float, ...] = ()
-    """The part of `reward` that belongs to each sampled token, if any. The rest is the last's."""
+    """Optional per-token rewards, one for each sampled token. They are included in `reward`, and
+    the rest of `reward` goes to the last token."""
     scores: Mapping[str, float | None] = field(default_factory=dict, compare=False)
     """The unweighted score from each reward function, environment or agent, by its name."""
     timeout_cause: str = field(default="", compare=False)
-    """If it timed out: a sentence that says where, for messages."""
+    """After a timeout, a sentence for error messages that says what timed out."""
     weights: Mapping[str, float] = field(default_factory=dict, compare=False)
     """The weight of each of `scores` in `reward`. It is 1 for a name that is missing here."""
 
@@ -262,7 +265,8 @@ class Episode:
     """One graded attempt at a task."""
 
     trajectories: Sequence[Trajectory]
-    """Usually one. Several if the chat template rewrote history; none after a crash at start."""
+    """The episode's token sequences. There is usually one, but several if the chat template rewrote
+    earlier turns, and none if the episode crashed before its first reply."""
     grade: Grade
     finish: FinishReason
     counts: Mapping[str, float] = field(default_factory=dict)
@@ -317,7 +321,8 @@ class LossInputs(NamedTuple):
     """The learner's log-prob before the step's first update, or else the sampler's."""
     reference_logprob: Tensor
     old_entropy: Tensor
-    """Like `reference_logprob`, this is a placeholder unless the loss needs it."""
+    """The entropy before the step's first update. This field and `reference_logprob` hold
+    placeholder values unless the loss needs them."""
     regularizer_weight: Tensor
     """The token's weight in the KL term and the entropy bonus."""
 

@@ -244,7 +244,7 @@ class AlgorithmConfig(Section):
 
     @property
     def places_step_rewards(self) -> bool:
-        """Whether each of an environment's step rewards falls on its own turn."""
+        """Whether each step reward goes to the last token of its turn, and not of the episode."""
         return ":" in self.estimator if self.step_rewards == "auto" else self.step_rewards == "turn"
 
     @property

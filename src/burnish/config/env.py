@@ -72,8 +72,8 @@ def _validate_tool(value: Any, _: Callable[[Any], Any]) -> Any:
 def comparable_tool(entry: Any) -> Any:
     """Return the part of a stored entry of `env.tools` that a resume may not change.
 
-    An MCP server's `shared` may change. Its switches count only if they are on, so that adding a
-    new one does not change stored digests.
+    An MCP server's `shared` may change, so it is left out. So are its options that are false, so
+    that adding a boolean option to the schema does not change the digests of existing runs.
     """
     if not (isinstance(entry, dict) and "mcp" in entry):
         return entry
@@ -112,11 +112,13 @@ class EnvConfig(Section):
     """The maximum number of episodes that run at once. With `agent.command`, the default is 32."""
 
     def locate_tasks(self, sources: dict[str, Any]) -> dict[str, Any]:
-        """Default the data `sources` to a verifiers environment's tasks, located with `options`.
+        """Return the data `sources`, with `data.train` defaulting to this verifiers environment.
 
-        The options decide which tasks there are, so any that a stored location holds are replaced.
+        `env.options` decides which tasks the environment has, so it is encoded in the location as
+        `NAME?options=JSON`. Options that are already in a stored location are replaced.
         """
-        if redact_settings(self.options) != self.options:  # Logs and tables show a location.
+        # The location appears in logs and tables, so it must hold no secret.
+        if redact_settings(self.options) != self.options:
             raise UserError(
                 "`env.options` holds a secret. Give a verifiers environment its keys in "
                 "environment variables."

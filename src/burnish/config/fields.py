@@ -119,7 +119,10 @@ _SOURCE_LIST: TypeAdapter[Any] = TypeAdapter(tuple[SourceConfig, ...])
 
 
 def _validate_sources(value: Any, _: Callable[[Any], Any]) -> Any:
-    """Validate one location or a list of sources, reporting only the errors of the form given."""
+    """Validate `data.train` or `data.val` as either one location or a list of sources.
+
+    The value's type selects the form, so that an error describes only the form that the user wrote.
+    """
     if not isinstance(value, dict | list | tuple):
         return _SINGLE_SOURCE.validate_python(value)
     if not value:

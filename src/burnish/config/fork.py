@@ -13,7 +13,7 @@ from burnish.errors import UserError
 from burnish.redaction import remember_secrets
 
 _NOT_INHERITED = ("run.dir", "run.mirror", "run.fork_from", "monitor.name")
-"""The keys that name the parent itself, or a place that it writes to."""
+"""The keys that a fork does not inherit, because they identify the parent or its output."""
 
 
 def _parent_folder(fork_from: str) -> Path:
@@ -24,9 +24,10 @@ def _parent_folder(fork_from: str) -> Path:
 
 
 def inherit_settings(given: Mapping[str, Any], stamp: str) -> dict[str, Any]:
-    """Return the settings that a fork's `given` ones are laid over.
+    """Return the settings that a fork inherits from its parent. The caller applies `given` on top.
 
-    They come from the file `stamp` in the parent's folder or, if that is gone, in the fork's own.
+    They are read from the file named `stamp` (`run.json`) in the parent's folder. If the parent is
+    gone, they are read from that file in the fork's own folder.
     """
     parent = _parent_folder(given["run.fork_from"])
     folder = str(given.get("run.dir") or f"{parent if parent.name else parent.resolve()}-fork")
@@ -41,17 +42,18 @@ def inherit_settings(given: Mapping[str, Any], stamp: str) -> dict[str, Any]:
         section = key.removesuffix(".options")
         name = settings.get(f"{section}.name")
         if section != "algorithm" and given.get(f"{section}.name", name) != name:
-            del settings[key]  # They are the arguments of the function that is replaced.
+            del settings[key]  # These options were for the function that the fork replaces.
     return settings | {"run.dir": folder}
 
 
 def drop_unused(settings: dict[str, Any], inherited: set[str]) -> dict[str, Any]:
     """Drop the `inherited` keys that have no effect after a fork's own changes."""
-    # The model may still be an object, and the options of a reward are not keys yet.
+    # Skip the `model` keys, which may still hold Python objects, and `reward.NAME` options, which
+    # are not keys of the schema.
     plain = {k: v for k, v in settings.items() if k in KEYS and not k.startswith("model.")}
     try:
         config = Config.model_validate(nest(plain))
-    except (ValueError, UserError):  # Validating the whole config reports it.
+    except (ValueError, UserError):  # The later validation of the whole config reports this.
         return settings
     unused = {key for key, _ in find_unused_keys(config)}
     unused |= {"reward"} if config.algorithm.offline else set()
@@ -61,7 +63,10 @@ def drop_unused(settings: dict[str, Any], inherited: set[str]) -> dict[str, Any]
 
 
 def _read_settings(file: Path) -> dict[str, Any]:
-    """Read every setting from a `run.json`. Starting the fork reports one that is unreadable."""
+    """Read a `run.json` as dotted settings, or return `{}` if the file is unreadable.
+
+    An unreadable file is reported later, when the fork starts.
+    """
     try:
         tree = expand(json.loads(file.read_bytes())["settings"], str(file), allow_unset=True)
         remember_secrets(tree)

@@ -295,7 +295,8 @@ def _without_preset(settings: Settings, name: Any) -> Settings:
     if name is None or name == old or not isinstance(old, str) or old not in PRESETS:
         return dict(settings)
     preset = flatten({"algorithm": AlgorithmConfig(name=old).model_dump()})
-    # No algorithm reads both of these keys, so without both, the user wrote the settings.
+    # Only a stored or printed config has both of these keys, since no algorithm reads both. In any
+    # other config, the user chose the values, so they are kept.
     if not settings.keys() >= {"algorithm.beta", "algorithm.max_rounds"}:
         return dict(settings)
     return {k: v for k, v in settings.items() if k not in preset or preset[k] != v}

@@ -22,7 +22,8 @@ _ACCEPTED = (
     "base_model_name_or_path revision fan_in_fan_out layers_pattern runtime_config "
     "megatron_core qalora_group_size ensure_weight_tying"
 ).split()
-"""The options that are translated, or that do nothing unless a refused option is set too."""
+"""The PEFT options that may be set. Each is either translated, or has no effect unless an
+unsupported option is set too."""
 _DEFAULTS = {"bias": "none", "task_type": "CAUSAL_LM", "init_lora_weights": True}
 _SELECTORS = ("exclude_modules", "layers_to_transform")
 _INITIALIZATIONS_KEEPING_BASE = (True, False, "gaussian", "orthogonal", "eva")
@@ -78,9 +79,10 @@ def translate_peft_config(options: Mapping[str, Any], subject: str, remedy: str)
 def translate_adapter(
     options: Mapping[str, Any], weight_names: list[str], subject: str
 ) -> dict[str, Any]:
-    """Like `translate_peft_config`, for an adapter whose weights exist.
+    """Return the `model.lora` settings for an existing PEFT adapter.
 
-    The names of its weights say which layers it covers, however its `options` chose them.
+    The target layers are derived from `weight_names`, so `options` may select them in ways that
+    `translate_peft_config` refuses, such as a regular expression.
     """
     options = dict(options)
     layers = {x.removeprefix(WEIGHT_PREFIX).partition(".lora_")[0] for x in weight_names}
@@ -112,7 +114,7 @@ def _has_fused_experts(options: Mapping[str, Any]) -> bool:
 
 
 def read_adapter_settings(folder: Path) -> dict[str, Any]:
-    """Return the settings that continue the adapter in `folder`, with the base that it names."""
+    """Return the `model` settings for training the adapter in `folder` on its own base model."""
     subject = f"The adapter {folder}"
     if not (folder / ADAPTER_WEIGHTS).is_file():
         raise UserError(

@@ -295,7 +295,10 @@ class TrainConfig(Section):
 
     @property
     def optimizer_states(self) -> int:
-        """The values kept for each weight, outside Muon's matrices. For a user's own, a guess."""
+        """The number of optimizer state values for each weight: 0 for SGD, and otherwise 2.
+
+        Callers correct for Muon's matrices, which have 1. For a custom optimizer, 2 is a guess.
+        """
         return 0 if self.optimizer == "sgd" else 2
 
 
@@ -416,12 +419,12 @@ class Config(Section):
 
     @property
     def is_graded(self) -> bool:
-        """Whether anything can give the episodes a reward. Distillation may do without."""
+        """Whether anything can give the episodes a reward. A distillation run may have none."""
         return self.has_rewards or self.has_episode_reward
 
     @property
     def agent_gives_reward(self) -> bool:
-        """Whether an agent must return its own reward, because there is no other to learn from."""
+        """Whether an agent must return a reward, because the run has no `reward` and no teacher."""
         return not self.has_rewards and not self.algorithm.teacher
 
     @property

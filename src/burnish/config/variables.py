@@ -99,7 +99,7 @@ def with_placeholders(tree: Any) -> Any:
         secret, (template, used) = plain != redacted, _templates.get(value, ("", {}))
         if used and all(os.environ.get(name) == filled for name, filled in used.items()):
             return template if secret else plain
-        # In a Python call, the user's own code has read the variable.
+        # A Python caller may have passed `os.environ[NAME]`, so look the name up by its value.
         return f"${{{names[value]}}}" if secret and value in names else plain
 
     return redact_settings(restore(tree, escaped, redact_settings(escaped)))
@@ -138,7 +138,10 @@ def redacted_keys(settings: Mapping[str, Any]) -> list[str]:
 
 
 def restores_secrets(stored: Any, given: Any) -> bool:
-    """Return whether the data sources `given` equal a run's `stored` ones, plus their secrets."""
+    """Return whether `given` names a run's `stored` data sources again, to supply their secrets.
+
+    That holds if a stored path has a redacted secret, and the paths match without credentials.
+    """
 
     def paths(sources: Any) -> list[str]:
         listed = sources if isinstance(sources, list) else [sources]

@@ -96,7 +96,10 @@ def sums(records: Sequence[Metrics]) -> Metrics:
 
 
 def _reward_metrics(groups: Sequence[Group], prefix: str, by_source: bool) -> Metrics:
-    """Compute grading metrics. Users' own names go under `source/` and `extra/`, to be unique."""
+    """Compute the grading metrics: failures, timeouts, missing answers and the rewards' metrics.
+
+    Names that the user chose go under `source/` and `extra/`, so they cannot clash with ours.
+    """
     episodes = [episode for group in groups for episode in group.episodes]
     grades = [episode.grade for episode in episodes]
     unanswered = fmean(e.grade.extracted == "" and e.finish == "stop" for e in episodes)

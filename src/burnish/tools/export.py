@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 def export(
     source: Path, target: Path | None, as_adapter: bool, base: str | None, best: bool = False
 ) -> tuple[Path, Path]:
-    """Export a checkpoint to the folder `target`, or into its run. Returns the paths of both.
+    """Export a checkpoint to `target`, by default in its run. Returns (checkpoint, target).
 
     `source` is a checkpoint, or a run folder, which means its `best` or else its newest intact
     checkpoint. `base` is the new location of the run's initial model, if that has moved.
@@ -61,7 +61,8 @@ def export(
 def find_saved_template(model: ModelConfig, run: Path, *preferred: Path) -> str | None:
     """Locate the `model.chat_template` of a run, or return None if the run did not set one.
 
-    A tokenizer that the run saved is chosen over the original, which may have changed or gone.
+    The original may have changed or been deleted, so a folder in which the run saved the template
+    is returned if there is one. The `preferred` folders are tried first.
     """
     folders = (*preferred, *reversed(list_by_step(run / CHECKPOINTS).values()), run / MODEL)
     saved = (str(folder) for folder in folders if (folder / "chat_template.jinja").is_file())
@@ -81,7 +82,7 @@ def _load_model(
 ) -> "ModelCheckpointer":
     """Load a model on the CPU, with the adapter or value head that the run added to it.
 
-    If it should be the run's initial model, it is checked against the run's `fingerprints`.
+    With `fingerprints`, raise `UserError` unless the model is the one that the run started from.
     """
     import torch
 
@@ -92,7 +93,8 @@ def _load_model(
     from burnish.learner.sharded_model import ModelPlacement
     from burnish.model import frozen, loading, lora, value_head
 
-    # The frozen weights take as little memory as in the run. The export is the same either way.
+    # Load a LoRA run's frozen weights in the run's dtype, to save memory. The exported model does
+    # not depend on this dtype.
     default = "bfloat16" if torch.cuda.is_available() else "float32"
     dtype = settings.dtype.replace("auto", default) if settings.lora.rank else "float32"
     try:

@@ -33,10 +33,11 @@ def find_run(name: str) -> Path | None:
 
 
 def find_split_version(config: Config, *keys: str) -> int:
-    """Return the version of the data split with which to read the tasks of `config`.
+    """Return the version of the train/validation split rules to apply to the data of `config`.
 
-    That is the version of the model's run, if these `keys` of `data` are still that run's. A run
-    from an earlier Burnish holds out other tasks than a new run would.
+    If the model comes from a run, and the `keys` of the `data` section have that run's values, this
+    is the run's version. A run from an earlier Burnish held out different tasks than a new run
+    would.
     """
     run = find_run(str(config.model.name))
     if run and all(getattr(read_config(run).data, x) == getattr(config.data, x) for x in keys):
@@ -46,10 +47,11 @@ def find_split_version(config: Config, *keys: str) -> int:
 
 @contextmanager
 def open_saved_models(config: Config, models: Mapping[str, ModelConfig]) -> Iterator[list[Config]]:
-    """Yield `config` with each of `models`, under a `name` that `transformers` can load.
+    """Yield one copy of `config` for each of `models`, named so that `transformers` can load it.
 
-    Errors cite a model by its key. Within the block, chat templates see the date of the run that
-    `config.model` comes from.
+    The path of a run or a checkpoint is resolved to a model folder, which may be temporary. Errors
+    call each model by its key in `models`. Within the block, chat templates see the date of the run
+    that `config.model` comes from.
     """
     from burnish.model.loading import load_tokenizer
 

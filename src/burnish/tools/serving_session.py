@@ -16,16 +16,18 @@ from burnish.rollout.context import is_surely_too_long
 from burnish.types import Distribution, Request, Sampling, TokenIds, ToolSchema, Trajectory
 
 _MIN_TEMPERATURE = 1e-4
-"""A lower one means greedy decoding, since dividing the logits by it may overflow."""
+"""A temperature below this means greedy decoding, since dividing the logits by it may overflow."""
 _CACHED_CONVERSATIONS = 16
 _STREAM_SECONDS, _SECONDS_PER_STREAM = 0.05, 0.005
-"""The interval between a stream's updates. It grows with the load, since each parses the reply."""
+"""The minimum interval between a stream's updates, and the interval for each open stream. The
+interval grows with the number of streams, because each update parses the whole reply."""
 _HELD_CHARACTERS = 16
-"""The end of an unfinished text is not streamed, since it may become a marker like `</think>`."""
+"""The number of characters at the end of an unfinished reply that are not streamed yet, because
+they may be the start of a marker such as `</think>`."""
 
 
 class ServingSession:
-    """Answers any number of clients. `defaults` apply to what a request leaves out."""
+    """Answers all clients' chat requests. `defaults` fills in unset sampling parameters."""
 
     def __init__(
         self, model: str, engine: Engine, defaults: RolloutConfig, max_length: int

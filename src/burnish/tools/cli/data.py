@@ -121,7 +121,7 @@ def _load_chat_and_filter(
 
 
 def _describe_rows(source: DataSource, config: Config, env_spec: EpisodeSpec) -> list[str]:
-    """List what sees each of a source's columns, and report missing answers and duplicates."""
+    """Describe how each column of a source is used, and report missing answers and duplicates."""
     entries = source_configs(config.data, "data.train")
     own = source.config.reward or next((x.reward for x in entries if x.name == source.name), None)
     try:

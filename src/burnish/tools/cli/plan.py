@@ -21,7 +21,9 @@ from burnish.model.device import choose_device
 def plan(
     config: Config, devices: int | None, gigabytes: float | None, per_node: int
 ) -> Iterator[str]:
-    """Yield the output of `burnish plan`, for GPUs of `gigabytes` or else for this machine.
+    """Yield the output of `burnish plan`.
+
+    `gigabytes` is the memory of one GPU. If it is None, this machine's devices are used.
 
     Raises `UserError` if the parallel layout does not fit, or its KV cache is impractically small.
     """

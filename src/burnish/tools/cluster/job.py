@@ -23,7 +23,7 @@ METRICS_PORT = 9464
 _NODE_WAIT_SECONDS = 900.0
 
 _MAX_UPLOAD_BYTES = 95 * 2**20
-"""Ray's dashboard accepts uploads of up to 100 MiB."""
+"""The size limit of a job's files. Ray's dashboard accepts uploads of up to 100 MiB."""
 _DATA_OPTIONS = re.compile(r"\?(?=(?:sheet|split|subset|revision)=)")
 _MODEL_KEYS = (
     "model.name",

@@ -198,7 +198,8 @@ class KubeRayCluster(RayCluster):
     ) -> Iterator[tuple[str, subprocess.Popen[str]]]:
         """Forward `port`, or any free one, to Ray's dashboard. Yields its URL and the process.
 
-        `service` names the head's Service, if it is that of a RayJob's own cluster.
+        `service` is the head Service of a RayJob's own cluster. By default, the RayCluster's head
+        is used.
         """
         if not service and not _head_is_ready(self._get_ray_cluster()):
             raise UserError("Ray's head is not ready. See `burnish cluster up` and `status`.")

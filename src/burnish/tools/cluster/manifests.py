@@ -22,7 +22,8 @@ DASHBOARD_PORT = 8265
 _RAY_METRICS_PORT = 8080
 _JOB_FOLDER = "/burnish-job"
 _MAX_CONFIG_MAP_BYTES = 180_000
-"""`kubectl apply` keeps a base64 copy of the files in an annotation of at most 256 KiB."""
+"""The size limit of a RayJob's files. `kubectl apply` keeps a base64 copy of them in an annotation,
+which holds at most 256 KiB."""
 _GPU_RESOURCES = {"nvidia": "nvidia.com/gpu", "amd": "amd.com/gpu"}
 
 
@@ -57,7 +58,10 @@ def _service_account(cluster: Cluster) -> Manifest:
 
 
 def _volume_claim(cluster: Cluster) -> Manifest | None:
-    """Build the PersistentVolumeClaim, or None if no storage class is set and the user has one."""
+    """Build the PersistentVolumeClaim, or None if no storage class is set.
+
+    Without a storage class, the user must already have the claim.
+    """
     storage = cluster.storage
     spec = {
         "accessModes": ["ReadWriteMany"],

@@ -77,7 +77,7 @@ class SlurmCluster:
         yield from lines or ["No jobs are queued or running."]
 
     def logs(self, name: str | None, follow: bool) -> Iterator[str]:
-        """Yield the log file of a job, by default the newest. With `follow`, until the job ends."""
+        """Yield a job's log, by default the newest job's. With `follow`, go on until it ends."""
         prefix = f"{self.cluster.name}-"
         stems = (file.stem.removeprefix(prefix) for file in self._logs.glob(f"{prefix}*.log"))
         known = [job_id for job_id in (*stems, *self._queued_ids()) if job_id.isdigit()]
@@ -110,7 +110,7 @@ class SlurmCluster:
         subprocess.run(["ssh", "-N", "-L", f"127.0.0.1:{port}:127.0.0.1:8265", head])
 
     def _find_queued_job(self, name: str | None) -> _QueuedJob:
-        """Return the queued job with the id `name`. If `name` is None, the queue must have one."""
+        """Return the queued job with the id `name`, or the only queued job if `name` is None."""
         found = [job for job in self._list_queue() if name in (None, job.id)]
         if len(found) != 1:
             how_many = "several jobs, so name one" if found else "no such job"

@@ -152,7 +152,7 @@ def check_devices() -> Iterator[CheckResult]:
 
 
 def find_triton_compiler_problem() -> str | None:
-    """Say why Triton cannot build its launchers, which are Python extensions in C, if it cannot."""
+    """Return why Triton cannot compile its launchers (Python C extensions), or None if it can."""
     compiler = os.environ.get("CC", shutil.which("gcc") or shutil.which("clang"))
     if compiler is None:
         return "Triton needs a C compiler, and none was found. Install `gcc`."

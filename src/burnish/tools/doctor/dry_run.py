@@ -154,7 +154,7 @@ class DryRun:
         shape = ModelShape(self._config.model)
         counts = shape.kinds(self._config.parallel)
         trained = sum(count for kind, count in counts.items() if kind.trained)
-        in_muon = shape.hidden_matrices * (train.optimizer == "muon")  # These have one moment.
+        in_muon = shape.hidden_matrices * (train.optimizer == "muon")  # Muon keeps one moment.
         checkpoint_bytes = 4 * (trained * (1 + train.optimizer_states) - in_muon)
         checkpoint_bytes *= 2 if algorithm and algorithm.needs_critic else 1
         periods = filter(None, (train.save_every, train.keep_best and train.eval_every))
@@ -262,7 +262,10 @@ def _check_references(source: DataSource, grader: Grader) -> Iterator[CheckResul
 
 
 def _grade_pairs(task: Task, grader: Grader) -> Iterator[_GradedPair]:
-    """Grade (correct, wrong) responses in each format, until the correct one wins or one raises."""
+    """Grade a correct and a wrong response in each answer format, and yield each pair.
+
+    It stops once the correct response scores higher, or the reward fails on either response.
+    """
     for pair in _response_pairs(task):
         yield (graded := _GradedPair(task, pair, *_grade_responses(task, pair, grader)))
         if graded.passed or graded.right.fault or graded.wrong.fault:

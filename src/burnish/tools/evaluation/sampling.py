@@ -43,7 +43,7 @@ class FrozenPolicy:
 
     @contextmanager
     def open_engine(self, max_length: int) -> Iterator[Engine]:
-        """Yield an engine for prompts that have up to `max_length` tokens with their responses."""
+        """Yield an engine for sequences (prompt plus response) of up to `max_length` tokens."""
         with use_device(self._device):
             network, cache = build_sampler(self._config, self._placement, self.module, max_length)
             with keeping_freed_memory():

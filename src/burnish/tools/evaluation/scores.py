@@ -65,7 +65,7 @@ def _compute_scores(groups: Sequence[Group], passing: float) -> Scores:
     votes = list(map(_collect_votes, groups, passed)) if samples > 1 else []
 
     def by_k(min_k: int, task_score: Callable[[int, int], float]) -> Scores:
-        """Average `task_score(k, task index)` over tasks, for each power of two k and k = n."""
+        """Average `task_score(k, task index)` over tasks, for k a power of two or `samples`."""
         ks = [k for k in range(min_k, samples + 1) if k.bit_count() == 1 or k == samples]
         values = {k: [task_score(k, n) for n, x in enumerate(passed) if len(x) >= k] for k in ks}
         return {str(k): estimate_mean(x)._asdict() for k, x in values.items() if x}
@@ -86,7 +86,10 @@ def _compute_scores(groups: Sequence[Group], passing: float) -> Scores:
 
 
 def _collect_votes(group: Group, passed: Sequence[bool]) -> list[str]:
-    """List each graded response's vote in majority@k. All that pass with no answer agree."""
+    """List each graded response's vote in majority@k.
+
+    Responses that pass without an extracted answer all get the same vote.
+    """
     graded = [episode for episode in group.episodes if episode.grade.reward is not None]
     return [_extract_vote(x) or "passed" * ok for x, ok in zip(graded, passed, strict=True)]
 

@@ -60,7 +60,7 @@ def load_eval_config(source: str | None, overrides: Mapping[str, Any]) -> Config
     if "reward" in given:
         given = _sources_without_rewards(inherited) | given
     if "data.val" in given and ("reward" in given or isinstance(inherited.get("data.train"), str)):
-        given["data.train"] = None  # The evaluation needs neither its tasks nor its rewards.
+        given["data.train"] = None  # The training sources' tasks and rewards are not needed.
     settings = load_settings(source, given)
     if not settings.get("reward", True) and not episode_owner(settings):
         if not settings.get("data.val"):
@@ -68,7 +68,8 @@ def load_eval_config(source: str | None, overrides: Mapping[str, Any]) -> Config
             raise UserError(f"{source} has no reward and no evaluation tasks. {remedy}")
         del settings["reward"]
     config = complete({key: x for key, x in settings.items() if _applies_to_eval(key)}, source)
-    if settings.get("data.val") and not settings.get("data.train"):  # It needs no default seeds.
+    # For an environment or an agent, `complete` defaults `data.train` to `builtin:seeds`. Undo it.
+    if settings.get("data.val") and not settings.get("data.train"):
         config = config.model_copy(update={"data": config.data.model_copy(update={"train": None})})
     if config.model.name is None:
         raise UserError("There is no model. Give a run's folder, or model=NAME.")
@@ -88,7 +89,8 @@ def load_generate_config(
 ) -> Config:
     """Load the config for `burnish generate`, whose tasks are those of `data.train`.
 
-    The rewards of `source` apply only with `needs_reward`. Of `data=FILE`, nothing is held out.
+    The rewards of `source` apply only with `needs_reward`. A `data=FILE` override means that the
+    whole file is used, with no tasks held out.
     """
     given = _read_overrides(overrides)
     for key in given:
@@ -114,7 +116,8 @@ def load_generate_config(
             "Use `burnish eval --responses FILE`."
         )
     settings = {key: value for key, value in settings.items() if _applies_to_generation(key)}
-    # Training would refuse these two values, so they are set after its rules have been checked.
+    # The config's rules refuse one sample per prompt and an empty `reward`, which training cannot
+    # use. So those values are set after the rules have been checked.
     last = {"rollout.samples_per_prompt": settings.pop("rollout.samples_per_prompt", 1)}
     if not settings.get("reward", True):
         if needs_reward and not episode_owner(settings):
@@ -176,7 +179,11 @@ def check_new_file(flag: str, file: Path, suffix: str) -> None:
 
 
 def _separate_model(source: str | None, given: Settings) -> tuple[str | None, Settings]:
-    """If `source` has weights, make them the model. Returns the source of the other settings."""
+    """Return the config source to load, and the overrides to apply to it.
+
+    If `source` is a run, a checkpoint or a model folder, it becomes the default for `model.name`.
+    The config source is then its run's folder, or None if it is not part of a run.
+    """
     run = find_run(source) if source else None
     if not run and not (source and Path(source, "config.json").expanduser().is_file()):
         if "model.name" not in given and _load_base_settings(source).get("model.lora.adapter"):
@@ -191,7 +198,7 @@ def _separate_model(source: str | None, given: Settings) -> tuple[str | None, Se
 
 
 def _sources_without_rewards(settings: Settings) -> Settings:
-    """Return the lists of data sources in `settings`, changed so that `reward` applies to all."""
+    """Return the lists of data sources in `settings`, with each source's own `reward` cleared."""
     return {
         key: [x | {"reward": None} if isinstance(x, dict) else x for x in listed]
         for key in SOURCE_KEYS

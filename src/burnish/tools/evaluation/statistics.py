@@ -72,8 +72,8 @@ def estimate_mean(values: Sequence[float]) -> Estimate:
     """Return the mean of per-task scores, with its confidence interval.
 
     Binary scores get the Wilson interval, and all others Student's t interval. For scores within
-    [0, 1], one extra 0 and one extra 1 enter the interval. Otherwise a few tasks that all score
-    near one end would give an interval that is far too narrow.
+    [0, 1], the t interval is computed with an extra score of 0 and an extra score of 1. Without
+    them, a few tasks that all score near one end would give an interval that is far too narrow.
     """
     from scipy import stats
 
@@ -132,7 +132,7 @@ def _sign_flip_p_value(differences: Sequence[float]) -> float:
 
 
 def _wrong_score(values: Sequence[float]) -> int | None:
-    """Return the score of a wrong answer (0 or -1) if all scores are that or 1, or else None."""
+    """Return 0 if all scores are 0 or 1, -1 if all are -1 or 1, and None if they are not binary."""
     return next((wrong for wrong in (0, -1) if set(values) <= {wrong, 1}), None)
 
 

@@ -56,7 +56,11 @@ class Selection(NamedTuple):
         return self.best or self.correct
 
     def apply(self, rows: list[Row]) -> list[Row]:
-        """Select among one task's responses. SFT would learn to stop where one was cut off."""
+        """Return those of one task's responses that should be written.
+
+        Unfinished responses are dropped by default, since SFT on them teaches a model to stop
+        early.
+        """
         rows = [row for row in rows if self.unfinished or row["finish"] == "stop"]
         if not self.needs_reward:
             return rows
@@ -106,7 +110,7 @@ def _load_sources(config: Config, env_spec: EpisodeSpec) -> list[DataSource]:
 
 
 def _describe_job(config: Config, loaded: Config, sources: list[DataSource]) -> dict[str, Any]:
-    """Return digests of all that the responses depend on, by config key."""
+    """Return digests of the settings, the model's files and the data, which a resume must match."""
     settings = {
         key: value
         for key, value in flatten(config_tree(config)).items()
@@ -143,7 +147,8 @@ def _sample(
 def _make_rows(group: Group, tools: list[ToolSchema]) -> list[Row]:
     """Make a row of SFT data for each of a task's responses.
 
-    The task's own columns are nested, because SFT would take one such as `prompt` for its input.
+    The task's own columns are nested under `row`. At the top level, SFT would mistake a column such
+    as `prompt` for its input.
     """
     return [
         {
@@ -163,7 +168,10 @@ def _make_rows(group: Group, tools: list[ToolSchema]) -> list[Row]:
 
 
 def _mask_given_turns(messages: Sequence[Message], sampled: int) -> list[Message]:
-    """Give a weight of 0 to the prompt's assistant turns: all but the last `sampled`."""
+    """Give a weight of 0 to the assistant turns that came with the prompt, so SFT skips them.
+
+    `sampled` is the number of assistant turns, at the end, that the model generated.
+    """
     given = [n for n, message in enumerate(messages) if message["role"] == "assistant"][:-sampled]
     return [x | {"weight": 0} if n in given else x for n, x in enumerate(messages)]
 

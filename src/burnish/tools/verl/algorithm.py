@@ -228,7 +228,7 @@ def _translate_dynamic_sampling(options: VerlOptions) -> Settings:
     sequence_metrics = [] if penalized else ["seq_reward", "seq_final_reward"]
     metric = options.one_of(f"{prefix}.metric", None, "acc", "score", "reward", *sequence_metrics)
     batches = max(0, options[f"{prefix}.max_num_gen_batches"]) or _DEFAULT_MAX_GEN_BATCHES
-    # A built-in rule's `acc` differs within a group exactly when its reward does.
+    # With verl's built-in rewards, `acc` varies within a group exactly when the reward does.
     by_accuracy = metric == "acc" and options["custom_reward_function.path"]
     return {
         "dynamic_sampling": True,

@@ -94,7 +94,8 @@ DEFAULTS: dict[str, Any] = {
     "trainer.resume_mode": "auto",
     "trainer.default_local_dir": "checkpoints/${trainer.project_name}/${trainer.experiment_name}",
 }
-"""The translated keys, with verl 0.9's defaults, except that verl's `logger` lists W&B."""
+"""The keys that are translated, each with its default in verl 0.9. The exception is
+`trainer.logger`, whose default in verl includes W&B."""
 
 ALIASES = {
     "reward.custom_reward_function": "custom_reward_function",
@@ -193,7 +194,8 @@ RESTRICTED: dict[str, tuple[tuple[Any, ...], str]] = {
         (("bfloat16", "bf16"), "Burnish samples and trains in one precision, its `model.dtype`"),
     ),
 }
-"""Patterns of keys that may be null or have one of these values, and the reason for that."""
+"""Maps a key pattern to the values that it accepts besides null, and the reason that an error gives
+for refusing any other."""
 
 _FSDP_TUNING = """
     param_offload optimizer_offload offload_policy reshard_after_forward fsdp_size forward_prefetch

@@ -16,7 +16,7 @@ _VERL_OPTIMIZER_KEYS = {
     "weight_decay_on": "weight_decay",
     "max_grad_norm": "clip_grad",
 }
-"""verl's name for each key of `train` that it names differently."""
+"""Maps keys of `train` to verl's names for them, where the names differ."""
 _REWARD_MANAGERS = ("naive", "dapo", "gdpo", "batch", "prime")
 _TRUNCATION_SIDES = {"left": "start", "right": "end", "middle": "middle", "error": None}
 

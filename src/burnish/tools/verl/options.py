@@ -106,7 +106,7 @@ class VerlOptions:
         owner = next((k for k in mappings if key.startswith(f"{k}.")), None)
         self._all[key] = value
         if key in DEFAULTS:
-            # Null leaves a number or a name as it was, as in `lr_warmup_steps=null`.
+            # A null, as in `lr_warmup_steps=null`, falls back to an alias's value or the default.
             values = self._names.setdefault(key, {})
             values.pop(name, None)
             values |= {} if value is None else {name: value}

@@ -116,7 +116,7 @@ def _translate_parallelism(options: VerlOptions, devices: int) -> Settings:
     fsdp_size = options[f"{ACTOR}.fsdp_config.fsdp_size"]
     shards = math.gcd(data, max(1, fsdp_size // context)) if fsdp_size > 0 else data
     if shards % expert:
-        # Megatron takes these ranks from the tensor and context axes too.
+        # Megatron's expert parallelism can also use tensor- and context-parallel ranks.
         expert = math.gcd(expert, shards)
         log.warning("parallel.expert is %d, since it must divide the data-parallel size.", expert)
     virtual_key = f"{megatron}.virtual_pipeline_model_parallel_size"
