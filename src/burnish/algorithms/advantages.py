@@ -27,10 +27,12 @@ from burnish.types import Episode, Grade, Group, Metrics
 def group_advantages(rewards: Tensor, task_rewards: Tensor, config: AlgorithmConfig) -> Tensor:
     """GRPO's advantage: (r - mean) / (sample std + 1e-6), and exactly 0 if all rewards are equal.
 
-    RLOO uses the mean of the other responses. The std is always that of the whole group, because
-    the others' may be 0, which would blow up the one response that differs. `rewards` is
-    `task_rewards` minus any KL penalty. The penalty is not scaled, because in a flat group it would
-    blow up too.
+    With `leave_one_out` (RLOO), the mean is that of the other responses. The std is always that of
+    the whole group, because the std of the others may be 0, which would give the one response that
+    differs a huge advantage.
+
+    `rewards` is `task_rewards` minus any KL penalty. The penalty is centered but not divided by the
+    std, which is almost 0 when all task rewards are equal.
     """
 
     def center(values: Tensor) -> Tensor:
@@ -108,7 +110,9 @@ def whiten(advantages: list[Tensor], over: str) -> list[Tensor]:
     if values.min() == values.max():
         return [torch.zeros_like(advantage) for advantage in advantages]
     mean, std = values.mean(), (values.var() + 1e-8).sqrt()
-    if mean.abs() < 1e-12 * std:  # This rounding error would cost each flat group a backward pass.
+    # Such a mean is a rounding error. Subtracting it would make zero advantages nonzero, so groups
+    # with equal rewards would need a backward pass.
+    if mean.abs() < 1e-12 * std:
         mean = torch.zeros_like(mean)
     return [(advantage - mean) / std for advantage in advantages]
 
@@ -127,7 +131,7 @@ class Scorers(NamedTuple):
 class ScoredEpisode:
     """An episode with its advantages and log-probs. Each tensor is [sampled tokens].
 
-    Observations are left out, so no sum includes them.
+    The tensors have no entries for observation tokens, such as tool results.
     """
 
     group: int
@@ -157,8 +161,9 @@ def compute_advantages(
 ) -> tuple[list[ScoredEpisode], Metrics]:
     """Compute each token's advantage, and the other per-token inputs of the loss.
 
-    An episode with no reward is left out entirely. A masked one still counts in its group's
-    baseline. With `cap_timeouts`, no token of an episode that timed out has a positive advantage.
+    An episode with no reward is left out entirely. An episode that `mask_truncated` removes still
+    counts in its group's baseline. With `cap_timeouts`, no token of an episode that timed out has a
+    positive advantage.
     """
     config, items = algorithm.config, list(_usable_episodes(groups, algorithm))
     entropy_field = "old_entropy" if algorithm.needs_old_entropy else None
@@ -188,7 +193,8 @@ def compute_advantages(
         for item in items:
             item.advantage = factor * item.advantage
     if cap_timeouts and algorithm.needs_rewards:
-        # Even with the lowest reward, a critic, a KL term or a length penalty may favor it.
+        # A timed-out episode already has its group's lowest reward, but a critic, a KL term or a
+        # length penalty could still give it a positive advantage.
         for item in items:
             if item.episode.grade.timed_out:
                 item.advantage = item.advantage.clamp_max(0)
@@ -203,7 +209,11 @@ def compute_advantages(
 def _gpg_factor(
     items: Sequence[ScoredEpisode], groups: Sequence[Group], config: AlgorithmConfig
 ) -> float:
-    """Return GPG's correction: the number of episodes, divided by that of the useful ones."""
+    """Return GPG's advantage scale: the number of episodes over the number of useful episodes.
+
+    With `rescale_by=mixed_groups`, an episode is useful if its group's rewards differ. Otherwise,
+    it is useful if its reward is not 0.
+    """
     if config.rescale_by == "mixed_groups":
         useful = sum(not groups[item.group].flat for item in items)
     else:
@@ -212,7 +222,7 @@ def _gpg_factor(
 
 
 def _check_reward_weights(items: Sequence[ScoredEpisode], config: AlgorithmConfig) -> None:
-    """Refuse a name in `algorithm.reward_weights` for which no episode of the step has a value."""
+    """Raise `UserError` if `algorithm.reward_weights` names a score that no episode has."""
     grades = [item.episode.grade for item in items if not item.episode.grade.timed_out]
     if config.reward_weights and grades:
         names = {name for grade in grades for name in (*grade.scores, *grade.metrics)}
@@ -282,7 +292,8 @@ def _estimate_group(
         if item.reference_logprob is not None:
             rewards -= kl_coef * _kl(item, item.reference_logprob, algorithm)
         rewards[-1] += task_reward
-        totals.append(rewards.sum())  # Summing later could round equal totals differently.
+        # Sum before moving the dense rewards, which could round equal totals differently.
+        totals.append(rewards.sum())
         _move_dense_rewards(rewards, item.episode, algorithm)
         token_rewards.append(rewards)
 
@@ -332,8 +343,9 @@ def _reward_arguments(
 ) -> dict[str, Any]:
     """Build the estimator's arguments that hold each reward's own scores and its weight.
 
-    A timeout must not score better than a wrong answer. So a score that it lacks, or with
-    `cap_timeouts` any of its scores, becomes the group's worst. A missing one counts as 0 in that.
+    A timeout must not score better than a wrong answer. So each score that a timed-out episode
+    lacks becomes the worst of 0 and the scores of the episodes that finished in time. With
+    `cap_timeouts`, a score that it has is also capped at the worst of those episodes' scores.
     """
     own = {name: grade.weights.get(name, 1.0) for grade in grades for name in grade.scores}
     weights = config.reward_weights or own
@@ -399,9 +411,10 @@ def _kl_metrics(items: Sequence[ScoredEpisode], algorithm: Algorithm) -> Metrics
 
 
 def is_flat(group: Group, metric: str) -> bool:
-    """Return whether all graded episodes have the same `metric`, so dynamic sampling drops them.
+    """Return whether all graded episodes have the same `metric`.
 
-    As in verl, a reward function that returns only a number supplies that number for any metric.
+    Dynamic sampling drops such a group. As in verl, a reward function that returns only a number
+    supplies that number for any metric.
     """
     if metric == "reward":
         return group.flat

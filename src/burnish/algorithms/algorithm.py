@@ -1,7 +1,8 @@
 """Resolves an RL algorithm into three functions: advantage estimator, loss and aggregation.
 
-Built-in and user-defined functions are called alike, with the arguments that they name. Those names
-also decide what a step computes: an estimator that takes `values` gets a critic, for example.
+Built-in and user-defined functions are called in the same way: each gets the arguments that its
+signature names. Those names also decide what a step computes: an estimator that takes `values` gets
+a critic, for example.
 """
 
 from collections.abc import Mapping
@@ -130,7 +131,10 @@ class AlgorithmComponent:
                 )
 
     def check_arguments(self, task: Task | None = None) -> None:
-        """Raise `UserError` if a required argument is not available, even from the row `task`."""
+        """Raise `UserError` if the function requires an argument that cannot be supplied.
+
+        With a `task`, that row's columns count as available arguments too.
+        """
         columns = task_arguments(task) if task else {}
         available = [*self._available, *map(to_argument_name, columns), *columns]
         for name in self._signature.required:

@@ -16,7 +16,7 @@ from burnish.protocols import Scorer
 from burnish.types import ExampleSegments
 
 _MIN_MEAN_WEIGHT = 1e-8
-"""Importance weights with a smaller mean are not normalized, since all of them are about 0."""
+"""Importance weights whose mean is below this are not normalized, since all are about 0."""
 
 
 def importance_weights(
@@ -35,10 +35,11 @@ def importance_weights(
 def mean_importance_weight(
     episodes: Sequence[ScoredEpisode], policy: Scorer, config: AlgorithmConfig
 ) -> float:
-    """Return the divisor of the importance weights, which is 1 without `correction_normalize`.
+    """Return the mean importance weight, for normalizing. It is 1 without `correction_normalize`.
 
-    It is their mean under the policy's current weights, over the tokens or over the episodes. It
-    takes a forward pass of its own, because no micro-batch or rank sees all the episodes.
+    The mean is over tokens, or over episodes for a sequence-level correction, and uses the policy's
+    current parameters. It takes a forward pass of its own, because no micro-batch or rank sees all
+    the episodes.
     """
     if not (config.correction_normalize and episodes):
         return 1.0
@@ -65,7 +66,7 @@ def find_rejected(log_ratio: Tensor, episodes: ExampleSegments, config: Algorith
             reduce = getattr(torch, scope.removeprefix("seq_"))  # It is sum, mean or max.
             value = episodes.spread(torch.stack([reduce(x) for x in value.split(episodes.lengths)]))
         low, high = limit if isinstance(limit, list) else (1 / limit, limit)
-        if estimator == "k1":  # Its limits are on the ratio, and not on its logarithm.
+        if estimator == "k1":  # k1 is a log-ratio, but its limits are given as ratios.
             rejected |= (value < math.log(low)) | (value > math.log(high))
         else:
             rejected |= value > high

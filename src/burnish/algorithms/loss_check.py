@@ -19,7 +19,7 @@ BATCH_INPUTS = {
     "batch_ref_logprob": "ref_logprob",
     "batch_advantage": "advantage",
 }
-"""The loss's arguments that cover the whole step, each with its counterpart for a micro-batch."""
+"""Maps each whole-step argument of a loss to the same quantity's name for one micro-batch."""
 
 EpisodeInputs = dict[str, Tensor]
 """The loss's tensor arguments for one episode."""
@@ -28,7 +28,8 @@ EpisodeInputs = dict[str, Tensor]
 _LENGTHS = (370, 1500, 9, 640, 2010, 18, 960, 45)
 _ADVANTAGES = (1.5, -0.4, 0.0, -2.0, 0.3, 0.9, -1.1, 2.5)
 _LOG_RATIO_SCALES = (0.0, 1e-3, 0.1, 1.0)
-"""The spreads of synthetic log-ratios, from on-policy to far enough to reach every clip."""
+"""The standard deviations of the synthetic log-ratios. 0 is on-policy, and the largest triggers
+every kind of clipping."""
 _MAX_NATS = 8.0
 _MAX_RANDOM_SCALE_CHANGE = 2.0
 
@@ -47,7 +48,7 @@ class IndependenceCheck:
     done: bool = False
     """Whether the loss has passed this check. It stays false if the loss raised on every input."""
     _step_inputs: Mapping[str, Any] = field(default_factory=dict, init=False)
-    """The arguments that are the same for every micro-batch, in the check that is running."""
+    """The loss's arguments that are the same for every micro-batch, during the current check."""
 
     def run_on_synthetic_episodes(self) -> None:
         """Run the independence check on synthetic episodes, which needs no model."""
@@ -101,7 +102,10 @@ class IndependenceCheck:
         return same_scale and _agree(together[::2], again and again[::2])
 
     def _gradients(self, episodes: Sequence[EpisodeInputs], seed: int = 0) -> list[Tensor] | None:
-        """Return the loss's gradient at `logprob` and `entropy` per episode. None if it fails."""
+        """Return each episode's gradient with respect to `logprob` and `entropy`, [2, tokens].
+
+        Returns None if the loss raises, or does not return one value for each token.
+        """
         lengths = [len(episode["logprob"]) for episode in episodes]
         inputs = {name: torch.cat([episode[name] for episode in episodes]) for name in episodes[0]}
         variables = [inputs[name].requires_grad_() for name in ("logprob", "entropy")]

@@ -1,9 +1,10 @@
 """The terms of the policy loss: each algorithm's per-token loss, KL estimators and aggregations.
 
-A loss returns a loss and metrics for each token. Like a user's loss, it receives the arguments that
-it names; `docs/reference/algorithms.md` lists them. A KL estimator estimates KL(p || q) at each
-token from the policy p, for the reference model q. An aggregation (verl's `loss_agg_mode`) maps the
-episode lengths to the weight of each episode's tokens, before the update is split in any way.
+A loss function returns a loss and metrics for each token. Like a user's loss, it receives the
+arguments that it names; `docs/reference/algorithms.md` lists them. A KL estimator estimates
+KL(policy || reference) at each token that the policy sampled. An aggregation (verl's
+`loss_agg_mode`) maps the episode lengths to the weight of each episode's tokens, before the update
+is split in any way.
 """
 
 from collections.abc import Callable
@@ -83,7 +84,10 @@ def dppo_tv(
 def dppo_kl(
     logprob: Tensor, old_logprob: Tensor, advantage: Tensor, config: AlgorithmConfig
 ) -> LossAndMetrics:
-    """DPPO's loss with the binary KL(old || current), over the sampled token and all the rest."""
+    """DPPO's loss with the binary KL(old || current) as its divergence.
+
+    The two outcomes of that KL are the sampled token, and all other tokens together.
+    """
     new = logprob.detach()
     rest, old_rest = (-x.expm1() + 1e-8 for x in (new, old_logprob))
     divergence = old_logprob.exp() * (old_logprob - new) + old_rest * (old_rest / rest).log()
@@ -97,7 +101,10 @@ def _dppo(
     advantage: Tensor,
     config: AlgorithmConfig,
 ) -> LossAndMetrics:
-    """DPPO's loss: -detach(r) A logprob, or 0 where the update would add to a large divergence."""
+    """DPPO's loss: -detach(r) A logprob, where r is the probability ratio and A the advantage.
+
+    It is 0 for a token whose `divergence` exceeds its limit, if the update would increase it.
+    """
     ratio = exp(logprob - old_logprob).detach()
     low = (divergence > config.clip_low) & (ratio < 1) & (advantage < 0)
     high = (divergence > config.clip_high) & (ratio > 1) & (advantage > 0)

@@ -22,14 +22,14 @@ class SampleSignals(NamedTuple):
     weight: Tensor
     """[tokens]"""
     inputs: Tensor
-    """[tokens, inputs], in the order of their names."""
+    """[tokens, inputs], with one column for each of the `names` given to `SampleLoss`."""
 
 
 class SampleLoss:
     """A `Loss` that calls the user's function on each sample, and sums its weighted results."""
 
     def __init__(self, function: Callable[..., Any], names: Collection[str], tokens: int) -> None:
-        """`names` are those of the user's inputs. Metrics are means over `tokens` tokens."""
+        """`names` lists the user's own inputs. Each metric's sum is divided by `tokens`."""
         if not callable(function):
             raise UserError("`loss` should be a function, such as `lambda logprob: -logprob`.")
         self._function, self._names, self._tokens = function, list(names), tokens

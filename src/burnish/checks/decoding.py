@@ -35,7 +35,9 @@ def decode_logits(network: Network, cases: Sequence[tuple[TokenIds, TokenIds]]) 
                 newest = network.ids([sequence.tokens[-1] for sequence in batch.sampled])
                 rows = runner.decode_next(newest) if step else runner.run(batch)
                 for sequence, row in zip(batch.sampled, rows, strict=True):
-                    forced = (*cases[sequence.id][1], 0)  # The last logits' token is never run.
+                    # The final 0 is a placeholder for the last sampled token, which the model never
+                    # runs.
+                    forced = (*cases[sequence.id][1], 0)
                     sequence.tokens.append(forced[len(sequence.logprobs)])
                     sequence.logprobs.append(0.0)
                     logits[sequence.id].append(row)

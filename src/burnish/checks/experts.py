@@ -1,7 +1,7 @@
-"""The check of the grouped MoE experts, against the stock ones in float32.
+"""Checks the grouped MoE experts against those of `transformers` in float32.
 
-It runs one experts module on fixed routes. In a whole model, rounding could change a route, and
-that would be a larger error than many faults are.
+The check runs one experts module with fixed routing. In a whole model, rounding could send a token
+to another expert, and that would change the output more than many bugs do.
 """
 
 from collections.abc import Callable

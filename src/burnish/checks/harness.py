@@ -41,14 +41,17 @@ def distance(actual: Tensor, expected: Tensor) -> float:
 
 
 def require_small_error(what: str, error: float, tolerance: float = TOLERANCE) -> None:
-    """Raise `CheckFailed` if the `error` of `what`, a plural noun, is too large or is NaN."""
+    """Raise `CheckFailed` if `error` exceeds `tolerance` or is NaN.
+
+    `what` is a plural noun for the message, such as "logits".
+    """
     if not error <= tolerance:
         raise CheckFailed(f"its {what} are off by {error:.1e}")
 
 
 @contextmanager
 def in_full_precision() -> Iterator[None]:
-    """Make float32 mean float32, where a GPU would round to TF32 and so exceed `TOLERANCE`.
+    """Disable TF32 inside this context, since its rounding error would exceed `TOLERANCE`.
 
     Some containers enable TF32 for matmuls. It is the default for cuDNN's convolutions and for the
     Triton kernels of other libraries, both of which hybrid models use.

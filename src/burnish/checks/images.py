@@ -26,11 +26,13 @@ from burnish.model.prefix_tree import build_tree
 log = logging.getLogger(__name__)
 
 _PROBE_SHAPE = (64, 160, 3)
-"""It is not square, so that swapped axes show, and a processor that makes tiles makes few."""
+"""The shape of the test image. It is not square, so that swapped axes are detected, and so that a
+processor that splits images makes few tiles."""
 _BEFORE, _AFTER = "a 1", " b 2 c 3 d"
 _DECODE_STEPS = 2
 _TF32_TOLERANCE = 5e-3
-"""Beyond 16 tokens, flash-linear-attention rounds to TF32 (10 bits) whatever the settings."""
+"""The tolerance for a hybrid model on a GPU. Beyond 16 tokens, flash-linear-attention rounds to
+TF32 (10 bits) whatever the settings."""
 
 
 def with_image_encoder(network: Network, processor: ImageProcessor, check: bool) -> Network:
@@ -42,7 +44,8 @@ def with_image_encoder(network: Network, processor: ImageProcessor, check: bool)
         hf_attention.use_stock_attention(tower)
     if check:
         name = type(network.module).__name__
-        _ = processor.processor  # An error in loading it explains itself.
+        # Load the processor first, so that a loading error is not reported as a failed check.
+        _ = processor.processor
         exact = replace(network, dtype=torch.float32, image_encoder=ImageEncoder(processor))
         if failure := find_failure(lambda: _check_logits(exact, processor)):
             raise UserError(f"{name} cannot take images: it failed the parity check, as {failure}.")

@@ -46,7 +46,8 @@ Probe = Callable[[Network], list[Tensor]]
 _MAX_TIMES_PLAIN_ERROR = 3
 """In 16 bits, a kernel's error against float32 may be this many times that of plain PyTorch."""
 _MAX_ERROR_CHARACTERS = 4000
-"""How much of the end of an error is logged. A compiler's first line seldom has the cause."""
+"""How many characters are logged from the end of an error message. A compiler's first line seldom
+has the cause."""
 _DECODE_STEPS = 3
 _POSITIONS_CHECKED = 64
 
@@ -245,7 +246,7 @@ def probe_decoding(network: Network) -> list[Tensor]:
     """Run a short prefill and a few decode steps, in which a sequence ends. Returns the logits."""
     long, short = _make_tokens(network, PAGE + 3, 2 * _DECODE_STEPS)
     fed = (long * _DECODE_STEPS)[: _DECODE_STEPS + 1]
-    # The first two share a whole page, and the third copies the start of it.
+    # The first two prompts share a whole KV cache page, and the third copies that page's start.
     cases = [(long, fed[:-2]), (long, fed[1:]), (long[:2] + short, fed[:-1])]
     logits = decode_logits(network, cases)
     return [torch.stack([x[0] for x in logits]), torch.cat([x[1:] for x in logits])]
@@ -279,8 +280,8 @@ def _with_kernels(network: Network, max_seq_len: int, **kernels: Any) -> Network
 def _make_tokens(network: Network, *lengths: int) -> list[TokenIds]:
     """Return fixed token sequences of these `lengths`, scaled down for a short model context.
 
-    None has token 0. After it, SmolVLM's gradient is so ill-conditioned that rounding the
-    embeddings differently moves plain PyTorch's own result by more than the tolerance.
+    No sequence contains token 0. After that token, SmolVLM's gradient is so ill-conditioned that
+    rounding the embeddings differently moves plain PyTorch's own result by more than the tolerance.
     """
     vocabulary = network.module.config.get_text_config().vocab_size
     probe_len = lengths[0] + lengths[1]

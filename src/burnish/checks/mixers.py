@@ -1,4 +1,7 @@
-"""The part of the parity check for a hybrid model: its mixers must continue from a given state."""
+"""The parity check of a hybrid model's mixers, such as linear attention and state-space layers.
+
+Each mixer must be able to continue from a given recurrent state.
+"""
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +13,7 @@ from burnish.model.prefix_tree import build_tree
 from burnish.model.tree_mixers import TreeMixerLayout
 
 _SHARED_TOKENS = 4
-"""The length of each shared segment. No sequence may exceed 16 tokens, because beyond those
+"""The length of each shared segment. No sequence may exceed 16 tokens. On longer ones,
 flash-linear-attention rounds to TF32 whatever the settings, which could exceed the tolerance."""
 
 

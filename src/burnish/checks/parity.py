@@ -94,7 +94,10 @@ def _check_tier(network: Network, probe: list[TokenIds], stock: Tensor, max_seq_
 
 
 def _check_positions(module: PreTrainedModel, max_seq_len: int) -> None:
-    """Raise if the model's position handling breaks on long packed inputs, which probes miss."""
+    """Raise if the model handles positions or keys in a way that packing would break.
+
+    The config is inspected, because the probe sequences are too short to show these problems.
+    """
     switch = hf_config.rope_switch_length(module)
     if switch is not None and max_seq_len > switch:
         raise CheckFailed(

@@ -1,7 +1,7 @@
 """Reuse of rollout activations: linear layers' outputs, saved by the sampler for the learner.
 
-A step's first update runs the weights that sampled, over the tokens that they sampled. Its forward
-pass still runs, but each matmul becomes a lookup. The cache attaches as the network's `PassHook`.
+A step's first update uses the same weights and the same tokens as the sampler did. Its forward pass
+still runs, but each matmul becomes a lookup. The cache attaches as the network's `PassHook`.
 
 Every cached row y is verified before use (Freivalds' check). For a few random vectors r, it must
 satisfy y.r = x.(W'r) + bias.r, where x is the learner's own input. A row that fails is recomputed.
@@ -117,14 +117,15 @@ class LayerActivations:
     def save(self, outputs: Tensor) -> None:
         """Store the layer's outputs [tokens, features] for the current pass.
 
-        A layer that ever misses some of a pass's tokens, as an expert does, is not reused at all.
+        A layer that ever runs on only some of a pass's tokens, as an MoE expert does, is not reused
+        at all.
         """
         if len(outputs) == len(self.current.rows):
             self._outputs.index_copy_(0, self.current.rows, outputs)
             self._saved_passes += 1
 
     def delegate_saving(self) -> Tensor:
-        """Return the buffer for a fused kernel, which must do what `save` does in each pass."""
+        """Return the output buffer, for a fused kernel to fill in each pass in place of `save`."""
         self._delegated = True
         return self._outputs
 
@@ -199,9 +200,9 @@ class RecordedMatmul:
 class _Recording(PassHook):
     """The activations that one rollout has cached, and the sampler's hook that indexes them.
 
-    A token is identified by a hash of its whole prefix. If the cache overflows, it keeps the
-    tokens that are earliest in their sequences. That set does not depend on the order in which
-    the sampler ran them, so neither do the last bits of the gradient.
+    A token is identified by a hash of its whole prefix. If the cache overflows, it keeps the tokens
+    that are earliest in their sequences. That set does not depend on the order in which the sampler
+    ran the tokens, so the gradient is reproducible bit for bit.
     """
 
     def __init__(
@@ -275,7 +276,10 @@ class _Recording(PassHook):
             self._with_logits.discard(dropped)
 
     def _take_rows(self, hashes: Sequence[int], wanted: set[int]) -> list[int]:
-        """Return the cache rows to write: one for the first occurrence of each `wanted` token."""
+        """Return the cache row to write for each of `hashes`, and remove them from `wanted`.
+
+        Only the first occurrence of a `wanted` token gets its row. The others get `_ABSENT`.
+        """
         rows = []
         for prefix in hashes:
             rows.append(self._rows.get(prefix, _ABSENT) if prefix in wanted else _ABSENT)

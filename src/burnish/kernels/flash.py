@@ -85,7 +85,10 @@ def find_block_pairs(visibility: VisibilityRanges, block: int) -> tuple[Tensor, 
 
 
 def to_block_indices(chosen: Tensor) -> tuple[Tensor, Tensor]:
-    """Return each row's count of true entries, and its indices with those first. Both are int32."""
+    """Return each row's count of true entries, and its column indices with the true ones first.
+
+    Both tensors are int32.
+    """
     order = chosen.int().contiguous().argsort(dim=1, descending=True, stable=True)
     return chosen.sum(1, dtype=torch.int32), order.int()
 

@@ -37,7 +37,8 @@ class FlexTreeLayout(RangedLayout):
                 block_mask=self._block_masks[layer.rule],
                 scale=layer.scale,
                 enable_gqa=True,
-                # Otherwise short rows would get another kernel than the start-up check has tested.
+                # Without this, a short input would use a kernel that the start-up check has not
+                # tested.
                 kernel_options={"BACKEND": "TRITON"},
                 return_aux=AuxRequest(lse=layer.sinks is not None),
             )
@@ -71,7 +72,10 @@ def make_block_mask(visibility: VisibilityRanges) -> BlockMask:
 
 @cache
 def _compiled_flex_attention() -> Callable[..., Any]:
-    """Compile once for all lengths. Uncompiled, it would hold the whole matrix of scores."""
+    """Return `flex_attention`, compiled once for all lengths.
+
+    Without compilation, it would materialize the whole matrix of attention scores.
+    """
     return torch.compile(flex_attention, dynamic=True, fullgraph=True)
 
 

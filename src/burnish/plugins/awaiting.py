@@ -1,7 +1,7 @@
 """Waits for the user's code, with timeouts that leave out time in a queue or in a slow import.
 
-Coroutines run on three background event loops: one for the user's, one for Burnish's own, and one
-for timeouts. So a user's coroutine that blocks cannot stall the other two.
+Coroutines run on three background event loops: one for the user's coroutines, one for Burnish's
+own, and one for timeouts. So a user's coroutine that blocks cannot stall the other two loops.
 """
 
 import asyncio

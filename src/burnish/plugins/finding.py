@@ -40,7 +40,8 @@ SourceBundle = dict[str, SourceFile]
 received: SourceBundle = {}
 """The source files that were sent to this process."""
 _modules_by_path: dict[Path, ModuleType] = {}
-"""The user's executed files. Each runs once, so its environment and tools share their globals."""
+"""The module of each user's file that has been executed. A file runs only once, so an environment
+and tools that are defined in the same file share its globals."""
 _loaded_sources: SourceBundle = {}
 
 
@@ -87,7 +88,8 @@ def find(name: str, key: str, given: PassedObjects, builtin: Mapping[str, str]) 
 def isolated_imports() -> Iterator[None]:
     """On exit, undo the changes that `find` made to `sys.path` and `sys.modules`.
 
-    The next run in this process may import a fixed helper module, or another with the same name.
+    The next run in this process may need an edited version of a helper module, or a different
+    module with the same name.
     """
     loaded = set(sys.modules)
     try:
@@ -169,7 +171,8 @@ def _import(location: str, key: str) -> ModuleType:
 def _execute_file(path: Path, location: str) -> ModuleType:
     _loaded_sources[location] = received.get(location) or SourceFile(str(path), path.read_bytes())
     if path not in _modules_by_path:
-        # The module's name is unique, since the file may be called math.py, or share its name.
+        # Name the module by a hash of its path. The file's own name could clash with a library, as
+        # math.py would, or with another of the user's files.
         module = ModuleType(f"_burnish_file_{hashlib.sha256(bytes(path)).hexdigest()[:8]}")
         module.__file__ = str(path)
         sys.modules[module.__name__] = module

@@ -62,7 +62,8 @@ class Fingerprint(NamedTuple):
 
     digest: str
     by_name: tuple[tuple[str, str], ...]
-    """Four hex digits for each variable, attribute and function. Too few to reveal a value."""
+    """A hash of four hex digits for each variable, attribute and function, by its name. It is short
+    so that it cannot reveal the value."""
 
 
 def fingerprint(*values: Any, module: str | None = None) -> Fingerprint:
@@ -104,9 +105,10 @@ class _Walker:
         if value is None or type(value) in (bool, float, bytes):
             return repr(value)
         if type(value) is int:
-            return hex(value)  # `repr` refuses very long ones
+            return hex(value)  # `repr` raises an error for a very long integer.
         if id(value) not in self._seen:
-            self._seen[id(value)] = value, "<cycle>"  # holding the value keeps its id in use
+            # Keep a reference to the value, so that no other object can reuse its id.
+            self._seen[id(value)] = value, "<cycle>"
             if self._depth < _MAX_DEPTH:
                 self._seen[id(value)] = value, self._inspect(value)
             else:  # describe it later, to stay within the recursion limit
@@ -288,7 +290,8 @@ class _Walker:
     def _item(self, name: Any, value: Any) -> str:
         """Describe a named value, hiding it if it looks like a credential."""
         is_text = type(name) is str and type(value) is str
-        # A password in the code may be the answer to a guessing game.
+        # Names such as `password` are still hashed, since the value may be a guessing game's
+        # answer.
         if is_text and is_credential(name, value) and "pass" not in name.lower():
             return "<credential>"
         return self._describe(value)
@@ -395,7 +398,7 @@ def _own_specs(name: str, package: str | None, members: tuple[str, ...]) -> Iter
 
 
 def _submodule(parent: ModuleSpec, name: str) -> ModuleSpec | None:
-    """Find a submodule's spec without importing `parent`, as `importlib.util.find_spec` would."""
+    """Find a submodule's spec. Unlike `importlib.util.find_spec`, do not import `parent`."""
     found = PathFinder.find_spec(name, list(parent.submodule_search_locations or ()))
     if not found:
         return None

@@ -54,5 +54,5 @@ class Hook:
             raise self.failure(error) from error
 
     def failure(self, error: BaseException) -> BrokenComponent:
-        """Describe an error in the user's code, with the place where it was raised."""
+        """Return a `BrokenComponent` that describes the user's `error` and where it was raised."""
         return BrokenComponent(describe_fault(error, self.where).message)

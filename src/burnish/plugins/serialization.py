@@ -21,7 +21,8 @@ _Description = TypeVar("_Description", bound=Hashable)
 
 _registry_lock = threading.Lock()
 _before_runs: dict[Any, Any] = {}
-"""Maps a function's name or fingerprint after a run in this process to the one before that run."""
+"""Maps a function's name or fingerprint after a run to its value before that run. The two differ if
+the run changed the function's state."""
 
 
 def name_object(function: Plugin) -> str:
@@ -40,10 +41,11 @@ def name_object(function: Plugin) -> str:
 
 @contextmanager
 def ignoring_own_changes(describe: Callable[[], _Description]) -> Iterator[_Description]:
-    """Yield a function's name or fingerprint, `describe()`, as before any run in this process.
+    """Yield the result of `describe()` as it was before any run in this process.
 
-    A reward may keep state, such as a counter or a cache. If the run inside this block changes the
-    description, the next run in this process gets the original one again.
+    `describe` returns a function's name or fingerprint. A reward may keep state, such as a counter
+    or a cache. If the run inside this block changes the description, the next run in this process
+    gets the original description again.
     """
     found = describe()
     original = _before_runs.get(found, found)

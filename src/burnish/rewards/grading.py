@@ -152,7 +152,10 @@ class GradingBatch:
             self._start(self._partial_groups.pop(key[0]), batched=True)
 
     def close_group(self, group: int) -> list[Future[Any]]:
-        """Start the batched rewards on a group that gets no more responses. Returns `futures`."""
+        """Start the batched rewards on a group that gets no more responses.
+
+        Returns the futures of all of the group's background calls.
+        """
         if inputs := self._partial_groups.pop(group, None):
             self._start(inputs, batched=True)
         return self.futures([group])
@@ -166,13 +169,14 @@ class GradingBatch:
                 self._calls[group].append(call)
 
     def futures(self, groups: Iterable[int] | None = None) -> list[Future[Any]]:
-        """Return the calls that run in the background for these groups, or else for all."""
+        """Return the futures of the background calls for `groups`, or for all groups if None."""
         return [call.result for call in self._calls_of(groups) if isinstance(call.result, Future)]
 
     def grades(self, groups: Iterable[int] | None = None) -> dict[SampleKey, Grade]:
-        """Wait for the calls of these closed groups, or else of all, and combine their grades.
+        """Wait for the reward calls of `groups`, and return each response's combined grade.
 
-        A response with no rewards is left out.
+        The `groups` must be closed already. If None, all groups are closed and graded. A response
+        with no reward functions is left out.
         """
         for group in list(self._partial_groups) if groups is None else ():
             self.close_group(group)
@@ -249,9 +253,10 @@ def timeout_grade(config: GradingConfig, subject: str, problem: str = "timed out
 
 
 def lower_timeout_rewards(groups: Sequence[Group]) -> list[Group]:
-    """Lower each timed-out episode's reward to the lowest in its group that did not time out.
+    """Lower each timed-out episode's reward to the lowest reward of the others in its group.
 
-    If the whole group timed out, use the lowest reward from the same source.
+    Only episodes that finished in time count. If the group has none, the lowest reward from the
+    same data source is used.
     """
 
     def in_time(group: Group) -> list[float]:

@@ -182,7 +182,7 @@ class _RewardWorker(ChildProcess):
 def _serve(connection: Connection) -> None:
     """In a worker, answer grading requests until the connection closes or the parent exits.
 
-    Before each reply, it sends the booleans that start and stop the parent's timeout clock.
+    Before each reply, the worker sends True and False to start and stop the parent's timeout clock.
     """
     # Have the kernel kill this process with its parent. A watchdog thread could not do that while
     # a reward holds the GIL.

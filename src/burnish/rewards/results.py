@@ -24,10 +24,13 @@ def to_grade(
     keys: Sequence[str] = REWARD_KEYS,
     logged: Metrics | None = None,
 ) -> Grade:
-    """Convert a result: a number, None, or a dict of metrics with one of `keys` or dense rewards.
+    """Convert a reward function's result to a `Grade`.
 
-    `subject` starts the fault's message if it is none of those. `turn_lengths` has the token count
-    of each reply. `logged` are further metrics.
+    A valid result is a number, None, or a dict. A dict holds the reward under one of `keys`, or
+    `token_rewards` or `turn_rewards`, and its other numbers become metrics. Any other result gives
+    a fault, whose message starts with `subject`.
+
+    `turn_lengths` has the token count of each reply. `logged` holds further metrics.
     """
     if isinstance(result, Grade):
         return result
@@ -74,7 +77,10 @@ def _is_number_list(value: Any) -> bool:
 
 @cache
 def _check_list_key(name: str) -> str | None:
-    """Return the key that `name` misspells. Any other list may be for debugging, so warn once."""
+    """Return the dense reward key, such as `token_rewards`, of which `name` is a misspelling.
+
+    If there is none, the list under `name` may be for debugging, so warn once and return None.
+    """
     if nearest := difflib.get_close_matches(name, _DENSE_KEYS, n=1, cutoff=0.8):
         return nearest[0]
     log.warning(
@@ -104,7 +110,8 @@ def _read_dense_rewards(key: str, given: Any, turn_lengths: Sequence[int]) -> li
 def _extracted_answer(entries: Mapping[Any, Any]) -> str | None:
     """Return a result's `extracted` entry as text, for `Grade.extracted`.
 
-    True only says that an answer was found, so it gives None, like a missing entry.
+    An entry of True says that an answer was found but not which one, so it gives None, like a
+    missing entry.
     """
     if (given := entries.get("extracted", True)) is True:
         return None

@@ -77,7 +77,10 @@ class RewardFunction:
         return self._to_grades(result, inputs, logged)
 
     def failed_grades(self, problem: str, inputs: Sequence[RewardInput]) -> list[Grade]:
-        """Return a failed grade for each input. `problem` completes "the reward `f` ..."."""
+        """Return a failed grade for each input.
+
+        `problem` is the end of the error message, which starts with "On ..., the reward `f`".
+        """
         return [Grade(None, fault=Fault(f"{self._message_prefix(x)} {problem}.")) for x in inputs]
 
     def _arguments(self, inputs: Sequence[RewardInput], logged: Metrics) -> dict[str, Any]:
@@ -137,7 +140,7 @@ class Convention(NamedTuple):
     batched: bool = False
     """Whether a call takes a whole group, and returns a list."""
     abstains: bool = False
-    """Whether None means "not applicable", so that the other rewards in a list still count."""
+    """Whether a result of None means "not applicable", so that the other rewards still count."""
 
     @property
     def is_native(self) -> bool:
@@ -245,7 +248,7 @@ def rewards_by_source(
     given: PassedObjects,
     held_out: Sequence[TaskSource] = (),
 ) -> dict[str, list[RewardFunction]]:
-    """Build each source's reward functions, check them against its tasks, and key them by name.
+    """Return each source's reward functions by the source's name, checked against its tasks.
 
     A source without a `reward` of its own uses `default`. A held-out source uses the rewards of the
     training source with the same name.
@@ -278,7 +281,11 @@ def rewards_by_source(
 def _inherit_rewards(
     source: TaskSource, trained: list[Sequence[RewardConfig]], default: Sequence[RewardConfig]
 ) -> tuple[RewardConfig, ...]:
-    """Choose rewards for a held-out source that names none. They must be used in training too."""
+    """Choose the rewards for a held-out source that has no `reward` of its own.
+
+    It gets `default` if a training source uses that, or else the rewards that all training sources
+    share. If there are none, this raises `UserError`.
+    """
     if default in trained or all(parts == trained[0] for parts in trained):
         return tuple(default if default in trained else trained[0])
     raise UserError(

@@ -18,7 +18,7 @@ _thread = threading.local()
 
 
 class StartupError(Exception):
-    """The fork server could not load a function, which is no fault of the call's arguments."""
+    """The fork server could not load a function. No call's arguments are the cause."""
 
 
 class CallAborted(Exception):

@@ -23,7 +23,8 @@ from burnish.errors import UserError
 _MEGABYTE = 2**20
 _SCRATCH_BYTES = 64 * _MEGABYTE
 _UNUSED_USERS = range(2**30, 2**30 + 2**24)
-"""User ids for sandboxes under root. Each gets its own, as the process limit is per user."""
+"""The user ids that sandboxes run as when Burnish runs as root. Each sandbox picks its own id,
+because the process limit is per user."""
 _ENVIRONMENT = {
     "PATH": "/usr/bin:/bin",
     "LANG": "C.UTF-8",

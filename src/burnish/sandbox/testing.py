@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from burnish.sandbox.runner import Sandbox
 
 Score = float | None
-"""1 if every test passed, and None after a timeout. Otherwise it is 0 or, with `partial`, the share
-of the tests that passed."""
+"""A program's test score: 1 if every test passed, and None after a timeout. Otherwise it is 0 or,
+with `partial`, the share of the tests that passed."""
 
 
 class BrokenTests(Exception):
@@ -30,7 +30,7 @@ class UnitTests(NamedTuple):
 
     source: str
     starter_code: str
-    """Starter code from the task. The tests can use it as written, whatever the solution does."""
+    """The task's starter code. The tests use its definitions even if the solution replaces them."""
     entry_point: str | None
     """The name of the function under test, which is passed to `check` if the tests define that."""
 
@@ -103,7 +103,7 @@ def run_unit_tests(
 def _pipes() -> Iterator[tuple[list[int], list[int]]]:
     """Yield the [read, write] descriptors of the tests' side and of the solution's side.
 
-    They are closed here on exit. Otherwise neither side would notice when the other dies.
+    This process closes its copies on exit. Otherwise neither side would notice when the other dies.
     """
     (first_in, first_out), (second_in, second_out) = os.pipe(), os.pipe()
     try:

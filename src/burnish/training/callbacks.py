@@ -16,11 +16,11 @@ from burnish.types import Metrics
 
 _ARGUMENTS = ("step", "metrics", "history", "run_dir", "stop")
 _TABLES = {"on_step_end": ROLLOUTS, "on_evaluate": EVALS}
-"""The folder of the tables that each event's callbacks get as `rollouts`."""
+"""For each event, the folder of the table that its callbacks receive as `rollouts`."""
 
 
 class Callbacks:
-    """A run's callbacks. They have no state here: what they do is recorded in a step's metrics."""
+    """A run's callbacks, by event. Only a step's metrics record which of them have run."""
 
     def __init__(self, config: Config, given: PassedObjects) -> None:
         self._tables = {} if config.algorithm.offline else _TABLES

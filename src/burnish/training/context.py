@@ -55,7 +55,7 @@ class TrainState:
         if self.critic:
             self.critic.restore(folder / CRITIC)
         self.tasks.restore(folder)
-        if (folder / _LOOP_FILE).exists():  # Format 1 has none in a plain GRPO checkpoint.
+        if (folder / _LOOP_FILE).exists():  # In format 1, a plain GRPO checkpoint has no such file.
             fields = read_stamped(folder / _LOOP_FILE)
             self.kl_coef, self.refills = float(fields["kl_coef"]), int(fields["refills"])
 
@@ -95,7 +95,7 @@ class TrainingContext:
     """With the user's own schedule, each step's learning rate as a multiple of the peak."""
 
     def learning_rate(self, step: int, peak: float) -> float:
-        """Return the rate of `step`, for a model whose rate the schedule scales from `peak`."""
+        """Return the scheduled learning rate of `step`, for a model whose peak rate is `peak`."""
         from burnish.learner.optimizer import learning_rate  # This imports torch.
 
         if self.lr_factors:

@@ -1,8 +1,8 @@
 """The built-in task sampler, which prefers the tasks whose responses get different rewards.
 
-A task teaches in proportion to the variance of its rewards. For a pass rate p that is p (1 - p),
-which is 0 for a task that is always solved or always failed. Estimating the variance itself, and
-not p, also covers rewards that are not 0 or 1.
+A task's learning signal grows with the variance of its rewards. For a pass rate p, the variance is
+p (1 - p), which is 0 for a task that is always solved or always failed. Estimating the variance
+itself, and not p, also covers rewards that are not 0 or 1.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -12,12 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 _CANDIDATES_PER_TASK = 16
-"""A batch is chosen from this many times its size in random tasks, so few rows have to be read."""
+"""The number of random candidates for each task in a batch. It limits how many rows are read."""
 _TASK_DECAY, _CATEGORY_DECAY = 0.5, 0.9
-"""Each new group multiplies the weight of a task's, or a category's, earlier groups by this."""
+"""The decay factors of a task's and a category's moving average, applied once per new group."""
 _TASK_PRIOR, _CATEGORY_PRIOR = 0.25, 1.0
-"""Pseudo-counts, in groups. They shrink a task's estimate toward its category's, and that toward
-the overall one."""
+"""Pseudo-counts, in groups. They shrink a task's estimate toward its category's estimate, and a
+category's toward the estimate for all tasks."""
 
 
 def choose_by_variance(
@@ -89,7 +89,10 @@ class _VarianceHistory:
     def estimate(
         self, indices: NDArray[np.int64], categories: Sequence[str | None]
     ) -> NDArray[np.float64]:
-        """Estimate these tasks' variances. With little history, a task's is its category's."""
+        """Estimate the reward variance of the tasks at `indices`.
+
+        A task with few results gets an estimate close to that of its category.
+        """
         overall = self._overall[0] / max(self._overall[1], 1)
         sums, counts = np.array([self._categories.get(name, (0, 0)) for name in categories]).T
         prior = (sums + _CATEGORY_PRIOR * overall) / (counts + _CATEGORY_PRIOR)

@@ -1,8 +1,11 @@
-"""Lets a function of the user's choose the training tasks, from the rewards of earlier steps.
+"""Lets a user's function choose the training tasks, from the rewards of earlier steps.
 
 The function changes its `state` while a batch is collected. But that work may be abandoned, or may
-run ahead of training. So each step works on its own copy of the state, which becomes the one to
-save only when that step has been trained on.
+run ahead of training. So each step works on its own copy of the state, and checkpoints hold that
+copy only after the step has been trained on.
+
+A *queue* is a list of tasks that the function chooses from. There is one for each data source if
+the sources have weights, and otherwise one for all of them.
 """
 
 import hashlib
@@ -82,7 +85,7 @@ class _Pick(NamedTuple):
 
 
 class _Step(NamedTuple):
-    """What has been chosen for a step that has not been trained on yet."""
+    """The chosen tasks and the queues' states, for a step that has not been trained on yet."""
 
     states: list[_SamplerState]
     picks: list[_Pick]
@@ -91,7 +94,11 @@ class _Step(NamedTuple):
 
 
 class CustomTaskSampler(TaskSampler):
-    """Asks the user's function for each queue's share of a batch, so source weights still hold."""
+    """A task sampler that calls the user's function to choose the tasks.
+
+    The function is called separately for each queue's share of a batch, so source weights still
+    hold.
+    """
 
     def __init__(self, default: TaskSampler, hook: Hook, config: Config) -> None:
         super().__init__(default._sources, default._length_filter, config.run.seed)
@@ -163,7 +170,7 @@ class CustomTaskSampler(TaskSampler):
             self._results[queue] = saved["results"]
 
     def _identity(self) -> dict[str, Any]:
-        """Identify the function, and the tasks that the indices in its state refer to."""
+        """Return the function's name and a digest of the tasks, which a saved state must match."""
         digests = [hashlib.sha256(prompts).hexdigest() for prompts in self._prompt_digests()]
         return {"name": self._hook.name, "tasks": digests}
 
@@ -172,7 +179,8 @@ class CustomTaskSampler(TaskSampler):
         states, picks, metrics = self._open_steps[step]
         encoded, arrays, seen = states[queue]
         state = join_state(encoded, {name: x.copy() for name, x in load(arrays).items()})
-        # With a lag, later steps may have finished too. Passing those would depend on timing.
+        # With `rollout.max_lag`, steps after `finished` may have finished too. Their results are
+        # withheld, so that the choice of tasks does not depend on timing.
         finished = max(seen, step - 1 - self._lag)
         results = [
             result | {"rewards": [*result["rewards"]]}

@@ -41,7 +41,7 @@ def run(context: TrainingContext, trainer: Trainer, resumed: Metrics) -> None:
     try:
         _Loop(context, trainer).train(resumed)
     except BaseException:
-        with suppress(BurnishError):  # Report the first error, not this one.
+        with suppress(BurnishError):  # An error in saving must not hide the original error.
             context.folder.finish_save()
         raise
     context.folder.export(context.state)
@@ -88,7 +88,7 @@ class _Loop:
             step == self._folder.history.first_step or last or _is_due(train.eval_every, step)
         )
         saving = last or _is_due(train.save_every, step)
-        if evaluating or saving:  # An evaluated step is saved if it is the best.
+        if evaluating or saving:  # An evaluated step is also saved if it has the best score.
             with self._save_on_error(OutOfMemory, metrics):
                 self._check_weights_once(step)
         if evaluating and "time/eval" not in metrics:
@@ -107,7 +107,8 @@ class _Loop:
         self._folder.finish_save(block=False)
         if saving or STOPPED in metrics or self._folder.is_best(step):
             self._save(step)
-        elif not self._folder.checkpoints.path(step).exists():  # A resumed step has one.
+        # A step that was resumed already has a checkpoint, and may still need `on_save`.
+        elif not self._folder.checkpoints.path(step).exists():
             return metrics
         return self._run_save_callbacks(metrics) if "time/step" in metrics else metrics
 
@@ -126,7 +127,7 @@ class _Loop:
         return metrics | added
 
     def _run_save_callbacks(self, before: Metrics) -> Metrics:
-        """Wait until the step's checkpoint is complete, and call the callbacks that follow it."""
+        """Wait until the step's checkpoint is complete, and then call the `on_save` callbacks."""
         if not self._context.callbacks.are_due("on_save", before):
             return before
         self._folder.finish_save()
@@ -152,7 +153,7 @@ class _Loop:
                 except Diverged:
                     raise
                 except Exception as failure:
-                    # What stops the run may also break the check, which must not prevent the save.
+                    # The error that stops the run may also break the check. Save anyway.
                     log.debug("The weights of step %d could not be checked: %s", step, failure)
                 self._folder.history.record(metrics)
                 self._save(step)
@@ -172,7 +173,10 @@ class _Loop:
         self._folder.save(self._context.state, step)
 
     def _check_skipped_steps(self) -> None:
-        """Stop if all recent updates were skipped. One bad gradient may be chance; many are not."""
+        """Stop the run if all updates of the last `_MAX_SKIPPED_STEPS` steps were skipped.
+
+        A single gradient that is not finite may be chance, but so many in a row are not.
+        """
         train, trained = self._context.config.train, self._folder.history.own_records[1:]
         updates, recent = train.minibatches * train.epochs, trained[-_MAX_SKIPPED_STEPS:]
         if sum(x.get("skipped_updates", 0) >= updates for x in recent) == _MAX_SKIPPED_STEPS:

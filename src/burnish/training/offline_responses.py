@@ -14,8 +14,8 @@ from burnish.types import Message, Task, TokenIds, Trajectory
 def render_turns(chat: ChatFormat, task: Task) -> list[Iterator[tuple[str, str]]]:
     """For each of the task's responses, render the prompt and the text of each turn to train.
 
-    Each turn gets the prompt that it would be sampled from. If any has reasoning, the template's
-    thinking mode is on for the whole task.
+    Each turn gets the prompt that it would be sampled from. If any turn has reasoning, the
+    template's thinking mode is on for the whole task.
     """
     renderer = chat.renderer
     responses = [renderer.arrange_parallel_calls(response) for response in task.answer]

@@ -53,11 +53,11 @@ class RolloutBatch(NamedTuple):
     groups: list[Group]
     """The groups to train on."""
     refills: int
-    """The total of extra batches of tasks that dynamic sampling has read, including this step's."""
+    """How many extra batches of tasks dynamic sampling has read so far, including in this step."""
     metrics: Metrics
     """Metrics of everything that was sampled, including groups that dynamic sampling dropped."""
     rewards: list[list[float | None]]
-    """The rewards of each of those groups, in the order in which their tasks were chosen."""
+    """The rewards of every sampled group, dropped or not, in the order of the chosen tasks."""
 
 
 @dataclass(frozen=True)
@@ -85,21 +85,22 @@ class RLTrainer:
             batch.metrics["time/learner_idle"] = time.perf_counter() - started
             batch.metrics.update(lag_metrics(batch.groups, step))
         else:
-            self.collector.sampler.pop_metrics()  # This discards those of an evaluation.
+            self.collector.sampler.pop_metrics()  # Discard the metrics of any evaluation.
             batch = self._collect_rollouts(step, None)
         batch.metrics.update(self.collector.sampler.pop_metrics())
         return batch
 
     def _collect_rollouts(self, step: int, previous: RolloutBatch | None) -> RolloutBatch:
-        """Sample and grade a step's rollouts. Dynamic sampling replaces each flat group at once.
+        """Sample and grade a step's rollouts.
 
-        With a buffer this runs ahead of the train state, so `previous` (the previous step's batch)
-        says how far dynamic sampling has advanced the data.
+        Dynamic sampling starts a replacement as soon as a group turns out to have equal rewards.
+        With a buffer, this method runs ahead of the train state, so `previous` (the previous step's
+        batch) says how far dynamic sampling has advanced the data.
         """
         config, refills = self.context.config, (previous or self.context.state).refills
         wanted, dynamic = config.rollout.prompts_per_step, config.algorithm.dynamic_sampling
         task_sampler = self.context.state.tasks
-        skipped: list[int] = []  # For each batch of tasks that is read, its overlong prompts.
+        skipped: list[int] = []  # How many overlong prompts were skipped in each batch of tasks.
 
         def read_tasks() -> Iterator[GroupRequest]:
             for extra in range(config.algorithm.max_rounds):
@@ -313,7 +314,7 @@ class RLTrainer:
 
     @property
     def _screening(self) -> Screening | None:
-        """The rule for adaptive group sizes, if the run has them."""
+        """The rule for adaptive group sizes, or None unless `rollout.screening_samples` is set."""
         config = self.context.config
         if not (samples := config.rollout.screening_samples):
             return None
@@ -328,9 +329,10 @@ class RLTrainer:
 
 @contextmanager
 def _unsaved_after(updates: Sequence[Update]) -> Iterator[None]:
-    """Once there are `updates`, turn the errors on which the loop saves into ones that it does not.
+    """Prevent the loop from saving a checkpoint on an error that follows one of `updates`.
 
-    The weights are then between two steps, so a checkpoint would belong to neither.
+    The weights are then between two steps, so a checkpoint would belong to neither. The loop saves
+    on `OutOfMemory` and `BrokenComponent`, so these are raised again as other types.
     """
     try:
         yield

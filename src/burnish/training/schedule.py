@@ -40,7 +40,7 @@ def compute_lr_factors(schedule: Hook, config: TrainConfig) -> list[float]:
 
 
 def _run_scheduler(schedule: Hook, config: TrainConfig) -> Iterator[Any]:
-    """Run a PyTorch scheduler on a stand-in optimizer, and yield its rates over `train.lr`."""
+    """Run a PyTorch scheduler on a dummy optimizer, and yield each rate divided by `train.lr`."""
     import torch
 
     peak = config.lr or 1.0

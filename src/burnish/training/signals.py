@@ -9,7 +9,7 @@ from typing import Any, Self
 
 
 class _Terminated(BaseException):
-    """Raised on SIGTERM. A `SystemExit` inside a reward function would count as its failure."""
+    """Raised on SIGTERM, since a `SystemExit` would be caught as a reward function's failure."""
 
 
 _previous_handlers: dict[int, Any] = {}
@@ -59,7 +59,8 @@ class SignalHandler:
             self._stoppable = True
             self._raise_if_received()
             yield
-            self._raise_if_received()  # A bare `except` in a reward may have swallowed it.
+            # A bare `except` in a reward function may have caught the signal's exception.
+            self._raise_if_received()
         finally:
             self._stoppable = False
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from burnish.kernels.cpu.library import address, library
 
 _ROWS_PER_GROUP = 64
-"""The number of rows that share one partial sum of the gradient of a norm's gain."""
+"""RMSNorm's backward pass sums the weight's gradient in groups of this many rows."""
 
 
 def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:

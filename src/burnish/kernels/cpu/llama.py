@@ -75,7 +75,7 @@ class _FusedLayer:
         attention, dim = layer.self_attn, layer.self_attn.head_dim
         self._heads, self._scale = attention.config.num_attention_heads, attention.scaling
         self.spec: AttentionSpec | None = None
-        """The attention's settings. The model's own forward pass gives the layer its mask."""
+        """The attention's settings. None until the stock forward pass has supplied the mask."""
         own = [matmuls[linear] for linear in _projections(layer)]
         cached = [m.cached for m in own if isinstance(m, RecordedMatmul)]
         self._current_pass = cached[0].current if cached else None

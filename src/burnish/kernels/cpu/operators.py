@@ -41,7 +41,10 @@ class PanelMatmul:
 
 
 class CpuPagedLayout(PagedLayout):
-    """Paged attention in C (paged.h). Only this class can read the keys that it has cached."""
+    """Paged attention in C (paged.h).
+
+    It stores each page's keys transposed, so no other `PagedLayout` can read its cache.
+    """
 
     def __init__(self, cache: KVCache, metadata: BatchMetadata) -> None:
         super().__init__(cache, metadata)

@@ -6,7 +6,7 @@ from torch import Tensor
 from burnish.kernels.cpu.library import address, library
 
 _DIRECTIONS = 8
-"""`DIRECTIONS` in projection.h."""
+"""The number of vectors that the kernel projects onto. It equals `DIRECTIONS` in projection.h."""
 
 
 def project_rows(

@@ -29,8 +29,9 @@ from burnish.model.prefix_tree import PrefixTree
 MASKED = tl.constexpr(-1e30)
 """The score of a masked key. It is finite so that a fully masked tile produces no NaN."""
 _TILE_BYTES = {2: 2**14, 4: 2**13}
-"""The size of a tile of keys, by the bytes of an element. A kernel must fit in the 64 KB of shared
-memory of a T4 or an AMD GPU. In float32, the tiles of the scores take more of that."""
+"""Maps the bytes of one element to the bytes of a tile of keys. A kernel must fit in the 64 KB of
+shared memory of a T4 or an AMD GPU. In float32, the tiles of the scores take more of that
+memory."""
 
 
 class _BlockMask(NamedTuple):
@@ -117,7 +118,10 @@ def shape_constants(
 
 @cache
 def _multiplies_in_float32() -> bool:
-    """Return whether Triton widens tiles to float32, as it uses no matrix units before sm_80."""
+    """Return whether Triton converts tiles to float32 to multiply them.
+
+    It does so on NVIDIA GPUs before sm_80, where it does not use tensor cores.
+    """
     if triton.knobs.runtime.interpret:
         return False
     target = triton.runtime.driver.active.get_current_target()

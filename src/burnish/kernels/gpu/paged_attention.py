@@ -93,9 +93,10 @@ class TritonPagedLayout(PagedLayout):
 
 
 def count_splits(programs: int, blocks: QueryBlocks) -> int:
-    """Return into how many parts to split each block's keys, given the programs without splits.
+    """Return the number of parts to split each block's keys into, to keep the GPU busy.
 
-    It depends only on shapes, which are fixed in a CUDA graph.
+    `programs` is the number of Triton programs that would run without splitting. The result depends
+    only on shapes, which are fixed in a CUDA graph.
     """
     wanted = triton.cdiv(_PROGRAMS_TO_FILL_A_GPU, programs)
     return min(wanted, _MAX_SPLITS, triton.cdiv(blocks.max_keys, _MIN_KEYS_PER_SPLIT))
@@ -136,9 +137,10 @@ def _read(
     DIM: tl.constexpr, V_DIM: tl.constexpr, PAD: tl.constexpr, V_PAD: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """Attend from one tile of a `QueryBlocks` row's queries to one split of one KV head's keys.
+    """Compute attention for one tile of queries, one KV head and one split of the keys.
 
-    `result` is [parts, part_rows, HEADS, V_DIM], and each split writes its own part.
+    `blocks` is the table of a `QueryBlocks`. `result` is [parts, part_rows, HEADS, V_DIM], and each
+    split writes its own part.
     """
     keys, values, cache_size = _find_cache(location, query)
     block = blocks + 4 * tl.program_id(0)

@@ -74,7 +74,7 @@ class Choice(BuiltinReward):
 
 
 def _extract_choice(text: str, truncated: bool) -> str | None:
-    """Return the letter in the marked answer or, without one, at the response's start or end."""
+    """Return the letter in the marked answer, or else the one at the response's start or end."""
     text = normalize_symbols(text)
     if claims := find_claims(text, truncated, numeric=False, markers=_MARKER):
         committed = committed_answer(text, claims)

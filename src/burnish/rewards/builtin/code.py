@@ -20,7 +20,7 @@ _SETUP_COLUMNS = ("test_imports", "test_setup_code", "entry_point")
 _DOES_WORK = re.compile(r"\b(?:def |class |input\(|stdin\b)")
 _PYTHON = ("python", "python3", "py", "")
 _FAILURES = ("no_code", "syntax_error", "wrong_answer", "timeout")
-"""The reasons why a response fails. Each is a metric, which is 1 if it applies, or else 0."""
+"""The reasons why a response fails. Each is a metric: 1 if that reason applies, and 0 if not."""
 
 
 class Code(Sandboxed, BuiltinReward):

@@ -31,8 +31,9 @@ _ANSWER_TOKENS = {
     **dict.fromkeys(("binary_matrix", "spiral_matrix"), _GRID_TOKEN),
     **dict.fromkeys(("n_queens", "string_insertion"), _GRID_TOKEN),
 }
-"""What an answer may consist of, for each scorer that evaluates it as Python. These tokens cannot
-name an attribute, a built-in, a scorer's variable, or a SymPy function that solves the task."""
+"""The tokens allowed in an answer, for each task whose scorer evaluates the answer as Python. They
+cannot name an attribute, a built-in, a scorer's variable, or a SymPy function that solves the
+task."""
 _INVALID_ANSWER = "?"
 
 

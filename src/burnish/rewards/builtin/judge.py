@@ -109,7 +109,10 @@ class Judge(BuiltinReward):
         return re.sub(r"\{(prompt|response|answer)\}", lambda m: values[m[1]], self.template)
 
     async def _query(self, judge_prompt: str) -> str:
-        """Query the judge, at temperature 0 unless `request` sets another or it is rejected."""
+        """Send the prompt to the judge, and return its reply.
+
+        The temperature is 0, unless `request` sets another or the server rejects that parameter.
+        """
         messages = [{"role": "user", "content": judge_prompt}]
         body = {"model": self.model, "messages": messages, **self.request}
         if "temperature" in body or self._rejects_temperature:

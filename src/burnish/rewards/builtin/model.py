@@ -59,7 +59,8 @@ class RewardModel(BuiltinReward):
         import torch
 
         tokenizer, module = self._chat.tokenizer, self._module
-        # The content already has any tool calls, and the policy's hidden reasoning is not graded.
+        # Keep only the role and the content. The content already includes any tool calls, and the
+        # policy's hidden reasoning is not graded.
         response = [Message(role=turn["role"], content=turn["content"]) for turn in conversation]
         found = self._chat.encode_for_classifier(reward_input.task, response).items()
         inputs = {name: torch.tensor([values], device=module.device) for name, values in found}

@@ -85,7 +85,7 @@ class Gsm8k(BuiltinReward):
             found = [number for number in found if number != "."] or found
         if not found:
             return Grade(0.0, extracted="")
-        # Its GSM8K data comes with the references' commas removed.
+        # verl's GSM8K data has no commas in its reference answers.
         right = found[-1] == str(answer).replace(",", "")
         return Grade(1.0 if right else self.format_score, extracted=found[-1])
 
@@ -118,7 +118,10 @@ class BoxedMath(BuiltinReward):
 
 
 class Geometry3k(Math):
-    """verl's rule for Geometry3K: 0.9 for a right last box, and 0.1 for thinking before a box."""
+    """verl's rule for Geometry3K: 0.9 if the last box is right, plus 0.1 for the format.
+
+    The format is a `<think>` block at the start, followed by a boxed answer.
+    """
 
     def __call__(self, response: str, answer: Any, finish: str, prompt_text: str) -> Grade:
         found = _last_box(response)

@@ -104,9 +104,9 @@ def _without_working(answer: str) -> str:
     while worked := _WORKED.match(answer):
         left, rest = parse_quantity(worked[0].rstrip("= ")), answer[worked.end() :]
         right = parse_quantity(rest.partition("=")[0].strip())
-        if not right and re.search(r"(?<![\\a-z])[a-z]", rest):  # 0 = x + 1
+        if not right and re.search(r"(?<![\\a-z])[a-z]", rest):  # An equation, as in `0 = x + 1`.
             break
-        if left and right and not same_quantity(left, right):  # 7 = 5
+        if left and right and not same_quantity(left, right):  # A false equality, as in `7 = 5`.
             break
         answer = rest
     return answer
@@ -154,7 +154,8 @@ def _same_form(given: str, expected: str) -> bool:
     """Reject mismatches that math-verify accepts: an equation for a value, or a set for a tuple."""
     if ("=" in given) != ("=" in expected) and not re.search(r"[<>]|\\[lg]e", given + expected):
         return False
-    if re.search(r"(?<![_^])\d \d|\\approx", given) or ":" in given + expected:  # 2:15 is not 4:30
+    # A colon may be a time and not a ratio, and 2:15 is not 4:30.
+    if re.search(r"(?<![_^])\d \d|\\approx", given) or ":" in given + expected:
         return False
     forms = {_bracket_kind(given), _bracket_kind(expected)}
     return forms != {"ordered", "unordered"}
@@ -182,7 +183,8 @@ def _pair_values(given: str, expected: str) -> list[tuple[str, str]]:
     Answers whose names do not correspond are returned whole, to be compared as equations.
     The list is empty if the answers have different numbers of values.
     """
-    # A response may say `m + n = 25` for 25, but the reference `x + y = 5` is a line.
+    # A sum counts as a name only in the response. `m + n = 25` matches the reference 25, but the
+    # reference `x + y = 5` is the equation of a line.
     actual = _assignments(given, allow_sums=True)
     reference = _assignments(expected, allow_sums=False)
     if actual and actual.keys() == reference.keys():

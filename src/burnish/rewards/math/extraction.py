@@ -1,4 +1,4 @@
-"""Extracts a response's final answer, and grades it. A hedged or retracted one does not count."""
+"""Extracts and grades a response's final answer. A hedged or retracted answer does not count."""
 
 import re
 from functools import lru_cache
@@ -41,7 +41,8 @@ _CORRECTION = re.compile(
     r"|missed)\b",
     re.IGNORECASE,
 )
-# "The final answer is" and "Final answer:" end a check, but "check the final answer:" starts one.
+# In a paragraph that verifies the result, "the final answer is" and "Final answer:" state the
+# answer again, but "check the final answer:" only introduces the verification.
 _FINAL = re.compile(r"(?:final|correct) answer is|(?<!the )(?<!our )final answer", re.IGNORECASE)
 # A last line such as "Check: 3(14) + 2 = 44."
 _CLOSING_CHECK = re.compile(
@@ -160,7 +161,8 @@ def find_claims(
 def _is_remark(text: str, earlier: Claim, claim: Claim) -> bool:
     """Whether `claim` only comments on the `earlier` answer, and so does not replace it.
 
-    It does if it gives no new value or is part of a check, unless a correction comes before it.
+    That is so if `claim` gives no new value, or is part of a verification of the result, unless a
+    correction comes between the two.
     """
     between = text[earlier.end : claim.marker.end()]
     if not claim.is_phrase or earlier.text is None or _CORRECTION.search(between):
@@ -185,7 +187,7 @@ def _is_description(claim: Claim) -> bool:
 
 
 def _boxed_claim(text: str, marker: re.Match[str]) -> Claim | None:
-    """Read the LaTeX box at `marker`. Returns None if it is empty, as it only echoes the prompt."""
+    """Read the LaTeX box at `marker`. An empty box only echoes the prompt, so it gives None."""
     start = marker.end()
     if text.startswith("{", start) and (end := closing_brace(text, start + 1)):
         inside, before = text[start + 1 : end], text[max(0, marker.start() - 8) : marker.start()]

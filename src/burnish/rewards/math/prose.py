@@ -94,7 +94,10 @@ def is_doubted(text: str, start: int, end: int) -> bool:
 
 
 def opening_answer(text: str, start: int) -> tuple[str, int] | None:
-    """Return the answer that begins at `start`, after "the answer is", and its end index."""
+    """Return the answer that follows a marker such as "the answer is", and its end index.
+
+    `start` is the index at which the marker ends.
+    """
     start = _skip(_FILLER, text, start)
     if formula := _FORMULA.match(text, start):
         end = formula.end()

@@ -20,7 +20,8 @@ _ORDINAL_WORDS = (
     "zeroth first second third fourth fifth sixth seventh eighth ninth tenth eleventh twelfth"
 ).split()
 WORD_VALUES = {word: n for words in (_NUMBER_WORDS, _ORDINAL_WORDS) for n, word in enumerate(words)}
-del WORD_VALUES["second"]  # It is also a unit, so it equals only another ordinal.
+# "second" is also a unit of time, so `comparing.py` reads it as an ordinal only beside "2nd".
+del WORD_VALUES["second"]
 
 _MAX_EXPONENT = 400
 _NUMBER = re.compile(

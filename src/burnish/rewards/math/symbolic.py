@@ -22,9 +22,10 @@ from latex2sympy2_extended import normalize_latex
 from math_verify import LatexExtractionConfig, verify
 from math_verify.parser import parse_latex_cached
 
-logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns of the missing time limits
+# Silence math-verify's warning that its timeouts are off.
+logging.getLogger("math_verify").setLevel(logging.ERROR)
 
-# Its list of units holds letters that are also variables.
+# Do not let math-verify remove units, since its list of them has letters that are also variables.
 _NORMALIZATION = replace(LatexExtractionConfig().normalization_config, units=False, boxed="none")
 _FREE_TEXT = re.compile(r"\\(?:text|mbox|variable)")
 """The commands whose argument the parser takes, unchanged, as the name of a symbol."""
@@ -122,7 +123,7 @@ def _close(first: sympy.Expr, second: sympy.Expr) -> bool:
     a, b = (x.doit().subs(point).evalf(_DIGITS) for x in (first, second))
     if not (a.is_number and b.is_number and a.is_finite and b.is_finite):
         return bool(a == b or not a.is_number)
-    if 0 in (a, b):  # evalf cannot tell a sum that cancels from a tiny one
+    if 0 in (a, b):  # `evalf` cannot tell a sum that is exactly 0 from a tiny number.
         return bool(sympy.simplify(first - second) == 0)
     return bool(abs(a - b) <= abs(b) / 10**40)
 

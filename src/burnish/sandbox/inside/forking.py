@@ -25,7 +25,7 @@ def serve(
     seconds: float,
     scratch: list[str],
 ) -> None:
-    """Answer requests until the host hangs up. `prepare` returns the function of a given name.
+    """Answer requests until the host disconnects. `prepare` returns the function of a given name.
 
     A request is a function's name, a newline, and pickled arguments. Without arguments it only
     prepares the function. A reply is one byte that says whether to reuse the server, then JSON.

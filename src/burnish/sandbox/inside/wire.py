@@ -34,7 +34,8 @@ _OBJECT_OPERATIONS = (
     "getattr setattr iter next len getitem setitem delitem bool str repr hash".split()
 )
 _BINARY_OPERATIONS = "eq ne lt le gt ge add sub mul truediv".split()
-"""Operators that work only between two proxies. Against plain data, `==` could be faked."""
+"""Operators that are forwarded only between two proxies. Otherwise a solution's `__eq__` could
+claim to equal any expected value."""
 
 
 class Unsendable(BaseException):
@@ -62,7 +63,10 @@ class Remote:
         return isinstance(value, Remote) and self._link.request("isinstance", value, self)
 
     def __contains__(self, item: Any) -> bool:
-        """Test membership locally if the object is iterable, as its own answer could be faked."""
+        """Test membership in this process if the object is iterable.
+
+        The solution's own `__contains__` could return True for anything.
+        """
         if self._link.request("hasattr", self, "__iter__"):
             return item in list(self)
         return self._link.request("contains", self, item)
@@ -119,7 +123,8 @@ class Link:
         except StopIteration as error:
             if operation == "next":
                 raise
-            # A stray `StopIteration` would silently end a `map` over the checks.
+            # Any other `StopIteration` would silently end a `map` in the tests, and skip the
+            # remaining assertions.
             raise RuntimeError("StopIteration") from error
 
     def send(self, kind: str, value: Any) -> None:
