@@ -18,7 +18,7 @@ class BlockManager:
         self.capacity = capacity
         self.prefix_cache = PrefixCache()
         self.highest_page = 0
-        """No page above this has ever been allocated, so those need no memory yet."""
+        """The highest page that has ever been allocated. Higher pages need no memory yet."""
         self._users: Counter[int] = Counter()
         self._free: list[int] = []
 
@@ -35,7 +35,7 @@ class BlockManager:
         return self.capacity - self.used
 
     def count_idle(self, pages: Iterable[int]) -> int:
-        """Return how many of these cached pages `retain` would take from the available ones."""
+        """Count the cached `pages` that no sequence uses. Retaining them lowers `available`."""
         return sum(page not in self._users for page in pages)
 
     def allocate(self, count: int) -> list[int]:
@@ -52,11 +52,11 @@ class BlockManager:
         return pages
 
     def retain(self, pages: Iterable[int]) -> None:
-        """Count one more sequence as using these pages, which are already used or cached."""
+        """Increment the reference counts of these pages, which are already used or cached."""
         self._users.update(pages)
 
     def release(self, pages: Iterable[int]) -> None:
-        """Count one sequence fewer as using these pages."""
+        """Decrement the reference counts of these pages, and free any unused, uncached page."""
         for page in pages:
             self._users[page] -= 1
             if not self._users[page]:

@@ -20,8 +20,8 @@ from burnish.types import Metrics, Request, Trajectory
 class BuiltinSampler:
     """A `Sampler` whose engine runs in the thread that calls `wait`.
 
-    So the model stays in the training thread, and Ctrl-C stops it, while the episodes' coroutines
-    run on the background event loop.
+    This keeps the model in the training thread, where Ctrl-C can stop it, while the episodes'
+    coroutines run on the background event loop.
     """
 
     def __init__(self, engine: Engine) -> None:

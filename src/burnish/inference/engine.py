@@ -35,7 +35,7 @@ _BATCH_TOKENS = {"cpu": 512, "cuda": 8192}
 """The most tokens in one forward pass, by device type. A longer prompt is prefilled in chunks."""
 _STEPS_PER_SYNC = 16
 """With CUDA graphs, the number of decode steps between host synchronizations. A response that ends
-in between keeps its row until the next one, and its extra tokens are dropped."""
+in between stays in the batch until the next synchronization, and its extra tokens are dropped."""
 
 
 class EngineCore(NamedTuple):
@@ -55,7 +55,7 @@ class EngineCore(NamedTuple):
         record_routing: bool = False,
         ranks: int = 1,
     ) -> "EngineCore":
-        """Start with an empty cache. `network` must come from `Network.decoding`.
+        """Create a core with an empty cache. `network` must come from `Network.decoding`.
 
         `ranks` is the size of the sampler's tensor-parallel axis.
         """
@@ -144,7 +144,7 @@ class Engine:
             logits = runner.run(batch)
             if batch.sampled:
                 steps = [_sample(logits, batch.sampled)]
-                while len(steps) < batch.steps:  # These do not wait for the device.
+                while len(steps) < batch.steps:  # These steps do not synchronize with the GPU.
                     steps.append(_sample(runner.decode_next(steps[-1].tokens), batch.sampled))
                 self._append(batch.sampled, steps)
         scheduler.finish_pass(batch)

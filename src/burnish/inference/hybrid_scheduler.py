@@ -22,7 +22,8 @@ from burnish.model.tree_mixers import MIN_SHARED_TOKENS
 _LOOKAHEAD = 64
 """How many waiting requests are searched for prefixes that they share with a new one."""
 _SNAPSHOTS_PER_EPISODE = 3
-"""A turn leaves at most these: at its branch point, at its prompt's end, and at its own end."""
+"""The number of snapshots to keep for each episode. A turn leaves at most three: at its branch
+point, at its prompt's end, and at its response's end."""
 
 
 @dataclass
@@ -60,7 +61,7 @@ class HybridScheduler(Scheduler):
 
     def _release(self, sequence: SequenceState, keep: int) -> None:
         state = self._running_states.pop(sequence.id)
-        # The state is further on if the response ended in the middle of several decode steps.
+        # The state is past `keep` if the response ended partway through a multi-step decode.
         if state.position == keep:
             self.states.add_snapshot(state.slot, sequence.tokens[:keep])
         else:
@@ -72,7 +73,7 @@ class HybridScheduler(Scheduler):
         return super()._match(tokens[: self.states.match(tokens[:cached])[0]])
 
     def _admit(self, sequence: SequenceState, plan: BatchPlan) -> bool:
-        # It needs a slot of its own, and may pin a snapshot.
+        # A new sequence needs two slots: one for its own state, and maybe a snapshot that it pins.
         is_full = len(self.running) >= max_running_states(self.states.capacity)
         if is_full or self.states.available < 2:
             return False

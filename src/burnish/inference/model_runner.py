@@ -25,7 +25,7 @@ from burnish.types import ExpertRoutes
 class DecodeState:
     """The KV cache, the weights in the compute dtype, and the CUDA graphs that read both.
 
-    With graphs, it outlasts a rollout, so that they are captured only once in a run.
+    With CUDA graphs, this state is kept between rollouts, so each is captured only once.
     """
 
     cache: KVCache = field(default_factory=lambda: KVCache(pages=0))
@@ -71,7 +71,11 @@ class ModelRunner:
 
     @property
     def allocated_tokens(self) -> int:
-        """How much of the token budget the KV cache or, if that is more, the mixer states take."""
+        """The allocated size of the KV cache, in tokens.
+
+        If a hybrid model's mixer states take a larger fraction of their slots, this is that
+        fraction of the KV cache's capacity.
+        """
         pages = self._cache.pages
         if slots := self._state_slots:
             pages = max(pages, self._blocks.capacity * self._mixer_states.slots // slots.capacity)
@@ -114,12 +118,12 @@ class ModelRunner:
         return logits[[index_of[row] for row in batch.logit_rows]]
 
     def decode_next(self, tokens: Tensor) -> Tensor:
-        """Run a further step of a batch that has several `steps`, on the tokens just sampled."""
+        """Run one decode step of the current batch as a CUDA graph. Returns the logits."""
         assert self._graphs
         return self._network.head.logits(self._graphs.run(self._decode_and_advance, tokens))
 
     def routes_of(self, sequence: SequenceState) -> ExpertRoutes:
-        """Return the experts of each token that the sequence has in the cache, if recorded."""
+        """Return the MoE experts that each of the sequence's cached tokens used, if recorded."""
         positions = range(sequence.computed if self._record_routing else 0)
         return tuple(self._routes[slot_of(sequence.pages, position)] for position in positions)
 
@@ -140,7 +144,10 @@ class ModelRunner:
         return CachedMixerLayout.for_runs(self._mixer_states, *plan, self._network.device)
 
     def _encode_images(self, spans: Sequence[TokenSpan], rope_shifts: Tensor) -> ImageInputs | None:
-        """Encode the images in a pass's tokens, and add all images' shifts to `rope_shifts`."""
+        """Encode the images in a pass's tokens, and update `rope_shifts` in place.
+
+        Each token is shifted by all earlier images in its sequence, including those already cached.
+        """
         network, row = self._network, 0
         runs: list[ImageRun] = []
         for span in spans:

@@ -75,11 +75,15 @@ class PartialRollout:
 def check_finish(
     tokens: list[int], count: int, request: Request, chat: ChatFormat
 ) -> FinishReason | None:
-    """Return why the response, the last `count` of `tokens`, ends here, or None if it goes on."""
+    """Return a response's finish reason, or None if it has not finished.
+
+    The response is the last `count` of `tokens`.
+    """
     if tokens[-1] in chat.end_tokens:
         return "stop"
     if stop := request.sampling.stop:
-        # A token is a byte or more, and decoding may drop the first one's leading space.
+        # A stop string spans at most one token per byte. Decode one token more, because decoding
+        # may drop the first token's leading space.
         window = min(count, max(len(text.encode()) for text in stop) + 1)
         tail = chat.decode(tokens[-window:], special=True)
         if any(text in tail for text in stop):

@@ -85,7 +85,7 @@ class PlainRunner:
         raise NotImplementedError("the plain tier decodes one step at a time")
 
     def routes_of(self, sequence: SequenceState) -> ExpertRoutes:
-        """Return the experts of each token that the sequence has in the cache, if recorded."""
+        """Return the MoE experts that each of the sequence's cached tokens used, if recorded."""
         return tuple(self._routes.get(sequence, ()))
 
     def _prefill(self, sequences: list[SequenceState]) -> Tensor:

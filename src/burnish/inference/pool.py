@@ -25,9 +25,9 @@ _POLL_SECONDS = 0.1
 class SamplerPool:
     """A `Sampler` that spreads requests over replicas, keeps their weights current, and retries.
 
-    New weights abort the running requests, and a replica's death fails its own. Either way
-    `generate` requests the rest of the response again, with the tokens so far as a longer prompt.
-    The weights can therefore change between any two tokens of a response.
+    New weights abort the running requests, and a replica that dies fails the requests that it was
+    running. Either way, `generate` requests the rest of the response again, with the tokens so far
+    as a longer prompt. The weights can therefore change between any two tokens of a response.
     """
 
     def __init__(
@@ -43,7 +43,7 @@ class SamplerPool:
         """The replicas that are awake and have the weights of `_version`."""
         self._sessions: set[object] = set()
         self._failure: Future[BaseException] = Future()
-        """Gets the error that every call raises from then on."""
+        """Resolves to the pool's fatal error, which every later call raises."""
         self._metrics: defaultdict[str, float] = defaultdict(float)
         self._idle_since: float | None = time.perf_counter()
         # Only the event loop changes the attributes below.
@@ -72,7 +72,7 @@ class SamplerPool:
 
     @contextmanager
     def session(self) -> Iterator[None]:
-        """Sessions may overlap. The caches are dropped when the last one ends."""
+        """Open a sampling session. Sessions may overlap, and the last to end drops the caches."""
         self._sessions.add(session := object())
         try:
             yield

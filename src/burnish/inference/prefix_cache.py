@@ -18,22 +18,24 @@ class _Node:
     start: int
     tokens: list[int]
     pages: list[int]
-    """The pages that the tokens lie in. The first also holds any earlier tokens of that page."""
+    """The pages that hold the tokens. If the node starts in the middle of a page, its first page
+    also holds the preceding tokens."""
     children: dict[int, "_Node"] = field(default_factory=dict)
-    """By their first token."""
+    """The child nodes, by their first token."""
 
 
 class PrefixCache:
     """A radix tree from token sequences to their pages, with least-recently-used eviction.
 
-    It matches single tokens, so a match may end in the middle of a page.
+    It matches token by token, so a match may end in the middle of a page.
     """
 
     def __init__(self) -> None:
         self._root = _Node(None, 0, [], [])
         self._references: Counter[int] = Counter()
         self._by_last_use: OrderedDict[_Node, None] = OrderedDict()
-        """Oldest first. A node always comes before its parent, so the first one is a leaf."""
+        """The nodes, least recently used first. A node always comes before its parent, so the first
+        one is a leaf."""
 
     def __contains__(self, page: int) -> bool:
         return page in self._references
@@ -43,7 +45,7 @@ class PrefixCache:
         node, length = self._descend(tokens)
         pages = [0] * pages_for(length)
         for ancestor in reversed(self._path_to_root(node)):
-            # Where two nodes meet inside a page, the later one's page has the tokens of both.
+            # If a child starts in the middle of a page, use its page, which has both nodes' tokens.
             pages[ancestor.start // PAGE :] = ancestor.pages
         return length, pages[: pages_for(length)]
 
@@ -90,7 +92,7 @@ class PrefixCache:
         return node, length
 
     def _split(self, node: _Node, position: int) -> _Node:
-        """Move the tokens of `node` that are before `position` to a new parent, and return that."""
+        """Split `node` at `position`, and return the new parent that holds the earlier tokens."""
         assert node.parent
         count, first_page = position - node.start, node.start // PAGE
         pages = node.pages[: pages_for(position) - first_page]

@@ -50,7 +50,8 @@ class ReplicaRegistry:
         self._replicas = replicas
         self._max_restarts, self._on_replaced = max_restarts, on_replaced
         self._down: dict[SamplerReplica, Exception | None] = {}
-        """Maps each failed replica to None while it restarts, or to the error that abandoned it."""
+        """Maps each failed replica to None while it restarts, or to its last error if it has been
+        abandoned."""
         self._closed = False
 
     @property

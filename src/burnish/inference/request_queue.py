@@ -31,8 +31,9 @@ def apply_commands(engine: Engine, commands: Iterable[EngineCommand]) -> dict[in
 class RequestQueue:
     """Turns `generate` calls into engine commands, and the engine's outputs into their results.
 
-    Use it only on the event loop. The commands of one turn of that loop reach `send` together, so
-    a step's prompts arrive at once, and are batched alike whenever the step is run.
+    Use it only on the event loop. The commands of one iteration of that loop are passed to `send`
+    together. So a training step's prompts reach the engine at once, and are batched in the same way
+    each time that the step is run.
     """
 
     def __init__(self, send: Callable[[list[EngineCommand]], None]) -> None:

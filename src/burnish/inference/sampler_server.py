@@ -59,7 +59,7 @@ class RemoteSampler:
 
     def __init__(self, workers: Sequence[WorkerHandle]) -> None:
         self.workers = workers
-        """Several if the sampler is tensor-parallel. They all sample the same tokens."""
+        """One worker for each tensor-parallel rank. They all sample the same tokens."""
         self.stats = EngineStats()
         self._requests = RequestQueue(self._send)
         self._commands: list[EngineCommand] = []
@@ -118,7 +118,7 @@ class RemoteSampler:
         return bool(self._commands) or self._requests.has_unfinished
 
     async def _first_result(self, futures: Sequence[Future[R]]) -> R:
-        """Await all workers, and return the first one's result. One that fails ends the wait."""
+        """Await all workers, and return the first worker's result. Raises as soon as one fails."""
         while unfinished := [future for future in futures if not future.done()]:
             if any(future.exception() for future in futures if future not in unfinished):
                 break
@@ -128,5 +128,8 @@ class RemoteSampler:
     def _error_for(
         self, worker: WorkerHandle, futures: Sequence[Future[Any]], error: WorkerError
     ) -> BurnishError:
-        """Convert a worker's error to `SamplerLost`. A restart would not fix a `BurnishError`."""
+        """Convert a worker's error to `SamplerLost`, so that the replica is restarted.
+
+        A `BurnishError` is returned as it is, because a restart would not fix it.
+        """
         return error.burnish_error or SamplerLost(f"{error}\n{worker.heartbeat.stack}".strip())

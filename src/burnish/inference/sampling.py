@@ -27,7 +27,7 @@ def make_rng(key: Sequence[int]) -> np.random.Generator:
 
 
 class TokenRng:
-    """One response's random numbers. Those for a token depend only on the seed and its index."""
+    """One response's random stream. A token's numbers depend only on the seed and its index."""
 
     def __init__(self, seed: Sequence[int], first_token: int = 0) -> None:
         self._seed, self._first_token = seed, first_token
@@ -76,8 +76,9 @@ def _sample_one_distribution(
     weights = logits.sub_(logits.amax(-1, keepdim=True)).exp()
     vocabulary = logits.shape[1]
     width = math.isqrt(vocabulary - 1) + 1  # The number of tokens in a bucket.
-    # The total is a sum of these too. PyTorch would sum a whole row in another order if it were
-    # the only one, and the log-prob's last bits would depend on the batch.
+    # The softmax denominator is also computed from the bucket sums. PyTorch sums a whole row in a
+    # different order when the batch has only one row, so with a direct sum the log-prob's last bits
+    # would depend on the batch.
     whole, rest = weights.tensor_split([(vocabulary - 1) // width * width], 1)
     buckets = torch.cat([whole.unflatten(1, (-1, width)).sum(-1), rest.sum(-1, keepdim=True)], 1)
     if distribution.temperature == 0:

@@ -1,8 +1,9 @@
 """The engine's scheduler: continuous batching, with chunked prefill and preemption.
 
 Each pass decodes one token for every running sequence, and fills the rest of its token budget with
-prompts. A sequence gets pages as it grows. When none are left, the sequence with the lowest
-precedence is preempted: it gives up its pages, and later recomputes what has been evicted since.
+prompts. A sequence gets pages as it grows. When none are left, the last sequence in order of
+priority and arrival is preempted: it gives up its pages, and later recomputes what has been evicted
+since.
 """
 
 import heapq
@@ -51,14 +52,15 @@ class Scheduler:
         """`batch_tokens` limits a pass. `max_steps` is the most decode steps to plan at once."""
         self.blocks = BlockManager(pages_for(cache_tokens))
         self.running: list[SequenceState] = []
-        """In order of precedence."""
+        """The running sequences, in order of priority and then of arrival."""
         self._waiting: list[SequenceState] = []
-        """A heap. It may still hold aborted sequences, which are those not in `_waiting_ids`."""
+        """A heap of the waiting sequences. Aborted ones stay in it, but leave `_waiting_ids`."""
         self._waiting_ids: set[int] = set()
         self._batch_tokens, self._max_steps, self._stats = batch_tokens, max_steps, stats
         self._copied_pages: list[int] = []
         self._peak_used = self._max_pages = 0
-        """The most pages that all running sequences have used, and that any one of them has."""
+        """The peak number of pages in use: by all running sequences together, and by a single
+        one."""
 
     def add(self, sequence: SequenceState) -> None:
         # One sequence must always fit, with one more page as the source of a partial page's copy.
@@ -85,7 +87,8 @@ class Scheduler:
         """Plan the next pass. At least one sequence must be running or waiting."""
         self._grow_or_preempt()
         plan = BatchPlan(self._batch_tokens)
-        # At most one running sequence is still being prefilled. It gets what the others leave.
+        # At most one running sequence is still being prefilled. It goes last, and gets the rest of
+        # the token budget.
         for sequence in sorted(self.running, key=lambda x: len(x.tokens) - x.computed):
             self._schedule_tokens(sequence, plan)
         while self._waiting and len(self.running) < min(MAX_RUNNING, self._batch_tokens):
@@ -124,7 +127,7 @@ class Scheduler:
         self.add(sequence)
 
     def _release(self, sequence: SequenceState, keep: int) -> None:
-        """Take a sequence's pages, and leave its first `keep` tokens in the prefix cache."""
+        """Release a sequence's pages, and leave its first `keep` tokens in the prefix cache."""
         self.blocks.prefix_cache.insert(sequence.tokens[:keep], sequence.pages)
         self.blocks.release(sequence.pages)
         sequence.pages = []
@@ -183,7 +186,7 @@ class Scheduler:
                 plan.completed_prefills[tuple(tokens)] = sequence
 
     def _reserve_steps(self) -> int:
-        """Allocate pages for several decode steps, if there are enough. Returns the steps."""
+        """Allocate pages for several decode steps. Returns how many, or 1 if pages are short."""
         steps = min(self._max_steps, *(sequence.tokens_left for sequence in self.running))
         missing = [
             max(0, pages_for(len(x.tokens) + steps - 1) - len(x.pages)) for x in self.running

@@ -50,15 +50,16 @@ class ScheduledBatch:
     spans: list[TokenSpan] = field(default_factory=list)
     """The tokens to run, in the order of the pass's rows."""
     sampled: list[SequenceState] = field(default_factory=list)
-    """The sequences that get a new token. One in the middle of a chunked prefill does not."""
+    """The sequences that get a new token. This excludes any whose chunked prefill is unfinished."""
     logit_rows: list[int] = field(default_factory=list)
-    """The row whose logits each of those samples from. Requests with one prompt share a row."""
+    """For each sequence in `sampled`, the row whose logits it samples from. Requests with the same
+    prompt share a row."""
     copies: dict[int, int] = field(default_factory=dict)
     """Cached tokens to copy, as a map from the target slot to the source slot."""
     state_runs: list[StateRun] = field(default_factory=list)
     """For a hybrid model: the spans, cut where a snapshot of the mixers' state is taken."""
     state_copies: list[tuple[int, int]] = field(default_factory=list)
-    """Mixer states to copy after those runs, as (source, target) slots."""
+    """Mixer states to copy after `state_runs`, as (source, target) slots."""
     steps: int = 1
     """How many tokens to decode for each sequence before scheduling again."""
 

@@ -20,10 +20,11 @@ class StateManager:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.highest_slot = 0
-        """No slot above this has ever been allocated, so those need no memory yet."""
+        """The highest slot that has ever been allocated. Higher slots need no memory yet."""
         self._free: list[int] = []
         self._snapshots: OrderedDict[int, list[int]] = OrderedDict()
-        """The tokens that each snapshot's slot has seen. The least recently used is first."""
+        """Maps each snapshot's slot to the tokens that led to its state, least recently used
+        first."""
         self._pinned: set[int] = set()
 
     @property
@@ -55,7 +56,7 @@ class StateManager:
         return length, found
 
     def add_snapshot(self, slot: int, tokens: list[int]) -> None:
-        """Take over an allocated slot, as the state after `tokens`."""
+        """Register an allocated slot as a snapshot of the state after `tokens`."""
         self._snapshots[slot] = tokens
 
     def pin(self, slot: int) -> None:

@@ -20,7 +20,8 @@ from burnish.config.schema import Config
 from burnish.distributed.placement import find_placements
 from burnish.model.cast_weights import find_cast_weights
 
-# The CPU's fraction is lower, because its memory is shared with the user's other programs.
+# The fraction of a device's memory that a run may fill. It is lower on a CPU, whose memory is
+# shared with the user's other programs.
 _USABLE_FRACTION = {"cpu": 0.6, "cuda": 0.85}
 _MIN_SPARE_BYTES = 2**28
 _MAX_ACTIVATION_CACHE_BYTES = 2**32
@@ -36,9 +37,11 @@ class ParameterCounts(NamedTuple):
     """The teacher's memory, in float32 values."""
     has_critic: bool
     saved: float = 0
-    """What bfloat16 or NF4 saves in each frozen copy of the policy, in float32 values."""
+    """The memory that 16-bit or NF4 storage saves per frozen copy of the policy, in float32
+    values."""
     has_reference: bool = False
-    """Whether a separate reference is known to exist. A user's loss can need one without a KL."""
+    """Whether a separate reference model is known to exist. A user's loss can need one even if the
+    config has no KL term."""
     hidden_matrices: float = 0
     """The trainable parameters that Muon would update."""
 
@@ -49,7 +52,7 @@ class ParameterCounts(NamedTuple):
         return (self.trained * train.optimizer_states - in_muon) * (1 + self.has_critic)
 
     def weights(self, config: Config) -> float:
-        """Size the policy, reference, critic and teacher together, in float32 values.
+        """Return the total size of the policy, reference, critic and teacher, in float32 values.
 
         With LoRA, the reference is the policy with its adapter disabled. An unsharded critic shares
         the policy's frozen weights.
@@ -100,7 +103,8 @@ def sampler_stores_casts(config: Config, dtype: torch.dtype) -> bool:
 def may_keep_sampler_weights(config: Config) -> bool:
     """Return whether a sampler on the learner's GPU gains from keeping its weights in training.
 
-    Only CUDA graphs need them kept. A run that offloads has no memory to spare for that.
+    Keeping them helps only CUDA graphs, which then need not be captured again. A run that offloads
+    has no memory to spare for them.
     """
     has_graphs = config.model.kernels == "auto" and config.parallel.sampler_tensor == 1
     samples = config.samples_on_ranks and not config.algorithm.offline
@@ -108,7 +112,10 @@ def may_keep_sampler_weights(config: Config) -> bool:
 
 
 def sampler_bytes(module: PreTrainedModel, dtype: torch.dtype, sharded: bool) -> int:
-    """Size a sampler's own weights over all of its ranks. `sharded` describes the learner."""
+    """Return the bytes of a sampler's own weights, summed over all of its ranks.
+
+    `sharded` says whether the learner is sharded.
+    """
     cast = find_cast_weights(module, sharded)
     size = sum(x.numel() * (dtype.itemsize if x in cast else 4) for x in module.parameters())
     # An output layer that is tied to the embedding is float32, and is cast for decoding.
@@ -135,9 +142,10 @@ def default_activation_cache_bytes(spare: float) -> float:
 
 
 def attention_score_bytes(module: PreTrainedModel, dtype: torch.dtype, max_seq_len: int) -> int:
-    """Return the attention probabilities that a layer on the plain tier saves for each token.
+    """Return the bytes per token of the attention probabilities that a plain-tier layer saves.
 
-    Only eager attention saves them. They grow with the sequence, so a short probe misses them.
+    Only eager attention saves them for the backward pass. They grow with the sequence length, so
+    measuring a short sequence would miss them.
     """
     if module._supports_sdpa:
         return 0

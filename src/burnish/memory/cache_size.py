@@ -1,6 +1,7 @@
 """How the sampler's memory is divided between the KV cache and a hybrid model's mixer states.
 
-The KV cache's size in tokens is the only budget. The states may take as much memory again.
+The only budget is the KV cache's size in tokens. The mixer states get about as many bytes as the KV
+cache, in addition to it.
 """
 
 from dataclasses import dataclass
@@ -24,9 +25,9 @@ class CacheSize:
 
     @classmethod
     def of(cls, module: PreTrainedModel, dtype: torch.dtype, ranks: int = 1) -> Self:
-        """Compute both from the model's shape, for one of `ranks` tensor-parallel ranks.
+        """Compute the sizes from the model's shape, for one of `ranks` tensor-parallel ranks.
 
-        Those split the KV cache, but each holds the whole of every state.
+        The ranks split the KV cache, but each rank holds every mixer state in full.
         """
         config = module.config.get_text_config()
         heads = getattr(config, "num_attention_heads", 1)

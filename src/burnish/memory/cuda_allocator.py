@@ -11,7 +11,7 @@ from contextlib import contextmanager
 import torch
 
 _VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
-"""In the order in which torch looks for them."""
+"""The environment variables that configure the allocator, in the order that torch checks them."""
 _ON, _OFF = "expandable_segments:True", "expandable_segments:False"
 _own_settings = ""
 
@@ -36,14 +36,15 @@ def enable_expandable_segments(device: torch.device) -> None:
 def shareable_allocations() -> Iterator[None]:
     """Within this block, allocate memory that another process can open through CUDA IPC.
 
-    Opening an expandable segment takes the right to trace its owner, which a child process or a
-    container usually lacks.
+    This turns expandable segments off. Opening one from another process requires ptrace permission
+    on its owner, which a child process or a container usually lacks.
     """
     settings = _user_settings() or _own_settings
     if _ON not in settings.replace(" ", ""):
         yield
         return
-    # Torch resets the options that a new string leaves out. Of two values, the last one counts.
+    # Repeat all settings, because torch resets the options that a new string leaves out. If an
+    # option appears twice, its last value wins.
     torch._C._accelerator_setAllocatorSettings(f"{settings},{_OFF}")
     try:
         yield

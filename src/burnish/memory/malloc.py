@@ -14,7 +14,8 @@ import psutil
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 _KEEP_OPTIONS = {_M_TRIM_THRESHOLD: -1, _M_MMAP_MAX: 0}
-# Setting a threshold stops glibc from raising it automatically, so restore the values it tends to.
+# The options to restore on exit. Once a threshold is set, glibc no longer raises it automatically,
+# so these are the values that it would eventually reach, not its initial ones.
 _DEFAULT_OPTIONS = {_M_TRIM_THRESHOLD: 2**26, _M_MMAP_THRESHOLD: 2**25, _M_MMAP_MAX: 65536}
 _until_exit = ExitStack()
 

@@ -20,7 +20,8 @@ from burnish.model.hidden_matrices import find_hidden_matrices
 from burnish.model.quantized_files import bytes_per_expert_value
 
 _GATING_FACTOR = 1.25
-"""Scales what the linear layers save, because the activation function saves one more tensor."""
+"""A factor on the activations that linear layers save for the backward pass, to account for the
+extra tensor that the activation function saves."""
 
 
 class ModelShape:
@@ -33,7 +34,8 @@ class ModelShape:
         self.layouts = LayoutConstraints(loading.load_skeleton(settings))
         self.parameters = module.num_parameters()
         self.frozen_counts = cache(partial(frozen.predict_weights, settings))
-        """Returns how the weights are stored when they are frozen, given the compute dtype."""
+        """A function from the compute dtype to the `WeightCounts` of the model when it is
+        frozen."""
         self.layers = max(1, len(hf_layers.layer_stack(module)))
         self.hidden_size: int = self._config.hidden_size
         self.residual_width: int = self.hidden_size * getattr(self._config, "hc_mult", 1)
@@ -55,25 +57,27 @@ class ModelShape:
         adapted = lora.find_adapted_experts(module)
         sizes = (sum(x.numel() for x in layer.get_base_layer().parameters()) for layer in adapted)
         self.merged_expert_values = max(sizes, default=0)
-        """The values of one layer's experts, if LoRA adds its adapter to a copy of them."""
+        """The parameter count of one layer's fused experts if they have a LoRA adapter, or else 0.
+        PEFT merges the adapter into a temporary copy of them."""
         self.hidden_matrices = sum(x.numel() for x in find_hidden_matrices(module))
         """The trainable parameters that Muon would update."""
         self.sampler_bytes = cache(partial(accounting.sampler_bytes, module))
-        """Sizes a sampler's own weights, given the compute dtype and if the learner is sharded."""
+        """A function that returns the bytes of a sampler's own weights, given the compute dtype and
+        whether the learner is sharded."""
         self.cache_size = cache(partial(CacheSize.of, module))
-        """Sizes the KV cache and any mixer states, given the compute dtype and the ranks."""
+        """A function from the compute dtype and the tensor-parallel size to the `CacheSize`."""
         self._cast_weights = find_cast_weights(module, sharded=True)
         self._kinds: dict[object, Counter[ParameterClass]] = {}
 
     def engine_bytes(self, dtype: torch.dtype) -> float:
-        """Size the weights in vLLM or SGLang, which keep a checkpoint's experts quantized."""
+        """Return the bytes of the weights in vLLM or SGLang, which do not dequantize experts."""
         if not self._quantization:
             return dtype.itemsize * self.parameters
         in_experts = self._expert_values * bytes_per_expert_value(self._quantization)
         return in_experts + dtype.itemsize * (self.parameters - self._expert_values)
 
     def attention_score_bytes(self, dtype: torch.dtype, max_seq_len: int) -> int:
-        """Return what a layer's eager attention saves for each token, or 0 if it is not used."""
+        """Return the bytes per token that a layer's eager attention saves, or 0 if it is unused."""
         scores = accounting.attention_score_bytes(self._module, dtype, max_seq_len)
         return scores * self.is_plain_tier
 

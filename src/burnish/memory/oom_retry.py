@@ -36,7 +36,8 @@ def retry_on_oom(
                     "memory or set train.activation_checkpointing=true, and start the same run "
                     "again. Otherwise, start a new run with shorter sequences or a smaller model."
                 ) from error
-        # This is outside `except`, where the traceback still holds the failed attempt's tensors.
+        # Free memory only after `except`, in which the traceback holds the failed attempt's
+        # tensors.
         gc.collect()
         release_memory(device)
         log.warning("The device ran out of memory. Retrying with %s.", setting)

@@ -51,10 +51,12 @@ class MemoryEstimate(NamedTuple):
     optimizer: float
     gradients: float
     buffers: float
-    """Weights that are gathered or cast for a pass or kept for sampling, gradients, and logits."""
+    """Working memory: the logits, temporary gradients, and copies of weights that are gathered or
+    cast for a pass, or kept for the sampler."""
     activations: float
     sampling: float
-    """The sampler's weights and KV cache. They reuse the memory of the three fields above."""
+    """The sampler's weights and KV cache. They reuse the memory of `gradients`, `buffers` and
+    `activations`, since sampling and training take turns."""
     peak: float
 
 
@@ -104,9 +106,9 @@ class MemoryModel:
 
     @property
     def export_bytes(self) -> float:
-        """The host memory in which a sharded run's first rank writes the final model.
+        """The host memory that a sharded run's first rank needs to export the final model.
 
-        It holds one file's weights, and a copy of them in the file's layout.
+        That rank holds one file's weights, and a copy of them in the file's layout.
         """
         return 2 * (SHARD_BYTES + max(self._unsharded_bytes()))
 
@@ -128,7 +130,7 @@ class MemoryModel:
             weights = self._sampler_weight_bytes()
             spare = min(self._spare_bytes(n, weights) for n in range(config.parallel.pipeline))
         else:
-            gradients = self._resident_bytes(0)[2]  # The prepacked weights take their memory.
+            gradients = self._resident_bytes(0)[2]  # The prepacked weights reuse this memory.
             extra = max(0, self._prepacked_bytes - gradients)
             spare = self._spare_bytes(0, self._activation_cache_bytes() + extra)
         return self._cache_size.tokens_within(spare)
@@ -224,7 +226,10 @@ class MemoryModel:
         return int(spare / self._activation_bytes(stage, recomputed))
 
     def _estimate_stage(self, stage: int) -> MemoryEstimate:
-        """Estimate a rank's memory in `stage`. It peaks at resident state plus the worst phase."""
+        """Estimate a rank's memory in the pipeline stage `stage`.
+
+        The peak is the memory that is always in use, plus that of the run's most demanding phase.
+        """
         weights, optimizer, gradients = self._resident_bytes(stage)
         tokens, recomputed = self.micro_batch
         activations = tokens * self._activation_bytes(stage, recomputed)
@@ -281,7 +286,7 @@ class MemoryModel:
 
     @property
     def _policy_counts(self) -> WeightCounts:
-        """How the policy is stored by an unsharded learner."""
+        """The policy's parameter counts, as an unsharded learner stores it."""
         if self.config.model.lora.rank:
             return self.model.frozen_counts(self._dtype)
         return WeightCounts(self.model.parameters)
@@ -353,7 +358,7 @@ class MemoryModel:
         return weights + min(wanted, max(available, self._kv_cache_bytes(self.max_seq_len)))
 
     def _sampler_weight_bytes(self) -> float:
-        """Size the weights on one device of a sampler, with any copies that it makes to decode."""
+        """Return the bytes of a sampler's weights on one device, with any copies for decoding."""
         config, ranks = self.config, self._sampler_ranks
         if config.rollout.engine != "builtin":
             return self.model.engine_bytes(self._dtype) / ranks

@@ -26,7 +26,7 @@ _PROBE_TOKENS = 8
 _SATURATING_TOKENS = {"cpu": 2048, "cuda": 16384}
 """The micro-batch size to aim for. Matrix multiplications reach full speed well below it."""
 _MIN_USEFUL_TOKENS = 2048
-"""The sampler's weights are not kept if a micro-batch would then be smaller than this."""
+"""The smallest micro-batch that is acceptable as the cost of keeping the sampler's weights."""
 _MICRO_BATCHES_PER_STAGE = 4
 
 
@@ -53,10 +53,11 @@ class TokenBudget:
     def keep_sampler_weights_if_room(
         self, size: float, max_seq_len: int, checkpointing: bool | Literal["auto"]
     ) -> Self:
-        """Take `size` bytes for the sampler's weights from the micro-batch, if it can spare them.
+        """Return a budget that reserves `size` bytes for the sampler's weights, if there is room.
 
         CUDA graphs hold the addresses of those weights, so keeping them avoids another capture.
-        There is room if a micro-batch still holds the `max_seq_len` sequence, and a useful minimum.
+        There is room if a micro-batch can still hold `max_seq_len` tokens, and at least
+        `_MIN_USEFUL_TOKENS`. Otherwise this budget is returned unchanged.
         """
         share_left = 1 - size / self.spare_bytes
         smaller = replace(
@@ -83,7 +84,10 @@ class MicroBatchBudget:
     pipeline_stages: int = 1
 
     def max_tokens(self, longest_prompt: int, response_tokens: int = 0) -> int:
-        """Return the token limit of a micro-batch. `response_tokens` counts the whole batch's."""
+        """Return the token limit of a micro-batch.
+
+        `response_tokens` is the total for the whole batch, and matters only with a pipeline.
+        """
         if self.micro_batch_tokens != "auto":
             return self.micro_batch_tokens
         fits = self.token_budget

@@ -20,7 +20,8 @@ from torch import Tensor
 from burnish.model.device import send
 from burnish.model.prefix_tree import PrefixTree
 
-# This is finite so that a block in which a query sees no key gets a weight of 0 rather than NaN.
+# The score of a masked key. It is finite so that a block in which a query sees no key gets a weight
+# of 0 rather than NaN.
 _MASKED_SCORE = -1e30
 _SCORES_PER_TILE = 2**20
 _flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
@@ -37,7 +38,7 @@ class AttentionMaskRule:
     """True if the rule is known to be exactly `key <= query`, so that it need not be evaluated."""
 
     def __getitem__(self, index: tuple[slice, ...]) -> Self:
-        """Allow slices that keep the whole mask. Gemma 4 takes one for its KV-sharing layers."""
+        """Accept only slices that keep the whole mask, as Gemma 4's KV-sharing layers use."""
         if any(part not in (slice(None), slice(0, None)) for part in index):
             raise NotImplementedError("it takes a part of its attention mask")
         return self
@@ -96,7 +97,7 @@ class PartialAttention(NamedTuple):
 
 
 def empty_part(query: Tensor, value: Tensor, sinks: Tensor | None) -> PartialAttention:
-    """Return an empty accumulator for `merge_into`, which holds only any attention sinks."""
+    """Return an accumulator for `merge_into` that covers no keys yet, only any attention sinks."""
     rows = query.shape[:-1]
     lse = query.new_full(rows, -torch.inf, dtype=torch.float32)
     if sinks is not None:
@@ -234,7 +235,10 @@ class TreeLayout:
         return AttentionFunction.apply(*passes, layer, layer.sinks, query, key, value)
 
     def read_prefix(self, row: int, length: int, key: Tensor, value: Tensor) -> list[Tensor]:
-        """Return the keys and the values of the `length` tokens of a sequence that end at `row`."""
+        """Return one sequence's keys and values, from its first token through the token at `row`.
+
+        `length` is the number of those tokens.
+        """
         segment = self._segments[bisect(self._segments, row, key=lambda x: x.start) - 1]
         parts = [slice(segment.start, row + 1)]
         while segment.parent is not None:

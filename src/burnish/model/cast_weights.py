@@ -19,7 +19,7 @@ _ROUTER_NAMES = {"gate", "router"}
 def find_layer_types(module: PreTrainedModel) -> dict[Tensor, set[type]]:
     """Return the types of the layers that use each `weight`, apart from routers and adapters.
 
-    A tied weight has several.
+    A tied weight can have several types, such as `nn.Embedding` and `nn.Linear`.
     """
     types: dict[Tensor, set[type]] = defaultdict(set)
     for name, weight in module.named_parameters(remove_duplicate=False):
@@ -30,11 +30,14 @@ def find_layer_types(module: PreTrainedModel) -> dict[Tensor, set[type]]:
 
 
 def find_cast_weights(module: PreTrainedModel, sharded: bool) -> set[Tensor]:
-    """Return the weights that are always cast. `sharded` says whether the learner is sharded."""
+    """Return the weights that a forward pass uses only after a cast to the compute dtype.
+
+    `sharded` says whether the learner is sharded.
+    """
     weights = {weight for weight, types in find_layer_types(module).items() if types == {nn.Linear}}
     for experts in moe.expert_modules(module) if sharded else ():
         weights.update(lora.get_base_layer(experts).parameters(recurse=False))
-    # A frozen tower is exported as it was loaded, so it must not be rounded.
+    # A frozen vision or audio tower is exported as it was loaded, so it must not be rounded.
     return weights.difference(multimodal.tower_parameters(module))
 
 

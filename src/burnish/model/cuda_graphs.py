@@ -44,7 +44,7 @@ def forbid_host_sync(work: Callable[[], Tensor]) -> Replay:
 
     def replay() -> Tensor:
         previous = torch.cuda.get_sync_debug_mode()
-        with warnings.catch_warnings(action="ignore"):  # It warns that the mode is a prototype.
+        with warnings.catch_warnings(action="ignore"):  # PyTorch warns that this is a prototype.
             torch.cuda.set_sync_debug_mode("error")
         try:
             return work()
@@ -66,7 +66,7 @@ class _Bucket:
 class DecodeGraphs:
     """Runs decode steps as CUDA graphs, capturing one for each padded batch shape on first use.
 
-    The graphs last until a tensor that they read moves, which `bind` detects.
+    The graphs stay valid until a tensor that they read changes its address, which `bind` detects.
     """
 
     def __init__(self, create_capture: Callable[[], Capture], device: torch.device) -> None:
@@ -108,7 +108,10 @@ class DecodeGraphs:
         self._current = self._buckets[shape]
 
     def run(self, work: Callable[[Tensor, BatchMetadata], Tensor], tokens: Tensor) -> Tensor:
-        """Run the decode step `work` by replaying its graph. Each `work` must do the same."""
+        """Run the decode step `work` by replaying its graph, which is captured on first use.
+
+        Every call must pass an equivalent `work`, because a replay ignores that argument.
+        """
         bucket = self._current
         bucket.tokens[: len(tokens)] = tokens
         if bucket.replay is not None:

@@ -25,7 +25,11 @@ def choose_device(name: str) -> torch.device:
 
 
 def choose_dtype(name: str, device: torch.device) -> torch.dtype:
-    """Resolve `model.dtype`. `auto` is the 16-bit type that a GPU's matrix units take, if any."""
+    """Resolve `model.dtype`.
+
+    `auto` is bfloat16 if the GPU supports it, float16 on an older GPU with tensor cores, and
+    float32 on any other GPU or on a CPU.
+    """
     if device.type == "cpu":
         return torch.float32 if name == "auto" else getattr(torch, name)
     with torch.cuda.device(device):
@@ -61,7 +65,7 @@ def send(values: Tensor, device: torch.device) -> Tensor:
 
 
 def release_memory(device: torch.device) -> None:
-    """Empty the CUDA cache, because sampling and training cannot reuse each other's blocks."""
+    """Release the CUDA allocator's cached blocks, which sampling and training cannot share."""
     if device.type == "cuda":
         torch.cuda.empty_cache()
 

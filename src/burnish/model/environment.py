@@ -1,4 +1,4 @@
-"""Temporary environment variables, for libraries that have no other switch."""
+"""Temporary environment variables, for libraries that can be configured in no other way."""
 
 import os
 from collections.abc import Iterator

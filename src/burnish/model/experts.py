@@ -59,7 +59,7 @@ ExpertsInterface.register(OUR_EXPERTS, run_grouped)
 def find_cast_matrices(module: nn.Module) -> list[tuple[nn.Module, str]]:
     """Return the owner and name of each expert matrix that `run_grouped` uses only after a cast.
 
-    Experts with a LoRA adapter are left out, since that is added before the cast.
+    Experts with a LoRA adapter are left out, since the adapter is added to them before the cast.
     """
     adapted = {getattr(layer, "base_layer", None) for layer in module.modules()}
     layers: list[Any] = [x for x in module.modules() if hasattr(x, "_apply_gate")]

@@ -68,7 +68,8 @@ def quantize(
 def dequantize(values: Tensor, scale: Tensor, block: tuple[int, int]) -> Tensor:
     """Return the float32 weight for FP8 `values` and their blocks' scales.
 
-    `transformers` infers the block from the scale's shape, which is wrong if the last is smaller.
+    `transformers` infers the block size from the scale's shape, which is wrong if the last block is
+    smaller than the others.
     """
     return values.float().mul_(_expand_scale(scale, values.shape, block))
 

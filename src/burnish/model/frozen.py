@@ -1,4 +1,4 @@
-"""Holds a frozen model (a LoRA base, the reference, a teacher) once, in 16 bits or NF4.
+"""Stores a frozen model (a LoRA base, the reference, a teacher) in 16 bits or NF4.
 
 Autocast rounds a linear layer's weight to the compute dtype anyway, so storing it that way changes
 no result. The embedding is stored in bfloat16, and only if that loses nothing. Norms, biases, MoE
@@ -37,7 +37,7 @@ class WeightCounts(NamedTuple):
     compact: int = 0
     """The parameters that are stored in 16 bits or NF4, and so need no copy for autocast."""
     saved: float = 0
-    """The memory that this saves, in float32 values."""
+    """The memory that compact storage saves, in float32 values (units of 4 bytes)."""
 
 
 def load(settings: ModelConfig, device: torch.device, dtype: torch.dtype) -> PreTrainedModel:
@@ -73,7 +73,7 @@ def copy_network(network: Network) -> Network:
 
 
 def sample_weights(module: PreTrainedModel) -> list[bytes]:
-    """Return the fingerprint's samples of the weights, as they were before any conversion."""
+    """Return a sample of each weight for `loading.fingerprint`, taken before any conversion."""
     layers = find_frozen_layers(module)
     scales = {layer.scales for layer in layers.values() if isinstance(layer, Nf4Linear)}
     return [
@@ -151,14 +151,14 @@ def _choose_quantized(module: PreTrainedModel, settings: ModelConfig) -> set[Ten
 
 
 class _Converter:
-    """Converts a model's weights one at a time, and then gives their layers the matching class."""
+    """Converts weights to compact formats, and then turns their layers into `FrozenLayer`s."""
 
     def __init__(
         self, formats: dict[str, str], dtype: torch.dtype, rounded: RoundedWeights | None = None
     ) -> None:
         self._formats, self._dtype, self._rounded = formats, dtype, rounded
         self._attributes: dict[Tensor, dict[str, object]] = {}
-        """What the `FrozenLayer` of each converted weight needs to have."""
+        """For each converted weight, the attributes to set on its `FrozenLayer`."""
 
     def convert_loaded(self, name: str, weight: nn.Parameter) -> None:
         if hf_weights.is_loaded(weight):

@@ -94,15 +94,16 @@ def quantize_nf4(weight: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def find_frozen_layers(module: nn.Module) -> dict[Tensor, FrozenLayer]:
-    """Return the `FrozenLayer` of each parameter that is stored compactly. A tied one has one."""
+    """Map each compactly stored weight to its `FrozenLayer`, or to one of them if it is tied."""
     return {layer.stored: layer for layer in module.modules() if isinstance(layer, FrozenLayer)}
 
 
 @contextmanager
 def hiding_values(module: nn.Module) -> Iterator[None]:
-    """Within this context, a frozen linear layer's `weight` is float32 zeros, which cost nothing.
+    """Make each frozen linear layer's `weight` read as float32 zeros within this context.
 
-    PEFT reads each weight many times, only to give the adapter its dtype and device.
+    PEFT reads each weight many times, only to give the adapter its dtype and device. The zeros take
+    no memory, whereas each normal read makes a float32 copy.
     """
     layers = [layer for layer in module.modules() if isinstance(layer, _FrozenLinear)]
     try:
@@ -120,7 +121,10 @@ def _emulates_bfloat16(x: Tensor) -> bool:
 
 
 class _ConvertedLinear(torch.autograd.Function):
-    """A frozen layer's matmul. It converts the weight again in backward, so as not to keep it."""
+    """A frozen linear layer's matmul, with its weight converted to the input's dtype.
+
+    The backward pass converts the weight again, so that autograd need not save the converted copy.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, layer: _FrozenLinear) -> Tensor:

@@ -22,11 +22,12 @@ _LOGITS_PER_BLOCK = {"cpu": 2**19, "cuda": 2**27}
 _NUCLEUS_CANDIDATES = 1024
 
 HeadLookup = Callable[[slice, Tensor, Tensor], Tensor]
-"""A cache lookup in place of `LogProbHead.multiply`: (token slice, features, output buffer)."""
+"""A replacement for `LogProbHead.multiply` that reads its result from the activation cache. The
+arguments are a slice of the scored tokens, their features, and the output buffer."""
 
 
 class ScoreGradient(NamedTuple):
-    """What the backward pass knows of each scored token. Each field is [tokens]."""
+    """The per-token inputs of the head's backward pass. Each field has the shape [tokens]."""
 
     targets: Tensor
     logprob: Tensor
@@ -139,7 +140,8 @@ def filter_logits_(logits: Tensor, distribution: Distribution, keep: Tensor | No
     `keep` [n] holds one token per row, and the cutoff is lowered to include it if necessary. So a
     sampled token keeps a finite log-prob after the weights have changed.
 
-    Greedy decoding (temperature 0) has no density, so it gets the log-probs of temperature 1.
+    Temperature 0 (greedy decoding) leaves the logits unscaled, so its log-probs are those of
+    temperature 1.
     """
     if distribution.temperature not in (0, 1):
         logits /= distribution.temperature
@@ -167,7 +169,8 @@ def find_cutoff_logit(logits: Tensor, distribution: Distribution) -> Tensor:
     if distribution.top_k is not None:
         ranked = logits.topk(min(distribution.top_k, vocabulary)).values
         return ranked[:, -1:] if top_p == 1 else _find_nucleus(ranked, ranked.softmax(-1), top_p)[0]
-    # The nucleus is nearly always among the few best tokens. Only rows where it is not are sorted.
+    # The top-p set nearly always lies within the best `_NUCLEUS_CANDIDATES` tokens, so only the
+    # rows where it does not are fully sorted.
     probs = logits.softmax(-1)
     ranked, tokens = logits.topk(min(_NUCLEUS_CANDIDATES, vocabulary))
     cutoff, found = _find_nucleus(ranked, probs.gather(1, tokens), top_p)
@@ -178,9 +181,10 @@ def find_cutoff_logit(logits: Tensor, distribution: Distribution) -> Tensor:
 
 
 def _find_nucleus(ranked: Tensor, probs: Tensor, top_p: float) -> tuple[Tensor, Tensor]:
-    """Return the logit [n, 1] at which descending `probs` add up to `top_p`, and whether they do.
+    """Return each row's top-p cutoff logit [n, 1], and whether its `probs` add up to `top_p`.
 
-    If they do not, it is the last of the logits `ranked`.
+    `ranked` holds logits in descending order, and `probs` their probabilities. In a row that does
+    not reach `top_p`, the cutoff is the last logit.
     """
     short = probs.cumsum(-1) < top_p
     return ranked.gather(1, short[:, :-1].sum(-1, keepdim=True)), ~short[:, -1]
@@ -207,7 +211,8 @@ class _ScoreCall(NamedTuple):
     def chunk_products(self, features: Tensor) -> Iterator[tuple[slice, Tensor]]:
         """Yield each chunk's slice of tokens, with the output layer's raw result for them.
 
-        The chunks share one buffer, because glibc would seldom reuse a freed one.
+        The chunks share one buffer, because glibc's malloc seldom reuses a freed block of this
+        size.
         """
         shape = (self.chunks[0].stop, self.head.vocabulary(features))
         buffer = features.new_empty(shape, dtype=torch.float32)
@@ -219,7 +224,10 @@ class _ScoreCall(NamedTuple):
             )
 
     def blocks(self, chunk: slice, product: Tensor) -> Iterator[tuple[slice, Tensor]]:
-        """Split a chunk into cache-sized slices. Yields each with its logits, made in place."""
+        """Split a chunk into slices that fit in the CPU cache, and yield each with its logits.
+
+        The logits overwrite `product`.
+        """
         size = max(1, _LOGITS_PER_BLOCK[product.device.type] // product.shape[1])
         logits = map(self.head.scale_and_cap_, product.split(size))
         return zip(_split_rows(chunk, size), logits, strict=True)

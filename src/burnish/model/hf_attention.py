@@ -1,4 +1,4 @@
-"""Registers our attention with `transformers`, and selects the one that a model uses."""
+"""Registers our attention with `transformers`, and sets which implementation a model uses."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -67,7 +67,8 @@ def packed_inputs(
         "input_ids": tokens[None],
         "position_ids": positions[None],
         # Without a mask, `transformers` would infer sequence boundaries from the positions. A
-        # hybrid model would look for padding in a 2-D mask, which waits for the GPU.
+        # hybrid model gets a 1-D mask, because it would search a 2-D one for padding, which
+        # synchronizes with the GPU.
         "attention_mask": mask if is_hybrid else mask[None],
         "use_cache": False,
         "burnish_layout": layout,

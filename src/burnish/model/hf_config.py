@@ -1,4 +1,4 @@
-"""Reads the context length, and what rules out packing, from a `transformers` config."""
+"""Reads a `transformers` config: the context length, and features that prevent sequence packing."""
 
 from typing import Any
 

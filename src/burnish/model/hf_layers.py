@@ -1,4 +1,4 @@
-"""Finds the layers of a `transformers` model, and runs them wrapped, replaced or in part.
+"""Finds the layers of a `transformers` model, and temporarily wraps, replaces or skips them.
 
 This and the other `hf_` modules rely on conventions that all model families follow. None of it is
 per family. The model's own forward pass always runs, so it builds the masks and the RoPE tables
@@ -32,7 +32,7 @@ def text_model(module: PreTrainedModel) -> PreTrainedModel:
 
 
 def decoder_layers(module: PreTrainedModel, with_towers: bool = False) -> list[nn.Module]:
-    """Return the text model's layers and, `with_towers`, those of any vision or audio tower."""
+    """Return the text model's layers. With `with_towers`, add any vision or audio tower's."""
     parts = (module if with_towers else text_model(module)).modules()
     return [layer for layer in parts if isinstance(layer, GradientCheckpointingLayer)]
 
@@ -45,7 +45,10 @@ def layer_stack(module: PreTrainedModel) -> nn.ModuleList:
 
 
 def find_distinct_layers(module: PreTrainedModel) -> set[int]:
-    """Return the indices of the first layers with each attention type and set of weight shapes."""
+    """Return the index of the first decoder layer of each kind.
+
+    Two layers are of one kind if they have the same attention type, weight names and weight shapes.
+    """
     types = getattr(module.config.get_text_config(), "layer_types", None) or []
     kinds = [
         (types[n : n + 1], [(name, p.shape) for name, p in layer.named_parameters()])
@@ -81,9 +84,11 @@ def text_modules(module: PreTrainedModel) -> list[Any]:
 def running_layers(
     module: PreTrainedModel, recompute: bool, compiled: bool = False, within: Within | None = None
 ) -> Iterator[None]:
-    """Within this context, run decoder layers with activation checkpointing, compiled, or wrapped.
+    """Change how the decoder layers run within this context.
 
-    The gradient checkpointing of `transformers` needs training mode, which would enable dropout.
+    `recompute` turns on activation checkpointing, `compiled` applies `torch.compile`, and `within`
+    gives a context to run each layer in. The gradient checkpointing of `transformers` is not used,
+    because it needs training mode, which would enable dropout.
     """
 
     def forward(layer: nn.Module) -> Callable[..., Any]:

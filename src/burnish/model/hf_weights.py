@@ -1,4 +1,4 @@
-"""Reaches a `transformers` model's weights as they are loaded, cast for decoding, or exported."""
+"""Helpers to watch a `transformers` model's weights load, cast them, and rename them for export."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -63,8 +63,8 @@ def with_cast_weights(
 ) -> Iterator[LogProbHead]:
     """Temporarily replace the matmuls' weights with copies in `dtype`. Yields the cast head.
 
-    Otherwise they would be cast again in every decoding pass. They are stored in `copies`, by
-    weight, and those that are already there keep their addresses.
+    Without the copies, every decoding pass would cast the weights again. `copies` maps each weight
+    to its copy. A copy that is already there is overwritten in place, so it keeps its address.
     """
 
     def cast(weight: Tensor) -> Tensor:

@@ -1,8 +1,8 @@
 """Runs the vision tower on one image at a time, and caches its features.
 
 An image is encoded by the model's stock forward pass over a sequence of only that image, which is
-stopped where it calls the text model. The arguments of that call show all that the family does with
-an image: its embeddings, its DeepStack features, its M-RoPE positions and its attention mask.
+stopped where it calls the text model. The arguments of that call hold everything that the model
+derives from an image: its embeddings, DeepStack features, M-RoPE positions and attention mask.
 """
 
 from collections import OrderedDict
@@ -101,10 +101,11 @@ class ImageEncoder:
 
 
 def _checksum(weight: Tensor) -> Tensor:
-    """Sum the bits of a trained weight's values. A frozen weight is recognized by its last value.
+    """Return a checksum of a weight: the sum of its values' bit patterns.
 
-    An optimizer may change any few values. PyTorch's version counter cannot be used, since it
-    misses writes through `data`, and differs between equal copies.
+    A trained weight is summed whole, because an optimizer step may change only a few of its values.
+    For a frozen weight, only the last value is used. PyTorch's version counter cannot be used,
+    since it misses writes through `data`, and differs between equal copies.
     """
     values = weight.detach().flatten()[0 if weight.requires_grad else -1 :]
     return values.float().view(torch.int32).sum(dtype=torch.int32)

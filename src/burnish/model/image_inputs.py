@@ -39,7 +39,10 @@ class ImageRun(NamedTuple):
 
 
 def find_runs(tokens: Sequence[int], row: int, position: int) -> list[ImageRun]:
-    """Find the images in a part of one sequence, which starts at this `row` and `position`."""
+    """Find the runs of image tokens in `tokens`, a contiguous part of one sequence.
+
+    The first token has the index `row` in the forward pass, and `position` in its sequence.
+    """
     runs = []
     # The values of an image's tokens are consecutive, so a run has one value of `token - offset`.
     for _, group in groupby(enumerate(tokens if has_images(tokens) else ()), lambda x: x[1] - x[0]):

@@ -1,7 +1,8 @@
 """Saves the model and tokenizer objects that were passed from Python, without changing them.
 
-A run reads its model from files, in every worker, on each resume and for each export. Each folder
-is named by a digest of its contents, so runs share it, and none overwrites another's.
+They must be saved because a run reads its model from files: in every worker, on each resume and for
+each export. Each folder is named by a digest of its contents, so runs with the same model share a
+folder, and no run overwrites another's.
 """
 
 import copy
@@ -50,7 +51,7 @@ def _translate_lora_config(config: Any, settings: Settings) -> Settings:
     remedy = "Leave that option out."
     found = peft_settings.translate_peft_config(vars(config), "`model.lora`", remedy)
     if config.target_modules is None or not found["model.lora.targets"]:
-        # PEFT then has a default for each family, not all layers.
+        # Without targets, PEFT adapts a default list of layers for each model family.
         family = loading.load_architecture(_locate(settings)).model_type
         targets = peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.get(family)
         if not targets:
@@ -60,7 +61,7 @@ def _translate_lora_config(config: Any, settings: Settings) -> Settings:
 
 
 def _locate(settings: Settings) -> ModelConfig:
-    """Validate the settings that say where a model's files are."""
+    """Return a validated `ModelConfig` with only the settings that locate the model's files."""
     keys = (f"model.{name}" for name in ("name", "revision", "tokenizer", "trust_remote_code"))
     return validate({key: settings[key] for key in keys if key in settings}, whole=False).model
 
@@ -143,7 +144,10 @@ def _rebuild(module: Any, weights: Mapping[str, Tensor], trust_remote_code: bool
 
 
 def _check_frozen_weights(module: Any, has_adapter: bool, fixed: set[str]) -> None:
-    """Refuse a choice of trainable weights that training would not follow."""
+    """Raise `UserError` if the `requires_grad` flags differ from the weights that a run trains.
+
+    A run trains either all weights or only the adapter. The weights named in `fixed` are ignored.
+    """
     flags = {n: x.requires_grad for n, x in module.named_parameters() if n not in fixed}
     wrong = [name for name, flag in flags.items() if flag != (".lora_" in name or not has_adapter)]
     if wrong and any(flags.values()):  # A model that was loaded for inference is all frozen.
@@ -156,7 +160,7 @@ def _check_frozen_weights(module: Any, has_adapter: bool, fixed: set[str]) -> No
 def _extract_adapter(
     configs: Mapping[str, Any], layers: list[Any], state: Mapping[str, Tensor]
 ) -> Callable[[Path], None]:
-    """Check a model's only adapter, and return a function that writes it to a folder."""
+    """Check that the model has one supported adapter, and return a function that saves it."""
     if len(configs) != 1:
         raise UserError(
             f"{_SUBJECT} has the adapters {', '.join(configs)}, and only one can be trained. Merge "
@@ -181,7 +185,8 @@ def _extract_adapter(
             )
 
     def write(folder: Path) -> None:
-        text = json.dumps(config.to_dict(), default=sorted, sort_keys=True)  # It holds sets.
+        # The config holds sets.
+        text = json.dumps(config.to_dict(), default=sorted, sort_keys=True)
         (folder / peft_settings.ADAPTER_CONFIG).write_text(text, encoding="utf-8")
         save_file(weights, folder / peft_settings.ADAPTER_WEIGHTS, {"format": "pt"})
 

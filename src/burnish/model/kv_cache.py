@@ -52,7 +52,7 @@ class TokenSpan(NamedTuple):
 
 
 class LayerCache(NamedTuple):
-    """One layer's keys and values, each [kv heads, slots, dim]. It is not initialized."""
+    """One layer's keys and values, each [kv heads, slots, dim]. Unused slots are uninitialized."""
 
     keys: Tensor
     values: Tensor
@@ -104,7 +104,7 @@ def _locate(layer_cache: LayerCache) -> Tensor:
 
 
 class QueryBlocks(NamedTuple):
-    """Blocks of attention: in each, consecutive rows attend to one range of one page table."""
+    """A table of attention blocks. A block is consecutive query rows and a range of cached keys."""
 
     table: Tensor
     """[blocks, 4]: the first row, the number of rows, and the first and end positions of the keys.
@@ -124,14 +124,15 @@ class BatchMetadata:
     page_tables: Tensor
     """[sequences, pages], padded with page 0."""
     state_slots: Tensor
-    """[sequences]: the slot of each one's mixer state, if a CUDA graph decodes a hybrid model."""
+    """[sequences]: each sequence's slot in the `StateCache`. It is empty unless a CUDA graph
+    decodes a hybrid model."""
     copies: Tensor
     """[2, n]: source and target slots, which each layer copies after writing its new tokens. A
     sequence that branches off in the middle of a page gets the start of that page in this way."""
     decode: QueryBlocks
     """One block for each sequence that runs a single token. These are the first rows."""
     shared: QueryBlocks
-    """Prefixes that several of those rows share, and which their `decode` blocks leave out."""
+    """One block for each prefix that several decoding rows share. Their `decode` blocks skip it."""
     prefill: QueryBlocks
     """One block for each sequence that runs several tokens."""
     rope_shifts: Tensor
@@ -155,7 +156,10 @@ class BatchMetadata:
         )
 
     def padded(self, rows: int, pages: int) -> "BatchMetadata":
-        """Pad a batch that only decodes to shapes that depend on `rows` and `pages` alone."""
+        """Pad a decode-only batch for a CUDA graph.
+
+        The padded shapes depend only on `rows` and `pages`.
+        """
 
         def pad(x: Tensor, *shape: int) -> Tensor:
             result = x.new_zeros(shape)

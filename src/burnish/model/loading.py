@@ -115,7 +115,8 @@ def _replace_chat_template(tokenizer: Any, source: str, trust_remote_code: bool)
         ) from error
     if not template or "{" not in str(template):
         raise UserError(f"`model.chat_template`: {source} has no Jinja chat template.")
-    if template != tokenizer.chat_template:  # The model's own parser is for its own template.
+    # The model's response template can parse only the replies of its own chat template.
+    if template != tokenizer.chat_template:
         tokenizer.chat_template, tokenizer.response_template = template, response_template
 
 
@@ -285,11 +286,12 @@ def fingerprint(
 
 
 def _save_pretrained(module: PreTrainedModel, folder: Path, with_weights: bool) -> None:
-    """Save a model. Without its weights, the caller must add those to `folder` in float32."""
+    """Save a model. If `with_weights` is false, the caller must add float32 weights to `folder`."""
     with _no_progress_bars():
         module.save_pretrained(folder, state_dict=None if with_weights else {})
     if not with_weights:
-        module.config.dtype = torch.float32  # `save_pretrained` sets that of the first parameter.
+        # `save_pretrained` has set the config's dtype to that of the first parameter.
+        module.config.dtype = torch.float32
         module.config.save_pretrained(folder)
 
 
@@ -305,7 +307,8 @@ def _from_tensors(
     like: PreTrainedModel, tensors: dict[str, Any], skipped_layers: Collection[int]
 ) -> PreTrainedModel:
     """Build a model with the class and config of `like` from safetensors slices."""
-    # Vectors are read even in skipped layers, because some are buffers that a rank's sampler needs.
+    # 1-D tensors are read even in skipped layers, because some are buffers that the sampler on this
+    # rank needs.
     read = {
         n: x
         for n, x in tensors.items()
@@ -356,7 +359,8 @@ def _pretrained_args(config: ModelConfig) -> Iterator[tuple[str, dict[str, Any]]
     local = Path(name).is_dir()
     if not local and (name.startswith((".", os.sep)) or name.count("/") > 1 or Path(name).exists()):
         raise UserError(f"`model.name`: there is no folder at {Path(name).absolute()}.")
-    # `transformers` would apply the adapter unasked, even if the folder also holds a full model.
+    # `transformers` would apply the adapter automatically, even if the folder also holds a full
+    # model.
     if Path(name, ADAPTER_CONFIG).is_file() and not Path(name, CHECKPOINT_MANIFEST).exists():
         if any(Path(name).glob("model*.safetensors")):
             raise UserError(

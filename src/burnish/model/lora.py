@@ -62,7 +62,7 @@ def add_adapter(module: PreTrainedModel, config: LoraConfig, seed: int) -> Any:
         raise UserError(
             f"`model.lora.targets` should name linear layers. PEFT says: {cause:.300}"
         ) from None
-    # PEFT takes these two names for the fused experts' `gate_up_proj`, and doubles its rank.
+    # PEFT maps these two targets to the fused experts' `gate_up_proj`, and doubles its LoRA rank.
     fused = ("gate_proj", "up_proj") if wrapper.peft_config["default"].rank_pattern else ()
     for target in layers:
         if not _matches_any(target, [*names, *fused, ALL_LINEAR]):
@@ -79,7 +79,8 @@ def add_adapter(module: PreTrainedModel, config: LoraConfig, seed: int) -> Any:
             "doubles their rank. Set it to false, and multiply `model.lora.alpha` by sqrt(rank)."
         )
     if towers:
-        # Engines read the saved targets, and refuse those that only a tower has.
+        # vLLM and SGLang read the saved targets, and reject any that only a vision or audio tower
+        # has.
         adapted, saved = wrapper.base_model.targeted_module_names, wrapper.peft_config["default"]
         saved.target_modules = {x for x in saved.target_modules if _matches_any(x, adapted)}
     for layer in find_adapted_experts(module):
@@ -169,7 +170,8 @@ def read_adapter(module: PreTrainedModel, folder: Path, names: Iterable[str]) ->
     """Read the saved adapter's weights, by their `names` in the wrapped `module`.
 
     Weights for a vision or audio tower are skipped, since they have no effect on text. PEFT's own
-    reader goes by the layers that a module has, and a pipeline stage has only some.
+    loader is not used, because it depends on which layers the module has, and a pipeline stage has
+    only some.
     """
     towers, stored = _tower_prefixes(module), load_file(folder / ADAPTER_WEIGHTS)
     saved = {name: weight for name, weight in stored.items() if not name.startswith(towers)}
@@ -180,7 +182,7 @@ def read_adapter(module: PreTrainedModel, folder: Path, names: Iterable[str]) ->
 
 
 def adapts_towers(module: PreTrainedModel, folder: Path) -> bool:
-    """Return whether the adapter in `folder` changes a tower. A `lora_B` of zeros does not."""
+    """Return whether the adapter in `folder` has a nonzero `lora_B` in a vision or audio tower."""
     towers, file = _tower_prefixes(module), folder / ADAPTER_WEIGHTS
     stored = load_file(file) if file.is_file() else {}  # A sharded checkpoint has no such file.
     return any(

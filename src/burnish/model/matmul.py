@@ -25,7 +25,7 @@ class PackedMatmul(Protocol):
 
 
 class RowProjection(Protocol):
-    """A gather of rows, fused with their projection onto a few vectors. See `project_rows`."""
+    """The signature of `project_rows`, which gathers rows and projects them onto a few vectors."""
 
     def __call__(
         self, x: Tensor, vectors: Tensor, rows: Tensor | None = None, out: Tensor | None = None
@@ -78,8 +78,8 @@ def prepack(weight: Tensor, bias: Tensor | None) -> PackedMatmul:
 def with_lora_detached(module: nn.Module) -> Iterator[Callable[[nn.Linear], Tensor]]:
     """Temporarily replace each LoRA linear layer with its base layer.
 
-    Yields a function that returns a linear layer's weight with its adapter merged, which the
-    caller must run the layer on. Merging one layer at a time avoids an extra copy of the model.
+    Yields a function that returns a linear layer's weight with its adapter merged. The caller must
+    run the layer with that weight. Merging one layer at a time avoids an extra copy of the model.
     Use it only in float32. In bfloat16, rounding the sum would lose a small adapter.
     """
     adapted: list[tuple[nn.Module, str, Any]] = [

@@ -19,7 +19,7 @@ from burnish.model.weight_files import get_layer_index
 from burnish.types import NamedWeights
 
 SHARD_BYTES = 2**28
-"""A shard ends with the first decoder layer that takes it to this size."""
+"""The target size of a weight file. A file may exceed it, because no decoder layer is split."""
 
 
 @torch.no_grad()
@@ -42,7 +42,7 @@ def write_merged_weights(
     unwritten: dict[Tensor, str] = {}
     for name, weight in exported.state_dict(keep_vars=True).items():
         if ".lora_" not in name and weight not in scales:
-            unwritten.setdefault(weight, _without_adapter(name))  # A tied one is saved once.
+            unwritten.setdefault(weight, _without_adapter(name))  # A tied weight is saved once.
     named = module.named_parameters(remove_duplicate=False)
     parameters = {_without_adapter(name): weight for name, weight in named}
     rounded, writer = find_rounded_weights(module), _ShardWriter(exported, folder, source)

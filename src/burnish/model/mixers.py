@@ -24,7 +24,8 @@ from burnish.model import hf_head, hf_layers
 from burnish.model.device import send
 
 MixerState = tuple[Tensor, ...]
-"""A batch's last inputs to the convolution, then any recurrent state. Both are [batch, ...]."""
+"""A mixer's state: the last inputs to its convolution, and then its recurrent state if it has one.
+Both are [batch, ...]."""
 _DEFAULT_CHUNK = 64
 """The chunk size of linear attention, which `transformers` does not store on the mixer."""
 
@@ -73,13 +74,14 @@ def _cache_argument(forward: Callable[..., Any]) -> str:
 
 
 class _FunctionalCacheLayer(LinearAttentionLayer):
-    """A mixer's cache that replaces its tensors, so that gradients flow through them.
+    """A mixer's cache that is updated out of place, so that gradients flow through its states.
 
-    The stock one overwrites them. A mixer still does that itself when it decodes a single token.
+    The stock cache overwrites its tensors in place. A mixer still overwrites them itself when it
+    decodes a single token.
     """
 
     def __init__(self, initial: MixerState) -> None:
-        # The base class would also create a token counter, in each of the many calls.
+        # Skip the base class's `__init__`, which would create a token counter on every mixer call.
         conv, recurrent = (*initial, None, None)[:2]
         self.conv_states, self.recurrent_states = {0: conv}, {0: recurrent}
         self.has_previous_state, self.record_past = {0: bool(initial)}, False
@@ -112,7 +114,7 @@ class SegmentBatches:
     def __init__(self, batches: Sequence[Sequence[Sequence[int]]], device: torch.device) -> None:
         """Each segment is given as its tokens' indices in the row.
 
-        Every token must occur. If it occurs several times, the first one gives its output.
+        Every token must occur. If a token occurs several times, `join` takes its first output.
         """
         self._shapes = [(len(batch), len(batch[0])) for batch in batches]
         order = [row for batch in batches for segment in batch for row in segment]
@@ -129,7 +131,7 @@ class SegmentBatches:
         return [part.unflatten(0, shape) for part, shape in zip(parts, self._shapes, strict=True)]
 
     def join(self, batches: Sequence[Tensor]) -> Tensor:
-        """Return the packed row [1, tokens, width] of tensors that are shaped as `split`'s are."""
+        """Undo `split`: combine one tensor per batch into the packed row [1, tokens, width]."""
         rows = torch.cat([batch.flatten(0, 1) for batch in batches])
         return (rows if self._inverse is None else rows.index_select(0, self._inverse))[None]
 
@@ -161,8 +163,9 @@ class MixerLayout(ABC):
     def mix(self, mixer: Any, hidden_states: Tensor, **_: Any) -> Tensor:
         """Run `mixer` over the packed row `hidden_states`, [1, tokens, hidden].
 
-        Its projections treat each token alone, so they run once over the whole row. That keeps
-        their matmuls large, and lets the activation cache and LoRA see them as any other.
+        The mixer's linear projections act on each token independently, so they run once over the
+        whole row. That keeps their matmuls large, and lets the activation cache and LoRA treat them
+        like any other linear layer.
         """
         projections = _HoistedProjections(mixer, hidden_states, self._batches)
         calls = [MixerCall(mixer, projections, n) for n in range(len(projections.inputs))]
@@ -171,7 +174,7 @@ class MixerLayout(ABC):
 
 
 class _HoistedProjections:
-    """Moves a mixer's `in_proj*` and `out_proj` layers out of its calls, onto the packed row."""
+    """Runs a mixer's `in_proj*` and `out_proj` once on the packed row, and not once per batch."""
 
     def __init__(self, mixer: nn.Module, packed: Tensor, batches: SegmentBatches) -> None:
         self._mixer, self._packed, self._batches = mixer, packed, batches
@@ -181,7 +184,7 @@ class _HoistedProjections:
 
     @contextmanager
     def for_batch(self, index: int) -> Iterator[None]:
-        """Within this context, the mixer looks up its input projections, and skips `out_proj`."""
+        """Patch the mixer for batch `index`: reuse the row's input projections, skip `out_proj`."""
         replaced: dict[str, Any] = {
             name: partial(self._project_input, name, index)
             for name in self._layers
@@ -217,12 +220,13 @@ class MixerCall:
         self._mixer, self._projections, self._index = mixer, projections, index
 
     def __call__(self, initial: MixerState) -> MixerState:
-        """Run the batch from `initial`, or from the start if that is empty. Returns its last state.
+        """Run the mixer on the batch from the state `initial`, and return the final state.
 
-        If the segments have one token, the mixer may overwrite `initial`, and has no gradient.
+        An empty `initial` means that the segments start their sequences. If the segments have one
+        token, the mixer may overwrite `initial`, and has no gradient.
         """
         mixer, layer = self._mixer, _FunctionalCacheLayer(initial)
-        forward = type(mixer).forward  # The instance's own is `MixerLayout.mix`.
+        forward = type(mixer).forward  # `mixer.forward` is overridden with `MixerLayout.mix`.
         cache = {_cache_argument(forward): Cache(layers=[layer] * (mixer.layer_idx + 1))}
         with self._projections.for_batch(self._index):
             self.output = forward(mixer, self._projections.inputs[self._index], **cache)

@@ -66,12 +66,12 @@ class RouterWrapper:
 
 
 def expert_modules(module: nn.Module) -> list[Any]:
-    """Return the fused experts module of each MoE block, inside any LoRA wrappers that it has."""
+    """Return the fused experts module of each MoE block, or its LoRA wrapper if it has one."""
     return [experts for _, experts in _blocks(module)]
 
 
 def routers(module: nn.Module) -> list[nn.Module]:
-    """Return the routers that we have wrapped, inside any LoRA wrappers that they have."""
+    """Return each router that `wrap_routers` has wrapped, or its LoRA wrapper if it has one."""
     children = (child for block, _ in _blocks(module) for child in block.children())
     return [child for child in children if isinstance(get_base_layer(child).forward, RouterWrapper)]
 
@@ -293,7 +293,10 @@ class RouterStats:
 
 
 def _slice_padded(table: Tensor, rows: slice, padding: int) -> Tensor:
-    """Return `table[rows]`, padded. With context parallelism, the last ranks may overrun it."""
+    """Return `table[rows]`, filled up with `padding` where `rows` goes past the table's end.
+
+    That can happen on the last ranks under context parallelism.
+    """
     own = table[rows]
     missing = rows.stop - rows.start - len(own)
     return torch.cat([own, own.new_full((missing, *own.shape[1:]), padding)])

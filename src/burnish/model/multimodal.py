@@ -1,8 +1,8 @@
-"""Multimodal checkpoints: their towers, and what an export needs of them.
+"""Finds a multimodal model's towers (its vision and audio encoders), and keeps them for export.
 
-In a run without images, `transformers` loads some of them as their text model alone (Qwen3.5 and
-Llama 4). Exports and engines need what that leaves out, so `remember_source` records it on the
-loaded model.
+In a run without images, `transformers` loads only the text model of some multimodal checkpoints
+(Qwen3.5 and Llama 4). Exports and engines need the other parts too, so `remember_source` records
+them on the loaded model.
 """
 
 import copy
@@ -109,7 +109,7 @@ def tower_parameters(module: PreTrainedModel) -> list[Tensor]:
 
 
 def freeze_towers(module: PreTrainedModel, train_vision: bool) -> None:
-    """Freeze the towers and their projectors. With `train_vision`, only those for audio."""
+    """Freeze the towers and their projectors. With `train_vision`, freeze only the audio ones."""
     for name in non_text_modules(module):
         if not train_vision or "audio" in name:
             module.get_submodule(name).requires_grad_(False)

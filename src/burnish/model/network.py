@@ -52,7 +52,7 @@ class Kernels:
     fuse: Callable[[PreTrainedModel, Mapping[nn.Linear, PackedMatmul]], Forwards] | None = None
     """Builds fused replacements for whole decoder layers from the prepacked matmuls."""
     project_rows: matmul.RowProjection = matmul.project_rows
-    """Reads and checks the rows of the activation cache."""
+    """Gathers rows of the activation cache, and projects them onto the vectors that verify them."""
     fuse_parts: Callable[[nn.Module], Forwards] | None = None
     """Builds differentiable fused replacements for the submodules of one decoder layer."""
     capture: Callable[[], Capture] | None = None
@@ -64,7 +64,7 @@ class Kernels:
 class PassHook:
     """Callbacks that let a feature pass data from sampling to training. The defaults do nothing.
 
-    The sampler and the learner call it, so it works where the two share one `Network`.
+    Both the sampler and the learner call the hook, so it works only if they share one `Network`.
     """
 
     def for_rollout(self, network: "Network") -> "Network":
@@ -144,7 +144,8 @@ class Network:
     def autocast_context(self, cache: bool = True) -> torch.autocast:
         """Return the autocast context for forward passes.
 
-        With `cache`, it keeps the weights that it casts, so exit it before an optimizer step.
+        With `cache`, autocast reuses its casts of the weights, so exit the context before an
+        optimizer step.
         """
         enabled = self.dtype != torch.float32
         return torch.autocast(self.device.type, self.dtype if enabled else None, enabled, cache)
@@ -301,7 +302,7 @@ class Network:
         Returns the features [tokens, hidden], and the stock KV cache keyed by its argument name.
         """
         if has_images(tokens):
-            self.require_image_encoder()  # The plain tier has none.
+            self.require_image_encoder()  # This raises: the plain tier has no image encoder.
         if rope_switch_length(self.module) is not None:
             # Dynamic RoPE keeps the frequencies of its longest input until it runs a short one.
             with torch.no_grad():

@@ -16,11 +16,12 @@ class _PaddedBlocks(NamedTuple):
     """Query blocks of different sizes, padded so that they run as one batch."""
 
     rows: Tensor
-    """[blocks, max rows]. A short block repeats its last row."""
+    """[blocks, max rows]: each block's query rows. A short block repeats its last row."""
     present: Tensor
-    """[blocks, max rows]: false for those repeats."""
+    """[blocks, max rows]: false where `rows` is only padding."""
     slots: Tensor
-    """[blocks, max keys]. A short block repeats its last slot, as an unused slot may hold NaN."""
+    """[blocks, max keys]: the cache slots of each block's keys. A short block repeats its last
+    slot, as an unused slot may hold NaN."""
     mask: Tensor
     """[blocks, 1, queries or 1, max keys]"""
 
@@ -66,7 +67,7 @@ class PagedLayout:
         return self._earliest[rule]
 
     def write(self, layer_cache: LayerCache, keys: Tensor, values: Tensor) -> None:
-        """Store the new keys and values, [kv heads, rows, dim], and make the batch's copies."""
+        """Store the new keys and values, [kv heads, rows, dim], then apply `metadata.copies`."""
         self.store(layer_cache, keys, values)
         if self.metadata.copies.numel():
             sources, targets = self.metadata.copies
@@ -85,7 +86,10 @@ class PagedLayout:
         return torch.cat(parts)[None].to(query.dtype)
 
     def read_prefix(self, row: int, length: int, key: Tensor, value: Tensor) -> list[Tensor]:
-        """Like `TreeLayout.read_prefix`, from the cache of the layer that has just attended."""
+        """Return the first `length` keys and values of the sequence that `row` belongs to.
+
+        They are read from the cache of the layer that has just attended.
+        """
         positions = torch.arange(length, device=key.device)
         slots = self._slots_of(self.metadata.sequences[row, None], positions)
         return [x[None] for x in self.load(self.cache.layers[self.layer_index], slots)]
@@ -138,7 +142,7 @@ class PagedLayout:
 
     @cached_property
     def _prefill_chunks(self) -> list[tuple[slice, Tensor]]:
-        """For each prefilling sequence: its rows, and the slots of all its tokens up to those."""
+        """For each prefilling sequence: its rows, and the slots of all its tokens so far."""
         chunks, table = [], self.metadata.prefill.table
         for first, rows, _, _ in table.tolist() if len(table) else ():
             positions = torch.arange(int(self.positions[first]) + rows, device=table.device)
@@ -151,7 +155,10 @@ class PagedLayout:
 
 
 def _attend_last(query: Tensor, whole: LayerCache, layer: AttentionSpec) -> Iterator[Tensor]:
-    """Attend from a sequence's last tokens to all of it. Yields tiles [rows, heads, value dim]."""
+    """Attend from a sequence's last tokens (`query`) to all of its keys and values (`whole`).
+
+    Yields the output in tiles of [rows, heads, value dim].
+    """
     positions = torch.arange(whole.keys.shape[1], device=query.device)
     keys, values = (x[None] for x in whole)
     height = attention.tile_height(len(positions))

@@ -24,7 +24,8 @@ _PROCESSOR_FILES = (
 )
 
 _processors: dict[int, ImageProcessor] = {}
-"""By the `id` of a living config, so that a run loads its processor once and the next one anew."""
+"""The loaded processors, by the `id` of their `ModelConfig`. An entry is removed when its config is
+garbage collected, so each run loads its processor once."""
 
 
 def load_image_processor(config: ModelConfig, architecture: Any) -> ImageProcessor | None:
@@ -70,7 +71,10 @@ def read_processor_files(config: ModelConfig) -> Iterator[tuple[str, bytes]]:
 
 
 def _locate_processor(config: ModelConfig) -> tuple[str, str | None]:
-    """Return the processor's id or folder, and its revision. `model.tokenizer` may hold one."""
+    """Return the processor's Hub id or folder, and its revision.
+
+    A processor in the folder `model.tokenizer` takes precedence over the model's own.
+    """
     folder = Path(config.tokenizer or "").expanduser()
     if config.tokenizer and any((folder / x).is_file() for x in _SETTINGS_FILES):
         return str(folder), None

@@ -5,7 +5,7 @@
 - Its instruct releases' experts have `X.weight`, int8 [out, in/2], and `X.scale` [out, in/32].
 - gpt-oss's experts have `X_blocks` [experts, out, in/32, 16], and `X_scales` [experts, out, in/32].
 
-The last two are MXFP4: a byte holds two 4-bit floats, and 32 of those share a power of two. The
+The last two are MXFP4: a byte holds two 4-bit floats, and 32 values share a power-of-two scale. The
 names of the weights stay the checkpoint's, and `from_pretrained` converts them to the model's.
 """
 
@@ -42,7 +42,7 @@ def is_supported(settings: Any) -> bool:
 
 
 def bytes_per_expert_value(settings: Any) -> float:
-    """Return what a value of an expert's matrix takes in a checkpoint of a supported format."""
+    """Return the bytes per element of an expert's matrix in an FP8 or MXFP4 checkpoint."""
     is_fp4 = is_mxfp4(settings) or settings.get("expert_dtype") == "fp4"
     return 0.5 + 1 / _MXFP4_GROUP if is_fp4 else 1
 

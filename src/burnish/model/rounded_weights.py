@@ -1,6 +1,6 @@
 """Records the frozen weights that 16-bit storage has rounded, so an export can read them again.
 
-That happens if a model's files have another dtype.
+Rounding happens if the dtype in a model's files differs from the dtype that stores its weights.
 """
 
 import zlib
@@ -32,10 +32,11 @@ class RoundedWeights:
     dtype: torch.dtype = torch.bfloat16
     """The dtype in which they are stored."""
     checksums: dict[str, int] = field(default_factory=dict)
-    """The checksum of each one's float32 values, by its name in the model without an adapter."""
+    """The checksum of each rounded weight's original float32 values, by the weight's name in the
+    model without an adapter."""
 
     def record(self, name: str, values: Tensor) -> None:
-        """Note a weight that is about to be cast, if that may change it."""
+        """Record a weight's checksum before it is cast, if the cast may round its values."""
         # Float16 rounds the smallest values of nearly any matrix.
         if self.dtype == torch.float16 or not fits_bfloat16(values):
             self.checksums[name] = _checksum(values)
@@ -45,9 +46,10 @@ class RoundedWeights:
         setattr(module, _ATTRIBUTE, self)
 
     def read_again(self, visit: Callable[[str, Tensor], None]) -> None:
-        """Read the files one weight at a time, and call `visit` with each rounded one's original.
+        """Call `visit` with the name and the original values of each rounded weight.
 
-        Raises `UserError` if the files have changed.
+        The model's files are read one weight at a time. Raises `UserError` if the files have
+        changed.
         """
         unread = dict(self.checksums)
 

@@ -45,7 +45,7 @@ class StateCache:
         return tuple(tensor.index_select(0, slots) for tensor in self._layers[layer_index])
 
     def write(self, layer_index: int, slots: Tensor, state: MixerState) -> None:
-        """Store a batch's state. A mixer's first write sizes its tensors."""
+        """Store a batch's state in `slots`. The first write to a layer allocates its tensors."""
         if layer_index not in self._layers:
             self._layers[layer_index] = tuple(map(self._allocate, state))
         for tensor, new in zip(self._layers[layer_index], state, strict=True):
@@ -66,7 +66,10 @@ class StateCache:
 
 
 class _Transfer(NamedTuple):
-    """The slots that a batch reads, or None at the start of its sequences, and those it writes."""
+    """The slots from which a batch reads its initial states, and to which it writes its last.
+
+    `sources` is None if the batch starts its sequences.
+    """
 
     sources: Tensor | None
     targets: Tensor
@@ -87,7 +90,7 @@ class CachedMixerLayout(MixerLayout):
 
     @classmethod
     def for_decoding(cls, cache: StateCache, slots: Tensor) -> Self:
-        """Advance each of `slots` by one token. A CUDA graph can capture this."""
+        """Build a layout that advances each of `slots` by one token, for CUDA graph capture."""
         batches = SegmentBatches([[[row] for row in range(len(slots))]], slots.device)
         return cls(cache, batches, [_Transfer(slots, slots)])
 
@@ -100,9 +103,10 @@ class CachedMixerLayout(MixerLayout):
         copies: Sequence[tuple[int, int]],
         device: torch.device,
     ) -> Self:
-        """Run the `runs` that make up `spans`, and then make the (source, target) `copies`.
+        """Build the layout for a pass over `spans`, which are divided into `runs`.
 
-        A run may read the target of an earlier one. Independent runs of one length are batched.
+        After the runs, states are copied between the (source, target) slots in `copies`. A run may
+        read the slot that an earlier run writes. Independent runs of one length are batched.
         """
 
         def tensor(slots: Sequence[object]) -> Tensor:

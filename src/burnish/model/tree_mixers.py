@@ -13,15 +13,18 @@ from burnish.model.mixers import MixerCall, MixerLayout, MixerState, SegmentBatc
 from burnish.model.prefix_tree import PrefixTree
 
 MIN_SHARED_TOKENS = 16
-"""A shorter prefix gets no state of its own, and is run again as the start of each child. The
-mixers' kernels work in chunks of 64 tokens or more, so that is cheaper than another call."""
+"""The shortest shared prefix that gets a mixer state of its own. A shorter one is run again at the
+start of each child. That is cheaper than another mixer call, because the mixers' kernels work in
+chunks of 64 tokens or more."""
 _MAX_CPU_TOKENS = 256
-"""On a CPU, a longer run is cut into pieces. The mixers' PyTorch code loops over chunks, and the
-time of its backward pass grows with the square of their number."""
+"""The most tokens per run on a CPU. Longer runs are split, because the mixers' PyTorch code loops
+over chunks, and the time of its backward pass grows with the square of their number."""
 _MIN_TOKENS = 2
-"""On a single token, a mixer would take its decoding path, which has no gradient."""
+"""The length to which shorter runs are padded. On a single token, a mixer would take its decoding
+path, which has no gradient."""
 _MAX_PADDING = 0.25
-"""The padding in a batch of leaves, as a share of their tokens, each counted as at least 64."""
+"""The most padding in a batch of leaves, as a fraction of their tokens. A leaf counts as at least
+64 tokens."""
 
 
 class _Run(NamedTuple):
@@ -29,15 +32,16 @@ class _Run(NamedTuple):
 
     rows: list[int]
     parent: int | None
-    """An index into the inner runs."""
+    """The preceding run's index among the inner (non-leaf) runs, or None at a sequence's start."""
     depth: int
 
 
 class TreeMixerLayout(MixerLayout):
     """The `MixerLayout` for a prefix tree.
 
-    Inner runs go first, by depth, batched if their lengths are equal. No leaf's last state is
-    needed, so leaves of similar lengths are padded at their ends and batched, whatever their depth.
+    The tree is divided into runs of tokens. Inner (non-leaf) runs go first, in order of depth, and
+    are batched if their lengths are equal. No leaf's last state is needed, so leaves of similar
+    lengths are padded at their ends and batched, whatever their depth.
     """
 
     def __init__(
@@ -69,7 +73,8 @@ def _find_runs(tree: PrefixTree, min_shared: int, limit: int) -> tuple[list[_Run
     inner: list[_Run] = []
     leaves: list[_Run] = []
     parents = {segment.parent for segment in tree.segments}
-    # For each inner segment, how its children's runs begin.
+    # For each inner segment, the start of its children's runs: their parent run, and any tokens of
+    # a short prefix that they must run again.
     beginnings: dict[int | None, _Run] = {None: _Run([], None, 0)}
     for index, (start, stop, parent) in enumerate(tree.segments):
         beginning = beginnings[parent]

@@ -127,7 +127,10 @@ class EngineProcess:
         self._scratch.cleanup()
 
     def _create_key(self) -> list[str]:
-        """Make an API key, and return SGLang's arguments for it, which other users can read."""
+        """Create an API key in a private config file, and return SGLang's arguments to read it.
+
+        The key is not passed as an argument, because other users can read the command line.
+        """
         key, file = secrets.token_urlsafe(), Path(self._scratch.name, "key.yaml")
         settings = {"api-key": f"burnish-{key}"}
         file.write_text(json.dumps(settings), encoding="utf-8")

@@ -11,7 +11,8 @@ from burnish.config.schema import ModelConfig
 from burnish.types import Sampling, TokenIds
 
 Protection = Literal["socket", "key"]
-"""A Unix socket in a private folder in place of a port, or an API key in a private file."""
+"""How an engine is protected from the machine's other users: it listens on a Unix socket in a
+private folder, or it requires an API key that is kept in a private file."""
 TransferKind = Literal["storage", "broadcast", "ipc"]
 """How an engine gets new weights: from files, from rank 0 over NCCL, or through CUDA IPC."""
 
@@ -33,7 +34,7 @@ class EngineLaunchSpec(NamedTuple):
     gpus: int
     """The tensor-parallel size, or 0 on a CPU."""
     sleeps: bool
-    """Whether it shares the learner's GPUs, and so must release their memory during training."""
+    """Whether the engine shares the learner's GPUs, and so must free its memory during training."""
     transfer: TransferKind
 
 
@@ -41,7 +42,7 @@ class GenerationRequest(NamedTuple):
     """A request for one response, before it is translated to an engine's JSON fields."""
 
     prompt_ids: TokenIds
-    """It has one marker for each of `images`, which the engine expands."""
+    """The prompt, with one marker for each of `images`, which the engine expands to its tokens."""
     limit: int
     seed: int
     sampling: Sampling
@@ -113,7 +114,10 @@ class EngineProtocol(Protocol):
         """Extract the sampled tokens and their log-probs from the reply to `generate`."""
 
     def has_prompt(self, reply: Any, prompt_ids: Sequence[int]) -> bool:
-        """Return whether the reply to a request with images shows that they became these tokens."""
+        """Return whether `reply` shows that the engine expanded a prompt's images as we do.
+
+        `prompt_ids` is the expanded prompt that we expect.
+        """
 
     def load_weights(self, folder: Path) -> HttpRequest: ...
 

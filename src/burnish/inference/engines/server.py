@@ -26,7 +26,7 @@ from burnish.plugins.awaiting import run_coroutine
 from burnish.types import Request
 
 _RESUMED = 2**31
-"""Added to the seed of a resumed response, so that it differs from all other seeds."""
+"""A marker appended to a resumed response's seed tuple, so that it differs from all other seeds."""
 _ABORT_WAIT_SECONDS = 1.0
 """How long to wait for aborted responses. Requests that the pause blocked never return."""
 _FIRST_BACKOFF_SECONDS = 0.25
@@ -96,7 +96,8 @@ class EngineServer:
             task.cancel()
         if task.cancelled():
             return ResponseChunk()
-        if isinstance(task.exception(), SamplerLost):  # The others might wait for a timeout.
+        # Cancel the other requests, which might otherwise hang until they time out.
+        if isinstance(task.exception(), SamplerLost):
             self._cancel_running()
         return task.result()
 

@@ -29,13 +29,14 @@ class Sglang:
     end_update = HttpRequest("/end_weight_update")
 
     def rendezvous_variable(self, arguments: Sequence[str]) -> str | None:
-        # Its data-parallel replicas each need a rendezvous, so they could not share one file.
+        # SGLang's data-parallel replicas each need a rendezvous, so they could not share one file.
         replicated = any(x.startswith(("--dp", "--data-parallel")) for x in arguments)
         return None if replicated else "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"
 
     def protection(self, arguments: Sequence[str]) -> Protection | None:
-        # It cannot listen on a Unix socket. It takes one config file, and no key with several
-        # tokenizer workers.
+        # SGLang cannot listen on a Unix socket, so use an API key. The key is passed in a
+        # `--config` file, of which SGLang accepts only one. It does not work with several tokenizer
+        # workers.
         conflicts = ("--config", "--tokenizer-worker-num")
         return None if any(x.startswith(conflicts) for x in arguments) else "key"
 

@@ -45,13 +45,14 @@ class Vllm:
     """Wakes all but the KV cache. The server stays paused until `wake`."""
     prepare_ipc = HttpRequest("/init_weight_transfer_engine", {"init_info": {"packed": False}})
     ipc_environment: Mapping[str, str] = {"VLLM_ALLOW_INSECURE_SERIALIZATION": "1"}
-    """Over HTTP, vLLM takes IPC handles only as a pickle, so any caller could run code in it."""
+    """The extra environment for CUDA IPC. Over HTTP, vLLM accepts IPC handles only as a pickle, so
+    with this setting any caller can run code in the server."""
 
     def rendezvous_variable(self, arguments: Sequence[str]) -> str | None:
-        return None  # Its ranks already use a file.
+        return None  # vLLM's ranks already rendezvous in a file.
 
     def protection(self, arguments: Sequence[str]) -> Protection | None:
-        return "socket"  # Its API key does not cover the routes that load weights.
+        return "socket"  # vLLM's API key does not cover the routes that load weights.
 
     def flags(self, launch: EngineLaunchSpec) -> dict[str, Any]:
         model, rank = launch.model, launch.model.lora.rank
@@ -70,7 +71,7 @@ class Vllm:
             "gpu-memory-utilization": 0.5 if launch.sleeps else None,
             "enable-lora": bool(rank),
             "max-lora-rank": rank and next((r for r in _LORA_RANKS if r >= rank), rank),
-            "enable-scale-out": model.vision != "auto",  # Only its route takes tokens with images.
+            "enable-scale-out": model.vision != "auto",  # It adds the route for tokens with images.
             "mm-processor-kwargs": model.processor_kwargs or None,
             "weight-transfer-config": _TRANSFER_CONFIGS.get(launch.transfer),
         }
@@ -135,7 +136,10 @@ class Vllm:
     def receive_ipc(
         tensors: Sequence[TensorSpec], handles: Mapping[str, Sequence[IpcHandle]]
     ) -> HttpRequest:
-        """Return the request to load `tensors`. `handles` has theirs on each GPU, by its UUID."""
+        """Return the request that makes the engine load `tensors` through CUDA IPC.
+
+        `handles` maps each GPU's UUID to the tensors' IPC handles on that GPU.
+        """
         by_tensor = [{gpu: x[n] for gpu, x in handles.items()} for n in range(len(tensors))]
         pickled = base64.b64encode(pickle.dumps(by_tensor)).decode()
         return _update_weights(tensors, ipc_handles_pickled=pickled)
