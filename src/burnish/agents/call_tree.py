@@ -1,7 +1,7 @@
-"""The tree of an agent's calls: which sampled reply each request continues, and what is trained.
+"""Tracks which earlier reply each of an agent's requests continues, to build its trajectories.
 
-Clients trim replies and serialize tool arguments anew, so a history is matched to the sampled
-replies as messages, and not as text. Any other change to a history starts a new branch.
+Clients trim replies and re-serialize tool arguments, so a request's history is matched to the
+sampled replies as messages, and not as text. Any other change to a history starts a new branch.
 """
 
 import hashlib
@@ -28,7 +28,7 @@ class SampledReply:
     parent: "SampledReply | None"
     """The earlier reply whose sampled tokens are the start of this one's prompt."""
     position: tuple[int, ...]
-    """Sorts the replies in a way that does not depend on which fork was answered first."""
+    """A sort key that does not depend on which of several concurrent branches finished first."""
 
 
 class CallTree:
@@ -51,7 +51,10 @@ class CallTree:
         return TokenContext.start(self._chat, conversation), None
 
     def next_position(self, parent: SampledReply | None) -> tuple[int, ...]:
-        """Return the start of a new reply's position. Separate conversations keep their order."""
+        """Return the prefix of a new reply's `position`, to which the caller appends its seed.
+
+        A reply with no parent starts a new conversation, which sorts after those that have replies.
+        """
         return parent.position if parent else (len(self.replies),)
 
     def add(self, reply: SampledReply) -> None:
@@ -61,7 +64,7 @@ class CallTree:
         self._by_history[digest] = reply
 
     def was_cut_off(self, text: str) -> bool:
-        """Return whether `text` is a reply's content, and each reply that has it was cut off."""
+        """Return whether some reply's content is `text`, and all such replies were truncated."""
         same = [x for x in self.replies if x.message["content"].strip() == text.strip()]
         return {reply.trajectory.finish for reply in same} == {"length"}
 
@@ -75,7 +78,10 @@ class CallTree:
         return [reply for branch in self._branches() for reply in branch]
 
     def _branches(self) -> list[list[SampledReply]]:
-        """Return each branch's replies. A reply extends its parent, unless another already has."""
+        """Return each branch's replies, in order.
+
+        A reply's first child extends its branch, and each further child starts a new branch.
+        """
         by_last_reply: dict[SampledReply, list[SampledReply]] = {}
         for reply in sorted(self.replies, key=lambda reply: reply.position):
             earlier = by_last_reply.pop(reply.parent, []) if reply.parent else []
@@ -99,7 +105,7 @@ class CallTree:
 
 
 def _encode(value: Any) -> bytes:
-    """Serialize a JSON value so that the order of keys, and 2.0 against 2, make no difference."""
+    """Serialize a JSON value canonically: keys are sorted, and 2.0 is written as 2."""
     text = json.dumps(value, sort_keys=True, default=lambda image: image.digest)
     return json.dumps(json.loads(text, parse_float=_parse_number)).encode()
 

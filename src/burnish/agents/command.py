@@ -64,7 +64,7 @@ class CommandAgent:
         )
 
     async def _run(self, stdin: str, variables: Mapping[str, str]) -> str:
-        """Run the program, and return its output. However it ends, its processes end too."""
+        """Run the program, and return its stdout. Its child processes are killed afterward."""
         with TemporaryFile() as file:
             file.write(stdin.encode(errors="replace"))
             file.seek(0)
@@ -78,7 +78,8 @@ class CommandAgent:
         try:
             await process.exited.wait()
         finally:
-            if not process.exited.is_set():  # This also finds those that have left the group.
+            # This also kills descendants that have left the process group.
+            if not process.exited.is_set():
                 kill_process_tree(transport.get_pid())
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(transport.get_pid(), signal.SIGKILL)

@@ -49,7 +49,7 @@ def open_agent_endpoint(spec: AgentSpec, settings: SessionSettings) -> Iterator[
 
 
 class AgentEpisode:
-    """One call of the agent, and all the replies that it samples."""
+    """One episode: a single run of the agent's function or program, and its sampled replies."""
 
     def __init__(self, episodes: AgentEpisodes, task: Task) -> None:
         self._episodes, self._task = episodes, task
@@ -136,7 +136,11 @@ class AgentEpisode:
         return None
 
     def _read_own_grade(self, result: Any) -> Grade:
-        """Convert the agent's result, whose dense rewards follow the order of its replies."""
+        """Convert the reward that the agent returned to a `Grade`.
+
+        The agent lists any dense rewards in the order in which it received the replies. They are
+        reordered to match the trajectories.
+        """
         tree = self._session.tree
         grade = to_grade(result, self._subject, _turn_lengths(tree.replies))
         values = iter(grade.token_rewards)
@@ -162,7 +166,7 @@ class AgentEpisode:
         return "used up `env.timeout`"
 
     def _reward_input(self, response: str) -> RewardInput:
-        """Describe the episode to the rewards."""
+        """Build the input of the reward functions, with `response` as the final answer."""
         assert self._session.last_reply
         (last, choice), by_branch = self._session.last_reply, self._session.tree.replies_by_branch()
         messages = last.context.conversation.messages
@@ -171,7 +175,8 @@ class AgentEpisode:
             response,
             tuple(token for reply in by_branch for token in reply.trajectory.response_ids),
             self._finish,
-            # The response has no reasoning, so rewards must not find a block that is still open.
+            # The reasoning has been removed from the response, so remove any `<think>` that the
+            # prompt opens. Rewards would take the response for unfinished reasoning.
             THINK.without_trailing_block(last.trajectory.prompt_text),
             list(dropwhile(lambda message: message["role"] != "assistant", messages)),
             last.trajectory.version,

@@ -11,8 +11,8 @@ def build_conversation(
 ) -> Conversation:
     """Return the request's conversation.
 
-    If it has no system message, it gets `system_prompt`, or else the run's. Special tokens that a
-    user's message or a tool's result spells stay text, so that they cannot start a turn.
+    If it has no system message, it gets `system_prompt`, or else the run's system prompt. Special
+    tokens in user messages and tool results are escaped, so that they cannot start a new turn.
     """
 
     def escape(message: Message) -> Message:

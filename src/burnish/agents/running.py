@@ -19,7 +19,7 @@ _CLEANUP_SECONDS = 10
 
 
 class RunningAgent:
-    """One call of the user's function: in a thread of its own, or on the users' event loop."""
+    """One call of the user's function, in its own thread or, if `async`, on `users_event_loop`."""
 
     def __init__(self, call: Callable[[], Any], is_async: bool) -> None:
         self.result: Future[Any] = Future()

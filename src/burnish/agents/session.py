@@ -28,7 +28,7 @@ from burnish.types import Task
 log = logging.getLogger(__name__)
 
 TURN_LIMIT = "`env.max_turns`"
-"""Marks the refusal of one more reply, for clients that pass on only an error's message."""
+"""Text that identifies the error for too many turns, since some clients keep only the message."""
 
 
 @dataclass
@@ -74,11 +74,11 @@ class AgentSession:
         self.tree = CallTree(self._chat)
         self.counts: Counter[str] = Counter()
         self.clock = Clock(self._limits.timeout)
-        """Counts the agent's own time, which is when it is not waiting for a reply."""
+        """Counts time toward `env.timeout`. It is paused while the agent waits for a reply."""
         self.last_reply: tuple[SampledReply, Choice] | None = None
         """The latest reply that the agent has received. Of several choices, it is the first."""
         self.limit_error: str | None = None
-        """The latest refusal of a request for a limit, without its final period."""
+        """The message of the latest error for a turn or token limit, without its final period."""
         self.aborted: Future[None] = Future()
         """Done when the agent must be stopped. If sampling has failed, it holds that error."""
         self._calls: list[_Call] = []

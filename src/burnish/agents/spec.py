@@ -27,7 +27,7 @@ class AgentSpec:
         _bypass_proxy_for_loopback()  # An agent's module may create its client on import.
         agent = self._agent = config.agent
         self.tools: Mapping[str, Tool] = {}
-        """An agent runs its own tools."""
+        """Always empty, because an agent runs its own tools."""
         self.function: Plugin
         self._package = ""
         if agent.command:
@@ -55,7 +55,7 @@ class AgentSpec:
 
     @property
     def user_code(self) -> dict[str, Plugin]:
-        """The agent's function by its name in the config, to fingerprint. A program has none."""
+        """Maps `agent.name` to the agent's function, for fingerprinting. Empty for other agents."""
         return {self._agent.name: self.function} if self._agent.name else {}
 
     @property
@@ -70,7 +70,7 @@ class AgentSpec:
 
     @property
     def needs_prompts(self) -> bool:
-        """Whether the prompt is all that the agent knows of a task, apart from its answer."""
+        """Whether rows need a prompt, because the agent takes `prompt` and at most `answer`."""
         columns = self.columns_taken()
         takes_prompt = "prompt" in self._signature.names
         return takes_prompt and columns is not None and set(columns) <= {"answer"}
@@ -108,7 +108,8 @@ class AgentSpec:
 
     def _arguments(self, task: Task, base_url: str, api_key: str, model: str) -> dict[str, Any]:
         images = image_arguments(task, self._signature.names)
-        # An agent that takes the images themselves puts them beside a text prompt as it likes.
+        # An agent that takes `image` or `images` gets a text prompt unchanged, and places the
+        # images itself.
         is_text = isinstance(task.prompt, str) and (images or not task.images)
         prompt = task.prompt if is_text else to_openai_prompt(task.prompt, task.images)
         row = {"columns": task.columns, "prompt": prompt, "answer": task.answer, **images}

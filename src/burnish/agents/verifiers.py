@@ -1,4 +1,4 @@
-"""Runs a verifiers environment as an agent: its own loop calls the endpoint, and it grades."""
+"""Runs a verifiers environment as an agent that calls the endpoint and returns its own reward."""
 
 import json
 import logging
@@ -14,7 +14,7 @@ from burnish.errors import UserError
 from burnish.types import Prompt
 
 _POLICY_ERRORS = ("EmptyModelResponseError", "ToolError", "ToolParseError", "ToolCallError")
-"""The errors that the model's own reply causes. The rubric's reward then stands."""
+"""The errors that the model's own reply causes. After these, the rubric's reward is still used."""
 
 _rubric_errors: ContextVar[list[str]] = ContextVar("rubric_errors")
 """The exceptions of the current episode's reward functions."""
@@ -48,7 +48,7 @@ def load_agent(env_id: str, options: Mapping[str, Any]) -> Callable[..., Any]:
             "Only rewards of single episodes are supported."
         )
     logging.getLogger("verifiers.legacy.rubrics.rubric").addHandler(_RUBRIC_ERROR_HANDLER)
-    # The episodes share its connections. A reply may wait long for the sampler.
+    # All episodes share this client's connections. It has no timeout, as sampling may take long.
     return partial(_run_classic, environment, openai.AsyncOpenAI(api_key="unused", timeout=None))
 
 
@@ -73,11 +73,11 @@ async def _run_classic(
         row | {"prompt": messages}, chat, model, environment.sampling_args
     )
     error = output["error"]
-    # After the endpoint has refused one more turn, the rubric's reward stands too.
+    # The rubric's reward is also used if the episode ended because it reached `env.max_turns`.
     is_limited = error and TURN_LIMIT in error["error_chain_repr"]
     if error and not is_limited and error["error"] not in _POLICY_ERRORS:
         raise RolloutError(error["error_chain_repr"])
-    # After an error that the model caused, a rubric may find no reply to grade. Its 0 then stands.
+    # After an error that the model caused, a rubric may fail for lack of a reply. Its 0 is kept.
     if rubric_errors and not error:
         raise RolloutError("; ".join(rubric_errors))
     return {**output["metrics"], "reward": output["reward"]}

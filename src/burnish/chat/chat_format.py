@@ -20,13 +20,13 @@ class Reply(NamedTuple):
     """One sampled reply, parsed."""
 
     message: Message
-    """What rewards receive in `conversation`. Its content is their `response`.
+    """The reply as rewards see it in `conversation`. Its content is their `response` argument.
 
     The content has no special tokens. A `<think>` block stays in it, and reasoning in any other
     markup moves to `reasoning_content`. Valid tool calls are also listed in `tool_calls`.
     """
     turn: Message
-    """The reply as the chat template takes it, for the prompts of later turns."""
+    """The reply as a message to pass to the chat template, when later prompts are rendered."""
     calls: Sequence[ParsedCall] = ()
     """All its tool calls, including malformed ones."""
 
@@ -73,7 +73,11 @@ class ChatFormat:
 
     @cached_property
     def end_tokens(self) -> TokenIds:
-        """The tokens that end a reply. Models name them in three places, which often disagree."""
+        """The ids of the tokens that end a reply.
+
+        They are collected from the generation config, the tokenizer and the chat template, because
+        these often disagree.
+        """
         ends = self.declared_eos_ids
         declared = list(ends) if isinstance(ends, Iterable) else [ends]
         in_template = filter(None, (self.features.end_of_turn, self.features.end_of_call))
@@ -82,7 +86,10 @@ class ChatFormat:
         return tuple(dict.fromkeys(token for token in found if token is not None))
 
     def conversation(self, task: Task, prompt: Prompt | None = None) -> Conversation:
-        """Return all that the model sees of a task. An environment may supply another `prompt`."""
+        """Return a task's messages and tools, with the system prompt and the images added.
+
+        A `prompt` from an environment replaces the task's own.
+        """
         system = self.system_prompt if task.system is None else task.system
         messages = with_system_prompt(task.prompt if prompt is None else prompt, system)
         return Conversation(
@@ -90,7 +97,7 @@ class ChatFormat:
         )
 
     def tools_for(self, task: Task) -> list[ToolSchema]:
-        """Return the run's tools, and those of the task's row that have other names."""
+        """Return the run's tools, plus the task's own tools whose names are not already taken."""
         names = {tool["function"]["name"] for tool in self.tools}
         return [*self.tools, *(t for t in task.tools if t["function"]["name"] not in names)]
 
@@ -107,14 +114,14 @@ class ChatFormat:
         return list(map(self.tokenize_conversation, conversations, texts))
 
     def tokenize_conversation(self, conversation: Conversation, text: str) -> TokenIds:
-        """Tokenize the rendered `text` of a conversation or of its start, with its images."""
+        """Tokenize `text`, which is a rendered conversation or a prefix of it, with its images."""
         images = self.renderer.list_images(conversation)
         return self.tokenize_with_images(text, images, conversation.origin)
 
     def tokenize_with_images(
         self, text: str, images: Sequence[Image], origin: str, from_start: bool = True
     ) -> TokenIds:
-        """Tokenize rendered text as `tokenize` does, with an image's tokens for each marker."""
+        """Tokenize rendered text as `tokenize` does, expanding each image marker to its tokens."""
         if not images:
             return self.tokenize([text], from_start)[0]
         (start,) = self.tokenize([""], from_start)
@@ -132,7 +139,7 @@ class ChatFormat:
         return dict(self.tokenizer(text, add_special_tokens=False, verbose=False))
 
     def tokenize(self, texts: list[str], from_start: bool = True) -> list[TokenIds]:
-        """Tokenize rendered text. Without `from_start`, it continues an earlier sequence."""
+        """Tokenize rendered texts. If `from_start` is false, no start (BOS) token is added."""
         if not texts:
             return []
         rows = self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
@@ -171,12 +178,12 @@ class ChatFormat:
             return Reply(_assistant_message(answer, reasoning, valid), turn, calls)
         if calls and visible != sampled:  # Without its special tokens, a call would be unreadable.
             visible = "".join(visible.rpartition(CLOSE)[:2]) + answer
-        elif len(valid) < len(calls) or not calls:  # Later prompts show it as it was written.
+        elif len(valid) < len(calls) or not calls:  # Later prompts show the reply as sampled.
             turn = unparsed
         return Reply(_assistant_message(visible, "", valid), turn, calls)
 
     def escape_special_tokens(self, text: str) -> str:
-        """Put a zero-width space into each special token that `text` spells, so it stays text."""
+        """Insert a zero-width space into each special token in `text`, so it tokenizes as text."""
         return escape_tokens(text, self.features.special_tokens)
 
     @cached_property

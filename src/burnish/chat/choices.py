@@ -1,4 +1,4 @@
-"""Multiple-choice options: parsing them, lettering them, and finding the one that is the answer."""
+"""Parses multiple-choice options, labels them with letters, and finds the correct one."""
 
 import re
 from collections.abc import Mapping
@@ -10,12 +10,13 @@ from burnish.chat.literals import parse_literal
 from burnish.types import Task
 
 Choices = Mapping[str, str]
-"""Each option's text, in order, by its label in the data, which may not be the letter shown."""
+"""Maps each option's label in the data to its text, in order. A prompt may show other letters."""
 
 _LABELED_ITEM = re.compile(r"\(?([A-Za-z]) ?[).:] *(.*)", re.DOTALL)
 _MATHQA_SEPARATOR = re.compile(r" , (?=[a-z] \) )")
 _MAPPING_LABELS = re.compile(r"[A-Z]*|\d+|a[a-z]*")
-"""The keys of a mapping of options, sorted and joined. `{"x": 3, "y": 4}` holds variables."""
+"""Matches a mapping's sorted and joined keys if they are option labels, such as `ABCD` or `1234`.
+It does not match for `{"x": 3, "y": 4}`, which holds variables."""
 _LETTER_IN_PROMPT = r"(?<!\w)(?:([A-Z]) ?[).:]|([a-z]) ?[).])[\s*]*"
 _WHOLE_NUMBER = re.compile(r"(\d{1,9})(?:\.0+)?")
 
@@ -85,13 +86,13 @@ def answer_letter(answer: Any, choices: Choices, kind: str, prompt: str) -> str 
         return ascii_uppercase[position]
     if not (letters := _find_letters(prompt, choices)):
         return None
-    # If the dataset wrote its own letters into the prompt, a letter as the answer is one of those.
+    # If the dataset's prompt has its own letters, an answer that is a letter refers to those.
     label = list(choices)[position]
     return label if kind == "label" and label in letters else letters[position]
 
 
 def whole_number(answer: Any) -> int | None:
-    """Return the whole number that an answer is, or None. pandas may have turned 1 into 1.0."""
+    """Parse an answer as a non-negative integer, or return None. It accepts pandas' 1.0 for 1."""
     found = _WHOLE_NUMBER.fullmatch(str(answer).strip())
     return int(found[1]) if found else None
 

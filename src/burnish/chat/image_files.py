@@ -24,7 +24,8 @@ _URL = re.compile(r"(?!file:)[a-z][a-z0-9]+://")
 _FILE_NAME = re.compile(r"(?i)\.(?:png|jpe?g|jfif|gif|webp|bmp|tiff?|avif|p[bgp]m|heic|svg)\s*$")
 _MAX_REMEMBERED = 2**14
 _valid_digests: set[str] = set()
-"""Images that have been decoded, since an agent sends its whole history with each request."""
+"""The digests of images that passed validation. They are cached because an agent resends its whole
+history with each request."""
 
 
 def is_image_object(value: Any) -> bool:
@@ -33,7 +34,10 @@ def is_image_object(value: Any) -> bool:
 
 
 def looks_like_image(value: Any) -> bool:
-    """Return whether a cell's value is meant as an image, unlike a container's `python:3.12`."""
+    """Return whether a cell holds bytes, base64 image data, or the name of an image file.
+
+    An `image` column may hold something else, such as the Docker image `python:3.12`.
+    """
     source = find_source(value)
     if isinstance(source, str):
         return bool(_ENCODED.match(source) or _FILE_NAME.search(source.partition("?")[0]))
@@ -45,7 +49,11 @@ def is_url(value: Any) -> bool:
 
 
 def find_source(value: Any) -> Any:
-    """Unwrap a message part or a `datasets` cell. Returns None if it only marks a place."""
+    """Return the image data, path or URL inside a message part or a `datasets` cell.
+
+    Returns None for an empty part such as `{"type": "image"}`, which only marks an image's
+    position.
+    """
     while isinstance(value, Mapping):
         if name := next((name for name in _SIZE_FIELDS if value.get(name)), None):
             raise ValueError(f"has an image with its own `{name}`. Use `model.processor_kwargs`")
@@ -54,7 +62,7 @@ def find_source(value: Any) -> Any:
 
 
 def read_image(value: Any, folder: Path | None) -> Image:
-    """Return an image's file, without validating it. Relative paths start from `folder`."""
+    """Read an image's bytes, without validating them. Relative paths start from `folder`."""
     match source := find_source(value):
         case Image():
             return source
@@ -115,7 +123,7 @@ def load_image(value: Any, folder: Path | None) -> Image:
 
 
 def to_data_url(image: Image) -> str:
-    """Return a PNG or JPEG data URL, in which any reader sees the same pixels as `to_pil`."""
+    """Return a PNG or JPEG data URL that decodes to the same pixels as `Image.to_pil` gives."""
     with open_file(image.data) as file:
         kind = str(file.format).lower()
         if kind not in ("png", "jpeg") or not is_as_stored(file):

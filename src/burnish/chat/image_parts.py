@@ -31,7 +31,7 @@ def load_images(messages: Iterable[Message], folder: Path | None) -> list[Messag
 
 
 def without_marks(text: str) -> str:
-    """Replace any `IMAGE_MARK` that is part of a user's text, so that it stands for no image."""
+    """Replace any `IMAGE_MARK` in ordinary text, so that it is not mistaken for an image."""
     return text.replace(IMAGE_MARK, "\N{REPLACEMENT CHARACTER}")
 
 
@@ -43,8 +43,8 @@ def has_image_placeholders(messages: Sequence[Message]) -> bool:
 def place_images(messages: Sequence[Message], images: Sequence[Any]) -> list[Message]:
     """Put `images` into the messages' empty image parts, or else at their `<image>` placeholders.
 
-    Without either, they go before the first user message's text. Raises `ValueError` if the
-    numbers differ.
+    If the messages have neither, the images go before the first user message's text. Raises
+    `ValueError` if the number of images differs from the number of positions.
     """
     if not has_image_placeholders(messages):
         return prepend_images(messages, images)
@@ -70,7 +70,7 @@ def prepend_images(messages: Sequence[Message], images: Sequence[Any]) -> list[M
 
 
 def split_content(content: str, image_parts: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Return content as a list of text parts, with the next of `image_parts` for each mark."""
+    """Split content into text parts, putting the next of `image_parts` at each `IMAGE_MARK`."""
     remaining, parts = iter(image_parts), list[dict[str, Any]]()
     for index, text in enumerate(content.split(IMAGE_MARK)):
         if index:
@@ -92,13 +92,17 @@ def to_openai_messages(messages: Iterable[Message]) -> list[Any]:
 
 
 def to_openai_prompt(prompt: Prompt, images: Sequence[Image]) -> Any:
-    """Return a task's prompt for an OpenAI client. Text with images becomes one message's parts."""
+    """Convert a task's prompt to the form that an OpenAI client takes.
+
+    A text prompt with images becomes a list of content parts, and a list of messages stays a list
+    of messages.
+    """
     messages = to_openai_messages(prepend_images(as_messages(prompt), images))
     return messages[0]["content"] if isinstance(prompt, str) else messages
 
 
 def image_arguments(task: Task, parameters: Iterable[str]) -> dict[str, Any]:
-    """Decode a task's images for a user's function whose `parameters` name `image` or `images`."""
+    """Return the `image` and `images` arguments, as PIL images, if `parameters` has those names."""
     if not task.images or not (wanted := {"image", "images"}.intersection(parameters)):
         return {}
     pictures = [image.to_pil() for image in task.images]

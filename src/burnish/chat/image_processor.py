@@ -1,4 +1,4 @@
-"""`ImageProcessor`: turns one image into its tokens' text and the vision tower's inputs."""
+"""`ImageProcessor`: turns an image into placeholder tokens and the vision tower's inputs."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from burnish.images import Image
 
 @dataclass(frozen=True, eq=False)
 class ImageProcessor:
-    """A model's `transformers` processor. It is loaded on first use, so text never needs it."""
+    """A model's `transformers` processor. It loads on first use, so text-only runs skip it."""
 
     name: str
     options: Mapping[str, Any]

@@ -1,4 +1,4 @@
-"""`ImageTokenizer`: tokenizes text that has images, with the result of the model's processor."""
+"""`ImageTokenizer`: tokenizes text with images, giving the same ids as the model's processor."""
 
 import sys
 from collections.abc import Sequence
@@ -13,17 +13,18 @@ from burnish.types import TokenIds
 
 @dataclass(frozen=True)
 class ImageTokenizer:
-    """Converts between a chat template's one marker for an image and that image's many tokens."""
+    """Expands a chat template's image marker to the image's tokens, and collapses them back."""
 
     tokenizer: Any
     processor: ImageProcessor
     _expansions: dict[tuple[int, int], tuple[str, int]] = field(default_factory=dict)
-    """The result of `ImageProcessor.expand` for each size, so that it is rarely computed."""
+    """A cache of `ImageProcessor.expand`, by the image's width and height."""
 
     def encode(self, text: str, images: Sequence[Image], origin: str) -> TokenIds:
-        """Tokenize rendered text, whose markers stand for `images`, or for the first of them.
+        """Tokenize rendered text, expanding its image markers to the tokens of `images`, in order.
 
-        Raises `UserError` if the processor refuses an image, as Qwen's does a very thin one.
+        The text may have fewer markers than there are images. Raises `UserError` if the processor
+        refuses an image, as Qwen's does if the image is very thin.
         """
         expanded, *pieces = text.split(self.processor.marker)
         placeholder, tokens = self.processor.placeholder, list[ImageToken]()
@@ -47,9 +48,9 @@ class ImageTokenizer:
         return tuple(next(remaining) if token == placeholder else token for token in ids)
 
     def collapse(self, tokens: Sequence[int]) -> list[int]:
-        """Put the marker back in place of each image, for an engine that expands it itself.
+        """Replace each image's tokens with its marker, for an engine that expands markers itself.
 
-        All other tokens stay as they are, so sampled ones are never tokenized again.
+        All other tokens are unchanged, so sampled tokens are never re-tokenized.
         """
         placeholder = self._decode([self.processor.placeholder])
         result, remaining = list[int](), list(reversed(tokens))
@@ -61,7 +62,8 @@ class ImageTokenizer:
             expansion, last = self._expand(token.image)[0], token + token.count - 1
             while token != last:
                 token = remaining.pop()
-            # An expansion's outer text, such as Gemma 3's newlines, may share a token with more.
+            # The text around the placeholders, such as Gemma 3's newlines, may have merged into one
+            # token with the neighboring text.
             before = expansion.partition(placeholder)[0]
             after = expansion.rpartition(placeholder)[2]
             left, right = list[int](), list[int]()

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 _STRING = re.compile(r"""(?s:'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?)""")
-# Every string is matched whole, so that the text inside it is never taken for a gap.
+# Strings are matched whole, so that a space inside one is never taken for a separator of items.
 _VALUE_END = re.compile(rf"""(?:{_STRING.pattern}|[\w.\]}})])(?P<gap>\s++(?=[-\w'"\[{{(.]))?""")
 _NUMPY_WRAPPER = re.compile(r"array|list|np\.\w+")
 _NESTED = (dict, list)
@@ -23,7 +23,7 @@ def is_blank(value: Any) -> bool:
 
 
 def to_text(value: Any, convert: Callable[[Any], str] = str) -> str:
-    """Return text as it is, and anything else as JSON. `convert` is for what JSON cannot hold."""
+    """Return a string unchanged, and any other value as JSON. `convert` handles non-JSON types."""
     if isinstance(value, str):
         return value
     return json.dumps(value, ensure_ascii=False, default=convert)

@@ -50,8 +50,8 @@ def parse_messages(value: Any, tools: Sequence[ToolSchema] = ()) -> list[Message
         if is_plain and item.get("role") in _STANDARD_ROLES:
             messages.append(cast(Message, item))
             continue
-        # Parquet gives each message every field that any has, and templates test for their
-        # presence.
+        # Drop null fields. Parquet pads each message with the fields of all other messages, and
+        # templates test whether a field is present.
         fields = {name: x for name, x in item.items() if isinstance(x, str) or not is_blank(x)}
         if "role" not in fields and "from" in fields:  # ShareGPT
             fields["role"], fields["content"] = fields.pop("from"), fields.pop("value", None)
@@ -75,7 +75,10 @@ def parse_messages(value: Any, tools: Sequence[ToolSchema] = ()) -> list[Message
 
 
 def parse_tools(value: Any) -> tuple[ToolSchema, ...]:
-    """Normalize a list of tool schemas, which may be bare, wrapped, or written as text."""
+    """Normalize a list of tool schemas to OpenAI's format.
+
+    A schema may lack the outer `{"type": "function", "function": ...}`, or be written as text.
+    """
     tools = []
     for item in _as_list(value):
         schema = _remove_padding(parse_literal(item) if isinstance(item, str) else item, {})
@@ -239,7 +242,10 @@ def _is_padded_part(value: Any) -> bool:
 
 
 def _as_list(value: Any) -> list[Any]:
-    """Return the items of a list, a lone item or a blank, any of which may be written as text."""
+    """Return `value` as a list, parsing it first if it is text.
+
+    A single item becomes a list of one, and a blank value becomes an empty list.
+    """
     if isinstance(value, str) and value.strip():
         value = parse_literal(value)
     if isinstance(value, list | tuple):

@@ -82,7 +82,8 @@ class Renderer:
             if (found := text.find(message["content"].strip(), position)) >= 0:
                 position = found
                 continue
-            # The template may have escaped, edited or moved the text, so try with a plain word.
+            # The template may have escaped, edited or moved the text, so check whether a
+            # placeholder word in its place is rendered.
             marked = list(conversation.messages)
             marked[index] = message | {"content": _SENTINEL}
             if _SENTINEL not in self._apply(replace(conversation, messages=marked), generate):
@@ -132,9 +133,10 @@ class Renderer:
         return "\n\n".join(filter(None, parts)), rest.lstrip()
 
     def arrange_parallel_calls(self, messages: Sequence[Message]) -> list[Message]:
-        """Put the results of parallel calls in the calls' order, since few templates show ids.
+        """Sort the results of parallel tool calls into the calls' order, as few templates show ids.
 
-        If the template allows one call in a turn, each call gets a turn before its result.
+        If the template allows only one call per turn, each call gets its own assistant turn,
+        followed by its result.
         """
         arranged: list[Message] = []
         remaining = deque(messages)
@@ -159,10 +161,11 @@ class Renderer:
     def _assemble_reply(
         self, conversation: Conversation, turn: Message, prompt: str
     ) -> tuple[str, str]:
-        """Build a reply from its parts, where the template's text for it is not what is sampled.
+        """Build a reply's text from its parts, if the template's rendering is not what is sampled.
 
-        DeepSeek-R1's template, for one, opens the reasoning in the prompt and removes it from
-        every reply. The rest of the turn is rendered alone, so the history cannot affect it.
+        For example, DeepSeek-R1's template opens the reasoning block in the prompt, and removes the
+        reasoning from every reply. The rest of the turn is rendered without the history, so the
+        history cannot affect it. Returns the prompt and the reply.
         """
         reasoning_format = self.features.reasoning_format
         reasoning, content = self.split_reasoning(turn)
@@ -234,7 +237,7 @@ class Renderer:
         return self.image_processor.marker
 
     def _escape_images(self, conversation: Conversation, has_images: bool) -> Conversation:
-        """Keep any text that spells an image's token or mark from being taken for an image."""
+        """Escape image tokens and `IMAGE_MARK` in plain text, so they are not read as images."""
         messages, tools = escape_tokens(
             [list(conversation.messages), list(conversation.tools)], self.features.image_tokens
         )

@@ -20,7 +20,8 @@ from burnish.chat.tool_calls import (
 from burnish.types import ToolSchema
 
 _MAX_MARKERS = 500
-"""Parsing takes cubic time in the number of markers, and a collapsed policy may repeat one."""
+"""A reply with more reasoning and tool-call markers than this is not parsed. Parsing takes cubic
+time in their number, and a collapsed policy may repeat a marker many times."""
 
 
 class ParsedResponse(NamedTuple):
@@ -47,7 +48,10 @@ class ResponseParser:
 
     @property
     def uses_only_think_tags(self) -> bool:
-        """Whether a reply needs parsing only if it has a `<think>` block or tool calls."""
+        """Whether reasoning is marked by `<think>`, and the tokenizer has no response template.
+
+        A reply then needs parsing only if it has a `<think>` block or tool calls.
+        """
         return self.reasoning_format.is_think and not self.tokenizer_has_response_template
 
     def parse(

@@ -6,9 +6,10 @@ _VALUE_TYPES = {str: "string", type(None): "null"}
 
 
 def declared_types(schema: Any, root: Any = None) -> set[str]:
-    """Return the types that a JSON schema names, and "string" or "null" if it lists such a value.
+    """Return the names of the types that a JSON schema allows.
 
-    A `$ref` to a definition in the schema `root` is followed, as pydantic writes one for an enum.
+    A string or a null in `enum` or `const` adds "string" or "null". A `$ref` is looked up in the
+    schema `root`, because pydantic writes an enum as a `$ref`.
     """
     if not isinstance(schema, dict):
         return set()
@@ -26,5 +27,6 @@ def declared_types(schema: Any, root: Any = None) -> set[str]:
         types |= declared_types(option, root)
     match str(schema.get("$ref")).split("/"), root:
         case ["#", section, name], dict() if isinstance(root.get(section), dict):
-            types |= declared_types(root[section].get(name))  # Without `root`, it cannot loop.
+            # `root` is not passed on, so that a cyclic `$ref` cannot recurse forever.
+            types |= declared_types(root[section].get(name))
     return types

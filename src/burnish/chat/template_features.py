@@ -120,7 +120,7 @@ class TemplateFeatures:
 
     @cached_property
     def example_call(self) -> str:
-        """A call as the template writes it, without the end of the turn. Empty if it has none."""
+        """A tool call as the template writes it, without the stop token, or "" if unsupported."""
         text = self.reasoning_format.without_leading_block(self._call_reply)
         return (text.rpartition(self.end_of_call)[0] if self.end_of_call else "") or text
 
@@ -249,7 +249,7 @@ class TemplateFeatures:
 
 
 def escape_tokens(value: Any, tokens: re.Pattern[str]) -> Any:
-    """Put a zero-width space into each of `tokens` that the text in a JSON value spells."""
+    """Insert a zero-width space into each match of `tokens`, in all strings of a JSON value."""
     if isinstance(value, str):
         return tokens.sub(lambda x: f"{x[0][0]}\u200b{x[0][1:]}" if x[0][1:] else x[0], value)
     if isinstance(value, dict):

@@ -37,7 +37,10 @@ _pinned: list[datetime] = []
 
 @contextmanager
 def pinned_date(date: str | None) -> Iterator[str]:
-    """Pin the local date and time, given in ISO format, or the current one. Yields the pin."""
+    """Fix the date and time that chat templates see, within this block.
+
+    `date` is a local time in ISO format, or None for now. Yields the pinned time in ISO format.
+    """
     moment = datetime.fromisoformat(date) if date else datetime.now().replace(microsecond=0)
     _pinned.append(moment)
     try:
@@ -59,7 +62,10 @@ def apply_template(
 
 @cache
 def _strftime_macro(moment: datetime) -> str:
-    """A Jinja macro that shadows `strftime_now`. `transformers` passes templates no functions."""
+    """Return a Jinja macro that overrides `strftime_now` to format `moment`.
+
+    A macro is needed because `transformers` has no way to pass a function to a template.
+    """
     directives = (flag + letter for flag in ("", *"-_0^") for letter in ascii_letters)
     values = {directive: moment.strftime(f"%{directive}") for directive in directives}
     return _MACRO.replace("VALUES", json.dumps(values | {"~": "%"}))

@@ -52,7 +52,7 @@ REASONING_FORMATS = {
     ),
     "[THINK]": ReasoningFormat("[THINK]", "[/THINK]"),  # Mistral
 }
-"""The formats other than `<think>`, by a token that only their chat templates contain."""
+"""The formats other than `<think>`, each keyed by a token that identifies its chat template."""
 
 
 def whole_reply(response: str, prompt_text: str) -> str:

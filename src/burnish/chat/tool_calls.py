@@ -49,7 +49,10 @@ class ParsedCall(NamedTuple):
 
 
 def _call_format(start: str, end: str, syntax: str = "json", **parser: Any) -> CallFormat:
-    """Describe calls between two regular expressions. `start` captures the name, if it has one."""
+    """Build the format of calls that lie between the regular expressions `start` and `end`.
+
+    `start` has the group `name`, which is empty if the tool's name is in the call's body.
+    """
     transform = {"name": "{name}", "body": "{content}", "syntax": syntax}
     patterns = {"open_pattern": start, "close_pattern": end}
     return {**patterns, "repeats": True, "transform": transform, **parser}
@@ -109,7 +112,7 @@ CALL_FORMATS = {
         rf"<\|tool_call_start\|>{_NO_NAME}", r"<\|tool_call_end\|>", "python"
     ),
 }
-"""The other formats, by a marker that only their chat templates contain."""
+"""The formats other than `TAGGED_JSON`, each keyed by a marker that identifies its template."""
 
 
 def decode_calls(
@@ -169,7 +172,7 @@ def describe_tools(tools: Sequence[ToolSchema], example: str | None = None) -> s
 
 
 def with_tagged_calls(content: str, calls: Sequence[ToolCall]) -> str:
-    """Append calls to a reply's text, in the fallback format."""
+    """Append tool calls to a reply's text, as JSON in `<tool_call>` tags."""
     bodies = (json.dumps(call["function"], ensure_ascii=False, default=str) for call in calls)
     return "\n".join(filter(None, [content, *(f"<tool_call>{x}</tool_call>" for x in bodies)]))
 
@@ -191,7 +194,7 @@ def _decode_python(text: str) -> Iterator[ParsedCall]:
 
 
 class _JsonConstants(ast.NodeTransformer):
-    """Accepts `true`, `false` and `null`, since templates write these calls' values as JSON."""
+    """Converts `true`, `false` and `null` to constants, since templates write values as JSON."""
 
     def visit_Name(self, node: ast.Name) -> ast.AST:
         return ast.Constant(_JSON_CONSTANTS[node.id]) if node.id in _JSON_CONSTANTS else node

@@ -1,4 +1,4 @@
-"""Deciding how the answers of a multiple-choice dataset name their choices."""
+"""Detecting whether a multiple-choice dataset's answers are labels, texts or indices."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -31,7 +31,7 @@ class ChoiceAnswers:
     def __init__(
         self, config: SourceConfig, table: RowTable, choices: Column, answer: Column
     ) -> None:
-        """`choices` and `answer` are the columns that hold them."""
+        """Find the answer kinds that fit all rows. `choices` and `answer` are column paths."""
         self._choices, self._answer = choices, answer
         kinds = [config.choice_answers] if config.choice_answers else get_args(ChoiceAnswerKind)
         positions = {kind: bytearray() for kind in kinds}
@@ -58,7 +58,7 @@ class ChoiceAnswers:
             )
 
     def check(self) -> None:
-        """Raise `UserError` if the answers can be read in no way, or in ways that disagree."""
+        """Raise `UserError` if no answer kind fits all rows, or if the kinds that fit disagree."""
         if self._problem:
             raise UserError(self._problem)
 
@@ -70,7 +70,7 @@ class ChoiceAnswers:
         return answer_letter(answer, self._read_choices(row), kind, prompt)
 
     def sft_response(self, row: Row, question: str) -> str | None:
-        """Return the letter to train in place of a label or an index, or None to train the text."""
+        """Return the answer's letter as the SFT target, or None to keep the answer as it is."""
         choices = self._read_choices(row)
         if choices and (
             self.fitting_kinds or whole_number(value_at(row, self._answer)) is not None
@@ -94,7 +94,7 @@ class ChoiceAnswers:
 
 
 def _find_positions(answer: Any, choices: Choices, kinds: list[str]) -> dict[str, int]:
-    """Return the position of the answer's choice, for each of `kinds` with which it names one."""
+    """Map each of `kinds` under which `answer` names a choice to that choice's position."""
     found = {kind: find_choice(answer, choices, kind) for kind in kinds}
     return {kind: position for kind, position in found.items() if position is not None}
 

@@ -18,7 +18,8 @@ HIDING_ADVICE = "If the model should not see this column, list it in `data.hidde
 class ColumnFinder:
     """Finds one source's columns from a sample of its rows, each of which has all the columns.
 
-    Case and spaces in a name do not matter, and a dot reaches inside a column.
+    Case and spaces in a name do not matter. A dotted name, such as `reward_model.ground_truth`,
+    refers to a nested field.
     """
 
     def __init__(self, path: str, sample: Sequence[Row], skipped: Collection[str] = ()) -> None:

@@ -35,7 +35,7 @@ _INDENTATION = re.compile(r"\n( *)(?=\S)")
 
 
 def with_system_and_tools(prompt: Prompt, system: str | None, tools: Tools) -> Prompt:
-    """Return one prompt to hash, which starts with `system` and `tools` as system messages."""
+    """Prepend `system` and `tools` to a prompt as system messages, so that its hash covers them."""
     texts = [text for text in (system, tools and _canonical(list(tools))) if text]
     context = [Message(role="system", content=text) for text in texts]
     return [*context, *as_messages(prompt)] if context else prompt
@@ -97,7 +97,10 @@ class PromptIndex:
         columns: Mapping[str, Any],
         later_turns: Sequence[Message],
     ) -> None:
-        """Index one form of a row's prompt. `later_turns` lead from it to the last response."""
+        """Add one form of a row's prompt to the index.
+
+        `later_turns` are the messages between the prompt and the row's last trained response.
+        """
         inputs = None
         if self._has_env:
             inputs = _normalize_columns({**columns, "answer": answer}, self._env_columns)
@@ -115,11 +118,12 @@ class PromptIndex:
     ) -> NDArray[np.uint32]:
         """Return the numbers of the rows whose prompt is also in `other_rows` of `other`.
 
-        With `held_out`, these rows are held out and the others are trained on. Without it, the
-        roles are reversed.
+        If `held_out` is true, this index has the held-out rows and `other` has the training rows.
+        Otherwise the roles are reversed.
 
-        Contexts are compared only if both rows have one, and if they vary within either source. A
-        system message that all rows of a source share is an instruction, not a part of the task.
+        Contexts are compared only if both rows have one, and only if there is an environment or the
+        contexts vary within either source. A system message that all rows of a source share is an
+        instruction, not a part of the task.
         """
         ours, our_contexts = np.asarray(self._conversations), np.asarray(self._contexts)
         chosen = np.isin(np.asarray(other._rows), other_rows, kind="table")
@@ -156,7 +160,7 @@ def _hash_prompts(prompt: Prompt, later_turns: Sequence[Message]) -> list[tuple[
         conversation, prompt = hash(normalize_text(prompt)), []
     for position, message in enumerate([*prompt, *later_turns] if later_turns else prompt):
         role, text = message["role"], normalize_text(message["content"])
-        if "images" in message:  # These are their digests.
+        if "images" in message:  # Here, `images` holds the images' digests.
             text = f"{normalize_text(text.replace(IMAGE_MARK, ' '))}\1{message['images']}"
         if role == "assistant" and position >= len(prompt):
             hashes.append((system, 0) if conversation is None else (conversation, system))
@@ -173,7 +177,10 @@ def _hash_prompts(prompt: Prompt, later_turns: Sequence[Message]) -> list[tuple[
 def _normalize_columns(
     columns: Mapping[str, Any], names: Collection[str] | None
 ) -> frozenset[tuple[str, str]]:
-    """Return the filled columns among `names`, as text, so that a CSV's seed equals a JSON one."""
+    """Return the non-blank columns among `names` as (name, text) pairs.
+
+    Values are compared as text, so that a seed from a CSV file equals the same seed from JSON.
+    """
     return frozenset(
         (to_argument_name(name), _canonical(value))
         for name, value in columns.items()

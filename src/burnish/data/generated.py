@@ -70,7 +70,7 @@ def _gym_rows(name: str, options: Mapping[str, str], key: str) -> list[Row]:
 
 
 def _comparison_rows() -> list[Row]:
-    """Return questions for the largest or the smallest of six numbers, after two solved ones."""
+    """Return questions that ask for the largest or smallest of six numbers, with two examples."""
     rng = random.Random(0)
     examples = [
         {"role": "system", "content": "Answer briefly."},

@@ -15,7 +15,7 @@ _IMAGE_COLUMNS = ("image", "images")
 
 
 def find_image_columns(columns: ColumnFinder, image_key: str | None) -> list[Column]:
-    """Return the column that `data.image_key` names, or else those of the usual names."""
+    """Return the column that `data.image_key` names, or else any `image` and `images` columns."""
     if image_key is not None:
         named = image_key and columns.find_for_setting("data.image_key", image_key, ())
         return [named] if named else []

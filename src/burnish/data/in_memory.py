@@ -16,7 +16,7 @@ _tables: ContextVar[Mapping[str, Any]] = ContextVar("tables")
 
 @contextmanager
 def register_tables(tables: Mapping[str, Any]) -> Iterator[None]:
-    """Make `tables` readable within the block, each at the location that is its key."""
+    """Make `tables` readable within the block. Their keys are their `memory:` locations."""
     token = _tables.set(tables)
     try:
         yield

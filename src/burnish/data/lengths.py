@@ -18,8 +18,8 @@ from burnish.types import Task, TokenIds, TokenizedTask, as_messages
 log = logging.getLogger(__name__)
 
 MAX_TOKENIZED_TASKS = 20_000
-"""Only a sample of a larger training source is checked at start-up, because tokenizing all of it
-would take minutes."""
+"""The largest training source that is tokenized whole at start-up. Of a larger one, only a sample
+is checked, because tokenizing all of it would take minutes."""
 _SAMPLE_SIZE, _LONGEST_SAMPLE_SIZE = 2000, 50
 LONG_TEXT = 2**16
 """A text with more characters than this is first counted in chunks, and is tokenized whole only if
@@ -75,7 +75,10 @@ class PromptLengthFilter:
     config: DataConfig
 
     def tokenize(self, tasks: Iterable[Task]) -> Iterator[TokenizedTask]:
-        """Tokenize tasks in batches, without truncation. A huge one gives `OversizedTask`."""
+        """Tokenize tasks in batches, without truncation.
+
+        A task that is far over the limit is not tokenized, and is yielded as an `OversizedTask`.
+        """
         batch: list[Task] = []
         characters = 0
         for task in tasks:
@@ -191,7 +194,11 @@ def _texts(task: Task) -> list[str]:
 
 
 def is_oversized(text: str, max_tokens: int, count_tokens: Callable[[str], int]) -> bool:
-    """Count `text`'s tokens in chunks, and return True as soon as it surely exceeds the limit."""
+    """Return whether `text` is clearly over `max_tokens`, without tokenizing it whole.
+
+    Its tokens are counted in chunks, until they pass the limit. A long text with more than
+    `_MAX_CHARACTERS_PER_TOKEN` characters per allowed token is not counted at all.
+    """
     if len(text) > max(LONG_TEXT, _MAX_CHARACTERS_PER_TOKEN * max_tokens):
         return True
     chunks = (

@@ -9,14 +9,14 @@ from pydantic import BaseModel, ConfigDict
 
 
 class DataPosition(BaseModel):
-    """The start of a `TaskSampler`'s order. The default is the beginning of the data."""
+    """Where a `TaskSampler` starts in its task order. The default is the start of the data."""
 
     model_config = ConfigDict(frozen=True)
 
     step: int = 0
-    """The step after which the order starts."""
+    """The step that the run was forked from, plus dynamic sampling's extra batches until then."""
     offset: int = 0
-    """How many tasks of the order had been read by then."""
+    """The index in the task order at which reading continues after `step`."""
     epoch: int = 0
     """The epoch whose shuffle each queue starts with."""
     already_read: tuple[str, ...] = ()

@@ -1,4 +1,8 @@
-"""Building a row's prompt from its columns, with `data.prompt_template` or a published layout."""
+"""Building a row's prompt from its columns, with `data.prompt_template` or a known layout.
+
+A layout is the set of columns that a published dataset uses, such as Alpaca's `instruction`,
+`input` and `output`.
+"""
 
 import re
 from collections.abc import Callable, Sequence
@@ -49,7 +53,8 @@ _TASK_COLUMNS = (
 _LETTER_COLUMNS = ("A", "B", "C", "D", "E")
 _MBPP_COLUMNS = ("task_id", "test_imports")
 _DISTINCTIVE_LENGTH = 16
-"""A shorter text may be part of a prompt by chance, as the input `5` is of "Add 5 to this"."""
+"""The minimum length at which a column's text, if the prompt contains it, counts as already shown.
+A shorter text may be there by chance, as the input `5` is in "Add 5 to this"."""
 
 _EARLIER_RUN = "the version of Burnish that started this run did not show it. A new run would"
 _ANSWER_COPY = "it is a copy of the answer. To show it anyway, name it in `data.prompt_template`"
@@ -122,7 +127,8 @@ class PromptBuilder:
             tools = tools or (prompt[0], "tools")
         is_configured = config.prompt_key or self._template
         self._additions = additions if reads_layouts and not is_configured else {}
-        # Where `input` has lists, an empty one is a task too. Elsewhere it stands for no input.
+        # An empty list in `input` is shown if other rows have content there, as in "Sort this
+        # list". If no row has, it means that there is no input.
         self._shown_if_empty = {
             column
             for column in columns.find_all("input")
@@ -134,9 +140,9 @@ class PromptBuilder:
         self.text_columns = sorted({*used, *self._additions})
         """The columns that the prompt's text is made of."""
         self.identifying_columns = self.text_columns
-        """The columns whose values say which task a row is, to find it in another source."""
+        """The columns that identify a row's task, for finding duplicates in another source."""
         if reads_layouts and any(_is_mbpp_task(columns, column) for column in used):
-            # MBPP's editions differ in the tests of one task.
+            # MBPP's editions have different tests for the same task, so the tests are ignored.
             tests = columns.find_all("test_list")
             self.identifying_columns = [c for c in self.text_columns if c not in tests]
         others = (*self.image_columns, self._system, self._tools)
@@ -206,7 +212,7 @@ class PromptBuilder:
         if not isinstance(value, str) and is_blank(value):
             raise ValueError(f"`{name}` is empty, and `data.prompt_template` uses it")
         if lettered and self._reads_layouts:
-            with suppress(ValueError):  # `_fill_template` letters a list of any other items.
+            with suppress(ValueError):  # `_fill_template` adds the letters to any other list.
                 return format_choices(parse_choices(value))
         return value
 
@@ -270,7 +276,7 @@ def template_fields(template: str) -> list[str]:
 
 
 def _find_latex_fields(template: str, columns: ColumnFinder) -> list[Column]:
-    """Return the columns that a template names in braces which it leaves alone as LaTeX."""
+    """Return the columns whose `{name}` in a template is read as LaTeX, and so is not filled in."""
     names = (match[3] for match in _FIELD.finditer(template) if match[2])
     return [(name,) for name in names if name in columns.names and name not in columns.skipped]
 
@@ -306,7 +312,7 @@ def _resembles_message(item: Any) -> bool:
 
 
 def _read_added_column(row: Row, column: Column, parse: Callable[..., Any], *arguments: Any) -> Any:
-    """Call `read_column` on a column that no setting named. An error says how to leave it out."""
+    """Call `read_column` on an auto-detected column. An error also says how to hide the column."""
     try:
         return read_column(row, column, parse, *arguments)
     except ValueError as error:
@@ -327,7 +333,7 @@ def _parse_system(value: Any) -> str | None:
 
 
 def _has_tool_schemas(value: Any) -> bool:
-    """Return whether some tool in a cell has `parameters`, or at most a description."""
+    """Return whether some tool in a cell has `parameters`, or has only a name and a description."""
     functions = [tool["function"] for tool in parse_tools(value)]
     return any("parameters" in x or x.keys() <= {"name", "description"} for x in functions)
 

@@ -43,7 +43,7 @@ _GSM8K_ANSWER = re.compile(r"(?:^|\s)#### *(-?\$?[\d.][\d.,/]*)\s*$")
 
 
 class RowMigration(Protocol):
-    """How an earlier version of Burnish read rows. Its runs keep their tasks and their split."""
+    """How an earlier version of Burnish read rows, so that its runs resume with the same split."""
 
     @property
     def removes_overlap(self) -> bool:
@@ -405,7 +405,7 @@ class PreferenceFormat(RowFormat):
         return prompt, [chosen, rejected]
 
     def _with_earlier_turns(self, shared: list[Message], row: Row, tools: Tools) -> list[Message]:
-        """Extend the turns that a pair shares with the start of the prompt's column.
+        """Prepend to a pair's `shared` turns any earlier messages from the prompt column.
 
         Some datasets have the system message or the earlier turns only in that column.
         """
@@ -428,7 +428,10 @@ class PreferenceFormat(RowFormat):
         return [*(c for c in self.builder.shown if is_used or c != self.prompt), *self._pair]
 
     def _uses_prompt_column(self, row: Row) -> bool:
-        """Return whether the prompt has that column's text. A pair's own turns may replace it."""
+        """Return whether the row's prompt contains the text of the prompt column.
+
+        It may not, since the turns that `chosen` and `rejected` share can replace that column.
+        """
         with suppress(ValueError):
             own = last_text(self._read_prompt_column(row, ())).strip()
             prompt, _ = self._read_prompt_and_answer(row, ())

@@ -191,7 +191,7 @@ class DataSource:
     def _load_images(
         self, row: int, values: Row, parsed: _ParsedRow, load: Callable[[Any, Path], Any]
     ) -> _ParsedRow:
-        """Return a row with the result of `load` for each of its images."""
+        """Return the parsed row with each of its images replaced by the result of `load`."""
         folder, responses = self._table.folder(row), self.row_format.responses(parsed.answer)
         try:
             prompt, responses, images = attach_images(
@@ -202,7 +202,11 @@ class DataSource:
         return parsed._replace(prompt=prompt, answer=responses or parsed.answer, images=images)
 
     def _check_images(self, row: int, values: Row, parsed: _ParsedRow) -> tuple[_ParsedRow, int]:
-        """Validate a row's images. Returns it with their digests, and their number of pixels."""
+        """Validate a row's images.
+
+        Returns the row with each image replaced by its digest, and the images' total number of
+        pixels.
+        """
         digests, pixels = [], []
 
         def check(value: Any, folder: Path) -> str:
@@ -228,7 +232,10 @@ class DataSource:
         return values | dict.fromkeys(names or ["images"], self._image_digests[row])
 
     def _read_block(self, first: int, block: list[Row]) -> list[tuple[_ParsedRow, int]]:
-        """Parse and validate the rows from number `first`. Each comes with its number of pixels."""
+        """Parse and validate a block of rows, whose first has the index `first`.
+
+        Returns each parsed row with the number of pixels in its images.
+        """
         rows, has_images = [], bool(self._image_columns)
         for row, values in enumerate(block, first):
             try:
@@ -246,7 +253,8 @@ class DataSource:
         """Validate each row and index its prompt. Returns the prompts' digests and sizes."""
         digests, sizes = bytearray(), array("I")
         add, builder = self._index.add, self.row_format.builder
-        # Another source may have the same columns, but put other text around them.
+        # Another source may wrap the same columns in other template text, so such prompts are also
+        # indexed without that text.
         has_fixed_text = bool(builder.fields) or len(builder.text_columns) > 1
         # With an environment, the index also compares a row's columns. Blank out the prompt's
         # column there, or the same prompt as text and as messages would count as two tasks.

@@ -16,7 +16,8 @@ from burnish.errors import UserError
 log = logging.getLogger(__name__)
 
 SPLIT_VERSION = 4
-"""A run records this, and keeps its split when it resumes: see `runs.migrations.row_migration`."""
+"""The version of the rules for reading rows and splitting off held-out tasks. A run records it, so
+that it resumes with the same split: see `runs.migrations.row_migration`."""
 
 _MAX_HELD_OUT_PER_SOURCE = 256
 

@@ -21,7 +21,7 @@ from burnish.plugins.calling import to_argument_name
 
 _BLOCK_ROWS = 256
 _BLOCK_BYTES = 2**22
-"""A block ends at whichever of these it reaches first."""
+"""A block ends when it reaches `_BLOCK_ROWS` rows or `_BLOCK_BYTES` bytes."""
 
 _CODEC = pa.Codec("zstd", compression_level=1)
 
@@ -40,7 +40,7 @@ class RowTable:
         """For each column, the first row in which it has a value."""
         self._first_spelling: dict[str, str] = {}
         self._compressed = bytearray()
-        """All the blocks. As thousands of separate objects, they would fragment the heap."""
+        """All compressed blocks in one buffer, as thousands of objects would fragment the heap."""
         self._blocks: list[tuple[slice, int]] = []
         """Each block's place in `_compressed`, and its decompressed size."""
         self._block_starts = [0]

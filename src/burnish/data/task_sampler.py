@@ -59,10 +59,11 @@ class TaskSampler:
             self._first_epochs[queue] = order[~decode_mask(text, len(order))[order]]
 
     def position_after(self, parent: "TaskSampler", step: int, count: int) -> DataPosition:
-        """Return where to continue once `parent` has read the `count` tasks of each step to `step`.
+        """Return where a forked run continues, after `parent` has read `step` batches.
 
-        With the same tasks, weights and seed, this is the parent's own order. Otherwise, the first
-        epoch leaves out the prompts that the parent has read in its current one.
+        `count` is the parent's number of tasks per batch. With the same tasks, weights and seed,
+        the fork continues the parent's order. Otherwise, its first epoch leaves out the prompts
+        that the parent has read in the parent's current epoch.
         """
         offset = parent._offset(step + 1, count)
         if self._describe_order() == parent._describe_order():
@@ -108,7 +109,7 @@ class TaskSampler:
         """Load the state that `save` wrote."""
 
     def _slots(self, number: int, count: int) -> list[tuple[int, int]]:
-        """Return the queue, and the position in it, of each task of batch `number`, from 1."""
+        """Return the (queue, position) of each task in batch `number`, which counts from 1."""
         return interleave(self._weights, self._offset(number, count), count)
 
     def _fit(self, queue: int, position: int, index: int) -> tuple[TokenizedTask, int, int]:
@@ -146,7 +147,7 @@ class TaskSampler:
         return epoch_order(sum(map(len, self._queues[queue])), self._seed, epoch, queue)
 
     def _describe_order(self) -> object:
-        """Return a value that is equal for two samplers if they read the same prompts in turn."""
+        """Return a value that is equal for two samplers with the same prompts in the same order."""
         return self._prompt_digests(), self._weights, self._seed
 
     def _prompt_digests(self) -> list[bytes]:
@@ -194,7 +195,7 @@ def _queue_positions(weights: Sequence[float], start: int) -> list[int]:
 
 @lru_cache(maxsize=16)
 def epoch_order(total: int, seed: int | None, epoch: int, queue: int) -> NDArray[np.uint32]:
-    """Return the indices of a queue's `total` tasks in one epoch. Each has its own shuffle."""
+    """Return the order of a queue's `total` tasks in one epoch. Each epoch is shuffled anew."""
     if seed is None:
         return np.arange(total, dtype=np.uint32)
     return np.random.default_rng([seed, epoch, queue]).permutation(total).astype(np.uint32)

@@ -1,7 +1,8 @@
 """Loads a verifiers environment, and reads its tasks for the data source `verifiers:ID`.
 
-The library has two kinds. A classic environment is a package with `load_environment`, and runs in
-this process. A taskset (`verifiers.v1`) is played by a harness program in a runtime.
+The library has two kinds of environment. A classic environment is a package with
+`load_environment`, and runs in this process. A taskset (`verifiers.v1`) is run by a harness
+program, inside a runtime such as Docker.
 """
 
 import copy
@@ -18,12 +19,13 @@ from burnish.data.readers.rows import Row
 from burnish.errors import UserError, first_line, import_extra
 
 TASK_COLUMN = "task_data"
-"""Holds a taskset's task as JSON, because fields such as `image` have another meaning in a row."""
+"""The column that holds a taskset's task as JSON. The task's fields are not columns of their own,
+because names such as `image` have another meaning in a row."""
 _MAX_ENDLESS_TASKS = 2000
 
 
 def load_environment(env_id: str, options: Mapping[str, Any]) -> Any:
-    """Load the installed environment `env_id`. Its tasks and its agent share one instance."""
+    """Load the installed environment `env_id`. It is cached, for the data source and the agent."""
     return _load(env_id, json.dumps(options, sort_keys=True))
 
 

@@ -48,7 +48,7 @@ class OpenSession:
             task.cancel()
 
     def accepts(self, request: Request) -> bool:
-        """Return whether either of the headers that clients use has the key."""
+        """Return whether the request has this session's key in `Authorization` or `x-api-key`."""
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
         keys = (token if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", ""))
         return any(hmac.compare_digest(key.encode(), self.api_key.encode()) for key in keys)

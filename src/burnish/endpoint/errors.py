@@ -1,6 +1,7 @@
-"""The body of an error response, in OpenAI's and in Anthropic's shape.
+"""The body of an error response, in OpenAI's and in Anthropic's format.
 
-Clients recognize a prompt that is too long by a phrase in the message, so each shape has its own.
+Clients recognize a "prompt too long" error by a phrase in its message, so each format includes the
+phrase that its clients expect.
 """
 
 from burnish.endpoint.fields import Json

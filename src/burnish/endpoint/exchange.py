@@ -1,4 +1,4 @@
-"""`ApiExchange`: what the server needs from each API, for one request and its response."""
+"""`ApiExchange`: the base class with which each API parses a request and formats its response."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator

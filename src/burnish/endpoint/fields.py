@@ -119,7 +119,8 @@ def read_tools(tools: list[Json], choice: Any) -> tuple[ToolSchema, ...]:
         given = tool["function"] if isinstance(tool.get("function"), dict) else tool
         function = {name: given.get(name) for name in ("name", "description")}
         if schema := given.get("parameters", given.get("input_schema")):
-            function["parameters"] = to_text(schema)  # As text, it keeps all its nulls.
+            # Pass it as text, or `parse_tools` would drop its nulls as Parquet padding.
+            function["parameters"] = to_text(schema)
         functions.append(function)
     with _reporting_errors_in("tools"):
         return parse_tools(functions) if choice == "auto" else ()

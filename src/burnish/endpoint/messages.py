@@ -24,7 +24,7 @@ from burnish.types import ToolCall
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _SIGNATURE = "unsigned"
-"""It is never checked, but clients send back only the thinking blocks that have a signature."""
+"""A dummy signature for thinking blocks. Clients send back only the blocks that have one."""
 _NO_SERVER_TOOLS = "the server runs no tools"
 
 
@@ -138,7 +138,7 @@ def _adapt_message(message: Json) -> Json:
 def _adapt_block(block: Any) -> Any:
     match block:
         case {"type": "tool_use", "input": dict(arguments)}:
-            # As text, its nulls are not taken for the padding of a Parquet file.
+            # Pass it as text, or `parse_messages` would drop its nulls as Parquet padding.
             return block | {"input": to_text(arguments)}
         case {"type": "tool_result", "content": []}:
             return block | {"content": ""}

@@ -4,7 +4,7 @@ from burnish.endpoint.fields import Json
 
 
 def describe_model(name: str) -> Json:
-    """Return the fields of both APIs, which do not conflict. The creation time is unknown."""
+    """Describe a model with both OpenAI's and Anthropic's fields. The creation time is a dummy."""
     openai = {"object": "model", "created": 0, "owned_by": "burnish"}
     anthropic = {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z"}
     return {"id": name, **openai, **anthropic, "lifecycle": "active"}

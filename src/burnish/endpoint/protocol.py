@@ -1,4 +1,4 @@
-"""The one form of request and result that every API is translated to, and who answers it."""
+"""The request and result types that all APIs are translated to, and the `ChatSession` protocol."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -62,7 +62,7 @@ class ChatResult:
 
 
 PROMPT_TOO_LONG = "context_length_exceeded"
-"""The `code` of a refused prompt that does not fit. Clients then shorten their history."""
+"""The error `code` for a prompt that is too long. Clients respond by shortening their history."""
 
 
 class RequestError(Exception):

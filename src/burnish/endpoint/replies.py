@@ -23,7 +23,8 @@ def build_choice(
     """Separate a reply's reasoning, content and tool calls, and cut its text at a stop string.
 
     `reply` is the parsed `trajectory`. The same `call_id_seed` gives the calls the same ids.
-    `is_live` means that the text is streamed as it is sampled, so none of it can change fields.
+    `is_live` means that the text is streamed as it is sampled, so text that was sent as content
+    cannot later become reasoning.
     """
     text = chat.reply_text(trajectory.response_ids, special=True)
     stop_string = None
@@ -93,6 +94,6 @@ def _is_valid(call: ParsedCall) -> bool:
 
 
 def _as_text(call: ParsedCall) -> str:
-    """Write a malformed call in the fallback format. Its own markers may be special tokens."""
+    """Write a malformed call in `<tool_call>` tags, as the model's own markers may be stripped."""
     body = call.arguments.get("text", "") if call.problem else json.dumps(call.arguments)
     return f"<tool_call>{'' if call.name == 'unknown' else call.name}{body}</tool_call>"

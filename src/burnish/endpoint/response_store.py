@@ -15,7 +15,7 @@ def item_id(prefix: str, response_id: str, index: int) -> str:
 
 
 class ResponseStore:
-    """Keeps each response with its whole input. Past `max_bytes`, the least recently used go."""
+    """An LRU cache of responses, each with its whole input, limited to `max_bytes`."""
 
     def __init__(self, max_bytes: int) -> None:
         self._bytes_left = max_bytes

@@ -51,7 +51,10 @@ class _Body(Body):
 
 
 class ModelResponse(ApiExchange):
-    """One request to `/v1/responses`. Its output is built by the events that would stream it."""
+    """One request to `/v1/responses`.
+
+    Without streaming, the stream events are still generated, and the last one holds the response.
+    """
 
     def __init__(self, given: Json, model: str, store: ResponseStore) -> None:
         self._body = body = _Body.parse(given)
@@ -197,7 +200,7 @@ class ModelResponse(ApiExchange):
 
 
 def _to_messages(items: list[Json]) -> list[Json]:
-    """Convert input items to chat messages. One reply's reasoning, text and calls become one."""
+    """Convert input items to chat messages, merging one reply's reasoning, text and tool calls."""
     messages: list[Json] = []
     for item in items:
         match item.get("type") or "message":
@@ -227,7 +230,10 @@ def _to_messages(items: list[Json]) -> list[Json]:
 
 
 def _continues_reply(previous: Json, message: Json) -> bool:
-    """A reply has at most one reasoning item, which comes first, and at most one message item."""
+    """Return whether `message` belongs to the same assistant reply as `previous`.
+
+    A reply has at most one reasoning item, which comes first, and at most one message item.
+    """
     is_second_text = "content" in previous and "content" in message
     are_replies = previous["role"] == message["role"] == "assistant"
     return are_replies and "reasoning" not in message and not is_second_text

@@ -16,9 +16,10 @@ from burnish.endpoint.protocol import ChatSession
 from burnish.endpoint.response_store import ResponseStore
 
 _BACKLOG = 8192
-"""Connections wait in the kernel's queue while another thread holds the GIL."""
+"""The listen backlog. It is large, as connections queue up while another thread holds the GIL."""
 _KEEP_ALIVE_SECONDS = 900
-"""Longer than clients keep an idle connection, so none is closed just as a request is sent."""
+"""How long an idle connection stays open. It is longer than clients keep one, so that the server
+never closes a connection just as a request is sent."""
 _OPEN_FILES = 65536
 _SHUTDOWN_SECONDS = 2
 
@@ -102,7 +103,10 @@ class Endpoint:
 
 
 def _raise_open_file_limit() -> None:
-    """Each connection is an open file, or two if the client is in this process."""
+    """Raise the soft limit on open files to `_OPEN_FILES`, or as far as is allowed.
+
+    Each connection takes one file descriptor, or two if the client is in this process.
+    """
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
     if 0 <= soft < wanted:

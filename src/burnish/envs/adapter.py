@@ -44,7 +44,7 @@ class EnvSpec:
         self.where = f"The environment `{public_name(config.name or '')}`"
         self.factory: Plugin | None = None
         self.sources: dict[str, bytes] = {}
-        """The source files to fingerprint besides `user_code`, which only an agent has."""
+        """Source files to fingerprint besides `user_code`. It is empty here: see `AgentSpec`."""
         self.needs_prompts = not config.name
         """Whether each row must have a prompt, because no environment writes its own."""
         self._openenv: OpenEnvServer | None = None
@@ -80,7 +80,7 @@ class EnvSpec:
 
     @property
     def user_code(self) -> dict[str, Plugin]:
-        """The environment's class by its name in the config, to fingerprint. A server has none."""
+        """Maps `env.name` to the environment's class, for fingerprinting. Empty for OpenEnv."""
         name = self.config.name
         return {name: self.factory} if name and self.factory and not self._openenv else {}
 
@@ -159,9 +159,10 @@ class EnvAdapter:
         return _to_messages(prompt, "neither `reset` nor the row gives a prompt")
 
     def respond(self, reply: Reply, last: bool) -> EnvResponse:
-        """Run a reply's tool calls concurrently, or step the environment if it has none.
+        """Run a reply's tool calls concurrently, or step the environment if it has no calls.
 
-        No tool is run after the `last` reply, unless the reply acts on the environment.
+        If `last` is true, the model gets no further turn, so its calls are not run. Calls that
+        include an `ActionTool` step the environment, so they always run, one after another.
         """
         if self._spec.tools and (calls := reply.calls):
             runs = [partial(self._run_tool, call, number) for number, call in enumerate(calls)]
@@ -193,7 +194,7 @@ class EnvAdapter:
             await_if_needed(self._env.close())
 
     def _run_tool(self, call: ParsedCall, number: int) -> EnvResponse:
-        """Run one tool call. The model sees errors, to learn from."""
+        """Run one tool call. An error is returned to the model as the tool's result."""
         tools, failed = self._spec.tools, False
         try:
             if number >= _MAX_CALLS_PER_REPLY:

@@ -103,7 +103,10 @@ class McpServer:
         self._config, self._seconds = config, seconds
         self._slots = threading.Semaphore(config.concurrency)
         self._connections: dict[object, list[_Connection]] = {}
-        """The connections of each episode, or of None if shared. Only the last may be open."""
+        """Each episode's connections, of which only the last may be open.
+
+        A `shared` server has all its connections under the key None.
+        """
         self._closed = False
         if cleanups := _cleanups.get(None):
             cleanups.callback(lambda: run_coroutine(self._close()))
@@ -142,7 +145,7 @@ class McpServer:
         return result.model_dump(mode="json", by_alias=True)
 
     def end_session(self, episode: object) -> None:
-        """Close an episode's session, and wait for the end of any process that it had."""
+        """Close an episode's session, and wait for its server process to exit, if it has one."""
         if episode in self._connections:
             with pause_timeout():
                 run_coroutine(self._disconnect(episode))
@@ -209,7 +212,7 @@ class _Connection:
         return not (self.task.done() or self.task.cancelling())
 
     def close(self) -> None:
-        if self.is_open:  # A second cancellation would interrupt the end of the server's process.
+        if self.is_open:  # Canceling twice would interrupt the shutdown of the server's process.
             self.task.cancel()
 
     async def wait_until_ready(self) -> None:
@@ -228,7 +231,10 @@ class _Connection:
         return True
 
     async def _while_open(self, awaitable: Awaitable[Any], seconds: float) -> Any:
-        """Await a result. The library leaves a request waiting forever if its transport fails."""
+        """Await `awaitable` for up to `seconds`, and raise an error if the connection closes first.
+
+        The `mcp` library would leave a request waiting forever after its transport fails.
+        """
         call = asyncio.ensure_future(awaitable)
         await asyncio.wait([call, self.task], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
         if call.done() and not call.cancelled():

@@ -1,7 +1,8 @@
 """An OpenEnv server as an environment. Each episode has a WebSocket session of its own.
 
-The server's action schema decides how the model acts. An action with one text field is the model's
-reply. An MCP environment's tools are offered to the model, and any other action is the tool `act`.
+The server's action schema decides how the model acts. If the action has a single text field, the
+model's reply fills it. An MCP environment's tools are offered to the model as tools. Any other
+action is offered as one tool, named `act`.
 """
 
 import json
@@ -65,7 +66,7 @@ class OpenEnvServer:
         self._queue = threading.Lock()
         self._clients: set[Any] = set()
         self._waiting_since: float | None = None
-        """When the server began to be full of sessions that are not this run's."""
+        """The time since which other clients have held all of the server's sessions, or None."""
 
     @cached_property
     def action_schema(self) -> dict[str, Any]:
@@ -175,7 +176,7 @@ class OpenEnvServer:
 
         class SingleSessionClient(GenericEnvClient):  # type: ignore[misc,unused-ignore]
             async def _ensure_connected(self) -> None:
-                """Never reconnect, since the episode would go on in a new environment."""
+                """Never reconnect, since a new connection would get a fresh environment."""
 
         return SingleSessionClient
 
@@ -213,7 +214,11 @@ class OpenEnvSession:
         return [*earlier, {**last, "content": f"{last['content']}\n\n{text}"}]
 
     def step(self, response: str) -> Step:
-        """Send a reply as the action. If actions are tool calls, a reply without one is the end."""
+        """Send a reply to the server as the action.
+
+        If actions are tool calls, this is reached only by a reply with no call, which ends the
+        episode.
+        """
         if not (field := self._server.text_field):
             return Step(done=True)
         try:
@@ -224,7 +229,7 @@ class OpenEnvSession:
         return Step(self._format(result.observation) or "{}", result.reward or 0.0, result.done)
 
     def call_tool(self, tool: ActionTool, arguments: Mapping[str, Any]) -> tuple[Step, bool]:
-        """Take the step that a tool call stands for. Also returns whether the tool failed."""
+        """Step the environment with a tool call. Returns the step, and whether the tool failed."""
         action = dict(tool.make_action(arguments))
         try:
             result = _call(self._client.step, action)
@@ -279,7 +284,10 @@ def _read_tool_result(observation: Mapping[str, Any]) -> tuple[str, bool]:
 
 
 def _call(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call a client's method on the shared event loop. It would otherwise start a loop's thread."""
+    """Run an OpenEnv client's method on the shared event loop, and return its result.
+
+    Called from synchronous code, the client would start a thread with an event loop of its own.
+    """
 
     async def call() -> Any:
         return await method(*args, **kwargs)

@@ -40,7 +40,7 @@ class ToolError(Exception):
 
 
 class ServerLost(Exception):
-    """The server behind a tool is gone. That is not the model's doing, so the episode crashes."""
+    """A tool's server is unreachable. The model is not at fault, so the episode crashes."""
 
 
 class Tool:
@@ -138,7 +138,10 @@ class Tool:
 
 
 def to_parts(value: Any, is_image: Callable[[Any], bool]) -> list[dict[str, Any]]:
-    """Return an image, or a list of images and texts, as a message's parts. Otherwise, none."""
+    """Convert an image, or a list of images and texts, to content parts.
+
+    Returns an empty list if `value` has no image.
+    """
     items = value if isinstance(value, list | tuple) else [value]
     parts = []
     for item in items if any(map(is_image, items)) else ():
@@ -147,7 +150,10 @@ def to_parts(value: Any, is_image: Callable[[Any], bool]) -> list[dict[str, Any]
 
 
 def _to_json_parts(value: Any) -> list[dict[str, Any]]:
-    """Return the text of `to_text` as parts, with any image in a dict or list at its place."""
+    """Format a value as `to_text` does, and return it as content parts.
+
+    An image inside a dict or a list becomes an image part at its position in the text.
+    """
     images = []
 
     def convert(item: Any) -> str:

@@ -51,7 +51,8 @@ class GroupRequest(NamedTuple):
 
     tokenized: TokenizedTask
     seed: tuple[int, ...]
-    """A reply's random seed is (*seed, *key, sample), with its key within the episode."""
+    """The group's random seed. Each reply's seed is (*seed, *key, sample), where `key` identifies
+    the reply within its episode, and `sample` is the episode's index in the group."""
 
 
 def seed_groups(tasks: Iterable[TokenizedTask], stream: tuple[int, ...]) -> list[GroupRequest]:
@@ -111,7 +112,7 @@ class Rollout:
         self._screening, self._grading, self._end_session = screening, grading, end_session
         self._running: dict[int, Future[list[_EpisodeBuilder]]] = {}
         self._screened: dict[int, list[_EpisodeBuilder]] = {}
-        """The first episodes of each group whose other episodes are running."""
+        """For each group that passed screening, its first episodes, kept while the rest run."""
         self._graded: dict[int, Group] = {}
         self._reward_inputs: dict[SampleKey, RewardInput] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -232,7 +233,8 @@ class Rollout:
     def _grade(self, indices: Sequence[int]) -> None:
         """Build the groups at `indices`, whose episodes and background rewards have ended.
 
-        A group that passes its screening is not built yet. The rest of its episodes start instead.
+        With `Screening`, a group whose first episodes differ is not built yet. Its remaining
+        episodes are started instead.
         """
         builders = {n: self._screened.pop(n, []) + self._running.pop(n).result() for n in indices}
         grades = self._grading.grades(indices)

@@ -33,7 +33,11 @@ class TokenContext:
         return cls(chat, conversation, text, chat.tokenize_conversation(conversation, text))
 
     def after(self, reply: Trajectory, turn: Message, later: Sequence[Message]) -> "TokenContext":
-        """Append a reply that was sampled from this context, as `turn`, and the `later` ones."""
+        """Return the context of the next reply, after `reply` and the `later` messages.
+
+        `reply` was sampled from this context, and `turn` is that reply as a message. Its tokens are
+        kept, unless the chat template rewrites the history.
+        """
         chat, conversation = self.chat, self.conversation.followed_by(turn, *later)
         text = chat.render(conversation)
         if chat.tokenizer.chat_template:
@@ -42,8 +46,8 @@ class TokenContext:
             added = f"\n\n{chat.render(Conversation(later, (), conversation.origin))}\n\n"
         if added is None:
             return self.start(chat, conversation)
-        # This includes the token that closes the turn, since some tokenizers add a space at the
-        # start of a text.
+        # `added` is tokenized together with the token that closes the turn, since some tokenizers
+        # add a space at the start of a text. If that token was sampled, its copy is dropped below.
         images = chat.renderer.list_images(replace(conversation, messages=[turn, *later]))
         tokens = chat.tokenize_with_images(added, images, conversation.origin, from_start=False)
         sampled = reply.prompt_ids + reply.response_ids

@@ -1,4 +1,8 @@
-"""Decides what more to sample as groups are graded: the rest of a group, or further groups."""
+"""Dynamic sampling: decides whether to complete a group, and how many more groups to start.
+
+A group is *flat* if all its episodes have the same reward, or the same value of
+`algorithm.dynamic_metric`.
+"""
 
 import math
 from collections.abc import Callable
@@ -19,13 +23,15 @@ class Screening(NamedTuple):
 
 
 class GroupRefill:
-    """Counts the groups to start, so that `wanted` of them are not flat.
+    """Decides how many groups to start, so that a step gets `wanted` groups that are not flat.
 
-    Each flat group is replaced at once. With that alone, a step would wait for its longest chain
-    of replacements. So it also starts as many groups as the share of useful ones predicts.
+    Each flat group is replaced at once. With only that rule, a step would wait for its longest
+    chain of replacements. So the total is also extrapolated from the fraction of groups that are
+    not flat.
 
-    The final count does not depend on the order in which groups are graded, because the prediction
-    uses only the leading groups that are all graded, and the count never falls.
+    The final count does not depend on the order in which groups are graded. The extrapolation uses
+    only the *leading* groups, which are those before the first ungraded one, and the count never
+    decreases.
     """
 
     def __init__(self, wanted: int) -> None:
@@ -36,7 +42,7 @@ class GroupRefill:
         self._leading = self._useful_leading = 0
 
     def record(self, index: int, is_flat: bool) -> None:
-        """Take account of the group that was started as number `index`, from 0."""
+        """Record whether a graded group is flat, and update `total`. `index` is its start order."""
         self._graded[index] = is_flat
         self._flat += is_flat
         self.total = max(self.total, self._wanted + self._flat)

@@ -48,7 +48,10 @@ class Generate(Protocol):
     async def __call__(
         self, prompt_ids: TokenIds, key: tuple[int, ...], limit: int, stop: tuple[str, ...] = ()
     ) -> Trajectory:
-        """`key` seeds the reply, and differs within the episode. `limit` is its most tokens."""
+        """Sample a reply of at most `limit` tokens.
+
+        `key` is a part of the reply's random seed, and must differ for each reply of an episode.
+        """
 
 
 class RunnableEpisode(Protocol):
@@ -106,7 +109,7 @@ class EpisodeRunner:
         self._history: list[Message] = []
         """The replies and observations before the last reply, as rewards receive them."""
         self._messages: list[Message] = []
-        """The conversation up to the last reply, as the chat template takes it."""
+        """The conversation including the last reply, in the form passed to the chat template."""
         self._reply: Reply
         self._steps: list[Grade] = []
         self._counts: Counter[str] = Counter()
@@ -257,6 +260,6 @@ class EpisodeRunner:
 
 
 def _as_given(prompt: list[Message], task: Task) -> str | list[Message]:
-    """Return the prompt as text if it is a task's one user message, and otherwise as messages."""
+    """Return `prompt` as text if it is one text-only user message and `task.prompt` is text."""
     is_text = len(prompt) == 1 and prompt[0]["role"] == "user" and isinstance(task.prompt, str)
     return prompt[0]["content"] if is_text and "images" not in prompt[0] else prompt

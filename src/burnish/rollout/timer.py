@@ -1,4 +1,4 @@
-"""Measures the time in which a rollout samples nothing, and what it waits for then."""
+"""Measures how long a rollout waits for environments or for grading, with nothing being sampled."""
 
 import time
 from collections import Counter

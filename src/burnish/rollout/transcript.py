@@ -32,7 +32,10 @@ class Transcript:
         return parsed
 
     def observe(self, turn: Message, observations: Sequence[Message], max_tokens: int) -> None:
-        """Add the last reply, as `turn`, and what follows it. `max_tokens` is for each message."""
+        """Advance `context` past the last reply, whose message is `turn`, and its `observations`.
+
+        Each observation is truncated to `max_tokens`.
+        """
         observations = [m | {"content": self._fit_content(m, max_tokens)} for m in observations]
         self.context = self.context.after(self.replies[-1], turn, observations)
 

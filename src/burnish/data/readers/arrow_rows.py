@@ -1,4 +1,4 @@
-"""Reads Parquet files and Arrow record batches, measuring them before they are decoded."""
+"""Reads Parquet files and Arrow record batches, checking their decoded size before decoding."""
 
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -51,9 +51,11 @@ def parquet_batches(file: IO[bytes], name: str, budget: limits.SizeBudget) -> It
 def _measure(
     file: IO[bytes], metadata: pq.FileMetaData, name: str, budget: limits.SizeBudget
 ) -> Iterator[tuple[int, int]]:
-    """Charge each row group of a Parquet file to `budget`, from the footer and dictionary indices.
+    """Charge each row group's decoded size to `budget`, without decoding its values.
 
-    Yields the rows that fit in a batch, and the most bytes per row that could not be measured.
+    The size comes from the Parquet footer and the dictionary indices. For each row group, this
+    yields how many rows fit in a batch, and an upper bound on the bytes per row of any columns that
+    could not be measured in that way.
     """
     columns = [metadata.schema.column(n) for n in range(metadata.num_columns)]
     texts = [n for n, column in enumerate(columns) if column.physical_type == "BYTE_ARRAY"]
@@ -75,7 +77,8 @@ def _measure(
                 for size in _dictionary_sizes(encoded, number, index):
                     budget.charge(size, name)
                 continue
-            # pyarrow can only decode these, and each value may be as long as the whole chunk.
+            # pyarrow cannot measure this column without decoding it, so assume that each value is
+            # as long as the whole chunk.
             row = chunk.total_uncompressed_size * -(-values // group.num_rows)
             if row > budget.remaining() and values > group.num_rows:
                 budget.charge(row, f"{name} needs smaller row groups: at worst, `{column.path}`")
@@ -98,7 +101,10 @@ def _dictionary_sizes(encoded: pq.ParquetFile, group: int, column: int) -> Itera
 
 
 def _leaves(kind: pa.DataType, repeats: int = 1) -> Iterator[tuple[pa.DataType, int]]:
-    """Yield each Parquet column's type, and how many values it has even in a row that is null."""
+    """Yield each leaf column's type, and the minimum number of values that it has per row.
+
+    That number is above 1 in a fixed-size list, which has all its values even in a null row.
+    """
     if isinstance(kind, pa.BaseExtensionType):
         yield from ((kind, n) for _, n in _leaves(kind.storage_type, repeats))
     elif not kind.num_fields:
@@ -108,7 +114,7 @@ def _leaves(kind: pa.DataType, repeats: int = 1) -> Iterator[tuple[pa.DataType, 
 
 
 def decoded_size(array: pa.Array) -> int:
-    """Return the bytes that `array` takes once each value that it shares is copied."""
+    """Return the size of `array` in bytes, counting a dictionary's value each time it is used."""
     kind, own = array.type, limits.VALUE_BYTES * len(array)
     if isinstance(kind, pa.BaseExtensionType):
         return decoded_size(array.storage)

@@ -87,7 +87,7 @@ def read_dataset(dataset: Any, name: str, key: str, example: str) -> Rows:
 
 
 def _measure(paths: Iterable[Path], location: str) -> None:
-    """Refuse files that expand past the limit, without keeping what they expand to."""
+    """Raise `UserError` if the files decompress past the size limit. Their data is discarded."""
     budget = limits.SizeBudget()
     for path in filter(Path.is_file, paths):
         with path.open("rb") as stored:

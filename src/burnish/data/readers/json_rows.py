@@ -44,7 +44,7 @@ def read_json(lines: Iterator[str], name: str, hints: ReaderOptions) -> Rows:
 
 
 def read_objects(objects: Iterable[Any], name: str) -> Rows:
-    """Read Python objects through JSON, which gives them a file's checks and fingerprint."""
+    """Read Python objects as rows, by way of JSON, to get a file's validation and fingerprint."""
     for number, row in enumerate(objects, start=1):
         try:
             value = json.loads(text := _encode(row))
@@ -118,7 +118,7 @@ class _Document:
             yield _checked(values, _encode(values), self._label, line)
 
     def _holds_rows(self, key: str, other_keys: list[str]) -> bool:
-        """Whether the next value, the first object's `key`, is the rows and not a row's column."""
+        """Whether the next value, that of `key`, is the list of rows and not one row's column."""
         is_prompt, start = self._hints.is_prompt, _ARRAY_OF_OBJECTS.match(self._text, self._place)
         if not start or is_prompt(key) or not any(map(is_prompt, other_keys)):
             return bool(start) and not is_prompt(key)
@@ -183,7 +183,10 @@ class _Document:
 
 
 def _pandas_rows(values: Row, origin: str, hints: ReaderOptions) -> Iterable[Row] | None:
-    """Return the rows if `values` is a pandas table. `pandas.read_json` would convert values."""
+    """Return the rows if `values` is a table written by pandas' `to_json`, or else None.
+
+    `pandas.read_json` is not used, because it would change the values' types.
+    """
     if values.keys() - {"index"} == {"columns", "data"}:  # orient="split"
         limits.check_columns(names := list(map(str, values["columns"])), origin)
         return (dict(zip(names, row, strict=True)) for row in values["data"])
@@ -211,7 +214,10 @@ def _invalid(error: Exception, origin: str) -> UserError:
 
 
 def _checked(value: Any, text: str, label: str, number: int) -> tuple[str, int, Row, int]:
-    """Check a row against the limits. A look at its JSON `text` is enough to clear most rows."""
+    """Validate a parsed row, and return it as an item of `Rows`.
+
+    The slow checks of nesting and of surrogates run only if its JSON `text` suggests a problem.
+    """
     if not isinstance(value, dict):
         raise UserError(f'{label} {number}: not an object. A row is like {{"prompt": ...}}.')
     if len(text) > 2 * limits.DEEPEST and text.count("{") + text.count("[") > limits.DEEPEST:

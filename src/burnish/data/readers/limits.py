@@ -23,7 +23,7 @@ PARQUET_FREE_BYTES = 2**29
 """Replaces `FREE_BYTES` for Parquet, which stores a constant column in almost no space. A stream
 keeps the lower limit, because it must be read up to the limit before it can be refused."""
 ROW_BYTES, VALUE_BYTES = 100, 8
-"""What a row and a value count for when they expand, since even empty ones take memory."""
+"""The bytes charged to a `SizeBudget` per row and per value, since even empty ones use memory."""
 
 TOO_LARGE = (
     f"the row is over the limit of {LARGEST_ROW // 2**20} MiB. Look for a quote or bracket that "
@@ -86,7 +86,7 @@ def unpack(
 
     head = file.peek(8)
     if magic := next(filter(head.startswith, _DECOMPRESSORS), None):
-        # Credit is earned as the file is read, so one that only repeats itself is refused early.
+        # The budget grows only as compressed bytes are read, so a decompression bomb fails early.
         stored = _ObservedStream(file, lambda data: budget.credit(0 if nested else len(data)))
         yield from expand(_DECOMPRESSORS[magic](io.BufferedReader(stored)), name)
     elif not head.startswith((PARQUET, ZIP, ARROW_FILE, ARROW_STREAM)):

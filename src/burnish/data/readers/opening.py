@@ -39,7 +39,8 @@ _ENCODINGS = "utf-8 utf-8-sig utf-16 utf-16-be utf-16-le utf-32 utf-32-be utf-32
 _OTHER_CODE_PAGES = (
     "cp874 cp932 cp949 cp1250 cp1251 cp1253 cp1254 cp1255 cp1256 cp1257 cp1258 gb18030 big5hkscs"
 ).split()
-"""Without these as candidates, chardet would take text in any of them for cp1252."""
+"""Encodings that chardet may detect, but that are not accepted. Without them as candidates, it
+would mistake text in any of them for cp1252."""
 _RECODE = "Save the file as UTF-8, or name its encoding, as in `data.encoding=cp1252`."
 _OLD_EXCEL = b"\xd0\xcf\x11\xe0"
 
@@ -161,7 +162,7 @@ def _partitions(path: str) -> dict[str, str | None]:
 
 
 def _read_lines(file: Any, name: str, given: str | None) -> Iterator[str]:
-    """Decode a text file into lines. A line that is longer than a row may be comes in pieces."""
+    """Decode a text file into lines. A line over `limits.LARGEST_ROW` is yielded in pieces."""
     file, number = io.BufferedReader(file, _SAMPLE_BYTES + 4), 1  # UTF-8 takes up to 4 bytes.
     encoding = given or _detect_encoding(file.peek())
     if guessed := not given and encoding == "cp1252":

@@ -15,7 +15,7 @@ class ReaderOptions(NamedTuple):
     is_prompt: Callable[[str], bool]
     is_answer: Callable[[str], bool]
     is_main_prompt: Callable[[str], bool]
-    """Like `is_prompt`, but false of names such as `instruction` that metadata often has too."""
+    """Like `is_prompt`, but false for names that metadata often has too, such as `instruction`."""
     sheet: str = ""
     find_header: Callable[[list[str], str, "ReaderOptions"], tuple[int, str] | None] | None = None
     """Replaces the search for a CSV header, for a run that an earlier version started."""

@@ -52,7 +52,7 @@ def read_xlsx(file: IO[bytes], name: str, hints: ReaderOptions, budget: limits.S
     """Read the sheet that `hints` names, or else the only visible one that holds tasks."""
     import openpyxl
 
-    with warnings.catch_warnings(action="ignore"):  # They are about styles and extensions.
+    with warnings.catch_warnings(action="ignore"):  # openpyxl warns about styles and extensions.
         values = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
         formulas = openpyxl.load_workbook(file, read_only=True, keep_links=False)
     if (sheet := hints.sheet) and sheet not in values:
