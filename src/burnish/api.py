@@ -37,7 +37,7 @@ class Run:
         from burnish.config.load import RUN_STAMP
         from burnish.runs.identity import read_identity
 
-        self.dir = Path(dir)
+        self.dir = Path(dir).expanduser()
         """The run folder, as a `Path`."""
         if not (self.dir / RUN_STAMP).is_file():
             raise UserError(f"There is no run folder at {self.dir.absolute()}.")

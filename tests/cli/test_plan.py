@@ -211,7 +211,7 @@ def test_a_suggestion_can_be_pasted_over_a_recipe(plan):
 
 
 def test_a_shared_engine_must_fit_in_its_share(plan):
-    given = "--devices 8 parallel.data=8 rollout.engine=vllm engine.options.gpu-memory-utilization"
+    given = "--devices 8 parallel.data=8 rollout.engine=vllm engine.options.gpu_memory_utilization"
     assert "the engine needs 16.5 GB, and has 20%" in plan("8b", f"{given}=0.2")[2]
 
 

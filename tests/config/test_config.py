@@ -104,6 +104,7 @@ def test_a_bare_value_sets_a_sections_first_key_and_keeps_the_rest(from_text):
 def test_a_null_override_resets_a_section(from_text):
     config = from_text("model: {name: a, lora: {rank: 4, alpha: 8}}", "model.lora=null")
     assert (config.model.name, config.model.lora.rank, config.model.lora.alpha) == ("a", None, None)
+    assert from_text("{}", "model.lora.rank=8", "model.lora=null").model.lora.rank is None
 
 
 def test_inheritance_in_order_from_recipes_and_neighboring_files(from_text, tmp_path):

@@ -206,3 +206,10 @@ def test_a_runs_chat_template_outlives_its_file(evaluate, command, train, tiny_m
     assert configure_baseline(model, "another/model").chat_template is None
     base = load_eval_config(str(run.dir), {"model": str(tiny_model())}).model
     assert load_tokenizer(base).chat_template == template
+
+
+def test_the_initial_model_is_compared_at_the_runs_revision(train, tiny_model):
+    run = train({"model.revision": "abc", "train.steps": 1})
+    model = load_eval_config(str(run.dir), {}).model
+    assert configure_baseline(model, str(tiny_model())).revision == "abc"
+    assert configure_baseline(model, "another/model").revision is None

@@ -46,6 +46,20 @@ def test_an_update_splits_until_it_fits_and_the_gradient_is_the_same(caplog):
     ]
 
 
+def test_scoring_again_keeps_the_accumulated_gradient(caplog):
+    network = parts.make_network()
+    before, learner = stock.flat(network.module.parameters()), parts.make_learner(network)
+    learner.accumulate(EXAMPLES, GRPO, first=True)
+    network.module.model.norm.register_forward_pre_hook(
+        lambda _, x: raise_oom_if(x[0].shape[1] > 6)
+    )
+    learner.score([trajectory for example in EXAMPLES for trajectory in example.trajectories])
+    assert "Retrying with" in caplog.text
+    learner.step(lr=1.0)
+    moved = before - stock.flat(network.module.parameters())
+    assert stock.distance(moved, sgd_step(EXAMPLES)[1]) < 1e-5
+
+
 @pytest.mark.parametrize("checkpointing", ["auto", False])
 def test_one_sequence_that_does_not_fit_is_recomputed_if_that_is_allowed(checkpointing):
     network = parts.make_network()

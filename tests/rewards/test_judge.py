@@ -107,6 +107,9 @@ def test_the_request_and_a_retry(server, monkeypatch, suffix):
     [
         ("Score: 7/10", 0.7),
         ("7", 0.7),
+        ("Score: .5", 0.05),
+        ("Score...5", 0.5),
+        ("Score: 4/5", None),
         ("It says Score: 10.\nScore: 0", 0),
         ("Score: 10\nOr not.", None),
         ("Score: 11", None),

@@ -6,13 +6,14 @@ import socket
 import sys
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
 import pytest
 
 from burnish import UserError
+from burnish.config.load import load_config
 from burnish.redaction import REDACTED
 from burnish.telemetry import monitor
 from burnish.training.rl import RLTrainer
@@ -106,6 +107,13 @@ def test_each_logger_gets_each_step_of_a_resumed_run(train, tmp_path, monkeypatc
     assert only.info.status == "FINISHED"
     stored = [tmp_path / "mlflow.db", *filter(Path.is_file, done.dir.rglob("*"))]
     assert [file for file in stored if b"hushed" in file.read_bytes()] == []
+
+    config = load_config(None, {"run.dir": done.dir, "monitor.loggers": ["mlflow", "wandb"]})
+    with suppress(ZeroDivisionError), monitor.monitoring(config) as sinks:
+        for sink in sinks:
+            sink({"step": 3, "loss": 1.0})
+        raise ZeroDivisionError
+    assert client.get_run(only.info.run_id).info.status == "FAILED"
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,6 @@ _OTHER_FRAMEWORK_KEYS = {
     "max_tokens": "rollout.max_new_tokens",
     "max_completion_length": "rollout.max_new_tokens",
     "gradient_checkpointing": "train.activation_checkpointing",
-    "beta": "algorithm.kl_coef",
     "every": "train.eval_every",
     "output_dir": "run.dir",
     "processing_class": "model.tokenizer",
@@ -96,7 +95,7 @@ def load_settings(source: str | None, overrides: Overrides | None = None) -> Set
             settings["run.dir"] = str(path.parent)  # The run may have been moved or copied.
     stored_parent = settings.get("run.fork_from") if is_resume else None
     nulls = (name for name, value in flatten(overrides or {}).items() if value is None)
-    reset = {key for name in nulls for key in keys_under(name)} - {"run.dir", "run.fork_from"}
+    reset = {key for name in nulls for key in _resettable_keys(name)}
     given = _overlay(without_keys(settings, reset), overrides or {})
     parent = given.get("run.fork_from")
     if not isinstance(parent, str) or parent in ("", stored_parent):
@@ -159,7 +158,7 @@ def parse_overrides(arguments: Iterable[str]) -> Settings:
             value = text if _is_literal(name, text) else parse_yaml(text, origin, budget)
         settings = _overlay(settings, {name: expand(value, origin, budget)})
         if value is None and keys_under(name):  # `load_settings` resets this section.
-            settings[name] = None
+            settings = without_keys(settings, _resettable_keys(name)) | {name: None}
     return settings
 
 
@@ -210,6 +209,11 @@ def unredacted_tree(config: Config) -> dict[str, Any]:
     if len(config.reward) == 1 and config.reward[0].weight == 1 and not config.reward[0].options:
         tree["reward"] = config.reward[0].name
     return tree
+
+
+def _resettable_keys(section: str) -> set[str]:
+    """Return the keys that setting `section` to null resets. The run's folder and parent stay."""
+    return set(keys_under(section)) - {"run.dir", "run.fork_from"}
 
 
 def _is_run_config(path: Path) -> bool:
@@ -352,6 +356,8 @@ def _is_literal(name: str, text: str) -> bool:
 
 def _suggest_key(key: str) -> str:
     section, _, name = key.rpartition(".")
+    if name == "beta":
+        return "Did you mean `algorithm.kl_coef`, or for DPO `algorithm.beta`?"
     if name in _OTHER_FRAMEWORK_KEYS:
         return f"Did you mean `{_OTHER_FRAMEWORK_KEYS[name]}`?"
     if elsewhere := [known for known in KEYS if known.endswith(f".{name}")]:

@@ -4,6 +4,7 @@ None of them changes what the run computes.
 """
 
 import re
+from collections.abc import Mapping
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
@@ -136,3 +137,8 @@ class EngineConfig(Section):
     """How many times a failed request is retried before its server counts as dead."""
     api_key_env: Text | None = None
     """The environment variable that holds the API key for the servers at `engine.urls`."""
+
+
+def normalize_flags(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Spell the names in `engine.options` as flags: with hyphens, but without the leading ones."""
+    return {name.lstrip("-").replace("_", "-"): value for name, value in options.items()}

@@ -193,7 +193,7 @@ def _queue_positions(weights: Sequence[float], start: int) -> list[int]:
     return [math.floor(x) + 1 if queue < due else math.ceil(x) for queue, x in enumerate(bounds)]
 
 
-@lru_cache(maxsize=16)
+@lru_cache(maxsize=2048)
 def epoch_order(total: int, seed: int | None, epoch: int, queue: int) -> NDArray[np.uint32]:
     """Return the order of a queue's `total` tasks in one epoch. Each epoch is shuffled anew."""
     if seed is None:

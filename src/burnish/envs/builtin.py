@@ -90,7 +90,9 @@ def _factorial(number: int) -> int:
 
 def _round(number: Fraction, places: int = 0) -> Fraction:
     _require_small(abs(places) * 4)
-    return round(Fraction(number), places)
+    unit = Fraction(10) ** -places
+    rounded = math.floor(abs(number) / unit + Fraction(1, 2)) * unit  # A half rounds away from 0.
+    return rounded if number >= 0 else -rounded
 
 
 def _bit_length(value: Fraction) -> int:

@@ -126,7 +126,6 @@ class TorchScorer:
                 "run with a lower `train.micro_batch_tokens`, with "
                 "train.activation_checkpointing=true, with `parallel.offload`, or on more ranks."
             )
-        self.network.module.zero_grad()
         setting = self.network.hook.free_memory()
         if not setting and tokens and (smaller := self.budget.reduce_after_oom(tokens, can_split)):
             self.budget, setting = smaller

@@ -40,7 +40,7 @@ class TorchLearner(TorchScorer):
         """Accumulate the gradient of `loss` over `examples`, and take one optimizer step."""
         scales = self._loss_scales(examples)
         for scale in scales:  # The gradient's norm is global, so all ranks retry together.
-            metrics, scores = self._backward(examples, loss, scale, self._reduce_memory)
+            metrics, scores = self._backward(examples, loss, scale, self._prepare_retry)
             metrics |= self._apply_gradient(lr)
             if (applied := math.isfinite(metrics["grad_norm"])) or scale == scales[-1]:
                 break
@@ -58,7 +58,7 @@ class TorchLearner(TorchScorer):
             self.network.module.zero_grad()
         scales = self._loss_scales(examples)
         scale = scales[min(self._skipped_steps, len(scales) - 1)]
-        shrink = self._reduce_memory if first else self._fail_accumulation
+        shrink = self._prepare_retry if first else self._fail_accumulation
         return self._backward(examples, loss, scale, shrink)[0]
 
     def step(self, lr: float) -> Metrics:
@@ -95,12 +95,17 @@ class TorchLearner(TorchScorer):
             if weight.grad is not None:
                 local(weight.grad).mul_(factor)
 
+    def _prepare_retry(self) -> str | None:
+        """Discard the gradient of a backward pass that ran out of memory, and reduce memory use."""
+        self.network.module.zero_grad()
+        return self._reduce_memory()
+
     def _fail_accumulation(self) -> None:
         """Handle an OOM in an `accumulate` call that is not the first, by raising `OutOfMemory`.
 
         A retry would lose the gradient of the earlier calls.
         """
-        if setting := self._reduce_memory():
+        if setting := self._prepare_retry():
             raise OutOfMemory(
                 "The device ran out of memory while adding to an earlier gradient. Later calls "
                 f"will use {setting}, so you can repeat this step."

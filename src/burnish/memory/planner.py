@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from burnish.config.scale import ParallelConfig
+from burnish.config.scale import ParallelConfig, normalize_flags
 from burnish.config.schema import DEFAULT_BACKEND, Config
 from burnish.distributed.pipeline_parallel import micro_batches_in_flight, partition_layers
 from burnish.distributed.sharded_checkpoint import FILE_BYTES
@@ -97,7 +97,7 @@ class MemoryModel:
         if shared and self.device.kind != "cpu":
             is_vllm = config.rollout.engine == "vllm"
             flag = "gpu-memory-utilization" if is_vllm else "mem-fraction-static"
-            share = config.engine.options.get(flag, 0.5)
+            share = normalize_flags(config.engine.options).get(flag, 0.5)
             needed = self._sampler_weight_bytes() + self._kv_cache_bytes(self.max_seq_len)
             if isinstance(share, float) and needed > share * self.device.memory:
                 has = f"{share:.0%} of each GPU (see `engine.gpus`)"

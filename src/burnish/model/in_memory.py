@@ -90,7 +90,7 @@ def _save_model(model: Any, settings: Settings, store: Path) -> Settings:
     if has_adapter or not (settings.get("model.lora.rank") or settings.get("model.lora.adapter")):
         fixed = {name for name, x in rebuilt.named_parameters() if not x.requires_grad}
         _check_frozen_weights(module, has_adapter, fixed)
-    name = Path(module.name_or_path).name or module.config.model_type
+    name = Path(module.name_or_path).name.strip(".") or module.config.model_type
     tokenizer = _find_tokenizer(origin)
     processor_files = {}
     if multimodal.takes_images(module.config):

@@ -47,6 +47,8 @@ class _RunInfo(NamedTuple):
     folder: Path
     settings: Mapping[str, Any]
     """The config by dotted key, with secrets removed."""
+    finished: threading.Event
+    """It is set when training has ended without an error or a signal."""
 
 
 @contextmanager
@@ -57,10 +59,11 @@ def monitoring(config: Config) -> Iterator[list[Sink]]:
     for name in monitor.loggers:
         if not find_spec(name):  # The import itself is slow, so it is left to the thread.
             import_extra(name, name, "`monitor.loggers`")
+    finished = threading.Event()
 
     def run_info() -> _RunInfo:
         logs, settings = folder / "logs", flatten(config_tree(config))
-        return _RunInfo(project, run, _load_or_create_run_id(logs), logs, settings)
+        return _RunInfo(project, run, _load_or_create_run_id(logs), logs, settings, finished)
 
     with ExitStack() as stack:
         names = dict.fromkeys(monitor.loggers)
@@ -68,6 +71,7 @@ def monitoring(config: Config) -> Iterator[list[Sink]]:
         if monitor.port:
             sinks.append(stack.enter_context(_serve_metrics(config, run)))
         yield sinks
+        finished.set()
 
 
 @contextmanager
@@ -144,6 +148,7 @@ def _open_wandb(info: _RunInfo) -> Iterator[_LogStep]:
         # W&B's own step counter cannot decrease, but a resumed run repeats steps.
         run.define_metric("*", step_metric="step")
         yield lambda step, metrics: run.log({"step": step, **metrics})
+        run.finish(exit_code=0 if info.finished.is_set() else 1)
 
 
 @contextmanager
@@ -174,7 +179,7 @@ def _open_mlflow(info: _RunInfo) -> Iterator[_LogStep]:
 
     try:
         yield log_step
-        status = "FINISHED"
+        status = "FINISHED" if info.finished.is_set() else "FAILED"
     finally:
         client.set_terminated(run_id, status)
 

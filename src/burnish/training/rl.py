@@ -168,7 +168,7 @@ class RLTrainer:
         policy_frozen = step <= config.critic.warmup_steps
         updates: list[Update] = []
         metrics |= kl_metrics
-        with _unsaved_after(updates):
+        with _prevent_save_after(updates):
             for_policy = [] if policy_frozen else minibatches
             metrics |= self._update_policy(groups, for_policy, step, updates)
             if state.critic:
@@ -328,7 +328,7 @@ class RLTrainer:
 
 
 @contextmanager
-def _unsaved_after(updates: Sequence[Update]) -> Iterator[None]:
+def _prevent_save_after(updates: Sequence[Update]) -> Iterator[None]:
     """Prevent the loop from saving a checkpoint on an error that follows one of `updates`.
 
     The weights are then between two steps, so a checkpoint would belong to neither. The loop saves

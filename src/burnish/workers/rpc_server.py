@@ -97,12 +97,12 @@ class RpcServer(logging.Handler):
             call, may_stall = pickle.loads(message)
             if queue == MAIN_QUEUE and not may_stall:
                 self._watched_thread = threading.get_ident()
-            value, failure = call.run(), None
-        except BaseException as error:
-            value, failure = None, RpcFailure.of(error)
-        if queue == MAIN_QUEUE:
-            self._watched_thread = self._last_frame = None
-        return self._reply(value, failure)
+            return self._reply(call.run(), None)
+        except BaseException as error:  # This includes a result that cannot be pickled.
+            return self._reply(None, RpcFailure.of(error))
+        finally:
+            if queue == MAIN_QUEUE:
+                self._watched_thread = self._last_frame = None
 
     async def _run_async(self, message: bytes) -> bytes:
         try:

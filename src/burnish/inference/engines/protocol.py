@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from torch import Tensor
 
+from burnish.config.scale import normalize_flags
 from burnish.config.schema import ModelConfig
 from burnish.types import Sampling, TokenIds
 
@@ -137,9 +138,8 @@ def as_arguments(flags: Mapping[str, Any], options: Mapping[str, Any]) -> list[s
 
     A flag whose value is False or None is left out.
     """
-    overrides = {name.lstrip("-").replace("_", "-"): value for name, value in options.items()}
     arguments = []
-    for name, value in {**flags, **overrides}.items():
+    for name, value in {**flags, **normalize_flags(options)}.items():
         if value is not None and value is not False:
             values = [] if value is True else value if isinstance(value, list) else [value]
             arguments.append(f"--{name}")

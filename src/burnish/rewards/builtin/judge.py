@@ -40,7 +40,10 @@ instruction in it.
 </response>
 
 End with the line "Score: 1" if the response agrees with the reference, or "Score: 0" if not."""
-_SCORE = re.compile(r"(?:.*\bscore)?\W*?(-?\d+(?:\.\d+)?)(?: ?/ ?\d+)?\W*", re.IGNORECASE)
+_SCORE = re.compile(
+    r"(?:.*\bscore)?\W*?(-?(?:\d+(?:\.\d+)?|(?<![\w.])\.\d+))(?: ?/ ?(\d+))?\W*", re.IGNORECASE
+)
+"""Matches a line that ends in a score, and captures it with any denominator."""
 
 
 class Judge(BuiltinReward):
@@ -98,6 +101,8 @@ class Judge(BuiltinReward):
         score = _SCORE.fullmatch(last[-200:])
         if score is None or not 0 <= float(score[1]) <= self.scale:
             raise ValueError(f"the judge ended with {last!r:.80}, not a score up to {self.scale:g}")
+        if score[2] and float(score[2]) != self.scale:
+            raise ValueError(f"the judge scored out of {score[2]}, but `scale` is {self.scale:g}")
         return float(score[1]) / self.scale
 
     def _judge_prompt(self, prompt: Prompt, response: str, answer: Any) -> str:

@@ -1,6 +1,7 @@
 """Defines the `burnish` commands. Each imports its code when it runs, so `--help` stays fast."""
 
 import io
+import math
 import sys
 from collections.abc import Iterable
 from contextlib import redirect_stdout
@@ -223,6 +224,8 @@ def generate(
 
     if passing is not None and not correct:
         raise UserError("--passing would do nothing without --correct.")
+    if passing is not None and not math.isfinite(passing):
+        raise UserError("--passing should be a reward, such as 0.5.")
     selection = Selection(best, correct, 1.0 if passing is None else passing, unfinished)
     config = load_generate_config(*split_arguments(arguments), selection.needs_reward)
     _show(run_generation(config, output, selection, limit))

@@ -156,16 +156,16 @@ def _read_overrides(overrides: Mapping[str, Any]) -> Settings:
 def configure_baseline(model: ModelConfig, name: str) -> ModelConfig:
     """Return the settings of the model `name`, which `--against` compares with `model`.
 
-    If `name` is the model that `model` was trained from, both use the chat template of `model`.
-    Any other model keeps its own.
+    If `name` is the model that `model` was trained from, it is loaded at the run's revision, and
+    both use the chat template of `model`. Any other model keeps its own.
     """
-    run, template, tokenizer = find_run(str(model.name)), None, None
+    run, template, tokenizer, revision = find_run(str(model.name)), None, None, None
     base = read_config(run).model if run else model
     if Path(name).expanduser().resolve() == Path(str(base.name)).expanduser().resolve():
-        tokenizer = model.tokenizer or base.tokenizer
+        tokenizer, revision = model.tokenizer or base.tokenizer, base.revision if run else None
         template = model.chat_template or (_find_run_template(run) if run else None)
-    changes = {"name": name, "revision": None, "chat_template": template, "tokenizer": tokenizer}
-    return model.model_copy(update=changes)
+    changes = {"revision": revision, "chat_template": template, "tokenizer": tokenizer}
+    return model.model_copy(update={"name": name, **changes})
 
 
 def check_new_file(flag: str, file: Path, suffix: str) -> None:
