@@ -31,7 +31,7 @@ test-gpu: .venv/.has-test-gpu
 	$(BIN)/pytest -m gpu tests/gpu
 
 test-megatron: .venv/py312/.ready
-	.venv/py312/bin/pytest -m megatron -n 2 tests/backends
+	.venv/py312/bin/pytest -m megatron -n 2 tests/backends tests/manual/test_megatron.py
 
 test-trl: .venv/.has-test-trl
 	$(BIN)/pytest -m trl tests/test_trl.py tests/chat
@@ -39,7 +39,7 @@ test-trl: .venv/.has-test-trl
 test-browser: .venv/.has-test
 	$(LOOPBACK_ONLY) $(BIN)/pytest -m browser tests/report
 
-test-docs: site .venv/.has-test-agents
+test-docs: site .venv/.has-test-agents .venv/.has-test-trl
 	$(QUIET_AGENTS) $(LOOPBACK_ONLY) $(BIN)/pytest -m docs -n 2 --dist loadgroup tests/manual tests/test_docs.py $(ARGS)
 
 test-install: .venv/.has-test

@@ -3,7 +3,7 @@
 python -m benchmarks.algorithms docs/images/algorithms.svg
 """
 
-import sys
+import argparse
 import tempfile
 from typing import Any
 
@@ -21,6 +21,9 @@ EVAL_EVERY = 2
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("plot", help="the file for the learning curves")
+    options = parser.parse_args()
     print("| Algorithm | Held-out before | After | Tokens generated | Seconds in steps |")
     print("|---|---|---|---|---|", flush=True)
     runs = {}
@@ -29,7 +32,7 @@ def main() -> None:
         tokens, seconds = (sum(m[key] for m in steps) for key in ("tokens/generated", "time/step"))
         scores = f"{first['val/reward']:.0%} | {steps[-1]['val/reward']:.0%}"
         print(f"| `{name}` | {scores} | {tokens:,.0f} | {seconds:.0f} |", flush=True)
-    plot_runs(runs, sys.argv[1])
+    plot_runs(runs, options.plot)
 
 
 def train(name: str) -> Metrics:

@@ -5,8 +5,8 @@ python -m benchmarks.grading path/to/graded_solutions.jsonl
 The file is GSM8K's example_model_solutions.jsonl (Cobbe et al. 2021), or some of its lines.
 """
 
+import argparse
 import json
-import sys
 import time
 from pathlib import Path
 
@@ -18,9 +18,11 @@ LABELED = Path(__file__).parents[1] / "tests/rewards/data/maths.jsonl"
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("solutions", type=Path)
     published = [
         (entry["solution"], row["ground_truth"].rpartition("A: ")[2], entry["is_correct"])
-        for row in _rows(Path(sys.argv[1]))
+        for row in _rows(parser.parse_args().solutions)
         for entry in row.values()
         if isinstance(entry, dict)
     ]

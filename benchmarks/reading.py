@@ -3,6 +3,7 @@
 python -m benchmarks.reading
 """
 
+import argparse
 import csv
 import json
 import random
@@ -26,6 +27,11 @@ ROWS = 1_000_000
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("file", nargs="?", help="measure only this file, and print JSON")
+    if given := parser.parse_args().file:
+        print(json.dumps(measure(given)))
+        return
     print("| File | Size | Seconds | Over parsing alone | Memory | Over the size as JSONL |")
     print("|---|---|---|---|---|---|", flush=True)
     with tempfile.TemporaryDirectory() as name:
@@ -105,4 +111,4 @@ def _peak() -> int:
 
 
 if __name__ == "__main__":
-    print(json.dumps(measure(sys.argv[1]))) if sys.argv[1:] else main()
+    main()

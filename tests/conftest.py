@@ -23,6 +23,7 @@ pytest_plugins = [
     "tests.support.selection",
     "tests.support.workers",
     "tests.support.megatron",
+    "tests.support.kubernetes",
 ]
 pytest.register_assert_rewrite("tests.support.gradient")
 

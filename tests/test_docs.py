@@ -91,12 +91,6 @@ def test_other_commands_name_what_exists():
     for argument in re.findall(r"--build-arg (\w+)", shell):
         assert f"ARG {argument}" in dockerfile
 
-    common = (ROOT / "benchmarks/workloads.py").read_text()
-    for name, arguments in re.findall(r"python -m benchmarks\.(\w+)(.*)", shell):
-        source = (ROOT / f"benchmarks/{name}.py").read_text()
-        source += common if "parse_options(" in source else ""
-        assert all(f'"{flag}"' in source for flag in re.findall(r" (--[\w-]+)", arguments)), name
-
 
 def test_the_example_rows_train(tiny_model, tmp_path):
     rows = blocks("json", read("guides/offline"))

@@ -1,6 +1,7 @@
 """The quick start and the agent examples, from an installed copy, outside the checkout."""
 
 import os
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -11,6 +12,7 @@ import pytest
 from transformers import pipeline
 
 import burnish
+from tests.manual.exceptions import separate_examples
 from tests.manual.pages import ROOT, blocks, read
 from tests.support import parts
 
@@ -31,8 +33,12 @@ def wheel(tmp_path_factory):
 def install(folder, *arguments):
     venv.create(folder / "env", with_pip=True)
     run(folder, "env/bin/pip", "install", *arguments)
+    check_location(folder)
+
+
+def check_location(folder):
     found = run(folder, "env/bin/python", "-c", "import burnish; print(burnish.__file__)")
-    assert found.startswith(str(folder))
+    assert found.startswith(str(folder / "env"))
 
 
 def check_quick_start(folder):
@@ -87,6 +93,20 @@ def test_from_the_wheel_on_these_dependencies(wheel, tmp_path):
     (packages,) = tmp_path.glob("env/lib/*/site-packages")
     (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
     check_quick_start(tmp_path)
+
+
+@pytest.mark.hub
+def test_the_manuals_install_commands_without_dependencies(wheel, tmp_path, monkeypatch):
+    """They run in a clone that holds the wheel. Those that add extras need an installed copy."""
+    run(tmp_path, "git", "clone", "--quiet", ROOT, ".")
+    shutil.copy(wheel, tmp_path)
+    install(tmp_path, "--no-deps", wheel)
+    monkeypatch.setenv("REPOSITORY", ROOT.as_uri())
+    for _, line in separate_examples("pip"):
+        if "burnish[" not in line:
+            run(tmp_path, "env/bin/pip", "uninstall", "--yes", "burnish")
+        run(tmp_path, "bash", "-ec", line.replace("pip install", "env/bin/pip install --no-deps"))
+        check_location(tmp_path)
 
 
 @pytest.mark.install

@@ -9,8 +9,8 @@ import yaml
 
 from burnish.tools.cluster import kuberay
 from tests.support import shared
-from tests.support.servers import EXAMPLES, run, serving
-from tests.support.workers import eventually
+from tests.support.kubernetes import CLAIM, install, names
+from tests.support.servers import EXAMPLES, run
 
 pytestmark = pytest.mark.server
 
@@ -30,12 +30,6 @@ spec:
       schema: {openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}}
 """
 """Only its name: the Prometheus operator's own schema is not among the test data."""
-CLAIM = """
-apiVersion: v1
-kind: PersistentVolumeClaim
-metadata: {name: fsx-claim}
-spec: {accessModes: [ReadWriteMany], resources: {requests: {storage: 1Gi}}}
-"""
 FORWARDER = """#!/bin/sh
 case "$*" in
 *port-forward*) echo "$*" > {folder}/forwarded; echo "Forwarding from 127.0.0.1:8265 -> 8265" ;;
@@ -44,47 +38,7 @@ esac
 """
 
 
-@pytest.fixture(scope="module")
-def api(tmp_path_factory):
-    folder, token = tmp_path_factory.mktemp("kubernetes"), os.urandom(16).hex()
-    run("openssl", "genrsa", "-out", folder / "key")
-    (folder / "users").write_text(f"{token},test,test,system:masters\n")
-    server = {"server": "https://127.0.0.1:16443", "insecure-skip-tls-verify": True}
-    config = {
-        "clusters": [{"name": "test", "cluster": server}],
-        "users": [{"name": "test", "user": {"token": token}}],
-        "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
-        "current-context": "test",
-    }
-    (folder / "config").write_text(yaml.safe_dump(config))
-    flags = """--etcd-servers=http://127.0.0.1:2379 --bind-address=127.0.0.1 --secure-port=16443
-        --advertise-address=127.0.0.1 --endpoint-reconciler-type=none --cert-dir=.
-        --token-auth-file=users --service-account-key-file=key
-        --service-account-signing-key-file=key
-        --service-account-issuer=test --service-cluster-ip-range=192.0.2.0/24"""
-    with (
-        serving(folder, "etcd", "--unsafe-no-fsync"),
-        serving(folder, "kube-apiserver", *flags.split()),
-        pytest.MonkeyPatch.context() as patch,
-    ):
-        patch.setenv("KUBECONFIG", str(folder / "config"))
-        patch.setenv("KUBECACHEDIR", str(folder / "cache"))
-        ready = eventually(lambda: run("kubectl", "get", "ns/default", check=False).returncode == 0)
-        assert ready, (folder / "kube-apiserver.log").read_text()[-3000:]
-        yield
-
-
-def install(*sources, given=None):
-    run("kubectl", "apply", "--server-side", *(f"--filename={x}" for x in sources), given=given)
-    waiting = ["kubectl", "wait", "--for=condition=established", "crd", "--all"]
-    assert eventually(lambda: run(*waiting, check=False).returncode == 0)
-
-
-def names(kinds):
-    return run("kubectl", "get", kinds, "--output=name").stdout.split()
-
-
-def test_the_life_of_a_cluster(api, command, monkeypatch, tmp_path):
+def test_the_life_of_a_cluster(kube_apiserver, command, monkeypatch, tmp_path):
     def cluster(verb, expected=0, *more):
         status, out, errors = command("cluster", verb, EXAMPLES / "clusters/eks.yaml", *more)
         assert status == expected, errors
@@ -140,7 +94,7 @@ def test_the_life_of_a_cluster(api, command, monkeypatch, tmp_path):
     assert "deletionTimestamp" not in claim["metadata"]
 
 
-def test_values_reach_the_server_as_text(api, command, cluster_file):
+def test_values_reach_the_server_as_text(kube_apiserver, command, cluster_file):
     install(*shared.path("kuberay").glob("*.yaml"), "-", given=MONITORS)
     env = {f"V{n}": x for n, x in enumerate(["y", "N", "on", "0o17", "1e3", "null", "a: b\n#c"])}
     text = command("cluster", "render", cluster_file("amd", env=env))[1]
@@ -150,7 +104,7 @@ def test_values_reach_the_server_as_text(api, command, cluster_file):
 
 
 @pytest.mark.parametrize("file", KUBERNETES, ids=lambda file: file.stem)
-def test_each_example_is_valid(api, command, own_files, file):
+def test_each_example_is_valid(kube_apiserver, command, own_files, file):
     install(*shared.path("kuberay").glob("*.yaml"), "-", given=MONITORS)
     create = ["kubectl", "apply", "--dry-run=server", "--validate=strict", "--filename=-"]
     for job in ([], ["job.yaml", "model=a/b"]):

@@ -14,9 +14,16 @@ import burnish
 from burnish.config.load import load_config
 from burnish.tools.cli.main import parse_config
 from tests.manual import stand_ins
-from tests.manual.pages import MODEL
-from tests.support import child, hub
+from tests.manual.pages import MODEL, ROOT
+from tests.support import child, hub, servers
 from tests.support.workers import eventually
+
+REPLACED = {
+    "http://10.0.0.": "http://127.0.0.",
+    "https://tools.example.com": "http://127.0.0.1:8001",
+    "run.dir=/shared/": "run.dir=shared/",
+}
+"""The addresses and folders of other machines, and the local ones that take their place."""
 
 ADDED = {
     r"^burnish verl ": (
@@ -30,8 +37,11 @@ ADDED = {
     # The stand-in never writes "Answer:", so dynamic sampling would keep no group.
     r"^burnish train dapo-math": "algorithm.dynamic_sampling=false",
     r"^burnish train (dapo-math|guess|.*(agent\.command|mcp:))": "rollout.prompts_per_step=4",
+    r"^burnish train .*rollout\.engine=": "rollout.prompts_per_step=2 data.val=test.jsonl",
+    r"^burnish train .*placement\.ray=": "parallel.data=2 parallel.shards=2 data.train=tasks.jsonl",
+    r"^burnish train .*backend=megatron": "parallel.data=2",
 }
-"""Settings that scale a command down to its stand-ins, or to fewer episodes."""
+"""Settings that scale a command down to its stand-ins, or to fewer episodes or ranks."""
 
 FUNCTIONS = {
     "concise": "reward",
@@ -48,15 +58,20 @@ FUNCTIONS = {
 class Reader:
     """Follows one page in the current folder. Each `run_LANGUAGE` method takes one example."""
 
-    def __init__(self, text, command, monkeypatch, stack):
-        self._text, self._command, self._monkeypatch = text, command, monkeypatch
+    def __init__(self, command, monkeypatch, stack):
+        self.page_text = ""
+        """A run keeps all of its steps if this text names its checkpoints."""
+        self._command, self._monkeypatch = command, monkeypatch
         self._stack = stack
         """It stops the page's servers."""
         self._names, self._printed, self._count = {}, "", 0
 
     def run(self, example):
         self._count += 1
-        getattr(self, f"run_{example.language}")(example.code)
+        language, code = example
+        for remote, local in REPLACED.items():
+            code = code.replace(remote, local)
+        getattr(self, f"run_{language}")(code)
 
     def run_sh(self, line):
         """`burnish` runs in this process, which has imported torch. Bash runs other commands."""
@@ -118,7 +133,7 @@ class Reader:
         config = parse_config(arguments)
         keeps_steps = (
             config.run.fork_from
-            or f"{config.run.dir}/checkpoints/" in self._text
+            or f"{config.run.dir}/checkpoints/" in self.page_text
             or any(x.startswith(("train.steps=", "train.passes=")) for x in arguments)
         )
         added = [] if config.algorithm.offline else ["grading.workers=0"]
@@ -141,6 +156,12 @@ class Reader:
                 assert client.responses.create(model="any", input="1 + 1?").output_text
         else:
             assert httpx.get(f"{url}data.json").raise_for_status().json()
+
+
+def expand_make(line):
+    """Return the last command that a `make` command would run, without running any."""
+    dry_run = ["--dry-run", "--no-print-directory", f"--directory={ROOT}"]
+    return servers.run(*shlex.split(line, comments=True), *dry_run).stdout.splitlines()[-1]
 
 
 def _use_published_config(arguments):

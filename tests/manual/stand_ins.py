@@ -19,6 +19,8 @@ ENVIRONMENT = {
     "TASKS_URL": "tasks.jsonl",
     "GRADER_API_KEY": "a-key-for-the-grader",
     "JUDGE_API_KEY": "a-key-for-the-judge",
+    "DB_PASSWORD": "a-password-for-the-database",
+    "TOOLS_TOKEN": "a-token-for-the-tools",
     "WANDB_MODE": "offline",
     "WANDB_ERROR_REPORTING": "false",
 }
@@ -66,12 +68,13 @@ def load_environment(num_examples=20):
 }
 
 
-def save_guessing_model(folder, layers=2):
+def save_guessing_model(folder, layers=2, heads=(9, 3)):
     """Save a tiny model that replies with a short random number, so that it is sometimes right.
 
-    It has the head counts of SmolLM2-135M, so the same parallel layouts suit it.
+    By default it has the query and KV heads of SmolLM2-135M, so the same parallel layouts suit it.
     """
-    sizes = {"hidden_size": 72, "num_attention_heads": 9, "num_key_value_heads": 3}
+    sizes = {"num_attention_heads": heads[0], "num_key_value_heads": heads[1]}
+    sizes |= {"hidden_size": 8 * heads[0]}
     sizes |= {"num_hidden_layers": layers, "max_position_embeddings": 8192}
     module = tiny.make_module(**sizes, initializer_range=0.02)
     is_digit = torch.tensor([token in string.digits for token in tiny.VOCABULARY])
@@ -96,7 +99,7 @@ def write_models(folder):
     """Save tiny models in folders that have the names of the real ones."""
     save_guessing_model(folder / MODEL)
     qwen = ("Qwen/Qwen3-0.6B", "Qwen/Qwen3-8B", "Qwen/Qwen2.5-1.5B-Instruct")
-    for name in (MODEL.replace("135M", "360M"), *qwen):
+    for name in (MODEL.replace("135M", "360M"), MODEL.replace("135M", "1.7B"), *qwen):
         shutil.copytree(folder / MODEL, folder / name)
     tiny.save_model(folder / "Qwen/Qwen3.5-0.8B", "qwen3_5")
     vision.save_model(folder / "HuggingFaceTB/SmolVLM-256M-Instruct")
@@ -171,3 +174,13 @@ def make_judge():
         "/v1/chat/completions", lambda _: JSONResponse({"choices": [choice]}), methods=["POST"]
     )
     return Starlette(routes=[route])
+
+
+def make_mcp_server():
+    """Return an HTTP app with the tools that the manual allows, and others that it leaves out."""
+    from tests.envs.mcp_server import make_server
+
+    server = make_server()
+    for name in ("search", "fetch"):
+        server.add_tool(lambda query: query, name)
+    return server.streamable_http_app()

@@ -1,13 +1,9 @@
-"""Every code block of the manual runs, in page order, unless `NOT_RUN` gives a reason."""
+"""Every code block of the manual runs, in page order, unless it is in `exceptions.py`."""
 
 import math
-import os
 import re
 import shlex
 import shutil
-import subprocess
-import sys
-from contextlib import ExitStack, chdir
 from functools import cache
 from pathlib import Path
 
@@ -15,34 +11,18 @@ import pytest
 from typer.main import get_command
 
 import burnish
-from burnish.config.load import load_config
 from burnish.tools.cli.main import app, parse_config
 from burnish.tools.cluster.file import load_cluster
 from burnish.tools.cluster.job import make_job
 from burnish.tools.doctor import checks
 from tests.envs.support import serving_app
 from tests.manual import stand_ins
+from tests.manual.exceptions import NOT_RUN, RUN_SEPARATELY, find_exception, runs_with_its_page
 from tests.manual.pages import MODEL, PAGES, ROOT, Example, examples, page_name, read
-from tests.manual.reader import Reader
-from tests.support import published
-from tests.support.servers import require_loopback_only
+from tests.manual.reader import expand_make
+from tests.support import published, servers
 
 pytestmark = pytest.mark.docs
-
-NOT_RUN = {
-    "It installs software.": r"^(pip install|pipx run|sudo apt-get) ",
-    "It runs the tests, or installs into the checkout.": r"^(make (?!bench)|\.venv/bin/pytest )",
-    "It is a benchmark.": r"^(make bench|(\w+=\w+ )?python -m benchmarks\.)",
-    "It needs Docker, and to run an image a GPU.": r"^docker ",
-    "It needs a cluster.": r"^(burnish cluster [a-z]|kubectl |ssh )|^burnish .*placement\.ray=",
-    "It needs a real vLLM or SGLang.": r"rollout\.engine=(vllm|sglang)|vllm serve |-m sglang\.",
-    "It needs Megatron, and so Python 3.12.": r"backend(=|: )megatron",
-    "It needs an outside service.": r"s3://|https://tools\.example\.com",
-    "It is a command's synopsis.": r"^burnish .*(\[key=value \.\.\.\]|\[options\]|\[\.\.\.\])",
-    "It quotes the source.": r"^# algorithms/",
-    "It is a diagram.": r"---->",
-}
-"""Each reason why an example cannot run here, with a pattern for those examples."""
 
 EARLIER_COMMANDS = {
     "guides/offline": "train sft data=pairs.jsonl algorithm=reward_model run.dir=runs/preferences",
@@ -53,28 +33,19 @@ EARLIER_COMMANDS = {
 _LOCAL_PORT = re.compile(r"(localhost:|--port )80\d\d|burnish serve ")
 
 
-def find_reason(example):
-    return next((why for why, x in NOT_RUN.items() if re.search(x, example.code)), None)
-
-
 def list_pages():
     """Pages whose examples listen on a fixed port share one worker."""
     for name in map(page_name, PAGES):
-        if codes := [x.code for x in examples(read(name)) if not find_reason(x)]:
+        if codes := [x.code for x in examples(read(name)) if runs_with_its_page(x)]:
             has_port = any(map(_LOCAL_PORT.search, codes))
             yield pytest.param(name, marks=[pytest.mark.xdist_group("ports")] * has_port)
 
 
-@pytest.fixture(scope="module")
-def workspace(tmp_path_factory):
-    """The folder of a reader who has run the quick start, and has the files that pages name."""
-    require_loopback_only()
-    folder = tmp_path_factory.mktemp("workspace")
-    stand_ins.write_models(folder)
-    stand_ins.write_files(folder)
-    with chdir(folder):
-        burnish.train("quickstart", grading={"workers": 0})
-    return folder
+def list_commands_not_run():
+    for example in examples():
+        reason = find_exception(example)
+        if example.language == "sh" and reason in NOT_RUN and "synopsis" not in reason:
+            yield example.code
 
 
 @cache
@@ -93,6 +64,7 @@ def prepare_page(page, stack):
     elif page == "guides/ecosystem":
         from tests.envs.openenv_servers import walk_app
 
+        stack.enter_context(serving_app(stand_ins.make_mcp_server(), 8001))
         stack.enter_context(serving_app(walk_app(), 8000))
     elif page == "concepts/codecs":  # Its example names a layer of the real model.
         stand_ins.save_guessing_model(MODEL, layers=17)
@@ -104,28 +76,21 @@ def prepare_page(page, stack):
 
 
 @pytest.mark.parametrize("page", list(list_pages()))
-@pytest.mark.usefixtures("forked", "stand_in_hub")
-def test_a_page_runs(page, workspace, tmp_path, command, monkeypatch, capfd):
-    shutil.copytree(workspace, tmp_path, dirs_exist_ok=True)
-    for name, value in stand_ins.ENVIRONMENT.items():
-        monkeypatch.setenv(name, value)
-    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+@pytest.mark.usefixtures("stand_in_hub")
+def test_a_page_runs(page, reader, stack, tmp_path, monkeypatch, capfd):
     monkeypatch.syspath_prepend(tmp_path / "site-packages")
     monkeypatch.setattr(checks, "check_packages", _check_packages_once)
 
-    text = read(page)
+    reader.page_text = read(page)
     earlier = [Example("sh", f"burnish {x}") for x in [EARLIER_COMMANDS.get(page)] if x]
-    with ExitStack() as stack:
-        prepare_page(page, stack)
-        reader = Reader(text, command, monkeypatch, stack)
-        for example in [*earlier, *examples(text)]:
-            capfd.readouterr()
-            try:
-                if not find_reason(example):
-                    reader.run(example)
-            except Exception as error:
-                error.add_note(f"The example was:\n{example.code}")
-                raise
+    prepare_page(page, stack)
+    for example in filter(runs_with_its_page, [*earlier, *examples(reader.page_text)]):
+        capfd.readouterr()
+        try:
+            reader.run(example)
+        except Exception as error:
+            error.add_note(f"The example was:\n{example.code}")
+            raise
     for stamp in tmp_path.glob("**/run.json"):
         for step in burnish.Run(stamp.parent).metrics[1:]:
             has_reward = not math.isnan(step.get("reward/mean", math.nan))
@@ -133,25 +98,18 @@ def test_a_page_runs(page, workspace, tmp_path, command, monkeypatch, capfd):
             assert not step.get("skipped_updates"), stamp
 
 
-def test_each_reason_applies_to_an_example():
-    assert {find_reason(example) for example in examples()} == {None, *NOT_RUN}
+def test_each_exception_applies_to_an_example():
+    assert set(map(find_exception, examples())) == {None, *RUN_SEPARATELY, *NOT_RUN}
 
 
-@pytest.mark.parametrize(
-    "example", [x for x in examples() if find_reason(x)], ids=lambda x: x.code.split("\n")[0][:60]
-)
-def test_an_example_that_is_not_run_parses(example, tmp_path, monkeypatch):
-    """`tests/test_docs.py` checks the quotes, the synopses, and any extras, targets and flags."""
-    language, code = example
-    if language == "yaml":
-        for variable in re.findall(r"\$\{(\w+)\}", code):
-            monkeypatch.setenv(variable, "value")
-        (tmp_path / "a.yaml").write_text(code)
-        assert load_config(str(tmp_path / "a.yaml")) != load_config(None, {"run.dir": "runs/a"})
-    elif language == "sh" and "synopsis" not in find_reason(example):
-        assert subprocess.run(["bash", "-n"], input=code, text=True).returncode == 0
-        for line in re.findall(r"^ *burnish (.*)", code, re.MULTILINE):
-            check_command(shlex.split(line, comments=True))
+@pytest.mark.parametrize("line", list(list_commands_not_run()), ids=lambda line: line[:60])
+def test_a_command_that_is_not_run_parses(line):
+    """`tests/test_docs.py` checks the quotes, the synopses, and Docker's stages and arguments."""
+    servers.run("bash", "-n", given=line)
+    if line.startswith("make "):
+        line = expand_make(line)
+    for arguments in re.findall(r"^ *(?:\.venv/bin/)?burnish (.*)", line, re.MULTILINE):
+        check_command(shlex.split(arguments, comments=True))
 
 
 def check_command(words):
