@@ -15,7 +15,10 @@ RUN_SEPARATELY = {
     "kubernetes": r"^(burnish cluster (up|down)|kubectl) ",
     "pip": r"^pip install ",
 }
-"""Groups of examples that have tests of their own, in this folder or in `test_packaging.py`."""
+"""Groups of examples that have tests of their own, in this folder or in `test_packaging.py`.
+
+Some benchmarks are only parsed: see `SCALED_DOWN` in `test_benchmarks.py`.
+"""
 
 NOT_RUN = {
     "It installs software outside a virtual environment.": r"^(pipx run|sudo apt-get) ",

@@ -17,7 +17,7 @@ from tests.manual import stand_ins
 from tests.manual.exceptions import separate_examples
 from tests.manual.pages import MODEL, TEXT
 from tests.manual.reader import expand_make
-from tests.support import child, parts
+from tests.support import child, hub, parts
 
 pytestmark = pytest.mark.docs
 
@@ -25,18 +25,23 @@ COMMANDS = list(dict.fromkeys(example.code for example in separate_examples("ben
 SHELL_VARIABLES = dict(re.findall(r'^(\w+)="(.*)"$', TEXT, re.MULTILINE))
 
 SCALED_DOWN = {
+    r"^make bench": "--workloads brief --dtypes float32",
+    r"benchmarks\.agents": "",
+    r"benchmarks\.algorithms": "",
+    r"benchmarks\.breakdown": "",
     r"benchmarks\.codecs .*--only": "--seeds 1 train.steps=1 grading.workers=0",
     r"benchmarks\.curriculum": "--seeds 0 --steps 1 --eval-every 1 --held-out 4",
     r"benchmarks\.grading": "",
     r"benchmarks\.learning reasoning": "--seeds 0",
     r"benchmarks\.memory \"": "",
     r"benchmarks\.policy": "--steps 1",
+    r"benchmarks\.scaling": "",
     r"benchmarks\.time_to_score": "--lrs 3e-5 --steps 1 --eval-every 1 --held-out 4",
     r"benchmarks\.untrained": "",
 }
 """The commands that run on the stand-in models, and the arguments that shorten each.
 
-The others need a GPU or root, or fix the size of their work.
+The others need a GPU, root or a model of the real size, or take too long even on a tiny one.
 """
 
 
@@ -55,6 +60,10 @@ def call_main(line, monkeypatch, added=""):
     module, *arguments = words[words.index("-m") + 1 :]
     monkeypatch.setattr(sys, "argv", [module, *arguments, *shlex.split(added)])
     import_module(module).main()
+
+
+def test_each_pattern_applies_to_a_command():
+    assert [x for x in SCALED_DOWN if not any(re.search(x, line) for line in COMMANDS)] == []
 
 
 @pytest.mark.parametrize("line", COMMANDS)
@@ -85,6 +94,7 @@ def test_a_benchmark_runs(line, monkeypatch, capfd):
     solution = {"solution": "A: 4", "is_correct": True}
     graded = [{"ground_truth": "2 + 2 = 4\nA: 4", "a_model": solution}]
     parts.write_jsonl(Path("path/to/graded_solutions.jsonl"), graded)
+    parts.write_jsonl(Path("path/to/train.jsonl"), [hub.gsm8k_row(n) for n in range(50)])
 
     capfd.readouterr()
     call_main(line, monkeypatch, find_added_arguments(line))
