@@ -102,7 +102,7 @@ def has_images(tokens: Sequence[int]) -> bool:
 
 
 def plain_ids(tokens: Sequence[int]) -> Sequence[int]:
-    """Return `tokens` as ids of the vocabulary, with the placeholder for each `ImageToken`."""
+    """Return `tokens` with the model's placeholder id in place of each `ImageToken`."""
     if not has_images(tokens):
         return tokens
     return tuple(t.placeholder if isinstance(t, ImageToken) else t for t in tokens)

@@ -150,10 +150,11 @@ class Policy:
     ) -> dict[str, float]:
         """Add the gradient of the sum of `weight * loss` over all response tokens.
 
-        `loss` is called for each sample, with those of `logprob`, `entropy` and your `inputs` that
-        it names, as [response tokens] tensors. It returns a value for each token, and optionally a
+        `loss` is called for each sample. It may take `logprob`, `entropy` and any of your `inputs`
+        by name, as [response tokens] tensors. It returns a value for each token, and optionally a
         dict of metrics. `weight` and each input are a number, or have an entry for each sample: a
-        number, or one for each token. Returns that sum as `loss`, and each metric's token mean.
+        number, or one for each token. Returns the weighted sum as `loss`, and each metric's mean
+        over the tokens.
         """
         from burnish.algorithms.sample_loss import SampleLoss, make_sample_examples
 

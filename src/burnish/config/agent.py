@@ -11,7 +11,7 @@ _SplitWords = BeforeValidator(lambda value: shlex.split(value) if isinstance(val
 
 
 class AgentConfig(Section):
-    """The `agent` section: an agent that calls the model itself. Its limits are set in the section `env`."""
+    """The `agent` section: an agent that calls the model itself. Its limits are set in `env`."""
 
     name: Text | None = None
     """The agent's function: `file.py:function` or `module:function`."""

@@ -143,11 +143,11 @@ class AlgorithmConfig(Section):
     whiten: bool = False
     """Normalize the advantages of a step's tokens to a mean of 0 and a standard deviation of 1."""
     whiten_over: Literal["tokens", "responses"] = "tokens"
-    """Whether each token or each response counts once in that mean and standard deviation."""
+    """Whether each token or each response counts once in the statistics of `whiten`."""
     rescale_by: Literal["none", "mixed_groups", "nonzero_rewards"] = "none"
-    """GPG's correction: divide the advantages by the fraction of the step's responses that count.
-    `mixed_groups` counts those in groups with differing rewards, as the paper does.
-    `nonzero_rewards` counts those whose reward is not 0, as verl does."""
+    """GPG's correction: divide the advantages by a fraction of the step's responses.
+    With `mixed_groups`, those are the responses in groups with differing rewards, as in the paper.
+    With `nonzero_rewards`, they are the responses whose reward is not 0, as in verl."""
     clip_low: UnitInterval = 0.2
     """The lower clip range: the probability ratio is clipped at 1 - `clip_low`. In `gmpo` it
     limits the log-ratio. In DPPO it limits the divergence of tokens with a negative advantage."""

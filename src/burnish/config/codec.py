@@ -37,8 +37,8 @@ class CodecConfig(Section):
         tuple[Count, ...], BeforeValidator(_wrap_number), AfterValidator(_check_ascending)
     ] = ()
     """The boundaries to compress, each given as the index (from 0) of the layer after it. Within a
-    stage, or in one process, the codec is simulated. When empty, the boundaries between pipeline
-    stages."""
+    stage, or in one process, the codec is simulated. If it is empty, the boundaries between
+    pipeline stages are compressed."""
     p_by_boundary: Annotated[tuple[BelowOne, ...], BeforeValidator(_wrap_number)] = ()
     """For `mask`: one value of p for each boundary, instead of `codec.p`."""
     exact_k: bool = True
