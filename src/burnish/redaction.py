@@ -11,6 +11,7 @@ A value from the environment is replaced by `${NAME}`, and any other by `REDACTE
 output are redacted.
 """
 
+import json
 import os
 import re
 import traceback
@@ -150,13 +151,13 @@ def secret_variables() -> dict[str, str]:
 
 def redact(text: str) -> str:
     """Return a message, a log line or a traceback without its secrets."""
-    return _replace_in_text(_replace_known(text, _known_secrets()), _placeholder, is_secret)
+    return _replace_in_text(replace_known(text, known_secrets()), _placeholder, is_secret)
 
 
 def redact_settings(settings: Any) -> Any:
     """Return a copy of nested mappings and lists without their secrets."""
-    known = _known_secrets()
-    named = map_text(settings, lambda text: _replace_known(text, known))
+    known = known_secrets()
+    named = map_text(settings, lambda text: replace_known(text, known))
     return _replace_in_settings(named, _placeholder, is_secret)
 
 
@@ -165,8 +166,8 @@ def mask_credentials(settings: Any) -> Any:
 
     It is for comparing and hashing, and not for output, because suspected secrets remain in it.
     """
-    known = dict.fromkeys(_known_secrets(), REDACTED)
-    masked = map_text(settings, lambda x: _strip_urls(_replace_known(x, known), is_credential))
+    known = dict.fromkeys(known_secrets(), REDACTED)
+    masked = map_text(settings, lambda x: _strip_urls(replace_known(x, known), is_credential))
     return _replace_in_settings(masked, lambda _: REDACTED, is_credential)
 
 
@@ -190,7 +191,7 @@ def public_name(location: str) -> str:
 
     It stays the same when a password is changed or the URL is signed again.
     """
-    return _replace_known(strip_credentials(location), _known_secrets())
+    return replace_known(strip_credentials(location), known_secrets())
 
 
 def strip_credentials(text: str) -> str:
@@ -281,15 +282,17 @@ def _placeholder(secret: str) -> str:
     return secret if _ONLY_VARIABLES.fullmatch(secret) else REDACTED
 
 
-def _known_secrets() -> dict[str, str]:
+def known_secrets() -> dict[str, str]:
     """Map each known secret to its replacement, longest first, since one may contain another."""
     known = dict.fromkeys(_remembered.copy(), REDACTED)
     known |= {value: f"${{{name}}}" for name, value in secret_variables().items()}
+    known = {json.dumps(secret)[1:-1]: REDACTED for secret in known} | known  # Escaped in JSON.
     secrets = (secret for secret in known if not _ORDINARY_VALUE.fullmatch(secret))
     return {secret: known[secret] for secret in sorted(secrets, key=len, reverse=True)}
 
 
-def _replace_known(text: str, known: Mapping[str, str]) -> str:
+def replace_known(text: str, known: Mapping[str, str]) -> str:
+    """Replace the `known_secrets` in `text`. Text that only looks like a secret stays as it is."""
     for secret, replacement in known.items():
         text = text.replace(secret, replacement)
     return text

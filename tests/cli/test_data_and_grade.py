@@ -108,6 +108,10 @@ def test_grade(command, tmp_path):
     status, out, _ = command("grade", "a.jsonl", "reward=regex", "reward.pattern=[78]+$")
     assert "5 responses: 2 rewarded, 3 not rewarded, 0 not graded.\nMean reward: 0.4" in out
     assert "\x1b" not in out
+    parts.write_jsonl(tmp_path / "one.jsonl", GRADED[:1])
+    (tmp_path / "s.yaml").write_text("reward: [math, {name: math, weight: 0.5}]")
+    out = command("grade", "one.jsonl", "s.yaml", "grading.workers=0")[1]
+    assert "1 response: 1 rewarded, 0 not rewarded, 0 not graded.\nMean reward: 1.5" in out
 
 
 @pytest.mark.parametrize("workers", [0, 1])

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import pyarrow.parquet as pq
 import pytest
 
 import burnish
@@ -19,7 +20,6 @@ def test_a_run_says_how_it_ended(train, copy_run, visit, tmp_path, monkeypatch):
 
     def crash():
         live.extend(texts(visit(tmp_path / "crashed"), ".status"))
-        shutil.copytree(tmp_path / "crashed", tmp_path / "killed")  # A kill would leave just this.
         raise ValueError(f"the judge refused {secret}")
 
     def interrupt():
@@ -33,10 +33,10 @@ def test_a_run_says_how_it_ended(train, copy_run, visit, tmp_path, monkeypatch):
         with pytest.raises((burnish.BurnishError, KeyboardInterrupt)):
             train(settings | {"run.dir": tmp_path / name, "train.steps": 1})
     copy_run("finished")
-    names = ["crashed", "diverged", "interrupted", "killed", "finished"]
+    names = ["crashed", "diverged", "interrupted", "finished"]
     page = visit(*(tmp_path / name for name in names))
     assert (live, texts(page, ".status")) == (["running"], names)
-    causes = ["the judge refused", "diverged: after step 1", "Ctrl-C", "without recording why"]
+    causes = ["the judge refused", "diverged: after step 1", "Ctrl-C"]
     for cause, ending in zip(causes, texts(page, ".ending"), strict=True):
         assert cause in ending
     assert secret not in (tmp_path / "crashed/run_status.json").read_text()
@@ -46,7 +46,11 @@ def test_early_and_late_responses_are_to_the_same_task(train, visit, tmp_path):
     """Every task of `guess` has the same prompt. Only its seed differs."""
     seeds = parts.write_jsonl(tmp_path / "seeds.jsonl", [{"seed": n} for n in range(5)])
     settings = {"env": "guess", "data": seeds, "reward": [], "rollout.prompts_per_step": 2}
+    settings["data.val"] = parts.write_jsonl(tmp_path / "val.jsonl", [{"seed": 7}, {"seed": 8}])
     run = train(settings | {"train.steps": 4, "rollout.max_new_tokens": 3})
+    # Mark each evaluation's response with its task, since the tiny model scores 0 on all.
+    for table in (run.dir / "evals").iterdir():
+        runs.rewrite(table, lambda row: {"reward": 1.0 + row["group"]})
     groups = [row for row in run.rollouts().to_pylist() if row["task"]]
     seed_of = [json.loads(row["task"])["columns"]["seed"] for row in groups]
     page = visit(run.dir)
@@ -60,6 +64,18 @@ def test_early_and_late_responses_are_to_the_same_task(train, visit, tmp_path):
     assert 1 < len(set(seed_of)) < len(seed_of)
     assert texts(page, ".question")[0].startswith("Guess my number")
 
+    page.select_option("#kind", "evals")
+    evaluated = run.evaluations().to_pylist()
+    for number, seed in enumerate((7, 8)):
+        page.click(f"#groups button >> nth={number}")
+        assert f"seed: {seed}" in page.text_content("#group .prompt")
+        assert [x[:6] for x in texts(page, "#group select >> nth=0 >> option")] == [
+            "Step 0",
+            "Step 4",
+        ]
+        rows = [row for row in evaluated if row["group"] == number]
+        assert texts(page, "#group b") == [f"reward {row['reward']:g}" for row in rows]
+
 
 def test_the_worst_response_has_the_lowest_reward(copy_run, visit):
     rewards = [None] * 10 + [(7 * n) % 20 - 5 for n in range(20)]
@@ -70,6 +86,21 @@ def test_the_worst_response_has_the_lowest_reward(copy_run, visit):
     assert texts(page, "#group b")[15:17] == ["reward -5", "not graded"]
     page.click("text=Best and worst")
     assert texts(page, "#group b") == ["reward 14", "reward -5"]
+
+
+def test_close_rewards_are_shown_with_enough_digits(copy_run, visit):
+    group = parts.make_group([parts.make_trajectory()] * 2, [1000.0001, 1000.0002])
+    write_groups((folder := copy_run()) / "rollouts/step-000001.parquet", [group])
+    assert texts(visit(folder), "#group b") == ["reward 1000.0002", "reward 1000.0001"]
+
+
+def test_a_change_of_the_reward_during_a_run_is_shown(train, visit, tmp_path):
+    for steps, value in ((1, 0), (2, 5)):
+        (tmp_path / "reward.py").write_text(f"def score(): return {value}")
+        run = train({"train.steps": steps}, reward="reward.py:score")
+    page = visit(run.dir)
+    assert page.text_content(".code-changes").startswith("reward.py:score changed after step 1.")
+    assert page.text_content(".verdict").startswith("There are too few rewards")
 
 
 def test_hovering_shows_only_recorded_values(copy_run, visit):
@@ -95,7 +126,9 @@ def test_other_reward_code_and_other_data_are_differences(train, visit, tasks_fi
         return train({"run.dir": tmp_path / name, "train.steps": 0}, reward="reward.py:score").dir
 
     first, twin = train_with("first", "len(response)"), train_with("twin", "len(response)")
-    assert "the same settings, data" in visit(first, twin).text_content("#settings")
+    claim = visit(first, twin).text_content("#settings p")
+    assert "the same settings, data" in claim
+    assert "that your code reads when it is called are not compared" in claim
     other_code = train_with("code", "-len(response)")
     tasks_file.write_text(tasks_file.read_text().replace("what", "how much"))
     page = visit(first, other_code, train_with("data", "len(response)"))
@@ -158,9 +191,14 @@ def test_a_search_highlights_prompts_answers_and_responses(copy_run, visit):
 
 def test_switching_runs_keeps_the_place(copy_run, visit):
     first, second, short = (copy_run(name) for name in ("first", "second", "short"))
-    (short / "rollouts/step-000004.parquet").unlink()
+    (short / "rollouts/step-000002.parquet").unlink()
+    # The second run has the same tasks in the opposite order.
+    runs.rewrite(
+        table := second / "rollouts/step-000002.parquet", lambda x: {"group": 2 - x["group"]}
+    )
+    pq.write_table(pq.read_table(table).sort_by("group"), table)
     page = visit(first, second, short)
-    page.select_option("#step", "4")
+    page.select_option("#step", "2")
     page.select_option("#filter", "Rewards differ")
     page.fill("#search", "what")
     page.click("#groups button >> nth=2")
@@ -173,8 +211,9 @@ def test_switching_runs_keeps_the_place(copy_run, visit):
 
     before = place("0")
     assert place("1") == before
-    assert place("2")[:3] == ["3", "Rewards differ", "what"]
-    assert "Step 4 is not available" in page.text_content("#coverage")
+    assert page.get_attribute("#groups button >> nth=0", "aria-pressed") == "true"
+    assert place("2")[:3] == ["1", "Rewards differ", "what"]
+    assert "Step 2 is not available" in page.text_content("#coverage")
     assert place("0") == before
 
 

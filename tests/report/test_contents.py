@@ -5,12 +5,14 @@ from pathlib import Path
 
 import pytest
 
+import burnish
 from burnish.config.schema import ModelConfig
 from burnish.runs.tables import read_table, write_groups
 from burnish.tools.report.images import embed_images
+from burnish.tools.report.tasks import add_previews
 from burnish.tools.report.tokens import decode_spans, find_tokenizer
 from burnish.tools.report.verdict import describe_progress
-from tests.support import outcome, parts, runs
+from tests.support import outcome, parts, runs, tiny
 from tests.support.scripted import byte_tokenizer
 
 FORMAT_1 = Path(__file__).parents[1] / "runs/format-1"
@@ -218,3 +220,68 @@ def test_the_verdict_uses_a_paired_test(tmp_path, before, after, opening):
         )
         records.append({"step": step, "val/reward": sum(scores) / len(scores)})
     assert describe_progress(records, files).startswith(opening)
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "expected"),
+    [
+        ("reward/mean", [1000.02, 1000.04], "went from 1000.02 to 1000.04."),
+        ("reward/mean", [1000, 2000], "went from 1000 to 2000."),
+        ("reward/mean", [0, 0], "stayed at 0."),
+        ("val/reward", [1000.02, 1000.04], "went from 1000.02 to 1000.04 by"),
+        ("val/reward", [0, 0, 0], "stayed at 0 until step 2."),
+        ("val/reward", [0, 0.01, 0], "is back at 0 by step 2."),
+    ],
+)
+def test_the_verdict_shows_small_differences_and_invents_none(name, values, expected):
+    assert expected in describe_progress([{"step": n, name: x} for n, x in enumerate(values)], {})
+
+
+def test_a_stopped_run_is_not_described_as_if_it_ran_now(train, report):
+    folder = train({"rollout.max_new_tokens": 1, "train.steps": 3}).dir
+    assert "At the last step: Most responses are truncated." in report(folder)[1]
+    shutil.rmtree(folder / "model")
+    (folder / "run_status.json").write_text('{"state": "running", "host": "node7"}')
+    assert "(killed, or running on node7)" in report(folder)[1]
+
+
+@pytest.mark.parametrize(
+    ("before", "question", "after"),
+    [
+        ("", "Tom has $ apples and buys 2 more. How many apples does he have now?", "Be brief. "),
+        ("Q: Is 1 odd? A: Yes. ", "Is this number prime? $", ""),
+        ("", "Tom has $ apples and 2 pears. Find the total.", "Show each step of your work. "),
+    ],
+)
+def test_a_preview_keeps_a_question_that_many_prompts_share(before, question, after):
+    questions = [question.replace("$", str(n)) for n in range(9)]
+    groups = [{"preview": f"{before * 20}{x} {after * 20}"} for x in questions]
+    add_previews(groups)
+    assert [group["preview"] for group in groups] == questions
+
+
+def test_a_known_secret_is_in_no_text_of_the_page(train, report, monkeypatch):
+    monkeypatch.setenv("SEARCH_API_KEY", secret := "k3jx9qw7lm2zp8rt5vb1")
+    lookalike = "password=hunter2 sk-abcdefghij0123456789"
+
+    class Leaky(burnish.Env):
+        def step(self, response):
+            return burnish.Step(f"bad key {secret}", len(response))
+
+    rows = [{"question": f"use {secret}", "answer": f"{secret} {lookalike}"}] * 3
+    settings = {"data": rows, "reward": [], "rollout.max_new_tokens": 60, "train.steps": 1}
+    run = train(settings, env={"name": Leaky, "max_turns": 2, "max_tokens": 300})
+    ids = [tiny.VOCABULARY.index(x) for x in f"a{secret}b"]
+    sampled = {"response": f"a{secret}b", "response_ids": ids, "reward": 999.0}
+    sampled |= {"logprobs": [-1.0] * 22, "response_mask": [1] * 22}
+    table = run.dir / "rollouts/step-000001.parquet"
+    runs.rewrite(table, lambda row: {} if row["sample"] else sampled)
+
+    groups = report(run.dir)[0]["runs"][0]["tables"]["rollouts"][0]["groups"]
+    assert secret not in (run.dir / "report.html").read_text()
+    assert "use ${SEARCH_API_KEY}" in groups[0]["prompt"]
+    assert groups[0]["answer"] == f"${{SEARCH_API_KEY}} {lookalike}"
+    best = groups[0]["responses"][0]
+    assert (best["texts"], best["logprobs"]) == (["a", "${SEARCH_API_KEY}", "b"], [-1, -20, -1])
+    shown = "".join(text for x in groups for each in x["responses"] for text in each["texts"])
+    assert "bad key ${SEARCH_API_KEY}" in shown

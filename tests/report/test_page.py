@@ -9,6 +9,7 @@ import burnish
 from burnish.runs.tables import read_table
 from tests.support import forking_agent, parts, runs, tiny, vision
 from tests.support.browser import texts
+from tests.support.engine import Engine
 
 pytestmark = pytest.mark.browser
 
@@ -65,6 +66,24 @@ def test_a_run_with_a_lag_names_the_weights_that_sampled(train, visit):
     shown = [text.partition("weights of step ")[2] for text in texts(page, ".response > .note")]
     rows.sort(key=lambda row: -row["reward"])
     assert shown == [" to ".join(map(str, sorted({*row["versions"]}))) for row in rows]
+
+
+@pytest.mark.usefixtures("forked")
+def test_a_run_with_an_engine(train, visit, tiny_model):
+    engine = Engine("vllm", tiny_model())
+    try:
+        run = train({"rollout.engine": "vllm", "engine.urls": [engine.url]})
+    finally:
+        engine.stop()
+    rows = [x for x in read_table(run.dir / "rollouts/step-000001.parquet") if x["group"] == 0]
+    best = max(rows, key=lambda row: row["reward"])
+    page = visit(run.dir)
+    assert texts(page, ".status") == ["finished"]
+    assert "sending weights" in page.text_content(".phases .legend")
+    assert "Sampler:" not in page.text_content(".phases")
+    titles = [x.get_attribute("title") for x in page.locator("#group .text >> nth=0 >> span").all()]
+    shown = [float(title.split()[1].rstrip(",")) for title in titles]
+    assert shown == pytest.approx(best["logprobs"], abs=0.0051)
 
 
 def test_the_browser_of_responses(train, visit, tasks_file):

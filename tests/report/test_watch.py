@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
+from tests.support import child
 from tests.support.browser import texts
 from tests.support.listeners import listening_addresses
 
@@ -22,9 +23,12 @@ def watch():
     """Starts the command on a run, and gives its process and URL. Ctrl-C must end it cleanly."""
     started = []
 
-    def call(folder):
+    def call(folder, start_run=None):
         arguments = [sys.executable, "-m", "burnish", "report", folder, "--watch"]
         started.append(process := subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True))
+        if start_run:
+            assert "Waiting" in process.stdout.readline()
+            start_run()
         return process, re.search(r"http://\S+", process.stdout.readline())[0]
 
     yield call
@@ -92,6 +96,36 @@ def test_the_page_follows_a_live_run_and_keeps_the_place(train, watch, page, tmp
     process.send_signal(signal.SIGINT)
     process.wait()
     page.locator("#freshness", has_text="Not updating").wait_for()
+
+
+def test_the_page_waits_for_a_run_and_sees_it_killed_and_then_crash(
+    small_run, watch, page, tmp_path
+):
+    (tmp_path / "hook.py").write_text(
+        "import os, time\n"
+        "def wait(run_dir):\n"
+        "    while not os.path.exists(run_dir / 'crash'): time.sleep(0.05)\n"
+        "    raise ValueError('the judge is down')\n"
+    )
+    settings, started = small_run | {"callbacks": f"{tmp_path}/hook.py:wait"}, []
+
+    def start():
+        started.append(child.start(settings, tmp_path / "log"))
+
+    try:
+        page.goto(watch(tmp_path / "run", start)[1])
+        page.locator(".run.running").wait_for()
+        started[0].kill()
+        page.locator(".killed .ending", has_text="without recording why").wait_for()
+        assert texts(page, ".status") == ["killed"]
+        start()
+        page.locator(".run.running").wait_for()
+        (tmp_path / "run/crash").touch()
+        page.locator(".failed .ending", has_text="the judge is down").wait_for()
+    finally:
+        for process in started:
+            process.kill()
+            process.join()
 
 
 def test_the_server_answers_only_for_its_page_and_data(copy_run, watch, command):

@@ -103,7 +103,7 @@ def test_a_fork_applies_its_changes_and_outlives_its_parent(train, fork, tmp_pat
         read_report([parent.dir, run.dir], [])["runs"],
     )
     assert (alone["curves"]["lr"][0], beside["curves"]["lr"][0]) == ([1, 2, 3], [2, 3])
-    assert f"from {run.metrics[2]['val/reward']:.3g} to" in alone["verdict"]
+    assert f"stayed at {run.metrics[2]['val/reward']:.3g} until" in alone["verdict"]
 
     whole = fork(parent.dir, changes | TWICE, "whole")
     shutil.rmtree(parent.dir)

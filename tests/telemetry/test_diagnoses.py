@@ -55,10 +55,12 @@ def test_a_healthy_run_has_no_diagnosis(diagnose, held_out):
 @pytest.mark.parametrize(
     ("reward", "title", "setting"),
     [
-        (lambda: 0, "The tasks are too hard", "`rollout.samples_per_prompt`"),
-        (lambda: -1, "The tasks are too hard", "`rollout.samples_per_prompt`"),
-        (lambda: 1, "The tasks are too easy", "`data.train`"),
-        (lambda: 0.5, "All responses to a task get the same reward", "`rollout.temperature`"),
+        (
+            {"name": "regex", "pattern": "never!"},
+            "The tasks are too hard",
+            "`rollout.samples_per_prompt`",
+        ),
+        (lambda: 1, "All responses to a task get the same reward", "`rollout.temperature`"),
         (lambda: None, "The grader finds no answer", "return 0"),
     ],
 )
@@ -66,6 +68,26 @@ def test_flat_groups(diagnose, reward, title, setting):
     found, _ = diagnose(LONG_RESPONSES, reward=reward)
     assert list(found) == [title]
     assert setting in found[title]
+
+
+@pytest.mark.parametrize(
+    ("settings", "mean", "ending"),
+    [
+        ({"reward": "math"}, 1, "too easy"),
+        ({"reward": "math"}, 0.5, "the same reward"),
+        ({"reward": "dapo_math"}, -1, "too hard"),
+        ({"reward": "dapo_math"}, 0, "the same reward"),
+        ({"reward": {"name": "exact", "weight": 10}}, 1, "too hard"),
+        ({"reward": "own.py:from_1_to_10"}, 1, "the same reward"),
+        ({"reward": "own.py:from_minus_1_to_0"}, 0, "the same reward"),
+        ({"data.train": [{"path": "a.jsonl", "reward": "own.py:f"}]}, 1, "the same reward"),
+        ({"env": "guess", "reward": "math"}, 1, "the same reward"),
+    ],
+)
+def test_tasks_are_too_hard_or_easy_only_on_a_known_scale(settings, mean, ending):
+    records = [{"step": n, "reward/mean": mean, "reward/flat_groups": 1} for n in range(3)]
+    (finding,) = DiagnosisTracker(load_config(None, settings)).catch_up(records)
+    assert finding.symptom.title.endswith(ending)
 
 
 @pytest.mark.parametrize(
@@ -95,8 +117,8 @@ def test_a_full_cache_with_small_batches(usage, size, count):
 
 def test_truncation(diagnose):
     found, _ = diagnose(LONG_RESPONSES | {"rollout.max_new_tokens": 2})
-    assert list(found) == ["Most responses are cut off"]
-    assert "`rollout.max_new_tokens`, which is 2" in found["Most responses are cut off"]
+    assert list(found) == ["Most responses are truncated"]
+    assert "`rollout.max_new_tokens`, which is 2" in found["Most responses are truncated"]
 
 
 @pytest.mark.parametrize("reward", ["gsm8k", lambda: {"reward": 0, "extracted": None}])
@@ -130,7 +152,7 @@ def test_training_reward_up_and_held_out_down(diagnose, held_out):
 def test_a_resumed_run_repeats_an_ongoing_warning(train, capfd):
     for steps in (3, 5):
         train(LONG_RESPONSES | {"train.steps": steps}, reward=lambda: 0)
-        assert capfd.readouterr().err.count("The tasks are too hard") == 1
+        assert capfd.readouterr().err.count("get the same reward") == 1
 
 
 def track(name, values, **settings):

@@ -16,6 +16,7 @@ from burnish.protocols import Checkpointable, PendingSave
 from burnish.runs import checkpoints, identity, migrations, recovery, status
 from burnish.runs.atomic import atomic_output, scratch, write_text
 from burnish.runs.checkpoints import MODEL_MANIFEST, Checkpoints
+from burnish.runs.code_changes import update_code_changes
 from burnish.runs.formats import (
     CHECKPOINTS,
     EVALS,
@@ -231,7 +232,7 @@ class RunFolder:
         return self.last_step in (self.resume_point.step, *self.resume_point.damaged)
 
     def _best_steps(self) -> list[int]:
-        return self.history.best_steps(self._config.train.keep_best)
+        return self.history.steps_to_keep(self._config.train.keep_best)
 
     def _finish_saving(self, finish: PendingSave | None, step: int, best: list[int]) -> None:
         """Complete the new checkpoint, and only then prune the old ones and update the mirror."""
@@ -260,17 +261,30 @@ class RunFolder:
 
         Changed code is recorded only after it has trained a checkpoint. Otherwise, a run that is
         restarted with more steps and stops at once would attribute the old weights to the new code.
+        The step of the change is recorded at once, for a report on the live run.
         """
         identity.check_inputs(self.path, stored, current)
         changed = identity.check_code(self.path, stored, current, code, self._is_finished)
-        if stored.reward_broke and identity.changed_settings(stored, self._config):
-            # The settings name the replacement code, so recording them is deferred too.
+        fingerprints = {name: stored.code_fingerprints[name] for name in changed}
+        settings = identity.changed_settings(stored, self._config) if stored.reward_broke else []
+        step = self.resume_point.step
+        self.history.code_changes = update_code_changes(
+            stored.code_changes,
+            step,
+            any(x["step"] == step and "time/eval" in x for x in self.history.records),
+            fingerprints | {change.key: "" for change in settings},
+            current.code_fingerprints,
+            current.settings,
+        )
+        changes = {"code_changes": self.history.code_changes}
+        current = current.model_copy(update=changes)
+        if settings:  # They name the replacement code, so recording them is deferred too.
+            identity.write_identity(self.path, stored.model_copy(update=changes))
             self._unrecorded = current
             return None
         if not changed:
             return current
         self._unrecorded = current
-        fingerprints = {name: stored.code_fingerprints[name] for name in changed}
         values = {name: stored.value_digests.get(name, {}) for name in changed}
         earlier = {
             "code_fingerprints": current.code_fingerprints | fingerprints,

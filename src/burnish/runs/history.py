@@ -3,10 +3,12 @@
 import json
 import math
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from burnish.errors import UserError
 from burnish.runs.atomic import write_text, writing
+from burnish.runs.code_changes import CodeChange
 from burnish.runs.migrations import upgrade_metric_name
 from burnish.types import Metrics
 
@@ -22,11 +24,32 @@ class History:
         self.records = _read(file) if file.exists() else []
         self.first_step = first_step
         """The step that the run starts from. A fork's earlier records are its parent's."""
+        self.code_changes: list[CodeChange] = []
 
     @property
     def own_records(self) -> list[Metrics]:
         """The records from `first_step` on. A parent's scores may come from another reward."""
         return [record for record in self.records if record["step"] >= self.first_step]
+
+    @property
+    def grading_change(self) -> CodeChange | None:
+        """The last change of code that affects the scores, if there was one."""
+        return next((x for x in reversed(self.code_changes) if x.affects_scores), None)
+
+    @property
+    def comparable_records(self) -> list[Metrics]:
+        """The records that the run's latest code graded, whose scores can be compared.
+
+        Like step 0, the step at which that code took over holds at most an evaluation.
+        """
+        change = self.grading_change
+        start = change.step if change else self.first_step
+        kept = ("step",) if change and change.was_evaluated else ("step", "val/")
+        return [
+            {k: v for k, v in x.items() if k.startswith(kept)} if x["step"] == start else x
+            for x in self.records
+            if x["step"] >= start
+        ]
 
     def record(self, metrics: Metrics) -> None:
         """Write a step's metrics to disk. If the last record has the same step, it is replaced."""
@@ -45,9 +68,14 @@ class History:
         self.rewrite([record for record in self.records if record["step"] <= step])
 
     def best_steps(self, count: int) -> list[int]:
-        """Return the `count` trained steps with the best validation score (earlier wins ties)."""
-        scored = [r for r in self.own_records if r["step"] and math.isfinite(validation_score(r))]
-        return [int(r["step"]) for r in sorted(scored, key=lambda r: -validation_score(r))[:count]]
+        """Return the `count` trained steps with the best comparable validation score."""
+        return _best_steps(self.comparable_records, count)
+
+    def steps_to_keep(self, count: int) -> list[int]:
+        """Return the `count` best steps, and as many from before the grading code last changed."""
+        change = self.grading_change
+        earlier = [x for x in self.own_records if change and x["step"] <= change.step]
+        return self.best_steps(count) + _best_steps(earlier, count)
 
     def rewrite(self, records: list[Metrics]) -> None:
         """Replace all the records."""
@@ -58,6 +86,12 @@ class History:
 def validation_score(metrics: Metrics) -> float:
     """Return the validation reward, or else minus the validation loss. NaN without either."""
     return metrics.get("val/reward", -metrics.get("val/loss", math.nan))
+
+
+def _best_steps(records: Sequence[Metrics], count: int) -> list[int]:
+    """Rank the trained steps by their validation scores. The earlier step wins a tie."""
+    scored = [r for r in records if r["step"] and math.isfinite(validation_score(r))]
+    return [int(r["step"]) for r in sorted(scored, key=lambda r: -validation_score(r))[:count]]
 
 
 def _format_line(metrics: Metrics) -> str:

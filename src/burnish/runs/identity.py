@@ -28,6 +28,7 @@ from burnish.plugins.finding import Plugin
 from burnish.redaction import mask_credentials
 from burnish.runs import migrations
 from burnish.runs.atomic import write_text
+from burnish.runs.code_changes import CodeChange
 from burnish.runs.formats import CHECKPOINTS, list_by_step, read_stamped, stamped
 
 log = logging.getLogger(__name__)
@@ -105,6 +106,7 @@ class Identity(BaseModel):
     reward_broke: bool = False
     """Whether an error in the user's code stopped the run. A resume may then replace that code."""
     fork: Fork | None = None
+    code_changes: list[CodeChange] = []
 
     @field_validator("template_date")
     @classmethod
@@ -143,7 +145,7 @@ def read_config(folder: Path) -> Config:
 
 def write_identity(folder: Path, identity: Identity) -> None:
     """Write the `run.json` in `folder` atomically."""
-    unset = None if identity.fork else {"fork"}
+    unset = {name for name in ("fork", "code_changes") if not getattr(identity, name)}
     write_text(folder / RUN_STAMP, stamped(identity.model_dump(exclude=unset)))
 
 

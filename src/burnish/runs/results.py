@@ -13,8 +13,25 @@ from burnish.runs.identity import read_identity
 
 
 def read_history(run: Path) -> History:
-    """Read a run's metrics, with the step that it starts from."""
-    return History(run / METRICS, read_identity(run).first_step)
+    """Read a run's metrics, with the step that it starts from and the changes of its code."""
+    identity = read_identity(run)
+    history = History(run / METRICS, identity.first_step)
+    # Code that has neither trained nor evaluated a step has changed no result.
+    last = history.records[-1] if history.records else {"step": 0}
+    history.code_changes = [
+        x
+        for x in identity.code_changes
+        if x.step < last["step"] or (not x.was_evaluated and "time/eval" in last)
+    ]
+    return history
+
+
+def describe_code_changes(history: History) -> str:
+    """Say when a run's code changed, and what that means for its scores. Empty if it never did."""
+    text = " ".join(f"{change.describe()}." for change in history.code_changes)
+    if change := history.grading_change:
+        text += f" Only the scores that were graded since step {change.step} are compared."
+    return text
 
 
 def best_checkpoint(run: Path) -> Path | None:

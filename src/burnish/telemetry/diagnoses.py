@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from burnish.config.schema import Config
 from burnish.telemetry.console import evaluation_label
+from burnish.telemetry.numbers import format_distinctly
 from burnish.types import Metrics
 
 _MIN_STEPS = 3
@@ -27,6 +28,14 @@ _DEFAULT_STDERR = 0.035
 """The standard error assumed if a run recorded none: that of 200 tasks at 50% accuracy."""
 _LOSS_TOLERANCE, _MIN_LOSS_CHANGE = 0.02, 0.002
 """A smaller relative or absolute change in the validation loss counts as no change."""
+_REWARD_RANGES = {
+    **dict.fromkeys(
+        "math exact choice regex gsm8k boxed_math json_schema format code".split(), (0, 1)
+    ),
+    "dapo_math": (-1, 1),
+    "length": (0, 0),  # A penalty says nothing about how hard a task is.
+}
+"""The rewards of a wrong and of a correct response, for the built-in rewards that fix them."""
 
 
 class Symptom(NamedTuple):
@@ -147,23 +156,32 @@ def _flat_groups(history: _RunHistory) -> Symptom | None:
         return None
     evidence = (
         f"In {fmean(fractions):.0%} of the groups of {steps} steps, every response got the same "
-        f"reward, so there was nothing to learn from. The mean reward was {mean:.3g}."
+        f"reward, so there was nothing to learn from. The mean reward was {mean:g}."
     )
-    max_reward = sum(part.weight for part in config.reward if part.name != "length") or 1
-    if history.entropy_dropped and mean < 0.75 * max_reward:
+    share = _share_of_reward_range(config, mean)
+    if share is None:
+        remedy = (
+            "If that is a low reward, raise `rollout.samples_per_prompt` or add easier tasks. If "
+            "it is a high one, check for reward hacking, and add harder tasks. Otherwise, raise "
+            "`rollout.temperature`, or use a more fine-grained `reward`."
+        )
+        if history.entropy_dropped:
+            remedy += " Entropy has fallen too, so a lower `train.lr` may help."
+        return Symptom("All responses to a task get the same reward", evidence, remedy)
+    if history.entropy_dropped and share < 0.75:
         remedy = (
             f"Entropy fell from {history.highest_entropy:.3g} to {history.entropy:.2g}, so the "
             "likely cause is that the samples in a group are too similar. Start again with a lower "
             "`train.lr`, or a higher `algorithm.entropy_coef`."
         )
         return Symptom("The model has stopped exploring", evidence, remedy)
-    if mean <= 0.25 * max_reward:
+    if share <= 0.25:
         remedy = (
             "Check the reward with `burnish doctor`. Then raise `rollout.samples_per_prompt`, put "
             "easier tasks in `data.train`, or start from a stronger `model`."
         )
         return Symptom("The tasks are too hard", evidence, remedy)
-    if mean >= 0.75 * max_reward:
+    if share >= 0.75:
         remedy = "Read some rollouts to check for reward hacking. Put harder tasks in `data.train`."
         return Symptom("The tasks are too easy", evidence, remedy)
     remedy = (
@@ -171,6 +189,18 @@ def _flat_groups(history: _RunHistory) -> Symptom | None:
         "`reward`."
     )
     return Symptom("All responses to a task get the same reward", evidence, remedy)
+
+
+def _share_of_reward_range(config: Config, reward: float) -> float | None:
+    """Place `reward` between the lowest (0) and the highest (1). None if those are not known."""
+    sources = config.data.train if isinstance(config.data.train, tuple) else ()
+    if config.interactive or any(source.reward for source in sources):
+        return None
+    if any(part.name not in _REWARD_RANGES for part in config.reward):
+        return None
+    ranges = [[part.weight * x for x in _REWARD_RANGES[part.name]] for part in config.reward]
+    low, high = sum(map(min, ranges)), sum(map(max, ranges))
+    return (reward - low) / (high - low) if high > low else None
 
 
 def _truncation(history: _RunHistory) -> Symptom | None:
@@ -182,7 +212,7 @@ def _truncation(history: _RunHistory) -> Symptom | None:
     limit = f"`rollout.max_new_tokens`, which is {config.rollout.max_new_tokens}"
     more = ", or `env.max_turns` or `env.max_tokens`" * config.interactive
     return Symptom(
-        "Most responses are cut off",
+        "Most responses are truncated",
         f"In the last {_MIN_STEPS} steps, {fmean(fractions):.0%} of responses were truncated.",
         f"Raise {limit}{more}. If the model does not know when to stop, set `rollout.stop`.",
     )
@@ -332,12 +362,13 @@ def _falling_score(history: _RunHistory) -> Symptom | None:
     if fmean(late) <= fmean(early) + max(noise, 0.05) or fmean(late) < fmean(then) - noise:
         return None
     kind = evaluation_label(now)
+    start, end = format_distinctly(fmean(early), fmean(late))
+    peak, score = format_distinctly(best["val/reward"], now["val/reward"])
     raise_kl = "raise `algorithm.kl_coef`, " if _accepts_kl_coef(history.config) else ""
     return Symptom(
         f"Training reward rises while the {kind} score falls",
-        f"The training reward rose from {fmean(early):.3g} to {fmean(late):.3g}, but since step "
-        f"{best['step']} the {kind} score has fallen from {best['val/reward']:.3g} to "
-        f"{now['val/reward']:.3g}.",
+        f"The training reward rose from {start} to {end}, but since step "
+        f"{best['step']} the {kind} score has fallen from {peak} to {score}.",
         "Read some rollouts to check for reward hacking. Put more varied tasks in `data.train`, "
         f"{raise_kl}lower `train.lr`, or train for fewer steps.",
     )

@@ -102,7 +102,7 @@ class _Loop:
             metrics = self._run_callbacks("on_evaluate", metrics)
         self._folder.history.record(metrics)
         self._context.progress.report(metrics)
-        for finding in self._diagnoses.catch_up(self._folder.history.own_records):
+        for finding in self._diagnoses.catch_up(self._folder.history.comparable_records):
             log.warning("%s", finding)
         self._folder.finish_save(block=False)
         if saving or STOPPED in metrics or self._folder.is_best(step):

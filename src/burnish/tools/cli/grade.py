@@ -193,8 +193,8 @@ def _format_summary(grades: Sequence[Grade]) -> str:
     rewarded, timeouts = sum(r > 0 for r in graded), sum(grade.timed_out for grade in grades)
     note = f" {timeouts} timed out." if timeouts else ""
     lines = [
-        f"{len(grades)} responses: {rewarded} rewarded, {len(graded) - rewarded} not rewarded, "
-        f"{len(grades) - len(graded)} not graded.{note}"
+        f"{len(grades)} response{'s' * (len(grades) != 1)}: {rewarded} rewarded, "
+        f"{len(graded) - rewarded} not rewarded, {len(grades) - len(graded)} not graded.{note}"
     ]
     if graded:
         lines.append(f"Mean reward: {fmean(graded):.4g}")

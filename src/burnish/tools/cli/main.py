@@ -115,7 +115,7 @@ def plan(
 @app.command()
 def data(
     file: Annotated[str, _DATA],
-    settings: Overrides = None,
+    settings: Arguments = None,
     jsonl: Annotated[bool, Option("--jsonl", help="Print every task as a JSON line.")] = False,
 ) -> None:
     """Preview how a dataset is read. Add model=NAME to apply its chat template and tokenizer."""
@@ -131,7 +131,7 @@ def data(
 @app.command()
 def grade(
     file: Annotated[str, _DATA],
-    settings: Overrides = None,
+    settings: Arguments = None,
     jsonl: Annotated[bool, Option("--jsonl", help="Print every reward as a JSON line.")] = False,
     response: Annotated[
         str | None, Option(metavar="COLUMN", help="The column that holds the responses.")
@@ -374,13 +374,13 @@ def split_arguments(arguments: list[str] | None) -> tuple[str | None, dict[str, 
 
 
 def _load_data_config(file: str, settings: list[str] | None) -> "Config":
-    """Load a config for `data` or `grade`, whose argument is a dataset or a YAML config file."""
+    """Load a config for `data` or `grade`, from a dataset, a config file, or both in that order."""
     from burnish.config.load import load_config, parse_overrides
 
-    overrides = parse_overrides(settings or [])
     if not file.endswith((".yaml", ".yml")):
-        return load_config(None, overrides | {"data.train": file})
-    config = load_config(file, overrides)
+        source, overrides = split_arguments(settings)
+        return load_config(source, overrides | {"data.train": file})
+    config = load_config(file, parse_overrides(settings or []))
     if config.data.train is None:
         raise UserError(f"{file} names no data. Add data=FILE.")
     return config

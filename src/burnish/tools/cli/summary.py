@@ -4,11 +4,13 @@ import shlex
 from pathlib import Path
 from typing import Any
 
+from burnish.redaction import known_secrets, replace_known
 from burnish.runs.formats import CHECKPOINTS, EVALS, MODEL, list_by_step
 from burnish.runs.history import validation_score
-from burnish.runs.results import read_history
+from burnish.runs.results import describe_code_changes, read_history
 from burnish.runs.tables import read_table
 from burnish.telemetry.console import evaluation_label, printable, shortened
+from burnish.telemetry.numbers import format_distinctly
 from burnish.types import Metrics
 
 _MAX_EXAMPLES = 3
@@ -18,15 +20,18 @@ _MAX_CHARACTERS = 300
 def summarize_run(folder: Path) -> str:
     """Describe a finished run: example responses and scores before and after, and its paths."""
     history = read_history(folder)
-    first, last = history.own_records[0], history.records[-1]
-    tables = list(list_by_step(folder / EVALS, ".parquet").values())
-    paragraphs: list[str] = []
-    if len(tables) > 1 and "val/reward" in first and "val/reward" in last:
+    records, last = history.comparable_records, history.records[-1]
+    first = next((x for x in records if "val/reward" in x or "val/loss" in x), last)
+    tables = list_by_step(folder / EVALS, ".parquet")
+    paragraphs = [changes] if (changes := describe_code_changes(history)) else []
+    if "val/reward" in last and first["step"] < last["step"]:
         # Show the first tasks and not the best ones, so that the examples are a fair sample.
-        before, after = (_first_samples(table) for table in (tables[0], tables[-1]))
+        before, after = (_first_samples(tables.get(int(x["step"]))) for x in (first, last))
         paragraphs += map(_format_example, before[:_MAX_EXAMPLES], after)
         paragraphs.append(_format_scores(first, last))
-    elif "val/loss" in first and "val/loss" in last:
+    elif "val/reward" in last and changes:
+        paragraphs.append(_format_change("score", "val/reward", first, last))
+    elif "val/loss" in last:
         names = [name for name in ("loss", "accuracy") if f"val/{name}" in last]
         paragraphs.append("\n".join(_format_change(x, f"val/{x}", first, last) for x in names))
     if share := last.get("val/trained_on"):
@@ -46,26 +51,31 @@ def summarize_run(folder: Path) -> str:
     return printable("\n\n".join([*paragraphs, "\n".join(locations)]))
 
 
-def _first_samples(table: Path) -> list[dict[str, Any]]:
+def _first_samples(table: Path | None) -> list[dict[str, Any]]:
     """Read each task's first response. If its episode has several rows, take the last row."""
-    return list({row["group"]: row for row in read_table(table) if row["sample"] == 0}.values())
+    rows = read_table(table) if table else []
+    return list({row["group"]: row for row in rows if row["sample"] == 0}.values())
 
 
 def _format_example(before: dict[str, Any], after: dict[str, Any]) -> str:
     answer = f" (answer: {_to_short_line(before['answer'])})" if before["answer"] else ""
     question = _to_short_line(before["prompt"]) + answer
-    return f"{question}\n  before {_format_response(before)}\n  after  {_format_response(after)}"
+    old, new = map(
+        _format_response, (before, after), format_distinctly(before["reward"], after["reward"])
+    )
+    return f"{question}\n  before {old}\n  after  {new}"
 
 
-def _format_response(row: dict[str, Any]) -> str:
-    reward = "none" if row["reward"] is None else f"{row['reward']:.3g}"
-    truncated = " [cut off]" if row["finish"] == "length" else ""
+def _format_response(row: dict[str, Any], reward: str) -> str:
+    truncated = " [truncated]" if row["finish"] == "length" else ""
     return f"(reward {reward}): {_to_short_line(row['response'])}{truncated}"
 
 
 def _format_change(name: str, key: str, first: Metrics, last: Metrics) -> str:
     label = evaluation_label(last).capitalize()
-    return f"{label} {name}: {first[key]:.3f} before, {last[key]:.3f} after step {last['step']}."
+    when = f"at step {first['step']}" if first["step"] else "before"
+    start = f"{first[key]:.3f} {when}, " if first["step"] < last["step"] else ""
+    return f"{label} {name}: {start}{last[key]:.3f} after step {last['step']}."
 
 
 def _format_scores(first: Metrics, last: Metrics) -> str:
@@ -76,7 +86,7 @@ def _format_scores(first: Metrics, last: Metrics) -> str:
     truncated_before, truncated_after = first["val/truncated"], last["val/truncated"]
     if truncated_before or truncated_after:
         text += (
-            f"\nCut off at a length limit: {truncated_before:.0%} of the responses before, "
+            f"\nTruncated at a length limit: {truncated_before:.0%} of the responses before, "
             f"{truncated_after:.0%} after."
         )
     if last["val/reward"] - first["val/reward"] > 0 and truncated_before - truncated_after >= 0.25:
@@ -85,4 +95,4 @@ def _format_scores(first: Metrics, last: Metrics) -> str:
 
 
 def _to_short_line(text: str) -> str:
-    return shortened(" ".join(text.split()), _MAX_CHARACTERS)
+    return shortened(" ".join(replace_known(text, known_secrets()).split()), _MAX_CHARACTERS)

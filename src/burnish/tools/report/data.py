@@ -10,10 +10,10 @@ from pathlib import Path
 from burnish.config.load import RUN_STAMP
 from burnish.config.schema import Config
 from burnish.errors import UserError
-from burnish.redaction import public_name
+from burnish.redaction import known_secrets, public_name
 from burnish.runs.formats import EVALS, IMAGES, ROLLOUTS, list_by_step
 from burnish.runs.identity import Identity, read_config, read_identity
-from burnish.runs.results import read_history
+from burnish.runs.results import describe_code_changes, read_history
 from burnish.runs.status import read_status
 from burnish.telemetry.diagnoses import DiagnosisTracker
 from burnish.tools.report import JsonObject
@@ -78,10 +78,10 @@ def _read_run(
     # If a fork's parent has a line of its own, the fork's line branches off from that one.
     plotted = records if fork and Path(fork.parent) in runs else history.records
     diagnoses = DiagnosisTracker(config)
-    diagnoses.catch_up(records)
+    diagnoses.catch_up(history.comparable_records)
 
     files = {name: list_by_step(folder / name, ".parquet") for name in _TOKEN_BUDGETS}
-    reader = TableReader(config, find_tokenizer(folder, config.model))
+    reader = TableReader(config, find_tokenizer(folder, config.model), known_secrets())
     tables = {
         name: reader.read_tables(files[name], steps, budget // len(runs), name == EVALS)
         for name, budget in _TOKEN_BUDGETS.items()
@@ -96,7 +96,8 @@ def _read_run(
         "step": int(records[-1]["step"]) if records else 0,
         "steps": config.train.steps,
         "status": describe_status(status, records, config.train.steps),
-        "verdict": describe_progress(records, files[EVALS]),
+        "verdict": describe_progress(history.comparable_records, files[EVALS]),
+        "code_changes": describe_code_changes(history),
         "findings": [
             {**x.symptom._asdict(), "first": x.first, "last": x.last, "ongoing": x.ongoing}
             for x in diagnoses.findings

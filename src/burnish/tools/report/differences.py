@@ -44,7 +44,12 @@ def compare_fingerprints(runs: Sequence[Identity]) -> tuple[list[JsonObject], li
             rows.append({"key": key, "values": values, "differs": True})
         elif None in comparable:
             uncompared.append(key)
-    if len(runs) > 1:  # Each run salts its digests of secrets differently.
+    if len(runs) > 1:
+        changes = ["; ".join(x.describe() for x in run.code_changes) for run in runs]
+        if any(changes):
+            values = [text.replace("`", "") or "none" for text in changes]
+            rows.append({"key": "code changes during the run", "values": values, "differs": True})
+        # Each run salts its digests of secrets differently.
         hidden = {key for run in runs for key in run.secret_digests}
         uncompared += [f"hidden values in {key}" for key in sorted(hidden)]
     return rows, uncompared

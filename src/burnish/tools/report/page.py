@@ -50,11 +50,11 @@ def write_report(
 def _summarize_run(run: JsonObject) -> Iterator[str]:
     status = run["status"]
     yield f"{run['name']} ({status['label']}), at step {run['step']} of {run['steps']}."
-    if status["explanation"]:
-        yield f"  {status['explanation']}"
-    yield f"  {run['verdict']}"
+    for text in filter(None, (status["explanation"], run["code_changes"], run["verdict"])):
+        yield f"  {text}"
+    latest = "Now" if status["state"] == "running" else "At the last step"
     for finding in run["findings"]:
-        when = "Now" if finding["ongoing"] else f"Until step {finding['last']}"
+        when = latest if finding["ongoing"] else f"Until step {finding['last']}"
         yield f"  {when}: {finding['title']}. {finding['evidence']} {finding['remedy']}"
 
 

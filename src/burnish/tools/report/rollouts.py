@@ -24,7 +24,7 @@ from burnish.runs.formats import digest_json
 from burnish.telemetry.console import shortened
 from burnish.tools.report import JsonObject
 from burnish.tools.report.tasks import MAX_CHARACTERS, describe_task
-from burnish.tools.report.tokens import TextSpan, decode_spans, join_observations
+from burnish.tools.report.tokens import TextSpan, decode_spans, join_observations, redact_spans
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +46,8 @@ class TableReader:
 
     config: Config
     tokenizer: Tokenizer | None
+    secrets: Mapping[str, str]
+    """The `known_secrets`. They are replaced before a text is shortened, which may split one."""
 
     def read_tables(
         self,
@@ -106,7 +108,7 @@ class TableReader:
         graded.sort(key=lambda episode: -episode[0]["reward"])
         rewards = [episode[0]["reward"] for episode in graded]
         del graded[_MAX_GRADED // 2 : -_MAX_GRADED // 2]
-        task, shown = describe_task(rows), graded + ungraded[:_MAX_UNGRADED]
+        task, shown = describe_task(rows, self.secrets), graded + ungraded[:_MAX_UNGRADED]
         return {
             "number": int(rows[0]["group"]),
             **task,
@@ -135,7 +137,7 @@ class TableReader:
                 if tokenizer and (has_agent or number) and branch[0].logprob is not None:
                     prompt = tokenizer.decode(row["prompt_ids"][shared:], False)
                     branch.insert(0, TextSpan(prompt, None))
-            branch = join_observations(branch)
+            branch = join_observations(redact_spans(branch, self.secrets))
             if (omitted := len(branch) - 2 * half) > 0:
                 headings[len(spans) + half] = (
                     f"This page leaves out about {omitted} sampled tokens here."
@@ -148,7 +150,7 @@ class TableReader:
         return {
             "sample": int(rows[0]["sample"]),
             "reward": _round_finite(rows[0]["reward"]),
-            "advantage": _round_finite(rows[0]["advantage"]),
+            "advantage": _round_finite(rows[0]["advantage"], 3),
             "finish": str(rows[0]["finish"]),
             "tokens": sum(sum(row["response_mask"]) for row in rows),
             "texts": [shortened(span.text, MAX_CHARACTERS) for span in spans],
@@ -203,6 +205,6 @@ def _iter_rows(file: Path) -> Iterator[JsonObject]:
             yield from batch.to_pylist()
 
 
-def _round_finite(value: float | None) -> float | None:
-    """Round to 6 significant digits. Returns None for None, NaN and infinity."""
-    return float(f"{value:.6g}") if value is not None and math.isfinite(value) else None
+def _round_finite(value: float | None, digits: int = 12) -> float | None:
+    """Round to significant digits. Returns None for None, NaN and infinity."""
+    return float(f"{value:.{digits}g}") if value is not None and math.isfinite(value) else None

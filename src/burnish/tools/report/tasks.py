@@ -3,12 +3,11 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from itertools import dropwhile
 
 from burnish.chat.image_parts import IMAGE_MARK
-from burnish.redaction import redact_settings
+from burnish.redaction import redact_settings, replace_known
 from burnish.runs.formats import digest_json
 from burnish.telemetry.console import shortened
 from burnish.tools.report import JsonObject
@@ -19,14 +18,14 @@ _PREVIEW_CHARACTERS = 160
 _SENTENCE_END = re.compile(r"(?<=[.?!:])\s+|\n+")
 
 
-def describe_task(rows: Sequence[JsonObject]) -> JsonObject:
-    """Build the JSON of the task that a group's rows share.
+def describe_task(rows: Sequence[JsonObject], secrets: Mapping[str, str]) -> JsonObject:
+    """Build the JSON of the task that a group's rows share, without the `secrets`.
 
     `task` is a digest of the whole data row and its images, because many tasks may share a prompt
     and differ only in an image or an environment's `seed`. It is None if the table lacks that row.
     """
     stored = json.loads(rows[0].get("task") or "{}")
-    messages = _read_messages(rows)
+    messages = [(role, replace_known(text, secrets)) for role, text in _read_messages(rows)]
     questions = [text for role, text in messages if role == "user"] or [messages[-1][1]]
     prompt = "\n".join(f"{role}: {text}" if role else text for role, text in messages)
     # A row with no prompt of its own is recognizable only by its other columns.
@@ -39,7 +38,7 @@ def describe_task(rows: Sequence[JsonObject]) -> JsonObject:
         # The source is a path, which may differ between two runs of the same data.
         "task": digest_json(stored | {"source": None}) if stored else None,
         "prompt": shortened(prompt.replace(IMAGE_MARK, "[image]"), MAX_CHARACTERS),
-        "answer": shortened(rows[0]["answer"] or "", MAX_CHARACTERS),
+        "answer": shortened(replace_known(rows[0]["answer"] or "", secrets), MAX_CHARACTERS),
         "columns": shortened(", ".join(listed), _PREVIEW_CHARACTERS),
         "preview": shortened(questions[-1].replace(IMAGE_MARK, ""), MAX_CHARACTERS),
         "images": list(map(str, images)),
@@ -74,8 +73,32 @@ def add_previews(groups: Sequence[JsonObject]) -> None:
     counts = Counter(sentence for each in sentences.values() for sentence in set(each))
     common = {sentence for sentence, n in counts.items() if n > max(1, len(sentences) / 5)}
     for group in groups:
-        kept = whole = sentences[group["preview"]]
+        kept = sentences[group["preview"]]
         if len(group["preview"]) > _PREVIEW_CHARACTERS:
-            for _ in ("start", "end"):
-                kept = [*dropwhile(common.__contains__, kept)][::-1]
-        group["preview"] = shortened(" ".join(kept or whole), _PREVIEW_CHARACTERS)
+            kept = _find_question(kept, common)
+        group["preview"] = shortened(" ".join(kept), _PREVIEW_CHARACTERS)
+
+
+def _find_question(sentences: list[str], common: set[str]) -> list[str]:
+    """Return a message's own sentences, with the question that it asks, which may be `common`."""
+    if not (own := [n for n, sentence in enumerate(sentences) if sentence not in common]):
+        return sentences
+    before, kept, after = (
+        sentences[: own[0]],
+        sentences[own[0] : own[-1] + 1],
+        sentences[own[-1] + 1 :],
+    )
+    if any(map(_is_question, kept)):
+        return kept
+    if question := next(filter(_is_question, after), None):
+        return [*kept, question]
+    # An earlier question may belong to a solved example, so only the adjacent sentence counts.
+    if before and _is_question(before[-1]):
+        return [before[-1], *kept]
+    # The task may be a command, such as "Find the total."
+    wider = ([*before[-1:], *kept, *after[:1]], [*kept, *after[:1]], [*before[-1:], *kept])
+    return next((x for x in wider if len(" ".join(x)) <= _PREVIEW_CHARACTERS), kept)
+
+
+def _is_question(sentence: str) -> bool:
+    return sentence.endswith(("?", "\N{FULLWIDTH QUESTION MARK}"))

@@ -4,7 +4,7 @@ Nothing is downloaded, and neither torch nor the model's code is imported.
 """
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
@@ -15,6 +15,7 @@ from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 from burnish.config.schema import ModelConfig
+from burnish.redaction import replace_known
 from burnish.runs.formats import CHECKPOINTS, MODEL, list_by_step
 
 _TOKENIZER_FILE = "tokenizer.json"
@@ -59,6 +60,28 @@ def decode_spans(row: Mapping[str, Any], tokenizer: Tokenizer | None) -> list[Te
         if tokenizer and any(text.strip() in tokenizer.decode(ids, x) for x in (False, True)):
             return list(_decode_incrementally(row, tokenizer))
     return [TextSpan(text, None)]
+
+
+def redact_spans(spans: Sequence[TextSpan], secrets: Mapping[str, str]) -> Sequence[TextSpan]:
+    """Replace each of the `known_secrets`, after joining the spans that it is spread over."""
+    text = "".join(span.text for span in spans)
+    found = (match for secret in secrets for match in re.finditer(re.escape(secret), text))
+    if not (inside := {n for match in found for n in range(match.start() + 1, match.end())}):
+        return spans
+    pieces: list[list[TextSpan]] = []
+    offset = 0
+    for span in spans:
+        if offset not in inside:
+            pieces.append([])
+        pieces[-1].append(span)
+        offset += len(span.text)
+
+    def join(piece: list[TextSpan]) -> TextSpan:
+        logprobs = [span.logprob for span in piece if span.logprob is not None]
+        redacted = replace_known("".join(span.text for span in piece), secrets)
+        return TextSpan(redacted, _round_logprob(sum(logprobs)) if logprobs else None)
+
+    return list(map(join, pieces))
 
 
 def join_observations(spans: Iterable[TextSpan]) -> list[TextSpan]:

@@ -13,6 +13,7 @@ from burnish.runs.formats import STOPPED
 from burnish.runs.status import RunStatus
 from burnish.telemetry.console import evaluation_label
 from burnish.telemetry.diagnoses import is_clearly_higher_loss, is_overfitting, min_significant_gap
+from burnish.telemetry.numbers import format_distinctly
 from burnish.tools.evaluation.statistics import compare_paired
 from burnish.tools.report import JsonObject
 from burnish.types import Metrics
@@ -43,6 +44,7 @@ def describe_status(status: RunStatus, records: Sequence[Metrics], steps: int) -
                 f"out-of-memory killer or a job's time limit, and a lost machine. {_RESUME}"
             )
             if status.host != socket.gethostname():
+                label = f"killed, or running on {status.host}"
                 explanation += (
                     f" It ran on {status.host}, and may still be running there if this folder is a "
                     "copy, or if its file system does not share locks."
@@ -68,12 +70,17 @@ def describe_progress(records: Sequence[Metrics], evals: Mapping[int, Path]) -> 
         return _verdict_from_losses(losses, records)
     if len(rewarded) > 1:
         rewards, fifth = [r["reward/mean"] for r in rewarded], max(1, len(rewarded) // 5)
-        early, late = fmean(rewards[:fifth]), fmean(rewards[-fifth:])
+        change = _describe_change(fmean(rewards[:fifth]), fmean(rewards[-fifth:]))
         return (
-            f"The training reward went from {early:.3g} to {late:.3g}. Two evaluations are needed "
-            "to tell whether that carries over to held-out tasks."
+            f"The training reward {change}. Two evaluations are needed to "
+            "tell whether that carries over to held-out tasks."
         )
     return "There are too few rewards or evaluations to tell whether it is learning."
+
+
+def _describe_change(before: float, after: float) -> str:
+    start, end = format_distinctly(before, after)
+    return f"stayed at {end}" if start == end else f"went from {start} to {end}"
 
 
 def _verdict_from_losses(evaluations: Sequence[Metrics], records: Sequence[Metrics]) -> str:
@@ -92,13 +99,17 @@ def _verdict_from_losses(evaluations: Sequence[Metrics], records: Sequence[Metri
 
 def _verdict_from_evals(scored: Sequence[Metrics], evals: Mapping[int, Path]) -> str:
     first, last, peak = scored[0], scored[-1], max(scored, key=lambda r: r["val/reward"])
-    start, top, end = (f"{record['val/reward']:.3g}" for record in (first, peak, last))
+    start, top, end = format_distinctly(*(record["val/reward"] for record in (first, peak, last)))
     label = evaluation_label(*scored)
     if all(_is_significantly_higher(peak, other, evals, len(scored)) for other in (first, last)):
         return (
             f"It learned, and then got worse: the {label} score went from {start} to {top} at "
             f"step {peak['step']}, and to {end} by step {last['step']}."
         )
+    if start == end:
+        if len(set(format_distinctly(*(record["val/reward"] for record in scored)))) == 1:
+            return f"No change: the {label} score stayed at {end} until step {last['step']}."
+        return f"No clear change: the {label} score is back at {end} by step {last['step']}."
     change = f"the {label} score went from {start} to {end} by step {last['step']}"
     if _is_significantly_higher(last, first, evals, 2):
         return f"It is learning: {change}."

@@ -5,9 +5,11 @@ random prefix, because other users of the machine can reach its loopback.
 """
 
 import secrets
+import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
+from importlib import import_module
 from pathlib import Path
 
 import uvicorn
@@ -26,6 +28,8 @@ from burnish.tools.loopback import HOST, listen_on_loopback
 from burnish.tools.report.data import find_runs, read_report
 from burnish.tools.report.page import encode_report, render_page
 
+_SLOW_IMPORTS = ("pyarrow.dataset", "scipy.stats")
+"""The verdict needs these. The page would take their import for a slow run, and poll less often."""
 _HEADERS = {
     "Cache-Control": "no-store",
     "X-Content-Type-Options": "nosniff",
@@ -34,12 +38,20 @@ _HEADERS = {
 
 
 def watch_runs(runs: Sequence[Path], steps: Collection[int], port: int) -> Iterator[str]:
-    """Yield a line with the page's URL, and then serve it until Ctrl-C. Port 0 is any free one."""
-    folders, prefix = find_runs(runs, steps), f"/{secrets.token_hex(16)}/"
-    listener = listen_on_loopback(port)
-    app = _make_app(folders, steps, prefix)
-    config = uvicorn.Config(app, ws="none", lifespan="off", proxy_headers=False, log_level="error")
-    with listener, suppress(KeyboardInterrupt):
+    """Wait for the runs, yield the page's URL, and serve it until Ctrl-C. Port 0 is any port."""
+    with listen_on_loopback(port) as listener, suppress(KeyboardInterrupt):
+        for stamp in (run.expanduser() / RUN_STAMP for run in runs):
+            if not stamp.is_file():
+                yield f"There is no run at {stamp.parent} yet. Waiting for it to load its model."
+            while not stamp.is_file():
+                time.sleep(0.2)
+        folders, prefix = find_runs(runs, steps), f"/{secrets.token_hex(16)}/"
+        for name in _SLOW_IMPORTS:
+            import_module(name)
+        app = _make_app(folders, steps, prefix)
+        config = uvicorn.Config(
+            app, ws="none", lifespan="off", proxy_headers=False, log_level="error"
+        )
         yield f"The report is at http://{HOST}:{listener.getsockname()[1]}{prefix} until Ctrl-C."
         uvicorn.Server(config).run([listener])
 

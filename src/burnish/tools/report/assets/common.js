@@ -28,8 +28,15 @@ function swatch(color) {
 function formatNumber(value, digits = 3) {
   if (value === null || value === undefined) return "none";
   const size = Math.abs(value);
-  if (size && (size < 1e-3 || size >= 1e7)) return value.toExponential(1);
+  if (size && (size < 1e-3 || size >= 1e7)) return value.toExponential(Math.max(1, digits - 2));
   return String(size >= 10 ** digits ? Math.round(value) : Number(value.toPrecision(digits)));
+}
+
+// Returns the fewest significant digits, from three up, that show how the values differ.
+function distinguishingDigits(values) {
+  let digits = 3;
+  while (digits < 12 && new Set(values.map((value) => formatNumber(value, digits))).size < new Set(values).size) digits++;
+  return digits;
 }
 
 const renderedInputs = new WeakMap();

@@ -62,7 +62,8 @@ function responseCard(response, group) {
     `sample ${response.sample}`,
     response.versions && `sampled by the weights of step ${[...new Set(response.versions)].join(" to ")}`,
   ];
-  const reward = element("b", "", response.reward === null ? "not graded" : `reward ${formatNumber(response.reward)}`);
+  const digits = distinguishingDigits(group.responses.map((each) => each.reward));
+  const reward = element("b", "", response.reward === null ? "not graded" : `reward ${formatNumber(response.reward, digits)}`);
   return element(
     "div",
     `response ${gap > 0 ? "above" : gap < 0 ? "below" : ""}`,
@@ -111,8 +112,9 @@ function earlyAndLateView(group, visits, pickedSteps) {
     const reason = group.task === null ? "This run is from an earlier version of Burnish, which did not record which task a group belongs to." : "This page holds this task at only one step.";
     return [taskBox(group), remark(`${reason} To follow one task over time, choose Evaluation: every evaluation has the same tasks.`), responseCards(group)];
   }
+  const digits = distinguishingDigits(visits.map((visit) => visit.mean));
   const sides = [0, visits.length - 1].map((defaultIndex, side) => {
-    const options = visits.map((visit, index) => new Option(`Step ${visit.step}, mean reward ${formatNumber(visit.mean)}`, index));
+    const options = visits.map((visit, index) => new Option(`Step ${visit.step}, mean reward ${formatNumber(visit.mean, digits)}`, index));
     const picker = element("select", "", options);
     const picked = visits.findIndex((visit) => visit.step === pickedSteps[side]);
     picker.ariaLabel = "Step to compare";

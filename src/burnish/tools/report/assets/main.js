@@ -25,18 +25,18 @@ async function pollForever() {
   let version = "";
   for (;;) {
     const started = performance.now();
+    const pause = () => Math.min(Math.max(POLL_MILLISECONDS, POLL_BACKOFF * (performance.now() - started)), 60_000);
     try {
       const response = await fetch("data.json", { headers: { "If-None-Match": version } });
       if (response.ok) {
         await renderInPlace(await response.json());
         version = response.headers.get("ETag");
       } else if (response.status !== 304) throw new Error(await response.text());
-      showFreshness(`Live, checked at ${new Date().toLocaleTimeString()}`, false);
+      showFreshness(`Live, checked at ${new Date().toLocaleTimeString()}, and again in ${Math.round(pause() / 1000)} s`, false);
     } catch (error) {
       showFreshness(`Not updating: ${error.message} (is burnish report --watch still running?)`, true);
     }
-    const pause = Math.max(POLL_MILLISECONDS, POLL_BACKOFF * (performance.now() - started));
-    await new Promise((resolve) => setTimeout(resolve, Math.min(pause, 60_000)));
+    await new Promise((resolve) => setTimeout(resolve, pause()));
   }
 }
 

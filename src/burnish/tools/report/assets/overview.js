@@ -51,6 +51,7 @@ function runCard(run, index, showsEarlierFindings) {
     `run ${state}`,
     element("h3", "", swatch(runColor(index)), `${run.name} `, element("span", "status", label), " ", note(summary)),
     explanation && element("p", "ending", withInlineCode(explanation)),
+    run.code_changes && element("p", "code-changes", withInlineCode(run.code_changes)),
     element("p", "verdict", run.verdict, !run.findings.length && !explanation && note(" No diagnosis applies.")),
     ongoing,
     earlier.length > 0 && details,
@@ -95,10 +96,11 @@ function settingsTables({ settings, uncompared }, names) {
   const shared = settings.filter((row) => !row.differs);
   const noDifference = uncompared.length
     ? `No difference was found, but these could not be compared: ${uncompared.join("; ")}.`
-    : "The runs have the same settings, data, initial model and reward code.";
+    : "The runs have the same settings, data, initial model and code.";
+  const limit = "Files, environment variables and servers that your code reads when it is called are not compared.";
   return [
     settingsTable("Differences", differing, names),
-    names.length > 1 && !differing.length && element("p", "", noDifference),
+    names.length > 1 && element("p", "", !differing.length && `${noDifference} `, limit),
     settingsTable("Changed from the default", shared, [names.length > 1 ? "In all the runs" : ""]),
   ];
 }

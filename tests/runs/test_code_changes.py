@@ -1,0 +1,79 @@
+"""Scores from before and after an edit of the reward are never compared."""
+
+import pytest
+
+import burnish
+from burnish.runs.results import describe_code_changes, read_history
+from burnish.tools.cli.summary import summarize_run
+from burnish.tools.report.data import read_report
+from tests.support import parts
+
+
+@pytest.fixture
+def start(train, tmp_path):
+    """Train up to `steps`, with the given bodies of the reward and of a callback."""
+    val = parts.write_jsonl(tmp_path / "val.jsonl", [{"prompt": f"held {n}"} for n in range(8)])
+
+    def call(steps, reward, callback="None", name="run"):
+        (tmp_path / "reward.py").write_text(f"def f(prompt): return {reward}")
+        (tmp_path / "hook.py").write_text(f"def f(): return {callback}")
+        settings = {"data.val": val, "train.steps": steps, "run.dir": tmp_path / name}
+        settings |= {"train.eval_every": 1, "train.keep_last": 1, "rollout.max_new_tokens": 2}
+        return train(settings, reward=f"{tmp_path}/reward.py:f", callbacks=f"{tmp_path}/hook.py:f")
+
+    return call
+
+
+def changes(folder):
+    return describe_code_changes(read_history(folder))
+
+
+def test_an_edited_reward_is_not_mistaken_for_getting_worse(start):
+    start(2, "5")
+    run = start(4, "0.5")
+    assert (list(run.checkpoints), run.best_checkpoint) == ([1, 3, 4], run.checkpoints[3])
+    summary = summarize_run(run.dir)
+    assert "reward.py:f` changed after step 2." in summary
+    assert "Held-out score: 0.500 at step 3, 0.500 after step 4." in summary
+    assert "scored higher" not in summary
+
+    report = read_report([run.dir, start(4, "0.5", name="fresh").dir], [])
+    assert (
+        report["runs"][0]["verdict"] == "No change: the held-out score stayed at 0.5 until step 4."
+    )
+    (row,) = (row for row in report["settings"] if row["differs"])
+    assert row["values"][0].endswith("reward.py:f changed after step 2")
+    assert row["values"][1] == "none"
+
+
+def test_an_edited_callback_leaves_the_scores_comparable(start):
+    start(1, "1")
+    run = start(2, "1", callback="{}")
+    assert changes(run.dir).endswith("hook.py:f` changed after step 1.")
+    assert run.best_checkpoint == run.checkpoints[1]
+
+
+def test_an_edit_that_never_ran_a_step_is_forgotten(start):
+    run = start(1, "1")
+    with pytest.raises(burnish.UserError, match="ZeroDivisionError"):
+        start(2, "1 / 0")
+    assert (changes(run.dir), run.best_checkpoint) == ("", run.checkpoints[1])
+    assert changes(start(2, "1").dir) == ""
+
+
+def test_a_change_moves_back_with_the_steps_that_are_redone(start):
+    start(2, "5")
+    run = start(3, "0.5")
+    (run.checkpoints[3] / "model.safetensors").write_bytes(b"damaged")
+    assert "changed after step 1." in changes(start(3, "0.5").dir)
+
+
+def test_an_evaluation_that_only_the_replacement_finished_counts(train, tmp_path):
+    val = parts.write_jsonl(tmp_path / "val.jsonl", [{"prompt": "held out"}])
+    settings, results = {"train.steps": 1, "data.val": val}, iter(range(13))
+    with pytest.raises(burnish.UserError, match="StopIteration"):
+        train(settings, reward=lambda: next(results))
+    for _ in ("finish", "repeat"):
+        run = train(settings, reward=lambda: 7)
+        assert "Held-out score: 7.000 after step 1." in summarize_run(run.dir)
+        assert run.best_checkpoint == run.checkpoints[1]
