@@ -37,7 +37,7 @@ ADDED = {
     # The stand-in never writes "Answer:", so dynamic sampling would keep no group.
     r"^burnish train dapo-math": "algorithm.dynamic_sampling=false",
     r"^burnish train (dapo-math|guess|.*(agent\.command|mcp:))": "rollout.prompts_per_step=4",
-    r"^burnish train .*rollout\.engine=": "rollout.prompts_per_step=2 data.val=test.jsonl",
+    r"^burnish .*engine=(vllm|sglang)": "rollout.prompts_per_step=2 data.val=test.jsonl",
     r"^burnish train .*placement\.ray=": "parallel.data=2 parallel.shards=2 data.train=tasks.jsonl",
     r"^burnish train .*backend=megatron": "parallel.data=2",
 }
