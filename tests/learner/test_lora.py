@@ -3,7 +3,6 @@
 import copy
 import json
 import shutil
-import weakref
 
 import pytest
 import torch
@@ -13,7 +12,7 @@ from transformers import AutoModelForSequenceClassification
 import burnish
 from burnish import UserError
 from burnish.config.schema import LoraConfig
-from burnish.model import lora
+from burnish.model import lora, matmul
 from burnish.model.network import Network
 from tests.support import parts, stock
 from tests.support.sampler import make_sampler, requests, sampling
@@ -93,20 +92,30 @@ def test_the_sampler_uses_the_adapter_and_the_base_weights_stay_unchanged():
     assert all(torch.equal(p, was) for p, was in base.items())
 
 
-def test_decoding_holds_no_merged_copy_beside_the_prepacked_one():
-    network, given, alive = parts.make_network(), [], []
+def test_decoding_merges_every_layer_into_one_buffer():
+    network, merged = parts.make_network(), []
     lora.add_adapter(network.module, LoraConfig(rank=2), seed=0)
-    own = {id(parameter) for parameter in network.module.parameters()}
 
     def prepack(weight, bias):
-        if id(weight) not in own:
-            given.append(weakref.ref(weight))
-        alive.append(sum(reference() is not None for reference in given))
+        if not isinstance(weight, torch.nn.Parameter):
+            merged.append(weight)
 
     with network.with_kernels(prepack=prepack, fuse=None).decoding():
-        assert len(given) == 7 * network.module.config.num_hidden_layers
-        assert max(alive) == 1
-        assert not any(reference() is not None for reference in given)
+        assert len(merged) == 7 * network.module.config.num_hidden_layers
+        assert len({weight.data_ptr() for weight in merged}) == 1
+
+
+@pytest.mark.parametrize("has_onednn", [True, False])
+def test_the_sampler_merges_each_layers_own_adapter(monkeypatch, has_onednn):
+    has_onednn = has_onednn and matmul._has_onednn()
+    monkeypatch.setattr(matmul, "_has_onednn", lambda: has_onednn)
+    network = parts.make_network()
+    lora.add_adapter(network.module, LoraConfig(rank=2, rslora=True), seed=0)
+    for parameter in trained(network.module):
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    (group,) = make_sampler(network).sample(requests()[:1], sampling())
+    for trajectory, scores in zip(group, parts.make_learner(network).score(group), strict=True):
+        assert stock.distance(scores.logprob, torch.tensor(trajectory.logprobs)) < 1e-5
 
 
 def test_export_gives_an_adapter_or_a_merged_model_from_any_checkpoint(

@@ -66,6 +66,8 @@ def prepack(weight: Tensor, bias: Tensor | None) -> PackedMatmul:
     """Return a linear layer's matmul, on a copy of `weight` in oneDNN's layout if supported."""
     if _can_use_onednn(weight):
         weight = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
+    elif not isinstance(weight, nn.Parameter):
+        weight = weight.clone()  # A merged LoRA weight is overwritten by the next one.
 
     def product(x: Tensor, out: Tensor | None = None) -> Tensor:
         y = linear(x, weight, bias)
@@ -79,7 +81,9 @@ def with_lora_detached(module: nn.Module) -> Iterator[Callable[[nn.Linear], Tens
     """Temporarily replace each LoRA linear layer with its base layer.
 
     Yields a function that returns a linear layer's weight with its adapter merged. The caller must
-    run the layer with that weight. Merging one layer at a time avoids an extra copy of the model.
+    copy that weight, because the next call overwrites it, and run the layer with the copy. A new
+    tensor for each layer would leave holes in glibc's heap, of a third of the model's size.
+
     Use it only in float32. In bfloat16, rounding the sum would lose a small adapter.
     """
     adapted: list[tuple[nn.Module, str, Any]] = [
@@ -89,11 +93,15 @@ def with_lora_detached(module: nn.Module) -> Iterator[Callable[[nn.Linear], Tens
         if hasattr(child, "lora_A") and type(child.base_layer) is nn.Linear
     ]
     adapters = {layer.base_layer: layer for _, _, layer in adapted}
+    largest = max((layer.weight.numel() for layer in adapters), default=0)
+    buffer = torch.empty(largest, dtype=torch.float32)
 
     def merged_weight(layer: nn.Linear) -> Tensor:
         if layer not in adapters:
             return layer.weight
-        return layer.weight + adapters[layer].get_delta_weight("default")
+        lora, out = adapters[layer], buffer[: layer.weight.numel()].view_as(layer.weight)
+        factors = (lora.lora_B["default"].weight, lora.lora_A["default"].weight)
+        return torch.addmm(layer.weight, *factors, alpha=lora.scaling["default"], out=out)
 
     try:
         for parent, name, layer in adapted:
