@@ -94,7 +94,10 @@ class Checkpoints:
             ) from error
 
     def prune(self, keep_last: int, keep: Collection[int]) -> None:
-        """Delete checkpoints, except the newest `keep_last`, those in `keep` and users' files."""
+        """Delete all checkpoints except the newest `keep_last` and the steps in `keep`.
+
+        Files that the user added to a deleted checkpoint are kept in `step-N-kept/`.
+        """
         found = [
             (step, path, manifest)
             for step, path in list_by_step(self.folder).items()

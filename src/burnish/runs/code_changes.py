@@ -14,13 +14,16 @@ _TRAINING_SECTIONS = ("algorithm", "callbacks", "task_sampler", "train")
 
 
 class CodeChange(BaseModel):
-    """A change of the user's code, which the steps after `step` have used."""
+    """A change of the user's code on a resume. The steps after `step` use the new code."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     step: int
     before: dict[str, str]
-    """The earlier fingerprints, by name. A setting that replaced code is listed with ""."""
+    """The fingerprint that each changed function or class had before, by name.
+
+    If a setting was changed to name other code, its key is listed with an empty string.
+    """
     affects_scores: bool
     was_evaluated: bool
     """Whether the earlier code evaluated `step`. If not, the new code may have done so."""
@@ -40,8 +43,9 @@ def update_code_changes(
 ) -> list[CodeChange]:
     """Return a run's code changes once it resumes after `step` with `fingerprints` and `settings`.
 
-    `replaced` holds the stored fingerprints that differ from those. The later steps are redone, so
-    their changes move to `step`, unless they have been undone.
+    `replaced` holds the stored fingerprints that differ from the current `fingerprints`. The steps
+    after `step` are trained again, so a change that was `recorded` at one of them moves to `step`.
+    It is dropped if the user has restored the earlier code.
     """
     before = dict(replaced)
     for change in reversed(recorded):

@@ -36,7 +36,7 @@ from burnish.types import Group, Metrics
 log = logging.getLogger(__name__)
 
 _LOCK_WAIT_SECONDS = 0.5
-"""A report takes the lock for an instant to see if the run is alive, so a start waits for it."""
+"""How long to wait for the folder's lock. A report holds it briefly to see if the run is alive."""
 
 
 class RunFolder:
@@ -103,11 +103,14 @@ class RunFolder:
         return next(stopped, self._config.train.steps)
 
     def reopen(self) -> "RunFolder":
-        """Open the folder again when the learner restarts, unless its mirror was taken over."""
+        """Reopen the folder after a learner restart. Raises if another command owns the mirror."""
         return RunFolder(self.path, self._config, self._mirror.token if self._mirror else b"")
 
     def check_inputs(self, current: Identity, code: Mapping[str, Plugin]) -> None:
-        """Refuse other data, or a finished run's changed code, before any model has been loaded."""
+        """Raise `UserError` if the data has changed, or if the code of a finished run has changed.
+
+        This check can run before any model is loaded.
+        """
         if self._stored:
             identity.check_inputs(self.path, self._stored, current)
             if self._is_finished and not self._stored.reward_broke:
@@ -130,9 +133,10 @@ class RunFolder:
     def begin(
         self, current: Identity, code: Mapping[str, Plugin], state: Checkpointable
     ) -> Metrics:
-        """Load the last checkpoint into `state`, and drop later records. Returns its metrics.
+        """Load the last checkpoint into `state`, and drop the records of later steps.
 
-        `code` holds the functions and classes whose fingerprints are in `current`.
+        Returns the metrics of the checkpoint's step. `code` holds the functions and classes whose
+        fingerprints are in `current`.
         """
         step, current = self.resume_point.step, current.model_copy(update={"fork": self.fork})
         finished = step == self.last_step
@@ -213,7 +217,7 @@ class RunFolder:
             saving.result()
 
     def export(self, state: Checkpointable) -> None:
-        """Export the final model to `model/` unless it is already there, and upload any mirror."""
+        """Export the final model to `model/` if it is not there yet, and update the mirror."""
         self.finish_save()
         self._record_changed_code()
         if not self._has_final_model:
@@ -278,7 +282,8 @@ class RunFolder:
         )
         changes = {"code_changes": self.history.code_changes}
         current = current.model_copy(update=changes)
-        if settings:  # They name the replacement code, so recording them is deferred too.
+        # Changed settings name the replacement code, so they too are recorded only later.
+        if settings:
             identity.write_identity(self.path, stored.model_copy(update=changes))
             self._unrecorded = current
             return None

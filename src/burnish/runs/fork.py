@@ -96,7 +96,10 @@ def reads_same_data(parent: Parent, config: Config) -> bool:
 
 
 def _inherit_records(run: Path, step: int) -> list[Metrics]:
-    """Return the parent's metrics up to `step`. The fork evaluates and times that step itself."""
+    """Return the parent's metrics up to `step`.
+
+    The validation and timing metrics of `step` are left out, since the fork evaluates it again.
+    """
     records = {int(record["step"]): record for record in History(run / METRICS).records}
     last = records.get(step, {"step": step})
     own = ("val/", "time/", STOPPED)

@@ -24,7 +24,7 @@ SHARDS = "shards"
 DAMAGED = "damaged"
 """The folder for checkpoints that failed their checksums, and the records of redone steps."""
 LOADED_MODELS = "loaded-models"
-"""The folder, beside a run's own, for copies of the models and adapters that it starts from."""
+"""The folder, next to the run folder, for copies of the in-memory models that runs start from."""
 STEP_PATTERN = r"step-([0-9]{6}|[1-9][0-9]{6,})"
 TABLE_PATTERN = rf"{STEP_PATTERN}\.parquet"
 

@@ -40,7 +40,8 @@ class History:
     def comparable_records(self) -> list[Metrics]:
         """The records that the run's latest code graded, whose scores can be compared.
 
-        Like step 0, the step at which that code took over holds at most an evaluation.
+        The first record is of the step of the code change, or else of `first_step`. It keeps only
+        its validation metrics, and loses those too if the earlier code computed them.
         """
         change = self.grading_change
         start = change.step if change else self.first_step
@@ -72,7 +73,10 @@ class History:
         return _best_steps(self.comparable_records, count)
 
     def steps_to_keep(self, count: int) -> list[int]:
-        """Return the `count` best steps, and as many from before the grading code last changed."""
+        """Return the best steps, whose checkpoints must be kept.
+
+        These are the `count` best since the grading code last changed, and the `count` best before.
+        """
         change = self.grading_change
         earlier = [x for x in self.own_records if change and x["step"] <= change.step]
         return self.best_steps(count) + _best_steps(earlier, count)

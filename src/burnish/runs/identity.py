@@ -216,7 +216,8 @@ def _comparable(tree: Mapping[str, Any]) -> dict[str, Any]:
     """Return the settings by dotted key, without credentials, paths and the `FREE_KEYS`."""
     flat: dict[str, Any] = flatten(mask_credentials(tree))
     flat |= dict.fromkeys(FREE_KEYS | LOCATION_KEYS)
-    flat["model.lora.adapter"] = bool(flat.get("model.lora.adapter"))  # It may move, but not go.
+    # The adapter's path may change, but an adapter may not be added or removed.
+    flat["model.lora.adapter"] = bool(flat.get("model.lora.adapter"))
     flat["env.tools"] = list(map(comparable_tool, flat["env.tools"]))
     for key in SOURCE_KEYS:
         sources = flat[key] if isinstance(flat[key], list) else [{}]
@@ -248,7 +249,8 @@ def blocks_fork(change: Change, config: Config) -> bool:
     """Whether a checkpoint from before `change` does not fit a run with `config`."""
     if change.key == "algorithm.name":
         return "reward_model" in (change.before, change.after)
-    has_bases = "rank" in OPTIONS.get(config.codec.name, ())  # A checkpoint holds those.
+    # A codec with a `rank` option stores its basis matrices in the checkpoint.
+    has_bases = "rank" in OPTIONS.get(config.codec.name, ())
     return is_under(change.key, _CHECKPOINT_KEYS + (" codec" if has_bases else ""))
 
 
@@ -294,9 +296,9 @@ def check_inputs(folder: Path, stored: Identity, current: Identity) -> None:
 def check_code(
     folder: Path, stored: Identity, current: Identity, code: Mapping[str, Plugin], finished: bool
 ) -> list[str]:
-    """Warn if the user's code has changed since the last start, or raise if the run is finished.
+    """Warn if the user's code has changed since the last start. Returns the changed code's names.
 
-    Returns the names of the code that has changed.
+    In a finished run, a change raises `UserError`, unless an error in that code stopped the run.
     """
     changed = [
         name

@@ -92,7 +92,7 @@ def matches_old_fingerprint(stored: str, function: Plugin | None) -> bool:
 
 
 def migrate_data_config(data: DataConfig, split_version: int) -> DataConfig:
-    """Return `data` as a run of this `split_version` reads it. Before 4, no column held images."""
+    """Adapt `data` to a run's `split_version`. Versions before 4 did not detect image columns."""
     ignores_images = split_version < 4 and data.image_key is None
     return data.model_copy(update={"image_key": ""}) if ignores_images else data
 

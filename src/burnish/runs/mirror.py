@@ -182,7 +182,7 @@ class Mirror:
                 self.has_model = True
 
     def _push_loaded_models(self) -> None:
-        """Upload the files that the mirror lacks. These folders never change."""
+        """Upload the `loaded-models/` files that the mirror lacks. Those files never change."""
         for source in self._loaded_models:
             folder = name_loaded_model(source)
             for name in sorted({*list_files(source)} - {*self._list_files(folder)}):
@@ -325,7 +325,7 @@ def find_loaded_models(model: ModelConfig) -> list[Path]:
 
 
 def name_loaded_model(folder: Path) -> str:
-    """Return the place of such a folder in a mirror, which is also its place beside a run."""
+    """Return `loaded-models/DIGEST/NAME`, the path of a saved in-memory model in a mirror."""
     return "/".join(folder.parts[-3:])
 
 

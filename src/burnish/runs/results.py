@@ -1,4 +1,4 @@
-"""Reads a run's results. Nothing here locks or changes its folder, so it may still be training."""
+"""Reads a run's results without locking or changing its folder, so the run may be training."""
 
 from collections.abc import Iterable
 from pathlib import Path

@@ -18,14 +18,17 @@ def encode_task(task: Task) -> str:
     """Serialize a task. Its images become digests. Columns that JSON cannot hold are left out."""
     fields = {name: getattr(task, name) for name in _TASK_FIELDS if hasattr(task, name)}
     columns = {name: value for name, value in task.columns.items() if _is_json(value)}
-    if task.images:  # Its messages may hold them as text.
+    if task.images:  # A column of messages may hold the images as base64 text.
         columns = {name: x for name, x in columns.items() if ";base64," not in json.dumps(x)}
         fields["images"] = [image.digest for image in task.images]
     return json.dumps(fields | {"columns": columns}, default=str)
 
 
 def encode_reward_input(episode: Episode, task: Task) -> str:
-    """Serialize what the table's other columns lack. It is `null` if no reward saw the episode."""
+    """Serialize the fields of an episode's `RewardInput` that have no column of their own.
+
+    Returns `null` if no reward function saw the episode.
+    """
     if (item := episode.reward_input) is None:
         return "null"
     own_prompt = {} if item.task.prompt == task.prompt else {"prompt": item.task.prompt}

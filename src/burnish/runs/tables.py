@@ -65,7 +65,7 @@ def write_groups(
             "advantage": None if advantages is None else advantages.get((number, sample), 0.0),
             "finish": episode.finish,
             "graded_response": _graded_response(episode),
-            # These are stored once, since a row's columns or a conversation may be large.
+            # These may be large, so only the first row of a group or an episode stores them.
             "task": None if sample or branch else encode_task(group.task),
             "reward_input": None if branch else encode_reward_input(episode, group.task),
         }

@@ -17,7 +17,7 @@ def write_thumbnails(folder: Path, images: Iterable[Image]) -> None:
         if not (file := folder / f"{image.digest}.jpg").exists():
             picture = image.to_pil()
             picture.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
-            picture.info.clear()  # A run is shared more freely than its photos' comments.
+            picture.info.clear()  # Drop the image's metadata, which may be private.
             with atomic_output(file) as partial:
                 picture.save(partial, "JPEG", quality=85)
 

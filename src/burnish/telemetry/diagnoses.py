@@ -27,7 +27,7 @@ _MERGE_WINDOW_STEPS = 50
 _DEFAULT_STDERR = 0.035
 """The standard error assumed if a run recorded none: that of 200 tasks at 50% accuracy."""
 _LOSS_TOLERANCE, _MIN_LOSS_CHANGE = 0.02, 0.002
-"""A smaller relative or absolute change in the validation loss counts as no change."""
+"""The relative and the absolute change that the validation loss must exceed to count."""
 _REWARD_RANGES = {
     **dict.fromkeys(
         "math exact choice regex gsm8k boxed_math json_schema format code".split(), (0, 1)
@@ -81,7 +81,7 @@ class DiagnosisTracker:
         step = int(record["step"])
         # Causes are reported before their effects.
         rules = [_truncation, _no_answer, _flat_groups, _entropy_collapse, _drift, _small_cache]
-        # Without a new evaluation, a finding about evaluations stays as it was.
+        # These rules run only on evaluated steps, so their findings persist between evaluations.
         if "val/reward" in record:
             rules.append(_falling_score)
         if "val/loss" in record:
@@ -192,7 +192,7 @@ def _flat_groups(history: _RunHistory) -> Symptom | None:
 
 
 def _share_of_reward_range(config: Config, reward: float) -> float | None:
-    """Place `reward` between the lowest (0) and the highest (1). None if those are not known."""
+    """Scale `reward` to 0 for the lowest possible and 1 for the highest. None if unknown."""
     sources = config.data.train if isinstance(config.data.train, tuple) else ()
     if config.interactive or any(source.reward for source in sources):
         return None

@@ -65,7 +65,7 @@ def grade_file(config: Config, response_key: str | None, jsonl: bool) -> Iterato
 
 @dataclass
 class _SavedSource:
-    """One data source of the run that saved a table, as far as the table shows it."""
+    """A `TaskSource` for one of a run's data sources, rebuilt from a saved rollout table."""
 
     name: str
     config: SourceConfig
@@ -95,7 +95,7 @@ class _ResponseFile:
                 episodes = groupby(rows, lambda row: row.columns["sample"])
                 for item, (_, own_rows) in zip(items, episodes, strict=True):
                     yield replace(item, task=replace(item.task, origin=next(own_rows).origin))
-            else:  # This is also the case for the older tables in a run's folder.
+            else:  # A plain file, or an older rollout table that has no saved reward inputs.
                 yield from (_make_reward_input(row, self._column) for row in rows)
 
     def _groups(self) -> Iterator[list[Task]]:
@@ -161,7 +161,7 @@ def _grade_in_batches(
         keyed = {(g, n): a for g, group in enumerate(batch_groups) for n, a in enumerate(group)}
         with grader.batch(_MAX_GROUP_SIZE) as batch:
             for key, item in keyed.items():
-                if item.finish != "error":  # The run's rewards did not see this episode either.
+                if item.finish != "error":  # Skip a failed episode, which the run did not grade.
                     batch.add(key, item)
             grades = batch.grades()
         yield from ((item, grades.get(key, Grade(None))) for key, item in keyed.items())

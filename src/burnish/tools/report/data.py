@@ -75,7 +75,7 @@ def _read_run(
     names = {name: public_name(name) for name in set().union(*history.records)}
     history.records = [{names[name]: x for name, x in record.items()} for record in history.records]
     records = history.own_records
-    # If a fork's parent has a line of its own, the fork's line branches off from that one.
+    # If a fork's parent is in the report too, the fork's curves start at the step of the fork.
     plotted = records if fork and Path(fork.parent) in runs else history.records
     diagnoses = DiagnosisTracker(config)
     diagnoses.catch_up(history.comparable_records)

@@ -17,8 +17,8 @@ def embed_images(
 ) -> dict[str, str]:
     """Map image digests to data URLs that take at most `byte_budget` together.
 
-    The `requested_steps` are served first, and then each step's first group, each step's second
-    group, and so on. An image that does not fit, or whose file is missing, is left out.
+    The images of `requested_steps` come first, then those of each step's first group, each step's
+    second group, and so on. An image that does not fit, or whose file is missing, is left out.
     """
     groups = [(table["step"], group) for table in tables for group in table["groups"]]
     groups.sort(key=lambda pair: (pair[0] not in requested_steps, pair[1]["number"]))
@@ -32,7 +32,10 @@ def embed_images(
 
 
 def _read_thumbnail(folder: Path, digest: str, max_bytes: int) -> bytes | None:
-    """Read a JPEG file. The digest comes from a table, so it must not name any other file."""
+    """Read a thumbnail, or return None if it is missing, too large or not a JPEG.
+
+    The digest comes from a table, so it is validated to keep it from naming any other file.
+    """
     with suppress(OSError):
         file = folder / f"{digest}.jpg"
         if _DIGEST.fullmatch(digest) and file.is_file() and file.stat().st_size <= max_bytes:

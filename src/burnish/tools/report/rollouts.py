@@ -47,7 +47,7 @@ class TableReader:
     config: Config
     tokenizer: Tokenizer | None
     secrets: Mapping[str, str]
-    """The `known_secrets`. They are replaced before a text is shortened, which may split one."""
+    """The `known_secrets`. Texts are redacted first, since shortening could cut a secret in two."""
 
     def read_tables(
         self,
@@ -93,7 +93,7 @@ class TableReader:
         # All of a run's evaluations have the same data rows in the same order.
         data_row = group["number"] if is_evaluation else group["task"]
         if data_row is None and self.config.interactive:
-            return None  # An older table lacks the row, and many rows may share this prompt.
+            return None  # An older table has no data row, and many rows may share this prompt.
         # An environment may write another prompt for the same row.
         return digest_json([data_row, group["prompt"], group["answer"], group["images"]])
 

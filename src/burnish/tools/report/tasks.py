@@ -80,7 +80,7 @@ def add_previews(groups: Sequence[JsonObject]) -> None:
 
 
 def _find_question(sentences: list[str], common: set[str]) -> list[str]:
-    """Return a message's own sentences, with the question that it asks, which may be `common`."""
+    """Strip the `common` sentences from both ends of a message, but keep its question."""
     if not (own := [n for n, sentence in enumerate(sentences) if sentence not in common]):
         return sentences
     before, kept, after = (

@@ -63,7 +63,7 @@ def decode_spans(row: Mapping[str, Any], tokenizer: Tokenizer | None) -> list[Te
 
 
 def redact_spans(spans: Sequence[TextSpan], secrets: Mapping[str, str]) -> Sequence[TextSpan]:
-    """Replace each of the `known_secrets`, after joining the spans that it is spread over."""
+    """Redact the `secrets` in `spans`. The spans that one secret covers are merged first."""
     text = "".join(span.text for span in spans)
     found = (match for secret in secrets for match in re.finditer(re.escape(secret), text))
     if not (inside := {n for match in found for n in range(match.start() + 1, match.end())}):
@@ -85,7 +85,7 @@ def redact_spans(spans: Sequence[TextSpan], secrets: Mapping[str, str]) -> Seque
 
 
 def join_observations(spans: Iterable[TextSpan]) -> list[TextSpan]:
-    """Join each stretch of unsampled spans into one, and abbreviate its images' placeholders."""
+    """Merge consecutive spans that were not sampled, and abbreviate repeated image tokens."""
 
     def abbreviate(match: re.Match[str]) -> str:
         return f"[{match[1]} {len(match[0]) // len(match[1])} times]"

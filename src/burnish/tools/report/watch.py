@@ -1,4 +1,4 @@
-"""`burnish report --watch`: serves the page on the loopback, with data that follows the runs.
+"""`burnish report --watch`: serves the report on localhost, and updates it as the runs train.
 
 The server has two routes, the page and its data, and reads no path from a request. Both lie under a
 random prefix, because other users of the machine can reach its loopback.
@@ -29,7 +29,10 @@ from burnish.tools.report.data import find_runs, read_report
 from burnish.tools.report.page import encode_report, render_page
 
 _SLOW_IMPORTS = ("pyarrow.dataset", "scipy.stats")
-"""The verdict needs these. The page would take their import for a slow run, and poll less often."""
+"""Modules that the verdict needs, which are imported before the server starts.
+
+Importing them during a request would delay the response, and the page then polls less often.
+"""
 _HEADERS = {
     "Cache-Control": "no-store",
     "X-Content-Type-Options": "nosniff",
