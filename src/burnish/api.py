@@ -72,7 +72,8 @@ class Run:
     def best_checkpoint(self) -> Path | None:
         """The kept checkpoint with the highest `val/reward` or the lowest `val/loss`.
 
-        The earlier one wins a tie. It is None if no kept checkpoint was evaluated.
+        The earlier one wins a tie. It is None if no kept checkpoint was evaluated by the run's
+        latest reward code.
         """
         from burnish.runs.results import best_checkpoint
 

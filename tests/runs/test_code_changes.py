@@ -3,6 +3,8 @@
 import pytest
 
 import burnish
+from burnish.runs.code_changes import CodeChange
+from burnish.runs.history import History
 from burnish.runs.results import describe_code_changes, read_history
 from burnish.tools.cli.summary import summarize_run
 from burnish.tools.report.data import read_report
@@ -77,3 +79,15 @@ def test_an_evaluation_that_only_the_replacement_finished_counts(train, tmp_path
         run = train(settings, reward=lambda: 7)
         assert "Held-out score: 7.000 after step 1." in summarize_run(run.dir)
         assert run.best_checkpoint == run.checkpoints[1]
+
+
+@pytest.mark.parametrize(("was_evaluated", "kept"), [(True, [2, 3, 5]), (False, [1, 2, 5])])
+def test_each_version_of_the_reward_keeps_its_best_step(tmp_path, was_evaluated, kept):
+    history = History(tmp_path / "metrics.jsonl")
+    for step, score in enumerate([0.1, 0.8, 0.9, 0.5, 0.4, 0.2]):
+        history.record({"step": step, "val/reward": score})
+    history.code_changes = [
+        CodeChange(step=step, before={"f": "a"}, affects_scores=True, was_evaluated=evaluated)
+        for step, evaluated in ((2, was_evaluated), (4, True))
+    ]
+    assert history.best_steps_by_code(1) == kept

@@ -236,7 +236,7 @@ class RunFolder:
         return self.last_step in (self.resume_point.step, *self.resume_point.damaged)
 
     def _best_steps(self) -> list[int]:
-        return self.history.steps_to_keep(self._config.train.keep_best)
+        return self.history.best_steps_by_code(self._config.train.keep_best)
 
     def _finish_saving(self, finish: PendingSave | None, step: int, best: list[int]) -> None:
         """Complete the new checkpoint, and only then prune the old ones and update the mirror."""

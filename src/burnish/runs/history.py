@@ -3,7 +3,9 @@
 import json
 import math
 import os
+from bisect import bisect
 from collections.abc import Sequence
+from itertools import groupby
 from pathlib import Path
 
 from burnish.errors import UserError
@@ -72,14 +74,15 @@ class History:
         """Return the `count` trained steps with the best comparable validation score."""
         return _best_steps(self.comparable_records, count)
 
-    def steps_to_keep(self, count: int) -> list[int]:
-        """Return the best steps, whose checkpoints must be kept.
+    def best_steps_by_code(self, count: int) -> list[int]:
+        """Return the `count` best steps for each version of the grading code that the run has had.
 
-        These are the `count` best since the grading code last changed, and the `count` best before.
+        One version's scores say nothing about another's, so all of these checkpoints are kept.
         """
-        change = self.grading_change
-        earlier = [x for x in self.own_records if change and x["step"] <= change.step]
-        return self.best_steps(count) + _best_steps(earlier, count)
+        changes = [change for change in self.code_changes if change.affects_scores]
+        first_steps = [change.step + change.was_evaluated for change in changes]
+        versions = groupby(self.own_records, lambda x: bisect(first_steps, x["step"]))
+        return [step for _, records in versions for step in _best_steps(list(records), count)]
 
     def rewrite(self, records: list[Metrics]) -> None:
         """Replace all the records."""

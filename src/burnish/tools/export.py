@@ -73,7 +73,10 @@ def _find_best(run: Path) -> Path:
     if not (run / RUN_STAMP).is_file():
         raise UserError(f"--best chooses among a run's checkpoints, but {run} is not a run folder.")
     if not (checkpoint := best_checkpoint(run)):
-        raise UserError(f"--best: no checkpoint of {run} has a held-out score. See `data.val`.")
+        raise UserError(
+            f"--best: no checkpoint of {run} has a held-out score from the run's latest reward "
+            "code. See `data.val` and `train.eval_every`."
+        )
     return checkpoint
 
 
