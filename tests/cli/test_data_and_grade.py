@@ -112,6 +112,8 @@ def test_grade(command, tmp_path):
     (tmp_path / "s.yaml").write_text("reward: [math, {name: math, weight: 0.5}]")
     out = command("grade", "one.jsonl", "s.yaml", "grading.workers=0")[1]
     assert "1 response: 1 rewarded, 0 not rewarded, 0 not graded.\nMean reward: 1.5" in out
+    (tmp_path / "s.yaml").write_text("data: {train: [{path: a.jsonl, reward: exact}]}")
+    assert "have their own rewards" in command("grade", "one.jsonl", "s.yaml")[2]
 
 
 @pytest.mark.parametrize("workers", [0, 1])

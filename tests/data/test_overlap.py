@@ -271,7 +271,7 @@ def test_the_same_set_for_both_gives_a_training_score(command, tiny_model, write
     assert "held-out" not in out.lower()
 
     (shown,) = read_report([tmp_path / "run"], [])["runs"]
-    assert "the training score went from" in shown["verdict"]
+    assert "the training score stayed at" in shown["verdict"]
     assert shown["curves"]["val/trained_on"][1] == [1, 1]
     assert "This is a training score: the run trained on 3 of" in command("eval", "run")[1]
     new = write("new", [f"{texts[0]} ", "another"])

@@ -71,6 +71,8 @@ PICKS_NOTHING = [
     "The answer will not be C.",
     "It cannot be C.",
     "So C is ruled out.",
+    "So C turns out to be false.",
+    "Thus C comes out too large.",
     "It might be C.",
     "C) 56 is wrong.",
     "Answer Carefully",

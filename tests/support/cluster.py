@@ -20,6 +20,8 @@ from tests.support.workers import all_gone, eventually
 HEAD, SECOND, PORT = "127.0.0.2", "127.0.0.3", 6379
 ADDRESS = f"{HEAD}:{PORT}"
 _CPUS = {HEAD: 1, SECOND: 2}
+_TOKEN = os.urandom(16).hex()
+"""All clusters share it, because Ray reads its token only once in a process."""
 _RAY = """
 from ray._private import ray_constants, services
 from ray.scripts.scripts import main
@@ -97,7 +99,7 @@ def quiet_ray():
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "RAY_worker_niceness": "0",  # At the default of 15, other tests starve the workers.
             "RAY_AUTH_MODE": "token",
-            "RAY_AUTH_TOKEN": os.urandom(16).hex(),
+            "RAY_AUTH_TOKEN": _TOKEN,
         }.items():
             patch.setenv(variable, value)
         yield Path(name)

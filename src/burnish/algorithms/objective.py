@@ -98,10 +98,12 @@ def policy_loss(
 ) -> LossTerms:
     """Compute the policy's weighted loss and its metrics on one micro-batch.
 
-        sum of weight * correction * loss + regularizer weight * (kl_coef kl - entropy_coef entropy)
+        sum of weight * correction * loss
+            + regularizer weight * (kl_coef * kl - entropy_coef * entropy)
 
-    The sum leaves out rejected tokens. The probability ratio is relative to the policy that
-    sampled. `fresh` means that the weights have not changed since then, so the ratio is exactly 1.
+    The sum leaves out rejected tokens. The probability ratio is taken against the old log-probs in
+    `signals`. `fresh` means that the weights have not changed since sampling. The current
+    log-probs are then used as the old ones, so the ratio is exactly 1.
     `step_inputs` come from `prepare_step_inputs`, and `mean_correction` from
     `mean_importance_weight`.
 

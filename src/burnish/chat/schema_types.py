@@ -1,32 +1,40 @@
-"""Finds which JSON types a tool's schema declares for a value."""
+"""Finds which types and values a tool's JSON schema declares for an argument."""
 
+from collections.abc import Iterator
 from typing import Any
-
-_VALUE_TYPES = {str: "string", type(None): "null"}
 
 
 def declared_types(schema: Any, root: Any = None) -> set[str]:
-    """Return the names of the types that a JSON schema allows.
+    """Return the types that a schema names. They include "null" if it allows null in any way.
 
-    A string or a null in `enum` or `const` adds "string" or "null". A `$ref` is looked up in the
-    schema `root`, because pydantic writes an enum as a `$ref`.
+    `root` is the schema that holds the definitions which a `$ref` can point to.
     """
+    options = list(_alternatives(schema, root))
+    types = {name for x in options for name in _as_list(x.get("type")) if isinstance(name, str)}
+    is_nullable = any(x.get("nullable") is True for x in options)
+    return types | {"null"} if is_nullable or None in listed_values(schema, root) else types
+
+
+def listed_values(schema: Any, root: Any = None) -> list[Any]:
+    """Return the values that a schema lists in `enum` or `const`."""
+    options = _alternatives(schema, root)
+    return [value for x in options for key in ("enum", "const") for value in _as_list(x.get(key))]
+
+
+def _alternatives(schema: Any, root: Any) -> Iterator[dict[str, Any]]:
+    """Yield a schema, the schemas that it combines, and any definition that they refer to."""
     if not isinstance(schema, dict):
-        return set()
-
-    def listed(key: str) -> list[Any]:
-        found = schema.get(key) or []  # Parquet pads a schema's missing keys with nulls.
-        return found if isinstance(found, list) else [found]
-
-    types = {name for name in listed("type") if isinstance(name, str)}
-    values = (*listed("enum"), *listed("const"))
-    types.update(_VALUE_TYPES[type(value)] for value in values if type(value) in _VALUE_TYPES)
-    if schema.get("nullable") is True:
-        types.add("null")
-    for option in (*listed("anyOf"), *listed("oneOf"), *listed("allOf")):
-        types |= declared_types(option, root)
+        return
+    yield schema
+    for key in ("anyOf", "oneOf", "allOf"):
+        for option in _as_list(schema.get(key)):
+            yield from _alternatives(option, root)
     match str(schema.get("$ref")).split("/"), root:
         case ["#", section, name], dict() if isinstance(root.get(section), dict):
-            # `root` is not passed on, so that a cyclic `$ref` cannot recurse forever.
-            types |= declared_types(root[section].get(name))
-    return types
+            yield from _alternatives(root[section].get(name), None)  # So a cycle cannot loop.
+
+
+def _as_list(value: Any) -> list[Any]:
+    if value is None:  # Parquet pads a schema's missing keys with nulls.
+        return []
+    return value if isinstance(value, list) else [value]

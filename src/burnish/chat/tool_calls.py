@@ -15,7 +15,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from burnish.chat.literals import parse_literal
-from burnish.chat.schema_types import declared_types
+from burnish.chat.schema_types import declared_types, listed_values
 from burnish.types import ToolCall, ToolSchema
 
 CallFormat = dict[str, Any]
@@ -207,6 +207,8 @@ def _restore_types(name: str, texts: dict[str, str], tools: Sequence[ToolSchema]
     schemas = parameters.get("properties") or {}
     arguments: dict[str, Any] = dict(texts)
     for key, text in texts.items():
+        if text in listed_values(schemas.get(key), parameters):
+            continue
         types = declared_types(schemas.get(key), parameters)
         if "string" not in types:
             # Some templates write values as Python does, such as `None` and `['a']`.

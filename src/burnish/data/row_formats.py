@@ -202,7 +202,10 @@ class RowFormat:
         return ()
 
     def _read_prompt_and_answer(self, row: Row, tools: Tools) -> tuple[Prompt, Any]:
-        """Return the value of the prompt's column, with nothing added, and the row's answer."""
+        """Return a row's prompt, before any template or other column is applied, and its answer.
+
+        If the prompt ends in an assistant's turn, that turn is removed and becomes the answer.
+        """
         answer = value_at(row, self.answer) if self.answer else None
         prompt = self._read_prompt_column(row, tools)
         if isinstance(prompt, list) and prompt[-1]["role"] == "assistant":

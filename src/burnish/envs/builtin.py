@@ -35,7 +35,7 @@ def calculator(expression: str) -> str:
     if len(expression) > _MAX_CHARACTERS:
         raise ValueError(f"the expression is over {_MAX_CHARACTERS} characters")
     if _PERCENTAGE.search(expression):
-        raise ValueError("% is the remainder of a division. For a percentage, write 15/100")
+        raise ValueError("for a percentage, write 15/100, and for a remainder, 15 % 4")
     text = expression.replace("^", "**").replace("\u00d7", "*").replace("\u00f7", "/")
     try:
         value = _evaluate(ast.parse(text.strip().rstrip("= "), mode="eval").body)

@@ -73,6 +73,6 @@ def remove_titles(schema: Any) -> Any:
     for key, value in schema.items():
         if key in _SCHEMAS_BY_NAME and isinstance(value, dict):
             cleaned[key] = {name: remove_titles(each) for name, each in value.items()}
-        elif key != "title":
+        elif not (key == "title" and isinstance(value, str)):
             cleaned[key] = value if key in _DATA_KEYWORDS else remove_titles(value)
     return cleaned

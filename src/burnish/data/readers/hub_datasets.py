@@ -71,7 +71,11 @@ def load_dataset(location: str, name: str, options: Mapping[str, str], key: str)
 
 
 def read_dataset(dataset: Any, name: str, key: str, example: str) -> Rows:
-    """Read a Dataset, or a DatasetDict's default split. `example` shows how to name another."""
+    """Read the rows of a Dataset, or of one split of a DatasetDict.
+
+    That split is `train`. If `key` is `data.val`, it is `validation`, or else `test`. If it is
+    missing, the error quotes `example` as the way to choose a split.
+    """
     if isinstance(dataset, dict):
         defaults = ("validation", "test") if key == "data.val" else ("train",)
         if not (found := [dataset[split] for split in defaults if split in dataset]):

@@ -118,7 +118,10 @@ class _Document:
             yield _checked(values, _encode(values), self._label, line)
 
     def _holds_rows(self, key: str, other_keys: list[str]) -> bool:
-        """Whether the next value, that of `key`, is the list of rows and not one row's column."""
+        """Return whether the value of `key`, which is parsed next, is the file's array of rows.
+
+        Otherwise it is an ordinary field of the top-level object.
+        """
         is_prompt, start = self._hints.is_prompt, _ARRAY_OF_OBJECTS.match(self._text, self._place)
         if not start or is_prompt(key) or not any(map(is_prompt, other_keys)):
             return bool(start) and not is_prompt(key)

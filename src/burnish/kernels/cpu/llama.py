@@ -121,8 +121,9 @@ class _FusedLayer:
 class _FusedModel:
     """The `forward` of a causal language model whose layers are all fused.
 
-    With few rows, the stock forward pass spends much of its time on masks and wrappers. So it
-    runs only once, to give each layer its mask.
+    In small batches, the `forward` of `transformers` spends much of its time on masks and wrappers.
+    Only the first call uses it, so that each layer records its mask. Later calls run the layers
+    directly.
     """
 
     def __init__(self, module: Any, layers: Sequence[_FusedLayer]) -> None:

@@ -37,8 +37,8 @@ _REJECTS = re.compile(
     r"\b(?:not|cannot|never|wrong(?:ly)?|incorrect|except|maybe|perhaps|might|could|out)\b|n't|\?",
     re.I,
 )
-_FOUND_OUT = re.compile(r"\b(?:turn|work|come|came|figure|find|found)\w* out\b", re.I)
-"""Phrases in which "out" rules nothing out."""
+_TURNS_OUT = re.compile(r"\b(?:turn|work|come|came)\w* out to be (?=\W*(?:option )?[A-J]\b)")
+"""Matches "turns out to be B", in which "out" rules nothing out."""
 
 
 class Choice(BuiltinReward):
@@ -113,5 +113,5 @@ def _sentences(text: str) -> list[str]:
 def _named_letter(sentence: str) -> str | None:
     """Return the only letter that a sentence names, unless the sentence rejects or doubts it."""
     named = set(_NAMED.findall(sentence))
-    is_rejected = _REJECTS.search(_FOUND_OUT.sub("", sentence))
+    is_rejected = _REJECTS.search(_TURNS_OUT.sub("", sentence))
     return named.pop() if len(named) == 1 and not is_rejected else None

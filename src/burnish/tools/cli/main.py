@@ -379,6 +379,12 @@ def _load_data_config(file: str, settings: list[str] | None) -> "Config":
 
     if not file.endswith((".yaml", ".yml")):
         source, overrides = split_arguments(settings)
+        sources = load_config(source, overrides).data.train if source else None
+        has_own_rewards = isinstance(sources, tuple) and any(x.reward for x in sources)
+        if has_own_rewards and "reward" not in overrides:
+            raise UserError(
+                f"The data sources of {source} have their own rewards. Add reward=NAME."
+            )
         return load_config(source, overrides | {"data.train": file})
     config = load_config(file, parse_overrides(settings or []))
     if config.data.train is None:
