@@ -24,8 +24,14 @@ from burnish.data.columns import (
     value_at,
 )
 from burnish.data.image_columns import find_image_columns, holds_images
+from burnish.data.prompt_template import (
+    fill_template,
+    find_latex_fields,
+    template_column,
+    template_fields,
+)
 from burnish.data.readers.rows import Row
-from burnish.errors import UserError, did_you_mean
+from burnish.errors import UserError
 from burnish.plugins.calling import to_argument_name
 from burnish.types import Prompt, ToolSchema, as_messages
 
@@ -36,7 +42,6 @@ _Addition = Callable[[Any, Prompt], Prompt]
 _NUMBERS = (int, float)
 _MESSAGE_LIST_START = re.compile(r"""\[\s*\{\s*["'](?:role|content|from)["']\s*:""")
 _SPEAKER = re.compile(r"\n\n(Human|Assistant):")
-_FIELD = re.compile(r"\{\{([\w. ]*)\}\}|(\\[a-zA-Z]+|[\^_])?\{([^\W\d][\w. ]*)(:letters)?\}")
 _SYSTEM_COLUMNS = ("system", "system_prompt")
 _TOOL_COLUMNS = ("tools", "functions")
 _CHOICE_COLUMNS = ("choices", "options")
@@ -102,7 +107,7 @@ class PromptBuilder:
         self._prompt, self._template = prompt, config.prompt_template
         self._reads_layouts = reads_layouts
         self.fields = {
-            name: _template_column(name, columns, prompt, answer)
+            name: template_column(name, columns, prompt, answer)
             for name in template_fields(self._template or "")
         }
         """The column of each field in the template."""
@@ -154,9 +159,7 @@ class PromptBuilder:
             reasons |= dict.fromkeys(additions, _CONFIGURED_PROMPT)
             reasons |= {column: _ANSWER_COPY for column in copies if column != answer}
             reasons |= {system: _CONFIGURED_SYSTEM} if system else {}
-            reasons |= dict.fromkeys(
-                _find_latex_fields(self._template or "", columns), _LATEX_FIELD
-            )
+            reasons |= dict.fromkeys(find_latex_fields(self._template or "", columns), _LATEX_FIELD)
         else:
             reasons = dict.fromkeys(filter(None, (*additions, system, tools)), _EARLIER_RUN)
         self.left_out = {
@@ -188,10 +191,10 @@ class PromptBuilder:
         """
         if self._template:
             value_of = partial(self._field_value, last_text(prompt), row)
-            prompt = with_last_text(prompt, _fill_template(self._template, value_of))
+            prompt = with_last_text(prompt, fill_template(self._template, value_of))
         for column, add in self._additions.items():
             value = value_at(row, column)
-            if not is_blank(value) if column in self._shown_if_empty else has_content(value):
+            if has_content(value) or (column in self._shown_if_empty and not is_blank(value)):
                 prompt = _read_added_column(row, column, add, prompt)
         system = _read_added_column(row, self._system, _parse_system) if self._system else None
         if isinstance(prompt, list) and prompt[0]["role"] == "system":
@@ -212,7 +215,7 @@ class PromptBuilder:
         if not isinstance(value, str) and is_blank(value):
             raise ValueError(f"`{name}` is empty, and `data.prompt_template` uses it")
         if lettered and self._reads_layouts:
-            with suppress(ValueError):  # `_fill_template` adds the letters to any other list.
+            with suppress(ValueError):  # `fill_template` adds the letters to any other list.
                 return format_choices(parse_choices(value))
         return value
 
@@ -266,19 +269,6 @@ def last_text(prompt: Prompt) -> str:
 def with_last_text(prompt: Prompt, text: str) -> Prompt:
     """Return `prompt` with `text` in place of its text, or of its last message's."""
     return text if isinstance(prompt, str) else [*prompt[:-1], prompt[-1] | {"content": text}]
-
-
-def template_fields(template: str) -> list[str]:
-    """Return the names of the fields that a prompt template uses."""
-    names: list[str] = []
-    _fill_template(template, lambda name, _: names.append(name))
-    return names
-
-
-def _find_latex_fields(template: str, columns: ColumnFinder) -> list[Column]:
-    """Return the columns whose `{name}` in a template is read as LaTeX, and so is not filled in."""
-    names = (match[3] for match in _FIELD.finditer(template) if match[2])
-    return [(name,) for name in names if name in columns.names and name not in columns.skipped]
 
 
 def _is_messages_text(text: str) -> bool:
@@ -447,41 +437,3 @@ def _contains(prompt: Prompt, text: str, min_length: int = _DISTINCTIVE_LENGTH) 
     """Return whether `text` has at least `min_length` characters, and is in the prompt."""
     text = text.strip()
     return len(text) >= min_length and any(text in x["content"] for x in as_messages(prompt))
-
-
-def _template_column(
-    name: str, columns: ColumnFinder, prompt: Column | None, answer: Column | None
-) -> Column:
-    key = "data.prompt_template"
-    column = prompt if name == "prompt" and prompt else columns.find(name, key)
-    advice = f"For the text itself, write {{{{{name}}}}}."
-    if column is None:
-        hint = did_you_mean(name, columns.names)
-        raise UserError(f"`{key}`: {columns.path} has no column `{name}`. {hint} {advice}")
-    if column == answer:
-        raise UserError(f"`{key}`: {{{name}}} would show the model the answer. {advice}")
-    return column
-
-
-def _fill_template(template: str, value_of: Callable[[str, bool], Any]) -> str:
-    r"""Replace each `{name}` in a prompt template with `value_of(name, has_letters)`.
-
-    `{{name}}` gives a literal `{name}`, and LaTeX arguments such as `\boxed{x}` are left alone. A
-    list becomes one item per line, labeled "A. ", "B. " and so on with `{name:letters}`.
-    """
-
-    def replacement(match: re.Match[str]) -> str:
-        escaped, command, name, letters = match.groups()
-        if escaped is not None:
-            return f"{{{escaped}}}"
-        if command and command != r"\n":
-            return match[0]
-        value = value_of(name, bool(letters))
-        if isinstance(value, list):
-            labels = (f"{chr(ord('A') + n)}. " if letters else "" for n in range(len(value)))
-            value = "\n".join(f"{label}{item}" for label, item in zip(labels, value, strict=True))
-        elif isinstance(value, dict):
-            value = to_text(value)
-        return f"{command or ''}{value}"
-
-    return _FIELD.sub(replacement, template)

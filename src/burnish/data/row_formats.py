@@ -13,6 +13,7 @@ from burnish.chat.literals import is_blank
 from burnish.config.fields import SourceConfig
 from burnish.data.choice_answers import ChoiceAnswers
 from burnish.data.columns import Column, ColumnFinder, read_column, takes_column, value_at
+from burnish.data.prompt_template import template_fields
 from burnish.data.prompts import (
     PromptBuilder,
     Tools,
@@ -21,7 +22,6 @@ from burnish.data.prompts import (
     last_text,
     parse_dialogue,
     parse_prompt,
-    template_fields,
     with_last_text,
 )
 from burnish.data.readers.rows import ReaderOptions, Row

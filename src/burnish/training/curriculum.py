@@ -48,7 +48,7 @@ def choose_by_variance(
     categories = _read_categories(tasks, candidates.tolist(), group_by)
     if group_by and all(category is None for category in categories):
         columns = ", ".join(tasks[int(candidates[0])])
-        raise ValueError(f"the tasks have no column `{group_by}` to group by, only {columns}")
+        raise ValueError(f"the tasks have no column `{group_by}` to group by. They have {columns}")
     variances = history.estimate(candidates, categories)
     uniform = np.full(len(candidates), 1 / len(candidates))
     preferred = variances / variances.sum() if variances.any() else uniform

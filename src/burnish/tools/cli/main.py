@@ -201,6 +201,7 @@ def evaluate(
     from burnish.tools.evaluation.settings import load_eval_config
 
     config = load_eval_config(*split_arguments(arguments))
+    _check_passing(passing)
     _show(run_evaluation(config, against, limit, passing, responses, as_json))
 
 
@@ -224,8 +225,7 @@ def generate(
 
     if passing is not None and not correct:
         raise UserError("--passing would do nothing without --correct.")
-    if passing is not None and not math.isfinite(passing):
-        raise UserError("--passing should be a reward, such as 0.5.")
+    _check_passing(passing)
     selection = Selection(best, correct, 1.0 if passing is None else passing, unfinished)
     config = load_generate_config(*split_arguments(arguments), selection.needs_reward)
     _show(run_generation(config, output, selection, limit))
@@ -371,6 +371,11 @@ def split_arguments(arguments: list[str] | None) -> tuple[str | None, dict[str, 
     if arguments and "=" not in arguments[0].partition("/")[0]:
         return arguments[0], parse_overrides(arguments[1:])
     return None, parse_overrides(arguments or [])
+
+
+def _check_passing(passing: float | None) -> None:
+    if passing is not None and not math.isfinite(passing):
+        raise UserError("--passing should be a reward, such as 0.5.")
 
 
 def _load_data_config(file: str, settings: list[str] | None) -> "Config":

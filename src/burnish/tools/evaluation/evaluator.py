@@ -5,7 +5,6 @@ Importing torch is slow, so it happens only after the user's input has been chec
 
 import json
 import logging
-import math
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
@@ -45,8 +44,6 @@ def run_evaluation(
 ) -> Iterator[str]:
     """Run `burnish eval` with these flags: generate and grade responses, and yield the output."""
     responses = responses and responses.expanduser()
-    if not math.isfinite(passing):
-        raise UserError("--passing should be a reward, such as 0.5.")
     if responses:
         check_new_file("--responses", responses, ".parquet")
     env_spec = load_episode_spec(config, {})
