@@ -121,7 +121,7 @@ class AgentEpisode:
         """Say what is wrong with the type of the agent's result, if anything."""
         if isinstance(result, str | None):
             remedy = "Set `reward`, or return a score that your own code computed"
-            gives_reward = self._config.agent_gives_reward
+            gives_reward = self._config.needs_agent_reward
             return f"but there is no `reward` to grade it. {remedy}" if gives_reward else None
         if isinstance(result, Mapping):
             return None

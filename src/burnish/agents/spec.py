@@ -32,7 +32,7 @@ class AgentSpec:
         self._package = ""
         if agent.command:
             self.where = "`agent.command`"
-            self.function = CommandAgent(agent, prints_reward=config.agent_gives_reward)
+            self.function = CommandAgent(agent, prints_reward=config.needs_agent_reward)
         elif agent.name:
             if ":" not in agent.name:
                 raise UserError(

@@ -73,7 +73,7 @@ def find_quantization_conflicts(config: Config) -> Iterator[str]:
             "`model.quantize` needs rollout.engine=builtin: an engine would sample from other "
             "weights than the quantized ones that the learner has"
         )
-    if config.sharded or config.parallel.sampler_tensor > 1:
+    if config.converts_weights or config.parallel.sampler_tensor > 1:
         yield (
             "`model.quantize` needs a learner and samplers of one rank each, with "
             f"train.backend={DEFAULT_BACKEND} and without parallel.offload=parameters: quantized "
@@ -342,7 +342,7 @@ def _optimizer_conflicts(config: Config) -> Iterator[str]:
     train = config.train
     if train.backend != DEFAULT_BACKEND and train.optimizer not in ("adamw", "sgd"):
         yield f"train.backend={train.backend} needs a `train.optimizer` of adamw or sgd"
-    if train.optimizer == "muon" and config.sharded:
+    if train.optimizer == "muon" and config.converts_weights:
         yield (
             "train.optimizer=muon needs a learner of one rank, without parallel.offload=parameters:"
             " it orthogonalizes whole matrices, so it cannot update a shard"
@@ -370,7 +370,7 @@ def _scale_conflicts(config: Config) -> Iterator[str]:
             f"`run.device` cannot be {config.run.device} in a run of several processes. Use cuda, "
             "and choose the GPUs with CUDA_VISIBLE_DEVICES"
         )
-    if rollout.reuse_tokens and (config.sharded or not config.samples_on_ranks):
+    if rollout.reuse_tokens and (config.converts_weights or not config.samples_on_ranks):
         yield "`rollout.reuse_tokens` needs one process to both sample and train. Set it to null"
     if rollout.engine == "sglang" and (rollout.top_p < 1 or rollout.top_k):
         yield (

@@ -423,7 +423,7 @@ class Config(Section):
         return self.has_rewards or self.has_episode_reward
 
     @property
-    def agent_gives_reward(self) -> bool:
+    def needs_agent_reward(self) -> bool:
         """Whether an agent must return a reward, because the run has no `reward` and no teacher."""
         return not self.has_rewards and not self.algorithm.teacher
 
@@ -476,7 +476,7 @@ class Config(Section):
         return self.rollout.engine == "builtin" and not self.separate_samplers
 
     @property
-    def sharded(self) -> bool:
+    def converts_weights(self) -> bool:
         """Whether the training weights must be gathered or converted before sampling."""
         layout, other = self.parallel, self.train.backend != DEFAULT_BACKEND
         return layout.ranks > 1 or layout.offload == "parameters" or other
@@ -484,4 +484,4 @@ class Config(Section):
     @property
     def has_workers(self) -> bool:
         """Whether the models live in worker processes, apart from the training loop."""
-        return self.sharded or not self.samples_on_ranks or bool(self.placement.ray)
+        return self.converts_weights or not self.samples_on_ranks or bool(self.placement.ray)

@@ -180,12 +180,14 @@ def build_models(
     if has_value_head := config.algorithm.name == "reward_model":
         network = value_head.with_value_head(network, bias=False)
         value_head.as_classifier(module)  # Fail early if this family cannot be exported.
-    if config.sharded:
+    if config.converts_weights:
         empty, empty_peft_model = copy_without_weights((module, peft_model), module)
         exporter = ModelCheckpointer(ModelWeights(empty), chat, empty_peft_model, has_value_head)
     if config.samples_on_ranks:
         keep = token_budget.keeps_sampler_weights
-        inference_copy = _make_inference_copy(network, peers, keep) if config.sharded else None
+        inference_copy = (
+            _make_inference_copy(network, peers, keep) if config.converts_weights else None
+        )
         network = with_activation_cache(network, token_budget.activation_cache)
         sampled = inference_copy.network if inference_copy else network
         cache_tokens = config.rollout.cache_tokens or token_budget.cache
@@ -267,7 +269,7 @@ def _prepacked_bytes(config: Config, network: Network) -> int:
 
 def _sampler_copies(config: Config, network: Network) -> float:
     """Return the size of one rank's sampler weights, as a fraction of the float32 model's size."""
-    size = accounting.sampler_bytes(network.module, network.dtype, config.sharded)
+    size = accounting.sampler_bytes(network.module, network.dtype, config.converts_weights)
     return size / (4 * network.module.num_parameters()) / config.parallel.sampler_tensor
 
 
@@ -345,7 +347,9 @@ def _add_image_encoder(config: Config, network: Network, settings: ModelConfig) 
     has_images, module = settings.vision != "auto", network.module
     if has_images and not network.packs_sequences:
         raise UserError(f"{type(module).__name__} cannot take images on the plain tier.")
-    is_free = network.packs_sequences and not (config.sharded or any(find_image_conflicts(config)))
+    is_free = network.packs_sequences and not (
+        config.converts_weights or any(find_image_conflicts(config))
+    )
     if (has_images or is_free) and (processor := load_image_processor(settings, module.config)):
         return with_image_encoder(network, processor, check=has_images)
     return network
@@ -370,14 +374,14 @@ def _measure_budget(
 
     measure = _bind_measurement(policy, placement, max_length)
     prepacked = 0 if config.algorithm.offline else _prepacked_bytes(config, policy)
-    if config.samples_on_ranks and not config.sharded:
+    if config.samples_on_ranks and not config.converts_weights:
         reusable = _max_reusable_tokens(config, policy, max_length)
         # The prepacked weights reuse the gradients' memory, so count only the excess. It is large
         # under LoRA, whose gradients are small.
         extra = max(0, prepacked - 4 * trained)
         budget = measure(sampling, reusable, config.rollout.reuse_tokens, decoding_bytes=extra)
         return _keep_sampler_weights(config, placement, policy, budget, max_length)
-    layout, budget = config.parallel, measure(training, cast_copies=not config.sharded)
+    layout, budget = config.parallel, measure(training, cast_copies=not config.converts_weights)
     if config.samples_on_ranks and not config.algorithm.offline:
         copies = sampling + _sampler_copies(config, policy)
         cache = measure(copies, cast_copies=0, decoding_bytes=prepacked).cache
@@ -403,7 +407,7 @@ def _keep_sampler_weights(
     """
     if not (policy.kernels.capture and accounting.may_keep_sampler_weights(config)):
         return budget
-    if config.sharded:
+    if config.converts_weights:
         size: float = accounting.sampler_bytes(policy.module, policy.dtype, sharded=True)
     else:
         total, compact, _ = frozen.count_weights(policy.module)

@@ -106,7 +106,7 @@ def run_distributed(run: PreparedRun) -> Path:
 def check_model_supported(config: Config) -> None:
     """Refuse a model that the backend, layout or engine cannot run, before workers start."""
     policy, teacher = loading.load_skeleton(config.model), None
-    if config.algorithm.teacher and config.sharded:
+    if config.algorithm.teacher and config.converts_weights:
         teacher = loading.load_skeleton(config.teacher)
     find_backend(config).check_supported(policy, teacher)
     LayoutConstraints(policy).validate_layout(config.parallel)
@@ -197,7 +197,7 @@ class WorkerSetup:
         worker_pool = WorkerPool(launcher, slots, config.placement.timeout, substitutes)
         stack.enter_context(closing(worker_pool))
         workers = [worker_pool.start(slot) for slot in range(len(slots))]
-        ranks = WorkerGroup(workers[: config.parallel.ranks], config.sharded)
+        ranks = WorkerGroup(workers[: config.parallel.ranks], config.converts_weights)
         locations = ranks.wait([w.call(RPC_SERVER.rpc(RpcServer.location)) for w in workers])
         machines = [location.machine for location in locations]
         spec = RankSpec(

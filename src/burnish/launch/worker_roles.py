@@ -103,7 +103,7 @@ class LearnerWorker:
         self._dtype = choose_dtype(config.model.dtype, device)
         placement, self._saving_group = ModelPlacement(device, spec.workers_per_node), None
         layout, timeout, peers = config.parallel, spec.rendezvous.timeout, None
-        if config.sharded:
+        if config.converts_weights:
             return_freed_memory()
             join_process_group(spec.rendezvous, "ranks", rank, layout.ranks, device)
             dims = build_parallel_dims(layout, device, timeout)
@@ -125,7 +125,7 @@ class LearnerWorker:
             MODELS[role].register(getattr(self.models, role))
         self._register_weight_sync(spec)
         release_memory(device)  # A colocated vLLM checks the free memory when it starts.
-        if not config.sharded:
+        if not config.converts_weights:
             keep_freed_memory()
 
     def describe(self) -> tuple[Mapping[str, str], list[ModelRole], str]:
@@ -188,7 +188,7 @@ class LearnerWorker:
             COLOCATED_RECEIVER.register(receiver)
         else:
             module = (self.models.exporter or checkpointer).module  # It has every stage's layers.
-            dtypes = choose_storage_dtypes(module, self._dtype, config.sharded)
+            dtypes = choose_storage_dtypes(module, self._dtype, config.converts_weights)
             weights, rendezvous = checkpointer.weights, spec.rendezvous
             BUCKET_SENDER.register(
                 BucketSender(weights, dtypes, rendezvous, bucket_mb, device, channels)
@@ -207,7 +207,7 @@ def start_sampler_worker(spec: RankSpec, name: str, rank: int) -> None:
         peers = join_process_group(spec.rendezvous, name, rank, ranks, device)
     if peers or sampler_stores_casts(config, choose_dtype(config.model.dtype, device)):
         axis = peers or ParallelAxis()
-        placement = SamplerPlacement(device, spec.workers_per_node, axis, config.sharded)
+        placement = SamplerPlacement(device, spec.workers_per_node, axis, config.converts_weights)
     module = placement.load_policy(config.model)
     chat = make_chat(config, loading.load_tokenizer(config.model), module.generation_config)
     network, cache_tokens = build_sampler(config, placement, module, spec.max_length)

@@ -48,7 +48,7 @@ def load_optimizer(config: Config, given: PassedObjects) -> Hook | None:
     hook = Hook("train.optimizer", train.optimizer, train.optimizer_options, given, arguments)
     if not (hook.takes("lr") and {"params", "named_params"} & {*hook.signature.names}):
         raise UserError(f"{hook.where} should take `lr`, and `params` or `named_params`.")
-    if config.sharded and unwrap_callable(hook.function) not in _ELEMENTWISE:
+    if config.converts_weights and unwrap_callable(hook.function) not in _ELEMENTWISE:
         raise UserError(
             f"{hook.where} cannot be used with sharded weights, where it might give another "
             "result than in one process. Train on one rank, or use one of these classes of "

@@ -61,7 +61,7 @@ class ParameterCounts(NamedTuple):
         policy = frozen if config.model.lora.rank else self.policy
         for_kl = config.algorithm.needs_reference and not config.model.lora.rank
         has_reference = self.has_reference or for_kl
-        critic = self.has_critic * (policy if config.sharded else self.trained)
+        critic = self.has_critic * (policy if config.converts_weights else self.trained)
         return policy + has_reference * frozen + critic + self.teacher
 
     def resident(self, config: Config, device_type: str) -> tuple[float, float, float]:
@@ -97,7 +97,7 @@ def sampler_stores_casts(config: Config, dtype: torch.dtype) -> bool:
     """
     has_whole_lora_base = config.model.lora.rank and config.parallel.sampler_tensor == 1
     is_separate_copy = bool(config.separate_samplers) and not has_whole_lora_base
-    return dtype != torch.float32 and (config.sharded or is_separate_copy)
+    return dtype != torch.float32 and (config.converts_weights or is_separate_copy)
 
 
 def may_keep_sampler_weights(config: Config) -> bool:

@@ -126,7 +126,7 @@ class MemoryModel:
         if config.separate_samplers:
             usable = accounting.usable_bytes(self.device.memory, self.device.kind)
             spare = accounting.spare_bytes(usable - self._sampler_weight_bytes())
-        elif config.sharded:
+        elif config.converts_weights:
             weights = self._sampler_weight_bytes()
             spare = min(self._spare_bytes(n, weights) for n in range(config.parallel.pipeline))
         else:
@@ -169,7 +169,7 @@ class MemoryModel:
             remedy = "split each sampler over more devices with `parallel.sampler_tensor`"
         elif not config.model.lora.rank:
             remedy = "free memory with `model.lora.rank`, `placement.samplers` or more devices"
-        elif not config.model.quantize and not config.sharded:
+        elif not config.model.quantize and not config.converts_weights:
             remedy = "free memory with model.quantize=nf4 or more devices"
         else:
             remedy = "use devices with more memory"
@@ -219,7 +219,7 @@ class MemoryModel:
     @property
     def _sampler_copy_bytes(self) -> float:
         """The size of the weights that a colocated sampler does not share with the learner."""
-        return self._sampler_weight_bytes() if self.config.sharded else self._cast_bytes
+        return self._sampler_weight_bytes() if self.config.converts_weights else self._cast_bytes
 
     def _tokens_that_fit(self, stage: int, recomputed: bool) -> int:
         spare = self._spare_bytes(stage, self._gathered_bytes(stage))
@@ -235,14 +235,15 @@ class MemoryModel:
         activations = tokens * self._activation_bytes(stage, recomputed)
         buffers, sampling = self._buffer_bytes(stage), self._sampling_bytes(stage)
         phases = [gradients + buffers + activations, sampling]
-        if self.config.sharded:  # While loading, a rank holds one of each kind of weight unsharded.
+        if self.config.converts_weights:
+            # While loading, a rank holds one of each kind of weight unsharded.
             phases.append(sum(self._unsharded_bytes()) - optimizer)
         if self._has_frozen_layers:  # Start-up checks and the export upcast the head or a layer.
             head = 4 * self.model.vocabulary * self.model.hidden_size
             phases.append(head + self._unsharded_bytes()[1])
         if self.config.rollout.engine != "builtin":  # Weight sync gathers and converts a layer.
             phases.append(2 * self._unsharded_bytes()[1])
-        if self.config.sharded and self.device.kind == "cpu":
+        if self.config.converts_weights and self.device.kind == "cpu":
             # A checkpoint is written from a copy, and the first rank writes the final model.
             phases.append(gradients + optimizer + 3 * FILE_BYTES)
             phases.append(self.export_bytes * (stage == 0))
@@ -271,7 +272,7 @@ class MemoryModel:
 
     def _saved_values(self, model: ModelShape, stage: int) -> float:
         """Return what a rank saves by storing a frozen `model` compactly, in float32 values."""
-        if not self.config.sharded:
+        if not self.config.converts_weights:
             return model.frozen_counts(self._dtype).saved
         cast = sum(count for kind, count in self._stored_counts(model, stage).items() if kind.cast)
         return cast * (1 - self._dtype_bytes / 4)
@@ -281,7 +282,11 @@ class MemoryModel:
         """Whether an unsharded run has a model whose layers are stored in bfloat16 or NF4."""
         config = self.config
         has_frozen_copy = config.model.lora.rank or config.algorithm.needs_reference
-        models = () if config.sharded else (self.model if has_frozen_copy else None, self.teacher)
+        models = (
+            ()
+            if config.converts_weights
+            else (self.model if has_frozen_copy else None, self.teacher)
+        )
         return any(self._saved_values(model, 0) for model in models if model)
 
     @property
@@ -314,12 +319,12 @@ class MemoryModel:
         kept = self._sampler_copy_bytes * self._token_budget.keeps_sampler_weights
         # LoRA on fused experts makes a merged copy of one layer's experts, and its gradient.
         merged = 2 * self.model.merged_expert_values / self.config.parallel.expert
-        merged *= self._dtype_bytes if self.config.sharded else 4
+        merged *= self._dtype_bytes if self.config.converts_weights else 4
         return logits + kept + merged + (self._gathered_bytes(stage) or unsharded)
 
     def _gathered_bytes(self, stage: int) -> int:
         counts = self._local_counts(self.model, stage)
-        return accounting.gathered_bytes(counts, self._dtype_bytes) * self.config.sharded
+        return accounting.gathered_bytes(counts, self._dtype_bytes) * self.config.converts_weights
 
     def _unsharded_bytes(self) -> tuple[int, int]:
         """Return the unsharded float32 bytes outside the layers, and of the largest layer."""
@@ -345,7 +350,8 @@ class MemoryModel:
         if config.algorithm.offline or config.separate_samplers:
             return 0
         weights = self._sampler_weight_bytes()
-        if config.samples_on_ranks and not config.sharded:  # It shares the learner's weights.
+        if config.samples_on_ranks and not config.converts_weights:
+            # It shares the learner's weights.
             weights -= 4 * (self._policy_counts.total - self._policy_counts.saved)
         size, rollout = self._cache_size, config.rollout
         sequences = -(-rollout.prompts_per_step // self._samplers) * rollout.samples_per_prompt
@@ -363,7 +369,7 @@ class MemoryModel:
         if config.rollout.engine != "builtin":
             return self.model.engine_bytes(self._dtype) / ranks
         if accounting.sampler_stores_casts(config, self._dtype):
-            return self.model.sampler_bytes(self._dtype, config.sharded) / ranks
+            return self.model.sampler_bytes(self._dtype, config.converts_weights) / ranks
         cast = accounting.cast_bytes_per_parameter(self._dtype_bytes)
         total, compact, saved = self._policy_counts
         return (4 * (total - saved) + cast * (total - compact)) / ranks + self._prepacked_bytes
@@ -413,7 +419,7 @@ class MemoryModel:
         """The size of the second copy, in the compute dtype, that an unsharded model keeps."""
         each = accounting.cast_bytes_per_parameter(self._dtype_bytes)
         total, compact, _ = self._policy_counts
-        return 0 if self.config.sharded else each * (total - compact)
+        return 0 if self.config.converts_weights else each * (total - compact)
 
     @property
     def _samplers(self) -> int:

@@ -98,6 +98,6 @@ def _describe(estimate: MemoryModel) -> Iterator[str]:
     if config.started_samplers:
         size = estimate.dedicated_sampler_bytes() / 1e9
         yield f"\nEach device of a sampler needs at least {size:.1f} GB."
-    if config.sharded:
+    if config.converts_weights:
         size = estimate.export_bytes / 1e9
         yield f"\nTo write the final model, the first rank needs {size:.1f} GB of host memory."
