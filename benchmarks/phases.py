@@ -101,7 +101,7 @@ def training_rates(load: Load, device: torch.device) -> tuple[float, float]:
     ]
     grpo = Algorithm(AlgorithmConfig(), CriticConfig(), {})
     tokens = len(pairs) * load.new_tokens
-    loss = partial(policy_loss, algorithm=grpo, fresh=True, kl_coef=0, tokens=tokens)
+    loss = partial(policy_loss, algorithm=grpo, on_policy=True, kl_coef=0, tokens=tokens)
     update = partial(learner.update, examples, loss, LEARNING_RATE)
     elapsed = statistics.median([time_call(update, device) for _ in range(1 + _TIMED_UPDATES)][1:])
     work = forward_work(Shape.of(network.module.config), pairs)

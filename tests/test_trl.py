@@ -106,7 +106,7 @@ def test_policy_losses(trainer, tiny_model, name, ours, theirs):
     loss = partial(
         policy_loss,
         algorithm=algorithm,
-        fresh=False,
+        on_policy=False,
         kl_coef=algorithm.config.kl_coef,
         tokens=tokens,
     )

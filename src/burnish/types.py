@@ -115,7 +115,7 @@ class Sampling:
     """The number of responses to each prompt."""
     max_new_tokens: int
     stop: tuple[str, ...] = ()
-    trained: bool = False
+    for_training: bool = False
     """Whether the responses will be trained on, so their activations are worth caching."""
 
 

@@ -25,7 +25,7 @@ def worked(ratios, advantages, name="grpo", lengths=None, sampler=None, **settin
         LossInputs(ones, ones * torch.tensor(advantages), sampled, old, old, ones, ones),
         ExampleSegments(lengths or [len(ratios)]),
         algorithm=algorithm,
-        fresh=False,
+        on_policy=False,
         kl_coef=algorithm.config.kl_coef,
         tokens=len(ratios),
     )

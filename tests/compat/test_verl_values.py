@@ -87,7 +87,12 @@ def loss_and_gradient(config):
     examples = make_examples(assessed, algorithm, config.rollout.max_new_tokens)
     signals = LossInputs(*map(torch.cat, zip(*(e.signals for e in examples), strict=True)))
     logprob = torch.tensor(LOGPROBS, requires_grad=True)
-    settings = {"algorithm": algorithm, "fresh": False, "kl_coef": kl_coef, "tokens": len(logprob)}
+    settings = {
+        "algorithm": algorithm,
+        "on_policy": False,
+        "kl_coef": kl_coef,
+        "tokens": len(logprob),
+    }
     settings["mean_correction"] = mean_importance_weight(
         assessed, FixedScorer(LOGPROBS), config.algorithm
     )

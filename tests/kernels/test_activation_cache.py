@@ -62,7 +62,7 @@ def test_a_sampler_bug_shows_in_the_metrics_but_not_in_the_gradient(train, tiny_
 def test_weights_that_changed_since_the_recording_are_noticed(change):
     network, model = with_activation_cache(parts.make_network(), 500), tiny.make_module()
     sampler = make_sampler(network)
-    (group,) = sampler.sample(requests()[:1], sampling(4, 12, trained=True))
+    (group,) = sampler.sample(requests()[:1], sampling(4, 12, for_training=True))
     for module in (network.module, model):
         module.model.layers[1].mlp.up_proj.weight.data.mul_(change)
     for t, scores in zip(group, parts.make_learner(network).score(group), strict=True):
@@ -75,11 +75,11 @@ def test_a_recording_serves_one_update_and_none_is_made_for_an_evaluation():
     network = with_activation_cache(parts.make_network(), 500)
     sampler = make_sampler(network)
     learner = parts.make_learner(network)
-    for trained in (False, True):
-        (group,) = sampler.sample(requests()[:1], sampling(2, 9, trained=trained))
+    for for_training in (False, True):
+        (group,) = sampler.sample(requests()[:1], sampling(2, 9, for_training=for_training))
         examples = make_examples([t.response_ids for t in group], [1, -1], group[0].prompt_ids)
         first, second = (learner.update(examples, GRPO, 0.01).metrics for _ in range(2))
-        assert first.get("reused_products") == (1 if trained else None)
+        assert first.get("reused_products") == (1 if for_training else None)
         assert "reused_products" not in second
 
 
@@ -92,7 +92,7 @@ def test_the_cache_is_the_first_thing_given_up_after_oom(caplog):
 
     network.module.model.norm.register_forward_pre_hook(fail_once)
     sampler = make_sampler(network)
-    (group,) = sampler.sample(requests()[:1], sampling(2, 9, trained=True))
+    (group,) = sampler.sample(requests()[:1], sampling(2, 9, for_training=True))
     assert "Retrying with rollout.reuse_tokens=0." in caplog.text
     parts.make_learner(network).score(group)
     assert (network.hook.after_update(), network.hook.free_memory()) == ({}, None)

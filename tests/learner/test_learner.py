@@ -17,7 +17,7 @@ from burnish.model.loading import load_module
 from burnish.types import Example, LossInputs
 from tests.support import parts, stock, tiny
 
-GRPO = partial(policy_loss, algorithm=parts.make_algorithm(), fresh=True, kl_coef=0, tokens=1)
+GRPO = partial(policy_loss, algorithm=parts.make_algorithm(), on_policy=True, kl_coef=0, tokens=1)
 
 
 def make_examples(responses, advantages, prompt=(7, 8, 9)):

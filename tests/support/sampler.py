@@ -30,8 +30,8 @@ def make_sampler(network=None, cache_tokens=10_000, ends=ENDS, chat=None):
     return GroupSampler(Engine(network or parts.make_network(), chat, cache_tokens))
 
 
-def sampling(samples=5, new=14, stop=(), trained=False, **distribution):
-    return Sampling(Distribution(**distribution), samples, new, stop, trained)
+def sampling(samples=5, new=14, stop=(), for_training=False, **distribution):
+    return Sampling(Distribution(**distribution), samples, new, stop, for_training)
 
 
 def run_to_end(engine):

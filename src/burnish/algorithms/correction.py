@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from burnish.algorithms.advantages import ScoredEpisode
-from burnish.algorithms.losses import exp, k2, k3
+from burnish.algorithms.losses import clamped_exp, k2, k3
 from burnish.config.algorithm import AlgorithmConfig
 from burnish.protocols import Scorer
 from burnish.types import ExampleSegments
@@ -24,7 +24,7 @@ def importance_weights(
 ) -> tuple[Tensor, Tensor]:
     """Return each token's importance sampling weight, and a mask of where the cap applied."""
     per_sequence = config.correction == "sequence"
-    weight = exp(episodes.spread(episodes.sums(log_ratio)) if per_sequence else log_ratio)
+    weight = clamped_exp(episodes.spread(episodes.sums(log_ratio)) if per_sequence else log_ratio)
     cap = config.correction_cap
     if config.correction_mode == "truncate":
         return weight.clamp_max(cap), weight > cap

@@ -28,7 +28,7 @@ def clipped(
     r is the probability ratio and A the advantage. With a dual clip c, the loss is at most -c A
     where A < 0.
     """
-    ratio = exp(logprob - old_logprob)
+    ratio = clamped_exp(logprob - old_logprob)
     low = (ratio < 1 - config.clip_low) & (advantage < 0)
     high = (ratio > 1 + config.clip_high) & (advantage > 0)
     bounded = torch.where(low | high, ratio.clamp(1 - config.clip_low, 1 + config.clip_high), ratio)
@@ -59,7 +59,7 @@ def cispo(
     logprob: Tensor, old_logprob: Tensor, advantage: Tensor, config: AlgorithmConfig
 ) -> LossAndMetrics:
     """CISPO's loss: -detach(clipped ratio) * advantage * logprob. Clipping keeps the gradient."""
-    ratio = exp(logprob - old_logprob).detach()
+    ratio = clamped_exp(logprob - old_logprob).detach()
     low, high = ratio < 1 - config.clip_low, ratio > 1 + config.clip_high
     weight = ratio.clamp(1 - config.clip_low, 1 + config.clip_high)
     return -weight * advantage * logprob, _clip_metrics(low, high)
@@ -70,7 +70,7 @@ def sapo(
 ) -> Tensor:
     """SAPO's loss, in which a soft gate replaces the clip: -(4 / tau) sigmoid(tau (r - 1)) A."""
     tau = torch.where(advantage > 0, config.tau_pos, config.tau_neg)
-    return -4 / tau * (tau * (exp(logprob - old_logprob) - 1)).sigmoid() * advantage
+    return -4 / tau * (tau * (clamped_exp(logprob - old_logprob) - 1)).sigmoid() * advantage
 
 
 def dppo_tv(
@@ -105,7 +105,7 @@ def _dppo(
 
     It is 0 for a token whose `divergence` exceeds its limit, if the update would increase it.
     """
-    ratio = exp(logprob - old_logprob).detach()
+    ratio = clamped_exp(logprob - old_logprob).detach()
     low = (divergence > config.clip_low) & (ratio < 1) & (advantage < 0)
     high = (divergence > config.clip_high) & (ratio > 1) & (advantage > 0)
     weight = ratio.clamp_max(config.dual_clip) if config.dual_clip else ratio
@@ -127,7 +127,7 @@ def gmpo(
     low = (log_ratio < -config.clip_low) & (advantage < 0)
     high = (log_ratio > config.clip_high) & (advantage > 0)
     bounded = log_ratio.masked_fill(low, -config.clip_low).masked_fill(high, config.clip_high)
-    return -exp(episode_mean(bounded)) * advantage, _clip_metrics(low, high)
+    return -clamped_exp(episode_mean(bounded)) * advantage, _clip_metrics(low, high)
 
 
 def reinforce(logprob: Tensor, advantage: Tensor) -> Tensor:
@@ -139,7 +139,7 @@ def _clip_metrics(low: Tensor, high: Tensor) -> dict[str, Tensor]:
     return {"clip_fraction": low | high, "clip_fraction/low": low, "clip_fraction/high": high}
 
 
-def exp(log_ratio: Tensor) -> Tensor:
+def clamped_exp(log_ratio: Tensor) -> Tensor:
     """Turn a log-ratio into a ratio, clamped so that it cannot overflow."""
     return log_ratio.clamp_max(_MAX_LOG_RATIO).exp()
 

@@ -89,7 +89,7 @@ def policy_loss(
     episodes: ExampleSegments,
     *,
     algorithm: Algorithm,
-    fresh: bool,
+    on_policy: bool,
     kl_coef: float,
     tokens: int,
     trained_tokens: int | None = None,
@@ -102,7 +102,7 @@ def policy_loss(
             + regularizer weight * (kl_coef * kl - entropy_coef * entropy)
 
     The sum leaves out rejected tokens. The probability ratio is taken against the old log-probs in
-    `signals`. `fresh` means that the weights have not changed since sampling. The current
+    `signals`. `on_policy` means that the weights have not changed since sampling. The current
     log-probs are then used as the old ones, so the ratio is exactly 1.
     `step_inputs` come from `prepare_step_inputs`, and `mean_correction` from
     `mean_importance_weight`.
@@ -112,7 +112,7 @@ def policy_loss(
     fractions still count all tokens, because a token with no advantage is never clipped.
     """
     config, logprob = algorithm.config, scores.logprob
-    old_logprob = logprob.detach() if fresh else signals.old_logprob
+    old_logprob = logprob.detach() if on_policy else signals.old_logprob
     inputs = {
         "logprob": logprob,
         "old_logprob": old_logprob,

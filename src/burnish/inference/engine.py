@@ -172,14 +172,16 @@ class Engine:
         del self._sequences[sequence.id]
         if not self._core:
             return ResponseChunk(sequence.response, sequence.logprobs)
-        routes = self._core.runner.routes_of(sequence) if sequence.request.sampling.trained else ()
+        routes = (
+            self._core.runner.routes_of(sequence) if sequence.request.sampling.for_training else ()
+        )
         self._core.scheduler.remove(sequence)
         return ResponseChunk(sequence.response, sequence.logprobs, routes)
 
     def _start_core(self) -> EngineCore:
         network = self.network
         release_memory(network.device)
-        if any(sequence.request.sampling.trained for sequence in self._sequences.values()):
+        if any(sequence.request.sampling.for_training for sequence in self._sequences.values()):
             network = network.hook.for_rollout(network)
         network = self._decoding.enter_context(network.decoding(self._state.weight_copies))
         self._core = EngineCore.create(

@@ -130,7 +130,9 @@ class PreparedRun(NamedTuple):
             context,
             self.inputs.algorithm,
             tasks.val,
-            Sampling(rollout.distribution, samples, max_new_tokens, rollout.stop, trained=True),
+            Sampling(
+                rollout.distribution, samples, max_new_tokens, rollout.stop, for_training=True
+            ),
             RolloutCollector(sampler, grader, chat, episodes, config.train.steps),
             scorers,
             tasks.max_seq_len if episodes else max_new_tokens,

@@ -221,7 +221,7 @@ class RLTrainer:
                     policy_loss,
                     algorithm=self.algorithm,
                     kl_coef=state.kl_coef,
-                    fresh=not updates and not config.ratio_uses_sampler_logprobs,
+                    on_policy=not updates and not config.ratio_uses_sampler_logprobs,
                     tokens=sum(x.episode.tokens for x in minibatch),
                     trained_tokens=sum(len(x.signals.weight) for x in examples),
                     step_inputs=step_inputs,
@@ -278,7 +278,7 @@ class RLTrainer:
         if not (self.algorithm.needs_greedy and groups):
             return [group for _, group in groups]
         greedy = replace(self.sampling.distribution, temperature=0)
-        sampling = replace(self.sampling, distribution=greedy, samples=1, trained=False)
+        sampling = replace(self.sampling, distribution=greedy, samples=1, for_training=False)
         with self.collector.open(sampling) as rollout:
             rollout.start(request for request, _ in groups)
             pairs = zip(groups, rollout.finish(), strict=True)
