@@ -16,7 +16,13 @@ from burnish.agents.call_tree import CallTree, SampledReply
 from burnish.agents.prompts import build_conversation, check_vocabulary
 from burnish.chat.chat_format import ChatFormat
 from burnish.config.schema import Config
-from burnish.endpoint.protocol import PROMPT_TOO_LONG, ChatRequest, ChatResult, Choice, RequestError
+from burnish.endpoint.protocol import (
+    PROMPT_TOO_LONG,
+    ChatChoice,
+    ChatRequest,
+    ChatResult,
+    RequestError,
+)
 from burnish.endpoint.replies import build_choice
 from burnish.errors import UserError
 from burnish.images import images_in, plain_ids
@@ -58,7 +64,7 @@ class _Call:
     """A request whose replies are being sampled, or have been. A retry gets the same call."""
 
     request: ChatRequest
-    sampling: asyncio.Task[list[tuple[SampledReply, Choice]]]
+    sampling: asyncio.Task[list[tuple[SampledReply, ChatChoice]]]
     waiting: int = 0
     """How many connections are waiting for it."""
     delivered: bool = False
@@ -75,7 +81,7 @@ class AgentSession:
         self.counts: Counter[str] = Counter()
         self.clock = Clock(self._limits.timeout)
         """Counts time toward `env.timeout`. It is paused while the agent waits for a reply."""
-        self.last_reply: tuple[SampledReply, Choice] | None = None
+        self.last_reply: tuple[SampledReply, ChatChoice] | None = None
         """The latest reply that the agent has received. Of several choices, it is the first."""
         self.limit_error: str | None = None
         """The message of the latest error for a turn or token limit, without its final period."""
@@ -172,7 +178,7 @@ class AgentSession:
         context: TokenContext,
         parent: SampledReply | None,
         seeds: list[tuple[int, int]],
-    ) -> list[tuple[SampledReply, Choice]]:
+    ) -> list[tuple[SampledReply, ChatChoice]]:
         position = self.tree.next_position(parent)
         room = self._settings.max_tokens - len(context.tokens)
         limit = min(room, request.max_tokens or room)

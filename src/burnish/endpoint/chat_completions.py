@@ -16,15 +16,15 @@ from burnish.endpoint.fields import (
     UNCONSTRAINED,
     Body,
     Json,
+    MaxTokens,
     StopStrings,
-    TokenLimit,
     Unsupported,
     read_messages,
     read_tools,
     refuse,
-    to_text,
+    to_json_text,
 )
-from burnish.endpoint.protocol import ChatRequest, ChatResult, Choice, RequestError
+from burnish.endpoint.protocol import ChatChoice, ChatRequest, ChatResult, RequestError
 
 OPENAI_IGNORED = frozenset(
     "metadata prompt_cache_key prompt_cache_options prompt_cache_retention safety_identifier "
@@ -55,8 +55,8 @@ class _Body(Body):
     parallel_tool_calls: bool = True
     n: int = Field(1, ge=1, le=128)
     stop: Annotated[StopStrings, BeforeValidator(lambda x: [x] if isinstance(x, str) else x)] = []
-    max_tokens: TokenLimit | None = None
-    max_completion_tokens: TokenLimit | None = None
+    max_tokens: MaxTokens | None = None
+    max_completion_tokens: MaxTokens | None = None
     seed: int | None = None
     reasoning_effort: str | None = None
     chat_template_kwargs: Json = {}
@@ -121,7 +121,7 @@ class ChatCompletion(ApiExchange):
         return openai_error(error)
 
     def _encode(self, events: Iterable[Json], is_finished: bool) -> str:
-        text = "".join(f"data: {to_text(event)}\n\n" for event in events)
+        text = "".join(f"data: {to_json_text(event)}\n\n" for event in events)
         return f"{text}data: [DONE]\n\n" if is_finished else text
 
     def _chunk(self, index: int, delta: Json, **ending: Any) -> Json:
@@ -131,7 +131,7 @@ class ChatCompletion(ApiExchange):
     def _prompt_ids(self, result: ChatResult) -> Json:
         return {"prompt_token_ids": result.prompt_ids} if self._body.return_token_ids else {}
 
-    def _ending(self, choice: Choice) -> Json:
+    def _ending(self, choice: ChatChoice) -> Json:
         """Return the fields of a choice that are known once it has finished."""
         logprobs = (
             {"content": _token_logprobs(choice), "refusal": None} if self._body.logprobs else None
@@ -145,7 +145,7 @@ class ChatCompletion(ApiExchange):
         return ending | token_ids if self._body.return_token_ids else ending
 
 
-def _token_logprobs(choice: Choice) -> list[Json]:
+def _token_logprobs(choice: ChatChoice) -> list[Json]:
     """Describe every sampled token, including those of reasoning, tool calls and the end."""
     texts = map(choice.decode_token, choice.trajectory.response_ids)
     return [
@@ -154,7 +154,7 @@ def _token_logprobs(choice: Choice) -> list[Json]:
     ]
 
 
-def _message(choice: Choice) -> Json:
+def _message(choice: ChatChoice) -> Json:
     message: Json = {**choice.message, "refusal": None}
     if calls := choice.message.get("tool_calls"):
         message["content"] = message["content"] or None
@@ -163,7 +163,7 @@ def _message(choice: Choice) -> Json:
                 **call,
                 "function": {
                     **call["function"],
-                    "arguments": to_text(call["function"]["arguments"]),
+                    "arguments": to_json_text(call["function"]["arguments"]),
                 },
             }
             for call in calls

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Literal
 
-from burnish.endpoint.fields import Json, to_text
-from burnish.endpoint.protocol import ChatRequest, ChatResult, Choice, RequestError
+from burnish.endpoint.fields import Json, to_json_text
+from burnish.endpoint.protocol import ChatChoice, ChatRequest, ChatResult, RequestError
 
 TextField = Literal["reasoning_content", "content"]
 
@@ -59,7 +59,9 @@ class ApiExchange(ABC):
         )
 
     def _encode(self, events: Iterable[Json], is_finished: bool) -> str:
-        return "".join(f"event: {event['type']}\ndata: {to_text(event)}\n\n" for event in events)
+        return "".join(
+            f"event: {event['type']}\ndata: {to_json_text(event)}\n\n" for event in events
+        )
 
     @abstractmethod
     def _response(self, result: ChatResult) -> Json: ...
@@ -78,7 +80,7 @@ class ApiExchange(ABC):
     def _error_event(self, error: RequestError) -> Json: ...
 
 
-def texts_of(choice: Choice) -> Iterator[tuple[TextField, str]]:
+def texts_of(choice: ChatChoice) -> Iterator[tuple[TextField, str]]:
     """Yield a reply's reasoning and then its content, unless they are empty."""
     if reasoning := choice.message.get("reasoning_content"):
         yield "reasoning_content", reasoning

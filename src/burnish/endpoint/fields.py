@@ -13,7 +13,7 @@ from burnish.endpoint.protocol import RequestError
 from burnish.types import Message, ToolSchema
 
 Json = dict[str, Any]
-TokenLimit = Annotated[int, Field(ge=1)]
+MaxTokens = Annotated[int, Field(ge=1)]
 StopStrings = Annotated[list[Annotated[str, Field(max_length=1000)]], Field(max_length=64)]
 
 UNCONSTRAINED = "sampling cannot be constrained to a format. Describe the format in the prompt"
@@ -71,11 +71,11 @@ class Body(BaseModel):
 
 def refuse(name: str, value: Any, reason: str) -> RequestError:
     """Return the error for a value that cannot be honored."""
-    message = f"`{name}` cannot be {to_text(value):.80}: {reason}."
+    message = f"`{name}` cannot be {to_json_text(value):.80}: {reason}."
     return RequestError(message, code="unsupported_value", param=name)
 
 
-def to_text(value: Any) -> str:
+def to_json_text(value: Any) -> str:
     return to_json(value).decode()
 
 
@@ -120,7 +120,7 @@ def read_tools(tools: list[Json], choice: Any) -> tuple[ToolSchema, ...]:
         function = {name: given.get(name) for name in ("name", "description")}
         if schema := given.get("parameters", given.get("input_schema")):
             # Pass it as text, or `parse_tools` would drop its nulls as Parquet padding.
-            function["parameters"] = to_text(schema)
+            function["parameters"] = to_json_text(schema)
         functions.append(function)
     with _reporting_errors_in("tools"):
         return parse_tools(functions) if choice == "auto" else ()

@@ -12,14 +12,14 @@ from burnish.endpoint.fields import (
     UNCONSTRAINED,
     Body,
     Json,
+    MaxTokens,
     StopStrings,
-    TokenLimit,
     Unsupported,
     read_messages,
     read_tools,
-    to_text,
+    to_json_text,
 )
-from burnish.endpoint.protocol import ChatRequest, ChatResult, Choice, RequestError
+from burnish.endpoint.protocol import ChatChoice, ChatRequest, ChatResult, RequestError
 from burnish.types import ToolCall
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
@@ -45,7 +45,7 @@ class _Body(Body):
     messages: list[Json]
     system: str | list[Json] = ""
     tool_choice: Json = {"type": "auto"}
-    max_tokens: TokenLimit | None = None
+    max_tokens: MaxTokens | None = None
     stop_sequences: StopStrings = []
     thinking: Json = {}
     output_config: Json = {}
@@ -104,7 +104,7 @@ class AnthropicMessage(ApiExchange):
             yield from self._text_events(0, "content", "")
         yield from self._finish_text()
         for block in map(_call_block, calls):
-            delta = {"type": "input_json_delta", "partial_json": to_text(block["input"])}
+            delta = {"type": "input_json_delta", "partial_json": to_json_text(block["input"])}
             yield self._start_block(block | {"input": {}})
             yield self._block_event("delta", delta=delta)
             yield self._block_event("stop")
@@ -139,7 +139,7 @@ def _adapt_block(block: Any) -> Any:
     match block:
         case {"type": "tool_use", "input": dict(arguments)}:
             # Pass it as text, or `parse_messages` would drop its nulls as Parquet padding.
-            return block | {"input": to_text(arguments)}
+            return block | {"input": to_json_text(arguments)}
         case {"type": "tool_result", "content": []}:
             return block | {"content": ""}
     return block
@@ -156,7 +156,7 @@ def _call_block(call: ToolCall) -> Json:
     return {"type": "tool_use", "id": call["id"], "name": name, "input": arguments}
 
 
-def _ending(choice: Choice) -> Json:
+def _ending(choice: ChatChoice) -> Json:
     stop_string = choice.stop_string if choice.finish == "stop" else None
     reason = "stop_sequence" if stop_string else _STOP_REASONS[choice.finish]
     return {"stop_reason": reason, "stop_sequence": stop_string}

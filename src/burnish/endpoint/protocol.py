@@ -33,7 +33,7 @@ class ChatRequest:
 
 
 @dataclass(frozen=True)
-class Choice:
+class ChatChoice:
     """One sampled reply, as a client receives it."""
 
     message: Message
@@ -50,7 +50,7 @@ class Choice:
 class ChatResult:
     """The replies to one request."""
 
-    choices: Sequence[Choice]
+    choices: Sequence[ChatChoice]
 
     @property
     def prompt_ids(self) -> TokenIds:

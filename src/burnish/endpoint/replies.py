@@ -8,7 +8,7 @@ from burnish.chat.chat_format import ChatFormat, Reply
 from burnish.chat.literals import parse_literal
 from burnish.chat.thinking import CLOSE, OPEN, whole_reply
 from burnish.chat.tool_calls import ParsedCall
-from burnish.endpoint.protocol import Choice
+from burnish.endpoint.protocol import ChatChoice
 from burnish.types import Message, Trajectory
 
 
@@ -19,7 +19,7 @@ def build_choice(
     stop: Sequence[str],
     call_id_seed: str,
     is_live: bool = False,
-) -> Choice:
+) -> ChatChoice:
     """Separate a reply's reasoning, content and tool calls, and cut its text at a stop string.
 
     `reply` is the parsed `trajectory`. The same `call_id_seed` gives the calls the same ids.
@@ -51,7 +51,7 @@ def build_choice(
             call.as_tool_call() | {"id": f"call_{digest[:24]}"}
         )
     is_cut_off = trajectory.finish == "length" and stop_string is None
-    return Choice(
+    return ChatChoice(
         message,
         "length" if is_cut_off else "tool_calls" if calls else "stop",
         trajectory,

@@ -14,12 +14,12 @@ from burnish.endpoint.fields import (
     UNCONSTRAINED,
     Body,
     Json,
-    TokenLimit,
+    MaxTokens,
     Unsupported,
     read_messages,
     read_tools,
     refuse,
-    to_text,
+    to_json_text,
 )
 from burnish.endpoint.protocol import ChatRequest, ChatResult, RequestError
 from burnish.endpoint.response_store import ResponseStore, item_id
@@ -44,7 +44,7 @@ class _Body(Body):
     store: bool = True
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
-    max_output_tokens: TokenLimit | None = None
+    max_output_tokens: MaxTokens | None = None
     reasoning: Json = {}
     text: Json = {}
     include: list[str] = []
@@ -112,7 +112,7 @@ class ModelResponse(ApiExchange):
             yield from self._text_events(0, "content", "")
         yield from self._finish_text("completed" if calls else status)
         for call in calls:
-            name, arguments = call["function"]["name"], to_text(call["function"]["arguments"])
+            name, arguments = call["function"]["name"], to_json_text(call["function"]["arguments"])
             yield self._add_item(
                 "fc", type="function_call", call_id=call["id"], name=name, arguments=""
             )

@@ -7,7 +7,13 @@ from dataclasses import replace
 
 from burnish.agents.prompts import build_conversation, check_vocabulary
 from burnish.config.schema import RolloutConfig
-from burnish.endpoint.protocol import PROMPT_TOO_LONG, ChatRequest, ChatResult, Choice, RequestError
+from burnish.endpoint.protocol import (
+    PROMPT_TOO_LONG,
+    ChatChoice,
+    ChatRequest,
+    ChatResult,
+    RequestError,
+)
 from burnish.endpoint.replies import build_choice
 from burnish.errors import UserError
 from burnish.inference.builtin_sampler import BuiltinSampler
@@ -85,7 +91,7 @@ class ServingSession:
         tools: Sequence[ToolSchema],
         stop: Sequence[str],
         is_live: bool,
-    ) -> Choice:
+    ) -> ChatChoice:
         tokens, prompt_text = trajectory.response_ids, trajectory.prompt_text
         reply = self._chat.parse_reply(tokens, prompt_text, tools)
         return build_choice(self._chat, trajectory, reply, stop, secrets.token_hex(), is_live)
@@ -115,7 +121,7 @@ class ServingSession:
             self._streams -= 1
 
 
-def _hold_back(choice: Choice, characters: int) -> Choice:
+def _hold_back(choice: ChatChoice, characters: int) -> ChatChoice:
     """Remove the end of an unfinished reply, which later tokens may change."""
 
     def settled(text: str) -> str:

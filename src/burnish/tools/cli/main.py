@@ -57,7 +57,7 @@ _SERVED = _argument("MODEL | RUN | CHECKPOINT", "What to serve, such as runs/qui
 _SAVED = _argument("RUN | CHECKPOINT", "A checkpoint, or a run folder for its newest checkpoint.")
 
 Arguments = Annotated[list[str] | None, _CONFIG]
-Overrides = Annotated[list[str] | None, _argument("[key=value ...]")]
+OverrideArguments = Annotated[list[str] | None, _argument("[key=value ...]")]
 Limit = Annotated[
     int | None, Option(metavar="N", min=1, help="Use only the first N tasks of each source.")
 ]
@@ -234,7 +234,7 @@ def generate(
 @app.command()
 def serve(
     source: Annotated[str, _SERVED],
-    settings: Overrides = None,
+    settings: OverrideArguments = None,
     port: Annotated[
         int, Option(min=0, max=65535, help="The port on 127.0.0.1. 0 picks a free one.")
     ] = 8000,
@@ -279,7 +279,7 @@ def export(
 
 @app.command(context_settings={"ignore_unknown_options": True})
 def verl(
-    options: Overrides = None,
+    options: OverrideArguments = None,
     only_print: Annotated[
         bool, Option("--print", help="Print the equivalent Burnish config, without training.")
     ] = False,

@@ -10,10 +10,10 @@ from burnish.rewards.math.extraction import final_answer, normal_form
 from burnish.tools.evaluation.statistics import compare_paired, estimate_mean, majority_at, pass_at
 from burnish.types import Episode, Group
 
-Scores = dict[str, Any]
+ScoreSummary = dict[str, Any]
 
 
-def score_groups(groups: Sequence[Group], passing: float) -> Scores:
+def score_groups(groups: Sequence[Group], passing: float) -> ScoreSummary:
     """Compute mean reward, pass@k and majority@k of graded responses, overall and by source.
 
     A response passes if its reward is at least `passing`.
@@ -25,7 +25,7 @@ def score_groups(groups: Sequence[Group], passing: float) -> Scores:
     return _compute_scores(groups, passing) | {"sources": sources, "by_task": by_task}
 
 
-def compare_models(groups: Sequence[Group], baseline: Sequence[Group]) -> Scores | None:
+def compare_models(groups: Sequence[Group], baseline: Sequence[Group]) -> ScoreSummary | None:
     """Compute the paired difference in mean reward, `groups` minus `baseline`.
 
     Uses the tasks on which both models have a graded response. Returns None if there are none.
@@ -39,14 +39,16 @@ def compare_models(groups: Sequence[Group], baseline: Sequence[Group]) -> Scores
         g for g in groups if g.graded_rewards and (g.task.source, g.task.origin) in baseline_means
     ]
 
-    def difference(subset: Sequence[Group]) -> Scores:
+    def difference(subset: Sequence[Group]) -> ScoreSummary:
         against = [baseline_means[g.task.source, g.task.origin] for g in subset]
         return compare_paired([fmean(g.graded_rewards) for g in subset], against)._asdict()
 
     return difference(shared) | {"sources": _by_source(shared, difference)} if shared else None
 
 
-def _by_source(groups: Sequence[Group], score: Callable[[Sequence[Group]], Scores]) -> Scores:
+def _by_source(
+    groups: Sequence[Group], score: Callable[[Sequence[Group]], ScoreSummary]
+) -> ScoreSummary:
     """Score each data source's groups. A single source is split by any `data_source` column."""
     is_single_source = len({group.task.source for group in groups}) == 1
     found = defaultdict(list)
@@ -56,7 +58,7 @@ def _by_source(groups: Sequence[Group], score: Callable[[Sequence[Group]], Score
     return {name: score(subset) for name, subset in found.items()}
 
 
-def _compute_scores(groups: Sequence[Group], passing: float) -> Scores:
+def _compute_scores(groups: Sequence[Group], passing: float) -> ScoreSummary:
     from burnish.telemetry.metrics import means  # That module imports torch.
 
     episodes = [episode for group in groups for episode in group.episodes]
@@ -64,7 +66,7 @@ def _compute_scores(groups: Sequence[Group], passing: float) -> Scores:
     samples = len(groups[0].episodes)
     votes = list(map(_collect_votes, groups, passed)) if samples > 1 else []
 
-    def by_k(min_k: int, task_score: Callable[[int, int], float]) -> Scores:
+    def by_k(min_k: int, task_score: Callable[[int, int], float]) -> ScoreSummary:
         """Average `task_score(k, task index)` over tasks, for k a power of two or `samples`."""
         ks = [k for k in range(min_k, samples + 1) if k.bit_count() == 1 or k == samples]
         values = {k: [task_score(k, n) for n, x in enumerate(passed) if len(x) >= k] for k in ks}
@@ -109,7 +111,7 @@ def _extract_vote(episode: Episode) -> str:
     return normal_form(answer or "") or repr(text.strip())
 
 
-def format_scores(result: Scores) -> Iterator[str]:
+def format_scores(result: ScoreSummary) -> Iterator[str]:
     """Yield the lines of the tables that describe the result of an evaluation."""
     settings = result["settings"]
     others = settings["rewards"] or [settings["agent"]]
@@ -140,12 +142,12 @@ def format_scores(result: Scores) -> Iterator[str]:
     yield from (f"  {name}: {_format_difference(row)}" for name, row in _per_source(difference))
 
 
-def _per_source(scores: Scores) -> list[tuple[str, Scores]]:
+def _per_source(scores: ScoreSummary) -> list[tuple[str, ScoreSummary]]:
     """List each source's scores, or nothing if there is only one source."""
     return list(scores["sources"].items()) if len(scores["sources"]) > 1 else []
 
 
-def _format_table(title: str, scores: Scores) -> Iterator[str]:
+def _format_table(title: str, scores: ScoreSummary) -> Iterator[str]:
     notes = {
         f"{scores['length']:.0f} tokens per response": True,
         f"{scores['truncated']:.0%} cut off": scores["truncated"],
@@ -163,11 +165,11 @@ def _format_table(title: str, scores: Scores) -> Iterator[str]:
     yield from (f"  {name:12} {mean:.3f}" for name, mean in scores["extra"].items())
 
 
-def _format_difference(row: Scores) -> str:
+def _format_difference(row: ScoreSummary) -> str:
     counts = f"better on {row['better']} of {row['tasks']} tasks, worse on {row['worse']}"
     return f"{_format_interval(row, '+.3f')}  {counts}; p = {row['p_value']:.2g}"
 
 
-def _format_interval(row: Scores, spec: str) -> str:
+def _format_interval(row: ScoreSummary, spec: str) -> str:
     bounds = "" if row["low"] is None else f"  [{row['low']:{spec}}, {row['high']:{spec}}]"
     return f"{row['mean']:{spec}}{bounds}"

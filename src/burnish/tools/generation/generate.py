@@ -31,7 +31,7 @@ from burnish.runs.identity import FREE_KEYS
 from burnish.runs.migrations import migrate_data_config, row_migration
 from burnish.telemetry.console import printable
 from burnish.tools.evaluation.settings import check_new_file
-from burnish.tools.generation.journal import Journal, Row, open_journal
+from burnish.tools.generation.journal import Journal, OutputRow, open_journal
 from burnish.tools.saved_models import find_split_version, open_saved_models
 from burnish.types import Group, Message, Sampling, TokenizedTask, ToolSchema
 
@@ -55,7 +55,7 @@ class Selection(NamedTuple):
     def needs_reward(self) -> bool:
         return self.best or self.correct
 
-    def apply(self, rows: list[Row]) -> list[Row]:
+    def apply(self, rows: list[OutputRow]) -> list[OutputRow]:
         """Return those of one task's responses that should be written.
 
         Unfinished responses are dropped by default, since SFT on them teaches a model to stop
@@ -144,7 +144,7 @@ def _sample(
         size = math.ceil(_BATCH_RESPONSES / samples)
 
 
-def _make_rows(group: Group, tools: list[ToolSchema]) -> list[Row]:
+def _make_rows(group: Group, tools: list[ToolSchema]) -> list[OutputRow]:
     """Make a row of SFT data for each of a task's responses.
 
     The task's own columns are nested under `row`. At the top level, SFT would mistake a column such

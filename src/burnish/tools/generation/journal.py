@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 from burnish.errors import UserError
 from burnish.runs.atomic import writing
 
-Row = dict[str, Any]
+OutputRow = dict[str, Any]
 
 _MAGIC = b'{"burnish_generate": '
 
@@ -55,12 +55,12 @@ class Journal:
                 f"`{changed[0]}`. Undo that to resume it, or give another --output."
             )
 
-    def add(self, task: int, rows: list[Row], failed: bool) -> None:
+    def add(self, task: int, rows: list[OutputRow], failed: bool) -> None:
         """Store a task's responses. If its grading or its episodes `failed`, a resume redoes it."""
         offset = self._append({"task": task, "failed": failed, "rows": rows})
         self._register(task, failed, offset)
 
-    def tasks(self) -> Iterator[list[Row]]:
+    def tasks(self) -> Iterator[list[OutputRow]]:
         """Yield each task's responses, in the order of the tasks."""
         for _, offset in sorted(self._offsets.items()):
             self._file.seek(offset)
