@@ -176,7 +176,7 @@ def test_with_a_critic_one_set_of_gradients_is_counted_and_held():
 def test_a_shared_prompts_last_token_predicts_each_responses_first_token():
     batch = pack([parts.make_trajectory((1, 2), r) for r in ((5, 6), (3, 4, 9))], share=True)
     assert batch.tree.tokens == [1, 2, 3, 4, 5]
-    assert (batch.sources, batch.targets) == ([1, 4, 1, 2, 3], [5, 6, 3, 4, 9])
+    assert (batch.predictor_rows, batch.targets) == ([1, 4, 1, 2, 3], [5, 6, 3, 4, 9])
 
 
 @pytest.mark.parametrize("share", [True, False])

@@ -22,9 +22,9 @@ class Backend:
     def check_supported(self, policy: PreTrainedModel, teacher: PreTrainedModel | None) -> None:
         """Reject or log unsupported settings before workers start. The models have no weights."""
 
-    def create_placement(self, neighbors: int, dims: ParallelDims) -> ShardedPlacement:
+    def create_placement(self, local_processes: int, dims: ParallelDims) -> ShardedPlacement:
         """Create the object that loads and shards this rank's models. All ranks must call this."""
-        return ShardedPlacement(neighbors, dims)
+        return ShardedPlacement(local_processes, dims)
 
 
 def find_backend(config: Config) -> Backend:

@@ -23,7 +23,7 @@ class MicroBatch:
     """
 
     tree: PrefixTree
-    sources: list[int]
+    predictor_rows: list[int]
     """For each scored token, the index in the row of the token that predicts it."""
     targets: list[int]
     """The ids of the scored tokens."""
@@ -36,7 +36,7 @@ class MicroBatch:
     """Looks up the logits that were already computed during sampling."""
     layer_context: LayerContext | None = None
     """A context around each decoder layer, which records or replays MoE routing."""
-    samples: list[int] | None = None
+    sample_ids: list[int] | None = None
     """Each token's sample id, which seeds the compression codec. None without a codec."""
     boundary_hook: BoundaryHook | None = None
     """Set if hidden states are to be compressed between layers."""
@@ -57,10 +57,10 @@ class MicroBatch:
 
     def score(self, network: Network) -> Scores:
         """Compute the targets' log-probs and entropies, on a network without model parallelism."""
-        sources, targets = network.ids(self.sources), network.ids(self.targets)
+        predictor_rows, targets = network.ids(self.predictor_rows), network.ids(self.targets)
         with network.autocast_context(), self.compressing(network):
             features = network.features(self.tree, self.recompute, self.layer_context)
-            chosen = features.index_select(0, sources)
+            chosen = features.index_select(0, predictor_rows)
             return network.head.score(
                 chosen, targets, self.distribution, head_lookup=self.cached_logits
             )

@@ -103,7 +103,7 @@ class PipelineStage:
             local_features = hf_head.run_to_head(module, network.head, inputs)[0][0]
             # The context ranks divide the head's work evenly, even if the first holds only prompt
             # tokens. All of them get all the scores, because a loss may depend on a whole response.
-            sources = context.own(network.ids(batch.sources), 0)
+            sources = context.own(network.ids(batch.predictor_rows), 0)
             targets = context.own(network.ids(batch.targets), 0)
             features = context.gather(sequence.gather(local_features, 0), 0)
             features = features.index_select(0, sources)

@@ -252,7 +252,7 @@ def _bind_measurement(
     return partial(
         measure_token_budget,
         network,
-        neighbors=placement.neighbors,
+        local_processes=placement.local_processes,
         probe_context=placement.probe_context,
         max_seq_len=max_length,
     )

@@ -48,7 +48,7 @@ class RemoteLearner:
     sleep_samplers: Callable[[], None]
     """Frees the memory of samplers that share the learner's devices. Called before each pass."""
     transfer: WeightTransfer[Any]
-    changes: int = 0
+    revision: int = 0
     """How many times the weights have been updated or restored."""
 
     def score(self, trajectories: Sequence[Trajectory]) -> list[Scores]:
@@ -62,7 +62,7 @@ class RemoteLearner:
 
     def update(self, examples: Sequence[Example], loss: Loss, lr: float) -> Update:
         self.sleep_samplers()
-        self.changes += 1
+        self.revision += 1
         units = [example.trajectories for example in examples]
         assignment, batches = self._balance(examples)
         calls = [MODELS[self.role].rpc(Learner.update, batch, loss, lr) for batch in batches]
@@ -82,12 +82,12 @@ class RemoteLearner:
     def step(self, lr: float) -> Metrics:
         """Run `TorchLearner.step` on the ranks. Each of them gets the global gradient norm."""
         self.sleep_samplers()
-        self.changes += 1
+        self.revision += 1
         model = WorkerObject[TorchLearner](self.role)
         return self.ranks.call_all(model.rpc(TorchLearner.step, lr))[0]
 
     def weights(self) -> "RemoteWeights":
-        return RemoteWeights(self, self.changes)
+        return RemoteWeights(self, self.revision)
 
     def largest_weight(self) -> float:
         self.sleep_samplers()
@@ -104,7 +104,7 @@ class RemoteLearner:
         return finish
 
     def restore(self, folder: Path) -> None:
-        self.changes += 1
+        self.revision += 1
         self.ranks.call_all(MODELS[self.role].rpc(Learner.restore, folder), may_stall=True)
 
     def export(self, folder: Path) -> None:
@@ -128,14 +128,16 @@ class RemoteWeights:
     """A handle on one version of the learner's weights, which stay on the ranks until sent."""
 
     learner: RemoteLearner
-    changes: int
+    revision: int
 
     def send(self, replicas: Sequence[Replica]) -> SyncResult[Replica] | None:
         learner = self.learner
-        if learner.changes != self.changes:  # Check first, so as not to wait for an update's lock.
+        if (
+            learner.revision != self.revision
+        ):  # Check first, so as not to wait for an update's lock.
             return None
         with learner.ranks.lock:
-            return learner.transfer.send(replicas) if learner.changes == self.changes else None
+            return learner.transfer.send(replicas) if learner.revision == self.revision else None
 
 
 def _restore_order(

@@ -111,10 +111,12 @@ class TorchScorer:
                 batch.layer_context = router_stats.layer_context(
                     tree, [member.routes for member in real]
                 )
-            if self.boundary_hooks and (stamp := members[0].stamp) and batch.samples:
+            if self.boundary_hooks and (stamp := members[0].stamp) and batch.sample_ids:
                 make_hook = self.boundary_hooks.for_micro_batch
-                batch.boundary_hook = make_hook(stamp.step, tree, batch.samples, token_weight)
-            with self.network.hook.around_micro_batch(tree, batch.sources) as batch.cached_logits:
+                batch.boundary_hook = make_hook(stamp.step, tree, batch.sample_ids, token_weight)
+            with self.network.hook.around_micro_batch(
+                tree, batch.predictor_rows
+            ) as batch.cached_logits:
                 yield batch  # The hook also covers the layers that the backward pass recomputes.
 
     def _reduce_memory(self) -> str | None:
@@ -138,14 +140,16 @@ class TorchScorer:
 
 def pack(trajectories: Sequence[Trajectory], share: bool) -> MicroBatch:
     """Pack trajectories into one micro-batch. With `share`, a common prefix is stored once."""
-    tree, samples = build_tree([_input_ids(x) for x in trajectories], share), None
+    tree, sample_ids = build_tree([_input_ids(x) for x in trajectories], share), None
     if trajectories[0].stamp:
-        samples = [value // _SAMPLE_ID_STRIDE for value in tree.tokens]
+        sample_ids = [value // _SAMPLE_ID_STRIDE for value in tree.tokens]
         tree = replace(tree, tokens=[value % _SAMPLE_ID_STRIDE for value in tree.tokens])
     scored = [(t, path, t.sampled) for t, path in zip(trajectories, tree.paths, strict=True)]
-    sources = [path[len(t.prompt_ids) - 1 + i] for t, path, indices in scored for i in indices]
+    predictor_rows = [
+        path[len(t.prompt_ids) - 1 + i] for t, path, indices in scored for i in indices
+    ]
     targets = [t.response_ids[i] for t, _, indices in scored for i in indices]
-    return MicroBatch(tree, sources, targets, samples=samples)
+    return MicroBatch(tree, predictor_rows, targets, sample_ids=sample_ids)
 
 
 def split(units: Units, budget: int, share: bool) -> list[MicroBatchPlan]:

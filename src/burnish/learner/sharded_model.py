@@ -71,10 +71,10 @@ class ModelPlacement:
     """Whether activation checkpointing covers every layer. Micro-batch sizes depend on this."""
     dims: ParallelDims | None = None
 
-    def __init__(self, device: torch.device, neighbors: int = 1) -> None:
-        """`neighbors` counts the processes with models on this machine, including this one."""
+    def __init__(self, device: torch.device, local_processes: int = 1) -> None:
+        """`local_processes` counts the processes with models on this machine, this one too."""
         self.device = device
-        self.neighbors = neighbors
+        self.local_processes = local_processes
 
     def load(self, settings: ModelConfig) -> PreTrainedModel:
         """Read a model from its files."""
@@ -152,9 +152,13 @@ class _ShardLoadingPlacement(ModelPlacement):
     """The base class of placements that load only this rank's shard of each weight."""
 
     def __init__(
-        self, device: torch.device, neighbors: int, layout: ParallelConfig, world: ParallelAxis
+        self,
+        device: torch.device,
+        local_processes: int,
+        layout: ParallelConfig,
+        world: ParallelAxis,
     ) -> None:
-        super().__init__(device, neighbors)
+        super().__init__(device, local_processes)
         self._layout, self._world = layout, world
         self._loaded_shards: dict[Tensor, LoadedShard] = {}
 
@@ -239,8 +243,8 @@ class ShardedPlacement(_ShardLoadingPlacement):
 
     dims: ParallelDims
 
-    def __init__(self, neighbors: int, dims: ParallelDims) -> None:
-        super().__init__(dims.device, neighbors, dims.layout, dims.world)
+    def __init__(self, local_processes: int, dims: ParallelDims) -> None:
+        super().__init__(dims.device, local_processes, dims.layout, dims.world)
         self.shards, self.dims = dims.world.size // dims.replicas.size, dims
         self._prepared: dict[PreTrainedModel, tuple[PreTrainedModel, ModelWeights]] = {}
         """For each sharded module: a skeleton with the unsharded shapes, and its weights."""
@@ -342,9 +346,9 @@ class SamplerPlacement(_ShardLoadingPlacement):
     """
 
     def __init__(
-        self, device: torch.device, neighbors: int, axis: ParallelAxis, sharded_learner: bool
+        self, device: torch.device, local_processes: int, axis: ParallelAxis, sharded_learner: bool
     ) -> None:
-        super().__init__(device, neighbors, sampler_parallel.sampler_layout(axis), axis)
+        super().__init__(device, local_processes, sampler_parallel.sampler_layout(axis), axis)
         self.shards, self._sharded_learner = axis.size, sharded_learner
 
     def load_policy(self, settings: ModelConfig) -> PreTrainedModel:

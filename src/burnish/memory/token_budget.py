@@ -128,7 +128,7 @@ def measure_token_budget(
     reuse_tokens: int | None = None,
     cast_copies: float = 1,
     decoding_bytes: float = 0,
-    neighbors: int = 1,
+    local_processes: int = 1,
     probe_context: Callable[[PreTrainedModel], AbstractContextManager[object]] = nullcontext,
     max_seq_len: int = 0,
 ) -> TokenBudget:
@@ -140,7 +140,7 @@ def measure_token_budget(
         reuse_tokens: The activation cache's size. By default it gets a third of the spare memory.
         cast_copies: The copies in the compute dtype that a pass makes of each float32 parameter.
         decoding_bytes: The memory that only sampling needs, besides the KV cache.
-        neighbors: The processes that share this machine's memory. It is ignored on a GPU.
+        local_processes: The processes that share this machine's memory. It is ignored on a GPU.
         probe_context: A context for the measuring passes. It may remove layers, and the results
             are then scaled up to the full depth.
         max_seq_len: The run's longest sequence, on which the memory of eager attention depends.
@@ -149,7 +149,9 @@ def measure_token_budget(
     cast = cast_copies * accounting.cast_bytes_per_parameter(network.dtype.itemsize)
     counts = frozen.count_weights(network.module)
     resident = counts.total * (4 * copies + cast) - counts.compact * cast
-    total = available_memory(network.device) // (neighbors if network.device.type == "cpu" else 1)
+    total = available_memory(network.device) // (
+        local_processes if network.device.type == "cpu" else 1
+    )
     usable = accounting.usable_bytes(total, network.device.type)
     if resident + decoding_bytes > usable:
         log.warning(

@@ -55,7 +55,7 @@ class MegatronBackend(Backend):
             if config.parallel.tensor > 1 and not config.parallel.sequence:
                 log.info("Sequence parallelism is turned on, since Megatron needs it for MoE.")
 
-    def create_placement(self, neighbors: int, dims: ParallelDims) -> ShardedPlacement:
+    def create_placement(self, local_processes: int, dims: ParallelDims) -> ShardedPlacement:
         try:  # Megatron always creates its tensors on the current CUDA device.
             current = torch.device(torch.cuda.current_device()).type
         except (AssertionError, RuntimeError):
@@ -67,7 +67,7 @@ class MegatronBackend(Backend):
         logging.getLogger("megatron").setLevel(logging.ERROR)
         from burnish.backends.megatron.sharded_model import MegatronPlacement
 
-        return MegatronPlacement(self.config, neighbors, dims, self._recomputes_all_layers())
+        return MegatronPlacement(self.config, local_processes, dims, self._recomputes_all_layers())
 
     def _recomputes_all_layers(self) -> bool:
         options = self.config.train.backend_options

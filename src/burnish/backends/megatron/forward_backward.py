@@ -136,10 +136,10 @@ class MegatronForwardBackward(ParallelForwardBackward):
             hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden)
         else:
             hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden)
-        ids, count = self.network.ids, len(batch.sources)
-        own = [n for n, source in enumerate(batch.sources) if source in packed.rows]
+        ids, count = self.network.ids, len(batch.predictor_rows)
+        own = [n for n, source in enumerate(batch.predictor_rows) if source in packed.rows]
         # Score one dummy token too, so that a rank without scored tokens has a backward pass.
-        rows = ids([*(packed.rows[batch.sources[n]] for n in own), 0])
+        rows = ids([*(packed.rows[batch.predictor_rows[n]] for n in own), 0])
         targets = ids([*(batch.targets[n] for n in own), 0])
         with self.network.autocast_context():
             features = hidden[:, 0].index_select(0, rows).float()

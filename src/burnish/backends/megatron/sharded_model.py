@@ -52,10 +52,10 @@ class MegatronPlacement(ShardedPlacement):
     """Holds one learner rank's models as Megatron `GPTModel` chunks."""
 
     def __init__(
-        self, config: Config, neighbors: int, dims: ParallelDims, recomputes: bool
+        self, config: Config, local_processes: int, dims: ParallelDims, recomputes: bool
     ) -> None:
         self._configs = configs = MegatronConfigs(config, dims.device)
-        super().__init__(neighbors, model.init_process_groups(config, dims))
+        super().__init__(local_processes, model.init_process_groups(config, dims))
         self.recomputes, self._traffic = recomputes, Counter[Direction]()
         log.info(
             "The learner is Megatron-Core %s, with %s layers%s.",
