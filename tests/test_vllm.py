@@ -6,7 +6,7 @@ import psutil
 import pytest
 import torch
 
-from burnish.inference.engines.server import EngineServer
+from burnish.inference.engines.client import EngineClient
 from burnish.training.rl import RLTrainer
 from tests.support import stock, workers
 from tests.support.gradient import ONE_SGD_STEP
@@ -69,8 +69,8 @@ def test_an_adapter(train, on_vllm):
 
 def test_weights_change_between_tokens(train, on_vllm, monkeypatch):
     """Each update waits until the next step's first response is back, with others under way."""
-    chunks, parse = [], EngineServer._parse_chunk
-    monkeypatch.setattr(EngineServer, "_parse_chunk", lambda *x: chunks.append(x) or parse(*x))
+    chunks, parse = [], EngineClient._parse_chunk
+    monkeypatch.setattr(EngineClient, "_parse_chunk", lambda *x: chunks.append(x) or parse(*x))
 
     def wait():
         seen = len(chunks)

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from burnish.errors import first_line, is_out_of_memory
-from burnish.model.environment import environment_variable
+from burnish.model.env_vars import environment_variable
 from burnish.types import TokenIds
 
 TOLERANCE = 1e-4

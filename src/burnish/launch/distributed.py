@@ -43,9 +43,9 @@ from burnish.types import Metrics
 from burnish.weight_sync import WeightTransfer
 from burnish.weight_sync.colocated import ColocatedTransfer
 from burnish.weight_sync.dedicated import DedicatedTransfer
-from burnish.workers.environment import require_shared_file
 from burnish.workers.handle import WorkerGroup
 from burnish.workers.local_launcher import LocalLauncher
+from burnish.workers.node import require_shared_file
 from burnish.workers.pool import Launcher, WorkerPool, WorkerSlot, worker_slots_for
 from burnish.workers.remote_grading import make_remote_grading_pool
 from burnish.workers.rpc import rpc

@@ -13,6 +13,7 @@ from burnish.config.schema import Config
 from burnish.distributed.parallel_dims import reporting_ranks
 from burnish.distributed.rendezvous import LOOPBACK_INTERFACES
 from burnish.errors import SamplerLost, UserError
+from burnish.inference.engines.client import EngineClient
 from burnish.inference.engines.process import ENGINE, EngineProcess, ManagedEngine, find_program
 from burnish.inference.engines.protocol import (
     EngineLaunchSpec,
@@ -20,7 +21,6 @@ from burnish.inference.engines.protocol import (
     TransferKind,
     as_arguments,
 )
-from burnish.inference.engines.server import EngineServer
 from burnish.inference.engines.sglang import Sglang
 from burnish.inference.engines.vllm import Vllm
 from burnish.launch.worker_roles import MODELS, RankSpec
@@ -30,8 +30,8 @@ from burnish.weight_sync import WeightTransfer
 from burnish.weight_sync.vllm_ipc import IpcTransfer
 from burnish.weight_sync.vllm_sglang import EngineTransfer
 from burnish.weight_sync.vllm_sglang_broadcast import DirectTransfer
-from burnish.workers.environment import environment_for_gpus
 from burnish.workers.handle import WorkerGroup
+from burnish.workers.node import environment_for_gpus
 from burnish.workers.pool import WorkerPool
 from burnish.workers.rpc_server import RPC_SERVER, RpcServer
 
@@ -50,7 +50,7 @@ def start_engines(
     chat: ChatFormat,
     folder: Path,
     dtype: str,
-) -> tuple[list[EngineServer], EngineTransfer]:
+) -> tuple[list[EngineClient], EngineTransfer]:
     """Start the servers, or attach to `engine.urls`. Returns them, and their weight transfer.
 
     The servers that this starts are stopped when `stack` closes.
@@ -83,10 +83,10 @@ def start_engines(
         return scores[reporting_ranks(config.parallel)[0]]
 
     servers = [
-        EngineServer(f"{protocol.title} {name}", protocol, config, chat, engine)
+        EngineClient(f"{protocol.title} {name}", protocol, config, chat, engine)
         for name, engine in engines.items()
     ]
-    direct: dict[TransferKind, WeightTransfer[EngineServer]] = {
+    direct: dict[TransferKind, WeightTransfer[EngineClient]] = {
         "broadcast": DirectTransfer(ranks),
         "ipc": IpcTransfer(ranks, config.engine.gpus),
     }

@@ -12,7 +12,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.pytorch_utils import Conv1D
 
 from burnish.model import experts
-from burnish.model.environment import environment_variable
+from burnish.model.env_vars import environment_variable
 from burnish.model.head import LogProbHead
 from burnish.model.hf_layers import Forwards, override_forwards, text_modules
 

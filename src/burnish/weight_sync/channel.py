@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from burnish.distributed.rendezvous import Rendezvous
-from burnish.model.environment import environment_variable
+from burnish.model.env_vars import environment_variable
 from burnish.workers.handle import WorkerHandle
 from burnish.workers.rpc import WorkerObject
 

@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
 
 from burnish.errors import BurnishError, SamplerLost, UserError, first_line
+from burnish.inference.engines.client import EngineClient
 from burnish.inference.engines.protocol import TensorSpec
-from burnish.inference.engines.server import EngineServer
 from burnish.inference.engines.vllm import IpcHandle, Vllm
 from burnish.inference.replicas import call_each
 from burnish.learner.checkpoint import ModelCheckpointer
@@ -47,13 +47,13 @@ class IpcTransfer:
     ranks: WorkerGroup
     gpus_per_server: int
 
-    def send(self, servers: Sequence[EngineServer]) -> SyncResult[EngineServer]:
-        lost: dict[EngineServer, SamplerLost] = {}
+    def send(self, servers: Sequence[EngineClient]) -> SyncResult[EngineClient]:
+        lost: dict[EngineClient, SamplerLost] = {}
 
-        def alive() -> list[EngineServer]:
+        def alive() -> list[EngineClient]:
             return [server for server in servers if server not in lost]
 
-        def on_servers(call: Callable[[EngineServer], None]) -> None:
+        def on_servers(call: Callable[[EngineClient], None]) -> None:
             lost.update(call_each(alive(), partial(_call_with_hint, call))[1])
 
         size = 0
@@ -64,27 +64,27 @@ class IpcTransfer:
             size += buckets[0].size
         on_servers(lambda server: server.post(Vllm.end_update))
         self.ranks.call_all(IPC_SENDER.rpc(IpcSender.finish))
-        on_servers(EngineServer.wake)
+        on_servers(EngineClient.wake)
         return SyncResult(size, lost)
 
-    def _share_next_bucket(self, servers: Sequence[EngineServer]) -> list[SharedBucket]:
+    def _share_next_bucket(self, servers: Sequence[EngineClient]) -> list[SharedBucket]:
         """Return each rank's copy of the next bucket, or an empty list after the last one."""
         read = {rank for server in servers for rank in self._ranks_of(server)}
         ranks = range(len(self.ranks.workers))
         calls = [IPC_SENDER.rpc(IpcSender.share_next_bucket, rank in read) for rank in ranks]
         return list(filter(None, self.ranks.call_per_rank(calls)))
 
-    def _load_bucket(self, buckets: Sequence[SharedBucket], server: EngineServer) -> None:
+    def _load_bucket(self, buckets: Sequence[SharedBucket], server: EngineClient) -> None:
         handles = {gpu: x for n in self._ranks_of(server) for gpu, x in buckets[n].handles.items()}
         server.post(Vllm.receive_ipc(buckets[0].tensors, handles))
 
-    def _ranks_of(self, server: EngineServer) -> range:
+    def _ranks_of(self, server: EngineClient) -> range:
         """Return the learner ranks whose GPUs a server shares. The first of them started it."""
         assert server.managed
         return range(server.managed.slot, server.managed.slot + self.gpus_per_server)
 
 
-def _call_with_hint(call: Callable[[EngineServer], None], server: EngineServer) -> None:
+def _call_with_hint(call: Callable[[EngineClient], None], server: EngineClient) -> None:
     """Run one step of the transfer on a server. An error suggests another kind of transfer."""
     try:
         call(server)
@@ -93,7 +93,7 @@ def _call_with_hint(call: Callable[[EngineServer], None], server: EngineServer) 
         raise type(error)(f"{str(error).rstrip('.')}. {hint}") from None
 
 
-def _begin_update(server: EngineServer) -> None:
+def _begin_update(server: EngineClient) -> None:
     server.sleep()  # This also pauses it, and clears its prefix cache.
     for request in (Vllm.wake_weights, Vllm.prepare_ipc, Vllm.begin_update):
         server.post(request)

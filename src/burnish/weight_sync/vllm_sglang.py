@@ -21,7 +21,7 @@ from torch import Tensor
 from burnish.config.peft_settings import ADAPTER_WEIGHTS
 from burnish.config.schema import Config
 from burnish.errors import UserError
-from burnish.inference.engines.server import EngineServer
+from burnish.inference.engines.client import EngineClient
 from burnish.inference.partial_rollout import ResponseChunk
 from burnish.inference.replicas import call_each
 from burnish.learner.checkpoint import ModelCheckpointer
@@ -56,15 +56,15 @@ class EngineTransfer:
         ranks: WorkerGroup,
         config: Config,
         run_folder: Path,
-        direct: WeightTransfer[EngineServer] | None,
+        direct: WeightTransfer[EngineClient] | None,
         dtype: str,
         score: Callable[[Sequence[Trajectory]], list[Scores]],
     ) -> None:
         self._ranks, self._config, self._score = ranks, config, score
         self._direct = direct
         self._root = run_folder / _FOLDER
-        self._in_use: dict[EngineServer, Path] = {}
-        self._checked: defaultdict[tuple[EngineServer, int], set[str]] = defaultdict(set)
+        self._in_use: dict[EngineClient, Path] = {}
+        self._checked: defaultdict[tuple[EngineClient, int], set[str]] = defaultdict(set)
         """For each (server, start count), the layer types whose LoRA passed `_check_adapter`."""
         # With any of these settings, the engine may compute in another dtype than the learner.
         unknown_dtype = (
@@ -73,7 +73,7 @@ class EngineTransfer:
         self._tolerance = _TOLERANCE["bfloat16" if unknown_dtype else dtype]
         self.close()  # An interrupted run may have left files behind.
 
-    def send(self, replicas: Sequence[EngineServer]) -> SyncResult[EngineServer]:
+    def send(self, replicas: Sequence[EngineClient]) -> SyncResult[EngineClient]:
         sent = self._direct.send(replicas) if self._direct else self._send_through_storage(replicas)
         probes, lost = call_each([x for x in replicas if x not in sent.lost], self._probe)
         for server, probe in probes.items():
@@ -84,7 +84,7 @@ class EngineTransfer:
         """Delete the weight files."""
         shutil.rmtree(self._root, ignore_errors=True)
 
-    def _send_through_storage(self, servers: Sequence[EngineServer]) -> SyncResult[EngineServer]:
+    def _send_through_storage(self, servers: Sequence[EngineClient]) -> SyncResult[EngineClient]:
         """Write the weights to a new folder, have the servers load it, and delete unused ones."""
         folder = self._root / f"burnish-{uuid4().hex[:12]}"
         self._ranks.call_all(STORAGE_WRITER.rpc(StorageWriter.write, folder), may_stall=True)
@@ -94,18 +94,18 @@ class EngineTransfer:
             shutil.rmtree(old, ignore_errors=True)
         return SyncResult(sum(file.stat().st_size for file in folder.glob("*.safetensors")), lost)
 
-    def _load(self, server: EngineServer, folder: Path) -> None:
+    def _load(self, server: EngineClient, folder: Path) -> None:
         if self._config.model.lora.rank:
             _check_adapter(server, folder, self._checked[server, server.starts])
         server.load(folder)
 
-    def _probe(self, server: EngineServer) -> list[Trajectory]:
+    def _probe(self, server: EngineClient) -> list[Trajectory]:
         return [
             Trajectory.from_tokens(_PROBE_PROMPT, tuple(chunk.tokens), chunk.logprobs)
             for chunk in _sample_probe(server, self._config.rollout.distribution, _PROBE_SAMPLES)
         ]
 
-    def _compare_with_learner(self, server: EngineServer, probe: list[Trajectory]) -> None:
+    def _compare_with_learner(self, server: EngineClient, probe: list[Trajectory]) -> None:
         ours = [x for scores in self._score(probe) for x in scores.logprob.tolist()]
         theirs = [x for trajectory in probe for x in trajectory.logprobs]
         gap = fmean(abs(a - b) for a, b in zip(ours, theirs, strict=True))
@@ -133,7 +133,7 @@ class StorageWriter:
         release_memory(self.device)  # An engine may be about to wake up on this device.
 
 
-def _check_adapter(server: EngineServer, folder: Path, checked: set[str]) -> None:
+def _check_adapter(server: EngineClient, folder: Path, checked: set[str]) -> None:
     """Check that an engine applies each kind of layer in a LoRA adapter, and add it to `checked`.
 
     An engine may skip weights that it cannot place, without an error. Early in training, an
@@ -167,7 +167,7 @@ def _check_adapter(server: EngineServer, folder: Path, checked: set[str]) -> Non
 
 
 def _decode_with(
-    server: EngineServer, folder: Path, lora: dict[str, Tensor]
+    server: EngineClient, folder: Path, lora: dict[str, Tensor]
 ) -> list[ResponseChunk]:
     """Load a test LoRA adapter, and return its greedy tokens and log-probs on a fixed prompt."""
     test = folder.with_name(f"burnish-test-{uuid4().hex[:12]}")
@@ -187,7 +187,7 @@ def _kind_of(name: str) -> str:
 
 
 def _sample_probe(
-    server: EngineServer, distribution: Distribution, samples: int
+    server: EngineClient, distribution: Distribution, samples: int
 ) -> list[ResponseChunk]:
     sampling = Sampling(distribution, samples, _PROBE_TOKENS)
 

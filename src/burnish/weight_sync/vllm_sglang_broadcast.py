@@ -18,9 +18,9 @@ from torch import Tensor
 from burnish.config.schema import Config
 from burnish.distributed.rendezvous import LOOPBACK, start_tcp_store
 from burnish.errors import SamplerLost
+from burnish.inference.engines.client import EngineClient
 from burnish.inference.engines.process import free_port
 from burnish.inference.engines.protocol import HttpRequest, TensorSpec, TransferGroup
-from burnish.inference.engines.server import EngineServer
 from burnish.learner.checkpoint import ModelCheckpointer
 from burnish.protocols import SyncResult
 from burnish.weight_sync.channel import (
@@ -45,9 +45,9 @@ class DirectTransfer:
 
     def __init__(self, ranks: WorkerGroup) -> None:
         self._ranks = ranks
-        self._groups: dict[tuple[EngineServer, int], TransferGroup] = {}
+        self._groups: dict[tuple[EngineClient, int], TransferGroup] = {}
 
-    def send(self, servers: Sequence[EngineServer]) -> SyncResult[EngineServer]:
+    def send(self, servers: Sequence[EngineClient]) -> SyncResult[EngineClient]:
         """Pause each server in turn, broadcast the weights to it, and resume it."""
         (buckets, size), lost = self._buckets, {}
         for server in servers:
@@ -67,7 +67,7 @@ class DirectTransfer:
     def _buckets(self) -> tuple[list[list[TensorSpec]], int]:
         return self._ranks.call_all(DIRECT_SENDER.rpc(DirectSender.describe_buckets))[0]
 
-    def _group_with(self, server: EngineServer) -> TransferGroup:
+    def _group_with(self, server: EngineClient) -> TransferGroup:
         """Return the process group of rank 0 and a server. A restarted server gets a new one."""
         key = (server, server.starts)
         if key not in self._groups:
@@ -89,7 +89,7 @@ class DirectTransfer:
         self,
         call: RpcCall[str | None],
         group: TransferGroup,
-        server: EngineServer,
+        server: EngineClient,
         posts: Sequence[HttpRequest],
     ) -> None:
         """Run `call` on the ranks while another thread sends the requests `posts` to the server.

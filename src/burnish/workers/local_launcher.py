@@ -17,7 +17,7 @@ from burnish.distributed.rendezvous import LOOPBACK_INTERFACES, Rendezvous
 from burnish.errors import UserError
 from burnish.model.device import choose_device
 from burnish.plugins.awaiting import cores
-from burnish.workers.environment import environment_for_cpus, environment_for_gpus, visible_gpus
+from burnish.workers.node import environment_for_cpus, environment_for_gpus, visible_gpus
 from burnish.workers.pool import WorkerSlot
 from burnish.workers.rpc_server import serve_parent
 

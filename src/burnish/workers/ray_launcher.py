@@ -15,7 +15,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from burnish.config.schema import Config
 from burnish.distributed.rendezvous import LOOPBACK, LOOPBACK_INTERFACES, start_tcp_store
 from burnish.errors import BurnishError, UserError, first_line
-from burnish.workers.environment import environment_for_cpus
+from burnish.workers.node import environment_for_cpus
 from burnish.workers.pool import WorkerSlot, assign_bundles_by_node
 from burnish.workers.rpc_server import WorkerActor
 

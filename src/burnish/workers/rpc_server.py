@@ -26,7 +26,7 @@ from multiprocessing.connection import Connection
 from types import FrameType
 from typing import Any, NamedTuple
 
-from burnish.workers.environment import environment_for_gpus, find_interface, visible_gpus
+from burnish.workers.node import environment_for_gpus, find_interface, visible_gpus
 from burnish.workers.rpc import RpcFailure, RpcReply, WorkerObject, dumps
 
 MAIN_QUEUE = "main"

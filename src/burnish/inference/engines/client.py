@@ -38,7 +38,7 @@ _ssl_context = cache(httpx.create_ssl_context)  # Creating one is slow.
 _to_recent_data_url = lru_cache(16)(to_data_url)  # A group's requests have the same images.
 
 
-class EngineServer:
+class EngineClient:
     """A `SamplerReplica` that samples from one engine server, and loads weights into it."""
 
     def __init__(

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from burnish.workers import environment
+from burnish.workers import node
 
 
 @pytest.mark.parametrize(
@@ -17,11 +17,9 @@ from burnish.workers import environment
     ids=str,
 )
 def test_the_variables_that_choose_gpus(monkeypatch, build, given, seen, assigned):
-    assert environment._is_rocm() == bool(torch.version.hip)
-    monkeypatch.setattr(environment, "_is_rocm", lambda: "rocm" in build)
+    assert node._is_rocm() == bool(torch.version.hip)
+    monkeypatch.setattr(node, "_is_rocm", lambda: "rocm" in build)
     variables = {f"{name}_VISIBLE_DEVICES": value for name, value in given.items()}
-    monkeypatch.setattr(environment.os, "environ", variables)
-    assert environment.visible_gpus() == seen
-    assert environment.environment_for_gpus("0") == {
-        f"{name}_VISIBLE_DEVICES": "0" for name in assigned
-    }
+    monkeypatch.setattr(node.os, "environ", variables)
+    assert node.visible_gpus() == seen
+    assert node.environment_for_gpus("0") == {f"{name}_VISIBLE_DEVICES": "0" for name in assigned}
