@@ -228,7 +228,7 @@ def test_a_rank_reads_and_stores_only_its_share_of_the_weights(
 @pytest.mark.parametrize(
     ("family", "parallel", "message"),
     [
-        ("bloom", {"context": 2}, "with parallel.context=2: that needs the shared tier"),
+        ("bloom", {"context": 2}, "with parallel.context=2: that needs model.tier=shared"),
         ("bloom", {"sampler_tensor": 2, "data": 2}, "sampler_tensor"),
         ("qwen3_5", {"context": 2}, "`parallel.context` does not work with a hybrid"),
         ("lfm2", {"tensor": 2, "sequence": True}, "`parallel.sequence` does not work with a"),

@@ -230,7 +230,7 @@ def test_the_codec_is_printed_before_any_work(train, tiny_model, capfd):
         ({"codec": at(MASK), "rollout.reuse_tokens": 9}, "no rollout is coded"),
         ({"codec": at(MASK), "moe.replay": True}, "routed by uncoded"),
         ({"codec": at(MASK), "rollout.top_k": 3}, "would keep other tokens"),
-        ({"codec": at(MASK), "model.tier": "plain"}, "needs the shared tier"),
+        ({"codec": at(MASK), "model.tier": "plain"}, "needs model.tier=shared"),
     ],
     ids=str,
 )

@@ -64,7 +64,7 @@ def test_the_gradient_flows_through_each_parents_state(family, recompute):
 def test_a_whole_step_and_its_export(train, tiny_model, capsys, family):
     run = train(SYSTEM_PROMPT, model=tiny_model(family), train=ONE_SGD_STEP)
     printed = capsys.readouterr().err
-    assert "on the shared tier" in printed
+    assert "with model.tier=shared" in printed
     assert "failed its check" not in printed
     assert_step_is_stock(tiny_model(family), run)
 

@@ -189,7 +189,7 @@ def test_other_models_take_the_stock_step(on_gpu, tiny_model, family, settings):
 def test_a_hybrid_decodes_in_cuda_graphs_and_takes_the_stock_step(on_gpu, tiny_model):
     model, system_prompt = tiny_model("qwen3_5"), {"data.system_prompt": "add the two numbers."}
     run, gpu, printed = on_gpu(FLOAT32 | system_prompt, model=model, train=ONE_SGD_STEP)
-    assert "on the shared tier" in printed
+    assert "with model.tier=shared" in printed
     assert "failed its check" not in printed
     assert gpu.replays > 3
     assert_step_is_stock(model, run)

@@ -37,7 +37,9 @@ def test_it_can_be_turned_off_and_is_refused_where_it_cannot_run(train, tmp_path
         {"model.tier": "plain"},
         {"model.kernels": "plain"},
     ):
-        with pytest.raises(burnish.UserError, match="`rollout.reuse_tokens` needs the shared tier"):
+        with pytest.raises(
+            burnish.UserError, match="`rollout.reuse_tokens` needs model.tier=shared"
+        ):
             train({"rollout.reuse_tokens": 9, "run.dir": tmp_path / "other"} | change)
 
 

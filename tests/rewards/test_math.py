@@ -324,7 +324,7 @@ def test_a_different_answer_that_looks_alike(boxed, answer):
     assert not is_right(rf"So $\boxed{{{boxed}}}$.", answer)
 
 
-def test_the_labelled_cases():
+def test_the_labeled_cases():
     cases = [json.loads(line) for line in CASES.read_text(encoding="utf-8").splitlines()]
     assert len(cases) > 300
     assert [c for c in cases if is_right(c["response"], c["answer"]) != c["correct"]] == []

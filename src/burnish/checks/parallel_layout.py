@@ -40,7 +40,7 @@ def check_layout(reference: Network, spare: Network, dims: ParallelDims) -> None
 
 def _find_fault(reference: Network, spare: Network, dims: ParallelDims) -> str | None:
     if dims.layout.needs_packed_path and not reference.can_split_layers:
-        return "that needs the shared tier"
+        return "that needs model.tier=shared"
     if dims.layout.needs_packed_path and reference.head.weight is None:
         return "its output layer is not a plain linear one"
     tree = build_tree(probe_sequences(reference.module), reference.packs_sequences)

@@ -51,7 +51,7 @@ def choose_tier(module: PreTrainedModel, wanted: str, max_seq_len: int) -> Netwo
         packed = replace(plain, packs_sequences=True)
         failure = find_failure(lambda: _check_tier(packed, probe, stock, max_seq_len))
         if failure is None:
-            log.info("%s runs on the shared tier: it passed the parity check.", name)
+            log.info("%s runs with model.tier=shared: it passed the parity check.", name)
             return packed
         reason = failure
     if wanted == "shared":

@@ -72,8 +72,8 @@ class CodecState:
     def __init__(self, run_config: Config, network: Network, dims: ParallelDims | None) -> None:
         if not network.can_split_layers:
             raise UserError(
-                f"{type(network.module).__name__} runs on the plain tier, but a codec needs the "
-                "shared tier, as a pipeline does. Set codec=none."
+                f"{type(network.module).__name__} runs on the plain tier, but a codec needs "
+                "model.tier=shared, as a pipeline does. Set codec=none."
             )
         config, seed, device = run_config.codec, run_config.run.seed, network.device
         self.config, self.seed, self.device, self._dims = config, seed, device, dims

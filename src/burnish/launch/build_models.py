@@ -433,7 +433,7 @@ def _max_reusable_tokens(config: Config, network: Network, max_length: int) -> i
         return groups * (max_length + (rollout.samples_per_prompt - 1) * each)
     if rollout.reuse_tokens:
         raise UserError(
-            "`rollout.reuse_tokens` needs the shared tier, in float32 on a CPU, with "
+            "`rollout.reuse_tokens` needs model.tier=shared, in float32 on a CPU, with "
             "model.kernels=auto and no LoRA. Set it to null."
         )
     return 0

@@ -30,8 +30,10 @@ def suggest_layout(estimate: MemoryModel, devices: int, per_node: int) -> Memory
     configs = (config for config in configs if not any(find_quantization_conflicts(config)))
     candidates = (replace(estimate, config=config) for config in configs)
     simplest = next((x for x in candidates if not x.fit_error), None)
-    if simplest and simplest.sampling_error:
-        return next((x for x in candidates if not x.sampling_error and not x.fit_error), simplest)
+    if simplest and simplest.small_cache_problem:
+        return next(
+            (x for x in candidates if not x.small_cache_problem and not x.fit_error), simplest
+        )
     return simplest
 
 

@@ -152,7 +152,7 @@ class MemoryModel:
         return min(limit, groups * group_size + max(0, rest - shared_pages) // own_pages)
 
     @property
-    def sampling_error(self) -> str | None:
+    def small_cache_problem(self) -> str | None:
         """Why the built-in sampler runs too few sequences to be practical, and what to change."""
         if not self.has_builtin_sampler:
             return None

@@ -21,7 +21,7 @@ _VARIABLES = re.compile(r"(?<=\d)[a-z]{3,4}\b|\b[a-z]{3,4}(?= ?[+^])|(?<=\+) ?[a
 _CAPITAL = re.compile(r"\\(?:begin|end|mathbb)\{\w+\}|\\[a-zA-Z]+|([A-Z])(?!_)")
 _WORKED = re.compile(r"(?:[-+*/^(){}\d., ]|\\(?:frac|times|cdot|div|sqrt))+= ?")
 _CHOICE = re.compile(r"\(?([A-J])\)?|\(([a-j])\)")
-_LABELLED = re.compile(r"\(?([A-J])[).:] ?(?!.*\b(?:or|[A-J])\b)(.+)")
+_LABELED = re.compile(r"\(?([A-J])[).:] ?(?!.*\b(?:or|[A-J])\b)(.+)")
 _WORD = re.compile(
     r"(?<![\\a-zA-Z{])[a-zA-Z]{3,}|(?<![\\a-z])[ap]\.?m\b|\bno\b|[^\x00-\x7f]", re.IGNORECASE
 )
@@ -65,10 +65,10 @@ def _same_value(given: str, expected: str) -> bool:
     actual, reference = parse_quantity(given), parse_quantity(expected)
     if actual and reference:
         return same_quantity(actual, reference)
-    labelled = _LABELLED.fullmatch(unwrap_text(given))
+    labeled = _LABELED.fullmatch(unwrap_text(given))
     if letter := _choice_letter(expected):
-        return letter == (labelled[1] if labelled else _choice_letter(given))
-    if labelled and reference and (actual := parse_quantity(labelled[2])):
+        return letter == (labeled[1] if labeled else _choice_letter(given))
+    if labeled and reference and (actual := parse_quantity(labeled[2])):
         return same_quantity(actual, reference)
     if _normalize_words(given) == _normalize_words(expected):
         return True

@@ -221,7 +221,7 @@ def _phrase_claim(text: str, marker: re.Match[str], numeric: bool) -> Claim | No
         return None
     answer, end = found
     supposed = _SUPPOSED.search(text[max(0, marker.start() - 30) : marker.start()])
-    if supposed or (not marker["hashes"] and prose.is_working(text, marker.end(), end)):
+    if supposed or (not marker["hashes"] and prose.is_intermediate_step(text, marker.end(), end)):
         return None
     closed = "\n" in text[end : end + 3] or text[end:].startswith(". ")
     if _DENIAL.match(answer):

@@ -164,7 +164,7 @@ def _main_number(text: str, numbers: list[re.Match[str]]) -> re.Match[str]:
     return own[0] if aside else own[-1]
 
 
-def is_working(text: str, start: int, end: int) -> bool:
+def is_intermediate_step(text: str, start: int, end: int) -> bool:
     """Return whether `text[start:end]` is only the first step of a solution that continues."""
     numbered = re.match(r"\W*1[.)] +\**[^\W\d]", text[start : end + 10]) and "\n" in text[start:end]
     computed = "=" in text[start:end] or re.match(r" [a-z]+ (?:are|is|were|was)\b", text[end:])

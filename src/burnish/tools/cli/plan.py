@@ -56,9 +56,11 @@ def plan(
         raise UserError(f"This layout needs {needed} devices, and there are {count}. {advice}")
     if shown.fit_error:
         raise UserError(f"This layout does not fit: {shown.fit_error}. {advice}")
-    if shown.sampling_error:
-        helps = best and not best.sampling_error
-        raise UserError(f"{shown.sampling_error} {advice}" if helps else shown.sampling_error)
+    if shown.small_cache_problem:
+        helps = best and not best.small_cache_problem
+        raise UserError(
+            f"{shown.small_cache_problem} {advice}" if helps else shown.small_cache_problem
+        )
     yield f"\nIt fits. {advice}" if best else "\nIt fits."
 
 

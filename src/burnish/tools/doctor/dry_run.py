@@ -125,8 +125,8 @@ class DryRun:
         if estimate.fit_error:
             remedy = "`burnish plan` suggests a layout. LoRA or shorter sequences use less memory."
             yield CheckResult("FAILED", f"{available}, and {estimate.fit_error}. {remedy}")
-        elif estimate.sampling_error:
-            yield CheckResult("warning", estimate.sampling_error)
+        elif estimate.small_cache_problem:
+            yield CheckResult("warning", estimate.small_cache_problem)
         else:
             needed = format_size(estimate.peak)
             yield CheckResult("ok", f"{available}, and needs up to about {needed}.")
