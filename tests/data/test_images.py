@@ -6,6 +6,8 @@ import struct
 import zlib
 
 import datasets
+import fsspec
+import huggingface_hub
 import numpy as np
 import PIL.Image
 import pytest
@@ -16,6 +18,7 @@ from burnish.chat.image_parts import IMAGE_MARK
 from burnish.config.schema import DataConfig
 from burnish.data import in_memory
 from burnish.data.splits import fingerprint, load_splits
+from tests.data.test_readers import lines, write_zip
 from tests.support import parts, vision
 
 FIRST, SECOND = vision.make_image(0), vision.make_image(1)
@@ -94,6 +97,55 @@ def test_every_form_of_a_row_gives_the_same_conversation(tmp_path):
         (message,) = parts.make_chat().conversation(task).messages
         assert message["content"] == f"{IMAGE_MARK}what?"
         assert [x.to_pil() for x in message["images"]] == [FIRST.to_pil()], task.origin
+
+
+def image_rows(*paths):
+    return [{"prompt": "what?", "image": path} for path in paths]
+
+
+def images_of(location):
+    return [image for task in load(location).train[0] for image in task.images]
+
+
+def test_a_relative_path_in_a_zip_starts_from_the_rows_folder(tmp_path):
+    (tmp_path / "beside.png").write_bytes(FIRST.data)
+    rows = lines(image_rows("a.png", "../a.png", "../../beside.png"))
+    members = {"set/a.jsonl": rows, "set/a.png": FIRST.data, "a.png": SECOND.data}
+    write_zip(tmp_path / "a.zip", members)
+    for scheme in ("", "file://"):
+        assert images_of(f"{scheme}{tmp_path}/a.zip") == [FIRST, SECOND, FIRST]
+    write_zip(tmp_path / "a.zip", {"a.jsonl": lines(image_rows("beside.png"))})
+    with pytest.raises(UserError, match="line 1: .*no file at .*a.zip/beside.png"):
+        load(tmp_path / "a.zip")
+
+
+def test_a_relative_path_in_a_dataset_starts_from_its_root(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.png").write_bytes(SECOND.data)
+    dataset = datasets.Dataset.from_list(image_rows("a.png"))
+    dataset.save_to_disk("saved")
+    (tmp_path / "saved/a.png").write_bytes(FIRST.data)
+    assert images_of("saved") == [FIRST]
+
+    # The real client finds the image in a cache that is laid out as after a download.
+    repository, commit = tmp_path / "hub/datasets--owner--charts", "a" * 40
+    (snapshot := repository / "snapshots" / commit).mkdir(parents=True)
+    (snapshot / "a.png").write_bytes(FIRST.data)
+    parts.write_jsonl(snapshot / "train.jsonl", image_rows("a.png"))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    builder = datasets.load_dataset_builder("json", data_files=str(snapshot / "train.jsonl"))
+    monkeypatch.setattr(datasets, "load_dataset_builder", lambda *_, **__: builder)
+    assert images_of(f"owner/charts?revision={commit}") == [FIRST]
+    with pytest.raises(UserError, match="row 1: .*cannot be read, a.png"):
+        load(f"owner/charts?revision={'b' * 40}")
+
+
+def test_a_relative_path_in_a_remote_file_is_refused():
+    fsspec.filesystem("memory").pipe("/charts/a.jsonl", lines(image_rows("a.png")).encode())
+    with pytest.raises(UserError, match="line 1: .*relative to a remote file"):
+        load("memory://charts/a.jsonl")
 
 
 def with_size(png, width, height):

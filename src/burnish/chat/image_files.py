@@ -8,8 +8,9 @@ import base64
 import io
 import re
 from collections.abc import Mapping
+from importlib.resources.abc import Traversable
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, Protocol
 from urllib.parse import unquote
 
 from burnish.errors import first_line, import_extra
@@ -26,6 +27,12 @@ _MAX_REMEMBERED = 2**14
 _valid_digests: set[str] = set()
 """The digests of images that passed validation. They are cached because an agent resends its whole
 history with each request."""
+
+
+class Folder(Protocol):
+    """Where relative image paths start: a `Path`, or a folder in an archive or on the Hub."""
+
+    def joinpath(self, path: Path, /) -> Traversable: ...
 
 
 def is_image_object(value: Any) -> bool:
@@ -61,7 +68,7 @@ def find_source(value: Any) -> Any:
     return value
 
 
-def read_image(value: Any, folder: Path | None) -> Image:
+def read_image(value: Any, folder: Folder | None) -> Image:
     """Read an image's bytes, without validating them. Relative paths start from `folder`."""
     match source := find_source(value):
         case Image():
@@ -87,7 +94,7 @@ def read_image(value: Any, folder: Path | None) -> Image:
     raise ValueError(f"has an image that is not a path, bytes or a PIL image: {value!r:.80}")
 
 
-def load_image(value: Any, folder: Path | None) -> Image:
+def load_image(value: Any, folder: Folder | None) -> Image:
     """Read an image, and check that it is within the limits and decodes."""
     pil = import_extra("PIL", "vision", "An image")
     image = read_image(value, folder)
@@ -131,17 +138,23 @@ def to_data_url(image: Image) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(image.data).decode()}"
 
 
-def _read_file(name: str, folder: Path) -> Image:
+def _read_file(name: str, folder: Folder) -> Image:
     name = unquote(name.removeprefix("file://")) if name.startswith("file://") else name
-    path = folder / Path(name.strip().replace("\\", "/")).expanduser()
+    data = None
     try:
-        if not path.is_file():
-            raise ValueError(f"has an image that is missing: there is no file at {path!s:.300}")
-        if path.stat().st_size > MAX_BYTES:
-            raise ValueError(f"has an image of over {MAX_BYTES >> 20} MiB, {path}. Scale it down")
-        return Image(path.read_bytes())
-    except OSError as error:
-        raise ValueError(f"has an image that cannot be read: {first_line(error)}") from None
+        given = Path(name.strip().replace("\\", "/")).expanduser()
+        path = given if given.is_absolute() else folder.joinpath(given)
+        if path.is_file():
+            with path.open("rb") as file:
+                data = file.read(MAX_BYTES + 1)
+    except Exception as error:  # Disks, archives and the Hub each have their own errors.
+        cause = first_line(error).removesuffix(".")
+        raise ValueError(f"has an image that cannot be read, {name:.300}: {cause}") from None
+    if data is None:
+        raise ValueError(f"has an image that is missing: there is no file at {path!s:.300}")
+    if len(data) > MAX_BYTES:
+        raise ValueError(f"has an image of over {MAX_BYTES >> 20} MiB, {path}. Scale it down")
+    return Image(data)
 
 
 def _encode_pil(picture: Any) -> Image:

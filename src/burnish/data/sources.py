@@ -9,14 +9,13 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import count
-from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from burnish.chat.choices import MultipleChoiceTask
-from burnish.chat.image_files import load_image, read_image
+from burnish.chat.image_files import Folder, load_image, read_image
 from burnish.chat.image_parts import list_images, prepend_images
 from burnish.config.fields import SourceConfig
 from burnish.config.schema import DataConfig
@@ -178,7 +177,7 @@ class DataSource:
             return MultipleChoiceTask(**vars(task), answer_letter=letter)
         return self._migration.upgrade_task(task) if self._migration else task
 
-    def _read_unchanged(self, row: int, value: Any, folder: Path) -> Image:
+    def _read_unchanged(self, row: int, value: Any, folder: Folder) -> Image:
         """Read one of a row's images again. It must be one that was validated at start-up."""
         image = read_image(value, folder)
         if image.digest not in self._image_digests[row]:
@@ -189,7 +188,7 @@ class DataSource:
         return image
 
     def _load_images(
-        self, row: int, values: Row, parsed: _ParsedRow, load: Callable[[Any, Path], Any]
+        self, row: int, values: Row, parsed: _ParsedRow, load: Callable[[Any, Folder], Any]
     ) -> _ParsedRow:
         """Return the parsed row with each of its images replaced by the result of `load`."""
         folder, responses = self._table.folder(row), self.row_format.responses(parsed.answer)
@@ -209,7 +208,7 @@ class DataSource:
         """
         digests, pixels = [], []
 
-        def check(value: Any, folder: Path) -> str:
+        def check(value: Any, folder: Folder) -> str:
             image = load_image(value, folder)
             digests.append(image.digest)
             pixels.append(image.size[0] * image.size[1])

@@ -7,13 +7,14 @@ import pickle
 from array import array
 from bisect import bisect_right
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from burnish.chat.image_files import Folder
+from burnish.data.image_folders import find_image_folder
 from burnish.data.readers import limits
 from burnish.data.readers.rows import Row, Rows
 from burnish.errors import UserError
@@ -48,7 +49,7 @@ class RowTable:
         self._line_numbers = array("I")
         self._file_starts: list[int] = []
         self._file_labels: list[str] = []
-        self._working_directory = Path.cwd()
+        self._file_folders: list[Folder] = []
         self._cached_block: tuple[int, list[Row]] = (-1, [])
         block: list[Row] = []
         block_bytes = 0
@@ -56,6 +57,7 @@ class RowTable:
             if not self._file_labels or label != self._file_labels[-1]:
                 self._file_starts.append(len(self._line_numbers))
                 self._file_labels.append(label)
+                self._file_folders.append(find_image_folder(label.rpartition(", ")[0]))
             if size > limits.LARGEST_ROW:
                 raise UserError(f"{label} {number}: {limits.TOO_LARGE}")
             self._line_numbers.append(number)
@@ -87,9 +89,9 @@ class RowTable:
         label = self._file_labels[bisect_right(self._file_starts, index) - 1]
         return f"{label} {self._line_numbers[index]}"
 
-    def folder(self, index: int) -> Path:
-        """Return the folder of a row's file. For rows from Python, it is the working directory."""
-        return self._working_directory / Path(self.origin(index)).parent
+    def folder(self, index: int) -> Folder:
+        """Return the folder from which a row's relative image paths start."""
+        return self._file_folders[bisect_right(self._file_starts, index) - 1]
 
     def sample(self) -> list[Row]:
         """Return the first block of rows, plus an example row for each column that has a value."""

@@ -47,17 +47,27 @@ _OLD_EXCEL = b"\xd0\xcf\x11\xe0"
 
 def read_source(location: str, key: str, hints: ReaderOptions) -> Rows:
     """Read the rows of a source. `key` is the setting that holds `location`."""
-    name, _, query = location.partition("?")
-    options = dict(pair.partition("=")[::2] for pair in query.split("&") if pair)
-    label = public_name(location)
+    (name, options), label = parse_location(location), public_name(location)
     if location.startswith(("builtin:", "gym:", VERIFIERS_PREFIX)):
         rows = generated.generate_rows(name, options, key)
         return zip(repeat(f"{label}, task"), count(1), rows, repeat(0))
     if re.match(r"memory:(?!//)", location):
         return in_memory.read_rows(location, key)
-    if re.match(r"hf:(?!//)", location) or is_hub_dataset_id(location) or is_saved_dataset(name):
-        return load_dataset(label, name.removeprefix("hf:"), options, key)
+    if is_dataset(location):
+        return load_dataset(label, name, options, key)
     return _read_files(location, key, hints)
+
+
+def parse_location(location: str) -> tuple[str, dict[str, str]]:
+    """Split a location such as `hf:owner/name?split=test` into its name and its options."""
+    name, _, query = location.removeprefix("hf:").partition("?")
+    return name, dict(pair.partition("=")[::2] for pair in query.split("&") if pair)
+
+
+def is_dataset(location: str) -> bool:
+    """Whether a location is read with the `datasets` library."""
+    is_explicit, name = re.match(r"hf:(?!//)", location), location.partition("?")[0]
+    return bool(is_explicit) or is_hub_dataset_id(location) or is_saved_dataset(name)
 
 
 def is_hub_dataset_id(location: str) -> bool:
