@@ -96,16 +96,16 @@ class PromptBuilder:
         prompt: Column | None,
         answer: Column | None,
         *,
-        reads_layouts: bool,
+        detects_layouts: bool,
         has_system_prompt: bool,
     ) -> None:
         """Choose the columns to show, once for the whole source.
 
-        Without `reads_layouts`, only the prompt's column and the template are used.
+        Without `detects_layouts`, only the prompt's column and the template are used.
         `has_system_prompt` says that `data.system_prompt` is set, so no column replaces it.
         """
         self._prompt, self._template = prompt, config.prompt_template
-        self._reads_layouts = reads_layouts
+        self._detects_layouts = detects_layouts
         self.fields = {
             name: template_column(name, columns, prompt, answer)
             for name in template_fields(self._template or "")
@@ -113,7 +113,9 @@ class PromptBuilder:
         """The column of each field in the template."""
         # An environment that takes an image's column gets the image, and the model still sees it.
         visible = ColumnFinder(columns.path, columns.sample).skipping(config.hidden_columns or ())
-        self.image_columns = find_image_columns(visible, config.image_key) if reads_layouts else []
+        self.image_columns = (
+            find_image_columns(visible, config.image_key) if detects_layouts else []
+        )
         if self._template and not self.fields and (prompt or not self.image_columns):
             raise UserError("`data.prompt_template` should hold {prompt}, or a column in braces.")
         if named := [name for name, column in self.fields.items() if column in self.image_columns]:
@@ -131,7 +133,7 @@ class PromptBuilder:
         if prompt and prompt[1:] == ("messages",):  # OpenAI's preference format
             tools = tools or (prompt[0], "tools")
         is_configured = config.prompt_key or self._template
-        self._additions = additions if reads_layouts and not is_configured else {}
+        self._additions = additions if detects_layouts and not is_configured else {}
         # An empty list in `input` is shown if other rows have content there, as in "Sort this
         # list". If no row has, it means that there is no input.
         self._shown_if_empty = {
@@ -139,14 +141,14 @@ class PromptBuilder:
             for column in columns.find_all("input")
             if any(has_content(value_at(row, column)) for row in columns.sample)
         }
-        self._system = system if reads_layouts and not has_system_prompt else None
-        self._tools = tools if reads_layouts else None
+        self._system = system if detects_layouts and not has_system_prompt else None
+        self._tools = tools if detects_layouts else None
 
         self.text_columns = sorted({*used, *self._additions})
         """The columns that the prompt's text is made of."""
         self.identifying_columns = self.text_columns
         """The columns that identify a row's task, for finding duplicates in another source."""
-        if reads_layouts and any(_is_mbpp_task(columns, column) for column in used):
+        if detects_layouts and any(_is_mbpp_task(columns, column) for column in used):
             # MBPP's editions have different tests for the same task, so the tests are ignored.
             tests = columns.find_all("test_list")
             self.identifying_columns = [c for c in self.text_columns if c not in tests]
@@ -154,7 +156,7 @@ class PromptBuilder:
         self.shown = [*self.text_columns, *filter(None, others)]
         self.adds_nothing = not (self._template or self._additions or self._system or self._tools)
         """Whether the model sees only the prompt's column, unchanged."""
-        if reads_layouts:
+        if detects_layouts:
             reasons = dict.fromkeys(_possible_task_columns(columns), _UNKNOWN_LAYOUT)
             reasons |= dict.fromkeys(additions, _CONFIGURED_PROMPT)
             reasons |= {column: _ANSWER_COPY for column in copies if column != answer}
@@ -169,7 +171,7 @@ class PromptBuilder:
             and _is_missing_from_prompts(columns.sample, prompt, column, additions.get(column))
         }
         """For each column that may be a part of the task but is not shown, the reason why."""
-        if reads_layouts and not self.image_columns and config.image_key is None:
+        if detects_layouts and not self.image_columns and config.image_key is None:
             unread = [(name,) for name, value in columns.sample[0].items() if holds_images(value)]
             known = [*self.shown, *((name,) for name in columns.skipped)]
             self.left_out |= {column: _UNKNOWN_IMAGES for column in unread if column not in known}
@@ -214,7 +216,7 @@ class PromptBuilder:
         value = prompt_text if column == self._prompt else value_at(row, column)
         if not isinstance(value, str) and is_blank(value):
             raise ValueError(f"`{name}` is empty, and `data.prompt_template` uses it")
-        if lettered and self._reads_layouts:
+        if lettered and self._detects_layouts:
             with suppress(ValueError):  # `fill_template` adds the letters to any other list.
                 return format_choices(parse_choices(value))
         return value

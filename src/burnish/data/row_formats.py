@@ -112,7 +112,8 @@ class RowFormat:
         has_system_prompt: bool,
     ) -> None:
         """Choose the columns of the rows in `table`. `DataSource` describes the other arguments."""
-        self._config, self._needs_prompt, self._reads_layouts = config, needs_prompt, not migration
+        self._config, self._needs_prompt = config, needs_prompt
+        self._detects_layouts = not migration
         self._parse = migration.parse_prompt if migration else parse_prompt
         # An environment decides how to show the columns that it takes.
         by_env = [] if needs_prompt else [x for x in table.columns if takes_column(env_columns, x)]
@@ -121,17 +122,17 @@ class RowFormat:
         find = columns.find_for_setting
         self.prompt = find("data.prompt_key", config.prompt_key, _PROMPT_COLUMNS)
         self.answer = find("data.answer_key", config.answer_key, self.ANSWER_COLUMNS)
-        self._choices = find_choice_column(visible) if self._reads_layouts else None
+        self._choices = find_choice_column(visible) if self._detects_layouts else None
         self._has_conversation_column = False
         """Whether `prompt` was chosen because it holds whole conversations, with their replies."""
-        if self._reads_layouts:
+        if self._detects_layouts:
             self._detect_layout()
         self.builder = PromptBuilder(
             config,
             visible,
             self.prompt,
             self.answer,
-            reads_layouts=self._reads_layouts,
+            detects_layouts=self._detects_layouts,
             has_system_prompt=has_system_prompt,
         )
         self._reads_prompt = self.prompt in self.builder.text_columns
@@ -412,7 +413,7 @@ class PreferenceFormat(RowFormat):
 
         Some datasets have the system message or the earlier turns only in that column.
         """
-        own = self._read_prompt_column(row, tools) if self._reads_layouts and shared else ""
+        own = self._read_prompt_column(row, tools) if self._detects_layouts and shared else ""
         if isinstance(own, str) or shared[0]["role"] == "system":
             return shared
         if own[-len(shared) :] == shared:
@@ -422,7 +423,7 @@ class PreferenceFormat(RowFormat):
     def _read_pair_column(self, value: Any, tools: Tools) -> list[Message]:
         # If the row has a prompt column, text that starts with "Human:" may be a script that the
         # assistant wrote. It is then split into turns only if it starts with hh-rlhf's blank line.
-        if self._reads_layouts and (not self.builder.text_columns or str(value)[:2] == "\n\n"):
+        if self._detects_layouts and (not self.builder.text_columns or str(value)[:2] == "\n\n"):
             value = parse_dialogue(value)
         return self._read_response(value, tools)
 
