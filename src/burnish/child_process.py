@@ -1,7 +1,6 @@
-"""Starts a Python child process that talks to its parent over a socket pair.
+"""Starts and stops child processes: workers, inference engines, and the user's own programs.
 
-Local model workers and reward workers both start this way. `multiprocessing` would import the
-user's main script again in the child, and cannot give it its own environment or session.
+Each child leads a new session, so Ctrl-C does not reach it, and its own children end with it.
 """
 
 import json
@@ -13,6 +12,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
+from typing import Any
 
 _BOOTSTRAP = """
 import json, os, pkgutil, sys
@@ -21,26 +21,65 @@ sys.path[:], main, descriptor = json.loads(sys.argv.pop())
 os.set_inheritable(descriptor, False)
 pkgutil.resolve_name(main)(Connection(descriptor))
 """
-_WATCHDOG = (
-    "(while kill -0 $PPID && kill -0 $$; do sleep 1; done; kill -KILL -$$) >/dev/null 2>&1 & "
-    'exec "$@"'
-)
+# A zombie still accepts signals, and in a container there may be no init process that reaps it.
+_WATCHDOG = """
+runs() { kill -0 $1 && ! grep -qs '^State:.Z' /proc/$1/status; }
+grace=$1; shift
+(
+    while runs $PPID && runs $$; do sleep 1; done
+    kill -TERM $$
+    while [ $((grace -= 1)) -ge 0 ] && runs $$; do sleep 1; done
+    kill -KILL -$$
+) >/dev/null 2>&1 &
+exec "$@"
+"""
 
 
-def with_watchdog(command: Sequence[str]) -> list[str]:
+def with_watchdog(command: Sequence[str], grace_seconds: int = 0) -> list[str]:
     """Wrap a command so that its process group is killed once it or this process has ended.
 
-    This covers a training process that is killed, and so cannot end its children itself. Start the
-    result in a new session.
+    This covers a process that is killed, and so cannot end its children itself. The command then
+    has `grace_seconds` to exit after SIGTERM. Start the result in a new session.
     """
-    return ["/bin/sh", "-c", _WATCHDOG, "sh", *command]
+    return ["/bin/sh", "-c", _WATCHDOG, "sh", str(grace_seconds), *command]
 
 
-class ChildProcess:
+def kill_process_group(leader: int) -> None:
+    """Kill every process that is left in the group of the process `leader`."""
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, signal.SIGKILL)
+
+
+class ProcessGroup:
+    """A subprocess and the processes that it starts. `options` are those of `subprocess.Popen`."""
+
+    def __init__(self, command: Sequence[str], **options: Any) -> None:
+        self.leader = subprocess.Popen(command, start_new_session=True, **options)
+        self._killed = False
+
+    def is_running(self) -> bool:
+        return self.leader.poll() is None
+
+    def kill(self, grace_seconds: float = 0) -> int:
+        """Kill the whole group, and return the leader's exit status.
+
+        With `grace_seconds`, the leader first gets SIGTERM and that long to exit.
+        """
+        if not self._killed:  # Kill only once, since the process id may later be reused.
+            self._killed = True
+            if grace_seconds:
+                self.leader.terminate()
+                with suppress(subprocess.TimeoutExpired):
+                    self.leader.wait(grace_seconds)
+            kill_process_group(self.leader.pid)
+        return self.leader.wait()
+
+
+class ChildProcess(ProcessGroup):
     """A Python subprocess that calls the module-level function `main` with a socket to its parent.
 
-    `connection` is the parent's end. The subprocess leads a new session, so Ctrl-C does not reach
-    it, and its children are killed with it.
+    `connection` is the parent's end. `multiprocessing` would import the user's main script again in
+    the child, and cannot give it its own environment or session.
     """
 
     def __init__(
@@ -48,29 +87,13 @@ class ChildProcess:
     ) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
-            given = [
-                list(map(str, sys.path)),
-                f"{main.__module__}:{main.__name__}",
-                theirs.fileno(),
-            ]
-            self._process = subprocess.Popen(
-                [sys.executable, "-uPc", _BOOTSTRAP, json.dumps(given)],
+            name = f"{main.__module__}:{main.__name__}"
+            given = json.dumps([list(map(str, sys.path)), name, theirs.fileno()])
+            super().__init__(
+                [sys.executable, "-uPc", _BOOTSTRAP, given],
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # Standard output is reserved for the command's results.
                 pass_fds=[theirs.fileno()],
                 env=environment,
-                start_new_session=True,
             )
         self.connection = Connection(ours.detach())
-        self._killed = False
-
-    def is_running(self) -> bool:
-        return self._process.poll() is None
-
-    def kill(self) -> int:
-        """Kill the process and its children, and return its exit status."""
-        if not self._killed:  # Kill only once, since the process id may later be reused.
-            self._killed = True
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-        return self._process.wait()

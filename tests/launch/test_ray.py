@@ -124,8 +124,8 @@ def test_an_engine_is_reached_only_through_its_worker(train, cluster, worker_pid
     engine, others = set(), set()
 
     def look():
-        (supervisor,) = psutil.Process(worker_pids["Sampler 0"][0]).children()
-        engine.update(listening_addresses(supervisor.pid))
+        (server,) = psutil.Process(worker_pids["Sampler 0"][0]).children()
+        engine.update(listening_addresses(server.pid))
         others.update(listening_addresses(worker_pids["Learner rank 0"][0]) - rays_own)
 
     def note_rays_own():

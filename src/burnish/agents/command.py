@@ -5,14 +5,13 @@ import json
 import os
 import shlex
 import shutil
-import signal
 from collections.abc import Mapping
 from contextlib import suppress
 from tempfile import TemporaryFile
 from typing import Any
 
 from burnish.agents.running import kill_process_tree
-from burnish.child_process import with_watchdog
+from burnish.child_process import kill_process_group, with_watchdog
 from burnish.config.agent import AgentConfig
 from burnish.errors import UserError
 from burnish.types import Prompt
@@ -81,8 +80,7 @@ class CommandAgent:
             # This also kills descendants that have left the process group.
             if not process.exited.is_set():
                 kill_process_tree(transport.get_pid())
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(transport.get_pid(), signal.SIGKILL)
+            kill_process_group(transport.get_pid())
             with suppress(TimeoutError):
                 await asyncio.wait_for(process.closed.wait(), _DRAIN_SECONDS)
             transport.close()

@@ -4,20 +4,19 @@ import json
 import os
 import secrets
 import shutil
-import signal
 import site
-import subprocess
 import sys
 import sysconfig
 import tempfile
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
+from burnish.child_process import ProcessGroup
 from burnish.errors import UserError
 
 _MEGABYTE = 2**20
@@ -55,35 +54,24 @@ class ExitResult(NamedTuple):
 class SandboxProcess:
     """A running sandboxed program, whose output goes to temporary files."""
 
-    def __init__(
-        self, process: subprocess.Popen[bytes], files: Sequence[IO[bytes]], max_bytes: int
-    ):
+    def __init__(self, process: ProcessGroup, files: Sequence[IO[bytes]], max_bytes: int):
         self._process = process
         self._files = files
         self._max_bytes = max_bytes
-        self._killed = False
 
     def finish(self, seconds: float) -> ExitResult:
         """Wait up to `seconds` for the program to exit, then kill it and all its children."""
         # `Popen.wait` with a timeout polls, and would notice the exit up to 50 ms late.
-        waiter = threading.Thread(target=self._process.wait, daemon=True)
+        waiter = threading.Thread(target=self._process.leader.wait, daemon=True)
         waiter.start()
         waiter.join(seconds)
-        status = self._process.returncode
-        self.kill()
+        status = self._process.leader.returncode
+        self._process.kill()
         output, errors = (os.pread(file.fileno(), self._max_bytes, 0) for file in self._files)
         overflowed = max(len(output), len(errors)) >= self._max_bytes
         return ExitResult(
             status, output.decode(errors="replace"), errors.decode(errors="replace"), overflowed
         )
-
-    def kill(self) -> None:
-        """Kill the program's whole process group. Later calls do nothing."""
-        if not self._killed:
-            self._killed = True
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-            self._process.wait()
 
 
 @dataclass(frozen=True)
@@ -148,7 +136,7 @@ class Sandbox:
             else:
                 home, bwrap = "/tmp", _bwrap_command(self._import_paths, self._as_root)
             python = [_PYTHON, "-SBPc", _source("boot"), str(spec_file.fileno())]
-            process = subprocess.Popen(
+            process = ProcessGroup(
                 [*bwrap, *python],
                 stdin=stdin_file,
                 stdout=output_files[0],
@@ -156,11 +144,9 @@ class Sandbox:
                 pass_fds=(spec_file.fileno(), *descriptors),
                 cwd=home,
                 env=_ENVIRONMENT | {"HOME": home, "TMPDIR": home},
-                start_new_session=True,
             )
-            program = SandboxProcess(process, output_files, max_bytes)
-            stack.callback(program.kill)
-            yield program
+            stack.callback(process.kill)
+            yield SandboxProcess(process, output_files, max_bytes)
 
     @property
     def _as_root(self) -> bool:

@@ -24,6 +24,7 @@ from typing import Any, TypeVar
 
 import httpx
 
+from burnish.child_process import ProcessGroup, with_watchdog
 from burnish.distributed.rendezvous import LOOPBACK
 from burnish.errors import SamplerLost, UserError
 from burnish.inference.engines.protocol import Protection
@@ -37,9 +38,9 @@ R = TypeVar("R")
 ENGINE: "WorkerObject[EngineProcess]" = WorkerObject("engine")
 # Keep-alive is off, because httpx's search for an idle connection is quadratic in their number.
 CONNECTION_LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=0)
-_SUPERVISOR_SCRIPT = Path(__file__).with_name("supervisor.py")
 _LINES_SHOWN = 15
 _LOG_SECONDS = 2
+_GRACE_SECONDS = 10
 _STOP_SECONDS = 20
 
 
@@ -79,13 +80,12 @@ class EngineProcess:
         full_command = [program, *command[1:], "--host", LOOPBACK, "--port", str(port)]
         full_command += ["--uds", uds] if uds else []
         full_command += self._create_key() if protection == "key" else []
-        self._supervisor = subprocess.Popen(
-            [sys.executable, "-I", _SUPERVISOR_SCRIPT, *full_command],
-            stdin=subprocess.PIPE,
+        self._process = ProcessGroup(
+            with_watchdog(full_command, _GRACE_SECONDS),
+            stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             env={**os.environ, **environment},
-            start_new_session=True,
             encoding="utf-8",
             errors="replace",
         )
@@ -111,18 +111,18 @@ class EngineProcess:
 
     def exit_reason(self) -> str | None:
         """Return the engine's exit status and last log lines, or None if it is still running."""
-        if (status := self._supervisor.poll()) is None:
+        if self._process.is_running():
             return None
+        status = self._process.kill()  # Its own children may still run.
+        status = status if status >= 0 else 128 - status  # This is how a shell reports a signal.
         self._log_thread.join(_LOG_SECONDS)
         lines = self._log.read_text(encoding="utf-8", errors="replace").splitlines()
         tail = "\n".join(lines[-_LINES_SHOWN:])
         return f"it exited with status {status}. The last lines of {self._log}:\n{tail}"
 
     def stop(self) -> None:
-        """Stop the engine by closing its supervisor's stdin, and wait for it to exit."""
-        assert self._supervisor.stdin
-        self._supervisor.stdin.close()
-        self._supervisor.wait()
+        """Stop the engine and every process that it started."""
+        self._process.kill(_GRACE_SECONDS)
         self._log_thread.join(_LOG_SECONDS)
         self._scratch.cleanup()
 
@@ -139,9 +139,10 @@ class EngineProcess:
         return ["--config", str(file)]
 
     def _write_log(self) -> None:
-        assert self._supervisor.stdout
-        with self._supervisor.stdout, self._log.open("a", encoding="utf-8", buffering=1) as file:
-            for line in self._supervisor.stdout:
+        output = self._process.leader.stdout
+        assert output
+        with output, self._log.open("a", encoding="utf-8", buffering=1) as file:
+            for line in output:
                 file.write(redact(line))
 
 
