@@ -105,7 +105,7 @@ def _forks() -> Iterator[Comparison]:
     with ExitStack() as stack:
         for owner, name, replacement in (
             (CallTree, "trajectories", lambda tree: [x.trajectory for x in tree.replies]),
-            (scorer, "pack", lambda trajectories, _: pack(trajectories, share=False)),
+            (scorer, "pack", lambda trajectories, *_: pack(trajectories, share=False)),
             (scorer, "split", lambda units, budget, _: split(units, budget, share=False)),
         ):
             stack.enter_context(patch.object(owner, name, replacement))

@@ -68,10 +68,7 @@ class StepMetrics(Protocol):
     """Collects the learner's and the sampler's own metrics for a step, wherever they run."""
 
     def begin(self, step: int) -> None:
-        """Mark the start of a step, before the learner's first forward pass.
-
-        A low-rank codec may update its projection basis here.
-        """
+        """Mark the start of a step, before the learner's first forward pass."""
 
     def report(self) -> Metrics:
         """Return the metrics of the step that has just ended."""

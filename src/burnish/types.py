@@ -116,7 +116,7 @@ class Sampling:
     max_new_tokens: int
     stop: tuple[str, ...] = ()
     for_training: bool = False
-    """Whether the responses will be trained on, so their activations are worth caching."""
+    """Whether the responses will be trained on, unlike those of an evaluation."""
 
 
 @dataclass(frozen=True)
@@ -146,17 +146,6 @@ class Request:
         return min(self.limit or self.sampling.max_new_tokens, self.sampling.max_new_tokens)
 
 
-class CodecStamp(NamedTuple):
-    """Seeds a codec's randomness for one trajectory, so that packing does not affect it.
-
-    `prompt` is the sample id used for the prompt's tokens, and `response` the id for the rest.
-    """
-
-    step: int
-    prompt: int
-    response: int
-
-
 @dataclass(frozen=True)
 class Trajectory:
     """A prompt and the tokens after it: one reply, or several with observations between them.
@@ -180,8 +169,8 @@ class Trajectory:
     """The weight version of each sampled token. Empty if they all equal `version`."""
     routes: ExpertRoutes = ()
     """Expert routes for every token but the response's last. Set only with `moe.replay`."""
-    stamp: CodecStamp | None = None
-    """Set if the learner's passes over this trajectory go through a codec."""
+    tag: object = None
+    """Set by a `StepHook` if the `LearnerHook` is to change the passes over this trajectory."""
 
     @classmethod
     def from_tokens(

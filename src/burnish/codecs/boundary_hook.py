@@ -1,16 +1,16 @@
 """Attaches a codec to the learner, to compress hidden states at boundaries between layers.
 
-`CodecState` lives as long as the model, and is the learner's `BoundaryHookFactory`. For each
+`CodecState` lives as long as the model, and is the learner's `LearnerHook`. For each
 micro-batch it creates a `MicroBatchCodecs`, which creates each boundary's `BoundaryCodec`.
 """
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -24,21 +24,35 @@ from burnish.codecs.rotation import RotationCodec
 from burnish.config.codec import CodecConfig
 from burnish.config.schema import Config
 from burnish.distributed.collectives import padded
+from burnish.distributed.micro_batch import MicroBatch
 from burnish.distributed.parallel_dims import ParallelDims
 from burnish.distributed.pipeline_parallel import stage_of_layers
 from burnish.distributed.pipeline_transfer import (
     BoundaryCodec,
-    BoundaryHook,
     Direction,
     Exchange,
     as_bytes,
 )
 from burnish.errors import UserError
+from burnish.learner.scorer import LearnerHook
 from burnish.model import hf_layers
 from burnish.model.device import send
 from burnish.model.network import Network
-from burnish.model.prefix_tree import PrefixTree
-from burnish.types import Metrics
+from burnish.types import Metrics, TokenIds, Trajectory
+
+_SAMPLE_ID_STRIDE = 2**32
+"""Larger than any token id, so that one integer can hold a sample id and a token id."""
+
+
+class CodecStamp(NamedTuple):
+    """A trajectory's tag. It seeds a codec's randomness, so that packing does not affect that.
+
+    `prompt` is the sample id used for the prompt's tokens, and `response` the id for the rest.
+    """
+
+    step: int
+    prompt: int
+    response: int
 
 
 def depth_and_width(module: PreTrainedModel) -> tuple[int, int]:
@@ -62,7 +76,7 @@ def make_boundary_codec(
     return FrlrCodec(top_k_mask(config.k, key.random_ints(range(width))), q, config.unbiased)
 
 
-class CodecState:
+class CodecState(LearnerHook):
     """The state of a model's activation compression on one rank: low-rank bases and statistics.
 
     A boundary is identified by the layer that follows it. For a low-rank codec, the rank before
@@ -86,22 +100,34 @@ class CodecState:
         self.bases = {n: Basis(seed, n, self.width, config.rank, device) for n in held}
         self._owned_bases = {n: basis for n, basis in self.bases.items() if n in upstream}
         self._pending_stats: list[tuple[str, Tensor | float]] = []
-        self.stats: Metrics = defaultdict(float)
+        self._stats: Metrics = defaultdict(float)
         """Sums over this step's training passes, which `CodecStepHook` turns into metrics."""
 
-    def for_micro_batch(
-        self, step: int, tree: PrefixTree, samples: list[int], token_weight: float
-    ) -> BoundaryHook:
-        """Return the hook that compresses one micro-batch. `samples` has each token's sample id."""
+    @staticmethod
+    def token_keys(trajectory: Trajectory) -> TokenIds:
+        """Put each token's sample id in its high bits, so that only equal samples are merged."""
+        if not isinstance(stamp := trajectory.tag, CodecStamp):
+            return LearnerHook.token_keys(trajectory)
+        prompt, response = trajectory.prompt_ids, trajectory.response_ids[:-1]
+        parts = ((stamp.prompt, prompt), (stamp.response, response))
+        return tuple(sample * _SAMPLE_ID_STRIDE + token for sample, ids in parts for token in ids)
+
+    def prepare_micro_batch(self, batch: MicroBatch, first: Trajectory, weight: float) -> None:
+        """Give a micro-batch of stamped trajectories the hook that compresses it."""
+        if not isinstance(stamp := first.tag, CodecStamp):
+            return
+        samples = [key // _SAMPLE_ID_STRIDE for key in batch.tree.tokens]
+        tokens = [key % _SAMPLE_ID_STRIDE for key in batch.tree.tokens]
+        tree = batch.tree = replace(batch.tree, tokens=tokens)
         counts = None
         if torch.is_grad_enabled():  # A shared token counts once for each of its sequences.
             uses = Counter(chain.from_iterable(tree.paths))
-            counts = [uses[row] * token_weight for row in range(len(tree.tokens))]
-        return MicroBatchCodecs(self, step, samples, tree.positions, counts)
+            counts = [uses[row] * weight for row in range(len(tree.tokens))]
+        batch.boundary_hook = MicroBatchCodecs(self, stamp.step, samples, tree.positions, counts)
 
     def begin_step(self, step: int) -> None:
         """Recompute any low-rank basis that is `q_cadence` steps old. All ranks must call this."""
-        self.stats.clear()
+        self._stats.clear()
         for layer, basis in self.bases.items():
             if step - basis.last_refresh.item() >= self.config.q_cadence:
                 basis.last_refresh.fill_(step)
@@ -130,12 +156,14 @@ class CodecState:
     def finish_update(self) -> None:
         """Add the update's compression statistics to the step's totals. All ranks call this."""
         for name, value in self._pending_stats:
-            self.stats[name] += float(value)
+            self._stats[name] += float(value)
         for basis in self._owned_bases.values():
             basis.reduce_sketch(self._sum_over_stage)
 
+    def metrics(self) -> Metrics:
+        return dict(self._stats)
+
     def tensors(self) -> dict[str, Tensor]:
-        """Return the tensors to checkpoint. They are not copies: a restore writes into them."""
         result = {f"codec.{layer}.V": basis.sketch for layer, basis in self._owned_bases.items()}
         for layer, basis in self.bases.items():
             result |= {f"codec.{layer}.Q": basis.q, f"codec.{layer}.last": basis.last_refresh}
@@ -149,7 +177,7 @@ class CodecState:
             # All ranks take the first rank's Q, since machines may round the QR differently.
             first = dims is None or dims.is_first_in_stage
             basis.q.copy_(self._sum_over_stage(basis.q * first))
-            self.stats["codec/q_refreshes"] += first and changed
+            self._stats["codec/q_refreshes"] += first and changed
         if dims and layer not in self._downstream:
             Exchange(dims.channels.outgoing["forward"].prepare_send(as_bytes(basis.q))).wait()
         elif dims and layer not in self._owned_bases:

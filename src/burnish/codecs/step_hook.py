@@ -14,11 +14,12 @@ import torch
 
 from burnish.algorithms.advantages import Scorers
 from burnish.algorithms.losses import k3
+from burnish.codecs.boundary_hook import CodecStamp
 from burnish.config.codec import CodecConfig
 from burnish.model.prefix_tree import common_prefix
 from burnish.telemetry.metrics import policy_metrics
 from burnish.training.context import Responses, StepHook
-from burnish.types import CodecStamp, Group, Metrics, TokenIds, Trajectory
+from burnish.types import Group, Metrics, TokenIds, Trajectory
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +71,7 @@ class CodecStepHook(StepHook):
         def stamp(trajectory: Trajectory, first_ids: dict[TokenIds, int]) -> Trajectory:
             sample_id = next(sample_ids)
             prompt = first_ids.setdefault(trajectory.prompt_ids, sample_id)
-            return replace(trajectory, stamp=CodecStamp(step, prompt, sample_id))
+            return replace(trajectory, tag=CodecStamp(step, prompt, sample_id))
 
         for responses in tasks:
             first_ids: dict[TokenIds, int] = {}

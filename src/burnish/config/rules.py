@@ -402,6 +402,8 @@ def _codec_conflicts(config: Config) -> Iterator[str]:
             f"`codec.p_by_boundary` should have a value for each boundary: {boundaries}, and not "
             f"{len(codec.p_by_boundary)}"
         )
+    if (backend := config.train.backend) != DEFAULT_BACKEND:
+        yield f"train.backend={backend} does not support codecs (`codec.name`)"
     if config.rollout.reuse_tokens:
         yield (
             "`rollout.reuse_tokens` cannot be used with a codec: no rollout is coded, so its "

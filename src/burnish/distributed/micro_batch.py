@@ -32,19 +32,17 @@ class MicroBatch:
     """Whether to use activation checkpointing."""
     indices: Sequence[int] = ()
     """The indices of its training examples, for the loss function. Empty for a dummy batch."""
-    cached_logits: HeadLookup | None = None
-    """Looks up the logits that were already computed during sampling."""
+    head_lookup: HeadLookup | None = None
+    """Replaces the head's matmul, if the network's `PassHook` gives one."""
     layer_context: LayerContext | None = None
     """A context around each decoder layer, which records or replays MoE routing."""
-    sample_ids: list[int] | None = None
-    """Each token's sample id, which seeds the compression codec. None without a codec."""
     boundary_hook: BoundaryHook | None = None
-    """Set if hidden states are to be compressed between layers."""
+    """Changes the hidden states between layers, if the `LearnerHook` sets one."""
 
-    def compressing(
+    def between_layers(
         self, network: Network, layers: range | None = None, rows: slice | None = None
     ) -> AbstractContextManager[None]:
-        """Return a context in which the batch's codec, if any, compresses hidden states.
+        """Return a context in which any `boundary_hook` acts on the hidden states.
 
         It acts at the boundaries inside `layers`, on the tokens in `rows`. They default to all
         layers and all tokens.
@@ -58,11 +56,11 @@ class MicroBatch:
     def score(self, network: Network) -> Scores:
         """Compute the targets' log-probs and entropies, on a network without model parallelism."""
         predictor_rows, targets = network.ids(self.predictor_rows), network.ids(self.targets)
-        with network.autocast_context(), self.compressing(network):
+        with network.autocast_context(), self.between_layers(network):
             features = network.features(self.tree, self.recompute, self.layer_context)
             chosen = features.index_select(0, predictor_rows)
             return network.head.score(
-                chosen, targets, self.distribution, head_lookup=self.cached_logits
+                chosen, targets, self.distribution, head_lookup=self.head_lookup
             )
 
 

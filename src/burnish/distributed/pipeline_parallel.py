@@ -95,7 +95,7 @@ class PipelineStage:
         with (
             network.autocast_context(),
             hf_layers.running_layers(module, batch.recompute, network.kernels.compiled, within),
-            batch.compressing(network, layers, rows),
+            batch.between_layers(network, layers, rows),
             hf_layers.starting_at(module, layers.start, first_input),
         ):
             if layers.stop < len(hf_layers.layer_stack(module)):

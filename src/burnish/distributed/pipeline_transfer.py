@@ -12,7 +12,6 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from burnish.distributed.collectives import ParallelAxis
-from burnish.model.prefix_tree import PrefixTree
 
 Direction = Literal["forward", "backward"]
 
@@ -51,24 +50,6 @@ class BoundaryHook(Protocol):
         self, module: PreTrainedModel, layers: range, rows: slice
     ) -> AbstractContextManager[None]:
         """Return a context in which a forward pass compresses the boundaries inside `layers`."""
-
-
-class BoundaryHookFactory(Protocol):
-    """Creates a `BoundaryHook` for each micro-batch, and keeps codec state between updates."""
-
-    def for_micro_batch(
-        self, step: int, tree: PrefixTree, samples: list[int], token_weight: float
-    ) -> BoundaryHook:
-        """Return the hook that compresses a micro-batch. `samples` has each token's sample id."""
-
-    def start_update(self) -> None:
-        """Called before each attempt at accumulating an update's gradient."""
-
-    def finish_update(self) -> None:
-        """Called on all ranks after the gradient is accumulated."""
-
-    def tensors(self) -> dict[str, Tensor]:
-        """Return the state to checkpoint. A restore overwrites these tensors in place."""
 
 
 def as_bytes(*tensors: Tensor) -> Tensor:

@@ -28,7 +28,7 @@ from burnish.launch.episodes import EpisodeSpec
 from burnish.launch.prepare_tasks import make_chat
 from burnish.learner.checkpoint import ModelCheckpointer
 from burnish.learner.initial_adapter import load_initial_adapter, remember_adapter
-from burnish.learner.scorer import TorchScorer
+from burnish.learner.scorer import LearnerHook, TorchScorer
 from burnish.learner.sharded_model import ModelPlacement, SamplerPlacement, copy_without_weights
 from burnish.learner.torch_learner import TorchLearner
 from burnish.memory import accounting
@@ -69,8 +69,6 @@ class Models(NamedTuple):
     """The weights that the sampler runs on, if the policy is sharded."""
     exporter: ModelCheckpointer | None
     """Exports a sharded policy, through an empty copy of it. None if the policy is unsharded."""
-    codecs: list[CodecState]
-    """The policy's codec state, then the critic's. Empty without a codec."""
 
     @property
     def learners(self) -> list[TorchLearner]:
@@ -78,13 +76,11 @@ class Models(NamedTuple):
         return [self.policy, *filter(None, [self.critic])]
 
     def begin(self, step: int) -> None:
-        """Start a training step. This is when low-rank codecs refresh their bases."""
-        for codec in self.codecs:
-            codec.begin_step(step)
+        for learner in self.learners:
+            learner.hook.begin_step(step)
 
     def report(self) -> Metrics:
-        """Return the policy's codec statistics of this step, as sums that add up across ranks."""
-        return dict(self.codecs[0].stats) if self.codecs else {}
+        return self.policy.hook.metrics()
 
 
 def load_models(
@@ -158,24 +154,21 @@ def build_models(
         layout.pipeline,
     )
 
-    codec = CodecState(config, network, placement.dims) if config.codec.on else None
-    reference = critic = critic_codec = engine = inference_copy = exporter = teacher_scorer = None
+    def make_hook() -> LearnerHook:
+        return CodecState(config, network, placement.dims) if config.codec.on else LearnerHook()
+
+    hook = make_hook()  # The reference shares it with the policy.
+    reference = critic = engine = inference_copy = exporter = teacher_scorer = None
     if reference_network:
         forward_backward = placement.prepare_model(reference_network)
-        reference = TorchScorer(forward_backward, distribution, budget, boundary_hooks=codec)
+        reference = TorchScorer(forward_backward, distribution, budget, hook=hook)
     if needs_critic:
         forward_backward, optimizer = placement.prepare_trainable(
             config, placement.make_critic(network), optimizer_hook
         )
         checkpointer = ModelCheckpointer(forward_backward.weights, chat, has_value_head=True)
-        critic_codec = CodecState(config, network, placement.dims) if codec else None
         critic = TorchLearner(
-            forward_backward,
-            distribution,
-            budget,
-            checkpointer,
-            optimizer,
-            boundary_hooks=critic_codec,
+            forward_backward, distribution, budget, checkpointer, optimizer, hook=make_hook()
         )
     if has_value_head := config.algorithm.name == "reward_model":
         network = value_head.with_value_head(network, bias=False)
@@ -198,26 +191,17 @@ def build_models(
         if config.model.lora.adapter:
             initial = remember_adapter(forward_backward.weights)
         reference = TorchScorer(
-            forward_backward, distribution, budget, score_context=initial, boundary_hooks=codec
+            forward_backward, distribution, budget, score_context=initial, hook=hook
         )
     checkpointer = ModelCheckpointer(
         forward_backward.weights, chat, peft_model, has_value_head, placement.reload
     )
     policy = TorchLearner(
-        forward_backward,
-        distribution,
-        budget,
-        checkpointer,
-        optimizer,
-        routers=routers,
-        boundary_hooks=codec,
+        forward_backward, distribution, budget, checkpointer, optimizer, routers=routers, hook=hook
     )
     if teacher_network:
         teacher_scorer = TorchScorer(placement.prepare_model(teacher_network), distribution, budget)
-    codecs = [state for state in (codec, critic_codec) if state]
-    return Models(
-        policy, reference, critic, teacher_scorer, engine, inference_copy, exporter, codecs
-    )
+    return Models(policy, reference, critic, teacher_scorer, engine, inference_copy, exporter)
 
 
 def _make_inference_copy(network: Network, peers: ParallelAxis | None, keep: bool) -> InferenceCopy:

@@ -132,9 +132,7 @@ class RemoteWeights:
 
     def send(self, replicas: Sequence[Replica]) -> SyncResult[Replica] | None:
         learner = self.learner
-        if (
-            learner.revision != self.revision
-        ):  # Check first, so as not to wait for an update's lock.
+        if learner.revision != self.revision:  # Check first, since an update holds the lock.
             return None
         with learner.ranks.lock:
             return learner.transfer.send(replicas) if learner.revision == self.revision else None

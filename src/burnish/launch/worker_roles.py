@@ -133,12 +133,12 @@ class LearnerWorker:
         return self._fingerprints, self._roles, str(self._dtype).removeprefix("torch.")
 
     def begin(self, step: int) -> None:
-        """Start a training step: reset the traffic counters, and refresh any codec's bases."""
+        """Start a training step: reset the traffic counters, and tell the learners' hooks."""
         self._placement.pop_pipeline_bytes()  # This discards the traffic of an evaluation.
         self.models.begin(step)
 
     def report(self) -> Metrics:
-        """Return this rank's codec and pipeline traffic metrics, for the driver to add up."""
+        """Return the metrics of this rank's hook and pipeline traffic, for the driver to add up."""
         metrics = self.models.report()
         if sent := self._placement.pop_pipeline_bytes():
             weights = sum(x.checkpointer.weights.pop_bytes_received() for x in self.models.learners)

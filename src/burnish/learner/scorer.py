@@ -8,9 +8,9 @@ from itertools import groupby, islice, pairwise, zip_longest
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from burnish.distributed.micro_batch import MicroBatch, MicroBatchLoss
-from burnish.distributed.pipeline_transfer import BoundaryHookFactory
 from burnish.errors import OutOfMemory
 from burnish.learner.forward_backward import ForwardBackward, MicroBatchSize
 from burnish.memory.oom_retry import retry_on_oom
@@ -19,17 +19,54 @@ from burnish.model.mixers import chunk_tokens
 from burnish.model.moe import RouterStats, RoutingSpec
 from burnish.model.network import Network
 from burnish.model.prefix_tree import build_tree, common_prefix
-from burnish.types import Distribution, Scores, TokenIds, Trajectory
+from burnish.types import Distribution, Metrics, Scores, TokenIds, Trajectory
 
 Units = Sequence[Sequence[Trajectory]]
 """Sets of trajectories that must stay in one micro-batch, such as the two sides of a DPO pair."""
+TokenKeys = Callable[[Trajectory], TokenIds]
 
 _FILLER = Trajectory.from_tokens((1,), (1,))
 """A dummy trajectory for a rank with no work left, which must still join the collectives."""
 _UNSCORED = replace(_FILLER, logprobs=(), observed=frozenset({0}))
 """A dummy sequence without scored tokens, to give all ranks the same number of sequences."""
-_SAMPLE_ID_STRIDE = 2**32
-"""Larger than any token id, so that one integer can hold a sample id and a token id."""
+
+
+class LearnerHook:
+    """Callbacks that let a feature change a model's passes, and keep state between them.
+
+    The defaults change nothing. All ranks call them in the same order.
+    """
+
+    @staticmethod
+    def token_keys(trajectory: Trajectory) -> TokenIds:
+        """Return a key for each input token. Sequences share a prefix while their keys are equal.
+
+        The inputs are all tokens but the last, which predicts nothing.
+        """
+        return trajectory.prompt_ids + trajectory.response_ids[:-1]
+
+    def prepare_micro_batch(self, batch: MicroBatch, first: Trajectory, weight: float) -> None:
+        """Edit a packed micro-batch, and turn any `token_keys` in its tree back into token ids.
+
+        `first` is its first trajectory, and `weight` is `ForwardBackward.token_weight`.
+        """
+
+    def begin_step(self, step: int) -> None:
+        """Start a training step, before its first forward pass."""
+
+    def start_update(self) -> None:
+        """Start an attempt at accumulating an update's gradient."""
+
+    def finish_update(self) -> None:
+        """Finish an update, after its last attempt."""
+
+    def metrics(self) -> Metrics:
+        """Return this step's statistics, as sums that add up across ranks."""
+        return {}
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Return the state to checkpoint. A restore overwrites these tensors in place."""
+        return {}
 
 
 class MicroBatchPlan(NamedTuple):
@@ -53,8 +90,7 @@ class TorchScorer:
     """A context around `score`, such as one that disables a LoRA adapter."""
     routers: RoutingSpec | None = None
     """The MoE routers. Tokens go to the experts that their trajectory recorded."""
-    boundary_hooks: BoundaryHookFactory | None = None
-    """Makes the hooks that compress activations, for trajectories that have a `CodecStamp`."""
+    hook: LearnerHook = field(default_factory=LearnerHook)
     _running: tuple[int, bool] = field(default=(0, False), init=False)
     """The latest micro-batch's token count, and whether it could be split after an OOM."""
 
@@ -82,7 +118,7 @@ class TorchScorer:
         longest_prompt = max((len(unit[0].prompt_ids) for unit in units), default=0)
         response_tokens = sum(len(trajectory.response_ids) for unit in units for trajectory in unit)
         max_tokens = self.budget.max_tokens(longest_prompt, response_tokens)
-        plans = split(units, max_tokens, self.network.packs_sequences)
+        plans = split(units, max_tokens, self.network.packs_sequences, self.hook.token_keys)
         with closing(self._pack_micro_batches(units, plans, router_stats)) as micro_batches:
             results = self.forward_backward.run(micro_batches, loss_fn)
         return _per_trajectory(units, plans, results) if self.forward_backward.is_reporter else []
@@ -100,7 +136,8 @@ class TorchScorer:
             members = real or [_FILLER]
             if not packed:  # Each sequence is then a separate pass, which all ranks must join.
                 members = members + [_UNSCORED] * (largest.sequences - len(members))
-            batch = pack(members, packed)
+            batch = pack(members, packed, self.hook.token_keys)
+            self.hook.prepare_micro_batch(batch, members[0], token_weight)
             tree, batch.distribution, batch.indices = batch.tree, self.distribution, indices
             self._running = len(tree.tokens), len(indices) > 1
             # All ranks must decide alike, since a recomputed layer repeats its collectives.
@@ -111,12 +148,8 @@ class TorchScorer:
                 batch.layer_context = router_stats.layer_context(
                     tree, [member.routes for member in real]
                 )
-            if self.boundary_hooks and (stamp := members[0].stamp) and batch.sample_ids:
-                make_hook = self.boundary_hooks.for_micro_batch
-                batch.boundary_hook = make_hook(stamp.step, tree, batch.sample_ids, token_weight)
-            with self.network.hook.around_micro_batch(
-                tree, batch.predictor_rows
-            ) as batch.cached_logits:
+            around = self.network.hook.around_micro_batch(tree, batch.predictor_rows)
+            with around as batch.head_lookup:
                 yield batch  # The hook also covers the layers that the backward pass recomputes.
 
     def _reduce_memory(self) -> str | None:
@@ -138,28 +171,29 @@ class TorchScorer:
         return RouterStats(self.routers, device, token_weight) if self.routers else None
 
 
-def pack(trajectories: Sequence[Trajectory], share: bool) -> MicroBatch:
+def pack(
+    trajectories: Sequence[Trajectory], share: bool, keys: TokenKeys = LearnerHook.token_keys
+) -> MicroBatch:
     """Pack trajectories into one micro-batch. With `share`, a common prefix is stored once."""
-    tree, sample_ids = build_tree([_input_ids(x) for x in trajectories], share), None
-    if trajectories[0].stamp:
-        sample_ids = [value // _SAMPLE_ID_STRIDE for value in tree.tokens]
-        tree = replace(tree, tokens=[value % _SAMPLE_ID_STRIDE for value in tree.tokens])
+    tree = build_tree([keys(x) for x in trajectories], share)
     scored = [(t, path, t.sampled) for t, path in zip(trajectories, tree.paths, strict=True)]
     predictor_rows = [
         path[len(t.prompt_ids) - 1 + i] for t, path, indices in scored for i in indices
     ]
     targets = [t.response_ids[i] for t, _, indices in scored for i in indices]
-    return MicroBatch(tree, predictor_rows, targets, sample_ids=sample_ids)
+    return MicroBatch(tree, predictor_rows, targets)
 
 
-def split(units: Units, budget: int, share: bool) -> list[MicroBatchPlan]:
+def split(
+    units: Units, budget: int, share: bool, keys: TokenKeys = LearnerHook.token_keys
+) -> list[MicroBatchPlan]:
     """Divide `units` (sets of trajectories) into micro-batches of at most `budget` tokens.
 
     A unit that is over the budget gets a micro-batch of its own. Units with the same prompt stay
     together if they fit in one micro-batch. The largest micro-batch comes first, so that the others
     can reuse its memory, and so that an OOM happens early.
     """
-    inputs = [sorted(map(_input_ids, unit)) for unit in units]
+    inputs = [sorted(map(keys, unit)) for unit in units]
     batches: list[list[int]] = [[]]
     sizes = [0]
 
@@ -184,19 +218,6 @@ def split(units: Units, budget: int, share: bool) -> list[MicroBatchPlan]:
             batches[-1].append(number)
     largest_first = sorted(zip(sizes, batches, strict=True), reverse=True)
     return [MicroBatchPlan(numbers, size) for size, numbers in largest_first if numbers]
-
-
-def _input_ids(trajectory: Trajectory) -> TokenIds:
-    """Return a trajectory's input tokens: all but the last, which predicts nothing.
-
-    With a `CodecStamp`, each token carries its sample id in its high bits. That stops the prefix
-    tree from merging tokens whose activations a codec compresses differently.
-    """
-    prompt, response = trajectory.prompt_ids, trajectory.response_ids[:-1]
-    if not (stamp := trajectory.stamp):
-        return prompt + response
-    parts = ((stamp.prompt, prompt), (stamp.response, response))
-    return tuple(sample * _SAMPLE_ID_STRIDE + token for sample, tokens in parts for token in tokens)
 
 
 def _per_trajectory(

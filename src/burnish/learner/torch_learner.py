@@ -45,8 +45,7 @@ class TorchLearner(TorchScorer):
             if (applied := math.isfinite(metrics["grad_norm"])) or scale == scales[-1]:
                 break
             log.info("A gradient overflowed float16. Repeating the update with a lower loss scale.")
-        if self.boundary_hooks:
-            self.boundary_hooks.finish_update()
+        self.hook.finish_update()
         return Update(metrics, scores, applied)
 
     def accumulate(self, examples: Sequence[Example], loss: Loss, first: bool) -> Metrics:
@@ -128,8 +127,7 @@ class TorchLearner(TorchScorer):
     ) -> tuple[Metrics, list[Scores]]:
         """Run forward and backward over all examples. Returns summed metrics, and the scores."""
         self.optimizer.prepare()
-        if self.boundary_hooks:
-            self.boundary_hooks.start_update()
+        self.hook.start_update()
         terms: defaultdict[str, list[Tensor]] = defaultdict(list, loss=[])
         forward_backward, device = self.forward_backward, self.network.device
 
@@ -189,25 +187,22 @@ class TorchLearner(TorchScorer):
 
     def save(self, folder: Path) -> None:
         """Write a checkpoint of an unsharded learner."""
-        self.checkpointer.save(folder, self.optimizer.state() | self._hook_state())
+        self.checkpointer.save(folder, self.optimizer.state() | self.hook.tensors())
 
     def tensors(self) -> dict[str, Tensor]:
         """Return all of this rank's tensors that belong in a sharded checkpoint."""
-        return self.checkpointer.trainable_weights() | self.optimizer.state() | self._hook_state()
+        return self.checkpointer.trainable_weights() | self.optimizer.state() | self.hook.tensors()
 
     def restore(self, folder: Path) -> None:
-        """Load the weights, the optimizer state and any boundary hooks' state from a checkpoint."""
+        """Load the weights, the optimizer state and the hook's state from a checkpoint."""
         self.checkpointer.restore(folder)
         self.optimizer.restore(folder)
-        if hook_state := self._hook_state():
+        if hook_state := self.hook.tensors():
             load_optimizer_state(hook_state, folder)
 
     def export(self, folder: Path) -> None:
         """Write the model in the Hugging Face format."""
         self.checkpointer.export(folder)
-
-    def _hook_state(self) -> dict[str, Tensor]:
-        return self.boundary_hooks.tensors() if self.boundary_hooks else {}
 
 
 @contextmanager

@@ -202,9 +202,9 @@ class RLTrainer:
         batches = [make_examples(batch, self.algorithm, self.max_tokens) for batch in minibatches]
         # The sampler-learner mismatch can be measured only in the first update, while both have
         # the same weights. If that update has nothing to train on, one group is scored instead,
-        # unless it goes through a codec (`stamp`), whose hook measures the mismatch itself.
+        # unless the step's hook has tagged it. That hook then measures the mismatch itself.
         first = [t for examples in batches[:1] for e in examples for t in e.trajectories]
-        sampled = ([t for e in g.episodes for t in e.trajectories if not t.stamp] for g in groups)
+        sampled = ([t for e in g.episodes for t in e.trajectories if not t.tag] for g in groups)
         to_compare = first or next(filter(None, sampled), [])
         scores = state.policy.score(to_compare) if to_compare and not first else []
 

@@ -81,8 +81,6 @@ BACKEND = MegatronBackend
 def _unsupported_features(config: Config) -> Iterator[str]:
     if config.model.lora.rank:
         yield "LoRA (`model.lora.rank`)"
-    if config.codec.on:
-        yield "codecs (`codec.name`)"
     if config.moe.replay:
         yield "routing replay (`moe.replay`)"
     if config.moe.aux_coef:
