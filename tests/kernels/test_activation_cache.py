@@ -1,10 +1,12 @@
 """Reuse of the sampler's activations. `tests/training/test_gradient.py` checks the gradient."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 import burnish
-from burnish.kernels.activation_cache import with_activation_cache
+from burnish.kernels.activation_cache import ActivationCache
 from burnish.model.paged_attention import PagedLayout
 from tests.learner.test_learner import GRPO, make_examples
 from tests.support import parts, stock, tiny
@@ -62,7 +64,7 @@ def test_a_sampler_bug_shows_in_the_metrics_but_not_in_the_gradient(train, tiny_
 
 @pytest.mark.parametrize("change", [1.001, -1.0, torch.nan])
 def test_weights_that_changed_since_the_recording_are_noticed(change):
-    network, model = with_activation_cache(parts.make_network(), 500), tiny.make_module()
+    network, model = replace(parts.make_network(), hook=ActivationCache(500)), tiny.make_module()
     sampler = make_sampler(network)
     (group,) = sampler.sample(requests()[:1], sampling(4, 12, for_training=True))
     for module in (network.module, model):
@@ -74,7 +76,7 @@ def test_weights_that_changed_since_the_recording_are_noticed(change):
 
 
 def test_a_recording_serves_one_update_and_none_is_made_for_an_evaluation():
-    network = with_activation_cache(parts.make_network(), 500)
+    network = replace(parts.make_network(), hook=ActivationCache(500))
     sampler = make_sampler(network)
     learner = parts.make_learner(network)
     for for_training in (False, True):
@@ -86,7 +88,10 @@ def test_a_recording_serves_one_update_and_none_is_made_for_an_evaluation():
 
 
 def test_the_cache_is_the_first_thing_given_up_after_oom(caplog):
-    network, errors = with_activation_cache(parts.make_network(), 500), [torch.OutOfMemoryError()]
+    network, errors = (
+        replace(parts.make_network(), hook=ActivationCache(500)),
+        [torch.OutOfMemoryError()],
+    )
 
     def fail_once(*_):
         if errors:

@@ -1,10 +1,16 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
 from burnish import UserError
+from burnish.kernels.activation_cache_setup import BudgetedActivationCache
 from burnish.memory import token_budget
 from burnish.model import device
 from tests.support import parts
+
+TOKEN_BYTES = 4 * (2 * (32 + 16 + 16 + 32 + 48 + 48 + 32) + 48)
+"""The outputs of the tiny model's linear layers, for one token."""
 
 
 def test_token_budgets_follow_the_measured_costs(monkeypatch):
@@ -24,22 +30,18 @@ def test_the_activation_cache_takes_a_third_of_spare_memory_up_to_a_limit(
     network = parts.make_network()
     weights = 4 * sum(p.numel() for p in network.module.parameters())
     monkeypatch.setattr(token_budget, "available_memory", lambda _: (spare + weights) / 0.6)
-    without, budget = (token_budget.measure_token_budget(network, 1, step) for step in (0, 10**9))
-    widths = 2 * (32 + 16 + 16 + 32 + 48 + 48 + 32) + 48
-    assert budget.activation_cache == pytest.approx(share / (4 * widths), abs=1)
+    cache = BudgetedActivationCache(network, step_tokens=10**9, requested=None)
+    without = token_budget.measure_token_budget(network, 1)
+    budget = token_budget.measure_token_budget(replace(network, hook=cache), 1)
+    assert cache.reserve_memory(spare) == pytest.approx(share, abs=TOKEN_BYTES)
     assert budget.cache == pytest.approx(without.cache * (1 - share / spare), rel=1e-4)
 
 
 def test_the_activation_cache_is_at_most_one_step_and_must_fit():
     network = parts.make_network()
-    assert (
-        token_budget.measure_token_budget(
-            network, 1, step_tokens=500, reuse_tokens=10**18
-        ).activation_cache
-        == 500
-    )
+    assert BudgetedActivationCache(network, 500, 10**18).reserve_memory(2**30) == 500 * TOKEN_BYTES
     with pytest.raises(UserError, match="`rollout.reuse_tokens` would take 1984000.0 GB"):
-        token_budget.measure_token_budget(network, 1, step_tokens=10**12, reuse_tokens=10**18)
+        BudgetedActivationCache(network, 10**12, 10**18).reserve_memory(2**30)
 
 
 def test_available_gpu_memory_is_free_plus_reserved(monkeypatch):

@@ -482,6 +482,13 @@ class Config(Section):
         return layout.ranks > 1 or layout.offload == "parameters" or other
 
     @property
+    def can_reuse_activations(self) -> bool:
+        """Whether the settings let an update reuse the activations of its rollout."""
+        shares_model = self.samples_on_ranks and not self.converts_weights
+        differs = self.model.lora.rank or self.codec.on or self.algorithm.offline
+        return shares_model and self.model.kernels == "auto" and not differs
+
+    @property
     def has_workers(self) -> bool:
         """Whether the models live in worker processes, apart from the training loop."""
         return self.converts_weights or not self.samples_on_ranks or bool(self.placement.ray)

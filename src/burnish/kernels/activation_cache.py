@@ -39,12 +39,7 @@ _CHECK_VECTORS = 8
 with probability 3e-7."""
 
 
-def with_activation_cache(network: Network, tokens: int) -> Network:
-    """Return `network` with an activation cache for up to `tokens` tokens, which may be 0."""
-    return replace(network, hook=_ActivationCache(tokens))
-
-
-class _ActivationCache(PassHook):
+class ActivationCache(PassHook):
     """Saves linear layers' outputs during sampling, for reuse in the learner's first update."""
 
     def __init__(self, tokens: int) -> None:

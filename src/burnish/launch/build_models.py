@@ -22,8 +22,7 @@ from burnish.distributed.pipeline_parallel import micro_batches_in_flight
 from burnish.distributed.weights import ModelWeights
 from burnish.errors import UserError
 from burnish.inference.engine import Engine
-from burnish.kernels.activation_cache import with_activation_cache
-from burnish.kernels.cpu.llama import is_batch_invariant
+from burnish.kernels.activation_cache_setup import with_activation_cache
 from burnish.launch.episodes import EpisodeSpec
 from burnish.launch.prepare_tasks import make_chat
 from burnish.learner.checkpoint import ModelCheckpointer
@@ -141,6 +140,7 @@ def build_models(
     needs_reference = config.algorithm.needs_reference or (algorithm and algorithm.needs_reference)
     needs_critic = bool(algorithm and algorithm.needs_critic)
     reference_network = placement.copy(network) if needs_reference and not peft_model else None
+    without_hook, network = network, with_activation_cache(config, network, max_length)
     token_budget = _measure_budget(
         config, placement, network, reference_network, teacher_network, needs_critic, max_length
     )
@@ -164,7 +164,7 @@ def build_models(
         reference = TorchScorer(forward_backward, distribution, budget, hook=hook)
     if needs_critic:
         forward_backward, optimizer = placement.prepare_trainable(
-            config, placement.make_critic(network), optimizer_hook
+            config, placement.make_critic(without_hook), optimizer_hook
         )
         checkpointer = ModelCheckpointer(forward_backward.weights, chat, has_value_head=True)
         critic = TorchLearner(
@@ -178,10 +178,8 @@ def build_models(
         exporter = ModelCheckpointer(ModelWeights(empty), chat, empty_peft_model, has_value_head)
     if config.samples_on_ranks:
         keep = token_budget.keeps_sampler_weights
-        inference_copy = (
-            _make_inference_copy(network, peers, keep) if config.converts_weights else None
-        )
-        network = with_activation_cache(network, token_budget.activation_cache)
+        if config.converts_weights:
+            inference_copy = _make_inference_copy(network, peers, keep)
         sampled = inference_copy.network if inference_copy else network
         cache_tokens = config.rollout.cache_tokens or token_budget.cache
         engine = Engine(sampled, chat, cache_tokens, config.moe.replay, peers, keep)
@@ -242,13 +240,11 @@ def _bind_measurement(
     )
 
 
-def _prepacked_bytes(config: Config, network: Network) -> int:
-    """Return the bytes of the prepacked weights that a float32 CPU sampler decodes with, or 0."""
-    ranks = config.parallel.sampler_tensor
-    each = accounting.prepacked_bytes_per_parameter(network.dtype, network.device.type, ranks)
+def _prepacked_bytes(config: Config, network: Network, gradients: float = 0) -> float:
     total, compact, _ = frozen.count_weights(network.module)
     adapter = network.module.num_parameters(only_trainable=True) if config.model.lora.rank else 0
-    return each * (total - compact - adapter)  # The adapter is merged into the copy.
+    copied = total - compact - adapter  # The adapter is merged into the copy.
+    return accounting.prepacked_bytes(config, copied, network.dtype, network.device.type, gradients)
 
 
 def _sampler_copies(config: Config, network: Network) -> float:
@@ -331,9 +327,8 @@ def _add_image_encoder(config: Config, network: Network, settings: ModelConfig) 
     has_images, module = settings.vision != "auto", network.module
     if has_images and not network.packs_sequences:
         raise UserError(f"{type(module).__name__} cannot take images on the plain tier.")
-    is_free = network.packs_sequences and not (
-        config.converts_weights or any(find_image_conflicts(config))
-    )
+    has_conflict = config.converts_weights or any(find_image_conflicts(config))
+    is_free = network.packs_sequences and not has_conflict
     if (has_images or is_free) and (processor := load_image_processor(settings, module.config)):
         return with_image_encoder(network, processor, check=has_images)
     return network
@@ -357,17 +352,13 @@ def _measure_budget(
     sampling, training = (values / total for values in placement.resident(config, policy, counts))
 
     measure = _bind_measurement(policy, placement, max_length)
-    prepacked = 0 if config.algorithm.offline else _prepacked_bytes(config, policy)
     if config.samples_on_ranks and not config.converts_weights:
-        reusable = _max_reusable_tokens(config, policy, max_length)
-        # The prepacked weights reuse the gradients' memory, so count only the excess. It is large
-        # under LoRA, whose gradients are small.
-        extra = max(0, prepacked - 4 * trained)
-        budget = measure(sampling, reusable, config.rollout.reuse_tokens, decoding_bytes=extra)
+        budget = measure(sampling, decoding_bytes=_prepacked_bytes(config, policy, 4 * trained))
         return _keep_sampler_weights(config, placement, policy, budget, max_length)
     layout, budget = config.parallel, measure(training, cast_copies=not config.converts_weights)
     if config.samples_on_ranks and not config.algorithm.offline:
         copies = sampling + _sampler_copies(config, policy)
+        prepacked = _prepacked_bytes(config, policy)
         cache = measure(copies, cast_copies=0, decoding_bytes=prepacked).cache
         budget = replace(budget, cache=cache * layout.sampler_tensor)
     # The measurement was of the whole model on one rank. Context and sequence parallelism split
@@ -395,29 +386,6 @@ def _keep_sampler_weights(
         size: float = accounting.sampler_bytes(policy.module, policy.dtype, sharded=True)
     else:
         total, compact, _ = frozen.count_weights(policy.module)
-        size = accounting.cast_bytes_per_parameter(policy.dtype.itemsize) * (total - compact)
+        size = accounting.cast_bytes(total - compact, policy.dtype)
     checkpointing = placement.recomputes and config.train.activation_checkpointing
     return budget.keep_sampler_weights_if_room(size, max_length, checkpointing)
-
-
-def _max_reusable_tokens(config: Config, network: Network, max_length: int) -> int:
-    """Return the most rollout tokens whose activations an update can reuse. 0 if unsupported."""
-    rollout, model = config.rollout, config.model
-    supported = network.has_paged_cache and network.float32_on_cpu and model.kernels == "auto"
-    if supported and not model.lora.rank and not config.algorithm.offline and not config.codec.on:
-        dynamic = config.algorithm.dynamic_sampling
-        # If timing decides which requests are sampled together, rounding differs between runs, and
-        # reused activations would make the gradient differ too.
-        is_staggered = config.interactive or dynamic or rollout.screening_samples
-        is_repeatable = is_batch_invariant(network) or not is_staggered
-        if not is_repeatable and rollout.reuse_tokens is None:
-            return 0
-        each = max_length if config.interactive else rollout.max_new_tokens
-        groups = rollout.prompts_per_step * (config.algorithm.max_rounds if dynamic else 1)
-        return groups * (max_length + (rollout.samples_per_prompt - 1) * each)
-    if rollout.reuse_tokens:
-        raise UserError(
-            "`rollout.reuse_tokens` needs model.tier=shared, in float32 on a CPU, with "
-            "model.kernels=auto and no LoRA. Set it to null."
-        )
-    return 0

@@ -24,7 +24,6 @@ from burnish.model.cast_weights import find_cast_weights
 # shared with the user's other programs.
 _USABLE_FRACTION = {"cpu": 0.6, "cuda": 0.85}
 _MIN_SPARE_BYTES = 2**28
-_MAX_ACTIVATION_CACHE_BYTES = 2**32
 
 
 class ParameterCounts(NamedTuple):
@@ -77,17 +76,22 @@ class ParameterCounts(NamedTuple):
         return self.weights(config), states, self.trained
 
 
-def cast_bytes_per_parameter(compute_bytes: int) -> int:
-    """Return the size of a weight's copy in the compute dtype. Float32 needs no such copy."""
-    return 0 if compute_bytes == 4 else compute_bytes
+def cast_bytes(parameters: int, dtype: torch.dtype) -> int:
+    """Return the size of float32 weights' copy in the compute dtype. Float32 needs no such copy."""
+    return 0 if dtype == torch.float32 else parameters * dtype.itemsize
 
 
-def prepacked_bytes_per_parameter(dtype: torch.dtype, device_type: str, ranks: int = 1) -> int:
-    """Return the size of a weight's prepacked copy, which a CPU's float32 sampler decodes with.
+def prepacked_bytes(
+    config: Config, parameters: int, dtype: torch.dtype, device_type: str, gradients: float = 0
+) -> float:
+    """Return the memory for the prepacked weights that a CPU's float32 sampler decodes with.
 
-    `ranks` is the size of the sampler's tensor-parallel axis.
+    A sampler that shares the learner's model puts the copy where the `gradients` (in bytes) were,
+    so only the excess counts. That is large under LoRA, whose gradients are small.
     """
-    return 4 if dtype == torch.float32 and device_type == "cpu" and ranks == 1 else 0
+    is_whole = config.parallel.sampler_tensor == 1 and not config.algorithm.offline
+    prepacks = is_whole and dtype == torch.float32 and device_type == "cpu"
+    return max(0, 4 * parameters - gradients) if prepacks else 0
 
 
 def sampler_stores_casts(config: Config, dtype: torch.dtype) -> bool:
@@ -120,7 +124,7 @@ def sampler_bytes(module: PreTrainedModel, dtype: torch.dtype, sharded: bool) ->
     size = sum(x.numel() * (dtype.itemsize if x in cast else 4) for x in module.parameters())
     # An output layer that is tied to the embedding is float32, and is cast for decoding.
     tied = [x for x in module.get_output_embeddings().parameters() if x not in cast]
-    return size + cast_bytes_per_parameter(dtype.itemsize) * sum(x.numel() for x in tied)
+    return size + cast_bytes(sum(x.numel() for x in tied), dtype)
 
 
 def usable_bytes(device_bytes: float, device_type: str) -> float:
@@ -134,11 +138,6 @@ def spare_bytes(unused: float) -> float:
     There is a minimum, so that a run that seems not to fit still gets budgets and can try.
     """
     return max(unused, _MIN_SPARE_BYTES)
-
-
-def default_activation_cache_bytes(spare: float) -> float:
-    """Return the default bytes for rollout activations that are kept for reuse in the update."""
-    return min(spare / 3, _MAX_ACTIVATION_CACHE_BYTES)
 
 
 def attention_score_bytes(module: PreTrainedModel, dtype: torch.dtype, max_seq_len: int) -> int:

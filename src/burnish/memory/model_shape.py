@@ -46,7 +46,7 @@ class ModelShape:
         self.max_positions = hf_config.context_length(module.config)
         widths = (layer.out_features for layer in hf_layers.linear_layers(module))
         self.linear_outputs: int = sum(widths) + self._config.vocab_size
-        """The values per token that a rollout keeps for the update (`rollout.reuse_tokens`)."""
+        """The values per token that all the linear layers compute, the head included."""
         self.inner_activations = self._count_inner_activations()
         """The values per token that a layer's attention and MLP save for the backward pass."""
         self._quantization = getattr(loading.load_architecture(settings), "quantization_config", {})

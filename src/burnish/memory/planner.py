@@ -11,6 +11,7 @@ from burnish.config.schema import DEFAULT_BACKEND, Config
 from burnish.distributed.pipeline_parallel import micro_batches_in_flight, partition_layers
 from burnish.distributed.sharded_checkpoint import FILE_BYTES
 from burnish.errors import UserError
+from burnish.kernels.activation_cache_setup import count_cached_tokens
 from burnish.memory import accounting
 from burnish.memory.accounting import ParameterClass, count_by_layer
 from burnish.memory.cache_size import CacheSize, max_running_states
@@ -130,8 +131,7 @@ class MemoryModel:
             weights = self._sampler_weight_bytes()
             spare = min(self._spare_bytes(n, weights) for n in range(config.parallel.pipeline))
         else:
-            gradients = self._resident_bytes(0)[2]  # The prepacked weights reuse this memory.
-            extra = max(0, self._prepacked_bytes - gradients)
+            extra = self._prepacked_bytes(gradients=self._resident_bytes(0)[2])
             spare = self._spare_bytes(0, self._activation_cache_bytes() + extra)
         return self._cache_size.tokens_within(spare)
 
@@ -370,17 +370,15 @@ class MemoryModel:
             return self.model.engine_bytes(self._dtype) / ranks
         if accounting.sampler_stores_casts(config, self._dtype):
             return self.model.sampler_bytes(self._dtype, config.converts_weights) / ranks
-        cast = accounting.cast_bytes_per_parameter(self._dtype_bytes)
         total, compact, saved = self._policy_counts
-        return (4 * (total - saved) + cast * (total - compact)) / ranks + self._prepacked_bytes
+        cast = accounting.cast_bytes(total - compact, self._dtype)
+        return (4 * (total - saved) + cast) / ranks + self._prepacked_bytes()
 
-    @property
-    def _prepacked_bytes(self) -> int:
-        """The size of the prepacked copy of the weights that the built-in sampler makes, if any."""
-        kind, ranks = self.device.kind, self._sampler_ranks
-        total, compact, _ = self._policy_counts
-        each = accounting.prepacked_bytes_per_parameter(self._dtype, kind, ranks)
-        return each * (total - compact)
+    def _prepacked_bytes(self, gradients: float = 0) -> float:
+        (total, compact, _), kind = self._policy_counts, self.device.kind
+        return accounting.prepacked_bytes(
+            self.config, total - compact, self._dtype, kind, gradients
+        )
 
     def _kv_cache_bytes(self, tokens: int) -> float:
         return self._cache_size.total_bytes(tokens)
@@ -391,13 +389,10 @@ class MemoryModel:
 
     def _activation_cache_bytes(self) -> float:
         config, each = self.config, 4 * self.model.linear_outputs
-        plain = config.model.lora.rank or config.model.kernels == "plain" or self._dtype_bytes < 4
-        if plain or config.has_workers or config.algorithm.offline or self.device.kind != "cpu":
+        if not config.can_reuse_activations or self._dtype_bytes < 4 or self.device.kind != "cpu":
             return 0
-        requested = config.rollout.reuse_tokens
-        default = accounting.default_activation_cache_bytes(self._spare_bytes(0))
-        limit = default if requested is None else requested * each
-        return min(self._step_tokens(1) * each, limit)
+        requested, spare = config.rollout.reuse_tokens, self._spare_bytes(0)
+        return each * count_cached_tokens(requested, self._step_tokens(1), each, spare)
 
     def _spare_bytes(self, stage: int, taken: float = 0) -> float:
         """Return the bytes left after weights, gradients, optimizer states and `taken` more."""
@@ -417,9 +412,9 @@ class MemoryModel:
     @property
     def _cast_bytes(self) -> int:
         """The size of the second copy, in the compute dtype, that an unsharded model keeps."""
-        each = accounting.cast_bytes_per_parameter(self._dtype_bytes)
         total, compact, _ = self._policy_counts
-        return 0 if self.config.converts_weights else each * (total - compact)
+        in_float32 = 0 if self.config.converts_weights else total - compact
+        return accounting.cast_bytes(in_float32, self._dtype)
 
     @property
     def _samplers(self) -> int:

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from burnish.errors import UserError
 from burnish.memory import accounting
 from burnish.memory.cache_size import CacheSize
 from burnish.model import frozen, hf_layers, mixers
@@ -43,8 +42,6 @@ class TokenBudget:
     """The largest micro-batch without activation checkpointing."""
     recomputed_activations: int
     """The largest micro-batch with activation checkpointing."""
-    activation_cache: int = 0
-    """The rollout tokens whose activations are kept for the update. They are budgeted first."""
     spare_bytes: float = 0
     """The memory from which the micro-batch sizes were derived."""
     keeps_sampler_weights: bool = False
@@ -124,8 +121,6 @@ class MicroBatchBudget:
 def measure_token_budget(
     network: Network,
     copies: float,
-    step_tokens: int = 0,
-    reuse_tokens: int | None = None,
     cast_copies: float = 1,
     decoding_bytes: float = 0,
     local_processes: int = 1,
@@ -136,8 +131,6 @@ def measure_token_budget(
 
     Args:
         copies: The float32 values that stay on the device, per parameter of the network.
-        step_tokens: The tokens of one step, which is the most that the activation cache can use.
-        reuse_tokens: The activation cache's size. By default it gets a third of the spare memory.
         cast_copies: The copies in the compute dtype that a pass makes of each float32 parameter.
         decoding_bytes: The memory that only sampling needs, besides the KV cache.
         local_processes: The processes that share this machine's memory. It is ignored on a GPU.
@@ -146,12 +139,11 @@ def measure_token_budget(
         max_seq_len: The run's longest sequence, on which the memory of eager attention depends.
     """
     network = network.with_kernels(compiled=False, capture=None)
-    cast = cast_copies * accounting.cast_bytes_per_parameter(network.dtype.itemsize)
     counts = frozen.count_weights(network.module)
-    resident = counts.total * (4 * copies + cast) - counts.compact * cast
-    total = available_memory(network.device) // (
-        local_processes if network.device.type == "cpu" else 1
-    )
+    cast = cast_copies * accounting.cast_bytes(counts.total - counts.compact, network.dtype)
+    resident = 4 * copies * counts.total + cast
+    sharing = local_processes if network.device.type == "cpu" else 1
+    total = available_memory(network.device) // sharing
     usable = accounting.usable_bytes(total, network.device.type)
     if resident + decoding_bytes > usable:
         log.warning(
@@ -161,18 +153,8 @@ def measure_token_budget(
             (resident + decoding_bytes) / 1e9,
             total / 1e9,
         )
-    # The activation cache holds every linear layer's float32 output.
-    linear_layers = hf_layers.linear_layers(network.module, network.head)
-    reuse_bytes = max(1, sum(4 * layer.out_features for layer in linear_layers))
     unused = max(usable - resident, 0)
-    default = int(accounting.default_activation_cache_bytes(unused) / reuse_bytes)
-    reused = min(step_tokens, default if reuse_tokens is None else reuse_tokens)
-    if reused * reuse_bytes > unused:
-        raise UserError(
-            f"`rollout.reuse_tokens` would take {reused * reuse_bytes / 1e9:.1f} GB, "
-            f"but only {unused / 1e9:.1f} GB is free. Lower it, or set it to null."
-        )
-    spare = accounting.spare_bytes(unused - reused * reuse_bytes)
+    spare = accounting.spare_bytes(unused - network.hook.reserve_memory(unused))
     for_cache = accounting.spare_bytes(spare - decoding_bytes)
 
     layers = _count_layers(network)
@@ -189,7 +171,7 @@ def measure_token_budget(
     cache = int(for_cache / kv_bytes)
     if network.is_hybrid and network.has_paged_cache:
         cache = CacheSize.of(network.module, network.dtype).tokens_within(for_cache)
-    return TokenBudget(cache, int(spare / stored), int(spare / recomputed), reused, spare)
+    return TokenBudget(cache, int(spare / stored), int(spare / recomputed), spare)
 
 
 def _count_layers(network: Network) -> int:

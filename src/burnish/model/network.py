@@ -67,6 +67,10 @@ class PassHook:
     Both the sampler and the learner call the hook, so it works only if they share one `Network`.
     """
 
+    def reserve_memory(self, unused: float) -> float:
+        """Return how many of the `unused` bytes the hook takes, before token budgets are set."""
+        return 0
+
     def for_rollout(self, network: "Network") -> "Network":
         """Return the network with which to sample the responses that will be trained on."""
         return network
