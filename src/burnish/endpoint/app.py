@@ -17,7 +17,6 @@ from burnish.endpoint.errors import anthropic_error, openai_error
 from burnish.endpoint.exchange import ApiExchange
 from burnish.endpoint.fields import Json
 from burnish.endpoint.messages import AnthropicMessage
-from burnish.endpoint.models import describe_model, list_models
 from burnish.endpoint.protocol import ChatResult, ChatSession, RequestError
 from burnish.endpoint.response_store import ResponseStore
 from burnish.endpoint.responses import ModelResponse
@@ -92,7 +91,7 @@ class App:
             case "POST", ["messages"]:
                 exchange = AnthropicMessage(await _read_body(request), model)
             case "GET", ["models", *name]:
-                return describe_model(model) if any(name) else list_models(model)
+                return _describe_model(model) if any(name) else _list_models(model)
             case _:
                 raise _no_route(request)
         async with aclosing(_complete(opened, exchange, request)) as results:
@@ -203,3 +202,15 @@ def _no_route(request: Request) -> RequestError:
         "/v1/chat/completions, /v1/responses and /v1/messages, and GET /v1/models.",
         404,
     )
+
+
+def _describe_model(name: str) -> Json:
+    """Describe a model with both OpenAI's and Anthropic's fields. The creation time is a dummy."""
+    openai = {"object": "model", "created": 0, "owned_by": "burnish"}
+    anthropic = {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z"}
+    return {"id": name, **openai, **anthropic, "lifecycle": "active"}
+
+
+def _list_models(name: str) -> Json:
+    page = {"has_more": False, "first_id": name, "last_id": name}
+    return {"object": "list", "data": [_describe_model(name)], **page}

@@ -35,7 +35,6 @@ from burnish.memory.accounting import ParameterCounts
 from burnish.memory.token_budget import MicroBatchBudget, TokenBudget, measure_token_budget
 from burnish.model import frozen, hf_config, hf_layers, loading, lora, moe, value_head
 from burnish.model.device import choose_dtype, describe
-from burnish.model.hidden_matrices import find_hidden_matrices
 from burnish.model.network import Network
 from burnish.model.processors import load_image_processor
 from burnish.plugins.hook import Hook
@@ -347,7 +346,7 @@ def _measure_budget(
     total, trained = frozen.count_weights(policy.module).total, policy.module.num_parameters(True)
     saved = placement.count_saved(reference or policy)
     in_teacher = teacher.module.num_parameters() - placement.count_saved(teacher) if teacher else 0
-    hidden = sum(x.numel() for x in find_hidden_matrices(policy.module))
+    hidden = sum(x.numel() for x in hf_layers.find_hidden_matrices(policy.module))
     counts = ParameterCounts(total, trained, in_teacher, has_critic, saved, bool(reference), hidden)
     sampling, training = (values / total for values in placement.resident(config, policy, counts))
 

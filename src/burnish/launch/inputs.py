@@ -1,4 +1,4 @@
-"""Loads and cross-checks a run's inputs: its tasks, rewards, environment and algorithm."""
+"""Loads and cross-checks a run's inputs: its tasks, rewards, environment, algorithm and hooks."""
 
 import logging
 from collections.abc import Iterable, Sequence
@@ -11,17 +11,33 @@ from burnish.data.sources import DataSource
 from burnish.data.splits import SPLIT_VERSION, Splits, load_splits
 from burnish.errors import UserError
 from burnish.launch.episodes import EpisodeSpec, load_episode_spec
-from burnish.launch.hooks import Hooks, load_hooks
 from burnish.plugins.finding import PassedObjects, Plugin, SourceBundle, collect_user_sources
+from burnish.plugins.hook import Hook
 from burnish.redaction import public_name
 from burnish.rewards.reward_function import RewardFunction, columns_read, rewards_by_source
 from burnish.runs.migrations import migrate_data_config, row_migration
-from burnish.training.custom_task_sampler import curriculum_columns
+from burnish.training.callbacks import Callbacks
+from burnish.training.custom_task_sampler import curriculum_columns, load_task_sampler
+from burnish.training.schedule import load_schedule
 
 if TYPE_CHECKING:
     from burnish.algorithms.algorithm import Algorithm
 
 log = logging.getLogger(__name__)
+
+
+class Hooks(NamedTuple):
+    """The user's functions in the training loop. None means that the built-in one is used."""
+
+    callbacks: Callbacks
+    task_sampler: Hook | None
+    schedule: Hook | None
+    optimizer: Hook | None
+
+    @property
+    def all(self) -> list[Hook]:
+        others = (self.task_sampler, self.schedule, self.optimizer)
+        return [*self.callbacks.hooks, *filter(None, others)]
 
 
 class RunInputs(NamedTuple):
@@ -82,7 +98,7 @@ def load_inputs(
         functions = [reward.function for reward in rewards[source.name]]
         lines = describe_columns(source, functions, env_spec, config)
         log.info("%s: %s", source.name, " ".join(lines))
-    hooks = load_hooks(config, given)
+    hooks = _load_hooks(config, given)
     if config.algorithm.offline:
         files = collect_user_sources() if config.has_workers else {}
         return RunInputs(tasks, rewards, env_spec, None, files, hooks)
@@ -96,6 +112,17 @@ def load_inputs(
         raise UserError(f"{algorithm.estimator.where} needs rewards, but there is no `reward`.")
     files = collect_user_sources() if config.has_workers else {}
     return RunInputs(tasks, rewards, env_spec, algorithm, files, hooks)
+
+
+def _load_hooks(config: Config, given: PassedObjects) -> Hooks:
+    """Find the functions that `config` names, without calling them."""
+    callbacks, task_sampler = Callbacks(config, given), load_task_sampler(config, given)
+    optimizer = None
+    if config.train.has_custom_optimizer:
+        from burnish.learner.custom_optimizer import load_optimizer  # This imports torch.
+
+        optimizer = load_optimizer(config, given)
+    return Hooks(callbacks, task_sampler, load_schedule(config.train, given), optimizer)
 
 
 def resolve_vision(config: Config, sources: Iterable[DataSource]) -> Config:

@@ -14,7 +14,7 @@ from burnish.distributed.weights import local
 from burnish.errors import UserError, first_line
 from burnish.learner.checkpoint import load_optimizer_state
 from burnish.learner.forward_backward import ForwardBackward
-from burnish.model.hidden_matrices import find_hidden_matrices
+from burnish.model.hf_layers import find_hidden_matrices
 
 _MOMENTS: dict[type, tuple[str, ...]] = {
     torch.optim.AdamW: ("exp_avg", "exp_avg_sq"),

@@ -16,7 +16,6 @@ from burnish.memory.cache_size import CacheSize
 from burnish.model import frozen, hf_attention, hf_config, hf_layers, loading, lora, mixers, moe
 from burnish.model.cast_weights import find_cast_weights
 from burnish.model.experts import find_matrices
-from burnish.model.hidden_matrices import find_hidden_matrices
 from burnish.model.quantized_files import bytes_per_expert_value
 
 _GATING_FACTOR = 1.25
@@ -59,7 +58,7 @@ class ModelShape:
         self.merged_expert_values = max(sizes, default=0)
         """The parameter count of one layer's fused experts if they have a LoRA adapter, or else 0.
         PEFT merges the adapter into a temporary copy of them."""
-        self.hidden_matrices = sum(x.numel() for x in find_hidden_matrices(module))
+        self.hidden_matrices = sum(x.numel() for x in hf_layers.find_hidden_matrices(module))
         """The trainable parameters that Muon would update."""
         self.sampler_bytes = cache(partial(accounting.sampler_bytes, module))
         """A function that returns the bytes of a sampler's own weights, given the compute dtype and

@@ -200,3 +200,12 @@ def run_to_text_model(module: PreTrainedModel, inputs: Mapping[str, Any]) -> dic
     with suppress(_StopForward), hook:
         module(**inputs)
     return captured
+
+
+def find_hidden_matrices(module: PreTrainedModel) -> list[nn.Parameter]:
+    """Return the trained matrices, except those of embeddings, the LM head and a value head."""
+    embeddings = [layer for layer in module.modules() if isinstance(layer, nn.Embedding)]
+    ends = (*embeddings, module.get_input_embeddings(), module.get_output_embeddings())
+    outer = {weight for layer in ends for weight in layer.parameters()}
+    matrices = (x for x in module.parameters() if x.requires_grad and x.dim() == 2)
+    return [x for x in matrices if x not in outer and len(x) > 1]
