@@ -60,7 +60,7 @@ class SessionSettings:
 
 
 @dataclass(eq=False)
-class _Call:
+class _ModelCall:
     """A request whose replies are being sampled, or have been. A retry gets the same call."""
 
     request: ChatRequest
@@ -87,7 +87,7 @@ class AgentSession:
         """The message of the latest error for a turn or token limit, without its final period."""
         self.aborted: Future[None] = Future()
         """Done when the agent must be stopped. If sampling has failed, it holds that error."""
-        self._calls: list[_Call] = []
+        self._calls: list[_ModelCall] = []
         self._samples_by_prompt: Counter[bytes] = Counter()
         self._refusals = self._waiting = 0
 
@@ -114,7 +114,7 @@ class AgentSession:
             call.sampling.cancel()
         await asyncio.gather(*(call.sampling for call in self._calls), return_exceptions=True)
 
-    def _find_retried_call(self, request: ChatRequest) -> _Call | None:
+    def _find_retried_call(self, request: ChatRequest) -> _ModelCall | None:
         """Return the earlier call whose reply this request asks for again, if there is one.
 
         An agent may also repeat a request on purpose, to get another reply. So a call is reused
@@ -127,7 +127,7 @@ class AgentSession:
             return abandoned[0]
         return same[-1] if same and request.is_retry else None
 
-    def _start_call(self, request: ChatRequest) -> _Call:
+    def _start_call(self, request: ChatRequest) -> _ModelCall:
         max_turns = self._limits.max_turns
         if sum(call.request.n for call in self._calls) + request.n > max_turns:
             problem = f"An episode may sample at most {max_turns} replies ({TURN_LIMIT})"
@@ -143,7 +143,7 @@ class AgentSession:
         self._samples_by_prompt[digest] += request.n
         seeds = [(int.from_bytes(digest[:7]), first + n) for n in range(request.n)]
         sampling = asyncio.create_task(self._sample(request, context, parent, seeds))
-        self._calls.append(call := _Call(replace(request, is_retry=False), sampling))
+        self._calls.append(call := _ModelCall(replace(request, is_retry=False), sampling))
         return call
 
     def _tokenize(self, request: ChatRequest) -> tuple[TokenContext, SampledReply | None]:
@@ -213,7 +213,7 @@ class AgentSession:
             self.aborted.set_result(None)
 
     @contextmanager
-    def _waiting_for(self, call: _Call) -> Iterator[None]:
+    def _waiting_for(self, call: _ModelCall) -> Iterator[None]:
         """Count one connection as waiting for `call`, and pause the agent's clock meanwhile."""
         call.waiting += 1
         self._waiting += 1

@@ -35,7 +35,7 @@ NO_VERBOSITY = Unsupported(["medium"], "the model has no such setting")
 _NO_PENALTY = "only `temperature`, `top_p` and `top_k` can change the distribution"
 
 
-class _Body(Body):
+class _CompletionBody(Body):
     ignored = OPENAI_IGNORED | {"store", "prediction", "cache_salt"}
     unsupported = {
         "frequency_penalty": Unsupported([0], _NO_PENALTY),
@@ -78,7 +78,7 @@ class ChatCompletion(ApiExchange):
     """One request to `/v1/chat/completions`."""
 
     def __init__(self, given: Json, model: str) -> None:
-        self._body = body = _Body.parse(given)
+        self._body = body = _CompletionBody.parse(given)
         request = ChatRequest(
             read_messages(body.messages, "messages"),
             read_tools(body.tools, body.tool_choice),

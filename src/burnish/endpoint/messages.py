@@ -28,7 +28,7 @@ _SIGNATURE = "unsigned"
 _NO_SERVER_TOOLS = "the server runs no tools"
 
 
-class _Body(Body):
+class _MessageBody(Body):
     ignored = frozenset(
         "cache_control diagnostics inference_geo metadata service_tier speed".split()
     )
@@ -55,7 +55,7 @@ class AnthropicMessage(ApiExchange):
     """One request to `/v1/messages`."""
 
     def __init__(self, given: Json, model: str) -> None:
-        body = _Body.parse(given)
+        body = _MessageBody.parse(given)
         Unsupported([], UNCONSTRAINED).check(
             "output_config.format", body.output_config.get("format")
         )

@@ -27,7 +27,7 @@ from burnish.endpoint.response_store import ResponseStore, item_id
 _INCLUDE_LOGPROBS = "message.output_text.logprobs"
 
 
-class _Body(Body):
+class _ResponseBody(Body):
     ignored = OPENAI_IGNORED | {"stream_options", "max_tool_calls", "client_metadata"}
     unsupported = {
         "background": Unsupported([False], "a response is returned to the request that makes it"),
@@ -57,7 +57,7 @@ class ModelResponse(ApiExchange):
     """
 
     def __init__(self, given: Json, model: str, store: ResponseStore) -> None:
-        self._body = body = _Body.parse(given)
+        self._body = body = _ResponseBody.parse(given)
         Unsupported([{"type": "text"}], UNCONSTRAINED).check("text.format", body.text.get("format"))
         NO_VERBOSITY.check("text.verbosity", body.text.get("verbosity"))
         if _INCLUDE_LOGPROBS in body.include:

@@ -57,7 +57,7 @@ class FusedHead(LogProbHead):
             "num_warps": 8,
         }
         plan = (self.chunks(features, chunk), 1 / temperature, constants)
-        return _Score.apply(features, self.weight, self.bias, targets, plan)
+        return _TritonScore.apply(features, self.weight, self.bias, targets, plan)
 
 
 def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -70,7 +70,7 @@ def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     return product if bias is None else product.add_(bias)
 
 
-class _Score(torch.autograd.Function):
+class _TritonScore(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, features: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, plan: Any
