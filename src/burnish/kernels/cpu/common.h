@@ -19,6 +19,9 @@ typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias))
 #define ALIGNED _Alignas(64) /* Then no vector spans two cache lines. */
 #define INLINE static inline __attribute__((always_inline))
 
+/* Loads a vector into a register. After an ordinary load, gcc may reload it for each use. */
+INLINE vec load_once(const float *x) { return *(const volatile vec *)x; }
+
 INLINE int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 

@@ -13,14 +13,15 @@ typedef struct { /* A strided left operand. Element (row, k) is at[row * row_ste
 INLINE void tile(int rows, float (*sums)[PANEL], Left x, const float (*w)[PANEL], int64_t depth,
                  int fetching, const char *ahead, int64_t pace) {
     vec total[TILE][2] = {0};
-    for (int64_t k = 0; k < depth; k++) {
-        vec low = *(vec *)w[k], high = *(vec *)(w[k] + LANES);
+    int64_t k = 0;
+    do { /* If the loop could be skipped, gcc would move the sums between registers inside it. */
+        vec low = load_once(w[k]), high = load_once(w[k] + LANES);
         if (fetching) __builtin_prefetch(ahead + k * pace, 0, 2);
         for (int r = 0; r < rows; r++) {
             total[r][0] += x.at[r * x.row_step + k * x.k_step] * low;
             total[r][1] += x.at[r * x.row_step + k * x.k_step] * high;
         }
-    }
+    } while (++k < depth);
     for (int r = 0; r < rows; r++) {
         *(vec *)sums[r] += total[r][0];
         *(vec *)(sums[r] + LANES) += total[r][1];
