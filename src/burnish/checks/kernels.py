@@ -22,11 +22,12 @@ from burnish.checks.harness import (
     in_full_precision,
     require_small_error,
 )
+from burnish.inference.sampling import TokenRng, sample_tokens
 from burnish.kernels.cpu.head import CpuFusedHead
 from burnish.kernels.cpu.library import can_build
 from burnish.kernels.cpu.llama import fused_layers
 from burnish.kernels.cpu.llama_training import fused_parts
-from burnish.kernels.cpu.operators import CpuPagedLayout, CpuTreeLayout, PanelMatmul
+from burnish.kernels.cpu.operators import CpuPagedLayout, CpuTreeLayout, PanelMatmul, sample_rows
 from burnish.kernels.cpu.projection import project_rows
 from burnish.model import hf_layers, moe
 from burnish.model.attention import AttentionMaskRule, AttentionSpec, TreeLayout
@@ -77,11 +78,17 @@ def choose_kernels(network: Network, max_seq_len: int, compiling: bool) -> Netwo
         return network
     use = partial(_with_kernels, max_seq_len=max_seq_len)
     tree_attention = partial(use, tree_layout=CpuTreeLayout)
-    decoding = partial(use, prepack=PanelMatmul, paged_layout=CpuPagedLayout, fuse=fused_layers)
+    decoding = partial(
+        use,
+        prepack=PanelMatmul,
+        paged_layout=CpuPagedLayout,
+        fuse=fused_layers,
+        sample_rows=sample_rows,
+    )
     candidates = [
         KernelCandidate("tree attention", tree_attention, (probe_training,)),
         KernelCandidate("training", with_cpu_training, (probe_training, probe_lookup)),
-        KernelCandidate("decoding", decoding, (probe_decoding,)),
+        KernelCandidate("decoding", decoding, (probe_decoding, probe_sampling)),
     ]
     return enable_passing(network, candidates)
 
@@ -250,6 +257,13 @@ def probe_decoding(network: Network) -> list[Tensor]:
     cases = [(long, fed[:-2]), (long, fed[1:]), (long[:2] + short, fed[:-1])]
     logits = decode_logits(network, cases)
     return [torch.stack([x[0] for x in logits]), torch.cat([x[1:] for x in logits])]
+
+
+def probe_sampling(network: Network) -> list[Tensor]:
+    """Sample from a few rows of fixed logits. Returns the tokens and their log-probs."""
+    logits, rngs = torch.arange(8 * 101.0).cos().view(8, 101), [TokenRng([n]) for n in range(8)]
+    sampled = sample_tokens(logits, [Distribution()] * 8, rngs, network.kernels.sample_rows)
+    return [x.float() for x in sampled]
 
 
 @torch.no_grad()

@@ -143,12 +143,17 @@ class Engine:
         with network.inference_context():
             logits = runner.run(batch)
             if batch.sampled:
-                steps = [_sample(logits, batch.sampled)]
+                steps = [self._sample(logits, batch.sampled)]
                 while len(steps) < batch.steps:  # These steps do not synchronize with the GPU.
-                    steps.append(_sample(runner.decode_next(steps[-1].tokens), batch.sampled))
+                    steps.append(self._sample(runner.decode_next(steps[-1].tokens), batch.sampled))
                 self._append(batch.sampled, steps)
         scheduler.finish_pass(batch)
         return batch
+
+    def _sample(self, logits: Tensor, sequences: Sequence[SequenceState]) -> SampledTokens:
+        distributions = [sequence.request.sampling.distribution for sequence in sequences]
+        rngs = [sequence.rng for sequence in sequences]
+        return sample_tokens(logits, distributions, rngs, self.network.kernels.sample_rows)
 
     def _append(self, sequences: Sequence[SequenceState], steps: list[SampledTokens]) -> None:
         """Copy the sampled tokens to the host, and add them to each sequence until it ends."""
@@ -222,8 +227,3 @@ class Engine:
             return None
         self.cache_tokens = failed // 2
         return f"rollout.cache_tokens={self.cache_tokens}"
-
-
-def _sample(logits: Tensor, sequences: Sequence[SequenceState]) -> SampledTokens:
-    distributions = [sequence.request.sampling.distribution for sequence in sequences]
-    return sample_tokens(logits, distributions, [sequence.rng for sequence in sequences])

@@ -89,7 +89,9 @@ class ModelRunner:
         tokens = network.ids(
             plain_ids([t for x in batch.spans for t in x.tokens[x.start : x.stop]])
         )
-        metadata = build_metadata(batch.spans, [(s, t) for t, s in batch.copies.items()])
+        copies = [(source, target) for target, source in batch.copies.items()]
+        with_query_blocks = network.kernels.paged_layout.needs_query_blocks
+        metadata = build_metadata(batch.spans, copies, with_query_blocks)
         images = self._encode_images(batch.spans, metadata.rope_shifts)
         if self._graphs and batch.only_decodes:
             if not self._addresses_checked:
@@ -168,6 +170,8 @@ class ModelRunner:
         images: ImageInputs | None = None,
     ) -> Tensor:
         layout = self._network.kernels.paged_layout(self._cache, metadata)
+        if self._network.fused_decoder:
+            return self._network.fused_decoder(tokens, layout)
         positions = layout.positions + metadata.rope_shifts
         within = mixers.around_layers(None) if mixers else None
         return self._network.run_packed(tokens, positions, layout, within=within, images=images)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from burnish.model.device import send
 from burnish.model.head import filter_logits_
+from burnish.model.network import RowSampler
 from burnish.types import Distribution
 
 
@@ -42,52 +44,64 @@ class TokenRng:
 
 
 def sample_tokens(
-    logits: Tensor, distributions: Sequence[Distribution], rngs: Sequence[TokenRng]
+    logits: Tensor,
+    distributions: Sequence[Distribution],
+    rngs: Sequence[TokenRng],
+    kernel: RowSampler | None = None,
 ) -> SampledTokens:
     """Sample a token for each row of `logits` [n, vocabulary], which this may overwrite.
 
     It applies each row's temperature, top-k and top-p. At temperature 0 it is greedy.
     """
+    sample = partial(_sample_one_distribution, kernel or sample_rows)
     rows_by_distribution: dict[Distribution, list[int]] = {}
     for row, distribution in enumerate(distributions):
         rows_by_distribution.setdefault(distribution, []).append(row)
     if len(rows_by_distribution) == 1:
-        return _sample_one_distribution(logits, distributions[0], rngs)
+        return sample(logits, distributions[0], rngs)
     tokens, logprobs = logits.new_empty(len(rngs), dtype=torch.long), logits.new_empty(len(rngs))
     for distribution, rows in rows_by_distribution.items():
         index = send(torch.tensor(rows), logits.device)
-        part = _sample_one_distribution(logits[index], distribution, [rngs[row] for row in rows])
+        part = sample(logits[index], distribution, [rngs[row] for row in rows])
         tokens[index], logprobs[index] = part
     return SampledTokens(tokens, logprobs)
 
 
 def _sample_one_distribution(
-    logits: Tensor, distribution: Distribution, rngs: Sequence[TokenRng]
+    kernel: RowSampler, logits: Tensor, distribution: Distribution, rngs: Sequence[TokenRng]
 ) -> SampledTokens:
-    """Sample from rows that all have one distribution, each with only its own generator.
+    """Sample from rows that all have one distribution, each with only its own generator."""
+    filter_logits_(logits, distribution)
+    width, noise = math.isqrt(logits.shape[1] - 1) + 1, None
+    if distribution.temperature != 0:
+        noise = send(torch.from_numpy(np.array([rng.draw(width) for rng in rngs])), logits.device)
+    return SampledTokens(*kernel(logits, noise, width))
+
+
+def sample_rows(logits: Tensor, noise: Tensor | None, width: int) -> tuple[Tensor, Tensor]:
+    """Sample a token from each row of `logits`. Returns the tokens and their log-probs.
+
+    `noise` holds [n, 2, width] samples of Exp(1). If it is None, the choice is greedy.
 
     This uses the exponential race, a form of the Gumbel-max trick: argmax(p / E), with E ~ Exp(1).
     Batching may change the last bits of the logits. With inverse CDF sampling, that would shift
     every later boundary and often change a rare token. The argmax changes only on a near tie.
-    The race has two levels: first among buckets of tokens, and then within the winning bucket.
-    That is still exact, and needs only 2 sqrt(vocabulary) random numbers.
+    The race has two levels: first among buckets of `width` tokens, and then within the winning
+    bucket. That is still exact, and needs only 2 sqrt(vocabulary) random numbers.
     """
-    filter_logits_(logits, distribution)
     weights = logits.sub_(logits.amax(-1, keepdim=True)).exp()
     vocabulary = logits.shape[1]
-    width = math.isqrt(vocabulary - 1) + 1  # The number of tokens in a bucket.
     # The softmax denominator is also computed from the bucket sums. PyTorch sums a whole row in a
     # different order when the batch has only one row, so with a direct sum the log-prob's last bits
     # would depend on the batch.
     whole, rest = weights.tensor_split([(vocabulary - 1) // width * width], 1)
     buckets = torch.cat([whole.unflatten(1, (-1, width)).sum(-1), rest.sum(-1, keepdim=True)], 1)
-    if distribution.temperature == 0:
+    if noise is None:
         tokens = logits.argmax(-1, keepdim=True)
     else:
-        host_noise = torch.from_numpy(np.stack([rng.draw(width) for rng in rngs]))
-        noise = send(host_noise, logits.device).clamp_min(1e-30)
+        noise = noise.clamp_min(1e-30)
         first = width * (buckets / noise[:, 0, : buckets.shape[1]]).argmax(-1, keepdim=True)
         members = first + torch.arange(width, device=logits.device)
         within = weights.gather(1, members.clamp_max(vocabulary - 1)) * (members < vocabulary)
         tokens = (first + (within / noise[:, 1]).argmax(-1, keepdim=True)).clamp_max(vocabulary - 1)
-    return SampledTokens(tokens[:, 0], logits.gather(1, tokens)[:, 0] - buckets.sum(-1).log())
+    return tokens[:, 0], logits.gather(1, tokens)[:, 0] - buckets.sum(-1).log()

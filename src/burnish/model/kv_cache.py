@@ -8,7 +8,7 @@ tensors: page * PAGE + offset. `inference/block_manager.py` hands out the pages.
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -113,6 +113,9 @@ class QueryBlocks(NamedTuple):
     max_keys: int
 
 
+_NO_BLOCKS = QueryBlocks(torch.zeros(0, 4, dtype=torch.long), 0, 0)
+
+
 @dataclass(frozen=True)
 class BatchMetadata:
     """The tensors that describe a forward pass over the paged cache. Each token is one row."""
@@ -186,32 +189,47 @@ def order_spans(spans: Sequence[TokenSpan]) -> list[TokenSpan]:
     return sorted(spans, key=lambda span: (span.size > 1, span.pages))
 
 
-def build_metadata(spans: Sequence[TokenSpan], copies: Sequence[tuple[int, int]]) -> BatchMetadata:
+def build_metadata(
+    spans: Sequence[TokenSpan], copies: Sequence[tuple[int, int]], with_query_blocks: bool = True
+) -> BatchMetadata:
     """Describe a pass over `spans`, as ordered by `order_spans`. A copy is (source, target)."""
     page_tables = np.zeros((len(spans), max(len(span.pages) for span in spans)), np.int64)
     for table, span in zip(page_tables, spans, strict=True):
         table[: len(span.pages)] = span.pages
+    positions = [position for span in spans for position in range(span.start, span.stop)]
+    sequences = [index for index, span in enumerate(spans) for _ in range(span.start, span.stop)]
+    blocks = _split_queries(spans, page_tables) if with_query_blocks else [_NO_BLOCKS] * 3
+    decode, shared, prefill = blocks
+    return BatchMetadata(
+        positions=_int64(positions),
+        sequences=_int64(sequences),
+        page_tables=torch.from_numpy(page_tables),
+        state_slots=_int64([]),
+        copies=_int64([[source for source, _ in copies], [target for _, target in copies]]),
+        decode=decode,
+        shared=shared,
+        prefill=prefill,
+        rope_shifts=_int64([0] * len(positions)),
+    )
+
+
+def _int64(values: Sequence[Any]) -> Tensor:
+    """Return `values` as a tensor. Going through NumPy is faster than `torch.tensor`."""
+    return torch.from_numpy(np.array(values, np.int64))
+
+
+def _split_queries(spans: Sequence[TokenSpan], page_tables: np.ndarray) -> list[QueryBlocks]:
+    """Return the `decode`, `shared` and `prefill` blocks of a `BatchMetadata`."""
     sizes = [span.size for span in spans]
     decoding = sizes.count(1)
-    positions = [position for span in spans for position in range(span.start, span.stop)]
-
-    shared = list(_find_shared_prefixes(page_tables[:decoding], positions[:decoding]))
+    positions = [span.start for span in spans[:decoding]]
+    shared = list(_find_shared_prefixes(page_tables[:decoding], positions))
     starts = [0] * len(spans)
     for first, rows, _, stop in shared:
         starts[first : first + rows] = [stop] * rows
     stops = [len(span.pages) * PAGE for span in spans]
     own = list(zip(accumulate(sizes, initial=0), sizes, starts, stops, strict=False))
-    return BatchMetadata(
-        positions=torch.tensor(positions),
-        sequences=torch.from_numpy(np.repeat(np.arange(len(spans), dtype=np.int64), sizes)),
-        page_tables=torch.from_numpy(page_tables),
-        state_slots=torch.zeros(0, dtype=torch.long),
-        copies=torch.tensor(copies, dtype=torch.long).view(-1, 2).T.contiguous(),
-        decode=_make_blocks(own[:decoding]),
-        shared=_make_blocks(shared),
-        prefill=_make_blocks(own[decoding:]),
-        rope_shifts=torch.zeros(len(positions), dtype=torch.long),
-    )
+    return [_make_blocks(own[:decoding]), _make_blocks(shared), _make_blocks(own[decoding:])]
 
 
 def _find_shared_prefixes(
@@ -240,7 +258,7 @@ def _find_shared_prefixes(
 
 def _make_blocks(blocks: Sequence[tuple[int, int, int, int]]) -> QueryBlocks:
     return QueryBlocks(
-        torch.from_numpy(np.array(blocks, np.int64).reshape(-1, 4)),
+        _int64(blocks).view(-1, 4),
         max((rows for _, rows, _, _ in blocks), default=0),
         max((stop - start for _, _, start, stop in blocks), default=0),
     )

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -36,6 +36,19 @@ from burnish.types import Metrics
 
 LayerContext = Callable[[nn.Module, slice], AbstractContextManager[object]]
 """Returns the context to run a decoder layer in, given it and its slice of the packed tokens."""
+RowSampler = Callable[[Tensor, Tensor | None, int], tuple[Tensor, Tensor]]
+"""The signature of `sample_rows` in `inference/sampling.py`."""
+FusedDecoder = Callable[[Tensor, Any], Tensor]
+"""Maps a pass's tokens and its `PagedLayout` to the head's input, [tokens, hidden]."""
+
+
+class FusedModel(NamedTuple):
+    """A model's fused kernels for decoding."""
+
+    layers: Forwards
+    """A replacement for the `forward` of each decoder layer that can be fused."""
+    decoder: FusedDecoder | None = None
+    """A replacement for the whole forward pass, if all of it can be fused."""
 
 
 @dataclass(frozen=True)
@@ -49,8 +62,10 @@ class Kernels:
     paged_layout: type[PagedLayout] = PagedLayout
     prepack: Callable[[Tensor, Tensor | None], PackedMatmul] = matmul.prepack
     """Prepacks a weight and a bias into a matmul, for float32 decoding on a CPU."""
-    fuse: Callable[[PreTrainedModel, Mapping[nn.Linear, PackedMatmul]], Forwards] | None = None
+    fuse: Callable[[PreTrainedModel, Mapping[nn.Linear, PackedMatmul]], FusedModel] | None = None
     """Builds fused replacements for whole decoder layers from the prepacked matmuls."""
+    sample_rows: RowSampler | None = None
+    """Samples tokens from logits. If None, PyTorch does."""
     project_rows: matmul.RowProjection = matmul.project_rows
     """Gathers rows of the activation cache, and projects them onto the vectors that verify them."""
     fuse_parts: Callable[[nn.Module], Forwards] | None = None
@@ -112,6 +127,8 @@ class Network:
     hook: PassHook = field(default_factory=PassHook)
     image_encoder: ImageEncoder | None = None
     """None if this network cannot take images."""
+    fused_decoder: FusedDecoder | None = None
+    """If set, the engine runs this instead of `run_packed`. Only `decoding` sets it."""
 
     @property
     def tier(self) -> Literal["shared", "plain"]:
@@ -178,13 +195,13 @@ class Network:
             with self.inference_context():
                 if self._prepacks:
                     detached = matmul.with_lora_detached(hf_layers.text_model(self.module))
-                    forwards, head = self._prepack_weights(stack.enter_context(detached))
+                    forwards, prepared = self._prepack_weights(stack.enter_context(detached))
                     stack.enter_context(hf_layers.override_forwards(forwards))
                 else:
                     copies = {} if weight_copies is None else weight_copies
                     cast = hf_weights.with_cast_weights(self.module, self.head, self.dtype, copies)
-                    head = stack.enter_context(cast)
-            yield replace(self, head=head)
+                    prepared = replace(self, head=stack.enter_context(cast))
+            yield prepared
 
     @property
     def _prepacks(self) -> bool:
@@ -193,14 +210,14 @@ class Network:
 
     def _prepack_weights(
         self, weight_of: Callable[[nn.Linear], Tensor]
-    ) -> tuple[Forwards, LogProbHead]:
-        """Return the layers' replacement `forward` functions and the head, on prepacked weights."""
+    ) -> tuple[Forwards, "Network"]:
+        """Return the layers' new `forward` functions and the network, on prepacked weights."""
         layers = hf_layers.linear_layers(self.module, self.head)
         matmuls = {layer: self.kernels.prepack(weight_of(layer), layer.bias) for layer in layers}
         forwards: Forwards = dict(matmuls.items())
         head = replace(self.head, product=forwards.pop(self.module.get_output_embeddings(), None))
-        fused = self.kernels.fuse(self.module, matmuls) if self.kernels.fuse else {}
-        return forwards | fused, head
+        fused = self.kernels.fuse(self.module, matmuls) if self.kernels.fuse else FusedModel({})
+        return forwards | fused.layers, replace(self, head=head, fused_decoder=fused.decoder)
 
     def ids(self, values: Sequence[Any]) -> Tensor:
         """Return `values` as an int64 tensor on the network's device."""

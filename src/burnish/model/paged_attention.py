@@ -34,15 +34,21 @@ class PagedLayout:
     The C and Triton kernels are subclasses.
     """
 
+    needs_query_blocks = True
+    """Whether the layout reads the `QueryBlocks` of its metadata, which take time to build."""
+
     def __init__(self, cache: KVCache, metadata: BatchMetadata) -> None:
         self.cache, self.metadata = cache, metadata
         self.positions = metadata.positions
-        self.slots = self._slots_of(metadata.sequences, self.positions)
-        """[rows]: where each new token's key and value go."""
         self.layer_index = -1
         """The attention layer that is running."""
         self._padded: dict[tuple[AttentionMaskRule, int], list[_PaddedBlocks]] = {}
         self._earliest: dict[AttentionMaskRule, Tensor] = {}
+
+    @cached_property
+    def slots(self) -> Tensor:
+        """[rows]: where each new token's key and value go."""
+        return self._slots_of(self.metadata.sequences, self.positions)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: AttentionSpec) -> Tensor:
         layer_cache = self.next_layer_cache(key, value)

@@ -19,11 +19,23 @@ typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias))
 #define ALIGNED _Alignas(64) /* Then no vector spans two cache lines. */
 #define INLINE static inline __attribute__((always_inline))
 
+/* A function named `share_...` is called by every thread of a parallel region, and they divide its
+ * work. Starting a region costs several times as much as a barrier inside one. */
+
 /* Loads a vector into a register. After an ordinary load, gcc may reload it for each use. */
 INLINE vec load_once(const float *x) { return *(const volatile vec *)x; }
 
 INLINE int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
+#define LARGER(x, y) ((x) > (y) ? (x) : (y))
 INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+/* Returns the largest of x[count]. It ignores NaN. */
+INLINE float largest(const float *x, int64_t count) {
+    float peak = -INFINITY;
+#pragma omp simd reduction(max : peak)
+    for (int64_t n = 0; n < count; n++) peak = LARGER(x[n], peak);
+    return peak;
+}
 
 /* exp(x) for x <= 0, computed as 2^n exp(r) with |r| < 0.35, which the compiler can vectorize. */
 INLINE float exp_of_negative(float x) {

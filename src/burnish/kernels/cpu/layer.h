@@ -1,4 +1,4 @@
-/* A Llama-style decoder layer over the paged KV cache, fused into one call. Reading the weights
+/* Llama-style decoder layers over the paged KV cache, fused into one call. Reading the weights
  * evicts Python from the CPU caches, so each of a stock layer's 80 small operations would start
  * cold. Every loop treats each row alike, so a row's result does not depend on the batch. */
 #pragma once
@@ -18,6 +18,8 @@ typedef struct {
     Norm norms[NORMS];
     float *saved[LINEARS]; /* each linear layer's buffer in the activation cache, or NULL */
 } Weights;
+
+#define EACH_ROW _Pragma("omp for") for (int64_t row = 0; row < b->rows; row++)
 
 /* RMSNorm of x[width]. */
 static void normalize(Norm norm, float *y, const float *x, int64_t width) {
@@ -54,8 +56,9 @@ static void add(float *y, const float *x, const float *change, int64_t width) {
 /* Maps input[rows][hidden] to result[rows][hidden]. For each row, `scratch` has room for every
  * linear layer's output, and for two more of the widest. `saved_rows` may be NULL. Otherwise it
  * gives each row's place in the activation cache, or 0 if the row is not saved. */
-void layer(const Weights *w, const Batch *b, const Attention *a, float *result, const float *input,
-           const float *cos, const float *sin, float *scratch, const int64_t *saved_rows) {
+static void share_layer(const Weights *w, const Batch *b, const Attention *a, float *result,
+                        const float *input, const float *cos, const float *sin, float *scratch,
+                        const int64_t *saved_rows) {
     int64_t rows = b->rows, hidden = w->linears[QUERY].depth, dim = a->dim, widest = 0;
     float *outputs[LINEARS];
     for (int n = 0; n < LINEARS; n++) {
@@ -63,13 +66,12 @@ void layer(const Weights *w, const Batch *b, const Attention *a, float *result, 
         widest = LARGER(widest, w->linears[n].width);
     }
     float *x = scratch, *attended = scratch + rows * widest; /* `x` is the next matmul's input. */
-#define PRODUCT(which, from) product(w->linears + which, outputs[which], from, rows, b->threads)
+#define PRODUCT(which, from) share_product(w->linears + which, outputs[which], from, rows)
 #define OUTPUT_ROW(which) (outputs[which] + row * w->linears[which].width)
-#define EACH_ROW \
-    _Pragma("omp parallel for num_threads(b->threads)") for (int64_t row = 0; row < rows; row++)
 
     EACH_ROW normalize(w->norms[BEFORE_ATTENTION], x + row * hidden, input + row * hidden, hidden);
     PRODUCT(QUERY, x), PRODUCT(KEY, x), PRODUCT(VALUE, x);
+#pragma omp barrier
     EACH_ROW {
         const float *c = cos + row * dim, *s = sin + row * dim;
         for (int64_t at = row * a->heads * dim; at < (row + 1) * a->heads * dim; at += dim)
@@ -77,25 +79,65 @@ void layer(const Weights *w, const Batch *b, const Attention *a, float *result, 
         for (int64_t head = 0; head < a->kv_heads; head++) {
             float key[dim];
             rotate(w->norms[OF_KEY], key, OUTPUT_ROW(KEY) + head * dim, c, s, dim);
-            store(a, head, b->slots[row], key, 1, OUTPUT_ROW(VALUE) + head * dim);
+            store(a, head, slot_of(b, row), key, 1, OUTPUT_ROW(VALUE) + head * dim);
         }
     }
-    copy_slots(b, a);
-    attend(b, a, attended, x);
+    if (b->copy_count) {
+#pragma omp single
+        copy_slots(b, a);
+    }
+    share_attention(b, a, attended, x);
     PRODUCT(OUTPUT, attended);
+#pragma omp barrier
     EACH_ROW {
         add(result + row * hidden, input + row * hidden, OUTPUT_ROW(OUTPUT), hidden);
         normalize(w->norms[BEFORE_MLP], x + row * hidden, result + row * hidden, hidden);
     }
     PRODUCT(GATE, x), PRODUCT(UP, x);
+#pragma omp barrier
     int64_t inner = w->linears[GATE].width;
     EACH_ROW swiglu(x + row * inner, OUTPUT_ROW(GATE), OUTPUT_ROW(UP), inner);
     PRODUCT(DOWN, x);
+#pragma omp barrier
     EACH_ROW {
         add(result + row * hidden, result + row * hidden, OUTPUT_ROW(DOWN), hidden);
         for (int n = 0; n < LINEARS && saved_rows && saved_rows[row]; n++) {
             int64_t width = w->linears[n].width;
             memcpy(w->saved[n] + saved_rows[row] * width, OUTPUT_ROW(n), width * sizeof(float));
         }
+    }
+}
+
+void layer(const Weights *w, const Batch *b, const Attention *a, float *result, const float *input,
+           const float *cos, const float *sin, float *scratch, const int64_t *saved_rows) {
+#pragma omp parallel num_threads(b->threads)
+    share_layer(w, b, a, result, input, cos, sin, scratch, saved_rows);
+}
+
+typedef struct {
+    const Weights *layers;
+    const float *frequencies; /* RoPE's angle per position, [dim / 2] */
+    int64_t layer_count;
+    float rope_scale;
+    Norm final_norm;
+} Decoder;
+
+/* Turns the embeddings x[rows][hidden] into the input of the LM head, in place. `attentions` has
+ * one entry per layer. `scratch` has room for RoPE's two tables, and then for a layer's needs. */
+void decoder(const Decoder *model, const Batch *b, const Attention *attentions, float *x,
+             float *scratch, const int64_t *saved_rows) {
+    int64_t hidden = model->layers->linears[QUERY].depth, dim = attentions->dim;
+    float *cos = scratch, *sin = cos + b->rows * dim;
+#pragma omp parallel num_threads(b->threads)
+    {
+        EACH_ROW for (int64_t d = 0, at = row * dim; d < dim / 2; d++, at++) {
+            float angle = b->positions[row] * model->frequencies[d];
+            cos[at] = cos[at + dim / 2] = cosf(angle) * model->rope_scale;
+            sin[at] = sin[at + dim / 2] = sinf(angle) * model->rope_scale;
+        }
+        for (int64_t n = 0; n < model->layer_count; n++)
+            share_layer(model->layers + n, b, attentions + n, x, x, cos, sin, sin + b->rows * dim,
+                        saved_rows);
+        EACH_ROW normalize(model->final_norm, x + row * hidden, x + row * hidden, hidden);
     }
 }

@@ -2,5 +2,6 @@
 #include "elementwise.h"
 #include "layer.h"
 #include "projection.h"
+#include "sampling.h"
 #include "softmax.h"
 #include "tree.h"

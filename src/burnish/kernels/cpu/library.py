@@ -37,7 +37,7 @@ class CBatch(Structure):
     """Mirrors `Batch` in paged.h."""
 
     _fields_ = (
-        *_fields(c_void_p, "positions sequences page_tables copies slots"),
+        *_fields(c_void_p, "positions sequences page_tables copies"),
         *_fields(c_int64, "rows table_width copy_count threads"),
     )
 
@@ -62,6 +62,18 @@ class CLayerWeights(Structure):
     """Mirrors `Weights` in layer.h."""
 
     _fields_ = (("linears", CLinear * 7), ("norms", CNorm * 4), ("saved", c_void_p * 7))
+
+
+class CDecoder(Structure):
+    """Mirrors `Decoder` in layer.h."""
+
+    _fields_ = (
+        ("layers", POINTER(CLayerWeights)),
+        ("frequencies", c_void_p),
+        ("layer_count", c_int64),
+        ("rope_scale", c_float),
+        ("final_norm", CNorm),
+    )
 
 
 class CTree(Structure):
@@ -113,6 +125,8 @@ def _build(flags: tuple[str, ...]) -> ctypes.CDLL:
         "write_cache": [POINTER(CBatch), POINTER(CAttention), c_void_p, c_void_p],
         "attend": [POINTER(CBatch), POINTER(CAttention), c_void_p, c_void_p],
         "layer": [POINTER(CLayerWeights), POINTER(CBatch), POINTER(CAttention), *[c_void_p] * 6],
+        "decoder": [POINTER(CDecoder), POINTER(CBatch), POINTER(CAttention), *[c_void_p] * 3],
+        "sample": [*[c_void_p] * 4, *[c_int64] * 4],
         "tree_forward": [POINTER(CTree)],
         "tree_backward": [POINTER(CTree), c_int64, *[c_void_p] * 5],
         "project_rows": [*[c_void_p] * 5, *[c_int64] * 3],

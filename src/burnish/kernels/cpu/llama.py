@@ -1,37 +1,49 @@
-"""Fused inference for Llama-style models: each decoder layer runs as one call into C (layer.h)."""
+"""Fused inference for Llama-style models: the decoder layers run in C (layer.h)."""
 
 import ctypes
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, cast
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from burnish.kernels.activation_cache import RecordedMatmul
-from burnish.kernels.cpu.library import CLayerWeights, CLinear, CNorm, address, library
+from burnish.kernels.cpu.library import (
+    CAttention,
+    CDecoder,
+    CLayerWeights,
+    CLinear,
+    CNorm,
+    address,
+    library,
+)
 from burnish.kernels.cpu.operators import CpuPagedLayout
-from burnish.model import hf_layers
+from burnish.model import hf_attention, hf_layers
 from burnish.model.attention import AttentionSpec
-from burnish.model.network import Network
+from burnish.model.hf_config import rope_switch_length
+from burnish.model.network import FusedModel, Network
 
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 """The fusable model types. Others use the same attribute names for other computations."""
 _STOCK_MODULES = {f"transformers.models.{family}.modeling_{family}" for family in _FAMILIES}
 
 
-def fused_layers(module: PreTrainedModel, matmuls: Mapping[nn.Linear, Any]) -> hf_layers.Forwards:
+def fused_layers(module: PreTrainedModel, matmuls: Mapping[nn.Linear, Any]) -> FusedModel:
     """Return a `forward` that runs in one C call, for each Llama-style layer of `module`.
 
-    A stock text model that has only such layers gets a shorter `forward` of its own too. `matmuls`
-    maps each linear layer to its `PanelMatmul`, which may be in a `RecordedMatmul`.
+    A stock text model that has only such layers also gets one C call for its whole forward pass.
+    `matmuls` maps each linear layer to its `PanelMatmul`, which may be in a `RecordedMatmul`.
     """
     layers = {layer: _FusedLayer(layer, matmuls) for layer in find_fusable_layers(module)}
-    forwards: hf_layers.Forwards = dict(layers.items())
-    is_stock = type(module).__module__ in _STOCK_MODULES
-    if is_stock and list(layers) == hf_layers.decoder_layers(module):
-        forwards[module] = _FusedModel(module, list(layers.values()))
-    return forwards
+    fuses_whole = (
+        type(module).__module__ in _STOCK_MODULES
+        and list(layers) == hf_layers.decoder_layers(module)
+        and module.get_output_embeddings() in matmuls
+        and rope_switch_length(module) is None
+    )
+    return FusedModel(dict(layers.items()), _FusedDecoder(module, layers) if fuses_whole else None)
 
 
 def find_fusable_layers(module: PreTrainedModel) -> list[nn.Module]:
@@ -74,8 +86,7 @@ class _FusedLayer:
     def __init__(self, layer: Any, matmuls: Mapping[nn.Linear, Any]) -> None:
         attention, dim = layer.self_attn, layer.self_attn.head_dim
         self._heads, self._scale = attention.config.num_attention_heads, attention.scaling
-        self.spec: AttentionSpec | None = None
-        """The attention's settings. None until the stock forward pass has supplied the mask."""
+        self.head_dim: int = dim
         own = [matmuls[linear] for linear in _projections(layer)]
         cached = [m.cached for m in own if isinstance(m, RecordedMatmul)]
         self._current_pass = cached[0].current if cached else None
@@ -86,61 +97,87 @@ class _FusedLayer:
         """An empty tensor that tells the KV cache the shape of this layer's keys and values."""
         norms = [layer.input_layernorm, layer.post_attention_layernorm]
         norms += [getattr(attention, f"{name}_norm", None) for name in "qk"]
-        structs = (CNorm(address(n.weight), n.variance_epsilon) if n else CNorm() for n in norms)
-        self._weights = CLayerWeights(
+        self.weights = CLayerWeights(
             (CLinear * 7)(*(panels.struct for panels in self._panels)),
-            (CNorm * 4)(*structs),
+            (CNorm * 4)(*map(_norm_struct, norms)),
             (ctypes.c_void_p * 7)(*(address(x.delegate_saving()) for x in cached)),
         )
 
     def __call__(self, hidden: Tensor, **inputs: Any) -> Tensor:
         layout: CpuPagedLayout = inputs["burnish_layout"]
-        rows, (cos, sin) = layout.batch.rows, inputs["position_embeddings"]
-        if cos.shape != (1, rows, self._no_keys.shape[3]):
-            raise NotImplementedError("the fused layer does not support partial RoPE")
-        self.spec = AttentionSpec(inputs["attention_mask"], self._scale)
+        cos, sin = inputs["position_embeddings"]
+        self.check_rope(cos, layout.batch.rows)
         result = hidden.new_empty(hidden.shape)
-        scratch = hidden.new_empty(rows, self.scratch_width)
+        scratch = hidden.new_empty(layout.batch.rows, self.scratch_width)
         tensors = (result, hidden.contiguous(), cos.contiguous(), sin.contiguous(), scratch)
-        self.run(layout, list(map(address, tensors)))
+        attention = self.attention_struct(layout, self.attention_spec(inputs))
+        library().layer(
+            self.weights, layout.batch, attention, *map(address, tensors), self.saved_rows()
+        )
         return result
 
-    def run(self, layout: CpuPagedLayout, addresses: Sequence[int | None]) -> None:
-        """Run the layer, given the addresses of its result, input, RoPE tables and scratch."""
-        assert self.spec
+    def check_rope(self, cos: Tensor, rows: int) -> None:
+        if cos.shape != (1, rows, self.head_dim):
+            raise NotImplementedError("the fused layer does not support partial RoPE")
+
+    def attention_spec(self, inputs: Mapping[str, Any]) -> AttentionSpec:
+        """Return the attention's settings, given the keyword arguments of the layer's `forward`."""
+        return AttentionSpec(inputs["attention_mask"], self._scale)
+
+    def attention_struct(self, layout: CpuPagedLayout, spec: AttentionSpec) -> CAttention:
+        """Return the attention's arguments for C. Each layer calls this once per pass, in order."""
         layer_cache = layout.next_layer_cache(self._no_keys, self._no_keys)
-        library().layer(
-            self._weights,
-            layout.batch,
-            layout.attention_struct(self._heads, layer_cache, self.spec),
-            *addresses,
-            self._current_pass.rows.data_ptr() if self._current_pass else None,
-        )
+        return layout.attention_struct(self._heads, layer_cache, spec)
+
+    def saved_rows(self) -> int | None:
+        """Return the address of the list of this pass's rows in the activation cache, if any."""
+        return self._current_pass.rows.data_ptr() if self._current_pass else None
 
 
-class _FusedModel:
-    """The `forward` of a causal language model whose layers are all fused.
+class _FusedDecoder:
+    """The forward pass of a model whose layers are all fused, up to the LM head, in one C call.
 
     In small batches, the `forward` of `transformers` spends much of its time on masks and wrappers.
-    Only the first call uses it, so that each layer records its mask. Later calls run the layers
-    directly.
+    It runs only once here, without its layers, to find each layer's attention mask.
     """
 
-    def __init__(self, module: Any, layers: Sequence[_FusedLayer]) -> None:
-        self._stock_forward, self._layers, self._is_first_pass = module.forward, layers, True
-        self._embed, self._rope = module.model.embed_tokens, module.model.rotary_emb
-        self._norm, self._head = module.model.norm, module.lm_head
-        self._scratch_width = max(layer.scratch_width for layer in layers)
+    def __init__(self, module: Any, layers: Mapping[nn.Module, _FusedLayer]) -> None:
+        self._specs: dict[_FusedLayer, AttentionSpec] = {}
+        recorders = {layer: partial(self._record, fused) for layer, fused in layers.items()}
+        token, no_layout = torch.zeros(1, dtype=torch.long), cast(Any, None)
+        with hf_layers.override_forwards(recorders):
+            module.model(**hf_attention.packed_inputs(token, token, no_layout))
+        self._embed, rope = module.model.embed_tokens, module.model.rotary_emb
+        self._first = next(iter(self._specs))
+        self._scratch_width = 2 * self._first.head_dim + max(x.scratch_width for x in self._specs)
+        self._struct = CDecoder(
+            (CLayerWeights * len(layers))(*(fused.weights for fused in self._specs)),
+            address(rope.inv_freq),
+            len(layers),
+            rope.attention_scaling,
+            _norm_struct(module.model.norm),
+        )
 
-    def __call__(self, **inputs: Any) -> Any:
-        if self._is_first_pass:
-            output = self._stock_forward(**inputs)
-            self._is_first_pass = False
-            return output
-        hidden = self._embed(inputs["input_ids"])
-        cos, sin = self._rope(hidden, inputs["position_ids"])
-        scratch = hidden.new_empty(hidden.shape[1], self._scratch_width)
-        addresses = list(map(address, (hidden, hidden, cos, sin, scratch)))
-        for layer in self._layers:
-            layer.run(inputs["burnish_layout"], addresses)
-        return CausalLMOutputWithPast(logits=self._head(self._norm(hidden)))
+    def __call__(self, tokens: Tensor, layout: CpuPagedLayout) -> Tensor:
+        hidden = self._embed(tokens)
+        scratch = hidden.new_empty(len(tokens), self._scratch_width)
+        attentions = [fused.attention_struct(layout, spec) for fused, spec in self._specs.items()]
+        library().decoder(
+            self._struct,
+            layout.batch,
+            (CAttention * len(attentions))(*attentions),
+            address(hidden),
+            address(scratch),
+            self._first.saved_rows(),
+        )
+        return hidden
+
+    def _record(self, fused: _FusedLayer, hidden: Tensor, **inputs: Any) -> Tensor:
+        fused.check_rope(inputs["position_embeddings"][0], rows=1)
+        self._specs[fused] = fused.attention_spec(inputs)
+        return hidden
+
+
+def _norm_struct(norm: Any) -> CNorm:
+    """Describe an RMSNorm, or its absence, for C."""
+    return CNorm(address(norm.weight), norm.variance_epsilon) if norm else CNorm()

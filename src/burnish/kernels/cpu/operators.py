@@ -1,4 +1,4 @@
-"""The Python side of the C kernels that suit any model: matmul, paged and tree attention."""
+"""The Python side of the C kernels that suit any model: matmul, attention and sampling."""
 
 import torch
 from torch import Tensor, nn
@@ -46,11 +46,13 @@ class CpuPagedLayout(PagedLayout):
     It stores each page's keys transposed, so no other `PagedLayout` can read its cache.
     """
 
+    needs_query_blocks = False
+
     def __init__(self, cache: KVCache, metadata: BatchMetadata) -> None:
         super().__init__(cache, metadata)
         tables = (self.positions, metadata.sequences, metadata.page_tables, metadata.copies)
         sizes = (len(self.positions), metadata.page_tables.shape[1], metadata.copies.shape[1])
-        addresses = (x.data_ptr() for x in (*tables, self.slots))
+        addresses = (x.data_ptr() for x in tables)
         self.batch = CBatch(*addresses, *sizes, torch.get_num_threads())
 
     def attention_struct(
@@ -124,3 +126,14 @@ class CpuTreeLayout(FlashLayout):
             *(tokens, heads, kv_heads, dim, value_dim, torch.get_num_threads()),
             layer.scale,
         )
+
+
+def sample_rows(logits: Tensor, noise: Tensor | None, width: int) -> tuple[Tensor, Tensor]:
+    """`sampling.sample_rows` in C (sampling.h)."""
+    rows, vocabulary = logits.shape
+    if vocabulary > width**2 or (noise is not None and noise.shape != (rows, 2, width)):
+        raise ValueError(f"the noise does not fit {[*logits.shape]} logits in buckets of {width}")
+    tokens, logprobs = logits.new_empty(rows, dtype=torch.long), logits.new_empty(rows)
+    tensors, sizes = (logprobs, logits.contiguous(), noise), (rows, vocabulary, width)
+    library().sample(tokens.data_ptr(), *map(address, tensors), *sizes, torch.get_num_threads())
+    return tokens, logprobs

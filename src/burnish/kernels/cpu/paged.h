@@ -14,8 +14,8 @@ enum {
     TASK_ROWS = 16, /* The most rows in one thread's unit of work. */
 };
 
-typedef struct { /* The tensors of `BatchMetadata`, and each row's slot. */
-    const int64_t *positions, *sequences, *page_tables, *copies, *slots;
+typedef struct { /* The tensors of `BatchMetadata`. */
+    const int64_t *positions, *sequences, *page_tables, *copies;
     int64_t rows, table_width, copy_count, threads;
 } Batch;
 
@@ -26,6 +26,12 @@ typedef struct {
     int64_t heads, kv_heads, size, dim, value_dim;
     float scale, softcap; /* a softcap of 0 is none */
 } Attention;
+
+/* Returns the slot in which a row's key and value are cached. */
+INLINE int64_t slot_of(const Batch *b, int64_t row) {
+    const int64_t *pages = b->page_tables + b->sequences[row] * b->table_width;
+    return pages[b->positions[row] / PAGE] * PAGE + b->positions[row] % PAGE;
+}
 
 /* Returns the address of a cached key's first element. The others follow at a stride of PAGE. */
 INLINE float *key_at(const Attention *a, int64_t kv_head, int64_t slot) {
@@ -56,7 +62,7 @@ static void copy_slots(const Batch *b, const Attention *a) {
 void write_cache(const Batch *b, const Attention *a, const float *keys, const float *values) {
 #pragma omp parallel for num_threads(b->threads)
     for (int64_t line = 0; line < b->rows * a->kv_heads; line++)
-        store(a, line % a->kv_heads, b->slots[line / a->kv_heads], keys + line * a->dim, 1,
+        store(a, line % a->kv_heads, slot_of(b, line / a->kv_heads), keys + line * a->dim, 1,
               values + line * a->value_dim);
     copy_slots(b, a);
 }
@@ -80,7 +86,6 @@ static __attribute__((noinline)) void to_weights(const Attention *a, Reader *rea
     }
 #pragma omp simd
     for (int n = 0; n < PAGE; n++) scores[n] = (from <= n) & (n < to) ? scores[n] * scale : -INFINITY;
-#define LARGER(x, y) ((x) > (y) ? (x) : (y))
 #pragma omp simd
     for (int n = 0; n < PAGE / 2; n++) peaks[n] = LARGER(scores[n], scores[n + PAGE / 2]);
     float peak = reader->peak;
@@ -105,9 +110,10 @@ INLINE void read_together(int count, const Attention *a, Reader *const *readers,
     for (int64_t d = 0; d < dim; d++) {
         __builtin_prefetch(next_keys + d * PAGE, 0, 2);
         __builtin_prefetch(next_values + d * PAGE, 0, 2);
+        vec key[PAGE_VECTORS];
+        for (int v = 0; v < PAGE_VECTORS; v++) key[v] = load_once(keys + d * PAGE + v * LANES);
         for (int r = 0; r < count; r++)
-            for (int v = 0; v < PAGE_VECTORS; v++)
-                dots[r][v] += readers[r]->query[d] * ((vec *)(keys + d * PAGE))[v];
+            for (int v = 0; v < PAGE_VECTORS; v++) dots[r][v] += readers[r]->query[d] * key[v];
     }
     float weights[READERS][PAGE];
     int from = PAGE, to = 0;
@@ -123,10 +129,13 @@ INLINE void read_together(int count, const Attention *a, Reader *const *readers,
         vec sums[READERS][2];
         for (int r = 0; r < count; r++)
             for (int v = 0; v < 2; v++) sums[r][v] = ((vec *)(readers[r]->out + d))[v];
-        for (int n = from; n < to; n++)
+        int n = from;
+        do {
+            const float *value = values + n * value_dim + d;
+            vec low = load_once(value), high = load_once(value + LANES);
             for (int r = 0; r < count; r++)
-                for (int v = 0; v < 2; v++)
-                    sums[r][v] += weights[r][n] * ((vec *)(values + n * value_dim + d))[v];
+                sums[r][0] += weights[r][n] * low, sums[r][1] += weights[r][n] * high;
+        } while (++n < to);
         for (int r = 0; r < count; r++)
             for (int v = 0; v < 2; v++) ((vec *)(readers[r]->out + d))[v] = sums[r][v];
     }
@@ -185,10 +194,15 @@ static void attend_rows(const Batch *b, const Attention *a, float *out, const fl
 }
 
 /* Computes attention from query[rows][heads][dim] into out[rows][heads][value_dim]. */
-void attend(const Batch *b, const Attention *a, float *out, const float *query) {
+static void share_attention(const Batch *b, const Attention *a, float *out, const float *query) {
     int64_t height = min(TASK_ROWS, 1 + b->rows * a->kv_heads / (4 * b->threads));
-#pragma omp parallel for collapse(2) schedule(dynamic) num_threads(b->threads)
+#pragma omp for collapse(2) schedule(dynamic)
     for (int64_t kv_head = 0; kv_head < a->kv_heads; kv_head++)
         for (int64_t first = 0; first < b->rows; first += height)
             attend_rows(b, a, out, query, kv_head, first, min(height, b->rows - first));
+}
+
+void attend(const Batch *b, const Attention *a, float *out, const float *query) {
+#pragma omp parallel num_threads(b->threads)
+    share_attention(b, a, out, query);
 }

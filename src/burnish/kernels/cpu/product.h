@@ -14,16 +14,16 @@ typedef struct {
     int64_t depth, width;
 } Linear;
 
-/* y[rows][width] = x[rows][depth] W' + bias. A row's result does not depend on the other rows. */
-void product(const Linear *linear, float *y, const float *x, int64_t rows, int64_t threads) {
+/* y[rows][width] = x[rows][depth] W' + bias. A row's result does not depend on the other rows.
+ * It ends without a barrier. */
+static void share_product(const Linear *linear, float *y, const float *x, int64_t rows) {
     int64_t depth = linear->depth, width = linear->width;
-#pragma omp parallel num_threads(threads)
     for (int64_t row = 0; row < rows; row += BLOCK) {
         /* With a guided schedule, a slow thread does not keep the others waiting. */
 #pragma omp for schedule(guided) nowait
         for (int64_t column = 0; column < width; column += PANEL) {
             int64_t height = min(BLOCK, rows - row), used = min(PANEL, width - column);
-            float sums[BLOCK][PANEL];
+            ALIGNED float sums[BLOCK][PANEL];
             for (int64_t r = 0; r < height; r++) {
                 memset(sums[r], 0, sizeof sums[r]);
                 if (linear->bias) memcpy(sums[r], linear->bias + column, used * sizeof(float));
@@ -40,4 +40,9 @@ void product(const Linear *linear, float *y, const float *x, int64_t rows, int64
             }
         }
     }
+}
+
+void product(const Linear *linear, float *y, const float *x, int64_t rows, int64_t threads) {
+#pragma omp parallel num_threads(threads)
+    share_product(linear, y, x, rows);
 }
