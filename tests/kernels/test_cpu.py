@@ -6,16 +6,25 @@ import pytest
 import torch
 
 from burnish.checks.parity import choose_tier
+from burnish.inference.sampling import TokenRng, sample_tokens
 from burnish.kernels.cpu import llama
 from burnish.kernels.cpu.llama import fused_layers
-from burnish.kernels.cpu.operators import CpuPagedLayout, CpuTreeLayout, PanelMatmul
+from burnish.kernels.cpu.operators import CpuPagedLayout, CpuTreeLayout, PanelMatmul, sample_rows
 from burnish.model.network import Kernels
 from burnish.model.prefix_tree import build_tree
+from burnish.types import Distribution
 from tests.support import parts, stock, tiny
 from tests.support.attention import RULES, VARIANTS, Case
 from tests.support.sampler import PROMPTS, assert_stock_logprobs, make_sampler, requests, sampling
 
 pytestmark = pytest.mark.usefixtures("simd_width")
+
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 100.0,
+    "factor": 4.0,
+    "original_max_position_embeddings": 16,
+}
 
 
 @pytest.mark.parametrize(("depth", "width"), [(1, 1), (7, 33), (600, 64), (256, 50)])
@@ -78,7 +87,7 @@ def test_a_nan_in_a_visible_key_is_not_lost():
         ("llama", {"attention_bias": True, "mlp_bias": True, "intermediate_size": 51}),
         ("qwen2", {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),
         ("qwen3", {"rms_norm_eps": 0.1}),
-        ("mistral", {}),
+        ("mistral", {"rope_parameters": YARN}),
     ],
 )
 def test_a_fused_layer_gives_the_stock_logprobs(family, changes):
@@ -100,9 +109,43 @@ def test_a_fused_layer_gives_the_stock_logprobs(family, changes):
     assert calls == ["stock pass"]
 
 
+def test_a_model_whose_rope_can_switch_is_fused_one_layer_at_a_time():
+    dynamic = {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 2.0}}
+    kernels = Kernels(CpuTreeLayout, CpuPagedLayout, PanelMatmul, fused_layers)
+    network = replace(choose_tier(tiny.make_module(**dynamic), "shared", 32), kernels=kernels)
+    with network.decoding() as prepared:
+        assert prepared.fused_decoder is None
+    sampled = make_sampler(network).sample(requests(), sampling(new=10))
+    assert_stock_logprobs(tiny.make_module(**dynamic), sampled)
+
+
+@pytest.mark.parametrize("vocabulary", [1, 2, 49, 50, 5000])
+def test_sampling_gives_the_same_tokens_as_pytorch(vocabulary):
+    torch.manual_seed(0)
+    logits = 3 * torch.randn(300, vocabulary)
+    choices = [Distribution(), Distribution(0), Distribution(0.7, top_k=5)]
+
+    def sample(kernel):
+        rngs = [TokenRng([row]) for row in range(300)]
+        return sample_tokens(logits.clone(), choices * 100, rngs, kernel)
+
+    fast, plain = sample(sample_rows), sample(None)
+    assert torch.equal(fast.tokens, plain.tokens)
+    assert (fast.logprobs - plain.logprobs).abs().max() < 2e-6
+
+
+@pytest.mark.parametrize("noise", [None, torch.ones(3, 2, 4)])
+def test_sampling_reports_logits_that_are_not_finite(noise):
+    logits = torch.zeros(3, 15)
+    logits[0, 14], logits[1, 3], logits[2] = torch.nan, torch.inf, torch.nan
+    tokens, logprobs = sample_rows(logits, noise, 4)
+    assert logprobs.isnan().all()
+    assert ((tokens >= 0) & (tokens < 15)).all()
+
+
 def test_the_sampler_is_batch_invariant():
     """Log-probs keep every bit, whatever the batch, the preemptions and the number of threads."""
-    kernels = Kernels(CpuTreeLayout, CpuPagedLayout, PanelMatmul, fused_layers)
+    kernels = Kernels(CpuTreeLayout, CpuPagedLayout, PanelMatmul, fused_layers, sample_rows)
     network = replace(parts.make_network("qwen3", head_dim=40), kernels=kernels)
     assert llama.is_batch_invariant(network)
     prompts, long = requests([*PROMPTS, tuple(range(6, 45))]), sampling(new=24)

@@ -21,6 +21,7 @@ import torch
 from torch import Tensor, nn
 
 from burnish.model import hf_layers, matmul
+from burnish.model.device import int64_tensor
 from burnish.model.head import HeadLookup
 from burnish.model.kv_cache import TokenSpan
 from burnish.model.matmul import PackedMatmul, RowProjection
@@ -91,7 +92,7 @@ class _CurrentPass:
     rows: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.long))
 
     def advance(self, rows: Sequence[int]) -> None:
-        self.number, self.rows = self.number + 1, torch.tensor(rows, dtype=torch.long)
+        self.number, self.rows = self.number + 1, int64_tensor(rows)
 
 
 class LayerActivations:
@@ -244,7 +245,7 @@ class _Recording(PassHook):
         Yields the same kind of lookup for the head, whose inputs are the tokens at `sources`.
         """
         hashes, head = _hash_tree(tree), self.layers.get(self._head)
-        rows = torch.tensor([self._rows.get(prefix, _ABSENT) for prefix in hashes])
+        rows = int64_tensor([self._rows.get(prefix, _ABSENT) for prefix in hashes])
         has_logits = torch.tensor([hashes[index] in self._with_logits for index in sources])
         scored = torch.where(has_logits.bool(), rows[list(sources)], _ABSENT)
         for cached in self.layers.values():

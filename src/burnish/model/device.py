@@ -1,8 +1,11 @@
 """Choosing the device and the compute dtype, and measuring the device's memory."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import psutil
 import torch
 from torch import Tensor
@@ -57,6 +60,11 @@ def use_device(device: torch.device) -> AbstractContextManager[object]:
     Triton kernels and CUDA graphs run on the current device, wherever their tensors are.
     """
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+def int64_tensor(values: Sequence[Any]) -> Tensor:
+    """Return `values` as a CPU tensor. Going through NumPy is faster than `torch.tensor`."""
+    return torch.from_numpy(np.array(values, np.int64))
 
 
 def send(values: Tensor, device: torch.device) -> Tensor:

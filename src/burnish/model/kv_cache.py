@@ -8,13 +8,13 @@ tensors: page * PAGE + offset. `inference/block_manager.py` hands out the pages.
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from burnish.model.device import send
+from burnish.model.device import int64_tensor, send
 
 PAGE = 16
 """The number of tokens in a page (the block size, in vLLM's terms)."""
@@ -201,21 +201,16 @@ def build_metadata(
     blocks = _split_queries(spans, page_tables) if with_query_blocks else [_NO_BLOCKS] * 3
     decode, shared, prefill = blocks
     return BatchMetadata(
-        positions=_int64(positions),
-        sequences=_int64(sequences),
+        positions=int64_tensor(positions),
+        sequences=int64_tensor(sequences),
         page_tables=torch.from_numpy(page_tables),
-        state_slots=_int64([]),
-        copies=_int64([[source for source, _ in copies], [target for _, target in copies]]),
+        state_slots=int64_tensor([]),
+        copies=int64_tensor([[source for source, _ in copies], [target for _, target in copies]]),
         decode=decode,
         shared=shared,
         prefill=prefill,
-        rope_shifts=_int64([0] * len(positions)),
+        rope_shifts=int64_tensor([0] * len(positions)),
     )
-
-
-def _int64(values: Sequence[Any]) -> Tensor:
-    """Return `values` as a tensor. Going through NumPy is faster than `torch.tensor`."""
-    return torch.from_numpy(np.array(values, np.int64))
 
 
 def _split_queries(spans: Sequence[TokenSpan], page_tables: np.ndarray) -> list[QueryBlocks]:
@@ -258,7 +253,7 @@ def _find_shared_prefixes(
 
 def _make_blocks(blocks: Sequence[tuple[int, int, int, int]]) -> QueryBlocks:
     return QueryBlocks(
-        _int64(blocks).view(-1, 4),
+        int64_tensor(blocks).view(-1, 4),
         max((rows for _, rows, _, _ in blocks), default=0),
         max((stop - start for _, _, start, stop in blocks), default=0),
     )

@@ -20,7 +20,7 @@ from burnish.images import has_images, plain_ids
 from burnish.model import hf_attention, hf_head, hf_layers, hf_weights, matmul
 from burnish.model.attention import AttentionLayout, TreeLayout
 from burnish.model.cuda_graphs import Capture
-from burnish.model.device import send
+from burnish.model.device import int64_tensor, send
 from burnish.model.head import HeadLookup, LogProbHead
 from burnish.model.hf_config import rope_switch_length
 from burnish.model.hf_layers import Forwards
@@ -201,7 +201,7 @@ class Network:
                     copies = {} if weight_copies is None else weight_copies
                     cast = hf_weights.with_cast_weights(self.module, self.head, self.dtype, copies)
                     prepared = replace(self, head=stack.enter_context(cast))
-            yield prepared
+            yield replace(prepared, runs_on=self.device)  # Asking the module for it is slow.
 
     @property
     def _prepacks(self) -> bool:
@@ -221,7 +221,7 @@ class Network:
 
     def ids(self, values: Sequence[Any]) -> Tensor:
         """Return `values` as an int64 tensor on the network's device."""
-        return send(torch.tensor(values, dtype=torch.long), self.device)
+        return send(int64_tensor(values), self.device)
 
     def tree_layout(self, tree: PrefixTree) -> TreeLayout:
         return self.kernels.tree_layout(tree, self.device)
