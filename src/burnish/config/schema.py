@@ -489,6 +489,17 @@ class Config(Section):
         return shares_model and self.model.kernels == "auto" and not differs
 
     @property
+    def may_switch_to_plain_kernels(self) -> bool:
+        """Whether the fast kernels are on, and no other setting needs them."""
+        return self.model.kernels != "plain" and not self.rollout.reuse_tokens
+
+    @property
+    def may_add_correction(self) -> bool:
+        """Whether there is no `algorithm.correction`, and the other settings allow one."""
+        is_off = self.algorithm.correction == "none" and not self.algorithm.bypass_mode
+        return is_off and self.codec.name in ("none", "quant")
+
+    @property
     def has_workers(self) -> bool:
         """Whether the models live in worker processes, apart from the training loop."""
         return self.converts_weights or not self.samples_on_ranks or bool(self.placement.ray)

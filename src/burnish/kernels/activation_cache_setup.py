@@ -33,9 +33,8 @@ def with_activation_cache(config: Config, network: Network, max_length: int) -> 
     each = max_length if config.interactive else rollout.max_new_tokens
     groups = rollout.prompts_per_step * (config.algorithm.max_rounds if dynamic else 1)
     step_tokens = groups * (max_length + (rollout.samples_per_prompt - 1) * each)
-    return replace(
-        network, hook=BudgetedActivationCache(network, step_tokens, rollout.reuse_tokens)
-    )
+    cache = BudgetedActivationCache(network, step_tokens, rollout.reuse_tokens)
+    return replace(network, hook=cache)
 
 
 def count_cached_tokens(

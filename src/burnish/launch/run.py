@@ -124,17 +124,15 @@ class PreparedRun(NamedTuple):
             responses = make_response_encoder(config, components.architecture, chat)
             return OfflineTrainer(context, tasks.val, responses, scorers.reference)
         rollout = config.rollout
-        samples, max_new_tokens = rollout.samples_per_prompt, rollout.max_new_tokens
+        limits = rollout.samples_per_prompt, rollout.max_new_tokens, rollout.stop
         sampler, grader = components.sampler, components.grader
         return RLTrainer(
             context,
             self.inputs.algorithm,
             tasks.val,
-            Sampling(
-                rollout.distribution, samples, max_new_tokens, rollout.stop, for_training=True
-            ),
+            Sampling(rollout.distribution, *limits, for_training=True),
             RolloutCollector(sampler, grader, chat, episodes, config.train.steps),
             scorers,
-            tasks.max_seq_len if episodes else max_new_tokens,
+            tasks.max_seq_len if episodes else rollout.max_new_tokens,
             RolloutBuffer(rollout.max_lag, config.train.steps) if rollout.max_lag else None,
         )

@@ -31,9 +31,8 @@ def suggest_layout(estimate: MemoryModel, devices: int, per_node: int) -> Memory
     candidates = (replace(estimate, config=config) for config in configs)
     simplest = next((x for x in candidates if not x.fit_error), None)
     if simplest and simplest.small_cache_problem:
-        return next(
-            (x for x in candidates if not x.small_cache_problem and not x.fit_error), simplest
-        )
+        good = (x for x in candidates if not x.small_cache_problem and not x.fit_error)
+        return next(good, simplest)
     return simplest
 
 

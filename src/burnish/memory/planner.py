@@ -282,12 +282,8 @@ class MemoryModel:
         """Whether an unsharded run has a model whose layers are stored in bfloat16 or NF4."""
         config = self.config
         has_frozen_copy = config.model.lora.rank or config.algorithm.needs_reference
-        models = (
-            ()
-            if config.converts_weights
-            else (self.model if has_frozen_copy else None, self.teacher)
-        )
-        return any(self._saved_values(model, 0) for model in models if model)
+        models = self.model if has_frozen_copy else None, self.teacher
+        return not config.converts_weights and any(self._saved_values(x, 0) for x in models if x)
 
     @property
     def _policy_counts(self) -> WeightCounts:
@@ -375,10 +371,8 @@ class MemoryModel:
         return (4 * (total - saved) + cast) / ranks + self._prepacked_bytes()
 
     def _prepacked_bytes(self, gradients: float = 0) -> float:
-        (total, compact, _), kind = self._policy_counts, self.device.kind
-        return accounting.prepacked_bytes(
-            self.config, total - compact, self._dtype, kind, gradients
-        )
+        copied, kind = self._policy_counts.total - self._policy_counts.compact, self.device.kind
+        return accounting.prepacked_bytes(self.config, copied, self._dtype, kind, gradients)
 
     def _kv_cache_bytes(self, tokens: int) -> float:
         return self._cache_size.total_bytes(tokens)

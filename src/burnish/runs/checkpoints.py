@@ -116,7 +116,7 @@ class Checkpoints:
             log.info("The files that were added to %s are now in %s.", path, kept)
 
 
-class Manifest(BaseModel):
+class FileManifest(BaseModel):
     """The contents of `checkpoint.json` or `export.json`."""
 
     step: int
@@ -135,7 +135,7 @@ def write_manifest(file: Path, step: int) -> None:
     file.write_text(stamped({"step": step, "sha256": checksums}), encoding="utf-8")
 
 
-def read_manifest(file: Path) -> Manifest | None:
+def read_manifest(file: Path) -> FileManifest | None:
     """Read a manifest. None if it is missing or damaged."""
     try:
         return parse_manifest(file.read_bytes(), str(file), list_files(file.parent))
@@ -143,13 +143,13 @@ def read_manifest(file: Path) -> Manifest | None:
         return None
 
 
-def parse_manifest(data: bytes, origin: str, present: Collection[str]) -> Manifest | None:
+def parse_manifest(data: bytes, origin: str, present: Collection[str]) -> FileManifest | None:
     """Parse the manifest of a folder that contains the files `present`. None if it is damaged.
 
     A newer format counts as damage, since a newer Burnish would have upgraded `run.json` first.
     """
     try:
-        return Manifest(**migrations.upgrade_manifest(parse_stamped(data, origin), present))
+        return FileManifest(**migrations.upgrade_manifest(parse_stamped(data, origin), present))
     except (UserError, ValidationError):
         return None
 

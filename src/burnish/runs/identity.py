@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
 
 from burnish.config import load
-from burnish.config.codec import OPTIONS
 from burnish.config.env import comparable_tool
 from burnish.config.keys import flatten, keys_under
 from burnish.config.load import RUN_STAMP, SOURCE_KEYS, config_tree, unredacted_tree
@@ -249,8 +248,7 @@ def blocks_fork(change: Change, config: Config) -> bool:
     """Whether a checkpoint from before `change` does not fit a run with `config`."""
     if change.key == "algorithm.name":
         return "reward_model" in (change.before, change.after)
-    # A codec with a `rank` option stores its basis matrices in the checkpoint.
-    has_bases = "rank" in OPTIONS.get(config.codec.name, ())
+    has_bases = config.codec.low_rank  # The checkpoint holds its basis matrices.
     return is_under(change.key, _CHECKPOINT_KEYS + (" codec" if has_bases else ""))
 
 

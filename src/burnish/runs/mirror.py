@@ -20,7 +20,7 @@ from burnish.config.schema import ModelConfig
 from burnish.errors import BurnishError, UserError, first_line, import_extra
 from burnish.runs import checkpoints, formats, migrations
 from burnish.runs.atomic import atomic_output, unused_name
-from burnish.runs.checkpoints import CHECKPOINT_MANIFEST, MODEL_MANIFEST, Manifest, list_files
+from burnish.runs.checkpoints import CHECKPOINT_MANIFEST, MODEL_MANIFEST, FileManifest, list_files
 from burnish.runs.formats import (
     CHECKPOINTS,
     DAMAGED,
@@ -196,7 +196,7 @@ class Mirror:
     def _list_local_images(self) -> list[str]:
         return [file.name for file in (self._run_dir / IMAGES).glob("*")]
 
-    def _has_weights(self, manifest: Manifest) -> bool:
+    def _has_weights(self, manifest: FileManifest) -> bool:
         """Whether the weight files in the mirror's `model/` match `manifest`."""
 
         def checksum(name: str) -> str:
@@ -245,7 +245,7 @@ class Mirror:
             self.has_model = False
             log.info("In %s, the earlier model is now in %s.", self.url, kept)
 
-    def _read_manifest(self, folder: str, name: str) -> Manifest | None:
+    def _read_manifest(self, folder: str, name: str) -> FileManifest | None:
         if name not in (present := self._list_files(folder)):
             return None
         data = self._fs.cat_file(self._path(folder, name))

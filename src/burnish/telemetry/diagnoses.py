@@ -300,15 +300,11 @@ def drift_remedy(config: Config) -> str:
     """Suggest the settings that could reduce the sampler-learner mismatch under this config."""
     if config.rollout.max_lag:
         return "Lower `rollout.max_lag` or `train.lr`: the sampler's weights are stale."
-    # Reusing rollout activations needs the fast kernels, and only `quant` allows a correction.
-    can_change_kernels = not config.rollout.reuse_tokens
-    can_correct = not config.codec.on or config.codec.name == "quant"
-    can_correct &= not config.algorithm.bypass_mode
     remedies = {
         "model.dtype=float32": config.model.dtype != "float32",
         "rollout.engine=builtin with no `engine` section": config.rollout.engine != "builtin",
-        "model.kernels=plain": config.model.kernels != "plain" and can_change_kernels,
-        "algorithm.correction=token": config.algorithm.correction == "none" and can_correct,
+        "model.kernels=plain": config.may_switch_to_plain_kernels,
+        "algorithm.correction=token": config.may_add_correction,
     }
     applicable = [remedy for remedy, applies in remedies.items() if applies]
     return f"Try {', or '.join(applicable) or 'another model'}."

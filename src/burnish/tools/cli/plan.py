@@ -56,11 +56,9 @@ def plan(
         raise UserError(f"This layout needs {needed} devices, and there are {count}. {advice}")
     if shown.fit_error:
         raise UserError(f"This layout does not fit: {shown.fit_error}. {advice}")
-    if shown.small_cache_problem:
+    if problem := shown.small_cache_problem:
         helps = best and not best.small_cache_problem
-        raise UserError(
-            f"{shown.small_cache_problem} {advice}" if helps else shown.small_cache_problem
-        )
+        raise UserError(f"{problem} {advice}" if helps else problem)
     yield f"\nIt fits. {advice}" if best else "\nIt fits."
 
 

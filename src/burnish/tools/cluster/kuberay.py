@@ -17,7 +17,7 @@ from burnish.errors import BurnishError, UserError
 from burnish.tools.cluster import manifests
 from burnish.tools.cluster.file import Cluster
 from burnish.tools.cluster.job import JobBundle
-from burnish.tools.cluster.manifests import DASHBOARD_PORT, LABEL, TOKEN_KEY, KubernetesObject
+from burnish.tools.cluster.manifests import DASHBOARD_PORT, LABEL, TOKEN_KEY, Manifest
 from burnish.tools.cluster.programs import run_program
 from burnish.tools.cluster.rayjobs import JobApi, RayCluster
 
@@ -133,7 +133,7 @@ class KubeRayCluster(RayCluster):
         installed = self._kubectl.has_resource(_RAY_CLUSTERS)
         return self._kubectl.get(_RAY_CLUSTERS, self.cluster.name) if installed else None
 
-    def _may_apply(self, item: KubernetesObject) -> bool:
+    def _may_apply(self, item: Manifest) -> bool:
         """Return whether a manifest can be applied without taking over one of the user's objects.
 
         Applying it would add Burnish's label, and `down` would then delete the object. The user's
@@ -164,7 +164,7 @@ class KubeRayCluster(RayCluster):
         jobs = self._kubectl.list_owned(_JOBS)
         return [job["metadata"]["name"] for job in jobs if _describe_status(job["status"]) == state]
 
-    def _list_ray_jobs(self) -> list[KubernetesObject]:
+    def _list_ray_jobs(self) -> list[Manifest]:
         return self._kubectl.list_owned(_RAY_JOBS) if self._kubectl.has_resource(_RAY_JOBS) else []
 
     def _stop_ray_jobs(self) -> Iterator[str]:
@@ -236,7 +236,7 @@ class _Kubectl:
         found = self.call("get", kind, name, "--ignore-not-found", "--output=json")
         return json.loads(found or "null")
 
-    def list_owned(self, kinds: str) -> list[KubernetesObject]:
+    def list_owned(self, kinds: str) -> list[Manifest]:
         """List the objects of these comma-separated kinds that Burnish created for this cluster."""
         return json.loads(self.call("get", kinds, self.selector, "--output=json"))["items"]
 
@@ -254,7 +254,7 @@ def _head_is_ready(ray: Any) -> bool:
     return "HeadPodReady" in true_conditions or state.get("state") == "ready"
 
 
-def _describe_status(state: KubernetesObject) -> str:
+def _describe_status(state: Manifest) -> str:
     """Describe the status of a pod or a Job, with the reason if a pod is waiting."""
     conditions = state.get("conditions", ())
     if "phase" not in state:

@@ -14,7 +14,7 @@ from burnish.tools.cluster.file import Cluster
 from burnish.tools.cluster.job import CONFIG_FILE, METRICS_PORT, JobBundle
 from burnish.tools.cluster.rayjobs import job_environment
 
-KubernetesObject = dict[str, Any]
+Manifest = dict[str, Any]
 
 LABEL = "burnish/cluster"
 TOKEN_KEY = "auth_token"
@@ -32,7 +32,7 @@ def token_secret_name(cluster: Cluster) -> str:
     return f"{cluster.name}-token"
 
 
-def build_manifests(cluster: Cluster, job: JobBundle | None = None) -> list[KubernetesObject]:
+def build_manifests(cluster: Cluster, job: JobBundle | None = None) -> list[Manifest]:
     """Build every Kubernetes object that the cluster needs, except Secrets.
 
     With a `job`, a RayJob replaces the RayCluster. It has a cluster of its own while it runs.
@@ -44,22 +44,20 @@ def build_manifests(cluster: Cluster, job: JobBundle | None = None) -> list[Kube
     return [*filter(None, supporting), *ray, _metrics_service(cluster), _pod_monitor(cluster)]
 
 
-def _manifest(
-    cluster: Cluster, version: str, kind: str, name: str = "", **body: Any
-) -> KubernetesObject:
+def _manifest(cluster: Cluster, version: str, kind: str, name: str = "", **body: Any) -> Manifest:
     namespace, labels = cluster.kubernetes.namespace, {LABEL: cluster.name}
     metadata = {"name": name or cluster.name, "namespace": namespace, "labels": labels}
     return {"apiVersion": version, "kind": kind, "metadata": metadata, **body}
 
 
-def _service_account(cluster: Cluster) -> KubernetesObject:
+def _service_account(cluster: Cluster) -> Manifest:
     account = _manifest(cluster, "v1", "ServiceAccount")
     if role := cluster.kubernetes.role_arn:
         account["metadata"]["annotations"] = {"eks.amazonaws.com/role-arn": role}
     return account
 
 
-def _volume_claim(cluster: Cluster) -> KubernetesObject | None:
+def _volume_claim(cluster: Cluster) -> Manifest | None:
     """Build the PersistentVolumeClaim, or None if no storage class is set.
 
     Without a storage class, the user must already have the claim.
@@ -74,7 +72,7 @@ def _volume_claim(cluster: Cluster) -> KubernetesObject | None:
     return claim if storage.storage_class else None
 
 
-def _download_job(cluster: Cluster) -> KubernetesObject | None:
+def _download_job(cluster: Cluster) -> Manifest | None:
     """Build the Job that downloads models and data, or None if there is nothing to download."""
     if not (command := download_command(cluster)):
         return None
@@ -88,15 +86,13 @@ def _download_job(cluster: Cluster) -> KubernetesObject | None:
     return _manifest(cluster, "batch/v1", "Job", name, spec={"backoffLimit": 4, "template": pod})
 
 
-def _ray_cluster_spec(cluster: Cluster) -> KubernetesObject:
+def _ray_cluster_spec(cluster: Cluster) -> Manifest:
     """Build the spec of a RayCluster: one head and a fixed number of workers."""
     nodes, settings = cluster.nodes, cluster.kubernetes
     devices = {_GPU_RESOURCES[nodes.vendor]: nodes.gpus, "vpc.amazonaws.com/efa": nodes.efa}
     ports = {"gcs-server": 6379, "dashboard": DASHBOARD_PORT, "training": METRICS_PORT}
 
-    def container(
-        name: str, amounts: dict[str, Any], extra_ports: dict[str, int]
-    ) -> KubernetesObject:
+    def container(name: str, amounts: dict[str, Any], extra_ports: dict[str, int]) -> Manifest:
         requests = {kind: amount for kind, amount in amounts.items() if amount}
         named = (extra_ports | {"metrics": _RAY_METRICS_PORT}).items()
         return {
@@ -130,8 +126,8 @@ def _ray_cluster_spec(cluster: Cluster) -> KubernetesObject:
 
 
 def _pod_template(
-    cluster: Cluster, container: KubernetesObject, selector: dict[str, str], in_ray: bool = True
-) -> KubernetesObject:
+    cluster: Cluster, container: Manifest, selector: dict[str, str], in_ray: bool = True
+) -> Manifest:
     """Wrap a container in a pod template that has the image, environment and shared storage.
 
     With `in_ray`, the pod also gets Ray's token, shared memory and the cluster's label.
@@ -139,15 +135,13 @@ def _pod_template(
     settings, storage, plain_env = cluster.kubernetes, cluster.storage, cluster.environment
     secrets = {"HF_TOKEN": {"name": settings.hub_secret, "key": "token", "optional": True}}
     claim = {"persistentVolumeClaim": {"claimName": storage.claim}}
-    volumes: dict[str, tuple[str, KubernetesObject]] = {"storage": (storage.path, claim)}
+    volumes: dict[str, tuple[str, Manifest]] = {"storage": (storage.path, claim)}
     if in_ray:
         plain_env = plain_env | {"RAY_AUTH_MODE": "token"}
         secrets["RAY_AUTH_TOKEN"] = {"name": token_secret_name(cluster), "key": TOKEN_KEY}
         memory = {"medium": "Memory", "sizeLimit": cluster.nodes.shared_memory}
         volumes["shm"] = ("/dev/shm", {"emptyDir": memory})
-    env: list[KubernetesObject] = [
-        {"name": k, "value": _escape_dollars(x)} for k, x in plain_env.items()
-    ]
+    env: list[Manifest] = [{"name": k, "value": _escape_dollars(x)} for k, x in plain_env.items()]
     for name, reference in secrets.items():
         if name not in plain_env:
             env.append({"name": name, "valueFrom": {"secretKeyRef": reference}})
@@ -168,7 +162,7 @@ def _pod_template(
     }
 
 
-def _ray_job(cluster: Cluster, job: JobBundle, ray: KubernetesObject) -> list[KubernetesObject]:
+def _ray_job(cluster: Cluster, job: JobBundle, ray: Manifest) -> list[Manifest]:
     """Build a RayJob on the cluster spec `ray`, with a ConfigMap as the pods' working directory."""
     if sum(map(len, job.files.values())) > _MAX_CONFIG_MAP_BYTES:
         raise UserError(
@@ -198,7 +192,7 @@ def _ray_job(cluster: Cluster, job: JobBundle, ray: KubernetesObject) -> list[Ku
     ]
 
 
-def _metrics_service(cluster: Cluster) -> KubernetesObject:
+def _metrics_service(cluster: Cluster) -> Manifest:
     """Build a Service that gives metrics a fixed address, for collectors without PodMonitors."""
     spec = {
         "selector": {LABEL: cluster.name, "ray.io/node-type": "head"},
@@ -207,7 +201,7 @@ def _metrics_service(cluster: Cluster) -> KubernetesObject:
     return _manifest(cluster, "v1", "Service", f"{cluster.name}-metrics", spec=spec)
 
 
-def _pod_monitor(cluster: Cluster) -> KubernetesObject:
+def _pod_monitor(cluster: Cluster) -> Manifest:
     """Build the PodMonitor that has Prometheus scrape Burnish's and Ray's metrics."""
     token = {"credentials": {"name": token_secret_name(cluster), "key": TOKEN_KEY}}
     spec = {
