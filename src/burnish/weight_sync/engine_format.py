@@ -39,7 +39,8 @@ def gather_engine_weights(
     placeholders = ((name, torch.empty(x, device="meta")) for name, x in weights.shapes().items())
     gathered = placeholders if shapes_only else weights.gathered()
     prefix = multimodal.source_of(checkpointer.module).prefix
-    dtype = torch.float32 if weight_format.quantization else weight_format.dtype
+    quantization = weight_format.quantization
+    dtype = torch.float32 if quantization else weight_format.dtype
 
     def rename(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         renamed = hf_weights.to_checkpoint_names(checkpointer.module, tensors)
@@ -52,16 +53,35 @@ def gather_engine_weights(
     bucket = rename(constants) if constants else {}
     # A layer stays in one bucket, since several of its tensors may be fused into one in a file.
     for _, names in groupby(weights.shapes(), layer_of):
-        layer = {name: x.detach().to(dtype) for name, x in islice(gathered, len(list(names)))}
-        layer = rename(layer)
-        if weight_format.quantization:
-            layer = weight_format.quantization.apply(layer, weight_format.dtype)
-        bucket |= layer
+        layer = {
+            name: x.detach().to(dtype if _is_matmul_weight(name, x) else torch.float32)
+            for name, x in islice(gathered, len(list(names)))
+        }
+        if quantization:
+            bucket |= quantization.apply(rename(layer), weight_format.dtype)
+            exact = rename({name: x for name, x in layer.items() if not _is_matmul_weight(name, x)})
+            bucket |= {name: x for name, x in exact.items() if name not in quantization.scale_types}
+        else:
+            bucket |= rename(layer)
+        del layer  # Free the layer's unquantized weights before the bucket is sent.
         if sum(weight.nbytes for weight in bucket.values()) >= weight_format.megabytes * 2**20:
             yield bucket
             bucket = {}
     if bucket:
         yield bucket
+
+
+def _is_matmul_weight(name: str, weight: Tensor) -> bool:
+    """Whether a weight is a projection, an embedding or an expert, which get the engine's dtype.
+
+    The other weights are small, and are sent in float32, since an engine may keep them in float32.
+    They include norms, biases, MoE routers, convolutions and a recurrent layer's `A_log`. The name
+    decides, because a pipeline stage does not have the other stages' modules.
+    """
+    *path, leaf = name.split(".")
+    if "experts" in path:
+        return weight.dim() > 1
+    return leaf == "weight" and weight.dim() == 2 and {"gate", "router"}.isdisjoint(path)
 
 
 def write_engine_weights(
