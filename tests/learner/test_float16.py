@@ -9,6 +9,7 @@ import torch
 from burnish import UserError
 from burnish.checks.parity import check_float16_range
 from burnish.config.schema import ModelConfig
+from burnish.learner.loss_scaling import ScaleBackoff
 from burnish.model import frozen
 from tests.learner.test_learner import GRPO, make_examples
 from tests.learner.test_lora import adapted
@@ -31,6 +32,15 @@ def test_a_gradient_outside_the_range_of_float16_is_still_right(caplog, weight, 
         steps.append(before - stock.flat(network.module.parameters()))
     assert stock.distance(*steps) < 0.005
     assert ("lower loss scale" in caplog.text) == (advantage > 1)
+
+
+def test_a_lowered_loss_scale_rises_after_100_finite_steps():
+    backoff, indices = ScaleBackoff(), []
+    for overflows, finite_steps in [(9, 0), (0, 99), (0, 1), (0, 99), (1, 99), (0, 1), (0, 900)]:
+        for overflowed in [True] * overflows + [False] * finite_steps:
+            backoff.update(overflowed)
+        indices.append(backoff.index)
+    assert indices == [3, 3, 2, 2, 3, 2, 0]
 
 
 def test_a_model_whose_activations_overflow_is_refused():

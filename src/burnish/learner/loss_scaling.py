@@ -2,10 +2,12 @@
 
 It has no state to save. The first scale is a function of the update's loss weights. If a gradient
 overflows, `TorchLearner.update` runs again with a lower scale instead of skipping the batch.
+A `Policy` cannot repeat the user's calls, so it skips the step, and uses a `ScaleBackoff`.
 """
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 
@@ -17,6 +19,25 @@ _TARGET_MEAN_WEIGHTS = (16, 1, 1 / 16, 1 / 256)
 
 The range of float16 is 6e-8 to 65504.
 """
+_GROWTH_INTERVAL = 100
+"""The number of consecutive finite steps after which a lowered loss scale is raised again."""
+
+
+@dataclass
+class ScaleBackoff:
+    """Chooses a lower loss scale after an overflow, and a higher one after many finite steps."""
+
+    index: int = 0
+    """The index of the scale to use, among those of `choose_loss_scales`."""
+    _finite_steps: int = 0
+
+    def update(self, overflowed: bool) -> None:
+        """Take note of an optimizer step."""
+        self._finite_steps += 1
+        if overflowed:
+            self.index, self._finite_steps = min(self.index + 1, len(_TARGET_MEAN_WEIGHTS) - 1), 0
+        elif self._finite_steps == _GROWTH_INTERVAL:
+            self.index, self._finite_steps = max(self.index - 1, 0), 0
 
 
 def choose_loss_scales(examples: Sequence[Example], world: ParallelAxis) -> list[float]:

@@ -16,7 +16,7 @@ from burnish.distributed.micro_batch import MicroBatch
 from burnish.distributed.weights import local
 from burnish.errors import BurnishError, OutOfMemory, is_out_of_memory
 from burnish.learner.checkpoint import ModelCheckpointer, load_optimizer_state
-from burnish.learner.loss_scaling import choose_loss_scales
+from burnish.learner.loss_scaling import ScaleBackoff, choose_loss_scales
 from burnish.learner.optimizer import Optimizer
 from burnish.learner.scorer import TorchScorer, Units
 from burnish.memory.oom_retry import retry_on_oom
@@ -33,8 +33,7 @@ class TorchLearner(TorchScorer):
 
     checkpointer: ModelCheckpointer
     optimizer: Optimizer
-    _skipped_steps: int = field(default=0, init=False)
-    """How many calls of `step` had a non-finite gradient. Each lowers float16's loss scale."""
+    _backoff: ScaleBackoff = field(default_factory=ScaleBackoff, init=False)
 
     def update(self, examples: Sequence[Example], loss: Loss, lr: float) -> Update:
         """Accumulate the gradient of `loss` over `examples`, and take one optimizer step."""
@@ -56,14 +55,14 @@ class TorchLearner(TorchScorer):
         if first:
             self.network.module.zero_grad()
         scales = self._loss_scales(examples)
-        scale = scales[min(self._skipped_steps, len(scales) - 1)]
+        scale = scales[min(self._backoff.index, len(scales) - 1)]
         shrink = self._prepare_retry if first else self._fail_accumulation
         return self._backward(examples, loss, scale, shrink)[0]
 
     def step(self, lr: float) -> Metrics:
         """Apply the accumulated gradient if it is finite, and clear it."""
         metrics = self._apply_gradient(lr)
-        self._skipped_steps += not math.isfinite(metrics["grad_norm"])
+        self._backoff.update(overflowed=not math.isfinite(metrics["grad_norm"]))
         return metrics
 
     def _loss_scales(self, examples: Sequence[Example]) -> list[float]:
