@@ -110,6 +110,7 @@ def test_the_sampler_merges_each_layers_own_adapter(monkeypatch, has_onednn):
     has_onednn = has_onednn and matmul._has_onednn()
     monkeypatch.setattr(matmul, "_has_onednn", lambda: has_onednn)
     network = parts.make_network()
+    monkeypatch.setattr(torch.cuda, "manual_seed_all", lambda _: pytest.fail("It reseeded CUDA."))
     lora.add_adapter(network.module, LoraConfig(rank=2, rslora=True), seed=0)
     for parameter in trained(network.module):
         parameter.data += 0.1 * torch.randn_like(parameter)
@@ -121,12 +122,14 @@ def test_the_sampler_merges_each_layers_own_adapter(monkeypatch, has_onednn):
 def test_export_gives_an_adapter_or_a_merged_model_from_any_checkpoint(
     train, command, tiny_model, tmp_path
 ):
-    run = train(LORA | SGD | {"train.lr": 1})
+    run = train(LORA | SGD | {"train.lr": 1, "model.lora.rslora": True})
     checkpoint = run.dir / "checkpoints/step-000001"
     assert command("export", checkpoint, "adapter", "--adapter")[0] == 0
     assert command("export", checkpoint, "merged")[0] == command("export", run.dir, "last")[0] == 0
-    assert json.loads((tmp_path / "adapter/adapter_config.json").read_text())["lora_alpha"] == 12
+    saved = json.loads((tmp_path / "adapter/adapter_config.json").read_text())
+    assert (saved["use_rslora"], saved["lora_alpha"]) == (False, 24)
     logits = adapted(tiny_model(), tmp_path / "adapter")(TOKENS).logits
+    assert torch.equal(adapted(tiny_model(), checkpoint)(TOKENS).logits, logits)
     torch.testing.assert_close(
         stock.load(tmp_path / "merged")(TOKENS).logits, logits, rtol=1e-4, atol=1e-4
     )

@@ -55,7 +55,7 @@ def add_adapter(module: PreTrainedModel, config: LoraConfig, seed: int) -> Any:
     try:
         with torch.random.fork_rng(devices=[]), warnings.catch_warnings(), hiding_values(module):
             warnings.filterwarnings("ignore", "fan_in_fan_out")  # PEFT corrects this itself.
-            torch.manual_seed(seed)
+            torch.default_generator.manual_seed(seed)  # PEFT initializes on the CPU.
             wrapper: Any = peft.get_peft_model(module, settings)
     except ValueError as error:
         cause = first_line(error).removesuffix("(")

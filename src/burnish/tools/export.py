@@ -54,7 +54,13 @@ def export(
     checkpointer = _load_model(model, is_reward_model, identity.inputs if needs_base else None)
     Checkpoints(checkpoint.parent).restore(checkpointer, step)
     with atomic_output(target.absolute()) as folder:
-        checkpointer.export_adapter(folder) if as_adapter else checkpointer.export(folder)
+        if as_adapter:
+            from burnish.model.lora import save_plain_scale  # This imports torch.
+
+            checkpointer.export_adapter(folder)
+            save_plain_scale(folder)
+        else:
+            checkpointer.export(folder)
     return checkpoint, target
 
 

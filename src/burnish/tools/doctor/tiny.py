@@ -74,7 +74,7 @@ def _save_model(folder: Path) -> LlamaForCausalLM:
     sizes: dict[str, Any] = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2}
     sizes |= {"num_attention_heads": 2, "num_key_value_heads": 1, "initializer_range": 0.1}
     with torch.random.fork_rng([]):
-        torch.manual_seed(0)
+        torch.default_generator.manual_seed(0)
         model = LlamaForCausalLM(LlamaConfig(vocab_size=len(vocabulary), eos_token_id=0, **sizes))
     loading.save_model(model, ChatFormat(tokenizer, 0, None, {}), folder)
     return model.eval()
