@@ -102,6 +102,8 @@ def test_forward_is_the_formula_and_backward_is_its_autograd(settings, step):
 )
 def test_bytes_per_token_at_hidden_size_1536(settings, forward, backward):
     assert round_trip(noise(3, 1536), **settings)[2] == [3 * forward, 3 * backward]
+    hidden, gradient, sizes = round_trip(noise(0, 1536), **settings)
+    assert (hidden.shape, gradient.shape, sizes) == ((0, 1536), (0, 1536), [0, 0])
 
 
 def test_exactly_k_are_kept_whatever_the_values():

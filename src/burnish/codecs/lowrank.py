@@ -28,7 +28,7 @@ class PowerSgdCodec(BoundaryCodec):
         return as_bytes(values @ self._q)
 
     def decode(self, payload: Tensor, direction: Direction) -> Tensor:
-        return payload.view(torch.float32).view(self.rows, -1) @ self._q.T
+        return payload.view(torch.float32).view(self.rows, self._q.shape[1]) @ self._q.T
 
 
 class FrlrCodec(BoundaryCodec):
@@ -42,7 +42,8 @@ class FrlrCodec(BoundaryCodec):
     def __init__(self, mask: Mask, q: Tensor, unbiased: bool) -> None:
         super().__init__(mask.rows, mask.width)
         self._mask, self._q, self._unbiased = mask, q, unbiased
-        self._max_gamma = self.rows * self.width / len(mask)
+        self._k = len(mask) // self.rows if self.rows else 1
+        self._max_gamma = self.width / self._k
         self._gamma: Tensor | float = self._max_gamma
 
     def size(self, direction: Direction) -> int:
@@ -53,7 +54,7 @@ class FrlrCodec(BoundaryCodec):
         if direction == "backward":
             return as_bytes(coordinates, self._mask.gather(values))
         residual = values.addmm(coordinates, self._q.T, alpha=-1)
-        kept = self._mask.gather(residual).view(self.rows, -1)
+        kept = self._mask.gather(residual).view(self.rows, self._k)
         if self._unbiased:
             return as_bytes(coordinates, kept)
         full_norm, kept_norm = (x.norm(dim=1, keepdim=True) for x in (residual, kept))
@@ -64,7 +65,8 @@ class FrlrCodec(BoundaryCodec):
         coordinates, kept, gammas = payload.view(torch.float32).split(self._lengths(direction))
         if len(gammas):
             self._gamma = gammas[:, None]
-        coordinates, sparse = coordinates.view(self.rows, -1), self._mask.scatter(kept)
+        coordinates = coordinates.view(self.rows, self._q.shape[1])
+        sparse = self._mask.scatter(kept)
         sparse *= self._gamma
         if direction == "backward":
             coordinates = coordinates - sparse @ self._q

@@ -27,10 +27,10 @@ class QuantizationCodec(BoundaryCodec):
         self._key, self._four_bit, self._max_level = key, bits == 4, 2 ** (bits - 1) - 1
         self._block_size = min(block, width)
         self._num_blocks = -(-width // self._block_size)
+        self._code_bytes = -(-width // 2) if self._four_bit else width
 
     def size(self, direction: Direction) -> int:
-        code_bytes = -(-self.width // 2) if self._four_bit else self.width
-        return self.rows * (4 * self._num_blocks + code_bytes)
+        return self.rows * (4 * self._num_blocks + self._code_bytes)
 
     def encode(self, values: Tensor, direction: Direction) -> Tensor:
         blocks = padded(values, 1, self._num_blocks * self._block_size)
@@ -47,11 +47,12 @@ class QuantizationCodec(BoundaryCodec):
 
     def decode(self, payload: Tensor, direction: Direction) -> Tensor:
         scales, codes = payload.tensor_split([4 * self.rows * self._num_blocks])
-        codes = codes.view(self.rows, -1)
+        codes = codes.view(self.rows, self._code_bytes)
         if self._four_bit:
             codes = torch.stack([codes >> 4, codes & 15], 2).flatten(1)[:, : self.width]
         return (codes.float() - self._max_level) * self._per_channel(scales.view(torch.float32))
 
     def _per_channel(self, scales: Tensor) -> Tensor:
         """Expand the blocks' scales to [rows, width]."""
-        return scales.view(self.rows, -1).repeat_interleave(self._block_size, 1)[:, : self.width]
+        scales = scales.view(self.rows, self._num_blocks)
+        return scales.repeat_interleave(self._block_size, 1)[:, : self.width]

@@ -103,6 +103,8 @@ class RotationCodec(BoundaryCodec):
 
 def _hartley(values: Tensor) -> Tensor:
     """Apply the Hartley transform to each row. It is orthogonal, and is its own inverse."""
+    if not len(values):  # An FFT refuses an empty batch.
+        return values
     spectrum = torch.fft.fft(values, norm="ortho")
     return spectrum.real - spectrum.imag
 
