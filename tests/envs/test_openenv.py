@@ -47,7 +47,7 @@ def test_a_structured_action_is_a_tool_whose_calls_run_in_order(walk):
     left, far = call("act", direction="left"), call("act", direction="right", steps=4)
     env = {"name": walk, "options": {"columns_taken": "goal"}, "max_turns": 2}
     episode, seen = observations(
-        call("act", direction="up") + left, far + left, env=env, task=make_task(seed=5, goal=8)
+        call("act", direction="up") + left, far + left, env=env, task=make_task(seed="5.0", goal=8)
     )
     assert 'p\n\n{"at": 5, "goal": 8}</s>' in episode.trajectories[0].prompt_text
     assert "direction: 'up' is not one of" in seen[0]

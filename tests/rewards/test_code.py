@@ -102,7 +102,7 @@ def order(xs, key): xs.sort(key=key)
     [
         "s = Stack(); s.push((1, {2: b'x'}, {3j})); assert len(s) == 1 and isinstance(s, Stack)\n"
         "assert s.pop() == (1, {2: b'x'}, {3j}) and s.items == [] and not s",
-        "assert list(evens(5)) == [0, 2, 4]",
+        "class run: stdout = 5\npatch = stdin = evens; assert list(patch(run.stdout)) == [0, 2, 4]",
         "xs = [1, 10**5000, 2]; order(xs, key=lambda x: -x); assert xs == [10**5000, 2, 1]",
         "def test_it():\n    assert list(evens(3)) == [0, 2]",
         "from solution import evens as e\nclass TestIt:\n    def test(self): assert 2 in e(3)",
@@ -131,6 +131,8 @@ def test_tests_of_each_style_pass_and_fail(code, tests):
         ("def check(candidate):\n    assert candidate(1, 1) == 2", "no `entry_point`"),
         ("async def test_it():\n    assert add(1, 1) == 5", "use `async`"),
         ("a = [1]\nassert add(a, []) is not a", "use `is` between objects"),
+        ("from unittest.mock import patch as p\nassert add(p, 1)", "use `unittest.mock.patch`"),
+        ("from sys import *\nassert add(stdin, 1)", "use `sys.stdin`"),
         ("import missing\nassert add(1, 1)", "import `missing`"),
         ("def never_called():\n    assert add(1, 1) == 5", "without calling the solution"),
         ("class P:\n    __add__ = lambda *_: 1\nassert add(P(), 1)", "separate=false"),

@@ -13,6 +13,7 @@ import threading
 from collections.abc import Callable
 from decimal import Context
 from fractions import Fraction
+from functools import partial
 from typing import Any
 
 from burnish.envs.env import Env, Step
@@ -21,6 +22,8 @@ from burnish.plugins.options import Sandboxed
 
 _MAX_CHARACTERS = 1000
 _MAX_BITS = 10_000
+_DIGITS = 15
+"""The significant digits that a float is sure to have, and that an inexact result shows."""
 _PERCENTAGE = re.compile(r"\d%(?!\d)|%\s*(\+|-\s)")
 """Finds a `%` that Python would misread, as it reads `15% + 10` as 15 modulo +10."""
 _CONSTANTS = {"pi": math.pi, "e": math.e}
@@ -37,37 +40,51 @@ def calculator(expression: str) -> str:
     if _PERCENTAGE.search(expression):
         raise ValueError("for a percentage, write 15/100, and for a remainder, 15 % 4")
     text = expression.replace("^", "**").replace("\u00d7", "*").replace("\u00f7", "/")
+    rounded: list[float] = []
     try:
-        value = _evaluate(ast.parse(text.strip().rstrip("= "), mode="eval").body)
+        value = _evaluate(ast.parse(text.strip().rstrip("= "), mode="eval").body, rounded)
     except (SyntaxError, RecursionError, MemoryError):
         raise ValueError("that is not an arithmetic expression") from None
     except ZeroDivisionError:
         raise ZeroDivisionError("division by zero") from None
-    if value.denominator == 1:
+    if value.denominator == 1 and not rounded:
         return str(value)
-    return f"{Context(prec=15).divide(value.numerator, value.denominator):.15g}"
+    return f"{Context(prec=_DIGITS).divide(value.numerator, value.denominator):g}"
 
 
-def _evaluate(node: ast.expr) -> Fraction:
-    """Evaluate a node with exact fractions, so that 0.1 + 0.2 is 0.3."""
+def _evaluate(node: ast.expr, rounded: list[float]) -> Fraction:
+    """Evaluate a node with exact fractions, so that 0.1 + 0.2 is 0.3.
+
+    Each intermediate result that is not exact, such as `exp(50)`, is appended to `rounded`.
+    """
+    evaluate = partial(_evaluate, rounded=rounded)
     match node:
         case ast.Constant(value=int() | float() as number) if not isinstance(number, bool):
             result: Any = number
         case ast.Name(id=name) if name in _CONSTANTS:
             result = _CONSTANTS[name]
         case ast.UnaryOp(op=ast.USub() | ast.UAdd() as sign, operand=operand):
-            result = -_evaluate(operand) if isinstance(sign, ast.USub) else _evaluate(operand)
+            result = -evaluate(operand) if isinstance(sign, ast.USub) else evaluate(operand)
         case ast.BinOp(left=left, op=sign, right=right) if type(sign) in _OPERATORS:
-            result = _OPERATORS[type(sign)](_evaluate(left), _evaluate(right))
+            result = _OPERATORS[type(sign)](evaluate(left), evaluate(right))
         case ast.Call(func=ast.Name(id=name), args=args, keywords=[]) if name in _FUNCTIONS:
-            result = _FUNCTIONS[name](*(_to_int_if_whole(_evaluate(argument)) for argument in args))
+            result = _FUNCTIONS[name](*(_to_int_if_whole(evaluate(argument)) for argument in args))
         case _:
             raise ValueError(f"use numbers, + - * / // % ^, and {', '.join(_FUNCTIONS)}")
     if isinstance(result, complex):
         raise ValueError("the result is not a real number")
+    if isinstance(result, float) and not _is_exact(result, isinstance(node, ast.Constant)):
+        rounded.append(result)
     exact = Fraction(repr(result)) if isinstance(result, float) else Fraction(result)
     _require_small(_bit_length(exact))
     return exact
+
+
+def _is_exact(value: float, is_literal: bool) -> bool:
+    """Whether a float is a literal with few digits, or a small whole result such as `sqrt(16)`."""
+    if is_literal:
+        return float(f"{value:.{_DIGITS}g}") == value
+    return value.is_integer() and abs(value) < 10**_DIGITS
 
 
 def _to_int_if_whole(value: Fraction) -> Fraction | int:

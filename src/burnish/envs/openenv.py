@@ -15,9 +15,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from pydantic import Field
+from pydantic import Field, TypeAdapter, ValidationError
 
-from burnish.chat.literals import to_text
+from burnish.chat.literals import is_blank, to_text
 from burnish.config.env import OPENENV_PREFIX, EnvConfig
 from burnish.config.fields import ColumnNames, Text
 from burnish.envs.env import Step
@@ -197,12 +197,9 @@ class OpenEnvSession:
 
     def reset(self, prompt: Prompt, columns: Mapping[str, Any]) -> Prompt:
         """Reset the environment. The prompt is the row's own, followed by the first observation."""
-        seed = columns.get("seed")
-        if seed is None:  # A group's episodes are compared, so they must start from the same state.
-            seed = zlib.crc32(json.dumps(columns, sort_keys=True, default=str).encode()) >> 1
-        passed = {name: columns[name] for name in self._options.columns_taken}
-        seed = int(seed) if isinstance(seed, str) else seed  # A CSV file gives text.
-        result = _call(self._client.reset, **{"seed": seed} | self._options.reset | passed)
+        seed = {"seed": _read_seed(columns)}
+        passed = {name: seed.get(name, columns[name]) for name in self._options.columns_taken}
+        result = _call(self._client.reset, **seed | self._options.reset | passed)
         text = self._format(result.observation)
         if not (text and prompt):
             return text or prompt
@@ -262,6 +259,19 @@ class OpenEnvSession:
             hint = did_you_mean(names[0], observation)
             raise KeyError(f"The observation has no field `{names[0]}`. {hint}")
         return to_text(shown if len(shown) > 1 else next(iter(shown.values()), ""))
+
+
+def _read_seed(columns: Mapping[str, Any]) -> int:
+    """Return a row's `seed`, which a table may hold as text or as a float.
+
+    A row without one gets its checksum, since a group's episodes must start from the same state.
+    """
+    if is_blank(seed := columns.get("seed")):
+        return zlib.crc32(json.dumps(columns, sort_keys=True, default=str).encode()) >> 1
+    try:
+        return TypeAdapter(int).validate_python(seed)
+    except ValidationError:
+        raise ValueError(f"the row's `seed` should be an integer, not {seed!r:.60}") from None
 
 
 def _make_mcp_tool(tool: Mapping[str, Any]) -> ActionTool:

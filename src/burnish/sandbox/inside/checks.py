@@ -15,7 +15,9 @@ from burnish.sandbox.inside.solution import load
 from burnish.sandbox.inside.tally import COUNTER_NAME, Tally, count_assertions
 from burnish.sandbox.inside.wire import Link, Remote
 
-_IN_ONE_PROCESS = "asyncio redirect_stdout stdout stdin patch".split()
+_IN_ONE_PROCESS = frozenset(
+    "asyncio contextlib.redirect_stdout mock.patch sys.stdin sys.stdout unittest.mock.patch".split()
+)
 
 
 def main(
@@ -112,16 +114,36 @@ def _names_from_solution(
 
 def _needs_one_process(tree: ast.Module) -> str | None:
     """Name a feature of the tests that would give a wrong verdict across processes, if any."""
+    if used := _IN_ONE_PROCESS & _qualified_names(tree):
+        return f"`{min(used)}`"
     for node in ast.walk(tree):
-        word = str(getattr(node, "id", "") or getattr(node, "attr", ""))
-        if word in _IN_ONE_PROCESS or isinstance(node, ast.AsyncFunctionDef):
-            return f"`{word or 'async'}`"
+        if isinstance(node, ast.AsyncFunctionDef):
+            return "`async`"
         if isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.Is | ast.IsNot):
             other = node.comparators[0]
             name = other.id if isinstance(other, ast.Name) else ""
             if name.islower() and name not in vars(builtins):
                 return "`is` between objects"
     return None
+
+
+def _qualified_names(tree: ast.Module) -> set[str]:
+    """Return the dotted names that the code may refer to, after resolving its imports."""
+    imported: dict[str, str] = {}
+    star_prefixes = [""]
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            imported |= {x.asname: x.name for x in node.names if x.asname}
+        elif isinstance(node, ast.ImportFrom):
+            imported |= {x.asname or x.name: f"{node.module}.{x.name}" for x in node.names}
+            star_prefixes += [f"{node.module}." for x in node.names if x.name == "*"]
+
+    def resolve(node: ast.AST) -> str:
+        if isinstance(node, ast.Attribute):
+            return f"{resolve(node.value)}.{node.attr}"
+        return imported.get(node.id, node.id) if isinstance(node, ast.Name) else ""
+
+    return {prefix + name for name in map(resolve, ast.walk(tree)) for prefix in star_prefixes}
 
 
 def _called_names(tree: ast.Module) -> set[str]:
