@@ -364,3 +364,16 @@ def test_a_cluster_download_reads_its_url_from_the_environment(signed_url, tmp_p
     monkeypatch.setenv("TASKS", signed_url(1))
     fetch(tmp_path / "storage", Download(files={"a.jsonl": "${TASKS}"}))
     assert (tmp_path / "storage/a.jsonl").read_text() == (tmp_path / "tasks.jsonl").read_text()
+
+
+@pytest.mark.parametrize(
+    "arguments", [["grade"], ["grade", "--jsonl"], ["data"], ["data", "--jsonl"]]
+)
+def test_commands_that_print_rows(command, tmp_path, arguments):
+    key = "hushed" * 50  # An example is shortened in the middle of it.
+    (tmp_path / "a.jsonl").write_text(
+        json.dumps({"prompt": key * 9, "answer": key, "response": key})
+    )
+    (tmp_path / "r.py").write_text("def f(api_key): return {'reward': 1, api_key: 1}")
+    settings = ["reward=r.py:f", f"reward.api_key={key}", "grading.workers=0"]
+    assert REDACTED in succeed(command, *arguments, "a.jsonl", *settings)

@@ -156,9 +156,22 @@ def redact(text: str) -> str:
 
 def redact_settings(settings: Any) -> Any:
     """Return a copy of nested mappings and lists without their secrets."""
+    return _replace_in_settings(redact_known(settings), _placeholder, is_secret)
+
+
+def redact_known(value: Any) -> Any:
+    """Return a copy of a text, or of nested data, without the `known_secrets`.
+
+    This is for tasks and responses, in which a text that only looks like a secret is data.
+    """
     known = known_secrets()
-    named = map_text(settings, lambda text: replace_known(text, known))
-    return _replace_in_settings(named, _placeholder, is_secret)
+    return map_text(value, lambda text: replace_known(text, known))
+
+
+def redact_names(metrics: Mapping[str, float]) -> dict[str, float]:
+    """Remove credentials from the names of metrics, some of which the user's code has chosen."""
+    known = known_secrets()
+    return {replace_known(strip_credentials(name), known): x for name, x in metrics.items()}
 
 
 def mask_credentials(settings: Any) -> Any:

@@ -114,6 +114,8 @@ def test_grade(command, tmp_path):
     assert "1 response: 1 rewarded, 0 not rewarded, 0 not graded.\nMean reward: 1.5" in out
     (tmp_path / "s.yaml").write_text("data: {train: [{path: a.jsonl, reward: exact}]}")
     assert "have their own rewards" in command("grade", "one.jsonl", "s.yaml")[2]
+    parts.write_jsonl(tmp_path / "asked.jsonl", [{"prompt": "?"}])
+    assert command("data", "asked.jsonl", "s.yaml")[0] == 0
 
 
 @pytest.mark.parametrize("workers", [0, 1])

@@ -6,7 +6,8 @@ import zlib
 import pytest
 
 from burnish import Env, Step
-from burnish.rewards.grading import lower_timeout_rewards
+from burnish.config.schema import GradingConfig
+from burnish.rewards.grading import check_failures, lower_timeout_rewards
 from burnish.types import Episode, Grade, Group, Task
 from tests.support import stock
 
@@ -31,6 +32,12 @@ def timed_out_rows(run):
 def make_group(source, *grades):
     grades = [grade if isinstance(grade, Grade) else Grade(grade) for grade in grades]
     return Group(Task("", "", {}, "", source), [Episode([], grade, "stop") for grade in grades])
+
+
+@pytest.mark.parametrize(("reward", "effect"), [("auto", "count as wrong."), (1, "which is 1.")])
+def test_the_warning_says_what_a_timeout_gets(caplog, reward, effect):
+    check_failures([TIMEOUT], GradingConfig(timeout_reward=reward), "")
+    assert caplog.messages[0].endswith(effect)
 
 
 def test_timeout_rewards_on_a_worked_example():

@@ -279,20 +279,23 @@ def lower_timeout_rewards(groups: Sequence[Group]) -> list[Group]:
     return result
 
 
-def check_failures(grades: Sequence[Grade], max_error_rate: float, remedy: str) -> None:
-    """Warn about failed grades, or raise `BrokenReward` if they exceed `max_error_rate`.
+def check_failures(grades: Sequence[Grade], config: GradingConfig, remedy: str) -> None:
+    """Warn about failed grades, or raise `BrokenReward` if they exceed `config.max_error_rate`.
 
     `remedy` is the advice that the error ends with.
     """
     if faults := [grade.fault for grade in grades if grade.fault]:
         first = faults[0]
         finding = f"Grading failed on {len(faults)} of {len(grades)} responses. {first.message}"
-        if len(faults) > max_error_rate * len(grades):
+        if len(faults) > config.max_error_rate * len(grades):
             trace = first.traceback and f"\nThe first failure's traceback:\n{first.traceback}"
             raise BrokenReward(f"{finding} {remedy}{trace}")
         log.warning("%s They are left out.", finding)
     elif all(grade.reward is None for grade in grades):
         log.warning("The reward returned None for all %d responses.", len(grades))
     if causes := [grade.timeout_cause for grade in grades if grade.timed_out and not grade.fault]:
-        finding = f"{len(causes)} of {len(grades)} responses timed out, and count as wrong."
+        effect = "count as wrong"
+        if isinstance(config.timeout_reward, float):
+            effect = f"get `grading.timeout_reward`, which is {config.timeout_reward:g}"
+        finding = f"{len(causes)} of {len(grades)} responses timed out, and {effect}."
         log.warning("%s", f"{finding} {causes[0]}".strip())

@@ -261,7 +261,7 @@ class Rollout:
         timed_out = any(grade.timed_out for grade in grades)
         is_graded = faults > 0 or timed_out or any(grader.rewards.values())
         if faults > max_rate * len(grades) or (is_graded and warn):
-            check_failures(grades, max_rate, _REMEDY)
+            check_failures(grades, grader.config, _REMEDY)
         if self._sampling.for_training and all(grade.timed_out for grade in grades):
             raise BrokenReward(
                 f"All {len(grades)} responses of the step timed out. {grades[0].timeout_cause} "

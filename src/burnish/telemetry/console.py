@@ -7,7 +7,7 @@ from typing import Any
 
 from rich.console import Console
 
-from burnish.redaction import redact
+from burnish.redaction import redact, redact_known
 from burnish.types import Metrics
 
 
@@ -47,6 +47,11 @@ def shortened(text: str, max_length: int) -> str:
     if len(text) <= max_length:
         return text
     return f"{text[: max_length // 2]} ... {text[-max_length // 2 :]}"
+
+
+def excerpt(text: str, max_length: int) -> str:
+    """Redact known credentials and then shorten `text`, so that no part of a credential is left."""
+    return shortened(redact_known(text), max_length)
 
 
 @contextmanager

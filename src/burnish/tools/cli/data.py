@@ -29,7 +29,7 @@ from burnish.launch.episodes import EpisodeSpec, load_episode_spec
 from burnish.launch.inputs import describe_columns, load_tasks, resolve_vision
 from burnish.plugins.finding import find
 from burnish.rewards.builtin import BUILTIN
-from burnish.telemetry.console import printable, shortened
+from burnish.telemetry.console import excerpt, printable
 from burnish.types import Message, Task
 
 _MAX_EXAMPLES = 3
@@ -177,11 +177,11 @@ def _format_example(
             [*lines, *map(_format_message, _messages(task, config.data.system_prompt))]
         )
     answer = _format_responses(task.answer) if config.algorithm.offline else _format_answer(task)
-    return f"--- {task.origin}{note}\n{shortened(text, _MAX_CHARACTERS)}\n{answer}"
+    return f"--- {task.origin}{note}\n{excerpt(text, _MAX_CHARACTERS)}\n{answer}"
 
 
 def _format_answer(task: Task) -> str:
-    answer = "none" if task.answer is None else shortened(repr(task.answer), 300)
+    answer = "none" if task.answer is None else excerpt(repr(task.answer), 300)
     if isinstance(task, MultipleChoiceTask) and task.answer_letter != task.answer:
         answer += f" (choice {task.answer_letter})"
     return f"--- answer: {answer}"
@@ -192,7 +192,7 @@ def _format_responses(responses: list[list[Message]]) -> str:
     titles = ["response"] if len(responses) == 1 else ["chosen", "rejected"]
     texts = ("\n".join(map(_format_message, messages)) for messages in responses)
     return "\n".join(
-        f"--- {title}\n{shortened(text, _MAX_CHARACTERS)}"
+        f"--- {title}\n{excerpt(text, _MAX_CHARACTERS)}"
         for title, text in zip(titles, texts, strict=True)
     )
 

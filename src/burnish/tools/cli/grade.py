@@ -16,7 +16,7 @@ from burnish.launch.inputs import check_choice_answers
 from burnish.rewards.grading import Grader, check_failures
 from burnish.rewards.reward_function import TaskSource, rewards_by_source
 from burnish.runs.reward_inputs import read_group
-from burnish.telemetry.console import printable, shortened
+from burnish.telemetry.console import excerpt, printable
 from burnish.types import Grade, RewardInput, Task
 
 _RESPONSE_COLUMNS = ("response", "completion", "solution_str")
@@ -60,7 +60,7 @@ def grade_file(config: Config, response_key: str | None, jsonl: bool) -> Iterato
         for kind, texts in examples.items():
             yield from [printable("\n".join([f"{kind}:", *texts, ""]))] if texts else []
         yield printable(_format_summary(grades))
-    check_failures(grades, config.grading.max_error_rate, "Fix the reward function, and try again.")
+    check_failures(grades, config.grading, "Fix the reward function, and try again.")
 
 
 @dataclass
@@ -182,7 +182,7 @@ def _format_json(grade: Grade) -> str:
 
 def _format_example(item: RewardInput, grade: Grade) -> str:
     answer, response = (
-        shortened(" ".join(str(text).split()), 200) for text in (item.task.answer, item.response)
+        " ".join(excerpt(str(text), 200).split()) for text in (item.task.answer, item.response)
     )
     reward = "none" if grade.reward is None else f"{grade.reward:g}"
     return f"  {item.task.origin}: reward {reward}, answer {answer}\n    {response}"

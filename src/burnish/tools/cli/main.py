@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option, Typer
 
 from burnish.errors import BurnishError, UserError
-from burnish.redaction import redacting_errors
+from burnish.redaction import known_secrets, redacting_errors, replace_known
 
 if TYPE_CHECKING:
     from burnish.config.schema import Config
@@ -121,7 +121,7 @@ def data(
     """Preview how a dataset is read. Add model=NAME to apply its chat template and tokenizer."""
     from burnish.tools.cli.data import describe_tasks, format_tasks_as_jsonl
 
-    config = _load_data_config(file, settings)
+    config = _load_data_config(file, settings, needs_reward=False)
     if jsonl:
         _show(format_tasks_as_jsonl(config))
     else:
@@ -140,7 +140,7 @@ def grade(
     """Run a reward function on a file of responses and answers. No model is loaded."""
     from burnish.tools.cli.grade import grade_file
 
-    _show(grade_file(_load_data_config(file, settings), response, jsonl))
+    _show(grade_file(_load_data_config(file, settings, needs_reward=True), response, jsonl))
 
 
 @app.command()
@@ -378,19 +378,20 @@ def _check_passing(passing: float | None) -> None:
         raise UserError("--passing should be a reward, such as 0.5.")
 
 
-def _load_data_config(file: str, settings: list[str] | None) -> "Config":
+def _load_data_config(file: str, settings: list[str] | None, needs_reward: bool) -> "Config":
     """Load a config for `data` or `grade`, from a dataset, a config file, or both in that order."""
-    from burnish.config.load import load_config, parse_overrides
+    from burnish.config.load import complete, load_config, load_settings, parse_overrides, validate
 
     if not file.endswith((".yaml", ".yml")):
         source, overrides = split_arguments(settings)
-        sources = load_config(source, overrides).data.train if source else None
-        has_own_rewards = isinstance(sources, tuple) and any(x.reward for x in sources)
-        if has_own_rewards and "reward" not in overrides:
-            raise UserError(
-                f"The data sources of {source} have their own rewards. Add reward=NAME."
-            )
-        return load_config(source, overrides | {"data.train": file})
+        merged = load_settings(source, overrides)
+        if needs_reward and "reward" not in overrides:
+            replaced = validate({"data.train": merged.get("data.train")}, whole=False).data.train
+            if isinstance(replaced, tuple) and any(x.reward for x in replaced):
+                raise UserError(
+                    f"The data sources of {source} have their own rewards. Add reward=NAME."
+                )
+        return complete(merged | {"data.train": file}, source)
     config = load_config(file, parse_overrides(settings or []))
     if config.data.train is None:
         raise UserError(f"{file} names no data. Add data=FILE.")
@@ -440,7 +441,7 @@ def _print_file(text: str) -> None:
 
 
 def _show(lines: Iterable[str], end: str = "\n") -> None:
-    """Print a command's results on stdout, and everything else on stderr.
+    """Print a command's results on stdout, without credentials, and everything else on stderr.
 
     Pass a generator, so that its work runs in here. Logs and anything that a reward function prints
     then go to stderr, and cannot mix with the results.
@@ -448,7 +449,7 @@ def _show(lines: Iterable[str], end: str = "\n") -> None:
     from burnish.plugins.finding import isolated_imports
     from burnish.telemetry.console import logging_to, plain_console
 
-    out = sys.stdout
+    out, secrets = sys.stdout, known_secrets()
     with logging_to(plain_console(stderr=True)), isolated_imports(), redirect_stdout(sys.stderr):
         for line in lines:
-            print(line, end=end, file=out, flush=True)
+            print(replace_known(line, secrets), end=end, file=out, flush=True)

@@ -4,12 +4,11 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from burnish.redaction import known_secrets, replace_known
 from burnish.runs.formats import CHECKPOINTS, EVALS, MODEL, list_by_step
 from burnish.runs.history import validation_score
 from burnish.runs.results import describe_code_changes, read_history
 from burnish.runs.tables import read_table
-from burnish.telemetry.console import evaluation_label, printable, shortened
+from burnish.telemetry.console import evaluation_label, excerpt, printable
 from burnish.telemetry.numbers import format_distinctly
 from burnish.types import Metrics
 
@@ -95,4 +94,4 @@ def _format_scores(first: Metrics, last: Metrics) -> str:
 
 
 def _to_short_line(text: str) -> str:
-    return shortened(" ".join(replace_known(text, known_secrets()).split()), _MAX_CHARACTERS)
+    return " ".join(excerpt(text, _MAX_CHARACTERS).split())
