@@ -1,19 +1,23 @@
 import json
 import re
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
+import openai
 import pytest
 
 import burnish
-from burnish.config.schema import ModelConfig
+from burnish.config.schema import Config, ModelConfig
 from burnish.runs.tables import read_table, write_groups
 from burnish.tools.report.images import embed_images
+from burnish.tools.report.rollouts import TableReader
 from burnish.tools.report.tasks import add_previews
 from burnish.tools.report.tokens import decode_spans, find_tokenizer
 from burnish.tools.report.verdict import describe_progress
-from tests.support import outcome, parts, runs, tiny
-from tests.support.scripted import byte_tokenizer
+from burnish.types import Group
+from tests.support import outcome, parts, runs, stock, tiny
+from tests.support.scripted import byte_tokenizer, play
 
 FORMAT_1 = Path(__file__).parents[1] / "runs/format-1"
 
@@ -260,17 +264,27 @@ def test_a_preview_keeps_a_question_that_many_prompts_share(before, question, af
     assert [group["preview"] for group in groups] == questions
 
 
-def test_a_known_secret_is_in_no_text_of_the_page(train, report, monkeypatch):
+def test_a_known_secret_is_in_no_table_and_no_text_of_the_page(train, report, monkeypatch):
     monkeypatch.setenv("SEARCH_API_KEY", secret := "k3jx9qw7lm2zp8rt5vb1")
     lookalike = "password=hunter2 sk-abcdefghij0123456789"
 
     class Leaky(burnish.Env):
         def step(self, response):
-            return burnish.Step(f"bad key {secret}", len(response))
+            return burnish.Step(f"bad key {secret}", len(response), metrics={secret: 1})
 
     rows = [{"question": f"use {secret}", "answer": f"{secret} {lookalike}"}] * 3
     settings = {"data": rows, "reward": [], "rollout.max_new_tokens": 60, "train.steps": 1}
+    sent = []
+    monkeypatch.setattr("burnish.launch.start.monitoring", lambda _: nullcontext([sent.append]))
     run = train(settings, env={"name": Leaky, "max_turns": 2, "max_tokens": 300})
+    stored = stock.rollouts(run.dir, 1)
+    assert secret not in str([stored, run.metrics, sent])
+    assert "${SEARCH_API_KEY}" in str(sent)
+    for row in stored:  # The ids would decode to the secret.
+        assert set(row["prompt_ids"]) == {None}
+        assert (None in row["response_ids"]) == ("bad key" in row["response"])
+
+    # A table that an earlier version wrote may hold the secret.
     ids = [tiny.VOCABULARY.index(x) for x in f"a{secret}b"]
     sampled = {"response": f"a{secret}b", "response_ids": ids, "reward": 999.0}
     sampled |= {"logprobs": [-1.0] * 22, "response_mask": [1] * 22}
@@ -285,3 +299,21 @@ def test_a_known_secret_is_in_no_text_of_the_page(train, report, monkeypatch):
     assert (best["texts"], best["logprobs"]) == (["a", "${SEARCH_API_KEY}", "b"], [-1, -20, -1])
     shown = "".join(text for x in groups for each in x["responses"] for text in each["texts"])
     assert "bad key ${SEARCH_API_KEY}" in shown
+
+
+def test_an_agents_prompt_that_quotes_a_credential_is_left_out(tmp_path, monkeypatch):
+    monkeypatch.setenv("SEARCH_API_KEY", secret := "k3jx9qw7lm2zp8rt5vb1")
+
+    def agent(base_url, api_key):
+        create = openai.OpenAI(base_url=base_url, api_key=api_key).chat.completions.create
+        for text in ("one", secret, "three"):
+            create(model="m", messages=[{"role": "user", "content": text}])
+        return 1
+
+    episodes = play(["x", "y", "z"], agent=agent)
+    write_groups(file := tmp_path / "table.parquet", [Group(parts.make_task(), episodes)])
+    reader = TableReader(Config(agent={"name": "a:b"}), byte_tokenizer().backend_tokenizer, {})
+    (table,) = reader.read_tables({1: file}, [], 1000, is_evaluation=False)
+    shown = "".join(table["groups"][0]["responses"][0]["texts"])
+    assert re.search(r"one.*x.*quotes a credential.*y.*three.*z", shown)
+    assert secret not in str([table, read_table(file)])

@@ -1,6 +1,6 @@
 """Stores rollouts as Parquet tables, with one row for each trajectory."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +9,11 @@ import pyarrow.parquet as pq
 
 from burnish.chat.literals import to_text
 from burnish.images import has_images, images_in, plain_ids
+from burnish.redaction import known_secrets, replace_known
 from burnish.runs.atomic import atomic_output
 from burnish.runs.reward_inputs import encode_reward_input, encode_task
 from burnish.runs.thumbnails import write_thumbnails
-from burnish.types import Episode, Group, Trajectory
+from burnish.types import Episode, Group, TokenIds, Trajectory
 
 Advantages = Mapping[tuple[int, int], float]
 """Advantages keyed by (group, sample). A sample that is not trained on may be missing."""
@@ -47,17 +48,18 @@ def write_groups(
     lagged: bool = False,
     image_folder: Path | None = None,
 ) -> None:
-    """Write `groups` to a Parquet file atomically.
+    """Write `groups` to a Parquet file atomically, without the credentials that they quote.
 
     With `lagged`, a `versions` column records the policy version that sampled each token. If
     there are images, an `images` column has their digests, and `image_folder` their thumbnails.
     """
+    secrets = known_secrets()
     schema = _SCHEMA.append(pa.field("versions", pa.list_(pa.int32()))) if lagged else _SCHEMA
     rows: list[dict[str, Any]] = [
         {
             "group": number,
             "sample": sample,
-            **_token_columns(trajectory),
+            **_token_columns(trajectory, secrets),
             "prompt": to_text(group.task.prompt or trajectory.prompt_text),
             "response": trajectory.text,
             "answer": None if group.task.answer is None else to_text(group.task.answer),
@@ -73,6 +75,10 @@ def write_groups(
         for sample, episode in enumerate(group.episodes)
         for branch, trajectory in enumerate(episode.trajectories or [_EMPTY_TRAJECTORY])
     ]
+    rows = [
+        {name: replace_known(x, secrets) if isinstance(x, str) else x for name, x in row.items()}
+        for row in rows
+    ]
     if images := {image.digest: image for row in rows for image in row["images"]}:
         schema = schema.append(pa.field("images", pa.list_(pa.string())))
         rows = [row | {"images": [image.digest for image in row["images"]]} for row in rows]
@@ -87,15 +93,22 @@ def read_table(file: Path) -> list[dict[str, Any]]:
     return pq.read_table(file).to_pylist()
 
 
-def _token_columns(trajectory: Trajectory) -> dict[str, Any]:
-    """Build the per-token columns. A token that was not sampled has mask and log-prob 0."""
+def _token_columns(trajectory: Trajectory, secrets: Collection[str]) -> dict[str, Any]:
+    """Build the per-token columns. A token that was not sampled has mask and log-prob 0.
+
+    The ids of a text that quotes one of the `secrets` are null, since they would decode to it.
+    """
+
+    def stored(ids: TokenIds, text: str) -> Sequence[int | None]:
+        return [None] * len(ids) if any(secret in text for secret in secrets) else plain_ids(ids)
+
     logprobs = dict(zip(trajectory.sampled, trajectory.logprobs, strict=True))
     versions = dict(zip(trajectory.sampled, trajectory.versions, strict=True))
     positions = range(len(trajectory.response_ids))
     tokens = trajectory.prompt_ids + trajectory.response_ids
     return {
-        "prompt_ids": plain_ids(trajectory.prompt_ids),
-        "response_ids": plain_ids(trajectory.response_ids),
+        "prompt_ids": stored(trajectory.prompt_ids, trajectory.prompt_text),
+        "response_ids": stored(trajectory.response_ids, trajectory.text),
         "images": images_in(tokens) if has_images(tokens) else [],
         "response_mask": [int(position in logprobs) for position in positions],
         "logprobs": [logprobs.get(position, 0.0) for position in positions],

@@ -12,6 +12,7 @@ from rich import progress as bars
 from rich.console import Console
 
 from burnish.config.schema import TrainConfig
+from burnish.redaction import redact_names
 from burnish.telemetry.console import evaluation_label
 from burnish.telemetry.monitor import Sink
 from burnish.types import Metrics
@@ -54,7 +55,7 @@ class Progress:
 
     def report(self, metrics: Metrics) -> None:
         for sink in self._sinks:
-            sink(metrics)
+            sink(redact_names(metrics))
         step, fields = int(metrics["step"]), _format_headline_metrics(metrics)
         self._eval_seconds = metrics.get("time/eval", self._eval_seconds)
         if "time/step" in metrics:

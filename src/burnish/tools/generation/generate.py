@@ -22,6 +22,7 @@ from burnish.errors import UserError
 from burnish.launch.episodes import EpisodeSpec, load_episode_spec
 from burnish.launch.inputs import check_choice_answers
 from burnish.launch.provenance import fingerprint_model_files
+from burnish.redaction import redact_known
 from burnish.rewards.grading import Grader
 from burnish.rewards.reward_function import rewards_by_source
 from burnish.rollout.collector import RolloutCollector, seed_groups
@@ -139,7 +140,7 @@ def _sample(
             for number, group in running.as_graded():
                 failed = any(episode.grade.fault for episode in group.episodes)
                 rows = _make_rows(group, collector.chat.tools_for(group.task))
-                journal.add(batch[number], rows, failed)
+                journal.add(batch[number], redact_known(rows), failed)
             running.finish()
         size = math.ceil(_BATCH_RESPONSES / samples)
 

@@ -10,7 +10,7 @@ import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, takewhile
 from os.path import commonprefix
 from pathlib import Path
 
@@ -35,6 +35,7 @@ _CHARACTERS_PER_TOKEN = 10
 """The approximate size of one token and its log-prob in the page."""
 _ROW_OVERHEAD_TOKENS = 10
 """The size of a response's other fields, in tokens."""
+_REDACTED_PROMPT = "[This prompt quotes a credential, so it was not stored.]"
 _READ_ERRORS = (pa.ArrowException, OSError, KeyError, TypeError, ValueError, AttributeError)
 
 _Rows = Sequence[JsonObject]
@@ -135,7 +136,8 @@ class TableReader:
                 headings[len(spans)], shared = _describe_branch(rows, number, has_agent)
                 # An agent writes its own prompts, and a later branch has a rewritten history.
                 if tokenizer and (has_agent or number) and branch[0].logprob is not None:
-                    prompt = tokenizer.decode(row["prompt_ids"][shared:], False)
+                    ids = row["prompt_ids"][shared:]
+                    prompt = _REDACTED_PROMPT if None in ids else tokenizer.decode(ids, False)
                     branch.insert(0, TextSpan(prompt, None))
             branch = join_observations(redact_spans(branch, self.secrets))
             if (omitted := len(branch) - 2 * half) > 0:
@@ -179,13 +181,17 @@ def _describe_branch(rows: _Rows, number: int, has_agent: bool) -> tuple[str, in
     replies = sum(is_sampled for is_sampled, _ in groupby(row["response_mask"]))
     heading = f"{part.capitalize()} {number + 1} of {len(rows)}: " if len(rows) > 1 else ""
     heading += f"1 {reply}" if replies == 1 else f"{replies} {reply}s"
-    overlaps = [
-        len(commonprefix([row["prompt_ids"], other["prompt_ids"] + other["response_ids"]]))
-        for other in rows[:number]
-    ]
+    # The ids of a text that quotes a credential are null.
+    prompt = [] if None in row["prompt_ids"] else row["prompt_ids"]
+    earlier = (other["prompt_ids"] + other["response_ids"] for other in rows[:number])
+    overlaps = [len(commonprefix([prompt, [*takewhile(_is_stored, ids)]])) for ids in earlier]
     if shared := max(overlaps, default=0):
         heading += f", after the first {shared} tokens of {part} {overlaps.index(shared) + 1}"
     return heading, shared
+
+
+def _is_stored(token: int | None) -> bool:
+    return token is not None
 
 
 def _estimate_tokens(file: Path) -> int:
