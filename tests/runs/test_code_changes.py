@@ -1,11 +1,17 @@
 """Scores from before and after an edit of the reward are never compared."""
 
+from types import SimpleNamespace
+
 import pytest
 
 import burnish
-from burnish.runs.code_changes import CodeChange
+from burnish.config.schema import Config
+from burnish.plugins.serialization import code_digest
+from burnish.runs.code_changes import CodeChange, UserCode, update_code_changes
 from burnish.runs.history import History
+from burnish.runs.identity import Change
 from burnish.runs.results import describe_code_changes, read_history
+from burnish.telemetry.diagnoses import DiagnosisTracker
 from burnish.tools.cli.summary import summarize_run
 from burnish.tools.report.data import read_report
 from tests.support import parts
@@ -47,12 +53,23 @@ def test_an_edited_reward_is_not_mistaken_for_getting_worse(start):
     assert row["values"][0].endswith("reward.py:f changed after step 2")
     assert row["values"][1] == "none"
 
+    run = start(5, "5")
+    assert (list(run.checkpoints), run.best_checkpoint) == ([1, 3, 5], run.checkpoints[1])
+    assert "Held-out score: 5.000 before, 5.000 after step 5." in summarize_run(run.dir)
+
 
 def test_an_edited_callback_leaves_the_scores_comparable(start):
     start(1, "1")
     run = start(2, "1", callback="{}")
     assert changes(run.dir).endswith("hook.py:f` changed after step 1.")
     assert run.best_checkpoint == run.checkpoints[1]
+
+
+def test_a_reward_that_is_also_a_callback_affects_the_scores(train, tmp_path):
+    for steps in (1, 2):
+        (file := tmp_path / "both.py").write_text(f"def f(): return {{'reward': {steps}}}")
+        run = train({"train.steps": steps}, reward=f"{file}:f", callbacks=f"{file}:f")
+    assert changes(run.dir).endswith("Only the scores that the latest code graded are compared.")
 
 
 def test_an_edit_that_never_ran_a_step_is_forgotten(start):
@@ -91,3 +108,49 @@ def test_each_version_of_the_reward_keeps_its_best_step(tmp_path, was_evaluated,
         for step, evaluated in ((2, was_evaluated), (4, True))
     ]
     assert history.best_steps_by_code(1) == kept
+
+
+def restart(recorded, digest, reward="f", is_evaluated=False, stored_digest="A"):
+    """Resume after step 2 with the function `f` at `digest`. The run's `f` has `stored_digest`."""
+    stored, current = (
+        SimpleNamespace(
+            settings={"reward": name},
+            secret_digests={},
+            code_fingerprints={name: x},
+            code_changes=recorded,
+        )
+        for name, x in (("f", stored_digest), (reward, digest))
+    )
+    replaced = [Change("reward", "f", reward)] if reward != "f" else []
+    edited = ["f"] if digest != "A" and not replaced else []
+    code = UserCode({"f": changes} if digest == "A" else {}, frozenset())
+    return update_code_changes(stored, current, code, edited, replaced, 2, is_evaluated)
+
+
+def test_a_change_that_was_undone_before_it_ran_is_dropped():
+    (replacement,) = restart([], "B", reward="g")
+    assert replacement.affects_scores
+    assert restart([replacement], "A") == []
+    format_1 = code_digest(changes)
+    (edit,) = restart([], "B", stored_digest=format_1)
+    assert restart([edit], "A", stored_digest=format_1) == []
+
+
+@pytest.mark.parametrize(("digest", "by_other_code"), [("B", False), ("C", True), ("A", True)])
+def test_further_restarts_know_which_code_evaluated_the_step(digest, by_other_code):
+    recorded = restart([], "B")
+    for _ in range(2):
+        recorded = restart(recorded, digest, is_evaluated=True)
+        assert [change.was_evaluated for change in recorded] == [by_other_code]
+
+
+def test_a_change_keeps_the_entropy_peak_and_shows_no_credential(tmp_path):
+    history = History(tmp_path / "metrics.jsonl")
+    history.records = [{"step": n, "entropy": x} for n, x in enumerate([9, 2, 0.01, 0.01, 0.01])]
+    before = {"judge https://me:hushed@host/": "a"}
+    change = CodeChange(step=1, before=before, affects_scores=True, was_evaluated=True)
+    history.code_changes = [change]
+    tracker = DiagnosisTracker(Config(), earlier=history.earlier_records)
+    (finding,) = tracker.catch_up(history.comparable_records)
+    assert "Entropy fell from 2 to 0.01" in str(finding)
+    assert change.describe() == "`judge https://host/` changed after step 1"

@@ -207,6 +207,30 @@ def test_a_changed_value_refuses_a_finished_run_and_may_fix_an_unfinished_one(tr
     assert "has changed" not in capfd.readouterr().err
 
 
+def test_a_timestamp_is_fingerprinted_by_its_expression(tmp_path):
+    program = (
+        "import time, uuid\nfrom datetime import datetime\nFOLDER = 'logs'\n"
+        "NOW = datetime.now()\nLOG: str = f'{FOLDER}/{NOW}-{uuid.uuid4()}.log'\n"
+        "SEEN = [time.time() // 1e99]\nSEEN.append(1)\nK = time.time()\nK = 2\n"
+        "def f(response): return LOG, SEEN, K"
+    )
+
+    def digest(old="", new=""):
+        (file := tmp_path / "own.py").write_text(program.replace(old, new))
+        exec(file.read_text(), namespace := {"__name__": "own", "__file__": str(file)})
+        return fingerprint(namespace["f"]).digest
+
+    assert digest() == digest()
+    edits = [
+        ("logs", "out"),
+        (".log", ".txt"),
+        ("now()", "now(None)"),
+        ("(1)", "(2)"),
+        ("= 2", "= 3"),
+    ]
+    assert digest() not in [digest(*edit) for edit in edits]
+
+
 def test_the_error_and_the_warning_name_the_value_that_changed(train, tmp_path, capfd):
     file = tmp_path / "own.py"
     file.write_text(

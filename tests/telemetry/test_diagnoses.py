@@ -8,6 +8,7 @@ import pytest
 
 from burnish.config.load import load_config
 from burnish.config.schema import Config
+from burnish.rewards.builtin import find_reward_range
 from burnish.telemetry.diagnoses import DiagnosisTracker
 from burnish.tools.report.data import read_report
 from burnish.tools.report.verdict import describe_progress
@@ -75,6 +76,8 @@ def test_flat_groups(diagnose, reward, title, setting):
     [
         ({"reward": "math"}, 1, "too easy"),
         ({"reward": "math"}, 0.5, "the same reward"),
+        ({"reward": ["reasoning_gym", "length"]}, 1, "too easy"),
+        ({"reward": "verl"}, 1, "the same reward"),
         ({"reward": "dapo_math"}, -1, "too hard"),
         ({"reward": "dapo_math"}, 0, "the same reward"),
         ({"reward": {"name": "exact", "weight": 10}}, 1, "too hard"),
@@ -86,7 +89,8 @@ def test_flat_groups(diagnose, reward, title, setting):
 )
 def test_tasks_are_too_hard_or_easy_only_on_a_known_scale(settings, mean, ending):
     records = [{"step": n, "reward/mean": mean, "reward/flat_groups": 1} for n in range(3)]
-    (finding,) = DiagnosisTracker(load_config(None, settings)).catch_up(records)
+    config = load_config(None, settings)
+    (finding,) = DiagnosisTracker(config, find_reward_range(config)).catch_up(records)
     assert finding.symptom.title.endswith(ending)
 
 
@@ -184,7 +188,7 @@ def test_harmless_patterns_are_not_diagnosed(name, values, settings):
 def test_flat_groups_after_a_fall_in_entropy_are_not_blamed_on_the_tasks():
     flat = {"reward/mean": 0, "reward/flat_groups": 1}
     records = [flat | {"step": n, "entropy": 0.1 if n else 1} for n in range(3)]
-    (finding,) = DiagnosisTracker(load_config()).catch_up(records)
+    (finding,) = DiagnosisTracker(load_config(), (0, 1)).catch_up(records)
     assert str(finding).startswith("The model has stopped exploring")
 
 

@@ -15,6 +15,7 @@ from burnish.launch.inputs import RunInputs
 from burnish.plugins.finding import Plugin
 from burnish.plugins.fingerprint import Fingerprint, fingerprint
 from burnish.plugins.serialization import ignoring_own_changes, name_object, unwrap_callable
+from burnish.runs.code_changes import UserCode
 from burnish.runs.identity import Identity, secret_digests
 
 
@@ -22,8 +23,7 @@ from burnish.runs.identity import Identity, secret_digests
 class Provenance:
     """Fingerprints of a run's code and data, taken before models load. A resume must match them."""
 
-    code: dict[str, Plugin]
-    """The user's rewards, environment, tools, algorithm components and hooks, by name."""
+    code: UserCode
     code_fingerprints: dict[str, Fingerprint]
     """The fingerprints of that code, an agent's scripts, and the files that rewards read."""
     data: dict[str, str]
@@ -56,6 +56,7 @@ def fingerprinting_inputs(
     code = {r.config.name: r.function for rewards in inputs.rewards.values() for r in rewards}
     code |= {name: tool.function for name, tool in tools.items()}
     code |= env_spec.user_code
+    grading = set(code)
     code |= {p.name: p.function for p in inputs.algorithm.parts} if inputs.algorithm else {}
     code |= {hook.name: hook.function for hook in inputs.hooks.all}
     # Built-ins, whose names have no colon, are not the user's code.
@@ -75,7 +76,8 @@ def fingerprinting_inputs(
             digest = partial(fingerprint, function, schema, module=_module_of(function))
             fingerprints[name] = stack.enter_context(ignoring_own_changes(digest))
             stack.enter_context(ignoring_own_changes(partial(name_object, function)))
-        yield Provenance(code, fingerprints, data, split_version, template_date)
+        user_code = UserCode(code, training_only=frozenset(code.keys() - grading))
+        yield Provenance(user_code, fingerprints, data, split_version, template_date)
 
 
 def fingerprint_model_files(config: Config) -> dict[str, str]:

@@ -35,6 +35,7 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
+from burnish.plugins.per_process import find_per_process_globals, names_in
 from burnish.redaction import is_credential, secret_variables
 
 log = logging.getLogger(__name__)
@@ -198,6 +199,15 @@ class _Walker:
             return name in names or (everything and (constant or type(value) is FunctionType))
 
         used = {name: x for name, x in list(namespace.items()) if is_used(name, x)}
+        # A global such as a timestamp is described by its expression, and by what that reads.
+        expressions = find_per_process_globals(namespace) if used else {}
+        for name, expression in reversed(expressions.items()):
+            if name in used:
+                used = {x: namespace[x] for x in names_in(expression) & namespace.keys()} | used
+                used[name] = ast.unparse(expression)
+                self._names |= {
+                    x.attr for x in ast.walk(expression) if isinstance(x, ast.Attribute)
+                }
         return self._named({name: x for name, x in used.items() if not _INTERNAL.fullmatch(name)})
 
     def _class(self, kind: type) -> list[str]:

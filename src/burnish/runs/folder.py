@@ -1,7 +1,7 @@
 """`RunFolder`: the training loop's interface to everything that a run stores."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,12 +11,11 @@ from filelock import FileLock, Timeout
 from burnish.config.load import RUN_CONFIG, RUN_STAMP, format_config_tree
 from burnish.config.schema import Config
 from burnish.errors import BurnishError, UserError
-from burnish.plugins.finding import Plugin
 from burnish.protocols import Checkpointable, PendingSave
 from burnish.runs import checkpoints, identity, migrations, recovery, status
 from burnish.runs.atomic import atomic_output, scratch, write_text
 from burnish.runs.checkpoints import MODEL_MANIFEST, Checkpoints
-from burnish.runs.code_changes import update_code_changes
+from burnish.runs.code_changes import UserCode, update_code_changes
 from burnish.runs.formats import (
     CHECKPOINTS,
     EVALS,
@@ -106,7 +105,7 @@ class RunFolder:
         """Reopen the folder after a learner restart. Raises if another command owns the mirror."""
         return RunFolder(self.path, self._config, self._mirror.token if self._mirror else b"")
 
-    def check_inputs(self, current: Identity, code: Mapping[str, Plugin]) -> None:
+    def check_inputs(self, current: Identity, code: UserCode) -> None:
         """Raise `UserError` if the data has changed, or if the code of a finished run has changed.
 
         This check can run before any model is loaded.
@@ -114,7 +113,7 @@ class RunFolder:
         if self._stored:
             identity.check_inputs(self.path, self._stored, current)
             if self._is_finished and not self._stored.reward_broke:
-                identity.check_code(self.path, self._stored, current, code, finished=True)
+                identity.check_code(self.path, self._stored, current, code.by_name, finished=True)
 
     def begin_fork(
         self, current: Identity, fork: Fork, records: list[Metrics], state: Checkpointable
@@ -124,15 +123,13 @@ class RunFolder:
         The state is saved at once, so that the fork no longer needs its parent.
         """
         self.fork = fork
-        self.begin(current, {}, state)
+        self.begin(current, UserCode({}, frozenset()), state)
         self.history.first_step = fork.step
         self.history.rewrite(records)
         self.save(state, fork.step)
         return records[-1]
 
-    def begin(
-        self, current: Identity, code: Mapping[str, Plugin], state: Checkpointable
-    ) -> Metrics:
+    def begin(self, current: Identity, code: UserCode, state: Checkpointable) -> Metrics:
         """Load the last checkpoint into `state`, and drop the records of later steps.
 
         Returns the metrics of the checkpoint's step. `code` holds the functions and classes whose
@@ -259,7 +256,7 @@ class RunFolder:
         return self.resume_point.step < steps or (bool(evaluated) and steps not in evaluated)
 
     def _check_contents(
-        self, stored: Identity, current: Identity, code: Mapping[str, Plugin]
+        self, stored: Identity, current: Identity, code: UserCode
     ) -> Identity | None:
         """Check for changed data, models and code. Returns the `run.json` to write now, if any.
 
@@ -268,17 +265,12 @@ class RunFolder:
         The step of the change is recorded at once, for a report on the live run.
         """
         identity.check_inputs(self.path, stored, current)
-        changed = identity.check_code(self.path, stored, current, code, self._is_finished)
-        fingerprints = {name: stored.code_fingerprints[name] for name in changed}
+        changed = identity.check_code(self.path, stored, current, code.by_name, self._is_finished)
         settings = identity.changed_settings(stored, self._config) if stored.reward_broke else []
         step = self.resume_point.step
+        is_evaluated = any(x["step"] == step and "time/eval" in x for x in self.history.records)
         self.history.code_changes = update_code_changes(
-            stored.code_changes,
-            step,
-            any(x["step"] == step and "time/eval" in x for x in self.history.records),
-            fingerprints | {change.key: "" for change in settings},
-            current.code_fingerprints,
-            current.settings,
+            stored, current, code, changed, settings, step, is_evaluated
         )
         changes = {"code_changes": self.history.code_changes}
         current = current.model_copy(update=changes)
@@ -290,6 +282,7 @@ class RunFolder:
         if not changed:
             return current
         self._unrecorded = current
+        fingerprints = {name: stored.code_fingerprints[name] for name in changed}
         values = {name: stored.value_digests.get(name, {}) for name in changed}
         earlier = {
             "code_fingerprints": current.code_fingerprints | fingerprints,

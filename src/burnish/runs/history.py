@@ -4,13 +4,14 @@ import json
 import math
 import os
 from bisect import bisect
-from collections.abc import Sequence
-from itertools import groupby
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from burnish.errors import UserError
+from burnish.redaction import redact_names
 from burnish.runs.atomic import write_text, writing
-from burnish.runs.code_changes import CodeChange
+from burnish.runs.code_changes import CodeChange, number_versions
 from burnish.runs.migrations import upgrade_metric_name
 from burnish.types import Metrics
 
@@ -34,28 +35,39 @@ class History:
         return [record for record in self.records if record["step"] >= self.first_step]
 
     @property
-    def grading_change(self) -> CodeChange | None:
-        """The last change of code that affects the scores, if there was one."""
-        return next((x for x in reversed(self.code_changes) if x.affects_scores), None)
+    def grading_changes(self) -> list[CodeChange]:
+        """The changes of code that affect the scores."""
+        return [change for change in self.code_changes if change.affects_scores]
 
     @property
     def comparable_records(self) -> list[Metrics]:
         """The records that the run's latest code graded, whose scores can be compared.
 
-        The first record is of the step of the code change, or else of `first_step`. It keeps only
-        its validation metrics, and loses those too if the earlier code computed them.
+        The code may change between a step's training and its evaluation. That step keeps only the
+        metrics of the part that the latest code graded. `first_step` has only its evaluation.
         """
-        change = self.grading_change
-        start = change.step if change else self.first_step
-        kept = ("step",) if change and change.was_evaluated else ("step", "val/")
-        return [
-            {k: v for k, v in x.items() if k.startswith(kept)} if x["step"] == start else x
-            for x in self.records
-            if x["step"] >= start
-        ]
+        changes = self.grading_changes
+        start = changes[-1].step if changes else self.first_step
+        latest, records = number_versions(changes)[-1], []
+        for record, trained_by, evaluated_by in self._with_versions():
+            training = trained_by == latest and record["step"] > self.first_step
+            evaluation = evaluated_by == latest
+            if training and evaluation:
+                records.append(record)
+            elif training or evaluation or record["step"] == start:
+                kept = (k for k in record if (evaluation if k.startswith("val/") else training))
+                records.append({name: record[name] for name in ("step", *kept)})
+        return records
+
+    @property
+    def earlier_records(self) -> list[Metrics]:
+        """The steps that this run trained before its `comparable_records` begin."""
+        start = next((record["step"] for record in self.comparable_records), 0)
+        return [record for record in self.records if self.first_step < record["step"] <= start]
 
     def record(self, metrics: Metrics) -> None:
         """Write a step's metrics to disk. If the last record has the same step, it is replaced."""
+        metrics = redact_names(metrics)
         if self.records and self.records[-1]["step"] == metrics["step"]:
             if _format_line(metrics) != _format_line(self.records[-1]):
                 self.rewrite([*self.records[:-1], metrics])
@@ -79,15 +91,27 @@ class History:
 
         One version's scores say nothing about another's, so all of these checkpoints are kept.
         """
-        changes = [change for change in self.code_changes if change.affects_scores]
-        first_steps = [change.step + change.was_evaluated for change in changes]
-        versions = groupby(self.own_records, lambda x: bisect(first_steps, x["step"]))
-        return [step for _, records in versions for step in _best_steps(list(records), count)]
+        by_version = defaultdict[int, list[Metrics]](list)
+        for record, _, evaluated_by in self._with_versions():
+            by_version[evaluated_by].append(record)
+        return [step for records in by_version.values() for step in _best_steps(records, count)]
 
     def rewrite(self, records: list[Metrics]) -> None:
         """Replace all the records."""
         write_text(self._file, "".join(map(_format_line, records)))
         self.records = records
+
+    def _with_versions(self) -> Iterator[tuple[Metrics, int, int]]:
+        """Yield each of `own_records`, with the code versions that trained and evaluated it."""
+        changes = self.grading_changes
+        versions = number_versions(changes)
+        first_trained = [change.step + 1 for change in changes]
+        first_evaluated = [change.step + change.was_evaluated for change in changes]
+        for record in self.own_records:
+            trained, evaluated = (
+                bisect(x, record["step"]) for x in (first_trained, first_evaluated)
+            )
+            yield record, versions[trained], versions[evaluated]
 
 
 def validation_score(metrics: Metrics) -> float:

@@ -67,7 +67,7 @@ _INPUT_PARTS = {
 }
 _MAX_NAMED_VALUES = 8
 _UNSTABLE_VALUE_HINT = (
-    "If a value is new in each process, such as a timestamp or the order of a set, make it stable"
+    "If a value is new in each process, such as the order of a set, make it stable"
 )
 _REMEDY = "Undo that to resume, or set `run.dir` to start another run."
 

@@ -29,8 +29,8 @@ def read_history(run: Path) -> History:
 def describe_code_changes(history: History) -> str:
     """Say when a run's code changed, and what that means for its scores. Empty if it never did."""
     text = " ".join(f"{change.describe()}." for change in history.code_changes)
-    if change := history.grading_change:
-        text += f" Only the scores that were graded since step {change.step} are compared."
+    if history.grading_changes:
+        text += " Only the scores that the latest code graded are compared."
     return text
 
 

@@ -28,14 +28,6 @@ _DEFAULT_STDERR = 0.035
 """The standard error assumed if a run recorded none: that of 200 tasks at 50% accuracy."""
 _LOSS_TOLERANCE, _MIN_LOSS_CHANGE = 0.02, 0.002
 """The relative and the absolute change that the validation loss must exceed to count."""
-_REWARD_RANGES = {
-    **dict.fromkeys(
-        "math exact choice regex gsm8k boxed_math json_schema format code".split(), (0, 1)
-    ),
-    "dapo_math": (-1, 1),
-    "length": (0, 0),  # A penalty says nothing about how hard a task is.
-}
-"""The rewards of a wrong and of a correct response, for the built-in rewards that fix them."""
 
 
 class Symptom(NamedTuple):
@@ -64,9 +56,19 @@ class Finding:
 class DiagnosisTracker:
     """Checks each step's metrics for training problems, such as entropy collapse."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(
+        self,
+        config: Config,
+        reward_range: tuple[float, float] | None = None,
+        earlier: Sequence[Metrics] = (),
+    ) -> None:
+        """`reward_range` has the rewards of a wrong and of a correct response, if they are known.
+
+        `earlier` has the steps before a change of the reward. Only their entropy still counts.
+        """
         self.findings: list[Finding] = []
-        self._history = _RunHistory(config)
+        peak = max([0.0, *(record.get("entropy", 0.0) for record in earlier)])
+        self._history = _RunHistory(config, reward_range, highest_entropy=peak)
         self._latest_by_rule: dict[str, Finding] = {}
 
     def catch_up(self, records: Sequence[Metrics]) -> list[Finding]:
@@ -104,6 +106,7 @@ class _RunHistory:
     """A run's metrics so far, with its peak entropy and its best evaluation."""
 
     config: Config
+    reward_range: tuple[float, float] | None
     records: list[Metrics] = field(default_factory=list)
     highest_entropy: float = 0.0
     evaluations: int = 0
@@ -158,8 +161,7 @@ def _flat_groups(history: _RunHistory) -> Symptom | None:
         f"In {fmean(fractions):.0%} of the groups of {steps} steps, every response got the same "
         f"reward, so there was nothing to learn from. The mean reward was {mean:g}."
     )
-    share = _share_of_reward_range(config, mean)
-    if share is None:
+    if history.reward_range is None:
         remedy = (
             "If that is a low reward, raise `rollout.samples_per_prompt` or add easier tasks. If "
             "it is a high one, check for reward hacking, and add harder tasks. Otherwise, raise "
@@ -168,6 +170,8 @@ def _flat_groups(history: _RunHistory) -> Symptom | None:
         if history.entropy_dropped:
             remedy += " Entropy has fallen too, so a lower `train.lr` may help."
         return Symptom("All responses to a task get the same reward", evidence, remedy)
+    low, high = history.reward_range
+    share = (mean - low) / (high - low)
     if history.entropy_dropped and share < 0.75:
         remedy = (
             f"Entropy fell from {history.highest_entropy:.3g} to {history.entropy:.2g}, so the "
@@ -189,18 +193,6 @@ def _flat_groups(history: _RunHistory) -> Symptom | None:
         "`reward`."
     )
     return Symptom("All responses to a task get the same reward", evidence, remedy)
-
-
-def _share_of_reward_range(config: Config, reward: float) -> float | None:
-    """Scale `reward` to 0 for the lowest possible and 1 for the highest. None if unknown."""
-    sources = config.data.train if isinstance(config.data.train, tuple) else ()
-    if config.interactive or any(source.reward for source in sources):
-        return None
-    if any(part.name not in _REWARD_RANGES for part in config.reward):
-        return None
-    ranges = [[part.weight * x for x in _REWARD_RANGES[part.name]] for part in config.reward]
-    low, high = sum(map(min, ranges)), sum(map(max, ranges))
-    return (reward - low) / (high - low) if high > low else None
 
 
 def _truncation(history: _RunHistory) -> Symptom | None:

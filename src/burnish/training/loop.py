@@ -18,6 +18,7 @@ from burnish.errors import (
     LearnerFailed,
     OutOfMemory,
 )
+from burnish.rewards.builtin import find_reward_range
 from burnish.runs.formats import MODEL, STOPPED
 from burnish.telemetry.diagnoses import DiagnosisTracker
 from burnish.training.context import Trainer, TrainingContext, TrainState
@@ -52,7 +53,8 @@ class _Loop:
 
     def __init__(self, context: TrainingContext, trainer: Trainer) -> None:
         self._context, self._trainer, self._folder = context, trainer, context.folder
-        self._diagnoses = DiagnosisTracker(context.config)
+        config, earlier = context.config, context.folder.history.earlier_records
+        self._diagnoses = DiagnosisTracker(config, find_reward_range(config), earlier)
         # If `model/` exists, the run has finished, and its weights were already checked.
         finished = (context.folder.path / MODEL).exists()
         self._checked_step = context.folder.last_step if finished else 0

@@ -3,9 +3,11 @@
 Each reward's module is imported only when a config names it.
 """
 
+import pkgutil
 import re
 from typing import ClassVar
 
+from burnish.config.schema import Config
 from burnish.plugins.options import Builtin
 from burnish.types import Task
 
@@ -45,9 +47,26 @@ class BuiltinReward(Builtin):
     """Whether the reward is too large to copy to each worker, and so runs in the trainer."""
     column_names: ClassVar[tuple[str, ...]] = ()
     """The dataset columns that the reward reads, so that they are not reported as unused."""
+    score_range: ClassVar[tuple[float, float] | None] = None
+    """The rewards of a wrong and of a correct response, or None if they are not fixed."""
 
     def check(self, task: Task) -> None:
         """Raise `ValueError` at start-up if tasks like this one cannot be graded."""
+
+
+def find_reward_range(config: Config) -> tuple[float, float] | None:
+    """Return the total reward of a wrong and of a correct response, or None if it is unknown."""
+    sources = config.data.train if isinstance(config.data.train, tuple) else ()
+    if config.interactive or any(source.reward for source in sources):
+        return None
+    low = high = 0.0
+    for part in config.reward:
+        scores = part.name in BUILTIN and pkgutil.resolve_name(BUILTIN[part.name]).score_range
+        if not scores:
+            return None
+        weighted = [part.weight * score for score in scores]
+        low, high = low + min(weighted), high + max(weighted)
+    return (low, high) if high > low else None
 
 
 def fenced_blocks(text: str) -> list[tuple[str, str]]:

@@ -15,6 +15,8 @@ from burnish.types import Grade, Task
 class Math(BuiltinReward):
     """The `math` reward: 1 if the final answer is mathematically equal to the reference."""
 
+    score_range = (0, 1)
+
     def check(self, task: Task) -> None:
         is_right("", task.answer)
 
@@ -25,6 +27,8 @@ class Math(BuiltinReward):
 
 class Exact(BuiltinReward):
     """The `exact` reward: 1 if the complete response, after any thinking, equals the reference."""
+
+    score_range = (0, 1)
 
     ignore_case: bool = False
 
@@ -38,6 +42,8 @@ class Regex(BuiltinReward):
 
     If the pattern has a group named `answer`, that group's last match must equal the reference.
     """
+
+    score_range = (0, 1)
 
     pattern: str | None = None
     """When null, the row's answer is the pattern."""

@@ -44,6 +44,8 @@ _TURNS_OUT = re.compile(r"\b(?:turn|work|come|came)\w* out to be (?=\W*(?:option
 class Choice(BuiltinReward):
     """The `choice` reward: 1 if the response picks the reference's letter, from A to J."""
 
+    score_range = (0, 1)
+
     first: Literal[0, 1] | None = None
     """The number that stands for A, if the reference answers are numbers. A `MultipleChoiceTask`
     does not need it."""

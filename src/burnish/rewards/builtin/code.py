@@ -26,6 +26,7 @@ _FAILURES = ("no_code", "syntax_error", "wrong_answer", "timeout")
 class Code(Sandboxed, BuiltinReward):
     """The `code` reward: 1 if the program passes all the unit tests or stdin/stdout cases."""
 
+    score_range = (0, 1)
     column_names: ClassVar[tuple[str, ...]] = (*_TEST_COLUMNS, *_SETUP_COLUMNS)
 
     separate: bool = True

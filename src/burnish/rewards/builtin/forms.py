@@ -18,6 +18,7 @@ from burnish.types import Task
 class JsonSchema(BuiltinReward):
     """The `json_schema` reward: 1 if the response is JSON that is valid under a schema."""
 
+    score_range = (0, 1)
     column_names: ClassVar[tuple[str, ...]] = ("schema",)
 
     given: Any = Field(None, alias="schema")
@@ -59,6 +60,8 @@ class JsonSchema(BuiltinReward):
 class Format(BuiltinReward):
     """The `format` reward: 1 if the response is exactly the `tags` blocks, in order, none empty."""
 
+    score_range = (0, 1)
+
     tags: Annotated[tuple[Text, ...], OneOrMany, Field(min_length=1)] = ("think", "answer")
 
     def __call__(self, response: str, finish: str, prompt_text: str) -> bool:
@@ -72,6 +75,8 @@ class Format(BuiltinReward):
 
 class Length(BuiltinReward):
     """The `length` reward: 0 up to a length of `free`, then falling linearly to -1 at `limit`."""
+
+    score_range = (0, 0)  # A penalty says nothing about how hard a task is.
 
     limit: Count
     free: Annotated[int, Field(ge=0)] = 0

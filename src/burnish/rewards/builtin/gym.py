@@ -40,6 +40,7 @@ _INVALID_ANSWER = "?"
 class ReasoningGym(Sandboxed, BuiltinReward):
     """The `reasoning_gym` reward: 1 if the task's scorer gives the answer a full score."""
 
+    score_range = (0, 1)
     column_names: ClassVar[tuple[str, ...]] = ("answer", "metadata")
 
     partial: bool = False

@@ -49,6 +49,8 @@ _SCORE = re.compile(
 class Judge(BuiltinReward):
     """The `judge` reward: the score that ends a judge model's reply, divided by `scale`."""
 
+    score_range = (0, 1)
+
     url: Text
     model: Text
     api_key_env: Text | None = None

@@ -72,6 +72,8 @@ _MATH_REWRITTEN = {
 class Gsm8k(BuiltinReward):
     """The `gsm8k` reward: 1 if the number after `####` is right (`flexible`: the last number)."""
 
+    score_range = (0, 1)
+
     method: Literal["strict", "flexible"] = "strict"
     format_score: float = 0.0
     """The reward for a wrong number in the right format."""
@@ -93,6 +95,8 @@ class Gsm8k(BuiltinReward):
 class DapoMath(BuiltinReward):
     """The `dapo_math` reward: 1 if the last `Answer:` line is right, and -1 otherwise."""
 
+    score_range = (-1, 1)
+
     strict_box: bool = False
     """Whether to compare the last box's exact content instead."""
 
@@ -109,6 +113,8 @@ class DapoMath(BuiltinReward):
 
 class BoxedMath(BuiltinReward):
     """The `boxed_math` reward: 1 if the last box matches, after MATH's normalization."""
+
+    score_range = (0, 1)
 
     def __call__(self, response: str, answer: Any) -> Grade:
         _, bare, rest = response.rpartition("\\boxed ")

@@ -11,6 +11,7 @@ from burnish.config.load import RUN_STAMP
 from burnish.config.schema import Config
 from burnish.errors import UserError
 from burnish.redaction import known_secrets, public_name
+from burnish.rewards.builtin import find_reward_range
 from burnish.runs.formats import EVALS, IMAGES, ROLLOUTS, list_by_step
 from burnish.runs.identity import Identity, read_config, read_identity
 from burnish.runs.results import describe_code_changes, read_history
@@ -77,7 +78,7 @@ def _read_run(
     records = history.own_records
     # If a fork's parent is in the report too, the fork's curves start at the step of the fork.
     plotted = records if fork and Path(fork.parent) in runs else history.records
-    diagnoses = DiagnosisTracker(config)
+    diagnoses = DiagnosisTracker(config, find_reward_range(config), history.earlier_records)
     diagnoses.catch_up(history.comparable_records)
 
     files = {name: list_by_step(folder / name, ".parquet") for name in _TOKEN_BUDGETS}
