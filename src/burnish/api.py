@@ -150,7 +150,10 @@ def train(config: str | os.PathLike[str] | None = None, **settings: Any) -> Run:
 
 
 def _name_tables(value: Any, key: str, tables: dict[str, Any]) -> Any:
-    """Replace the in-memory data in the setting `key` with locations, and add it to `tables`."""
+    """Replace each in-memory dataset in `value`, the setting `key`, with a `memory:` location.
+
+    The dataset is added to `tables` under that location.
+    """
     from burnish.config.load import SOURCE_KEYS
     from burnish.config.schema import DataConfig
     from burnish.data.in_memory import library_of

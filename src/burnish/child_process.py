@@ -21,7 +21,8 @@ sys.path[:], main, descriptor = json.loads(sys.argv.pop())
 os.set_inheritable(descriptor, False)
 pkgutil.resolve_name(main)(Connection(descriptor))
 """
-# A zombie still accepts signals, and in a container there may be no init process that reaps it.
+# `runs` also reads /proc, because `kill -0` succeeds on a zombie process, and a container may have
+# no init process to reap zombies.
 _WATCHDOG = """
 runs() { kill -0 $1 && ! grep -qs '^State:.Z' /proc/$1/status; }
 grace=$1; shift
@@ -36,10 +37,10 @@ exec "$@"
 
 
 def with_watchdog(command: Sequence[str], grace_seconds: int = 0) -> list[str]:
-    """Wrap a command so that its process group is killed once it or this process has ended.
+    """Wrap a command so that its process group is killed when the command or this process ends.
 
-    This covers a process that is killed, and so cannot end its children itself. The command then
-    has `grace_seconds` to exit after SIGTERM. Start the result in a new session.
+    This works even if this process is killed, and so cannot stop its children itself. The command
+    then gets SIGTERM, and has `grace_seconds` to exit. Start the wrapped command in a new session.
     """
     return ["/bin/sh", "-c", _WATCHDOG, "sh", str(grace_seconds), *command]
 
@@ -78,8 +79,9 @@ class ProcessGroup:
 class ChildProcess(ProcessGroup):
     """A Python subprocess that calls the module-level function `main` with a socket to its parent.
 
-    `connection` is the parent's end. `multiprocessing` would import the user's main script again in
-    the child, and cannot give it its own environment or session.
+    `connection` is the parent's end of the socket. `multiprocessing` is not used, because it would
+    import the user's main script again in the child, and cannot give the child its own environment
+    or session.
     """
 
     def __init__(

@@ -288,7 +288,8 @@ class Policy:
         own = self._config.rollout
         values = own.model_dump() | {key: x for key, x in changes.items() if x is not None}
         new = validate({f"rollout.{key}": x for key, x in values.items()}, whole=False).rollout
-        # An evaluation at another temperature must not replace what the next update needs.
+        # Samples at another temperature are for evaluation. They must not replace the cached
+        # activations that the next update reuses.
         for_training = new.distribution == own.distribution
         limits = new.samples_per_prompt, new.max_new_tokens, new.stop
         return Sampling(new.distribution, *limits, for_training)

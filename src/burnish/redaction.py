@@ -72,8 +72,8 @@ _USERINFO = re.compile(
 _QUERY = re.compile(r"(?<=[?&])(?P<name>[\w.-]+)=(?P<secret>[^\s&#'\"`]*[^\s&#'\"`.,:;)\]])")
 _SIGNATURE = re.compile(r"(x-(amz|goog)-)?(sig|signature|credential)", re.IGNORECASE)
 _PARAMETER_ALIASES = {"code": "key", "token": "secret"}
-"""Maps a URL parameter to the option name whose stricter rule decides if its value is a secret.
-`code` is here because Azure Functions uses that name for its key."""
+"""Maps a URL parameter's name to an option name, whose stricter rule then decides whether the value
+is a secret. Azure Functions passes its key in a parameter called `code`."""
 _SIGNING_PARAMETER = re.compile(
     r"x-(amz|goog)-.*|awsaccesskeyid|googleaccessid|expires|policy|key-pair-id"
     r"|s(v|s|rt|r|p|t|e|pr|ip|i|dd|es|koid|ktid|kt|ke|ks|kv|aoid|uoid|cid)",
@@ -109,7 +109,8 @@ _remembered: set[str] = set()
 _Replace = Callable[[str], str]
 """Returns the text to put in place of one secret."""
 _Recognize = Callable[[str, object], bool]
-"""Either `is_secret` or `is_credential`."""
+"""A function that decides from a name and a value whether the value must be replaced. It is either
+`is_secret` or `is_credential`."""
 
 
 def is_credential(name: str, value: object) -> bool:
@@ -160,9 +161,9 @@ def redact_settings(settings: Any) -> Any:
 
 
 def redact_known(value: Any) -> Any:
-    """Return a copy of a text, or of nested data, without the `known_secrets`.
+    """Return a copy of a text, or of nested data, with only the `known_secrets` replaced.
 
-    This is for tasks and responses, in which a text that only looks like a secret is data.
+    Use it for tasks and responses, where text that merely looks like a secret must be kept.
     """
     known = known_secrets()
     return map_text(value, lambda text: replace_known(text, known))
@@ -237,7 +238,7 @@ def redacting_errors() -> Iterator[None]:
 
 
 def is_unlikely_by_chance(value: str) -> bool:
-    """Whether a secret is long enough that any text which contains it must be quoting it."""
+    """Whether `value` is long enough that it would not appear in a text by coincidence."""
     mixed = any(map(str.isdigit, value)) and any(map(str.isalpha, value))
     return len(value) >= 12 or (len(value) >= 7 and mixed)
 
@@ -366,7 +367,10 @@ def _replace_in_settings(settings: Any, replace: _Replace, recognize: _Recognize
 
 
 def _item_names(items: list[Any] | tuple[Any, ...], name: str) -> Iterator[str]:
-    """Yield the name by which each list item is tested: its flag, its header, or else `name`."""
+    """Yield, for each list item, the name that decides whether the item is a secret.
+
+    That is the flag or header name that the item belongs to, or else the list's own `name`.
+    """
     if len(items) == 2 and "header" in name.lower() and isinstance(items[0], str):
         yield from (name, items[0] if _FLAG.fullmatch(f"-{items[0]}") else name)
         return

@@ -126,7 +126,7 @@ class Request:
     prompt_ids: TokenIds
     sampling: Sampling
     seed: tuple[int, ...]
-    """The response's randomness depends only on this, and never on when it is sampled."""
+    """The seed of the response's random numbers, so that they do not depend on when it runs."""
     limit: int | None = None
     """The maximum response length in tokens, if lower than `Sampling.max_new_tokens`."""
     group: Hashable = None
@@ -170,7 +170,7 @@ class Trajectory:
     routes: ExpertRoutes = ()
     """Expert routes for every token but the response's last. Set only with `moe.replay`."""
     tag: object = None
-    """Set by a `StepHook` if the `LearnerHook` is to change the passes over this trajectory."""
+    """Data that a `StepHook` attaches, to tell the `LearnerHook` how to run this trajectory."""
 
     @classmethod
     def from_tokens(
@@ -307,7 +307,8 @@ class LossInputs(NamedTuple):
     advantage: Tensor
     sampler_logprob: Tensor
     old_logprob: Tensor
-    """The learner's log-prob before the step's first update, or else the sampler's."""
+    """The log-prob before the step's first update: the learner's if it scored the episode, and
+    otherwise the sampler's."""
     reference_logprob: Tensor
     old_entropy: Tensor
     """The entropy before the step's first update. This field and `reference_logprob` hold

@@ -110,8 +110,8 @@ def whiten(advantages: list[Tensor], over: str) -> list[Tensor]:
     if values.min() == values.max():
         return [torch.zeros_like(advantage) for advantage in advantages]
     mean, std = values.mean(), (values.var() + 1e-8).sqrt()
-    # Such a mean is a rounding error. Subtracting it would make zero advantages nonzero, so groups
-    # with equal rewards would need a backward pass.
+    # A mean this small is a rounding error. Subtracting it would make zero advantages nonzero, so
+    # groups with equal rewards would need a backward pass.
     if mean.abs() < 1e-12 * std:
         mean = torch.zeros_like(mean)
     return [(advantage - mean) / std for advantage in advantages]
@@ -124,7 +124,7 @@ class Scorers(NamedTuple):
     critic: Scorer | None = None
     teacher: Scorer | None = None
     learner: Scorer | None = None
-    """The policy, for its own log-probs before the step's first update."""
+    """The policy, which computes the old log-probs before the step's first update."""
 
 
 @dataclass
@@ -341,11 +341,11 @@ def _move_dense_rewards(rewards: Tensor, episode: Episode, algorithm: Algorithm)
 def _reward_arguments(
     grades: Sequence[Grade], config: AlgorithmConfig, cap_timeouts: bool
 ) -> dict[str, Any]:
-    """Build the estimator's arguments that hold each reward's own scores and its weight.
+    """Build the estimator's `reward_scores` and `reward_weights`, both keyed by reward name.
 
-    A timeout must not score better than a wrong answer. So each score that a timed-out episode
-    lacks becomes the worst of 0 and the scores of the episodes that finished in time. With
-    `cap_timeouts`, a score that it has is also capped at the worst of those episodes' scores.
+    A timeout must not score better than a wrong answer. So a timed-out episode's missing score
+    becomes the worst score among the episodes that finished in time, or 0 if that is worse. With
+    `cap_timeouts`, its existing scores are also capped at the worst score of those episodes.
     """
     own = {name: grade.weights.get(name, 1.0) for grade in grades for name in grade.scores}
     weights = config.reward_weights or own
@@ -413,8 +413,8 @@ def _kl_metrics(items: Sequence[ScoredEpisode], algorithm: Algorithm) -> Metrics
 def is_flat(group: Group, metric: str) -> bool:
     """Return whether all graded episodes have the same `metric`.
 
-    Dynamic sampling drops such a group. As in verl, a reward function that returns only a number
-    supplies that number for any metric.
+    Dynamic sampling drops such a group. As in verl, if the reward function returns only a number,
+    that reward is used in place of the metric.
     """
     if metric == "reward":
         return group.flat

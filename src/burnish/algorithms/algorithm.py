@@ -30,7 +30,8 @@ _CONFIG_ONLY_KEYS = {
     "estimator": ("leave_one_out", "scale", "gamma", "lam", "teacher_clamp"),
     "loss": ("clip_low", "clip_high", "dual_clip", "tau_pos", "tau_neg"),
 }
-"""The `algorithm` keys that work only if the estimator or loss has a `config` parameter."""
+"""The `algorithm` settings that an estimator or a loss can read only through a `config` parameter.
+Changing one for a function without that parameter is an error."""
 _BUILTIN_PATHS = {
     "estimator": "burnish.algorithms.advantages:{}_advantages",
     "loss": "burnish.algorithms.losses:{}",

@@ -16,7 +16,8 @@ from burnish.protocols import Scorer
 from burnish.types import ExampleSegments
 
 _MIN_MEAN_WEIGHT = 1e-8
-"""Importance weights whose mean is below this are not normalized, since all are about 0."""
+"""The smallest mean importance weight that is used for normalizing. Below it, the weights are all
+about 0, and are left as they are."""
 
 
 def importance_weights(

@@ -19,7 +19,8 @@ BATCH_INPUTS = {
     "batch_ref_logprob": "ref_logprob",
     "batch_advantage": "advantage",
 }
-"""Maps each whole-step argument of a loss to the same quantity's name for one micro-batch."""
+"""Maps each loss argument that covers the whole step to the argument that holds the same quantity
+for one micro-batch."""
 
 EpisodeInputs = dict[str, Tensor]
 """The loss's tensor arguments for one episode."""
@@ -92,8 +93,9 @@ class IndependenceCheck:
             return False
         if _agree(together, self._gradients(episodes, seed=1)):
             return _agree(together, apart)
-        # A random loss is reproducible only for the same shapes. So change the odd-numbered
-        # episodes and compare the rest, then compare the overall scale with and without splitting.
+        # The loss uses random numbers, which repeat only if the input shapes stay the same. So
+        # change the odd-numbered episodes' values, and check that the other gradients are equal.
+        # Also compare the gradients' overall scale with and without splitting.
         changed = list(episodes)
         changed[1::2] = [{name: x / 2 for name, x in each.items()} for each in episodes[1::2]]
         again = self._gradients(changed)

@@ -17,7 +17,8 @@ from burnish.config.algorithm import AlgorithmConfig
 LossAndMetrics = tuple[Tensor, dict[str, Tensor]]
 
 _MAX_LOG_RATIO = 20.0
-"""The cap on a log-ratio. Above it `exp` may overflow, and 0 times its gradient would be NaN."""
+"""The cap on a log-ratio, so that `exp` cannot overflow. An infinite ratio would give a NaN
+gradient even where it is multiplied by 0."""
 
 
 def clipped(

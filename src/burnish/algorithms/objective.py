@@ -102,14 +102,14 @@ def policy_loss(
             + regularizer weight * (kl_coef * kl - entropy_coef * entropy)
 
     The sum leaves out rejected tokens. The probability ratio is taken against the old log-probs in
-    `signals`. `on_policy` means that the weights have not changed since sampling. The current
-    log-probs are then used as the old ones, so the ratio is exactly 1.
+    `signals`. With `on_policy`, as in a step's first update, the current log-probs are used as the
+    old ones instead, so the ratio is exactly 1.
     `step_inputs` come from `prepare_step_inputs`, and `mean_correction` from
     `mean_importance_weight`.
 
-    Metrics are divided by a token count of the whole update, so that they add up to means. Only
-    `trained_tokens` of its `tokens` are measured, since episodes with no gradient are skipped. Clip
-    fractions still count all tokens, because a token with no advantage is never clipped.
+    Each metric's sum is divided by `trained_tokens`, so that the micro-batches' metrics add up to a
+    mean. That count is the update's `tokens` without the episodes that have no gradient. Clip
+    fractions are divided by `tokens`, because a token with no advantage is never clipped.
     """
     config, logprob = algorithm.config, scores.logprob
     old_logprob = logprob.detach() if on_policy else signals.old_logprob

@@ -61,8 +61,8 @@ def in_full_precision() -> Iterator[None]:
     precisions = [operator.fp32_precision for operator in operators]
     for operator in operators:
         operator.fp32_precision = "ieee"
-    # Torch also has an older setting for matmuls, and raises an error if that is read while the two
-    # disagree. It can always be read at this point.
+    # Torch has an old and a new setting for matmul precision, and raises an error if the old one is
+    # read while they disagree. The old one can always be read at this point.
     older = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("highest")
     try:

@@ -31,14 +31,14 @@ processor that splits images makes few tiles."""
 _BEFORE, _AFTER = "a 1", " b 2 c 3 d"
 _DECODE_STEPS = 2
 _TF32_TOLERANCE = 5e-3
-"""The tolerance for a hybrid model on a GPU. Beyond 16 tokens, flash-linear-attention rounds to
-TF32 (10 bits) whatever the settings."""
+"""The image check's tolerance for a hybrid model on a GPU. It is wider than `TOLERANCE`, because
+flash-linear-attention always rounds to TF32 (10 bits) on sequences of more than 16 tokens."""
 
 
 def with_image_encoder(network: Network, processor: ImageProcessor, check: bool) -> Network:
-    """Return `network`, which packs sequences, with an encoder for images.
+    """Return `network` with an `ImageEncoder`. The network must be one that packs sequences.
 
-    With `check`, raises `UserError` unless it reproduces the stock logits after an image.
+    With `check`, raises `UserError` unless its logits after an image match those of `transformers`.
     """
     for tower in multimodal.find_towers(network.module):
         hf_attention.use_stock_attention(tower)

@@ -45,7 +45,8 @@ Probe = Callable[[Network], list[Tensor]]
 """Runs a network on a short fixed input, and returns the tensors to compare."""
 
 _MAX_TIMES_PLAIN_ERROR = 3
-"""In 16 bits, a kernel's error against float32 may be this many times that of plain PyTorch."""
+"""A kernel's allowed error in a 16-bit dtype, as a multiple of plain PyTorch's error in that dtype.
+Both errors are measured against float32."""
 _MAX_ERROR_CHARACTERS = 4000
 """How many characters are logged from the end of an error message. A compiler's first line seldom
 has the cause."""
@@ -230,7 +231,10 @@ def probe_training(network: Network) -> list[Tensor]:
 
 @torch.no_grad()
 def probe_scoring(network: Network) -> list[Tensor]:
-    """Run a short pass without gradients, which is compiled separately. Returns the features."""
+    """Run a short forward pass without gradients, and return its features.
+
+    `torch.compile` builds a separate graph for such a pass, so `probe_training` does not cover it.
+    """
     prompt, first, second = _make_tokens(network, 150, 9, 140)
     with network.autocast_context():
         return [network.features(build_tree([prompt + first, prompt + second])).float()]
@@ -243,7 +247,7 @@ def _sketch(x: Tensor) -> Tensor:
 
 
 def probe_lookup(network: Network) -> list[Tensor]:
-    """Gather and project a few rows, as the activation cache does."""
+    """Run the activation cache's `project_rows` kernel on fixed inputs, and return its results."""
     table = torch.arange(20 * 101.0).cos().square().view(20, 101)
     project, vectors = network.kernels.project_rows, table[:8]
     return [*project(table, vectors, torch.tensor([19, 0, 7, 7])), project(table, vectors)[1]]
@@ -268,10 +272,10 @@ def probe_sampling(network: Network) -> list[Tensor]:
 
 @torch.no_grad()
 def _with_kernels(network: Network, max_seq_len: int, **kernels: Any) -> Network:
-    """Return `network` with these kernels, or raise if they cannot express its masks.
+    """Return `network` with these kernels, or raise if they do not support its attention masks.
 
-    The kernels assume that a position attends to one window that ends at itself. A short probe
-    cannot show that, so the masks are evaluated at the length `max_seq_len`.
+    The kernels assume that each position attends to one contiguous window that ends at itself. A
+    short probe cannot verify this, so the masks are evaluated at the length `max_seq_len`.
     """
     rules: set[AttentionMaskRule] = set()
 

@@ -13,15 +13,17 @@ from burnish.model.prefix_tree import build_tree
 from burnish.model.tree_mixers import TreeMixerLayout
 
 _SHARED_TOKENS = 4
-"""The length of each shared segment. No sequence may exceed 16 tokens. On longer ones,
-flash-linear-attention rounds to TF32 whatever the settings, which could exceed the tolerance."""
+"""The length of each shared segment in the test input. It must keep every test sequence within 16
+tokens. On longer ones, flash-linear-attention always rounds to TF32, which could exceed the
+tolerance."""
 
 
 def check_mixers(module: PreTrainedModel) -> None:
-    """Compare one mixer of each class on a prefix tree with its stock pass over each sequence.
+    """Check that mixers give the same results on a prefix tree as on each sequence alone.
 
-    The whole model's probes are too short for any segment to start from its parent's state. The
-    gradients are compared too, since a kernel may accept an initial state and not differentiate it.
+    One mixer of each class is tested. The whole-model parity check does not cover this, because its
+    inputs are too short for any segment to start from its parent's state. Gradients are compared
+    too, since a kernel may accept an initial state and not differentiate it.
     """
     for mixer in {type(x): x for x in reversed(find_mixers(module))}.values():
         _check_mixer(mixer, module.config.get_text_config().hidden_size, module.device)

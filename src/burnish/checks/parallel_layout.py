@@ -58,8 +58,8 @@ def _find_fault(reference: Network, spare: Network, dims: ParallelDims) -> str |
 def _score_sharded(network: Network, batch: MicroBatch, dims: ParallelDims) -> Scores:
     """Shard `network` in place and score `batch`.
 
-    With pipeline parallelism, each stage runs all layers by itself, with one stage boundary after
-    the first layer.
+    With pipeline parallelism, each rank runs all layers itself. It splits the pass after the first
+    layer, to test what crosses a stage boundary.
     """
     placements = find_placements(network.module, dims.layout.model_copy(update={"pipeline": 1}))
     network = PipelineStage(dims).connect(network)

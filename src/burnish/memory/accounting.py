@@ -31,7 +31,7 @@ class ParameterCounts(NamedTuple):
 
     policy: float
     trained: float
-    """The policy's trainable parameters. A critic has as many."""
+    """The number of trainable parameters in the policy. A critic has the same number."""
     teacher: float
     """The teacher's memory, in float32 values."""
     has_critic: bool
@@ -84,10 +84,10 @@ def cast_bytes(parameters: int, dtype: torch.dtype) -> int:
 def prepacked_bytes(
     config: Config, parameters: int, dtype: torch.dtype, device_type: str, gradients: float = 0
 ) -> float:
-    """Return the memory for the prepacked weights that a CPU's float32 sampler decodes with.
+    """Return the extra bytes for the prepacked weights of a float32 sampler on a CPU.
 
-    A sampler that shares the learner's model puts the copy where the `gradients` (in bytes) were,
-    so only the excess counts. That is large under LoRA, whose gradients are small.
+    A sampler that shares the learner's model reuses the memory of the gradients, so `gradients` (in
+    bytes) is subtracted. Under LoRA the gradients are small, so most of the prepacked copy counts.
     """
     is_whole = config.parallel.sampler_tensor == 1 and not config.algorithm.offline
     prepacks = is_whole and dtype == torch.float32 and device_type == "cpu"
@@ -105,10 +105,10 @@ def sampler_stores_casts(config: Config, dtype: torch.dtype) -> bool:
 
 
 def may_keep_sampler_weights(config: Config) -> bool:
-    """Return whether a sampler on the learner's GPU gains from keeping its weights in training.
+    """Return whether a colocated sampler may keep its copy of the weights during training.
 
-    Keeping them helps only CUDA graphs, which then need not be captured again. A run that offloads
-    has no memory to spare for them.
+    The only gain is that its CUDA graphs need not be captured again, so this is false without CUDA
+    graphs. It is also false with offloading, since such a run has no memory to spare.
     """
     has_graphs = config.model.kernels == "auto" and config.parallel.sampler_tensor == 1
     samples = config.samples_on_ranks and not config.algorithm.offline
@@ -133,9 +133,9 @@ def usable_bytes(device_bytes: float, device_type: str) -> float:
 
 
 def spare_bytes(unused: float) -> float:
-    """Return the bytes for activations or the KV cache, given the usable bytes that are `unused`.
+    """Return the bytes for activations or the KV cache: `unused`, but at least a fixed minimum.
 
-    There is a minimum, so that a run that seems not to fit still gets budgets and can try.
+    The minimum lets a run start even if the estimate says that it does not fit.
     """
     return max(unused, _MIN_SPARE_BYTES)
 
@@ -176,9 +176,9 @@ class ParameterClass(NamedTuple):
     routed: bool
     """Whether they belong to an MoE expert."""
     split: bool
-    """Whether tensor or expert parallelism splits them."""
+    """Whether tensor or expert parallelism splits these parameters across ranks."""
     cast: bool
-    """Whether a sharded learner stores them in the compute dtype when they are frozen."""
+    """Whether a sharded learner stores these parameters in the compute dtype if they are frozen."""
 
 
 def count_by_class(
@@ -210,7 +210,10 @@ def count_on_stage(
 def count_by_layer(
     counts: Mapping[ParameterClass, float], trained: bool = False
 ) -> Counter[int | None]:
-    """Sum parameter counts, or only `trained` ones, per decoder layer. None is for the rest."""
+    """Sum parameter counts by decoder layer. The key None is for parameters outside the layers.
+
+    With `trained`, only trainable parameters count.
+    """
     totals = Counter[int | None]()
     for kind, count in counts.items():
         totals[kind.layer] += int(count) * (kind.trained or not trained)

@@ -58,5 +58,8 @@ class CacheSize:
 
 
 def max_running_states(slots: int) -> int:
-    """Return how many sequences may run at once. The other slots are left for snapshots."""
+    """Return how many sequences of a hybrid model may run at once, given its state `slots`.
+
+    The remaining slots hold the prefix cache's snapshots of mixer states.
+    """
     return slots * 3 // 4

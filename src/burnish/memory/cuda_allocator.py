@@ -28,7 +28,7 @@ def enable_expandable_segments(device: torch.device) -> None:
         torch._C._accelerator_setAllocatorSettings(_ON)
         torch.empty(1, device=device)
         _own_settings = _ON
-    except RuntimeError:  # Some virtual GPUs lack the driver calls that they need.
+    except RuntimeError:  # Some virtual GPUs lack the driver calls for expandable segments.
         torch._C._accelerator_setAllocatorSettings(_OFF)
 
 

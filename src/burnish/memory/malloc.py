@@ -44,10 +44,11 @@ def keep_freed_memory() -> None:
 
 
 def return_freed_memory() -> None:
-    """Return large freed blocks to the kernel from now on, unless `keeping_freed_memory` follows.
+    """Make glibc return large freed blocks to the kernel from now on.
 
-    A sharded model needs this. By default glibc does not reuse the block that one layer was
-    gathered into for the next layer, so the process ends up holding the whole model.
+    A later `keeping_freed_memory` overrides this. A sharded model needs it: by default, glibc does
+    not reuse one all-gathered layer's memory for the next layer, so the process ends up holding the
+    whole model.
     """
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**19)

@@ -41,7 +41,8 @@ class ModelShape:
         """The values per token between layers. Hyper-connections carry several residual streams."""
         self.vocabulary: int = self._config.vocab_size
         self.is_plain_tier = settings.tier == "plain" or _cannot_run_packed(module)
-        """Whether the model is known to run on the plain tier, without the parity check."""
+        """Whether the settings or the model's structure already show that it needs the plain tier.
+        If this is false, the parity check may still choose that tier."""
         self.max_positions = hf_config.context_length(module.config)
         widths = (layer.out_features for layer in hf_layers.linear_layers(module))
         self.linear_outputs: int = sum(widths) + self._config.vocab_size
@@ -69,14 +70,17 @@ class ModelShape:
         self._kinds: dict[object, Counter[ParameterClass]] = {}
 
     def engine_bytes(self, dtype: torch.dtype) -> float:
-        """Return the bytes of the weights in vLLM or SGLang, which do not dequantize experts."""
+        """Return the bytes of the weights in vLLM or SGLang, which keep experts quantized."""
         if not self._quantization:
             return dtype.itemsize * self.parameters
         in_experts = self._expert_values * bytes_per_expert_value(self._quantization)
         return in_experts + dtype.itemsize * (self.parameters - self._expert_values)
 
     def attention_score_bytes(self, dtype: torch.dtype, max_seq_len: int) -> int:
-        """Return the bytes per token that a layer's eager attention saves, or 0 if it is unused."""
+        """Return the bytes per token that a layer's eager attention saves for the backward pass.
+
+        It is 0 unless the model runs on the plain tier with eager attention.
+        """
         scores = accounting.attention_score_bytes(self._module, dtype, max_seq_len)
         return scores * self.is_plain_tier
 

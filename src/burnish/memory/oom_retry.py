@@ -36,8 +36,8 @@ def retry_on_oom(
                     "memory or set train.activation_checkpointing=true, and start the same run "
                     "again. Otherwise, start a new run with shorter sequences or a smaller model."
                 ) from error
-        # Free memory only after `except`, in which the traceback holds the failed attempt's
-        # tensors.
+        # Free memory outside the `except` block. Inside it, the traceback keeps the failed
+        # attempt's tensors alive.
         gc.collect()
         release_memory(device)
         log.warning("The device ran out of memory. Retrying with %s.", setting)

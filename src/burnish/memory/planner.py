@@ -142,7 +142,7 @@ class MemoryModel:
         The responses of a group share the full pages of their prompt.
         """
         group_size = self.config.rollout.samples_per_prompt
-        if self.model.is_plain_tier:  # It samples one group at a time, and shares nothing.
+        if self.model.is_plain_tier:  # That tier samples one group at a time, with no sharing.
             return min(group_size, MAX_RUNNING, self.cache_tokens // self.max_seq_len)
         shared_pages = min(self._max_prompt, self.max_seq_len - 1) // PAGE
         own_pages = pages_for(self.max_seq_len) - shared_pages
@@ -236,7 +236,7 @@ class MemoryModel:
         buffers, sampling = self._buffer_bytes(stage), self._sampling_bytes(stage)
         phases = [gradients + buffers + activations, sampling]
         if self.config.converts_weights:
-            # While loading, a rank holds one of each kind of weight unsharded.
+            # While loading, a rank holds one layer and the weights outside the layers unsharded.
             phases.append(sum(self._unsharded_bytes()) - optimizer)
         if self._has_frozen_layers:  # Start-up checks and the export upcast the head or a layer.
             head = 4 * self.model.vocabulary * self.model.hidden_size
@@ -271,7 +271,10 @@ class MemoryModel:
         return [4 * values for values in counts.resident(self.config, self.device.kind)]
 
     def _saved_values(self, model: ModelShape, stage: int) -> float:
-        """Return what a rank saves by storing a frozen `model` compactly, in float32 values."""
+        """Return the memory that a rank saves by storing a frozen `model` in 16 bits or NF4.
+
+        The unit is one float32 value (4 bytes).
+        """
         if not self.config.converts_weights:
             return model.frozen_counts(self._dtype).saved
         cast = sum(count for kind, count in self._stored_counts(model, stage).items() if kind.cast)
@@ -287,7 +290,7 @@ class MemoryModel:
 
     @property
     def _policy_counts(self) -> WeightCounts:
-        """The policy's parameter counts, as an unsharded learner stores it."""
+        """The policy's `WeightCounts` in an unsharded learner, where a LoRA base is compact."""
         if self.config.model.lora.rank:
             return self.model.frozen_counts(self._dtype)
         return WeightCounts(self.model.parameters)
@@ -323,7 +326,7 @@ class MemoryModel:
         return accounting.gathered_bytes(counts, self._dtype_bytes) * self.config.converts_weights
 
     def _unsharded_bytes(self) -> tuple[int, int]:
-        """Return the unsharded float32 bytes outside the layers, and of the largest layer."""
+        """Return the float32 bytes of all weights outside the layers, and of the largest layer."""
         sizes = count_by_layer(self.model.kinds(ParallelConfig()))
         return 4 * sizes.pop(None, 0), 4 * max(sizes.values(), default=0)
 
@@ -347,7 +350,7 @@ class MemoryModel:
             return 0
         weights = self._sampler_weight_bytes()
         if config.samples_on_ranks and not config.converts_weights:
-            # It shares the learner's weights.
+            # The sampler shares the learner's weights.
             weights -= 4 * (self._policy_counts.total - self._policy_counts.saved)
         size, rollout = self._cache_size, config.rollout
         sequences = -(-rollout.prompts_per_step // self._samplers) * rollout.samples_per_prompt
@@ -389,7 +392,7 @@ class MemoryModel:
         return each * count_cached_tokens(requested, self._step_tokens(1), each, spare)
 
     def _spare_bytes(self, stage: int, taken: float = 0) -> float:
-        """Return the bytes left after weights, gradients, optimizer states and `taken` more."""
+        """Return the usable bytes minus weights, gradients, optimizer states and `taken` bytes."""
         usable = accounting.usable_bytes(self.device.memory, self.device.kind)
         if self.device.kind == "cuda":  # A small GPU's headroom is less than the fixed overhead.
             overhead = _BASE_BYTES["cuda"] + 4 * LOGITS_PER_CHUNK["cuda"]
@@ -398,14 +401,17 @@ class MemoryModel:
         return accounting.spare_bytes(usable - resident - self._cast_bytes - taken)
 
     def _step_tokens(self, parts: int) -> int:
-        """Return the tokens in one of `parts` equal parts of a step. A prompt counts once."""
+        """Return one part's tokens if a step's prompts are divided into `parts` equal parts.
+
+        A prompt's tokens count once for its whole group.
+        """
         rollout, response = self.config.rollout, max(0, self.max_seq_len - self._max_prompt)
         others = 0 if self.config.algorithm.offline else (rollout.samples_per_prompt - 1) * response
         return -(-rollout.prompts_per_step // parts) * (self.max_seq_len + others)
 
     @property
     def _cast_bytes(self) -> int:
-        """The size of the second copy, in the compute dtype, that an unsharded model keeps."""
+        """The bytes of an unsharded policy's extra copy of its weights in the compute dtype."""
         total, compact, _ = self._policy_counts
         in_float32 = 0 if self.config.converts_weights else total - compact
         return accounting.cast_bytes(in_float32, self._dtype)

@@ -25,7 +25,8 @@ _PROBE_TOKENS = 8
 _SATURATING_TOKENS = {"cpu": 2048, "cuda": 16384}
 """The micro-batch size to aim for. Matrix multiplications reach full speed well below it."""
 _MIN_USEFUL_TOKENS = 2048
-"""The smallest micro-batch that is acceptable as the cost of keeping the sampler's weights."""
+"""The sampler's weights are kept during training only if a micro-batch can still hold this many
+tokens."""
 _MICRO_BATCHES_PER_STAGE = 4
 
 

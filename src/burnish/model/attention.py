@@ -38,7 +38,10 @@ class AttentionMaskRule:
     """True if the rule is known to be exactly `key <= query`, so that it need not be evaluated."""
 
     def __getitem__(self, index: tuple[slice, ...]) -> Self:
-        """Accept only slices that keep the whole mask, as Gemma 4's KV-sharing layers use."""
+        """Return the rule itself for a slice that keeps the whole mask, and reject other slices.
+
+        Gemma 4's KV-sharing layers slice their mask in this way.
+        """
         if any(part not in (slice(None), slice(0, None)) for part in index):
             raise NotImplementedError("it takes a part of its attention mask")
         return self
@@ -76,7 +79,10 @@ class AttentionLayout(Protocol):
     """Computes attention for one forward pass, knowing which sequence each token belongs to."""
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: AttentionSpec) -> Tensor:
-        """Attend over inputs [1, heads, tokens, dim] after RoPE. Keys may have fewer heads."""
+        """Return the attention output for inputs [1, heads, tokens, dim] that have RoPE applied.
+
+        Keys and values may have fewer heads than queries.
+        """
 
 
 class AttentionInputs(NamedTuple):
@@ -129,7 +135,8 @@ def attend(
 ) -> PartialAttention:
     """Attend to one block of keys under an additive `mask`.
 
-    Without a mask, query i sees keys 0 to i. That requires `_has_flash`.
+    If `mask` is None, attention is causal: query i sees keys 0 to i. Pass None only if `_has_flash`
+    is true for these inputs.
     """
     if mask is None or _has_flash(query, value, layer):
         options = {"is_causal": mask is None, "attn_mask": mask, "scale": layer.scale}

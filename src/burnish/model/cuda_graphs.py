@@ -10,7 +10,7 @@ from torch import Tensor
 from burnish.model.kv_cache import BatchMetadata
 
 Replay = Callable[[], Tensor]
-"""Runs recorded operations on the same input tensors, and returns the same output tensor."""
+"""A function that replays a graph. Every call uses the same input and output tensors."""
 Capture = Callable[[Replay], Replay]
 """Records a function's operations as a graph, without running them."""
 

@@ -73,7 +73,10 @@ def send(values: Tensor, device: torch.device) -> Tensor:
 
 
 def release_memory(device: torch.device) -> None:
-    """Release the CUDA allocator's cached blocks, which sampling and training cannot share."""
+    """Return the CUDA allocator's cached, unused blocks to the driver.
+
+    Call it between sampling and training, since neither can reuse the blocks that the other left.
+    """
     if device.type == "cuda":
         torch.cuda.empty_cache()
 

@@ -61,7 +61,10 @@ def load(settings: ModelConfig, device: torch.device, dtype: torch.dtype) -> Pre
 
 
 def copy_network(network: Network) -> Network:
-    """Return a frozen copy of a float32 network, without ever making a whole float32 copy."""
+    """Return a frozen copy of a float32 network, with its weights in compact formats.
+
+    The weights are converted one at a time, so a whole float32 copy never exists.
+    """
     converter = _Converter(_choose_formats(network.module, network.dtype), network.dtype)
     memo = {}
     for name, weight in network.module.named_parameters():
@@ -73,7 +76,10 @@ def copy_network(network: Network) -> Network:
 
 
 def sample_weights(module: PreTrainedModel) -> list[bytes]:
-    """Return a sample of each weight for `loading.fingerprint`, taken before any conversion."""
+    """Return a few values of each weight as bytes, for `loading.fingerprint`.
+
+    For a compactly stored weight, these are the values from before its conversion.
+    """
     layers = find_frozen_layers(module)
     scales = {layer.scales for layer in layers.values() if isinstance(layer, Nf4Linear)}
     return [
@@ -97,7 +103,7 @@ def count_weights(module: PreTrainedModel) -> WeightCounts:
 
 
 def predict_weights(settings: ModelConfig, dtype: torch.dtype) -> WeightCounts:
-    """Predict `count_weights` for the result of `load`, from the model's config alone."""
+    """Predict the `WeightCounts` of the model that `load` would return, from its config alone."""
     skeleton = loading.load_skeleton(settings)
     formats = _choose_formats(skeleton, dtype, settings)
     files_are_bfloat16 = loading.load_architecture(settings).dtype == torch.bfloat16
@@ -115,8 +121,8 @@ def _choose_formats(
 ) -> dict[str, str]:
     """Return the format of each weight that need not stay in float32, by the weight's name.
 
-    The format `cast` is `dtype`. `lossless` is bfloat16 if that holds the weight exactly, and
-    otherwise float32.
+    `nf4` is 4-bit quantization. `cast` stores the weight in `dtype`. `lossless` stores it in
+    bfloat16 if no value changes, and otherwise in float32.
     """
     quantized = _choose_quantized(module, settings) if settings and settings.quantize else set()
     formats: dict[Tensor, str] = {}

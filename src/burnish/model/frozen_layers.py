@@ -23,7 +23,7 @@ class FrozenLayer(nn.Module):
     """A layer whose parameter `weight` is frozen, and stored in a compact format."""
 
     sample: bytes
-    """A sample of the weight's values in the files, for the model's fingerprint."""
+    """A few of the weight's values from before its conversion, for the model's fingerprint."""
 
     @property
     def stored(self) -> Tensor:
@@ -45,13 +45,16 @@ class Bfloat16Embedding(FrozenLayer, nn.Embedding):
 
 
 class _FrozenLinear(FrozenLayer, nn.Linear):
-    """A linear layer that runs in the autocast dtype, or in float32 as the start-up checks do."""
+    """A linear layer with a compactly stored weight, which it converts to the compute dtype.
+
+    Without autocast, as in the start-up checks, it computes in float32.
+    """
 
     hides_values = False
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
-        """A float32 copy, for model code that reads the weight itself."""
+        """A float32 copy of the weight, for model code that reads it directly."""
         if self.hides_values:
             zero = self.stored.new_zeros((), dtype=torch.float32)
             return zero.expand(self.out_features, self.in_features)
@@ -65,7 +68,10 @@ class _FrozenLinear(FrozenLayer, nn.Linear):
 
 
 class HalfLinear(_FrozenLinear):
-    """A linear layer in 16 bits. Under autocast, it gives the same output as one in float32."""
+    """A frozen linear layer whose weight is stored in 16 bits.
+
+    Under autocast, its output is the same as if the weight were stored in float32.
+    """
 
 
 class Nf4Linear(_FrozenLinear):

@@ -82,7 +82,7 @@ class LogProbHead:
         chunk: int | None = None,
         head_lookup: HeadLookup | None = None,
     ) -> Scores:
-        """Return the log-prob of each target token and the entropy there, both differentiable.
+        """Return each target token's log-prob and its distribution's entropy, both differentiable.
 
         Logits are computed for `chunk` rows at a time, and recomputed in the backward pass.
         """
@@ -92,9 +92,10 @@ class LogProbHead:
     def score_with_lse(
         self, features: Tensor, targets: Tensor, temperature: float, chunk: int | None = None
     ) -> tuple[Tensor, Tensor, Tensor] | None:
-        """Return `score`'s results and the log-sum-exp, or None if the head has no such kernel.
+        """Return the log-probs, the entropies and the logits' log-sum-exp, from a fused kernel.
 
-        All three are differentiable, so tensor parallelism can merge slices of the vocabulary.
+        This base class has no such kernel, and returns None. All three results are differentiable,
+        so tensor parallelism can merge slices of the vocabulary.
         """
         return None
 
@@ -191,7 +192,10 @@ def _find_nucleus(ranked: Tensor, probs: Tensor, top_p: float) -> tuple[Tensor, 
 
 
 def _weight_for(x: Tensor, weight: Tensor) -> Tensor:
-    """Upcast a frozen bfloat16 `weight` for the start-up checks, which run without autocast."""
+    """Return `weight` in the dtype of `x`, or unchanged if autocast will cast it.
+
+    The start-up checks run without autocast, so they need a frozen bfloat16 weight to be upcast.
+    """
     return weight if torch.is_autocast_enabled(x.device.type) else weight.to(x.dtype)
 
 

@@ -42,9 +42,10 @@ def _attention(
 
 
 def _mask(*, mask_function: Any, **_: Any) -> AttentionMaskRule:
-    """The mask builder that we register. It passes the model's mask function to `_attention`.
+    """Wrap the model's mask function in an `AttentionMaskRule`, which `_attention` receives.
 
-    Layers also pass a `sliding_window` argument, but it is unreliable because some leave it out.
+    This is the mask builder that we register with `transformers`. The `sliding_window` argument of
+    an attention call is not used instead, because some layers leave it out.
     """
 
     def sees(queries: Tensor, keys: Tensor) -> Tensor:
@@ -76,7 +77,7 @@ def packed_inputs(
 
 
 def set_attention(module: PreTrainedModel, name: str) -> None:
-    """Set the attention implementation. Raises `NotImplementedError` if the model cannot."""
+    """Set the attention implementation, or raise `NotImplementedError` if the model's is fixed."""
     if not module._can_set_attn_implementation():
         raise NotImplementedError("it does not use the attention interface")
     module.set_attn_implementation(name)

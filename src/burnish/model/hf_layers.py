@@ -21,11 +21,12 @@ from burnish.model.head import LogProbHead
 Forwards = dict[nn.Module, Callable[..., Any]]
 """Replacement `forward` functions, by module."""
 Within = Callable[[nn.Module], AbstractContextManager[object]]
-"""Returns the context in which a decoder layer runs, also when it is recomputed."""
+"""A function that takes a decoder layer, and returns a context manager to run that layer in. The
+context is entered again when activation checkpointing recomputes the layer."""
 
 
 def text_model(module: PreTrainedModel) -> PreTrainedModel:
-    """Return the part of a multimodal model that has the text config, or else the whole model."""
+    """Return the language model inside a multimodal model, or a text-only model itself."""
     config_class = type(module.config.get_text_config())
     models = (m for m in module.modules() if isinstance(m, PreTrainedModel))
     return next((m for m in models if type(m.config) is config_class), module)
@@ -99,7 +100,8 @@ def running_layers(
     layers = decoder_layers(module) if recompute or compiled or within else []
     with ExitStack() as stack:
         if compiled:
-            # Training, scoring and decoding each recompile every wrapper in `transformers`.
+            # Raise the limit, since training, scoring and decoding each recompile every wrapper
+            # function in `transformers`.
             stack.enter_context(torch._dynamo.config.patch(recompile_limit=64))
             stack.enter_context(torch._functorch.config.patch(backward_pass_autocast="off"))
         stack.enter_context(override_forwards({layer: forward(layer) for layer in layers}))

@@ -22,9 +22,10 @@ LOADED = "_is_hf_initialized"
 
 @contextmanager
 def watching_parameters(callback: Callable[[str, nn.Parameter], None]) -> Iterator[None]:
-    """Call `callback` with each parameter and its name, as `from_pretrained` sets it in a model.
+    """Within this context, call `callback(name, parameter)` as `from_pretrained` loads each one.
 
-    It may replace the parameter's data before the next one is read. Meta tensors are left out.
+    The callback may replace the parameter's data before the next parameter is read. It is not
+    called for meta tensors.
     """
     parents: dict[nn.Module, tuple[nn.Module, str]] = {}
 
@@ -61,10 +62,11 @@ def to_checkpoint_names(module: PreTrainedModel, weights: dict[str, Tensor]) -> 
 def with_cast_weights(
     module: PreTrainedModel, head: LogProbHead, dtype: torch.dtype, copies: dict[Tensor, Tensor]
 ) -> Iterator[LogProbHead]:
-    """Temporarily replace the matmuls' weights with copies in `dtype`. Yields the cast head.
+    """Temporarily replace the matmuls' weights with copies in `dtype`.
 
-    Without the copies, every decoding pass would cast the weights again. `copies` maps each weight
-    to its copy. A copy that is already there is overwritten in place, so it keeps its address.
+    Yields a `LogProbHead` whose weight is cast too. Without the copies, every decoding pass would
+    cast the weights again. `copies` maps each weight to its copy. An existing copy is overwritten
+    in place, so it keeps its address.
     """
 
     def cast(weight: Tensor) -> Tensor:

@@ -29,13 +29,14 @@ class EncodedImage(NamedTuple):
     """What the text model receives for one image's tokens."""
 
     features: Tensor
-    """[levels, tokens, hidden]: the embeddings, then what DeepStack adds after the first layers."""
+    """[levels, tokens, hidden]. Level 0 holds the image's embeddings. Any further levels hold the
+    DeepStack features, which are added to the outputs of the first decoder layers."""
     rope_offsets: Tensor | None
     """With M-RoPE, [axes, tokens]: each token's position on each axis, minus its 1-D position."""
     rope_shift: int
-    """What the image adds to the positions of all later tokens. With M-RoPE, it is negative."""
+    """The offset that the image adds to all later tokens' RoPE positions. Negative with M-RoPE."""
     bidirectional_layers: frozenset[str]
-    """The types of layers in which the image's tokens also attend to its later tokens."""
+    """The types of layers in which the image's tokens attend to each other in both directions."""
 
 
 class ImageEncoder:
@@ -78,7 +79,10 @@ class ImageEncoder:
         return found
 
     def rope_shift(self, module: PreTrainedModel, image: Image) -> int:
-        """Return an image's `rope_shift`. It is remembered even if the features were evicted."""
+        """Return the offset that `image` adds to the RoPE positions of all later tokens.
+
+        The offset stays cached even after the image's features are evicted.
+        """
         shift = self._rope_shifts.get(image)
         return self.encode(module, [image])[image].rope_shift if shift is None else shift
 

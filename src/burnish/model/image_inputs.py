@@ -26,7 +26,7 @@ from burnish.model.prefix_tree import PrefixTree
 
 
 class ImageRun(NamedTuple):
-    """Consecutive rows of a pass that hold consecutive tokens of one image, in one sequence."""
+    """A contiguous range of one image's tokens in one sequence, and its rows in a forward pass."""
 
     first: ImageToken
     rows: range
@@ -76,7 +76,7 @@ class ImageInputs:
                 )
 
     def tree_rope_shifts(self, tree: PrefixTree) -> list[int]:
-        """Return what the images before each token of `tree` add to its position."""
+        """Return each token's RoPE position offset, which is due to the images before it."""
         added, shifts = [0] * len(tree.tokens), list[int]()
         for run in self.runs:
             added[run.rows[-1]] = self.encoded[run.first.image].rope_shift * run.ends_image

@@ -32,7 +32,10 @@ _SUBJECT = "The loaded model"
 
 
 def save_model_objects(settings: Settings, store: Path) -> Settings:
-    """Save the objects in `settings` under `store`, and return the settings that replace them."""
+    """Save any model and tokenizer objects in `settings` to folders under `store`.
+
+    Returns the settings to override: those folders' paths, and the values of any PEFT `LoraConfig`.
+    """
     model, tokenizer, lora = (
         settings.get(f"model.{x}") for x in ("name", "tokenizer", "lora.rank")
     )
@@ -123,7 +126,10 @@ def _find_tokenizer(origin: ModelConfig) -> Any:
 
 
 def _rebuild(module: Any, weights: Mapping[str, Tensor], trust_remote_code: bool) -> Any:
-    """Build a stock model around `weights`, as it will be loaded. It shares their memory."""
+    """Rebuild `module` from its config and `weights`, with the class that a run will load.
+
+    The new model shares the memory of `weights`. Raises `UserError` if it cannot be built.
+    """
     auto_class = loading.choose_auto_class(module.config, multimodal.takes_images(module.config))
     try:
         with torch.device("meta"):
@@ -185,7 +191,7 @@ def _extract_adapter(
             )
 
     def write(folder: Path) -> None:
-        # The config holds sets.
+        # `default=sorted` turns the config's sets into lists, which JSON can hold.
         text = json.dumps(config.to_dict(), default=sorted, sort_keys=True)
         (folder / peft_settings.ADAPTER_CONFIG).write_text(text, encoding="utf-8")
         save_file(weights, folder / peft_settings.ADAPTER_WEIGHTS, {"format": "pt"})
@@ -194,7 +200,10 @@ def _extract_adapter(
 
 
 def store_folder(store: Path, name: str, write: Callable[[Path], object]) -> str:
-    """Call `write` with an empty folder, and keep that as `store/DIGEST/name`. Returns its path."""
+    """Call `write` to fill a new folder, move the folder to `store/DIGEST/name`, and return it.
+
+    DIGEST is a hash of the folder's contents.
+    """
     with writing(store):
         store.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(dir=store, prefix=".partial-") as scratch:

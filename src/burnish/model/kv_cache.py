@@ -19,7 +19,8 @@ from burnish.model.device import int64_tensor, send
 PAGE = 16
 """The number of tokens in a page (the block size, in vLLM's terms)."""
 MAX_RUNNING = 256
-"""The largest batch of sequences. Each one's logits take memory outside the KV cache's budget."""
+"""The maximum number of sequences that the engine runs at once. There is a limit because each
+sequence's logits take memory outside the KV cache's budget."""
 _MAX_SHARING_ROWS = 32
 """The most sequences that attend to a shared prefix as one block."""
 
@@ -130,12 +131,14 @@ class BatchMetadata:
     """[sequences]: each sequence's slot in the `StateCache`. It is empty unless a CUDA graph
     decodes a hybrid model."""
     copies: Tensor
-    """[2, n]: source and target slots, which each layer copies after writing its new tokens. A
-    sequence that branches off in the middle of a page gets the start of that page in this way."""
+    """[2, n]: the source and target slots of the copies that each layer makes after writing its new
+    tokens. If a shared prefix ends in the middle of a page, the shared part of that page is copied
+    to the sequence's own page."""
     decode: QueryBlocks
     """One block for each sequence that runs a single token. These are the first rows."""
     shared: QueryBlocks
-    """One block for each prefix that several decoding rows share. Their `decode` blocks skip it."""
+    """One block for each prefix that several decoding rows share. The `decode` blocks of those rows
+    cover only the keys after the prefix."""
     prefill: QueryBlocks
     """One block for each sequence that runs several tokens."""
     rope_shifts: Tensor
@@ -192,7 +195,10 @@ def order_spans(spans: Sequence[TokenSpan]) -> list[TokenSpan]:
 def build_metadata(
     spans: Sequence[TokenSpan], copies: Sequence[tuple[int, int]], with_query_blocks: bool = True
 ) -> BatchMetadata:
-    """Describe a pass over `spans`, as ordered by `order_spans`. A copy is (source, target)."""
+    """Build the `BatchMetadata` of a forward pass over `spans`, sorted by `order_spans`.
+
+    `copies` lists the (source, target) pairs of cache slots to copy.
+    """
     page_tables = np.zeros((len(spans), max(len(span.pages) for span in spans)), np.int64)
     for table, span in zip(page_tables, spans, strict=True):
         table[: len(span.pages)] = span.pages

@@ -51,7 +51,7 @@ def load_architecture(config: ModelConfig) -> Any:
 
 def load_tokenizer(config: ModelConfig) -> Any:
     """Load the model's tokenizer. Raises `UserError` if it has none."""
-    architecture = load_architecture(config)  # It rejects unsupported models more clearly.
+    architecture = load_architecture(config)  # Its error for an unsupported model is clearer.
     tokenizer = read_tokenizer(config)
     if config.tokenizer and tokenizer.vocab_size > architecture.get_text_config().vocab_size:
         raise UserError(
@@ -69,7 +69,7 @@ def load_tokenizer(config: ModelConfig) -> Any:
 
 
 def read_tokenizer(config: ModelConfig) -> Any:
-    """Read the files of `model.tokenizer`, or else the model's own, as they are."""
+    """Load `model.tokenizer`, or else the model's own tokenizer, with its template unchanged."""
     if config.tokenizer:
         name = os.path.expanduser(config.tokenizer)  # noqa: PTH111
         try:
@@ -146,7 +146,10 @@ def load_skeleton(config: ModelConfig) -> PreTrainedModel:
 
 
 def choose_auto_class(architecture: Any, has_images: bool) -> Any:
-    """Return the `AutoModel` class for a config. For text alone, it may leave the towers out."""
+    """Return the `AutoModel` class that loads a model with this config.
+
+    Without `has_images`, the class may leave out a multimodal model's vision and audio towers.
+    """
     kind = type(architecture)
     is_causal = kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     if kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and (has_images or not is_causal):
@@ -196,7 +199,10 @@ def load_module(
 
 
 def stream_weights(config: ModelConfig) -> None:
-    """Read the model's weights for `hf_weights.watching_parameters`, and discard the model."""
+    """Load the model's weights one at a time, and then discard the model.
+
+    Call it inside `hf_weights.watching_parameters`, whose callback receives each weight.
+    """
     with _no_progress_bars():
         _from_tensors(load_skeleton(config), _open_dequantized(config, streaming=True), ())
 
@@ -225,7 +231,7 @@ def load_like(
 def save_model(
     module: PreTrainedModel, chat: ChatFormat, folder: Path, with_weights: bool = True
 ) -> None:
-    """Save the model and its tokenizer, with the end tokens of training as its EOS tokens."""
+    """Save the model and its tokenizer, with `chat.end_tokens` as the generation config's EOS."""
     generation = copy.deepcopy(module.generation_config)
     if chat.end_tokens and chat.end_tokens != (generation.eos_token_id,):
         generation.eos_token_id = list(chat.end_tokens)

@@ -1,4 +1,7 @@
-"""LoRA through PEFT, which inserts its layers in place, so we keep running the same module."""
+"""Adding, saving and reading LoRA adapters through PEFT.
+
+PEFT inserts its layers in place, so forward passes run the original module and not PEFT's wrapper.
+"""
 
 import json
 import math
@@ -110,8 +113,9 @@ def _run_recomputed(layer: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
 def _split_targets(module: nn.Module, targets: Iterable[str]) -> tuple[list[str], list[str]]:
     """Divide `model.lora.targets` into PEFT's `target_modules` and `target_parameters`.
 
-    A target may name fused experts, or one of their matrices. If it names a layer too, as
-    `down_proj` does in a model with shared experts, it means the layer.
+    A target may name fused experts, or one of their matrices. A target that also matches an
+    ordinary layer selects only that layer. An example is `down_proj` in a model with shared
+    experts.
     """
     others = [name for name, layer in module.named_modules() if not experts.is_fused(layer)]
     names, layers, matrices = experts.find_matrices(module), [], set()
@@ -155,9 +159,9 @@ def rename_saved_weights(folder: Path, old_prefix: str, new_prefix: str) -> None
 
 
 def save_plain_scale(folder: Path) -> None:
-    """Give an rsLoRA adapter in `folder` the alpha for which plain LoRA has the same scale.
+    """Rewrite the config of an rsLoRA adapter in `folder` as plain LoRA with the same scale.
 
-    SGLang always scales by alpha / rank, whatever `use_rslora` says.
+    SGLang needs this, because it always scales by alpha / rank, whatever `use_rslora` says.
     """
     options = json.loads((folder / ADAPTER_CONFIG).read_bytes())
     if options["use_rslora"]:
@@ -200,7 +204,7 @@ def get_base_layer(layer: Any) -> Any:
 
 
 def factors(layer: Any, which: str) -> list[Tensor]:
-    """Return the layer's LoRA weights `lora_A` or `lora_B`, or [] if it has no adapter."""
+    """Return a layer's LoRA matrices for `which`, "A" or "B", or [] if it has no adapter."""
     return list(getattr(layer, f"lora_{which}", nn.Module()).parameters())
 
 

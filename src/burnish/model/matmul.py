@@ -67,7 +67,7 @@ def prepack(weight: Tensor, bias: Tensor | None) -> PackedMatmul:
     if _can_use_onednn(weight):
         weight = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
     elif not isinstance(weight, nn.Parameter):
-        weight = weight.clone()  # A merged LoRA weight is overwritten by the next one.
+        weight = weight.clone()  # `with_lora_detached` reuses one buffer for all merged weights.
 
     def product(x: Tensor, out: Tensor | None = None) -> Tensor:
         y = linear(x, weight, bias)
@@ -81,10 +81,11 @@ def with_lora_detached(module: nn.Module) -> Iterator[Callable[[nn.Linear], Tens
     """Temporarily replace each LoRA linear layer with its base layer.
 
     Yields a function that returns a linear layer's weight with its adapter merged. The caller must
-    copy that weight, because the next call overwrites it, and run the layer with the copy. A new
-    tensor for each layer would leave holes in glibc's heap, of a third of the model's size.
+    copy that weight and run the layer with the copy, because all calls write to one buffer.
+    Allocating a tensor for each layer would fragment glibc's heap, wasting a third of the model's
+    size.
 
-    Use it only in float32. In bfloat16, rounding the sum would lose a small adapter.
+    Use this only in float32. In bfloat16, rounding the merged weight would lose a small adapter.
     """
     adapted: list[tuple[nn.Module, str, Any]] = [
         (parent, name, child)

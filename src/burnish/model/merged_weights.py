@@ -30,12 +30,14 @@ def write_merged_weights(
     folder: Path,
     source: SourceCheckpoint,
 ) -> None:
-    """Write the weight files of `exported`, which is `module` or a classifier with its layers.
+    """Write the float32 weight files of `exported` to `folder`, with any adapter merged in.
 
-    `weights` yields the values of the parameters of `module`, which itself needs to hold only its
-    adapter and buffers. An NF4 weight is dequantized, since that is what the adapter was trained
-    on. If storage has rounded a weight, the original is read from the model's files again. The
-    towers of `source` are added, and its prefix is put before the other weights' names.
+    `exported` is `module`, or a classifier that shares its layers. `weights` yields the parameters'
+    values, so `module` needs to hold only its adapter and buffers.
+
+    An NF4 weight is dequantized, since the adapter was trained on those values. A weight that
+    16-bit storage has rounded is read from the model's files again. The vision and audio towers of
+    `source` are added, and `source.prefix` is put before the other weights' names.
     """
     layers, adapters = find_frozen_layers(module), _find_adapters(module)
     scales = {layer.scales for layer in layers.values() if isinstance(layer, Nf4Linear)}

@@ -47,7 +47,7 @@ def mixers_of(layer: nn.Module) -> list[nn.Module]:
 
 
 def state_bytes(module: PreTrainedModel, dtype: torch.dtype) -> int:
-    """Return the size of one sequence's state in all mixers. It needs none of the weights."""
+    """Return the bytes of one sequence's state in all mixers, computed from their shapes alone."""
     total = 0
     mixer: Any
     for mixer in find_mixers(module):
@@ -61,7 +61,10 @@ def state_bytes(module: PreTrainedModel, dtype: torch.dtype) -> int:
 
 
 def chunk_tokens(module: PreTrainedModel) -> int:
-    """Return the multiple to which the mixers pad each segment, or 1 if none is recurrent."""
+    """Return the recurrent mixers' chunk size, or 1 if no mixer is recurrent.
+
+    The mixers pad each segment to a multiple of this many tokens.
+    """
     recurrent = (mixer for mixer in find_mixers(module) if hasattr(mixer, "A_log"))
     return max((getattr(mixer, "chunk_size", _DEFAULT_CHUNK) for mixer in recurrent), default=1)
 
@@ -112,9 +115,10 @@ class SegmentBatches:
     """Batches of segments of a packed row. Within a batch, all segments have one length."""
 
     def __init__(self, batches: Sequence[Sequence[Sequence[int]]], device: torch.device) -> None:
-        """Each segment is given as its tokens' indices in the row.
+        """Each of `batches` is a list of segments, and a segment lists token indices in the row.
 
-        Every token must occur. If a token occurs several times, `join` takes its first output.
+        Every token of the row must be in some segment. If a token is in several, `join` takes its
+        first output.
         """
         self._shapes = [(len(batch), len(batch[0])) for batch in batches]
         order = [row for batch in batches for segment in batch for row in segment]
@@ -144,10 +148,10 @@ class MixerLayout(ABC):
 
     @abstractmethod
     def run_batches(self, layer_index: int, calls: Sequence["MixerCall"]) -> None:
-        """Run a mixer's `calls`, one for each batch, from the right initial states."""
+        """Run a mixer's `calls`, one per batch, passing each the state before its segments."""
 
     def around_layers(self, within: hf_layers.Within | None) -> hf_layers.Within:
-        """Return the context `within`, extended so that a layer's mixers follow this layout."""
+        """Extend the per-layer context `within`, so that each layer's mixers run through `mix`."""
 
         @contextmanager
         def extended(layer: nn.Module) -> Iterator[None]:

@@ -194,7 +194,7 @@ class RouterStats:
     """Collects expert loads over one update, and applies the router losses and routing replay."""
 
     def __init__(self, routers: RoutingSpec, device: torch.device, token_weight: float) -> None:
-        """Each token counts as `token_weight`, which is 1 / the number of ranks that see it."""
+        """`token_weight` is 1 / the number of ranks that run each token, so it counts only once."""
         self.routers, self._device, self._token_weight = routers, device, token_weight
         self.sums = torch.zeros(routers.count, routers.experts + 3, device=device).double()
         """One row per router: each expert's token count, the load-balancing loss, the z-loss, and

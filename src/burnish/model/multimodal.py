@@ -28,7 +28,8 @@ class SourceCheckpoint(NamedTuple):
     config: Any = None
     """The multimodal config, if the model is only its text part."""
     prefix: str = ""
-    """What the checkpoint puts before the names that `save_pretrained` gives the weights."""
+    """The prefix that the checkpoint adds to the weight names that `save_pretrained` would
+    write."""
     read_towers: Callable[[], Iterator[tuple[str, Tensor]]] | None = None
     """Reads the tensors that the text model leaves out, if any, under the checkpoint's names."""
 
@@ -84,8 +85,9 @@ def source_of(module: PreTrainedModel) -> SourceCheckpoint:
 def decoder_prefixes(module: PreTrainedModel) -> tuple[str, str]:
     """Return the prefix of the decoder's weight names in memory, and the one that engines expect.
 
-    For Qwen3.5 these are `model.` and `model.language_model.`. They differ only for the text part
-    of a multimodal checkpoint, because an engine serves the whole checkpoint.
+    They differ if only the text model of a multimodal checkpoint was loaded, because an engine
+    serves the whole checkpoint. For Qwen3.5 they are `model.` and `model.language_model.`. For any
+    other kind of model, both are empty.
     """
     source = source_of(module)
     if source.config is None:

@@ -37,7 +37,8 @@ from burnish.types import Metrics
 LayerContext = Callable[[nn.Module, slice], AbstractContextManager[object]]
 """Returns the context to run a decoder layer in, given it and its slice of the packed tokens."""
 RowSampler = Callable[[Tensor, Tensor | None, int], tuple[Tensor, Tensor]]
-"""The signature of `sample_rows` in `inference/sampling.py`."""
+"""A function that samples a token from each row of logits, and returns the tokens and their
+log-probs. It has the signature of `sample_rows` in `inference/sampling.py`."""
 FusedDecoder = Callable[[Tensor, Any], Tensor]
 """Maps a pass's tokens and its `PagedLayout` to the head's input, [tokens, hidden]."""
 
@@ -67,7 +68,8 @@ class Kernels:
     sample_rows: RowSampler | None = None
     """Samples tokens from logits. If None, PyTorch does."""
     project_rows: matmul.RowProjection = matmul.project_rows
-    """Gathers rows of the activation cache, and projects them onto the vectors that verify them."""
+    """Gathers rows of the activation cache, and multiplies them by a few vectors. The cache uses
+    those products to verify the rows."""
     fuse_parts: Callable[[nn.Module], Forwards] | None = None
     """Builds differentiable fused replacements for the submodules of one decoder layer."""
     capture: Callable[[], Capture] | None = None
@@ -91,12 +93,16 @@ class PassHook:
         return network
 
     def before_sampling_pass(self, spans: Sequence[TokenSpan], logit_rows: Sequence[int]) -> None:
-        """Announce a forward pass of the sampler over `spans`, and the rows that get logits."""
+        """Called before the sampler runs `spans`. `logit_rows` are the rows that get logits."""
 
     def around_micro_batch(
         self, tree: PrefixTree, sources: Sequence[int]
     ) -> AbstractContextManager[HeadLookup | None]:
-        """Return the context for one micro-batch, whose tokens at `sources` get log-probs."""
+        """Return the context in which the learner runs the micro-batch `tree`.
+
+        `sources` are the rows whose hidden states go to the head. The context may yield a
+        `HeadLookup`, which then replaces the head's matmul.
+        """
         return nullcontext()
 
     def after_update(self) -> Metrics:
@@ -104,7 +110,10 @@ class PassHook:
         return {}
 
     def free_memory(self) -> str | None:
-        """Free memory after an OOM. Returns the equivalent config override, or None."""
+        """Free the hook's memory after an out-of-memory error.
+
+        Returns the config override that has the same effect, or None if nothing was freed.
+        """
         return None
 
 
@@ -128,7 +137,7 @@ class Network:
     image_encoder: ImageEncoder | None = None
     """None if this network cannot take images."""
     fused_decoder: FusedDecoder | None = None
-    """If set, the engine runs this instead of `run_packed`. Only `decoding` sets it."""
+    """If set, the engine calls it instead of `run_packed`. Only `Network.decoding` sets it."""
 
     @property
     def tier(self) -> Literal["shared", "plain"]:
@@ -178,7 +187,7 @@ class Network:
         # plain tier, where a model may cache a tensor that training needs later, or on a GPU, where
         # CUDA graphs save more.
         inference_only = self.has_paged_cache and self.float32_on_cpu
-        # A CUDA graph must not read a weight that autocast has cached, and frees on exit.
+        # Autocast frees its cached weights on exit, so a CUDA graph must not read them.
         autocast = self.autocast_context(cache=False)
         with torch.inference_mode() if inference_only else torch.no_grad(), autocast:
             yield
@@ -201,7 +210,7 @@ class Network:
                     copies = {} if weight_copies is None else weight_copies
                     cast = hf_weights.with_cast_weights(self.module, self.head, self.dtype, copies)
                     prepared = replace(self, head=stack.enter_context(cast))
-            yield replace(prepared, runs_on=self.device)  # Asking the module for it is slow.
+            yield replace(prepared, runs_on=self.device)  # Looking up the device is slow.
 
     @property
     def _prepacks(self) -> bool:
@@ -247,7 +256,7 @@ class Network:
     ) -> hf_layers.Within | None:
         """Return the context in which the learner runs a decoder layer, or None if it needs none.
 
-        That is `context` on the token slice `rows`, with the training kernels switched on.
+        The result enters `context(layer, rows)`, and switches on any fused training kernels.
         """
         fuse_parts = self.kernels.fuse_parts
         if not context and not fuse_parts:

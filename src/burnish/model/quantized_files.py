@@ -2,11 +2,11 @@
 
 - DeepSeek-V3 and Qwen have `X.weight` in FP8, and `X.weight_scale_inv` with a scale for each block.
 - DeepSeek-V4 calls that scale `X.scale`.
-- Its instruct releases' experts have `X.weight`, int8 [out, in/2], and `X.scale` [out, in/32].
+- DeepSeek-V4's instruct experts have `X.weight`, int8 [out, in/2], and `X.scale` [out, in/32].
 - gpt-oss's experts have `X_blocks` [experts, out, in/32, 16], and `X_scales` [experts, out, in/32].
 
 The last two are MXFP4: a byte holds two 4-bit floats, and 32 values share a power-of-two scale. The
-names of the weights stay the checkpoint's, and `from_pretrained` converts them to the model's.
+weights keep their names in the checkpoint, and `from_pretrained` converts those to the model's.
 """
 
 from collections.abc import Callable, Mapping
@@ -65,7 +65,7 @@ def dequantize_lazily(stored: Mapping[str, Any], settings: Any) -> dict[str, Any
 
 
 def check_engine_support(architecture: Any, lora: bool) -> None:
-    """Raise `UserError` if vLLM or SGLang could not be updated after it has loaded this model.
+    """Raise `UserError` if vLLM or SGLang could not receive trained weights for this model.
 
     With `lora`, the engine keeps its own weights, and is sent only the adapter.
     """
@@ -130,7 +130,7 @@ def _pair_fp8(
     dtype, shape = values.get_dtype(), values.get_shape()
     if not dtype.startswith(("F8_E4", "F8_E5", "I8")) and scale_name not in stored:
         return None
-    # Other parameters may be called `scale` too, so only a quantized weight looks for that name.
+    # Other parameters may be called `scale` too, so try that name only for a quantized weight.
     if scale_name not in stored and (short := name.removesuffix("weight") + "scale") in stored:
         scale_name = short
     if scale_name not in stored:

@@ -17,11 +17,16 @@ from burnish.model.kv_cache import TokenSpan
 from burnish.model.mixers import MixerCall, MixerLayout, MixerState, SegmentBatches
 
 NO_STATE = 0
-"""The slot that stands for the start of a sequence. Rows that only pad a batch write to it."""
+"""The reserved slot that means "no earlier state", as at the start of a sequence. A batch's padding
+rows write their states to it."""
 
 
 class StateRun(NamedTuple):
-    """A request's tokens [start, stop), with the slots of the states before and after them."""
+    """A range [start, stop) of a request's tokens, which a mixer runs in one call.
+
+    The mixer reads its initial state from the slot `source`, and writes its final state to
+    `target`.
+    """
 
     request_id: int
     start: int
@@ -66,9 +71,9 @@ class StateCache:
 
 
 class _Transfer(NamedTuple):
-    """The slots from which a batch reads its initial states, and to which it writes its last.
+    """The slots from which a batch reads its initial states, and to which it writes final ones.
 
-    `sources` is None if the batch starts its sequences.
+    `sources` is None if the batch's segments are at the start of their sequences.
     """
 
     sources: Tensor | None

@@ -23,12 +23,12 @@ _MIN_TOKENS = 2
 """The length to which shorter runs are padded. On a single token, a mixer would take its decoding
 path, which has no gradient."""
 _MAX_PADDING = 0.25
-"""The most padding in a batch of leaves, as a fraction of their tokens. A leaf counts as at least
-64 tokens."""
+"""The maximum padding in a batch of the tree's leaf runs, as a fraction of their tokens. A run that
+is shorter than 64 tokens counts as 64."""
 
 
 class _Run(NamedTuple):
-    """Tokens that a mixer runs in one go: their indices in the row, and the run before them."""
+    """Consecutive tokens of a sequence that a mixer processes in one call, as row indices."""
 
     rows: list[int]
     parent: int | None
