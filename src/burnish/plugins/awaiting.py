@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 _POLL_SECONDS = 0.1
-"""The shortest wait before a `Clock`, which may be paused, is checked again."""
+"""The minimum interval between checks of a `Clock`. A paused clock must be checked repeatedly."""
 
 _thread = threading.local()
 _loop_lock = threading.Lock()
@@ -59,9 +59,10 @@ def users_event_loop() -> asyncio.AbstractEventLoop:
 
 
 async def wait_for_any(futures: Collection[Future[Any]], seconds: float | None = None) -> None:
-    """Wait until one of `futures` is done, or for `seconds`. It raises none of their errors.
+    """Wait until one of `futures` is done, or for `seconds`. Their errors are not raised.
 
-    `asyncio.wrap_future` would raise a user's `SystemExit` inside the event loop, and stop it.
+    This avoids `asyncio.wrap_future`, which would raise a user's `SystemExit` inside the event
+    loop, and so stop the loop.
     """
     loop, done = asyncio.get_running_loop(), asyncio.Event()
     for future in futures:
@@ -74,7 +75,8 @@ async def wait_for_any(futures: Collection[Future[Any]], seconds: float | None =
 def run_concurrently(calls: Sequence[Callable[[], T]]) -> list[T]:
     """Run each call in a thread of its own, and return their results in order.
 
-    The current thread's timeout counts the time in which any of them is running.
+    The calling thread's timeout keeps counting while at least one call is running and has not
+    paused its timeout.
     """
     if len(calls) == 1:
         return [calls[0]()]

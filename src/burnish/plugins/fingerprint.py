@@ -190,8 +190,8 @@ class _Walker:
     def _globals(self, namespace: dict[str, Any], names: set[str], everything: bool) -> list[str]:
         """Describe the globals in `names`.
 
-        With `everything`, the code looks names up at run time, so it may use any function, and any
-        public number or string.
+        Set `everything` if the code calls `globals()`, and so may use any name. All functions, and
+        all public numbers and strings, are then described too.
         """
 
         def is_used(name: str, value: Any) -> bool:
@@ -199,7 +199,7 @@ class _Walker:
             return name in names or (everything and (constant or type(value) is FunctionType))
 
         used = {name: x for name, x in list(namespace.items()) if is_used(name, x)}
-        # A global such as a timestamp is described by its expression, and by what that reads.
+        # For a global such as a timestamp, hash its expression and the variables in it.
         expressions = find_per_process_globals(namespace) if used else {}
         for name, expression in reversed(expressions.items()):
             if name in used:
@@ -292,7 +292,7 @@ class _Walker:
         parts = []
         for name, value in sorted(values.items(), key=lambda item: str(item[0])):
             parts.append(f"{name}={(text := self._item(name, value))}")
-            # Functions are skipped, or a changed variable would also be blamed on all its users.
+            # Skip functions, or every function that reads a changed variable would be reported too.
             if not issubclass(type(value), FunctionType | ModuleType | type):
                 self._by_name[str(name)].add(text)
         return parts
@@ -390,7 +390,10 @@ def _imported_sources(name: str, package: str | None, members: tuple[str, ...]) 
 
 
 def _own_specs(name: str, package: str | None, members: tuple[str, ...]) -> Iterator[ModuleSpec]:
-    """Yield the specs of a user's module, its parent packages and submodules among `members`."""
+    """Yield the import specs of a user's module `name` and of its parent packages.
+
+    Any of the imported `members` that is a submodule is included too.
+    """
     try:
         top, *rest = importlib.util.resolve_name(name, package).split(".")
         spec = importlib.util.find_spec(top)

@@ -19,11 +19,17 @@ _PER_PROCESS_CALL = re.compile(
     r"|(tempfile\.)?mkdtemp|(uuid\.)?uuid[14]|(os\.)?getpid"
 )
 _SIMPLE_TYPES = (str, int, float, PurePath, datetime, UUID)
-"""A container or an object may be changed after its assignment, so its value is always hashed."""
+"""The types of globals that may be fingerprinted by their expression instead of their value.
+
+Containers and other objects may be modified after assignment, so their values are always hashed.
+"""
 
 
 def find_per_process_globals(namespace: Mapping[str, Any]) -> dict[str, ast.expr]:
-    """Map each such global in a module's `namespace` to its expression. Empty without a file."""
+    """Map each global whose value differs between processes to the expression that computes it.
+
+    `namespace` holds a module's globals. The result is empty if the module has no source file.
+    """
     try:
         found = _find_assignments(Path(namespace["__file__"]).read_bytes())
     except (KeyError, TypeError, OSError, SyntaxError, ValueError):
@@ -38,7 +44,11 @@ def names_in(expression: ast.expr) -> set[str]:
 
 @lru_cache(maxsize=256)
 def _find_assignments(source: bytes) -> dict[str, ast.expr]:
-    """Find the globals that are assigned once, from a per-process call or from another of them."""
+    """Find the globals in `source` whose values differ between processes, with their expressions.
+
+    Such a global is assigned only once. Its expression has a call such as `time.time()`, or reads
+    another such global.
+    """
     tree = ast.parse(source)
     names = (node for node in ast.walk(tree) if isinstance(node, ast.Name))
     stores = Counter(name.id for name in names if isinstance(name.ctx, ast.Store))

@@ -21,8 +21,10 @@ _Description = TypeVar("_Description", bound=Hashable)
 
 _registry_lock = threading.Lock()
 _before_runs: dict[Any, Any] = {}
-"""Maps a function's name or fingerprint after a run to its value before that run. The two differ if
-the run changed the function's state."""
+"""Maps the name or fingerprint that a function has after a run to the one that it had before.
+
+They differ if the run changed the function's state, such as a counter.
+"""
 
 
 def name_object(function: Plugin) -> str:
@@ -74,7 +76,11 @@ def unwrap_callable(function: Any) -> Any:
 
 
 def serialize_function(function: Any) -> bytes:
-    """Pickle `function` for a worker. A user's code goes by value, with its current globals."""
+    """Pickle `function` for a worker.
+
+    A user's function is pickled by value, with its code and current globals, and not by import
+    path.
+    """
     module = sys.modules.get(unwrap_callable(function).__module__)
     file = getattr(module, "__file__", None)
     by_value = file and not any(map(file.startswith, {sys.prefix, sys.base_prefix} - {"/", "/usr"}))

@@ -144,9 +144,10 @@ def read_manifest(file: Path) -> FileManifest | None:
 
 
 def parse_manifest(data: bytes, origin: str, present: Collection[str]) -> FileManifest | None:
-    """Parse the manifest of a folder that contains the files `present`. None if it is damaged.
+    """Parse a folder's manifest, or return None if it is damaged. `present` lists the files.
 
-    A newer format counts as damage, since a newer Burnish would have upgraded `run.json` first.
+    A manifest in a newer format counts as damaged. If a newer Burnish had written it, the run's
+    `run.json` would have that format too, and would already have been rejected.
     """
     try:
         return FileManifest(**migrations.upgrade_manifest(parse_stamped(data, origin), present))

@@ -27,7 +27,7 @@ class UserCode(NamedTuple):
 
     by_name: Mapping[str, Plugin]
     training_only: frozenset[str]
-    """The names of the algorithm components and hooks that have no part in grading as well."""
+    """The names of the algorithm components and hooks that are not also used in grading."""
 
 
 class CodeChange(BaseModel):
@@ -44,10 +44,13 @@ class CodeChange(BaseModel):
     """
     affects_scores: bool
     was_evaluated: bool
-    """Whether earlier code evaluated `step`. If not, the new code may have done so."""
+    """Whether the old code evaluated `step`. If False, any evaluation of it used the new code."""
     old_version: str = ""
     new_version: str = ""
-    """Digests of all the code that grades, before and after the change. Empty if unknown."""
+    """A digest of the grading code and its settings after the change.
+
+    `old_version` is that digest before the change. Either is empty if it is unknown.
+    """
 
     def describe(self) -> str:
         """Say which code changed, and when."""
@@ -64,11 +67,13 @@ def update_code_changes(
     step: int,
     is_evaluated: bool,
 ) -> list[CodeChange]:
-    """Return a run's code changes once it resumes after `step`, which may have been evaluated.
+    """Return the run's updated list of code changes, for a resume after `step`.
 
-    Since `stored`, the functions that `edited` names have changed, and the settings in `replaced`
-    name other code. The steps after `step` are trained again, so a change that was recorded at one
-    of them moves to `step`. It is dropped if the user has restored the earlier code.
+    `edited` names the functions that have changed since `stored`, and `replaced` has the settings
+    that now name other code. `is_evaluated` says whether `step` already has an evaluation.
+
+    The steps after `step` are trained again, so a change that was recorded at one of them moves to
+    `step`. That change is dropped if the user has restored the earlier code.
     """
     kept = [change for change in stored.code_changes if change.step < step]
     moved = stored.code_changes[len(kept) :]
@@ -108,7 +113,7 @@ def update_code_changes(
 
 
 def number_versions(changes: Sequence[CodeChange]) -> list[int]:
-    """Number the grading code that a run had at first, and after each of its `changes`.
+    """Return the version numbers of the grading code: at the start, and after each change.
 
     A change that restores an earlier version gets that version's number.
     """
@@ -117,7 +122,7 @@ def number_versions(changes: Sequence[CodeChange]) -> list[int]:
 
 
 def _is_current(name: str, digest: str, current: "Identity", code: UserCode) -> bool:
-    """Whether the function or setting `name` still has, or has again, this `digest`."""
+    """Whether the current code or value of the function or setting `name` has this `digest`."""
     if name in (settings := flatten(current.settings)):
         return digest == digest_json(settings[name])
     is_same = digest == current.code_fingerprints.get(name)

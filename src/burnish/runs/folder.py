@@ -260,9 +260,10 @@ class RunFolder:
     ) -> Identity | None:
         """Check for changed data, models and code. Returns the `run.json` to write now, if any.
 
-        Changed code is recorded only after it has trained a checkpoint. Otherwise, a run that is
-        restarted with more steps and stops at once would attribute the old weights to the new code.
-        The step of the change is recorded at once, for a report on the live run.
+        The new code's fingerprints are written only after that code has trained a checkpoint.
+        Otherwise, a run that is restarted with more steps and stops at once would attribute the old
+        weights to the new code. The step at which the code changed is written at once, so that a
+        report on the live run shows it.
         """
         identity.check_inputs(self.path, stored, current)
         changed = identity.check_code(self.path, stored, current, code.by_name, self._is_finished)
@@ -274,7 +275,7 @@ class RunFolder:
         )
         changes = {"code_changes": self.history.code_changes}
         current = current.model_copy(update=changes)
-        # Changed settings name the replacement code, so they too are recorded only later.
+        # Settings that name new code are, like its fingerprints, written only after a checkpoint.
         if settings:
             identity.write_identity(self.path, stored.model_copy(update=changes))
             self._unrecorded = current
@@ -343,7 +344,7 @@ def identity_to_resume(config: Config) -> Identity | None:
 
 @contextmanager
 def open_folder(config: Config) -> Iterator[RunFolder]:
-    """Create or open the run folder, lock it against other processes, and record how it ends.
+    """Create or open the run folder, and lock it. On exit, record how the run ended.
 
     The operating system holds the lock, so a killed process does not leave a stale one.
     """
@@ -364,7 +365,10 @@ def open_folder(config: Config) -> Iterator[RunFolder]:
 
 
 def _trained_identity(path: Path) -> Identity | None:
-    """Read a folder's `run.json`. None if no step has finished, as any setting may then change."""
+    """Read a folder's `run.json`, or return None if the run has not trained a step yet.
+
+    A run that has not trained may be restarted with any settings.
+    """
     if not (path / RUN_STAMP).is_file():
         return None
     stored = identity.read_identity(path)

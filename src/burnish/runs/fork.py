@@ -30,7 +30,7 @@ class Parent(NamedTuple):
     identity: Identity
     config: Config
     changes: list[Change]
-    """How the fork's settings differ, in the keys that a resume could not change."""
+    """The fork's changes to its parent's settings, in the keys that a resume may not change."""
     records: list[Metrics]
     """The metrics that the fork starts with."""
 

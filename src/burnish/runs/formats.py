@@ -9,7 +9,10 @@ from typing import Any
 from burnish.errors import UserError, first_line
 
 FORMAT = 2
-"""The format of run folders and checkpoints. A new version needs migrations from all others."""
+"""The format version of run folders and checkpoints.
+
+Raising it requires a migration from every earlier version.
+"""
 METRICS = "metrics.jsonl"
 STATUS = "run_status.json"
 STOPPED = "stopped"

@@ -31,7 +31,10 @@ class History:
 
     @property
     def own_records(self) -> list[Metrics]:
-        """The records from `first_step` on. A parent's scores may come from another reward."""
+        """The records from `first_step` on.
+
+        This leaves out a fork's inherited records, whose scores may come from another reward.
+        """
         return [record for record in self.records if record["step"] >= self.first_step]
 
     @property
@@ -41,10 +44,11 @@ class History:
 
     @property
     def comparable_records(self) -> list[Metrics]:
-        """The records that the run's latest code graded, whose scores can be compared.
+        """The records whose scores can be compared, because the run's latest code graded them.
 
-        The code may change between a step's training and its evaluation. That step keeps only the
-        metrics of the part that the latest code graded. `first_step` has only its evaluation.
+        If the code changed between a step's training and its evaluation, the record keeps only the
+        training metrics or only the `val/` metrics, whichever the latest code graded. The record of
+        `first_step` keeps only its `val/` metrics.
         """
         changes = self.grading_changes
         start = changes[-1].step if changes else self.first_step
@@ -89,7 +93,8 @@ class History:
     def best_steps_by_code(self, count: int) -> list[int]:
         """Return the `count` best steps for each version of the grading code that the run has had.
 
-        One version's scores say nothing about another's, so all of these checkpoints are kept.
+        Scores from different versions cannot be compared, so each version's best checkpoints are
+        kept.
         """
         by_version = defaultdict[int, list[Metrics]](list)
         for record, _, evaluated_by in self._with_versions():

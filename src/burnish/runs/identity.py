@@ -78,7 +78,7 @@ class Fork(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     parent: str
-    """The parent's folder at that time. A resume does not need it."""
+    """The parent run's folder when the fork was made. Resuming the fork does not need it."""
     step: int
     data_position: dict[str, Any]
     """The fields of the `DataPosition` from which the fork reads its tasks."""
@@ -93,7 +93,10 @@ class Identity(BaseModel):
     secret_digests: dict[str, str]
     """Salted digests of the settings that hold suspected secrets."""
     inputs: dict[str, str]
-    """Fingerprints of the data and models, by config key, or as in `model.name/tokenizer`."""
+    """Fingerprints of the data and models, by config key.
+
+    A part of a model has a longer key, such as `model.name/tokenizer`.
+    """
     code_fingerprints: dict[str, str]
     """Fingerprints of the rewards, environment, tools and parts of the algorithm, by name."""
     value_digests: dict[str, dict[str, str]]
@@ -171,10 +174,11 @@ class Change(NamedTuple):
 
 
 def secret_digests(config: Config) -> dict[str, str]:
-    """Return a salted digest of each setting in which redaction hides more than a credential.
+    """Return a salted digest of each setting whose change would be hidden by redaction.
 
-    A run stores them so that `find_forbidden_changes` notices a change of a suspected secret, or of
-    the host in a `${DATABASE_URL}`.
+    Redaction also hides values that only look like secrets, and the host in a `${DATABASE_URL}`. A
+    run stores these digests so that `find_forbidden_changes` notices a change of such a value. A
+    credential alone gets no digest, because it may change.
     """
     shown = _comparable(fill_placeholders(config_tree(config), {}))
     actual = _comparable(unredacted_tree(config))
@@ -202,7 +206,8 @@ def find_forbidden_changes(
         return bool(value == filled[key])
 
     current = _comparable(unredacted_tree(config))
-    # A source's `encoding` may change. Stored digests cover it, so compare with the stored one.
+    # A source's `encoding` may change, but the stored digests include it. So put the stored
+    # encoding in place of the current one before comparing.
     for key in SOURCE_KEYS:
         for source, stored_source in zip(current[key], shown[key], strict=False):
             source.pop("encoding", None)
@@ -245,10 +250,10 @@ def check_config(folder: Path | str, stored: Identity, config: Config) -> None:
 
 
 def blocks_fork(change: Change, config: Config) -> bool:
-    """Whether a checkpoint from before `change` does not fit a run with `config`."""
+    """Whether `change` makes the parent's checkpoint incompatible with the fork's `config`."""
     if change.key == "algorithm.name":
         return "reward_model" in (change.before, change.after)
-    has_bases = config.codec.low_rank  # The checkpoint holds its basis matrices.
+    has_bases = config.codec.low_rank  # The checkpoint holds such a codec's basis matrices.
     return is_under(change.key, _CHECKPOINT_KEYS + (" codec" if has_bases else ""))
 
 

@@ -53,15 +53,18 @@ def upgrade_manifest(fields: dict[str, Any], present: Iterable[str]) -> dict[str
 
 
 def lists_every_file(checksums: Mapping[str, str | None]) -> bool:
-    """Whether a manifest is complete. For format 1, `upgrade_manifest` only guesses the files."""
+    """Whether a manifest's `checksums` reliably list all the files of its checkpoint.
+
+    This is False for format 1, which has no checksums. `upgrade_manifest` only guesses its files.
+    """
     return all(checksums.values())
 
 
 def has_same_weights(model: Path, fresh_export: Path) -> bool:
-    """Whether a `model/` that has no manifest holds the weights in `fresh_export`.
+    """Whether a `model/` that has no manifest holds the same weights as `fresh_export`.
 
-    Format 1 left the earlier `model/` in place until an extended run had exported a new one. The
-    stored steps cannot tell the two apart, since that export may have failed.
+    In format 1, a run that was extended with more steps kept its old `model/` until it had exported
+    a new one. That export may have failed, so only the weights show whether `model/` is up to date.
     """
     import numpy
     from safetensors import SafetensorError, safe_open
@@ -103,7 +106,7 @@ def row_migration(split_version: int, algorithm: AlgorithmConfig) -> "_OldRowRea
 
 
 class _OldRowReading(NamedTuple):
-    """The `RowMigration` for versions 1 and 2 of the split."""
+    """Reads data rows as versions 1 and 2 of the data split did. It is a `RowMigration`."""
 
     removes_overlap: bool
     algorithm: AlgorithmConfig

@@ -114,7 +114,10 @@ class Mirror:
             self._download_files(folder, names, target)
 
     def pull_loaded_model(self, target: Path) -> None:
-        """Download the folder `target` of `loaded-models/` atomically, if the mirror has it."""
+        """Download a saved model to its path `target` in `loaded-models/`, if the mirror has it.
+
+        The download is atomic.
+        """
         folder = name_loaded_model(target)
         with self._wrap_errors("read", UserError):
             names = self._list_files(folder)
@@ -169,7 +172,7 @@ class Mirror:
         with self._wrap_errors("write to"):
             self._upload(RUN_STAMP)
             self._upload(METRICS)
-            # A run that a callback stops after a save is evaluated after that step's upload.
+            # If a callback stopped the run, its last evaluation may follow the checkpoint's upload.
             if (self._run_dir / (table := f"{EVALS}/{step_name(self.latest)}.parquet")).exists():
                 self._upload(table)
             local = checkpoints.read_manifest(self._run_dir / MODEL / MODEL_MANIFEST)
@@ -225,8 +228,8 @@ class Mirror:
     def _prune(self, keep: Collection[int]) -> None:
         """Delete old checkpoints, except the steps in `keep`. Files that a user added stay.
 
-        An interrupted upload has no manifest, so the names of the newest checkpoint's files decide
-        which of its files to delete.
+        A checkpoint's manifest lists the files to delete. An interrupted upload has no manifest, so
+        the file names of the newest local checkpoint are used instead.
         """
         newest = list_files(self._run_dir / _checkpoint_dir(self.latest))
         names = {file.partition("/")[0] for file in self._list_files(CHECKPOINTS)}
@@ -319,7 +322,10 @@ class Mirror:
 
 
 def find_loaded_models(model: ModelConfig) -> list[Path]:
-    """Return the paths in `model` that are our copies of in-memory models, in `loaded-models/`."""
+    """Return the model, tokenizer and adapter paths in `model` that are under `loaded-models/`.
+
+    That folder holds Burnish's saved copies of the models that were passed as Python objects.
+    """
     paths = map(Path, filter(None, (model.name, model.tokenizer, model.lora.adapter)))
     return [path for path in paths if path.parent.parent.name == LOADED_MODELS]
 

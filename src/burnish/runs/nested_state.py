@@ -11,9 +11,9 @@ _SEQUENCES = {"list": list, "tuple": tuple}
 
 
 def split_state(state: Any, array_type: type[Array], prefix: str) -> tuple[Any, dict[str, Array]]:
-    """Return `state` as a JSON value, and the arrays in it by names that start with `prefix`.
+    """Split `state` into a JSON value and a dict of its arrays, named `prefix` plus a number.
 
-    Unlike plain JSON, this keeps tuples, and keys that are not text. It raises `TypeError` for a
+    Unlike plain JSON, the encoding preserves tuples and non-string keys. Raises `TypeError` for a
     value that `join_state` could not rebuild.
     """
     arrays: dict[str, Array] = {}

@@ -106,7 +106,10 @@ def keep_edited_config(run: Path) -> None:
 
 
 def set_model_aside(run: Path) -> None:
-    """Rename `model/`. It may be the only copy of those weights, and may hold a user's files."""
+    """Rename an outdated `model/`, to make room for a new export.
+
+    It is not deleted, since it may be the only copy of those weights, and may hold a user's files.
+    """
     if os.path.lexists(run / MODEL):
         manifest = read_manifest(run / MODEL / MODEL_MANIFEST)
         name = formats.earlier_model_name(manifest.step if manifest else None)
@@ -117,8 +120,9 @@ def set_model_aside(run: Path) -> None:
 def drop_later_tables(run: Path, kept: int, recorded: int) -> None:
     """Delete the rollout and evaluation tables after step `kept`, since those steps are redone.
 
-    A step writes its tables before its metrics, so the run's own tables reach at most one step past
-    `recorded`, the last step with metrics. A later table is someone else's, and is only renamed.
+    `recorded` is the last step with metrics. A step writes its tables before its metrics, so the
+    run's own tables reach at most step `recorded + 1`. This run did not write any later table, so
+    such a table is renamed and not deleted.
     """
     for name in (ROLLOUTS, EVALS):
         for step, file in formats.list_by_step(run / name, ".parquet").items():
@@ -141,7 +145,8 @@ def clean_leftovers(run: Path) -> None:
 def _fetch(run: Path, mirror: Mirror, step: int, with_history: bool) -> None:
     """Download a checkpoint from the mirror, and verify it.
 
-    The checkpoint gets its final name last, so a run never has a checkpoint without its metrics.
+    With `with_history`, the run's settings, metrics and tables are downloaded too. The checkpoint
+    is renamed into place last, so that a run never has a checkpoint without its metrics.
     """
     target = run / CHECKPOINTS / step_name(step)
     log.info("Fetching step %d from %s.", step, mirror.url)

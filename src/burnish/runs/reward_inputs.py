@@ -46,9 +46,10 @@ def _is_json(value: Any) -> bool:
 
 
 def read_group(rows: list[Mapping[str, Any]], origin: str) -> list[RewardInput]:
-    """Rebuild the reward input of each episode from a group's rows, which start at `origin`.
+    """Rebuild each episode's `RewardInput` from one group's rows of a rollout table.
 
-    An episode that no reward saw, as after a crash, gets the finish `error`.
+    `origin` is the location of the first row, for messages. An episode that was never graded, as
+    after a crash, gets the finish reason `error`.
     """
     try:
         fields = json.loads(rows[0]["task"])

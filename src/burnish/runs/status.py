@@ -40,9 +40,10 @@ def record_start(run: Path) -> None:
 
 @contextmanager
 def recording_end(run: Path) -> Iterator[None]:
-    """Record how the `with` block ends. The caller must hold the folder's lock.
+    """Write the run's final status when the `with` block ends. The caller must hold the lock.
 
-    A start that fails before `record_start` has not changed the run, so the earlier record stays.
+    If the block fails before it calls `record_start`, the run has not changed, so its earlier
+    status is kept.
     """
     before, ending = _read(run), RunStatus(state="finished")
     try:

@@ -94,9 +94,10 @@ def read_table(file: Path) -> list[dict[str, Any]]:
 
 
 def _token_columns(trajectory: Trajectory, secrets: Collection[str]) -> dict[str, Any]:
-    """Build the per-token columns. A token that was not sampled has mask and log-prob 0.
+    """Build the per-token columns. For a token that was not sampled, mask and log-prob are 0.
 
-    The ids of a text that quotes one of the `secrets` are null, since they would decode to it.
+    If a prompt or a response contains one of the `secrets`, its token ids are stored as null, since
+    decoding them would reveal the secret.
     """
 
     def stored(ids: TokenIds, text: str) -> Sequence[int | None]:
@@ -117,6 +118,9 @@ def _token_columns(trajectory: Trajectory, secrets: Collection[str]) -> dict[str
 
 
 def _graded_response(episode: Episode) -> str | None:
-    """Return the text that the rewards graded. Parquet cannot hold an agent's lone surrogates."""
+    """Return the text that the rewards graded, or None if they saw none.
+
+    An agent's text may contain lone surrogates, which are replaced since Parquet cannot store them.
+    """
     item = episode.reward_input
     return item.response.encode(errors="replace").decode() if item else None

@@ -23,5 +23,8 @@ def write_thumbnails(folder: Path, images: Iterable[Image]) -> None:
 
 
 def find_new_thumbnails(names: Iterable[str], present: Iterable[str]) -> list[str]:
-    """Return the `names` that are not `present`. A user's own files in the folder are left out."""
+    """Return the thumbnail file names in `names` that are not in `present`.
+
+    Other names are left out, because they are the user's own files.
+    """
     return sorted(filter(_NAME.fullmatch, {*names} - {*present}))

@@ -17,13 +17,13 @@ from burnish.telemetry.numbers import format_distinctly
 from burnish.types import Metrics
 
 _MIN_STEPS = 3
-"""A symptom is reported only after this many consecutive steps."""
+"""How many consecutive steps must show a symptom before it is reported."""
 MAX_PROB_ERROR = 1.05
 """The highest acceptable value of the metric `mismatch/prob_error`."""
 _MIN_GROUPS = 12
 _TREND_STEPS = 20
 _MERGE_WINDOW_STEPS = 50
-"""A symptom that returns within this many steps counts as the same finding."""
+"""The longest gap, in steps, after which a recurring symptom still counts as the same finding."""
 _DEFAULT_STDERR = 0.035
 """The standard error assumed if a run recorded none: that of 200 tasks at 50% accuracy."""
 _LOSS_TOLERANCE, _MIN_LOSS_CHANGE = 0.02, 0.002
@@ -62,9 +62,11 @@ class DiagnosisTracker:
         reward_range: tuple[float, float] | None = None,
         earlier: Sequence[Metrics] = (),
     ) -> None:
-        """`reward_range` has the rewards of a wrong and of a correct response, if they are known.
+        """Create a tracker with no findings.
 
-        `earlier` has the steps before a change of the reward. Only their entropy still counts.
+        `reward_range` is (a wrong response's reward, a correct response's reward), if known.
+        `earlier` holds the metrics from before a change of the reward, and is used only to find the
+        peak entropy.
         """
         self.findings: list[Finding] = []
         peak = max([0.0, *(record.get("entropy", 0.0) for record in earlier)])
@@ -211,7 +213,10 @@ def _truncation(history: _RunHistory) -> Symptom | None:
 
 
 def _ungraded_fractions(history: _RunHistory) -> list[float]:
-    """Return each recent step's fraction of responses with no reward, if all are over half."""
+    """Return the fraction of responses that got no reward, for each recent step.
+
+    Returns an empty list unless every one of those fractions is over 0.5.
+    """
     rollout, failed = history.config.rollout, history.recent("reward/failed")
     group_size = rollout.screening_samples or rollout.samples_per_prompt
     each_round = rollout.prompts_per_step * group_size
@@ -264,9 +269,10 @@ def _entropy_collapse(history: _RunHistory) -> Symptom | None:
 
 
 def _accepts_kl_coef(config: Config) -> bool:
-    """Return whether a KL penalty is sure to be valid in this RL run.
+    """Return whether the config is sure to accept a KL penalty, so that a remedy may suggest one.
 
-    A KL in the reward is rejected if the estimator takes no `rewards`, as a user's own may not.
+    A KL penalty in the reward is rejected if the advantage estimator has no `rewards` argument. A
+    user's own estimator may lack that argument.
     """
     estimator = config.algorithm.estimator
     return config.algorithm.kl_in == "loss" or not (
@@ -389,7 +395,8 @@ def is_clearly_higher_loss(loss: float, other: float) -> bool:
 def is_overfitting(records: Sequence[Metrics], evaluation: Metrics) -> bool:
     """Return whether overfitting explains a rise in the validation loss of `evaluation`.
 
-    It does if the tasks are held out, and the training loss has fallen and is below that loss.
+    That requires held-out validation tasks, and a training loss that has fallen and is now below
+    the validation loss.
     """
     losses = [record["loss"] for record in records if math.isfinite(record.get("loss", math.nan))]
     if not losses or evaluation.get("val/trained_on"):

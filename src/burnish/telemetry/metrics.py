@@ -19,8 +19,9 @@ def training_metrics(
     """Summarize a step's rollouts. With `by_source`, add each data source's mean reward.
 
     With screening, a group's size depends on its rewards, so a mean over all episodes would be
-    biased. Only the screening samples are then summarized, but all tokens are counted. Unless
-    the run `is_graded`, an episode without a reward is not a failure.
+    biased. The means then cover only each group's first `screening_samples` episodes, but
+    `tokens/generated` counts all episodes. If `is_graded` is False, episodes without a reward are
+    not counted as failures.
     """
     episodes = [episode for group in sampled for episode in group.episodes]
     groups = [replace(group, episodes=group.episodes[:screening_samples]) for group in sampled]

@@ -48,7 +48,7 @@ class _RunInfo(NamedTuple):
     settings: Mapping[str, Any]
     """The config by dotted key, with secrets removed."""
     finished: threading.Event
-    """It is set when training has ended without an error or a signal."""
+    """An event that is set when training has ended without an error or a signal."""
 
 
 @contextmanager

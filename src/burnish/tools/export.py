@@ -21,10 +21,11 @@ if TYPE_CHECKING:
 def export(
     source: Path, target: Path | None, as_adapter: bool, base: str | None, best: bool = False
 ) -> tuple[Path, Path]:
-    """Export a checkpoint to `target`, by default in its run. Returns (checkpoint, target).
+    """Export a checkpoint to `target`, and return the checkpoint's path and the target's path.
 
-    `source` is a checkpoint, or a run folder, which means its `best` or else its newest intact
-    checkpoint. `base` is the new location of the run's initial model, if that has moved.
+    `source` is a checkpoint or a run folder. From a run, this exports the newest intact checkpoint,
+    or with `best` the one with the best validation score. `target` defaults to a folder inside the
+    run. `base` is the new location of the run's initial model, if that has moved.
     """
     source = source.expanduser().absolute()
     run, step = find_checkpoint(_find_best(source) if best else source)

@@ -35,9 +35,9 @@ def find_run(name: str) -> Path | None:
 def find_split_version(config: Config, *keys: str) -> int:
     """Return the version of the train/validation split rules to apply to the data of `config`.
 
-    If the model comes from a run, and the `keys` of the `data` section have that run's values, this
-    is the run's version. A run from an earlier Burnish held out different tasks than a new run
-    would.
+    This is the current version, unless `config.model` comes from a run and each of the `keys` in
+    `config.data` has the same value as in that run. Then it is the run's version, because an
+    earlier Burnish held out different tasks than a new run would.
     """
     run = find_run(str(config.model.name))
     if run and all(getattr(read_config(run).data, x) == getattr(config.data, x) for x in keys):
@@ -47,11 +47,11 @@ def find_split_version(config: Config, *keys: str) -> int:
 
 @contextmanager
 def open_saved_models(config: Config, models: Mapping[str, ModelConfig]) -> Iterator[list[Config]]:
-    """Yield one copy of `config` for each of `models`, named so that `transformers` can load it.
+    """Yield a copy of `config` for each of `models`, with a `model.name` that can be loaded.
 
-    The path of a run or a checkpoint is resolved to a model folder, which may be temporary. Errors
-    call each model by its key in `models`. Within the block, chat templates see the date of the run
-    that `config.model` comes from.
+    The path of a run or a checkpoint is resolved to a model folder, which may be temporary. Error
+    messages refer to each model by its key in `models`. Within the block, chat templates see the
+    date of the run that `config.model` comes from.
     """
     from burnish.model.loading import load_tokenizer
 

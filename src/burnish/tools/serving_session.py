@@ -25,8 +25,11 @@ _MIN_TEMPERATURE = 1e-4
 """A temperature below this means greedy decoding, since dividing the logits by it may overflow."""
 _CACHED_CONVERSATIONS = 16
 _STREAM_SECONDS, _SECONDS_PER_STREAM = 0.05, 0.005
-"""The minimum interval between a stream's updates, and the interval for each open stream. The
-interval grows with the number of streams, because each update parses the whole reply."""
+"""These set the seconds between a stream's updates.
+
+The interval is `_SECONDS_PER_STREAM` times the number of open streams, and at least
+`_STREAM_SECONDS`. It grows with the number of streams because each update parses the whole reply.
+"""
 _HELD_CHARACTERS = 16
 """The number of characters at the end of an unfinished reply that are not streamed yet, because
 they may be the start of a marker such as `</think>`."""
@@ -51,7 +54,7 @@ class ServingSession:
             Request(prompt, sampling, (seed, n), room, concurrent_episodes=_CACHED_CONVERSATIONS)
             for n in range(request.n)
         ]
-        # Text cannot be told from a tool call until the reply has ended.
+        # With tools, do not stream: only a finished reply can be split into text and tool calls.
         report = request.on_progress if request.n == 1 and not request.tools else None
         async with asyncio.TaskGroup() as group:
             replies = [group.create_task(self.sampler.generate(x)) for x in requests]

@@ -37,7 +37,7 @@ _MAX_CHARACTERS = 1500
 
 
 def format_tasks_as_jsonl(config: Config) -> Iterator[str]:
-    """Yield every task as a JSON line, with none held out.
+    """Yield every task of `data.train` as a JSON line. No validation tasks are split off.
 
     If the config names a model, overlong prompts are dropped or truncated as in training.
     """

@@ -86,7 +86,10 @@ class _ResponseFile:
         is_rollout_table = _SAVED_COLUMNS.issubset(source.row_format.columns.names)
         chosen = (response_key, config.prompt_key, config.answer_key, config.prompt_template)
         self._is_saved = is_rollout_table and not any(chosen)
-        """Whether to use the rewards' saved inputs, and not the columns that the user chose."""
+        """Whether to grade the reward inputs that a rollout table saved.
+
+        This is False for any other file, and if the user has chosen columns or a prompt template.
+        """
 
     def __iter__(self) -> Iterator[RewardInput]:
         for rows in self._groups():

@@ -379,7 +379,11 @@ def _check_passing(passing: float | None) -> None:
 
 
 def _load_data_config(file: str, settings: list[str] | None, needs_reward: bool) -> "Config":
-    """Load a config for `data` or `grade`, from a dataset, a config file, or both in that order."""
+    """Load the config for `burnish data` or `burnish grade`.
+
+    `file` is a YAML config or a dataset. After a dataset, `settings` may start with a config
+    source, whose `data.train` the dataset replaces.
+    """
     from burnish.config.load import complete, load_config, load_settings, parse_overrides, validate
 
     if not file.endswith((".yaml", ".yml")):
@@ -408,8 +412,8 @@ def _train(config: "Config") -> None:
 def _open_backend(file: Path, renders: bool = False) -> "RayCluster | SlurmCluster":
     """Load a cluster file, and return the backend for its `kind`.
 
-    A command that `renders` copies the file's values into manifests, scripts or jobs, so secrets
-    among those values are refused.
+    Set `renders` for a command that copies the file's values into manifests, scripts or jobs. A
+    secret among those values is then refused.
     """
     from burnish.tools.cluster.file import load_cluster, refuse_secrets
     from burnish.tools.cluster.kuberay import KubeRayCluster
@@ -443,8 +447,8 @@ def _print_file(text: str) -> None:
 def _show(lines: Iterable[str], end: str = "\n") -> None:
     """Print a command's results on stdout, without credentials, and everything else on stderr.
 
-    Pass a generator, so that its work runs in here. Logs and anything that a reward function prints
-    then go to stderr, and cannot mix with the results.
+    `lines` should be a generator, so that the command runs while stdout is redirected. Logs and
+    anything that a reward function prints then go to stderr, and cannot mix with the results.
     """
     from burnish.plugins.finding import isolated_imports
     from burnish.telemetry.console import logging_to, plain_console

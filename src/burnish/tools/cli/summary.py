@@ -17,7 +17,10 @@ _MAX_CHARACTERS = 300
 
 
 def summarize_run(folder: Path) -> str:
-    """Describe a finished run: example responses and scores before and after, and its paths."""
+    """Return the text that is printed when a run finishes.
+
+    It shows example responses and scores from before and after training, and where the model is.
+    """
     history = read_history(folder)
     records, last = history.comparable_records, history.records[-1]
     first = next((x for x in records if "val/reward" in x or "val/loss" in x), last)

@@ -248,7 +248,10 @@ class _FilePacker:
 
 
 def _refuse_missing_file(file: Path) -> None:
-    """Refuse a missing file, except an absolute path or `${NAME}`, which the cluster may have."""
+    """Raise `UserError` if a local file does not exist.
+
+    A path that is absolute or starts with `${NAME}` is accepted, since it may exist on the cluster.
+    """
     if not (file.is_file() or file.is_absolute() or str(file).startswith("${")):
         raise UserError(f"There is no file at {file.absolute()}.")
 

@@ -136,8 +136,9 @@ class KubeRayCluster(RayCluster):
     def _may_apply(self, item: Manifest) -> bool:
         """Return whether a manifest can be applied without taking over one of the user's objects.
 
-        Applying it would add Burnish's label, and `down` would then delete the object. The user's
-        service account is used as it is. Any other name collision is an error.
+        Applying it over the user's object would add Burnish's label, and `down` would then delete
+        that object. This returns False for the user's service account, which is used as it is. Any
+        other name collision raises `UserError`.
         """
         kind, name = item["kind"], item["metadata"]["name"]
         found = self._kubectl.get(kind.lower(), name)
@@ -168,7 +169,10 @@ class KubeRayCluster(RayCluster):
         return self._kubectl.list_owned(_RAY_JOBS) if self._kubectl.has_resource(_RAY_JOBS) else []
 
     def _stop_ray_jobs(self) -> Iterator[str]:
-        """Stop each running RayJob through its own cluster's head, and wait while it saves."""
+        """Stop each running RayJob, and wait while it saves a checkpoint.
+
+        Each RayJob has a Ray cluster of its own, so the request goes to that cluster's head.
+        """
         for state in (job.get("status", {}) for job in self._list_ray_jobs()):
             if state.get("jobStatus") != "RUNNING":
                 continue

@@ -35,7 +35,8 @@ def token_secret_name(cluster: Cluster) -> str:
 def build_manifests(cluster: Cluster, job: JobBundle | None = None) -> list[Manifest]:
     """Build every Kubernetes object that the cluster needs, except Secrets.
 
-    With a `job`, a RayJob replaces the RayCluster. It has a cluster of its own while it runs.
+    With a `job`, a RayJob replaces the RayCluster. A RayJob starts its own Ray cluster, and removes
+    that cluster when the job ends.
     """
     spec = _ray_cluster_spec(cluster)
     ray_cluster = _manifest(cluster, "ray.io/v1", "RayCluster", spec=spec)

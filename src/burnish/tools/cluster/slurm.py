@@ -167,7 +167,7 @@ class SlurmCluster:
                 yield f"--{name}" if value == "true" else f"--{name}={value}"
 
     def _container_args(self) -> str:
-        """Return the shell words that follow srun's own flags to run a step in the container.
+        """Return the `srun` arguments that run a command in the container, or "" with no `image`.
 
         The job steps must share /tmp, because Ray's sockets are there.
         """
@@ -182,10 +182,11 @@ class SlurmCluster:
         return shlex.join(["apptainer", "exec", *gpus, f"--bind={storage}", cluster.image])
 
     def _gpu_env_command(self) -> list[str]:
-        """Return an `env` command that leaves only this GPU vendor's device variables set.
+        """Return an `env` command that unsets the other GPU vendor's visible-device variables.
 
-        Slurm may set those of every vendor. On AMD, Ray needs HIP_VISIBLE_DEVICES whenever
-        ROCR_VISIBLE_DEVICES is set, and its indices count within the devices that ROCR selects.
+        Slurm may set the variables of every vendor. On AMD, the command also sets
+        HIP_VISIBLE_DEVICES, which Ray needs whenever ROCR_VISIBLE_DEVICES is set. HIP's indices
+        count within the devices that ROCR selects, so they start at 0.
         """
         nodes = self.cluster.nodes
         if nodes.vendor == "nvidia":

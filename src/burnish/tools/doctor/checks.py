@@ -21,7 +21,7 @@ from burnish.plugins.options import Sandboxed
 
 _REQUIRED = ("torch", "numpy", "pyarrow.parquet", "safetensors.torch", "tokenizers")
 _REQUIRED_LAST = ("transformers.models.llama.modeling_llama", "peft")
-"""Required modules that are tried last, because they import optional packages that are present."""
+"""Required modules that are imported last, since they import any installed optional package."""
 _OPTIONAL = (
     "triton torchvision torchaudio torchao flash_attn xformers.ops bitsandbytes deepspeed apex "
     "transformer_engine.pytorch vllm sgl_kernel ray"
@@ -46,7 +46,7 @@ _SHARED_MEMORY = Path("/dev/shm")
 _DRIVERS = {"an NVIDIA": Path("/dev/nvidiactl"), "an AMD": Path("/dev/kfd")}
 _MIN_SHARED_MEMORY_BYTES = 1e9
 _MIN_DISK_BYTES = 10e9
-"""Less free disk space gives a warning. The quick start and its model use about half of this."""
+"""The free disk space below which the doctor warns. The quick start needs about half of this."""
 
 
 class CheckResult(NamedTuple):

@@ -169,7 +169,8 @@ class DryRun:
     def check_parity(self, fits: bool) -> Iterator[CheckResult]:
         """Train one small step, and compare the sampler's and the learner's probabilities.
 
-        The step uses the config's own ranks and samplers. Nothing is saved.
+        The step uses the config's own ranks and samplers, and nothing is saved. `fits` says whether
+        the memory check passed. If it did not, this check is skipped.
         """
         if not fits:
             yield CheckResult("skipped", "The model may not fit in memory.")
@@ -223,7 +224,8 @@ def _check_references(source: DataSource, grader: Grader) -> Iterator[CheckResul
     """Check that a reward accepts any text, and scores reference answers above wrong ones.
 
     Uses up to `_MAX_TASKS` evenly spaced tasks. The answer format that the reward expects is
-    unknown, so a task passes if its reference wins in any one of `_ANSWER_TEMPLATES`.
+    unknown, so a task passes if its reference answer scores above a wrong answer in any one of the
+    formats in `_ANSWER_TEMPLATES`.
     """
     rewards = grader.rewards[source.name]
     if not rewards:

@@ -54,7 +54,10 @@ def run_doctor(config: Config | None) -> Iterator[str]:
 
 
 def _check_tiny_step(config: Config | None) -> Iterator[CheckResult]:
-    """Run the gradient check. Its module imports torch, so it loads after the package check."""
+    """Check the gradient of one training step on a tiny model.
+
+    `tiny.py` imports torch, so it is imported only here, after the packages have been checked.
+    """
     from burnish.tools.doctor.tiny import check_step
 
     yield from check_step(config.run.device if config and not config.placement.ray else "auto")

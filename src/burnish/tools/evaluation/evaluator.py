@@ -88,9 +88,10 @@ def run_evaluation(
 
 
 def _load_eval_tasks(config: Config, env_spec: EpisodeSpec) -> Splits:
-    """Load the tasks to evaluate as `val`, and the training tasks, if separate, as `train`.
+    """Load the tasks to evaluate, and return them as the `val` split.
 
-    For a run from an older Burnish, the held-out tasks are read by that version's rules.
+    `train` holds the training tasks, unless there are none or they are the tasks to evaluate. For a
+    run from an older Burnish, the held-out tasks are read by that version's rules.
     """
     prompted, columns = env_spec.needs_prompts, env_spec.columns_taken()
     version = find_split_version(config, "val")

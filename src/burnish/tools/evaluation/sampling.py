@@ -54,9 +54,9 @@ class FrozenPolicy:
 def open_collector(
     config: Config, sources: list[DataSource], kind: str, env_spec: EpisodeSpec, grader: Grader
 ) -> Iterator[tuple[RolloutCollector, list[TokenizedTask]]]:
-    """Load `config.model`. Yields a collector of its responses, and the tasks that fit its limits.
+    """Load `config.model`, and yield its rollout collector and the tasks within the token limit.
 
-    `kind` describes the prompts in messages, such as "evaluation".
+    `kind` is the word that log and error messages use for the prompts, such as "evaluation".
     """
     config = resolve_vision(config, sources)
     gc.collect()  # Free any previous model before loading this one.

@@ -49,7 +49,11 @@ def compare_models(groups: Sequence[Group], baseline: Sequence[Group]) -> ScoreS
 def _by_source(
     groups: Sequence[Group], score: Callable[[Sequence[Group]], ScoreSummary]
 ) -> ScoreSummary:
-    """Score each data source's groups. A single source is split by any `data_source` column."""
+    """Apply `score` to each data source's groups, and return the results by source name.
+
+    If there is only one source and it has a `data_source` column, that column's values are used as
+    the sources.
+    """
     is_single_source = len({group.task.source for group in groups}) == 1
     found = defaultdict(list)
     for group in groups:
@@ -99,9 +103,9 @@ def _collect_votes(group: Group, passed: Sequence[bool]) -> list[str]:
 def _extract_vote(episode: Episode) -> str:
     """Return the answer that a response votes for in majority@k, or "" for no vote.
 
-    This is the answer that the reward extracted. If the reward does not report one, it is the
-    answer that the `math` reward would extract, or else the whole text, because only the reward
-    could know that a response has no answer.
+    This is the answer that the reward extracted. If the reward does not report one, the vote is the
+    answer that the `math` reward would extract. If that finds none, the whole text is the vote,
+    because only the reward itself can tell that a response has no answer.
     """
     if episode.grade.extracted is not None or not (graded := episode.reward_input):
         return episode.grade.extracted or ""

@@ -40,7 +40,7 @@ _SERVE_KEYS = (
     "rollout.temperature rollout.top_p rollout.top_k rollout.cache_tokens"
 )
 _SERVE_MAX_NEW_TOKENS = 4096
-"""The default limit of a reply, for a model that does not come from a run."""
+"""The default token limit of a served reply, for a model that does not come from a run."""
 
 
 def load_eval_config(source: str | None, overrides: Mapping[str, Any]) -> Config:
@@ -53,7 +53,8 @@ def load_eval_config(source: str | None, overrides: Mapping[str, Any]) -> Config
     _check_overrides(given)
     source, given = _separate_model(source, given)
     inherited = _load_base_settings(source)
-    # A URL that is given again with its secret still names the run's training data.
+    # New `data.train` is evaluated whole. The run's own URL, given again only to supply its
+    # secret, is not new data.
     only_train = "data.train" in given and "data.val" not in given
     if only_train and not restores_secrets(inherited.get("data.train"), given["data.train"]):
         given["data.val"] = given.pop("data.train")
@@ -132,7 +133,7 @@ def load_generate_config(
 
 
 def load_serve_config(source: str, overrides: Mapping[str, Any]) -> Config:
-    """Load the config for serving `source`. A run's or a checkpoint's own settings apply."""
+    """Load the config for `burnish serve`. For a run or a checkpoint, the run's settings apply."""
     given = _read_overrides(overrides)
     for key in given:
         if not _applies_to_serving(key) or key == "model.name":
@@ -148,16 +149,20 @@ def load_serve_config(source: str, overrides: Mapping[str, Any]) -> Config:
 
 
 def _read_overrides(overrides: Mapping[str, Any]) -> Settings:
-    """Flatten `overrides`, keeping each null section, which resets that section of the source."""
+    """Convert `overrides` to settings with dotted keys.
+
+    A section that is set to null is kept, so that it resets that section of the base config.
+    """
     nulls = {key: None for key, x in flatten(overrides).items() if x is None and keys_under(key)}
     return nulls | load_settings(None, overrides)
 
 
 def configure_baseline(model: ModelConfig, name: str) -> ModelConfig:
-    """Return the settings of the model `name`, which `--against` compares with `model`.
+    """Return the settings of the baseline model `name`, which `--against` compares with `model`.
 
-    If `name` is the model that `model` was trained from, it is loaded at the run's revision, and
-    both use the chat template of `model`. Any other model keeps its own.
+    If `name` is the model that `model` was trained from, it is loaded at the run's revision, with
+    the chat template and tokenizer of `model`. Any other baseline uses its own chat template and
+    tokenizer.
     """
     run, template, tokenizer, revision = find_run(str(model.name)), None, None, None
     base = read_config(run).model if run else model
@@ -192,7 +197,8 @@ def _separate_model(source: str | None, given: Settings) -> tuple[str | None, Se
                 "folder, or model=NAME."
             )
         return source, given
-    # The run's own models already have its chat template, and the original may be gone.
+    # A run's saved models include its chat template. Another model gets the run's saved copy of
+    # the template, because the original file may be gone.
     template = _find_run_template(run) if run and "model.name" in given else None
     return str(run) if run else None, _name_model(source, template) | given
 
@@ -207,7 +213,7 @@ def _sources_without_rewards(settings: Settings) -> Settings:
 
 
 def _name_model(name: str | None, template: str | None = None) -> Settings:
-    """Return the settings that replace a run's initial model."""
+    """Return overrides that select the model `name`, and clear a run's revision and tokenizer."""
     cleared = dict.fromkeys(("model.revision", "model.tokenizer"))
     return {"model.name": name, "model.chat_template": template, **cleared}
 
@@ -229,7 +235,7 @@ def _load_base_settings(source: str | None) -> Settings:
 
 
 def _check_checkpoint_exists(source: str) -> None:
-    """If `source` names a checkpoint that its run does not have, list those that it has."""
+    """Raise `UserError` if `source` is a missing checkpoint, and list its run's checkpoints."""
     path = Path(source).expanduser()
     if kept := path.parent.name == CHECKPOINTS and not path.is_dir() and list_by_step(path.parent):
         names = ", ".join(checkpoint.name for checkpoint in kept.values())

@@ -26,7 +26,7 @@ class Estimate(NamedTuple):
     mean: float
     low: float | None
     high: float | None
-    """The bounds are None if the values do not vary, so that no interval can be estimated."""
+    """`low` and `high` are None if all tasks have the same score, outside [0, 1] and not -1."""
     tasks: int
 
 
@@ -132,7 +132,10 @@ def _sign_flip_p_value(differences: Sequence[float]) -> float:
 
 
 def _wrong_score(values: Sequence[float]) -> int | None:
-    """Return 0 if all scores are 0 or 1, -1 if all are -1 or 1, and None if they are not binary."""
+    """Return the score of a wrong response if the scores are binary, and otherwise None.
+
+    It is 0 if every score is 0 or 1, and -1 if every score is -1 or 1.
+    """
     return next((wrong for wrong in (0, -1) if set(values) <= {wrong, 1}), None)
 
 

@@ -39,7 +39,7 @@ from burnish.types import Group, Message, Sampling, TokenizedTask, ToolSchema
 log = logging.getLogger(__name__)
 
 _FIRST_BATCH_TASKS = 8
-"""The first batch is small, so that a broken reward stops the job early."""
+"""The number of tasks in the first batch. It is small, so that a broken reward fails early."""
 _BATCH_RESPONSES = 4096
 
 
@@ -101,7 +101,7 @@ def run_generation(
 
 
 def _load_sources(config: Config, env_spec: EpisodeSpec) -> list[DataSource]:
-    """Load the training tasks. Responses to held-out ones must not become training data."""
+    """Load the training tasks without the held-out tasks, which must not become SFT data."""
     prompted, columns = env_spec.needs_prompts, env_spec.columns_taken()
     version = find_split_version(config, "train", "val")
     data, old = migrate_data_config(config.data, version), row_migration(version, config.algorithm)

@@ -20,7 +20,10 @@ _MAGIC = b'{"burnish_generate": '
 
 
 class Journal:
-    """An open journal. Only the lines' offsets are kept in memory."""
+    """The open file in which `burnish generate` stores each finished task's responses.
+
+    Only the offset of each line is kept in memory.
+    """
 
     def __init__(self, path: Path, file: BinaryIO) -> None:
         self.path, self._file = path, file

@@ -12,7 +12,10 @@ _MAX_POINTS = 500
 
 
 class Curve(NamedTuple):
-    """One metric's points. A point is the mean of `counts` values, placed at their last step."""
+    """The points of one metric's plot.
+
+    Point i is the mean of `counts[i]` consecutive values, and `steps[i]` is the last value's step.
+    """
 
     steps: list[int]
     values: list[float]

@@ -33,7 +33,10 @@ _IMAGE_BUDGET_BYTES = 6_000_000
 
 
 def find_runs(runs: Sequence[Path], steps: Collection[int]) -> list[Path]:
-    """Resolve the command's arguments to distinct run folders, which must have all the `steps`."""
+    """Resolve `runs` to distinct run folders.
+
+    Raises `UserError` if one is not a run, or if no run has stored responses for one of `steps`.
+    """
     folders = list(dict.fromkeys(run.expanduser().resolve() for run in runs))
     for folder in folders:
         if not (folder / RUN_STAMP).is_file():
@@ -69,7 +72,10 @@ def read_report(folders: Sequence[Path], steps: Collection[int]) -> JsonObject:
 def _read_run(
     folder: Path, config: Config, identity: Identity, steps: Collection[int], runs: Collection[Path]
 ) -> JsonObject:
-    """Build the report's JSON for one of the `runs`, which share its space for responses."""
+    """Build the report's JSON for the run in `folder`.
+
+    The page's budgets for responses and images are divided equally among all the `runs`.
+    """
     status = read_status(folder)  # Read first, so that a run that ends now shows all its steps.
     history, fork = read_history(folder), identity.fork
     # An older run may have a source's whole URL in the name of a metric.

@@ -32,9 +32,9 @@ _MIN_TABLES, _MAX_TABLES = 12, 100
 _MAX_GRADED, _MAX_UNGRADED = 16, 4
 _MAX_SPANS, _MIN_BRANCH_SPANS = 2000, 100
 _CHARACTERS_PER_TOKEN = 10
-"""The approximate size of one token and its log-prob in the page."""
+"""About how many characters one token and its log-prob take in the page's JSON."""
 _ROW_OVERHEAD_TOKENS = 10
-"""The size of a response's other fields, in tokens."""
+"""The size of a response's metadata in the page, such as its reward, counted in tokens."""
 _REDACTED_PROMPT = "[This prompt quotes a credential, so it was not stored.]"
 _READ_ERRORS = (pa.ArrowException, OSError, KeyError, TypeError, ValueError, AttributeError)
 
@@ -48,7 +48,10 @@ class TableReader:
     config: Config
     tokenizer: Tokenizer | None
     secrets: Mapping[str, str]
-    """The `known_secrets`. Texts are redacted first, since shortening could cut a secret in two."""
+    """The secrets to redact from the responses.
+
+    A text is redacted before it is shortened, because shortening could cut a secret in two.
+    """
 
     def read_tables(
         self,
@@ -79,7 +82,10 @@ class TableReader:
         return tables
 
     def _read_table(self, file: Path, token_budget: int, is_evaluation: bool) -> JsonObject:
-        """Read a table's first groups, up to `token_budget`. `whole` says if they all fit."""
+        """Read a table's first groups, until they have used up `token_budget`.
+
+        In the result, `whole` says whether every group of the table was read.
+        """
         groups: list[JsonObject] = []
         for _, rows in groupby(_iter_rows(file), lambda row: row["group"]):
             if groups and token_budget <= 0:
@@ -99,9 +105,10 @@ class TableReader:
         return digest_json([data_row, group["prompt"], group["answer"], group["images"]])
 
     def _describe_group(self, rows: _Rows) -> JsonObject:
-        """Build the JSON of a task's responses, from best to worst and then the ungraded ones.
+        """Build the JSON of a group's responses, from best to worst, with ungraded ones last.
 
-        Of a large group only the best and the worst are kept, but the statistics cover them all.
+        In a large group, the responses with middle rewards are left out. The group's statistics
+        still cover all of its responses.
         """
         episodes = [list(branches) for _, branches in groupby(rows, lambda row: row["sample"])]
         graded = [x for x in episodes if _round_finite(x[0]["reward"]) is not None]
@@ -122,9 +129,10 @@ class TableReader:
         }
 
     def _describe_response(self, rows: _Rows, prompt_images: Collection[str]) -> JsonObject:
-        """Build the JSON of one episode, from one row for each of its branches.
+        """Build the JSON of one episode. `rows` has one table row for each of its trajectories.
 
-        `headings` maps the index of a span to a note that the page shows before that span.
+        In the result, `headings` maps the index of a text span to a note that the page shows before
+        that span.
         """
         has_agent, tokenizer = self.config.has_agent, self.tokenizer
         spans: list[TextSpan] = []
@@ -175,7 +183,11 @@ def _choose_steps(steps: Sequence[int], limit: int) -> set[int]:
 
 
 def _describe_branch(rows: _Rows, number: int, has_agent: bool) -> tuple[str, int]:
-    """Return a branch's heading, and how many tokens of its prompt an earlier branch has shown."""
+    """Return the heading of an episode's trajectory `number`, and its shared prefix's length.
+
+    That length is the number of its prompt's tokens that an earlier trajectory in `rows` starts
+    with too. The page does not repeat those tokens.
+    """
     row = rows[number]
     part, reply = ("branch", "call") if has_agent else ("part", "turn")
     replies = sum(is_sampled for is_sampled, _ in groupby(row["response_mask"]))

@@ -19,10 +19,11 @@ _SENTENCE_END = re.compile(r"(?<=[.?!:])\s+|\n+")
 
 
 def describe_task(rows: Sequence[JsonObject], secrets: Mapping[str, str]) -> JsonObject:
-    """Build the JSON of the task that a group's rows share, without the `secrets`.
+    """Build the JSON of the task that a group's rows share, with the `secrets` redacted.
 
-    `task` is a digest of the whole data row and its images, because many tasks may share a prompt
-    and differ only in an image or an environment's `seed`. It is None if the table lacks that row.
+    In the result, `task` is a digest of the whole data row and its images, because many tasks may
+    share a prompt and differ only in an image or an environment's `seed`. The digest is None if the
+    table did not store the data row.
     """
     stored = json.loads(rows[0].get("task") or "{}")
     messages = [(role, replace_known(text, secrets)) for role, text in _read_messages(rows)]
@@ -31,7 +32,7 @@ def describe_task(rows: Sequence[JsonObject], secrets: Mapping[str, str]) -> Jso
     # A row with no prompt of its own is recognizable only by its other columns.
     columns = {} if stored.get("prompt") else redact_settings(stored.get("columns", {}))
     listed = (f"{name}: {json.dumps(x, ensure_ascii=False)}" for name, x in columns.items())
-    # A prompt that marks its images may have them from an environment, and not from the data row.
+    # Prefer the images that the model saw, which may come from an environment and not the data row.
     seen: list[str] = next((row["images"] for row in rows if row.get("images")), [])
     images = seen[: prompt.count(IMAGE_MARK)] or stored.get("images", [])
     return {
@@ -64,10 +65,10 @@ def _message_text(message: JsonObject) -> str:
 
 
 def add_previews(groups: Sequence[JsonObject]) -> None:
-    """Shorten each group's `preview` from the whole last user message to the question in it.
+    """Shorten each group's `preview`, which is its last user message, to the question in it.
 
-    A template puts the same instructions or examples around every question. So a long message
-    loses the sentences at its start and end that many of the run's other messages have too.
+    A prompt template puts the same instructions or examples around every question. So sentences
+    that many of the run's messages share are removed from the start and end of a long message.
     """
     sentences = {x["preview"]: _SENTENCE_END.split(x["preview"].strip()) for x in groups}
     counts = Counter(sentence for each in sentences.values() for sentence in set(each))

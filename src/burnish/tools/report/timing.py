@@ -9,7 +9,7 @@ from burnish.types import Metrics
 
 
 def describe_time(records: Sequence[Metrics], first_step: int) -> JsonObject:
-    """Build the JSON for a run's part of the section "Where the time went"."""
+    """Build a run's JSON for the report's timing section: seconds by phase, and sampler metrics."""
     # A fork evaluates its `first_step`, but its parent trained that step.
     records = [
         x if x["step"] > first_step else {"time/eval": x.get("time/eval", 0)} for x in records

@@ -29,7 +29,7 @@ from burnish.tools.report.data import find_runs, read_report
 from burnish.tools.report.page import encode_report, render_page
 
 _SLOW_IMPORTS = ("pyarrow.dataset", "scipy.stats")
-"""Modules that the verdict needs, which are imported before the server starts.
+"""Slow imports that the run summaries need, which are loaded before the server starts.
 
 Importing them during a request would delay the response, and the page then polls less often.
 """
@@ -62,7 +62,7 @@ def watch_runs(runs: Sequence[Path], steps: Collection[int], port: int) -> Itera
 def _make_app(folders: Sequence[Path], steps: Collection[int], prefix: str) -> Starlette:
     @lru_cache(maxsize=1)
     def read_json(version: str) -> str:
-        """Read the runs once for each version, however many pages are open."""
+        """Return the report's JSON. `version` is the cache key, so open pages share one read."""
         return encode_report(read_report(folders, steps))
 
     def get_page(request: Request) -> Response:
@@ -78,14 +78,17 @@ def _make_app(folders: Sequence[Path], steps: Collection[int], prefix: str) -> S
         except (BurnishError, OSError) as error:
             return PlainTextResponse(first_line(error), 503, _HEADERS)
 
-    # In DNS rebinding, a website points its own name at the loopback. The Host header reveals that.
+    # Check the Host header to stop DNS rebinding, in which a website points its name at 127.0.0.1.
     hosts = Middleware(TrustedHostMiddleware, allowed_hosts=[HOST, "localhost"])
     routes = [Route(prefix, get_page), Route(f"{prefix}data.json", get_data)]
     return Starlette(routes=routes, middleware=[hosts])
 
 
 def _read_version(run: Path) -> list[str]:
-    """Return values that change when the run does. A step writes its metrics after its tables."""
+    """Return a run's status and file stats, which change whenever the run has new data.
+
+    The rollout tables need no check, because a step writes its metrics after its tables.
+    """
     version = [read_status(run).model_dump_json()]
     for name in (RUN_STAMP, METRICS):
         with suppress(OSError):

@@ -39,7 +39,7 @@ _AGGREGATIONS = {
 _KL_ESTIMATORS = {"kl": "k1", "k1": "k1", "mse": "k2", "k2": "k2", "low_var_kl": "k3", "k3": "k3"}
 _K3_CLAMP = 10.0
 _DEFAULT_MAX_GEN_BATCHES = 10
-"""The limit on dynamic sampling's batches per step that replaces verl's "no limit"."""
+"""The most batches that dynamic sampling draws in a step, if verl's options set no limit."""
 
 
 def translate_algorithm(options: VerlOptions) -> Settings:
@@ -99,7 +99,7 @@ def _translate_loss(options: VerlOptions) -> Settings:
     if "clip_low" in LOSS_KEYS[loss]:
         settings |= {f"clip_{side}": _clip_ratio(options, side) for side in ("low", "high")}
     if loss in ("clipped", "gspo", "cispo"):
-        # A ratio is never negative, so every lower clip from 1 up has the same effect.
+        # The lower bound is 1 - clip_low. A ratio is never negative, so values over 1 act like 1.
         settings["clip_low"] = min(1.0, settings["clip_low"])
     if loss in ("clipped", "dppo_tv", "dppo_kl"):
         settings["dual_clip"] = options[f"{ACTOR}.clip_ratio_c"]

@@ -261,7 +261,7 @@ NOT_NEEDED += f"""
     *.optim.lr_wsd_* *.mtp.* *.lora.freeze_* {DISTILLATION_LOSS}.topk
     {DISTILLATION_LOSS}.log_prob_min_clamp {DISTILLATION_LOSS}.distillation_loss_coef
     {DISTILLATION_LOSS}.clip_ratio* trainer.v1.*_async.* skip.*
-""".split()  # These take effect only in modes that are refused.
+""".split()  # verl reads these keys only in modes that Burnish refuses.
 
 ENGINE_TUNING_FLAGS = {
     "vllm": """

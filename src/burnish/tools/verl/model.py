@@ -26,9 +26,10 @@ _TOWER_PATTERN = re.compile(r"\.\*(visual|vision|vision_tower|vision_model)\.\*"
 
 
 def has_images(options: VerlOptions) -> bool:
-    """Return whether a training file has the image column, which is how verl decides.
+    """Return whether a training file has the image column, which makes verl train on images.
 
-    If a file cannot be read here, as with `--print` for a cluster, `data.image_key` must be given.
+    If a training file cannot be read here, as with `--print` for a cluster, it counts as having
+    images only if `data.image_key` is given.
     """
     files = options["data.train_files"] or []
     found = False

@@ -40,7 +40,7 @@ class VerlOptions:
         self._unknown: list[str] = []
         self._all: dict[str, Any] = {}
         self._names: dict[str, dict[str, Any]] = {}
-        """For each translated key, the values that it was given under each of its names."""
+        """Maps each translated key to its given values, by the name or alias that was typed."""
         overrides, config_names = _split_config_flags(arguments)
         for argument in overrides:
             self._add_override(*_parse_override(argument))
