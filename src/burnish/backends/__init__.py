@@ -20,7 +20,11 @@ class Backend:
         self.config = config
 
     def check_supported(self, policy: PreTrainedModel, teacher: PreTrainedModel | None) -> None:
-        """Reject or log unsupported settings before workers start. The models have no weights."""
+        """Check, before workers start, that this backend supports the run's settings and models.
+
+        It raises `UserError` for what cannot work, and logs smaller limitations. `policy` and
+        `teacher` have only their structure, and no weights.
+        """
 
     def create_placement(self, local_processes: int, dims: ParallelDims) -> ShardedPlacement:
         """Create the object that loads and shards this rank's models. All ranks must call this."""

@@ -41,13 +41,18 @@ from burnish.model.network import Network
 from burnish.types import Metrics, TokenIds, Trajectory
 
 _SAMPLE_ID_STRIDE = 2**32
-"""Larger than any token id, so that one integer can hold a sample id and a token id."""
+"""The factor that combines two ids into one integer: sample id * stride + token id.
+
+It is larger than any token id.
+"""
 
 
 class CodecStamp(NamedTuple):
-    """A trajectory's tag. It seeds a codec's randomness, so that packing does not affect that.
+    """The tag that marks a trajectory for compression, and seeds the codec's random numbers.
 
-    `prompt` is the sample id used for the prompt's tokens, and `response` the id for the rest.
+    With this seed, the random numbers do not depend on how trajectories are packed. A sample id
+    numbers a trajectory within its step. `prompt` is the sample id for the prompt's tokens, and
+    `response` is the sample id for the response's tokens.
     """
 
     step: int
@@ -105,7 +110,10 @@ class CodecState(LearnerHook):
 
     @staticmethod
     def token_keys(trajectory: Trajectory) -> TokenIds:
-        """Put each token's sample id in its high bits, so that only equal samples are merged."""
+        """Return each input token's id, with its sample id (see `CodecStamp`) in the high bits.
+
+        Packing then shares a prefix only between tokens that get the same random numbers.
+        """
         if not isinstance(stamp := trajectory.tag, CodecStamp):
             return LearnerHook.token_keys(trajectory)
         prompt, response = trajectory.prompt_ids, trajectory.response_ids[:-1]
@@ -113,7 +121,10 @@ class CodecState(LearnerHook):
         return tuple(sample * _SAMPLE_ID_STRIDE + token for sample, ids in parts for token in ids)
 
     def prepare_micro_batch(self, batch: MicroBatch, first: Trajectory, weight: float) -> None:
-        """Give a micro-batch of stamped trajectories the hook that compresses it."""
+        """Attach the compression hook to a micro-batch whose trajectories have a `CodecStamp`.
+
+        This also turns the keys from `token_keys` back into token ids.
+        """
         if not isinstance(stamp := first.tag, CodecStamp):
             return
         samples = [key // _SAMPLE_ID_STRIDE for key in batch.tree.tokens]
@@ -136,9 +147,10 @@ class CodecState(LearnerHook):
     def observe(
         self, layer: int, hidden: Tensor, decoded: Tensor, size: int, counts: Tensor
     ) -> None:
-        """Record the error and the payload `size` of compressing `hidden` before `layer`.
+        """Record the compression error and payload size at the boundary before `layer`.
 
-        `counts` has each token's weight. A low-rank codec also adds `hidden` to its basis's sketch.
+        `decoded` is `hidden` after compression, `size` is the payload's bytes, and `counts` has
+        each token's weight. A low-rank codec also accumulates `hidden` for its next basis update.
         """
         if layer in self._owned_bases:
             self._owned_bases[layer].observe(hidden, counts)
@@ -191,7 +203,10 @@ class CodecState(LearnerHook):
 
 @dataclass(frozen=True)
 class MicroBatchCodecs:
-    """Creates a micro-batch's codec at each layer boundary. Its lists have one entry per token."""
+    """Creates one micro-batch's codec for each layer boundary.
+
+    `samples` (the sample ids), `positions` and `counts` each have one entry per packed token.
+    """
 
     state: CodecState
     step: int
@@ -201,7 +216,10 @@ class MicroBatchCodecs:
     """Each token's weight in the statistics and the basis. None outside a training pass."""
 
     def codec_at(self, layer: int, rows: slice) -> BoundaryCodec | None:
-        """Return the codec before `layer`, if it has one. The last of `rows` may be padding."""
+        """Return the codec for the boundary before `layer`, or None if it is not compressed.
+
+        `rows` selects this rank's tokens. Rows past the micro-batch's last token are padding.
+        """
         state = self.state
         if layer not in state.config.layers:
             return None
@@ -221,9 +239,10 @@ class MicroBatchCodecs:
 
     @contextmanager
     def between_layers(self, module: PreTrainedModel, layers: range, rows: slice) -> Iterator[None]:
-        """Compress and decompress the hidden states between `layers`, during one forward pass.
+        """Return a context that compresses and decompresses hidden states between `layers`.
 
-        A pre-hook runs outside its layer's `forward`, so recomputation does not run it again.
+        It covers one forward pass, and uses forward pre-hooks. Those run outside a layer's
+        `forward`, so activation checkpointing does not repeat the compression.
         """
 
         def pre_hook(codec: BoundaryCodec, _: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:

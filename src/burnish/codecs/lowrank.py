@@ -11,7 +11,10 @@ from burnish.distributed.pipeline_transfer import BoundaryCodec, Direction, as_b
 
 _EPSILON = 1e-8
 _DEPENDENCE_TOLERANCE = 1e-6
-"""A column counts as linearly dependent if orthogonalizing leaves at most this much of its norm."""
+"""The relative threshold for treating a column as linearly dependent on the earlier columns.
+
+A column is dependent if orthogonalizing it leaves at most this fraction of its norm.
+"""
 
 
 class PowerSgdCodec(BoundaryCodec):
@@ -99,11 +102,14 @@ class Basis:
         self._local_sketch.addmm_(rows.T, counts[:, None] * (rows @ self.q))
 
     def discard_local(self) -> None:
-        """Discard the sum that `observe` has accumulated on this rank, as before a retry."""
+        """Discard the sum that `observe` has accumulated on this rank, such as before a retry."""
         self._local_sketch.zero_()
 
     def reduce_sketch(self, all_reduce: Callable[[Tensor], Tensor]) -> None:
-        """All-reduce the sums of `observe` into `sketch`, which must be equal on all ranks."""
+        """Sum what `observe` has accumulated over all ranks, and add the total to `sketch`.
+
+        This keeps `sketch` equal on all ranks. A total that is not finite is dropped.
+        """
         if (total := all_reduce(self._local_sketch)).isfinite().all():
             self.sketch += total
         self.discard_local()

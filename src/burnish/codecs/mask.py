@@ -18,7 +18,7 @@ class Mask:
     """The entries of a [rows, width] tensor that are kept."""
 
     indices: Tensor
-    """Their indices in the flattened tensor."""
+    """The indices of the kept entries in the flattened tensor."""
     rows: int
     width: int
 

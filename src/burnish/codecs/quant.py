@@ -19,7 +19,7 @@ class QuantizationCodec(BoundaryCodec):
 
     Each block of a token's channels has the float32 scale s = max |x| / L, with L = 2^(bits-1) - 1.
     x is sent as the level floor(x / s + u), from -L to L. u is uniform in [0, 1), so the result is
-    unbiased. Gradients are rounded likewise, with the random numbers of channels H to 2H - 1.
+    unbiased. Gradients are quantized in the same way, with independent random numbers u.
     """
 
     def __init__(self, key: RandomStreamKey, width: int, bits: int, block: int) -> None:

@@ -22,7 +22,7 @@ class RandomStreamKey(NamedTuple):
     step: int
     samples: Tensor
     positions: Tensor
-    """Each token's sample id and its position in the sequence, both int64 [rows]."""
+    """Each token's position in its sequence, int64 [rows]. `samples` has each token's sample id."""
 
     def random_ints(self, channels: range) -> Tensor:
         """Return int64 [rows, channels], uniform in [0, RANDOM_RANGE)."""

@@ -13,7 +13,10 @@ from burnish.distributed.collectives import padded
 from burnish.distributed.pipeline_transfer import BoundaryCodec, Direction, as_bytes
 
 _WORD_BYTES = 7
-"""The bytes in one packed word, whose digits are quantized levels. 56 bits fit in an int64."""
+"""The size of one word: an integer that packs several quantized values as its digits.
+
+Seven bytes are 56 bits, which fit in an int64.
+"""
 
 
 class _Quantizer(NamedTuple):
@@ -37,12 +40,15 @@ _QUANTIZERS: dict[Direction, _Quantizer] = {
 
 
 class RotationCodec(BoundaryCodec):
-    """Sends a hidden state at 2.3 bits a channel, plus its outliers, and a gradient at 1 bit.
+    """Rotates each token's vector randomly, and then quantizes it.
+
+    A hidden state takes 2.3 bits per channel, and its outlier channels are sent separately. A
+    gradient takes 1 bit per channel.
 
     The rotation is a random sign for each channel, followed by the Hartley transform. The rotated
-    values z are nearly normally distributed, whatever the channels' sizes were. The receiver gets
-    their quantized levels q times |z|^2 / (z . q), so the error is orthogonal to z and does not
-    shrink it.
+    values z are nearly normally distributed, even if the channels differ in magnitude. The receiver
+    multiplies their quantized levels q by |z|^2 / (z . q), so the error is orthogonal to z and does
+    not shrink z.
     """
 
     def __init__(self, key: RandomStreamKey, width: int, outliers: int) -> None:
@@ -89,7 +95,7 @@ class RotationCodec(BoundaryCodec):
         return values.scatter_(1, channels.long() % 2**16, outliers.float())  # Channels are uint16.
 
     def _bytes_per_token(self, direction: Direction) -> list[int]:
-        """Return the bytes of a token's scale, outliers, their channels, and packed levels."""
+        """Return the bytes per token of the scale, outlier values, outlier indices and levels."""
         outliers = self._outliers[direction]
         return [4, 2 * outliers, 2 * outliers, _WORD_BYTES * self._words(direction)]
 

@@ -24,11 +24,14 @@ from burnish.types import Group, Metrics, TokenIds, Trajectory
 log = logging.getLogger(__name__)
 
 _MIN_PROBE_TOKENS = 16
-"""The fewest response tokens in the probe, unless its first prompt's responses have fewer."""
-_WARN_ABOVE_GROWTH = 1.25
-"""The factor of growth in a pass's token count above which a warning is logged.
+"""The minimum number of response tokens in the probe, the sample that is scored uncompressed.
 
-The count grows because a codec cannot share a prefix across groups.
+The probe can still be smaller, if the responses to its first prompt have fewer tokens in total.
+"""
+_WARN_ABOVE_GROWTH = 1.25
+"""Warn if a codec multiplies the number of tokens in a pass by more than this factor.
+
+The number grows because, with a codec, different groups cannot share a prompt prefix.
 """
 _COMPRESSED_NAMES = {"entropy": "codec/entropy", "mismatch/kl": "codec/sampler_kl"}
 """The `codec/` names under which the metrics that compression distorts are reported."""
@@ -59,8 +62,9 @@ class CodecStepHook(StepHook):
     def prepare_responses(self, tasks: list[Responses], step: int) -> list[Responses]:
         """Add the codec's random seed (`CodecStamp`) to each trajectory, if this step compresses.
 
-        The step's trajectories get consecutive sample ids. A prompt takes the id of its first
-        trajectory in the group, so it is compressed identically whether or not it is shared.
+        The step's trajectories get consecutive sample ids. A prompt's tokens get the id of the
+        group's first trajectory with that prompt. So the prompt is compressed identically whether
+        packing stores it once or several times.
         """
         if not self._config.compresses(step):
             return tasks
@@ -116,7 +120,7 @@ class CodecStepHook(StepHook):
 
 
 def _warn_about_shared_prefix(tasks: Sequence[Responses]) -> None:
-    """Warn of a long prefix common to all prompts, which a codec must run once for each group."""
+    """Warn if all prompts share a long prefix, since with a codec each group recomputes it."""
     prompts = [responses[0][0].prompt_ids for responses in tasks if responses and responses[0]]
     if not prompts:
         return

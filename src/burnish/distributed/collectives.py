@@ -47,7 +47,7 @@ class ParallelAxis:
 
     @classmethod
     def of(cls, group: dist.ProcessGroup | None) -> "ParallelAxis":
-        """Return the axis of a process group, or one of size 1 for None."""
+        """Return the axis of a process group. If `group` is None, the axis has size 1."""
         return cls(group, group.size(), group.rank()) if group else cls()
 
     def chunk(self, length: int) -> slice:
@@ -68,7 +68,10 @@ class ParallelAxis:
         return self._apply(x, partial(self._all_gather, dim), partial(self._reduce_scatter, dim))
 
     def gather_chunks(self, own: Tensor, dim: int, length: int) -> Tensor:
-        """All-gather chunks that add up to `length` along `dim`. The last ones may be shorter."""
+        """All-gather the ranks' chunks into a tensor of size `length` along `dim`.
+
+        `own` is this rank's chunk. The last ranks' chunks may be shorter than the others.
+        """
         return self.gather(padded(own, dim, -(-length // self.size)), dim).narrow(dim, 0, length)
 
     def reduce_scatter(self, x: Tensor, dim: int) -> Tensor:

@@ -30,7 +30,11 @@ def pad_tree(tree: PrefixTree, multiple: int) -> PrefixTree:
 
 @dataclass(frozen=True)
 class Ulysses:
-    """Ulysses attention: all-to-alls around `inner` switch between token and head sharding."""
+    """Wraps the attention `inner` for context parallelism, as in DeepSpeed Ulysses.
+
+    An all-to-all before attention changes the sharding from tokens to heads. Another all-to-all
+    after attention changes it back.
+    """
 
     inner: AttentionLayout
     axis: ParallelAxis
@@ -38,8 +42,9 @@ class Ulysses:
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: AttentionSpec) -> Tensor:
         """Compute attention over all ranks' tokens, and return the output for this rank's tokens.
 
-        KV heads are repeated until the number of ranks divides them. If it does not divide the
-        query heads either, each query head gets its own KV head, and the heads are zero-padded.
+        KV heads are repeated until their count is a multiple of the number of ranks. If the count
+        of query heads is not such a multiple, each query head gets its own KV head, and heads of
+        zeros are added as padding.
         """
         ranks, heads, kv_heads = self.axis.size, query.shape[1], key.shape[1]
         repeats = (heads if heads % ranks else math.lcm(kv_heads, ranks)) // kv_heads

@@ -94,9 +94,9 @@ def balance_batches(costs: Sequence[float], ranks: int) -> list[list[int]]:
 def balance_groups(units: Sequence[Sequence[Trajectory]], size: int, ranks: int) -> list[list[int]]:
     """Balance training examples across ranks. Returns each rank's indices into `units`.
 
-    Each unit is the trajectories of one example. A group is up to `size` consecutive units with the
-    same prompt. It stays on one rank, so that its prompt is computed once, and its cost is its
-    number of packed tokens.
+    Each item of `units` holds the trajectories of one example. Up to `size` consecutive examples
+    with the same prompt form a group. A group stays on one rank, so that its prompt is computed
+    once. Groups are balanced by their number of tokens after packing.
     """
     runs = (list(run) for _, run in groupby(range(len(units)), lambda n: units[n][0].prompt_ids))
     groups = [run[start : start + size] for run in runs for start in range(0, len(run), size)]

@@ -12,7 +12,10 @@ from burnish.model import lora, moe
 from burnish.model.device import current_compute_dtype
 
 _Experts = Callable[[Tensor, Tensor, Tensor], Tensor]
-"""An MoE layer's experts: takes hidden states [n, hidden], expert ids and weights [n, k]."""
+"""The forward function of an MoE layer's experts.
+
+It takes the hidden states [n, hidden], the top-k expert ids [n, k] and the routing weights [n, k].
+"""
 
 
 def find_split_dims(module: PreTrainedModel) -> dict[Tensor, int]:
@@ -24,7 +27,8 @@ def find_split_dims(module: PreTrainedModel) -> dict[Tensor, int]:
 def connect(module: PreTrainedModel, axis: ParallelAxis, replicas: ParallelAxis) -> None:
     """Patch the model's MoE layers in place, so that they dispatch tokens along `axis`.
 
-    The ranks of `replicas` all have the same tokens, so each rank dispatches only its own chunk.
+    The ranks of the axis `replicas` all hold the same tokens. To avoid repeated work, each of those
+    ranks dispatches only its own chunk of the tokens.
     """
     for experts in moe.expert_modules(module):
         base, run = lora.get_base_layer(experts), experts.forward

@@ -33,7 +33,7 @@ class MicroBatch:
     indices: Sequence[int] = ()
     """The indices of its training examples, for the loss function. Empty for a dummy batch."""
     head_lookup: HeadLookup | None = None
-    """Replaces the head's matmul, if the network's `PassHook` gives one."""
+    """Supplies saved results in place of the output head's matmul, if a `PassHook` has any."""
     layer_context: LayerContext | None = None
     """A context around each decoder layer, which records or replays MoE routing."""
     boundary_hook: BoundaryHook | None = None
@@ -42,10 +42,10 @@ class MicroBatch:
     def between_layers(
         self, network: Network, layers: range | None = None, rows: slice | None = None
     ) -> AbstractContextManager[None]:
-        """Return a context in which any `boundary_hook` acts on the hidden states.
+        """Return a context in which `boundary_hook`, if set, changes the hidden states.
 
-        It acts at the boundaries inside `layers`, on the tokens in `rows`. They default to all
-        layers and all tokens.
+        The hook acts between consecutive layers of `layers`, on the tokens in `rows`. By default,
+        those are all layers and all tokens.
         """
         if not self.boundary_hook:
             return nullcontext()

@@ -34,7 +34,10 @@ def data_rank_of(rank: int, layout: ParallelConfig) -> int:
 
 
 def reporting_ranks(layout: ParallelConfig) -> list[int]:
-    """For each data-parallel index, return the last-stage rank whose scores the driver reads."""
+    """Return the ranks that report scores to the driver: one for each data-parallel index.
+
+    They are all in the last pipeline stage.
+    """
     return _arrange_ranks(layout)[-1, ..., 0, 0].flatten().tolist()
 
 
@@ -63,7 +66,7 @@ class ParallelDims:
 
     @cached_property
     def sequence(self) -> ParallelAxis:
-        """The sequence-parallel axis: the tensor-parallel one if enabled, or else of size 1."""
+        """The sequence-parallel axis: `tensor` if `parallel.sequence` is on, or else of size 1."""
         return self.tensor if self.layout.sequence else ParallelAxis()
 
     @property

@@ -67,7 +67,11 @@ class PipelineStage:
         return replace(network, head=head)
 
     def local_rows(self, tree: PrefixTree) -> slice:
-        """Return the slice of padded tokens whose hidden states this rank has between layers."""
+        """Return which of the tree's tokens this rank holds hidden states for between layers.
+
+        Context and sequence parallelism pad the tokens and divide them evenly among the ranks, so
+        the slice may include padding.
+        """
         context, sequence = self.dims.context, self.dims.sequence
         per_rank = -(-len(tree.tokens) // (context.size * sequence.size))
         first = per_rank * (context.index * sequence.size + sequence.index)
@@ -122,12 +126,15 @@ class Pipeline:
         run_chunk: Callable[[MicroBatch, range, Tensor | None], Any],
         micro_batches: Sequence[MicroBatch],
     ) -> None:
-        """`chunks` lists each virtual stage's layers. `run_chunk` is like `PipelineStage.run`."""
+        """`chunks` lists the layers of each virtual stage.
+
+        `run_chunk(batch, layers, hidden)` runs one chunk forward, as `PipelineStage.run` does.
+        """
         self._dims, self._chunks, self._hidden_size = dims, chunks, hidden_size
         self._run_chunk, self._batches = run_chunk, micro_batches
         self._scores: list[Scores] = []
         self._incoming: dict[Action, tuple[Exchange, Tensor]] = {}
-        """For each pass whose input has been requested: the exchange, and the payload it fills."""
+        """Maps each pass whose input is being received to the exchange and its receive buffer."""
         # Both tables are keyed by (chunk, micro-batch index).
         self._codecs: dict[tuple[int, int], BoundaryCodec] = {}
         self._saved: dict[tuple[int, int], tuple[Tensor | None, Tensor]] = {}
@@ -209,7 +216,11 @@ class Pipeline:
         return None if hidden is None else hidden.grad
 
     def _input_codec(self, action: Action) -> BoundaryCodec | None:
-        """Return the codec that carries a pass's input, or None at the model's two ends."""
+        """Return the codec for the tensor that `action` receives from an adjacent stage.
+
+        Returns None if it receives nothing, as in the first chunk's forward pass and the last
+        chunk's backward pass.
+        """
         chunk, index = action.chunk + (action.direction == "backward"), action.micro_batch
         if 0 < chunk < len(self._chunks) and (chunk, index) not in self._codecs:
             batch, layer = self._batches[index], self._chunks[chunk].start

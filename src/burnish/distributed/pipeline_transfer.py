@@ -41,7 +41,10 @@ class BoundaryCodec:
 
 
 class BoundaryHook(Protocol):
-    """Compresses a micro-batch's hidden states between layers. `rows` are this rank's tokens."""
+    """Compresses a micro-batch's hidden states between layers.
+
+    In both methods, `rows` selects the micro-batch's tokens that this rank holds.
+    """
 
     def codec_at(self, layer: int, rows: slice) -> BoundaryCodec | None:
         """Return the codec for the boundary before `layer`, or None if it is not compressed."""
@@ -59,7 +62,10 @@ def as_bytes(*tensors: Tensor) -> Tensor:
 
 
 class StageChannel:
-    """One direction of the traffic with an adjacent stage. It prepares parts of an `Exchange`."""
+    """A one-way connection to an adjacent pipeline stage.
+
+    It creates the send or receive operations that an `Exchange` then starts.
+    """
 
     def __init__(self, stages: ParallelAxis, peer: int, device: torch.device) -> None:
         self._group, self._peer, self._device = stages.group, peer, device
@@ -70,7 +76,7 @@ class StageChannel:
         return dist.P2POp(dist.isend, payload, group=self._group, group_peer=self._peer)
 
     def prepare_receive(self, size: int) -> dist.P2POp:
-        """Prepare to receive a message of `size` bytes into the result's `tensor`."""
+        """Return an operation that will receive `size` bytes into its `tensor` attribute."""
         payload = torch.empty(size, dtype=torch.uint8, device=self._device)
         return dist.P2POp(dist.irecv, payload, group=self._group, group_peer=self._peer)
 

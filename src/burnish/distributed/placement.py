@@ -54,7 +54,10 @@ class ParameterPlacement:
         return (dims.expert, dims.expert_shards) if self.routed else (dims.tensor, dims.shards)
 
     def local_piece(self, dims: ParallelDims, values: Tensor | None = None) -> Tensor:
-        """Return this rank's tensor- or expert-parallel slice of `values`, or of a meta tensor."""
+        """Return this rank's tensor- or expert-parallel slice of the full weight `values`.
+
+        Without `values`, it returns a meta tensor with the slice's shape.
+        """
         values = torch.empty(self.shape, device="meta") if values is None else values
         return self.piece(values, self.axes(dims)[0])
 

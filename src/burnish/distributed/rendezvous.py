@@ -20,7 +20,7 @@ LOOPBACK_INTERFACES = dict.fromkeys(
 class Rendezvous(NamedTuple):
     """The address of the `torch.distributed` store through which processes connect.
 
-    On one machine it is a file, because a TCP store would look up host names in DNS.
+    On one machine the store is a file, because a TCP store would look up host names in DNS.
     """
 
     place: str

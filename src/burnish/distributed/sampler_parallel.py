@@ -37,10 +37,11 @@ def sampler_layout(axis: ParallelAxis) -> ParallelConfig:
 def parallelize(
     network: Network, axis: ParallelAxis, shaped: PreTrainedModel | None = None
 ) -> tuple[Network, PieceSelector]:
-    """Make `network` tensor-parallel. Returns it, and a function that slices a full weight.
+    """Make `network` tensor-parallel along `axis`.
 
-    This patches the module in place, but leaves its weights for the caller to replace. If those
-    weights are empty, `shaped` must be a model that has their full shapes.
+    Returns the new network, and a function that takes this rank's slice of a full weight. The
+    module is patched in place, but the caller must replace its weights with their slices. If the
+    module's weights are empty, `shaped` must be a copy of the model with their full shapes.
     """
     module, shaped = network.module, shaped or network.module
     if not network.can_split_layers or network.head.weight is None:

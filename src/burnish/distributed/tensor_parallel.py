@@ -25,7 +25,10 @@ from burnish.types import Distribution, Scores
 
 _SPLIT_DIMS = {"colwise": 0, "colwise_gather_output": 0, "rowwise": 1, "rowwise_split_input": 1}
 _REPLICATED_STYLES = ("replicated_with_grad_allreduce", "mla_kv_a_proj")
-"""The `tp_plan` styles to ignore, because all replicated weights' gradients are summed anyway."""
+"""The `tp_plan` styles of layers that stay replicated on every rank.
+
+They need no hooks, because the gradients of all replicated weights are summed anyway.
+"""
 
 
 def find_split_error(module: PreTrainedModel, ranks: int) -> str | None:
@@ -140,7 +143,8 @@ def _to_local_ids(tokens: Tensor, own: slice) -> tuple[Tensor, Tensor]:
 class VocabParallelHead(LogProbHead):
     """An output head that holds one slice of the vocabulary.
 
-    To score a token, the ranks exchange only four numbers. Only top-k and top-p also need logits.
+    To score a token, each rank sends only four softmax statistics (see `_partial_sums`). The ranks
+    exchange logits only for top-k and top-p.
     """
 
     axis: ParallelAxis = field(default_factory=ParallelAxis)
@@ -192,9 +196,10 @@ class VocabParallelHead(LogProbHead):
     def _fused_sums(
         self, features: Tensor, targets: Tensor, distribution: Distribution, chunk: int | None
     ) -> Tensor | None:
-        """Return `_partial_sums` from the head's kernel, or None if it has none that applies.
+        """Compute the statistics of `_partial_sums` with the head's fused kernel.
 
-        The logits are shifted by their log-sum-exp, which serves as well as their maximum.
+        Returns None if no kernel applies. The logits are shifted by their log-sum-exp instead of
+        their maximum, which gives the same scores.
         """
         if distribution.top_k is not None or distribution.top_p < 1:
             return None
@@ -212,7 +217,7 @@ class VocabParallelHead(LogProbHead):
     def _plain_sums(
         self, features: Tensor, targets: Tensor, distribution: Distribution, chunk: int | None
     ) -> Tensor:
-        """Return `_partial_sums` for all tokens, in chunks that the backward pass recomputes."""
+        """Compute `_partial_sums` in chunks of tokens, with activation checkpointing."""
         parts = []
         for rows in self.chunks(features, chunk):
             args = (features[rows], targets[rows], distribution.temperature or 1)
@@ -251,8 +256,9 @@ class VocabParallelHead(LogProbHead):
     def _logit_cutoff(
         self, features: Tensor, targets: Tensor, temperature: float, distribution: Distribution
     ) -> Tensor | None:
-        """Return the lowest logit that top-k and top-p keep, lowered to the target's if needed.
+        """Return the lowest logit that top-k and top-p keep for each token. None if both are off.
 
+        If the target's logit is lower, it becomes the cutoff, so the target is never filtered out.
         Top-p without top-k has to gather all the logits.
         """
         if distribution.top_k is None and distribution.top_p == 1:

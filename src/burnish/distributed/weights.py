@@ -80,9 +80,10 @@ class ModelWeights:
         return nullcontext(self.own(trained=True))
 
     def placed(self, name: str, tensor: Tensor) -> Tensor:
-        """View the local shard of weight `name`, or of its optimizer state, with its full shape.
+        """Wrap this rank's shard `tensor` so that it has the full shape of the weight `name`.
 
-        The result shares memory with `tensor`. For a sharded model it is a DTensor.
+        `tensor` holds the weight or its optimizer state, and the result shares its memory. The
+        result is a DTensor if the model is sharded, and a plain tensor otherwise.
         """
         return tensor.detach()
 

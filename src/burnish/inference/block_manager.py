@@ -35,11 +35,14 @@ class BlockManager:
         return self.capacity - self.used
 
     def count_idle(self, pages: Iterable[int]) -> int:
-        """Count the cached `pages` that no sequence uses. Retaining them lowers `available`."""
+        """Count how many of the cached `pages` no sequence is using.
+
+        Retaining `pages` would lower `available` by this number.
+        """
         return sum(page not in self._users for page in pages)
 
     def allocate(self, count: int) -> list[int]:
-        """Return `count` pages for one sequence. That many must be `available`."""
+        """Allocate `count` pages for one sequence. `count` must not exceed `available`."""
         pages = []
         for _ in range(count):
             if not self._free and self.highest_page < self.capacity:

@@ -39,7 +39,7 @@ in between stays in the batch until the next synchronization, and its extra toke
 
 
 class EngineCore(NamedTuple):
-    """A network that is ready for decoding, with the scheduler and the runner of its KV cache."""
+    """The parts of a running engine: the model prepared for decoding, its scheduler and runner."""
 
     network: Network
     scheduler: Scheduler | PlainScheduler
@@ -90,10 +90,11 @@ class Engine:
         peers: ParallelAxis | None = None,
         keep_weight_copies: bool = True,
     ) -> None:
-        """`record_routing` adds MoE routes to responses. `peers` is the tensor-parallel axis.
+        """Create an engine whose KV cache holds up to `cache_tokens` tokens.
 
-        With `keep_weight_copies`, the 16-bit weights that CUDA graphs read stay in memory after
-        `reset`, so that the graphs stay valid.
+        With `record_routing`, each response includes the MoE experts that its tokens used. `peers`
+        is the tensor-parallel axis. With `keep_weight_copies`, the 16-bit weights that CUDA graphs
+        read stay in memory after `reset`, so that the graphs stay valid.
         """
         # CUDA graph replay skips the hooks that record MoE routing, so disable capture.
         self.network = network.with_kernels(capture=None) if record_routing else network
@@ -209,9 +210,10 @@ class Engine:
         release_memory(self.network.device)
 
     def _reduce_memory(self) -> str | None:
-        """Drop the KV cache after OOM, and lower a budget. Returns the matching config override.
+        """After an OOM, drop the KV cache and lower a memory budget before the step is retried.
 
-        The requests keep their tokens, and are prefilled again. None means nothing can be lowered.
+        Returns the config override for the lower budget, such as `rollout.cache_tokens=4096`, or
+        None if no budget can be lowered. The requests keep their tokens, and are prefilled again.
         """
         allocated = self._core.runner.allocated_tokens if self._core else 0
         self._state = DecodeState()  # A capture or a resize may have been interrupted.

@@ -1,6 +1,7 @@
-"""The scheduler for a hybrid model, whose sequences have a mixer state as well as KV cache pages.
+"""The scheduler for a hybrid model, which has recurrent layers (mixers) as well as attention.
 
-A sequence starts from the longest prefix that has both its pages and a snapshot of its state.
+Each sequence has a recurrent state in addition to its KV cache pages. A sequence starts from the
+longest prefix that has both cached pages and a snapshot (a saved copy) of that state.
 Snapshots are taken where a later request is likely to start:
 
 - where a prompt branches off from a waiting or a cached one, as after a system prompt;
@@ -22,13 +23,16 @@ from burnish.model.tree_mixers import MIN_SHARED_TOKENS
 _LOOKAHEAD = 64
 """How many waiting requests are searched for prefixes that they share with a new one."""
 _SNAPSHOTS_PER_EPISODE = 3
-"""The number of snapshots to keep for each episode. A turn leaves at most three: at its branch
-point, at its prompt's end, and at its response's end."""
+"""The number of recurrent-state snapshots to keep for each episode.
+
+One turn saves at most three: where its prompt branches off from other prompts, at the end of its
+prompt, and at the end of its response.
+"""
 
 
 @dataclass
 class _RunningState:
-    """A running sequence's mixer state."""
+    """The bookkeeping for a running sequence's recurrent state: its slot and its progress."""
 
     slot: int
     position: int
@@ -37,7 +41,7 @@ class _RunningState:
 
 
 class HybridScheduler(Scheduler):
-    """A `Scheduler` that also plans which state slots each pass reads and writes."""
+    """A `Scheduler` that also plans which recurrent states each pass reads and writes."""
 
     def __init__(
         self, cache_tokens: int, batch_tokens: int, stats: EngineStats, max_steps: int, slots: int
@@ -112,7 +116,7 @@ class HybridScheduler(Scheduler):
             plan.state_copies.append((source, state.slot))
 
     def _plan_snapshots(self, sequence: SequenceState) -> list[int]:
-        """Return the positions at which to snapshot the prefill of a sequence that is starting."""
+        """Return the positions at which to save a starting sequence's state during its prefill."""
         tokens, start = sequence.tokens, sequence.computed
         last, done = len(sequence.request.prompt_ids) - 1, tokens[:start]
         branches = {last, self.blocks.prefix_cache.match(tokens)[0]}

@@ -25,7 +25,7 @@ from burnish.types import ExpertRoutes
 class DecodeState:
     """The KV cache, the weights in the compute dtype, and the CUDA graphs that read both.
 
-    With CUDA graphs, this state is kept between rollouts, so each is captured only once.
+    With CUDA graphs, this state is kept between rollouts, so that each graph is captured only once.
     """
 
     cache: KVCache = field(default_factory=lambda: KVCache(pages=0))
@@ -34,9 +34,10 @@ class DecodeState:
     graphs: DecodeGraphs | None = None
 
     def free_for_training(self, network: Network, keep_weight_copies: bool) -> None:
-        """Free the KV cache, and the weight copies unless they are to be kept for the graphs.
+        """Free the KV cache and the weight copies, to make room for training.
 
-        Freed copies may be allocated at other addresses next time, which discards the graphs.
+        With `keep_weight_copies`, copies that CUDA graphs read are kept. If they are freed, they
+        may get other addresses next time, and the graphs must then be captured again.
         """
         if self.graphs:
             with network.inference_context():
@@ -58,7 +59,7 @@ class ModelRunner:
         state: DecodeState,
         state_slots: StateManager | None = None,
     ) -> None:
-        """`state_slots` is the allocator of a hybrid model's mixer states."""
+        """`state_slots` allocates the recurrent states of a hybrid model, and is otherwise None."""
         self._state_slots, self._mixer_states = state_slots, StateCache()
         self._network, self._blocks, self._record_routing = network, blocks, record_routing
         if network.kernels.capture and not state.graphs:
@@ -73,8 +74,8 @@ class ModelRunner:
     def allocated_tokens(self) -> int:
         """The allocated size of the KV cache, in tokens.
 
-        If a hybrid model's mixer states take a larger fraction of their slots, this is that
-        fraction of the KV cache's capacity.
+        A hybrid model also allocates recurrent states. If they have used a larger fraction of their
+        capacity than the KV cache has, the result is that fraction of the KV cache's capacity.
         """
         pages = self._cache.pages
         if slots := self._state_slots:
@@ -148,7 +149,8 @@ class ModelRunner:
     def _encode_images(self, spans: Sequence[TokenSpan], rope_shifts: Tensor) -> ImageInputs | None:
         """Encode the images in a pass's tokens, and update `rope_shifts` in place.
 
-        Each token is shifted by all earlier images in its sequence, including those already cached.
+        `rope_shifts` holds an offset to each token's RoPE position. All earlier images in the
+        token's sequence contribute to the offset, including images that are already cached.
         """
         network, row = self._network, 0
         runs: list[ImageRun] = []

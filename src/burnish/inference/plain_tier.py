@@ -1,7 +1,8 @@
-"""The engine's scheduler and model runner for the plain tier, on the stock `transformers` cache.
+"""The scheduler and model runner for models that use the stock `transformers` KV cache.
 
-That cache cannot mix sequences of different lengths. So requests with the same prompt start
-together, and the next prompt waits until they have all finished. Nothing is cached between them.
+These are the models on the plain tier (`model.tier=plain`). That cache cannot mix sequences of
+different lengths. So requests with the same prompt start together, and the next prompt waits until
+they have all finished. Nothing is cached from one prompt to the next.
 """
 
 from typing import Any
@@ -58,7 +59,7 @@ class PlainScheduler:
 
 
 class PlainRunner:
-    """Prefills a batch's prompt once, and then decodes with a row of the cache for each request."""
+    """Prefills the prompt that a batch shares once, then decodes all its requests together."""
 
     def __init__(self, network: Network, record_routing: bool) -> None:
         self._network, self._record_routing = network, record_routing

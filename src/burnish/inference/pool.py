@@ -19,7 +19,7 @@ from burnish.protocols import Weights, WeightSource
 from burnish.types import Metrics, Request, Trajectory
 
 _POLL_SECONDS = 0.1
-"""How often a request looks for a replica, while all of them are being replaced."""
+"""How long a request waits between checks for a ready replica, while all are restarting."""
 
 
 class SamplerPool:
@@ -36,7 +36,7 @@ class SamplerPool:
         self._replicas, self._chat = replicas, chat
         self._registry = ReplicaRegistry(replicas, max_restarts, self._sync_replacement)
         self._lock = threading.Lock()
-        """Held while the replicas' weights or memory change."""
+        """Held while the replicas receive weights or release memory."""
         self._source: WeightSource | None = None
         self._version = -1
         self._loaded: set[SamplerReplica] = set()
@@ -50,7 +50,7 @@ class SamplerPool:
         self._resumed = asyncio.Event()
         self._in_flight: Counter[SamplerReplica] = Counter()
         self._assigned: dict[Hashable, SamplerReplica] = {}
-        """The replica of each group of requests, which has the group's prefixes in its cache."""
+        """The replica that serves each group of requests, so that they share its prefix cache."""
         self._assigned_groups: Counter[SamplerReplica] = Counter()
 
     async def generate(self, request: Request) -> Trajectory:
@@ -62,7 +62,7 @@ class SamplerPool:
                 with self._counting_request(replica):
                     rollout.extend(await replica.generate(rollout.next_request()), version)
             except SamplerLost as error:
-                if restarts == self._registry.restarts[replica]:  # It has not been replaced yet.
+                if restarts == self._registry.restarts[replica]:  # The replica is not yet replaced.
                     self._mark_lost({replica: error})
         return rollout.to_trajectory()
 
@@ -72,7 +72,10 @@ class SamplerPool:
 
     @contextmanager
     def session(self) -> Iterator[None]:
-        """Open a sampling session. Sessions may overlap, and the last to end drops the caches."""
+        """Return a context for the sampling of one step or evaluation.
+
+        Such sessions may overlap. When the last one ends, the replicas drop their KV caches.
+        """
         self._sessions.add(session := object())
         try:
             yield
@@ -174,7 +177,7 @@ class SamplerPool:
                 self._metrics["time/sync"] += time.perf_counter() - started
 
     def _sync_replacement(self) -> None:
-        """Send weights to a replica that has just been replaced, while the others go on."""
+        """Send the weights to a restarted replica, without pausing the other replicas."""
         try:
             with self._lock:
                 self._sync_stale_replicas()

@@ -64,9 +64,9 @@ class PrefixCache:
             self._by_last_use.move_to_end(used)
 
     def evict(self) -> int:
-        """Forget the last page of the least recently used sequence, and return that page.
+        """Evict the last page of the least recently used sequence, and return that page.
 
-        It may still be in the cache as part of another sequence.
+        The page may still be in the cache as part of another sequence.
         """
         leaf = next(iter(self._by_last_use))
         page = leaf.pages.pop()

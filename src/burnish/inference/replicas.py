@@ -56,7 +56,10 @@ class ReplicaRegistry:
 
     @property
     def alive(self) -> list[SamplerReplica]:
-        """The running replicas: empty if all are restarting. Raises if all were abandoned."""
+        """The running replicas. The list is empty while all of them are restarting.
+
+        Raises `BurnishError` if every replica has failed and will not be restarted again.
+        """
         down = dict(self._down)
         if len(down) == len(self._replicas) and all(down.values()):
             reason = next(iter(down.values()))

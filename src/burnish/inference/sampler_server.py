@@ -24,7 +24,7 @@ R = TypeVar("R")
 SAMPLER_SERVER: "WorkerObject[SamplerServer]" = WorkerObject("sampler_server")
 
 _SECONDS_PER_CALL = 0.02
-"""How long a worker keeps stepping before it reports, and takes new requests."""
+"""How long one `SamplerServer.step` call runs the engine. New requests wait for the next call."""
 
 _StepResult = tuple[dict[int, ResponseChunk], EngineStats]
 
@@ -36,7 +36,10 @@ class SamplerServer:
         self._engine = engine
 
     def step(self, commands: Sequence[EngineCommand]) -> _StepResult:
-        """Apply `commands` and run the engine briefly. Returns ended responses and counters."""
+        """Apply `commands`, and run the engine for about `_SECONDS_PER_CALL`.
+
+        Returns the finished and aborted responses by request id, and the engine's counters.
+        """
         engine, deadline = self._engine, time.monotonic() + _SECONDS_PER_CALL
         ended = apply_commands(engine, commands)
         try:

@@ -29,14 +29,20 @@ def make_rng(key: Sequence[int]) -> np.random.Generator:
 
 
 class TokenRng:
-    """One response's random stream. A token's numbers depend only on the seed and its index."""
+    """The random number generator for sampling one response.
+
+    The random numbers for a token depend only on the seed and the token's index in the response.
+    """
 
     def __init__(self, seed: Sequence[int], first_token: int = 0) -> None:
         self._seed, self._first_token = seed, first_token
         self._generator: np.random.Generator | None = None
 
     def draw(self, size: int) -> np.ndarray:
-        """Return the next token's [2, size] samples of Exp(1). `size` must not change."""
+        """Return the noise for sampling the next token: [2, size] values from Exp(1).
+
+        `size` must be the same in every call.
+        """
         if self._generator is None:
             self._generator = make_rng(self._seed)
             self._generator.standard_exponential((self._first_token, 2, size), np.float32)
@@ -70,7 +76,7 @@ def sample_tokens(
 def _sample_one_distribution(
     kernel: RowSampler, logits: Tensor, distribution: Distribution, rngs: Sequence[TokenRng]
 ) -> SampledTokens:
-    """Sample from rows that all have one distribution, each with only its own generator."""
+    """Sample rows that share a temperature, top-k and top-p. Row n uses the generator `rngs[n]`."""
     filter_logits_(logits, distribution)
     width, noise = math.isqrt(logits.shape[1] - 1) + 1, None
     if distribution.temperature != 0:

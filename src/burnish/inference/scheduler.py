@@ -29,7 +29,10 @@ class BatchPlan:
         self.state_runs: list[StateRun] = []
         self.state_copies: list[tuple[int, int]] = []
         self.sampled: dict[int, list[SequenceState]] = {}
-        """For each request whose last token runs, the sequences that sample from its logits."""
+        """Maps a request's id to the sequences that sample from the logits of its last token.
+
+        These are the request's own sequence, and any sequences with an identical prompt.
+        """
         self.completed_prefills: dict[TokenIds, SequenceState] = {}
         """The sequences whose prefill this pass completes, by their tokens."""
 
@@ -49,12 +52,18 @@ class Scheduler:
     def __init__(
         self, cache_tokens: int, batch_tokens: int, stats: EngineStats, max_steps: int = 1
     ) -> None:
-        """`batch_tokens` limits a pass. `max_steps` is the most decode steps to plan at once."""
+        """Create a scheduler whose forward passes have at most `batch_tokens` tokens.
+
+        `max_steps` is the largest number of decode steps that one batch may run.
+        """
         self.blocks = BlockManager(pages_for(cache_tokens))
         self.running: list[SequenceState] = []
         """The running sequences, in order of priority and then of arrival."""
         self._waiting: list[SequenceState] = []
-        """A heap of the waiting sequences. Aborted ones stay in it, but leave `_waiting_ids`."""
+        """A heap of the waiting sequences.
+
+        An aborted sequence stays in the heap, and is removed only from `_waiting_ids`.
+        """
         self._waiting_ids: set[int] = set()
         self._batch_tokens, self._max_steps, self._stats = batch_tokens, max_steps, stats
         self._copied_pages: list[int] = []
@@ -63,7 +72,8 @@ class Scheduler:
         one."""
 
     def add(self, sequence: SequenceState) -> None:
-        # One sequence must always fit, with one more page as the source of a partial page's copy.
+        # Any one sequence must fit in the cache. It may need one extra page, from which it copies
+        # the partly filled last page of a cached prefix.
         pages = pages_for(len(sequence.tokens) + sequence.tokens_left) + 1
         self.blocks.capacity = max(self.blocks.capacity, pages)
         sequence.pages, sequence.computed = [], 0
@@ -137,7 +147,10 @@ class Scheduler:
         return self.blocks.prefix_cache.match(tokens)
 
     def _admit(self, sequence: SequenceState, plan: BatchPlan) -> bool:
-        """Start a waiting sequence from its longest cached prefix, or return False."""
+        """Start a waiting sequence from its longest cached prefix.
+
+        Returns False if the pass's token budget or the KV cache has no room for the sequence.
+        """
         tokens = sequence.tokens
         if same_prompt := plan.completed_prefills.get(tuple(tokens)):
             cached, pages = len(tokens), same_prompt.pages
@@ -186,7 +199,10 @@ class Scheduler:
                 plan.completed_prefills[tuple(tokens)] = sequence
 
     def _reserve_steps(self) -> int:
-        """Allocate pages for several decode steps. Returns how many, or 1 if pages are short."""
+        """Allocate the pages for several decode steps, and return the number of steps.
+
+        Returns 1 if too few pages are available.
+        """
         steps = min(self._max_steps, *(sequence.tokens_left for sequence in self.running))
         missing = [
             max(0, pages_for(len(x.tokens) + steps - 1) - len(x.pages)) for x in self.running

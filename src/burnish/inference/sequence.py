@@ -39,7 +39,10 @@ class SequenceState:
         return (self.request.priority, self.id) < (other.request.priority, other.id)
 
     def reset_rng(self) -> None:
-        """Rewind the random stream to the next token, after a pass whose samples were lost."""
+        """Reset the random number generator to the position of the next token to sample.
+
+        A pass that failed may have drawn random numbers for tokens that were never appended.
+        """
         self.rng = TokenRng(self.request.seed, self.request.resumed_after + len(self.logprobs))
 
 
@@ -57,15 +60,18 @@ class ScheduledBatch:
     copies: dict[int, int] = field(default_factory=dict)
     """Cached tokens to copy, as a map from the target slot to the source slot."""
     state_runs: list[StateRun] = field(default_factory=list)
-    """For a hybrid model: the spans, cut where a snapshot of the mixers' state is taken."""
+    """For a hybrid model, the token ranges that its recurrent layers run over.
+
+    These are `spans`, split at each position where a snapshot of the recurrent state is saved.
+    """
     state_copies: list[tuple[int, int]] = field(default_factory=list)
-    """Mixer states to copy after `state_runs`, as (source, target) slots."""
+    """The recurrent states to copy after `state_runs`, as (source slot, target slot) pairs."""
     steps: int = 1
     """How many tokens to decode for each sequence before scheduling again."""
 
     @property
     def only_decodes(self) -> bool:
-        """Whether each row is one sequence's newest text token, as a CUDA graph requires."""
+        """Whether the batch only decodes one text token per sequence, as a CUDA graph requires."""
         rows = sum(span.size for span in self.spans)
         if any(span.start in span.image_ends for span in self.spans):
             return False

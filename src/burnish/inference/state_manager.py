@@ -1,7 +1,7 @@
-"""The allocator of a hybrid model's state slots, and the prefix cache of those states.
+"""Allocates slots for a hybrid model's recurrent states, and caches the states of prefixes.
 
-A mixer's state cannot be rolled back to an earlier token, as a KV cache can. So a prefix can be
-reused only where a *snapshot* of the state was kept.
+Unlike a KV cache, a recurrent layer's state cannot be rolled back to an earlier token. So a prefix
+can be reused only where a copy of the state, a *snapshot*, was kept.
 """
 
 import heapq
@@ -11,10 +11,11 @@ from burnish.model.state_cache import NO_STATE
 
 
 class StateManager:
-    """Allocates the slots 1 to `capacity`. Each is free, a running sequence's, or a snapshot.
+    """Allocates the slots 1 to `capacity`, each of which can hold one recurrent state.
 
-    Snapshots are evicted when no slot is free, the least recently used first. Those that the
-    current pass reads or writes are pinned until `unpin`.
+    A slot is free, or holds a running sequence's state, or holds a snapshot. When no slot is free,
+    the least recently used snapshot is evicted. Snapshots that the current pass reads or writes are
+    pinned, which protects them from eviction until `unpin`.
     """
 
     def __init__(self, capacity: int) -> None:
@@ -33,7 +34,7 @@ class StateManager:
         return unused + len(self._snapshots) - len(self._pinned)
 
     def allocate(self) -> int:
-        """Return a slot. One must be `available`."""
+        """Allocate a slot, evicting a snapshot if needed. `available` must be at least 1."""
         if not self._free and self.highest_slot < self.capacity:
             self.highest_slot += 1
             return self.highest_slot
@@ -45,7 +46,10 @@ class StateManager:
         heapq.heappush(self._free, slot)
 
     def match(self, tokens: list[int]) -> tuple[int, int]:
-        """Return the length and the slot of the longest snapshot of a prefix of `tokens`."""
+        """Find the longest prefix of `tokens` that has a snapshot.
+
+        Returns the prefix's length and the snapshot's slot, or (0, `NO_STATE`) if there is none.
+        """
         length, found = 0, NO_STATE
         for slot, seen in self._snapshots.items():
             size = len(seen)
@@ -68,7 +72,7 @@ class StateManager:
         self._pinned.clear()
 
     def trim(self, snapshots: int) -> None:
-        """Evict until at most this many snapshots are left. None may be pinned."""
+        """Evict snapshots until at most `snapshots` are left. Call it only when none is pinned."""
         while len(self._snapshots) > snapshots:
             self._evict()
 

@@ -11,7 +11,7 @@ class EngineStats:
 
     passes: int = 0
     batched_requests: int = 0
-    """The sum, over the passes, of the running requests."""
+    """The number of running requests in each forward pass, summed over the passes."""
     prompt_tokens: int = 0
     prefilled_tokens: int = 0
     """The prompt tokens that were run. After a preemption, a token may count again."""

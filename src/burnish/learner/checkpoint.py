@@ -89,9 +89,10 @@ class ModelCheckpointer:
         source.write_processor_files(folder)
 
     def export_sharded(self, source: ModelWeights, folder: Path | None) -> None:
-        """Export the sharded model `source`. This checkpointer's module is an empty copy of it.
+        """Gather the weights of the sharded model `source`, and export them to `folder`.
 
-        All ranks must call this. A rank whose `folder` is None only helps to gather the weights.
+        `self.module` must be a copy of that model without weights. All ranks must call this. A rank
+        whose `folder` is None only helps to gather the weights.
         """
         own = dict(self.module.named_parameters())
         for name, values in source.gathered(trained=True) if self.adapter else ():

@@ -33,7 +33,7 @@ _ELEMENTWISE = (
 )
 """The optimizers that can run on sharded weights, because they update each value separately."""
 _OTHER = "optimizer/"
-"""The name prefix of saved optimizer state other than per-weight tensors.
+"""The checkpoint name prefix for all optimizer state that is not a per-weight tensor.
 
 The tensor named `_OTHER_JSON` holds that state's structure and non-tensor values, as JSON.
 """
@@ -58,10 +58,10 @@ def load_optimizer(config: Config, given: PassedObjects) -> Hook | None:
 
 
 class CustomOptimizer(TorchOptimizer):
-    """Runs the user's optimizer. Its state may have any structure, and may appear at any step.
+    """Runs an optimizer that the user supplies.
 
-    A weight's tensors are saved under the weight's name, as AdamW's are, so that they can be read
-    under any layout.
+    Its state may have any structure, and may be created at any step. Each weight's state tensors
+    are saved under the weight's name, as AdamW's are, so that any parallel layout can read them.
     """
 
     def __init__(self, forward_backward: ForwardBackward, config: TrainConfig, hook: Hook) -> None:
@@ -176,7 +176,10 @@ class CustomOptimizer(TorchOptimizer):
         return [optimizer]
 
     def _apply_gradients(self, lr: float) -> None:
-        """Step, keeping the ratios between the learning rates that the groups were created with."""
+        """Take an optimizer step at the scheduled learning rate `lr`.
+
+        Each parameter group's rate is its initial rate times `lr` / `train.lr`.
+        """
         for group, initial in zip(self._optimizer.param_groups, self._initial_lrs, strict=True):
             group["lr"] = lr * (initial / self._peak_lr)
         try:

@@ -40,14 +40,18 @@ class ForwardBackward:
     world = ParallelAxis()
     num_stages = 1
     loss_scale = 1.0
-    """The factor on the loss that makes the reduced gradient the sum over all examples.
+    """The factor to multiply the loss by, so that the reduced gradient is a sum over all examples.
 
-    It undoes the backend's averaging, and allows for ranks that all compute the same loss.
+    It cancels the backend's averaging of gradients, and divides by the number of ranks that compute
+    the same loss.
     """
     token_weight = 1.0
     """A token's weight in statistics: 1 / the number of ranks that hold its hidden state."""
     aux_loss_scale = 1.0
-    """Like `loss_scale`, for the MoE auxiliary loss, which is a sum of one term per rank."""
+    """The factor to multiply the MoE auxiliary loss by, to cancel the averaging of gradients.
+
+    Unlike `loss_scale`, it corrects for no duplicates, because each rank computes its own term.
+    """
 
     def __init__(self, network: Network, weights: ModelWeights | None = None) -> None:
         self.network = network

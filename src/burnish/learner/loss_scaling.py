@@ -1,8 +1,9 @@
 """Loss scaling, which keeps float16 gradients from underflowing (Micikevicius et al. 2018).
 
-It has no state to save. The first scale is a function of the update's loss weights. If a gradient
-overflows, `TorchLearner.update` runs again with a lower scale instead of skipping the batch.
-A `Policy` cannot repeat the user's calls, so it skips the step, and uses a `ScaleBackoff`.
+Each update computes its first scale from its loss weights, so a checkpoint needs no scaler state.
+If a gradient overflows, `TorchLearner.update` runs again with a lower scale instead of skipping the
+batch. A loop that the user writes with `burnish.Policy` cannot be rerun. There the optimizer step
+is skipped, and `ScaleBackoff` lowers the scale for later steps.
 """
 
 import math
@@ -28,11 +29,11 @@ class ScaleBackoff:
     """Chooses a lower loss scale after an overflow, and a higher one after many finite steps."""
 
     index: int = 0
-    """The index of the scale to use, among those of `choose_loss_scales`."""
+    """Which scale to use, as an index into the list from `choose_loss_scales`. 0 is the largest."""
     _finite_steps: int = 0
 
     def update(self, overflowed: bool) -> None:
-        """Take note of an optimizer step."""
+        """Record whether an optimizer step overflowed, and adjust the scale if needed."""
         self._finite_steps += 1
         if overflowed:
             self.index, self._finite_steps = min(self.index + 1, len(_TARGET_MEAN_WEIGHTS) - 1), 0

@@ -32,7 +32,10 @@ class Optimizer(Protocol):
         """Apply the gradient if it is finite, and clear it. Returns its norm before clipping."""
 
     def state(self) -> dict[str, Tensor]:
-        """Return this rank's state, sharded like the weights, by `parameter name/state name`."""
+        """Return this rank's optimizer state, which is sharded like the weights.
+
+        Each key has the form `<parameter name>/<state name>`, as in `lm_head.weight/exp_avg`.
+        """
 
     def restore(self, folder: Path) -> None:
         """Load the state from a checkpoint, which may have been written under another layout."""

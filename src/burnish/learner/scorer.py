@@ -39,29 +39,32 @@ class LearnerHook:
 
     @staticmethod
     def token_keys(trajectory: Trajectory) -> TokenIds:
-        """Return a key for each input token. Sequences share a prefix while their keys are equal.
+        """Return the keys by which packing compares a trajectory's tokens: by default, their ids.
 
-        The inputs are all tokens but the last, which predicts nothing.
+        Two sequences share a prefix for as long as their keys are equal. The last token has no key,
+        because it predicts nothing and so is not an input to the model.
         """
         return trajectory.prompt_ids + trajectory.response_ids[:-1]
 
     def prepare_micro_batch(self, batch: MicroBatch, first: Trajectory, weight: float) -> None:
-        """Edit a packed micro-batch, and turn any `token_keys` in its tree back into token ids.
+        """Edit a micro-batch after it is packed, and before its forward pass.
 
-        `first` is its first trajectory, and `weight` is `ForwardBackward.token_weight`.
+        `batch.tree.tokens` holds the results of `token_keys`, so a subclass that overrides that
+        method must turn them back into token ids here. `first` is the micro-batch's first
+        trajectory, and `weight` is `ForwardBackward.token_weight`.
         """
 
     def begin_step(self, step: int) -> None:
         """Start a training step, before its first forward pass."""
 
     def start_update(self) -> None:
-        """Start an attempt at accumulating an update's gradient."""
+        """Prepare for an update's forward and backward passes. Each retry calls this again."""
 
     def finish_update(self) -> None:
-        """Finish an update, after its last attempt."""
+        """Finish an update. This is called once, after the optimizer step and any retries."""
 
     def metrics(self) -> Metrics:
-        """Return this step's statistics, as sums that add up across ranks."""
+        """Return this rank's statistics for the step. They are later summed over all ranks."""
         return {}
 
     def tensors(self) -> dict[str, Tensor]:
@@ -89,7 +92,7 @@ class TorchScorer:
     score_context: Callable[[], AbstractContextManager[object]] = nullcontext
     """A context around `score`, such as one that disables a LoRA adapter."""
     routers: RoutingSpec | None = None
-    """The MoE routers. Tokens go to the experts that their trajectory recorded."""
+    """The model's MoE routers. If a trajectory recorded its routing, the routers replay it."""
     hook: LearnerHook = field(default_factory=LearnerHook)
     _running: tuple[int, bool] = field(default=(0, False), init=False)
     """The latest micro-batch's token count, and whether it could be split after an OOM."""
@@ -112,8 +115,9 @@ class TorchScorer:
     ) -> list[Scores]:
         """Run the trajectories in `units` forward and, with a `loss_fn`, backward.
 
-        Returns each trajectory's scores, on a reporting rank. Nothing is copied from the device
-        until the end, so the CPU packs the next micro-batch while the device computes.
+        Returns each trajectory's scores, or an empty list unless `forward_backward.is_reporter`.
+        Nothing is copied from the device until the end, so the CPU packs the next micro-batch while
+        the device computes.
         """
         longest_prompt = max((len(unit[0].prompt_ids) for unit in units), default=0)
         response_tokens = sum(len(trajectory.response_ids) for unit in units for trajectory in unit)

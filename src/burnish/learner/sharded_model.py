@@ -56,7 +56,10 @@ T = TypeVar("T")
 
 
 class ResidentValues(NamedTuple):
-    """How many float32 values (weights, gradients, optimizer state) a device holds per phase."""
+    """The memory of a device's weights, gradients and optimizer state, in float32 values.
+
+    It is counted separately for the sampling phase and the training phase.
+    """
 
     sampling: float
     training: float
@@ -66,13 +69,13 @@ class ModelPlacement:
     """Keeps models unsharded on one device. Subclasses shard them across ranks."""
 
     shards = 1
-    """About how many ranks share one copy of the weights."""
+    """The approximate number of ranks over which one copy of the weights is sharded."""
     recomputes = True
     """Whether activation checkpointing covers every layer. Micro-batch sizes depend on this."""
     dims: ParallelDims | None = None
 
     def __init__(self, device: torch.device, local_processes: int = 1) -> None:
-        """`local_processes` counts the processes with models on this machine, this one too."""
+        """`local_processes` is the total number of this machine's processes that hold models."""
         self.device = device
         self.local_processes = local_processes
 
@@ -81,13 +84,14 @@ class ModelPlacement:
         return loading.load_module(settings, self.device)
 
     def load_frozen(self, settings: ModelConfig, dtype: torch.dtype) -> PreTrainedModel:
-        """Read a model whose own weights are not trained, for the compute dtype `dtype`."""
+        """Load a model whose base weights are frozen. `dtype` is the dtype that it computes in."""
         if dtype != torch.float32 or settings.quantize:
-            return_freed_memory()  # Or each temporary float32 weight would leave a gap in the heap.
+            # Without this, each temporary float32 weight would leave a gap in the heap.
+            return_freed_memory()
         return frozen.load(settings, self.device, dtype)
 
     def load_policy(self, settings: ModelConfig) -> PreTrainedModel:
-        """Read the policy, whose own weights are frozen if it is trained with LoRA."""
+        """Load the policy. If it is trained with LoRA, its base weights are loaded as frozen."""
         if settings.lora.rank:
             return self.load_frozen(settings, choose_dtype(settings.dtype, self.device))
         return self.load(settings)
@@ -104,7 +108,7 @@ class ModelPlacement:
         """Reject a model that would give wrong results under the parallel layout."""
 
     def count_saved(self, network: Network) -> float:
-        """Return the memory saved by storing frozen weights in fewer bits, in float32 values."""
+        """Return the memory saved by storing frozen weights in fewer bits, in units of 4 bytes."""
         return frozen.count_weights(network.module).saved
 
     def resident(self, config: Config, policy: Network, counts: ParameterCounts) -> ResidentValues:
@@ -166,7 +170,10 @@ class _ShardLoadingPlacement(ModelPlacement):
         return self._load_shards(settings, torch.float32, sharded=False)
 
     def probe_context(self, module: PreTrainedModel) -> AbstractContextManager[object]:
-        """Limit start-up checks to the first layers, as they copy each layer that they run."""
+        """Return a context in which the model runs only its first layers.
+
+        This saves memory in the start-up checks, which copy each layer that they run.
+        """
         return hf_layers.first_layers_only(module)
 
     def min_across_ranks(self, token_budget: TokenBudget) -> TokenBudget:
@@ -239,7 +246,7 @@ class _ShardLoadingPlacement(ModelPlacement):
 
 
 class ShardedPlacement(_ShardLoadingPlacement):
-    """One learner rank's shards, under FSDP2 and any other kinds of parallelism."""
+    """Loads one learner rank's shards of each model, under FSDP2 and any other parallelism."""
 
     dims: ParallelDims
 
@@ -247,7 +254,7 @@ class ShardedPlacement(_ShardLoadingPlacement):
         super().__init__(dims.device, local_processes, dims.layout, dims.world)
         self.shards, self.dims = dims.world.size // dims.replicas.size, dims
         self._prepared: dict[PreTrainedModel, tuple[PreTrainedModel, ModelWeights]] = {}
-        """For each sharded module: a skeleton with the unsharded shapes, and its weights."""
+        """Maps each sharded module to a meta-device copy with full shapes, and to its weights."""
 
     def load_frozen(self, settings: ModelConfig, dtype: torch.dtype) -> PreTrainedModel:
         rounded = RoundedWeights(settings, dtype)
@@ -340,9 +347,10 @@ class ShardedPlacement(_ShardLoadingPlacement):
 
 
 class SamplerPlacement(_ShardLoadingPlacement):
-    """One rank's weights in a sampler that has its own devices, stored in the compute dtype.
+    """Loads the policy, in the compute dtype, for a sampler worker that has its own device.
 
-    If `axis` has several ranks, the sampler is tensor-parallel, and each holds only its shards.
+    If `axis` has several ranks, the sampler is tensor-parallel, and each rank holds only its
+    shards.
     """
 
     def __init__(
@@ -352,7 +360,8 @@ class SamplerPlacement(_ShardLoadingPlacement):
         self.shards, self._sharded_learner = axis.size, sharded_learner
 
     def load_policy(self, settings: ModelConfig) -> PreTrainedModel:
-        return_freed_memory()  # Or each temporary float32 weight would leave a gap in the heap.
+        # Without this, each temporary float32 weight would leave a gap in the heap.
+        return_freed_memory()
         dtype = choose_dtype(settings.dtype, self.device)
         return self._load_shards(settings, dtype, self._sharded_learner)
 
@@ -391,7 +400,10 @@ def copy_without_weights(holder: T, module: nn.Module, device: str | None = None
 
 
 def _freeze_cast_weights(module: PreTrainedModel, dtype: torch.dtype) -> None:
-    """Freeze the weights that can be stored in `dtype`, so that `prepare_model` casts them."""
+    """Freeze the weights that can be stored in `dtype` instead of float32.
+
+    `prepare_model` later casts these weights to `dtype`, but only if they are frozen.
+    """
     for weight in find_cast_weights(module, sharded=True) if dtype != torch.float32 else ():
         weight.requires_grad_(False)
 

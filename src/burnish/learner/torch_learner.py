@@ -156,10 +156,10 @@ class TorchLearner(TorchScorer):
         return metrics, scores
 
     def _enable_router_losses(self, stats: RouterStats, units: Units, scale: float) -> None:
-        """Enable the MoE load-balancing loss and z-loss, with token counts of the whole update.
+        """Enable the MoE load-balancing loss and z-loss in `stats`, for the update over `units`.
 
-        The counts are summed over all ranks. Load balancing needs an extra forward pass to get
-        them.
+        Both losses need token counts for the whole update, summed over all ranks. For load
+        balancing, an extra forward pass counts the tokens that go to each expert.
         """
         forward_backward, device = self.forward_backward, self.network.device
         if stats.routers.aux_coef:

@@ -32,10 +32,10 @@ class PendingBroadcast(Protocol):
     """The part of `torch.distributed.Work` that a channel uses."""
 
     def is_completed(self) -> bool:
-        """Whether it has finished or failed."""
+        """Return whether the broadcast has finished or failed."""
 
     def wait(self) -> object:
-        """Raise its error, if it has failed."""
+        """Wait for the broadcast, and raise its error if it has failed."""
 
 
 class BroadcastGroup(Protocol):
@@ -48,10 +48,10 @@ class BroadcastGroup(Protocol):
 
 
 class WeightChannel:
-    """One end of a process group in which rank 0 broadcasts weights.
+    """One end of a process group in which rank 0 broadcasts weights to a sampler.
 
-    Its methods do not raise, because the learner's other ranks still need this one to gather the
-    weights. An error sets `failure`, and later transfers do nothing.
+    Its methods do not raise, because the sending rank must go on gathering weights with the
+    learner's other ranks. An error sets `failure`, and later transfers do nothing.
     """
 
     def __init__(self, seconds: float) -> None:
@@ -122,7 +122,10 @@ class WeightChannel:
 
 
 class WeightChannels:
-    """A learner rank's channels by name. Each sampler has its own, so they fail independently."""
+    """A learner rank's `WeightChannel`s, by name.
+
+    Each sampler has its own channel, so one sampler's failure does not affect the others.
+    """
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
@@ -131,8 +134,8 @@ class WeightChannels:
     def __getitem__(self, name: str) -> WeightChannel:
         """Return the channel with this name, and create it if it does not exist yet.
 
-        The driver may cancel a channel before the rank has connected it. The canceled channel is
-        then already here, so that connecting fails at once.
+        The driver may cancel a channel before the rank has connected it. The rank then gets the
+        canceled channel, so its attempt to connect fails at once.
         """
         return self._channels.setdefault(name, WeightChannel(self._seconds))
 

@@ -41,7 +41,7 @@ class TransferReceipt(NamedTuple):
     """The size and checksums of the weights that were sent or received. Both ends must agree."""
 
     size: int
-    """In bytes."""
+    """The total size of the weights, in bytes."""
     checksums: dict[str, int]
 
 
@@ -54,9 +54,12 @@ class DedicatedTransfer:
         """For each replica, a map from channel name to learner rank, in worker order."""
 
     def connect(self, replica: RemoteSampler, slots: Sequence[int]) -> None:
-        """Connect each of a sampler's workers, numbered `slots`, to one learner rank."""
+        """Connect each of a sampler's workers to one learner rank.
+
+        `slots` lists those workers' numbers in the `WorkerPool`, which decide the ranks.
+        """
         ranks = self._ranks.workers
-        for name, rank in self._channels.get(replica, {}).items():  # Those of a replaced sampler.
+        for name, rank in self._channels.get(replica, {}).items():  # Cancel any old channels.
             cancel_channel(ranks[rank], name)
         channels = {f"link-{next(self._numbers)}": slot % len(ranks) for slot in slots}
         self._channels[replica] = channels

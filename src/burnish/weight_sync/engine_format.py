@@ -24,7 +24,10 @@ class EngineWeightFormat(NamedTuple):
     megabytes: int
     """The size of one bucket, or of one file."""
     quantization: Quantization | None
-    """Set for an FP8 checkpoint, because an engine that starts from one accepts only FP8."""
+    """The quantization to apply to the weights, if the model's checkpoint is in FP8.
+
+    An engine that was started from an FP8 checkpoint accepts only FP8 weights.
+    """
 
 
 def gather_engine_weights(
@@ -72,11 +75,12 @@ def gather_engine_weights(
 
 
 def _is_matmul_weight(name: str, weight: Tensor) -> bool:
-    """Whether a weight is a projection, an embedding or an expert, which get the engine's dtype.
+    """Return whether a weight belongs to a projection, an embedding or an expert.
 
-    The other weights are small, and are sent in float32, since an engine may keep them in float32.
-    They include norms, biases, MoE routers, convolutions and a recurrent layer's `A_log`. The name
-    decides, because a pipeline stage does not have the other stages' modules.
+    Those weights are sent in the engine's dtype. The others are small, and are sent in float32,
+    since an engine may keep them in float32. They include norms, biases, MoE routers, convolutions
+    and a recurrent layer's `A_log`. This goes by the weight's name and not by its module's type,
+    because a pipeline stage does not have the other stages' modules.
     """
     *path, leaf = name.split(".")
     if "experts" in path:

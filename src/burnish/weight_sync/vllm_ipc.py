@@ -35,7 +35,7 @@ class SharedBucket(NamedTuple):
 
     tensors: list[TensorSpec]
     size: int
-    """In bytes."""
+    """The total size of the bucket's tensors, in bytes."""
     handles: dict[str, list[IpcHandle]]
     """Maps the rank's GPU UUID to an IPC handle per tensor. Empty if no server reads them."""
 
@@ -79,13 +79,13 @@ class IpcTransfer:
         server.post(Vllm.receive_ipc(buckets[0].tensors, handles))
 
     def _ranks_of(self, server: EngineClient) -> range:
-        """Return the learner ranks whose GPUs a server shares. The first of them started it."""
+        """Return the learner ranks whose GPUs `server` shares. The first rank started it."""
         assert server.managed
         return range(server.managed.slot, server.managed.slot + self.gpus_per_server)
 
 
 def _call_with_hint(call: Callable[[EngineClient], None], server: EngineClient) -> None:
-    """Run one step of the transfer on a server. An error suggests another kind of transfer."""
+    """Run `call(server)`. If it fails, add the advice to set `engine.transfer=storage`."""
     try:
         call(server)
     except BurnishError as error:

@@ -65,7 +65,10 @@ class EngineTransfer:
         self._root = run_folder / _FOLDER
         self._in_use: dict[EngineClient, Path] = {}
         self._checked: defaultdict[tuple[EngineClient, int], set[str]] = defaultdict(set)
-        """For each (server, start count), the layer types whose LoRA passed `_check_adapter`."""
+        """The kinds of LoRA layer that have passed `_check_adapter` on each server.
+
+        The key includes the server's number of starts, so a restarted server is checked again.
+        """
         # With any of these settings, the engine may compute in another dtype than the learner.
         unknown_dtype = (
             config.engine.urls or config.engine.options or loading.load_quantization(config.model)
@@ -85,7 +88,10 @@ class EngineTransfer:
         shutil.rmtree(self._root, ignore_errors=True)
 
     def _send_through_storage(self, servers: Sequence[EngineClient]) -> SyncResult[EngineClient]:
-        """Write the weights to a new folder, have the servers load it, and delete unused ones."""
+        """Write the weights to a new folder, and have the servers load them from it.
+
+        Older folders are deleted once no server uses them.
+        """
         folder = self._root / f"burnish-{uuid4().hex[:12]}"
         self._ranks.call_all(STORAGE_WRITER.rpc(StorageWriter.write, folder), may_stall=True)
         _, lost = call_each(servers, lambda server: self._load(server, folder))
@@ -134,13 +140,16 @@ class StorageWriter:
 
 
 def _check_adapter(server: EngineClient, folder: Path, checked: set[str]) -> None:
-    """Check that an engine applies each kind of layer in a LoRA adapter, and add it to `checked`.
+    """Check that the engine applies the LoRA weights of each kind of layer in an adapter.
 
-    An engine may skip weights that it cannot place, without an error. Early in training, an
-    adapter's effect is smaller than rounding, so no comparison with the learner would show that.
-    This check instead loads test adapters with the same names and large values, and compares the
-    engine with itself: if its output is exactly that of an all-zero adapter, it skipped them.
-    It can leave the server with a test adapter, so load the real one afterward.
+    Kinds in `checked` are skipped, and kinds that pass are added to it.
+
+    An engine may silently ignore weights that it cannot match to a layer. Comparing its log-probs
+    with the learner's would not show that, because early in training an adapter's effect is smaller
+    than rounding error. So this loads a test adapter with large values for one kind of layer. If
+    the output is exactly that of an all-zero adapter, the engine ignores that kind.
+
+    The server may be left with a test adapter, so load the real adapter afterward.
     """
     weights = load_file(folder / ADAPTER_WEIGHTS)
     kinds = {name: _kind_of(name) for name in weights if ".lora_B." in name}

@@ -197,7 +197,7 @@ class _VllmGroup:
 
 
 class _QueuedBroadcast(NamedTuple):
-    """A `PendingBroadcast` that is done once its stream has reached `event`."""
+    """A broadcast on a CUDA stream. It is complete once the stream has reached `event`."""
 
     event: Any
 

@@ -21,7 +21,10 @@ _MIN_STARTUP_SECONDS = 60.0
 _SECONDARY_ERROR = re.compile(r"Dist\w*Error|gloo|NCCL|Connection (closed|reset)", re.IGNORECASE)
 """Matches the errors that a rank raises only because another rank has died."""
 _ROOT_CAUSE_SECONDS = 60
-"""How long to wait for the original failure. Ray may take this long to notice a lost node."""
+"""How long to wait, after a rank's connection error, for the failure that caused it.
+
+Ray may take this long to notice a lost node.
+"""
 
 
 class Channel(Protocol):
@@ -38,7 +41,7 @@ class WorkerError(Exception):
     """A remote call gave no result."""
 
     burnish_error: BurnishError | None = None
-    """The `BurnishError` that the call raised, unless it failed in another way."""
+    """The `BurnishError` that the remote call raised, or None for any other kind of failure."""
 
 
 class WorkerDied(WorkerError):
@@ -157,8 +160,8 @@ class WorkerHandle:
 class WorkerGroup:
     """Sends calls to all the learner's ranks at once, and reports the root cause of a failure.
 
-    After a failure the ranks are out of step, so every later call raises the same error. The one
-    exception is a `BurnishError` from a model that is not `sharded`, which leaves the rank usable.
+    After a failure the ranks' collectives no longer match up, so every later call raises the same
+    error. However, if the model is not `sharded`, a `BurnishError` leaves the rank usable.
     """
 
     def __init__(self, workers: Sequence[WorkerHandle], sharded: bool) -> None:
@@ -170,7 +173,7 @@ class WorkerGroup:
 
     @property
     def has_failed(self) -> bool:
-        """Whether every call now raises the error of an earlier one."""
+        """Whether an earlier call failed fatally, so that every later call raises its error."""
         return self._fatal_error is not None
 
     def call_all(self, call: RpcCall[R], *, may_stall: bool = False) -> list[R]:
@@ -193,9 +196,10 @@ class WorkerGroup:
         raise self.record_failure(futures) from None
 
     def record_failure(self, futures: Sequence[Future[Any]]) -> BurnishError:
-        """Return the error to report after one of `futures` has failed, and keep it if it is fatal.
+        """Return the error to report after one of `futures` has failed.
 
-        It is `LearnerLost`, which restarts the learner, only if a process or a connection was lost.
+        A fatal error is also saved, so that later calls raise it. The error is `LearnerLost`, which
+        restarts the learner, only if a process or a connection was lost.
         """
         cause = self._find_root_cause(futures)
         ours = cause.burnish_error if isinstance(cause, WorkerError) else None

@@ -56,7 +56,7 @@ def _gpu_variables() -> list[str]:
 
 
 def _is_rocm() -> bool:
-    """Read `torch.version.hip` without importing torch, which is slow."""
+    """Return whether torch is a ROCm build. This avoids importing torch, which is slow."""
     spec = find_spec("torch")
     assert spec
     return bool(runpy.run_path(str(Path(spec.origin or "").with_name("version.py")))["hip"])

@@ -1,4 +1,8 @@
-"""A run's worker processes. Each has a *slot*: reserved resources that a replacement inherits."""
+"""Starts and stops a run's worker processes.
+
+Each worker runs in a *slot*, which is a set of reserved CPUs and GPUs. A worker that replaces a
+failed one gets the same slot.
+"""
 
 import logging
 import threading
@@ -20,7 +24,7 @@ class WorkerSlot(NamedTuple):
 
     name: str
     gpus: int
-    """Ignored if the run is on CPUs."""
+    """The number of GPUs to reserve. It is ignored if the run is on CPUs."""
 
 
 def worker_slots_for(config: Config) -> list[WorkerSlot]:

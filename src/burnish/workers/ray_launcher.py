@@ -68,7 +68,11 @@ class RayLauncher:
     """Starts workers as Ray actors, each in its own bundle of a placement group."""
 
     def __init__(self, config: Config, slots: Sequence[WorkerSlot], restarting: bool) -> None:
-        """A run that is `restarting` waits longer for resources, so a lost node can come back."""
+        """Reserve a placement group with one bundle for each of `slots`.
+
+        The wait for resources is limited by `placement.wait`. If the run is `restarting`, the limit
+        is `placement.timeout` instead, to give a lost node time to come back.
+        """
         placement, device = config.placement, config.run.device
         on_gpus = bool(ray.cluster_resources().get("GPU")) if device == "auto" else device != "cpu"
         self.device = "cuda" if on_gpus else "cpu"
@@ -95,7 +99,10 @@ class RayLauncher:
             raise
 
     def open(self, slot: int) -> _ActorChannel:
-        """Start worker `slot` as an actor. If its node was lost, it starts once Ray has another."""
+        """Start worker number `slot` as an actor.
+
+        If the slot's node was lost, the actor starts once Ray has found another node for it.
+        """
         if self._closed:
             raise BurnishError("The run has stopped.")
         bundle = self._bundles[slot]

@@ -79,7 +79,7 @@ class WorkerObject(Generic[T]):
         _objects[self.name] = instance
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """The worker unpickles this name as the object itself."""
+        """Pickle this name so that a worker unpickles it as the object that it refers to."""
         return _find_object, (self.name,)
 
 
@@ -93,7 +93,7 @@ class RpcFailure(NamedTuple):
     kind: str
     message: str
     traceback: str
-    """Empty for a `BurnishError`, whose message is complete without one."""
+    """The formatted traceback. It is empty for a `BurnishError`, whose message is enough."""
 
     @classmethod
     def of(cls, error: BaseException) -> "RpcFailure":

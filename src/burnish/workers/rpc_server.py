@@ -30,7 +30,7 @@ from burnish.workers.node import environment_for_gpus, find_interface, visible_g
 from burnish.workers.rpc import RpcFailure, RpcReply, WorkerObject, dumps
 
 MAIN_QUEUE = "main"
-"""The queue for all work on a model. It is the only one that is watched for hangs."""
+"""The queue for all work on a model. Only calls in this queue are watched for hangs."""
 ASYNC_QUEUE = "async"
 """The queue for `async` functions. Its calls run concurrently, on an event loop."""
 RPC_SERVER: "WorkerObject[RpcServer]" = WorkerObject("rpc_server")
@@ -43,7 +43,7 @@ class Heartbeat(NamedTuple):
     stalled_seconds: float
     """How long the main queue's thread has been in the same innermost Python frame."""
     stack: str
-    """The main queue thread's stack trace. Empty if it has moved since the last heartbeat."""
+    """The stack trace of the main queue's thread, if it is stalled. Otherwise it is empty."""
 
 
 class WorkerLocation(NamedTuple):

@@ -1,8 +1,9 @@
 """Forward and backward passes through Megatron's schedules, with Burnish's log-prob head.
 
-The backward pass of each collective in the head is its exact adjoint (see
-`distributed/collectives.py`), so a loss counts once for every rank that computes it. Megatron then
-averages over micro-batches, and over data- and context-parallel ranks. `loss_scale` undoes both.
+Two effects change the gradient's scale, and `loss_scale` cancels both. First, the head's
+collectives sum the gradients of all ranks that compute the same loss (see
+`distributed/collectives.py`). Second, Megatron averages the gradient over micro-batches, and over
+data- and context-parallel ranks.
 """
 
 from collections import Counter
@@ -47,7 +48,11 @@ class MegatronForwardBackward(ParallelForwardBackward):
         chunks: Sequence[Any],
         traffic: Counter[Direction],
     ) -> None:
-        """`network` has no weights. Bytes sent to other pipeline stages are added to `traffic`."""
+        """`chunks` are the Megatron models to run, one for each of this rank's virtual stages.
+
+        `network` is the matching `transformers` model, without weights. The number of bytes sent to
+        other pipeline stages is added to `traffic`.
+        """
         super().__init__(network, weights, dims)
         self._chunks, self._config, self._traffic = list(chunks), chunks[0].config, traffic
         self._embedding: Any = network.module.get_input_embeddings()

@@ -1,8 +1,8 @@
 """Sets up Megatron's process groups, and builds one `GPTModel` for each virtual stage.
 
-Megatron's local norm rejects sequence parallelism, and its local attention rejects packed sequences
-and context parallelism. So the layer spec replaces both, and a micro-batch has the same format with
-and without Transformer Engine.
+Without Transformer Engine, Megatron uses its own "local" layers. Their norm rejects sequence
+parallelism, and their attention rejects packed sequences and context parallelism. So this module
+replaces both, and a micro-batch has the same format with and without Transformer Engine.
 """
 
 import math
@@ -63,9 +63,10 @@ def local_layer_indices(config: TransformerConfig) -> list[int]:
 def build_chunks(
     config: TransformerConfig, module: Any, dims: ParallelDims, has_value_head: bool
 ) -> Iterator[GPTModel]:
-    """Build a randomly initialized `GPTModel` like `module` for each of this rank's virtual stages.
+    """Build a randomly initialized `GPTModel` for each of this rank's virtual stages.
 
-    With `has_value_head`, a `score` layer like the module's replaces the output layer.
+    `module` is the `transformers` model whose architecture they copy. With `has_value_head`, a
+    linear `score` layer shaped like `module.score` replaces the output layer.
     """
     embedding, vp_stages = module.get_input_embeddings().weight, _vp_stages(config)
     tied = not has_value_head and module.lm_head.weight is embedding

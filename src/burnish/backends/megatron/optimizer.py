@@ -36,7 +36,7 @@ class TrainableModels:
         self.sub_optimizers = [inner for inner in chained if not inner.is_stub_optimizer]
         """The chained optimizers: one for the dense weights, and one for any experts."""
         self.main = self._find_main_slices(configs.uses_distributed_optimizer)
-        """The float32 values that this rank's optimizer updates."""
+        """The float32 parameters, or slices of them, that this rank's optimizer updates."""
         self.masters = None if config.params_dtype == torch.float32 else self.main
         """The float32 master weights, or None if the parameters are float32 themselves."""
 
@@ -103,7 +103,7 @@ class MegatronOptimizer:
         return self._name_state(kinds)
 
     def restore(self, folder: Path) -> None:
-        """Read a checkpoint's state in its own layout, and convert it to Megatron's."""
+        """Load a checkpoint's optimizer state, and convert it to Megatron's layout."""
         kinds = {kind: self._weights.empty_shards() for kind in self._moments}
         load_optimizer_state(named := self._name_state(kinds), folder)
         with self._moment_offloader.using(changing=True):

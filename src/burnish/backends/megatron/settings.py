@@ -47,7 +47,10 @@ _UNSUPPORTED = {
         "Burnish does not set up the buffers or the process groups that it needs"
     ),
 }
-"""Maps space-separated names of unsupported options to the reason that the error gives."""
+"""The unsupported Megatron options, each with the reason that its error message gives.
+
+A key lists the names of one or more options, separated by spaces.
+"""
 _FIXED_VALUES = {
     "moe_router_score_function": "softmax",
     "softmax_type": "vanilla",
@@ -84,7 +87,10 @@ class MegatronConfigs:
         self.uses_distributed_optimizer = bool(distributed)
 
     def transformer(self, module: PreTrainedModel) -> TransformerConfig:
-        """Build a `TransformerConfig`. Each model needs its own, since it stores callbacks."""
+        """Build a new `TransformerConfig` for `module`.
+
+        Models cannot share a config, because Megatron stores a model's callbacks in its config.
+        """
         layout, has_experts = self._config.parallel, bool(moe.expert_modules(module))
         fixed = {
             **_architecture(module),

@@ -126,7 +126,7 @@ class MegatronPlacement(ShardedPlacement):
             if name not in shards:  # A value head was not read from files, so it is sharded here.
                 shards[name] = self._local_shard(placements[weight], weight.data)
         weights.assign(shards)
-        del shards  # Free them before the probe runs.
+        del shards  # Free the shards before the parity check runs.
         self._prepared[skeleton] = skeleton, weights
         shapes = Network(skeleton, LogProbHead(), False, network.dtype, runs_on=self.device)
         runnable = models.chunks if models else chunks

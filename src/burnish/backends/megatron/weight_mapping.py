@@ -15,9 +15,10 @@ from burnish.errors import UserError
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _QKV = "self_attn.q_proj.{0} self_attn.k_proj.{0} self_attn.v_proj.{0}"
 _EXPERT = "mlp.experts.local_experts.{{}}.{0}.weight mlp.experts.{0}.weight{{}}"
-"""A template for an expert weight's names in Megatron's local and Transformer Engine layers.
+"""A template for an expert weight's two possible names, separated by a space.
 
-After formatting it with the layer's name, `{}` is left for the expert's number.
+The first name is used by Megatron's local layers, and the second by Transformer Engine's. After
+`.format("linear_fc1")`, for example, each name still has a `{}` for the expert's number.
 """
 
 
@@ -29,7 +30,7 @@ class _Rule(NamedTuple):
     megatron_names: str
     """The parameter's names in local layers and in Transformer Engine's, separated by spaces."""
     split_dim: int | None = None
-    """The dimension that `parallel.tensor` splits, or for experts, `parallel.expert`."""
+    """The dimension that `parallel.tensor` splits (for experts, `parallel.expert`), if any."""
     join: Literal["rows", "groups", "experts"] = "rows"
     """How Megatron stores the weights: concatenated, interleaved by KV head, or one per expert."""
 
@@ -70,10 +71,10 @@ class MappedParameter(NamedTuple):
     parameter: nn.Parameter
     groups: int
     rows: slice
-    """The rows within each of the parameter's `groups` equal blocks."""
+    """The weight's rows within one block. The parameter consists of `groups` equal blocks."""
 
     def view(self, values: Tensor) -> Tensor:
-        """View these rows in `values`, which has as many elements as the parameter."""
+        """Return a view of this weight's rows in `values`, a tensor laid out like the parameter."""
         return values.view(self.groups, -1, *self.parameter.shape[1:])[:, self.rows]
 
 
@@ -93,7 +94,8 @@ def map_parameters(
 ) -> dict[str, list[MappedParameter]]:
     """Map each `transformers` weight on this rank to its views into the `GPTModel` chunks.
 
-    `lengths` gives the number of rows in this rank's tensor- or expert-parallel slice of each.
+    `lengths` maps each weight's name to the number of rows in this rank's tensor- or
+    expert-parallel slice of that weight.
     """
     mapping: dict[str, list[MappedParameter]] = {}
     for chunk in chunks:

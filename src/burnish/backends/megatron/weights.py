@@ -24,9 +24,9 @@ class ParameterSlices(NamedTuple):
     """A rank's contiguous slices of flattened parameters, or of their optimizer state."""
 
     tensors: Mapping[Tensor, Tensor]
-    """Maps each parameter that this rank holds any part of to those values."""
+    """Maps each parameter to this rank's slice of it. A parameter with no slice here is absent."""
     starts: Mapping[Tensor, int] | None = None
-    """Each slice's offset, if the distributed optimizer divides the parameters among ranks."""
+    """Each slice's offset in its flattened parameter. None without the distributed optimizer."""
 
     def view(self, parameter: Tensor) -> tuple[Tensor, slice]:
         """Return a flat view of a parameter's slice, and its place in the flattened parameter."""

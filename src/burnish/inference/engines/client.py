@@ -26,9 +26,15 @@ from burnish.plugins.awaiting import run_coroutine
 from burnish.types import Request
 
 _RESUMED = 2**31
-"""A marker appended to a resumed response's seed tuple, so that it differs from all other seeds."""
+"""A marker that is added to the seed when a request continues an interrupted response.
+
+It keeps that request's seed different from the seed of every other request.
+"""
 _ABORT_WAIT_SECONDS = 1.0
-"""How long to wait for aborted responses. Requests that the pause blocked never return."""
+"""How long to wait for aborted requests to return their tokens before canceling them.
+
+The wait needs a limit, because a paused server never answers a request that arrived too late.
+"""
 _FIRST_BACKOFF_SECONDS = 0.25
 _RETRYABLE_CLIENT_ERRORS = (408, 429)
 _KEY_HINT = " Set `engine.api_key_env` to the environment variable that holds its API key."
@@ -80,7 +86,7 @@ class EngineClient:
         self.open(self._config.placement.timeout)
 
     def close(self) -> None:
-        """Stop waiting for start-up, and unload the run's LoRA adapter from an attached server."""
+        """Stop any wait in `open`, and unload the run's LoRA adapter from an external server."""
         self._closed = True
         if not self.managed and self._adapter:
             with suppress(BurnishError):
@@ -136,7 +142,7 @@ class EngineClient:
             yield
             self.post(self.protocol.reset_cache)
         except BaseException:
-            if not self.managed:  # Our own server is stopped next, and may no longer answer.
+            if not self.managed:  # A managed server is stopped next, and may no longer answer.
                 with suppress(BurnishError):
                     self.post(self.protocol.resume)
             raise
@@ -166,7 +172,7 @@ class EngineClient:
             return await self._send(http, request)
 
     async def _sample(self, request: Request) -> ResponseChunk:
-        """Send the HTTP request for one response. During `abort_all`, it may return no tokens."""
+        """Request one response over HTTP. During `abort_all`, the result may have no tokens."""
         resumed = (_RESUMED, request.resumed_after) if request.resumed_after else ()
         seed = int(make_rng((*request.seed, *resumed)).integers(2**31))
         prompt, limit, sampling = request.prompt_ids, request.max_tokens, request.sampling
@@ -180,12 +186,15 @@ class EngineClient:
                 if not self._aborting:
                     return self._parse_chunk(await self._post(self.protocol.generate(generation)))
             except BurnishError:
-                if not self._aborting:  # A paused server may refuse what was already sent.
+                if not self._aborting:  # A paused server may reject a request that is in flight.
                     raise
         return ResponseChunk()
 
     async def _sample_with_images(self, generation: GenerationRequest) -> ResponseChunk:
-        """Send the images beside the prompt, and check that the engine expands them as we do."""
+        """Request a response to a prompt that has images, which are sent as data URLs.
+
+        Raises `UserError` if the engine turns the images into other tokens than Burnish does.
+        """
         prompt = generation.prompt_ids
         generation = generation._replace(
             prompt_ids=tuple(self._chat.image_tokenizer.collapse(prompt)),

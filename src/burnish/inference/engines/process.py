@@ -1,8 +1,8 @@
-"""Runs a vLLM or SGLang server as a subprocess of a worker. It ends when the worker does.
+"""Runs a vLLM or SGLang server as a subprocess of a worker. The server ends with the worker.
 
-An engine's routes let any caller replace the weights, and other users of a machine can reach its
-loopback interface. So an engine has a private socket or a key, and its worker forwards the run's
-requests to it.
+Anyone who can call the server's HTTP API can replace its weights, and other users of a machine can
+reach its loopback interface. So the server has a private Unix socket or an API key, and its worker
+forwards the run's requests to it.
 """
 
 import asyncio
@@ -153,7 +153,10 @@ class ManagedEngine:
     worker_pool: WorkerPool
     slot: int
     has_own_slot: bool
-    """False if the worker is a learner rank, which cannot be replaced on its own."""
+    """Whether the worker exists only for this engine, and so can be restarted after a failure.
+
+    False if the worker is a learner rank, which cannot be replaced on its own.
+    """
     create_process: RpcCall[None]
     _started: bool = False
 

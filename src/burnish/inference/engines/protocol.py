@@ -43,7 +43,7 @@ class GenerationRequest(NamedTuple):
     """A request for one response, before it is translated to an engine's JSON fields."""
 
     prompt_ids: TokenIds
-    """The prompt, with one marker for each of `images`, which the engine expands to its tokens."""
+    """The prompt's token ids, with one placeholder per image, which the engine expands."""
     limit: int
     seed: int
     sampling: Sampling
@@ -54,7 +54,7 @@ class GenerationRequest(NamedTuple):
 
 
 class TransferGroup(NamedTuple):
-    """A process group for direct weight transfer: learner rank 0, then an engine's GPUs."""
+    """A process group for broadcasting weights from learner rank 0 to an engine's GPUs."""
 
     address: str
     port: int
@@ -66,7 +66,7 @@ class TransferGroup(NamedTuple):
         return f"burnish-{self.port}"
 
     def join_fields(self) -> dict[str, Any]:
-        """Return the JSON fields that give vLLM or SGLang the group's address, size and offset."""
+        """Return the JSON fields that an engine needs to join this group, as ranks 1 and up."""
         place = {"master_address": self.address, "master_port": self.port}
         return {**place, "rank_offset": 1, "world_size": self.size}
 
@@ -90,20 +90,27 @@ class EngineProtocol(Protocol):
     command: tuple[str, ...]
     environment: Mapping[str, str]
     pause: HttpRequest
-    """Aborts the running generation requests, which return the tokens that they have so far."""
+    """The request that pauses generation. Running requests return their tokens so far."""
     resume: HttpRequest
     reset_cache: HttpRequest
     sleep: HttpRequest
     wake: HttpRequest
     begin_update: HttpRequest
-    """Precedes the `receive` requests of a direct transfer."""
+    """The request that starts a weight update. It is sent before the `receive` requests."""
     end_update: HttpRequest
 
     def rendezvous_variable(self, arguments: Sequence[str]) -> str | None:
-        """Name the environment variable, if any, that makes the engine rendezvous in a file."""
+        """Return the name of the environment variable that sets the engine's rendezvous file.
+
+        The engine's ranks find each other through that file, without opening a port. Returns None
+        if an engine with these command-line `arguments` needs no such variable, or cannot use it.
+        """
 
     def protection(self, arguments: Sequence[str]) -> Protection | None:
-        """Say how to keep the machine's other users from calling an engine with these arguments."""
+        """Return how to keep other users of the machine from calling the engine.
+
+        Returns None if the engine's command-line `arguments` rule out any protection.
+        """
 
     def flags(self, launch: EngineLaunchSpec) -> dict[str, Any]:
         """Return the command-line flags, by name without the leading dashes."""
@@ -115,9 +122,9 @@ class EngineProtocol(Protocol):
         """Extract the sampled tokens and their log-probs from the reply to `generate`."""
 
     def has_prompt(self, reply: Any, prompt_ids: Sequence[int]) -> bool:
-        """Return whether `reply` shows that the engine expanded a prompt's images as we do.
+        """Return whether `reply` shows that the engine's prompt matches `prompt_ids`.
 
-        `prompt_ids` is the expanded prompt that we expect.
+        `prompt_ids` is the prompt with its images expanded to tokens as Burnish expands them.
         """
 
     def load_weights(self, folder: Path) -> HttpRequest: ...
@@ -130,7 +137,10 @@ class EngineProtocol(Protocol):
         """Return the request that makes the engine join a process group for weight broadcasts."""
 
     def receive(self, group: TransferGroup, tensors: Sequence[TensorSpec]) -> HttpRequest:
-        """Return the request that makes the engine load these tensors, from one broadcast each."""
+        """Return the request that makes the engine receive and load `tensors` over `group`.
+
+        Each tensor arrives in a separate broadcast.
+        """
 
 
 def as_arguments(flags: Mapping[str, Any], options: Mapping[str, Any]) -> list[str]:

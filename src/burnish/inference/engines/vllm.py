@@ -42,7 +42,10 @@ class Vllm:
     begin_update = HttpRequest("/start_weight_update")
     end_update = HttpRequest("/finish_weight_update")
     wake_weights = HttpRequest("/wake_up?tags=weights")
-    """Wakes all but the KV cache. The server stays paused until `wake`."""
+    """The request that reallocates a sleeping server's weights, but not its KV cache.
+
+    The server stays paused until it gets the `wake` request.
+    """
     prepare_ipc = HttpRequest("/init_weight_transfer_engine", {"init_info": {"packed": False}})
     ipc_environment: Mapping[str, str] = {"VLLM_ALLOW_INSECURE_SERIALIZATION": "1"}
     """The extra environment for CUDA IPC. Over HTTP, vLLM accepts IPC handles only as a pickle, so
