@@ -90,10 +90,10 @@ class Engine:
         peers: ParallelAxis | None = None,
         keep_weight_copies: bool = True,
     ) -> None:
-        """Create an engine whose KV cache holds up to `cache_tokens` tokens.
+        """Create an engine whose KV cache holds `cache_tokens`, or more if one request needs it.
 
-        With `record_routing`, each response includes the MoE experts that its tokens used. `peers`
-        is the tensor-parallel axis. With `keep_weight_copies`, the 16-bit weights that CUDA graphs
+        With `record_routing`, responses include the MoE experts that their tokens used. `peers` is
+        the tensor-parallel axis. With `keep_weight_copies`, the 16-bit weights that CUDA graphs
         read stay in memory after `reset`, so that the graphs stay valid.
         """
         # CUDA graph replay skips the hooks that record MoE routing, so disable capture.

@@ -52,7 +52,7 @@ class Scheduler:
     def __init__(
         self, cache_tokens: int, batch_tokens: int, stats: EngineStats, max_steps: int = 1
     ) -> None:
-        """Create a scheduler whose forward passes have at most `batch_tokens` tokens.
+        """Create a scheduler with a budget of `batch_tokens` tokens for each forward pass.
 
         `max_steps` is the largest number of decode steps that one batch may run.
         """
