@@ -20,10 +20,11 @@ class Reply(NamedTuple):
     """One sampled reply, parsed."""
 
     message: Message
-    """The reply as rewards see it in `conversation`. Its content is their `response` argument.
+    """The reply as an assistant message for reward functions.
 
-    The content has no special tokens. A `<think>` block stays in it, and reasoning in any other
-    markup moves to `reasoning_content`. Valid tool calls are also listed in `tool_calls`.
+    It is a part of their `conversation` argument, and its content is their `response` argument. The
+    content has no special tokens. A `<think>` block stays in the content, and reasoning in any
+    other markup moves to `reasoning_content`. Valid tool calls are also listed in `tool_calls`.
     """
     turn: Message
     """The reply as a message to pass to the chat template, when later prompts are rendered."""
@@ -36,7 +37,7 @@ class Reply(NamedTuple):
 
 
 def with_system_prompt(prompt: Prompt, system_prompt: str | None) -> list[Message]:
-    """Return the prompt as messages, with `system_prompt` first unless it has its own."""
+    """Return the prompt as messages, and prepend `system_prompt` if they have no system message."""
     messages = as_messages(prompt)
     if system_prompt is None or messages[0]["role"] == "system":
         return messages
@@ -159,7 +160,10 @@ class ChatFormat:
     def parse_reply(
         self, tokens: Sequence[int], prompt_text: str, tools: Sequence[ToolSchema]
     ) -> Reply:
-        """Split a sampled reply into reasoning, content and, if it was offered `tools`, calls."""
+        """Split a sampled reply into its reasoning, content and tool calls.
+
+        Tool calls are parsed only if `tools` is not empty.
+        """
         tokens, parser = self._without_end(tokens), self.features.parser
         sampled = self.decode(tokens, special=True)
         visible = self.decode([t for t in tokens if t not in self._hidden_tokens], special=True)

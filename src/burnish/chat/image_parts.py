@@ -60,7 +60,7 @@ def place_images(messages: Sequence[Message], images: Sequence[Any]) -> list[Mes
 
 
 def prepend_images(messages: Sequence[Message], images: Sequence[Any]) -> list[Message]:
-    """Put `images` before the first user message's text, unless the messages have their own."""
+    """Put `images` before the first user message's text, unless a message already has images."""
     if not images or list_images(messages):
         return list(messages)
     index = next((n for n, m in enumerate(messages) if m["role"] == "user"), len(messages) - 1)
@@ -102,7 +102,11 @@ def to_openai_prompt(prompt: Prompt, images: Sequence[Image]) -> Any:
 
 
 def image_arguments(task: Task, parameters: Iterable[str]) -> dict[str, Any]:
-    """Return the `image` and `images` arguments, as PIL images, if `parameters` has those names."""
+    """Build the `image` and `images` keyword arguments for a user's function, as PIL images.
+
+    `image` is the task's first image, and `images` is all of them. Each is included only if it is
+    among the function's `parameters` and the task has images.
+    """
     if not task.images or not (wanted := {"image", "images"}.intersection(parameters)):
         return {}
     pictures = [image.to_pil() for image in task.images]

@@ -57,7 +57,10 @@ class ImageProcessor:
         return str(self.processor.image_token)
 
     def inputs(self, image: Image, before: str = "", after: str = "") -> Mapping[str, Any]:
-        """Return the model's arguments, as tensors, for this image between two texts."""
+        """Run the processor on the text `before`, the image and the text `after`, in that order.
+
+        Returns the model's input tensors.
+        """
         return self.processor(
             text=[before + self.marker + after],
             images=[[image.to_pil()]],

@@ -14,7 +14,8 @@ _NUMPY_WRAPPER = re.compile(r"array|list|np\.\w+")
 _NESTED = (dict, list)
 _MAX_DEPTH = 64
 _MAX_SYNTAX = 2**18
-"""The most characters outside a literal's strings. It bounds the memory of Python's parser."""
+"""The maximum number of characters in a Python literal, not counting the contents of its strings.
+This limits the memory that Python's parser uses."""
 
 
 def is_blank(value: Any) -> bool:

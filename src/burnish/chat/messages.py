@@ -149,7 +149,10 @@ def _parse_message(fields: dict[str, Any], tools: Sequence[ToolSchema]) -> Itera
 
 
 def _split_call_turn(value: Any) -> dict[str, Any]:
-    """Convert the value of ShareGPT's `function_call` turn: any `<think>` block, then the calls."""
+    """Convert the value of ShareGPT's `function_call` turn to an assistant message's fields.
+
+    A leading `<think>` block becomes `content`, and the rest becomes `tool_calls`.
+    """
     thinking = ""
     if isinstance(value, str) and not value.lstrip().startswith(("{", "[")):
         thought, close, value = value.rpartition(CLOSE)
@@ -179,7 +182,7 @@ def _parse_call(item: Any, tools: Sequence[ToolSchema]) -> ToolCall:
 
 
 def _read_parts(content: Any) -> dict[str, Any]:
-    """Return the `content` of a message with these parts, and its `images` if it has any."""
+    """Convert a list of content parts to a message's `content` text, and its `images` if any."""
     runs: list[list[Any]] = [[]]
     images = []
     for part in content if isinstance(content, list) else [content]:
@@ -209,7 +212,7 @@ def _to_text(content: Any) -> str:
 
 
 def _join_parts(texts: Iterable[str]) -> str:
-    """Join a message's text parts, with a line break wherever no whitespace separates two."""
+    """Join a message's text parts, adding a line break if there is no whitespace between them."""
     joined: list[str] = []
     for text in filter(None, texts):
         if joined and not (joined[-1][-1].isspace() or text[0].isspace()):
@@ -233,9 +236,10 @@ def _result_content(content: Any, holder: Any = None) -> Any:
 
 
 def _is_padded_part(value: Any) -> bool:
-    """Return whether an object has the fields `type` and `text`, with one of them null.
+    """Return whether `value` is a dict with the keys `type` and `text`, of which either is null.
 
-    Parquet adds those fields to a tool's result when the other messages hold text parts.
+    This is a sign of Parquet's null padding, which adds both keys to a tool's result when other
+    messages hold text parts.
     """
     has_fields = isinstance(value, dict) and value.keys() >= {"type", "text"}
     return has_fields and None in (value["type"], value["text"])
@@ -264,10 +268,12 @@ def _parse_object(value: Any, subject: str) -> dict[str, Any]:
 
 
 def _remove_padding(value: Any, schema: Any) -> Any:
-    """Copy a JSON value without its null fields, except those that its JSON `schema` allows.
+    """Copy a JSON value, dropping each null field unless `schema` requires it or allows null.
 
-    Parquet pads each object with the fields of all other rows' objects, as nulls. The padding
-    survives in files that are converted from Parquet, and pandas turns padded integers into floats.
+    Parquet pads each object with the fields of all other rows' objects, as nulls, and the padding
+    survives conversion to other formats. pandas also turns padded integers into floats, so a whole
+    float becomes an integer where `schema` declares one.
+
     If `value` is itself a schema that allows null, its `"default": null` is kept too.
     """
     schema = schema if isinstance(schema, dict) else {}

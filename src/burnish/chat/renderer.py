@@ -54,13 +54,16 @@ class Renderer:
 
     features: TemplateFeatures
     offline: bool
-    """Whether the replies come from the data. The template's tool format is then used even if the
-    parser cannot read it."""
+    """Whether the replies come from the dataset, as in SFT, and are never sampled. If so, the
+    template's tool-call format is used even if `ResponseParser` cannot parse that format."""
     image_processor: ImageProcessor | None = None
 
     @property
     def has_native_tools(self) -> bool:
-        """Whether calls and results use the template's own format, and not the fallback."""
+        """Whether tool calls and results are written in the chat template's own format.
+
+        Otherwise they are written as text, in `<tool_call>` and `<tool_response>` tags.
+        """
         features = self.features
         return bool(features.call_style) and (self.offline or features.calls_are_parsed)
 
@@ -133,8 +136,9 @@ class Renderer:
         return "\n\n".join(filter(None, parts)), rest.lstrip()
 
     def arrange_parallel_calls(self, messages: Sequence[Message]) -> list[Message]:
-        """Sort the results of parallel tool calls into the calls' order, as few templates show ids.
+        """Sort the results of parallel tool calls into the order of the calls.
 
+        Few templates show call ids, so the model can match a result to its call only by position.
         If the template allows only one call per turn, each call gets its own assistant turn,
         followed by its result.
         """
@@ -161,11 +165,13 @@ class Renderer:
     def _assemble_reply(
         self, conversation: Conversation, turn: Message, prompt: str
     ) -> tuple[str, str]:
-        """Build a reply's text from its parts, if the template's rendering is not what is sampled.
+        """Build the text that the model would sample for `turn`. Returns the prompt and the reply.
 
-        For example, DeepSeek-R1's template opens the reasoning block in the prompt, and removes the
-        reasoning from every reply. The rest of the turn is rendered without the history, so the
-        history cannot affect it. Returns the prompt and the reply.
+        This is the fallback for a template that renders a finished turn differently from how the
+        model generates it. For example, DeepSeek-R1's template opens the reasoning block in the
+        prompt, and removes the reasoning from every reply. So the turn is rendered without its
+        reasoning and without the history, which could affect it, and the reasoning is then added in
+        front.
         """
         reasoning_format = self.features.reasoning_format
         reasoning, content = self.split_reasoning(turn)
@@ -247,7 +253,7 @@ class Renderer:
         return replace(conversation, messages=messages, tools=tools)
 
     def _adapt(self, conversation: Conversation) -> list[Any]:
-        """Convert the messages to the forms that this template shows."""
+        """Convert tool calls, reasoning and the system prompt to forms that the template takes."""
         features, tools = self.features, conversation.tools
         messages: list[Any] = self.arrange_parallel_calls(conversation.messages)
         if any(message["role"] == "tool" or "tool_calls" in message for message in messages):
@@ -278,14 +284,18 @@ class Renderer:
         if field:
             return {**plain, field: reasoning}
         if not features.reasoning_format.is_think:
-            return plain  # The template has no place for it. `_assemble_reply` adds it to a reply.
+            # The template cannot show reasoning. `_assemble_reply` adds it to a trained reply.
+            return plain
         if turn["content"].lstrip().startswith(OPEN) and "reasoning_content" not in turn:
             return turn
         return plain | {"content": features.reasoning_format.wrap(reasoning) + content}
 
 
 def _native_calls(messages: Sequence[Message], style: CallStyle) -> Iterator[Any]:
-    """Give each call an id, and each result the id and the name of its call."""
+    """Prepare tool calls and results for a template that has its own tool-call format.
+
+    Each call gets an id, and each result gets its call's id and tool name.
+    """
     unanswered: list[tuple[str | None, dict[str, Any]]] = []
     for index, message in enumerate(messages):
         if calls := message.get("tool_calls"):
@@ -320,7 +330,7 @@ def _fallback_calls(messages: Sequence[Message]) -> Iterator[Message]:
 
 
 def _with_image_parts(message: Message) -> Any:
-    """Give the template a message's images as parts of its content, as a processor does."""
+    """Convert a message with images to the list of text and image parts that templates expect."""
     if IMAGE_MARK not in message["content"]:
         return message
     parts = split_content(message["content"], repeat({"type": "image"}))

@@ -34,7 +34,12 @@ class ParsedResponse(NamedTuple):
 
 @dataclass(frozen=True)
 class ResponseParser:
-    """Parses with a response template built from the given formats, or with the tokenizer's."""
+    """Splits a sampled reply into its reasoning, content and tool calls.
+
+    It uses a `transformers` response template that is built from `reasoning_format` and
+    `call_formats`. If that finds no tool call, or a malformed one, the tokenizer's own response
+    template is tried too, if it has one.
+    """
 
     tokenizer: Any
     reasoning_format: ReasoningFormat
@@ -62,8 +67,8 @@ class ResponseParser:
         if not response or len(self._markers.findall(text)) > _MAX_MARKERS:
             return ParsedResponse(text, "", [])
         parsed = self._parse_with_formats(response, text, prompt_text, tools)
-        # Our formats come first for calls, since they keep an argument's indentation, and say
-        # which call is malformed where the tokenizer's template would reject the whole reply.
+        # For tool calls, `call_formats` take priority over the tokenizer's template. They keep an
+        # argument's indentation, and they report one malformed call without rejecting the reply.
         has_valid_calls = parsed.calls and not any(call.problem for call in parsed.calls)
         if self.tokenizer_has_response_template and not has_valid_calls:
             with suppress(ValueError, KeyError, RecursionError):
@@ -120,7 +125,7 @@ class ResponseParser:
 
     @cached_property
     def _markers(self) -> re.Pattern[str]:
-        """A pattern for the text that may start a field."""
+        """A pattern that matches the markers that may open reasoning, a tool call or a header."""
         literals = (self.reasoning_format.open.strip(), "<tool_call>", *CALL_FORMATS)
         patterns = [*map(re.escape, literals), self.reasoning_format.headers]
         return re.compile("|".join(filter(None, patterns)))

@@ -31,7 +31,8 @@ def _alternatives(schema: Any, root: Any) -> Iterator[dict[str, Any]]:
             yield from _alternatives(option, root)
     match str(schema.get("$ref")).split("/"), root:
         case ["#", section, name], dict() if isinstance(root.get(section), dict):
-            yield from _alternatives(root[section].get(name), None)  # So a cycle cannot loop.
+            # Passing no root follows only one `$ref`, so a recursive schema cannot loop forever.
+            yield from _alternatives(root[section].get(name), None)
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -34,7 +34,7 @@ class CallStyle(NamedTuple):
     """Whether a call's id must be nine letters or digits, as for Mistral."""
 
     def message(self, call: ParsedCall, call_id: str) -> dict[str, Any]:
-        """Return an item of a message's `tool_calls`."""
+        """Format a call in this style, as an item of a message's `tool_calls`."""
         arguments: Any = call.arguments
         if self.json_arguments:
             arguments = json.dumps(arguments, ensure_ascii=False, default=str)
@@ -54,7 +54,10 @@ class TemplateFeatures:
 
     @cached_property
     def needs_content_parts(self) -> bool:
-        """Whether text is shown only as `[{"type": "text", ...}]`, as in some vision templates."""
+        """Whether the template needs content as `[{"type": "text", ...}]`, and not as a string.
+
+        Some templates of vision models do.
+        """
         as_parts = _USER | {"content": [{"type": "text", "text": _TEXT}]}
         shown = [_TEXT in self._apply([m], True) for m in (_USER | {"content": _TEXT}, as_parts)]
         return shown == [False, True]
@@ -80,7 +83,7 @@ class TemplateFeatures:
 
     @cached_property
     def reasoning_format(self) -> ReasoningFormat:
-        """How the model marks its reasoning. It is `<think>` if the template shows no other way."""
+        """The markers around the model's reasoning. The default is `<think>` and `</think>`."""
         if self._known_format is not THINK:
             return self._known_format
         if self._render([_USER], True, **THINKING_SWITCHES).endswith(OPEN):
@@ -147,7 +150,10 @@ class TemplateFeatures:
 
     @cached_property
     def shows_text_before_calls(self) -> bool:
-        """Whether a turn can hold reasoning, then text, then calls. gpt-oss's cannot."""
+        """Whether the template shows a turn's text between its reasoning and its tool calls.
+
+        gpt-oss's template does not.
+        """
         call = self._call_turns(self.call_style)[0]
         both = {"content": _TEXT, str(self.reasoning_field): _REASONING}
         return _TEXT in self._reply(call | both, tools=_TOOLS).partition("VALUE")[0]

@@ -18,7 +18,7 @@ from jinja2 import TemplateError
 REFUSALS = (TemplateError, TypeError, ValueError)
 """What a template raises for messages that it does not accept."""
 THINKING_SWITCHES = {"enable_thinking": True, "thinking": True}
-"""The variables that turn a template's thinking mode on. DeepSeek's use the second."""
+"""The template variables that turn thinking mode on. DeepSeek's templates use `thinking`."""
 
 _MACRO = """\
 {% macro strftime_now(format) %}

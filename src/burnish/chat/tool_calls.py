@@ -42,7 +42,8 @@ class ParsedCall(NamedTuple):
     name: str
     arguments: dict[str, Any]
     problem: str | None = None
-    """Why the call could not be read. `arguments` then holds its text."""
+    """Why the call could not be parsed, or None if it is valid. A malformed call keeps its raw
+    text, if any, in `arguments["text"]`."""
 
     def as_tool_call(self) -> ToolCall:
         return {"type": "function", "function": {"name": self.name, "arguments": self.arguments}}
@@ -137,10 +138,11 @@ def decode_calls(
 
 
 def split_bare_call(content: str, after_text: bool) -> tuple[str, list[ParsedCall]]:
-    """If `content` is a call as plain JSON, return the text before it and the call.
+    """Find a tool call that is written as plain JSON, with no marker, at the end of `content`.
 
-    With `after_text`, the JSON may start on a later line. It must always end the reply, and JSON
-    that is not a valid call is an ordinary answer.
+    Returns the text before the call and a list with the call, or all of `content` and an empty
+    list. The JSON must start `content` or, with `after_text`, start any line. JSON that is not a
+    valid call is treated as an ordinary answer.
     """
     for start in islice(_BARE_CALL.finditer(content), _MAX_BARE_CANDIDATES):
         with suppress(ValueError, RecursionError):

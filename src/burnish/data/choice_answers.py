@@ -25,7 +25,8 @@ class ChoiceAnswers:
     """Converts one source's multiple-choice answers to the letters that its prompts show.
 
     In a single row, the answer `2` may be a label, a choice's text, or an index from 0 or from 1.
-    So the whole source is read in the one way that fits all its rows.
+    These are the answer kinds, which are the values of `data.choice_answers`. All of a source's
+    answers are read as the kind that fits every row.
     """
 
     def __init__(
@@ -94,7 +95,10 @@ class ChoiceAnswers:
 
 
 def _find_positions(answer: Any, choices: Choices, kinds: list[str]) -> dict[str, int]:
-    """Map each of `kinds` under which `answer` names a choice to that choice's position."""
+    """Read `answer` as each of `kinds`, and map the kind to the position of the choice it names.
+
+    A kind is left out if the answer then names no choice.
+    """
     found = {kind: find_choice(answer, choices, kind) for kind in kinds}
     return {kind: position for kind, position in found.items() if position is not None}
 

@@ -71,16 +71,17 @@ def _mark_nesting(text: str) -> str:
 
 
 class PromptIndex:
-    """The hashes of one source's normalized prompts.
+    """The hashes of one source's normalized prompts, for finding rows that another source has too.
 
     Each entry has a row's number, the hash of its conversation and the hash of its context: the
     system message, the tools, and any columns that an environment receives. A context of 0 means
     none. A row may have several entries, such as its prompt with and without a template.
 
-    A row with several responses to learn has an entry for the prompt of each. All of them count
-    when the row is trained on, but only the last one counts when it is held out.
+    An SFT row with several assistant turns has an entry for the conversation before each turn. A
+    training row is compared by all of these entries, and a held-out row only by the last.
 
-    Python's `hash` differs between processes, so these are only compared, never stored or ranked.
+    Python's `hash` differs between processes, so the hashes must not be saved or used to order
+    tasks.
     """
 
     def __init__(self, has_env: bool = False, env_columns: Collection[str] | None = None) -> None:
@@ -149,10 +150,11 @@ class PromptIndex:
 
 
 def _hash_prompts(prompt: Prompt, later_turns: Sequence[Message]) -> list[tuple[int, int]]:
-    """Return the hashes of the conversation and of the system messages before each response.
+    """Return a (conversation hash, system message hash) pair for the prompt of each response.
 
-    Each hash extends the one before it, so the time is linear in the number of turns. A lone user
-    turn hashes as its text does.
+    The responses are the assistant turns in `later_turns`, and the final response after them. Each
+    hash is computed from the previous one, so the time is linear in the number of turns. A single
+    user message has the same hash as a text prompt with the same text.
     """
     conversation: int | None = None
     system, hashes = 0, []

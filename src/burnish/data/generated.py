@@ -70,7 +70,7 @@ def _gym_rows(name: str, options: Mapping[str, str], key: str) -> list[Row]:
 
 
 def _comparison_rows() -> list[Row]:
-    """Return questions that ask for the largest or smallest of six numbers, with two examples."""
+    """Return two-shot questions that ask for the largest or the smallest of six numbers."""
     rng = random.Random(0)
     examples = [
         {"role": "system", "content": "Answer briefly."},
@@ -89,7 +89,7 @@ def _comparison_rows() -> list[Row]:
 
 
 def _worked_rows() -> list[Row]:
-    """Return the training problems, each with a response to learn."""
+    """Return the arithmetic training problems, each with a worked `completion` for SFT."""
     return [
         {"question": row["question"], "completion": f"{row['expression']} = {row['answer']}"}
         for row in _arithmetic_rows("train")

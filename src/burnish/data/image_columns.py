@@ -30,7 +30,9 @@ def holds_images(value: Any) -> bool:
     """Return whether a cell holds an image, or a list of images."""
     with suppress(ValueError):
         return any(map(looks_like_image, _list_values(value)))
-    return isinstance(value, dict | list)  # An image with its own size is refused when it is read.
+    # An image part with a size field such as `max_pixels` raises above. It counts as an image, so
+    # that the error is reported when the row is read.
+    return isinstance(value, dict | list)
 
 
 def attach_images(
@@ -40,10 +42,11 @@ def attach_images(
     responses: Sequence[list[Message]],
     load: Callable[[Any], Any],
 ) -> tuple[Prompt, list[list[Message]], list[Any]]:
-    """Return a row's prompt and responses with their images loaded, and the prompt's images.
+    """Load a row's images, and put them into its prompt and responses.
 
-    A prompt that does not say where its images go is unchanged, so a text prompt stays text.
-    `load` is called once for each of the images in `columns`. Raises `ValueError`.
+    Returns the prompt, the responses and the prompt's images. If no message has an image part or an
+    `<image>` placeholder, the prompt is returned unchanged, so a text prompt stays text. `load` is
+    called once for each image in `columns`. Raises `ValueError`.
     """
     try:
         images = [

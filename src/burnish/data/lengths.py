@@ -22,16 +22,17 @@ MAX_TOKENIZED_TASKS = 20_000
 is checked, because tokenizing all of it would take minutes."""
 _SAMPLE_SIZE, _LONGEST_SAMPLE_SIZE = 2000, 50
 LONG_TEXT = 2**16
-"""A text with more characters than this is first counted in chunks, and is tokenized whole only if
-it may fit. A tokenizer needs over 100 bytes of memory per character."""
+"""The length in characters above which a text's tokens are first counted in chunks. The text is
+tokenized whole only if it may fit, since a tokenizer needs over 100 bytes per character."""
 _CHUNK_CHARACTERS = 2**14
 _MAX_CHARACTERS_PER_TOKEN = 32
 _SPLIT_MARGIN_TOKENS = 64
-"""Splitting a text can add tokens at the split, so this many are subtracted from each chunk's
-count."""
+"""The number of tokens that `is_oversized` subtracts from each chunk's count, because splitting a
+text into chunks can add tokens at the boundaries."""
 _BATCH_TASKS, _BATCH_CHARACTERS = 512, 2**18
 _IMAGE_BYTES_PER_CHARACTER = 256
-"""Images count toward `_BATCH_CHARACTERS` at this rate, which limits a batch to about 64 MiB."""
+"""How many bytes of image files count as one character toward `_BATCH_CHARACTERS`. This limits a
+tokenization batch to about 64 MiB of image files."""
 
 
 class TokenLimit(NamedTuple):
@@ -154,7 +155,11 @@ class PromptLengthFilter:
             yield TokenizedTask(task, ids)
 
     def _report_overlong(self, which: str, origin: str, tokens: int, usable: bool) -> None:
-        """Warn or raise about overlong prompts. `tokens` is 0 if one was too long to tokenize."""
+        """Warn about overlong prompts, or raise if none is `usable` or `data.overlong` is "error".
+
+        `origin` and `tokens` describe one example. `tokens` is 0 if that prompt was too long to
+        tokenize.
+        """
         finding = (
             f"{which} are over the limit of {self.limit.tokens} tokens ({self.limit.source}), such "
             f"as {origin} with {tokens or 'too many to count'}."
@@ -168,7 +173,10 @@ class PromptLengthFilter:
         log.warning("%s They are %s.", finding, outcome)
 
     def _truncate(self, tokenized: TokenizedTask, kept: int) -> TokenizedTask:
-        """Keep `kept` characters of the longest message. The template and images stay whole."""
+        """Truncate the task's longest message to `kept` characters, and tokenize the task again.
+
+        The chat template's text and the images are never removed.
+        """
         task, prompt = tokenized.task, tokenized.task.prompt
         texts = _texts(task)
         index = texts.index(text := max(texts, key=len))
@@ -196,8 +204,8 @@ def _texts(task: Task) -> list[str]:
 def is_oversized(text: str, max_tokens: int, count_tokens: Callable[[str], int]) -> bool:
     """Return whether `text` is clearly over `max_tokens`, without tokenizing it whole.
 
-    Its tokens are counted in chunks, until they pass the limit. A long text with more than
-    `_MAX_CHARACTERS_PER_TOKEN` characters per allowed token is not counted at all.
+    Its tokens are counted in chunks, until they pass the limit. A text over `LONG_TEXT` with more
+    than `_MAX_CHARACTERS_PER_TOKEN` characters per allowed token is oversized without counting.
     """
     if len(text) > max(LONG_TEXT, _MAX_CHARACTERS_PER_TOKEN * max_tokens):
         return True

@@ -14,13 +14,15 @@ class DataPosition(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     step: int = 0
-    """The step that the run was forked from, plus dynamic sampling's extra batches until then."""
+    """The number of batches read before the fork: the step that the run was forked from, plus the
+    extra batches that dynamic sampling had read by then."""
     offset: int = 0
     """The index in the task order at which reading continues after `step`."""
     epoch: int = 0
     """The epoch whose shuffle each queue starts with."""
     already_read: tuple[str, ...] = ()
-    """For each queue, the tasks to leave out of its first epoch, from `encode_mask`."""
+    """For each of `TaskSampler`'s queues, a mask of the tasks that the parent run has already read,
+    encoded with `encode_mask`. The queue's first epoch skips them."""
 
 
 def encode_mask(mask: NDArray[np.bool_]) -> str:

@@ -111,7 +111,7 @@ class PromptBuilder:
             for name in template_fields(self._template or "")
         }
         """The column of each field in the template."""
-        # An environment that takes an image's column gets the image, and the model still sees it.
+        # Search the columns that an environment takes too, since the model still sees their images.
         visible = ColumnFinder(columns.path, columns.sample).skipping(config.hidden_columns or ())
         self.image_columns = (
             find_image_columns(visible, config.image_key) if detects_layouts else []
@@ -181,15 +181,19 @@ class PromptBuilder:
         return tools
 
     def has_added_text(self, row: Row) -> bool:
-        """Return whether a row has text, such as Alpaca's `input`, that can be its whole prompt."""
+        """Return whether a column that is added to the prompt, such as Alpaca's `input`, has text.
+
+        If it has, the row's prompt column may be blank.
+        """
         passages = (c for c, add in self._additions.items() if add in (_append_text, _prepend_text))
         return any(has_content(value_at(row, column)) for column in passages)
 
     def build(self, prompt: Prompt, row: Row, tools: Tools) -> tuple[Prompt, str | None, Tools]:
         """Return a row's final prompt, its system prompt and its tools.
 
-        `prompt` is the value of the prompt's column. The system prompt is None, and there are no
-        tools, where the returned prompt already contains them.
+        `prompt` is the value of the prompt's column. The system prompt is None if the returned
+        prompt already contains it. The tools are empty if the system prompt already lists their
+        schemas.
         """
         if self._template:
             value_of = partial(self._field_value, last_text(prompt), row)
@@ -269,14 +273,14 @@ def last_text(prompt: Prompt) -> str:
 
 
 def with_last_text(prompt: Prompt, text: str) -> Prompt:
-    """Return `prompt` with `text` in place of its text, or of its last message's."""
+    """Replace a text prompt, or the content of a chat prompt's last message, with `text`."""
     return text if isinstance(prompt, str) else [*prompt[:-1], prompt[-1] | {"content": text}]
 
 
 def _is_messages_text(text: str) -> bool:
-    """Return whether a text is a serialized list of messages, or pandas' text for one message.
+    """Return whether `text` is a serialized list of messages, or the Python `repr` of a message.
 
-    A single JSON object is always plain text, since a model may be trained to write one.
+    A single JSON object always counts as plain text, since a model may be trained to write JSON.
     """
     if _MESSAGE_LIST_START.match(text):
         try:
@@ -296,7 +300,10 @@ def _is_messages_text(text: str) -> bool:
 
 
 def _resembles_message(item: Any) -> bool:
-    """Return whether a value has a known role, or both a role and content, and so is not data."""
+    """Return whether `item` looks like a chat message, rather than data that is part of a prompt.
+
+    It must be a dict with a known role, or with both the keys `role` and `content`.
+    """
     if not isinstance(item, dict):
         return False
     is_known = str(item.get("role") or item.get("from")).lower() in ROLES
@@ -342,7 +349,10 @@ def _is_answer_copy(columns: ColumnFinder, column: Column, answer: Column | None
 
 
 def _find_additions(columns: ColumnFinder, prompt: Column | None) -> dict[Column, _Addition]:
-    """Find the columns that published layouts add to the prompt, each with its function."""
+    """Find the columns that known layouts add to the prompt, such as Alpaca's `input`.
+
+    Maps each column to the function that adds its value to a prompt.
+    """
     if prompt is None:
         return {}
     name, find = to_argument_name(prompt[-1]), columns.find_by_content

@@ -1,7 +1,7 @@
-"""Row formats: reading a row as a prompt and what the algorithm learns from.
+"""Row formats: how a dataset's row is read as a prompt and a training target.
 
-RL learns from a reference answer. For SFT and preference data, a task's `answer` is a list of
-responses, and each response is a list of messages.
+For RL, the target is a reference answer. For SFT and preference data, a task's `answer` is a list
+of responses, and each response is a list of messages.
 """
 
 import re
@@ -59,7 +59,7 @@ class RowMigration(Protocol):
         """Return the index of a CSV file's header among its first lines, and its delimiter."""
 
     def parse_prompt(self, value: Any, tools: Tools, /) -> Prompt:
-        """Parse a cell as that version did, since the split depends on the prompts' hashes."""
+        """Parse a prompt as the earlier version did, since the split depends on prompt hashes."""
 
     def upgrade_task(self, task: Task, /) -> Task:
         """Normalize the messages of a task that `parse_prompt` parsed, as new runs do."""
@@ -161,8 +161,8 @@ class RowFormat:
     ) -> list[str]:
         """Say which columns the model sees, which only other code sees, and which are unused.
 
-        The first two arguments are the parameter names of the rewards and of the environment. Each
-        is None if that code takes `columns` or `**kwargs`.
+        `by_reward` and `by_env` are the parameter names of the rewards and of the environment. Each
+        is None if its functions take `columns` or `**kwargs`.
         """
         remaining, lines = self.columns.names, []
         for reader, taken in (
@@ -269,7 +269,10 @@ class RowFormat:
             )
 
     def _list_columns(self) -> str:
-        """List the columns for an error. A table's title may have been taken for its header."""
+        """List the column names for an error message.
+
+        For a CSV or Excel file, this adds advice in case a title line was mistaken for the header.
+        """
         is_table = _TABLE_FILE.search(self._config.path)
         return f"{', '.join(self.columns.names):.300}.{_TITLE_ADVICE if is_table else ''}"
 
@@ -434,7 +437,8 @@ class PreferenceFormat(RowFormat):
     def _uses_prompt_column(self, row: Row) -> bool:
         """Return whether the row's prompt contains the text of the prompt column.
 
-        It may not, since the turns that `chosen` and `rejected` share can replace that column.
+        It may not, because a pair of whole conversations takes its prompt from the turns that
+        `chosen` and `rejected` share.
         """
         with suppress(ValueError):
             own = last_text(self._read_prompt_column(row, ())).strip()

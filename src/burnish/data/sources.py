@@ -43,7 +43,8 @@ _INHERITED = (
 _SEPARATOR = secrets.token_hex(8)
 _DECODING_THREADS = 8
 _PIXELS_PER_CHARACTER = 200
-"""To estimate a prompt's length: a token is about 4 characters, or 28 x 28 pixels."""
+"""How many pixels of an image count as one character in a prompt's estimated length. A token is
+about 4 characters, or 28 x 28 pixels."""
 
 _canonical = json.JSONEncoder(sort_keys=True, default=str, check_circular=False).encode
 
@@ -77,9 +78,10 @@ class DataSource:
         """Read and validate all rows.
 
         `key` is the config key that names the source, for errors. `expected_columns` help to find
-        the header. Without `needs_prompt`, an environment makes the prompt from `env_columns`, or
-        from any column if that is None. A run that an earlier version started has a `migration`.
-        `has_system_prompt` says whether `data.system_prompt` is set.
+        the header. If `needs_prompt` is false, an environment makes the prompt from the columns
+        `env_columns`, or from any column if `env_columns` is None. `migration` is given only to
+        resume a run that an earlier version of Burnish started. `has_system_prompt` says whether
+        `data.system_prompt` is set.
         """
         self.config = config
         self.name = config.name or public_name(config.path)
@@ -127,7 +129,7 @@ class DataSource:
         return self._shared_with(train, held_out=True)
 
     def held_out_mask(self, val: Sequence["DataSource"]) -> NDArray[np.bool_]:
-        """Return, for each of these training tasks, whether it trains on a prompt of `val`."""
+        """Return, for each of these training tasks, whether a source in `val` has its prompt."""
         return self._shared_with(val, held_out=False)
 
     def marked_trained_on(self, trained_on: NDArray[np.bool_]) -> Self:
@@ -178,7 +180,7 @@ class DataSource:
         return self._migration.upgrade_task(task) if self._migration else task
 
     def _read_unchanged(self, row: int, value: Any, folder: Folder) -> Image:
-        """Read one of a row's images again. It must be one that was validated at start-up."""
+        """Read one of a row's images again. Raises `UserError` if it has changed since loading."""
         image = read_image(value, folder)
         if image.digest not in self._image_digests[row]:
             raise UserError(

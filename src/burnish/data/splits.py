@@ -39,8 +39,8 @@ def load_splits(
 ) -> Splits:
     """Load a run's tasks, and remove the held-out prompts from its training data.
 
-    An evaluation task whose prompt stays in training has `Task.trained_on`. `DataSource`
-    describes the arguments.
+    If an evaluation task's prompt remains in the training data, its `Task.trained_on` is set.
+    `DataSource` describes the arguments.
     """
     train, val = read_splits(config, needs_prompts, row_format, env_columns, migration)
     if not migration or migration.removes_overlap:
@@ -89,7 +89,10 @@ def load_sources(
 
 
 def _warn_about_columns(source: DataSource) -> None:
-    """Warn of columns that the model may need but does not see, and of misspelled hidden ones."""
+    """Warn about columns that the model may need but does not see.
+
+    Also warn about names in `data.hidden_columns` that match no column.
+    """
     left_out = source.row_format.builder.left_out
     for reason in dict.fromkeys(left_out.values()):
         names = " and ".join(f"`{column[0]}`" for column in left_out if left_out[column] == reason)
@@ -109,10 +112,10 @@ def fingerprint(sources: Sequence[DataSource]) -> str:
 
 
 def _hold_out(sources: list[DataSource], fraction: float) -> Splits:
-    """Split off the `fraction` of each source's distinct prompts that has the lowest hashes.
+    """Hold out `fraction` of each source's distinct prompts, up to `_MAX_HELD_OUT_PER_SOURCE`.
 
-    Using hashes keeps all copies of a prompt on one side, and makes the split independent of the
-    seed.
+    The prompts with the lowest hashes are chosen. That keeps all copies of a prompt in the same
+    split, and makes the split independent of the seed.
     """
     ordered = (np.sort(source.digests) for source in sources)
     distinct = (digests[np.r_[True, digests[1:] != digests[:-1]]] for digests in ordered)
@@ -137,10 +140,11 @@ def _hold_out(sources: list[DataSource], fraction: float) -> Splits:
 
 
 def _find_same_set(train: list[DataSource], val: list[DataSource]) -> list[DataSource]:
-    """Return the train and val sources that hold the same prompts, as when one file is both.
+    """Return the sources that form one set given for both training and evaluation.
 
-    Only the prompts decide this, not the paths or how the rows are divided into files. Sources with
-    a prompt that the other side lacks are set aside, until the two sides match.
+    Only the prompts are compared, not the paths or how the rows are divided into files. A training
+    source is dropped if it has a prompt that no remaining evaluation source has, and vice versa,
+    until both lists hold the same prompts.
     """
     while True:
         same_train = [source for source in train if source.held_out_mask(val).all()]

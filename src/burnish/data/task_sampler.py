@@ -103,7 +103,7 @@ class TaskSampler:
         return {}
 
     def save(self, folder: Path) -> None:
-        """Write the state after the last finished step into a checkpoint. This class has none."""
+        """Save the sampler's state as of the last finished step. This base class has no state."""
 
     def restore(self, folder: Path) -> None:
         """Load the state that `save` wrote."""

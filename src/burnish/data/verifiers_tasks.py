@@ -25,7 +25,7 @@ _MAX_ENDLESS_TASKS = 2000
 
 
 def load_environment(env_id: str, options: Mapping[str, Any]) -> Any:
-    """Load the installed environment `env_id`. It is cached, for the data source and the agent."""
+    """Load the installed environment `env_id`. The data source and the agent share one instance."""
     return _load(env_id, json.dumps(options, sort_keys=True))
 
 
@@ -88,7 +88,8 @@ def _load(env_id: str, options: str) -> Any:
     except UserError:
         raise
     except Exception as error:
-        reason = " ".join(str(error.__cause__ or error).split())  # Pydantic's has several lines.
+        # Join the lines, since a Pydantic error has several.
+        reason = " ".join(str(error.__cause__ or error).split())
         raise UserError(f"{where} did not load: {first_line(ValueError(reason))}") from error
     finally:
         # A classic environment takes over these signals, and would exit without a checkpoint.
@@ -98,7 +99,11 @@ def _load(env_id: str, options: str) -> Any:
 
 
 def _load_taskset(env_id: str, options: dict[str, Any], where: str) -> Any:
-    """Load a taskset. It is refused if a default of the library would use a cloud service."""
+    """Load a `verifiers.v1` taskset that has one agent.
+
+    Raises `UserError` if `options` leave the agent's runtime or a judge's URL to a default of the
+    library, which could use a cloud service.
+    """
     from verifiers import v1
     from verifiers.v1.configs.client import PRIME_INFERENCE_HOST
 

@@ -202,7 +202,10 @@ class GradingBatch:
 
 
 def _combine_rewards(parts: Mapping[RewardFunction, Grade]) -> Grade:
-    """Return the weighted sum of a response's rewards. With several, each is also a metric."""
+    """Return the weighted sum of a response's rewards.
+
+    If there are several rewards, each one's unweighted value is also recorded as a metric.
+    """
     short_names = [reward.config.name.rpartition(":")[2] for reward in parts]
     full_names = [reward.config.name for reward in parts]
     terms, scores, weights = [], {}, {}

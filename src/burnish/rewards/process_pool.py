@@ -46,7 +46,7 @@ class GradingRequest(NamedTuple):
 
 
 class NeedsMainProcess(NamedTuple):
-    """The reply that a reward cannot run in a worker, and must run in the training process."""
+    """A result which says that a reward must run in the training process, and not in a worker."""
 
     reason: str
 
@@ -73,7 +73,7 @@ class GradingBackend(Protocol):
 
 
 class GradingPool:
-    """Runs up to `count` reward calls at once, with one thread waiting on each."""
+    """Runs up to `count` reward calls at once on a `GradingBackend`, with one thread per call."""
 
     def __init__(self, count: int, backend: GradingBackend) -> None:
         self._backend = backend
@@ -182,7 +182,8 @@ class _RewardWorker(ChildProcess):
 def _serve(connection: Connection) -> None:
     """In a worker, answer grading requests until the connection closes or the parent exits.
 
-    Before each reply, the worker sends True and False to start and stop the parent's timeout clock.
+    The worker sends True to start the parent's timeout clock and False to stop it, and then sends
+    the request's result.
     """
     # Have the kernel kill this process with its parent. A watchdog thread could not do that while
     # a reward holds the GIL.

@@ -77,9 +77,9 @@ def _is_number_list(value: Any) -> bool:
 
 @cache
 def _check_list_key(name: str) -> str | None:
-    """Return the dense reward key, such as `token_rewards`, of which `name` is a misspelling.
+    """Return `token_rewards` or `turn_rewards` if the key `name` looks like a misspelling of it.
 
-    If there is none, the list under `name` may be for debugging, so warn once and return None.
+    Otherwise the list of numbers under `name` may be for debugging, so warn once and return None.
     """
     if nearest := difflib.get_close_matches(name, _DENSE_KEYS, n=1, cutoff=0.8):
         return nearest[0]

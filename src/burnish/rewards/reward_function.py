@@ -283,8 +283,8 @@ def _inherit_rewards(
 ) -> tuple[RewardConfig, ...]:
     """Choose the rewards for a held-out source that has no `reward` of its own.
 
-    It gets `default` if a training source uses that, or else the rewards that all training sources
-    share. If there are none, this raises `UserError`.
+    It gets `default` if a training source uses `default`. Otherwise all training sources must have
+    the same rewards, and it gets those. If they differ, this raises `UserError`.
     """
     if default in trained or all(parts == trained[0] for parts in trained):
         return tuple(default if default in trained else trained[0])

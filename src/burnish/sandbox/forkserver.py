@@ -18,7 +18,7 @@ _thread = threading.local()
 
 
 class StartupError(Exception):
-    """The fork server could not load a function. No call's arguments are the cause."""
+    """The fork server could not load a function. This happens before any call is made to it."""
 
 
 class CallAborted(Exception):

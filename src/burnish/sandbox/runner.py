@@ -182,7 +182,11 @@ class Sandbox:
 
 
 def _pick_unused_user() -> int:
-    """Pick a random unused user id. A container may map only the first 65,536 ids."""
+    """Pick a random user id for a sandbox, from a range that accounts do not normally use.
+
+    The range is below 65,536 if the user namespace does not map `_UNUSED_USERS`, as in some
+    containers.
+    """
     mapped = Path("/proc/self/uid_map").read_text().split()
     fully_mapped = mapped[0] == "0" and int(mapped[2]) >= _UNUSED_USERS.stop
     return secrets.choice(_UNUSED_USERS if fully_mapped else range(61184, 65520))
@@ -210,7 +214,8 @@ def _bwrap_command(readable: Iterable[str], as_root: bool) -> list[str]:
     The sandbox has no /proc, and only /tmp and /dev/shm are writable.
 
     With `as_root`, the command keeps the capabilities to change its user, and must drop root at
-    once. The process limit does not apply to root, even under another id in a user namespace.
+    once. A user namespace is not enough then, because Linux does not apply the process limit to
+    root, even if the namespace maps root to another id.
     """
     argv = [shutil.which("bwrap") or "bwrap", "--die-with-parent", "--cap-drop", "ALL"]
     argv += [f"--unshare-{kind}" for kind in ("ipc", "pid", "net", "uts", "cgroup-try")]

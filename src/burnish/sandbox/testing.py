@@ -59,7 +59,8 @@ def run_unit_tests(
     """Run `tests` against the solution that results from executing `chunks` in order.
 
     With `separate`, the solution runs in its own sandbox, so it cannot tamper with the tests. The
-    verdict counts only if it follows a random token that is given to the tests' process.
+    tests' process gets a random token and writes it before the verdict. A verdict without that
+    token is ignored, so that it is hard to forge.
     """
     token = secrets.token_hex(16)
     with ExitStack() as stack:

@@ -36,7 +36,7 @@ def read_batches(batches: Iterable[pa.RecordBatch], name: str, added: Row | None
 
 
 def parquet_batches(file: IO[bytes], name: str, budget: limits.SizeBudget) -> Iterator[Any]:
-    """Charge a Parquet file to `budget`, and then decode it in batches of a few megabytes."""
+    """Count a Parquet file's decoded size against `budget`, then yield batches of a few MB."""
     budget.free_bytes = limits.PARQUET_FREE_BYTES
     with _open_parquet(file) as table:
         groups = list(_measure(file, table.metadata, name, budget))
@@ -51,11 +51,11 @@ def parquet_batches(file: IO[bytes], name: str, budget: limits.SizeBudget) -> It
 def _measure(
     file: IO[bytes], metadata: pq.FileMetaData, name: str, budget: limits.SizeBudget
 ) -> Iterator[tuple[int, int]]:
-    """Charge each row group's decoded size to `budget`, without decoding its values.
+    """Count each row group's decoded size against `budget`, without decoding its values.
 
-    The size comes from the Parquet footer and the dictionary indices. For each row group, this
-    yields how many rows fit in a batch, and an upper bound on the bytes per row of any columns that
-    could not be measured in that way.
+    The size comes from the Parquet footer and the dictionary indices. Yields two numbers for each
+    row group: how many rows fit in a batch, and an upper bound on the bytes per row of the columns
+    that cannot be measured without decoding them.
     """
     columns = [metadata.schema.column(n) for n in range(metadata.num_columns)]
     texts = [n for n, column in enumerate(columns) if column.physical_type == "BYTE_ARRAY"]
@@ -132,7 +132,10 @@ def decoded_size(array: pa.Array) -> int:
 
 
 def _split(batch: pa.RecordBatch) -> Iterator[tuple[pa.RecordBatch, int]]:
-    """Halve `batch` until each slice is one row or fits `_BATCH_BYTES`. Yields their sizes too."""
+    """Split `batch` in halves until each slice has one row or at most `_BATCH_BYTES`.
+
+    Yields each slice with its decoded size.
+    """
     size = sum(map(decoded_size, batch.columns))
     if size > _BATCH_BYTES and (half := len(batch) // 2):
         yield from chain(_split(batch[:half]), _split(batch[half:]))

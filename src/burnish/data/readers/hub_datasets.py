@@ -29,7 +29,10 @@ def is_saved_dataset(name: str) -> bool:
 
 
 def load_dataset(location: str, name: str, options: Mapping[str, str], key: str) -> Rows:
-    """Read a dataset from the Hub or a folder. `location` is what the setting `key` holds."""
+    """Read the dataset `name` from the Hub or a folder.
+
+    `key` is the setting that names the dataset, and `location` is its value. Both are for messages.
+    """
     datasets = import_extra("datasets", "datasets", f"`{key}`: the dataset {location}")
     if unknown := options.keys() - _OPTIONS:
         hint = did_you_mean(min(unknown), _OPTIONS)
@@ -73,8 +76,8 @@ def load_dataset(location: str, name: str, options: Mapping[str, str], key: str)
 def read_dataset(dataset: Any, name: str, key: str, example: str) -> Rows:
     """Read the rows of a Dataset, or of one split of a DatasetDict.
 
-    That split is `train`. If `key` is `data.val`, it is `validation`, or else `test`. If it is
-    missing, the error quotes `example` as the way to choose a split.
+    The split is `train`, except that `key="data.val"` takes `validation` or else `test`. If the
+    split is missing, the error shows `example` as the syntax for choosing one.
     """
     if isinstance(dataset, dict):
         defaults = ("validation", "test") if key == "data.val" else ("train",)
@@ -84,7 +87,7 @@ def read_dataset(dataset: Any, name: str, key: str, example: str) -> Rows:
         dataset = found[0]
     if not hasattr(dataset, "__len__"):
         raise UserError(f"`{key}` is an IterableDataset. Pass `list(dataset.take(N))` instead.")
-    if dataset.format["type"] == "custom":  # Its Arrow table lacks what `with_transform` does.
+    if dataset.format["type"] == "custom":  # Reading Arrow would bypass `with_transform`.
         return read_objects(dataset, name)
     tables = dataset.with_format("arrow").iter(BATCH_ROWS)
     return read_batches((batch for table in tables for batch in table.to_batches()), name)
@@ -106,10 +109,11 @@ def _measure(paths: Iterable[Path], location: str) -> None:
 
 
 def _charge_arrow(file: IO[bytes], name: str, budget: limits.SizeBudget) -> None:
-    """Charge `budget` with all that an Arrow IPC file or stream expands to.
+    """Count the decompressed and decoded size of an Arrow IPC file or stream against `budget`.
 
-    pyarrow decompresses a whole batch at once. The format aligns each compressed buffer to 8 bytes
-    and puts its uncompressed length in the 8 bytes before it, so those lengths are charged first.
+    pyarrow decompresses a whole batch at once, so the buffers' uncompressed lengths are counted
+    before any batch is read. The format aligns each compressed buffer to 8 bytes, and stores its
+    uncompressed length in the 8 bytes before it.
     """
     words = np.memmap(file, "<i8", "r", shape=(file.seek(0, io.SEEK_END) // 8,))
     for first in range(0, len(words), _CHUNK_BYTES):

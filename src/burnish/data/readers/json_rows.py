@@ -44,7 +44,10 @@ def read_json(lines: Iterator[str], name: str, hints: ReaderOptions) -> Rows:
 
 
 def read_objects(objects: Iterable[Any], name: str) -> Rows:
-    """Read Python objects as rows, by way of JSON, to get a file's validation and fingerprint."""
+    """Read Python objects as rows.
+
+    Each is converted to JSON and back, so it is validated and fingerprinted like a file's row.
+    """
     for number, row in enumerate(objects, start=1):
         try:
             value = json.loads(text := _encode(row))
@@ -83,7 +86,7 @@ class _Document:
             while first := self._peek():
                 if first == "[":
                     yield from (self._row() for _ in self._items("]"))
-                elif not self._take(","):  # Objects that are in no array may have commas too.
+                elif not self._take(","):  # Commas may also separate top-level objects.
                     yield self._row()
         except (ValueError, RecursionError) as error:
             raise _invalid(error, f"{self._label} {self._line}") from None
@@ -143,7 +146,11 @@ class _Document:
         return _checked(value, self._advance(end), self._label, line)
 
     def _parse(self, offset: int = 0, unlimited: bool = False) -> tuple[Any, int]:
-        """Parse the value `offset` characters ahead, within the row limit. Returns its end too."""
+        """Parse the JSON value that starts `offset` characters ahead, without consuming it.
+
+        Returns the value and its end index. Unless `unlimited`, this raises `UserError` instead of
+        reading further once the value exceeds `limits.LARGEST_ROW`.
+        """
         while True:
             try:
                 return _decode(self._text, self._place + offset)
@@ -175,7 +182,7 @@ class _Document:
         return passed
 
     def _read_more(self) -> bool:
-        """At least double the text that is still to be parsed. Returns False at the end."""
+        """Read more lines, enough to double the unparsed text. Returns False if none is left."""
         pieces, missing = [], max(len(self._text) - self._place, _READ_AHEAD)
         while missing > 0 and (line := next(self._lines, "")):
             pieces.append(line)
@@ -199,7 +206,7 @@ def _pandas_rows(values: Row, origin: str, hints: ReaderOptions) -> Iterable[Row
     by_index = any(map(hints.is_prompt, nested[0])) or all(map(str.isdigit, values))
     if by_index and not any(map(hints.is_prompt, values)):  # orient="index"
         return nested
-    index = dict.fromkeys(chain(*nested))  # The default orient, "columns", remains.
+    index = dict.fromkeys(chain(*nested))  # Otherwise try the default, orient="columns".
     aligned = len(nested) > 1 and all(len(column) == len(index) for column in nested)
     if not aligned and not all(map(str.isdigit, index)):
         return None
@@ -261,7 +268,7 @@ def _to_plain(value: Any) -> Any:
 
 
 def _encode(row: Any) -> str:
-    """Format a row as JSON, in which only a lone surrogate is escaped."""
+    """Format a row as JSON. Non-ASCII characters stay unescaped, except for lone surrogates."""
     text = json.dumps(row, ensure_ascii=False, default=_to_plain)
     return text.encode(errors="backslashreplace").decode()
 

@@ -1,4 +1,4 @@
-"""The limits on a row's size and on what files expand to, and unpacking within those limits."""
+"""Limits on the size of rows and of decompressed files, and unpacking within those limits."""
 
 import gzip
 import io
@@ -20,8 +20,9 @@ MAX_COLUMNS = 1000  # Over all the rows of a source, since each row gets every c
 FREE_BYTES, MAX_RATIO = 2**27, 500
 """A source may expand to `FREE_BYTES`, plus `MAX_RATIO` times the size of its files."""
 PARQUET_FREE_BYTES = 2**29
-"""Replaces `FREE_BYTES` for Parquet, which stores a constant column in almost no space. A stream
-keeps the lower limit, because it must be read up to the limit before it can be refused."""
+"""The value of `FREE_BYTES` for Parquet files. It is higher because Parquet stores a constant
+column in almost no space. Other formats keep the lower limit, because a compressed stream has to be
+read up to the limit before it can be refused."""
 ROW_BYTES, VALUE_BYTES = 100, 8
 """The bytes charged to a `SizeBudget` per row and per value, since even empty ones use memory."""
 
@@ -71,10 +72,11 @@ class SizeBudget:
 def unpack(
     file: Any, name: str, budget: SizeBudget, nested: bool = False
 ) -> Iterator[tuple[str, Any]]:
-    """Yield the name and contents of each file in a compressed file or archive, or `file` itself.
+    """Decompress or unzip `file`, and yield the name and a file object of each file inside.
 
-    Text is a stream, and other formats are seekable. Only a file that is not `nested` in another
-    counts as stored bytes in `budget`.
+    A file that is neither compressed nor an archive is yielded unchanged. Parquet, Arrow and Excel
+    files are seekable, and text files may not be. `nested` means that `file` is inside another
+    file, so its size is not added to `budget.stored_bytes`.
     """
 
     def expand(stream: Any, name: str) -> Iterator[tuple[str, Any]]:

@@ -39,8 +39,8 @@ _ENCODINGS = "utf-8 utf-8-sig utf-16 utf-16-be utf-16-le utf-32 utf-32-be utf-32
 _OTHER_CODE_PAGES = (
     "cp874 cp932 cp949 cp1250 cp1251 cp1253 cp1254 cp1255 cp1256 cp1257 cp1258 gb18030 big5hkscs"
 ).split()
-"""Encodings that chardet may detect, but that are not accepted. Without them as candidates, it
-would mistake text in any of them for cp1252."""
+"""Encodings that are never accepted automatically, but are given to chardet as candidates.
+Otherwise chardet would mistake text in any of them for cp1252."""
 _RECODE = "Save the file as UTF-8, or name its encoding, as in `data.encoding=cp1252`."
 _OLD_EXCEL = b"\xd0\xcf\x11\xe0"
 
@@ -141,7 +141,11 @@ def format_of(name: str) -> str | None:
 
 
 def list_local(location: str) -> tuple[list[str], str, Callable[[str], Any]]:
-    """Return the files at a location, the folder if it is one, and a function to open a file."""
+    """List the files at a local path or glob.
+
+    Returns their paths, the folder's path ("" unless `location` is a folder), and a function that
+    opens a file.
+    """
     path = Path(location).expanduser()
     folder = os.fspath(path) if path.is_dir() else ""
     pattern = f"{glob.escape(folder)}/**" if folder else os.fspath(path)

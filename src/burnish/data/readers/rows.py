@@ -9,7 +9,7 @@ Rows = Iterator[tuple[str, int, Row, int]]
 
 
 class ReaderOptions(NamedTuple):
-    """What a reader needs from the config: the text encoding, and tests of a column's name."""
+    """A reader's settings: the text encoding, and predicates that recognize column names."""
 
     encoding: str | None
     is_prompt: Callable[[str], bool]
@@ -18,11 +18,12 @@ class ReaderOptions(NamedTuple):
     """Like `is_prompt`, but false for names that metadata often has too, such as `instruction`."""
     sheet: str = ""
     find_header: Callable[[list[str], str, "ReaderOptions"], tuple[int, str] | None] | None = None
-    """Replaces the search for a CSV header, for a run that an earlier version started."""
+    """A function to use instead of the default search for a CSV file's header. It is set when a run
+    that an earlier version of Burnish started is resumed."""
 
 
 class LiteralFloat(float):
-    """A number that prints as it was typed: `2.50`, or with more digits than a float holds."""
+    """A float that prints as its source text, keeping trailing zeros (`2.50`) and all digits."""
 
     __slots__ = ("text",)
 

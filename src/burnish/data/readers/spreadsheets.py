@@ -1,4 +1,4 @@
-"""Reads CSV, TSV and Excel files: a header, perhaps under titles, and rows of text cells."""
+"""Reads CSV, TSV and Excel files as rows of text cells, skipping any titles above the header."""
 
 import csv
 import datetime
@@ -16,14 +16,14 @@ from burnish.errors import UserError, did_you_mean
 
 log = logging.getLogger(__name__)
 
-_HEAD_LINES = 60  # These are searched for the header.
+_HEAD_LINES = 60  # The number of lines at a file's start that are searched for the header.
 _LONGEST_HEADER = 2**16
 _DECIMAL_COMMA = re.compile(r"-?[\d. ]*\d,\d+")
 _NUMBER_FORMAT = re.compile(r"(#,##)?(?P<digits>0+(\.(?P<decimals>0+))?(?P<percent>%?))")
 _QUOTING = 'Put a cell in quotes if it holds {!r}, a quote or a line break, and write " as "".'
 
 _Records = Iterator[tuple[int, list[str]]]
-"""The line or row number and the cells of each record."""
+"""An iterator of (line or row number, cells), with one item for each row of a table."""
 
 
 def read_csv(lines: Iterator[str], name: str, hints: ReaderOptions, likely_delimiter: str) -> Rows:
@@ -80,7 +80,8 @@ def _find_csv_header(
 ) -> tuple[int, str] | None:
     """Return the header's index among a file's first lines, and the delimiter that fits best.
 
-    In order of priority, a good header names a prompt, has several cells, is early, and is wide.
+    A header is found for each delimiter. The best one is chosen by these criteria, in order: it
+    names a prompt column, it has several cells, it comes earlier, and it has more cells.
     """
     ranks = {}
     for delimiter in delimiters:
@@ -96,8 +97,9 @@ def _find_csv_header(
 def _find_header(rows: list[list[str]], hints: ReaderOptions) -> int | None:
     """Return the index of the header among a table's first rows, or None if they are all empty.
 
-    Only comments and titles may be above the header. A title is a line that cannot be a header of
-    the same table, so a data row is never taken for the header, whatever it holds.
+    Only comments and titles may be above the header. A title has fewer cells than the header, or is
+    a sentence that was split at its commas. So a data row is never taken for the header, even if it
+    holds column names.
     """
 
     def is_comment(row: list[str]) -> bool:  # `#id,question` and `# question,answer` are headers.
@@ -113,7 +115,8 @@ def _find_header(rows: list[list[str]], hints: ReaderOptions) -> int | None:
     named = [n for n in possible if any(map(hints.is_prompt, rows[n]))]
     if not (options := named or possible):
         return None
-    # The first option is a title, even one such as "Problem", if a wider table follows it.
+    # The first candidate is only a title, even if it is a column name such as "Problem", when a
+    # wider candidate follows and most of the rows below that one are wider too.
     width = _width(rows[named[0]]) if named else 1
     wider = next((n for n in options if _width(rows[n]) > width), options[0])
     below = [len(rows[n]) > width for n in filled if n > wider]
@@ -132,7 +135,7 @@ def _has_leading_spaces(cells: list[str]) -> bool:
 def _read_table(
     titles: list[str], records: _Records, label: str, hints: ReaderOptions, delimiter: str | None
 ) -> Rows:
-    """Turn a header and the records after it into rows. A sheet has no `delimiter`."""
+    """Turn a header and the records after it into rows. `delimiter` is None for an Excel sheet."""
     number, header = next(records)
     if "".join(titles).strip(' \n",;\t|'):
         log.warning("%s %d is the header. What is above it is taken for a title.", label, number)
@@ -213,7 +216,12 @@ def _parse(
 
 
 def _sheet_records(values: Any, formulas: Any, name: str, budget: limits.SizeBudget) -> _Records:
-    """Yield the text of a sheet's rows. `values` and `formulas` are two views of that sheet."""
+    """Yield the number and the cells' text of each row of an Excel sheet.
+
+    `values` is the sheet loaded with its formulas' saved results, and `formulas` is the same sheet
+    loaded with the formulas. Raises `UserError` for an error cell or a formula with no saved
+    result.
+    """
     for number, (row, sources) in enumerate(zip(values.rows, formulas.rows, strict=True), start=1):
         for cell, source in zip(row, sources, strict=True):
             unsaved = source.data_type == "f" and cell.value is None and cell.data_type != "str"
@@ -229,7 +237,11 @@ def _sheet_records(values: Any, formulas: Any, name: str, budget: limits.SizeBud
 
 
 def _shown_text(cell: Any) -> str:
-    """Return a cell's value as the sheet shows it, except that dates are in ISO format."""
+    """Return an Excel cell's value as text, with dates in ISO format.
+
+    A number gets the decimals, leading zeros and percent sign of its format, but no thousands
+    separators. Any other number format is ignored.
+    """
     value = cell.value
     if isinstance(value, bool):
         return str(value).upper()

@@ -38,7 +38,8 @@ _REJECTS = re.compile(
     re.I,
 )
 _TURNS_OUT = re.compile(r"\b(?:turn|work|come|came)\w* out to be (?=\W*(?:option )?[A-J]\b)")
-"""Matches "turns out to be B", in which "out" rules nothing out."""
+"""Matches the phrase before the letter in "turns out to be B". It is removed before `_REJECTS` is
+applied, which would read its "out" as a rejection, as in "rule out"."""
 
 
 class Choice(BuiltinReward):
@@ -47,8 +48,8 @@ class Choice(BuiltinReward):
     score_range = (0, 1)
 
     first: Literal[0, 1] | None = None
-    """The number that stands for A, if the reference answers are numbers. A `MultipleChoiceTask`
-    does not need it."""
+    """The number that means option A (0 or 1), if the reference answers are numbers. It is not
+    needed for a `MultipleChoiceTask`, which already has its answer's letter."""
 
     def check(self, task: Task) -> None:
         self._reference_letter(task, task.answer)
@@ -78,7 +79,11 @@ class Choice(BuiltinReward):
 
 
 def _extract_choice(text: str, truncated: bool) -> str | None:
-    """Return the letter in the marked answer, or else the one at the response's start or end."""
+    """Return the option letter that a response picks, or None if it picks none or several.
+
+    The letter comes from the marked answer, such as a box or "Answer: B". Without a marker, it
+    comes from the start or the end of the response, unless the response is `truncated`.
+    """
     text = normalize_symbols(text)
     if claims := find_claims(text, truncated, numeric=False, markers=_MARKER):
         committed = committed_answer(text, claims)
@@ -104,7 +109,7 @@ def _extract_choice(text: str, truncated: bool) -> str | None:
 
 
 def _lists_options(text: str) -> bool:
-    """Whether the first paragraph has lines for several different letters."""
+    """Whether the first paragraph lists options, with different letters starting its lines."""
     return len({label.upper() for label in _LABEL.findall(text.strip().partition("\n\n")[0])}) > 1
 
 

@@ -69,8 +69,8 @@ def _failure_metrics(failure: str | None) -> dict[str, float]:
 def _extract_program(text: str, entry_point: str | None) -> str:
     """Return the program in a response.
 
-    This is the last Python block that defines the entry point, or else the last Python block, or
-    else all of the text.
+    This is the last Python block that defines the entry point, or else the last one that defines
+    anything or reads stdin, or else the last Python block, or else all of the text.
     """
     blocks = [(kind, code) for kind, code in fenced_blocks(text) if kind in _PYTHON]
     marked = [code for kind, code in blocks if kind] or [code for _, code in blocks]

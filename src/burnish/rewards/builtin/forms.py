@@ -22,7 +22,8 @@ class JsonSchema(BuiltinReward):
     column_names: ClassVar[tuple[str, ...]] = ("schema",)
 
     given: Any = Field(None, alias="schema")
-    """A schema, or the path of one. When null, the row's `schema` column, or else its answer."""
+    """The JSON schema, or the path of a file that holds it. When null, the schema comes from the
+    row's `schema` column, or else from the row's answer."""
 
     @field_validator("given")
     @classmethod
@@ -58,7 +59,10 @@ class JsonSchema(BuiltinReward):
 
 
 class Format(BuiltinReward):
-    """The `format` reward: 1 if the response is exactly the `tags` blocks, in order, none empty."""
+    """The `format` reward: 1 if the response is one non-empty block for each of `tags`, in order.
+
+    A block is `<tag>...</tag>`. Only whitespace may be outside the blocks.
+    """
 
     score_range = (0, 1)
 

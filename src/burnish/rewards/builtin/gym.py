@@ -31,9 +31,9 @@ _ANSWER_TOKENS = {
     **dict.fromkeys(("binary_matrix", "spiral_matrix"), _GRID_TOKEN),
     **dict.fromkeys(("n_queens", "string_insertion"), _GRID_TOKEN),
 }
-"""The tokens allowed in an answer, for each task whose scorer evaluates the answer as Python. They
-cannot name an attribute, a built-in, a scorer's variable, or a SymPy function that solves the
-task."""
+"""For each task whose scorer evaluates the answer as Python, a pattern of the tokens that an answer
+may contain. It keeps an answer from naming an attribute, a built-in, a scorer's variable, or a
+SymPy function that solves the task."""
 _INVALID_ANSWER = "?"
 
 
@@ -84,7 +84,10 @@ class ReasoningGym(Sandboxed, BuiltinReward):
         return score
 
     def _check_reference(self, name: str, columns: Mapping[str, Any]) -> None:
-        """Raise if the scorer also fails on the row's own answer, so the row is at fault."""
+        """Raise `ValueError` if the scorer also fails on the row's reference answer.
+
+        The row, and not the response, is then the cause of the failure.
+        """
         try:
             self._server_for(name).call(name, columns.get("answer"), dict(columns))
         except (CallAborted, CallFailed) as error:

@@ -59,8 +59,8 @@ class Judge(BuiltinReward):
     scale: Annotated[float, Field(gt=0)] = 1.0
     """The highest score."""
     retries: Annotated[int, Field(ge=0)] | None = None
-    """The maximum retries for one response. When null, 3 after errors, and unlimited after a
-    429."""
+    """The maximum number of retries for one response. When null, errors are retried 3 times, and
+    rate limits (HTTP 429) are retried until `rate_limit_wait` runs out."""
     rate_limit_wait: Seconds = 600.0
     """The maximum time that one response waits for a rate limit, in seconds."""
     request: dict[str, Any] = {}  # noqa: RUF012
@@ -167,7 +167,7 @@ class EndpointError(ConnectionError):
         self.response = response
 
     def rejects(self, parameter: str) -> bool:
-        """Whether the server called the request invalid, and named this parameter."""
+        """Whether the server answered 400 or 422, with a message that mentions `parameter`."""
         if self.response is None or self.response.status_code not in (400, 422):
             return False
         return parameter in self.response.text.lower()
@@ -259,8 +259,8 @@ def _describe_failure(response: Any, key: str | None) -> str:
 def _headers(client: openai.AsyncOpenAI, key: str | None) -> dict[str, str | openai.Omit]:
     """Return request headers that override all of the OpenAI client's default headers.
 
-    It fills them from OPENAI_ORG_ID, OPENAI_CUSTOM_HEADERS and other variables, whose values are
-    meant for OpenAI and must not reach another server.
+    The client fills its defaults from OPENAI_ORG_ID, OPENAI_CUSTOM_HEADERS and other variables,
+    whose values are meant for OpenAI and must not reach another server.
     """
     return {
         **{name.lower(): openai.omit for name in client.default_headers},

@@ -70,7 +70,10 @@ _MATH_REWRITTEN = {
 
 
 class Gsm8k(BuiltinReward):
-    """The `gsm8k` reward: 1 if the number after `####` is right (`flexible`: the last number)."""
+    """The `gsm8k` reward: 1 if the number after `####` equals the reference.
+
+    With `method="flexible"`, the response's last number is compared instead.
+    """
 
     score_range = (0, 1)
 
@@ -98,7 +101,7 @@ class DapoMath(BuiltinReward):
     score_range = (-1, 1)
 
     strict_box: bool = False
-    """Whether to compare the last box's exact content instead."""
+    """Whether to compare the exact content of the last box, instead of the `Answer:` line."""
 
     def __call__(self, response: str, answer: Any) -> Grade:
         if self.strict_box:

@@ -126,9 +126,10 @@ def _normalize_words(answer: str) -> str:
 
 
 def _split_unit(answer: str) -> tuple[str, Quantity | None]:
-    """Split off a trailing unit. Returns the rest, and a quantity of 1 in that unit.
+    """Split a trailing unit from an answer. Returns the rest, and the unit as a `Quantity` of 1.
 
-    The quantity has no unit if there is no suffix, and is None if the suffix is not a valid unit.
+    The quantity has an empty unit if the answer has no suffix, and is None if the suffix is not a
+    valid unit.
     """
     unit = _TRAILING_UNIT.search(answer)
     if unit is None or re.fullmatch(r"\\\w+\{ ?[ie] ?\}", unit[1]):
@@ -151,7 +152,11 @@ def _as_expression(answer: str) -> str:
 
 
 def _same_form(given: str, expected: str) -> bool:
-    """Reject mismatches that math-verify accepts: an equation for a value, or a set for a tuple."""
+    """Return whether two answers have forms that math-verify can be trusted to compare.
+
+    It would accept an equation for a value, or a set for a tuple, so those pairs give False. So
+    does a colon in either answer, or an approximation or digits separated by a space in `given`.
+    """
     if ("=" in given) != ("=" in expected) and not re.search(r"[<>]|\\[lg]e", given + expected):
         return False
     # A colon may be a time and not a ratio, and 2:15 is not 4:30.
@@ -178,10 +183,11 @@ def _load_symbolic() -> Callable[[str, str], bool]:
 
 
 def _pair_values(given: str, expected: str) -> list[tuple[str, str]]:
-    """Pair up the values in two answers such as `x = 3, y = 8`. All pairs must be equal.
+    """Pair up the corresponding values of two answers such as `x = 3, y = 8`.
 
-    Answers whose names do not correspond are returned whole, to be compared as equations.
-    The list is empty if the answers have different numbers of values.
+    The answers are equal if every pair is. Answers whose names do not correspond are returned whole
+    as one pair, to be compared as equations. The list is empty if the answers have different
+    numbers of values.
     """
     # A sum counts as a name only in the response. `m + n = 25` matches the reference 25, but the
     # reference `x + y = 5` is the equation of a line.

@@ -75,7 +75,7 @@ class Claim(NamedTuple):
 
     @property
     def is_phrase(self) -> bool:
-        """Whether words such as "the answer is" mark it, rather than a box, a tag or `####`."""
+        """Whether the marker is a phrase such as "the answer is", not a box, a tag or `####`."""
         return self.marker.lastgroup is None
 
 
@@ -161,8 +161,9 @@ def find_claims(
 def _is_remark(text: str, earlier: Claim, claim: Claim) -> bool:
     """Whether `claim` only comments on the `earlier` answer, and so does not replace it.
 
-    That is so if `claim` gives no new value, or is part of a verification of the result, unless a
-    correction comes between the two.
+    Only a claim that a phrase marks can be a remark. It is one if it gives no new value, or is part
+    of a verification of the result, unless a correction such as "actually" comes between the two
+    claims.
     """
     between = text[earlier.end : claim.marker.end()]
     if not claim.is_phrase or earlier.text is None or _CORRECTION.search(between):
@@ -179,7 +180,7 @@ def _is_remark(text: str, earlier: Claim, claim: Claim) -> bool:
 
 
 def _is_description(claim: Claim) -> bool:
-    """Whether a phrase gives lowercase words rather than a value, as in "the answer is unique"."""
+    """Whether a claim describes the answer instead of stating it, as in "the answer is unique"."""
     words = _WORDS.match(claim.text or "")
     if not words or not claim.is_phrase or claim.marker[0].endswith(":"):
         return False
@@ -187,7 +188,10 @@ def _is_description(claim: Claim) -> bool:
 
 
 def _boxed_claim(text: str, marker: re.Match[str]) -> Claim | None:
-    """Read the LaTeX box at `marker`. An empty box only echoes the prompt, so it gives None."""
+    """Read the LaTeX box at `marker` as a claim.
+
+    Returns None for an empty box, which only repeats the prompt's instruction.
+    """
     start = marker.end()
     if text.startswith("{", start) and (end := closing_brace(text, start + 1)):
         inside, before = text[start + 1 : end], text[max(0, marker.start() - 8) : marker.start()]

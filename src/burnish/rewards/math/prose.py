@@ -12,8 +12,8 @@ _FORMULA = re.compile(
 )
 _SENTENCE_END = re.compile(r"(?<![ap]\.m)[.?](?= |$)|(?<=[a-zA-Z])!|\n")
 _WORD = re.compile(r"(?<![\\\w{])(?!(?:sqrt|sin|cos|tan|log|ln|pi)\b)[^\W\d_]{2,}(?![^{}]*\})")
-# The digits of a name such as H2O, mp3, COVID-19 or 3D are not a number. 2e3 and 3x4 are not names,
-# and neither is a number after a currency code, or after an "is" whose space is missing.
+# Matches a word such as H2O, mp3, COVID-19 or 3D, whose digits must not be read as a number. It
+# does not match 2e3, 3x4, USD5 or "is5" (a missing space), which do hold numbers.
 _WORD_WITH_DIGITS = (
     rf"(?<![\\a-zA-Z0-9.])(?!(?:{CURRENCY_CODE}|is)\d|R\d\b|\d+[eEx]\d)"
     r"(?:\d*[a-zA-Z]+\d|[A-Z]{2,}-\d|[23]D\b)[a-zA-Z0-9]*(?:\.\d+)?"
@@ -147,8 +147,8 @@ def closing_number(text: str) -> str | None:
 def _main_number(text: str, numbers: list[re.Match[str]]) -> re.Match[str]:
     """Pick the answer among the numbers of the last sentence.
 
-    It is the last number, unless exactly one is bold, or the last only qualifies the first, like
-    the 1 in "540 in 1 week".
+    If exactly one number is bold, that is the answer. If there are two and the second only gives a
+    circumstance, like the 1 in "540 in 1 week", it is the first. Otherwise it is the last number.
     """
     ends = _SENTENCE_END.finditer(text, numbers[0].end(), numbers[-1].start())
     start = max((stop.end() for stop in ends), default=0)

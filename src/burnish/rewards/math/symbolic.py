@@ -38,7 +38,7 @@ _DIGITS = 60
 
 
 def same_expression(given: str, expected: str) -> bool:
-    """Return whether two LaTeX expressions are equivalent. One that does not parse is wrong."""
+    """Return whether two LaTeX expressions are equivalent, or False if either does not parse."""
     actual, reference = _parse(given), _parse(expected)
     if actual is None or reference is None:
         return False

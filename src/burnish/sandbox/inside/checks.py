@@ -32,8 +32,8 @@ def main(
 ) -> None:
     """Run `tests`, and write `token` and the outcome to the file descriptor `verdict`.
 
-    The solution is either another process behind the pipe `ends`, or the source `chunks`, which
-    then run here.
+    If `ends` is given, the solution runs in another process, and `ends` are the read and write
+    descriptors of the pipes to it. Otherwise the solution's source, `chunks`, runs in this process.
     """
 
     def conclude(word: str, reason: str = "") -> NoReturn:
@@ -113,7 +113,7 @@ def _names_from_solution(
 
 
 def _needs_one_process(tree: ast.Module) -> str | None:
-    """Name a feature of the tests that would give a wrong verdict across processes, if any."""
+    """Name a feature of the tests that only works with the solution in the same process, if any."""
     if used := _IN_ONE_PROCESS & _qualified_names(tree):
         return f"`{min(used)}`"
     for node in ast.walk(tree):
@@ -153,9 +153,11 @@ def _called_names(tree: ast.Module) -> set[str]:
 def _run_tests(
     tree: ast.Module, names: dict[str, Any], entry_point: str | None, tally: Tally, may_exit: bool
 ) -> None:
-    """Run the test file and the tests that it defines but never calls, and count them in `tally`.
+    """Execute the test file, then run the test functions and classes that it only defines.
 
-    `may_exit` means that a `SystemExit` can only come from the tests, and not from the solution.
+    The results are counted in `tally`. With `may_exit`, a successful `SystemExit` is not a failure.
+    That is safe only if the solution runs in another process, and so cannot be the one that raised
+    it.
     """
     if "unittest" in ast.dump(tree):
         import unittest

@@ -42,9 +42,10 @@ class Tally:
 
 
 def count_assertions(scope: ast.Module | ast.FunctionDef) -> None:
-    """Make each statement that asserts, at the top level or in `check`, count as one test.
+    """Rewrite the tests' syntax tree so that each statement with an `assert` counts as one test.
 
-    A loop counts as one, so a solution cannot change the number of tests.
+    This applies to the statements at the top level and in the function `check`. A whole loop counts
+    as one test, so a solution cannot change the number of tests.
     """
     for index, statement in enumerate(scope.body):
         if isinstance(statement, ast.FunctionDef) and statement.name == "check":

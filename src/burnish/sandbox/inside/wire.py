@@ -110,7 +110,8 @@ class Link:
         self._proxies: dict[int, Any] = {}
         self.request_count = 0
         self.unsendable: str | None = None
-        """The type that the tests failed to send, recorded in case they caught the exception."""
+        """The name of a type that the tests could not send to the solution. It is recorded here
+        because the tests may catch the `Unsendable` exception."""
         self.relayed: BaseException | None = None
         """The last exception that came from the other side."""
 
