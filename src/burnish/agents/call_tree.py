@@ -24,7 +24,7 @@ class SampledReply:
     context: TokenContext
     trajectory: Trajectory
     message: Message
-    """All that was sampled, including any stop string, which the agent does not receive."""
+    """The whole reply as a message. Unlike the agent's copy, it is not cut at a stop string."""
     parent: "SampledReply | None"
     """The earlier reply whose sampled tokens are the start of this one's prompt."""
     position: tuple[int, ...]
@@ -51,9 +51,10 @@ class CallTree:
         return TokenContext.start(self._chat, conversation), None
 
     def next_position(self, parent: SampledReply | None) -> tuple[int, ...]:
-        """Return the prefix of a new reply's `position`, to which the caller appends its seed.
+        """Return the start of a new reply's sort key (`position`). The caller appends its seed.
 
-        A reply with no parent starts a new conversation, which sorts after those that have replies.
+        A reply with no parent starts a new conversation, which sorts after all conversations that
+        already have replies.
         """
         return parent.position if parent else (len(self.replies),)
 
@@ -64,7 +65,10 @@ class CallTree:
         self._by_history[digest] = reply
 
     def was_cut_off(self, text: str) -> bool:
-        """Return whether some reply's content is `text`, and all such replies were truncated."""
+        """Return whether `text` is the content of a reply that was truncated at its token limit.
+
+        If several replies have this content, all of them must have been truncated.
+        """
         same = [x for x in self.replies if x.message["content"].strip() == text.strip()]
         return {reply.trajectory.finish for reply in same} == {"length"}
 

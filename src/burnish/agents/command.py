@@ -17,9 +17,10 @@ from burnish.errors import UserError
 from burnish.types import Prompt
 
 _KEPT_BYTES = 2**20
-"""How much of the end of each output stream is kept."""
+"""How many bytes are kept from the end of the program's stdout, and of its stderr."""
 _DRAIN_SECONDS = 2
-"""How long to wait for the rest of the output, if a process outside the group holds a pipe."""
+"""How long to wait for the program's output pipes to close after it ends. A descendant that has
+left the process group may keep them open."""
 
 
 class CommandFailed(Exception):
@@ -117,7 +118,7 @@ class _OutputCollector(asyncio.SubprocessProtocol):
 
 
 def _endpoint_variables(base_url: str, api_key: str, model: str) -> dict[str, str]:
-    """Return the variables from which OpenAI's, Anthropic's and LiteLLM's clients get a server."""
+    """Return the endpoint's environment variables for OpenAI, Anthropic and LiteLLM clients."""
     root = base_url.removesuffix("/v1")
     return {
         **dict.fromkeys(("OPENAI_BASE_URL", "OPENAI_API_BASE"), base_url),

@@ -91,9 +91,10 @@ class AgentEpisode:
         return Episode(trajectories, grade, self._finish, numbers, lengths)
 
     def _conclude(self, outcome: Future[Any] | None) -> RewardInput | None:
-        """Decide how the episode ended. Returns the input of the rewards, unless they do not apply.
+        """Set the episode's finish reason and any grade of its own, from the agent's `outcome`.
 
-        `outcome` is None if the agent had to be stopped.
+        `outcome` is None if the agent had to be stopped. Returns the input for the reward
+        functions, or None if the agent crashed or did not finish, so that they are not run.
         """
         session, error = self._session, outcome.exception() if outcome else None
         if error and not (session.limit_error and session.last_reply):
@@ -118,7 +119,7 @@ class AgentEpisode:
         return None
 
     def _check_result(self, result: Any) -> str | None:
-        """Say what is wrong with the type of the agent's result, if anything."""
+        """Return the end of an error message if the agent's result has a wrong type, else None."""
         if isinstance(result, str | None):
             remedy = "Set `reward`, or return a score that your own code computed"
             gives_reward = self._config.needs_agent_reward
@@ -128,7 +129,8 @@ class AgentEpisode:
         if not isinstance(result, SupportsFloat):
             return "but should return text, a number or a dict"
         if self._config.has_rewards:
-            # If this were the model's answer, taking it as a reward would let the policy pick one.
+            # The number may be the model's answer. Using it as the reward would let the policy
+            # choose its own reward.
             return (
                 "which could be its answer or its own reward. Return an answer as text for "
                 '`reward` to grade, or return {"reward": number} to add to that reward'

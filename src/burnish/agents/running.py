@@ -81,7 +81,7 @@ def kill_process_tree(pid: int) -> None:
 def _interrupt(thread: threading.Thread) -> None:
     """Raise `SystemExit` in a thread as soon as it runs Python code, and kill its subprocesses.
 
-    Otherwise an agent that loops would hold the interpreter's lock for the rest of the run.
+    Otherwise an agent in an endless loop would compete for the GIL for the rest of the run.
     """
     ident = ctypes.c_ulong(thread.ident or 0)
     children = _children_of(thread)

@@ -1,4 +1,4 @@
-"""Answers one episode's requests: samples with the run's settings, and records what it delivers."""
+"""Answers an agent's requests in one episode, and records the replies that the agent receives."""
 
 import asyncio
 import hashlib
@@ -34,7 +34,8 @@ from burnish.types import Task
 log = logging.getLogger(__name__)
 
 TURN_LIMIT = "`env.max_turns`"
-"""Text that identifies the error for too many turns, since some clients keep only the message."""
+"""The text by which the "too many turns" error is recognized. Its error code cannot be used for
+that, because some clients keep only the message."""
 
 
 @dataclass
@@ -61,12 +62,12 @@ class SessionSettings:
 
 @dataclass(eq=False)
 class _ModelCall:
-    """A request whose replies are being sampled, or have been. A retry gets the same call."""
+    """One of the agent's requests, with the task that samples its replies. Retries share it."""
 
     request: ChatRequest
     sampling: asyncio.Task[list[tuple[SampledReply, ChatChoice]]]
     waiting: int = 0
-    """How many connections are waiting for it."""
+    """How many HTTP connections are waiting for the replies."""
     delivered: bool = False
 
 
@@ -82,11 +83,11 @@ class AgentSession:
         self.clock = Clock(self._limits.timeout)
         """Counts time toward `env.timeout`. It is paused while the agent waits for a reply."""
         self.last_reply: tuple[SampledReply, ChatChoice] | None = None
-        """The latest reply that the agent has received. Of several choices, it is the first."""
+        """The latest reply that the agent has received, or the first of them if `n` was above 1."""
         self.limit_error: str | None = None
         """The message of the latest error for a turn or token limit, without its final period."""
         self.aborted: Future[None] = Future()
-        """Done when the agent must be stopped. If sampling has failed, it holds that error."""
+        """A future that completes when the agent must be stopped. It holds any sampling error."""
         self._calls: list[_ModelCall] = []
         self._samples_by_prompt: Counter[bytes] = Counter()
         self._refusals = self._waiting = 0
@@ -165,7 +166,10 @@ class AgentSession:
         )
 
     def _refuse(self, problem: str, code: str) -> RequestError:
-        """Return the error for a request past a limit. An agent that keeps trying is stopped."""
+        """Return the error for a request that exceeds the turn or token limit.
+
+        After more than `env.max_turns` such errors, this also stops the agent.
+        """
         self.limit_error = problem
         self._refusals += 1
         if self._refusals > self._limits.max_turns:

@@ -70,7 +70,10 @@ class AgentSpec:
 
     @property
     def needs_prompts(self) -> bool:
-        """Whether rows need a prompt, because the agent takes `prompt` and at most `answer`."""
+        """Whether each row must have a prompt.
+
+        This is true if the agent takes `prompt`, and takes no column other than `answer`.
+        """
         columns = self.columns_taken()
         takes_prompt = "prompt" in self._signature.names
         return takes_prompt and columns is not None and set(columns) <= {"answer"}

@@ -14,14 +14,18 @@ from burnish.errors import UserError
 from burnish.types import Prompt
 
 _POLICY_ERRORS = ("EmptyModelResponseError", "ToolError", "ToolParseError", "ToolCallError")
-"""The errors that the model's own reply causes. After these, the rubric's reward is still used."""
+"""The verifiers errors that a bad model reply causes. An episode that ends with one of them does
+not count as a crash, and keeps the reward from the environment's rubric."""
 
 _rubric_errors: ContextVar[list[str]] = ContextVar("rubric_errors")
 """The exceptions of the current episode's reward functions."""
 
 
 class _RubricErrorHandler(logging.Handler):
-    """Records a reward function's exception, which the library only logs and then scores as 0."""
+    """A log handler that collects the exceptions of a verifiers rubric's reward functions.
+
+    verifiers does not raise these exceptions. It only logs them, and gives a reward of 0.
+    """
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno >= logging.ERROR:
@@ -32,11 +36,11 @@ _RUBRIC_ERROR_HANDLER = _RubricErrorHandler()
 
 
 class RolloutError(Exception):
-    """The library reported that an episode failed."""
+    """The verifiers library reported that an episode failed."""
 
 
 def load_agent(env_id: str, options: Mapping[str, Any]) -> Callable[..., Any]:
-    """Return the agent that plays one episode of an installed environment, and gives its reward."""
+    """Load a verifiers environment as an agent function, which returns an episode's reward."""
     import openai
 
     environment = load_environment(env_id, options)

@@ -16,10 +16,11 @@ class AgentConfig(Section):
     name: Text | None = None
     """The agent's function: `file.py:function` or `module:function`."""
     options: JsonOptions = Field(default={})
-    """Keyword arguments for that function."""
+    """Keyword arguments for the agent's function."""
     command: Annotated[tuple[str, ...], _SplitWords] = ()
-    """A program to run for each episode instead, such as `python agent.py`. No shell is involved.
-    It finds the endpoint in the OpenAI and Anthropic clients' environment variables."""
+    """A program to run for each episode instead of a function, such as `python agent.py`. No shell
+    is involved. The program gets the endpoint's URL and API key in the environment variables that
+    the OpenAI and Anthropic clients read."""
     stdin: Literal["prompt", "row"] = "prompt"
     """What the program reads from its standard input: the prompt, or a JSON object with the
     `prompt`, the `answer` and the row's `columns`."""

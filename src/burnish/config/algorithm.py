@@ -121,8 +121,8 @@ class AlgorithmConfig(Section):
     """How per-token losses are weighted in the total: `token_mean`, `sequence_mean`,
     `sequence_sum`, `constant` or `file.py:function`."""
     regularizer_aggregation: _BuiltinAggregation | None = None
-    """Another aggregation for the KL term and the entropy bonus in the loss. When null, they use
-    `algorithm.aggregation`."""
+    """How the KL term and the entropy bonus are weighted over tokens in the loss. When null, they
+    use `algorithm.aggregation`, as the policy loss does."""
     options: JsonOptions = Field(default={})
     """Keyword arguments for your own estimator, loss or aggregation."""
     leave_one_out: bool = False
@@ -130,8 +130,9 @@ class AlgorithmConfig(Section):
     scale: bool = True
     """In `group` and `gdpo`, divide advantages by the standard deviation of the group's rewards."""
     reward_weights: dict[str, Float] = Field(default={})
-    """For `gdpo`: the rewards, or the metrics of a reward, to normalize separately, each with its
-    weight. When empty, each reward with its own `weight`."""
+    """For `gdpo`: maps the name of each reward, or of a reward's metric, to its weight. Each one is
+    normalized separately within the group. When empty, all rewards are used, each with its own
+    `weight`."""
     gamma: UnitInterval = 1.0
     """The per-token discount factor, in `returns`, `greedy` and `gae`."""
     lam: UnitInterval = 1.0
@@ -145,9 +146,9 @@ class AlgorithmConfig(Section):
     whiten_over: Literal["tokens", "responses"] = "tokens"
     """Whether each token or each response counts once in the statistics of `whiten`."""
     rescale_by: Literal["none", "mixed_groups", "nonzero_rewards"] = "none"
-    """GPG's correction: divide the advantages by a fraction of the step's responses.
-    With `mixed_groups`, those are the responses in groups with differing rewards, as in the paper.
-    With `nonzero_rewards`, they are the responses whose reward is not 0, as in verl."""
+    """GPG's correction: divide the advantages by the fraction of the step's responses that are
+    useful. With `mixed_groups`, a response is useful if the rewards in its group differ, as in the
+    paper. With `nonzero_rewards`, it is useful if its reward is not 0, as in verl."""
     clip_low: UnitInterval = 0.2
     """The lower clip range: the probability ratio is clipped at 1 - `clip_low`. In `gmpo` it
     limits the log-ratio. In DPPO it limits the divergence of tokens with a negative advantage."""
@@ -160,8 +161,8 @@ class AlgorithmConfig(Section):
     tau_pos: Positive = 1.0
     """For `sapo`: the temperature of the soft gate where the advantage is positive."""
     tau_neg: Positive = 1.05
-    """For `sapo`: the temperature where the advantage is negative. With a higher one, the gradient
-    fades faster as the ratio moves away from 1."""
+    """For `sapo`: the temperature of the soft gate where the advantage is negative. With a higher
+    temperature, the gradient fades faster as the ratio moves away from 1."""
     kl_coef: NonNegative = 0.0
     """The weight of the KL penalty against the reference model, which is the initial model. Above
     0, a second copy of the model is loaded, unless you train with LoRA."""
@@ -182,8 +183,9 @@ class AlgorithmConfig(Section):
     mask_truncated: bool = False
     """Mask truncated responses out of the loss. Their rewards still count in the baseline."""
     overlong_buffer: Count | Literal["auto"] | None = None
-    """DAPO's soft overlong penalty: it rises from 0 over this many tokens before the length limit.
-    `auto` is a fifth of the limit."""
+    """The length of DAPO's overlong buffer, in tokens. Over this many tokens before the length
+    limit, a penalty rises linearly from 0 to `algorithm.overlong_penalty`. `auto` is a fifth of the
+    limit."""
     overlong_penalty: Positive = 1.0
     """The size of the overlong penalty at the length limit."""
     dynamic_sampling: bool = False
@@ -244,12 +246,18 @@ class AlgorithmConfig(Section):
 
     @property
     def places_step_rewards(self) -> bool:
-        """Whether each step reward goes to the last token of its turn, and not of the episode."""
+        """Whether each environment step's reward goes to the last token of its own turn.
+
+        Otherwise, the sum of these rewards goes to the last token of the episode.
+        """
         return ":" in self.estimator if self.step_rewards == "auto" else self.step_rewards == "turn"
 
     @property
     def needs_reference(self) -> bool:
-        """Whether these settings need the initial policy as a reference. A loss may need it too."""
+        """Whether a KL penalty or DPO needs a reference model, which is the initial policy.
+
+        This does not cover a custom loss that takes `ref_logprob`: see `Algorithm.needs_reference`.
+        """
         return self.kl_coef > 0 or self.name == "dpo"
 
 

@@ -36,9 +36,9 @@ class CodecConfig(Section):
     layers: Annotated[
         tuple[Count, ...], BeforeValidator(_wrap_number), AfterValidator(_check_ascending)
     ] = ()
-    """The boundaries to compress, each given as the index (from 0) of the layer after it. Within a
-    stage, or in one process, the codec is simulated. If it is empty, the boundaries between
-    pipeline stages are compressed."""
+    """The layer boundaries at which hidden states are compressed, each given as the index (from 0)
+    of the layer after it. At a boundary within a stage, or in one process, the compression is
+    simulated. When empty, the boundaries between pipeline stages are used."""
     p_by_boundary: Annotated[tuple[BelowOne, ...], BeforeValidator(_wrap_number)] = ()
     """For `mask`: one value of p for each boundary, instead of `codec.p`."""
     exact_k: bool = True
@@ -50,14 +50,16 @@ class CodecConfig(Section):
     """For `mask`: how the kept channels are scaled. `constant` is unbiased. `rms_match` restores
     each token's norm."""
     rank: Count = 32
-    """For `powersgd` and `frlr`: the projection's rank, or the number of columns of its basis Q."""
+    """For `powersgd` and `frlr`: the projection's rank, which is the number of columns of its basis
+    Q."""
     q_cadence: Count = 1
     """For `powersgd` and `frlr`: steps between updates of the basis Q."""
     k: Count = 44
     """For `frlr`: how many channels of the projection's residual are kept."""
     unbiased: bool = False
-    """For `frlr`: always scale the kept residual by H/k. When false, the scale is capped at the one
-    that restores the residual's norm."""
+    """For `frlr`: always scale the residual's k kept channels by H/k, where H is the hidden size.
+    When false, the scale is capped so that the result's norm does not exceed the whole
+    residual's."""
     bits: Literal[8, 4] = 8
     """For `quant`: bits per value."""
     block: Count = 64
@@ -68,7 +70,8 @@ class CodecConfig(Section):
     """Do not compress the steps whose number is a multiple of this."""
     probe: UnitInterval = 0.01
     """The fraction of a step's tokens that is also scored without compression, to measure the
-    mismatch and the KL. The probe is at least one prompt with 16 tokens, unless this is 0."""
+    sampler-learner mismatch and the KL. At least one prompt with 16 response tokens is scored. 0
+    turns this off."""
 
     @property
     def on(self) -> bool:

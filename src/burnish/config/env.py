@@ -32,15 +32,17 @@ class McpServerConfig(Section):
     allowed_tools: Annotated[tuple[Text, ...], OneOrMany] = ()
     """The tools to offer to the model. By default, all of them."""
     headers: dict[str, str] = Field(default={})
-    """HTTP headers to send to a URL."""
+    """The HTTP headers to send to the server, if `mcp` is a URL."""
     env: dict[str, str] = Field(default={})
-    """Environment variables for a command."""
+    """Environment variables for the server's process, if `mcp` is a command."""
     concurrency: Count = 64
     """The maximum number of calls that the server is sent at once."""
     shared: bool = False
-    """Whether all episodes use one session. That is faster, but they share the server's state."""
+    """Whether all episodes use one MCP session. That is faster, but the episodes then share the
+    server's state."""
     images: bool = False
-    """Whether the model sees the images in the tools' results. Otherwise a note replaces each."""
+    """Whether the model sees the images in tool results. If not, a short note replaces each
+    image."""
 
     @property
     def url(self) -> str | None:
@@ -63,17 +65,20 @@ class McpServerConfig(Section):
 
 
 def _validate_tool(value: Any, _: Callable[[Any], Any]) -> Any:
-    """Validate an entry of `env.tools` as an MCP server or a function, so errors name only one."""
+    """Validate an entry of `env.tools` as either an MCP server or a function.
+
+    The entry's keys select the form, so that an error describes only the form that the user wrote.
+    """
     is_server = isinstance(value, dict) and "mcp" in value and "name" not in value
     kind = McpServerConfig if is_server or isinstance(value, McpServerConfig) else PluginConfig
     return kind.model_validate(value)
 
 
 def comparable_tool(entry: Any) -> Any:
-    """Return the part of a stored entry of `env.tools` that a resume may not change.
+    """Return the fields of an `env.tools` entry that must stay the same when a run resumes.
 
-    An MCP server's `shared` may change, so it is left out. So are its options that are false, so
-    that adding a boolean option to the schema does not change the digests of existing runs.
+    An MCP server's `shared` may change, so it is left out. Options that are false are left out too,
+    so that adding a boolean option to the schema does not change the digests of existing runs.
     """
     if not (isinstance(entry, dict) and "mcp" in entry):
         return entry
@@ -104,7 +109,8 @@ class EnvConfig(Section):
     """The maximum episode length in tokens, including the prompt and observations. The model's
     context window caps it. For an agent, it applies to each request with its reply."""
     max_observation_tokens: Count = 1024
-    """A longer observation is truncated in the middle."""
+    """The maximum length of an observation or a tool result, in tokens. A longer one is truncated
+    in the middle."""
     timeout: Seconds = 60.0
     """The total time that an episode may spend in its environment and tools, or in its agent's own
     code, in seconds."""

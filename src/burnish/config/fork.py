@@ -17,17 +17,21 @@ _NOT_INHERITED = ("run.dir", "run.mirror", "run.fork_from", "monitor.name")
 
 
 def _parent_folder(fork_from: str) -> Path:
-    """Return the run folder in the path of a run or a checkpoint, which need not exist any more."""
+    """Return the folder of the run that `fork_from` names, directly or through a checkpoint.
+
+    Only the path's text is used, because the run or the checkpoint may have been deleted.
+    """
     path = Path(fork_from).expanduser()
     is_checkpoint = path.parent.name == "checkpoints" and path.name.startswith("step-")
     return path.parent.parent if is_checkpoint else path
 
 
 def inherit_settings(given: Mapping[str, Any], stamp: str) -> dict[str, Any]:
-    """Return the settings that a fork inherits from its parent. The caller applies `given` on top.
+    """Return the settings that a fork inherits from its parent run.
 
-    They are read from the file named `stamp` (`run.json`) in the parent's folder. If the parent is
-    gone, they are read from that file in the fork's own folder.
+    `given` holds the fork's own settings, which the caller applies on top of the result. `stamp` is
+    the name of the file that stores a run's settings (`run.json`). If the parent is gone, that file
+    is read from the fork's own folder.
     """
     parent = _parent_folder(given["run.fork_from"])
     folder = str(given.get("run.dir") or f"{parent if parent.name else parent.resolve()}-fork")

@@ -30,13 +30,14 @@ class CallbacksConfig(Section):
     `file.py:function` or `module:function`; or a list of those, or of `{name: ..., OPTION:
     ...}`."""
     on_evaluate: _Callbacks = ()
-    """Callbacks to call after each evaluation, in the same forms."""
+    """Callbacks to call after each evaluation, in the same forms as `callbacks.on_step_end`."""
     on_save: _Callbacks = ()
-    """Callbacks to call after each checkpoint is complete, in the same forms."""
+    """Callbacks to call after each checkpoint is complete, in the same forms as
+    `callbacks.on_step_end`."""
 
     @property
     def by_event(self) -> dict[str, Sequence[PluginConfig]]:
-        """The callbacks of each event that has any."""
+        """Maps each event, such as `on_save`, to its callbacks. Events with none are left out."""
         return {event: callbacks for event, callbacks in self if callbacks}
 
 
@@ -46,6 +47,6 @@ class TaskSamplerConfig(Section):
     name: Text | None = None
     """[`curriculum`](../guides/curriculum.md), or [your own task
     sampler](../guides/hooks.md#task-sampler) as `file.py:function` or `module:function`. When null,
-    the run makes passes over the tasks."""
+    the run reads the tasks in ordinary passes (epochs)."""
     options: JsonOptions = Field(default={})
-    """Keyword arguments for that function. The curriculum takes `explore` and `group_by`."""
+    """Keyword arguments for the task sampler. The curriculum takes `explore` and `group_by`."""

@@ -60,7 +60,7 @@ _LOCATION_HINTS = {
     "algorithm.teacher": _MODEL_HINT,
     **dict.fromkeys(SOURCE_KEYS, _DATA_HINT),
 }
-"""Advice for a key that takes a location, when it is given the model or the data itself."""
+"""The hint to add to the error when a model or data key gets a value of the wrong type."""
 _MAX_MESSAGES_PER_KEY = 3
 
 Settings = dict[str, Any]
@@ -107,7 +107,8 @@ def load_settings(source: str | None, overrides: Overrides | None = None) -> Set
 def complete(settings: Settings, source: str | None, needs_secrets: bool = True) -> Config:
     """Fill in the defaults that depend on other settings, and return the validated config.
 
-    Without `needs_secrets`, the config may keep the placeholders of a stored run's secrets.
+    A stored config has placeholders in place of its secrets. If `needs_secrets` is true, any
+    placeholder that has not been filled in is an error.
     """
     settings = dict(settings)
     needs_no_reward = settings.get("algorithm.name") in (*OFFLINE, "distill")
@@ -141,7 +142,10 @@ def episode_owner(settings: Settings) -> Any:
 
 
 def parse_overrides(arguments: Iterable[str]) -> Settings:
-    """Parse `key=value` arguments. A string key gets its value as typed, and others get YAML."""
+    """Parse `key=value` command-line arguments into settings.
+
+    If a key accepts a string, its value is kept exactly as typed. Other values are parsed as YAML.
+    """
     settings: Settings = {}
     budget = ConfigBudget()
     for argument in arguments:
@@ -165,7 +169,8 @@ def parse_overrides(arguments: Iterable[str]) -> Settings:
 def validate(settings: Mapping[str, Any], whole: bool = True) -> Config:
     """Build a `Config` from dotted settings, or raise a `UserError` that names each bad key.
 
-    With `whole`, these are all of a run's settings, so the rules between keys are checked too.
+    If `whole` is true, `settings` are a run's complete settings, so they are also checked for keys
+    that conflict or have no effect (`check_config`).
     """
     try:
         config = Config.model_validate(nest(settings))
@@ -182,7 +187,10 @@ def config_tree(config: Config) -> dict[str, Any]:
 
 
 def stored_config_tree(config: Config) -> dict[str, Any]:
-    """Return a config from `run.json` as redacted plain values. Its `${NAME}`s stay as they are."""
+    """Return a config that was read from `run.json` as plain values, with its secrets redacted.
+
+    Unlike `config_tree`, this leaves the config's `${NAME}` placeholders unchanged.
+    """
     tree = unredacted_tree(config)
     remember_secrets(tree)
     return redact_settings(tree)
@@ -212,7 +220,10 @@ def unredacted_tree(config: Config) -> dict[str, Any]:
 
 
 def _resettable_keys(section: str) -> set[str]:
-    """Return the keys that setting `section` to null resets. The run's folder and parent stay."""
+    """Return the keys that go back to their defaults when an override sets `section` to null.
+
+    `run.dir` and `run.fork_from` are never reset.
+    """
     return set(keys_under(section)) - {"run.dir", "run.fork_from"}
 
 
@@ -377,7 +388,10 @@ def _default_folder(source: str | None, settings: Settings) -> str:
 
 
 def _describe_errors(error: ValidationError, settings: Mapping[str, Any]) -> str:
-    """Format pydantic's errors as one line per key. A union type has one message per member."""
+    """Format pydantic's errors as one line per config key.
+
+    Pydantic reports an error for each member of a union type. Those errors are joined with "or".
+    """
     messages: dict[str, list[str]] = {}
     hints: dict[str, str] = {}
     for problem in error.errors():

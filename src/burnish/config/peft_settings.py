@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 ALL_LINEAR = "all-linear"
 WEIGHT_PREFIX = "base_model.model."
-"""What PEFT puts before a layer's name in an adapter's file."""
+"""The prefix that PEFT adds to each weight's name in an adapter file."""
 
 _ACCEPTED = (
     "r lora_alpha use_rslora target_modules peft_type auto_mapping peft_version inference_mode "
@@ -46,9 +46,10 @@ _CAUSES = {
 
 
 def translate_peft_config(options: Mapping[str, Any], subject: str, remedy: str) -> dict[str, Any]:
-    """Return the `model.lora` settings for PEFT's `options`, or refuse one that has no equivalent.
+    """Convert the `options` of a PEFT `LoraConfig` to `model.lora` settings.
 
-    An error starts with `subject`, and ends with `remedy`.
+    Raises `UserError` for an option that has no equivalent. The message starts with `subject`,
+    which names the config, and ends with the advice in `remedy`.
     """
     if (kind := options.get("peft_type")) != "LORA":
         kind = getattr(kind, "value", kind)
@@ -106,7 +107,10 @@ def translate_adapter(
 
 
 def _has_fused_experts(options: Mapping[str, Any]) -> bool:
-    """Whether PEFT has turned `gate_proj` and `up_proj` into one target of twice the rank."""
+    """Whether PEFT has fused the experts' `gate_proj` and `up_proj` targets into `gate_up_proj`.
+
+    PEFT gives the fused target twice the rank and twice the alpha, which is what this looks for.
+    """
     return bool(options.get("target_parameters")) and all(
         options.get(pattern) == {_FUSED_PATTERN: 2 * options.get(name, 8)}
         for pattern, name in (("rank_pattern", "r"), ("alpha_pattern", "lora_alpha"))

@@ -27,8 +27,11 @@ _SAMPLING_SECTIONS = "agent algorithm critic env eval grading rollout placement.
 _ALSO_OFFLINE = ("algorithm.beta", "rollout.prompts_per_step")
 
 _Unused = tuple[bool, str, str]
-"""A condition, the space-separated keys or sections that have no effect if it holds, and the end of
-the sentence "`key` would do nothing ..."."""
+"""A rule about keys that have no effect: (condition, keys, reason).
+
+If the condition is true, setting any of the space-separated keys or sections is an error. The
+reason completes the error's sentence "`key` would do nothing ...".
+"""
 
 
 def check_config(config: Config) -> None:

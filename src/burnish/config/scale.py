@@ -83,7 +83,10 @@ class ParallelConfig(Section):
         return self.needs_packed_path or self.expert > 1
 
     def describe(self, over: "ParallelConfig | None" = None) -> str:
-        """Format these settings as `parallel.key=value` arguments to apply on top of `over`."""
+        """Format this layout as `parallel.key=value` command-line arguments.
+
+        A key is listed if it differs from its default, or from its value in the layout `over`.
+        """
         keys = "data shards tensor sequence pipeline virtual_stages context expert sampler_tensor"
         default, overrides = ParallelConfig(), []
         for key in (*keys.split(), "offload"):
@@ -103,8 +106,8 @@ class PlacementConfig(Section):
     """The number of samplers with their own devices. When null, sampling is colocated on the
     learner's devices, except that a `rollout.max_lag` above 0 starts one separate sampler."""
     cpus: Count | None = None
-    """CPU cores for each learner rank and sampler. When null, they split this machine's cores, or
-    request one each from Ray."""
+    """The number of CPU cores for each learner rank and each sampler. When null, these workers
+    split this machine's cores or, on Ray, request one core each."""
     wait: Seconds = 60.0
     """Seconds to wait at start-up for Ray to reserve the CPUs and GPUs."""
     timeout: Seconds = 600.0
@@ -140,5 +143,5 @@ class EngineConfig(Section):
 
 
 def normalize_flags(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Spell the names in `engine.options` as flags: with hyphens, but without the leading ones."""
+    """Normalize the flag names in `engine.options`: `--max_num_seqs` becomes `max-num-seqs`."""
     return {name.lstrip("-").replace("_", "-"): value for name, value in options.items()}

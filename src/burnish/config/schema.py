@@ -78,7 +78,8 @@ class ModelConfig(Section):
     revision: Text | None = None
     """The branch, tag or commit of a model on the Hugging Face Hub."""
     tokenizer: Text | None = None
-    """An id or a folder whose tokenizer replaces the model's own. In Python, also a loaded one."""
+    """A model id or a folder whose tokenizer replaces the model's own. In Python, it may also be a
+    loaded tokenizer."""
     chat_template: Text | None = None
     """A Jinja file, or another model's id or folder, whose chat template replaces the model's own.
     Exported models include it."""
@@ -119,8 +120,8 @@ class DataConfig(Section):
     those, or of `{path: ..., weight: ..., reward: ...}`. Required, unless there is an
     `env.name` or an agent."""
     val: Sources = None
-    """The held-out tasks, in the same forms. Training rows that have a held-out prompt are
-    removed. When null, the held-out tasks are split off from `data.train`."""
+    """The held-out tasks, in the same forms as `data.train`. Training rows that have a held-out
+    prompt are removed. When null, the held-out tasks are split off from `data.train`."""
     val_fraction: BelowOne = 0.05
     """The fraction of distinct prompts to hold out when there is no `data.val`. The count is
     rounded down, and is at most 256 for each source."""
@@ -128,7 +129,8 @@ class DataConfig(Section):
     """The column that holds the prompt. `a.b` is the field `b` inside the column `a`. When null,
     the column is detected."""
     answer_key: Text | None = None
-    """The column that holds the reference answer, in the same form. When null, it is detected."""
+    """The column that holds the reference answer, in the same form as `data.prompt_key`. When null,
+    the column is detected."""
     image_key: Text | None = None
     """The column that holds a row's [image or images](../guides/vision.md). When null, it is
     `image` or `images`."""
@@ -138,8 +140,9 @@ class DataConfig(Section):
     """Columns that are never added to the prompt, even if they have a name such as `system`,
     `tools`, `choices` or `input`. Rewards and environments still receive them."""
     choice_answers: ChoiceAnswerKind | None = None
-    """How a multiple-choice answer names its choice: by its label, by its text, or by an index from
-    0 or from 1. When null, the way that fits every row is used."""
+    """How the answer column of a multiple-choice dataset identifies the correct choice: by its
+    label, by its text, or by an index from 0 or from 1. When null, the format that fits every row
+    is used."""
     encoding: Text | None = None
     """The encoding of text files, such as `cp1251`. When null, it is detected among UTF-8, UTF-16,
     UTF-32 and Windows-1252."""
@@ -162,15 +165,16 @@ class DataConfig(Section):
 
 
 class GradingConfig(Section):
-    """The `grading` section: how reward functions are run, and what a failure or timeout costs."""
+    """The `grading` section: how reward functions run, and how errors and timeouts are handled."""
 
     max_error_rate: UnitInterval = 0.5
     """Save and stop when a reward or the environment fails on more than this fraction of the
     episodes in a step or an evaluation."""
     workers: NonNegativeInt | Literal["auto"] = "auto"
     """The number of processes that run reward functions that are not `async`. `auto` is one per
-    core, up to 8. On Ray, that rule applies to the cores of each learner rank and sampler. With 0,
-    rewards run in the training thread, where breakpoints work and there is no time limit."""
+    core, up to 8. On Ray, `auto` is computed separately for each learner rank and sampler, from its
+    own cores. With 0, rewards run in the training thread, where breakpoints work and there is no
+    time limit."""
     timeout: Seconds = 30.0
     """The time limit for one call of a reward, in seconds. Time spent waiting for a free worker
     does not count."""
@@ -201,14 +205,14 @@ class RolloutConfig(Section):
     top_k: Count | None = None
     """Top-k sampling: keep this many of the most probable tokens. It applies before `top_p`."""
     stop: Annotated[tuple[Text, ...], OneOrMany] = ()
-    """Stop strings. The response keeps the token that completes one."""
+    """Strings that end a response. The token that completes a stop string stays in the response."""
     cache_tokens: Count | None = None
     """The size of the KV cache, in tokens. When null, it is derived from the device's memory. A
     hybrid model's recurrent states may take the same amount of memory in addition."""
     reuse_tokens: NonNegativeInt | None = None
-    """The maximum number of tokens whose activations (matmul outputs) the sampler keeps for the
-    update to reuse, in float32 on a CPU. When null, it is derived from the memory, up to 4 GiB.
-    Reuse changes only the last bits of the gradient."""
+    """The maximum number of tokens whose activations (matmul outputs) the sampler keeps, so that
+    the update does not recompute them. This applies only to float32 on a CPU. When null, the number
+    is derived from the memory, up to 4 GiB. Reuse changes only the last bits of the gradient."""
     engine: Literal["builtin", "vllm", "sglang"] = "builtin"
     """The inference engine that samples. The `engine` section configures vLLM and SGLang."""
     max_lag: Annotated[Int, Field(ge=0, le=64)] = 0
@@ -283,7 +287,7 @@ class TrainConfig(Section):
     backend: Annotated[str, AfterValidator(_check_backend)] = DEFAULT_BACKEND
     """The training backend: `torch`, or [another backend](../concepts/backends.md)."""
     backend_options: JsonOptions = {}
-    """Options for that backend, under the backend's own names."""
+    """Options for `train.backend`, under the backend's own names."""
 
     @property
     def has_custom_schedule(self) -> bool:
@@ -373,10 +377,10 @@ class Config(Section):
     model: ModelConfig = ModelConfig()
     data: DataConfig = DataConfig()
     reward: Rewards = (RewardConfig(name="math"),)
-    """A built-in name, `file.py:function` or `module:function`; or a list of those, or of `{name:
-    ..., weight: ..., OPTION: ...}`, whose weighted sum is the reward. With an `env.name` or an
-    agent, the default is no reward, and any that you give is added to their own. `distill` needs
-    none."""
+    """The reward function: a built-in name, `file.py:function` or `module:function`; or a list of
+    those, or of `{name: ..., weight: ..., OPTION: ...}`, whose weighted sum is the reward. With an
+    `env.name` or an agent, the default is no reward function, and any that you give is added to the
+    environment's or agent's own reward. `distill` needs no reward."""
     grading: GradingConfig = GradingConfig()
     env: EnvConfig = EnvConfig()
     agent: AgentConfig = AgentConfig()
@@ -397,7 +401,7 @@ class Config(Section):
 
     @property
     def has_agent(self) -> bool:
-        """Whether the episodes are played by code that calls the model through the endpoint."""
+        """Whether the run trains an agent: a function, a program or a verifiers environment."""
         is_verifiers = (self.env.name or "").startswith(VERIFIERS_PREFIX)
         return bool(self.agent.name or self.agent.command) or is_verifiers
 
@@ -490,12 +494,12 @@ class Config(Section):
 
     @property
     def may_switch_to_plain_kernels(self) -> bool:
-        """Whether the fast kernels are on, and no other setting needs them."""
+        """Whether a diagnosis can suggest `model.kernels=plain`: it is valid, and not yet set."""
         return self.model.kernels != "plain" and not self.rollout.reuse_tokens
 
     @property
     def may_add_correction(self) -> bool:
-        """Whether there is no `algorithm.correction`, and the other settings allow one."""
+        """Whether a diagnosis can suggest `algorithm.correction`: it is valid, and not yet set."""
         is_off = self.algorithm.correction == "none" and not self.algorithm.bypass_mode
         return is_off and self.codec.name in ("none", "quant")
 

@@ -1,4 +1,4 @@
-"""Expanding `${VAR}` when a config is read, and restoring it for secrets when one is written."""
+"""Expands `${VAR}` when a config is read, and writes secrets back as `${VAR}` when it is saved."""
 
 import os
 import re
@@ -30,8 +30,8 @@ def expand(
 ) -> Any:
     """Fill in `${VAR}` and `${VAR:-default}` from the environment. `$${` is a literal `${`.
 
-    With `allow_unset`, a variable that is not set is left for `require_secrets` to report, since
-    a later setting may replace the one that uses it.
+    If `allow_unset` is true, an unset variable is not an error yet, because a later setting may
+    replace the value that uses it. `require_secrets` reports any that remain.
     """
     charge = (budget or ConfigBudget()).charge
 
@@ -84,7 +84,8 @@ def leave_secret_variables_unexpanded() -> Iterator[None]:
 def with_placeholders(tree: Any) -> Any:
     """Return a copy of settings that is safe to store, with a placeholder for each secret.
 
-    A secret from the environment becomes `${NAME}`. Any other becomes `REDACTED`, and is lost.
+    A secret from an environment variable becomes `${NAME}`. Any other secret becomes `REDACTED`,
+    and cannot be recovered from the copy.
     """
     escaped = map_text(tree, _escape)
     names = {v: k for k, v in sorted(os.environ.items()) if redaction.is_unlikely_by_chance(v)}
@@ -106,7 +107,7 @@ def with_placeholders(tree: Any) -> Any:
 
 
 def fill_placeholders(stored: Any, variables: Mapping[str, str]) -> Any:
-    """Fill in each `${NAME}` in stored settings. One that `variables` lacks becomes `REDACTED`."""
+    """Replace each `${NAME}` in stored settings with `variables[NAME]`, or else with `REDACTED`."""
 
     def fill(match: re.Match[str]) -> str:
         return variables.get(match["name"], REDACTED) if match["name"] else "${"
@@ -138,9 +139,10 @@ def redacted_keys(settings: Mapping[str, Any]) -> list[str]:
 
 
 def restores_secrets(stored: Any, given: Any) -> bool:
-    """Return whether `given` names a run's `stored` data sources again, to supply their secrets.
+    """Return whether the data sources in `given` are the `stored` ones, with their secrets added.
 
-    That holds if a stored path has a redacted secret, and the paths match without credentials.
+    This is true if a stored path contains a redacted secret, and both lists of paths are equal once
+    credentials are removed.
     """
 
     def paths(sources: Any) -> list[str]:

@@ -54,7 +54,7 @@ class OpenSession:
 
 
 class App:
-    """Serves each of `sessions` under its path."""
+    """The ASGI application. It routes each request to one of `sessions`, by its URL prefix."""
 
     def __init__(self) -> None:
         self.sessions: dict[str, OpenSession] = {}
@@ -105,9 +105,10 @@ class App:
 async def _complete(
     opened: OpenSession, exchange: ApiExchange, request: Request
 ) -> AsyncGenerator[tuple[ChatResult, bool]]:
-    """Yield any partial results and then the final one, each with whether it is the final one.
+    """Run a request in its session, and yield `(result, is_finished)` as the reply is sampled.
 
-    The session's work is canceled if the client disconnects or the key expires.
+    Partial results are yielded only for a streaming request. The call of `ChatSession.complete` is
+    canceled if the client disconnects or the API key expires.
     """
     if opened.is_expired:  # It expired while the body was arriving.
         raise _invalid_key()

@@ -146,7 +146,7 @@ class ChatCompletion(ApiExchange):
 
 
 def _token_logprobs(choice: ChatChoice) -> list[Json]:
-    """Describe every sampled token, including those of reasoning, tool calls and the end."""
+    """Return a `logprobs` entry for each sampled token, including reasoning, tool calls and EOS."""
     texts = map(choice.decode_token, choice.trajectory.response_ids)
     return [
         {"token": text, "logprob": logprob, "bytes": list(text.encode()), "top_logprobs": []}

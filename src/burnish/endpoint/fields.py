@@ -1,4 +1,4 @@
-"""Validates the fields of a request's body. Each is honored, known to be harmless, or refused."""
+"""Validates a request body. Each field is either supported, safely ignored, or refused."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -64,7 +64,10 @@ class Body(BaseModel):
             raise RequestError(message, code="invalid_value", param=name) from None
 
     def distribution(self) -> Json:
-        """Return the sampling parameters, for a `ChatRequest`. A `top_k` of 0 or -1 is no limit."""
+        """Return `temperature`, `top_p` and `top_k` as keyword arguments for a `ChatRequest`.
+
+        A `top_k` of -1 becomes 0. Both mean no limit.
+        """
         top_k = None if self.top_k is None else max(self.top_k, 0)
         return {"temperature": self.temperature, "top_p": self.top_p, "top_k": top_k}
 

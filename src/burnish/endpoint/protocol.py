@@ -10,7 +10,7 @@ from burnish.types import Message, TokenIds, ToolSchema, Trajectory
 
 @dataclass(frozen=True)
 class ChatRequest:
-    """A client's request for the next assistant turn. None means that the client did not say."""
+    """A client's request for the next assistant turn. Fields that it did not set are None."""
 
     messages: Sequence[Message]
     tools: Sequence[ToolSchema] = ()
@@ -21,15 +21,16 @@ class ChatRequest:
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
-    """0 means no limit."""
+    """The number of most probable tokens to sample from. 0 means no limit."""
     seed: int | None = None
     thinking: bool | None = None
     """Turns the chat template's thinking mode on or off."""
     is_retry: bool = False
     """Whether the client says that it has sent this request before."""
     on_progress: Callable[["ChatResult"], None] | None = field(default=None, compare=False)
-    """Set if the client can receive a reply while it is sampled. A session may call it with the
-    reply so far, whose reasoning and content should be prefixes of the finished reply's."""
+    """A callback for streaming, set only if the client requested a stream. A session may call it
+    with the partial reply, whose reasoning and content should be prefixes of the finished
+    reply's."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,8 @@ class ChatChoice:
     """One sampled reply, as a client receives it."""
 
     message: Message
-    """Its content has no reasoning, tool calls or stop string in it. Each tool call has an id."""
+    """The assistant message. Reasoning, tool calls and any stop string are removed from its
+    `content`. Each tool call has an id."""
     finish: Literal["stop", "length", "tool_calls"]
     trajectory: Trajectory
     stop_string: str | None = None
@@ -66,7 +68,7 @@ PROMPT_TOO_LONG = "context_length_exceeded"
 
 
 class RequestError(Exception):
-    """A request that is refused. Each API reports it in its own shape."""
+    """An error to return to the client. Each API formats it as its own kind of error body."""
 
     def __init__(
         self, message: str, status: int = 400, code: str | None = None, param: str | None = None

@@ -70,7 +70,10 @@ def _closes_unopened_block(chat: ChatFormat, text: str) -> bool:
 def _split_text(
     chat: ChatFormat, text: str, prompt_text: str, calls: Sequence[ParsedCall]
 ) -> tuple[str, str]:
-    """Return the reasoning and the content. If there are `calls`, the content has no call in it."""
+    """Split a reply's text into its reasoning and its content.
+
+    If `calls` is not empty, the text of all tool calls is removed from the content.
+    """
     parser = chat.features.parser
     has_think_block = OPEN in whole_reply(text, prompt_text) or CLOSE in text
     if parser.uses_only_think_tags and not calls and not has_think_block:
@@ -82,9 +85,10 @@ def _split_text(
 
 
 def _is_valid(call: ParsedCall) -> bool:
-    """Return whether a call is well formed, with arguments that a client can read and send back.
+    """Return whether a tool call is well formed, with arguments that a client can send back.
 
-    Python's parser also accepts NaN, infinity and very deep nesting.
+    The arguments are checked again here because Python's JSON parser accepts NaN, infinity and very
+    deep nesting, which clients may not.
     """
     try:
         parse_literal(json.dumps(call.arguments, allow_nan=False))
@@ -94,6 +98,10 @@ def _is_valid(call: ParsedCall) -> bool:
 
 
 def _as_text(call: ParsedCall) -> str:
-    """Write a malformed call in `<tool_call>` tags, as the model's own markers may be stripped."""
+    """Format a malformed tool call as text, to include in the reply's content.
+
+    It uses `<tool_call>` tags, because the model's own markers may be special tokens, which are
+    removed from the content.
+    """
     body = call.arguments.get("text", "") if call.problem else json.dumps(call.arguments)
     return f"<tool_call>{'' if call.name == 'unknown' else call.name}{body}</tool_call>"

@@ -10,7 +10,7 @@ from burnish.endpoint.protocol import RequestError
 
 
 def item_id(prefix: str, response_id: str, index: int) -> str:
-    """Return the id of a response's output item. The store can find the response from it."""
+    """Build the id of a response's output item, in a form that `ResponseStore.resolve` parses."""
     return f"{prefix}_{response_id.removeprefix('resp_')}_{index}"
 
 

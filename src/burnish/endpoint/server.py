@@ -18,8 +18,8 @@ from burnish.endpoint.response_store import ResponseStore
 _BACKLOG = 8192
 """The listen backlog. It is large, as connections queue up while another thread holds the GIL."""
 _KEEP_ALIVE_SECONDS = 900
-"""How long an idle connection stays open. It is longer than clients keep one, so that the server
-never closes a connection just as a request is sent."""
+"""How long the server keeps an idle connection open. Clients close theirs sooner, so the server
+never closes a connection just as a client sends a request on it."""
 _OPEN_FILES = 65536
 _SHUTDOWN_SECONDS = 2
 

@@ -44,9 +44,9 @@ class EnvSpec:
         self.where = f"The environment `{public_name(config.name or '')}`"
         self.factory: Plugin | None = None
         self.sources: dict[str, bytes] = {}
-        """Source files to fingerprint besides `user_code`. It is empty here: see `AgentSpec`."""
+        """Extra source files to fingerprint. Always empty, since only an `AgentSpec` has any."""
         self.needs_prompts = not config.name
-        """Whether each row must have a prompt, because no environment writes its own."""
+        """Whether each row must have a prompt. An environment may write its own instead."""
         self._openenv: OpenEnvServer | None = None
         if config.name and config.name.startswith(OPENENV_PREFIX):
             self._openenv = OpenEnvServer(config, self.where)
@@ -85,7 +85,7 @@ class EnvSpec:
         return {name: self.factory} if name and self.factory and not self._openenv else {}
 
     def columns_taken(self) -> list[str] | None:
-        """Return the names that the environment's `reset` takes, or None if it may use any."""
+        """Return the dataset columns that the environment's `reset` takes, or None for any."""
         if self._openenv:
             return ["seed", *self._openenv.options.columns_taken]
         if not isinstance(self.factory, type):
@@ -293,9 +293,10 @@ class EpisodeThread:
         return future
 
     async def wait_for(self, future: Future[Any]) -> None:
-        """Wait for a call. Raises `EpisodeTimeout` if the calls have exceeded the time limit.
+        """Wait for a submitted call, or raise `EpisodeTimeout` once the time limit is used up.
 
-        Only the time that the calls took counts, so it does not matter when this is called.
+        The clock runs only while the thread is executing a call, so waiting late does not cause a
+        timeout.
         """
         await self._clock.wait_for_any([future])
         if self._clock.left <= 0:

@@ -23,7 +23,7 @@ from burnish.plugins.options import Sandboxed
 _MAX_CHARACTERS = 1000
 _MAX_BITS = 10_000
 _DIGITS = 15
-"""The significant digits that a float is sure to have, and that an inexact result shows."""
+"""The number of significant digits shown for an inexact result. A float always preserves 15."""
 _PERCENTAGE = re.compile(r"\d%(?!\d)|%\s*(\+|-\s)")
 """Finds a `%` that Python would misread, as it reads `15% + 10` as 15 modulo +10."""
 _CONSTANTS = {"pi": math.pi, "e": math.e}
@@ -81,7 +81,11 @@ def _evaluate(node: ast.expr, rounded: list[float]) -> Fraction:
 
 
 def _is_exact(value: float, is_literal: bool) -> bool:
-    """Whether a float is a literal with few digits, or a small whole result such as `sqrt(16)`."""
+    """Return whether the calculator can treat a float as exact, and not as rounded.
+
+    A literal is exact if it has at most `_DIGITS` significant digits. A computed result is exact if
+    it is a whole number of at most that many digits, such as `sqrt(16)`.
+    """
     if is_literal:
         return float(f"{value:.{_DIGITS}g}") == value
     return value.is_integer() and abs(value) < 10**_DIGITS
@@ -141,7 +145,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 
 _cpu_slots = threading.Semaphore(cores())
-"""Limits programs to one per core. More would slow each other down until they time out."""
+"""Limits the `python` tool to one running program per CPU core. More programs would slow each other
+down until they time out."""
 
 
 class Python(Sandboxed):
@@ -170,9 +175,10 @@ class Python(Sandboxed):
 
 
 class Guess(Env):
-    """Guess a number from hints of "higher" and "lower".
+    """An environment in which the model guesses a number, with hints of "higher" and "lower".
 
-    With the defaults, binary search always wins, and a player who ignores the hints wins 3 in 7.
+    With the defaults, binary search always wins, and a player who ignores the hints wins 3 games in
+    7.
     """
 
     def __init__(self, highest: int = 7, guesses: int = 3) -> None:

@@ -13,7 +13,8 @@ class Step:
     """What the model sees next: text, an image, a list of both, or messages. Not needed when
     `done`. An image is a PIL image, a file's bytes or a `Path`."""
     reward: float | None = 0.0
-    """An episode's reward is the sum over its steps. None means that it cannot be graded."""
+    """The reward for this step. An episode's reward is the sum over its steps. None means that the
+    episode cannot be graded."""
     done: bool = False
     """Whether the episode ends with this step."""
     metrics: Mapping[str, float] = field(default_factory=dict)

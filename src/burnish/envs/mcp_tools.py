@@ -94,7 +94,7 @@ def format_result(result: Mapping[str, Any]) -> str:
 
 
 class McpServer:
-    """An MCP server, whose calls may take up to `seconds` each. Any thread may use it."""
+    """A thread-safe client for one MCP server. Each call has a time limit of `seconds`."""
 
     def __init__(self, config: McpServerConfig, seconds: float) -> None:
         import_extra("mcp", "mcp", "`env.tools`: an MCP server")

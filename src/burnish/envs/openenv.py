@@ -30,7 +30,7 @@ from burnish.plugins.options import Builtin, configure
 from burnish.types import Prompt, Task, ToolSchema
 
 _RETRY_SECONDS = 0.05
-"""How often the first episode in the queue asks a full server for a session."""
+"""The delay between attempts to open a session on a server that is at its session limit."""
 
 
 class OpenEnvOptions(Builtin):
@@ -66,7 +66,8 @@ class OpenEnvServer:
         self._queue = threading.Lock()
         self._clients: set[Any] = set()
         self._waiting_since: float | None = None
-        """The time since which other clients have held all of the server's sessions, or None."""
+        """When this run began to wait for a session while other clients held all of them. It is
+        None if the run is not waiting, or holds a session itself."""
 
     @cached_property
     def action_schema(self) -> dict[str, Any]:
@@ -85,7 +86,11 @@ class OpenEnvServer:
 
     @cached_property
     def is_mcp(self) -> bool:
-        """Whether the actions are MCP tool calls. Such a server may declare the base `Action`."""
+        """Whether the server's actions are MCP tool calls.
+
+        An MCP environment may declare only the base `Action` class, so a schema with no fields also
+        counts.
+        """
         fields = self.action_schema["properties"]
         return not fields or fields.get("type", {}).get("const") in ("call_tool", "list_tools")
 
@@ -152,7 +157,7 @@ class OpenEnvServer:
         _call(client.close)
 
     def _connect(self) -> Any:
-        """Open a session, or return None if the server has as many as it allows."""
+        """Return a client with a new session, or None if the server is at its session limit."""
         client = self._client_class(
             self._url, self._seconds, self._seconds, headers=self.options.headers or None
         )
@@ -251,7 +256,7 @@ class OpenEnvSession:
         self._server.close_session(self._client)
 
     def _format(self, observation: Mapping[str, Any]) -> str:
-        """Return an observation as the model sees it: a single field as it is, and more as JSON."""
+        """Format an observation for the model: a single field as its value, and several as JSON."""
         # Environments keep debugging data in `metadata`, which may give the answer away.
         names = self._options.observation_fields or [x for x in observation if x != "metadata"]
         shown = {name: observation[name] for name in names if name in observation}
@@ -262,9 +267,10 @@ class OpenEnvSession:
 
 
 def _read_seed(columns: Mapping[str, Any]) -> int:
-    """Return a row's `seed`, which a table may hold as text or as a float.
+    """Return a row's `seed` column as an integer. The dataset may store it as text or a float.
 
-    A row without one gets its checksum, since a group's episodes must start from the same state.
+    If the row has no seed, a checksum of the row is used, because all episodes of a group must
+    start from the same state.
     """
     if is_blank(seed := columns.get("seed")):
         return zlib.crc32(json.dumps(columns, sort_keys=True, default=str).encode()) >> 1

@@ -36,7 +36,7 @@ _ARGUMENT = re.compile(r"^( +)(\w+)(?: \(.*?\))?: *(.*(?:\n\1 .*)*)", re.MULTILI
 
 
 class ToolError(Exception):
-    """A server's tool reported a failure. The model is shown the message."""
+    """A tool on an MCP or OpenEnv server reported a failure. The model is shown the message."""
 
 
 class ServerLost(Exception):

@@ -62,11 +62,13 @@ class Models(NamedTuple):
     critic: TorchLearner | None
     teacher: TorchScorer | None
     engine: Engine | None
-    """Runs on the policy's weights or on an inference copy. None if the samplers are remote."""
+    """The built-in inference engine, which runs on the policy's weights or on `inference_copy`. It
+    is None if the samplers are in other processes."""
     inference_copy: InferenceCopy | None
     """The weights that the sampler runs on, if the policy is sharded."""
     exporter: ModelCheckpointer | None
-    """Exports a sharded policy, through an empty copy of it. None if the policy is unsharded."""
+    """Exports a sharded policy, using a copy of the model that has no weights. It is None if the
+    policy is unsharded."""
 
     @property
     def learners(self) -> list[TorchLearner]:
@@ -229,7 +231,7 @@ def build_sampler(
 def _bind_measurement(
     network: Network, placement: ModelPlacement, max_length: int
 ) -> partial[TokenBudget]:
-    """Return `measure_token_budget` for a network, with the settings of its placement."""
+    """Return `measure_token_budget` with the network and its placement's arguments bound."""
     return partial(
         measure_token_budget,
         network,
@@ -320,8 +322,8 @@ def _prepare_network(
 def _add_image_encoder(config: Config, network: Network, settings: ModelConfig) -> Network:
     """Add an image encoder to the network, if the model has an image processor.
 
-    A run that is not known to have images gets an encoder only if none of its settings conflict
-    with images, and it is unsharded and packs sequences.
+    If the run is not known to have images, the encoder is added only if the model is unsharded and
+    packs sequences, and no setting conflicts with images.
     """
     has_images, module = settings.vision != "auto", network.module
     if has_images and not network.packs_sequences:

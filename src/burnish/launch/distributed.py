@@ -135,7 +135,7 @@ class WorkerSetup:
     max_length: int
     """The most tokens in a prompt and its response."""
     inputs: RunInputs | None = None
-    """None for a `burnish.Policy`, which has no algorithm."""
+    """The run's tasks, rewards and algorithm. None for a `burnish.Policy`, which has none."""
     optimizer: Hook | None = None
     """The user's own optimizer, if there is one."""
 
@@ -191,7 +191,8 @@ class WorkerSetup:
         """Start all worker processes, and check that each can see the run and model folders."""
         config, slots = self.config, worker_slots_for(self.config)
         algorithm = self.inputs.algorithm if self.inputs else None
-        # Each loss refers to the algorithm, so the ranks use their own instead of receiving it.
+        # Each loss refers to the algorithm. Calls substitute the rank's own copy for it, so that
+        # it is not sent with every update.
         substitutes = {id(algorithm): ALGORITHM} if algorithm else {}
         launcher = _make_launcher(config, slots, restarts > 0)
         worker_pool = WorkerPool(launcher, slots, config.placement.timeout, substitutes)
@@ -283,7 +284,7 @@ def _make_launcher(config: Config, slots: list[WorkerSlot], restarting: bool) ->
 def _config_for_workers(config: Config, chat: ChatFormat) -> Config:
     """Make the models' folders absolute, and replace a chat template's file with its text.
 
-    A Ray worker has another working directory, and its node may not have that file.
+    A Ray worker has a different working directory, and its node may not have the template file.
     """
 
     def absolute(name: str | None) -> str | None:

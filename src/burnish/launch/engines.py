@@ -108,8 +108,8 @@ def start_engines(
 def _engine_slots(config: Config, worker_pool: WorkerPool, ranks: WorkerGroup) -> dict[int, str]:
     """Choose the workers that start the servers. Returns a map from worker index to GPU list.
 
-    A colocated server takes the GPUs of `engine.gpus` neighboring ranks, separated by commas. A
-    server with its own worker has an empty string, and uses that worker's GPUs.
+    A colocated server gets the comma-separated GPUs of `engine.gpus` neighboring ranks. For a
+    server with its own worker, the list is an empty string, which means that worker's GPUs.
     """
     rank_count, size = len(ranks.workers), config.engine.gpus
     if config.separate_samplers:
@@ -127,10 +127,11 @@ def _engine_slots(config: Config, worker_pool: WorkerPool, ranks: WorkerGroup) -
 
 
 def _engine_interfaces(broadcast: bool, on_gpus: bool) -> dict[str, str]:
-    """Return environment variables that keep an engine's process groups on the loopback.
+    """Return environment variables that bind an engine's NCCL and gloo traffic to the loopback.
 
-    All of an engine's ranks are on one node. But with a `broadcast` of weights, NCCL (or gloo on
-    a CPU) must reach the learner's rank 0, so it keeps the worker's setting.
+    That is enough because all of an engine's ranks are on one node. But if weights arrive by
+    `broadcast`, NCCL (or gloo on a CPU) must reach the learner's rank 0, so its variable is left as
+    the worker has it.
     """
     interfaces = dict(LOOPBACK_INTERFACES)
     if broadcast:
@@ -147,7 +148,11 @@ def _is_in_this_environment(command: Sequence[str]) -> bool:
 
 
 def _choose_transfer(config: Config, on_gpus: bool) -> TransferKind:
-    """Resolve `engine.transfer`. A direct transfer between processes on one GPU is CUDA IPC."""
+    """Choose how weights reach the engine, from `engine.transfer` and the run's placement.
+
+    A direct transfer uses CUDA IPC if the engine shares the learner's GPUs, and otherwise a
+    broadcast.
+    """
     engine, is_vllm = config.engine, config.rollout.engine == "vllm"
     possible = not is_vllm or (on_gpus and importlib.util.find_spec("vllm"))
     if engine.transfer == "direct" and not possible:

@@ -20,7 +20,10 @@ def load_episode_spec(config: Config, given: PassedObjects) -> EpisodeSpec:
 def open_episodes(
     config: Config, spec: EpisodeSpec, chat: ChatFormat, max_tokens: int, vocab_size: int
 ) -> AbstractContextManager[EpisodeFactory | None]:
-    """Return the context in which episodes can run. It gives None for single-turn tasks."""
+    """Return a context manager that yields the `EpisodeFactory`, or None for single-turn tasks.
+
+    For an agent, the HTTP endpoint runs until the context exits.
+    """
     if isinstance(spec, AgentSpec):
         # These import the HTTP server, which other runs do not need.
         from burnish.agents.episode import open_agent_endpoint

@@ -50,7 +50,7 @@ def continue_data(
     chat: ChatFormat,
     architecture: Any,
 ) -> Fork:
-    """Find the position in its data at which the fork continues. Returns the `Fork` record.
+    """Find the data position at which a fork continues, and return it in a `Fork` record.
 
     This warns if tasks may repeat, or if one run trains on the other's held-out tasks. `state` must
     hold the parent's checkpoint.

@@ -77,7 +77,11 @@ def keep_initial_adapter(config: Config) -> Config:
 
 
 def fetch_loaded_models(config: Config) -> Config:
-    """Download from the mirror any folder in `loaded-models/` that this machine does not have."""
+    """Download the config's `loaded-models/` folders from `run.mirror`, if they are missing here.
+
+    These folders hold models that were passed as Python objects, and copies of initial adapters.
+    Returns the config with its paths changed to the downloaded folders.
+    """
     missing = [folder for folder in find_loaded_models(config.model) if not folder.exists()]
     if not (missing and config.run.mirror):
         return config
@@ -137,9 +141,9 @@ def _with_kept_adapter(settings: Settings) -> Settings | None:
 
 
 def _read_candidate_runs(settings: Settings) -> Iterator[tuple[str, Config]]:
-    """Yield the origin and config of each run that `settings` may resume or fork.
+    """Yield the location and the config of each run that `settings` may resume or fork.
 
-    A default `run.dir` is not known yet, so it may be any folder in `runs/`.
+    If `run.dir` is not set, its default is not known yet, so every run in `runs/` is a candidate.
     """
     own, parent = settings.get("run.dir"), settings.get("run.fork_from")
     folders = [Path(str(own)).expanduser()] if own else sorted(Path("runs").glob("*"))

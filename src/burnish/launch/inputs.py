@@ -48,9 +48,10 @@ class RunInputs(NamedTuple):
     """The reward functions of each data source, by its name."""
     env_spec: EpisodeSpec
     algorithm: "Algorithm | None"
-    """None for an offline algorithm, which samples nothing."""
+    """The RL algorithm. It is None for SFT, DPO and reward models, which sample nothing."""
     files: SourceBundle
-    """The user's source files as they were read, to send to workers. Empty if there are none."""
+    """The contents of the user's source files, to send to workers. Empty in a run with no
+    workers."""
     hooks: Hooks
 
 
@@ -75,7 +76,7 @@ def load_tasks(
 def describe_columns(
     source: DataSource, rewards: Iterable[Plugin], env_spec: EpisodeSpec, config: Config
 ) -> list[str]:
-    """Say which of a source's columns the model, the environment and the `rewards` see."""
+    """Return log lines that list the columns that the model, environment and `rewards` receive."""
     read = list(map(columns_read, rewards))
     by_reward = None if None in read else [name for names in read for name in names or ()]
     by_env, by_curriculum = env_spec.columns_taken(), curriculum_columns(config)
@@ -157,7 +158,11 @@ def check_choice_answers(
 
 
 def try_out_code(inputs: RunInputs) -> None:
-    """Try the environment and the loss once, to fail early. This may change their state."""
+    """Check the environment or agent on an example task, and run the loss on synthetic episodes.
+
+    This finds mistakes before the models load. It runs the user's code, so it may change that
+    code's state.
+    """
     for source in (*inputs.tasks.train, *inputs.tasks.val):
         inputs.env_spec.check(source.example_tasks()[0])
     if inputs.algorithm:

@@ -81,9 +81,10 @@ class PolicyModels(NamedTuple):
 def load_policy_config(
     overrides: Mapping[str, Any], reference: bool
 ) -> tuple[Config, PassedObjects]:
-    """Validate a policy's settings, and refuse those that only `burnish.train` acts on.
+    """Validate the settings of a `burnish.Policy`, and refuse those meant for `burnish.train`.
 
-    It also returns any optimizer that was passed as an object, by its name in the config.
+    Returns the config, and a mapping that holds the optimizer if it was passed as a Python object.
+    The mapping's key is the value of `train.optimizer`.
     """
     settings = load_settings(None, overrides)
     for key in settings:

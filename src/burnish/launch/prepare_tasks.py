@@ -31,7 +31,7 @@ class PreparedTasks(NamedTuple):
     train: TaskSampler
     val: list[TokenizedTask]
     max_seq_len: int
-    """The most tokens in a prompt and all that follows it."""
+    """The maximum length of a prompt with its response, or of a whole episode, in tokens."""
 
 
 def make_chat(
@@ -64,7 +64,7 @@ def make_length_filter(config: Config, architecture: Any, chat: ChatFormat) -> P
     responses, offline = make_response_encoder(config, architecture, chat), config.algorithm.offline
 
     def longest_sequence(task: Task) -> TokenIds:
-        """For an offline algorithm, the limit applies to the prompt and the response together."""
+        """Return the tokens of an offline task's longest sequence of a prompt and a response."""
         every = (t for response in responses(task) for t in response)
         return max((t.prompt_ids + t.response_ids for t in every), key=len)
 
@@ -85,7 +85,10 @@ def make_length_filter(config: Config, architecture: Any, chat: ChatFormat) -> P
 def make_encoder(
     chat: ChatFormat, encode: Callable[[Sequence[Task]], list[TokenIds]], offline: bool = False
 ) -> Encoder:
-    """Build the length filter's tokenizer. If `offline`, it includes the responses too."""
+    """Build the `Encoder` with which the length filter measures tasks.
+
+    If `offline` is true, a task's length includes its responses as well as its prompt.
+    """
 
     def render(task: Task) -> Iterator[str]:
         if not offline:

@@ -25,7 +25,8 @@ class Provenance:
 
     code: UserCode
     code_fingerprints: dict[str, Fingerprint]
-    """The fingerprints of that code, an agent's scripts, and the files that rewards read."""
+    """The fingerprints of the user's `code`, an agent's scripts, and the files that rewards
+    read."""
     data: dict[str, str]
     split_version: int
     template_date: str
@@ -50,7 +51,11 @@ class Provenance:
 def fingerprinting_inputs(
     inputs: RunInputs, split_version: int, template_date: str
 ) -> Iterator[Provenance]:
-    """Fingerprint the user's code and data before any of that code runs. Train inside the block."""
+    """Yield the fingerprints of the user's code and data, taken before any of that code runs.
+
+    The run must train inside the block. If a function changes its own state meanwhile, a later run
+    in this process still gets the function's original fingerprint.
+    """
     env_spec, tasks = inputs.env_spec, inputs.tasks
     tools = {x.config.name: x for x in env_spec.tools.values() if isinstance(x, Tool)}
     code = {r.config.name: r.function for rewards in inputs.rewards.values() for r in rewards}

@@ -44,7 +44,8 @@ class RemoteLearner:
     layout: ParallelConfig
     role: ModelRole
     group_size: int
-    """The number of samples per prompt. They stay on one rank, so that they share the prompt."""
+    """The number of samples per prompt. A group stays on one rank, so its samples can share the
+    computation of their prompt."""
     sleep_samplers: Callable[[], None]
     """Frees the memory of samplers that share the learner's devices. Called before each pass."""
     transfer: WeightTransfer[Any]
@@ -194,7 +195,7 @@ class DedicatedSampler(RemoteSampler):
         self._transfer.connect(self, self._slots)
 
     def sleep(self) -> None:
-        """Do nothing, since it shares no device with the learner."""
+        """Do nothing. A dedicated sampler has its own devices, so it need not free their memory."""
 
     def replace(self) -> None:
         self._start_loading([self._worker_pool.start(slot) for slot in self._slots])

@@ -66,7 +66,10 @@ class PreparedRun(NamedTuple):
 
     @contextmanager
     def open_folder(self) -> Iterator[RunFolder]:
-        """Open the run folder, and make every check of a resume that needs no model."""
+        """Open the run folder. For a resume, check that the settings, code and data still match.
+
+        The models' fingerprints are checked later, once the models are loaded.
+        """
         with open_folder(self.config) as folder:
             folder.check_inputs(self.provenance.identity(self.config, {}), self.provenance.code)
             yield folder

@@ -71,7 +71,11 @@ def start(config: Config, given: PassedObjects, run_loop: LoopFunction = loop.ru
 
 
 def with_steps(config: Config, tasks: int) -> Config:
-    """Turn `train.passes` or `train.max_passes` into `train.steps`. Only full steps count."""
+    """Convert `train.passes` or `train.max_passes` to `train.steps`, given the number of `tasks`.
+
+    A pass is `tasks // rollout.prompts_per_step` steps (at least 1), so a last partial batch is not
+    counted.
+    """
     train = config.train
     if not (passes := train.passes or train.max_passes):
         return config

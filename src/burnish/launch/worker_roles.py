@@ -77,7 +77,7 @@ def make_algorithm(
     if config.algorithm.offline:
         return None
     algorithm = Algorithm(config.algorithm, config.critic, _deserialize(serialized))
-    algorithm.loss_check.run_on_synthetic_episodes()  # Once it passes, real updates skip the check.
+    algorithm.loss_check.run_on_synthetic_episodes()  # After this passes, updates skip the check.
     return algorithm
 
 
@@ -95,7 +95,10 @@ class LearnerWorker:
         algorithm: Algorithm | None,
         serialized: Mapping[str, bytes],
     ) -> None:
-        """`serialized` has the functions that were passed from Python, such as an optimizer."""
+        """Join the learner's process group, if it has one, and load this rank's models.
+
+        `serialized` holds the pickled functions that were passed from Python, such as an optimizer.
+        """
         config = spec.config
         self._is_rank_zero = rank == 0
         self._device = device = choose_device(spec.device)
@@ -147,7 +150,7 @@ class LearnerWorker:
         return metrics
 
     def snapshot(self, role: ModelRole) -> None:
-        """Copy a model's training state, so that training can go on while it is written."""
+        """Copy a model's training state, so that training can continue while the copy is saved."""
         if self._server:  # An interrupted sampling session leaves some of the layers replaced.
             self._server.end_session()
         self._snapshots[role] = sharded_checkpoint.snapshot(getattr(self.models, role).tensors())

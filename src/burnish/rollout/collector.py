@@ -41,7 +41,7 @@ from burnish.types import (
 T = TypeVar("T")
 
 _EpisodeBuilder = Callable[[Grade | None], Episode]
-"""Completes a sampled episode, given the grade from its reward functions."""
+"""A function that builds a finished `Episode`, given the grade from its reward functions."""
 
 _REMEDY = "Fix it and start the same run again, or raise `grading.max_error_rate`."
 
@@ -68,7 +68,8 @@ class RolloutCollector:
     grader: Grader
     chat: ChatFormat
     episodes: EpisodeFactory | None = None
-    """Set only for multi-turn episodes, with an environment, tools or an agent."""
+    """Creates the multi-turn episodes of an environment, tools or an agent. None for single
+    turns."""
     max_steps: int = 1
     """The run's number of training steps, for rewards that follow a schedule."""
 
@@ -84,7 +85,7 @@ class RolloutCollector:
     def open(
         self, sampling: Sampling, priority: int = 0, screening: Screening | None = None
     ) -> Iterator["Rollout"]:
-        """Yield a rollout to start groups in. Leaving the block cancels whatever still runs."""
+        """Yield a `Rollout` in which the caller starts groups. On exit, cancel running episodes."""
         with self.grader.batch(sampling.samples) as grading, ExitStack() as session:
             session.enter_context(self.sampler.session())
             rollout = Rollout(self, sampling, priority, screening, grading, session.close)
@@ -166,7 +167,11 @@ class Rollout:
     async def _start_groups(
         self, indices: Iterable[int], samples: range
     ) -> dict[int, Future[list[_EpisodeBuilder]]]:
-        """Start all episodes in one turn of the event loop, so their requests arrive together."""
+        """Start these groups' episodes, and return a future for each group.
+
+        All episodes start in one iteration of the event loop, so that their first requests reach
+        the sampler together.
+        """
         factory, futures = self._collector.episodes, {}
         run = partial(self._run_episode, factory) if factory else self._run_single_turn
         for index in indices:
@@ -211,7 +216,7 @@ class Rollout:
         return runner.episode
 
     def _submit(self, key: SampleKey, item: RewardInput) -> None:
-        """Start grading an episode, and keep what its rewards see for the rollout table."""
+        """Submit an episode for grading, and keep its `RewardInput` for the rollout table."""
         self._reward_inputs[key] = replace(item, max_steps=self._collector.max_steps)
         self._grading.add(key, self._reward_inputs[key])
 
@@ -254,7 +259,10 @@ class Rollout:
                 self._graded[index] = group
 
     def _check(self, groups: Sequence[Group], warn: bool) -> None:
-        """Raise `BrokenReward` if too many grades failed or timed out. Fewer get a warning."""
+        """Raise `BrokenReward` if too many episodes failed or timed out.
+
+        If `warn` is true, failures that stay below the limit are logged as a warning.
+        """
         grader = self._collector.grader
         grades = [episode.grade for group in groups for episode in group.episodes]
         faults, max_rate = sum(bool(grade.fault) for grade in grades), grader.config.max_error_rate

@@ -82,14 +82,20 @@ class TokenContext:
 
 
 def is_surely_too_long(chat: ChatFormat, text: str, max_tokens: int) -> bool:
-    """Check whether a long text is over `max_tokens`, without tokenizing it whole."""
+    """Return whether `text` is certainly over `max_tokens`, without tokenizing all of it.
+
+    This is a cheap early check for very long texts. False does not mean that the text fits.
+    """
     return len(text) > LONG_TEXT and is_oversized(
         text, max_tokens, lambda piece: len(chat.tokenize([piece], False)[0])
     )
 
 
 def extend_trajectory(chat: ChatFormat, earlier: Trajectory, reply: Trajectory) -> Trajectory:
-    """Extend a trajectory by a reply whose prompt continues it. The tokens between are masked."""
+    """Append a `reply` to the `earlier` trajectory, whose tokens start the reply's prompt.
+
+    The tokens between the two, such as an observation, are masked out of the loss.
+    """
     tokens = reply.prompt_ids[len(earlier.prompt_ids) :] + reply.response_ids
     observed = range(len(earlier.response_ids), len(tokens) - len(reply.response_ids))
     versions = earlier.versions + reply.versions

@@ -12,26 +12,30 @@ from burnish.types import Group
 
 
 class Screening(NamedTuple):
-    """Adaptive group sizes: a group is completed only if its first `samples` episodes differ."""
+    """The rule for adaptive group sizes.
+
+    A group first samples only `samples` episodes. The rest are sampled only if the rewards of those
+    first episodes differ.
+    """
 
     samples: int
     is_flat: Callable[[Group], bool]
 
     def should_complete(self, group: Group) -> bool:
-        """Return whether `group` has only its first episodes so far, and these differ."""
+        """Return whether to sample the rest of `group`, because its first rewards differ."""
         return len(group.episodes) == self.samples and not self.is_flat(group)
 
 
 class GroupRefill:
-    """Decides how many groups to start, so that a step gets `wanted` groups that are not flat.
+    """Decides how many groups to start, so that a step gets `wanted` groups with differing rewards.
 
-    Each flat group is replaced at once. With only that rule, a step would wait for its longest
-    chain of replacements. So the total is also extrapolated from the fraction of groups that are
-    not flat.
+    A *flat* group, whose rewards are all equal, is replaced as soon as it is graded. But a
+    replacement may be flat too, and the step would wait for the longest such chain. So more groups
+    are also started in advance, based on the fraction of groups that have not been flat.
 
-    The final count does not depend on the order in which groups are graded. The extrapolation uses
-    only the *leading* groups, which are those before the first ungraded one, and the count never
-    decreases.
+    The final count does not depend on the order in which groups are graded. That fraction is
+    measured only on the *leading* groups, which are those before the first ungraded one, and the
+    count never decreases.
     """
 
     def __init__(self, wanted: int) -> None:
@@ -53,7 +57,10 @@ class GroupRefill:
                 self.total = max(self.total, self._predict_total())
 
     def _predict_total(self) -> int:
-        """Extrapolate from the leading groups, but not beyond the next batch of tasks."""
+        """Estimate how many groups the step needs, from the share of leading groups that are flat.
+
+        The estimate is capped at the next multiple of `wanted`, where a batch of tasks ends.
+        """
         end_of_batch = (self._leading // self._wanted + 1) * self._wanted
         if not self._useful_leading:
             return end_of_batch

@@ -39,7 +39,7 @@ T = TypeVar("T")
 _CLOSE_SECONDS = 10
 """How long a canceled episode waits for its environment to close."""
 COUNTS = ("turns", "tool_calls", "tool_errors", "crashed", "split")
-"""What each multi-turn episode counts, in `Episode.counts`."""
+"""The keys of `Episode.counts` that every multi-turn episode has."""
 
 
 class Generate(Protocol):
@@ -74,7 +74,7 @@ class EpisodeFactory(ABC):
 
     @cached_property
     def slots(self) -> asyncio.Semaphore:
-        """Enforces `env.concurrency`, also across steps that overlap."""
+        """The semaphore that enforces `env.concurrency`. Steps that overlap share it."""
         return asyncio.Semaphore(self.concurrency)
 
     @abstractmethod
@@ -100,7 +100,10 @@ class EnvEpisodes(EpisodeFactory):
 
 
 class EpisodeRunner:
-    """One episode. The environment's calls run in a thread of their own, as they may block."""
+    """Runs one episode with an environment or tools.
+
+    The environment's methods may block, so they are called in a separate thread.
+    """
 
     def __init__(self, context: EnvEpisodes, task: Task) -> None:
         self._context = context

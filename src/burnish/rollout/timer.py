@@ -10,13 +10,13 @@ Activity = Literal["sampling", "environment"]
 
 
 class RolloutTimer:
-    """Tracks what a rollout's episodes are doing. Only one thread at a time may use it."""
+    """Measures the time in which none of a rollout's episodes is sampling. Not thread-safe."""
 
     def __init__(self) -> None:
         self.env_wait_seconds = 0.0
         """The time in which episodes were in their environments, and none was sampling."""
         self.grading_seconds = 0.0
-        """The time in which no episode was running."""
+        """The time in which no episode was running, which is counted as waiting for grading."""
         self._active: Counter[Activity] = Counter()
         self._since = time.perf_counter()
 
@@ -32,7 +32,7 @@ class RolloutTimer:
             self._active[activity] -= 1
 
     def update(self) -> None:
-        """Bring the totals up to now."""
+        """Add the time since the last update to a total, unless an episode was sampling."""
         now = time.perf_counter()
         if not self._active.total():
             self.grading_seconds += now - self._since

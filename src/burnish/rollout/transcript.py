@@ -32,15 +32,18 @@ class Transcript:
         return parsed
 
     def observe(self, turn: Message, observations: Sequence[Message], max_tokens: int) -> None:
-        """Advance `context` past the last reply, whose message is `turn`, and its `observations`.
+        """Append the last reply and its `observations` to `context`, to form the next prompt.
 
-        Each observation is truncated to `max_tokens`.
+        `turn` is the last reply as a message. Each observation is truncated to `max_tokens`.
         """
         observations = [m | {"content": self._fit_content(m, max_tokens)} for m in observations]
         self.context = self.context.after(self.replies[-1], turn, observations)
 
     def _fit_content(self, message: Message, max_tokens: int) -> str:
-        """Truncate and escape a message's text. The texts between its images share the limit."""
+        """Return a message's text, truncated to `max_tokens` and with special tokens escaped.
+
+        If images split the text into pieces, the pieces get equal shares of `max_tokens`.
+        """
         texts = (
             message["content"].split(IMAGE_MARK) if "images" in message else [message["content"]]
         )

@@ -20,7 +20,11 @@ _TABLES = {"on_step_end": ROLLOUTS, "on_evaluate": EVALS}
 
 
 class Callbacks:
-    """A run's callbacks, by event. Only a step's metrics record which of them have run."""
+    """The user's callbacks, grouped by event.
+
+    This object does not track which callbacks have run. The metric `time/EVENT` in a step's metrics
+    records that, so a resumed run does not repeat them.
+    """
 
     def __init__(self, config: Config, given: PassedObjects) -> None:
         self._tables = {} if config.algorithm.offline else _TABLES
@@ -63,7 +67,7 @@ class Callbacks:
 
 
 def _read_metrics(hook: Hook, result: Any, taken: Sequence[str]) -> Metrics:
-    """Convert what a callback returned to metrics, whose names must not be `taken`."""
+    """Convert a callback's return value to `callback/` metrics. A name in `taken` is an error."""
     if not isinstance(result, Mapping | None):
         raise BrokenComponent(
             f"{hook.where} returned a value of type `{type(result).__name__}`. A callback returns "

@@ -27,15 +27,20 @@ class TrainState:
 
     policy: Learner
     tasks: TaskSampler
-    """Chooses each step's tasks. Only a user's own task sampler has any state."""
+    """Chooses each step's tasks. It has state to save only if the config names a `task_sampler`."""
     critic: Learner | None = None
     kl_coef: float = 0.0
     """The current KL coefficient, which changes if `algorithm.kl_target` is set."""
     refills: int = 0
-    """How many extra batches of tasks dynamic sampling has read, which offsets the data order."""
+    """How many extra batches of tasks dynamic sampling has read. Step n reads batch n +
+    `refills`."""
 
     def save(self, folder: Path) -> PendingSave | None:
-        """Write a checkpoint. Returns a function to wait on if it continues in the background."""
+        """Write a checkpoint to `folder`.
+
+        If the writing continues in the background, this returns a function that waits for it to
+        finish.
+        """
         pending = [self.policy.save(folder)]
         if self.critic:
             (folder / CRITIC).mkdir()
@@ -107,7 +112,10 @@ class Trainer(Protocol):
     """One kind of training step: `RLTrainer` in `rl.py`, or `OfflineTrainer` in `offline.py`."""
 
     def collect_batch(self, step: int) -> Any:
-        """Return the step's data. This changes nothing that is saved, so it can be interrupted."""
+        """Return the step's training data.
+
+        This must not change the `TrainState`, so that it is safe to interrupt.
+        """
 
     def update(self, batch: Any, step: int) -> Metrics:
         """Train on the batch, and return the step's metrics.

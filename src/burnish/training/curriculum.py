@@ -12,7 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 _CANDIDATES_PER_TASK = 16
-"""The number of random candidates for each task in a batch. It limits how many rows are read."""
+"""How many random candidates are considered for each task to choose. This bounds the number of
+dataset rows that a step reads."""
 _TASK_DECAY, _CATEGORY_DECAY = 0.5, 0.9
 """The decay factors of a task's and a category's moving average, applied once per new group."""
 _TASK_PRIOR, _CATEGORY_PRIOR = 0.25, 1.0
@@ -62,9 +63,10 @@ def choose_by_variance(
 
 
 class _VarianceHistory:
-    """Moving averages of the variance in a group: for each task, each category and all tasks.
+    """Moving averages of the within-group reward variance: per task, per category and overall.
 
-    Each is stored in the sampler's `state` as a decayed sum of variances and a decayed count.
+    Each average is stored in the task sampler's `state` as a decayed sum of variances and a decayed
+    count.
     """
 
     def __init__(self, state: dict[str, Any], size: int) -> None:

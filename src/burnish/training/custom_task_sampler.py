@@ -54,7 +54,7 @@ def curriculum_columns(config: Config) -> list[str]:
 
 
 class _Result(TypedDict):
-    """The rewards that one task got in one step. There are none if its prompt was too long."""
+    """The rewards of one task's responses in one step. A task with an overlong prompt has none."""
 
     index: int
     step: int
@@ -112,7 +112,11 @@ class CustomTaskSampler(TaskSampler):
         self._open_steps: dict[int, _Step] = {}
 
     def batch_at(self, step: int, count: int, refills: int = 0) -> TaskBatch:
-        """Return more tasks for `step`. All calls for one step must precede those for the next."""
+        """Call the user's function to choose a batch of `count` tasks for `step`.
+
+        Dynamic sampling may call this several times in one step. All calls for a step must come
+        before any call for the next step.
+        """
         if step not in self._open_steps:
             previous = self._open_steps.get(step - 1)
             states = previous.states if previous else self._states
@@ -175,7 +179,7 @@ class CustomTaskSampler(TaskSampler):
         return {"name": self._hook.name, "tasks": digests}
 
     def _choose_indices(self, step: int, queue: int, count: int) -> Iterator[int]:
-        """Call the function for `count` tasks of a queue, and keep the state that it leaves."""
+        """Have the user's function choose `count` tasks from a queue, and store its new `state`."""
         states, picks, metrics = self._open_steps[step]
         encoded, arrays, seen = states[queue]
         state = join_state(encoded, {name: x.copy() for name, x in load(arrays).items()})

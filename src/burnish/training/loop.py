@@ -28,7 +28,8 @@ log = logging.getLogger(__name__)
 
 _MAX_SKIPPED_STEPS = 3
 _MAX_WEIGHT = 2.0**64
-"""The limit on a parameter's magnitude. A larger one's square overflows in a norm layer."""
+"""The magnitude at which a weight counts as diverged. The square of such a value overflows float32
+in a norm layer."""
 _PROBE = Trajectory.from_tokens((1,), tuple(range(2, 10)))
 
 _ExceptionTypes = type[BaseException] | tuple[type[BaseException], ...]
@@ -115,7 +116,10 @@ class _Loop:
         return self._run_save_callbacks(metrics) if "time/step" in metrics else metrics
 
     def _run_callbacks(self, event: str, metrics: Metrics) -> Metrics:
-        """Call the callbacks of `event`, unless that has been done. Returns all the metrics."""
+        """Call the callbacks of `event`, unless they have already run for this step.
+
+        Returns `metrics`, plus any metrics that the callbacks added.
+        """
         if not self._context.callbacks.are_due(event, metrics):
             return metrics
         with self._save_on_error(BaseException, metrics), self._context.signals.stoppable():
@@ -177,7 +181,8 @@ class _Loop:
     def _check_skipped_steps(self) -> None:
         """Stop the run if all updates of the last `_MAX_SKIPPED_STEPS` steps were skipped.
 
-        A single gradient that is not finite may be chance, but so many in a row are not.
+        An update is skipped if its gradient is NaN or infinite. That may happen once by chance, but
+        not in several consecutive steps.
         """
         train, trained = self._context.config.train, self._folder.history.own_records[1:]
         updates, recent = train.minibatches * train.epochs, trained[-_MAX_SKIPPED_STEPS:]

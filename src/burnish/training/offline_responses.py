@@ -12,10 +12,10 @@ from burnish.types import Message, Task, TokenIds, Trajectory
 
 
 def render_turns(chat: ChatFormat, task: Task) -> list[Iterator[tuple[str, str]]]:
-    """For each of the task's responses, render the prompt and the text of each turn to train.
+    """Render the trained assistant turns of each of a task's responses, as (prompt, reply) texts.
 
-    Each turn gets the prompt that it would be sampled from. If any turn has reasoning, the
-    template's thinking mode is on for the whole task.
+    Each turn's prompt is the text that the turn would be sampled from. If any turn has reasoning,
+    the template's thinking mode is on for the whole task.
     """
     renderer = chat.renderer
     responses = [renderer.arrange_parallel_calls(response) for response in task.answer]
@@ -33,8 +33,9 @@ def render_turns(chat: ChatFormat, task: Task) -> list[Iterator[tuple[str, str]]
 def tokenize_replies(chat: ChatFormat, task: Task) -> list[list[Trajectory]]:
     """Tokenize each of the task's responses for SFT or DPO.
 
-    Only the assistant's tokens are trained, including its end token. A turn whose prompt extends
-    the previous turns shares their trajectory.
+    Only the assistant's tokens are trained, including its end token. If a turn's prompt starts with
+    the tokens of the previous turns, the turn extends their trajectory. Otherwise it starts a new
+    one.
     """
     conversations = (chat.conversation(task).followed_by(*response) for response in task.answer)
     return list(map(partial(_tokenize_turns, chat), conversations, render_turns(chat, task)))

@@ -1,7 +1,7 @@
 """One step of reinforcement learning, for every RL algorithm.
 
-`RLTrainer` reads in the order in which a step runs: collect rollouts, compute advantages, update
-the weights, and record the results. `loop.py` calls it once for each step.
+The methods of `RLTrainer` are in the order in which a step runs: collect rollouts, compute
+advantages, update the weights, and record the results. `loop.py` calls them once for each step.
 """
 
 import logging
@@ -285,7 +285,10 @@ class RLTrainer:
         return [replace(group, greedy_reward=result.rewards[0]) for (_, group), result in pairs]
 
     def _report_shortfall(self, step: int, kept: int, sampled: Sequence[Group]) -> None:
-        """Warn that dynamic sampling could not fill the batch. An empty first batch is an error."""
+        """Warn that dynamic sampling could not fill the batch.
+
+        If it kept no group at all in step 1, this raises `UserError` instead.
+        """
         metric = self.algorithm.config.dynamic_metric
         compared = "rewards" if metric == "reward" else f"`{metric}`"
         message = (
@@ -329,10 +332,11 @@ class RLTrainer:
 
 @contextmanager
 def _prevent_save_after(updates: Sequence[Update]) -> Iterator[None]:
-    """Prevent the loop from saving a checkpoint on an error that follows one of `updates`.
+    """Prevent the loop from saving a checkpoint if the block fails after an optimizer update.
 
-    The weights are then between two steps, so a checkpoint would belong to neither. The loop saves
-    on `OutOfMemory` and `BrokenComponent`, so these are raised again as other types.
+    The block appends to `updates`. After the first update, the weights are between two steps, so a
+    checkpoint would belong to neither. The loop saves on `OutOfMemory` and `BrokenComponent`, so
+    these errors are raised again as other types.
     """
     try:
         yield

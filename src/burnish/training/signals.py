@@ -9,7 +9,11 @@ from typing import Any, Self
 
 
 class _Terminated(BaseException):
-    """Raised on SIGTERM, since a `SystemExit` would be caught as a reward function's failure."""
+    """The exception that SIGTERM raises, until `SignalHandler` converts it to `SystemExit`.
+
+    Raising `SystemExit` directly would not work, because it is caught as a reward function's
+    failure.
+    """
 
 
 _previous_handlers: dict[int, Any] = {}
