@@ -261,6 +261,26 @@ def test_an_agent_that_loops_is_stopped_and_gets_the_reward_of_a_timeout(catches
         assert not thread.is_alive()
 
 
+@pytest.mark.parametrize(
+    ("ending", "finish", "reward"),
+    [("returns", "stop", 1), ("crashes", "error", None), ("raises the refusal", "length", 0)],
+)
+def test_an_agent_can_recover_from_the_token_limit(ending, finish, reward):
+    def agent(base_url, api_key):
+        ask = connect(base_url, api_key)
+        for _ in range(2):  # That is four refusals in all, which is more than `env.max_turns`.
+            for words in (9000, 8000):
+                with pytest.raises(openai.BadRequestError) as refused:
+                    ask(user("hi " * words))
+            ask(user("hi"))
+        if ending == "returns":
+            return {"reward": 1}
+        raise KeyError("lost") if ending == "crashes" else refused.value
+
+    (episode,) = play(["a", "b"], agent=agent, **LENIENT, **{"env.max_turns": 2})
+    assert (episode.finish, episode.grade.reward, episode.counts["turns"]) == (finish, reward, 2)
+
+
 def test_an_async_agent_that_hangs_is_canceled():
     kept = {}
 

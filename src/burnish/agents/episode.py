@@ -97,7 +97,7 @@ class AgentEpisode:
         functions, or None if the agent crashed or did not finish, so that they are not run.
         """
         session, error = self._session, outcome.exception() if outcome else None
-        if error and not (session.limit_error and session.last_reply):
+        if error and not (session.last_reply and session.is_limit_error(error)):
             self._crash(describe_fault(error, self._subject))
         elif not session.last_reply:
             self._crash(Fault(f"{self._subject} {self._explain_no_reply(outcome)}."))
@@ -112,7 +112,7 @@ class AgentEpisode:
             self._finish = "length" if session.tree.was_cut_off(response) else "stop"
             return self._reward_input(response)
         else:
-            was_limited = session.limit_error or session.counts["truncated_turns"]
+            was_limited = session.refusals or session.counts["truncated_turns"]
             self._finish = "length" if was_limited else "stop"
             self._own_grade = self._read_own_grade(result)
             return self._reward_input(session.last_reply[1].message["content"])

@@ -36,6 +36,8 @@ log = logging.getLogger(__name__)
 TURN_LIMIT = "`env.max_turns`"
 """The text by which the "too many turns" error is recognized. Its error code cannot be used for
 that, because some clients keep only the message."""
+TOKEN_LIMIT = "`env.max_tokens`"
+"""The text by which the "no room for a reply" error is recognized."""
 
 
 @dataclass
@@ -86,11 +88,13 @@ class AgentSession:
         """The latest reply that the agent has received, or the first of them if `n` was above 1."""
         self.limit_error: str | None = None
         """The message of the latest error for a turn or token limit, without its final period."""
+        self.refusals = 0
+        """How many such errors the agent has received since its last accepted request."""
         self.aborted: Future[None] = Future()
         """A future that completes when the agent must be stopped. It holds any sampling error."""
         self._calls: list[_ModelCall] = []
         self._samples_by_prompt: Counter[bytes] = Counter()
-        self._refusals = self._waiting = 0
+        self._waiting = 0
 
     async def complete(self, request: ChatRequest) -> ChatResult:
         call = self._find_retried_call(request) or self._start_call(request)
@@ -115,6 +119,15 @@ class AgentSession:
             call.sampling.cancel()
         await asyncio.gather(*(call.sampling for call in self._calls), return_exceptions=True)
 
+    def is_limit_error(self, error: BaseException) -> bool:
+        """Return whether a turn or token limit is the likely cause of the agent's exception.
+
+        A later, accepted request shows that the agent recovered from a limit, unless its requests
+        were concurrent. In that case, the exception quotes the limit's message.
+        """
+        is_quoted = any(limit in repr(error) for limit in (TURN_LIMIT, TOKEN_LIMIT))
+        return bool(self.refusals or (self.limit_error and is_quoted))
+
     def _find_retried_call(self, request: ChatRequest) -> _ModelCall | None:
         """Return the earlier call whose reply this request asks for again, if there is one.
 
@@ -134,6 +147,7 @@ class AgentSession:
             problem = f"An episode may sample at most {max_turns} replies ({TURN_LIMIT})"
             raise self._refuse(problem, "max_turns_exceeded")
         context, parent = self._tokenize(request)
+        self.refusals = 0
         self._settings.report_ignored_sampling(request)
         # A reply's random stream depends on its prompt, and on how often that has been sampled. So
         # it does not matter in which order concurrent requests arrive.
@@ -161,18 +175,18 @@ class AgentSession:
                 return context, parent
         raise self._refuse(
             f"The messages leave no room for a reply within {max_tokens} tokens "
-            "(`env.max_tokens`, or the model's context window)",
+            f"({TOKEN_LIMIT}, or the model's context window)",
             PROMPT_TOO_LONG,
         )
 
     def _refuse(self, problem: str, code: str) -> RequestError:
         """Return the error for a request that exceeds the turn or token limit.
 
-        After more than `env.max_turns` such errors, this also stops the agent.
+        After more than `env.max_turns` such errors in a row, this also stops the agent.
         """
         self.limit_error = problem
-        self._refusals += 1
-        if self._refusals > self._limits.max_turns:
+        self.refusals += 1
+        if self.refusals > self._limits.max_turns:
             self._abort()
         return RequestError(f"{problem}.", code=code)
 
