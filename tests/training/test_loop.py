@@ -6,6 +6,7 @@ import math
 import os
 import signal
 import threading
+from dataclasses import replace
 
 import pyarrow.parquet as pq
 import pytest
@@ -132,6 +133,22 @@ def test_non_finite_gradients_stop_the_run_with_its_weights_intact(
     )
     last = json.loads((tmp_path / "run/metrics.jsonl").read_text().splitlines()[-1])
     assert (last["grad_norm"], last["skipped_updates"]) == (None, 1)
+
+
+def test_the_skipped_updates_of_the_policy_and_the_critic_are_counted_apart(train, monkeypatch):
+    healthy, calls = TorchLearner.update, itertools.count()
+
+    def update(self, examples, loss, lr):
+        # A step has two updates of the policy, and then two of the critic. Each model skips its
+        # second one, and from step 4 on the critic skips both.
+        step, index = divmod(next(calls), 4)
+        is_skipped = index % 2 or (step >= 3 and index == 2)
+        return replace(healthy(self, examples, loss, lr), applied=not is_skipped)
+
+    monkeypatch.setattr(TorchLearner, "update", update)
+    with pytest.raises(burnish.BurnishError, match=r"of the critic .* a lower `critic\.lr`"):
+        train({"algorithm": "ppo", "train.steps": 9, "train.minibatches": 2, "train.epochs": 1})
+    assert next(calls) == 6 * 4
 
 
 def test_training_in_a_thread_with_a_reward_that_has_no_source_file(train):

@@ -7,9 +7,11 @@ else, and a resumed run repeats the original (docs/concepts/runs.md says when th
 import logging
 import math
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from burnish.config.schema import TrainConfig
 from burnish.errors import (
     BrokenComponent,
     BrokenReward,
@@ -179,22 +181,31 @@ class _Loop:
         self._folder.save(self._context.state, step)
 
     def _check_skipped_steps(self) -> None:
-        """Stop the run if all updates of the last `_MAX_SKIPPED_STEPS` steps were skipped.
+        """Stop the run if a model skipped all its updates in the last `_MAX_SKIPPED_STEPS` steps.
 
         An update is skipped if its gradient is NaN or infinite. That may happen once by chance, but
         not in several consecutive steps.
         """
-        train, trained = self._context.config.train, self._folder.history.own_records[1:]
-        updates, recent = train.minibatches * train.epochs, trained[-_MAX_SKIPPED_STEPS:]
-        if sum(x.get("skipped_updates", 0) >= updates for x in recent) == _MAX_SKIPPED_STEPS:
-            has_critic = bool(self._context.state.critic)
-            whose = " of the policy, or of the critic," * has_critic
-            raise BurnishError(
-                f"No gradient{whose} has been finite for {_MAX_SKIPPED_STEPS} steps (NaN or inf), "
-                "so every update was skipped. Start a new run with a lower `train.lr`"
-                f"{' or `critic.lr`' * has_critic}, or with "
-                "model.dtype=float32."
-            )
+        recent = self._folder.history.own_records[1:][-_MAX_SKIPPED_STEPS:]
+        train = self._context.config.train
+        stalled = Counter(section for x in recent for section in _find_stalled_models(x, train))
+        for section, steps in stalled.items():
+            if steps == _MAX_SKIPPED_STEPS:
+                whose = " of the critic" * (section == "critic")
+                raise BurnishError(
+                    f"No gradient{whose} has been finite for {steps} steps (NaN or inf), so every "
+                    f"update was skipped. Start a new run with a lower `{section}.lr`, or with "
+                    "model.dtype=float32."
+                )
+
+
+def _find_stalled_models(metrics: Metrics, train: TrainConfig) -> list[str]:
+    """Return the config section of each model whose updates in this step were all skipped."""
+    # Dynamic sampling may keep too few groups to fill every minibatch.
+    minibatches = min(train.minibatches, metrics.get("sampling/kept") or train.minibatches)
+    by_critic = metrics.get("critic/skipped_updates", 0)
+    skipped = {"train": metrics.get("skipped_updates", 0) - by_critic, "critic": by_critic}
+    return [section for section, count in skipped.items() if count >= minibatches * train.epochs]
 
 
 def check_weights(state: TrainState, step: int) -> None:

@@ -254,6 +254,8 @@ class RLTrainer:
             updates.append(critic.update(examples, loss, lr))
         metrics = means([update.metrics for update in updates[first:]])
         metrics["explained_variance"] = explained_variance([e for batch in batches for e in batch])
+        if skipped := sum(not update.applied for update in updates[first:]):
+            metrics["skipped_updates"] = skipped
         return {f"critic/{name}": value for name, value in metrics.items()}
 
     def evaluate(self, step: int) -> Metrics:
