@@ -19,6 +19,7 @@ from burnish.config.scale import ParallelConfig
 from burnish.config.schema import Config
 from burnish.distributed.placement import find_placements
 from burnish.model.cast_weights import find_cast_weights
+from burnish.model.hf_attention import can_use_sdpa, has_softcap
 
 # The fraction of a device's memory that a run may fill. It is lower on a CPU, whose memory is
 # shared with the user's other programs.
@@ -146,13 +147,17 @@ def attention_score_bytes(module: PreTrainedModel, dtype: torch.dtype, max_seq_l
     Only eager attention saves them for the backward pass. They grow with the sequence length, so
     measuring a short sequence would miss them.
     """
-    if module._supports_sdpa:
+    if can_use_sdpa(module):
         return 0
     config = module.config.get_text_config()
     rates = getattr(config, "compress_rates", None) or {}
     keys = max_seq_len + max((max_seq_len // rate for rate in rates.values()), default=0)
     # The softmax keeps its float32 output, and the product with the values keeps a copy.
-    return (4 + dtype.itemsize) * getattr(config, "num_attention_heads", 0) * keys
+    per_score = 4 + dtype.itemsize
+    if has_softcap(module):
+        # The softcap keeps its tanh, and these models copy the probabilities only to cast them.
+        per_score = 4 + dtype.itemsize + cast_bytes(1, dtype)
+    return per_score * getattr(config, "num_attention_heads", 0) * keys
 
 
 def peak_activation_bytes(saved: float, one_layer: float, recompute: bool) -> float:

@@ -83,11 +83,23 @@ def set_attention(module: PreTrainedModel, name: str) -> None:
     module.set_attn_implementation(name)
 
 
+def has_softcap(module: PreTrainedModel) -> bool:
+    return bool(getattr(module.config.get_text_config(), "attn_logit_softcapping", None))
+
+
+def can_use_sdpa(module: PreTrainedModel) -> bool:
+    """Return whether the model can switch to SDPA from the eager attention that it is loaded with.
+
+    A model with a softcap cannot, because SDPA would ignore it.
+    """
+    can_switch = module._supports_sdpa and module._can_set_attn_implementation()
+    return can_switch and not has_softcap(module)
+
+
 def use_stock_attention(module: PreTrainedModel) -> None:
-    """Select SDPA attention, unless the model lacks it or has a softcap, which SDPA ignores."""
+    """Select SDPA attention if the model can use it, and otherwise eager attention."""
     if module._can_set_attn_implementation():
-        capped = getattr(module.config.get_text_config(), "attn_logit_softcapping", None)
-        set_attention(module, "sdpa" if module._supports_sdpa and not capped else "eager")
+        set_attention(module, "sdpa" if can_use_sdpa(module) else "eager")
 
 
 @contextmanager
