@@ -267,9 +267,9 @@ def _conflicts(config: Config) -> Iterator[str]:
         if config.reward or any(source.reward for source in sources):
             yield f"`reward` would do nothing in `{algorithm.name}`, which samples nothing"
         return
-    if not config.reward and not config.has_episode_reward and algorithm.teacher is None:
+    if not (config.has_rewards_for_all or config.has_episode_reward) and algorithm.teacher is None:
         if algorithm.estimator != "teacher":
-            yield "`reward` should name at least one reward"
+            yield "`reward` should name at least one reward, unless every source names its own"
         yield "The estimator `teacher` needs an `algorithm.teacher`: a model to learn from"
     compares_responses = algorithm.estimator in ("group", "gdpo") or algorithm.dynamic_sampling
     if rollout.samples_per_prompt < 2 and compares_responses:

@@ -422,6 +422,12 @@ class Config(Section):
         return bool(self.reward) or any(source.reward for source in sources)
 
     @property
+    def has_rewards_for_all(self) -> bool:
+        """Whether the run names a reward, or else every training source names its own."""
+        sources = self.data.train if isinstance(self.data.train, tuple) else ()
+        return bool(self.reward or (sources and all(source.reward for source in sources)))
+
+    @property
     def is_graded(self) -> bool:
         """Whether anything can give the episodes a reward. A distillation run may have none."""
         return self.has_rewards or self.has_episode_reward

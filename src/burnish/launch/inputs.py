@@ -61,7 +61,7 @@ def load_tasks(
     """Load the run's training and held-out tasks. Pass `env_spec` if it is already built."""
     data, env_spec = config.data, env_spec or load_episode_spec(config, {})
     if config.algorithm.teacher and not config.reward and not config.has_episode_reward:
-        if data.val:
+        if data.val and not config.has_rewards_for_all:
             raise UserError("`data.val` would do nothing: there is no `reward` to score it with.")
         data = data.model_copy(update={"val_fraction": 0})
     return load_splits(
@@ -93,7 +93,11 @@ def load_inputs(
     check_choice_answers(tasks.train, tasks.val, config)
     rewards = rewards_by_source(tasks.train, config.reward, given, tasks.val)
     for source in sources:
-        if config.reward and not rewards[source.name] and not config.has_episode_reward:
+        if (
+            config.has_rewards_for_all
+            and not rewards[source.name]
+            and not config.has_episode_reward
+        ):
             raise UserError(f"The source `{source.name}` should name at least one reward.")
     for source in sources if config.data.val else tasks.train:
         functions = [reward.function for reward in rewards[source.name]]
@@ -109,7 +113,7 @@ def load_inputs(
     algorithm = Algorithm(config.algorithm, config.critic, given)
     for source in tasks.train:
         algorithm.estimator.check_arguments(source.example_tasks()[0])
-    if algorithm.needs_rewards and not config.reward and not config.has_episode_reward:
+    if algorithm.needs_rewards and not (config.has_rewards_for_all or config.has_episode_reward):
         raise UserError(f"{algorithm.estimator.where} needs rewards, but there is no `reward`.")
     files = collect_user_sources() if config.has_workers else {}
     return RunInputs(tasks, rewards, env_spec, algorithm, files, hooks)

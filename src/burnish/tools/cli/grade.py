@@ -31,7 +31,7 @@ def grade_file(config: Config, response_key: str | None, jsonl: bool) -> Iterato
 
     If the error rate is over `grading.max_error_rate`, this raises after the last line.
     """
-    if not config.reward:
+    if not config.has_rewards_for_all:
         raise UserError("There is no reward to try. Give one, as in reward=math.")
     names = [response_key] if response_key else _RESPONSE_COLUMNS
     configs = source_configs(config.data, "data.train")
