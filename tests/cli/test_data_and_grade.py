@@ -74,6 +74,10 @@ def test_data_shows_what_each_algorithm_learns_from(command, tmp_path, algorithm
             ["Only the reward sees: `solution`, `tests`.", "Nothing uses: `Level`, `seed`."],
         ),
         (
+            ["reward=verl", "reward.column=Level"],
+            ["Only the reward sees: `solution`, `Level`, `tests`.", "Nothing uses: `seed`."],
+        ),
+        (
             ["reward=r.py:f"],
             ["Only the reward sees: `Level`.", "Nothing uses: `solution`, `tests`, `seed`."],
         ),

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from burnish.config.rules import with_images
-from burnish.config.schema import Config
+from burnish.config.schema import Config, RewardConfig
 from burnish.data.row_formats import row_format_for
 from burnish.data.sources import DataSource
 from burnish.data.splits import SPLIT_VERSION, Splits, load_splits
@@ -74,10 +74,13 @@ def load_tasks(
 
 
 def describe_columns(
-    source: DataSource, rewards: Iterable[Plugin], env_spec: EpisodeSpec, config: Config
+    source: DataSource,
+    rewards: Iterable[tuple[Plugin, RewardConfig]],
+    env_spec: EpisodeSpec,
+    config: Config,
 ) -> list[str]:
     """Return log lines that list the columns that the model, environment and `rewards` receive."""
-    read = list(map(columns_read, rewards))
+    read = [columns_read(function, entry.options) for function, entry in rewards]
     by_reward = None if None in read else [name for names in read for name in names or ()]
     by_env, by_curriculum = env_spec.columns_taken(), curriculum_columns(config)
     return source.row_format.describe_columns(by_reward, by_env, by_curriculum)
@@ -100,7 +103,7 @@ def load_inputs(
         ):
             raise UserError(f"The source `{source.name}` should name at least one reward.")
     for source in sources if config.data.val else tasks.train:
-        functions = [reward.function for reward in rewards[source.name]]
+        functions = [(reward.function, reward.config) for reward in rewards[source.name]]
         lines = describe_columns(source, functions, env_spec, config)
         log.info("%s: %s", source.name, " ".join(lines))
     hooks = _load_hooks(config, given)

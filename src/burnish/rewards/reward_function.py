@@ -2,7 +2,7 @@
 
 import asyncio
 import inspect
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple, Protocol
 
@@ -158,7 +158,7 @@ def _detect_convention(arguments: Collection[str]) -> Convention:
     return Convention(_native_arguments)
 
 
-def columns_read(function: Any) -> Collection[str] | None:
+def columns_read(function: Any, options: Mapping[str, Any]) -> Collection[str] | None:
     """Return the names of the columns that a reward takes, or None if it may take any.
 
     `answer` stands for the answer's column. A built-in reward may be given as its class.
@@ -166,7 +166,7 @@ def columns_read(function: Any) -> Collection[str] | None:
     kind = function if isinstance(function, type) else type(function)
     if issubclass(kind, BuiltinReward):
         takes_answer = "answer" in inspect.signature(kind.__call__).parameters
-        return [*kind.column_names, *(["answer"] if takes_answer else [])]
+        return [*kind.columns_for(options), *(["answer"] if takes_answer else [])]
     parameters = inspect.signature(function).parameters
     takes_any = any(x.kind is x.VAR_KEYWORD for x in parameters.values())
     if {"solution_str", "solution_strs"} & parameters.keys():

@@ -5,7 +5,8 @@ Each reward's module is imported only when a config names it.
 
 import pkgutil
 import re
-from typing import ClassVar
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
 from burnish.config.schema import Config
 from burnish.plugins.options import Builtin
@@ -49,6 +50,11 @@ class BuiltinReward(Builtin):
     """The dataset columns that the reward reads, so that they are not reported as unused."""
     score_range: ClassVar[tuple[float, float] | None] = None
     """The rewards of a wrong and of a correct response, or None if they are not fixed."""
+
+    @classmethod
+    def columns_for(cls, options: Mapping[str, Any]) -> Sequence[str]:
+        """Return the dataset columns that the reward reads with these options."""
+        return cls.column_names
 
     def check(self, task: Task) -> None:
         """Raise `ValueError` at start-up if tasks like this one cannot be graded."""

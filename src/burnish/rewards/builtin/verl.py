@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import cache
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 from burnish.plugins.calling import Signature
 from burnish.rewards.builtin import BuiltinReward
@@ -185,9 +185,11 @@ are Burnish's own graders, and replace the ones that verl takes from PRIME and M
 class BySource(BuiltinReward):
     """The `verl` reward: the equivalent of verl's `default_compute_score`."""
 
-    column_names: ClassVar[tuple[str, ...]] = ("data_source", *Code.column_names)
-
     column: str = "data_source"
+
+    @classmethod
+    def columns_for(cls, options: Mapping[str, Any]) -> tuple[str, ...]:
+        return (str(options.get("column", cls().column)), *Code.column_names)
 
     def check(self, task: Task) -> None:
         rule = self._rule(task.columns)

@@ -126,7 +126,7 @@ def _describe_rows(source: DataSource, config: Config, env_spec: EpisodeSpec) ->
     own = source.config.reward or next((x.reward for x in entries if x.name == source.name), None)
     try:
         with redirect_stdout(sys.stderr):  # The user's module may print as it is imported.
-            rewards = [find(entry.name, "reward", {}, BUILTIN) for entry in own or config.reward]
+            rewards = [(find(x.name, "reward", {}, BUILTIN), x) for x in own or config.reward]
         lines = describe_columns(source, rewards, env_spec, config)
     except UserError as error:
         lines = [f"What uses each column is unknown. {error}"]
