@@ -42,6 +42,7 @@ class CodecStepHook(StepHook):
 
     def __init__(self, config: CodecConfig, scorers: Scorers) -> None:
         self._config, self._scorers = config, scorers
+        self._has_checked_prefix = False
         self._probe_metrics: Metrics | None = None
         """Metrics from an uncompressed sample of the step. None outside a compressed RL step."""
 
@@ -68,7 +69,8 @@ class CodecStepHook(StepHook):
         """
         if not self._config.compresses(step):
             return tasks
-        if step == 1:
+        if not self._has_checked_prefix:
+            self._has_checked_prefix = True
             _warn_about_shared_prefix(tasks)
         sample_ids, result = count(), list[Responses]()
 
