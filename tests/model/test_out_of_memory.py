@@ -89,6 +89,15 @@ def test_the_sampler_takes_a_smaller_cache_and_samples_the_same_tokens(caplog):
         make_sampler(network).sample(requests(), sampling())
 
 
+@pytest.mark.parametrize(("tier", "retries"), [("shared", [256, 128, 64, 32, 16]), ("plain", [])])
+def test_the_sampler_retries_one_long_request_only_with_less_memory(tier, retries, caplog):
+    network = parts.make_network(tier=tier)
+    network.module.model.layers[0].register_forward_pre_hook(lambda *_: raise_oom_if(True))
+    with pytest.raises(BurnishError, match="even for one sequence"):
+        make_sampler(network, 2000).sample(requests([(7,) * 2000]), sampling(1))
+    assert [int(m.rstrip(".").rpartition("=")[2]) for m in caplog.messages] == retries
+
+
 def test_oom_while_the_weights_change_is_reported_and_not_retried(monkeypatch):
     monkeypatch.setattr(torch.optim.SGD, "step", raise_oom_if)
     with pytest.raises(BurnishError, match="while its weights were changing") as raised:

@@ -215,7 +215,7 @@ class Engine:
         Returns the config override for the lower budget, such as `rollout.cache_tokens=4096`, or
         None if no budget can be lowered. The requests keep their tokens, and are prefilled again.
         """
-        allocated = self._core.runner.allocated_tokens if self._core else 0
+        lower = self._find_lower_cache_tokens()
         self._state = DecodeState()  # A capture or a resize may have been interrupted.
         self._stop_core()
         if self.peers.size > 1:  # The other ranks are still inside the pass that failed here.
@@ -225,7 +225,23 @@ class Engine:
             )
         if override := self.network.hook.free_memory():
             return override
-        if (failed := min(self.cache_tokens, allocated)) <= PAGE:
+        if not lower:
             return None
-        self.cache_tokens = failed // 2
-        return f"rollout.cache_tokens={self.cache_tokens}"
+        self.cache_tokens = lower
+        return f"rollout.cache_tokens={lower}"
+
+    def _find_lower_cache_tokens(self) -> int | None:
+        """Return a `cache_tokens` with which the failed step needs less memory, if there is one."""
+        if not self._core:
+            return None
+        _, scheduler, runner = self._core
+        failed = min(self.cache_tokens, runner.allocated_tokens)
+        if isinstance(scheduler, PlainScheduler):
+            if len(scheduler.running) == 1:
+                return None
+        elif self.cache_tokens <= max(
+            len(x.tokens) + x.tokens_left for x in self._sequences.values()
+        ):
+            # The cache always fits one request, so only a shorter prefill chunk can save memory.
+            failed = min(failed, _BATCH_TOKENS[self.network.device.type])
+        return failed // 2 if failed > PAGE else None
