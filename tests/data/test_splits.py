@@ -87,7 +87,9 @@ def test_held_out_tasks_are_judged_as_the_trained_ones_are(train, tmp_path):
     first, second = {"path": a, "reward": lambda: 5}, {"path": b, "reward": "exact"}
     with pytest.raises(UserError, match="which reward judges"):
         train(data={"train": [first, second], "val": val})
-    assert train(data={"train": [first], "val": val}).metrics[0]["val/reward"] == 5
+    with pytest.raises(UserError, match="unless every source names its own"):
+        train(data={"train": [first, b]}, reward=[])
+    assert train(data={"train": [first], "val": val}, reward=[]).metrics[0]["val/reward"] == 5
 
 
 @pytest.mark.parametrize(

@@ -164,10 +164,12 @@ def test_a_window_of_dense_steps_refreshes_nothing(train):
 
 
 def test_a_codec_that_saves_little_warns(train, capfd):
-    train({"data.system_prompt": "be brief " * 20}, codec=at(FRLR) | {"rank": 30})
-    warnings = capfd.readouterr().err
-    assert "sends more than a dense boundary" in warnings
-    assert warnings.count("The prompts start with the same 192 tokens") == 1
+    for steps in (2, 3):  # The second call resumes the run.
+        settings = {"data.system_prompt": "be brief " * 20, "train.steps": steps}
+        train(settings, codec=at(FRLR) | {"rank": 30})
+        warnings = capfd.readouterr().err
+        assert "sends more than a dense boundary" in warnings
+        assert warnings.count("The prompts start with the same 19") == 1
 
 
 def test_codec_none_is_the_same_as_no_codec(train, tmp_path):

@@ -5,7 +5,7 @@ import torch
 
 from burnish import UserError
 from burnish.kernels.activation_cache_setup import BudgetedActivationCache
-from burnish.memory import token_budget
+from burnish.memory import accounting, token_budget
 from burnish.model import device
 from tests.support import parts
 
@@ -66,3 +66,15 @@ def test_the_device_is_chosen_at_run_time(monkeypatch, gpus, expected):
     assert device.choose_device("auto").type == expected
     with pytest.raises(UserError, match=f"`run.device` is cuda:2.*sees {gpus} GPUs"):
         device.choose_device("cuda:2")
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype"),
+    [("llama", torch.float32), ("gemma2", torch.float32), ("gemma2", torch.bfloat16)],
+)
+def test_attention_scores_are_counted_if_the_plain_tier_saves_them(family, dtype):
+    """They are the part of the saved bytes that grows with the square of the length."""
+    network = replace(parts.make_network(family, "plain"), dtype=dtype)
+    a, b, c = (token_budget._saved_bytes(network, n, recompute=False) for n in (16, 32, 48))
+    per_pair = (a - 2 * b + c) / (2 * 16**2) / network.module.config.num_hidden_layers
+    assert accounting.attention_score_bytes(network.module, dtype, 100) == 100 * per_pair
