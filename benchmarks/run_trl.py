@@ -11,7 +11,7 @@ from trl import GRPOConfig, GRPOTrainer
 
 from benchmarks.trl_episodes import play_episodes
 from benchmarks.workloads import LEARNING_RATE, SAMPLES_PER_PROMPT, Job, Step, hash_reward
-from burnish.memory.malloc import keeping_freed_memory
+from burnish.memory.malloc import malloc_trim_disabled
 
 # By default the cache takes half of the free memory, and is zeroed in every step. On a CPU, each
 # query of a batch attends to all of the batch's keys under a mask, so small batches are faster.
@@ -106,6 +106,6 @@ def run(job: Job, folder: str, short_warm_up: bool = False) -> list[Step]:
     )
     if short_warm_up:
         trainer.add_callback(ShortWarmUp(trainer))
-    with keeping_freed_memory():  # For fairness, use the same allocator settings as Burnish.
+    with malloc_trim_disabled():  # For fairness, use the same allocator settings as Burnish.
         trainer.train()
     return [Step(*step) for step in zip(tokens, timer.seconds, strict=True)]

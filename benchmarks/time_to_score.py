@@ -79,7 +79,7 @@ def train_trl(
     from trl import GRPOConfig, GRPOTrainer
 
     from benchmarks.run_trl import COMMON_SETTINGS
-    from burnish.memory.malloc import keeping_freed_memory
+    from burnish.memory.malloc import malloc_trim_disabled
 
     rollout = load_config(_RECIPE).rollout
 
@@ -113,7 +113,7 @@ def train_trl(
     )
     tasks = Dataset.from_list(_rows("train"))
     trainer = GRPOTrainer(options.model, reward, settings, tasks, callbacks=[Evaluate()])
-    with keeping_freed_memory():  # For fairness, use the same allocator settings as Burnish.
+    with malloc_trim_disabled():  # For fairness, use the same allocator settings as Burnish.
         trainer.train()
 
 

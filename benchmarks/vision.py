@@ -113,7 +113,7 @@ def _run_trl(rows: list[dict[str, Any]], options: argparse.Namespace, folder: st
     from trl import GRPOConfig, GRPOTrainer
 
     from benchmarks.run_trl import COMMON_SETTINGS, StepTimer
-    from burnish.memory.malloc import keeping_freed_memory
+    from burnish.memory.malloc import malloc_trim_disabled
 
     recipe, tokens, timer = load_config(_RECIPE), list[int](), StepTimer()
 
@@ -156,7 +156,7 @@ def _run_trl(rows: list[dict[str, Any]], options: argparse.Namespace, folder: st
         processing_class=processor,
         callbacks=[timer],
     )
-    with keeping_freed_memory(), redirect_stdout(sys.stderr):
+    with malloc_trim_disabled(), redirect_stdout(sys.stderr):
         trainer.train()
     return [Step(*step) for step in zip(tokens, timer.seconds, strict=True)]
 

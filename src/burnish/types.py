@@ -331,7 +331,7 @@ class ExampleSegments(NamedTuple):
 
     lengths: list[int]
 
-    def sums(self, tokens: Tensor) -> Tensor:
+    def sum_per_example(self, tokens: Tensor) -> Tensor:
         """Sum within each example, deterministically on any device: [tokens] to [examples]."""
         import torch
 
@@ -343,7 +343,7 @@ class ExampleSegments(NamedTuple):
 
         return torch.cat([x.expand(n) for x, n in zip(examples, self.lengths, strict=True)])
 
-    def means(self, tokens: Tensor) -> Tensor:
+    def broadcast_mean(self, tokens: Tensor) -> Tensor:
         """Replace each token's value with the mean over its example: [tokens] to [tokens]."""
         import torch
 

@@ -43,9 +43,9 @@ def hold_in_float32(patch):
 def test_the_planner_predicts_the_bytes_that_are_held(saved_in, family, files):
     settings = ModelConfig(name=saved_in(files, family))
     module = frozen.load(settings, CPU, torch.bfloat16)
-    total, _, saved = frozen.predict_weights(settings, torch.bfloat16)
+    total, _, saved = frozen.estimate_weight_counts(settings, torch.bfloat16)
     assert sum(p.nbytes for p in module.parameters()) == 4 * (total - saved)
-    assert frozen.count_weights(module) == frozen.predict_weights(settings, torch.bfloat16)
+    assert frozen.count_weights(module) == frozen.estimate_weight_counts(settings, torch.bfloat16)
 
 
 def test_streaming_reads_empty_tensors_and_scalars(tmp_path):

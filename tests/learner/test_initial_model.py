@@ -167,7 +167,7 @@ def test_a_lora_config_means_what_it_does_in_peft(tiny_model):
 
 def test_an_engine_gets_the_rslora_scale_as_a_plain_alpha(tiny_model, tmp_path):
     adapt(tiny_model(), r=16, lora_alpha=6, use_rslora=True).save_pretrained(tmp_path)
-    lora.save_plain_scale(tmp_path)
+    lora.convert_rslora_config(tmp_path)
     saved = json.loads((tmp_path / "adapter_config.json").read_text())
     assert (saved["use_rslora"], saved["lora_alpha"] / saved["r"]) == (False, 1.5)
 

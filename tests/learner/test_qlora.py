@@ -65,7 +65,7 @@ def test_ppo_in_bfloat16_resumes_and_exports(train, command, tmp_path):
 def test_the_planner_predicts_the_bytes_that_are_held(tiny_model, dtype):
     settings = ModelConfig(name=str(tiny_model()), quantize="nf4")
     module = frozen.load(settings, torch.device("cpu"), dtype)
-    total, _, saved = predicted = frozen.predict_weights(settings, dtype)
+    total, _, saved = predicted = frozen.estimate_weight_counts(settings, dtype)
     assert sum(p.nbytes for p in module.parameters()) == 4 * (total - saved)
     assert frozen.count_weights(module) == predicted
 

@@ -25,7 +25,9 @@ def importance_weights(
 ) -> tuple[Tensor, Tensor]:
     """Return each token's importance sampling weight, and a mask of where the cap applied."""
     per_sequence = config.correction == "sequence"
-    weight = clamped_exp(episodes.spread(episodes.sums(log_ratio)) if per_sequence else log_ratio)
+    weight = clamped_exp(
+        episodes.spread(episodes.sum_per_example(log_ratio)) if per_sequence else log_ratio
+    )
     cap = config.correction_cap
     if config.correction_mode == "truncate":
         return weight.clamp_max(cap), weight > cap

@@ -113,7 +113,7 @@ class IndependenceCheck:
         variables = [inputs[name].requires_grad_() for name in ("logprob", "entropy")]
         try:
             with torch.enable_grad(), _seeded(seed, variables[0].device):
-                episode_mean = ExampleSegments(lengths).means
+                episode_mean = ExampleSegments(lengths).broadcast_mean
                 result = self.loss({**inputs, **self._step_inputs, "episode_mean": episode_mean})
                 values = result[0] if isinstance(result, tuple) and result else result
                 if not isinstance(values, Tensor) or values.shape != (sum(lengths),):

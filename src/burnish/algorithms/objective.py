@@ -128,7 +128,7 @@ def policy_loss(
         for name, value in (step_inputs or {}).items()
     }
     algorithm.loss_check.run_on_micro_batch(inputs, shared, episodes.lengths)
-    result = algorithm.loss({**inputs, **shared, "episode_mean": episodes.means})
+    result = algorithm.loss({**inputs, **shared, "episode_mean": episodes.broadcast_mean})
     loss, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
     if not isinstance(loss, Tensor) or loss.shape != logprob.shape or not loss.requires_grad:
         raise BrokenComponent(

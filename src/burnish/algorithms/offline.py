@@ -65,7 +65,7 @@ def pair_loss(
     In DPO, r is beta times the sum of log(p / reference). A reward model scores one token of each
     response, and its value there is r.
     """
-    margin = beta * segments.sums(signals.sign * (scores.logprob - signals.reference))
+    margin = beta * segments.sum_per_example(signals.sign * (scores.logprob - signals.reference))
     metrics = {"accuracy": (margin > 0).sum() / pairs, "margin": margin.sum() / pairs}
     return LossTerms(-logsigmoid(margin).sum() / pairs, metrics)
 

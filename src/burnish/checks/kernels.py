@@ -88,7 +88,7 @@ def choose_kernels(network: Network, max_seq_len: int, compiling: bool) -> Netwo
     )
     candidates = [
         KernelCandidate("tree attention", tree_attention, (probe_training,)),
-        KernelCandidate("training", with_cpu_training, (probe_training, probe_lookup)),
+        KernelCandidate("training", with_cpu_training, (probe_training, probe_project_rows)),
         KernelCandidate("decoding", decoding, (probe_decoding, probe_sampling)),
     ]
     return enable_passing(network, candidates)
@@ -246,7 +246,7 @@ def _sketch(x: Tensor) -> Tensor:
     return x if x.dim() == 1 else (x @ mix).flatten()
 
 
-def probe_lookup(network: Network) -> list[Tensor]:
+def probe_project_rows(network: Network) -> list[Tensor]:
     """Run the activation cache's `project_rows` kernel on fixed inputs, and return its results."""
     table = torch.arange(20 * 101.0).cos().square().view(20, 101)
     project, vectors = network.kernels.project_rows, table[:8]

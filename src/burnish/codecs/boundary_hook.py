@@ -36,7 +36,7 @@ from burnish.distributed.pipeline_transfer import (
 from burnish.errors import UserError
 from burnish.learner.scorer import LearnerHook
 from burnish.model import hf_layers
-from burnish.model.device import send
+from burnish.model.device import copy_to_device
 from burnish.model.network import Network
 from burnish.types import Metrics, TokenIds, Trajectory
 
@@ -226,7 +226,7 @@ class MicroBatchCodecs:
 
         def local_rows(column: list[Any], dtype: torch.dtype) -> Tensor:
             values = torch.tensor(column[rows], dtype=dtype)
-            return send(padded(values, 0, rows.stop - rows.start), state.device)
+            return copy_to_device(padded(values, 0, rows.stop - rows.start), state.device)
 
         ids = (local_rows(column, torch.long) for column in (self.samples, self.positions))
         key = RandomStreamKey(state.seed, layer, self.step, *ids)

@@ -95,10 +95,14 @@ class PipelineStage:
         def first_input(embedded: Tensor) -> Tensor:
             return sequence.own(embedded, 1) if hidden is None else hidden[None]
 
-        within = network.bind_mixers(tree, network.bind_layer_context(batch.layer_context, rows))
+        layer_scope = network.bind_mixers(
+            tree, network.bind_layer_context(batch.layer_context, rows)
+        )
         with (
             network.autocast_context(),
-            hf_layers.running_layers(module, batch.recompute, network.kernels.compiled, within),
+            hf_layers.running_layers(
+                module, batch.recompute, network.kernels.compiled, layer_scope
+            ),
             batch.between_layers(network, layers, rows),
             hf_layers.starting_at(module, layers.start, first_input),
         ):

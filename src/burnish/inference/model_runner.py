@@ -175,8 +175,10 @@ class ModelRunner:
         if self._network.fused_decoder:
             return self._network.fused_decoder(tokens, layout)
         positions = layout.positions + metadata.rope_shifts
-        within = mixers.around_layers(None) if mixers else None
-        return self._network.run_packed(tokens, positions, layout, within=within, images=images)
+        layer_scope = mixers.around_layers(None) if mixers else None
+        return self._network.run_packed(
+            tokens, positions, layout, layer_scope=layer_scope, images=images
+        )
 
     def _decode_and_advance(self, tokens: Tensor, metadata: BatchMetadata) -> Tensor:
         """Run one decode step. It uses only device tensors, so a CUDA graph can capture it."""

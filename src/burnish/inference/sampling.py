@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from burnish.model.device import send
+from burnish.model.device import copy_to_device
 from burnish.model.head import filter_logits_
 from burnish.model.network import RowSampler
 from burnish.types import Distribution
@@ -67,7 +67,7 @@ def sample_tokens(
         return sample(logits, distributions[0], rngs)
     tokens, logprobs = logits.new_empty(len(rngs), dtype=torch.long), logits.new_empty(len(rngs))
     for distribution, rows in rows_by_distribution.items():
-        index = send(torch.tensor(rows), logits.device)
+        index = copy_to_device(torch.tensor(rows), logits.device)
         part = sample(logits[index], distribution, [rngs[row] for row in rows])
         tokens[index], logprobs[index] = part
     return SampledTokens(tokens, logprobs)
@@ -80,7 +80,9 @@ def _sample_one_distribution(
     filter_logits_(logits, distribution)
     width, noise = math.isqrt(logits.shape[1] - 1) + 1, None
     if distribution.temperature != 0:
-        noise = send(torch.from_numpy(np.array([rng.draw(width) for rng in rngs])), logits.device)
+        noise = copy_to_device(
+            torch.from_numpy(np.array([rng.draw(width) for rng in rngs])), logits.device
+        )
     return SampledTokens(*kernel(logits, noise, width))
 
 

@@ -17,7 +17,7 @@ from burnish.model.attention import (
     PartialAttention,
     TreeLayout,
 )
-from burnish.model.device import send
+from burnish.model.device import copy_to_device
 from burnish.model.prefix_tree import PrefixTree
 
 
@@ -36,7 +36,7 @@ class RangedLayout(TreeLayout):
 
     def __init__(self, tree: PrefixTree, device: torch.device) -> None:
         super().__init__(tree, device)
-        self._reach = send(torch.tensor(tree.token_reaches(), dtype=torch.int32), device)
+        self._reach = copy_to_device(torch.tensor(tree.token_reaches(), dtype=torch.int32), device)
         self._visibility: dict[AttentionMaskRule, VisibilityRanges] = {}
 
     def visibility(self, rule: AttentionMaskRule) -> VisibilityRanges:

@@ -9,7 +9,7 @@ from burnish.launch.provenance import fingerprint_model_files
 from burnish.launch.run import PreparedRun, RunComponents
 from burnish.learner.sharded_model import ModelPlacement
 from burnish.memory.cuda_allocator import enable_expandable_segments
-from burnish.memory.malloc import keeping_freed_memory
+from burnish.memory.malloc import malloc_trim_disabled
 from burnish.model import loading
 from burnish.model.device import choose_device, use_device
 from burnish.rewards.grading import Grader
@@ -34,7 +34,7 @@ def run_locally(run: PreparedRun) -> Path:
 
         grader, by_role = Grader(inputs.rewards, config.grading), models._asdict()
         sampler = BuiltinSampler(models.engine)
-        with keeping_freed_memory(), SignalHandler() as signals, run.progress, grader:
+        with malloc_trim_disabled(), SignalHandler() as signals, run.progress, grader:
             fingerprints = loaded.fingerprints | fingerprint_model_files(config)
             components = RunComponents(
                 chat, module.config, tasks, fingerprints, by_role, sampler, grader, models

@@ -22,7 +22,7 @@ from burnish.learner.custom_optimizer import load_optimizer
 from burnish.learner.sharded_model import ModelPlacement
 from burnish.learner.torch_learner import TorchLearner
 from burnish.memory.cuda_allocator import enable_expandable_segments
-from burnish.memory.malloc import keeping_freed_memory
+from burnish.memory.malloc import malloc_trim_disabled
 from burnish.model import loading
 from burnish.model.device import choose_device, use_device
 from burnish.model.hf_config import context_length
@@ -140,7 +140,7 @@ def open_policy_models(config: Config, given: PassedObjects, stack: ExitStack) -
         loaded = load_models(config, placement, tokenizer)
         models = build_models(config, placement, loaded, None, max_length, optimizer)
     assert models.engine
-    stack.enter_context(keeping_freed_memory())
+    stack.enter_context(malloc_trim_disabled())
     local = models.policy, models.reference, BuiltinSampler(models.engine)
     settings = _get_checkpoint_settings(config, loaded.fingerprints)
     return PolicyModels(loaded.chat, *local, device, vocab_size, max_length, settings)

@@ -24,7 +24,7 @@ from burnish.learner.custom_optimizer import load_optimizer
 from burnish.learner.sharded_model import ModelPlacement, SamplerPlacement
 from burnish.memory.accounting import sampler_stores_casts
 from burnish.memory.cuda_allocator import enable_expandable_segments
-from burnish.memory.malloc import keep_freed_memory, return_freed_memory
+from burnish.memory.malloc import disable_malloc_trim, return_freed_memory
 from burnish.model import loading
 from burnish.model.cast_weights import choose_storage_dtypes
 from burnish.model.device import choose_device, choose_dtype, release_memory
@@ -129,7 +129,7 @@ class LearnerWorker:
         self._register_weight_sync(spec)
         release_memory(device)  # A colocated vLLM checks the free memory when it starts.
         if not config.converts_weights:
-            keep_freed_memory()
+            disable_malloc_trim()
 
     def describe(self) -> tuple[Mapping[str, str], list[ModelRole], str]:
         """Return the models' fingerprints, the roles that this run has, and the compute dtype."""
@@ -224,4 +224,4 @@ def start_sampler_worker(spec: RankSpec, name: str, rank: int) -> None:
     BUCKET_RECEIVER.register(
         BucketReceiver(server, shapes, parameters, shard_of, spec.rendezvous, bucket_mb, device)
     )
-    keep_freed_memory()
+    disable_malloc_trim()

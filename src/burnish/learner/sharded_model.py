@@ -98,7 +98,7 @@ class ModelPlacement:
 
     def fingerprint(self, module: PreTrainedModel, chat: ChatFormat) -> str:
         """Return a hash that identifies a loaded model, however it is sharded or stored."""
-        return loading.fingerprint(module, chat, frozen.sample_weights(module))
+        return loading.fingerprint(module, chat, frozen.fingerprint_weights(module))
 
     def probe_context(self, module: PreTrainedModel) -> AbstractContextManager[object]:
         """Return the context in which start-up checks run the model."""
@@ -271,7 +271,7 @@ class ShardedPlacement(_ShardLoadingPlacement):
 
     def fingerprint(self, module: PreTrainedModel, chat: ChatFormat) -> str:
         loaded = self._loaded_shards
-        own = {n: loaded[p].sample for n, p in module.named_parameters() if p in loaded}
+        own = {n: loaded[p].fingerprint_bytes for n, p in module.named_parameters() if p in loaded}
         samples = {n: x for some in self.dims.stages.gather_objects(own) for n, x in some.items()}
         return loading.fingerprint(module, chat, samples.values())
 

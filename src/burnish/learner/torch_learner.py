@@ -20,7 +20,7 @@ from burnish.learner.loss_scaling import ScaleBackoff, choose_loss_scales
 from burnish.learner.optimizer import Optimizer
 from burnish.learner.scorer import TorchScorer, Units
 from burnish.memory.oom_retry import retry_on_oom
-from burnish.model.device import send
+from burnish.model.device import copy_to_device
 from burnish.model.moe import RouterStats
 from burnish.types import Example, ExampleSegments, Loss, Metrics, NamedWeights, Scores, Update
 
@@ -134,7 +134,9 @@ class TorchLearner(TorchScorer):
             if not batch.indices:  # A dummy only joins the other ranks' backward pass.
                 return 0 * scores.logprob.sum()
             signals = [examples[index].signals for index in batch.indices]
-            joined = (send(torch.cat(column), device) for column in zip(*signals, strict=True))
+            joined = (
+                copy_to_device(torch.cat(column), device) for column in zip(*signals, strict=True)
+            )
             segments = ExampleSegments([len(x[0]) for x in signals])
             result = loss(scores, type(signals[0])(*joined), segments)
             if forward_backward.is_reporter:
@@ -166,7 +168,7 @@ class TorchLearner(TorchScorer):
             counts = RouterStats(stats.routers, device, forward_backward.token_weight)
             with torch.no_grad():
                 self._run_micro_batches(units, counts)
-            stats.balance(forward_backward.world.sum(counts.sums), scale)
+            stats.enable_aux_loss(forward_backward.world.sum(counts.sums), scale)
         if stats.routers.z_coef:
             # A trajectory's last token is not an input. Ranks that share examples count them once.
             own = sum(len(x.prompt_ids) + len(x.response_ids[:-1]) for unit in units for x in unit)

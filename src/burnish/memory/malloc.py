@@ -21,7 +21,7 @@ _until_exit = ExitStack()
 
 
 @contextmanager
-def keeping_freed_memory() -> Iterator[None]:
+def malloc_trim_disabled() -> Iterator[None]:
     """Keep freed memory in the process while this context is open, so that tensors can reuse it."""
     if platform.libc_ver()[0] != "glibc":
         yield
@@ -38,15 +38,15 @@ def keeping_freed_memory() -> Iterator[None]:
         libc.malloc_trim(0)
 
 
-def keep_freed_memory() -> None:
+def disable_malloc_trim() -> None:
     """Keep freed memory in the process from now until it exits."""
-    _until_exit.enter_context(keeping_freed_memory())
+    _until_exit.enter_context(malloc_trim_disabled())
 
 
 def return_freed_memory() -> None:
     """Make glibc return large freed blocks to the kernel from now on.
 
-    A later `keeping_freed_memory` overrides this. A sharded model needs it: by default, glibc does
+    A later `malloc_trim_disabled` overrides this. A sharded model needs it: by default, glibc does
     not reuse one all-gathered layer's memory for the next layer, so the process ends up holding the
     whole model.
     """

@@ -32,7 +32,7 @@ class ModelShape:
         self.name = type(module).__name__
         self.layouts = LayoutConstraints(loading.load_skeleton(settings))
         self.parameters = module.num_parameters()
-        self.frozen_counts = cache(partial(frozen.predict_weights, settings))
+        self.frozen_counts = cache(partial(frozen.estimate_weight_counts, settings))
         """A function from the compute dtype to the `WeightCounts` of the model when it is
         frozen."""
         self.layers = max(1, len(hf_layers.layer_stack(module)))

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, Protocol, Self
 import torch
 from torch import Tensor
 
-from burnish.model.device import send
+from burnish.model.device import copy_to_device
 from burnish.model.prefix_tree import PrefixTree
 
 # The score of a masked key. It is finite so that a block in which a query sees no key gets a weight
@@ -226,7 +226,7 @@ class TreeLayout:
     """
 
     def __init__(self, tree: PrefixTree, device: torch.device) -> None:
-        self.positions = send(torch.tensor(tree.positions), device)
+        self.positions = copy_to_device(torch.tensor(tree.positions), device)
         self._segments = tree.segments
         self._segment_blocks = [
             _Block(slice(segment.start, reach), slice(segment.start, segment.stop), masked=False)

@@ -67,7 +67,7 @@ def int64_tensor(values: Sequence[Any]) -> Tensor:
     return torch.from_numpy(np.array(values, np.int64))
 
 
-def send(values: Tensor, device: torch.device) -> Tensor:
+def copy_to_device(values: Tensor, device: torch.device) -> Tensor:
     """Copy a CPU tensor to `device`, through pinned memory so as not to wait for queued work."""
     return values.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else values
 

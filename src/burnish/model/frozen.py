@@ -75,7 +75,7 @@ def copy_network(network: Network) -> Network:
     return other
 
 
-def sample_weights(module: PreTrainedModel) -> list[bytes]:
+def fingerprint_weights(module: PreTrainedModel) -> list[bytes]:
     """Return a few values of each weight as bytes, for `loading.fingerprint`.
 
     For a compactly stored weight, these are the values from before its conversion.
@@ -83,7 +83,9 @@ def sample_weights(module: PreTrainedModel) -> list[bytes]:
     layers = find_frozen_layers(module)
     scales = {layer.scales for layer in layers.values() if isinstance(layer, Nf4Linear)}
     return [
-        layers[weight].sample if weight in layers else loading.sample_weight_values(weight)
+        layers[weight].fingerprint_bytes
+        if weight in layers
+        else loading.sample_weight_values(weight)
         for weight in module.parameters()
         if weight not in scales
     ]
@@ -102,7 +104,7 @@ def count_weights(module: PreTrainedModel) -> WeightCounts:
     return WeightCounts(total, compact, saved)
 
 
-def predict_weights(settings: ModelConfig, dtype: torch.dtype) -> WeightCounts:
+def estimate_weight_counts(settings: ModelConfig, dtype: torch.dtype) -> WeightCounts:
     """Predict the `WeightCounts` of the model that `load` would return, from its config alone."""
     skeleton = loading.load_skeleton(settings)
     formats = _choose_formats(skeleton, dtype, settings)
@@ -174,7 +176,7 @@ class _Converter:
         if name not in self._formats or weight in self._attributes:
             return
         values = weight.data
-        attributes: dict[str, object] = {"sample": loading.sample_weight_values(values)}
+        attributes: dict[str, object] = {"fingerprint_bytes": loading.sample_weight_values(values)}
         if self._formats[name] == "nf4":
             stored, scales = quantize_nf4(values)
             attributes["scales"] = nn.Parameter(scales, requires_grad=False)

@@ -22,7 +22,7 @@ _CPU_HAS_BFLOAT16 = (
 class FrozenLayer(nn.Module):
     """A layer whose parameter `weight` is frozen, and stored in a compact format."""
 
-    sample: bytes
+    fingerprint_bytes: bytes
     """A few of the weight's values from before its conversion, for the model's fingerprint."""
 
     @property

@@ -20,7 +20,7 @@ from burnish.model.head import LogProbHead
 
 Forwards = dict[nn.Module, Callable[..., Any]]
 """Replacement `forward` functions, by module."""
-Within = Callable[[nn.Module], AbstractContextManager[object]]
+LayerScope = Callable[[nn.Module], AbstractContextManager[object]]
 """A function that takes a decoder layer, and returns a context manager to run that layer in. The
 context is entered again when activation checkpointing recomputes the layer."""
 
@@ -83,21 +83,24 @@ def text_modules(module: PreTrainedModel) -> list[Any]:
 
 @contextmanager
 def running_layers(
-    module: PreTrainedModel, recompute: bool, compiled: bool = False, within: Within | None = None
+    module: PreTrainedModel,
+    recompute: bool,
+    compiled: bool = False,
+    layer_scope: LayerScope | None = None,
 ) -> Iterator[None]:
     """Change how the decoder layers run within this context.
 
-    `recompute` turns on activation checkpointing, `compiled` applies `torch.compile`, and `within`
+    `recompute` turns on activation checkpointing, `compiled` applies `torch.compile`, and `layer_scope`
     gives a context to run each layer in. The gradient checkpointing of `transformers` is not used,
     because it needs training mode, which would enable dropout.
     """
 
     def forward(layer: nn.Module) -> Callable[..., Any]:
         run = partial(_compiled(type(layer).forward), layer) if compiled else layer.forward
-        run = partial(_run_within, partial(within, layer), run) if within else run
+        run = partial(_run_in_scope, partial(layer_scope, layer), run) if layer_scope else run
         return partial(checkpoint, run, use_reentrant=False) if recompute else run
 
-    layers = decoder_layers(module) if recompute or compiled or within else []
+    layers = decoder_layers(module) if recompute or compiled or layer_scope else []
     with ExitStack() as stack:
         if compiled:
             # Raise the limit, since training, scoring and decoding each recompile every wrapper
@@ -108,7 +111,7 @@ def running_layers(
         yield
 
 
-def _run_within(context: Callable[[], Any], run: Any, *args: Any, **kwargs: Any) -> Any:
+def _run_in_scope(context: Callable[[], Any], run: Any, *args: Any, **kwargs: Any) -> Any:
     with context():
         return run(*args, **kwargs)
 

@@ -19,7 +19,7 @@ from transformers import PreTrainedModel
 from burnish.chat.image_processor import ImageProcessor
 from burnish.images import Image
 from burnish.model import hf_layers, multimodal
-from burnish.model.device import send
+from burnish.model.device import copy_to_device
 
 CACHE_BYTES = 2**30
 """The most host memory that cached features take in one process."""
@@ -90,9 +90,10 @@ class ImageEncoder:
         inputs, device = self.processor.inputs(image), module.device
         rows = (inputs["input_ids"][0] == self.processor.placeholder).nonzero()[:, 0]
         arguments = hf_layers.run_to_text_model(
-            module, {name: send(x, device) for name, x in inputs.items()} | {"use_cache": False}
+            module,
+            {name: copy_to_device(x, device) for name, x in inputs.items()} | {"use_cache": False},
         )
-        embeddings = arguments["inputs_embeds"][0].index_select(0, send(rows, device))
+        embeddings = arguments["inputs_embeds"][0].index_select(0, copy_to_device(rows, device))
         deepstack = arguments.get("deepstack_visual_embeds") or ()
         features = torch.stack([embeddings, *(x.to(embeddings.dtype) for x in deepstack)])
         offsets, shift, positions = None, 0, arguments.get("position_ids")
@@ -100,7 +101,9 @@ class ImageEncoder:
             positions = positions[:, 0].cpu()
             offsets = positions[:, rows] - rows
             shift = int(positions.max()) + 1 - positions.shape[1]
-        layers = _find_bidirectional_layers(arguments["attention_mask"], send(rows[:1], device))
+        layers = _find_bidirectional_layers(
+            arguments["attention_mask"], copy_to_device(rows[:1], device)
+        )
         return EncodedImage(features, offsets, shift, layers)
 
 

@@ -18,7 +18,7 @@ from transformers import PreTrainedModel
 from burnish.errors import UserError
 from burnish.images import Image, ImageToken, has_images
 from burnish.model.attention import AttentionMaskRule, AttentionSpec, TreeLayout
-from burnish.model.device import send
+from burnish.model.device import copy_to_device
 from burnish.model.hf_layers import text_model
 from burnish.model.image_encoder import EncodedImage
 from burnish.model.paged_attention import PagedLayout
@@ -95,14 +95,14 @@ class ImageInputs:
     ) -> tuple[Any, dict[str, Any]]:
         embeddings, positions = kwargs["inputs_embeds"], kwargs["position_ids"]
         device, example = embeddings.device, self.encoded[self.runs[0].first.image]
-        rows = send(torch.tensor([row for run in self.runs for row in run.rows]), device)
+        rows = copy_to_device(torch.tensor([row for run in self.runs for row in run.rows]), device)
         features, *deepstack = self._gather("features").to(embeddings)
         changed = {"inputs_embeds": embeddings.index_copy(1, rows, features[None])}
         if deepstack:
             is_image = torch.zeros_like(positions, dtype=torch.bool).index_fill_(1, rows, True)
             kwargs = kwargs | {"visual_pos_masks": is_image, "deepstack_visual_embeds": deepstack}
         if example.rope_offsets is not None:
-            offsets = send(self._gather("rope_offsets"), device)
+            offsets = copy_to_device(self._gather("rope_offsets"), device)
             by_axis = positions.expand(len(offsets), -1).index_add(1, rows, offsets)
             changed["position_ids"] = by_axis[:, None]
         if rules := {kwargs["attention_mask"][kind] for kind in example.bidirectional_layers}:

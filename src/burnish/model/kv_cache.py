@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from burnish.model.device import int64_tensor, send
+from burnish.model.device import copy_to_device, int64_tensor
 
 PAGE = 16
 """The number of tokens in a page (the block size, in vLLM's terms)."""
@@ -101,7 +101,9 @@ class KVCache:
 
 def _locate(layer_cache: LayerCache) -> Tensor:
     keys, values = layer_cache
-    return send(torch.tensor([keys.data_ptr(), values.data_ptr(), keys.shape[1]]), keys.device)
+    return copy_to_device(
+        torch.tensor([keys.data_ptr(), values.data_ptr(), keys.shape[1]]), keys.device
+    )
 
 
 class QueryBlocks(NamedTuple):

@@ -158,7 +158,7 @@ def rename_saved_weights(folder: Path, old_prefix: str, new_prefix: str) -> None
         save_file(renamed, file, {"format": "pt"})
 
 
-def save_plain_scale(folder: Path) -> None:
+def convert_rslora_config(folder: Path) -> None:
     """Rewrite the config of an rsLoRA adapter in `folder` as plain LoRA with the same scale.
 
     SGLang needs this, because it always scales by alpha / rank, whatever `use_rslora` says.

@@ -67,7 +67,7 @@ def prepack(weight: Tensor, bias: Tensor | None) -> PackedMatmul:
     if _can_use_onednn(weight):
         weight = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
     elif not isinstance(weight, nn.Parameter):
-        weight = weight.clone()  # `with_lora_detached` reuses one buffer for all merged weights.
+        weight = weight.clone()  # `unwrap_lora_layers` reuses one buffer for all merged weights.
 
     def product(x: Tensor, out: Tensor | None = None) -> Tensor:
         y = linear(x, weight, bias)
@@ -77,7 +77,7 @@ def prepack(weight: Tensor, bias: Tensor | None) -> PackedMatmul:
 
 
 @contextmanager
-def with_lora_detached(module: nn.Module) -> Iterator[Callable[[nn.Linear], Tensor]]:
+def unwrap_lora_layers(module: nn.Module) -> Iterator[Callable[[nn.Linear], Tensor]]:
     """Temporarily replace each LoRA linear layer with its base layer.
 
     Yields a function that returns a linear layer's weight with its adapter merged. The caller must

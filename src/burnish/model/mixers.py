@@ -21,7 +21,7 @@ from transformers import PreTrainedModel
 from transformers.cache_utils import Cache, LinearAttentionLayer
 
 from burnish.model import hf_head, hf_layers
-from burnish.model.device import send
+from burnish.model.device import copy_to_device
 
 MixerState = tuple[Tensor, ...]
 """A mixer's state: the last inputs to its convolution, and then its recurrent state if it has one.
@@ -125,8 +125,10 @@ class SegmentBatches:
         first = {row: index for index, row in reversed(list(enumerate(order)))}
         self._order = self._inverse = None
         if order != list(range(len(order))):
-            self._order = send(torch.tensor(order), device)
-            self._inverse = send(torch.tensor([first[row] for row in range(len(first))]), device)
+            self._order = copy_to_device(torch.tensor(order), device)
+            self._inverse = copy_to_device(
+                torch.tensor([first[row] for row in range(len(first))]), device
+            )
 
     def split(self, packed: Tensor) -> list[Tensor]:
         """Gather [1, tokens, width] into a tensor [segments, length, width] for each batch."""
@@ -150,15 +152,15 @@ class MixerLayout(ABC):
     def run_batches(self, layer_index: int, calls: Sequence["MixerCall"]) -> None:
         """Run a mixer's `calls`, one per batch, passing each the state before its segments."""
 
-    def around_layers(self, within: hf_layers.Within | None) -> hf_layers.Within:
-        """Extend the per-layer context `within`, so that each layer's mixers run through `mix`."""
+    def around_layers(self, layer_scope: hf_layers.LayerScope | None) -> hf_layers.LayerScope:
+        """Extend the per-layer context `layer_scope`, so that each layer's mixers run through `mix`."""
 
         @contextmanager
         def extended(layer: nn.Module) -> Iterator[None]:
             forwards = {mixer: partial(self.mix, mixer) for mixer in mixers_of(layer)}
             with ExitStack() as stack:
-                if within:
-                    stack.enter_context(within(layer))
+                if layer_scope:
+                    stack.enter_context(layer_scope(layer))
                 stack.enter_context(hf_layers.override_forwards(forwards))
                 yield
 

@@ -21,7 +21,7 @@ from transformers import PreTrainedModel
 
 from burnish.config.schema import MoeConfig
 from burnish.errors import UserError
-from burnish.model.device import send
+from burnish.model.device import copy_to_device
 from burnish.model.experts import is_fused
 from burnish.model.lora import get_base_layer
 from burnish.model.network import LayerContext
@@ -203,7 +203,7 @@ class RouterStats:
         self._z_weight = 0.0
         self._aux_scale = self._z_scale = 1.0
 
-    def balance(self, totals: Tensor, scale: float) -> None:
+    def enable_aux_loss(self, totals: Tensor, scale: float) -> None:
         """Enable the load-balancing auxiliary loss for the following passes.
 
         `totals` is the sum over ranks of `sums`, from an earlier pass over the same tokens. `scale`
@@ -250,7 +250,7 @@ class RouterStats:
         paths = tree.paths[: len(routes)]
         indices = torch.tensor([index for path in paths for index in path], dtype=torch.long)
         occurrences = indices.bincount(minlength=len(tree.tokens))
-        counts = send(occurrences * self._token_weight, self._device)
+        counts = copy_to_device(occurrences * self._token_weight, self._device)
         forced = self._replay_table(len(tree.tokens), paths, routes) if any(routes) else None
         seen: set[tuple[int, int]] = set()  # A recomputed layer must not be counted twice.
 
@@ -289,7 +289,9 @@ class RouterStats:
         for path, route in zip(paths, routes, strict=True):
             if route:
                 table[path] = np.frombuffer(b"".join(route), np.int16).reshape(len(path), -1)
-        return send(torch.from_numpy(table), self._device).view(tokens, self.routers.count, -1)
+        return copy_to_device(torch.from_numpy(table), self._device).view(
+            tokens, self.routers.count, -1
+        )
 
 
 def _slice_padded(table: Tensor, rows: slice, padding: int) -> Tensor:

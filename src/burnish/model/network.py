@@ -20,7 +20,7 @@ from burnish.images import has_images, plain_ids
 from burnish.model import hf_attention, hf_head, hf_layers, hf_weights, matmul
 from burnish.model.attention import AttentionLayout, TreeLayout
 from burnish.model.cuda_graphs import Capture
-from burnish.model.device import int64_tensor, send
+from burnish.model.device import copy_to_device, int64_tensor
 from burnish.model.head import HeadLookup, LogProbHead
 from burnish.model.hf_config import rope_switch_length
 from burnish.model.hf_layers import Forwards
@@ -203,7 +203,7 @@ class Network:
         with ExitStack() as stack:
             with self.inference_context():
                 if self._prepacks:
-                    detached = matmul.with_lora_detached(hf_layers.text_model(self.module))
+                    detached = matmul.unwrap_lora_layers(hf_layers.text_model(self.module))
                     forwards, prepared = self._prepack_weights(stack.enter_context(detached))
                     stack.enter_context(hf_layers.override_forwards(forwards))
                 else:
@@ -230,7 +230,7 @@ class Network:
 
     def ids(self, values: Sequence[Any]) -> Tensor:
         """Return `values` as an int64 tensor on the network's device."""
-        return send(int64_tensor(values), self.device)
+        return copy_to_device(int64_tensor(values), self.device)
 
     def tree_layout(self, tree: PrefixTree) -> TreeLayout:
         return self.kernels.tree_layout(tree, self.device)
@@ -253,7 +253,7 @@ class Network:
 
     def bind_layer_context(
         self, context: LayerContext | None, rows: slice
-    ) -> hf_layers.Within | None:
+    ) -> hf_layers.LayerScope | None:
         """Return the context in which the learner runs a decoder layer, or None if it needs none.
 
         The result enters `context(layer, rows)`, and switches on any fused training kernels.
@@ -263,22 +263,22 @@ class Network:
             return None
 
         @contextmanager
-        def within(layer: nn.Module) -> Iterator[None]:
+        def layer_scope(layer: nn.Module) -> Iterator[None]:
             with (
                 hf_layers.override_forwards(fuse_parts(layer) if fuse_parts else {}),
                 context(layer, rows) if context else nullcontext(),
             ):
                 yield
 
-        return within
+        return layer_scope
 
     def bind_mixers(
-        self, tree: PrefixTree, within: hf_layers.Within | None
-    ) -> hf_layers.Within | None:
-        """Extend the layers' context `within`, so that any mixers follow the branches of `tree`."""
+        self, tree: PrefixTree, layer_scope: hf_layers.LayerScope | None
+    ) -> hf_layers.LayerScope | None:
+        """Extend the layers' context `layer_scope`, so that any mixers follow the branches of `tree`."""
         if not self.is_hybrid:
-            return within
-        return TreeMixerLayout(tree, self.device).around_layers(within)
+            return layer_scope
+        return TreeMixerLayout(tree, self.device).around_layers(layer_scope)
 
     def features(
         self, tree: PrefixTree, recompute: bool = False, context: LayerContext | None = None
@@ -291,16 +291,18 @@ class Network:
         images = self.encode_images(find_tree_runs(tree))
         if self.packs_sequences:
             layout = self.tree_layout(tree)
-            within = self.bind_layer_context(context, slice(0, len(tree.tokens)))
-            within = self.bind_mixers(tree, within)
+            layer_scope = self.bind_layer_context(context, slice(0, len(tree.tokens)))
+            layer_scope = self.bind_mixers(tree, layer_scope)
             tokens, positions = self.ids(plain_ids(tree.tokens)), layout.positions
             if images:
                 positions = positions + self.ids(images.tree_rope_shifts(tree))
-            return self.run_packed(tokens, positions, layout, recompute, within, images=images)
+            return self.run_packed(tokens, positions, layout, recompute, layer_scope, images=images)
         features = []
         for start, stop, _ in tree.segments:
-            within = self.bind_layer_context(context, slice(start, stop))
-            features.append(self.run_unpacked(tree.tokens[start:stop], False, recompute, within)[0])
+            layer_scope = self.bind_layer_context(context, slice(start, stop))
+            features.append(
+                self.run_unpacked(tree.tokens[start:stop], False, recompute, layer_scope)[0]
+            )
         return torch.cat(features)
 
     def run_packed(
@@ -309,13 +311,13 @@ class Network:
         positions: Tensor,
         layout: AttentionLayout,
         recompute: bool = False,
-        within: hf_layers.Within | None = None,
+        layer_scope: hf_layers.LayerScope | None = None,
         images: ImageInputs | None = None,
     ) -> Tensor:
         """Run one packed row of tokens with the attention `layout`. Returns [tokens, hidden]."""
         inputs = hf_attention.packed_inputs(tokens, positions, layout, self.is_hybrid)
         with (
-            hf_layers.running_layers(self.module, recompute, self.kernels.compiled, within),
+            hf_layers.running_layers(self.module, recompute, self.kernels.compiled, layer_scope),
             images.inserted_into(self.module) if images else nullcontext(),
         ):
             return hf_head.run_to_head(self.module, self.head, inputs)[0][0]
@@ -325,7 +327,7 @@ class Network:
         tokens: Sequence[int],
         use_cache: bool,
         recompute: bool = False,
-        within: hf_layers.Within | None = None,
+        layer_scope: hf_layers.LayerScope | None = None,
     ) -> tuple[Tensor, dict[str, Any]]:
         """Run one sequence from its start with the stock attention.
 
@@ -338,6 +340,6 @@ class Network:
             with torch.no_grad():
                 self.module(input_ids=self.ids([tokens[:1]]), use_cache=False)
         inputs = {"input_ids": self.ids([tokens]), "use_cache": use_cache}
-        with hf_layers.running_layers(self.module, recompute, within=within):
+        with hf_layers.running_layers(self.module, recompute, layer_scope=layer_scope):
             features, cache = hf_head.run_to_head(self.module, self.head, inputs)
         return features[0], cache

@@ -12,7 +12,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from burnish.model.device import send
+from burnish.model.device import copy_to_device
 from burnish.model.kv_cache import TokenSpan
 from burnish.model.mixers import MixerCall, MixerLayout, MixerState, SegmentBatches
 
@@ -115,7 +115,7 @@ class CachedMixerLayout(MixerLayout):
         """
 
         def tensor(slots: Sequence[object]) -> Tensor:
-            return send(torch.tensor(slots), device)
+            return copy_to_device(torch.tensor(slots), device)
 
         first_rows = accumulate((span.size for span in spans), initial=0)
         offsets = {x.request_id: row - x.start for x, row in zip(spans, first_rows, strict=False)}

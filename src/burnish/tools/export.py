@@ -56,10 +56,10 @@ def export(
     Checkpoints(checkpoint.parent).restore(checkpointer, step)
     with atomic_output(target.absolute()) as folder:
         if as_adapter:
-            from burnish.model.lora import save_plain_scale  # This imports torch.
+            from burnish.model.lora import convert_rslora_config  # This imports torch.
 
             checkpointer.export_adapter(folder)
-            save_plain_scale(folder)
+            convert_rslora_config(folder)
         else:
             checkpointer.export(folder)
     return checkpoint, target
@@ -116,7 +116,7 @@ def _load_model(
     chat = ChatFormat(tokenizer, module.generation_config.eos_token_id, None, {})
     if fingerprints is not None:
         found = fingerprint_model_files(Config(model=settings))
-        found["model.name"] = loading.fingerprint(module, chat, frozen.sample_weights(module))
+        found["model.name"] = loading.fingerprint(module, chat, frozen.fingerprint_weights(module))
         if changed_inputs(fingerprints, found):
             problem = f"{settings.name} is not the model that this run started from."
             template = ", or restore `model.chat_template`" if settings.chat_template else ""

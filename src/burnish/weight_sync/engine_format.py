@@ -100,7 +100,7 @@ def write_engine_weights(
         weights = {name: x.detach() for name, x in checkpointer.weights.gathered(trained=True)}
         if folder:
             lora.save_adapter(checkpointer.adapter, folder, weights)
-            lora.save_plain_scale(folder)
+            lora.convert_rslora_config(folder)
             lora.rename_saved_weights(folder, *multimodal.decoder_prefixes(checkpointer.module))
         return
     index: dict[str, Any] = {"metadata": {}, "weight_map": {}}

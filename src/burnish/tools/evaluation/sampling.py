@@ -17,7 +17,7 @@ from burnish.launch.episodes import EpisodeSpec, open_episodes
 from burnish.launch.inputs import resolve_vision
 from burnish.launch.prepare_tasks import log_config_warnings, make_chat, prepare_tasks
 from burnish.learner.sharded_model import ModelPlacement
-from burnish.memory.malloc import keeping_freed_memory
+from burnish.memory.malloc import malloc_trim_disabled
 from burnish.model.device import choose_device, choose_dtype, use_device
 from burnish.model.loading import load_tokenizer
 from burnish.rewards.grading import Grader
@@ -46,7 +46,7 @@ class FrozenPolicy:
         """Yield an engine for sequences (prompt plus response) of up to `max_length` tokens."""
         with use_device(self._device):
             network, cache = build_sampler(self._config, self._placement, self.module, max_length)
-            with keeping_freed_memory():
+            with malloc_trim_disabled():
                 yield Engine(network, self.chat, cache)
 
 
