@@ -208,7 +208,7 @@ def stored_dtypes():
     """In a worker: return the dtype of each weight that it stores, for each of its models."""
     models = {x: getattr(_noted["rank"].models, x) for x in ("policy", "reference", "teacher")}
     return {
-        role: {name: x.dtype for name, x in model.forward_backward.weights.own().items()}
+        role: {name: x.dtype for name, x in model.forward_backward.weights.local_weights().items()}
         for role, model in models.items()
         if model
     }

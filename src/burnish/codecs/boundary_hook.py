@@ -51,13 +51,13 @@ class CodecStamp(NamedTuple):
     """The tag that marks a trajectory for compression, and seeds the codec's random numbers.
 
     With this seed, the random numbers do not depend on how trajectories are packed. A sample id
-    numbers a trajectory within its step. `prompt` is the sample id for the prompt's tokens, and
-    `response` is the sample id for the response's tokens.
+    numbers a trajectory within its step. `prompt_sample_id` is the sample id for the prompt's tokens, and
+    `response_sample_id` is the sample id for the response's tokens.
     """
 
     step: int
-    prompt: int
-    response: int
+    prompt_sample_id: int
+    response_sample_id: int
 
 
 def depth_and_width(module: PreTrainedModel) -> tuple[int, int]:
@@ -117,7 +117,7 @@ class CodecState(LearnerHook):
         if not isinstance(stamp := trajectory.tag, CodecStamp):
             return LearnerHook.token_keys(trajectory)
         prompt, response = trajectory.prompt_ids, trajectory.response_ids[:-1]
-        parts = ((stamp.prompt, prompt), (stamp.response, response))
+        parts = ((stamp.prompt_sample_id, prompt), (stamp.response_sample_id, response))
         return tuple(sample * _SAMPLE_ID_STRIDE + token for sample, ids in parts for token in ids)
 
     def prepare_micro_batch(self, batch: MicroBatch, first: Trajectory, weight: float) -> None:

@@ -54,7 +54,7 @@ class ParallelAxis:
         """Return this rank's slice of `length` items."""
         return chunk(length, self.size, self.index)
 
-    def own(self, x: Tensor, dim: int) -> Tensor:
+    def local_chunk(self, x: Tensor, dim: int) -> Tensor:
         """Take this rank's chunk of `x` along `dim`, zero-padded to the same size on all ranks."""
         chunk_size, own = -(-x.shape[dim] // self.size), self.chunk(x.shape[dim])
         return padded(x.narrow(dim, own.start, own.stop - own.start), dim, chunk_size)

@@ -51,7 +51,7 @@ class Ulysses:
         if repeats > 1:
             key, value = (x.repeat_interleave(repeats, 1) for x in (key, value))
         if layer.sinks is not None:
-            layer = replace(layer, sinks=self.axis.own(layer.sinks, 0))
+            layer = replace(layer, sinks=self.axis.local_chunk(layer.sinks, 0))
         query, key, value = map(self._shard_by_heads, (query, key, value))
         out = self.inner.attend(query, key, value, layer)
         by_rank = out[0].unflatten(1, (ranks, -1)).transpose(0, 1)

@@ -47,7 +47,7 @@ def _run_on_chunk(
     top_k_weights: Tensor,
 ) -> Tensor:
     """Run the experts on this rank's chunk of the replicated tokens, and gather the outputs."""
-    own = run(*(replicas.own(x, 0) for x in (hidden_states, top_k_index, top_k_weights)))
+    own = run(*(replicas.local_chunk(x, 0) for x in (hidden_states, top_k_index, top_k_weights)))
     return replicas.gather(own, 0)[: len(hidden_states)]
 
 

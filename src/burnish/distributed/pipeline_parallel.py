@@ -87,13 +87,15 @@ class PipelineStage:
         tree = context_parallel.pad_tree(batch.tree, context.size * sequence.size)
         tree_layout, rows = network.tree_layout(tree), self.local_rows(tree)
         layout = context_parallel.Ulysses(tree_layout, context) if context.size > 1 else tree_layout
-        tokens = context.own(network.ids(tree.tokens), 0)
-        inputs = hf_attention.packed_inputs(tokens, context.own(tree_layout.positions, 0), layout)
+        tokens = context.local_chunk(network.ids(tree.tokens), 0)
+        inputs = hf_attention.packed_inputs(
+            tokens, context.local_chunk(tree_layout.positions, 0), layout
+        )
         if hidden is not None:
             inputs = hf_layers.without_embedding(inputs, hidden)
 
         def first_input(embedded: Tensor) -> Tensor:
-            return sequence.own(embedded, 1) if hidden is None else hidden[None]
+            return sequence.local_chunk(embedded, 1) if hidden is None else hidden[None]
 
         layer_scope = network.bind_mixers(
             tree, network.bind_layer_context(batch.layer_context, rows)
@@ -111,8 +113,8 @@ class PipelineStage:
             local_features = hf_head.run_to_head(module, network.head, inputs)[0][0]
             # The context ranks divide the head's work evenly, even if the first holds only prompt
             # tokens. All of them get all the scores, because a loss may depend on a whole response.
-            sources = context.own(network.ids(batch.predictor_rows), 0)
-            targets = context.own(network.ids(batch.targets), 0)
+            sources = context.local_chunk(network.ids(batch.predictor_rows), 0)
+            targets = context.local_chunk(network.ids(batch.targets), 0)
             features = context.gather(sequence.gather(local_features, 0), 0)
             features = features.index_select(0, sources)
             own = network.head.score(features, targets, batch.distribution)

@@ -35,7 +35,7 @@ class ParameterPlacement:
     """The index of its decoder layer, or None if it is outside the layers."""
     stages: tuple[int, ...]
     """The pipeline stages that hold it."""
-    routed: bool
+    is_expert: bool
     """Whether it is an expert's weight, split by `parallel.expert` and not `parallel.tensor`."""
     split_dim: int | None
     """The dimension that tensor or expert parallelism splits, or None if neither does."""
@@ -51,7 +51,7 @@ class ParameterPlacement:
 
     def axes(self, dims: ParallelDims) -> tuple[ParallelAxis, ParallelAxis]:
         """Return the weight's tensor- or expert-parallel axis, and its FSDP2 sharding axis."""
-        return (dims.expert, dims.expert_shards) if self.routed else (dims.tensor, dims.shards)
+        return (dims.expert, dims.expert_shards) if self.is_expert else (dims.tensor, dims.shards)
 
     def local_piece(self, dims: ParallelDims, values: Tensor | None = None) -> Tensor:
         """Return this rank's tensor- or expert-parallel slice of the full weight `values`.

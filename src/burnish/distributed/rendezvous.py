@@ -23,24 +23,24 @@ class Rendezvous(NamedTuple):
     On one machine the store is a file, because a TCP store would look up host names in DNS.
     """
 
-    place: str
+    address: str
     """A host name, or a file path if `port` is None."""
     port: int | None
-    seconds: float
+    timeout_seconds: float
     """How long to wait for another process before failing."""
 
     @property
     def timeout(self) -> timedelta:
-        return timedelta(seconds=self.seconds)
+        return timedelta(seconds=self.timeout_seconds)
 
     def store(self, name: str) -> dist.Store:
         """Connect to the store, in a namespace of keys called `name`."""
         store: dist.Store
         if self.port is None:
-            store = dist.FileStore(f"{self.place}-{name}", -1)
+            store = dist.FileStore(f"{self.address}-{name}", -1)
             store.set_timeout(self.timeout)
         else:
-            store = dist.TCPStore(self.place, self.port, timeout=self.timeout)
+            store = dist.TCPStore(self.address, self.port, timeout=self.timeout)
         return dist.PrefixStore(name, store)
 
 

@@ -76,7 +76,7 @@ def connect(
         if style == "colwise_gather_output":
             layer.register_forward_hook(lambda _, __, out: axis.gather(out, -1))
         if style == "rowwise_split_input":
-            layer.register_forward_pre_hook(lambda _, args: axis.own(args[0], -1))
+            layer.register_forward_pre_hook(lambda _, args: axis.local_chunk(args[0], -1))
         if _SPLIT_DIMS[style] == 1:
             layer.register_forward_hook(partial(_all_reduce_output, axis, sequence))
             blocks.add(module.base_model.get_submodule(name.rpartition(".")[0]))

@@ -68,18 +68,20 @@ class ModelWeights:
         """Yield each full weight with its name, one at a time. All ranks must iterate together."""
         return iter(self._local_parameters(trained).items())
 
-    def own(self, trained: bool = False) -> dict[str, Tensor]:
+    def local_weights(self, trained: bool = False) -> dict[str, Tensor]:
         """Return this rank's weights by name. A sharded weight is a DTensor of its full shape."""
-        return {name: self.placed(name, x) for name, x in self._local_parameters(trained).items()}
+        return {
+            name: self.wrap_shard(name, x) for name, x in self._local_parameters(trained).items()
+        }
 
     def overwriting(self) -> AbstractContextManager[dict[str, Tensor]]:
         """Return a context that gives this rank's trainable weights, for the caller to overwrite.
 
         The model has the new values once the context exits.
         """
-        return nullcontext(self.own(trained=True))
+        return nullcontext(self.local_weights(trained=True))
 
-    def placed(self, name: str, tensor: Tensor) -> Tensor:
+    def wrap_shard(self, name: str, tensor: Tensor) -> Tensor:
         """Wrap this rank's shard `tensor` so that it has the full shape of the weight `name`.
 
         `tensor` holds the weight or its optimizer state, and the result shares its memory. The
@@ -121,7 +123,7 @@ class ShardedWeights(ModelWeights):
                 self._bytes_received += weight.nbytes * (source != stages.index)
             yield name, weight
 
-    def placed(self, name: str, tensor: Tensor) -> Tensor:
+    def wrap_shard(self, name: str, tensor: Tensor) -> Tensor:
         if self._placements[name].split_dim is None or not isinstance(tensor, DTensor):
             return tensor.detach()
         return self._as_dtensor(name, local(tensor), tensor.device.type)
@@ -137,7 +139,7 @@ class ShardedWeights(ModelWeights):
             if weight.grad is None:
                 weight.grad = torch.zeros_like(weight)
             placement, grad = self._placements[name], local(weight.grad)
-            if placement.routed:
+            if placement.is_expert:
                 grad *= dims.expert_shards.size / dims.shards.size
             replica_axes = self._replica_axes(placement)
             # This is the traffic of a ring all-reduce.
@@ -150,7 +152,7 @@ class ShardedWeights(ModelWeights):
 
     def _gather_weight(self, name: str, held: Tensor) -> Tensor:
         """Gather one full weight. All ranks of its pipeline stage must call this."""
-        weight = self.placed(name, held.detach().to(self._dims.device))
+        weight = self.wrap_shard(name, held.detach().to(self._dims.device))
         if not isinstance(weight, DTensor):
             return weight
         # Gather one mesh axis at a time. `full_tensor` alone does the same, but prints a warning.

@@ -346,8 +346,10 @@ def _measure_budget(
 ) -> TokenBudget:
     """Measure the learner's token budgets. All ranks must call this, and get the same result."""
     total, trained = frozen.count_weights(policy.module).total, policy.module.num_parameters(True)
-    saved = placement.count_saved(reference or policy)
-    in_teacher = teacher.module.num_parameters() - placement.count_saved(teacher) if teacher else 0
+    saved = placement.count_saved_memory(reference or policy)
+    in_teacher = (
+        teacher.module.num_parameters() - placement.count_saved_memory(teacher) if teacher else 0
+    )
     hidden = sum(x.numel() for x in hf_layers.find_hidden_matrices(policy.module))
     counts = ParameterCounts(total, trained, in_teacher, has_critic, saved, bool(reference), hidden)
     sampling, training = (values / total for values in placement.resident(config, policy, counts))

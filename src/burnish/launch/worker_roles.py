@@ -174,7 +174,10 @@ class LearnerWorker:
         """Set up this rank's side of the weight transfer that the run's samplers use."""
         config, device, is_rank_zero = spec.config, self._device, self._is_rank_zero
         policy, bucket_mb = self.models.policy, config.parallel.bucket_mb
-        checkpointer, channels = policy.checkpointer, WeightChannels(spec.rendezvous.seconds)
+        checkpointer, channels = (
+            policy.checkpointer,
+            WeightChannels(spec.rendezvous.timeout_seconds),
+        )
         WEIGHT_CHANNELS.register(channels)
         if config.rollout.engine != "builtin":
             quantization = loading.load_quantization(config.model)
@@ -217,7 +220,7 @@ def start_sampler_worker(spec: RankSpec, name: str, rank: int) -> None:
     shapes, shard_of = ModelWeights(module).shapes(trained=True), None
     if isinstance(placement, SamplerPlacement):
         network, shard_of = placement.shard(network)
-    parameters = ModelWeights(module).own(trained=True)
+    parameters = ModelWeights(module).local_weights(trained=True)
     engine = Engine(network, chat, cache_tokens, config.moe.replay, peers)
     server, bucket_mb = SamplerServer(engine), config.parallel.bucket_mb
     SAMPLER_SERVER.register(server)

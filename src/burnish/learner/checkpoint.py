@@ -114,7 +114,7 @@ class ModelCheckpointer:
 
     def trainable_weights(self) -> dict[str, torch.Tensor]:
         """Return this rank's shards of the trainable parameters, by name."""
-        return self.weights.own(trained=True)
+        return self.weights.local_weights(trained=True)
 
 
 @torch.no_grad()

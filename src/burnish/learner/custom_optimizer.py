@@ -86,7 +86,7 @@ class CustomOptimizer(TorchOptimizer):
             name = self._names[number]
             for key, value in entries.items():
                 if isinstance(value, Tensor):
-                    tensors[f"{name}/{key}"] = self._weights.placed(name, value).contiguous()
+                    tensors[f"{name}/{key}"] = self._weights.wrap_shard(name, value).contiguous()
                 else:
                     nested.setdefault(name, {})[key] = value
         if self._is_sharded:  # The optimizers that allow sharding have no other state.
@@ -116,7 +116,7 @@ class CustomOptimizer(TorchOptimizer):
             k: torch.empty_like(x, device="cpu") for k, x in stored.items() if k.startswith(_OTHER)
         }
         own = list(self._allocate(stored))
-        placed = {f"{name}/{key}": self._weights.placed(name, x) for name, key, x in own}
+        placed = {f"{name}/{key}": self._weights.wrap_shard(name, x) for name, key, x in own}
         load_optimizer_state(placed | others, folder)
 
         whole = {**self._optimizer.state_dict(), "state": {}}

@@ -41,7 +41,9 @@ def remember_adapter(weights: ModelWeights) -> Callable[[], AbstractContextManag
                 local(weight).copy_(values[name])
                 values[name] = current
 
-    other = {n: local(x).to("cpu", copy=True) for n, x in weights.own(trained=True).items()}
+    other = {
+        n: local(x).to("cpu", copy=True) for n, x in weights.local_weights(trained=True).items()
+    }
 
     @contextmanager
     def with_initial_adapter() -> Iterator[None]:

@@ -92,7 +92,7 @@ class TorchOptimizer:
     def state(self) -> dict[str, Tensor]:
         self.prepare()
         return {
-            f"{name}/{key}": self._weights.placed(name, tensor)
+            f"{name}/{key}": self._weights.wrap_shard(name, tensor)
             for name, parameter in self._trained.items()
             for optimizer in self._optimizers
             for key, tensor in optimizer.state.get(parameter, {}).items()

@@ -94,7 +94,7 @@ class TorchScorer:
     routers: RoutingSpec | None = None
     """The model's MoE routers. If a trajectory recorded its routing, the routers replay it."""
     hook: LearnerHook = field(default_factory=LearnerHook)
-    _running: tuple[int, bool] = field(default=(0, False), init=False)
+    _current_micro_batch: tuple[int, bool] = field(default=(0, False), init=False)
     """The latest micro-batch's token count, and whether it could be split after an OOM."""
 
     @property
@@ -143,7 +143,7 @@ class TorchScorer:
             batch = pack(members, packed, self.hook.token_keys)
             self.hook.prepare_micro_batch(batch, members[0], token_weight)
             tree, batch.distribution, batch.indices = batch.tree, self.distribution, indices
-            self._running = len(tree.tokens), len(indices) > 1
+            self._current_micro_batch = len(tree.tokens), len(indices) > 1
             # All ranks must decide alike, since a recomputed layer repeats its collectives.
             # A hybrid model's mixers pad even the shortest response to a whole chunk.
             recompute = self.budget.should_recompute(max(largest.tokens, largest.sequences * chunk))
@@ -158,7 +158,7 @@ class TorchScorer:
 
     def _reduce_memory(self) -> str | None:
         """Reduce memory use after an OOM. Returns the equivalent config override, or None."""
-        tokens, can_split = self._running
+        tokens, can_split = self._current_micro_batch
         if not self.forward_backward.can_retry:
             raise OutOfMemory(
                 f"A rank ran out of memory on a micro-batch of {tokens} tokens. Restart the same "

@@ -107,7 +107,7 @@ class ModelPlacement:
     def check(self, network: Network) -> None:
         """Reject a model that would give wrong results under the parallel layout."""
 
-    def count_saved(self, network: Network) -> float:
+    def count_saved_memory(self, network: Network) -> float:
         """Return the memory saved by storing frozen weights in fewer bits, in units of 4 bytes."""
         return frozen.count_weights(network.module).saved
 
@@ -265,7 +265,7 @@ class ShardedPlacement(_ShardLoadingPlacement):
         _freeze_cast_weights(module, dtype)
         return module
 
-    def count_saved(self, network: Network) -> float:
+    def count_saved_memory(self, network: Network) -> float:
         values = sum(weight.numel() for weight in _find_frozen_casts(network.module))
         return values * (1 - network.dtype.itemsize / 4)
 

@@ -178,7 +178,7 @@ class ParameterClass(NamedTuple):
     stages: tuple[int, ...]
     """The pipeline stages that hold them."""
     trained: bool
-    routed: bool
+    is_expert: bool
     """Whether they belong to an MoE expert."""
     split: bool
     """Whether tensor or expert parallelism splits these parameters across ranks."""
@@ -196,7 +196,7 @@ def count_by_class(
     totals = Counter[ParameterClass]()
     for weight, x in find_placements(module, layout).items():
         is_split = x.split_dim is not None
-        kind = ParameterClass(x.layer, x.stages, x.trained, x.routed, is_split, weight in cast)
+        kind = ParameterClass(x.layer, x.stages, x.trained, x.is_expert, is_split, weight in cast)
         totals[kind] += x.shape.numel()
     return totals
 
@@ -206,7 +206,7 @@ def count_on_stage(
 ) -> dict[ParameterClass, float]:
     """Count a rank's parameters in `stage` by class, after model parallelism but before FSDP2."""
     return {
-        kind: count / ((layout.expert if kind.routed else layout.tensor) if kind.split else 1)
+        kind: count / ((layout.expert if kind.is_expert else layout.tensor) if kind.split else 1)
         for kind, count in kinds.items()
         if stage in kind.stages
     }

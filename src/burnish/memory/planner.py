@@ -305,7 +305,7 @@ class MemoryModel:
         layout = self.config.parallel
         dense = (layout.shards or layout.data) * layout.context
         return {
-            kind: count / (dense * layout.tensor / layout.expert if kind.routed else dense)
+            kind: count / (dense * layout.tensor / layout.expert if kind.is_expert else dense)
             for kind, count in self._local_counts(model, stage).items()
         }
 

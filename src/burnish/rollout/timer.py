@@ -15,7 +15,7 @@ class RolloutTimer:
     def __init__(self) -> None:
         self.env_wait_seconds = 0.0
         """The time in which episodes were in their environments, and none was sampling."""
-        self.grading_seconds = 0.0
+        self.grading_wait_seconds = 0.0
         """The time in which no episode was running, which is counted as waiting for grading."""
         self._active: Counter[Activity] = Counter()
         self._since = time.perf_counter()
@@ -35,7 +35,7 @@ class RolloutTimer:
         """Add the time since the last update to a total, unless an episode was sampling."""
         now = time.perf_counter()
         if not self._active.total():
-            self.grading_seconds += now - self._since
+            self.grading_wait_seconds += now - self._since
         elif not self._active["sampling"]:
             self.env_wait_seconds += now - self._since
         self._since = now

@@ -177,7 +177,7 @@ class BucketReceiver:
 
     def connect(self, name: str) -> None:
         """Join the process group `name`, and wait for the learner rank that sends the weights."""
-        self._channel = WeightChannel(self.rendezvous.seconds)
+        self._channel = WeightChannel(self.rendezvous.timeout_seconds)
         self._channel.connect(partial(create_pair_group, self.rendezvous, name, 1, self.device))
         self._raise_if_broken()
 

@@ -126,7 +126,11 @@ class MegatronForwardBackward(ParallelForwardBackward):
         hidden, pad = model.embedding(tokens, positions), self._embedding.padding_idx
         if pad is None:
             return hidden
-        own = self._dims.tensor.own(tokens[0], 0) if self._config.sequence_parallel else tokens[0]
+        own = (
+            self._dims.tensor.local_chunk(tokens[0], 0)
+            if self._config.sequence_parallel
+            else tokens[0]
+        )
         return torch.where((own == pad)[:, None, None], hidden.detach(), hidden)
 
     def _score_rows(

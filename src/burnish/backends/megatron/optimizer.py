@@ -18,7 +18,7 @@ from burnish.learner.checkpoint import load_optimizer_state
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
-class TrainableModels:
+class DdpModelChunks:
     """A rank's model chunks in Megatron's `DistributedDataParallel`, with their optimizer."""
 
     def __init__(self, chunks: Sequence[Any], configs: MegatronConfigs) -> None:
@@ -58,7 +58,7 @@ class TrainableModels:
 class MegatronOptimizer:
     """Implements the learner's `Optimizer` protocol with Megatron's optimizer."""
 
-    def __init__(self, models: TrainableModels, weights: MegatronWeights, offload: str) -> None:
+    def __init__(self, models: DdpModelChunks, weights: MegatronWeights, offload: str) -> None:
         self._models, self._weights = models, weights
         self._optimizer, self._config = models.optimizer, models.optimizer.config
         values, starts = models.main

@@ -19,7 +19,7 @@ from transformers import PreTrainedModel
 
 from burnish.backends.megatron import model, weight_mapping
 from burnish.backends.megatron.forward_backward import MegatronForwardBackward
-from burnish.backends.megatron.optimizer import MegatronOptimizer, TrainableModels
+from burnish.backends.megatron.optimizer import DdpModelChunks, MegatronOptimizer
 from burnish.backends.megatron.settings import MegatronConfigs
 from burnish.backends.megatron.weights import MegatronWeights
 from burnish.checks import harness
@@ -67,7 +67,7 @@ class MegatronPlacement(ShardedPlacement):
     def check(self, network: Network) -> None:
         """Do nothing. The check against `transformers` runs after the conversion to Megatron."""
 
-    def count_saved(self, network: Network) -> float:
+    def count_saved_memory(self, network: Network) -> float:
         """Return 0, since `resident` counts all of Megatron's weights in the compute dtype."""
         return 0
 
@@ -108,14 +108,14 @@ class MegatronPlacement(ShardedPlacement):
 
     def _convert(
         self, network: Network, trained: bool
-    ) -> tuple[MegatronForwardBackward, TrainableModels | None]:
+    ) -> tuple[MegatronForwardBackward, DdpModelChunks | None]:
         module, dims, configs = network.module, self.dims, self._configs
         has_value_head, config = isinstance(network.head, ValueHead), configs.transformer(module)
         chunks = list(model.build_chunks(config, module, dims, has_value_head))
         placements = self._find_placements(module)
         lengths = {name: len(x) for name, x in self._meta_pieces(module, placements).items()}
         mapping = weight_mapping.map_parameters(chunks, lengths)
-        models = TrainableModels(chunks, configs) if trained else None
+        models = DdpModelChunks(chunks, configs) if trained else None
 
         skeleton = copy_without_weights(module, module, "meta")
         named = {n: placements[p] for n, p in module.named_parameters() if placements[p].stages}

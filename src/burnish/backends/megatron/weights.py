@@ -63,7 +63,7 @@ class MegatronWeights(ShardedWeights):
         with self.offloader.using():
             yield from super().gathered(trained)
 
-    def own(self, trained: bool = False) -> dict[str, Tensor]:
+    def local_weights(self, trained: bool = False) -> dict[str, Tensor]:
         with self.offloader.using():
             return self.read_shards(self._masters)
 

@@ -201,7 +201,7 @@ class EngineClient:
             images=list(map(_to_recent_data_url, images_in(prompt))),
         )
         chunk = self._parse_chunk(reply := await self._post(self.protocol.generate(generation)))
-        if not self.protocol.has_prompt(reply, plain_ids(prompt)):
+        if not self.protocol.prompt_matches(reply, plain_ids(prompt)):
             raise UserError(
                 f"{self.name} turns a prompt with images into other tokens than the model's "
                 "processor does. Give the server the same `model.processor_kwargs`, or use "

@@ -121,7 +121,7 @@ class EngineProtocol(Protocol):
     def parse_response(self, reply: Any) -> tuple[Sequence[int], Sequence[float]]:
         """Extract the sampled tokens and their log-probs from the reply to `generate`."""
 
-    def has_prompt(self, reply: Any, prompt_ids: Sequence[int]) -> bool:
+    def prompt_matches(self, reply: Any, prompt_ids: Sequence[int]) -> bool:
         """Return whether `reply` shows that the engine's prompt matches `prompt_ids`.
 
         `prompt_ids` is the prompt with its images expanded to tokens as Burnish expands them.

@@ -93,7 +93,7 @@ class Sglang:
         sampled = reply["meta_info"].get("output_token_logprobs") or []
         return [entry[1] for entry in sampled], [entry[0] for entry in sampled]
 
-    def has_prompt(self, reply: Any, prompt_ids: Sequence[int]) -> bool:
+    def prompt_matches(self, reply: Any, prompt_ids: Sequence[int]) -> bool:
         return reply["meta_info"].get("prompt_tokens") == len(prompt_ids)
 
     def load_weights(self, folder: Path) -> HttpRequest:

@@ -115,7 +115,7 @@ class Vllm:
             return tokens, [entry["logprob"] for entry in logprobs["content"]]
         return tokens, logprobs["token_logprobs"]
 
-    def has_prompt(self, reply: Any, prompt_ids: Sequence[int]) -> bool:
+    def prompt_matches(self, reply: Any, prompt_ids: Sequence[int]) -> bool:
         return reply.get("prompt_token_ids") == list(prompt_ids)
 
     def load_weights(self, folder: Path) -> HttpRequest:
