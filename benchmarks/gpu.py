@@ -27,7 +27,7 @@ import torch
 
 from benchmarks.gpu_checks import CHECKS
 from burnish.model.device import choose_device, describe
-from burnish.plugins.awaiting import cores
+from burnish.plugins.awaiting import count_cpu_cores
 
 _ROOT = Path(__file__).parents[1]
 _PYTEST = [sys.executable, "-m", "pytest", "-m", "gpu", "--verbosity=-1", "-p", "no:cacheprovider"]
@@ -50,7 +50,7 @@ def main() -> int:
     results: dict[str, Any] = {}
     report = {"stage": options.stage, "device": describe(device), **versions, "checks": results}
     if options.stage == "correctness":
-        commands, workers = _test_commands(), min(8, cores())
+        commands, workers = _test_commands(), min(8, count_cpu_cores())
     else:  # These are timed, so they run one at a time.
         module = [sys.executable, "-m", "benchmarks.gpu_checks"]
         commands = {name: [*module, name, device.type] for name in CHECKS[options.stage]}

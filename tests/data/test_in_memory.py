@@ -69,7 +69,7 @@ def test_a_frames_values_keep_their_own_types():
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_bad_rows_are_refused(monkeypatch, data, message):
-    monkeypatch.setattr(limits, "LARGEST_ROW", 1000)
+    monkeypatch.setattr(limits, "MAX_ROW_SIZE", 1000)
     with register_tables({"memory:train": data}), pytest.raises(UserError, match=message):
         load("memory:train")
 

@@ -34,8 +34,8 @@ POOLS = []
 
 @pytest.fixture
 def small_budget(monkeypatch):
-    monkeypatch.setattr(limits, "FREE_BYTES", 2**20)
-    monkeypatch.setattr(limits, "PARQUET_FREE_BYTES", 2**20)
+    monkeypatch.setattr(limits, "BASE_LIMIT_BYTES", 2**20)
+    monkeypatch.setattr(limits, "PARQUET_BASE_LIMIT_BYTES", 2**20)
 
 
 @pytest.fixture
@@ -226,7 +226,7 @@ def test_a_saved_dataset_is_measured_before_it_is_opened(tmp_path, small_budget)
 
 
 def test_a_column_of_a_pandas_table_may_be_larger_than_a_row(tmp_path, monkeypatch):
-    monkeypatch.setattr(limits, "LARGEST_ROW", 1000)
+    monkeypatch.setattr(limits, "MAX_ROW_SIZE", 1000)
     prompts = {n: f"question {n}" for n in range(9000)}
     (tmp_path / "a.json").write_text(json.dumps({"prompt": prompts}))
     assert len(load(tmp_path / "a.json")) == 9000
@@ -305,7 +305,7 @@ def test_too_many_columns(tmp_path, name, text, message):
     ids=["csv", "json"],
 )
 def test_a_row_of_many_short_lines_has_the_limit_of_a_row(tmp_path, monkeypatch, name, text):
-    monkeypatch.setattr(limits, "LARGEST_ROW", 1000)
+    monkeypatch.setattr(limits, "MAX_ROW_SIZE", 1000)
     (tmp_path / name).write_text(text)
     with pytest.raises(UserError, match=r"line \d: the row is over the limit"):
         load(tmp_path / name)

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from burnish import UserError
 from burnish.config.load import config_tree, load_config
 from burnish.data.readers import json_rows, opening
-from burnish.data.readers.limits import LARGEST_ROW
+from burnish.data.readers.limits import MAX_ROW_SIZE
 from burnish.data.splits import fingerprint
 from burnish.runs.identity import find_forbidden_changes
 from tests.support import parts
@@ -377,14 +377,14 @@ def test_what_is_broken_or_ambiguous_is_named(tmp_path, name, content, message):
     [("a.jsonl", GOOD + b'{"prompt": "'), ("a.json", b'[\n{"prompt": "'), ("a.csv", b'prompt\n"')],
 )
 def test_a_row_over_the_limit_is_refused_without_reading_on(tmp_path, name, start):
-    unreadable = gzip.compress(start + b"a" * 4 * LARGEST_ROW, 1)[:-100]
+    unreadable = gzip.compress(start + b"a" * 4 * MAX_ROW_SIZE, 1)[:-100]
     (tmp_path / f"{name}.gz").write_bytes(unreadable)
     with pytest.raises(UserError, match="line 2: the row is over the limit of 16 MiB"):
         load(tmp_path / f"{name}.gz")
 
 
 def test_a_parquet_row_over_the_limit(tmp_path):
-    pq.write_table(pa.table({"prompt": ["a", "b" * (LARGEST_ROW + 1)]}), tmp_path / "a.parquet")
+    pq.write_table(pa.table({"prompt": ["a", "b" * (MAX_ROW_SIZE + 1)]}), tmp_path / "a.parquet")
     with pytest.raises(UserError, match="row 2: the row is over the limit"):
         load(tmp_path / "a.parquet")
 

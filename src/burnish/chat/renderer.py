@@ -304,7 +304,7 @@ def _native_calls(messages: Sequence[Message], style: CallStyle) -> Iterator[Any
                 call_id = call.get("id") or f"call{index:03}{number:02}"
                 if style.short_ids and not re.fullmatch("[a-zA-Z0-9]{9}", call_id):
                     call_id = hashlib.sha256(call_id.encode()).hexdigest()[:9]
-                converted = style.message(ParsedCall(**call["function"]), call_id)
+                converted = style.format_call(ParsedCall(**call["function"]), call_id)
                 unanswered.append((call.get("id"), converted))
             yield {**message, "tool_calls": [converted for _, converted in unanswered]}
         elif message["role"] == "tool" and unanswered:

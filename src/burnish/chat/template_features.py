@@ -33,7 +33,7 @@ class CallStyle(NamedTuple):
     short_ids: bool
     """Whether a call's id must be nine letters or digits, as for Mistral."""
 
-    def message(self, call: ParsedCall, call_id: str) -> dict[str, Any]:
+    def format_call(self, call: ParsedCall, call_id: str) -> dict[str, Any]:
         """Format a call in this style, as an item of a message's `tool_calls`."""
         arguments: Any = call.arguments
         if self.json_arguments:
@@ -229,7 +229,7 @@ class TemplateFeatures:
             return []
         call_id = "123456789" if style.short_ids else "call_1"
         return [
-            {"role": "assistant", "content": "", "tool_calls": [style.message(_CALL, call_id)]},
+            {"role": "assistant", "content": "", "tool_calls": [style.format_call(_CALL, call_id)]},
             {"role": "tool", "name": _CALL.name, "tool_call_id": call_id, "content": _RESULT},
         ]
 

@@ -148,7 +148,7 @@ class PromptBuilder:
         """The columns that the prompt's text is made of."""
         self.identifying_columns = self.text_columns
         """The columns that identify a row's task, for finding duplicates in another source."""
-        if detects_layouts and any(_is_mbpp_task(columns, column) for column in used):
+        if detects_layouts and any(_is_mbpp_task_column(columns, column) for column in used):
             # MBPP's editions have different tests for the same task, so the tests are ignored.
             tests = columns.find_all("test_list")
             self.identifying_columns = [c for c in self.text_columns if c not in tests]
@@ -367,14 +367,14 @@ def _find_additions(columns: ColumnFinder, prompt: Column | None) -> dict[Column
         found.append((find(_PASSAGE_COLUMNS), _prepend_text))  # RACE and ReClor
     found.append((choices, _add_choices))
     # MBPP names its function only in the tests. Elsewhere, `test_list` may hold hidden tests.
-    if _is_mbpp_task(columns, prompt):
+    if _is_mbpp_task_column(columns, prompt):
         found.append((find(["test_list"]), _add_tests))
     if name == "instruction":
         found.append((find(["history"], partial(_add_history, prompt="")), _add_history))
     return {column: add for column, add in found if column}
 
 
-def _is_mbpp_task(columns: ColumnFinder, column: Column) -> bool:
+def _is_mbpp_task_column(columns: ColumnFinder, column: Column) -> bool:
     """Return whether `column` holds the task's text in one of MBPP's layouts."""
     name = to_argument_name(column[-1])
     has_mbpp_columns = columns.find_all("code") and any(map(columns.find_all, _MBPP_COLUMNS))

@@ -54,7 +54,7 @@ class RowMigration(Protocol):
         """The column names that marked a table's header, besides the usual prompt columns."""
 
     def find_header(
-        self, head: list[str], delimiters: str, hints: ReaderOptions
+        self, head: list[str], delimiters: str, options: ReaderOptions
     ) -> tuple[int, str] | None:
         """Return the index of a CSV file's header among its first lines, and its delimiter."""
 
@@ -82,7 +82,7 @@ class RowFormat:
     """The column names that are tried for the answer, in order."""
 
     @classmethod
-    def hints(
+    def reader_options(
         cls, config: SourceConfig, expected_columns: Sequence[str], migration: RowMigration | None
     ) -> ReaderOptions:
         """Return the text encoding, and the column names by which a reader finds a header row."""

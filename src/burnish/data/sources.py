@@ -85,8 +85,8 @@ class DataSource:
         """
         self.config = config
         self.name = config.name or public_name(config.path)
-        hints = row_format.hints(config, expected_columns, migration)
-        self._table = RowTable(read_source(config.path, key, hints))
+        reader_options = row_format.reader_options(config, expected_columns, migration)
+        self._table = RowTable(read_source(config.path, key, reader_options))
         if not self._table:
             raise UserError(f"`{key}`: {config.path} has no rows.")
         self._migration = migration

@@ -58,7 +58,7 @@ class RowTable:
                 self._file_starts.append(len(self._line_numbers))
                 self._file_labels.append(label)
                 self._file_folders.append(find_image_folder(label.rpartition(", ")[0]))
-            if size > limits.LARGEST_ROW:
+            if size > limits.MAX_ROW_SIZE:
                 raise UserError(f"{label} {number}: {limits.TOO_LARGE}")
             self._line_numbers.append(number)
             block.append(row)

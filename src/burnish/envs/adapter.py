@@ -26,7 +26,7 @@ from burnish.envs.openenv import ActionTool, OpenEnvServer, OpenEnvSession
 from burnish.envs.tools import ServerLost, Tool, to_parts
 from burnish.errors import UserError, did_you_mean, first_line
 from burnish.plugins.awaiting import Clock, await_if_needed, run_concurrently, track_timeout
-from burnish.plugins.calling import Signature, extract_metrics, finite
+from burnish.plugins.calling import Signature, extract_metrics, to_finite_float
 from burnish.plugins.finding import PassedObjects, Plugin, find
 from burnish.redaction import public_name, redact
 from burnish.types import Message, Metrics, Task
@@ -178,7 +178,7 @@ class EnvAdapter:
         step = await_if_needed(self._env.step(reply.text))
         if not isinstance(step, Step):
             raise TypeError(f"`step` should return a burnish.Step, not {step!r:.60}")
-        reward = finite(step.reward)
+        reward = to_finite_float(step.reward)
         if reward is None and step.reward is not None:
             raise TypeError(f"a step's reward should be a finite number, not {step.reward!r:.60}")
         empty_error = "a step with `done=False` needs an `observation`"

@@ -17,7 +17,7 @@ from functools import partial
 from typing import Any
 
 from burnish.envs.env import Env, Step
-from burnish.plugins.awaiting import cores, pause_timeout
+from burnish.plugins.awaiting import count_cpu_cores, pause_timeout
 from burnish.plugins.options import Sandboxed
 
 _MAX_CHARACTERS = 1000
@@ -144,7 +144,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-_cpu_slots = threading.Semaphore(cores())
+_cpu_slots = threading.Semaphore(count_cpu_cores())
 """Limits the `python` tool to one running program per CPU core. More programs would slow each other
 down until they time out."""
 

@@ -195,7 +195,7 @@ def pause_timeout() -> Iterator[None]:
             set_running(True)
 
 
-def cores() -> int:
+def count_cpu_cores() -> int:
     """Count the CPU cores that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 

@@ -84,7 +84,7 @@ def to_argument_name(name: str) -> str:
     return re.sub(r"[^\w.]+", "_", name.lower()).strip("_")
 
 
-def finite(value: Any) -> float | None:
+def to_finite_float(value: Any) -> float | None:
     """Convert `value` to a float. Returns None if it is not a single finite number."""
     try:
         number = float(value) if isinstance(value, SupportsFloat) else math.nan
@@ -96,7 +96,7 @@ def finite(value: Any) -> float | None:
 
 def extract_metrics(entries: Mapping[Any, Any]) -> Metrics:
     """Keep the entries that are finite numbers, as metrics."""
-    numbers = {str(name): finite(entry) for name, entry in entries.items()}
+    numbers = {str(name): to_finite_float(entry) for name, entry in entries.items()}
     return {name: number for name, number in numbers.items() if number is not None}
 
 

@@ -37,7 +37,7 @@ class SourceFile(NamedTuple):
 SourceBundle = dict[str, SourceFile]
 """Source files, keyed by module name or by the `file.py` path that the config gives."""
 
-received: SourceBundle = {}
+received_sources: SourceBundle = {}
 """The source files that were sent to this process."""
 _modules_by_path: dict[Path, ModuleType] = {}
 """The module of each user's file that has been executed. A file runs only once, so an environment
@@ -129,32 +129,32 @@ def collect_user_sources() -> SourceBundle:
 
 def receive(sources: SourceBundle) -> None:
     """Make the modules in `sources` importable in this process. Installed modules take priority."""
-    if sources and not received:
+    if sources and not received_sources:
         sys.meta_path.append(_Importer())
-    received.update(sources)
+    received_sources.update(sources)
 
 
 class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """An import hook that loads the source files that were sent to this worker (`received`)."""
+    """An import hook that loads the source files that were sent to this worker (`received_sources`)."""
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name not in received:
+        if name not in received_sources:
             return None
-        package = received[name].file.endswith("__init__.py")
+        package = received_sources[name].file.endswith("__init__.py")
         return importlib.util.spec_from_loader(name, self, is_package=package)
 
     def exec_module(self, module: ModuleType) -> None:
-        module.__file__, text = received[module.__name__]
+        module.__file__, text = received_sources[module.__name__]
         exec(compile(text, module.__file__, "exec", dont_inherit=True), vars(module))
 
 
 def _import(location: str, key: str) -> ModuleType:
     """Import a file or module. The file's folder, or the working directory, joins `sys.path`."""
     path = Path(location).expanduser().absolute() if location.endswith(".py") else None
-    if path and location in received:
-        path = Path(received[location].file)
+    if path and location in received_sources:
+        path = Path(received_sources[location].file)
     elif path and not path.is_file():
         raise UserError(f"`{key}`: there is no file at {path}.")
     # Append it last, so that a neighboring random.py or select.py cannot shadow a library.
@@ -169,7 +169,9 @@ def _import(location: str, key: str) -> ModuleType:
 
 
 def _execute_file(path: Path, location: str) -> ModuleType:
-    _loaded_sources[location] = received.get(location) or SourceFile(str(path), path.read_bytes())
+    _loaded_sources[location] = received_sources.get(location) or SourceFile(
+        str(path), path.read_bytes()
+    )
     if path not in _modules_by_path:
         # Name the module by a hash of its path. The file's own name could clash with a library, as
         # math.py would, or with another of the user's files.

@@ -13,7 +13,7 @@ from typing import Any, Self
 
 from burnish.config.schema import GradingConfig
 from burnish.errors import BrokenReward
-from burnish.plugins.awaiting import AsyncLimiter, cores, is_async
+from burnish.plugins.awaiting import AsyncLimiter, count_cpu_cores, is_async
 from burnish.rewards.process_pool import GradingPool, LocalGradingProcesses, NeedsMainProcess
 from burnish.rewards.results import add_token_rewards
 from burnish.rewards.reward_function import RewardFunction
@@ -53,7 +53,9 @@ class Grader:
         """`rewards` maps source names to their rewards. By default, `workers` are local."""
         self.rewards = rewards
         self.config = config
-        count = min(cores(), MAX_AUTO_WORKERS) if config.workers == "auto" else config.workers
+        count = (
+            min(count_cpu_cores(), MAX_AUTO_WORKERS) if config.workers == "auto" else config.workers
+        )
         self._workers = workers or (
             GradingPool(count, LocalGradingProcesses(config.timeout)) if count else None
         )

@@ -161,7 +161,7 @@ class _RewardWorker(ChildProcess):
     def call(self, request: GradingRequest, seconds: float) -> _Reply:
         """Send a request and wait for the reply. After any error, the worker must be killed."""
         if not self._loaded_keys:
-            self.connection.send((os.getpid(), finding.received))
+            self.connection.send((os.getpid(), finding.received_sources))
         is_loaded = request.key in self._loaded_keys
         self.connection.send(request._replace(spec=None) if is_loaded else request)
         self._loaded_keys.add(request.key)

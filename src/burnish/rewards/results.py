@@ -8,7 +8,7 @@ from functools import cache
 from itertools import zip_longest
 from typing import Any
 
-from burnish.plugins.calling import extract_metrics, finite
+from burnish.plugins.calling import extract_metrics, to_finite_float
 from burnish.types import Fault, Grade, Metrics
 
 log = logging.getLogger(__name__)
@@ -38,13 +38,13 @@ def to_grade(
     dense = {name: x for name in _DENSE_KEYS if (x := entries.pop(name, None)) is not None}
     key = next((key for key in keys if key in entries), None)
     for name in (str(name) for name, x in entries.items() if name != key and _is_number_list(x)):
-        if meant := _check_list_key(name):
+        if meant := _find_intended_key(name):
             problem = f"returned a list of numbers under the unknown key `{name}`"
             return Grade(None, fault=Fault(f"{subject} {problem}. Did you mean `{meant}`?"))
     if key is None and not dense:
         return Grade(None, fault=Fault(f"{subject} returned a dict with no `reward` in it."))
     value = entries.pop(key) if key else 0.0
-    reward = finite(value)
+    reward = to_finite_float(value)
     if reward is None and value is not None:
         problem = f"returned {value!r:.60}, not a finite number or None"
         return Grade(None, fault=Fault(f"{subject} {problem}."))
@@ -72,11 +72,13 @@ def add_token_rewards(parts: Sequence[Sequence[float]]) -> tuple[float, ...]:
 
 def _is_number_list(value: Any) -> bool:
     value = value.tolist() if hasattr(value, "tolist") else value
-    return isinstance(value, list | tuple) and bool(value) and None not in map(finite, value)
+    return (
+        isinstance(value, list | tuple) and bool(value) and None not in map(to_finite_float, value)
+    )
 
 
 @cache
-def _check_list_key(name: str) -> str | None:
+def _find_intended_key(name: str) -> str | None:
     """Return `token_rewards` or `turn_rewards` if the key `name` looks like a misspelling of it.
 
     Otherwise the list of numbers under `name` may be for debugging, so warn once and return None.
@@ -95,7 +97,7 @@ def _read_dense_rewards(key: str, given: Any, turn_lengths: Sequence[int]) -> li
     """Return `token_rewards` or `turn_rewards` as per-token rewards, or raise `ValueError`."""
     given = given.tolist() if hasattr(given, "tolist") else given
     is_list = isinstance(given, list | tuple)
-    rewards = [x for x in map(finite, given) if x is not None] if is_list else []
+    rewards = [x for x in map(to_finite_float, given) if x is not None] if is_list else []
     if not is_list or len(rewards) < len(given):
         raise ValueError(f"{given!r:.60} as `{key}`, not a list of finite numbers")
     if not turn_lengths:  # The response is text from a file, so only the total is used.

@@ -115,7 +115,7 @@ class _OldRowReading(NamedTuple):
     def header_names(self) -> tuple[str, ...]:
         return ("chosen",) if self.algorithm.name in ("dpo", "reward_model") else ()
 
-    def find_header(self, head: list[str], delimiters: str, hints: Any) -> tuple[int, str] | None:
+    def find_header(self, head: list[str], delimiters: str, options: Any) -> tuple[int, str] | None:
         """Return the index of a CSV file's header among its first lines, and its delimiter.
 
         These versions took the first line that names a prompt and an answer, whatever was above it.
@@ -131,8 +131,8 @@ class _OldRowReading(NamedTuple):
         for number, delimiter, cells, width in lines:
             above = [(c, w) for n, d, c, w in lines if n < number and d == delimiter]
             below_titles = all(w < max(width, 2) or c[0][:1] == "#" for c, w in above)
-            has_answer = any(map(hints.is_answer, cells))
-            is_named = any(map(hints.is_prompt, cells)) and (has_answer or below_titles)
+            has_answer = any(map(options.is_answer, cells))
+            is_named = any(map(options.is_prompt, cells)) and (has_answer or below_titles)
             rank = (0 if has_answer else 1) if is_named else (2 if width > 1 else 3)
             ranked.append(((rank, number, -width), (number, delimiter)))
         return min(ranked, key=lambda pair: pair[0])[1] if ranked else None

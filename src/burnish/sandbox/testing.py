@@ -74,15 +74,15 @@ def run_unit_tests(
             "verdict": verdict.fileno(),
         }
         started = []
-        with _pipes() as (test_ends, solution_ends):
+        with _pipes() as (test_fds, solution_fds):
             if separate:
-                solution_arguments = {"chunks": chunks, "ends": solution_ends}
+                solution_arguments = {"chunks": chunks, "pipe_fds": solution_fds}
                 solution = sandbox.start(
-                    ["wire", "solution"], solution_arguments, descriptors=solution_ends
+                    ["wire", "solution"], solution_arguments, descriptors=solution_fds
                 )
                 started.append(stack.enter_context(solution))
-            arguments |= {"ends": test_ends} if separate else {"chunks": chunks}
-            descriptors = [verdict.fileno(), *test_ends]
+            arguments |= {"pipe_fds": test_fds} if separate else {"chunks": chunks}
+            descriptors = [verdict.fileno(), *test_fds]
             checks = sandbox.start(
                 ["wire", "solution", "tally", "checks"], arguments, descriptors=descriptors
             )

@@ -8,7 +8,7 @@ from typing import Any
 
 from burnish.config.schema import TrainConfig
 from burnish.errors import UserError
-from burnish.plugins.calling import finite
+from burnish.plugins.calling import to_finite_float
 from burnish.plugins.finding import PassedObjects
 from burnish.plugins.hook import Hook
 
@@ -30,7 +30,7 @@ def compute_lr_factors(schedule: Hook, config: TrainConfig) -> list[float]:
         results = (schedule.call(step=step, steps=config.steps) for step in steps)
     factors = []
     for step, result in zip(steps, results, strict=False):
-        if (factor := finite(result)) is None or factor < 0:
+        if (factor := to_finite_float(result)) is None or factor < 0:
             raise UserError(
                 f"{schedule.where} gave {result!r} for step {step}. It should give a number of at "
                 "least 0, by which `train.lr` is multiplied."

@@ -16,7 +16,7 @@ from burnish.config.schema import Config
 from burnish.distributed.rendezvous import LOOPBACK_INTERFACES, Rendezvous
 from burnish.errors import UserError
 from burnish.model.device import choose_device
-from burnish.plugins.awaiting import cores
+from burnish.plugins.awaiting import count_cpu_cores
 from burnish.workers.node import environment_for_cpus, environment_for_gpus, visible_gpus
 from burnish.workers.pool import WorkerSlot
 from burnish.workers.rpc_server import serve_parent
@@ -69,7 +69,7 @@ class LocalLauncher:
 
     def __init__(self, config: Config, slots: Sequence[WorkerSlot]) -> None:
         self.device = choose_device(config.run.device).type
-        self.cpus = config.placement.cpus or max(1, cores() // len(slots))
+        self.cpus = config.placement.cpus or max(1, count_cpu_cores() // len(slots))
         self._gpus = _assign_gpus(slots) if self.device == "cuda" else [""] * len(slots)
         self._folder = TemporaryDirectory(prefix="burnish-")
         # This timeout is longer than the heartbeat's, so that the heartbeat's clearer error comes

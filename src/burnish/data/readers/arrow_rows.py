@@ -25,9 +25,9 @@ def read_batches(batches: Iterable[pa.RecordBatch], name: str, added: Row | None
     for batch, size in chain.from_iterable(map(_split, batches)):
         if not done:
             limits.check_columns(batch.schema.names, name)
-            if _depth(pa.struct(batch.schema)) > limits.DEEPEST:
+            if _depth(pa.struct(batch.schema)) > limits.MAX_DEPTH:
                 raise UserError(f"{name}: {limits.TOO_DEEP}")
-        if size > limits.LARGEST_ROW:
+        if size > limits.MAX_ROW_SIZE:
             raise UserError(f"{name}, row {done + 1}: {limits.TOO_LARGE}")
         rows = _values(batch.to_struct_array())
         rows = [row | added for row in rows] if added else rows
@@ -37,7 +37,7 @@ def read_batches(batches: Iterable[pa.RecordBatch], name: str, added: Row | None
 
 def parquet_batches(file: IO[bytes], name: str, budget: limits.SizeBudget) -> Iterator[Any]:
     """Count a Parquet file's decoded size against `budget`, then yield batches of a few MB."""
-    budget.free_bytes = limits.PARQUET_FREE_BYTES
+    budget.free_bytes = limits.PARQUET_BASE_LIMIT_BYTES
     with _open_parquet(file) as table:
         groups = list(_measure(file, table.metadata, name, budget))
         for number, (rows, unmeasured_row) in enumerate(groups):

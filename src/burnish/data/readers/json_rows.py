@@ -30,7 +30,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 _READ_AHEAD = 2**16
 
 
-def read_json(lines: Iterator[str], name: str, hints: ReaderOptions) -> Rows:
+def read_json(lines: Iterator[str], name: str, options: ReaderOptions) -> Rows:
     """Read a JSON or JSON Lines file. Its first two lines decide which it is, not its name."""
     head, filled, first_names = list[str](), list[str](), list[str]()
     while len(filled) < 2 and (line := next(lines, "")):
@@ -40,7 +40,7 @@ def read_json(lines: Iterator[str], name: str, hints: ReaderOptions) -> Rows:
         first_names += json.loads(filled[0]).keys()
     if first_names and len(filled) == 2:
         return _line_rows(chain(head, lines), f"{name}, line")
-    return _Document(chain(head, lines), name, hints).rows(first_names)
+    return _Document(chain(head, lines), name, options).rows(first_names)
 
 
 def read_objects(objects: Iterable[Any], name: str) -> Rows:
@@ -59,7 +59,7 @@ def read_objects(objects: Iterable[Any], name: str) -> Rows:
 
 def _line_rows(lines: Iterator[str], label: str) -> Rows:
     for number, line in enumerate(lines, start=1):
-        if len(line) > limits.LARGEST_ROW:
+        if len(line) > limits.MAX_ROW_SIZE:
             raise UserError(f"{label} {number}: {limits.TOO_LARGE}")
         if text := line.strip():
             try:
@@ -74,8 +74,8 @@ def _line_rows(lines: Iterator[str], label: str) -> Rows:
 class _Document:
     """Streams a JSON file that does not have one object on each line."""
 
-    def __init__(self, lines: Iterator[str], name: str, hints: ReaderOptions) -> None:
-        self._lines, self._name, self._label, self._hints = lines, name, f"{name}, line", hints
+    def __init__(self, lines: Iterator[str], name: str, options: ReaderOptions) -> None:
+        self._lines, self._name, self._label, self._options = lines, name, f"{name}, line", options
         self._text, self._place, self._line = "", 0, 1
 
     def rows(self, first_names: list[str]) -> Rows:
@@ -111,10 +111,10 @@ class _Document:
                 wrapper = key
                 yield from (self._row() for _ in self._items("]"))
         if wrapper:
-            if any(map(self._hints.is_main_prompt, values)) or self._peek():
+            if any(map(self._options.is_main_prompt, values)) or self._peek():
                 problem = f"`{wrapper}` may be the list of rows, or a column of one row"
                 raise UserError(f"{origin}: {problem}. Save only the rows, one on each line.")
-        elif not self._peek() and (table := _pandas_rows(values, origin, self._hints)):
+        elif not self._peek() and (table := _pandas_rows(values, origin, self._options)):
             for number, row in enumerate(table, start=1):
                 yield _checked(row, _encode(row), f"{self._name}, row", number)
         else:
@@ -125,12 +125,12 @@ class _Document:
 
         Otherwise it is an ordinary field of the top-level object.
         """
-        is_prompt, start = self._hints.is_prompt, _ARRAY_OF_OBJECTS.match(self._text, self._place)
+        is_prompt, start = self._options.is_prompt, _ARRAY_OF_OBJECTS.match(self._text, self._place)
         if not start or is_prompt(key) or not any(map(is_prompt, other_keys)):
             return bool(start) and not is_prompt(key)
         item, _ = self._parse(offset=len(start[0]) - 1)
-        if any(map(self._hints.is_main_prompt, other_keys)):  # A row may hold examples or tests.
-            return key == "data" and any(map(self._hints.is_main_prompt, item))
+        if any(map(self._options.is_main_prompt, other_keys)):  # A row may hold examples or tests.
+            return key == "data" and any(map(self._options.is_main_prompt, item))
         return key == "data" or any(map(is_prompt, item))
 
     def _items(self, close: str) -> Iterator[None]:
@@ -149,14 +149,14 @@ class _Document:
         """Parse the JSON value that starts `offset` characters ahead, without consuming it.
 
         Returns the value and its end index. Unless `unlimited`, this raises `UserError` instead of
-        reading further once the value exceeds `limits.LARGEST_ROW`.
+        reading further once the value exceeds `limits.MAX_ROW_SIZE`.
         """
         while True:
             try:
                 return _decode(self._text, self._place + offset)
             except json.JSONDecodeError as error:
                 unfinished = error.pos > len(self._text) - 16 or "Unterminated" in error.msg
-                oversized = len(self._text) - self._place > limits.LARGEST_ROW
+                oversized = len(self._text) - self._place > limits.MAX_ROW_SIZE
                 if unfinished and oversized and not unlimited:
                     raise UserError(f"{self._label} {self._line}: {limits.TOO_LARGE}") from None
                 if not (unfinished and self._read_more()):
@@ -192,7 +192,7 @@ class _Document:
         return bool(pieces)
 
 
-def _pandas_rows(values: Row, origin: str, hints: ReaderOptions) -> Iterable[Row] | None:
+def _pandas_rows(values: Row, origin: str, options: ReaderOptions) -> Iterable[Row] | None:
     """Return the rows if `values` is a table written by pandas' `to_json`, or else None.
 
     `pandas.read_json` is not used, because it would change the values' types.
@@ -203,8 +203,8 @@ def _pandas_rows(values: Row, origin: str, hints: ReaderOptions) -> Iterable[Row
     nested = list(values.values())
     if not nested or not all(isinstance(x, dict) for x in nested):
         return None
-    by_index = any(map(hints.is_prompt, nested[0])) or all(map(str.isdigit, values))
-    if by_index and not any(map(hints.is_prompt, values)):  # orient="index"
+    by_index = any(map(options.is_prompt, nested[0])) or all(map(str.isdigit, values))
+    if by_index and not any(map(options.is_prompt, values)):  # orient="index"
         return nested
     index = dict.fromkeys(chain(*nested))  # Otherwise try the default, orient="columns".
     aligned = len(nested) > 1 and all(len(column) == len(index) for column in nested)
@@ -230,9 +230,9 @@ def _checked(value: Any, text: str, label: str, number: int) -> tuple[str, int, 
     """
     if not isinstance(value, dict):
         raise UserError(f'{label} {number}: not an object. A row is like {{"prompt": ...}}.')
-    if len(text) > 2 * limits.DEEPEST and text.count("{") + text.count("[") > limits.DEEPEST:
+    if len(text) > 2 * limits.MAX_DEPTH and text.count("{") + text.count("[") > limits.MAX_DEPTH:
         level: list[Any] = [value]
-        for _ in range(limits.DEEPEST):
+        for _ in range(limits.MAX_DEPTH):
             inner = (x.values() if isinstance(x, dict) else x for x in level)
             level = [x for x in chain.from_iterable(inner) if isinstance(x, dict | list)]
         if level:

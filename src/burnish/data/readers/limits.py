@@ -14,27 +14,27 @@ import pyarrow as pa
 
 from burnish.errors import UserError
 
-LARGEST_ROW = 2**24  # In characters, or in bytes where a file is not text.
-DEEPEST = 64
+MAX_ROW_SIZE = 2**24  # In characters, or in bytes where a file is not text.
+MAX_DEPTH = 64
 MAX_COLUMNS = 1000  # Over all the rows of a source, since each row gets every column that any has.
-FREE_BYTES, MAX_RATIO = 2**27, 500
-"""A source may expand to `FREE_BYTES`, plus `MAX_RATIO` times the size of its files."""
-PARQUET_FREE_BYTES = 2**29
-"""The value of `FREE_BYTES` for Parquet files. It is higher because Parquet stores a constant
+BASE_LIMIT_BYTES, MAX_RATIO = 2**27, 500
+"""A source may expand to `BASE_LIMIT_BYTES`, plus `MAX_RATIO` times the size of its files."""
+PARQUET_BASE_LIMIT_BYTES = 2**29
+"""The value of `BASE_LIMIT_BYTES` for Parquet files. It is higher because Parquet stores a constant
 column in almost no space. Other formats keep the lower limit, because a compressed stream has to be
 read up to the limit before it can be refused."""
 ROW_BYTES, VALUE_BYTES = 100, 8
 """The bytes charged to a `SizeBudget` per row and per value, since even empty ones use memory."""
 
 TOO_LARGE = (
-    f"the row is over the limit of {LARGEST_ROW // 2**20} MiB. Look for a quote or bracket that "
+    f"the row is over the limit of {MAX_ROW_SIZE // 2**20} MiB. Look for a quote or bracket that "
     "does not close, or keep large values in files of their own."
 )
 TOO_WIDE = (
     f"there are over {MAX_COLUMNS} columns. Give all rows the same names, or put what varies "
     "inside one column."
 )
-TOO_DEEP = f"values are nested over {DEEPEST} deep. Flatten them."
+TOO_DEEP = f"values are nested over {MAX_DEPTH} deep. Flatten them."
 
 PARQUET, ZIP, ARROW_FILE, ARROW_STREAM = b"PAR1", b"PK\x03\x04", b"ARROW1", b"\xff" * 4
 ZSTD, LZ4 = b"\x28\xb5\x2f\xfd", b"\x04\x22\x4d\x18"
@@ -51,7 +51,7 @@ class SizeBudget:
     """Counts the bytes that one source's files expand to, in order to stop decompression bombs."""
 
     def __init__(self) -> None:
-        self.free_bytes, self.stored_bytes, self.expanded_bytes = FREE_BYTES, 0, 0
+        self.free_bytes, self.stored_bytes, self.expanded_bytes = BASE_LIMIT_BYTES, 0, 0
 
     def remaining(self) -> int:
         return self.free_bytes + MAX_RATIO * self.stored_bytes - self.expanded_bytes

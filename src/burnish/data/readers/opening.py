@@ -45,7 +45,7 @@ _RECODE = "Save the file as UTF-8, or name its encoding, as in `data.encoding=cp
 _OLD_EXCEL = b"\xd0\xcf\x11\xe0"
 
 
-def read_source(location: str, key: str, hints: ReaderOptions) -> Rows:
+def read_source(location: str, key: str, reader_options: ReaderOptions) -> Rows:
     """Read the rows of a source. `key` is the setting that holds `location`."""
     (name, options), label = parse_location(location), public_name(location)
     if location.startswith(("builtin:", "gym:", VERIFIERS_PREFIX)):
@@ -55,7 +55,7 @@ def read_source(location: str, key: str, hints: ReaderOptions) -> Rows:
         return in_memory.read_rows(location, key)
     if is_dataset(location):
         return load_dataset(label, name, options, key)
-    return _read_files(location, key, hints)
+    return _read_files(location, key, reader_options)
 
 
 def parse_location(location: str) -> tuple[str, dict[str, str]]:
@@ -76,14 +76,14 @@ def is_hub_dataset_id(location: str) -> bool:
     return bool(match and not format_of(location.partition("?")[0]) and not Path(match[1]).exists())
 
 
-def _read_files(location: str, key: str, hints: ReaderOptions) -> Rows:
+def _read_files(location: str, key: str, reader_options: ReaderOptions) -> Rows:
     """Read the files at a path, glob or URL in order of name, and those inside any archive.
 
     The location may end in `?split=NAME` or `?sheet=NAME`.
     """
     location, option, choice = (*re.split(r"\?(sheet|split)=", location, maxsplit=1), "", "")[:3]
     split = choice.lower() if option == "split" else ""
-    hints = hints._replace(sheet=choice if option == "sheet" else "")
+    reader_options = reader_options._replace(sheet=choice if option == "sheet" else "")
     is_url = re.match(r"[a-z][a-z0-9]+://", location)
     with _reporting_errors(key, location):
         names, folder, open_file = _list_remote(location, key) if is_url else list_local(location)
@@ -108,7 +108,9 @@ def _read_files(location: str, key: str, hints: ReaderOptions) -> Rows:
                 splits.add(file_split := "/".join(dict.fromkeys(_SPLIT_NAME.findall(path.lower()))))
                 if file_split == split if split else len(splits) == 1:
                     with _reporting_errors(key, name):
-                        yield from _read_file(file, public_name(name), inner_path, hints, budget)
+                        yield from _read_file(
+                            file, public_name(name), inner_path, reader_options, budget
+                        )
     if split not in splits if split else len(splits) > 1:
         found = ", ".join(sorted(x or "(no name)" for x in splits))
         advice = f"Name one, as in '{location}?split={max(splits, default='')}'."
@@ -117,21 +119,21 @@ def _read_files(location: str, key: str, hints: ReaderOptions) -> Rows:
 
 
 def _read_file(
-    file: Any, name: str, inner_path: str, hints: ReaderOptions, budget: limits.SizeBudget
+    file: Any, name: str, inner_path: str, reader_options: ReaderOptions, budget: limits.SizeBudget
 ) -> Rows:
     """Read one file. `inner_path` is its path in the folder or archive that the user named."""
     if (kind := format_of(name)) == "xlsx":
-        return read_xlsx(file, name, hints, budget)
-    if hints.sheet:
-        raise UserError(f"{name} is not an Excel workbook. Remove `?sheet={hints.sheet}`.")
+        return read_xlsx(file, name, reader_options, budget)
+    if reader_options.sheet:
+        raise UserError(f"{name} is not an Excel workbook. Remove `?sheet={reader_options.sheet}`.")
     if kind == "parquet":
         return read_batches(parquet_batches(file, name, budget), name, _partitions(inner_path))
     if kind == "zip" or file.peek(4).startswith((limits.ZIP, limits.PARQUET, _OLD_EXCEL)):
         raise UserError(f"{name} is not text or a zip archive. Give it its true extension.")
-    lines = _read_lines(file, name, hints.encoding)
+    lines = _read_lines(file, name, reader_options.encoding)
     if kind in ("json", "jsonl"):
-        return read_json(lines, name, hints)
-    return read_csv(lines, name, hints, "," if kind == "csv" else "\t")
+        return read_json(lines, name, reader_options)
+    return read_csv(lines, name, reader_options, "," if kind == "csv" else "\t")
 
 
 def format_of(name: str) -> str | None:
@@ -176,7 +178,7 @@ def _partitions(path: str) -> dict[str, str | None]:
 
 
 def _read_lines(file: Any, name: str, given: str | None) -> Iterator[str]:
-    """Decode a text file into lines. A line over `limits.LARGEST_ROW` is yielded in pieces."""
+    """Decode a text file into lines. A line over `limits.MAX_ROW_SIZE` is yielded in pieces."""
     file, number = io.BufferedReader(file, _SAMPLE_BYTES + 4), 1  # UTF-8 takes up to 4 bytes.
     encoding = given or _detect_encoding(file.peek())
     if guessed := not given and encoding == "cp1252":
@@ -184,7 +186,7 @@ def _read_lines(file: Any, name: str, given: str | None) -> Iterator[str]:
     try:
         # The decoder reads ahead, so invalid bytes are escaped in order to report their line.
         text = io.TextIOWrapper(file, encoding, "surrogateescape")
-        for line in iter(partial(text.readline, limits.LARGEST_ROW + 1), ""):
+        for line in iter(partial(text.readline, limits.MAX_ROW_SIZE + 1), ""):
             if not line.isascii():
                 line.encode()  # This raises an error if a byte was escaped.
             if guessed and not line.encode(encoding).decode("utf-8", "ignore").isascii():

@@ -26,9 +26,11 @@ _Records = Iterator[tuple[int, list[str]]]
 """An iterator of (line or row number, cells), with one item for each row of a table."""
 
 
-def read_csv(lines: Iterator[str], name: str, hints: ReaderOptions, likely_delimiter: str) -> Rows:
+def read_csv(
+    lines: Iterator[str], name: str, options: ReaderOptions, likely_delimiter: str
+) -> Rows:
     """Read the rows of a CSV or TSV file, finding its delimiter and its header."""
-    csv.field_size_limit(max(csv.field_size_limit(), limits.LARGEST_ROW))
+    csv.field_size_limit(max(csv.field_size_limit(), limits.MAX_ROW_SIZE))
     head = [next(lines, "")]
     while len(head) < _HEAD_LINES and len(head[-1]) <= _LONGEST_HEADER:
         head.append(next(lines, ""))
@@ -36,7 +38,7 @@ def read_csv(lines: Iterator[str], name: str, hints: ReaderOptions, likely_delim
     if declared := re.fullmatch(r'"?sep=(.)"?\s*', head[0], re.IGNORECASE):
         delimiters, head[0] = declared[1], "\n"
     sample = [line[:_LONGEST_HEADER] for line in head]
-    if found := (hints.find_header or _find_csv_header)(sample, delimiters, hints):
+    if found := (options.find_header or _find_csv_header)(sample, delimiters, options):
         start, delimiter = found
         if len(head[start].rstrip(" \n,;\t|")) > _LONGEST_HEADER:
             raise UserError(f"{name}: {limits.TOO_WIDE}")
@@ -45,25 +47,27 @@ def read_csv(lines: Iterator[str], name: str, hints: ReaderOptions, likely_delim
         records = _parse(chain(head[start:], lines), name, start + 1, delimiter, skip_spaces)
         if skip_spaces and any(cell[-1:] == " " for cell in header):
             records = ((number, [cell.rstrip() for cell in cells]) for number, cells in records)
-        yield from _read_table(head[:start], records, f"{name}, line", hints, delimiter)
+        yield from _read_table(head[:start], records, f"{name}, line", options, delimiter)
 
 
-def read_xlsx(file: IO[bytes], name: str, hints: ReaderOptions, budget: limits.SizeBudget) -> Rows:
-    """Read the sheet that `hints` names, or else the only visible one that holds tasks."""
+def read_xlsx(
+    file: IO[bytes], name: str, options: ReaderOptions, budget: limits.SizeBudget
+) -> Rows:
+    """Read the sheet that `options` names, or else the only visible one that holds tasks."""
     import openpyxl
 
     with warnings.catch_warnings(action="ignore"):  # openpyxl warns about styles and extensions.
         values = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
         formulas = openpyxl.load_workbook(file, read_only=True, keep_links=False)
-    if (sheet := hints.sheet) and sheet not in values:
+    if (sheet := options.sheet) and sheet not in values:
         raise UserError(f"{name} has no sheet `{sheet}`. {did_you_mean(sheet, values.sheetnames)}")
     for worksheet in (*values, *formulas):
         worksheet.reset_dimensions()  # Some programs record too small a size, which loses rows.
     headers = {}
     for title in [sheet] if sheet else [x.title for x in values if x.sheet_state == "visible"]:
         head = [list(map(_shown_text, row)) for row in islice(values[title].rows, _HEAD_LINES)]
-        if (start := _find_header(head, hints)) is not None:
-            headers[title] = start, any(map(hints.is_prompt, head[start]))
+        if (start := _find_header(head, options)) is not None:
+            headers[title] = start, any(map(options.is_prompt, head[start]))
     chosen = [title for title, (_, has_prompt) in headers.items() if has_prompt] or list(headers)
     if len(chosen) > 1:
         example = f"'{name}?sheet={chosen[0]}'"
@@ -72,11 +76,11 @@ def read_xlsx(file: IO[bytes], name: str, hints: ReaderOptions, budget: limits.S
         log.info("%s: reading the sheet `%s`.", name, title)
         records = _sheet_records(values[title], formulas[title], name, budget)
         titles = ["".join(cells) for _, cells in islice(records, headers[title][0])]
-        yield from _read_table(titles, records, f"{name}, row", hints, None)
+        yield from _read_table(titles, records, f"{name}, row", options, None)
 
 
 def _find_csv_header(
-    head: list[str], delimiters: str, hints: ReaderOptions
+    head: list[str], delimiters: str, options: ReaderOptions
 ) -> tuple[int, str] | None:
     """Return the header's index among a file's first lines, and the delimiter that fits best.
 
@@ -87,14 +91,14 @@ def _find_csv_header(
     for delimiter in delimiters:
         reader = csv.reader(head, delimiter=delimiter)
         rows, ends = zip(*((cells, reader.line_num) for cells in reader), strict=True)
-        if (index := _find_header(list(rows), hints)) is not None:
+        if (index := _find_header(list(rows), options)) is not None:
             start, width = ends[index - 1] if index else 0, _width(rows[index])
-            has_prompt = any(map(hints.is_prompt, rows[index]))
+            has_prompt = any(map(options.is_prompt, rows[index]))
             ranks[start, delimiter] = has_prompt, width > 1, -start, width
     return max(ranks, key=ranks.__getitem__, default=None)
 
 
-def _find_header(rows: list[list[str]], hints: ReaderOptions) -> int | None:
+def _find_header(rows: list[list[str]], options: ReaderOptions) -> int | None:
     """Return the index of the header among a table's first rows, or None if they are all empty.
 
     Only comments and titles may be above the header. A title has fewer cells than the header, or is
@@ -103,7 +107,7 @@ def _find_header(rows: list[list[str]], hints: ReaderOptions) -> int | None:
     """
 
     def is_comment(row: list[str]) -> bool:  # `#id,question` and `# question,answer` are headers.
-        has_names = any(hints.is_prompt(cell) or hints.is_answer(cell) for cell in row[1:])
+        has_names = any(options.is_prompt(cell) or options.is_answer(cell) for cell in row[1:])
         return bool(re.match("#.", row[0])) and not has_names
 
     def is_title(row: list[str], header: list[str]) -> bool:  # A sentence may hold a comma.
@@ -112,15 +116,15 @@ def _find_header(rows: list[list[str]], hints: ReaderOptions) -> int | None:
 
     filled = [n for n, row in enumerate(rows) if _width(row) and not is_comment(row)]
     possible = [n for n in filled if all(is_title(rows[m], rows[n]) for m in filled if m < n)]
-    named = [n for n in possible if any(map(hints.is_prompt, rows[n]))]
-    if not (options := named or possible):
+    named = [n for n in possible if any(map(options.is_prompt, rows[n]))]
+    if not (candidates := named or possible):
         return None
     # The first candidate is only a title, even if it is a column name such as "Problem", when a
     # wider candidate follows and most of the rows below that one are wider too.
     width = _width(rows[named[0]]) if named else 1
-    wider = next((n for n in options if _width(rows[n]) > width), options[0])
+    wider = next((n for n in candidates if _width(rows[n]) > width), candidates[0])
     below = [len(rows[n]) > width for n in filled if n > wider]
-    return wider if 2 * sum(below) > len(below) else options[0]
+    return wider if 2 * sum(below) > len(below) else candidates[0]
 
 
 def _width(cells: list[str]) -> int:
@@ -133,7 +137,7 @@ def _has_leading_spaces(cells: list[str]) -> bool:
 
 
 def _read_table(
-    titles: list[str], records: _Records, label: str, hints: ReaderOptions, delimiter: str | None
+    titles: list[str], records: _Records, label: str, options: ReaderOptions, delimiter: str | None
 ) -> Rows:
     """Turn a header and the records after it into rows. `delimiter` is None for an Excel sheet."""
     number, header = next(records)
@@ -143,12 +147,14 @@ def _read_table(
     names = [cell or f"column_{n}" for n, cell in enumerate(header[: _width(header)], start=1)]
     spelling = {name.lower(): name for name in names}
     limits.check_columns([spelling[name.lower()] for name in names], f"{label} {number}")
-    used = [n for n, name in enumerate(names, 1) if hints.is_prompt(name) or hints.is_answer(name)]
+    used = [
+        n for n, name in enumerate(names, 1) if options.is_prompt(name) or options.is_answer(name)
+    ]
     min_cells = max(used, default=0) if delimiter else 0
     advice = _QUOTING.format(delimiter) if delimiter else "Give every column a name."
     lower_header, last_number, last_start = [cell.lower() for cell in header], 0, ""
     # Where cells end in semicolons, a comma in an answer is usually a decimal point.
-    comma_columns = [n for n, x in enumerate(names) if hints.is_answer(x) and delimiter == ";"]
+    comma_columns = [n for n, x in enumerate(names) if options.is_answer(x) and delimiter == ";"]
     for number, cells in records:
         if not (whole := "".join(cells)).strip():
             continue
@@ -160,7 +166,7 @@ def _read_table(
             counts = f"{len(cells)} cells, and the header has {len(names)}"
             raise UserError(f"{label} {number} has {counts}. {advice}")
         is_early = number < _HEAD_LINES
-        if is_early and any(map(hints.is_prompt, cells)) and any(map(hints.is_answer, cells)):
+        if is_early and any(map(options.is_prompt, cells)) and any(map(options.is_answer, cells)):
             remedy = "If it is the header, start each title line with `#`."
             log.warning("%s %d is read as a task. %s", label, number, remedy)
         if comma_columns and _DECIMAL_COMMA.fullmatch(answer := cells[comma_columns[0]]):
@@ -187,7 +193,7 @@ def _parse(
     def feed() -> Iterator[str]:
         size = 0
         while line := unread.pop() if unread else next(lines, ""):
-            if (size := len(line) + (size if record else 0)) > limits.LARGEST_ROW:
+            if (size := len(line) + (size if record else 0)) > limits.MAX_ROW_SIZE:
                 raise UserError(f"{name}, line {number}: {limits.TOO_LARGE}")
             if "\0" in line:
                 raise UserError(f"{name}, line {number} is not text. Save the file as UTF-8 CSV.")

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 from burnish.sandbox.inside.solution import load
 from burnish.sandbox.inside.tally import COUNTER_NAME, Tally, count_assertions
-from burnish.sandbox.inside.wire import Link, Remote
+from burnish.sandbox.inside.wire import Connection, Remote
 
 _IN_ONE_PROCESS = frozenset(
     "asyncio contextlib.redirect_stdout mock.patch sys.stdin sys.stdout unittest.mock.patch".split()
@@ -27,12 +27,12 @@ def main(
     partial: bool,
     token: str,
     verdict: int,
-    ends: list[int] | None = None,
+    pipe_fds: list[int] | None = None,
     chunks: list[str] | None = None,
 ) -> None:
     """Run `tests`, and write `token` and the outcome to the file descriptor `verdict`.
 
-    If `ends` is given, the solution runs in another process, and `ends` are the read and write
+    If `pipe_fds` is given, the solution runs in another process, and `pipe_fds` are the read and write
     descriptors of the pipes to it. Otherwise the solution's source, `chunks`, runs in this process.
     """
 
@@ -44,7 +44,7 @@ def main(
         tree = ast.parse(tests, "tests.py")
     except (SyntaxError, ValueError) as error:
         conclude("broken", f"the tests are not Python: {error}")
-    if ends and (feature := _needs_one_process(tree)):
+    if pipe_fds and (feature := _needs_one_process(tree)):
         conclude("broken", f"the tests use {feature}, which needs the option separate=false")
     defines_check = any(getattr(node, "name", "") == "check" for node in tree.body)
     if defines_check and not entry_point and "check" not in _called_names(tree):
@@ -56,11 +56,15 @@ def main(
         exec(starter_code, names)
     names.pop(entry_point or "", None)
     wanted = _names_from_solution(tree, names, entry_point)
-    link = Link(ends, guarded=True, on_loss=lambda: conclude("failed")) if ends else None
+    connection = (
+        Connection(pipe_fds, is_test_side=True, on_loss=lambda: conclude("failed"))
+        if pipe_fds
+        else None
+    )
     try:
-        if link:
-            link.send("value", wanted)
-        solution_names = link.receive() if link else load(chunks or [])
+        if connection:
+            connection.send("value", wanted)
+        solution_names = connection.receive() if connection else load(chunks or [])
         taken = {name: solution_names[name] for name in wanted if name in solution_names}
         if entry_point and entry_point not in taken:
             conclude("failed")
@@ -74,16 +78,20 @@ def main(
         names[COUNTER_NAME] = tally.count
         count_assertions(tree)
     try:
-        _run_tests(tree, names, entry_point, tally, may_exit=link is not None)
+        _run_tests(tree, names, entry_point, tally, may_exit=connection is not None)
         score = tally.score
     except BaseException as error:
-        if isinstance(error, ModuleNotFoundError) and link and error is not link.relayed:
+        if (
+            isinstance(error, ModuleNotFoundError)
+            and connection
+            and error is not connection.relayed
+        ):
             conclude("broken", f"the tests import `{error.name}`; see the option `packages`")
         score = 0.0
-    if link and link.unsendable:
-        what = f"the tests pass a `{link.unsendable}`"
+    if connection and connection.unsendable:
+        what = f"the tests pass a `{connection.unsendable}`"
         conclude("broken", f"{what}, which needs the option separate=false")
-    never_called = score == 1 and link and not link.request_count
+    never_called = score == 1 and connection and not connection.request_count
     if never_called and all(isinstance(x, Remote) for x in taken.values()):
         conclude("unused")
     conclude("scored", str(score))

@@ -5,7 +5,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from burnish.sandbox.inside.wire import Link
+from burnish.sandbox.inside.wire import Connection
 
 
 def load(chunks: list[str]) -> dict[str, Any]:
@@ -16,10 +16,10 @@ def load(chunks: list[str]) -> dict[str, Any]:
     return vars(module)
 
 
-def main(chunks: list[str], ends: list[int]) -> None:
+def main(chunks: list[str], pipe_fds: list[int]) -> None:
     """Load the solution, send the tests the objects that they ask for, and serve their calls."""
-    link = Link(ends, guarded=False, on_loss=lambda: os._exit(0))
-    wanted = link.receive()
+    connection = Connection(pipe_fds, is_test_side=False, on_loss=lambda: os._exit(0))
+    wanted = connection.receive()
     names = load(chunks)
-    link.send("value", {name: names[name] for name in wanted if name in names})
-    link.receive()
+    connection.send("value", {name: names[name] for name in wanted if name in names})
+    connection.receive()

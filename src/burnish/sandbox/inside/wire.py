@@ -45,12 +45,12 @@ class Unsendable(BaseException):
 class Remote:
     """A proxy for an object in the other process."""
 
-    def __init__(self, link: "Link", number: int) -> None:
-        vars(self).update(_link=link, _number=number)
+    def __init__(self, connection: "Connection", number: int) -> None:
+        vars(self).update(_connection=connection, _number=number)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Call the remote object, and copy back its changes to list, dict and set arguments."""
-        result, changed = self._link.request("call", self, args, kwargs)
+        result, changed = self._connection.request("call", self, args, kwargs)
         for local, remote in zip((*args, *kwargs.values()), changed, strict=True):
             if isinstance(local, list):
                 local[:] = remote
@@ -60,33 +60,33 @@ class Remote:
         return result
 
     def __instancecheck__(self, value: Any) -> bool:
-        return isinstance(value, Remote) and self._link.request("isinstance", value, self)
+        return isinstance(value, Remote) and self._connection.request("isinstance", value, self)
 
     def __contains__(self, item: Any) -> bool:
         """Test membership in this process if the object is iterable.
 
         The solution's own `__contains__` could return True for anything.
         """
-        if self._link.request("hasattr", self, "__iter__"):
+        if self._connection.request("hasattr", self, "__iter__"):
             return item in list(self)
-        return self._link.request("contains", self, item)
+        return self._connection.request("contains", self, item)
 
     def __enter__(self) -> Any:
-        return self._link.request("getattr", self, "__enter__")()
+        return self._connection.request("getattr", self, "__enter__")()
 
     def __exit__(self, *_: object) -> None:
         """Call the remote `__exit__` without the exception, so it cannot hide a failed assert."""
-        self._link.request("getattr", self, "__exit__")(None, None, None)
+        self._connection.request("getattr", self, "__exit__")(None, None, None)
 
     def __getattr__(self, name: str) -> Any:
-        return self._link.request("getattr", self, name)
+        return self._connection.request("getattr", self, name)
 
 
 def _forwarded(name: str) -> Callable[..., Any]:
     def method(self: Remote, *operands: Any) -> Any:
         if name in _BINARY_OPERATIONS and not isinstance(operands[0], Remote):
             return NotImplemented
-        return self._link.request(name, self, *operands)
+        return self._connection.request(name, self, *operands)
 
     return method
 
@@ -95,16 +95,18 @@ for _name in (*_OBJECT_OPERATIONS, *_BINARY_OPERATIONS):
     setattr(Remote, f"__{_name}__", _forwarded(_name))
 
 
-class Link:
+class Connection:
     """One end of the connection between the tests and the solution: JSON lines over two pipes."""
 
-    def __init__(self, ends: list[int], guarded: bool, on_loss: Callable[[], NoReturn]) -> None:
-        """`guarded` marks the tests' side, which exposes only functions and iterators.
+    def __init__(
+        self, pipe_fds: list[int], is_test_side: bool, on_loss: Callable[[], NoReturn]
+    ) -> None:
+        """`is_test_side` marks the tests' side, which exposes only functions and iterators.
 
         `on_loss` is called if the other side dies or sends something invalid.
         """
-        self._reader, self._writer = os.fdopen(ends[0], "rb"), os.fdopen(ends[1], "wb")
-        self._guarded = guarded
+        self._reader, self._writer = os.fdopen(pipe_fds[0], "rb"), os.fdopen(pipe_fds[1], "wb")
+        self._is_test_side = is_test_side
         self._on_loss = on_loss
         self._exported: dict[int, Any] = {}
         self._proxies: dict[int, Any] = {}
@@ -153,7 +155,7 @@ class Link:
             self._serve(kind, value)
 
     def _serve(self, operation: str, operands: Any) -> None:
-        if self._guarded and operation not in ("call", "iter", "next"):
+        if self._is_test_side and operation not in ("call", "iter", "next"):
             self.send("raised", [AttributeError, "only calls reach the tests' objects"])
             return
         try:
@@ -205,7 +207,7 @@ class Link:
 
     def _export(self, value: Any) -> list[Any]:
         """Encode a reference to a local object, for the other side to make a proxy from."""
-        if self._guarded and not (callable(value) or isinstance(value, Iterator)):
+        if self._is_test_side and not (callable(value) or isinstance(value, Iterator)):
             self.unsendable = type(value).__name__
             raise Unsendable
         self._exported[id(value)] = value
