@@ -153,25 +153,25 @@ def test_a_run_refuses_another_suspected_secret(command, arguments, tmp_path, mo
 def test_a_format_1_run_with_secrets_in_clear(command, tmp_path):
     shutil.copytree(EXAMPLES.parent / "tests/runs/format-1", tmp_path, dirs_exist_ok=True)
     run, code = tmp_path / "run", tmp_path / "reward.py"
-    stamp = json.loads((run / "run.json").read_text())
-    name = stamp["settings"]["reward"]
+    stored = json.loads((run / "run.json").read_text())
+    name = stored["settings"]["reward"]
     function = name.rpartition(":")[2]
     code.write_text(
         f"{code.read_text()}\nplain = {function}\n"
         f"def {function}(response, api_key, db): return plain(response)\n"
     )
-    stamp["rewards"] = {}
+    stored["rewards"] = {}
     reward = {"name": name, "api_key": "hushed", "db": "pg://me:hushed@db/x"}
-    stamp["settings"]["reward"] = [reward]
-    (run / "run.json").write_text(json.dumps(stamp))
-    (run / "config.yaml").write_text(format_yaml(stamp["settings"]))
+    stored["settings"]["reward"] = [reward]
+    (run / "run.json").write_text(json.dumps(stored))
+    (run / "config.yaml").write_text(format_yaml(stored["settings"]))
     metrics = (run / "metrics.jsonl").read_text()
     source = '"reward/source/https://me:hushed@host/a.jsonl?sig=hushed": 1, "reward/mean"'
     (run / "metrics.jsonl").write_text(metrics.replace('"reward/mean"', source))
 
     succeed(command, "report", run)
     assert sorted(leaks(run)) == ["config.yaml", "metrics.jsonl", "run.json"]
-    steps = stamp["settings"]["train"]["steps"] + 1
+    steps = stored["settings"]["train"]["steps"] + 1
     succeed(command, "train", run, f"train.steps={steps}")
     assert burnish.Run(run).metrics[-1]["step"] == steps
     assert leaks(run) == []

@@ -34,12 +34,12 @@ class Run:
     """A run's models, metrics and responses. `Run(dir)` opens any run, finished or not."""
 
     def __init__(self, dir: str | os.PathLike[str]) -> None:
-        from burnish.config.load import RUN_STAMP
+        from burnish.config.load import RUN_FILE
         from burnish.runs.identity import read_identity
 
         self.dir = Path(dir).expanduser()
         """The run folder, as a `Path`."""
-        if not (self.dir / RUN_STAMP).is_file():
+        if not (self.dir / RUN_FILE).is_file():
             raise UserError(f"There is no run folder at {self.dir.absolute()}.")
         read_identity(self.dir)  # This rejects a run stored in a newer format.
 

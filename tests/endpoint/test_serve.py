@@ -119,7 +119,7 @@ def test_what_is_streamed_early_is_a_prefix_of_the_reply(monkeypatch, opening):
         await last_shown.wait()
         return parts.make_trajectory(response=tokens)
 
-    monkeypatch.setattr(serving_session, "_STREAM_SECONDS", 0)
+    monkeypatch.setattr(serving_session, "_MIN_STREAM_INTERVAL", 0)
     monkeypatch.setattr(serving_session, "_SECONDS_PER_STREAM", 0)
     engine = Dictated(parts.make_network(vocab_size=len(chat.tokenizer)), chat, 999)
     session = serving_session.ServingSession("m", engine, RolloutConfig(), 999)

@@ -91,11 +91,11 @@ def test_a_page_runs(page, reader, stack, tmp_path, monkeypatch, capfd):
         except Exception as error:
             error.add_note(f"The example was:\n{example.code}")
             raise
-    for stamp in tmp_path.glob("**/run.json"):
-        for step in burnish.Run(stamp.parent).metrics[1:]:
+    for run_file in tmp_path.glob("**/run.json"):
+        for step in burnish.Run(run_file.parent).metrics[1:]:
             has_reward = not math.isnan(step.get("reward/mean", math.nan))
-            assert not (has_reward and step["reward/failed"]), stamp
-            assert not step.get("skipped_updates"), stamp
+            assert not (has_reward and step["reward/failed"]), run_file
+            assert not step.get("skipped_updates"), run_file
 
 
 def test_each_exception_applies_to_an_example():

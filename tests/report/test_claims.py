@@ -232,9 +232,9 @@ def test_an_episode_has_a_legend_for_its_observations(train, copy_run, visit):
 def test_the_page_fits_a_phone(copy_run, visit, page):
     page.set_viewport_size({"width": 360, "height": 740})
     folders = [copy_run(letter * 70) for letter in "abc"]
-    stamp = json.loads((folders[1] / "run.json").read_text())
-    stamp["settings"]["data"]["system_prompt"] = "x" * 300
-    (folders[1] / "run.json").write_text(json.dumps(stamp))
+    stored = json.loads((folders[1] / "run.json").read_text())
+    stored["settings"]["data"]["system_prompt"] = "x" * 300
+    (folders[1] / "run.json").write_text(json.dumps(stored))
     visit(*folders).click("#more summary")
     page.locator('[data-metric="grad_norm"] canvas').wait_for()
     page.select_option("#kind", "evals")

@@ -12,7 +12,7 @@ from burnish.config.schema import Config, ModelConfig
 from burnish.runs.tables import read_table, write_groups
 from burnish.tools.report.images import embed_images
 from burnish.tools.report.rollouts import TableReader
-from burnish.tools.report.tasks import add_previews
+from burnish.tools.report.tasks import shorten_previews
 from burnish.tools.report.tokens import decode_spans, find_tokenizer
 from burnish.tools.report.verdict import describe_progress
 from burnish.types import Group
@@ -175,9 +175,9 @@ def test_an_old_run_is_not_called_killed_or_the_same_without_evidence(report, tm
 
 def test_an_extended_run_is_not_finished_because_of_its_earlier_model(report, tmp_path):
     folder = shutil.copytree(FORMAT_1 / "run", tmp_path / "run")
-    stamp = json.loads((folder / "run.json").read_text())
-    stamp["settings"]["train"]["steps"] = 5
-    (folder / "run.json").write_text(json.dumps(stamp))
+    stored = json.loads((folder / "run.json").read_text())
+    stored["settings"]["train"]["steps"] = 5
+    (folder / "run.json").write_text(json.dumps(stored))
     assert "run (not running), at step 2 of 5" in report(folder)[1]
 
 
@@ -260,7 +260,7 @@ def test_a_stopped_run_is_not_described_as_if_it_ran_now(train, report):
 def test_a_preview_keeps_a_question_that_many_prompts_share(before, question, after):
     questions = [question.replace("$", str(n)) for n in range(9)]
     groups = [{"preview": f"{before * 20}{x} {after * 20}"} for x in questions]
-    add_previews(groups)
+    shorten_previews(groups)
     assert [group["preview"] for group in groups] == questions
 
 

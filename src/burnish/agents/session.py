@@ -67,7 +67,7 @@ class _ModelCall:
     """One of the agent's requests, with the task that samples its replies. Retries share it."""
 
     request: ChatRequest
-    sampling: asyncio.Task[list[tuple[SampledReply, ChatChoice]]]
+    sampling_task: asyncio.Task[list[tuple[SampledReply, ChatChoice]]]
     waiting: int = 0
     """How many HTTP connections are waiting for the replies."""
     delivered: bool = False
@@ -100,10 +100,10 @@ class AgentSession:
         call = self._find_retried_call(request) or self._start_call(request)
         with self._waiting_for(call):
             # Sampling goes on if the client disconnects, so that its retry does not start over.
-            await asyncio.wait([call.sampling])
-        if call.sampling.cancelled() or call.sampling.exception():
+            await asyncio.wait([call.sampling_task])
+        if call.sampling_task.cancelled() or call.sampling_task.exception():
             raise RequestError("The episode has ended.", 409, "episode_ended")
-        sampled = call.sampling.result()
+        sampled = call.sampling_task.result()
         if not call.delivered:
             call.delivered, self.last_reply = True, sampled[0]
             for reply, choice in sampled:
@@ -116,8 +116,8 @@ class AgentSession:
     async def aclose(self) -> None:
         """Stop sampling the replies that nobody will receive."""
         for call in self._calls:
-            call.sampling.cancel()
-        await asyncio.gather(*(call.sampling for call in self._calls), return_exceptions=True)
+            call.sampling_task.cancel()
+        await asyncio.gather(*(call.sampling_task for call in self._calls), return_exceptions=True)
 
     def is_limit_error(self, error: BaseException) -> bool:
         """Return whether a turn or token limit is the likely cause of the agent's exception.

@@ -26,10 +26,10 @@ def _parent_folder(fork_from: str) -> Path:
     return path.parent.parent if is_checkpoint else path
 
 
-def inherit_settings(given: Mapping[str, Any], stamp: str) -> dict[str, Any]:
+def inherit_settings(given: Mapping[str, Any], run_file: str) -> dict[str, Any]:
     """Return the settings that a fork inherits from its parent run.
 
-    `given` holds the fork's own settings, which the caller applies on top of the result. `stamp` is
+    `given` holds the fork's own settings, which the caller applies on top of the result. `run_file` is
     the name of the file that stores a run's settings (`run.json`). If the parent is gone, that file
     is read from the fork's own folder.
     """
@@ -40,8 +40,8 @@ def inherit_settings(given: Mapping[str, Any], stamp: str) -> dict[str, Any]:
             raise UserError(
                 f"`{key}` must be outside {parent}, because a fork never writes to its parent."
             )
-    settings = without_keys(_read_settings(parent / stamp), _NOT_INHERITED)
-    settings = settings or _read_settings(Path(folder, stamp).expanduser())
+    settings = without_keys(_read_settings(parent / run_file), _NOT_INHERITED)
+    settings = settings or _read_settings(Path(folder, run_file).expanduser())
     for key in [key for key in settings if key.endswith(".options")]:
         section = key.removesuffix(".options")
         name = settings.get(f"{section}.name")

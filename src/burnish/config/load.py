@@ -28,7 +28,7 @@ from burnish.errors import UserError, did_you_mean
 from burnish.redaction import public_name, redact_settings, remember_secrets
 
 RECIPES = Path(__file__).parents[1] / "recipes"
-RUN_STAMP, RUN_CONFIG = "run.json", "config.yaml"
+RUN_FILE, RUN_CONFIG = "run.json", "config.yaml"
 SOURCE_KEYS = ("data.train", "data.val")
 
 _REWARD_OPTION = "reward."
@@ -100,7 +100,7 @@ def load_settings(source: str | None, overrides: Overrides | None = None) -> Set
     parent = given.get("run.fork_from")
     if not isinstance(parent, str) or parent in ("", stored_parent):
         return given
-    inherited = without_keys(inherit_settings(given, RUN_STAMP), reset)
+    inherited = without_keys(inherit_settings(given, RUN_FILE), reset)
     return drop_unused(_overlay(inherited, given), inherited.keys() - given.keys())
 
 
@@ -112,12 +112,12 @@ def complete(settings: Settings, source: str | None, needs_secrets: bool = True)
     """
     settings = dict(settings)
     needs_no_reward = settings.get("algorithm.name") in (*OFFLINE, "distill")
-    if needs_no_reward or episode_owner(settings):
+    if needs_no_reward or env_or_agent_name(settings):
         settings.setdefault("reward", [])
     if str(settings.get("env.name")).startswith(VERIFIERS_PREFIX):
         env = validate({x: settings.get(x) or {} for x in ("env.name", "env.options")}, False).env
         settings |= env.locate_tasks({x: settings[x] for x in SOURCE_KEYS if settings.get(x)})
-    if episode_owner(settings):
+    if env_or_agent_name(settings):
         settings["data.train"] = settings.get("data.train") or "builtin:seeds"
     settings = _with_reward_options(settings)
     if needs_secrets:
@@ -136,7 +136,7 @@ def complete(settings: Settings, source: str | None, needs_secrets: bool = True)
     return config
 
 
-def episode_owner(settings: Settings) -> Any:
+def env_or_agent_name(settings: Settings) -> Any:
     """Return the environment or the agent that `settings` name, if any."""
     return settings.get("env.name") or settings.get("agent.name") or settings.get("agent.command")
 
@@ -228,7 +228,7 @@ def _resettable_keys(section: str) -> set[str]:
 
 
 def _is_run_config(path: Path) -> bool:
-    return path.name == RUN_CONFIG and path.with_name(RUN_STAMP).exists()
+    return path.name == RUN_CONFIG and path.with_name(RUN_FILE).exists()
 
 
 def _find_config_file(source: str, base: Path) -> Path:
@@ -239,7 +239,7 @@ def _find_config_file(source: str, base: Path) -> Path:
         return recipes[source]
     if path.is_file():
         return path
-    if (path / RUN_STAMP).exists() and (path / RUN_CONFIG).is_file():
+    if (path / RUN_FILE).exists() and (path / RUN_CONFIG).is_file():
         return path / RUN_CONFIG
     if path.suffix or os.sep in source:
         raise UserError(f"There is no config file at {path.absolute()}.")

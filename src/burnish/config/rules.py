@@ -217,7 +217,7 @@ def _unused_rl_keys(config: Config) -> list[_Unused]:
     rules = [
         (True, "data.max_tokens", "in RL. Its limit is `data.max_prompt_tokens`"),
         (not config.env.name, "env.options", "without an `env.name`"),
-        (not config.interactive, "env", "without an `env.name`, `env.tools` or an agent"),
+        (not config.is_multi_turn, "env", "without an `env.name`, `env.tools` or an agent"),
         (config.has_agent, "env.tools env.max_observation_tokens", agent_reason),
         (bool(config.agent.name or config.agent.command), "env.name", agent_reason),
         (not config.agent.name, "agent.options", "without an `agent.name`"),
@@ -305,7 +305,7 @@ def _conflicts(config: Config) -> Iterator[str]:
     if algorithm.dual_clip and algorithm.dual_clip <= 1 + algorithm.clip_high:
         yield "`algorithm.dual_clip` must be above 1 + `algorithm.clip_high`"
     limit, max_tokens = "rollout.max_new_tokens", rollout.max_new_tokens
-    if config.interactive:
+    if config.is_multi_turn:
         limit, max_tokens = "env.max_tokens", config.env.max_tokens
     if isinstance(algorithm.overlong_buffer, int) and algorithm.overlong_buffer > max_tokens:
         yield f"`algorithm.overlong_buffer` must not exceed `{limit}`, which is {max_tokens}"

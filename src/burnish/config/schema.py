@@ -406,7 +406,7 @@ class Config(Section):
         return bool(self.agent.name or self.agent.command) or is_verifiers
 
     @property
-    def interactive(self) -> bool:
+    def is_multi_turn(self) -> bool:
         """Whether episodes can have several turns, with an environment, tools or an agent."""
         return bool(self.env.name or self.env.tools) or self.has_agent
 

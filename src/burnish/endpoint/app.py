@@ -12,14 +12,14 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from burnish.endpoint.chat_completions import ChatCompletion
+from burnish.endpoint.chat_completions import ChatCompletionsHandler
 from burnish.endpoint.errors import anthropic_error, openai_error
 from burnish.endpoint.exchange import ApiExchange
 from burnish.endpoint.fields import Json
-from burnish.endpoint.messages import AnthropicMessage
+from burnish.endpoint.messages import MessagesHandler
 from burnish.endpoint.protocol import ChatResult, ChatSession, RequestError
 from burnish.endpoint.response_store import ResponseStore
-from burnish.endpoint.responses import ModelResponse
+from burnish.endpoint.responses import ResponsesHandler
 from burnish.errors import first_line
 
 MAX_BODY_BYTES = 16 * 2**20
@@ -85,11 +85,11 @@ class App:
         exchange: ApiExchange
         match request.method, path["route"].split("/"):
             case "POST", ["chat", "completions"]:
-                exchange = ChatCompletion(await _read_body(request), model)
+                exchange = ChatCompletionsHandler(await _read_body(request), model)
             case "POST", ["responses"]:
-                exchange = ModelResponse(await _read_body(request), model, opened.responses)
+                exchange = ResponsesHandler(await _read_body(request), model, opened.responses)
             case "POST", ["messages"]:
-                exchange = AnthropicMessage(await _read_body(request), model)
+                exchange = MessagesHandler(await _read_body(request), model)
             case "GET", ["models", *name]:
                 return _describe_model(model) if any(name) else _list_models(model)
             case _:

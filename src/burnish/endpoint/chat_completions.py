@@ -74,7 +74,7 @@ class _CompletionBody(Body):
         return thinking
 
 
-class ChatCompletion(ApiExchange):
+class ChatCompletionsHandler(ApiExchange):
     """One request to `/v1/chat/completions`."""
 
     def __init__(self, given: Json, model: str) -> None:
@@ -87,7 +87,7 @@ class ChatCompletion(ApiExchange):
             max_tokens=body.max_completion_tokens or body.max_tokens,
             seed=body.seed,
             thinking=body.thinking(),
-            **body.distribution(),
+            **body.sampling_params(),
         )
         super().__init__(request, body.stream, body.parallel_tool_calls)
         identifier = f"chatcmpl-{secrets.token_hex(12)}"

@@ -63,7 +63,7 @@ class Body(BaseModel):
             message = f"`{name}` is not valid: {error['msg']}."
             raise RequestError(message, code="invalid_value", param=name) from None
 
-    def distribution(self) -> Json:
+    def sampling_params(self) -> Json:
         """Return `temperature`, `top_p` and `top_k` as keyword arguments for a `ChatRequest`.
 
         A `top_k` of -1 becomes 0. Both mean no limit.

@@ -51,7 +51,7 @@ class _MessageBody(Body):
     output_config: Json = {}
 
 
-class AnthropicMessage(ApiExchange):
+class MessagesHandler(ApiExchange):
     """One request to `/v1/messages`."""
 
     def __init__(self, given: Json, model: str) -> None:
@@ -66,7 +66,7 @@ class AnthropicMessage(ApiExchange):
             stop=tuple(filter(None, body.stop_sequences)),
             max_tokens=body.max_tokens,
             thinking=body.thinking.get("type") != "disabled" if body.thinking else None,
-            **body.distribution(),
+            **body.sampling_params(),
         )
         super().__init__(
             request, body.stream, not body.tool_choice.get("disable_parallel_tool_use")

@@ -50,7 +50,7 @@ class _ResponseBody(Body):
     include: list[str] = []
 
 
-class ModelResponse(ApiExchange):
+class ResponsesHandler(ApiExchange):
     """One request to `/v1/responses`.
 
     Without streaming, the stream events are still generated, and the last one holds the response.
@@ -73,7 +73,7 @@ class ModelResponse(ApiExchange):
             read_tools(body.tools, body.tool_choice),
             max_tokens=body.max_output_tokens,
             thinking=None if effort is None else effort != "none",
-            **body.distribution(),
+            **body.sampling_params(),
         )
         super().__init__(request, body.stream, body.parallel_tool_calls)
         self._id, self._created = f"resp_{secrets.token_hex(12)}", int(time.time())

@@ -27,10 +27,10 @@ def with_activation_cache(config: Config, network: Network, max_length: int) -> 
         return network
     # If timing decides which requests are sampled together, rounding differs between runs, and
     # reused activations would make the gradient differ too.
-    is_staggered = config.interactive or dynamic or rollout.screening_samples
+    is_staggered = config.is_multi_turn or dynamic or rollout.screening_samples
     if is_staggered and rollout.reuse_tokens is None and not is_batch_invariant(network):
         return network
-    each = max_length if config.interactive else rollout.max_new_tokens
+    each = max_length if config.is_multi_turn else rollout.max_new_tokens
     groups = rollout.prompts_per_step * (config.algorithm.max_rounds if dynamic else 1)
     step_tokens = groups * (max_length + (rollout.samples_per_prompt - 1) * each)
     cache = BudgetedActivationCache(network, step_tokens, rollout.reuse_tokens)

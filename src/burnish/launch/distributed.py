@@ -20,7 +20,7 @@ from burnish.inference.pool import SamplerPool
 from burnish.inference.replicas import SamplerReplica
 from burnish.launch.engines import start_engines
 from burnish.launch.inputs import RunInputs
-from burnish.launch.prepare_tasks import log_config_warnings, make_chat, prepare_tasks
+from burnish.launch.prepare_tasks import check_model_settings, make_chat, prepare_tasks
 from burnish.launch.provenance import fingerprint_model_files
 from burnish.launch.proxies import ColocatedSampler, DedicatedSampler, RemoteLearner
 from burnish.launch.run import PreparedRun, RunComponents
@@ -68,7 +68,7 @@ def run_distributed(run: PreparedRun) -> Path:
     with run.open_folder() as folder:
         chat = make_chat(config, tokenizer, generation, inputs.env_spec)
         tasks = prepare_tasks(inputs.tasks, config, architecture, chat)
-        log_config_warnings(config, generation, chat)
+        check_model_settings(config, generation, chat)
         setup = WorkerSetup(config, chat, tasks.max_seq_len, inputs, inputs.hooks.optimizer)
         with attach_to_ray(config), SignalHandler() as signals, run.progress:
             for restarts in count():

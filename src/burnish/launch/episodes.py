@@ -31,4 +31,4 @@ def open_episodes(
 
         return open_agent_endpoint(spec, SessionSettings(config, chat, max_tokens, vocab_size))
     episodes = EnvEpisodes(spec, chat, max_tokens, config.grading)
-    return nullcontext(episodes if config.interactive else None)
+    return nullcontext(episodes if config.is_multi_turn else None)

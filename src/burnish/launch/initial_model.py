@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from burnish.config.keys import flatten
-from burnish.config.load import RUN_STAMP, Overrides, Settings, complete, load_settings, validate
+from burnish.config.load import RUN_FILE, Overrides, Settings, complete, load_settings, validate
 from burnish.config.peft_settings import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_adapter_settings
 from burnish.config.schema import Config
 from burnish.config.variables import expand
@@ -60,8 +60,8 @@ def keep_initial_adapter(config: Config) -> Config:
     """
     lora = config.model.lora
     source = Path(lora.adapter or "").expanduser().resolve()
-    stamps = (source / CHECKPOINT_MANIFEST, source.parent.parent / RUN_STAMP)
-    if not (lora.adapter and all(map(Path.is_file, stamps))):
+    marker_files = (source / CHECKPOINT_MANIFEST, source.parent.parent / RUN_FILE)
+    if not (lora.adapter and all(map(Path.is_file, marker_files))):
         return config
     from burnish.model.in_memory import store_folder  # This imports torch.
 
@@ -106,7 +106,7 @@ def get_adapter_structure(config: Config) -> Settings:
 
     They are its rank, scale and targets, and the base model's quantization.
     """
-    return _validate_structure(_dump_model(config)) | {"model.quantize": config.model.quantize}
+    return _adapter_structure(_dump_model(config)) | {"model.quantize": config.model.quantize}
 
 
 def _locate_store(run_dir: object) -> Path:
@@ -136,7 +136,7 @@ def _with_kept_adapter(settings: Settings) -> Settings | None:
             if Path(config.model.lora.adapter or "").name == _name_copy(source):
                 stored = expand(_dump_model(config), origin)
                 merged = settings | {x: settings.get(x) or stored[x] for x in _KEPT_KEYS}
-                return merged | _validate_structure(merged) | {key: stored[key]}
+                return merged | _adapter_structure(merged) | {key: stored[key]}
     return None
 
 
@@ -150,8 +150,8 @@ def _read_candidate_runs(settings: Settings) -> Iterator[tuple[str, Config]]:
     if parent:  # It names a run, or a checkpoint in one.
         folders += [path := Path(str(parent)).expanduser(), path.parent.parent]
     for folder in folders:
-        if (folder / RUN_STAMP).is_file():
-            yield str(folder / RUN_STAMP), read_config(folder)
+        if (folder / RUN_FILE).is_file():
+            yield str(folder / RUN_FILE), read_config(folder)
     if url := settings.get("run.mirror"):
         with suppress(UserError):  # A machine that submits a job may have no access to the mirror.
             if mirrored := Mirror(str(url), Path(str(own)).expanduser()).trained_identity():
@@ -174,7 +174,7 @@ def _with_adapter(settings: Settings) -> Settings:
         if adapter and not settings.get("model.lora.rank"):
             raise UserError(f"`model.lora.adapter`: {adapter} is not a folder with a LoRA adapter.")
         return settings
-    given, own = _validate_structure(settings), _validate_structure(found)
+    given, own = _adapter_structure(settings), _adapter_structure(found)
     for key in _STRUCTURE_KEYS:
         if settings.get(key) and given[key] != own[key]:
             raise UserError(
@@ -195,7 +195,7 @@ def _with_adapter(settings: Settings) -> Settings:
     )
 
 
-def _validate_structure(settings: Settings) -> Settings:
+def _adapter_structure(settings: Settings) -> Settings:
     """Return the adapter's rank, scale and targets, in a form that can be compared."""
     chosen = {key: settings[key] for key in _STRUCTURE_KEYS if settings.get(key) is not None}
     lora = validate(chosen, whole=False).model.lora
@@ -214,8 +214,8 @@ def _read_adapter(name: object) -> Settings | None:
     if (folder / CHECKPOINT_MANIFEST).is_file():
         verify_checkpoint(folder)
         # A sharded checkpoint has no adapter config, and none records `model.quantize`.
-        if (run / RUN_STAMP).is_file() and (config := read_config(run)).model.lora.rank:
+        if (run / RUN_FILE).is_file() and (config := read_config(run)).model.lora.rank:
             if config.algorithm.name == "reward_model":
                 raise UserError(f"{name} is a reward model. Start from a language model.")
-            return expand(_dump_model(config), str(run / RUN_STAMP))
+            return expand(_dump_model(config), str(run / RUN_FILE))
     return read_adapter_settings(folder) if (folder / ADAPTER_CONFIG).is_file() else None

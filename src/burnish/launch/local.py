@@ -4,7 +4,7 @@ from pathlib import Path
 
 from burnish.inference.builtin_sampler import BuiltinSampler
 from burnish.launch.build_models import build_models, load_models
-from burnish.launch.prepare_tasks import log_config_warnings, prepare_tasks
+from burnish.launch.prepare_tasks import check_model_settings, prepare_tasks
 from burnish.launch.provenance import fingerprint_model_files
 from burnish.launch.run import PreparedRun, RunComponents
 from burnish.learner.sharded_model import ModelPlacement
@@ -27,7 +27,7 @@ def run_locally(run: PreparedRun) -> Path:
         loaded = load_models(config, placement, tokenizer, inputs.env_spec)
         module, chat = loaded.module, loaded.chat
         tasks = prepare_tasks(inputs.tasks, config, module.config, chat)
-        log_config_warnings(config, module.generation_config, chat)
+        check_model_settings(config, module.generation_config, chat)
         algorithm, optimizer = inputs.algorithm, inputs.hooks.optimizer
         models = build_models(config, placement, loaded, algorithm, tasks.max_seq_len, optimizer)
         assert models.engine

@@ -16,7 +16,7 @@ from burnish.inference.builtin_sampler import BuiltinSampler
 from burnish.launch.build_models import build_models, load_models
 from burnish.launch.distributed import WorkerSetup, attach_to_ray, check_model_supported
 from burnish.launch.initial_model import get_adapter_structure, resolve_initial_model
-from burnish.launch.prepare_tasks import log_config_warnings, make_chat
+from burnish.launch.prepare_tasks import check_model_settings, make_chat
 from burnish.launch.proxies import RemoteLearner
 from burnish.learner.custom_optimizer import load_optimizer
 from burnish.learner.sharded_model import ModelPlacement
@@ -118,7 +118,7 @@ def open_policy_models(config: Config, given: PassedObjects, stack: ExitStack) -
     tokenizer = loading.load_tokenizer(config.model)
     generation = loading.load_generation(config.model)
     chat = make_chat(config, tokenizer, generation)
-    log_config_warnings(config, generation, chat)
+    check_model_settings(config, generation, chat)
     vocab_size = architecture.get_text_config().vocab_size
     prompt_tokens = config.data.max_prompt_tokens or _DEFAULT_PROMPT_TOKENS
     max_length = prompt_tokens + config.rollout.max_new_tokens

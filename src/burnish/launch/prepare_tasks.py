@@ -131,13 +131,13 @@ def prepare_tasks(
             for q in map(length_filter.fit, length_filter.tokenize(kept.source))
             if q
         ],
-        context.tokens if context and config.interactive else max_seq_len,
+        context.tokens if context and config.is_multi_turn else max_seq_len,
     )
 
 
 def _context_limit(config: Config, architecture: Any) -> TokenLimit | None:
     """Return the tightest limit on a whole sequence, if there is one."""
-    limits = [TokenLimit(config.env.max_tokens, "`env.max_tokens`")] if config.interactive else []
+    limits = [TokenLimit(config.env.max_tokens, "`env.max_tokens`")] if config.is_multi_turn else []
     if (context := context_length(architecture)) is not None:
         limits.append(TokenLimit(context, "the model's context"))
     return min(limits, default=None)
@@ -163,7 +163,7 @@ def _prompt_limit(config: Config, context: TokenLimit | None) -> TokenLimit | No
     return min(limits, default=None)
 
 
-def log_config_warnings(config: Config, generation: Any, chat: ChatFormat) -> None:
+def check_model_settings(config: Config, generation: Any, chat: ChatFormat) -> None:
     """Log the consequences of the model and the config that a user might not expect."""
     if not chat.tokenizer.chat_template:
         if config.data.template_kwargs:

@@ -162,7 +162,7 @@ class MemoryModel:
         wanted, running = min(_MIN_PRACTICAL_RUNNING, possible), self.running_sequences
         if running >= wanted:
             return None
-        limit = "env.max_tokens" if config.interactive else "rollout.max_new_tokens"
+        limit = "env.max_tokens" if config.is_multi_turn else "rollout.max_new_tokens"
         if rollout.cache_tokens:
             remedy = "raise `rollout.cache_tokens`"
         elif config.separate_samplers:
@@ -190,7 +190,7 @@ class MemoryModel:
         """The length of the longest prompt plus response."""
         config = self.config
         new = 0 if config.algorithm.offline else config.rollout.max_new_tokens
-        wanted = config.env.max_tokens if config.interactive else self._max_prompt + new
+        wanted = config.env.max_tokens if config.is_multi_turn else self._max_prompt + new
         return min(wanted, self.model.max_positions or wanted)
 
     @cached_property

@@ -13,7 +13,7 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
 from burnish.chat.chat_format import ChatFormat
-from burnish.config.load import RUN_STAMP
+from burnish.config.load import RUN_FILE
 from burnish.config.peft_settings import ADAPTER_CONFIG
 from burnish.config.schema import ModelConfig
 from burnish.errors import UserError, first_line
@@ -383,7 +383,7 @@ def _pretrained_args(config: ModelConfig) -> Iterator[tuple[str, dict[str, Any]]
                 f"`model.name`: {name} is a training checkpoint, not a full model. Convert it "
                 "with `burnish export`."
             )
-        if Path(name, RUN_STAMP).is_file():
+        if Path(name, RUN_FILE).is_file():
             raise UserError(f"`model.name`: {name} is a run's folder. {_suggest_model(Path(name))}")
         raise UserError(f"`model.name`: the folder {name} holds no config.json. Check the path.")
     try:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
-from burnish.config.load import RUN_STAMP
+from burnish.config.load import RUN_FILE
 from burnish.errors import LearnerLost, UserError, first_line
 from burnish.protocols import Checkpointable, PendingSave, Restorable
 from burnish.runs import migrations
@@ -160,8 +160,8 @@ def find_checkpoint(source: Path) -> tuple[Path, int]:
 
     If `source` is a run folder, it stands for its newest intact checkpoint.
     """
-    run = source if (source / RUN_STAMP).is_file() else source.parent.parent
-    steps = list_by_step(run / CHECKPOINTS) if (run / RUN_STAMP).is_file() else {}
+    run = source if (source / RUN_FILE).is_file() else source.parent.parent
+    steps = list_by_step(run / CHECKPOINTS) if (run / RUN_FILE).is_file() else {}
     found = [step for step, path in steps.items() if source in (run, path)]
     if not found:
         kept = f" {run} has {', '.join(path.name for path in steps.values())}." if steps else ""
@@ -178,9 +178,9 @@ def verify_checkpoint(path: Path) -> None:
     if damage := find_damage(path / CHECKPOINT_MANIFEST):
         # A newer Burnish may have written it. If so, reading the format version of its run, or else
         # of its own manifest, raises a more helpful error.
-        stamps = (path.parent.parent / RUN_STAMP, path / CHECKPOINT_MANIFEST)
-        if stamp := next(filter(Path.is_file, stamps), None):
-            read_stamped(stamp)
+        marker_files = (path.parent.parent / RUN_FILE, path / CHECKPOINT_MANIFEST)
+        if marker_file := next(filter(Path.is_file, marker_files), None):
+            read_stamped(marker_file)
         raise UserError(
             f"The checkpoint {path} is damaged: {damage}. Restore it from a backup, or use "
             "another checkpoint."

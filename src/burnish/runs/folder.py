@@ -8,7 +8,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from burnish.config.load import RUN_CONFIG, RUN_STAMP, format_config_tree
+from burnish.config.load import RUN_CONFIG, RUN_FILE, format_config_tree
 from burnish.config.schema import Config
 from burnish.errors import BurnishError, UserError
 from burnish.protocols import Checkpointable, PendingSave
@@ -369,7 +369,7 @@ def _trained_identity(path: Path) -> Identity | None:
 
     A run that has not trained may be restarted with any settings.
     """
-    if not (path / RUN_STAMP).is_file():
+    if not (path / RUN_FILE).is_file():
         return None
     stored = identity.read_identity(path)
     trained = (

@@ -17,7 +17,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
 from burnish.config import load
 from burnish.config.env import comparable_tool
 from burnish.config.keys import flatten, keys_under
-from burnish.config.load import RUN_STAMP, SOURCE_KEYS, config_tree, unredacted_tree
+from burnish.config.load import RUN_FILE, SOURCE_KEYS, config_tree, unredacted_tree
 from burnish.config.rules import is_under
 from burnish.config.schema import Config
 from burnish.config.syntax import MAX_SHOWN_CHARACTERS, shorten
@@ -128,7 +128,7 @@ class Identity(BaseModel):
 
 def read_identity(folder: Path) -> Identity:
     """Read the `run.json` in `folder`."""
-    return parse_identity(read_stamped(folder / RUN_STAMP), str(folder / RUN_STAMP))
+    return parse_identity(read_stamped(folder / RUN_FILE), str(folder / RUN_FILE))
 
 
 def parse_identity(fields: dict[str, Any], origin: str) -> Identity:
@@ -148,7 +148,7 @@ def read_config(folder: Path) -> Config:
 def write_identity(folder: Path, identity: Identity) -> None:
     """Write the `run.json` in `folder` atomically."""
     unset = {name for name in ("fork", "code_changes") if not getattr(identity, name)}
-    write_text(folder / RUN_STAMP, stamped(identity.model_dump(exclude=unset)))
+    write_text(folder / RUN_FILE, stamped(identity.model_dump(exclude=unset)))
 
 
 class Change(NamedTuple):

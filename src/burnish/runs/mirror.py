@@ -15,7 +15,7 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 
-from burnish.config.load import RUN_CONFIG, RUN_STAMP
+from burnish.config.load import RUN_CONFIG, RUN_FILE
 from burnish.config.schema import ModelConfig
 from burnish.errors import BurnishError, UserError, first_line, import_extra
 from burnish.runs import checkpoints, formats, migrations
@@ -76,10 +76,10 @@ class Mirror:
     def trained_identity(self) -> Identity | None:
         """Read the mirror's `run.json`. None if the mirror holds no results of training."""
         with self._wrap_errors("read", UserError):
-            if not self._exists(RUN_STAMP):
+            if not self._exists(RUN_FILE):
                 return None
-            origin = f"`run.mirror`: {self.url.rstrip('/')}/{RUN_STAMP}"
-            fields = formats.parse_stamped(self._fs.cat_file(self._path(RUN_STAMP)), origin)
+            origin = f"`run.mirror`: {self.url.rstrip('/')}/{RUN_FILE}"
+            fields = formats.parse_stamped(self._fs.cat_file(self._path(RUN_FILE)), origin)
             identity = parse_identity(fields, origin)
             has_weights = self.latest or (self.has_model and identity.steps)
             return identity if has_weights or self._list_files(ROLLOUTS) else None
@@ -146,7 +146,7 @@ class Mirror:
             # A model with no manifest stays for now. `push_model` compares its weights later.
             if not finished or (manifest and manifest.step != step):
                 self._set_model_aside()
-            self._upload(RUN_STAMP)
+            self._upload(RUN_FILE)
 
     def push(self, step: int, keep_last: int, keep: Collection[int]) -> None:
         """Upload the checkpoint of `step` with its metrics and tables, then prune older ones."""
@@ -161,7 +161,7 @@ class Mirror:
                 for number, file in formats.list_by_step(self._run_dir / kind, ".parquet").items():
                     if (self.latest or -1) <= number <= step:
                         self._upload(f"{kind}/{file.name}")
-            for name in (RUN_STAMP, RUN_CONFIG, METRICS):
+            for name in (RUN_FILE, RUN_CONFIG, METRICS):
                 self._upload(name)
             self._upload_folder(_checkpoint_dir(step), last=CHECKPOINT_MANIFEST)
             self.latest = step
@@ -170,7 +170,7 @@ class Mirror:
     def push_model(self) -> None:
         """Upload `model/`, unless the mirror already has it."""
         with self._wrap_errors("write to"):
-            self._upload(RUN_STAMP)
+            self._upload(RUN_FILE)
             self._upload(METRICS)
             # If a callback stopped the run, its last evaluation may follow the checkpoint's upload.
             if (self._run_dir / (table := f"{EVALS}/{step_name(self.latest)}.parquet")).exists():
@@ -213,7 +213,7 @@ class Mirror:
         """Refuse a location that is the run folder itself, or that holds something else."""
         if "file" in self._fs.protocol and Path(self._root).resolve() == self._run_dir.resolve():
             raise UserError("`run.mirror` is the run folder itself. Choose another place.")
-        if self._exists(RUN_STAMP):
+        if self._exists(RUN_FILE):
             return
         if files := [name for name in self._list_files("") if name != _OWNER]:
             raise UserError(

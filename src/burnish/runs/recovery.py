@@ -10,7 +10,7 @@ import shutil
 from pathlib import Path
 from typing import NamedTuple
 
-from burnish.config.load import RUN_CONFIG, RUN_STAMP, format_config_tree
+from burnish.config.load import RUN_CONFIG, RUN_FILE, format_config_tree
 from burnish.errors import UserError
 from burnish.runs import atomic, formats
 from burnish.runs.checkpoints import CHECKPOINT_MANIFEST, MODEL_MANIFEST, find_damage, read_manifest
@@ -40,7 +40,7 @@ class _DamagedCopy(UserError):
 
 def check_ownership(run: Path) -> None:
     """Reject a folder that is not a Burnish run but has files that a run would overwrite."""
-    if (run / RUN_STAMP).exists():
+    if (run / RUN_FILE).exists():
         read_identity(run)
         return
     taken = [run / name for name in _CONTENTS if os.path.lexists(run / name)]
@@ -152,7 +152,7 @@ def _fetch(run: Path, mirror: Mirror, step: int, with_history: bool) -> None:
     log.info("Fetching step %d from %s.", step, mirror.url)
     if with_history:
         keep_edited_config(run)
-        mirror.download(RUN_STAMP)
+        mirror.download(RUN_FILE)
         mirror.download(RUN_CONFIG)
     with atomic.atomic_output(target) as partial:
         mirror.pull_checkpoint(step, partial)

@@ -204,7 +204,7 @@ def _truncation(history: _RunHistory) -> Symptom | None:
     if not fractions or min(fractions) <= 0.5 or fractions[-1] < fractions[0] - 0.15:
         return None
     limit = f"`rollout.max_new_tokens`, which is {config.rollout.max_new_tokens}"
-    more = ", or `env.max_turns` or `env.max_tokens`" * config.interactive
+    more = ", or `env.max_turns` or `env.max_tokens`" * config.is_multi_turn
     return Symptom(
         "Most responses are truncated",
         f"In the last {_MIN_STEPS} steps, {fmean(fractions):.0%} of responses were truncated.",

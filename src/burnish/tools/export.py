@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from burnish.config.keys import flatten
-from burnish.config.load import RUN_STAMP, validate
+from burnish.config.load import RUN_FILE, validate
 from burnish.config.schema import Config, ModelConfig
 from burnish.config.variables import expand
 from burnish.errors import UserError
@@ -32,7 +32,7 @@ def export(
     target = target.expanduser() if target else run / f"export-{step_name(step)}"
     identity = read_identity(run)
     settings = flatten({key: identity.settings[key] for key in ("model", "algorithm")})
-    config = validate(expand(settings, str(run / RUN_STAMP), allow_unset=True), whole=False)
+    config = validate(expand(settings, str(run / RUN_FILE), allow_unset=True), whole=False)
     checkpoint = list_by_step(run / CHECKPOINTS)[step]
     is_reward_model, uses_lora = config.algorithm.name == "reward_model", config.model.lora.rank
     needs_base = is_reward_model or uses_lora or (checkpoint / SHARDS).is_dir()
@@ -77,7 +77,7 @@ def find_saved_template(model: ModelConfig, run: Path, *preferred: Path) -> str 
 
 
 def _find_best(run: Path) -> Path:
-    if not (run / RUN_STAMP).is_file():
+    if not (run / RUN_FILE).is_file():
         raise UserError(f"--best chooses among a run's checkpoints, but {run} is not a run folder.")
     if not (checkpoint := best_checkpoint(run)):
         raise UserError(

@@ -7,7 +7,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from burnish.chat.templates import pinned_date
-from burnish.config.load import RUN_STAMP
+from burnish.config.load import RUN_FILE
 from burnish.config.schema import Config, ModelConfig
 from burnish.data.splits import SPLIT_VERSION
 from burnish.errors import UserError
@@ -29,7 +29,7 @@ def find_run(name: str) -> Path | None:
     """Return the run folder for the path of a run, a checkpoint or a final model, or else None."""
     path = Path(name).expanduser().absolute()
     candidates = (path, *path.parents[:2]) if path.is_dir() else ()
-    return next((folder for folder in candidates if (folder / RUN_STAMP).is_file()), None)
+    return next((folder for folder in candidates if (folder / RUN_FILE).is_file()), None)
 
 
 def find_split_version(config: Config, *keys: str) -> int:
@@ -78,7 +78,7 @@ def _find_model_folder(name: str, export_folder: Path) -> str:
     sharded checkpoint is first exported to `export_folder`.
     """
     path = Path(name).expanduser().absolute()
-    if (path / RUN_STAMP).is_file():
+    if (path / RUN_FILE).is_file():
         checkpoints = Checkpoints(path / CHECKPOINTS)
         saved, steps = checkpoints.latest, read_config(path).train.steps
         exported = read_manifest(path / MODEL / MODEL_MANIFEST)  # A callback may end a run early.

@@ -24,11 +24,11 @@ from burnish.types import Distribution, Request, Sampling, TokenIds, ToolSchema,
 _MIN_TEMPERATURE = 1e-4
 """A temperature below this means greedy decoding, since dividing the logits by it may overflow."""
 _CACHED_CONVERSATIONS = 16
-_STREAM_SECONDS, _SECONDS_PER_STREAM = 0.05, 0.005
+_MIN_STREAM_INTERVAL, _SECONDS_PER_STREAM = 0.05, 0.005
 """These set the seconds between a stream's updates.
 
 The interval is `_SECONDS_PER_STREAM` times the number of open streams, and at least
-`_STREAM_SECONDS`. It grows with the number of streams because each update parses the whole reply.
+`_MIN_STREAM_INTERVAL`. It grows with the number of streams because each update parses the whole reply.
 """
 _HELD_CHARACTERS = 16
 """The number of characters at the end of an unfinished reply that are not streamed yet, because
@@ -118,7 +118,7 @@ class ServingSession:
                     )
                     choice = self._parse(partial, (), stop, is_live=True)
                     report(ChatResult([_hold_back(choice, held)]))
-                interval = max(_STREAM_SECONDS, self._streams * _SECONDS_PER_STREAM)
+                interval = max(_MIN_STREAM_INTERVAL, self._streams * _SECONDS_PER_STREAM)
                 await asyncio.wait([reply], timeout=interval)
         finally:
             self._streams -= 1

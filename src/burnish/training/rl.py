@@ -134,7 +134,7 @@ class RLTrainer:
         screening_samples = config.rollout.screening_samples
         metrics = training_metrics(sampled, self._by_source, screening_samples, config.is_graded)
         metrics["time/grading"] = rollout.timer.grading_wait_seconds
-        if config.interactive:
+        if config.is_multi_turn:
             metrics["time/env_wait"] = rollout.timer.env_wait_seconds
         if any(skipped):
             metrics["data/skipped"] = sum(skipped)

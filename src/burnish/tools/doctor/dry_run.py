@@ -117,7 +117,7 @@ class DryRun:
             return
         if config.algorithm.offline:
             config = _with_overrides(config, {"data.max_tokens": self._max_tokens})
-        elif not config.interactive:
+        elif not config.is_multi_turn:
             prompt = self._max_tokens - config.rollout.max_new_tokens
             config = _with_overrides(config, {"data.max_prompt_tokens": max(prompt, 1)})
         estimate = build_memory_model(config, detect_device(config, config.devices))
@@ -166,7 +166,7 @@ class DryRun:
         needed -= sum(file.stat().st_size for file in existing)
         yield from check_disk(self._folder, max(needed, checkpoint_bytes))
 
-    def check_parity(self, fits: bool) -> Iterator[CheckResult]:
+    def check_trial_step(self, fits: bool) -> Iterator[CheckResult]:
         """Train one small step, and compare the sampler's and the learner's probabilities.
 
         The step uses the config's own ranks and samplers, and nothing is saved. `fits` says whether

@@ -46,7 +46,7 @@ def run_doctor(config: Config | None) -> Iterator[str]:
                 yield from run("memory", dry_run.check_memory())
                 yield from run("folder", dry_run.check_folder())
                 yield from run("disk", dry_run.check_disk())
-                yield from run("parity", dry_run.check_parity(fits="memory" not in failed))
+                yield from run("parity", dry_run.check_trial_step(fits="memory" not in failed))
     if failed:
         error = UserError if len(failed) > machine_failures else BurnishError
         raise error(f"These checks failed: {', '.join(failed)}.")

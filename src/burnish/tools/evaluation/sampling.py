@@ -15,7 +15,7 @@ from burnish.inference.engine import Engine
 from burnish.launch.build_models import build_sampler
 from burnish.launch.episodes import EpisodeSpec, open_episodes
 from burnish.launch.inputs import resolve_vision
-from burnish.launch.prepare_tasks import log_config_warnings, make_chat, prepare_tasks
+from burnish.launch.prepare_tasks import check_model_settings, make_chat, prepare_tasks
 from burnish.learner.sharded_model import ModelPlacement
 from burnish.memory.malloc import malloc_trim_disabled
 from burnish.model.device import choose_device, choose_dtype, use_device
@@ -68,7 +68,7 @@ def open_collector(
             f"Every {kind} prompt is over the token limit. Shorten the prompts, or raise "
             "`data.max_prompt_tokens` if it is set."
         )
-    log_config_warnings(config, module.generation_config, chat)
+    check_model_settings(config, module.generation_config, chat)
     vocab_size = module.config.get_text_config().vocab_size
     with (
         policy.open_engine(prepared.max_seq_len) as engine,

@@ -10,7 +10,7 @@ from burnish.config.load import (
     SOURCE_KEYS,
     Settings,
     complete,
-    episode_owner,
+    env_or_agent_name,
     load_settings,
     validate,
 )
@@ -63,7 +63,7 @@ def load_eval_config(source: str | None, overrides: Mapping[str, Any]) -> Config
     if "data.val" in given and ("reward" in given or isinstance(inherited.get("data.train"), str)):
         given["data.train"] = None  # The training sources' tasks and rewards are not needed.
     settings = load_settings(source, given)
-    if not settings.get("reward", True) and not episode_owner(settings):
+    if not settings.get("reward", True) and not env_or_agent_name(settings):
         if not settings.get("data.val"):
             remedy = "Add data=FILE reward=NAME."
             raise UserError(f"{source} has no reward and no evaluation tasks. {remedy}")
@@ -121,7 +121,7 @@ def load_generate_config(
     # use. So those values are set after the rules have been checked.
     last = {"rollout.samples_per_prompt": settings.pop("rollout.samples_per_prompt", 1)}
     if not settings.get("reward", True):
-        if needs_reward and not episode_owner(settings):
+        if needs_reward and not env_or_agent_name(settings):
             raise UserError("--best and --correct need a reward. Add reward=NAME.")
         last["reward"] = settings.pop("reward")
     config = validate(flatten(complete(settings, source).model_dump()) | last, whole=False)
@@ -143,7 +143,7 @@ def load_serve_config(source: str, overrides: Mapping[str, Any]) -> Config:
             )
     _check_checkpoint_exists(source)
     run = find_run(source)
-    settings = load_settings(str(run) if run else None, _name_model(source) | given)
+    settings = load_settings(str(run) if run else None, _model_overrides(source) | given)
     settings.setdefault("rollout.max_new_tokens", _SERVE_MAX_NEW_TOKENS)
     return complete({key: x for key, x in settings.items() if _applies_to_serving(key)}, None)
 
@@ -200,7 +200,7 @@ def _separate_model(source: str | None, given: Settings) -> tuple[str | None, Se
     # A run's saved models include its chat template. Another model gets the run's saved copy of
     # the template, because the original file may be gone.
     template = _find_run_template(run) if run and "model.name" in given else None
-    return str(run) if run else None, _name_model(source, template) | given
+    return str(run) if run else None, _model_overrides(source, template) | given
 
 
 def _sources_without_rewards(settings: Settings) -> Settings:
@@ -212,7 +212,7 @@ def _sources_without_rewards(settings: Settings) -> Settings:
     }
 
 
-def _name_model(name: str | None, template: str | None = None) -> Settings:
+def _model_overrides(name: str | None, template: str | None = None) -> Settings:
     """Return overrides that select the model `name`, and clear a run's revision and tokenizer."""
     cleared = dict.fromkeys(("model.revision", "model.tokenizer"))
     return {"model.name": name, "model.chat_template": template, **cleared}

@@ -78,7 +78,7 @@ def estimate_mean(values: Sequence[float]) -> Estimate:
     from scipy import stats
 
     count, mean = len(values), fmean(values)
-    if (wrong := _wrong_score(values)) is not None:
+    if (wrong := _find_binary_low(values)) is not None:
         shares = stats.binomtest(values.count(1), count).proportion_ci(_CONFIDENCE, "wilson")
         low, high = (wrong + (1 - wrong) * float(share) for share in shares)
     elif all(0 <= value <= 1 for value in values):
@@ -100,7 +100,7 @@ def compare_paired(scores: Sequence[float], baseline: Sequence[float]) -> Differ
     count, mean = len(differences), fmean(differences)
     better, worse = sum(d > 0 for d in differences), sum(d < 0 for d in differences)
     bounds: tuple[float | None, float | None] = (None, None)
-    if (wrong := _wrong_score([*scores, *baseline])) is not None:
+    if (wrong := _find_binary_low([*scores, *baseline])) is not None:
         # SciPy has no interval for a difference of paired proportions.
         center, total = (better - worse) / (count + 2), count + 2
         half_width = _Z * math.sqrt(better + worse + 1 - total * center**2) / total
@@ -131,7 +131,7 @@ def _sign_flip_p_value(differences: Sequence[float]) -> float:
     return float(2 * stats.t.sf(t, len(differences) - 1))
 
 
-def _wrong_score(values: Sequence[float]) -> int | None:
+def _find_binary_low(values: Sequence[float]) -> int | None:
     """Return the score of a wrong response if the scores are binary, and otherwise None.
 
     It is 0 if every score is 0 or 1, and -1 if every score is -1 or 1.

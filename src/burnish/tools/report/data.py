@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
-from burnish.config.load import RUN_STAMP
+from burnish.config.load import RUN_FILE
 from burnish.config.schema import Config
 from burnish.errors import UserError
 from burnish.redaction import known_secrets, public_name
@@ -22,7 +22,7 @@ from burnish.tools.report.curves import build_curves
 from burnish.tools.report.differences import compare_fingerprints, list_settings
 from burnish.tools.report.images import embed_images
 from burnish.tools.report.rollouts import TableReader
-from burnish.tools.report.tasks import add_previews
+from burnish.tools.report.tasks import shorten_previews
 from burnish.tools.report.timing import describe_time
 from burnish.tools.report.tokens import find_tokenizer
 from burnish.tools.report.verdict import describe_progress, describe_status
@@ -39,9 +39,9 @@ def find_runs(runs: Sequence[Path], steps: Collection[int]) -> list[Path]:
     """
     folders = list(dict.fromkeys(run.expanduser().resolve() for run in runs))
     for folder in folders:
-        if not (folder / RUN_STAMP).is_file():
+        if not (folder / RUN_FILE).is_file():
             raise UserError(
-                f"There is no run at {folder}. A run's folder has a {RUN_STAMP}, which is written "
+                f"There is no run at {folder}. A run's folder has a {RUN_FILE}, which is written "
                 "once the model has loaded."
             )
     tables = (folder / name for folder in folders for name in _TOKEN_BUDGETS)
@@ -94,7 +94,7 @@ def _read_run(
         for name, budget in _TOKEN_BUDGETS.items()
     }
     all_tables = [*tables[EVALS], *tables[ROLLOUTS]]
-    add_previews([group for table in all_tables for group in table["groups"]])
+    shorten_previews([group for table in all_tables for group in table["groups"]])
     return {
         "model": config.model.name and public_name(config.model.name),
         "algorithm": config.algorithm.name,

@@ -99,7 +99,7 @@ class TableReader:
         """Return an id that is equal only for groups of the same task, or None if it is unknown."""
         # All of a run's evaluations have the same data rows in the same order.
         data_row = group["number"] if is_evaluation else group["task"]
-        if data_row is None and self.config.interactive:
+        if data_row is None and self.config.is_multi_turn:
             return None  # An older table has no data row, and many rows may share this prompt.
         # An environment may write another prompt for the same row.
         return digest_json([data_row, group["prompt"], group["answer"], group["images"]])

@@ -64,7 +64,7 @@ def _message_text(message: JsonObject) -> str:
     return f"{content}{json.dumps(calls, ensure_ascii=False) if calls else ''}"
 
 
-def add_previews(groups: Sequence[JsonObject]) -> None:
+def shorten_previews(groups: Sequence[JsonObject]) -> None:
     """Shorten each group's `preview`, which is its last user message, to the question in it.
 
     A prompt template puts the same instructions or examples around every question. So sentences

@@ -20,7 +20,7 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
-from burnish.config.load import RUN_STAMP
+from burnish.config.load import RUN_FILE
 from burnish.errors import BurnishError, first_line
 from burnish.runs.formats import METRICS, digest_json
 from burnish.runs.status import read_status
@@ -43,10 +43,10 @@ _HEADERS = {
 def watch_runs(runs: Sequence[Path], steps: Collection[int], port: int) -> Iterator[str]:
     """Wait for the runs, yield the page's URL, and serve it until Ctrl-C. Port 0 is any port."""
     with listen_on_loopback(port) as listener, suppress(KeyboardInterrupt):
-        for stamp in (run.expanduser() / RUN_STAMP for run in runs):
-            if not stamp.is_file():
-                yield f"There is no run at {stamp.parent} yet. Waiting for it to load its model."
-            while not stamp.is_file():
+        for run_file in (run.expanduser() / RUN_FILE for run in runs):
+            if not run_file.is_file():
+                yield f"There is no run at {run_file.parent} yet. Waiting for it to load its model."
+            while not run_file.is_file():
                 time.sleep(0.2)
         folders, prefix = find_runs(runs, steps), f"/{secrets.token_hex(16)}/"
         for name in _SLOW_IMPORTS:
@@ -90,7 +90,7 @@ def _read_version(run: Path) -> list[str]:
     The rollout tables need no check, because a step writes its metrics after its tables.
     """
     version = [read_status(run).model_dump_json()]
-    for name in (RUN_STAMP, METRICS):
+    for name in (RUN_FILE, METRICS):
         with suppress(OSError):
             stat = (run / name).stat()
             version.append(f"{stat.st_mtime_ns} {stat.st_size}")
