@@ -233,7 +233,7 @@ def test_the_doctor_warns_if_triton_cannot_build(
 
 
 def test_it_catches_random_numbers_that_stay_on_the_host(on_gpu, monkeypatch):
-    monkeypatch.setattr(sampling, "send", lambda values, device: values)
+    monkeypatch.setattr(sampling, "copy_to_device", lambda values, device: values)
     with pytest.raises(DeviceError, match="both the CPU and the GPU"):
         on_gpu({})
 

@@ -51,8 +51,8 @@ class CodecStamp(NamedTuple):
     """The tag that marks a trajectory for compression, and seeds the codec's random numbers.
 
     With this seed, the random numbers do not depend on how trajectories are packed. A sample id
-    numbers a trajectory within its step. `prompt_sample_id` is the sample id for the prompt's tokens, and
-    `response_sample_id` is the sample id for the response's tokens.
+    numbers a trajectory within its step. `prompt_sample_id` is the sample id for the prompt's
+    tokens, and `response_sample_id` is the sample id for the response's tokens.
     """
 
     step: int

@@ -29,9 +29,9 @@ def _parent_folder(fork_from: str) -> Path:
 def inherit_settings(given: Mapping[str, Any], run_file: str) -> dict[str, Any]:
     """Return the settings that a fork inherits from its parent run.
 
-    `given` holds the fork's own settings, which the caller applies on top of the result. `run_file` is
-    the name of the file that stores a run's settings (`run.json`). If the parent is gone, that file
-    is read from the fork's own folder.
+    `given` holds the fork's own settings, which the caller applies on top of the result. `run_file`
+    is the name of the file that stores a run's settings (`run.json`). If the parent is gone, that
+    file is read from the fork's own folder.
     """
     parent = _parent_folder(given["run.fork_from"])
     folder = str(given.get("run.dir") or f"{parent if parent.name else parent.resolve()}-fork")

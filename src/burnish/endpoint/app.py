@@ -14,8 +14,8 @@ from starlette.types import Receive, Scope, Send
 
 from burnish.endpoint.chat_completions import ChatCompletionsHandler
 from burnish.endpoint.errors import anthropic_error, openai_error
-from burnish.endpoint.exchange import ApiExchange
 from burnish.endpoint.fields import Json
+from burnish.endpoint.handler import ApiHandler
 from burnish.endpoint.messages import MessagesHandler
 from burnish.endpoint.protocol import ChatResult, ChatSession, RequestError
 from burnish.endpoint.response_store import ResponseStore
@@ -82,28 +82,28 @@ class App:
         if opened is None or not opened.accepts(request):
             raise _invalid_key()
         model = opened.session.model
-        exchange: ApiExchange
+        handler: ApiHandler
         match request.method, path["route"].split("/"):
             case "POST", ["chat", "completions"]:
-                exchange = ChatCompletionsHandler(await _read_body(request), model)
+                handler = ChatCompletionsHandler(await _read_body(request), model)
             case "POST", ["responses"]:
-                exchange = ResponsesHandler(await _read_body(request), model, opened.responses)
+                handler = ResponsesHandler(await _read_body(request), model, opened.responses)
             case "POST", ["messages"]:
-                exchange = MessagesHandler(await _read_body(request), model)
+                handler = MessagesHandler(await _read_body(request), model)
             case "GET", ["models", *name]:
                 return _describe_model(model) if any(name) else _list_models(model)
             case _:
                 raise _no_route(request)
-        async with aclosing(_complete(opened, exchange, request)) as results:
-            if exchange.is_stream:
-                await _stream(exchange, results, send)
+        async with aclosing(_complete(opened, handler, request)) as results:
+            if handler.is_stream:
+                await _stream(handler, results, send)
                 return None
             result, _ = await anext(results)
-            return exchange.respond(result)
+            return handler.respond(result)
 
 
 async def _complete(
-    opened: OpenSession, exchange: ApiExchange, request: Request
+    opened: OpenSession, handler: ApiHandler, request: Request
 ) -> AsyncGenerator[tuple[ChatResult, bool]]:
     """Run a request in its session, and yield `(result, is_finished)` as the reply is sampled.
 
@@ -119,9 +119,9 @@ async def _complete(
         changed.set()
 
     chat_request = replace(
-        exchange.request,
+        handler.request,
         is_retry=request.headers.get("x-stainless-retry-count", "0") != "0",
-        on_progress=on_progress if exchange.is_stream else None,
+        on_progress=on_progress if handler.is_stream else None,
     )
     completing = asyncio.create_task(opened.session.complete(chat_request))
     # Once the body has been read, the only message left to receive is the disconnection.
@@ -142,19 +142,19 @@ async def _complete(
 
 
 async def _stream(
-    exchange: ApiExchange, results: AsyncGenerator[tuple[ChatResult, bool]], send: Send
+    handler: ApiHandler, results: AsyncGenerator[tuple[ChatResult, bool]], send: Send
 ) -> None:
     """Send server-sent events. An error before the first result is an ordinary HTTP error."""
     result, is_finished = await anext(results)
-    text = exchange.stream(result, is_finished)
+    text = handler.stream(result, is_finished)
     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
     while not is_finished:
         await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
         try:
             result, is_finished = await anext(results)
-            text = exchange.stream(result, is_finished)
+            text = handler.stream(result, is_finished)
         except Exception as error:
-            text, is_finished = exchange.stream_error(_as_request_error(error)), True
+            text, is_finished = handler.stream_error(_as_request_error(error)), True
     await send({"type": "http.response.body", "body": text.encode()})
 
 

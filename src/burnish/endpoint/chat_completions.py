@@ -11,7 +11,6 @@ from pydantic import BeforeValidator, Field
 
 from burnish.chat.templates import THINKING_SWITCHES
 from burnish.endpoint.errors import openai_error
-from burnish.endpoint.exchange import ApiExchange, TextField
 from burnish.endpoint.fields import (
     UNCONSTRAINED,
     Body,
@@ -24,6 +23,7 @@ from burnish.endpoint.fields import (
     refuse,
     to_json_text,
 )
+from burnish.endpoint.handler import ApiHandler, TextField
 from burnish.endpoint.protocol import ChatChoice, ChatRequest, ChatResult, RequestError
 
 OPENAI_IGNORED = frozenset(
@@ -74,7 +74,7 @@ class _CompletionBody(Body):
         return thinking
 
 
-class ChatCompletionsHandler(ApiExchange):
+class ChatCompletionsHandler(ApiHandler):
     """One request to `/v1/chat/completions`."""
 
     def __init__(self, given: Json, model: str) -> None:

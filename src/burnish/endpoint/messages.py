@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from burnish.endpoint.errors import anthropic_error
-from burnish.endpoint.exchange import ApiExchange, TextField, texts_of
 from burnish.endpoint.fields import (
     UNCONSTRAINED,
     Body,
@@ -19,6 +18,7 @@ from burnish.endpoint.fields import (
     read_tools,
     to_json_text,
 )
+from burnish.endpoint.handler import ApiHandler, TextField, texts_of
 from burnish.endpoint.protocol import ChatChoice, ChatRequest, ChatResult, RequestError
 from burnish.types import ToolCall
 
@@ -51,7 +51,7 @@ class _MessageBody(Body):
     output_config: Json = {}
 
 
-class MessagesHandler(ApiExchange):
+class MessagesHandler(ApiHandler):
     """One request to `/v1/messages`."""
 
     def __init__(self, given: Json, model: str) -> None:

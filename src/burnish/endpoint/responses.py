@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from burnish.endpoint.chat_completions import NO_TOP_LOGPROBS, NO_VERBOSITY, OPENAI_IGNORED
-from burnish.endpoint.exchange import ApiExchange, TextField
 from burnish.endpoint.fields import (
     UNCONSTRAINED,
     Body,
@@ -21,6 +20,7 @@ from burnish.endpoint.fields import (
     refuse,
     to_json_text,
 )
+from burnish.endpoint.handler import ApiHandler, TextField
 from burnish.endpoint.protocol import ChatRequest, ChatResult, RequestError
 from burnish.endpoint.response_store import ResponseStore, item_id
 
@@ -50,7 +50,7 @@ class _ResponseBody(Body):
     include: list[str] = []
 
 
-class ResponsesHandler(ApiExchange):
+class ResponsesHandler(ApiHandler):
     """One request to `/v1/responses`.
 
     Without streaming, the stream events are still generated, and the last one holds the response.

@@ -174,10 +174,8 @@ class LearnerWorker:
         """Set up this rank's side of the weight transfer that the run's samplers use."""
         config, device, is_rank_zero = spec.config, self._device, self._is_rank_zero
         policy, bucket_mb = self.models.policy, config.parallel.bucket_mb
-        checkpointer, channels = (
-            policy.checkpointer,
-            WeightChannels(spec.rendezvous.timeout_seconds),
-        )
+        checkpointer = policy.checkpointer
+        channels = WeightChannels(spec.rendezvous.timeout_seconds)
         WEIGHT_CHANNELS.register(channels)
         if config.rollout.engine != "builtin":
             quantization = loading.load_quantization(config.model)

@@ -90,9 +90,9 @@ def running_layers(
 ) -> Iterator[None]:
     """Change how the decoder layers run within this context.
 
-    `recompute` turns on activation checkpointing, `compiled` applies `torch.compile`, and `layer_scope`
-    gives a context to run each layer in. The gradient checkpointing of `transformers` is not used,
-    because it needs training mode, which would enable dropout.
+    `recompute` turns on activation checkpointing, `compiled` applies `torch.compile`, and
+    `layer_scope` gives a context to run each layer in. The gradient checkpointing of `transformers`
+    is not used, because it needs training mode, which would enable dropout.
     """
 
     def forward(layer: nn.Module) -> Callable[..., Any]:

@@ -153,7 +153,7 @@ class MixerLayout(ABC):
         """Run a mixer's `calls`, one per batch, passing each the state before its segments."""
 
     def around_layers(self, layer_scope: hf_layers.LayerScope | None) -> hf_layers.LayerScope:
-        """Extend the per-layer context `layer_scope`, so that each layer's mixers run through `mix`."""
+        """Extend `layer_scope`, so that each layer's mixers run through `mix`."""
 
         @contextmanager
         def extended(layer: nn.Module) -> Iterator[None]:

@@ -275,7 +275,7 @@ class Network:
     def bind_mixers(
         self, tree: PrefixTree, layer_scope: hf_layers.LayerScope | None
     ) -> hf_layers.LayerScope | None:
-        """Extend the layers' context `layer_scope`, so that any mixers follow the branches of `tree`."""
+        """Extend `layer_scope`, so that any mixers follow the branches of `tree`."""
         if not self.is_hybrid:
             return layer_scope
         return TreeMixerLayout(tree, self.device).around_layers(layer_scope)

@@ -135,7 +135,7 @@ def receive(sources: SourceBundle) -> None:
 
 
 class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """An import hook that loads the source files that were sent to this worker (`received_sources`)."""
+    """An import hook that loads `received_sources`, the files that were sent to this worker."""
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None

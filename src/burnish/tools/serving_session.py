@@ -28,7 +28,8 @@ _MIN_STREAM_INTERVAL, _SECONDS_PER_STREAM = 0.05, 0.005
 """These set the seconds between a stream's updates.
 
 The interval is `_SECONDS_PER_STREAM` times the number of open streams, and at least
-`_MIN_STREAM_INTERVAL`. It grows with the number of streams because each update parses the whole reply.
+`_MIN_STREAM_INTERVAL`. It grows with the number of streams because each update parses the whole
+reply.
 """
 _HELD_CHARACTERS = 16
 """The number of characters at the end of an unfinished reply that are not streamed yet, because

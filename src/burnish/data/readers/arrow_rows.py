@@ -37,7 +37,7 @@ def read_batches(batches: Iterable[pa.RecordBatch], name: str, added: Row | None
 
 def parquet_batches(file: IO[bytes], name: str, budget: limits.SizeBudget) -> Iterator[Any]:
     """Count a Parquet file's decoded size against `budget`, then yield batches of a few MB."""
-    budget.free_bytes = limits.PARQUET_BASE_LIMIT_BYTES
+    budget.base_limit = limits.PARQUET_BASE_LIMIT_BYTES
     with _open_parquet(file) as table:
         groups = list(_measure(file, table.metadata, name, budget))
         for number, (rows, unmeasured_row) in enumerate(groups):

@@ -51,10 +51,10 @@ class SizeBudget:
     """Counts the bytes that one source's files expand to, in order to stop decompression bombs."""
 
     def __init__(self) -> None:
-        self.free_bytes, self.stored_bytes, self.expanded_bytes = BASE_LIMIT_BYTES, 0, 0
+        self.base_limit, self.stored_bytes, self.expanded_bytes = BASE_LIMIT_BYTES, 0, 0
 
     def remaining(self) -> int:
-        return self.free_bytes + MAX_RATIO * self.stored_bytes - self.expanded_bytes
+        return self.base_limit + MAX_RATIO * self.stored_bytes - self.expanded_bytes
 
     def credit(self, stored_bytes: int) -> None:
         self.stored_bytes += stored_bytes
@@ -63,7 +63,7 @@ class SizeBudget:
         self.expanded_bytes += expanded_bytes
         if self.remaining() < 0:
             raise UserError(
-                f"{name} expands past the limit of {self.free_bytes // 2**20} MiB plus {MAX_RATIO} "
+                f"{name} expands past the limit of {self.base_limit // 2**20} MiB plus {MAX_RATIO} "
                 "times the file size. If its rows really repeat that much, save it as plain JSONL, "
                 "or move the repeated text to `data.system_prompt` or `data.prompt_template`."
             )

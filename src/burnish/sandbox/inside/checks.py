@@ -32,8 +32,9 @@ def main(
 ) -> None:
     """Run `tests`, and write `token` and the outcome to the file descriptor `verdict`.
 
-    If `pipe_fds` is given, the solution runs in another process, and `pipe_fds` are the read and write
-    descriptors of the pipes to it. Otherwise the solution's source, `chunks`, runs in this process.
+    If `pipe_fds` is given, the solution runs in another process, and `pipe_fds` are the read and
+    write descriptors of the pipes to it. Otherwise the solution's source, `chunks`, runs in this
+    process.
     """
 
     def conclude(word: str, reason: str = "") -> NoReturn:
@@ -56,11 +57,9 @@ def main(
         exec(starter_code, names)
     names.pop(entry_point or "", None)
     wanted = _names_from_solution(tree, names, entry_point)
-    connection = (
-        Connection(pipe_fds, is_test_side=True, on_loss=lambda: conclude("failed"))
-        if pipe_fds
-        else None
-    )
+    connection = None
+    if pipe_fds:
+        connection = Connection(pipe_fds, is_test_side=True, on_loss=lambda: conclude("failed"))
     try:
         if connection:
             connection.send("value", wanted)

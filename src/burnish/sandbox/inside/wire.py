@@ -46,11 +46,12 @@ class Remote:
     """A proxy for an object in the other process."""
 
     def __init__(self, connection: "Connection", number: int) -> None:
-        vars(self).update(_connection=connection, _number=number)
+        # These names hide the remote object's attributes, so `_connection` would be too common.
+        vars(self).update(_rpc=connection, _number=number)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Call the remote object, and copy back its changes to list, dict and set arguments."""
-        result, changed = self._connection.request("call", self, args, kwargs)
+        result, changed = self._rpc.request("call", self, args, kwargs)
         for local, remote in zip((*args, *kwargs.values()), changed, strict=True):
             if isinstance(local, list):
                 local[:] = remote
@@ -60,33 +61,33 @@ class Remote:
         return result
 
     def __instancecheck__(self, value: Any) -> bool:
-        return isinstance(value, Remote) and self._connection.request("isinstance", value, self)
+        return isinstance(value, Remote) and self._rpc.request("isinstance", value, self)
 
     def __contains__(self, item: Any) -> bool:
         """Test membership in this process if the object is iterable.
 
         The solution's own `__contains__` could return True for anything.
         """
-        if self._connection.request("hasattr", self, "__iter__"):
+        if self._rpc.request("hasattr", self, "__iter__"):
             return item in list(self)
-        return self._connection.request("contains", self, item)
+        return self._rpc.request("contains", self, item)
 
     def __enter__(self) -> Any:
-        return self._connection.request("getattr", self, "__enter__")()
+        return self._rpc.request("getattr", self, "__enter__")()
 
     def __exit__(self, *_: object) -> None:
         """Call the remote `__exit__` without the exception, so it cannot hide a failed assert."""
-        self._connection.request("getattr", self, "__exit__")(None, None, None)
+        self._rpc.request("getattr", self, "__exit__")(None, None, None)
 
     def __getattr__(self, name: str) -> Any:
-        return self._connection.request("getattr", self, name)
+        return self._rpc.request("getattr", self, name)
 
 
 def _forwarded(name: str) -> Callable[..., Any]:
     def method(self: Remote, *operands: Any) -> Any:
         if name in _BINARY_OPERATIONS and not isinstance(operands[0], Remote):
             return NotImplemented
-        return self._connection.request(name, self, *operands)
+        return self._rpc.request(name, self, *operands)
 
     return method
 

@@ -1,4 +1,4 @@
-"""`ApiExchange`: the base class with which each API parses a request and formats its response."""
+"""`ApiHandler`: the base class with which each API parses a request and formats its response."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
@@ -11,7 +11,7 @@ from burnish.endpoint.protocol import ChatChoice, ChatRequest, ChatResult, Reque
 TextField = Literal["reasoning_content", "content"]
 
 
-class ApiExchange(ABC):
+class ApiHandler(ABC):
     """Translates one request from an API's format, and then writes the response or its stream."""
 
     def __init__(self, request: ChatRequest, is_stream: bool, parallel_calls: bool) -> None:
