@@ -75,6 +75,7 @@ def test_the_device_is_chosen_at_run_time(monkeypatch, gpus, expected):
 def test_attention_scores_are_counted_if_the_plain_tier_saves_them(family, dtype):
     """They are the part of the saved bytes that grows with the square of the length."""
     network = replace(parts.make_network(family, "plain"), dtype=dtype)
+    network.module._supports_sdpa = True  # A model with a softcap may still declare this.
     a, b, c = (token_budget._saved_bytes(network, n, recompute=False) for n in (16, 32, 48))
     per_pair = (a - 2 * b + c) / (2 * 16**2) / network.module.config.num_hidden_layers
     assert accounting.attention_score_bytes(network.module, dtype, 100) == 100 * per_pair

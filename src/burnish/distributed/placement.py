@@ -108,7 +108,7 @@ class LoadedShard(NamedTuple):
 
     values: Tensor | None
     """This rank's shard, or None if it holds none."""
-    sample: bytes
+    fingerprint_bytes: bytes
     """A sample of the full weight's values, for the model's fingerprint."""
 
 

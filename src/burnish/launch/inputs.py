@@ -4,8 +4,9 @@ import logging
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from burnish.config.fields import RewardConfig
 from burnish.config.rules import with_images
-from burnish.config.schema import Config, RewardConfig
+from burnish.config.schema import Config
 from burnish.data.row_formats import row_format_for
 from burnish.data.sources import DataSource
 from burnish.data.splits import SPLIT_VERSION, Splits, load_splits
