@@ -296,9 +296,11 @@ def test_a_started_server_is_replaced(train, command, monkeypatch, worker_pids, 
     started = []
 
     def kill_its_worker():
-        started.extend(psutil.Process(worker_pids["Sampler 0"][0]).children(recursive=True))
-        os.kill(worker_pids["Sampler 0"][0], signal.SIGKILL)
-        assert workers.all_gone([process.pid for process in started])
+        worker = psutil.Process(worker_pids["Sampler 0"][0])
+        started.extend(worker.children())
+        descendants = worker.children(recursive=True)  # These include the server's watchdog.
+        os.kill(worker.pid, signal.SIGKILL)
+        assert workers.all_gone([process.pid for process in descendants])
 
     workers.once_at(monkeypatch, RLTrainer, "_collect_rollouts", {2: kill_its_worker})
     listening, earlier = set(), listening_addresses(os.getpid())
@@ -309,7 +311,7 @@ def test_a_started_server_is_replaced(train, command, monkeypatch, worker_pids, 
     run = train(LARGE_STEPS | placed | {"rollout.engine": "sglang"}, engine=engine)
     assert_on_policy(run)
     assert {host for host, _ in listening} == {"127.0.0.1"}
-    assert len(started) >= 2  # the server, its watchdog, and any command that the watchdog runs
+    assert len(started) == 1
     assert "It is being replaced" in capfd.readouterr().err
 
 

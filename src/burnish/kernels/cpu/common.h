@@ -16,10 +16,10 @@
 #endif
 
 typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-#define ALIGNED _Alignas(64) /* Then no vector spans two cache lines. */
+#define ALIGNED _Alignas(64) /* With this alignment, no vector spans two cache lines. */
 #define INLINE static inline __attribute__((always_inline))
 
-/* A function named `share_...` is called by every thread of a parallel region, and they divide its
+/* Every thread of a parallel region calls a function named `parallel_...`, and they divide its
  * work. Starting a region costs several times as much as a barrier inside one. */
 
 /* Loads a vector into a register. After an ordinary load, gcc may reload it for each use. */
@@ -30,7 +30,7 @@ INLINE int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 /* Returns the largest of x[count]. It ignores NaN. */
-INLINE float largest(const float *x, int64_t count) {
+INLINE float maximum(const float *x, int64_t count) {
     float peak = -INFINITY;
 #pragma omp simd reduction(max : peak)
     for (int64_t n = 0; n < count; n++) peak = LARGER(x[n], peak);

@@ -56,9 +56,9 @@ static void add(float *y, const float *x, const float *change, int64_t width) {
 /* Maps input[rows][hidden] to result[rows][hidden]. For each row, `scratch` has room for every
  * linear layer's output, and for two more of the widest. `saved_rows` may be NULL. Otherwise it
  * gives each row's place in the activation cache, or 0 if the row is not saved. */
-static void share_layer(const Weights *w, const Batch *b, const Attention *a, float *result,
-                        const float *input, const float *cos, const float *sin, float *scratch,
-                        const int64_t *saved_rows) {
+static void parallel_layer(const Weights *w, const Batch *b, const Attention *a, float *result,
+                           const float *input, const float *cos, const float *sin, float *scratch,
+                           const int64_t *saved_rows) {
     int64_t rows = b->rows, hidden = w->linears[QUERY].depth, dim = a->dim, widest = 0;
     float *outputs[LINEARS];
     for (int n = 0; n < LINEARS; n++) {
@@ -66,7 +66,7 @@ static void share_layer(const Weights *w, const Batch *b, const Attention *a, fl
         widest = LARGER(widest, w->linears[n].width);
     }
     float *x = scratch, *attended = scratch + rows * widest; /* `x` is the next matmul's input. */
-#define PRODUCT(which, from) share_product(w->linears + which, outputs[which], from, rows)
+#define PRODUCT(which, from) parallel_product(w->linears + which, outputs[which], from, rows)
 #define OUTPUT_ROW(which) (outputs[which] + row * w->linears[which].width)
 
     EACH_ROW normalize(w->norms[BEFORE_ATTENTION], x + row * hidden, input + row * hidden, hidden);
@@ -86,7 +86,7 @@ static void share_layer(const Weights *w, const Batch *b, const Attention *a, fl
 #pragma omp single
         copy_slots(b, a);
     }
-    share_attention(b, a, attended, x);
+    parallel_attention(b, a, attended, x);
     PRODUCT(OUTPUT, attended);
 #pragma omp barrier
     EACH_ROW {
@@ -111,7 +111,7 @@ static void share_layer(const Weights *w, const Batch *b, const Attention *a, fl
 void layer(const Weights *w, const Batch *b, const Attention *a, float *result, const float *input,
            const float *cos, const float *sin, float *scratch, const int64_t *saved_rows) {
 #pragma omp parallel num_threads(b->threads)
-    share_layer(w, b, a, result, input, cos, sin, scratch, saved_rows);
+    parallel_layer(w, b, a, result, input, cos, sin, scratch, saved_rows);
 }
 
 typedef struct {
@@ -136,8 +136,8 @@ void decoder(const Decoder *model, const Batch *b, const Attention *attentions, 
             sin[at] = sin[at + dim / 2] = sinf(angle) * model->rope_scale;
         }
         for (int64_t n = 0; n < model->layer_count; n++)
-            share_layer(model->layers + n, b, attentions + n, x, x, cos, sin, sin + b->rows * dim,
-                        saved_rows);
+            parallel_layer(model->layers + n, b, attentions + n, x, x, cos, sin,
+                           sin + b->rows * dim, saved_rows);
         EACH_ROW normalize(model->final_norm, x + row * hidden, x + row * hidden, hidden);
     }
 }

@@ -37,13 +37,15 @@ def fused_layers(module: PreTrainedModel, matmuls: Mapping[nn.Linear, Any]) -> F
     `matmuls` maps each linear layer to its `PanelMatmul`, which may be in a `RecordedMatmul`.
     """
     layers = {layer: _FusedLayer(layer, matmuls) for layer in find_fusable_layers(module)}
-    fuses_whole = (
+    is_all_fusable = (
         type(module).__module__ in _STOCK_MODULES
         and list(layers) == hf_layers.decoder_layers(module)
         and module.get_output_embeddings() in matmuls
         and rope_switch_length(module) is None
     )
-    return FusedModel(dict(layers.items()), _FusedDecoder(module, layers) if fuses_whole else None)
+    return FusedModel(
+        dict(layers.items()), _LlamaDecoder(module, layers) if is_all_fusable else None
+    )
 
 
 def find_fusable_layers(module: PreTrainedModel) -> list[nn.Module]:
@@ -112,7 +114,7 @@ class _FusedLayer:
         tensors = (result, hidden.contiguous(), cos.contiguous(), sin.contiguous(), scratch)
         attention = self.attention_struct(layout, self.attention_spec(inputs))
         library().layer(
-            self.weights, layout.batch, attention, *map(address, tensors), self.saved_rows()
+            self.weights, layout.batch, attention, *map(address, tensors), self.saved_rows_address()
         )
         return result
 
@@ -129,23 +131,26 @@ class _FusedLayer:
         layer_cache = layout.next_layer_cache(self._no_keys, self._no_keys)
         return layout.attention_struct(self._heads, layer_cache, spec)
 
-    def saved_rows(self) -> int | None:
+    def saved_rows_address(self) -> int | None:
         """Return the address of the list of this pass's rows in the activation cache, if any."""
         return self._current_pass.rows.data_ptr() if self._current_pass else None
 
 
-class _FusedDecoder:
+class _LlamaDecoder:
     """The forward pass of a model whose layers are all fused, up to the LM head, in one C call.
 
     In small batches, the `forward` of `transformers` spends much of its time on masks and wrappers.
-    It runs only once here, without its layers, to find each layer's attention mask.
+    So the constructor runs that `forward` once, with stand-ins for the layers, to find each layer's
+    attention mask. Hooks on the decoder layers and their submodules do not run.
     """
 
     def __init__(self, module: Any, layers: Mapping[nn.Module, _FusedLayer]) -> None:
         self._specs: dict[_FusedLayer, AttentionSpec] = {}
-        recorders = {layer: partial(self._record, fused) for layer, fused in layers.items()}
+        stand_ins = {
+            layer: partial(self._note_attention_spec, fused) for layer, fused in layers.items()
+        }
         token, no_layout = torch.zeros(1, dtype=torch.long), cast(Any, None)
-        with hf_layers.override_forwards(recorders):
+        with hf_layers.override_forwards(stand_ins):
             module.model(**hf_attention.packed_inputs(token, token, no_layout))
         self._embed, rope = module.model.embed_tokens, module.model.rotary_emb
         self._first = next(iter(self._specs))
@@ -168,11 +173,11 @@ class _FusedDecoder:
             (CAttention * len(attentions))(*attentions),
             address(hidden),
             address(scratch),
-            self._first.saved_rows(),
+            self._first.saved_rows_address(),
         )
         return hidden
 
-    def _record(self, fused: _FusedLayer, hidden: Tensor, **inputs: Any) -> Tensor:
+    def _note_attention_spec(self, fused: _FusedLayer, hidden: Tensor, **inputs: Any) -> Tensor:
         fused.check_rope(inputs["position_embeddings"][0], rows=1)
         self._specs[fused] = fused.attention_spec(inputs)
         return hidden

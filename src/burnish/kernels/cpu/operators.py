@@ -128,12 +128,12 @@ class CpuTreeLayout(FlashLayout):
         )
 
 
-def sample_rows(logits: Tensor, noise: Tensor | None, width: int) -> tuple[Tensor, Tensor]:
+def sample_rows(logits: Tensor, noise: Tensor | None, bucket_size: int) -> tuple[Tensor, Tensor]:
     """`sampling.sample_rows` in C (sampling.h)."""
     rows, vocabulary = logits.shape
-    if vocabulary > width**2 or (noise is not None and noise.shape != (rows, 2, width)):
-        raise ValueError(f"the noise does not fit {[*logits.shape]} logits in buckets of {width}")
+    if vocabulary > bucket_size**2 or (noise is not None and noise.shape != (rows, 2, bucket_size)):
+        raise ValueError(f"the noise or the bucket size is wrong for logits of {[*logits.shape]}")
     tokens, logprobs = logits.new_empty(rows, dtype=torch.long), logits.new_empty(rows)
-    tensors, sizes = (logprobs, logits.contiguous(), noise), (rows, vocabulary, width)
+    tensors, sizes = (logprobs, logits.contiguous(), noise), (rows, vocabulary, bucket_size)
     library().sample(tokens.data_ptr(), *map(address, tensors), *sizes, torch.get_num_threads())
     return tokens, logprobs

@@ -130,7 +130,7 @@ INLINE void read_together(int count, const Attention *a, Reader *const *readers,
         for (int r = 0; r < count; r++)
             for (int v = 0; v < 2; v++) sums[r][v] = ((vec *)(readers[r]->out + d))[v];
         int n = from;
-        do {
+        do { /* `from` is always below `to`. As in tile.h, this is faster than a `for` loop. */
             const float *value = values + n * value_dim + d;
             vec low = load_once(value), high = load_once(value + LANES);
             for (int r = 0; r < count; r++)
@@ -194,7 +194,7 @@ static void attend_rows(const Batch *b, const Attention *a, float *out, const fl
 }
 
 /* Computes attention from query[rows][heads][dim] into out[rows][heads][value_dim]. */
-static void share_attention(const Batch *b, const Attention *a, float *out, const float *query) {
+static void parallel_attention(const Batch *b, const Attention *a, float *out, const float *query) {
     int64_t height = min(TASK_ROWS, 1 + b->rows * a->kv_heads / (4 * b->threads));
 #pragma omp for collapse(2) schedule(dynamic)
     for (int64_t kv_head = 0; kv_head < a->kv_heads; kv_head++)
@@ -204,5 +204,5 @@ static void share_attention(const Batch *b, const Attention *a, float *out, cons
 
 void attend(const Batch *b, const Attention *a, float *out, const float *query) {
 #pragma omp parallel num_threads(b->threads)
-    share_attention(b, a, out, query);
+    parallel_attention(b, a, out, query);
 }

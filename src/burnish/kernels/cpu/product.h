@@ -16,7 +16,7 @@ typedef struct {
 
 /* y[rows][width] = x[rows][depth] W' + bias. A row's result does not depend on the other rows.
  * It ends without a barrier. */
-static void share_product(const Linear *linear, float *y, const float *x, int64_t rows) {
+static void parallel_product(const Linear *linear, float *y, const float *x, int64_t rows) {
     int64_t depth = linear->depth, width = linear->width;
     for (int64_t row = 0; row < rows; row += BLOCK) {
         /* With a guided schedule, a slow thread does not keep the others waiting. */
@@ -44,5 +44,5 @@ static void share_product(const Linear *linear, float *y, const float *x, int64_
 
 void product(const Linear *linear, float *y, const float *x, int64_t rows, int64_t threads) {
 #pragma omp parallel num_threads(threads)
-    share_product(linear, y, x, rows);
+    parallel_product(linear, y, x, rows);
 }

@@ -12,7 +12,7 @@ void softmax_forward(float *logprob, float *entropy, const float *logits, const 
 #pragma omp parallel for schedule(dynamic) num_threads(threads)
     for (int64_t row = 0; row < rows; row++) {
         const float *line = logits + row * width;
-        float peak = largest(line, width);
+        float peak = maximum(line, width);
         double total = 0, moment = 0;
         for (int64_t first = 0; first < width; first += TERMS) {
             float some_total = 0, some_moment = 0;

@@ -14,7 +14,7 @@ INLINE void tile(int rows, float (*sums)[PANEL], Left x, const float (*w)[PANEL]
                  int fetching, const char *ahead, int64_t pace) {
     vec total[TILE][2] = {0};
     int64_t k = 0;
-    do { /* If the loop could be skipped, gcc would move the sums between registers inside it. */
+    do { /* `depth` must be at least 1. For a `for` loop, gcc adds register moves to the body. */
         vec low = load_once(w[k]), high = load_once(w[k] + LANES);
         if (fetching) __builtin_prefetch(ahead + k * pace, 0, 2);
         for (int r = 0; r < rows; r++) {
