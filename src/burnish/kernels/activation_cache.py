@@ -30,7 +30,7 @@ from burnish.model.prefix_tree import PrefixTree
 from burnish.types import Metrics
 
 _ABSENT = 0
-"""The cache row of every token that is not cached. It is written to, but never used."""
+"""A spare cache row that stands for "not cached". What is written to it is never used."""
 _EMPTY_PREFIX = 0
 """The hash that precedes a sequence's first token."""
 _TOLERANCE = 2e-5
@@ -121,7 +121,7 @@ class LayerActivations:
             self._saved_passes += 1
 
     def delegate_saving(self) -> Tensor:
-        """Return the output buffer, for a fused kernel to fill in each pass in place of `save`."""
+        """Return the buffer of cached outputs, which a fused kernel fills instead of `save`."""
         self._delegated = True
         return self._outputs
 

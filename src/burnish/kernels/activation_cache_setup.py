@@ -40,7 +40,10 @@ def with_activation_cache(config: Config, network: Network, max_length: int) -> 
 def count_cached_tokens(
     requested: int | None, step_tokens: int, token_bytes: int, unused: float
 ) -> int:
-    """Return the cache's size, at most one step. It defaults to a third of the `unused` bytes."""
+    """Return how many tokens the cache holds, which is at most those of one training step.
+
+    Unless a size is `requested`, the cache takes up to a third of the `unused` bytes.
+    """
     default = int(min(unused / 3, _MAX_DEFAULT_BYTES) / token_bytes)
     return min(step_tokens, default if requested is None else requested)
 

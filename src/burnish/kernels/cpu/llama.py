@@ -26,7 +26,8 @@ from burnish.model.hf_config import rope_switch_length
 from burnish.model.network import FusedModel, Network
 
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
-"""The fusable model types. Others use the same attribute names for other computations."""
+"""The model types that the C kernels implement. Another type is not recognized by its attribute
+names, because it may compute something else under the same names."""
 _STOCK_MODULES = {f"transformers.models.{family}.modeling_{family}" for family in _FAMILIES}
 
 

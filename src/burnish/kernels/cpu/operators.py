@@ -129,7 +129,10 @@ class CpuTreeLayout(FlashLayout):
 
 
 def sample_rows(logits: Tensor, noise: Tensor | None, bucket_size: int) -> tuple[Tensor, Tensor]:
-    """`sampling.sample_rows` in C (sampling.h)."""
+    """Sample a token from each row of `logits` in C. Returns the tokens and their log-probs.
+
+    It takes the same arguments as `sample_rows` in `inference/sampling.py`.
+    """
     rows, vocabulary = logits.shape
     if vocabulary > bucket_size**2 or (noise is not None and noise.shape != (rows, 2, bucket_size)):
         raise ValueError(f"the noise or the bucket size is wrong for logits of {[*logits.shape]}")

@@ -12,7 +12,10 @@ _DIRECTIONS = 8
 def project_rows(
     x: Tensor, vectors: Tensor, rows: Tensor | None = None, out: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """`matmul.project_rows` in C, for eight vectors."""
+    """Select `rows` of `x` in C. Returns them, and their dot products with eight `vectors`.
+
+    It takes the same arguments as `project_rows` in `model/matmul.py`.
+    """
     x, width, indices = x.contiguous(), x.shape[1], None
     if vectors.shape != (_DIRECTIONS, width):
         raise ValueError(f"the vectors must be {[_DIRECTIONS, width]}, not {[*vectors.shape]}")
