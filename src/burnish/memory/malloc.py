@@ -8,7 +8,7 @@ import ctypes
 import mmap
 import platform
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
 import psutil
 
@@ -17,30 +17,30 @@ _KEEP_OPTIONS = {_M_TRIM_THRESHOLD: -1, _M_MMAP_MAX: 0}
 # The options to restore on exit. Once a threshold is set, glibc no longer raises it automatically,
 # so these are the values that it would eventually reach, not its initial ones.
 _DEFAULT_OPTIONS = {_M_TRIM_THRESHOLD: 2**26, _M_MMAP_THRESHOLD: 2**25, _M_MMAP_MAX: 65536}
-_until_exit = ExitStack()
+_IS_GLIBC = platform.libc_ver()[0] == "glibc"
+
+
+def disable_malloc_trim() -> None:
+    """Keep freed memory in the process from now on, so that tensors can reuse it."""
+    if _IS_GLIBC:
+        libc = ctypes.CDLL(None)
+        for option, value in _KEEP_OPTIONS.items():
+            libc.mallopt(option, value)
+        _request_huge_pages(libc)
 
 
 @contextmanager
 def malloc_trim_disabled() -> Iterator[None]:
-    """Keep freed memory in the process while this context is open, so that tensors can reuse it."""
-    if platform.libc_ver()[0] != "glibc":
-        yield
-        return
-    libc = ctypes.CDLL(None)
-    for option, value in _KEEP_OPTIONS.items():
-        libc.mallopt(option, value)
+    """Apply `disable_malloc_trim` within this context, and return the freed memory at its end."""
     try:
-        _request_huge_pages(libc)
+        disable_malloc_trim()
         yield
     finally:
-        for option, value in _DEFAULT_OPTIONS.items():
-            libc.mallopt(option, value)
-        libc.malloc_trim(0)
-
-
-def disable_malloc_trim() -> None:
-    """Keep freed memory in the process from now until it exits."""
-    _until_exit.enter_context(malloc_trim_disabled())
+        if _IS_GLIBC:
+            libc = ctypes.CDLL(None)
+            for option, value in _DEFAULT_OPTIONS.items():
+                libc.mallopt(option, value)
+            libc.malloc_trim(0)
 
 
 def return_freed_memory() -> None:
@@ -50,7 +50,7 @@ def return_freed_memory() -> None:
     not reuse one all-gathered layer's memory for the next layer, so the process ends up holding the
     whole model.
     """
-    if platform.libc_ver()[0] == "glibc":
+    if _IS_GLIBC:
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**19)
 
 
