@@ -106,7 +106,7 @@ def _forks() -> Iterator[Comparison]:
         for owner, name, replacement in (
             (CallTree, "trajectories", lambda tree: [x.trajectory for x in tree.replies]),
             (scorer, "pack", lambda trajectories, *_: pack(trajectories, share=False)),
-            (scorer, "split", lambda units, budget, _: split(units, budget, share=False)),
+            (scorer, "split", lambda units, budget, *_: split(units, budget, share=False)),
         ):
             stack.enter_context(patch.object(owner, name, replacement))
         title = "Seconds of the update, each call as its own sequence against the prefix tree"

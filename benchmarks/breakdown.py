@@ -24,7 +24,8 @@ from burnish.learner.torch_learner import TorchLearner
 from burnish.training.rl import RLTrainer
 
 _KERNELS = {
-    "layer": "decoder layers, in C",
+    **dict.fromkeys(("decoder", "layer"), "decoder layers, in C"),
+    "sample": "sampling from the logits, in C",
     "product": "the head, in C",
     "tree_forward": "tree attention, in C",
     "tree_backward": "tree attention, in C",

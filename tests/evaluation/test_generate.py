@@ -52,6 +52,14 @@ def test_greedy_responses_need_no_reward_and_match_transformers(run, tiny_model,
     assert not [*Path().glob("*partial*")]
 
 
+def test_a_credential_is_replaced_with_a_warning(run, tasks_file, monkeypatch):
+    monkeypatch.setenv("SEARCH_API_KEY", secret := "k3jx9qw7lm2zp8rt5vb1")
+    parts.write_jsonl(tasks_file, [{"prompt": f"use {secret}"}, {"prompt": "say 1"}])
+    errors = run("out.jsonl", "--keep-unfinished")[2]
+    assert [row["row"]["prompt"] for row in read("out.jsonl")] == ["use ${SEARCH_API_KEY}", "say 1"]
+    assert "The output of 1 of the tasks quoted a credential" in errors
+
+
 def test_a_stopped_job_resumes_and_its_responses_can_be_selected_again(run, monkeypatch):
     several = [*REWARD, "rollout.samples_per_prompt=8"]
     assert run("all.jsonl", *several, "--keep-unfinished")[0] == 0

@@ -281,8 +281,7 @@ def test_a_known_secret_is_in_no_table_and_no_text_of_the_page(train, report, mo
     assert secret not in str([stored, run.metrics, sent])
     assert "${SEARCH_API_KEY}" in str(sent)
     for row in stored:  # The ids would decode to the secret.
-        assert set(row["prompt_ids"]) == {None}
-        assert (None in row["response_ids"]) == ("bad key" in row["response"])
+        assert set(row["prompt_ids"]) == set(row["response_ids"]) == {None}
 
     # A table that an earlier version wrote may hold the secret.
     ids = [tiny.VOCABULARY.index(x) for x in f"a{secret}b"]

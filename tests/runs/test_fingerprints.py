@@ -231,6 +231,21 @@ def test_a_timestamp_is_fingerprinted_by_its_expression(tmp_path):
     assert digest() not in [digest(*edit) for edit in edits]
 
 
+def test_a_timestamp_does_not_hide_an_edit_of_a_file_that_the_same_expression_reads(tmp_path):
+    (file := tmp_path / "own.py").write_text(
+        "import pathlib\nfrom datetime import datetime\n"
+        "RUBRIC = pathlib.Path(__file__).with_suffix('.txt').read_text() + str(datetime.now().year)"
+        "\ndef f(response): return RUBRIC"
+    )
+
+    def digest(rubric):
+        (tmp_path / "own.txt").write_text(rubric)
+        exec(file.read_text(), namespace := {"__name__": "own", "__file__": str(file)})
+        return fingerprint(namespace["f"]).digest
+
+    assert digest("Be brief.") == digest("Be brief.") != digest("Be thorough.")
+
+
 def test_the_error_and_the_warning_name_the_value_that_changed(train, tmp_path, capfd):
     file = tmp_path / "own.py"
     file.write_text(

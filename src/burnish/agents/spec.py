@@ -60,7 +60,7 @@ class AgentSpec:
 
     @property
     def sources(self) -> dict[str, bytes]:
-        """The code of a verifiers package, or of the scripts in `agent.command`, to fingerprint."""
+        """The code to fingerprint: a verifiers package by name, or the scripts by their paths."""
         if self._package:
             return {self._package: read_package_source(self._package)}
         # Any other file that the command names may be an output.

@@ -68,9 +68,9 @@ class ActivationCache(PassHook):
         return replace(network.with_kernels(prepack=prepack), hook=recording)
 
     def around_micro_batch(
-        self, tree: PrefixTree, sources: Sequence[int]
+        self, tree: PrefixTree, predictor_rows: Sequence[int]
     ) -> AbstractContextManager[HeadLookup | None]:
-        return self._recording.replaying(tree, sources) if self._recording else nullcontext()
+        return self._recording.replaying(tree, predictor_rows) if self._recording else nullcontext()
 
     def after_update(self) -> Metrics:
         layers = self._recording.layers.values() if self._recording else ()
@@ -239,15 +239,17 @@ class _Recording(PassHook):
             self._with_logits.update(prefix for prefix in scored if prefix in self._rows)
 
     @contextmanager
-    def replaying(self, tree: PrefixTree, sources: Sequence[int]) -> Iterator[HeadLookup | None]:
+    def replaying(
+        self, tree: PrefixTree, predictor_rows: Sequence[int]
+    ) -> Iterator[HeadLookup | None]:
         """Make the linear layers look up the tokens of `tree` in the cache, within this context.
 
-        Yields the same kind of lookup for the head, whose inputs are the tokens at `sources`.
+        Yields the same kind of lookup for the head, whose inputs are the `predictor_rows`.
         """
         hashes, head = _hash_tree(tree), self.layers.get(self._head)
         rows = int64_tensor([self._rows.get(prefix, _ABSENT) for prefix in hashes])
-        has_logits = torch.tensor([hashes[index] in self._with_logits for index in sources])
-        scored = torch.where(has_logits.bool(), rows[list(sources)], _ABSENT)
+        has_logits = torch.tensor([hashes[index] in self._with_logits for index in predictor_rows])
+        scored = torch.where(has_logits.bool(), rows[list(predictor_rows)], _ABSENT)
         for cached in self.layers.values():
             cached.project_weights()
         forwards = {m: partial(x.forward, rows) for m, x in self.layers.items() if x is not head}

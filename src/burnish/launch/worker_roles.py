@@ -200,8 +200,9 @@ class LearnerWorker:
 
 
 def start_sampler_worker(spec: RankSpec, name: str, rank: int) -> None:
-    """Load the model in a dedicated sampler's worker, and register it to sample and get weights.
+    """Set up a worker process as a dedicated sampler, with its own model and inference engine.
 
+    The worker then serves the trainer's remote calls, which request samples and send new weights.
     The ranks of one tensor-parallel sampler find each other by `name`.
     """
     config, device = spec.config, choose_device(spec.device)

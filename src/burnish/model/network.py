@@ -96,11 +96,11 @@ class PassHook:
         """Called before the sampler runs `spans`. `logit_rows` are the rows that get logits."""
 
     def around_micro_batch(
-        self, tree: PrefixTree, sources: Sequence[int]
+        self, tree: PrefixTree, predictor_rows: Sequence[int]
     ) -> AbstractContextManager[HeadLookup | None]:
         """Return the context in which the learner runs the micro-batch `tree`.
 
-        `sources` are the rows whose hidden states go to the head. The context may yield a
+        `predictor_rows` are the rows whose hidden states go to the head. The context may yield a
         `HeadLookup`, which then replaces the head's matmul.
         """
         return nullcontext()

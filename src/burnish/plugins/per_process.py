@@ -18,6 +18,10 @@ _PER_PROCESS_CALL = re.compile(
     r"(time\.)?(time|time_ns|monotonic|perf_counter)|time\.strftime|(\w+\.)?datetime\.(utc)?now"
     r"|(tempfile\.)?mkdtemp|(uuid\.)?uuid[14]|(os\.)?getpid"
 )
+_FORMATTING_CALL = re.compile(
+    r"str|int|round|(pathlib\.)?Path|os\.path\.join|.+\.(strftime|isoformat|timestamp|format)"
+)
+"""Any other call in an expression might read a file, and then only its value shows an edit."""
 _SIMPLE_TYPES = (str, int, float, PurePath, datetime, UUID)
 """The types of globals that may be fingerprinted by their expression instead of their value.
 
@@ -59,7 +63,9 @@ def _find_assignments(source: bytes) -> dict[str, ast.expr]:
                 ast.Assign(targets=[ast.Name(id=name)], value=value)
                 | ast.AnnAssign(target=ast.Name(id=name), value=ast.expr() as value)
             ) if stores[name] == 1:
-                calls = (ast.unparse(x.func) for x in ast.walk(value) if isinstance(x, ast.Call))
-                if any(map(_PER_PROCESS_CALL.fullmatch, calls)) or names_in(value) & found.keys():
+                calls = {ast.unparse(x.func) for x in ast.walk(value) if isinstance(x, ast.Call)}
+                per_process = set(filter(_PER_PROCESS_CALL.fullmatch, calls))
+                only_formats = all(map(_FORMATTING_CALL.fullmatch, calls - per_process))
+                if only_formats and (per_process or names_in(value) & found.keys()):
                     found[name] = value
     return found

@@ -96,20 +96,22 @@ def read_table(file: Path) -> list[dict[str, Any]]:
 def _token_columns(trajectory: Trajectory, secrets: Collection[str]) -> dict[str, Any]:
     """Build the per-token columns. For a token that was not sampled, mask and log-prob are 0.
 
-    If a prompt or a response contains one of the `secrets`, its token ids are stored as null, since
-    decoding them would reveal the secret.
+    If the prompt or the response contains one of the `secrets`, all token ids are stored as null,
+    since decoding them would reveal it. A response may repeat the prompt's secret in its reasoning,
+    which its text leaves out.
     """
+    has_secret = any(x in trajectory.prompt_text or x in trajectory.text for x in secrets)
 
-    def stored(ids: TokenIds, text: str) -> Sequence[int | None]:
-        return [None] * len(ids) if any(secret in text for secret in secrets) else plain_ids(ids)
+    def stored(ids: TokenIds) -> Sequence[int | None]:
+        return [None] * len(ids) if has_secret else plain_ids(ids)
 
     logprobs = dict(zip(trajectory.sampled, trajectory.logprobs, strict=True))
     versions = dict(zip(trajectory.sampled, trajectory.versions, strict=True))
     positions = range(len(trajectory.response_ids))
     tokens = trajectory.prompt_ids + trajectory.response_ids
     return {
-        "prompt_ids": stored(trajectory.prompt_ids, trajectory.prompt_text),
-        "response_ids": stored(trajectory.response_ids, trajectory.text),
+        "prompt_ids": stored(trajectory.prompt_ids),
+        "response_ids": stored(trajectory.response_ids),
         "images": images_in(tokens) if has_images(tokens) else [],
         "response_mask": [int(position in logprobs) for position in positions],
         "logprobs": [logprobs.get(position, 0.0) for position in positions],

@@ -6,7 +6,8 @@ from torch import Tensor
 from burnish.kernels.cpu.library import address, library
 
 _DIRECTIONS = 8
-"""The number of vectors that the kernel projects onto. It equals `DIRECTIONS` in projection.h."""
+"""The number of random vectors with which a cached activation is verified (Freivalds' check). It
+equals `DIRECTIONS` in projection.h."""
 
 
 def project_rows(

@@ -22,7 +22,7 @@ from burnish.errors import UserError
 from burnish.launch.episodes import EpisodeSpec, load_episode_spec
 from burnish.launch.inputs import check_choice_answers
 from burnish.launch.provenance import fingerprint_model_files
-from burnish.redaction import redact_known
+from burnish.redaction import REDACTED, redact_known
 from burnish.rewards.grading import Grader
 from burnish.rewards.reward_function import rewards_by_source
 from burnish.rollout.collector import RolloutCollector, seed_groups
@@ -132,7 +132,7 @@ def _sample(
     if journal.done:
         log.info("Resuming: %s already holds %d tasks.", journal.path, len(journal.done))
     log.info("Sampling %d responses to %d tasks.", len(todo) * samples, len(todo))
-    size = _FIRST_BATCH_TASKS
+    size, redacted_tasks = _FIRST_BATCH_TASKS, 0
     while todo:
         batch, todo = todo[:size], todo[size:]
         with collector.open(sampling) as running:
@@ -140,9 +140,19 @@ def _sample(
             for number, group in running.as_graded():
                 failed = any(episode.grade.fault for episode in group.episodes)
                 rows = _make_rows(group, collector.chat.tools_for(group.task))
-                journal.add(batch[number], redact_known(rows), failed)
+                redacted = redact_known(rows)
+                redacted_tasks += redacted != rows
+                journal.add(batch[number], redacted, failed)
             running.finish()
         size = math.ceil(_BATCH_RESPONSES / samples)
+    if redacted_tasks:
+        log.warning(
+            "The output of %d of the tasks quoted a credential from the config or the environment. "
+            "It was replaced with `${NAME}` or `%s`. If that text is not a secret, unset the "
+            "variable or the setting, and generate again.",
+            redacted_tasks,
+            REDACTED,
+        )
 
 
 def _make_rows(group: Group, tools: list[ToolSchema]) -> list[OutputRow]:

@@ -35,7 +35,7 @@ _CHARACTERS_PER_TOKEN = 10
 """About how many characters one token and its log-prob take in the page's JSON."""
 _ROW_OVERHEAD_TOKENS = 10
 """The size of a response's metadata in the page, such as its reward, counted in tokens."""
-_REDACTED_PROMPT = "[This prompt quotes a credential, so it was not stored.]"
+_REDACTED_PROMPT = "[This call quotes a credential, so its prompt was not stored.]"
 _READ_ERRORS = (pa.ArrowException, OSError, KeyError, TypeError, ValueError, AttributeError)
 
 _Rows = Sequence[JsonObject]
@@ -143,10 +143,11 @@ class TableReader:
             if branch and (has_agent or len(rows) > 1):
                 headings[len(spans)], shared = _describe_branch(rows, number, has_agent)
                 # An agent writes its own prompts, and a later branch has a rewritten history.
-                if tokenizer and (has_agent or number) and branch[0].logprob is not None:
-                    ids = row["prompt_ids"][shared:]
-                    prompt = _REDACTED_PROMPT if None in ids else tokenizer.decode(ids, False)
-                    branch.insert(0, TextSpan(prompt, None))
+                ids, shows_prompt = row["prompt_ids"][shared:], has_agent or number
+                if shows_prompt and None in ids:
+                    branch.insert(0, TextSpan(_REDACTED_PROMPT, None))
+                elif shows_prompt and tokenizer and branch[0].logprob is not None:
+                    branch.insert(0, TextSpan(tokenizer.decode(ids, False), None))
             branch = join_observations(redact_spans(branch, self.secrets))
             if (omitted := len(branch) - 2 * half) > 0:
                 headings[len(spans) + half] = (
@@ -193,7 +194,7 @@ def _describe_branch(rows: _Rows, number: int, has_agent: bool) -> tuple[str, in
     replies = sum(is_sampled for is_sampled, _ in groupby(row["response_mask"]))
     heading = f"{part.capitalize()} {number + 1} of {len(rows)}: " if len(rows) > 1 else ""
     heading += f"1 {reply}" if replies == 1 else f"{replies} {reply}s"
-    # The ids of a text that quotes a credential are null.
+    # The ids of a row that quotes a credential are null.
     prompt = [] if None in row["prompt_ids"] else row["prompt_ids"]
     earlier = (other["prompt_ids"] + other["response_ids"] for other in rows[:number])
     overlaps = [len(commonprefix([prompt, [*takewhile(_is_stored, ids)]])) for ids in earlier]
