@@ -2,6 +2,7 @@
 
 import json
 import os
+import weakref
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -22,14 +23,22 @@ _PROCESSOR_FILES = (
     hub.LEGACY_PROCESSOR_CHAT_TEMPLATE_FILE,
 )
 
+_processors: dict[int, ImageProcessor] = {}
+"""The loaded processors, by the `id` of their `ModelConfig`. An entry is removed when its config is
+garbage collected, so each run loads its processor once."""
+
 
 def load_image_processor(config: ModelConfig, architecture: Any) -> ImageProcessor | None:
     """Return the model's image processor, or None if its `architecture` takes no images."""
     if not takes_images(architecture):
         return None
-    name, revision = _locate_processor(config)
-    options = {"revision": revision, "trust_remote_code": config.trust_remote_code}
-    return ImageProcessor(name, options, config.processor_kwargs, architecture.image_token_id)
+    if id(config) not in _processors:
+        name, revision = _locate_processor(config)
+        options = {"revision": revision, "trust_remote_code": config.trust_remote_code}
+        settings, placeholder = config.processor_kwargs, architecture.image_token_id
+        _processors[id(config)] = ImageProcessor(name, options, settings, placeholder)
+        weakref.finalize(config, _processors.pop, id(config))
+    return _processors[id(config)]
 
 
 def make_export_files(config: ModelConfig, architecture: Any) -> dict[str, bytes]:
