@@ -30,7 +30,7 @@ def test_one_line_says_which_tier_and_why(caplog, family, changes, why):
     with caplog.at_level(logging.INFO, "burnish"):
         assert not parts.make_network(family, **changes).packs_sequences
     (line,) = [r.getMessage() for r in caplog.records if r.name.startswith("burnish")]
-    assert "plain tier" in line
+    assert "model.tier=plain" in line
     assert why in line
 
 

@@ -22,7 +22,8 @@ def test_the_gradient_of_each_model_family(
         train=ONE_SGD_STEP | {"micro_batch_tokens": micro_batch},
     )
     assert (
-        f"model.tier={'shared' if family in tiny.SHARED else 'plain'}:" in capsys.readouterr().err
+        f"runs with model.tier={'shared' if family in tiny.SHARED else 'plain'}"
+        in capsys.readouterr().err
     )
     assert_step_is_stock(model, run, temperature=temperature)
 

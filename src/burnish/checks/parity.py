@@ -64,7 +64,7 @@ def choose_tier(module: PreTrainedModel, wanted: str, max_seq_len: int) -> Netwo
             f"{name} is not supported with transformers {transformers.__version__}: even with its "
             f"stock forward pass, {failure}. A newer version may have fixed this model."
         )
-    log.info("%s runs on the plain tier, which is slower: %s.", name, reason)
+    log.info("%s runs with model.tier=plain, which is slower: %s.", name, reason)
     return plain
 
 
