@@ -29,6 +29,7 @@ from burnish.config.fields import (
     Rewards,
     Seconds,
     Section,
+    SourceConfig,
     Sources,
     Text,
     UnitInterval,
@@ -416,15 +417,19 @@ class Config(Section):
         return bool(self.env.name) or self.has_agent
 
     @property
+    def listed_sources(self) -> tuple[SourceConfig, ...]:
+        """The entries of `data.train` if it is a list. Only these can have their own rewards."""
+        return self.data.train if isinstance(self.data.train, tuple) else ()
+
+    @property
     def has_rewards(self) -> bool:
         """Whether the config names a reward, for the whole run or for a data source."""
-        sources = self.data.train if isinstance(self.data.train, tuple) else ()
-        return bool(self.reward) or any(source.reward for source in sources)
+        return bool(self.reward) or any(source.reward for source in self.listed_sources)
 
     @property
     def has_rewards_for_all(self) -> bool:
         """Whether the run names a reward, or else every training source names its own."""
-        sources = self.data.train if isinstance(self.data.train, tuple) else ()
+        sources = self.listed_sources
         return bool(self.reward or (sources and all(source.reward for source in sources)))
 
     @property

@@ -78,38 +78,40 @@ def _sample_one_distribution(
 ) -> SampledTokens:
     """Sample rows that share a temperature, top-k and top-p. Row n uses the generator `rngs[n]`."""
     filter_logits_(logits, distribution)
-    width, noise = math.isqrt(logits.shape[1] - 1) + 1, None
+    bucket_size, noise = math.isqrt(logits.shape[1] - 1) + 1, None
     if distribution.temperature != 0:
         noise = copy_to_device(
-            torch.from_numpy(np.array([rng.draw(width) for rng in rngs])), logits.device
+            torch.from_numpy(np.array([rng.draw(bucket_size) for rng in rngs])), logits.device
         )
-    return SampledTokens(*kernel(logits, noise, width))
+    return SampledTokens(*kernel(logits, noise, bucket_size))
 
 
-def sample_rows(logits: Tensor, noise: Tensor | None, width: int) -> tuple[Tensor, Tensor]:
+def sample_rows(logits: Tensor, noise: Tensor | None, bucket_size: int) -> tuple[Tensor, Tensor]:
     """Sample a token from each row of `logits`. Returns the tokens and their log-probs.
 
-    `noise` holds [n, 2, width] samples of Exp(1). If it is None, the choice is greedy.
+    `noise` holds [n, 2, bucket_size] samples of Exp(1). If it is None, the choice is greedy.
 
     This uses the exponential race, a form of the Gumbel-max trick: argmax(p / E), with E ~ Exp(1).
     Batching may change the last bits of the logits. With inverse CDF sampling, that would shift
     every later boundary and often change a rare token. The argmax changes only on a near tie.
-    The race has two levels: first among buckets of `width` tokens, and then within the winning
-    bucket. That is still exact, and needs only 2 sqrt(vocabulary) random numbers.
+    The race has two levels: first among buckets of `bucket_size` tokens, and then within the
+    winning bucket. That is still exact, and needs only 2 sqrt(vocabulary) random numbers.
     """
     weights = logits.sub_(logits.amax(-1, keepdim=True)).exp()
     vocabulary = logits.shape[1]
     # The softmax denominator is also computed from the bucket sums. PyTorch sums a whole row in a
     # different order when the batch has only one row, so with a direct sum the log-prob's last bits
     # would depend on the batch.
-    whole, rest = weights.tensor_split([(vocabulary - 1) // width * width], 1)
-    buckets = torch.cat([whole.unflatten(1, (-1, width)).sum(-1), rest.sum(-1, keepdim=True)], 1)
+    whole, rest = weights.tensor_split([(vocabulary - 1) // bucket_size * bucket_size], 1)
+    buckets = torch.cat(
+        [whole.unflatten(1, (-1, bucket_size)).sum(-1), rest.sum(-1, keepdim=True)], 1
+    )
     if noise is None:
         tokens = logits.argmax(-1, keepdim=True)
     else:
         noise = noise.clamp_min(1e-30)
-        first = width * (buckets / noise[:, 0, : buckets.shape[1]]).argmax(-1, keepdim=True)
-        members = first + torch.arange(width, device=logits.device)
+        first = bucket_size * (buckets / noise[:, 0, : buckets.shape[1]]).argmax(-1, keepdim=True)
+        members = first + torch.arange(bucket_size, device=logits.device)
         within = weights.gather(1, members.clamp_max(vocabulary - 1)) * (members < vocabulary)
         tokens = (first + (within / noise[:, 1]).argmax(-1, keepdim=True)).clamp_max(vocabulary - 1)
     return tokens[:, 0], logits.gather(1, tokens)[:, 0] - buckets.sum(-1).log()

@@ -62,8 +62,7 @@ class BuiltinReward(Builtin):
 
 def find_reward_range(config: Config) -> tuple[float, float] | None:
     """Return the total reward of a wrong and of a correct response, or None if it is unknown."""
-    sources = config.data.train if isinstance(config.data.train, tuple) else ()
-    if config.is_multi_turn or any(source.reward for source in sources):
+    if config.is_multi_turn or any(source.reward for source in config.listed_sources):
         return None
     low = high = 0.0
     for part in config.reward:

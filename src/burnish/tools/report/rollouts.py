@@ -10,7 +10,7 @@ import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import groupby, takewhile
+from itertools import groupby
 from os.path import commonprefix
 from pathlib import Path
 
@@ -197,14 +197,10 @@ def _describe_branch(rows: _Rows, number: int, has_agent: bool) -> tuple[str, in
     # The ids of a row that quotes a credential are null.
     prompt = [] if None in row["prompt_ids"] else row["prompt_ids"]
     earlier = (other["prompt_ids"] + other["response_ids"] for other in rows[:number])
-    overlaps = [len(commonprefix([prompt, [*takewhile(_is_stored, ids)]])) for ids in earlier]
+    overlaps = [len(commonprefix([prompt, [] if None in ids else ids])) for ids in earlier]
     if shared := max(overlaps, default=0):
         heading += f", after the first {shared} tokens of {part} {overlaps.index(shared) + 1}"
     return heading, shared
-
-
-def _is_stored(token: int | None) -> bool:
-    return token is not None
 
 
 def _estimate_tokens(file: Path) -> int:
