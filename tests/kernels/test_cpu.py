@@ -19,6 +19,9 @@ from tests.support.sampler import PROMPTS, assert_stock_logprobs, make_sampler, 
 
 pytestmark = pytest.mark.usefixtures("simd_width")
 
+FUSED = Kernels(
+    CpuTreeLayout, CpuPagedLayout, PanelMatmul, fuse=fused_layers, sample_rows=sample_rows
+)
 YARN = {
     "rope_type": "yarn",
     "rope_theta": 100.0,
@@ -97,9 +100,8 @@ def test_a_fused_layer_gives_the_stock_logprobs(family, changes):
             vector.data += 0.3 * torch.randn_like(vector)
         return made
 
-    kernels = Kernels(CpuTreeLayout, CpuPagedLayout, PanelMatmul, fused_layers)
     network, model, calls = (
-        replace(choose_tier(module(), "shared", 64), kernels=kernels),
+        replace(choose_tier(module(), "shared", 64), kernels=FUSED),
         module(),
         [],
     )
@@ -111,8 +113,7 @@ def test_a_fused_layer_gives_the_stock_logprobs(family, changes):
 
 def test_a_model_whose_rope_can_switch_is_fused_one_layer_at_a_time():
     dynamic = {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 2.0}}
-    kernels = Kernels(CpuTreeLayout, CpuPagedLayout, PanelMatmul, fused_layers)
-    network = replace(choose_tier(tiny.make_module(**dynamic), "shared", 32), kernels=kernels)
+    network = replace(choose_tier(tiny.make_module(**dynamic), "shared", 32), kernels=FUSED)
     with network.decoding() as prepared:
         assert prepared.fused_decoder is None
     sampled = make_sampler(network).sample(requests(), sampling(new=10))
@@ -145,8 +146,7 @@ def test_sampling_reports_logits_that_are_not_finite(noise):
 
 def test_the_sampler_is_batch_invariant():
     """Log-probs keep every bit, whatever the batch, the preemptions and the number of threads."""
-    kernels = Kernels(CpuTreeLayout, CpuPagedLayout, PanelMatmul, fused_layers, sample_rows)
-    network = replace(parts.make_network("qwen3", head_dim=40), kernels=kernels)
+    network = replace(parts.make_network("qwen3", head_dim=40), kernels=FUSED)
     assert llama.is_batch_invariant(network)
     prompts, long = requests([*PROMPTS, tuple(range(6, 45))]), sampling(new=24)
     together = make_sampler(network, ends=()).sample(prompts, long)

@@ -11,7 +11,7 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from burnish.checks.decoding import decode_logits
 from burnish.checks.experts import use_grouped_experts
@@ -24,12 +24,12 @@ from burnish.checks.harness import (
 )
 from burnish.inference.sampling import TokenRng, sample_tokens
 from burnish.kernels.cpu.head import CpuFusedHead
-from burnish.kernels.cpu.library import can_build
+from burnish.kernels.cpu.library import DTYPE_FLAGS, can_build
 from burnish.kernels.cpu.llama import fused_layers
 from burnish.kernels.cpu.llama_training import fused_parts
 from burnish.kernels.cpu.operators import CpuPagedLayout, CpuTreeLayout, PanelMatmul, sample_rows
 from burnish.kernels.cpu.projection import project_rows
-from burnish.model import hf_layers, moe
+from burnish.model import hf_layers, lora, matmul, moe
 from burnish.model.attention import AttentionMaskRule, AttentionSpec, TreeLayout
 from burnish.model.cuda_graphs import Capture, CudaCapture, forbid_host_sync
 from burnish.model.hf_config import context_length
@@ -72,7 +72,7 @@ def choose_kernels(network: Network, max_seq_len: int, compiling: bool) -> Netwo
     """
     if network.device.type == "cuda":
         return enable_passing(network, gpu_candidates(network, max_seq_len, compiling))
-    if not (network.packs_sequences and network.float32_on_cpu):
+    if not (network.packs_sequences and network.dtype in DTYPE_FLAGS):
         return network
     if not can_build():
         log.info("Running on PyTorch's kernels. On Linux with gcc, there are faster ones.")
@@ -82,6 +82,8 @@ def choose_kernels(network: Network, max_seq_len: int, compiling: bool) -> Netwo
     decoding = partial(
         use,
         prepack=PanelMatmul,
+        # An adapter is merged into the prepacked weights, and bfloat16 would round it away.
+        prepack_dtype=torch.float32 if lora.has_adapter(network.module) else network.dtype,
         paged_layout=CpuPagedLayout,
         fuse=fused_layers,
         sample_rows=sample_rows,
@@ -97,7 +99,13 @@ def choose_kernels(network: Network, max_seq_len: int, compiling: bool) -> Netwo
 def with_cpu_training(network: Network) -> Network:
     """Return `network` with the C kernels for the learner's passes, other than attention."""
     network = replace(network, head=CpuFusedHead(**vars(network.head)))
-    return network.with_kernels(project_rows=project_rows, fuse_parts=fused_parts)
+    uses_onednn = network.dtype == torch.float32 and matmul.trains_on_onednn()
+    fuse_parts = _fused_parts_on_onednn if uses_onednn else fused_parts
+    return network.with_kernels(project_rows=project_rows, fuse_parts=fuse_parts)
+
+
+def _fused_parts_on_onednn(layer: nn.Module) -> hf_layers.Forwards:
+    return fused_parts(layer) | matmul.onednn_forwards(layer)
 
 
 def gpu_candidates(
@@ -249,7 +257,7 @@ def _sketch(x: Tensor) -> Tensor:
 def probe_project_rows(network: Network) -> list[Tensor]:
     """Run the activation cache's `project_rows` kernel on fixed inputs, and return its results."""
     table = torch.arange(20 * 101.0).cos().square().view(20, 101)
-    project, vectors = network.kernels.project_rows, table[:8]
+    project, vectors, table = network.kernels.project_rows, table[:8], table.to(network.dtype)
     return [*project(table, vectors, torch.tensor([19, 0, 7, 7])), project(table, vectors)[1]]
 
 

@@ -15,7 +15,6 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cache, partial, reduce
 from itertools import accumulate
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -33,8 +32,9 @@ _ABSENT = 0
 """A spare cache row that stands for "not cached". What is written to it is never used."""
 _EMPTY_PREFIX = 0
 """The hash that precedes a sequence's first token."""
-_TOLERANCE = 2e-5
-"""The largest error that is accepted in a cached output, relative to that output's norm."""
+_TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: torch.finfo(torch.bfloat16).eps}
+"""The largest error that is accepted in a cached output, relative to that output's norm, by compute
+dtype. In bfloat16, it must allow for the rounding of the weights and of the output."""
 _CHECK_VECTORS = 8
 """Random vectors per Freivalds' check. With 8, a row whose error is ten times the tolerance passes
 with probability 3e-7."""
@@ -55,8 +55,8 @@ class ActivationCache(PassHook):
             return network
         if not self._buffers:
             layers = hf_layers.linear_layers(network.module, network.head)
-            rows = self._tokens + 1
-            self._buffers = {m: m.weight.new_empty(rows, m.out_features) for m in layers}
+            rows, dtype = self._tokens + 1, network.dtype
+            self._buffers = {m: torch.empty(rows, m.out_features, dtype=dtype) for m in layers}
         head = network.module.get_output_embeddings()
         recording = _Recording(self._buffers, head, self._tokens, network.kernels.project_rows)
         self._recording = recording
@@ -104,7 +104,7 @@ class LayerActivations:
         self.weight, self.bias, self.current = layer.weight, layer.bias, current
         self.requested = self.reused = 0
         """How many rows the learner needed, and how many of those came from the cache."""
-        self._outputs, self._project_rows = outputs, project_rows
+        self._layer, self._outputs, self._project_rows = layer, outputs, project_rows
         self._saved_passes, self._delegated = 0, False
         self._vectors = _random_vectors(layer.out_features)
         self._projected_weight = torch.empty(_CHECK_VECTORS, layer.in_features)
@@ -127,14 +127,21 @@ class LayerActivations:
 
     def lookup(self, rows: Tensor, x: Tensor, out: Tensor | None = None) -> Tensor:
         """Return the layer's output for `x`: the cached `rows` if verified, else recomputed."""
-        valid = rows != _ABSENT
         self.requested += len(x)
         saved_all = self._delegated or self._saved_passes == self.current.number
-        if len(x) != len(rows) or not saved_all or not valid.any():
+        if len(x) != len(rows) or not saved_all or (rows == _ABSENT).all():
             return matmul.linear(x, self.weight, self.bias, out)
+        dtype = self._outputs.dtype
+        if out is not None and out.dtype != dtype:
+            return out.copy_(self._gather_verified(rows, x.to(dtype), None))
+        return self._gather_verified(rows, x.to(dtype), out)
+
+    def _gather_verified(self, rows: Tensor, x: Tensor, out: Tensor | None) -> Tensor:
+        """Return the cached `rows`, after recomputing those that are absent or fail the check."""
         y, projected = self._project_rows(self._outputs, self._vectors, rows, out)
         error = projected - self._project_rows(x, self._projected_weight)[1] - self._projected_bias
-        valid &= error.norm(dim=1) < _TOLERANCE * projected.norm(dim=1)
+        valid = error.norm(dim=1) < _TOLERANCES[y.dtype] * projected.norm(dim=1)
+        valid &= rows != _ABSENT
         reused = int(valid.sum())
         self.reused += reused
         if reused < len(y):
@@ -153,31 +160,12 @@ class LayerActivations:
 
     def forward(self, rows: Tensor, x: Tensor) -> Tensor:
         """Replace the layer's `forward`: a cache lookup, with the usual backward pass."""
-        lookup = partial(self.lookup, rows)
-        y = _CachedLinear.apply(x.flatten(0, -2), self.weight, self.bias, lookup)
-        return y.unflatten(0, x.shape[:-1])
+        return matmul.differentiable_linear(self._layer, partial(self.lookup, rows), x)
 
 
 @cache
 def _random_vectors(width: int) -> Tensor:
     return torch.randn(_CHECK_VECTORS, width, generator=torch.Generator().manual_seed(0))
-
-
-class _CachedLinear(torch.autograd.Function):
-    """A linear layer whose forward pass reads the cache. Its gradients are computed as usual."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, lookup: Any) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        return lookup(x)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
-        needs_x, needs_weight, needs_bias, _ = ctx.needs_input_grad
-        grad_x = grad @ weight if needs_x else None
-        grad_weight = grad.T @ x if needs_weight else None
-        return grad_x, grad_weight, grad.sum(0) if needs_bias else None, None
 
 
 @dataclass(frozen=True)

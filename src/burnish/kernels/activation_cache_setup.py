@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import torch
+
 from burnish.config.schema import Config
 from burnish.errors import UserError
 from burnish.kernels.activation_cache import ActivationCache
@@ -12,18 +14,22 @@ from burnish.model.network import Network
 _MAX_DEFAULT_BYTES = 2**32
 
 
-def with_activation_cache(config: Config, network: Network, max_length: int) -> Network:
+def with_activation_cache(
+    config: Config, network: Network, max_length: int, has_reference: bool
+) -> Network:
     """Return the policy's network with an activation cache, if the run can use one.
 
     The cache gets its size when the network's token budget is measured.
     """
     rollout, dynamic = config.rollout, config.algorithm.dynamic_sampling
-    if not (config.can_reuse_activations and network.has_paged_cache and network.float32_on_cpu):
+    if not (config.can_reuse_activations and network.has_paged_cache and network.prepacks):
         if rollout.reuse_tokens:
             raise UserError(
-                "`rollout.reuse_tokens` needs model.tier=shared, in float32 on a CPU, with "
-                "model.kernels=auto and no LoRA. Set it to null."
+                "`rollout.reuse_tokens` needs model.tier=shared, on a CPU, with model.kernels=auto "
+                "and no LoRA. It also needs float32, or bfloat16 with gcc. Set it to null."
             )
+        return network
+    if rollout.reuse_tokens is None and adds_noise(config, network.dtype, has_reference):
         return network
     # If timing decides which requests are sampled together, rounding differs between runs, and
     # reused activations would make the gradient differ too.
@@ -35,6 +41,16 @@ def with_activation_cache(config: Config, network: Network, max_length: int) -> 
     step_tokens = groups * (max_length + (rollout.samples_per_prompt - 1) * each)
     cache = BudgetedActivationCache(network, step_tokens, rollout.reuse_tokens)
     return replace(network, hook=cache)
+
+
+def adds_noise(config: Config, dtype: torch.dtype, has_reference: bool) -> bool:
+    """Return whether reused activations would add noticeable noise to the run's log-prob ratios.
+
+    In bfloat16, the sampler's rounding differs from the learner's by about 1%. That matters if a
+    pass on reused activations is compared with the reference model's pass or with a later update's.
+    """
+    updates = config.train.minibatches * config.train.epochs
+    return dtype != torch.float32 and (has_reference or updates > 1)
 
 
 def count_cached_tokens(
@@ -54,7 +70,7 @@ class BudgetedActivationCache(ActivationCache):
     def __init__(self, network: Network, step_tokens: int, requested: int | None) -> None:
         super().__init__(0)
         layers = hf_layers.linear_layers(network.module, network.head)
-        self._token_bytes = max(1, sum(4 * layer.out_features for layer in layers))
+        self._token_bytes = max(1, network.dtype.itemsize * sum(x.out_features for x in layers))
         self._step_tokens, self._requested = step_tokens, requested
 
     def reserve_memory(self, unused: float) -> float:

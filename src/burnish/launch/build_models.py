@@ -138,10 +138,13 @@ def build_models(
     teacher_network = None
     if teacher:
         teacher_network, _ = _prepare_network(config, placement, teacher, max_length, trained=False)
-    needs_reference = config.algorithm.needs_reference or (algorithm and algorithm.needs_reference)
+    needs_reference = config.algorithm.needs_reference or bool(
+        algorithm and algorithm.needs_reference
+    )
     needs_critic = bool(algorithm and algorithm.needs_critic)
     reference_network = placement.copy(network) if needs_reference and not peft_model else None
-    without_hook, network = network, with_activation_cache(config, network, max_length)
+    without_hook = network
+    network = with_activation_cache(config, network, max_length, needs_reference)
     token_budget = _measure_budget(
         config, placement, network, reference_network, teacher_network, needs_critic, max_length
     )

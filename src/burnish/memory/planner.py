@@ -11,7 +11,7 @@ from burnish.config.schema import DEFAULT_BACKEND, Config
 from burnish.distributed.pipeline_parallel import micro_batches_in_flight, partition_layers
 from burnish.distributed.sharded_checkpoint import FILE_BYTES
 from burnish.errors import UserError
-from burnish.kernels.activation_cache_setup import count_cached_tokens
+from burnish.kernels.activation_cache_setup import adds_noise, count_cached_tokens
 from burnish.memory import accounting
 from burnish.memory.accounting import ParameterClass, count_by_layer
 from burnish.memory.cache_size import CacheSize, max_running_states
@@ -368,7 +368,8 @@ class MemoryModel:
         if config.rollout.engine != "builtin":
             return self.model.engine_bytes(self._dtype) / ranks
         if accounting.sampler_stores_casts(config, self._dtype):
-            return self.model.sampler_bytes(self._dtype, config.converts_weights) / ranks
+            stored = self.model.sampler_bytes(self._dtype, config.converts_weights)
+            return stored / ranks + self._prepacked_bytes()
         total, compact, saved = self._policy_counts
         cast = accounting.cast_bytes(total - compact, self._dtype)
         return (4 * (total - saved) + cast) / ranks + self._prepacked_bytes()
@@ -385,10 +386,14 @@ class MemoryModel:
         return self.model.cache_size(self._dtype, self._sampler_ranks)
 
     def _activation_cache_bytes(self) -> float:
-        config, each = self.config, 4 * self.model.linear_outputs
-        if not config.can_reuse_activations or self._dtype_bytes < 4 or self.device.kind != "cpu":
+        config, dtype, requested = self.config, self._dtype, self.config.rollout.reuse_tokens
+        if not (
+            config.can_reuse_activations and accounting.prepacks(config, dtype, self.device.kind)
+        ):
             return 0
-        requested, spare = config.rollout.reuse_tokens, self._spare_bytes(0)
+        if requested is None and adds_noise(config, dtype, config.algorithm.needs_reference):
+            return 0
+        each, spare = self._dtype_bytes * self.model.linear_outputs, self._spare_bytes(0)
         return each * count_cached_tokens(requested, self._step_tokens(1), each, spare)
 
     def _spare_bytes(self, stage: int, taken: float = 0) -> float:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from burnish.model import matmul
+from burnish.model.device import current_compute_dtype
 from burnish.types import Distribution, Scores
 
 # The logit of a filtered token. It is finite so that the token adds 0 to the entropy, not NaN.
@@ -19,6 +20,8 @@ LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**27}
 """The maximum number of logits that one matmul computes, by device type."""
 _LOGITS_PER_BLOCK = {"cpu": 2**19, "cuda": 2**27}
 """The number of logits per softmax call, chosen so that they fit in a CPU's cache."""
+_VOCABULARY_PER_SLICE = {"cpu": 2**11, "cuda": 2**31}
+"""The number of the weight's rows that one matmul of the backward pass uses, by device type."""
 _NUCLEUS_CANDIDATES = 1024
 
 HeadLookup = Callable[[slice, Tensor, Tensor], Tensor]
@@ -72,7 +75,7 @@ class LogProbHead:
 
     def logits(self, features: Tensor) -> Tensor:
         """Return new float32 logits [n, vocabulary] for features [n, hidden]."""
-        return self.scale_and_cap_((self.product or self.multiply)(features))
+        return self.scale_and_cap_((self.product or self.multiply)(features).float())
 
     def score(
         self,
@@ -204,6 +207,26 @@ def _split_rows(rows: slice, size: int) -> list[slice]:
     return [slice(n, min(n + size, rows.stop)) for n in range(rows.start, rows.stop, size)]
 
 
+def _backpropagate(
+    grad: Tensor, features: Tensor, weight: Tensor | None, grad_weight: Tensor | None
+) -> Tensor:
+    """Return the features' gradient, given the output layer's `grad`. Also add to `grad_weight`.
+
+    On a CPU, this works on a slice of the vocabulary at a time. Temporary tensors of the weight's
+    size would keep growing the heap.
+    """
+    if weight is None:
+        return grad
+    dtype = current_compute_dtype(grad.device)
+    grad_features, features = grad.new_zeros(features.shape), features.to(dtype)
+    for tokens in _split_rows(slice(0, len(weight)), _VOCABULARY_PER_SLICE[grad.device.type]):
+        part = grad[:, tokens].to(dtype)
+        grad_features += matmul.multiply(part, weight[tokens])
+        if grad_weight is not None:
+            grad_weight[tokens] += matmul.multiply(part.T, features)
+    return grad_features
+
+
 class _ScoreCall(NamedTuple):
     """The arguments of one `score` call that its forward and backward passes both need."""
 
@@ -277,12 +300,9 @@ class _Score(torch.autograd.Function):
             for chunk, grad in call.chunk_products(features):
                 for rows, logits in call.blocks(chunk, grad):
                     head.logits_to_gradient_(logits, call.distribution, by_row.select(rows))
-                weight = None if head.weight is None else _weight_for(grad, head.weight)
-                grad_features[chunk] = grad if weight is None else grad @ weight
-                if grad_weight is not None and torch.is_autocast_enabled(grad.device.type):
-                    grad_weight += grad.T @ features[chunk]  # Autocast skips in-place operations.
-                elif grad_weight is not None:
-                    grad_weight.addmm_(grad.T, features[chunk])
+                grad_features[chunk] = _backpropagate(
+                    grad, features[chunk], head.weight, grad_weight
+                )
                 if grad_bias is not None:
                     grad_bias += grad.sum(0)
         return grad_features, grad_weight, grad_bias, None, None

@@ -1,6 +1,6 @@
 """Helpers to watch a `transformers` model's weights load, cast them, and rename them for export."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -60,13 +60,17 @@ def to_checkpoint_names(module: PreTrainedModel, weights: dict[str, Tensor]) -> 
 
 @contextmanager
 def with_cast_weights(
-    module: PreTrainedModel, head: LogProbHead, dtype: torch.dtype, copies: dict[Tensor, Tensor]
+    module: PreTrainedModel,
+    head: LogProbHead,
+    dtype: torch.dtype,
+    copies: dict[Tensor, Tensor],
+    prepacked: Collection[nn.Module],
 ) -> Iterator[LogProbHead]:
     """Temporarily replace the matmuls' weights with copies in `dtype`.
 
     Yields a `LogProbHead` whose weight is cast too. Without the copies, every decoding pass would
     cast the weights again. `copies` maps each weight to its copy. An existing copy is overwritten
-    in place, so it keeps its address.
+    in place, so it keeps its address. The `prepacked` layers already have copies, and are left out.
     """
 
     def cast(weight: Tensor) -> Tensor:
@@ -74,13 +78,16 @@ def with_cast_weights(
             copies[weight] = torch.empty_like(weight, dtype=dtype)
         return weight if weight.dtype == dtype else copies[weight].copy_(weight)
 
-    layers = [m for m in text_modules(module) if type(m) in (nn.Linear, Conv1D)]
+    layers = [
+        m for m in text_modules(module) if type(m) in (nn.Linear, Conv1D) and m not in prepacked
+    ]
     skipped: Forwards = {}
     if head.weight is not None:  # Then `run_to_head` gives the stock output layer no rows.
         output, width = module.get_output_embeddings(), len(head.weight)
         layers = [layer for layer in layers if layer is not output]
         skipped[output] = lambda x: x.new_empty(*x.shape[:-1], width)
-        head = replace(head, weight=cast(head.weight))
+        if output not in prepacked:
+            head = replace(head, weight=cast(head.weight))
     places = [*((layer, "weight") for layer in layers), *experts.find_cast_matrices(module)]
     masters = {place: getattr(*place) for place in places}
     try:

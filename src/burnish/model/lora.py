@@ -91,6 +91,11 @@ def add_adapter(module: PreTrainedModel, config: LoraConfig, seed: int) -> Any:
     return wrapper.eval()
 
 
+def has_adapter(module: nn.Module) -> bool:
+    """Return whether any layer of `module` has a LoRA adapter."""
+    return any(hasattr(layer, "lora_A") for layer in module.modules())
+
+
 def find_adapted_experts(module: nn.Module) -> list[Any]:
     """Return the outermost LoRA wrapper of each fused experts module that has one."""
     wrappers = [layer for layer in module.modules() if hasattr(layer, "base_layer")]

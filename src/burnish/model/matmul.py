@@ -1,4 +1,4 @@
-"""Faster float32 linear layers on a CPU, for passes that need no gradient.
+"""Faster float32 matmuls on a CPU, through oneDNN instead of PyTorch's default library.
 
 With few rows, as in decoding, the default library spends most of a matmul on packing the weight
 into its blocked layout. On x86, oneDNN can keep a weight prepacked. The choice depends only on the
@@ -8,11 +8,13 @@ must reproduce them.
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+
+from burnish.model.device import current_compute_dtype
 
 _TYPICAL_ROWS = 16
 
@@ -38,6 +40,17 @@ def _has_onednn() -> bool:
     return x86 and torch.backends.mkldnn.is_available()
 
 
+@cache
+def trains_on_onednn() -> bool:
+    """Return whether the learner's float32 matmuls should use oneDNN too.
+
+    They should on an AMD CPU with AVX-512, where the default library, MKL, runs at half the speed.
+    """
+    features = torch.cpu.get_capabilities()
+    is_amd = features.get("sse4a")  # No other vendor has this instruction set.
+    return bool(is_amd and features.get("avx512_f") and _has_onednn())
+
+
 def _can_use_onednn(weight: Tensor) -> bool:
     plain_float32 = weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     return weight.is_cpu and plain_float32 and not torch.is_grad_enabled() and _has_onednn()
@@ -54,12 +67,66 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None = 
     return y if out is None else out.copy_(y)
 
 
+def multiply(left: Tensor, right: Tensor) -> Tensor:
+    """Return left @ right in the dtype of `left`, for the matrices of a backward pass."""
+    right = right.to(left.dtype)
+    if _can_use_onednn(right) and trains_on_onednn() and left.numel():
+        return linear(left, right.contiguous().T, None)
+    return left @ right
+
+
+def differentiable_linear(
+    layer: nn.Linear, compute: Callable[[Tensor], Tensor], x: Tensor
+) -> Tensor:
+    """Replace a linear layer's `forward`: `compute` gives its output for a 2-D input.
+
+    The backward pass is the usual one, with its matmuls done by `multiply`.
+    """
+    rows = x.reshape(-1, x.shape[-1]).to(current_compute_dtype(x.device))
+    y = _Linear.apply(rows, layer.weight, layer.bias, compute)
+    return y.view(*x.shape[:-1], y.shape[-1])
+
+
+def onednn_forwards(module: nn.Module) -> dict[nn.Module, Callable[[Tensor], Tensor]]:
+    """Return a differentiable `forward` on oneDNN for each linear layer in `module`.
+
+    A layer whose `forward` is already replaced, as by the activation cache, is left out.
+    """
+
+    def forward(layer: nn.Linear, x: Tensor) -> Tensor:
+        return differentiable_linear(
+            layer, partial(linear, weight=layer.weight, bias=layer.bias), x
+        )
+
+    layers = (x for x in module.modules() if type(x) is nn.Linear and "forward" not in vars(x))
+    return {layer: partial(forward, layer) for layer in layers}
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, compute: Any) -> Tensor:
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+        return compute(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        needs_x, needs_weight, needs_bias, _ = ctx.needs_input_grad
+        grad_x = multiply(grad, weight) if needs_x else None
+        grad_weight = multiply(grad.T, x) if needs_weight else None
+        return grad_x, grad_weight, grad.sum(0) if needs_bias else None, None
+
+
 def project_rows(
     x: Tensor, vectors: Tensor, rows: Tensor | None = None, out: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Return y and y @ vectors.T, where y is x, or x[rows] written to `out` if it is given."""
+    """Return y and y @ vectors.T, where y is x, or x[rows] written to `out` if it is given.
+
+    The product is computed in float32.
+    """
     y = x if rows is None else torch.index_select(x, 0, rows, out=out)
-    return y, linear(y, vectors, None)
+    with torch.autocast("cpu", enabled=False):
+        return y, linear(y.float(), vectors, None)
 
 
 def prepack(weight: Tensor, bias: Tensor | None) -> PackedMatmul:

@@ -62,7 +62,9 @@ class Kernels:
     tree_layout: type[TreeLayout] = TreeLayout
     paged_layout: type[PagedLayout] = PagedLayout
     prepack: Callable[[Tensor, Tensor | None], PackedMatmul] = matmul.prepack
-    """Prepacks a weight and a bias into a matmul, for float32 decoding on a CPU."""
+    """Prepacks a weight and a bias into a matmul, for decoding on a CPU."""
+    prepack_dtype: torch.dtype = torch.float32
+    """The compute dtype that `prepack` is used for. In any other, decoding does not prepack."""
     fuse: Callable[[PreTrainedModel, Mapping[nn.Linear, PackedMatmul]], FusedModel] | None = None
     """Builds fused replacements for whole decoder layers from the prepacked matmuls."""
     sample_rows: RowSampler | None = None
@@ -186,7 +188,7 @@ class Network:
         # Inference mode makes each of the many small operations cheaper. It is not used on the
         # plain tier, where a model may cache a tensor that training needs later, or on a GPU, where
         # CUDA graphs save more.
-        inference_only = self.has_paged_cache and self.float32_on_cpu
+        inference_only = self.has_paged_cache and (self.float32_on_cpu or self.prepacks)
         # Autocast frees its cached weights on exit, so a CUDA graph must not read them.
         autocast = self.autocast_context(cache=False)
         with torch.inference_mode() if inference_only else torch.no_grad(), autocast:
@@ -200,28 +202,33 @@ class Network:
         training. The weights must not change within this context. `weight_copies` maps each weight
         to its cast copy. Earlier copies are overwritten in place, so CUDA graphs stay valid.
         """
+        prepared, copies = self, {} if weight_copies is None else weight_copies
         with ExitStack() as stack:
             with self.inference_context():
-                if self._prepacks:
+                prepacked: list[nn.Linear] = []
+                if self.prepacks:
                     detached = matmul.unwrap_lora_layers(hf_layers.text_model(self.module))
-                    forwards, prepared = self._prepack_weights(stack.enter_context(detached))
+                    weight_of = stack.enter_context(detached)
+                    prepacked = hf_layers.linear_layers(self.module, self.head)
+                    forwards, prepared = self._prepack_weights(prepacked, weight_of)
                     stack.enter_context(hf_layers.override_forwards(forwards))
-                else:
-                    copies = {} if weight_copies is None else weight_copies
-                    cast = hf_weights.with_cast_weights(self.module, self.head, self.dtype, copies)
-                    prepared = replace(self, head=stack.enter_context(cast))
-            yield replace(prepared, runs_on=self.device)  # Looking up the device is slow.
+                head = stack.enter_context(
+                    hf_weights.with_cast_weights(
+                        self.module, prepared.head, self.dtype, copies, prepacked
+                    )
+                )
+            yield replace(prepared, head=head, runs_on=self.device)  # Finding the device is slow.
 
     @property
-    def _prepacks(self) -> bool:
+    def prepacks(self) -> bool:
         """Whether decoding runs on prepacked weights and fused layers."""
-        return self.float32_on_cpu and not self.kernels.compiled
+        is_supported = self.device.type == "cpu" and self.dtype == self.kernels.prepack_dtype
+        return is_supported and not self.kernels.compiled
 
     def _prepack_weights(
-        self, weight_of: Callable[[nn.Linear], Tensor]
+        self, layers: Sequence[nn.Linear], weight_of: Callable[[nn.Linear], Tensor]
     ) -> tuple[Forwards, "Network"]:
         """Return the layers' new `forward` functions and the network, on prepacked weights."""
-        layers = hf_layers.linear_layers(self.module, self.head)
         matmuls = {layer: self.kernels.prepack(weight_of(layer), layer.bias) for layer in layers}
         forwards: Forwards = dict(matmuls.items())
         head = replace(self.head, product=forwards.pop(self.module.get_output_embeddings(), None))

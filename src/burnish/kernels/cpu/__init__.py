@@ -1,1 +1,1 @@
-"""Float32 CPU kernels in C, compiled at start-up if the system has gcc."""
+"""CPU kernels in C for float32 and bfloat16, compiled at start-up if the system has gcc."""

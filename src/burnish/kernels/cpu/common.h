@@ -1,4 +1,4 @@
-/* SIMD types and helpers for the float32 CPU kernels. LANES is the number of floats in a vector.
+/* SIMD types and helpers for the CPU kernels. LANES is the number of floats in a vector.
  * library.py compiles these files, and declares the same structs for Python. */
 #pragma once
 #include <math.h>

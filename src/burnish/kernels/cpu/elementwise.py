@@ -5,17 +5,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from burnish.kernels.cpu.library import address, library
+from burnish.kernels.cpu.library import address, addresses, library
+from burnish.model.device import current_compute_dtype
 
 _ROWS_PER_GROUP = 64
 """RMSNorm's backward pass sums the weight's gradient in groups of this many rows."""
 
 
 def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
-    """Return gain * x / sqrt(mean(x^2) + eps), with the mean over the last dimension."""
+    """Return gain * x / sqrt(mean(x^2) + eps), with the mean over the last dimension.
+
+    It computes in float32, and rounds the result to the compute dtype.
+    """
     if gain.shape != x.shape[-1:]:
         raise ValueError(f"a gain of {[*gain.shape]} does not fit an input of {[*x.shape]}")
-    return _RmsNorm.apply(x.contiguous(), gain, eps)
+    return _RmsNorm.apply(x.float().contiguous(), gain.float(), eps)
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
@@ -30,15 +34,18 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     batch, tokens, _, dim = x.shape
     if dim % 2 or not cos.shape == sin.shape == (batch, tokens, dim):
         raise ValueError(f"RoPE tables of {[*cos.shape]} do not fit an input of {[*x.shape]}")
-    return _Rope.apply(x, cos.contiguous(), sin.contiguous())
+    return _Rope.apply(x, cos.float().contiguous(), sin.float().contiguous())
 
 
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, gain: Tensor, eps: float) -> Tensor:
-        y, scales = torch.empty_like(x), x.new_empty(x.numel() // len(gain))
+        dtype = current_compute_dtype(x.device)
+        y, scales = torch.empty_like(x, dtype=dtype), x.new_empty(x.numel() // len(gain))
         sizes = (len(scales), len(gain), torch.get_num_threads())
-        library().rms_norm_forward(*map(address, (y, scales, x, gain)), eps, *sizes)
+        library(dtype).rms_norm_forward(
+            address(y, dtype), *map(address, (scales, x, gain)), eps, *sizes
+        )
         ctx.save_for_backward(x, gain, scales)
         return y
 
@@ -47,9 +54,10 @@ class _RmsNorm(torch.autograd.Function):
         x, gain, scales = ctx.saved_tensors
         grad_x = torch.empty_like(x)
         grad_gains = x.new_zeros(-(-len(scales) // _ROWS_PER_GROUP), len(gain))
-        tensors = (grad_x, grad_gains, grad.contiguous(), x, gain, scales)
+        grad = grad.contiguous()
+        results, inputs = map(address, (grad_x, grad_gains)), map(address, (x, gain, scales))
         sizes = (_ROWS_PER_GROUP, len(scales), len(gain), torch.get_num_threads())
-        library().rms_norm_backward(*map(address, tensors), *sizes)
+        library(grad.dtype).rms_norm_backward(*results, address(grad, grad.dtype), *inputs, *sizes)
         return grad_x, grad_gains.sum(0), None
 
 
@@ -57,7 +65,8 @@ class _SwiGlu(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
         y = torch.empty_like(gate)
-        library().swiglu_forward(*map(address, (y, gate, up)), y.numel(), torch.get_num_threads())
+        sizes = (y.numel(), torch.get_num_threads())
+        library(y.dtype).swiglu_forward(*addresses(y.dtype, y, gate, up), *sizes)
         ctx.save_for_backward(gate, up)
         return y
 
@@ -66,7 +75,8 @@ class _SwiGlu(torch.autograd.Function):
         gate, up = ctx.saved_tensors
         grad_gate, grad_up = torch.empty_like(gate), torch.empty_like(up)
         tensors = (grad_gate, grad_up, grad.contiguous(), gate, up)
-        library().swiglu_backward(*map(address, tensors), grad.numel(), torch.get_num_threads())
+        sizes = (grad.numel(), torch.get_num_threads())
+        library(grad.dtype).swiglu_backward(*addresses(grad.dtype, *tensors), *sizes)
         return grad_gate, grad_up
 
 
@@ -86,5 +96,5 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor, transposed: bool) -> Tensor:
     x, y = x.contiguous(), x.new_empty(x.shape)
     batch, tokens, heads, dim = x.shape
     sizes = (batch * tokens, heads, dim, torch.get_num_threads())
-    library().rope(*map(address, (y, x, cos, sin)), transposed, *sizes)
+    library(x.dtype).rope(*addresses(x.dtype, y, x), address(cos), address(sin), transposed, *sizes)
     return y

@@ -16,56 +16,57 @@ typedef struct {
 typedef struct {
     Linear linears[LINEARS];
     Norm norms[NORMS];
-    float *saved[LINEARS]; /* each linear layer's buffer in the activation cache, or NULL */
+    scalar *saved[LINEARS]; /* each linear layer's buffer in the activation cache, or NULL */
 } Weights;
 
 #define EACH_ROW _Pragma("omp for") for (int64_t row = 0; row < b->rows; row++)
 
 /* RMSNorm of x[width]. */
-static void normalize(Norm norm, float *y, const float *x, int64_t width) {
+static void normalize(Norm norm, scalar *y, const float *x, int64_t width) {
     float squares = 0;
 #pragma omp simd reduction(+ : squares)
     for (int64_t d = 0; d < width; d++) squares += x[d] * x[d];
     float scale = 1 / sqrtf(squares / width + norm.eps);
-    for (int64_t d = 0; d < width; d++) y[d] = norm.gain[d] * (x[d] * scale);
+    for (int64_t d = 0; d < width; d++) y[d] = to_scalar(norm.gain[d] * (x[d] * scale));
 }
 
 /* Applies the optional QK norm and then RoPE to one head of a query or a key. */
-static void rotate(Norm norm, float *restrict y, const float *x, const float *cos, const float *sin,
-                   int64_t dim) {
-    float normed[dim];
-    if (norm.gain) normalize(norm, normed, x, dim), x = normed;
+static void rotate(Norm norm, scalar *restrict y, const scalar *head, const float *cos,
+                   const float *sin, int64_t dim) {
+    float x[dim];
+    to_floats(x, head, dim);
+    if (norm.gain) normalize(norm, y, x, dim), to_floats(x, y, dim);
     for (int64_t d = 0, e = dim / 2; e < dim; d++, e++) {
-        y[d] = x[d] * cos[d] - x[e] * sin[d];
-        y[e] = x[e] * cos[e] + x[d] * sin[e];
+        y[d] = to_scalar(x[d] * cos[d] - x[e] * sin[d]);
+        y[e] = to_scalar(x[e] * cos[e] + x[d] * sin[e]);
     }
 }
 
-static void swiglu(float *y, const float *gate, const float *up, int64_t width) {
+static void swiglu(scalar *y, const scalar *gates, const scalar *up, int64_t width) {
 #pragma omp simd
     for (int64_t n = 0; n < width; n++) {
-        float small = exp_of_negative(-fabsf(gate[n]));
-        y[n] = gate[n] * (gate[n] < 0 ? small : 1) / (1 + small) * up[n];
+        float gate = to_float(gates[n]), small = exp_of_negative(-fabsf(gate));
+        y[n] = to_scalar(gate * (gate < 0 ? small : 1) / (1 + small) * to_float(up[n]));
     }
 }
 
-static void add(float *y, const float *x, const float *change, int64_t width) {
-    for (int64_t n = 0; n < width; n++) y[n] = x[n] + change[n];
+static void add(float *y, const float *x, const scalar *change, int64_t width) {
+    for (int64_t n = 0; n < width; n++) y[n] = x[n] + to_float(change[n]);
 }
 
 /* Maps input[rows][hidden] to result[rows][hidden]. For each row, `scratch` has room for every
  * linear layer's output, and for two more of the widest. `saved_rows` may be NULL. Otherwise it
  * gives each row's place in the activation cache, or 0 if the row is not saved. */
 static void parallel_layer(const Weights *w, const Batch *b, const Attention *a, float *result,
-                           const float *input, const float *cos, const float *sin, float *scratch,
+                           const float *input, const float *cos, const float *sin, scalar *scratch,
                            const int64_t *saved_rows) {
     int64_t rows = b->rows, hidden = w->linears[QUERY].depth, dim = a->dim, widest = 0;
-    float *outputs[LINEARS];
+    scalar *outputs[LINEARS];
     for (int n = 0; n < LINEARS; n++) {
         outputs[n] = scratch, scratch += rows * w->linears[n].width;
         widest = LARGER(widest, w->linears[n].width);
     }
-    float *x = scratch, *attended = scratch + rows * widest; /* `x` is the next matmul's input. */
+    scalar *x = scratch, *attended = scratch + rows * widest; /* `x` is the next matmul's input. */
 #define PRODUCT(which, from) parallel_product(w->linears + which, outputs[which], from, rows)
 #define OUTPUT_ROW(which) (outputs[which] + row * w->linears[which].width)
 
@@ -77,7 +78,7 @@ static void parallel_layer(const Weights *w, const Batch *b, const Attention *a,
         for (int64_t at = row * a->heads * dim; at < (row + 1) * a->heads * dim; at += dim)
             rotate(w->norms[OF_QUERY], x + at, outputs[QUERY] + at, c, s, dim);
         for (int64_t head = 0; head < a->kv_heads; head++) {
-            float key[dim];
+            scalar key[dim];
             rotate(w->norms[OF_KEY], key, OUTPUT_ROW(KEY) + head * dim, c, s, dim);
             store(a, head, slot_of(b, row), key, 1, OUTPUT_ROW(VALUE) + head * dim);
         }
@@ -103,13 +104,13 @@ static void parallel_layer(const Weights *w, const Batch *b, const Attention *a,
         add(result + row * hidden, result + row * hidden, OUTPUT_ROW(DOWN), hidden);
         for (int n = 0; n < LINEARS && saved_rows && saved_rows[row]; n++) {
             int64_t width = w->linears[n].width;
-            memcpy(w->saved[n] + saved_rows[row] * width, OUTPUT_ROW(n), width * sizeof(float));
+            memcpy(w->saved[n] + saved_rows[row] * width, OUTPUT_ROW(n), width * sizeof(scalar));
         }
     }
 }
 
 void layer(const Weights *w, const Batch *b, const Attention *a, float *result, const float *input,
-           const float *cos, const float *sin, float *scratch, const int64_t *saved_rows) {
+           const float *cos, const float *sin, scalar *scratch, const int64_t *saved_rows) {
 #pragma omp parallel num_threads(b->threads)
     parallel_layer(w, b, a, result, input, cos, sin, scratch, saved_rows);
 }
@@ -122,12 +123,12 @@ typedef struct {
     Norm final_norm;
 } Decoder;
 
-/* Turns the embeddings x[rows][hidden] into the input of the LM head, in place. `attentions` has
- * one entry per layer. `scratch` has room for RoPE's two tables, and then for a layer's needs. */
-void decoder(const Decoder *model, const Batch *b, const Attention *attentions, float *x,
-             float *scratch, const int64_t *saved_rows) {
+/* Turns the embeddings x[rows][hidden], which it overwrites, into the LM head's input `features`.
+ * `attentions` has one entry per layer. `rope_tables` is scratch space of [2][rows][dim]. */
+void decoder(const Decoder *model, const Batch *b, const Attention *attentions, scalar *features,
+             float *x, float *rope_tables, scalar *scratch, const int64_t *saved_rows) {
     int64_t hidden = model->layers->linears[QUERY].depth, dim = attentions->dim;
-    float *cos = scratch, *sin = cos + b->rows * dim;
+    float *cos = rope_tables, *sin = cos + b->rows * dim;
 #pragma omp parallel num_threads(b->threads)
     {
         EACH_ROW for (int64_t d = 0, at = row * dim; d < dim / 2; d++, at++) {
@@ -136,8 +137,8 @@ void decoder(const Decoder *model, const Batch *b, const Attention *attentions, 
             sin[at] = sin[at + dim / 2] = sinf(angle) * model->rope_scale;
         }
         for (int64_t n = 0; n < model->layer_count; n++)
-            parallel_layer(model->layers + n, b, attentions + n, x, x, cos, sin,
-                           sin + b->rows * dim, saved_rows);
-        EACH_ROW normalize(model->final_norm, x + row * hidden, x + row * hidden, hidden);
+            parallel_layer(model->layers + n, b, attentions + n, x, x, cos, sin, scratch,
+                           saved_rows);
+        EACH_ROW normalize(model->final_norm, features + row * hidden, x + row * hidden, hidden);
     }
 }

@@ -21,6 +21,8 @@ FLAGS = (
     # and a row's last bits would depend on the batch.
     "--param=avoid-fma-max-bits=0",
 )
+DTYPE_FLAGS = {torch.float32: (), torch.bfloat16: ("-DBFLOAT16",)}
+"""The compute dtypes that the kernels support, with the compiler flags that select them."""
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -95,9 +97,9 @@ def can_build() -> bool:
     return platform.system() == "Linux" and shutil.which("gcc") is not None
 
 
-def library() -> ctypes.CDLL:
-    """Return the compiled kernels, building them on the first call."""
-    return _build(FLAGS)
+def library(dtype: torch.dtype = torch.float32) -> ctypes.CDLL:
+    """Return the kernels for the compute dtype `dtype`, building them on the first call."""
+    return _build(FLAGS + DTYPE_FLAGS[dtype])
 
 
 def panel_width() -> int:
@@ -125,7 +127,7 @@ def _build(flags: tuple[str, ...]) -> ctypes.CDLL:
         "write_cache": [POINTER(CBatch), POINTER(CAttention), c_void_p, c_void_p],
         "attend": [POINTER(CBatch), POINTER(CAttention), c_void_p, c_void_p],
         "layer": [POINTER(CLayerWeights), POINTER(CBatch), POINTER(CAttention), *[c_void_p] * 6],
-        "decoder": [POINTER(CDecoder), POINTER(CBatch), POINTER(CAttention), *[c_void_p] * 3],
+        "decoder": [POINTER(CDecoder), POINTER(CBatch), POINTER(CAttention), *[c_void_p] * 5],
         "sample": [*[c_void_p] * 4, *[c_int64] * 4],
         "tree_forward": [POINTER(CTree)],
         "tree_backward": [POINTER(CTree), c_int64, *[c_void_p] * 5],
@@ -139,17 +141,23 @@ def _build(flags: tuple[str, ...]) -> ctypes.CDLL:
         "softmax_backward": [*[c_void_p] * 6, c_float, c_float, *[c_int64] * 3],
     }
     for name, arguments in signatures.items():
-        getattr(built, name).argtypes = arguments
+        if hasattr(built, name):  # Some kernels are only in the float32 build.
+            getattr(built, name).argtypes = arguments
     return built
 
 
-def address(x: Tensor | None) -> int | None:
+def address(x: Tensor | None, dtype: torch.dtype = torch.float32) -> int | None:
     """Return a tensor's data pointer for C. The caller must keep the tensor alive.
 
-    It must be contiguous float32 on the CPU. C would misread any other tensor, or overrun it.
+    It must be a contiguous CPU tensor of `dtype`. C would misread any other tensor, or overrun it.
     """
     if x is None:
         return None
-    if x.dtype is not torch.float32 or not x.is_cpu or not x.is_contiguous():
-        raise TypeError("the C kernels take only contiguous float32 tensors on the CPU")
+    if x.dtype is not dtype or not x.is_cpu or not x.is_contiguous():
+        raise TypeError(f"this C kernel takes only contiguous {dtype} tensors on the CPU")
     return x.data_ptr()
+
+
+def addresses(dtype: torch.dtype, *tensors: Tensor) -> list[int | None]:
+    """Return the `address` of each of `tensors`, which must all be of `dtype`."""
+    return [address(x, dtype) for x in tensors]

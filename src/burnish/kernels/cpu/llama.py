@@ -17,6 +17,7 @@ from burnish.kernels.cpu.library import (
     CLinear,
     CNorm,
     address,
+    addresses,
     library,
 )
 from burnish.kernels.cpu.operators import CpuPagedLayout
@@ -70,7 +71,12 @@ def is_batch_invariant(network: Network) -> bool:
     activation functions round differently for different batch sizes.
     """
     all_fused = find_fusable_layers(network.module) == hf_layers.decoder_layers(network.module)
-    return network.kernels.fuse is fused_layers and all_fused and network.head.weight is not None
+    return (
+        network.prepacks
+        and network.kernels.fuse is fused_layers
+        and all_fused
+        and network.head.weight is not None
+    )
 
 
 def _projections(layer: Any) -> list[nn.Linear]:
@@ -94,16 +100,17 @@ class _FusedLayer:
         cached = [m.cached for m in own if isinstance(m, RecordedMatmul)]
         self._current_pass = cached[0].current if cached else None
         self._panels: list[Any] = [m.inner for m in own] if cached else own
+        self.dtype: torch.dtype = self._panels[0].dtype
         widths = [panels.width for panels in self._panels]
         self.scratch_width = sum(widths) + 2 * max(widths)
-        self._no_keys = attention.k_proj.weight.new_empty(1, widths[1] // dim, 0, dim)
-        """An empty tensor that tells the KV cache the shape of this layer's keys and values."""
+        self._no_keys = torch.empty(1, widths[1] // dim, 0, dim, dtype=self.dtype)
+        """An empty tensor that tells the KV cache the shape and dtype of this layer's entries."""
         norms = [layer.input_layernorm, layer.post_attention_layernorm]
         norms += [getattr(attention, f"{name}_norm", None) for name in "qk"]
         self.weights = CLayerWeights(
             (CLinear * 7)(*(panels.struct for panels in self._panels)),
             (CNorm * 4)(*map(_norm_struct, norms)),
-            (ctypes.c_void_p * 7)(*(address(x.delegate_saving()) for x in cached)),
+            (ctypes.c_void_p * 7)(*addresses(self.dtype, *(x.delegate_saving() for x in cached))),
         )
 
     def __call__(self, hidden: Tensor, **inputs: Any) -> Tensor:
@@ -111,11 +118,16 @@ class _FusedLayer:
         cos, sin = inputs["position_embeddings"]
         self.check_rope(cos, layout.batch.rows)
         result = hidden.new_empty(hidden.shape)
-        scratch = hidden.new_empty(layout.batch.rows, self.scratch_width)
-        tensors = (result, hidden.contiguous(), cos.contiguous(), sin.contiguous(), scratch)
+        scratch = hidden.new_empty(layout.batch.rows, self.scratch_width, dtype=self.dtype)
+        tensors = (result, hidden.contiguous(), cos.contiguous(), sin.contiguous())
         attention = self.attention_struct(layout, self.attention_spec(inputs))
-        library().layer(
-            self.weights, layout.batch, attention, *map(address, tensors), self.saved_rows_address()
+        library(self.dtype).layer(
+            self.weights,
+            layout.batch,
+            attention,
+            *map(address, tensors),
+            address(scratch, self.dtype),
+            self.saved_rows_address(),
         )
         return result
 
@@ -155,7 +167,7 @@ class _LlamaDecoder:
             module.model(**hf_attention.packed_inputs(token, token, no_layout))
         self._embed, rope = module.model.embed_tokens, module.model.rotary_emb
         self._first = next(iter(self._specs))
-        self._scratch_width = 2 * self._first.head_dim + max(x.scratch_width for x in self._specs)
+        self._scratch_width = max(x.scratch_width for x in self._specs)
         self._struct = CDecoder(
             (CLayerWeights * len(layers))(*(fused.weights for fused in self._specs)),
             address(rope.inv_freq),
@@ -165,18 +177,22 @@ class _LlamaDecoder:
         )
 
     def __call__(self, tokens: Tensor, layout: CpuPagedLayout) -> Tensor:
-        hidden = self._embed(tokens)
-        scratch = hidden.new_empty(len(tokens), self._scratch_width)
+        hidden, dtype = self._embed(tokens), self._first.dtype
+        features = torch.empty_like(hidden, dtype=dtype)
+        rope_tables = hidden.new_empty(2, len(tokens), self._first.head_dim)
+        scratch = features.new_empty(len(tokens), self._scratch_width)
         attentions = [fused.attention_struct(layout, spec) for fused, spec in self._specs.items()]
-        library().decoder(
+        library(dtype).decoder(
             self._struct,
             layout.batch,
             (CAttention * len(attentions))(*attentions),
+            address(features, dtype),
             address(hidden),
-            address(scratch),
+            address(rope_tables),
+            address(scratch, dtype),
             self._first.saved_rows_address(),
         )
-        return hidden
+        return features
 
     def _note_attention_spec(self, fused: _FusedLayer, hidden: Tensor, **inputs: Any) -> Tensor:
         fused.check_rope(inputs["position_embeddings"][0], rows=1)

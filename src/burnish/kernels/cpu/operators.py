@@ -1,5 +1,7 @@
 """The Python side of the C kernels that suit any model: matmul, attention and sampling."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor, nn
 
@@ -9,34 +11,43 @@ from burnish.kernels.cpu.library import (
     CLinear,
     CTree,
     address,
+    addresses,
     library,
     panel_width,
 )
 from burnish.kernels.flash import FlashLayout, empty_result
 from burnish.model.attention import AttentionInputs, AttentionSpec, PartialAttention, TreeLayout
+from burnish.model.device import current_compute_dtype
 from burnish.model.kv_cache import PAGE, BatchMetadata, KVCache, LayerCache
 from burnish.model.paged_attention import PagedLayout
 
 
 class PanelMatmul:
-    """A linear layer's matmul in C (product.h), on a weight repacked into blocks of columns."""
+    """A linear layer's matmul in C (product.h), on a weight repacked into blocks of columns.
+
+    Its weight, input and output are in the compute dtype that is current when it is created.
+    """
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         self.width, self._depth = weight.shape
-        panel = panel_width()
+        self.dtype = current_compute_dtype(weight.device)
+        if self._depth * self.dtype.itemsize % 4:
+            raise NotImplementedError("in bfloat16, the matmul needs an even number of features")
+        # The kernel reads 32 bits of each column at a time: one float32, or a pair of bfloat16.
+        terms, panel = weight.to(self.dtype).contiguous().view(torch.float32), panel_width()
         if self.width % panel:
-            weight = nn.functional.pad(weight, (0, 0, 0, -self.width % panel))
-        self._tensors = (weight.unflatten(0, (-1, panel)).mT.contiguous(), bias)
+            terms = nn.functional.pad(terms, (0, 0, 0, -self.width % panel))
+        self._tensors = (terms.unflatten(0, (-1, panel)).mT.contiguous(), bias)
         self.struct = CLinear(*map(address, self._tensors), self._depth, self.width)
 
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
-        x = x.contiguous()
+        x = x.to(self.dtype).contiguous()
         *batch_shape, depth = x.shape
         if depth != self._depth:
             raise ValueError(f"a product takes {self._depth} features, not {depth}")
         y = x.new_empty((*batch_shape, self.width)) if out is None else out
         rows, threads = x.numel() // depth, torch.get_num_threads()
-        library().product(self.struct, address(y), address(x), rows, threads)
+        library(self.dtype).product(self.struct, *addresses(self.dtype, y, x), rows, threads)
         return y
 
 
@@ -52,15 +63,15 @@ class CpuPagedLayout(PagedLayout):
         super().__init__(cache, metadata)
         tables = (self.positions, metadata.sequences, metadata.page_tables, metadata.copies)
         sizes = (len(self.positions), metadata.page_tables.shape[1], metadata.copies.shape[1])
-        addresses = (x.data_ptr() for x in tables)
-        self.batch = CBatch(*addresses, *sizes, torch.get_num_threads())
+        self.batch = CBatch(*(x.data_ptr() for x in tables), *sizes, torch.get_num_threads())
 
     def attention_struct(
         self, heads: int, layer_cache: LayerCache, layer: AttentionSpec
     ) -> CAttention:
         """Return one attention layer's arguments for the C kernels."""
         return CAttention(
-            *map(address, (*layer_cache, layer.sinks)),
+            *addresses(layer_cache.keys.dtype, *layer_cache),
+            address(layer.sinks),
             self.earliest(layer.rule).data_ptr(),
             heads,
             *layer_cache.keys.shape,
@@ -72,8 +83,8 @@ class CpuPagedLayout(PagedLayout):
     def write(self, layer_cache: LayerCache, keys: Tensor, values: Tensor) -> None:
         by_row = [x.transpose(0, 1).contiguous() for x in (keys, values)]
         shape = (*layer_cache.keys.shape, layer_cache.values.shape[2])
-        attention = CAttention(*map(address, layer_cache), None, None, 0, *shape)
-        library().write_cache(self.batch, attention, *map(address, by_row))
+        attention = CAttention(*addresses(keys.dtype, *layer_cache), None, None, 0, *shape)
+        library(keys.dtype).write_cache(self.batch, attention, *addresses(keys.dtype, *by_row))
 
     def load(self, layer_cache: LayerCache, slots: Tensor) -> LayerCache:
         keys, values = layer_cache
@@ -84,26 +95,32 @@ class CpuPagedLayout(PagedLayout):
         query = query.contiguous()
         attention = self.attention_struct(query.shape[2], layer_cache, layer)
         out = query.new_empty((*query.shape[:3], attention.value_dim))
-        library().attend(self.batch, attention, address(out), address(query))
+        dtype = layer_cache.keys.dtype
+        library(dtype).attend(self.batch, attention, *addresses(dtype, out, query))
         return out
 
 
 class CpuTreeLayout(FlashLayout):
-    """Prefix tree attention in C (tree.h), forward and backward."""
+    """Prefix tree attention in C (tree.h), forward and backward. It computes in float32."""
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: AttentionSpec) -> Tensor:
         """Attend in C, or in plain PyTorch if the layer has a softcap, which the kernel lacks."""
         layout_class = FlashLayout if layer.softcap is None else TreeLayout
+        if layer.sinks is not None:
+            layer = replace(layer, sinks=layer.sinks.float())
         return layout_class.attend(self, query, key, value, layer)
 
     def forward(self, inputs: AttentionInputs, layer: AttentionSpec) -> PartialAttention:
+        dtype, inputs = inputs.query.dtype, AttentionInputs._make(x.float() for x in inputs)
         total = empty_result(inputs)
         library().tree_forward(self._tree_struct(inputs, layer, total))
-        return total
+        return total._replace(out=total.out.to(dtype))
 
     def backward(
         self, inputs: AttentionInputs, layer: AttentionSpec, total: PartialAttention, grad: Tensor
     ) -> tuple[Tensor, ...]:
+        inputs = AttentionInputs._make(x.float() for x in inputs)
+        total, grad = total._replace(out=total.out.float()), grad.float()
         tree, panel = self._tree_struct(inputs, layer, total), panel_width()
         dims = (tree.dim, tree.value_dim)
         # The queries are split so that each thread gets two units of work, which balances the load.

@@ -6,7 +6,7 @@
  * Within a page, the keys are stored transposed, as [dim][PAGE], so that one query's scores are
  * whole SIMD vectors. */
 #pragma once
-#include "common.h"
+#include "scalar.h"
 
 enum {
     PAGE_VECTORS = PAGE / LANES,
@@ -20,7 +20,7 @@ typedef struct { /* The tensors of `BatchMetadata`. */
 } Batch;
 
 typedef struct {
-    float *keys, *values;    /* `LayerCache`: [kv_heads][size][dim or value_dim] */
+    scalar *keys, *values;   /* `LayerCache`: [kv_heads][size][dim or value_dim] */
     const float *sinks;      /* or NULL */
     const int64_t *earliest; /* the first position that each row sees */
     int64_t heads, kv_heads, size, dim, value_dim;
@@ -34,20 +34,20 @@ INLINE int64_t slot_of(const Batch *b, int64_t row) {
 }
 
 /* Returns the address of a cached key's first element. The others follow at a stride of PAGE. */
-INLINE float *key_at(const Attention *a, int64_t kv_head, int64_t slot) {
+INLINE scalar *key_at(const Attention *a, int64_t kv_head, int64_t slot) {
     return a->keys + (kv_head * a->size + slot - slot % PAGE) * a->dim + slot % PAGE;
 }
 
-INLINE float *value_at(const Attention *a, int64_t kv_head, int64_t slot) {
+INLINE scalar *value_at(const Attention *a, int64_t kv_head, int64_t slot) {
     return a->values + (kv_head * a->size + slot) * a->value_dim;
 }
 
 /* Caches one head of one token. The elements of `key` are `stride` apart. */
-static void store(const Attention *a, int64_t kv_head, int64_t slot, const float *key,
-                  int64_t stride, const float *value) {
-    float *target = key_at(a, kv_head, slot);
+static void store(const Attention *a, int64_t kv_head, int64_t slot, const scalar *key,
+                  int64_t stride, const scalar *value) {
+    scalar *target = key_at(a, kv_head, slot);
     for (int64_t d = 0; d < a->dim; d++) target[d * PAGE] = key[d * stride];
-    memcpy(value_at(a, kv_head, slot), value, a->value_dim * sizeof(float));
+    memcpy(value_at(a, kv_head, slot), value, a->value_dim * sizeof *value);
 }
 
 static void copy_slots(const Batch *b, const Attention *a) {
@@ -59,7 +59,7 @@ static void copy_slots(const Batch *b, const Attention *a) {
 }
 
 /* Caches keys[rows][kv_heads][dim] and their values, and makes the batch's copies. */
-void write_cache(const Batch *b, const Attention *a, const float *keys, const float *values) {
+void write_cache(const Batch *b, const Attention *a, const scalar *keys, const scalar *values) {
 #pragma omp parallel for num_threads(b->threads)
     for (int64_t line = 0; line < b->rows * a->kv_heads; line++)
         store(a, line % a->kv_heads, slot_of(b, line / a->kv_heads), keys + line * a->dim, 1,
@@ -103,15 +103,15 @@ static __attribute__((noinline)) void to_weights(const Attention *a, Reader *rea
 /* Attends from `count` readers to the page that starts at `slot`, and prefetches the page `next`. */
 INLINE void read_together(int count, const Attention *a, Reader *const *readers, int64_t kv_head,
                           int64_t slot, int64_t next) {
-    const float *keys = key_at(a, kv_head, slot), *values = value_at(a, kv_head, slot);
-    const float *next_keys = key_at(a, kv_head, next), *next_values = value_at(a, kv_head, next);
+    const scalar *keys = key_at(a, kv_head, slot), *values = value_at(a, kv_head, slot);
+    const scalar *next_keys = key_at(a, kv_head, next), *next_values = value_at(a, kv_head, next);
     int64_t dim = a->dim, value_dim = a->value_dim;
     vec dots[READERS][PAGE_VECTORS] = {0};
     for (int64_t d = 0; d < dim; d++) {
         __builtin_prefetch(next_keys + d * PAGE, 0, 2);
         __builtin_prefetch(next_values + d * PAGE, 0, 2);
         vec key[PAGE_VECTORS];
-        for (int v = 0; v < PAGE_VECTORS; v++) key[v] = load_once(keys + d * PAGE + v * LANES);
+        for (int v = 0; v < PAGE_VECTORS; v++) key[v] = load_scalars(keys + d * PAGE + v * LANES);
         for (int r = 0; r < count; r++)
             for (int v = 0; v < PAGE_VECTORS; v++) dots[r][v] += readers[r]->query[d] * key[v];
     }
@@ -131,8 +131,8 @@ INLINE void read_together(int count, const Attention *a, Reader *const *readers,
             for (int v = 0; v < 2; v++) sums[r][v] = ((vec *)(readers[r]->out + d))[v];
         int n = from;
         do { /* `from` is always below `to`. As in tile.h, this is faster than a `for` loop. */
-            const float *value = values + n * value_dim + d;
-            vec low = load_once(value), high = load_once(value + LANES);
+            const scalar *value = values + n * value_dim + d;
+            vec low = load_scalars(value), high = load_scalars(value + LANES);
             for (int r = 0; r < count; r++)
                 sums[r][0] += weights[r][n] * low, sums[r][1] += weights[r][n] * high;
         } while (++n < to);
@@ -142,7 +142,7 @@ INLINE void read_together(int count, const Attention *a, Reader *const *readers,
     for (int n = from; n < to && d < value_dim; n++)
         for (int r = 0; r < count; r++)
             for (int64_t e = d; e < value_dim; e++)
-                readers[r]->out[e] += weights[r][n] * values[n * value_dim + e];
+                readers[r]->out[e] += weights[r][n] * to_float(values[n * value_dim + e]);
 }
 
 static void read_page(int count, const Attention *a, Reader *const *readers, int64_t kv_head,
@@ -154,19 +154,19 @@ static void read_page(int count, const Attention *a, Reader *const *readers, int
 }
 
 /* Attends from the rows [first, first + rows) with the query heads of one KV head. */
-static void attend_rows(const Batch *b, const Attention *a, float *out, const float *query,
+static void attend_rows(const Batch *b, const Attention *a, scalar *out, const scalar *query,
                         int64_t kv_head, int64_t first, int64_t rows) {
     int64_t per_kv = a->heads / a->kv_heads, first_page = INT64_MAX, last_page = 0;
     Reader readers[rows][per_kv];
+    ALIGNED float queries[rows][per_kv][a->dim], outs[rows][per_kv][a->value_dim];
+    memset(outs, 0, sizeof outs);
     for (int64_t r = 0, row = first; r < rows; r++, row++) {
         first_page = min(first_page, a->earliest[row] / PAGE);
         last_page = LARGER(last_page, b->positions[row] / PAGE);
         for (int64_t h = 0, head = kv_head * per_kv; h < per_kv; h++, head++) {
-            int64_t line = row * a->heads + head;
-            readers[r][h] = (Reader){{a->sinks != NULL}, query + line * a->dim,
-                                     out + line * a->value_dim,
+            to_floats(queries[r][h], query + (row * a->heads + head) * a->dim, a->dim);
+            readers[r][h] = (Reader){{a->sinks != NULL}, queries[r][h], outs[r][h],
                                      a->sinks ? a->sinks[head] : -INFINITY};
-            memset(readers[r][h].out, 0, a->value_dim * sizeof(float));
         }
     }
     for (int64_t page = first_page; page <= last_page; page++) {
@@ -186,15 +186,18 @@ static void attend_rows(const Batch *b, const Attention *a, float *out, const fl
         }
         read_page(count, a, waiting, kv_head, slot, next);
     }
-    for (Reader *reader = *readers; reader < *readers + rows * per_kv; reader++) {
-        float total = 0;
-        for (int n = 0; n < PAGE; n++) total += reader->totals[n];
-        for (int64_t d = 0; d < a->value_dim; d++) reader->out[d] /= total;
-    }
+    for (int64_t r = 0; r < rows; r++)
+        for (int64_t h = 0; h < per_kv; h++) {
+            scalar *line = out + ((first + r) * a->heads + kv_head * per_kv + h) * a->value_dim;
+            float total = 0;
+            for (int n = 0; n < PAGE; n++) total += readers[r][h].totals[n];
+            for (int64_t d = 0; d < a->value_dim; d++) line[d] = to_scalar(outs[r][h][d] / total);
+        }
 }
 
 /* Computes attention from query[rows][heads][dim] into out[rows][heads][value_dim]. */
-static void parallel_attention(const Batch *b, const Attention *a, float *out, const float *query) {
+static void parallel_attention(const Batch *b, const Attention *a, scalar *out,
+                               const scalar *query) {
     int64_t height = min(TASK_ROWS, 1 + b->rows * a->kv_heads / (4 * b->threads));
 #pragma omp for collapse(2) schedule(dynamic)
     for (int64_t kv_head = 0; kv_head < a->kv_heads; kv_head++)
@@ -202,7 +205,7 @@ static void parallel_attention(const Batch *b, const Attention *a, float *out, c
             attend_rows(b, a, out, query, kv_head, first, min(height, b->rows - first));
 }
 
-void attend(const Batch *b, const Attention *a, float *out, const float *query) {
+void attend(const Batch *b, const Attention *a, scalar *out, const scalar *query) {
 #pragma omp parallel num_threads(b->threads)
     parallel_attention(b, a, out, query);
 }

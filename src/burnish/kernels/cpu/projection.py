@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from burnish.kernels.cpu.library import address, library
+from burnish.kernels.cpu.library import address, addresses, library
 
 _DIRECTIONS = 8
 """The number of random vectors with which a cached activation is verified (Freivalds' check). It
@@ -28,7 +28,7 @@ def project_rows(
         if out.shape != (len(rows), width) or ((rows < 0) | (rows >= len(x))).any():
             raise IndexError(f"cannot select these rows of {[*x.shape]} into {[*out.shape]}")
         indices = rows.data_ptr()
-    projected = x.new_empty(len(out), _DIRECTIONS)
-    tensors = (*map(address, (projected, out, x)), indices, address(vectors))
-    library().project_rows(*tensors, len(out), width, torch.get_num_threads())
+    projected = vectors.new_empty(len(out), _DIRECTIONS)
+    tensors = (address(projected), *addresses(x.dtype, out, x), indices, address(vectors))
+    library(x.dtype).project_rows(*tensors, len(out), width, torch.get_num_threads())
     return out, projected

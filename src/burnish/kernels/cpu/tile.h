@@ -1,12 +1,13 @@
 /* The matmul microkernel: a few rows times one panel of columns, accumulated in registers. */
 #pragma once
-#include "common.h"
+#include "scalar.h"
 
-enum { PANEL = 2 * LANES, TILE = 6 };
+/* A tile's sums take 2 * TILE vector registers. AVX-512 has 32 of them, and AVX2 has 16. */
+enum { PANEL = 2 * LANES, TILE = LANES == 16 ? 8 : 6 };
 const int64_t panel_width = PANEL;
 
 typedef struct { /* A strided left operand. Element (row, k) is at[row * row_step + k * k_step] */
-    const float *at;
+    const term *at;
     int64_t row_step, k_step;
 } Left;
 
@@ -18,8 +19,9 @@ INLINE void tile(int rows, float (*sums)[PANEL], Left x, const float (*w)[PANEL]
         vec low = load_once(w[k]), high = load_once(w[k] + LANES);
         if (fetching) __builtin_prefetch(ahead + k * pace, 0, 2);
         for (int r = 0; r < rows; r++) {
-            total[r][0] += x.at[r * x.row_step + k * x.k_step] * low;
-            total[r][1] += x.at[r * x.row_step + k * x.k_step] * high;
+            term left = x.at[r * x.row_step + k * x.k_step];
+            total[r][0] = multiply_add(total[r][0], left, low);
+            total[r][1] = multiply_add(total[r][1], left, high);
         }
     } while (++k < depth);
     for (int r = 0; r < rows; r++) {
@@ -28,8 +30,8 @@ INLINE void tile(int rows, float (*sums)[PANEL], Left x, const float (*w)[PANEL]
     }
 }
 
-/* Computes sums[rows] += x w[depth]. If `fetching`, it also prefetches a block of the size of `w`
- * from `ahead`, with each tile fetching a part. */
+/* Computes sums[rows] += x w[depth], where `x` and `w` hold terms. If `fetching`, it also prefetches
+ * a block of the size of `w` from `ahead`, with each tile fetching a part. */
 INLINE void tiles(int64_t rows, float (*sums)[PANEL], Left x, const float (*w)[PANEL],
                   int64_t depth, int fetching, const void *ahead) {
     int64_t count = (rows + TILE - 1) / TILE, pace = (sizeof *w + count - 1) / count;
@@ -40,6 +42,9 @@ INLINE void tiles(int64_t rows, float (*sums)[PANEL], Left x, const float (*w)[P
         switch (height) {
 #define ROWS(n) case n: tile(n, sums + first, some, w, depth, fetching, mine, pace); break;
             ROWS(1) ROWS(2) ROWS(3) ROWS(4) ROWS(5) ROWS(6)
+#if LANES == 16
+            ROWS(7) ROWS(8)
+#endif
         }
         first += height;
     }
