@@ -35,7 +35,7 @@ def test_a_cache_that_is_too_small_changes_no_gradient(train, tiny_model, tokens
 def test_it_can_be_turned_off_and_is_refused_where_it_cannot_run(train, tmp_path):
     assert "reused_products" not in train({"rollout.reuse_tokens": 0}).metrics[1]
     for change in (
-        {"model.dtype": "bfloat16"},
+        {"model.dtype": "float16"},
         {"model.tier": "plain"},
         {"model.kernels": "plain"},
     ):
@@ -43,6 +43,25 @@ def test_it_can_be_turned_off_and_is_refused_where_it_cannot_run(train, tmp_path
             burnish.UserError, match="`rollout.reuse_tokens` needs model.tier=shared"
         ):
             train({"rollout.reuse_tokens": 9, "run.dir": tmp_path / "other"} | change)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2", "qwen3_moe"])
+def test_products_are_reused_in_bfloat16(train, tiny_model, family):
+    model = tiny_model(family, initializer_range=0.05)
+    run = train({"model.dtype": "bfloat16"}, model=model, train=ONE_SGD_STEP)
+    assert run.metrics[1]["reused_products"] > 0.95
+    before = stock.load(model)
+    expected = stock.gradient(before, stock.grpo_loss(before, stock.rollouts(run.dir, 1)))
+    taken = stock.flat(before.parameters()) - stock.weights(run.model_dir)
+    assert stock.distance(taken, expected) < 0.05
+
+
+@pytest.mark.parametrize("compared", [{"train.epochs": 2}, {"algorithm.kl_coef": 0.1}], ids=str)
+def test_in_bfloat16_reuse_is_opt_in_if_passes_are_compared(train, tmp_path, compared):
+    settings = {"model.dtype": "bfloat16", "train.steps": 1} | compared
+    assert "reused_products" not in train(settings).metrics[1]
+    run = train(settings | {"rollout.reuse_tokens": 500, "run.dir": tmp_path / "other"})
+    assert run.metrics[1]["reused_products"] > 0.9
 
 
 def test_a_sampler_bug_shows_in_the_metrics_but_not_in_the_gradient(train, tiny_model, monkeypatch):

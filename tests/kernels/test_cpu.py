@@ -45,10 +45,10 @@ def test_matmul_takes_any_shape_and_its_rows_are_independent(depth, width):
     assert torch.equal(product(x.T.contiguous().T[None])[0], whole)
 
 
-def test_matmul_rejects_a_wrong_dtype_or_width():
+def test_matmul_rejects_a_wrong_output_dtype_or_width():
     product = PanelMatmul(torch.ones(3, 4), None)
     with pytest.raises(TypeError, match="float32"):
-        product(torch.ones(2, 4, dtype=torch.bfloat16))
+        product(torch.ones(2, 4), torch.ones(2, 3, dtype=torch.bfloat16))
     with pytest.raises(ValueError, match="4 features, not 5"):
         product(torch.ones(2, 5))
 

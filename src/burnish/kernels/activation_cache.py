@@ -154,7 +154,7 @@ class LayerActivations:
 
         It writes in place, so that it allocates nothing that would outlive the activations.
         """
-        torch.mm(self._vectors, self.weight, out=self._projected_weight)
+        self._projected_weight.copy_(matmul.multiply(self._vectors, self.weight))
         if self.bias is not None:
             torch.mv(self._vectors, self.bias, out=self._projected_bias)
 

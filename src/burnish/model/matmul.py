@@ -68,7 +68,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None = 
 
 
 def multiply(left: Tensor, right: Tensor) -> Tensor:
-    """Return left @ right in the dtype of `left`, for the matrices of a backward pass."""
+    """Return left @ right in the dtype of `left`, on the library that is faster for training."""
     right = right.to(left.dtype)
     if _can_use_onednn(right) and trains_on_onednn() and left.numel():
         return linear(left, right.contiguous().T, None)

@@ -3,7 +3,7 @@
 #include "scalar.h"
 
 /* A tile's sums take 2 * TILE vector registers. AVX-512 has 32 of them, and AVX2 has 16. */
-enum { PANEL = 2 * LANES, TILE = LANES == 16 ? 8 : 6 };
+enum { PANEL = 2 * LANES, TILE = LANES == 16 ? 8 : 6, CACHE_LINE = 64 };
 const int64_t panel_width = PANEL;
 
 typedef struct { /* A strided left operand. Element (row, k) is at[row * row_step + k * k_step] */
@@ -18,6 +18,8 @@ INLINE void tile(int rows, float (*sums)[PANEL], Left x, const float (*w)[PANEL]
     do { /* `depth` must be at least 1. For a `for` loop, gcc adds register moves to the body. */
         vec low = load_once(w[k]), high = load_once(w[k] + LANES);
         if (fetching) __builtin_prefetch(ahead + k * pace, 0, 2);
+        if (fetching && sizeof *w > CACHE_LINE && pace > CACHE_LINE)
+            __builtin_prefetch(ahead + k * pace + CACHE_LINE, 0, 2);
         for (int r = 0; r < rows; r++) {
             term left = x.at[r * x.row_step + k * x.k_step];
             total[r][0] = multiply_add(total[r][0], left, low);
@@ -30,8 +32,8 @@ INLINE void tile(int rows, float (*sums)[PANEL], Left x, const float (*w)[PANEL]
     }
 }
 
-/* Computes sums[rows] += x w[depth], where `x` and `w` hold terms. If `fetching`, it also prefetches
- * a block of the size of `w` from `ahead`, with each tile fetching a part. */
+/* Computes sums[rows] += x w[depth], where `x` and `w` hold terms. If `fetching`, it also
+ * prefetches a block of the size of `w` from `ahead`, with each tile fetching a part. */
 INLINE void tiles(int64_t rows, float (*sums)[PANEL], Left x, const float (*w)[PANEL],
                   int64_t depth, int fetching, const void *ahead) {
     int64_t count = (rows + TILE - 1) / TILE, pace = (sizeof *w + count - 1) / count;
