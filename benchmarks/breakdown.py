@@ -1,6 +1,6 @@
 """Profile a step on the CPU with torch's profiler, by phase and kernel. It needs the C kernels.
 
-    python -m benchmarks.breakdown [--workload reason] [--steps 1]
+    python -m benchmarks.breakdown [--workload reason] [--dtype bfloat16] [--steps 1]
 
 It reports the last step.
 """
@@ -10,6 +10,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -19,7 +20,7 @@ from torch.profiler import profile, record_function
 from benchmarks import run_burnish
 from benchmarks.jobs import make_job
 from benchmarks.workloads import WORKLOADS, parse_options
-from burnish.kernels.cpu.library import library
+from burnish.kernels.cpu.library import DTYPE_FLAGS, library
 from burnish.learner.torch_learner import TorchLearner
 from burnish.training.rl import RLTrainer
 
@@ -36,16 +37,21 @@ _KERNELS = {
         "norms, RoPE and SwiGLU, in C",
     ),
 }
-_OPERATORS = {"aten::mm": "matrix products", "aten::addmm_": "matrix products"}
+_OPERATORS = dict.fromkeys(
+    ("aten::mm", "aten::addmm_", "mkldnn::_linear_pointwise"), "matrix products"
+)
 _MIN_SECONDS = 0.2
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--workload", choices=WORKLOADS, default="reason")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     options = parse_options(parser, steps=1)
-    for name in _KERNELS:
-        setattr(library(), name, record_function(name)(getattr(library(), name)))
+    for kernels in map(library, DTYPE_FLAGS):
+        for name in _KERNELS:
+            if hasattr(kernels, name):  # Some kernels are only in the float32 build.
+                setattr(kernels, name, record_function(name)(getattr(kernels, name)))
     phases: dict[str, Counter[str]] = {"Rollout": Counter(), "Update": Counter()}
     with (
         mock.patch.object(
@@ -57,7 +63,7 @@ def main() -> None:
         tempfile.TemporaryDirectory() as folder,
     ):
         job = make_job(WORKLOADS[options.workload], options.gsm8k, 1 + options.steps, Path(folder))
-        step = run_burnish.run(job, folder)[-1]
+        step = run_burnish.run(replace(job, dtype=options.dtype), folder)[-1]
     print(f"{step.tokens} tokens; a forward pass is {step.forward_flops / 1e12:.2f} TFLOP.\n")
     print("| Phase | Part | Seconds |\n|---|---|---|")
     for phase, parts in phases.items():

@@ -29,7 +29,7 @@ from burnish.kernels.cpu.llama import fused_layers
 from burnish.kernels.cpu.llama_training import fused_parts
 from burnish.kernels.cpu.operators import CpuPagedLayout, CpuTreeLayout, PanelMatmul, sample_rows
 from burnish.kernels.cpu.projection import project_rows
-from burnish.model import hf_layers, lora, matmul, moe
+from burnish.model import hf_layers, lora, moe, training_matmul
 from burnish.model.attention import AttentionMaskRule, AttentionSpec, TreeLayout
 from burnish.model.cuda_graphs import Capture, CudaCapture, forbid_host_sync
 from burnish.model.hf_config import context_length
@@ -82,7 +82,7 @@ def choose_kernels(network: Network, max_seq_len: int, compiling: bool) -> Netwo
     decoding = partial(
         use,
         prepack=PanelMatmul,
-        # An adapter is merged into the prepacked weights, and bfloat16 would round it away.
+        # Prepacking merges a LoRA adapter into the weights, where bfloat16 would round it away.
         prepack_dtype=torch.float32 if lora.has_adapter(network.module) else network.dtype,
         paged_layout=CpuPagedLayout,
         fuse=fused_layers,
@@ -99,13 +99,13 @@ def choose_kernels(network: Network, max_seq_len: int, compiling: bool) -> Netwo
 def with_cpu_training(network: Network) -> Network:
     """Return `network` with the C kernels for the learner's passes, other than attention."""
     network = replace(network, head=CpuFusedHead(**vars(network.head)))
-    uses_onednn = network.dtype == torch.float32 and matmul.trains_on_onednn()
+    uses_onednn = network.dtype == torch.float32 and training_matmul.prefers_onednn()
     fuse_parts = _fused_parts_on_onednn if uses_onednn else fused_parts
     return network.with_kernels(project_rows=project_rows, fuse_parts=fuse_parts)
 
 
 def _fused_parts_on_onednn(layer: nn.Module) -> hf_layers.Forwards:
-    return fused_parts(layer) | matmul.onednn_forwards(layer)
+    return fused_parts(layer) | training_matmul.onednn_forwards(layer)
 
 
 def gpu_candidates(

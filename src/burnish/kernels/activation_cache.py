@@ -19,7 +19,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor, nn
 
-from burnish.model import hf_layers, matmul
+from burnish.model import hf_layers, matmul, training_matmul
 from burnish.model.device import int64_tensor
 from burnish.model.head import HeadLookup
 from burnish.model.kv_cache import TokenSpan
@@ -154,13 +154,13 @@ class LayerActivations:
 
         It writes in place, so that it allocates nothing that would outlive the activations.
         """
-        self._projected_weight.copy_(matmul.multiply(self._vectors, self.weight))
+        self._projected_weight.copy_(training_matmul.multiply(self._vectors, self.weight))
         if self.bias is not None:
             torch.mv(self._vectors, self.bias, out=self._projected_bias)
 
     def forward(self, rows: Tensor, x: Tensor) -> Tensor:
         """Replace the layer's `forward`: a cache lookup, with the usual backward pass."""
-        return matmul.differentiable_linear(self._layer, partial(self.lookup, rows), x)
+        return training_matmul.apply_linear(self._layer, partial(self.lookup, rows), x)
 
 
 @cache

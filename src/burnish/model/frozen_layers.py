@@ -10,13 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from burnish.model import training_matmul
 from burnish.model.device import current_compute_dtype
 
 NF4_BLOCK = 64
 """The number of 4-bit values that share one float32 scale."""
-_CPU_HAS_BFLOAT16 = (
-    torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-)
 
 
 class FrozenLayer(nn.Module):
@@ -62,7 +60,7 @@ class _FrozenLinear(FrozenLayer, nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         dtype = current_compute_dtype(input.device)
-        if self.stored.dtype == dtype and not _emulates_bfloat16(input):
+        if self.stored.dtype == dtype and not training_matmul.emulates_bfloat16(input):
             return nn.functional.linear(input, self.stored, self.bias)
         return _ConvertedLinear.apply(input.to(dtype), self)
 
@@ -121,11 +119,6 @@ def hiding_values(module: nn.Module) -> Iterator[None]:
             layer.hides_values = False
 
 
-def _emulates_bfloat16(x: Tensor) -> bool:
-    """Return whether `x` is on a CPU that has no bfloat16 matmul in oneDNN, as with AVX2."""
-    return x.is_cpu and not _CPU_HAS_BFLOAT16
-
-
 class _ConvertedLinear(torch.autograd.Function):
     """A frozen linear layer's matmul, with its weight converted to the input's dtype.
 
@@ -139,7 +132,6 @@ class _ConvertedLinear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        weight = ctx.layer.weight_as(grad.dtype)
-        if _emulates_bfloat16(grad):  # PyTorch's fallback for this product is 40 times slower.
-            return (grad.float() @ weight.float()).to(grad.dtype), None
-        return grad @ weight, None
+        rows = grad.reshape(-1, grad.shape[-1])
+        grad_x = training_matmul.multiply(rows, ctx.layer.weight_as(grad.dtype))
+        return grad_x.view(*grad.shape[:-1], grad_x.shape[-1]), None

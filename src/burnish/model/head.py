@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from burnish.model import matmul
+from burnish.model import matmul, training_matmul
 from burnish.model.device import current_compute_dtype
 from burnish.types import Distribution, Scores
 
@@ -213,7 +213,7 @@ def _backpropagate(
     """Return the features' gradient, given the output layer's `grad`. Also add to `grad_weight`.
 
     On a CPU, this works on a slice of the vocabulary at a time. Temporary tensors of the weight's
-    size would keep growing the heap.
+    size would grow the heap.
     """
     if weight is None:
         return grad
@@ -221,9 +221,9 @@ def _backpropagate(
     grad_features, features = grad.new_zeros(features.shape), features.to(dtype)
     for tokens in _split_rows(slice(0, len(weight)), _VOCABULARY_PER_SLICE[grad.device.type]):
         part = grad[:, tokens].to(dtype)
-        grad_features += matmul.multiply(part, weight[tokens])
+        grad_features += training_matmul.multiply(part, weight[tokens])
         if grad_weight is not None:
-            grad_weight[tokens] += matmul.multiply(part.T, features)
+            grad_weight[tokens] += training_matmul.multiply(part.T, features)
     return grad_features
 
 

@@ -1,4 +1,4 @@
-"""Faster float32 matmuls on a CPU, through oneDNN instead of PyTorch's default library.
+"""Faster float32 linear layers on a CPU, for passes that need no gradient.
 
 With few rows, as in decoding, the default library spends most of a matmul on packing the weight
 into its blocked layout. On x86, oneDNN can keep a weight prepacked. The choice depends only on the
@@ -8,13 +8,11 @@ must reproduce them.
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import cache
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
-
-from burnish.model.device import current_compute_dtype
 
 _TYPICAL_ROWS = 16
 
@@ -40,18 +38,8 @@ def _has_onednn() -> bool:
     return x86 and torch.backends.mkldnn.is_available()
 
 
-@cache
-def trains_on_onednn() -> bool:
-    """Return whether the learner's float32 matmuls should use oneDNN too.
-
-    They should on an AMD CPU with AVX-512, where the default library, MKL, runs at half the speed.
-    """
-    features = torch.cpu.get_capabilities()
-    is_amd = features.get("sse4a")  # No other vendor has this instruction set.
-    return bool(is_amd and features.get("avx512_f") and _has_onednn())
-
-
-def _can_use_onednn(weight: Tensor) -> bool:
+def can_use_onednn(weight: Tensor) -> bool:
+    """Return whether `linear` would multiply by `weight` in oneDNN, in the current context."""
     plain_float32 = weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     return weight.is_cpu and plain_float32 and not torch.is_grad_enabled() and _has_onednn()
 
@@ -61,60 +49,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None = 
     if out is not None and not torch.is_autocast_enabled(x.device.type):
         torch.mm(x, weight.T, out=out)
         return out if bias is None else out.add_(bias)
-    if _can_use_onednn(weight):
+    if can_use_onednn(weight):
         return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
     y = nn.functional.linear(x, weight, bias)
     return y if out is None else out.copy_(y)
-
-
-def multiply(left: Tensor, right: Tensor) -> Tensor:
-    """Return left @ right in the dtype of `left`, on the library that is faster for training."""
-    right = right.to(left.dtype)
-    if _can_use_onednn(right) and trains_on_onednn() and left.numel():
-        return linear(left, right.contiguous().T, None)
-    return left @ right
-
-
-def differentiable_linear(
-    layer: nn.Linear, compute: Callable[[Tensor], Tensor], x: Tensor
-) -> Tensor:
-    """Replace a linear layer's `forward`: `compute` gives its output for a 2-D input.
-
-    The backward pass is the usual one, with its matmuls done by `multiply`.
-    """
-    rows = x.reshape(-1, x.shape[-1]).to(current_compute_dtype(x.device))
-    y = _Linear.apply(rows, layer.weight, layer.bias, compute)
-    return y.view(*x.shape[:-1], y.shape[-1])
-
-
-def onednn_forwards(module: nn.Module) -> dict[nn.Module, Callable[[Tensor], Tensor]]:
-    """Return a differentiable `forward` on oneDNN for each linear layer in `module`.
-
-    A layer whose `forward` is already replaced, as by the activation cache, is left out.
-    """
-
-    def forward(layer: nn.Linear, x: Tensor) -> Tensor:
-        return differentiable_linear(
-            layer, partial(linear, weight=layer.weight, bias=layer.bias), x
-        )
-
-    layers = (x for x in module.modules() if type(x) is nn.Linear and "forward" not in vars(x))
-    return {layer: partial(forward, layer) for layer in layers}
-
-
-class _Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, compute: Any) -> Tensor:
-        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
-        return compute(x)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
-        needs_x, needs_weight, needs_bias, _ = ctx.needs_input_grad
-        grad_x = multiply(grad, weight) if needs_x else None
-        grad_weight = multiply(grad.T, x) if needs_weight else None
-        return grad_x, grad_weight, grad.sum(0) if needs_bias else None, None
 
 
 def project_rows(
@@ -131,7 +69,7 @@ def project_rows(
 
 def prepack(weight: Tensor, bias: Tensor | None) -> PackedMatmul:
     """Return a linear layer's matmul, on a copy of `weight` in oneDNN's layout if supported."""
-    if _can_use_onednn(weight):
+    if can_use_onednn(weight):
         weight = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
     elif not isinstance(weight, nn.Parameter):
         weight = weight.clone()  # `unwrap_lora_layers` reuses one buffer for all merged weights.
