@@ -18,7 +18,7 @@ from burnish.checks.parity import choose_tier
 from burnish.kernels.cpu import library
 from burnish.model import hf_attention
 from burnish.model.attention import AttentionMaskRule, TreeLayout
-from burnish.model.network import Kernels
+from burnish.model.network import Kernels, Network
 from burnish.model.paged_attention import PagedLayout
 from tests.support import parts, tiny
 from tests.support.gradient import ONE_SGD_STEP, assert_step_is_stock
@@ -144,6 +144,13 @@ def test_a_run_needs_no_compiler(train, tiny_model, monkeypatch, capsys, gcc):
     assert ("with gcc, there are faster" in said) == (gcc == "absent")
     assert "passed their checks" not in said
     assert_step_is_stock(tiny_model(), run)
+
+
+@needs_gcc
+def test_the_weights_of_a_model_that_never_samples_are_not_copied(monkeypatch):
+    monkeypatch.setattr(Network, "decoding", lambda *_: pytest.fail("It prepacked the weights."))
+    chosen = choose_kernels(parts.make_network(), 100, False, samples=False).kernels
+    assert chosen.tree_layout is not TreeLayout
 
 
 def test_no_kernel_passes_if_the_plain_path_overflows(monkeypatch):

@@ -145,7 +145,12 @@ def test_the_suggested_layout_has_a_practical_cache(plan):
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"model.lora.rank": 2}, {"model.dtype": "bfloat16", "model.lora.rank": 2}],
+    [
+        {},
+        {"model.lora.rank": 2},
+        {"model.dtype": "bfloat16"},
+        {"model.dtype": "bfloat16", "model.lora.rank": 2},
+    ],
     ids=str,
 )
 def test_the_planned_cache_is_the_runs(small_run, train, monkeypatch, settings):
@@ -169,6 +174,35 @@ def test_lora_on_a_cpu_leaves_room_for_the_prepacked_weights(small_run):
     # The weights are held twice, and the adapter has two moments.
     cache_bytes = 0.6 * 10**9 - 2 * weights - 3 * adapter
     assert model.cache_tokens == pytest.approx(cache_bytes / token_bytes, abs=1)
+
+
+def test_only_linear_layers_are_counted_as_prepacked(small_run, tiny_model):
+    def sampler_bytes(kernels):
+        settings = {"model.dtype": "bfloat16", "model.kernels": kernels, "placement.samplers": 1}
+        config = load_config(None, small_run | settings | {"model": str(tiny_model("qwen3_moe"))})
+        return build_memory_model(config, DeviceSpec("cpu", 10**9)).dedicated_sampler_bytes()
+
+    attention, head = 2 * 32 * (32 + 16 + 16 + 32), 32 * len(tiny.VOCABULARY)
+    assert sampler_bytes("auto") - sampler_bytes("plain") == 2 * (attention + head)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "reuses"),
+    [
+        ("llama", {"algorithm.dynamic_sampling": True}, True),
+        ("gemma2", {"algorithm.dynamic_sampling": True}, False),
+        ("llama", {"model.tier": "plain"}, False),
+    ],
+)
+def test_the_activation_cache_is_planned_only_if_the_run_has_one(
+    small_run, train, tiny_model, family, settings, reuses
+):
+    def peak(tokens):
+        config = load_config(None, small_run | settings | {"rollout.reuse_tokens": tokens})
+        return build_memory_model(config, DeviceSpec("cpu", 10**9)).peak
+
+    settings = settings | {"model": str(tiny_model(family)), "train.steps": 1}
+    assert (peak(None) > peak(0)) == ("reused_products" in train(settings).metrics[1]) == reuses
 
 
 def test_qlora_fits_a_24_gb_gpu_and_is_never_sharded(plan):

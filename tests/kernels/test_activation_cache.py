@@ -7,11 +7,14 @@ import torch
 
 import burnish
 from burnish.kernels.activation_cache import ActivationCache
+from burnish.kernels.cpu.library import can_build
 from burnish.model.paged_attention import PagedLayout
 from tests.learner.test_learner import GRPO, make_examples
 from tests.support import parts, stock, tiny
 from tests.support.gradient import ONE_SGD_STEP, assert_step_is_stock
 from tests.support.sampler import make_sampler, requests, sampling
+
+needs_gcc = pytest.mark.skipif(not can_build(), reason="needs gcc on Linux")
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2", "qwen3_moe", "deepseek_v3"])
@@ -45,6 +48,7 @@ def test_it_can_be_turned_off_and_is_refused_where_it_cannot_run(train, tmp_path
             train({"rollout.reuse_tokens": 9, "run.dir": tmp_path / "other"} | change)
 
 
+@needs_gcc
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2", "qwen3_moe"])
 def test_products_are_reused_in_bfloat16(train, tiny_model, family):
     model = tiny_model(family, initializer_range=0.05)
@@ -56,6 +60,7 @@ def test_products_are_reused_in_bfloat16(train, tiny_model, family):
     assert stock.distance(taken, expected) < 0.05
 
 
+@needs_gcc
 @pytest.mark.parametrize("compared", [{"train.epochs": 2}, {"algorithm.kl_coef": 0.1}], ids=str)
 def test_in_bfloat16_reuse_is_opt_in_if_passes_are_compared(train, tmp_path, compared):
     settings = {"model.dtype": "bfloat16", "train.steps": 1} | compared

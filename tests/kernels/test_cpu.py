@@ -10,6 +10,7 @@ from burnish.inference.sampling import TokenRng, sample_tokens
 from burnish.kernels.cpu import llama
 from burnish.kernels.cpu.llama import fused_layers
 from burnish.kernels.cpu.operators import CpuPagedLayout, CpuTreeLayout, PanelMatmul, sample_rows
+from burnish.model import hf_layers
 from burnish.model.network import Kernels
 from burnish.model.prefix_tree import build_tree
 from burnish.types import Distribution
@@ -160,4 +161,5 @@ def test_only_llama_style_layers_are_fused():
     others = [tiny.make_module(hidden_act="gelu"), tiny.make_module("granite")]
     wrapped = tiny.make_module()
     wrapped.model.layers[0].mlp.up_proj = torch.nn.Sequential(wrapped.model.layers[0].mlp.up_proj)
-    assert [len(llama.find_fusable_layers(module)) for module in (*others, wrapped)] == [0, 0, 1]
+    found = [llama.find_fusable_layers(x, hf_layers.linear_layers(x)) for x in (*others, wrapped)]
+    assert [len(layers) for layers in found] == [0, 0, 1]

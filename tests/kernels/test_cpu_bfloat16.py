@@ -1,6 +1,6 @@
 """The C kernels in bfloat16.
 
-With 16 lanes they use the CPU's dot-product instruction, if it has one. With 8 they never do.
+With 16 lanes they use the CPU's dot-product instruction, if it has one. With fewer they never do.
 """
 
 import logging
@@ -11,11 +11,11 @@ import torch
 
 from burnish.checks.kernels import choose_kernels
 from burnish.checks.parity import choose_tier
-from burnish.config.schema import LoraConfig
+from burnish.config.schema import LoraConfig, ModelConfig
 from burnish.kernels.cpu import llama
 from burnish.kernels.cpu.operators import CpuPagedLayout, CpuTreeLayout, PanelMatmul
 from burnish.kernels.cpu.projection import project_rows
-from burnish.model import lora
+from burnish.model import frozen, loading, lora
 from burnish.model.prefix_tree import build_tree
 from tests.support import stock, tiny
 from tests.support.attention import VARIANTS, Case
@@ -23,7 +23,7 @@ from tests.support.sampler import PROMPTS, make_sampler, requests, sampling
 
 pytestmark = [
     pytest.mark.usefixtures("simd_width"),
-    pytest.mark.parametrize("simd_width", [8, 16], ids="{} lanes".format, indirect=True),
+    pytest.mark.parametrize("simd_width", [4, 8, 16], ids="{} lanes".format, indirect=True),
 ]
 
 
@@ -133,6 +133,18 @@ def test_the_sampler_is_batch_invariant():
     assert alone == [together[-1][:1]]
 
 
+@pytest.mark.parametrize("tied", [True, False])
+def test_a_frozen_model_samples_exactly_as_a_trained_one(tmp_path, tied):
+    """`burnish eval` stores the weights in bfloat16, and must repeat a run's own evaluation."""
+    tiny.make_module(tie_word_embeddings=tied).bfloat16().save_pretrained(tmp_path)
+    settings, cpu = ModelConfig(name=str(tmp_path)), torch.device("cpu")
+    modules = loading.load_module(settings, cpu), frozen.load(settings, cpu, torch.bfloat16)
+    trained, stored = map(with_kernels, modules)
+    assert llama.is_batch_invariant(stored)
+    expected = make_sampler(trained, ends=()).sample(requests(), sampling(new=20))
+    assert make_sampler(stored, ends=()).sample(requests(), sampling(new=20)) == expected
+
+
 def test_an_adapter_is_not_merged_into_rounded_weights():
     module = tiny.make_module()
     lora.add_adapter(module, LoraConfig(rank=3), seed=0)
@@ -144,5 +156,5 @@ def test_an_adapter_is_not_merged_into_rounded_weights():
 
 def test_a_layer_with_an_odd_number_of_features_decodes_on_the_plain_path(caplog):
     network = with_kernels(tiny.make_module(intermediate_size=51))
-    assert not network.prepacks
+    assert not network.uses_prepacked_weights
     assert "needs an even number of features" in caplog.text

@@ -68,7 +68,7 @@ def test_the_faster_backward_pass_without_native_bfloat16_gives_the_same_gradien
     module = frozen.load(ModelConfig(name=str(tiny_model())), CPU, torch.bfloat16)
     x, grads = torch.linspace(-1, 1, 96).view(3, 32).requires_grad_(), []
     for emulates in (False, True):
-        monkeypatch.setattr(training_matmul, "emulates_bfloat16", lambda _, value=emulates: value)
+        monkeypatch.setattr(training_matmul, "lacks_16_bit_matmul", lambda _, value=emulates: value)
         with torch.autocast("cpu", torch.bfloat16):
             y = module.model.layers[0].mlp(x)
         grads += torch.autograd.grad(y.float().square().sum(), x)
@@ -80,7 +80,7 @@ def test_a_run_with_float32_frozen_weights_resumes_to_the_same_bits(
     train, saved_in, tiny_model, tmp_path, monkeypatch, files, rank
 ):
     """Without an adapter, the frozen models are the reference and the teacher."""
-    monkeypatch.setattr(training_matmul, "emulates_bfloat16", lambda _: False)
+    monkeypatch.setattr(training_matmul, "lacks_16_bit_matmul", lambda _: False)
     settings = BFLOAT16 | {"model": saved_in(files), "model.lora.rank": rank}
     settings |= {"algorithm.kl_coef": 0.3, "rollout.max_new_tokens": 4}
     if not rank:

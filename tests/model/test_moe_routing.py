@@ -8,7 +8,7 @@ from transformers.models.switch_transformers.modeling_switch_transformers import
 from burnish import UserError
 from burnish.learner.torch_learner import TorchLearner
 from burnish.model import moe as moe_module
-from tests.support import stock, tiny
+from tests.support import multimodal, stock, tiny
 from tests.support.gradient import ONE_SGD_STEP, assert_close, assert_step_is_stock
 
 MIXED = {
@@ -126,6 +126,19 @@ def test_a_router_computes_in_float32():
     moe_module.wrap_routers(module)
     with torch.autocast("cpu", torch.bfloat16):
         assert torch.equal(router(hidden)[0], exact)
+
+
+@pytest.mark.parametrize("kernels", ["auto", "plain"])
+def test_a_linear_layer_inside_a_router_stays_in_float32(
+    train, tmp_path, monkeypatch, capsys, kernels
+):
+    experts = {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16}
+    settings = multimodal.GEMMA4_TEXT | experts | {"enable_moe_block": True}
+    monkeypatch.setitem(tiny.SHARED, "gemma4_moe", ("gemma4_text", settings))
+    model = tiny.save_model(tmp_path / "gemma4", "gemma4_moe", initializer_range=0.02)
+    run = train({"model.dtype": "bfloat16", "model.kernels": kernels}, model=model)
+    assert "failed its check" not in capsys.readouterr().err
+    assert run.metrics[1]["mismatch/prob_error"] < 1.01
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ def test_a_step_has_the_stock_gradient(train, tiny_model, monkeypatch, onednn, r
 
 @pytest.mark.parametrize("emulates", [True, False])
 def test_a_bfloat16_product_is_rounded_once(monkeypatch, emulates):
-    monkeypatch.setattr(training_matmul, "emulates_bfloat16", lambda _: emulates)
+    monkeypatch.setattr(training_matmul, "lacks_16_bit_matmul", lambda _: emulates)
     torch.manual_seed(0)
     left, right = torch.randint(-50, 50, (9, 20)), torch.randint(-50, 50, (20, 7))
     with torch.autocast("cpu", torch.bfloat16):

@@ -52,7 +52,7 @@ _TOWERS = {
         }
     },
 }
-_GEMMA4_TEXT = {
+GEMMA4_TEXT = {
     **tiny._ALTERNATING,
     "global_head_dim": 8,
     "vocab_size_per_layer_input": len(tiny.VOCABULARY),
@@ -61,7 +61,7 @@ _GEMMA4_TEXT = {
 
 
 def save_model(folder, family):
-    text = _GEMMA4_TEXT if family == "gemma4" else (tiny.SHARED | tiny.PLAIN)[family][1]
+    text = GEMMA4_TEXT if family == "gemma4" else (tiny.SHARED | tiny.PLAIN)[family][1]
     config = AutoConfig.for_model(family, text_config=tiny._COMMON | text, **_TOWERS[family])
     torch.manual_seed(0)
     AutoModelForImageTextToText.from_config(config).save_pretrained(folder)

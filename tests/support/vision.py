@@ -62,7 +62,7 @@ _CONFIGS = {
         {"vision_config": _SIGLIP | {"vision_use_head": False}, "mm_tokens_per_image": 4},
     ),
     "gemma4": (
-        multimodal._GEMMA4_TEXT
+        multimodal.GEMMA4_TEXT
         | {"vocab_size_per_layer_input": len(VOCABULARY), "use_bidirectional_attention": "vision"}
         | {"num_hidden_layers": 4, "num_kv_shared_layers": 2}
         | {"layer_types": ["sliding_attention", "full_attention"] * 2},

@@ -64,11 +64,14 @@ class KernelCandidate(NamedTuple):
     """The kernel to try if this one fails."""
 
 
-def choose_kernels(network: Network, max_seq_len: int, compiling: bool) -> Network:
+def choose_kernels(
+    network: Network, max_seq_len: int, compiling: bool, samples: bool = True
+) -> Network:
     """Return `network` with each fast kernel of its device that passes its check.
 
     `max_seq_len` is the run's maximum sequence length. `compiling` says whether to try
-    `torch.compile`.
+    `torch.compile`. Unless the network `samples`, a CPU skips the check of decoding, which makes a
+    copy of the weights.
     """
     if network.device.type == "cuda":
         return enable_passing(network, gpu_candidates(network, max_seq_len, compiling))
@@ -91,8 +94,9 @@ def choose_kernels(network: Network, max_seq_len: int, compiling: bool) -> Netwo
     candidates = [
         KernelCandidate("tree attention", tree_attention, (probe_training,)),
         KernelCandidate("training", with_cpu_training, (probe_training, probe_project_rows)),
-        KernelCandidate("decoding", decoding, (probe_decoding, probe_sampling)),
     ]
+    if samples:
+        candidates.append(KernelCandidate("decoding", decoding, (probe_decoding, probe_sampling)))
     return enable_passing(network, candidates)
 
 

@@ -212,8 +212,9 @@ class RolloutConfig(Section):
     hybrid model's recurrent states may take the same amount of memory in addition."""
     reuse_tokens: NonNegativeInt | None = None
     """The maximum number of tokens whose activations (matmul outputs) the sampler keeps, so that
-    the update does not recompute them. This applies only to a CPU. When null, the number is derived
-    from the memory, up to 4 GiB. Reuse changes the gradient only by rounding."""
+    the update does not recompute them. This works only on a CPU. When null, the number is derived
+    from the memory, up to 4 GiB, but it is 0 in bfloat16 if the run has a reference model or
+    several updates in a step. Reuse changes the gradient only by rounding."""
     engine: Literal["builtin", "vllm", "sglang"] = "builtin"
     """The inference engine that samples. The `engine` section configures vLLM and SGLang."""
     max_lag: Annotated[Int, Field(ge=0, le=64)] = 0

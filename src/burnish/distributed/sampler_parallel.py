@@ -24,7 +24,7 @@ PieceSelector = Callable[[str, Tensor], Tensor]
 @dataclass(frozen=True)
 class _TensorParallelNetwork(Network):
     @property
-    def prepacks(self) -> bool:
+    def uses_prepacked_weights(self) -> bool:
         """Disable weight prepacking, because its fused layers would skip the all-reduce hooks."""
         return False
 

@@ -22,19 +22,17 @@ def with_activation_cache(
     The cache gets its size when the network's token budget is measured.
     """
     rollout, dynamic = config.rollout, config.algorithm.dynamic_sampling
-    if not (config.can_reuse_activations and network.has_paged_cache and network.prepacks):
+    if not (
+        config.can_reuse_activations and network.has_paged_cache and network.uses_prepacked_weights
+    ):
         if rollout.reuse_tokens:
             raise UserError(
                 "`rollout.reuse_tokens` needs model.tier=shared, on a CPU, with model.kernels=auto "
-                "and no LoRA. It also needs float32, or bfloat16 with gcc. Set it to null."
+                "and no LoRA. `model.dtype` must be float32, or bfloat16 if the `decoding` kernel "
+                "is in use. Set it to null."
             )
         return network
-    if rollout.reuse_tokens is None and adds_noise(config, network.dtype, has_reference):
-        return network
-    # If timing decides which requests are sampled together, rounding differs between runs, and
-    # reused activations would make the gradient differ too.
-    is_staggered = config.is_multi_turn or dynamic or rollout.screening_samples
-    if is_staggered and rollout.reuse_tokens is None and not is_batch_invariant(network):
+    if not is_reuse_on(config, network.dtype, has_reference, is_batch_invariant(network)):
         return network
     each = max_length if config.is_multi_turn else rollout.max_new_tokens
     groups = rollout.prompts_per_step * (config.algorithm.max_rounds if dynamic else 1)
@@ -43,14 +41,24 @@ def with_activation_cache(
     return replace(network, hook=cache)
 
 
-def adds_noise(config: Config, dtype: torch.dtype, has_reference: bool) -> bool:
-    """Return whether reused activations would add noticeable noise to the run's log-prob ratios.
+def is_reuse_on(
+    config: Config, dtype: torch.dtype, has_reference: bool, batch_invariant: bool
+) -> bool:
+    """Return whether a run that is able to reuse its rollouts' activations does so.
 
-    In bfloat16, the sampler's rounding differs from the learner's by about 1%. That matters if a
-    pass on reused activations is compared with the reference model's pass or with a later update's.
+    `batch_invariant` says whether its sampler's results are the same in any batch.
     """
-    updates = config.train.minibatches * config.train.epochs
-    return dtype != torch.float32 and (has_reference or updates > 1)
+    rollout, train = config.rollout, config.train
+    if rollout.reuse_tokens is not None:
+        return True
+    # In bfloat16, the sampler's rounding differs from the learner's by about 1%. That is noise in
+    # a log-prob ratio with the reference model's pass, or with a later update's.
+    if dtype != torch.float32 and (has_reference or train.minibatches * train.epochs > 1):
+        return False
+    # If timing decides which requests are sampled together, rounding differs between runs, and
+    # reused activations would make the gradient differ too.
+    is_filtered = config.algorithm.dynamic_sampling or rollout.screening_samples
+    return batch_invariant or not (config.is_multi_turn or is_filtered)
 
 
 def count_cached_tokens(

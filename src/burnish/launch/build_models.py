@@ -33,8 +33,9 @@ from burnish.learner.torch_learner import TorchLearner
 from burnish.memory import accounting
 from burnish.memory.accounting import ParameterCounts
 from burnish.memory.token_budget import MicroBatchBudget, TokenBudget, measure_token_budget
-from burnish.model import frozen, hf_config, hf_layers, loading, lora, moe, value_head
+from burnish.model import frozen, hf_config, hf_layers, loading, lora, matmul, moe, value_head
 from burnish.model.device import choose_dtype, describe
+from burnish.model.frozen_layers import HalfLinear
 from burnish.model.network import Network
 from burnish.model.processors import load_image_processor
 from burnish.plugins.hook import Hook
@@ -245,10 +246,15 @@ def _bind_measurement(
 
 
 def _prepacked_bytes(config: Config, network: Network, gradients: float = 0) -> float:
-    total, compact, _ = frozen.count_weights(network.module)
-    adapter = network.module.num_parameters(only_trainable=True) if config.model.lora.rank else 0
-    copied = total - compact - adapter  # The adapter is merged into the copy.
-    return accounting.prepacked_bytes(config, copied, network.dtype, network.device.type, gradients)
+    """Return the extra bytes that decoding needs for its prepacked copy of the weights."""
+    if not network.uses_prepacked_weights:
+        return 0
+    with matmul.unwrap_lora_layers(network.module):  # An adapter is merged into the copy.
+        layers = network.prepackable_layers()
+    # A frozen layer in 16 bits needs no cast for decoding, so all of its copy is extra.
+    frozen_bytes = sum(x.stored.nbytes for x in layers if isinstance(x, HalfLinear))
+    others = sum(x.weight.numel() for x in layers if not isinstance(x, HalfLinear))
+    return frozen_bytes + accounting.prepacked_bytes(config, others, network.dtype, gradients)
 
 
 def _sampler_copies(config: Config, network: Network) -> float:
@@ -316,7 +322,7 @@ def _prepare_network(
         # A compiled layer may keep its dequantized weights for the backward pass.
         compiling = settings.compile and trained and unsplit and not settings.quantize
         with placement.probe_context(module):
-            network = choose_kernels(network, max_length, compiling)
+            network = choose_kernels(network, max_length, compiling, trained)
     if peft_model and settings.lora.adapter:
         load_initial_adapter(module, settings.lora.adapter, settings.vision != "auto")
     return network, peft_model

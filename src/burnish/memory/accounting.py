@@ -82,26 +82,18 @@ def cast_bytes(parameters: int, dtype: torch.dtype) -> int:
     return 0 if dtype == torch.float32 else parameters * dtype.itemsize
 
 
-def prepacks(config: Config, dtype: torch.dtype, device_type: str) -> bool:
-    """Predict from the settings whether the built-in sampler will prepack its weights."""
-    is_whole = config.parallel.sampler_tensor == 1 and not config.algorithm.offline
-    may_use_bfloat16 = config.model.kernels == "auto" and not config.model.lora.rank
-    is_supported = dtype == torch.float32 or (dtype == torch.bfloat16 and may_use_bfloat16)
-    return is_whole and is_supported and device_type == "cpu"
-
-
 def prepacked_bytes(
-    config: Config, parameters: int, dtype: torch.dtype, device_type: str, gradients: float = 0
+    config: Config, parameters: int, dtype: torch.dtype, gradients: float = 0
 ) -> float:
-    """Return the extra bytes for the prepacked weights of a sampler on a CPU.
+    """Return the extra bytes that a sampler on a CPU needs to prepack this many `parameters`.
 
     A sampler that shares the learner's model reuses the memory of the gradients, so `gradients` (in
     bytes) is subtracted. Under LoRA the gradients are small, so most of the prepacked copy counts.
     """
-    # If the sampler would otherwise cast its weights, the prepacked copy replaces the cast one.
-    is_extra = dtype == torch.float32 or sampler_stores_casts(config, dtype)
-    if not (is_extra and prepacks(config, dtype, device_type)):
-        return 0
+    if config.parallel.sampler_tensor > 1 or config.algorithm.offline:
+        return 0  # Nothing is prepacked.
+    if dtype != torch.float32 and not sampler_stores_casts(config, dtype):
+        return 0  # The prepacked copy takes the place of the one that `cast_bytes` counts.
     return max(0, dtype.itemsize * parameters - gradients)
 
 

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 from burnish.config.scale import ParallelConfig
 from burnish.config.schema import LoraConfig, ModelConfig
 from burnish.distributed.layouts import LayoutConstraints
+from burnish.kernels.cpu.llama import find_fusable_layers
 from burnish.memory import accounting
 from burnish.memory.accounting import ParameterClass
 from burnish.memory.cache_size import CacheSize
@@ -44,9 +45,13 @@ class ModelShape:
         """Whether the settings or the model's structure already show that it needs the plain tier.
         If this is false, the parity check may still choose that tier."""
         self.max_positions = hf_config.context_length(module.config)
-        widths = (layer.out_features for layer in hf_layers.linear_layers(module))
-        self.linear_outputs: int = sum(widths) + self._config.vocab_size
+        linears = hf_layers.linear_layers(module)
+        self.linear_outputs: int = sum(x.out_features for x in linears) + self.vocabulary
         """The values per token that all the linear layers compute, the head included."""
+        self.linear_weights = sum(x.weight.numel() for x in linears)
+        """The parameters in the matrices of the linear layers, apart from the head."""
+        self.is_fusable = find_fusable_layers(module, linears) == hf_layers.decoder_layers(module)
+        """Whether the C kernels can run all of its decoder layers."""
         self.inner_activations = self._count_inner_activations()
         """The values per token that a layer's attention and MLP save for the backward pass."""
         self._quantization = getattr(loading.load_architecture(settings), "quantization_config", {})

@@ -11,7 +11,7 @@ from burnish.config.schema import DEFAULT_BACKEND, Config
 from burnish.distributed.pipeline_parallel import micro_batches_in_flight, partition_layers
 from burnish.distributed.sharded_checkpoint import FILE_BYTES
 from burnish.errors import UserError
-from burnish.kernels.activation_cache_setup import adds_noise, count_cached_tokens
+from burnish.kernels.activation_cache_setup import count_cached_tokens, is_reuse_on
 from burnish.memory import accounting
 from burnish.memory.accounting import ParameterClass, count_by_layer
 from burnish.memory.cache_size import CacheSize, max_running_states
@@ -375,8 +375,20 @@ class MemoryModel:
         return (4 * (total - saved) + cast) / ranks + self._prepacked_bytes()
 
     def _prepacked_bytes(self, gradients: float = 0) -> float:
-        copied, kind = self._policy_counts.total - self._policy_counts.compact, self.device.kind
-        return accounting.prepacked_bytes(self.config, copied, self._dtype, kind, gradients)
+        if not self._uses_prepacked_weights:
+            return 0
+        copied = self.model.vocabulary * self.model.hidden_size
+        if not self.config.model.quantize:
+            copied += self.model.linear_weights
+        return accounting.prepacked_bytes(self.config, copied, self._dtype, gradients)
+
+    @property
+    def _uses_prepacked_weights(self) -> bool:
+        """Predict `Network.uses_prepacked_weights`. In bfloat16, that needs the C kernels."""
+        settings, dtype = self.config.model, self._dtype
+        has_kernels = settings.kernels == "auto" and not self.model.is_plain_tier
+        in_bfloat16 = dtype == torch.bfloat16 and has_kernels and not settings.lora.rank
+        return self.device.kind == "cpu" and (dtype == torch.float32 or in_bfloat16)
 
     def _kv_cache_bytes(self, tokens: int) -> float:
         return self._cache_size.total_bytes(tokens)
@@ -386,15 +398,15 @@ class MemoryModel:
         return self.model.cache_size(self._dtype, self._sampler_ranks)
 
     def _activation_cache_bytes(self) -> float:
-        config, dtype, requested = self.config, self._dtype, self.config.rollout.reuse_tokens
-        if not (
-            config.can_reuse_activations and accounting.prepacks(config, dtype, self.device.kind)
-        ):
+        config, model = self.config, self.model
+        is_possible = config.can_reuse_activations and self._uses_prepacked_weights
+        is_on = is_reuse_on(config, self._dtype, config.algorithm.needs_reference, model.is_fusable)
+        if model.is_plain_tier or not (is_possible and is_on):
             return 0
-        if requested is None and adds_noise(config, dtype, config.algorithm.needs_reference):
-            return 0
-        each, spare = self._dtype_bytes * self.model.linear_outputs, self._spare_bytes(0)
-        return each * count_cached_tokens(requested, self._step_tokens(1), each, spare)
+        each, requested = self._dtype_bytes * model.linear_outputs, config.rollout.reuse_tokens
+        return each * count_cached_tokens(
+            requested, self._step_tokens(1), each, self._spare_bytes(0)
+        )
 
     def _spare_bytes(self, stage: int, taken: float = 0) -> float:
         """Return the usable bytes minus weights, gradients, optimizer states and `taken` bytes."""

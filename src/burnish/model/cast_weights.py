@@ -11,9 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from burnish.model import lora, moe, multimodal
-
-_ROUTER_NAMES = {"gate", "router"}
+from burnish.model import hf_layers, lora, moe, multimodal
 
 
 def find_layer_types(module: PreTrainedModel) -> dict[Tensor, set[type]]:
@@ -24,7 +22,7 @@ def find_layer_types(module: PreTrainedModel) -> dict[Tensor, set[type]]:
     types: dict[Tensor, set[type]] = defaultdict(set)
     for name, weight in module.named_parameters(remove_duplicate=False):
         path, _, leaf = name.rpartition(".")
-        if leaf == "weight" and ".lora_" not in name and _ROUTER_NAMES.isdisjoint(path.split(".")):
+        if leaf == "weight" and ".lora_" not in name and not hf_layers.is_in_router(path):
             types[weight].add(type(module.get_submodule(path)))
     return dict(types)
 

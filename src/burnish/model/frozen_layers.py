@@ -60,7 +60,7 @@ class _FrozenLinear(FrozenLayer, nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         dtype = current_compute_dtype(input.device)
-        if self.stored.dtype == dtype and not training_matmul.emulates_bfloat16(input):
+        if self.stored.dtype == dtype and not training_matmul.lacks_16_bit_matmul(input):
             return nn.functional.linear(input, self.stored, self.bias)
         return _ConvertedLinear.apply(input.to(dtype), self)
 

@@ -20,7 +20,7 @@ LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**27}
 """The maximum number of logits that one matmul computes, by device type."""
 _LOGITS_PER_BLOCK = {"cpu": 2**19, "cuda": 2**27}
 """The number of logits per softmax call, chosen so that they fit in a CPU's cache."""
-_VOCABULARY_PER_SLICE = {"cpu": 2**11, "cuda": 2**31}
+_VOCABULARY_PER_SLICE = {"cpu": 2**11, "cuda": 2**14}
 """The number of the weight's rows that one matmul of the backward pass uses, by device type."""
 _NUCLEUS_CANDIDATES = 1024
 
@@ -207,23 +207,24 @@ def _split_rows(rows: slice, size: int) -> list[slice]:
     return [slice(n, min(n + size, rows.stop)) for n in range(rows.start, rows.stop, size)]
 
 
-def _backpropagate(
+def _output_layer_backward(
     grad: Tensor, features: Tensor, weight: Tensor | None, grad_weight: Tensor | None
 ) -> Tensor:
     """Return the features' gradient, given the output layer's `grad`. Also add to `grad_weight`.
 
-    On a CPU, this works on a slice of the vocabulary at a time. Temporary tensors of the weight's
-    size would grow the heap.
+    It works on one slice of the vocabulary at a time, so that no temporary tensor is as large as
+    the weight.
     """
     if weight is None:
         return grad
     dtype = current_compute_dtype(grad.device)
     grad_features, features = grad.new_zeros(features.shape), features.to(dtype)
-    for tokens in _split_rows(slice(0, len(weight)), _VOCABULARY_PER_SLICE[grad.device.type]):
-        part = grad[:, tokens].to(dtype)
-        grad_features += training_matmul.multiply(part, weight[tokens])
+    slice_size = _VOCABULARY_PER_SLICE[grad.device.type]
+    for vocabulary_slice in _split_rows(slice(0, len(weight)), slice_size):
+        part = grad[:, vocabulary_slice].to(dtype)
+        grad_features += training_matmul.multiply(part, weight[vocabulary_slice])
         if grad_weight is not None:
-            grad_weight[tokens] += training_matmul.multiply(part.T, features)
+            grad_weight[vocabulary_slice] += training_matmul.multiply(part.T, features)
     return grad_features
 
 
@@ -300,7 +301,7 @@ class _Score(torch.autograd.Function):
             for chunk, grad in call.chunk_products(features):
                 for rows, logits in call.blocks(chunk, grad):
                     head.logits_to_gradient_(logits, call.distribution, by_row.select(rows))
-                grad_features[chunk] = _backpropagate(
+                grad_features[chunk] = _output_layer_backward(
                     grad, features[chunk], head.weight, grad_weight
                 )
                 if grad_bias is not None:

@@ -5,7 +5,7 @@ per family. The model's own forward pass always runs, so it builds the masks and
 itself, even when a pipeline stage skips some of its layers.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import cache, partial
 from typing import Any
@@ -23,6 +23,7 @@ Forwards = dict[nn.Module, Callable[..., Any]]
 LayerScope = Callable[[nn.Module], AbstractContextManager[object]]
 """A function that takes a decoder layer, and returns a context manager to run that layer in. The
 context is entered again when activation checkpointing recomputes the layer."""
+_ROUTER_NAMES = {"gate", "router"}
 
 
 def text_model(module: PreTrainedModel) -> PreTrainedModel:
@@ -70,15 +71,27 @@ def first_layers_only(module: PreTrainedModel) -> Iterator[None]:
         stack.extend(rest)
 
 
-def linear_layers(module: PreTrainedModel, head: LogProbHead | None = None) -> list[nn.Linear]:
-    """Return the text model's `nn.Linear` layers, with the output layer if `head` has a weight."""
-    excluded = None if head and head.weight is not None else module.get_output_embeddings()
-    return [m for m in text_modules(module) if type(m) is nn.Linear and m is not excluded]
+def linear_layers(
+    module: PreTrainedModel,
+    head: LogProbHead | None = None,
+    types: Collection[type] = (nn.Linear,),
+) -> list[nn.Linear]:
+    """Return the text model's layers that have exactly one of these `types`.
+
+    The output layer is included if `head` has a weight. MoE routers are left out, because they run
+    in float32 whatever the compute dtype is.
+    """
+    output = module.get_output_embeddings()
+    named = text_model(module).named_modules()
+    layers: list[Any] = [x for path, x in named if x is not output and not is_in_router(path)]
+    if head and head.weight is not None:
+        layers.append(output)
+    return [layer for layer in layers if type(layer) in types]
 
 
-def text_modules(module: PreTrainedModel) -> list[Any]:
-    """Return the modules of the text model, and the output layer."""
-    return list(dict.fromkeys([*text_model(module).modules(), module.get_output_embeddings()]))
+def is_in_router(path: str) -> bool:
+    """Return whether the module with this dotted name is an MoE router, or a part of one."""
+    return not _ROUTER_NAMES.isdisjoint(path.split("."))
 
 
 @contextmanager

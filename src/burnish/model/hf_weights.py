@@ -14,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 from burnish.model import experts
 from burnish.model.env_vars import environment_variable
 from burnish.model.head import LogProbHead
-from burnish.model.hf_layers import Forwards, override_forwards, text_modules
+from burnish.model.hf_layers import Forwards, linear_layers, override_forwards
 
 LOADED = "_is_hf_initialized"
 """The attribute with which `from_pretrained` marks a parameter that has its values."""
@@ -78,16 +78,16 @@ def with_cast_weights(
             copies[weight] = torch.empty_like(weight, dtype=dtype)
         return weight if weight.dtype == dtype else copies[weight].copy_(weight)
 
-    layers = [
-        m for m in text_modules(module) if type(m) in (nn.Linear, Conv1D) and m not in prepacked
-    ]
+    layers = [x for x in linear_layers(module, types=(nn.Linear, Conv1D)) if x not in prepacked]
+    output = module.get_output_embeddings()
     skipped: Forwards = {}
     if head.weight is not None:  # Then `run_to_head` gives the stock output layer no rows.
-        output, width = module.get_output_embeddings(), len(head.weight)
-        layers = [layer for layer in layers if layer is not output]
+        width = len(head.weight)
         skipped[output] = lambda x: x.new_empty(*x.shape[:-1], width)
         if output not in prepacked:
             head = replace(head, weight=cast(head.weight))
+    elif type(output) is nn.Linear:
+        layers.append(output)
     places = [*((layer, "weight") for layer in layers), *experts.find_cast_matrices(module)]
     masters = {place: getattr(*place) for place in places}
     try:

@@ -21,6 +21,7 @@ from burnish.model import hf_attention, hf_head, hf_layers, hf_weights, matmul
 from burnish.model.attention import AttentionLayout, TreeLayout
 from burnish.model.cuda_graphs import Capture
 from burnish.model.device import copy_to_device, int64_tensor
+from burnish.model.frozen_layers import HalfLinear
 from burnish.model.head import HeadLookup, LogProbHead
 from burnish.model.hf_config import rope_switch_length
 from burnish.model.hf_layers import Forwards
@@ -64,7 +65,7 @@ class Kernels:
     prepack: Callable[[Tensor, Tensor | None], PackedMatmul] = matmul.prepack
     """Prepacks a weight and a bias into a matmul, for decoding on a CPU."""
     prepack_dtype: torch.dtype = torch.float32
-    """The compute dtype that `prepack` is used for. In any other, decoding does not prepack."""
+    """Decoding prepacks the weights only if this is the compute dtype."""
     fuse: Callable[[PreTrainedModel, Mapping[nn.Linear, PackedMatmul]], FusedModel] | None = None
     """Builds fused replacements for whole decoder layers from the prepacked matmuls."""
     sample_rows: RowSampler | None = None
@@ -188,7 +189,9 @@ class Network:
         # Inference mode makes each of the many small operations cheaper. It is not used on the
         # plain tier, where a model may cache a tensor that training needs later, or on a GPU, where
         # CUDA graphs save more.
-        inference_only = self.has_paged_cache and (self.float32_on_cpu or self.prepacks)
+        inference_only = self.has_paged_cache and (
+            self.float32_on_cpu or self.uses_prepacked_weights
+        )
         # Autocast frees its cached weights on exit, so a CUDA graph must not read them.
         autocast = self.autocast_context(cache=False)
         with torch.inference_mode() if inference_only else torch.no_grad(), autocast:
@@ -206,10 +209,10 @@ class Network:
         with ExitStack() as stack:
             with self.inference_context():
                 prepacked: list[nn.Linear] = []
-                if self.prepacks:
+                if self.uses_prepacked_weights:
                     detached = matmul.unwrap_lora_layers(hf_layers.text_model(self.module))
                     weight_of = stack.enter_context(detached)
-                    prepacked = hf_layers.linear_layers(self.module, self.head)
+                    prepacked = self.prepackable_layers()
                     forwards, prepared = self._prepack_weights(prepacked, weight_of)
                     stack.enter_context(hf_layers.override_forwards(forwards))
                 head = stack.enter_context(
@@ -220,10 +223,16 @@ class Network:
             yield replace(prepared, head=head, runs_on=self.device)  # Finding the device is slow.
 
     @property
-    def prepacks(self) -> bool:
+    def uses_prepacked_weights(self) -> bool:
         """Whether decoding runs on prepacked weights and fused layers."""
         is_supported = self.device.type == "cpu" and self.dtype == self.kernels.prepack_dtype
         return is_supported and not self.kernels.compiled
+
+    def prepackable_layers(self) -> list[nn.Linear]:
+        """Return the linear layers that decoding prepacks, if it uses prepacked weights."""
+        # The start-up checks run 16-bit layers in float32. Prepacking would then triple their size.
+        types = (nn.Linear,) if self.dtype == torch.float32 else (nn.Linear, HalfLinear)
+        return hf_layers.linear_layers(self.module, self.head, types)
 
     def _prepack_weights(
         self, layers: Sequence[nn.Linear], weight_of: Callable[[nn.Linear], Tensor]

@@ -20,23 +20,23 @@ _CPU_HAS_BFLOAT16 = (
 
 @cache
 def prefers_onednn() -> bool:
-    """Return whether this is an AMD CPU with AVX-512.
+    """Return whether oneDNN multiplies float32 faster than MKL, PyTorch's default, on this CPU.
 
-    There, PyTorch's default library for float32, MKL, runs at about half the speed of oneDNN.
+    On an AMD CPU with AVX-512, it is about twice as fast.
     """
     features = torch.cpu.get_capabilities()
     return bool(features.get("sse4a") and features.get("avx512_f"))  # Only AMD has SSE4a.
 
 
-def emulates_bfloat16(x: Tensor) -> bool:
-    """Return whether `x` is on a CPU that has no bfloat16 matmul in oneDNN, as with AVX2."""
+def lacks_16_bit_matmul(x: Tensor) -> bool:
+    """Return whether `x` is on a CPU for which oneDNN has no 16-bit matmul, as with AVX2."""
     return x.is_cpu and not _CPU_HAS_BFLOAT16
 
 
 def multiply(left: Tensor, right: Tensor) -> Tensor:
     """Return the matrix product left @ right, in the dtype of `left`. It is not differentiable."""
     right = right.to(left.dtype)
-    if left.dtype != torch.float32 and emulates_bfloat16(left):
+    if left.dtype != torch.float32 and lacks_16_bit_matmul(left):
         with torch.autocast("cpu", enabled=False):  # PyTorch's emulation is up to 40 times slower.
             return (left.float() @ right.float()).to(left.dtype)
     if matmul.can_use_onednn(right) and prefers_onednn() and left.numel():

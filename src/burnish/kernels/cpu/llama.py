@@ -1,7 +1,7 @@
 """Fused inference for Llama-style models: the decoder layers run in C (layer.h)."""
 
 import ctypes
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any, cast
 
@@ -38,7 +38,7 @@ def fused_layers(module: PreTrainedModel, matmuls: Mapping[nn.Linear, Any]) -> F
     A stock text model that has only such layers also gets one C call for its whole forward pass.
     `matmuls` maps each linear layer to its `PanelMatmul`, which may be in a `RecordedMatmul`.
     """
-    layers = {layer: _FusedLayer(layer, matmuls) for layer in find_fusable_layers(module)}
+    layers = {x: _FusedLayer(x, matmuls) for x in find_fusable_layers(module, matmuls)}
     is_all_fusable = (
         type(module).__module__ in _STOCK_MODULES
         and list(layers) == hf_layers.decoder_layers(module)
@@ -50,12 +50,14 @@ def fused_layers(module: PreTrainedModel, matmuls: Mapping[nn.Linear, Any]) -> F
     )
 
 
-def find_fusable_layers(module: PreTrainedModel) -> list[nn.Module]:
-    """Return the stock Llama-style layers whose projections are all `nn.Linear`."""
+def find_fusable_layers(
+    module: PreTrainedModel, prepacked: Collection[nn.Linear]
+) -> list[nn.Module]:
+    """Return the stock Llama-style layers whose projections are all among the `prepacked` ones."""
     return [
         layer
         for layer in hf_layers.decoder_layers(module)
-        if is_stock_llama_layer(layer) and all(type(x) is nn.Linear for x in _projections(layer))
+        if is_stock_llama_layer(layer) and all(x in prepacked for x in _projections(layer))
     ]
 
 
@@ -70,11 +72,11 @@ def is_batch_invariant(network: Network) -> bool:
     That holds if every layer and the head run in the C kernels. PyTorch's own matmuls and
     activation functions round differently for different batch sizes.
     """
-    all_fused = find_fusable_layers(network.module) == hf_layers.decoder_layers(network.module)
+    fused = find_fusable_layers(network.module, network.prepackable_layers())
     return (
-        network.prepacks
+        network.uses_prepacked_weights
         and network.kernels.fuse is fused_layers
-        and all_fused
+        and fused == hf_layers.decoder_layers(network.module)
         and network.head.weight is not None
     )
 

@@ -34,10 +34,10 @@ class PanelMatmul:
         if self._depth * self.dtype.itemsize % 4:
             raise NotImplementedError("in bfloat16, the matmul needs an even number of features")
         # The kernel reads 32 bits of each column at a time: one float32, or a pair of bfloat16.
-        terms, panel = weight.to(self.dtype).contiguous().view(torch.float32), panel_width()
+        words, panel = weight.to(self.dtype).contiguous().view(torch.float32), panel_width()
         if self.width % panel:
-            terms = nn.functional.pad(terms, (0, 0, 0, -self.width % panel))
-        self._tensors = (terms.unflatten(0, (-1, panel)).mT.contiguous(), bias)
+            words = nn.functional.pad(words, (0, 0, 0, -self.width % panel))
+        self._tensors = (words.unflatten(0, (-1, panel)).mT.contiguous(), bias)
         self.struct = CLinear(*map(address, self._tensors), self._depth, self.width)
 
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:

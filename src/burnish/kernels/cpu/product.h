@@ -5,11 +5,11 @@
 
 enum {
     BLOCK = 96,  /* The number of rows that share one pass over the weights. */
-    DEPTH = 256, /* The number of terms per step, so that they stay in the L1 cache. */
+    DEPTH = 256, /* The number of words per step, so that they stay in the L1 cache. */
 };
 
 typedef struct {
-    const float *panels; /* the weight as [width / PANEL][terms][PANEL] terms, padded with zeros */
+    const float *panels; /* the weight's words, as [width / PANEL][k][PANEL], padded with zeros */
     const float *bias;   /* or NULL */
     int64_t depth, width;
 } Linear;
@@ -17,7 +17,7 @@ typedef struct {
 /* y[rows][width] = x[rows][depth] W' + bias. A row's result does not depend on the other rows.
  * It ends without a barrier. */
 static void parallel_product(const Linear *linear, scalar *y, const scalar *x, int64_t rows) {
-    int64_t terms = linear->depth * sizeof(scalar) / sizeof(term), width = linear->width;
+    int64_t words = linear->depth * sizeof(scalar) / sizeof(word), width = linear->width;
     for (int64_t row = 0; row < rows; row += BLOCK) {
         /* With a guided schedule, a slow thread does not keep the others waiting. */
 #pragma omp for schedule(guided) nowait
@@ -29,10 +29,10 @@ static void parallel_product(const Linear *linear, scalar *y, const scalar *x, i
                 if (linear->bias) memcpy(sums[r], linear->bias + column, used * sizeof(float));
                 __builtin_prefetch(y + (row + r) * width + column, 1);
             }
-            const float(*panel)[PANEL] = (const void *)(linear->panels + column * terms);
-            for (int64_t k = 0; k < terms; k += DEPTH)
-                tiles(height, sums, (Left){(const term *)x + row * terms + k, terms, 1}, panel + k,
-                      min(DEPTH, terms - k), 1, panel + k + DEPTH);
+            const float(*panel)[PANEL] = (const void *)(linear->panels + column * words);
+            for (int64_t k = 0; k < words; k += DEPTH)
+                tiles(height, sums, (Left){(const word *)x + row * words + k, words, 1}, panel + k,
+                      min(DEPTH, words - k), 1, panel + k + DEPTH);
             for (int64_t r = 0; r < height; r++) {
                 scalar *line = y + (row + r) * width + column;
                 if (used == PANEL) to_scalars(line, sums[r], PANEL); /* a fixed-size copy */

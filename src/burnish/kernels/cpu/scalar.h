@@ -12,11 +12,11 @@ INLINE float to_float(scalar x) { return x; }
 INLINE scalar to_scalar(float x) { return x; }
 INLINE vec load_scalars(const scalar *x) { return load_once(x); }
 
-/* A term is the 32 bits of a row that a matmul consumes in one step. */
-typedef float term;
+/* A matmul reads its operands in 32-bit words: one float, or two bfloat16 values. */
+typedef float word;
 
-/* Returns total + x * w, where each lane of `w` is a term. */
-INLINE vec multiply_add(vec total, term x, vec w) { return total + x * w; }
+/* Returns total + x * w, where each lane of `w` is a word. */
+INLINE vec multiply_add(vec total, word x, vec w) { return total + x * w; }
 
 #else
 
@@ -45,10 +45,10 @@ INLINE vec load_scalars(const scalar *x) {
 #endif
 }
 
-/* Here a term is two neighboring elements, and `multiply_add` adds both of their products. */
-typedef uint32_t term __attribute__((may_alias));
+/* Here a word is two neighboring elements, and `multiply_add` adds both of their products. */
+typedef uint32_t word __attribute__((may_alias));
 
-INLINE vec multiply_add(vec total, term x, vec w) {
+INLINE vec multiply_add(vec total, word x, vec w) {
 #if LANES == 16 && defined(__AVX512BF16__)
     return _mm512_dpbf16_ps(total, (__m512bh)_mm512_set1_epi32(x), (__m512bh)w);
 #else

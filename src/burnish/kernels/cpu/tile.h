@@ -7,7 +7,7 @@ enum { PANEL = 2 * LANES, TILE = LANES == 16 ? 8 : 6, CACHE_LINE = 64 };
 const int64_t panel_width = PANEL;
 
 typedef struct { /* A strided left operand. Element (row, k) is at[row * row_step + k * k_step] */
-    const term *at;
+    const word *at;
     int64_t row_step, k_step;
 } Left;
 
@@ -21,7 +21,7 @@ INLINE void tile(int rows, float (*sums)[PANEL], Left x, const float (*w)[PANEL]
         if (fetching && sizeof *w > CACHE_LINE && pace > CACHE_LINE)
             __builtin_prefetch(ahead + k * pace + CACHE_LINE, 0, 2);
         for (int r = 0; r < rows; r++) {
-            term left = x.at[r * x.row_step + k * x.k_step];
+            word left = x.at[r * x.row_step + k * x.k_step];
             total[r][0] = multiply_add(total[r][0], left, low);
             total[r][1] = multiply_add(total[r][1], left, high);
         }
@@ -32,7 +32,7 @@ INLINE void tile(int rows, float (*sums)[PANEL], Left x, const float (*w)[PANEL]
     }
 }
 
-/* Computes sums[rows] += x w[depth], where `x` and `w` hold terms. If `fetching`, it also
+/* Computes sums[rows] += x w[depth], where `x` and `w` hold words. If `fetching`, it also
  * prefetches a block of the size of `w` from `ahead`, with each tile fetching a part. */
 INLINE void tiles(int64_t rows, float (*sums)[PANEL], Left x, const float (*w)[PANEL],
                   int64_t depth, int fetching, const void *ahead) {
