@@ -147,9 +147,10 @@ def test_a_run_needs_no_compiler(train, tiny_model, monkeypatch, capsys, gcc):
 
 
 @needs_gcc
-def test_the_weights_of_a_model_that_never_samples_are_not_copied(monkeypatch):
+def test_the_decoding_kernels_are_not_checked_for_a_model_that_never_samples(monkeypatch):
+    network = parts.make_network()
     monkeypatch.setattr(Network, "decoding", lambda *_: pytest.fail("It prepacked the weights."))
-    chosen = choose_kernels(parts.make_network(), 100, False, samples=False).kernels
+    chosen = choose_kernels(network, 100, False, samples=False).kernels
     assert chosen.tree_layout is not TreeLayout
 
 

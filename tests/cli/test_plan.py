@@ -171,8 +171,9 @@ def test_lora_on_a_cpu_leaves_room_for_the_prepacked_weights(small_run):
     model = build_memory_model(config, DeviceSpec("cpu", 10**9))
     weights, adapter = 4 * model.model.parameters, 4 * 2 * 2 * (64 + 48 + 48 + 64 + 3 * 80)
     token_bytes = 2 * 2 * 2 * 8 * 4  # Layers, keys and values, KV heads, channels and bytes.
-    # The weights are held twice, and the adapter has two moments.
-    cache_bytes = 0.6 * 10**9 - 2 * weights - 3 * adapter
+    # All but the embedding and five norms are prepacked, and the adapter has two moments.
+    prepacked = weights - 4 * 32 * (len(tiny.VOCABULARY) + 5)
+    cache_bytes = 0.6 * 10**9 - weights - prepacked - 3 * adapter
     assert model.cache_tokens == pytest.approx(cache_bytes / token_bytes, abs=1)
 
 
