@@ -1,5 +1,6 @@
 """`model.quantize=nf4`, compared with stock `transformers`, bitsandbytes and PEFT."""
 
+import subprocess
 import sys
 
 import pytest
@@ -9,7 +10,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from burnish import UserError
 from burnish.config.schema import ModelConfig
-from burnish.model import frozen
+from burnish.model import bitsandbytes_import, frozen
 from burnish.tools.evaluation.settings import load_eval_config
 from tests.learner.test_lora import LORA, SGD, TOKENS, trained
 from tests.support import fp8, stock
@@ -19,6 +20,7 @@ QLORA = LORA | {"model.quantize": "nf4"}
 
 def load_quantized(base):
     """It is in training mode, or on some CPUs bitsandbytes would use a bfloat16 kernel."""
+    bitsandbytes_import.import_without_hub_kernel()
     settings = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     return AutoModelForCausalLM.from_pretrained(
         base, dtype=torch.float32, attn_implementation="eager", quantization_config=settings
@@ -96,3 +98,27 @@ def test_fp8_files_and_a_missing_extra_are_refused(train, tiny_model, tmp_path, 
     monkeypatch.setitem(sys.modules, "bitsandbytes", None)
     with pytest.raises(UserError, match=r"pip install 'burnish\[bitsandbytes\]'"):
         train(QLORA)
+
+
+LOAD_WITH_RECORDED_DOWNLOADS = """
+import sys, kernels, torch
+from burnish.config.schema import LoraConfig, ModelConfig
+from burnish.model import frozen, lora
+
+downloads = []
+kernels.get_kernel = lambda name, **_: downloads.append(name)
+adapter = LoraConfig(rank=2)
+settings = ModelConfig(name=sys.argv[1], lora=adapter, quantize=sys.argv[2] or None)
+lora.add_adapter(frozen.load(settings, torch.device("cpu"), torch.float32), adapter, 0)
+print(downloads, "bitsandbytes" in sys.modules, sys.modules["kernels"] is kernels)
+"""
+
+
+@pytest.mark.skipif(
+    not torch.cpu.get_capabilities().get("avx512_bf16"),
+    reason="bitsandbytes downloads a kernel only on a CPU with AVX-512 BF16",
+)
+@pytest.mark.parametrize("quantize", ["", "nf4"])
+def test_importing_bitsandbytes_downloads_no_kernel(tiny_model, quantize):
+    command = [sys.executable, "-c", LOAD_WITH_RECORDED_DOWNLOADS, tiny_model(), quantize]
+    assert subprocess.check_output(command, text=True) == "[] True True\n"

@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 
 from burnish.config.schema import ModelConfig
 from burnish.errors import UserError, import_extra
-from burnish.model import hf_layers, hf_weights, loading, multimodal
+from burnish.model import bitsandbytes_import, hf_layers, hf_weights, loading, multimodal
 from burnish.model.cast_weights import find_layer_types
 from burnish.model.frozen_layers import (
     NF4_BLOCK,
@@ -50,6 +50,7 @@ def load(settings: ModelConfig, device: torch.device, dtype: torch.dtype) -> Pre
         return loading.load_module(settings, device)
     formats = _choose_formats(loading.load_skeleton(settings), dtype, settings)
     if settings.quantize:
+        bitsandbytes_import.import_without_hub_kernel()
         import_extra("bitsandbytes", "bitsandbytes", f"model.quantize={settings.quantize}")
     rounded = RoundedWeights(settings, dtype)
     converter = _Converter(formats, dtype, rounded)

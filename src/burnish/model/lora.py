@@ -21,7 +21,7 @@ from transformers import PreTrainedModel
 from burnish.config.peft_settings import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ALL_LINEAR, WEIGHT_PREFIX
 from burnish.config.schema import LoraConfig
 from burnish.errors import UserError, first_line
-from burnish.model import experts, mixers, multimodal
+from burnish.model import bitsandbytes_import, experts, mixers, multimodal
 from burnish.model.frozen_layers import FrozenLayer, hiding_values
 
 
@@ -32,6 +32,7 @@ def add_adapter(module: PreTrainedModel, config: LoraConfig, seed: int) -> Any:
     """
     import peft
 
+    bitsandbytes_import.import_without_hub_kernel()  # PEFT imports it whenever it is installed.
     assert config.rank
     # A subclass of `nn.Linear`, such as a router or a grouped projection, computes something else.
     linears = {name: m for name, m in module.named_modules() if isinstance(m, nn.Linear)}

@@ -95,7 +95,11 @@ def _try_imports(names: Sequence[str]) -> list[str | None]:
     command = [sys.executable, "-Pc", _IMPORT_SCRIPT, json.dumps([list(map(str, sys.path)), names])]
     try:
         process = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_TIMEOUT_SECONDS
+            command,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=_TIMEOUT_SECONDS,
+            env=os.environ | {"HF_HUB_OFFLINE": "1"},  # Importing bitsandbytes can download code.
         )
         printed, exit_reason = process.stdout, f"it ended Python with status {process.returncode}"
         with suppress(ValueError):
