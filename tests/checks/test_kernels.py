@@ -150,7 +150,7 @@ def test_a_run_needs_no_compiler(train, tiny_model, monkeypatch, capsys, gcc):
 def test_the_decoding_kernels_are_not_checked_for_a_model_that_never_samples(monkeypatch):
     network = parts.make_network()
     monkeypatch.setattr(Network, "decoding", lambda *_: pytest.fail("It prepacked the weights."))
-    chosen = choose_kernels(network, 100, False, samples=False).kernels
+    chosen = choose_kernels(network, 100, False, is_sampler=False).kernels
     assert chosen.tree_layout is not TreeLayout
 
 

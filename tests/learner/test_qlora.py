@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from burnish import UserError
 from burnish.config.schema import ModelConfig
-from burnish.model import bitsandbytes_import, frozen
+from burnish.model import bitsandbytes_import, frozen, frozen_layers
 from burnish.tools.evaluation.settings import load_eval_config
 from tests.learner.test_lora import LORA, SGD, TOKENS, trained
 from tests.support import fp8, stock
@@ -98,6 +98,24 @@ def test_fp8_files_and_a_missing_extra_are_refused(train, tiny_model, tmp_path, 
     monkeypatch.setitem(sys.modules, "bitsandbytes", None)
     with pytest.raises(UserError, match=r"pip install 'burnish\[bitsandbytes\]'"):
         train(QLORA)
+
+
+@pytest.mark.parametrize("shape", [(200, 96), (131, 50), (129, 33)], ids=str)
+def test_a_layer_that_is_dequantized_in_slices_matches_the_whole_matrix(monkeypatch, shape):
+    bitsandbytes_import.import_without_hub_kernel()
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+    monkeypatch.setattr(frozen_layers, "_VALUES_PER_SLICE", 1)
+    torch.manual_seed(0)
+    layer = torch.nn.Linear(shape[1], shape[0]).requires_grad_(False)
+    packed, state = quantize_4bit(layer.weight, blocksize=64, quant_type="nf4")
+    layer.weight.data, layer.scales = packed, state.absmax
+    layer.__class__ = frozen_layers.Nf4Linear
+    assert len(list(layer.weight_slices(torch.float32))) > 2
+    x, grad = torch.randn(2, 3, shape[1], requires_grad=True), torch.randn(2, 3, shape[0])
+    found, expected = layer(x), x @ dequantize_4bit(packed, state).T + layer.bias
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(y, x, grad) for y in (found, expected)))
 
 
 LOAD_WITH_RECORDED_DOWNLOADS = """

@@ -65,13 +65,13 @@ class KernelCandidate(NamedTuple):
 
 
 def choose_kernels(
-    network: Network, max_seq_len: int, compiling: bool, samples: bool = True
+    network: Network, max_seq_len: int, compiling: bool, is_sampler: bool = True
 ) -> Network:
     """Return `network` with each fast kernel of its device that passes its check.
 
     `max_seq_len` is the run's maximum sequence length. `compiling` says whether to try
-    `torch.compile`. Unless the network `samples`, a CPU skips the check of decoding, which makes a
-    copy of the weights.
+    `torch.compile`. If `is_sampler` is false, a CPU skips the check of decoding, because that check
+    copies the weights.
     """
     if network.device.type == "cuda":
         return enable_passing(network, gpu_candidates(network, max_seq_len, compiling))
@@ -95,7 +95,7 @@ def choose_kernels(
         KernelCandidate("tree attention", tree_attention, (probe_training,)),
         KernelCandidate("training", with_cpu_training, (probe_training, probe_project_rows)),
     ]
-    if samples:
+    if is_sampler:
         candidates.append(KernelCandidate("decoding", decoding, (probe_decoding, probe_sampling)))
     return enable_passing(network, candidates)
 

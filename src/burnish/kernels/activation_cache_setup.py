@@ -29,7 +29,7 @@ def with_activation_cache(
             raise UserError(
                 "`rollout.reuse_tokens` needs model.tier=shared, on a CPU, with model.kernels=auto "
                 "and no LoRA. `model.dtype` must be float32, or bfloat16 if the `decoding` kernel "
-                "is in use. Set it to null."
+                "is in use. Set `rollout.reuse_tokens` to null."
             )
         return network
     if not is_reuse_on(config, network.dtype, has_reference, is_batch_invariant(network)):
@@ -50,8 +50,8 @@ def is_reuse_on(
     """
     rollout, train = config.rollout, config.train
     if rollout.reuse_tokens is not None:
-        return True
-    # In bfloat16, the sampler's rounding differs from the learner's by about 1%. That is noise in
+        return rollout.reuse_tokens > 0
+    # In bfloat16, the sampler's rounding differs from the learner's by 1% to 2%. That is noise in
     # a log-prob ratio with the reference model's pass, or with a later update's.
     if dtype != torch.float32 and (has_reference or train.minibatches * train.epochs > 1):
         return False

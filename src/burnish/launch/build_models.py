@@ -322,7 +322,7 @@ def _prepare_network(
         # A compiled layer may keep its dequantized weights for the backward pass.
         compiling = settings.compile and trained and unsplit and not settings.quantize
         with placement.probe_context(module):
-            network = choose_kernels(network, max_length, compiling, trained)
+            network = choose_kernels(network, max_length, compiling, is_sampler=trained)
     if peft_model and settings.lora.adapter:
         load_initial_adapter(module, settings.lora.adapter, settings.vision != "auto")
     return network, peft_model

@@ -3,6 +3,7 @@
 `model/frozen.py` turns stock layers into these in place, so names and tied weights are kept.
 """
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -15,6 +16,9 @@ from burnish.model.device import current_compute_dtype
 
 NF4_BLOCK = 64
 """The number of 4-bit values that share one float32 scale."""
+_VALUES_PER_SLICE = 2**21
+"""About how many values of an NF4 weight a matmul on a CPU dequantizes at a time. Whole matrices
+would fragment the heap, which a run does not trim."""
 
 
 class FrozenLayer(nn.Module):
@@ -58,9 +62,13 @@ class _FrozenLinear(FrozenLayer, nn.Linear):
             return zero.expand(self.out_features, self.in_features)
         return self.weight_as(torch.float32)
 
+    def weight_slices(self, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
+        """Yield the weight in `dtype`, as slices of its rows, each with those rows' values."""
+        yield slice(None), self.weight_as(dtype)
+
     def forward(self, input: Tensor) -> Tensor:
         dtype = current_compute_dtype(input.device)
-        if self.stored.dtype == dtype and not training_matmul.lacks_16_bit_matmul(input):
+        if self.stored.dtype == dtype and not training_matmul.lacks_16_bit_matmul(self.stored):
             return nn.functional.linear(input, self.stored, self.bias)
         return _ConvertedLinear.apply(input.to(dtype), self)
 
@@ -82,11 +90,25 @@ class Nf4Linear(_FrozenLinear):
     scales: nn.Parameter
 
     def weight_as(self, dtype: torch.dtype) -> Tensor:
+        return self._dequantize(0, self.out_features, dtype)
+
+    def weight_slices(self, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
+        # A slice has a multiple of `NF4_BLOCK` rows, so that it starts where a block does.
+        size = NF4_BLOCK * math.ceil(_VALUES_PER_SLICE / (NF4_BLOCK * self.in_features))
+        size = size if self.stored.is_cpu else self.out_features
+        for start in range(0, self.out_features, size):
+            stop = min(start + size, self.out_features)
+            yield slice(start, stop), self._dequantize(start, stop, dtype)
+
+    def _dequantize(self, start: int, stop: int, dtype: torch.dtype) -> Tensor:
+        """Return the weight's rows from `start` to `stop`."""
         from bitsandbytes.functional import QuantState, dequantize_4bit
 
-        shape = torch.Size((self.out_features, self.in_features))
-        state = QuantState(self.scales, shape, blocksize=NF4_BLOCK, quant_type="nf4", dtype=dtype)
-        return dequantize_4bit(self.stored, state)
+        first, end = start * self.in_features, stop * self.in_features
+        scales = self.scales[first // NF4_BLOCK : math.ceil(end / NF4_BLOCK)]
+        shape = torch.Size((stop - start, self.in_features))
+        state = QuantState(scales, shape, blocksize=NF4_BLOCK, quant_type="nf4", dtype=dtype)
+        return dequantize_4bit(self.stored[first // 2 : math.ceil(end / 2)], state)
 
 
 def quantize_nf4(weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -128,10 +150,20 @@ class _ConvertedLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, layer: _FrozenLinear) -> Tensor:
         ctx.layer = layer
-        return nn.functional.linear(x, layer.weight_as(x.dtype), layer.bias)
+        parts = [
+            nn.functional.linear(x, weight, None if layer.bias is None else layer.bias[outputs])
+            for outputs, weight in layer.weight_slices(x.dtype)
+        ]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         rows = grad.reshape(-1, grad.shape[-1])
-        grad_x = training_matmul.multiply(rows, ctx.layer.weight_as(grad.dtype))
-        return grad_x.view(*grad.shape[:-1], grad_x.shape[-1]), None
+        parts = (
+            training_matmul.multiply(rows[:, outputs], weight)
+            for outputs, weight in ctx.layer.weight_slices(grad.dtype)
+        )
+        grad_x = next(parts)
+        for part in parts:
+            grad_x = grad_x.float().add_(part)
+        return grad_x.to(grad.dtype).view(*grad.shape[:-1], grad_x.shape[-1]), None

@@ -230,7 +230,8 @@ class Network:
 
     def prepackable_layers(self) -> list[nn.Linear]:
         """Return the linear layers that decoding prepacks, if it uses prepacked weights."""
-        # The start-up checks run 16-bit layers in float32. Prepacking would then triple their size.
+        # A frozen 16-bit layer is left out in float32, as in the start-up checks, because its
+        # prepacked copy would be twice the size of its weight.
         types = (nn.Linear,) if self.dtype == torch.float32 else (nn.Linear, HalfLinear)
         return hf_layers.linear_layers(self.module, self.head, types)
 

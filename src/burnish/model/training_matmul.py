@@ -13,9 +13,11 @@ from torch import Tensor, nn
 from burnish.model import matmul
 from burnish.model.device import current_compute_dtype
 
-_CPU_HAS_BFLOAT16 = (
-    torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-)
+_HAS_ONEDNN = torch.backends.mkldnn.is_available()
+_CPU_HAS_MATMUL = {
+    torch.bfloat16: _HAS_ONEDNN and torch.ops.mkldnn._is_mkldnn_bf16_supported(),
+    torch.float16: _HAS_ONEDNN and torch.ops.mkldnn._is_mkldnn_fp16_supported(),
+}
 
 
 @cache
@@ -29,8 +31,8 @@ def prefers_onednn() -> bool:
 
 
 def lacks_16_bit_matmul(x: Tensor) -> bool:
-    """Return whether `x` is on a CPU for which oneDNN has no 16-bit matmul, as with AVX2."""
-    return x.is_cpu and not _CPU_HAS_BFLOAT16
+    """Return whether `x` has a 16-bit dtype that oneDNN cannot multiply on its CPU, as on AVX2."""
+    return x.is_cpu and not _CPU_HAS_MATMUL.get(x.dtype, True)
 
 
 def multiply(left: Tensor, right: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ enum {
 };
 
 typedef struct {
-    const float *panels; /* the weight's words, as [width / PANEL][k][PANEL], padded with zeros */
+    const float *panels; /* the weight, as [width / PANEL][words per row][PANEL], zero-padded */
     const float *bias;   /* or NULL */
     int64_t depth, width;
 } Linear;
