@@ -145,9 +145,8 @@ def test_sampling_reports_logits_that_are_not_finite(noise):
     assert ((tokens >= 0) & (tokens < 15)).all()
 
 
-def test_the_sampler_is_batch_invariant():
+def assert_batch_invariant(network):
     """Log-probs keep every bit, whatever the batch, the preemptions and the number of threads."""
-    network = replace(parts.make_network("qwen3", head_dim=40), kernels=FUSED)
     assert llama.is_batch_invariant(network)
     prompts, long = requests([*PROMPTS, tuple(range(6, 45))]), sampling(new=24)
     together = make_sampler(network, ends=()).sample(prompts, long)
@@ -155,6 +154,10 @@ def test_the_sampler_is_batch_invariant():
     torch.set_num_threads(3)
     alone = make_sampler(network, ends=()).sample(prompts[-1:], sampling(1, 24))
     assert alone == [together[-1][:1]]
+
+
+def test_the_sampler_is_batch_invariant():
+    assert_batch_invariant(replace(parts.make_network("qwen3", head_dim=40), kernels=FUSED))
 
 
 def test_only_llama_style_layers_are_fused():

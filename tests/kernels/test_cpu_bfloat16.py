@@ -17,9 +17,10 @@ from burnish.kernels.cpu.operators import CpuPagedLayout, CpuTreeLayout, PanelMa
 from burnish.kernels.cpu.projection import project_rows
 from burnish.model import frozen, loading, lora
 from burnish.model.prefix_tree import build_tree
+from tests.kernels.test_cpu import assert_batch_invariant
 from tests.support import stock, tiny
 from tests.support.attention import VARIANTS, Case
-from tests.support.sampler import PROMPTS, make_sampler, requests, sampling
+from tests.support.sampler import make_sampler, requests, sampling
 
 pytestmark = [
     pytest.mark.usefixtures("simd_width"),
@@ -123,14 +124,7 @@ def test_the_kernels_are_as_accurate_as_stock_autocast(caplog, family, changes):
 
 
 def test_the_sampler_is_batch_invariant():
-    network = with_kernels(tiny.make_module("qwen3", head_dim=40))
-    assert llama.is_batch_invariant(network)
-    prompts, long = requests([*PROMPTS, tuple(range(6, 45))]), sampling(new=24)
-    together = make_sampler(network, ends=()).sample(prompts, long)
-    assert make_sampler(network, 130, ends=()).sample(prompts[::-1], long) == together[::-1]
-    torch.set_num_threads(3)
-    alone = make_sampler(network, ends=()).sample(prompts[-1:], sampling(1, 24))
-    assert alone == [together[-1][:1]]
+    assert_batch_invariant(with_kernels(tiny.make_module("qwen3", head_dim=40)))
 
 
 @pytest.mark.parametrize("tied", [True, False])
