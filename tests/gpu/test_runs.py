@@ -29,7 +29,7 @@ SMALL = {
 def train(train, monkeypatch):
     """Without a GPU, try the GPU kernels on the CPU, with a fake graph that reruns its pass."""
 
-    def choose(network, longest, compiling):
+    def choose(network, longest, compiling, is_sampler):
         candidates = kernels.gpu_candidates(network, longest, compiling, lambda: lambda work: work)
         return kernels.enable_passing(network, list(candidates))
 

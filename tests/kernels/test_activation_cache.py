@@ -74,7 +74,9 @@ def test_a_sampler_bug_shows_in_the_metrics_but_not_in_the_gradient(train, tiny_
         read = PagedLayout.read
         monkeypatch.setattr(PagedLayout, "read", lambda *given: 1.05 * read(*given))
 
-    monkeypatch.setattr("burnish.launch.build_models.choose_kernels", lambda n, *_: corrupt() or n)
+    monkeypatch.setattr(
+        "burnish.launch.build_models.choose_kernels", lambda n, *_, **__: corrupt() or n
+    )
     run = train(train=ONE_SGD_STEP)
     assert run.metrics[1]["mismatch/prob_error"] > 1.01
     assert run.metrics[1]["reused_products"] < 0.7
