@@ -100,6 +100,8 @@ def test_fp8_files_and_a_missing_extra_are_refused(train, tiny_model, tmp_path, 
         train(QLORA)
 
 
+# For an odd number of input features, bitsandbytes calls `torch.compile`, which is slow.
+@pytest.mark.representatives("(200, 96)", "(131, 50)")
 @pytest.mark.parametrize("shape", [(200, 96), (131, 50), (129, 33)], ids=str)
 def test_a_layer_that_is_dequantized_in_slices_matches_the_whole_matrix(monkeypatch, shape):
     bitsandbytes_import.import_without_hub_kernel()
