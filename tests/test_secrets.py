@@ -377,3 +377,17 @@ def test_commands_that_print_rows(command, tmp_path, arguments):
     (tmp_path / "r.py").write_text("def f(api_key): return {'reward': 1, api_key: 1}")
     settings = ["reward=r.py:f", f"reward.api_key={key}", "grading.workers=0"]
     assert REDACTED in succeed(command, *arguments, "a.jsonl", *settings)
+
+
+def test_printed_tasks_come_with_a_warning_if_they_were_changed(command, tmp_path, monkeypatch):
+    prompts = ["Is password123 a good password?", "What is 2 + 2?"]
+    (tmp_path / "a.jsonl").write_text("".join(json.dumps({"prompt": x}) + "\n" for x in prompts))
+    _, out, errors = command("data", "a.jsonl", "--jsonl")
+    assert prompts[0] in out
+    assert "credential" not in errors
+
+    monkeypatch.setenv("POSTGRES_PASSWORD", "password123")
+    _, out, errors = command("data", "a.jsonl", "--jsonl")
+    printed = [json.loads(line)["prompt"][0]["content"] for line in out.splitlines()]
+    assert printed == ["Is ${POSTGRES_PASSWORD} a good password?", prompts[1]]
+    assert "1 of the lines quoted a credential" in errors

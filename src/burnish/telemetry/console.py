@@ -7,7 +7,7 @@ from typing import Any
 
 from rich.console import Console
 
-from burnish.redaction import redact, redact_known
+from burnish.redaction import REDACTED, redact, redact_known
 from burnish.types import Metrics
 
 
@@ -52,6 +52,22 @@ def shortened(text: str, max_length: int) -> str:
 def excerpt(text: str, max_length: int) -> str:
     """Redact known credentials and then shorten `text`, so that no part of a credential is left."""
     return shortened(redact_known(text), max_length)
+
+
+def warn_of_redacted_output(count: int, unit: str) -> None:
+    """Warn that a credential was replaced in `count` lines or tasks of a command's output.
+
+    Users may train on that output, and a dummy password can be an ordinary part of their data.
+    """
+    if count:
+        logging.getLogger("burnish").warning(
+            "In the output, %d of the %s quoted a credential from the config or the environment. "
+            "It was replaced with `${NAME}` or `%s`. If that text is not a secret, unset the "
+            "variable or the setting, and run the command again.",
+            count,
+            unit,
+            REDACTED,
+        )
 
 
 @contextmanager

@@ -451,9 +451,12 @@ def _show(lines: Iterable[str], end: str = "\n") -> None:
     anything that a reward function prints then go to stderr, and cannot mix with the results.
     """
     from burnish.plugins.finding import isolated_imports
-    from burnish.telemetry.console import logging_to, plain_console
+    from burnish.telemetry.console import logging_to, plain_console, warn_of_redacted_output
 
-    out, secrets = sys.stdout, known_secrets()
+    out, secrets, redacted_lines = sys.stdout, known_secrets(), 0
     with logging_to(plain_console(stderr=True)), isolated_imports(), redirect_stdout(sys.stderr):
         for line in lines:
-            print(replace_known(line, secrets), end=end, file=out, flush=True)
+            redacted = replace_known(line, secrets)
+            redacted_lines += redacted != line
+            print(redacted, end=end, file=out, flush=True)
+        warn_of_redacted_output(redacted_lines, "lines")

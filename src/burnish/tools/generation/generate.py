@@ -22,7 +22,7 @@ from burnish.errors import UserError
 from burnish.launch.episodes import EpisodeSpec, load_episode_spec
 from burnish.launch.inputs import check_choice_answers
 from burnish.launch.provenance import fingerprint_model_files
-from burnish.redaction import REDACTED, redact_known
+from burnish.redaction import redact_known
 from burnish.rewards.grading import Grader
 from burnish.rewards.reward_function import rewards_by_source
 from burnish.rollout.collector import RolloutCollector, seed_groups
@@ -30,7 +30,7 @@ from burnish.runs.atomic import atomic_output
 from burnish.runs.formats import digest_json
 from burnish.runs.identity import FREE_KEYS
 from burnish.runs.migrations import migrate_data_config, row_migration
-from burnish.telemetry.console import printable
+from burnish.telemetry.console import printable, warn_of_redacted_output
 from burnish.tools.evaluation.settings import check_new_file
 from burnish.tools.generation.journal import Journal, OutputRow, open_journal
 from burnish.tools.saved_models import find_split_version, open_saved_models
@@ -145,14 +145,7 @@ def _sample(
                 journal.add(batch[number], redacted, failed)
             running.finish()
         size = math.ceil(_BATCH_RESPONSES / samples)
-    if redacted_tasks:
-        log.warning(
-            "The output of %d of the tasks quoted a credential from the config or the environment. "
-            "It was replaced with `${NAME}` or `%s`. If that text is not a secret, unset the "
-            "variable or the setting, and generate again.",
-            redacted_tasks,
-            REDACTED,
-        )
+    warn_of_redacted_output(redacted_tasks, "tasks")
 
 
 def _make_rows(group: Group, tools: list[ToolSchema]) -> list[OutputRow]:
