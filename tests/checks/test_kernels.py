@@ -22,8 +22,7 @@ from burnish.model.network import Kernels, Network
 from burnish.model.paged_attention import PagedLayout
 from tests.support import parts, tiny
 from tests.support.gradient import ONE_SGD_STEP, assert_step_is_stock
-
-needs_gcc = pytest.mark.skipif(not library.can_build(), reason="needs gcc on Linux")
+from tests.support.marks import needs_gcc
 
 
 class Fine(TreeLayout):

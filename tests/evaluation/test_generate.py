@@ -57,7 +57,7 @@ def test_a_credential_is_replaced_with_a_warning(run, tasks_file, monkeypatch):
     parts.write_jsonl(tasks_file, [{"prompt": f"use {secret}"}, {"prompt": "say 1"}])
     errors = run("out.jsonl", "--keep-unfinished")[2]
     assert [row["row"]["prompt"] for row in read("out.jsonl")] == ["use ${SEARCH_API_KEY}", "say 1"]
-    assert "1 of the tasks quoted a credential" in errors
+    assert "In the output, 1 of the tasks quoted a credential" in errors
 
 
 def test_a_stopped_job_resumes_and_its_responses_can_be_selected_again(run, monkeypatch):

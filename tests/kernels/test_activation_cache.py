@@ -7,14 +7,12 @@ import torch
 
 import burnish
 from burnish.kernels.activation_cache import ActivationCache
-from burnish.kernels.cpu.library import can_build
 from burnish.model.paged_attention import PagedLayout
 from tests.learner.test_learner import GRPO, make_examples
 from tests.support import parts, stock, tiny
 from tests.support.gradient import ONE_SGD_STEP, assert_step_is_stock
+from tests.support.marks import needs_gcc
 from tests.support.sampler import make_sampler, requests, sampling
-
-needs_gcc = pytest.mark.skipif(not can_build(), reason="needs gcc on Linux")
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2", "qwen3_moe", "deepseek_v3"])

@@ -403,9 +403,9 @@ class MemoryModel:
         is_on = is_reuse_on(config, self._dtype, config.algorithm.needs_reference, model.is_fusable)
         if model.is_plain_tier or not (is_possible and is_on):
             return 0
-        each, requested = self._dtype_bytes * model.linear_outputs, config.rollout.reuse_tokens
-        return each * count_cached_tokens(
-            requested, self._step_tokens(1), each, self._spare_bytes(0)
+        token_bytes = self._dtype_bytes * model.linear_outputs
+        return token_bytes * count_cached_tokens(
+            config.rollout.reuse_tokens, self._step_tokens(1), token_bytes, self._spare_bytes(0)
         )
 
     def _spare_bytes(self, stage: int, taken: float = 0) -> float:

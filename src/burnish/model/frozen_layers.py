@@ -17,8 +17,8 @@ from burnish.model.device import current_compute_dtype
 NF4_BLOCK = 64
 """The number of 4-bit values that share one float32 scale."""
 _VALUES_PER_SLICE = 2**21
-"""About how many values of an NF4 weight a matmul on a CPU dequantizes at a time. Whole matrices
-would fragment the heap, which a run does not trim."""
+"""A CPU dequantizes an NF4 weight in slices of about this many values. Whole matrices would
+fragment the heap, and a run does not return freed memory to the system."""
 
 
 class FrozenLayer(nn.Module):
@@ -63,7 +63,7 @@ class _FrozenLinear(FrozenLayer, nn.Linear):
         return self.weight_as(torch.float32)
 
     def weight_slices(self, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
-        """Yield the weight in `dtype`, as slices of its rows, each with those rows' values."""
+        """Yield the weight in parts. Each is a slice of row indices, and those rows in `dtype`."""
         yield slice(None), self.weight_as(dtype)
 
     def forward(self, input: Tensor) -> Tensor:

@@ -38,7 +38,7 @@ def lacks_16_bit_matmul(x: Tensor) -> bool:
 def multiply(left: Tensor, right: Tensor) -> Tensor:
     """Return the matrix product left @ right, in the dtype of `left`. It is not differentiable."""
     right = right.to(left.dtype)
-    if left.dtype != torch.float32 and lacks_16_bit_matmul(left):
+    if lacks_16_bit_matmul(left):
         with torch.autocast("cpu", enabled=False):  # PyTorch's emulation is up to 40 times slower.
             return (left.float() @ right.float()).to(left.dtype)
     if matmul.can_use_onednn(right) and prefers_onednn() and left.numel():

@@ -18,7 +18,7 @@ INLINE void tile(int rows, float (*sums)[PANEL], Left x, const float (*w)[PANEL]
     do { /* `depth` must be at least 1. For a `for` loop, gcc adds register moves to the body. */
         vec low = load_once(w[k]), high = load_once(w[k] + LANES);
         if (fetching) __builtin_prefetch(ahead + k * pace, 0, 2);
-        /* With AVX-512, a row of `w` is two cache lines, and a single tile must fetch both. */
+        /* With AVX-512, a row of `w` is two cache lines. If there is one tile, it fetches both. */
         if (fetching && sizeof *w > CACHE_LINE && pace > CACHE_LINE)
             __builtin_prefetch(ahead + k * pace + CACHE_LINE, 0, 2);
         for (int r = 0; r < rows; r++) {
